@@ -1,0 +1,29 @@
+"""How well a penalized model will predict new data, from about one fit."""
+
+from . import losses, metrics, penalties
+from ._model import Model
+from ._risk.alo import alo
+from ._risk.result import Risk
+from ._search.path import Path, path
+from ._search.tune import Tuned, tune
+from ._solve.fit import Fit, fit
+from ._status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
+
+__all__ = [
+    "ConvergenceWarning",
+    "Fit",
+    "Model",
+    "Path",
+    "PrecisionWarning",
+    "ReliabilityWarning",
+    "Risk",
+    "Status",
+    "Tuned",
+    "alo",
+    "fit",
+    "losses",
+    "metrics",
+    "path",
+    "penalties",
+    "tune",
+]

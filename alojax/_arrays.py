@@ -1,0 +1,96 @@
+"""From data as users hold it to float arrays, or to an error that names the cause."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from ._domain import REAL, Domain
+from ._precision import working_dtype
+from ._status import PrecisionWarning, warn
+
+_MISSING = Domain(REAL.description, np.isfinite, "Drop or impute the missing (NaN) and infinite values.")
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A real NumPy or JAX array, without copying one."""
+    if isinstance(value, jax.Array):
+        array: Any = value
+    elif hasattr(value, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix, and must be dense. Pass {name}.toarray().")
+    else:
+        try:
+            array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
+            array = array.astype(np.float64) if array.dtype == object else array
+        except jax.errors.TracerArrayConversionError:
+            array = jax.numpy.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} is not a rectangular array of numbers ({error}). "
+                "Encode text as numbers, and drop or impute missing values."
+            ) from None
+    if array.dtype.kind in "USMmc":
+        kind = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(array.dtype.kind, "text")
+        raise ValueError(f"{name} holds {kind}, and must hold real numbers. Encode it as numbers.")
+    return array
+
+
+def as_matrix(X: Any) -> Any:
+    """X as an array of rows and columns."""
+    X = as_array("X", X)
+    if X.ndim != 2:
+        raise ValueError(
+            f"X has shape {X.shape}, and must have shape (rows, columns). "
+            "Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
+        )
+    return X
+
+
+def as_rows(name: str, value: Any, rows: int) -> Any:
+    """One number per row, from a vector or a column."""
+    array = as_array(name, value)
+    if array.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} has shape {array.shape}, but X has {rows} rows. Give one number per row of X.")
+    return array.reshape(rows)
+
+
+def to_working_precision(**arrays: Any) -> list[Any]:
+    """The arrays as finite floats of the working precision, with a warning if that rounds them."""
+    dtype = working_dtype()
+    narrowed = [name for name, array in arrays.items() if dtype == np.float32 and _needs_float64(array)]
+    if narrowed:
+        warn(
+            f"{' and '.join(narrowed)} will be rounded to float32, because float64 is off in JAX. Call "
+            "jax.config.update('jax_enable_x64', True) at start-up, or pass float32 arrays to accept this.",
+            PrecisionWarning,
+        )
+    with np.errstate(over="ignore"):
+        cast = {name: array if array.dtype == dtype else array.astype(dtype) for name, array in arrays.items()}
+    for name, array in cast.items():
+        require(name, array, _MISSING)
+    return list(cast.values())
+
+
+def require(name: str, array: Any, domain: Domain, context: str = "") -> None:
+    """Raise unless the array lies in ``domain``. Traced values pass: the core gives them a status."""
+    if isinstance(array, Tracer):
+        return
+    values = np.asarray(array)
+    inside = np.asarray(domain.contains(values))
+    if inside.all():
+        return
+    first = np.unravel_index(np.argmin(inside), inside.shape)
+    found = f"{values[first]:g}"
+    if first:
+        axes = ("row", "column") if values.ndim == 2 or " " not in name else ("position",)
+        others = inside.size - np.count_nonzero(inside) - 1
+        found += " at " + ", ".join(f"{axis} {index}" for axis, index in zip(axes, first, strict=False))
+        found += f", and {others} more such" if others else ""
+    raise ValueError(f"{name} must be {domain.description}{context}, but got {found}. {domain.remedy}".strip())
+
+
+def _needs_float64(array: Any) -> bool:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        return bool(array.size and max(int(array.max()), -int(array.min())) > 2**24)
+    return array.dtype == np.float64

@@ -1,0 +1,58 @@
+"""How work is laid out on the device: lanes of a ``vmap``, array sizes, memory and progress."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from tqdm import tqdm
+
+R = TypeVar("R")
+
+_SMALLEST_RUNG = 96
+_RUNG_RATIO = 3
+
+
+def opaque(fn: Callable[..., R], *args: Any) -> R:
+    """Call ``fn`` out of sight of differentiation and, on a CPU, one lane of a ``vmap`` at a time.
+
+    Every loop and factorization runs under this. Lane by lane, each loop stops when its own problem is solved and
+    each branch is taken only if needed. It also keeps LAPACK unbatched, without which JAX 0.10 can deadlock.
+    """
+    # A user's function may close over traced values, which have to become arguments to be stopped or mapped.
+    arrays, static = eqx.partition((eqx.filter_closure_convert(fn, *args), args), eqx.is_array)
+
+    def call(arrays: Any) -> R:
+        closed, arguments = eqx.combine(arrays, static)
+        return closed(*arguments)
+
+    mapped = jax.custom_batching.sequential_vmap(call) if jax.default_backend() == "cpu" else call
+    return mapped(jax.lax.stop_gradient(arrays))
+
+
+def ladder(largest: int) -> list[int]:
+    """A few array sizes up to ``largest``. Work on a set of traced size runs at the smallest that holds it."""
+    rungs = [_SMALLEST_RUNG * _RUNG_RATIO**power for power in (0, 1, 2)]
+    return [rung for rung in rungs if 1.5 * rung < largest] + [largest]
+
+
+def rung_for(size: Array, rungs: list[int]) -> Array:
+    """The index of the smallest rung that holds ``size``, or ``len(rungs)`` if none does."""
+    return jnp.sum(size > jnp.asarray(rungs))
+
+
+def device_memory() -> float:
+    """The bytes of memory on the default device, or infinity if the system does not say."""
+    statistics = jax.local_devices()[0].memory_stats()
+    if statistics and "bytes_limit" in statistics:
+        return statistics["bytes_limit"]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+
+
+def progress(description: str, total: int | None = None) -> "tqdm[Any]":
+    """A count of strengths that appears on a terminal once the work has taken a second."""
+    return tqdm(desc=description, total=total, unit=" strengths", delay=1.0, leave=False, disable=None)

@@ -1,0 +1,1 @@
+"""Factor a Hessian once, then solve with it."""

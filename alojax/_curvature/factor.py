@@ -1,0 +1,143 @@
+"""The inverse square root of a Hessian ``A = design · diag(d) · designᵀ + C``, to the accuracy that the data allow."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._precision import by_precision, eps
+from .._problem import Problem
+
+_GRAM_BLOCK = 1024
+
+
+class Factor(NamedTuple):
+    """``G = rootᵀ · root`` is the inverse of ``A``; if ``A`` is singular, the inverse that gives least-norm solutions.
+
+    Attributes
+    ----------
+    root
+        (coordinates, coordinates). Its nonzero rows are orthonormal in the inner product ``A``.
+    error
+        An estimate of the relative rounding error in predictions and leverages computed from ``root``.
+    definite
+        False if some direction that moves the predictions has no curvature, or a negative one.
+    """
+
+    root: Array
+    error: Array
+    definite: Array
+
+    def solve(self, vector: Array) -> Array:
+        return (self.root @ vector) @ self.root
+
+
+class Directions(NamedTuple):
+    """The rows of ``basis`` diagonalize ``A``. Those ``kept`` have curvature ±1; the others have none to speak of.
+
+    ``probe`` is a generic combination of the others, of length 1 in units of ``scale``, or 0 if there are none.
+    """
+
+    basis: Array
+    kept: Array
+    negative: Array
+    error: Array
+    scale: Array
+    probe: Array
+
+
+def gram(design: Array, d: Array) -> Array:
+    """``design · diag(d) · designᵀ``.
+
+    Large ones go by blocks of rows, which stay in cache and spare a scaled copy of the design, and skip the upper
+    right quarter, since XLA has no symmetric product.
+    """
+    size, rows = design.shape
+    if size < 256 or rows < 2 * _GRAM_BLOCK:
+        return (design * d) @ design.T
+    half, blocks = size // 2, -(-rows // _GRAM_BLOCK)
+    width = -(-rows // blocks)
+
+    def add_block(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        start = jnp.minimum(index * width, rows - width)  # the last block overlaps the one before
+        block = lax.dynamic_slice_in_dim(design, start, width, axis=1)
+        scaled = block * jnp.where(
+            start + jnp.arange(width) >= index * width, lax.dynamic_slice(d, [start], [width]), 0
+        )
+        return sums[0] + scaled[:half] @ block[:half].T, sums[1] + scaled[half:] @ block.T
+
+    upper, lower = lax.fori_loop(0, blocks, add_block, (jnp.zeros((half, half)), jnp.zeros((size - half, size))))
+    return jnp.block([[upper, lower[:, :half].T], [lower]])
+
+
+def equilibrate(matrix: Array) -> tuple[Array, Array]:
+    """A symmetric matrix scaled to a unit diagonal, and the scales. Empty rows are left as they are."""
+    diagonal = abs(jnp.diag(matrix))
+    scale = jnp.where(diagonal == 0, 1, lax.rsqrt(diagonal))
+    return matrix * scale * scale[:, None], scale
+
+
+def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
+    """Factor the Hessian at ``theta`` by Cholesky if that keeps enough digits, and otherwise by `directions`."""
+    design, penalty = problem.design, problem.penalty_hessian(theta)
+    hessian = gram(design, d) + penalty
+    empty = jnp.diag(hessian) == 0
+    scaled, scale = equilibrate(hessian)
+    lower = lax.linalg.cholesky(scaled + jnp.diag(empty), symmetrize_input=False)
+    inverse = jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True)
+    error = eps() * jnp.sum(inverse**2, axis=0).max()
+
+    def by_cholesky() -> Factor:
+        return Factor(inverse * jnp.where(empty, 0, scale), error, jnp.array(True))
+
+    def by_directions() -> Factor:
+        found = directions(design, d, penalty, hessian)
+        largest = (problem.column_squares(problem.weights) * scale**2).max()
+        flat = problem.weights @ (found.probe @ design) ** 2 > eps() * largest
+        return Factor(_least_norm(found, problem.form.diagonal(theta)), found.error, ~flat & ~found.negative)
+
+    # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it.
+    harmless = problem.weights @ abs(_generic(empty) @ design) == 0
+    return lax.cond(harmless & (error < by_precision(1e-10, 3e-5)), by_cholesky, by_directions)
+
+
+def directions(design: Array, d: Array, penalty: Array, hessian: Array) -> Directions:
+    """Diagonalize ``A`` as accurately as a singular value decomposition of the design would, for any signs of ``d``.
+
+    The eigenvectors of ``A`` as formed resolve curvatures down to eps. Forming it again in that basis, from the design
+    itself, resolves them down to eps².
+    """
+    scaled, scale = equilibrate(hessian)
+    values, vectors = jnp.linalg.eigh(scaled, symmetrize_input=False)
+    floor = 2 * eps() * abs(values).max(initial=1)
+    rough = (vectors * lax.rsqrt(jnp.maximum(abs(values), floor))).T * scale
+
+    rotated = rough @ design
+    values, vectors = jnp.linalg.eigh((rotated * d) @ rotated.T + rough @ penalty @ rough.T, symmetrize_input=False)
+    kept = ~(abs(values) <= 32 * eps() * len(values) ** 0.5)  # so that NaN is kept, and shows
+    basis = (vectors * jnp.where(kept, lax.rsqrt(abs(values)), 1)).T @ rough
+
+    squares = jnp.where(kept[:, None], basis**2, 0)
+    # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
+    error = eps() * (jnp.sqrt((squares @ scale**-2).max(initial=1)) + (squares @ abs(jnp.diag(penalty))).max())
+    probe = _generic(~kept) @ basis
+    probe /= jnp.where(kept.all(), 1, jnp.linalg.norm(probe / scale))
+    return Directions(basis, kept, (kept & (values < 0)).any(), error, scale, probe)
+
+
+def _generic(mask: Array) -> Array:
+    """Numbers on ``mask`` with no pattern that data could share."""
+    return jnp.where(mask, np.cos(np.arange(len(mask))), 0)
+
+
+def _least_norm(found: Directions, weights: Array) -> Array:
+    """The kept directions, made orthogonal to the others in the weighted norm that a vanishing penalty would leave."""
+    least = jnp.where(weights > 0, weights, jnp.inf).min(initial=1)
+    metric = jnp.sqrt(jnp.where(weights > 0, weights, least * eps() ** 0.5))
+    # With the null directions first, the leading columns of Q span them.
+    q, _ = jnp.linalg.qr((found.basis * metric)[jnp.argsort(found.kept)].T)
+    null = jnp.where(jnp.arange(len(q)) < jnp.sum(~found.kept), q, 0)
+    root = jnp.where(found.kept[:, None], found.basis, 0)
+    return root - ((root * metric) @ null) @ null.T / metric

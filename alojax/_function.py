@@ -1,0 +1,46 @@
+"""A user's callable as a pytree whose leaves are its float arrays and nothing else."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ._domain import as_leaf
+
+
+class Function(eqx.Module):
+    """A plain function, held as static data."""
+
+    fn: Callable[..., Any] = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+
+def as_pytree(fn: Any) -> Callable[..., Any]:
+    """Keep a callable pytree, with its floats as arrays; make any other callable static."""
+    if isinstance(fn, type):
+        raise ValueError(f"Got the class {fn.__name__}, and expected an instance of it. Write {fn.__name__}(...).")
+    if not callable(fn):
+        raise ValueError(f"Got {fn!r}, and expected a JAX function or an object from alojax that stands for one.")
+    if jax.tree_util.all_leaves([fn]):
+        return Function(fn)
+    return jax.tree.map(lambda leaf: as_leaf(leaf) if isinstance(leaf, float) else leaf, fn)
+
+
+def name_of(fn: Any) -> str:
+    """What the user would call ``fn``."""
+    fn = fn.fn if isinstance(fn, Function) else fn
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def scalar_result(value: Any, role: str, remedy: str) -> Array:
+    """``value`` as a float scalar. Shapes are known when tracing, so this raises under any transformation."""
+    if value is None or isinstance(value, tuple | list | dict):
+        raise ValueError(f"The {role} returned {type(value).__name__}, and must return a scalar. {remedy}")
+    if jnp.shape(value) != ():
+        raise ValueError(f"The {role} returned shape {jnp.shape(value)}, and must return a scalar. {remedy}")
+    return jnp.asarray(value, dtype=float)

@@ -1,0 +1,57 @@
+"""What the engine asks of a metric, and the one place where predictions become a risk."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ._domain import REAL, Domain
+from ._function import as_pytree, scalar_result
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Metric:
+    """A built-in metric: of one row or, if ``pooled``, of the labels, predictions and weights of all rows."""
+
+    fn: Callable[..., Array]
+    labels: Domain = REAL
+    pooled: bool = False
+    greater_is_better: bool = False
+
+    def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
+        y, z = jnp.asarray(y, dtype=float), jnp.asarray(z, dtype=float)
+        if not self.pooled:
+            return self.fn(y, z)
+        return self.fn(y, z, jnp.ones_like(y) if weights is None else jnp.asarray(weights, dtype=float))
+
+    def __repr__(self) -> str:
+        return self.fn.__name__
+
+
+def as_metric(metric: Any) -> Callable[..., Any] | None:
+    """``metric`` in a form that can be passed to compiled code."""
+    return metric if metric is None or isinstance(metric, Metric) else as_pytree(metric)
+
+
+def orientation(metric: Any) -> float:
+    """The sign that makes lower better."""
+    return -1.0 if getattr(metric, "greater_is_better", False) else 1.0
+
+
+def score(metric: Callable[..., Any], y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
+    """The risk of the predictions ``z``, and each row's value unless the metric is pooled."""
+    if isinstance(metric, Metric) and metric.pooled:
+        return metric(y, z, weights), None
+
+    @jax.vmap
+    def rows(y: Array, z: Array) -> Array:
+        return scalar_result(metric(y, z), "metric", "Write it for one row: y and z are scalars.")
+
+    pointwise = rows(y, z)
+    # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
+    ignored = (weights == 0) & ~jnp.isfinite(pointwise)
+    counted = jnp.where(ignored, 0, rows(y, jnp.where(ignored, 0, z)))
+    return weights @ counted / weights.sum(), pointwise

@@ -1,0 +1,71 @@
+"""A loss and a penalty."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from . import losses, penalties
+from ._domain import as_leaf
+from ._function import Function, as_pytree, name_of
+from ._loss import Loss
+from .penalties._base import Penalty
+
+
+class Model(eqx.Module):
+    """The problem ``minimize Σ wᵢ · loss(yᵢ, zᵢ) + penalty(coef)``, with ``z = X·coef + intercept + offset``.
+
+    A model holds no data. It is a pytree whose leaves are its hyperparameters, so it passes through ``jax.jit``,
+    ``jax.vmap`` and ``jax.grad``. The loss is a sum, not a mean, and columns are not standardized.
+
+    Parameters
+    ----------
+    loss
+        One of `alojax.losses`, or a JAX function ``(y, z)`` of one row. An Equinox module keeps its leaves.
+    penalty
+        One of `alojax.penalties`, or a smooth JAX function of the coefficients. With none, and more than one
+        solution, the fit is the solution of least ℓ2 norm.
+    intercept
+        Whether to fit an intercept, which is never penalized.
+    """
+
+    loss: Callable[..., Any]
+    penalty: Penalty | None
+    intercept: bool = eqx.field(static=True)
+
+    def __init__(self, loss: Callable[..., Any], penalty: Any = None, *, intercept: bool = True) -> None:
+        if isinstance(loss, Penalty) or isinstance(penalty, Loss):
+            raise ValueError("Model got a penalty for its loss, or a loss for its penalty. Write Model(loss, penalty).")
+        loss = as_pytree(loss)
+        self.loss = losses.Custom(loss) if isinstance(loss, Function) else loss
+        self.penalty = penalty if penalty is None or isinstance(penalty, Penalty) else penalties.Custom(1.0, penalty)
+        self.intercept = bool(intercept)
+
+    def __repr__(self) -> str:
+        parts = [_describe(part) for part in (self.loss, self.penalty) if part is not None]
+        return f"Model({', '.join(parts + ['intercept=False'] * (not self.intercept))})"
+
+
+def loss_of(model: Model) -> Loss:
+    """The model's loss. A user's module is stored bare, so that its fields are where the user expects them."""
+    return model.loss if isinstance(model.loss, Loss) else losses.Custom(model.loss)
+
+
+def with_strength(model: Model, strength: float) -> Model:
+    """The same model at another strength."""
+    return eqx.tree_at(lambda model: model.penalty.strength, model, as_leaf(np.float64(strength)))
+
+
+def _describe(part: Any) -> str:
+    if isinstance(part, Function) or not dataclasses.is_dataclass(part):
+        if not eqx.is_array(part):
+            return name_of(part) if callable(part) else repr(part)
+        if part.ndim or isinstance(part, jax.core.Tracer):
+            return f"{part.dtype}{list(part.shape)}"
+        return f"{float(part):.6g}"
+    shown = [(field.name, getattr(part, field.name)) for field in dataclasses.fields(part) if field.repr]
+    arguments = ", ".join(f"{name}={_describe(value)}" for name, value in shown if value is not None)
+    return f"{type(part).__name__}({arguments})"

@@ -1,0 +1,41 @@
+"""The working precision, and the tolerances that follow from it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+LOST_DIGITS = 1e-3
+"""A result whose relative rounding error may exceed this is withheld."""
+
+
+def working_dtype() -> np.dtype[Any]:
+    """float64 if the caller has enabled it in JAX, else float32."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def eps() -> float:
+    """The spacing of floats at 1."""
+    return float(np.finfo(working_dtype()).eps)
+
+
+def by_precision(double: float, single: float) -> float:
+    """The tolerance for the working precision."""
+    return double if working_dtype() == np.float64 else single
+
+
+def compiled(fn: Callable[P, R], donate: Any = "none") -> Callable[P, R]:
+    """Jit ``fn`` with its products at full precision; accelerators would otherwise round them to 8 or 11 bits."""
+
+    @functools.wraps(fn)
+    def exact(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args, **kwargs)
+
+    return eqx.filter_jit(exact, donate=donate)

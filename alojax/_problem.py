@@ -1,0 +1,125 @@
+"""A model joined to its data, in the coordinates that the engine works in."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ._domain import NONNEGATIVE, hyperparameters
+from ._inputs import Data
+from ._loss import Loss
+from ._model import Model, loss_of
+from .penalties import Ridge
+from .penalties._base import Form
+
+
+class Problem(eqx.Module):
+    """``minimize Σ weights · loss(y, theta @ design + offset) + strength · form(theta)``.
+
+    Attributes
+    ----------
+    design
+        (coordinates, rows). Stored transposed, so that a column is contiguous and Gram matrices are fastest.
+    ignored
+        Rows of no weight whose loss is not evaluated, because it might overflow.
+    intercept
+        Whether the last coordinate is a column of ones.
+    interpolates
+        Whether rows are too few to determine the coordinates, so that a fit without a penalty has least norm.
+    """
+
+    loss: Loss
+    form: Form
+    strength: Array
+    design: Array
+    y: Array
+    weights: Array
+    offset: Array
+    ignored: Array
+    intercept: bool = eqx.field(static=True)
+    interpolates: bool = eqx.field(static=True, default=False)
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the Hessian of the smooth part is constant."""
+        return self.loss.quadratic and self.form.quadratic
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+    def predict(self, theta: Array) -> Array:
+        return theta @ self.design + self.offset
+
+    def losses(self, z: Array) -> Array:
+        """Each row's weighted loss."""
+        values = jax.vmap(self.loss)(self.y, jnp.where(self.ignored, 0, z))
+        return self.weights * jnp.where(self.ignored, 0, values)
+
+    def slopes(self, z: Array) -> Array:
+        """``g``: each row's weighted derivative of the loss."""
+        return jax.grad(lambda z: self.losses(z).sum())(z)
+
+    def derivatives(self, z: Array) -> tuple[Array, Array]:
+        """``g`` and ``d``: each row's weighted first and second derivatives of the loss."""
+        return jax.jvp(self.slopes, (z,), (jnp.ones_like(z),))
+
+    def gradient(self, theta: Array, g: Array) -> Array:
+        """The gradient of the objective without any ℓ1 term, given the rows' slopes."""
+        return self.design @ g + self.strength * jax.grad(self.form.smooth)(theta)
+
+    def penalty_hessian(self, theta: Array) -> Array:
+        return self.strength * self.form.hessian(theta)
+
+    def column_squares(self, row_weights: Array) -> Array:
+        """Each column's weighted sum of squares. A fused sum: a product would first square all of the design."""
+        return jnp.sum(self.design**2 * row_weights, axis=1)
+
+
+class Frame(eqx.Module):
+    """What links a problem to the user's terms.
+
+    Attributes
+    ----------
+    centre
+        The means taken off the columns, if there is an intercept to absorb them.
+    valid
+        Whether the input passes the checks that could not be made while it was traced.
+    """
+
+    centre: Array | None
+    valid: Array
+
+    def coefficients(self, theta: Array) -> tuple[Array, Array]:
+        """The coefficients and intercept. ``theta`` may have a leading axis."""
+        if self.centre is None:
+            return theta, jnp.zeros(theta.shape[:-1], theta.dtype)
+        return theta[..., :-1], theta[..., -1] - theta[..., :-1] @ self.centre
+
+
+def pose(model: Model, data: Data) -> tuple[Problem, Frame]:
+    """Join a model to its data. No penalty is ridge at strength 0, whose limit is the solution of least norm."""
+    X, y, weights, offset = data
+    model = jax.tree.map(lambda leaf: leaf.astype(X.dtype) if eqx.is_inexact_array(leaf) else leaf, model)
+    loss, penalty = loss_of(model), Ridge(0.0) if model.penalty is None else model.penalty
+
+    checks = [NONNEGATIVE.contains(weights).all(), weights.any(), loss.labels.contains(y).all()]
+    checks += [
+        jnp.all(domain.contains(value)) for part in (loss, penalty) for _, value, domain in hyperparameters(part)
+    ]
+
+    design, centre = X.T, None
+    if model.intercept:
+        # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
+        anchor = jax.lax.stop_gradient(X[jnp.argmax(weights)])[:, None]
+        shift = jnp.sum((design - anchor) * weights, axis=1, keepdims=True) / weights.sum()
+        design = jnp.pad(design - anchor - shift, ((0, 1), (0, 0)), constant_values=1)
+        centre = (anchor + shift)[:, 0]
+
+    form = penalty.form(X.shape[1], model.intercept)
+    problem = Problem(
+        loss, form, jnp.asarray(penalty.strength), design, y, weights, offset, weights == 0, model.intercept
+    )
+    return problem, Frame(centre, jnp.stack(checks).all())

@@ -1,0 +1,1 @@
+"""From an optimum to held-out predictions and their risk."""

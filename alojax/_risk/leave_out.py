@@ -1,0 +1,97 @@
+"""The ALO formula: one Newton step, from the optimum, on the problem without each row.
+
+With ``G`` the inverse Hessian, ``qᵢ = xᵢᵀGxᵢ``, and ``gᵢ``, ``dᵢ`` the row's weighted derivatives, taking away a
+fraction ``f`` of row ``i`` moves its prediction by ``f qᵢ gᵢ / (1 − f dᵢ qᵢ)``.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._precision import LOST_DIGITS, eps
+from .._solve.optimum import Optimum
+
+_NEAR_ONE = 0.9
+"""From this leverage on, subtracting it from 1 is avoided."""
+_CAREFUL_ROWS = 32
+"""How many such rows are looked after when rows far outnumber coordinates."""
+
+
+class Rows(NamedTuple):
+    """Each row's prediction from the full fit, its held-out prediction (NaN if undetermined), and its leverage."""
+
+    fitted: Array
+    predictions: Array
+    leverage: Array
+
+
+def removed_fraction(weights: Array, frequency: bool) -> Array:
+    """How much of each row's weight leaves with it: all, or one repeat's worth."""
+    return 1 / jnp.where(weights > 1, weights, 1) if frequency else jnp.ones_like(weights)
+
+
+def newton_shift(q: Array, g: Array, d: Array, fraction: Array, error: Array) -> Array:
+    """How far each prediction moves, or NaN where ``1 − leverage`` is lost in a rounding error of ``error``."""
+    slack = 1 - fraction * d * q
+    known = slack * LOST_DIGITS > error
+    return jnp.where(known, fraction * q * g / jnp.where(known, slack, 1), jnp.nan)
+
+
+def leave_out(optimum: Optimum, frequency: bool) -> Rows:
+    """Every row's held-out prediction."""
+    problem, theta, factor = optimum
+    z = problem.predict(theta)
+    g, d = problem.derivatives(z)
+    fraction = removed_fraction(problem.weights, frequency)
+
+    # In the factor's coordinates the Hessian is the identity, so solving with it is free. It is written out only for
+    # its derivatives, which then need no factorization of their own; the compiler discards it otherwise.
+    white = factor.root @ problem.design
+    hessian = (white * d) @ white.T + problem.strength * problem.form.pull_back(factor.root, theta)
+    solved = lax.custom_linear_solve(lambda v: hessian @ v, white, lambda _, right: right, symmetric=True)
+    q = jnp.sum(white * solved, axis=0)
+
+    shift = newton_shift(q, g, d, fraction, factor.error)
+    leaving = fraction * d * q
+
+    def careful() -> Array:
+        size, rows = white.shape
+        count = rows if rows <= 2 * size else min(size, _CAREFUL_ROWS)
+        index = jnp.arange(rows) if count == rows else lax.top_k(leaving.astype(jnp.float32), count)[1]
+        remaining = 1 - fraction * (index[:, None] == jnp.arange(rows))
+        exact = _line_minimum(optimum, solved[:, index].T, white, q, q[index], remaining * g, remaining * d)
+        return shift.at[index].set(jnp.where(leaving[index] > _NEAR_ONE, exact, shift[index]))
+
+    return Rows(z, z + lax.cond((leaving > _NEAR_ONE).any(), careful, lambda: shift), d * q)
+
+
+def _line_minimum(optimum: Optimum, headings: Array, white: Array, q: Array, own: Array, g: Array, d: Array) -> Array:
+    """The same shifts for a few rows, whose own ``q`` is ``own``, without cancellation.
+
+    The step for row ``i`` is along ``Gxᵢ``. Its length is slope over curvature, both summed over what remains: the
+    other rows and the penalty. Row ``i`` of ``g`` and ``d`` holds the derivatives without it.
+    """
+    problem, theta, factor = optimum
+    moves, steps = headings @ white, headings @ factor.root
+    unit_slope = steps @ jax.grad(problem.form.smooth)(theta)
+    unit_curvature = jnp.sum((steps @ problem.form.hessian(theta)) * steps, axis=1)
+    slope = jnp.sum(moves * g, axis=1) + problem.strength * unit_slope
+    curvature = jnp.sum(moves**2 * d, axis=1) + problem.strength * unit_curvature
+
+    # The move of row k has a rounding error of about error · √(own · qₖ).
+    curvature_noise = factor.error**2 * own * (1 + abs(d) @ q)
+    slope_noise = factor.error * jnp.sqrt(own * (g**2 @ q))
+    residual = abs(g).sum(axis=1) / abs(d).sum(axis=1)
+    known = (curvature_noise < LOST_DIGITS * curvature) & (
+        own * slope_noise <= LOST_DIGITS * (own * abs(slope) + residual * curvature)
+    )
+    if problem.interpolates:
+        # Where no other row feels the step, the penalty alone sets its length, and its strength cancels, even if 0.
+        alone = abs(curvature) * eps() ** 0.4 <= curvature_noise
+        slope, curvature = jnp.where(alone, unit_slope, slope), jnp.where(alone, unit_curvature, curvature)
+        # That fails for a row that a free column fits by itself, where the penalized part of the step is rounding.
+        roots = jnp.sum(factor.root**2, axis=0) @ problem.form.diagonal(theta)
+        known = jnp.where(alone, unit_curvature > eps() ** 1.25 * own * roots, known)
+    return jnp.where(known, -own * slope / jnp.where(known, curvature, 1), jnp.nan)

@@ -1,0 +1,109 @@
+"""From held-out predictions to a `Risk`, and what to say about one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._metric import score
+from .._problem import Frame, Problem
+from .._solve.fit import Fit, as_fit, is_single, warn_if_failed
+from .._status import ReliabilityWarning, Status, first_failure, flag, void_unless_ok, warn
+from ..penalties._base import Sparse
+from .leave_out import Rows
+
+_CROWDED = 0.4
+"""From this many degrees of freedom per row, leaving a row out changes a lasso's support too much for ALO."""
+
+
+class Risk(eqx.Module):
+    """An estimate of how well a model predicts new rows.
+
+    Attributes
+    ----------
+    value
+        The weighted mean of the metric over the held-out predictions; NaN unless ``status`` is ``OK``.
+    predictions
+        Each row's held-out linear prediction, offset included; NaN where it is undetermined.
+    pointwise
+        Each row's metric, or None for a pooled metric.
+    leverage, df
+        Each row's leverage, and their sum: the effective degrees of freedom.
+    fit
+        The fit on all rows.
+    status
+        A `Status`, as an integer array.
+    reliable
+        False if ``value`` may be far from exact leave-one-out.
+    """
+
+    value: Array
+    predictions: Array
+    pointwise: Array | None
+    leverage: Array
+    df: Array
+    fit: Fit
+    status: Array
+    reliable: Array
+
+    def __repr__(self) -> str:
+        if not is_single(self.status):
+            return eqx.tree_pformat(self)
+        if self.status != Status.OK:
+            return f"Risk: failed ({Status(int(self.status)).name})"
+        summary = f"Risk: {float(self.value):.6g} on {len(self.predictions)} rows, df {float(self.df):.4g}"
+        return summary if self.reliable else f"{summary}\n  unreliable: {doubt(self)}"
+
+
+def as_risk(
+    problem: Problem, frame: Frame, metric: Callable[..., Any] | None, theta: Array, status: Array, rows: Rows
+) -> Risk:
+    """Score the held-out predictions of the solution ``theta``."""
+    fit = as_fit(frame, theta, status)
+    predictions, leverage = (void_unless_ok(fit.status, array) for array in (rows.predictions, rows.leverage))
+    value, pointwise = score(metric or problem.loss.metric, problem.y, predictions, problem.weights)
+    counted = problem.weights > 0
+    undetermined = (jnp.isnan(predictions) & counted).any()
+    status = first_failure(
+        fit.status, flag(undetermined, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
+    )
+
+    df, reliable = leverage.sum(), status == Status.OK
+    if isinstance(problem.form, Sparse):
+        # A strong ridge term, which keeps df well below the size of the support, softens each change of support.
+        selects = ((theta == 0) & (problem.form.l1 > 0)).any() & (2 * df > jnp.sum(theta != 0))
+        reliable &= ~(selects & (df > _CROWDED * counted.sum()))
+    return Risk(void_unless_ok(status, value), predictions, pointwise, leverage, df, fit, status, reliable)
+
+
+def doubt(risk: Risk) -> str:
+    """Why a concrete risk, whose fit succeeded, is not reliable."""
+    if risk.status == Status.SINGULAR:
+        return (
+            f"no held-out prediction can be computed for {_rows(np.isnan(risk.predictions))}, whose leverage is 1 to "
+            "working precision. Such a row alone determines a coefficient, as the only member of a category does. "
+            "Add or strengthen a ridge penalty, or drop the row."
+        )
+    if risk.status == Status.NOT_FINITE:
+        where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise))}"
+        return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
+    return (
+        f"this sparse fit has {float(risk.df):.3g} degrees of freedom on {len(risk.predictions)} rows, so leaving a "
+        "row out often changes its support, and ALO tends to overestimate. Confirm the risk by cross-validation."
+    )
+
+
+def warn_if_unreliable(risk: Risk) -> None:
+    """Say why a concrete risk should be doubted."""
+    warn_if_failed(risk.fit)
+    if is_single(risk.status) and int(risk.fit.status) == Status.OK and not risk.reliable:
+        warn(f"The risk is unreliable: {doubt(risk)}", ReliabilityWarning)
+
+
+def _rows(mask: np.ndarray) -> str:
+    index = np.flatnonzero(mask)
+    listed = ", ".join(map(str, index[:5])) + (f" and {len(index) - 5} more" if len(index) > 5 else "")
+    return f"row{'s' * (len(index) > 1)} {listed}"

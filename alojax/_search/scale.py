@@ -1,0 +1,90 @@
+"""Where on the axis of strengths a problem's behaviour changes, whatever the units of X and y."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._precision import by_precision, compiled
+from .._problem import Problem
+from .._solve.newton import cold_start, safe_curvature
+from ..penalties._base import Sparse
+from .survey import Entry, Survey
+
+
+class Scale(NamedTuple):
+    """Landmarks for a search.
+
+    Attributes
+    ----------
+    start
+        Where to begin. For a sparse penalty, the weakest strength that keeps every penalized column out.
+    strong, weak
+        Beyond these, a stretch over which the fit does not change is taken to go on for ever.
+    full_df
+        The most degrees of freedom that a fit can usefully have.
+    sparse
+        Whether the risk jumps as columns enter, and stays constant above ``start``.
+    """
+
+    start: float
+    strong: float
+    weak: float
+    full_df: float
+    sparse: bool
+
+
+def measure(survey: Survey) -> Scale:
+    """Compare each column's pull on the fit with its penalty."""
+    problem = survey.problem
+    curvature, penalty = map(np.float64, map(np.asarray, _curvatures(problem)))
+    rows = np.count_nonzero(problem.weights)
+    columns = np.count_nonzero(curvature)
+    if not (isinstance(problem.form, Sparse) and np.any(problem.form.l1)):
+        ratios = _ratios(curvature, penalty)
+        middle = np.exp(np.log(ratios).mean())
+        return Scale(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), min(rows, columns), sparse=False)
+
+    # At a strength that nothing can overcome, only the free columns are fitted.
+    [(_, null)] = survey.visit(np.array([by_precision(1e100, 1e20)]))
+    pulls, noise = _pulls_at(problem, null)
+    l1 = np.asarray(problem.form.l1)
+    start = _ratios(pulls, l1).max() * (1 + by_precision(1e-9, 1e-5))
+    # Close to one column per row, ALO for a sparse fit is far too high to be worth computing.
+    return Scale(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, min(0.9 * rows, columns), sparse=True)
+
+
+def hides_signal(problem: Problem, entry: Entry) -> bool:
+    """Whether a column outside the support correlates with the residuals beyond chance, as a small-scaled one may."""
+    pulls, noise = _pulls_at(problem, entry)
+    outside = np.flatnonzero(np.asarray(entry.risks.fit.coef)[entry.index] == 0)
+    return bool((pulls[outside] > (np.sqrt(2 * np.log(len(pulls))) + 1) * noise[outside]).any())
+
+
+def _ratios(pulls: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    usable = (pulls > 0) & (penalties > 0) & np.isfinite(pulls) & np.isfinite(penalties)
+    return np.float64(pulls[usable]) / penalties[usable] if usable.any() else np.ones(1)
+
+
+def _pulls_at(problem: Problem, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+    pulls, noise = _pulls(problem, np.asarray(entry.fitted)[entry.index])
+    return np.asarray(pulls), np.asarray(noise)
+
+
+@compiled
+def _pulls(problem: Problem, z: Array) -> tuple[Array, Array]:
+    """The size of the loss's gradient in each coordinate, and its standard deviation under no signal."""
+    g = problem.slopes(z)
+    return abs(problem.design @ g), jnp.sqrt(problem.column_squares(g**2))
+
+
+@compiled
+def _curvatures(problem: Problem) -> tuple[Array, Array]:
+    """The diagonals of the loss's Hessian at the null model, and of the penalty's at coefficients of a likely size."""
+    z = problem.predict(cold_start(problem))
+    g, d = problem.derivatives(z)
+    d = d if problem.loss.quadratic else safe_curvature(problem, z, g, d)
+    curvature = problem.column_squares(d)
+    likely = jnp.where(curvature > 0, abs(g).sum() / jnp.sqrt(d.sum() * curvature), 1)
+    return curvature, problem.form.diagonal(likely)

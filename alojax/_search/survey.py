@@ -1,0 +1,100 @@
+"""A model's risk as a function of its strength, evaluated on demand and remembered."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from tqdm import tqdm
+
+from .._curvature.rowspace import RowSpace, is_wide, row_space
+from .._inputs import Data, checked
+from .._metric import as_metric, orientation, score
+from .._model import Model
+from .._precision import compiled
+from .._problem import Frame, Problem, pose
+from .._risk.result import Risk, as_risk
+from .._status import Status, first_failure, flag
+from .sweeps import Batch, sweep_for
+
+
+class Point(NamedTuple):
+    """One strength. ``cost`` and ``training`` are the held-out and training risks, signed so that lower is better."""
+
+    strength: float
+    cost: float
+    training: float
+    df: float
+
+
+class Entry(NamedTuple):
+    """Where a strength's full results are: ``index`` along the leading axis of ``risks`` and ``fitted``."""
+
+    risks: Risk
+    fitted: Array
+    index: int
+
+    def risk(self) -> Risk:
+        """The result, as NumPy arrays of its own."""
+        return jax.tree.map(lambda array: np.asarray(array)[self.index, ...].copy(), self.risks)
+
+
+class Survey:
+    """Evaluates strengths by the fastest sweep.
+
+    Attributes
+    ----------
+    problem
+        The problem that is solved; for wide data under a ridge penalty, the narrow one.
+    """
+
+    def __init__(self, model: Model, data: Data, metric: Any, frequency: bool, bar: "tqdm[Any]") -> None:
+        self._posed, self._frame, self._space = _prepare(model, data)
+        self.problem = self._posed if self._space is None else self._space.narrow
+        self.sweep = sweep_for(self.problem, bool(frequency))
+        self.sign, self._metric, self._bar = orientation(metric), as_metric(metric), bar
+
+    def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
+        """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
+        batch, count = self.sweep.at(strengths[: self.sweep.batch])
+        risks, training = _assess(self._posed, self._frame, self._space, self._metric, batch)
+        costs = np.nan_to_num(self.sign * np.asarray(risks.value), nan=np.inf, posinf=np.inf)
+        columns = (strengths[:count], costs, self.sign * np.asarray(training), np.asarray(risks.df))
+        self._bar.update(count)
+        return [
+            (Point(*values), Entry(risks, batch.rows.fitted, index))
+            for index, values in enumerate(zip(*(column.tolist() for column in columns), strict=False))
+        ]
+
+
+def checked_for_search(name: str, model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
+    """`checked`, and that there is a strength to vary and a host to drive the search from."""
+    data = checked(model, X, y, weights, offset, metric)
+    if model.penalty is None:
+        raise ValueError(f"{name} varies the penalty's strength, but the model has no penalty. Add one, or call alo.")
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((model, data, jnp.zeros(())))):
+        raise ValueError(f"{name} adapts its work as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
+    return data
+
+
+@compiled
+def _prepare(model: Model, data: Data) -> tuple[Problem, Frame, RowSpace | None]:
+    problem, frame = pose(model, data)
+    return problem, frame, row_space(problem) if is_wide(problem) else None
+
+
+@compiled
+def _assess(
+    problem: Problem, frame: Frame, space: RowSpace | None, metric: Callable[..., Any] | None, batch: Batch
+) -> tuple[Risk, Array]:
+    def assess(one: Batch) -> tuple[Risk, Array]:
+        theta, status, rows = one
+        if space is not None:
+            theta, status = space.lift(theta), first_failure(flag(~space.accurate, Status.SINGULAR), status)
+        training, _ = score(metric or problem.loss.metric, problem.y, rows.fitted, problem.weights)
+        return as_risk(problem, frame, metric, theta, status, rows), training
+
+    return jax.vmap(assess)(batch)

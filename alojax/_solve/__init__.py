@@ -1,0 +1,1 @@
+"""Find the optimum, and differentiate it."""

@@ -1,0 +1,126 @@
+"""Fit a model."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+from .._arrays import as_matrix, as_rows, to_working_precision
+from .._inputs import Data, checked
+from .._model import Model
+from .._precision import compiled, working_dtype
+from .._problem import Frame, pose
+from .._status import ConvergenceWarning, Status, flag, void_unless_ok, warn
+from .optimum import solve
+
+_FAILURES = {
+    Status.NOT_CONVERGED: (
+        "The fit did not converge. The objective may have no minimum (separable classes, or a category with no "
+        "counts): add or strengthen a penalty. Or a custom loss or penalty has a kink, which needs smoothing."
+    ),
+    Status.SINGULAR: (
+        "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "
+        "objective is flat at the solution. Add or strengthen a ridge penalty, or rescale the columns."
+    ),
+    Status.NOT_FINITE: (
+        "The loss or penalty, or a derivative of it, is NaN or infinite. Check it at predictions near 0 and near y, "
+        "and for overflow; write log(1 + exp(z)) as jnp.logaddexp(0, z), for example."
+    ),
+}
+
+
+class Fit(eqx.Module):
+    """A fitted model.
+
+    Attributes
+    ----------
+    coef
+        One coefficient per column; NaN unless ``status`` is ``OK``.
+    intercept
+        0 if the model has none.
+    status
+        A `Status`, as an integer array.
+    """
+
+    coef: Array
+    intercept: Array
+    status: Array
+
+    @property
+    def converged(self) -> Array:
+        """Whether ``status`` is ``OK``."""
+        return self.status == Status.OK
+
+    def predict(self, X: Any, offset: Any = None) -> Array:
+        """The linear predictions ``X·coef + intercept + offset``, before any link function."""
+        X = as_matrix(X)
+        if X.shape[1] != self.coef.shape[-1]:
+            raise ValueError(
+                f"X has {X.shape[1]} columns, but the model was fitted on {self.coef.shape[-1]}. Give the same columns."
+            )
+        offset = np.zeros(len(X), working_dtype()) if offset is None else as_rows("offset", offset, len(X))
+        X, offset = to_working_precision(X=X, offset=offset)
+        return jnp.matmul(self.coef, X.T, precision="highest") + self.intercept[..., None] + offset
+
+    def __repr__(self) -> str:
+        if not is_single(self.status):
+            return eqx.tree_pformat(self)
+        if self.status != Status.OK:
+            return f"Fit: failed ({Status(int(self.status)).name})"
+        nonzero = np.count_nonzero(self.coef)
+        return f"Fit: {nonzero} of {self.coef.size} coefficients nonzero, intercept {float(self.intercept):.6g}"
+
+
+def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None) -> Fit:
+    """Minimize ``Σ weights · loss(y, X·coef + intercept + offset) + penalty(coef)``.
+
+    Works under ``jit``, ``vmap`` and ``grad``. Under an ℓ1 penalty, derivatives hold the support fixed.
+
+    Parameters
+    ----------
+    X
+        (rows, columns): an array, nested lists or a numeric data frame.
+    y, weights, offset
+        One number per row. Weights are at least 0, and are not normalized.
+
+    Raises
+    ------
+    ValueError
+        For bad input. Traced values cannot be checked, and give the status ``NOT_FINITE`` instead.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the fit failed, unless the call is traced.
+    """
+    result = _fit(model, checked(model, X, y, weights, offset))
+    warn_if_failed(result)
+    return result
+
+
+@compiled
+def _fit(model: Model, data: Data) -> Fit:
+    problem, frame = pose(model, data)
+    solution = solve(problem, lambda optimum: None)
+    return as_fit(frame, solution.theta, solution.status)
+
+
+def as_fit(frame: Frame, theta: Array, status: Array) -> Fit:
+    """A solution in the user's terms."""
+    status = flag(~frame.valid, Status.NOT_FINITE, status)
+    return Fit(*frame.coefficients(void_unless_ok(status, theta)), status)
+
+
+def is_single(status: Any) -> bool:
+    """Whether ``status`` belongs to one concrete result, and not to a traced, mapped or differentiated one."""
+    return eqx.is_array(status) and not isinstance(status, Tracer) and status.shape == () and status.dtype.kind == "i"
+
+
+def warn_if_failed(result: Fit) -> None:
+    """Say why a concrete fit failed, and what to try."""
+    if is_single(result.status) and int(result.status) != Status.OK:
+        single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
+        warn(_FAILURES[Status(int(result.status))] + single, ConvergenceWarning)

@@ -1,0 +1,153 @@
+"""The optimum as a differentiable function of the problem.
+
+Solvers only find a point. Around it every problem is a smooth one in few coordinates: the active columns under an ℓ1
+penalty, the row space of wide data, or the problem itself. The optimality test, the implicit derivative and whatever
+is read off the optimum are written once, for that smooth problem.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._batch import opaque, rung_for
+from .._curvature.factor import Factor, factorize
+from .._curvature.rowspace import RowSpace, is_wide, row_space
+from .._precision import LOST_DIGITS
+from .._problem import Problem
+from .._status import Status, first_failure, flag
+from ..penalties._base import Diagonal, Sparse
+from .newton import cold_start, relative_size, tolerance
+from .smooth import solve_smooth
+from .sparse import outgrows_rungs, solve_sparse, support_of, support_rungs
+
+R = TypeVar("R")
+
+
+class Optimum(NamedTuple):
+    """A smooth problem, its differentiable solution, and the factor of its Hessian there, which is a constant."""
+
+    problem: Problem
+    theta: Array
+    factor: Factor
+
+
+class Start(NamedTuple):
+    """Where a solver begins: from scratch if ``cold``, else at a nearby solution, with its factor if it is smooth."""
+
+    theta: Array
+    root: Array | None
+    cold: Array
+
+
+class Solution(NamedTuple, Generic[R]):
+    """The optimum in the problem's own coordinates, and what was read off it."""
+
+    theta: Array
+    root: Array | None
+    status: Array
+    reading: R
+
+
+def from_scratch(problem: Problem) -> Start:
+    """A cold start, of the same shapes as a warm one."""
+    size = len(problem.design)
+    root = None if isinstance(problem.form, Sparse) else jnp.zeros((size, size))
+    return Start(jnp.zeros(size), root, jnp.array(True))
+
+
+def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = None) -> Solution[R]:
+    """Find the optimum and apply ``read``, whose result may have one entry per row but none per coordinate."""
+    if is_wide(problem):
+        space = row_space(problem)
+        return _lifted(problem, space, solve(space.narrow, read))
+    start = from_scratch(problem) if start is None else start
+    if isinstance(problem.form, Sparse):
+        theta, converged = opaque(_run_sparse, problem, start)
+        return _on_support(problem, theta, converged, read)
+    theta, factor, converged = opaque(_run_smooth, problem, start)
+    return _certified(problem, theta, converged, read, factor)._replace(root=factor.root)
+
+
+def _run_smooth(problem: Problem, start: Start) -> tuple[Array, Factor, Array]:
+    assert start.root is not None
+    return solve_smooth(problem, jnp.where(start.cold, cold_start(problem), start.theta), start.root, start.cold)
+
+
+def _run_sparse(problem: Problem, start: Start) -> tuple[Array, Array]:
+    return solve_sparse(problem, jnp.where(start.cold, cold_start(problem), start.theta), start.cold)
+
+
+def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable[[Optimum], R]) -> Solution[R]:
+    """With its signs fixed, the ℓ1 term is linear."""
+    form = problem.form
+    assert isinstance(form, Sparse)
+    support, slope = support_of(problem, theta), form.l1 * jnp.sign(theta)
+    order = jnp.argsort(~support)
+
+    def gathered(rung: int) -> Solution[R]:
+        index = order[:rung]
+        used = support[index]
+        face = Diagonal(jnp.where(used, form.ridge.l2[index], 0), slope[index])
+        narrow = problem.replace(design=problem.design[index] * used[:, None], form=face, intercept=False)
+        found = _certified(narrow, theta[index], converged, read)
+        return found._replace(
+            theta=jnp.zeros_like(theta).at[index].set(jnp.where(used, found.theta, 0)),
+            status=flag(support.sum() > rung, Status.SINGULAR, found.status),
+        )
+
+    def spanned() -> Solution[R]:
+        face = problem.replace(form=Diagonal(form.ridge.l2, slope, form.ridge.free))
+        space = row_space(face, support)
+        return _lifted(face, space, _certified(space.narrow, space.project(theta), converged, read))
+
+    rungs = support_rungs(problem)
+    branches = [functools.partial(gathered, rung) for rung in rungs] + [spanned] * outgrows_rungs(problem)
+    return lax.switch(rung_for(support.sum(), rungs), branches)
+
+
+def _lifted(problem: Problem, space: RowSpace, found: Solution[R]) -> Solution[R]:
+    theta = space.lift(found.theta) + space.escape(problem, found.theta)
+    return Solution(theta, None, first_failure(flag(~space.accurate, Status.SINGULAR), found.status), found.reading)
+
+
+def _certified(
+    problem: Problem, theta: Array, converged: Array, read: Callable[[Optimum], R], factor: Factor | None = None
+) -> Solution[R]:
+    theta, factor, status, ignored = opaque(_certify, problem, theta, converged, factor)
+    problem = problem.replace(ignored=ignored)
+    return Solution(theta := _implicit(problem, theta, factor), None, status, read(Optimum(problem, theta, factor)))
+
+
+def _certify(
+    problem: Problem, theta: Array, converged: Array, factor: Factor | None
+) -> tuple[Array, Factor, Array, Array]:
+    """Apply the optimality test, and take the Newton step that it computes."""
+    z = problem.predict(theta)
+    g, d = problem.derivatives(z)
+    factor = factorize(problem, theta, d) if factor is None else factor
+    step = factor.solve(problem.gradient(theta, g))
+    size = relative_size(problem, z, g, d, step @ problem.design)
+
+    status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
+    status = flag((converged & ~factor.definite) | (factor.error > LOST_DIGITS), Status.SINGULAR, status)
+    status = flag(~converged & ~problem.quadratic, Status.NOT_CONVERGED, status)
+    status = flag(~jnp.isfinite(size + problem.losses(z).sum()), Status.NOT_FINITE, status)
+    # From here on a row of no weight is ignored only if it must be, since the derivative in its weight is wanted.
+    overflows = ~jnp.isfinite(jax.vmap(problem.loss)(problem.y, z))
+    return theta - step, factor, status, problem.ignored & overflows
+
+
+def _implicit(problem: Problem, theta: Array, factor: Factor) -> Array:
+    """``theta``, with the derivatives of all orders that follow from the gradient's staying 0."""
+
+    def gradient(theta: Array) -> Array:
+        return problem.gradient(theta, problem.slopes(problem.predict(theta)))
+
+    def solve_linear(hessian: Callable[[Array], Array], vector: Array) -> Array:
+        return lax.custom_linear_solve(hessian, vector, lambda _, right: factor.solve(right), symmetric=True)
+
+    return lax.custom_root(gradient, theta, lambda _, found: found, solve_linear)

@@ -1,0 +1,90 @@
+"""Newton's method for smooth problems. A factor is kept as the preconditioner for as long as it serves."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._curvature.factor import Factor, factorize
+from .._problem import Problem
+from .newton import Step, minimize
+
+_ITERATIONS = 500
+_FORCING = 1e-2
+"""Conjugate gradients stop once the residual has shrunk by this."""
+
+
+class _Memory(NamedTuple):
+    factor: Factor
+    stale: Array
+
+
+def solve_smooth(problem: Problem, theta: Array, root: Array, cold: Array) -> tuple[Array, Factor, Array]:
+    """The optimum, the factor of the Hessian there, and whether it converged.
+
+    Unless ``cold``, ``theta`` and ``root`` come from a nearby problem.
+    """
+    # A factorization costs about as many products with the Hessian as this.
+    budget = min(20, 2 + len(theta) // 25)
+
+    def propose(theta: Array, gradient: Array, d: Array, near: Array, memory: _Memory) -> Step:
+        # The last step is taken with a fresh factor, which both proves optimality and serves the leverages.
+        refresh = memory.stale if problem.quadratic else memory.stale | near
+        factor = lax.cond(refresh, lambda: factorize(problem, theta, d), lambda: memory.factor)
+        if problem.quadratic:
+            direction = -factor.solve(gradient)
+            shift, solved = direction @ problem.design, jnp.array(True)
+        else:
+            direction, shift, solved = _conjugate_gradients(problem, theta, gradient, d, factor, budget)
+        exact = refresh | problem.quadratic
+        return Step(direction, shift, jnp.zeros(()), exact, refresh & ~factor.definite, _Memory(factor, ~solved))
+
+    memory = _Memory(Factor(root, jnp.zeros(()), jnp.array(True)), cold | problem.quadratic)
+    theta, memory, converged = minimize(problem, theta, cold, propose, memory, _ITERATIONS)
+    return theta, memory.factor, converged
+
+
+class _Search(NamedTuple):
+    direction: Array
+    shift: Array
+    residual: Array
+    heading: Array
+    energy: Array
+    count: Array
+    convex: Array
+
+
+def _conjugate_gradients(
+    problem: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int
+) -> tuple[Array, Array, Array]:
+    """The Newton step, its effect on the predictions, and whether it was found within the budget."""
+    penalty = problem.penalty_hessian(theta)
+    heading = -factor.solve(gradient)
+    initial = -gradient @ heading
+
+    def advance(search: _Search) -> _Search:
+        moved = search.heading @ problem.design
+        bent = problem.design @ (d * moved) + penalty @ search.heading
+        curvature = search.heading @ bent
+        convex = curvature > 0
+        # Without positive curvature, keep what has been found, or at first go downhill.
+        length = jnp.where(convex, search.energy / curvature, search.count == 0)
+        residual = search.residual - length * bent
+        smoothed = factor.solve(residual)
+        energy = residual @ smoothed
+        return _Search(
+            search.direction + length * search.heading,
+            search.shift + length * moved,
+            residual,
+            smoothed + energy / search.energy * search.heading,
+            energy,
+            search.count + 1,
+            convex,
+        )
+
+    def solved(search: _Search) -> Array:
+        return search.energy <= _FORCING**2 * initial
+
+    start = _Search(0 * theta, jnp.zeros_like(d), -gradient, heading, initial, jnp.zeros((), int), jnp.array(True))
+    end = lax.while_loop(lambda search: search.convex & ~solved(search) & (search.count < budget), advance, start)
+    return end.direction, end.shift, solved(end) & end.convex & factor.definite

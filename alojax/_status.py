@@ -1,0 +1,58 @@
+"""How a computation ended, and the warnings that report it."""
+
+import enum
+import os
+import sys
+import warnings
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Status(enum.IntEnum):
+    """How a computation ended. Results hold it as an integer array; any value but ``OK`` comes with NaN."""
+
+    OK = 0
+    NOT_CONVERGED = 1
+    """The solver did not pass its optimality test."""
+    SINGULAR = 2
+    """The answer is undetermined, or too few of its digits can be computed."""
+    NOT_FINITE = 3
+    """An input was invalid, or the loss, penalty or metric gave NaN or infinity."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit failed."""
+
+
+class ReliabilityWarning(UserWarning):
+    """A risk, or a choice based on it, should not be taken at face value."""
+
+
+class PrecisionWarning(UserWarning):
+    """Input was rounded to float32."""
+
+
+def flag(failed: ArrayLike, status: Status, otherwise: ArrayLike = Status.OK) -> Array:
+    """``status`` where ``failed``, and ``otherwise`` elsewhere."""
+    return jnp.where(failed, jnp.int32(status), jnp.asarray(otherwise, jnp.int32))
+
+
+def first_failure(earlier: Array, later: Array) -> Array:
+    """The status of two stages, of which the later rests on the earlier."""
+    return jnp.where(earlier == Status.OK, later, earlier)
+
+
+def void_unless_ok(status: Array, value: Array) -> Array:
+    """NaN after a failure. A product, since ``where`` would leave a plausible derivative of 0."""
+    return value * jnp.where(status == Status.OK, 1.0, jnp.nan)
+
+
+def warn(message: str, category: type[UserWarning]) -> None:
+    """Warn, pointing at the line that called into the package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,64 @@
+"""Metrics: how a held-out linear prediction ``z`` is scored against its label ``y``.
+
+Any JAX function ``(y, z)`` of one row is a metric too, lower being better. The metrics for classes take ``y`` in
+{0, 1} and read ``z`` as log-odds.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import _domain, _metric, losses
+
+__all__ = ["absolute_error", "auc", "brier", "error_rate", "log_loss", "r2", "squared_error"]
+
+_for_classes = functools.partial(_metric.Metric, labels=_domain.BINARY)
+
+
+@_metric.Metric
+def squared_error(y: Array, z: Array) -> Array:
+    """``(y − z)²``."""
+    return (y - z) ** 2
+
+
+@_metric.Metric
+def absolute_error(y: Array, z: Array) -> Array:
+    """``|y − z|``."""
+    return abs(y - z)
+
+
+@_for_classes
+def log_loss(y: Array, z: Array) -> Array:
+    """Minus the log of the probability given to the true class."""
+    return losses.Logistic()(y, z)
+
+
+@_for_classes
+def brier(y: Array, z: Array) -> Array:
+    """The squared error of the predicted probability."""
+    return (y - jax.nn.sigmoid(z)) ** 2
+
+
+@_for_classes
+def error_rate(y: Array, z: Array) -> Array:
+    """1 for a wrong class and 0 for the right one, predicting class 1 where ``z > 0``."""
+    return jnp.where(jnp.isnan(z), z, (z > 0) != (y == 1))
+
+
+@functools.partial(_for_classes, pooled=True, greater_is_better=True)
+def auc(y: Array, z: Array, weights: Array) -> Array:
+    """The area under the ROC curve of all rows together, ties counting half. Greater is better."""
+    order = jnp.argsort(z)
+    negatives = jnp.concatenate([jnp.zeros(1), jnp.cumsum((weights * (1 - y))[order])])
+    below, not_above = (negatives[jnp.searchsorted(z[order], z, side=side)] for side in ("left", "right"))
+    positives = weights * y
+    area = positives @ (below + not_above) / (2 * positives.sum() * negatives[-1])
+    return jnp.where(jnp.isnan(z).any(), jnp.nan, area)
+
+
+@functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
+def r2(y: Array, z: Array, weights: Array) -> Array:
+    """One minus the mean squared error over the variance of ``y``. Greater is better."""
+    return 1 - weights @ (y - z) ** 2 / (weights @ (y - jnp.average(y, weights=weights)) ** 2)

@@ -1,0 +1,118 @@
+"""What the engine asks of a penalty: its strength, and which of a few forms its ``R`` takes.
+
+Solvers and fast paths look at the form, never at the class that the user wrote. A form is a function of all the
+coordinates ``theta``, which are the coefficients followed by the intercept.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._function import scalar_result
+
+
+class Form(eqx.Module):
+    """A penalty at strength 1."""
+
+    quadratic: ClassVar[bool] = True
+    """Whether the smooth part has a constant Hessian."""
+
+    @abc.abstractmethod
+    def smooth(self, theta: Array) -> Array:
+        """The value, without any ℓ1 term."""
+
+    @abc.abstractmethod
+    def hessian(self, theta: Array) -> Array:
+        """The Hessian of the smooth part."""
+
+    def diagonal(self, theta: Array) -> Array:
+        """The diagonal of the Hessian."""
+        return jnp.diag(self.hessian(theta))
+
+    def pull_back(self, basis: Array, theta: Array) -> Array:
+        """The Hessian in the directions that are the rows of ``basis``."""
+        return basis @ self.hessian(theta) @ basis.T
+
+
+class Diagonal(Form):
+    """``Σ l2·θ²/2 + slope·θ``. ``free`` lists the coordinates at which ``l2`` may be 0 for every strength."""
+
+    l2: Array
+    slope: Array | None = None
+    free: tuple[int, ...] = eqx.field(static=True, default=())
+
+    def smooth(self, theta: Array) -> Array:
+        value = (self.l2 * theta) @ theta / 2
+        return value if self.slope is None else value + self.slope @ theta
+
+    def hessian(self, theta: Array) -> Array:
+        return jnp.diag(self.l2)
+
+    def diagonal(self, theta: Array) -> Array:
+        return self.l2
+
+    def pull_back(self, basis: Array, theta: Array) -> Array:
+        return (basis * self.l2) @ basis.T
+
+
+class Sparse(Form):
+    """``Σ l1·|θ|`` plus a diagonal quadratic, which is 0 unless ``has_ridge``."""
+
+    l1: Array
+    ridge: Diagonal
+    has_ridge: bool = eqx.field(static=True)
+
+    def smooth(self, theta: Array) -> Array:
+        return self.ridge.smooth(theta)
+
+    def hessian(self, theta: Array) -> Array:
+        return self.ridge.hessian(theta)
+
+    def diagonal(self, theta: Array) -> Array:
+        return self.ridge.l2
+
+
+class Dense(Form):
+    """``θᵀMθ/2 + slope·θ`` for a symmetric ``M``."""
+
+    matrix: Array
+    slope: Array | None = None
+
+    def smooth(self, theta: Array) -> Array:
+        value = theta @ (self.matrix @ theta) / 2
+        return value if self.slope is None else value + self.slope @ theta
+
+    def hessian(self, theta: Array) -> Array:
+        return self.matrix
+
+
+class General(Form):
+    """A smooth function of the first ``columns`` coordinates."""
+
+    fn: Callable[..., Any]
+    columns: int = eqx.field(static=True)
+    quadratic: ClassVar[bool] = False
+
+    def smooth(self, theta: Array) -> Array:
+        return scalar_result(self.fn(theta[: self.columns]), "penalty", "Sum it over the coefficients.")
+
+    def hessian(self, theta: Array) -> Array:
+        return jax.hessian(self.smooth)(theta)
+
+
+class Penalty(eqx.Module):
+    """``strength · R(coef)``."""
+
+    strength: eqx.AbstractVar[Array]
+
+    @abc.abstractmethod
+    def form(self, columns: int, intercept: bool) -> Form:
+        """``R`` for a design with this many columns. Raises if the penalty was made for another number."""
+
+    def check(self) -> None:
+        """Raise for concrete values that the hyperparameters' domains alone do not rule out."""

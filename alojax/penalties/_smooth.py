@@ -1,0 +1,74 @@
+"""Smooth penalties that couple the coefficients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._domain import NONNEGATIVE, REAL, hyperparameter
+from .._function import as_pytree
+from ._base import Dense, Form, General, Penalty
+
+
+class Quadratic(Penalty):
+    """``strength · bᵀMb / 2``, for splines and graphs.
+
+    Parameters
+    ----------
+    matrix
+        ``M``: positive semidefinite, with one row and one column per column of X. Only its symmetric part counts.
+    """
+
+    strength: Array = hyperparameter(NONNEGATIVE)
+    matrix: Array = hyperparameter(REAL, per_column=True)
+
+    def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
+        if matrix is None:
+            raise ValueError("Quadratic got no matrix. Write Quadratic(strength, matrix).")
+        self.strength, self.matrix = strength, matrix
+
+    def form(self, columns: int, intercept: bool) -> Form:
+        if self.matrix.shape != (columns, columns):
+            raise ValueError(
+                f"Quadratic's matrix has shape {self.matrix.shape}, but X has {columns} columns. Give a "
+                f"{columns}×{columns} matrix; to penalize the squares of T @ coef, give T.T @ T."
+            )
+        return Dense(jnp.pad((self.matrix + self.matrix.T) / 2, (0, int(intercept))))
+
+    def check(self) -> None:
+        if isinstance(self.matrix, jax.core.Tracer) or self.matrix.ndim != 2 or len(set(self.matrix.shape)) != 1:
+            return
+        matrix = np.asarray(self.matrix, dtype=np.float64)
+        # The margin lets through a matrix that was semidefinite before it was rounded to float32.
+        margin = 1e-6 * np.linalg.norm(matrix, np.inf) or 1.0
+        try:
+            np.linalg.cholesky((matrix + matrix.T) / 2 + margin * np.eye(len(matrix)))
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                "Quadratic's matrix has a negative eigenvalue, and must be positive semidefinite. "
+                "Give, for example, T.T @ T or a graph's Laplacian."
+            ) from None
+
+
+class Custom(Penalty):
+    """``strength · fn(coef)``. `Model` wraps a plain function in this, with strength 1.
+
+    Parameters
+    ----------
+    fn
+        A twice differentiable JAX function of the coefficient vector, or an Equinox module that is called so.
+    """
+
+    strength: Array = hyperparameter(NONNEGATIVE)
+    fn: Callable[..., Any]
+
+    def __init__(self, strength: Any = 1.0, fn: Any = None) -> None:
+        if fn is None:
+            raise ValueError("Custom got no function. Write Custom(strength, fn).")
+        self.strength, self.fn = strength, as_pytree(fn)
+
+    def form(self, columns: int, intercept: bool) -> Form:
+        return General(self.fn, columns)
