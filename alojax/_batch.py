@@ -1,20 +1,25 @@
 """How work is laid out on the device: lanes of a ``vmap``, array sizes, memory and progress."""
 
+import functools
 import math
+import operator
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 R = TypeVar("R")
 
-_SMALLEST_RUNG = 96
-_RUNG_RATIO = 3
+_RUNGS = (160, 640)
+"""Each costs a second or two of compilation, so they are few."""
 
 
 def opaque(fn: Callable[..., R], *args: Any) -> R:
@@ -34,10 +39,18 @@ def opaque(fn: Callable[..., R], *args: Any) -> R:
     return mapped(jax.lax.stop_gradient(arrays))
 
 
+def totals(*arrays: Array) -> tuple[Array, ...]:
+    """The sum of each of several vectors of one length, not differentiable.
+
+    On a CPU this compiles to one kernel where each ``sum`` takes three, and kernels are what a first call pays for.
+    """
+    zeros = tuple(np.zeros((), array.dtype) for array in arrays)
+    return jax.lax.reduce(arrays, zeros, lambda left, right: tuple(map(operator.add, left, right)), (0,))
+
+
 def ladder(largest: int) -> list[int]:
     """A few array sizes up to ``largest``. Work on a set of traced size runs at the smallest that holds it."""
-    rungs = [_SMALLEST_RUNG * _RUNG_RATIO**power for power in (0, 1, 2)]
-    return [rung for rung in rungs if 1.5 * rung < largest] + [largest]
+    return [rung for rung in _RUNGS if 2.5 * rung < largest] + [largest]
 
 
 def rung_for(size: Array, rungs: list[int]) -> Array:
@@ -51,6 +64,18 @@ def device_memory() -> float:
     if statistics and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+
+
+def serial_lapack() -> AbstractContextManager[Any]:
+    """Within this, BLAS has one thread. Its idle threads spin, and would take a core from the product that follows."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (JAX's LAPACK is SciPy's, and must be loaded to be found)
+
+    return ThreadpoolController()
 
 
 def progress(description: str, total: int | None = None) -> "tqdm[Any]":

@@ -30,7 +30,7 @@ def by_precision(double: float, single: float) -> float:
     return double if working_dtype() == np.float64 else single
 
 
-def compiled(fn: Callable[P, R], donate: Any = "none") -> Callable[P, R]:
+def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     """Jit ``fn`` with its products at full precision; accelerators would otherwise round them to 8 or 11 bits."""
 
     @functools.wraps(fn)
@@ -38,4 +38,4 @@ def compiled(fn: Callable[P, R], donate: Any = "none") -> Callable[P, R]:
         with jax.default_matmul_precision("highest"):
             return fn(*args, **kwargs)
 
-    return eqx.filter_jit(exact, donate=donate)
+    return eqx.filter_jit(exact)

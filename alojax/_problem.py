@@ -16,6 +16,24 @@ from .penalties import Ridge
 from .penalties._base import Form
 
 
+class Shortcut(eqx.Module):
+    """A bet that a problem is well conditioned, which lets solvers leave out their fallbacks.
+
+    Attributes
+    ----------
+    rung
+        The most columns that a sparse fit will have in play.
+    coarse
+        Whether Hessians are formed in float32, at twice the speed. Gradients, and so the solution, stay exact.
+    design
+        The design in float32, if it is worth keeping.
+    """
+
+    rung: int = eqx.field(static=True)
+    coarse: bool = eqx.field(static=True)
+    design: Array | None = None
+
+
 class Problem(eqx.Module):
     """``minimize Σ weights · loss(y, theta @ design + offset) + strength · form(theta)``.
 
@@ -41,6 +59,14 @@ class Problem(eqx.Module):
     ignored: Array
     intercept: bool = eqx.field(static=True)
     interpolates: bool = eqx.field(static=True, default=False)
+    shortcut: Shortcut | None = None
+
+    @property
+    def coarse_design(self) -> Array:
+        """The design in the precision that Hessians are formed in."""
+        if self.shortcut is None or not self.shortcut.coarse:
+            return self.design
+        return self.design.astype(jnp.float32) if self.shortcut.design is None else self.shortcut.design
 
     @property
     def quadratic(self) -> bool:

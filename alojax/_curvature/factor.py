@@ -54,7 +54,7 @@ def gram(design: Array, d: Array) -> Array:
     Large ones go by blocks of rows, which stay in cache and spare a scaled copy of the design, and skip the upper
     right quarter, since XLA has no symmetric product.
     """
-    size, rows = design.shape
+    (size, rows), d = design.shape, d.astype(design.dtype)
     if size < 256 or rows < 2 * _GRAM_BLOCK:
         return (design * d) @ design.T
     half, blocks = size // 2, -(-rows // _GRAM_BLOCK)
@@ -68,29 +68,44 @@ def gram(design: Array, d: Array) -> Array:
         )
         return sums[0] + scaled[:half] @ block[:half].T, sums[1] + scaled[half:] @ block.T
 
-    upper, lower = lax.fori_loop(0, blocks, add_block, (jnp.zeros((half, half)), jnp.zeros((size - half, size))))
+    zeros = (jnp.zeros((half, half), d.dtype), jnp.zeros((size - half, size), d.dtype))
+    upper, lower = lax.fori_loop(0, blocks, add_block, zeros)
     return jnp.block([[upper, lower[:, :half].T], [lower]])
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """``jnp.diag`` as a strided slice, which fuses with its neighbours."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def equilibrate(matrix: Array) -> tuple[Array, Array]:
     """A symmetric matrix scaled to a unit diagonal, and the scales. Empty rows are left as they are."""
-    diagonal = abs(jnp.diag(matrix))
+    diagonal = abs(diagonal_of(matrix))
     scale = jnp.where(diagonal == 0, 1, lax.rsqrt(diagonal))
     return matrix * scale * scale[:, None], scale
 
 
 def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     """Factor the Hessian at ``theta`` by Cholesky if that keeps enough digits, and otherwise by `directions`."""
-    design, penalty = problem.design, problem.penalty_hessian(theta)
+    design, penalty = problem.coarse_design, problem.penalty_hessian(theta)
     hessian = gram(design, d) + penalty
-    empty = jnp.diag(hessian) == 0
+    empty = diagonal_of(hessian) == 0
     scaled, scale = equilibrate(hessian)
-    lower = lax.linalg.cholesky(scaled + jnp.diag(empty), symmetrize_input=False)
-    inverse = jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True)
-    error = eps() * jnp.sum(inverse**2, axis=0).max()
+    identity = jnp.eye(len(scaled), dtype=design.dtype)
+    lower = lax.linalg.cholesky(scaled.astype(design.dtype) + identity * empty, symmetrize_input=False)
+    inverse = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+    limits = jnp.finfo(design.dtype)
+    error = limits.eps * jnp.sum(inverse**2, axis=0).max().astype(d.dtype)
+    # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
+    # if its terms underflow.
+    hidden = (_generic(empty).astype(design.dtype) @ design != 0) & (problem.weights > 0)
+    sound = ~jnp.concatenate([hidden, scale**-2 < limits.tiny / limits.eps]).any()
 
     def by_cholesky() -> Factor:
         return Factor(inverse * jnp.where(empty, 0, scale), error, jnp.array(True))
+
+    if problem.shortcut is not None:
+        return by_cholesky()._replace(error=jnp.where(sound, error, jnp.inf), definite=sound & jnp.isfinite(error))
 
     def by_directions() -> Factor:
         found = directions(design, d, penalty, hessian)
@@ -98,9 +113,7 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
         flat = problem.weights @ (found.probe @ design) ** 2 > eps() * largest
         return Factor(_least_norm(found, problem.form.diagonal(theta)), found.error, ~flat & ~found.negative)
 
-    # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it.
-    harmless = problem.weights @ abs(_generic(empty) @ design) == 0
-    return lax.cond(harmless & (error < by_precision(1e-10, 3e-5)), by_cholesky, by_directions)
+    return lax.cond(sound & (error < by_precision(1e-10, 3e-5)), by_cholesky, by_directions)
 
 
 def directions(design: Array, d: Array, penalty: Array, hessian: Array) -> Directions:
@@ -121,7 +134,7 @@ def directions(design: Array, d: Array, penalty: Array, hessian: Array) -> Direc
 
     squares = jnp.where(kept[:, None], basis**2, 0)
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
-    error = eps() * (jnp.sqrt((squares @ scale**-2).max(initial=1)) + (squares @ abs(jnp.diag(penalty))).max())
+    error = eps() * (jnp.sqrt((squares @ scale**-2).max(initial=1)) + (squares @ abs(diagonal_of(penalty))).max())
     probe = _generic(~kept) @ basis
     probe /= jnp.where(kept.all(), 1, jnp.linalg.norm(probe / scale))
     return Directions(basis, kept, (kept & (values < 0)).any(), error, scale, probe)

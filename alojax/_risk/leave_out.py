@@ -4,7 +4,7 @@ With ``G`` the inverse Hessian, ``qᵢ = xᵢᵀGxᵢ``, and ``gᵢ``, ``dᵢ`` 
 fraction ``f`` of row ``i`` moves its prediction by ``f qᵢ gᵢ / (1 − f dᵢ qᵢ)``.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from .._precision import LOST_DIGITS, eps
 from .._solve.optimum import Optimum
+from .._solve.stops import Stops
 
 _NEAR_ONE = 0.9
 """From this leverage on, subtracting it from 1 is avoided."""
@@ -32,11 +33,11 @@ def removed_fraction(weights: Array, frequency: bool) -> Array:
     return 1 / jnp.where(weights > 1, weights, 1) if frequency else jnp.ones_like(weights)
 
 
-def newton_shift(q: Array, g: Array, d: Array, fraction: Array, error: Array) -> Array:
-    """How far each prediction moves, or NaN where ``1 − leverage`` is lost in a rounding error of ``error``."""
-    slack = 1 - fraction * d * q
-    known = slack * LOST_DIGITS > error
-    return jnp.where(known, fraction * q * g / jnp.where(known, slack, 1), jnp.nan)
+def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
+    """A fast path's held-out predictions, and at which strengths they are accurate. For JAX or NumPy arrays."""
+    leverage = stops.d * stops.q
+    slack = 1 - fraction * leverage
+    return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
 
 
 def leave_out(optimum: Optimum, frequency: bool) -> Rows:
@@ -53,8 +54,9 @@ def leave_out(optimum: Optimum, frequency: bool) -> Rows:
     solved = lax.custom_linear_solve(lambda v: hessian @ v, white, lambda _, right: right, symmetric=True)
     q = jnp.sum(white * solved, axis=0)
 
-    shift = newton_shift(q, g, d, fraction, factor.error)
     leaving = fraction * d * q
+    known = (1 - leaving) * LOST_DIGITS > factor.error
+    shift = jnp.where(known, fraction * q * g / jnp.where(known, 1 - leaving, 1), jnp.nan)
 
     def careful() -> Array:
         size, rows = white.shape

@@ -38,17 +38,18 @@ class Scale(NamedTuple):
 def measure(survey: Survey) -> Scale:
     """Compare each column's pull on the fit with its penalty."""
     problem = survey.problem
-    curvature, penalty = map(np.float64, map(np.asarray, _curvatures(problem)))
-    rows = np.count_nonzero(problem.weights)
-    columns = np.count_nonzero(curvature)
-    if not (isinstance(problem.form, Sparse) and np.any(problem.form.l1)):
+    rows = np.count_nonzero(np.asarray(problem.weights))
+    if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
+        curvature, penalty = map(np.asarray, _curvatures(problem))
+        columns = np.count_nonzero(curvature)
         ratios = _ratios(curvature, penalty)
         middle = np.exp(np.log(ratios).mean())
         return Scale(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), min(rows, columns), sparse=False)
 
     # At a strength that nothing can overcome, only the free columns are fitted.
-    [(_, null)] = survey.visit(np.array([by_precision(1e100, 1e20)]))
-    pulls, noise = _pulls_at(problem, null)
+    null, _ = survey.sweep.at(np.array([by_precision(1e100, 1e20)]))
+    pulls, noise = map(np.asarray, _pulls(problem, np.asarray(null.rows.fitted)[0]))
+    columns = np.count_nonzero(noise)
     l1 = np.asarray(problem.form.l1)
     start = _ratios(pulls, l1).max() * (1 + by_precision(1e-9, 1e-5))
     # Close to one column per row, ALO for a sparse fit is far too high to be worth computing.
@@ -57,7 +58,7 @@ def measure(survey: Survey) -> Scale:
 
 def hides_signal(problem: Problem, entry: Entry) -> bool:
     """Whether a column outside the support correlates with the residuals beyond chance, as a small-scaled one may."""
-    pulls, noise = _pulls_at(problem, entry)
+    pulls, noise = map(np.asarray, _pulls(problem, np.asarray(entry.fitted)[entry.index]))
     outside = np.flatnonzero(np.asarray(entry.risks.fit.coef)[entry.index] == 0)
     return bool((pulls[outside] > (np.sqrt(2 * np.log(len(pulls))) + 1) * noise[outside]).any())
 
@@ -65,11 +66,6 @@ def hides_signal(problem: Problem, entry: Entry) -> bool:
 def _ratios(pulls: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     usable = (pulls > 0) & (penalties > 0) & np.isfinite(pulls) & np.isfinite(penalties)
     return np.float64(pulls[usable]) / penalties[usable] if usable.any() else np.ones(1)
-
-
-def _pulls_at(problem: Problem, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
-    pulls, noise = _pulls(problem, np.asarray(entry.fitted)[entry.index])
-    return np.asarray(pulls), np.asarray(noise)
 
 
 @compiled

@@ -35,7 +35,7 @@ class Scan:
         self._thorough = rows * self._rank**2 <= _SMALL_WORK
         cheap = self._thorough or survey.sweep.batch > 1
         if not self._scale.sparse:
-            self.stride, self._resolution = (1 / 4, 1e-3) if cheap else (1.0, 2e-2)
+            self.stride, self._resolution = (1 / 4, 1e-3 if self._thorough else 1e-2) if cheap else (1.0, 2e-2)
         elif survey.sweep.batch > 1:
             self.stride = self._resolution = 1 / 100 if self._thorough else 1 / 25
         else:
@@ -52,8 +52,8 @@ class Scan:
     def explore(self) -> None:
         """Walk down from the start and, unless the penalty is sparse, up."""
         self._walk(self._scale.start, -self.stride, self._weak_enough)
-        if not self._scale.sparse:
-            self._walk(self._scale.start * 10**self.stride, self.stride, self._strong_enough)
+        if not self._scale.sparse and not self._strong_enough():
+            self._walk(self._scale.start * 10**self.stride, self.stride, lambda _: self._strong_enough())
 
     def refine(self) -> None:
         """Close in on every local minimum that could be the global one."""
@@ -78,22 +78,26 @@ class Scan:
             self._best = (point, entry)
 
     def _walk(self, start: float, stride: float, finished: Callable[[Entry], bool]) -> None:
-        taken = 0
+        size, last = self._survey.sweep.batch, None
         while True:
-            ahead = start * 10 ** (stride * (taken + np.arange(self._survey.sweep.batch)))
-            for point, entry in self._survey.visit(ahead):
+            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(size))):
                 self._record(point, entry)
-                taken += 1
                 if finished(entry):
                     return
+            if self._scale.sparse and size == 1 and last is not None and point.df > last.df:
+                # Each step's cost grows with the support, so steps shorten where it grows fast.
+                wanted = abs(stride) * (20 + point.df / 6) / (point.df - last.df)
+                stride = -float(np.clip(wanted, self._resolution, self.stride))
+            start, last = point.strength * 10**stride, point
 
     def _level(self, a: Point, b: Point) -> bool:
         return abs(a.cost - b.cost) <= by_precision(1e-6, 1e-4) * min(abs(a.cost), abs(b.cost))
 
     def _decade(self, weakest: bool) -> list[Point]:
-        """The last decade at one end, from the inside out, or nothing if less has been walked."""
-        count = round(1 / self.stride) + 1
-        return [] if len(self.points) < count else self.points[-count:] if weakest else self.points[count - 1 :: -1]
+        """The inner and outer points of the last decade at one end, or nothing if less has been walked."""
+        inward = self.points[::-1] if weakest else self.points
+        inner = next((point for point in inward if abs(math.log10(point.strength / inward[0].strength)) > 0.99), None)
+        return [] if inner is None else [inner, inward[0]]
 
     def _still(self, decade: list[Point]) -> bool:
         return bool(decade) and abs(decade[0].df - decade[-1].df) < _STILL_DF
@@ -108,17 +112,17 @@ class Scan:
         before = self.points[-2] if len(self.points) > 1 else None
         falling = before is None or (last.cost < before.cost and not (decade and self._level(decade[0], last)))
         if not scale.sparse:
-            full = last.df > scale.full_df * (1 - 5e-4) - 0.02
+            full = last.df > scale.full_df - (0.02 if self._thorough else 0.5)
             return not falling and (full or (self._still(decade) and last.strength < scale.weak))
         if last.df > scale.full_df - 0.02 and scale.full_df % 1 == 0 and scale.full_df == self._rank:
             return not falling and last is not best
         if last.df > scale.full_df or (not falling and self._still(decade) and last.strength < scale.weak):
             return True
         # Most of a sparse path's cost lies past its best point. Many more columns without a gain are the evidence.
-        overfitted = last.df > 1.5 * best.df + 10 + 0.05 * self._rank
+        overfitted = last.df > 1.3 * best.df + 20 + 0.02 * self._rank
         return overfitted and not self._thorough and not hides_signal(self._survey.problem, entry)
 
-    def _strong_enough(self, entry: Entry) -> bool:
+    def _strong_enough(self) -> bool:
         scale, first, best = self._scale, self.points[0], self.best[0]
         if first.strength > scale.strong * by_precision(1e20, 1e8):
             return True

@@ -1,27 +1,39 @@
 """Ways to solve one problem at many strengths, sharing work between them. `sweep_for` picks one."""
 
 import collections
-from typing import NamedTuple, Protocol
+import contextlib
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._precision import by_precision, compiled, working_dtype
-from .._problem import Problem
-from .._risk.leave_out import Rows, leave_out, newton_shift, removed_fraction
-from .._solve import homotopy, spectral
+from .._batch import serial_lapack
+from .._precision import compiled, working_dtype
+from .._problem import Problem, Shortcut
+from .._risk.leave_out import Rows, from_stops, leave_out, removed_fraction
+from .._solve import spectral
+from .._solve.homotopy import Homotopy
+from .._solve.lean import solve_lean
+from .._solve.newton import cold_start
 from .._solve.optimum import Start, from_scratch, solve
+from .._solve.sparse import support_rungs
 from .._status import Status
 from ..penalties._base import Sparse
+
+_COARSE_WORK = 2e8
+"""From this many operations per Hessian, float32 is tried for it."""
+_FIRST_RUNG = 448
+_THREADED_LAPACK = 1500
+"""From this size, a factorization gains more from threads than the products around it lose."""
 
 
 class Batch(NamedTuple):
     """Solutions and their held-out predictions, with one leading axis."""
 
-    theta: Array
-    status: Array
+    theta: Any
+    status: Any
     rows: Rows
 
 
@@ -43,100 +55,133 @@ class Sweep(Protocol):
 
 def sweep_for(problem: Problem, frequency: bool) -> Sweep:
     """The fastest sweep that applies."""
-    general = NewtonSweep(problem, frequency)
-    if not problem.quadratic:
-        return general
-    if not isinstance(problem.form, Sparse):
-        return SpectralSweep(general)
-    return general if problem.form.has_ridge else HomotopySweep(general)
+    sparse = isinstance(problem.form, Sparse)
+    if problem.quadratic and not sparse:
+        return SpectralSweep(NewtonSweep(problem, frequency, lean=False))
+    if problem.quadratic and isinstance(problem.form, Sparse) and not problem.form.has_ridge:
+        return HomotopySweep(NewtonSweep(problem, frequency, lean=False))
+    return NewtonSweep(problem, frequency, lean=True)
 
 
 class NewtonSweep:
-    """The general solver, started from the nearest of the recent solutions."""
+    """Newton's method, started from the nearest of the recent solutions.
+
+    If ``lean``, it tries the lean solver first, down to the strength at which that gives up.
+    """
 
     batch = 1
 
-    def __init__(self, problem: Problem, frequency: bool) -> None:
+    def __init__(self, problem: Problem, frequency: bool, lean: bool) -> None:
         self.problem, self.frequency = problem, frequency
         self._recent: collections.deque[tuple[float, Start]] = collections.deque(maxlen=8)
+        self._sparse = isinstance(problem.form, Sparse)
+        self._widest = support_rungs(problem)[-1] if self._sparse else len(problem.design)
+        self._rung = min(self._widest, _FIRST_RUNG) if self._sparse else self._widest
+        self._lean_above = -1.0 if lean else np.inf
+        self._coarse = _worth_coarsening(problem, self._rung)
+        self._coarse_design = _to_float32(problem.design) if lean and self._coarse and not self._sparse else None
 
-    def remember(self, strength: float, theta: Array | np.ndarray, root: Array | None = None) -> None:
+    def remember(self, strength: float, theta: Any, root: Array | None = None) -> None:
         self._recent.append((strength, Start(jnp.asarray(theta), root, np.array(False))))
 
     def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
         strength = float(strengths[0])
         nearest = min(self._recent, key=lambda known: _distance(known[0], strength), default=None)
         start = _from_scratch(self.problem) if nearest is None else nearest[1]
-        batch, theta, root = _newton(self.problem, _floats(strength), start, self.frequency)
-        if np.asarray(batch.status)[0] == Status.OK:
-            self.remember(strength, theta, root)
+        with serial_lapack() if self._rung < _THREADED_LAPACK else contextlib.nullcontext():
+            batch, end = self._lean(strength, start) or _general(self.problem, _floats(strength), start, self.frequency)
+            if np.asarray(batch.status)[0] == Status.OK:
+                self.remember(strength, end.theta, end.root)
         return batch, 1
+
+    def _lean(self, strength: float, start: Start) -> tuple[Batch, Start] | None:
+        while strength > self._lean_above:
+            problem = self.problem.replace(shortcut=Shortcut(self._rung, self._coarse, self._coarse_design))
+            batch, trusted, end = _lean(problem, _floats(strength), start, self.frequency)
+            if np.asarray(trusted)[0]:
+                return batch, end
+            if self._rung < self._widest and np.count_nonzero(end.theta) > 0.9 * self._rung:
+                self._rung = min(2 * self._rung, self._widest)
+            else:
+                self._lean_above = strength
+        return None
 
 
 class SpectralSweep:
     """For a quadratic loss and penalty. Where it would lose digits it anchors anew, or defers to the general sweep."""
 
     def __init__(self, general: NewtonSweep) -> None:
-        self._general = general
+        self._general, size = general, len(general.problem.design)
+        self._coarse = _worth_coarsening(general.problem, size)
         self._spectrum: spectral.Spectrum | None = None
-        # A batch's arrays are no larger than a few copies of the design.
-        self.batch = int(np.clip(len(general.problem.design), 8, 24))
+        self.batch = int(np.clip(size, 8, 24))  # so that a batch is no larger than a few copies of the design
 
     def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
-        problem, padded = self._general.problem, _padded(strengths, self.batch)
+        problem, padded = self._general.problem, _floats(_padded(strengths, self.batch))
         if self._spectrum is None:
-            self._spectrum = _decompose(problem, padded[0, ...])
+            self._spectrum = _decompose(problem.replace(shortcut=Shortcut(0, self._coarse)), padded[0, ...])
         batch, trusted = _from_spectrum(problem, self._spectrum, padded, self._general.frequency)
         if count := _leading(trusted, len(strengths)):
             return batch, count
-        if _distance(float(self._spectrum.anchor), strengths[0]) < np.log(30):
+        if not self._coarse and _distance(float(self._spectrum.anchor), strengths[0]) < np.log(30):
             return self._general.at(strengths)
-        self._spectrum = None
+        self._spectrum, self._coarse = None, False
         return self.at(strengths)
 
 
 class HomotopySweep:
     """For the lasso under a quadratic loss. From the first solution that fails its check on, it defers."""
 
-    batch = 16
+    batch = 24
 
     def __init__(self, general: NewtonSweep) -> None:
         self._general = general
-        self._track, self._position = _begin(general.problem)
-        self._lowest = np.inf
-        self._last: tuple[float, Array, int] | None = None
-        self._lost = False
+        self._origin, self._fraction, *self._terms = (
+            np.asarray(array, np.float64) for array in _at_origin(general.problem, general.frequency)
+        )
+        self._path: Homotopy | None = None
+        self._lowest = -np.inf
 
     def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
-        problem = self._general.problem
         if strengths[0] > self._lowest:
-            self._track, self._position = _begin(problem)
-            self._lost = False
+            self._path = Homotopy(np.asarray(self._general.problem.design, np.float64), *self._terms)
         self._lowest = strengths[0]
-        if not self._lost:
-            fixed = (problem, self._track, _padded(strengths, self.batch), self._general.frequency)
-            batch, trusted, reached, self._position = _from_homotopy(fixed, self._position)
-            count, reached = _leading(trusted, len(strengths)), min(int(reached), len(strengths))
-            self._lost = count < reached
-            if count:
-                self._lowest = strengths[count - 1]
-                self._last = (self._lowest, batch.theta, count - 1)
-                return batch, count
-        if self._last is not None:
-            strength, thetas, index = self._last
-            self._general.remember(strength, np.asarray(thetas)[index])
-            self._last = None
-        return self._general.at(strengths)
+        if self._path is None:
+            return self._general.at(strengths)
+
+        stops = self._path.advance(strengths)
+        with np.errstate(all="ignore"):
+            rows, trusted = from_stops(stops, self._fraction)
+        count, theta = _leading(trusted, len(strengths)), _floats(stops.theta + self._origin)
+        if count < len(trusted):
+            self._path = None
+        if not count:
+            return self._general.at(strengths)
+        self._lowest = strengths[count - 1]
+        self._general.remember(self._lowest, theta[count - 1])
+        batch = Batch(theta, np.zeros(count, np.int32), jax.tree.map(_floats, rows))
+        return jax.tree.map(lambda array: _padded(array[:count], self.batch), batch), count
 
 
 _from_scratch = compiled(from_scratch)
-_begin = compiled(homotopy.begin)
 
 
 @compiled
-def _newton(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Array, Array | None]:
+def _to_float32(design: Array) -> Array:
+    return design.astype(jnp.float32)
+
+
+@compiled
+def _general(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Start]:
     theta, root, status, rows = solve(problem.replace(strength=strength), lambda at: leave_out(at, frequency), start)
-    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), theta, root
+    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), Start(theta, root, jnp.array(False))
+
+
+@compiled
+def _lean(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Array, Start]:
+    stops, end = solve_lean(problem.replace(strength=strength), start)
+    rows, trusted = from_stops(stops, removed_fraction(problem.weights, frequency))
+    return Batch(stops.theta, jnp.zeros(1, jnp.int32), rows), trusted, end
 
 
 @compiled
@@ -148,40 +193,33 @@ def _decompose(problem: Problem, anchor: Array) -> spectral.Spectrum:
 def _from_spectrum(
     problem: Problem, spectrum: spectral.Spectrum, strengths: Array, frequency: bool
 ) -> tuple[Batch, Array]:
-    return _held_out(problem, spectral.evaluate(spectrum, strengths), frequency)
+    stops = spectral.evaluate(problem, spectrum, strengths)
+    rows, trusted = from_stops(stops, removed_fraction(problem.weights, frequency))
+    return Batch(stops.theta, jnp.zeros(len(strengths), jnp.int32), rows), trusted
 
 
-def _follow(
-    fixed: tuple[Problem, homotopy.Track, Array, bool], position: homotopy.Position
-) -> tuple[Batch, Array, Array, homotopy.Position]:
-    problem, track, strengths, frequency = fixed
-    stops, position = homotopy.advance(problem, track, position, strengths)
-    return *_held_out(problem, stops, frequency), stops.reached, position
+@compiled
+def _at_origin(problem: Problem, frequency: bool) -> tuple[Array, ...]:
+    assert isinstance(problem.form, Sparse)
+    origin = cold_start(problem)
+    z = problem.predict(origin)
+    return origin, removed_fraction(problem.weights, frequency), z, *problem.derivatives(z), problem.form.l1
 
 
-_from_homotopy = compiled(_follow, donate="all-except-first")
+def _worth_coarsening(problem: Problem, size: int) -> bool:
+    return working_dtype() == np.float64 and len(problem.y) * size**2 > _COARSE_WORK
 
 
-def _held_out(problem: Problem, stops: homotopy.Stops, frequency: bool) -> tuple[Batch, Array]:
-    """A fast path's held-out predictions, and at which strengths they are about as accurate as the general solver's."""
-    g, d = jax.vmap(problem.derivatives)(stops.z)
-    fraction = removed_fraction(problem.weights, frequency)
-    shift = newton_shift(stops.q, g, d, fraction, stops.error[:, None])
-    slack = 1 - (fraction * d * stops.q).max(axis=1)
-    trusted = (stops.error < by_precision(1e-7, 3e-4) * slack) & (jnp.arange(len(slack)) < stops.reached)
-    status = jnp.full(len(slack), Status.OK, jnp.int32)
-    return Batch(stops.theta, status, Rows(stops.z, stops.z + shift, d * stops.q)), trusted
-
-
-def _floats(value: float | np.ndarray) -> np.ndarray:
+def _floats(value: Any) -> np.ndarray:
     return np.asarray(value, working_dtype())
 
 
-def _padded(strengths: np.ndarray, size: int) -> np.ndarray:
-    return _floats(strengths[np.minimum(np.arange(size), len(strengths) - 1)])
+def _padded(array: np.ndarray, size: int) -> np.ndarray:
+    """Lengthened by repeating its last entry, so that one compiled shape serves every batch."""
+    return array[np.minimum(np.arange(size), len(array) - 1)]
 
 
-def _leading(mask: Array, limit: int) -> int:
+def _leading(mask: Any, limit: int) -> int:
     """How many entries are true before the first false one, up to ``limit``."""
     return int(np.argmin(np.append(np.asarray(mask)[:limit], False)))
 

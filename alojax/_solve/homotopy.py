@@ -1,194 +1,139 @@
 """The exact, piecewise linear path of the lasso under a quadratic loss (Osborne, Presnell and Turlach 2000).
 
-At each knot one column enters or leaves, and the inverse Gram matrix of the active columns changes by ``±uuᵀ``. The
-matrix is never formed: a table keeps one row ``[Hu | u]`` per knot, with ``H`` the whole Gram matrix. A knot then costs
-one pass over the rows written so far, and leverages come from one matrix product per block of knots.
+At each knot one column enters or leaves, and the inverse Gram matrix ``G`` of the active columns changes by ``±uuᵀ``.
+``G`` is never formed: a table keeps ``u`` and ``Hu`` for each knot, with ``H`` the Gram matrix of all columns. A knot
+costs one pass over the table so far, and leverages come from one matrix product for many knots.
+
+This runs in NumPy, in float64. It is a long chain of small steps on growing arrays, which compiled code of fixed
+shapes does at half the speed on a CPU, and which gives an accelerator nothing to do in parallel.
 """
 
-from typing import NamedTuple
+import numpy as np
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from .stops import Stops
 
-from .._curvature.factor import gram
-from .._precision import by_precision, eps
-from .._problem import Problem
-from ..penalties._base import Sparse
-from .newton import cold_start
-
-_BLOCK = 32
 _KNOTS_PER_CALL = 48
 """A call returns early after this many, so that a search can stop before the costly end of the path."""
+_LOOKAHEAD = 48
+"""How many rows of ``H`` are computed at once, for the columns next in line."""
+_EPS = float(np.finfo(np.float64).eps)
+_TOLERANCE = 1e-7
 
 
-class Track(NamedTuple):
-    """What stays fixed along the path: ``H`` if it is small, its diagonal, and the problem's state at the origin."""
+class Homotopy:
+    """Follows ``minimize Σ g·δ + d·δ²/2 + strength · Σ l1·|θ|``, with ``δ = θ @ design``, from infinite strength down.
 
-    gram: Array | None
-    diagonal: Array
-    d: Array
-    origin: Array
-    target: Array
-
-
-class Position(NamedTuple):
-    """A point on the path.
-
-    Attributes
-    ----------
-    table, parity, count
-        The rows ``[Hu | u]``, the sign of each one's term, and how many there are.
-    lines
-        Three sums over the table. The first minus the strength times the second is ``[Hθ | θ]``; the third holds the
-        diagonals of ``HGH`` and ``G``.
-    active, signs
-        The columns in the fit, and their signs.
-    knots
-        The strength at which each column would next enter or leave.
-    condition
-        The largest diagonal entry that the equilibrated ``G`` has had.
-    q
-        ``xᵢᵀGxᵢ`` for each row, as of the end of the last call.
+    Each knot has a slot. ``u`` and the solution are indexed by the slot at which a column last entered.
     """
 
-    table: Array
-    parity: Array
-    count: Array
-    lines: Array
-    active: Array
-    signs: Array
-    knots: Array
-    condition: Array
-    q: Array
+    def __init__(self, design: np.ndarray, z: np.ndarray, g: np.ndarray, d: np.ndarray, l1: np.ndarray) -> None:
+        self._design, self._z, self._g, self._d, self._l1 = design, z, g, d, l1
+        size, rows = design.shape
+        self._diagonal = np.einsum("ji,ji,i->j", design, design, d)
+        self._target = -(design @ g)
+        self._gram_rows: dict[int, np.ndarray] = {}
 
+        rank = min(size, rows)
+        capacity = min(max(2 * rank, min(4 * rank + 256, 2**22 // max(size, rows))), 4096)
+        self._count = 0
+        self._u, self._hu = np.zeros((capacity, capacity)), np.empty((capacity, size))
+        self._images = np.empty((capacity, rows))
+        self._parity, self._column = np.zeros(capacity), np.zeros(capacity, int)
+        # By slot: the target and the signed l1; θ at strength 0 and its slope; the diagonal of G.
+        self._loads, self._theta, self._variance = np.zeros((2, capacity)), np.zeros((2, capacity)), np.zeros(capacity)
+        self._active = np.zeros(capacity, bool)
+        # By column: minus the gradient at strength 0 and its slope; the squared distance from the active columns.
+        self._pull, self._pivot = np.stack([self._target, np.zeros(size)]), self._diagonal.copy()
+        self._least_pivot = 1e-10 * self._diagonal
+        self._q = np.zeros(rows)
+        with np.errstate(all="ignore"):
+            self._find_knots()
 
-class Stops(NamedTuple):
-    """The solutions at some strengths. ``error`` estimates their rounding, and is infinite where one is not optimal."""
+    @np.errstate(all="ignore")
+    def advance(self, strengths: np.ndarray) -> Stops:
+        """The solutions at the first of the descending strengths, and at as many more as a call's knots reach."""
+        first, capacity = self._count, len(self._parity)
+        thetas, counts = [], []
+        for strength in strengths:
+            while self._next > strength * (1 + 1e-12) and self._count < capacity:
+                self._cross()
+                self._find_knots()
+            thetas.append(np.where(self._active, self._theta[0] - strength * self._theta[1], 0))
+            counts.append(self._count)
+            if self._count >= first + _KNOTS_PER_CALL:
+                break
 
-    theta: Array
-    z: Array
-    q: Array
-    error: Array
-    reached: Array
+        count = self._count
+        by_slot, images = np.stack(thetas)[:, :count], self._images[:count]
+        included = np.arange(first, count) < np.array(counts)[:, None]
+        q = self._q + (included * self._parity[first:count]) @ (self._u[first:count, :count] @ images) ** 2
+        self._q = q[-1]
+        theta = np.stack([np.bincount(self._column[:count], row, len(self._l1)) for row in by_slot])
+        moved = by_slot @ images
+        g = self._g + self._d * moved
+        return Stops(theta, self._z + moved, g, self._d, q, self._error(strengths[: len(q)], theta, g))
 
+    def _find_knots(self) -> None:
+        """The strength at which each column would next enter, and each slot leave."""
+        pull, rate = self._pull
+        room = self._l1 - np.sign(pull) * rate
+        # A column in the span of the active ones, such as a copy, ties with them for ever and has nothing to add.
+        self._enters = np.where(self._l1 == 0, np.inf, np.where(room > 0, abs(pull) / room, 0))
+        self._enters[self._pivot <= self._least_pivot] = 0
+        theta, slope = self._theta[:, : self._count + 1]
+        leaves = np.where(self._loads[1, : self._count + 1] * slope < 0, theta / slope, 0)
+        self._entering, self._leaving = int(self._enters.argmax()), int(leaves.argmax())
+        self._leaves = leaves[self._leaving] > self._enters[self._entering]
+        self._next = max(leaves[self._leaving], self._enters[self._entering])
 
-def begin(problem: Problem) -> tuple[Track, Position]:
-    """The start of the path, at infinite strength."""
-    size, rows = problem.design.shape
-    origin = cold_start(problem)
-    g, d = problem.derivatives(problem.predict(origin))
-    matrix = gram(problem.design, d) if size <= 2048 else None
-    diagonal = problem.column_squares(d) if matrix is None else jnp.diag(matrix)
-    track = Track(matrix, diagonal, d, origin, -problem.design @ g)
+    def _cross(self) -> None:
+        """Pass the next knot."""
+        slot, column = self._count, self._entering
+        parity = -1.0 if self._leaves else 1.0
+        weights = self._parity[:slot] * (self._u[:slot, self._leaving] if self._leaves else -self._hu[:slot, column])
+        u, hu = self._u[slot, : slot + 1], self._hu[slot]
+        np.matmul(weights, self._u[:slot, :slot], out=u[:slot])
+        np.matmul(weights, self._hu[:slot], out=hu)
+        if self._leaves:
+            scale = u[self._leaving] ** -0.5
+            self._images[slot] = 0
+        else:
+            u[slot] = 1
+            hu += self._gram_row(column)
+            scale = hu[column] ** -0.5
+            self._column[slot], self._active[slot], self._images[slot] = column, True, self._design[column]
+            self._loads[:, slot] = self._target[column], self._l1[column] * np.sign(self._pull[0, column])
+        u *= scale
+        hu *= scale
 
-    rank = min(size, rows)
-    capacity = min(rank + max(rank // 4, min(4 * rank, 128)), 2048) + _BLOCK
-    table, lines, zeros = jnp.zeros((capacity, 2 * size)), jnp.zeros((3, 2 * size)), jnp.zeros(size)
-    count, active = jnp.zeros((), int), jnp.zeros(size, bool)
-    knots = _knots(problem, track, lines, active, zeros)
-    return track, Position(
-        table, jnp.zeros(capacity), count, lines, active, zeros, knots, jnp.ones(()), jnp.zeros(rows)
-    )
+        loads = parity * (self._loads[:, : slot + 1] @ u)
+        self._theta[:, : slot + 1] += loads[:, None] * u
+        self._pull[0] -= loads[0] * hu
+        self._pull[1] += loads[1] * hu
+        self._pivot -= parity * hu**2
+        if self._leaves:
+            self._active[self._leaving], self._loads[:, self._leaving] = False, 0
+        else:
+            self._variance[: slot + 1] += u**2
+        self._parity[slot], self._count = parity, slot + 1
 
+    def _gram_row(self, column: int) -> np.ndarray:
+        if column not in self._gram_rows:
+            if len(self._gram_rows) > len(self._d) // 2:
+                self._gram_rows.clear()
+            queue = self._enters.copy()
+            queue[list(self._gram_rows)], queue[column] = -1, np.inf
+            block = np.argsort(-queue)[:_LOOKAHEAD]
+            block = np.union1d(block[queue[block] > 0], column)
+            self._gram_rows.update(zip(block.tolist(), (self._design[block] * self._d) @ self._design.T, strict=True))
+        return self._gram_rows.pop(column)
 
-def advance(problem: Problem, track: Track, position: Position, strengths: Array) -> tuple[Stops, Position]:
-    """Follow the path down through as many of the descending strengths as one call's share of knots allows."""
-    size, first = len(track.diagonal), position.count
-
-    def blocked(position: Position, strength: Array) -> Array:
-        return position.knots.max() > strength * (1 + by_precision(1e-12, 1e-6))
-
-    def visit(state: tuple[Array, Position, Array, Array, Array]) -> tuple[Array, Position, Array, Array, Array]:
-        index, position, thetas, counts, conditions = state
-        strength = strengths[index]
-        position = lax.while_loop(
-            lambda position: blocked(position, strength) & (position.count < len(position.parity) - _BLOCK),
-            lambda position: _cross(problem, track, position),
-            position,
-        )
-        theta = jnp.where(position.active, (position.lines[0] - strength * position.lines[1])[size:], 0)
-        return (
-            index + 1,
-            position,
-            thetas.at[index].set(theta),
-            counts.at[index].set(position.count),
-            conditions.at[index].set(position.condition),
-        )
-
-    batch = len(strengths)
-    start = (jnp.zeros((), int), position, jnp.zeros((batch, size)), jnp.full(batch, first), jnp.ones(batch))
-    reached, position, thetas, counts, conditions = lax.while_loop(
-        lambda state: (state[0] < batch) & (state[1].count < first + _KNOTS_PER_CALL), visit, start
-    )
-
-    def add_block(block: Array, q: Array) -> Array:
-        at = first + block * _BLOCK
-        images = lax.dynamic_slice(position.table, (at, size), (_BLOCK, size)) @ problem.design
-        parity = lax.dynamic_slice(position.parity, (at,), (_BLOCK,))
-        return q + jnp.where(at + jnp.arange(_BLOCK) < counts[:, None], parity, 0) @ images**2
-
-    q = lax.fori_loop(0, -(-(position.count - first) // _BLOCK), add_block, jnp.tile(position.q, (batch, 1)))
-    thetas += track.origin
-    z = problem.predict(thetas)
-    error = jnp.maximum(eps() * conditions, jnp.sqrt(conditions) * _violation(problem, track, strengths, thetas, z))
-    return Stops(thetas, z, q, error, reached), position._replace(q=q[reached - 1])
-
-
-def _cross(problem: Problem, track: Track, position: Position) -> Position:
-    """Pass the next knot."""
-    assert isinstance(problem.form, Sparse)
-    size, column = len(track.diagonal), jnp.argmax(position.knots)
-    leaves, chosen = position.active[column], jnp.arange(size) == column
-    entry = column + size * leaves
-
-    def add_block(block: Array, total: Array) -> Array:
-        rows = lax.dynamic_slice_in_dim(position.table, block * _BLOCK, _BLOCK)
-        return total + lax.dynamic_slice(weights, (block * _BLOCK,), (_BLOCK,)) @ rows
-
-    weights = position.parity * position.table[:, entry]
-    combination = lax.fori_loop(0, -(-position.count // _BLOCK), add_block, jnp.zeros(2 * size))
-    products = problem.design @ (track.d * problem.design[column]) if track.gram is None else track.gram[column]
-    row = jnp.where(leaves, combination, jnp.concatenate([products, chosen]) - combination)
-    row *= lax.rsqrt(row[entry])
-
-    signs = jnp.where(chosen & ~leaves, jnp.sign(track.target - position.lines[0, :size]), position.signs)
-    parity = jnp.where(leaves, -1.0, 1.0)
-    loads = jnp.stack([track.target, problem.form.l1 * signs]) @ row[size:]
-    lines = position.lines + parity * row * jnp.stack([jnp.full_like(row, loads[0]), jnp.full_like(row, loads[1]), row])
-    active, signs = position.active ^ chosen, jnp.where(chosen & leaves, 0, signs)
-    return Position(
-        lax.dynamic_update_slice_in_dim(position.table, row[None], position.count, 0),
-        lax.dynamic_update_slice(position.parity, parity[None], (position.count,)),
-        position.count + 1,
-        lines,
-        active,
-        signs,
-        _knots(problem, track, lines, active, signs),
-        jnp.maximum(position.condition, (lines[2, size:] * track.diagonal).max()),
-        position.q,
-    )
-
-
-def _knots(problem: Problem, track: Track, lines: Array, active: Array, signs: Array) -> Array:
-    """The strength at which each column next changes sides, or 0 if it never does."""
-    assert isinstance(problem.form, Sparse)
-    l1, size = problem.form.l1, len(active)
-    (fitted, theta), (rate, slope), (explained, _) = ((line[:size], line[size:]) for line in lines)
-    correlation = track.target - fitted
-    room = l1 - jnp.sign(correlation) * rate
-    enters = jnp.where(l1 == 0, jnp.inf, jnp.where(room > 0, abs(correlation) / room, 0))
-    # A column in the span of the active ones, such as a copy, ties with them for ever and has nothing to add.
-    independent = track.diagonal - explained > by_precision(1e-10, 1e-4) * track.diagonal
-    leaves = jnp.where((l1 > 0) & (signs * theta < 0) & (signs * slope < 0), theta / slope, 0)
-    return jnp.where(active, leaves, jnp.where(independent, enters, 0))
-
-
-def _violation(problem: Problem, track: Track, strengths: Array, thetas: Array, z: Array) -> Array:
-    """How far each solution is from optimal, computed afresh from the data, relative to the size of its residuals."""
-    assert isinstance(problem.form, Sparse)
-    g = jax.vmap(problem.slopes)(z)
-    gradient, l1 = g @ problem.design.T, strengths[:, None] * problem.form.l1
-    excess = jnp.where(thetas == 0, abs(gradient) - l1, abs(gradient + l1 * jnp.sign(thetas)))
-    worst = jnp.where(track.diagonal > 0, excess * lax.rsqrt(track.diagonal), 0).max(axis=1)
-    return worst * lax.rsqrt(jnp.sum(jnp.where(track.d > 0, g**2 / track.d, 0), axis=1))
+    def _error(self, strengths: np.ndarray, theta: np.ndarray, g: np.ndarray) -> np.ndarray:
+        """Rounding, judged by conditioning and by the optimality conditions computed afresh from the data."""
+        gradient, l1 = g @ self._design.T, strengths[:, None] * self._l1
+        excess = np.where(theta == 0, abs(gradient) - l1, abs(gradient + l1 * np.sign(theta)))
+        worst = (excess / np.sqrt(np.where(self._diagonal > 0, self._diagonal, 1))).max(axis=1)
+        residual = np.sqrt(g**2 @ np.where(self._d > 0, 1 / self._d, 0))
+        # The variances leave out what was taken off again, since its rounding stays.
+        condition = (self._variance * self._diagonal[self._column]).max(initial=1)
+        return np.maximum(_EPS * condition, np.sqrt(condition) * worst / residual) / _TOLERANCE

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._batch import totals
 from .._precision import by_precision, eps
 from .._problem import Problem
-
-_PATIENCE = 25
-"""Iterations in a row that may leave the objective unchanged, as when it has no minimum."""
+from ..penalties._base import Sparse
 
 
 def tolerance() -> float:
@@ -23,8 +22,11 @@ def tolerance() -> float:
     return by_precision(1e-5, 2e-3)
 
 
-def _goal() -> float:
-    return by_precision(1e-7, 1e-4)
+def _goal(problem: Problem) -> float:
+    if problem.shortcut is None or not problem.shortcut.coarse:
+        return by_precision(1e-7, 1e-4)
+    # A coarse factor need only be formed as near the optimum as it is accurate. A support needs more.
+    return 1e-6 if isinstance(problem.form, Sparse) else 2e-4
 
 
 class Step(NamedTuple):
@@ -84,17 +86,21 @@ def cold_start(problem: Problem) -> Array:
 def safe_curvature(problem: Problem, z: Array, g: Array, d: Array) -> Array:
     """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares."""
     residual = abs(problem.y - z)
-    spread = residual + 0.1 * (problem.weights @ residual) / problem.weights.sum()
+    total, weight = totals(problem.weights * residual, problem.weights)
+    spread = residual + 0.1 * total / weight
     return jnp.maximum(d, jnp.where(spread > 0, abs(g) / spread, 0))
 
 
 def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
     """The root mean square of ``shift`` over the spread of the predictions and residuals, in the units of z."""
-    share = problem.weights / problem.weights.sum()
-    fitted = z - problem.offset
-    columns = jnp.stack([shift, fitted - share @ fitted, problem.y, z])
-    step, spread, labels, level = jnp.sqrt(jnp.sum(jnp.where(share > 0, share * columns**2, 0), axis=1))
-    residual = jnp.fmin(abs(g).sum() / abs(d).sum(), 1 + labels)
+    weights, fitted = problem.weights, z - problem.offset
+    # The intercept's level is taken off roughly, by a row that counts, so that the variance does not cancel.
+    fitted -= fitted[jnp.argmax(weights)]
+    terms = (jnp.where(weights > 0, weights * term, 0) for term in (fitted, fitted**2, shift**2, problem.y**2, z**2))
+    weight, slopes, curvatures, mean, *squares = totals(weights, abs(g), abs(d), *terms)
+    spread = jnp.sqrt(jnp.maximum(squares[0] / weight - (mean / weight) ** 2, 0))
+    step, labels, level = (jnp.sqrt(square / weight) for square in squares[1:])
+    residual = jnp.fmin(slopes / curvatures, 1 + labels)
     return jnp.where(step == 0, 0, step / (spread + residual + 10 * eps() / tolerance() * level))
 
 
@@ -102,6 +108,8 @@ def minimize(
     problem: Problem, theta: Array, cold: Array, propose: Propose, memory: Any, limit: int
 ) -> tuple[Array, Any, Array]:
     """Iterate from ``theta``. Returns the last point, the solver's memory, and whether the iteration converged."""
+    # How many iterations in a row may leave the objective unchanged, as when it has no minimum.
+    patience = 25 if problem.shortcut is None else 3
 
     def iterate(state: _State) -> _State:
         g, d = problem.derivatives(state.z)
@@ -110,12 +118,13 @@ def minimize(
         if not problem.loss.quadratic:
             safe = safe_curvature(problem, state.z, g, d)
             # Far from the optimum, a loss that is flat or concave on some rows says little about where to go.
-            damping = jnp.where(cold & (state.count == 0) & (d < 1e-3 * safe).any(), 1.0, damping)
+            flat, _ = totals(1.0 * (d < 1e-3 * safe), d)
+            damping = jnp.where(cold & (state.count == 0) & (flat > 0), 1.0, damping)
             curvature = d + damping * (safe - d)
         step = propose(state.theta, problem.gradient(state.theta, g), curvature, state.near, state.memory)
 
         size = relative_size(problem, state.z, g, curvature, step.shift)
-        near = (size < _goal()) | ((size < tolerance()) & (size > state.size / 2))
+        near = (size < _goal(problem)) | ((size < tolerance()) & (size > state.size / 2))
         enough = (size < tolerance()) & (near | state.near)
         length, gained = (jnp.ones(()), ~enough) if problem.quadratic else _line_search(problem, state, step)
         relaxed = jnp.where(near, 0, damping / 5)
@@ -132,7 +141,7 @@ def minimize(
         )
 
     def unfinished(state: _State) -> Array:
-        return ~state.converged & (state.count < limit) & (state.idle < _PATIENCE)
+        return ~state.converged & (state.count < limit) & (state.idle < patience)
 
     no, zero = jnp.array(False), jnp.zeros((), int)
     start = _State(theta, problem.predict(theta), jnp.zeros(()), jnp.full((), jnp.inf), no, zero, zero, no, memory)
@@ -140,27 +149,39 @@ def minimize(
     return end.theta, end.memory, end.converged
 
 
+class _Trial(NamedTuple):
+    """A step length, and the objective, its slope and the size of its terms: there, and at length 0."""
+
+    length: Array
+    here: Array
+    origin: Array
+    accepted: Array
+
+
 def _line_search(problem: Problem, state: _State, step: Step) -> tuple[Array, Array]:
     """A step length that lowers the objective, or 0, and whether it did so by more than rounding."""
 
-    def objective(length: Array) -> tuple[Array, Array]:
-        losses = problem.losses(state.z + length * step.shift)
-        penalty = problem.strength * problem.form.smooth(state.theta + length * step.direction)
-        return losses.sum() + penalty + length * step.l1_slope, abs(losses).sum() + abs(penalty)
+    def probe(length: Array) -> Array:
+        losses, slopes = jax.jvp(problem.losses, (state.z + length * step.shift,), (step.shift,))
+        loss, slope, magnitude = totals(losses, slopes, abs(losses))
+        penalty, rate = problem.form.along(state.theta + length * step.direction, step.direction)
+        penalty, rate = problem.strength * penalty, problem.strength * rate
+        return jnp.stack([loss + penalty + length * step.l1_slope, slope + rate + step.l1_slope, magnitude + abs(penalty)])
 
-    def probe(length: Array) -> tuple[Array, Array, Array]:
-        return jax.jvp(objective, (length,), (jnp.ones(()),), has_aux=True)
-
-    start, slope, magnitude = probe(jnp.zeros(()))
-
-    def halve(trial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        length = trial[0] / 2
-        value, slope_there, _ = probe(length)
+    def shorten(trial: _Trial) -> _Trial:
+        # The first pass is at length 0, so that one compiled probe serves both.
+        length = jnp.where(trial.length < 0, 0, jnp.where(trial.length == 0, 1, trial.length / 2))
+        here = probe(length)
+        start, slope, magnitude = origin = jnp.where(length == 0, here, trial.origin)
         # Close to the optimum the decrease drowns in rounding, but the slope still shows that it did not overshoot.
-        level = (value <= start + eps() ** 0.5 * magnitude) & (slope_there <= abs(slope) / 2)
-        return length, value, jnp.isfinite(value) & ((value <= start + 1e-4 * length * slope) | level)
+        level = (here[0] <= start + eps() ** 0.5 * magnitude) & (here[1] <= abs(slope) / 2)
+        lower = (here[0] <= start + 1e-4 * length * slope) | level
+        return _Trial(length, here, origin, (length > 0) & jnp.isfinite(here[0]) & lower)
 
-    first = (jnp.full((), 2.0), start, jnp.array(False))
-    length, value, accepted = lax.while_loop(lambda trial: ~trial[2] & (trial[0] > 1e-30), halve, first)
-    floor = eps() * jnp.maximum(magnitude, eps() * problem.weights.sum() * (problem.strength == 0))
-    return jnp.where(accepted, length, 0), accepted & (start - value > floor)
+    def rejected(trial: _Trial) -> Array:
+        return ~trial.accepted & ((trial.length <= 0) | (trial.length > 1e-30))
+
+    end = lax.while_loop(rejected, shorten, _Trial(-jnp.ones(()), jnp.zeros(3), jnp.zeros(3), jnp.array(False)))
+    # Without a penalty, a loss that falls towards 0 for ever has stopped gaining once it is below rounding.
+    floor = eps() * jnp.maximum(end.origin[2], eps() * len(state.z) * (problem.strength == 0))
+    return jnp.where(end.accepted, end.length, 0), end.accepted & (end.origin[0] - end.here[0] > floor)

@@ -56,7 +56,7 @@ def from_scratch(problem: Problem) -> Start:
     """A cold start, of the same shapes as a warm one."""
     size = len(problem.design)
     root = None if isinstance(problem.form, Sparse) else jnp.zeros((size, size))
-    return Start(jnp.zeros(size), root, jnp.array(True))
+    return Start(cold_start(problem), root, jnp.array(True))
 
 
 def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = None) -> Solution[R]:
@@ -64,7 +64,6 @@ def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = 
     if is_wide(problem):
         space = row_space(problem)
         return _lifted(problem, space, solve(space.narrow, read))
-    start = from_scratch(problem) if start is None else start
     if isinstance(problem.form, Sparse):
         theta, converged = opaque(_run_sparse, problem, start)
         return _on_support(problem, theta, converged, read)
@@ -72,35 +71,41 @@ def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = 
     return _certified(problem, theta, converged, read, factor)._replace(root=factor.root)
 
 
-def _run_smooth(problem: Problem, start: Start) -> tuple[Array, Factor, Array]:
-    assert start.root is not None
-    return solve_smooth(problem, jnp.where(start.cold, cold_start(problem), start.theta), start.root, start.cold)
+def _run_smooth(problem: Problem, start: Start | None) -> tuple[Array, Factor, Array]:
+    theta, root, cold = start or from_scratch(problem)
+    assert root is not None
+    return solve_smooth(problem, theta, root, cold)
 
 
-def _run_sparse(problem: Problem, start: Start) -> tuple[Array, Array]:
-    return solve_sparse(problem, jnp.where(start.cold, cold_start(problem), start.theta), start.cold)
+def _run_sparse(problem: Problem, start: Start | None) -> tuple[Array, Array]:
+    theta, _, cold = start or from_scratch(problem)
+    return solve_sparse(problem, theta, cold)
+
+
+def gather(problem: Problem, theta: Array, support: Array, index: Array) -> Problem:
+    """The smooth problem in the coordinates ``index`` that are in the support, whose signs make the ℓ1 term linear."""
+    assert isinstance(problem.form, Sparse)
+    used = support[index]
+    form = Diagonal(used * problem.form.ridge.l2[index], (problem.form.l1 * jnp.sign(theta))[index])
+    return problem.replace(design=problem.design[index] * used[:, None], form=form, intercept=False)
 
 
 def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable[[Optimum], R]) -> Solution[R]:
-    """With its signs fixed, the ℓ1 term is linear."""
     form = problem.form
     assert isinstance(form, Sparse)
-    support, slope = support_of(problem, theta), form.l1 * jnp.sign(theta)
+    support = support_of(problem, theta)
     order = jnp.argsort(~support)
 
     def gathered(rung: int) -> Solution[R]:
         index = order[:rung]
-        used = support[index]
-        face = Diagonal(jnp.where(used, form.ridge.l2[index], 0), slope[index])
-        narrow = problem.replace(design=problem.design[index] * used[:, None], form=face, intercept=False)
-        found = _certified(narrow, theta[index], converged, read)
+        found = _certified(gather(problem, theta, support, index), theta[index], converged, read)
         return found._replace(
-            theta=jnp.zeros_like(theta).at[index].set(jnp.where(used, found.theta, 0)),
+            theta=jnp.zeros_like(theta).at[index].set(jnp.where(support[index], found.theta, 0)),
             status=flag(support.sum() > rung, Status.SINGULAR, found.status),
         )
 
     def spanned() -> Solution[R]:
-        face = problem.replace(form=Diagonal(form.ridge.l2, slope, form.ridge.free))
+        face = problem.replace(form=Diagonal(form.ridge.l2, form.l1 * jnp.sign(theta), form.ridge.free))
         space = row_space(face, support)
         return _lifted(face, space, _certified(space.narrow, space.project(theta), converged, read))
 

@@ -32,11 +32,10 @@ def solve_smooth(problem: Problem, theta: Array, root: Array, cold: Array) -> tu
         refresh = memory.stale if problem.quadratic else memory.stale | near
         factor = lax.cond(refresh, lambda: factorize(problem, theta, d), lambda: memory.factor)
         if problem.quadratic:
-            direction = -factor.solve(gradient)
-            shift, solved = direction @ problem.design, jnp.array(True)
+            direction, solved = -factor.solve(gradient), jnp.array(True)
         else:
-            direction, shift, solved = _conjugate_gradients(problem, theta, gradient, d, factor, budget)
-        exact = refresh | problem.quadratic
+            direction, solved = _conjugate_gradients(problem, theta, gradient, d, factor, budget)
+        shift, exact = direction @ problem.design, refresh | problem.quadratic
         return Step(direction, shift, jnp.zeros(()), exact, refresh & ~factor.definite, _Memory(factor, ~solved))
 
     memory = _Memory(Factor(root, jnp.zeros(()), jnp.array(True)), cold | problem.quadratic)
@@ -46,7 +45,6 @@ def solve_smooth(problem: Problem, theta: Array, root: Array, cold: Array) -> tu
 
 class _Search(NamedTuple):
     direction: Array
-    shift: Array
     residual: Array
     heading: Array
     energy: Array
@@ -56,15 +54,16 @@ class _Search(NamedTuple):
 
 def _conjugate_gradients(
     problem: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int
-) -> tuple[Array, Array, Array]:
-    """The Newton step, its effect on the predictions, and whether it was found within the budget."""
+) -> tuple[Array, Array]:
+    """The Newton step, and whether it was found within the budget."""
     penalty = problem.penalty_hessian(theta)
+    design = problem.coarse_design
     heading = -factor.solve(gradient)
     initial = -gradient @ heading
 
     def advance(search: _Search) -> _Search:
-        moved = search.heading @ problem.design
-        bent = problem.design @ (d * moved) + penalty @ search.heading
+        moved = search.heading.astype(design.dtype) @ design
+        bent = design @ (d * moved).astype(design.dtype) + penalty @ search.heading
         curvature = search.heading @ bent
         convex = curvature > 0
         # Without positive curvature, keep what has been found, or at first go downhill.
@@ -74,7 +73,6 @@ def _conjugate_gradients(
         energy = residual @ smoothed
         return _Search(
             search.direction + length * search.heading,
-            search.shift + length * moved,
             residual,
             smoothed + energy / search.energy * search.heading,
             energy,
@@ -85,6 +83,6 @@ def _conjugate_gradients(
     def solved(search: _Search) -> Array:
         return search.energy <= _FORCING**2 * initial
 
-    start = _Search(0 * theta, jnp.zeros_like(d), -gradient, heading, initial, jnp.zeros((), int), jnp.array(True))
+    start = _Search(0 * theta, -gradient, heading, initial, jnp.zeros((), int), jnp.array(True))
     end = lax.while_loop(lambda search: search.convex & ~solved(search) & (search.count < budget), advance, start)
-    return end.direction, end.shift, solved(end) & end.convex & factor.definite
+    return end.direction, solved(end) & end.convex & factor.definite

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._batch import ladder, rung_for
+from .._batch import ladder, rung_for, totals
 from .._curvature.factor import equilibrate, gram
 from .._precision import by_precision, eps
 from .._problem import Problem
@@ -23,6 +23,8 @@ from .newton import Step, minimize
 
 def support_rungs(problem: Problem) -> list[int]:
     """The sizes at which active columns are gathered. The largest leaves room for columns that are about to leave."""
+    if problem.shortcut is not None:
+        return [problem.shortcut.rung]
     size, rows = problem.design.shape
     return ladder(min(size, rows + min(rows, 1024) + 1))
 
@@ -30,7 +32,7 @@ def support_rungs(problem: Problem) -> list[int]:
 def outgrows_rungs(problem: Problem) -> bool:
     """Whether the support may be too large to gather. A ridge term lets it, and then allows the n×n form."""
     assert isinstance(problem.form, Sparse)
-    return problem.form.has_ridge and support_rungs(problem)[-1] < len(problem.design)
+    return problem.shortcut is None and problem.form.has_ridge and support_rungs(problem)[-1] < len(problem.design)
 
 
 def support_of(problem: Problem, theta: Array) -> Array:
@@ -65,19 +67,20 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
         # The margin keeps out a column that only ties with an active one, such as its copy.
         excess = abs(gradient) - l1 * (1 + by_precision(1e-10, 1e-5))
         urgency = jnp.where(support, jnp.inf, jnp.where(excess > 0, excess / lengths, 0))
-        order = jnp.argsort(-urgency.astype(jnp.float32))
-        violators = jnp.sum(~support & (urgency.astype(jnp.float32) > 0))
-        entering = jnp.clip(capacity - support.sum(), 0, jnp.minimum(violators, batch))
-        size = support.sum() + entering
+        order = jnp.argsort(-urgency)
+        present, violators = totals(support.astype(int), (~support & (urgency > 0)).astype(int))
+        entering = jnp.clip(capacity - present, 0, jnp.minimum(violators, batch))
+        size = present + entering
 
         signs = jnp.where(l1 == 0, 0, jnp.sign(jnp.where(support, theta, -gradient)))
         member = jnp.zeros(len(theta), bool).at[order].set(jnp.arange(len(theta)) < size)
         face = _Face(theta, gradient + l1 * signs, signs, member)
-        direction, shift, hasty = lax.switch(rung_for(size, rungs), branches, face, order, d)
+        direction, shift, hasty = lax.switch(rung_for(size, rungs), branches, face, order, size, d)
 
-        settled = (support_of(problem, theta + direction) == support).all() & ((entering > 0) | (violators == 0))
+        changes, l1_slope = totals(1.0 * (support_of(problem, theta + direction) != support), l1 * signs * direction)
+        settled = (changes == 0) & ((entering > 0) | (violators == 0))
         batch = jnp.where(hasty, jnp.maximum(entering // 4, 1), jnp.maximum(batch, 2 * entering))
-        return Step(direction, shift, (l1 * signs) @ direction, settled, ~jnp.isfinite(shift).all(), batch)
+        return Step(direction, shift, l1_slope, settled, ~jnp.isfinite(l1_slope), batch)
 
     batch = jnp.maximum(16, jnp.sum(theta != 0))
     theta, _, converged = minimize(problem, theta, cold, propose, batch, 500 + 20 * rungs[-1])
@@ -85,27 +88,29 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
 
 
 def _gathered_step(
-    rung: int, problem: Problem, l2: Array, face: _Face, order: Array, d: Array
+    rung: int, problem: Problem, l2: Array, face: _Face, order: Array, size: Array, d: Array
 ) -> tuple[Array, Array, Array]:
     """The step on a face of at most ``rung`` coordinates, from the Gram matrix of their columns."""
     index = order[:rung]
     design = problem.design[index]
-    hessian = gram(design, d) + jnp.diag(l2[index])
+    coarse = problem.replace(design=design).coarse_design
+    identity = jnp.eye(rung, dtype=coarse.dtype)
+    hessian = gram(coarse, d) + l2[index] * identity
     scaled, scale = equilibrate(hessian)
     # With this shift, a face of dependent columns gives a long step along their null vector, until one leaves.
-    shifted = scaled + 4 * eps() * face.member.sum() * jnp.eye(rung)
+    shifted = (scaled + 4 * jnp.finfo(coarse.dtype).eps * size * identity).astype(coarse.dtype)
 
     def solve(member: Array, vector: Array) -> Array:
-        matrix = jnp.where(member & member[:, None], shifted, jnp.eye(rung))
+        matrix = jnp.where(member & member[:, None], shifted, identity)
         lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return scale * jax.scipy.linalg.cho_solve((lower, True), jnp.where(member, scale * vector, 0))
+        return scale * jax.scipy.linalg.cho_solve((lower, True), jnp.where(member, scale * vector, 0).astype(lower.dtype))
 
     gathered = jax.tree.map(lambda array: array[index], face)
     step, hasty = _minimize_on(gathered, solve, lambda vector: hessian @ vector, scale**-2)
     return jnp.zeros_like(face.theta).at[index].set(step), step @ design, hasty
 
 
-def _kernel_step(problem: Problem, l2: Array, face: _Face, order: Array, d: Array) -> tuple[Array, Array, Array]:
+def _kernel_step(problem: Problem, l2: Array, face: _Face, order: Array, size: Array, d: Array) -> tuple[Array, Array, Array]:
     """The step on a face of any size, from an n×n system for the change in the rows' slopes."""
     assert isinstance(problem.form, Sparse)
     design, free = problem.design, np.array(problem.form.ridge.free, int)
@@ -154,18 +159,18 @@ def _minimize_on(
         target = leaving - solve(state.member, gradient + multiply(leaving))
         crossing = state.member & (signs * (theta + target) < 0)
         reach = jnp.where(crossing, (theta + state.step) / (state.step - target), jnp.inf)
-        dropped = crossing & (~state.careful | (reach <= reach.min()))
-        partial = jnp.where(state.careful, state.step + reach.min() * (target - state.step), 0)
+        first = reach[jnp.argmin(reach)]
+        dropped = crossing & (~state.careful | (reach <= first))
+        partial = jnp.where(state.careful, jnp.where(dropped, -theta, state.step + first * (target - state.step)), 0)
 
-        gain = -target @ (gradient + multiply(target) / 2)
-        again = ~crossing.any() & ~state.careful & (leaving != 0).any() & (gain < assured)
+        change, left = totals(target * (gradient + multiply(target) / 2), abs(leaving))
+        feasible = first == jnp.inf
+        again = feasible & ~state.careful & (left > 0) & (-change < assured)
         return _Descent(
-            step=jnp.where(
-                again, 0, jnp.where(crossing.any(), jnp.where(dropped, -theta * state.careful, partial), target)
-            ),
+            step=jnp.where(again, 0, jnp.where(feasible, target, partial)),
             member=jnp.where(again, face.member, state.member & ~dropped),
             careful=state.careful | again,
-            done=~crossing.any() & ~again,
+            done=(feasible & ~again) | jnp.isnan(first),
         )
 
     no = jnp.array(False)

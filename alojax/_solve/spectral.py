@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .._curvature.factor import factorize
-from .._precision import eps
+from .._precision import by_precision, eps
 from .._problem import Problem
-from .homotopy import Stops
 from .newton import cold_start
+from .stops import Stops
 
 
 class Spectrum(NamedTuple):
@@ -22,36 +23,35 @@ class Spectrum(NamedTuple):
     anchor: Array
     shares: Array
     basis: Array
-    images: Array
     squares: Array
     origin: Array
-    z: Array
     target: Array
     error: Array
 
 
 def decompose(problem: Problem) -> Spectrum:
-    """The spectrum anchored at the problem's strength."""
+    """The spectrum anchored at the problem's strength. A coarse shortcut applies to the leverages alone."""
     origin = cold_start(problem)
-    z = problem.predict(origin)
-    g, d = problem.derivatives(z)
-    factor = factorize(problem, origin, d)
+    g, d = problem.derivatives(problem.predict(origin))
+    factor = factorize(problem.replace(shortcut=None), origin, d)
     shares, vectors = jnp.linalg.eigh(problem.form.pull_back(factor.root, origin), symmetrize_input=False)
     basis = vectors.T @ factor.root
-    images = basis @ problem.design
-    return Spectrum(problem.strength, shares, basis, images, images**2, origin, z, -images @ g, factor.error)
+    design = problem.coarse_design
+    squares = (basis.astype(design.dtype) @ design) ** 2
+    return Spectrum(problem.strength, shares, basis, squares, origin, -basis @ (problem.design @ g), factor.error)
 
 
-def evaluate(spectrum: Spectrum, strengths: Array) -> Stops:
+def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> Stops:
     """The solution at each strength."""
     change = strengths - spectrum.anchor
     gains = 1 / (1 + change[:, None] * spectrum.shares)
-    coordinates = gains * spectrum.target
-    rounding = spectrum.error + eps() * abs(change) * spectrum.shares.max()
-    return Stops(
-        spectrum.origin + coordinates @ spectrum.basis,
-        spectrum.z + coordinates @ spectrum.images,
-        gains @ spectrum.squares,
-        rounding * abs(gains).max(axis=1, initial=1),
-        jnp.asarray(len(strengths)),
-    )
+    theta = spectrum.origin + (gains * spectrum.target) @ spectrum.basis
+    z = problem.predict(theta)
+    q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(z.dtype)
+
+    rounding = (spectrum.error + eps() * abs(change) * spectrum.shares.max()) * abs(gains).max(axis=1, initial=1)
+    error = rounding / by_precision(1e-7, 3e-4)
+    if q.dtype != spectrum.squares.dtype:
+        # A product loses the square root of the condition number that the factor's error reflects.
+        error = jnp.maximum(error, jnp.finfo(spectrum.squares.dtype).eps * jnp.sqrt(rounding / eps()) / 1e-4)
+    return Stops(theta, z, *jax.vmap(problem.derivatives)(z), q, error)

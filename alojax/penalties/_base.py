@@ -34,6 +34,10 @@ class Form(eqx.Module):
         """The diagonal of the Hessian."""
         return jnp.diag(self.hessian(theta))
 
+    def along(self, theta: Array, direction: Array) -> tuple[Array, Array]:
+        """The smooth part and its derivative in a direction."""
+        return jax.jvp(self.smooth, (theta,), (direction,))
+
     def pull_back(self, basis: Array, theta: Array) -> Array:
         """The Hessian in the directions that are the rows of ``basis``."""
         return basis @ self.hessian(theta) @ basis.T
@@ -51,7 +55,7 @@ class Diagonal(Form):
         return value if self.slope is None else value + self.slope @ theta
 
     def hessian(self, theta: Array) -> Array:
-        return jnp.diag(self.l2)
+        return self.l2 * jnp.eye(len(self.l2))
 
     def diagonal(self, theta: Array) -> Array:
         return self.l2

@@ -1,0 +1,126 @@
+"""Each tool's way from arrays to a tuned model: ``tool(case, threads)`` gives ``(X, y) -> (coef, intercept)``.
+
+Imports are local, because no one environment has all the tools. A tool returns None for a case that it cannot do.
+"""
+
+import numpy as np
+
+FOLDS = 10
+
+
+def our_model(case):
+    import jax
+
+    import alojax as aj
+
+    jax.config.update("jax_enable_x64", True)
+    loss = aj.losses.Logistic() if case.binary else aj.losses.Squared()
+    return aj.Model(loss, aj.penalties.Lasso() if case.sparse else aj.penalties.Ridge())
+
+
+def alojax(case, threads):
+    import alojax as aj
+
+    model = our_model(case)
+
+    def tuned(X, y):
+        fit = aj.tune(model, X, y).fit
+        return np.asarray(fit.coef), np.asarray(fit.intercept)
+
+    return tuned
+
+
+def _ridge_grid(case):
+    return np.logspace(case.decades - 1, -1, case.strengths)
+
+
+def _fitted(make):
+    def tuned(X, y):
+        estimator = make(X, y).fit(X, y)
+        return estimator.coef_, estimator.intercept_
+
+    return tuned
+
+
+def scikit_learn(case, threads, jobs=None):
+    from sklearn.linear_model import LassoCV, LogisticRegressionCV, RidgeCV
+
+    def make(X, y):
+        if not case.binary and case.sparse:
+            return LassoCV(cv=FOLDS, alphas=case.strengths, eps=10**-case.decades, n_jobs=jobs)
+        if not case.binary:
+            return RidgeCV(_ridge_grid(case), gcv_mode="svd" if jobs is None else "eigen")
+        common = {"cv": FOLDS, "scoring": "neg_log_loss", "use_legacy_attributes": False, "n_jobs": jobs}
+        if not case.sparse:
+            return LogisticRegressionCV(Cs=1 / _ridge_grid(case), l1_ratios=[0], **common)
+        strengths = abs(X.T @ (y - y.mean())).max() * np.logspace(0, -case.decades, case.strengths)
+        return LogisticRegressionCV(Cs=1 / strengths, l1_ratios=[1], solver="liblinear", **common)
+
+    return _fitted(make)
+
+
+def scikit_learn_other(case, threads):
+    """Folds in parallel or, for ridge, the other decomposition."""
+    return scikit_learn(case, threads, jobs=2) if threads == 1 or not (case.binary or case.sparse) else None
+
+
+def _glmnet_grid(case, X):
+    """Strengths per row, as glmnet and adelie scale them; None for their own grid."""
+    return None if case.sparse else _ridge_grid(case) / len(X)
+
+
+def glmnet(case, threads):
+    from glmnet import ElasticNet, LogitNet
+
+    def make(X, y):
+        return (LogitNet if case.binary else ElasticNet)(
+            alpha=float(case.sparse),
+            n_lambda=case.strengths,
+            min_lambda_ratio=10**-case.decades,
+            lambda_path=_glmnet_grid(case, X),
+            standardize=False,
+            n_splits=FOLDS,
+            cut_point=0,
+            scoring="log_loss" if case.binary else "mean_squared_error",
+            n_jobs=threads,
+            random_state=0,
+        )
+
+    return _fitted(make)
+
+
+def adelie(case, threads):
+    import adelie as ad
+
+    def tuned(X, y):
+        X, glm = np.asfortranarray(X), (ad.glm.binomial if case.binary else ad.glm.gaussian)(y)
+        common = {"n_threads": threads, "progress_bar": False, "alpha": float(case.sparse)}
+        search = ad.cv_grpnet(
+            X, glm, n_folds=FOLDS, seed=0, min_ratio=10**-case.decades, lmda_path_size=case.strengths, **common
+        )
+        state = ad.grpnet(X, glm, lmda_path=search.lmdas[: search.best_idx + 1], early_exit=False, **common)
+        return state.betas[-1].toarray(), state.intercepts[-1]
+
+    return tuned
+
+
+def bbai(case, threads):
+    from bbai import glm
+
+    def tuned(X, y):
+        estimator = kind()
+        estimator.fit(X, y.astype(int) if case.binary else y)
+        return estimator.coef_, estimator.intercept_
+
+    kinds = {(False, True): glm.LassoAlo, (False, False): glm.RidgeRegression, (True, False): glm.LogisticRegression}
+    kind = kinds.get((case.binary, case.sparse))
+    return tuned if kind else None
+
+
+TOOLS = {
+    "alojax": [alojax],
+    "scikit-learn": [scikit_learn, scikit_learn_other],
+    "adelie": [adelie],
+    "glmnet": [glmnet],
+    "bbai": [bbai],
+}
