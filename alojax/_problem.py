@@ -25,12 +25,15 @@ class Shortcut(eqx.Module):
         The most columns that a sparse fit will have in play.
     coarse
         Whether Hessians are formed in float32, at twice the speed. Gradients, and so the solution, stay exact.
+    rough
+        Whether a sparse fit may stop early, because its risk serves only to steer a search.
     design
         The design in float32, if it is worth keeping.
     """
 
     rung: int = eqx.field(static=True)
     coarse: bool = eqx.field(static=True)
+    rough: Any = False
     design: Array | None = None
 
 
@@ -139,10 +142,11 @@ def pose(model: Model, data: Data) -> tuple[Problem, Frame]:
     design, centre = X.T, None
     if model.intercept:
         # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
-        anchor = jax.lax.stop_gradient(X[jnp.argmax(weights)])[:, None]
-        shift = jnp.sum((design - anchor) * weights, axis=1, keepdims=True) / weights.sum()
-        design = jnp.pad(design - anchor - shift, ((0, 1), (0, 0)), constant_values=1)
-        centre = (anchor + shift)[:, 0]
+        anchor = jax.lax.stop_gradient(X[jnp.argmax(weights)])
+        design = jnp.pad((X - anchor).T, ((0, 1), (0, 0)))
+        shift = design @ (weights / weights.sum())
+        design -= shift.at[-1].set(-1)[:, None]
+        centre = anchor + shift[:-1]
 
     form = penalty.form(X.shape[1], model.intercept)
     problem = Problem(

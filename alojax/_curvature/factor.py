@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._precision import by_precision, eps
 from .._problem import Problem
 
-_GRAM_BLOCK = 1024
+_GRAM_BLOCK = 2048
 
 
 class Factor(NamedTuple):

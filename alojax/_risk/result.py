@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._batch import totals
 from .._metric import score
 from .._problem import Frame, Problem
 from .._solve.fit import Fit, as_fit, is_single, warn_if_failed
@@ -66,16 +67,16 @@ def as_risk(
     predictions, leverage = (void_unless_ok(fit.status, array) for array in (rows.predictions, rows.leverage))
     value, pointwise = score(metric or problem.loss.metric, problem.y, predictions, problem.weights)
     counted = problem.weights > 0
-    undetermined = (jnp.isnan(predictions) & counted).any()
+    count, undetermined = totals(1 * counted, 1 * (jnp.isnan(predictions) & counted))
     status = first_failure(
-        fit.status, flag(undetermined, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
+        fit.status, flag(undetermined > 0, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
     )
 
     df, reliable = leverage.sum(), status == Status.OK
     if isinstance(problem.form, Sparse):
         # A strong ridge term, which keeps df well below the size of the support, softens each change of support.
-        selects = ((theta == 0) & (problem.form.l1 > 0)).any() & (2 * df > jnp.sum(theta != 0))
-        reliable &= ~(selects & (df > _CROWDED * counted.sum()))
+        dropped, kept = totals(1 * ((theta == 0) & (problem.form.l1 > 0)), 1 * (theta != 0))
+        reliable &= ~((dropped > 0) & (2 * df > kept) & (df > _CROWDED * count))
     return Risk(void_unless_ok(status, value), predictions, pointwise, leverage, df, fit, status, reliable)
 
 

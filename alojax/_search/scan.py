@@ -19,6 +19,10 @@ _STILL_DF = 1e-3
 _MAX_REFINEMENTS = 40
 
 
+def _descending(point: Point) -> float:
+    return -point.strength
+
+
 class Scan:
     """The strengths tried so far, strongest first, and the best of them.
 
@@ -39,7 +43,7 @@ class Scan:
         elif survey.sweep.batch > 1:
             self.stride = self._resolution = 1 / 100 if self._thorough else 1 / 25
         else:
-            self.stride, self._resolution = (1 / 20, 1 / 100) if cheap else (1 / 5, 1 / 20)
+            self.stride, self._resolution = (1 / 20, 1 / 100) if cheap else (1 / 3, 1 / 16)
         self.points: list[Point] = []
         self._best: tuple[Point, Entry] | None = None
 
@@ -56,13 +60,17 @@ class Scan:
             self._walk(self._scale.start * 10**self.stride, self.stride, lambda _: self._strong_enough())
 
     def refine(self) -> None:
-        """Close in on every local minimum that could be the global one."""
+        """Close in on every local minimum that could be the global one, and make the best point exact."""
         for _ in range(_MAX_REFINEMENTS):
             proposals = (self._proposal(index) for index in range(1, len(self.points) - 1))
             position = next((position for position in proposals if position is not None), None)
             if position is None:
-                return
-            self._record(*self._survey.visit(np.array([10**position]))[0])
+                break
+            self._record(*self._survey.visit(np.array([10**position]), rough=True)[0])
+        if self._survey.sweep.can_be_rough:
+            index = self.points.index(self.best[0])
+            self._best = self._survey.visit(np.array([self.best[0].strength]))[0]
+            self.points[index] = self._best[0]
 
     def limit(self) -> str | None:
         """Which end of the range the best point is at, or cannot be told from."""
@@ -73,14 +81,14 @@ class Scan:
         return None
 
     def _record(self, point: Point, entry: Entry) -> None:
-        bisect.insort(self.points, point, key=lambda point: -point.strength)
+        bisect.insort(self.points, point, key=_descending)
         if self._best is None or (point.cost, -point.strength) < (self._best[0].cost, -self._best[0].strength):
             self._best = (point, entry)
 
     def _walk(self, start: float, stride: float, finished: Callable[[Entry], bool]) -> None:
         size, last = self._survey.sweep.batch, None
         while True:
-            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(size))):
+            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(size)), rough=True):
                 self._record(point, entry)
                 if finished(entry):
                     return
@@ -95,9 +103,9 @@ class Scan:
 
     def _decade(self, weakest: bool) -> list[Point]:
         """The inner and outer points of the last decade at one end, or nothing if less has been walked."""
-        inward = self.points[::-1] if weakest else self.points
-        inner = next((point for point in inward if abs(math.log10(point.strength / inward[0].strength)) > 0.99), None)
-        return [] if inner is None else [inner, inward[0]]
+        outer = self.points[-1 if weakest else 0]
+        index = bisect.bisect(self.points, -outer.strength * (9.9 if weakest else 1 / 9.9), key=_descending) - weakest
+        return [self.points[index], outer] if 0 <= index < len(self.points) else []
 
     def _still(self, decade: list[Point]) -> bool:
         return bool(decade) and abs(decade[0].df - decade[-1].df) < _STILL_DF
@@ -109,8 +117,8 @@ class Scan:
         if last.cost == math.inf:
             return len(self.points) > 2 and self.points[-2].cost == math.inf
         decade = self._decade(weakest=True)
-        before = self.points[-2] if len(self.points) > 1 else None
-        falling = before is None or (last.cost < before.cost and not (decade and self._level(decade[0], last)))
+        falling = len(self.points) < 2 or last.cost < self.points[-2].cost
+        falling = falling and not (decade and self._level(decade[0], last))
         if not scale.sparse:
             full = last.df > scale.full_df - (0.02 if self._thorough else 0.5)
             return not falling and (full or (self._still(decade) and last.strength < scale.weak))

@@ -53,13 +53,15 @@ class Survey:
 
     def __init__(self, model: Model, data: Data, metric: Any, frequency: bool, bar: "tqdm[Any]") -> None:
         self._posed, self._frame, self._space = _prepare(model, data)
+        if isinstance(self._posed.design, Tracer):
+            raise ValueError("path and tune adapt as they go, so they cannot run under jit, vmap or grad. Use alo there.")
         self.problem = self._posed if self._space is None else self._space.narrow
         self.sweep = sweep_for(self.problem, bool(frequency))
         self.sign, self._metric, self._bar = orientation(metric), as_metric(metric), bar
 
-    def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
+    def visit(self, strengths: np.ndarray, rough: bool = False) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
-        batch, count = self.sweep.at(strengths[: self.sweep.batch])
+        batch, count = self.sweep.at(strengths[: self.sweep.batch], rough)
         risks, training = _assess(self._posed, self._frame, self._space, self._metric, batch)
         costs = np.nan_to_num(self.sign * np.asarray(risks.value), nan=np.inf, posinf=np.inf)
         columns = (strengths[:count], costs, self.sign * np.asarray(training), np.asarray(risks.df))
@@ -71,19 +73,18 @@ class Survey:
 
 
 def checked_for_search(name: str, model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
-    """`checked`, and that there is a strength to vary and a host to drive the search from."""
+    """`checked`, and that there is a strength to vary."""
     data = checked(model, X, y, weights, offset, metric)
     if model.penalty is None:
         raise ValueError(f"{name} varies the penalty's strength, but the model has no penalty. Add one, or call alo.")
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((model, data, jnp.zeros(())))):
-        raise ValueError(f"{name} adapts its work as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
     return data
 
 
 @compiled
 def _prepare(model: Model, data: Data) -> tuple[Problem, Frame, RowSpace | None]:
     problem, frame = pose(model, data)
-    return problem, frame, row_space(problem) if is_wide(problem) else None
+    # Nothing was traced, so everything has been checked.
+    return problem, Frame(frame.centre, jnp.array(True)), row_space(problem) if is_wide(problem) else None
 
 
 @compiled

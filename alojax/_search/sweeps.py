@@ -24,7 +24,7 @@ from ..penalties._base import Sparse
 
 _COARSE_WORK = 2e8
 """From this many operations per Hessian, float32 is tried for it."""
-_FIRST_RUNG = 448
+_FIRST_RUNG = 512
 _THREADED_LAPACK = 1500
 """From this size, a factorization gains more from threads than the products around it lose."""
 
@@ -44,12 +44,18 @@ class Sweep(Protocol):
     ----------
     batch
         How many strengths one call can take. If more than 1, a further strength costs little.
+    can_be_rough
+        Whether asking for rough results makes a difference.
     """
 
     batch: int
+    can_be_rough: bool
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
-        """Solve at the first strength and perhaps some that follow. Returns how many entries of the batch count."""
+    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
+        """Solve at the first strength and perhaps some that follow. Returns how many entries of the batch count.
+
+        If ``rough``, the results may be only good enough to steer a search.
+        """
         ...
 
 
@@ -79,24 +85,25 @@ class NewtonSweep:
         self._rung = min(self._widest, _FIRST_RUNG) if self._sparse else self._widest
         self._lean_above = -1.0 if lean else np.inf
         self._coarse = _worth_coarsening(problem, self._rung)
+        self.can_be_rough = self._sparse and self._coarse
         self._coarse_design = _to_float32(problem.design) if lean and self._coarse and not self._sparse else None
 
     def remember(self, strength: float, theta: Any, root: Array | None = None) -> None:
-        self._recent.append((strength, Start(jnp.asarray(theta), root, np.array(False))))
+        self._recent.append((strength, Start(theta, root, np.array(False))))
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
         strength = float(strengths[0])
         nearest = min(self._recent, key=lambda known: _distance(known[0], strength), default=None)
         start = _from_scratch(self.problem) if nearest is None else nearest[1]
         with serial_lapack() if self._rung < _THREADED_LAPACK else contextlib.nullcontext():
-            batch, end = self._lean(strength, start) or _general(self.problem, _floats(strength), start, self.frequency)
+            batch, end = self._lean(strength, start, rough and self.can_be_rough) or _general(self.problem, _floats(strength), start, self.frequency)
             if np.asarray(batch.status)[0] == Status.OK:
                 self.remember(strength, end.theta, end.root)
         return batch, 1
 
-    def _lean(self, strength: float, start: Start) -> tuple[Batch, Start] | None:
+    def _lean(self, strength: float, start: Start, rough: bool) -> tuple[Batch, Start] | None:
         while strength > self._lean_above:
-            problem = self.problem.replace(shortcut=Shortcut(self._rung, self._coarse, self._coarse_design))
+            problem = self.problem.replace(shortcut=Shortcut(self._rung, self._coarse, np.array(rough), self._coarse_design))
             batch, trusted, end = _lean(problem, _floats(strength), start, self.frequency)
             if np.asarray(trusted)[0]:
                 return batch, end
@@ -110,13 +117,15 @@ class NewtonSweep:
 class SpectralSweep:
     """For a quadratic loss and penalty. Where it would lose digits it anchors anew, or defers to the general sweep."""
 
+    can_be_rough = False
+
     def __init__(self, general: NewtonSweep) -> None:
         self._general, size = general, len(general.problem.design)
         self._coarse = _worth_coarsening(general.problem, size)
         self._spectrum: spectral.Spectrum | None = None
         self.batch = int(np.clip(size, 8, 24))  # so that a batch is no larger than a few copies of the design
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
         problem, padded = self._general.problem, _floats(_padded(strengths, self.batch))
         if self._spectrum is None:
             self._spectrum = _decompose(problem.replace(shortcut=Shortcut(0, self._coarse)), padded[0, ...])
@@ -132,7 +141,8 @@ class SpectralSweep:
 class HomotopySweep:
     """For the lasso under a quadratic loss. From the first solution that fails its check on, it defers."""
 
-    batch = 24
+    batch = 32
+    can_be_rough = False
 
     def __init__(self, general: NewtonSweep) -> None:
         self._general = general
@@ -142,7 +152,7 @@ class HomotopySweep:
         self._path: Homotopy | None = None
         self._lowest = -np.inf
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
         if strengths[0] > self._lowest:
             self._path = Homotopy(np.asarray(self._general.problem.design, np.float64), *self._terms)
         self._lowest = strengths[0]
@@ -159,8 +169,8 @@ class HomotopySweep:
             return self._general.at(strengths)
         self._lowest = strengths[count - 1]
         self._general.remember(self._lowest, theta[count - 1])
-        batch = Batch(theta, np.zeros(count, np.int32), jax.tree.map(_floats, rows))
-        return jax.tree.map(lambda array: _padded(array[:count], self.batch), batch), count
+        theta, *columns = (_floats(_padded(array[:count], self.batch)) for array in (theta, *rows))
+        return Batch(theta, np.zeros(self.batch, np.int32), Rows(*columns)), count
 
 
 _from_scratch = compiled(from_scratch)

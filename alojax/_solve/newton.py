@@ -22,11 +22,11 @@ def tolerance() -> float:
     return by_precision(1e-5, 2e-3)
 
 
-def _goal(problem: Problem) -> float:
+def _goal(problem: Problem) -> Array | float:
     if problem.shortcut is None or not problem.shortcut.coarse:
         return by_precision(1e-7, 1e-4)
     # A coarse factor need only be formed as near the optimum as it is accurate. A support needs more.
-    return 1e-6 if isinstance(problem.form, Sparse) else 2e-4
+    return jnp.where(problem.shortcut.rough, 2e-2, 1e-6) if isinstance(problem.form, Sparse) else 2e-4
 
 
 class Step(NamedTuple):
@@ -126,6 +126,8 @@ def minimize(
         size = relative_size(problem, state.z, g, curvature, step.shift)
         near = (size < _goal(problem)) | ((size < tolerance()) & (size > state.size / 2))
         enough = (size < tolerance()) & (near | state.near)
+        if problem.shortcut is not None:
+            enough |= near & problem.shortcut.rough
         length, gained = (jnp.ones(()), ~enough) if problem.quadratic else _line_search(problem, state, step)
         relaxed = jnp.where(near, 0, damping / 5)
         return _State(

@@ -79,6 +79,8 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
 
         changes, l1_slope = totals(1.0 * (support_of(problem, theta + direction) != support), l1 * signs * direction)
         settled = (changes == 0) & ((entering > 0) | (violators == 0))
+        if problem.shortcut is not None:
+            settled |= problem.shortcut.rough & (entering == violators)
         batch = jnp.where(hasty, jnp.maximum(entering // 4, 1), jnp.maximum(batch, 2 * entering))
         return Step(direction, shift, l1_slope, settled, ~jnp.isfinite(l1_slope), batch)
 
