@@ -5,7 +5,7 @@ import math
 import operator
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -66,9 +66,12 @@ def device_memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
-def serial_lapack() -> AbstractContextManager[Any]:
-    """Within this, BLAS has one thread. Its idle threads spin, and would take a core from the product that follows."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+def serial_lapack(size: int) -> AbstractContextManager[Any]:
+    """Within this, factorizations of a modest size use one thread.
+
+    Idle BLAS threads spin, and would take a core from the XLA product that follows.
+    """
+    return _thread_pools().limit(limits=1, user_api="blas") if size < 1500 else nullcontext()
 
 
 @functools.cache

@@ -16,27 +16,6 @@ from .penalties import Ridge
 from .penalties._base import Form
 
 
-class Shortcut(eqx.Module):
-    """A bet that a problem is well conditioned, which lets solvers leave out their fallbacks.
-
-    Attributes
-    ----------
-    rung
-        The most columns that a sparse fit will have in play.
-    coarse
-        Whether Hessians are formed in float32, at twice the speed. Gradients, and so the solution, stay exact.
-    rough
-        Whether a sparse fit may stop early, because its risk serves only to steer a search.
-    design
-        The design in float32, if it is worth keeping.
-    """
-
-    rung: int = eqx.field(static=True)
-    coarse: bool = eqx.field(static=True)
-    rough: Any = False
-    design: Array | None = None
-
-
 class Problem(eqx.Module):
     """``minimize Σ weights · loss(y, theta @ design + offset) + strength · form(theta)``.
 
@@ -50,6 +29,9 @@ class Problem(eqx.Module):
         Whether the last coordinate is a column of ones.
     interpolates
         Whether rows are too few to determine the coordinates, so that a fit without a penalty has least norm.
+    lean, coarse
+        A driver's bet that the problem is well conditioned, so that fallbacks need not be compiled, and with it
+        perhaps a copy of the design in float32.
     """
 
     loss: Loss
@@ -62,14 +44,13 @@ class Problem(eqx.Module):
     ignored: Array
     intercept: bool = eqx.field(static=True)
     interpolates: bool = eqx.field(static=True, default=False)
-    shortcut: Shortcut | None = None
+    lean: bool = eqx.field(static=True, default=False)
+    coarse: Array | None = None
 
     @property
-    def coarse_design(self) -> Array:
+    def hessian_design(self) -> Array:
         """The design in the precision that Hessians are formed in."""
-        if self.shortcut is None or not self.shortcut.coarse:
-            return self.design
-        return self.design.astype(jnp.float32) if self.shortcut.design is None else self.shortcut.design
+        return self.design if self.coarse is None else self.coarse
 
     @property
     def quadratic(self) -> bool:

@@ -9,8 +9,7 @@ from jax import Array, lax
 
 from .._precision import by_precision, eps
 from .._problem import Problem
-
-_GRAM_BLOCK = 2048
+from .gram import gram
 
 
 class Factor(NamedTuple):
@@ -48,31 +47,6 @@ class Directions(NamedTuple):
     probe: Array
 
 
-def gram(design: Array, d: Array) -> Array:
-    """``design · diag(d) · designᵀ``.
-
-    Large ones go by blocks of rows, which stay in cache and spare a scaled copy of the design, and skip the upper
-    right quarter, since XLA has no symmetric product.
-    """
-    (size, rows), d = design.shape, d.astype(design.dtype)
-    if size < 256 or rows < 2 * _GRAM_BLOCK:
-        return (design * d) @ design.T
-    half, blocks = size // 2, -(-rows // _GRAM_BLOCK)
-    width = -(-rows // blocks)
-
-    def add_block(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        start = jnp.minimum(index * width, rows - width)  # the last block overlaps the one before
-        block = lax.dynamic_slice_in_dim(design, start, width, axis=1)
-        scaled = block * jnp.where(
-            start + jnp.arange(width) >= index * width, lax.dynamic_slice(d, [start], [width]), 0
-        )
-        return sums[0] + scaled[:half] @ block[:half].T, sums[1] + scaled[half:] @ block.T
-
-    zeros = (jnp.zeros((half, half), d.dtype), jnp.zeros((size - half, size), d.dtype))
-    upper, lower = lax.fori_loop(0, blocks, add_block, zeros)
-    return jnp.block([[upper, lower[:, :half].T], [lower]])
-
-
 def diagonal_of(matrix: Array) -> Array:
     """``jnp.diag`` as a strided slice, which fuses with its neighbours."""
     return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
@@ -87,7 +61,7 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
 
 def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     """Factor the Hessian at ``theta`` by Cholesky if that keeps enough digits, and otherwise by `directions`."""
-    design, penalty = problem.coarse_design, problem.penalty_hessian(theta)
+    design, penalty = problem.hessian_design, problem.penalty_hessian(theta)
     hessian = gram(design, d) + penalty
     empty = diagonal_of(hessian) == 0
     scaled, scale = equilibrate(hessian)
@@ -104,7 +78,7 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     def by_cholesky() -> Factor:
         return Factor(inverse * jnp.where(empty, 0, scale), error, jnp.array(True))
 
-    if problem.shortcut is not None:
+    if problem.lean:
         return by_cholesky()._replace(error=jnp.where(sound, error, jnp.inf), definite=sound & jnp.isfinite(error))
 
     def by_directions() -> Factor:

@@ -60,17 +60,13 @@ class Scan:
             self._walk(self._scale.start * 10**self.stride, self.stride, lambda _: self._strong_enough())
 
     def refine(self) -> None:
-        """Close in on every local minimum that could be the global one, and make the best point exact."""
+        """Close in on every local minimum that could be the global one."""
         for _ in range(_MAX_REFINEMENTS):
             proposals = (self._proposal(index) for index in range(1, len(self.points) - 1))
             position = next((position for position in proposals if position is not None), None)
             if position is None:
-                break
-            self._record(*self._survey.visit(np.array([10**position]), rough=True)[0])
-        if self._survey.sweep.can_be_rough:
-            index = self.points.index(self.best[0])
-            self._best = self._survey.visit(np.array([self.best[0].strength]))[0]
-            self.points[index] = self._best[0]
+                return
+            self._record(*self._survey.visit(np.array([10**position]))[0])
 
     def limit(self) -> str | None:
         """Which end of the range the best point is at, or cannot be told from."""
@@ -88,7 +84,7 @@ class Scan:
     def _walk(self, start: float, stride: float, finished: Callable[[Entry], bool]) -> None:
         size, last = self._survey.sweep.batch, None
         while True:
-            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(size)), rough=True):
+            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(size))):
                 self._record(point, entry)
                 if finished(entry):
                     return
@@ -127,7 +123,8 @@ class Scan:
         if last.df > scale.full_df or (not falling and self._still(decade) and last.strength < scale.weak):
             return True
         # Most of a sparse path's cost lies past its best point. Many more columns without a gain are the evidence.
-        overfitted = last.df > 1.3 * best.df + 20 + 0.02 * self._rank
+        risen = last.cost - best.cost > 0.1 * abs(best.cost - best.training)
+        overfitted = last.df > (1.15 if risen else 1.5) * best.df + 20 + 0.02 * self._rank
         return overfitted and not self._thorough and not hides_signal(self._survey.problem, entry)
 
     def _strong_enough(self) -> bool:

@@ -54,14 +54,16 @@ class Survey:
     def __init__(self, model: Model, data: Data, metric: Any, frequency: bool, bar: "tqdm[Any]") -> None:
         self._posed, self._frame, self._space = _prepare(model, data)
         if isinstance(self._posed.design, Tracer):
-            raise ValueError("path and tune adapt as they go, so they cannot run under jit, vmap or grad. Use alo there.")
+            raise ValueError(
+                "path and tune adapt as they go, so they cannot run under jit, vmap or grad. Use alo there."
+            )
         self.problem = self._posed if self._space is None else self._space.narrow
         self.sweep = sweep_for(self.problem, bool(frequency))
         self.sign, self._metric, self._bar = orientation(metric), as_metric(metric), bar
 
-    def visit(self, strengths: np.ndarray, rough: bool = False) -> list[tuple[Point, Entry]]:
+    def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
-        batch, count = self.sweep.at(strengths[: self.sweep.batch], rough)
+        batch, count = self.sweep.at(strengths[: self.sweep.batch])
         risks, training = _assess(self._posed, self._frame, self._space, self._metric, batch)
         costs = np.nan_to_num(self.sign * np.asarray(risks.value), nan=np.inf, posinf=np.inf)
         columns = (strengths[:count], costs, self.sign * np.asarray(training), np.asarray(risks.df))

@@ -1,7 +1,7 @@
 """Ways to solve one problem at many strengths, sharing work between them. `sweep_for` picks one."""
 
 import collections
-import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,22 +11,16 @@ from jax import Array
 
 from .._batch import serial_lapack
 from .._precision import compiled, working_dtype
-from .._problem import Problem, Shortcut
+from .._problem import Problem
 from .._risk.leave_out import Rows, from_stops, leave_out, removed_fraction
 from .._solve import spectral
 from .._solve.homotopy import Homotopy
-from .._solve.lean import solve_lean
+from .._solve.lean_smooth import solve_lean
 from .._solve.newton import cold_start
 from .._solve.optimum import Start, from_scratch, solve
-from .._solve.sparse import support_rungs
+from .._solve.stops import Stops, is_worth_coarsening
 from .._status import Status
 from ..penalties._base import Sparse
-
-_COARSE_WORK = 2e8
-"""From this many operations per Hessian, float32 is tried for it."""
-_FIRST_RUNG = 512
-_THREADED_LAPACK = 1500
-"""From this size, a factorization gains more from threads than the products around it lose."""
 
 
 class Batch(NamedTuple):
@@ -44,91 +38,101 @@ class Sweep(Protocol):
     ----------
     batch
         How many strengths one call can take. If more than 1, a further strength costs little.
-    can_be_rough
-        Whether asking for rough results makes a difference.
     """
 
     batch: int
-    can_be_rough: bool
 
-    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
-        """Solve at the first strength and perhaps some that follow. Returns how many entries of the batch count.
-
-        If ``rough``, the results may be only good enough to steer a search.
-        """
+    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+        """Solve at the first strength and perhaps some that follow. Returns how many entries of the batch count."""
         ...
 
 
 def sweep_for(problem: Problem, frequency: bool) -> Sweep:
-    """The fastest sweep that applies."""
-    sparse = isinstance(problem.form, Sparse)
-    if problem.quadratic and not sparse:
-        return SpectralSweep(NewtonSweep(problem, frequency, lean=False))
-    if problem.quadratic and isinstance(problem.form, Sparse) and not problem.form.has_ridge:
-        return HomotopySweep(NewtonSweep(problem, frequency, lean=False))
-    return NewtonSweep(problem, frequency, lean=True)
+    """The fastest sweep that applies. This is the one place where fast paths are chosen."""
+    if not isinstance(problem.form, Sparse):
+        if problem.quadratic:
+            return SpectralSweep(NewtonSweep(problem, frequency))
+        return NewtonSweep(problem, frequency, _lean_smooth(problem, frequency))
+    if problem.quadratic and not problem.form.has_ridge:
+        return HomotopySweep(NewtonSweep(problem, frequency))
+    on_cpu = jax.default_backend() == "cpu"
+    return NewtonSweep(problem, frequency, _lean_sparse(problem, frequency) if on_cpu else None)
+
+
+Lean = Callable[[float, Start], tuple[Batch, Start] | None]
+"""A solver that is quicker than the general one, but may give up."""
 
 
 class NewtonSweep:
-    """Newton's method, started from the nearest of the recent solutions.
-
-    If ``lean``, it tries the lean solver first, down to the strength at which that gives up.
-    """
+    """Newton's method from the nearest recent solution: by the lean solver until that has given up twice."""
 
     batch = 1
 
-    def __init__(self, problem: Problem, frequency: bool, lean: bool) -> None:
-        self.problem, self.frequency = problem, frequency
+    def __init__(self, problem: Problem, frequency: bool, lean: Lean | None = None) -> None:
+        self.problem, self.frequency, self._lean = problem, frequency, lean
         self._recent: collections.deque[tuple[float, Start]] = collections.deque(maxlen=8)
-        self._sparse = isinstance(problem.form, Sparse)
-        self._widest = support_rungs(problem)[-1] if self._sparse else len(problem.design)
-        self._rung = min(self._widest, _FIRST_RUNG) if self._sparse else self._widest
-        self._lean_above = -1.0 if lean else np.inf
-        self._coarse = _worth_coarsening(problem, self._rung)
-        self.can_be_rough = self._sparse and self._coarse
-        self._coarse_design = _to_float32(problem.design) if lean and self._coarse and not self._sparse else None
+        self._given_up: list[float] = []
 
     def remember(self, strength: float, theta: Any, root: Array | None = None) -> None:
         self._recent.append((strength, Start(theta, root, np.array(False))))
 
-    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
         strength = float(strengths[0])
         nearest = min(self._recent, key=lambda known: _distance(known[0], strength), default=None)
         start = _from_scratch(self.problem) if nearest is None else nearest[1]
-        with serial_lapack() if self._rung < _THREADED_LAPACK else contextlib.nullcontext():
-            batch, end = self._lean(strength, start, rough and self.can_be_rough) or _general(self.problem, _floats(strength), start, self.frequency)
-            if np.asarray(batch.status)[0] == Status.OK:
-                self.remember(strength, end.theta, end.root)
+        found = None
+        if self._lean is not None and sum(failed >= strength for failed in self._given_up) < 2:
+            found = self._lean(strength, start)
+            self._given_up += [strength] * (found is None)
+        if found is None:
+            with serial_lapack(min(self.problem.design.shape)):
+                found = jax.block_until_ready(_general(self.problem, _floats(strength), start, self.frequency))
+        batch, end = found
+        if np.asarray(batch.status)[0] == Status.OK:
+            self.remember(strength, end.theta, end.root)
         return batch, 1
 
-    def _lean(self, strength: float, start: Start, rough: bool) -> tuple[Batch, Start] | None:
-        while strength > self._lean_above:
-            problem = self.problem.replace(shortcut=Shortcut(self._rung, self._coarse, np.array(rough), self._coarse_design))
-            batch, trusted, end = _lean(problem, _floats(strength), start, self.frequency)
-            if np.asarray(trusted)[0]:
-                return batch, end
-            if self._rung < self._widest and np.count_nonzero(end.theta) > 0.9 * self._rung:
-                self._rung = min(2 * self._rung, self._widest)
-            else:
-                self._lean_above = strength
-        return None
+
+def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
+    coarse = problem.design.astype(np.float32) if is_worth_coarsening(*problem.design.shape) else None
+    lean = problem.replace(lean=True, coarse=coarse)
+
+    def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
+        with serial_lapack(len(problem.design)):
+            batch, trusted, end = _lean(lean, _floats(strength), start, frequency)
+            return (batch, end) if np.asarray(trusted)[0] else None
+
+    return attempt
+
+
+def _lean_sparse(problem: Problem, frequency: bool) -> Lean:
+    from .._solve.lean_sparse import LeanSparse  # SciPy's linear algebra is slow to import
+
+    solver, fraction = LeanSparse(problem), np.asarray(_fraction(problem.weights, frequency))
+
+    def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
+        stops = solver.solve(strength, np.asarray(start.theta))
+        if stops is None:
+            return None
+        batch, count = _from_host(stops, fraction, 1)
+        return (batch, start._replace(theta=batch.theta[0])) if count else None
+
+    return attempt
 
 
 class SpectralSweep:
     """For a quadratic loss and penalty. Where it would lose digits it anchors anew, or defers to the general sweep."""
 
-    can_be_rough = False
-
     def __init__(self, general: NewtonSweep) -> None:
-        self._general, size = general, len(general.problem.design)
-        self._coarse = _worth_coarsening(general.problem, size)
+        self._general, shape = general, general.problem.design.shape
+        self._coarse = is_worth_coarsening(*shape)
         self._spectrum: spectral.Spectrum | None = None
-        self.batch = int(np.clip(size, 8, 24))  # so that a batch is no larger than a few copies of the design
+        self.batch = int(np.clip(shape[0], 8, 24))  # so that a batch is no larger than a few copies of the design
 
-    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
         problem, padded = self._general.problem, _floats(_padded(strengths, self.batch))
         if self._spectrum is None:
-            self._spectrum = _decompose(problem.replace(shortcut=Shortcut(0, self._coarse)), padded[0, ...])
+            self._spectrum = _decompose(problem, padded[0, ...], self._coarse)
         batch, trusted = _from_spectrum(problem, self._spectrum, padded, self._general.frequency)
         if count := _leading(trusted, len(strengths)):
             return batch, count
@@ -142,7 +146,6 @@ class HomotopySweep:
     """For the lasso under a quadratic loss. From the first solution that fails its check on, it defers."""
 
     batch = 32
-    can_be_rough = False
 
     def __init__(self, general: NewtonSweep) -> None:
         self._general = general
@@ -152,7 +155,7 @@ class HomotopySweep:
         self._path: Homotopy | None = None
         self._lowest = -np.inf
 
-    def at(self, strengths: np.ndarray, rough: bool = False) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
         if strengths[0] > self._lowest:
             self._path = Homotopy(np.asarray(self._general.problem.design, np.float64), *self._terms)
         self._lowest = strengths[0]
@@ -160,25 +163,26 @@ class HomotopySweep:
             return self._general.at(strengths)
 
         stops = self._path.advance(strengths)
-        with np.errstate(all="ignore"):
-            rows, trusted = from_stops(stops, self._fraction)
-        count, theta = _leading(trusted, len(strengths)), _floats(stops.theta + self._origin)
-        if count < len(trusted):
+        batch, count = _from_host(stops._replace(theta=stops.theta + self._origin), self._fraction, self.batch)
+        if count < len(stops.theta):
             self._path = None
         if not count:
             return self._general.at(strengths)
         self._lowest = strengths[count - 1]
-        self._general.remember(self._lowest, theta[count - 1])
-        theta, *columns = (_floats(_padded(array[:count], self.batch)) for array in (theta, *rows))
-        return Batch(theta, np.zeros(self.batch, np.int32), Rows(*columns)), count
+        self._general.remember(self._lowest, batch.theta[count - 1])
+        return batch, count
+
+
+@np.errstate(all="ignore")
+def _from_host(stops: Stops, fraction: np.ndarray, size: int) -> tuple[Batch, int]:
+    """A batch of the given size from NumPy stops, and how many of the first are accurate."""
+    rows, trusted = from_stops(stops, fraction)
+    theta, *columns = (_floats(_padded(array, size)) for array in (stops.theta, *rows))
+    return Batch(theta, np.zeros(size, np.int32), Rows(*columns)), _leading(trusted, size)
 
 
 _from_scratch = compiled(from_scratch)
-
-
-@compiled
-def _to_float32(design: Array) -> Array:
-    return design.astype(jnp.float32)
+_fraction = compiled(removed_fraction)
 
 
 @compiled
@@ -195,8 +199,8 @@ def _lean(problem: Problem, strength: Array, start: Start, frequency: bool) -> t
 
 
 @compiled
-def _decompose(problem: Problem, anchor: Array) -> spectral.Spectrum:
-    return spectral.decompose(problem.replace(strength=anchor))
+def _decompose(problem: Problem, anchor: Array, coarse: bool) -> spectral.Spectrum:
+    return spectral.decompose(problem.replace(strength=anchor, lean=coarse), coarse)
 
 
 @compiled
@@ -214,10 +218,6 @@ def _at_origin(problem: Problem, frequency: bool) -> tuple[Array, ...]:
     origin = cold_start(problem)
     z = problem.predict(origin)
     return origin, removed_fraction(problem.weights, frequency), z, *problem.derivatives(z), problem.form.l1
-
-
-def _worth_coarsening(problem: Problem, size: int) -> bool:
-    return working_dtype() == np.float64 and len(problem.y) * size**2 > _COARSE_WORK
 
 
 def _floats(value: Any) -> np.ndarray:

@@ -12,14 +12,13 @@ import math
 
 import numpy as np
 
-from .stops import Stops
+from .stops import Stops, tolerated_error
 
 _LOOKAHEAD = 48
 """How many rows of a large ``H`` are computed at once, for the columns next in line."""
 _SMALL = 300
 """Up to this many columns, all of ``H`` is computed at once, and a call goes twice as far."""
 _EPS = float(np.finfo(np.float64).eps)
-_TOLERANCE = 1e-7
 
 
 class Homotopy:
@@ -155,4 +154,4 @@ class Homotopy:
         residual = np.sqrt(g**2 @ np.where(self._d > 0, 1 / self._d, 0))
         # The variances, G's diagonal, leave out what was taken off again, since its rounding stays.
         condition = (self._variance * self._diagonal[self._column]).max(initial=1)
-        return np.maximum(_EPS * condition, np.sqrt(condition) * worst / residual) / _TOLERANCE
+        return np.maximum(_EPS * condition, np.sqrt(condition) * worst / residual) / tolerated_error()

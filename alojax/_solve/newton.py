@@ -11,7 +11,6 @@ from jax import Array, lax
 from .._batch import totals
 from .._precision import by_precision, eps
 from .._problem import Problem
-from ..penalties._base import Sparse
 
 
 def tolerance() -> float:
@@ -22,11 +21,9 @@ def tolerance() -> float:
     return by_precision(1e-5, 2e-3)
 
 
-def _goal(problem: Problem) -> Array | float:
-    if problem.shortcut is None or not problem.shortcut.coarse:
-        return by_precision(1e-7, 1e-4)
-    # A coarse factor need only be formed as near the optimum as it is accurate. A support needs more.
-    return jnp.where(problem.shortcut.rough, 2e-2, 1e-6) if isinstance(problem.form, Sparse) else 2e-4
+def _goal(problem: Problem) -> float:
+    # A coarse factor need only be formed as near the optimum as it is accurate.
+    return by_precision(1e-7, 1e-4) if problem.coarse is None else 2e-4
 
 
 class Step(NamedTuple):
@@ -109,7 +106,7 @@ def minimize(
 ) -> tuple[Array, Any, Array]:
     """Iterate from ``theta``. Returns the last point, the solver's memory, and whether the iteration converged."""
     # How many iterations in a row may leave the objective unchanged, as when it has no minimum.
-    patience = 25 if problem.shortcut is None else 3
+    patience = 3 if problem.lean else 25
 
     def iterate(state: _State) -> _State:
         g, d = problem.derivatives(state.z)
@@ -126,8 +123,6 @@ def minimize(
         size = relative_size(problem, state.z, g, curvature, step.shift)
         near = (size < _goal(problem)) | ((size < tolerance()) & (size > state.size / 2))
         enough = (size < tolerance()) & (near | state.near)
-        if problem.shortcut is not None:
-            enough |= near & problem.shortcut.rough
         length, gained = (jnp.ones(()), ~enough) if problem.quadratic else _line_search(problem, state, step)
         relaxed = jnp.where(near, 0, damping / 5)
         return _State(
@@ -168,7 +163,9 @@ def _line_search(problem: Problem, state: _State, step: Step) -> tuple[Array, Ar
         loss, slope, magnitude = totals(losses, slopes, abs(losses))
         penalty, rate = problem.form.along(state.theta + length * step.direction, step.direction)
         penalty, rate = problem.strength * penalty, problem.strength * rate
-        return jnp.stack([loss + penalty + length * step.l1_slope, slope + rate + step.l1_slope, magnitude + abs(penalty)])
+        return jnp.stack(
+            [loss + penalty + length * step.l1_slope, slope + rate + step.l1_slope, magnitude + abs(penalty)]
+        )
 
     def shorten(trial: _Trial) -> _Trial:
         # The first pass is at length 0, so that one compiled probe serves both.

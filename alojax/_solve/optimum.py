@@ -82,7 +82,7 @@ def _run_sparse(problem: Problem, start: Start | None) -> tuple[Array, Array]:
     return solve_sparse(problem, theta, cold)
 
 
-def gather(problem: Problem, theta: Array, support: Array, index: Array) -> Problem:
+def _gather(problem: Problem, theta: Array, support: Array, index: Array) -> Problem:
     """The smooth problem in the coordinates ``index`` that are in the support, whose signs make the ℓ1 term linear."""
     assert isinstance(problem.form, Sparse)
     used = support[index]
@@ -98,7 +98,7 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable
 
     def gathered(rung: int) -> Solution[R]:
         index = order[:rung]
-        found = _certified(gather(problem, theta, support, index), theta[index], converged, read)
+        found = _certified(_gather(problem, theta, support, index), theta[index], converged, read)
         return found._replace(
             theta=jnp.zeros_like(theta).at[index].set(jnp.where(support[index], found.theta, 0)),
             status=flag(support.sum() > rung, Status.SINGULAR, found.status),

@@ -57,7 +57,7 @@ def _conjugate_gradients(
 ) -> tuple[Array, Array]:
     """The Newton step, and whether it was found within the budget."""
     penalty = problem.penalty_hessian(theta)
-    design = problem.coarse_design
+    design = problem.hessian_design
     heading = -factor.solve(gradient)
     initial = -gradient @ heading
 

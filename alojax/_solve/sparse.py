@@ -20,11 +20,12 @@ from .._problem import Problem
 from ..penalties._base import Sparse
 from .newton import Step, minimize
 
+TIE_MARGIN = (1e-10, 1e-5)
+"""In float64 and float32: keeps out a column that only ties with an active one, such as its copy."""
+
 
 def support_rungs(problem: Problem) -> list[int]:
     """The sizes at which active columns are gathered. The largest leaves room for columns that are about to leave."""
-    if problem.shortcut is not None:
-        return [problem.shortcut.rung]
     size, rows = problem.design.shape
     return ladder(min(size, rows + min(rows, 1024) + 1))
 
@@ -32,7 +33,7 @@ def support_rungs(problem: Problem) -> list[int]:
 def outgrows_rungs(problem: Problem) -> bool:
     """Whether the support may be too large to gather. A ridge term lets it, and then allows the n×n form."""
     assert isinstance(problem.form, Sparse)
-    return problem.shortcut is None and problem.form.has_ridge and support_rungs(problem)[-1] < len(problem.design)
+    return problem.form.has_ridge and support_rungs(problem)[-1] < len(problem.design)
 
 
 def support_of(problem: Problem, theta: Array) -> Array:
@@ -64,8 +65,7 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
 
     def propose(theta: Array, gradient: Array, d: Array, near: Array, batch: Array) -> Step:
         support = support_of(problem, theta)
-        # The margin keeps out a column that only ties with an active one, such as its copy.
-        excess = abs(gradient) - l1 * (1 + by_precision(1e-10, 1e-5))
+        excess = abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))
         urgency = jnp.where(support, jnp.inf, jnp.where(excess > 0, excess / lengths, 0))
         order = jnp.argsort(-urgency)
         present, violators = totals(support.astype(int), (~support & (urgency > 0)).astype(int))
@@ -79,8 +79,6 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
 
         changes, l1_slope = totals(1.0 * (support_of(problem, theta + direction) != support), l1 * signs * direction)
         settled = (changes == 0) & ((entering > 0) | (violators == 0))
-        if problem.shortcut is not None:
-            settled |= problem.shortcut.rough & (entering == violators)
         batch = jnp.where(hasty, jnp.maximum(entering // 4, 1), jnp.maximum(batch, 2 * entering))
         return Step(direction, shift, l1_slope, settled, ~jnp.isfinite(l1_slope), batch)
 
@@ -95,24 +93,25 @@ def _gathered_step(
     """The step on a face of at most ``rung`` coordinates, from the Gram matrix of their columns."""
     index = order[:rung]
     design = problem.design[index]
-    coarse = problem.replace(design=design).coarse_design
-    identity = jnp.eye(rung, dtype=coarse.dtype)
-    hessian = gram(coarse, d) + l2[index] * identity
+    identity = jnp.eye(rung)
+    hessian = gram(design, d) + l2[index] * identity
     scaled, scale = equilibrate(hessian)
     # With this shift, a face of dependent columns gives a long step along their null vector, until one leaves.
-    shifted = (scaled + 4 * jnp.finfo(coarse.dtype).eps * size * identity).astype(coarse.dtype)
+    shifted = scaled + 4 * eps() * size * identity
 
     def solve(member: Array, vector: Array) -> Array:
         matrix = jnp.where(member & member[:, None], shifted, identity)
         lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return scale * jax.scipy.linalg.cho_solve((lower, True), jnp.where(member, scale * vector, 0).astype(lower.dtype))
+        return scale * jax.scipy.linalg.cho_solve((lower, True), jnp.where(member, scale * vector, 0))
 
     gathered = jax.tree.map(lambda array: array[index], face)
     step, hasty = _minimize_on(gathered, solve, lambda vector: hessian @ vector, scale**-2)
     return jnp.zeros_like(face.theta).at[index].set(step), step @ design, hasty
 
 
-def _kernel_step(problem: Problem, l2: Array, face: _Face, order: Array, size: Array, d: Array) -> tuple[Array, Array, Array]:
+def _kernel_step(
+    problem: Problem, l2: Array, face: _Face, order: Array, size: Array, d: Array
+) -> tuple[Array, Array, Array]:
     """The step on a face of any size, from an n×n system for the change in the rows' slopes."""
     assert isinstance(problem.form, Sparse)
     design, free = problem.design, np.array(problem.form.ridge.free, int)

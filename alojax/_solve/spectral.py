@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._curvature.factor import factorize
-from .._precision import by_precision, eps
+from .._precision import eps
 from .._problem import Problem
 from .newton import cold_start
-from .stops import Stops
+from .stops import COARSE_ERROR, Stops, tolerated_error
 
 
 class Spectrum(NamedTuple):
@@ -29,16 +29,16 @@ class Spectrum(NamedTuple):
     error: Array
 
 
-def decompose(problem: Problem) -> Spectrum:
-    """The spectrum anchored at the problem's strength. A coarse shortcut applies to the leverages alone."""
+def decompose(problem: Problem, coarse: bool) -> Spectrum:
+    """The spectrum anchored at the problem's strength. If ``coarse``, leverages alone are kept in float32."""
     origin = cold_start(problem)
     g, d = problem.derivatives(problem.predict(origin))
-    factor = factorize(problem.replace(shortcut=None), origin, d)
+    factor = factorize(problem, origin, d)
     shares, vectors = jnp.linalg.eigh(problem.form.pull_back(factor.root, origin), symmetrize_input=False)
     basis = vectors.T @ factor.root
-    design = problem.coarse_design
+    design = problem.design.astype(jnp.float32) if coarse else problem.design
     squares = (basis.astype(design.dtype) @ design) ** 2
-    return Spectrum(problem.strength, shares, basis, squares, origin, -basis @ (problem.design @ g), factor.error)
+    return Spectrum(problem.strength, shares, basis, squares, origin, basis @ -(problem.design @ g), factor.error)
 
 
 def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> Stops:
@@ -50,8 +50,8 @@ def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> Stops:
     q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(z.dtype)
 
     rounding = (spectrum.error + eps() * abs(change) * spectrum.shares.max()) * abs(gains).max(axis=1, initial=1)
-    error = rounding / by_precision(1e-7, 3e-4)
+    error = rounding / tolerated_error()
     if q.dtype != spectrum.squares.dtype:
         # A product loses the square root of the condition number that the factor's error reflects.
-        error = jnp.maximum(error, jnp.finfo(spectrum.squares.dtype).eps * jnp.sqrt(rounding / eps()) / 1e-4)
+        error = jnp.maximum(error, jnp.finfo(spectrum.squares.dtype).eps * jnp.sqrt(rounding / eps()) / COARSE_ERROR)
     return Stops(theta, z, *jax.vmap(problem.derivatives)(z), q, error)

@@ -1,6 +1,23 @@
-"""What every fast path returns."""
+"""What every fast path returns, and how much rounding it may keep."""
 
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._precision import by_precision, working_dtype
+
+COARSE_ERROR = 3e-5
+"""The rounding tolerated in leverages from a float32 Hessian. It mostly averages out of a risk."""
+
+
+def tolerated_error() -> float:
+    """The relative rounding error beyond which a fast path defers to the general solver."""
+    return by_precision(1e-7, 3e-4)
+
+
+def is_worth_coarsening(size: int, rows: int) -> bool:
+    """Whether to form a Hessian in float32, at twice the speed. Gradients, and so the solution, stay in float64."""
+    return working_dtype() == np.float64 and rows * size**2 > 1e8
 
 
 class Stops(NamedTuple):
