@@ -20,6 +20,7 @@ R = TypeVar("R")
 
 _RUNGS = (160, 640)
 """Each costs a second or two of compilation, so they are few."""
+_PROGRESS_DELAY = 1.0
 
 
 def opaque(fn: Callable[..., R], *args: Any) -> R:
@@ -83,4 +84,4 @@ def _thread_pools() -> ThreadpoolController:
 
 def progress(description: str, total: int | None = None) -> "tqdm[Any]":
     """A count of strengths that appears on a terminal once the work has taken a second."""
-    return tqdm(desc=description, total=total, unit=" strengths", delay=1.0, leave=False, disable=None)
+    return tqdm(desc=description, total=total, unit=" strengths", delay=_PROGRESS_DELAY, leave=False, disable=None)

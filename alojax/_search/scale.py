@@ -23,7 +23,9 @@ class Scale(NamedTuple):
     strong, weak
         Beyond these, a stretch over which the fit does not change is taken to go on for ever.
     full_df
-        The most degrees of freedom that a fit can usefully have.
+        The most degrees of freedom that a fit can have.
+    crowded_df
+        Beyond this, ALO for a sparse fit is far too high to be worth computing.
     sparse
         Whether the risk jumps as columns enter, and stays constant above ``start``.
     """
@@ -32,6 +34,7 @@ class Scale(NamedTuple):
     strong: float
     weak: float
     full_df: float
+    crowded_df: float
     sparse: bool
 
 
@@ -44,7 +47,9 @@ def measure(survey: Survey) -> Scale:
         columns = np.count_nonzero(curvature)
         ratios = _ratios(curvature, penalty)
         middle = np.exp(np.log(ratios).mean())
-        return Scale(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), min(rows, columns), sparse=False)
+        return Scale(
+            middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), min(rows, columns), np.inf, sparse=False
+        )
 
     # At a strength that nothing can overcome, only the free columns are fitted.
     null, _ = survey.sweep.at(np.array([by_precision(1e100, 1e20)]))
@@ -52,8 +57,7 @@ def measure(survey: Survey) -> Scale:
     columns = np.count_nonzero(noise)
     l1 = np.asarray(problem.form.l1)
     start = _ratios(pulls, l1).max() * (1 + by_precision(1e-9, 1e-5))
-    # Close to one column per row, ALO for a sparse fit is far too high to be worth computing.
-    return Scale(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, min(0.9 * rows, columns), sparse=True)
+    return Scale(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, columns, 0.9 * rows, sparse=True)
 
 
 def hides_signal(problem: Problem, entry: Entry) -> bool:

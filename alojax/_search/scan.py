@@ -41,7 +41,7 @@ class Scan:
         if not self._scale.sparse:
             self.stride, self._resolution = (1 / 4, 1e-3 if self._thorough else 1e-2) if cheap else (1.0, 2e-2)
         elif survey.sweep.batch > 1:
-            self.stride = self._resolution = 1 / 100 if self._thorough else 1 / 25
+            self.stride, self._resolution = (1 / 50, 1 / 200) if self._thorough else (1 / 25, 1 / 25)
         else:
             self.stride, self._resolution = (1 / 20, 1 / 100) if cheap else (1 / 3, 1 / 16)
         self.points: list[Point] = []
@@ -88,7 +88,9 @@ class Scan:
                 self._record(point, entry)
                 if finished(entry):
                     return
-            if self._scale.sparse and size == 1 and last is not None and point.df > last.df:
+            if self._scale.sparse and self._thorough:
+                stride = -self.stride * (5 if self._overfitted() else 1)
+            elif self._scale.sparse and size == 1 and last is not None and point.df > last.df:
                 # Each step's cost grows with the support, so steps shorten where it grows fast.
                 wanted = abs(stride) * (20 + point.df / 6) / (point.df - last.df)
                 stride = -float(np.clip(wanted, self._resolution, self.stride))
@@ -115,17 +117,22 @@ class Scan:
         decade = self._decade(weakest=True)
         falling = len(self.points) < 2 or last.cost < self.points[-2].cost
         falling = falling and not (decade and self._level(decade[0], last))
+        # Either the fit has stopped changing, or it matches the training rows and only its scale still grows.
+        spent = last.strength < scale.weak and (self._still(decade) or 0 <= last.training < 1e-3 * best.cost)
         if not scale.sparse:
-            full = last.df > scale.full_df - (0.02 if self._thorough else 0.5)
-            return not falling and (full or (self._still(decade) and last.strength < scale.weak))
-        if last.df > scale.full_df - 0.02 and scale.full_df % 1 == 0 and scale.full_df == self._rank:
-            return not falling and last is not best
-        if last.df > scale.full_df or (not falling and self._still(decade) and last.strength < scale.weak):
+            return not falling and (spent or last.df > scale.full_df - (0.02 if self._thorough else 0.5))
+        if last.df > scale.crowded_df or (spent and not falling):
             return True
-        # Most of a sparse path's cost lies past its best point. Many more columns without a gain are the evidence.
+        if decade and decade[0].df > scale.full_df - 0.02 and not falling and last.cost >= decade[0].cost:
+            return True
+        # Most of a sparse path's cost lies past its best point.
+        return self._overfitted() and not self._thorough and not hides_signal(self._survey.problem, entry)
+
+    def _overfitted(self) -> bool:
+        """Whether many more columns have entered since the best point, without a gain."""
+        last, best = self.points[-1], self.best[0]
         risen = last.cost - best.cost > 0.1 * abs(best.cost - best.training)
-        overfitted = last.df > (1.15 if risen else 1.5) * best.df + 20 + 0.02 * self._rank
-        return overfitted and not self._thorough and not hides_signal(self._survey.problem, entry)
+        return last.df > (1.15 if risen else 1.5) * best.df + 20 + 0.02 * self._rank
 
     def _strong_enough(self) -> bool:
         scale, first, best = self._scale, self.points[0], self.best[0]

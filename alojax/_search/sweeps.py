@@ -1,6 +1,7 @@
 """Ways to solve one problem at many strengths, sharing work between them. `sweep_for` picks one."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from .._risk.leave_out import Rows, from_stops, leave_out, removed_fraction
 from .._solve import spectral
 from .._solve.homotopy import Homotopy
 from .._solve.lean_smooth import solve_lean
+from .._solve.lean_sparse import LeanSparse
 from .._solve.newton import cold_start
 from .._solve.optimum import Start, from_scratch, solve
 from .._solve.stops import Stops, is_worth_coarsening
@@ -53,10 +55,9 @@ def sweep_for(problem: Problem, frequency: bool) -> Sweep:
         if problem.quadratic:
             return SpectralSweep(NewtonSweep(problem, frequency))
         return NewtonSweep(problem, frequency, _lean_smooth(problem, frequency))
-    if problem.quadratic and not problem.form.has_ridge:
-        return HomotopySweep(NewtonSweep(problem, frequency))
     on_cpu = jax.default_backend() == "cpu"
-    return NewtonSweep(problem, frequency, _lean_sparse(problem, frequency) if on_cpu else None)
+    newton = NewtonSweep(problem, frequency, _lean_sparse(problem, frequency) if on_cpu else None)
+    return HomotopySweep(newton) if problem.quadratic and not problem.form.has_ridge else newton
 
 
 Lean = Callable[[float, Start], tuple[Batch, Start] | None]
@@ -106,11 +107,12 @@ def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
 
 
 def _lean_sparse(problem: Problem, frequency: bool) -> Lean:
-    from .._solve.lean_sparse import LeanSparse  # SciPy's linear algebra is slow to import
-
-    solver, fraction = LeanSparse(problem), np.asarray(_fraction(problem.weights, frequency))
+    @functools.cache
+    def prepared() -> tuple[LeanSparse, np.ndarray]:
+        return LeanSparse(problem), np.asarray(_fraction(problem.weights, frequency))
 
     def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
+        solver, fraction = prepared()
         stops = solver.solve(strength, np.asarray(start.theta))
         if stops is None:
             return None

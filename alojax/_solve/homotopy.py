@@ -38,7 +38,7 @@ class Homotopy:
         self._knots_per_call = 96 if size <= _SMALL else 48
 
         rank = min(size, rows)
-        capacity = min(max(2 * rank, min(4 * rank + 256, 2**19 // max(size, rows))), 4096)
+        capacity = min(max(2 * rank, min(8 * rank + 256, 2**19 // max(size, rows))), 4096)
         self._count, self._size = 0, size
         self._table, self._lines = np.empty((capacity, size + capacity)), np.zeros((2, size + capacity))
         self._lines[0, :size] = self._gradient = design @ g

@@ -6,8 +6,8 @@ still evaluated by JAX. It gives up on negative curvature and on ill-conditionin
 """
 
 import numpy as np
+import scipy  # its linalg, which is slow to import, loads on first use
 from jax import Array
-from scipy.linalg import blas, get_blas_funcs, get_lapack_funcs
 
 from .._precision import by_precision, compiled, eps, working_dtype
 from .._problem import Problem
@@ -92,7 +92,7 @@ class _Hessian:
         self.coarse = is_worth_coarsening(*columns.shape)
         self._columns = columns.astype(np.float32 if self.coarse else np.float64, copy=False)
         weighted = self._columns * np.sqrt(d).astype(self._columns.dtype)
-        upper = get_blas_funcs("syrk", [weighted])(1, weighted.T, trans=1)
+        upper = scipy.linalg.get_blas_funcs("syrk", [weighted])(1, weighted.T, trans=1)
         self.diagonal = upper.diagonal() + l2
         self._scale = self.diagonal**-0.5
         scale = self._scale.astype(upper.dtype)
@@ -109,7 +109,9 @@ class _Hessian:
         if member.any():
             matrix, scale = self._scaled[member][:, member], self._scale[member]
             np.fill_diagonal(matrix, 1 + 4 * self._eps * len(matrix))
-            _, found, failed = get_lapack_funcs("posv", [matrix])(matrix.T, scale * vector[member], overwrite_a=True)
+            _, found, failed = scipy.linalg.get_lapack_funcs("posv", [matrix])(
+                matrix.T, scale * vector[member], overwrite_a=True
+            )
             solution[member] = np.nan if failed else scale * found
         return solution
 
@@ -117,14 +119,16 @@ class _Hessian:
         """``xᵢᵀGxᵢ`` over the first ``size`` columns, and its rounding error over what is tolerated."""
         if size == 0:
             return np.zeros(self._columns.shape[1]), 0.0
-        factorize, invert = get_lapack_funcs(("pstrf", "trtri"), [self._scaled])
+        factorize, invert = scipy.linalg.get_lapack_funcs(("pstrf", "trtri"), [self._scaled])
         # Pivoting sets aside copies of a column, which enter together. Float32 cannot tell a copy from a near one.
         factor, pivots, rank, _ = factorize(self._scaled[:size, :size], tol=4 * size * np.finfo(np.float64).eps)
         inverse, _ = invert(np.triu(factor[:rank, :rank]))
         error = self._eps * np.square(inverse).sum(axis=1).max() if rank == size or not self.coarse else np.inf
         kept = pivots[:rank] - 1
         inverse *= self._scale[kept, None].astype(inverse.dtype)
-        white = get_blas_funcs("trmm", [inverse])(1, inverse, self._columns[kept].T, side=1, overwrite_b=True)
+        white = scipy.linalg.get_blas_funcs("trmm", [inverse])(
+            1, inverse, self._columns[kept].T, side=1, overwrite_b=True
+        )
         q = np.einsum("ij,ij->i", white, white).astype(np.float64)
         return q, error / (COARSE_ERROR if self.coarse else tolerated_error())
 
@@ -158,4 +162,5 @@ def _times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
         return np.zeros(len(matrix))
     if matrix.dtype != np.float64:
         return np.einsum("ij,j->i", matrix, vector)
-    return blas.dgemv(1, matrix, vector) if matrix.flags.f_contiguous else blas.dgemv(1, matrix.T, vector, trans=1)
+    gemv = scipy.linalg.blas.dgemv
+    return gemv(1, matrix, vector) if matrix.flags.f_contiguous else gemv(1, matrix.T, vector, trans=1)

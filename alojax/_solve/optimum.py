@@ -124,7 +124,8 @@ def _certified(
 ) -> Solution[R]:
     theta, factor, status, ignored = opaque(_certify, problem, theta, converged, factor)
     problem = problem.replace(ignored=ignored)
-    return Solution(theta := _implicit(problem, theta, factor), None, status, read(Optimum(problem, theta, factor)))
+    theta = _implicit(problem, theta, factor)
+    return Solution(theta, None, status, read(Optimum(problem, theta, factor)))
 
 
 def _certify(
@@ -139,7 +140,9 @@ def _certify(
 
     status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
     status = flag((converged & ~factor.definite) | (factor.error > LOST_DIGITS), Status.SINGULAR, status)
-    status = flag(~converged & ~problem.quadratic, Status.NOT_CONVERGED, status)
+    if not problem.quadratic:
+        # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
+        status = flag(~converged, Status.NOT_CONVERGED, status)
     status = flag(~jnp.isfinite(size + problem.losses(z).sum()), Status.NOT_FINITE, status)
     # From here on a row of no weight is ignored only if it must be, since the derivative in its weight is wanted.
     overflows = ~jnp.isfinite(jax.vmap(problem.loss)(problem.y, z))

@@ -1,0 +1,142 @@
+"""fit and alo under jit, vmap and grad, against finite differences and plain calls."""
+
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pytest import approx
+from reference import TALL, WIDE, draw, extras, ridge, ridge_solution
+
+import alojax as aj
+from alojax import losses, penalties
+
+
+def central_difference(fn, point, direction, step=1e-5):
+    above, below = (jax.tree.map(lambda p, d, s=s: p + s * d, point, direction) for s in (step, -step))
+    return jax.tree.map(lambda a, b: np.asarray(a - b) / (2 * step), fn(above), fn(below))
+
+
+@pytest.mark.parametrize(
+    "loss, kind, penalty, shape",
+    [
+        (losses.NegativeBinomial(0.5), "count", penalties.Ridge(2.0, np.linspace(1, 2, 8)), TALL),
+        (losses.Squared(), "real", penalties.Ridge(0.01, np.linspace(1, 2, 50)), WIDE),
+        (losses.Huber(1.5), "real", penalties.ElasticNet(6.0, 0.7), TALL),
+        (losses.Squared(), "real", penalties.ElasticNet(4.0, 0.01), WIDE),
+    ],
+    ids=["smooth", "wide", "sparse", "sparse and wide"],
+)
+def test_reverse_mode_reaches_every_input(loss, kind, penalty, shape):
+    X, y = draw(shape, kind)
+    X[1] = X[0]
+    rng = np.random.default_rng(0)
+    point = (aj.Model(loss, penalty), X, y + 1, *extras(len(y)).values())
+    direction = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape) * 0.01, point)
+
+    @jax.jit
+    @jax.value_and_grad
+    def summary(point):
+        model, X, y, weights, offset = point
+        risk = aj.alo(model, X, y, weights=weights, offset=offset)
+        return risk.value + jnp.cos(jnp.arange(shape[1])) @ risk.fit.coef + risk.fit.intercept
+
+    slope = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, summary(point)[1], direction)))
+    assert slope == approx(central_difference(lambda point: summary(point)[0], point, direction), rel=1e-6)
+
+
+@pytest.mark.parametrize("shape, outer", [(TALL, jax.jacrev), (WIDE, jax.jacfwd)], ids=["reverse", "forward"])
+def test_second_derivatives(shape, outer):
+    X, y = draw(shape, "binary")
+    other = draw(shape, seed=1)[0]
+
+    def risk(point):
+        return aj.alo(ridge(jnp.exp(point[0]), losses.Logistic()), X + point[1] * other, y).value
+
+    both = jax.jit(outer(lambda point: (jax.grad(risk)(point),) * 2, has_aux=True))
+    point, direction = np.array([0.5, 0.0]), np.array([1.0, 0.3])
+    expected = central_difference(lambda point: both(point)[1], point, direction)
+    assert np.asarray(both(point)[0] @ direction) == approx(expected, rel=1e-6)
+
+
+def test_forward_mode_through_fit_has_the_closed_form():
+    X, y = draw()
+    direction = draw(seed=1)[1]
+    _, change = jax.jvp(lambda y: aj.fit(ridge(2.0), X, y).coef, (y,), (direction,))
+    assert np.asarray(change) == approx(ridge_solution(X, direction, 2 * np.eye(8))[:-1])
+
+
+class Smoothed(eqx.Module):
+    width: float
+
+    def __call__(self, y, z):
+        return jnp.sqrt(self.width + (y - z) ** 2)
+
+
+def test_a_users_parameter_is_differentiated_as_a_leaf_or_in_a_closure():
+    X, y = draw()
+    by_leaf = jax.jit(jax.value_and_grad(lambda model: aj.alo(model, X, y).value))
+    slope = by_leaf(ridge(1.0, Smoothed(2.0)))[1].loss.width
+    assert slope == approx(central_difference(lambda width: by_leaf(ridge(1.0, Smoothed(width)))[0], 2.0, 1.0))
+
+    def in_closure(width):
+        return aj.alo(ridge(1.0, lambda y, z: jnp.sqrt(width + (y - z) ** 2)), X, y).value
+
+    assert jax.jit(jax.vmap(jax.grad(in_closure)))(jnp.array([1.0, 2.0]))[1] == approx(float(slope))
+
+
+def test_a_bad_lane_gives_nan_and_a_status_and_spoils_no_other():
+    X, y = draw(kind="binary")
+    labels = np.stack([y, y, y + 1, 1.0 * (X[:, 0] > 1), np.where(np.arange(60), y, np.nan)])
+
+    def risk(strength, y):
+        result = aj.alo(ridge(strength, losses.Logistic()), X, y)
+        return result.value, result
+
+    slopes, risks = jax.jit(jax.vmap(jax.grad(risk, has_aux=True)))(jnp.array([1.0, -0.1, 1.0, 0.0, 1.0]), labels)
+    bad, diverged = aj.Status.NOT_FINITE, aj.Status.NOT_CONVERGED
+    assert risks.status.tolist() == [aj.Status.OK, bad, bad, diverged, bad]
+    assert risks.value[0] == approx(float(risk(1.0, y)[0]))
+    assert np.isfinite(slopes[0]) and np.isnan(slopes[1:]).all()
+    assert np.isnan(risks.value[1:]).all() and np.isnan(risks.fit.coef[1:]).all() and not risks.reliable[1:].any()
+    assert repr(risks).startswith("Risk(")
+
+
+@pytest.mark.parametrize("penalty", [penalties.Ridge, penalties.Lasso])
+def test_new_values_compile_nothing(penalty):
+    traces = []
+
+    def loss(y, z):
+        traces.append(None)
+        return (y - z) ** 2
+
+    counts = []
+    for seed, strength in enumerate([3, 4.5, np.float32(30), jnp.array(8.0)]):
+        X, y = draw(seed=seed)
+        aj.alo(aj.Model(loss, penalty(strength)), X.tolist() if seed % 2 else X, y)
+        counts.append(len(traces))
+    assert counts[0] > 0 and len(set(counts)) == 1
+
+
+def test_every_product_is_at_full_precision():
+    X, y = draw(WIDE, "binary")
+    slope = jax.jit(jax.grad(lambda model: aj.alo(model, X, y).value))
+    products = [line for line in slope.lower(ridge(1.0, losses.Logistic())).as_text().splitlines() if "dot_gen" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
+def test_vmap_of_grad_does_not_hang():
+    """JAX 0.10 deadlocks on independent batched factorizations, so this runs where it can be killed."""
+    program = """
+import jax, numpy as np, alojax as aj
+jax.config.update("jax_enable_x64", True)
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(200, 100)), rng.integers(0, 2, 200)
+def risk(strength):
+    return sum(aj.alo(aj.Model(aj.losses.Logistic(), aj.penalties.Ridge(s)), X, y).value for s in (strength, 2 * strength))
+assert np.isfinite(jax.jit(jax.vmap(jax.grad(risk)))(np.linspace(1, 9, 32))).all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
