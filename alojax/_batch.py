@@ -30,7 +30,8 @@ def opaque(fn: Callable[..., R], *args: Any) -> R:
     each branch is taken only if needed. It also keeps LAPACK unbatched, without which JAX 0.10 can deadlock.
     """
     # A user's function may close over traced values, which have to become arguments to be stopped or mapped.
-    arrays, static = eqx.partition((eqx.filter_closure_convert(fn, *args), args), eqx.is_array)
+    # Equinox looks for them only if what it is given has a closure of its own.
+    arrays, static = eqx.partition((eqx.filter_closure_convert(lambda *args: fn(*args), *args), args), eqx.is_array)
 
     def call(arrays: Any) -> R:
         closed, arguments = eqx.combine(arrays, static)

@@ -60,12 +60,11 @@ def with_strength(model: Model, strength: float) -> Model:
 
 
 def _describe(part: Any) -> str:
+    if isinstance(part, jax.Array | np.ndarray):
+        is_number = part.ndim == 0 and not isinstance(part, jax.core.Tracer) and part.dtype.kind == "f"
+        return f"{float(part):.6g}" if is_number else f"{part.dtype}{list(part.shape)}"
     if isinstance(part, Function) or not dataclasses.is_dataclass(part):
-        if not eqx.is_array(part):
-            return name_of(part) if callable(part) else repr(part)
-        if part.ndim or isinstance(part, jax.core.Tracer):
-            return f"{part.dtype}{list(part.shape)}"
-        return f"{float(part):.6g}"
+        return name_of(part) if callable(part) else repr(part)
     shown = [(field.name, getattr(part, field.name)) for field in dataclasses.fields(part) if field.repr]
     arguments = ", ".join(f"{name}={_describe(value)}" for name, value in shown if value is not None)
     return f"{type(part).__name__}({arguments})"

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 LOST_DIGITS = 1e-3
@@ -30,11 +29,11 @@ def by_precision(double: float, single: float) -> float:
     return double if working_dtype() == np.float64 else single
 
 
-def compiled(fn: Callable[P, R]) -> Callable[P, R]:
+def compiled(fn: Callable[..., R]) -> Callable[..., R]:
     """Jit ``fn`` with its products at full precision; accelerators would otherwise round them to 8 or 11 bits."""
 
     @functools.wraps(fn)
-    def exact(*args: P.args, **kwargs: P.kwargs) -> R:
+    def exact(*args: Any, **kwargs: Any) -> R:
         with jax.default_matmul_precision("highest"):
             return fn(*args, **kwargs)
 

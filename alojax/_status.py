@@ -44,9 +44,9 @@ def first_failure(earlier: Array, later: Array) -> Array:
     return jnp.where(earlier == Status.OK, later, earlier)
 
 
-def void_unless_ok(status: Array, value: Array) -> Array:
+def void_unless_ok(status: Array, value: ArrayLike) -> Array:
     """NaN after a failure. A product, since ``where`` would leave a plausible derivative of 0."""
-    return value * jnp.where(status == Status.OK, 1.0, jnp.nan)
+    return jnp.where(status == Status.OK, 1.0, jnp.nan) * value
 
 
 def warn(message: str, category: type[UserWarning]) -> None:

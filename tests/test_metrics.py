@@ -21,7 +21,7 @@ from alojax._metric import score
         (metrics.brier, theirs.brier_score_loss, expit),
         (metrics.error_rate, theirs.zero_one_loss, lambda z: 1.0 * (z > 0)),
     ],
-    ids=str,
+    ids=["squared", "absolute", "r2", "auc", "log loss", "brier", "error rate"],
 )
 def test_metrics_match_scikit_learn_with_weights_and_ties(ours, expected, link):
     X, y = draw(kind="binary")

@@ -13,6 +13,7 @@ from alojax import losses, penalties
 pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. this sparse fit")
 
 
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_lasso_has_the_exact_support(shape):
     for seed in range(5):

@@ -136,7 +136,8 @@ jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
 X, y = rng.normal(size=(200, 100)), rng.integers(0, 2, 200)
 def risk(strength):
-    return sum(aj.alo(aj.Model(aj.losses.Logistic(), aj.penalties.Ridge(s)), X, y).value for s in (strength, 2 * strength))
+    models = [aj.Model(aj.losses.Logistic(), aj.penalties.Ridge(s)) for s in (strength, 2 * strength)]
+    return sum(aj.alo(model, X, y).value for model in models)
 assert np.isfinite(jax.jit(jax.vmap(jax.grad(risk)))(np.linspace(1, 9, 32))).all()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)

@@ -94,13 +94,13 @@ def path(
             for point, entry in survey.visit(values[order[len(rows) :]]):
                 risks = entry.risks
                 fields = (risks.value, risks.fit.coef, risks.fit.intercept, risks.df, risks.status, risks.reliable)
-                rows.append(tuple(np.asarray(field)[entry.index] for field in fields))
+                rows.append(tuple(np.asarray(field)[entry.slot] for field in fields))
                 best = (point, entry) if best is None or point.cost < best[0].cost else best
 
     assert best is not None
     columns = [np.stack(column)[np.argsort(order)] for column in zip(*rows, strict=True)]
     chosen = with_strength(model, best[0].strength if best[0].cost < np.inf else np.nan)
-    result = Path(*jax.device_put([values.astype(working_dtype()), *columns]), best=chosen)
+    result = Path(*jax.device_put([values.astype(working_dtype()), *columns, chosen]))
     warn_if_unreliable(best[1].risk())
     _warn_of_failures(result)
     return result

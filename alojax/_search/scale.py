@@ -41,10 +41,10 @@ class Scale(NamedTuple):
 def measure(survey: Survey) -> Scale:
     """Compare each column's pull on the fit with its penalty."""
     problem = survey.problem
-    rows = np.count_nonzero(np.asarray(problem.weights))
+    rows = int(np.count_nonzero(np.asarray(problem.weights)))
     if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
         curvature, penalty = map(np.asarray, _curvatures(problem))
-        columns = np.count_nonzero(curvature)
+        columns = int(np.count_nonzero(curvature))
         ratios = _ratios(curvature, penalty)
         middle = np.exp(np.log(ratios).mean())
         return Scale(
@@ -54,17 +54,19 @@ def measure(survey: Survey) -> Scale:
     # At a strength that nothing can overcome, only the free columns are fitted.
     null, _ = survey.sweep.at(np.array([by_precision(1e100, 1e20)]))
     pulls, noise = map(np.asarray, _pulls(problem, np.asarray(null.rows.fitted)[0]))
-    columns = np.count_nonzero(noise)
+    columns = int(np.count_nonzero(noise))
     l1 = np.asarray(problem.form.l1)
     start = _ratios(pulls, l1).max() * (1 + by_precision(1e-9, 1e-5))
     return Scale(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, columns, 0.9 * rows, sparse=True)
 
 
 def hides_signal(problem: Problem, entry: Entry) -> bool:
-    """Whether a column outside the support correlates with the residuals beyond chance, as a small-scaled one may."""
-    pulls, noise = map(np.asarray, _pulls(problem, np.asarray(entry.fitted)[entry.index]))
-    outside = np.flatnonzero(np.asarray(entry.risks.fit.coef)[entry.index] == 0)
-    return bool((pulls[outside] > (np.sqrt(2 * np.log(len(pulls))) + 1) * noise[outside]).any())
+    """Whether a penalty still holds back a column that correlates with the residuals beyond chance.
+
+    A column of small scale can be held back until all the others have long been overfitted.
+    """
+    pulls, noise = map(np.asarray, _pulls(problem, np.asarray(entry.fitted)[entry.slot]))
+    return bool((pulls > (np.sqrt(2 * np.log(len(pulls))) + 1) * noise).any())
 
 
 def _ratios(pulls: np.ndarray, penalties: np.ndarray) -> np.ndarray:

@@ -161,7 +161,8 @@ class Scan:
 
         valid = [(math.log10(point.strength) - middle, point.cost) for point in self.points if point.cost < math.inf]
         nearest = sorted(valid, key=lambda pair: abs(pair[0]))[:4]
-        curve = np.polynomial.Polynomial.fit(*zip(*nearest, strict=True), deg=len(nearest) - 1)
+        positions, costs = np.array(nearest).T
+        curve = np.polynomial.Polynomial.fit(positions, costs, deg=len(nearest) - 1)
         moves = np.linspace(-0.9 * gaps[1], 0.9 * gaps[0], 2001)
         move = float(moves[np.argmin(curve(moves))])
         if abs(move) > self._resolution:

@@ -31,15 +31,15 @@ class Point(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Where a strength's full results are: ``index`` along the leading axis of ``risks`` and ``fitted``."""
+    """Where a strength's full results are: ``slot`` along the leading axis of ``risks`` and ``fitted``."""
 
     risks: Risk
     fitted: Array
-    index: int
+    slot: int
 
     def risk(self) -> Risk:
         """The result, as NumPy arrays of its own."""
-        return jax.tree.map(lambda array: np.asarray(array)[self.index, ...].copy(), self.risks)
+        return jax.tree.map(lambda array: np.asarray(array)[self.slot, ...].copy(), self.risks)
 
 
 class Survey:
@@ -97,7 +97,7 @@ def _assess(
         theta, status, rows = one
         if space is not None:
             theta, status = space.lift(theta), first_failure(flag(~space.accurate, Status.SINGULAR), status)
-        training, _ = score(metric or problem.loss.metric, problem.y, rows.fitted, problem.weights)
+        training, _ = score(metric or problem.loss.metric, problem.y, jnp.asarray(rows.fitted), problem.weights)
         return as_risk(problem, frame, metric, theta, status, rows), training
 
     return jax.vmap(assess)(batch)

@@ -24,6 +24,8 @@ from .._solve.stops import Stops, is_worth_coarsening
 from .._status import Status
 from ..penalties._base import Sparse
 
+_WARM: Any = np.array(False)
+
 
 class Batch(NamedTuple):
     """Solutions and their held-out predictions, with one leading axis."""
@@ -75,7 +77,7 @@ class NewtonSweep:
         self._given_up: list[float] = []
 
     def remember(self, strength: float, theta: Any, root: Array | None = None) -> None:
-        self._recent.append((strength, Start(theta, root, np.array(False))))
+        self._recent.append((strength, Start(theta, root, _WARM)))
 
     def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
         strength = float(strengths[0])
@@ -190,7 +192,7 @@ _fraction = compiled(removed_fraction)
 @compiled
 def _general(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Start]:
     theta, root, status, rows = solve(problem.replace(strength=strength), lambda at: leave_out(at, frequency), start)
-    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), Start(theta, root, jnp.array(False))
+    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), Start(theta, root, jFalse)
 
 
 @compiled
@@ -226,7 +228,7 @@ def _floats(value: Any) -> np.ndarray:
     return np.asarray(value, working_dtype())
 
 
-def _padded(array: np.ndarray, size: int) -> np.ndarray:
+def _padded(array: Any, size: int) -> np.ndarray:
     """Lengthened by repeating its last entry, so that one compiled shape serves every batch."""
     return array[np.minimum(np.arange(size), len(array) - 1)]
 

@@ -22,8 +22,10 @@ def tolerance() -> float:
 
 
 def _goal(problem: Problem) -> float:
-    # A coarse factor need only be formed as near the optimum as it is accurate.
-    return by_precision(1e-7, 1e-4) if problem.coarse is None else 2e-4
+    """A step this small calls for the last factor, which need be no nearer the optimum than it is accurate."""
+    if problem.coarse is not None:
+        return 2e-4
+    return by_precision(1e-7 if problem.lean else 1e-9, 1e-4)
 
 
 class Step(NamedTuple):
@@ -62,7 +64,7 @@ class _State(NamedTuple):
     size: Array
     near: Array
     idle: Array
-    count: Array
+    steps: Array
     converged: Array
     memory: Any
 
@@ -116,7 +118,7 @@ def minimize(
             safe = safe_curvature(problem, state.z, g, d)
             # Far from the optimum, a loss that is flat or concave on some rows says little about where to go.
             flat, _ = totals(1.0 * (d < 1e-3 * safe), d)
-            damping = jnp.where(cold & (state.count == 0) & (flat > 0), 1.0, damping)
+            damping = jnp.where(cold & (state.steps == 0) & (flat > 0), 1.0, damping)
             curvature = d + damping * (safe - d)
         step = propose(state.theta, problem.gradient(state.theta, g), curvature, state.near, state.memory)
 
@@ -132,13 +134,13 @@ def minimize(
             size=size,
             near=near,
             idle=jnp.where(gained & jnp.isfinite(size), 0, state.idle + 1),
-            count=state.count + 1,
+            steps=state.steps + 1,
             converged=step.exact & enough & ((damping == 0) | problem.loss.quadratic),
             memory=step.memory,
         )
 
     def unfinished(state: _State) -> Array:
-        return ~state.converged & (state.count < limit) & (state.idle < patience)
+        return ~state.converged & (state.steps < limit) & (state.idle < patience)
 
     no, zero = jnp.array(False), jnp.zeros((), int)
     start = _State(theta, problem.predict(theta), jnp.zeros(()), jnp.full((), jnp.inf), no, zero, zero, no, memory)

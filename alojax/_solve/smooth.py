@@ -48,7 +48,7 @@ class _Search(NamedTuple):
     residual: Array
     heading: Array
     energy: Array
-    count: Array
+    steps: Array
     convex: Array
 
 
@@ -67,7 +67,7 @@ def _conjugate_gradients(
         curvature = search.heading @ bent
         convex = curvature > 0
         # Without positive curvature, keep what has been found, or at first go downhill.
-        length = jnp.where(convex, search.energy / curvature, search.count == 0)
+        length = jnp.where(convex, search.energy / curvature, search.steps == 0)
         residual = search.residual - length * bent
         smoothed = factor.solve(residual)
         energy = residual @ smoothed
@@ -76,7 +76,7 @@ def _conjugate_gradients(
             residual,
             smoothed + energy / search.energy * search.heading,
             energy,
-            search.count + 1,
+            search.steps + 1,
             convex,
         )
 
@@ -84,5 +84,5 @@ def _conjugate_gradients(
         return search.energy <= _FORCING**2 * initial
 
     start = _Search(0 * theta, -gradient, heading, initial, jnp.zeros((), int), jnp.array(True))
-    end = lax.while_loop(lambda search: search.convex & ~solved(search) & (search.count < budget), advance, start)
+    end = lax.while_loop(lambda search: search.convex & ~solved(search) & (search.steps < budget), advance, start)
     return end.direction, solved(end) & end.convex & factor.definite

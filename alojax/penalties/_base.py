@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._domain import NONNEGATIVE, hyperparameter
 from .._function import scalar_result
 
 
@@ -112,7 +113,7 @@ class General(Form):
 class Penalty(eqx.Module):
     """``strength · R(coef)``."""
 
-    strength: eqx.AbstractVar[Array]
+    strength: Array = hyperparameter(NONNEGATIVE)
 
     @abc.abstractmethod
     def form(self, columns: int, intercept: bool) -> Form:

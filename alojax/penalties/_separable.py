@@ -23,7 +23,6 @@ class Ridge(Penalty):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
-    strength: Array = hyperparameter(NONNEGATIVE)
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
     free: tuple[int, ...] = eqx.field(static=True, repr=False)
 
@@ -45,7 +44,6 @@ class Lasso(Penalty):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
-    strength: Array = hyperparameter(NONNEGATIVE)
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
     free: tuple[int, ...] = eqx.field(static=True, repr=False)
 
@@ -70,7 +68,6 @@ class ElasticNet(Penalty):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
-    strength: Array = hyperparameter(NONNEGATIVE)
     l1_ratio: Array = hyperparameter(UNIT_INTERVAL)
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
     free: tuple[int, ...] = eqx.field(static=True, repr=False)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._domain import NONNEGATIVE, REAL, hyperparameter
+from .._domain import REAL, hyperparameter
 from .._function import as_pytree
 from ._base import Dense, Form, General, Penalty
 
@@ -22,7 +23,6 @@ class Quadratic(Penalty):
         ``M``: positive semidefinite, with one row and one column per column of X. Only its symmetric part counts.
     """
 
-    strength: Array = hyperparameter(NONNEGATIVE)
     matrix: Array = hyperparameter(REAL, per_column=True)
 
     def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
@@ -62,13 +62,12 @@ class Custom(Penalty):
         A twice differentiable JAX function of the coefficient vector, or an Equinox module that is called so.
     """
 
-    strength: Array = hyperparameter(NONNEGATIVE)
-    fn: Callable[..., Any]
+    fn: Callable[..., Any] = eqx.field(converter=as_pytree)
 
     def __init__(self, strength: Any = 1.0, fn: Any = None) -> None:
         if fn is None:
             raise ValueError("Custom got no function. Write Custom(strength, fn).")
-        self.strength, self.fn = strength, as_pytree(fn)
+        self.strength, self.fn = strength, fn
 
     def form(self, columns: int, intercept: bool) -> Form:
         return General(self.fn, columns)
