@@ -117,9 +117,8 @@ def test_tune_matches_a_dense_grid_and_follows_the_scale(model, kind, power):
     assert scaled.model.penalty.strength == approx(1e7**power * float(tuned.model.penalty.strength), rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*weakest limit")
-@pytest.mark.parametrize("weak_signal", [0.0, 0.6, 3.0])
-def test_tune_chooses_between_two_minima(weak_signal):
+@pytest.mark.parametrize("weak_signal, deeper", [(0.3, "strong"), (1.0, "weak")])
+def test_tune_chooses_between_two_minima(weak_signal, deeper):
     """Large columns hold some signal, middling ones none, and a tiny one the rest."""
     X, _ = draw(seed=4)
     y = X[:, 0] + weak_signal * X[:, 7] + np.random.default_rng(0).normal(size=60)

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     """Where a strength's full results are: ``slot`` along the leading axis of ``risks`` and ``fitted``."""
 
     risks: Risk
-    fitted: Array
+    fitted: Array | np.ndarray
     slot: int
 
     def risk(self) -> Risk:

@@ -192,7 +192,7 @@ _fraction = compiled(removed_fraction)
 @compiled
 def _general(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Start]:
     theta, root, status, rows = solve(problem.replace(strength=strength), lambda at: leave_out(at, frequency), start)
-    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), Start(theta, root, jFalse)
+    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), Start(theta, root, jnp.array(False))
 
 
 @compiled

@@ -24,7 +24,7 @@ class Ridge(Penalty):
     """
 
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
-    free: tuple[int, ...] = eqx.field(static=True, repr=False)
+    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
 
     def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
@@ -45,7 +45,7 @@ class Lasso(Penalty):
     """
 
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
-    free: tuple[int, ...] = eqx.field(static=True, repr=False)
+    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
 
     def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
@@ -70,7 +70,7 @@ class ElasticNet(Penalty):
 
     l1_ratio: Array = hyperparameter(UNIT_INTERVAL)
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
-    free: tuple[int, ...] = eqx.field(static=True, repr=False)
+    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
 
     def __init__(self, strength: Any = 1.0, l1_ratio: Any = 0.5, factors: Any = None) -> None:
         self.strength, self.l1_ratio, self.factors, self.free = strength, l1_ratio, factors, _zeros_of(factors)

@@ -62,7 +62,7 @@ class Custom(Penalty):
         A twice differentiable JAX function of the coefficient vector, or an Equinox module that is called so.
     """
 
-    fn: Callable[..., Any] = eqx.field(converter=as_pytree)
+    fn: Callable[..., Any] = eqx.field(converter=as_pytree, kw_only=True)
 
     def __init__(self, strength: Any = 1.0, fn: Any = None) -> None:
         if fn is None:
