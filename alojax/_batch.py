@@ -18,8 +18,6 @@ from tqdm import tqdm
 
 R = TypeVar("R")
 
-_RUNGS = (160, 640)
-"""Each costs a second or two of compilation, so they are few."""
 _PROGRESS_DELAY = 1.0
 
 
@@ -51,8 +49,11 @@ def totals(*arrays: Array) -> tuple[Array, ...]:
 
 
 def ladder(largest: int) -> list[int]:
-    """A few array sizes up to ``largest``. Work on a set of traced size runs at the smallest that holds it."""
-    return [rung for rung in _RUNGS if 2.5 * rung < largest] + [largest]
+    """Array sizes up to ``largest``. Work on a set of traced size runs at the smallest that holds it.
+
+    Each costs seconds of compilation, so there are at most two.
+    """
+    return [largest] if largest <= 420 else [min(max(largest // 4, 160), 768), largest]
 
 
 def rung_for(size: Array, rungs: list[int]) -> Array:

@@ -13,7 +13,7 @@ from ._domain import NONNEGATIVE, hyperparameters
 from ._metric import Metric
 from ._model import Model, loss_of
 from ._precision import working_dtype
-from .penalties import ElasticNet, Lasso, Ridge
+from .penalties._separable import Separable
 
 _WEIGHTS = dataclasses.replace(NONNEGATIVE, remedy="Give a row the weight 0 to leave it out.")
 
@@ -68,7 +68,7 @@ def _check_model(model: Model) -> None:
 
 def _check_size(model: Model, rows: int, columns: int) -> None:
     """Refuse work that would run out of memory: about 5 copies of X and 10 of the matrix to be factored."""
-    separable = model.penalty is None or isinstance(model.penalty, Ridge | Lasso | ElasticNet)
+    separable = model.penalty is None or isinstance(model.penalty, Separable)
     side = min(rows, columns) if separable else columns
     needed, available = working_dtype().itemsize * (5 * rows * columns + 10 * side**2), device_memory()
     if needed > available:

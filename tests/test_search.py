@@ -117,15 +117,15 @@ def test_tune_matches_a_dense_grid_and_follows_the_scale(model, kind, power):
     assert scaled.model.penalty.strength == approx(1e7**power * float(tuned.model.penalty.strength), rel=1e-3)
 
 
-@pytest.mark.parametrize("weak_signal, deeper", [(0.3, "strong"), (1.0, "weak")])
-def test_tune_chooses_between_two_minima(weak_signal, deeper):
+@pytest.mark.parametrize("weak_signal", [0.1, 0.3, 0.6])
+def test_tune_chooses_between_several_minima(weak_signal):
     """Large columns hold some signal, middling ones none, and a tiny one the rest."""
     X, _ = draw(seed=4)
     y = X[:, 0] + weak_signal * X[:, 7] + np.random.default_rng(0).normal(size=60)
     X = X * np.array([1e3, 1, 1, 1, 1, 1, 1, 1e-3])
     curve = ridge_curve(X, y, np.logspace(-12, 12, 4801))
-    crest = curve[2000:2200].min()  # where only the middling columns have been added
-    assert curve[3000:].min() < crest and (curve[:1400].min() < crest or not weak_signal)
+    coarse = curve[::20]
+    assert np.sum((coarse[1:-1] < coarse[:-2]) & (coarse[1:-1] < coarse[2:])) >= 2
     assert aj.tune(ridge(), X, y).risk.value == approx(curve.min(), rel=1e-5)
 
 

@@ -12,7 +12,26 @@ from .._domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
 from ._base import Diagonal, Form, Penalty, Sparse
 
 
-class Ridge(Penalty):
+class Separable(Penalty):
+    """A sum over the coefficients, each with a factor. Wide data needs no p×p matrix under one."""
+
+    factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
+    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
+
+    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
+        self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
+
+    def _ridge(self, columns: int, intercept: bool) -> Diagonal:
+        factors = jnp.ones(columns) if self.factors is None else self.factors
+        if factors.shape != (columns,):
+            raise ValueError(
+                f"{type(self).__name__}'s factors have shape {factors.shape}, but X has {columns} columns. "
+                "Give one factor per column, and none for the intercept."
+            )
+        return Diagonal(jnp.pad(factors, (0, int(intercept))), free=self.free + (columns,) * intercept)
+
+
+class Ridge(Separable):
     """``strength · Σ fⱼ bⱼ² / 2``.
 
     Parameters
@@ -23,17 +42,11 @@ class Ridge(Penalty):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
-    factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
-    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
-
-    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
-        self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
-
     def form(self, columns: int, intercept: bool) -> Form:
-        return _diagonal(self, columns, intercept)
+        return self._ridge(columns, intercept)
 
 
-class Lasso(Penalty):
+class Lasso(Separable):
     """``strength · Σ fⱼ |bⱼ|``.
 
     Parameters
@@ -44,18 +57,12 @@ class Lasso(Penalty):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
-    factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
-    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
-
-    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
-        self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
-
     def form(self, columns: int, intercept: bool) -> Form:
-        factors = _diagonal(self, columns, intercept).l2
+        factors = self._ridge(columns, intercept).l2
         return Sparse(factors, Diagonal(jnp.zeros_like(factors)), has_ridge=False)
 
 
-class ElasticNet(Penalty):
+class ElasticNet(Separable):
     """``strength · Σ fⱼ (l1_ratio · |bⱼ| + (1 − l1_ratio) · bⱼ² / 2)``.
 
     Parameters
@@ -68,15 +75,14 @@ class ElasticNet(Penalty):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
-    l1_ratio: Array = hyperparameter(UNIT_INTERVAL)
-    factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
-    free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
+    l1_ratio: Array = hyperparameter(UNIT_INTERVAL, kw_only=True)
 
     def __init__(self, strength: Any = 1.0, l1_ratio: Any = 0.5, factors: Any = None) -> None:
-        self.strength, self.l1_ratio, self.factors, self.free = strength, l1_ratio, factors, _zeros_of(factors)
+        super().__init__(strength, factors)
+        self.l1_ratio = l1_ratio
 
     def form(self, columns: int, intercept: bool) -> Form:
-        whole = _diagonal(self, columns, intercept)
+        whole = self._ridge(columns, intercept)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
         return Sparse(self.l1_ratio * whole.l2, ridge, has_ridge=True)
 
@@ -86,13 +92,3 @@ def _zeros_of(factors: Any) -> tuple[int, ...]:
     if factors is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(factors)):
         return ()
     return tuple(np.flatnonzero(np.asarray(factors) == 0).tolist())
-
-
-def _diagonal(penalty: Ridge | Lasso | ElasticNet, columns: int, intercept: bool) -> Diagonal:
-    factors = jnp.ones(columns) if penalty.factors is None else penalty.factors
-    if factors.shape != (columns,):
-        raise ValueError(
-            f"{type(penalty).__name__}'s factors have shape {factors.shape}, but X has {columns} columns. "
-            "Give one factor per column, and none for the intercept."
-        )
-    return Diagonal(jnp.pad(factors, (0, int(intercept))), free=penalty.free + (columns,) * intercept)
