@@ -152,6 +152,9 @@ def test_a_crowded_lasso_is_unreliable():
     with pytest.warns(aj.ReliabilityWarning, match="degrees of freedom on 20 rows"):
         risk = aj.alo(lasso(1.0), *draw(WIDE))
     assert risk.status == aj.Status.OK and not risk.reliable and "unreliable" in repr(risk)
+    # Under grad the value is traced and the status is not, so there is no message to compose.
+    assert np.isfinite(jax.grad(lambda model: aj.alo(model, *draw(WIDE)).value)(lasso(1.0)).penalty.strength)
+    assert aj.alo(lasso(50.0), *draw(WIDE), weights=np.full(20, 50), frequency=True).reliable
 
 
 def test_an_overflowing_metric_is_reported():

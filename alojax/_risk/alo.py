@@ -53,4 +53,4 @@ def alo(
 def _alo(model: Model, data: Data, metric: Callable[..., Any] | None, frequency: bool) -> Risk:
     problem, frame = pose(model, data)
     theta, _, status, rows = solve(problem, functools.partial(leave_out, frequency=frequency))
-    return as_risk(problem, frame, metric, theta, status, rows)
+    return as_risk(problem, frame, metric, theta, status, rows, frequency)

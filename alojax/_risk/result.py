@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from .._batch import totals
 from .._metric import score
@@ -14,7 +15,7 @@ from .._problem import Frame, Problem
 from .._solve.fit import Fit, as_fit, is_single, warn_if_failed
 from .._status import ReliabilityWarning, Status, first_failure, flag, void_unless_ok, warn
 from ..penalties._base import Sparse
-from .leave_out import Rows
+from .leave_out import Rows, removed_fraction
 
 _CROWDED = 0.4
 """From this many degrees of freedom per row, leaving a row out changes a lasso's support too much for ALO."""
@@ -51,7 +52,7 @@ class Risk(eqx.Module):
     reliable: Array
 
     def __repr__(self) -> str:
-        if not is_single(self.status):
+        if not is_single(self):
             return eqx.tree_pformat(self)
         if self.status != Status.OK:
             return f"Risk: failed ({Status(int(self.status)).name})"
@@ -60,14 +61,22 @@ class Risk(eqx.Module):
 
 
 def as_risk(
-    problem: Problem, frame: Frame, metric: Callable[..., Any] | None, theta: Array, status: Array, rows: Rows
+    problem: Problem,
+    frame: Frame,
+    metric: Callable[..., Any] | None,
+    theta: Array,
+    status: Array,
+    rows: Rows,
+    frequency: bool,
 ) -> Risk:
     """Score the held-out predictions of the solution ``theta``."""
     fit = as_fit(frame, theta, status)
     predictions, leverage = (void_unless_ok(fit.status, array) for array in (rows.predictions, rows.leverage))
     value, pointwise = score(metric or problem.loss.metric, problem.y, predictions, problem.weights)
     counted = problem.weights > 0
-    count, undetermined = totals(1 * counted, 1 * (jnp.isnan(predictions) & counted))
+    count, undetermined = totals(
+        stop_gradient(counted / removed_fraction(problem.weights, frequency)), 1.0 * (jnp.isnan(predictions) & counted)
+    )
     status = first_failure(
         fit.status, flag(undetermined > 0, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
     )
@@ -100,7 +109,7 @@ def doubt(risk: Risk) -> str:
 def warn_if_unreliable(risk: Risk) -> None:
     """Say why a concrete risk should be doubted."""
     warn_if_failed(risk.fit)
-    if is_single(risk.status) and int(risk.fit.status) == Status.OK and not risk.reliable:
+    if is_single(risk) and int(risk.fit.status) == Status.OK and not risk.reliable:
         warn(f"The risk is unreliable: {doubt(risk)}", ReliabilityWarning)
 
 

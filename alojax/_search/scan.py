@@ -36,7 +36,7 @@ class Scan:
         self._survey, self._scale = survey, measure(survey)
         size, rows = survey.problem.design.shape
         self._rank = min(size, rows)
-        self._thorough = rows * self._rank**2 <= _SMALL_WORK
+        self._thorough = rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
         cheap = self._thorough or survey.sweep.batch > 1
         if not self._scale.sparse:
             self.stride, self._resolution = (1 / 4, 1e-3 if self._thorough else 1e-2) if cheap else (1.0, 2e-2)

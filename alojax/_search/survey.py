@@ -58,13 +58,14 @@ class Survey:
                 "path and tune adapt as they go, so they cannot run under jit, vmap or grad. Use alo there."
             )
         self.problem = self._posed if self._space is None else self._space.narrow
-        self.sweep = sweep_for(self.problem, bool(frequency))
+        self._frequency = bool(frequency)
+        self.sweep = sweep_for(self.problem, self._frequency)
         self.sign, self._metric, self._bar = orientation(metric), as_metric(metric), bar
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         batch, count = self.sweep.at(strengths[: self.sweep.batch])
-        risks, training = _assess(self._posed, self._frame, self._space, self._metric, batch)
+        risks, training = _assess(self._posed, self._frame, self._space, self._metric, batch, self._frequency)
         costs = np.nan_to_num(self.sign * np.asarray(risks.value), nan=np.inf, posinf=np.inf)
         columns = (strengths[:count], costs, self.sign * np.asarray(training), np.asarray(risks.df))
         self._bar.update(count)
@@ -91,13 +92,18 @@ def _prepare(model: Model, data: Data) -> tuple[Problem, Frame, RowSpace | None]
 
 @compiled
 def _assess(
-    problem: Problem, frame: Frame, space: RowSpace | None, metric: Callable[..., Any] | None, batch: Batch
+    problem: Problem,
+    frame: Frame,
+    space: RowSpace | None,
+    metric: Callable[..., Any] | None,
+    batch: Batch,
+    frequency: bool,
 ) -> tuple[Risk, Array]:
     def assess(one: Batch) -> tuple[Risk, Array]:
         theta, status, rows = one
         if space is not None:
             theta, status = space.lift(theta), first_failure(flag(~space.accurate, Status.SINGULAR), status)
         training, _ = score(metric or problem.loss.metric, problem.y, jnp.asarray(rows.fitted), problem.weights)
-        return as_risk(problem, frame, metric, theta, status, rows), training
+        return as_risk(problem, frame, metric, theta, status, rows, frequency), training
 
     return jax.vmap(assess)(batch)

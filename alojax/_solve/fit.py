@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -66,7 +67,7 @@ class Fit(eqx.Module):
         return jnp.matmul(self.coef, X.T, precision="highest") + self.intercept[..., None] + offset
 
     def __repr__(self) -> str:
-        if not is_single(self.status):
+        if not is_single(self):
             return eqx.tree_pformat(self)
         if self.status != Status.OK:
             return f"Fit: failed ({Status(int(self.status)).name})"
@@ -114,13 +115,15 @@ def as_fit(frame: Frame, theta: Array, status: Array) -> Fit:
     return Fit(*frame.coefficients(void_unless_ok(status, theta)), status)
 
 
-def is_single(status: Any) -> bool:
-    """Whether ``status`` belongs to one concrete result, and not to a traced, mapped or differentiated one."""
-    return eqx.is_array(status) and not isinstance(status, Tracer) and status.shape == () and status.dtype.kind == "i"
+def is_single(result: Any) -> bool:
+    """Whether a result is one concrete outcome, and not a traced, mapped or differentiated one."""
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(result)):
+        return False
+    return eqx.is_array(result.status) and result.status.shape == () and result.status.dtype.kind == "i"
 
 
 def warn_if_failed(result: Fit) -> None:
     """Say why a concrete fit failed, and what to try."""
-    if is_single(result.status) and int(result.status) != Status.OK:
+    if is_single(result) and int(result.status) != Status.OK:
         single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
         warn(_FAILURES[Status(int(result.status))] + single, ConvergenceWarning)

@@ -18,7 +18,7 @@ class Separable(Penalty):
     factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
     free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
+    def __init__(self, strength: Any, factors: Any) -> None:
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
 
     def _ridge(self, columns: int, intercept: bool) -> Diagonal:
@@ -42,6 +42,9 @@ class Ridge(Separable):
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
 
+    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
+        super().__init__(strength, factors)
+
     def form(self, columns: int, intercept: bool) -> Form:
         return self._ridge(columns, intercept)
 
@@ -56,6 +59,9 @@ class Lasso(Separable):
     factors
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
     """
+
+    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
+        super().__init__(strength, factors)
 
     def form(self, columns: int, intercept: bool) -> Form:
         factors = self._ridge(columns, intercept).l2
