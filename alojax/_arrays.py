@@ -47,11 +47,11 @@ def as_matrix(X: Any) -> Any:
     return X
 
 
-def as_rows(name: str, value: Any, rows: int) -> Any:
+def as_rows(name: str, value: Any, rows: int, of: str = "X") -> Any:
     """One number per row, from a vector or a column."""
     array = as_array(name, value)
     if array.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"{name} has shape {array.shape}, but X has {rows} rows. Give one number per row of X.")
+        raise ValueError(f"{name} has shape {array.shape}, but {of} has {rows} rows. Give one number per row.")
     return array.reshape(rows)
 
 

@@ -37,10 +37,22 @@ def name_of(fn: Any) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def scalar_result(value: Any, role: str, remedy: str) -> Array:
-    """``value`` as a float scalar. Shapes are known when tracing, so this raises under any transformation."""
+def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Array:
+    """Call a user's function for a float scalar. This runs while tracing, so it raises under any transformation."""
+    try:
+        value = fn(*args)
+    except TypeError as error:
+        raise ValueError(
+            f"The {role} could not be traced by JAX: {str(error).splitlines()[0]} Use jax.numpy in place of NumPy and "
+            f"math, and jnp.where in place of if. {remedy}"
+        ) from error
     if value is None or isinstance(value, tuple | list | dict):
         raise ValueError(f"The {role} returned {type(value).__name__}, and must return a scalar. {remedy}")
     if jnp.shape(value) != ():
         raise ValueError(f"The {role} returned shape {jnp.shape(value)}, and must return a scalar. {remedy}")
     return jnp.asarray(value, dtype=float)
+
+
+def call_on_row(fn: Callable[..., Any], role: str, y: Array, z: Array) -> Array:
+    """`call_for_scalar` for a loss or a metric."""
+    return call_for_scalar(fn, role, "Write it for one row: it takes the scalars y and z.", y, z)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ._arrays import as_array, as_rows, require
 from ._domain import REAL, Domain
-from ._function import as_pytree, scalar_result
+from ._function import as_pytree, call_on_row
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,6 +23,10 @@ class Metric:
     greater_is_better: bool = False
 
     def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
+        y, z = as_array("y", y), as_array("z", z)
+        require("y", y, self.labels, f" for the metric {self}")
+        if y.ndim and z.ndim:
+            y, z = as_rows("y", y, len(z), "z"), as_rows("z", z, len(z), "z")
         y, z = jnp.asarray(y, dtype=float), jnp.asarray(z, dtype=float)
         if not self.pooled:
             return self.fn(y, z)
@@ -48,7 +53,7 @@ def score(metric: Callable[..., Any], y: Array, z: Array, weights: Array) -> tup
 
     @jax.vmap
     def rows(y: Array, z: Array) -> Array:
-        return scalar_result(metric(y, z), "metric", "Write it for one row: y and z are scalars.")
+        return call_on_row(metric, "metric", y, z)
 
     pointwise = rows(y, z)
     # A row of no weight may overflow, and must spoil neither the mean nor its derivative.

@@ -48,7 +48,9 @@ class Poisson(_loss.Loss):
     metric_scale: ClassVar[float] = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
-        return jnp.exp(z) - y + y * (_log_or_zero(y) - z)
+        # Like the other deviances, in terms of log(mean / y): the textbook terms cancel for large counts.
+        r = z - _log_or_zero(y)
+        return jnp.where(y > 0, y * (jnp.expm1(r) - r), jnp.exp(z))
 
 
 class Gamma(_loss.Loss):
@@ -103,8 +105,11 @@ class NegativeBinomial(_loss.Loss):
     metric_scale: ClassVar[float] = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
-        log_ratio = jnp.log1p(self.dispersion * y) - jax.nn.softplus(z + jnp.log(self.dispersion))
-        return y * (_log_or_zero(y) - z) - (y + 1 / self.dispersion) * log_ratio
+        # The deviance is symmetric in (y, r) and (size, −r). The side with the lesser count does not cancel.
+        size, r = 1 / self.dispersion, z - _log_or_zero(y)
+        lesser, r = jnp.where(y < size, y, size), jnp.where(y < size, r, -r)
+        positive = (y + size) * jnp.log1p(lesser / (y + size) * jnp.expm1(r)) - lesser * r
+        return jnp.where(y > 0, positive, size * jax.nn.softplus(z - jnp.log(size)))
 
 
 class Huber(_loss.Loss):
@@ -139,7 +144,7 @@ class Custom(_loss.Loss):
     fn: Callable[..., Any] = eqx.field(converter=_function.as_pytree)
 
     def __call__(self, y: Array, z: Array) -> Array:
-        return _function.scalar_result(self.fn(y, z), "loss", "Write it for one row: y and z are scalars.")
+        return _function.call_on_row(self.fn, "loss", y, z)
 
 
 def _log_or_zero(y: Array) -> Array:

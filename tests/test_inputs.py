@@ -74,6 +74,8 @@ def test_any_numeric_container_gives_the_same_result(rows, labels):
         ({"model": ridge(1.0, losses.Poisson())}, "at least 0 for the Poisson loss"),
         ({"model": ridge(1.0, losses.Tweedie(2.5)), "y": abs(y)}, "above 0 for the Tweedie loss"),
         ({"model": ridge(1.0, lambda y, z: jnp.stack([y, z]))}, r"loss returned shape \(2,\).*one row"),
+        ({"model": ridge(1.0, lambda y, z: np.exp(z) - y * z)}, "could not be traced.*jax.numpy"),
+        ({"model": ridge(1.0, lambda y, z: z**2 if y else z)}, "could not be traced.*jnp.where"),
         ({"model": ridge(1.0, lambda y, z: None)}, "loss returned NoneType"),
         ({"model": aj.Model(SQUARED, lambda coef: coef**2)}, r"penalty returned shape \(8,\).*Sum"),
         ({"model": aj.Model(SQUARED, penalties.ElasticNet(1, 1.5))}, "l1_ratio must be between 0 and 1"),
@@ -112,7 +114,7 @@ def test_misuse_names_its_remedy(call, message):
 
 
 @pytest.mark.parametrize(
-    "labels", [X[:, 1] > 3, (y > 0) | (X[:, 0] == 1), np.ones(60)], ids=["all", "some", "one class"]
+    "labels", [X[:, 1] > 3, (y > 0) | (X[:, 0] == 1), np.ones(60), np.zeros(60)], ids=["all", "some", "ones", "zeros"]
 )
 def test_separated_classes_do_not_converge(labels):
     with pytest.warns(aj.ConvergenceWarning, match="separable") as caught:
@@ -149,12 +151,20 @@ def test_lost_digits_are_reported():
 
 
 def test_a_crowded_lasso_is_unreliable():
-    with pytest.warns(aj.ReliabilityWarning, match="degrees of freedom on 20 rows"):
+    with pytest.warns(aj.ReliabilityWarning, match="degrees of freedom, and only 20 rows"):
         risk = aj.alo(lasso(1.0), *draw(WIDE))
     assert risk.status == aj.Status.OK and not risk.reliable and "unreliable" in repr(risk)
     # Under grad the value is traced and the status is not, so there is no message to compose.
     assert np.isfinite(jax.grad(lambda model: aj.alo(model, *draw(WIDE)).value)(lasso(1.0)).penalty.strength)
     assert aj.alo(lasso(50.0), *draw(WIDE), weights=np.full(20, 50), frequency=True).reliable
+
+
+def test_a_loss_that_is_flat_on_most_rows_is_unreliable():
+    with pytest.warns(aj.ReliabilityWarning, match="rows bear on it"):
+        assert not aj.alo(ridge(0.01, losses.Huber(0.05)), X, y).reliable
+    assert aj.alo(ridge(0.01, losses.Huber(1.0)), X, y).reliable
+    with pytest.warns(aj.ReliabilityWarning, match="rows bear on it"):
+        assert not aj.alo(ridge(0.001, losses.Logistic()), np.arange(6)[:, None], [0, 0, 0, 1, 1, 1]).reliable
 
 
 def test_an_overflowing_metric_is_reported():

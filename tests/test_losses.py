@@ -37,6 +37,15 @@ def test_default_metric_is_the_deviance(loss, power):
     assert loss.metric(y, z).mean() == approx(expected, rel=1e-11)
 
 
+@pytest.mark.parametrize("loss", [losses.Poisson(), losses.NegativeBinomial(1e-3), losses.NegativeBinomial(1e-9)])
+def test_deviances_of_large_counts_do_not_cancel_in_float32(loss):
+    y, z = np.float32(2**20), np.float32(np.log(2**20) + 0.05)
+    mean, size = np.exp(float(z)), 1 / float(getattr(loss, "dispersion", 1e-15))
+    expected = 2**20 * np.log(2**20 / mean) + (2**20 + size) * np.log1p((mean - 2**20) / (2**20 + size))
+    with jax.enable_x64(False):
+        assert float(jax.tree.map(np.float32, loss)(y, z)) == approx(expected, rel=1e-3)
+
+
 def test_other_losses_match_their_definitions():
     X, counts = draw(kind="count")
     z, labels = X[:, 0], 1.0 * (counts > 1)
@@ -81,6 +90,7 @@ def test_fit_is_optimal_and_alo_is_one_newton_step(loss, kind):
     assert np.asarray(risk.predictions) == approx(newton_predictions(X, z, g, d, 2 * np.eye(8)), abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*rows bear on it")
 @pytest.mark.parametrize(
     "loss, kind, scales",
     [

@@ -40,3 +40,11 @@ def test_any_function_of_a_row_is_a_metric():
     X, y = draw()
     risk = aj.alo(ridge(), X, y, metric=lambda y, z: y > z)
     assert risk.value == approx(np.mean(y > risk.predictions))
+
+
+def test_a_metric_called_directly_checks_its_input():
+    X, y = draw(kind="binary")
+    assert metrics.r2(y[:, None], X[:, 0].tolist()) == approx(theirs.r2_score(y, X[:, 0]))
+    assert metrics.brier(y[:, None], X[:, 0]).shape == (60,)
+    with pytest.raises(ValueError, match="0 or 1"):
+        metrics.auc(2 * y, X[:, 0])

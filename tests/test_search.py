@@ -14,7 +14,7 @@ from scipy.special import expit
 import alojax as aj
 from alojax import _batch, losses, metrics, penalties
 
-pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. this sparse fit")
+pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. the fit has")
 LOGISTIC = losses.Logistic()
 
 
@@ -134,6 +134,38 @@ def test_a_large_lasso_search_stops_early_but_not_before_a_small_column_enters()
     assert aj.tune(lasso(), X, y).history["df"].max() < 100
     X[:, 0] *= 1e-4
     assert aj.tune(lasso(), X, y).fit.coef[0] == approx(1e4, rel=0.2)
+
+
+def rare_class():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(1500, 150))
+    y = X[:, :30].sum(axis=1) / 2 - 4.5 + rng.logistic(size=1500) > 0
+    return lasso(1.0, LOGISTIC), X, y, metrics.error_rate
+
+
+def many_small_columns():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1500, 150))
+    y = X[:, 0] + 0.075 * X[:, 100:].sum(axis=1) + rng.normal(size=1500)
+    return lasso(), X * np.where(np.arange(150) < 100, 1, 1e-3), y, None
+
+
+def scattered_failures():
+    X, y = draw()
+    return lasso(1.0, losses.Huber()), X, 30 * y, None
+
+
+def nearly_linear_penalty():
+    X, y = draw()
+    return aj.Model(losses.Squared(), lambda coef: jnp.sqrt(coef**2 + 1e-4).sum()), X, 100 * y, None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", [rare_class, many_small_columns, scattered_failures, nearly_linear_penalty])
+def test_tune_is_not_stopped_short_of_a_grids_best(case):
+    model, X, y, metric = case()
+    grid = aj.path(model, X, y, metric=metric, strengths=np.logspace(5, -3, 33))
+    assert aj.tune(model, X, y, metric=metric).risk.value < 1.03 * np.nanmin(grid.risks)
 
 
 @pytest.mark.parametrize("model", [ridge(), lasso()], ids=["ridge", "lasso"])

@@ -10,7 +10,7 @@ from sklearn.linear_model import ElasticNet, LassoLars
 import alojax as aj
 from alojax import losses, penalties
 
-pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. this sparse fit")
+pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. the fit has")
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")

@@ -17,8 +17,9 @@ from .._status import ReliabilityWarning, Status, first_failure, flag, void_unle
 from ..penalties._base import Sparse
 from .leave_out import Rows, removed_fraction
 
-_CROWDED = 0.4
-"""From this many degrees of freedom per row, leaving a row out changes a lasso's support too much for ALO."""
+_CROWDED_SUPPORT, _CROWDED_CURVATURE = 0.4, 0.6
+"""From this many degrees of freedom per row that bears on the fit, leaving a row out changes too much for ALO: which
+columns are in a sparse fit, or which rows are in the curved part of a loss."""
 
 
 class Risk(eqx.Module):
@@ -73,20 +74,26 @@ def as_risk(
     fit = as_fit(frame, theta, status)
     predictions, leverage = (void_unless_ok(fit.status, array) for array in (rows.predictions, rows.leverage))
     value, pointwise = score(metric or problem.loss.metric, problem.y, predictions, problem.weights)
-    counted = problem.weights > 0
-    count, undetermined = totals(
-        stop_gradient(counted / removed_fraction(problem.weights, frequency)), 1.0 * (jnp.isnan(predictions) & counted)
-    )
-    status = first_failure(
-        fit.status, flag(undetermined > 0, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
-    )
+    df, counted = leverage.sum(), problem.weights > 0
+    repeats = stop_gradient(counted / removed_fraction(problem.weights, frequency))
+    bears = counted if problem.loss.quadratic else _bears_on_fit(leverage, df)
+    count, bearing, undetermined = totals(repeats, repeats * bears, 1.0 * (jnp.isnan(predictions) & counted))
+    own = flag(undetermined > 0, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
+    status = first_failure(fit.status, own)
 
-    df, reliable = leverage.sum(), status == Status.OK
-    if isinstance(problem.form, Sparse):
-        # A strong ridge term, which keeps df well below the size of the support, softens each change of support.
-        dropped, kept = totals(1 * ((theta == 0) & (problem.form.l1 > 0)), 1 * (theta != 0))
-        reliable &= ~((dropped > 0) & (2 * df > kept) & (df > _CROWDED * count))
+    selectable = problem.form.l1 > 0 if isinstance(problem.form, Sparse) else False
+    dropped, kept = totals(1 * ((theta == 0) & selectable), 1 * (theta != 0))
+    crowded = ((dropped > 0) & (df > _CROWDED_SUPPORT * bearing)) | (
+        (bearing < 0.9 * count) & (df > _CROWDED_CURVATURE * bearing)
+    )
+    # A strong ridge term, which keeps df well below the number of coefficients, softens each such change.
+    reliable = (status == Status.OK) & ~(crowded & (2 * df > kept))
     return Risk(void_unless_ok(status, value), predictions, pointwise, leverage, df, fit, status, reliable)
+
+
+def _bears_on_fit(leverage: Any, df: Any) -> Any:
+    """Which rows have weight, and a loss that is not flat."""
+    return abs(leverage) > 1e-2 * df / len(leverage)
 
 
 def doubt(risk: Risk) -> str:
@@ -95,14 +102,17 @@ def doubt(risk: Risk) -> str:
         return (
             f"no held-out prediction can be computed for {_rows(np.isnan(risk.predictions))}, whose leverage is 1 to "
             "working precision. Such a row alone determines a coefficient, as the only member of a category does. "
-            "Add or strengthen a ridge penalty, or drop the row."
+            "Add or strengthen a ridge penalty, or drop the row. A robust loss does this if it is linear on nearly all "
+            "rows: widen its curved part (Huber's delta) to the scale of the residuals."
         )
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise))}"
         return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
+    bearing = int(_bears_on_fit(risk.leverage, risk.df).sum())
     return (
-        f"this sparse fit has {float(risk.df):.3g} degrees of freedom on {len(risk.predictions)} rows, so leaving a "
-        "row out often changes its support, and ALO tends to overestimate. Confirm the risk by cross-validation."
+        f"the fit has {float(risk.df):.3g} degrees of freedom, and only {bearing} "
+        "rows bear on it, so leaving one out changes it by more than a Newton step can follow. ALO then tends to "
+        "overestimate. Confirm the risk by cross-validation, or strengthen the penalty."
     )
 
 

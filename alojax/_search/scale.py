@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +11,7 @@ from .._precision import by_precision, compiled
 from .._problem import Problem
 from .._solve.newton import cold_start, safe_curvature
 from ..penalties._base import Sparse
-from .survey import Entry, Survey
+from .survey import Survey
 
 
 class Scale(NamedTuple):
@@ -52,7 +53,7 @@ def measure(survey: Survey) -> Scale:
         )
 
     # At a strength that nothing can overcome, only the free columns are fitted.
-    null, _ = survey.sweep.at(np.array([by_precision(1e100, 1e20)]))
+    null, _ = survey.sweep.at(np.array([by_precision(1e280, 1e28)]))
     pulls, noise = map(np.asarray, _pulls(problem, np.asarray(null.rows.fitted)[0]))
     columns = int(np.count_nonzero(noise))
     l1 = np.asarray(problem.form.l1)
@@ -60,13 +61,18 @@ def measure(survey: Survey) -> Scale:
     return Scale(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, columns, 0.9 * rows, sparse=True)
 
 
-def hides_signal(problem: Problem, entry: Entry) -> bool:
-    """Whether a penalty still holds back a column that correlates with the residuals beyond chance.
+def hides_signal(problem: Problem, strength: float, z: np.ndarray) -> bool:
+    """Whether columns that the penalty still holds back correlate with the residuals beyond chance, alone or together.
 
-    A column of small scale can be held back until all the others have long been overfitted.
+    Columns of small scale can be held back until all the others have long been overfitted.
     """
-    pulls, noise = map(np.asarray, _pulls(problem, np.asarray(entry.fitted)[entry.slot]))
-    return bool((pulls > (np.sqrt(2 * np.log(len(pulls))) + 1) * noise).any())
+    assert isinstance(problem.form, Sparse)
+    pulls, noise = map(np.asarray, _pulls(problem, z))
+    bounds = strength * np.asarray(problem.form.l1)
+    held = (noise > 0) & (bounds > np.clip(2 / _ratios(noise, bounds).max(), 1.2, 3) * noise)
+    squares = (pulls[held] / noise[held]) ** 2
+    alone = squares.max(initial=0) > (np.sqrt(2 * np.log(len(pulls))) + 1) ** 2
+    return bool(alone or np.sum(squares - 1) > 3 * np.sqrt(2 * len(squares)))
 
 
 def _ratios(pulls: np.ndarray, penalties: np.ndarray) -> np.ndarray:
@@ -89,4 +95,8 @@ def _curvatures(problem: Problem) -> tuple[Array, Array]:
     d = d if problem.loss.quadratic else safe_curvature(problem, z, g, d)
     curvature = problem.column_squares(d)
     likely = jnp.where(curvature > 0, abs(g).sum() / jnp.sqrt(d.sum() * curvature), 1)
-    return curvature, problem.form.diagonal(likely)
+    penalty = problem.form.diagonal(likely)
+    if not problem.form.quadratic:
+        # A penalty that has turned linear by then still pulls, as a parabola through 0 with the same slope would.
+        penalty = jnp.fmax(penalty, abs(jax.grad(problem.form.smooth)(likely)) / likely)
+    return curvature, penalty

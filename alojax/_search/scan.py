@@ -9,41 +9,28 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._precision import by_precision
+from .._precision import by_precision, eps
 from .scale import hides_signal, measure
 from .survey import Entry, Point, Survey
 
 _SMALL_WORK = 2e7
 """Below this many operations per fit, a thorough search costs next to nothing."""
-_STILL_DF = 1e-3
+_SAME_DF = 0.01
+"""Fits whose degrees of freedom differ by less are taken to be the same fit."""
+_FAILED_DECADES = 2
+"""Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _MAX_REFINEMENTS = 40
 
 
-def _descending(point: Point) -> float:
-    return -point.strength
-
-
 class Scan:
-    """The strengths tried so far, strongest first, and the best of them.
-
-    Attributes
-    ----------
-    stride
-        The spacing of the walk, in decades.
-    """
+    """The strengths tried so far, strongest first, and the best of them."""
 
     def __init__(self, survey: Survey) -> None:
         self._survey, self._scale = survey, measure(survey)
         size, rows = survey.problem.design.shape
         self._rank = min(size, rows)
         self._thorough = rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
-        cheap = self._thorough or survey.sweep.batch > 1
-        if not self._scale.sparse:
-            self.stride, self._resolution = (1 / 4, 1e-3 if self._thorough else 1e-2) if cheap else (1.0, 2e-2)
-        elif survey.sweep.batch > 1:
-            self.stride, self._resolution = (1 / 50, 1 / 200) if self._thorough else (1 / 25, 1 / 25)
-        else:
-            self.stride, self._resolution = (1 / 20, 1 / 100) if cheap else (1 / 3, 1 / 16)
+        self._stride, self._resolution = _spacing(self._scale.sparse, self._thorough, survey.sweep.batch > 1)
         self.points: list[Point] = []
         self._best: tuple[Point, Entry] | None = None
 
@@ -55,9 +42,9 @@ class Scan:
 
     def explore(self) -> None:
         """Walk down from the start and, unless the penalty is sparse, up."""
-        self._walk(self._scale.start, -self.stride, self._weak_enough)
+        self._walk(self._scale.start, -self._stride, self._weak_enough)
         if not self._scale.sparse and not self._strong_enough():
-            self._walk(self._scale.start * 10**self.stride, self.stride, lambda _: self._strong_enough())
+            self._walk(self._scale.start * 10**self._stride, self._stride, lambda _: self._strong_enough())
 
     def refine(self) -> None:
         """Close in on every local minimum that could be the global one."""
@@ -72,7 +59,9 @@ class Scan:
         """Which end of the range the best point is at, or cannot be told from."""
         best, valid = self.best[0], [point for point in self.points if point.cost < math.inf]
         for name, end in (("strongest", valid[0]), ("weakest", valid[-1])) if valid else ():
-            if self._level(best, end) and abs(best.df - end.df) < 10 * _STILL_DF:
+            # Noise-free data leave only rounding, which has no relative accuracy.
+            tied = _level(best.cost, end.cost) or end.cost - best.cost <= eps() * abs(valid[0].cost)
+            if tied and abs(best.df - end.df) < _SAME_DF:
                 return name
         return None
 
@@ -82,90 +71,130 @@ class Scan:
             self._best = (point, entry)
 
     def _walk(self, start: float, stride: float, finished: Callable[[Entry], bool]) -> None:
-        size, last = self._survey.sweep.batch, None
         while True:
-            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(size))):
+            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(self._survey.sweep.batch))):
                 self._record(point, entry)
                 if finished(entry):
                     return
-            if self._scale.sparse and self._thorough:
-                stride = -self.stride * (5 if self._overfitted() else 1)
-            elif self._scale.sparse and size == 1 and last is not None and point.df > last.df:
-                # Each step's cost grows with the support, so steps shorten where it grows fast.
-                wanted = abs(stride) * (20 + point.df / 6) / (point.df - last.df)
-                stride = -float(np.clip(wanted, self._resolution, self.stride))
-            start, last = point.strength * 10**stride, point
+            stride = -self._sparse_stride() if self._scale.sparse else stride
+            start = point.strength * 10**stride
 
-    def _level(self, a: Point, b: Point) -> bool:
-        return abs(a.cost - b.cost) <= by_precision(1e-6, 1e-4) * min(abs(a.cost), abs(b.cost))
+    def _sparse_stride(self) -> float:
+        """Longer where the best is unlikely to be, and shorter where a costly support grows fast."""
+        last = self.points[-1]
+        if math.isnan(last.df) or (self._thorough and self._overfitted()):
+            return max(self._stride, min(5 * self._stride, 1 / 4))
+        if self._thorough or len(self.points) < 2 or not last.df > self.points[-2].df:
+            return self._stride
+        before = self.points[-2]
+        per_column = math.log10(before.strength / last.strength) / (last.df - before.df)
+        return float(np.clip(per_column * (20 + last.df / 6), self._resolution, self._stride))
 
-    def _decade(self, weakest: bool) -> list[Point]:
-        """The inner and outer points of the last decade at one end, or nothing if less has been walked."""
-        outer = self.points[-1 if weakest else 0]
-        index = bisect.bisect(self.points, -outer.strength * (9.9 if weakest else 1 / 9.9), key=_descending) - weakest
-        return [self.points[index], outer] if 0 <= index < len(self.points) else []
+    def _inward(self, decades: float, weakest: bool) -> list[Point]:
+        """The points over so many decades from one end, outermost first, or none if fewer have been walked."""
+        reach = 0.99 * 10**decades
+        if weakest:
+            index = bisect.bisect(self.points, -self.points[-1].strength * reach, key=_descending) - 1
+            return self.points[index:][::-1] if index >= 0 else []
+        index = bisect.bisect(self.points, -self.points[0].strength / reach, key=_descending)
+        return self.points[: index + 1] if index < len(self.points) else []
 
-    def _still(self, decade: list[Point]) -> bool:
-        return bool(decade) and abs(decade[0].df - decade[-1].df) < _STILL_DF
+    def _unfittable(self, weakest: bool) -> bool:
+        stretch = self._inward(_FAILED_DECADES, weakest)
+        return bool(stretch) and all(math.isnan(point.df) for point in stretch)
 
     def _weak_enough(self, entry: Entry) -> bool:
         scale, last, best = self._scale, self.points[-1], self.best[0]
-        if last.strength < scale.weak * by_precision(1e-10, 1e-4):
+        if last.strength < scale.weak * by_precision(1e-10, 1e-4) or last.df > scale.crowded_df:
             return True
-        if last.cost == math.inf:
-            return len(self.points) > 2 and self.points[-2].cost == math.inf
-        decade = self._decade(weakest=True)
-        falling = len(self.points) < 2 or last.cost < self.points[-2].cost
-        falling = falling and not (decade and self._level(decade[0], last))
-        # Either the fit has stopped changing, or it matches the training rows and only its scale still grows.
-        spent = last.strength < scale.weak and (self._still(decade) or 0 <= last.training < 1e-3 * best.cost)
-        if not scale.sparse:
-            return not falling and (spent or last.df > scale.full_df - (0.02 if self._thorough else 0.5))
-        if last.df > scale.crowded_df or (spent and not falling):
-            return True
-        if decade and decade[0].df > scale.full_df - 0.02 and not falling and last.cost >= decade[0].cost:
-            return True
+        if math.isnan(last.df):
+            return self._unfittable(weakest=True) and (best.cost < math.inf or last.strength < scale.weak)
         # Most of a sparse path's cost lies past its best point.
-        return self._overfitted() and not self._thorough and not hides_signal(self._survey.problem, entry)
+        if scale.sparse and not self._thorough and self._overfitted():
+            problem = self._survey.problem
+            if not hides_signal(problem, last.strength, np.asarray(entry.fitted)[entry.slot]):
+                return True
+
+        decade = self._inward(1, weakest=True)
+        if len(self.points) < 2 or _falling(last, self.points[-2], decade[-1] if decade else None):
+            return False
+        if not scale.sparse and last.df > scale.full_df - (2 * _SAME_DF if self._thorough else 0.5):
+            return True
+        if scale.sparse and decade and decade[-1].df > scale.full_df - 2 * _SAME_DF and last.loss >= decade[-1].loss:
+            return True
+        # Either a fit that once moved has stopped, or it matches the training rows and only its scale still grows.
+        stopped = _still(decade) and not abs(last.df - self.points[0].df) < _SAME_DF
+        return last.strength < scale.weak and (stopped or 0 <= last.training_loss < 1e-3 * self._least_loss().loss)
+
+    def _least_loss(self) -> Point:
+        return min(self.points, key=lambda point: point.loss)
 
     def _overfitted(self) -> bool:
-        """Whether many more columns have entered since the best point, without a gain."""
-        last, best = self.points[-1], self.best[0]
-        risen = last.cost - best.cost > 0.1 * abs(best.cost - best.training)
-        return last.df > (1.15 if risen else 1.5) * best.df + 20 + 0.02 * self._rank
+        """Whether many more columns have entered without a gain in the metric or, since that can be flat, the loss."""
+        last, least = self.points[-1], self._least_loss()
+        crest = max(point.loss for point in self.points if point.strength <= least.strength)
+        if last.loss < (least.loss + crest) / 2 < math.inf:
+            return False
+        risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)
+        return last.df > (1.15 if risen else 1.5) * max(least.df, self.best[0].df) + 20 + 0.02 * self._rank
 
     def _strong_enough(self) -> bool:
         scale, first, best = self._scale, self.points[0], self.best[0]
         if first.strength > scale.strong * by_precision(1e20, 1e8):
             return True
-        if first.cost == math.inf:
-            return first.strength > scale.strong and self.points[1].cost == math.inf
         # The training risk bounds the held-out risk from below, and only grows with the strength.
-        if first.training > best.cost and first is not best and not self._thorough:
+        if not self._thorough and first is not best and first.training_cost > best.cost:
             return True
-        return first.strength > scale.strong and self._still(self._decade(weakest=False))
+        return first.strength > scale.strong and (_still(self._inward(1, False)) or self._unfittable(False))
 
     def _proposal(self, index: int) -> float | None:
         """The next log-strength to try, if the point at ``index`` is a dip that is neither resolved nor hopeless."""
         above, here, below = self.points[index - 1 : index + 2]
-        rise = max(above.cost, below.cost) - here.cost
-        if not (here.cost < above.cost and here.cost <= below.cost and here.cost - rise / 2 < self.best[0].cost):
+        rim = max(above.cost, below.cost)
+        if not (above.cost > here.cost <= below.cost and here.cost - (rim - here.cost) / 2 < self.best[0].cost):
             return None
         high, middle, low = (math.log10(point.strength) for point in (above, here, below))
         gaps = (high - middle, middle - low)
-        wider = (high + middle) / 2 if gaps[0] > gaps[1] else (middle + low) / 2
-        if max(gaps) < 1.01 * self._resolution or self._level(here, above if above.cost > below.cost else below):
+        if max(gaps) < 1.01 * self._resolution or _level(here.cost, rim):
             return None
-        if self._scale.sparse or rise == math.inf:
+        if self._scale.sparse or rim == math.inf:
+            wider = (high + middle) / 2 if gaps[0] > gaps[1] else (middle + low) / 2
             return wider if here is self.best[0] else None
 
         valid = [(math.log10(point.strength) - middle, point.cost) for point in self.points if point.cost < math.inf]
-        nearest = sorted(valid, key=lambda pair: abs(pair[0]))[:4]
-        positions, costs = np.array(nearest).T
-        curve = np.polynomial.Polynomial.fit(positions, costs, deg=len(nearest) - 1)
+        positions, costs = np.array(sorted(valid, key=lambda pair: abs(pair[0]))[:4]).T
+        curve = np.polynomial.Polynomial.fit(positions, costs, deg=len(costs) - 1)
         moves = np.linspace(-0.9 * gaps[1], 0.9 * gaps[0], 2001)
         move = float(moves[np.argmin(curve(moves))])
         if abs(move) > self._resolution:
             return middle + move
         # A curve through distant points can put its minimum here by chance.
-        return None if min(gaps) < self.stride / 3 else middle + math.copysign(self.stride / 8, move)
+        return None if min(gaps) < self._stride / 3 else middle + math.copysign(self._stride / 8, move)
+
+
+def _spacing(sparse: bool, thorough: bool, batched: bool) -> tuple[float, float]:
+    """The stride of the walk and the resolution of the answer, in decades: finer where a strength costs less."""
+    if not sparse:
+        return (1 / 4, 1e-3) if thorough else (1 / 4, 1e-2) if batched else (1, 2e-2)
+    if batched:
+        return (1 / 50, 1 / 200) if thorough else (1 / 25, 1 / 25)
+    return (1 / 20, 1 / 100) if thorough else (1 / 3, 1 / 16)
+
+
+def _descending(point: Point) -> float:
+    return -point.strength
+
+
+def _level(a: float, b: float) -> bool:
+    return abs(a - b) <= by_precision(1e-6, 1e-4) * min(abs(a), abs(b)) < math.inf
+
+
+def _still(stretch: list[Point]) -> bool:
+    return bool(stretch) and abs(stretch[0].df - stretch[-1].df) < _SAME_DF / 10
+
+
+def _falling(last: Point, before: Point, decade_ago: Point | None) -> bool:
+    """Whether the metric or the loss fell at the last step, and has moved at all over the last decade."""
+    now, then = (last.cost, last.loss), (before.cost, before.loss)
+    earlier = (math.inf, math.inf) if decade_ago is None else (decade_ago.cost, decade_ago.loss)
+    return any(a < b and not _level(a, c) for a, b, c in zip(now, then, earlier, strict=True))

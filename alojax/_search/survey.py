@@ -17,16 +17,21 @@ from .._model import Model
 from .._precision import compiled
 from .._problem import Frame, Problem, pose
 from .._risk.result import Risk, as_risk
-from .._status import Status, first_failure, flag
+from .._status import Status, first_failure, flag, void_unless_ok
 from .sweeps import Batch, sweep_for
 
 
 class Point(NamedTuple):
-    """One strength. ``cost`` and ``training`` are the held-out and training risks, signed so that lower is better."""
+    """One strength. ``cost`` is the metric's risk, signed so that lower is better, and ``loss`` the default metric's.
+
+    Both are infinite where the risk failed. ``df`` is NaN where the fit did.
+    """
 
     strength: float
     cost: float
-    training: float
+    loss: float
+    training_cost: float
+    training_loss: float
     df: float
 
 
@@ -65,13 +70,13 @@ class Survey:
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         batch, count = self.sweep.at(strengths[: self.sweep.batch])
-        risks, training = _assess(self._posed, self._frame, self._space, self._metric, batch, self._frequency)
-        costs = np.nan_to_num(self.sign * np.asarray(risks.value), nan=np.inf, posinf=np.inf)
-        columns = (strengths[:count], costs, self.sign * np.asarray(training), np.asarray(risks.df))
+        risks, scores = _assess(self._posed, self._frame, self._space, self._metric, batch, self._frequency)
+        table = np.asarray(scores)[:count] * (self.sign, 1, self.sign, 1, 1)
+        table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
         self._bar.update(count)
         return [
-            (Point(*values), Entry(risks, batch.rows.fitted, index))
-            for index, values in enumerate(zip(*(column.tolist() for column in columns), strict=False))
+            (Point(float(strengths[slot]), *values), Entry(risks, batch.rows.fitted, slot))
+            for slot, values in enumerate(table.tolist())
         ]
 
 
@@ -103,7 +108,10 @@ def _assess(
         theta, status, rows = one
         if space is not None:
             theta, status = space.lift(theta), first_failure(flag(~space.accurate, Status.SINGULAR), status)
-        training, _ = score(metric or problem.loss.metric, problem.y, jnp.asarray(rows.fitted), problem.weights)
-        return as_risk(problem, frame, metric, theta, status, rows, frequency), training
+        risk, own = as_risk(problem, frame, metric, theta, status, rows, frequency), problem.loss.metric
+        fitted = void_unless_ok(risk.fit.status, rows.fitted)
+        others = ((own, risk.predictions), (metric or own, fitted), (own, fitted))
+        scores = (score(fn, problem.y, z, problem.weights)[0] for fn, z in others)
+        return risk, jnp.stack([risk.value, *scores, risk.df])
 
     return jax.vmap(assess)(batch)

@@ -16,8 +16,8 @@ from .scan import Scan
 from .survey import Survey, checked_for_search
 
 _LIMITS = {
-    "strongest": "no strength predicts better than the limit in which the penalized columns are left out",
-    "weakest": "no strength predicts better than the weakest that could be assessed, so the penalty does not help",
+    "strongest": "none of the strengths tried predicts better than leaving the penalized columns out",
+    "weakest": "none of the strengths tried predicts better than the weakest whose risk could be computed",
 }
 
 
@@ -86,8 +86,11 @@ def tune(
     risk = entry.risk()
     warn_if_unreliable(risk)
     if limit is not None:
-        warn(f"The best strength, {best.strength:.3g}, is at the {limit} limit: {_LIMITS[limit]}.", ReliabilityWarning)
-    strengths, costs, _, df = np.array(scan.points).T
+        message = f"The best strength, {best.strength:.3g}, is at the {limit} limit: {_LIMITS[limit]}."
+        if failed := [point.strength for point in scan.points if point.cost == np.inf]:
+            message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
+        warn(message, ReliabilityWarning)
+    strengths, costs, *_, df = np.array(scan.points).T
     history = {"strength": strengths, "risk": np.where(costs < np.inf, survey.sign * costs, np.nan), "df": df}
     chosen = with_strength(model, best.strength if best.cost < np.inf else np.nan)
     return Tuned(chosen, jax.device_put(risk), history, limit)

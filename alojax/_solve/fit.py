@@ -20,7 +20,7 @@ from .optimum import solve
 _FAILURES = {
     Status.NOT_CONVERGED: (
         "The fit did not converge. The objective may have no minimum (separable classes, or a category with no "
-        "counts): add or strengthen a penalty. Or a custom loss or penalty has a kink, which needs smoothing."
+        "counts): add or strengthen a penalty. Or y has only one class, or a custom loss or penalty has a kink."
     ),
     Status.SINGULAR: (
         "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "

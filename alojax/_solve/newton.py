@@ -79,7 +79,7 @@ def cold_start(problem: Problem) -> Array:
     # Outliers can drag the mean to where a saturating loss is flat, so some rows stand as well.
     candidates = jnp.concatenate([means, (y - offset)[np.linspace(0, len(y) - 1, 9).astype(int)]])
     values = jax.vmap(lambda intercept: problem.losses(offset + intercept).sum())(candidates)
-    return theta.at[-1].set(candidates[jnp.argmin(jnp.where(jnp.isfinite(values), values, jnp.inf))])
+    return theta.at[-1].set(candidates[jnp.argmin(jnp.where(jnp.isfinite(values + candidates), values, jnp.inf))])
 
 
 def safe_curvature(problem: Problem, z: Array, g: Array, d: Array) -> Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._domain import NONNEGATIVE, hyperparameter
-from .._function import scalar_result
+from .._function import call_for_scalar
 
 
 class Form(eqx.Module):
@@ -104,7 +104,7 @@ class General(Form):
     quadratic: ClassVar[bool] = False
 
     def smooth(self, theta: Array) -> Array:
-        return scalar_result(self.fn(theta[: self.columns]), "penalty", "Sum it over the coefficients.")
+        return call_for_scalar(self.fn, "penalty", "Sum it over the coefficients.", theta[: self.columns])
 
     def hessian(self, theta: Array) -> Array:
         return jax.hessian(self.smooth)(theta)
