@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from . import losses, penalties
-from ._domain import as_leaf
 from ._function import Function, as_pytree, name_of
 from ._loss import Loss
+from ._precision import working_dtype
 from .penalties._base import Penalty
 
 
@@ -56,7 +56,7 @@ def loss_of(model: Model) -> Loss:
 
 def with_strength(model: Model, strength: float) -> Model:
     """The same model at another strength."""
-    return eqx.tree_at(lambda model: model.penalty.strength, model, as_leaf(np.float64(strength)))
+    return eqx.tree_at(lambda model: model.penalty.strength, model, jax.device_put(np.array(strength, working_dtype())))
 
 
 def _describe(part: Any) -> str:

@@ -30,9 +30,12 @@ class Scan:
         size, rows = survey.problem.design.shape
         self._rank = min(size, rows)
         self._thorough = rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
-        self._stride, self._resolution = _spacing(self._scale.sparse, self._thorough, survey.sweep.batch > 1)
+        self._stride, self._resolution = _spacing(
+            self._scale.sparse, self._thorough, survey.sweep.batch > 1, self._rank
+        )
         self.points: list[Point] = []
         self._best: tuple[Point, Entry] | None = None
+        self._least = Point(math.inf, math.inf, math.inf, 0, 0, 0)  # the point of least held-out loss
 
     @property
     def best(self) -> tuple[Point, Entry]:
@@ -49,8 +52,8 @@ class Scan:
     def refine(self) -> None:
         """Close in on every local minimum that could be the global one."""
         for _ in range(_MAX_REFINEMENTS):
-            proposals = (self._proposal(index) for index in range(1, len(self.points) - 1))
-            position = next((position for position in proposals if position is not None), None)
+            lowest_first = sorted(range(1, len(self.points) - 1), key=lambda index: self.points[index].cost)
+            position = next((found for found in map(self._proposal, lowest_first) if found is not None), None)
             if position is None:
                 return
             self._record(*self._survey.visit(np.array([10**position]))[0])
@@ -67,6 +70,7 @@ class Scan:
 
     def _record(self, point: Point, entry: Entry) -> None:
         bisect.insort(self.points, point, key=_descending)
+        self._least = point if point.loss < self._least.loss else self._least
         if self._best is None or (point.cost, -point.strength) < (self._best[0].cost, -self._best[0].strength):
             self._best = (point, entry)
 
@@ -124,19 +128,16 @@ class Scan:
             return True
         # Either a fit that once moved has stopped, or it matches the training rows and only its scale still grows.
         stopped = _still(decade) and not abs(last.df - self.points[0].df) < _SAME_DF
-        return last.strength < scale.weak and (stopped or 0 <= last.training_loss < 1e-3 * self._least_loss().loss)
-
-    def _least_loss(self) -> Point:
-        return min(self.points, key=lambda point: point.loss)
+        return last.strength < scale.weak and (stopped or 0 <= last.training_loss < 1e-3 * self._least.loss)
 
     def _overfitted(self) -> bool:
         """Whether many more columns have entered without a gain in the metric or, since that can be flat, the loss."""
-        last, least = self.points[-1], self._least_loss()
-        crest = max(point.loss for point in self.points if point.strength <= least.strength)
-        if last.loss < (least.loss + crest) / 2 < math.inf:
-            return False
+        last, least = self.points[-1], self._least
         risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)
-        return last.df > (1.15 if risen else 1.5) * max(least.df, self.best[0].df) + 20 + 0.02 * self._rank
+        if not last.df > (1.15 if risen else 1.5) * max(least.df, self.best[0].df) + 20 + 0.02 * self._rank:
+            return False
+        crest = max(point.loss for point in self.points if point.strength <= least.strength)
+        return not last.loss < (least.loss + crest) / 2 < math.inf  # unless it is well on its way down again
 
     def _strong_enough(self) -> bool:
         scale, first, best = self._scale, self.points[0], self.best[0]
@@ -159,7 +160,7 @@ class Scan:
             return None
         if self._scale.sparse or rim == math.inf:
             wider = (high + middle) / 2 if gaps[0] > gaps[1] else (middle + low) / 2
-            return wider if here is self.best[0] else None
+            return wider if self._thorough or here is self.best[0] else None
 
         valid = [(math.log10(point.strength) - middle, point.cost) for point in self.points if point.cost < math.inf]
         positions, costs = np.array(sorted(valid, key=lambda pair: abs(pair[0]))[:4]).T
@@ -172,13 +173,13 @@ class Scan:
         return None if min(gaps) < self._stride / 3 else middle + math.copysign(self._stride / 8, move)
 
 
-def _spacing(sparse: bool, thorough: bool, batched: bool) -> tuple[float, float]:
+def _spacing(sparse: bool, thorough: bool, batched: bool, rank: int) -> tuple[float, float]:
     """The stride of the walk and the resolution of the answer, in decades: finer where a strength costs less."""
     if not sparse:
         return (1 / 4, 1e-3) if thorough else (1 / 4, 1e-2) if batched else (1, 2e-2)
     if batched:
         return (1 / 50, 1 / 200) if thorough else (1 / 25, 1 / 25)
-    return (1 / 20, 1 / 100) if thorough else (1 / 3, 1 / 16)
+    return (1 / 20, 1 / 100) if thorough else (1 / 8, 1 / 32) if rank <= 100 else (1 / 3, 1 / 16)
 
 
 def _descending(point: Point) -> float:

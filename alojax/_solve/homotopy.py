@@ -34,11 +34,11 @@ class Homotopy:
         self._design, self._z, self._g, self._d, self._l1 = design, z, g, d, l1
         size, rows = design.shape
         self._diagonal = np.einsum("ji,ji,i->j", design, design, d)
-        self._gram_rows = dict(enumerate((design * d) @ design.T)) if size <= _SMALL else {}
+        self._gram_rows = dict(enumerate(_gram(design, d))) if size <= _SMALL else {}
         self._knots_per_call = 96 if size <= _SMALL else 48
 
         rank = min(size, rows)
-        capacity = min(max(2 * rank, min(8 * rank + 256, 2**19 // max(size, rows))), 4096)
+        capacity = min(max(2 * rank, min(8 * rank + 256, 2**18 // max(size, rows))), 4096)
         self._count, self._size = 0, size
         self._table, self._lines = np.empty((capacity, size + capacity)), np.zeros((2, size + capacity))
         self._lines[0, :size] = self._gradient = design @ g
@@ -76,7 +76,8 @@ class Homotopy:
         count = self._scored = self._count
         by_slot, images = np.array(thetas)[:, :count], self._images[:count]
         u, parity = self._table[first:count, size : size + count], self._parity[first:count]
-        q = self._q + (parity * (np.arange(first, count) < np.array(counts)[:, None])) @ np.square(u @ images)
+        terms = u @ images
+        q = self._q + (parity * (np.arange(first, count) < np.array(counts)[:, None])) @ np.square(terms, out=terms)
         self._q = q[-1]
         self._variance[:count] += (parity > 0) @ u**2
         theta = np.array([np.bincount(self._column[:count], row, size) for row in by_slot], np.float64)
@@ -155,3 +156,9 @@ class Homotopy:
         # The variances, G's diagonal, leave out what was taken off again, since its rounding stays.
         condition = (self._variance * self._diagonal[self._column]).max(initial=1)
         return np.maximum(_EPS * condition, np.sqrt(condition) * worst / residual) / tolerated_error()
+
+
+def _gram(design: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """Written as one array times its own transpose, for which NumPy does half the work."""
+    weighted = design if (d == 1).all() else design * np.sqrt(d)
+    return weighted @ weighted.T
