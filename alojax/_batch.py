@@ -69,10 +69,11 @@ def device_memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
-def serial_lapack(size: int) -> AbstractContextManager[Any]:
-    """Within this, factorizations of a modest size use one thread.
+def serial_blas(size: int) -> AbstractContextManager[Any]:
+    """Within this, work on matrices of a modest size uses one BLAS thread.
 
-    Idle BLAS threads spin, and would take a core from the XLA product that follows.
+    Idle BLAS threads spin, and would take a core from the XLA product that follows. Once asleep, they take longer to
+    wake than a small product does to compute.
     """
     return _thread_pools().limit(limits=1, user_api="blas") if size < 1500 else nullcontext()
 

@@ -24,6 +24,7 @@ from tools import TOOLS
 
 HERE = Path(__file__).parent
 PEERS = ["adelie==1.1.*", "bbai==1.16.*", "python-glmnet==2.6.*", "scikit-learn==1.9.*"]
+VARIANTS = ["", " (other option)"]
 START_UP = 4
 """Seconds allowed, beyond a time limit, for imports and drawing the data."""
 
@@ -42,7 +43,7 @@ class Worker:
 
     def __init__(self, python, name, tool, variant, threads):
         limits = {} if tool == "alojax" else dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), str(threads))
-        self.label, self.answers = f"{TOOLS[tool][variant].__name__}, {threads} threads", []
+        self.label, self.answers = f"{tool}{VARIANTS[variant]}, {threads} thread{'s' * (threads > 1)}", []
         self.process = subprocess.Popen(
             [python, HERE / "worker.py", name, tool, str(variant), str(threads)],
             env=os.environ | limits,

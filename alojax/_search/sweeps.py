@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._batch import serial_lapack
+from .._batch import serial_blas
 from .._precision import compiled, working_dtype
 from .._problem import Problem
 from .._risk.leave_out import Rows, from_stops, leave_out, removed_fraction
@@ -88,7 +88,7 @@ class NewtonSweep:
             found = self._lean(strength, start)
             self._given_up += [strength] * (found is None)
         if found is None:
-            with serial_lapack(min(self.problem.design.shape)):
+            with serial_blas(min(self.problem.design.shape)):
                 found = jax.block_until_ready(_general(self.problem, _floats(strength), start, self.frequency))
         batch, end = found
         if np.asarray(batch.status)[0] == Status.OK:
@@ -101,7 +101,7 @@ def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
     lean = problem.replace(lean=True, coarse=coarse)
 
     def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
-        with serial_lapack(len(problem.design)):
+        with serial_blas(len(problem.design)):
             batch, trusted, end = _lean(lean, _floats(strength), start, frequency)
             return (batch, end) if np.asarray(trusted)[0] else None
 
@@ -115,7 +115,8 @@ def _lean_sparse(problem: Problem, frequency: bool) -> Lean:
 
     def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
         solver, fraction = prepared()
-        stops = solver.solve(strength, np.asarray(start.theta))
+        with serial_blas(min(problem.design.shape)):
+            stops = solver.solve(strength, np.asarray(start.theta))
         if stops is None:
             return None
         batch, count = _from_host(stops, fraction, 1)
@@ -160,13 +161,15 @@ class HomotopySweep:
         self._lowest = -np.inf
 
     def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
-        if strengths[0] > self._lowest:
-            self._path = Homotopy(np.asarray(self._general.problem.design, np.float64), *self._terms)
-        self._lowest = strengths[0]
-        if self._path is None:
+        design = self._general.problem.design
+        restart, self._lowest = strengths[0] > self._lowest, strengths[0]
+        if self._path is None and not restart:
             return self._general.at(strengths)
 
-        stops = self._path.advance(strengths)
+        with serial_blas(min(design.shape)):
+            if self._path is None or restart:
+                self._path = Homotopy(np.asarray(design, np.float64), *self._terms)
+            stops = self._path.advance(strengths)
         batch, count = _from_host(stops._replace(theta=stops.theta + self._origin), self._fraction, self.batch)
         if count < len(stops.theta):
             self._path = None
