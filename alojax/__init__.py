@@ -3,7 +3,10 @@
 from . import losses, metrics, penalties
 from ._model import Model
 from ._risk.alo import alo
+from ._risk.compare import compare
 from ._risk.result import Risk
+from ._risk.validate import holdout, kfold, loo
+from ._risk.variance import MEstimator, cv_variance
 from ._search.path import Path, path
 from ._search.tune import Tuned, tune
 from ._solve.fit import Fit, fit
@@ -12,6 +15,7 @@ from ._status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, S
 __all__ = [
     "ConvergenceWarning",
     "Fit",
+    "MEstimator",
     "Model",
     "Path",
     "PrecisionWarning",
@@ -20,7 +24,12 @@ __all__ = [
     "Status",
     "Tuned",
     "alo",
+    "compare",
+    "cv_variance",
     "fit",
+    "holdout",
+    "kfold",
+    "loo",
     "losses",
     "metrics",
     "path",

@@ -19,6 +19,7 @@ from tqdm import tqdm
 R = TypeVar("R")
 
 _PROGRESS_DELAY = 1.0
+_LANES, _CHUNK_NUMBERS = 32, 2**24
 
 
 def opaque(fn: Callable[..., R], *args: Any) -> R:
@@ -37,6 +38,39 @@ def opaque(fn: Callable[..., R], *args: Any) -> R:
 
     mapped = jax.custom_batching.sequential_vmap(call) if jax.default_backend() == "cpu" else call
     return mapped(jax.lax.stop_gradient(arrays))
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any of the values is hidden by a transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@jax.custom_batching.custom_vmap
+def in_any_lane(flag: Array) -> Array:
+    """Whether ``flag`` holds in any lane of a ``vmap``, so that a ``cond`` on it still runs only one branch."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return in_any_lane(flag.any()), False
+
+
+@jax.custom_jvp
+def is_differentiated(value: Array) -> Array:
+    """1 if a derivative is being taken through ``value``, and otherwise 0."""
+    return jnp.zeros((), value.dtype)
+
+
+@is_differentiated.defjvp
+def _(values: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return jnp.ones((), values[0].dtype), jnp.zeros((), values[0].dtype)
+
+
+def lanes_for(count: int, numbers_each: int) -> int:
+    """How many of ``count`` problems to work on at once, if each needs arrays of so many numbers."""
+    most = max(1, min(_LANES, _CHUNK_NUMBERS // numbers_each))
+    return -(-count // -(-count // most))
 
 
 def totals(*arrays: Array) -> tuple[Array, ...]:
@@ -85,6 +119,6 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def progress(description: str, total: int | None = None) -> "tqdm[Any]":
-    """A count of strengths that appears on a terminal once the work has taken a second."""
-    return tqdm(desc=description, total=total, unit=" strengths", delay=_PROGRESS_DELAY, leave=False, disable=None)
+def progress(description: str, total: int | None = None, unit: str = "strengths") -> "tqdm[Any]":
+    """A count that appears on a terminal once the work has taken a second."""
+    return tqdm(desc=description, total=total, unit=f" {unit}", delay=_PROGRESS_DELAY, leave=False, disable=None)

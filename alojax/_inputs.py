@@ -32,12 +32,21 @@ def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any
     _check_model(model)
     X = as_matrix(X)
     rows, columns = X.shape
-    if rows == 0:
-        raise ValueError(f"X has no rows (its shape is {X.shape}). Check the filter or split that made it.")
     if columns == 0 and not model.intercept:
         raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
     _check_size(model, rows, columns)
-    dtype = working_dtype()
+    data = checked_data(X, y, weights, offset, metric)
+    loss = loss_of(model)
+    require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
+    return data
+
+
+def checked_data(X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
+    """The part of `checked` that needs no model."""
+    X, dtype = as_matrix(X), working_dtype()
+    rows = len(X)
+    if rows == 0:
+        raise ValueError(f"X has no rows (its shape is {X.shape}). Check the filter or split that made it.")
     data = Data(
         *to_working_precision(
             X=X,
@@ -49,8 +58,6 @@ def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any
     require("weights", data.weights, _WEIGHTS, " (never negative)")
     if not isinstance(data.weights, Tracer) and not np.asarray(data.weights).any():
         raise ValueError("All weights are zero, which leaves no rows. Give at least one row a positive weight.")
-    loss = loss_of(model)
-    require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
     if isinstance(metric, Metric):
         require("y", data.y, metric.labels, f" for the metric {metric}")
     return data

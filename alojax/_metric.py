@@ -21,6 +21,8 @@ class Metric:
     labels: Domain = REAL
     pooled: bool = False
     greater_is_better: bool = False
+    ranks: bool = False
+    """Whether it compares the predictions of different rows, which different fits have made."""
 
     def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
         y, z = as_array("y", y), as_array("z", z)
@@ -41,6 +43,11 @@ def as_metric(metric: Any) -> Callable[..., Any] | None:
     return metric if metric is None or isinstance(metric, Metric) else as_pytree(metric)
 
 
+def is_pooled(metric: Any) -> bool:
+    """Whether the metric is one of all rows together, with no value per row."""
+    return isinstance(metric, Metric) and metric.pooled
+
+
 def orientation(metric: Any) -> float:
     """The sign that makes lower better."""
     return -1.0 if getattr(metric, "greater_is_better", False) else 1.0
@@ -48,8 +55,8 @@ def orientation(metric: Any) -> float:
 
 def score(metric: Callable[..., Any], y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
     """The risk of the predictions ``z``, and each row's value unless the metric is pooled."""
-    if isinstance(metric, Metric) and metric.pooled:
-        return metric(y, z, weights), None
+    if is_pooled(metric):
+        return metric(y, jnp.where(weights > 0, z, 0), weights), None
 
     @jax.vmap
     def rows(y: Array, z: Array) -> Array:

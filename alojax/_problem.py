@@ -60,6 +60,11 @@ class Problem(eqx.Module):
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
 
+    def reweighted(self, weights: Array, rescale: bool) -> "Problem":
+        """The problem on fewer rows. With ``rescale``, the strength shrinks with their share of the weight."""
+        share = weights.sum() / self.weights.sum() if rescale else 1
+        return self.replace(weights=weights, ignored=weights == 0, strength=self.strength * share)
+
     def predict(self, theta: Array) -> Array:
         return theta @ self.design + self.offset
 
@@ -120,17 +125,18 @@ def pose(model: Model, data: Data) -> tuple[Problem, Frame]:
         jnp.all(domain.contains(value)) for part in (loss, penalty) for _, value, domain in hyperparameters(part)
     ]
 
-    design, centre = X.T, None
-    if model.intercept:
-        # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
-        anchor = jax.lax.stop_gradient(X[jnp.argmax(weights)])
-        design = jnp.pad((X - anchor).T, ((0, 1), (0, 0)))
-        shift = design @ (weights / weights.sum())
-        design -= shift.at[-1].set(-1)[:, None]
-        centre = anchor + shift[:-1]
-
+    design, centre = centred(X, weights) if model.intercept else (X.T, None)
     form = penalty.form(X.shape[1], model.intercept)
     problem = Problem(
         loss, form, jnp.asarray(penalty.strength), design, y, weights, offset, weights == 0, model.intercept
     )
     return problem, Frame(centre, jnp.stack(checks).all())
+
+
+def centred(X: Array, weights: Array) -> tuple[Array, Array]:
+    """The design of centred columns and a column of ones, and the means taken off."""
+    # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
+    anchor = jax.lax.stop_gradient(X[jnp.argmax(weights)])
+    design = jnp.pad((X - anchor).T, ((0, 1), (0, 0)))
+    shift = design @ (weights / weights.sum())
+    return design - shift.at[-1].set(-1)[:, None], anchor + shift[:-1]

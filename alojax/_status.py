@@ -1,13 +1,18 @@
 """How a computation ended, and the warnings that report it."""
 
+import contextlib
+import contextvars
 import enum
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+_QUIET = contextvars.ContextVar("quiet", default=False)
 
 
 class Status(enum.IntEnum):
@@ -49,8 +54,20 @@ def void_unless_ok(status: Array, value: ArrayLike) -> Array:
     return jnp.where(status == Status.OK, 1.0, jnp.nan) * value
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Within this, `warn` is silent. A search speaks of its outcome, not of each trial."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
+
+
 def warn(message: str, category: type[UserWarning]) -> None:
     """Warn, pointing at the line that called into the package."""
+    if _QUIET.get():
+        return
     package = os.path.dirname(__file__) + os.sep
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):

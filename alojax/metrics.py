@@ -47,7 +47,7 @@ def error_rate(y: Array, z: Array) -> Array:
     return jnp.where(jnp.isnan(z), z, (z > 0) != (y == 1))
 
 
-@functools.partial(_for_classes, pooled=True, greater_is_better=True)
+@functools.partial(_for_classes, pooled=True, greater_is_better=True, ranks=True)
 def auc(y: Array, z: Array, weights: Array) -> Array:
     """The area under the ROC curve of all rows together, ties counting half. Greater is better."""
     order = jnp.argsort(z)

@@ -72,7 +72,7 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     error = limits.eps * jnp.sum(inverse**2, axis=0).max().astype(d.dtype)
     # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
     # if its terms underflow.
-    hidden = (_generic(empty).astype(design.dtype) @ design != 0) & (problem.weights > 0)
+    hidden = (generic(empty).astype(design.dtype) @ design != 0) & (problem.weights > 0)
     sound = ~jnp.concatenate([hidden, scale**-2 < limits.tiny / limits.eps]).any()
 
     def by_cholesky() -> Factor:
@@ -109,12 +109,12 @@ def directions(design: Array, d: Array, penalty: Array, hessian: Array) -> Direc
     squares = jnp.where(kept[:, None], basis**2, 0)
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
     error = eps() * (jnp.sqrt((squares @ scale**-2).max(initial=1)) + (squares @ abs(diagonal_of(penalty))).max())
-    probe = _generic(~kept) @ basis
+    probe = generic(~kept) @ basis
     probe /= jnp.where(kept.all(), 1, jnp.linalg.norm(probe / scale))
     return Directions(basis, kept, (kept & (values < 0)).any(), error, scale, probe)
 
 
-def _generic(mask: Array) -> Array:
+def generic(mask: Array) -> Array:
     """Numbers on ``mask`` with no pattern that data could share."""
     return jnp.where(mask, np.cos(np.arange(len(mask))), 0)
 

@@ -1,17 +1,27 @@
 """Approximate leave-one-out."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
+
+from jax.lax import stop_gradient
 
 from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model
-from .._precision import compiled
+from .._precision import LOST_DIGITS, compiled
 from .._problem import pose
-from .._solve.optimum import solve
+from .._sets import Sets
+from .._solve.fit import as_fit
+from .._solve.optimum import Optimum, solve
+from .._splits import as_groups
+from .blocks import leave_sets_out
+from .check import estimated_error
+from .coupling import Detail, at_full_fit, detail_of
+from .doubts import warn_if_unreliable
 from .leave_out import leave_out
-from .result import Risk, as_risk, warn_if_unreliable
+from .local import localize
+from .result import HeldOut, Risk, as_risk
+from .scoring import Scorer
 
 
 def alo(
@@ -23,6 +33,8 @@ def alo(
     offset: Any = None,
     metric: Callable[..., Any] | None = None,
     frequency: bool = False,
+    groups: Any = None,
+    uncertainty: bool = True,
 ) -> Risk:
     """Estimate the leave-one-out risk from one fit, by one Newton step per row.
 
@@ -38,19 +50,43 @@ def alo(
         One of `alojax.metrics` or a JAX function ``(y, z)`` of one row. By default, the loss's own.
     frequency
         Whether weights count repeated rows, which leave one at a time. Otherwise a row leaves with all its weight.
+    groups
+        A label per row, as numbers or text. The rows of a group leave together, and standard errors are by group.
+    uncertainty
+        False skips the work for ``se`` and ``interval``.
 
     Warns
     -----
     ConvergenceWarning, ReliabilityWarning
         If the fit failed or the result is not ``reliable``, unless the call is traced.
     """
-    risk = _alo(model, checked(model, X, y, weights, offset, metric), as_metric(metric), bool(frequency))
+    data = checked(model, X, y, weights, offset, metric)
+    split = as_groups(groups, len(data.y))
+    risk = _alo(model, data, as_metric(metric), bool(frequency), split and split.sets, detail_of(uncertainty))
     warn_if_unreliable(risk)
     return risk
 
 
 @compiled
-def _alo(model: Model, data: Data, metric: Callable[..., Any] | None, frequency: bool) -> Risk:
+def _alo(model: Model, data: Data, metric: Any, frequency: bool, groups: Sets | None, detail: Detail) -> Risk:
     problem, frame = pose(model, data)
-    theta, _, status, rows = solve(problem, functools.partial(leave_out, frequency=frequency))
-    return as_risk(problem, frame, metric, theta, status, rows, frequency)
+    scorer = Scorer(metric, problem.loss.metric, problem.y, problem.weights, frequency, groups)
+
+    def read(optimum: Optimum) -> HeldOut:
+        local = localize(optimum)
+        if groups is None:
+            rows = leave_out(optimum, local, scorer.fraction)
+        else:
+            rows = leave_sets_out(optimum, local, groups, LOST_DIGITS)
+        sensitivity = scorer.sensitivity(rows.fitted, rows.predictions)
+        return HeldOut(
+            rows.predictions,
+            rows.fitted,
+            rows.leverage,
+            error=stop_gradient(estimated_error(local, rows, sensitivity, scorer.fraction, groups)),
+            coupling=at_full_fit(local, rows, scorer, sensitivity, detail) if detail and not scorer.pooled else None,
+            curvature=local.d.sum() / problem.weights.sum(),
+        )
+
+    theta, _, status, held = solve(problem, read)
+    return as_risk(scorer, as_fit(frame, theta, status), held, detail)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from .._precision import LOST_DIGITS, eps
 from .._solve.optimum import Optimum
 from .._solve.stops import Stops
+from .local import Local
 
 _NEAR_ONE = 0.9
 """From this leverage on, subtracting it from 1 is avoided."""
@@ -29,11 +30,6 @@ class Rows(NamedTuple):
     leverage: Array | np.ndarray
 
 
-def removed_fraction(weights: Array, frequency: bool) -> Array:
-    """How much of each row's weight leaves with it: all, or one repeat's worth."""
-    return 1 / jnp.where(weights > 1, weights, 1) if frequency else jnp.ones_like(weights)
-
-
 def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
     """A fast path's held-out predictions, and at which strengths they are accurate. For JAX or NumPy arrays."""
     leverage = stops.d * stops.q
@@ -41,18 +37,11 @@ def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
     return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
 
 
-def leave_out(optimum: Optimum, frequency: bool) -> Rows:
+def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:
     """Every row's held-out prediction."""
-    problem, theta, factor = optimum
-    z = problem.predict(theta)
-    g, d = problem.derivatives(z)
-    fraction = removed_fraction(problem.weights, frequency)
-
-    # In the factor's coordinates the Hessian is the identity, so solving with it is free. It is written out only for
-    # its derivatives, which then need no factorization of their own; the compiler discards it otherwise.
-    white = factor.root @ problem.design
-    hessian = (white * d) @ white.T + problem.strength * problem.form.pull_back(factor.root, theta)
-    solved = lax.custom_linear_solve(lambda v: hessian @ v, white, lambda _, right: right, symmetric=True)
+    z, g, d, factor = local.z, local.g, local.d, optimum.factor
+    white = local.whiten(slice(None)).T
+    solved = local.solve(white)
     q = jnp.sum(white * solved, axis=0)
 
     leaving = fraction * d * q
@@ -76,7 +65,7 @@ def _line_minimum(optimum: Optimum, headings: Array, white: Array, q: Array, own
     The step for row ``i`` is along ``Gxᵢ``. Its length is slope over curvature, both summed over what remains: the
     other rows and the penalty. Row ``i`` of ``g`` and ``d`` holds the derivatives without it.
     """
-    problem, theta, factor = optimum
+    problem, theta, factor, _ = optimum
     moves, steps = headings @ white, headings @ factor.root
     unit_slope = steps @ jax.grad(problem.form.smooth)(theta)
     unit_curvature = jnp.sum((steps @ problem.form.hessian(theta)) * steps, axis=1)

@@ -1,25 +1,22 @@
-"""From held-out predictions to a `Risk`, and what to say about one."""
+"""From held-out predictions to a `Risk`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from .._batch import totals
-from .._metric import score
-from .._problem import Frame, Problem
-from .._solve.fit import Fit, as_fit, is_single, warn_if_failed
-from .._status import ReliabilityWarning, Status, first_failure, flag, void_unless_ok, warn
-from ..penalties._base import Sparse
-from .leave_out import Rows, removed_fraction
-
-_CROWDED_SUPPORT, _CROWDED_CURVATURE = 0.4, 0.6
-"""From this many degrees of freedom per row that bears on the fit, leaving a row out changes too much for ALO: which
-columns are in a sparse fit, or which rows are in the curved part of a loss."""
+from .._arrays import require
+from .._metric import Metric, as_metric, score
+from .._precision import compiled
+from .._solve.fit import Fit, is_single
+from .._status import Status, first_failure, flag, void_unless_ok
+from .coupling import Coupling, Detail
+from .doubts import Doubts, explain, pooling_bias
+from .scoring import Scorer
+from .spread import Spread, as_spread, standard_error
 
 
 class Risk(eqx.Module):
@@ -30,100 +27,139 @@ class Risk(eqx.Module):
     value
         The weighted mean of the metric over the held-out predictions; NaN unless ``status`` is ``OK``.
     predictions
-        Each row's held-out linear prediction, offset included; NaN where it is undetermined.
+        Each row's held-out linear prediction, offset included; NaN where it is undetermined, or never held out.
     pointwise
         Each row's metric, or None for a pooled metric.
+    influence
+        How far each row's prediction moves when it is held out. None for a black box.
     leverage, df
-        Each row's leverage, and their sum: the effective degrees of freedom.
+        Each row's leverage, and their sum: the effective degrees of freedom. None except from `alo` and `loo`.
+    refitted
+        Which rows' predictions are those of an exact refit.
     fit
-        The fit on all rows.
+        The fit on all rows. None for a black box.
     status
         A `Status`, as an integer array.
     reliable
-        False if ``value`` may be far from exact leave-one-out.
+        False if ``value`` may be far from what it estimates.
     """
 
     value: Array
     predictions: Array
     pointwise: Array | None
-    leverage: Array
-    df: Array
-    fit: Fit
+    influence: Array | None
+    leverage: Array | None
+    df: Array | None
+    refitted: Array
+    fit: Fit | None
     status: Array
     reliable: Array
+    _y: Array
+    _tested: Array
+    _doubts: Doubts
+    _spread: Spread | None
+
+    @property
+    def se(self) -> Array | None:
+        """The standard error for the fitted target. None for a pooled metric, or with ``uncertainty=False``."""
+        return None if self._spread is None else standard_error(self._spread, self.value, False)
+
+    def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
+        """The lower and upper ends of a confidence interval. It does not allow for tuning on the same rows.
+
+        Parameters
+        ----------
+        target
+            ``"fitted"`` for the risk of the models that were trained here, or ``"average"`` for its mean over
+            training sets of this size.
+        """
+        return required(self._spread).interval(self.value, level, target)
+
+    def score(self, metric: Callable[..., Any]) -> Array:
+        """The risk of the same held-out predictions by another metric."""
+        if isinstance(metric, Metric):
+            require("y", self._y, metric.labels, f" for the metric {metric}")
+        return _rescore(as_metric(metric), self._y, self.predictions, self._tested)
 
     def __repr__(self) -> str:
         if not is_single(self):
             return eqx.tree_pformat(self)
         if self.status != Status.OK:
             return f"Risk: failed ({Status(int(self.status)).name})"
-        summary = f"Risk: {float(self.value):.6g} on {len(self.predictions)} rows, df {float(self.df):.4g}"
-        return summary if self.reliable else f"{summary}\n  unreliable: {doubt(self)}"
-
-
-def as_risk(
-    problem: Problem,
-    frame: Frame,
-    metric: Callable[..., Any] | None,
-    theta: Array,
-    status: Array,
-    rows: Rows,
-    frequency: bool,
-) -> Risk:
-    """Score the held-out predictions of the solution ``theta``."""
-    fit = as_fit(frame, theta, status)
-    predictions, leverage = (void_unless_ok(fit.status, array) for array in (rows.predictions, rows.leverage))
-    value, pointwise = score(metric or problem.loss.metric, problem.y, predictions, problem.weights)
-    df, counted = leverage.sum(), problem.weights > 0
-    repeats = stop_gradient(counted / removed_fraction(problem.weights, frequency))
-    bears = counted if problem.loss.quadratic else _bears_on_fit(leverage, df)
-    count, bearing, undetermined = totals(repeats, repeats * bears, 1.0 * (jnp.isnan(predictions) & counted))
-    own = flag(undetermined > 0, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
-    status = first_failure(fit.status, own)
-
-    selectable = problem.form.l1 > 0 if isinstance(problem.form, Sparse) else False
-    dropped, kept = totals(1 * ((theta == 0) & selectable), 1 * (theta != 0))
-    crowded = ((dropped > 0) & (df > _CROWDED_SUPPORT * bearing)) | (
-        (bearing < 0.9 * count) & (df > _CROWDED_CURVATURE * bearing)
-    )
-    # A strong ridge term, which keeps df well below the number of coefficients, softens each such change.
-    reliable = (status == Status.OK) & ~(crowded & (2 * df > kept))
-    return Risk(void_unless_ok(status, value), predictions, pointwise, leverage, df, fit, status, reliable)
-
-
-def _bears_on_fit(leverage: Any, df: Any) -> Any:
-    """Which rows have weight, and a loss that is not flat."""
-    return abs(leverage) > 1e-2 * df / len(leverage)
-
-
-def doubt(risk: Risk) -> str:
-    """Why a concrete risk, whose fit succeeded, is not reliable."""
-    if risk.status == Status.SINGULAR:
-        return (
-            f"no held-out prediction can be computed for {_rows(np.isnan(risk.predictions))}, whose leverage is 1 to "
-            "working precision. Such a row alone determines a coefficient, as the only member of a category does. "
-            "Add or strengthen a ridge penalty, or drop the row. A robust loss does this if it is linear on nearly all "
-            "rows: widen its curved part (Huber's delta) to the scale of the residuals."
+        summary = f"Risk: {float(self.value):.6g}{'' if self._spread is None else self._spread.describe(self.value)}"
+        summary += f" on {int((self._tested > 0).sum())} rows" + (
+            "" if self.df is None else f", df {float(self.df):.4g}"
         )
-    if risk.status == Status.NOT_FINITE:
-        where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise))}"
-        return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
-    bearing = int(_bears_on_fit(risk.leverage, risk.df).sum())
-    return (
-        f"the fit has {float(risk.df):.3g} degrees of freedom, and only {bearing} "
-        "rows bear on it, so leaving one out changes it by more than a Newton step can follow. ALO then tends to "
-        "overestimate. Confirm the risk by cross-validation, or strengthen the penalty."
+        if self.refitted.any() and self.df is not None:
+            summary += f", {int(self.refitted.sum())} rows refitted"
+        return summary if self.reliable else f"{summary}\n  unreliable: {explain(self)}"
+
+
+class HeldOut(NamedTuple):
+    """What an estimator found.
+
+    Attributes
+    ----------
+    fitted
+        The predictions of the fit on all rows.
+    status
+        The first failure among the refits.
+    error
+        The estimated relative distance from exact refits.
+    sets
+        The sets that were held out, if they are neither single rows nor the scorer's groups.
+    curvature
+        The loss's mean second derivative.
+    """
+
+    predictions: Any
+    fitted: Any = None
+    leverage: Any = None
+    refitted: Any = False
+    status: Any = 0
+    error: Any = 0.0
+    coupling: Coupling | None = None
+    sets: Any = None
+    curvature: Any = 1.0
+
+
+def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
+    """Score held-out predictions."""
+    fitting = jnp.int32(Status.OK) if fit is None else fit.status
+    predictions = void_unless_ok(fitting, held.predictions)
+    value, pointwise = scorer.score(predictions)
+    undetermined = (jnp.isnan(predictions) & (scorer.tested > 0)).any()
+    own = flag(undetermined, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
+    status = first_failure(first_failure(fitting, jnp.int32(held.status)), own)
+
+    bias = pooling_bias(scorer, held.sets or scorer.groups, predictions, held.curvature)
+    doubts = stop_gradient(Doubts(jnp.asarray(held.error, value.dtype), bias))
+    leverage = None if held.leverage is None else void_unless_ok(fitting, held.leverage)
+    return Risk(
+        void_unless_ok(status, value),
+        predictions,
+        pointwise,
+        None if held.fitted is None else abs(predictions - held.fitted),
+        leverage,
+        None if leverage is None else leverage.sum(),
+        jnp.broadcast_to(held.refitted, predictions.shape),
+        fit,
+        status,
+        (status == Status.OK) & doubts.dismissed(),
+        scorer.y,
+        scorer.tested,
+        doubts,
+        as_spread(scorer, predictions, held.coupling) if detail and not scorer.pooled else None,
     )
 
 
-def warn_if_unreliable(risk: Risk) -> None:
-    """Say why a concrete risk should be doubted."""
-    warn_if_failed(risk.fit)
-    if is_single(risk) and int(risk.fit.status) == Status.OK and not risk.reliable:
-        warn(f"The risk is unreliable: {doubt(risk)}", ReliabilityWarning)
+def required(spread: Spread | None) -> Spread:
+    """Raise if there is nothing to make an interval from."""
+    if spread is None:
+        raise ValueError("There is no interval for a pooled metric, such as auc or r2, or with uncertainty=False.")
+    return spread
 
 
-def _rows(mask: np.ndarray) -> str:
-    index = np.flatnonzero(mask)
-    listed = ", ".join(map(str, index[:5])) + (f" and {len(index) - 5} more" if len(index) > 5 else "")
-    return f"row{'s' * (len(index) > 1)} {listed}"
+@compiled
+def _rescore(metric: Callable[..., Any], y: Array, predictions: Array, weights: Array) -> Array:
+    return jnp.vectorize(lambda *rows: score(metric, *rows)[0], signature="(n),(n),(n)->()")(y, predictions, weights)

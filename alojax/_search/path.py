@@ -13,10 +13,13 @@ from .._batch import progress
 from .._domain import NONNEGATIVE
 from .._model import Model, with_strength
 from .._precision import working_dtype
-from .._risk.result import warn_if_unreliable
+from .._risk.alo import alo
+from .._risk.coupling import Detail, detail_of
+from .._risk.doubts import warn_if_unreliable
+from .._risk.estimators import bind
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .scan import Scan
-from .survey import Entry, Point, Survey, checked_for_search
+from .survey import Point, Survey
 
 
 class Path(eqx.Module):
@@ -30,6 +33,9 @@ class Path(eqx.Module):
         (strengths, columns).
     best
         The model at the strength with the best risk; among equals, the strongest.
+    one_se
+        The model at the greatest strength whose risk is within the best one's standard error of it. None if that has
+        no standard error.
     """
 
     strengths: Array
@@ -40,6 +46,7 @@ class Path(eqx.Module):
     status: Array
     reliable: Array
     best: Model
+    one_se: Model | None
 
     def __repr__(self) -> str:
         strengths, risks, df, status, reliable = map(
@@ -65,10 +72,14 @@ def path(
     offset: Any = None,
     metric: Callable[..., Any] | None = None,
     frequency: bool = False,
+    groups: Any = None,
+    estimator: Callable[..., Any] = alo,
+    uncertainty: bool = True,
 ) -> Path:
-    """Fit a model and estimate its ALO risk at many strengths, sharing work between them.
+    """Fit a model and estimate its risk at many strengths, sharing work between them.
 
-    It runs from the host, and cannot be transformed by JAX. Other arguments are those of `alo`.
+    Unlike `tune` it flags ALO but does not repair it. It runs from the host, and cannot be transformed by JAX. Other
+    arguments are those of `tune`.
 
     Parameters
     ----------
@@ -81,27 +92,32 @@ def path(
     ConvergenceWarning, ReliabilityWarning
         If some strengths failed, or the risk of the best is not ``reliable``.
     """
-    data = checked_for_search("path", model, X, y, weights, offset, metric)
     wanted = _requested(strengths)
+    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     with progress("path") as bar:
-        survey = Survey(model, data, metric, frequency, bar)
+        survey = Survey("path", model, X, y, estimate, bar)
         values = _automatic(survey, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")
-        rows: list[tuple[np.ndarray, ...]] = []
-        best: tuple[Point, Entry] | None = None
+        rows: list[Any] = []
+        points: list[Point] = []
         while len(rows) < len(values):
             for point, entry in survey.visit(values[order[len(rows) :]]):
-                risks = entry.risks
-                fields = (risks.value, risks.fit.coef, risks.fit.intercept, risks.df, risks.status, risks.reliable)
-                rows.append(tuple(np.asarray(field)[entry.slot] for field in fields))
-                best = (point, entry) if best is None or point.cost < best[0].cost else best
+                _, result_with = survey.risk(entry)
+                risk, fit = result_with(Detail.NONE), entry.pick(entry.fits)
+                rows.append((risk.value, fit.coef, fit.intercept, point.df, risk.status, risk.reliable))
+                if all(point.cost < earlier.cost for earlier in points):
+                    best, best_with = point, result_with
+                points.append(point)
+        risk = best_with(detail_of(uncertainty))
 
-    assert best is not None
-    columns = [np.stack(column)[np.argsort(order)] for column in zip(*rows, strict=True)]
-    chosen = with_strength(model, best[0].strength if best[0].cost < np.inf else np.nan)
-    result = Path(*jax.device_put([values.astype(working_dtype()), *columns, chosen]))
-    warn_if_unreliable(best[1].risk())
+    columns = jax.device_put([np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True)])
+    chosen, se = with_strength(model, best.strength if best.cost < np.inf else np.nan), risk.se
+    bound = np.nan if se is None else best.cost + float(se)
+    near = next((point.strength for point in points if point.cost <= bound), np.nan)
+    one_se = None if se is None else with_strength(model, near)
+    result = Path(jax.device_put(values.astype(working_dtype())), *columns, chosen, one_se)
+    warn_if_unreliable(risk)
     _warn_of_failures(result)
     return result
 

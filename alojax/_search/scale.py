@@ -53,7 +53,7 @@ def measure(survey: Survey) -> Scale:
         )
 
     # At a strength that nothing can overcome, only the free columns are fitted.
-    null, _ = survey.sweep.at(np.array([by_precision(1e280, 1e28)]))
+    null = survey.sweep.at(np.array([by_precision(1e280, 1e28)])).batch
     pulls, noise = map(np.asarray, _pulls(problem, np.asarray(null.rows.fitted)[0]))
     columns = int(np.count_nonzero(noise))
     l1 = np.asarray(problem.form.l1)

@@ -26,13 +26,11 @@ class Scan:
     """The strengths tried so far, strongest first, and the best of them."""
 
     def __init__(self, survey: Survey) -> None:
-        self._survey, self._scale = survey, measure(survey)
+        self._survey, self.scale = survey, measure(survey)
         size, rows = survey.problem.design.shape
         self._rank = min(size, rows)
-        self._thorough = rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
-        self._stride, self._resolution = _spacing(
-            self._scale.sparse, self._thorough, survey.sweep.batch > 1, self._rank
-        )
+        self.thorough = survey.by_alo and rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
+        self._stride, self._resolution = _spacing(self.scale.sparse, self.thorough, survey.batch > 1, self._rank)
         self.points: list[Point] = []
         self._best: tuple[Point, Entry] | None = None
         self._least = Point(math.inf, math.inf, math.inf, 0, 0, 0)  # the point of least held-out loss
@@ -45,9 +43,9 @@ class Scan:
 
     def explore(self) -> None:
         """Walk down from the start and, unless the penalty is sparse, up."""
-        self._walk(self._scale.start, -self._stride, self._weak_enough)
-        if not self._scale.sparse and not self._strong_enough():
-            self._walk(self._scale.start * 10**self._stride, self._stride, lambda _: self._strong_enough())
+        self._walk(self.scale.start, -self._stride, self._weak_enough)
+        if not self.scale.sparse and not self._strong_enough():
+            self._walk(self.scale.start * 10**self._stride, self._stride, lambda _: self._strong_enough())
 
     def refine(self) -> None:
         """Close in on every local minimum that could be the global one."""
@@ -58,12 +56,19 @@ class Scan:
                 return
             self._record(*self._survey.visit(np.array([10**position]))[0])
 
-    def limit(self) -> str | None:
-        """Which end of the range the best point is at, or cannot be told from."""
-        best, valid = self.best[0], [point for point in self.points if point.cost < math.inf]
+    def amend(self, point: Point) -> None:
+        """Put a checked point on record, in place of any at its strength."""
+        self.points = [other for other in self.points if other.strength != point.strength]
+        bisect.insort(self.points, point, key=_descending)
+
+    def limit(self, best: Point) -> str | None:
+        """Which end of the range a point is at, or cannot be told from."""
+        valid = [point for point in self.points if point.cost < math.inf]
         for name, end in (("strongest", valid[0]), ("weakest", valid[-1])) if valid else ():
             # Noise-free data leave only rounding, which has no relative accuracy.
-            tied = _level(best.cost, end.cost) or end.cost - best.cost <= eps() * abs(valid[0].cost)
+            tied = _level(best.cost, end.cost) or abs(end.cost - best.cost) <= eps() * abs(valid[0].cost)
+            if self._survey.by_alo and (best.refitted or end.refitted):
+                tied = abs(best.training_loss - end.training_loss) <= 1e-4 * abs(end.training_loss)
             if tied and abs(best.df - end.df) < _SAME_DF:
                 return name
         return None
@@ -76,19 +81,19 @@ class Scan:
 
     def _walk(self, start: float, stride: float, finished: Callable[[Entry], bool]) -> None:
         while True:
-            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(self._survey.sweep.batch))):
+            for point, entry in self._survey.visit(start * 10 ** (stride * np.arange(self._survey.batch))):
                 self._record(point, entry)
                 if finished(entry):
                     return
-            stride = -self._sparse_stride() if self._scale.sparse else stride
+            stride = -self._sparse_stride() if self.scale.sparse else stride
             start = point.strength * 10**stride
 
     def _sparse_stride(self) -> float:
         """Longer where the best is unlikely to be, and shorter where a costly support grows fast."""
         last = self.points[-1]
-        if math.isnan(last.df) or (self._thorough and self._overfitted()):
+        if math.isnan(last.df) or (self.thorough and self._overfitted()):
             return max(self._stride, min(5 * self._stride, 1 / 4))
-        if self._thorough or len(self.points) < 2 or not last.df > self.points[-2].df:
+        if self.thorough or len(self.points) < 2 or not last.df > self.points[-2].df:
             return self._stride
         before = self.points[-2]
         per_column = math.log10(before.strength / last.strength) / (last.df - before.df)
@@ -108,21 +113,21 @@ class Scan:
         return bool(stretch) and all(math.isnan(point.df) for point in stretch)
 
     def _weak_enough(self, entry: Entry) -> bool:
-        scale, last, best = self._scale, self.points[-1], self.best[0]
+        scale, last, best = self.scale, self.points[-1], self.best[0]
         if last.strength < scale.weak * by_precision(1e-10, 1e-4) or last.df > scale.crowded_df:
             return True
         if math.isnan(last.df):
             return self._unfittable(weakest=True) and (best.cost < math.inf or last.strength < scale.weak)
         # Most of a sparse path's cost lies past its best point.
-        if scale.sparse and not self._thorough and self._overfitted():
+        if scale.sparse and not self.thorough and self._overfitted():
             problem = self._survey.problem
-            if not hides_signal(problem, last.strength, np.asarray(entry.fitted)[entry.slot]):
+            if not hides_signal(problem, last.strength, entry.pick(entry.solved.batch.rows.fitted)):
                 return True
 
         decade = self._inward(1, weakest=True)
         if len(self.points) < 2 or _falling(last, self.points[-2], decade[-1] if decade else None):
             return False
-        if not scale.sparse and last.df > scale.full_df - (2 * _SAME_DF if self._thorough else 0.5):
+        if not scale.sparse and last.df > scale.full_df - (2 * _SAME_DF if self.thorough else 0.5):
             return True
         if scale.sparse and decade and decade[-1].df > scale.full_df - 2 * _SAME_DF and last.loss >= decade[-1].loss:
             return True
@@ -140,11 +145,11 @@ class Scan:
         return not last.loss < (least.loss + crest) / 2 < math.inf  # unless it is well on its way down again
 
     def _strong_enough(self) -> bool:
-        scale, first, best = self._scale, self.points[0], self.best[0]
+        scale, first, best = self.scale, self.points[0], self.best[0]
         if first.strength > scale.strong * by_precision(1e20, 1e8):
             return True
         # The training risk bounds the held-out risk from below, and only grows with the strength.
-        if not self._thorough and first is not best and first.training_cost > best.cost:
+        if not self.thorough and first is not best and first.training_cost > best.cost:
             return True
         return first.strength > scale.strong and (_still(self._inward(1, False)) or self._unfittable(False))
 
@@ -158,9 +163,9 @@ class Scan:
         gaps = (high - middle, middle - low)
         if max(gaps) < 1.01 * self._resolution or _level(here.cost, rim):
             return None
-        if self._scale.sparse or rim == math.inf:
+        if self.scale.sparse or rim == math.inf:
             wider = (high + middle) / 2 if gaps[0] > gaps[1] else (middle + low) / 2
-            return wider if self._thorough or here is self.best[0] else None
+            return wider if self.thorough or here is self.best[0] else None
 
         valid = [(math.log10(point.strength) - middle, point.cost) for point in self.points if point.cost < math.inf]
         positions, costs = np.array(sorted(valid, key=lambda pair: abs(pair[0]))[:4]).T

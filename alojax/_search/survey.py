@@ -1,5 +1,6 @@
-"""A model's risk as a function of its strength, evaluated on demand and remembered."""
+"""A model's risk as a function of its strength, evaluated on demand."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,18 +8,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from tqdm import tqdm
 
-from .._curvature.rowspace import RowSpace, is_wide, row_space
+from .._batch import is_traced
 from .._inputs import Data, checked
-from .._metric import as_metric, orientation, score
-from .._model import Model
+from .._metric import as_metric, orientation
+from .._model import Model, with_strength
 from .._precision import compiled
-from .._problem import Frame, Problem, pose
-from .._risk.result import Risk, as_risk
-from .._status import Status, first_failure, flag, void_unless_ok
-from .sweeps import Batch, sweep_for
+from .._problem import Frame
+from .._risk.alo import alo
+from .._risk.check import is_exact
+from .._risk.coupling import Detail
+from .._risk.result import Risk
+from .._risk.scoring import Scorer
+from .._risk.validate import loo
+from .._solve.fit import Fit
+from .._solve.optimum import Solution
+from .._solve.posed import Posed, prepare
+from .._status import quiet, void_unless_ok
+from .review import Review, Tolerance, can_review
+from .sweeps import Batch, Solved, sweep_for
 
 
 class Point(NamedTuple):
@@ -33,85 +42,112 @@ class Point(NamedTuple):
     training_cost: float
     training_loss: float
     df: float
+    refitted: int = 0
 
 
 class Entry(NamedTuple):
-    """Where a strength's full results are: ``slot`` along the leading axis of ``risks`` and ``fitted``."""
+    """Where a strength's results are: at ``slot`` in a sweep's batch, and in ``risk`` if an estimator was called."""
 
-    risks: Risk
-    fitted: Array | np.ndarray
+    strength: float
+    solved: Solved
+    fits: Fit
     slot: int
+    risk: Risk | None = None
 
-    def risk(self) -> Risk:
-        """The result, as NumPy arrays of its own."""
-        return jax.tree.map(lambda array: np.asarray(array)[self.slot, ...].copy(), self.risks)
+    def pick(self, batch: Any) -> Any:
+        """This strength's part of a batch, as NumPy arrays."""
+        return jax.tree.map(lambda array: np.asarray(array)[self.slot, ...], batch)
 
 
 class Survey:
-    """Evaluates strengths by the fastest sweep.
+    """Evaluates strengths by the fastest sweep, which gives ALO by rows, or with that as a guide by another estimator.
 
     Attributes
     ----------
     problem
         The problem that is solved; for wide data under a ridge penalty, the narrow one.
+    batch
+        How many strengths one visit can take.
+    by_alo, approximate
+        Whether the estimator is ALO, and whether that may differ from leave-one-out.
     """
 
-    def __init__(self, model: Model, data: Data, metric: Any, frequency: bool, bar: "tqdm[Any]") -> None:
-        self._posed, self._frame, self._space = _prepare(model, data)
-        if isinstance(self._posed.design, Tracer):
+    def __init__(self, name: str, model: Model, X: Any, y: Any, estimate: functools.partial[Any], bar: "tqdm[Any]"):
+        given = estimate.keywords
+        data = checked(model, X, y, given.get("weights"), given.get("offset"), given.get("metric"))
+        if model.penalty is None:
             raise ValueError(
-                "path and tune adapt as they go, so they cannot run under jit, vmap or grad. Use alo there."
+                f"{name} varies the penalty's strength, but the model has no penalty. Add one, or call alo."
             )
-        self.problem = self._posed if self._space is None else self._space.narrow
-        self._frequency = bool(frequency)
-        self.sweep = sweep_for(self.problem, self._frequency)
-        self.sign, self._metric, self._bar = orientation(metric), as_metric(metric), bar
+        self._posed, self._scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
+        if is_traced(self._posed):
+            raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
+        self._model, self._arguments, self._estimate, self._bar = model, (X, y), estimate, bar
+        self.problem, self.sign = self._posed.problem, orientation(given.get("metric"))
+        self.sweep = sweep_for(self.problem, bool(given.get("frequency")))
+        self.by_alo = estimate.func is alo
+        self.approximate = self.by_alo and not is_exact(self.problem)
+        self._swept = self.by_alo and given.get("groups") is None
+        self.batch = self.sweep.batch if self._swept else 1
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
-        batch, count = self.sweep.at(strengths[: self.sweep.batch])
-        risks, scores = _assess(self._posed, self._frame, self._space, self._metric, batch, self._frequency)
-        table = np.asarray(scores)[:count] * (self.sign, 1, self.sign, 1, 1)
+        solved = self.sweep.at(strengths[: self.batch])
+        fits, scores = _assess(self._posed, self._scorer, solved.batch)
+        table = np.asarray(scores)[: solved.size] * (self.sign, 1, self.sign, 1, 1)
         table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
-        self._bar.update(count)
-        return [
-            (Point(float(strengths[slot]), *values), Entry(risks, batch.rows.fitted, slot))
+        found = [
+            (Point(float(strengths[slot]), *values), Entry(float(strengths[slot]), solved, fits, slot))
             for slot, values in enumerate(table.tolist())
         ]
+        if not self._swept:
+            (point, entry), risk = found[0], self._call(self._estimate, found[0][1], Detail.NONE)
+            found = [(self.rescored(point, risk), entry._replace(risk=risk))]
+        self._bar.update(solved.size)
+        return found
 
+    def rescored(self, point: Point, risk: Risk) -> Point:
+        """A point with another estimate of its risk."""
+        cost = self.sign * float(risk.value)
+        loss = cost if self._scorer.metric is None else float(risk.score(self._scorer.default))
+        cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
+        return point._replace(cost=cost, loss=loss, refitted=int(np.count_nonzero(risk.refitted)))
 
-def checked_for_search(name: str, model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
-    """`checked`, and that there is a strength to vary."""
-    data = checked(model, X, y, weights, offset, metric)
-    if model.penalty is None:
-        raise ValueError(f"{name} varies the penalty's strength, but the model has no penalty. Add one, or call alo.")
-    return data
+    def risk(self, entry: Entry, tolerance: Tolerance | None = None) -> tuple[bool, Callable[[Detail], Risk]]:
+        """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
+        trusted, repaired = tolerance or Tolerance(np.inf, 0)
+        if self._swept and can_review(self.problem, entry.pick(entry.solved.batch.theta)):
+            batch, fit = entry.pick((entry.solved.batch, entry.fits))
+            review = Review(self.problem, self._scorer, entry.strength, batch, fit, entry.solved.root)
+            if doubted := review.error > trusted:
+                review.repair(repaired)
+            return doubted, review.risk
+
+        estimate, risk = self._estimate, entry.risk or self._call(self._estimate, entry, Detail.NONE)
+        if doubted := bool(np.nan_to_num(risk._doubts.error, nan=np.inf) > trusted):
+            estimate = functools.partial(loo, tol=repaired, **estimate.keywords)
+            risk = self._call(estimate, entry, Detail.NONE)
+        return doubted, lambda detail: self._call(estimate, entry, detail) if detail else risk
+
+    def _call(self, estimate: Callable[..., Risk], entry: Entry, detail: Detail) -> Risk:
+        with quiet():
+            return estimate(with_strength(self._model, entry.strength), *self._arguments, uncertainty=bool(detail))
 
 
 @compiled
-def _prepare(model: Model, data: Data) -> tuple[Problem, Frame, RowSpace | None]:
-    problem, frame = pose(model, data)
+def _prepare(model: Model, data: Data, metric: Any, frequency: bool) -> tuple[Posed, Scorer]:
+    posed = prepare(model, data)
+    scorer = Scorer(metric, posed.given.loss.metric, data.y, data.weights, frequency, None)
     # Nothing was traced, so everything has been checked.
-    return problem, Frame(frame.centre, jnp.array(True)), row_space(problem) if is_wide(problem) else None
+    return posed._replace(frame=Frame(posed.frame.centre, jnp.array(True))), scorer
 
 
 @compiled
-def _assess(
-    problem: Problem,
-    frame: Frame,
-    space: RowSpace | None,
-    metric: Callable[..., Any] | None,
-    batch: Batch,
-    frequency: bool,
-) -> tuple[Risk, Array]:
-    def assess(one: Batch) -> tuple[Risk, Array]:
-        theta, status, rows = one
-        if space is not None:
-            theta, status = space.lift(theta), first_failure(flag(~space.accurate, Status.SINGULAR), status)
-        risk, own = as_risk(problem, frame, metric, theta, status, rows, frequency), problem.loss.metric
-        fitted = void_unless_ok(risk.fit.status, rows.fitted)
-        others = ((own, risk.predictions), (metric or own, fitted), (own, fitted))
-        scores = (score(fn, problem.y, z, problem.weights)[0] for fn, z in others)
-        return risk, jnp.stack([risk.value, *scores, risk.df])
+def _assess(posed: Posed, scorer: Scorer, batch: Batch) -> tuple[Fit, Array]:
+    def assess(one: Batch) -> tuple[Fit, Array]:
+        fit = posed.fit(Solution(one.theta, None, one.status, None), differentiable=False)
+        fitted, predictions, leverage = one.rows
+        scores = [each.score(z)[0] for z in (predictions, fitted) for each in (scorer, scorer.by_default())]
+        return fit, void_unless_ok(fit.status, jnp.stack([*scores, leverage.sum()]))
 
     return jax.vmap(assess)(batch)

@@ -13,7 +13,9 @@ from jax import Array
 from .._batch import serial_blas
 from .._precision import compiled, working_dtype
 from .._problem import Problem
-from .._risk.leave_out import Rows, from_stops, leave_out, removed_fraction
+from .._risk.leave_out import Rows, from_stops, leave_out
+from .._risk.local import localize
+from .._sets import removed_fraction
 from .._solve import spectral
 from .._solve.homotopy import Homotopy
 from .._solve.lean_smooth import solve_lean
@@ -35,6 +37,14 @@ class Batch(NamedTuple):
     rows: Rows
 
 
+class Solved(NamedTuple):
+    """A batch, how many of its entries count, and what gives the root of a smooth problem's factor at their strengths."""
+
+    batch: Batch
+    size: int
+    root: Callable[[float], Any] = lambda strength: None
+
+
 class Sweep(Protocol):
     """A solver that remembers.
 
@@ -46,8 +56,8 @@ class Sweep(Protocol):
 
     batch: int
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
-        """Solve at the first strength and perhaps some that follow. Returns how many entries of the batch count."""
+    def at(self, strengths: np.ndarray) -> Solved:
+        """Solve at the first strength and perhaps some that follow."""
         ...
 
 
@@ -79,7 +89,7 @@ class NewtonSweep:
     def remember(self, strength: float, theta: Any, root: Array | None = None) -> None:
         self._recent.append((strength, Start(theta, root, _WARM)))
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray) -> Solved:
         strength = float(strengths[0])
         nearest = min(self._recent, key=lambda known: _distance(known[0], strength), default=None)
         start = _from_scratch(self.problem) if nearest is None else nearest[1]
@@ -93,7 +103,7 @@ class NewtonSweep:
         batch, end = found
         if np.asarray(batch.status)[0] == Status.OK:
             self.remember(strength, end.theta, end.root)
-        return batch, 1
+        return Solved(batch, 1, lambda _: end.root)
 
 
 def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
@@ -134,14 +144,13 @@ class SpectralSweep:
         self._spectrum: spectral.Spectrum | None = None
         self.batch = int(np.clip(shape[0], 8, 24))  # so that a batch is no larger than a few copies of the design
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray) -> Solved:
         problem, padded = self._general.problem, _floats(_padded(strengths, self.batch))
-        if self._spectrum is None:
-            self._spectrum = _decompose(problem, padded[0, ...], self._coarse)
-        batch, trusted = _from_spectrum(problem, self._spectrum, padded, self._general.frequency)
+        spectrum = self._spectrum = self._spectrum or _decompose(problem, padded[0, ...], self._coarse)
+        batch, trusted = _from_spectrum(problem, spectrum, padded, self._general.frequency)
         if count := _leading(trusted, len(strengths)):
-            return batch, count
-        if not self._coarse and _distance(float(self._spectrum.anchor), strengths[0]) < np.log(30):
+            return Solved(batch, count, lambda strength: _root_at(spectrum, _floats(strength)))
+        if not self._coarse and _distance(float(spectrum.anchor), strengths[0]) < np.log(30):
             return self._general.at(strengths)
         self._spectrum, self._coarse = None, False
         return self.at(strengths)
@@ -160,7 +169,7 @@ class HomotopySweep:
         self._path: Homotopy | None = None
         self._lowest = -np.inf
 
-    def at(self, strengths: np.ndarray) -> tuple[Batch, int]:
+    def at(self, strengths: np.ndarray) -> Solved:
         design = self._general.problem.design
         restart, self._lowest = strengths[0] > self._lowest, strengths[0]
         if self._path is None and not restart:
@@ -177,7 +186,7 @@ class HomotopySweep:
             return self._general.at(strengths)
         self._lowest = strengths[count - 1]
         self._general.remember(self._lowest, batch.theta[count - 1])
-        return batch, count
+        return Solved(batch, count)
 
 
 @np.errstate(all="ignore")
@@ -190,12 +199,16 @@ def _from_host(stops: Stops, fraction: np.ndarray, size: int) -> tuple[Batch, in
 
 _from_scratch = compiled(from_scratch)
 _fraction = compiled(removed_fraction)
+_root_at = compiled(spectral.root_at)
 
 
 @compiled
 def _general(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Start]:
-    theta, root, status, rows = solve(problem.replace(strength=strength), lambda at: leave_out(at, frequency), start)
-    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), Start(theta, root, jnp.array(False))
+    fraction = removed_fraction(problem.weights, frequency)
+    problem = problem.replace(strength=strength)
+    theta, factor, status, rows = solve(problem, lambda optimum: leave_out(optimum, localize(optimum), fraction), start)
+    end = Start(theta, None if factor is None else factor.root, jnp.array(False))
+    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), end
 
 
 @compiled

@@ -3,13 +3,12 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
 from .._arrays import as_matrix, as_rows, to_working_precision
+from .._batch import is_traced
 from .._inputs import Data, checked
 from .._model import Model
 from .._precision import compiled, working_dtype
@@ -117,13 +116,18 @@ def as_fit(frame: Frame, theta: Array, status: Array) -> Fit:
 
 def is_single(result: Any) -> bool:
     """Whether a result is one concrete outcome, and not a traced, mapped or differentiated one."""
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(result)):
+    if is_traced(result):
         return False
     return eqx.is_array(result.status) and result.status.shape == () and result.status.dtype.kind == "i"
 
 
+def cause_of(status: Status) -> str:
+    """Why a fit may have failed, and what to try."""
+    single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
+    return _FAILURES[status] + single
+
+
 def warn_if_failed(result: Fit) -> None:
-    """Say why a concrete fit failed, and what to try."""
+    """Say why a concrete fit failed."""
     if is_single(result) and int(result.status) != Status.OK:
-        single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
-        warn(_FAILURES[Status(int(result.status))] + single, ConvergenceWarning)
+        warn(cause_of(Status(int(result.status))), ConvergenceWarning)

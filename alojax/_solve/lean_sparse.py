@@ -33,11 +33,12 @@ class LeanSparse:
         self._capacity = support_rungs(problem)[-1]
 
     @np.errstate(all="ignore")
-    def solve(self, strength: float, start: np.ndarray) -> Stops | None:
-        """The solution, with a leading axis of 1, or None."""
+    def solve(self, strength: float, start: np.ndarray, weights: np.ndarray | None = None) -> Stops | None:
+        """The solution, with a leading axis of 1, or None. ``weights`` replace the problem's own."""
+        rows = self._rows if weights is None else self._rows.replace(weights=weights, ignored=weights == 0)
         theta, l1, l2 = start.astype(np.float64), strength * self._l1, strength * self._l2
         z = self._offset + _times(self._design[theta != 0].T, theta[theta != 0])
-        value, g, d, _ = self._evaluate(z, 0 * z)
+        value, g, d, _ = _evaluate(rows, z, 0 * z)
         batch = max(16, np.count_nonzero(theta))
         for _ in range(_ITERATIONS):
             gradient = _times(self._design, g) + l2 * theta
@@ -59,7 +60,7 @@ class LeanSparse:
             shift = _times(columns.T, step)
             for length in 0.5 ** np.arange(30):
                 moved = point + length * step
-                trial, next_g, next_d, size = self._evaluate(z + length * shift, shift)
+                trial, next_g, next_d, size = _evaluate(rows, z + length * shift, shift)
                 penalty = (l1[index] * signs + l2[index] * (point + moved) / 2) @ (moved - point)
                 if trial + penalty <= value + 1e-4 * length * (slopes @ step) + 1e3 * eps() * abs(value):
                     break
@@ -74,13 +75,14 @@ class LeanSparse:
                 return Stops(theta[None], z[None], g[None], d[None], q[None], np.array([error]))
         return None
 
-    def _evaluate(self, z: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, ...]:
-        arrays = _evaluate(self._rows, z.astype(working_dtype()), shift.astype(working_dtype()))
-        return tuple(np.asarray(array, np.float64) for array in arrays)
+
+def _evaluate(rows: Problem, z: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, ...]:
+    arrays = _loss_terms(rows, z.astype(working_dtype()), shift.astype(working_dtype()))
+    return tuple(np.asarray(array, np.float64) for array in arrays)
 
 
 @compiled
-def _evaluate(rows: Problem, z: Array, shift: Array) -> tuple[Array, ...]:
+def _loss_terms(rows: Problem, z: Array, shift: Array) -> tuple[Array, ...]:
     g, d = rows.derivatives(z)
     return rows.losses(z).sum(), g, d, relative_size(rows, z, g, d, shift)
 

@@ -7,7 +7,7 @@ is read off the optimum are written once, for that smooth problem.
 
 import functools
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,21 @@ from .sparse import outgrows_rungs, solve_sparse, support_of, support_rungs
 R = TypeVar("R")
 
 
+class Support(NamedTuple):
+    """The ℓ1 problem behind a smooth one, whose coordinates are those at ``index`` or, if that is None, a row space."""
+
+    problem: Problem
+    theta: Any
+    index: Any
+
+
 class Optimum(NamedTuple):
     """A smooth problem, its differentiable solution, and the factor of its Hessian there, which is a constant."""
 
     problem: Problem
     theta: Array
     factor: Factor
+    support: Support | None = None
 
 
 class Start(NamedTuple):
@@ -47,7 +56,7 @@ class Solution(NamedTuple, Generic[R]):
     """The optimum in the problem's own coordinates, and what was read off it."""
 
     theta: Array
-    root: Array | None
+    factor: Factor | None
     status: Array
     reading: R
 
@@ -63,18 +72,32 @@ def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = 
     """Find the optimum and apply ``read``, whose result may have one entry per row but none per coordinate."""
     if is_wide(problem):
         space = row_space(problem)
-        return _lifted(problem, space, solve(space.narrow, read))
+        return lifted(problem, space, solve(space.narrow, read))
     if isinstance(problem.form, Sparse):
         theta, converged = opaque(_run_sparse, problem, start)
         return _on_support(problem, theta, converged, read)
     theta, factor, converged = opaque(_run_smooth, problem, start)
-    return _certified(problem, theta, converged, read, factor)._replace(root=factor.root)
+    return _certified(problem, theta, converged, read, factor)._replace(factor=factor)
+
+
+def revisit(problem: Problem, solution: Solution[Any], read: Callable[[Optimum], R]) -> R:
+    """Read something more off the solution of a problem that is not wide."""
+    if solution.factor is not None:
+        return read(Optimum(problem, solution.theta, solution.factor))
+    return _on_support(problem, lax.stop_gradient(solution.theta), solution.status == Status.OK, read).reading
 
 
 def _run_smooth(problem: Problem, start: Start | None) -> tuple[Array, Factor, Array]:
     theta, root, cold = start or from_scratch(problem)
     assert root is not None
-    return solve_smooth(problem, theta, root, cold)
+    theta, factor, converged = solve_smooth(problem, theta, root, cold)
+    if start is not None:
+        # No step changes what a start holds in directions that this problem does not see, so take that out.
+        moved = theta @ problem.design
+        pull = problem.design @ (problem.derivatives(moved + problem.offset)[1] * moved)
+        seen = factor.solve(pull + problem.penalty_hessian(theta) @ theta)
+        theta = jnp.where(factor.root.any(axis=1).all(), theta, seen)
+    return theta, factor, converged
 
 
 def _run_sparse(problem: Problem, start: Start | None) -> tuple[Array, Array]:
@@ -96,9 +119,12 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable
     support = support_of(problem, theta)
     order = jnp.argsort(~support)
 
+    def reader(index: Array | None) -> Callable[[Optimum], R]:
+        return lambda optimum: read(optimum._replace(support=Support(problem, theta, index)))
+
     def gathered(rung: int) -> Solution[R]:
         index = order[:rung]
-        found = _certified(_gather(problem, theta, support, index), theta[index], converged, read)
+        found = _certified(_gather(problem, theta, support, index), theta[index], converged, reader(index))
         return found._replace(
             theta=jnp.zeros_like(theta).at[index].set(jnp.where(support[index], found.theta, 0)),
             status=flag(support.sum() > rung, Status.SINGULAR, found.status),
@@ -107,15 +133,16 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable
     def spanned() -> Solution[R]:
         face = problem.replace(form=Diagonal(form.ridge.l2, form.l1 * jnp.sign(theta), form.ridge.free))
         space = row_space(face, support)
-        return _lifted(face, space, _certified(space.narrow, space.project(theta), converged, read))
+        return lifted(face, space, _certified(space.narrow, space.project(theta), converged, reader(None)))
 
     rungs = support_rungs(problem)
     branches = [functools.partial(gathered, rung) for rung in rungs] + [spanned] * outgrows_rungs(problem)
     return lax.switch(rung_for(support.sum(), rungs), branches)
 
 
-def _lifted(problem: Problem, space: RowSpace, found: Solution[R]) -> Solution[R]:
-    theta = space.lift(found.theta) + space.escape(problem, found.theta)
+def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable: bool = True) -> Solution[R]:
+    """The solution of a wide problem, from that of its narrow one."""
+    theta = space.lift(found.theta) + (space.escape(problem, found.theta) if differentiable else 0)
     return Solution(theta, None, first_failure(flag(~space.accurate, Status.SINGULAR), found.status), found.reading)
 
 

@@ -34,7 +34,7 @@ def solve_smooth(problem: Problem, theta: Array, root: Array, cold: Array) -> tu
         if problem.quadratic:
             direction, solved = -factor.solve(gradient), jnp.array(True)
         else:
-            direction, solved = _conjugate_gradients(problem, theta, gradient, d, factor, budget)
+            direction, solved = conjugate_gradients(problem, theta, gradient, d, factor, budget)
         shift, exact = direction @ problem.design, refresh | problem.quadratic
         return Step(direction, shift, jnp.zeros(()), exact, refresh & ~factor.definite, _Memory(factor, ~solved))
 
@@ -52,8 +52,8 @@ class _Search(NamedTuple):
     convex: Array
 
 
-def _conjugate_gradients(
-    problem: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int
+def conjugate_gradients(
+    problem: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int, forcing: float = _FORCING
 ) -> tuple[Array, Array]:
     """The Newton step, and whether it was found within the budget."""
     penalty = problem.penalty_hessian(theta)
@@ -81,7 +81,7 @@ def _conjugate_gradients(
         )
 
     def solved(search: _Search) -> Array:
-        return search.energy <= _FORCING**2 * initial
+        return search.energy <= forcing**2 * initial
 
     start = _Search(0 * theta, -gradient, heading, initial, jnp.zeros((), int), jnp.array(True))
     end = lax.while_loop(lambda search: search.convex & ~solved(search) & (search.steps < budget), advance, start)

@@ -41,6 +41,11 @@ def decompose(problem: Problem, coarse: bool) -> Spectrum:
     return Spectrum(problem.strength, shares, basis, squares, origin, basis @ -(problem.design @ g), factor.error)
 
 
+def root_at(spectrum: Spectrum, strength: Array) -> Array:
+    """The inverse square root of the Hessian."""
+    return spectrum.basis * jax.lax.rsqrt(1 + (strength - spectrum.anchor) * spectrum.shares)[:, None]
+
+
 def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> Stops:
     """The solution at each strength."""
     change = strengths - spectrum.anchor

@@ -1,0 +1,90 @@
+"""The difference between two risks on the same rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from .._model import Model, loss_of
+from .._precision import compiled
+from .alo import alo
+from .coupling import Detail
+from .estimators import bind
+from .result import required
+from .spread import Spread, standard_error
+
+
+class Difference(eqx.Module):
+    """The risk of one model minus that of another.
+
+    Attributes
+    ----------
+    value
+        Below 0 if the first model is better, for a metric where lower is.
+    reliable
+        Whether both risks are.
+    """
+
+    value: Array
+    reliable: Array
+    _spread: Spread | None
+
+    @property
+    def se(self) -> Array | None:
+        """The standard error for the fitted target, or None for a pooled metric."""
+        return None if self._spread is None else standard_error(self._spread, self.value, False)
+
+    def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
+        """As for `Risk`."""
+        return required(self._spread).interval(self.value, level, target)
+
+    def __repr__(self) -> str:
+        summary = f"Difference a − b: {float(self.value):.6g}"
+        if self._spread is not None:
+            low, high = self.interval()
+            summary += f"{self._spread.describe(self.value)}, 95% interval {float(low):.3g} to {float(high):.3g}"
+        return summary if self.reliable else f"{summary}\n  unreliable, since one of the risks is"
+
+
+def compare(
+    model_a: Any,
+    model_b: Any,
+    X: Any,
+    y: Any,
+    X_b: Any = None,
+    *,
+    estimator: Callable[..., Any] = alo,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    frequency: bool = False,
+    groups: Any = None,
+) -> Difference:
+    """The risk of ``model_a`` minus that of ``model_b``, paired row by row, which makes its error far smaller.
+
+    Other arguments are those of `alo`.
+
+    Parameters
+    ----------
+    X_b
+        Other columns for ``model_b``, for the same rows.
+    estimator
+        `alo`, `loo`, `kfold` or `holdout`, configured by ``functools.partial``. Both models see the same folds.
+    metric
+        Needed if the two losses differ.
+    """
+    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
+    both = isinstance(model_a, Model) and isinstance(model_b, Model)
+    if both and estimate.keywords.get("metric") is None and not eqx.tree_equal(loss_of(model_a), loss_of(model_b)):
+        raise ValueError("The two models have different losses, and so different default metrics. Give one metric.")
+    a = estimate(model_a, X, y, uncertainty=Detail.PAIRS)
+    b = estimate(model_b, X if X_b is None else X_b, y, uncertainty=Detail.PAIRS)
+    if not np.array_equal(a._tested, b._tested):
+        raise ValueError("The estimator held out different rows for the two models. Give it a fixed test set.")
+    spread = None if a._spread is None or b._spread is None else _minus(a._spread, b._spread)
+    return Difference(a.value - b.value, a.reliable & b.reliable, spread)
+
+
+_minus = compiled(Spread.minus)

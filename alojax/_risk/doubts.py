@@ -1,0 +1,95 @@
+"""Why a risk may not be taken at face value, and what to say about it."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._metric import Metric
+from .._sets import Sets
+from .._solve.fit import cause_of, is_single, warn_if_failed
+from .._splits import Split
+from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
+from .scoring import Scorer
+
+if TYPE_CHECKING:
+    from .result import Risk
+
+_TOLERATED_ERROR = 0.05
+"""Set by bench/accuracy.py, so that errors above 10% are flagged and those below 2% are not."""
+_TOLERATED_BIAS = 0.02
+
+
+class Doubts(NamedTuple):
+    """ALO's estimated relative error, and the estimated bias of a pooled AUC."""
+
+    error: Array
+    bias: Array
+
+    def dismissed(self) -> Array:
+        return (self.error < _TOLERATED_ERROR) & ~(self.bias > _TOLERATED_BIAS)
+
+
+def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
+    """How much a pooled AUC is lowered because a fit that lacks positive rows predicts lower for all rows."""
+    if not (isinstance(scorer.metric, Metric) and scorer.metric.ranks) or (sets is not None and sets.count == 1):
+        return jnp.zeros((), predictions.dtype)
+    y, weights, share = scorer.y, scorer.weights, scorer.tested / scorer.tested.sum()
+    gone, positives = (
+        scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum(array))
+        for array in (weights, weights * y)
+    )
+    level = (weights @ y - positives) / (weights.sum() - gone) / curvature
+    offset = (share * (1 - y)) @ level / (share @ (1 - y)) - (share * y) @ level / (share @ y)
+    z = jnp.where(share > 0, predictions, 0)
+    # For two normal distributions, an offset lowers the AUC by at most this.
+    return offset / jnp.sqrt(4 * jnp.pi * share @ (z - share @ z) ** 2)
+
+
+def explain(risk: "Risk") -> str:
+    """Why a concrete risk, whose fits succeeded, is not reliable."""
+    tested = np.asarray(risk._tested) > 0
+    if risk.status == Status.SINGULAR:
+        return (
+            f"no held-out prediction can be computed for {_rows(np.isnan(risk.predictions) & tested)}, whose leverage "
+            "is 1 to working precision. Such a row or group alone determines a coefficient, as the only member of a "
+            "category does. Add or strengthen a ridge penalty, or call loo, which refits. A robust loss does this if it "
+            "is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals."
+        )
+    if risk.status == Status.NOT_FINITE:
+        where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"
+        return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
+    if risk._doubts.bias > _TOLERATED_BIAS:
+        return (
+            "a pooled AUC is biased low here. Each fit leans away from the class that it did not see, which matters "
+            "when predictions vary little: with only an intercept the AUC is 0. Call kfold, whose folds are "
+            "stratified, or score by log_loss or brier."
+        )
+    error = float(risk._doubts.error)
+    return (
+        f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
+        "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly separable "
+        "classes or extreme rows. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
+    )
+
+
+def warn_if_unreliable(risk: "Risk", split: Split | None = None) -> None:
+    """Say why a concrete risk should be doubted. ``split`` names its refits."""
+    if not is_single(risk) or risk.reliable:
+        return
+    failed = np.isnan(risk.predictions) & np.asarray(risk.refitted) & (np.asarray(risk._tested) > 0)
+    if risk.fit is not None and not risk.fit.converged:
+        warn_if_failed(risk.fit)
+    elif failed.any():
+        where = _rows(failed) if split is None else split.describe(int(split.sets.labels[np.argmax(failed)]))
+        cause = "The black box predicted NaN." if risk.fit is None else cause_of(Status(int(risk.status)))
+        warn(f"The refit without {where} failed. {cause}", ConvergenceWarning)
+    else:
+        warn(f"The risk is unreliable: {explain(risk)}", ReliabilityWarning)
+
+
+def _rows(mask: np.ndarray) -> str:
+    index = np.flatnonzero(mask)
+    listed = ", ".join(map(str, index[:5])) + (f" and {len(index) - 5} more" if len(index) > 5 else "")
+    return f"row{'s' * (len(index) > 1)} {listed}"

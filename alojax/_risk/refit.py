@@ -1,0 +1,192 @@
+"""Exact held-out predictions: by a shortcut where one applies and passes its check, else by the general solver."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._batch import in_any_lane, is_differentiated, lanes_for, opaque, progress, serial_blas
+from .._precision import compiled, working_dtype
+from .._problem import Problem
+from .._sets import Sets, training_weights
+from .._solve import row_path
+from .._solve.lean_sparse import LeanSparse
+from .._solve.nearby import solve_again, solve_with_shared_factor
+from .._solve.optimum import Optimum
+from .._status import Status, void_unless_ok
+from ..penalties._base import Sparse
+from .check import is_exact
+
+
+class Refits(NamedTuple):
+    """A solved problem, with its factor's root if it is smooth, and the sets of rows to refit it without."""
+
+    problem: Problem
+    theta: Array
+    root: Array | None
+    sets: Sets
+    fraction: Array
+
+    def without(self, index: Array) -> Problem:
+        weights = training_weights(self.sets, self.problem.weights, self.fraction, index)
+        return self.problem.reweighted(weights, self.sets.rescale)
+
+    @property
+    def closed_form(self) -> bool:
+        """Whether the Newton step has given every prediction that a shortcut could."""
+        return is_exact(self.problem) and self.sets.plain
+
+    @property
+    def follows_paths(self) -> bool:
+        return isinstance(self.problem.form, Sparse) and self.problem.quadratic and self.sets.single
+
+    @property
+    def lanes(self) -> int:
+        """How many sets the batched shortcut takes at once, or 0 if there is none."""
+        size, rows = self.problem.design.shape
+        if self.follows_paths:
+            return lanes_for(self.sets.count, row_path.KNOTS * row_path.working_size(self.problem) + 4 * (size + rows))
+        return 0 if self.root is None or self.closed_form else lanes_for(self.sets.count, 16 * (size + rows))
+
+
+def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
+    """In traceable code: each row's prediction and each set's status. ``known`` holds the closed form's, or NaN.
+
+    Shortcuts have no derivatives, so under differentiation the general solver takes every set.
+    """
+    sets, lanes = refits.sets, refits.lanes
+    pending = sets.sum(1 * jnp.isnan(known)) > 0
+    if lanes:
+        known, trusted = opaque(_all_chunks, refits)
+        pending = ~trusted | (is_differentiated(refits.theta) > 0)
+    pending &= status == Status.OK
+
+    def general() -> tuple[Array, Array]:
+        def one(index: Array) -> tuple[Array, Array]:
+            z, status, _ = refit_one(refits, index, lambda optimum: None)
+            return jnp.where(sets.labels == index, z, 0), status
+
+        def add(total: Array, index: Array) -> tuple[Array, Array]:
+            skip = (jnp.zeros_like(total), jnp.int32(Status.OK))
+            own, status = jax.checkpoint(lambda index: lax.cond(needed[index], one, lambda _: skip, index))(index)
+            return total + own, status
+
+        found, statuses = lax.scan(add, jnp.zeros_like(known), jnp.arange(sets.count))
+        return jnp.where(sets.to_rows(needed), found, known), statuses
+
+    needed = in_any_lane(pending)
+    return lax.cond(needed.any(), general, lambda: (known, jnp.zeros(sets.count, jnp.int32)))
+
+
+def refit_one(refits: Refits, index: Array, read: Callable[[Optimum], Any]) -> tuple[Array, Array, Any]:
+    """By the general solver: every row's prediction from the fit without a set, its status, and what was read off."""
+
+    def with_predictions(optimum: Optimum) -> tuple[Array, Any]:
+        return optimum.problem.predict(optimum.theta), read(optimum)
+
+    _, _, status, (z, reading) = solve_again(refits.without(index), refits.theta, refits.root, with_predictions)
+    return void_unless_ok(status, z), status, reading
+
+
+class Refitter:
+    """From the host: refits any sets on demand, and compiles the general solver only if it needs it.
+
+    Attributes
+    ----------
+    predictions
+        Each row's prediction, to begin with as given.
+    done, statuses
+        Which sets have been refitted, and how that ended.
+    """
+
+    def __init__(self, refits: Refits, predictions: Any) -> None:
+        self._refits, self._labels = refits, np.asarray(refits.sets.labels)
+        self.predictions = np.array(predictions)
+        self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
+
+    def refit(self, indices: np.ndarray) -> None:
+        """Replace the predictions of these sets, stopping at the first that fails."""
+        lanes = self._refits.lanes
+        with progress("refit", len(indices), "fits") as bar, serial_blas(min(self._refits.problem.design.shape)):
+            for chunk in np.split(indices, range(lanes or 1, len(indices), lanes or 1)):
+                trusted = np.zeros(len(chunk), bool)
+                if lanes and len(chunk):
+                    z, passed = _chunk(self._refits, self._shared, np.resize(chunk, lanes).astype(np.int32))
+                    trusted = np.asarray(passed)[: len(chunk)]
+                    self._record(chunk, z)
+                for index in chunk[~trusted]:
+                    z, self.statuses[index] = self._alone(np.array(index, np.int32))
+                    self._record(index, z)
+                    if self.statuses[index] != Status.OK:
+                        return
+                bar.update(len(chunk))
+
+    def _record(self, indices: Any, z: Any) -> None:
+        self.done[indices] = True
+        np.copyto(self.predictions, z, casting="same_kind", where=np.isin(self._labels, indices))
+
+    def _alone(self, index: np.ndarray) -> tuple[Any, Any]:
+        if self._lean is not None:
+            weights, strength = map(np.asarray, _training(self._refits._replace(theta=None), index))
+            stops = self._lean.solve(float(strength), np.asarray(self._refits.theta), weights)
+            if stops is not None and stops.error[0] < 1:
+                return stops.z[0], Status.OK
+        return _general(self._refits, index)
+
+    @functools.cached_property
+    def _shared(self) -> row_path.Tableau | None:
+        return _share(self._refits) if self._refits.follows_paths else None
+
+    @functools.cached_property
+    def _lean(self) -> LeanSparse | None:
+        problem = self._refits.problem
+        if not isinstance(problem.form, Sparse) or jax.default_backend() != "cpu":
+            return None
+        # It would not notice a free column that the remaining rows leave undetermined.
+        penalties = float(problem.strength) * (np.asarray(problem.form.l1) + np.asarray(problem.form.ridge.l2))
+        return LeanSparse(problem) if np.count_nonzero(penalties == 0) == problem.intercept else None
+
+
+@compiled
+def _share(refits: Refits) -> row_path.Tableau | None:
+    return row_path.tabulate(refits.problem, refits.theta) if refits.follows_paths else None
+
+
+@compiled
+def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array) -> tuple[Array, Array]:
+    """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
+    problem, theta, root, sets, fraction = refits
+    if tableau is not None:
+        z, trusted = row_path.follow(problem, tableau, indices, fraction[indices])
+        return jnp.zeros_like(problem.y).at[indices].set(z), trusted
+    assert root is not None
+    z, trusted = jax.vmap(lambda index: solve_with_shared_factor(problem, refits.without(index), theta, root))(indices)
+    own = sets.labels == indices[:, None]
+    return jnp.take_along_axis(z, own.argmax(axis=0)[None], axis=0)[0] * own.any(axis=0), trusted
+
+
+def _all_chunks(refits: Refits) -> tuple[Array, Array]:
+    count, tableau = refits.sets.count, _share(refits)
+
+    def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
+        z, trusted = _chunk(refits, tableau, indices)
+        return jnp.where(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
+
+    chunks = np.resize(np.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))
+    predictions, trusted = lax.scan(add, jnp.zeros(len(refits.sets.labels), working_dtype()), chunks)
+    return predictions, trusted.ravel()[:count]
+
+
+@compiled
+def _general(refits: Refits, index: Array) -> tuple[Array, Array]:
+    return refit_one(refits, index, lambda optimum: None)[:2]
+
+
+@compiled
+def _training(refits: Refits, index: Array) -> tuple[Array, Array]:
+    fewer = refits.without(index)
+    return fewer.weights, fewer.strength

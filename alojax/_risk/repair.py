@@ -1,0 +1,55 @@
+"""From ALO towards exact leave-one-out, by refitting the rows that matter until the rest cannot."""
+
+import numpy as np
+from jax import Array
+
+from .._precision import compiled
+from .._sets import Sets
+from .refit import Refitter
+from .scoring import Scorer
+
+_FIRST_BATCH = 16
+
+
+def repair(refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolerance: float) -> None:
+    """Refit until the risk is within a relative ``tolerance``, by its own metric and by the loss's.
+
+    Sets go in order of their gap between held-out and fitted metric. What the latest refits changed, per unit of gap,
+    is taken to hold for the rest, whose smaller steps are if anything more accurate.
+    """
+    before, gaps = _measure(scorer, sets, fitted, refitter.predictions)
+    with np.errstate(all="ignore"):
+        broken = ~np.isfinite(before + gaps).all(axis=0)
+        before, gaps = np.where(broken, 0, before), np.where(broken, 0, gaps)
+        urgency = np.nan_to_num(gaps / abs(before).sum(axis=1, keepdims=True)).sum(axis=0)
+    refitter.refit(np.flatnonzero(broken))
+    order, done = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)], 0
+    while done < len(order) and not refitter.statuses.any():
+        batch = min(_FIRST_BATCH, max(4, len(order) // 10)) if done < 4 * _FIRST_BATCH else done // 4
+        refitter.refit(order[done : done + batch])
+        done += batch
+        after, _ = _measure(scorer, sets, fitted, refitter.predictions)
+        latest, rest = order[max(0, min(done // 2, done - 12)) : done], order[done:]
+        left = _remaining((after - before)[:, latest], gaps[:, latest], gaps[:, rest])
+        if (left <= tolerance * abs(after.sum(axis=1))).all():
+            return
+
+
+def _remaining(changes: np.ndarray, gaps: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """A bound on the error in the rest: their mean change, the doubt about that mean, and their scatter."""
+    scatter, seen = np.linalg.norm(changes, axis=1), np.maximum(gaps, np.finfo(np.float32).tiny, dtype=np.float64)
+    drift = (abs(changes.sum(axis=1)) + scatter) * rest.sum(axis=1) / seen.sum(axis=1)
+    return drift + 2 * scatter * np.linalg.norm(rest, axis=1) / np.linalg.norm(seen, axis=1)
+
+
+def _measure(scorer: Scorer, sets: Sets, fitted: Array, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(metrics, sets). Each set's weighted metric, and its gap."""
+    scorers = [scorer] if scorer.metric is None or scorer.pooled else [scorer, scorer.by_default()]
+    values, gaps = np.array([_by_set(each, sets, fitted, predictions) for each in scorers]).swapaxes(0, 1)
+    return values, gaps
+
+
+@compiled
+def _by_set(scorer: Scorer, sets: Sets, fitted: Array, predictions: Array) -> tuple[Array, Array]:
+    sensitivity = scorer.sensitivity(fitted, predictions)
+    return sets.sum(sensitivity.values), sets.sum(sensitivity.gaps)

@@ -1,0 +1,98 @@
+"""A metric joined to the labels and weights that it scores."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._metric import is_pooled, score
+from .._sets import Sets, removed_fraction
+
+
+class Sensitivity(NamedTuple):
+    """How a risk depends on each row's prediction. All are weighted, and 0 for a row that is not tested.
+
+    Attributes
+    ----------
+    values
+        The metric of the held-out prediction.
+    slopes, fitted_slopes
+        Its derivative there, and at the full fit's prediction.
+    gaps
+        How much of the value rests on leaving the row out, and so how much an approximation could get wrong.
+    stepped
+        Whether the metric has no slope anywhere, so that ``slopes`` are secants.
+    """
+
+    values: Any
+    slopes: Any
+    fitted_slopes: Any
+    gaps: Any
+    stepped: Any
+
+
+class Scorer(eqx.Module):
+    """What turns held-out predictions into a risk.
+
+    Attributes
+    ----------
+    metric, default
+        The user's metric and the loss's own. Either may be None.
+    weights, tested
+        Each row's weight, and that again if it is ever held out, or else 0.
+    fraction
+        How much of each row's weight is one observation.
+    groups
+        The clusters of dependent rows, if any.
+    """
+
+    metric: Callable[..., Any] | None
+    default: Callable[..., Any] | None
+    y: Array
+    weights: Array
+    tested: Array
+    fraction: Array
+    groups: Sets | None
+
+    def __init__(
+        self, metric: Any, default: Any, y: Array, weights: Array, frequency: bool, groups: Any, sets: Any = None
+    ) -> None:
+        self.metric, self.default, self.y, self.weights, self.groups = metric, default, y, weights, groups
+        self.tested = weights if sets is None or sets.complete else weights * (sets.labels < sets.count)
+        self.fraction = removed_fraction(weights, frequency and groups is None)
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the metric has no value per row, and so no standard error."""
+        return is_pooled(self.metric)
+
+    def score(self, z: Array) -> tuple[Array, Array | None]:
+        """The risk, and each row's metric."""
+        return score(self.metric or self.default, self.y, z, self.tested)
+
+    def by_default(self) -> "Scorer":
+        """The same with the loss's own metric."""
+        return self if self.metric is None else eqx.tree_at(lambda scorer: scorer.metric, self, replace=None)
+
+    def values(self, z: Array) -> Array:
+        """Each row's weighted metric. The loss's own stands in for a pooled one."""
+        counted, metric = self.tested > 0, self.default if self.pooled else self.metric or self.default
+        return jnp.where(counted, self.tested * score(metric, self.y, jnp.where(counted, z, 0), self.tested)[1], 0)
+
+    def sensitivity(self, fitted: Array, predictions: Array) -> Sensitivity:
+        both = jnp.stack([predictions, fitted])
+        (values, before), (slopes, fitted_slopes) = jax.jvp(jax.vmap(self.values), (both,), (jnp.ones_like(both),))
+        shift, stepped = jnp.where(self.tested > 0, predictions - fitted, 0), jnp.array(False)
+        if self.metric is not None and not self.pooled:
+            # Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change.
+            z, share = jnp.where(self.tested > 0, predictions, 0), self.tested / self.tested.sum()
+            width = jax.lax.stop_gradient(jnp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)
+            secants = (self.values(z + width) - self.values(z - width)) / jnp.where(width > 0, 2 * width, 1)
+            stepped = ~slopes.any() & secants.any()
+            slopes = jnp.where(stepped, secants, slopes)
+        return Sensitivity(
+            values, slopes, fitted_slopes, jnp.maximum(abs(values - before), abs(slopes * shift)), stepped
+        )

@@ -1,0 +1,76 @@
+"""Check the strength that ALO chose against refits, and move it if its neighbours prove better."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .._risk.coupling import Detail
+from .._risk.result import Risk
+from .review import Tolerance
+from .scan import Scan
+from .survey import Entry, Point, Survey
+
+_SMALL, _LARGE = Tolerance(0.005, 0.005), Tolerance(0.025, 0.01)
+"""For problems on which refits cost next to nothing, and for the others."""
+_OTHER_DIPS = 3
+
+
+class Confirmation:
+    """The checked strengths, and the best of them.
+
+    Attributes
+    ----------
+    risk
+        Gives the best one's full result.
+    """
+
+    def __init__(self, survey: Survey, scan: Scan) -> None:
+        self._survey, self._scan = survey, scan
+        self._tolerance = (_SMALL if scan.thorough else _LARGE) if survey.approximate else None
+        self._stride = 1 / 10 if scan.scale.sparse else 1 / 4
+        # ALO gives up on a sparse fit before leave-one-out need be at its best.
+        self._range = (scan.points[-1].strength / (100 if scan.scale.sparse else 1), scan.points[0].strength)
+        self._checked: list[float] = []
+        self.best, self.risk = self._check(*scan.best)
+
+    def widen(self) -> None:
+        """Walk both ways from the choice while that pays, and then from any point that ALO still puts lower."""
+        if self._tolerance is None or not (self.best.refitted or (self._scan.thorough and self.best.cost < math.inf)):
+            return
+        self._walk(self.best.strength)
+        for _ in range(_OTHER_DIPS):
+            rivals = [point for point in self._scan.points if point.cost < self.best.cost and self._is_new(point)]
+            if not rivals:
+                return
+            strength = min(rivals, key=lambda point: point.cost).strength
+            if self._try(strength) is self.best:
+                self._walk(strength)
+
+    def _is_new(self, point: Point) -> bool:
+        return all(abs(math.log10(point.strength / known)) > self._stride for known in self._checked)
+
+    def _walk(self, origin: float) -> None:
+        assert self._tolerance is not None
+        for stride in (self._stride, -self._stride):
+            strength, patience = origin * 10**stride, 3.0 if self._scan.thorough else 1.0
+            misses = 0.0
+            while misses < patience and self._range[0] <= strength <= self._range[1]:
+                point = self._try(strength)
+                # A rise that may be the repair's own error counts for less.
+                slight = point.cost - self.best.cost < self._tolerance.repaired * abs(self.best.cost)
+                misses = 0 if point is self.best else misses + (0.5 if slight else 1)
+                strength *= 10**stride
+
+    def _try(self, strength: float) -> Point:
+        point, risk = self._check(*self._survey.visit(np.array([strength]))[0])
+        if point.cost < self.best.cost - 1e-6 * abs(point.cost):
+            self.best, self.risk = point, risk
+        return point
+
+    def _check(self, point: Point, entry: Entry) -> tuple[Point, Callable[[Detail], Risk]]:
+        refitted, risk = self._survey.risk(entry, self._tolerance)
+        point = self._survey.rescored(point, risk(Detail.NONE)) if refitted else point
+        self._checked.append(point.strength)
+        self._scan.amend(point)
+        return point, risk

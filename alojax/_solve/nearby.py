@@ -1,0 +1,60 @@
+"""Solve a problem again with some rows taken away, starting from the solution on all of them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._curvature.factor import Factor, generic
+from .._precision import by_precision
+from .._problem import Problem, centred
+from ..penalties._base import Sparse
+from .newton import Step, minimize
+from .optimum import Optimum, Solution, Start, solve
+from .smooth import conjugate_gradients
+
+R = TypeVar("R")
+
+_ITERATIONS, _PRODUCTS = 30, 40
+"""Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
+
+
+def solve_again(fewer: Problem, theta: Array, root: Array | None, read: Callable[[Optimum], R]) -> Solution[R]:
+    """By the general solver, with the result that a cold start on those rows would give."""
+    theta, root = lax.stop_gradient((theta, root))
+    level = jnp.zeros(())
+    if fewer.intercept:
+        design, centre = centred(fewer.design[:-1].T, fewer.weights)
+        fewer, level = fewer.replace(design=design), theta[-1] + theta[:-1] @ centre
+    if isinstance(fewer.form, Sparse):
+        # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
+        theta = jnp.where(fewer.strength * (fewer.form.l1 + fewer.form.ridge.l2) > 0, theta, 0)
+    theta = theta.at[-1].set(level) if fewer.intercept else theta
+    return solve(fewer, read, Start(theta, root, jnp.array(False)))
+
+
+def solve_with_shared_factor(full: Problem, fewer: Problem, theta: Array, root: Array) -> tuple[Array, Array]:
+    """The predictions of a smooth problem's solution, and whether they can be trusted.
+
+    The full problem's factor is the only one used, so under ``vmap`` all the work is in matrix products.
+    """
+    fewer, factor = fewer.replace(lean=True), Factor(root, jnp.zeros(()), jnp.array(True))
+
+    probe = generic(root.any(axis=1)) @ root
+    pull = full.design @ (full.derivatives(full.predict(theta))[1] * (probe @ full.design))
+    pull += full.penalty_hessian(theta) @ probe
+    pull /= jnp.linalg.norm(root @ pull)
+
+    def propose(theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+        direction, solved = conjugate_gradients(fewer, theta, gradient, d, factor, _PRODUCTS)
+        return Step(direction, direction @ fewer.design, jnp.zeros(()), solved, jnp.array(False), None)
+
+    theta, _, converged = minimize(fewer, theta, jnp.array(False), propose, None, _ITERATIONS)
+    z = fewer.predict(theta)
+
+    # A direction that only the missing rows determined would keep its start. It shows as a system that has no
+    # solution, or a very long one, for a right-hand side with a part in every direction.
+    d = fewer.derivatives(z)[1]
+    found, determined = conjugate_gradients(fewer, theta, pull, d, factor, _PRODUCTS, 1e-3 / len(theta) ** 0.5)
+    return z, converged & determined & (-found @ pull < by_precision(1e4, 1e2))
