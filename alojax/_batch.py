@@ -53,7 +53,7 @@ def in_any_lane(flag: Array) -> Array:
 
 @in_any_lane.def_vmap
 def _(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
-    return in_any_lane(flag.any()), False
+    return in_any_lane(flag.any(axis=0)), False
 
 
 @jax.custom_jvp

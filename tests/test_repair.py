@@ -1,0 +1,74 @@
+"""The self-check, repair by refits, and searches that rest on them."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import draw, lasso, ridge
+from sklearn import linear_model, model_selection
+
+import alojax as aj
+from alojax import losses, metrics
+
+CROWDED = (60, 120)
+
+
+def heavy_tailed(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_t(1.5, size=(150, 12))
+    return X / X.std(axis=0), rng.logistic(size=150) < X[:, :4].sum(axis=1)
+
+
+@pytest.mark.parametrize(
+    "model, data, strengths",
+    [
+        (lasso, lambda seed: draw(CROWDED, seed=seed), [30, 15, 3, 1]),
+        (partial(ridge, loss=losses.Logistic()), heavy_tailed, [30, 3, 0.1, 1e-3]),
+    ],
+    ids=["crowded lasso", "extreme rows"],
+)
+def test_large_errors_are_flagged_and_repaired(model, data, strengths):
+    found = []
+    for X, y in map(data, range(5)):
+        for each in map(model, strengths):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                risk = aj.alo(each, X, y, uncertainty=False)
+            assert all("loo(" in str(warning.message) for warning in caught) and len(caught) == (not risk.reliable)
+            exact, repaired = (aj.loo(each, X, y, tol=tol, uncertainty=False) for tol in (0, 0.01))
+            assert_allclose(repaired.predictions, np.where(repaired.refitted, exact.predictions, risk.predictions))
+            assert_allclose(repaired.value, exact.value, rtol=0.01)
+            found.append((abs(risk.value / exact.value - 1), not risk.reliable, repaired.refitted.mean()))
+    error, flagged, share = np.array(found).T
+    assert (error > 0.1).sum() >= 2 and flagged[error > 0.1].all()
+    assert (error < 0.02).sum() >= 2 and flagged[error < 0.02].mean() <= 0.2
+    assert share[error < 0.02].mean() < 0.5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tune_reports_a_checked_risk_near_the_least(seed):
+    X, y = draw(CROWDED, seed=seed)
+    tuned = aj.tune(lasso(), X, y)
+    exact = [aj.loo(lasso(strength), X, y, uncertainty=False).value for strength in np.geomspace(1, 40, 17)]
+    assert_allclose(tuned.risk.value, aj.loo(tuned.model, X, y, uncertainty=False).value, rtol=0.01)
+    assert tuned.risk.value < 1.03 * min(exact) and tuned.risk.reliable
+
+
+def test_searches_take_another_estimator():
+    (X, y), folds, strengths = draw(), model_selection.KFold(5), np.geomspace(0.1, 100, 31)
+    expected = [
+        np.mean((y - model_selection.cross_val_predict(linear_model.Ridge(strength), X, y, cv=folds)) ** 2)
+        for strength in strengths
+    ]
+    for way in ({"estimator": partial(aj.kfold, folds=folds)}, {"groups": np.arange(60) // 12}):
+        assert_allclose(aj.path(ridge(), X, y, strengths=strengths, **way, uncertainty=False).risks, expected)
+        assert 0.999 * min(expected) < aj.tune(ridge(), X, y, **way, uncertainty=False).risk.value <= min(expected) + 1e-5
+
+
+def test_the_pooled_auc_of_a_nearly_constant_model_is_flagged():
+    with pytest.warns(aj.ReliabilityWarning, match="pooled AUC is biased"):
+        risk = aj.alo(ridge(1e9, losses.Logistic()), *draw(kind="binary"), metric=metrics.auc)
+    assert risk.value == 0
+    assert aj.alo(ridge(1.0, losses.Logistic()), *draw(kind="binary"), metric=metrics.auc).reliable
