@@ -7,6 +7,7 @@ effect of that gradient on the metric follows from one more solve, with the metr
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -88,7 +89,7 @@ def _respond(local: Local, steps: Any, kept: Any, forces: Any) -> _Response:
 def _bending(local: Local, step: _Response, adjoint: _Response, kept: Any) -> Any:
     """The change in the metric from the curvature of the loss and the penalty changing along the step."""
     bare = local.problem.replace(design=None, coarse=None, form=None)
-    errors = local.xp.asarray(_loss_remainder(bare, local.z, step.z, adjoint.z * kept))
+    errors = local.xp.asarray(_loss_remainder(bare, local.z, step.z, adjoint.z, kept))
     if not local.problem.form.quadratic:
         bare = bare.replace(form=local.problem.form)
         errors = errors + local.xp.asarray(_penalty_remainder(bare, local.theta, step.theta, adjoint.theta))
@@ -96,10 +97,13 @@ def _bending(local: Local, step: _Response, adjoint: _Response, kept: Any) -> An
 
 
 @compiled
-def _loss_remainder(problem: Problem, z: Array, moves: Array, effects: Array) -> Array:
-    g, d = problem.derivatives(z)
-    remainders = jax.vmap(problem.slopes)(z + moves) - g - d * moves
-    return -jax.numpy.where(effects == 0, 0, effects * remainders).sum(axis=1)
+def _loss_remainder(problem: Problem, z: Array, moves: Array, effects: Array, kept: Array) -> Array:
+    (g, d), (next_g, next_d) = problem.derivatives(z), jax.vmap(problem.derivatives)(z + moves)
+    remainders = jnp.where(kept * effects == 0, 0, kept * effects * (next_g - g - d * moves)).sum(axis=1)
+    # Where the rows that held the step back have saturated by its end, the second step meets that much less curvature.
+    curvature = abs(((1 - kept) * moves) @ g)
+    lost = jnp.where(kept == 0, 0, kept * (d - next_d) * moves**2).sum(axis=1)
+    return -remainders / jnp.clip(1 - lost / jnp.where(curvature > 0, curvature, 1), 0.1, 1)
 
 
 @compiled

@@ -71,6 +71,9 @@ class Confirmation:
     def _check(self, point: Point, entry: Entry) -> tuple[Point, Callable[[Detail], Risk]]:
         refitted, risk = self._survey.risk(entry, self._tolerance)
         point = self._survey.rescored(point, risk(Detail.NONE)) if refitted else point
+        if refitted and self._tolerance is not None:
+            # A strength must not win because its own error went unnoticed.
+            self._tolerance = self._tolerance._replace(trusted=0)
         self._checked.append(point.strength)
         self._scan.amend(point)
         return point, risk
