@@ -11,12 +11,16 @@ from ._search.path import Path, path
 from ._search.tune import Tuned, tune
 from ._solve.fit import Fit, fit
 from ._status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
+from ._subsample.curve import Curve, learning_curve
+from ._subsample.monotonize import Monotonized, monotonize
 
 __all__ = [
     "ConvergenceWarning",
+    "Curve",
     "Fit",
     "MEstimator",
     "Model",
+    "Monotonized",
     "Path",
     "PrecisionWarning",
     "ReliabilityWarning",
@@ -29,9 +33,11 @@ __all__ = [
     "fit",
     "holdout",
     "kfold",
+    "learning_curve",
     "loo",
     "losses",
     "metrics",
+    "monotonize",
     "path",
     "penalties",
     "tune",

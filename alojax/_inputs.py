@@ -26,6 +26,10 @@ class Data(NamedTuple):
     weights: Array
     offset: Array
 
+    def take(self, index: Any) -> "Data":
+        """Some of the rows."""
+        return Data(*(array[index] for array in self))
+
 
 def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any = None) -> Data:
     """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""

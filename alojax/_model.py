@@ -43,6 +43,11 @@ class Model(eqx.Module):
         self.loss = losses.Custom(loss) if isinstance(loss, Function) else loss
         self.penalty = penalty if penalty is None or isinstance(penalty, Penalty) else penalties.Custom(1.0, penalty)
         self.intercept = bool(intercept)
+        if isinstance(penalty, penalties.MinL1) and not loss_of(self).quadratic:
+            raise ValueError(
+                f"MinL1 chooses among least-squares solutions, so it cannot go with {name_of(loss)}. Use Squared(), or "
+                "a Lasso with a small strength."
+            )
 
     def __repr__(self) -> str:
         parts = [_describe(part) for part in (self.loss, self.penalty) if part is not None]
@@ -63,6 +68,8 @@ def _describe(part: Any) -> str:
     if isinstance(part, jax.Array | np.ndarray):
         is_number = part.ndim == 0 and not isinstance(part, jax.core.Tracer) and part.dtype.kind == "f"
         return f"{float(part):.6g}" if is_number else f"{part.dtype}{list(part.shape)}"
+    if isinstance(part, penalties.MinL1):
+        return "MinL1()"
     if isinstance(part, Function) or not dataclasses.is_dataclass(part):
         return name_of(part) if callable(part) else repr(part)
     shown = [(field.name, getattr(part, field.name)) for field in dataclasses.fields(part) if field.repr]

@@ -56,7 +56,7 @@ def splits_of(splitter: Any, y: Any, groups: Any) -> list[tuple[np.ndarray, np.n
 
 def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
     """One set, from a mask or a share. A share is stratified as folds are."""
-    rows, given = len(y), _concrete("test", test)
+    rows, given = len(y), concrete("test", test)
     if given.ndim:
         if given.dtype != bool or given.shape not in ((rows,), (rows, 1)):
             raise ValueError(
@@ -75,7 +75,7 @@ def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any,
     if rows < 2:
         raise ValueError("X has 1 row, which cannot be split. Give at least 2.")
     size = int(np.clip(np.ceil(round(float(given) * rows, 6)), 1, rows - 1))
-    return Split(_spaced(_as_key(key), y, weights, size, classes), "fold", np.arange(1))
+    return Split(_spaced(as_key(key), y, weights, size, classes), "fold", np.arange(1))
 
 
 def require_training_rows(split: Split, y: Any, weights: Any, frequency: bool, classes: bool) -> None:
@@ -97,14 +97,15 @@ def require_training_rows(split: Split, y: Any, weights: Any, frequency: bool, c
             )
 
 
-def _concrete(name: str, value: Any) -> np.ndarray:
+def concrete(name: str, value: Any) -> np.ndarray:
+    """``value``, unless it is traced."""
     if isinstance(value, Tracer):
         raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead of passing it in.")
     return np.asarray(value)
 
 
 def _by_label(name: str, noun: str, given: Any, rows: int) -> Split:
-    labels = _concrete(name, given)
+    labels = concrete(name, given)
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} has shape {labels.shape}, but X has {rows} rows. Give one label per row.")
     if missing := [row for row, label in enumerate(np.asarray(given, object).ravel()) if _is_missing(label)]:
@@ -153,14 +154,14 @@ def _by_pairs(pairs: Any, rows: int) -> Split:
 
 def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
     most, what = (len(y), "rows") if groups is None else (groups.sets.count, "groups")
-    count = _concrete("folds", folds)
+    count = concrete("folds", folds)
     if count.dtype.kind not in "iu" or not 2 <= count <= most:
         raise ValueError(
             f"folds is {folds!r}, and as a count must be a whole number from 2 to the number of {what}, {most}. "
             "To leave out one at a time, call loo."
         )
     if groups is None:
-        return Split(_dealt(_as_key(key), y, weights, int(count), classes), "fold", np.arange(count))
+        return Split(_dealt(as_key(key), y, weights, int(count), classes), "fold", np.arange(count))
     # Largest first, each group joins the fold that has fewest rows.
     order, sizes = _shuffled_groups(groups, key)
     loads, fold_of = [(0, fold) for fold in range(count)], np.zeros(most, int)
@@ -181,21 +182,35 @@ def _keeping_groups(split: Split, groups: Split | None) -> Split:
     return split
 
 
-def _as_key(key: Any) -> Array:
+def as_key(key: Any) -> Array:
+    """A JAX key, from one or from an integer."""
     return jax.random.key(key) if np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer) else key
 
 
 def _shuffled_groups(groups: Split, key: Any) -> tuple[np.ndarray, np.ndarray]:
     with jax.ensure_compile_time_eval():
-        order = jax.random.permutation(_as_key(key), groups.sets.count)
-    return _concrete("With groups, key", order), np.bincount(np.asarray(groups.sets.labels))
+        order = jax.random.permutation(as_key(key), groups.sets.count)
+    return concrete("With groups, key", order), np.bincount(np.asarray(groups.sets.labels))
+
+
+@compiled
+def shuffled(key: Array, y: Array, weights: Array, classes: bool) -> Array:
+    """The rows in a random order whose every beginning has the classes in proportion. Those of no weight are last."""
+    order = _lined_up(key, y, weights, classes)
+    strata = _strata(y, weights, classes)[order]
+    start, end = (jnp.searchsorted(strata, strata, side=side) for side in ("left", "right"))
+    return order[jnp.argsort(jnp.where(strata < jnp.inf, (jnp.arange(len(y)) - start) / (end - start), 1))]
+
+
+def _strata(y: Array, weights: Array, classes: bool) -> Array:
+    """Labels of 0 and 1 are classes."""
+    return jnp.where(weights > 0, jnp.where(classes | ((y == 0) | (y == 1)).all(), y, 0), jnp.inf)
 
 
 def _lined_up(key: Array, y: Array, weights: Array, classes: bool) -> Array:
-    """The rows in random order within each class, and those of no weight last. Labels of 0 and 1 are classes."""
-    strata = jnp.where(classes | ((y == 0) | (y == 1)).all(), y, 0)
+    """The rows in random order within each class, and those of no weight last."""
     draws = jax.random.bits(key, y.shape, jnp.uint32)
-    return jnp.lexsort((draws, jnp.where(weights > 0, strata, jnp.inf))).astype(jnp.int32)
+    return jnp.lexsort((draws, _strata(y, weights, classes))).astype(jnp.int32)
 
 
 @compiled

@@ -12,7 +12,7 @@ import pytest
 import alojax as aj
 
 ROOT = Path(__file__).parents[1]
-FLOORS = ["_curvature", "_solve", "_risk", "_search"]
+FLOORS = ["_curvature", "_solve", "_risk", "_search", "_subsample"]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .. import metrics
-from .._arrays import as_rows, to_working_precision
+from .._arrays import as_rows
 from .._batch import is_traced, lanes_for, progress
 from .._function import as_pytree
 from .._inputs import Data, checked_data
@@ -53,40 +53,72 @@ def procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Ris
     return _procedure_risk(as_pytree(procedure), data, plan)
 
 
-def estimator_risk(estimator: Any, X: Any, y: Any, weighted: bool, data: Data, plan: Plan) -> Risk:
-    """By fitting a clone to the rows that remain."""
-    from sklearn.base import clone
-    from sklearn.utils import _safe_indexing, indexable  # despite its name, a documented function
-    from sklearn.utils.validation import has_fit_parameter
+class Clones:
+    """Fits clones of a scikit-learn estimator to some of the rows, which it reads by its own rules."""
 
-    if weighted and not has_fit_parameter(estimator, "sample_weight"):
-        raise ValueError(f"{type(estimator).__name__}.fit takes no sample_weight, so it cannot be given weights.")
+    def __init__(self, estimator: Any, X: Any, y: Any, weighted: bool) -> None:
+        from sklearn.utils import indexable
+        from sklearn.utils.validation import has_fit_parameter
+
+        if weighted and not has_fit_parameter(estimator, "sample_weight"):
+            raise ValueError(f"{type(estimator).__name__}.fit takes no sample_weight, so it cannot be given weights.")
+        self._estimator, self._y, self._weighted = estimator, np.ravel(y), weighted
+        (self._X,) = indexable(np.asarray(X) if isinstance(X, Array) else X)
+
+    def rows(self, index: np.ndarray) -> Any:
+        from sklearn.utils import _safe_indexing  # despite its name, a documented function
+
+        return _safe_indexing(self._X, index)
+
+    def fit(self, index: np.ndarray, weights: np.ndarray) -> Any:
+        """On those of the rows ``index`` that have weight."""
+        from sklearn.base import clone
+
+        index = index[weights[index] > 0]
+        options = {"sample_weight": weights[index]} if self._weighted else {}
+        return clone(self._estimator).fit(self.rows(index), self._y[index], **options)
+
+
+def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
+    """By fitting a clone to the rows that remain."""
     sets, scorer = plan.sets, _scorer(data, plan)
-    (X,), y, labels = indexable(np.asarray(X) if isinstance(X, Array) else X), np.ravel(y), np.asarray(sets.labels)
-    predictions = np.full(len(y), np.nan)
+    labels, predictions = np.asarray(sets.labels), np.full(len(data.y), np.nan)
     with progress("refit", sets.count, "fits") as bar:
         for index in range(sets.count):
             weights = np.asarray(_training_weights(sets, scorer.weights, scorer.fraction, np.array(index, np.int32)))
-            train, test = np.flatnonzero(weights), np.flatnonzero(labels == index)
-            options = {"sample_weight": weights[train]} if weighted else {}
-            fitted = clone(estimator).fit(_safe_indexing(X, train), y[train], **options)
-            found = _predict(fitted, _safe_indexing(X, test), plan.metric)
-            predictions[test] = as_rows("The estimator's prediction", found, len(test), "the test set")
+            fitted, test = clones.fit(np.arange(len(labels)), weights), np.flatnonzero(labels == index)
+            predictions[test] = estimator_predictions(fitted, plan.metric, clones.rows(test))
             bar.update()
     return _scored(scorer, predictions.astype(data.y.dtype), plan)
 
 
-def _predict(fitted: Any, X: Any, metric: Any) -> np.ndarray:
-    """Its predictions, except that a metric that reads log-odds gets those, and not a classifier's labels."""
-    if not holds_classes(fitted) or metric not in (metrics.log_loss, metrics.brier, metrics.auc):
-        return fitted.predict(X)
-    if hasattr(fitted, "predict_proba"):
+def predicts_labels(estimator: Any, metric: Any) -> bool:
+    """Whether the metric sees a classifier's labels. One that reads log-odds gets those instead."""
+    return holds_classes(estimator) and metric not in (metrics.log_loss, metrics.brier, metrics.auc)
+
+
+def estimator_predictions(fitted: Any, metric: Any, X: Any) -> np.ndarray:
+    """What the metric sees of a fitted estimator."""
+    if not holds_classes(fitted) or predicts_labels(fitted, metric):
+        found = fitted.predict(X)
+    elif hasattr(fitted, "predict_proba"):
         # As in scikit-learn's own log_loss, certainty is clipped.
         negative, positive = np.log(np.maximum(fitted.predict_proba(X), np.finfo(np.float64).eps)).T
-        return positive - negative
-    if metric is not metrics.auc:
+        found = positive - negative
+    elif metric is metrics.auc:
+        found = fitted.decision_function(X)
+    else:
         raise ValueError(f"{metric} needs probabilities, which {type(fitted).__name__} lacks. Use auc or error_rate.")
-    return fitted.decision_function(X)
+    return as_rows("The estimator's prediction", found, np.shape(X)[0], "the test set")
+
+
+def procedure_predictions(predict: Any, X: Array) -> Array:
+    """By what a JAX procedure returned."""
+    if not callable(predict):
+        raise ValueError(
+            f"The black box returned {type(predict).__name__}, and must return a function from X to predictions."
+        )
+    return as_rows("The black box's prediction", predict(X), len(X)).astype(X.dtype)
 
 
 _training_weights = compiled(training_weights)
@@ -102,12 +134,7 @@ def _procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Ri
 
     def one(index: Array) -> Array:
         predict = procedure(data.X, data.y, training_weights(sets, data.weights, scorer.fraction, index))
-        if not callable(predict):
-            raise ValueError(
-                f"The black box returned {type(predict).__name__}, and must return a function from X to predictions."
-            )
-        (z,) = to_working_precision(z=as_rows("The black box's prediction", predict(data.X), rows))
-        return jnp.where(sets.labels == index, z, 0)
+        return jnp.where(sets.labels == index, procedure_predictions(predict, data.X), 0)
 
     # On a CPU a batch gains little, and batched LAPACK can deadlock in JAX 0.10.
     lanes = 1 if jax.default_backend() == "cpu" else lanes_for(sets.count, data.X.size // 4 + 1)

@@ -10,7 +10,7 @@ from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model, loss_of
 from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, require_training_rows
-from .black_box import checked_for_box, estimator_risk, holds_classes, is_estimator, procedure_risk
+from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator, procedure_risk
 from .coupling import detail_of
 from .doubts import warn_if_unreliable
 from .exact import Plan, refitted_risk
@@ -150,7 +150,7 @@ class _Call:
         elif rescale:
             raise ValueError("A black box has no strength to rescale. Leave rescale out, or use a Model.")
         elif is_estimator(model):
-            risk = estimator_risk(model, *self._given, data, plan)
+            risk = estimator_risk(Clones(model, *self._given), data, plan)
         else:
             risk = procedure_risk(model, data, plan)
         warn_if_unreliable(risk, split)

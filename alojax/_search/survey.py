@@ -26,6 +26,7 @@ from .._solve.fit import Fit
 from .._solve.optimum import Solution
 from .._solve.posed import Posed, prepare
 from .._status import quiet, void_unless_ok
+from ..penalties import MinL1
 from .review import Review, Tolerance, can_review
 from .sweeps import Batch, Solved, sweep_for
 
@@ -75,10 +76,9 @@ class Survey:
     def __init__(self, name: str, model: Model, X: Any, y: Any, estimate: functools.partial[Any], bar: "tqdm[Any]"):
         given = estimate.keywords
         data = checked(model, X, y, given.get("weights"), given.get("offset"), given.get("metric"))
-        if model.penalty is None:
-            raise ValueError(
-                f"{name} varies the penalty's strength, but the model has no penalty. Add one, or call alo."
-            )
+        if model.penalty is None or isinstance(model.penalty, MinL1):
+            lack = "the model has no penalty" if model.penalty is None else "MinL1 has no strength"
+            raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
         self._posed, self._scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
         if is_traced(self._posed):
             raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")

@@ -96,13 +96,14 @@ def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None
     ConvergenceWarning
         If the fit failed, unless the call is traced.
     """
-    result = _fit(model, checked(model, X, y, weights, offset))
+    result = fit_checked(model, checked(model, X, y, weights, offset))
     warn_if_failed(result)
     return result
 
 
 @compiled
-def _fit(model: Model, data: Data) -> Fit:
+def fit_checked(model: Model, data: Data) -> Fit:
+    """`fit` without its checks and warnings."""
     problem, frame = pose(model, data)
     solution = solve(problem, lambda optimum: None)
     return as_fit(frame, solution.theta, solution.status)

@@ -19,7 +19,8 @@ from .._curvature.rowspace import RowSpace, is_wide, row_space
 from .._precision import LOST_DIGITS
 from .._problem import Problem
 from .._status import Status, first_failure, flag
-from ..penalties._base import Diagonal, Sparse
+from ..penalties._base import Diagonal, LeastL1, Sparse
+from .least_l1 import solve_least_l1
 from .newton import cold_start, relative_size, tolerance
 from .smooth import solve_smooth
 from .sparse import outgrows_rungs, solve_sparse, support_of, support_rungs
@@ -73,6 +74,8 @@ def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = 
     if is_wide(problem):
         space = row_space(problem)
         return lifted(problem, space, solve(space.narrow, read))
+    if isinstance(problem.form, LeastL1):
+        return _on_support(problem, *opaque(solve_least_l1, problem), read)
     if isinstance(problem.form, Sparse):
         theta, converged = opaque(_run_sparse, problem, start)
         return _on_support(problem, theta, converged, read)
@@ -114,6 +117,9 @@ def _gather(problem: Problem, theta: Array, support: Array, index: Array) -> Pro
 
 
 def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable[[Optimum], R]) -> Solution[R]:
+    if isinstance(problem.form, LeastL1):
+        # A strength that tells the support from the free coordinates, and is too small to move anything.
+        problem = problem.replace(form=problem.form.lasso, strength=jnp.asarray(1e4 * jnp.finfo(theta.dtype).tiny))
     form = problem.form
     assert isinstance(form, Sparse)
     support = support_of(problem, theta)

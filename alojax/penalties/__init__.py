@@ -3,7 +3,7 @@
 Any smooth JAX function of the coefficients that returns a scalar is a penalty too.
 """
 
-from ._separable import ElasticNet, Lasso, Ridge
+from ._separable import ElasticNet, Lasso, MinL1, Ridge
 from ._smooth import Custom, Quadratic
 
-__all__ = ["Custom", "ElasticNet", "Lasso", "Quadratic", "Ridge"]
+__all__ = ["Custom", "ElasticNet", "Lasso", "MinL1", "Quadratic", "Ridge"]

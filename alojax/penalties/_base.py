@@ -82,6 +82,19 @@ class Sparse(Form):
         return self.ridge.l2
 
 
+class LeastL1(Form):
+    """The limit of ``lasso`` as its strength falls to 0."""
+
+    lasso: Sparse
+    quadratic: ClassVar[bool] = False
+
+    def smooth(self, theta: Array) -> Array:
+        return self.lasso.smooth(theta)
+
+    def hessian(self, theta: Array) -> Array:
+        return self.lasso.hessian(theta)
+
+
 class Dense(Form):
     """``θᵀMθ/2 + slope·θ`` for a symmetric ``M``."""
 

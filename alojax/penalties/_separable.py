@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
-from ._base import Diagonal, Form, Penalty, Sparse
+from ._base import Diagonal, Form, LeastL1, Penalty, Sparse
 
 
 class Separable(Penalty):
@@ -63,7 +63,7 @@ class Lasso(Separable):
     def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
         super().__init__(strength, factors)
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool) -> Sparse:
         factors = self._ridge(columns, intercept).l2
         return Sparse(factors, Diagonal(jnp.zeros_like(factors)), has_ridge=False)
 
@@ -91,6 +91,16 @@ class ElasticNet(Separable):
         whole = self._ridge(columns, intercept)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
         return Sparse(self.l1_ratio * whole.l2, ridge, has_ridge=True)
+
+
+class MinL1(Separable):
+    """Among the least-squares solutions, that of least ``Σ |bⱼ|``: basis pursuit. It has no strength to tune."""
+
+    def __init__(self) -> None:
+        super().__init__(0.0, None)
+
+    def form(self, columns: int, intercept: bool) -> Form:
+        return LeastL1(Lasso().form(columns, intercept))
 
 
 def _zeros_of(factors: Any) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""Fits on subsets of the rows: learning curves and risk monotonization."""

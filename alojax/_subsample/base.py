@@ -1,0 +1,79 @@
+"""A procedure that can be trained on the first rows of an order. Subsets of different sizes are nested."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._inputs import Data
+from .._metric import orientation, score
+from .._precision import compiled
+from .._solve.fit import Fit
+
+Predict = Callable[[Any], Any]
+
+
+class Member(NamedTuple):
+    """A trained procedure, whose prediction is the sum of the parts that it has. ``other`` may equal a ``summary``."""
+
+    linear: Fit | None = None
+    other: Predict | None = None
+    summary: Fit | None = None
+
+
+class Base(abc.ABC):
+    """Rows are given by their numbers. An ``order`` is as long as the largest size, so that shapes stay the same.
+
+    Attributes
+    ----------
+    metric
+        The user's, or the loss's own.
+    classes
+        The labels, if predictions are labels. A bag then votes, where it would otherwise average.
+    """
+
+    def __init__(self, data: Data, metric: Any, classes: np.ndarray | None = None) -> None:
+        self.data, self.metric, self.classes = data, metric, classes
+
+    @abc.abstractmethod
+    def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
+        """(sizes, rows). NaN where a fit failed. ``sizes`` are distinct and ascending."""
+
+    @abc.abstractmethod
+    def member(self, order: Array, size: int) -> Member:
+        """The procedure trained at one size."""
+
+    @abc.abstractmethod
+    def why_no_residuals(self) -> str | None:
+        """Why y minus a prediction means nothing, if that is so."""
+
+    def constant(self, pool: Array) -> Array:
+        """The null predictor: of a few constants that suit the usual metrics, the best on these rows."""
+        return _best_constant(self.metric, self.data.y[pool], self.data.weights[pool], self.classes)
+
+    def is_nested(self, order: Array) -> bool:
+        """Whether a further size costs next to nothing."""
+        return False
+
+
+def ballots(predictions: Array, classes: np.ndarray | None) -> Array:
+    """What a bag averages."""
+    return predictions if classes is None else (predictions[..., None] == classes) + 0 * predictions[..., None]
+
+
+def elected(mean: Array, classes: np.ndarray | None) -> Array:
+    """A bag's predictions, from the mean of its `ballots`."""
+    return mean if classes is None else jnp.asarray(classes)[mean.argmax(axis=-1)] + 0 * mean[..., 0]
+
+
+@compiled
+def _best_constant(metric: Any, y: Array, weights: Array, classes: Array | None) -> Array:
+    mean, quantiles = jnp.average(y, weights=weights), jnp.quantile(y, np.linspace(0, 1, 21))
+    links = jnp.stack([mean, jax.scipy.special.logit(mean), jnp.log(mean)])
+    candidates = jnp.concatenate([links, quantiles]) if classes is None else classes
+    costs = orientation(metric) * jax.vmap(lambda z: score(metric, y, jnp.full_like(y, z), weights)[0])(candidates)
+    return candidates[jnp.argmin(jnp.where(jnp.isfinite(costs + candidates), costs, jnp.inf))]

@@ -1,0 +1,101 @@
+"""What `monotonize` chooses among, and how each candidate is scored and trained."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._solve.fit import Fit
+from .._status import Status
+from .base import Base, Member
+from .models import ModelBase
+from .one_step import Correction
+
+_BAND_STRENGTH = 0.25
+"""In units of a column's variance: the least curvature that Gaussian rows have at the edge of the band."""
+
+
+class Candidates(NamedTuple):
+    """Pairs of sizes, for the base and for its correction. Both lists begin with 0.
+
+    Attributes
+    ----------
+    predict
+        From an order to the (pairs, rows) predictions that are scored.
+    allowed
+        (first, second). Which pairs may be chosen.
+    train
+        From an order and a pair to the member.
+    """
+
+    first: np.ndarray
+    second: np.ndarray
+    allowed: np.ndarray
+    predict: Callable[[Array], Array]
+    train: Callable[[Array, int, int], Member]
+
+
+def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Candidates:
+    """The base at each size, and the null predictor."""
+    level, columns = base.constant(pool), base.data.X.shape[1]
+
+    def predict(order: Array) -> Array:
+        return jnp.vstack([level + base.data.offset[tested], base.predictions(order[: sizes[-1]], sizes, tested)])
+
+    def train(order: Array, size: int, second: int) -> Member:
+        if size:
+            return base.member(order[: sizes[-1]], size)
+        null = Fit(jnp.zeros(columns), level, jnp.int32(Status.OK))
+        return Member(null) if isinstance(base, ModelBase) else Member(other=functools.partial(_constant, level))
+
+    first = np.append(0, sizes)
+    return Candidates(first, np.zeros(1, int), np.ones((len(first), 1), bool), predict, train)
+
+
+def left_out(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
+    """The same, where a member predicts each of its own rows by leave-one-out. All rows are scored."""
+    (_, y, weights, offset), plain = base.data, zero_step(base, pool, sizes, pool)
+    terms = weights * (y - offset)
+    null = base.model.intercept * (terms.sum() - terms) / (weights.sum() - weights) + offset
+    allowed = np.append(True, ~_near_interpolation(base, sizes))[:, None]
+    return plain._replace(allowed=allowed, predict=lambda order: jnp.vstack([null, base.held_out(order, sizes)]))
+
+
+def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.ndarray, tested: Array) -> Candidates:
+    """Each of those corrected at each second size, where the two subsets are disjoint."""
+    plain, second = zero_step(base, pool, sizes, jnp.arange(len(X))), np.append(0, second)
+    correction = Correction(base.data._replace(X=X), base.model.intercept if isinstance(base, ModelBase) else True)
+
+    def predict(order: Array) -> Array:
+        return correction.predictions(plain.predict(order), order, second, tested).reshape(-1, len(tested))
+
+    def train(order: Array, size: int, second: int) -> Member:
+        member = plain.train(order, size, 0)
+        if not second:
+            return member
+        step = correction.fit(plain.predict(order)[np.searchsorted(plain.first, size)], order, second)
+        return member._replace(linear=step if member.linear is None else jax.tree.map(jnp.add, member.linear, step))
+
+    return Candidates(plain.first, second, plain.first[:, None] + second <= len(pool), predict, train)
+
+
+def _constant(level: Array, X: Any) -> Array:
+    return jnp.full(np.shape(X)[0], level)
+
+
+def _near_interpolation(base: ModelBase, sizes: np.ndarray) -> np.ndarray:
+    """The sizes within √p of p, where leave-one-out residuals are so dependent that they can all be small by chance."""
+    X, model = np.asarray(base.data.X)[np.asarray(base.data.weights) > 0], base.model
+    X = X - X[0] * model.intercept
+    lengths = np.linalg.norm(X, axis=0)
+    X = X[:, lengths > 0]
+    variance = np.mean(base.data.weights) * np.mean(X.var(axis=0) if model.intercept else X**2) if X.size else 0
+    if not X.size or (model.penalty is not None and model.penalty.strength > _BAND_STRENGTH * variance):
+        return np.zeros(len(sizes), bool)
+    rank = np.linalg.matrix_rank(X / lengths[lengths > 0]) if len(X) > X.shape[1] else X.shape[1]
+    near = abs(sizes - rank - model.intercept) <= rank**0.5
+    return near & ~near.all()

@@ -1,0 +1,119 @@
+"""The risk as a function of the number of training rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import metrics
+from .._batch import is_traced
+from .._risk.black_box import holds_classes
+from .._splits import as_key
+from .._status import ConvergenceWarning, warn
+from .bag import Scores, extrapolated, orders, score_bag
+from .boxes import as_base
+from .sizes import as_sizes, grid, require_count, require_room, split
+
+
+class Curve(eqx.Module):
+    """One entry per size.
+
+    Attributes
+    ----------
+    sizes
+        Numbers of training rows.
+    risks
+        The held-out risk of the bag's pooled predictions; NaN where a member's fit failed.
+    se
+        Its standard error over the test rows, for these subsets. None for a pooled metric, a median of means,
+        leave-one-out or ``uncertainty=False``.
+    """
+
+    sizes: Array
+    risks: Array
+    se: Array | None
+    _single: Array | None
+    _bags: int = eqx.field(static=True)
+
+    def extrapolate(self, bags: float = np.inf) -> Array:
+        """The risks that another number of ``bags`` would have, by the method of Du, Patil, Roeder and Kuchibhotla."""
+        if self._single is None or self._bags < 2:
+            raise ValueError("Extrapolation needs a curve of the squared error, computed with bags of at least 2.")
+        if not bags >= 1:
+            raise ValueError(f"bags is {bags!r}, and must be at least 1.")
+        return extrapolated(self.risks, self._single, self._bags, bags)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or jnp.ndim(self.risks) != 1:
+            return eqx.tree_pformat(self)
+        sizes, risks = np.asarray(self.sizes), np.asarray(self.risks)
+        ranked = np.argsort(risks)[: np.count_nonzero(~np.isnan(risks))]
+        shown = np.concatenate([np.linspace(0, len(sizes) - 1, 7).round().astype(int), ranked[:1], ranked[-1:]])
+        lines = [f"Curve of {len(sizes)} sizes, bags of {self._bags}", f"{'size':>10}{'risk':>12}"]
+        for index in np.unique(shown):
+            spread = "" if self.se is None else f" ± {float(self.se[index]):.2g}"
+            lines.append(f"{sizes[index]:10d}{risks[index]:12.6g}{spread}")
+        return "\n".join(lines)
+
+
+def as_curve(sizes: np.ndarray, scores: Scores, metric: Any, bags: int) -> Curve:
+    """A curve that can be extrapolated if its metric allows."""
+    single = scores.single if metric is metrics.squared_error else None
+    return Curve(jnp.asarray(sizes), scores.bagged, scores.se, single, bags)
+
+
+def learning_curve(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    sizes: Any = None,
+    bags: int = 1,
+    test: Any = None,
+    key: Any = 0,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    uncertainty: bool = True,
+) -> Curve:
+    """The held-out risk of a model trained on random subsets of several sizes.
+
+    Subsets are nested, drawn without replacement, and stratified if y holds classes. The strength is the same at every
+    size. Least squares with a plain ridge or no penalty gets all sizes from one pass. It works under ``jit``, ``vmap``
+    and ``grad``. Other arguments are those of `holdout`.
+
+    Parameters
+    ----------
+    sizes
+        Numbers of training rows. By default, up to 40 from √n to all that are not tested on.
+    bags
+        How many subsets of each size to train on. The risk is that of their mean prediction.
+    test
+        A share of the rows or a boolean mask. By default n / log n rows, or fewer if ``sizes`` need them.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the risk is NaN at some sizes, unless the call is traced.
+    """
+    base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
+    bags, rows, classes = require_count("bags", bags), len(base.data.y), holds_classes(model)
+    pool, tested = split(base.data, test, wanted, key, classes)
+    wanted = grid(rows, len(pool)) if wanted is None else wanted
+    require_room(wanted, len(pool), rows, len(tested))
+
+    distinct, position = np.unique(wanted, return_inverse=True)
+    members = orders(base, pool, bags, key, classes)[:, : distinct[-1]]
+    scores = score_bag(base, lambda order: base.predictions(order, distinct, tested), members, tested)
+    scores = jax.tree.map(lambda array: array[position], scores if uncertainty else scores._replace(se=None))
+    if not is_traced(scores) and (failed := wanted[np.isnan(scores.bagged)]).size:
+        warn(
+            f"The risk is NaN at {failed.size} of {wanted.size} sizes, from {failed.min()} to {failed.max()}, where a "
+            "fit or the metric failed. So few rows may need a penalty; fit that many to see the cause.",
+            ConvergenceWarning,
+        )
+    return as_curve(wanted, scores, base.metric, bags)

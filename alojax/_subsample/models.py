@@ -1,0 +1,162 @@
+"""A `Model` as the base: every size from one pass where that applies and passes its check, else a fit per size."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .. import metrics
+from .._batch import in_any_lane, is_differentiated, is_traced, opaque, serial_blas
+from .._inputs import Data
+from .._model import Model, loss_of
+from .._precision import compiled
+from .._problem import pose
+from .._risk.alo import alo
+from .._risk.check import is_exact
+from .._solve.fit import Fit, fit_checked
+from .._solve.prefixes import Prefixes, solve_prefixes
+from .._status import Status, flag, quiet, void_unless_ok
+from ..penalties import Ridge
+from .base import Base, Member
+
+
+class ModelBase(Base):
+    """Predictions are z, with the offset."""
+
+    def __init__(self, model: Model, data: Data, metric: Any) -> None:
+        self.model, self._loss = model, loss_of(model)
+        own = metrics.squared_error if self._loss.quadratic else jax.tree_util.Partial(_own_metric, self._loss)
+        super().__init__(data, own if metric is None else metric)
+
+    @property
+    def has_exact_loo(self) -> bool:
+        return is_exact(jax.eval_shape(pose, self.model, self.data)[0])
+
+    def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
+        return _predict(self._fits(order, sizes), self.data.take(rows))
+
+    def member(self, order: Array, size: int) -> Member:
+        return Member(jax.tree.map(lambda array: array[0], self._fits(order, np.array([size]))))
+
+    def why_no_residuals(self) -> str | None:
+        return None if _least_at_y(self.model, self.data) else f"the loss of {self.model} is not least where z equals y"
+
+    def constant(self, pool: Array) -> Array:
+        """The fit of the intercept alone."""
+        data = self.data._replace(X=self.data.X[:, :0]).take(pool)
+        if not self.model.intercept:
+            return jnp.zeros(())
+        if self._loss.quadratic:
+            return jnp.average(data.y - data.offset, weights=data.weights)
+        return fit_checked(Model(self.model.loss), data).intercept
+
+    def is_nested(self, order: Array) -> bool:
+        sizes = np.array([len(order)])
+        return self._passes(len(order), sizes) and bool(_pass(self.model, self.data.take(order), sizes)[1].all())
+
+    def held_out(self, order: Array, sizes: np.ndarray) -> Array:
+        """(sizes, all rows). Each row's prediction from the rest of the subset. ``order`` has every row."""
+        data = self.data.take(order)
+        found, trusted = np.zeros((len(sizes), len(order)), data.y.dtype), np.zeros(len(sizes), bool)
+        if self._passes(len(order), sizes):
+            found, trusted = map(np.array, _pass_leaving_out(self.model, data, sizes))
+        # With rows enough to outnumber the coordinates, even of no weight, a leverage of 1 would count as a failure.
+        wide = data.X.shape[1] + self.model.intercept
+        for slot in np.flatnonzero(~trusted):
+            X, y, weights, offset = data.take(slice(wide if sizes[slot] <= wide else None))
+            with quiet():
+                weights = weights * (np.arange(len(y)) < sizes[slot])
+                risk = alo(self.model, X, y, weights=weights, offset=offset, uncertainty=False)
+            found[slot] = _predict(risk.fit, data)
+            found[slot, : sizes[slot]] = np.asarray(risk.predictions)[: sizes[slot]]
+        return jnp.asarray(found[:, np.argsort(np.asarray(order))])
+
+    def _passes(self, rows: int, sizes: np.ndarray) -> bool:
+        """Whether one pass applies, and is quicker than a fit per size."""
+        penalty = self.model.penalty
+        plain = penalty is None or (isinstance(penalty, Ridge) and penalty.factors is None)
+        return self._loss.quadratic and plain and is_worth_a_pass(rows, len(sizes))
+
+    def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
+        data, passes = self.data.take(order), self._passes(len(order), sizes)
+        if is_traced((self.model, data)):
+            return _traced(self.model, data, sizes, passes)
+        fits, trusted = _pass(self.model, data, sizes) if passes else _unfitted(data, sizes)
+        fits = jax.tree.map(np.array, fits)
+        with serial_blas(min(data.X.shape)):
+            for slot in np.flatnonzero(~np.asarray(trusted)):
+                one = fit_prefix(self.model, data, sizes[slot, ...])
+                fits.coef[slot], fits.intercept[slot], fits.status[slot] = one.coef, one.intercept, one.status
+        return fits
+
+
+def is_worth_a_pass(rows: int, sizes: int) -> bool:
+    """A pass takes the rows one at a time, which is slow if they are many and the sizes few."""
+    return rows <= 2048 + 64 * sizes
+
+
+@compiled
+def fit_prefix(model: Model, data: Data, size: Array) -> Fit:
+    """The fit on the first rows, by the general solver."""
+    return fit_checked(model, data._replace(weights=data.weights * (jnp.arange(len(data.y)) < size)))
+
+
+def _own_metric(loss: Any, y: Array, z: Array) -> Array:
+    return loss.metric(y, z)
+
+
+def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> Prefixes:
+    problem, frame = pose(model, data)
+    targets = (data.y - data.offset)[:, None]
+    found = opaque(solve_prefixes, data.X, targets, data.weights, problem.strength, model.intercept, sizes, leave_out)
+    return found._replace(trusted=found.trusted & frame.valid)
+
+
+@compiled
+def _pass(model: Model, data: Data, sizes: Array) -> tuple[Fit, Array]:
+    found = _prefixes(model, data, sizes, False)
+    coefs, intercepts = found.coefficients()
+    status = flag(~jnp.isfinite(coefs.sum(axis=1) + intercepts), Status.NOT_FINITE)
+    return Fit(coefs, intercepts, status), found.trusted & (status == Status.OK)
+
+
+@compiled
+def _pass_leaving_out(model: Model, data: Data, sizes: Array) -> tuple[Array, Array]:
+    found = _prefixes(model, data, sizes, True)
+    assert found.residuals is not None
+    inside = jnp.arange(len(data.y)) < sizes[:, None]
+    return jnp.where(inside, data.y - found.residuals, found.predict(data.X)[:, 0] + data.offset), found.trusted
+
+
+@compiled
+def _unfitted(data: Data, sizes: Array) -> tuple[Fit, Array]:
+    count = len(sizes)
+    return Fit(jnp.zeros((count, data.X.shape[1])), jnp.zeros(count), jnp.zeros(count, jnp.int32)), sizes < 0
+
+
+@compiled
+def _traced(model: Model, data: Data, sizes: Array, passes: bool) -> Fit:
+    """The pass has no derivatives, so under differentiation the general solver takes every size."""
+    fits, trusted = _pass(model, data, sizes) if passes else _unfitted(data, sizes)
+    differentiated = sum(is_differentiated(leaf) for leaf in jax.tree.leaves((model, data))) > 0
+
+    @jax.checkpoint
+    def one(entry: tuple[Array, Array, Fit]) -> Fit:
+        needed, size, known = entry
+        return lax.cond(needed, lambda: fit_prefix(model, data, size), lambda: known)
+
+    return lax.map(one, (in_any_lane(~trusted | differentiated), sizes, fits))
+
+
+@compiled
+def _predict(fits: Fit, data: Data) -> Array:
+    return void_unless_ok(fits.status[..., None], fits.coef @ data.X.T + fits.intercept[..., None] + data.offset)
+
+
+@compiled
+def _least_at_y(model: Model, data: Data) -> Array:
+    problem, step = pose(model, data)[0], 1e-2 * (data.y.std() + abs(data.y).max() * 1e-2)
+    here, *around = (problem.losses(data.y + shift) for shift in (0, step, -step))
+    return (here <= jnp.minimum(*around)).all()

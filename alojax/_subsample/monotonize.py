@@ -1,0 +1,206 @@
+"""Choose how many rows to train on, so that more data never hurts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import metrics
+from .._arrays import as_matrix, to_working_precision
+from .._batch import is_traced
+from .._metric import orientation
+from .._risk.black_box import holds_classes, is_estimator
+from .._solve.fit import Fit
+from .._splits import as_key
+from .._status import ConvergenceWarning, warn
+from .bag import extrapolated, orders, score_bag
+from .base import Base, Member, Predict, ballots, elected
+from .boxes import as_base
+from .candidates import Candidates, left_out, one_step, zero_step
+from .curve import Curve, as_curve
+from .models import ModelBase
+from .sizes import as_sizes, grid, require_count, require_room, split
+
+_EVERY_SIZE = 2048
+"""Up to so many rows, a base that nests is tried at every size."""
+
+
+class Monotonized(eqx.Module):
+    """A bag trained at the best size.
+
+    It has no risk of its own: the least of a curve is optimistic. Score it on fresh rows.
+
+    Attributes
+    ----------
+    size, second_size
+        The number of rows in each member's subset, or 0 for the null predictor; and that in its one-step correction.
+    curve
+        What the choice was made on. With one step, each size has the risk of its best correction.
+    select
+        ``"loo"`` or ``"holdout"``.
+    coef, intercept
+        The bag's, if the base is a `Model` or a linear scikit-learn regressor, and otherwise None.
+    """
+
+    size: int = eqx.field(static=True)
+    second_size: int = eqx.field(static=True)
+    curve: Curve
+    select: str = eqx.field(static=True)
+    coef: Array | None
+    intercept: Array | None
+    _linear: Fit | None
+    _others: tuple[Predict, ...]
+    _classes: np.ndarray | None
+
+    def predict(self, X: Any, offset: Any = None) -> Array:
+        """What the metric saw: the members' mean prediction, which for a `Model` is z, or their most common label."""
+        if offset is not None and self._others:
+            raise ValueError("A black box takes no offset. Make it a column of X, or use a Model.")
+        parts = [] if self._linear is None else [self._linear.predict(X, offset)]
+        if self._others:
+            votes = sum(ballots(jnp.asarray(predict(X), float), self._classes) for predict in self._others)
+            parts.append(elected(jnp.divide(votes, len(self._others)), self._classes))
+        return sum(parts[1:], parts[0])
+
+    def __repr__(self) -> str:
+        choice = f"{self.curve._bags} fits on {self.size} rows each" if self.size else "the null predictor"
+        step = f", corrected on {self.second_size} others" * (self.second_size > 0)
+        way = "leave-one-out" if self.select == "loo" else "a test set"
+        return f"Monotonized: {choice}{step}, chosen by {way}. The best risk below is optimistic.\n{self.curve}"
+
+
+def monotonize(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    steps: int = 0,
+    bags: int = 10,
+    select: str | None = None,
+    blocks: int = 1,
+    sizes: Any = None,
+    test: Any = None,
+    pilot: int | None = None,
+    key: Any = 0,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+) -> Monotonized:
+    """Train a bag on subsets of the size that predicts best, which near p = n can be far less than all the rows.
+
+    These are the zero-step and one-step procedures of Patil, Kuchibhotla, Wei and Rinaldo (2022). The null predictor is
+    a candidate too, and a size whose fit fails loses. It runs from the host, and cannot be transformed by JAX. Other
+    arguments are those of `learning_curve`.
+
+    Parameters
+    ----------
+    steps
+        1 adds a least-norm fit to each member's residuals on other rows, and chooses both sizes. For regression only.
+    select
+        ``"holdout"`` scores on a test set. ``"loo"`` scores the bag's exact leave-one-out predictions, and gives up no
+        rows; it needs the squared loss with a quadratic penalty or none, and is then the default unless ``steps``,
+        ``blocks`` or ``test`` is given.
+    blocks
+        Above 1, a risk is the median of the means of so many blocks of rows, which resists outliers. Try 5.
+    pilot
+        Choose from this many members, by extrapolating their squared error to ``bags``. Fewer than 5 choose poorly.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If every size failed.
+    """
+    base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
+    if is_traced((model, base.data, key)):
+        raise ValueError("monotonize adapts as it goes, so it cannot run under jit, vmap or grad. Use learning_curve.")
+    bags, blocks, rows = require_count("bags", bags), require_count("blocks", blocks), len(base.data.y)
+    scored = bags if pilot is None else min(require_count("pilot", pilot, 2), bags)
+    if pilot is not None and base.metric is not metrics.squared_error:
+        raise ValueError("pilot extrapolates the squared error. Leave it out, or pass metric=metrics.squared_error.")
+    select = _selection(base, select, steps, blocks, test)
+
+    classes, counted = holds_classes(model), np.asarray(base.data.weights) > 0
+    pool, tested = split(base.data, test, None if select == "loo" else wanted, key, classes)
+    pool, tested = (jnp.arange(rows),) * 2 if select == "loo" else (pool[counted[pool]], tested)
+    if blocks > counted[tested].sum() or not len(pool):
+        raise ValueError(
+            f"blocks is {blocks}, but there are only {counted[tested].sum()} test rows, and {len(pool)} training rows, "
+            "that have weight. Use fewer blocks or more rows."
+        )
+    members, room = orders(base, pool, bags, key, classes), int(counted[pool].sum())
+    if wanted is None:
+        wanted = grid(rows, room, every=not steps and rows <= _EVERY_SIZE and base.is_nested(members[0]))
+    wanted, second = np.unique(wanted), grid(rows, room)
+    require_room(wanted, room, rows, max(len(tested) * len(second), rows) if steps else len(tested))
+
+    if steps:
+        columns = jnp.asarray(*to_working_precision(X=as_matrix(X))) if is_estimator(model) else base.data.X
+        candidates = one_step(base, columns, pool, wanted, second, tested)
+    elif select == "loo":
+        assert isinstance(base, ModelBase)
+        candidates = left_out(base, pool, wanted)
+    else:
+        candidates = zero_step(base, pool, wanted, tested)
+
+    scores = score_bag(base, candidates.predict, members[:scored], tested, blocks)
+    if scored < bags:
+        scores = scores._replace(bagged=extrapolated(scores.bagged, scores.single, scored, bags), se=None)
+    # Leave-one-out risks are correlated, so the plain standard error would be too small.
+    scores = scores._replace(se=None) if select == "loo" else scores
+    size, second_size, slots = _choose(candidates, orientation(base.metric) * np.asarray(scores.bagged))
+    curve = as_curve(candidates.first, jax.tree.map(lambda array: array[slots], scores), base.metric, bags)
+    trained = [candidates.train(order, size, second_size) for order in members]
+    return Monotonized(size, second_size, curve, select, *_pooled(trained), base.classes)
+
+
+def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Any) -> str:
+    if steps not in (0, 1):
+        raise ValueError(f"steps is {steps!r}, and must be 0 or 1.")
+    if select not in (None, "loo", "holdout"):
+        raise ValueError(f"select is {select!r}, and must be 'loo' or 'holdout'.")
+    if steps and (reason := base.why_no_residuals()):
+        raise ValueError(f"One-step fits the residuals y − z, which make no sense here: {reason}. Use steps=0.")
+    applies = isinstance(base, ModelBase) and base.has_exact_loo and not steps and test is None
+    if select == "loo" and not applies:
+        raise ValueError(
+            "select='loo' needs a Model with the squared loss and a quadratic penalty or none, steps=0 and no test. "
+            "Use select='holdout'."
+        )
+    return select or ("loo" if applies and blocks == 1 else "holdout")
+
+
+def _choose(candidates: Candidates, costs: np.ndarray) -> tuple[int, int, np.ndarray]:
+    """The best pair of sizes, and the position of each first size's best pair. Among equals, the smallest."""
+    costs = np.where(np.isfinite(costs), costs, np.inf).reshape(candidates.allowed.shape)
+    if np.isinf(costs[1:]).all():
+        warn(
+            "The fit or its risk failed at every size, which leaves only the null predictor. Call holdout for the "
+            "cause, or try select='holdout'.",
+            ConvergenceWarning,
+        )
+    costs[~candidates.allowed] = np.inf
+    first, second = np.unravel_index(np.argmin(costs), costs.shape)
+    slots = np.arange(len(costs)) * costs.shape[1] + costs.argmin(axis=1)
+    return int(candidates.first[first]), int(candidates.second[second]), slots
+
+
+def _pooled(members: list[Member]) -> tuple[Array | None, Array | None, Fit | None, tuple[Predict, ...]]:
+    """The bag's coefficients and intercept, its linear part and its other parts."""
+    linear, summary = _mean([member.linear for member in members]), _mean([member.summary for member in members])
+    others = tuple(member.other for member in members if member.other is not None)
+    if others and summary is None:
+        return None, None, linear, others
+    parts = [part for part in (linear, summary) if part is not None]
+    whole = jax.tree.map(lambda *arrays: sum(arrays), *parts)
+    return whole.coef, whole.intercept, linear, others
+
+
+def _mean(fits: list[Fit | None]) -> Fit | None:
+    if any(fit is None for fit in fits):
+        return None
+    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *fits)
+    return Fit(*map(jnp.asarray, (stacked.coef.mean(axis=0), stacked.intercept.mean(axis=0), stacked.status.max())))

@@ -1,0 +1,75 @@
+"""Which rows are tested on, and which sizes are tried."""
+
+import math
+import numbers
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._batch import device_memory
+from .._inputs import Data
+from .._precision import compiled, working_dtype
+from .._splits import as_test_set, concrete
+
+_MOST_SIZES = 40
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number, or an error."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
+    return int(value)
+
+
+def as_sizes(sizes: Any) -> np.ndarray | None:
+    """Numbers of rows as the user gave them, if any."""
+    if sizes is None:
+        return None
+    given = concrete("sizes", sizes)
+    if (
+        given.ndim != 1
+        or not given.size
+        or given.dtype.kind not in "iuf"
+        or not np.all((given >= 1) & (given % 1 == 0))
+    ):
+        raise ValueError(f"sizes is {sizes!r}, and must be a sequence of whole numbers of rows, each at least 1.")
+    return given.astype(np.int64)
+
+
+def split(data: Data, test: Any, sizes: np.ndarray | None, key: Array, classes: bool) -> tuple[Array, Array]:
+    """The rows to draw subsets from, and those to test on: by default n / log n, or fewer if ``sizes`` need them."""
+    rows = len(data.y)
+    if rows < 4:
+        raise ValueError(f"X has {rows} rows, too few to split into a training and a test set. Give at least 4.")
+    if test is None:
+        spare = rows if sizes is None else max(rows - sizes.max(), 2)
+        test = min(math.ceil(rows / math.log(rows)), rows // 2, spare) / rows
+    sets = as_test_set(test, data.y, data.weights, None, key, classes).sets
+    return _pool(sets.labels, rows - sets.members[0].size), sets.members[0][0]
+
+
+def grid(rows: int, pool: int, every: bool = False, most: int = _MOST_SIZES) -> np.ndarray:
+    """Sizes from √rows to ``pool``: all, or in steps of √rows, or ``most`` in equal ratios if those would be more."""
+    least = min(math.ceil(rows**0.5), pool)
+    sizes = np.arange(pool, least - 1, -1 if every else -least)[::-1]
+    return sizes if every or len(sizes) <= most else np.unique(np.geomspace(least, pool, most).round().astype(int))
+
+
+def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
+    """Raise if a size is more than there are rows to draw, or if the predictions would not fit in memory."""
+    if sizes.max() > pool:
+        kept = f", since {rows - pool} of the {rows} are kept for testing" * (pool < rows)
+        raise ValueError(f"sizes goes up to {sizes.max()}, but only {pool} rows can be trained on{kept}. Lower it.")
+    needed, available = 8 * working_dtype().itemsize * len(sizes) * tested, device_memory()
+    if needed > available:
+        raise ValueError(
+            f"Predicting {tested} rows at {len(sizes)} sizes needs about {needed / 1e9:.0f} GB of memory, but the "
+            f"device has {available / 1e9:.0f} GB. Give fewer sizes."
+        )
+
+
+@compiled
+def _pool(labels: Array, count: int) -> Array:
+    return jnp.argsort(labels == 0)[:count]
