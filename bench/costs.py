@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 from cases import CASES, Case, Population
@@ -31,11 +32,12 @@ def alo_in_fits(name):
     strength = 0.6 * np.sqrt(case.rows * (1 if case.binary else 4)) if case.sparse else 50.0
     model = our_model(case)
     model = eqx.tree_at(lambda model: model.penalty, model, type(model.penalty)(strength))
+    alo = partial(aj.alo, uncertainty=False)
     first = seconds(aj.alo, model, data.X, data.y)
-    aj.fit(model, data.X, data.y)
-    pairs = [[seconds(call, model, data.X, data.y) for call in (aj.fit, aj.alo)] for _ in range(7)]
-    fit, alo = np.median(pairs, axis=0)
-    print(f"| {name} | {fit:.3g} | {alo:.3g} | {alo / fit:.2f} | {1.5 if case.sparse else 2.5} | {first - alo:.1f} |")
+    pairs = [[seconds(call, model, data.X, data.y) for call in (aj.fit, alo, aj.alo)] for _ in range(8)]
+    fit, bare, full = np.median(pairs[1:], axis=0)
+    target = 1.5 if case.sparse else 2.5
+    print(f"| {name} | {fit:.3g} | {bare / fit:.2f} | {target} | {full / fit:.2f} | {first - full:.1f} |")
 
 
 def wide(sparse, call):
@@ -67,7 +69,8 @@ def alone(target, *args):
 
 if __name__ == "__main__":
     print(
-        "| case | fit, s | alo, s | alo in fits | target | alo's first call adds, s |\n" + "|---" * 6 + "|", flush=True
+        "| case | fit, s | alo in fits | target | with `se` | alo's first call adds, s |\n" + "|---" * 6 + "|",
+        flush=True,
     )
     for name in CASES:
         alone(alo_in_fits, name)

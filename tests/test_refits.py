@@ -52,7 +52,9 @@ def test_the_path_of_each_row_matches_least_angle_regression(strength):
         found = linear_model.LassoLars(alpha=strength / kept.sum(), max_iter=5000).fit(X[kept], y[kept])
         return np.r_[found.coef_, found.intercept_]
 
-    assert_allclose(aj.loo(lasso(strength), X, y, uncertainty=False).predictions, refit_predictions(solve, X), atol=1e-7)
+    assert_allclose(
+        aj.loo(lasso(strength), X, y, uncertainty=False).predictions, refit_predictions(solve, X), atol=1e-7
+    )
 
 
 def test_a_row_that_alone_determines_a_column_gets_the_least_norm_refit():
@@ -104,7 +106,9 @@ def test_holdout_trains_on_the_other_rows():
     expected = linear_model.Ridge(2.0).fit(X[~test], y[~test]).predict(X[test])
     assert test.sum() == 15
     assert_allclose(risk.predictions[test], expected, atol=1e-9)
-    assert_allclose(aj.holdout(ridge(2.0), X, y, test=test, uncertainty=False).value, np.mean((y[test] - expected) ** 2))
+    assert_allclose(
+        aj.holdout(ridge(2.0), X, y, test=test, uncertainty=False).value, np.mean((y[test] - expected) ** 2)
+    )
 
 
 def mean_of_training_rows(X, y, weights):

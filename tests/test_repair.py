@@ -64,7 +64,9 @@ def test_searches_take_another_estimator():
     ]
     for way in ({"estimator": partial(aj.kfold, folds=folds)}, {"groups": np.arange(60) // 12}):
         assert_allclose(aj.path(ridge(), X, y, strengths=strengths, **way, uncertainty=False).risks, expected)
-        assert 0.999 * min(expected) < aj.tune(ridge(), X, y, **way, uncertainty=False).risk.value <= min(expected) + 1e-5
+        assert (
+            0.999 * min(expected) < aj.tune(ridge(), X, y, **way, uncertainty=False).risk.value <= min(expected) + 1e-5
+        )
 
 
 def test_the_pooled_auc_of_a_nearly_constant_model_is_flagged():

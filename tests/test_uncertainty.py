@@ -36,7 +36,9 @@ def standard_error(e, D):
     return np.sqrt((np.var(e, ddof=1) + max(np.sum(D * D.T), 0) / len(e)) / len(e))
 
 
-@pytest.mark.parametrize("estimator, labels", [(aj.alo, None), (aj.loo, None), (partial(aj.kfold, folds=LABELS), LABELS)])
+@pytest.mark.parametrize(
+    "estimator, labels", [(aj.alo, None), (aj.loo, None), (partial(aj.kfold, folds=LABELS), LABELS)]
+)
 def test_both_targets_and_differences(estimator, labels):
     X, y = draw()
     (e, D, phi), (other_e, other_D, _) = terms(X, y, 5.0, labels), terms(X[:, ::-1] ** 2, y, 0.5, labels)

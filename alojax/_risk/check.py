@@ -21,7 +21,6 @@ from .local import Local
 from .scoring import Sensitivity
 
 _SAMPLE = 48
-FEATURES: list = []
 
 
 class _Response(NamedTuple):
@@ -74,8 +73,6 @@ def estimated_error(local: Local, rows: Rows, sensitivity: Sensitivity, fraction
     if local.support is not None:
         parts += [_leaving(local, step, adjoint), _entering(local, step, adjoint, kept)]
     errors = xp.stack(parts) * inflation / xp.maximum(abs(sensitivity.values).sum(), xp.finfo(local.z.dtype).tiny)
-    if xp is np:
-        FEATURES[:] = [errors, inflation]
     return abs(errors.sum()) + 0.2 * abs(errors).sum()
 
 

@@ -16,7 +16,7 @@ from .scoring import Scorer
 if TYPE_CHECKING:
     from .result import Risk
 
-_TOLERATED_ERROR = 0.05
+_TOLERATED_ERROR = 0.08
 """Set by bench/accuracy.py, so that errors above 10% are flagged and those below 2% are not."""
 _TOLERATED_BIAS = 0.02
 

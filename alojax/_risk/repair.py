@@ -1,5 +1,6 @@
 """From ALO towards exact leave-one-out, by refitting the rows that matter until the rest cannot."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -52,4 +53,6 @@ def _measure(scorer: Scorer, sets: Sets, fitted: Array, predictions: np.ndarray)
 @compiled
 def _by_set(scorer: Scorer, sets: Sets, fitted: Array, predictions: Array) -> tuple[Array, Array]:
     sensitivity = scorer.sensitivity(fitted, predictions)
-    return sets.sum(sensitivity.values), sets.sum(sensitivity.gaps)
+    # Where the metric is flat, a step that falls short hides all of it, so look one step further.
+    beyond = abs(scorer.values(2 * predictions - fitted) - sensitivity.values)
+    return sets.sum(sensitivity.values), sets.sum(jnp.maximum(sensitivity.gaps, beyond))
