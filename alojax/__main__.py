@@ -1,12 +1,13 @@
 """Tune ridge and lasso logistic regressions on the Wisconsin breast cancer data, and print the results."""
 
 import argparse
+import warnings
 from importlib import resources
 
 import jax
 import numpy as np
 
-from . import Model, losses, metrics, path, penalties, tune
+from . import Model, ReliabilityWarning, losses, metrics, path, penalties, tune
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
     print(
         f"Wisconsin breast cancer (Wolberg, Street and Mangasarian): {len(X)} rows, {len(names)} standardized columns"
     )
-    print("The risk is the approximate leave-one-out log loss.")
+    print("Risks are leave-one-out log losses: approximate along a path, and checked by refits once tuned.")
 
     with jax.enable_x64(True):
         for penalty in (penalties.Ridge(), penalties.Lasso()):
@@ -28,8 +29,11 @@ def main() -> None:
             around = float(tuned.model.penalty.strength) * np.logspace(1.5, -1.5, 7)
             coef = np.asarray(tuned.fit.coef)
             largest = ", ".join(f"{names[column]} {coef[column]:+.2f}" for column in np.argsort(-abs(coef))[:3])
-            print(f"\n== {type(penalty).__name__} ==", path(model, X, y, strengths=around), tuned, sep="\n")
-            print(f"  Held-out error rate: {float(metrics.error_rate(y, tuned.risk.predictions).mean()):.1%}")
+            # The table marks the risks that are unreliable, which is all that the warning would say.
+            with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+                curve = path(model, X, y, strengths=around, uncertainty=False)
+            print(f"\n== {type(penalty).__name__} ==", curve, tuned, sep="\n")
+            print(f"  Held-out error rate: {float(tuned.risk.score(metrics.error_rate)):.1%}")
             print(f"  Largest coefficients: {largest}")
 
 

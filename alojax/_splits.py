@@ -153,20 +153,22 @@ def _by_pairs(pairs: Any, rows: int) -> Split:
 
 def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
     most, what = (len(y), "rows") if groups is None else (groups.sets.count, "groups")
-    count = _concrete("folds", folds)
-    if count.dtype.kind not in "iu" or not 2 <= count <= most:
+    given = _concrete("folds", folds)
+    if given.dtype.kind not in "iu" or not 2 <= given <= most:
         raise ValueError(
             f"folds is {folds!r}, and as a count must be a whole number from 2 to the number of {what}, {most}. "
             "To leave out one at a time, call loo."
         )
+    count = int(given)
     if groups is None:
-        return Split(_dealt(_as_key(key), y, weights, int(count), classes), "fold", np.arange(count))
+        return Split(_dealt(_as_key(key), y, weights, count, classes), "fold", np.arange(count))
     # Largest first, each group joins the fold that has fewest rows.
     order, sizes = _shuffled_groups(groups, key)
     loads, fold_of = [(0, fold) for fold in range(count)], np.zeros(most, int)
     for group in order[np.argsort(-sizes[order], kind="stable")]:
-        load, fold_of[group] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[group], fold_of[group]))
+        load, fold = loads[0]
+        fold_of[group] = fold
+        heapq.heapreplace(loads, (load + int(sizes[group]), fold))
     return _named(fold_of[np.asarray(groups.sets.labels)])
 
 

@@ -1,7 +1,19 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+
+# Nearly all of the suite's time goes to compiling. The demonstration's test runs with the default settings.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def share_compiled_code_between_files(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -151,7 +151,7 @@ def test_lost_digits_are_reported():
 
 
 def test_a_crowded_lasso_is_unreliable():
-    with pytest.warns(aj.ReliabilityWarning, match="degrees of freedom, and only 20 rows"):
+    with pytest.warns(aj.ReliabilityWarning, match="off exact leave-one-out"):
         risk = aj.alo(lasso(1.0), *draw(WIDE))
     assert risk.status == aj.Status.OK and not risk.reliable and "unreliable" in repr(risk)
     # Under grad the value is traced and the status is not, so there is no message to compose.
@@ -160,10 +160,10 @@ def test_a_crowded_lasso_is_unreliable():
 
 
 def test_a_loss_that_is_flat_on_most_rows_is_unreliable():
-    with pytest.warns(aj.ReliabilityWarning, match="rows bear on it"):
-        assert not aj.alo(ridge(0.01, losses.Huber(0.05)), X, y).reliable
+    with pytest.warns(aj.ReliabilityWarning, match="off exact leave-one-out"):
+        assert not aj.alo(ridge(0.01, losses.Huber(0.01)), X, y).reliable
     assert aj.alo(ridge(0.01, losses.Huber(1.0)), X, y).reliable
-    with pytest.warns(aj.ReliabilityWarning, match="rows bear on it"):
+    with pytest.warns(aj.ReliabilityWarning, match="off exact leave-one-out"):
         assert not aj.alo(ridge(0.001, losses.Logistic()), np.arange(6)[:, None], [0, 0, 0, 1, 1, 1]).reliable
 
 

@@ -90,7 +90,7 @@ def test_fit_is_optimal_and_alo_is_one_newton_step(loss, kind):
     assert np.asarray(risk.predictions) == approx(newton_predictions(X, z, g, d, 2 * np.eye(8)), abs=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*rows bear on it")
+@pytest.mark.filterwarnings("ignore:The risk is unreliable. ALO may be")
 @pytest.mark.parametrize(
     "loss, kind, scales",
     [

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def test_the_notebook_runs():
 
 
 def test_the_demonstration_runs_without_warnings():
-    run = subprocess.run([sys.executable, "-m", "alojax"], capture_output=True, text=True, check=True)
+    default = os.environ | {"XLA_FLAGS": ""}
+    run = subprocess.run([sys.executable, "-m", "alojax"], capture_output=True, text=True, check=True, env=default)
     risks = [float(value) for value in re.findall(r"Risk: (\S+)", run.stdout)]
     assert len(risks) == 2 and all(0.06 < risk < 0.1 for risk in risks)
     assert "Warning" not in run.stderr

@@ -129,7 +129,7 @@ def test_groups_leave_together():
     assert_allclose(exact.predictions, cold_predictions(model, X, y, GROUPS, **given), atol=1e-6)
 
     dealt = aj.kfold(mean_of_training_rows, X, y, folds=3, groups=GROUPS, metric=metrics.squared_error).predictions
-    assert len(np.unique(dealt)) == 3 and all(np.ptp(dealt[GROUPS == group]) == 0 for group in GROUPS)
+    assert len(np.unique(dealt)) == 3 and all(np.ptp(dealt[group == GROUPS]) == 0 for group in GROUPS)
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
@@ -138,7 +138,7 @@ def test_alo_takes_one_newton_step_per_group():
     risk = aj.alo(ridge(2.0, losses.Poisson()), X, y, groups=GROUPS, uncertainty=False)
     A, z = np.c_[X, np.ones(len(y))], np.asarray(risk.fit.predict(X))
     for group in np.unique(GROUPS):
-        own, mean = GROUPS == group, np.exp(z)
+        own, mean = group == GROUPS, np.exp(z)
         hessian = (A.T * mean * ~own) @ A + np.diag([2.0] * 8 + [0])
         step = np.linalg.solve(hessian, A.T @ ((mean - y) * own))
         assert_allclose(risk.predictions[own], (z + A @ step)[own], atol=1e-8)

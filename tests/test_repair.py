@@ -24,7 +24,7 @@ def heavy_tailed(seed):
 @pytest.mark.parametrize(
     "model, data, strengths",
     [
-        (lasso, lambda seed: draw(CROWDED, seed=seed), [30, 15, 3, 1]),
+        (lasso, lambda seed: draw(CROWDED, seed=seed), [60, 45, 30, 15, 3, 1]),
         (partial(ridge, loss=losses.Logistic()), heavy_tailed, [30, 3, 0.1, 1e-3]),
     ],
     ids=["crowded lasso", "extreme rows"],

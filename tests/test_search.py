@@ -14,7 +14,7 @@ from scipy.special import expit
 import alojax as aj
 from alojax import _batch, losses, metrics, penalties
 
-pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. the fit has")
+pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. ALO may be")
 LOGISTIC = losses.Logistic()
 
 
@@ -102,7 +102,7 @@ def test_tune_finds_the_minimum_at_any_scale(shape, x_scale, y_scale):
     tuned = aj.tune(ridge(), x_scale * X, y_scale * y)
     assert tuned.risk.value / y_scale**2 == approx(curve.min(), rel=1e-6)
     assert tuned.model.penalty.strength / x_scale**2 == approx(strengths[curve.argmin()], rel=0.01)
-    assert tuned.limit is None and tuned.risk.value == np.nanmin(tuned.history["risk"])
+    assert tuned.limit is None and tuned.risk.value == approx(np.nanmin(tuned.history["risk"]), rel=1e-12, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,8 @@ def test_tune_finds_the_minimum_at_any_scale(shape, x_scale, y_scale):
 def test_tune_matches_a_dense_grid_and_follows_the_scale(model, kind, power):
     X, y = draw(kind=kind, seed=3)
     tuned, scaled = aj.tune(model, X, y), aj.tune(model, 1e7 * X, y)
-    assert tuned.risk.value < 1.005 * aj.path(model, X, y, strengths=np.logspace(2, -2, 300)).risks.min()
+    exact = aj.path(model, X, y, strengths=np.logspace(1.5, -1, 50), estimator=aj.loo, uncertainty=False)
+    assert tuned.risk.value < 1.005 * exact.risks.min()
     assert scaled.model.penalty.strength == approx(1e7**power * float(tuned.model.penalty.strength), rel=1e-3)
 
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import ElasticNet, LassoLars
 import alojax as aj
 from alojax import losses, penalties
 
-pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. the fit has")
+pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. ALO may be")
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")

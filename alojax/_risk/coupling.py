@@ -1,7 +1,7 @@
 """How each row, as a training row, affects the metric of the others. Standard errors need both of these terms.
 
-``φᵢ`` is row i's effect on the risk (Austern and Zhou 2020). ``Dᵢⱼ`` is the change in row i's held-out metric when row j
-is dropped as well, and the *pair term* ``Σ DᵢⱼDⱼᵢ`` estimates the covariance between the held-out metrics.
+``φᵢ`` is row i's effect on the risk (Austern and Zhou 2020). ``Dᵢⱼ`` is the change in row i's held-out metric when
+row j is dropped as well, and the *pair term* ``Σ DᵢⱼDⱼᵢ`` estimates the covariance between held-out metrics.
 """
 
 import enum

@@ -54,8 +54,8 @@ def explain(risk: "Risk") -> str:
         return (
             f"no held-out prediction can be computed for {_rows(np.isnan(risk.predictions) & tested)}, whose leverage "
             "is 1 to working precision. Such a row or group alone determines a coefficient, as the only member of a "
-            "category does. Add or strengthen a ridge penalty, or call loo, which refits. A robust loss does this if it "
-            "is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals."
+            "category does. Add or strengthen a ridge penalty, or call loo, which refits. A robust loss does this if "
+            "it is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals."
         )
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"
@@ -69,8 +69,8 @@ def explain(risk: "Risk") -> str:
     error = float(risk._doubts.error)
     return (
         f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
-        "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly separable "
-        "classes or extreme rows. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
+        "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
+        "separable classes or extreme rows. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
     )
 
 

@@ -18,7 +18,7 @@ def bind(estimator: Any, y: Any, **given: Any) -> functools.partial[Any]:
         )
     function: Callable[..., Any] = estimator
     bound = functools.partial(function, **{name: value for name, value in given.items() if _is_set(value)})
-    folds = bound.keywords.get("folds")
+    folds: Any = bound.keywords.get("folds")
     # A splitter may shuffle anew at each call, and a generator can be read only once.
     if hasattr(folds, "get_n_splits"):
         groups = bound.keywords.get("groups")

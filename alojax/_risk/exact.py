@@ -166,7 +166,7 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
         z, through, status, moves = one(index)
         return (sums[0] + z, sums[1] + through, sums[2] + refits.without(index).weights), (status, moves)
 
-    zeros = (jnp.zeros_like(fitted),) * 3
+    zeros: tuple[Array, ...] = (jnp.zeros_like(fitted),) * 3
     (predictions, through, trained), (statuses, moves) = lax.scan(add, zeros, jnp.arange(sets.count))
     sensitivity = scorer.sensitivity(fitted, predictions)
     if sets.complete:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .._precision import LOST_DIGITS, eps
@@ -25,9 +24,9 @@ _CAREFUL_ROWS = 32
 class Rows(NamedTuple):
     """Each row's prediction from the full fit, its held-out prediction (NaN if undetermined), and its leverage."""
 
-    fitted: Array | np.ndarray
-    predictions: Array | np.ndarray
-    leverage: Array | np.ndarray
+    fitted: Any
+    predictions: Any
+    leverage: Any
 
 
 def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:

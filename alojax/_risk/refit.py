@@ -131,7 +131,7 @@ class Refitter:
 
     def _alone(self, index: np.ndarray) -> tuple[Any, Any]:
         if self._lean is not None:
-            weights, strength = map(np.asarray, _training(self._refits._replace(theta=None), index))
+            weights, strength = map(np.asarray, _training(self._refits, index))
             stops = self._lean.solve(float(strength), np.asarray(self._refits.theta), weights)
             if stops is not None and stops.error[0] < 1:
                 return stops.z[0], Status.OK
@@ -176,7 +176,7 @@ def _all_chunks(refits: Refits) -> tuple[Array, Array]:
         z, trusted = _chunk(refits, tableau, indices)
         return jnp.where(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
 
-    chunks = np.resize(np.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))
+    chunks = jnp.resize(jnp.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))
     predictions, trusted = lax.scan(add, jnp.zeros(len(refits.sets.labels), working_dtype()), chunks)
     return predictions, trusted.ravel()[:count]
 

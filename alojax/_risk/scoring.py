@@ -1,6 +1,5 @@
 """A metric joined to the labels and weights that it scores."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -49,8 +48,8 @@ class Scorer(eqx.Module):
         The clusters of dependent rows, if any.
     """
 
-    metric: Callable[..., Any] | None
-    default: Callable[..., Any] | None
+    metric: Any
+    default: Any
     y: Array
     weights: Array
     tested: Array
@@ -80,7 +79,9 @@ class Scorer(eqx.Module):
     def values(self, z: Array) -> Array:
         """Each row's weighted metric. The loss's own stands in for a pooled one."""
         counted, metric = self.tested > 0, self.default if self.pooled else self.metric or self.default
-        return jnp.where(counted, self.tested * score(metric, self.y, jnp.where(counted, z, 0), self.tested)[1], 0)
+        _, pointwise = score(metric, self.y, jnp.where(counted, z, 0), self.tested)
+        assert pointwise is not None
+        return jnp.where(counted, self.tested * pointwise, 0)
 
     def sensitivity(self, fitted: Array, predictions: Array) -> Sensitivity:
         both = jnp.stack([predictions, fitted])

@@ -115,7 +115,7 @@ def _m_estimator_terms(model: MEstimator, X: Any, y: Any, weights: Any, frequenc
     data = checked_data(flat, labels, weights, None, None)
     rows = data.X.reshape(X.shape) if y is None else (data.X.reshape(X.shape), data.y)
 
-    def derivative(order: int) -> Callable[[np.ndarray], np.ndarray]:
+    def derivative(order: int) -> Callable[[Any], Any]:
         return lambda theta: np.float64(_objective(model, rows, data.weights, theta.astype(working_dtype()), order))
 
     start = np.float64(ravel_pytree(model.start)[0])

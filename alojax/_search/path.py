@@ -111,12 +111,15 @@ def path(
                 points.append(point)
         risk = best_with(detail_of(uncertainty))
 
-    columns = jax.device_put([np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True)])
+    risks, coefs, intercepts, df, status, reliable = jax.device_put(
+        [np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True)]
+    )
     chosen, se = with_strength(model, best.strength if best.cost < np.inf else np.nan), risk.se
     bound = np.nan if se is None else best.cost + float(se)
     near = next((point.strength for point in points if point.cost <= bound), np.nan)
     one_se = None if se is None else with_strength(model, near)
-    result = Path(jax.device_put(values.astype(working_dtype())), *columns, chosen, one_se)
+    strengths = jax.device_put(values.astype(working_dtype()))
+    result = Path(strengths, risks, coefs, intercepts, df, status, reliable, chosen, one_se)
     warn_if_unreliable(risk)
     _warn_of_failures(result)
     return result

@@ -40,7 +40,7 @@ class Tolerance(NamedTuple):
 
 def can_review(problem: Problem, theta: np.ndarray) -> bool:
     """False for a support so much larger than the number of rows that it needs the n×n form."""
-    return not isinstance(problem.form, Sparse) or np.count_nonzero(theta) <= max(3 * len(problem.y), 1000)
+    return not isinstance(problem.form, Sparse) or int(np.count_nonzero(theta)) <= max(3 * len(problem.y), 1000)
 
 
 class Review:

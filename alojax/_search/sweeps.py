@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """A batch, how many of its entries count, and what gives the root of a smooth problem's factor at their strengths."""
+    """A batch, how many of its entries count, and the root of a smooth problem's factor at one of their strengths."""
 
     batch: Batch
     size: int

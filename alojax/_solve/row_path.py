@@ -26,7 +26,7 @@ KNOTS = 96
 
 
 class Tableau(NamedTuple):
-    """The columns ``index`` that are active or nearest to entering, scaled by ``scale`` to a curvature of 1.
+    """The ``columns`` that are active or nearest to entering, scaled by ``scale`` to a curvature of 1.
 
     Attributes
     ----------
@@ -38,7 +38,7 @@ class Tableau(NamedTuple):
         Of the active coefficients, and 0 elsewhere.
     """
 
-    index: Array
+    columns: Array
     scale: Array
     matrix: Array
     cross: Array
@@ -97,10 +97,10 @@ class _Paths(NamedTuple):
 
 
 def follow(problem: Problem, tableau: Tableau, rows: Array, fraction: Array) -> tuple[Array, Array]:
-    """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit passes the optimality test."""
+    """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
     g, d = problem.derivatives(tableau.z)
-    lanes, size = len(rows), len(tableau.index)
-    lane, own = jnp.arange(lanes), problem.design[:, rows][tableau.index].T * tableau.scale
+    lanes, size = len(rows), len(tableau.columns)
+    lane, own = jnp.arange(lanes), problem.design[:, rows][tableau.columns].T * tableau.scale
     white = own[:, : len(tableau.root)] @ tableau.root.T
     heading, lost = jnp.sign(g[rows])[:, None], fraction * d[rows]
     negligible = eps() ** 0.6 * abs(own).max(axis=1, keepdims=True)
@@ -152,7 +152,7 @@ def follow(problem: Problem, tableau: Tableau, rows: Array, fraction: Array) -> 
     end = lax.while_loop(
         lambda paths: (paths.knots == 0) | ((paths.remaining > 0).any() & (paths.knots < KNOTS)), advance, start
     )
-    theta = jnp.zeros((lanes, len(problem.design))).at[:, tableau.index].set(-end.values * end.active * tableau.scale)
+    theta = jnp.zeros((lanes, len(problem.design))).at[:, tableau.columns].set(-end.values * end.active * tableau.scale)
     z = problem.predict(theta)
     kept = 1 - fraction[:, None] * (rows[:, None] == jnp.arange(len(g)))
     breach = _breach(problem, theta, kept * (g + d * (z - tableau.z)), d)
