@@ -65,7 +65,7 @@ def main():
     folded = partial(aj.kfold, aj.Model(losses.Logistic(), penalties.Ridge(RIDGE)), folds=FOLDS)
     compare(
         "ridge logistic 5000x500",
-        {"`kfold(uncertainty=False)`": partial(folded, uncertainty=False), "`kfold`, with `se`": folded},
+        {"`kfold`, with `se`": folded},
         {
             "`cross_val_score`": cross_val_score,
             "the same, `n_jobs=2`": partial(cross_val_score, n_jobs=2),

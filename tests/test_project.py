@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 FLOORS = ["_curvature", "_solve", "_risk", "_search"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/validation.md"])
 def test_examples_run(page):
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)), names)

@@ -8,6 +8,7 @@ import pytest
 import scipy
 from numpy.testing import assert_allclose
 from reference import draw, ridge, ridge_solution, with_ones
+from sklearn import linear_model, model_selection
 
 import alojax as aj
 from alojax import losses, metrics, penalties
@@ -141,3 +142,16 @@ def test_the_gain_is_the_number_of_folds_if_the_metric_is_what_was_minimized():
 
     found = aj.cv_variance(aj.MEstimator(loss, loss, {"mean": 0, "spread": 0}), draw()[1], folds=7)
     assert_allclose(found.ratio, 7, rtol=1e-6)
+
+
+def test_large_tall_data_takes_the_quick_solver_and_the_full_fits_pair_term():
+    (X, y), model, folds = draw((2500, 210), "binary"), ridge(5.0, losses.Logistic()), np.arange(2500) % 5
+    risk = aj.kfold(model, X, y, folds=folds)
+    peer = linear_model.LogisticRegression(C=1 / 5, solver="newton-cholesky", tol=1e-12)
+    split = model_selection.PredefinedSplit(folds)
+    expected = model_selection.cross_val_predict(peer, X, y, cv=split, method="decision_function")
+    assert_allclose(risk.predictions, expected, atol=1e-6)
+    # Empty columns change nothing, except that the data is no longer tall.
+    by_fold = aj.kfold(model, np.pad(X, ((0, 0), (0, 110))), y, folds=folds)
+    plain = risk.pointwise.std(ddof=1) / 50
+    assert by_fold.se > 1.05 * plain and abs(risk.se / by_fold.se - 1) < 0.03

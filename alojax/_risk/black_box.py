@@ -17,7 +17,7 @@ from .._loss import Loss
 from .._precision import compiled
 from .._sets import training_weights
 from .._status import Status, flag
-from .exact import Plan
+from .full_fit import Plan
 from .result import HeldOut, Risk, as_risk
 from .scoring import Scorer
 

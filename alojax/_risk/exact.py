@@ -1,7 +1,5 @@
 """The risk of a `Model` from refits without each of some sets of rows."""
 
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,103 +9,54 @@ from .._batch import is_traced
 from .._inputs import Data
 from .._model import Model
 from .._precision import compiled
-from .._sets import Sets
-from .._solve.optimum import Optimum, Solution, revisit, solve
-from .._solve.posed import Posed, prepare
-from .._solve.stops import tolerated_error
+from .._solve.optimum import Optimum, revisit
 from .._status import Status
-from .blocks import leave_sets_out
-from .check import is_exact
 from .coupling import Coupling, Detail, across_folds, at_full_fit, effect_on_risk, panel_of, within_fold
-from .leave_out import Rows, leave_out
+from .full_fit import FullFit, Plan, fit_all, fit_lean
+from .host import Inspection, can_inspect
+from .leave_out import Rows
 from .local import localize
-from .refit import Refits, Refitter, refit_all, refit_one
+from .refit import Refitter, refit_all, refit_one
 from .repair import repair
 from .result import HeldOut, Risk, as_risk
-from .scoring import Scorer
-
-_FEW_FOLDS = 32
-"""Up to this many folds, the pair term comes from each fold's own Hessian. With more, the full fit's is as good."""
-
-
-class Plan(NamedTuple):
-    """What to compute. Without ``folds``, single rows or the groups leave one at a time."""
-
-    metric: Any
-    frequency: bool
-    groups: Sets | None
-    sets: Sets
-    folds: bool
-    detail: Detail
-
-    @property
-    def reads_folds(self) -> bool:
-        """Whether the standard error needs each fold's Hessian."""
-        pooled = getattr(self.metric, "pooled", False)
-        return bool(self.detail) and self.folds and not pooled and (self.pairs_folds or not self.sets.complete)
-
-    @property
-    def pairs_folds(self) -> bool:
-        return self.folds and self.groups is None and 1 < self.sets.count <= _FEW_FOLDS
-
-
-class _Base(NamedTuple):
-    """The fit on all rows. Its reading has the Newton step's predictions, or NaN where they would be of no use."""
-
-    posed: Posed
-    solution: Solution[Rows]
-    scorer: Scorer
-
-    def refits(self, sets: Sets) -> Refits:
-        theta, factor, *_ = self.solution
-        return Refits(self.posed.problem, theta, None if factor is None else factor.root, sets, self.scorer.fraction)
 
 
 def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) -> Risk:
     """Exact or, from the host only, within a relative ``tolerance``."""
+    rows, columns = data.X.shape
+    plan = plan._replace(tall=rows >= 8 * columns and rows * columns**2 > 1e8)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
-    base = _fit_all(model, data, plan)
+    lean = fit_lean(model, data, plan)
+    base = lean or fit_all(model, data, plan)
     if is_traced(base):
         if tolerance:
             raise ValueError("loo adapts as it goes if tol is above 0, so it cannot run under jit, vmap or grad.")
         return _traced(base, plan)
 
-    refits, rows = base.refits(plan.sets), base.solution.reading
-    refitter, labels = Refitter(refits, rows.predictions), np.asarray(plan.sets.labels)
+    refits, found = base.refits(plan.sets), base.solution.reading
+    refitter, labels = Refitter(refits, found.predictions), np.asarray(plan.sets.labels)
     if base.solution.status != Status.OK:
         pass
     elif refits.closed_form:
-        refitter.refit(np.setdiff1d(labels[np.isnan(rows.predictions)], plan.sets.count))
+        refitter.refit(np.setdiff1d(labels[np.isnan(found.predictions)], plan.sets.count))
     elif tolerance:
-        repair(refitter, base.scorer, plan.sets, rows.fitted, tolerance)
+        repair(refitter, base.scorer, plan.sets, found.fitted, tolerance)
     else:
         # Rows that move alike take alike many steps, and the slowest of a batch sets its pace.
-        moves = np.bincount(labels, abs(np.asarray(rows.predictions) - np.asarray(rows.fitted)), plan.sets.count + 1)
+        moves = np.bincount(labels, abs(np.subtract(found.predictions, found.fitted)), plan.sets.count + 1)
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
-    return _finish(base, plan, refitter.predictions, refitter.statuses, done)
+    coupling = None
+    if lean and plan.detail == Detail.TOTALS and not base.scorer.pooled and can_inspect(refits.problem, refits.theta):
+        found = found._replace(predictions=refitter.predictions)
+        inspection = Inspection(refits.problem, base.scorer, refits.theta, found, lambda: refits.root)
+        coupling = inspection.coupling(plan.detail)
+    return _finish(base, plan, refitter.predictions, refitter.statuses, done, coupling)
 
 
 @compiled
-def _fit_all(model: Model, data: Data, plan: Plan) -> _Base:
-    posed, sets = prepare(model, data), plan.sets
-    problem = posed.problem
-    scorer = Scorer(plan.metric, problem.loss.metric, problem.y, problem.weights, plan.frequency, plan.groups, sets)
-
-    def read(optimum: Optimum) -> Rows:
-        local = localize(optimum)
-        if sets.single:
-            return leave_out(optimum, local, scorer.fraction)
-        if not plan.folds or (is_exact(problem) and sets.plain and not plan.reads_folds):
-            return leave_sets_out(optimum, local, sets, tolerated_error())
-        return Rows(local.z, jnp.full_like(local.z, jnp.nan), jnp.zeros_like(local.z))
-
-    return _Base(posed, solve(problem, read), scorer)
-
-
-@compiled
-def _traced(base: _Base, plan: Plan) -> Risk:
+def _traced(base: FullFit, plan: Plan) -> Risk:
     refits, solution = base.refits(plan.sets), base.solution
     known = solution.reading.predictions if refits.closed_form else jnp.full_like(solution.reading.fitted, jnp.nan)
     return _finish(base, plan, *refit_all(refits, known, solution.status), jnp.ones(plan.sets.count, bool))
@@ -115,7 +64,7 @@ def _traced(base: _Base, plan: Plan) -> Risk:
 
 @compiled
 def _finish(
-    base: _Base, plan: Plan, predictions: Array, statuses: Array, done: Array, coupling: Coupling | None = None
+    base: FullFit, plan: Plan, predictions: Array, statuses: Array, done: Array, coupling: Coupling | None = None
 ) -> Risk:
     (posed, solution, scorer), sets = base, plan.sets
     predictions = jnp.where(sets.labels < sets.count, predictions, jnp.nan)
@@ -129,6 +78,11 @@ def _finish(
 
     if coupling is None and plan.detail and not scorer.pooled:
         coupling = revisit(posed.problem, solution, read)
+    if coupling is not None and plan.few_folds and not plan.reads_folds:
+        # A fold's fit has a share of the rows, which raises each pair's term twice by that and thins the pairs once.
+        gain = sets.count / (sets.count - 1)
+        pairs = None if coupling.pairs is None else coupling.pairs * gain**0.5
+        coupling = coupling._replace(pair=coupling.pair * gain, pairs=pairs)
     failures = jnp.where(sets.sum(scorer.tested) > 0, statuses, Status.OK)
     held = HeldOut(
         predictions,
@@ -145,7 +99,7 @@ def _finish(
 
 @compiled
 def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
-    base, sets = _fit_all(model, data, plan), plan.sets
+    base, sets = fit_all(model, data, plan), plan.sets
     refits, scorer, fitted = base.refits(sets), base.scorer, base.solution.reading.fitted
 
     @jax.checkpoint

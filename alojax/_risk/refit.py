@@ -105,7 +105,7 @@ class Refitter:
 
     def __init__(self, refits: Refits, predictions: Any) -> None:
         self._refits, self._labels = refits, np.asarray(refits.sets.labels)
-        self.predictions = np.array(predictions)
+        self.predictions, self._knots = np.array(predictions), row_path.FEW_KNOTS
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
     def refit(self, indices: np.ndarray) -> None:
@@ -113,17 +113,22 @@ class Refitter:
         lanes = self._refits.lanes
         with progress("refit", len(indices), "fits") as bar, serial_blas(min(self._refits.problem.design.shape)):
             for chunk in np.split(indices, range(lanes or 1, len(indices), lanes or 1)):
-                trusted = np.zeros(len(chunk), bool)
-                if lanes and len(chunk):
-                    z, passed = _chunk(self._refits, self._shared, np.resize(chunk, lanes).astype(np.int32))
-                    trusted = np.asarray(passed)[: len(chunk)]
-                    self._record(chunk, z)
+                trusted = self._together(chunk, lanes) if lanes and len(chunk) else np.zeros(len(chunk), bool)
                 for index in chunk[~trusted]:
                     z, self.statuses[index] = self._alone(np.array(index, np.int32))
                     self._record(index, z)
                     if self.statuses[index] != Status.OK:
                         return
                 bar.update(len(chunk))
+
+    def _together(self, chunk: np.ndarray, lanes: int) -> np.ndarray:
+        z, passed = _chunk(self._refits, self._shared, np.resize(chunk, lanes).astype(np.int32), self._knots)
+        trusted = np.asarray(passed)[: len(chunk)]
+        if self._shared is not None and self._knots < row_path.KNOTS and not trusted.all():
+            self._knots = row_path.KNOTS
+            return self._together(chunk, lanes)
+        self._record(chunk, z)
+        return trusted
 
     def _record(self, indices: Any, z: Any) -> None:
         self.done[indices] = True
@@ -157,11 +162,11 @@ def _share(refits: Refits) -> row_path.Tableau | None:
 
 
 @compiled
-def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array) -> tuple[Array, Array]:
+def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array, knots: int) -> tuple[Array, Array]:
     """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
     problem, theta, root, sets, fraction = refits
     if tableau is not None:
-        z, trusted = row_path.follow(problem, tableau, indices, fraction[indices])
+        z, trusted = row_path.follow(problem, tableau, indices, fraction[indices], knots)
         return jnp.zeros_like(problem.y).at[indices].set(z), trusted
     assert root is not None
     z, trusted = jax.vmap(lambda index: solve_with_shared_factor(problem, refits.without(index), theta, root))(indices)
@@ -173,7 +178,7 @@ def _all_chunks(refits: Refits) -> tuple[Array, Array]:
     count, tableau = refits.sets.count, _share(refits)
 
     def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
-        z, trusted = _chunk(refits, tableau, indices)
+        z, trusted = _chunk(refits, tableau, indices, row_path.KNOTS)
         return jnp.where(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
 
     chunks = jnp.resize(jnp.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))

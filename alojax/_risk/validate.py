@@ -13,7 +13,8 @@ from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, 
 from .black_box import checked_for_box, estimator_risk, holds_classes, is_estimator, procedure_risk
 from .coupling import detail_of
 from .doubts import warn_if_unreliable
-from .exact import Plan, refitted_risk
+from .exact import refitted_risk
+from .full_fit import Plan
 from .result import Risk
 
 
@@ -83,7 +84,7 @@ def kfold(
     key
         A JAX key or an integer, for the shuffle.
     uncertainty
-        The standard error needs a factorization per fold. Without it, all folds share one.
+        Except on large, tall data, the standard error needs a factorization per fold. Without it, all share one.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
     split = as_folds(folds, call.data.y, call.data.weights, call.groups, key, holds_classes(model))

@@ -11,7 +11,7 @@ from .review import Tolerance
 from .scan import Scan
 from .survey import Entry, Point, Survey
 
-_SMALL, _LARGE = Tolerance(0.005, 0.005), Tolerance(0.025, 0.01)
+_SMALL, _LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
 """For problems on which refits cost next to nothing, and for the others."""
 _OTHER_DIPS = 3
 

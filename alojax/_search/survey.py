@@ -19,6 +19,7 @@ from .._problem import Frame
 from .._risk.alo import alo
 from .._risk.check import is_exact
 from .._risk.coupling import Detail
+from .._risk.host import can_inspect
 from .._risk.result import Risk
 from .._risk.scoring import Scorer
 from .._risk.validate import loo
@@ -26,7 +27,7 @@ from .._solve.fit import Fit
 from .._solve.optimum import Solution
 from .._solve.posed import Posed, prepare
 from .._status import quiet, void_unless_ok
-from .review import Review, Tolerance, can_review
+from .review import Review, Tolerance
 from .sweeps import Batch, Solved, sweep_for
 
 
@@ -116,7 +117,7 @@ class Survey:
     def risk(self, entry: Entry, tolerance: Tolerance | None = None) -> tuple[bool, Callable[[Detail], Risk]]:
         """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
         trusted, repaired = tolerance or Tolerance(np.inf, 0)
-        if self._swept and can_review(self.problem, entry.pick(entry.solved.batch.theta)):
+        if self._swept and can_inspect(self.problem, entry.pick(entry.solved.batch.theta)):
             batch, fit = entry.pick((entry.solved.batch, entry.fits))
             review = Review(self.problem, self._scorer, entry.strength, batch, fit, entry.solved.root)
             if doubted := review.error > trusted:

@@ -21,8 +21,8 @@ from ..penalties._base import Sparse
 from .sparse import support_of
 from .stops import tolerated_error
 
-KNOTS = 96
-"""A row whose path has more knots than this is given up."""
+FEW_KNOTS, KNOTS = 32, 96
+"""A row whose path has more knots than there is room for is given up. Room takes time, so a driver starts with few."""
 
 
 class Tableau(NamedTuple):
@@ -96,7 +96,7 @@ class _Paths(NamedTuple):
     knots: Array
 
 
-def follow(problem: Problem, tableau: Tableau, rows: Array, fraction: Array) -> tuple[Array, Array]:
+def follow(problem: Problem, tableau: Tableau, rows: Array, fraction: Array, room: int) -> tuple[Array, Array]:
     """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
     g, d = problem.derivatives(tableau.z)
     lanes, size = len(rows), len(tableau.columns)
@@ -145,12 +145,12 @@ def follow(problem: Problem, tableau: Tableau, rows: Array, fraction: Array) -> 
         q=jnp.sum(white**2, axis=1),
         remaining=fraction * abs(g[rows]),
         condition=jnp.full(lanes, jnp.sum(tableau.root**2, axis=0).max(initial=1)),
-        changes=jnp.zeros((KNOTS, lanes, size)),
-        pivots=jnp.ones((KNOTS, lanes)),
+        changes=jnp.zeros((room, lanes, size)),
+        pivots=jnp.ones((room, lanes)),
         knots=jnp.zeros((), int),
     )
     end = lax.while_loop(
-        lambda paths: (paths.knots == 0) | ((paths.remaining > 0).any() & (paths.knots < KNOTS)), advance, start
+        lambda paths: (paths.knots == 0) | ((paths.remaining > 0).any() & (paths.knots < room)), advance, start
     )
     theta = jnp.zeros((lanes, len(problem.design))).at[:, tableau.columns].set(-end.values * end.active * tableau.scale)
     z = problem.predict(theta)
