@@ -105,7 +105,7 @@ class Refitter:
 
     def __init__(self, refits: Refits, predictions: Any) -> None:
         self._refits, self._labels = refits, np.asarray(refits.sets.labels)
-        self.predictions = np.array(predictions)
+        self.predictions, self._knots = np.array(predictions), row_path.FEW_KNOTS
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
     def refit(self, indices: np.ndarray) -> None:
@@ -113,11 +113,7 @@ class Refitter:
         lanes = self._refits.lanes
         with progress("refit", len(indices), "fits") as bar, serial_blas(min(self._refits.problem.design.shape)):
             for chunk in np.split(indices, range(lanes or 1, len(indices), lanes or 1)):
-                trusted = np.zeros(len(chunk), bool)
-                if lanes and len(chunk):
-                    z, passed = _chunk(self._refits, self._shared, np.resize(chunk, lanes).astype(np.int32))
-                    trusted = np.asarray(passed)[: len(chunk)]
-                    self._record(chunk, z)
+                trusted = self._together(chunk, lanes) if lanes and len(chunk) else np.zeros(len(chunk), bool)
                 for index in chunk[~trusted]:
                     z, self.statuses[index] = self._alone(np.array(index, np.int32))
                     self._record(index, z)
@@ -125,13 +121,22 @@ class Refitter:
                         return
                 bar.update(len(chunk))
 
+    def _together(self, chunk: np.ndarray, lanes: int) -> np.ndarray:
+        z, passed = _chunk(self._refits, self._shared, np.resize(chunk, lanes).astype(np.int32), self._knots)
+        trusted = np.asarray(passed)[: len(chunk)]
+        if self._shared is not None and self._knots < row_path.KNOTS and not trusted.all():
+            self._knots = row_path.KNOTS
+            return self._together(chunk, lanes)
+        self._record(chunk, z)
+        return trusted
+
     def _record(self, indices: Any, z: Any) -> None:
         self.done[indices] = True
         np.copyto(self.predictions, z, casting="same_kind", where=np.isin(self._labels, indices))
 
     def _alone(self, index: np.ndarray) -> tuple[Any, Any]:
         if self._lean is not None:
-            weights, strength = map(np.asarray, _training(self._refits._replace(theta=None), index))
+            weights, strength = map(np.asarray, _training(self._refits, index))
             stops = self._lean.solve(float(strength), np.asarray(self._refits.theta), weights)
             if stops is not None and stops.error[0] < 1:
                 return stops.z[0], Status.OK
@@ -157,11 +162,11 @@ def _share(refits: Refits) -> row_path.Tableau | None:
 
 
 @compiled
-def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array) -> tuple[Array, Array]:
+def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array, knots: int) -> tuple[Array, Array]:
     """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
     problem, theta, root, sets, fraction = refits
     if tableau is not None:
-        z, trusted = row_path.follow(problem, tableau, indices, fraction[indices])
+        z, trusted = row_path.follow(problem, tableau, indices, fraction[indices], knots)
         return jnp.zeros_like(problem.y).at[indices].set(z), trusted
     assert root is not None
     z, trusted = jax.vmap(lambda index: solve_with_shared_factor(problem, refits.without(index), theta, root))(indices)
@@ -173,10 +178,10 @@ def _all_chunks(refits: Refits) -> tuple[Array, Array]:
     count, tableau = refits.sets.count, _share(refits)
 
     def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
-        z, trusted = _chunk(refits, tableau, indices)
+        z, trusted = _chunk(refits, tableau, indices, row_path.KNOTS)
         return jnp.where(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
 
-    chunks = np.resize(np.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))
+    chunks = jnp.resize(jnp.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))
     predictions, trusted = lax.scan(add, jnp.zeros(len(refits.sets.labels), working_dtype()), chunks)
     return predictions, trusted.ravel()[:count]
 
