@@ -154,7 +154,7 @@ def _by_pairs(pairs: Any, rows: int) -> Split:
 
 def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
     most, what = (len(y), "rows") if groups is None else (groups.sets.count, "groups")
-    given = _concrete("folds", folds)
+    given = concrete("folds", folds)
     if given.dtype.kind not in "iu" or not 2 <= given <= most:
         raise ValueError(
             f"folds is {folds!r}, and as a count must be a whole number from 2 to the number of {what}, {most}. "
@@ -162,7 +162,7 @@ def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, 
         )
     count = int(given)
     if groups is None:
-        return Split(_dealt(_as_key(key), y, weights, count, classes), "fold", np.arange(count))
+        return Split(_dealt(as_key(key), y, weights, count, classes), "fold", np.arange(count))
     # Largest first, each group joins the fold that has fewest rows.
     order, sizes = _shuffled_groups(groups, key)
     loads, fold_of = [(0, fold) for fold in range(count)], np.zeros(most, int)

@@ -1,11 +1,11 @@
-"""Time `loo` and `kfold` beside scikit-learn, which is given the better of one BLAS thread and all."""
+"""Time `loo`, `kfold` and `learning_curve` beside scikit-learn, which is given the better of one BLAS thread and all."""
 
 import time
 from functools import partial
 
 import jax
 import numpy as np
-from cases import CASES, Population
+from cases import CASES, Case, Population
 from sklearn import linear_model, model_selection
 from threadpoolctl import threadpool_limits
 
@@ -13,6 +13,7 @@ import alojax as aj
 from alojax import losses, penalties
 
 LASSO, RIDGE, SEEDS = 35.0, 30.0, 5
+SHAPES = CASES | {"every size, 860x400": Case(1000, 400, 400, False, False, 0, 0, 100)}
 FOLDS = model_selection.KFold(10)
 
 
@@ -31,6 +32,28 @@ def cross_val_score(X, y, n_jobs=None, **options):
     return -model_selection.cross_val_score(estimator, X, y, cv=FOLDS, scoring="neg_log_loss", n_jobs=n_jobs).mean()
 
 
+def every_size():
+    """Least-norm least squares on 1 to 860 rows of 400 columns, tested on 140 more."""
+    sizes, test = np.arange(1, 861), np.arange(1000) >= 860
+    model, split = aj.Model(losses.Squared(), intercept=False), [(np.flatnonzero(~test), np.flatnonzero(test))]
+
+    def ours(X, y):
+        return aj.learning_curve(model, X, y, sizes=sizes, test=test).risks[-1]
+
+    def by_lstsq(X, y):
+        return [np.mean((y[test] - X[test] @ np.linalg.lstsq(X[:size], y[:size])[0]) ** 2) for size in sizes][-1]
+
+    def theirs(X, y, n_jobs=None):
+        estimator, options = linear_model.LinearRegression(fit_intercept=False), {"cv": split, "n_jobs": n_jobs}
+        found = model_selection.learning_curve(
+            estimator, X, y, train_sizes=sizes, scoring="neg_mean_squared_error", **options
+        )
+        return -found[2][-1, 0]
+
+    peers = {"`lstsq` per size": by_lstsq, "scikit-learn's `learning_curve`, `n_jobs=2`": partial(theirs, n_jobs=2)}
+    compare("every size, 860x400", {"`learning_curve`": ours}, peers, seeds=3)
+
+
 def timed(call, X, y, threads=None):
     time.sleep(0.3)  # for the last tool's threads to go to sleep
     with threadpool_limits(threads):
@@ -39,12 +62,12 @@ def timed(call, X, y, threads=None):
         return float(getattr(found, "value", found)), time.perf_counter() - start
 
 
-def compare(case, ours, peers):
+def compare(case, ours, peers, seeds=SEEDS):
     calls = {name: [partial(timed, call)] for name, call in ours.items()}
     calls |= {name: [partial(timed, call, threads=count) for count in (1, None)] for name, call in peers.items()}
     found = {name: [] for name in calls}
-    for seed in range(SEEDS + 1):
-        data = Population(CASES[case], seed)
+    for seed in range(seeds + 1):
+        data = Population(SHAPES[case], seed)
         for name, ways in calls.items():
             found[name].append([way(data.X, data.y) for way in ways])
             if seed == 1:
@@ -72,6 +95,7 @@ def main():
             "the same, `tol=1e-8`": partial(cross_val_score, tol=1e-8),
         },
     )
+    every_size()
 
 
 if __name__ == "__main__":

@@ -23,8 +23,7 @@ def by_pseudo_inverse(X, y, weights, strength=0.0, intercept=True):
     anchor, level = X[0] * intercept, y[0] * intercept
     centre, mean = (intercept * np.average(array, axis=0, weights=weights) for array in (X - anchor, y - level))
     A = np.r_[(X - anchor - centre) * weights[:, None] ** 0.5, strength**0.5 * np.eye(X.shape[1])]
-    scale = np.linalg.norm(A, axis=0) if len(X) > 2 * X.shape[1] and np.ptp(np.log10(abs(X).max(0) + 1e-30)) > 9 else 1
-    coef = np.linalg.pinv(A / scale, rcond=1e-11)[:, : len(X)] @ ((y - level - mean) * weights**0.5) / scale
+    coef = np.linalg.pinv(A, rcond=1e-11)[:, : len(X)] @ ((y - level - mean) * weights**0.5)
     return lambda rows: (rows - anchor - centre) @ coef + level + mean
 
 
@@ -58,8 +57,7 @@ def test_one_pass_gives_every_size_and_its_leave_one_out(shape, intercept, kind,
 
 def test_the_general_solver_takes_over_where_the_pass_would_lose_digits():
     (X, y), rows, sizes = draw(SHAPE), np.arange(70), np.array([50, 70])
-    X[:, 0] *= 1e-12
-    base = as_base(LEAST_NORM, X, y, None, None, None)
+    base = as_base(LEAST_NORM, X * np.r_[1e-12, np.ones(19)], y, None, None, None)
     assert not base.is_nested(rows)
 
     def predict(kept):
@@ -102,15 +100,13 @@ def test_the_largest_size_is_one_split():
     assert_allclose([curve.risks[-1], curve.se[-1]], [errors.mean(), errors.std(ddof=1) / 10**0.5])
 
 
-@pytest.mark.parametrize("steps, blocks", [(0, 1), (1, 1), (0, 3)])
+@pytest.mark.parametrize("steps, blocks", [(0, 1), (1, 1), (0, 10)])
 def test_the_bag_returned_is_the_one_that_was_scored(steps, blocks):
     (X, y), given = draw(SHAPE), extras(70)
     bag = aj.monotonize(LEAST_NORM, X, y, steps=steps, blocks=blocks, test=TEST, **given)
     errors, weights = ((y - bag.predict(X, given["offset"])) ** 2)[TEST], given["weights"][TEST]
-    means = [np.average(errors[start::blocks], weights=weights[start::blocks]) for start in range(blocks)]
     assert bag.size + bag.second_size <= 60 and bag.size == bag.curve.sizes[np.argmin(bag.curve.risks)]
-    assert blocks > 1 or np.isclose(means[0], bag.curve.risks.min())
-    assert blocks == 1 or errors.min() < bag.curve.risks.min() < errors.max()
+    assert_allclose(bag.curve.risks.min(), np.average(errors, weights=weights) if blocks == 1 else np.median(errors))
 
 
 def test_the_median_of_means_ignores_an_outlier_among_the_test_rows():

@@ -27,6 +27,7 @@ from .._solve.fit import Fit
 from .._solve.optimum import Solution
 from .._solve.posed import Posed, prepare
 from .._status import quiet, void_unless_ok
+from ..penalties import MinL1
 from .review import Review, Tolerance
 from .sweeps import Batch, Solved, sweep_for
 

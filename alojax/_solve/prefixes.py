@@ -148,7 +148,7 @@ def _absorb(geometry: _Geometry, x: Array, scale: Array) -> tuple[_Geometry, _St
         inside -= (reach**2 * (outside @ v) + damping * (inside @ f))[:, None] * (f - reach * v)
         return (inside, opened.at[index].set(reach * v), unseen - new), (f, variance, reach, damping)
 
-    start = (x @ root, jnp.zeros_like(x), unseen)
+    start: tuple[Array, ...] = (x @ root, jnp.zeros_like(x), unseen)
     (_, opened, left), (f, variance, reach, damping) = lax.scan(take, start, jnp.arange(len(x)))
     opened, null = lax.cond(left < unseen, _close, lambda *same: same, opened, null)
 

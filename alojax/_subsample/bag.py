@@ -11,6 +11,7 @@ from jax import Array, lax
 from .._batch import is_traced, progress
 from .._metric import is_pooled, score
 from .._precision import compiled
+from .._risk.scoring import Scorer
 from .._risk.spread import centred_terms
 from .._splits import shuffled
 from .base import Base, ballots, elected
@@ -79,9 +80,10 @@ def _scores(
     predictions = elected(totals[0] / members, classes)
 
     def standard_error(z: Array) -> Array:
-        values = jnp.where(weights > 0, weights * score(metric, y, jnp.where(weights > 0, z, 0), weights)[1], 0)
+        values = Scorer(metric, None, y, weights, False, None).values(z)
         return jnp.linalg.norm(centred_terms(values, weights, jnp.ones(()), None)[0]) / weights.sum()
 
     bagged, single = _block_risks(metric, y, predictions, weights, blocks), totals[1] / members
     se = None if is_pooled(metric) or blocks > 1 else jax.vmap(standard_error)(predictions)
-    return Scores(*(risks[:, 0] if blocks == 1 else jnp.median(risks, axis=1) for risks in (bagged, single)), se)
+    bagged, single = (risks[:, 0] if blocks == 1 else jnp.median(risks, axis=1) for risks in (bagged, single))
+    return Scores(bagged, single, se)

@@ -100,7 +100,7 @@ class _EstimatorBase(Base):
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
         predict = functools.partial(estimator_predictions, fitted, self.metric)
-        if np.ndim(getattr(fitted, "coef_", None)) == 1 and np.size(getattr(fitted, "intercept_", ())) == 1:
+        if np.ndim(getattr(fitted, "coef_", 0)) == 1 and np.size(getattr(fitted, "intercept_", ())) == 1:
             X, intercept = self._clones.rows(np.asarray(order)), np.ravel(fitted.intercept_)[0]
             # Some estimators with coefficients apply a link function to them.
             if not hasattr(X, "toarray") and np.allclose(as_matrix(X) @ fitted.coef_ + intercept, predict(X)):
