@@ -12,7 +12,7 @@ from ._batch import device_memory
 from ._domain import NONNEGATIVE, hyperparameters
 from ._metric import Metric
 from ._model import Model, loss_of
-from ._precision import working_dtype
+from ._precision import compiled, working_dtype
 from .penalties._separable import Separable
 
 _WEIGHTS = dataclasses.replace(NONNEGATIVE, remedy="Give a row the weight 0 to leave it out.")
@@ -26,6 +26,7 @@ class Data(NamedTuple):
     weights: Array
     offset: Array
 
+    @compiled
     def take(self, index: Any) -> "Data":
         """Some of the rows."""
         return Data(*(array[index] for array in self))

@@ -1,4 +1,4 @@
-"""Time `loo`, `kfold` and `learning_curve` beside scikit-learn, which is given the better of one BLAS thread and all."""
+"""Time `loo`, `kfold` and `learning_curve` beside scikit-learn, given the better of one BLAS thread and all."""
 
 import time
 from functools import partial

@@ -16,11 +16,20 @@ ROOT = Path(__file__).parents[1]
 FLOORS = ["_curvature", "_solve", "_risk", "_search", "_subsample"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/validation.md"])
-def test_examples_run(page):
+def run_page(page):
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)), names)
-    assert names["best"].risk.reliable
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/validation.md"])
+def test_examples_run(page):
+    assert run_page(page)["best"].risk.reliable
+
+
+def test_the_example_of_subsets_runs():
+    names = run_page("docs/subsets.md")
+    assert names["curve"].risks.argmax() == 3 and names["predictions"].shape == (150,)
 
 
 def test_the_notebook_runs():

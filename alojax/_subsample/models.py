@@ -54,18 +54,20 @@ class ModelBase(Base):
 
     def is_nested(self, order: Array) -> bool:
         sizes = np.array([len(order)])
-        return self._passes(len(order), sizes) and bool(_pass(self.model, self.data.take(order), sizes)[1].all())
+        with serial_blas(min(self.data.X.shape)):
+            return self._passes(len(order), sizes) and bool(_pass(self.model, self.data.take(order), sizes)[1].all())
 
     def held_out(self, order: Array, sizes: np.ndarray) -> Array:
         """(sizes, all rows). Each row's prediction from the rest of the subset. ``order`` has every row."""
         data = self.data.take(order)
         found, trusted = np.zeros((len(sizes), len(order)), data.y.dtype), np.zeros(len(sizes), bool)
         if self._passes(len(order), sizes):
-            found, trusted = map(np.array, _pass_leaving_out(self.model, data, sizes))
+            with serial_blas(min(data.X.shape)):
+                found, trusted = map(np.array, _pass_leaving_out(self.model, data, sizes))
         # With rows enough to outnumber the coordinates, even of no weight, a leverage of 1 would count as a failure.
         wide = data.X.shape[1] + self.model.intercept
         for slot in np.flatnonzero(~trusted):
-            X, y, weights, offset = data.take(slice(wide if sizes[slot] <= wide else None))
+            X, y, weights, offset = data.take(np.arange(len(order))[: wide if sizes[slot] <= wide else None])
             with quiet():
                 weights = weights * (np.arange(len(y)) < sizes[slot])
                 risk = alo(self.model, X, y, weights=weights, offset=offset, uncertainty=False)
@@ -83,10 +85,9 @@ class ModelBase(Base):
         data, passes = self.data.take(order), self._passes(len(order), sizes)
         if is_traced((self.model, data)):
             return _traced(self.model, data, sizes, passes)
-        fits, trusted = _pass(self.model, data, sizes) if passes else _unfitted(data, sizes)
-        fits = jax.tree.map(np.array, fits)
         with serial_blas(min(data.X.shape)):
-            for slot in np.flatnonzero(~np.asarray(trusted)):
+            fits, trusted = jax.tree.map(np.array, _pass(self.model, data, sizes) if passes else _unfitted(data, sizes))
+            for slot in np.flatnonzero(~trusted):
                 one = fit_prefix(self.model, data, sizes[slot, ...])
                 fits.coef[slot], fits.intercept[slot], fits.status[slot] = one.coef, one.intercept, one.status
         return fits

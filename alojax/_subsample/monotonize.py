@@ -183,8 +183,8 @@ def _choose(candidates: Candidates, costs: np.ndarray) -> tuple[int, int, np.nda
             ConvergenceWarning,
         )
     costs[~candidates.allowed] = np.inf
-    first, second = divmod(int(np.argmin(costs)), costs.shape[1])
-    slots = np.arange(len(costs)) * costs.shape[1] + costs.argmin(axis=1)
+    first, second = divmod(int(np.argmin(costs)), len(candidates.second))
+    slots = np.arange(len(costs)) * len(candidates.second) + costs.argmin(axis=1)
     return int(candidates.first[first]), int(candidates.second[second]), slots
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._batch import opaque
+from .._batch import opaque, serial_blas
 from .._inputs import Data
 from .._model import Model
 from .._precision import compiled
@@ -25,7 +25,8 @@ class Correction:
         back, sizes = order[::-1], sizes[1:]
         found, trusted = np.zeros((len(first), len(sizes), len(rows)), first.dtype), np.zeros(len(sizes), bool)
         if is_worth_a_pass(len(back), len(first) * len(sizes)):
-            found, trusted = map(np.array, _pass(self._data, first, back, sizes, rows, self._model.intercept))
+            with serial_blas(min(self._data.X.shape)):
+                found, trusted = map(np.array, _pass(self._data, first, back, sizes, rows, self._model.intercept))
         for slot in range(len(first)) if not trusted.all() else ():
             found[slot, ~trusted] = self._on(first[slot]).predictions(back, sizes[~trusted], rows)
         return first[:, None, rows] + np.pad(found, ((0, 0), (1, 0), (0, 0)))
