@@ -69,6 +69,14 @@ def test_the_general_solver_takes_over_where_the_pass_would_lose_digits():
     )
 
 
+def test_leave_one_out_by_the_general_solver_allows_a_row_that_alone_sets_a_column():
+    X, y = awkward("rare categories")
+    X[:, 0], rows, sizes = np.arange(70) == 3, np.arange(70), np.array([12, 40, 70])
+    general = aj.Model(losses.Squared(), penalties.Ridge(0.0, factors=np.ones(20)))
+    found, expected = (as_base(model, X, y, None, None, None).held_out(rows, sizes) for model in (general, LEAST_NORM))
+    assert_allclose(found, expected, atol=1e-8)
+
+
 def ridge_procedure(X, y, weights):
     centre, level = jnp.average(X, axis=0, weights=weights), jnp.average(y, weights=weights)
     coef = jnp.linalg.solve(

@@ -47,8 +47,8 @@ def score_bag(base: Base, predict: Callable[[Array], Array], orders: Array, rows
         totals = (0, 0)
         with progress("subsample", len(orders), "members") as bar:
             for order in orders:
-                totals, _ = add(totals, order)
-                bar.update(jax.block_until_ready(totals) is not None)
+                totals, _ = jax.block_until_ready(add(totals, order))
+                bar.update()
     return _scores(base.metric, y, weights, totals, np.array(len(orders)), base.classes, blocks)
 
 

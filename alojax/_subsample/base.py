@@ -55,6 +55,16 @@ class Base(abc.ABC):
         """The null predictor: of a few constants that suit the usual metrics, the best on these rows."""
         return _best_constant(self.metric, self.data.y[pool], self.data.weights[pool], self.classes)
 
+    def everywhere(self, member: Member) -> Array:
+        """A member's predictions of all rows."""
+        if member.other is not None:
+            return jnp.asarray(member.other(self._all_rows()), float)
+        assert member.linear is not None
+        return member.linear.predict(self.data.X, self.data.offset)
+
+    def _all_rows(self) -> Any:
+        return self.data.X
+
     def is_nested(self, order: Array) -> bool:
         """Whether a further size costs next to nothing."""
         return False

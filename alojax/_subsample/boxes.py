@@ -111,5 +111,8 @@ class _EstimatorBase(Base):
     def why_no_residuals(self) -> str | None:
         return f"{type(self._estimator).__name__} is a classifier" if holds_classes(self._estimator) else None
 
+    def _all_rows(self) -> Any:
+        return self._clones.rows(np.arange(len(self._weights)))
+
     def _fit(self, order: Array, size: int) -> Any:
         return self._clones.fit(np.asarray(order)[:size], self._weights)

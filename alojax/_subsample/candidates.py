@@ -77,7 +77,7 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
         member = plain.train(order, size, 0)
         if not second:
             return member
-        step = correction.fit(plain.predict(order)[np.searchsorted(plain.first, size)], order, second)
+        step = correction.fit(base.everywhere(member), order, second)
         return member._replace(linear=step if member.linear is None else jax.tree.map(jnp.add, member.linear, step))
 
     return Candidates(plain.first, second, plain.first[:, None] + second <= len(pool), predict, train)

@@ -13,8 +13,8 @@ from .._inputs import Data
 from .._model import Model, loss_of
 from .._precision import compiled
 from .._problem import pose
-from .._risk.alo import alo
 from .._risk.check import is_exact
+from .._risk.validate import loo
 from .._solve.fit import Fit, fit_checked
 from .._solve.prefixes import Prefixes, solve_prefixes
 from .._status import Status, flag, quiet, void_unless_ok
@@ -64,13 +64,13 @@ class ModelBase(Base):
         if self._passes(len(order), sizes):
             with serial_blas(min(data.X.shape)):
                 found, trusted = map(np.array, _pass_leaving_out(self.model, data, sizes))
-        # With rows enough to outnumber the coordinates, even of no weight, a leverage of 1 would count as a failure.
+        # Only wide data has a closed form at a leverage of 1, so a small subset is not padded with all rows.
         wide = data.X.shape[1] + self.model.intercept
         for slot in np.flatnonzero(~trusted):
             X, y, weights, offset = data.take(np.arange(len(order))[: wide if sizes[slot] <= wide else None])
             with quiet():
                 weights = weights * (np.arange(len(y)) < sizes[slot])
-                risk = alo(self.model, X, y, weights=weights, offset=offset, uncertainty=False)
+                risk = loo(self.model, X, y, weights=weights, offset=offset, uncertainty=False)
             found[slot] = _predict(risk.fit, data)
             found[slot, : sizes[slot]] = np.asarray(risk.predictions)[: sizes[slot]]
         return jnp.asarray(found[:, np.argsort(np.asarray(order))])

@@ -14,7 +14,7 @@ from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._metric import orientation
 from .._risk.black_box import holds_classes, is_estimator
-from .._solve.fit import Fit
+from .._solve.fit import Fit, warn_if_failed
 from .._splits import as_key
 from .._status import ConvergenceWarning, warn
 from .bag import extrapolated, orders, score_bag
@@ -153,8 +153,10 @@ def monotonize(
     scores = scores._replace(se=None) if select == "loo" else scores
     size, second_size, slots = _choose(candidates, orientation(base.metric) * np.asarray(scores.bagged))
     curve = as_curve(candidates.first, jax.tree.map(lambda array: array[slots], scores), base.metric, bags)
-    trained = [candidates.train(order, size, second_size) for order in members]
-    return Monotonized(size, second_size, curve, select, *_pooled(trained), base.classes)
+    coef, intercept, linear, others = _pooled([candidates.train(order, size, second_size) for order in members])
+    if linear is not None:
+        warn_if_failed(linear)
+    return Monotonized(size, second_size, curve, select, coef, intercept, linear, others, base.classes)
 
 
 def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Any) -> str:
