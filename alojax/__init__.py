@@ -1,14 +1,18 @@
 """How well a penalized model will predict new data, from about one fit."""
 
-from . import losses, metrics, penalties
+from . import kernels, losses, metrics, penalties
 from ._model import Model
 from ._risk.alo import alo
 from ._risk.compare import compare
 from ._risk.result import Risk
 from ._risk.validate import holdout, kfold, loo
 from ._risk.variance import MEstimator, cv_variance
+from ._search.grid import Grid, grid
+from ._search.nested import nested
 from ._search.path import Path, path
-from ._search.tune import Tuned, tune
+from ._search.stack import product
+from ._search.tune import tune
+from ._search.tuned import Tuned
 from ._solve.fit import Fit, fit
 from ._status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
 from ._subsample.curve import Curve, learning_curve
@@ -18,6 +22,7 @@ __all__ = [
     "ConvergenceWarning",
     "Curve",
     "Fit",
+    "Grid",
     "MEstimator",
     "Model",
     "Monotonized",
@@ -31,14 +36,18 @@ __all__ = [
     "compare",
     "cv_variance",
     "fit",
+    "grid",
     "holdout",
+    "kernels",
     "kfold",
     "learning_curve",
     "loo",
     "losses",
     "metrics",
     "monotonize",
+    "nested",
     "path",
     "penalties",
+    "product",
     "tune",
 ]

@@ -10,6 +10,7 @@ from jax.core import Tracer
 from ._arrays import as_matrix, as_rows, require, to_working_precision
 from ._batch import device_memory
 from ._domain import NONNEGATIVE, hyperparameters
+from ._expansion import check_kernel
 from ._metric import Metric
 from ._model import Model, loss_of
 from ._precision import compiled, working_dtype
@@ -43,6 +44,8 @@ def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any
     data = checked_data(X, y, weights, offset, metric)
     loss = loss_of(model)
     require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
+    if model.kernel is not None:
+        check_kernel(model.kernel, data.X)
     return data
 
 
@@ -68,10 +71,16 @@ def checked_data(X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data
     return data
 
 
+def in_domains(model: Model) -> bool:
+    """Whether a concrete model's hyperparameters are all valid."""
+    parts = (loss_of(model), model.penalty, model.kernel)
+    return all(np.all(domain.contains(value)) for part in parts for _, value, domain in hyperparameters(part))
+
+
 def _check_model(model: Model) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"model is a {type(model).__name__}, and must be a Model. Write Model(loss, penalty).")
-    for part in filter(None, (loss_of(model), model.penalty)):
+    for part in (loss_of(model), model.penalty, model.kernel):
         for name, value, domain in hyperparameters(part):
             require(name, value, domain, " (never negative)" if domain is NONNEGATIVE else "")
     if model.penalty is not None:
@@ -81,10 +90,11 @@ def _check_model(model: Model) -> None:
 def _check_size(model: Model, rows: int, columns: int) -> None:
     """Refuse work that would run out of memory: about 5 copies of X and 10 of the matrix to be factored."""
     separable = model.penalty is None or isinstance(model.penalty, Separable)
-    side = min(rows, columns) if separable else columns
+    side = rows if model.kernel is not None else min(rows, columns) if separable else columns
     needed, available = working_dtype().itemsize * (5 * rows * columns + 10 * side**2), device_memory()
     if needed > available:
         remedy = "" if separable or columns <= rows else ", or Ridge, Lasso or ElasticNet, which suit wide data"
+        remedy = remedy if model.kernel is None else ", or random features in place of the kernel"
         raise ValueError(
             f"X of shape {(rows, columns)} needs a {side}×{side} factorization and about {needed / 1e9:.0f} GB of "
             f"memory, but the device has {available / 1e9:.0f} GB. Use fewer rows or columns{remedy}."

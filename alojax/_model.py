@@ -30,19 +30,30 @@ class Model(eqx.Module):
         solution, the fit is the solution of least ℓ2 norm.
     intercept
         Whether to fit an intercept, which is never penalized.
+    kernel
+        One of `alojax.kernels`, or a JAX function of two rows. X is then replaced by the kernel's features, whose
+        penalty must be a plain ``Ridge`` or none.
     """
 
     loss: Callable[..., Any]
     penalty: Penalty | None
     intercept: bool = eqx.field(static=True)
+    kernel: Callable[..., Any] | None
 
-    def __init__(self, loss: Callable[..., Any], penalty: Any = None, *, intercept: bool = True) -> None:
+    def __init__(
+        self, loss: Callable[..., Any], penalty: Any = None, *, intercept: bool = True, kernel: Any = None
+    ) -> None:
         if isinstance(loss, Penalty) or isinstance(penalty, Loss):
             raise ValueError("Model got a penalty for its loss, or a loss for its penalty. Write Model(loss, penalty).")
         loss = as_pytree(loss)
         self.loss = losses.Custom(loss) if isinstance(loss, Function) else loss
         self.penalty = penalty if penalty is None or isinstance(penalty, Penalty) else penalties.Custom(1.0, penalty)
-        self.intercept = bool(intercept)
+        self.intercept, self.kernel = bool(intercept), None if kernel is None else as_pytree(kernel)
+        if kernel is not None and not is_plain_ridge(self.penalty):
+            raise ValueError(
+                f"{_describe(self.penalty)} cannot go with the kernel {name_of(kernel)}, whose features are not the "
+                "columns of X. Use Ridge without factors, and weigh columns by the kernel's lengths."
+            )
         if isinstance(penalty, penalties.MinL1) and not loss_of(self).quadratic:
             raise ValueError(
                 f"MinL1 chooses among least-squares solutions, so it cannot go with {name_of(loss)}. Use Squared(), or "
@@ -51,7 +62,13 @@ class Model(eqx.Module):
 
     def __repr__(self) -> str:
         parts = [_describe(part) for part in (self.loss, self.penalty) if part is not None]
-        return f"Model({', '.join(parts + ['intercept=False'] * (not self.intercept))})"
+        parts += ["intercept=False"] * (not self.intercept)
+        return f"Model({', '.join(parts + [f'kernel={_describe(self.kernel)}'] * (self.kernel is not None))})"
+
+
+def is_plain_ridge(penalty: Penalty | None) -> bool:
+    """Whether the penalty is a multiple of the squared norm, if only 0 times it."""
+    return penalty is None or (isinstance(penalty, penalties.Ridge) and penalty.factors is None)
 
 
 def loss_of(model: Model) -> Loss:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ._domain import NONNEGATIVE, hyperparameters
+from ._expansion import Expansion, expand
 from ._inputs import Data
 from ._loss import Loss
 from ._model import Model, loss_of
@@ -73,6 +74,9 @@ class Problem(eqx.Module):
         values = jax.vmap(self.loss)(self.y, jnp.where(self.ignored, 0, z))
         return self.weights * jnp.where(self.ignored, 0, values)
 
+    def objective(self, theta: Array) -> Array:
+        return self.losses(self.predict(theta)).sum() + self.strength * self.form.value(theta)
+
     def slopes(self, z: Array) -> Array:
         """``g``: each row's weighted derivative of the loss."""
         return jax.grad(lambda z: self.losses(z).sum())(z)
@@ -102,10 +106,13 @@ class Frame(eqx.Module):
         The means taken off the columns, if there is an intercept to absorb them.
     valid
         Whether the input passes the checks that could not be made while it was traced.
+    expansion
+        Under a kernel, what the columns stand for.
     """
 
     centre: Array | None
     valid: Array
+    expansion: Expansion | None
 
     def coefficients(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients and intercept. ``theta`` may have a leading axis."""
@@ -121,16 +128,16 @@ def pose(model: Model, data: Data) -> tuple[Problem, Frame]:
     loss, penalty = loss_of(model), Ridge(0.0) if model.penalty is None else model.penalty
 
     checks = [NONNEGATIVE.contains(weights).all(), weights.any(), loss.labels.contains(y).all()]
-    checks += [
-        jnp.all(domain.contains(value)) for part in (loss, penalty) for _, value, domain in hyperparameters(part)
-    ]
+    parts = (loss, penalty, model.kernel)
+    checks += [jnp.all(domain.contains(value)) for part in parts for _, value, domain in hyperparameters(part)]
 
+    X, expansion = (X, None) if model.kernel is None else expand(model.kernel, X)
     design, centre = centred(X, weights) if model.intercept else (X.T, None)
     form = penalty.form(X.shape[1], model.intercept)
     problem = Problem(
         loss, form, jnp.asarray(penalty.strength), design, y, weights, offset, weights == 0, model.intercept
     )
-    return problem, Frame(centre, jnp.stack(checks).all())
+    return problem.replace(interpolates=expansion is not None), Frame(centre, jnp.stack(checks).all(), expansion)
 
 
 def centred(X: Array, weights: Array) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ __all__ = ["Custom", "Gamma", "Huber", "Logistic", "NegativeBinomial", "Poisson"
 
 _COUNTS = dataclasses.replace(_domain.NONNEGATIVE, remedy="Use Squared() or Huber() for a response of either sign.")
 _AMOUNTS = dataclasses.replace(_domain.POSITIVE, remedy="Use Tweedie(1.5) for a response with exact zeros.")
-_TWEEDIE_POWERS = _domain.Domain("finite and at least 1", lambda x: (x >= 1) & (x < jnp.inf))
+_TWEEDIE_POWERS = _domain.Domain("finite and at least 1", lambda x: (x >= 1) & (x < jnp.inf), low=1)
 
 
 class Squared(_loss.Loss):

@@ -65,7 +65,7 @@ class RowSpace(eqx.Module):
 def is_wide(problem: Problem) -> bool:
     """Whether the n×n form applies and is needed. At equality, leaving a row out already leaves too few."""
     size, rows = problem.design.shape
-    return isinstance(problem.form, Diagonal) and size >= rows
+    return isinstance(problem.form, Diagonal) and size >= rows and not problem.interpolates
 
 
 def row_space(problem: Problem, active: Array | None = None) -> RowSpace:

@@ -11,7 +11,8 @@ from .._model import Model
 from .._precision import LOST_DIGITS, compiled
 from .._problem import pose
 from .._sets import Sets
-from .._solve.fit import as_fit
+from .._solve.fit import Fit, as_fit
+from .._solve.nearby import start_from
 from .._solve.optimum import Optimum, solve
 from .._splits import as_groups
 from .blocks import leave_sets_out
@@ -62,13 +63,16 @@ def alo(
     """
     data = checked(model, X, y, weights, offset, metric)
     split = as_groups(groups, len(data.y))
-    risk = _alo(model, data, as_metric(metric), bool(frequency), split and split.sets, detail_of(uncertainty))
+    risk = alo_checked(model, data, as_metric(metric), bool(frequency), split and split.sets, detail_of(uncertainty))
     warn_if_unreliable(risk)
     return risk
 
 
 @compiled
-def _alo(model: Model, data: Data, metric: Any, frequency: bool, groups: Sets | None, detail: Detail) -> Risk:
+def alo_checked(
+    model: Model, data: Data, metric: Any, frequency: bool, groups: Sets | None, detail: Detail, near: Fit | None = None
+) -> Risk:
+    """`alo` without its checks and warnings. The solver may start from the fit of a model that is ``near``."""
     problem, frame = pose(model, data)
     scorer = Scorer(metric, problem.loss.metric, problem.y, problem.weights, frequency, groups)
 
@@ -88,5 +92,5 @@ def _alo(model: Model, data: Data, metric: Any, frequency: bool, groups: Sets | 
             curvature=local.d.sum() / problem.weights.sum(),
         )
 
-    theta, _, status, held = solve(problem, read)
-    return as_risk(scorer, as_fit(frame, theta, status), held, detail)
+    theta, _, status, held = solve(problem, read, near and start_from(problem, frame, near))
+    return as_risk(scorer, as_fit(problem, frame, theta, status), held, detail)

@@ -1,12 +1,26 @@
 """An ``estimator`` argument, ready to be called for one model after another on the same held-out rows."""
 
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._splits import splits_of
+from .._inputs import Data
+from .._metric import as_metric
+from .._model import Model
+from .._solve.fit import Fit
+from .._splits import as_groups, splits_of
+from .alo import alo, alo_checked
+from .coupling import Detail
+from .result import Risk
+from .validate import loo
+
+_SHAPING = ("groups", "folds", "test", "key")
 
 
 def bind(estimator: Any, y: Any, **given: Any) -> functools.partial[Any]:
@@ -24,6 +38,50 @@ def bind(estimator: Any, y: Any, **given: Any) -> functools.partial[Any]:
         groups = bound.keywords.get("groups")
         return functools.partial(bound, folds=splits_of(folds, y, None if groups is None else np.ravel(groups)))
     return functools.partial(bound, folds=list(folds)) if hasattr(folds, "__next__") else bound
+
+
+def adapts(estimate: functools.partial[Any]) -> bool:
+    """Whether the estimator is known to be a driver, which cannot be traced."""
+    return estimate.func is loo and bool(estimate.keywords.get("tol"))
+
+
+class _Concrete:
+    """Arguments that fix shapes. They are equal if their contents are, so that compiled code is reused."""
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self.keywords, self._contents = keywords, pickle.dumps(keywords)
+
+    def __hash__(self) -> int:
+        return hash(self._contents)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Concrete) and self._contents == other._contents
+
+
+class Traceable(eqx.Module):
+    """A bound estimator and its checked data, as an argument for compiled code."""
+
+    function: Callable[..., Any]
+    data: Data
+    metric: Any
+    options: dict[str, Any]
+    shaping: _Concrete = eqx.field(static=True)
+
+    def __init__(self, estimate: functools.partial[Any], data: Data) -> None:
+        given = {name: value for name, value in estimate.keywords.items() if name not in ("weights", "offset")}
+        self.function, self.data = estimate.func, jax.tree.map(jnp.asarray, data)
+        self.metric = as_metric(given.pop("metric", None))
+        self.shaping = _Concrete({name: given.pop(name) for name in _SHAPING if name in given})
+        self.options = given
+
+    def __call__(self, model: Model, near: Fit | None = None) -> Risk:
+        """The risk without its uncertainty. ALO's fit starts from one that is ``near``."""
+        (X, y, weights, offset), shaping = self.data, self.shaping.keywords
+        if self.function is not alo:
+            given = {"weights": weights, "offset": offset, "metric": self.metric, "uncertainty": False}
+            return self.function(model, X, y, **self.options | shaping | given)
+        split, frequency = as_groups(shaping.get("groups"), len(y)), bool(self.options.get("frequency"))
+        return alo_checked(model, self.data, self.metric, frequency, split and split.sets, Detail.NONE, near)
 
 
 def _is_set(value: Any) -> bool:

@@ -63,7 +63,7 @@ class Spread(eqx.Module):
 
     def describe(self, value: Array) -> str:
         """The standard error, for a summary."""
-        plain = " (se without the pair term, which needs a Model)" * (self.pair is None)
+        plain = " (se without the pair term, which needs one fixed Model)" * (self.pair is None)
         return f" ± {float(standard_error(self, value, False)):.2g}{plain}"
 
 

@@ -1,4 +1,4 @@
-"""From a sweep's solution at one strength to its `Risk`: the self-check, repair and the standard error."""
+"""From one trial of a search to its `Risk`: the self-check, repair and the standard error."""
 
 import functools
 from collections.abc import Callable
@@ -15,9 +15,10 @@ from .._risk.refit import Refits, Refitter
 from .._risk.repair import repair
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
+from .._risk.validate import loo
 from .._sets import single_rows
 from .._solve.fit import Fit
-from .._status import Status
+from .._status import Status, quiet
 from .sweeps import Batch
 
 
@@ -26,6 +27,22 @@ class Tolerance(NamedTuple):
 
     trusted: float
     repaired: float
+
+
+def checked_risk(
+    estimate: functools.partial[Any], arguments: tuple[Any, ...], tolerance: Tolerance, known: Risk | None = None
+) -> tuple[bool, Callable[[Detail], Risk]]:
+    """For a model, X and y: whether the estimate was repaired to meet the tolerance, and what gives its result."""
+    risk = known or quietly(estimate, arguments, Detail.NONE)
+    if doubted := bool(np.nan_to_num(risk._doubts.error, nan=np.inf) > tolerance.trusted):
+        estimate = functools.partial(loo, tol=tolerance.repaired, **estimate.keywords)
+        risk = quietly(estimate, arguments, Detail.NONE)
+    return doubted, lambda detail: quietly(estimate, arguments, detail) if detail else risk
+
+
+def quietly(estimate: Callable[..., Risk], arguments: tuple[Any, ...], detail: Detail) -> Risk:
+    with quiet():
+        return estimate(*arguments, uncertainty=bool(detail))
 
 
 class Review:

@@ -1,5 +1,6 @@
 """A model's risk as a function of its strength, evaluated on demand."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,21 +15,19 @@ from .._batch import is_traced
 from .._inputs import Data, checked
 from .._metric import as_metric, orientation
 from .._model import Model, with_strength
-from .._precision import compiled
-from .._problem import Frame
+from .._precision import compiled, working_dtype
 from .._risk.alo import alo
 from .._risk.check import is_exact
 from .._risk.coupling import Detail
 from .._risk.host import can_inspect
 from .._risk.result import Risk
 from .._risk.scoring import Scorer
-from .._risk.validate import loo
 from .._solve.fit import Fit
 from .._solve.optimum import Solution
 from .._solve.posed import Posed, prepare
-from .._status import quiet, void_unless_ok
+from .._status import void_unless_ok
 from ..penalties import MinL1
-from .review import Review, Tolerance
+from .review import Review, Tolerance, checked_risk, quietly
 from .sweeps import Batch, Solved, sweep_for
 
 
@@ -94,7 +93,8 @@ class Survey:
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         solved = self.sweep.at(strengths[: self.batch])
-        fits, scores = _assess(self._posed, self._scorer, solved.batch)
+        padded = np.resize(strengths, len(solved.batch.status)).astype(working_dtype())
+        fits, scores = _assess(self._posed, self._scorer, solved.batch, padded)
         table = np.asarray(scores)[: solved.size] * (self.sign, 1, self.sign, 1, 1)
         table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
         found = [
@@ -102,7 +102,8 @@ class Survey:
             for slot, values in enumerate(table.tolist())
         ]
         if not self._swept:
-            (point, entry), risk = found[0], self._call(self._estimate, found[0][1], Detail.NONE)
+            point, entry = found[0]
+            risk = quietly(self._estimate, (with_strength(self._model, entry.strength), *self._arguments), Detail.NONE)
             found = [(self.rescored(point, risk), entry._replace(risk=risk))]
         self._bar.update(solved.size)
         return found
@@ -124,15 +125,8 @@ class Survey:
                 review.repair(repaired)
             return doubted, review.risk
 
-        estimate, risk = self._estimate, entry.risk or self._call(self._estimate, entry, Detail.NONE)
-        if doubted := bool(np.nan_to_num(risk._doubts.error, nan=np.inf) > trusted):
-            estimate = functools.partial(loo, tol=repaired, **estimate.keywords)
-            risk = self._call(estimate, entry, Detail.NONE)
-        return doubted, lambda detail: self._call(estimate, entry, detail) if detail else risk
-
-    def _call(self, estimate: Callable[..., Risk], entry: Entry, detail: Detail) -> Risk:
-        with quiet():
-            return estimate(with_strength(self._model, entry.strength), *self._arguments, uncertainty=bool(detail))
+        model = with_strength(self._model, entry.strength)
+        return checked_risk(self._estimate, (model, *self._arguments), Tolerance(trusted, repaired), entry.risk)
 
 
 @compiled
@@ -140,15 +134,16 @@ def _prepare(model: Model, data: Data, metric: Any, frequency: bool) -> tuple[Po
     posed = prepare(model, data)
     scorer = Scorer(metric, posed.given.loss.metric, data.y, data.weights, frequency, None)
     # Nothing was traced, so everything has been checked.
-    return posed._replace(frame=Frame(posed.frame.centre, jnp.array(True))), scorer
+    return posed._replace(frame=dataclasses.replace(posed.frame, valid=jnp.array(True))), scorer
 
 
 @compiled
-def _assess(posed: Posed, scorer: Scorer, batch: Batch) -> tuple[Fit, Array]:
-    def assess(one: Batch) -> tuple[Fit, Array]:
-        fit = posed.fit(Solution(one.theta, None, one.status, None), differentiable=False)
+def _assess(posed: Posed, scorer: Scorer, batch: Batch, strengths: Array) -> tuple[Fit, Array]:
+    def assess(one: Batch, strength: Array) -> tuple[Fit, Array]:
+        here = posed._replace(given=posed.given.replace(strength=strength))
+        fit = here.fit(Solution(one.theta, None, one.status, None), differentiable=False)
         fitted, predictions, leverage = one.rows
         scores = [each.score(z)[0] for z in (predictions, fitted) for each in (scorer, scorer.by_default())]
         return fit, void_unless_ok(fit.status, jnp.stack([*scores, leverage.sum()]))
 
-    return jax.vmap(assess)(batch)
+    return jax.vmap(assess)(batch, strengths)

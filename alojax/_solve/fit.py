@@ -1,5 +1,6 @@
 """Fit a model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,11 +10,12 @@ from jax import Array
 
 from .._arrays import as_matrix, as_rows, to_working_precision
 from .._batch import is_traced
+from .._expansion import Expansion, kernel_matrix
 from .._inputs import Data, checked
 from .._model import Model
 from .._precision import compiled, working_dtype
-from .._problem import Frame, pose
-from .._status import ConvergenceWarning, Status, flag, void_unless_ok, warn
+from .._problem import Frame, Problem, pose
+from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
 from .optimum import solve
 
 _FAILURES = {
@@ -23,7 +25,8 @@ _FAILURES = {
     ),
     Status.SINGULAR: (
         "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "
-        "objective is flat at the solution. Add or strengthen a ridge penalty, or rescale the columns."
+        "objective is flat at the solution, or a kernel is too smooth for so weak a penalty. "
+        "Add or strengthen a ridge penalty, or rescale the columns."
     ),
     Status.NOT_FINITE: (
         "The loss or penalty, or a derivative of it, is NaN or infinite. Check it at predictions near 0 and near y, "
@@ -38,7 +41,7 @@ class Fit(eqx.Module):
     Attributes
     ----------
     coef
-        One coefficient per column; NaN unless ``status`` is ``OK``.
+        One coefficient per column or, under a kernel, per training row; NaN unless ``status`` is ``OK``.
     intercept
         0 if the model has none.
     status
@@ -48,6 +51,8 @@ class Fit(eqx.Module):
     coef: Array
     intercept: Array
     status: Array
+    _kernel: Callable[..., Any] | None = None
+    _rows: Array | None = None
 
     @property
     def converged(self) -> Array:
@@ -56,14 +61,14 @@ class Fit(eqx.Module):
 
     def predict(self, X: Any, offset: Any = None) -> Array:
         """The linear predictions ``X·coef + intercept + offset``, before any link function."""
-        X = as_matrix(X)
-        if X.shape[1] != self.coef.shape[-1]:
+        X, columns = as_matrix(X), (self.coef if self._rows is None else self._rows).shape[-1]
+        if X.shape[1] != columns:
             raise ValueError(
-                f"X has {X.shape[1]} columns, but the model was fitted on {self.coef.shape[-1]}. Give the same columns."
+                f"X has {X.shape[1]} columns, but the model was fitted on {columns}. Give the same columns."
             )
         offset = np.zeros(len(X), working_dtype()) if offset is None else as_rows("offset", offset, len(X))
         X, offset = to_working_precision(X=X, offset=offset)
-        return jnp.matmul(self.coef, X.T, precision="highest") + self.intercept[..., None] + offset
+        return _predict(self, X, offset)
 
     def __repr__(self) -> str:
         if not is_single(self):
@@ -106,13 +111,32 @@ def fit_checked(model: Model, data: Data) -> Fit:
     """`fit` without its checks and warnings."""
     problem, frame = pose(model, data)
     solution = solve(problem, lambda optimum: None)
-    return as_fit(frame, solution.theta, solution.status)
+    return as_fit(problem, frame, solution.theta, solution.status)
 
 
-def as_fit(frame: Frame, theta: Array, status: Array) -> Fit:
+def as_fit(problem: Problem, frame: Frame, theta: Array, status: Array) -> Fit:
     """A solution in the user's terms."""
+    if frame.expansion is not None:
+        resolved = frame.expansion.resolves(problem.strength, problem.derivatives(problem.predict(theta))[1].max())
+        status = first_failure(status, flag(~resolved, Status.SINGULAR))
     status = flag(~frame.valid, Status.NOT_FINITE, status)
-    return Fit(*frame.coefficients(void_unless_ok(status, theta)), status)
+    return on_rows(Fit(*frame.coefficients(void_unless_ok(status, theta)), status), frame.expansion)
+
+
+def on_rows(fit: Fit, expansion: Expansion | None) -> Fit:
+    """From a fit on a kernel's features, if there is one, to a fit that can predict new rows."""
+    if expansion is None:
+        return fit
+    coef = jnp.matmul(fit.coef, expansion.mixing, precision="highest")
+    return Fit(coef, fit.intercept, fit.status, expansion.kernel, expansion.rows)
+
+
+@compiled
+def _predict(fit: Fit, X: Array, offset: Array) -> Array:
+    if fit.status.ndim:
+        return eqx.filter_vmap(_predict, in_axes=(eqx.if_array(0), None, None))(fit, X, offset)
+    columns = X if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows)
+    return columns @ fit.coef + fit.intercept + offset
 
 
 def is_single(result: Any) -> bool:

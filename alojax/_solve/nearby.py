@@ -1,4 +1,4 @@
-"""Solve a problem again with some rows taken away, starting from the solution on all of them."""
+"""Solve a problem from the solution of a nearby one, which has more rows or other hyperparameters."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from .._curvature.factor import Factor, generic
 from .._precision import by_precision
-from .._problem import Problem, centred
+from .._problem import Frame, Problem, centred
 from ..penalties._base import Sparse
-from .newton import Step, minimize
+from .fit import Fit
+from .newton import Step, cold_start, minimize
 from .optimum import Optimum, Solution, Start, solve
 from .smooth import conjugate_gradients
 
@@ -18,6 +19,14 @@ R = TypeVar("R")
 
 _ITERATIONS, _PRODUCTS = 30, 40
 """Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
+
+
+def start_from(problem: Problem, frame: Frame, near: Fit) -> Start:
+    """The fit of another model to the same data, unless it has failed or a cold start is better."""
+    theta = near.coef if near._rows is None else problem.design[: len(near.coef)] @ near.coef
+    theta = theta if frame.centre is None else jnp.append(theta, near.intercept + theta @ frame.centre)
+    cold = cold_start(problem)
+    return Start(jnp.where(problem.objective(theta) < problem.objective(cold), theta, cold), None, jnp.array(True))
 
 
 def solve_again(fewer: Problem, theta: Array, root: Array | None, read: Callable[[Optimum], R]) -> Solution[R]:

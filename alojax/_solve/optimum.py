@@ -46,7 +46,7 @@ class Optimum(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Where a solver begins: from scratch if ``cold``, else at a nearby solution, with its factor if it is smooth."""
+    """Where a solver begins. Unless ``cold``, that is a nearby solution, with its factor if it is smooth."""
 
     theta: Array
     root: Array | None
@@ -73,7 +73,8 @@ def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = 
     """Find the optimum and apply ``read``, whose result may have one entry per row but none per coordinate."""
     if is_wide(problem):
         space = row_space(problem)
-        return lifted(problem, space, solve(space.narrow, read))
+        start = start and Start(space.project(start.theta), None, jnp.array(True))
+        return lifted(problem, space, solve(space.narrow, read, start))
     if isinstance(problem.form, LeastL1):
         return _on_support(problem, *opaque(solve_least_l1, problem), read)
     if isinstance(problem.form, Sparse):
@@ -92,7 +93,7 @@ def revisit(problem: Problem, solution: Solution[Any], read: Callable[[Optimum],
 
 def _run_smooth(problem: Problem, start: Start | None) -> tuple[Array, Factor, Array]:
     theta, root, cold = start or from_scratch(problem)
-    assert root is not None
+    root = jnp.zeros((len(theta),) * 2) if root is None else root
     theta, factor, converged = solve_smooth(problem, theta, root, cold)
     if start is not None:
         # No step changes what a start holds in directions that this problem does not see, so take that out.

@@ -25,7 +25,7 @@ class Posed(NamedTuple):
     def fit(self, solution: Solution[Any], differentiable: bool = True) -> Fit:
         """A solution of `problem` in the user's terms."""
         whole = solution if self.space is None else lifted(self.given, self.space, solution, differentiable)
-        return as_fit(self.frame, whole.theta, whole.status)
+        return as_fit(self.given, self.frame, whole.theta, whole.status)
 
 
 def prepare(model: Model, data: Data) -> Posed:

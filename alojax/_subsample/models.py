@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from .. import metrics
 from .._batch import in_any_lane, is_differentiated, is_traced, opaque, serial_blas
+from .._expansion import expand
 from .._inputs import Data
-from .._model import Model, loss_of
+from .._model import Model, is_plain_ridge, loss_of
 from .._precision import compiled
 from .._problem import pose
 from .._risk.check import is_exact
@@ -18,14 +19,17 @@ from .._risk.validate import loo
 from .._solve.fit import Fit, fit_checked
 from .._solve.prefixes import Prefixes, solve_prefixes
 from .._status import Status, flag, quiet, void_unless_ok
-from ..penalties import Ridge
 from .base import Base, Member
 
 
 class ModelBase(Base):
-    """Predictions are z, with the offset."""
+    """Predictions are z, with the offset. Under a kernel, the columns are its features."""
 
     def __init__(self, model: Model, data: Data, metric: Any) -> None:
+        self.expansion = None
+        if model.kernel is not None:
+            features, self.expansion = _expand(model.kernel, data.X)
+            model, data = Model(model.loss, model.penalty, intercept=model.intercept), data._replace(X=features)
         self.model, self._loss = model, loss_of(model)
         own = metrics.squared_error if self._loss.quadratic else jax.tree_util.Partial(_own_metric, self._loss)
         super().__init__(data, own if metric is None else metric)
@@ -77,9 +81,7 @@ class ModelBase(Base):
 
     def _passes(self, rows: int, sizes: np.ndarray) -> bool:
         """Whether one pass applies, and is quicker than a fit per size."""
-        penalty = self.model.penalty
-        plain = penalty is None or (isinstance(penalty, Ridge) and penalty.factors is None)
-        return self._loss.quadratic and plain and is_worth_a_pass(rows, len(sizes))
+        return self._loss.quadratic and is_plain_ridge(self.model.penalty) and is_worth_a_pass(rows, len(sizes))
 
     def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
         data, passes = self.data.take(order), self._passes(len(order), sizes)
@@ -91,6 +93,9 @@ class ModelBase(Base):
                 one = fit_prefix(self.model, data, sizes[slot, ...])
                 fits.coef[slot], fits.intercept[slot], fits.status[slot] = one.coef, one.intercept, one.status
         return fits
+
+
+_expand = compiled(expand)
 
 
 def is_worth_a_pass(rows: int, sizes: int) -> bool:

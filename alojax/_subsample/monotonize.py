@@ -14,7 +14,7 @@ from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._metric import orientation
 from .._risk.black_box import holds_classes, is_estimator
-from .._solve.fit import Fit, warn_if_failed
+from .._solve.fit import Fit, on_rows, warn_if_failed
 from .._splits import as_key
 from .._status import ConvergenceWarning, warn
 from .bag import extrapolated, orders, score_bag
@@ -156,6 +156,9 @@ def monotonize(
     coef, intercept, linear, others = _pooled([candidates.train(order, size, second_size) for order in members])
     if linear is not None:
         warn_if_failed(linear)
+        if isinstance(base, ModelBase):
+            linear = on_rows(linear, base.expansion)
+            coef = linear.coef
     return Monotonized(size, second_size, curve, select, coef, intercept, linear, others, base.classes)
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._domain import NONNEGATIVE, hyperparameter
@@ -30,6 +31,9 @@ class Form(eqx.Module):
     @abc.abstractmethod
     def hessian(self, theta: Array) -> Array:
         """The Hessian of the smooth part."""
+
+    def value(self, theta: Array) -> Array:
+        return self.smooth(theta)
 
     def diagonal(self, theta: Array) -> Array:
         """The diagonal of the Hessian."""
@@ -77,6 +81,9 @@ class Sparse(Form):
 
     def hessian(self, theta: Array) -> Array:
         return self.ridge.hessian(theta)
+
+    def value(self, theta: Array) -> Array:
+        return self.ridge.smooth(theta) + self.l1 @ abs(theta)
 
     def diagonal(self, theta: Array) -> Array:
         return self.ridge.l2
@@ -134,3 +141,10 @@ class Penalty(eqx.Module):
 
     def check(self) -> None:
         """Raise for concrete values that the hyperparameters' domains alone do not rule out."""
+
+
+def as_column_groups(labels: Any) -> tuple[int, ...]:
+    """Each column's group, numbered in the sorted order of the labels."""
+    if np.ndim(labels) != 1 or not len(labels):
+        raise ValueError(f"groups has shape {np.shape(labels)}, and must hold one label per column.")
+    return tuple(np.unique(np.asarray(labels), return_inverse=True)[1].tolist())

@@ -9,26 +9,35 @@ import numpy as np
 from jax import Array
 
 from .._domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
-from ._base import Diagonal, Form, LeastL1, Penalty, Sparse
+from ._base import Diagonal, Form, LeastL1, Penalty, Sparse, as_column_groups
 
 
 class Separable(Penalty):
     """A sum over the coefficients, each with a factor. Wide data needs no p×p matrix under one."""
 
-    factors: Array | None = hyperparameter(NONNEGATIVE, per_column=True)
+    factors: Array | None = hyperparameter(NONNEGATIVE, axes=(1,))
     free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
+    groups: tuple[int, ...] | None = eqx.field(static=True, repr=False, kw_only=True)
 
-    def __init__(self, strength: Any, factors: Any) -> None:
+    def __init__(self, strength: Any, factors: Any, groups: Any = None) -> None:
+        self.groups = None if groups is None else as_column_groups(groups)
+        factors = np.ones(max(self.groups) + 1) if self.groups and factors is None else factors
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
 
     def _ridge(self, columns: int, intercept: bool) -> Diagonal:
-        factors = jnp.ones(columns) if self.factors is None else self.factors
-        if factors.shape != (columns,):
+        name, factors = type(self).__name__, jnp.ones(columns) if self.factors is None else self.factors
+        if self.groups is not None and len(self.groups) != columns:
+            raise ValueError(f"{name} has {len(self.groups)} group labels, but X has {columns} columns. Give one each.")
+        count, unit = (max(self.groups) + 1, "group") if self.groups else (columns, "column")
+        if factors.shape != (count,):
             raise ValueError(
-                f"{type(self).__name__}'s factors have shape {factors.shape}, but X has {columns} columns. "
-                "Give one factor per column, and none for the intercept."
+                f"{name}'s factors have shape {factors.shape}, but X has {count} {unit}s. "
+                f"Give one factor per {unit}, and none for the intercept."
             )
-        return Diagonal(jnp.pad(factors, (0, int(intercept))), free=self.free + (columns,) * intercept)
+        free = self.free
+        if self.groups:
+            factors, free = factors[np.array(self.groups)], tuple(np.flatnonzero(np.isin(self.groups, free)).tolist())
+        return Diagonal(jnp.pad(factors, (0, int(intercept))), free=free + (columns,) * intercept)
 
 
 class Ridge(Separable):
@@ -40,10 +49,12 @@ class Ridge(Separable):
         scikit-learn's ``alpha`` for ``Ridge``, and ``1 / C`` for ``LogisticRegression``.
     factors
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
+    groups
+        A label per column. ``factors`` then has one entry per distinct label, in sorted order.
     """
 
-    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
-        super().__init__(strength, factors)
+    def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
+        super().__init__(strength, factors, groups)
 
     def form(self, columns: int, intercept: bool) -> Form:
         return self._ridge(columns, intercept)
@@ -56,12 +67,12 @@ class Lasso(Separable):
     ----------
     strength
         The number of rows times scikit-learn's ``alpha``.
-    factors
-        One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
+    factors, groups
+        As for `Ridge`.
     """
 
-    def __init__(self, strength: Any = 1.0, factors: Any = None) -> None:
-        super().__init__(strength, factors)
+    def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
+        super().__init__(strength, factors, groups)
 
     def form(self, columns: int, intercept: bool) -> Sparse:
         factors = self._ridge(columns, intercept).l2
@@ -77,14 +88,14 @@ class ElasticNet(Separable):
         The number of rows times scikit-learn's ``alpha``.
     l1_ratio
         From 0, which is ridge, to 1, which is the lasso.
-    factors
-        One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
+    factors, groups
+        As for `Ridge`.
     """
 
     l1_ratio: Array = hyperparameter(UNIT_INTERVAL, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, l1_ratio: Any = 0.5, factors: Any = None) -> None:
-        super().__init__(strength, factors)
+    def __init__(self, strength: Any = 1.0, l1_ratio: Any = 0.5, factors: Any = None, *, groups: Any = None) -> None:
+        super().__init__(strength, factors, groups)
         self.l1_ratio = l1_ratio
 
     def form(self, columns: int, intercept: bool) -> Form:
@@ -104,7 +115,7 @@ class MinL1(Separable):
 
 
 def _zeros_of(factors: Any) -> tuple[int, ...]:
-    """The free columns. They fix shapes on wide data, so traced factors declare none."""
+    """The free columns or groups. They fix shapes on wide data, so traced factors declare none."""
     if factors is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(factors)):
         return ()
-    return tuple(np.flatnonzero(np.asarray(factors) == 0).tolist())
+    return tuple(np.flatnonzero((np.atleast_2d(factors) == 0).any(axis=0)).tolist())

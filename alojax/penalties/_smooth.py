@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._domain import REAL, hyperparameter
+from .._domain import SEMIDEFINITE, hyperparameter
 from .._function import as_pytree
 from ._base import Dense, Form, General, Penalty
 
@@ -23,7 +23,7 @@ class Quadratic(Penalty):
         ``M``: positive semidefinite, with one row and one column per column of X. Only its symmetric part counts.
     """
 
-    matrix: Array = hyperparameter(REAL, per_column=True)
+    matrix: Array = hyperparameter(SEMIDEFINITE, axes=(2,))
 
     def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
         if matrix is None:

@@ -1,0 +1,72 @@
+"""Kernels: the inner product of two rows' features. A `Model` that has one fits ``z = Σ coefᵢ · kernel(x, xᵢ)``.
+
+Any positive semidefinite JAX function of two rows that returns a scalar is a kernel too.
+"""
+
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from . import _domain
+
+__all__ = ["Matern", "Polynomial", "Rbf"]
+
+
+class Rbf(eqx.Module):
+    """``exp(−‖(x − x′) / length‖² / 2)``, with one ``length`` or one per column."""
+
+    length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1), default=1.0)
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return jnp.exp(-_squared_distance(self, a, b) / 2)
+
+
+class Matern(eqx.Module):
+    """The Matérn kernel, scaled as scikit-learn's is.
+
+    Parameters
+    ----------
+    length
+        One, or one per column.
+    nu
+        0.5, 1.5 or 2.5, for fits that have 0, 1 or 2 derivatives.
+    """
+
+    length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1), default=1.0)
+    nu: float = eqx.field(static=True, default=1.5)
+
+    def __check_init__(self) -> None:
+        if self.nu not in (0.5, 1.5, 2.5):
+            raise ValueError(f"Matern's nu is {self.nu!r}, and must be 0.5, 1.5 or 2.5. Rbf is its limit as nu grows.")
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        squared = 2 * self.nu * _squared_distance(self, a, b)
+        # The square root has no derivative at 0, where a row meets itself.
+        r = jnp.sqrt(jnp.where(squared > 0, squared, 1))
+        return jnp.where(squared == 0, 1, jnp.exp(-r) * (1 + r * (self.nu > 1) + squared / 3 * (self.nu > 2)))
+
+
+class Polynomial(eqx.Module):
+    """``(x·x′ + constant) ** degree``."""
+
+    degree: int = eqx.field(static=True, default=2)
+    constant: Array = _domain.hyperparameter(_domain.NONNEGATIVE, default=1.0)
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.degree, numbers.Integral) or self.degree < 1:
+            raise ValueError(f"Polynomial's degree is {self.degree!r}, and must be a whole number of at least 1.")
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return (a @ b + self.constant) ** int(self.degree)
+
+
+def _squared_distance(kernel: Any, a: Array, b: Array) -> Array:
+    if kernel.length.shape not in ((), a.shape):
+        raise ValueError(
+            f"{type(kernel).__name__}'s length has shape {kernel.length.shape}, but X has {len(a)} columns. "
+            "Give one length, or one per column."
+        )
+    return jnp.sum(((a - b) * (1 / kernel.length)) ** 2)
