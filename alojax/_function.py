@@ -37,15 +37,20 @@ def name_of(fn: Any) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Array:
-    """Call a user's function for a float scalar. This runs while tracing, so it raises under any transformation."""
+def traced_call(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Any:
+    """Call a user's function. This runs while tracing, so it raises under any transformation."""
     try:
-        value = fn(*args)
+        return fn(*args)
     except TypeError as error:
         raise ValueError(
             f"The {role} could not be traced by JAX: {str(error).splitlines()[0]} Use jax.numpy in place of NumPy and "
             f"math, and jnp.where in place of if. {remedy}"
         ) from error
+
+
+def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Array:
+    """`traced_call` for a float scalar."""
+    value = traced_call(fn, role, remedy, *args)
     if value is None or isinstance(value, tuple | list | dict):
         raise ValueError(f"The {role} returned {type(value).__name__}, and must return a scalar. {remedy}")
     if jnp.shape(value) != ():

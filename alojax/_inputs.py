@@ -70,7 +70,10 @@ def checked_data(X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data
 
 def _check_model(model: Model) -> None:
     if not isinstance(model, Model):
-        raise ValueError(f"model is a {type(model).__name__}, and must be a Model. Write Model(loss, penalty).")
+        raise ValueError(
+            f"model is a {type(model).__name__}, and must be a Model. Write Model(loss, penalty). "
+            "A black box has no ALO: use kfold or loo as its estimator."
+        )
     for part in filter(None, (loss_of(model), model.penalty)):
         for name, value, domain in hyperparameters(part):
             require(name, value, domain, " (never negative)" if domain is NONNEGATIVE else "")

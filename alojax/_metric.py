@@ -1,6 +1,7 @@
 """What the engine asks of a metric, and the one place where predictions become a risk."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,9 @@ class Metric:
 
     def __repr__(self) -> str:
         return self.fn.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.fn.__module__}:{self}",)
 
 
 def as_metric(metric: Any) -> Callable[..., Any] | None:

@@ -38,6 +38,8 @@ def as_groups(groups: Any, rows: int) -> Split | None:
 def as_folds(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
     """Folds from a count, labels, a splitter or its list of splits. A count is stratified by y if it holds classes."""
     rows = len(y)
+    if folds is None or isinstance(folds, type):
+        raise ValueError(f"folds is {folds!r}, and must be a count, a label per row, or a splitter such as KFold(5).")
     if isinstance(folds, numbers.Number | str) or getattr(folds, "shape", None) == ():
         return _by_count(folds, y, weights, groups, key, classes)
     if hasattr(folds, "split"):
@@ -78,11 +80,13 @@ def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any,
     return Split(_spaced(as_key(key), y, weights, size, classes), "fold", np.arange(1))
 
 
-def require_training_rows(split: Split, y: Any, weights: Any, frequency: bool, classes: bool) -> None:
-    """Raise if some set takes all the weight with it or, if y holds ``classes``, all of a class."""
+def require_rows(split: Split, y: Any, weights: Any, frequency: bool, classes: bool) -> None:
+    """Raise if no weight is tested, or a set takes all of it or, if y holds ``classes``, all of a class."""
     if any(isinstance(array, Tracer) for array in (y, weights, split.sets.labels)):
         return
     sets, y, weights = split.sets, np.asarray(y), np.asarray(weights)
+    if not weights[np.asarray(sets.labels) < sets.count].any():
+        raise ValueError("Every test row has the weight 0. Test on rows that have weight.")
     present = np.unique(y[weights > 0]) if classes else ()
     needs = [("every row of positive weight", weights > 0)]
     needs += [(f"every row of class {label:g}", (weights > 0) & (y == label)) for label in present]
@@ -134,8 +138,14 @@ def _by_pairs(pairs: Any, rows: int) -> Split:
     labels, skipped = np.full(rows, -1), {}
     for fold, pair in enumerate(pairs):
         train, test = np.zeros((2, rows), bool)
-        for mask, index in zip((train, test), pair, strict=True):
-            mask[np.asarray(index) if len(index) else []] = True
+        for mask, index in zip((train, test), map(np.asarray, pair), strict=True):
+            index = np.flatnonzero(index) if index.dtype == bool and index.shape == (rows,) else index
+            mask[:] = np.isin(np.arange(rows), index)
+            if index.ndim != 1 or mask.sum() != len(index):
+                raise ValueError(
+                    f"Fold {fold} must be a pair (training rows, test rows), each of distinct numbers from 0 to "
+                    f"{rows - 1}. To repeat rows, as a bootstrap does, give holdout their counts as weights."
+                )
         if not test.any() or (train & test).any():
             raise ValueError(f"Fold {fold} has no test rows, or trains on some of them. Give it rows of its own.")
         if (again := test & (labels >= 0)).any():
@@ -186,7 +196,12 @@ def _keeping_groups(split: Split, groups: Split | None) -> Split:
 
 def as_key(key: Any) -> Array:
     """A JAX key, from one or from an integer."""
-    return jax.random.key(key) if np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer) else key
+    if not isinstance(key, numbers.Integral | np.ndarray | Array):
+        raise ValueError(f"key is {key!r}, and must be an integer or a JAX key.")
+    given: Any = key
+    return (
+        jax.random.key(given) if np.ndim(given) == 0 and jnp.issubdtype(jnp.result_type(given), jnp.integer) else given
+    )
 
 
 def _shuffled_groups(groups: Split, key: Any) -> tuple[np.ndarray, np.ndarray]:

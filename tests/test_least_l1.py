@@ -58,3 +58,10 @@ def test_what_it_cannot_do_is_named():
         aj.Model(losses.Logistic(), penalties.MinL1())
     with pytest.raises(ValueError, match="MinL1 has no strength"):
         aj.tune(MODEL, *draw())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tall_data_may_be_badly_scaled(seed):
+    (X, y), scales = draw(seed=seed), np.logspace(-5, 5, TALL[1])
+    found = aj.fit(aj.Model(losses.Squared(), penalties.MinL1()), X * scales, y)
+    assert_allclose(found.coef * scales, least_norm_solution(X, y)[:-1], rtol=1e-7)

@@ -211,3 +211,34 @@ def test_bad_splits(call, message):
 def test_bad_black_boxes(given, message):
     with pytest.raises(ValueError, match=message):
         aj.kfold(ridge_procedure, *draw(), **given)
+
+
+def test_a_classifiers_labels_are_not_scored_as_log_odds():
+    (X, y), classifier = draw(kind="binary"), linear_model.LogisticRegression()
+    by_labels, by_odds = (aj.kfold(classifier, X, y, metric=each) for each in (metrics.error_rate, losses.Logistic()))
+    assert_allclose(by_odds.score(metrics.error_rate), by_labels.value)
+    assert_allclose(by_odds.value, aj.kfold(classifier, X, y, metric=metrics.log_loss).value)
+    for risk, metric in ((by_labels, metrics.log_loss), (by_odds, metrics.squared_error)):
+        with pytest.raises(ValueError, match="would misread"):
+            risk.score(metric)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"folds": [([0, 1, 1], [2, 3])]}, "distinct numbers"),
+        ({"folds": [([0, 1], [2, 60])]}, "from 0 to 59"),
+        ({"folds": [[0, 1], [2, 3]]}, "must be a pair"),
+        ({"folds": model_selection.KFold}, "such as KFold"),
+        ({"folds": [([0, 1], [2])], "weights": np.arange(60) != 2}, "Every test row"),
+        ({"key": None}, "JAX key"),
+    ],
+)
+def test_bad_folds(options, message):
+    with pytest.raises(ValueError, match=message):
+        aj.kfold(ridge(), *draw(), **options)
+
+
+def test_a_black_box_in_numpy_is_named():
+    with pytest.raises(ValueError, match="black box could not be traced"):
+        aj.kfold(lambda X, y, weights: np.linalg.lstsq(X, y), *draw(), metric=metrics.squared_error)

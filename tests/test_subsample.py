@@ -1,5 +1,7 @@
 """Learning curves and monotonization, against a fit per subset and against closed forms."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -217,3 +219,46 @@ def test_bad_bases_and_data_are_named():
             aj.monotonize(base, X, y, steps=1, metric=metrics.error_rate)
     with pytest.raises(ValueError, match="too few to split"):
         aj.learning_curve(LEAST_NORM, X[:3], y[:3])
+
+
+def test_repeated_rows_in_float32_keep_their_leave_one_out_risks():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(35, 20)).astype(np.float32)[rng.integers(0, 35, 60)]
+    y, sizes = (X[:, :4].sum(axis=1) + rng.normal(size=60)).astype(np.float32), [15, 28, 29, 30, 50]
+    precise = aj.monotonize(LEAST_NORM, X, y, bags=1, sizes=sizes).curve.risks
+    with jax.enable_x64(False):
+        risks = np.asarray(aj.monotonize(LEAST_NORM, X, y, bags=1, sizes=sizes).curve.risks)
+    assert_allclose(risks, precise, rtol=0.02)
+
+
+def test_only_a_mean_squared_error_of_a_mean_is_extrapolated():
+    X, y = draw(SHAPE)
+    with pytest.raises(ValueError, match="blocks=1"):
+        aj.monotonize(LEAST_NORM, X, y, pilot=5, blocks=5)
+    voted = aj.learning_curve(tree.DecisionTreeClassifier(), X, y > 0, bags=2, sizes=[20], **SQUARED)
+    with pytest.raises(ValueError, match="regression"):
+        voted.extrapolate(50)
+
+
+def test_poor_test_rows_draw_a_warning():
+    X, y = draw(SHAPE)
+    with pytest.warns(aj.ReliabilityWarning, match="only 2 test rows"):
+        aj.monotonize(linear_model.Ridge(), X, y, sizes=[10, 68], bags=1, **SQUARED)
+    with pytest.warns(aj.ReliabilityWarning, match="Only 35 of the 70 rows are distinct"):
+        aj.monotonize(LEAST_NORM, np.r_[X[:35], X[:35]], np.r_[y[:35], y[:35]], bags=1)
+    with pytest.raises(ValueError, match="have no weight"):
+        aj.learning_curve(LEAST_NORM, X, y, sizes=[40], weights=np.arange(70) % 2)
+
+
+def test_a_random_estimator_follows_the_key_and_its_bag_pickles():
+    (X, y), random_tree = draw(SHAPE), tree.ExtraTreeRegressor()
+    first, second = (aj.monotonize(random_tree, X, y, sizes=[50], bags=5, **SQUARED) for _ in range(2))
+    assert_allclose(first.curve.risks, second.curve.risks)
+    assert_allclose(pickle.loads(pickle.dumps(first)).predict(X), second.predict(X))
+
+
+def test_a_linear_estimator_has_coefficients_when_the_null_predictor_wins():
+    X, y = draw(SHAPE)[0], np.random.default_rng(5).normal(size=70)
+    bag = aj.monotonize(linear_model.LinearRegression(), X, y, sizes=[20, 21], bags=1, **SQUARED)
+    assert bag.size == 0 and bag.coef.shape == (20,)
+    assert_allclose(X @ bag.coef + bag.intercept, bag.predict(X))

@@ -155,3 +155,25 @@ def test_large_tall_data_takes_the_quick_solver_and_the_full_fits_pair_term():
     by_fold = aj.kfold(model, np.pad(X, ((0, 0), (0, 110))), y, folds=folds)
     plain = risk.pointwise.std(ddof=1) / 50
     assert by_fold.se > 1.05 * plain and abs(risk.se / by_fold.se - 1) < 0.03
+
+
+@pytest.mark.parametrize("strength", [0, 1e-8])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_group_that_alone_determines_a_column_does_not_swamp_the_pair_term(strength, seed):
+    (X, y), groups = draw(seed=seed), np.arange(60) % 6
+    X[:, -1] = np.arange(60) == 0
+    expected = aj.loo(ridge(1e-3), X, y, groups=groups).se
+    assert_allclose(aj.loo(ridge(strength), X, y, groups=groups).se, expected, rtol=0.2)
+
+
+def test_one_test_group_has_no_standard_error():
+    with pytest.warns(aj.ReliabilityWarning, match="no standard error"):
+        assert np.isnan(aj.holdout(ridge(), *draw(), groups=np.arange(60) % 4).se)
+
+
+def test_an_m_estimator_may_be_far_from_its_start_but_needs_a_slope():
+    y = np.random.default_rng(0).normal(size=200)
+    mean = aj.MEstimator(lambda x, m: (x - m) ** 2, lambda x, m: (x - m) ** 2, 0.0)
+    assert_allclose(aj.cv_variance(mean, 1e6 + 1e5 * y).sigma1_squared, 1e20 * aj.cv_variance(mean, y).sigma1_squared)
+    with pytest.raises(ValueError, match="no slope"):
+        aj.cv_variance(aj.MEstimator(mean.train_loss, lambda x, m: 1.0 * (x > m), 0.0), y)

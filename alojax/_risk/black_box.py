@@ -1,5 +1,7 @@
 """The risk of a procedure that is not a `Model`: a JAX function or a scikit-learn estimator."""
 
+import dataclasses
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +13,14 @@ from jax import Array, lax
 from .. import metrics
 from .._arrays import as_rows
 from .._batch import is_traced, lanes_for, progress
-from .._function import as_pytree
+from .._function import as_pytree, traced_call
 from .._inputs import Data, checked_data
 from .._loss import Loss
 from .._precision import compiled
 from .._sets import training_weights
 from .._status import Status, flag
 from .full_fit import Plan
-from .result import HeldOut, Risk, as_risk
+from .result import HeldOut, Risk, as_risk, reads_log_odds
 from .scoring import Scorer
 
 
@@ -76,7 +78,13 @@ class Clones:
 
         index = index[weights[index] > 0]
         options = {"sample_weight": weights[index]} if self._weighted else {}
-        return clone(self._estimator).fit(self.rows(index), self._y[index], **options)
+        fresh = clone(self._estimator)
+        # The rows, which the key chose, seed whatever the user has not.
+        unseeded = [
+            name for name, value in fresh.get_params().items() if name.endswith("random_state") and value is None
+        ]
+        fresh.set_params(**dict.fromkeys(unseeded, zlib.crc32(index.astype(np.int64).tobytes())))
+        return fresh.fit(self.rows(index), self._y[index], **options)
 
 
 def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
@@ -89,12 +97,13 @@ def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
             fitted, test = clones.fit(np.arange(len(labels)), weights), np.flatnonzero(labels == index)
             predictions[test] = estimator_predictions(fitted, plan.metric, clones.rows(test))
             bar.update()
-    return _scored(scorer, predictions.astype(data.y.dtype), plan)
+    risk = _scored(scorer, predictions.astype(data.y.dtype), plan)
+    return dataclasses.replace(risk, _log_odds=reads_log_odds(plan.metric)) if holds_classes(fitted) else risk
 
 
 def predicts_labels(estimator: Any, metric: Any) -> bool:
     """Whether the metric sees a classifier's labels. One that reads log-odds gets those instead."""
-    return holds_classes(estimator) and metric not in (metrics.log_loss, metrics.brier, metrics.auc)
+    return holds_classes(estimator) and not reads_log_odds(metric)
 
 
 def estimator_predictions(fitted: Any, metric: Any, X: Any) -> np.ndarray:
@@ -112,13 +121,20 @@ def estimator_predictions(fitted: Any, metric: Any, X: Any) -> np.ndarray:
     return as_rows("The estimator's prediction", found, np.shape(X)[0], "the test set")
 
 
+def train(procedure: Callable[..., Any], data: Data, weights: Array) -> Any:
+    """Call a JAX procedure."""
+    return traced_call(procedure, "black box", "It takes (X, y, weights), and returns a function.", *data[:2], weights)
+
+
 def procedure_predictions(predict: Any, X: Array) -> Array:
     """By what a JAX procedure returned."""
     if not callable(predict):
         raise ValueError(
             f"The black box returned {type(predict).__name__}, and must return a function from X to predictions."
         )
-    return as_rows("The black box's prediction", predict(X), len(X)).astype(X.dtype)
+    return as_rows(
+        "The black box's prediction", traced_call(predict, "black box's result", "It takes X.", X), len(X)
+    ).astype(X.dtype)
 
 
 _training_weights = compiled(training_weights)
@@ -133,7 +149,7 @@ def _procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Ri
     sets, scorer, rows = plan.sets, _scorer(data, plan), len(data.y)
 
     def one(index: Array) -> Array:
-        predict = procedure(data.X, data.y, training_weights(sets, data.weights, scorer.fraction, index))
+        predict = train(procedure, data, training_weights(sets, data.weights, scorer.fraction, index))
         return jnp.where(sets.labels == index, procedure_predictions(predict, data.X), 0)
 
     # On a CPU a batch gains little, and batched LAPACK can deadlock in JAX 0.10.

@@ -79,6 +79,8 @@ def compare(
     both = isinstance(model_a, Model) and isinstance(model_b, Model)
     if both and estimate.keywords.get("metric") is None and not eqx.tree_equal(loss_of(model_a), loss_of(model_b)):
         raise ValueError("The two models have different losses, and so different default metrics. Give one metric.")
+    if X_b is not None and np.shape(X_b)[:1] != np.shape(X)[:1]:
+        raise ValueError(f"X_b has shape {np.shape(X_b)}, but X has {np.shape(X)}. Give columns for the same rows.")
     a = estimate(model_a, X, y, uncertainty=Detail.PAIRS)
     b = estimate(model_b, X if X_b is None else X_b, y, uncertainty=Detail.PAIRS)
     if not np.array_equal(a._tested, b._tested):

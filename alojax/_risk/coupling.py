@@ -75,15 +75,20 @@ def at_full_fit(local: Local, rows: Rows, scorer: Scorer, sensitivity: Sensitivi
         left = _headings(local, white, gains[index], local.d[index]) * (fraction * sensitivity.slopes)[index, None]
         right, repeats = white * forces[index, None], 1 / fraction[index]
     else:
-        left = steps_without(local, groups, sensitivity.slopes)[0]
+        # A group that alone determines a direction has no step. Short of that, its own term may swamp the others'.
+        left, amplification = steps_without(local, groups, sensitivity.slopes)
+        left = jnp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), left, 0)
         right, repeats, inflation = groups.sum(local.whiten(slice(None)) * forces[:, None]), xp.ones(groups.count), 1.0
 
-    # A row is paired with each of its own other repeats, but not with itself.
-    products = (left.T * (inflation * repeats)) @ right
-    own = xp.sum(left * right, axis=1) ** 2 * inflation * repeats * (inflation * repeats - repeats + 1)
+    if groups is not None and groups.count <= PANEL:
+        products, own = _written_out(left, right, repeats), 0
+    else:
+        # A row is paired with each of its own other repeats, but not with itself.
+        products = (left.T * (inflation * repeats)) @ right
+        own = xp.sum(xp.sum(left * right, axis=1) ** 2 * inflation * repeats * (inflation * repeats - repeats + 1))
     pairs = _written_out(left, right, repeats) if detail == Detail.PAIRS else None
     through = effect_on_risk(local, sensitivity.fitted_slopes)
-    return Coupling(through, scorer.weights, xp.sum(products * products.T) - own.sum(), pairs, sensitivity.stepped)
+    return Coupling(through, scorer.weights, xp.sum(products * products.T) - own, pairs, sensitivity.stepped)
 
 
 def effect_on_risk(local: Local, slopes: Any) -> Any:

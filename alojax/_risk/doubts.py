@@ -76,7 +76,11 @@ def explain(risk: "Risk") -> str:
 
 def warn_if_unreliable(risk: "Risk", split: Split | None = None) -> None:
     """Say why a concrete risk should be doubted. ``split`` names its refits."""
-    if not is_single(risk) or risk.reliable:
+    if not is_single(risk):
+        return
+    if risk.reliable:
+        if split is not None and split.sets.count == 1 and risk.se is not None and np.isnan(risk.se):
+            warn("One test row or group gives no standard error. Test on more, or call kfold.", ReliabilityWarning)
         return
     failed = np.isnan(risk.predictions) & np.asarray(risk.refitted) & (np.asarray(risk._tested) > 0)
     if risk.fit is not None and not risk.fit.converged:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from .. import losses, metrics
 from .._arrays import require
 from .._metric import Metric, as_metric, score
 from .._precision import compiled
@@ -58,6 +59,8 @@ class Risk(eqx.Module):
     _tested: Array
     _doubts: Doubts
     _spread: Spread | None
+    _log_odds: bool | None = eqx.field(static=True, default=None)
+    """For a scikit-learn classifier, whether the predictions are log-odds and not labels."""
 
     @property
     def se(self) -> Array | None:
@@ -77,6 +80,11 @@ class Risk(eqx.Module):
 
     def score(self, metric: Callable[..., Any]) -> Array:
         """The risk of the same held-out predictions by another metric."""
+        if self._log_odds not in (None, reads_log_odds(metric)) and metric is not metrics.error_rate:
+            raise ValueError(
+                f"These predictions are a classifier's {'log-odds' if self._log_odds else 'labels'}, which this metric "
+                "would misread. Estimate the risk again, with it as the metric."
+            )
         if isinstance(metric, Metric):
             require("y", self._y, metric.labels, f" for the metric {metric}")
         return _rescore(as_metric(metric), self._y, self.predictions, self._tested)
@@ -150,6 +158,13 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         scorer.tested,
         doubts,
         as_spread(scorer, predictions, held.coupling) if detail and not scorer.pooled else None,
+    )
+
+
+def reads_log_odds(metric: Any) -> bool:
+    """Whether a metric is known to need more of a classifier than its labels."""
+    return isinstance(metric, losses.Logistic) or any(
+        metric is each for each in (metrics.log_loss, metrics.brier, metrics.auc)
     )
 
 

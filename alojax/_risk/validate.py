@@ -9,7 +9,7 @@ from .._domain import BINARY
 from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model, loss_of
-from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, require_training_rows
+from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, require_rows
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator, procedure_risk
 from .coupling import detail_of
 from .doubts import warn_if_unreliable
@@ -42,7 +42,8 @@ def loo(
         function ``(X, y, weights) -> predict`` that ignores the rows of weight 0.
     tol
         Above 0, start from ALO and refit only the rows that matter, until the risk is estimated to be within this
-        relative error. ``refitted`` marks them. A black box is always refitted in full.
+        relative error; for a pooled metric, until the loss's own is. ``refitted`` marks them. A black box is always
+        refitted in full.
 
     Warns
     -----
@@ -144,7 +145,7 @@ class _Call:
     def run(self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0) -> Risk:
         model, data, sets = self._model, self.data, dataclasses.replace(split.sets, rescale=rescale)
         classes = loss_of(model).labels is BINARY if isinstance(model, Model) else holds_classes(model)
-        require_training_rows(split, data.y, data.weights, self._frequency, classes)
+        require_rows(split, data.y, data.weights, self._frequency, classes)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
             risk = refitted_risk(model, data, plan, tolerance)

@@ -121,10 +121,14 @@ def _m_estimator_terms(model: MEstimator, X: Any, y: Any, weights: Any, frequenc
     start = np.float64(ravel_pytree(model.start)[0])
     if not np.isfinite(derivative(0)(start)):
         raise ValueError("train_loss is NaN or infinite at start. Give a start at which it is finite for every row.")
+    unbounded = {"gtol": 0, "max_trust_radius": np.inf}
     found = scipy.optimize.minimize(
-        derivative(0), start, jac=derivative(1), hess=derivative(2), method="trust-exact", options={"gtol": 0}
+        derivative(0), start, jac=derivative(1), hess=derivative(2), method="trust-exact", options=unbounded
     )
-    own, through, count, converged = _influences(model, rows, data.weights, found.x.astype(working_dtype()), frequency)
+    theta = found.x.astype(working_dtype())
+    own, through, count, converged, sloped = _influences(model, rows, data.weights, theta, frequency)
+    if not sloped:
+        raise ValueError("test_loss has no slope in the parameters on any row. Give a smooth one, and not a step.")
     if not converged:
         warn("The MEstimator did not reach a strict minimum. Try another start, or add a penalty.", ConvergenceWarning)
     return jnp.where(converged, own, jnp.nan), jnp.where(converged, through, jnp.nan), count
@@ -149,14 +153,15 @@ def _objective(model: MEstimator, rows: Any, weights: Array, theta: Array, order
 
 @compiled
 def _influences(model: MEstimator, rows: Any, weights: Array, theta: Array, frequency: bool) -> tuple[Array, ...]:
-    """The terms of `Spread`, the number of observations, and whether ``theta`` is a strict minimum."""
+    """The terms of `Spread`, the number of observations, and whether ``theta`` is a minimum and has any effect."""
     share, fraction = weights / weights.sum(), removed_fraction(weights, frequency)
     gradients = jax.vmap(jax.grad(_of_row(model, "train_loss")), (None, 0))(theta, rows)
     factor = jax.scipy.linalg.cho_factor(jax.hessian(_mean(model, "train_loss", rows, weights))(theta))
     steps = jax.scipy.linalg.cho_solve(factor, gradients.T).T
     values = jax.vmap(_of_row(model, "test_loss"))(theta + (share * fraction)[:, None] * steps, rows)
-    effects = -steps @ jax.grad(_mean(model, "test_loss", rows, weights))(theta)
+    slopes = jax.vmap(jax.grad(_of_row(model, "test_loss")), (None, 0))(theta, rows)
+    effects = -steps @ (share @ slopes)
     (own, count), (through, _) = (centred_terms(share * term, weights, fraction, None) for term in (values, effects))
     # The Newton step that remains is negligible beside the step of a typical row.
     remaining, typical = (share @ steps) @ (share @ gradients), share @ jnp.sum(steps * gradients, axis=1)
-    return own, through, count, remaining <= by_precision(1e-10, 1e-6) * typical
+    return own, through, count, remaining <= by_precision(1e-10, 1e-6) * typical, slopes.any()

@@ -117,7 +117,7 @@ def path(
     chosen, se = with_strength(model, best.strength if best.cost < np.inf else np.nan), risk.se
     bound = np.nan if se is None else best.cost + float(se)
     near = next((point.strength for point in points if point.cost <= bound), np.nan)
-    one_se = None if se is None else with_strength(model, near)
+    one_se = None if np.isnan(bound) else with_strength(model, near)
     strengths = jax.device_put(values.astype(working_dtype()))
     result = Path(strengths, risks, coefs, intercepts, df, status, reliable, chosen, one_se)
     warn_if_unreliable(risk)

@@ -35,6 +35,8 @@ def solve_least_l1(problem: Problem) -> tuple[Array, Array]:
     kept = values > 8 * eps() * values.max(initial=0)
     b = jnp.where(kept, (jnp.sqrt(weights) * (target - level)) @ left / jnp.where(kept, values, 1), 0)
     scaled, proved = _basis_pursuit(right * kept[:, None], b, costs) if columns else (costs, jnp.array(True))
+    unique = kept.sum() == columns
+    scaled, proved = jnp.where(unique, b @ right, scaled), proved | unique
     return jnp.append(scaled * costs, jnp.full(int(problem.intercept), level)), proved
 
 

@@ -181,7 +181,8 @@ def _leave_out(
     """Every row's leave-one-out residual after each row of a block.
 
     A row that others can check has its residual over its slack, both as sums that do not cancel. Without a row that
-    alone opens a direction, the solution moves along that row's ``moves`` to the point of least norm.
+    alone opens a direction, the solution moves along that row's ``moves`` to the point of least norm. Where rounding
+    leaves in doubt which of the two a row is, it gets NaN.
     """
     effects = _innovations(x, steps, (index[:, None] == jnp.arange(len(before.slack))) - x @ before.moves)
     lengths = (steps.shares == 0) * (steps.gains**2 @ (1.0 * penalized))
@@ -191,6 +192,7 @@ def _leave_out(
 
     thetas *= penalized
     along = thetas @ before.moves + jnp.tril(thetas @ steps.gains.T) @ effects
-    checked = ridge | (slack > (by_precision(100, 0.1) * eps() * steps.conditions[:, None]) ** 2)
+    clearance = jnp.sqrt(slack) / (eps() * steps.conditions[:, None])
+    alone = jnp.where(clearance <= by_precision(30, 0.1), along / length, jnp.nan)
     after = _Influence(before.moves + steps.gains.T @ effects, residual[-1], slack[-1], length[-1])
-    return after, jnp.where(checked, residual / slack, along / length)
+    return after, jnp.where(ridge | (clearance > by_precision(300, 8)), residual / slack, alone)

@@ -1,6 +1,7 @@
 """A procedure that can be trained on the first rows of an order. Subsets of different sizes are nested."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from .._inputs import Data
 from .._metric import orientation, score
 from .._precision import compiled
 from .._solve.fit import Fit
+from .._status import Status
 
 Predict = Callable[[Any], Any]
 
@@ -55,6 +57,10 @@ class Base(abc.ABC):
         """The null predictor: of a few constants that suit the usual metrics, the best on these rows."""
         return _best_constant(self.metric, self.data.y[pool], self.data.weights[pool], self.classes)
 
+    def null(self, level: Array, order: Array) -> Member:
+        """The member that predicts a constant."""
+        return Member(other=functools.partial(_constant, level))
+
     def everywhere(self, member: Member) -> Array:
         """A member's predictions of all rows."""
         if member.other is not None:
@@ -68,6 +74,15 @@ class Base(abc.ABC):
     def is_nested(self, order: Array) -> bool:
         """Whether a further size costs next to nothing."""
         return False
+
+
+def level_fit(level: Array, columns: int) -> Fit:
+    """A constant, as a linear fit."""
+    return Fit(jnp.zeros(columns), level, jnp.int32(Status.OK))
+
+
+def _constant(level: Array, X: Any) -> Array:
+    return jnp.full(np.shape(X)[0], level)
 
 
 def ballots(predictions: Array, classes: np.ndarray | None) -> Array:

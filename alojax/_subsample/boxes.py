@@ -25,10 +25,11 @@ from .._risk.black_box import (
     is_estimator,
     predicts_labels,
     procedure_predictions,
+    train,
 )
 from .._solve.fit import Fit
 from .._status import Status
-from .base import Base, Member
+from .base import Base, Member, level_fit
 from .models import ModelBase
 
 
@@ -65,7 +66,7 @@ class _ProcedureBase(Base):
 
 
 def _trained(procedure: Callable[..., Any], data: Data, size: Any) -> Any:
-    return procedure(data.X, data.y, data.weights * (jnp.arange(len(data.y)) < size))
+    return train(procedure, data, data.weights * (jnp.arange(len(data.y)) < size))
 
 
 def _call(predict: Any, X: Any) -> Array:
@@ -100,13 +101,21 @@ class _EstimatorBase(Base):
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
         predict = functools.partial(estimator_predictions, fitted, self.metric)
-        if np.ndim(getattr(fitted, "coef_", 0)) == 1 and np.size(getattr(fitted, "intercept_", ())) == 1:
-            X, intercept = self._clones.rows(np.asarray(order)), np.ravel(fitted.intercept_)[0]
+        if isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1:
+            X, coef, intercept = (
+                self._clones.rows(np.asarray(order)),
+                fitted.coef_.ravel(),
+                np.ravel(fitted.intercept_)[0],
+            )
             # Some estimators with coefficients apply a link function to them.
-            if not hasattr(X, "toarray") and np.allclose(as_matrix(X) @ fitted.coef_ + intercept, predict(X)):
-                summary = Fit(jnp.asarray(fitted.coef_, float), jnp.asarray(intercept, float), jnp.int32(Status.OK))
+            if np.allclose((X if hasattr(X, "toarray") else as_matrix(X)) @ coef + intercept, predict(X)):
+                summary = Fit(jnp.asarray(coef, float), jnp.asarray(intercept, float), jnp.int32(Status.OK))
                 return Member(other=predict, summary=summary)
         return Member(other=predict)
+
+    def null(self, level: Array, order: Array) -> Member:
+        linear = self.member(order, len(order)).summary
+        return super().null(level, order)._replace(summary=linear and level_fit(level, len(linear.coef)))
 
     def why_no_residuals(self) -> str | None:
         return f"{type(self._estimator).__name__} is a classifier" if holds_classes(self._estimator) else None

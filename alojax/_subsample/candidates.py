@@ -1,16 +1,13 @@
 """What `monotonize` chooses among, and how each candidate is scored and trained."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._solve.fit import Fit
-from .._status import Status
 from .base import Base, Member
 from .models import ModelBase
 from .one_step import Correction
@@ -41,16 +38,13 @@ class Candidates(NamedTuple):
 
 def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Candidates:
     """The base at each size, and the null predictor."""
-    level, columns = base.constant(pool), base.data.X.shape[1]
+    level = base.constant(pool)
 
     def predict(order: Array) -> Array:
         return jnp.vstack([level + base.data.offset[tested], base.predictions(order[: sizes[-1]], sizes, tested)])
 
     def train(order: Array, size: int, second: int) -> Member:
-        if size:
-            return base.member(order[: sizes[-1]], size)
-        null = Fit(jnp.zeros(columns), level, jnp.int32(Status.OK))
-        return Member(null) if isinstance(base, ModelBase) else Member(other=functools.partial(_constant, level))
+        return base.member(order[: sizes[-1]], size) if size else base.null(level, order)
 
     first = np.append(0, sizes)
     return Candidates(first, np.zeros(1, int), np.ones((len(first), 1), bool), predict, train)
@@ -81,10 +75,6 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
         return member._replace(linear=step if member.linear is None else jax.tree.map(jnp.add, member.linear, step))
 
     return Candidates(plain.first, second, plain.first[:, None] + second <= len(pool), predict, train)
-
-
-def _constant(level: Array, X: Any) -> Array:
-    return jnp.full(np.shape(X)[0], level)
 
 
 def _near_interpolation(base: ModelBase, sizes: np.ndarray) -> np.ndarray:

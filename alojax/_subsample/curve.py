@@ -15,6 +15,7 @@ from .._risk.black_box import holds_classes
 from .._splits import as_key
 from .._status import ConvergenceWarning, warn
 from .bag import Scores, extrapolated, orders, score_bag
+from .base import Base
 from .boxes import as_base
 from .sizes import as_sizes, grid, require_count, require_room, split
 
@@ -42,7 +43,7 @@ class Curve(eqx.Module):
     def extrapolate(self, bags: float = np.inf) -> Array:
         """The risks that another number of ``bags`` would have, by the method of Du, Patil, Roeder and Kuchibhotla."""
         if self._single is None or self._bags < 2:
-            raise ValueError("Extrapolation needs a curve of the squared error, computed with bags of at least 2.")
+            raise ValueError("Extrapolation needs a regression's mean squared error, with bags of at least 2.")
         if not bags >= 1:
             raise ValueError(f"bags is {bags!r}, and must be at least 1.")
         return extrapolated(self.risks, self._single, self._bags, bags)
@@ -53,16 +54,21 @@ class Curve(eqx.Module):
         sizes, risks = np.asarray(self.sizes), np.asarray(self.risks)
         ranked = np.argsort(risks)[: np.count_nonzero(~np.isnan(risks))]
         shown = np.concatenate([np.linspace(0, len(sizes) - 1, 7).round().astype(int), ranked[:1], ranked[-1:]])
-        lines = [f"Curve of {len(sizes)} sizes, bags of {self._bags}", f"{'size':>10}{'risk':>12}"]
+        failed = f", of which {len(risks) - len(ranked)} failed" * (len(ranked) < len(risks))
+        lines = [f"Curve of {len(sizes)} sizes{failed}, bags of {self._bags}", f"{'size':>10}{'risk':>12}"]
         for index in np.unique(shown):
             spread = "" if self.se is None else f" ± {float(self.se[index]):.2g}"
             lines.append(f"{sizes[index]:10d}{risks[index]:12.6g}{spread}")
         return "\n".join(lines)
 
 
-def as_curve(sizes: np.ndarray, scores: Scores, metric: Any, bags: int) -> Curve:
-    """A curve that can be extrapolated if its metric allows."""
-    single = scores.single if metric is metrics.squared_error else None
+def extrapolates(base: Base, blocks: int) -> bool:
+    """Whether the risk is the mean squared error of a mean, and so linear in the reciprocal of the number of bags."""
+    return base.metric is metrics.squared_error and base.classes is None and blocks == 1
+
+
+def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: int = 1) -> Curve:
+    single = scores.single if extrapolates(base, blocks) else None
     return Curve(jnp.asarray(sizes), scores.bagged, scores.se, single, bags)
 
 
@@ -103,8 +109,9 @@ def learning_curve(
     base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
     bags, rows, classes = require_count("bags", bags), len(base.data.y), holds_classes(model)
     pool, tested = split(base.data, test, wanted, key, classes)
-    wanted = grid(rows, len(pool)) if wanted is None else wanted
-    require_room(wanted, len(pool), rows, len(tested))
+    room = len(pool) if is_traced((base.data.weights, pool)) else int(np.count_nonzero(base.data.weights[pool]))
+    wanted = grid(rows, room) if wanted is None else wanted
+    require_room(wanted, room, rows, len(tested))
 
     distinct, position = np.unique(wanted, return_inverse=True)
     members = orders(base, pool, bags, key, classes)[:, : distinct[-1]]
@@ -116,4 +123,4 @@ def learning_curve(
             "fit or the metric failed. So few rows may need a penalty; fit that many to see the cause.",
             ConvergenceWarning,
         )
-    return as_curve(wanted, scores, base.metric, bags)
+    return as_curve(wanted, scores, base, bags)

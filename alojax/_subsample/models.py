@@ -19,7 +19,7 @@ from .._solve.fit import Fit, fit_checked
 from .._solve.prefixes import Prefixes, solve_prefixes
 from .._status import Status, flag, quiet, void_unless_ok
 from ..penalties import Ridge
-from .base import Base, Member
+from .base import Base, Member, level_fit
 
 
 class ModelBase(Base):
@@ -39,6 +39,9 @@ class ModelBase(Base):
 
     def member(self, order: Array, size: int) -> Member:
         return Member(jax.tree.map(lambda array: array[0], self._fits(order, np.array([size]))))
+
+    def null(self, level: Array, order: Array) -> Member:
+        return Member(level_fit(level, self.data.X.shape[1]))
 
     def why_no_residuals(self) -> str | None:
         return None if _least_at_y(self.model, self.data) else f"the loss of {self.model} is not least where z equals y"
@@ -128,7 +131,8 @@ def _pass_leaving_out(model: Model, data: Data, sizes: Array) -> tuple[Array, Ar
     found = _prefixes(model, data, sizes, True)
     assert found.residuals is not None
     inside = jnp.arange(len(data.y)) < sizes[:, None]
-    return jnp.where(inside, data.y - found.residuals, found.predict(data.X)[:, 0] + data.offset), found.trusted
+    predictions = jnp.where(inside, data.y - found.residuals, found.predict(data.X)[:, 0] + data.offset)
+    return predictions, found.trusted & ~jnp.isnan(predictions).any(axis=1)
 
 
 @compiled

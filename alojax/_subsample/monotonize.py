@@ -9,21 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import metrics
 from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._metric import orientation
 from .._risk.black_box import holds_classes, is_estimator
 from .._solve.fit import Fit, warn_if_failed
 from .._splits import as_key
-from .._status import ConvergenceWarning, warn
+from .._status import ConvergenceWarning, ReliabilityWarning, warn
 from .bag import extrapolated, orders, score_bag
 from .base import Base, Member, Predict, ballots, elected
 from .boxes import as_base
 from .candidates import Candidates, left_out, one_step, zero_step
-from .curve import Curve, as_curve
+from .curve import Curve, as_curve, extrapolates
 from .models import ModelBase
-from .sizes import as_sizes, grid, require_count, require_room, split
+from .sizes import as_sizes, grid, require_count, require_room, split, usual_test_size
 
 _EVERY_SIZE = 2048
 """Up to so many rows, a base that nests is tried at every size."""
@@ -113,29 +112,32 @@ def monotonize(
     -----
     ConvergenceWarning
         If every size failed.
+    ReliabilityWarning
+        If ``sizes`` leave few rows to test on, or copies of rows would favour interpolation.
     """
     base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
     if is_traced((model, base.data, key)):
         raise ValueError("monotonize adapts as it goes, so it cannot run under jit, vmap or grad. Use learning_curve.")
     bags, blocks, rows = require_count("bags", bags), require_count("blocks", blocks), len(base.data.y)
     scored = bags if pilot is None else min(require_count("pilot", pilot, 2), bags)
-    if pilot is not None and base.metric is not metrics.squared_error:
-        raise ValueError("pilot extrapolates the squared error. Leave it out, or pass metric=metrics.squared_error.")
+    if pilot is not None and not extrapolates(base, blocks):
+        raise ValueError("pilot needs a regression's mean squared error: metric=metrics.squared_error and blocks=1.")
     select = _selection(base, select, steps, blocks, test)
 
     classes, counted = holds_classes(model), np.asarray(base.data.weights) > 0
     pool, tested = split(base.data, test, None if select == "loo" else wanted, key, classes)
     pool, tested = (jnp.arange(rows),) * 2 if select == "loo" else (pool[counted[pool]], tested)
-    if blocks > counted[tested].sum() or not len(pool):
+    if blocks > counted[tested].sum():
         raise ValueError(
-            f"blocks is {blocks}, but there are only {counted[tested].sum()} test rows, and {len(pool)} training rows, "
-            "that have weight. Use fewer blocks or more rows."
+            f"blocks is {blocks}, but there are only {counted[tested].sum()} test rows that have weight. Use fewer "
+            "blocks or more rows."
         )
     members, room = orders(base, pool, bags, key, classes), int(counted[pool].sum())
     if wanted is None:
         wanted = grid(rows, room, every=not steps and rows <= _EVERY_SIZE and base.is_nested(members[0]))
     wanted, second = np.unique(wanted), grid(rows, room)
     require_room(wanted, room, rows, max(len(tested) * len(second), rows) if steps else len(tested))
+    _warn_of_poor_test_rows(base, len(tested) if test is None else rows)
 
     if steps:
         columns = jnp.asarray(*to_working_precision(X=as_matrix(X))) if is_estimator(model) else base.data.X
@@ -152,7 +154,7 @@ def monotonize(
     # Leave-one-out risks are correlated, so the plain standard error would be too small.
     scores = scores._replace(se=None) if select == "loo" else scores
     size, second_size, slots = _choose(candidates, orientation(base.metric) * np.asarray(scores.bagged))
-    curve = as_curve(candidates.first, jax.tree.map(lambda array: array[slots], scores), base.metric, bags)
+    curve = as_curve(candidates.first, jax.tree.map(lambda array: array[slots], scores), base, bags, blocks)
     coef, intercept, linear, others = _pooled([candidates.train(order, size, second_size) for order in members])
     if linear is not None:
         warn_if_failed(linear)
@@ -175,13 +177,30 @@ def _selection(base: Base, select: str | None, steps: int, blocks: int, test: An
     return select or ("loo" if applies and blocks == 1 else "holdout")
 
 
+def _warn_of_poor_test_rows(base: Base, tested: int) -> None:
+    X, y, weights, _ = map(np.asarray, base.data)
+    if tested < min(usual_test_size(len(y)) / 2, 30):
+        warn(
+            f"The largest of the sizes leaves only {tested} test rows, so the choice is mostly chance. Lower it.",
+            ReliabilityWarning,
+        )
+    rows = np.count_nonzero(weights)
+    distinct = len({hash((X[row].tobytes(), y[row])) for row in np.flatnonzero(weights)})
+    if distinct < min(0.8 * rows, 2 * X.shape[1]):
+        warn(
+            f"Only {distinct} of the {rows} rows are distinct. A fit that interpolates predicts the copies of its own "
+            "rows perfectly, and may be chosen for that. Keep one of each, with its count as its weight.",
+            ReliabilityWarning,
+        )
+
+
 def _choose(candidates: Candidates, costs: np.ndarray) -> tuple[int, int, np.ndarray]:
     """The best pair of sizes, and the position of each first size's best pair. Among equals, the smallest."""
     costs = np.where(np.isfinite(costs), costs, np.inf).reshape(candidates.allowed.shape)
     if np.isinf(costs[1:]).all():
         warn(
             "The fit or its risk failed at every size, which leaves only the null predictor. Call holdout for the "
-            "cause, or try select='holdout'.",
+            "cause. A pooled metric needs y to vary within each block.",
             ConvergenceWarning,
         )
     costs[~candidates.allowed] = np.inf

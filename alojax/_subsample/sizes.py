@@ -11,7 +11,7 @@ from jax import Array
 from .._batch import device_memory
 from .._inputs import Data
 from .._precision import compiled, working_dtype
-from .._splits import as_test_set, concrete
+from .._splits import as_test_set, concrete, require_rows
 
 _MOST_SIZES = 40
 
@@ -35,7 +35,7 @@ def as_sizes(sizes: Any) -> np.ndarray | None:
         or not np.all((given >= 1) & (given % 1 == 0))
     ):
         raise ValueError(f"sizes is {sizes!r}, and must be a sequence of whole numbers of rows, each at least 1.")
-    return given.astype(np.int64)
+    return np.minimum(given.astype(np.float64), 2.0**62).astype(np.int64)
 
 
 def split(data: Data, test: Any, sizes: np.ndarray | None, key: Array, classes: bool) -> tuple[Array, Array]:
@@ -44,10 +44,14 @@ def split(data: Data, test: Any, sizes: np.ndarray | None, key: Array, classes: 
     if rows < 4:
         raise ValueError(f"X has {rows} rows, too few to split into a training and a test set. Give at least 4.")
     if test is None:
-        spare = rows if sizes is None else max(rows - sizes.max(), 2)
-        test = min(math.ceil(rows / math.log(rows)), rows // 2, spare) / rows
-    sets = as_test_set(test, data.y, data.weights, None, key, classes).sets
-    return _pool(sets.labels, rows - sets.members[0].size), sets.members[0][0]
+        test = min(usual_test_size(rows), rows if sizes is None else max(rows - sizes.max(), 2)) / rows
+    found = as_test_set(test, data.y, data.weights, None, key, classes)
+    require_rows(found, data.y, data.weights, False, False)
+    return _pool(found.sets.labels, rows - found.sets.members[0].size), found.sets.members[0][0]
+
+
+def usual_test_size(rows: int) -> int:
+    return min(math.ceil(rows / math.log(rows)), rows // 2)
 
 
 def grid(rows: int, pool: int, every: bool = False, most: int = _MOST_SIZES) -> np.ndarray:
@@ -60,7 +64,7 @@ def grid(rows: int, pool: int, every: bool = False, most: int = _MOST_SIZES) -> 
 def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
     """Raise if a size is more than there are rows to draw, or if the predictions would not fit in memory."""
     if sizes.max() > pool:
-        kept = f", since {rows - pool} of the {rows} are kept for testing" * (pool < rows)
+        kept = f", since {rows - pool} of the {rows} are kept for testing or have no weight" * (pool < rows)
         raise ValueError(f"sizes goes up to {sizes.max()}, but only {pool} rows can be trained on{kept}. Lower it.")
     needed, available = 8 * working_dtype().itemsize * len(sizes) * tested, device_memory()
     if needed > available:
