@@ -81,7 +81,8 @@ def grid(
     """Estimate the risk of each of many models, on the same held-out rows.
 
     Models that differ only in their hyperparameters share compiled code. Like `path`, which is faster if only the
-    strength varies, it flags ALO but does not repair it, and cannot be transformed. Other arguments are those of `tune`.
+    strength varies, it flags ALO but does not repair it, and cannot be transformed. Other arguments are those of
+    `tune`.
 
     Parameters
     ----------

@@ -20,7 +20,7 @@ from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
 from .._sets import training_weights
 from .._solve.fit import Fit
-from .._splits import as_folds, as_groups, require_training_rows
+from .._splits import as_folds, as_groups, require_rows
 from .._status import Status, quiet
 from .tune import search
 
@@ -60,7 +60,7 @@ def nested(
         raise ValueError("nested adapts as it goes, so it cannot run under jit, vmap or grad.")
     clusters, frequency = as_groups(given.get("groups"), len(data.y)), bool(given.get("frequency"))
     split = as_folds(folds, data.y, data.weights, clusters, key, False)
-    require_training_rows(split, data.y, data.weights, frequency, loss_of(model).labels is BINARY)
+    require_rows(split, data.y, data.weights, frequency, loss_of(model).labels is BINARY)
 
     def tuned(weights: Any) -> tuple[Fit, np.ndarray]:
         inner = functools.partial(estimate, weights=weights)
