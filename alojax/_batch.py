@@ -67,6 +67,11 @@ def _(values: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return jnp.ones((), values[0].dtype), jnp.zeros((), values[0].dtype)
 
 
+def batches_models() -> bool:
+    """Whether models are best solved side by side. A CPU gains nothing by that, and pays for every branch."""
+    return jax.default_backend() != "cpu"
+
+
 def lanes_for(count: int, numbers_each: int) -> int:
     """How many of ``count`` problems to work on at once, if each needs arrays of so many numbers."""
     most = max(1, min(_LANES, _CHUNK_NUMBERS // numbers_each))

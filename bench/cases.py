@@ -36,9 +36,13 @@ class Population:
     def __init__(self, case, seed):
         self.case, self.rng = case, np.random.default_rng(seed)
         self.X = self._rows(case.rows)
-        self.coef = np.zeros(case.columns)
-        self.coef[self.rng.choice(case.columns, case.nonzero, replace=False)] = self.rng.normal(size=case.nonzero)
-        self.coef *= 2 / np.std(self.X @ self.coef)
+        coef = np.zeros(case.columns)
+        coef[self.rng.choice(case.columns, case.nonzero, replace=False)] = self.rng.normal(size=case.nonzero)
+        self.plant(coef)
+
+    def plant(self, coef):
+        """Draw the labels from a signal in this direction."""
+        self.coef = coef * (2 / np.std(self.X @ coef))
         self.y = self._labels(self.X)
 
     def fresh_risk(self, coef, intercept):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._batch import is_traced, lanes_for, progress, serial_blas
+from .._batch import batches_models, is_traced, lanes_for, progress, serial_blas
 from .._domain import as_leaf
 from .._inputs import Data, checked, in_domains
 from .._metric import orientation
@@ -149,7 +149,7 @@ def _is_ours(estimate: functools.partial[Any]) -> bool:
 
 def _evaluator(estimate: functools.partial[Any], data: Data, model: Model) -> tuple[Callable[..., Any], int]:
     """What gives the `_summary` of some models of one kind, and how many it takes at once."""
-    together = jax.default_backend() != "cpu"
+    together = batches_models()
     # On a CPU, refits are quickest when the host picks their shortcuts.
     if not _is_ours(estimate) or adapts(estimate) or not (together or estimate.func is alo):
         return lambda models: _summary(quietly(estimate, (models[0], data.X, data.y), Detail.NONE)), 1
@@ -162,13 +162,13 @@ def _evaluator(estimate: functools.partial[Any], data: Data, model: Model) -> tu
     def evaluate(models: list[Model]) -> np.ndarray:
         padded = models + models[-1:] * (size - len(models))
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves) if eqx.is_array(leaves[0]) else leaves[0], *padded)
-        return np.asarray(evaluate_chunk(estimator, stacked, np.array(len(models)), size, together))[: len(models)]
+        return np.asarray(_chunk(estimator, stacked, np.array(len(models)), size, together))[: len(models)]
 
     return evaluate, size
 
 
 @compiled
-def evaluate_chunk(estimator: Traceable, models: Model, count: Array, size: int, together: bool) -> Array:
+def _chunk(estimator: Traceable, models: Model, count: Array, size: int, together: bool) -> Array:
     """(size, 4). The summaries of the first ``count`` models: all in one batch, or in turn."""
     arrays, static = eqx.partition(models, eqx.is_array)
 

@@ -62,12 +62,12 @@ class Space(eqx.Module):
 
 
 def as_space(model: Model, over: Any, columns: int) -> Space:
-    """From a function that picks leaves, or parts that hold some. Factors that were not given are all 1."""
+    """From a function that picks leaves, or parts that hold some. Factors, if picked but not given, are all 1."""
     penalty = model.penalty
     if isinstance(penalty, Separable) and penalty.factors is None and model.kernel is None:
         filled = eqx.tree_at(lambda m: m.penalty.factors, model, as_leaf(np.ones(columns)), is_leaf=lambda x: x is None)
-        model = filled if any(leaf.name == "penalty.factors" for leaf in _pick(filled, over)) else model
-    picked = _pick(model, over)
+        model = filled if any(part[0].name == "penalty.factors" for part in _pick(filled, over)) else model
+    picked = list({leaf.position: leaf for part in _pick(model, over) for leaf in part}.values())
     if isinstance(penalty, MinL1) and any(leaf.name.startswith("penalty.") for leaf in picked):
         raise ValueError("over picks from MinL1, which has nothing to tune. Use Lasso.")
     domains = [leaf.domain or (POSITIVE if (np.asarray(leaf.value) > 0).all() else REAL) for leaf in picked]
@@ -82,7 +82,8 @@ class _Mark:
         self.leaf = leaf
 
 
-def _pick(model: Model, over: Callable[[Any], Any]) -> list[Leaf]:
+def _pick(model: Model, over: Callable[[Any], Any]) -> list[list[Leaf]]:
+    """The leaves of each part that is picked."""
     leaves = leaves_of(model)
     remedy = (
         f"It must pick whole leaves, as lambda model: model.penalty.strength does, from {[x.name for x in leaves]}."
@@ -95,7 +96,7 @@ def _pick(model: Model, over: Callable[[Any], Any]) -> list[Leaf]:
     marks = [[mark.leaf for mark in part if isinstance(mark, _Mark)] for part in parts]
     if not marks or not all(marks):
         raise ValueError(f"over picks something that is fixed, or holds no float array. {remedy}")
-    return list({leaf.position: leaf for part in marks for leaf in part}.values())
+    return marks
 
 
 def _inside(leaf: Leaf, domain: Domain) -> Any:

@@ -1,0 +1,81 @@
+"""Grids, against one call per model."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from reference import draw, extras, lasso, ridge
+
+import alojax as aj
+from alojax import losses, metrics, penalties
+
+STRENGTHS = np.array([0.5, 4.0, 30.0])
+
+
+def test_a_product_of_axes_becomes_a_table():
+    (X, y), given = draw(), extras(60)
+    start = aj.Model(losses.Squared(), penalties.ElasticNet())
+    found = aj.grid(aj.product(start, strength=STRENGTHS, l1_ratio=[0, 1]), X, y, **given)
+    table = pd.DataFrame(found.table())
+    assert list(table) == ["strength", "l1_ratio", "risk", "df", "status", "reliable"]
+    for row in table.itertuples():
+        expected = aj.alo((lasso if row.l1_ratio else ridge)(row.strength), X, y, **given)
+        assert_allclose([row.risk, row.df], [expected.value, expected.df])
+    assert found.best.penalty.strength == table.strength[table.risk.argmin()] and "Grid of 6" in repr(found)
+
+
+@pytest.mark.parametrize("models", [ridge(STRENGTHS), jax.vmap(ridge)(STRENGTHS), list(map(ridge, STRENGTHS))])
+@pytest.mark.parametrize("estimator", [aj.alo, aj.kfold])
+def test_every_way_to_give_models(models, estimator):
+    (X, y), given = draw(), {"groups": np.arange(60) // 3, "metric": metrics.r2}
+    expected = [estimator(ridge(strength), X, y, **given).value for strength in STRENGTHS]
+    found = aj.grid(models, X, y, estimator=estimator, **given)
+    assert_allclose(found.risks, expected)
+    assert found.best.penalty.strength == STRENGTHS[np.argmax(expected)]
+
+
+@pytest.mark.parametrize("estimator", [aj.alo, partial(aj.kfold, folds=3)])
+def test_an_accelerators_batches_give_the_same(estimator, monkeypatch):
+    expected = [estimator(ridge(strength), *draw()).value for strength in STRENGTHS]
+    monkeypatch.setattr("alojax._search.grid.batches_models", lambda: True)
+    assert_allclose(aj.grid(ridge(STRENGTHS), *draw(), estimator=estimator).risks, expected)
+
+
+def test_failures_do_not_spoil_the_rest():
+    X = draw()[0]
+    y, models = X[:, 0] > 1, [ridge(strength, losses.Logistic()) for strength in (-1.0, 0.0, 5.0)]
+    with pytest.warns(aj.ConvergenceWarning, match="2 of 4 models failed"):
+        found = aj.grid([*models, lasso(9.0, losses.Logistic())], X, y)
+    assert list(found.table()["status"]) == ["NOT_FINITE", "NOT_CONVERGED", "OK", "OK"]
+    assert_allclose(found.risks[:3], [np.nan, np.nan, aj.alo(models[2], X, y).value])
+
+
+def test_another_grid_compiles_nothing():
+    traces = []
+
+    def loss(y, z):
+        traces.append(None)
+        return (y - z) ** 2
+
+    aj.grid(ridge(STRENGTHS, loss), *draw())
+    traces.clear()
+    assert np.isfinite(aj.grid(ridge(np.arange(1, 41), loss), *draw(seed=1)).risks).all() and not traces
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (list, "at least one Model"),
+        (ridge, "no leading axis"),
+        (lambda: [ridge(), ridge(loss=losses.Huber())], "Give one metric"),
+        (lambda: aj.product(ridge(), alpha=[1, 2]), "penalty.strength"),
+        (lambda: aj.product(ridge(), strength=3), "must list values"),
+        (lambda: ridge(-STRENGTHS), "never negative"),
+    ],
+)
+def test_bad_grids(make, message):
+    with pytest.raises(ValueError, match=message):
+        aj.grid(make(), *draw())
