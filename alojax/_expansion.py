@@ -91,5 +91,6 @@ def _whiten(matrix: Array) -> tuple[Array, Array]:
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # No fit depends on a rotation of the features, so take the change that has none. Eigenvectors' would be infinite.
     mixing, values = _whiten(*primals)
-    change = jnp.linalg.multi_dot([mixing, tangents[0], mixing.T, mixing], precision="highest")
+    with jax.default_matmul_precision("highest"):
+        change = mixing @ tangents[0] @ mixing.T @ mixing
     return (mixing, values), (-change / 2, jnp.zeros_like(values))

@@ -107,6 +107,7 @@ def test_a_metric_with_steps_is_searched_by_its_values():
         (penalties.Lasso(), factors, 40, 1.01),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The best strength")
 def test_sparse_penalties_are_no_worse_on_fresh_rows_than_one_strength(penalty, over, nonzero, gain):
     model, truth, ratios = aj.Model(losses.Squared(), penalty), 1.5 / nonzero**0.5 * (np.arange(40) < nonzero), []
     for rng in map(np.random.default_rng, range(3)):

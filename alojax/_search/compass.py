@@ -20,13 +20,12 @@ def walk(evaluate: Callable[[np.ndarray], Trial], start: Trial, directions: np.n
             for sign in (1, -1):
                 last, misses = origin, 0
                 # The first pass looks past one rise and over any plateau, since it is the only one that goes far.
-                while misses < (2 if stride == _STRIDES[0] else 1):
-                    position = last.position + sign * stride * direction
-                    if abs((position - start.position) @ direction) > REACH:
-                        break
-                    before, last = last, evaluate(position)
+                for _ in range(int(REACH / stride)):
+                    before, last = last, evaluate(last.position + sign * stride * direction)
                     if last.cost + _GAIN * abs(last.cost) < best.cost:
                         best, misses = last, 0
                     elif stride < _STRIDES[0] or not abs(last.cost - before.cost) <= _GAIN * abs(start.cost) < np.inf:
                         misses += 1
+                    if misses == (2 if stride == _STRIDES[0] else 1):
+                        break
     return best

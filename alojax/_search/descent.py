@@ -1,7 +1,7 @@
 """Gradient descent on the risk from the host, so that each fit starts from the last and a failure is stepped back."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -17,6 +17,12 @@ _GAIN = 1e-5
 """Times the root of the number of hyperparameters: the relative gain over a few steps below which a search is over."""
 
 
+class _Place(NamedTuple):
+    trial: Trial
+    slope: np.ndarray
+    fit: Fit
+
+
 def descend(objective: Objective, start: np.ndarray, optimizer: Any, steps: int) -> tuple[list[Trial], bool]:
     """The trials, and whether they stopped gaining. With no optimizer, L-BFGS takes only steps that go down."""
     import optax  # slow to import
@@ -24,43 +30,62 @@ def descend(objective: Objective, start: np.ndarray, optimizer: Any, steps: int)
     strict, window = optimizer is None, 3 if optimizer is None else 25
     if not strict and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"optimizer is {optimizer!r}, and must be one from optax, such as optax.adam(0.1).")
-    optimizer = _lbfgs() if strict else optax.with_extra_args_support(optimizer)
+    optimizer, run = _lbfgs() if strict else optax.with_extra_args_support(optimizer), _Run(objective, start)
+    lows, state = [run.here.trial.cost], None
+    if lows[0] == np.inf or not run.here.slope.any():
+        return run.trials, True
 
-    here, slope, fit = objective.at(start, objective.no_fit())
-    trials, lows, state = [here], [here.cost], None
-    if here.cost == np.inf or not slope.any():
-        return trials, True
-    unit = np.asarray(abs(here.cost) or 1, start.dtype)
+    unit, gain = np.asarray(abs(lows[0]) or 1, start.dtype), _GAIN * len(start) ** 0.5
     with progress("tune", steps, "steps") as bar:
         for _ in range(steps):
-            bar.update()
-            fresh, cost = state is None, np.asarray(here.cost, start.dtype)
-            state = _init(optimizer, here.position) if fresh else state
-            step, state = _update(optimizer, state, objective, here.position, cost, slope, unit, fit)
-            step = np.asarray(step)
-            longest = abs(step).max()
+            (position, cost, *_), slope, fit = run.here
+            fresh, state = state is None, _init(optimizer, position) if state is None else state
+            step, state = _update(optimizer, state, objective, position, np.asarray(cost, unit.dtype), slope, unit, fit)
+            step, longest = np.asarray(step), float(abs(step).max())
             if longest > _LONGEST_STEP or (strict and fresh and longest > 0):
                 step = step * (_LONGEST_STEP / longest)
+            moved = run.advance(step, strict)
+            # L-BFGS can only remember a step over which the risk curved upward. After another it stalls or climbs.
+            if not moved or ((strict or longest < _SHORTEST_STEP) and (run.here.slope - slope) @ step <= 0):
+                state = None
+            lows.append(min(lows[-1], run.here.trial.cost))
+            if (fresh and not moved) or (len(lows) > window and lows[-window - 1] - lows[-1] <= gain * abs(lows[-1])):
+                if not run.retreat(lows[-1] - gain * abs(lows[-1])):
+                    return run.trials, True
+                lows, state = [run.here.trial.cost], None
+            bar.update()
+    return run.trials, False
 
-            while True:
-                position = np.clip(here.position + step, start - REACH, start + REACH)
-                trial, new_slope, new_fit = objective.at(position, fit)
-                trials.append(trial)
-                accepted = trial.cost < (here.cost + 1e-4 * min(slope @ step, 0) if strict else np.inf)
-                if accepted or not abs(step).max() > _SHORTEST_STEP:
-                    break
-                step = step / 3
 
-            if not accepted and (fresh or not strict):
-                return trials, True
-            # L-BFGS can only remember a step over which the risk curved upward.
-            state = None if strict and not (accepted and (new_slope - slope) @ step > 0) else state
-            if accepted:
-                here, slope, fit = trial, new_slope, new_fit
-            lows.append(min(lows[-1], here.cost))
-            if len(lows) > window and lows[-window - 1] - lows[-1] <= _GAIN * len(start) ** 0.5 * abs(lows[-1]):
-                return trials, True
-    return trials, False
+class _Run:
+    """Where a descent is, and all that it has tried."""
+
+    def __init__(self, objective: Objective, start: np.ndarray) -> None:
+        self._objective, self._start = objective, start
+        self.here = _Place(*objective.at(start, objective.no_fit()))
+        self.trials = [self.here.trial]
+
+    def advance(self, step: np.ndarray, downhill: bool) -> bool:
+        """Take as much of a step as can be fitted and, if so asked, goes down."""
+        trial, slope, _ = self.here
+        while not self._move(step, trial.cost + 1e-4 * min(slope @ step, 0) if downhill else np.inf):
+            if not abs(step).max() > _SHORTEST_STEP:
+                return False
+            step = step / 3
+        return True
+
+    def retreat(self, bound: float) -> bool:
+        """Bring back the coordinates that overshot, since on a logarithmic scale their slope is too slight to."""
+        back = self._start - self.here.trial.position
+        back = back * ((back * self.here.slope < 0) & (abs(back) > _LONGEST_STEP))
+        return bool(back.any()) and any(self._move(share * back, bound) for share in (0.75, 0.5))
+
+    def _move(self, step: np.ndarray, bound: float) -> bool:
+        position = np.clip(self.here.trial.position + step, self._start - REACH, self._start + REACH)
+        there = _Place(*self._objective.at(position, self.here.fit))
+        self.trials.append(there.trial)
+        self.here = there if there.trial.cost < bound else self.here
+        return there is self.here
 
 
 @functools.cache

@@ -128,7 +128,7 @@ class _Log:
 
     def confirm(self, trials: list[Trial]) -> None:
         """Check the best of a descent. It may have followed ALO's error, so if that is large, look back along it."""
-        self._trials += trials
+        self._trials += trials[np.array_equal(trials[0].position, self._trials[-1].position) :]
         lows = np.minimum.accumulate([trial.cost for trial in trials])
         records, last = [trials[index] for index in np.unique(-lows, return_index=True)[1]], math.inf
         while records:
