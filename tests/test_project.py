@@ -22,7 +22,7 @@ def run_page(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/validation.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/validation.md", "docs/search.md"])
 def test_examples_run(page):
     assert run_page(page)["best"].risk.reliable
 
