@@ -47,7 +47,7 @@ class Sets(eqx.Module):
         """Whether a refit differs from the full fit only by the loss of its own set."""
         return self.unused is None and not self.rescale
 
-    def absent(self, index: Array) -> Array:
+    def absent(self, index: Array | int) -> Array:
         """The rows that the fit for a set does not see."""
         own = self.labels == index
         return own if self.unused is None else own | self.unused[index]

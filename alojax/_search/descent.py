@@ -40,8 +40,10 @@ def descend(objective: Objective, start: np.ndarray, optimizer: Any, steps: int)
         for _ in range(steps):
             (position, cost, *_), slope, fit = run.here
             fresh, state = state is None, _init(optimizer, position) if state is None else state
-            step, state = _update(optimizer, state, objective, position, np.asarray(cost, unit.dtype), slope, unit, fit)
-            step, longest = np.asarray(step), float(abs(step).max())
+            update, state = _update(
+                optimizer, state, objective, position, np.asarray(cost, unit.dtype), slope, unit, fit
+            )
+            step, longest = np.asarray(update), float(abs(update).max())
             if longest > _LONGEST_STEP or (strict and fresh and longest > 0):
                 step = step * (_LONGEST_STEP / longest)
             moved = run.advance(step, strict)

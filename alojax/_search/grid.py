@@ -123,7 +123,7 @@ def grid(
                     found[chunk] = evaluate([listed[index] for index in chunk])
                 bar.update(len(chunk))
 
-    risks, df, status, reliable = map(np.asarray, found.T, (working_dtype(), working_dtype(), np.int32, bool))
+    risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
     index = int(np.argsort(sign * risks, kind="stable")[0])
     best = with_leaves(listed[index], {leaf.position: as_leaf(leaf.value) for leaf in leaves_of(listed[index])})
     if status.any():
@@ -139,8 +139,8 @@ def grid(
             "off, estimator=functools.partial(loo, tol=0.01) repairs it.",
             ReliabilityWarning,
         )
-    columns = jax.device_put((risks, df, status, reliable))
-    return Grid(*columns, None if status[index] else best, _settings(listed), sign)
+    risks, df, status, reliable = jax.device_put((risks, df, status, reliable))
+    return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)
 
 
 def _is_ours(estimate: functools.partial[Any]) -> bool:

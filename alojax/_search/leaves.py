@@ -33,7 +33,7 @@ def leaves_of(model: Any) -> list[Leaf]:
 def with_leaves(model: Any, values: dict[int, Any]) -> Any:
     """The same model with other values at some positions."""
     leaves, structure = jax.tree.flatten(model)
-    return structure.unflatten([values.get(position, leaf) for position, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [values.get(position, leaf) for position, leaf in enumerate(leaves)])
 
 
 def _declaration(node: Any, path: tuple[Any, ...]) -> Any:

@@ -18,7 +18,6 @@ from .._risk.doubts import warn_if_unreliable
 from .._risk.estimators import bind
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
-from .._sets import training_weights
 from .._solve.fit import Fit
 from .._splits import as_folds, as_groups, require_rows
 from .._status import Status, quiet
@@ -73,7 +72,7 @@ def nested(
     with quiet(), progress("nested", sets.count + 1, "searches") as bar:
         fit, fitted = tuned(data.weights)
         for index in range(sets.count):
-            inner, z = tuned(training_weights(sets, data.weights, np.ones_like(predictions), np.array(index)))
+            inner, z = tuned(data.weights * ~sets.absent(index))
             predictions, status = np.where(labels == index, z, predictions), status or np.int32(inner.status)
 
     default, held = loss_of(model).metric, HeldOut(predictions, fitted, None, labels < sets.count, status, sets=sets)

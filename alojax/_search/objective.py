@@ -90,7 +90,7 @@ def _jumps(model: Model, estimator: Traceable, risk: Risk) -> Array | None:
     problem = pose(model, estimator.data)[0]
     if not isinstance(problem.form, Sparse):
         return None
-    assert risk.fit is not None
+    assert risk.fit is not None and risk.leverage is not None
     columns = len(risk.fit.coef)
     bounds = problem.strength * problem.form.l1[:columns]
     ridge = stop_gradient(problem.strength * problem.form.ridge.l2[:columns])

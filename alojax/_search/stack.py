@@ -40,7 +40,7 @@ def unstack(models: Any) -> list[Model]:
         listed = list(models) if hasattr(models, "__iter__") else []
         if not listed or not all(isinstance(model, Model) for model in listed):
             raise ValueError("models must be a list of at least one Model, or a stacked one, such as product makes.")
-        return [with_leaves(model, {x.position: np.asarray(x.value) for x in leaves_of(model)}) for model in listed]
+        return list(map(_on_host, listed))
 
     leaves = leaves_of(models)
     known = [leaf for leaf in leaves if leaf.axes is not None and len(leaf.axes) == 1]
@@ -55,12 +55,15 @@ def unstack(models: Any) -> list[Model]:
             f"models is one Model whose hyperparameters share no leading axis ({shapes}). Give a list of models, or "
             "build the combinations with product."
         )
-    base = jax.tree.leaves(with_leaves(models, {leaf.position: np.asarray(leaf.value) for leaf in leaves}))
-    varying, structure = {leaf.position for leaf in stacked}, jax.tree.structure(models)
+    base, arrays = _on_host(models), {leaf.position: np.asarray(leaf.value) for leaf in stacked}
     return [
-        structure.unflatten([leaf[index, ...] if position in varying else leaf for position, leaf in enumerate(base)])
+        with_leaves(base, {position: array[index, ...] for position, array in arrays.items()})
         for index in range(counts.pop()[0])
     ]
+
+
+def _on_host(model: Model) -> Model:
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, model)
 
 
 def _named(leaves: list[Leaf], name: str) -> Leaf:

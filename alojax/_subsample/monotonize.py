@@ -227,4 +227,4 @@ def _mean(fits: list[Fit | None]) -> Fit | None:
     if any(fit is None for fit in fits):
         return None
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *fits)
-    return Fit(*map(jnp.asarray, (stacked.coef.mean(axis=0), stacked.intercept.mean(axis=0), stacked.status.max())))
+    return jax.device_put(Fit(stacked.coef.mean(axis=0), stacked.intercept.mean(axis=0), stacked.status.max()))
