@@ -40,6 +40,11 @@ def opaque(fn: Callable[..., R], *args: Any) -> R:
     return mapped(jax.lax.stop_gradient(arrays))
 
 
+def on_host(tree: R) -> R:
+    """The same with NumPy arrays. A user's module may have other leaves too."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, tree)
+
+
 def is_traced(tree: Any) -> bool:
     """Whether any of the values is hidden by a transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -11,6 +11,7 @@ import pytest
 import scipy
 from numpy.testing import assert_allclose
 from reference import WIDE, draw, lasso, ridge, ridge_solution, with_ones
+from sklearn.model_selection import KFold
 
 import alojax as aj
 from alojax import kernels, losses, metrics, penalties
@@ -83,13 +84,36 @@ def test_a_losss_own_parameter_needs_a_fixed_metric():
     assert tuned.risk.value < 0.8 * tuned.history["risk"][0]
 
 
-@pytest.mark.parametrize("length", [2.0, 1e-4])
+@pytest.mark.parametrize("length", [2.0, 1e-9, 1e5])
 def test_a_kernels_length_is_found_even_from_a_plateau(length):
     X = np.linspace(-3, 3, 60)[:, None]
     y = np.sin(3 * X[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=60)
     model = aj.Model(losses.Squared(), penalties.Ridge(), kernel=kernels.Rbf(length))
     tuned = aj.tune(model, X, y, over=lambda model: (model.penalty, model.kernel))
     assert np.mean((tuned.fit.predict(X + 0.03) - np.sin(3 * X[:, 0] + 0.09)) ** 2) < 0.005
+
+
+def test_the_units_of_x_and_y_do_not_matter():
+    X, y = draw()
+    plain, scaled = (aj.tune(banded(), X * scales, y, over=factors).risk.value for scales in (1, 1e4**HALVES))
+    assert_allclose(scaled, plain, rtol=1e-3)
+    y, model = y + 30 * (np.arange(60) % 15 == 0), ridge(loss=losses.Huber())
+    tuned = aj.tune(model, X, y / 1e4, over=lambda m: (m.loss, m.penalty), metric=metrics.absolute_error)
+    assert tuned.model.loss.delta < 3e-4 and tuned.risk.value < 0.8 * tuned.history["risk"][0]
+
+
+class Named(eqx.Module):
+    scales: jax.Array
+    name: str = "halves"
+
+    def __call__(self, coef):
+        return self.scales[HALVES] @ coef**2 / 2
+
+
+def test_a_users_penalty_is_tuned_whatever_else_it_holds():
+    (X, y), model = draw(), aj.Model(losses.Squared(), Named(jnp.ones(2)))
+    tuned = aj.tune(model, X, y, over=lambda model: model.penalty)
+    assert_allclose(tuned.risk.value, least(lambda values: closed_form(X, y, values[HALVES]), 2), rtol=2e-4)
 
 
 def test_a_metric_with_steps_is_searched_by_its_values():
@@ -126,6 +150,7 @@ def test_sparse_penalties_are_no_worse_on_fresh_rows_than_one_strength(penalty, 
         (ridge(0.0), {"over": factors}, "strength is 0"),
         (banded(), {"over": factors, "optimizer": "adam"}, "from optax"),
         (banded([1, 2, 3]), {}, "2 groups"),
+        (ridge(), {"over": factors, "estimator": partial(aj.loo, tol=0.01)}, "no gradient"),
         (lasso(), {"steps": 0}, "steps"),
     ],
 )
@@ -143,6 +168,14 @@ def test_nested_tunes_without_each_fold_of_whole_groups():
     risk = aj.nested(ridge(), X, y, folds=folds, groups=groups)
     assert_allclose(risk.predictions, expected, atol=2e-3)
     assert risk.se > 0
+
+
+def test_nested_splits_each_training_set_anew():
+    (X, y), halves = draw(), partial(aj.kfold, folds=KFold(2))
+    fit = aj.tune(ridge(), X[30:], y[30:], estimator=halves).fit
+    assert_allclose(
+        aj.nested(ridge(), X, y, folds=KFold(2), estimator=halves).predictions[:30], fit.predict(X[:30]), atol=0.01
+    )
 
 
 def test_nested_exposes_a_search_that_fits_noise():

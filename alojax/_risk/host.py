@@ -12,7 +12,7 @@ import numpy as np
 import scipy  # its linalg, which is slow to import, loads on first use
 from jax import Array
 
-from .._batch import serial_blas
+from .._batch import on_host, serial_blas
 from .._precision import compiled, eps
 from .._problem import Problem
 from .._solve.optimum import Support
@@ -55,12 +55,12 @@ class Inspection:
 
     def coupling(self, detail: Detail) -> Coupling:
         with serial_blas(min(self._problem.design.shape)), np.errstate(all="ignore"):
-            scorer = jax.tree.map(np.asarray, self._scorer)
+            scorer = on_host(self._scorer)
             return at_full_fit(self._local, self.rows, scorer, self._sensitivity, detail)
 
     @functools.cached_property
     def _local(self) -> Local:
-        problem, theta, support = jax.tree.map(np.asarray, self._problem), self._theta, None
+        problem, theta, support = on_host(self._problem), self._theta, None
         if isinstance(problem.form, Sparse):
             index = np.flatnonzero((theta != 0) | (problem.strength * problem.form.l1 == 0))
             columns = problem.design[index]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import as_matrix
 from .._batch import batches_models, is_traced, lanes_for, progress, serial_blas
 from .._domain import as_leaf
 from .._inputs import Data, checked, in_domains
@@ -98,7 +99,7 @@ def grid(
         raise ValueError(
             "grid runs from the host, so it cannot run under jit, vmap or grad. Use jax.vmap of alo there."
         )
-    listed = unstack(models)
+    listed = unstack(models, as_matrix(X).shape[1])
     estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     given, sign = estimate.keywords, orientation(estimate.keywords.get("metric"))
 
@@ -186,13 +187,18 @@ def _summary(risk: Risk) -> Array:
 
 
 def _settings(models: list[Model]) -> dict[str, np.ndarray]:
-    """The numbers that differ between models, by their shortest names, or else a description of each."""
+    """The hyperparameters that differ between models, by their shortest names, or else a description of each."""
     if len({jax.tree.structure(model) for model in models}) > 1:
         return {"model": np.array(list(map(repr, models)))}
     leaves, flat, found = leaves_of(models[0]), [jax.tree.leaves(model) for model in models], {}
     ends = collections.Counter(leaf.name.split(".")[-1] for leaf in leaves) + collections.Counter(["risk", "df"])
     for leaf in leaves:
         values, end = [each[leaf.position] for each in flat], leaf.name.split(".")[-1]
-        if not any(value.ndim for value in values) and len(np.unique(values)) > 1:
-            found[end if ends[end] == 1 else leaf.name] = np.array(values)
+        if len({value.tobytes() for value in values}) > 1:
+            cells = (
+                [np.array2string(value.ravel(), threshold=6) for value in values]
+                if any(map(np.ndim, values))
+                else values
+            )
+            found[end if ends[end] == 1 else leaf.name] = np.array(cells)
     return found

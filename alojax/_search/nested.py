@@ -19,7 +19,7 @@ from .._risk.estimators import bind
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
 from .._solve.fit import Fit
-from .._splits import as_folds, as_groups, require_rows
+from .._splits import as_folds, as_groups, require_rows, splits_of
 from .._status import Status, quiet
 from .tune import search
 
@@ -63,6 +63,10 @@ def nested(
 
     def tuned(weights: Any) -> tuple[Fit, np.ndarray]:
         inner = functools.partial(estimate, weights=weights)
+        if hasattr(splitter := getattr(estimator, "keywords", {}).get("folds"), "get_n_splits"):
+            kept, labels = np.flatnonzero(weights), None if clusters is None else np.asarray(clusters.sets.labels)
+            pairs = splits_of(splitter, np.asarray(data.y)[kept], None if labels is None else labels[kept])
+            inner = functools.partial(inner, folds=[(kept[train], kept[test]) for train, test in pairs])
         fit = search(model, data.X, data.y, inner, over, optimizer, steps, Detail.NONE).fit
         bar.update()
         return fit, np.asarray(fit.predict(data.X, data.offset))

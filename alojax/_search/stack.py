@@ -2,12 +2,13 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._arrays import as_array
+from .._batch import on_host
 from .._domain import as_leaf
 from .._model import Model
+from .._status import ReliabilityWarning, warn
 from .leaves import Leaf, leaves_of, with_leaves
 
 
@@ -34,13 +35,13 @@ def product(model: Model, **axes: Any) -> Model:
     return with_leaves(model, {position: as_leaf(values) for position, values in stacked.items()})
 
 
-def unstack(models: Any) -> list[Model]:
+def unstack(models: Any, columns: int) -> list[Model]:
     """The models one by one, with NumPy leaves."""
     if not isinstance(models, Model):
         listed = list(models) if hasattr(models, "__iter__") else []
         if not listed or not all(isinstance(model, Model) for model in listed):
             raise ValueError("models must be a list of at least one Model, or a stacked one, such as product makes.")
-        return list(map(_on_host, listed))
+        return list(map(on_host, listed))
 
     leaves = leaves_of(models)
     known = [leaf for leaf in leaves if leaf.axes is not None and len(leaf.axes) == 1]
@@ -55,15 +56,18 @@ def unstack(models: Any) -> list[Model]:
             f"models is one Model whose hyperparameters share no leading axis ({shapes}). Give a list of models, or "
             "build the combinations with product."
         )
-    base, arrays = _on_host(models), {leaf.position: np.asarray(leaf.value) for leaf in stacked}
+    for leaf in stacked:
+        if leaf.axes == (0, 1) and leaf.value.shape == (columns,):
+            warn(
+                f"{leaf.name} has as many values as X has columns, and is read as one per model. For one per column, "
+                "build the models with product, or list them.",
+                ReliabilityWarning,
+            )
+    base, arrays = on_host(models), {leaf.position: np.asarray(leaf.value) for leaf in stacked}
     return [
         with_leaves(base, {position: array[index, ...] for position, array in arrays.items()})
         for index in range(counts.pop()[0])
     ]
-
-
-def _on_host(model: Model) -> Model:
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, model)
 
 
 def _named(leaves: list[Leaf], name: str) -> Leaf:

@@ -73,7 +73,7 @@ def search(
     """`tune` for a bound estimator."""
     if not isinstance(steps, numbers.Integral) or steps < 1:
         raise ValueError(f"steps is {steps!r}, and must be a whole number of at least 1.")
-    if over is None and optimizer is None:
+    if over is None and (optimizer is None or getattr(model, "penalty", None) is None):
         return tune_strength(model, X, y, estimate, detail)
     over = over or (lambda model: model.penalty.strength)
     return tune_jointly(model, X, y, estimate, over, optimizer, steps, detail)
