@@ -179,6 +179,6 @@ def test_narrowing_to_float32_warns():
 
 def test_results_print_briefly_and_pickle():
     tuned = aj.tune(ridge(), X, y)
-    assert len(repr(tuned).splitlines()) == 3 and f"{float(tuned.risk.value):.6g}" in repr(tuned)
+    assert len(repr(tuned).splitlines()) == 4 and f"{float(tuned.risk.value):.6g}" in repr(tuned)
     assert repr(lasso(2, losses.Huber(3))) == "Model(Huber(delta=3), Lasso(strength=2))"
     assert np.array_equal(pickle.loads(pickle.dumps(tuned)).fit.predict(X), tuned.fit.predict(X))
