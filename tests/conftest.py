@@ -7,7 +7,11 @@ jax.config.update("jax_enable_x64", True)
 
 # Nearly all of the suite's time goes to compiling. The demonstration's test runs with the default settings.
 QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", QUICK + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)))
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+else:
+    QUICK += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter=true,xla_cpu_disable_new_fusion_emitters=true"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 
 
 @pytest.fixture(autouse=True, scope="session")

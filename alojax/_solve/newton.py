@@ -123,7 +123,9 @@ def minimize(
         step = propose(state.theta, problem.gradient(state.theta, g), curvature, state.near, state.memory)
 
         size = relative_size(problem, state.z, g, curvature, step.shift)
-        near = (size < _goal(problem)) | ((size < tolerance()) & (size > state.size / 2))
+        # Steps also stop shrinking in a loss that is nearly kinked, but only rounding stops the objective falling.
+        stalled = (size > state.size / 2) & ((state.idle > 0) | problem.quadratic)
+        near = (size < _goal(problem)) | ((size < tolerance()) & stalled)
         enough = (size < tolerance()) & (near | state.near)
         length, gained = (jnp.ones(()), ~enough) if problem.quadratic else _line_search(problem, state, step)
         relaxed = jnp.where(near, 0, damping / 5)
