@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._inputs import Data
+from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model
 from .._solve.fit import Fit
@@ -38,6 +38,12 @@ def bind(estimator: Any, y: Any, **given: Any) -> functools.partial[Any]:
         groups = bound.keywords.get("groups")
         return functools.partial(bound, folds=splits_of(folds, y, None if groups is None else np.ravel(groups)))
     return functools.partial(bound, folds=list(folds)) if hasattr(folds, "__next__") else bound
+
+
+def checked_with(estimate: functools.partial[Any], model: Model, X: Any, y: Any) -> Data:
+    """`checked`, with the weights, offset and metric that an estimator is bound to."""
+    given = estimate.keywords
+    return checked(model, X, y, given.get("weights"), given.get("offset"), given.get("metric"))
 
 
 def adapts(estimate: functools.partial[Any]) -> bool:

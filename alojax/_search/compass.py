@@ -11,8 +11,8 @@ _STRIDES = (2.0, 1.0, 0.5)
 _GAIN = 1e-4
 
 
-def walk(evaluate: Callable[[np.ndarray], Trial], start: Trial, directions: np.ndarray) -> Trial:
-    """Go both ways along each direction while that pays, in ever shorter strides. Returns the best trial."""
+def walk(evaluate: Callable[[np.ndarray], Trial], start: Trial, directions: np.ndarray) -> None:
+    """Go both ways along each direction while that pays, in ever shorter strides. ``evaluate`` keeps the record."""
     best = start
     for stride in _STRIDES:
         for direction in directions:
@@ -28,4 +28,3 @@ def walk(evaluate: Callable[[np.ndarray], Trial], start: Trial, directions: np.n
                         misses += 1
                     if misses == (2 if stride == _STRIDES[0] else 1):
                         break
-    return best

@@ -11,7 +11,7 @@ from .review import Tolerance
 from .scan import Scan
 from .survey import Entry, Point, Survey
 
-SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
+_SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
 """For problems on which refits cost next to nothing, and for the others."""
 _OTHER_DIPS = 3
 
@@ -27,7 +27,7 @@ class Confirmation:
 
     def __init__(self, survey: Survey, scan: Scan) -> None:
         self._survey, self._scan = survey, scan
-        self._tolerance = (SMALL if scan.thorough else LARGE) if survey.approximate else None
+        self._tolerance = (_SMALL if scan.thorough else LARGE) if survey.approximate else None
         self._stride = 1 / 10 if scan.scale.sparse else 1 / 4
         # ALO gives up on a sparse fit before leave-one-out need be at its best.
         self._range = (scan.points[-1].strength / (100 if scan.scale.sparse else 1), scan.points[0].strength)

@@ -14,13 +14,13 @@ from jax import Array, lax
 from .._arrays import as_matrix
 from .._batch import batches_models, is_traced, lanes_for, progress, serial_blas
 from .._domain import as_leaf
-from .._inputs import Data, checked, in_domains
+from .._inputs import Data, in_domains
 from .._metric import orientation
 from .._model import Model, loss_of
 from .._precision import compiled, working_dtype
 from .._risk.alo import alo
 from .._risk.coupling import Detail
-from .._risk.estimators import Traceable, adapts, bind
+from .._risk.estimators import Traceable, adapts, bind, checked_with
 from .._risk.result import Risk
 from .._risk.validate import holdout, kfold, loo
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
@@ -117,7 +117,7 @@ def grid(
     found = np.tile([np.nan, np.nan, Status.NOT_FINITE, False], (len(listed), 1))
     with progress("grid", len(valid), "models") as bar:
         for members in kinds.values():
-            data = checked(listed[members[0]], X, y, given.get("weights"), given.get("offset"), given.get("metric"))
+            data = checked_with(estimate, listed[members[0]], X, y)
             evaluate, size = _evaluator(estimate, data, listed[members[0]])
             for chunk in np.split(members, range(size, len(members), size)):
                 with serial_blas(min(data.X.shape)):

@@ -8,12 +8,11 @@ import equinox as eqx
 import numpy as np
 
 from .._batch import is_traced
-from .._inputs import checked
 from .._model import Model
 from .._problem import pose
 from .._risk.coupling import Detail
 from .._risk.doubts import warn_if_unreliable
-from .._risk.estimators import Traceable, adapts
+from .._risk.estimators import Traceable, adapts, checked_with
 from .._status import ReliabilityWarning, warn
 from ..penalties._base import Sparse
 from .compass import walk
@@ -42,7 +41,7 @@ def tune_jointly(
     detail: Detail,
 ) -> Tuned:
     given = estimate.keywords
-    data = checked(model, X, y, given.get("weights"), given.get("offset"), given.get("metric"))
+    data = checked_with(estimate, model, X, y)
     if is_traced((model, data)):
         raise ValueError("tune adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
     space = as_space(model, over, data.X.shape[1])

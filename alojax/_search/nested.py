@@ -8,14 +8,13 @@ import numpy as np
 
 from .._batch import is_traced, progress
 from .._domain import BINARY
-from .._inputs import checked
 from .._metric import as_metric
 from .._model import Model, loss_of
 from .._precision import compiled
 from .._risk.alo import alo
 from .._risk.coupling import Detail, detail_of
 from .._risk.doubts import warn_if_unreliable
-from .._risk.estimators import bind
+from .._risk.estimators import bind, checked_with
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
 from .._solve.fit import Fit
@@ -54,7 +53,7 @@ def nested(
     """
     estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     given = estimate.keywords
-    data = checked(model, X, y, given.get("weights"), given.get("offset"), given.get("metric"))
+    data = checked_with(estimate, model, X, y)
     if is_traced((model, data)):
         raise ValueError("nested adapts as it goes, so it cannot run under jit, vmap or grad.")
     clusters, frequency = as_groups(given.get("groups"), len(data.y)), bool(given.get("frequency"))

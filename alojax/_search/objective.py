@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.stats import norm
 
 from .._metric import orientation
-from .._model import Model
+from .._model import Model, loss_of
 from .._precision import compiled
 from .._problem import pose
 from .._risk.alo import alo
@@ -61,7 +60,8 @@ class Objective(eqx.Module):
         return eqx.tree_at(lambda objective: objective.estimator.data.weights, self, weights)
 
     def scorer(self) -> Scorer:
-        return _scorer(self.space.origin, self.estimator)
+        data = self.estimator.data
+        return Scorer(self.estimator.metric, loss_of(self.space.origin).metric, data.y, data.weights, False, None)
 
 
 @compiled
@@ -72,12 +72,6 @@ def _evaluate(objective: Objective, position: Array, near: Fit) -> tuple[Array, 
 
     (value, (df, fit)), slope = eqx.filter_value_and_grad(cost, has_aux=True)(position)
     return value, slope, df, fit
-
-
-@compiled
-def _scorer(model: Model, estimator: Traceable) -> Scorer:
-    data = estimator.data
-    return Scorer(estimator.metric, pose(model, data)[0].loss.metric, data.y, data.weights, False, None)
 
 
 def _jumps(model: Model, estimator: Traceable, risk: Risk) -> Array | None:
@@ -107,5 +101,5 @@ def _jumps(model: Model, estimator: Traceable, risk: Risk) -> Array | None:
 
     usable = (variance > 0) & (curvature > 0)
     noise, jump = jnp.sqrt(jnp.where(usable, variance, 1)), jnp.where(usable, effect / (curvature + ridge), 0)
-    active = norm.cdf((abs(curvature * coef - fixed.design[:columns] @ g) - bounds) / noise)
+    active = jax.scipy.special.ndtr((abs(curvature * coef - fixed.design[:columns] @ g) - bounds) / noise)
     return jump @ (active + stop_gradient(active - (coef != 0)) * (bounds / noise) ** 2 / 2)

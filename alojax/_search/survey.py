@@ -12,13 +12,14 @@ from jax import Array
 from tqdm import tqdm
 
 from .._batch import is_traced
-from .._inputs import Data, checked
+from .._inputs import Data
 from .._metric import as_metric, orientation
 from .._model import Model, with_strength
 from .._precision import compiled, working_dtype
 from .._risk.alo import alo
 from .._risk.check import is_exact
 from .._risk.coupling import Detail
+from .._risk.estimators import checked_with
 from .._risk.host import can_inspect
 from .._risk.result import Risk
 from .._risk.scoring import Scorer
@@ -75,7 +76,7 @@ class Survey:
 
     def __init__(self, name: str, model: Model, X: Any, y: Any, estimate: functools.partial[Any], bar: "tqdm[Any]"):
         given = estimate.keywords
-        data = checked(model, X, y, given.get("weights"), given.get("offset"), given.get("metric"))
+        data = checked_with(estimate, model, X, y)
         if model.penalty is None or isinstance(model.penalty, MinL1):
             lack = "the model has no penalty" if model.penalty is None else "MinL1 has no strength"
             raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
