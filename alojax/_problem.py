@@ -58,6 +58,11 @@ class Problem(eqx.Module):
         """Whether the Hessian of the smooth part is constant."""
         return self.loss.quadratic and self.form.quadratic
 
+    @property
+    def regular(self) -> bool:
+        """Whether the loss is smooth and of one output, and the penalty is smooth or ℓ1. Fast paths need that."""
+        return self.offset.ndim == 1
+
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
 

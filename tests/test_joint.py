@@ -18,6 +18,8 @@ from alojax import kernels, losses, metrics, penalties
 
 HALVES = np.arange(8) // 4
 
+pytestmark = pytest.mark.thorough
+
 
 def factors(model):
     return model.penalty.factors

@@ -92,5 +92,5 @@ def alo_checked(
             curvature=local.d.sum() / problem.weights.sum(),
         )
 
-    theta, _, status, held = solve(problem, read, None if near is None else start_from(problem, frame, near))
+    theta, _, status, held, _ = solve(problem, read, None if near is None else start_from(problem, frame, near))
     return as_risk(scorer, as_fit(problem, frame, theta, status), held, detail)

@@ -88,7 +88,7 @@ def refit_one(refits: Refits, index: Array, read: Callable[[Optimum], Any]) -> t
     def with_predictions(optimum: Optimum) -> tuple[Array, Any]:
         return optimum.problem.predict(optimum.theta), read(optimum)
 
-    _, _, status, (z, reading) = solve_again(refits.without(index), refits.theta, refits.root, with_predictions)
+    _, _, status, (z, reading), _ = solve_again(refits.without(index), refits.theta, refits.root, with_predictions)
     return void_unless_ok(status, z), status, reading
 
 

@@ -63,6 +63,8 @@ class Sweep(Protocol):
 
 def sweep_for(problem: Problem, frequency: bool) -> Sweep:
     """The fastest sweep that applies. This is the one place where fast paths are chosen."""
+    if not problem.regular:
+        return NewtonSweep(problem, frequency)
     if not isinstance(problem.form, Sparse):
         if problem.quadratic:
             return SpectralSweep(NewtonSweep(problem, frequency))
@@ -86,8 +88,8 @@ class NewtonSweep:
         self._recent: collections.deque[tuple[float, Start]] = collections.deque(maxlen=8)
         self._given_up: list[float] = []
 
-    def remember(self, strength: float, theta: Any, root: Array | None = None) -> None:
-        self._recent.append((strength, Start(theta, root, _WARM)))
+    def remember(self, strength: float, start: Start) -> None:
+        self._recent.append((strength, start._replace(cold=_WARM)))
 
     def at(self, strengths: np.ndarray) -> Solved:
         strength = float(strengths[0])
@@ -102,7 +104,7 @@ class NewtonSweep:
                 found = jax.block_until_ready(_general(self.problem, _floats(strength), start, self.frequency))
         batch, end = found
         if np.asarray(batch.status)[0] == Status.OK:
-            self.remember(strength, end.theta, end.root)
+            self.remember(strength, end)
         return Solved(batch, 1, lambda _: end.root)
 
 
@@ -185,7 +187,7 @@ class HomotopySweep:
         if not count:
             return self._general.at(strengths)
         self._lowest = strengths[count - 1]
-        self._general.remember(self._lowest, batch.theta[count - 1])
+        self._general.remember(self._lowest, Start(batch.theta[count - 1], None, _WARM))
         return Solved(batch, count)
 
 
@@ -206,9 +208,8 @@ _root_at = compiled(spectral.root_at)
 def _general(problem: Problem, strength: Array, start: Start, frequency: bool) -> tuple[Batch, Start]:
     fraction = removed_fraction(problem.weights, frequency)
     problem = problem.replace(strength=strength)
-    theta, factor, status, rows = solve(problem, lambda optimum: leave_out(optimum, localize(optimum), fraction), start)
-    end = Start(theta, None if factor is None else factor.root, jnp.array(False))
-    return jax.tree.map(lambda array: array[None], Batch(theta, status, rows)), end
+    found = solve(problem, lambda optimum: leave_out(optimum, localize(optimum), fraction), start)
+    return jax.tree.map(lambda array: array[None], Batch(found.theta, found.status, found.reading)), found.as_start()
 
 
 @compiled

@@ -51,6 +51,7 @@ class Start(NamedTuple):
     theta: Array
     root: Array | None
     cold: Array
+    duals: Any = None
 
 
 class Solution(NamedTuple, Generic[R]):
@@ -60,6 +61,11 @@ class Solution(NamedTuple, Generic[R]):
     factor: Factor | None
     status: Array
     reading: R
+    duals: Any = None
+
+    def as_start(self) -> Start:
+        """For a nearby problem."""
+        return Start(self.theta, None if self.factor is None else self.factor.root, jnp.array(False), self.duals)
 
 
 def from_scratch(problem: Problem) -> Start:
@@ -92,7 +98,7 @@ def revisit(problem: Problem, solution: Solution[Any], read: Callable[[Optimum],
 
 
 def _run_smooth(problem: Problem, start: Start | None) -> tuple[Array, Factor, Array]:
-    theta, root, cold = start or from_scratch(problem)
+    theta, root, cold, _ = start or from_scratch(problem)
     root = jnp.zeros((len(theta),) * 2) if root is None else root
     theta, factor, converged = solve_smooth(problem, theta, root, cold)
     if start is not None:
@@ -105,7 +111,7 @@ def _run_smooth(problem: Problem, start: Start | None) -> tuple[Array, Factor, A
 
 
 def _run_sparse(problem: Problem, start: Start | None) -> tuple[Array, Array]:
-    theta, _, cold = start or from_scratch(problem)
+    theta, _, cold, _ = start or from_scratch(problem)
     return solve_sparse(problem, theta, cold)
 
 
