@@ -7,6 +7,7 @@ import numpy as np
 from jax.core import Tracer
 
 from ._domain import REAL, Domain
+from ._frames import KINDS, columns_of, from_frame, from_series, is_series
 from ._precision import working_dtype
 from ._status import PrecisionWarning, warn
 
@@ -19,6 +20,10 @@ def as_array(name: str, value: Any) -> Any:
         array: Any = value
     elif hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix, and must be dense. Pass {name}.toarray().")
+    elif columns_of(value) is not None:
+        array = from_frame(name, value)
+    elif is_series(value):
+        array = from_series(name, value)
     else:
         try:
             array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
@@ -30,15 +35,16 @@ def as_array(name: str, value: Any) -> Any:
                 f"{name} is not a rectangular array of numbers ({error}). "
                 "Encode text as numbers, and drop or impute missing values."
             ) from None
-    if array.dtype.kind in "USMmc":
-        kind = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(array.dtype.kind, "text")
-        raise ValueError(f"{name} holds {kind}, and must hold real numbers. Encode it as numbers.")
+    if array.dtype.kind in KINDS:
+        raise ValueError(f"{name} holds {KINDS[array.dtype.kind]}, and must hold real numbers. Encode it as numbers.")
     return array
 
 
 def as_matrix(X: Any) -> Any:
     """X as an array of rows and columns."""
-    X = as_array("X", X)
+    X, columns = as_array("X", X), columns_of(X)
+    if columns is not None:
+        require("X", X, _MISSING, columns=columns)
     if X.ndim != 2:
         raise ValueError(
             f"X has shape {X.shape}, and must have shape (rows, columns). "
@@ -72,7 +78,7 @@ def to_working_precision(**arrays: Any) -> list[Any]:
     return list(cast.values())
 
 
-def require(name: str, array: Any, domain: Domain, context: str = "") -> None:
+def require(name: str, array: Any, domain: Domain, context: str = "", columns: Any = None) -> None:
     """Raise unless the array lies in ``domain``. Traced values pass: the core gives them a status."""
     if isinstance(array, Tracer):
         return
@@ -85,7 +91,8 @@ def require(name: str, array: Any, domain: Domain, context: str = "") -> None:
     if first:
         axes = ("row", "column") if values.ndim == 2 or " " not in name else ("position",)
         others = inside.size - np.count_nonzero(inside) - 1
-        found += " at " + ", ".join(f"{axis} {index}" for axis, index in zip(axes, first, strict=False))
+        place = first if columns is None else (first[0], repr(columns[first[1]]))
+        found += " at " + ", ".join(f"{axis} {index}" for axis, index in zip(axes, place, strict=False))
         found += f", and {others} more such" if others else ""
     raise ValueError(f"{name} must be {domain.description}{context}, but got {found}. {domain.remedy}".strip())
 

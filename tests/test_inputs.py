@@ -50,7 +50,7 @@ def test_any_numeric_container_gives_the_same_result(rows, labels):
         ({"X": spoiled(X, (4, 2), np.nan)}, "X must be finite.*nan at row 4, column 2.*impute"),
         ({"X": np.ma.masked_greater(X, 8)}, "X must be finite"),
         ({"X": pd.DataFrame(X).astype("Int64").shift(1)}, "missing"),
-        ({"X": pd.DataFrame(X).assign(city="Oslo")}, "Oslo.*Encode"),
+        ({"X": pd.DataFrame(X).assign(city="Oslo")}, "column 'city' holds text.*Oslo.*Encode"),
         ({"X": X.astype(str)}, "X holds text"),
         ({"X": X + 1j}, "complex"),
         ({"X": [[1, 2], [3]]}, "rectangular"),
