@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ._batch import batches_models
+
 R = TypeVar("R")
 
 LOST_DIGITS = 1e-3
@@ -30,11 +32,18 @@ def by_precision(double: float, single: float) -> float:
 
 
 def compiled(fn: Callable[..., R]) -> Callable[..., R]:
-    """Jit ``fn`` with its products at full precision; accelerators would otherwise round them to 8 or 11 bits."""
+    """Jit ``fn`` with its products at full precision; accelerators would otherwise round them to 8 or 11 bits.
 
-    @functools.wraps(fn)
-    def exact(*args: Any, **kwargs: Any) -> R:
-        with jax.default_matmul_precision("highest"):
-            return fn(*args, **kwargs)
+    Each strategy of `batches_models` has its own compiled code.
+    """
 
-    return eqx.filter_jit(exact)
+    @functools.cache
+    def jitted(strategy: bool) -> Callable[..., R]:
+        @functools.wraps(fn)
+        def exact(*args: Any, **kwargs: Any) -> R:
+            with jax.default_matmul_precision("highest"):
+                return fn(*args, **kwargs)
+
+        return eqx.filter_jit(exact)
+
+    return functools.wraps(fn)(lambda *args, **kwargs: jitted(batches_models())(*args, **kwargs))

@@ -40,7 +40,7 @@ def test_every_way_to_give_models(models, estimator):
 @pytest.mark.parametrize("estimator", [aj.alo, partial(aj.kfold, folds=3)])
 def test_an_accelerators_batches_give_the_same(estimator, monkeypatch):
     expected = [estimator(ridge(strength), *draw()).value for strength in STRENGTHS]
-    monkeypatch.setattr("alojax._search.grid.batches_models", lambda: True)
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
     assert_allclose(aj.grid(ridge(STRENGTHS), *draw(), estimator=estimator).risks, expected)
 
 

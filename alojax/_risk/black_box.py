@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .. import metrics
 from .._arrays import as_rows
-from .._batch import is_traced, lanes_for, progress
+from .._batch import accumulate, is_traced, lanes_for_fits, progress
 from .._function import as_pytree, traced_call
 from .._inputs import Data, checked_data
 from .._loss import Loss
@@ -148,19 +148,12 @@ def _scorer(data: Data, plan: Plan) -> Scorer:
 def _procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Risk:
     sets, scorer, rows = plan.sets, _scorer(data, plan), len(data.y)
 
-    def one(index: Array) -> Array:
-        predict = train(procedure, data, training_weights(sets, data.weights, scorer.fraction, index))
-        return jnp.where(sets.labels == index, procedure_predictions(predict, data.X), 0)
-
-    # On a CPU a batch gains little, and batched LAPACK can deadlock in JAX 0.10.
-    lanes = 1 if jax.default_backend() == "cpu" else lanes_for(sets.count, data.X.size // 4 + 1)
-
     @jax.checkpoint
-    def chunk(indices: Array) -> Array:
-        return one(indices[0]) if lanes == 1 else jax.vmap(one)(indices).sum(axis=0)
+    def one(index: Array) -> tuple[Array, None]:
+        predict = train(procedure, data, training_weights(sets, data.weights, scorer.fraction, index))
+        return jnp.where(sets.labels == index, procedure_predictions(predict, data.X), 0), None
 
-    chunks = np.pad(np.arange(sets.count), (0, -sets.count % lanes), constant_values=-1).reshape(-1, lanes)
-    predictions, _ = lax.scan(lambda total, indices: (total + chunk(indices), None), jnp.zeros(rows), chunks)
+    predictions, _ = accumulate(one, jnp.zeros(rows), sets.count, lanes_for_fits(sets.count, data.X.shape[1], rows))
     return _scored(scorer, jnp.where(sets.labels < sets.count, predictions, jnp.nan), plan)
 
 

@@ -50,6 +50,11 @@ class Grid(eqx.Module):
     _settings: dict[str, np.ndarray]
     _sign: float = eqx.field(static=True)
 
+    @property
+    def best_index(self) -> int | None:
+        """The position of ``best``."""
+        return None if self.best is None else int(np.nanargmin(self._sign * np.asarray(self.risks)))
+
     def table(self) -> dict[str, np.ndarray]:
         """Columns for ``pandas.DataFrame`` or the like: what differs between the models, and then their results."""
         status = np.array([Status(code).name for code in np.asarray(self.status)])

@@ -10,6 +10,7 @@ from .._batch import is_traced, progress
 from .._domain import BINARY
 from .._metric import as_metric
 from .._model import Model, loss_of
+from .._names import keeps_names
 from .._precision import compiled
 from .._risk.alo import alo
 from .._risk.coupling import Detail, detail_of
@@ -23,6 +24,7 @@ from .._status import Status, quiet
 from .tune import search
 
 
+@keeps_names
 def nested(
     model: Model,
     X: Any,

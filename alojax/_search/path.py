@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -12,9 +11,10 @@ from .._arrays import as_array, require
 from .._batch import progress
 from .._domain import NONNEGATIVE
 from .._model import Model, with_strength
+from .._names import Named, keeps_names
 from .._precision import working_dtype
 from .._risk.alo import alo
-from .._risk.coupling import Detail, detail_of
+from .._risk.coupling import detail_of
 from .._risk.doubts import warn_if_unreliable
 from .._risk.estimators import bind
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
@@ -22,7 +22,7 @@ from .scan import Scan
 from .survey import Point, Survey
 
 
-class Path(eqx.Module):
+class Path(Named):
     """One entry per strength, NaN where it failed.
 
     Attributes
@@ -36,6 +36,10 @@ class Path(eqx.Module):
     one_se
         The model at the greatest strength whose risk is within the best one's standard error of it. None if that has
         no standard error.
+    se
+        Each risk's standard error; NaN where it was not computed. None if there is none.
+    columns
+        The labels of X's columns, if it was a data frame.
     """
 
     strengths: Array
@@ -47,6 +51,7 @@ class Path(eqx.Module):
     reliable: Array
     best: Model
     one_se: Model | None
+    se: Array | None = None
 
     def __repr__(self) -> str:
         strengths, risks, df, status, reliable = map(
@@ -62,6 +67,7 @@ class Path(eqx.Module):
         return "\n".join(lines)
 
 
+@keeps_names
 def path(
     model: Model,
     X: Any,
@@ -74,7 +80,7 @@ def path(
     frequency: bool = False,
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
-    uncertainty: bool = True,
+    uncertainty: bool | str = True,
 ) -> Path:
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
@@ -86,6 +92,8 @@ def path(
     strengths
         A sequence, all of which are computed and returned in the given order. Or a count, spread geometrically and
         downward over the range that `tune` would search; a lasso's starts where the first column enters.
+    uncertainty
+        True computes the standard error at the best strength only, and ``"all"`` at every one.
 
     Warns
     -----
@@ -104,22 +112,23 @@ def path(
         while len(rows) < len(values):
             for point, entry in survey.visit(values[order[len(rows) :]]):
                 _, result_with = survey.risk(entry)
-                risk, fit = result_with(Detail.NONE), entry.pick(entry.fits)
-                rows.append((risk.value, fit.coef, fit.intercept, point.df, risk.status, risk.reliable))
+                risk, fit = result_with(detail_of(uncertainty == "all")), entry.pick(entry.fits)
+                spread = np.nan if risk.se is None else float(risk.se)
+                rows.append((risk.value, fit.coef, fit.intercept, point.df, risk.status, risk.reliable, spread))
                 if all(point.cost < earlier.cost for earlier in points):
                     best, best_with = point, result_with
                 points.append(point)
         risk = best_with(detail_of(uncertainty))
 
-    risks, coefs, intercepts, df, status, reliable = jax.device_put(
-        [np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True)]
-    )
+    *columns, spreads = (np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True))
+    risks, coefs, intercepts, df, status, reliable = jax.device_put(columns)
     chosen, se = with_strength(model, best.strength if best.cost < np.inf else np.nan), risk.se
     bound = np.nan if se is None else best.cost + float(se)
     near = next((point.strength for point in points if point.cost <= bound), np.nan)
     one_se = None if np.isnan(bound) else with_strength(model, near)
     strengths = jax.device_put(values.astype(working_dtype()))
-    result = Path(strengths, risks, coefs, intercepts, df, status, reliable, chosen, one_se)
+    errors = None if se is None else jax.device_put(np.where(values == best.strength, se, spreads).astype(se.dtype))
+    result = Path(strengths, risks, coefs, intercepts, df, status, reliable, chosen, one_se, errors)
     warn_if_unreliable(risk)
     _warn_of_failures(result)
     return result

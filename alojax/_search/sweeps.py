@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._batch import serial_blas
+from .._batch import batches_models, serial_blas
 from .._precision import compiled, working_dtype
 from .._problem import Problem
 from .._risk.leave_out import Rows, from_stops, leave_out
@@ -69,8 +69,7 @@ def sweep_for(problem: Problem, frequency: bool) -> Sweep:
         if problem.quadratic:
             return SpectralSweep(NewtonSweep(problem, frequency))
         return NewtonSweep(problem, frequency, _lean_smooth(problem, frequency))
-    on_cpu = jax.default_backend() == "cpu"
-    newton = NewtonSweep(problem, frequency, _lean_sparse(problem, frequency) if on_cpu else None)
+    newton = NewtonSweep(problem, frequency, None if batches_models() else _lean_sparse(problem, frequency))
     return HomotopySweep(newton) if problem.quadratic and not problem.form.has_ridge else newton
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._model import Model
+from .._names import keeps_names
 from .._risk.alo import alo
 from .._risk.coupling import Detail, detail_of
 from .._risk.estimators import bind
@@ -14,6 +15,7 @@ from .strength import tune_strength
 from .tuned import Tuned
 
 
+@keeps_names
 def tune(
     model: Model,
     X: Any,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import as_matrix, to_working_precision
-from .._batch import lanes_for
+from .._batch import batches_models, lanes_for
 from .._domain import BINARY
 from .._function import as_pytree, name_of
 from .._inputs import Data, checked
@@ -77,7 +77,7 @@ def _call(predict: Any, X: Any) -> Array:
 @compiled
 def _at_sizes(procedure: Callable[..., Any], data: Data, sizes: Array, X: Array) -> Array:
     # On a CPU a batch gains little, and batched LAPACK can deadlock in JAX 0.10.
-    lanes = None if jax.default_backend() == "cpu" else lanes_for(len(sizes), data.X.size // 4 + 1)
+    lanes = lanes_for(len(sizes), 4 * data.X.size + 1) if batches_models() else None
     one = jax.checkpoint(lambda size: procedure_predictions(_trained(procedure, data, size), X))
     return lax.map(one, sizes, batch_size=lanes)
 

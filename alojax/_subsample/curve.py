@@ -11,6 +11,7 @@ from jax import Array
 
 from .. import metrics
 from .._batch import is_traced
+from .._metric import orientation
 from .._risk.black_box import holds_classes
 from .._splits import as_key
 from .._status import ConvergenceWarning, warn
@@ -32,6 +33,8 @@ class Curve(eqx.Module):
     se
         Its standard error over the test rows, for these subsets. None for a pooled metric, a median of means,
         leave-one-out or ``uncertainty=False``.
+    greater_is_better
+        Whether the metric is one to maximize.
     """
 
     sizes: Array
@@ -39,6 +42,7 @@ class Curve(eqx.Module):
     se: Array | None
     _single: Array | None
     _bags: int = eqx.field(static=True)
+    greater_is_better: bool = eqx.field(static=True, default=False)
 
     def extrapolate(self, bags: float = np.inf) -> Array:
         """The risks that another number of ``bags`` would have, by the method of Du, Patil, Roeder and Kuchibhotla."""
@@ -69,7 +73,7 @@ def extrapolates(base: Base, blocks: int) -> bool:
 
 def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: int = 1) -> Curve:
     single = scores.single if extrapolates(base, blocks) else None
-    return Curve(jnp.asarray(sizes), scores.bagged, scores.se, single, bags)
+    return Curve(jnp.asarray(sizes), scores.bagged, scores.se, single, bags, orientation(base.metric) < 0)
 
 
 def learning_curve(

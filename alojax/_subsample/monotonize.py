@@ -12,6 +12,7 @@ from jax import Array
 from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._metric import orientation
+from .._names import Named, keeps_names, require_columns
 from .._risk.black_box import holds_classes, is_estimator
 from .._solve.fit import Fit, on_rows, warn_if_failed
 from .._splits import as_key
@@ -28,7 +29,7 @@ _EVERY_SIZE = 2048
 """Up to so many rows, a base that nests is tried at every size."""
 
 
-class Monotonized(eqx.Module):
+class Monotonized(Named):
     """A bag trained at the best size.
 
     It has no risk of its own: the least of a curve is optimistic. Score it on fresh rows.
@@ -57,6 +58,7 @@ class Monotonized(eqx.Module):
 
     def predict(self, X: Any, offset: Any = None) -> Array:
         """What the metric saw: the members' mean prediction, which for a `Model` is z, or their most common label."""
+        require_columns(self, X)
         if offset is not None and self._others:
             raise ValueError("A black box takes no offset. Make it a column of X, or use a Model.")
         parts = [] if self._linear is None else [self._linear.predict(X, offset)]
@@ -72,6 +74,7 @@ class Monotonized(eqx.Module):
         return f"Monotonized: {choice}{step}, chosen by {way}. The best risk below is optimistic.\n{self.curve}"
 
 
+@keeps_names
 def monotonize(
     model: Any,
     X: Any,
