@@ -18,6 +18,11 @@ class Loss(eqx.Module):
     metric_scale: ClassVar[float] = 1.0
     """The default metric is this multiple of the loss."""
 
+    @property
+    def kinked(self) -> bool:
+        """Whether the slope in ``z`` jumps, so that the loss is used through its prox."""
+        return False
+
     @abc.abstractmethod
     def __call__(self, y: Array, z: Array) -> Array: ...
 

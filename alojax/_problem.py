@@ -63,6 +63,15 @@ class Problem(eqx.Module):
         """Whether the loss is smooth and of one output, and the penalty is smooth or ℓ1. Fast paths need that."""
         return self.offset.ndim == 1
 
+    @property
+    def outputs(self) -> int | None:
+        """How many predictions a row has, if they form a vector."""
+        return self.offset.shape[1] if self.offset.ndim == 2 else None
+
+    @property
+    def coordinates(self) -> int:
+        return len(self.design) * (self.outputs or 1)
+
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
 

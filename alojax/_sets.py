@@ -93,6 +93,21 @@ def from_labels(labels: np.ndarray, unused: np.ndarray | None = None) -> tuple[S
     return Sets(labels.astype(np.int32), tuple(members), len(order), kept, int(sizes.sum()) == rows), order
 
 
+def by_row(values: Any, like: Any) -> Any:
+    """An entry per row, shaped to broadcast against ``like``, which may have an axis of outputs."""
+    return values if like.ndim == 1 else values[:, None]
+
+
+def on_rows(mask: Any, values: Any, otherwise: Any = 0) -> Array:
+    """``values`` on the rows of ``mask``."""
+    return jnp.where(by_row(mask, values), values, otherwise)
+
+
+def row_sums(values: Any) -> Any:
+    """The sum over any axis of outputs."""
+    return values if values.ndim == 1 else values.sum(axis=1)
+
+
 def removed_fraction(weights: Array, frequency: bool) -> Array:
     """How much of each row's weight counts as one observation: all, or one repeat's worth."""
     return 1 / jnp.where(weights > 1, weights, 1) if frequency else jnp.ones_like(weights)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._batch import cond
 from .._precision import by_precision, eps
 from .._problem import Problem
 from .gram import gram
@@ -87,7 +88,7 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
         flat = problem.weights @ (found.probe @ design) ** 2 > eps() * largest
         return Factor(_least_norm(found, problem.form.diagonal(theta)), found.error, ~flat & ~found.negative)
 
-    return lax.cond(sound & (error < by_precision(1e-10, 3e-5)), by_cholesky, by_directions)
+    return cond(sound & (error < by_precision(1e-10, 3e-5)), by_cholesky, by_directions)
 
 
 def directions(design: Array, d: Array, penalty: Array, hessian: Array) -> Directions:

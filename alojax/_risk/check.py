@@ -21,6 +21,8 @@ from .local import Local
 from .scoring import Sensitivity
 
 _SAMPLE = 48
+CROWDED = 0.9
+"""ALO fails for a kinked loss once the rows at a kink are this share of the directions that the fit can move in."""
 
 
 class _Response(NamedTuple):

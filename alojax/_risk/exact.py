@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._batch import is_traced
+from .._batch import accumulate, is_traced, lanes_for_fits
 from .._inputs import Data
 from .._model import Model
 from .._precision import compiled
@@ -116,12 +116,13 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
         z, status, (through, moves) = refit_one(refits, index, read)
         return jnp.where(own, z, 0), through, status, moves
 
-    def add(sums: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
+    def terms(index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
         z, through, status, moves = one(index)
-        return (sums[0] + z, sums[1] + through, sums[2] + refits.without(index).weights), (status, moves)
+        return (z, through, refits.without(index).weights), (status, moves)
 
-    zeros: tuple[Array, ...] = (jnp.zeros_like(fitted),) * 3
-    (predictions, through, trained), (statuses, moves) = lax.scan(add, zeros, jnp.arange(sets.count))
+    zeros: tuple[Array, ...] = (jnp.zeros_like(fitted), *(jnp.zeros_like(scorer.weights),) * 2)
+    lanes = lanes_for_fits(sets.count, *refits.problem.design.shape)
+    (predictions, through, trained), (statuses, moves) = accumulate(terms, zeros, sets.count, lanes)
     sensitivity = scorer.sensitivity(fitted, predictions)
     if sets.complete:
         trained = scorer.weights

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch import is_traced, serial_blas
+from .._batch import batches_models, is_traced, serial_blas
 from .._curvature.factor import Factor
 from .._inputs import Data
 from .._model import Model
@@ -100,7 +100,7 @@ _solve_lean = compiled(solve_lean)
 def _prepare_lean(model: Model, data: Data, plan: Plan) -> tuple[Posed, Scorer, Start] | None:
     posed, scorer = _prepare(model, data, plan)
     problem = posed.problem
-    if plan.groups is not None or jax.default_backend() != "cpu" or posed.space is not None:
+    if plan.groups is not None or batches_models() or posed.space is not None:
         return None
     coarsens = plan.folds and not problem.quadratic and is_worth_coarsening(*problem.design.shape)
     return (posed, scorer, from_scratch(problem)) if coarsens or isinstance(problem.form, Sparse) else None

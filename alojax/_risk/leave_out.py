@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._batch import in_any_lane
 from .._precision import LOST_DIGITS, eps
 from .._solve.optimum import Optimum
 from .._solve.stops import Stops
@@ -55,7 +56,7 @@ def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:
         exact = _line_minimum(optimum, solved[:, index].T, white, q, q[index], remaining * g, remaining * d)
         return shift.at[index].set(jnp.where(leaving[index] > _NEAR_ONE, exact, shift[index]))
 
-    return Rows(z, z + lax.cond((leaving > _NEAR_ONE).any(), careful, lambda: shift), d * q)
+    return Rows(z, z + lax.cond(in_any_lane((leaving > _NEAR_ONE).any()), careful, lambda: shift), d * q)
 
 
 def _line_minimum(optimum: Optimum, headings: Array, white: Array, q: Array, own: Array, g: Array, d: Array) -> Array:

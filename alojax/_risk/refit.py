@@ -9,10 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._batch import in_any_lane, is_differentiated, lanes_for, opaque, progress, serial_blas
+from .._batch import (
+    batches_models,
+    in_any_lane,
+    is_differentiated,
+    lanes_for,
+    lanes_for_fits,
+    opaque,
+    progress,
+    serial_blas,
+)
 from .._precision import compiled, working_dtype
 from .._problem import Problem
-from .._sets import Sets, training_weights
+from .._sets import Sets, on_rows, training_weights
 from .._solve import row_path
 from .._solve.lean_sparse import LeanSparse
 from .._solve.nearby import solve_again, solve_with_shared_factor
@@ -30,6 +39,7 @@ class Refits(NamedTuple):
     root: Array | None
     sets: Sets
     fraction: Array
+    duals: Any = None
 
     def without(self, index: Array) -> Problem:
         weights = training_weights(self.sets, self.problem.weights, self.fraction, index)
@@ -50,6 +60,8 @@ class Refits(NamedTuple):
         size, rows = self.problem.design.shape
         if self.follows_paths:
             return lanes_for(self.sets.count, row_path.KNOTS * row_path.working_size(self.problem) + 4 * (size + rows))
+        if self.root is None and batches_models():
+            return lanes_for_fits(self.sets.count, size, rows)
         return 0 if self.root is None or self.closed_form else lanes_for(self.sets.count, 16 * (size + rows))
 
 
@@ -149,7 +161,7 @@ class Refitter:
     @functools.cached_property
     def _lean(self) -> LeanSparse | None:
         problem = self._refits.problem
-        if not isinstance(problem.form, Sparse) or jax.default_backend() != "cpu":
+        if not isinstance(problem.form, Sparse) or batches_models():
             return None
         # It would not notice a free column that the remaining rows leave undetermined.
         penalties = float(problem.strength) * (np.asarray(problem.form.l1) + np.asarray(problem.form.ridge.l2))
@@ -164,14 +176,20 @@ def _share(refits: Refits) -> row_path.Tableau | None:
 @compiled
 def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array, knots: int) -> tuple[Array, Array]:
     """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
-    problem, theta, root, sets, fraction = refits
+    problem, theta, root, sets, fraction, _ = refits
     if tableau is not None:
         z, trusted = row_path.follow(problem, tableau, indices, fraction[indices], knots)
         return jnp.zeros_like(problem.y).at[indices].set(z), trusted
-    assert root is not None
-    z, trusted = jax.vmap(lambda index: solve_with_shared_factor(problem, refits.without(index), theta, root))(indices)
+
+    def one(index: Array) -> tuple[Array, Array]:
+        if root is not None:
+            return solve_with_shared_factor(problem, refits.without(index), theta, root)
+        z, status, _ = refit_one(refits, index, lambda optimum: None)
+        return z, status == Status.OK
+
+    z, trusted = jax.vmap(one)(indices)
     own = sets.labels == indices[:, None]
-    return jnp.take_along_axis(z, own.argmax(axis=0)[None], axis=0)[0] * own.any(axis=0), trusted
+    return on_rows(own.any(axis=0), z[own.argmax(axis=0), jnp.arange(len(sets.labels))]), trusted
 
 
 def _all_chunks(refits: Refits) -> tuple[Array, Array]:

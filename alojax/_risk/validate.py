@@ -9,6 +9,7 @@ from .._domain import BINARY
 from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model, loss_of
+from .._names import keeps_names
 from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, require_rows
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator, procedure_risk
 from .coupling import detail_of
@@ -18,6 +19,7 @@ from .full_fit import Plan
 from .result import Risk
 
 
+@keeps_names
 def loo(
     model: Any,
     X: Any,
@@ -56,6 +58,7 @@ def loo(
     return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol))
 
 
+@keeps_names
 def kfold(
     model: Any,
     X: Any,
@@ -92,6 +95,7 @@ def kfold(
     return call.run(split, folds=True, rescale=bool(rescale))
 
 
+@keeps_names
 def holdout(
     model: Any,
     X: Any,

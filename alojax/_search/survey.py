@@ -12,6 +12,7 @@ from jax import Array
 from tqdm import tqdm
 
 from .._batch import is_traced
+from .._function import name_of
 from .._inputs import Data
 from .._metric import as_metric, orientation
 from .._model import Model, with_strength
@@ -27,8 +28,8 @@ from .._solve.fit import Fit
 from .._solve.optimum import Solution
 from .._solve.posed import Posed, prepare
 from .._status import void_unless_ok
-from ..penalties import MinL1
 from .review import Review, Tolerance, checked_risk, quietly
+from .stand_in import needs_folds, stand_in
 from .sweeps import Batch, Solved, sweep_for
 
 
@@ -77,8 +78,8 @@ class Survey:
     def __init__(self, name: str, model: Model, X: Any, y: Any, estimate: functools.partial[Any], bar: "tqdm[Any]"):
         given = estimate.keywords
         data = checked_with(estimate, model, X, y)
-        if model.penalty is None or isinstance(model.penalty, MinL1):
-            lack = "the model has no penalty" if model.penalty is None else "MinL1 has no strength"
+        if model.penalty is None or not model.penalty.has_strength:
+            lack = "the model has no penalty" if model.penalty is None else f"{name_of(model.penalty)} has no strength"
             raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
         self._posed, self._scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
         if is_traced(self._posed):
@@ -89,6 +90,7 @@ class Survey:
         self.by_alo = estimate.func is alo
         self.approximate = self.by_alo and not is_exact(self.problem)
         self._swept = self.by_alo and given.get("groups") is None
+        self._by_folds = stand_in(estimate, self.problem) if name == "tune" and self.by_alo else None
         self.batch = self.sweep.batch if self._swept else 1
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
@@ -102,10 +104,13 @@ class Survey:
             (Point(float(strengths[slot]), *values), Entry(float(strengths[slot]), solved, fits, slot))
             for slot, values in enumerate(table.tolist())
         ]
+        point, entry = found[0]
         if not self._swept:
-            point, entry = found[0]
             risk = quietly(self._estimate, (with_strength(self._model, entry.strength), *self._arguments), Detail.NONE)
-            found = [(self.rescored(point, risk), entry._replace(risk=risk))]
+            found = [(point := self.rescored(point, risk), entry := entry._replace(risk=risk))]
+        if self._by_folds is not None and needs_folds(self.problem, point.cost, point.df):
+            risk = quietly(self._by_folds, (with_strength(self._model, entry.strength), *self._arguments), Detail.NONE)
+            found = [(self.rescored(point, risk), entry)]
         self._bar.update(solved.size)
         return found
 

@@ -13,6 +13,7 @@ from .._batch import is_traced
 from .._expansion import Expansion, kernel_matrix
 from .._inputs import Data, checked
 from .._model import Model
+from .._names import Named, coefficient_table, keeps_names, largest, named, require_columns
 from .._precision import compiled, working_dtype
 from .._problem import Frame, Problem, pose
 from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
@@ -35,7 +36,7 @@ _FAILURES = {
 }
 
 
-class Fit(eqx.Module):
+class Fit(Named):
     """A fitted model.
 
     Attributes
@@ -46,6 +47,8 @@ class Fit(eqx.Module):
         0 if the model has none.
     status
         A `Status`, as an integer array.
+    columns
+        The labels of X's columns, if it was a data frame. `predict` then checks them.
     """
 
     coef: Array
@@ -61,6 +64,7 @@ class Fit(eqx.Module):
 
     def predict(self, X: Any, offset: Any = None) -> Array:
         """The linear predictions ``X·coef + intercept + offset``, before any link function."""
+        require_columns(self, X)
         X, columns = as_matrix(X), (self.coef if self._rows is None else self._rows).shape[-1]
         if X.shape[1] != columns:
             raise ValueError(
@@ -68,7 +72,13 @@ class Fit(eqx.Module):
             )
         offset = np.zeros(len(X), working_dtype()) if offset is None else as_rows("offset", offset, len(X))
         X, offset = to_working_precision(X=X, offset=offset)
-        return _predict(self, X, offset)
+        return _predict(named(self, None), X, offset)
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Each column's label and coefficient, for ``pandas.DataFrame`` or the like."""
+        if self._rows is not None:
+            raise ValueError("A kernel fit has a coefficient per training row, and none per column. Read coef.")
+        return coefficient_table(self.columns, self.coef)
 
     def __repr__(self) -> str:
         if not is_single(self):
@@ -76,9 +86,12 @@ class Fit(eqx.Module):
         if self.status != Status.OK:
             return f"Fit: failed ({Status(int(self.status)).name})"
         nonzero = np.count_nonzero(self.coef)
-        return f"Fit: {nonzero} of {self.coef.size} coefficients nonzero, intercept {float(self.intercept):.6g}"
+        summary = f"Fit: {nonzero} of {self.coef.size} coefficients nonzero"
+        summary += f" for {self.intercept.size} outputs" if self.intercept.ndim else f", intercept {self.intercept:.6g}"
+        return summary + largest(self.columns if self._rows is None else None, self.coef)
 
 
+@keeps_names
 def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None) -> Fit:
     """Minimize ``Σ weights · loss(y, X·coef + intercept + offset) + penalty(coef)``.
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._batch import opaque, rung_for
+from .._batch import opaque, rung_for, switch
 from .._curvature.factor import Factor, factorize
 from .._curvature.rowspace import RowSpace, is_wide, row_space
 from .._precision import LOST_DIGITS
@@ -150,7 +150,7 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable
 
     rungs = support_rungs(problem)
     branches = [functools.partial(gathered, rung) for rung in rungs] + [spanned] * outgrows_rungs(problem)
-    return lax.switch(rung_for(support.sum(), rungs), branches)
+    return switch(rung_for(support.sum(), rungs), branches)
 
 
 def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable: bool = True) -> Solution[R]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._batch import cond
 from .._curvature.factor import Factor, factorize
 from .._problem import Problem
 from .newton import Step, minimize
@@ -30,7 +31,7 @@ def solve_smooth(problem: Problem, theta: Array, root: Array, cold: Array) -> tu
     def propose(theta: Array, gradient: Array, d: Array, near: Array, memory: _Memory) -> Step:
         # The last step is taken with a fresh factor, which both proves optimality and serves the leverages.
         refresh = memory.stale if problem.quadratic else memory.stale | near
-        factor = lax.cond(refresh, lambda: factorize(problem, theta, d), lambda: memory.factor)
+        factor = cond(refresh, lambda: factorize(problem, theta, d), lambda: memory.factor)
         if problem.quadratic:
             direction, solved = -factor.solve(gradient), jnp.array(True)
         else:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._batch import ladder, rung_for, totals
+from .._batch import ladder, rung_for, switch, totals
 from .._curvature.factor import equilibrate, gram
 from .._precision import by_precision, eps
 from .._problem import Problem
@@ -75,7 +75,7 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
         signs = jnp.where(l1 == 0, 0, jnp.sign(jnp.where(support, theta, -gradient)))
         member = jnp.zeros(len(theta), bool).at[order].set(jnp.arange(len(theta)) < size)
         face = _Face(theta, gradient + l1 * signs, signs, member)
-        direction, shift, hasty = lax.switch(rung_for(size, rungs), branches, face, order, size, d)
+        direction, shift, hasty = switch(rung_for(size, rungs), branches, face, order, size, d)
 
         changes, l1_slope = totals(1.0 * (support_of(problem, theta + direction) != support), l1 * signs * direction)
         settled = (changes == 0) & ((entering > 0) | (violators == 0))
@@ -83,7 +83,7 @@ def solve_sparse(problem: Problem, theta: Array, cold: Array) -> tuple[Array, Ar
         return Step(direction, shift, l1_slope, settled, ~jnp.isfinite(l1_slope), batch)
 
     batch = jnp.maximum(16, jnp.sum(theta != 0))
-    theta, _, converged = minimize(problem, theta, cold, propose, batch, 500 + 20 * rungs[-1])
+    theta, _, converged = minimize(problem, theta, cold, propose, batch, 40 if problem.lean else 500 + 20 * rungs[-1])
     return theta, converged
 
 

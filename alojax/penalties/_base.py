@@ -135,6 +135,11 @@ class Penalty(eqx.Module):
 
     strength: Array = hyperparameter(NONNEGATIVE)
 
+    @property
+    def has_strength(self) -> bool:
+        """Whether the strength changes the fit."""
+        return True
+
     @abc.abstractmethod
     def form(self, columns: int, intercept: bool) -> Form:
         """``R`` for a design with this many columns. Raises if the penalty was made for another number."""

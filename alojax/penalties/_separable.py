@@ -110,6 +110,10 @@ class MinL1(Separable):
     def __init__(self) -> None:
         super().__init__(0.0, None)
 
+    @property
+    def has_strength(self) -> bool:
+        return False
+
     def form(self, columns: int, intercept: bool) -> Form:
         return LeastL1(Lasso().form(columns, intercept))
 
