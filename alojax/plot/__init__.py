@@ -1,0 +1,10 @@
+"""Pictures of results. Needs matplotlib: ``pip install "alojax[plot]"``.
+
+Each function draws on ``ax``, or on a new figure, and returns the axes. None changes matplotlib's settings.
+"""
+
+from ._rows import influence, learning_curve
+from ._searches import grid, history
+from ._strengths import coefficients, risk
+
+__all__ = ["coefficients", "grid", "history", "influence", "learning_curve", "risk"]
