@@ -6,8 +6,10 @@ from typing import Any
 from jax.lax import stop_gradient
 
 from .._inputs import Data, checked
+from .._matrix_free import checked_rows, is_matrix_free, is_sparse
 from .._metric import as_metric
 from .._model import Model
+from .._names import keeps_names
 from .._precision import LOST_DIGITS, compiled
 from .._problem import pose
 from .._sets import Sets
@@ -21,10 +23,12 @@ from .coupling import Detail, at_full_fit, detail_of
 from .doubts import warn_if_unreliable
 from .leave_out import leave_out
 from .local import localize
+from .matrix_free import as_probing, matrix_free_alo, refuse_groups
 from .result import HeldOut, Risk, as_risk
 from .scoring import Scorer
 
 
+@keeps_names
 def alo(
     model: Model,
     X: Any,
@@ -36,6 +40,8 @@ def alo(
     frequency: bool = False,
     groups: Any = None,
     uncertainty: bool = True,
+    probes: int | None = None,
+    key: Any = 0,
 ) -> Risk:
     """Estimate the leave-one-out risk from one fit, by one Newton step per row.
 
@@ -55,15 +61,26 @@ def alo(
         A label per row, as numbers or text. The rows of a group leave together, and standard errors are by group.
     uncertainty
         False skips the work for ``se`` and ``interval``.
+    probes
+        Estimate the leverages from so many random solves, after Nobel, LeJeune and Candès (2024), and report the
+        ``monte_carlo_error``. By default that is done only where a sparse or very large X needs too large a factor.
+    key
+        A JAX key or an integer, for the probes.
 
     Warns
     -----
     ConvergenceWarning, ReliabilityWarning
         If the fit failed or the result is not ``reliable``, unless the call is traced.
     """
-    data = checked(model, X, y, weights, offset, metric)
-    split = as_groups(groups, len(data.y))
-    risk = alo_checked(model, data, as_metric(metric), bool(frequency), split and split.sets, detail_of(uncertainty))
+    if is_sparse(X) or probes is not None or (groups is None and is_matrix_free(model, X, y, weights, offset)):
+        refuse_groups(groups)
+        data, probing = checked_rows(model, X, y, weights, offset, metric), as_probing(probes, key)
+        risk = matrix_free_alo(model, data, as_metric(metric), bool(frequency), detail_of(uncertainty), probing)
+    else:
+        data = checked(model, X, y, weights, offset, metric)
+        split = as_groups(groups, len(data.y))
+        sets = split and split.sets
+        risk = alo_checked(model, data, as_metric(metric), bool(frequency), sets, detail_of(uncertainty))
     warn_if_unreliable(risk)
     return risk
 

@@ -11,15 +11,15 @@ from .._risk.coupling import Detail
 from .._risk.doubts import warn_if_unreliable
 from .._status import ReliabilityWarning, warn
 from .confirm import Confirmation
+from .matrix_free import survey_for
 from .scan import Scan
-from .survey import Survey
 from .tuned import LIMITS, Tuned
 
 
 def tune_strength(model: Model, X: Any, y: Any, estimate: functools.partial[Any], detail: Detail) -> Tuned:
     """Scan the strengths, and confirm the best."""
     with progress("tune") as bar:
-        survey = Survey("tune", model, X, y, estimate, bar)
+        survey = survey_for("tune", model, X, y, estimate, bar)
         scan = Scan(survey)
         scan.explore()
         scan.refine()
