@@ -19,7 +19,10 @@ def as_array(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         array: Any = value
     elif hasattr(value, "toarray"):
-        raise ValueError(f"{name} is a sparse matrix, and must be dense. Pass {name}.toarray().")
+        raise ValueError(
+            f"{name} is a sparse matrix, and must be dense here. Pass {name}.toarray(). X may be sparse for fit, alo, "
+            "loo, kfold, holdout, compare, path and tune without over."
+        )
     elif columns_of(value) is not None:
         array = from_frame(name, value)
     elif is_series(value):

@@ -8,7 +8,7 @@ import scipy  # its sparse, which is slow to import, loads on first use
 
 from ._arrays import as_matrix
 from ._batch import batches_models, is_traced, on_host
-from ._inputs import Data, check_model, checked
+from ._inputs import Data, checked
 from ._memory import describe, host_memory, shortfall
 from ._model import Model
 from ._operator import Operator, as_operator
@@ -85,16 +85,14 @@ def checked_matrix(X: Any) -> Any:
 
 def checked_rows(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any = None) -> Data:
     """`checked`, with an X that stays on the host."""
-    check_model(model)
     X = X if is_sparse(X) or is_traced(X) else np.asarray(as_matrix(X), np.float64)
-    if lack := _unsupported(model, (X, y, weights, offset)):
+    stand_in = np.zeros((X.shape[0], min(X.shape[-1], 1)), working_dtype())
+    if isinstance(model, Model) and (lack := _unsupported(model, (X, y, weights, offset))):
         raise ValueError(f"A sparse X, or probes, cannot go with {lack}. Pass a dense X, such as X.toarray(), alone.")
+    data = checked(model, stand_in, y, weights, offset, metric)
     if X.ndim == 2 and (needed := _bytes_needed(model, X)) > (available := host_memory()):
         raise ValueError(f"X of shape {X.shape} needs {describe(needed, available)}. Use fewer rows or columns.")
-    X = checked_matrix(X)
-    return checked(
-        model, np.zeros((X.shape[0], min(X.shape[1], 1)), working_dtype()), y, weights, offset, metric
-    )._replace(X=X)
+    return data._replace(X=checked_matrix(X))
 
 
 def host(model: Model, data: Data) -> Hosted:

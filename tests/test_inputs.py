@@ -54,7 +54,7 @@ def test_any_numeric_container_gives_the_same_result(rows, labels):
         ({"X": X.astype(str)}, "X holds text"),
         ({"X": X + 1j}, "complex"),
         ({"X": [[1, 2], [3]]}, "rectangular"),
-        ({"X": sparse.csr_array(X)}, "sparse.*toarray"),
+        ({"y": sparse.csr_array(X[:, :1])}, "sparse.*toarray"),
         ({"X": X[:, 0]}, r"\(60,\).*reshape"),
         ({"X": X[:0], "y": y[:0]}, "no rows"),
         ({"X": np.broadcast_to(1.0, (10**6, 10**6))}, "GB of memory"),
