@@ -92,7 +92,7 @@ def checked_rows(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric
     data = checked(model, stand_in, y, weights, offset, metric)
     if X.ndim == 2 and (needed := _bytes_needed(model, X)) > (available := host_memory()):
         raise ValueError(f"X of shape {X.shape} needs {describe(needed, available)}. Use fewer rows or columns.")
-    return data._replace(X=checked_matrix(X))
+    return Data(checked_matrix(X), *data[1:])
 
 
 def host(model: Model, data: Data) -> Hosted:

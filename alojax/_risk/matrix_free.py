@@ -42,9 +42,10 @@ class Probing(NamedTuple):
 
 
 def as_probing(probes: Any = None, key: Any = 0) -> Probing:
-    if probes is not None and not (isinstance(probes, numbers.Integral) and probes >= 2 * BATCHES):
+    if probes is not None and not (isinstance(probes, numbers.Integral) and int(probes) >= 2 * BATCHES):
         raise ValueError(f"probes is {probes!r}, and must be None or a whole number of at least {2 * BATCHES}.")
-    return Probing(probes and int(probes) + -int(probes) % BATCHES, np.asarray(jax.random.key_data(as_key(key))))
+    count = None if probes is None else int(probes) + -int(probes) % BATCHES
+    return Probing(count, np.asarray(jax.random.key_data(as_key(key))))
 
 
 def refuse_groups(groups: Any) -> None:

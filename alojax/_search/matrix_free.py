@@ -51,7 +51,7 @@ class _Sweep:
         if found.status == Status.OK:
             self._recent.append((level, found.theta))
         rows = Rows(found.z, found.predictions(self._scorer)[0], found.leverage)
-        batch = Batch(found.theta[None], np.int32([found.status]), Rows(*(array[None] for array in rows)))
+        batch = Batch(found.theta[None], np.array([found.status], np.int32), Rows(*(array[None] for array in rows)))
         return Solved(batch, 1, lambda _: found)
 
 

@@ -140,7 +140,8 @@ class _Descent:
         self._z = self.theta @ self._design + np.asarray(self._problem.offset)
         self.terms = terms_at(self._problem, self._z)
         self._damping = 1.0 * (start is None and (self.terms.d < 1e-3 * self.terms.safe).any())
-        self._size, self._stubborn = np.inf, False
+        self._size: Any = np.inf
+        self._stubborn = False
 
     def advance(self) -> bool:
         """Take a step. True if it proves optimality."""
@@ -172,7 +173,7 @@ class _Descent:
         # The coefficients count as well as the predictions, which do not see all directions of a wide problem.
         lengths = self._lengths[face]
         moved = np.linalg.norm(lengths * step) / (np.linalg.norm(lengths * point) + np.linalg.norm(self._z) + 1e-300)
-        size = max(self.terms.size, moved) if length else np.inf
+        size = np.maximum(self.terms.size, moved) if length else np.inf
         near = size < by_precision(1e-9, 1e-5) or self._size <= size < tolerance()
         self._size = size
         self._damping = max(10 * damping, 1e-4) if length < 0.5 else damping / 8 * (damping > 1e-6 and not near)
