@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 _PROGRESS_DELAY = 1.0
 _LANES, _CHUNK_NUMBERS = 32, 2**24
-_DEVICE_LANES, _DEVICE_SHARE = 1024, 1 / 8
+_DEVICE_LANES, _DEVICE_SHARE = 1024, 1 / 4
 """On an accelerator. The compiler holds a few temporaries for each array that an estimate counts."""
 
 
@@ -124,6 +124,11 @@ def lanes_for(count: int, numbers_each: int) -> int:
     if batches_models():
         most = int(min(_DEVICE_LANES, _DEVICE_SHARE * device_memory() / (8 * numbers_each)))
     return -(-count // -(-count // max(most, 1)))
+
+
+def rounded_up(count: int) -> int:
+    """To a power of 2, so that batches of about one length share compiled code."""
+    return 1 << (count - 1).bit_length()
 
 
 def lanes_for_fits(count: int, size: int, rows: int) -> int:

@@ -1,31 +1,27 @@
 """The risk of each of many models."""
 
 import collections
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from .._abreast import as_mesh
 from .._arrays import as_matrix
-from .._batch import batches_models, is_traced, lanes_for, progress, serial_blas
+from .._batch import is_traced, progress, serial_blas
 from .._domain import as_leaf
-from .._inputs import Data, in_domains
+from .._inputs import in_domains
 from .._metric import orientation
 from .._model import Model, loss_of
-from .._precision import compiled, working_dtype
+from .._precision import working_dtype
 from .._risk.alo import alo
-from .._risk.coupling import Detail
-from .._risk.estimators import Traceable, adapts, bind, checked_with
-from .._risk.result import Risk
-from .._risk.validate import holdout, kfold, loo
+from .._risk.estimators import bind, checked_with
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
+from .evaluators import evaluator_for, is_ours
 from .leaves import leaves_of, with_leaves
-from .review import quietly
 from .stack import unstack
 
 _SHOWN = 5
@@ -83,6 +79,7 @@ def grid(
     frequency: bool = False,
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
+    mesh: Any = None,
 ) -> Grid:
     """Estimate the risk of each of many models, on the same held-out rows.
 
@@ -94,6 +91,9 @@ def grid(
     ----------
     models
         A list of models, or one whose hyperparameters have a leading axis, as `product` and ``jax.vmap`` make.
+    mesh
+        A ``jax.sharding.Mesh``, over all of whose devices the models are spread. Each holds a copy of X. If it spans
+        processes, every one must make the same call, and every one gets the result.
 
     Warns
     -----
@@ -123,7 +123,7 @@ def grid(
     with progress("grid", len(valid), "models") as bar:
         for members in kinds.values():
             data = checked_with(estimate, listed[members[0]], X, y)
-            evaluate, size = _evaluator(estimate, data, listed[members[0]])
+            evaluate, size = evaluator_for(estimate, data, [listed[index] for index in members], as_mesh(mesh))
             for chunk in np.split(members, range(size, len(members), size)):
                 with serial_blas(min(data.X.shape)):
                     found[chunk] = evaluate([listed[index] for index in chunk])
@@ -135,7 +135,7 @@ def grid(
     if status.any():
         warn(
             f"{np.count_nonzero(status)} of {len(listed)} models failed and have NaN, the first being number "
-            f"{np.argmax(status != 0)}. Call {estimate.func.__name__ if _is_ours(estimate) else 'the estimator'} on "
+            f"{np.argmax(status != 0)}. Call {estimate.func.__name__ if is_ours(estimate) else 'the estimator'} on "
             "one for the cause.",
             ConvergenceWarning,
         )
@@ -147,48 +147,6 @@ def grid(
         )
     risks, df, status, reliable = jax.device_put((risks, df, status, reliable))
     return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)
-
-
-def _is_ours(estimate: functools.partial[Any]) -> bool:
-    return estimate.func in (alo, loo, kfold, holdout)
-
-
-def _evaluator(estimate: functools.partial[Any], data: Data, model: Model) -> tuple[Callable[..., Any], int]:
-    """What gives the `_summary` of some models of one kind, and how many it takes at once."""
-    together = batches_models()
-    # On a CPU, refits are quickest when the host picks their shortcuts.
-    if not _is_ours(estimate) or adapts(estimate) or not (together or estimate.func is alo):
-        return lambda models: _summary(quietly(estimate, (models[0], data.X, data.y), Detail.NONE)), 1
-    rows, columns = data.X.shape
-    size, estimator = (
-        lanes_for(2**20, rows * (columns + 1 if model.kernel is None else rows)),
-        Traceable(estimate, data),
-    )
-
-    def evaluate(models: list[Model]) -> np.ndarray:
-        padded = models + models[-1:] * (size - len(models))
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves) if eqx.is_array(leaves[0]) else leaves[0], *padded)
-        return np.asarray(_chunk(estimator, stacked, np.array(len(models)), size, together))[: len(models)]
-
-    return evaluate, size
-
-
-@compiled
-def _chunk(estimator: Traceable, models: Model, count: Array, size: int, together: bool) -> Array:
-    """(size, 4). The summaries of the first ``count`` models: all in one batch, or in turn."""
-    arrays, static = eqx.partition(models, eqx.is_array)
-
-    def one(index: Array) -> Array:
-        return _summary(estimator(eqx.combine(jax.tree.map(lambda array: array[index], arrays), static)))
-
-    if together:
-        return jax.vmap(one)(jnp.arange(size))
-    return lax.fori_loop(0, count, lambda index, found: found.at[index].set(one(index)), jnp.zeros((size, 4)))
-
-
-@compiled
-def _summary(risk: Risk) -> Array:
-    return jnp.array([risk.value, jnp.nan if risk.df is None else risk.df, risk.status, risk.reliable], float)
 
 
 def _settings(models: list[Model]) -> dict[str, np.ndarray]:

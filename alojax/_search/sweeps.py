@@ -9,24 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
-from .._batch import batches_models, serial_blas
+from .._abreast import Abreast, padded, width_of
+from .._batch import batches_models, lanes_for, serial_blas
 from .._precision import compiled, working_dtype
 from .._problem import Problem
+from .._risk.lane import Lane, alo_in_lane, lane_numbers
 from .._risk.leave_out import Rows, from_stops, leave_out
 from .._risk.local import localize
+from .._risk.scoring import Scorer
 from .._sets import removed_fraction
 from .._solve import spectral
+from .._solve.approach import approach
 from .._solve.homotopy import Homotopy
 from .._solve.lean_smooth import solve_lean
 from .._solve.lean_sparse import LeanSparse
 from .._solve.newton import cold_start
 from .._solve.optimum import Start, from_scratch, solve
+from .._solve.sparse import support_rungs
 from .._solve.stops import Stops, is_worth_coarsening
 from .._status import Status
 from ..penalties._base import Sparse
 
 _WARM: Any = np.array(False)
+_FULL_LOAD = 4e11
+"""Products of about so many terms keep an accelerator busy. Further lanes would then be paid for in full."""
 
 
 class Batch(NamedTuple):
@@ -38,11 +46,15 @@ class Batch(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """A batch, how many of its entries count, and the root of a smooth problem's factor at one of their strengths."""
+    """A batch, how many of its entries count, and the root of a smooth problem's factor at one of their strengths.
+
+    ``errors`` are ALO's estimated ones, if the sweep knows them.
+    """
 
     batch: Batch
     size: int
     root: Callable[[float], Any] = lambda strength: None
+    errors: Any = None
 
 
 class Sweep(Protocol):
@@ -61,16 +73,32 @@ class Sweep(Protocol):
         ...
 
 
-def sweep_for(problem: Problem, frequency: bool) -> Sweep:
-    """The fastest sweep that applies. This is the one place where fast paths are chosen."""
-    if not problem.regular:
+def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, mesh: Mesh | None = None) -> Sweep:
+    """The fastest sweep that applies. This is the one place where fast paths are chosen.
+
+    Without a ``scorer``, strengths will be asked for one at a time.
+    """
+    sparse = isinstance(problem.form, Sparse)
+    if problem.regular and problem.quadratic and not sparse:
+        return SpectralSweep(NewtonSweep(problem, frequency))
+    if scorer is not None and (mesh is not None or (problem.regular and batches_models())):
+        each = _strengths_each(problem, sparse, width_of(mesh))
+        if mesh is not None or sparse or each > 1:
+            return AbreastSweep(NewtonSweep(problem, frequency), scorer, each, mesh)
+    if not problem.regular or (sparse and batches_models()):
         return NewtonSweep(problem, frequency)
     if not isinstance(problem.form, Sparse):
-        if problem.quadratic:
-            return SpectralSweep(NewtonSweep(problem, frequency))
         return NewtonSweep(problem, frequency, _lean_smooth(problem, frequency))
-    newton = NewtonSweep(problem, frequency, None if batches_models() else _lean_sparse(problem, frequency))
+    newton = NewtonSweep(problem, frequency, _lean_sparse(problem, frequency))
     return HomotopySweep(newton) if problem.quadratic and not problem.form.has_ridge else newton
+
+
+def _strengths_each(problem: Problem, sparse: bool, devices: int) -> int:
+    """How many lanes a device takes. A search has no use for more than a few decades at a time."""
+    size, rows = problem.design.shape
+    side, wanted = (support_rungs(problem)[0], 32) if sparse else (size, 16)
+    useful = np.clip(_FULL_LOAD // (rows * side**2), 1, -(-wanted // devices))
+    return lanes_for(int(useful), lane_numbers(size, rows))
 
 
 Lean = Callable[[float, Start], tuple[Batch, Start] | None]
@@ -146,11 +174,11 @@ class SpectralSweep:
         self.batch = int(np.clip(shape[0], 8, 24))  # so that a batch is no larger than a few copies of the design
 
     def at(self, strengths: np.ndarray) -> Solved:
-        problem, padded = self._general.problem, _floats(_padded(strengths, self.batch))
-        spectrum = self._spectrum = self._spectrum or _decompose(problem, padded[0, ...], self._coarse)
-        batch, trusted = _from_spectrum(problem, spectrum, padded, self._general.frequency)
+        problem, full = self._general.problem, _floats(padded(strengths, self.batch))
+        spectrum = self._spectrum = self._spectrum or _decompose(problem, full[0, ...], self._coarse)
+        batch, trusted = _from_spectrum(problem, spectrum, full, self._general.frequency)
         if count := _leading(trusted, len(strengths)):
-            return Solved(batch, count, lambda strength: _root_at(spectrum, _floats(strength)))
+            return Solved(batch, count, lambda strength: _root_at(spectrum, _floats(strength)), 0 * full)
         if not self._coarse and _distance(float(spectrum.anchor), strengths[0]) < np.log(30):
             return self._general.at(strengths)
         self._spectrum, self._coarse = None, False
@@ -190,11 +218,65 @@ class HomotopySweep:
         return Solved(batch, count)
 
 
+class AbreastSweep:
+    """Many strengths at once, for an accelerator or a mesh. Where the first lane fails, it defers."""
+
+    def __init__(self, general: NewtonSweep, scorer: Scorer, each: int, mesh: Mesh | None) -> None:
+        self._general, problem = general, general.problem
+        self._lanes = Abreast(_in_lane, (problem, scorer), each, mesh)
+        self._scouts = self._lanes.doing(_scout) if problem.regular and isinstance(problem.form, Sparse) else None
+        self._known = {np.inf: np.asarray(_from_scratch(problem).theta)}
+        self._given_up: list[float] = []
+        self.batch = self._lanes.size
+
+    def at(self, strengths: np.ndarray) -> Solved:
+        # Weaker strengths are harder, so after two failures it stops trying them.
+        if sum(failed >= strengths[0] for failed in self._given_up) >= 2:
+            return self._general.at(strengths)
+        start = self._known[min(self._known, key=lambda known: _distance(known, strengths[0]))]
+        with serial_blas(min(self._general.problem.design.shape)):
+            if self._scouts is None:
+                found = self._lanes((_floats(strengths), None), start)
+            else:
+                scouted = np.asarray(self._scouts(_floats(strengths), start))
+                strengths = strengths[: self._alike(scouted)]
+                found = self._lanes((_floats(strengths), scouted[: len(strengths)]))
+            theta, trusted = jax.device_get((found.theta, found.trusted))
+        if not (count := _leading(trusted, len(strengths))):
+            self._given_up.append(strengths[0])
+            return self._general.at(strengths)
+        self._known.update(zip(strengths[:count], theta, strict=False))
+
+        def root(strength: float) -> Any:
+            return None if found.root is None else found.root[np.argmax(strengths == strength)]
+
+        return Solved(Batch(theta, np.zeros(self.batch, np.int32), found.rows), count, root, found.error)
+
+    def _alike(self, thetas: np.ndarray) -> int:
+        """How many lanes fit the first one's rung. The rest would cost far more, and a search may never want them."""
+        sizes, problem = np.count_nonzero(thetas, axis=1), self._general.problem
+        limits = [0.9 * limit for limit in (*support_rungs(problem)[:-1], len(problem.y))]
+        return _leading(sizes <= min([limit for limit in limits if limit >= sizes[0]], default=np.inf), len(sizes))
+
+
+def _scout(shared: tuple[Problem, Scorer], theta: Array, strength: Array) -> Array:
+    return approach(shared[0].replace(strength=strength), theta).theta
+
+
+def _in_lane(shared: tuple[Problem, Scorer], theta: Array | None, lane: tuple[Array, Array | None]) -> Lane:
+    """From a ``theta`` that the lanes share, or from the lane's own, which is near already."""
+    (problem, scorer), (strength, own) = shared, lane
+    problem = problem.replace(strength=strength)
+    if own is not None:
+        return alo_in_lane(problem, scorer, Start(own, None, _WARM))
+    return alo_in_lane(problem, scorer, approach(problem, theta) if problem.regular else None)
+
+
 @np.errstate(all="ignore")
 def _from_host(stops: Stops, fraction: np.ndarray, size: int) -> tuple[Batch, int]:
     """A batch of the given size from NumPy stops, and how many of the first are accurate."""
     rows, trusted = from_stops(stops, fraction)
-    theta, *columns = (_floats(_padded(array, size)) for array in (stops.theta, *rows))
+    theta, *columns = (_floats(padded(array, size)) for array in (stops.theta, *rows))
     return Batch(theta, np.zeros(size, np.int32), Rows(*columns)), _leading(trusted, size)
 
 
@@ -242,11 +324,6 @@ def _at_origin(problem: Problem, frequency: bool) -> tuple[Array, ...]:
 
 def _floats(value: Any) -> np.ndarray:
     return np.asarray(value, working_dtype())
-
-
-def _padded(array: Any, size: int) -> np.ndarray:
-    """Lengthened by repeating its last entry, so that one compiled shape serves every batch."""
-    return array[np.minimum(np.arange(size), len(array) - 1)]
 
 
 def _leading(mask: Any, limit: int) -> int:

@@ -31,6 +31,7 @@ def tune(
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
     uncertainty: bool = True,
+    mesh: Any = None,
 ) -> Tuned:
     """Find the penalty's strength, or any hyperparameters, with the best leave-one-out risk, at any scale of X and y.
 
@@ -50,6 +51,9 @@ def tune(
         The most steps that the optimizer takes.
     estimator
         What to search by in place of `alo`: `loo`, `kfold` or `holdout`, configured by ``functools.partial``.
+    mesh
+        A ``jax.sharding.Mesh``, over all of whose devices the strengths are spread. Each holds a copy of X. If it spans
+        processes, every one must make the same call. It needs `alo` without ``groups`` or ``over``; `grid` takes any.
 
     Warns
     -----
@@ -59,7 +63,7 @@ def tune(
         If nothing could be fitted.
     """
     estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
-    return search(model, X, y, estimate, over, optimizer, steps, detail_of(uncertainty))
+    return search(model, X, y, estimate, over, optimizer, steps, detail_of(uncertainty), mesh)
 
 
 def search(
@@ -71,11 +75,17 @@ def search(
     optimizer: Any,
     steps: int,
     detail: Detail,
+    mesh: Any = None,
 ) -> Tuned:
     """`tune` for a bound estimator."""
     if not isinstance(steps, numbers.Integral) or steps < 1:
         raise ValueError(f"steps is {steps!r}, and must be a whole number of at least 1.")
     if over is None and (optimizer is None or getattr(model, "penalty", None) is None):
-        return tune_strength(model, X, y, estimate, detail)
+        return tune_strength(model, X, y, estimate, detail, mesh)
+    if mesh is not None:
+        raise ValueError(
+            "With over or an optimizer, each trial follows from the last, so there is nothing to spread. Leave mesh "
+            "out, or give it to grid."
+        )
     over = over or (lambda model: model.penalty.strength)
     return tune_jointly(model, X, y, estimate, over, optimizer, steps, detail)

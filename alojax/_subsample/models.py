@@ -5,10 +5,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .. import metrics
-from .._batch import in_any_lane, is_differentiated, is_traced, opaque, serial_blas
+from .._abreast import padded
+from .._batch import (
+    accumulate,
+    cond,
+    in_any_lane,
+    is_differentiated,
+    is_traced,
+    lanes_for_fits,
+    opaque,
+    rounded_up,
+    serial_blas,
+)
 from .._expansion import expand
 from .._inputs import Data
 from .._model import Model, is_plain_ridge, loss_of
@@ -92,9 +103,13 @@ class ModelBase(Base):
             return _traced(self.model, data, sizes, passes)
         with serial_blas(min(data.X.shape)):
             fits, trusted = jax.tree.map(np.array, _pass(self.model, data, sizes) if passes else _unfitted(data, sizes))
-            for slot in np.flatnonzero(~trusted):
-                one = fit_prefix(self.model, data, sizes[slot, ...])
-                fits.coef[slot], fits.intercept[slot], fits.status[slot] = one.coef, one.intercept, one.status
+            pending = np.flatnonzero(~trusted)
+            lanes = lanes_for_fits(rounded_up(len(pending)), *data.X.shape[::-1])
+            for start in range(0, len(pending), lanes):
+                slots = pending[start : start + lanes]
+                found = _fit_prefixes(self.model, data, padded(sizes[slots], lanes))
+                for whole, part in zip(jax.tree.leaves(fits), jax.device_get(jax.tree.leaves(found)), strict=True):
+                    whole[slots] = part[: len(slots)]
         return fits
 
 
@@ -110,6 +125,13 @@ def is_worth_a_pass(rows: int, sizes: int) -> bool:
 def fit_prefix(model: Model, data: Data, size: Array) -> Fit:
     """The fit on the first rows, by the general solver."""
     return fit_checked(model, data._replace(weights=data.weights * (jnp.arange(len(data.y)) < size)))
+
+
+@compiled
+def _fit_prefixes(model: Model, data: Data, sizes: Array) -> Fit:
+    if len(sizes) == 1:
+        return jax.tree.map(lambda array: array[None], fit_prefix(model, data, sizes[0]))
+    return jax.vmap(lambda size: fit_prefix(model, data, size))(sizes)
 
 
 def _own_metric(loss: Any, y: Array, z: Array) -> Array:
@@ -152,12 +174,14 @@ def _traced(model: Model, data: Data, sizes: Array, passes: bool) -> Fit:
     fits, trusted = _pass(model, data, sizes) if passes else _unfitted(data, sizes)
     differentiated = sum(is_differentiated(leaf) for leaf in jax.tree.leaves((model, data))) > 0
 
-    @jax.checkpoint
-    def one(entry: tuple[Array, Array, Fit]) -> Fit:
-        needed, size, known = entry
-        return lax.cond(needed, lambda: fit_prefix(model, data, size), lambda: known)
+    needed = in_any_lane(~trusted | differentiated)
 
-    return lax.map(one, (in_any_lane(~trusted | differentiated), sizes, fits))
+    @jax.checkpoint
+    def one(slot: Array) -> tuple[None, Fit]:
+        known = jax.tree.map(lambda array: array[slot], fits)
+        return None, cond(needed[slot], lambda: fit_prefix(model, data, sizes[slot]), lambda: known)
+
+    return accumulate(one, None, len(sizes), lanes_for_fits(len(sizes), *data.X.shape[::-1]))[1]
 
 
 @compiled
