@@ -46,10 +46,20 @@ def quietly(estimate: Callable[..., Risk], arguments: tuple[Any, ...], detail: D
 
 
 class Review:
-    """One solution, without the batch's leading axis. ``root`` gives that of a smooth problem's factor."""
+    """One solution, without the batch's leading axis. ``root`` gives that of a smooth problem's factor.
+
+    ``error`` is ALO's estimated one, if that is known already.
+    """
 
     def __init__(
-        self, problem: Problem, scorer: Scorer, strength: float, batch: Batch, fit: Fit, root: Callable[[float], Any]
+        self,
+        problem: Problem,
+        scorer: Scorer,
+        strength: float,
+        batch: Batch,
+        fit: Fit,
+        root: Callable[[float], Any],
+        error: Any = None,
     ) -> None:
         self._problem = problem.replace(strength=np.asarray(strength, batch.theta.dtype))
         self._scorer, self._theta, self._fit = scorer, batch.theta, fit
@@ -57,7 +67,9 @@ class Review:
         self._inspection = Inspection(self._problem, scorer, batch.theta, batch.rows, self._root)
         self._refitted, self._status = np.zeros(len(problem.y), bool), np.int32(Status.OK)
         self._sound = bool(fit.status == Status.OK)
-        self.error = self._inspection.error() if self._sound and not is_exact(problem) else 0.0
+        self.error = 0.0
+        if self._sound and not is_exact(problem):
+            self.error = self._inspection.error() if error is None else float(np.nan_to_num(error, nan=np.inf))
 
     def repair(self, tolerance: float) -> None:
         """Replace ALO's predictions by refits until the risk is within ``tolerance``."""

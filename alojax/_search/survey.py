@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
+from .._abreast import as_mesh
 from .._batch import is_traced
 from .._function import name_of
 from .._inputs import Data
@@ -75,18 +76,26 @@ class Survey:
         Whether the estimator is ALO, and whether that may differ from leave-one-out.
     """
 
-    def __init__(self, name: str, model: Model, X: Any, y: Any, estimate: functools.partial[Any], bar: "tqdm[Any]"):
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        X: Any,
+        y: Any,
+        estimate: functools.partial[Any],
+        bar: "tqdm[Any]",
+        mesh: Any = None,
+    ):
         given = estimate.keywords
         data = checked_with(estimate, model, X, y)
         if model.penalty is None or not model.penalty.has_strength:
             lack = "the model has no penalty" if model.penalty is None else f"{name_of(model.penalty)} has no strength"
             raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
-        self._posed, self._scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
+        self._posed, self.scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
         if is_traced(self._posed):
             raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
         self._model, self._arguments, self._estimate, self._bar = model, (X, y), estimate, bar
         self.problem, self.sign = self._posed.problem, orientation(given.get("metric"))
-        self.sweep = sweep_for(self.problem, bool(given.get("frequency")))
         self.by_alo = estimate.func is alo
         self.approximate = self.by_alo and not is_exact(self.problem)
         self._swept = self.by_alo and given.get("groups") is None
@@ -97,7 +106,7 @@ class Survey:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         solved = self.sweep.at(strengths[: self.batch])
         padded = np.resize(strengths, len(solved.batch.status)).astype(working_dtype())
-        fits, scores = _assess(self._posed, self._scorer, solved.batch, padded)
+        fits, scores = _assess(self._posed, self.scorer, solved.batch, padded)
         table = np.asarray(scores)[: solved.size] * (self.sign, 1, self.sign, 1, 1)
         table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
         found = [
@@ -117,7 +126,7 @@ class Survey:
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""
         cost = self.sign * float(risk.value)
-        loss = cost if self._scorer.metric is None else float(risk.score(self._scorer.default))
+        loss = cost if self.scorer.metric is None else float(risk.score(self.scorer.default))
         cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
         return point._replace(cost=cost, loss=loss, refitted=int(np.count_nonzero(risk.refitted)))
 
@@ -125,8 +134,8 @@ class Survey:
         """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
         trusted, repaired = tolerance or Tolerance(np.inf, 0)
         if self._swept and can_inspect(self.problem, entry.pick(entry.solved.batch.theta)):
-            batch, fit = entry.pick((entry.solved.batch, entry.fits))
-            review = Review(self.problem, self._scorer, entry.strength, batch, fit, entry.solved.root)
+            batch, fit, error = entry.pick((entry.solved.batch, entry.fits, entry.solved.errors))
+            review = Review(self.problem, self.scorer, entry.strength, batch, fit, entry.solved.root, error)
             if doubted := review.error > trusted:
                 review.repair(repaired)
             return doubted, review.risk
