@@ -1,0 +1,189 @@
+"""The strategy of a GPU or TPU, forced on whatever runs the tests, against that of a CPU."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import TALL, WIDE, draw, extras, lasso, ridge
+
+import alojax as aj
+from alojax import losses, metrics, penalties
+from alojax._batch import accumulate, batches_models, cond, lanes_for
+
+thorough = pytest.mark.thorough
+LOGISTIC = losses.Logistic()
+STRENGTHS = np.geomspace(30, 0.3, 37)
+
+
+@pytest.fixture
+def both(monkeypatch):
+    """Gives a call's result under each strategy. Unless ``alone``, the batched one may not fall back."""
+
+    def run(call, alone=False):
+        monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
+        serial = call()
+        monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+        for name in ("_search.sweeps._general", "_search.evaluators.quietly", "_risk.refit._general"):
+            if not alone:
+                monkeypatch.setattr(f"alojax.{name}", lambda *_: pytest.fail("A lane fell back."))
+        return call(), serial
+
+    return run
+
+
+def assert_same(found, expected, *fields, rtol=1e-6):
+    for field in fields:
+        assert_allclose(getattr(found, field), getattr(expected, field), rtol=rtol, atol=1e-7, err_msg=field)
+
+
+def test_the_strategy_follows_the_platform_unless_forced(monkeypatch):
+    monkeypatch.delenv("ALOJAX_STRATEGY", raising=False)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert not batches_models()
+        monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+        assert batches_models()
+    monkeypatch.setenv("ALOJAX_STRATEGY", "gpu")
+    with pytest.raises(ValueError, match="'batched' or 'serial'"):
+        aj.fit(ridge(), *draw())
+
+
+def test_chunks_are_sized_from_memory(monkeypatch):
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    for gigabytes, lanes in ((64, 20), (16, 5), (1, 1)):
+        monkeypatch.setattr("alojax._batch.device_memory", lambda size=gigabytes: size * 1e9)
+        assert lanes_for(100, 10**8) == lanes
+
+
+def test_lanes_skip_a_branch_that_none_takes(monkeypatch):
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    taken = []
+
+    def costly(x):
+        jax.debug.callback(lambda: taken.append(None))
+        return -x
+
+    mapped = jax.jit(jax.vmap(lambda x: cond(x < 0, lambda: costly(x), lambda: 2 * x)))
+    assert mapped(jnp.array([1.0, 2.0])).tolist() == [2, 4] and not taken
+    assert mapped(jnp.array([1.0, -3.0])).tolist() == [2, 3] and taken
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 7])
+def test_a_last_chunk_counts_no_lane_twice(lanes):
+    total, kept = accumulate(lambda index: (index * jnp.ones((2, 3)), index**2), jnp.zeros((2, 3)), 7, lanes)
+    assert (total == 21).all() and kept.tolist() == [index**2 for index in range(7)]
+
+
+@pytest.mark.parametrize(
+    "model, shape, kind",
+    [
+        (lasso(loss=LOGISTIC), TALL, "binary"),
+        pytest.param(ridge(loss=LOGISTIC), TALL, "binary", marks=thorough),
+        pytest.param(ridge(loss=losses.Poisson()), WIDE, "count", marks=thorough),
+        pytest.param(aj.Model(losses.Squared(), penalties.ElasticNet(1, 0.1)), WIDE, "real", marks=thorough),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_path(both, model, shape, kind):
+    found, expected = both(lambda: aj.path(model, *draw(shape, kind), strengths=STRENGTHS, **extras(shape[0])))
+    assert_same(found, expected, "risks", "coefs", "intercepts", "df", "se")
+    assert_array_equal(found.reliable, expected.reliable)
+
+
+@pytest.mark.parametrize("model", [lasso(loss=LOGISTIC), pytest.param(ridge(loss=LOGISTIC), marks=thorough)])
+def test_tune(both, model):
+    found, expected = both(lambda: aj.tune(model, *draw(kind="binary"), **extras(60)))
+    assert_same(found.risk, expected.risk, "value", rtol=5e-3)  # the strategies try different strengths
+    assert_same(found.fit, aj.fit(found.model, *draw(kind="binary"), **extras(60)), "coef")
+
+
+@thorough
+def test_a_path_falls_back_where_cholesky_cannot_serve(both):
+    X, y = draw(kind="binary")
+    X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
+    strengths = [10, 1, 1e-9, 1e-10, 1e-11, 0]
+    found, expected = both(lambda: aj.path(ridge(loss=LOGISTIC), X, y, strengths=strengths, **extras(60)), alone=True)
+    assert_same(found, expected, "risks", "df", rtol=1e-5)
+    assert np.isfinite(found.risks).all()
+
+
+@thorough
+def test_a_wide_lasso_changes_rung(both):
+    X, y = draw((220, 500))
+    strengths = np.geomspace(200, 3, 12)
+    assert_same(*both(lambda: aj.path(lasso(), X, y, strengths=strengths)), "risks", "coefs", "reliable")
+
+
+@thorough
+def test_a_grid_takes_up_a_failed_lane_alone(both):
+    X = draw()[0]
+    y, models = X[:, 0] > 1, [ridge(strength, LOGISTIC) for strength in (5.0, 0.0, 9.0)]
+    with pytest.warns(aj.ConvergenceWarning, match="1 of 3 models failed"):
+        found, expected = both(lambda: aj.grid(models, X, y, metric=metrics.brier), alone=True)
+    assert_same(found, expected, "risks", "df", "status", "reliable")
+
+
+@pytest.mark.parametrize(
+    "model, axes",
+    [
+        (ridge(loss=LOGISTIC), {}),
+        pytest.param(aj.Model(LOGISTIC, penalties.ElasticNet()), {"l1_ratio": [0, 0.5, 1]}, marks=thorough),
+        pytest.param(
+            aj.Model(LOGISTIC, penalties.Ridge(), kernel=aj.kernels.Rbf(1.0)), {"length": [2, 4]}, marks=thorough
+        ),
+    ],
+)
+def test_grid_in_several_chunks(both, monkeypatch, model, axes):
+    monkeypatch.setattr("alojax._batch._DEVICE_LANES", 4)
+    models = aj.product(model, strength=STRENGTHS[::6], **axes)
+    assert_same(*both(lambda: aj.grid(models, *draw(kind="binary"), **extras(60))), "risks", "df", "reliable")
+
+
+@thorough
+@pytest.mark.parametrize(
+    "estimator, model, fields",
+    [
+        (partial(aj.kfold, folds=5), lasso(2.0, LOGISTIC), ["se"]),
+        (partial(aj.loo, uncertainty=False), lasso(2.0, LOGISTIC), []),
+        (partial(aj.loo, uncertainty=False), lasso(2.0), []),
+        (partial(aj.kfold, uncertainty=False), ridge(2.0, LOGISTIC), []),
+    ],
+)
+def test_refits(both, monkeypatch, estimator, model, fields):
+    monkeypatch.setattr("alojax._batch._DEVICE_LANES", 3)
+    assert_same(*both(lambda: estimator(model, *draw(kind="binary"))), "value", "predictions", *fields)
+
+
+@thorough
+def test_subsets(both):
+    (X, y), sizes = draw(), [6, 12, 20, 30, 40]
+    curves, bags = (
+        both(lambda: aj.learning_curve(lasso(), X, y, sizes=sizes)),
+        both(lambda: aj.monotonize(lasso(), X, y, sizes=sizes, bags=2)),
+    )
+    assert_same(*curves, "risks", "se")
+    assert_same(*bags, "coef", "size")
+
+
+@thorough
+def test_a_black_box(both):
+    def procedure(X, y, weights):
+        coef = jnp.linalg.solve((X.T * weights) @ X + jnp.eye(8), X.T @ (weights * y))
+        return lambda X: X @ coef
+
+    given = {"metric": metrics.squared_error}
+    assert_same(*both(lambda: aj.kfold(procedure, *draw(), folds=7, **given)), "predictions")
+    assert_same(*both(lambda: aj.learning_curve(procedure, *draw(), sizes=[10, 20, 30], **given)), "risks")
+
+
+@thorough
+def test_derivatives_of_lanes_that_take_different_branches(both):
+    X, y = draw()
+    X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
+
+    def slopes():
+        return jax.vmap(jax.grad(lambda power: aj.alo(ridge(10**power), X, y).value))(jnp.array([1.0, -10.0]))
+
+    assert_allclose(*both(slopes), rtol=1e-3)
