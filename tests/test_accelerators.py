@@ -95,8 +95,8 @@ def test_path(both, model, shape, kind):
 @pytest.mark.parametrize("model", [lasso(loss=LOGISTIC), pytest.param(ridge(loss=LOGISTIC), marks=thorough)])
 def test_tune(both, model):
     found, expected = both(lambda: aj.tune(model, *draw(kind="binary"), **extras(60)))
-    assert_same(found.risk, expected.risk, "value", rtol=5e-3)  # the strategies try different strengths
-    assert_same(found.fit, aj.fit(found.model, *draw(kind="binary"), **extras(60)), "coef")
+    assert_same(found.risk, expected.risk, "value", "se", "refitted")
+    assert_same(found.fit, expected.fit, "coef")
 
 
 @thorough

@@ -29,6 +29,7 @@ class Lane(NamedTuple):
 
     theta: Any
     root: Any
+    duals: Any
     rows: Rows
     error: Any
     curvature: Any
@@ -47,7 +48,8 @@ def alo_in_lane(problem: Problem, scorer: Scorer, start: Start | None) -> Lane:
 
     found = solve(problem.replace(lean=problem.regular), read, start)
     rows, error, curvature, accurate = found.reading
-    return Lane(found.theta, found.as_start().root, rows, error, curvature, accurate & (found.status == Status.OK))
+    trusted = accurate & (found.status == Status.OK)
+    return Lane(found.theta, found.as_start().root, found.duals, rows, error, curvature, trusted)
 
 
 def lane_numbers(size: int, rows: int) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 
 from .._risk.coupling import Detail
 from .._risk.result import Risk
-from .review import Tolerance
+from .review import Entry, Tolerance
 from .scan import Scan
-from .survey import Entry, Point, Survey
+from .survey import Point, Survey
 
 _SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
 """For problems on which refits cost next to nothing, and for the others."""

@@ -119,17 +119,17 @@ def _has_lean_solver(estimator: Traceable, model: Model) -> bool:
     return problem.regular and not isinstance(problem.form, LeastL1)
 
 
-def _general_lane(shared: tuple[Traceable, Model], _: None, lane: tuple[dict[int, Array], Array]) -> tuple[Array, Any]:
+def _general_lane(shared: tuple[Traceable, Model], _: Any, lane: tuple[dict[int, Array], Array]) -> tuple[Array, Any]:
     estimator, model = shared
     return _summary(estimator(with_leaves(model, lane[0]))), True
 
 
-def _lean_lane(shared: tuple[Traceable, Model], _: None, lane: tuple[dict[int, Array], Array]) -> tuple[Array, Array]:
+def _lean_lane(shared: tuple[Traceable, Model], _: Any, lane: tuple[dict[int, Array], Array]) -> tuple[Array, Array]:
     estimator, model = shared
     posed, (_, y, weights, _) = prepare(with_leaves(model, lane[0]), estimator.data), estimator.data
     problem = posed.problem
     scorer = Scorer(estimator.metric, problem.loss.metric, y, weights, bool(estimator.options.get("frequency")), None)
-    theta, _, rows, error, curvature, trusted = alo_in_lane(problem, scorer, approach(problem, cold_start(problem)))
+    theta, *_, rows, error, curvature, trusted = alo_in_lane(problem, scorer, approach(problem, cold_start(problem)))
     fit = posed.fit(Solution(theta, None, jnp.int32(Status.OK), None), differentiable=False)
     held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
     return _summary(as_risk(scorer, fit, held, Detail.NONE)), trusted

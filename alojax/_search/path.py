@@ -23,8 +23,9 @@ from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
 from .._solve.fit import Fit
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
+from .review import Entry
 from .scan import Scan
-from .survey import Entry, Point, Survey
+from .survey import Point, Survey
 
 
 class Path(Named):
@@ -188,7 +189,8 @@ def _automatic(survey: Survey, count: int) -> np.ndarray:
 
 def _warn_of_failures(result: Path) -> None:
     strengths, status = np.asarray(result.strengths), np.asarray(result.status)
-    unfitted = np.isnan(np.asarray(result.intercepts)) | np.isnan(np.asarray(result.coefs)).any(axis=1)
+    fits = jax.device_get((result.coefs, result.intercepts))
+    unfitted = np.isnan(np.column_stack([part.reshape(len(part), part[0].size) for part in fits])).any(axis=1)
     for failed, what, category in (
         (unfitted, "fit", ConvergenceWarning),
         (~unfitted & (status != Status.OK), "risk", ReliabilityWarning),

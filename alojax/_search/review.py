@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .._precision import compiled
@@ -19,7 +20,21 @@ from .._risk.validate import loo
 from .._sets import single_rows
 from .._solve.fit import Fit
 from .._status import Status, quiet
-from .sweeps import Batch
+from .sweeps import Solved
+
+
+class Entry(NamedTuple):
+    """Where a strength's results are: at ``slot`` in a sweep's batch, and in ``risk`` if an estimator was called."""
+
+    strength: float
+    solved: Solved
+    fits: Fit
+    slot: int
+    risk: Risk | None = None
+
+    def pick(self, batch: Any) -> Any:
+        """This strength's part of a batch, as NumPy arrays."""
+        return jax.tree.map(lambda array: np.asarray(array)[self.slot, ...], batch)
 
 
 class Tolerance(NamedTuple):
@@ -46,24 +61,14 @@ def quietly(estimate: Callable[..., Risk], arguments: tuple[Any, ...], detail: D
 
 
 class Review:
-    """One solution, without the batch's leading axis. ``root`` gives that of a smooth problem's factor.
+    """One solution of a sweep."""
 
-    ``error`` is ALO's estimated one, if that is known already.
-    """
-
-    def __init__(
-        self,
-        problem: Problem,
-        scorer: Scorer,
-        strength: float,
-        batch: Batch,
-        fit: Fit,
-        root: Callable[[float], Any],
-        error: Any = None,
-    ) -> None:
-        self._problem = problem.replace(strength=np.asarray(strength, batch.theta.dtype))
+    def __init__(self, problem: Problem, scorer: Scorer, entry: Entry) -> None:
+        solved = entry.solved
+        batch, fit, error, self._duals = entry.pick((solved.batch, entry.fits, solved.errors, solved.duals))
+        self._problem = problem.replace(strength=np.asarray(entry.strength, batch.theta.dtype))
         self._scorer, self._theta, self._fit = scorer, batch.theta, fit
-        self._root = functools.cache(lambda: root(strength))
+        self._root = functools.cache(lambda: solved.root(entry.strength))
         self._inspection = Inspection(self._problem, scorer, batch.theta, batch.rows, self._root)
         self._refitted, self._status = np.zeros(len(problem.y), bool), np.int32(Status.OK)
         self._sound = bool(fit.status == Status.OK)
@@ -74,7 +79,7 @@ class Review:
     def repair(self, tolerance: float) -> None:
         """Replace ALO's predictions by refits until the risk is within ``tolerance``."""
         sets, rows = single_rows(len(self._refitted)), self._inspection.rows
-        refits = Refits(self._problem, self._theta, self._root(), sets, self._scorer.fraction)
+        refits = Refits(self._problem, self._theta, self._root(), sets, self._scorer.fraction, self._duals)
         refitter = Refitter(refits, rows.predictions)
         repair(refitter, self._scorer, sets, rows.fitted, tolerance)
         self._inspection.update(rows._replace(predictions=refitter.predictions))

@@ -10,8 +10,10 @@ from collections.abc import Callable
 import numpy as np
 
 from .._precision import by_precision, eps
+from .review import Entry
 from .scale import hides_signal, measure
-from .survey import Entry, Point, Survey
+from .survey import Point, Survey
+from .sweeps import has_knots
 
 _SMALL_WORK = 2e7
 """Below this many operations per fit, a thorough search costs next to nothing."""
@@ -30,7 +32,9 @@ class Scan:
         size, rows = survey.problem.design.shape
         self._rank = min(size, rows)
         self.thorough = survey.by_alo and rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
-        self._stride, self._resolution = _spacing(self.scale.sparse, self.thorough, survey.batch > 1, self._rank)
+        # A thorough search tries the same strengths on every platform.
+        batched = has_knots(survey.problem) if self.thorough else survey.batch > 1
+        self._stride, self._resolution = _spacing(self.scale.sparse, self.thorough, batched, self._rank)
         self.points: list[Point] = []
         self._best: tuple[Point, Entry] | None = None
         self._least = Point(math.inf, math.inf, math.inf, 0, 0, 0)  # the point of least held-out loss

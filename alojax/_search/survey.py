@@ -29,9 +29,9 @@ from .._solve.fit import Fit
 from .._solve.optimum import Solution
 from .._solve.posed import Posed, prepare
 from .._status import void_unless_ok
-from .review import Review, Tolerance, checked_risk, quietly
+from .review import Entry, Review, Tolerance, checked_risk, quietly
 from .stand_in import needs_folds, stand_in
-from .sweeps import Batch, Solved, sweep_for
+from .sweeps import Batch, sweep_for
 
 
 class Point(NamedTuple):
@@ -47,20 +47,6 @@ class Point(NamedTuple):
     training_loss: float
     df: float
     refitted: int = 0
-
-
-class Entry(NamedTuple):
-    """Where a strength's results are: at ``slot`` in a sweep's batch, and in ``risk`` if an estimator was called."""
-
-    strength: float
-    solved: Solved
-    fits: Fit
-    slot: int
-    risk: Risk | None = None
-
-    def pick(self, batch: Any) -> Any:
-        """This strength's part of a batch, as NumPy arrays."""
-        return jax.tree.map(lambda array: np.asarray(array)[self.slot, ...], batch)
 
 
 class Survey:
@@ -100,6 +86,12 @@ class Survey:
         self.approximate = self.by_alo and not is_exact(self.problem)
         self._swept = self.by_alo and given.get("groups") is None
         self._by_folds = stand_in(estimate, self.problem) if name == "tune" and self.by_alo else None
+        if as_mesh(mesh) is not None and not (self._swept and self._by_folds is None):
+            raise ValueError(
+                f"{name} spreads strengths over a mesh only for alo without groups, and tune not for a kinked loss. "
+                "Otherwise give the mesh to grid(product(model, strength=[...]), X, y)."
+            )
+        self.sweep = sweep_for(self.problem, bool(given.get("frequency")), self.scorer if self._swept else None, mesh)
         self.batch = self.sweep.batch if self._swept else 1
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
@@ -134,8 +126,7 @@ class Survey:
         """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
         trusted, repaired = tolerance or Tolerance(np.inf, 0)
         if self._swept and can_inspect(self.problem, entry.pick(entry.solved.batch.theta)):
-            batch, fit, error = entry.pick((entry.solved.batch, entry.fits, entry.solved.errors))
-            review = Review(self.problem, self.scorer, entry.strength, batch, fit, entry.solved.root, error)
+            review = Review(self.problem, self.scorer, entry)
             if doubted := review.error > trusted:
                 review.repair(repaired)
             return doubted, review.risk

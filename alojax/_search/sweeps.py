@@ -48,13 +48,14 @@ class Batch(NamedTuple):
 class Solved(NamedTuple):
     """A batch, how many of its entries count, and the root of a smooth problem's factor at one of their strengths.
 
-    ``errors`` are ALO's estimated ones, if the sweep knows them.
+    ``errors`` are ALO's estimated ones, if the sweep knows them. Like ``duals`` they have the batch's axis.
     """
 
     batch: Batch
     size: int
     root: Callable[[float], Any] = lambda strength: None
     errors: Any = None
+    duals: Any = None
 
 
 class Sweep(Protocol):
@@ -87,10 +88,15 @@ def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, m
             return AbreastSweep(NewtonSweep(problem, frequency), scorer, each, mesh)
     if not problem.regular or (sparse and batches_models()):
         return NewtonSweep(problem, frequency)
-    if not isinstance(problem.form, Sparse):
+    if not sparse:
         return NewtonSweep(problem, frequency, _lean_smooth(problem, frequency))
     newton = NewtonSweep(problem, frequency, _lean_sparse(problem, frequency))
-    return HomotopySweep(newton) if problem.quadratic and not problem.form.has_ridge else newton
+    return HomotopySweep(newton) if has_knots(problem) else newton
+
+
+def has_knots(problem: Problem) -> bool:
+    """Whether the solution is piecewise linear in the strength."""
+    return problem.regular and isinstance(problem.form, Sparse) and problem.quadratic and not problem.form.has_ridge
 
 
 def _strengths_each(problem: Problem, sparse: bool, devices: int) -> int:
@@ -132,7 +138,9 @@ class NewtonSweep:
         batch, end = found
         if np.asarray(batch.status)[0] == Status.OK:
             self.remember(strength, end)
-        return Solved(batch, 1, lambda _: end.root)
+        return Solved(
+            batch, 1, lambda _: end.root, duals=jax.tree.map(lambda array: np.asarray(array)[None], end.duals)
+        )
 
 
 def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
@@ -250,7 +258,7 @@ class AbreastSweep:
         def root(strength: float) -> Any:
             return None if found.root is None else found.root[np.argmax(strengths == strength)]
 
-        return Solved(Batch(theta, np.zeros(self.batch, np.int32), found.rows), count, root, found.error)
+        return Solved(Batch(theta, np.zeros(self.batch, np.int32), found.rows), count, root, found.error, found.duals)
 
     def _alike(self, thetas: np.ndarray) -> int:
         """How many lanes fit the first one's rung. The rest would cost far more, and a search may never want them."""
@@ -263,7 +271,7 @@ def _scout(shared: tuple[Problem, Scorer], theta: Array, strength: Array) -> Arr
     return approach(shared[0].replace(strength=strength), theta).theta
 
 
-def _in_lane(shared: tuple[Problem, Scorer], theta: Array | None, lane: tuple[Array, Array | None]) -> Lane:
+def _in_lane(shared: tuple[Problem, Scorer], theta: Any, lane: tuple[Array, Array | None]) -> Lane:
     """From a ``theta`` that the lanes share, or from the lane's own, which is near already."""
     (problem, scorer), (strength, own) = shared, lane
     problem = problem.replace(strength=strength)
