@@ -12,18 +12,13 @@ from .._batch import progress
 from .._domain import NONNEGATIVE
 from .._model import Model, with_strength
 from .._names import Named, keeps_names
-from .._precision import compiled, working_dtype
-from .._problem import Problem
+from .._precision import working_dtype
 from .._risk.alo import alo
-from .._risk.coupling import Detail, detail_of
+from .._risk.coupling import detail_of
 from .._risk.doubts import warn_if_unreliable
 from .._risk.estimators import bind
-from .._risk.leave_out import Rows
-from .._risk.result import HeldOut, Risk, as_risk
-from .._risk.scoring import Scorer
-from .._solve.fit import Fit
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
-from .review import Entry
+from .matrix_free import survey_for
 from .scan import Scan
 from .survey import Point, Survey
 
@@ -110,7 +105,7 @@ def path(
     wanted = _requested(strengths)
     estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     with progress("path") as bar:
-        survey = Survey("path", model, X, y, estimate, bar, mesh)
+        survey = survey_for("path", model, X, y, estimate, bar, mesh)
         values = _automatic(survey, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")
@@ -118,21 +113,19 @@ def path(
         points: list[Point] = []
         while len(rows) < len(values):
             visited = survey.visit(values[order[len(rows) :]])
-            verdicts = None if uncertainty == "all" else _verdicts(survey, visited[0][1])
+            together = None if uncertainty == "all" else survey.risks(visited[0][1])
             for point, entry in visited:
-                result_with = survey.risk(entry)[1] if verdicts is None else None
-                verdict = (
-                    _verdict(result_with(detail_of(uncertainty == "all"))) if result_with else entry.pick(verdicts)
-                )
-                fit = entry.pick(entry.fits)
-                rows.append((fit.coef, fit.intercept, point.df, *verdict))
+                result_with = None if together else survey.risk(entry)[1]
+                risk = result_with(detail_of(uncertainty == "all")) if result_with else entry.pick(together)
+                fit, spread = entry.pick(entry.fits), np.nan if risk.se is None else risk.se
+                rows.append((risk.value, fit.coef, fit.intercept, point.df, risk.status, risk.reliable, spread))
                 if all(point.cost < earlier.cost for earlier in points):
                     best, best_entry, best_with = point, entry, result_with
                 points.append(point)
         risk = (best_with or survey.risk(best_entry)[1])(detail_of(uncertainty))
 
     *columns, spreads = (np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True))
-    coefs, intercepts, df, risks, status, reliable = jax.device_put(columns)
+    risks, coefs, intercepts, df, status, reliable = jax.device_put(columns)
     chosen, se = with_strength(model, best.strength if best.cost < np.inf else np.nan), risk.se
     bound = np.nan if se is None else best.cost + float(se)
     near = next((point.strength for point in points if point.cost <= bound), np.nan)
@@ -143,28 +136,6 @@ def path(
     warn_if_unreliable(risk)
     _warn_of_failures(result)
     return result
-
-
-def _verdict(risk: Risk) -> tuple[Any, ...]:
-    return risk.value, risk.status, risk.reliable, np.nan if risk.se is None else risk.se
-
-
-def _verdicts(survey: Survey, entry: Entry) -> tuple[Any, ...] | None:
-    """The `_verdict` of all of an entry's batch in one call, if its sweep has made the self-check."""
-    if entry.risk is not None or entry.solved.errors is None:
-        return None
-    bare = survey.problem.replace(design=None, form=None)
-    return jax.device_get(_judge(bare, survey.scorer, entry.fits, entry.solved.batch.rows, entry.solved.errors))
-
-
-@compiled
-def _judge(problem: Problem, scorer: Scorer, fits: Fit, rows: Rows, errors: Array) -> tuple[Any, ...]:
-    def one(fit: Fit, rows: Rows, error: Array) -> tuple[Any, ...]:
-        curvature = problem.derivatives(rows.fitted)[1].sum() / problem.weights.sum()
-        held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
-        return _verdict(as_risk(scorer, fit, held, Detail.NONE))
-
-    return jax.vmap(one)(fits, rows, errors)
 
 
 def _requested(strengths: Any) -> int | np.ndarray:

@@ -16,10 +16,12 @@ from .scan import Scan
 from .tuned import LIMITS, Tuned
 
 
-def tune_strength(model: Model, X: Any, y: Any, estimate: functools.partial[Any], detail: Detail) -> Tuned:
+def tune_strength(
+    model: Model, X: Any, y: Any, estimate: functools.partial[Any], detail: Detail, mesh: Any = None
+) -> Tuned:
     """Scan the strengths, and confirm the best."""
     with progress("tune") as bar:
-        survey = survey_for("tune", model, X, y, estimate, bar)
+        survey = survey_for("tune", model, X, y, estimate, bar, mesh)
         scan = Scan(survey)
         scan.explore()
         scan.refine()

@@ -18,12 +18,14 @@ from .._inputs import Data
 from .._metric import as_metric, orientation
 from .._model import Model, with_strength
 from .._precision import compiled, working_dtype
+from .._problem import Problem
 from .._risk.alo import alo
 from .._risk.check import is_exact
 from .._risk.coupling import Detail
 from .._risk.estimators import checked_with
 from .._risk.host import can_inspect
-from .._risk.result import Risk
+from .._risk.leave_out import Rows
+from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
 from .._solve.fit import Fit
 from .._solve.optimum import Solution
@@ -47,6 +49,15 @@ class Point(NamedTuple):
     training_loss: float
     df: float
     refitted: int = 0
+
+
+class Verdict(NamedTuple):
+    """The part of a `Risk` that a path keeps."""
+
+    value: Any
+    status: Any
+    reliable: Any
+    se: None = None
 
 
 class Survey:
@@ -77,7 +88,7 @@ class Survey:
         if model.penalty is None or not model.penalty.has_strength:
             lack = "the model has no penalty" if model.penalty is None else f"{name_of(model.penalty)} has no strength"
             raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
-        self._posed, self.scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
+        self._posed, self._scorer = _prepare(model, data, as_metric(given.get("metric")), bool(given.get("frequency")))
         if is_traced(self._posed):
             raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
         self._model, self._arguments, self._estimate, self._bar = model, (X, y), estimate, bar
@@ -91,14 +102,14 @@ class Survey:
                 f"{name} spreads strengths over a mesh only for alo without groups, and tune not for a kinked loss. "
                 "Otherwise give the mesh to grid(product(model, strength=[...]), X, y)."
             )
-        self.sweep = sweep_for(self.problem, bool(given.get("frequency")), self.scorer if self._swept else None, mesh)
+        self.sweep = sweep_for(self.problem, bool(given.get("frequency")), self._scorer if self._swept else None, mesh)
         self.batch = self.sweep.batch if self._swept else 1
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         solved = self.sweep.at(strengths[: self.batch])
         padded = np.resize(strengths, len(solved.batch.status)).astype(working_dtype())
-        fits, scores = _assess(self._posed, self.scorer, solved.batch, padded)
+        fits, scores = _assess(self._posed, self._scorer, solved.batch, padded)
         table = np.asarray(scores)[: solved.size] * (self.sign, 1, self.sign, 1, 1)
         table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
         found = [
@@ -118,15 +129,22 @@ class Survey:
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""
         cost = self.sign * float(risk.value)
-        loss = cost if self.scorer.metric is None else float(risk.score(self.scorer.default))
+        loss = cost if self._scorer.metric is None else float(risk.score(self._scorer.default))
         cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
         return point._replace(cost=cost, loss=loss, refitted=int(np.count_nonzero(risk.refitted)))
+
+    def risks(self, entry: Entry) -> Verdict | None:
+        """The risks of all of an entry's batch in one transfer, if its sweep has made the self-check."""
+        if entry.risk is not None or entry.solved.errors is None:
+            return None
+        bare = self.problem.replace(design=None, form=None)
+        return jax.device_get(_as_risks(bare, self._scorer, entry.fits, entry.solved.batch.rows, entry.solved.errors))
 
     def risk(self, entry: Entry, tolerance: Tolerance | None = None) -> tuple[bool, Callable[[Detail], Risk]]:
         """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
         trusted, repaired = tolerance or Tolerance(np.inf, 0)
         if self._swept and can_inspect(self.problem, entry.pick(entry.solved.batch.theta)):
-            review = Review(self.problem, self.scorer, entry)
+            review = Review(self.problem, self._scorer, entry)
             if doubted := review.error > trusted:
                 review.repair(repaired)
             return doubted, review.risk
@@ -153,3 +171,14 @@ def _assess(posed: Posed, scorer: Scorer, batch: Batch, strengths: Array) -> tup
         return fit, void_unless_ok(fit.status, jnp.stack([*scores, leverage.sum()]))
 
     return jax.vmap(assess)(batch, strengths)
+
+
+@compiled
+def _as_risks(problem: Problem, scorer: Scorer, fits: Fit, rows: Rows, errors: Array) -> Verdict:
+    def one(fit: Fit, rows: Rows, error: Array) -> Verdict:
+        curvature = problem.derivatives(rows.fitted)[1].sum() / problem.weights.sum()
+        held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
+        risk = as_risk(scorer, fit, held, Detail.NONE)
+        return Verdict(risk.value, risk.status, risk.reliable)
+
+    return jax.vmap(one)(fits, rows, errors)
