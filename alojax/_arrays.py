@@ -9,9 +9,15 @@ from jax.core import Tracer
 from ._domain import REAL, Domain
 from ._frames import KINDS, columns_of, from_frame, from_series, is_series
 from ._precision import working_dtype
+from ._shards import is_spread, partitioned, whole
 from ._status import PrecisionWarning, warn
 
-_MISSING = Domain(REAL.description, np.isfinite, "Drop or impute the missing (NaN) and infinite values.")
+
+def _is_finite(array: Any) -> Any:
+    return array.__array_namespace__().isfinite(array)
+
+
+_MISSING = Domain(REAL.description, _is_finite, "Drop or impute the missing (NaN) and infinite values.")
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -53,12 +59,12 @@ def as_matrix(X: Any) -> Any:
             f"X has shape {X.shape}, and must have shape (rows, columns). "
             "Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
         )
-    return X
+    return partitioned(X)
 
 
 def as_rows(name: str, value: Any, rows: int, of: str = "X") -> Any:
     """One number per row, from a vector or a column."""
-    array = as_array(name, value)
+    array = whole(as_array(name, value))
     if array.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} has shape {array.shape}, but {of} has {rows} rows. Give one number per row.")
     return array.reshape(rows)
@@ -84,6 +90,11 @@ def to_working_precision(**arrays: Any) -> list[Any]:
 def require(name: str, array: Any, domain: Domain, context: str = "", columns: Any = None) -> None:
     """Raise unless the array lies in ``domain``. Traced values pass: the core gives them a status."""
     if isinstance(array, Tracer):
+        return
+    if is_spread(array) and array.ndim == 2:
+        if not (inside := domain.contains(array).all(axis=1)).all():
+            row = np.argmin(whole(inside))
+            raise ValueError(f"{name} must be {domain.description}{context}, but row {row} is not. {domain.remedy}")
         return
     values = np.asarray(array)
     inside = np.asarray(domain.contains(values))

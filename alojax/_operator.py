@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy  # its sparse and linalg, which are slow to import, load on first use
 
-BLOCK = 2**20
-"""The most numbers that are written out at once."""
+_BLOCK = 2**17
+"""About so many numbers are written out at once, which keeps them in the cache."""
 
 
 class Operator:
@@ -52,8 +52,9 @@ class Operator:
     def rows(self, index: Any) -> np.ndarray:
         """(rows, coordinates). A few rows, written out."""
         part = self.matrix[:, index].T
-        found = np.tile(-self.centre, (part.shape[0], 1))
-        found[:, : self._stored] += part if self._dense else part.toarray()
+        found, stored = np.empty((part.shape[0], len(self))), self._stored
+        np.subtract(part if self._dense else part.toarray(), self.centre[:stored], out=found[:, :stored])
+        found[:, stored:] = 1
         return found
 
     def squares(self, weights: Any) -> np.ndarray:
@@ -71,7 +72,9 @@ class Operator:
             gram = np.zeros((len(self), len(self)))
             for block in self._blocks(len(self)):
                 part = self.rows(block)
-                gram += (part.T * d[block]) @ part
+                part *= np.sqrt(abs(d[block, None]))
+                concave = part[d[block] < 0]
+                gram += part.T @ part - 2 * concave.T @ concave
             return gram
         cross = np.outer(self.centre, self @ d + self.centre * (d.sum() / 2))
         gram = -cross - cross.T
@@ -95,7 +98,7 @@ class Operator:
         return norms
 
     def _blocks(self, width: int) -> Iterator[slice]:
-        size = max(BLOCK // max(width, 1), 1)
+        size = max(_BLOCK // max(width, 1), 1 + min(width, 512))
         return (slice(start, start + size) for start in range(0, self.shape[1], size))
 
 

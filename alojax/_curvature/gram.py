@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._shards import is_spread
+
 _ROW_BLOCK = 2048
 
 
@@ -10,10 +12,10 @@ def gram(design: Array, d: Array) -> Array:
     """``design · diag(d) · designᵀ``, in the design's precision.
 
     Large ones go by blocks of rows, which spares a scaled copy of the design, and skip the upper right quarter, since
-    XLA has no symmetric product.
+    XLA has no symmetric product. Rows that are spread over devices do not, since cutting a block would gather them.
     """
     (size, rows), d = design.shape, d.astype(design.dtype)
-    if size <= 256 or rows <= _ROW_BLOCK:
+    if size <= 256 or rows <= _ROW_BLOCK or is_spread(design):
         return (design * d) @ design.T
     half, blocks = size // 2, -(-rows // _ROW_BLOCK)
     width = -(-rows // blocks)

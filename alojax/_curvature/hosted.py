@@ -3,6 +3,7 @@
 Each `solve` takes a vector or columns.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,12 @@ from .._matrix_free import FACTORED
 from .._operator import Operator
 
 _EPS = float(np.finfo(np.float64).eps)
+
+Solve = Callable[[np.ndarray], np.ndarray]
+
+
+def by_diagonal(diagonal: np.ndarray) -> Solve:
+    return lambda right: _ratio(right.T, diagonal).T
 
 
 class Hessian(NamedTuple):
@@ -26,10 +33,9 @@ class Hessian(NamedTuple):
         moves *= self.d
         return self.design @ moves.T + (self.l2 * columns.T).T
 
-    def iterate(self, right: np.ndarray, diagonal: np.ndarray, forcing: float, limit: int) -> tuple[np.ndarray, bool]:
-        """Conjugate gradients, scaled by the ``diagonal``, and whether every residual has shrunk by ``forcing``."""
-        scale = (1 / np.where(diagonal > 0, diagonal, np.inf)).reshape(-1, *[1] * (right.ndim - 1))
-        solution, residual, heading = np.zeros_like(right), right.copy(), scale * right
+    def iterate(self, right: np.ndarray, guess: Solve, forcing: float, limit: int) -> tuple[np.ndarray, bool]:
+        """Conjugate gradients, preconditioned by ``guess``, and whether every residual has shrunk by ``forcing``."""
+        solution, residual, heading = np.zeros_like(right), right.copy(), guess(right)
         energy = _dot(residual, heading)
         goal = forcing**2 * energy
         for _ in range(limit):
@@ -40,7 +46,7 @@ class Hessian(NamedTuple):
             length = _ratio(energy * (energy > goal), curvature)
             solution += length * heading
             residual -= length * bent
-            smoothed = scale * residual
+            smoothed = guess(residual)
             energy, earlier = _dot(residual, smoothed), energy
             heading = smoothed + _ratio(energy, earlier) * heading
         return solution, bool((energy <= goal).all())

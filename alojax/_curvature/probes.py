@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .hosted import Hessian
+from .hosted import Hessian, by_diagonal
 
 BATCHES = 8
 """Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
@@ -34,7 +34,7 @@ class Probed:
 
     def __init__(self, hessian: Hessian, chosen: np.ndarray, probes: int, seed: Any) -> None:
         design, d, l2 = self._hessian = hessian
-        self._diagonal, self.error, self.probes = design.squares(d) + l2, _FORCING**2, probes
+        self._guess, self.error = by_diagonal(design.squares(d) + l2), _FORCING**2
         self._moves, self._rests = np.zeros((2, BATCHES, len(d)))
         self._variances, random = np.zeros(len(l2)), np.random.default_rng(seed)
         for batches in np.array_split(np.arange(probes) % BATCHES, -(-probes // _WIDTH)):
@@ -47,7 +47,7 @@ class Probed:
             self._variances += np.sum(u**2, axis=1) / probes
 
     def solve(self, right: np.ndarray) -> np.ndarray:
-        solution, converged = self._hessian.iterate(right, self._diagonal, _FORCING, _PRODUCTS * (self.error < np.inf))
+        solution, converged = self._hessian.iterate(right, self._guess, _FORCING, _PRODUCTS * (self.error < np.inf))
         self.error = self.error if converged else np.inf
         return solution
 

@@ -14,7 +14,6 @@ from .._curvature.probes import BATCHES, Probed, default_probes, extrapolate
 from .._inputs import Data
 from .._matrix_free import Hosted, host
 from .._model import Model
-from .._operator import BLOCK
 from .._precision import LOST_DIGITS, compiled, eps, working_dtype
 from .._sets import Sets
 from .._solve.fit import Fit
@@ -31,7 +30,7 @@ from .repair import repair
 from .result import HeldOut, Risk, as_risk
 from .scoring import Scorer
 
-_PAIR_SAMPLE, _PAIR_NUMBERS = 48, 2**24
+_PAIR_SAMPLE, _PAIR_NUMBERS, _CHUNK_NUMBERS = 48, 2**24, 2**22
 
 
 class Probing(NamedTuple):
@@ -224,7 +223,7 @@ class Solution:
         count = _PAIR_SAMPLE if self.randomized else max(_PAIR_SAMPLE, _PAIR_NUMBERS // width)
         index, inflation = sample(abs(sensitivity.slopes * shift) / fraction, count, np)
         sums = []
-        for chunk in np.array_split(index, min(len(index), 1 + len(index) * width // (4 * BLOCK))):
+        for chunk in np.array_split(index, min(len(index), 1 + len(index) * width // _CHUNK_NUMBERS)):
             squares = local.move(local.whiten(chunk)) ** 2
             sums.append(squares @ c - (fraction * c)[chunk] * squares[np.arange(len(chunk)), chunk])
         pair = np.array(gain * (inflation * c[index]) @ np.concatenate(sums))

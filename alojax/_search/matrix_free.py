@@ -88,6 +88,9 @@ class HostedSurvey(Survey):
         risk = self._estimated(strength, Detail.NONE)
         return [(self.rescored(point, risk), entry._replace(risk=risk))]
 
+    def risks(self, entry: Entry) -> None:
+        return None
+
     def risk(self, entry: Entry, tolerance: Tolerance | None = None) -> tuple[bool, Callable[[Detail], Risk]]:
         if (known := entry.risk) is not None:
             return False, lambda detail: self._estimated(entry.strength, detail) if detail else known

@@ -19,14 +19,11 @@ from .._model import Model
 from .._precision import LOST_DIGITS, by_precision, compiled, eps, working_dtype
 from .._problem import Problem
 from .._status import Status
+from .face import Stepper
 from .newton import cold_start, relative_size, safe_curvature, tolerance
 from .sparse import TIE_MARGIN
 
-_ITERATIONS, _PRODUCTS, _DROPS = 300, 1000, 12
-_SMALL = 200
-"""Up to this many rows or coordinates, a factor is cheaper than conjugate gradients."""
-_FLOOR = 1e-11
-"""The curvature, relative to the diagonal, that makes a face of dependent columns give a long step."""
+_ITERATIONS = 300
 
 
 class Terms(NamedTuple):
@@ -141,7 +138,7 @@ class _Descent:
         self.terms = terms_at(self._problem, self._z)
         self._damping = 1.0 * (start is None and (self.terms.d < 1e-3 * self.terms.safe).any())
         self._size: Any = np.inf
-        self._stubborn = False
+        self._stepper = Stepper()
 
     def advance(self) -> bool:
         """Take a step. True if it proves optimality."""
@@ -149,37 +146,33 @@ class _Descent:
         face, complete = self._face(gradient)
         if not face.any():
             return True
-        point, l1, l2, (value, _, d, safe, _) = self.theta[face], self._l1[face], self._l2[face], self.terms
+        point, l1, damping, (_, _, d, safe, _) = self.theta[face], self._l1[face], self._damping, self.terms
         signs = np.sign(np.where(point != 0, point, -gradient[face])) * (l1 > 0)
-        slopes, design, damping = gradient[face] + l1 * signs, self._design[face], self._damping
-        # Like `newton`, it raises the curvature of flat rows too. Negative curvature only slows it.
-        curvature = np.maximum(d + min(damping, 1) * (safe - d), 0)
-        diagonal = design.squares(curvature) + l2
-        hessian = Hessian(design, curvature, l2 + (damping + _FLOOR * (l2 == 0)) * diagonal)
-        step, solved = self._step(hessian, (1 + damping) * diagonal, point, slopes, signs)
+        slopes, design = gradient[face] + l1 * signs, self._design[face]
+        # As in `newton`, damping also raises the curvature of flat rows. Negative curvature is left out.
+        hessian = Hessian(design, np.maximum(d + min(damping, 1) * (safe - d), 0), self._l2[face])
+        step, exact = self._stepper.step(hessian, damping, point, slopes, signs)
+        length = self._search(face, step, step @ design, slopes @ step, l1 * signs)
 
-        shift, length, rounding = step @ design, 0.0, 1e3 * eps() * abs(value)
-        for trial in 0.5 ** np.arange(12 if slopes @ step <= rounding else 0):
-            terms = terms_at(self._problem, self._z + trial * shift, shift)
-            penalty = trial * (l1 * signs + l2 * (point + trial * step / 2)) @ step
-            if terms.value + penalty <= value + 1e-4 * trial * (slopes @ step) + rounding:
-                self.theta[face], self._z, self.terms, length = (
-                    point + trial * step,
-                    self._z + trial * shift,
-                    terms,
-                    trial,
-                )
-                break
         # The coefficients count as well as the predictions, which do not see all directions of a wide problem.
         lengths = self._lengths[face]
         moved = np.linalg.norm(lengths * step) / (np.linalg.norm(lengths * point) + np.linalg.norm(self._z) + 1e-300)
         size = np.maximum(self.terms.size, moved) if length else np.inf
-        near = size < by_precision(1e-9, 1e-5) or self._size <= size < tolerance()
-        self._size = size
+        near, self._size = size < by_precision(1e-9, 1e-5) or self._size <= size < tolerance(), size
         self._damping = max(10 * damping, 1e-4) if length < 0.5 else damping / 8 * (damping > 1e-6 and not near)
-        stuck = ((diagonal <= 0) & (slopes != 0)).any()
-        self._damping = max(self._damping, 1.0 * stuck)
-        return bool(near and solved and complete and not damping and not stuck and length == 1)
+        return bool(near and exact and complete and not damping and length == 1)
+
+    def _search(self, face: np.ndarray, step: np.ndarray, shift: np.ndarray, slope: float, l1: np.ndarray) -> float:
+        """Go as much of the step as lowers the objective, and return that share. ``l1`` has the signs of the face."""
+        point, value = self.theta[face], self.terms.value
+        rounding = 1e3 * eps() * abs(value)
+        for length in 0.5 ** np.arange(12 if slope <= rounding else 0):
+            terms = terms_at(self._problem, self._z + length * shift, shift)
+            penalty = length * (l1 + self._l2[face] * (point + length * step / 2)) @ step
+            if terms.value + penalty <= value + 1e-4 * length * slope + rounding:
+                self.theta[face], self._z, self.terms = point + length * step, self._z + length * shift, terms
+                return length
+        return 0.0
 
     def is_determined(self) -> bool:
         """Whether the rows determine the coordinates that have no penalty."""
@@ -197,28 +190,3 @@ class _Descent:
         count = max(32, np.count_nonzero(face))
         face[violators[np.argsort(-excess[violators] / self._lengths[violators])[:count]]] = True
         return face, len(violators) <= count
-
-    def _step(
-        self, hessian: Hessian, diagonal: np.ndarray, theta: np.ndarray, slopes: np.ndarray, signs: np.ndarray
-    ) -> tuple[np.ndarray, bool]:
-        """A step that changes no sign, and whether it is the minimum of the quadratic model on the whole face."""
-        member, step = np.ones(len(theta), bool), np.zeros(len(theta))
-        for drops in range(_DROPS):
-            part = Hessian(hessian.design[member], hessian.d, hessian.l2[member])
-            residual = slopes + hessian.multiply(step) if drops else slopes
-            change, solved = self._solve(part, residual[member], diagonal[member])
-            step[member] -= change
-            crossing = member & (signs * (theta + step) < 0)
-            step[crossing], member = -theta[crossing], member & ~crossing
-            if not crossing.any() or not member.any():
-                break
-        return step, solved and not drops and not crossing.any()
-
-    def _solve(self, hessian: Hessian, right: np.ndarray, diagonal: np.ndarray) -> tuple[np.ndarray, bool]:
-        """By conjugate gradients until they have once been slower than a factor would."""
-        side = min(hessian.design.shape)
-        if (side <= _SMALL or self._stubborn) and (factor := hessian.factor()):
-            return factor.solve(right), True
-        change, solved = hessian.iterate(right, diagonal, 1e-3, _PRODUCTS if self._stubborn else 50 + side // 10)
-        self._stubborn |= not solved
-        return change, solved

@@ -1,0 +1,67 @@
+"""An X whose rows are spread over devices. The compiler partitions the work; this keeps X from being gathered."""
+
+from typing import Any, TypeVar
+
+import jax
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+R = TypeVar("R")
+
+_PER_ROW = 32
+
+
+def is_spread(array: Any) -> bool:
+    """Whether an array is split between devices or, if it is traced and that cannot be seen, may be."""
+    if isinstance(array, jax.core.Tracer):
+        mesh = jax.typeof(array).sharding.mesh
+        return mesh.size > 1 and not mesh.manual_axes
+    return isinstance(array, jax.Array) and not array.is_fully_replicated
+
+
+def partitioned(X: Any) -> Any:
+    """X where it lies, on a mesh whose axes leave the partitioning of the work to the compiler."""
+    if not is_spread(X):
+        return X
+    if isinstance(X, jax.core.Tracer):
+        if jax.typeof(X).sharding.mesh.explicit_axes:
+            raise ValueError(
+                "Under jit, vmap or grad, X must be on a mesh of Auto axes, but its axes are Explicit. Use shard_rows, "
+                "or give jax.make_mesh axis_types=(jax.sharding.AxisType.Auto,)."
+            )
+        return X
+    if X.sharding.shard_shape(X.shape)[1:] != X.shape[1:]:
+        raise ValueError(f"X is split by columns ({X.sharding.spec}), and can be split only by rows. Use shard_rows.")
+    return jax.device_put(X, NamedSharding(automatic(X.sharding.mesh), X.sharding.spec))
+
+
+def whole(array: Any) -> Any:
+    """An array that is split between devices, as a NumPy array on every host. Any other is returned as it is."""
+    if isinstance(array, jax.core.Tracer) or not is_spread(array):
+        return array
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def readable(tree: R) -> R:
+    """What compiled code returned, with arrays of a few numbers per row copied to every host. Designs stay spread."""
+
+    def gather(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer) or not is_spread(leaf) or leaf.size > _PER_ROW * max(leaf.shape):
+            return leaf
+        return leaf if leaf.is_fully_addressable else _replicated(leaf)
+
+    if jax.process_count() == 1:
+        return tree
+    return jax.tree.map(gather, tree, is_leaf=lambda node: hasattr(node, "design") or hasattr(node, "X"))
+
+
+def automatic(mesh: Any) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _replicated(array: Any) -> jax.Array:
+    return jax.jit(_same, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
