@@ -24,7 +24,7 @@ def partitioned(X: Any) -> Any:
     if not is_spread(X):
         return X
     if isinstance(X, jax.core.Tracer):
-        if jax.typeof(X).sharding.mesh.explicit_axes:
+        if any(jax.typeof(X).sharding.spec):
             raise ValueError(
                 "Under jit, vmap or grad, X must be on a mesh of Auto axes, but its axes are Explicit. Use shard_rows, "
                 "or give jax.make_mesh axis_types=(jax.sharding.AxisType.Auto,)."
