@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -33,6 +34,13 @@ def partitioned(X: Any) -> Any:
     if X.sharding.shard_shape(X.shape)[1:] != X.shape[1:]:
         raise ValueError(f"X is split by columns ({X.sharding.spec}), and can be split only by rows. Use shard_rows.")
     return jax.device_put(X, NamedSharding(automatic(X.sharding.mesh), X.sharding.spec))
+
+
+def row_of(array: jax.Array, index: jax.Array) -> jax.Array:
+    """``array[index]``, for which the compiler would gather all the rows if they are spread."""
+    if not is_spread(array):
+        return array[index]
+    return jnp.where(jnp.arange(len(array)) == index, array.T, 0).sum(axis=-1).T
 
 
 def whole(array: Any) -> Any:
