@@ -34,6 +34,15 @@ SEMIDEFINITE = Domain("finite", REAL.contains, "Give a positive semidefinite mat
 BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1), "Recode the two classes, for example as y == y.max().")
 
 
+def classes(count: int) -> Domain:
+    """The labels of so many classes."""
+    return Domain(
+        f"a whole number from 0 to {count - 1}",
+        lambda x: (x >= 0) & (x < count) & (x % 1 == 0),
+        "Recode the classes, for example as np.unique(y, return_inverse=True)[1].",
+    )
+
+
 def as_leaf(value: Any) -> Array | None:
     """A strongly typed float array, so that no new value of a hyperparameter recompiles anything."""
     return None if value is None else jnp.array(value, dtype=working_dtype())

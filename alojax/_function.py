@@ -31,6 +31,10 @@ def as_pytree(fn: Any) -> Callable[..., Any]:
     return jax.tree.map(lambda leaf: as_leaf(leaf) if isinstance(leaf, float) else leaf, fn)
 
 
+def as_optional_pytree(fn: Any) -> Callable[..., Any] | None:
+    return None if fn is None else as_pytree(fn)
+
+
 def name_of(fn: Any) -> str:
     """What the user would call ``fn``."""
     fn = fn.fn if isinstance(fn, Function) else fn
@@ -60,4 +64,5 @@ def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array
 
 def call_on_row(fn: Callable[..., Any], role: str, y: Array, z: Array) -> Array:
     """`call_for_scalar` for a loss or a metric."""
-    return call_for_scalar(fn, role, "Write it for one row: it takes the scalars y and z.", y, z)
+    takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}" if jnp.ndim(z) else "the scalars y and z"
+    return call_for_scalar(fn, role, f"Write it for one row: it takes {takes}.", y, z)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import equinox as eqx
 from jax import Array
 
-from ._domain import REAL, Domain
+from ._domain import BINARY, REAL, Domain
 
 
 class Loss(eqx.Module):
@@ -15,6 +15,8 @@ class Loss(eqx.Module):
     labels: ClassVar[Domain] = REAL
     quadratic: ClassVar[bool] = False
     """Whether the second derivative in ``z`` is a positive constant, which makes ALO exact and opens fast paths."""
+    shift_invariant: ClassVar[bool] = False
+    """Whether adding one number to all outputs changes nothing."""
     metric_scale: ClassVar[float] = 1.0
     """The default metric is this multiple of the loss."""
 
@@ -23,13 +25,35 @@ class Loss(eqx.Module):
         """Whether the slope in ``z`` jumps, so that the loss is used through its prox."""
         return False
 
+    @property
+    def outputs(self) -> int | None:
+        """The length of ``z``, or None if it is a scalar."""
+        return None
+
+    @property
+    def categorical(self) -> bool:
+        """Whether ``y`` is a class."""
+        return self.labels is BINARY
+
     @abc.abstractmethod
     def __call__(self, y: Array, z: Array) -> Array: ...
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        """For a kinked loss, the ``z`` that minimizes ``t · loss(y, z) + (z − v)² / 2``."""
+        raise NotImplementedError
 
     def label_domain(self) -> Domain:
         """``labels``, narrowed by concrete hyperparameters where they matter."""
         return self.labels
 
     def metric(self, y: Array, z: Array) -> Array:
-        """The default metric of one row."""
-        return self.metric_scale * self(y, z)
+        """The default metric of one row, and its mean over several targets."""
+        return self.metric_scale * self(y, z).mean()
+
+
+class Kinked(Loss):
+    """A loss that is piecewise linear in ``z``."""
+
+    @property
+    def kinked(self) -> bool:
+        return True

@@ -26,8 +26,8 @@ class Model(eqx.Module):
     loss
         One of `alojax.losses`, or a JAX function ``(y, z)`` of one row. An Equinox module keeps its leaves.
     penalty
-        One of `alojax.penalties`, or a smooth JAX function of the coefficients. With none, and more than one
-        solution, the fit is the solution of least ℓ2 norm.
+        One of `alojax.penalties`, a sum of them, or a smooth JAX function of the coefficients. With none, and more
+        than one solution, the fit is the solution of least ℓ2 norm.
     intercept
         Whether to fit an intercept, which is never penalized.
     kernel
@@ -76,6 +76,12 @@ def loss_of(model: Model) -> Loss:
     return model.loss if isinstance(model.loss, Loss) else losses.Custom(model.loss)
 
 
+def parts_of(model: Model) -> list[Any]:
+    """The modules that may declare hyperparameters."""
+    summands = () if model.penalty is None else model.penalty.summands
+    return [loss_of(model), model.kernel, model.penalty, *(part for part in summands if part is not model.penalty)]
+
+
 def with_strength(model: Model, strength: float) -> Model:
     """The same model at another strength."""
     return eqx.tree_at(lambda model: model.penalty.strength, model, jax.device_put(np.array(strength, working_dtype())))
@@ -87,6 +93,10 @@ def _describe(part: Any) -> str:
         return f"{float(part):.6g}" if is_number else f"{part.dtype}{list(part.shape)}"
     if isinstance(part, penalties.MinL1):
         return "MinL1()"
+    if isinstance(part, penalties.Box):
+        return f"Box({_describe(part.lower)}, {_describe(part.upper)})"
+    if isinstance(part, Penalty) and len(part.summands) > 1:
+        return f"{_describe(part.strength)} × ({' + '.join(map(_describe, part.summands))})"
     if isinstance(part, Function) or not dataclasses.is_dataclass(part):
         return name_of(part) if callable(part) else repr(part)
     shown = [(field.name, getattr(part, field.name)) for field in dataclasses.fields(part) if field.repr]

@@ -12,13 +12,17 @@ from ._domain import NONNEGATIVE, hyperparameters
 from ._expansion import Expansion, expand
 from ._inputs import Data
 from ._loss import Loss
-from ._model import Model, loss_of
+from ._model import Model, loss_of, parts_of
+from ._prox_check import proxes_pass
+from ._sets import on_rows, row_sums
 from .penalties import Ridge
-from .penalties._base import Form
+from .penalties._base import Form, Repeated, Structured, without_shortcuts
 
 
 class Problem(eqx.Module):
     """``minimize Σ weights · loss(y, theta @ design + offset) + strength · form(theta)``.
+
+    With K outputs, ``offset`` and the predictions are (rows, K), and ``theta`` holds each output's coordinates in turn.
 
     Attributes
     ----------
@@ -61,7 +65,17 @@ class Problem(eqx.Module):
     @property
     def regular(self) -> bool:
         """Whether the loss is smooth and of one output, and the penalty is smooth or ℓ1. Fast paths need that."""
-        return self.offset.ndim == 1
+        return self.outputs is None and not self.nonsmooth
+
+    @property
+    def nonsmooth(self) -> bool:
+        """Whether the loss or the penalty is used through its prox."""
+        return self.loss.kinked or isinstance(self.form, Structured)
+
+    @property
+    def shares_factor(self) -> bool:
+        """Whether there are several outputs, all with the Hessian of `first_output`."""
+        return self.outputs is not None and self.quadratic
 
     @property
     def outputs(self) -> int | None:
@@ -80,12 +94,35 @@ class Problem(eqx.Module):
         share = weights.sum() / self.weights.sum() if rescale else 1
         return self.replace(weights=weights, ignored=weights == 0, strength=self.strength * share)
 
+    def first_output(self) -> "Problem":
+        """The first output's own problem, under a `Repeated` form. Only its design and penalty count."""
+        assert isinstance(self.form, Repeated)
+        return self.replace(form=self.form.each, y=self.y.reshape(len(self.y), -1)[:, 0], offset=self.offset[:, 0])
+
+    def shift(self, direction: Array) -> Array:
+        """The change in the predictions. ``direction`` may have a leading axis."""
+        if self.outputs is None:
+            return direction @ self.design
+        return (direction.reshape(*direction.shape[:-1], self.outputs, -1) @ self.design).mT
+
+    def pull(self, forces: Array) -> Array:
+        """The transpose of `shift`."""
+        if self.outputs is None:
+            return self.design @ forces if forces.ndim == 1 else forces @ self.design.T
+        return (forces.mT @ self.design.T).reshape(*forces.shape[:-2], -1)
+
+    def bend(self, d: Array, shift: Array) -> Array:
+        """The change in the rows' slopes, to first order."""
+        if d.ndim == 3:
+            return jnp.sum(d * shift[..., None, :], axis=-1)
+        return d * shift if self.outputs is None else d[:, None] * shift
+
     def predict(self, theta: Array) -> Array:
-        return theta @ self.design + self.offset
+        return self.shift(theta) + self.offset
 
     def losses(self, z: Array) -> Array:
         """Each row's weighted loss."""
-        values = jax.vmap(self.loss)(self.y, jnp.where(self.ignored, 0, z))
+        values = row_sums(jax.vmap(self.loss)(self.y, on_rows(~self.ignored, z)))
         return self.weights * jnp.where(self.ignored, 0, values)
 
     def objective(self, theta: Array) -> Array:
@@ -96,12 +133,19 @@ class Problem(eqx.Module):
         return jax.grad(lambda z: self.losses(z).sum())(z)
 
     def derivatives(self, z: Array) -> tuple[Array, Array]:
-        """``g`` and ``d``: each row's weighted first and second derivatives of the loss."""
-        return jax.jvp(self.slopes, (z,), (jnp.ones_like(z),))
+        """``g`` and ``d``: each row's weighted first and second derivatives of the loss.
+
+        With K outputs ``d`` is (rows, K, K), unless the loss is quadratic and so curves alike in all.
+        """
+        if self.outputs is None or self.loss.quadratic:
+            g, d = jax.jvp(self.slopes, (z,), (jnp.ones_like(z),))
+            return g, d if self.outputs is None else d[:, 0]
+        g, along = jax.linearize(self.slopes, z)
+        return g, jax.vmap(lambda unit: along(jnp.broadcast_to(unit, z.shape)), out_axes=2)(jnp.eye(self.outputs))
 
     def gradient(self, theta: Array, g: Array) -> Array:
         """The gradient of the objective without any ℓ1 term, given the rows' slopes."""
-        return self.design @ g + self.strength * jax.grad(self.form.smooth)(theta)
+        return self.pull(g) + self.strength * self.form.gradient(theta)
 
     def penalty_hessian(self, theta: Array) -> Array:
         return self.strength * self.form.hessian(theta)
@@ -141,13 +185,16 @@ def pose(model: Model, data: Data) -> tuple[Problem, Frame]:
     model = jax.tree.map(lambda leaf: leaf.astype(X.dtype) if eqx.is_inexact_array(leaf) else leaf, model)
     loss, penalty = loss_of(model), Ridge(0.0) if model.penalty is None else model.penalty
 
-    checks = [NONNEGATIVE.contains(weights).all(), weights.any(), loss.labels.contains(y).all()]
-    parts = (loss, penalty, model.kernel)
-    checks += [jnp.all(domain.contains(value)) for part in parts for _, value, domain in hyperparameters(part)]
+    checks = [NONNEGATIVE.contains(weights).all(), weights.any(), loss.label_domain().contains(y).all()]
+    checks += [jnp.all(domain.contains(x)) for part in parts_of(model) for _, x, domain in hyperparameters(part)]
+    checks += proxes_pass(loss, penalty, y, (X.shape[1], *offset.shape[1:]))
 
     X, expansion = (X, None) if model.kernel is None else expand(model.kernel, X)
     design, centre = centred(X, weights) if model.intercept else (X.T, None)
     form = penalty.form(X.shape[1], model.intercept)
+    form = without_shortcuts(form, X.shape[1]) if loss.kinked or offset.ndim == 2 else form
+    form = form.widened(offset.shape[1]) if offset.ndim == 2 else form
+    checks += [jnp.asarray(part.is_consistent()) for part in penalty.summands]
     problem = Problem(
         loss, form, jnp.asarray(penalty.strength), design, y, weights, offset, weights == 0, model.intercept
     )

@@ -53,7 +53,9 @@ def as_folds(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, c
 
 def splits_of(splitter: Any, y: Any, groups: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     """A scikit-learn splitter's training and test rows."""
-    return list(splitter.split(np.zeros((len(y), 1)), None if isinstance(y, Tracer) else np.ravel(y), groups))
+    return list(
+        splitter.split(np.zeros((len(y), 1)), None if isinstance(y, Tracer) else np.squeeze(np.asarray(y)), groups)
+    )
 
 
 def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
@@ -220,13 +222,14 @@ def shuffled(key: Array, y: Array, weights: Array, classes: bool) -> Array:
 
 
 def _strata(y: Array, weights: Array, classes: bool) -> Array:
-    """Labels of 0 and 1 are classes."""
+    """Labels of 0 and 1 are classes, unless a row has several."""
+    y = y if y.ndim == 1 else jnp.zeros(len(y))
     return jnp.where(weights > 0, jnp.where(classes | ((y == 0) | (y == 1)).all(), y, 0), jnp.inf)
 
 
 def _lined_up(key: Array, y: Array, weights: Array, classes: bool) -> Array:
     """The rows in random order within each class, and those of no weight last."""
-    draws = jax.random.bits(key, y.shape, jnp.uint32)
+    draws = jax.random.bits(key, (len(y),), jnp.uint32)
     return jnp.lexsort((draws, _strata(y, weights, classes))).astype(jnp.int32)
 
 

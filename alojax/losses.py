@@ -4,6 +4,7 @@ Any JAX function ``(y, z)`` that returns a scalar is a loss too.
 """
 
 import dataclasses
+import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,15 +15,34 @@ from jax import Array
 
 from . import _domain, _function, _loss
 
-__all__ = ["Custom", "Gamma", "Huber", "Logistic", "NegativeBinomial", "Poisson", "Squared", "SquaredHinge", "Tweedie"]
+__all__ = [
+    "Absolute",
+    "Custom",
+    "EpsilonInsensitive",
+    "Gamma",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Multinomial",
+    "NegativeBinomial",
+    "Pinball",
+    "Poisson",
+    "Squared",
+    "SquaredHinge",
+    "Tweedie",
+]
 
 _COUNTS = dataclasses.replace(_domain.NONNEGATIVE, remedy="Use Squared() or Huber() for a response of either sign.")
 _AMOUNTS = dataclasses.replace(_domain.POSITIVE, remedy="Use Tweedie(1.5) for a response with exact zeros.")
 _TWEEDIE_POWERS = _domain.Domain("finite and at least 1", lambda x: (x >= 1) & (x < jnp.inf), low=1)
+_QUANTILES = _domain.Domain("above 0 and below 1", lambda x: (x > 0) & (x < 1), low=0, high=1)
 
 
 class Squared(_loss.Loss):
-    """Least squares, ``(y − z)² / 2``. The default metric is ``(y − z)²``."""
+    """Least squares, ``(y − z)² / 2``. The default metric is ``(y − z)²``.
+
+    ``y`` may have a column per target. The losses then add up, and the default metric is their mean.
+    """
 
     quadratic: ClassVar[bool] = True
     metric_scale: ClassVar[float] = 2.0
@@ -131,20 +151,122 @@ class SquaredHinge(_loss.Loss):
         return jax.nn.relu(1 - (2 * y - 1) * z) ** 2
 
 
+class Multinomial(_loss.Loss):
+    """Cross-entropy, ``logsumexp(z) − z[y]``, with one ``z`` per class and ``y`` in 0, ..., ``classes`` − 1."""
+
+    classes: int = eqx.field(static=True)
+    shift_invariant: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        _require_count("Multinomial's classes", self.classes, 2)
+
+    @property
+    def outputs(self) -> int:
+        return int(self.classes)
+
+    @property
+    def categorical(self) -> bool:
+        return True
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        own = jnp.where(jnp.arange(self.classes) == jnp.expand_dims(y, -1), z, 0).sum(axis=-1, keepdims=True)
+        return jax.nn.logsumexp(z - own, axis=-1)
+
+    def label_domain(self) -> _domain.Domain:
+        return _domain.classes(self.classes)
+
+
+class Hinge(_loss.Kinked):
+    """The support vector machine, ``max(0, 1 − t·z)`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
+
+    labels: ClassVar[_domain.Domain] = _domain.BINARY
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return jax.nn.relu(1 - (2 * y - 1) * z)
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        return _towards(2 * y - 1, v, y * t, (1 - y) * t)
+
+
+class Absolute(_loss.Kinked):
+    """Median regression, ``|y − z|``."""
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return abs(y - z)
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        return _towards(y, v, t, t)
+
+
+class Pinball(_loss.Kinked):
+    """Quantile regression: ``quantile · (y − z)`` where ``y`` is above ``z``, else ``(1 − quantile) · (z − y)``."""
+
+    quantile: Array = _domain.hyperparameter(_QUANTILES, default=0.5)
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return (y - z) * (self.quantile - (y < z))
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        return _towards(y, v, self.quantile * t, (1 - self.quantile) * t)
+
+
+class EpsilonInsensitive(_loss.Kinked):
+    """Support vector regression, ``max(0, |y − z| − epsilon)``."""
+
+    epsilon: Array = _domain.hyperparameter(_domain.NONNEGATIVE, default=0.1)
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return jax.nn.relu(abs(y - z) - self.epsilon)
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        low, high = y - self.epsilon, y + self.epsilon
+        return _towards(jnp.where(v <= low, low, jnp.where(v >= high, high, v)), v, t, t)
+
+
 class Custom(_loss.Loss):
     """The user's loss. `Model` wraps a plain function in this.
 
     Parameters
     ----------
     fn
-        A JAX function ``(y, z)`` of two scalars, with a continuous derivative in ``z``, or an Equinox module that
-        is called so. It need not be convex; the fit is then a local minimum.
+        A JAX function ``(y, z)`` of one row, or an Equinox module that is called so. Without a ``prox`` it must have a
+        continuous derivative in ``z``. It need not be convex; the fit is then a local minimum.
+    outputs
+        Makes ``z`` a vector of this length. ``y`` may then have several columns too.
+    prox
+        For a convex loss with a kink: ``prox(y, v, t)`` is the ``z`` that minimizes ``t · fn(y, z) + (z − v)² / 2``.
     """
 
     fn: Callable[..., Any] = eqx.field(converter=_function.as_pytree)
+    outputs: int | None = eqx.field(static=True, default=None, kw_only=True)
+    prox: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
+
+    def __check_init__(self) -> None:
+        if self.outputs is not None:
+            _require_count("Custom's outputs", self.outputs, 1)
+            if self.prox is not None:
+                raise ValueError("Custom got both outputs and a prox, but a loss with a kink must have one output.")
+
+    @property
+    def kinked(self) -> bool:
+        return self.prox is not None
 
     def __call__(self, y: Array, z: Array) -> Array:
         return _function.call_on_row(self.fn, "loss", y, z)
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        assert self.prox is not None
+        return _function.call_for_scalar(self.prox, "loss's prox", "It takes the scalars y, v and t.", y, v, t)
+
+
+def _require_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
+
+
+def _towards(kink: Array, v: Array, up: Array, down: Array) -> Array:
+    """``v`` moved to the kink, but by no more than these."""
+    return jnp.where(v + up < kink, v + up, jnp.where(v - down > kink, v - down, kink))
 
 
 def _log_or_zero(y: Array) -> Array:

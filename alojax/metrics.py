@@ -1,7 +1,8 @@
 """Metrics: how a held-out linear prediction ``z`` is scored against its label ``y``.
 
 Any JAX function ``(y, z)`` of one row is a metric too, lower being better. The metrics for classes take ``y`` in
-{0, 1} and read ``z`` as log-odds.
+{0, 1} and read ``z`` as log-odds, or, but for `auc`, take a class number and one ``z`` per class. With a column of
+``y`` per target, a metric is its mean over the targets.
 """
 
 import functools
@@ -17,6 +18,18 @@ __all__ = ["absolute_error", "auc", "brier", "error_rate", "log_loss", "r2", "sq
 _for_classes = functools.partial(_metric.Metric, labels=_domain.BINARY)
 
 
+def _cross_entropy(y: Array, z: Array) -> Array:
+    return losses.Multinomial(len(z))(y, z)
+
+
+def _probability_error(y: Array, z: Array) -> Array:
+    return jnp.sum((jax.nn.softmax(z) - (jnp.arange(len(z)) == y)) ** 2)
+
+
+def _wrong_class(y: Array, z: Array) -> Array:
+    return jnp.where(jnp.isnan(z).any(), jnp.nan, z.argmax() != y)
+
+
 @_metric.Metric
 def squared_error(y: Array, z: Array) -> Array:
     """``(y − z)²``."""
@@ -29,21 +42,21 @@ def absolute_error(y: Array, z: Array) -> Array:
     return abs(y - z)
 
 
-@_for_classes
+@functools.partial(_for_classes, multiclass=_cross_entropy)
 def log_loss(y: Array, z: Array) -> Array:
     """Minus the log of the probability given to the true class."""
     return losses.Logistic()(y, z)
 
 
-@_for_classes
+@functools.partial(_for_classes, multiclass=_probability_error)
 def brier(y: Array, z: Array) -> Array:
-    """The squared error of the predicted probability."""
+    """The squared error of the predicted probability, summed over the classes if there is a ``z`` for each."""
     return (y - jax.nn.sigmoid(z)) ** 2
 
 
-@_for_classes
+@functools.partial(_for_classes, multiclass=_wrong_class)
 def error_rate(y: Array, z: Array) -> Array:
-    """1 for a wrong class and 0 for the right one, predicting class 1 where ``z > 0``."""
+    """1 for a wrong class and 0 for the right one, predicting class 1 where ``z > 0``, or that of the greatest."""
     return jnp.where(jnp.isnan(z), z, (z > 0) != (y == 1))
 
 
@@ -61,4 +74,4 @@ def auc(y: Array, z: Array, weights: Array) -> Array:
 @functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
 def r2(y: Array, z: Array, weights: Array) -> Array:
     """One minus the mean squared error over the variance of ``y``. Greater is better."""
-    return 1 - weights @ (y - z) ** 2 / (weights @ (y - jnp.average(y, weights=weights)) ** 2)
+    return 1 - jnp.mean(weights @ (y - z) ** 2 / (weights @ (y - weights @ y / weights.sum()) ** 2))

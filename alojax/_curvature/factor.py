@@ -1,5 +1,6 @@
 """The inverse square root of a Hessian ``A = design · diag(d) · designᵀ + C``, to the accuracy that the data allow."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ from jax import Array, lax
 from .._batch import cond
 from .._precision import by_precision, eps
 from .._problem import Problem
-from .gram import gram
+from .._sets import by_row, row_sums
+from .hessian import loss_hessian, loss_hessian_in
 
 
 class Factor(NamedTuple):
@@ -31,7 +33,10 @@ class Factor(NamedTuple):
     definite: Array
 
     def solve(self, vector: Array) -> Array:
-        return (self.root @ vector) @ self.root
+        """``G · vector``, for each output in turn if they share this factor."""
+        if len(vector) == len(self.root):
+            return (self.root @ vector) @ self.root
+        return (vector.reshape(-1, len(self.root)) @ self.root.T @ self.root).ravel()
 
 
 class Directions(NamedTuple):
@@ -62,8 +67,10 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
 
 def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     """Factor the Hessian at ``theta`` by Cholesky if that keeps enough digits, and otherwise by `directions`."""
+    if problem.shares_factor:
+        return factorize(problem.first_output(), theta[: len(problem.design)], d)
     design, penalty = problem.hessian_design, problem.penalty_hessian(theta)
-    hessian = gram(design, d) + penalty
+    hessian = loss_hessian(problem, d) + penalty
     empty = diagonal_of(hessian) == 0
     scaled, scale = equilibrate(hessian)
     identity = jnp.eye(len(scaled), dtype=design.dtype)
@@ -73,8 +80,9 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     error = limits.eps * jnp.sum(inverse**2, axis=0).max().astype(d.dtype)
     # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
     # if its terms underflow.
-    hidden = (generic(empty).astype(design.dtype) @ design != 0) & (problem.weights > 0)
-    sound = ~jnp.concatenate([hidden, scale**-2 < limits.tiny / limits.eps]).any()
+    moved = problem.replace(design=design).shift(generic(empty).astype(design.dtype))
+    hidden = (moved != 0) & by_row(problem.weights > 0, moved)
+    sound = ~jnp.concatenate([hidden.ravel(), scale**-2 < limits.tiny / limits.eps]).any()
 
     def by_cholesky() -> Factor:
         return Factor(inverse * jnp.where(empty, 0, scale), error, jnp.array(True))
@@ -83,27 +91,28 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
         return by_cholesky()._replace(error=jnp.where(sound, error, jnp.inf), definite=sound & jnp.isfinite(error))
 
     def by_directions() -> Factor:
-        found = directions(design, d, penalty, hessian)
-        largest = (problem.column_squares(problem.weights) * scale**2).max()
-        flat = problem.weights @ (found.probe @ design) ** 2 > eps() * largest
+        found = directions(lambda basis: loss_hessian_in(problem, d, basis), penalty, hessian)
+        largest = (problem.column_squares(problem.weights) * scale.reshape(-1, len(design)) ** 2).max()
+        moved = problem.shift(found.probe)
+        moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
+        flat = problem.weights @ row_sums(moved**2) > eps() * largest
         return Factor(_least_norm(found, problem.form.diagonal(theta)), found.error, ~flat & ~found.negative)
 
     return cond(sound & (error < by_precision(1e-10, 3e-5)), by_cholesky, by_directions)
 
 
-def directions(design: Array, d: Array, penalty: Array, hessian: Array) -> Directions:
+def directions(reform: Callable[[Array], Array], penalty: Array, hessian: Array) -> Directions:
     """Diagonalize ``A`` as accurately as a singular value decomposition of the design would, for any signs of ``d``.
 
     The eigenvectors of ``A`` as formed resolve curvatures down to eps. Forming it again in that basis, from the design
-    itself, resolves them down to eps².
+    itself, resolves them down to eps². ``reform`` does that for the part of ``A`` that is not the ``penalty``.
     """
     scaled, scale = equilibrate(hessian)
     values, vectors = jnp.linalg.eigh(scaled, symmetrize_input=False)
     floor = 2 * eps() * abs(values).max(initial=1)
     rough = (vectors * lax.rsqrt(jnp.maximum(abs(values), floor))).T * scale
 
-    rotated = rough @ design
-    values, vectors = jnp.linalg.eigh((rotated * d) @ rotated.T + rough @ penalty @ rough.T, symmetrize_input=False)
+    values, vectors = jnp.linalg.eigh(reform(rough) + rough @ penalty @ rough.T, symmetrize_input=False)
     kept = ~(abs(values) <= 32 * eps() * len(values) ** 0.5)  # so that NaN is kept, and shows
     basis = (vectors * jnp.where(kept, lax.rsqrt(abs(values)), 1)).T @ rough
 

@@ -1,5 +1,7 @@
 """The n×n form: under a diagonal quadratic penalty, a wide problem has no more real coordinates than rows."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax.lax import stop_gradient
 from .._batch import opaque
 from .._precision import LOST_DIGITS, eps
 from .._problem import Problem
-from ..penalties._base import Dense, Diagonal
+from ..penalties._base import Dense, Diagonal, Repeated
 from .factor import directions
 
 
@@ -42,34 +44,41 @@ class RowSpace(eqx.Module):
 
     def lift(self, narrow: Array) -> Array:
         """Wide coordinates from narrow ones, which may have a leading axis."""
-        rows = len(self.basis)
-        theta = self.origin + narrow[..., :rows] @ self.basis
-        return theta.at[..., np.array(self.free, int)].set(narrow[..., rows:])
+        rows, each = len(self.basis), narrow.reshape(-1, len(self.narrow.design))
+        theta = self.origin + each[:, :rows] @ self.basis
+        return theta.at[:, np.array(self.free, int)].set(each[:, rows:]).reshape(*narrow.shape[:-1], -1)
 
     def project(self, theta: Array) -> Array:
         """Narrow coordinates from wide ones."""
-        return jnp.concatenate([self.basis @ (self.l2 * (theta - self.origin)), theta[np.array(self.free, int)]])
+        each = theta.reshape(-1, len(self.l2))
+        return jnp.hstack([(self.l2 * (each - self.origin)) @ self.basis.T, each[:, np.array(self.free, int)]]).ravel()
 
-    def escape(self, wide: Problem, narrow: Array) -> Array:
+    def escape(self, wide: Problem, g: Array) -> Array:
         """Zero, but with the derivative in X of the part of the solution outside the subspace.
 
-        Dependent rows give the subspace fewer dimensions than it has once X is perturbed.
+        Dependent rows give the subspace fewer dimensions than it has once X is perturbed. ``g`` is the rows' slopes.
         """
-        g = self.narrow.slopes(self.narrow.predict(narrow))
-        outside = stop_gradient(g - (self.narrow.design[: len(g)] @ g) @ self.mixing)
-        pull = wide.design @ outside
+        outside = stop_gradient(g - self.mixing.T @ (self.narrow.design[: len(g)] @ g))
+        pull = (wide.design @ outside).T
         pull -= stop_gradient(pull)
-        return ((self.basis @ pull) @ self.basis - _reciprocal(self.l2) * pull) * _reciprocal(wide.strength)
+        return (pull @ self.basis.T @ self.basis - _reciprocal(self.l2) * pull).ravel() * _reciprocal(wide.strength)
 
 
 def is_wide(problem: Problem) -> bool:
     """Whether the n×n form applies and is needed. At equality, leaving a row out already leaves too few."""
     size, rows = problem.design.shape
-    return isinstance(problem.form, Diagonal) and size >= rows and not problem.interpolates
+    form = problem.form.each if isinstance(problem.form, Repeated) else problem.form
+    return isinstance(form, Diagonal) and size >= rows and not problem.interpolates
 
 
 def row_space(problem: Problem, active: Array | None = None) -> RowSpace:
     """Restrict a problem with a `Diagonal` penalty to its row space. Coordinates not ``active`` are held at 0."""
+    if problem.outputs is not None:
+        space = row_space(problem.first_output(), active)
+        narrow = space.narrow.replace(
+            form=space.narrow.form.widened(problem.outputs), y=problem.y, offset=problem.offset
+        )
+        return dataclasses.replace(space, narrow=narrow)
     form, (size, rows) = problem.form, problem.design.shape
     assert isinstance(form, Diagonal)
     free = np.array(form.free, int)
@@ -97,7 +106,12 @@ def row_space(problem: Problem, active: Array | None = None) -> RowSpace:
 
 def _orthonormalize(design: Array, inverse: Array) -> tuple[Array, Array]:
     kernel = (design.T * inverse) @ design
-    found = directions(design.T, inverse, jnp.zeros_like(kernel), kernel)
+
+    def reform(basis: Array) -> Array:
+        rotated = basis @ design.T
+        return (rotated * inverse) @ rotated.T
+
+    found = directions(reform, jnp.zeros_like(kernel), kernel)
     # A column far smaller than the rest can lie partly in what rounding made look like a null direction.
     hidden = (design @ found.probe) ** 2 > eps() * jnp.sum((design * found.scale) ** 2, axis=1)
     accurate = (found.error < LOST_DIGITS) & ~(hidden & (inverse > 0)).any()

@@ -10,35 +10,52 @@ from jax import Array, lax
 
 from .._batch import opaque
 from .._curvature.factor import diagonal_of
-from .._sets import Sets
+from .._sets import Sets, on_rows
 from .._solve.optimum import Optimum
-from .leave_out import Rows
+from .leave_out import Rows, leverages
 from .local import Local
+from .outputs import shifts_without
 
 
 def leave_sets_out(optimum: Optimum, local: Local, sets: Sets, tolerance: float) -> Rows:
     """Every row's held-out prediction, or NaN where its rounding error may exceed ``tolerance``."""
-    white = local.whiten(slice(None))
+    if local.problem.shares_factor:
+        _, predictions, leverage = local.each_target(lambda one: leave_sets_out(optimum, one, sets, tolerance))
+        return Rows(local.z, predictions, leverage[:, 0])
     steps, amplification = steps_without(local, sets, local.g)
     known = sets.to_rows(optimum.factor.error * amplification) < tolerance
+    if local.problem.outputs is not None:
+        own = sets.to_rows(steps @ local.root).reshape(*local.z.shape, -1)
+        shift = on_rows(known, jnp.sum(own * local.problem.design.T[:, None], axis=2), jnp.nan)
+        return Rows(local.z, local.z + shift, shifts_without(local, jnp.ones(len(shift)))[1])
+    white = local.whiten(slice(None))
     shift = jnp.where(known, jnp.sum(white * sets.to_rows(steps), axis=1), jnp.nan)
-    return Rows(local.z, local.z + shift, local.d * jnp.sum(white * local.solve(white.T).T, axis=1))
+    return Rows(local.z, local.z + shift, leverages(local))
 
 
 def steps_without(local: Local, sets: Sets, forces: Array) -> tuple[Array, Array]:
     """For each set, the step that the forces on its rows cause once it is gone, and how much that amplifies errors."""
-    white = local.whiten(slice(None))
-    solved = local.solve(white.T).T
+    if local.problem.shares_factor:
+        steps, amplification = local.each_target(lambda one, own: steps_without(one, sets, own), forces)
+        return steps.mT.reshape(len(steps), -1), amplification[:, 0]
+    # With several outputs, all rows together would take as much memory as X times their square.
+    white = local.whiten(slice(None)) if local.problem.outputs is None else None
+    solved = None if white is None else local.solve(white.T).T
 
     @jax.checkpoint
     def one(members: Array) -> tuple[Array, Array]:
-        own, pushed, d, force = (
-            array.at[members].get(mode="fill", fill_value=0) for array in (white, solved, local.d, forces)
-        )
-        if len(members) <= white.shape[1]:
-            found, amplification = _solve(d[:, None] * (own @ pushed.T), force)
+        d, force = (array.at[members].get(mode="fill", fill_value=0) for array in (local.d, forces))
+        if white is None or solved is None:
+            own = local.whiten(jnp.minimum(members, len(forces) - 1))
+            bent = local.problem.bend(d, own.transpose(2, 0, 1)).reshape(len(local.root), -1).T
+            pushed, force = local.solve(own.reshape(bent.shape).T).T, force.ravel()
+        else:
+            own, pushed = (array.at[members].get(mode="fill", fill_value=0) for array in (white, solved))
+            bent = d[:, None] * own
+        if len(bent) <= len(local.root):
+            found, amplification = _solve(bent @ pushed.T, force)
             return found @ pushed, amplification
-        return _solve((pushed.T * d) @ own, force @ pushed)
+        return _solve(pushed.T @ bent, force @ pushed)
 
     steps, amplification = zip(*(lax.map(one, bucket) for bucket in sets.members), strict=True)
     return jnp.concatenate(steps), jnp.concatenate(amplification)

@@ -11,13 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._batch import opaque
 from .._precision import compiled
 from .._problem import Problem
+from .._prox_check import derivative_faults
 from .._sets import Sets
+from .._solve.envelope import Rounded, Softened
 from ..penalties._base import Sparse
 from .blocks import steps_without
 from .leave_out import Rows
 from .local import Local
+from .outputs import row_steps
 from .scoring import Sensitivity
 
 _SAMPLE = 48
@@ -57,7 +61,10 @@ def estimated_error(local: Local, rows: Rows, sensitivity: Sensitivity, fraction
     index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE, xp)
     gone = xp.astype(index[:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels), local.z.dtype)
     kept = 1 - gone * fraction
-    if groups is None:
+    if groups is None and local.problem.outputs is not None:
+        steps = row_steps(local, index, fraction, fraction[:, None] * local.g, sensitivity.slopes)
+        step, adjoint = (_respond(local, each, kept, None) for each in steps)
+    elif groups is None:
         # A row's step and its metric's differ only in length.
         unit = _respond(local, local.whiten(index), kept, gone * (1 - fraction * rows.leverage))
         gain = (1 / (1 - fraction * rows.leverage))[index, None]
@@ -67,28 +74,50 @@ def estimated_error(local: Local, rows: Rows, sensitivity: Sensitivity, fraction
         )
     else:
         step, adjoint = (
-            _respond(local, steps_without(local, groups, force)[0][index], kept, gone * force)
+            _respond(
+                local, steps_without(local, groups, force)[0][index], kept, None if force.ndim == 2 else gone * force
+            )
             for force in (local.g, sensitivity.slopes)
         )
 
-    parts = [] if local.problem.quadratic else [_bending(local, step, adjoint, kept)]
+    parts = [] if local.problem.quadratic else [_bending(local, rows, step, adjoint, kept)]
     if local.support is not None:
         parts += [_leaving(local, step, adjoint), _entering(local, step, adjoint, kept)]
     errors = xp.stack(parts) * inflation / xp.maximum(abs(sensitivity.values).sum(), xp.finfo(local.z.dtype).tiny)
-    return abs(errors.sum()) + 0.2 * abs(errors).sum()
+    error = abs(errors.sum()) + 0.2 * abs(errors).sum()
+    return error if xp is np else _unless_unfit(local, rows, error)
+
+
+def _unless_unfit(local: Local, rows: Rows, error: Array) -> Array:
+    """Infinite if the rows at a kink leave the fit no freedom, or if JAX misjudges a user's prox at the solution."""
+    form, unfit = local.problem.form, jnp.array(False)
+    if isinstance(local.problem, Rounded) and not local.problem.interpolates:
+        free = local.root.any(axis=0).sum() - (form.held(local.theta) if isinstance(form, Softened) else 0)
+        unfit = jnp.sum(rows.leverage * (local.d * local.problem.width > local.problem.weights / 2)) >= CROWDED * free
+    if isinstance(form, Softened) and form.whole.term.supplied:
+        v = form.whole.arguments(local.theta) + form.reach * form.duals
+        unfit |= derivative_faults(form.whole.term.prox, v, form.reach * form.strength, abs(v).mean()).any()
+    return jnp.where(unfit, jnp.inf, error)
 
 
 def _respond(local: Local, steps: Any, kept: Any, forces: Any) -> _Response:
     theta = steps @ local.root
-    z = theta @ local.problem.design
+    z = local.problem.shift(theta)
     gradient = None if local.support is None else (kept * local.d * z - forces) @ local.support.problem.design.T
     return _Response(theta, z, gradient)
 
 
-def _bending(local: Local, step: _Response, adjoint: _Response, kept: Any) -> Any:
+def _bending(local: Local, rows: Rows, step: _Response, adjoint: _Response, kept: Any) -> Any:
     """The change in the metric from the curvature of the loss and the penalty changing along the step."""
     bare = local.problem.replace(design=None, coarse=None, form=None)
-    errors = local.xp.asarray(_loss_remainder(bare, local.z, step.z, adjoint.z, kept))
+    if isinstance(bare, Rounded):
+        # A unit force moves a row by its q, unless it is at a kink, which it would first have to leave.
+        q = jnp.sum(local.whiten(slice(None)) ** 2, axis=1)
+        reach = jnp.where((rows.leverage > 0.5) & (local.g != 0), abs((rows.predictions - rows.fitted) / local.g), q)
+        forces = jax.vmap(bare.remainders, (None, 0, None))(local.z, step.z, reach)
+        errors = -jnp.where(kept * bare.weights == 0, 0, kept * adjoint.z * forces).sum(axis=1)
+    else:
+        errors = local.xp.asarray(_loss_remainder(bare, local.z, step.z, adjoint.z, kept))
     if not local.problem.form.quadratic:
         bare = bare.replace(form=local.problem.form)
         errors = errors + local.xp.asarray(_penalty_remainder(bare, local.theta, step.theta, adjoint.theta))
@@ -98,17 +127,19 @@ def _bending(local: Local, step: _Response, adjoint: _Response, kept: Any) -> An
 @compiled
 def _loss_remainder(problem: Problem, z: Array, moves: Array, effects: Array, kept: Array) -> Array:
     (g, d), (next_g, next_d) = problem.derivatives(z), jax.vmap(problem.derivatives)(z + moves)
-    remainders = jnp.where(kept * effects == 0, 0, kept * effects * (next_g - g - d * moves)).sum(axis=1)
+    kept, axes = (kept, (1,)) if z.ndim == 1 else (kept[:, :, None], (1, 2))
+    bent = problem.bend(d, moves)
+    remainders = jnp.where(kept * effects == 0, 0, kept * effects * (next_g - g - bent)).sum(axes)
     # Where the rows that held the step back have saturated by its end, the second step meets that much less curvature.
-    curvature = abs(((1 - kept) * moves) @ g)
-    lost = jnp.where(kept == 0, 0, kept * (d - next_d) * moves**2).sum(axis=1)
+    curvature = abs(((1 - kept) * moves * g).sum(axes))
+    lost = jnp.where(kept == 0, 0, kept * (bent - jax.vmap(problem.bend)(next_d, moves)) * moves).sum(axes)
     return -remainders / jnp.clip(1 - lost / jnp.where(curvature > 0, curvature, 1), 0.1, 1)
 
 
 @compiled
 def _penalty_remainder(problem: Problem, theta: Array, steps: Array, effects: Array) -> Array:
-    gradient = jax.grad(problem.form.smooth)
-    remainders = jax.vmap(gradient)(theta + steps) - gradient(theta) - steps @ problem.form.hessian(theta)
+    # A prox may call LAPACK, which is kept unbatched.
+    remainders = jax.vmap(lambda step: opaque(lambda form, *at: form.remainder(*at), problem.form, theta, step))(steps)
     return -problem.strength * (effects * remainders).sum(axis=1)
 
 

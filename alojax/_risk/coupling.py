@@ -7,17 +7,17 @@ row j is dropped as well, and the *pair term* ``Σ DᵢⱼDⱼᵢ`` estimates th
 import enum
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._precision import eps
-from .._sets import Sets
+from .._sets import Sets, by_row, on_rows, row_sums
 from .blocks import steps_without
 from .check import sample
 from .leave_out import Rows
 from .local import Local
+from .outputs import row_steps
 from .scoring import Scorer, Sensitivity
 
 PANEL = 2048
@@ -61,7 +61,9 @@ class Coupling(NamedTuple):
 def at_full_fit(local: Local, rows: Rows, scorer: Scorer, sensitivity: Sensitivity, detail: Detail) -> Coupling:
     """For leaving out one row or one group at a time. ``D`` is then minus a product of two thin matrices."""
     xp, fraction, groups = local.xp, scorer.fraction, scorer.groups
-    shift = xp.where(scorer.tested > 0, rows.predictions - rows.fitted, 0)
+    shift = xp.where(by_row(scorer.tested > 0, local.z), rows.predictions - rows.fitted, 0)
+    if local.problem.outputs is not None:
+        return _for_outputs(local, shift, scorer, sensitivity, detail)
     forces = fraction * (local.g + local.d * shift)
     if groups is None:
         gains = 1 - fraction * rows.leverage
@@ -75,9 +77,7 @@ def at_full_fit(local: Local, rows: Rows, scorer: Scorer, sensitivity: Sensitivi
         left = _headings(local, white, gains[index], local.d[index]) * (fraction * sensitivity.slopes)[index, None]
         right, repeats = white * forces[index, None], 1 / fraction[index]
     else:
-        # A group that alone determines a direction has no step. Short of that, its own term may swamp the others'.
-        left, amplification = steps_without(local, groups, sensitivity.slopes)
-        left = jnp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), left, 0)
+        left = _group_steps(local, groups, sensitivity.slopes)
         right, repeats, inflation = groups.sum(local.whiten(slice(None)) * forces[:, None]), xp.ones(groups.count), 1.0
 
     if groups is not None and groups.count <= PANEL:
@@ -91,9 +91,36 @@ def at_full_fit(local: Local, rows: Rows, scorer: Scorer, sensitivity: Sensitivi
     return Coupling(through, scorer.weights, xp.sum(products * products.T) - own, pairs, sensitivity.stepped)
 
 
+def _for_outputs(local: Local, shift: Array, scorer: Scorer, sensitivity: Sensitivity, detail: Detail) -> Coupling:
+    """The same with several outputs. ``D`` is written out, for rows that stand for all if there are many."""
+    problem, fraction, groups = local.problem, scorer.fraction, scorer.groups
+    forces = fraction[:, None] * (local.g + problem.bend(local.d, shift))
+    index = _panel(len(forces) if groups is None else groups.count, PANEL // 4)
+    if groups is not None:
+        left = _group_steps(local, groups, sensitivity.slopes)[index]
+        products = left @ lax.map(lambda group: local.push(on_rows(groups.labels == group, forces)), index).T
+    elif problem.shares_factor:
+        first = local._replace(problem=problem.first_output(), theta=local.theta[: len(local.root)])
+        white, d = first.whiten(index), local.d[index]
+        headings = _headings(first, white, 1 - fraction[index] * d * jnp.sum(white * local.solve(white.T).T, axis=1), d)
+        products = (headings @ white.T) * ((fraction[:, None] * sensitivity.slopes)[index] @ forces[index].T)
+    else:
+        (left,) = row_steps(local, index, fraction, fraction[:, None] * sensitivity.slopes)
+        products = left @ jnp.sum(local.whiten(index) * forces[index, :, None], axis=1).T
+    pairs = _counted(products, 1 / fraction if groups is None else jnp.ones(groups.count), index)
+    through, kept = effect_on_risk(local, sensitivity.fitted_slopes), pairs if detail == Detail.PAIRS else None
+    return Coupling(through, scorer.weights, jnp.sum(pairs * pairs.T), kept, sensitivity.stepped)
+
+
+def _group_steps(local: Local, groups: Sets, forces: Array) -> Array:
+    """A group that alone determines a direction has no step. Short of that, its own term may swamp the others'."""
+    steps, amplification = steps_without(local, groups, forces)
+    return jnp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), steps, 0)
+
+
 def effect_on_risk(local: Local, slopes: Any) -> Any:
     """Each row's ``φ``, given the weighted slopes of the metric."""
-    return -local.g * local.move(local.push(slopes))
+    return -row_sums(local.g * local.move(local.push(slopes)))
 
 
 def _headings(local: Local, white: Any, slack: Any, d: Any) -> Any:
@@ -111,10 +138,19 @@ def _headings(local: Local, white: Any, slack: Any, d: Any) -> Any:
 
 
 def _written_out(left: Array, right: Array, repeats: Array) -> Array:
-    index = np.sort(np.random.default_rng(0).permutation(len(left))[:PANEL])
-    inflation, repeats = len(left) / len(index), repeats[index]
+    index = _panel(len(left), PANEL)
+    return _counted(left[index] @ right[index].T, repeats, index)
+
+
+def _panel(count: int, size: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:size])
+
+
+def _counted(products: Array, repeats: Array, index: np.ndarray) -> Array:
+    """``D`` on a panel, scaled for the pairs that each entry stands for."""
+    inflation, repeats = len(repeats) / len(index), repeats[index]
     counts = inflation * repeats[:, None] * jnp.where(jnp.eye(len(index), dtype=bool), repeats - 1, inflation * repeats)
-    return -jnp.sqrt(counts) * (left[index] @ right[index].T)
+    return -jnp.sqrt(counts) * products
 
 
 def panel_of(sets: Sets) -> Array:
@@ -139,6 +175,6 @@ def across_folds(moves: Array, sets: Sets, scorer: Scorer, slopes: Array) -> Arr
     panel = panel_of(sets)
     present = panel < len(slopes)
     inflation = sets.sum(jnp.ones_like(slopes)) / present.sum(axis=1)
-    root = jnp.sqrt(jax.lax.stop_gradient(inflation)[:, None] / scorer.fraction.at[panel].get(mode="clip")) * present
+    root = jnp.sqrt(lax.stop_gradient(inflation)[:, None] / scorer.fraction.at[panel].get(mode="clip")) * present
     left = root * (scorer.fraction * slopes).at[panel].get(mode="clip")
     return -(left[:, :, None] * moves).reshape(panel.size, panel.size) * root.ravel()

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from .._metric import Metric
-from .._sets import Sets
+from .._sets import Sets, row_sums
 from .._solve.fit import cause_of, is_single, warn_if_failed
 from .._splits import Split
 from .._status import ConvergenceWarning, ReliabilityWarning, Status, warn
@@ -52,10 +52,11 @@ def explain(risk: "Risk") -> str:
     tested = np.asarray(risk._tested) > 0
     if risk.status == Status.SINGULAR:
         return (
-            f"no held-out prediction can be computed for {_rows(np.isnan(risk.predictions) & tested)}, whose leverage "
+            f"no held-out prediction can be computed for {_rows(np.isnan(row_sums(risk.predictions)) & tested)}, whose leverage "
             "is 1 to working precision. Such a row or group alone determines a coefficient, as the only member of a "
             "category does. Add or strengthen a ridge penalty, or call loo, which refits. A robust loss does this if "
-            "it is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals."
+            "it is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals. So "
+            "does a kinked loss without a ridge, as in quantile regression, whose fit passes through some rows."
         )
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"
@@ -70,7 +71,8 @@ def explain(risk: "Risk") -> str:
     return (
         f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
         "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
-        "separable classes or extreme rows. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
+        "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are coefficients. "
+        "Call loo(model, X, y, tol=0.01), which refits the rows that matter."
     )
 
 
@@ -82,7 +84,7 @@ def warn_if_unreliable(risk: "Risk", split: Split | None = None) -> None:
         if split is not None and split.sets.count == 1 and risk.se is not None and np.isnan(risk.se):
             warn("One test row or group gives no standard error. Test on more, or call kfold.", ReliabilityWarning)
         return
-    failed = np.isnan(risk.predictions) & np.asarray(risk.refitted) & (np.asarray(risk._tested) > 0)
+    failed = np.isnan(row_sums(risk.predictions)) & np.asarray(risk.refitted) & (np.asarray(risk._tested) > 0)
     if risk.fit is not None and not risk.fit.converged:
         warn_if_failed(risk.fit)
     elif failed.any():

@@ -9,12 +9,13 @@ from .._batch import accumulate, is_traced, lanes_for_fits
 from .._inputs import Data
 from .._model import Model
 from .._precision import compiled
+from .._sets import on_rows, row_sums
 from .._solve.optimum import Optimum, revisit
 from .._status import Status
 from .coupling import Coupling, Detail, across_folds, at_full_fit, effect_on_risk, panel_of, within_fold
 from .full_fit import FullFit, Plan, fit_all, fit_lean
 from .host import Inspection, can_inspect
-from .leave_out import Rows
+from .leave_out import Rows, leverages
 from .local import localize
 from .refit import Refitter, refit_all, refit_one
 from .repair import repair
@@ -24,7 +25,7 @@ from .result import HeldOut, Risk, as_risk
 def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) -> Risk:
     """Exact or, from the host only, within a relative ``tolerance``."""
     rows, columns = data.X.shape
-    plan = plan._replace(tall=rows >= 8 * columns and rows * columns**2 > 1e8)
+    plan = plan._replace(tall=rows >= 8 * columns and rows * columns**2 > 1e8, vector=data.offset.ndim == 2)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
     lean = fit_lean(model, data, plan)
@@ -39,12 +40,12 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     if base.solution.status != Status.OK:
         pass
     elif refits.closed_form:
-        refitter.refit(np.setdiff1d(labels[np.isnan(found.predictions)], plan.sets.count))
+        refitter.refit(np.setdiff1d(labels[np.isnan(row_sums(found.predictions))], plan.sets.count))
     elif tolerance:
         repair(refitter, base.scorer, plan.sets, found.fitted, tolerance)
     else:
         # Rows that move alike take alike many steps, and the slowest of a batch sets its pace.
-        moves = np.bincount(labels, abs(np.subtract(found.predictions, found.fitted)), plan.sets.count + 1)
+        moves = np.bincount(labels, row_sums(abs(np.subtract(found.predictions, found.fitted))), plan.sets.count + 1)
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
     coupling = None
@@ -67,13 +68,12 @@ def _finish(
     base: FullFit, plan: Plan, predictions: Array, statuses: Array, done: Array, coupling: Coupling | None = None
 ) -> Risk:
     (posed, solution, scorer), sets = base, plan.sets
-    predictions = jnp.where(sets.labels < sets.count, predictions, jnp.nan)
+    predictions = on_rows(sets.labels < sets.count, predictions, jnp.nan)
     fitted, _, leverage = solution.reading
 
     def read(optimum: Optimum) -> Coupling:
         local = localize(optimum)
-        white = local.whiten(slice(None))
-        rows = Rows(fitted, predictions, local.d * jnp.sum(white * local.solve(white.T).T, axis=1))
+        rows = Rows(fitted, predictions, None if plan.vector else leverages(local))
         return at_full_fit(local, rows, scorer, scorer.sensitivity(fitted, predictions), plan.detail)
 
     if coupling is None and plan.detail and not scorer.pooled:
@@ -110,11 +110,11 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
             local = localize(optimum)
             moves = within_fold(local, panel_of(sets), index, scorer.fraction) if plan.pairs_folds else None
             if sets.complete:
-                return jnp.zeros_like(fitted), moves
+                return jnp.zeros_like(scorer.weights), moves
             return effect_on_risk(local, jax.grad(lambda z: jnp.where(own, scorer.values(z), 0).sum())(local.z)), moves
 
         z, status, (through, moves) = refit_one(refits, index, read)
-        return jnp.where(own, z, 0), through, status, moves
+        return on_rows(own, z), through, status, moves
 
     def terms(index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
         z, through, status, moves = one(index)

@@ -34,7 +34,8 @@ _FEW_FOLDS = 32
 class Plan(NamedTuple):
     """What to compute. Without ``folds``, single rows or the groups leave one at a time.
 
-    Data is ``tall`` if it is large, and has so many rows per column that a fold only scales the Hessian.
+    Data is ``tall`` if it is large, and has so many rows per column that a fold only scales the Hessian. It is taken
+    to be so if the predictions are ``vector``s, too.
     """
 
     metric: Any
@@ -44,6 +45,7 @@ class Plan(NamedTuple):
     folds: bool
     detail: Detail
     tall: bool = False
+    vector: bool = False
 
     @property
     def reads_folds(self) -> bool:
@@ -57,7 +59,7 @@ class Plan(NamedTuple):
 
     @property
     def pairs_folds(self) -> bool:
-        return self.few_folds and not (self.tall and self.sets.count >= 5)
+        return self.few_folds and not self.vector and not (self.tall and self.sets.count >= 5)
 
 
 class FullFit(NamedTuple):
@@ -68,8 +70,8 @@ class FullFit(NamedTuple):
     scorer: Scorer
 
     def refits(self, sets: Sets) -> Refits:
-        theta, factor, *_ = self.solution
-        return Refits(self.posed.problem, theta, None if factor is None else factor.root, sets, self.scorer.fraction)
+        theta, root, _, duals = self.solution.as_start()
+        return Refits(self.posed.problem, theta, root, sets, self.scorer.fraction, duals)
 
 
 def fit_lean(model: Model, data: Data, plan: Plan) -> FullFit | None:
@@ -100,7 +102,7 @@ _solve_lean = compiled(solve_lean)
 def _prepare_lean(model: Model, data: Data, plan: Plan) -> tuple[Posed, Scorer, Start] | None:
     posed, scorer = _prepare(model, data, plan)
     problem = posed.problem
-    if plan.groups is not None or batches_models() or posed.space is not None:
+    if plan.groups is not None or batches_models() or posed.space is not None or not problem.regular:
         return None
     coarsens = plan.folds and not problem.quadratic and is_worth_coarsening(*problem.design.shape)
     return (posed, scorer, from_scratch(problem)) if coarsens or isinstance(problem.form, Sparse) else None
@@ -123,6 +125,6 @@ def fit_all(model: Model, data: Data, plan: Plan) -> FullFit:
             return leave_out(optimum, local, scorer.fraction)
         if not plan.folds or (is_exact(problem) and sets.plain and not plan.reads_folds):
             return leave_sets_out(optimum, local, sets, tolerated_error())
-        return Rows(local.z, jnp.full_like(local.z, jnp.nan), jnp.zeros_like(local.z))
+        return Rows(local.z, jnp.full_like(local.z, jnp.nan), jnp.zeros(len(local.z)))
 
     return FullFit(posed, solve(problem, read), scorer)

@@ -6,20 +6,22 @@ fraction ``f`` of row ``i`` moves its prediction by ``f qᵢ gᵢ / (1 − f d�
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._batch import in_any_lane
+from .._curvature.factor import Factor
 from .._precision import LOST_DIGITS, eps
+from .._sets import on_rows
 from .._solve.optimum import Optimum
 from .._solve.stops import Stops
 from .local import Local
+from .outputs import shifts_without
 
 _NEAR_ONE = 0.9
 """From this leverage on, subtracting it from 1 is avoided."""
 _CAREFUL_ROWS = 32
-"""How many such rows are looked after when rows far outnumber coordinates."""
+"""How many such rows are looked after when rows far outnumber coordinates. Every row at a kink is one."""
 
 
 class Rows(NamedTuple):
@@ -37,9 +39,21 @@ def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
     return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
 
 
+def leverages(local: Local) -> Array:
+    """Each row's, for one output."""
+    white = local.whiten(slice(None))
+    return local.d * jnp.sum(white * local.solve(white.T).T, axis=1)
+
+
 def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:
     """Every row's held-out prediction."""
     z, g, d, factor = local.z, local.g, local.d, optimum.factor
+    if local.problem.shares_factor:
+        _, predictions, leverage = local.each_target(lambda one: leave_out(optimum, one, fraction))
+        return Rows(z, predictions, leverage[:, 0])
+    if local.problem.outputs is not None:
+        shift, leverage, amplification = shifts_without(local, fraction)
+        return Rows(z, z + on_rows(factor.error * amplification < LOST_DIGITS, shift, jnp.nan), leverage)
     white = local.whiten(slice(None)).T
     solved = local.solve(white)
     q = jnp.sum(white * solved, axis=0)
@@ -50,32 +64,34 @@ def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:
 
     def careful() -> Array:
         size, rows = white.shape
-        count = rows if rows <= 2 * size else min(size, _CAREFUL_ROWS)
+        count = rows if rows <= 2 * size else size if local.problem.loss.kinked else min(size, _CAREFUL_ROWS)
         index = jnp.arange(rows) if count == rows else lax.top_k(leaving.astype(jnp.float32), count)[1]
         remaining = 1 - fraction * (index[:, None] == jnp.arange(rows))
-        exact = _line_minimum(optimum, solved[:, index].T, white, q, q[index], remaining * g, remaining * d)
+        exact = _line_minimum(local, factor, solved[:, index].T, white, q, q[index], remaining)
         return shift.at[index].set(jnp.where(leaving[index] > _NEAR_ONE, exact, shift[index]))
 
     return Rows(z, z + lax.cond(in_any_lane((leaving > _NEAR_ONE).any()), careful, lambda: shift), d * q)
 
 
-def _line_minimum(optimum: Optimum, headings: Array, white: Array, q: Array, own: Array, g: Array, d: Array) -> Array:
+def _line_minimum(
+    local: Local, factor: Factor, headings: Array, white: Array, q: Array, own: Array, kept: Array
+) -> Array:
     """The same shifts for a few rows, whose own ``q`` is ``own``, without cancellation.
 
     The step for row ``i`` is along ``Gxᵢ``. Its length is slope over curvature, both summed over what remains: the
-    other rows and the penalty. Row ``i`` of ``g`` and ``d`` holds the derivatives without it.
+    other rows and the penalty. Row ``i`` of ``kept`` holds the shares of the weights that remain without it.
     """
-    problem, theta, factor, _ = optimum
+    problem, theta, g, d = local.problem, local.theta, local.g, local.d
     moves, steps = headings @ white, headings @ factor.root
-    unit_slope = steps @ jax.grad(problem.form.smooth)(theta)
+    unit_slope = steps @ problem.form.gradient(theta)
     unit_curvature = jnp.sum((steps @ problem.form.hessian(theta)) * steps, axis=1)
-    slope = jnp.sum(moves * g, axis=1) + problem.strength * unit_slope
-    curvature = jnp.sum(moves**2 * d, axis=1) + problem.strength * unit_curvature
+    slope = (kept * moves) @ g + problem.strength * unit_slope
+    curvature = (kept * moves**2) @ d + problem.strength * unit_curvature
 
     # The move of row k has a rounding error of about error · √(own · qₖ).
-    curvature_noise = factor.error**2 * own * (1 + abs(d) @ q)
-    slope_noise = factor.error * jnp.sqrt(own * (g**2 @ q))
-    residual = abs(g).sum(axis=1) / abs(d).sum(axis=1)
+    curvature_noise = factor.error**2 * own * (1 + kept @ (abs(d) * q))
+    slope_noise = factor.error * jnp.sqrt(own * (kept**2 @ (g**2 * q)))
+    residual = (kept @ abs(g)) / (kept @ abs(d))
     known = (curvature_noise < LOST_DIGITS * curvature) & (
         own * slope_noise <= LOST_DIGITS * (own * abs(slope) + residual * curvature)
     )

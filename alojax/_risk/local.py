@@ -5,15 +5,18 @@ and there the exact size of a support costs no compilation.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._curvature.hessian import loss_hessian, loss_hessian_in
 from .._problem import Problem
 from .._solve.optimum import Optimum, Support
+
+R = TypeVar("R")
 
 
 class Local(NamedTuple):
@@ -44,16 +47,28 @@ class Local(NamedTuple):
         return np if isinstance(self.root, np.ndarray) else jnp
 
     def whiten(self, rows: Any) -> Any:
-        """(rows, coordinates). Some rows of the design, in these coordinates."""
-        return (self.root @ self.problem.design[:, rows]).T
+        """(rows, coordinates). Some rows of the design, in these coordinates, with an axis between for outputs."""
+        if self.problem.outputs is None:
+            return (self.root @ self.problem.design[:, rows]).T
+        return self.problem.replace(design=self.problem.design[:, rows]).shift(self.root).transpose(1, 2, 0)
 
     def push(self, forces: Any) -> Any:
         """The step that forces on the rows cause."""
-        return self.solve((forces @ self.problem.design.T @ self.root.T).T).T
+        pulled = self.problem.pull(forces)
+        return self.solve(self.root @ pulled.reshape(-1, len(self.root)).T).T.reshape(pulled.shape)
 
     def move(self, steps: Any) -> Any:
         """The change that steps make in every row's prediction."""
-        return steps @ self.root @ self.problem.design
+        return self.problem.shift((steps.reshape(-1, len(self.root)) @ self.root).reshape(steps.shape))
+
+    def each_target(self, read: Callable[..., R], *columns: Any) -> R:
+        """Where outputs share a factor: ``read`` of each one's own model and column, stacked along a last axis."""
+        first, thetas = self.problem.first_output(), self.theta.reshape(self.problem.outputs, -1).T
+
+        def one(theta: Any, z: Any, g: Any, *own: Any) -> R:
+            return read(self._replace(problem=first, theta=theta, z=z, g=g), *own)
+
+        return jax.vmap(one, in_axes=1, out_axes=-1)(thetas, self.z, self.g, *columns)
 
 
 def localize(optimum: Optimum) -> Local:
@@ -63,8 +78,12 @@ def localize(optimum: Optimum) -> Local:
     g, d = problem.derivatives(z)
     # The Hessian is written out only for its derivatives, which then need no factorization of their own; the compiler
     # discards it otherwise.
-    white = factor.root @ problem.design
-    hessian = (white * d) @ white.T + problem.strength * problem.form.pull_back(factor.root, theta)
+    own, at = (problem.first_output(), theta[: len(factor.root)]) if problem.shares_factor else (problem, theta)
+    if own.outputs is None:
+        hessian = loss_hessian_in(own, d, factor.root)
+    else:
+        hessian = factor.root @ loss_hessian(own, d) @ factor.root.T
+    hessian += own.strength * own.form.pull_back(factor.root, at)
 
     def solve(columns: jax.Array) -> jax.Array:
         return lax.custom_linear_solve(lambda v: hessian @ v, columns, lambda _, right: right, symmetric=True)

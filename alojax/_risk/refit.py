@@ -19,13 +19,13 @@ from .._batch import (
     progress,
     serial_blas,
 )
-from .._precision import compiled, working_dtype
+from .._precision import compiled
 from .._problem import Problem
-from .._sets import Sets, on_rows, training_weights
+from .._sets import Sets, by_row, on_rows, row_sums, training_weights
 from .._solve import row_path
 from .._solve.lean_sparse import LeanSparse
 from .._solve.nearby import solve_again, solve_with_shared_factor
-from .._solve.optimum import Optimum
+from .._solve.optimum import Optimum, Start
 from .._status import Status, void_unless_ok
 from ..penalties._base import Sparse
 from .check import is_exact
@@ -60,9 +60,11 @@ class Refits(NamedTuple):
         size, rows = self.problem.design.shape
         if self.follows_paths:
             return lanes_for(self.sets.count, row_path.KNOTS * row_path.working_size(self.problem) + 4 * (size + rows))
-        if self.root is None and batches_models():
-            return lanes_for_fits(self.sets.count, size, rows)
-        return 0 if self.root is None or self.closed_form else lanes_for(self.sets.count, 16 * (size + rows))
+        if self.root is None:
+            return lanes_for_fits(self.sets.count, self.problem.coordinates, rows) if batches_models() else 0
+        if self.closed_form or self.problem.shares_factor:
+            return 0
+        return lanes_for(self.sets.count, 16 * (size + rows) * (self.problem.outputs or 1) ** 2)
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
@@ -71,7 +73,7 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
     Shortcuts have no derivatives, so under differentiation the general solver takes every set.
     """
     sets, lanes = refits.sets, refits.lanes
-    pending = sets.sum(1 * jnp.isnan(known)) > 0
+    pending = sets.sum(1 * jnp.isnan(row_sums(known))) > 0
     if lanes:
         known, trusted = opaque(_all_chunks, refits)
         pending = ~trusted | (is_differentiated(refits.theta) > 0)
@@ -80,7 +82,7 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
     def general() -> tuple[Array, Array]:
         def one(index: Array) -> tuple[Array, Array]:
             z, status, _ = refit_one(refits, index, lambda optimum: None)
-            return jnp.where(sets.labels == index, z, 0), status
+            return on_rows(sets.labels == index, z), status
 
         def add(total: Array, index: Array) -> tuple[Array, Array]:
             skip = (jnp.zeros_like(total), jnp.int32(Status.OK))
@@ -88,7 +90,7 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
             return total + own, status
 
         found, statuses = lax.scan(add, jnp.zeros_like(known), jnp.arange(sets.count))
-        return jnp.where(sets.to_rows(needed), found, known), statuses
+        return on_rows(sets.to_rows(needed), found, known), statuses
 
     needed = in_any_lane(pending)
     return lax.cond(needed.any(), general, lambda: (known, jnp.zeros(sets.count, jnp.int32)))
@@ -100,7 +102,8 @@ def refit_one(refits: Refits, index: Array, read: Callable[[Optimum], Any]) -> t
     def with_predictions(optimum: Optimum) -> tuple[Array, Any]:
         return optimum.problem.predict(optimum.theta), read(optimum)
 
-    _, _, status, (z, reading), _ = solve_again(refits.without(index), refits.theta, refits.root, with_predictions)
+    start = Start(refits.theta, refits.root, jnp.array(False), refits.duals)
+    _, _, status, (z, reading), _ = solve_again(refits.without(index), start, with_predictions)
     return void_unless_ok(status, z), status, reading
 
 
@@ -120,9 +123,17 @@ class Refitter:
         self.predictions, self._knots = np.array(predictions), row_path.FEW_KNOTS
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
+    @property
+    def pulls(self) -> np.ndarray | None:
+        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing."""
+        problem = self._refits.problem
+        return np.asarray(problem.weights) * np.asarray(self._refits.duals.rows) if problem.loss.kinked else None
+
     def refit(self, indices: np.ndarray) -> None:
         """Replace the predictions of these sets, stopping at the first that fails."""
         lanes = self._refits.lanes
+        if (pulls := self.pulls) is not None and self._refits.sets.single and np.isfinite(self.predictions).all():
+            self.done[indices[pulls[indices] == 0]], indices = True, indices[pulls[indices] != 0]
         with progress("refit", len(indices), "fits") as bar, serial_blas(min(self._refits.problem.design.shape)):
             for chunk in np.split(indices, range(lanes or 1, len(indices), lanes or 1)):
                 trusted = self._together(chunk, lanes) if lanes and len(chunk) else np.zeros(len(chunk), bool)
@@ -144,7 +155,9 @@ class Refitter:
 
     def _record(self, indices: Any, z: Any) -> None:
         self.done[indices] = True
-        np.copyto(self.predictions, z, casting="same_kind", where=np.isin(self._labels, indices))
+        np.copyto(
+            self.predictions, z, casting="same_kind", where=by_row(np.isin(self._labels, indices), self.predictions)
+        )
 
     def _alone(self, index: np.ndarray) -> tuple[Any, Any]:
         if self._lean is not None:
@@ -197,10 +210,10 @@ def _all_chunks(refits: Refits) -> tuple[Array, Array]:
 
     def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
         z, trusted = _chunk(refits, tableau, indices, row_path.KNOTS)
-        return jnp.where(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
+        return on_rows(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
 
     chunks = jnp.resize(jnp.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))
-    predictions, trusted = lax.scan(add, jnp.zeros(len(refits.sets.labels), working_dtype()), chunks)
+    predictions, trusted = lax.scan(add, jnp.zeros_like(refits.problem.offset), chunks)
     return predictions, trusted.ravel()[:count]
 
 

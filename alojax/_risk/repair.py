@@ -22,6 +22,8 @@ def repair(refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolera
     with np.errstate(all="ignore"):
         broken = ~np.isfinite(before + gaps).all(axis=0)
         before, gaps = np.where(broken, 0, before), np.where(broken, 0, gaps)
+        if (pulls := refitter.pulls) is not None:
+            broken, gaps = _for_kinks(broken, gaps, np.bincount(np.asarray(sets.labels), pulls**2))
         urgency = np.nan_to_num(gaps / abs(before).sum(axis=1, keepdims=True)).sum(axis=0)
     refitter.refit(np.flatnonzero(broken))
     order, done = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)], 0
@@ -34,6 +36,16 @@ def repair(refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolera
         left = _remaining((after - before)[:, latest], gaps[:, latest], gaps[:, rest])
         if (left <= tolerance * abs(after.sum(axis=1))).all():
             return
+
+
+def _for_kinks(broken: np.ndarray, gaps: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Under a kinked loss, ALO can give a few rows all the gap, and hold still others that refits would move.
+
+    So the outliers are refitted first, and the others are sampled nearly at random, by their slopes alone.
+    """
+    broken = broken | (gaps > 5 * gaps.sum(axis=1, keepdims=True) / max(np.count_nonzero(pulls), 1)).any(axis=0)
+    sampled = np.where(broken, 0, pulls) * np.random.default_rng(0).uniform(0.9, 1.1, len(pulls))
+    return broken, np.broadcast_to(sampled, gaps.shape)
 
 
 def _remaining(changes: np.ndarray, gaps: np.ndarray, rest: np.ndarray) -> np.ndarray:

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
 from .. import losses, metrics
-from .._arrays import require
 from .._metric import Metric, as_metric, score
 from .._precision import compiled
+from .._sets import row_sums
 from .._solve.fit import Fit, is_single
 from .._status import Status, first_failure, flag, void_unless_ok
 from .coupling import Coupling, Detail
@@ -28,7 +29,8 @@ class Risk(eqx.Module):
     value
         The weighted mean of the metric over the held-out predictions; NaN unless ``status`` is ``OK``.
     predictions
-        Each row's held-out linear prediction, offset included; NaN where it is undetermined, or never held out.
+        Each row's held-out linear prediction, offset included; NaN where it is undetermined, or never held out. With K
+        outputs it is (rows, K).
     pointwise
         Each row's metric, or None for a pooled metric.
     influence
@@ -86,7 +88,10 @@ class Risk(eqx.Module):
                 "would misread. Estimate the risk again, with it as the metric."
             )
         if isinstance(metric, Metric):
-            require("y", self._y, metric.labels, f" for the metric {metric}")
+            lanes = (0,) * self.status.ndim
+            metric.check(
+                self._y[lanes], self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
+            )
         return _rescore(as_metric(metric), self._y, self.predictions, self._tested)
 
     def __repr__(self) -> str:
@@ -136,7 +141,7 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
     fitting = jnp.int32(Status.OK) if fit is None else fit.status
     predictions = void_unless_ok(fitting, held.predictions)
     value, pointwise = scorer.score(predictions)
-    undetermined = (jnp.isnan(predictions) & (scorer.tested > 0)).any()
+    undetermined = (jnp.isnan(row_sums(predictions)) & (scorer.tested > 0)).any()
     own = flag(undetermined, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
     status = first_failure(first_failure(fitting, jnp.int32(held.status)), own)
 
@@ -147,10 +152,10 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         void_unless_ok(status, value),
         predictions,
         pointwise,
-        None if held.fitted is None else abs(predictions - held.fitted),
+        None if held.fitted is None else _distance(predictions - held.fitted),
         leverage,
         None if leverage is None else leverage.sum(),
-        jnp.broadcast_to(held.refitted, predictions.shape),
+        jnp.broadcast_to(held.refitted, len(predictions)),
         fit,
         status,
         (status == Status.OK) & doubts.dismissed(),
@@ -159,6 +164,10 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         doubts,
         as_spread(scorer, predictions, held.coupling) if detail and not scorer.pooled else None,
     )
+
+
+def _distance(shift: Array) -> Array:
+    return abs(shift) if shift.ndim == 1 else jnp.linalg.norm(shift, axis=1)
 
 
 def reads_log_odds(metric: Any) -> bool:
@@ -177,4 +186,6 @@ def required(spread: Spread | None) -> Spread:
 
 @compiled
 def _rescore(metric: Callable[..., Any], y: Array, predictions: Array, weights: Array) -> Array:
-    return jnp.vectorize(lambda *rows: score(metric, *rows)[0], signature="(n),(n),(n)->()")(y, predictions, weights)
+    if weights.ndim > 1:
+        return jax.vmap(lambda *lane: _rescore(metric, *lane))(y, predictions, weights)
+    return score(metric, y, predictions, weights)[0]

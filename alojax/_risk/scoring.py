@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._metric import is_pooled, score
-from .._sets import Sets, removed_fraction
+from .._sets import Sets, on_rows, removed_fraction, row_sums
 
 
 class Sensitivity(NamedTuple):
@@ -79,21 +79,32 @@ class Scorer(eqx.Module):
     def values(self, z: Array) -> Array:
         """Each row's weighted metric. The loss's own stands in for a pooled one."""
         counted, metric = self.tested > 0, self.default if self.pooled else self.metric or self.default
-        _, pointwise = score(metric, self.y, jnp.where(counted, z, 0), self.tested)
+        _, pointwise = score(metric, self.y, on_rows(counted, z), self.tested)
         assert pointwise is not None
         return jnp.where(counted, self.tested * pointwise, 0)
 
     def sensitivity(self, fitted: Array, predictions: Array) -> Sensitivity:
         both = jnp.stack([predictions, fitted])
-        (values, before), (slopes, fitted_slopes) = jax.jvp(jax.vmap(self.values), (both,), (jnp.ones_like(both),))
-        shift, stepped = jnp.where(self.tested > 0, predictions - fitted, 0), jnp.array(False)
-        if self.metric is not None and not self.pooled:
-            # Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change.
-            z, share = jnp.where(self.tested > 0, predictions, 0), self.tested / self.tested.sum()
-            width = jax.lax.stop_gradient(jnp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)
-            secants = (self.values(z + width) - self.values(z - width)) / jnp.where(width > 0, 2 * width, 1)
+        if fitted.ndim == 1:
+            (values, before), (slopes, fitted_slopes) = jax.jvp(jax.vmap(self.values), (both,), (jnp.ones_like(both),))
+        else:
+            (values, before), backward = jax.vjp(jax.vmap(self.values), both)
+            ((slopes, fitted_slopes),) = backward(jnp.ones(both.shape[:2]))
+        shift, stepped = on_rows(self.tested > 0, predictions - fitted), jnp.array(False)
+        if self.metric is not None and not self.pooled and self.y.ndim == 1:
+            secants = self._secants(on_rows(self.tested > 0, predictions))
             stepped = ~slopes.any() & secants.any()
             slopes = jnp.where(stepped, secants, slopes)
-        return Sensitivity(
-            values, slopes, fitted_slopes, jnp.maximum(abs(values - before), abs(slopes * shift)), stepped
-        )
+        gaps = jnp.maximum(abs(values - before), abs(row_sums(slopes * shift)))
+        return Sensitivity(values, slopes, fitted_slopes, gaps, stepped)
+
+    def _secants(self, z: Array) -> Array:
+        """Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change."""
+        share = self.tested / self.tested.sum()
+        width = jax.lax.stop_gradient(jnp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)
+
+        def rise(step: Array) -> Array:
+            return self.values(z + step) - self.values(z - step)
+
+        rises = rise(width) if z.ndim == 1 else jax.vmap(rise, out_axes=1)(jnp.diag(width))
+        return rises / jnp.where(width > 0, 2 * width, 1)

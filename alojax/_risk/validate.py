@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from .._domain import BINARY
 from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model, loss_of
@@ -91,7 +90,7 @@ def kfold(
         Except on large, tall data, the standard error needs a factorization per fold. Without it, all share one.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
-    split = as_folds(folds, call.data.y, call.data.weights, call.groups, key, holds_classes(model))
+    split = as_folds(folds, call.data.y, call.data.weights, call.groups, key, call.classes)
     return call.run(split, folds=True, rescale=bool(rescale))
 
 
@@ -121,7 +120,7 @@ def holdout(
         A share of the rows, drawn as a fold is, or a boolean mask.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
-    split = as_test_set(test, call.data.y, call.data.weights, call.groups, key, holds_classes(model))
+    split = as_test_set(test, call.data.y, call.data.weights, call.groups, key, call.classes)
     return call.run(split, folds=True, rescale=bool(rescale))
 
 
@@ -143,13 +142,13 @@ class _Call:
         check = checked if isinstance(model, Model) else checked_for_box
         self.data: Data = check(model, X, y, weights, offset, metric)
         self.groups = as_groups(groups, len(self.data.y))
+        self.classes = loss_of(model).categorical if isinstance(model, Model) else holds_classes(model)
         self._model, self._given = model, (X, y, weights is not None)
         self._metric, self._frequency, self._detail = as_metric(metric), bool(frequency), detail_of(wanted)
 
     def run(self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0) -> Risk:
         model, data, sets = self._model, self.data, dataclasses.replace(split.sets, rescale=rescale)
-        classes = loss_of(model).labels is BINARY if isinstance(model, Model) else holds_classes(model)
-        require_rows(split, data.y, data.weights, self._frequency, classes)
+        require_rows(split, data.y, data.weights, self._frequency, self.classes)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
             risk = refitted_risk(model, data, plan, tolerance)

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._curvature.hessian import loss_diagonal
 from .._precision import by_precision, compiled
 from .._problem import Problem
 from .._solve.newton import cold_start, safe_curvature
-from ..penalties._base import Sparse
+from ..penalties._base import Sparse, Structured, coefficients_of
 from .survey import Survey
 
 
@@ -43,9 +43,11 @@ def measure(survey: Survey) -> Scale:
     """Compare each column's pull on the fit with its penalty."""
     problem = survey.problem
     rows = int(np.count_nonzero(np.asarray(problem.weights)))
+    if isinstance(problem.form, Structured) and (guess := float(_likely_start(problem))) < np.inf:
+        return _structured(survey, guess, rows)
     if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
         curvature, penalty = map(np.asarray, _curvatures(problem))
-        columns = int(np.count_nonzero(curvature))
+        columns, rows = int(np.count_nonzero(curvature)), rows * (1 if problem.shares_factor else problem.outputs or 1)
         ratios = _ratios(curvature, penalty)
         middle = np.exp(np.log(ratios).mean())
         return Scale(
@@ -61,12 +63,39 @@ def measure(survey: Survey) -> Scale:
     return Scale(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, columns, 0.9 * rows, sparse=True)
 
 
+def _structured(survey: Survey, start: float, rows: int) -> Scale:
+    """No formula gives the strength from which any penalty's fit stays the same, so walk up until it does."""
+    problem, before, weak = survey.problem, None, 1e-4 * start
+    for _ in range(16):
+        fitted = np.asarray(survey.sweep.at(np.array([start])).batch.rows.fitted)[0]
+        if before is not None and abs(fitted - before).max() <= by_precision(1e-6, 1e-3) * abs(fitted).max():
+            break
+        before, start = fitted, 3 * start
+    crowded = np.inf if problem.loss.kinked else 0.9 * rows * (problem.outputs or 1)
+    return Scale(start / 3, start / 3, weak, problem.coordinates, crowded, sparse=True)
+
+
+@compiled
+def _likely_start(problem: Problem) -> Array:
+    """The strength that holds the coefficients back along the loss's gradient, or infinity under a constraint."""
+    assert isinstance(problem.form, Structured)
+    pulls = problem.pull(problem.slopes(problem.predict(cold_start(problem))))
+    own = coefficients_of(pulls, problem.form.columns, problem.outputs)
+    guess = (
+        1.5
+        * jnp.sum(own**2)
+        / jnp.maximum(*(problem.form.term.value(problem.form.arguments(x)) for x in (pulls, -pulls)))
+    )
+    return jnp.where(guess > 0, guess, jnp.inf)
+
+
 def hides_signal(problem: Problem, strength: float, z: np.ndarray) -> bool:
     """Whether columns that the penalty still holds back correlate with the residuals beyond chance, alone or together.
 
     Columns of small scale can be held back until all the others have long been overfitted.
     """
-    assert isinstance(problem.form, Sparse)
+    if not isinstance(problem.form, Sparse):
+        return False
     pulls, noise = map(np.asarray, _pulls(problem, z))
     bounds = strength * np.asarray(problem.form.l1)
     held = (noise > 0) & (bounds > np.clip(2 / _ratios(noise, bounds).max(), 1.2, 3) * noise)
@@ -90,13 +119,14 @@ def _pulls(problem: Problem, z: Array) -> tuple[Array, Array]:
 @compiled
 def _curvatures(problem: Problem) -> tuple[Array, Array]:
     """The diagonals of the loss's Hessian at the null model, and of the penalty's at coefficients of a likely size."""
+    problem = problem.first_output() if problem.shares_factor else problem
     z = problem.predict(cold_start(problem))
     g, d = problem.derivatives(z)
-    d = d if problem.loss.quadratic else safe_curvature(problem, z, g, d)
-    curvature = problem.column_squares(d)
-    likely = jnp.where(curvature > 0, abs(g).sum() / jnp.sqrt(d.sum() * curvature), 1)
+    d = safe_curvature(problem, z, g, d)
+    curvature = loss_diagonal(problem, d)
+    likely = jnp.where(curvature > 0, abs(g).sum() / jnp.sqrt(abs(d).sum() * curvature), 1)
     penalty = problem.form.diagonal(likely)
     if not problem.form.quadratic:
         # A penalty that has turned linear by then still pulls, as a parabola through 0 with the same slope would.
-        penalty = jnp.fmax(penalty, abs(jax.grad(problem.form.smooth)(likely)) / likely)
+        penalty = jnp.fmax(penalty, abs(problem.form.gradient(likely)) / likely)
     return curvature, penalty

@@ -1,5 +1,6 @@
 """Fit a model."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,21 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import as_matrix, as_rows, to_working_precision
+from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._expansion import Expansion, kernel_matrix
-from .._inputs import Data, checked
+from .._inputs import Data, as_offset, checked
 from .._model import Model
 from .._names import Named, coefficient_table, keeps_names, largest, named, require_columns
 from .._precision import compiled, working_dtype
 from .._problem import Frame, Problem, pose
 from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
+from .newton import safe_curvature
 from .optimum import solve
 
 _FAILURES = {
     Status.NOT_CONVERGED: (
         "The fit did not converge. The objective may have no minimum (separable classes, or a category with no "
-        "counts): add or strengthen a penalty. Or y has only one class, or a custom loss or penalty has a kink."
+        "counts): add or strengthen a penalty. Or y has only one class. Or your own loss or penalty has a kink, as "
+        "abs does: give it to Custom with a prox."
     ),
     Status.SINGULAR: (
         "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "
@@ -31,7 +34,8 @@ _FAILURES = {
     ),
     Status.NOT_FINITE: (
         "The loss or penalty, or a derivative of it, is NaN or infinite. Check it at predictions near 0 and near y, "
-        "and for overflow; write log(1 + exp(z)) as jnp.logaddexp(0, z), for example."
+        "and for overflow; write log(1 + exp(z)) as jnp.logaddexp(0, z), for example. If it has a kink, as a norm "
+        "does at 0, give it to Custom with a prox."
     ),
 }
 
@@ -42,9 +46,10 @@ class Fit(Named):
     Attributes
     ----------
     coef
-        One coefficient per column or, under a kernel, per training row; NaN unless ``status`` is ``OK``.
+        One coefficient per column or, under a kernel, per training row; NaN unless ``status`` is ``OK``. With K
+        outputs it is (columns, K).
     intercept
-        0 if the model has none.
+        One per output, and 0 if the model has none.
     status
         A `Status`, as an integer array.
     columns
@@ -65,12 +70,12 @@ class Fit(Named):
     def predict(self, X: Any, offset: Any = None) -> Array:
         """The linear predictions ``X·coef + intercept + offset``, before any link function."""
         require_columns(self, X)
-        X, columns = as_matrix(X), (self.coef if self._rows is None else self._rows).shape[-1]
+        X, columns = as_matrix(X), self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]
         if X.shape[1] != columns:
             raise ValueError(
                 f"X has {X.shape[1]} columns, but the model was fitted on {columns}. Give the same columns."
             )
-        offset = np.zeros(len(X), working_dtype()) if offset is None else as_rows("offset", offset, len(X))
+        offset = as_offset(offset, len(X), self.intercept.shape[-1] if self.intercept.ndim > self.status.ndim else None)
         X, offset = to_working_precision(X=X, offset=offset)
         return _predict(named(self, None), X, offset)
 
@@ -102,7 +107,8 @@ def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None
     X
         (rows, columns): an array, nested lists or a numeric data frame.
     y, weights, offset
-        One number per row. Weights are at least 0, and are not normalized.
+        One number per row. Weights are at least 0, and are not normalized. The squared loss takes a column of y per
+        target. With several outputs, the offset has a column for each.
 
     Raises
     ------
@@ -130,10 +136,15 @@ def fit_checked(model: Model, data: Data) -> Fit:
 def as_fit(problem: Problem, frame: Frame, theta: Array, status: Array) -> Fit:
     """A solution in the user's terms."""
     if frame.expansion is not None:
-        resolved = frame.expansion.resolves(problem.strength, problem.derivatives(problem.predict(theta))[1].max())
+        z = problem.predict(theta)
+        g, d = problem.derivatives(z)
+        curvature = safe_curvature(problem, z, g, d).mean() if problem.loss.kinked else d.max()
+        resolved = frame.expansion.resolves(problem.strength, curvature)
         status = first_failure(status, flag(~resolved, Status.SINGULAR))
     status = flag(~frame.valid, Status.NOT_FINITE, status)
-    return on_rows(Fit(*frame.coefficients(void_unless_ok(status, theta)), status), frame.expansion)
+    theta = void_unless_ok(status, theta).reshape(*problem.offset.shape[1:], len(problem.design))
+    found = on_rows(Fit(*frame.coefficients(theta), status), frame.expansion)
+    return dataclasses.replace(found, coef=found.coef.T)
 
 
 def on_rows(fit: Fit, expansion: Expansion | None) -> Fit:

@@ -23,24 +23,30 @@ _ITERATIONS, _PRODUCTS = 30, 40
 
 def start_from(problem: Problem, frame: Frame, near: Fit) -> Start:
     """The fit of another model to the same data, unless it has failed or a cold start is better."""
-    theta = near.coef if near._rows is None else problem.design[: len(near.coef)] @ near.coef
-    theta = theta if frame.centre is None else jnp.append(theta, near.intercept + theta @ frame.centre)
-    cold = cold_start(problem)
+    theta = (near.coef if near._rows is None else problem.design[: len(near.coef)] @ near.coef).T
+    if frame.centre is not None:
+        theta = jnp.concatenate([theta, (near.intercept + theta @ frame.centre)[..., None]], axis=-1)
+    theta, cold = theta.ravel(), cold_start(problem)
     return Start(jnp.where(problem.objective(theta) < problem.objective(cold), theta, cold), None, jnp.array(True))
 
 
-def solve_again(fewer: Problem, theta: Array, root: Array | None, read: Callable[[Optimum], R]) -> Solution[R]:
+def solve_again(fewer: Problem, start: Start, read: Callable[[Optimum], R]) -> Solution[R]:
     """By the general solver, with the result that a cold start on those rows would give."""
-    theta, root = lax.stop_gradient((theta, root))
-    level = jnp.zeros(())
+    start = lax.stop_gradient(start)
+    theta = start.theta.reshape(-1, len(fewer.design))
+    level = theta[:, -1]
     if fewer.intercept:
         design, centre = centred(fewer.design[:-1].T, fewer.weights)
-        fewer, level = fewer.replace(design=design), theta[-1] + theta[:-1] @ centre
+        fewer, level = fewer.replace(design=design), level + theta[:, :-1] @ centre
+    # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
     if isinstance(fewer.form, Sparse):
-        # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
         theta = jnp.where(fewer.strength * (fewer.form.l1 + fewer.form.ridge.l2) > 0, theta, 0)
-    theta = theta.at[-1].set(level) if fewer.intercept else theta
-    return solve(fewer, read, Start(theta, root, jnp.array(False)))
+    elif fewer.nonsmooth:
+        held = fewer.strength * fewer.form.value(start.theta) > 0
+        theta = jnp.where(held & (fewer.column_squares(fewer.weights) > 0), theta, 0)
+        start = start._replace(cold=~held)
+    theta = theta.at[:, -1].set(level) if fewer.intercept else theta
+    return solve(fewer, read, start._replace(theta=theta.ravel()))
 
 
 def solve_with_shared_factor(full: Problem, fewer: Problem, theta: Array, root: Array) -> tuple[Array, Array]:
@@ -51,13 +57,13 @@ def solve_with_shared_factor(full: Problem, fewer: Problem, theta: Array, root: 
     fewer, factor = fewer.replace(lean=True), Factor(root, jnp.zeros(()), jnp.array(True))
 
     probe = generic(root.any(axis=1)) @ root
-    pull = full.design @ (full.derivatives(full.predict(theta))[1] * (probe @ full.design))
+    pull = full.pull(full.bend(full.derivatives(full.predict(theta))[1], full.shift(probe)))
     pull += full.penalty_hessian(theta) @ probe
     pull /= jnp.linalg.norm(root @ pull)
 
     def propose(theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
         direction, solved = conjugate_gradients(fewer, theta, gradient, d, factor, _PRODUCTS)
-        return Step(direction, direction @ fewer.design, jnp.zeros(()), solved, jnp.array(False), None)
+        return Step(direction, fewer.shift(direction), jnp.zeros(()), solved, jnp.array(False), None)
 
     theta, _, converged = minimize(fewer, theta, jnp.array(False), propose, None, _ITERATIONS)
     z = fewer.predict(theta)

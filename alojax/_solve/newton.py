@@ -71,8 +71,8 @@ class _State(NamedTuple):
 
 def cold_start(problem: Problem) -> Array:
     """Zero coefficients, and the best of a few intercepts that suit identity and log links at any scale of y."""
-    theta = jnp.zeros(len(problem.design))
-    if not problem.intercept:
+    theta = jnp.zeros(problem.coordinates)
+    if not problem.intercept or problem.outputs is not None:
         return theta
     y, weights, offset = problem.y, problem.weights, problem.offset
     means = jnp.stack([0.0, weights @ (y - offset) / weights.sum(), jnp.log(weights @ y / (weights @ jnp.exp(offset)))])
@@ -84,14 +84,40 @@ def cold_start(problem: Problem) -> Array:
 
 def safe_curvature(problem: Problem, z: Array, g: Array, d: Array) -> Array:
     """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares."""
+    if problem.loss.quadratic:
+        return d
+    if d.ndim == 3:
+        return _safe_blocks(problem, z, g, d)
     residual = abs(problem.y - z)
     total, weight = totals(problem.weights * residual, problem.weights)
     spread = residual + 0.1 * total / weight
     return jnp.maximum(d, jnp.where(spread > 0, abs(g) / spread, 0))
 
 
+def _safe_blocks(problem: Problem, z: Array, g: Array, d: Array) -> Array:
+    """With each diagonal raised until it dominates, in whatever units the outputs have."""
+    values, identity = abs(problem.losses(z)), jnp.eye(d.shape[1])
+    spread = (values + problem.weights * values.sum() / problem.weights.sum())[:, None]
+    own = jnp.maximum(abs(_diagonals(d)), jnp.where(spread > 0, g**2 / spread, 0))
+    roots = jnp.where(own > 0, lax.rsqrt(own), 0)
+    others = jnp.sum(abs(d) * (1 - identity) * roots[:, None], axis=2) * roots
+    return d * (1 - identity) + (own * jnp.maximum(1.1 * others, 1))[:, None] * identity
+
+
+def _diagonals(d: Array) -> Array:
+    return d if d.ndim == 1 else jnp.diagonal(d, axis1=1, axis2=2)
+
+
 def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
     """The root mean square of ``shift`` over the spread of the predictions and residuals, in the units of z."""
+    if problem.outputs is not None:
+        labels = (
+            problem.y if problem.y.shape == z.shape else abs(problem.y).reshape(len(z), -1).max(axis=1, keepdims=True)
+        )
+        columns = jnp.broadcast_arrays(labels, problem.offset, z, g, _diagonals(d).reshape(len(z), -1), shift)
+        return jax.vmap(lambda y, offset, *rest: relative_size(problem.replace(y=y, offset=offset), *rest), 1)(
+            *columns
+        ).max()
     weights, fitted = problem.weights, z - problem.offset
     # The intercept's level is taken off roughly, by a row that counts, so that the variance does not cancel.
     fitted -= fitted[jnp.argmax(weights)]
@@ -117,7 +143,7 @@ def minimize(
         if not problem.loss.quadratic:
             safe = safe_curvature(problem, state.z, g, d)
             # Far from the optimum, a loss that is flat or concave on some rows says little about where to go.
-            flat, _ = totals(1.0 * (d < 1e-3 * safe), d)
+            flat, _ = totals(1.0 * (_diagonals(d) < 1e-3 * _diagonals(safe)).ravel(), _diagonals(d).ravel())
             damping = jnp.where(cold & (state.steps == 0) & (flat > 0), 1.0, damping)
             curvature = d + damping * (safe - d)
         step = propose(state.theta, problem.gradient(state.theta, g), curvature, state.near, state.memory)

@@ -1,8 +1,8 @@
 """The optimum as a differentiable function of the problem.
 
 Solvers only find a point. Around it every problem is a smooth one in few coordinates: the active columns under an ℓ1
-penalty, the row space of wide data, or the problem itself. The optimality test, the implicit derivative and whatever
-is read off the optimum are written once, for that smooth problem.
+penalty, the row space of wide data, the problem with stiff springs for its kinks, or the problem itself. The optimality
+test, the implicit derivative and whatever is read off the optimum are written once, for that smooth problem.
 """
 
 import functools
@@ -18,12 +18,15 @@ from .._curvature.factor import Factor, factorize
 from .._curvature.rowspace import RowSpace, is_wide, row_space
 from .._precision import LOST_DIGITS
 from .._problem import Problem
+from .._sets import row_sums
 from .._status import Status, first_failure, flag
 from ..penalties._base import Diagonal, LeastL1, Sparse
+from .envelope import Duals, first_duals, on_structure, stiffened
 from .least_l1 import solve_least_l1
 from .newton import cold_start, relative_size, tolerance
 from .smooth import solve_smooth
 from .sparse import outgrows_rungs, solve_sparse, support_of, support_rungs
+from .working_set import columns_used, solve_nonsmooth, working_set, working_sizes
 
 R = TypeVar("R")
 
@@ -70,17 +73,22 @@ class Solution(NamedTuple, Generic[R]):
 
 def from_scratch(problem: Problem) -> Start:
     """A cold start, of the same shapes as a warm one."""
-    size = len(problem.design)
-    root = None if isinstance(problem.form, Sparse) else jnp.zeros((size, size))
-    return Start(cold_start(problem), root, jnp.array(True))
+    theta = cold_start(problem)
+    if problem.nonsmooth:
+        return Start(theta, None, jnp.array(True), first_duals(problem, theta))
+    size = len(problem.design) if problem.shares_factor else problem.coordinates
+    return Start(theta, None if isinstance(problem.form, Sparse) else jnp.zeros((size, size)), jnp.array(True))
 
 
 def solve(problem: Problem, read: Callable[[Optimum], R], start: Start | None = None) -> Solution[R]:
     """Find the optimum and apply ``read``, whose result may have one entry per row but none per coordinate."""
     if is_wide(problem):
         space = row_space(problem)
-        start = start and Start(space.project(start.theta), None, jnp.array(True))
+        start = start and Start(space.project(start.theta), None, jnp.array(True), start.duals)
         return lifted(problem, space, solve(space.narrow, read, start))
+    if problem.nonsmooth:
+        theta, _, cold, duals = start or from_scratch(problem)
+        return _on_structure(problem, *opaque(solve_nonsmooth, problem, theta, duals, cold), read)
     if isinstance(problem.form, LeastL1):
         return _on_support(problem, *opaque(solve_least_l1, problem), read)
     if isinstance(problem.form, Sparse):
@@ -94,18 +102,22 @@ def revisit(problem: Problem, solution: Solution[Any], read: Callable[[Optimum],
     """Read something more off the solution of a problem that is not wide."""
     if solution.factor is not None:
         return read(Optimum(problem, solution.theta, solution.factor))
+    if problem.nonsmooth:
+        theta, duals = lax.stop_gradient((solution.theta, solution.duals))
+        return _on_structure(problem, theta, duals, solution.status == Status.OK, read).reading
     return _on_support(problem, lax.stop_gradient(solution.theta), solution.status == Status.OK, read).reading
 
 
 def _run_smooth(problem: Problem, start: Start | None) -> tuple[Array, Factor, Array]:
     theta, root, cold, _ = start or from_scratch(problem)
-    root = jnp.zeros((len(theta),) * 2) if root is None else root
+    root = from_scratch(problem).root if root is None else root
+    assert root is not None
     theta, factor, converged = solve_smooth(problem, theta, root, cold)
     if start is not None:
         # No step changes what a start holds in directions that this problem does not see, so take that out.
-        moved = theta @ problem.design
-        pull = problem.design @ (problem.derivatives(moved + problem.offset)[1] * moved)
-        seen = factor.solve(pull + problem.penalty_hessian(theta) @ theta)
+        moved = problem.shift(theta)
+        pull = problem.pull(problem.bend(problem.derivatives(moved + problem.offset)[1], moved))
+        seen = factor.solve(pull + problem.strength * jax.jvp(problem.form.gradient, (theta,), (theta,))[1])
         theta = jnp.where(factor.root.any(axis=1).all(), theta, seen)
     return theta, factor, converged
 
@@ -153,10 +165,29 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Callable
     return switch(rung_for(support.sum(), rungs), branches)
 
 
+def _on_structure(
+    problem: Problem, theta: Array, duals: Duals, converged: Array, read: Callable[[Optimum], R]
+) -> Solution[R]:
+    def within(size: int) -> Solution[R]:
+        columns = working_set(problem, theta, duals, size)
+        near = columns.take(theta)
+        stiff = stiffened(columns.problem, near, duals)
+        found = _certified(stiff, near, converged, read)
+        exact = opaque(on_structure, stiff, found.theta) + (found.theta - lax.stop_gradient(found.theta))
+        return found._replace(theta=columns.put(exact), duals=duals)
+
+    sizes = working_sizes(problem)
+    return switch(rung_for(columns_used(problem, theta), sizes[:-1]), [functools.partial(within, x) for x in sizes])
+
+
 def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable: bool = True) -> Solution[R]:
     """The solution of a wide problem, from that of its narrow one."""
-    theta = space.lift(found.theta) + (space.escape(problem, found.theta) if differentiable else 0)
-    return Solution(theta, None, first_failure(flag(~space.accurate, Status.SINGULAR), found.status), found.reading)
+    theta, narrow = space.lift(found.theta), space.narrow
+    if differentiable:
+        g = narrow.weights * found.duals.rows if narrow.loss.kinked else narrow.slopes(narrow.predict(found.theta))
+        theta += space.escape(problem, g)
+    status = first_failure(flag(~space.accurate, Status.SINGULAR), found.status)
+    return found._replace(theta=theta, factor=None, status=status)
 
 
 def _certified(
@@ -176,16 +207,20 @@ def _certify(
     g, d = problem.derivatives(z)
     factor = factorize(problem, theta, d) if factor is None else factor
     step = factor.solve(problem.gradient(theta, g))
-    size = relative_size(problem, z, g, d, step @ problem.design)
+    size = relative_size(problem, z, g, d, problem.shift(step))
 
     status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
     status = flag((converged & ~factor.definite) | (factor.error > LOST_DIGITS), Status.SINGULAR, status)
     if not problem.quadratic:
         # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
         status = flag(~converged, Status.NOT_CONVERGED, status)
+    if problem.loss.kinked:
+        # Its solver has proved optimality. A piecewise linear objective may well be flat there, as a median's is.
+        status, step = flag(~converged, Status.NOT_CONVERGED), jnp.where(size < tolerance(), step, 0)
+        factor = factor._replace(error=jnp.where(factor.definite, factor.error, jnp.inf))
     status = flag(~jnp.isfinite(size + problem.losses(z).sum()), Status.NOT_FINITE, status)
     # From here on a row of no weight is ignored only if it must be, since the derivative in its weight is wanted.
-    overflows = ~jnp.isfinite(jax.vmap(problem.loss)(problem.y, z))
+    overflows = ~jnp.isfinite(row_sums(jax.vmap(problem.loss)(problem.y, z)))
     return theta - step, factor, status, problem.ignored & overflows
 
 

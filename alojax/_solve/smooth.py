@@ -36,7 +36,7 @@ def solve_smooth(problem: Problem, theta: Array, root: Array, cold: Array) -> tu
             direction, solved = -factor.solve(gradient), jnp.array(True)
         else:
             direction, solved = conjugate_gradients(problem, theta, gradient, d, factor, budget)
-        shift, exact = direction @ problem.design, refresh | problem.quadratic
+        shift, exact = problem.shift(direction), refresh | problem.quadratic
         return Step(direction, shift, jnp.zeros(()), exact, refresh & ~factor.definite, _Memory(factor, ~solved))
 
     memory = _Memory(Factor(root, jnp.zeros(()), jnp.array(True)), cold | problem.quadratic)
@@ -59,12 +59,13 @@ def conjugate_gradients(
     """The Newton step, and whether it was found within the budget."""
     penalty = problem.penalty_hessian(theta)
     design = problem.hessian_design
+    coarse = problem.replace(design=design)
     heading = -factor.solve(gradient)
     initial = -gradient @ heading
 
     def advance(search: _Search) -> _Search:
-        moved = search.heading.astype(design.dtype) @ design
-        bent = design @ (d * moved).astype(design.dtype) + penalty @ search.heading
+        moved = coarse.shift(search.heading.astype(design.dtype))
+        bent = coarse.pull(problem.bend(d, moved).astype(design.dtype)) + penalty @ search.heading
         curvature = search.heading @ bent
         convex = curvature > 0
         # Without positive curvature, keep what has been found, or at first go downhill.

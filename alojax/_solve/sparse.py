@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._batch import ladder, rung_for, switch, totals
-from .._curvature.factor import equilibrate, gram
+from .._curvature.factor import equilibrate
+from .._curvature.gram import gram
 from .._precision import by_precision, eps
 from .._problem import Problem
 from ..penalties._base import Sparse

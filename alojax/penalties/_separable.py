@@ -74,6 +74,10 @@ class Lasso(Separable):
     def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
         super().__init__(strength, factors, groups)
 
+    @property
+    def kink(self) -> str:
+        return "l1"
+
     def form(self, columns: int, intercept: bool) -> Sparse:
         factors = self._ridge(columns, intercept).l2
         return Sparse(factors, Diagonal(jnp.zeros_like(factors)), has_ridge=False)
@@ -98,6 +102,10 @@ class ElasticNet(Separable):
         super().__init__(strength, factors, groups)
         self.l1_ratio = l1_ratio
 
+    @property
+    def kink(self) -> str:
+        return "l1"
+
     def form(self, columns: int, intercept: bool) -> Form:
         whole = self._ridge(columns, intercept)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
@@ -113,6 +121,10 @@ class MinL1(Separable):
     @property
     def has_strength(self) -> bool:
         return False
+
+    @property
+    def kink(self) -> str:
+        return "limit"
 
     def form(self, columns: int, intercept: bool) -> Form:
         return LeastL1(Lasso().form(columns, intercept))

@@ -1,4 +1,4 @@
-"""Smooth penalties that couple the coefficients."""
+"""Penalties from a matrix or a function that the user supplies."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from .._domain import SEMIDEFINITE, hyperparameter
-from .._function import as_pytree
-from ._base import Dense, Form, General, Penalty
+from .._function import as_optional_pytree, as_pytree
+from ._base import Dense, Form, General, Penalty, structured
+from ._terms import Supplied
 
 
 class Quadratic(Penalty):
@@ -59,15 +60,26 @@ class Custom(Penalty):
     Parameters
     ----------
     fn
-        A twice differentiable JAX function of the coefficient vector, or an Equinox module that is called so.
+        A JAX function of the coefficients, or an Equinox module that is called so. Without a ``prox`` it must be twice
+        differentiable.
+    prox
+        For a convex ``fn`` with kinks: ``prox(v, t)`` is the ``b`` that minimizes ``t · fn(b) + ‖b − v‖² / 2``. JAX
+        must be able to differentiate it. For a constraint, give the projection, and an ``fn`` that returns 0.
     """
 
     fn: Callable[..., Any] = eqx.field(converter=as_pytree, kw_only=True)
+    prox: Callable[..., Any] | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, fn: Any = None) -> None:
+    def __init__(self, strength: Any = 1.0, fn: Any = None, *, prox: Any = None) -> None:
         if fn is None:
             raise ValueError("Custom got no function. Write Custom(strength, fn).")
-        self.strength, self.fn = strength, fn
+        self.strength, self.fn, self.prox = strength, fn, prox
+
+    @property
+    def kink(self) -> str | None:
+        return None if self.prox is None else "supplied"
 
     def form(self, columns: int, intercept: bool) -> Form:
-        return General(self.fn, columns)
+        if self.prox is None:
+            return General(self.fn, columns)
+        return structured(Supplied(self.fn, self.prox), columns, intercept)

@@ -1,0 +1,50 @@
+"""The loss's part of the Hessian, for any number of outputs."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._problem import Problem
+from .gram import gram
+
+_CHUNK_NUMBERS = 2**22
+
+
+def loss_hessian(problem: Problem, d: Array) -> Array:
+    """(coordinates, coordinates), from the rows' curvatures."""
+    design, outputs = problem.hessian_design, problem.outputs
+    if outputs is None:
+        return gram(design, d)
+    if d.ndim == 1:
+        return jnp.kron(jnp.eye(outputs, dtype=design.dtype), gram(design, d))
+    pairs, places = np.triu_indices(outputs), np.zeros((outputs, outputs), int)
+    places[pairs] = places.T[pairs] = np.arange(len(pairs[0]))
+    blocks = lax.map(lambda each: gram(design, each), d[:, pairs[0], pairs[1]].T)[places]
+    if problem.loss.shift_invariant and problem.intercept:
+        # No slope ever moves the sum of the intercepts, so a curvature there changes nothing but makes this definite.
+        blocks = blocks.at[:, :, -1, -1].add(jnp.trace(blocks[:, :, -1, -1]) / outputs**2)
+    return blocks.transpose(0, 2, 1, 3).reshape(problem.coordinates, problem.coordinates)
+
+
+def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
+    """The same in the directions that are the rows of ``basis``, formed afresh from the design to keep its digits."""
+    if problem.outputs is None:
+        rotated = basis @ problem.design
+        return (rotated * d) @ rotated.T
+    rows = len(d)
+    width = min(rows, max(_CHUNK_NUMBERS // (len(basis) * problem.outputs), 1))
+
+    def add(total: Array, index: Array) -> tuple[Array, None]:
+        design, own = (array.at[index].get(mode="fill", fill_value=0) for array in (problem.design.T, d))
+        rotated = problem.replace(design=design.T).shift(basis)
+        return total + jnp.tensordot(problem.bend(own, rotated), rotated, ((1, 2), (1, 2))), None
+
+    chunks = np.arange(rows + -rows % width, dtype=np.int32).reshape(-1, width)
+    return lax.scan(add, jnp.zeros((len(basis),) * 2), chunks)[0]
+
+
+def loss_diagonal(problem: Problem, d: Array) -> Array:
+    """The diagonal of `loss_hessian`."""
+    if d.ndim == 1:
+        return jnp.tile(problem.column_squares(d), problem.outputs or 1)
+    return (jnp.diagonal(d, axis1=1, axis2=2).T @ (problem.design**2).T).ravel()

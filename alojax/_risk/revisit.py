@@ -1,0 +1,62 @@
+"""The self-check and the terms of the standard error for a solution that a search has found, in compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._curvature.factor import Factor
+from .._precision import compiled
+from .._problem import Problem
+from .._solve.optimum import Optimum, Solution, revisit
+from .._status import Status
+from .check import estimated_error
+from .coupling import Coupling, Detail, at_full_fit
+from .leave_out import Rows
+from .local import localize
+from .scoring import Scorer
+
+
+class Revisit:
+    """As `Inspection`, for any problem that is not wide."""
+
+    def __init__(
+        self, problem: Problem, scorer: Scorer, theta: Any, rows: Rows, root: Callable[[], Any], duals: Any = None
+    ) -> None:
+        factor = None if root() is None else Factor(root(), jnp.zeros(()), jnp.array(True))
+        self._arguments = (problem, Solution(theta, factor, jnp.int32(Status.OK), None, duals), scorer)
+        self.update(rows)
+
+    def update(self, rows: Rows) -> None:
+        """Take other held-out predictions."""
+        self.rows = Rows(*map(np.asarray, rows))
+
+    @property
+    def curvature(self) -> Array:
+        """The loss's mean second derivative."""
+        return _curvature(self._arguments[0].replace(design=None, form=None), self.rows.fitted)
+
+    def error(self) -> float:
+        """ALO's estimated relative error."""
+        return float(np.nan_to_num(_read(*self._arguments, self.rows, Detail.NONE), nan=np.inf))
+
+    def coupling(self, detail: Detail) -> Coupling:
+        return _read(*self._arguments, self.rows, detail)
+
+
+@compiled
+def _curvature(problem: Problem, z: Array) -> Array:
+    return problem.derivatives(z)[1].sum() / problem.weights.sum()
+
+
+@compiled
+def _read(problem: Problem, solution: Solution[None], scorer: Scorer, rows: Rows, detail: Detail) -> Any:
+    def read(optimum: Optimum) -> Any:
+        local, sensitivity = localize(optimum), scorer.sensitivity(rows.fitted, rows.predictions)
+        if detail:
+            return at_full_fit(local, rows, scorer, sensitivity, detail)
+        return estimated_error(local, rows, sensitivity, scorer.fraction, None)
+
+    return revisit(problem, solution, read)

@@ -1,0 +1,83 @@
+"""Sums of penalties."""
+
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from ._base import Added, Dense, Diagonal, Form, Penalty, Sparse, Structured, without_shortcuts
+from ._smooth import Custom
+from ._terms import Chain, Magnitudes
+
+_SOLVABLE = [{"l1"}, {"l1", "groups"}, {"l1", "bounds"}, {"l1", "matrix"}, {"matrix"}]
+"""The pairs of non-smooth terms whose sum still has a prox, or is one generalized lasso."""
+
+
+class Sum(Penalty):
+    """``strength`` times the sum of the ``parts``, each at its own strength."""
+
+    parts: tuple[Penalty, ...]
+
+    @property
+    def summands(self) -> tuple[Penalty, ...]:
+        return self.parts
+
+    def form(self, columns: int, intercept: bool) -> Form:
+        weights, forms = [part.strength for part in self.parts], [part.form(columns, intercept) for part in self.parts]
+        if all(isinstance(form, Diagonal | Sparse) for form in forms):
+            return _separable(weights, forms)
+        forms = [without_shortcuts(form, columns) for form in forms]
+        rest = _smooth(
+            weights, [form.rest if isinstance(form, Structured) else form for form in forms], columns + intercept
+        )
+        kinked = [(weight, form) for weight, form in zip(weights, forms, strict=True) if isinstance(form, Structured)]
+        if not kinked:
+            return rest
+        if all(form.matrix is None for _, form in kinked):
+            kinked.sort(key=lambda pair: not isinstance(pair[1].term, Magnitudes))
+            return Structured(
+                rest, Chain(*zip(*((weight, form.term) for weight, form in kinked), strict=True)), None, columns
+            )
+        matrix = jnp.concatenate([jnp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
+        bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
+        return Structured(rest, Magnitudes(jnp.concatenate(bounds)), matrix, columns)
+
+
+def add(left: Penalty, right: Any) -> Sum:
+    """Raises, naming two parts, if the sum cannot be solved."""
+    if not isinstance(right, Penalty) and not callable(right):
+        raise ValueError(f"Got {right!r} to add to a penalty, and expected another penalty or a function.")
+    parts = _parts_of(left) + _parts_of(right if isinstance(right, Penalty) else Custom(1.0, right))
+    for a, b in itertools.combinations(parts, 2):
+        kinks = {a.kink, b.kink}
+        if "limit" in kinks or (None not in kinks and kinks not in _SOLVABLE):
+            raise ValueError(
+                f"{type(a).__name__} cannot be added to {type(b).__name__}, since their sum has no known prox. Add "
+                "smooth penalties to one of them, or give the sum and its prox to Custom."
+            )
+    return Sum(1.0, parts)  # type: ignore[arg-type]
+
+
+def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
+    if not isinstance(penalty, Sum):
+        return (penalty,)
+    return tuple(eqx.tree_at(lambda x: x.strength, part, part.strength * penalty.strength) for part in penalty.parts)
+
+
+def _separable(weights: list[Array], forms: list[Any]) -> Form:
+    ridges = [(w, f if isinstance(f, Diagonal) else f.ridge) for w, f in zip(weights, forms, strict=True)]
+    free = tuple(sorted({column for _, ridge in ridges for column in ridge.free}))
+    ridge = Diagonal(jnp.stack([weight * each.l2 for weight, each in ridges]).sum(axis=0), free=free)
+    l1 = [weight * form.l1 for weight, form in zip(weights, forms, strict=True) if isinstance(form, Sparse)]
+    has_ridge = any(isinstance(form, Diagonal) or form.has_ridge for form in forms)
+    return Sparse(jnp.stack(l1).sum(axis=0), ridge, has_ridge) if l1 else ridge
+
+
+def _smooth(weights: list[Array], forms: list[Form], size: int) -> Form:
+    if all(isinstance(form, Diagonal) for form in forms):
+        return _separable(weights, forms)
+    if all(form.quadratic for form in forms):
+        return Dense(jnp.tensordot(jnp.stack(weights), jnp.stack([form.hessian(jnp.zeros(size)) for form in forms]), 1))
+    return Added(tuple(weights), tuple(forms))
