@@ -3,13 +3,13 @@
 import abc
 from typing import ClassVar
 
-import equinox as eqx
 from jax import Array
 
 from ._domain import BINARY, REAL, Domain
+from ._stored import Stored
 
 
-class Loss(eqx.Module):
+class Loss(Stored):
     """A function of one row's label ``y`` and linear prediction ``z``. Its derivatives come from autodiff."""
 
     labels: ClassVar[Domain] = REAL

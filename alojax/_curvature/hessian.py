@@ -39,7 +39,7 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
         rotated = problem.replace(design=design.T).shift(basis)
         return total + jnp.tensordot(problem.bend(own, rotated), rotated, ((1, 2), (1, 2))), None
 
-    chunks = np.arange(rows + -rows % width, dtype=np.int32).reshape(-1, width)
+    chunks = jnp.arange(rows + -rows % width).reshape(-1, width)
     return lax.scan(add, jnp.zeros((len(basis),) * 2), chunks)[0]
 
 

@@ -57,8 +57,7 @@ def steps_without(local: Local, sets: Sets, forces: Array) -> tuple[Array, Array
             return found @ pushed, amplification
         return _solve(pushed.T @ bent, force @ pushed)
 
-    steps, amplification = zip(*(lax.map(one, bucket) for bucket in sets.members), strict=True)
-    return jnp.concatenate(steps), jnp.concatenate(amplification)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *(lax.map(one, bucket) for bucket in sets.members))
 
 
 def _solve(leaving: Array, vector: Array) -> tuple[Array, Array]:

@@ -71,8 +71,8 @@ def explain(risk: "Risk") -> str:
     return (
         f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
         "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
-        "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are coefficients. "
-        "Call loo(model, X, y, tol=0.01), which refits the rows that matter."
+        "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are "
+        "coefficients. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
     )
 
 

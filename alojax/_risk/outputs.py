@@ -1,6 +1,8 @@
 """ALO for rows that have several outputs. With ``Q = XᵢGXᵢᵀ`` and ``D`` the row's own K×K curvature, taking away a
 fraction ``f`` of it moves its predictions by ``fQ(I − fDQ)⁻¹g``."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,7 +27,7 @@ def shifts_without(local: Local, fraction: Array) -> tuple[Array, Array, Array]:
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:rows], found)
 
 
-def row_steps(local: Local, index: Array, fraction: Array, *forces: Array) -> list[Array]:
+def row_steps(local: Local, index: Any, fraction: Array, *forces: Array) -> list[Array]:
     """For each array of forces, the step that it causes through each of some rows, once that row is gone."""
     solved, _, _, gains = _blocks(local, index, fraction)
     return [_times(solved.mT, _times(gains, each[index])) for each in forces]

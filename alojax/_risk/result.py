@@ -15,13 +15,14 @@ from .._precision import compiled
 from .._sets import row_sums
 from .._solve.fit import Fit, is_single
 from .._status import Status, first_failure, flag, void_unless_ok
+from .._stored import Stored
 from .coupling import Coupling, Detail
 from .doubts import Doubts, explain, pooling_bias
 from .scoring import Scorer
 from .spread import Spread, as_spread, standard_error
 
 
-class Risk(eqx.Module):
+class Risk(Stored):
     """An estimate of how well a model predicts new rows.
 
     Attributes

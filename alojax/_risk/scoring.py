@@ -88,8 +88,8 @@ class Scorer(eqx.Module):
         if fitted.ndim == 1:
             (values, before), (slopes, fitted_slopes) = jax.jvp(jax.vmap(self.values), (both,), (jnp.ones_like(both),))
         else:
-            (values, before), backward = jax.vjp(jax.vmap(self.values), both)
-            ((slopes, fitted_slopes),) = backward(jnp.ones(both.shape[:2]))
+            values, before = jax.vmap(self.values)(both)
+            slopes, fitted_slopes = jax.vmap(jax.grad(lambda z: self.values(z).sum()))(both)
         shift, stepped = on_rows(self.tested > 0, predictions - fitted), jnp.array(False)
         if self.metric is not None and not self.pooled and self.y.ndim == 1:
             secants = self._secants(on_rows(self.tested > 0, predictions))

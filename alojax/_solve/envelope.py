@@ -205,7 +205,7 @@ def stiffened(problem: Problem, theta: Array, duals: Duals) -> Problem:
     return smooth
 
 
-def _evened(form: Softened, theta: Array) -> dict[str, Array]:
+def _evened(form: Softened, theta: Array) -> dict[str, Any]:
     """Springs of equal strength in all directions. One per term would barely stop a long run from bending slowly."""
     matrix, arguments = form.whole.matrix, form.whole.arguments(theta)
     assert matrix is not None

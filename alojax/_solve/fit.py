@@ -18,6 +18,7 @@ from .._names import Named, coefficient_table, keeps_names, largest, named, requ
 from .._precision import compiled, working_dtype
 from .._problem import Frame, Problem, pose
 from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
+from .._stored import Stored
 from .newton import safe_curvature
 from .optimum import solve
 
@@ -40,7 +41,7 @@ _FAILURES = {
 }
 
 
-class Fit(Named):
+class Fit(Named, Stored):
     """A fitted model.
 
     Attributes

@@ -62,12 +62,14 @@ def solve_by_multipliers(
             state.softness * jnp.where(state.inner == 0, 0.02, jnp.where(state.inner < 6, 0.1, 0.3)), floor
         )
         kept = (state.rows, state.forces, state.softness, state.breach, state.inner + 1)
-        taken = jax.tree.map(lambda *both: jnp.where(solved, *both), (rows, forces, softer, breach, 0), kept)
+        rows, forces, softness, last, inner = jax.tree.map(
+            lambda *both: jnp.where(solved, *both), (rows, forces, softer, breach, 0), kept
+        )
         damping = jnp.where(
             factored, jnp.maximum(state.damping / 8, least_damping), jnp.maximum(64 * state.damping, 1e-6)
         )
         converged = solved & (remaining + breach <= goal) & (state.softness <= 1.01 * stiff()) & (state.damping < 1e-3)
-        return _State(theta, *taken[:3], damping, *taken[3:], state.steps + 1, converged)
+        return _State(theta, rows, forces, softness, damping, last, inner, state.steps + 1, converged)
 
     def unfinished(state: _State) -> Array:
         return ~state.converged & (state.steps < limit) & (state.damping < 1e12)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._batch import rung_for, switch
 from .._problem import Problem
 from .._sets import row_sums
-from ..penalties._base import WORKING_COLUMNS, Diagonal, Repeated, Structured
+from ..penalties._base import WORKING_COLUMNS, Diagonal, Form, Repeated, Structured
 from .envelope import Duals, first_duals, forces_of, units_of
 from .multipliers import solve_by_multipliers
 
@@ -58,7 +58,7 @@ def working_set(problem: Problem, theta: Array, duals: Duals, count: int) -> Wor
     (entering, near), used = lax.stop_gradient(_pressures(problem, theta, duals)), row_sums(form.arguments(theta) != 0)
     order = jnp.lexsort((-near, -entering, used == 0))[:count]
     index, ridge = jnp.append(order, jnp.full(int(problem.intercept), size - 1)), _ridge_of(form)
-    fewer = Structured(Diagonal(ridge.l2[index]), form.term.restricted(order), None, count)
+    fewer: Form = Structured(Diagonal(ridge.l2[index]), form.term.restricted(order), None, count)
     fewer = fewer if problem.outputs is None else fewer.widened(problem.outputs)
     return WorkingSet(problem.replace(design=problem.design[index], form=fewer), index, size)
 

@@ -16,6 +16,7 @@ from jax import Array
 
 from .._domain import NONNEGATIVE, hyperparameter
 from .._function import call_for_scalar
+from .._stored import Stored
 from ._terms import Magnitudes, Term
 
 WORKING_COLUMNS = 4096
@@ -234,7 +235,7 @@ def coefficients_of(theta: Array, columns: int, outputs: int | None) -> Array:
     return theta[:columns] if outputs is None else theta.reshape(outputs, -1)[:, :columns].T
 
 
-class Penalty(eqx.Module):
+class Penalty(Stored):
     """``strength · R(coef)``. Penalties add with ``+``."""
 
     strength: Array = hyperparameter(NONNEGATIVE)

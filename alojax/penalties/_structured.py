@@ -188,8 +188,9 @@ class Box(Penalty):
     upper: Array = hyperparameter(_UPPER, axes=(0, 1), kw_only=True)
 
     def __init__(self, lower: Any = None, upper: Any = None) -> None:
-        self.strength = 1.0  # type: ignore[assignment]
-        self.lower, self.upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
+        self.strength = jnp.ones(())
+        self.lower = jnp.asarray(-np.inf) if lower is None else lower
+        self.upper = jnp.asarray(np.inf) if upper is None else upper
 
     @property
     def kink(self) -> str:

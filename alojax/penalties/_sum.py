@@ -18,7 +18,7 @@ _SOLVABLE = [{"l1"}, {"l1", "groups"}, {"l1", "bounds"}, {"l1", "matrix"}, {"mat
 class Sum(Penalty):
     """``strength`` times the sum of the ``parts``, each at its own strength."""
 
-    parts: tuple[Penalty, ...]
+    parts: tuple[Penalty, ...] = eqx.field(kw_only=True)
 
     @property
     def summands(self) -> tuple[Penalty, ...]:
@@ -57,7 +57,7 @@ def add(left: Penalty, right: Any) -> Sum:
                 f"{type(a).__name__} cannot be added to {type(b).__name__}, since their sum has no known prox. Add "
                 "smooth penalties to one of them, or give the sum and its prox to Custom."
             )
-    return Sum(1.0, parts)  # type: ignore[arg-type]
+    return Sum(jnp.ones(()), parts=parts)
 
 
 def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
