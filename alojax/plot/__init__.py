@@ -1,4 +1,4 @@
-"""Pictures of results. Needs matplotlib: ``pip install "alojax[plot]"``.
+"""Pictures of results. They need matplotlib, which is the ``plot`` extra.
 
 Each function draws on ``ax``, or on a new figure, and returns the axes. None changes matplotlib's settings.
 """

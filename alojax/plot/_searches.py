@@ -46,7 +46,8 @@ def grid(grid: Grid, *, x: str | None = None, y: str | None = None, ax: Axes | N
     # Differences near the best matter most, and get most of the colours.
     norm = LogNorm() if is_wide(cells) else PowerNorm(2 if rising else 0.5)
     image = ax.imshow(cells, origin="lower", aspect="auto", norm=norm, cmap="viridis" if rising else "viridis_r")
-    ax.figure.colorbar(image, ax=ax, label="held-out risk")
+    levels = None if best is None else norm.inverse(np.linspace(0, 1, 5))
+    ax.figure.colorbar(image, ax=ax, label="held-out risk", ticks=levels, format="{x:.4g}").minorticks_off()
 
     visible, failed = np.isin(np.arange(len(risks)), shown), np.isnan(risks)
     mark(ax, columns, rows, np.arange(len(risks)) == best, "best", CHOSEN | {"color": "white"})
