@@ -52,9 +52,10 @@ def explain(risk: "Risk") -> str:
     tested = np.asarray(risk._tested) > 0
     if risk.status == Status.SINGULAR:
         return (
-            f"no held-out prediction can be computed for {_rows(np.isnan(row_sums(risk.predictions)) & tested)}, whose leverage "
-            "is 1 to working precision. Such a row or group alone determines a coefficient, as the only member of a "
-            "category does. Add or strengthen a ridge penalty, or call loo, which refits. A robust loss does this if "
+            f"no held-out prediction can be computed for {_rows(np.isnan(row_sums(risk.predictions)) & tested)}, "
+            "whose leverage is 1 to working precision. Such a row or group alone determines a coefficient, as the only "
+            "member of a category does. Add or strengthen a ridge penalty, or call loo, which refits. "
+            "A robust loss does this if "
             "it is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals. So "
             "does a kinked loss without a ridge, as in quantile regression, whose fit passes through some rows."
         )

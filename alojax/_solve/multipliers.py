@@ -4,6 +4,7 @@ Newton's method minimizes the rounded problem of `envelope`. The forces in its s
 the springs are made stiffer. The preloads stop changing exactly when the optimality conditions hold.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +64,8 @@ def solve_by_multipliers(
         )
         kept = (state.rows, state.forces, state.softness, state.breach, state.inner + 1)
         rows, forces, softness, last, inner = jax.tree.map(
+            functools.partial(jnp.where, solved), (rows, forces, softer, breach, 0), kept
+        )
             lambda *both: jnp.where(solved, *both), (rows, forces, softer, breach, 0), kept
         )
         damping = jnp.where(
