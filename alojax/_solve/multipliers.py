@@ -66,8 +66,6 @@ def solve_by_multipliers(
         rows, forces, softness, last, inner = jax.tree.map(
             functools.partial(jnp.where, solved), (rows, forces, softer, breach, 0), kept
         )
-            lambda *both: jnp.where(solved, *both), (rows, forces, softer, breach, 0), kept
-        )
         damping = jnp.where(
             factored, jnp.maximum(state.damping / 8, least_damping), jnp.maximum(64 * state.damping, 1e-6)
         )
