@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import scipy  # its sparse, which is slow to import, loads on first use
 
@@ -10,7 +9,7 @@ from ._arrays import as_matrix
 from ._batch import batches_models, is_traced, on_host
 from ._inputs import Data, checked
 from ._memory import describe, host_memory, shortfall
-from ._model import Model
+from ._model import Model, loss_of
 from ._operator import Operator, as_operator
 from ._precision import compiled, working_dtype
 from ._problem import Frame, Problem, pose
@@ -50,7 +49,7 @@ def is_sparse(X: Any) -> bool:
     return hasattr(X, "tocsc")
 
 
-def is_matrix_free(model: Any, X: Any, *others: Any) -> bool:
+def is_matrix_free(model: Any, X: Any, y: Any, *others: Any) -> bool:
     """Whether X is sparse, or is an array that is better not copied. ``others`` are the call's other arrays."""
     if not isinstance(model, Model):
         return False
@@ -58,9 +57,10 @@ def is_matrix_free(model: Any, X: Any, *others: Any) -> bool:
         return True
     if type(X) is not np.ndarray or X.ndim != 2 or X.dtype != np.float64 or working_dtype() != np.float64:
         return False
-    if not ((X.size >= _TALL and X.shape[1] < FACTORED and not batches_models()) or shortfall(model, X)):
+    tall = X.size >= _TALL and X.shape[1] < FACTORED and not batches_models()
+    if not (tall or shortfall(X, 5 * X.shape[1] + 16, 10 * min(X.shape) ** 2)):
         return False
-    return _unsupported(model, others) is None and _bytes_needed(model, X) <= host_memory()
+    return _unsupported(model, y, others) is None and X.nbytes + _bytes_needed(model, X) <= host_memory()
 
 
 def checked_matrix(X: Any) -> Any:
@@ -87,11 +87,11 @@ def checked_rows(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric
     """`checked`, with an X that stays on the host."""
     X = X if is_sparse(X) or is_traced(X) else np.asarray(as_matrix(X), np.float64)
     stand_in = np.zeros((X.shape[0], min(X.shape[-1], 1)), working_dtype())
-    if isinstance(model, Model) and (lack := _unsupported(model, (X, y, weights, offset))):
+    if isinstance(model, Model) and (lack := _unsupported(model, y, (X, weights, offset))):
         raise ValueError(f"A sparse X, or probes, cannot go with {lack}. Pass a dense X, such as X.toarray(), alone.")
     data = checked(model, stand_in, y, weights, offset, metric)
-    if X.ndim == 2 and (needed := _bytes_needed(model, X)) > (available := host_memory()):
-        raise ValueError(f"X of shape {X.shape} needs {describe(needed, available)}. Use fewer rows or columns.")
+    if X.ndim == 2 and (lack := describe(_bytes_needed(model, X), host_memory())):
+        raise ValueError(f"X of shape {X.shape} needs {lack}. Use fewer rows or columns.")
     return Data(checked_matrix(X), *data[1:])
 
 
@@ -109,24 +109,22 @@ def host(model: Model, data: Data) -> Hosted:
 @compiled
 def _pose_rows(model: Model, data: Data, columns: int) -> tuple[Problem, Any]:
     assert model.penalty is not None
-    return _without_columns(model, data), model.penalty.form(columns, model.intercept)
+    problem, _ = pose(Model(model.loss, intercept=model.intercept), data)
+    return problem, model.penalty.form(columns, model.intercept)
 
 
-def _without_columns(model: Model, data: Data) -> Problem:
-    return pose(Model(model.loss, intercept=model.intercept), data)[0]
-
-
-def _unsupported(model: Model, others: Any) -> str | None:
-    if is_traced((model, others)):
+def _unsupported(model: Model, y: Any, others: Any) -> str | None:
+    loss = loss_of(model)
+    if is_traced((model, y, others)):
         return "jit, vmap or grad, since the work is done on the host"
     if model.kernel is not None:
         return "a kernel"
     if not isinstance(model.penalty, Ridge | Lasso | ElasticNet):
         name = "no penalty" if model.penalty is None else type(model.penalty).__name__
         return f"{name}, but only with Ridge, Lasso or ElasticNet"
-    one_row = Data(np.zeros((1, 0)), *np.ones((3, 1)))  # type: ignore[arg-type]
-    regular = jax.eval_shape(lambda data: np.zeros(int(_without_columns(model, data).regular)), one_row).size
-    return None if regular else f"the loss {type(model.loss).__name__}, but only with a smooth loss of one output"
+    if loss.kinked or loss.outputs is not None:
+        return f"the loss {type(loss).__name__}, but only with a smooth loss of one output"
+    return "several targets" if np.shape(y)[1:] not in ((), (1,)) else None
 
 
 def _bytes_needed(model: Model, X: Any) -> int:
@@ -134,4 +132,4 @@ def _bytes_needed(model: Model, X: Any) -> int:
     rows, columns = X.shape
     entries = 8 * X.nnz if is_sparse(X) else X.size * (1 if isinstance(model.penalty, Ridge) else 2)
     side = min(rows, columns, FACTORED)
-    return 8 * (entries + (40 if side < FACTORED else 300) * (rows + columns) + 8 * side**2)
+    return 8 * (entries + (24 if side < FACTORED else 100) * (rows + columns) + 8 * side**2)

@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 
-from ._batch import device_memory
-from ._model import Model
+from ._batch import device_memory, is_traced
 from ._precision import working_dtype
-from .penalties._separable import Separable
+from ._shards import is_spread
 
 _CGROUP_FILES = {"": "memory.max", "memory": "memory/memory.limit_in_bytes"}
 """The limit's place under a control group's mount, by controller: for version 2 and for version 1."""
@@ -47,36 +46,19 @@ def cgroup_limit(membership: Path, mount: Path) -> float:
     return min(limits)
 
 
-def shortfall(model: Model, X: Any) -> str | None:
-    """Why the compiled solvers cannot take X, if so. They need 5 copies of it and 10 of the matrix to be factored."""
-    rows, columns = X.shape
-    separable = model.penalty is None or isinstance(model.penalty, Separable)
-    side = rows if model.kernel is not None else min(rows, columns) if separable else columns
-    concrete = isinstance(X, jax.Array) and not isinstance(X, jax.core.Tracer)
-    # Rows that are spread over devices are a share each. Under a transformation, that cannot be seen.
-    held = X.sharding.shard_shape(X.shape)[0] if concrete else rows
-    needed = working_dtype().itemsize * (5 * held * columns + 10 * side**2)
-    if needed < _UNCHECKED:
-        return None
-    on_host = all(device.platform == "cpu" for device in (X.devices() if concrete else jax.local_devices()))
-    available = host_memory() if on_host else device_memory()
+def shortfall(X: Any, per_row: int, others: int) -> str | None:
+    """What is needed and what there is, if a device cannot hold so many numbers for each of its rows, and others."""
+    concrete = isinstance(X, jax.Array) and not is_traced(X)
+    rows = X.sharding.shard_shape(X.shape)[0] if concrete else len(X)
+    rows = rows // jax.typeof(X).sharding.mesh.size if is_traced(X) and is_spread(X) else rows
+    devices = X.sharding.addressable_devices if concrete else jax.local_devices()[:1]
+    on_host = all(device.platform == "cpu" for device in devices)
+    needed = working_dtype().itemsize * (rows * per_row + others) * (len(devices) if on_host else 1)
+    return describe(needed, math.inf if needed < _UNCHECKED else host_memory() if on_host else device_memory())
+
+
+def describe(needed: float, available: float) -> str | None:
+    """None if there is enough."""
     if needed <= available:
         return None
-    return f"X of shape {X.shape} needs a {side}×{side} factorization and {describe(needed, available)}."
-
-
-def check_size(model: Model, X: Any) -> None:
-    """Refuse work that would run out of memory."""
-    if problem := shortfall(model, X):
-        other = "random features in place of the kernel" if model.kernel is not None else _MATRIX_FREE
-        raise ValueError(f"{problem} Use fewer rows or columns, or {other}.")
-
-
-_MATRIX_FREE = (
-    "Ridge, Lasso or ElasticNet with a SciPy sparse or float64 NumPy X, which fit, alo, kfold, path and tune can use "
-    "without copying or factoring it, or rows spread over more devices"
-)
-
-
-def describe(needed: float, available: float) -> str:
-    return f"about {needed / 1e9:.3g} GB of memory, but {available / 1e9:.3g} GB is available"
+    return f"about {needed / 1e9:,.1f} GB of memory, but {available / 1e9:,.1f} GB is available"

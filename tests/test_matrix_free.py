@@ -1,0 +1,248 @@
+"""Sparse input gives the answers of its dense copy, and randomized leverages those of exact ones."""
+
+import tracemalloc
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn import linear_model
+
+import alojax as aj
+from alojax import _matrix_free, _memory, kernels, losses, metrics, penalties
+from alojax._curvature import hosted
+
+ROWS = 120
+
+
+def draw(rows=ROWS, columns=30, density=0.2, binary=False, seed=0):
+    rng = np.random.default_rng(seed)
+    X = sparse.random_array((rows, columns), density=density, rng=rng, data_sampler=lambda size: rng.normal(1, 1, size))
+    z = X.tocsr()[:, : columns // 5] @ rng.normal(size=columns // 5)
+    return X.tocsr(), 1.0 * (rng.logistic(size=rows) < z - z.mean()) if binary else z + rng.normal(size=rows)
+
+
+def extras():
+    rng = np.random.default_rng(1)
+    return {"weights": 1.0 * rng.integers(0, 4, ROWS), "offset": rng.normal(size=ROWS) / 5}
+
+
+def assert_same(found, expected, rtol=1e-6):
+    assert_allclose(found.fit.coef, expected.fit.coef, rtol=rtol, atol=1e-9)
+    assert_allclose(found.fit.intercept, expected.fit.intercept, rtol=rtol)
+    assert_allclose(found.predictions, expected.predictions, rtol=rtol, atol=1e-8)
+    assert_allclose(found.value, expected.value, rtol=rtol)
+    assert found.reliable == expected.reliable and found.monte_carlo_error is None
+
+
+def cauchy(y, z):
+    return jax.numpy.log1p((y - z) ** 2 / 4)
+
+
+NET = aj.Model(losses.Logistic(), penalties.ElasticNet(1.0))
+RIDGE, LASSO = (aj.Model(losses.Squared(), kind(3.0)) for kind in (penalties.Ridge, penalties.Lasso))
+FREE = np.r_[0, 0, np.ones(298)]
+THOROUGH = [
+    (aj.Model(losses.Poisson(), penalties.Lasso(2.0), intercept=False), 30),
+    (aj.Model(losses.Huber(1.0), penalties.Ridge(3.0, FREE)), 300),
+    (aj.Model(cauchy, penalties.Ridge(3.0)), 30),
+    (aj.Model(losses.Squared(), penalties.Lasso(15.0, FREE)), 300),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "columns"),
+    [(NET, 30), (RIDGE, 300), *(pytest.param(*each, marks=pytest.mark.thorough) for each in THOROUGH)],
+)
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_alo_is_that_of_the_dense_copy(model, columns):
+    X, y = draw(columns=columns, binary=isinstance(model.loss, losses.Logistic | losses.Poisson))
+    found, expected = (aj.alo(model, each, y, frequency=True, **extras()) for each in (X, X.toarray()))
+    assert expected.status == aj.Status.OK
+    assert_same(found, expected)
+    assert_allclose(found.leverage, expected.leverage, atol=1e-8)
+    assert_allclose(found.interval(target="average"), expected.interval(target="average"), rtol=1e-6)
+    assert_allclose(found.fit.predict(X, y), expected.fit.predict(X.toarray(), y), atol=1e-7)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("model", "columns"), [(NET, 30), (RIDGE, 300)])
+def test_searches_are_those_of_the_dense_copy(model, columns):
+    X, y = draw(columns=columns, binary=model is NET)
+    found, expected = (aj.tune(model, each, y, **extras()) for each in (X, X.toarray()))
+    assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=2e-3)
+    assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)
+    found, expected = (aj.path(model, each, y, strengths=[3, 10, 1], **extras()) for each in (X, X.toarray()))
+    assert_allclose(found.risks, expected.risks, rtol=1e-6)
+    assert_allclose(found.coefs, expected.coefs, atol=1e-7)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("estimator", "options"),
+    [
+        (aj.kfold, {"folds": 4, "rescale": True, "metric": metrics.auc}),
+        (aj.holdout, {}),
+        (aj.loo, {"frequency": True}),
+        (aj.loo, {"groups": np.arange(ROWS) // 12, "uncertainty": False}),
+    ],
+)
+def test_refits_are_those_of_the_dense_copy(estimator, options):
+    X, y = draw(binary=True)
+    found, expected = (estimator(NET, each, y, **options, **extras()) for each in (X, X.toarray()))
+    assert_same(found, expected)
+    if expected.se is not None:
+        assert_allclose(found.interval(target="average"), expected.interval(target="average"), rtol=1e-6)
+
+
+def test_folds_and_a_search_agree_with_scikit_learn():
+    (X, y), folds = draw(), np.arange(ROWS) % 3
+    best = aj.tune(LASSO, X, y)
+    strength, risk = float(best.model.penalty.strength), aj.kfold(best.model, X, y, folds=folds)
+    assert best.risk.value <= 1.01 * aj.path(LASSO, X, y, strengths=np.geomspace(30, 1, 8)).risks.min()
+    assert_allclose(best.fit.coef, linear_model.Lasso(strength / ROWS, tol=1e-13).fit(X, y).coef_, atol=1e-7)
+    refit = linear_model.Lasso(strength / 80, tol=1e-13).fit(X[folds > 0], y[folds > 0])
+    assert_allclose(risk.predictions[folds == 0], refit.predict(X[folds == 0]), atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", [sparse.coo_array, sparse.csc_matrix, sparse.lil_array, sparse.dok_matrix])
+def test_any_format_and_awkward_columns(kind):
+    """A constant column, an empty one, a copy, and one that is far from 0."""
+    X, y = draw()
+    X = X.toarray()
+    X[:, 1], X[:, 2], X[:, 3] = 0.1, 0, X[:, 0]
+    centred = linear_model.Ridge(3.0).fit(X, y)
+    X[:, 4] += 1e7
+    assert_allclose(aj.fit(RIDGE, kind(X), y).coef, centred.coef_, atol=1e-7)
+
+
+def test_repeated_entries_add_up_and_the_callers_matrix_is_untouched():
+    X, y = draw()
+    X = X.tocsc()
+    halves = sparse.csc_array((np.repeat(X.data / 2, 2), np.repeat(X.indices, 2), 2 * X.indptr), X.shape)
+    assert_allclose(aj.alo(RIDGE, halves, y).value, aj.alo(RIDGE, X, y).value)
+    assert halves.nnz == 2 * X.nnz
+
+
+@pytest.mark.parametrize("model", [RIDGE, LASSO])
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_randomized_leverages_are_debiased_and_their_error_is_honest(model):
+    X, y = draw(1000, 800, 0.03)
+    exact = aj.alo(model, X, y, uncertainty=False)
+    risks = [aj.alo(model, X, y, probes=16, key=key, uncertainty=False) for key in range(24)]
+    values, told, plain, df = np.array([(r.value, r.monte_carlo_error, r.pointwise.mean(), r.df) for r in risks]).T
+    noise = values.std() / len(values) ** 0.5
+    assert abs(values.mean() - exact.value) < 3 * noise < plain.mean() - exact.value
+    assert 0.6 < np.sqrt(np.mean(told**2)) / values.std() < 1.6
+    assert df.mean() == pytest.approx(float(exact.df), rel=0.005)
+    assert "Monte Carlo error" in repr(risks[0])
+    assert aj.alo(model, X, y, probes=16, key=0, uncertainty=False).value == values[0] != values[1]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", [LASSO, NET])
+def test_a_search_without_any_factor_is_within_a_percent_of_the_direct_one(model, monkeypatch):
+    X, y = draw(2500, 800, 0.03, binary=model is NET)
+    direct = aj.tune(model, X.toarray(), y)
+    monkeypatch.setattr(hosted, "FACTORED", 10)
+    found = aj.tune(model, X, y)
+    assert 0 < found.risk.monte_carlo_error < 0.003 * found.risk.value
+    assert found.risk.value == pytest.approx(float(direct.risk.value), rel=0.01)
+    assert found.risk.se == pytest.approx(float(direct.risk.se), rel=0.05)
+
+
+@pytest.mark.thorough
+def test_a_large_matrix_is_never_written_out():
+    X, y = draw(20_000, 20_000, 1e-3)
+    tracemalloc.start()
+    risk = aj.alo(aj.Model(losses.Squared(), penalties.Ridge(10.0)), X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.1 * 8 * 20_000**2 and risk.reliable and risk.monte_carlo_error < 0.002 * risk.value
+
+
+def test_a_dense_matrix_too_large_to_copy_is_used_where_it_lies(monkeypatch):
+    X, y = draw()
+    expected = aj.alo(RIDGE, X, y)
+    monkeypatch.setattr(_matrix_free, "_TALL", 1)
+    monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
+    assert _matrix_free.is_matrix_free(RIDGE, X.toarray(), y)
+    assert_same(aj.alo(RIDGE, X.toarray(), y), expected)
+
+
+def test_failures_are_not_numbers():
+    X, y = draw()
+    with pytest.warns(aj.ConvergenceWarning, match="not determined"):
+        twins = aj.fit(aj.Model(losses.Squared(), penalties.Ridge(0.0)), sparse.hstack([X, X[:, :1]]), y)
+    assert np.isnan(twins.coef).all()
+    alone = sparse.hstack([X, 100 * sparse.eye_array(ROWS, 1)])
+    for probes in (None, 64):
+        with pytest.warns(aj.ReliabilityWarning, match="row 0, whose leverage is 1"):
+            assert np.isnan(aj.alo(LASSO, alone, y + 9 * (np.arange(ROWS) == 0), probes=probes).value)
+    with pytest.warns(aj.ReliabilityWarning, match="more probes"):
+        aj.alo(RIDGE, *draw(columns=300), probes=16)
+
+
+def spoiled():
+    X = draw()[0].tolil()
+    X[7, 3] = np.nan
+    return X
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"X": spoiled()}, "nan at row 7, column 3"),
+        ({"X": draw()[0].astype(complex)}, "real numbers"),
+        ({"X": sparse.coo_array(np.ones(ROWS))}, "rows, columns"),
+        ({"X": sparse.coo_array((ROWS, 10**12))}, "GB of memory"),
+        ({"y": np.ones(5)}, "X has 120 rows"),
+        ({"y": np.ones((ROWS, 2))}, "sparse.*several targets"),
+        ({"model": aj.Model(losses.Squared())}, "sparse.*no penalty"),
+        ({"model": aj.Model(losses.Squared(), penalties.Quadratic(1, np.eye(30)))}, "sparse.*Quadratic"),
+        ({"model": aj.Model(losses.Absolute(), penalties.Ridge())}, "sparse.*Absolute"),
+        ({"model": aj.Model(losses.Squared(), kernel=kernels.Rbf(1.0))}, "sparse.*kernel"),
+        ({"model": aj.Model(cauchy, penalties.Ridge(3.0)), "probes": 16}, "concave at"),
+        ({"groups": np.arange(ROWS) // 2}, "groups to kfold"),
+        ({"probes": 3}, "at least 16"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(change, message):
+    with pytest.raises(ValueError, match=message):
+        aj.alo(**dict(zip(("X", "y"), draw(), strict=True)) | {"model": RIDGE} | change)
+
+
+def test_other_calls_refuse_a_sparse_matrix():
+    X, y = draw()
+    with pytest.raises(ValueError, match="sparse.*jit"):
+        jax.jit(lambda model: aj.fit(model, X, y))(RIDGE)
+    with pytest.raises(ValueError, match="sparse.*toarray"):
+        aj.grid([RIDGE], X, y)
+    with pytest.raises(ValueError, match="fitted on 30"):
+        aj.fit(RIDGE, X, y).predict(X[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::/a/b", "a/memory.max"), ("4:memory:/a/b", "memory/memory.limit_in_bytes")]
+)
+def test_the_limit_of_a_control_group_or_its_parents_is_found(tmp_path, line, file):
+    for name, text in {"groups": f"1:cpu:/\n{line}\n", file: "3000\n", "a/b/memory.max": "max\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert _memory.cgroup_limit(tmp_path / "groups", tmp_path) == 3000
+
+
+def test_work_beyond_a_cap_on_memory_is_refused():
+    resource, status = pytest.importorskip("resource"), Path("/proc/self/statm")
+    if not status.exists():
+        pytest.skip("only Linux enforces the cap")
+    X, limits = np.ones((8000, 2)), resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(status.read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + 10**9, limits[1]))
+    try:
+        with pytest.raises(ValueError, match=r"8000×8000.*5.1 GB of memory, but (1.0|0.9) GB.*random features"):
+            aj.tune(aj.Model(losses.Squared(), penalties.Ridge(), kernel=kernels.Rbf(1.0)), X, X[:, 0])
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
