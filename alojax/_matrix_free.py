@@ -97,7 +97,8 @@ def checked_rows(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric
 
 def host(model: Model, data: Data) -> Hosted:
     """Join a model to data from `checked_rows`."""
-    rows, form = _pose_rows(model, data._replace(X=np.zeros((len(data.y), 0), working_dtype())), data.X.shape[1])
+    no_columns: Any = np.zeros((len(data.y), 0), working_dtype())
+    rows, form = _pose_rows(model, data._replace(X=no_columns), data.X.shape[1])
     design, shift = as_operator(data.X, np.asarray(data.weights, np.float64), model.intercept)
     frame = Frame(np.asarray(shift + design.centre[:-1]) if model.intercept else None, np.array(True), None)  # type: ignore[arg-type]
     assert model.penalty is not None

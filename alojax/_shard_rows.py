@@ -36,7 +36,7 @@ def shard_rows(
     rows, devices = len(data["y"]), len(mesh.local_devices)
     each = -(-int(np.max(multihost_utils.process_allgather(np.array(rows)))) // devices)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    places = sharding.addressable_devices_indices_map((each * mesh.size,))
+    places: Any = sharding.addressable_devices_indices_map((each * mesh.size,))
     ordered = sorted(places, key=lambda device: places[device][0].start or 0)
 
     def spread(name: str, array: np.ndarray) -> jax.Array:

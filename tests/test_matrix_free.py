@@ -216,9 +216,9 @@ def test_what_cannot_be_done_is_refused_by_name(change, message):
 
 def test_other_calls_refuse_a_sparse_matrix():
     X, y = draw()
-    with pytest.raises(ValueError, match="sparse.*jit"):
+    with pytest.raises(ValueError, match=r"sparse.*jit"):
         jax.jit(lambda model: aj.fit(model, X, y))(RIDGE)
-    with pytest.raises(ValueError, match="sparse.*toarray"):
+    with pytest.raises(ValueError, match=r"sparse.*toarray"):
         aj.grid([RIDGE], X, y)
     with pytest.raises(ValueError, match="fitted on 30"):
         aj.fit(RIDGE, X, y).predict(X[:, :3])

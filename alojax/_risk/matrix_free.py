@@ -90,6 +90,9 @@ class _HostedLocal(Local):
     def push(self, forces: Any) -> Any:
         return forces @ self.problem.design.T
 
+    def move(self, steps: Any) -> Any:
+        return steps @ self.root @ self.problem.design
+
     def energy(self, forces: Any) -> Any:
         steps = self.push(forces)
         return np.sum(steps * (steps @ self.root), axis=1)

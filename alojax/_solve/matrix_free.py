@@ -187,6 +187,6 @@ class _Descent:
         face = ((self.theta != 0) | (self._l1 == 0)) & (self._lengths > 0)
         excess = abs(gradient) - self._l1 * (1 + by_precision(*TIE_MARGIN))
         violators = np.flatnonzero(~face & (excess > 0) & (self._lengths > 0))
-        count = max(32, np.count_nonzero(face))
+        count = max(32, int(face.sum()))
         face[violators[np.argsort(-excess[violators] / self._lengths[violators])[:count]]] = True
         return face, len(violators) <= count
