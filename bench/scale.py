@@ -72,7 +72,7 @@ def accuracy(binary, lasso):
     X, y = sparse_data(2000, 2000, 0.02, 200, binary)
     best = aj.tune(model, X, y).model
     direct = aj.alo(best, X.toarray(), y, uncertainty=False)
-    risks = [aj.alo(best, X, y, uncertainty=False, probes=120, key=key) for key in range(20)]
+    risks = [aj.alo(best, X, y, uncertainty=False, probes=512, key=key) for key in range(10)]
     errors, told = np.array([(risk.value - direct.value, risk.monte_carlo_error) for risk in risks]).T / direct.value
     plain = np.mean([risk.pointwise.mean() for risk in risks]) / direct.value - 1
     print(
@@ -120,7 +120,7 @@ PARTS = {
         MODELS[:3],
     ),
     "accuracy": (
-        "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 20",
+        "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 10",
         accuracy,
         MODELS,
     ),

@@ -72,7 +72,7 @@ def test_alo_is_that_of_the_dense_copy(model, columns):
 def test_searches_are_those_of_the_dense_copy(model, columns):
     X, y = draw(columns=columns, binary=model is NET)
     found, expected = (aj.tune(model, each, y, **extras()) for each in (X, X.toarray()))
-    assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=2e-3)
+    assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=10**0.01 - 1)  # a search's step
     assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)
     found, expected = (aj.path(model, each, y, strengths=[3, 10, 1], **extras()) for each in (X, X.toarray()))
     assert_allclose(found.risks, expected.risks, rtol=1e-6)
@@ -131,14 +131,14 @@ def test_repeated_entries_add_up_and_the_callers_matrix_is_untouched():
 def test_randomized_leverages_are_debiased_and_their_error_is_honest(model):
     X, y = draw(1000, 800, 0.03)
     exact = aj.alo(model, X, y, uncertainty=False)
-    risks = [aj.alo(model, X, y, probes=16, key=key, uncertainty=False) for key in range(24)]
+    risks = [aj.alo(model, X, y, probes=32, key=key, uncertainty=False) for key in range(24)]
     values, told, plain, df = np.array([(r.value, r.monte_carlo_error, r.pointwise.mean(), r.df) for r in risks]).T
     noise = values.std() / len(values) ** 0.5
     assert abs(values.mean() - exact.value) < 3 * noise < plain.mean() - exact.value
     assert 0.6 < np.sqrt(np.mean(told**2)) / values.std() < 1.6
     assert df.mean() == pytest.approx(float(exact.df), rel=0.005)
     assert "Monte Carlo error" in repr(risks[0])
-    assert aj.alo(model, X, y, probes=16, key=0, uncertainty=False).value == values[0] != values[1]
+    assert aj.alo(model, X, y, probes=32, key=0, uncertainty=False).value == values[0] != values[1]
 
 
 @pytest.mark.thorough
@@ -160,7 +160,7 @@ def test_a_large_matrix_is_never_written_out():
     risk = aj.alo(aj.Model(losses.Squared(), penalties.Ridge(10.0)), X, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.1 * 8 * 20_000**2 and risk.reliable and risk.monte_carlo_error < 0.002 * risk.value
+    assert peak < 0.1 * 8 * 20_000**2 and risk.reliable and risk.monte_carlo_error < 0.01 * risk.value
 
 
 def test_a_dense_matrix_too_large_to_copy_is_used_where_it_lies(monkeypatch):

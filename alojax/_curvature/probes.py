@@ -1,8 +1,9 @@
 """Leverages from solves with random right-hand sides, after Nobel, LeJeune and Candès (2024).
 
-For random signs ``w`` and ``v``, ``u = G(design·√d·w + √l2·v)`` has covariance ``G``, the inverse Hessian. So ``xᵢᵀu``
-has variance ``qᵢ``, and ``wᵢ − √dᵢ·xᵢᵀu`` has variance ``1 − dᵢqᵢ``. Estimating both keeps every leverage between 0 and
-1, and the relative error of a row's step near ``2/√probes``, however near to either it is.
+For normal ``w`` and ``v``, ``u = G(design·√d·w + √l2·v)`` has covariance ``G``, the inverse Hessian. So ``xᵢᵀu`` has
+variance ``qᵢ``, and ``wᵢ − √dᵢ·xᵢᵀu`` has variance ``1 − dᵢqᵢ`` and is independent of it. Estimating both keeps each
+leverage between 0 and 1, and gives each row's step times an F variable, whatever its leverage. What the noise adds to a
+risk is then extrapolated away, which is exact for a squared error.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ _WIDTH = 16
 
 def default_probes(rows: int) -> int:
     """A risk's Monte Carlo error falls with the product of the probes and the rows."""
-    return BATCHES * int(np.clip(250_000 // rows, 6, 32))
+    return BATCHES * int(np.clip(250_000 // rows, 6, 64))
 
 
 class Probed:
@@ -34,12 +35,12 @@ class Probed:
 
     def __init__(self, hessian: Hessian, chosen: np.ndarray, probes: int, seed: Any) -> None:
         design, d, l2 = self._hessian = hessian
-        self._guess, self.error = by_diagonal(design.squares(d) + l2), _FORCING**2
+        self._guess, self.error, self.probes = by_diagonal(design.squares(d) + l2), _FORCING**2, probes
         self._moves, self._rests = np.zeros((2, BATCHES, len(d)))
         self._variances, random = np.zeros(len(l2)), np.random.default_rng(seed)
         for batches in np.array_split(np.arange(probes) % BATCHES, -(-probes // _WIDTH)):
-            signs = 2 * random.integers(2, size=(len(d) + len(chosen), len(batches)), dtype=np.int8) - 1
-            w, v, member = signs[: len(d)], signs[len(d) :][chosen], 1.0 * (batches == np.arange(BATCHES)[:, None])
+            draws = random.standard_normal((len(d) + len(chosen), len(batches)), np.float32)
+            w, v, member = draws[: len(d)], draws[len(d) :][chosen], 1.0 * (batches == np.arange(BATCHES)[:, None])
             u = self.solve(design @ (np.sqrt(d)[:, None] * w) + np.sqrt(l2)[:, None] * v)
             moves = u.T @ design
             self._moves += member @ moves**2
@@ -54,13 +55,15 @@ class Probed:
     def row_variances(self) -> np.ndarray:
         """(1 + batches, rows). ``qᵢ`` from all the probes, and then without each batch."""
         moves, rests = (sums.sum(axis=0) - np.pad(sums, ((1, 0), (0, 0))) for sums in (self._moves, self._rests))
+        counts = self.probes - (np.arange(1 + BATCHES) > 0) * self.probes // BATCHES
+        moves *= 1 - 2 / counts[:, None]  # for a mean of 1
         return moves / (self._hessian.d * moves + rests)
 
     def variances(self) -> np.ndarray:
         return self._variances
 
-
-def extrapolate(estimates: np.ndarray) -> tuple[Any, Any]:
-    """From estimates as in `row_variances`: their limit in ``1/probes``, and its standard error. It is a jackknife."""
-    whole, parts = estimates[0], estimates[1:]
-    return whole + (BATCHES - 1) * (whole - parts.mean(axis=0)), np.sqrt(BATCHES - 1) * parts.std(axis=0)
+    def extrapolate(self, estimates: np.ndarray) -> tuple[Any, Any]:
+        """From estimates as in `row_variances`: their limit without noise, and by the jackknife its standard error."""
+        whole, parts = estimates[0], estimates[1:]
+        noise, more = ((m - 1) / (m * (m - 4)) for m in (self.probes, self.probes * (1 - 1 / BATCHES)))
+        return whole - noise * (parts.mean(axis=0) - whole) / (more - noise), np.sqrt(BATCHES - 1) * parts.std(axis=0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._batch import progress
 from .._curvature.hosted import Factored, Hessian
-from .._curvature.probes import BATCHES, Probed, default_probes, extrapolate
+from .._curvature.probes import BATCHES, Probed, default_probes
 from .._inputs import Data
 from .._matrix_free import Hosted, host
 from .._model import Model
@@ -145,7 +145,11 @@ class Solution:
     @functools.cached_property
     def leverage(self) -> np.ndarray:
         each = self._d * self._variances
-        return np.clip(extrapolate(each)[0], 0, 1) if self.randomized else each[0]
+        return np.clip(self._extrapolate(each)[0], 0, 1) if self.randomized else each[0]
+
+    def _extrapolate(self, estimates: np.ndarray) -> tuple[Any, Any]:
+        assert isinstance(self._hessian, Probed)
+        return self._hessian.extrapolate(estimates)
 
     def predictions(self, scorer: Scorer) -> np.ndarray:
         """(estimates, rows). One Newton step per row, and NaN where its leverage cannot be told from 1."""
@@ -156,7 +160,7 @@ class Solution:
     def score(self, scorer: Scorer) -> tuple[float, float]:
         """ALO's risk without the bias that random leverages give it, and its Monte Carlo standard error."""
         values = np.array([score(scorer, each) for each in self.predictions(scorer)], np.float64)
-        return extrapolate(values) if self.randomized else (values[0], 0.0)
+        return self._extrapolate(values) if self.randomized else (values[0], 0.0)
 
     @np.errstate(all="ignore")
     def error(self, scorer: Scorer) -> float:
@@ -198,7 +202,7 @@ class Solution:
             held = held._replace(coupling=self._coupling(scorer, held.predictions, gain))
         curvature = self._d.sum() / np.sum(self.hosted.problem.weights)
         held = held._replace(fitted=self.z, error=np.array(held.error), curvature=np.array(curvature))
-        held = jax.tree.map(lambda leaf: _floats(leaf) if np.result_type(leaf).kind == "f" else leaf, held)
+        held = jax.tree.map(lambda leaf: _floats(leaf) if np.asarray(leaf).dtype.kind == "f" else leaf, held)
         return _as_risk(scorer, self.fit, held, detail)
 
     def through(self, slopes: np.ndarray) -> np.ndarray:
@@ -235,6 +239,8 @@ class Solution:
 
 class Refitter:
     """As in `refit`: refits any sets on demand, from the fit on all rows."""
+
+    pulls = None  # which only a kinked loss has
 
     def __init__(self, full: Solution, sets: Sets, scorer: Scorer, predictions: np.ndarray) -> None:
         self._full, self._sets, self._fraction = full, sets, np.asarray(scorer.fraction) if sets.single else 1
