@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ._batch import batches_models, on_host
 from ._precision import compiled
+from ._shards import is_spread
 
 
 def as_mesh(mesh: Any) -> Mesh | None:
@@ -37,6 +38,11 @@ class Abreast:
     """
 
     def __init__(self, fn: Callable[..., Any], shared: Any, each: int, mesh: Mesh | None) -> None:
+        if mesh is not None and any(map(is_spread, jax.tree.leaves(shared))):
+            raise ValueError(
+                "X is split between devices by rows, but mesh would give each device all of it. Leave mesh out, or "
+                "pass X whole."
+            )
         self._fn, self._mesh, self.size = fn, mesh, each * width_of(mesh)
         self._shared = self._place(shared, PartitionSpec())
 

@@ -63,7 +63,9 @@ def main(devices, names, process, port):
 
 def check(strategy, devices, names, port=None):
     environment = os.environ | {"ALOJAX_STRATEGY": strategy, "JAX_PLATFORMS": "cpu"}
-    commands = [[sys.executable, __file__, json.dumps([devices, names, rank, port])] for rank in range(2 if port else 1)]
+    commands = [
+        [sys.executable, __file__, json.dumps([devices, names, rank, port])] for rank in range(2 if port else 1)
+    ]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) for command in commands]
     try:
         expected = results(names, None)

@@ -92,8 +92,9 @@ def _abreast(
     flat, first = [jax.tree.leaves(model) for model in models], models[0]
     positions = [leaf.position for leaf in leaves_of(first)]
     varying = [at for at in positions if not all(np.array_equal(each[at], flat[0][at]) for each in flat)]
+    offset = estimator.data.offset
     bets = batches_models() and _has_lean_solver(estimator, first)
-    numbers = lane_numbers(size, len(estimator.data.y)) * (1 if bets and first.kernel is None else 3)
+    numbers = lane_numbers(size * offset[0].size, offset.size) * (1 if bets and first.kernel is None else 3)
     # An estimator's refits are side by side too.
     numbers *= len(estimator.data.y) if estimator.function is loo else 32 if estimator.function is kfold else 1
     wanted = rounded_up(-(-len(models) // width_of(mesh)))

@@ -18,6 +18,7 @@ from .._risk.doubts import warn_if_unreliable
 from .._risk.estimators import bind, checked_with
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.scoring import Scorer
+from .._sets import by_row
 from .._solve.fit import Fit
 from .._splits import as_folds, as_groups, require_rows, splits_of
 from .._status import Status, quiet
@@ -59,7 +60,7 @@ def nested(
     if is_traced((model, data)):
         raise ValueError("nested adapts as it goes, so it cannot run under jit, vmap or grad.")
     clusters, frequency = as_groups(given.get("groups"), len(data.y)), bool(given.get("frequency"))
-    split = as_folds(folds, data.y, data.weights, clusters, key, False)
+    split = as_folds(folds, data.y, data.weights, clusters, key, loss_of(model).categorical)
     require_rows(split, data.y, data.weights, frequency, loss_of(model).labels is BINARY)
 
     def tuned(weights: Any) -> tuple[Fit, np.ndarray]:
@@ -73,12 +74,12 @@ def nested(
         return fit, np.asarray(fit.predict(data.X, data.offset))
 
     sets, labels = split.sets, np.asarray(split.sets.labels)
-    predictions, status = np.full(len(labels), np.nan, data.y.dtype), np.int32(Status.OK)
+    predictions, status = np.full(data.offset.shape, np.nan, data.y.dtype), np.int32(Status.OK)
     with quiet(), progress("nested", sets.count + 1, "searches") as bar:
         fit, fitted = tuned(data.weights)
         for index in range(sets.count):
             inner, z = tuned(data.weights * ~sets.absent(index))
-            predictions, status = np.where(labels == index, z, predictions), status or np.int32(inner.status)
+            predictions, status = np.where(by_row(labels == index, z), z, predictions), status or np.int32(inner.status)
 
     default, held = loss_of(model).metric, HeldOut(predictions, fitted, None, labels < sets.count, status, sets=sets)
     scorer = Scorer(as_metric(given.get("metric")), default, *data[1:3], frequency, clusters and clusters.sets, sets)

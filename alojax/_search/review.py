@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._batch import batches_models
 from .._precision import compiled
 from .._problem import Problem
 from .._risk.check import is_exact
@@ -15,11 +16,13 @@ from .._risk.host import Inspection
 from .._risk.refit import Refits, Refitter
 from .._risk.repair import repair
 from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.revisit import Revisit
 from .._risk.scoring import Scorer
 from .._risk.validate import loo
 from .._sets import single_rows
 from .._solve.fit import Fit
 from .._status import Status, quiet
+from ..penalties._base import Sparse
 from .sweeps import Solved
 
 
@@ -69,7 +72,10 @@ class Review:
         self._problem = problem.replace(strength=np.asarray(entry.strength, batch.theta.dtype))
         self._scorer, self._theta, self._fit = scorer, batch.theta, fit
         self._root = functools.cache(lambda: solved.root(entry.strength))
-        self._inspection = Inspection(self._problem, scorer, batch.theta, batch.rows, self._root)
+        found = (self._problem, scorer, batch.theta, batch.rows, self._root)
+        # NumPy works at the exact size of a support. For a smooth fit, an accelerator is far quicker.
+        on_host = problem.regular and (isinstance(problem.form, Sparse) or not batches_models())
+        self._inspection = Inspection(*found) if on_host else Revisit(*found, self._duals)
         self._refitted, self._status = np.zeros(len(problem.y), bool), np.int32(Status.OK)
         self._sound = bool(fit.status == Status.OK)
         self.error = 0.0

@@ -104,7 +104,7 @@ def _strengths_each(problem: Problem, sparse: bool, devices: int) -> int:
     size, rows = problem.design.shape
     side, wanted = (support_rungs(problem)[0], 32) if sparse else (size, 16)
     useful = np.clip(_FULL_LOAD // (rows * side**2), 1, -(-wanted // devices))
-    return lanes_for(int(useful), lane_numbers(size, rows))
+    return lanes_for(int(useful), lane_numbers(problem.coordinates, problem.offset.size))
 
 
 Lean = Callable[[float, Start], tuple[Batch, Start] | None]

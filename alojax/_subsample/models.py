@@ -37,6 +37,11 @@ class ModelBase(Base):
     """Predictions are z, with the offset. Under a kernel, the columns are its features."""
 
     def __init__(self, model: Model, data: Data, metric: Any) -> None:
+        if data.offset.ndim == 2:
+            raise ValueError(
+                f"{model} has {data.offset.shape[1]} outputs here, and subsets are scored for one. Call holdout with "
+                "weights of 0 for the rows to drop, or pass a scikit-learn estimator."
+            )
         self.expansion = None
         if model.kernel is not None:
             features, self.expansion = _expand(model.kernel, data.X)
