@@ -1,0 +1,91 @@
+"""Run by test_shards.py, as one process with four devices or as one of two with two each. It asserts as it goes."""
+
+import collections
+import json
+import re
+import sys
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+part, processes, number, port = sys.argv[1], *map(int, sys.argv[2:])
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4 // processes)
+if processes > 1:
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, processes, number, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+
+import alojax as aj  # noqa: E402
+from alojax import losses, penalties  # noqa: E402
+
+warnings.simplefilter("error", UserWarning)
+rng = np.random.default_rng(0)
+X = rng.normal(size=(203, 7))
+given = {"X": X, "y": 1.0 * (X[:, 0] - X[:, 1] > rng.logistic(size=203)), "weights": rng.uniform(0.5, 2, 203)}
+own = slice(None) if processes == 1 else [slice(0, 90), slice(90, None)][number]
+spread = aj.shard_rows(**{name: array[own] for name, array in given.items()})
+real = np.asarray(jax.experimental.multihost_utils.process_allgather(spread["weights"], tiled=True)) > 0
+ridge, lasso = (aj.Model(losses.Logistic(), kind(2.0)) for kind in (penalties.Ridge, penalties.Lasso))
+
+
+def assert_same(found, expected):
+    assert_allclose([found.value, found.se], [expected.value, expected.se], rtol=1e-7)
+    assert_allclose(found.fit.coef, expected.fit.coef, atol=1e-7)
+    assert_allclose(np.asarray(found.predictions)[real], expected.predictions, atol=1e-6)
+
+
+def alo():
+    assert len(spread["X"].sharding.device_set) == 4 and real.sum() == 203
+    assert_same(risk := aj.alo(ridge, **spread), aj.alo(ridge, **given))
+    assert_allclose(np.asarray(risk.fit.predict(spread["X"]))[real], X @ risk.fit.coef + risk.fit.intercept)
+    with pytest.raises(ValueError, match=r"X must be .* row 0 is not"):
+        aj.fit(ridge, **spread | {"X": spread["X"] / 0})
+
+
+def drivers():
+    for model in (ridge, lasso):
+        found, expected = (aj.path(model, **data, strengths=[10, 3, 1]) for data in (spread, given))
+        assert_allclose(found.risks, expected.risks, rtol=1e-7)
+        found, expected = (aj.tune(model, **data) for data in (spread, given))
+        assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=1e-4)
+        assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)
+    folds = (np.cumsum(real) - 1) % 3
+    assert_same(aj.kfold(ridge, **spread, folds=folds), aj.kfold(ridge, **given, folds=folds[real]))
+    assert_same(aj.loo(lasso, **spread), aj.loo(lasso, **given))
+
+
+def traffic():
+    """Nothing with an entry per row and column crosses devices, and nothing with an entry per row does so in a loop."""
+    wide = aj.shard_rows(rng.normal(size=(4124, 260)), rng.integers(2, size=4124))
+    slope = jax.value_and_grad(lambda model, data: aj.alo(model, **data).value)
+    for model, call in ((ridge, slope), (lasso, lambda model, data: aj.alo(model, **data))):
+        text, seen = jax.jit(call).lower(model, wide).compile().as_text(), collections.Counter()
+        for line in text.splitlines():
+            if found := re.search(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute)(-start)?\(", line):
+                seen[found[2]] += 1
+                for shape in map(json.loads, re.findall(r"\[[\d,]*\]", found[1])):
+                    if {4124, 1031} & set(shape):
+                        assert np.prod(shape) <= 4 * 4124 and "/while/" not in line, line
+        assert seen["all-reduce"]
+
+
+def explicit():
+    """JAX's default mesh has explicit axes."""
+    mesh = jax.make_mesh((4,), ("rows",))
+    rows, columns = (jax.NamedSharding(mesh, spec) for spec in (jax.P("rows"), jax.P(None, "rows")))
+    data = {name: jax.device_put(np.asarray(array), rows) for name, array in spread.items()}
+    assert aj.alo(ridge, **data).value == aj.alo(ridge, **spread).value
+    with pytest.raises(ValueError, match="Auto axes"):
+        jax.jit(lambda data: aj.fit(ridge, **data))(data)
+    with pytest.raises(ValueError, match="split by columns"):
+        aj.fit(ridge, jax.device_put(X[:, :4], columns), given["y"])
+
+
+for name in part.split(","):
+    globals()[name]()
+print("agreed")
