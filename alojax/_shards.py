@@ -53,14 +53,13 @@ def whole(array: Any) -> Any:
 def readable(tree: R) -> R:
     """What compiled code returned, with arrays of a few numbers per row copied to every host. Designs stay spread."""
 
-    def gather(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer) or not is_spread(leaf) or leaf.size > _PER_ROW * max(leaf.shape):
+    def gather(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer) or not is_spread(leaf) or leaf.is_fully_addressable:
             return leaf
-        return leaf if leaf.is_fully_addressable else _replicated(leaf)
+        large = leaf.size > _PER_ROW * max(leaf.shape) or jax.tree_util.keystr(path).endswith((".design", ".X"))
+        return leaf if large else _replicated(leaf)
 
-    if jax.process_count() == 1:
-        return tree
-    return jax.tree.map(gather, tree, is_leaf=lambda node: hasattr(node, "design") or hasattr(node, "X"))
+    return tree if jax.process_count() == 1 else jax.tree.map_with_path(gather, tree)
 
 
 def automatic(mesh: Any) -> Mesh:

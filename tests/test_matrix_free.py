@@ -99,11 +99,13 @@ def test_refits_are_those_of_the_dense_copy(estimator, options):
 
 def test_folds_and_a_search_agree_with_scikit_learn():
     (X, y), folds = draw(), np.arange(ROWS) % 3
-    best = aj.tune(LASSO, X, y)
-    strength, risk = float(best.model.penalty.strength), aj.kfold(best.model, X, y, folds=folds)
-    assert best.risk.value <= 1.01 * aj.path(LASSO, X, y, strengths=np.geomspace(30, 1, 8)).risks.min()
-    assert_allclose(best.fit.coef, linear_model.Lasso(strength / ROWS, tol=1e-13).fit(X, y).coef_, atol=1e-7)
-    refit = linear_model.Lasso(strength / 80, tol=1e-13).fit(X[folds > 0], y[folds > 0])
+    best, strengths = aj.tune(RIDGE, X, y), np.geomspace(30, 0.1, 100)
+    peer = linear_model.RidgeCV(strengths, store_cv_results=True).fit(X.toarray(), y).cv_results_.mean(axis=0)
+    assert_allclose(aj.path(RIDGE, X, y, strengths=strengths[::30]).risks, peer[::30])
+    assert 0.999 * peer.min() < best.risk.value <= peer.min()
+    risk = aj.kfold(LASSO, X, y, folds=folds)
+    assert_allclose(risk.fit.coef, linear_model.Lasso(3 / ROWS, tol=1e-13).fit(X, y).coef_, atol=1e-7)
+    refit = linear_model.Lasso(3 / 80, tol=1e-13).fit(X[folds > 0], y[folds > 0])
     assert_allclose(risk.predictions[folds == 0], refit.predict(X[folds == 0]), atol=1e-7)
 
 
