@@ -93,9 +93,7 @@ def main():
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=["path", "alo"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(
-        "| data | penalty | within 0.1% | flagged in float64 too | flagged in float32 alone | missed | worst unflagged |"
-    )
+    print("| data | penalty | within 0.1% | flagged in both | flagged in float32 alone | missed | worst unflagged |")
     print("|---" * 7 + "|")
     files = [file for given in options.data for file in (sorted(given.glob("*.npz")) if given.is_dir() else [given])]
     sys.exit("\n".join(miss for file in files for miss in report(file, options.calls)) or 0)

@@ -52,7 +52,7 @@ def main(devices, names, process, port):
     on_mesh, used = aj._abreast._on_mesh, []
 
     def counted(fn, shared, common, lanes, mesh):
-        used.append(len({shard.index for shard in jax.tree.leaves(lanes)[0].global_shards}))
+        used.append(len({shard.index[0].start for shard in jax.tree.leaves(lanes)[0].global_shards}))
         return on_mesh(fn, shared, common, lanes, mesh)
 
     aj._abreast._on_mesh = counted
