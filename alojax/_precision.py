@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ._batch import batches_models
+from ._shards import readable
 
 R = TypeVar("R")
 
@@ -46,4 +47,4 @@ def compiled(fn: Callable[..., R]) -> Callable[..., R]:
 
         return eqx.filter_jit(exact)
 
-    return functools.wraps(fn)(lambda *args, **kwargs: jitted(batches_models())(*args, **kwargs))
+    return functools.wraps(fn)(lambda *args, **kwargs: readable(jitted(batches_models())(*args, **kwargs)))

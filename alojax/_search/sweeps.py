@@ -20,6 +20,7 @@ from .._risk.leave_out import Rows, from_stops, leave_out
 from .._risk.local import localize
 from .._risk.scoring import Scorer
 from .._sets import removed_fraction
+from .._shards import is_spread
 from .._solve import spectral
 from .._solve.approach import approach
 from .._solve.homotopy import Homotopy
@@ -80,6 +81,10 @@ def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, m
     Without a ``scorer``, strengths will be asked for one at a time.
     """
     sparse = isinstance(problem.form, Sparse)
+    if is_spread(problem.design):
+        if mesh is not None:
+            raise ValueError("The rows of X are spread over devices, so a mesh cannot spread models too. Drop either.")
+        return NewtonSweep(problem, frequency)
     if problem.regular and problem.quadratic and not sparse:
         return SpectralSweep(NewtonSweep(problem, frequency))
     if scorer is not None and (mesh is not None or (problem.regular and batches_models())):
