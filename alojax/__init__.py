@@ -3,6 +3,7 @@
 from . import kernels, losses, metrics, penalties
 from ._model import Model
 from ._risk.alo import alo
+from ._risk.classical import gcv, jackknife, sure
 from ._risk.compare import compare
 from ._risk.result import Risk
 from ._risk.validate import holdout, kfold, loo
@@ -36,8 +37,10 @@ __all__ = [
     "compare",
     "cv_variance",
     "fit",
+    "gcv",
     "grid",
     "holdout",
+    "jackknife",
     "kernels",
     "kfold",
     "learning_curve",
@@ -49,5 +52,6 @@ __all__ = [
     "path",
     "penalties",
     "product",
+    "sure",
     "tune",
 ]

@@ -12,9 +12,9 @@ from .._batch import opaque
 from .._curvature.factor import diagonal_of
 from .._sets import Sets, on_rows
 from .._solve.optimum import Optimum
-from .leave_out import Rows, leverages
+from .leave_out import Rows
 from .local import Local
-from .outputs import shifts_without
+from .outputs import shifts_without, variances
 
 
 def leave_sets_out(optimum: Optimum, local: Local, sets: Sets, tolerance: float) -> Rows:
@@ -30,7 +30,7 @@ def leave_sets_out(optimum: Optimum, local: Local, sets: Sets, tolerance: float)
         return Rows(local.z, local.z + shift, shifts_without(local, jnp.ones(len(shift)))[1])
     white = local.whiten(slice(None))
     shift = jnp.where(known, jnp.sum(white * sets.to_rows(steps), axis=1), jnp.nan)
-    return Rows(local.z, local.z + shift, leverages(local))
+    return Rows(local.z, local.z + shift, local.d * variances(local))
 
 
 def steps_without(local: Local, sets: Sets, forces: Array) -> tuple[Array, Array]:

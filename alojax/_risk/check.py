@@ -21,7 +21,7 @@ from ..penalties._base import Sparse
 from .blocks import steps_without
 from .leave_out import Rows
 from .local import Local
-from .outputs import row_steps
+from .outputs import row_steps, variances
 from .scoring import Sensitivity
 
 _SAMPLE = 48
@@ -112,7 +112,7 @@ def _bending(local: Local, rows: Rows, step: _Response, adjoint: _Response, kept
     bare = local.problem.replace(design=None, coarse=None, form=None)
     if isinstance(bare, Rounded):
         # A unit force moves a row by its q, unless it is at a kink, which it would first have to leave.
-        q = jnp.sum(local.whiten(slice(None)) ** 2, axis=1)
+        q = variances(local)
         reach = jnp.where((rows.leverage > 0.5) & (local.g != 0), abs((rows.predictions - rows.fitted) / local.g), q)
         forces = jax.vmap(bare.remainders, (None, 0, None))(local.z, step.z, reach)
         errors = -jnp.where(kept * bare.weights == 0, 0, kept * adjoint.z * forces).sum(axis=1)

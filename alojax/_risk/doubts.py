@@ -18,17 +18,22 @@ if TYPE_CHECKING:
 
 _TOLERATED_ERROR = 0.08
 """Set by bench/accuracy.py, so that errors above 10% are flagged and those below 2% are not."""
-_TOLERATED_BIAS = 0.02
+_TOLERATED_BIAS, _TOLERATED_GAP = 0.02, 0.25
 
 
 class Doubts(NamedTuple):
-    """ALO's estimated relative error, and the estimated bias of a pooled AUC."""
+    """ALO's estimated relative error, the estimated bias of a pooled AUC, and a classical estimate's gap to ALO."""
 
     error: Array
     bias: Array
+    gap: Array | None = None
 
     def dismissed(self) -> Array:
-        return (self.error < _TOLERATED_ERROR) & ~(self.bias > _TOLERATED_BIAS)
+        return (
+            (self.error < _TOLERATED_ERROR)
+            & ~(self.bias > _TOLERATED_BIAS)
+            & (self.gap is None or self.gap < _TOLERATED_GAP)
+        )
 
 
 def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
@@ -67,6 +72,11 @@ def explain(risk: "Risk") -> str:
             "a pooled AUC is biased low here. Each fit leans away from the class that it did not see, which matters "
             "when predictions vary little: with only an intercept the AUC is 0. Call kfold, whose folds are "
             "stratified, or score by log_loss or brier."
+        )
+    if risk._doubts.gap is not None:
+        return (
+            "it is far from ALO, or ALO fails here. The jackknife needs far more rows than degrees of freedom, and GCV "
+            "needs rows of like leverage. Call alo or loo."
         )
     error = float(risk._doubts.error)
     return (

@@ -15,8 +15,9 @@ from .._status import Status
 from .coupling import Coupling, Detail, across_folds, at_full_fit, effect_on_risk, panel_of, within_fold
 from .full_fit import FullFit, Plan, fit_all, fit_lean
 from .host import Inspection, can_inspect
-from .leave_out import Rows, leverages
+from .leave_out import Rows
 from .local import localize
+from .outputs import variances
 from .refit import Refitter, refit_all, refit_one
 from .repair import repair
 from .result import HeldOut, Risk, as_risk
@@ -73,7 +74,7 @@ def _finish(
 
     def read(optimum: Optimum) -> Coupling:
         local = localize(optimum)
-        rows = Rows(fitted, predictions, None if plan.vector else leverages(local))
+        rows = Rows(fitted, predictions, None if plan.vector else local.d * variances(local))
         return at_full_fit(local, rows, scorer, scorer.sensitivity(fitted, predictions), plan.detail)
 
     if coupling is None and plan.detail and not scorer.pooled:

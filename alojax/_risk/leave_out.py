@@ -39,12 +39,6 @@ def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
     return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
 
 
-def leverages(local: Local) -> Array:
-    """Each row's, for one output."""
-    white = local.whiten(slice(None))
-    return local.d * jnp.sum(white * local.solve(white.T).T, axis=1)
-
-
 def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:
     """Every row's held-out prediction."""
     z, g, d, factor = local.z, local.g, local.d, optimum.factor

@@ -1,6 +1,7 @@
 """ALO for rows that have several outputs. With ``Q = XᵢGXᵢᵀ`` and ``D`` the row's own K×K curvature, taking away a
 fraction ``f`` of it moves its predictions by ``fQ(I − fDQ)⁻¹g``."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,16 +15,27 @@ _CHUNK_NUMBERS = 2**22
 
 def shifts_without(local: Local, fraction: Array) -> tuple[Array, Array, Array]:
     """Each row's shift, its leverage, and how much leaving it out amplifies errors."""
-    rows, outputs = local.z.shape
-    width = -(-rows // -(-rows * outputs * len(local.root) // _CHUNK_NUMBERS))
 
-    @jax.checkpoint
     def chunk(index: Array) -> tuple[Array, Array, Array]:
         _, q, leverage, gains = _blocks(local, index, fraction)
         shift = fraction[index, None] * _times(q, _times(gains, local.g[index]))
         return shift, leverage, abs(jnp.diagonal(gains, axis1=1, axis2=2)).max(axis=1)
 
-    found = lax.map(chunk, jnp.minimum(jnp.arange(rows + -rows % width), rows - 1).reshape(-1, width))
+    return _by_chunks(local, chunk)
+
+
+def variances(local: Local) -> Array:
+    """Each row's ``q`` or, with several outputs that share no factor, its ``Q``."""
+    if local.problem.outputs is not None and not local.problem.shares_factor:
+        return _by_chunks(local, lambda index: _blocks(local, index, jnp.ones(len(local.z)))[1])
+    white = local.root @ local.problem.design
+    return jnp.sum(white * local.solve(white), axis=0)
+
+
+def _by_chunks(local: Local, read: Callable[[Array], Any]) -> Any:
+    rows, outputs = local.z.shape
+    width = -(-rows // min(-(-rows * outputs * len(local.root) // _CHUNK_NUMBERS), rows))
+    found = lax.map(jax.checkpoint(read), jnp.minimum(jnp.arange(rows + -rows % width), rows - 1).reshape(-1, width))
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:rows], found)
 
 
