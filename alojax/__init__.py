@@ -14,6 +14,7 @@ from ._search.path import Path, path
 from ._search.stack import product
 from ._search.tune import tune
 from ._search.tuned import Tuned
+from ._shard_rows import shard_rows
 from ._solve.fit import Fit, fit
 from ._status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
 from ._subsample.curve import Curve, learning_curve
@@ -52,6 +53,7 @@ __all__ = [
     "path",
     "penalties",
     "product",
+    "shard_rows",
     "sure",
     "tune",
 ]

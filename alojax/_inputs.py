@@ -8,9 +8,9 @@ from jax import Array
 from jax.core import Tracer
 
 from ._arrays import as_array, as_matrix, as_rows, require, to_working_precision
-from ._batch import device_memory
 from ._domain import NONNEGATIVE, hyperparameters
 from ._expansion import check_kernel
+from ._memory import shortfall
 from ._metric import Metric
 from ._model import Model, loss_of, parts_of
 from ._precision import compiled, working_dtype
@@ -43,12 +43,12 @@ def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any
     """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""
     _check_model(model)
     X = as_matrix(X)
-    rows, columns = X.shape
+    columns = X.shape[1]
     if columns == 0 and not model.intercept:
         raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
     loss = loss_of(model)
     outputs, several = _outputs_of(model, as_array("y", y))
-    _check_size(model, rows, columns, outputs)
+    _check_size(model, X, outputs)
     data = checked_data(X, y, weights, offset, metric, outputs, several)
     require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
     if outputs is not None and loss.categorical:
@@ -136,10 +136,11 @@ def _check_model(model: Model) -> None:
             part.check()
 
 
-def _check_size(model: Model, rows: int, columns: int, outputs: int | None) -> None:
+def _check_size(model: Model, X: Any, outputs: int | None) -> None:
     """Refuse work that would run out of memory: about 5 copies of X and 10 of the matrix to be factored."""
     loss, parts = loss_of(model), () if model.penalty is None else model.penalty.summands
     separable, kinks = all(isinstance(part, Separable) for part in parts), {part.kink for part in parts} - {None}
+    rows, columns = X.shape
     side = columns
     if model.kernel is not None:
         side = rows
@@ -148,13 +149,13 @@ def _check_size(model: Model, rows: int, columns: int, outputs: int | None) -> N
     elif all(isinstance(part, Separable) or part.kink == "groups" or isinstance(part, Slope) for part in parts):
         side = min(columns, WORKING_COLUMNS)
     blocks = 1 if outputs is None or (loss.quadratic and separable and not kinks) else outputs
-    numbers = 5 * rows * columns + 10 * (side * blocks) ** 2 + 16 * rows * (outputs or 1) * blocks
-    needed, available = working_dtype().itemsize * numbers, device_memory()
-    if needed > available:
-        remedy = "" if separable or columns <= rows else ", or Ridge, Lasso or ElasticNet, which suit wide data"
+    if lack := shortfall(X, 5 * columns + 16 * (outputs or 1) * blocks, 10 * (side * blocks) ** 2):
+        remedy = (
+            ", or shard_rows, or the matrix-free way: fit, alo, kfold, path or tune, for a smooth loss with Ridge, "
+            "Lasso or ElasticNet, on a SciPy sparse or float64 NumPy X"
+        )
         remedy = remedy if model.kernel is None else ", or random features in place of the kernel"
         raise ValueError(
-            f"X of shape {(rows, columns)} needs a {side * blocks}×{side * blocks} factorization and about "
-            f"{needed / 1e9:.0f} GB of memory, but the device has {available / 1e9:.0f} GB. "
+            f"X of shape {(rows, columns)} needs a {side * blocks}×{side * blocks} factorization and {lack}. "
             f"Use fewer rows{', outputs' * (blocks > 1)} or columns{remedy}."
         )

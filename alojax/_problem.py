@@ -15,6 +15,7 @@ from ._loss import Loss
 from ._model import Model, loss_of, parts_of
 from ._prox_check import proxes_pass
 from ._sets import on_rows, row_sums
+from ._shards import row_of
 from .penalties import Ridge
 from .penalties._base import Form, Repeated, Structured, without_shortcuts
 
@@ -204,7 +205,7 @@ def pose(model: Model, data: Data) -> tuple[Problem, Frame]:
 def centred(X: Array, weights: Array) -> tuple[Array, Array]:
     """The design of centred columns and a column of ones, and the means taken off."""
     # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
-    anchor = jax.lax.stop_gradient(X[jnp.argmax(weights)])
+    anchor = jax.lax.stop_gradient(row_of(X, jnp.argmax(weights)))
     design = jnp.pad((X - anchor).T, ((0, 1), (0, 0)))
     shift = design @ (weights / weights.sum())
     return design - shift.at[-1].set(-1)[:, None], anchor + shift[:-1]

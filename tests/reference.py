@@ -2,11 +2,17 @@
 
 import mpmath
 import numpy as np
+import pytest
 
 import alojax as aj
 from alojax import losses, penalties
 
 TALL, WIDE = (60, 8), (20, 50)
+
+
+def approx(expected, **tolerances):
+    """pytest's, for JAX arrays too."""
+    return pytest.approx(np.asarray(expected), **tolerances)
 
 
 def draw(shape=TALL, kind="real", seed=0):

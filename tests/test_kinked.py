@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from convex import LOSSES, PENALTIES, SHAPE, convex_fit, shrink
-from pytest import approx
-from reference import draw, extras, ridge
+from reference import approx, draw, extras, ridge
 from sklearn.linear_model import QuantileRegressor
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.svm import SVC

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sklearn.metrics
-from pytest import approx
-from reference import TALL, WIDE, draw, extras, lasso, ridge, ridge_solution, with_ones
+from reference import TALL, WIDE, approx, draw, extras, lasso, ridge, ridge_solution, with_ones
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, MultiTaskLasso
 from sklearn.model_selection import LeaveOneOut, PredefinedSplit, cross_val_predict

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from convex import GROUPS, LOSSES, PENALTIES, SEQUENCE, SHAPE, convex_fit, shrink, total
-from pytest import approx
-from reference import draw, extras
+from reference import approx, draw, extras
 
 import alojax as aj
 from alojax import losses, penalties

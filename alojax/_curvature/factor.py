@@ -82,7 +82,7 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
     # if its terms underflow.
     moved = problem.replace(design=design).shift(generic(empty).astype(design.dtype))
     hidden = (moved != 0) & by_row(problem.weights > 0, moved)
-    sound = ~jnp.concatenate([hidden.ravel(), scale**-2 < limits.tiny / limits.eps]).any()
+    sound = ~(hidden.any() | (scale**-2 < limits.tiny / limits.eps).any())
 
     def by_cholesky() -> Factor:
         return Factor(inverse * jnp.where(empty, 0, scale), error, jnp.array(True))

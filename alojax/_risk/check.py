@@ -25,6 +25,8 @@ from .outputs import row_steps, variances
 from .scoring import Sensitivity
 
 _SAMPLE = 48
+_CHUNK_NUMBERS = 2**22
+"""On the host, the sample is taken in parts whose arrays are about this large."""
 CROWDED = 0.9
 """ALO fails for a kinked loss once the rows at a kink are this share of the directions that the fit can move in."""
 
@@ -59,6 +61,21 @@ def estimated_error(local: Local, rows: Rows, sensitivity: Sensitivity, fraction
     if local.support is None and local.problem.quadratic:
         return xp.zeros((), local.z.dtype)
     index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE, xp)
+    chunks = [index]
+    if xp is np:
+        width = sum((local.support or local).problem.design.shape)
+        chunks = np.array_split(index, min(len(index), 1 + len(index) * width // _CHUNK_NUMBERS))
+    errors = xp.concatenate([_second_steps(local, rows, sensitivity, fraction, groups, each) for each in chunks], 1)
+    errors = errors * inflation / xp.maximum(abs(sensitivity.values).sum(), xp.finfo(local.z.dtype).tiny)
+    error = abs(errors.sum()) + 0.2 * abs(errors).sum()
+    return error if xp is np else _unless_unfit(local, rows, error)
+
+
+def _second_steps(
+    local: Local, rows: Rows, sensitivity: Sensitivity, fraction: Any, groups: Sets | None, index: Any
+) -> Any:
+    """(causes, sets). What a second step changes in the metric of some sets."""
+    xp = local.xp
     gone = xp.astype(index[:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels), local.z.dtype)
     kept = 1 - gone * fraction
     if groups is None and local.problem.outputs is not None:
@@ -83,9 +100,7 @@ def estimated_error(local: Local, rows: Rows, sensitivity: Sensitivity, fraction
     parts = [] if local.problem.quadratic else [_bending(local, rows, step, adjoint, kept)]
     if local.support is not None:
         parts += [_leaving(local, step, adjoint), _entering(local, step, adjoint, kept)]
-    errors = xp.stack(parts) * inflation / xp.maximum(abs(sensitivity.values).sum(), xp.finfo(local.z.dtype).tiny)
-    error = abs(errors.sum()) + 0.2 * abs(errors).sum()
-    return error if xp is np else _unless_unfit(local, rows, error)
+    return xp.stack(parts)
 
 
 def _unless_unfit(local: Local, rows: Rows, error: Array) -> Array:
@@ -153,7 +168,7 @@ def _leaving(local: Local, step: _Response, adjoint: _Response) -> Any:
         theta, variance = support.theta, (l2 > 0) / xp.where(l2 > 0, l2, 1)
         change, effect = -variance * step.gradient, -variance * adjoint.gradient
     else:
-        theta, l1, variance = support.theta[support.index], l1[support.index], xp.sum(local.root**2, axis=0)
+        theta, l1, variance = support.theta[support.index], l1[support.index], local.variances()
         change, effect = step.theta, adjoint.theta
     force = xp.clip(-xp.sign(theta) * (theta + change) / xp.where(variance > 0, variance, 1), 0, 2 * l1)
     return xp.sum(effect * xp.sign(theta) * force, axis=1)
@@ -175,12 +190,12 @@ def _entering(local: Local, step: _Response, adjoint: _Response, kept: Any) -> A
             excess[:, used],
             adjoint._replace(gradient=adjoint.gradient[:, used]),
         )
-    squares = xp.sum(design**2 * abs(local.d), axis=1) + l2
+    squares = local.squares(design) + l2
     direction = excess / xp.where(squares > 0, squares, 1)
     moves = direction @ design
     bent = kept * local.d * moves
     # The active columns move too, and take up what they can of the change.
-    curvature = xp.sum(bent * moves, axis=1) - xp.sum(local.push(bent) ** 2, axis=1) + direction**2 @ l2
+    curvature = xp.sum(bent * moves, axis=1) - local.energy(bent) + direction**2 @ l2
     floor = 1e-3 * xp.sum(excess * direction, axis=1)
     length = 1e3 * floor / xp.where(floor > 0, xp.maximum(curvature, floor), 1)
     return length * xp.sum(direction * adjoint.gradient, axis=1)

@@ -79,6 +79,8 @@ def explain(risk: "Risk") -> str:
             "needs rows of like leverage. Call alo or loo."
         )
     error = float(risk._doubts.error)
+    if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * abs(risk.value):
+        return "its Monte Carlo error is large, since a few rows carry much of it. Give alo more probes, or call kfold."
     return (
         f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
         "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "

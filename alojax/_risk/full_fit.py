@@ -12,6 +12,7 @@ from .._inputs import Data
 from .._model import Model
 from .._precision import compiled
 from .._sets import Sets
+from .._shards import is_spread
 from .._solve.lean_smooth import solve_lean
 from .._solve.lean_sparse import LeanSparse
 from .._solve.optimum import Optimum, Solution, Start, from_scratch, solve
@@ -102,6 +103,8 @@ _solve_lean = compiled(solve_lean)
 def _prepare_lean(model: Model, data: Data, plan: Plan) -> tuple[Posed, Scorer, Start] | None:
     posed, scorer = _prepare(model, data, plan)
     problem = posed.problem
+    if is_spread(data.X):
+        return None
     if plan.groups is not None or batches_models() or posed.space is not None or not problem.regular:
         return None
     coarsens = plan.folds and not problem.quadratic and is_worth_coarsening(*problem.design.shape)

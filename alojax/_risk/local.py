@@ -57,6 +57,18 @@ class Local(NamedTuple):
         pulled = self.problem.pull(forces)
         return self.solve(self.root @ pulled.reshape(-1, len(self.root)).T).T.reshape(pulled.shape)
 
+    def energy(self, forces: Any) -> Any:
+        """The squared length of the step that each set of forces causes."""
+        return self.xp.sum(self.push(forces) ** 2, axis=1)
+
+    def variances(self) -> Any:
+        """The diagonal of the inverse Hessian."""
+        return self.xp.sum(self.root**2, axis=0)
+
+    def squares(self, design: Any) -> Any:
+        """The curvature that the loss gives to each of some columns."""
+        return self.xp.sum(design**2 * abs(self.d), axis=1)
+
     def move(self, steps: Any) -> Any:
         """The change that steps make in every row's prediction."""
         return self.problem.shift((steps.reshape(-1, len(self.root)) @ self.root).reshape(steps.shape))

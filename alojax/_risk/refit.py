@@ -22,6 +22,7 @@ from .._batch import (
 from .._precision import compiled
 from .._problem import Problem
 from .._sets import Sets, by_row, on_rows, row_sums, training_weights
+from .._shards import is_spread
 from .._solve import row_path
 from .._solve.lean_sparse import LeanSparse
 from .._solve.nearby import solve_again, solve_with_shared_factor
@@ -174,7 +175,7 @@ class Refitter:
     @functools.cached_property
     def _lean(self) -> LeanSparse | None:
         problem = self._refits.problem
-        if not isinstance(problem.form, Sparse) or batches_models():
+        if not isinstance(problem.form, Sparse) or batches_models() or is_spread(problem.design):
             return None
         # It would not notice a free column that the remaining rows leave undetermined.
         penalties = float(problem.strength) * (np.asarray(problem.form.l1) + np.asarray(problem.form.ridge.l2))

@@ -46,6 +46,9 @@ class Risk(Stored):
         A `Status`, as an integer array.
     reliable
         False if ``value`` may be far from what it estimates.
+    monte_carlo_error
+        If leverages were randomized, the standard error that this adds to ``value``, and otherwise None. ``value`` is
+        then corrected for their noise, and ``predictions``, ``pointwise`` and ``score`` are not.
     """
 
     value: Array
@@ -64,6 +67,7 @@ class Risk(Stored):
     _spread: Spread | None
     _log_odds: bool | None = eqx.field(static=True, default=None)
     """For a scikit-learn classifier, whether the predictions are log-odds and not labels."""
+    monte_carlo_error: Array | None = None
 
     @property
     def se(self) -> Array | None:
@@ -104,6 +108,8 @@ class Risk(Stored):
         summary += f" on {int((self._tested > 0).sum())} rows" + (
             "" if self.df is None else f", df {float(self.df):.4g}"
         )
+        if self.monte_carlo_error is not None:
+            summary += f", Monte Carlo error {float(self.monte_carlo_error):.2g}"
         if self.refitted.any() and self.df is not None:
             summary += f", {int(self.refitted.sum())} rows refitted"
         return summary if self.reliable else f"{summary}\n  unreliable: {explain(self)}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._inputs import Data, checked
+from .._matrix_free import checked_rows, is_matrix_free
 from .._metric import as_metric
 from .._model import Model, loss_of
 from .._names import keeps_names
@@ -15,6 +16,7 @@ from .coupling import detail_of
 from .doubts import warn_if_unreliable
 from .exact import refitted_risk
 from .full_fit import Plan
+from .matrix_free import matrix_free_refits
 from .result import Risk
 
 
@@ -139,7 +141,8 @@ class _Call:
         groups: Any,
         wanted: Any,
     ) -> None:
-        check = checked if isinstance(model, Model) else checked_for_box
+        self._hosted = is_matrix_free(model, X, y, weights, offset)
+        check = checked_rows if self._hosted else checked if isinstance(model, Model) else checked_for_box
         self.data: Data = check(model, X, y, weights, offset, metric)
         self.groups = as_groups(groups, len(self.data.y))
         self.classes = loss_of(model).categorical if isinstance(model, Model) else holds_classes(model)
@@ -151,7 +154,7 @@ class _Call:
         require_rows(split, data.y, data.weights, self._frequency, self.classes)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
-            risk = refitted_risk(model, data, plan, tolerance)
+            risk = (matrix_free_refits if self._hosted else refitted_risk)(model, data, plan, tolerance)
         elif rescale:
             raise ValueError("A black box has no strength to rescale. Leave rescale out, or use a Model.")
         elif is_estimator(model):

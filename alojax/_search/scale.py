@@ -1,14 +1,16 @@
 """Where on the axis of strengths a problem's behaviour changes, whatever the units of X and y."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._curvature.hessian import loss_diagonal
+from .._operator import Operator
 from .._precision import by_precision, compiled
 from .._problem import Problem
+from .._solve.matrix_free import curvatures, pulls_at
 from .._solve.newton import cold_start, safe_curvature
 from ..penalties._base import Sparse, Structured, coefficients_of
 from .survey import Survey
@@ -109,15 +111,23 @@ def _ratios(pulls: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     return np.float64(pulls[usable]) / penalties[usable] if usable.any() else np.ones(1)
 
 
+def _pulls(problem: Problem, z: Any) -> tuple[Any, Any]:
+    return (pulls_at if isinstance(problem.design, Operator) else _dense_pulls)(problem, z)
+
+
+def _curvatures(problem: Problem) -> tuple[Any, Any]:
+    return (curvatures if isinstance(problem.design, Operator) else _dense_curvatures)(problem)
+
+
 @compiled
-def _pulls(problem: Problem, z: Array) -> tuple[Array, Array]:
+def _dense_pulls(problem: Problem, z: Array) -> tuple[Array, Array]:
     """The size of the loss's gradient in each coordinate, and its standard deviation under no signal."""
     g = problem.slopes(z)
     return abs(problem.design @ g), jnp.sqrt(problem.column_squares(g**2))
 
 
 @compiled
-def _curvatures(problem: Problem) -> tuple[Array, Array]:
+def _dense_curvatures(problem: Problem) -> tuple[Array, Array]:
     """The diagonals of the loss's Hessian at the null model, and of the penalty's at coefficients of a likely size."""
     problem = problem.first_output() if problem.shares_factor else problem
     z = problem.predict(cold_start(problem))

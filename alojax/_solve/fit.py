@@ -13,12 +13,14 @@ from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._expansion import Expansion, kernel_matrix
 from .._inputs import Data, as_offset, checked
+from .._matrix_free import is_matrix_free, is_sparse
 from .._model import Model
 from .._names import Named, coefficient_table, keeps_names, largest, named, require_columns
 from .._precision import compiled, working_dtype
 from .._problem import Frame, Problem, pose
 from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
 from .._stored import Stored
+from .matrix_free import fit_hosted, predict_sparse
 from .newton import safe_curvature
 from .optimum import solve
 
@@ -70,6 +72,8 @@ class Fit(Named, Stored):
 
     def predict(self, X: Any, offset: Any = None) -> Array:
         """The linear predictions ``X·coef + intercept + offset``, before any link function."""
+        if is_sparse(X):
+            return predict_sparse(self, X, offset)
         require_columns(self, X)
         X, columns = as_matrix(X), self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]
         if X.shape[1] != columns:
@@ -106,7 +110,7 @@ def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None
     Parameters
     ----------
     X
-        (rows, columns): an array, nested lists or a numeric data frame.
+        (rows, columns): an array, nested lists, a numeric data frame or a SciPy sparse matrix.
     y, weights, offset
         One number per row. Weights are at least 0, and are not normalized. The squared loss takes a column of y per
         target. With several outputs, the offset has a column for each.
@@ -121,7 +125,10 @@ def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None
     ConvergenceWarning
         If the fit failed, unless the call is traced.
     """
-    result = fit_checked(model, checked(model, X, y, weights, offset))
+    if is_matrix_free(model, X, y, weights, offset):
+        result = Fit(*fit_hosted(model, X, y, weights, offset))
+    else:
+        result = fit_checked(model, checked(model, X, y, weights, offset))
     warn_if_failed(result)
     return result
 

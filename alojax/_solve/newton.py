@@ -11,6 +11,7 @@ from jax import Array, lax
 from .._batch import totals
 from .._precision import by_precision, eps
 from .._problem import Problem
+from .._shards import row_of
 
 
 def tolerance() -> float:
@@ -120,7 +121,7 @@ def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) 
         ).max()
     weights, fitted = problem.weights, z - problem.offset
     # The intercept's level is taken off roughly, by a row that counts, so that the variance does not cancel.
-    fitted -= fitted[jnp.argmax(weights)]
+    fitted -= row_of(fitted, jnp.argmax(weights))
     terms = (jnp.where(weights > 0, weights * term, 0) for term in (fitted, fitted**2, shift**2, problem.y**2, z**2))
     weight, slopes, curvatures, mean, *squares = totals(weights, abs(g), abs(d), *terms)
     spread = jnp.sqrt(jnp.maximum(squares[0] / weight - (mean / weight) ** 2, 0))
