@@ -1,0 +1,20 @@
+"""Estimators for scikit-learn, which is the ``sklearn`` extra.
+
+They take and give NumPy arrays, and compute in float64 whatever JAX's settings are, without changing those.
+"""
+
+from ._classifiers import ALOClassifier, LogisticRegressionALO
+from ._convert import from_sklearn
+from ._monotonized import MonotonizedRegressor
+from ._regressors import ALORegressor, ElasticNetALO, LassoALO, RidgeALO
+
+__all__ = [
+    "ALOClassifier",
+    "ALORegressor",
+    "ElasticNetALO",
+    "LassoALO",
+    "LogisticRegressionALO",
+    "MonotonizedRegressor",
+    "RidgeALO",
+    "from_sklearn",
+]

@@ -1,0 +1,120 @@
+"""From candidate models to the best one's fit and risk, as NumPy arrays. Call these where float64 is on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import Fit, Model, Risk, Status, alo, loo, metrics, path, penalties, tune
+from .._batch import on_host
+from .._status import quiet
+from ._padding import Sample
+
+_SCORINGS = {
+    "neg_mean_squared_error": metrics.squared_error,
+    "neg_mean_absolute_error": metrics.absolute_error,
+    "r2": metrics.r2,
+    "neg_log_loss": metrics.log_loss,
+    "neg_brier_score": metrics.brier,
+    "accuracy": metrics.error_rate,
+    "roc_auc": metrics.auc,
+}
+
+
+class Choice(NamedTuple):
+    """A fitted model, its risk, and the strengths that were tried, strongest first, with theirs."""
+
+    model: Model
+    fit: Fit
+    risk: float
+    se: float
+    df: float
+    reliable: bool
+    strengths: np.ndarray | None = None
+    risks: np.ndarray | None = None
+
+
+def as_metric(scoring: Any) -> Callable[..., Any] | None:
+    """The metric that one of scikit-learn's names stands for. Anything else is taken to be a metric already."""
+    if isinstance(scoring, str) and scoring not in _SCORINGS:
+        raise ValueError(
+            f"scoring is {scoring!r}, and must be one of {list(_SCORINGS)}, or a JAX function (y, z) of one row."
+        )
+    return _SCORINGS[scoring] if isinstance(scoring, str) else scoring
+
+
+def elastic_net(strength: float, ratio: float) -> Any:
+    """The penalty of one mix. The ends are ridge and the lasso, which have faster paths."""
+    if ratio in (0, 1):
+        return penalties.Lasso(strength) if ratio else penalties.Ridge(strength)
+    return penalties.ElasticNet(strength, ratio)
+
+
+def elastic_nets(name: str, ratios: Any) -> list[Any]:
+    """A penalty for each mix that the setting ``name`` lists."""
+    values = np.atleast_1d(np.asarray(ratios, float))
+    if values.ndim != 1 or not values.size or not ((values >= 0) & (values <= 1)).all():
+        raise ValueError(f"{name} is {ratios!r}, and must be a number from 0 to 1, or a list of them.")
+    return [elastic_net(1.0, ratio) for ratio in values]
+
+
+def l1_ratio_of(model: Model) -> float:
+    """The mix of an `elastic_net`."""
+    return float(getattr(model.penalty, "l1_ratio", isinstance(model.penalty, penalties.Lasso)))
+
+
+def as_strengths(name: str, values: Any, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """None, a count, or scikit-learn's values in alojax's scaling."""
+    if values is None or (isinstance(values, int | np.integer) and values > 0):
+        return values
+    array = np.atleast_1d(np.asarray(values, float))
+    if array.ndim != 1 or not array.size or not (array > 0).all():
+        raise ValueError(f"{name} is {values!r}, and must be None, a count, or a list of numbers above 0.")
+    return np.sort(convert(array))[::-1]
+
+
+def choose(models: Sequence[Model], sample: Sample, metric: Any, strengths: Any = None, over: Any = None) -> Choice:
+    """The best of the models, each at its best strength. ``over=False`` tunes nothing."""
+    search = functools.partial(_search, sample=sample, metric=metric, strengths=strengths, over=over)
+    best = models[0]
+    if len(models) > 1:
+        # Only the winner's warnings matter, so it is searched again.
+        with quiet():
+            risks = np.array([search(model).risk for model in models])
+        best = models[np.argsort(-risks if getattr(metric, "greater_is_better", False) else risks)[0]]
+    choice = search(best)
+    if choice.fit.status != Status.OK:
+        status = Status(int(choice.fit.status))
+        raise ValueError(f"{best} could not be fitted ({status.name}). The warning before this gives the cause.")
+    if over is not False and np.isnan(choice.risk):
+        raise ValueError(f"{best} could not be tuned, as it has no risk. The warning before this gives the cause.")
+    return choice._replace(model=on_host(choice.model), fit=on_host(choice.fit))
+
+
+def _search(model: Model, sample: Sample, metric: Any, strengths: Any, over: Any) -> Choice:
+    X, y, weights, frequency, groups = sample
+    given = {"weights": weights, "frequency": frequency, "groups": groups, "metric": metric}
+    if strengths is not None:
+        return _best_of(path(model, X, y, strengths=strengths, **given))
+    if over is False:
+        with quiet():
+            risk = alo(model, X, y, **given)
+        return _as_choice(model, risk if risk.reliable else loo(model, X, y, tol=0.01, **given))
+    tuned = tune(model, X, y, over=over, **given)
+    choice, history = _as_choice(tuned.model, tuned.risk), tuned.history
+    return choice._replace(strengths=history.get("strength"), risks=history["risk"])
+
+
+def _as_choice(model: Model, risk: Risk) -> Choice:
+    assert risk.fit is not None
+    value, se, df = (np.nan if each is None else float(each) for each in (risk.value, risk.se, risk.df))
+    return Choice(model, risk.fit, value, se, df, bool(risk.reliable))
+
+
+def _best_of(curve: Any) -> Choice:
+    strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), on_host(curve)
+    best = np.argmax(strengths == curve.best.penalty.strength)
+    fit = Fit(curve.coefs[best], curve.intercepts[best, ...], curve.status[best, ...])
+    value, se, df = (np.nan if each is None else float(each[best]) for each in (risks, curve.se, curve.df))
+    return Choice(curve.best, fit, value, se, df, bool(curve.reliable[best]), strengths, risks)

@@ -1,0 +1,189 @@
+"""Classifiers that tune themselves."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from scipy.special import log_softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+
+from .. import Model, losses, penalties
+from ._base import LinearALO
+from ._choice import as_strengths, elastic_nets, l1_ratio_of
+from ._padding import Sample
+
+
+def _is_logistic(classifier: Any) -> bool:
+    loss = getattr(classifier, "loss", None)
+    return loss is None or isinstance(loss, losses.Logistic | losses.Multinomial)
+
+
+class _Classifier(ClassifierMixin, LinearALO):
+    class_weight: Any
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The linear predictions: one per row for two classes, positive for the second, and otherwise one per class."""
+        z = self._linear_predictions(X)
+        z = z.reshape(len(z), -1)
+        return z if z.shape[1] > 2 else z[:, 1] - z[:, 0] if z.shape[1] == 2 else z[:, 0]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most likely labels."""
+        chosen = self._scores(X).argmax(axis=1)
+        return self.classes_[chosen]
+
+    @available_if(_is_logistic)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithms of `predict_proba`."""
+        return log_softmax(self._scores(X), axis=1)
+
+    @available_if(_is_logistic)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability, in the order of ``classes_``. Only the logistic losses give one."""
+        return np.exp(self.predict_log_proba(X))
+
+    def _scores(self, X: Any) -> np.ndarray:
+        z = self.decision_function(X)
+        return z if z.ndim == 2 else np.column_stack([np.zeros_like(z), z])
+
+    def _coded_sample(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Sample:
+        """The data with its classes numbered and weighted. A class with no weight is not among them."""
+        sample = self._sample(X, y, sample_weight, groups)
+        check_classification_targets(sample.y)
+        y, weights = sample.y, sample.weights
+        if self.class_weight is not None:
+            present, counted = np.unique(y[weights > 0]), weights > 0
+            factors = compute_class_weight(
+                self.class_weight, classes=present, y=y[counted], sample_weight=weights[counted]
+            )
+            weights = weights * factors[np.searchsorted(present, y) % len(present)]
+        self.classes_ = np.unique(y[weights > 0])
+        if len(self.classes_) < 2:
+            raise ValueError(f"y has only one class with any weight, {self.classes_}. A classifier needs two or more.")
+        codes = np.where(weights > 0, np.searchsorted(self.classes_, y), 0)
+        # A class's weight stands for no repeats. Were only 1 of it to leave, the row would help to predict itself.
+        return sample._replace(y=codes, weights=weights, frequency=self.class_weight is None)
+
+    def _logistic_loss(self) -> Any:
+        return losses.Logistic() if len(self.classes_) == 2 else losses.Multinomial(len(self.classes_))
+
+    def _as_rows_of_classes(self) -> None:
+        self.intercept_ = np.atleast_1d(self.intercept_)
+        if hasattr(self, "coef_"):
+            self.coef_: np.ndarray = np.atleast_2d(self.coef_)
+
+
+class LogisticRegressionALO(_Classifier):
+    """Logistic regression, multinomial for more than two classes, tuned by leave-one-out.
+
+    It stands in for ``LogisticRegressionCV``.
+
+    Parameters
+    ----------
+    Cs
+        The inverse strengths to try, or how many to spread over the useful range. By default, a search with no grid.
+    l1_ratios
+        From 0, which is ridge, to 1, which is the lasso; or a list to choose from.
+    class_weight
+        ``"balanced"``, or a weight for each label. A row then leaves with all its weight, ``sample_weight`` included.
+    scoring
+        What to tune by: a name such as ``"accuracy"`` or ``"roc_auc"``, or a metric as for `alojax.alo`.
+
+    Attributes
+    ----------
+    C_, l1_ratio_
+        The choices, each one number.
+    classes_, coef_, intercept_
+        As in scikit-learn.
+    risk_, risk_se_
+        The leave-one-out risk, by default the log loss, and its standard error. For ``"accuracy"``, the error rate.
+    Cs_, risks_
+        The values tried, smallest first, and their risks.
+    df_, reliable_, model_
+        As for `RidgeALO`.
+    """
+
+    def __init__(
+        self,
+        *,
+        Cs: Any = None,
+        l1_ratios: Any = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        scoring: Any = None,
+    ) -> None:
+        self.Cs, self.l1_ratios, self.fit_intercept = Cs, l1_ratios, fit_intercept
+        self.class_weight, self.scoring = class_weight, scoring
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Choose ``C_``, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
+        sample, strengths = self._coded_sample(X, y, sample_weight, groups), as_strengths("Cs", self.Cs, np.reciprocal)
+        with jax.enable_x64(True):
+            mixes = elastic_nets("l1_ratios", self.l1_ratios)
+            models = [Model(self._logistic_loss(), mix, intercept=self.fit_intercept) for mix in mixes]
+            choice = self._choose(models, sample, strengths)
+        assert choice.strengths is not None and choice.model.penalty is not None
+        with np.errstate(divide="ignore"):
+            self.C_, self.Cs_ = float(1 / choice.model.penalty.strength), 1 / choice.strengths
+        self.l1_ratio_, self.risks_ = l1_ratio_of(choice.model), choice.risks
+        self._as_rows_of_classes()
+        return self
+
+
+class ALOClassifier(_Classifier):
+    """Classification under any loss and penalty, tuned by leave-one-out.
+
+    It has the attributes of `LogisticRegressionALO`, but for ``C_``, ``Cs_``, ``risks_`` and ``l1_ratio_``: the
+    hyperparameters are in ``model_``. Its other parameters are those of that class and of `ALORegressor`.
+
+    Parameters
+    ----------
+    loss
+        It sees y as 0, 1, … in the order of ``classes_``. By default logistic, and multinomial for more than two
+        classes. A loss of one output takes two classes only; for more, wrap this in ``OneVsRestClassifier``.
+    """
+
+    def __init__(
+        self,
+        loss: Any = None,
+        penalty: Any = None,
+        *,
+        kernel: Any = None,
+        over: Any = None,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        scoring: Any = None,
+    ) -> None:
+        self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
+        self.fit_intercept, self.class_weight, self.scoring = fit_intercept, class_weight, scoring
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = self.loss is None or getattr(self.loss, "outputs", None) is not None
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
+        sample = self._coded_sample(X, y, sample_weight, groups)
+        with jax.enable_x64(True):
+            loss = self._logistic_loss() if self.loss is None else self.loss
+            _require_outputs(getattr(loss, "outputs", None), len(self.classes_))
+            penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
+            model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
+            self._choose([model], sample, over=self.over)
+        self._as_rows_of_classes()
+        return self
+
+
+def _require_outputs(outputs: int | None, classes: int) -> None:
+    if outputs is None and classes > 2:
+        raise ValueError(
+            f"Only binary classification is supported. The loss has one output, and y has {classes} classes. Leave the "
+            "loss out, use one with an output per class, or wrap this in OneVsRestClassifier."
+        )
+    if outputs not in (None, classes):
+        raise ValueError(f"The loss has {outputs} outputs, but y has {classes} classes. Give it one output per class.")

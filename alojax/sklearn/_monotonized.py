@@ -1,0 +1,93 @@
+"""Any regressor, trained on the number of rows that suits it."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, RegressorMixin, is_regressor
+from sklearn.linear_model import LinearRegression
+from sklearn.utils import Tags, check_random_state, get_tags
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from .. import metrics, monotonize
+from .._batch import on_host
+from .._frames import columns_of
+from ._choice import as_metric
+
+
+class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
+    """A bag of a regressor's clones, each trained on a subset of the size that predicts best.
+
+    This removes the peak in risk that many methods have at about as many rows as columns. It takes no
+    ``sample_weight``, since the copies of a repeated row would fall on both sides of its test split.
+
+    Parameters
+    ----------
+    estimator
+        Any regressor or pipeline; by default, least squares. It is given a data frame as it is.
+    steps, bags, blocks, sizes, test
+        As for `alojax.monotonize`.
+    scoring
+        As for `RidgeALO`.
+    random_state
+        What the test set and the subsets are drawn by.
+
+    Attributes
+    ----------
+    size_
+        The number of rows that each member was trained on, or 0 if a constant predicted best.
+    curve_
+        The `alojax.Curve` that the choice was made on, for `alojax.plot.learning_curve`. Its best risk is optimistic.
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        steps: int = 0,
+        bags: int = 10,
+        blocks: int = 1,
+        sizes: Any = None,
+        test: Any = None,
+        scoring: Any = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.estimator, self.steps, self.bags, self.blocks = estimator, steps, bags, blocks
+        self.sizes, self.test, self.scoring, self.random_state = sizes, test, scoring, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), get_tags(self._base()).input_tags
+        tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Choose the size on a test set, and train the bag."""
+        if not is_regressor(self._base()):
+            raise ValueError(f"estimator is {self.estimator!r}, and must be a regressor. For others, call monotonize.")
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        X, y = self._checked(X, reset=True), column_or_1d(y, warn=True)
+        options = {name: getattr(self, name) for name in ("steps", "bags", "blocks", "sizes", "test")}
+        key, metric = check_random_state(self.random_state).randint(2**31 - 1), as_metric(self.scoring)
+        with jax.enable_x64(True):
+            bag = monotonize(self._base(), X, y, key=key, metric=metric or metrics.squared_error, **options)
+        self._bag = on_host(bag)
+        self.size_, self.curve_ = bag.size, self._bag.curve
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean of the members' predictions."""
+        check_is_fitted(self, "size_")
+        with jax.enable_x64(True):
+            return np.array(self._bag.predict(self._checked(X, reset=False)))
+
+    def _base(self) -> Any:
+        return LinearRegression() if self.estimator is None else self.estimator
+
+    def _checked(self, X: Any, reset: bool) -> Any:
+        """A frame may hold text, which a pipeline encodes, so its values are left to the estimator."""
+        if columns_of(X) is not None:
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        tags = get_tags(self).input_tags
+        options = {"accept_sparse": tags.sparse and "csr", "ensure_all_finite": not tags.allow_nan}
+        return validate_data(self, X, reset=reset, ensure_min_samples=1 + reset, **options)

@@ -1,0 +1,166 @@
+"""Regressors that tune themselves."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+
+from .. import Model, losses, penalties
+from ._base import LinearALO
+from ._choice import as_strengths, elastic_nets, l1_ratio_of
+
+_LOG_LINKS = (losses.Poisson, losses.Gamma, losses.Tweedie, losses.NegativeBinomial)
+
+
+class _LeastSquares(RegressorMixin, LinearALO):
+    alphas: Any
+    fit_intercept: bool
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Choose ``alpha_``, and fit on all rows.
+
+        Parameters
+        ----------
+        sample_weight
+            Counts of repeated rows, which leave one at a time.
+        groups
+            A label per row. The rows of a group leave together.
+        """
+        ridge = isinstance(self, RidgeALO)
+        sample = self._sample(X, y, sample_weight, groups, y_numeric=True, multi_output=ridge)
+        scale = 1.0 if ridge else sample.weights.sum()
+        strengths = as_strengths("alphas", self.alphas, lambda alphas: scale * alphas)
+        with jax.enable_x64(True):
+            mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
+            models = [Model(losses.Squared(), mix, intercept=self.fit_intercept) for mix in mixes]
+            choice = self._choose(models, sample, strengths)
+        assert choice.strengths is not None and choice.model.penalty is not None
+        self.alpha_ = float(choice.model.penalty.strength) / scale
+        self.alphas_, self.risks_ = choice.strengths / scale, choice.risks
+        if isinstance(self, ElasticNetALO):
+            self.l1_ratio_ = l1_ratio_of(choice.model)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """``X @ coef_.T + intercept_``."""
+        return self._linear_predictions(X)
+
+
+class RidgeALO(MultiOutputMixin, _LeastSquares):
+    """Ridge regression, ``‖y − Xw‖² + alpha·‖w‖²``, tuned by exact leave-one-out. It stands in for ``RidgeCV``.
+
+    Parameters
+    ----------
+    alphas
+        The values to try, or how many to spread over the useful range. By default, a search that needs no grid.
+    fit_intercept
+        Whether to fit an intercept, which is never penalized.
+    scoring
+        What to tune by: a name such as ``"neg_mean_absolute_error"`` or ``"r2"``, or a metric as for `alojax.alo`.
+
+    Attributes
+    ----------
+    alpha_, coef_, intercept_
+        As in scikit-learn.
+    risk_, risk_se_
+        The leave-one-out risk at ``alpha_``, by default the mean squared error, and its standard error.
+    df_, reliable_
+        The effective degrees of freedom, and whether ``risk_`` can be trusted.
+    alphas_, risks_
+        The values tried, largest first, and their risks.
+    model_
+        The chosen `alojax.Model`.
+    """
+
+    def __init__(self, alphas: Any = None, *, fit_intercept: bool = True, scoring: Any = None) -> None:
+        self.alphas, self.fit_intercept, self.scoring = alphas, fit_intercept, scoring
+
+
+class LassoALO(_LeastSquares):
+    """The lasso, ``‖y − Xw‖² / 2n + alpha·‖w‖₁``, tuned by leave-one-out. It stands in for ``LassoCV``.
+
+    Its parameters and attributes are those of `RidgeALO`.
+    """
+
+    def __init__(self, *, alphas: Any = None, fit_intercept: bool = True, scoring: Any = None) -> None:
+        self.alphas, self.fit_intercept, self.scoring = alphas, fit_intercept, scoring
+
+
+class ElasticNetALO(_LeastSquares):
+    """The elastic net, scaled as scikit-learn's is and tuned by leave-one-out. It stands in for ``ElasticNetCV``.
+
+    Its other parameters and attributes are those of `RidgeALO`.
+
+    Parameters
+    ----------
+    l1_ratio
+        From 0, which is ridge, to 1, which is the lasso; or a list to choose from.
+
+    Attributes
+    ----------
+    l1_ratio_
+        The chosen mix. ``alphas_`` and ``risks_`` are for it.
+    """
+
+    def __init__(
+        self, *, l1_ratio: Any = 0.5, alphas: Any = None, fit_intercept: bool = True, scoring: Any = None
+    ) -> None:
+        self.l1_ratio, self.alphas, self.fit_intercept, self.scoring = l1_ratio, alphas, fit_intercept, scoring
+
+
+class ALORegressor(RegressorMixin, LinearALO):
+    """Regression under any loss and penalty, tuned by leave-one-out.
+
+    It has the attributes of `RidgeALO`, but for those named after ``alpha``: the strength is in ``model_``. Under a
+    kernel it has no ``coef_``.
+
+    Parameters
+    ----------
+    loss, penalty, kernel
+        As for `alojax.Model`. By default, the squared loss and ridge; ``penalty=False`` means none.
+    over
+        What to tune, as for `alojax.tune`. By default the penalty's strength, and if False nothing.
+    inverse_link
+        What `predict` applies to the linear prediction. By default ``exp`` for the built-in losses that have a log
+        link, and otherwise nothing.
+    scoring
+        A name or a metric, as for `RidgeALO`. It sees the linear prediction. By default, the loss's own metric.
+    """
+
+    def __init__(
+        self,
+        loss: Any = None,
+        penalty: Any = None,
+        *,
+        kernel: Any = None,
+        over: Any = None,
+        inverse_link: Any = None,
+        fit_intercept: bool = True,
+        scoring: Any = None,
+    ) -> None:
+        self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
+        self.inverse_link, self.fit_intercept, self.scoring = inverse_link, fit_intercept, scoring
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
+        if isinstance(self.scoring, str) and (self.inverse_link is not None or isinstance(self.loss, _LOG_LINKS)):
+            raise ValueError(
+                f"scoring={self.scoring!r} would compare y with the linear prediction z, before the inverse link. "
+                "Leave it out, or give a JAX function (y, z) that applies the link."
+            )
+        sample = self._sample(X, y, sample_weight, groups, y_numeric=True)
+        with jax.enable_x64(True):
+            loss = losses.Squared() if self.loss is None else self.loss
+            penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
+            model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
+            self._choose([model], sample, over=self.over)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predictions, in the units of y."""
+        z = self._linear_predictions(X)
+        if self.inverse_link is None:
+            return np.exp(z) if isinstance(self.loss, _LOG_LINKS) else z
+        with jax.enable_x64(True):
+            return np.array(self.inverse_link(z))

@@ -1,0 +1,265 @@
+"""The estimators agree with scikit-learn's, and behave as its own do. JAX is left in float32, as its users have it."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import draw
+from scipy import sparse
+from sklearn import linear_model as lm
+from sklearn import svm
+from sklearn.compose import make_column_transformer
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics import log_loss
+from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_predict, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import alojax as aj
+from alojax import kernels, losses, penalties
+from alojax.sklearn import (
+    ALOClassifier,
+    ALORegressor,
+    ElasticNetALO,
+    LassoALO,
+    LogisticRegressionALO,
+    MonotonizedRegressor,
+    RidgeALO,
+    from_sklearn,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best strength.*limit")
+thorough = pytest.mark.thorough
+
+X, y = draw(seed=3)
+COUNTS = np.arange(60) % 3
+YES_NO = np.where(draw(kind="binary", seed=3)[1], "yes", "no")
+THREE = np.array(["low", "middle", "high"])[np.digitize(y, np.quantile(y, [1 / 3, 2 / 3]))]
+TIGHT = {"tol": 1e-12, "max_iter": 100_000}
+NEWTON = {"solver": "newton-cholesky", "tol": 1e-12}
+
+
+@pytest.fixture(autouse=True)
+def float32():
+    with jax.enable_x64(False):
+        yield
+        assert not jax.config.jax_enable_x64
+
+
+def assert_same_fit(ours, theirs, atol=1e-7):
+    assert np.shape(ours.coef_) == np.shape(theirs.coef_) and np.shape(ours.intercept_) == np.shape(theirs.intercept_)
+    assert_allclose(ours.coef_, theirs.coef_, atol=atol)
+    assert_allclose(ours.intercept_, theirs.intercept_, atol=atol)
+
+
+def test_ridge_chooses_as_ridgecv_does():
+    alphas = np.logspace(-2, 2, 9)
+    ours, theirs = RidgeALO(alphas).fit(X, y), lm.RidgeCV(alphas, store_cv_results=True).fit(X, y)
+    assert ours.alpha_ == theirs.alpha_ and ours.risk_ == pytest.approx(-theirs.best_score_, rel=1e-12)
+    assert_allclose(ours.risks_[::-1], theirs.cv_results_.mean(axis=0), rtol=1e-12)
+    assert_same_fit(ours, theirs, 1e-12)
+    assert RidgeALO().fit(X, y).risk_ <= ours.risk_ and 0 < ours.risk_se_ < ours.risk_
+
+
+def test_weights_count_repeated_rows():
+    ours, rows, labels = RidgeALO().fit(X, y, COUNTS), X.repeat(COUNTS, axis=0), y.repeat(COUNTS)
+    held_out = cross_val_predict(lm.Ridge(ours.alpha_), rows, labels, cv=LeaveOneOut())
+    assert ours.risk_ == pytest.approx(np.mean((labels - held_out) ** 2), rel=1e-10)
+
+
+def test_the_lasso_has_scikit_learns_scaling():
+    ours = LassoALO().fit(X, y, COUNTS * 2)
+    assert_same_fit(ours, lm.Lasso(ours.alpha_, **TIGHT).fit(X, y, COUNTS * 2))
+    assert LassoALO(alphas=[0.05]).fit(X, y).alpha_ == pytest.approx(0.05)
+
+
+def test_logistic_regression_takes_text_labels():
+    ours = LogisticRegressionALO().fit(X, YES_NO)
+    theirs = lm.LogisticRegression(C=ours.C_, **NEWTON).fit(X, YES_NO)
+    assert_same_fit(ours, theirs)
+    assert_array_equal(ours.predict(X), theirs.predict(X))
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
+    held_out = cross_val_predict(theirs, X, YES_NO, cv=LeaveOneOut(), method="predict_proba")
+    assert ours.risk_ == pytest.approx(log_loss(YES_NO, held_out), rel=0.01)
+
+
+def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
+    frame = pd.DataFrame(X).add_prefix("x")
+    pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), RidgeALO()).fit(frame, y)
+    loaded = pickle.loads(pickle.dumps(pipeline))
+    assert_array_equal(loaded.predict(frame), pipeline.predict(frame))
+    assert loaded[-1].model_.penalty.strength == loaded[-1].alpha_ and loaded[-1].feature_names_in_[0] == "x0"
+    with jax.log_compiles():
+        assert cross_val_score(pipeline, frame.iloc[:, :5], y, cv=7).mean() > 0.3
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: RidgeALO([1, -1]).fit(X, y), "alphas is .*above 0"),
+        (lambda: ElasticNetALO(l1_ratio=[0.5, 2]).fit(X, y), "l1_ratio is .*from 0 to 1"),
+        (lambda: RidgeALO(scoring="f1").fit(X, y), "'f1'.*neg_mean_squared_error"),
+        (lambda: RidgeALO().fit(X, y, -COUNTS), "sample_weight.*at row 1"),
+        (lambda: RidgeALO().fit(pd.DataFrame({"age": y, "city": "Oslo"}), y), "column 'city' holds text"),
+        (lambda: ALORegressor(losses.Poisson(), scoring="r2").fit(X, y), "inverse link"),
+        (lambda: LogisticRegressionALO().fit(X, YES_NO, YES_NO == "yes"), "only one class"),
+        (lambda: ALOClassifier(losses.SquaredHinge()).fit(X, THREE), "3 classes.*OneVsRest"),
+        (lambda: ALOClassifier(losses.Multinomial(4)).fit(X, THREE), "4 outputs.*3 classes"),
+        (lambda: MonotonizedRegressor(svm.SVC()).fit(X, y), "must be a regressor"),
+        (lambda: from_sklearn(lm.HuberRegressor()), "HuberRegressor has no equivalent.*kfold"),
+        (lambda: from_sklearn(lm.MultiTaskLasso(), X), "MultiTaskLasso has no equivalent"),
+        (lambda: from_sklearn(lm.Lasso()), "per row.*needs the data"),
+        (lambda: from_sklearn(lm.LassoCV(), X), "Fit it first"),
+        (lambda: from_sklearn(lm.Ridge([1, 2])), "alpha=.*one value"),
+        (lambda: from_sklearn(lm.LogisticRegression(class_weight="balanced")), "class_weight='balanced'"),
+        (lambda: from_sklearn(lm.LogisticRegression(solver="liblinear")), "penalizes the intercept"),
+        (lambda: from_sklearn(lm.TweedieRegressor(power=1.5, link="identity"), X), "link='identity'"),
+        (lambda: from_sklearn(svm.SVC(), X, THREE), "several models for 3 classes"),
+        (lambda: from_sklearn(svm.LinearSVC()), "fit_intercept=True"),
+        (lambda: from_sklearn(KernelRidge(kernel="sigmoid")), "kernel='sigmoid'"),
+    ],
+)
+def test_misuse_names_its_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@thorough
+@pytest.mark.parametrize(
+    "estimator, labels, atol",
+    [
+        (lm.LinearRegression(), y, 1e-9),
+        (lm.RidgeCV([3.0]), y, 1e-9),
+        (lm.Lasso(0.01, positive=True, **TIGHT), y, 1e-7),
+        (lm.Lasso(0.1, **TIGHT), y, 1e-8),
+        (lm.ElasticNetCV(l1_ratio=[0.3, 0.6], alphas=3, **TIGHT), y, 1e-8),
+        (lm.LogisticRegression(C=0.3, **NEWTON), y > 0, 1e-7),
+        (lm.LogisticRegression(C=0.3, l1_ratio=0.4, solver="saga", **TIGHT), y > 0, 1e-6),
+        (lm.LogisticRegression(C=0.3, **NEWTON), np.digitize(y, [0, 2]), 1e-6),
+        (lm.PoissonRegressor(alpha=0.2, **NEWTON), np.round(abs(y)), 1e-7),
+        (lm.TweedieRegressor(power=1.3, alpha=0.2, **NEWTON), abs(y), 1e-7),
+        (lm.QuantileRegressor(quantile=0.37, alpha=0.01), y, 1e-5),
+        (KernelRidge(0.5, kernel="poly", degree=2, coef0=2), y, 1e-7),
+        (svm.SVC(C=2, tol=1e-10), y > 0, 1e-4),
+        (svm.SVR(C=2, kernel="linear", epsilon=0.3, tol=1e-10), y, 1e-3),
+        (svm.LinearSVC(C=0.3, fit_intercept=False, **TIGHT), y > 0, 1e-6),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_converted_model_has_the_same_solution(estimator, labels, atol):
+    weights = COUNTS + 1.0
+    estimator.fit(X, labels, sample_weight=weights)
+    with jax.enable_x64(True):
+        z = np.asarray(aj.fit(from_sklearn(estimator, X, labels, weights), X, labels, weights=weights).predict(X))
+    expected = getattr(estimator, "decision_function", estimator.predict)(X)
+    if z.ndim == 2:
+        z, expected = z - z[:, :1], expected - expected[:, :1]
+    assert_allclose(
+        np.exp(z) if isinstance(estimator, lm.PoissonRegressor | lm.TweedieRegressor) else z, expected, atol=atol
+    )
+
+
+@thorough
+def test_the_best_mix_is_chosen():
+    ours = ElasticNetALO(l1_ratio=[0, 0.5, 1]).fit(X, y)
+    assert ours.risk_ == min(ElasticNetALO(l1_ratio=ratio).fit(X, y).risk_ for ratio in (0, 0.5, 1))
+    ours = ElasticNetALO(l1_ratio=0.3).fit(X, y)
+    assert_same_fit(ours, lm.ElasticNet(ours.alpha_, l1_ratio=ours.l1_ratio_, **TIGHT).fit(X, y))
+
+
+@thorough
+def test_three_weighted_classes_are_multinomial():
+    weights = {"low": 3, "middle": 1, "high": 0.5}
+    ours = LogisticRegressionALO(class_weight=weights).fit(X, THREE)
+    theirs = lm.LogisticRegression(C=ours.C_, class_weight=weights, **NEWTON).fit(X, THREE)
+    assert_array_equal(ours.classes_, theirs.classes_)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-6)
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
+
+
+@thorough
+def test_ridge_takes_several_targets():
+    targets = np.c_[y, draw(seed=4)[1]]
+    ours, theirs = RidgeALO([1, 10, 100]).fit(X, targets), lm.RidgeCV([1, 10, 100]).fit(X, targets)
+    assert ours.alpha_ == theirs.alpha_ and ours.risk_ == pytest.approx(-theirs.best_score_)
+    assert_same_fit(ours, theirs)
+
+
+@thorough
+def test_data_that_stays_sparse_gives_the_dense_answer(monkeypatch):
+    monkeypatch.setattr("alojax.sklearn._padding._DENSE_ENTRIES", 0)
+    rows = sparse.random_array((333, 40), density=0.2, rng=np.random.default_rng(0), format="csc")
+    labels = rows[:, :5].sum(axis=1) + np.random.default_rng(1).normal(size=333) / 3
+    ours = LassoALO().fit(rows, labels)
+    theirs = lm.Lasso(ours.alpha_, **TIGHT).fit(rows.toarray(), labels)
+    assert_same_fit(ours, theirs, 1e-6)
+    assert_allclose(ours.predict(rows), theirs.predict(rows), atol=1e-6)
+
+
+@thorough
+def test_groups_leave_together():
+    groups = np.arange(60) // 5
+    ours = RidgeALO(scoring="neg_mean_absolute_error").fit(X, y, groups=groups)
+    held_out = cross_val_predict(lm.Ridge(ours.alpha_), X, y, groups=groups, cv=LeaveOneGroupOut())
+    assert ours.risk_ == pytest.approx(np.mean(abs(y - held_out)))
+
+
+def poisson(y, z):
+    return jnp.exp(z) - y * z
+
+
+@thorough
+@pytest.mark.parametrize("loss, link", [(losses.Poisson(), None), (poisson, jnp.exp)])
+def test_any_loss_predicts_in_the_units_of_y(loss, link):
+    counts = draw(kind="count", seed=3)[1]
+    ours = ALORegressor(loss, penalties.Ridge(6.0), over=False, inverse_link=link).fit(X, counts)
+    assert_allclose(ours.predict(X), lm.PoissonRegressor(alpha=0.1, **NEWTON).fit(X, counts).predict(X), rtol=1e-7)
+
+
+@thorough
+def test_a_kernel_fit_survives_pickling_in_float64():
+    ours = pickle.loads(pickle.dumps(ALORegressor(kernel=kernels.Rbf(4.0), fit_intercept=False).fit(X, y)))
+    theirs = KernelRidge(float(ours.model_.penalty.strength), kernel="rbf", gamma=1 / 32).fit(X, y)
+    assert_allclose(ours.predict(X + 1), theirs.predict(X + 1), atol=1e-9)
+
+
+@thorough
+def test_a_failed_fit_gives_no_classifier():
+    with pytest.warns(aj.ConvergenceWarning, match="separable"), pytest.raises(ValueError, match="NOT_CONVERGED"):
+        ALOClassifier(penalty=False).fit(X, X[:, 0] > 1)
+
+
+@thorough
+def test_monotonizing_a_pipeline_removes_its_peak():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(1100, 100))).add_prefix("x").assign(site=["north", "south"] * 550)
+    labels = rows.iloc[:, :100].sum(axis=1) / 4 + rng.normal(size=1100)
+    base = make_pipeline(
+        make_column_transformer((OneHotEncoder(), ["site"]), remainder="passthrough"), lm.LinearRegression()
+    )
+    ours = MonotonizedRegressor(base, sizes=[20, 40, 60, 80]).fit(rows[:102], labels[:102])
+    assert pickle.loads(pickle.dumps(ours)).score(rows[102:], labels[102:]) > 0
+    assert base.fit(rows[:102], labels[:102]).score(rows[102:], labels[102:]) < -1
+
+
+@thorough
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@parametrize_with_checks(
+    [
+        RidgeALO(),
+        LassoALO(),
+        ElasticNetALO(),
+        LogisticRegressionALO(),
+        ALORegressor(),
+        ALOClassifier(losses.Logistic()),
+        MonotonizedRegressor(bags=2),
+    ]
+)
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
