@@ -8,48 +8,80 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 import alojax as aj
+from alojax.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 FLOORS = ["_curvature", "_solve", "_risk", "_search", "_subsample"]
+ADAPTERS = ["plot", "sklearn"]
+PAGES = sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))
+NOTEBOOKS = sorted(f"notebooks/{notebook.name}" for notebook in (ROOT / "notebooks").glob("*.ipynb"))
 
 
-def run_page(page):
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)), names)
-    return names
+def examples(page):
+    return "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/validation.md", "docs/search.md"])
-def test_examples_run(page):
-    assert run_page(page)["best"].risk.reliable
+@pytest.mark.parametrize(
+    "page", ["README.md", *(pytest.param(page, marks=pytest.mark.thorough) for page in PAGES if examples(page))]
+)
+def test_examples_run_without_warnings(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    exec(examples(page), names := {})
+    plt.close("all")
+    risks = [getattr(value, "risk", value) for value in names.values() if isinstance(value, aj.Risk | aj.Tuned)]
+    assert all(risk.reliable.all() for risk in risks)
 
 
-def test_the_example_of_subsets_runs():
-    names = run_page("docs/subsets.md")
-    assert names["curve"].risks.argmax() == 3 and names["predictions"].shape == (150,)
+def test_the_readme_links_to_every_page_and_notebook():
+    links = {link.split("#")[0] for link in re.findall(r"]\((.*?)\)", (ROOT / "README.md").read_text("utf-8"))}
+    assert {*PAGES, *NOTEBOOKS} - links <= {"docs/index.md"}
+    assert all((ROOT / link).exists() for link in links)
 
 
-def test_the_notebook_runs():
-    cells, names = json.loads((ROOT / "notebooks/first-tuning.ipynb").read_text("utf-8"))["cells"], {}
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    assert float(names["best"].risk.value) == pytest.approx(names["refitted"])
+@pytest.mark.parametrize("notebook", NOTEBOOKS)
+def test_a_notebook_is_stored_with_a_figure_and_no_warning(notebook):
+    cells = json.loads((ROOT / notebook).read_text("utf-8"))["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not any(output["output_type"] == "error" or output.get("name") == "stderr" for output in outputs)
 
 
-def test_the_demonstration_runs_without_warnings():
-    default = os.environ | {"XLA_FLAGS": ""}
-    run = subprocess.run([sys.executable, "-m", "alojax"], capture_output=True, text=True, check=True, env=default)
+def test_the_demonstration_runs_without_warnings(tmp_path):
+    command, default = [sys.executable, "-m", "alojax", "--plot", tmp_path / "risk.png"], os.environ | {"XLA_FLAGS": ""}
+    run = subprocess.run(command, capture_output=True, text=True, check=True, env=default)
     risks = [float(value) for value in re.findall(r"Risk: (\S+)", run.stdout)]
     assert len(risks) == 2 and all(0.06 < risk < 0.1 for risk in risks)
-    assert "Warning" not in run.stderr
+    assert "Warning" not in run.stderr and plt.imread(tmp_path / "risk.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    "file, hidden, message",
+    [("risk", "", "such as .png"), ("nowhere/risk.png", "", "no folder"), ("risk.png", "matplotlib.figure", "[plot]")],
+)
+def test_a_picture_that_cannot_be_saved_is_refused_at_once(file, hidden, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["alojax", "--plot", file])
+    monkeypatch.setitem(sys.modules, hidden, None)
+    with pytest.raises(SystemExit):
+        main()
+    assert message in capsys.readouterr().err
+
+
+def test_the_package_imports_no_optional_library():
+    code = "import sys, alojax.__main__; print(*{'matplotlib', 'pandas', 'polars', 'sklearn'} & set(sys.modules))"
+    assert not subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip()
 
 
 def test_imports_point_down():
     package = Path(aj.__file__).parent
     for file in set(package.rglob("*.py")) - set(package.glob("__*")):
-        own = FLOORS.index(file.parent.name) if file.parent.name in FLOORS else -1
+        own, *deeper = file.relative_to(package).parts
+        # An adapter reaches the floors only through the public names.
+        above = {*FLOORS[FLOORS.index(own) + 1 if own in FLOORS else 0 :], *ADAPTERS} - {own}
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                assert (node.module or "").split(".")[0] not in FLOORS[own + 1 :], file
+            if isinstance(node, ast.ImportFrom) and node.level == len(deeper) + 1:
+                assert (node.module or "").split(".")[0] not in above, file

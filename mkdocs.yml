@@ -1,0 +1,63 @@
+site_name: alojax
+site_description: Differentiable leave-one-out risk for penalized models, on JAX
+exclude_docs: "*.py*"
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+validation:
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 2
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options:
+              warn_missing_types: false
+            extensions: [docs/reference/signatures.py]
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false
+
+nav:
+  - index.md
+  - Using it:
+      - guide.md
+      - data.md
+      - sklearn.md
+      - plots.md
+      - validation.md
+      - search.md
+      - subsets.md
+      - reliability.md
+  - Running it:
+      - precision.md
+      - benchmarks.md
+  - How it works:
+      - methods.md
+      - accuracy.md
+      - architecture.md
+  - Reference:
+      - reference/calls.md
+      - reference/losses.md
+      - reference/penalties.md
+      - reference/kernels.md
+      - reference/metrics.md
+      - reference/plot.md
+      - reference/sklearn.md
