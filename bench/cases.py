@@ -8,7 +8,7 @@ FRESH_ROWS = 5000
 
 
 class Case(NamedTuple):
-    """A shape, a model, the grid that the peers search, and the speed-up over the fastest peer that we aim for."""
+    """A shape, a model, the grid that the peers search, and any speed-up over the fastest peer that we aim for."""
 
     rows: int
     columns: int
@@ -27,6 +27,7 @@ CASES = {
     "ridge 10000x1000": Case(10_000, 1000, 300, False, False, 100, 5, 6),
     "ridge logistic 5000x500": Case(5000, 500, 200, True, False, 30, 5, 6),
     "lasso logistic 2000x4000": Case(2000, 4000, 50, True, True, 50, 1.5, 8),
+    "lasso 3000x3000": Case(3000, 3000, 300, False, True, 50, 2, 0),
 }
 
 

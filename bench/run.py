@@ -20,20 +20,22 @@ import venv
 from pathlib import Path
 
 from cases import CASES
-from tools import TOOLS
+from tools import TOOLS, tools_for
 
 HERE = Path(__file__).parent
 PEERS = ["adelie==1.1.*", "bbai==1.16.*", "python-glmnet==2.6.*", "scikit-learn==1.9.*"]
+RANDALO = ["randalo==0.1.*", "cvxpy", "torch-linops==0.1.3", "scikit-learn==1.9.*"]
 VARIANTS = ["", " (other option)"]
 START_UP = 4
 """Seconds allowed, beyond a time limit, for imports and drawing the data."""
 
 
-def peers_python():
-    home = HERE / ".peers"
+def python_for(tool):
+    """randalo has an environment of its own, since PyTorch is large and only one case needs it."""
+    home, packages = (HERE / ".peers" / tool, RANDALO) if tool == "randalo" else (HERE / ".peers", PEERS)
     if not (home / "ready").exists():
         venv.create(home, clear=True, with_pip=True)
-        subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *PEERS], check=True)
+        subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *packages], check=True)
         (home / "ready").touch()
     return home / "bin" / "python"
 
@@ -89,13 +91,13 @@ def fastest(python, name, tool, limit):
     return best
 
 
-def compare(name, seeds, limit, python):
+def compare(name, seeds, limit):
     """Print one row per tool."""
     workers = {"alojax": Worker(sys.executable, name, "alojax", 0, os.cpu_count())}
     try:
         if not workers["alojax"].ask(0):
             sys.exit("alojax failed")
-        workers |= {tool: fastest(python, name, tool, limit) for tool in TOOLS if tool != "alojax"}
+        workers |= {tool: fastest(python_for(tool), name, tool, limit) for tool in tools_for(CASES[name])}
         running = {tool: worker for tool, worker in workers.items() if worker is not None}
         for seed in range(1, seeds + 1):
             for worker in running.values():
@@ -112,7 +114,8 @@ def compare(name, seeds, limit, python):
         seconds, first = statistics.median(worker.later("seconds")), worker.answers[0]["seconds"]
         risk, memory = statistics.mean(worker.later("risk")), worker.answers[-1]["megabytes"]
         if tool == "alojax":
-            print(f"| {name} | alojax | {seconds:.3g} | target {CASES[name].target}× | {first:.1f} | ", end="")
+            target = f"target {CASES[name].target}×" if CASES[name].target else "no target"
+            print(f"| {name} | alojax | {seconds:.3g} | {target} | {first:.1f} | ", end="")
         else:
             print(f"| | {worker.label} | {seconds:.3g} | {seconds / ours:.1f}× | | ", end="")
         print(f"{risk:.4f} | {memory:.0f} |", flush=True)
@@ -124,10 +127,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=5, help="data sets timed after the first")
     parser.add_argument("--limit", type=float, default=20, help="seconds after which a peer is given up")
     arguments = parser.parse_args()
-    python = peers_python()
     print("| case | tool | seconds | over alojax | first call, s | risk on fresh rows | peak MB |\n" + "|---" * 7 + "|")
     for name in arguments.cases or CASES:
-        compare(name, arguments.seeds, arguments.limit, python)
+        compare(name, arguments.seeds, arguments.limit)
 
 
 if __name__ == "__main__":

@@ -117,10 +117,42 @@ def bbai(case, threads):
     return tuned if kind else None
 
 
+def randalo(case, threads):
+    """It scores one fit, so scikit-learn's lasso goes down the grid until the risk is 10% above its least."""
+    import torch
+    from randalo import RandALO
+    from sklearn.linear_model import Lasso
+
+    torch.set_num_threads(threads)
+
+    def tuned(X, y):
+        centre, level = X.mean(axis=0), y.mean()  # it knows of no intercept
+        X, y = np.asfortranarray(X - centre), y - level
+        lasso, least = Lasso(fit_intercept=False, warm_start=True, copy_X=False), np.inf
+        for alpha in abs(X.T @ y).max() / len(y) * np.logspace(0, -case.decades, case.strengths)[1:]:
+            risk = float(
+                RandALO.from_sklearn(lasso.set_params(alpha=alpha).fit(X, y), X, y).evaluate(torch.nn.MSELoss())
+            )
+            if risk < least:
+                least, coef = risk, lasso.coef_.copy()
+            elif risk > 1.1 * least:
+                break
+        return coef, level - centre @ coef
+
+    return tuned
+
+
+def tools_for(case):
+    """The peers to try. randalo is for a large lasso."""
+    large = case.sparse and not case.binary and case.rows >= 3000
+    return [tool for tool in TOOLS if tool != "alojax" and (large or tool != "randalo")]
+
+
 TOOLS = {
     "alojax": [alojax],
     "scikit-learn": [scikit_learn, scikit_learn_other],
     "adelie": [adelie],
     "glmnet": [glmnet],
     "bbai": [bbai],
+    "randalo": [randalo],
 }
