@@ -89,9 +89,8 @@ def dense(rows, columns, calls=2):
     runs = [measured(lambda: aj.tune(model, X, y)) for _ in range(calls)]
     (best, seconds, _), peak = runs[-1], max(run[2] for run in runs)
     tried = len(best.history["risk"])
-    print(
-        f"| {rows}×{columns} | {seconds:.3g} | {tried} | {seconds / tried:.3g} | {peak / 1e9:.2f} | {peak / X.nbytes:.1f} |"
-    )
+    memory = f"{peak / 1e9:.2f} | {peak / X.nbytes:.1f}"
+    print(f"| {rows}×{columns} | {seconds:.3g} | {tried} | {seconds / tried:.3g} | {memory} |")
 
 
 def capped(gigabytes):

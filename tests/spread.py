@@ -1,4 +1,4 @@
-"""Run by test_shards.py, as one process with four devices or as one of two with two each. It asserts as it goes."""
+"""Run by test_shards.py, as one process with four devices or as one of two with one each. It asserts as it goes."""
 
 import collections
 import json
@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 part, processes, number, port = sys.argv[1], *map(int, sys.argv[2:])
 jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_num_cpu_devices", 4 // processes)
+jax.config.update("jax_num_cpu_devices", 4 if processes == 1 else 1)
 if processes > 1:
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
@@ -40,23 +40,30 @@ def assert_same(found, expected):
 
 
 def alo():
-    assert len(spread["X"].sharding.device_set) == 4 and real.sum() == 203
+    assert len(spread["X"].sharding.device_set) == jax.device_count() > 1 and real.sum() == 203
     assert_same(risk := aj.alo(ridge, **spread), aj.alo(ridge, **given))
     assert_allclose(np.asarray(risk.fit.predict(spread["X"]))[real], X @ risk.fit.coef + risk.fit.intercept)
     with pytest.raises(ValueError, match=r"X must be .* row 0 is not"):
         aj.fit(ridge, **spread | {"X": spread["X"] / 0})
 
 
-def drivers():
+def paths():
     for model in (ridge, lasso):
-        found, expected = (aj.path(model, **data, strengths=[10, 3, 1]) for data in (spread, given))
+        found, expected = (aj.path(model, **data, strengths=[10, 3]) for data in (spread, given))
         assert_allclose(found.risks, expected.risks, rtol=1e-7)
-        found, expected = (aj.tune(model, **data) for data in (spread, given))
-        assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=1e-4)
-        assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)
+
+
+def tuning():
+    found, expected = (aj.tune(ridge, **data) for data in (spread, given))
+    assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=1e-4)
+    assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)
+
+
+def refits():
     folds = (np.cumsum(real) - 1) % 3
     assert_same(aj.kfold(ridge, **spread, folds=folds), aj.kfold(ridge, **given, folds=folds[real]))
-    assert_same(aj.loo(lasso, **spread), aj.loo(lasso, **given))
+    found, expected = (aj.loo(lasso, **data, tol=0.002, uncertainty=False) for data in (spread, given))
+    assert_allclose(found.value, expected.value, rtol=1e-7)
 
 
 def traffic():

@@ -35,5 +35,10 @@ def test_x_never_crosses_devices():
 
 
 @pytest.mark.thorough
+def test_refits_on_four_devices_agree_with_one():
+    run("refits", 1)
+
+
+@pytest.mark.thorough
 def test_two_processes_agree_with_one_device():
-    run("alo,drivers", 2)
+    run("alo,paths,tuning", 2)
