@@ -184,6 +184,13 @@ def test_three_weighted_classes_are_multinomial():
 
 
 @thorough
+def test_a_search_over_three_classes_takes_counts_as_repeats():
+    counted = ALOClassifier().fit(X, THREE, COUNTS)
+    repeated = ALOClassifier().fit(X.repeat(COUNTS, axis=0), THREE.repeat(COUNTS))
+    assert_allclose(counted.decision_function(X), repeated.decision_function(X), atol=1e-8)
+
+
+@thorough
 def test_ridge_takes_several_targets():
     targets = np.c_[y, draw(seed=4)[1]]
     ours, theirs = RidgeALO([1, 10, 100]).fit(X, targets), lm.RidgeCV([1, 10, 100]).fit(X, targets)
@@ -255,7 +262,7 @@ def test_monotonizing_a_pipeline_removes_its_peak():
         RidgeALO(),
         LassoALO(),
         ElasticNetALO(),
-        LogisticRegressionALO(),
+        LogisticRegressionALO(Cs=[0.1, 10]),  # a whole search for each check of many classes would take minutes
         ALORegressor(),
         ALOClassifier(losses.Logistic()),
         MonotonizedRegressor(bags=2),
