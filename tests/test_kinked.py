@@ -100,6 +100,7 @@ def test_quantile_regression_is_fitted_but_has_no_alo():
 
 
 @thorough
+@pytest.mark.filterwarnings("ignore:The best strength")
 @pytest.mark.parametrize(("loss", "penalty"), [("hinge", "ridge"), ("absolute", "lasso")])
 def test_tune_reports_a_risk_that_refits_bear_out(loss, penalty):
     X, y = draw(SHAPE, LOSSES[loss][1])
