@@ -32,7 +32,7 @@ PENALTIES = {
     "image": (lambda s: penalties.GeneralizedLasso(s, GRID), lambda b: cp.norm1(GRID @ b)),
     "slope": (lambda s: penalties.Slope(s, SEQUENCE), lambda b: cp.dotsort(cp.abs(b), SEQUENCE)),
     "max": (lambda s: penalties.MaxNorm(8 * s), lambda b: 8 * cp.norm_inf(b)),
-    "nuclear": (lambda s: penalties.NuclearNorm(3 * s, (3, 4)), lambda b: 3 * cp.normNuc(cp.reshape(b, (3, 4), "C"))),
+    "nuclear": (lambda s: penalties.NuclearNorm(s, (3, 4)), lambda b: cp.normNuc(cp.reshape(b, (3, 4), "C"))),
     "own": (lambda s: penalties.Custom(s, total, prox=shrink), cp.norm1),
     "ridge": (penalties.Ridge, lambda b: cp.sum_squares(b) / 2),
     "lasso": (penalties.Lasso, cp.norm1),

@@ -135,13 +135,19 @@ class Softened(Form):
         return self.step * jnp.trace(self.hessian(theta) - self.strength * self.whole.hessian(theta))
 
     def remainder(self, theta: Array, step: Array) -> Array:
-        """The force that mends the step's change of structure: it frees what pulls too hard, and stops what crosses."""
-        here, moved = self.whole.arguments(theta), self.whole.arguments(step)
-        forces, springs = jax.linearize(self.forces, here)
-        foreseen = self.reach * (forces + springs(moved))
-        defect = self.whole.term.excess(here + moved + foreseen, self.reach * self.strength) - foreseen
-        mending = self.whole.spread(springs(defect) + defect / self.reach, len(theta))
-        return self.strength * self.whole.rest.remainder(theta, step) + mending
+        forces, change = jax.jvp(self.forces, (self.whole.arguments(theta),), (self.whole.arguments(step),))
+        return self.strength * self.whole.rest.remainder(theta, step) + self.imbalance(theta, step, forces + change)
+
+    def imbalance(self, theta: Array, step: Array, forces: Array) -> Array:
+        """What stands for the gradient at the end of a step, if the term should have these forces there.
+
+        It frees what pulls too hard, and stops what has crossed a kink. Stiff springs would overdo both, and magnify
+        rounding, so the prox is taken at the scale of the problem.
+        """
+        here = self.whole.arguments(theta)
+        v = here + self.whole.arguments(step) + self.reach * forces
+        defect = self.whole.term.excess(v, self.reach * self.strength) - self.reach * forces
+        return self.whole.spread(jax.jvp(self.forces, (here,), (defect,))[1] + defect / self.reach, len(theta))
 
 
 def first_duals(problem: Problem, theta: Array) -> Duals:
@@ -203,6 +209,14 @@ def stiffened(problem: Problem, theta: Array, duals: Duals) -> Problem:
     if isinstance(form := smooth.form, Softened) and form.whole.matrix is not None:
         smooth = smooth.replace(form=dataclasses.replace(form, **opaque(_evened, form, theta)))
     return smooth
+
+
+def gradient_at(smooth: Problem, theta: Array, g: Array) -> Array:
+    """The gradient of a smooth problem, or of a stiffened one at the solution that it stands for."""
+    if isinstance(form := smooth.form, Softened) and form.mixing is None and not smooth.loss.kinked:
+        rest = smooth.pull(g) + form.strength * form.whole.gradient(theta)
+        return rest + form.whole.spread(form.duals, len(theta)) + form.imbalance(theta, 0 * theta, form.duals)
+    return smooth.gradient(theta, g)
 
 
 def _evened(form: Softened, theta: Array) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from .._problem import Problem
 from .._sets import row_sums
 from .._status import Status, first_failure, flag
 from ..penalties._base import Diagonal, LeastL1, Sparse
-from .envelope import Duals, first_duals, on_structure, stiffened
+from .envelope import Duals, first_duals, gradient_at, on_structure, stiffened
 from .least_l1 import solve_least_l1
 from .newton import cold_start, relative_size, tolerance
 from .smooth import solve_smooth
@@ -206,7 +206,7 @@ def _certify(
     z = problem.predict(theta)
     g, d = problem.derivatives(z)
     factor = factorize(problem, theta, d) if factor is None else factor
-    step = factor.solve(problem.gradient(theta, g))
+    step = factor.solve(gradient_at(problem, theta, g))
     size = relative_size(problem, z, g, d, problem.shift(step))
 
     status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
