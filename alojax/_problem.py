@@ -38,6 +38,8 @@ class Problem(eqx.Module):
     lean, coarse
         A driver's bet that the problem is well conditioned, so that fallbacks need not be compiled, and with it
         perhaps a copy of the design in float32.
+    capacity
+        A driver's bet on how many columns a structured penalty leaves nonzero at most.
     """
 
     loss: Loss
@@ -52,6 +54,7 @@ class Problem(eqx.Module):
     interpolates: bool = eqx.field(static=True, default=False)
     lean: bool = eqx.field(static=True, default=False)
     coarse: Array | None = None
+    capacity: int | None = eqx.field(static=True, default=None)
 
     @property
     def hessian_design(self) -> Array:

@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._problem import Problem
+from ..penalties._base import Repeated
 from .gram import gram
 
 _CHUNK_NUMBERS = 2**22
@@ -20,10 +21,20 @@ def loss_hessian(problem: Problem, d: Array) -> Array:
     pairs, places = np.triu_indices(outputs), np.zeros((outputs, outputs), int)
     places[pairs] = places.T[pairs] = np.arange(len(pairs[0]))
     blocks = lax.map(lambda each: gram(design, each), d[:, pairs[0], pairs[1]].T)[places]
-    if problem.loss.shift_invariant and problem.intercept:
-        # No slope ever moves the sum of the intercepts, so a curvature there changes nothing but makes this definite.
-        blocks = blocks.at[:, :, -1, -1].add(jnp.trace(blocks[:, :, -1, -1]) / outputs**2)
-    return blocks.transpose(0, 2, 1, 3).reshape(problem.coordinates, problem.coordinates)
+    return blocks.transpose(0, 2, 1, 3).reshape(problem.coordinates, problem.coordinates) + gauge(problem, d)
+
+
+def gauge(problem: Problem, d: Array) -> Array | int:
+    """A curvature for adding one number to a coordinate of every output, where no slope ever pulls that way.
+
+    It changes no step, but spares the factor a direction that is flat or nearly so.
+    """
+    if not problem.loss.shift_invariant:
+        return 0
+    size, outputs = len(problem.design), d.shape[1]
+    unpulled = isinstance(problem.form, Repeated) | (np.arange(size) >= size - problem.intercept)
+    curvatures = problem.column_squares(lax.stop_gradient(jnp.trace(d, axis1=1, axis2=2))) / outputs**2
+    return jnp.tile(jnp.diag(unpulled * curvatures), (outputs, outputs))
 
 
 def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:

@@ -50,7 +50,10 @@ class Local(NamedTuple):
         """(rows, coordinates). Some rows of the design, in these coordinates, with an axis between for outputs."""
         if self.problem.outputs is None:
             return (self.root @ self.problem.design[:, rows]).T
-        return self.problem.replace(design=self.problem.design[:, rows]).shift(self.root).transpose(1, 2, 0)
+        design = self.problem.hessian_design[:, rows]
+        return jnp.einsum(
+            "ji,rkj->ikr", design, self.root.astype(design.dtype).reshape(len(self.root), -1, len(design))
+        )
 
     def push(self, forces: Any) -> Any:
         """The step that forces on the rows cause."""
@@ -98,6 +101,8 @@ def localize(optimum: Optimum) -> Local:
     hessian += own.strength * own.form.pull_back(factor.root, at)
 
     def solve(columns: jax.Array) -> jax.Array:
-        return lax.custom_linear_solve(lambda v: hessian @ v, columns, lambda _, right: right, symmetric=True)
+        return lax.custom_linear_solve(
+            lambda v: hessian.astype(v.dtype) @ v, columns, lambda _, right: right, symmetric=True
+        )
 
     return Local(problem, theta, factor.root, z, g, d, solve, support)

@@ -49,7 +49,7 @@ def _blocks(local: Local, index: Array, fraction: Array) -> tuple[Array, Array, 
     """For some rows: the steps that unit forces cause, ``Q``, the leverage, and ``(I − fDQ)⁻¹``."""
     white, d = local.whiten(index), local.d[index]
     solved = local.solve(white.reshape(-1, len(local.root)).T).T.reshape(white.shape)
-    q = white @ solved.mT
+    q = (white @ solved.mT).astype(d.dtype)
     leaving = d @ q if d.ndim == 3 else d[:, None, None] * q
     gains = jax.vmap(_inverse)(jnp.eye(q.shape[1]) - fraction[index, None, None] * leaving)
     return solved, q, jnp.trace(leaving, axis1=1, axis2=2), gains

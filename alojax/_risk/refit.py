@@ -27,6 +27,7 @@ from .._solve import row_path
 from .._solve.lean_sparse import LeanSparse
 from .._solve.nearby import solve_again, solve_with_shared_factor
 from .._solve.optimum import Optimum, Start
+from .._solve.working_set import fitted_to
 from .._status import Status, void_unless_ok
 from ..penalties._base import Sparse
 from .check import is_exact
@@ -166,7 +167,15 @@ class Refitter:
             stops = self._lean.solve(float(strength), np.asarray(self._refits.theta), weights)
             if stops is not None and stops.error[0] < 1:
                 return stops.z[0], Status.OK
+        if self._sized is not None and (found := _general(self._sized, index))[1] == Status.OK:
+            return found
         return _general(self._refits, index)
+
+    @functools.cached_property
+    def _sized(self) -> Refits | None:
+        """For wide data under a structured penalty, a bet that refits have about the columns of the full fit."""
+        problem = fitted_to(self._refits.problem, self._refits.theta)
+        return None if problem.capacity is None else self._refits._replace(problem=problem.replace(lean=True))
 
     @functools.cached_property
     def _shared(self) -> row_path.Tableau | None:

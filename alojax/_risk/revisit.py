@@ -11,6 +11,7 @@ from .._curvature.factor import Factor
 from .._precision import compiled
 from .._problem import Problem
 from .._solve.optimum import Optimum, Solution, revisit
+from .._solve.working_set import fitted_to
 from .._status import Status
 from .check import estimated_error
 from .coupling import Coupling, Detail, at_full_fit
@@ -26,7 +27,11 @@ class Revisit:
         self, problem: Problem, scorer: Scorer, theta: Any, rows: Rows, root: Callable[[], Any], duals: Any = None
     ) -> None:
         factor = None if root() is None else Factor(root(), jnp.zeros(()), jnp.array(True))
-        self._arguments = (problem, Solution(theta, factor, jnp.int32(Status.OK), None, duals), scorer)
+        self._arguments = (
+            fitted_to(problem, theta),
+            Solution(theta, factor, jnp.int32(Status.OK), None, duals),
+            scorer,
+        )
         self.update(rows)
 
     def update(self, rows: Rows) -> None:

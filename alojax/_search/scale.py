@@ -49,12 +49,12 @@ def measure(survey: Survey) -> Scale:
         return _structured(survey, guess, rows)
     if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
         curvature, penalty = map(np.asarray, _curvatures(problem))
-        columns, rows = int(np.count_nonzero(curvature)), rows * (1 if problem.shares_factor else problem.outputs or 1)
+        outputs = 1 if problem.shares_factor else problem.outputs or 1
+        columns = int(np.count_nonzero(curvature)) // outputs
+        full = min(rows, columns) * (outputs - problem.loss.shift_invariant)
         ratios = _ratios(curvature, penalty)
         middle = np.exp(np.log(ratios).mean())
-        return Scale(
-            middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), min(rows, columns), np.inf, sparse=False
-        )
+        return Scale(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), full, np.inf, sparse=False)
 
     # At a strength that nothing can overcome, only the free columns are fitted.
     null = survey.sweep.at(np.array([by_precision(1e280, 1e28)])).batch

@@ -16,6 +16,7 @@ from .._curvature.hessian import loss_hessian
 from .._precision import by_precision, eps
 from .._problem import Problem
 from .._sets import row_sums
+from .accelerated import accelerate, is_worth_accelerating
 from .envelope import Duals, Rounded, Softened, first_duals, forces_of, rounded, stiff, units_of
 from .newton import tolerance
 
@@ -41,6 +42,12 @@ def solve_by_multipliers(
 ) -> tuple[Array, Duals, Array]:
     """The optimum, its multipliers, and whether it converged."""
     duals = first_duals(problem, theta) if duals is None else duals
+    softness = jnp.where(cold, 1.0, _WARM_SOFTNESS)
+    if is_worth_accelerating(problem):
+        theta, settled = accelerate(problem, theta)
+        if problem.lean:
+            return theta, duals, settled
+        softness, cold = jnp.where(settled, stiff(), _WARM_SOFTNESS), jnp.array(False)
     mapped, softest = duals.terms is not None, by_precision(1e-13, 1e-5)
     least_damping, limit = by_precision(1e-12, 1e-6), 300 + 4 * problem.coordinates
     first = units_of(problem, theta, duals)
@@ -77,7 +84,7 @@ def solve_by_multipliers(
 
     zero, forces = jnp.zeros((), int), forces_of(problem, theta, duals)
     forces = forces if forces is None else jnp.where(cold, 0, forces)
-    softness, damping = jnp.where(cold, 1.0, _WARM_SOFTNESS), jnp.where(cold, 1e-4, 1e-8)
+    damping = jnp.where(cold, 1e-4, 1e-8)
     start = _State(theta, duals.rows, forces, softness, damping, jnp.full((), jnp.inf), zero, zero, jnp.array(False))
     end = lax.while_loop(unfinished, iterate, start)
     terms = end.forces / jnp.where(problem.strength > 0, problem.strength, 1) if mapped else None

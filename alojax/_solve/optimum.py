@@ -26,6 +26,7 @@ from .least_l1 import solve_least_l1
 from .newton import cold_start, relative_size, tolerance
 from .smooth import solve_smooth
 from .sparse import outgrows_rungs, solve_sparse, support_of, support_rungs
+from .stops import COARSE_ERROR
 from .working_set import columns_used, solve_nonsmooth, working_set, working_sizes
 
 R = TypeVar("R")
@@ -210,7 +211,8 @@ def _certify(
     size = relative_size(problem, z, g, d, problem.shift(step))
 
     status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
-    status = flag((converged & ~factor.definite) | (factor.error > LOST_DIGITS), Status.SINGULAR, status)
+    inaccurate = factor.error > (LOST_DIGITS if problem.coarse is None else COARSE_ERROR)
+    status = flag((converged & ~factor.definite) | inaccurate, Status.SINGULAR, status)
     if not problem.quadratic:
         # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
         status = flag(~converged, Status.NOT_CONVERGED, status)

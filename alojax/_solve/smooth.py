@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from .._batch import cond
 from .._curvature.factor import Factor, factorize
+from .._curvature.hessian import gauge
 from .._problem import Problem
 from .newton import Step, minimize
 
@@ -57,7 +58,7 @@ def conjugate_gradients(
     problem: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int, forcing: float = _FORCING
 ) -> tuple[Array, Array]:
     """The Newton step, and whether it was found within the budget."""
-    penalty = problem.penalty_hessian(theta)
+    penalty = problem.penalty_hessian(theta) + gauge(problem, d)
     design = problem.hessian_design
     coarse = problem.replace(design=design)
     heading = -factor.solve(gradient)

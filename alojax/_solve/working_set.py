@@ -1,10 +1,12 @@
 """Wide data under a penalty that drops whole columns: solve on the likeliest columns, until no other would enter."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._batch import rung_for, switch
@@ -14,7 +16,7 @@ from ..penalties._base import WORKING_COLUMNS, Diagonal, Form, Repeated, Structu
 from .envelope import Duals, first_duals, forces_of, units_of
 from .multipliers import solve_by_multipliers
 
-_FEW, _ROUNDS = 384, 50
+_FEW, _ROUNDS = 256, 50
 
 
 class WorkingSet(NamedTuple):
@@ -40,7 +42,19 @@ def working_sizes(problem: Problem) -> list[int]:
     few = max(_FEW // (problem.outputs or 1), 128)
     if not isinstance(form, Structured) or form.matrix is not None or not form.term.sparse or columns <= 1.5 * few:
         return [columns]
-    return [few, min(columns, WORKING_COLUMNS)] if isinstance(_ridge_of(form), Diagonal) else [columns]
+    if not isinstance(_ridge_of(form), Diagonal):
+        return [columns]
+    return [few, min(columns, WORKING_COLUMNS)] if problem.capacity is None else [min(columns, problem.capacity)]
+
+
+def fitted_to(problem: Problem, theta: Any) -> Problem:
+    """From the host: the problem with the capacity for a solution like this one, in steps of a factor of 2."""
+    sizes = working_sizes(problem)
+    if len(sizes) == 1:
+        return problem
+    used = np.count_nonzero(np.asarray(theta).reshape(-1, len(problem.design)).any(axis=0))
+    doublings = max(0, math.ceil(math.log2((1.3 * used + 1) / sizes[0])))
+    return problem.replace(capacity=min(sizes[0] * 2**doublings, sizes[1]))
 
 
 def columns_used(problem: Problem, theta: Array) -> Array:
@@ -66,7 +80,7 @@ def working_set(problem: Problem, theta: Array, duals: Duals, count: int) -> Wor
 def solve_nonsmooth(problem: Problem, theta: Array, duals: Duals | None, cold: Array) -> tuple[Array, Duals, Array]:
     """The optimum, its multipliers, and whether it converged."""
     sizes = working_sizes(problem)
-    if len(sizes) == 1:
+    if sizes == [len(problem.design) - problem.intercept]:
         return solve_by_multipliers(problem, theta, duals, cold)
 
     def within(count: int, theta: Array, duals: Duals, cold: Array) -> tuple[Array, Duals, Array, Array]:
@@ -81,7 +95,8 @@ def solve_nonsmooth(problem: Problem, theta: Array, duals: Duals | None, cold: A
         rung = rung_for(columns_used(problem, theta), sizes[:-1])
         theta, duals, converged, inside = switch(rung, branches, theta, duals, cold & (rounds == 0))
         theta, pressed = _dropped(problem, theta, duals)
-        return theta, duals, converged, (pressed & ~inside).any(), rounds + 1
+        more = (pressed & ~inside).any()
+        return theta, duals, converged & ~(more & (columns_used(problem, theta) > sizes[-1])), more, rounds + 1
 
     start = (theta, duals or first_duals(problem, theta), jnp.array(True), jnp.array(True), jnp.zeros((), int))
     theta, duals, converged, more, _ = lax.while_loop(
