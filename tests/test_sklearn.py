@@ -110,6 +110,8 @@ def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
         (lambda: ALORegressor(losses.Poisson(), scoring="r2").fit(X, y), "inverse link"),
         (lambda: LogisticRegressionALO().fit(X, YES_NO, YES_NO == "yes"), "only one class"),
         (lambda: ALOClassifier(losses.SquaredHinge()).fit(X, THREE), "3 classes.*OneVsRest"),
+        (lambda: ALOClassifier(losses.Squared()).fit(X, YES_NO), "Squared is a loss for regression"),
+        (lambda: RidgeALO().fit(X, y, np.arange(60) == 3), "could not be tuned"),
         (lambda: ALOClassifier(losses.Multinomial(4)).fit(X, THREE), "4 outputs.*3 classes"),
         (lambda: MonotonizedRegressor(svm.SVC()).fit(X, y), "must be a regressor"),
         (lambda: from_sklearn(lm.HuberRegressor()), "HuberRegressor has no equivalent.*kfold"),
@@ -125,6 +127,7 @@ def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
         (lambda: from_sklearn(KernelRidge(kernel="sigmoid")), "kernel='sigmoid'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The risk is unreliable")
 def test_misuse_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()

@@ -12,6 +12,8 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from .. import Model, losses, penalties
+from .._domain import BINARY
+from .._loss import Loss
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
 from ._padding import Sample
@@ -144,7 +146,8 @@ class ALOClassifier(_Classifier):
     ----------
     loss
         It sees y as 0, 1, … in the order of ``classes_``. By default logistic, and multinomial for more than two
-        classes. A loss of one output takes two classes only; for more, wrap this in ``OneVsRestClassifier``.
+        classes. A loss of one output takes two classes, and must favour z > 0 for the second; for more, wrap
+        this in ``OneVsRestClassifier``.
     """
 
     def __init__(
@@ -171,7 +174,7 @@ class ALOClassifier(_Classifier):
         sample = self._coded_sample(X, y, sample_weight, groups)
         with jax.enable_x64(True):
             loss = self._logistic_loss() if self.loss is None else self.loss
-            _require_outputs(getattr(loss, "outputs", None), len(self.classes_))
+            _require_fitting(loss, len(self.classes_))
             penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
             model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
             self._choose([model], sample, over=self.over)
@@ -179,7 +182,13 @@ class ALOClassifier(_Classifier):
         return self
 
 
-def _require_outputs(outputs: int | None, classes: int) -> None:
+def _require_fitting(loss: Any, classes: int) -> None:
+    outputs, built_in = getattr(loss, "outputs", None), isinstance(loss, Loss) and not isinstance(loss, losses.Custom)
+    if built_in and outputs is None and loss.labels is not BINARY:
+        raise ValueError(
+            f"{type(loss).__name__} is a loss for regression, whose sign says nothing of the class. Use Logistic(), "
+            "Hinge() or SquaredHinge(), or a function (y, z) that favours z > 0 where y is 1."
+        )
     if outputs is None and classes > 2:
         raise ValueError(
             f"Only binary classification is supported. The loss has one output, and y has {classes} classes. Leave the "
