@@ -16,6 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import refits
+import sklearn
 import tools
 from cases import CASES, Case, Population
 from sklearn.linear_model import LogisticRegression
@@ -56,7 +57,8 @@ def tuning(case):
         return history["risk"][best], lambda: aj.alo(model_of(case, history["strength"][best]), X, y).value
 
     slow = case.binary and case.sparse  # liblinear takes minutes
-    return Job(case, partial(aj.tune, model_of(case)), compared, None if slow else tools.scikit_learn(case, 0, jobs=-1))
+    peer = tools.scikit_learn(case, 0, jobs=-1 if case.binary or case.sparse else None)
+    return Job(case, partial(aj.tune, model_of(case)), compared, None if slow else peer)
 
 
 def many_models():
@@ -140,7 +142,8 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores, JAX {jax.__version__}, {options.dtype}\n")
+    versions = f"JAX {jax.__version__}, scikit-learn {sklearn.__version__}"
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores, {versions}, {options.dtype}\n")
     print(
         "| case | seconds | first call, s | alojax on the CPU, s | scikit-learn, s | risk differs by |\n"
         + "|---" * 6
