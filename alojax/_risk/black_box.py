@@ -23,6 +23,8 @@ from .full_fit import Plan
 from .result import HeldOut, Risk, as_risk, reads_log_odds
 from .scoring import Scorer
 
+_SPAN = 10
+
 
 def is_estimator(box: Any) -> bool:
     """Whether it follows scikit-learn's interface."""
@@ -52,7 +54,20 @@ def checked_for_box(box: Any, X: Any, y: Any, weights: Any, offset: Any, metric:
 
 def procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Risk:
     """By calling ``procedure(X, y, weights)(X)`` with the weights of each set's rows at 0."""
-    return _procedure_risk(as_pytree(procedure), data, plan)
+    procedure, count = as_pytree(procedure), plan.sets.count
+    # A running program cannot be stopped, so from the host the sets go in spans.
+    span = min(count, max(_SPAN, lanes_for_fits(count, *data.X.shape[::-1])))
+    predictions = _procedure_predictions(procedure, data, plan, np.array(0, np.int32), span)
+    if is_traced(predictions):
+        predictions = _procedure_predictions(procedure, data, plan, np.array(0, np.int32), count)
+    else:
+        data = jax.device_put(data)
+        with progress("refit", count, "fits") as bar:
+            for start in np.arange(span, count, span, dtype=np.int32):
+                found = _procedure_predictions(procedure, data, plan, np.array(start), span)
+                predictions = np.asarray(predictions) + np.asarray(found)
+                bar.update(span)
+    return _scored(data, predictions, plan)
 
 
 class Clones:
@@ -97,7 +112,7 @@ def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
             fitted, test = clones.fit(np.arange(len(labels)), weights), np.flatnonzero(labels == index)
             predictions[test] = estimator_predictions(fitted, plan.metric, clones.rows(test))
             bar.update()
-    risk = _scored(scorer, predictions.astype(data.y.dtype), plan)
+    risk = _scored(data, predictions.astype(data.y.dtype), plan)
     return dataclasses.replace(risk, _log_odds=reads_log_odds(plan.metric)) if holds_classes(fitted) else risk
 
 
@@ -145,20 +160,23 @@ def _scorer(data: Data, plan: Plan) -> Scorer:
 
 
 @compiled
-def _procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Risk:
-    sets, scorer, rows = plan.sets, _scorer(data, plan), len(data.y)
+def _procedure_predictions(procedure: Callable[..., Any], data: Data, plan: Plan, start: Array, span: int) -> Array:
+    """Those of the rows in ``span`` sets from ``start`` on, and 0 for the other rows."""
+    sets, fraction, rows = plan.sets, _scorer(data, plan).fraction, len(data.y)
 
     @jax.checkpoint
-    def one(index: Array) -> tuple[Array, None]:
-        predict = train(procedure, data, training_weights(sets, data.weights, scorer.fraction, index))
-        return jnp.where(sets.labels == index, procedure_predictions(predict, data.X), 0), None
+    def one(step: Array) -> tuple[Array, None]:
+        index = jnp.minimum(start + step, sets.count - 1)
+        predict = train(procedure, data, training_weights(sets, data.weights, fraction, index))
+        own = (sets.labels == index) & (start + step < sets.count)
+        return jnp.where(own, procedure_predictions(predict, data.X), 0), None
 
-    predictions, _ = accumulate(one, jnp.zeros(rows), sets.count, lanes_for_fits(sets.count, data.X.shape[1], rows))
-    return _scored(scorer, jnp.where(sets.labels < sets.count, predictions, jnp.nan), plan)
+    return accumulate(one, jnp.zeros(rows), span, lanes_for_fits(span, *data.X.shape[::-1]))[0]
 
 
 @compiled
-def _scored(scorer: Scorer, predictions: Array, plan: Plan) -> Risk:
+def _scored(data: Data, predictions: Array, plan: Plan) -> Risk:
+    scorer, predictions = _scorer(data, plan), jnp.where(plan.sets.labels < plan.sets.count, predictions, jnp.nan)
     status = flag((jnp.isnan(predictions) & (scorer.tested > 0)).any(), Status.NOT_FINITE)
     held = HeldOut(predictions, refitted=plan.sets.labels < plan.sets.count, status=status, sets=plan.sets)
     return as_risk(scorer, None, held, plan.detail)

@@ -62,7 +62,8 @@ def evaluator_for(
     # On a CPU, refits are quickest when the host picks their shortcuts.
     if estimate.func is not alo:
         return alone, 1
-    return _in_turn(Traceable(estimate, data), lanes_for(2**20, rows * size))
+    # A running chunk cannot be stopped, so costly models go in short ones.
+    return _in_turn(Traceable(estimate, data), lanes_for(2**20, rows * size * (1 + min(rows, size) // 32)))
 
 
 def _in_turn(estimator: Traceable, size: int) -> tuple[Evaluate, int]:
