@@ -20,7 +20,7 @@ class Operator:
 
     def __init__(self, matrix: Any, centre: np.ndarray) -> None:
         self.matrix, self.centre, self.shape = matrix, centre, (len(centre), matrix.shape[1])
-        self._stored, self._dense = matrix.shape[0], isinstance(matrix, np.ndarray)
+        self._stored, self._dense, self._by_rows = matrix.shape[0], isinstance(matrix, np.ndarray), matrix.T
 
     def __len__(self) -> int:
         return len(self.centre)
@@ -37,7 +37,7 @@ class Operator:
 
     def __rmatmul__(self, theta: Any) -> np.ndarray:
         theta = np.asarray(theta, np.float64).T
-        product = self.matrix.T @ theta[: self._stored]
+        product = self._by_rows @ theta[: self._stored]
         product -= self.centre @ theta
         return product.T
 

@@ -115,6 +115,8 @@ def curvatures(problem: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _bare(problem: Problem) -> Problem:
     """Without the columns of X, as compiled code can take it."""
+    if problem.form is None:
+        return problem
     design = np.zeros((int(problem.intercept), len(problem.y)), working_dtype())
     return problem.replace(design=design, form=None, strength=None)
 
@@ -130,7 +132,7 @@ def without_rows(hosted: Hosted, theta: np.ndarray, weights: np.ndarray) -> tupl
 
 class _Descent:
     def __init__(self, hosted: Hosted, start: np.ndarray | None) -> None:
-        self._design, self._problem, strength = hosted.design, hosted.problem, float(hosted.problem.strength)
+        self._design, self._problem, strength = hosted.design, _bare(hosted.problem), float(hosted.problem.strength)
         self._l1, self._l2 = strength * hosted.l1, strength * hosted.l2
         self._lengths = np.sqrt(np.maximum(self._design.squares(self._problem.weights), 0))
         self.theta = np.where(self._lengths > 0, null_fit(hosted.problem) if start is None else start, 0)
