@@ -32,6 +32,7 @@ from .._solve.sparse import support_rungs
 from .._solve.stops import Stops, is_worth_coarsening
 from .._status import Status
 from ..penalties._base import Sparse
+from .irregular import lean_irregular
 
 _WARM: Any = np.array(False)
 _FULL_LOAD = 4e11
@@ -91,7 +92,10 @@ def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, m
         each = _strengths_each(problem, sparse, width_of(mesh))
         if mesh is not None or sparse or each > 1:
             return AbreastSweep(NewtonSweep(problem, frequency), scorer, each, mesh)
-    if not problem.regular or (sparse and batches_models()):
+    if not problem.regular:
+        lean = lean_irregular(problem, lambda part, at, start: _general(part, _floats(at), start, frequency))
+        return NewtonSweep(problem, frequency, lean)
+    if sparse and batches_models():
         return NewtonSweep(problem, frequency)
     if not sparse:
         return NewtonSweep(problem, frequency, _lean_smooth(problem, frequency))
