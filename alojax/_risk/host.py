@@ -15,7 +15,6 @@ from jax import Array
 from .._batch import on_host, serial_blas
 from .._precision import compiled, eps
 from .._problem import Problem
-from .._shards import is_spread
 from .._solve.optimum import Support
 from ..penalties._base import Sparse
 from .check import estimated_error
@@ -26,9 +25,7 @@ from .scoring import Scorer, Sensitivity
 
 
 def can_inspect(problem: Problem, theta: Any) -> bool:
-    """False for a support so much larger than the number of rows that it needs the n×n form, or for spread rows."""
-    if is_spread(problem.design):
-        return False
+    """False for a support so much larger than the number of rows that it needs the n×n form."""
     return not isinstance(problem.form, Sparse) or int(np.count_nonzero(theta)) <= max(3 * len(problem.y), 1000)
 
 

@@ -61,10 +61,11 @@ def tune_jointly(
     for name, position in suggestions(space, data):
         log.profiled(np.where(space.mask(name), position, log.best.position))
 
-    sparse = isinstance(eqx.filter_eval_shape(pose, space.origin, data)[0].form, Sparse)
+    problem = eqx.filter_eval_shape(pose, space.origin, data)[0]
+    sparse = isinstance(problem.form, Sparse)
     if sparse and optimizer is None and not few:
         log.check(validated_step(objective, log.best.position, given.get("groups")))
-    elif few and (sparse or adapts(estimate) or log.best.cost == math.inf):
+    elif few and (sparse or problem.nonsmooth or adapts(estimate) or log.best.cost == math.inf):
         _walk_axes(log, axes)
     else:
         converged = _descend_in_rounds(log, objective, axes, optimizer, steps)

@@ -37,7 +37,9 @@ def with_leaves(model: Any, values: dict[int, Any]) -> Any:
 
 
 def _declaration(node: Any, path: tuple[Any, ...]) -> Any:
-    """The library's own hyperparameters are reached through attributes alone."""
+    """The library's own hyperparameters are reached through attributes, and the parts of a sum."""
+    if isinstance(node, tuple) and isinstance(path[0], jax.tree_util.SequenceKey) and len(path) > 1:
+        return _declaration(node[path[0].idx], path[1:])
     if not dataclasses.is_dataclass(node) or not isinstance(path[0], jax.tree_util.GetAttrKey):
         return {}
     name = path[0].name
