@@ -70,7 +70,7 @@ def sparse(binary, lasso):
 def accuracy(binary, lasso):
     aj, model, name = setting(binary, lasso)
     X, y = sparse_data(2000, 2000, 0.02, 200, binary)
-    best = aj.path(model, X, y, strengths=20, uncertainty=False).best
+    best = aj.path(model, X.toarray(), y, strengths=20, uncertainty=False).best
     direct = aj.alo(best, X.toarray(), y, uncertainty=False)
     risks = [aj.alo(best, X, y, uncertainty=False, probes=512, key=key) for key in range(10)]
     errors, told = np.array([(risk.value - direct.value, risk.monte_carlo_error) for risk in risks]).T / direct.value

@@ -125,7 +125,9 @@ class _Hessian:
         # Pivoting sets aside copies of a column, which enter together. Float32 cannot tell a copy from a near one.
         factor, pivots, rank, _ = factorize(self._scaled[:size, :size], tol=4 * size * np.finfo(np.float64).eps)
         inverse, _ = invert(np.triu(factor[:rank, :rank]))
-        error = self._eps * np.square(inverse).sum(axis=1).max() if rank == size or not self.coarse else np.inf
+        error = (
+            max(self._eps, eps()) * np.square(inverse).sum(axis=1).max() if rank == size or not self.coarse else np.inf
+        )
         kept = pivots[:rank] - 1
         inverse *= self._scale[kept, None].astype(inverse.dtype)
         white = scipy.linalg.get_blas_funcs("trmm", [inverse])(
