@@ -1,6 +1,7 @@
 """The strategy of a GPU or TPU, forced on whatever runs the tests, against that of a CPU."""
 
 from functools import partial
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -187,3 +188,18 @@ def test_derivatives_of_lanes_that_take_different_branches(both):
         return jax.vmap(jax.grad(lambda power: aj.alo(ridge(10**power), X, y).value))(jnp.array([1.0, -10.0]))
 
     assert_allclose(*both(slopes), rtol=1e-3)
+
+
+@thorough
+@pytest.mark.parametrize("strategy", ["serial", "batched"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_float32_is_accurate_or_flagged(strategy, monkeypatch):
+    x = np.linspace(-9, -3, 60)
+    X, y = x[:, None] ** np.arange(1, 9), np.sin(2 * x) + 0.01 * draw()[1]
+    strengths = np.geomspace(1e7, 1e-3, 21)
+    expected = np.asarray(aj.path(lasso(), X, y, strengths=strengths).risks)
+    monkeypatch.setenv("ALOJAX_STRATEGY", strategy)
+    with jax.enable_x64(False):
+        risks, reliable = jax.device_get(attrgetter("risks", "reliable")(aj.path(lasso(), X, y, strengths=strengths)))
+    assert reliable.any() and not reliable.all()
+    assert_allclose(risks[reliable], expected[reliable], rtol=1e-3)
