@@ -20,6 +20,7 @@ from .._risk.revisit import Revisit
 from .._risk.scoring import Scorer
 from .._risk.validate import loo
 from .._sets import single_rows
+from .._shards import is_spread
 from .._solve.fit import Fit
 from .._status import Status, quiet
 from ..penalties._base import Sparse
@@ -75,6 +76,7 @@ class Review:
         found = (self._problem, scorer, batch.theta, batch.rows, self._root)
         # NumPy works at the exact size of a support. For a smooth fit, an accelerator is far quicker.
         on_host = problem.regular and (isinstance(problem.form, Sparse) or not batches_models())
+        on_host = on_host and not is_spread(problem.design)
         self._inspection = Inspection(*found) if on_host else Revisit(*found, self._duals)
         self._refitted, self._status = np.zeros(len(problem.y), bool), np.int32(Status.OK)
         self._sound = bool(fit.status == Status.OK)
