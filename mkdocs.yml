@@ -48,6 +48,7 @@ nav:
       - reliability.md
   - Running it:
       - precision.md
+      - accelerators.md
       - scale.md
       - benchmarks.md
   - How it works:

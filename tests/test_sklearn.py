@@ -44,6 +44,17 @@ TIGHT = {"tol": 1e-12, "max_iter": 100_000}
 NEWTON = {"solver": "newton-cholesky", "tol": 1e-12}
 
 
+def logistic(C, **settings):
+    """scikit-learn 1.10 has alpha in place of C."""
+    estimator = lm.LogisticRegression(**settings)
+    return estimator.set_params(**{"alpha": 1 / C} if hasattr(estimator, "alpha") else {"C": C})
+
+
+def with_any_l1_ratio(estimator):
+    """scikit-learn's generalized linear models have one from 1.10."""
+    return estimator.set_params(l1_ratio=0.5, solver="newton-cd") if hasattr(estimator, "l1_ratio") else estimator
+
+
 @pytest.fixture(autouse=True)
 def float32():
     with jax.enable_x64(False):
@@ -80,10 +91,11 @@ def test_the_lasso_has_scikit_learns_scaling():
 
 def test_logistic_regression_takes_text_labels():
     ours = LogisticRegressionALO().fit(X, YES_NO)
-    theirs = lm.LogisticRegression(C=ours.C_, **NEWTON).fit(X, YES_NO)
+    theirs = logistic(C=ours.C_, **NEWTON).fit(X, YES_NO)
     assert_same_fit(ours, theirs)
     assert_array_equal(ours.predict(X), theirs.predict(X))
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
+    assert LogisticRegressionALO(alphas=[4]).fit(X, YES_NO).C_ == LogisticRegressionALO(Cs=[0.25]).fit(X, YES_NO).C_
     held_out = cross_val_predict(theirs, X, YES_NO, cv=LeaveOneOut(), method="predict_proba")
     assert ours.risk_ == pytest.approx(log_loss(YES_NO, held_out), rel=0.01)
 
@@ -123,6 +135,8 @@ def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
         (lambda: from_sklearn(lm.LogisticRegression(solver="liblinear")), "penalizes the intercept"),
         (lambda: from_sklearn(lm.TweedieRegressor(power=1.5, link="identity"), X), "link='identity'"),
         (lambda: from_sklearn(svm.SVC(), X, THREE), "several models for 3 classes"),
+        (lambda: from_sklearn(lm.LassoLars(jitter=0.1), X), "jitter=0.1.*default"),
+        (lambda: LogisticRegressionALO(alphas=3, Cs=3).fit(X, YES_NO), "Give one"),
         (lambda: from_sklearn(svm.LinearSVC()), "fit_intercept=True"),
         (lambda: from_sklearn(KernelRidge(kernel="sigmoid")), "kernel='sigmoid'"),
     ],
@@ -142,10 +156,10 @@ def test_misuse_names_its_cause(call, message):
         (lm.Lasso(0.01, positive=True, **TIGHT), y, 1e-7),
         (lm.Lasso(0.1, **TIGHT), y, 1e-8),
         (lm.ElasticNetCV(l1_ratio=[0.3, 0.6], alphas=3, **TIGHT), y, 1e-8),
-        (lm.LogisticRegression(C=0.3, **NEWTON), y > 0, 1e-7),
-        (lm.LogisticRegression(C=0.3, l1_ratio=0.4, solver="saga", **TIGHT), y > 0, 1e-6),
-        (lm.LogisticRegression(C=0.3, **NEWTON), np.digitize(y, [0, 2]), 1e-6),
-        (lm.PoissonRegressor(alpha=0.2, **NEWTON), np.round(abs(y)), 1e-7),
+        (logistic(C=0.3, **NEWTON), y > 0, 1e-7),
+        (logistic(C=0.3, l1_ratio=0.4, solver="saga", **TIGHT), y > 0, 1e-6),
+        (logistic(C=0.3, **NEWTON), np.digitize(y, [0, 2]), 1e-6),
+        (with_any_l1_ratio(lm.PoissonRegressor(alpha=0.2, **NEWTON)), np.round(abs(y)), 1e-7),
         (lm.TweedieRegressor(power=1.3, alpha=0.2, **NEWTON), abs(y), 1e-7),
         (lm.QuantileRegressor(quantile=0.37, alpha=0.01), y, 1e-5),
         (KernelRidge(0.5, kernel="poly", degree=2, coef0=2), y, 1e-7),
@@ -180,7 +194,7 @@ def test_the_best_mix_is_chosen():
 def test_three_weighted_classes_are_multinomial():
     weights = {"low": 3, "middle": 1, "high": 0.5}
     ours = LogisticRegressionALO(class_weight=weights).fit(X, THREE)
-    theirs = lm.LogisticRegression(C=ours.C_, class_weight=weights, **NEWTON).fit(X, THREE)
+    theirs = logistic(C=ours.C_, class_weight=weights, **NEWTON).fit(X, THREE)
     assert_array_equal(ours.classes_, theirs.classes_)
     assert_allclose(ours.coef_, theirs.coef_, atol=1e-6)
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)

@@ -75,6 +75,9 @@ class _Classifier(ClassifierMixin, LinearALO):
 
     def _as_rows_of_classes(self) -> None:
         self.intercept_ = np.atleast_1d(self.intercept_)
+        if isinstance(self.model_.loss, losses.Multinomial):
+            # A shift of all classes changes no probability, so the solver leaves it to rounding.
+            self.intercept_ -= self.intercept_.mean()
         if hasattr(self, "coef_"):
             self.coef_: np.ndarray = np.atleast_2d(self.coef_)
 
@@ -86,8 +89,9 @@ class LogisticRegressionALO(_Classifier):
 
     Parameters
     ----------
-    Cs
-        The inverse strengths to try, or how many to spread over the useful range. By default, a search with no grid.
+    alphas, Cs
+        The strengths to try or their inverses, or how many to spread over the useful range. By default, a search with
+        no grid. scikit-learn has ``alphas`` from version 1.10.
     l1_ratios
         From 0, which is ridge, to 1, which is the lasso; or a list to choose from.
     class_weight
@@ -97,14 +101,14 @@ class LogisticRegressionALO(_Classifier):
 
     Attributes
     ----------
-    C_, l1_ratio_
+    alpha_, C_, l1_ratio_
         The choices, each one number.
     classes_, coef_, intercept_
         As in scikit-learn.
     risk_, risk_se_
         The leave-one-out risk, by default the log loss, and its standard error. For ``"accuracy"``, the error rate.
-    Cs_, risks_
-        The values tried, smallest first, and their risks.
+    alphas_, Cs_, risks_
+        The values tried, strongest first, and their risks.
     df_, reliable_, model_
         As for `RidgeALO`.
     """
@@ -112,25 +116,29 @@ class LogisticRegressionALO(_Classifier):
     def __init__(
         self,
         *,
+        alphas: Any = None,
         Cs: Any = None,
         l1_ratios: Any = 0.0,
         fit_intercept: bool = True,
         class_weight: Any = None,
         scoring: Any = None,
     ) -> None:
-        self.Cs, self.l1_ratios, self.fit_intercept = Cs, l1_ratios, fit_intercept
+        self.alphas, self.Cs, self.l1_ratios, self.fit_intercept = alphas, Cs, l1_ratios, fit_intercept
         self.class_weight, self.scoring = class_weight, scoring
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Choose ``C_``, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
+        if self.alphas is not None and self.Cs is not None:
+            raise ValueError("alphas and Cs are both given, and each is the inverse of the other. Give one.")
         sample, strengths = self._coded_sample(X, y, sample_weight, groups), as_strengths("Cs", self.Cs, np.reciprocal)
+        strengths = as_strengths("alphas", self.alphas, np.positive) if strengths is None else strengths
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratios", self.l1_ratios)
             models = [Model(self._logistic_loss(), mix, intercept=self.fit_intercept) for mix in mixes]
             choice = self._choose(models, sample, strengths)
         assert choice.strengths is not None and choice.model.penalty is not None
-        with np.errstate(divide="ignore"):
-            self.C_, self.Cs_ = float(1 / choice.model.penalty.strength), 1 / choice.strengths
+        self.alpha_, self.alphas_ = float(choice.model.penalty.strength), choice.strengths
+        self.C_, self.Cs_ = 1 / self.alpha_, 1 / self.alphas_
         self.l1_ratio_, self.risks_ = l1_ratio_of(choice.model), choice.risks
         self._as_rows_of_classes()
         return self
@@ -139,7 +147,7 @@ class LogisticRegressionALO(_Classifier):
 class ALOClassifier(_Classifier):
     """Classification under any loss and penalty, tuned by leave-one-out.
 
-    It has the attributes of `LogisticRegressionALO`, but for ``C_``, ``Cs_``, ``risks_`` and ``l1_ratio_``: the
+    It has the attributes of `LogisticRegressionALO`, but for the choices and the values tried: the
     hyperparameters are in ``model_``. Its other parameters are those of that class and of `ALORegressor`.
 
     Parameters

@@ -12,6 +12,15 @@ from .. import Model, kernels, losses, penalties
 from ._base import as_weights
 from ._choice import elastic_net
 
+_UNDERSTOOD = """
+    C alpha class_weight coef0 degree epsilon fit_intercept gamma kernel l1_ratio link loss multi_class penalty positive
+    power quantile solver
+    alpha_per_target alphas break_ties cache_size copy_X cv decision_function_shape dual eps fit_path gcv_mode max_iter
+    n_alphas n_jobs precompute probability random_state scoring selection shrinking solver_options store_cv_results tol
+    verbose warm_start
+""".split()  # noqa: SIM905
+"""The settings that are converted, and then those that leave the solution as it is. No other may be ignored."""
+
 
 def from_sklearn(estimator: Any, X: Any = None, y: Any = None, sample_weight: Any = None) -> Model:
     """The `alojax.Model` that has the same solution as a scikit-learn estimator.
@@ -40,6 +49,9 @@ def from_sklearn(estimator: Any, X: Any = None, y: Any = None, sample_weight: An
         )
     source = _Source(estimator, X, y, sample_weight)
     source.refuse("class_weight", source.get("class_weight"), "Pass the result of compute_sample_weight as weights.")
+    for setting, default in type(estimator)().get_params().items():
+        changed = setting not in _UNDERSTOOD and repr(source.get(setting)) != repr(default)
+        source.refuse(setting, changed, "Leave it at its default.")
     return _CONVERTERS[type(estimator)](source)
 
 
@@ -98,14 +110,15 @@ def _logistic(source: _Source) -> Model:
     source.refuse("solver", penalizes_intercept, "It penalizes the intercept. Use another, or fit_intercept=False.")
     # The older `penalty` overrules `l1_ratio` wherever scikit-learn still has it.
     kind, classes = source.get("penalty", "elasticnet"), source.classes()
-    strength = 0.0 if kind is None else 1 / source.number("C")
+    # From version 1.10 it has alpha, which is 1 / C.
+    strength = 1 / source.number("C") if isinstance(source.get("C"), numbers.Real) else source.number("alpha")
     ratio = {"l1": 1.0, "l2": 0.0}.get(kind, source.get("l1_ratio") or 0.0)
     loss = losses.Logistic() if classes == 2 else losses.Multinomial(classes)
-    return source.model(loss, elastic_net(strength, ratio) if strength else None)
+    return source.model(loss, elastic_net(strength, ratio) if strength and kind else None)
 
 
 def _generalized(source: _Source, loss: Any) -> Model:
-    return source.model(loss, penalties.Ridge(source.summed_alpha()))
+    return source.model(loss, elastic_net(source.summed_alpha(), source.get("l1_ratio", 0.0)))
 
 
 def _tweedie(source: _Source) -> Model:

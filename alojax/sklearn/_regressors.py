@@ -29,7 +29,7 @@ class _LeastSquares(RegressorMixin, LinearALO):
         """
         ridge = isinstance(self, RidgeALO)
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True, multi_output=ridge)
-        scale = 1.0 if ridge else sample.weights.sum()
+        scale = 1.0 if ridge else float(sample.weights.sum())
         strengths = as_strengths("alphas", self.alphas, lambda alphas: scale * alphas)
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
