@@ -39,6 +39,9 @@ nav:
   - index.md
   - Using it:
       - guide.md
+      - choosing.md
+      - models.md
+      - extending.md
       - data.md
       - sklearn.md
       - plots.md
