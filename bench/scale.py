@@ -70,9 +70,10 @@ def sparse(binary, lasso):
 def accuracy(binary, lasso):
     aj, model, name = setting(binary, lasso)
     X, y = sparse_data(2000, 2000, 0.02, 200, binary)
-    best = aj.path(model, X.toarray(), y, strengths=20, uncertainty=False).best
+    best = aj.path(model, X, y, strengths=np.geomspace(30, 2, 7), uncertainty=False).best
     direct = aj.alo(best, X.toarray(), y, uncertainty=False)
-    risks = [aj.alo(best, X, y, uncertainty=False, probes=512, key=key) for key in range(10)]
+    sys.modules["alojax._curvature.hosted"].FACTORED = 10  # as if the factor were too large
+    risks = [aj.alo(best, X, y, uncertainty=False, key=key) for key in range(8)]
     errors, told = np.array([(risk.value - direct.value, risk.monte_carlo_error) for risk in risks]).T / direct.value
     plain = np.mean([risk.pointwise.mean() for risk in risks]) / direct.value - 1
     print(
@@ -119,7 +120,7 @@ PARTS = {
         MODELS[:3],
     ),
     "accuracy": (
-        "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 10",
+        "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 8",
         accuracy,
         MODELS,
     ),

@@ -16,12 +16,10 @@ BATCHES = 8
 """Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
 _FORCING, _PRODUCTS = 1e-4, 2000
 _WIDTH = 16
-"""About so many probes are solved for at once. More would only fall out of the caches."""
-
-
-def default_probes(rows: int) -> int:
-    """A risk's Monte Carlo error falls with the product of the probes and the rows."""
-    return BATCHES * int(np.clip(250_000 // rows, 6, 64))
+"""So many probes are solved for at once. More would only fall out of the caches."""
+_LEAST, _MOST = 48, 2048
+_BUDGET, _HIGH = 1.2e7, 0.6
+"""The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% up to a high leverage."""
 
 
 class Probed:
@@ -33,19 +31,28 @@ class Probed:
         The error that unfinished solves leave in leverages, and infinite if they did not converge.
     """
 
-    def __init__(self, hessian: Hessian, chosen: np.ndarray, probes: int, seed: Any) -> None:
+    def __init__(self, hessian: Hessian, chosen: np.ndarray, probes: int | None, seed: Any) -> None:
         design, d, l2 = self._hessian = hessian
-        self._guess, self.error, self.probes = by_diagonal(design.squares(d) + l2), _FORCING**2, probes
+        self._guess, self.error, self.probes = by_diagonal(design.squares(d) + l2), _FORCING**2, 0
         self._moves, self._rests = np.zeros((2, BATCHES, len(d)))
-        self._variances, random = np.zeros(len(l2)), np.random.default_rng(seed)
-        for batches in np.array_split(np.arange(probes) % BATCHES, -(-probes // _WIDTH)):
-            draws = random.standard_normal((len(d) + len(chosen), len(batches)), np.float32)
-            w, v, member = draws[: len(d)], draws[len(d) :][chosen], 1.0 * (batches == np.arange(BATCHES)[:, None])
+        self._squares, self._chosen, self._random = np.zeros(len(l2)), chosen, np.random.default_rng(seed)
+        self._extend(probes or _LEAST)
+        if probes is None and self.error < np.inf:
+            rows = max(np.count_nonzero(d), 1)
+            leverage = min(d @ self.row_variances()[0] / rows, _HIGH)
+            self._extend(int(min(_BUDGET * leverage**2 / rows, _MOST)) // _WIDTH * _WIDTH)
+
+    def _extend(self, total: int) -> None:
+        design, d, l2 = self._hessian
+        while (count := min(total - self.probes, _WIDTH)) > 0:
+            draws = self._random.standard_normal((len(d) + len(self._chosen), count), np.float32)
+            w, v = draws[: len(d)], draws[len(d) :][self._chosen]
             u = self.solve(design @ (np.sqrt(d)[:, None] * w) + np.sqrt(l2)[:, None] * v)
-            moves = u.T @ design
+            moves, member = u.T @ design, np.tile(np.eye(BATCHES), count // BATCHES)
             self._moves += member @ moves**2
             self._rests += member @ (w.T - np.sqrt(d) * moves) ** 2
-            self._variances += np.sum(u**2, axis=1) / probes
+            self._squares += np.sum(u**2, axis=1)
+            self.probes += count
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         solution, converged = self._hessian.iterate(right, self._guess, _FORCING, _PRODUCTS * (self.error < np.inf))
@@ -60,7 +67,7 @@ class Probed:
         return moves / (self._hessian.d * moves + rests)
 
     def variances(self) -> np.ndarray:
-        return self._variances
+        return self._squares / self.probes
 
     def extrapolate(self, estimates: np.ndarray) -> tuple[Any, Any]:
         """From estimates as in `row_variances`: their limit without noise, and by the jackknife its standard error."""

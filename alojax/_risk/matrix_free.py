@@ -10,7 +10,7 @@ import numpy as np
 
 from .._batch import progress
 from .._curvature.hosted import Factored, Hessian
-from .._curvature.probes import BATCHES, Probed, default_probes
+from .._curvature.probes import BATCHES, Probed
 from .._inputs import Data
 from .._matrix_free import Hosted, host
 from .._model import Model
@@ -128,7 +128,7 @@ class Solution:
                 f"The loss is concave at {concave} rows, but randomized leverages need a convex one, such as Huber. "
                 "Or call kfold with uncertainty=False."
             )
-        return Probed(hessian._replace(d=np.maximum(self._d, 0)), active, probes or default_probes(len(self.z)), seed)
+        return Probed(hessian._replace(d=np.maximum(self._d, 0)), active, probes, seed)
 
     @functools.cached_property
     def _variances(self) -> np.ndarray:
