@@ -19,7 +19,7 @@ _WIDTH = 16
 """So many probes are solved for at once. More would only fall out of the caches."""
 _LEAST, _MOST = 48, 2048
 _BUDGET, _HIGH = 1.2e7, 0.6
-"""The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% up to a high leverage."""
+"""The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% or below."""
 
 
 class Probed:
