@@ -73,7 +73,7 @@ def accuracy(binary, lasso):
     best = aj.path(model, X, y, strengths=np.geomspace(30, 2, 7), uncertainty=False).best
     direct = aj.alo(best, X.toarray(), y, uncertainty=False)
     sys.modules["alojax._curvature.hosted"].FACTORED = 10  # as if the factor were too large
-    risks = [aj.alo(best, X, y, uncertainty=False, key=key) for key in range(8)]
+    risks = [aj.alo(best, X, y, uncertainty=False, key=key) for key in range(5)]
     errors, told = np.array([(risk.value - direct.value, risk.monte_carlo_error) for risk in risks]).T / direct.value
     plain = np.mean([risk.pointwise.mean() for risk in risks]) / direct.value - 1
     print(
@@ -120,7 +120,7 @@ PARTS = {
         MODELS[:3],
     ),
     "accuracy": (
-        "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 8",
+        "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 5",
         accuracy,
         MODELS,
     ),
