@@ -172,13 +172,18 @@ def forces_of(problem: Problem, theta: Array, duals: Duals) -> Array | None:
     return -problem.form.arguments(problem.gradient(theta, slopes_of(problem, theta, duals)))
 
 
+def width_of(problem: Problem, rows: Array) -> Array:
+    """As in `Units`."""
+    target, weights = problem.y - problem.offset, problem.weights
+    spread = jnp.average(abs(target - jnp.average(target, weights=weights)), weights=weights)
+    slope = jnp.max(abs(rows) * (weights > 0))
+    return jnp.where(spread > 0, spread, 1) / jnp.where(slope > 0, jnp.maximum(slope, eps() ** 0.5), 1)
+
+
 def units_of(problem: Problem, theta: Array, duals: Duals) -> Units:
     z, weights, width = problem.predict(theta), problem.weights, jnp.ones(())
     if problem.loss.kinked:
-        target = problem.y - problem.offset
-        spread = jnp.average(abs(target - jnp.average(target, weights=weights)), weights=weights)
-        slope = jnp.max(abs(duals.rows) * (weights > 0))
-        width = jnp.where(spread > 0, spread, 1) / jnp.where(slope > 0, jnp.maximum(slope, eps() ** 0.5), 1)
+        width = width_of(problem, duals.rows)
         g, d = weights * duals.rows, weights / width
     else:
         g, d = problem.derivatives(z)

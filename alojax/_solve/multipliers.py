@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._batch import cond
 from .._curvature.factor import equilibrate
+from .._curvature.gram import gram
 from .._curvature.hessian import loss_hessian
 from .._precision import by_precision, eps
 from .._problem import Problem
 from .._sets import row_sums
 from .accelerated import accelerate, is_worth_accelerating
-from .envelope import Duals, Rounded, Softened, first_duals, forces_of, rounded, stiff, units_of
+from .envelope import Duals, Rounded, Softened, first_duals, forces_of, rounded, stiff, units_of, width_of
 from .newton import tolerance
 
 _WARM_SOFTNESS = 1e-2
@@ -50,11 +52,13 @@ def solve_by_multipliers(
         softness, cold = jnp.where(settled, stiff(), _WARM_SOFTNESS), jnp.array(False)
     mapped, softest = duals.terms is not None, by_precision(1e-13, 1e-5)
     least_damping, limit = by_precision(1e-12, 1e-6), 300 + 4 * problem.coordinates
-    first = units_of(problem, theta, duals)
+    first, penalty = units_of(problem, theta, duals), abs(problem.strength * problem.form.diagonal(theta))
 
     def iterate(state: _State) -> _State:
         # Under a kinked loss the units follow the multipliers, which a weak penalty can make tiny.
-        units = units_of(problem, state.theta, Duals(state.rows, None)) if problem.loss.kinked else first
+        units = first._replace(width=width_of(problem, state.rows)) if problem.loss.kinked else first
+        ratio = jnp.minimum(first.width / units.width, 1)
+        units = units._replace(curvatures=ratio * (first.curvatures - penalty) + penalty, energy=ratio * first.energy)
         smooth = rounded(problem, state.rows, state.forces, units, state.softness)
         theta, remaining, factored = _newton_step(smooth, state.theta, state.damping * units.curvatures)
         rows, forces, breach, noise = _preloads(smooth, theta)
@@ -96,7 +100,7 @@ def _newton_step(smooth: Problem, theta: Array, damping: Array) -> tuple[Array, 
     z = smooth.predict(theta)
     g, d = smooth.derivatives(z)
     identity = jnp.eye(len(theta))
-    scaled, scale = equilibrate(loss_hessian(smooth, d) + smooth.penalty_hessian(theta) + damping * identity)
+    scaled, scale = equilibrate(_loss_hessian(smooth, d) + smooth.penalty_hessian(theta) + damping * identity)
     lower = lax.linalg.cholesky(scaled + 4 * eps() * len(theta) ** 0.5 * identity, symmetrize_input=False)
 
     def solve(vector: Array) -> Array:
@@ -116,6 +120,19 @@ def _newton_step(smooth: Problem, theta: Array, damping: Array) -> tuple[Array, 
     theta = theta + length * direction
     gradient = smooth.gradient(theta, smooth.slopes(z + length * shift))
     return theta, gradient @ solve(gradient), factored
+
+
+def _loss_hessian(smooth: Problem, d: Array) -> Array:
+    """Once the springs of a kinked loss are stiff, few rows have any curvature."""
+    few = 2 * len(smooth.design)
+    if not smooth.loss.kinked or len(d) < 3 * few:
+        return loss_hessian(smooth, d)
+
+    def of_few() -> Array:
+        (rows,) = jnp.nonzero(d, size=few, fill_value=len(d))
+        return gram(*(array.at[..., rows].get(mode="fill", fill_value=0) for array in (smooth.design, d)))
+
+    return cond(jnp.count_nonzero(d) <= few, of_few, lambda: loss_hessian(smooth, d))
 
 
 class _Bracket(NamedTuple):
@@ -155,9 +172,10 @@ def _preloads(smooth: Problem, theta: Array) -> tuple[Any, Any, Array, Array]:
     breach = size = jnp.zeros(())
     if isinstance(smooth, Rounded):
         z = smooth.predict(theta)
+        level = jnp.sqrt(jnp.average((z - smooth.offset) ** 2, weights=smooth.weights))
         rows, stiffness = jax.jvp(smooth.unit_slopes, (z,), (jnp.ones_like(z),))
         breach += smooth.width * smooth.weights @ (rows - smooth.duals) ** 2
-        size += smooth.weights @ (stiffness * (z**2 + (abs(theta) @ abs(smooth.design)) ** 2))
+        size += smooth.weights @ (stiffness * z**2) + stiffness @ smooth.weights * level**2
     if isinstance(form := smooth.form, Softened):
         forces = form.forces(form.whole.arguments(theta))
         breach += form.step * row_sums((forces - form.duals) ** 2).sum()

@@ -218,7 +218,7 @@ def _certify(
         status = flag(~converged, Status.NOT_CONVERGED, status)
     if problem.loss.kinked:
         # Its solver has proved optimality. A piecewise linear objective may well be flat there, as a median's is.
-        status, step = flag(~converged, Status.NOT_CONVERGED), jnp.where(size < tolerance(), step, 0)
+        status, step, size = flag(~converged, Status.NOT_CONVERGED), jnp.zeros_like(step), jnp.zeros(())
         factor = factor._replace(error=jnp.where(factor.definite, factor.error, jnp.inf))
     status = flag(~jnp.isfinite(size + problem.losses(z).sum()), Status.NOT_FINITE, status)
     # From here on a row of no weight is ignored only if it must be, since the derivative in its weight is wanted.
