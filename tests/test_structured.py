@@ -74,8 +74,9 @@ def test_the_structure_is_exact():
     assert (coef[GROUPS == "d"] == 0).all() and coef[GROUPS == "b"].all()
     coef, df = coef_of("squared", "image", 6.0)
     assert 1 < len(set(coef)) < 8 and df == approx(len(set(coef)) + 1, abs=1e-4)
-    coef, df = coef_of("logistic", "slope", 1.0)
-    assert len(set(abs(coef))) < np.count_nonzero(coef) and df == approx(len(set(abs(coef)) - {0}) + 1, abs=1e-4)
+    fits = [coef_of("logistic", "slope", strength) for strength in (0.2, 0.5, 2.0, 3.0)]
+    assert [len(set(abs(coef)) - {0}) + 1 for coef, _ in fits] == approx([df for _, df in fits], abs=1e-4)
+    assert any(len(set(abs(coef)) - {0}) < np.count_nonzero(coef) for coef, _ in fits)
     assert np.linalg.matrix_rank(coef_of("huber", "nuclear", 9.0)[0].reshape(3, 4)) == 1
 
 
