@@ -17,7 +17,7 @@ BATCHES = 8
 _FORCING, _PRODUCTS = 1e-4, 2000
 _WIDTH = 16
 """So many probes are solved for at once. More would only fall out of the caches."""
-_LEAST, _MOST = 48, 2048
+LEAST, _MOST = 48, 2048
 _BUDGET, _HIGH = 1.2e7, 0.6
 """The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% or below."""
 
@@ -36,9 +36,9 @@ class Probed:
         self._guess, self.error, self.probes = by_diagonal(design.squares(d) + l2), _FORCING**2, 0
         self._moves, self._rests = np.zeros((2, BATCHES, len(d)))
         self._squares, self._chosen, self._random = np.zeros(len(l2)), chosen, np.random.default_rng(seed)
-        self._extend(probes or _LEAST)
+        self._extend(probes or LEAST)
         if probes is None and self.error < np.inf:
-            rows = max(np.count_nonzero(d), 1)
+            rows = max(int(np.count_nonzero(d)), 1)
             leverage = min(d @ self.row_variances()[0] / rows, _HIGH)
             self._extend(int(min(_BUDGET * leverage**2 / rows, _MOST)) // _WIDTH * _WIDTH)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._batch import progress
 from .._curvature.hosted import Factored, Hessian
-from .._curvature.probes import BATCHES, Probed
+from .._curvature.probes import BATCHES, LEAST, Probed
 from .._inputs import Data
 from .._matrix_free import Hosted, host
 from .._model import Model
@@ -34,10 +34,11 @@ _PAIR_SAMPLE, _PAIR_NUMBERS, _CHUNK_NUMBERS = 48, 2**24, 2**22
 
 
 class Probing(NamedTuple):
-    """How many probes to use, or None for only as needed, and their seed."""
+    """How many probes to use, or None for only as needed, and their seed. ``rough`` needs the fewest."""
 
     probes: int | None
     seed: Any
+    rough: bool = False
 
 
 def as_probing(probes: Any = None, key: Any = 0) -> Probing:
@@ -119,7 +120,7 @@ class Solution:
 
     @functools.cached_property
     def _hessian(self) -> Factored | Probed:
-        hosted, active, (probes, seed) = self.hosted, self._active, self._probing
+        hosted, active, (probes, seed, rough) = self.hosted, self._active, self._probing
         hessian = Hessian(hosted.design[active], self._d, float(hosted.problem.strength) * hosted.l2[active])
         if probes is None and (factor := hessian.factor()):
             return factor
@@ -128,7 +129,7 @@ class Solution:
                 f"The loss is concave at {concave} rows, but randomized leverages need a convex one, such as Huber. "
                 "Or call kfold with uncertainty=False."
             )
-        return Probed(hessian._replace(d=np.maximum(self._d, 0)), active, probes, seed)
+        return Probed(hessian._replace(d=np.maximum(self._d, 0)), active, probes or (LEAST if rough else None), seed)
 
     @functools.cached_property
     def _variances(self) -> np.ndarray:

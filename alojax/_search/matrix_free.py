@@ -56,7 +56,10 @@ class _Sweep:
 
 
 class HostedSurvey(Survey):
-    """Every strength has the same probes, so their noise moves the whole curve more than its minimum."""
+    """Every strength has the same probes, so their noise moves the whole curve more than its minimum.
+
+    A few are enough to compare strengths. A risk that is reported gets as many as `alo` would use.
+    """
 
     def __init__(
         self, model: Model, X: Any, y: Any, estimate: functools.partial[Any], bar: "tqdm[Any]", mesh: Any = None
@@ -71,7 +74,8 @@ class HostedSurvey(Survey):
         self._scorer = scorer_for(hosted, as_metric(given.get("metric")), bool(given.get("frequency")))
         self._model, self._arguments, self._estimate, self._bar = model, (X, y), estimate, bar
         self.problem, self.sign, self.batch = hosted.problem, orientation(given.get("metric")), 1
-        self.sweep = _Sweep(hosted, self._scorer, as_probing(given.get("probes"), given.get("key", 0)))
+        self._probing = as_probing(given.get("probes"), given.get("key", 0))
+        self.sweep = _Sweep(hosted, self._scorer, self._probing._replace(rough=True))
         self.approximate = self.by_alo and not is_exact(self.problem)
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
@@ -95,6 +99,8 @@ class HostedSurvey(Survey):
         if (known := entry.risk) is not None:
             return False, lambda detail: self._estimated(entry.strength, detail) if detail else known
         found, scorer, rows = entry.solved.root(entry.strength), self._scorer, len(self.problem.y)
+        if found.randomized and self._probing.probes is None:
+            found = Solution(found.hosted, found.theta, found.status, self._probing)
         error = found.error(scorer)
         # Each refit passes over all of X, and the rows that matter grow with it too. Beyond this, ALO is only flagged.
         if tolerance is None or error <= tolerance.trusted or rows > FACTORED:
