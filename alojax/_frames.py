@@ -1,5 +1,6 @@
 """pandas and polars data as arrays. Neither library is imported."""
 
+import contextlib
 import numbers
 from collections.abc import Hashable
 from typing import Any
@@ -40,10 +41,18 @@ def from_series(name: str, series: Any) -> np.ndarray:
     # pandas' NA is known by its class's name, since it has no truth value and is no number.
     cells = [np.nan if cell is None or type(cell).__name__ == "NAType" else cell for cell in values]
     for row, cell in enumerate(cells):
-        if values.dtype.kind in KINDS or isinstance(cell, complex) or not isinstance(cell, numbers.Number | np.bool_):
+        if values.dtype.kind in "cMm" or not _is_real(cell):
             kind = "text" if isinstance(cell, str) else KINDS.get(values.dtype.kind, f"a {type(cell).__name__}")
             raise ValueError(
                 f"{name} holds {kind} ({str(cell)!r} at row {row}), and must hold real numbers. Encode it as numbers, "
                 "such as one column of 0 and 1 per category, or drop it."
             )
     return np.array(cells, np.float64)
+
+
+def _is_real(cell: Any) -> bool:
+    """Text counts if it spells a number."""
+    if isinstance(cell, str):
+        with contextlib.suppress(ValueError):
+            cell = float(cell)
+    return isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex)

@@ -54,7 +54,7 @@ def test_a_frame_gives_the_result_of_its_numbers_and_names_it(frame):
         ([1] * 4 + [None] * 56, "Int64", "nan at row 4, column 'age', and 55 more.*missing"),
         ([True] * 59 + [None], "boolean", "nan at row 59, column 'age'"),
         ([1.0] * 59 + [np.inf], None, "inf at row 59, column 'age'"),
-        ([None] + ["10115"] * 59, None, r"column 'age' holds text \('10115' at row 1\).*Encode"),
+        ([None] + ["10115", "n/a"] + ["7"] * 57, None, r"column 'age' holds text \('n/a' at row 2\).*Encode"),
         (["old"] * 60, "category", "column 'age' holds text"),
         ([datetime.datetime(2020, 1, 1)] * 60, None, "column 'age' holds dates"),
         ([datetime.timedelta(1)] * 60, None, "column 'age' holds durations"),

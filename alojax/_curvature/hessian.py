@@ -31,10 +31,22 @@ def gauge(problem: Problem, d: Array) -> Array | int:
     """
     if not problem.loss.shift_invariant:
         return 0
-    size, outputs = len(problem.design), d.shape[1]
-    unpulled = isinstance(problem.form, Repeated) | (np.arange(size) >= size - problem.intercept)
+    outputs = d.shape[1]
     curvatures = problem.column_squares(lax.stop_gradient(jnp.trace(d, axis1=1, axis2=2))) / outputs**2
-    return jnp.tile(jnp.diag(unpulled * curvatures), (outputs, outputs))
+    return jnp.tile(jnp.diag(_unpulled(problem) * curvatures), (outputs, outputs))
+
+
+def on_gauge(problem: Problem, theta: Array) -> Array:
+    """With a mean of 0 over the outputs in those directions, where rounding would otherwise stay."""
+    if not problem.loss.shift_invariant:
+        return theta
+    each = theta.reshape(-1, len(problem.design))
+    return (each - _unpulled(problem) * each.mean(axis=0)).ravel()
+
+
+def _unpulled(problem: Problem) -> np.ndarray:
+    size = len(problem.design)
+    return isinstance(problem.form, Repeated) | (np.arange(size) >= size - problem.intercept)
 
 
 def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:

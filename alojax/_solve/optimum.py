@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from .._batch import opaque, rung_for, switch
 from .._curvature.factor import Factor, factorize
+from .._curvature.hessian import on_gauge
 from .._curvature.rowspace import RowSpace, is_wide, row_space
 from .._precision import LOST_DIGITS
 from .._problem import Problem
@@ -223,7 +224,7 @@ def _certify(
     status = flag(~jnp.isfinite(size + problem.losses(z).sum()), Status.NOT_FINITE, status)
     # From here on a row of no weight is ignored only if it must be, since the derivative in its weight is wanted.
     overflows = ~jnp.isfinite(row_sums(jax.vmap(problem.loss)(problem.y, z)))
-    return theta - step, factor, status, problem.ignored & overflows
+    return on_gauge(problem, theta - step), factor, status, problem.ignored & overflows
 
 
 def _implicit(problem: Problem, theta: Array, factor: Factor) -> Array:
