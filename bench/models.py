@@ -36,10 +36,8 @@ def draw(name, seed):
     coef = rng.normal(size=(columns, 5)) * (np.arange(columns) < 50)[:, None]
     z = np.sin(X @ coef / columns**0.5) if "kernel" in name else X @ coef
     z *= 2 / z.std(axis=0)
-    if name == "multinomial":
-        y = np.argmax(z + rng.gumbel(size=z.shape), axis=1)
-    else:
-        y = z[:, 0] + rng.normal(size=len(z))
+    y = z[:, 0] + rng.normal(size=len(z))
+    y = np.argmax(z + rng.gumbel(size=z.shape), axis=1) if name == "multinomial" else y
     y = 1 * (y > 0) if "SVM" in name else y
     return X[:rows], y[:rows], X[rows:], y[rows:]
 

@@ -1,4 +1,4 @@
-"""ALO beside exact leave-one-out for structured models, and beside GCV and the jackknife. Prints docs/choosing.md's tables."""
+"""Print docs/choosing.md's tables: ALO beside exact leave-one-out, GCV and the jackknife."""
 
 import warnings
 
