@@ -13,6 +13,8 @@ from .survey import Point, Survey
 
 _SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
 """For problems on which refits cost next to nothing, and for the others."""
+_KINKED = Tolerance(0.07, 0.03)
+"""For a large problem with a kinked loss, where a refit costs nearly a fit and a closer repair would take most rows."""
 _OTHER_DIPS = 3
 
 
@@ -27,7 +29,8 @@ class Confirmation:
 
     def __init__(self, survey: Survey, scan: Scan) -> None:
         self._survey, self._scan = survey, scan
-        self._tolerance = (_SMALL if scan.thorough else LARGE) if survey.approximate else None
+        large = _KINKED if survey.problem.loss.kinked else LARGE
+        self._tolerance = (_SMALL if scan.thorough else large) if survey.approximate else None
         self._stride = 1 / 10 if scan.scale.sparse else 1 / 4
         # ALO gives up on a sparse fit before leave-one-out need be at its best.
         self._range = (scan.points[-1].strength / (100 if scan.scale.sparse else 1), scan.points[0].strength)

@@ -76,7 +76,7 @@ class _Classifier(ClassifierMixin, LinearALO):
     def _as_rows_of_classes(self) -> None:
         self.intercept_ = np.atleast_1d(self.intercept_)
         if isinstance(self.model_.loss, losses.Multinomial):
-            # A shift of all classes changes no probability, so the solver leaves it to rounding.
+            # A shift of all classes changes no probability, and under an ℓ1 penalty the core does not centre it.
             self.intercept_ -= self.intercept_.mean()
         if hasattr(self, "coef_"):
             self.coef_: np.ndarray = np.atleast_2d(self.coef_)
