@@ -203,3 +203,20 @@ def test_float32_is_accurate_or_flagged(strategy, monkeypatch):
         risks, reliable = jax.device_get(attrgetter("risks", "reliable")(aj.path(lasso(), X, y, strengths=strengths)))
     assert reliable.any() and not reliable.all()
     assert_allclose(risks[reliable], expected[reliable], rtol=1e-3)
+
+
+@thorough
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize(
+    "model",
+    [
+        aj.Model(LOGISTIC, penalties.NuclearNorm(1.0, (4, 2))),
+        ridge(loss=losses.Hinge()),
+        ridge(loss=losses.Multinomial(2)),
+    ],
+    ids=repr,
+)
+def test_models_without_a_fast_path(both, model):
+    (X, y), models = draw(kind="binary"), aj.product(model, strength=[1, 3, 10])
+    assert_same(*both(lambda: aj.grid(models, X, y)), "risks", "df", rtol=1e-5)
+    assert_same(*both(lambda: aj.kfold(model, X, y, folds=4, uncertainty=False)), "predictions", rtol=1e-5)

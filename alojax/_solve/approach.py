@@ -4,7 +4,7 @@ Newton's method then needs a Hessian of each problem's own only once or twice, w
 Nothing here is trusted: it only gives a start.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,6 +12,7 @@ from jax import Array, lax
 from .._curvature.factor import factorize
 from .._problem import Problem
 from ..penalties._base import Sparse
+from .accelerated import Flight, advance, take_off
 from .newton import Step, minimize, relative_size, safe_curvature
 from .optimum import Start
 from .smooth import conjugate_gradients
@@ -29,7 +30,7 @@ def approach(problem: Problem, theta: Array) -> Start:
         safe = safe_curvature(problem, z, g, d)
         d = jnp.where(d < 1e-3 * safe, safe, d)
     if isinstance(problem.form, Sparse):
-        found, root = _by_proximal_steps(problem, theta, z, d), None
+        found, root = _by_proximal_steps(problem, theta, d), None
     elif problem.quadratic:
         return Start(theta, None, jnp.array(False))
     else:
@@ -48,44 +49,22 @@ def _by_one_factor(problem: Problem, theta: Array, d: Array) -> tuple[Array, Arr
     return minimize(problem, theta, jnp.array(False), propose, None, _ITERATIONS)[0], factor.root
 
 
-class _Flight(NamedTuple):
-    """The point and the one ahead of it, each with its predictions; the momentum's age; the curvature assumed."""
-
-    theta: Array
-    z: Array
-    ahead: Array
-    z_ahead: Array
-    age: Array
-    stiffness: Array
-
-
-def _by_proximal_steps(problem: Problem, theta: Array, z: Array, d: Array) -> Array:
-    """Beck and Teboulle's FISTA on scaled columns, with O'Donoghue and Candès's restarts, until the signs settle."""
+def _by_proximal_steps(problem: Problem, theta: Array, d: Array) -> Array:
+    """Until the signs settle."""
     assert isinstance(problem.form, Sparse)
-    l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.ridge.l2
-    squares = problem.column_squares(d)
+    l1, curvatures = (
+        problem.strength * problem.form.l1,
+        problem.column_squares(d) + problem.strength * problem.form.ridge.l2,
+    )
 
-    def step(_: Array, now: _Flight) -> _Flight:
-        g, metric = problem.slopes(now.z_ahead), now.stiffness * squares
-        pull = metric * now.ahead - problem.design @ g
-        theta = jnp.where(squares > 0, (pull - jnp.clip(pull, -l1, l1)) / (metric + l2), 0)
-        z, move = problem.predict(theta), theta - now.ahead
-        # The curvature met is measured by slopes, since differences of the loss drown in rounding.
-        safe = jnp.sum((problem.slopes(z) - g) * (z - now.z_ahead)) <= jnp.sum(metric * move**2)
-        age = jnp.where(jnp.sum(metric * move * (theta - now.theta)) < 0, 0, now.age + 1)
-        momentum = age / (age + 3)
-        ahead, z_ahead = theta + momentum * (theta - now.theta), z + momentum * (z - now.z)
-        taken, refused = (
-            _Flight(theta, z, ahead, z_ahead, age, 0.95 * now.stiffness),
-            now._replace(stiffness=2 * now.stiffness),
-        )
-        return _Flight(*(jnp.where(safe, *pair) for pair in zip(taken, refused, strict=True)))
+    def step(_: Array, now: Flight) -> Flight:
+        return advance(problem, now, curvatures, lambda v, steps: v - jnp.clip(v, -steps * l1, steps * l1))
 
-    def fly(state: tuple[_Flight, Array, Array]) -> tuple[_Flight, Array, Array]:
+    def fly(state: tuple[Flight, Array, Array]) -> tuple[Flight, Array, Array]:
         before, rounds, _ = state
         now = lax.fori_loop(0, _STEPS, step, before)
         size = relative_size(problem, now.z, *problem.derivatives(now.z), now.z - before.z)
         return now, rounds + 1, (jnp.sign(now.theta) == jnp.sign(before.theta)).all() & (size < 1e-4)
 
-    start = (_Flight(theta, z, theta, z, jnp.zeros(()), jnp.ones(())), jnp.zeros((), int), jnp.array(False))
+    start = (take_off(problem, theta), jnp.zeros((), int), jnp.array(False))
     return lax.while_loop(lambda state: (state[1] < _ROUNDS) & ~state[2], fly, start)[0].theta
