@@ -218,5 +218,6 @@ def test_float32_is_accurate_or_flagged(strategy, monkeypatch):
 )
 def test_models_without_a_fast_path(both, model):
     (X, y), models = draw(kind="binary"), aj.product(model, strength=[1, 3, 10])
-    assert_same(*both(lambda: aj.grid(models, X, y)), "risks", "df", rtol=1e-5)
-    assert_same(*both(lambda: aj.kfold(model, X, y, folds=4, uncertainty=False)), "predictions", rtol=1e-5)
+    found, expected = both(lambda: (aj.grid(models, X, y), aj.kfold(model, X, y, folds=4, uncertainty=False)))
+    assert_same(found[0], expected[0], "risks", "df", rtol=1e-5)
+    assert_same(found[1], expected[1], "predictions", rtol=1e-5)

@@ -19,6 +19,7 @@ CALLS = {
     "fit": lambda *given: aj.fit(*given).predict(given[1]).sum(),
     "alo": lambda *given: summary(aj.alo(*given)),
     "alo by groups": lambda *given: summary(aj.alo(*given, groups=np.arange(len(given[1])) // 3)),
+    "gcv": lambda *given: summary(aj.gcv(*given)),
     "kfold": lambda *given: summary(aj.kfold(*given, folds=np.arange(len(given[1])) % 3)),
     "holdout": lambda *given: summary(aj.holdout(*given)),
     "loo": lambda *given: summary(aj.loo(*given)),
@@ -45,6 +46,10 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
         thorough("holdout", ridge, TALL),
         thorough("loo", lasso, TALL),
         thorough("loo", lambda: ridge(1, LOGISTIC), TALL),
+        thorough("alo", lambda: ridge(1, losses.Hinge()), TALL),
+        thorough("alo", lambda: aj.Model(losses.Multinomial(2), penalties.FusedLasso()), TALL),
+        thorough("alo", lambda: aj.Model(LOGISTIC, penalties.NuclearNorm(1, (4, 2))), TALL),
+        thorough("gcv", lambda: aj.Model(LOGISTIC, penalties.MaxNorm()), TALL),
         thorough("learning_curve", ridge, WIDE),
     ],
 )
