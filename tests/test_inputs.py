@@ -60,7 +60,7 @@ def test_any_numeric_container_gives_the_same_result(rows, labels):
         ({"X": np.broadcast_to(1.0, (10**6, 10**6))}, "GB of memory"),
         ({"y": spoiled(y, 7, np.inf)}, "y must be finite.*inf at row 7"),
         ({"y": y[:50]}, r"y has shape \(50,\), but X has 60 rows"),
-        ({"y": np.c_[y, y]}, r"\(60, 2\)"),
+        ({"y": np.c_[y, y], "model": ridge(1, losses.Huber())}, r"\(60, 2\)"),
         ({"offset": y[:3]}, "offset has shape"),
         ({"weights": spoiled(np.ones(60), 3, -1)}, "weights.*negative.*-1 at row 3"),
         ({"weights": np.zeros(60)}, "All weights are zero"),
@@ -83,7 +83,7 @@ def test_any_numeric_container_gives_the_same_result(rows, labels):
         ({"model": aj.Model(SQUARED, penalties.Lasso(1, -np.ones(8)))}, "factors.*negative.*position 0"),
         ({"model": aj.Model(SQUARED, penalties.Quadratic(1, np.eye(3)))}, "8×8"),
         ({"model": aj.Model(SQUARED, penalties.Quadratic(1, -np.eye(8)))}, "semidefinite"),
-        ({"model": aj.Model(SQUARED, jnp.sum), "X": np.broadcast_to(1.0, (60, 10**6))}, "suit wide data"),
+        ({"model": aj.Model(SQUARED, jnp.sum), "X": np.broadcast_to(1.0, (60, 10**6))}, "Use fewer rows or columns"),
     ],
 )
 @pytest.mark.parametrize("call", [aj.alo, aj.tune], ids=["alo", "tune"])

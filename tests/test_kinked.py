@@ -1,5 +1,6 @@
 """Losses with a kink, against cvxpy, scikit-learn, refits and the dual formula."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -83,6 +84,23 @@ def test_the_kernel_svm_matches_libsvm_and_the_dual_formula():
     z, kernel = np.asarray(risk.fit.predict(X)), np.exp(-np.sum((X - X[:, None]) ** 2, axis=2) / 32)
     shifts = dual_shifts(kernel / 0.5, z, abs((2 * y - 1) * z - 1) < 1e-8, -0.5 * np.asarray(risk.fit.coef))
     assert risk.predictions - z == approx(shifts, abs=1e-4)
+
+
+@doubted
+def test_the_size_of_an_outlier_changes_nothing():
+    X, y = draw(SHAPE)
+    near, far = (aj.alo(ridge(20.0, losses.Pinball(0.8)), X, np.r_[size, y[1:]]) for size in (1e2, 1e10))
+    assert far.predictions == approx(near.predictions, abs=1e-5)
+
+
+@doubted
+@thorough
+def test_float32_serves_the_svm():
+    for seed in range(5):
+        X, y = (array.astype(np.float32) for array in draw(SHAPE, "binary", seed))
+        expected = float(aj.alo(ridge(20.0, losses.Hinge()), X, y).value)
+        with jax.enable_x64(False):
+            assert float(aj.alo(ridge(20.0, losses.Hinge()), X, y).value) == approx(expected, rel=1e-3)
 
 
 def test_a_full_margin_is_flagged():

@@ -57,6 +57,12 @@ def test_a_risk_curve_marks_its_choices_and_doubts():
     assert "best: 1, unreliable" in drawn(plot.risk(made_up_path(best=ridge(1), one_se=None, se=None)))
 
 
+def test_degrees_of_freedom_stand_over_their_strengths_down_to_zero():
+    ax = plot.risk(aj.path(ridge(), *draw(), strengths=[0, 0.1, 1, 10, 1000]))
+    points = [(strength, 0) for strength in (0, 1, 1000)]
+    assert_allclose(ax.figure.axes[-1].transData.transform(points)[:, 0], ax.transData.transform(points)[:, 0])
+
+
 def test_a_path_where_all_failed_is_still_drawn():
     lost = jnp.full(5, NAN)
     path = made_up_path(risks=lost, df=lost, coefs=jnp.full((5, 3), NAN), se=None, best=ridge(NAN), one_se=None)

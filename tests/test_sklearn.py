@@ -14,7 +14,7 @@ from sklearn import linear_model as lm
 from sklearn import svm
 from sklearn.compose import make_column_transformer
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, make_scorer
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -83,6 +83,14 @@ def test_weights_count_repeated_rows():
     assert ours.risk_ == pytest.approx(np.mean((labels - held_out) ** 2), rel=1e-10)
 
 
+def test_weights_of_importance_warn_unless_rows_leave_whole():
+    weights = np.linspace(5, 15.5, len(y))
+    with pytest.warns(aj.ReliabilityWarning, match="not whole"):
+        RidgeALO(10).fit(X, y, weights)
+    ours = RidgeALO(10).fit(X, y, weights, groups=np.arange(len(y)))
+    assert ours.alpha_ == 10 and ours.risk_ > RidgeALO(10).fit(X, y, weights.round()).risk_
+
+
 def test_the_lasso_has_scikit_learns_scaling():
     ours = LassoALO().fit(X, y, COUNTS * 2)
     assert_same_fit(ours, lm.Lasso(ours.alpha_, **TIGHT).fit(X, y, COUNTS * 2))
@@ -114,6 +122,8 @@ def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
 @pytest.mark.parametrize(
     "call, message",
     [
+        (lambda: LogisticRegressionALO(scoring="r2").fit(X, y > 0), "is for regression"),
+        (lambda: RidgeALO(scoring=make_scorer(log_loss)).fit(X, y), "must be one of"),
         (lambda: RidgeALO([1, -1]).fit(X, y), "alphas is .*above 0"),
         (lambda: ElasticNetALO(l1_ratio=[0.5, 2]).fit(X, y), "l1_ratio is .*from 0 to 1"),
         (lambda: RidgeALO(scoring="f1").fit(X, y), "'f1'.*neg_mean_squared_error"),

@@ -156,6 +156,24 @@ def test_tune_finds_the_least_risk_of_a_path(penalty):
 
 
 @thorough
+def test_the_structure_is_exact_on_nearly_collinear_columns():
+    rng, places = np.random.default_rng(0), np.linspace(0, 1, 40)
+    X = rng.normal(size=(100, 40)) @ np.exp(-((places - places[:, None]) ** 2) / 0.05)
+    y = X[:, 10] - X[:, 12] + 1e-4 * rng.normal(size=100)
+    for strength in (1e-3, 1e-5):
+        lasso, groups, fused = (
+            aj.alo(aj.Model(losses.Squared(), penalty), X, y, uncertainty=False)
+            for penalty in (
+                penalties.Lasso(strength),
+                penalties.GroupLasso(strength, range(40)),
+                penalties.FusedLasso(strength),
+            )
+        )
+        assert ((groups.fit.coef == 0) == (lasso.fit.coef == 0)).all() and groups.value == approx(lasso.value, rel=1e-4)
+        assert fused.df == approx(2 + np.count_nonzero(np.diff(fused.fit.coef)), abs=1e-3)
+
+
+@thorough
 def test_long_runs_of_trend_filtering_stay_straight():
     rng, place = np.random.default_rng(0), np.linspace(0, 1, 300)
     y, bends = abs(place - 0.4) + 0.1 * rng.normal(size=300), np.diff(np.eye(300), 2, axis=0)

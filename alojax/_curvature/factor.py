@@ -91,7 +91,12 @@ def factorize(problem: Problem, theta: Array, d: Array) -> Factor:
         return by_cholesky()._replace(error=jnp.where(sound, error, jnp.inf), definite=sound & jnp.isfinite(error))
 
     def by_directions() -> Factor:
-        found = directions(lambda basis: loss_hessian_in(problem, d, basis), penalty, hessian)
+        if problem.form.stiff:
+            found = directions(
+                lambda basis: loss_hessian_in(problem, d, basis) + _through_root(penalty, basis), 0 * penalty, hessian
+            )
+        else:
+            found = directions(lambda basis: loss_hessian_in(problem, d, basis), penalty, hessian)
         largest = (problem.column_squares(problem.weights) * scale.reshape(-1, len(design)) ** 2).max()
         moved = problem.shift(found.probe)
         moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
@@ -122,6 +127,14 @@ def directions(reform: Callable[[Array], Array], penalty: Array, hessian: Array)
     probe = generic(~kept) @ basis
     probe /= jnp.where(kept.all(), 1, jnp.linalg.norm(probe / scale))
     return Directions(basis, kept, (kept & (values < 0)).any(), error, scale, probe)
+
+
+def _through_root(matrix: Array, basis: Array) -> Array:
+    """``basis @ matrix @ basis.T`` by way of a square root, so that rounding leaves the matrix's null space alone."""
+    scaled, scale = equilibrate(matrix)
+    values, vectors = jnp.linalg.eigh(scaled)
+    turned = (basis / scale * (diagonal_of(matrix) != 0)) @ vectors
+    return (turned * jnp.where(abs(values) <= 8 * eps() * len(values) ** 0.5 * abs(values).max(), 0, values)) @ turned.T
 
 
 def generic(mask: Array) -> Array:

@@ -16,7 +16,7 @@ from .._precision import compiled
 from .._problem import Problem
 from .._prox_check import derivative_faults
 from .._sets import Sets
-from .._solve.envelope import Rounded, Softened
+from .._solve.envelope import Rounded, Softened, with_reach
 from ..penalties._base import Sparse
 from .blocks import steps_without
 from .leave_out import Rows
@@ -134,7 +134,10 @@ def _bending(local: Local, rows: Rows, step: _Response, adjoint: _Response, kept
     else:
         errors = local.xp.asarray(_loss_remainder(bare, local.z, step.z, adjoint.z, kept))
     if not local.problem.form.quadratic:
-        bare = bare.replace(form=local.problem.form)
+        stiff = isinstance(local.problem.form, Softened)
+        bare = bare.replace(
+            form=(with_reach(local.problem, local.theta, local.d, local.root) if stiff else local.problem).form
+        )
         errors = errors + local.xp.asarray(_penalty_remainder(bare, local.theta, step.theta, adjoint.theta))
     return errors
 

@@ -58,11 +58,10 @@ def explain(risk: "Risk") -> str:
     if risk.status == Status.SINGULAR:
         return (
             f"no held-out prediction can be computed for {_rows(np.isnan(row_sums(risk.predictions)) & tested)}, "
-            "whose leverage is 1 to working precision. Such a row or group alone determines a coefficient, as the only "
-            "member of a category does. Add or strengthen a ridge penalty, or call loo, which refits. "
-            "A robust loss does this if "
-            "it is linear on nearly all rows: widen its curved part (Huber's delta) to the scale of the residuals. So "
-            "does a kinked loss without a ridge, as in quantile regression, whose fit passes through some rows."
+            "whose leverage is 1 to working precision. Call loo, which refits. Such a row or group alone determines a "
+            "coefficient, as the only member of a category does: a ridge penalty helps. So does a row in the curved "
+            "part of a robust loss that is linear on nearly all rows: widen that part (Huber's delta). So does a row "
+            "at the kink of a loss with no ridge, as in quantile regression, or one so strong that few rows are there."
         )
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"

@@ -85,6 +85,9 @@ def _line_minimum(
     # The move of row k has a rounding error of about error · √(own · qₖ).
     curvature_noise = factor.error**2 * own * (1 + kept @ (abs(d) * q))
     slope_noise = factor.error * jnp.sqrt(own * (kept**2 @ (g**2 * q)))
+    if problem.loss.kinked:
+        # At a kink it is the leverage alone that cancels. The slope is known, and balances the row's own.
+        slope, slope_noise = -own * ((1 - kept) @ g), 0 * own
     residual = (kept @ abs(g)) / (kept @ abs(d))
     known = (curvature_noise < LOST_DIGITS * curvature) & (
         own * slope_noise <= LOST_DIGITS * (own * abs(slope) + residual * curvature)

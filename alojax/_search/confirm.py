@@ -32,8 +32,9 @@ class Confirmation:
         large = _KINKED if survey.problem.loss.kinked else LARGE
         self._tolerance = (_SMALL if scan.thorough else large) if survey.approximate else None
         self._stride = 1 / 10 if scan.scale.sparse else 1 / 4
-        # ALO gives up on a sparse fit before leave-one-out need be at its best.
-        self._range = (scan.points[-1].strength / (100 if scan.scale.sparse else 1), scan.points[0].strength)
+        # With kinks, ALO gives up before leave-one-out need be at its best.
+        beyond = 100 if scan.scale.sparse or survey.problem.loss.kinked else 1
+        self._range = (scan.points[-1].strength / beyond, scan.points[0].strength)
         self._checked: list[float] = []
         self.best, self.risk = self._check(*scan.best)
 

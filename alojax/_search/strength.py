@@ -36,6 +36,14 @@ def tune_strength(
         if failed := [point.strength for point in scan.points if point.cost == np.inf]:
             message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
         warn(message, ReliabilityWarning)
+    elif failed := [
+        point for point in scan.points if np.isnan(point.df) and 1 / 3 < point.strength / best.strength < 3
+    ]:
+        warn(
+            f"The fit failed at the strength {failed[0].strength:.3g}, so near the chosen {best.strength:.3g} that a "
+            "better one may be hidden. Call fit there for the cause.",
+            ReliabilityWarning,
+        )
     strengths, costs, *_, df, refitted = np.array(scan.points).T
     risks = np.where(costs < np.inf, survey.sign * costs, np.nan)
     history = {"strength": strengths, "risk": risks, "df": df, "refitted": refitted.astype(int)}

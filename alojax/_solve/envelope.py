@@ -105,12 +105,15 @@ class Softened(Form):
     reach: Array
     mixing: Array | None = None
     quadratic: ClassVar[bool] = False
+    stiff: ClassVar[bool] = True
 
     def forces(self, arguments: Array) -> Array:
         if self.mixing is None:
             return self.whole.term.excess(arguments + self.step * self.duals, self.step * self.strength) / self.step
-        preload = self.whole.term.excess(self.duals * self.step, self.step * self.strength) / self.step
-        return preload + self.stretch(arguments) / self.step
+        return self._preload() + self.stretch(arguments) / self.step
+
+    def _preload(self) -> Array:
+        return self.whole.term.excess(self.duals * self.step, self.step * self.strength) / self.step
 
     def stretch(self, arguments: Array) -> Array:
         """``mixingᵀ · mixing · arguments``, for each output."""
@@ -124,8 +127,17 @@ class Softened(Form):
         return self.strength * self.whole.value(theta)
 
     def gradient(self, theta: Array) -> Array:
-        forces = self.forces(self.whole.arguments(theta))
-        return self.strength * self.whole.gradient(theta) + self.whole.spread(forces, len(theta))
+        whole, rest = self.whole, self.strength * self.whole.gradient(theta)
+        if self.mixing is None:
+            return rest + whole.spread(self.forces(whole.arguments(theta)), len(theta))
+        # Through the orthonormal rows themselves, the large entries of the mixing add no rounding.
+        rows, each = self.mixing @ whole.matrix, theta.reshape(len(self.mixing), -1)
+        springs = jnp.einsum("kaj,ka->kj", rows, jnp.einsum("kaj,kj->ka", rows, each[:, : whole.columns])) / self.step
+        return (
+            rest
+            + whole.spread(self._preload(), len(theta))
+            + jnp.zeros_like(each).at[:, : whole.columns].set(springs).ravel()
+        )
 
     def hessian(self, theta: Array) -> Array:
         return jax.jacfwd(self.gradient)(theta)
@@ -150,6 +162,28 @@ class Softened(Form):
         return self.whole.spread(jax.jvp(self.forces, (here,), (defect,))[1] + defect / self.reach, len(theta))
 
 
+def with_reach(smooth: Problem, theta: Array, d: Array, root: Array) -> Problem:
+    """With how far a unit force really moves the term's arguments, which on correlated columns is much further."""
+    form = smooth.form
+    assert isinstance(form, Softened)
+    shape, size = form.duals.shape, len(theta)
+    variances = jnp.sum(jax.vmap(form.whole.arguments)(root) ** 2, axis=0)
+    moving = variances > 30 * form.step
+    if form.mixing is None:
+        reach = jnp.fmax(jnp.nanmedian(jnp.where(moving, variances, jnp.nan)), form.reach)
+        return smooth.replace(form=dataclasses.replace(form, reach=reach))
+    # A fused term, once released, opens against the curvature that the other coordinates cannot take up.
+    openings = jax.vmap(lambda unit: form.whole.spread(form.stretch(unit.reshape(shape)), size))(
+        jnp.eye(form.duals.size)
+    )
+    pulls = smooth.pull(smooth.bend(d, smooth.shift(openings))) + form.strength * openings @ form.whole.hessian(theta)
+    whole = jnp.sum(pulls * openings, axis=1)
+    curvatures = jnp.maximum(whole - jnp.sum((pulls @ root.T) ** 2, axis=1), eps() ** 0.75 * whole).reshape(shape)
+    fused = jnp.any(form.mixing != 0, axis=1).T.reshape(shape) & (curvatures > 0)
+    reach = jnp.where(fused, 1 / curvatures, jnp.maximum(variances, form.step))
+    return smooth.replace(form=dataclasses.replace(form, reach=reach))
+
+
 def first_duals(problem: Problem, theta: Array) -> Duals:
     """A guess from the solution alone."""
     form, z = problem.form, problem.predict(theta)
@@ -172,18 +206,23 @@ def forces_of(problem: Problem, theta: Array, duals: Duals) -> Array | None:
     return -problem.form.arguments(problem.gradient(theta, slopes_of(problem, theta, duals)))
 
 
-def width_of(problem: Problem, rows: Array) -> Array:
-    """As in `Units`."""
-    target, weights = problem.y - problem.offset, problem.weights
-    spread = jnp.average(abs(target - jnp.average(target, weights=weights)), weights=weights)
-    slope = jnp.max(abs(rows) * (weights > 0))
-    return jnp.where(spread > 0, spread, 1) / jnp.where(slope > 0, jnp.maximum(slope, eps() ** 0.5), 1)
+def steepest(problem: Problem, rows: Array) -> Array:
+    """The greatest of a kinked loss's multipliers."""
+    slope = jnp.max(abs(rows) * (problem.weights > 0))
+    return jnp.where(slope > 0, jnp.maximum(slope, eps() ** 0.5), 1)
+
+
+def _spread(problem: Problem) -> Array:
+    """By medians, since a kinked loss is often chosen for data with outliers."""
+    target = jnp.where(problem.weights > 0, problem.y - problem.offset, jnp.nan)
+    deviations = abs(target - jnp.nanmedian(target))
+    return jnp.nan_to_num(jnp.nanmedian(jnp.where(deviations > 0, deviations, jnp.nan)), nan=1)
 
 
 def units_of(problem: Problem, theta: Array, duals: Duals) -> Units:
     z, weights, width = problem.predict(theta), problem.weights, jnp.ones(())
     if problem.loss.kinked:
-        width = width_of(problem, duals.rows)
+        width = _spread(problem) / steepest(problem, duals.rows)
         g, d = weights * duals.rows, weights / width
     else:
         g, d = problem.derivatives(z)
@@ -231,18 +270,18 @@ def _evened(form: Softened, theta: Array) -> dict[str, Any]:
     v = arguments + form.step * form.duals
     fused = abs(v) <= abs(form.whole.term.excess(v, form.step * form.strength)) * (1 + by_precision(1e-6, 1e-3))
 
-    def for_output(fused: Array) -> tuple[Array, Array]:
-        left, values, right = jnp.linalg.svd(matrix * fused[:, None], full_matrices=False)
+    def for_output(fused: Array) -> Array:
+        left, values, _ = jnp.linalg.svd(matrix * fused[:, None], full_matrices=False)
         kept = values > 8 * eps() * len(values) ** 0.5 * values[0]
         mixing = (left * fused[:, None] * jnp.where(kept, 1 / values, 0)).T
-        loose = jnp.maximum(1 - jnp.sum((matrix @ (right.T * kept)) ** 2, axis=1), eps())
-        return mixing, jnp.where(fused, 1 / jnp.maximum(jnp.sum(mixing**2, axis=0), eps()), loose)
+        return mixing
 
-    fused &= form.strength > 0
-    mixing, shares = lax.map(for_output, fused.reshape(len(v), -1).T)
+    bound = abs(form.whole.term.excess(2 * form.duals, form.strength))
+    fused = (fused | (abs(form.duals) < bound * (1 - 64 * eps()))) & (form.strength > 0)
+    mixing = lax.map(for_output, fused.reshape(len(v), -1).T)
     # A term that is not 0 keeps its full force, whatever the strength becomes.
     duals = jnp.where(fused, form.duals * (1 - 16 * eps()), 2 * form.duals + v / form.step)
-    return {"mixing": mixing, "duals": duals, "reach": form.reach * shares.T.reshape(v.shape)}
+    return {"mixing": mixing, "duals": duals}
 
 
 def on_structure(smooth: Problem, theta: Array) -> Array:

@@ -28,7 +28,8 @@ _FAILURES = {
     Status.NOT_CONVERGED: (
         "The fit did not converge. The objective may have no minimum (separable classes, or a category with no "
         "counts): add or strengthen a penalty. Or y has only one class. Or your own loss or penalty has a kink, as "
-        "abs does: give it to Custom with a prox."
+        "abs does: give it to Custom with a prox. Or, under a structured penalty, the columns are nearly collinear or "
+        "more than 4096 are nonzero: strengthen it, or add a ridge."
     ),
     Status.SINGULAR: (
         "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "

@@ -19,10 +19,21 @@ from .._precision import by_precision, eps
 from .._problem import Problem
 from .._sets import row_sums
 from .accelerated import accelerate, is_worth_accelerating
-from .envelope import Duals, Rounded, Softened, first_duals, forces_of, rounded, stiff, units_of, width_of
-from .newton import tolerance
+from .envelope import (
+    Duals,
+    Rounded,
+    Softened,
+    Units,
+    first_duals,
+    forces_of,
+    on_structure,
+    rounded,
+    steepest,
+    stiff,
+    units_of,
+)
 
-_WARM_SOFTNESS = 1e-2
+_WARM_SOFTNESS, _PATIENCE = 1e-2, 8
 
 
 class _State(NamedTuple):
@@ -32,9 +43,9 @@ class _State(NamedTuple):
     rows: Any
     forces: Any
     softness: Array
-    damping: Array
     breach: Array
     inner: Array
+    damping: Array
     steps: Array
     converged: Array
 
@@ -49,50 +60,63 @@ def solve_by_multipliers(
         theta, settled = accelerate(problem, theta)
         if problem.lean:
             return theta, duals, settled
-        softness, cold = jnp.where(settled, stiff(), _WARM_SOFTNESS), jnp.array(False)
-    mapped, softest = duals.terms is not None, by_precision(1e-13, 1e-5)
-    least_damping, limit = by_precision(1e-12, 1e-6), 300 + 4 * problem.coordinates
-    first, penalty = units_of(problem, theta, duals), abs(problem.strength * problem.form.diagonal(theta))
+        softness, cold = jnp.where(settled, _stiff_enough(problem), _WARM_SOFTNESS), jnp.array(False)
 
-    def iterate(state: _State) -> _State:
-        # Under a kinked loss the units follow the multipliers, which a weak penalty can make tiny.
-        units = first._replace(width=width_of(problem, state.rows)) if problem.loss.kinked else first
-        ratio = jnp.minimum(first.width / units.width, 1)
-        units = units._replace(curvatures=ratio * (first.curvatures - penalty) + penalty, energy=ratio * first.energy)
-        smooth = rounded(problem, state.rows, state.forces, units, state.softness)
-        theta, remaining, factored = _newton_step(smooth, state.theta, state.damping * units.curvatures)
-        rows, forces, breach, noise = _preloads(smooth, theta)
+    units, forces, zero = units_of(problem, theta, duals), forces_of(problem, theta, duals), jnp.zeros((), int)
+    forces, damping = forces if forces is None else jnp.where(cold, 0, forces), jnp.where(cold, 1e-4, 1e-8)
+    start = _State(theta, duals.rows, forces, softness, jnp.full((), jnp.inf), zero, damping, zero, jnp.array(False))
+    end = lax.while_loop(
+        lambda state: ~state.converged & (state.steps < 500 + 4 * problem.coordinates) & (state.damping < 1e12),
+        lambda state: _iterate(problem, _following(problem, units, start, state), state),
+        start,
+    )
+    if duals.terms is not None:
+        terms = end.forces / jnp.where(problem.strength > 0, problem.strength, 1)
+        return end.theta, Duals(end.rows, terms), end.converged
+    last = rounded(problem, end.rows, end.forces, units, end.softness)
+    return on_structure(last, end.theta), Duals(end.rows, None), end.converged
 
-        slopes = units.curvatures.reshape(-1, len(problem.design)).at[:, -1].multiply(not problem.intercept)
-        energy = units.energy + slopes.ravel() @ theta**2
-        goal = by_precision(1e-18, 1e-10) * energy + noise + (4 * eps()) ** 2 * units.curvatures @ theta**2
-        solved = factored & (remaining <= 0.01 * breach + goal)
-        goal = jnp.where(state.softness <= softest, jnp.maximum(goal, tolerance() ** 2 * energy), goal)
-        # Past the stiffness that is needed, more only helps if the preloads are slow to settle.
-        floor = jnp.where(breach > 0.1 * state.breach, softest, jnp.minimum(stiff(), state.softness))
-        softer = jnp.maximum(
-            state.softness * jnp.where(state.inner == 0, 0.02, jnp.where(state.inner < 6, 0.1, 0.3)), floor
-        )
-        kept = (state.rows, state.forces, state.softness, state.breach, state.inner + 1)
-        rows, forces, softness, last, inner = jax.tree.map(
-            functools.partial(jnp.where, solved), (rows, forces, softer, breach, 0), kept
-        )
-        damping = jnp.where(
-            factored, jnp.maximum(state.damping / 8, least_damping), jnp.maximum(64 * state.damping, 1e-6)
-        )
-        converged = solved & (remaining + breach <= goal) & (state.softness <= 1.01 * stiff()) & (state.damping < 1e-3)
-        return _State(theta, rows, forces, softness, damping, last, inner, state.steps + 1, converged)
 
-    def unfinished(state: _State) -> Array:
-        return ~state.converged & (state.steps < limit) & (state.damping < 1e12)
+def _stiff_enough(problem: Problem) -> float:
+    """Stiffer springs would round away the weak directions of ill-conditioned data. A row, though, must end on its
+    kink as closely as the springs that ALO uses can tell."""
+    return stiff() if problem.loss.kinked else by_precision(1e-4, 1e-2)
 
-    zero, forces = jnp.zeros((), int), forces_of(problem, theta, duals)
-    forces = forces if forces is None else jnp.where(cold, 0, forces)
-    damping = jnp.where(cold, 1e-4, 1e-8)
-    start = _State(theta, duals.rows, forces, softness, damping, jnp.full((), jnp.inf), zero, zero, jnp.array(False))
-    end = lax.while_loop(unfinished, iterate, start)
-    terms = end.forces / jnp.where(problem.strength > 0, problem.strength, 1) if mapped else None
-    return end.theta, Duals(end.rows, terms), end.converged
+
+def _following(problem: Problem, units: Units, start: _State, state: _State) -> Units:
+    """Under a kinked loss the units follow the multipliers, which a weak penalty can make tiny."""
+    if not problem.loss.kinked:
+        return units
+    ratio = steepest(problem, state.rows) / steepest(problem, start.rows)
+    penalty = abs(problem.strength * problem.form.diagonal(start.theta))
+    return Units(units.width / ratio, ratio * (units.curvatures - penalty) + penalty, ratio * units.energy)
+
+
+def _iterate(problem: Problem, units: Units, state: _State) -> _State:
+    """One Newton step and, if that solves the rounded problem well enough, new preloads."""
+    smooth = rounded(problem, state.rows, state.forces, units, state.softness)
+    theta, remaining, factored = _newton_step(smooth, state.theta, state.damping * units.curvatures)
+    rows, forces, breach, noise = _preloads(smooth, theta)
+
+    enough, stiffest = _stiff_enough(problem), by_precision(1e-13, 1e-5)
+    # Rounding that is not accounted for shows as steps or stiffness that no longer help.
+    stuck = (state.inner >= _PATIENCE) | (state.softness <= stiffest)
+    share = jnp.where(stuck, by_precision(1e-14, 1e-8), by_precision(1e-19, 1e-11))
+    goal = share * units.energy + noise + (4 * eps()) ** 2 * units.curvatures @ theta**2
+    solved = factored & (remaining <= 0.01 * breach + goal)
+
+    floor = jnp.where(breach > 0.1 * state.breach, stiffest, jnp.minimum(enough, state.softness))
+    shrinking = jnp.where(state.inner == 0, 0.02, jnp.where(state.inner < 6, 0.1, 0.3))
+    softer = jnp.maximum(state.softness * shrinking, jnp.where(state.softness > enough, enough, floor))
+    taken = state._replace(rows=rows, forces=forces, softness=softer, breach=breach, inner=0 * state.inner)
+    following = jax.tree.map(functools.partial(jnp.where, solved), taken, state._replace(inner=state.inner + 1))
+    relaxed = jnp.maximum(state.damping / 8, by_precision(1e-14, 1e-7))
+    return following._replace(
+        theta=theta,
+        damping=jnp.where(factored, relaxed, jnp.maximum(64 * state.damping, by_precision(1e-10, 1e-5))),
+        steps=state.steps + 1,
+        converged=solved & (remaining + breach <= goal) & (state.softness <= 1.01 * enough) & (state.damping < 1e-3),
+    )
 
 
 def _newton_step(smooth: Problem, theta: Array, damping: Array) -> tuple[Array, Array, Array]:

@@ -28,6 +28,8 @@ class Form(eqx.Module):
 
     quadratic: ClassVar[bool] = True
     """Whether the smooth part has a constant Hessian."""
+    stiff: ClassVar[bool] = False
+    """Whether its Hessian dwarfs the loss's in some directions, so that its rounding could swamp the others."""
 
     @abc.abstractmethod
     def smooth(self, theta: Array) -> Array:

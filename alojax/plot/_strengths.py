@@ -1,5 +1,7 @@
 """Risks and coefficients against the penalty's strength."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -89,12 +91,16 @@ def _strength_axes(ax: Axes, strengths: np.ndarray, df: np.ndarray) -> None:
         ax.set_xscale("log")
     elif strengths[-1] > 0:
         ax.set_xscale("symlog", linthresh=strengths[strengths > 0][0])
+        ax.set_xlim(left=-0.2 * strengths[strengths > 0][0])
     ax.set_xlabel("penalty strength")
     if (known := np.flatnonzero(np.isfinite(df))).size:
-        places = ax.xaxis.get_transform().transform(strengths[known])
+        places = (scale := ax.xaxis.get_transform()).transform(strengths[known])
         wanted = np.linspace(places[0], places[-1], _DF_TICKS)
         ticks = known[np.unique(abs(places - wanted[:, None]).argmin(axis=1))]
-        top = ax.secondary_xaxis("top")
+        top: Any = ax.secondary_xaxis("top") if strengths[0] > 0 else ax.twiny()
+        if strengths[0] == 0:  # a secondary axis does not follow this scale
+            top.set_xscale("function", functions=(scale.transform, scale.inverted().transform))
+            top.set_xlim(ax.get_xlim())
         top.set_xticks(strengths[ticks], [f"{value:.{int(value < 100)}f}" for value in df[ticks]])
         top.tick_params(which="minor", top=False, labeltop=False)
         top.set_xlabel("degrees of freedom")

@@ -9,10 +9,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import Model
+from .. import Model, ReliabilityWarning
 from .._arrays import as_matrix, as_rows, require
 from .._domain import NONNEGATIVE
 from .._frames import columns_of
+from .._status import warn
 from ._choice import Choice, as_metric, choose
 from ._padding import Sample, dense_if_modest, padded, takes_any_columns
 
@@ -30,7 +31,16 @@ class LinearALO(BaseEstimator):
     def _sample(self, X: Any, y: Any, sample_weight: Any, groups: Any, **options: Any) -> Sample:
         _name_bad_columns(X)
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
-        return Sample(dense_if_modest(X), y, as_weights(sample_weight, len(y)), True, groups)
+        X, weights = dense_if_modest(X), as_weights(sample_weight, len(y))
+        if groups is not None and np.array_equal(groups, np.arange(len(y))):
+            return Sample(X, y, weights, False, None)
+        if groups is None and getattr(self, "class_weight", None) is None and (weights % 1).any() and weights.max() > 1:
+            warn(
+                "sample_weight counts repeated rows, but is not whole. A row above 1 helps to predict itself, which "
+                "makes risk_ optimistic. For weights of importance, give groups=np.arange(len(y)).",
+                ReliabilityWarning,
+            )
+        return Sample(X, y, weights, True, groups)
 
     def _choose(self, models: Sequence[Model], sample: Sample, strengths: Any = None, over: Any = None) -> Choice:
         """Search, and record the outcome."""

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 
 def as_metric(scoring: Any) -> Callable[..., Any] | None:
     """The metric that one of scikit-learn's names stands for. Anything else is taken to be a metric already."""
-    if isinstance(scoring, str) and scoring not in _SCORINGS:
+    if scoring not in _SCORINGS if isinstance(scoring, str) else type(scoring).__module__.startswith("sklearn."):
         raise ValueError(
             f"scoring is {scoring!r}, and must be one of {list(_SCORINGS)}, or a JAX function (y, z) of one row."
         )

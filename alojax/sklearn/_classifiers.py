@@ -54,6 +54,11 @@ class _Classifier(ClassifierMixin, LinearALO):
 
     def _coded_sample(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Sample:
         """The data with its classes numbered and weighted. A class with no weight is not among them."""
+        if self.scoring in ("neg_mean_squared_error", "neg_mean_absolute_error", "r2"):
+            raise ValueError(
+                f"scoring={self.scoring!r} is for regression, and would compare the class numbers with log-odds. "
+                "Use 'neg_brier_score', 'neg_log_loss', 'accuracy' or 'roc_auc'."
+            )
         sample = self._sample(X, y, sample_weight, groups)
         check_classification_targets(sample.y)
         y, weights = sample.y, sample.weights
@@ -68,7 +73,7 @@ class _Classifier(ClassifierMixin, LinearALO):
             raise ValueError(f"y has only one class with any weight, {self.classes_}. A classifier needs two or more.")
         codes = np.where(weights > 0, np.searchsorted(self.classes_, y), 0)
         # A class's weight stands for no repeats. Were only 1 of it to leave, the row would help to predict itself.
-        return sample._replace(y=codes, weights=weights, frequency=self.class_weight is None)
+        return sample._replace(y=codes, weights=weights, frequency=sample.frequency and self.class_weight is None)
 
     def _logistic_loss(self) -> Any:
         return losses.Logistic() if len(self.classes_) == 2 else losses.Multinomial(len(self.classes_))

@@ -30,7 +30,11 @@ class _LeastSquares(RegressorMixin, LinearALO):
         ridge = isinstance(self, RidgeALO)
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True, multi_output=ridge)
         scale = 1.0 if ridge else float(sample.weights.sum())
-        strengths = as_strengths("alphas", self.alphas, lambda alphas: scale * alphas)
+        strengths = as_strengths(
+            "alphas",
+            [self.alphas] if ridge and np.isscalar(self.alphas) else self.alphas,
+            lambda alphas: scale * alphas,
+        )
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
             models = [Model(losses.Squared(), mix, intercept=self.fit_intercept) for mix in mixes]
@@ -53,7 +57,7 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
     Parameters
     ----------
     alphas
-        The values to try, or how many to spread over the useful range. By default, a search that needs no grid.
+        The values to try, or one value. By default, a search that needs no grid.
     fit_intercept
         Whether to fit an intercept, which is never penalized.
     scoring
@@ -80,7 +84,7 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
 class LassoALO(_LeastSquares):
     """The lasso, ``‖y − Xw‖² / 2n + alpha·‖w‖₁``, tuned by leave-one-out. It stands in for ``LassoCV``.
 
-    Its parameters and attributes are those of `RidgeALO`.
+    Its parameters and attributes are those of `RidgeALO`, but a whole number for ``alphas`` is how many to try.
     """
 
     def __init__(self, *, alphas: Any = None, fit_intercept: bool = True, scoring: Any = None) -> None:
@@ -90,7 +94,7 @@ class LassoALO(_LeastSquares):
 class ElasticNetALO(_LeastSquares):
     """The elastic net, scaled as scikit-learn's is and tuned by leave-one-out. It stands in for ``ElasticNetCV``.
 
-    Its other parameters and attributes are those of `RidgeALO`.
+    Its other parameters and attributes are those of `LassoALO`.
 
     Parameters
     ----------
