@@ -53,7 +53,7 @@ def test_a_risk_curve_marks_its_choices_and_doubts():
     assert lines["best: 10"] == [[10, 2]] and lines["one-SE choice: 100"] == [[100, 2.4]]
     assert lines["unreliable"] == [[1, 3]] and [x for x, _ in lines["failed"]] == [0]
     assert_allclose(given.collections[0].get_segments(), [[[1, 2], [1, 4]], [[10, 1.5], [10, 2.5]]])
-    assert [label.get_text() for label in given.child_axes[0].get_xticklabels()] == ["4.0", "3.0", "2.0", "1.0"]
+    assert [label.get_text() for label in given.figure.axes[-1].get_xticklabels()] == ["4.0", "3.0", "2.0", "1.0"]
     assert "best: 1, unreliable" in drawn(plot.risk(made_up_path(best=ridge(1), one_se=None, se=None)))
 
 
