@@ -38,6 +38,7 @@ def test_every_way_to_give_models(models, estimator):
 
 
 @pytest.mark.parametrize("estimator", [aj.alo, partial(aj.kfold, folds=3)])
+@pytest.mark.thorough
 def test_an_accelerators_batches_give_the_same(estimator, monkeypatch):
     expected = [estimator(ridge(strength), *draw()).value for strength in STRENGTHS]
     monkeypatch.setenv("ALOJAX_STRATEGY", "batched")

@@ -55,6 +55,7 @@ def test_leave_one_out_is_exact_even_when_it_interpolates(strength):
 
 
 @pytest.mark.parametrize("call", [aj.alo, aj.kfold, lambda *given: aj.tune(*given).risk])
+@pytest.mark.thorough
 def test_the_linear_kernel_is_ridge(call):
     X, y = draw(kind="binary")
     dual, primal = (
@@ -63,12 +64,14 @@ def test_the_linear_kernel_is_ridge(call):
     assert_allclose([dual.value, dual.se], [primal.value, primal.se], rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_bag_of_kernel_fits_predicts_new_rows():
     (X, y), fresh = draw(), draw(seed=1)[0]
     dual, primal = (aj.monotonize(model, X, y, sizes=[40], bags=2) for model in (machine(linear), ridge(0.1)))
     assert_allclose(dual.predict(fresh), primal.predict(fresh), rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_derivatives_hold_for_a_matrix_of_low_rank():
     X, y = draw()
     check_grads(jax.jit(lambda length: aj.alo(machine(kernels.Rbf(length)), X[:, :1], y).value), (1.5,), 2, ["fwd"])

@@ -203,6 +203,7 @@ def test_a_path_marks_and_reports_the_strengths_that_fail():
     assert np.isnan(path.risks).tolist() == [False, True, False] and "NOT_CONVERGED" in repr(path)
 
 
+@pytest.mark.thorough
 def test_tuning_in_float32_agrees():
     X, y = draw(kind="binary", seed=3)
     for model in (ridge(), lasso(), ridge(1.0, LOGISTIC), lasso(1.0, LOGISTIC)):

@@ -120,8 +120,9 @@ def test_the_risk_is_differentiable_in_the_strength_and_the_data(loss, penalty):
     def risk(at):
         return aj.alo(model_of(loss, penalty, 3 + 5 * at), X + at * direction, y, uncertainty=False).value
 
-    values, slopes = risk(jnp.array([-1e-5, 0, 1e-5]))
-    assert slopes[1] == approx((values[2] - values[0]) / 2e-5, rel=1e-3)
+    # Stiff springs leave rounding of about 1e-9 in a risk, which a shorter step would magnify.
+    values, slopes = risk(jnp.array([-2e-4, 0, 2e-4]))
+    assert slopes[1] == approx((values[2] - values[0]) / 4e-4, rel=1e-3)
 
 
 @pytest.mark.parametrize("penalty", ["image", pytest.param("bounded", marks=thorough)])

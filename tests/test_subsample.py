@@ -134,6 +134,7 @@ def test_selection_by_leave_one_out_uses_all_rows():
     assert_allclose(bag.curve.risks[np.array([0, -1])], [null, aj.alo(LEAST_NORM, X, y, uncertainty=False).value])
 
 
+@pytest.mark.thorough
 def test_mean_risks_follow_the_closed_forms():
     """One step with the best pair beats any single size, and a bag's risk is linear in 1 / bags."""
     model, truth, found = aj.Model(losses.Squared(), intercept=False), np.full(20, 2 / 20**0.5), []
@@ -221,6 +222,7 @@ def test_bad_bases_and_data_are_named():
         aj.learning_curve(LEAST_NORM, X[:3], y[:3])
 
 
+@pytest.mark.thorough
 def test_repeated_rows_in_float32_keep_their_leave_one_out_risks():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(35, 20)).astype(np.float32)[rng.integers(0, 35, 60)]
