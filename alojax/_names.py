@@ -9,6 +9,7 @@ import equinox as eqx
 import numpy as np
 
 from ._frames import columns_of
+from ._stored import Stored
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,7 +17,7 @@ R = TypeVar("R")
 _SHOWN = 3
 
 
-class Named(eqx.Module):
+class Named(Stored):
     """A result that remembers the labels of X's columns, if X was a data frame."""
 
     columns: tuple[Hashable, ...] | None = eqx.field(static=True, default=None, kw_only=True)

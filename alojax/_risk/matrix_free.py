@@ -27,7 +27,7 @@ from .coupling import Coupling, Detail, effect_on_risk
 from .leave_out import Rows
 from .local import Local
 from .repair import repair
-from .result import HeldOut, Risk, as_risk
+from .result import HeldOut, Risk, compiled_risk
 from .scoring import Scorer
 
 _PAIR_SAMPLE, _PAIR_NUMBERS, _CHUNK_NUMBERS = 48, 2**24, 2**22
@@ -204,7 +204,7 @@ class Solution:
         curvature = self._d.sum() / np.sum(self.hosted.problem.weights)
         held = held._replace(fitted=self.z, error=np.array(held.error), curvature=np.array(curvature))
         held = jax.tree.map(lambda leaf: _floats(leaf) if np.asarray(leaf).dtype.kind == "f" else leaf, held)
-        return _as_risk(scorer, self.fit, held, detail)
+        return compiled_risk(scorer, self.fit, held, detail)
 
     def through(self, slopes: np.ndarray) -> np.ndarray:
         """Each row's ``φ``, given the weighted slopes of the metric."""
@@ -300,9 +300,8 @@ def _floats(value: Any) -> np.ndarray:
     return np.asarray(value, working_dtype())
 
 
-_scorer, _as_risk, _sensitivity = (
+_scorer, _sensitivity = (
     compiled(lambda *parts: Scorer(*parts)),
-    compiled(as_risk),
     compiled(Scorer.sensitivity),
 )
 _score = compiled(lambda scorer, z: scorer.score(z)[0])

@@ -173,6 +173,9 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
     )
 
 
+compiled_risk = compiled(as_risk)
+
+
 def _distance(shift: Array) -> Array:
     return abs(shift) if shift.ndim == 1 else jnp.linalg.norm(shift, axis=1)
 

@@ -13,8 +13,8 @@ from .survey import Point, Survey
 
 _SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
 """For problems on which refits cost next to nothing, and for the others."""
-_KINKED = Tolerance(0.07, 0.03)
-"""For a large problem with a kinked loss, where a refit costs nearly a fit and a closer repair would take most rows."""
+_COSTLY = Tolerance(0.07, 0.03)
+"""For a large problem that is solved through a prox, where a refit costs nearly a fit."""
 _OTHER_DIPS = 3
 
 
@@ -29,7 +29,7 @@ class Confirmation:
 
     def __init__(self, survey: Survey, scan: Scan) -> None:
         self._survey, self._scan = survey, scan
-        large = _KINKED if survey.problem.loss.kinked else LARGE
+        large = _COSTLY if survey.problem.nonsmooth else LARGE
         self._tolerance = (_SMALL if scan.thorough else large) if survey.approximate else None
         self._stride = 1 / 10 if scan.scale.sparse else 1 / 4
         # With kinks, ALO gives up before leave-one-out need be at its best.

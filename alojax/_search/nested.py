@@ -11,12 +11,11 @@ from .._domain import BINARY
 from .._metric import as_metric
 from .._model import Model, loss_of
 from .._names import keeps_names
-from .._precision import compiled
 from .._risk.alo import alo
 from .._risk.coupling import Detail, detail_of
 from .._risk.doubts import warn_if_unreliable
 from .._risk.estimators import bind, checked_with
-from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.result import HeldOut, Risk, compiled_risk
 from .._risk.scoring import Scorer
 from .._sets import by_row
 from .._solve.fit import Fit
@@ -83,9 +82,6 @@ def nested(
 
     default, held = loss_of(model).metric, HeldOut(predictions, fitted, None, labels < sets.count, status, sets=sets)
     scorer = Scorer(as_metric(given.get("metric")), default, *data[1:3], frequency, clusters and clusters.sets, sets)
-    risk = _as_risk(scorer, fit, held, detail_of(uncertainty))
+    risk = compiled_risk(scorer, fit, held, detail_of(uncertainty))
     warn_if_unreliable(risk, split)
     return risk
-
-
-_as_risk = compiled(as_risk)

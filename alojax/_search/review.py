@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 from .._batch import batches_models
-from .._precision import compiled
 from .._problem import Problem
 from .._risk.check import is_exact
 from .._risk.coupling import Detail
 from .._risk.host import Inspection
 from .._risk.refit import Refits, Refitter
 from .._risk.repair import repair
-from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.result import HeldOut, Risk, compiled_risk
 from .._risk.revisit import Revisit
 from .._risk.scoring import Scorer
 from .._risk.validate import loo
@@ -98,7 +97,4 @@ class Review:
         coupling = self._inspection.coupling(detail) if detail and self._sound and not self._scorer.pooled else None
         error = np.asarray(self.error, fitted.dtype)
         held = HeldOut(predictions, fitted, leverage, self._refitted, self._status, error, coupling, None, curvature)
-        return _as_risk(self._scorer, self._fit, held, detail)
-
-
-_as_risk = compiled(as_risk)
+        return compiled_risk(self._scorer, self._fit, held, detail)

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from .._domain import POSITIVE, REAL, SEMIDEFINITE, Domain, as_leaf
+from .._function import name_of
 from .._model import Model
 from .._precision import compiled, working_dtype
-from ..penalties import MinL1
 from ..penalties._separable import Separable
 from .leaves import Leaf, leaves_of, with_leaves
 
@@ -68,8 +68,8 @@ def as_space(model: Model, over: Any, columns: int) -> Space:
         filled = eqx.tree_at(lambda m: m.penalty.factors, model, as_leaf(np.ones(columns)), is_leaf=lambda x: x is None)
         model = filled if any(part[0].name == "penalty.factors" for part in _pick(filled, over)) else model
     picked = list({leaf.position: leaf for part in _pick(model, over) for leaf in part}.values())
-    if isinstance(penalty, MinL1) and any(leaf.name.startswith("penalty.") for leaf in picked):
-        raise ValueError("over picks from MinL1, which has nothing to tune. Use Lasso.")
+    if penalty is not None and not penalty.has_strength and any(leaf.name == "penalty.strength" for leaf in picked):
+        raise ValueError(f"over picks the strength of {name_of(penalty)}, which has nothing to tune. Use Lasso.")
     domains = [leaf.domain or (POSITIVE if (np.asarray(leaf.value) > 0).all() else REAL) for leaf in picked]
     starts = {leaf.position: _inside(leaf, domain) for leaf, domain in zip(picked, domains, strict=True)}
     return Space(with_leaves(model, starts), tuple(leaf.name for leaf in picked), tuple(starts), tuple(domains))

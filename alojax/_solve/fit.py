@@ -19,7 +19,6 @@ from .._names import Named, coefficient_table, keeps_names, largest, named, requ
 from .._precision import compiled, working_dtype
 from .._problem import Frame, Problem, pose
 from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
-from .._stored import Stored
 from .matrix_free import fit_hosted, predict_sparse
 from .newton import safe_curvature
 from .optimum import solve
@@ -44,7 +43,7 @@ _FAILURES = {
 }
 
 
-class Fit(Named, Stored):
+class Fit(Named):
     """A fitted model.
 
     Attributes

@@ -15,13 +15,14 @@ from .._metric import orientation
 from .._risk.black_box import holds_classes
 from .._splits import as_key
 from .._status import ConvergenceWarning, warn
+from .._stored import Stored
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base
 from .sizes import as_sizes, grid, require_count, require_room, split
 
 
-class Curve(eqx.Module):
+class Curve(Stored):
     """One entry per size.
 
     Attributes
