@@ -79,8 +79,8 @@ def theirs(name, X, y, threads):
     if name == "SLOPE":
         from sortedl1 import Slope
 
-        _, best = Slope(q=0.1).cv(X, y, n_folds=FOLDS, q=[0.1], refit=True, path_length=50)
-        return lambda X: X @ best.coef_ + best.intercept_
+        search = Slope(q=0.1).cv(X, y, n_folds=FOLDS, q=[0.1], path_length=50)
+        return Slope(q=0.1, alpha=np.ravel(search.alphas[0])[np.argmin(search.means[0])]).fit(X, y).predict
     if name == "multinomial":
         options = {"l1_ratios": [0], "scoring": "neg_log_loss", "use_legacy_attributes": False, "n_jobs": threads}
         return (
