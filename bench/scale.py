@@ -119,7 +119,7 @@ PARTS = {
     "sparse": (
         "50000×50000 | seconds | peak GB | strengths | df | risk | Monte Carlo error | risk on fresh rows",
         sparse,
-        MODELS[:3],
+        MODELS[:2],
     ),
     "accuracy": (
         "2000×2000 | df per row | bias before | bias after | scatter | reported error | worst of 5",
