@@ -21,7 +21,7 @@ CASES = {
     "group lasso": (1000, 4000, "adelie"),
     "SLOPE": (500, 1000, "sortedl1"),
     "linear SVM": (2000, 100, "scikit-learn"),
-    "kernel SVM": (1000, 20, "scikit-learn"),
+    "kernel SVM": (500, 20, "scikit-learn"),
     "multinomial": (3000, 100, "scikit-learn"),
     "kernel ridge": (1500, 20, "scikit-learn"),
 }
