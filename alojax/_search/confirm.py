@@ -13,7 +13,7 @@ from .survey import Point, Survey
 
 _SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
 """For problems on which refits cost next to nothing, and for the others."""
-_COSTLY = Tolerance(0.07, 0.03)
+_COSTLY = Tolerance(0.035, 0.03)
 """For a large problem that is solved through a prox, where a refit costs nearly a fit."""
 _OTHER_DIPS = 3
 
