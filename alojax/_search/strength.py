@@ -36,11 +36,11 @@ def tune_strength(
         if failed := [point.strength for point in scan.points if point.cost == np.inf]:
             message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
         warn(message, ReliabilityWarning)
-    elif failed := [
+    elif beside := [
         point for point in scan.points if np.isnan(point.df) and 1 / 3 < point.strength / best.strength < 3
     ]:
         warn(
-            f"The fit failed at the strength {failed[0].strength:.3g}, so near the chosen {best.strength:.3g} that a "
+            f"The fit failed at the strength {beside[0].strength:.3g}, so near the chosen {best.strength:.3g} that a "
             "better one may be hidden. Call fit there for the cause.",
             ReliabilityWarning,
         )

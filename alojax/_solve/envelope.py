@@ -128,7 +128,7 @@ class Softened(Form):
 
     def gradient(self, theta: Array) -> Array:
         whole, rest = self.whole, self.strength * self.whole.gradient(theta)
-        if self.mixing is None:
+        if self.mixing is None or whole.matrix is None:
             return rest + whole.spread(self.forces(whole.arguments(theta)), len(theta))
         # Through the orthonormal rows themselves, the large entries of the mixing add no rounding.
         rows, each = self.mixing @ whole.matrix, theta.reshape(len(self.mixing), -1)
