@@ -22,6 +22,11 @@ def working_dtype() -> np.dtype[Any]:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def as_floats(value: Any) -> np.ndarray:
+    """A NumPy array of the working precision."""
+    return np.asarray(value, working_dtype())
+
+
 def eps() -> float:
     """The spacing of floats at 1."""
     return float(np.finfo(working_dtype()).eps)

@@ -147,6 +147,10 @@ class Problem(eqx.Module):
         g, along = jax.linearize(self.slopes, z)
         return g, jax.vmap(lambda unit: along(jnp.broadcast_to(unit, z.shape)), out_axes=2)(jnp.eye(self.outputs))
 
+    def mean_curvature(self, z: Array) -> Array:
+        """The loss's second derivative, per unit of weight."""
+        return self.derivatives(z)[1].sum() / self.weights.sum()
+
     def gradient(self, theta: Array, g: Array) -> Array:
         """The gradient of the objective without any ℓ1 term, given the rows' slopes."""
         return self.pull(g) + self.strength * self.form.gradient(theta)

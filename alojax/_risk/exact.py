@@ -93,7 +93,7 @@ def _finish(
         failures[jnp.argmax(failures != Status.OK)],
         coupling=coupling,
         sets=sets,
-        curvature=posed.problem.derivatives(fitted)[1].sum() / scorer.weights.sum(),
+        curvature=posed.problem.mean_curvature(fitted),
     )
     return as_risk(scorer, posed.fit(solution), held, plan.detail)
 

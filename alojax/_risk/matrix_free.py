@@ -14,7 +14,7 @@ from .._curvature.probes import BATCHES, LEAST, Probed
 from .._inputs import Data
 from .._matrix_free import Hosted, host
 from .._model import Model
-from .._precision import LOST_DIGITS, compiled, eps, working_dtype
+from .._precision import LOST_DIGITS, as_floats, compiled, eps
 from .._sets import Sets
 from .._solve.fit import Fit
 from .._solve.matrix_free import in_given_terms, solve_hosted, terms_at, without_rows
@@ -183,14 +183,14 @@ class Solution:
             return self.risk(scorer, held._replace(error=error), detail)
         value, scatter = self.score(scorer)
         risk = self.risk(scorer, held._replace(error=error + 2 * scatter / (abs(value) or np.inf)), detail)
-        value, scatter = jax.device_put(tuple(_floats([value, scatter]) + 0 * np.asarray(risk.value)))
+        value, scatter = jax.device_put(tuple(as_floats([value, scatter]) + 0 * np.asarray(risk.value)))
         return dataclasses.replace(risk, value=value, monte_carlo_error=scatter)
 
     def repaired(self, scorer: Scorer, sets: Sets, tolerance: float) -> HeldOut:
         """Leave-one-out by refitting the rows that matter, or with no ``tolerance`` all that the step gets wrong."""
         refitter = Refitter(self, sets, scorer, self.predictions(scorer)[0])
         if tolerance:
-            repair(refitter, scorer, sets, _floats(self.z), tolerance)  # type: ignore[arg-type]
+            repair(refitter, scorer, sets, as_floats(self.z), tolerance)  # type: ignore[arg-type]
         else:
             refitter.done[:] = is_exact(self.hosted.problem) and not self.randomized
             refitter.refit(np.flatnonzero(np.isnan(refitter.predictions) | ~refitter.done))
@@ -203,7 +203,7 @@ class Solution:
             held = held._replace(coupling=self._coupling(scorer, held.predictions, gain))
         curvature = self._d.sum() / np.sum(self.hosted.problem.weights)
         held = held._replace(fitted=self.z, error=np.array(held.error), curvature=np.array(curvature))
-        held = jax.tree.map(lambda leaf: _floats(leaf) if np.asarray(leaf).dtype.kind == "f" else leaf, held)
+        held = jax.tree.map(lambda leaf: as_floats(leaf) if np.asarray(leaf).dtype.kind == "f" else leaf, held)
         return compiled_risk(scorer, self.fit, held, detail)
 
     def through(self, slopes: np.ndarray) -> np.ndarray:
@@ -218,7 +218,7 @@ class Solution:
         return _HostedLocal(smooth, self.theta[active], root, self.z, self._g, self._d, lambda same: same, support)
 
     def _sensitivity(self, scorer: Scorer, predictions: np.ndarray) -> Any:
-        return jax.device_get(_sensitivity(scorer, _floats(self.z), _floats(predictions)))
+        return jax.device_get(_sensitivity(scorer, as_floats(self.z), as_floats(predictions)))
 
     @np.errstate(all="ignore")
     def _coupling(self, scorer: Scorer, predictions: np.ndarray, gain: float) -> Coupling:
@@ -245,7 +245,7 @@ class Refitter:
 
     def __init__(self, full: Solution, sets: Sets, scorer: Scorer, predictions: np.ndarray) -> None:
         self._full, self._sets, self._fraction = full, sets, np.asarray(scorer.fraction) if sets.single else 1
-        self.predictions = _floats(predictions).copy()
+        self.predictions = as_floats(predictions).copy()
         self.done, self.statuses = np.zeros(sets.count, bool), np.zeros(sets.count, np.int32)
 
     def refit(self, indices: np.ndarray) -> None:
@@ -293,11 +293,7 @@ def matrix_free_refits(model: Model, data: Data, plan: Any, tolerance: float) ->
 
 
 def score(scorer: Scorer, z: np.ndarray) -> float:
-    return float(_score(scorer, _floats(z)))
-
-
-def _floats(value: Any) -> np.ndarray:
-    return np.asarray(value, working_dtype())
+    return float(_score(scorer, as_floats(z)))
 
 
 _scorer, _sensitivity = (

@@ -51,9 +51,7 @@ class Revisit:
         return _read(*self._arguments, self.rows, detail)
 
 
-@compiled
-def _curvature(problem: Problem, z: Array) -> Array:
-    return problem.derivatives(z)[1].sum() / problem.weights.sum()
+_curvature = compiled(Problem.mean_curvature)
 
 
 @compiled

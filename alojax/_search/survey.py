@@ -176,7 +176,7 @@ def _assess(posed: Posed, scorer: Scorer, batch: Batch, strengths: Array) -> tup
 @compiled
 def _as_risks(problem: Problem, scorer: Scorer, fits: Fit, rows: Rows, errors: Array) -> Verdict:
     def one(fit: Fit, rows: Rows, error: Array) -> Verdict:
-        curvature = problem.derivatives(rows.fitted)[1].sum() / problem.weights.sum()
+        curvature = problem.mean_curvature(rows.fitted)
         held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
         risk = as_risk(scorer, fit, held, Detail.NONE)
         return Verdict(risk.value, risk.status, risk.reliable)

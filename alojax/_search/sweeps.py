@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from .._abreast import Abreast, padded, width_of
 from .._batch import batches_models, lanes_for, serial_blas
-from .._precision import compiled, working_dtype
+from .._precision import as_floats, compiled
 from .._problem import Problem
 from .._risk.lane import Lane, alo_in_lane, lane_numbers
 from .._risk.leave_out import Rows, from_stops, leave_out
@@ -93,7 +93,7 @@ def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, m
         if mesh is not None or sparse or each > 1:
             return AbreastSweep(NewtonSweep(problem, frequency), scorer, each, mesh)
     if not problem.regular:
-        lean = lean_irregular(problem, lambda part, at, start: _general(part, _floats(at), start, frequency))
+        lean = lean_irregular(problem, lambda part, at, start: _general(part, as_floats(at), start, frequency))
         return NewtonSweep(problem, frequency, lean)
     if sparse and batches_models():
         return NewtonSweep(problem, frequency)
@@ -143,7 +143,7 @@ class NewtonSweep:
             self._given_up += [strength] * (found is None)
         if found is None:
             with serial_blas(min(self.problem.design.shape)):
-                found = jax.block_until_ready(_general(self.problem, _floats(strength), start, self.frequency))
+                found = jax.block_until_ready(_general(self.problem, as_floats(strength), start, self.frequency))
         batch, end = found
         if np.asarray(batch.status)[0] == Status.OK:
             self.remember(strength, end)
@@ -158,7 +158,7 @@ def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
 
     def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
         with serial_blas(len(problem.design)):
-            batch, trusted, end = _lean(lean, _floats(strength), start, frequency)
+            batch, trusted, end = _lean(lean, as_floats(strength), start, frequency)
             return (batch, end) if np.asarray(trusted)[0] else None
 
     return attempt
@@ -191,11 +191,11 @@ class SpectralSweep:
         self.batch = int(np.clip(shape[0], 8, 24))  # so that a batch is no larger than a few copies of the design
 
     def at(self, strengths: np.ndarray) -> Solved:
-        problem, full = self._general.problem, _floats(padded(strengths, self.batch))
+        problem, full = self._general.problem, as_floats(padded(strengths, self.batch))
         spectrum = self._spectrum = self._spectrum or _decompose(problem, full[0, ...], self._coarse)
         batch, trusted = _from_spectrum(problem, spectrum, full, self._general.frequency)
         if count := _leading(trusted, len(strengths)):
-            return Solved(batch, count, lambda strength: _root_at(spectrum, _floats(strength)), 0 * full)
+            return Solved(batch, count, lambda strength: _root_at(spectrum, as_floats(strength)), 0 * full)
         if not self._coarse and _distance(float(spectrum.anchor), strengths[0]) < np.log(30):
             return self._general.at(strengths)
         self._spectrum, self._coarse = None, False
@@ -253,11 +253,11 @@ class AbreastSweep:
         start = self._known[min(self._known, key=lambda known: _distance(known, strengths[0]))]
         with serial_blas(min(self._general.problem.design.shape)):
             if self._scouts is None:
-                found = self._lanes((_floats(strengths), None), start)
+                found = self._lanes((as_floats(strengths), None), start)
             else:
-                scouted = np.asarray(self._scouts(_floats(strengths), start))
+                scouted = np.asarray(self._scouts(as_floats(strengths), start))
                 strengths = strengths[: self._alike(scouted)]
-                found = self._lanes((_floats(strengths), scouted[: len(strengths)]))
+                found = self._lanes((as_floats(strengths), scouted[: len(strengths)]))
             theta, trusted = jax.device_get((found.theta, found.trusted))
         if not (count := _leading(trusted, len(strengths))):
             self._given_up.append(strengths[0])
@@ -293,7 +293,7 @@ def _in_lane(shared: tuple[Problem, Scorer], theta: Any, lane: tuple[Array, Arra
 def _from_host(stops: Stops, fraction: np.ndarray, size: int) -> tuple[Batch, int]:
     """A batch of the given size from NumPy stops, and how many of the first are accurate."""
     rows, trusted = from_stops(stops, fraction)
-    theta, *columns = (_floats(padded(array, size)) for array in (stops.theta, *rows))
+    theta, *columns = (as_floats(padded(array, size)) for array in (stops.theta, *rows))
     return Batch(theta, np.zeros(size, np.int32), Rows(*columns)), _leading(trusted, size)
 
 
@@ -337,10 +337,6 @@ def _at_origin(problem: Problem, frequency: bool) -> tuple[Array, ...]:
     origin = cold_start(problem)
     z = problem.predict(origin)
     return origin, removed_fraction(problem.weights, frequency), z, *problem.derivatives(z), problem.form.l1
-
-
-def _floats(value: Any) -> np.ndarray:
-    return np.asarray(value, working_dtype())
 
 
 def _leading(mask: Any, limit: int) -> int:

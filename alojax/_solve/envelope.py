@@ -273,8 +273,7 @@ def _evened(form: Softened, theta: Array) -> dict[str, Any]:
     def for_output(fused: Array) -> Array:
         left, values, _ = jnp.linalg.svd(matrix * fused[:, None], full_matrices=False)
         kept = values > 8 * eps() * len(values) ** 0.5 * values[0]
-        mixing = (left * fused[:, None] * jnp.where(kept, 1 / values, 0)).T
-        return mixing
+        return (left * fused[:, None] * jnp.where(kept, 1 / values, 0)).T
 
     bound = abs(form.whole.term.excess(2 * form.duals, form.strength))
     fused = (fused | (abs(form.duals) < bound * (1 - 64 * eps()))) & (form.strength > 0)

@@ -22,7 +22,7 @@ from .._problem import Problem
 from .._sets import row_sums
 from .._status import Status, first_failure, flag
 from ..penalties._base import Diagonal, LeastL1, Sparse
-from .envelope import Duals, first_duals, gradient_at, on_structure, stiffened
+from .envelope import Duals, first_duals, gradient_at, on_structure, slopes_of, stiffened
 from .least_l1 import solve_least_l1
 from .newton import cold_start, relative_size, tolerance
 from .smooth import solve_smooth
@@ -184,10 +184,9 @@ def _on_structure(
 
 def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable: bool = True) -> Solution[R]:
     """The solution of a wide problem, from that of its narrow one."""
-    theta, narrow = space.lift(found.theta), space.narrow
+    theta = space.lift(found.theta)
     if differentiable:
-        g = narrow.weights * found.duals.rows if narrow.loss.kinked else narrow.slopes(narrow.predict(found.theta))
-        theta += space.escape(problem, g)
+        theta += space.escape(problem, slopes_of(space.narrow, found.theta, found.duals))
     status = first_failure(flag(~space.accurate, Status.SINGULAR), found.status)
     return found._replace(theta=theta, factor=None, status=status)
 
