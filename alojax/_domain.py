@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,6 +42,13 @@ def classes(count: int) -> Domain:
         lambda x: (x >= 0) & (x < count) & (x % 1 == 0),
         "Recode the classes, for example as np.unique(y, return_inverse=True)[1].",
     )
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number, or an error."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
+    return int(value)
 
 
 def as_leaf(value: Any) -> Array | None:

@@ -4,7 +4,6 @@ Any JAX function ``(y, z)`` that returns a scalar is a loss too.
 """
 
 import dataclasses
-import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -158,7 +157,7 @@ class Multinomial(_loss.Loss):
     shift_invariant: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
-        _require_count("Multinomial's classes", self.classes, 2)
+        _domain.require_count("Multinomial's classes", self.classes, 2)
 
     @property
     def outputs(self) -> int:
@@ -243,7 +242,7 @@ class Custom(_loss.Loss):
 
     def __check_init__(self) -> None:
         if self.outputs is not None:
-            _require_count("Custom's outputs", self.outputs, 1)
+            _domain.require_count("Custom's outputs", self.outputs, 1)
             if self.prox is not None:
                 raise ValueError("Custom got both outputs and a prox, but a loss with a kink must have one output.")
 
@@ -257,11 +256,6 @@ class Custom(_loss.Loss):
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         assert self.prox is not None
         return _function.call_for_scalar(self.prox, "loss's prox", "It takes the scalars y, v and t.", y, v, t)
-
-
-def _require_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
 
 
 def _towards(kink: Array, v: Array, up: Array, down: Array) -> Array:

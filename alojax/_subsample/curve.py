@@ -11,6 +11,7 @@ from jax import Array
 
 from .. import metrics
 from .._batch import is_traced
+from .._domain import require_count
 from .._metric import orientation
 from .._risk.black_box import holds_classes
 from .._splits import as_key
@@ -19,7 +20,7 @@ from .._stored import Stored
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base
-from .sizes import as_sizes, grid, require_count, require_room, split
+from .sizes import as_sizes, grid, require_room, split
 
 
 class Curve(Stored):

@@ -11,6 +11,7 @@ from jax import Array
 
 from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
+from .._domain import require_count
 from .._metric import orientation
 from .._names import Named, keeps_names, require_columns
 from .._risk.black_box import holds_classes, is_estimator
@@ -23,7 +24,7 @@ from .boxes import as_base
 from .candidates import Candidates, left_out, one_step, zero_step
 from .curve import Curve, as_curve, extrapolates
 from .models import ModelBase
-from .sizes import as_sizes, grid, require_count, require_room, split, usual_test_size
+from .sizes import as_sizes, grid, require_room, split, usual_test_size
 
 _EVERY_SIZE = 2048
 """Up to so many rows, a base that nests is tried at every size."""

@@ -1,7 +1,6 @@
 """Which rows are tested on, and which sizes are tried."""
 
 import math
-import numbers
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,13 +13,6 @@ from .._precision import compiled, working_dtype
 from .._splits import as_test_set, concrete, require_rows
 
 _MOST_SIZES = 40
-
-
-def require_count(name: str, value: Any, least: int = 1) -> int:
-    """A whole number, or an error."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
-        raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
-    return int(value)
 
 
 def as_sizes(sizes: Any) -> np.ndarray | None:
