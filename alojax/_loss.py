@@ -57,3 +57,7 @@ class Kinked(Loss):
     @property
     def kinked(self) -> bool:
         return True
+
+    @abc.abstractmethod
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        """For all rows: the (k, rows) kinks in ascending order, and the (k + 1, rows) slopes around them."""

@@ -186,6 +186,9 @@ class Hinge(_loss.Kinked):
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         return _towards(2 * y - 1, v, y * t, (1 - y) * t)
 
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        return _pieces([2 * y - 1], [-y, 1 - y])
+
 
 class Absolute(_loss.Kinked):
     """Median regression, ``|y − z|``."""
@@ -195,6 +198,9 @@ class Absolute(_loss.Kinked):
 
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         return _towards(y, v, t, t)
+
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        return _pieces([y], [-1, 1])
 
 
 class Pinball(_loss.Kinked):
@@ -208,6 +214,9 @@ class Pinball(_loss.Kinked):
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         return _towards(y, v, self.quantile * t, (1 - self.quantile) * t)
 
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        return _pieces([y], [-self.quantile, 1 - self.quantile])
+
 
 class EpsilonInsensitive(_loss.Kinked):
     """Support vector regression, ``max(0, |y − z| − epsilon)``."""
@@ -220,6 +229,9 @@ class EpsilonInsensitive(_loss.Kinked):
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         low, high = y - self.epsilon, y + self.epsilon
         return _towards(jnp.where(v <= low, low, jnp.where(v >= high, high, v)), v, t, t)
+
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        return _pieces([y - self.epsilon, y + self.epsilon], [-1, 0, 1])
 
 
 class Custom(_loss.Loss):
@@ -261,6 +273,10 @@ class Custom(_loss.Loss):
 def _towards(kink: Array, v: Array, up: Array, down: Array) -> Array:
     """``v`` moved to the kink, but by no more than these."""
     return jnp.where(v + up < kink, v + up, jnp.where(v - down > kink, v - down, kink))
+
+
+def _pieces(kinks: list[Array], slopes: list[Any]) -> tuple[Array, Array]:
+    return jnp.stack(kinks), jnp.stack([jnp.zeros_like(kinks[0]) + slope for slope in slopes])
 
 
 def _log_or_zero(y: Array) -> Array:

@@ -50,7 +50,8 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
     coupling = None
-    if lean and plan.detail == Detail.TOTALS and not base.scorer.pooled and can_inspect(refits.problem, refits.theta):
+    on_host = lean and refits.problem.regular and can_inspect(refits.problem, refits.theta)
+    if on_host and plan.detail == Detail.TOTALS and not base.scorer.pooled:
         found = found._replace(predictions=refitter.predictions)
         inspection = Inspection(refits.problem, base.scorer, refits.theta, found, lambda: refits.root)
         coupling = inspection.coupling(plan.detail)

@@ -15,6 +15,7 @@ from .._sets import Sets
 from .._shards import is_spread
 from .._solve.lean_smooth import solve_lean
 from .._solve.lean_sparse import LeanSparse
+from .._solve.margin import Margins, has_margin
 from .._solve.optimum import Optimum, Solution, Start, from_scratch, solve
 from .._solve.posed import Posed, prepare
 from .._solve.stops import is_worth_coarsening, tolerated_error
@@ -23,7 +24,7 @@ from ..penalties._base import Sparse
 from .blocks import leave_sets_out
 from .check import is_exact
 from .coupling import Detail
-from .leave_out import Rows, from_stops, leave_out
+from .leave_out import Rows, from_margin, from_stops, leave_out
 from .local import localize
 from .refit import Refits
 from .scoring import Scorer
@@ -82,6 +83,11 @@ def fit_lean(model: Model, data: Data, plan: Plan) -> FullFit | None:
         return None
     (posed, scorer, start), factor = prepared, None
     with serial_blas(min(posed.problem.design.shape)), np.errstate(all="ignore"):
+        if has_margin(posed.problem):
+            if (margin := Margins(posed.problem).solve(float(posed.problem.strength))) is None:
+                return None
+            theta, rows, duals = from_margin(margin, np.asarray(scorer.fraction))
+            return FullFit(posed, Solution(theta, None, jnp.int32(Status.OK), rows, duals), scorer)
         if start.root is None:
             stops = LeanSparse(posed.problem).solve(float(posed.problem.strength), np.asarray(start.theta))
         else:
@@ -103,9 +109,11 @@ _solve_lean = compiled(solve_lean)
 def _prepare_lean(model: Model, data: Data, plan: Plan) -> tuple[Posed, Scorer, Start] | None:
     posed, scorer = _prepare(model, data, plan)
     problem = posed.problem
-    if is_spread(data.X):
+    if is_spread(data.X) or plan.groups is not None:
         return None
-    if plan.groups is not None or batches_models() or posed.space is not None or not problem.regular:
+    if has_margin(problem):
+        return posed, scorer, from_scratch(problem)
+    if batches_models() or posed.space is not None or not problem.regular:
         return None
     coarsens = plan.folds and not problem.quadratic and is_worth_coarsening(*problem.design.shape)
     return (posed, scorer, from_scratch(problem)) if coarsens or isinstance(problem.form, Sparse) else None

@@ -6,13 +6,17 @@ fraction ``f`` of row ``i`` moves its prediction by ``f qᵢ gᵢ / (1 − f d�
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._batch import in_any_lane
 from .._curvature.factor import Factor
-from .._precision import LOST_DIGITS, eps
+from .._precision import LOST_DIGITS, as_floats, eps
 from .._sets import on_rows
+from .._solve.envelope import Duals
+from .._solve.margin import Margin
 from .._solve.optimum import Optimum
 from .._solve.stops import Stops
 from .local import Local
@@ -37,6 +41,12 @@ def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
     leverage = stops.d * stops.q
     slack = 1 - fraction * leverage
     return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
+
+
+def from_margin(margin: Margin, fraction: np.ndarray) -> tuple[np.ndarray, Rows, Duals]:
+    """The solution, its held-out predictions and its multipliers, in the working precision."""
+    rows = Rows(margin.z, margin.z + margin.shifts(fraction), margin.at_kink)
+    return jax.tree.map(as_floats, (margin.theta, rows, Duals(margin.unit_slopes, None)))
 
 
 def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:

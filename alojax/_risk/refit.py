@@ -25,6 +25,8 @@ from .._sets import Sets, by_row, on_rows, row_sums, training_weights
 from .._shards import is_spread
 from .._solve import row_path
 from .._solve.lean_sparse import LeanSparse
+from .._solve.margin import Margins, has_margin
+from .._solve.margin_path import Departures
 from .._solve.nearby import solve_again, solve_with_shared_factor
 from .._solve.optimum import Optimum, Start
 from .._solve.working_set import fitted_to
@@ -134,6 +136,8 @@ class Refitter:
     def refit(self, indices: np.ndarray) -> None:
         """Replace the predictions of these sets, stopping at the first that fails."""
         lanes = self._refits.lanes
+        if self._departures is not None:
+            lanes = lanes_for(self._refits.sets.count, 16 * sum(self._refits.problem.design.shape))
         if (pulls := self.pulls) is not None and self._refits.sets.single and np.isfinite(self.predictions).all():
             self.done[indices[pulls[indices] == 0]], indices = True, indices[pulls[indices] != 0]
         with progress("refit", len(indices), "fits") as bar, serial_blas(min(self._refits.problem.design.shape)):
@@ -147,7 +151,14 @@ class Refitter:
                 bar.update(len(chunk))
 
     def _together(self, chunk: np.ndarray, lanes: int) -> np.ndarray:
-        z, passed = _chunk(self._refits, self._shared, np.resize(chunk, lanes).astype(np.int32), self._knots)
+        filled = np.resize(chunk, lanes).astype(np.int32)
+        if self._departures is None:
+            z, passed = _chunk(self._refits, self._shared, filled, self._knots)
+        else:
+            # Lanes past the end have no force, and so no knots.
+            z, fraction = self.predictions.copy(), np.asarray(self._refits.fraction)[filled]
+            found, passed = self._departures.follow(filled, fraction * (np.arange(lanes) < len(chunk)))
+            z[chunk] = found[: len(chunk)]
         trusted = np.asarray(passed)[: len(chunk)]
         if self._shared is not None and self._knots < row_path.KNOTS and not trusted.all():
             self._knots = row_path.KNOTS
@@ -162,6 +173,10 @@ class Refitter:
         )
 
     def _alone(self, index: np.ndarray) -> tuple[Any, Any]:
+        if self._margins is not None:
+            weights, strength = map(np.asarray, _training(self._refits, index))
+            if (margin := self._margins.solve(float(strength), weights)) is not None:
+                return margin.z, Status.OK
         if self._lean is not None:
             weights, strength = map(np.asarray, _training(self._refits, index))
             stops = self._lean.solve(float(strength), np.asarray(self._refits.theta), weights)
@@ -178,8 +193,20 @@ class Refitter:
         return None if problem.capacity is None else self._refits._replace(problem=problem.replace(lean=True))
 
     @functools.cached_property
-    def _shared(self) -> row_path.Tableau | None:
+    def _shared(self) -> row_path.Shared | None:
         return _share(self._refits) if self._refits.follows_paths else None
+
+    @functools.cached_property
+    def _margins(self) -> Margins | None:
+        return Margins(self._refits.problem) if has_margin(self._refits.problem) else None
+
+    @functools.cached_property
+    def _departures(self) -> Departures | None:
+        if self._margins is None or not self._refits.sets.single:
+            return None
+        with serial_blas(min(self._refits.problem.design.shape)):
+            margin = self._margins.solve(float(self._refits.problem.strength))
+            return margin and Departures(margin)
 
     @functools.cached_property
     def _lean(self) -> LeanSparse | None:
@@ -192,16 +219,16 @@ class Refitter:
 
 
 @compiled
-def _share(refits: Refits) -> row_path.Tableau | None:
+def _share(refits: Refits) -> row_path.Shared | None:
     return row_path.tabulate(refits.problem, refits.theta) if refits.follows_paths else None
 
 
 @compiled
-def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array, knots: int) -> tuple[Array, Array]:
+def _chunk(refits: Refits, shared: row_path.Shared | None, indices: Array, knots: int) -> tuple[Array, Array]:
     """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
     problem, theta, root, sets, fraction, _ = refits
-    if tableau is not None:
-        z, trusted = row_path.follow(problem, tableau, indices, fraction[indices], knots)
+    if shared is not None:
+        z, trusted = row_path.follow(problem, shared, indices, fraction[indices], knots)
         return jnp.zeros_like(problem.y).at[indices].set(z), trusted
 
     def one(index: Array) -> tuple[Array, Array]:
@@ -216,10 +243,10 @@ def _chunk(refits: Refits, tableau: row_path.Tableau | None, indices: Array, kno
 
 
 def _all_chunks(refits: Refits) -> tuple[Array, Array]:
-    count, tableau = refits.sets.count, _share(refits)
+    count, shared = refits.sets.count, _share(refits)
 
     def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
-        z, trusted = _chunk(refits, tableau, indices, row_path.KNOTS)
+        z, trusted = _chunk(refits, shared, indices, row_path.KNOTS)
         return on_rows(jnp.isin(refits.sets.labels, indices), z, predictions), trusted
 
     chunks = jnp.resize(jnp.arange(count, dtype=np.int32), (-(-count // refits.lanes), refits.lanes))

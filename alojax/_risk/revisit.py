@@ -17,6 +17,7 @@ from .check import estimated_error
 from .coupling import Coupling, Detail, at_full_fit
 from .leave_out import Rows
 from .local import localize
+from .outputs import variances
 from .scoring import Scorer
 
 
@@ -58,8 +59,10 @@ _curvature = compiled(Problem.mean_curvature)
 def _read(problem: Problem, solution: Solution[None], scorer: Scorer, rows: Rows, detail: Detail) -> Any:
     def read(optimum: Optimum) -> Any:
         local, sensitivity = localize(optimum), scorer.sensitivity(rows.fitted, rows.predictions)
+        # What a leverage at a kink lacks of 1 must be that of these springs, whichever solver gave the rows.
+        own = rows._replace(leverage=local.d * variances(local)) if problem.loss.kinked else rows
         if detail:
-            return at_full_fit(local, rows, scorer, sensitivity, detail)
-        return estimated_error(local, rows, sensitivity, scorer.fraction, None)
+            return at_full_fit(local, own, scorer, sensitivity, detail)
+        return estimated_error(local, own, sensitivity, scorer.fraction, None)
 
     return revisit(problem, solution, read)

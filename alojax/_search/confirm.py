@@ -36,11 +36,15 @@ class Confirmation:
         beyond = 100 if scan.scale.sparse or survey.problem.loss.kinked else 1
         self._range = (scan.points[-1].strength / beyond, scan.points[0].strength)
         self._checked: list[float] = []
+        # Where folds had to stand in for ALO, leave-one-out is the noisier guide: the lowest would be the luckiest.
+        self._settled = bool(scan.best[0].refitted) and not scan.thorough
         self.best, self.risk = self._check(*scan.best)
 
     def widen(self) -> None:
         """Walk both ways from the choice while that pays, and then from any point that ALO still puts lower."""
         if self._tolerance is None or not (self.best.refitted or (self._scan.thorough and self.best.cost < math.inf)):
+            return
+        if self._settled and self.best.cost < math.inf:
             return
         self._walk(self.best.strength)
         for _ in range(_OTHER_DIPS):

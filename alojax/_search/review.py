@@ -79,9 +79,20 @@ class Review:
         self._inspection = Inspection(*found) if on_host else Revisit(*found, self._duals)
         self._refitted, self._status = np.zeros(len(problem.y), bool), np.int32(Status.OK)
         self._sound = bool(fit.status == Status.OK)
-        self.error = 0.0
-        if self._sound and not is_exact(problem):
-            self.error = self._inspection.error() if error is None else float(np.nan_to_num(error, nan=np.inf))
+        self._error = None if self._sound and not is_exact(problem) else 0.0
+        if self._error is None and error is not None:
+            self._error = float(np.nan_to_num(error, nan=np.inf))
+
+    @property
+    def error(self) -> float:
+        """ALO's estimated relative error."""
+        if self._error is None:
+            self._error = self._inspection.error()
+        return self._error
+
+    def exceeds(self, trusted: float) -> bool:
+        """Whether that is above ``trusted``. If none is trusted, it need not be estimated."""
+        return (trusted == 0 and self._error is None) or self.error > trusted
 
     def repair(self, tolerance: float) -> None:
         """Replace ALO's predictions by refits until the risk is within ``tolerance``."""
@@ -90,7 +101,7 @@ class Review:
         refitter = Refitter(refits, rows.predictions)
         repair(refitter, self._scorer, sets, rows.fitted, tolerance)
         self._inspection.update(rows._replace(predictions=refitter.predictions))
-        self._refitted, self._status, self.error = refitter.done, refitter.statuses.max(), 0.0
+        self._refitted, self._status, self._error = refitter.done, refitter.statuses.max(), 0.0
 
     def risk(self, detail: Detail) -> Risk:
         (fitted, predictions, leverage), curvature = self._inspection.rows, self._inspection.curvature

@@ -22,6 +22,8 @@ _SAME_DF = 0.01
 _FAILED_DECADES = 2
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _MAX_REFINEMENTS = 40
+_KINKED_RESOLUTION = 1 / 5
+"""In decades. On a finer scale, the risk of a kinked loss only jumps about as rows reach and leave the kink."""
 
 
 class Scan:
@@ -35,6 +37,9 @@ class Scan:
         # A thorough search tries the same strengths on every platform.
         batched = has_knots(survey.problem) if self.thorough else survey.batch > 1
         self._stride, self._resolution = _spacing(self.scale.sparse, self.thorough, batched, self._rank)
+        self._kinked = survey.problem.loss.kinked
+        if self._kinked and not self.thorough:
+            self._resolution = max(self._resolution, _KINKED_RESOLUTION)
         self.points: list[Point] = []
         self._best: tuple[Point, Entry] | None = None
         self._least = Point(math.inf, math.inf, math.inf, 0, 0, 0)  # the point of least held-out loss
@@ -129,6 +134,9 @@ class Scan:
                 return True
 
         decade = self._inward(1, weakest=True)
+        # Once a kinked loss is 0 on every row, as under a hard margin, no weaker penalty moves the fit.
+        if self._kinked and decade and abs(decade[-1].training_loss) < 1e3 * eps() * self._least.loss < math.inf:
+            return True
         if len(self.points) < 2 or _falling(last, self.points[-2], decade[-1] if decade else None):
             return False
         if not scale.sparse and last.df > scale.full_df - (2 * _SAME_DF if self.thorough else 0.5):

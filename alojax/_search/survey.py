@@ -145,7 +145,7 @@ class Survey:
         trusted, repaired = tolerance or Tolerance(np.inf, 0)
         if self._swept and can_inspect(self.problem, entry.pick(entry.solved.batch.theta)):
             review = Review(self.problem, self._scorer, entry)
-            if doubted := review.error > trusted:
+            if doubted := review.exceeds(trusted):
                 review.repair(repaired)
             return doubted, review.risk
 

@@ -16,7 +16,7 @@ from .._batch import batches_models, lanes_for, serial_blas
 from .._precision import as_floats, compiled
 from .._problem import Problem
 from .._risk.lane import Lane, alo_in_lane, lane_numbers
-from .._risk.leave_out import Rows, from_stops, leave_out
+from .._risk.leave_out import Rows, from_margin, from_stops, leave_out
 from .._risk.local import localize
 from .._risk.scoring import Scorer
 from .._sets import removed_fraction
@@ -26,6 +26,7 @@ from .._solve.approach import approach
 from .._solve.homotopy import Homotopy
 from .._solve.lean_smooth import solve_lean
 from .._solve.lean_sparse import LeanSparse
+from .._solve.margin import Margins, has_margin
 from .._solve.newton import cold_start
 from .._solve.optimum import Start, from_scratch, solve
 from .._solve.sparse import support_rungs
@@ -92,6 +93,9 @@ def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, m
         each = _strengths_each(problem, sparse, width_of(mesh))
         if mesh is not None or sparse or each > 1:
             return AbreastSweep(NewtonSweep(problem, frequency), scorer, each, mesh)
+    if has_margin(problem):
+        # It gives up where few rows are at a kink, as under a strong penalty, which says nothing about a weak one.
+        return NewtonSweep(problem, frequency, _lean_kinked(problem, frequency), patience=np.inf)
     if not problem.regular:
         lean = lean_irregular(problem, lambda part, at, start: _general(part, as_floats(at), start, frequency))
         return NewtonSweep(problem, frequency, lean)
@@ -121,12 +125,12 @@ Lean = Callable[[float, Start], tuple[Batch, Start] | None]
 
 
 class NewtonSweep:
-    """Newton's method from the nearest recent solution: by the lean solver until that has given up twice."""
+    """Newton's method from the nearest recent solution: by the lean solver until that has given up too often."""
 
     batch = 1
 
-    def __init__(self, problem: Problem, frequency: bool, lean: Lean | None = None) -> None:
-        self.problem, self.frequency, self._lean = problem, frequency, lean
+    def __init__(self, problem: Problem, frequency: bool, lean: Lean | None = None, patience: float = 2) -> None:
+        self.problem, self.frequency, self._lean, self._patience = problem, frequency, lean, patience
         self._recent: collections.deque[tuple[float, Start]] = collections.deque(maxlen=8)
         self._given_up: list[float] = []
 
@@ -138,7 +142,7 @@ class NewtonSweep:
         nearest = min(self._recent, key=lambda known: _distance(known[0], strength), default=None)
         start = _from_scratch(self.problem) if nearest is None else nearest[1]
         found = None
-        if self._lean is not None and sum(failed >= strength for failed in self._given_up) < 2:
+        if self._lean is not None and sum(failed >= strength for failed in self._given_up) < self._patience:
             found = self._lean(strength, start)
             self._given_up += [strength] * (found is None)
         if found is None:
@@ -177,6 +181,23 @@ def _lean_sparse(problem: Problem, frequency: bool) -> Lean:
             return None
         batch, count = _from_host(stops, fraction, 1)
         return (batch, start._replace(theta=batch.theta[0])) if count else None
+
+    return attempt
+
+
+def _lean_kinked(problem: Problem, frequency: bool) -> Lean:
+    @functools.cache
+    def prepared() -> tuple[Margins, np.ndarray]:
+        return Margins(problem), np.asarray(_fraction(problem.weights, frequency))
+
+    def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
+        with serial_blas(min(problem.design.shape)):
+            solver, fraction = prepared()
+            if (margin := solver.solve(strength)) is None:
+                return None
+            theta, rows, duals = from_margin(margin, fraction)
+        batch = jax.tree.map(lambda array: array[None], Batch(theta, np.int32(Status.OK), rows))
+        return batch, start._replace(theta=theta, duals=duals)
 
     return attempt
 

@@ -3,9 +3,8 @@
 Taking a row away is the same as pushing on its prediction with a force that cancels its slope. The solution is
 piecewise linear in that force, with a knot wherever a column enters or leaves; with no knot the result is ALO.
 
-The state is kept in the form of Beaton's sweep operator. A coordinate's *value* is minus its coefficient if it is
-active, and its gradient if not. One symmetric matrix gives each value's response to a force on an active coordinate,
-or to a move of an inactive one. All rows share it, and each keeps the change of rank one from each of its knots.
+For `knots`, a coordinate's value is minus its coefficient if it is active, and its gradient if not. The matrix gives
+each value's response to a force on an active coordinate, or to a move of an inactive one.
 """
 
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from .._curvature.gram import gram
 from .._precision import eps
 from .._problem import Problem
 from ..penalties._base import Sparse
+from .knots import Tableau, push
 from .sparse import support_of
 from .stops import tolerated_error
 
@@ -25,28 +25,22 @@ FEW_KNOTS, KNOTS = 32, 96
 """A row whose path has more knots than there is room for is given up. Room takes time, so a driver starts with few."""
 
 
-class Tableau(NamedTuple):
+class Shared(NamedTuple):
     """The ``columns`` that are active or nearest to entering, scaled by ``scale`` to a curvature of 1.
 
     Attributes
     ----------
-    matrix
-        The responses: the inactive columns' Hessian less ``crossᵀ·cross``.
+    tableau
+        Its matrix is the inactive columns' Hessian less ``crossᵀ·cross``.
     root
         The inverse square root of the active columns' Hessian. They come first.
-    signs
-        Of the active coefficients, and 0 elsewhere.
     """
 
     columns: Array
     scale: Array
-    matrix: Array
+    tableau: Tableau
     cross: Array
     root: Array
-    values: Array
-    bounds: Array
-    signs: Array
-    active: Array
     z: Array
 
 
@@ -56,7 +50,7 @@ def working_size(problem: Problem) -> int:
     return min(size, max(512, rows))
 
 
-def tabulate(problem: Problem, theta: Array) -> Tableau:
+def tabulate(problem: Problem, theta: Array) -> Shared:
     """What all rows share, from the solution on all of them."""
     assert isinstance(problem.form, Sparse)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.ridge.l2
@@ -77,86 +71,28 @@ def tabulate(problem: Problem, theta: Array) -> Tableau:
     cross = jnp.where(active, -jnp.pad(root, ((0, 0), (0, len(index) - lead))), root @ hessian[:lead])
     matrix = jnp.where(active | active[:, None], 0, hessian) - cross.T @ cross
     values = jnp.where(active, -theta[index] / scale, gradient[index] * scale)
-    signs = jnp.sign(theta * l1)[index] * active
-    return Tableau(index, scale, matrix, cross, root, values, l1[index] * scale, signs, active, z)
+    # The stages are a negative coefficient, 0 and a positive one. A free coordinate stays at the one that it has.
+    bounds, turn, far = l1[index] * scale, jnp.where(l1[index] > 0, 0, jnp.inf), jnp.full(len(index), jnp.inf)
+    limits = jnp.array([[far, bounds, turn], [-turn, -bounds, -far]])
+    stages = jnp.where(active, jnp.where(values > 0, 0, 2), 1).astype(jnp.int32)
+    return Shared(index, scale, Tableau(matrix, values, limits, stages, active), cross, root, z)
 
 
-class _Paths(NamedTuple):
-    """Each array has an axis over the rows, which is the second for ``changes`` and ``pivots``."""
-
-    values: Array
-    rates: Array
-    signs: Array
-    active: Array
-    q: Array
-    remaining: Array
-    condition: Array
-    changes: Array
-    pivots: Array
-    knots: Array
-
-
-def follow(problem: Problem, tableau: Tableau, rows: Array, fraction: Array, room: int) -> tuple[Array, Array]:
+def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array, room: int) -> tuple[Array, Array]:
     """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
-    g, d = problem.derivatives(tableau.z)
-    lanes, size = len(rows), len(tableau.columns)
-    lane, own = jnp.arange(lanes), problem.design[:, rows][tableau.columns].T * tableau.scale
-    white = own[:, : len(tableau.root)] @ tableau.root.T
-    heading, lost = jnp.sign(g[rows])[:, None], fraction * d[rows]
-    negligible = eps() ** 0.6 * abs(own).max(axis=1, keepdims=True)
-
-    def advance(paths: _Paths) -> _Paths:
-        rates, slack = heading * paths.rates, 1 - lost * paths.q
-        target = jnp.where(paths.active, 0, jnp.sign(rates) * tableau.bounds)
-        moving = jnp.where(paths.active, paths.signs * rates, abs(rates)) > negligible
-        reach = jnp.where(moving, jnp.maximum((target - paths.values) / rates, 0), jnp.inf)
-        column = jnp.argmin(reach, axis=1)
-        whole = jnp.where(paths.remaining > 0, paths.remaining / jnp.maximum(slack, 0), 0)
-        turns = reach[lane, column] < whole
-        step = jnp.where(turns, reach[lane, column], whole)
-
-        def correct(knot: Array, response: Array) -> Array:
-            change = paths.changes[knot]
-            return response - change * (change[lane, column] / paths.pivots[knot])[:, None]
-
-        at = turns[:, None] & (jnp.arange(size) == column[:, None])
-        flipped = paths.active[lane, column] * 1.0 - tableau.active[column]
-        response = lax.fori_loop(0, paths.knots, correct, tableau.matrix[column]) - 2 * flipped[:, None] * at
-        pivot = jnp.where(turns, response[lane, column], jnp.inf)
-        change, rate = response - jnp.where(paths.active, -1, 1) * at, paths.rates[lane, column]
-        return _Paths(
-            values=jnp.where(at, -paths.signs * tableau.bounds, paths.values + step[:, None] * rates),
-            rates=paths.rates - change * (rate / pivot)[:, None],
-            signs=jnp.where(at, jnp.where(paths.active, 0, -jnp.sign(rates)), paths.signs),
-            active=paths.active ^ at,
-            q=paths.q + rate**2 / pivot,
-            remaining=jnp.where(turns, paths.remaining - step * slack, 0),
-            condition=jnp.maximum(paths.condition, jnp.where(turns, 1 / abs(pivot), 1 / abs(slack))),
-            changes=paths.changes.at[paths.knots].set(change),
-            pivots=paths.pivots.at[paths.knots].set(pivot),
-            knots=paths.knots + 1,
-        )
-
-    start = _Paths(
-        values=jnp.tile(tableau.values, (lanes, 1)),
-        rates=white @ tableau.cross - jnp.where(tableau.active, 0, own),
-        signs=jnp.tile(tableau.signs, (lanes, 1)),
-        active=jnp.tile(tableau.active, (lanes, 1)),
-        q=jnp.sum(white**2, axis=1),
-        remaining=fraction * abs(g[rows]),
-        condition=jnp.full(lanes, jnp.sum(tableau.root**2, axis=0).max(initial=1)),
-        changes=jnp.zeros((room, lanes, size)),
-        pivots=jnp.ones((room, lanes)),
-        knots=jnp.zeros((), int),
-    )
-    end = lax.while_loop(
-        lambda paths: (paths.knots == 0) | ((paths.remaining > 0).any() & (paths.knots < room)), advance, start
-    )
-    theta = jnp.zeros((lanes, len(problem.design))).at[:, tableau.columns].set(-end.values * end.active * tableau.scale)
+    columns, scale, tableau, cross, root, fitted = shared
+    g, d = problem.derivatives(fitted)
+    own = problem.design[:, rows][columns].T * scale
+    white = own[:, : len(root)] @ root.T
+    rates = jnp.sign(g[rows])[:, None] * (white @ cross - jnp.where(tableau.swept, 0, own))
+    end = push(tableau, rates, fraction * abs(g[rows]), jnp.sum(white**2, axis=1), fraction * d[rows], room)
+    condition = jnp.maximum(end.condition, jnp.sum(root**2, axis=0).max(initial=1))
+    theta = jnp.zeros((len(rows), len(problem.design))).at[:, columns].set(-end.values * (end.stages != 1) * scale)
     z = problem.predict(theta)
     kept = 1 - fraction[:, None] * (rows[:, None] == jnp.arange(len(g)))
-    breach = _breach(problem, theta, kept * (g + d * (z - tableau.z)), d)
-    return z[lane, rows], jnp.maximum(eps() * end.condition, jnp.sqrt(end.condition) * breach) < tolerated_error()
+    breach = _breach(problem, theta, kept * (g + d * (z - fitted)), d)
+    trusted = jnp.maximum(eps() * condition, jnp.sqrt(condition) * breach) < tolerated_error()
+    return z[jnp.arange(len(rows)), rows], trusted
 
 
 def _breach(problem: Problem, theta: Array, g: Array, d: Array) -> Array:
