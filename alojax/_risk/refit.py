@@ -24,6 +24,7 @@ from .._problem import Problem
 from .._sets import Sets, by_row, on_rows, row_sums, training_weights
 from .._shards import is_spread
 from .._solve import row_path
+from .._solve.lean_groups import LeanGroups, has_groups
 from .._solve.lean_sparse import LeanSparse
 from .._solve.margin import Margins, has_margin
 from .._solve.margin_path import Departures
@@ -209,13 +210,14 @@ class Refitter:
             return margin and Departures(margin)
 
     @functools.cached_property
-    def _lean(self) -> LeanSparse | None:
+    def _lean(self) -> LeanSparse | LeanGroups | None:
         problem = self._refits.problem
-        if not isinstance(problem.form, Sparse) or batches_models() or is_spread(problem.design):
+        if not problem.strength > 0 or batches_models() or is_spread(problem.design):
             return None
+        lean: LeanSparse | LeanGroups | None = LeanGroups(problem) if has_groups(problem) else None
+        lean = LeanSparse(problem) if isinstance(problem.form, Sparse) else lean
         # It would not notice a free column that the remaining rows leave undetermined.
-        penalties = float(problem.strength) * (np.asarray(problem.form.l1) + np.asarray(problem.form.ridge.l2))
-        return LeanSparse(problem) if np.count_nonzero(penalties == 0) == problem.intercept else None
+        return lean if lean and np.count_nonzero(~lean.penalized) == problem.intercept else None
 
 
 @compiled

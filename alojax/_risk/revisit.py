@@ -1,5 +1,6 @@
 """The self-check and the terms of the standard error for a solution that a search has found, in compiled code."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,22 +23,31 @@ from .scoring import Scorer
 
 
 class Revisit:
-    """As `Inspection`, for any problem that is not wide."""
+    """As `Inspection`, for any problem that is not wide.
+
+    Without a root each reading costs a factorization, so the terms that will be wanted ``ahead`` come with the check.
+    """
 
     def __init__(
-        self, problem: Problem, scorer: Scorer, theta: Any, rows: Rows, root: Callable[[], Any], duals: Any = None
+        self,
+        problem: Problem,
+        scorer: Scorer,
+        theta: Any,
+        rows: Rows,
+        root: Callable[[], Any],
+        duals: Any,
+        ahead: Detail,
     ) -> None:
         factor = None if root() is None else Factor(root(), jnp.zeros(()), jnp.array(True))
-        self._arguments = (
-            fitted_to(problem, theta),
-            Solution(theta, factor, jnp.int32(Status.OK), None, duals),
-            scorer,
-        )
+        solution = Solution(theta, factor, jnp.int32(Status.OK), None, duals)
+        self._arguments = (fitted_to(problem, theta), solution, scorer)
+        self._ahead = ahead if factor is None and not scorer.pooled else Detail.NONE
         self.update(rows)
 
     def update(self, rows: Rows) -> None:
         """Take other held-out predictions."""
         self.rows = Rows(*map(np.asarray, rows))
+        self._read = functools.cache(functools.partial(_read, *self._arguments, self.rows))
 
     @property
     def curvature(self) -> Array:
@@ -46,23 +56,24 @@ class Revisit:
 
     def error(self) -> float:
         """ALO's estimated relative error."""
-        return float(np.nan_to_num(_read(*self._arguments, self.rows, Detail.NONE), nan=np.inf))
+        return float(np.nan_to_num(self._read(True, self._ahead)[0], nan=np.inf))
 
     def coupling(self, detail: Detail) -> Coupling:
-        return _read(*self._arguments, self.rows, detail)
+        return self._read(detail == self._ahead, detail)[1]
 
 
 _curvature = compiled(Problem.mean_curvature)
 
 
 @compiled
-def _read(problem: Problem, solution: Solution[None], scorer: Scorer, rows: Rows, detail: Detail) -> Any:
+def _read(problem: Problem, solution: Solution[None], scorer: Scorer, rows: Rows, checks: bool, detail: Detail) -> Any:
     def read(optimum: Optimum) -> Any:
         local, sensitivity = localize(optimum), scorer.sensitivity(rows.fitted, rows.predictions)
         # What a leverage at a kink lacks of 1 must be that of these springs, whichever solver gave the rows.
         own = rows._replace(leverage=local.d * variances(local)) if problem.loss.kinked else rows
-        if detail:
-            return at_full_fit(local, own, scorer, sensitivity, detail)
-        return estimated_error(local, own, sensitivity, scorer.fraction, None)
+        return (
+            estimated_error(local, own, sensitivity, scorer.fraction, None) if checks else None,
+            at_full_fit(local, own, scorer, sensitivity, detail) if detail else None,
+        )
 
     return revisit(problem, solution, read)

@@ -64,9 +64,9 @@ def quietly(estimate: Callable[..., Risk], arguments: tuple[Any, ...], detail: D
 
 
 class Review:
-    """One solution of a sweep."""
+    """One solution of a sweep, whose risk is likely to be asked for with the detail ``ahead``."""
 
-    def __init__(self, problem: Problem, scorer: Scorer, entry: Entry) -> None:
+    def __init__(self, problem: Problem, scorer: Scorer, entry: Entry, ahead: Detail) -> None:
         solved = entry.solved
         batch, fit, error, self._duals = entry.pick((solved.batch, entry.fits, solved.errors, solved.duals))
         self._problem = problem.replace(strength=np.asarray(entry.strength, batch.theta.dtype))
@@ -76,7 +76,7 @@ class Review:
         # NumPy works at the exact size of a support. For a smooth fit, an accelerator is far quicker.
         on_host = problem.regular and (isinstance(problem.form, Sparse) or not batches_models())
         on_host = on_host and not is_spread(problem.design)
-        self._inspection = Inspection(*found) if on_host else Revisit(*found, self._duals)
+        self._inspection = Inspection(*found) if on_host else Revisit(*found, self._duals, ahead)
         self._refitted, self._status = np.zeros(len(problem.y), bool), np.int32(Status.OK)
         self._sound = bool(fit.status == Status.OK)
         self._error = None if self._sound and not is_exact(problem) else 0.0

@@ -22,6 +22,8 @@ _SAME_DF = 0.01
 _FAILED_DECADES = 2
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _MAX_REFINEMENTS = 40
+_STRUCTURED_STRIDE = 1 / 6
+"""In decades. Groups of noise all enter at nearly one strength, and a stride past that is the costliest of a walk."""
 _KINKED_RESOLUTION = 1 / 5
 """In decades. On a finer scale, the risk of a kinked loss only jumps about as rows reach and leave the kink."""
 
@@ -37,6 +39,8 @@ class Scan:
         # A thorough search tries the same strengths on every platform.
         batched = has_knots(survey.problem) if self.thorough else survey.batch > 1
         self._stride, self._resolution = _spacing(self.scale.sparse, self.thorough, batched, self._rank)
+        if self.scale.sparse and survey.problem.nonsmooth:
+            self._stride = min(self._stride, _STRUCTURED_STRIDE)
         self._kinked = survey.problem.loss.kinked
         if self._kinked and not self.thorough:
             self._resolution = max(self._resolution, _KINKED_RESOLUTION)

@@ -144,7 +144,7 @@ class Survey:
         """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
         trusted, repaired = tolerance or Tolerance(np.inf, 0)
         if self._swept and can_inspect(self.problem, entry.pick(entry.solved.batch.theta)):
-            review = Review(self.problem, self._scorer, entry)
+            review = Review(self.problem, self._scorer, entry, Detail(tolerance is not None))
             if doubted := review.exceeds(trusted):
                 review.repair(repaired)
             return doubted, review.risk

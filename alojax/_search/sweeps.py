@@ -24,6 +24,7 @@ from .._shards import is_spread
 from .._solve import spectral
 from .._solve.approach import approach
 from .._solve.homotopy import Homotopy
+from .._solve.lean_groups import LeanGroups, has_groups
 from .._solve.lean_smooth import solve_lean
 from .._solve.lean_sparse import LeanSparse
 from .._solve.margin import Margins, has_margin
@@ -96,6 +97,8 @@ def sweep_for(problem: Problem, frequency: bool, scorer: Scorer | None = None, m
     if has_margin(problem):
         # It gives up where few rows are at a kink, as under a strong penalty, which says nothing about a weak one.
         return NewtonSweep(problem, frequency, _lean_kinked(problem, frequency), patience=np.inf)
+    if has_groups(problem):
+        return NewtonSweep(problem, frequency, _lean_sparse(problem, frequency, LeanGroups))
     if not problem.regular:
         lean = lean_irregular(problem, lambda part, at, start: _general(part, as_floats(at), start, frequency))
         return NewtonSweep(problem, frequency, lean)
@@ -168,10 +171,10 @@ def _lean_smooth(problem: Problem, frequency: bool) -> Lean:
     return attempt
 
 
-def _lean_sparse(problem: Problem, frequency: bool) -> Lean:
+def _lean_sparse(problem: Problem, frequency: bool, kind: type[LeanSparse | LeanGroups] = LeanSparse) -> Lean:
     @functools.cache
-    def prepared() -> tuple[LeanSparse, np.ndarray]:
-        return LeanSparse(problem), np.asarray(_fraction(problem.weights, frequency))
+    def prepared() -> tuple[LeanSparse | LeanGroups, np.ndarray]:
+        return kind(problem), np.asarray(_fraction(problem.weights, frequency))
 
     def attempt(strength: float, start: Start) -> tuple[Batch, Start] | None:
         solver, fraction = prepared()
