@@ -145,11 +145,15 @@ class Scan:
             return False
         if not scale.sparse and last.df > scale.full_df - (2 * _SAME_DF if self.thorough else 0.5):
             return True
+        matched = 0 <= last.training_loss < 1e-3 * self._least.loss
+        # The last steps to interpolation are the costliest, and have next to nothing left to fit.
+        if matched and not scale.sparse and not self.thorough and last.df > 0.97 * scale.full_df:
+            return True
         if scale.sparse and decade and decade[-1].df > scale.full_df - 2 * _SAME_DF and last.loss >= decade[-1].loss:
             return True
         # Either a fit that once moved has stopped, or it matches the training rows and only its scale still grows.
         stopped = _still(decade) and not abs(last.df - self.points[0].df) < _SAME_DF
-        return last.strength < scale.weak and (stopped or 0 <= last.training_loss < 1e-3 * self._least.loss)
+        return last.strength < scale.weak and (stopped or matched)
 
     def _overfitted(self) -> bool:
         """Whether many more columns have entered without a gain in the metric or, since that can be flat, the loss."""

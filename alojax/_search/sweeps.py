@@ -210,7 +210,7 @@ class SpectralSweep:
 
     def __init__(self, general: NewtonSweep) -> None:
         self._general, shape = general, general.problem.design.shape
-        self._coarse = is_worth_coarsening(*shape)
+        self._coarse = is_worth_coarsening(*shape) and not general.problem.interpolates  # or 1 − leverage gets tiny
         self._spectrum: spectral.Spectrum | None = None
         self.batch = int(np.clip(shape[0], 8, 24))  # so that a batch is no larger than a few copies of the design
 

@@ -51,7 +51,7 @@ class Hessian:
 
     @property
     def goal(self) -> float:
-        """A Hessian that serves the leverages is formed within a step of this size, which is as near as it is accurate."""
+        """For leverages it must be formed within a step of this size, which is as near as it is accurate."""
         return 1e-6 if self.coarse else by_precision(1e-9, 1e-4)
 
     def plus(self, member: np.ndarray, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> "Hessian":
