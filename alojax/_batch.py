@@ -36,7 +36,7 @@ def batches_models() -> bool:
 
 
 def _default_device() -> Any:
-    chosen = jax.config.values["jax_default_device"]
+    chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -115,12 +115,12 @@ def _(values: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return jnp.ones((), values[0].dtype), jnp.zeros((), values[0].dtype)
 
 
-def lanes_for(count: int, numbers_each: int) -> int:
+def lanes_for(count: int, numbers_each: int, on_cpu: int = _LANES) -> int:
     """How many of ``count`` problems to work on at once, if each needs arrays of so many numbers.
 
     A CPU is quickest within its caches, and an accelerator with all that its memory holds.
     """
-    most = min(_LANES, _CHUNK_NUMBERS // numbers_each)
+    most = min(on_cpu, _CHUNK_NUMBERS // numbers_each)
     if batches_models():
         most = int(min(_DEVICE_LANES, _DEVICE_SHARE * device_memory() / (8 * numbers_each)))
     return -(-count // -(-count // max(most, 1)))

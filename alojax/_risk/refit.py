@@ -35,6 +35,8 @@ from .._status import Status, void_unless_ok
 from ..penalties._base import Sparse
 from .check import is_exact
 
+_PATH_LANES = (16, 128)
+
 
 class Refits(NamedTuple):
     """A solved problem, with its factor's root if it is smooth, and the sets of rows to refit it without."""
@@ -136,9 +138,7 @@ class Refitter:
 
     def refit(self, indices: np.ndarray) -> None:
         """Replace the predictions of these sets, stopping at the first that fails."""
-        lanes = self._refits.lanes
-        if self._departures is not None:
-            lanes = lanes_for(self._refits.sets.count, 16 * sum(self._refits.problem.design.shape))
+        lanes = self._lanes(len(indices))
         if (pulls := self.pulls) is not None and self._refits.sets.single and np.isfinite(self.predictions).all():
             self.done[indices[pulls[indices] == 0]], indices = True, indices[pulls[indices] != 0]
         with progress("refit", len(indices), "fits") as bar, serial_blas(min(self._refits.problem.design.shape)):
@@ -150,6 +150,14 @@ class Refitter:
                     if self.statuses[index] != Status.OK:
                         return
                 bar.update(len(chunk))
+
+    def _lanes(self, count: int) -> int:
+        refits = self._refits
+        if self._departures is None and (batches_models() or not refits.follows_paths):
+            return refits.lanes
+        # On a CPU paths are followed in turn, and a chunk only shares the products that start and check them.
+        few, many = _PATH_LANES
+        return lanes_for(refits.sets.count, 16 * sum(refits.problem.design.shape), many if count > 2 * many else few)
 
     def _together(self, chunk: np.ndarray, lanes: int) -> np.ndarray:
         filled = np.resize(chunk, lanes).astype(np.int32)

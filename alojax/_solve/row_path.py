@@ -34,6 +34,8 @@ class Shared(NamedTuple):
         Its matrix is the inactive columns' Hessian less ``crossᵀ·cross``.
     root
         The inverse square root of the active columns' Hessian. They come first.
+    z, squares
+        The predictions, and every column's curvature.
     """
 
     columns: Array
@@ -42,6 +44,7 @@ class Shared(NamedTuple):
     cross: Array
     root: Array
     z: Array
+    squares: Array
 
 
 def working_size(problem: Problem) -> int:
@@ -75,12 +78,12 @@ def tabulate(problem: Problem, theta: Array) -> Shared:
     bounds, turn, far = l1[index] * scale, jnp.where(l1[index] > 0, 0, jnp.inf), jnp.full(len(index), jnp.inf)
     limits = jnp.array([[far, bounds, turn], [-turn, -bounds, -far]])
     stages = jnp.where(active, jnp.where(values > 0, 0, 2), 1).astype(jnp.int32)
-    return Shared(index, scale, Tableau(matrix, values, limits, stages, active), cross, root, z)
+    return Shared(index, scale, Tableau(matrix, values, limits, stages, active), cross, root, z, squares)
 
 
 def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array, room: int) -> tuple[Array, Array]:
     """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
-    columns, scale, tableau, cross, root, fitted = shared
+    columns, scale, tableau, cross, root, fitted, squares = shared
     g, d = problem.derivatives(fitted)
     own = problem.design[:, rows][columns].T * scale
     white = own[:, : len(root)] @ root.T
@@ -90,16 +93,16 @@ def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array, room:
     theta = jnp.zeros((len(rows), len(problem.design))).at[:, columns].set(-end.values * (end.stages != 1) * scale)
     z = problem.predict(theta)
     kept = 1 - fraction[:, None] * (rows[:, None] == jnp.arange(len(g)))
-    breach = _breach(problem, theta, kept * (g + d * (z - fitted)), d)
+    breach = _breach(problem, theta, kept * (g + d * (z - fitted)), d, squares)
     trusted = jnp.maximum(eps() * condition, jnp.sqrt(condition) * breach) < tolerated_error()
     return z[jnp.arange(len(rows)), rows], trusted
 
 
-def _breach(problem: Problem, theta: Array, g: Array, d: Array) -> Array:
+def _breach(problem: Problem, theta: Array, g: Array, d: Array, squares: Array) -> Array:
     """The largest violation of the optimality conditions over all columns, relative to the size of the residuals."""
     assert isinstance(problem.form, Sparse)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.ridge.l2
-    gradient, squares = g @ problem.design.T + l2 * theta, problem.column_squares(d) + l2
+    gradient = g @ problem.design.T + l2 * theta
     excess = jnp.where(theta == 0, abs(gradient) - l1, abs(gradient + l1 * jnp.sign(theta)))
     worst = jnp.max(excess * jnp.where(squares > 0, lax.rsqrt(squares), 0), axis=1)
     return worst * lax.rsqrt(g**2 @ jnp.where(d > 0, 1 / d, 0))
