@@ -43,7 +43,7 @@ def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
     return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
 
 
-def from_margin(margin: Margin, fraction: np.ndarray) -> tuple[np.ndarray, Rows, Duals]:
+def from_margin(margin: Margin, fraction: np.ndarray) -> tuple[Any, Rows, Duals]:
     """The solution, its held-out predictions and its multipliers, in the working precision."""
     rows = Rows(margin.z, margin.z + margin.shifts(fraction), margin.at_kink)
     return jax.tree.map(as_floats, (margin.theta, rows, Duals(margin.unit_slopes, None)))

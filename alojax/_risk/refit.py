@@ -161,6 +161,8 @@ class Refitter:
 
     def _together(self, chunk: np.ndarray, lanes: int) -> np.ndarray:
         filled = np.resize(chunk, lanes).astype(np.int32)
+        z: Any
+        passed: Any
         if self._departures is None:
             z, passed = _chunk(self._refits, self._shared, filled, self._knots)
         else:
@@ -215,7 +217,7 @@ class Refitter:
             return None
         with serial_blas(min(self._refits.problem.design.shape)):
             margin = self._margins.solve(float(self._refits.problem.strength))
-            return margin and Departures(margin)
+            return None if margin is None else Departures(margin)
 
     @functools.cached_property
     def _lean(self) -> LeanSparse | LeanGroups | None:

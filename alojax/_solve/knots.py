@@ -65,7 +65,8 @@ def push(tableau: Tableau, rates: Array, force: Array, q: Array, lost: Array, ro
     """
     if len(rates) > 1 and not batches_models():
         # Alone, a lane's changes stay in the cache, and it waits for no other.
-        ends = lax.map(lambda lane: push(tableau, *(x[None] for x in lane), room), (rates, force, q, lost))
+        lone = tuple(array[:, None] for array in (rates, force, q, lost))
+        ends = lax.map(lambda lane: push(tableau, lane[0], lane[1], lane[2], lane[3], room), lone)
         return End(*(array[:, 0] for array in ends))
     (lanes, size), limits = rates.shape, tableau.limits
     lane = jnp.arange(lanes)

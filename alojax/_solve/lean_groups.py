@@ -79,8 +79,7 @@ class LeanGroups:
                 return None
             theta[inside], z, value, g, d = moved, z + length * shift, trial, next_g, next_d
             if size < hessian.goal and np.array_equal(groups.support(moved), groups.support(point)):
-                member = groups.support(moved)
-                q, error = _on_support(hessian, groups, moved).variances(np.count_nonzero(member))
+                q, error = _on_support(hessian, groups, moved).variances(int(groups.support(moved).sum()))
                 return Stops(theta[None], z[None], g[None], d[None], q[None], np.array([error]))
         return None
 

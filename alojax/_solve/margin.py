@@ -16,6 +16,7 @@ from .._problem import Problem
 from .._shards import is_spread
 from ..penalties._base import Dense, Diagonal
 from .interior import Held, Program, forward, iterates
+from .stops import tolerated_error
 from .whitening import Whitening
 
 _EPS, _ROUNDING = float(np.finfo(np.float64).eps), 1e-7
@@ -132,13 +133,17 @@ class Margin:
         return bool(accurate and self.breach(self.stages, self.moved, self.g) < _SLACK)
 
     def breach(self, stages: np.ndarray, moved: np.ndarray, g: np.ndarray) -> Any:
-        """The most by which a row is off its stage. The arrays may have a leading axis."""
+        """The most by which a row is off its stage. The arrays may have a leading axis.
+
+        It is infinite if too few rows are clearly held to fix the intercept, which is then only one of many.
+        """
         slopes, spans = self.program.slopes, np.ptp(self.program.slopes, axis=0)
         edges = np.pad(self.program.kinks, ((1, 1), (0, 0)), constant_values=(-np.inf, np.inf))
         below, above = stages // 2, (stages + 1) // 2
         by_z = np.maximum(pick(edges, above) - moved, moved - pick(edges, below + 1)) / self.source.width
         by_g = np.maximum(pick(slopes, below) - g, g - pick(slopes, above)) / spans
-        return np.max(np.maximum(by_z, by_g), axis=-1, where=spans > 0, initial=0)
+        worst = np.max(np.maximum(by_z, by_g), axis=-1, where=spans > 0, initial=0)
+        return np.where(np.sum(by_g < -tolerated_error(), axis=-1) < self.program.free, np.inf, worst)
 
     @np.errstate(all="ignore")
     def shifts(self, fraction: np.ndarray) -> np.ndarray:

@@ -35,9 +35,8 @@ class Departures:
         kernel[:held], kernel[:, :held] = 0, 0
         matrix = kernel / program.strength - self._inner.T @ self._inner + self._outer.T @ self._outer
         values = -np.where(swept, g, margin.white @ design)
-        self._tableau = Tableau(
-            *map(as_floats, (matrix * scale * scale[:, None], values * scale, self._limits())), stages, swept
-        )
+        matrix, values, limits = map(as_floats, (matrix * scale * scale[:, None], values * scale, self._limits()))
+        self._tableau = Tableau(matrix, values, limits, stages, swept)
 
     @np.errstate(all="ignore")
     def follow(self, rows: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -37,6 +37,6 @@ class Whitening:
 
     def back(self, white: np.ndarray) -> np.ndarray:
         """The original coordinates."""
-        turned, theta = white[np.argsort(self._order)] * self._scale, np.zeros(len(self._kept))
+        turned, theta = white[np.argsort(self._order)] * self._scale, np.zeros(self._kept.size)
         theta[self._kept] = turned if self._turn is None else turned @ self._turn
         return theta
