@@ -74,3 +74,13 @@ def test_the_pooled_auc_of_a_nearly_constant_model_is_flagged():
         risk = aj.alo(ridge(1e9, losses.Logistic()), *draw(kind="binary"), metric=metrics.auc)
     assert risk.value == 0
     assert aj.alo(ridge(1.0, losses.Logistic()), *draw(kind="binary"), metric=metrics.auc).reliable
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("strength", [1.0, 10.0])
+def test_a_repair_of_the_svm_keeps_its_tolerance(strength):
+    """ALO errs in one way for the rows on the margin and in another for the rest, so neither speaks for the other."""
+    for seed in range(6):
+        X, y = draw((1000, 60), "binary", seed)
+        exact, repaired = (aj.loo(ridge(strength, losses.Hinge()), X, y, tol=tol).value for tol in (0, 0.01))
+        assert_allclose(repaired, exact, rtol=0.01)

@@ -43,7 +43,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     elif refits.closed_form:
         refitter.refit(np.setdiff1d(labels[np.isnan(row_sums(found.predictions))], plan.sets.count))
     elif tolerance:
-        repair(refitter, base.scorer, plan.sets, found.fitted, tolerance)
+        repair(refitter, base.scorer, plan.sets, found.fitted, tolerance, found.leverage)
     else:
         # Rows that move alike take alike many steps, and the slowest of a batch sets its pace.
         moves = np.bincount(labels, row_sums(abs(np.subtract(found.predictions, found.fitted))), plan.sets.count + 1)

@@ -1,5 +1,7 @@
 """From ALO towards exact leave-one-out, by refitting the rows that matter until the rest cannot."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,29 +12,35 @@ from .refit import Refitter
 from .scoring import Scorer
 
 _FIRST_BATCH = 16
+_KINKED_SAMPLE = 64
+"""Under a kinked loss most refits change little and a few change much, which a smaller sample would miss."""
 
 
-def repair(refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolerance: float) -> None:
+def repair(
+    refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolerance: float, leverage: Any = None
+) -> None:
     """Refit until the risk is within a relative ``tolerance``, by its own metric and by the loss's.
 
     Sets go in order of their gap between held-out and fitted metric. What the latest refits changed, per unit of gap,
-    is taken to hold for the rest, whose smaller steps are if anything more accurate.
+    is taken to hold for the rest, whose smaller steps are if anything more accurate. A kinked loss needs ``leverage``.
     """
     before, gaps = _measure(scorer, sets, fitted, refitter.predictions)
     with np.errstate(all="ignore"):
         broken = ~np.isfinite(before + gaps).all(axis=0)
         before, gaps = np.where(broken, 0, before), np.where(broken, 0, gaps)
-        if (pulls := refitter.pulls) is not None:
-            broken, gaps = _for_kinks(broken, gaps, np.bincount(np.asarray(sets.labels), pulls**2))
+        if kinked := (pulls := refitter.pulls) is not None:
+            at_kink, squares = (np.bincount(np.asarray(sets.labels), x) for x in (leverage > 0.5, np.square(pulls)))
+            broken, gaps = _for_kinks(broken | (at_kink > 0), gaps, squares)
         urgency = np.nan_to_num(gaps / abs(before).sum(axis=1, keepdims=True)).sum(axis=0)
     refitter.refit(np.flatnonzero(broken))
     order, done = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)], 0
     while done < len(order) and not refitter.statuses.any():
         batch = min(_FIRST_BATCH, max(4, len(order) // 10)) if done < 4 * _FIRST_BATCH else done // 4
+        batch = _KINKED_SAMPLE if kinked and not done else batch
         refitter.refit(order[done : done + batch])
         done += batch
         after, _ = _measure(scorer, sets, fitted, refitter.predictions)
-        latest, rest = order[max(0, min(done // 2, done - 12)) : done], order[done:]
+        latest, rest = order[max(0, min(done // 2, done - (_KINKED_SAMPLE if kinked else 12))) : done], order[done:]
         left = _remaining((after - before)[:, latest], gaps[:, latest], gaps[:, rest])
         if (left <= tolerance * abs(after.sum(axis=1))).all():
             return
@@ -41,7 +49,7 @@ def repair(refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolera
 def _for_kinks(broken: np.ndarray, gaps: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Under a kinked loss, ALO can give a few rows all the gap, and hold still others that refits would move.
 
-    So the outliers are refitted first, and the others are sampled nearly at random, by their slopes alone.
+    So the outliers join the rows at a kink, which go first. The others are sampled nearly at random, by their slopes.
     """
     broken = broken | (gaps > 5 * gaps.sum(axis=1, keepdims=True) / max(np.count_nonzero(pulls), 1)).any(axis=0)
     sampled = np.where(broken, 0, pulls) * np.random.default_rng(0).uniform(0.9, 1.1, len(pulls))

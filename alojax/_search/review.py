@@ -99,7 +99,7 @@ class Review:
         sets, rows = single_rows(len(self._refitted)), self._inspection.rows
         refits = Refits(self._problem, self._theta, self._root(), sets, self._scorer.fraction, self._duals)
         refitter = Refitter(refits, rows.predictions)
-        repair(refitter, self._scorer, sets, rows.fitted, tolerance)
+        repair(refitter, self._scorer, sets, rows.fitted, tolerance, rows.leverage)
         self._inspection.update(rows._replace(predictions=refitter.predictions))
         self._refitted, self._status, self._error = refitter.done, refitter.statuses.max(), 0.0
 
