@@ -139,8 +139,8 @@ def compare(name, seeds):
         (statistics.median(a), np.mean(b)) for a, b in (zip(*x, strict=True) for x in (later, other))
     )
     print(
-        f"| {name} {rows}×{columns} | {own:.2f} | {first[0]:.0f} | {peer} | {seconds:.1f} | {seconds / own:.1f}× | "
-        f"{own_risk / risk:.3f} |",
+        f"| {name} {rows}×{columns} | {own:.2f} | {max(later)[0]:.1f} | {first[0]:.0f} | {peer} | {seconds:.1f} | "
+        f"{seconds / own:.1f}× | {own_risk / risk:.3f} |",
         flush=True,
     )
 
@@ -148,15 +148,15 @@ def compare(name, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {list(CASES)}; by default all")
-    parser.add_argument("--seeds", type=int, default=3, help="data sets timed after the first")
+    parser.add_argument("--seeds", type=int, default=5, help="data sets timed after the first")
     parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:
         work(*arguments.work)
     else:
         print(
-            "| case | `tune`, s | first call, s | peer | its time, s | ratio | our fresh risk over its |\n"
-            + "|---" * 7
+            "| case | `tune`, s | slowest, s | first call, s | peer | its time, s | ratio | our fresh risk over its |\n"
+            + "|---" * 8
             + "|"
         )
         for case in arguments.cases or CASES:

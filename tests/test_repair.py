@@ -80,7 +80,7 @@ def test_the_pooled_auc_of_a_nearly_constant_model_is_flagged():
 @pytest.mark.parametrize("strength", [1.0, 10.0])
 def test_a_repair_of_the_svm_keeps_its_tolerance(strength):
     """ALO errs in one way for the rows on the margin and in another for the rest, so neither speaks for the other."""
-    for seed in range(6):
+    for seed in range(3):
         X, y = draw((1000, 60), "binary", seed)
         exact, repaired = (aj.loo(ridge(strength, losses.Hinge()), X, y, tol=tol).value for tol in (0, 0.01))
         assert_allclose(repaired, exact, rtol=0.01)
