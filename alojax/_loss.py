@@ -58,6 +58,12 @@ class Kinked(Loss):
     def kinked(self) -> bool:
         return True
 
+    @property
+    def knows_pieces(self) -> bool:
+        """False for a subclass that changes the loss and inherits the pieces of another."""
+        nearest = next(vars(kind) for kind in type(self).__mro__ if {"__call__", "pieces"} & vars(kind).keys())
+        return "pieces" in nearest
+
     @abc.abstractmethod
     def pieces(self, y: Array) -> tuple[Array, Array]:
         """For all rows: the (k, rows) kinks in ascending order, and the (k + 1, rows) slopes around them."""

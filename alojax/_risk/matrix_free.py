@@ -190,7 +190,7 @@ class Solution:
         """Leave-one-out by refitting the rows that matter, or with no ``tolerance`` all that the step gets wrong."""
         refitter = Refitter(self, sets, scorer, self.predictions(scorer)[0])
         if tolerance:
-            repair(refitter, scorer, sets, as_floats(self.z), tolerance)  # type: ignore[arg-type]
+            repair(refitter, scorer, sets, as_floats(self.z), tolerance, self.leverage)  # type: ignore[arg-type]
         else:
             refitter.done[:] = is_exact(self.hosted.problem) and not self.randomized
             refitter.refit(np.flatnonzero(np.isnan(refitter.predictions) | ~refitter.done))

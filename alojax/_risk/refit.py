@@ -19,7 +19,7 @@ from .._batch import (
     progress,
     serial_blas,
 )
-from .._precision import compiled
+from .._precision import compiled, eps
 from .._problem import Problem
 from .._sets import Sets, by_row, on_rows, row_sums, training_weights
 from .._shards import is_spread
@@ -110,8 +110,17 @@ def refit_one(refits: Refits, index: Array, read: Callable[[Optimum], Any]) -> t
         return optimum.problem.predict(optimum.theta), read(optimum)
 
     start = Start(refits.theta, refits.root, jnp.array(False), refits.duals)
-    _, _, status, (z, reading), _ = solve_again(refits.without(index), start, with_predictions)
+    theta, _, status, (z, reading), _ = solve_again(fewer := refits.without(index), start, with_predictions)
+    if fewer.loss.kinked and fewer.loss.categorical:
+        status = jnp.where((status == Status.OK) & _separates_freely(fewer, theta, z), Status.SINGULAR, status)
     return void_unless_ok(status, z), status, reading
+
+
+def _separates_freely(problem: Problem, theta: Array, z: Array) -> Array:
+    """Whether two classes are parted at no cost. Any multiple of the fit then does as well, and predicts otherwise."""
+    both = (problem.weights @ problem.y > 0) & (problem.weights @ (1 - problem.y) > 0)
+    parted = jnp.all(problem.losses(z) <= eps() ** 0.5 * problem.weights)
+    return both & parted & (problem.strength * problem.form.value(theta) == 0)
 
 
 class Refitter:

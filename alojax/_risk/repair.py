@@ -16,13 +16,11 @@ _KINKED_SAMPLE = 64
 """Under a kinked loss most refits change little and a few change much, which a smaller sample would miss."""
 
 
-def repair(
-    refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolerance: float, leverage: Any = None
-) -> None:
+def repair(refitter: Refitter, scorer: Scorer, sets: Sets, fitted: Array, tolerance: float, leverage: Any) -> None:
     """Refit until the risk is within a relative ``tolerance``, by its own metric and by the loss's.
 
     Sets go in order of their gap between held-out and fitted metric. What the latest refits changed, per unit of gap,
-    is taken to hold for the rest, whose smaller steps are if anything more accurate. A kinked loss needs ``leverage``.
+    is taken to hold for the rest, whose smaller steps are if anything more accurate.
     """
     before, gaps = _measure(scorer, sets, fitted, refitter.predictions)
     with np.errstate(all="ignore"):

@@ -28,7 +28,8 @@ _NEAR, _STEADY, _SPENT = 1e-3, 1e-6, 1e-16
 
 def has_margin(problem: Problem) -> bool:
     """Whether `Margins` applies, and suits the platform."""
-    applies = isinstance(problem.loss, Kinked) and isinstance(problem.form, Diagonal | Dense)
+    loss, form = problem.loss, problem.form
+    applies = isinstance(loss, Kinked) and loss.knows_pieces and isinstance(form, Diagonal | Dense)
     return applies and not batches_models() and not is_spread(problem.design)
 
 
@@ -130,20 +131,28 @@ class Margin:
         """And accurate, in its responses too."""
         cancelled = self.condition**0.5 * np.max(self.reach * abs(self.g)) / self.source.width
         accurate = _EPS * max(self.condition, cancelled) < _ROUNDING
-        return bool(accurate and self.breach(self.stages, self.moved, self.g) < _SLACK)
+        optimal = self.breach(self.stages, self.moved, self.g) < _SLACK
+        return bool(accurate and optimal and self.is_pinned(self.stages, self.g))
 
     def breach(self, stages: np.ndarray, moved: np.ndarray, g: np.ndarray) -> Any:
-        """The most by which a row is off its stage. The arrays may have a leading axis.
-
-        It is infinite if too few rows are clearly held to fix the intercept, which is then only one of many.
-        """
-        slopes, spans = self.program.slopes, np.ptp(self.program.slopes, axis=0)
+        """The most by which a row is off its stage. The arrays may have a leading axis."""
         edges = np.pad(self.program.kinks, ((1, 1), (0, 0)), constant_values=(-np.inf, np.inf))
         below, above = stages // 2, (stages + 1) // 2
         by_z = np.maximum(pick(edges, above) - moved, moved - pick(edges, below + 1)) / self.source.width
-        by_g = np.maximum(pick(slopes, below) - g, g - pick(slopes, above)) / spans
-        worst = np.max(np.maximum(by_z, by_g), axis=-1, where=spans > 0, initial=0)
-        return np.where(np.sum(by_g < -tolerated_error(), axis=-1) < self.program.free, np.inf, worst)
+        counted = self.program.slopes.any(axis=0)
+        return np.max(np.maximum(by_z, self._excess(stages, g)), axis=-1, where=counted, initial=0)
+
+    def is_pinned(self, stages: np.ndarray, g: np.ndarray) -> Any:
+        """Whether the rows that are firmly at a kink fix the free coordinates. If not, there may be other solutions."""
+        firm, free = self._excess(stages, g) < -tolerated_error(), self.program.design[: self.program.free]
+        used = np.atleast_2d(firm).any(axis=0)
+        free = free[:, used] / np.linalg.norm(free, axis=1, keepdims=True)
+        return (np.linalg.eigvalsh((free * firm[..., None, used]) @ free.T) > _SLACK).all(axis=-1)
+
+    def _excess(self, stages: np.ndarray, g: np.ndarray) -> np.ndarray:
+        """How far each slope is outside the range of its stage. It is negative only at a kink."""
+        slopes = self.program.slopes
+        return np.maximum(pick(slopes, stages // 2) - g, g - pick(slopes, (stages + 1) // 2)) / np.ptp(slopes, axis=0)
 
     @np.errstate(all="ignore")
     def shifts(self, fraction: np.ndarray) -> np.ndarray:

@@ -47,9 +47,12 @@ class Departures:
         inner, outer = margin.cross(program.products(margin.index, rows), own)
         rates = (own.T @ self._loose / program.strength - inner.T @ self._inner + outer.T @ self._outer) * self._scale
         end = _push(self._tableau, as_floats(rates * (np.sign(force) / root)[:, None]), as_floats(abs(force) * root))
-        moved, breach = self._afresh(np.asarray(end.values, np.float64), np.asarray(end.stages), (force * own).T)
-        trusted = np.sqrt(np.maximum(end.condition, margin.condition)) * breach < tolerated_error()
-        return moved[np.arange(len(rows)), rows] + margin.source.offset[rows], trusted & np.asarray(end.finished)
+        values, lanes = np.asarray(end.values, np.float64), np.arange(len(rows))
+        stages, slopes, moved, breach = self._afresh(values, np.asarray(end.stages), (force * own).T)
+        accurate = np.sqrt(np.maximum(end.condition, margin.condition)) * breach < tolerated_error()
+        stages[lanes, rows] = 0  # the row that leaves pins nothing
+        trusted = accurate & np.asarray(end.finished) & margin.is_pinned(stages, slopes)
+        return moved[lanes, rows] + margin.source.offset[rows], trusted
 
     def _limits(self) -> np.ndarray:
         """A row of no weight has none."""
@@ -62,8 +65,8 @@ class Departures:
         top[1::2, counted], bottom[1::2, counted] = slopes[:-1, counted], slopes[1:, counted]
         return np.stack([top, bottom])
 
-    def _afresh(self, values: np.ndarray, reached: np.ndarray, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the paths' slopes alone: every row's prediction, and the breach of the optimality conditions."""
+    def _afresh(self, values: np.ndarray, reached: np.ndarray, pull: np.ndarray) -> tuple[np.ndarray, ...]:
+        """From the paths' slopes alone: every row's stage, slope and prediction, and the breach of optimality."""
         margin, program, count = self._margin, self._margin.program, len(self._rows)
         stages, g = (np.tile(array, (len(values), 1)) for array in (margin.stages, margin.g))
         stages[:, self._rows] = reached = reached[:, :count]
@@ -74,7 +77,7 @@ class Departures:
         white[:, : program.free] = -values[:, count:] * self._root[count:]
         moved = white @ program.design
         imbalance = abs(pull[:, : program.free]) / abs(program.design[: program.free] * margin.g).max(axis=1, initial=0)
-        return moved, np.maximum(margin.breach(stages, moved, g), imbalance.max(axis=1, initial=0))
+        return stages, g, moved, np.maximum(margin.breach(stages, moved, g), imbalance.max(axis=1, initial=0))
 
 
 def _root(reach: np.ndarray) -> np.ndarray:
