@@ -7,7 +7,7 @@ import numpy as np
 from jax.core import Tracer
 
 from ._domain import REAL, Domain
-from ._frames import KINDS, columns_of, from_frame, from_series, is_series
+from ._frames import KINDS, columns_of, from_frame, from_objects, from_series, is_series
 from ._precision import working_dtype
 from ._shards import is_spread, partitioned, whole
 from ._status import PrecisionWarning, warn
@@ -20,8 +20,8 @@ def _is_finite(array: Any) -> Any:
 _MISSING = Domain(REAL.description, _is_finite, "Drop or impute the missing (NaN) and infinite values.")
 
 
-def as_array(name: str, value: Any) -> Any:
-    """A real NumPy or JAX array, without copying one."""
+def as_array(name: str, value: Any, classes: bool = False) -> Any:
+    """A real NumPy or JAX array, without copying one. A frame's categories are taken only as ``classes``."""
     if isinstance(value, jax.Array):
         array: Any = value
     elif hasattr(value, "toarray"):
@@ -30,13 +30,12 @@ def as_array(name: str, value: Any) -> Any:
             "loo, kfold, holdout, compare, path and tune without over."
         )
     elif columns_of(value) is not None:
-        array = from_frame(name, value)
+        array = from_frame(name, value, classes)
     elif is_series(value):
-        array = from_series(name, value)
+        array = from_series(name, value, classes)
     else:
         try:
             array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
-            array = array.astype(np.float64) if array.dtype == object else array
         except jax.errors.TracerArrayConversionError:
             array = jax.numpy.asarray(value)
         except (TypeError, ValueError) as error:
@@ -44,6 +43,7 @@ def as_array(name: str, value: Any) -> Any:
                 f"{name} is not a rectangular array of numbers ({error}). "
                 "Encode text as numbers, and drop or impute missing values."
             ) from None
+        array = from_objects(name, array) if array.dtype == object else array
     if array.dtype.kind in KINDS:
         raise ValueError(f"{name} holds {KINDS[array.dtype.kind]}, and must hold real numbers. Encode it as numbers.")
     return array

@@ -5,7 +5,6 @@ import math
 import operator
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -13,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 R = TypeVar("R")
@@ -179,22 +177,6 @@ def device_memory() -> float:
     if statistics and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-
-
-def serial_blas(size: int) -> AbstractContextManager[Any]:
-    """Within this, work on matrices of a modest size uses one BLAS thread.
-
-    Idle BLAS threads spin, and would take a core from the XLA product that follows. Once asleep, they take longer to
-    wake than a small product does to compute.
-    """
-    return _thread_pools().limit(limits=1, user_api="blas") if size < 1500 else nullcontext()
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (JAX's LAPACK is SciPy's, and must be loaded to be found)
-
-    return ThreadpoolController()
 
 
 def progress(description: str, total: int | None = None, unit: str = "strengths") -> "tqdm[Any]":

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from ._names import values_in
 from ._precision import working_dtype
 
 
@@ -53,12 +54,15 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
 
 def as_leaf(value: Any) -> Array | None:
     """A strongly typed float array, so that no new value of a hyperparameter recompiles anything."""
-    return None if value is None else jnp.array(value, dtype=working_dtype())
+    return None if value is None else jnp.array(values_in(value), dtype=working_dtype())
 
 
-def hyperparameter(domain: Domain, *, axes: tuple[int, ...] = (0,), **options: Any) -> Any:
-    """Declare a module's field to be a float array with values in ``domain``, and how many axes it may have."""
-    return eqx.field(converter=as_leaf, metadata={"domain": domain, "axes": axes}, **options)
+def hyperparameter(domain: Domain, *, axes: tuple[int, ...] = (0,), structural: bool = False, **options: Any) -> Any:
+    """Declare a module's field to be a float array with values in ``domain``, and how many axes it may have.
+
+    A ``structural`` one says what the module is, as a matrix or a bound does, and is tuned only if picked by itself.
+    """
+    return eqx.field(converter=as_leaf, metadata={"domain": domain, "axes": axes, "structural": structural}, **options)
 
 
 def hyperparameters(module: Any) -> Iterator[tuple[str, Array, Domain]]:

@@ -45,10 +45,10 @@ def traced_call(fn: Callable[..., Any], role: str, remedy: str, *args: Array) ->
     """Call a user's function. This runs while tracing, so it raises under any transformation."""
     try:
         return fn(*args)
-    except TypeError as error:
+    except (TypeError, IndexError, AttributeError) as error:
         raise ValueError(
             f"The {role} could not be traced by JAX: {str(error).splitlines()[0]} Use jax.numpy in place of NumPy and "
-            f"math, and jnp.where in place of if. {remedy}"
+            f"math, and jnp.where in place of if or a boolean index. {remedy}"
         ) from error
 
 

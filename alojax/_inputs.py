@@ -11,7 +11,7 @@ from ._arrays import as_array, as_matrix, as_rows, require, to_working_precision
 from ._domain import NONNEGATIVE, hyperparameters
 from ._expansion import check_kernel
 from ._memory import shortfall
-from ._metric import Metric
+from ._metric import as_metric, bound
 from ._model import Model, loss_of, parts_of
 from ._precision import compiled, working_dtype
 from ._prox_check import check_proxes
@@ -47,9 +47,12 @@ def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any
     if columns == 0 and not model.intercept:
         raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
     loss = loss_of(model)
-    outputs, several = _outputs_of(model, as_array("y", y))
+    y = as_array("y", y, classes=loss.categorical)
+    outputs, several = _outputs_of(model, y)
     _check_size(model, X, outputs)
-    data = checked_data(X, y, weights, offset, metric, outputs, several)
+    data = checked_data(X, y, weights, offset, outputs, several)
+    if (metric := as_metric(metric)) is not None:
+        bound(metric, loss.link).check(data.y, outputs)
     require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
     if outputs is not None and loss.categorical:
         _require_every_class(data, outputs)
@@ -61,9 +64,7 @@ def checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any
     return data
 
 
-def checked_data(
-    X: Any, y: Any, weights: Any, offset: Any, metric: Any, outputs: int | None = None, several: bool = False
-) -> Data:
+def checked_data(X: Any, y: Any, weights: Any, offset: Any, outputs: int | None = None, several: bool = False) -> Data:
     """The part of `checked` that needs no model. A row has so many ``outputs``, and may have ``several`` labels."""
     X, dtype = as_matrix(X), working_dtype()
     rows = len(X)
@@ -80,15 +81,16 @@ def checked_data(
     require("weights", data.weights, _WEIGHTS, " (never negative)")
     if not isinstance(data.weights, Tracer) and not np.asarray(data.weights).any():
         raise ValueError("All weights are zero, which leaves no rows. Give at least one row a positive weight.")
-    if isinstance(metric, Metric):
-        metric.check(data.y, outputs)
     return data
 
 
 def as_offset(offset: Any, rows: int, outputs: int | None) -> Any:
-    """With the shape of the predictions."""
+    """With the shape of the predictions. One number serves for all."""
+    zeros = np.zeros(rows if outputs is None else (rows, outputs), working_dtype())
     if offset is None:
-        return np.zeros(rows if outputs is None else (rows, outputs), working_dtype())
+        return zeros
+    if not (offset := as_array("offset", offset)).ndim:
+        return zeros + offset.astype(zeros.dtype)
     return as_rows("offset", offset, rows) if outputs is None else _as_table("offset", offset, (rows, outputs))
 
 

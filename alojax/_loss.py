@@ -6,6 +6,7 @@ from typing import ClassVar
 from jax import Array
 
 from ._domain import BINARY, REAL, Domain
+from ._links import Identity, Link, Log
 from ._stored import Stored
 
 
@@ -21,8 +22,23 @@ class Loss(Stored):
     """The default metric is this multiple of the loss."""
 
     @property
+    def link(self) -> Link:
+        """How ``z`` stands for the mean of ``y``."""
+        return Identity()
+
+    @property
     def kinked(self) -> bool:
         """Whether the slope in ``z`` jumps, so that the loss is used through its prox."""
+        return False
+
+    @property
+    def piecewise_linear(self) -> bool:
+        """Whether it is kinked, and also knows its `pieces`."""
+        return False
+
+    @property
+    def supplied_prox(self) -> bool:
+        """Whether its prox is the user's, and so has to be checked."""
         return False
 
     @property
@@ -42,6 +58,10 @@ class Loss(Stored):
         """For a kinked loss, the ``z`` that minimizes ``t · loss(y, z) + (z − v)² / 2``."""
         raise NotImplementedError
 
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        """For all rows: the (k, rows) kinks in ascending order, and the (k + 1, rows) slopes around them."""
+        raise NotImplementedError
+
     def label_domain(self) -> Domain:
         """``labels``, narrowed by concrete hyperparameters where they matter."""
         return self.labels
@@ -59,11 +79,15 @@ class Kinked(Loss):
         return True
 
     @property
-    def knows_pieces(self) -> bool:
-        """False for a subclass that changes the loss and inherits the pieces of another."""
-        nearest = next(vars(kind) for kind in type(self).__mro__ if {"__call__", "pieces"} & vars(kind).keys())
-        return "pieces" in nearest
+    def piecewise_linear(self) -> bool:
+        return True
 
-    @abc.abstractmethod
-    def pieces(self, y: Array) -> tuple[Array, Array]:
-        """For all rows: the (k, rows) kinks in ascending order, and the (k + 1, rows) slopes around them."""
+
+class LogLinear(Loss):
+    """Half the deviance of a likelihood whose mean is ``exp(z)``."""
+
+    metric_scale: ClassVar[float] = 2.0
+
+    @property
+    def link(self) -> Link:
+        return Log()

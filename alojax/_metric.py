@@ -5,13 +5,21 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ._arrays import as_array, as_rows, require
+from ._batch import is_traced
 from ._domain import REAL, Domain, classes
-from ._function import as_pytree, call_on_row
+from ._frames import require_same_order
+from ._function import as_pytree, call_on_row, name_of
+from ._links import Decision, Identity, Labels, Link, Logit, Returned, Supplied, Undeclared, converted
+from ._loss import Loss
+from ._pooled import Pooled, pooled_value, require_of_one_row
+from ._precision import compiled, working_dtype
 from ._sets import on_rows
 
 
@@ -20,6 +28,8 @@ class Metric:
     """A built-in metric: of one row or, if ``pooled``, of the labels, predictions and weights of all rows."""
 
     fn: Callable[..., Array]
+    reads: Link = dataclasses.field(default_factory=Identity)
+    """The scale on which ``fn`` takes predictions."""
     labels: Domain = REAL
     pooled: bool = False
     greater_is_better: bool = False
@@ -39,7 +49,8 @@ class Metric:
         require("y", y, classes(outputs) if outputs and by_class else self.labels, f" for the metric {self}")
 
     def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
-        y, z = as_array("y", y), as_array("z", z)
+        require_same_order(y=y, z=z, weights=weights)
+        y, z = as_array("y", y, classes=self.labels is not REAL), as_array("z", z)
         outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
         if y.ndim and z.ndim and y.shape[1:] != (outputs,):
             y, z = as_rows("y", y, len(z), "z"), z if outputs else as_rows("z", z, len(z), "z")
@@ -53,39 +64,176 @@ class Metric:
         """With several targets, the mean over them."""
         return self.multiclass(y, z) if self.multiclass and z.ndim > y.ndim else self.fn(y, z).mean()
 
-    def __repr__(self) -> str:
+    @property
+    def __name__(self) -> str:
         return self.fn.__name__
+
+    def __repr__(self) -> str:
+        return self.__name__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self.fn.__module__}:{self}",)
 
 
-def as_metric(metric: Any) -> Callable[..., Any] | None:
-    """``metric`` in a form that can be passed to compiled code."""
-    return metric if metric is None or isinstance(metric, Metric) else as_pytree(metric)
+class Deviance:
+    """The type of `metrics.deviance`, which `as_metric` turns into None."""
+
+    def __repr__(self) -> str:
+        return "deviance"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("alojax.metrics:deviance",)
+
+
+class BoundMetric(eqx.Module):
+    """A metric, joined to the scale of the predictions that it is to score.
+
+    Attributes
+    ----------
+    metric
+        A `Metric`, a `Loss`, a `Pooled`, or a user's function of one row.
+    """
+
+    metric: Any
+    link: Link
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        """Each row's value."""
+        metric, z = self.metric, self.read(z)
+        if isinstance(self.link, Labels) and isinstance(scale_read_by(metric), Decision):
+            return jnp.where(jnp.isnan(z), z, y != z)
+        if isinstance(metric, Metric):
+            return jax.vmap(metric.of_row)(y, z)
+        if isinstance(metric, Loss):
+            return jax.vmap(lambda y, z: metric(y, z).mean())(y, z)
+        return jax.vmap(lambda y, z: call_on_row(metric, "metric", y, z))(y, z)
+
+    def read(self, z: Array) -> Array:
+        """Predictions as the metric takes them."""
+        target = scale_read_by(self.metric)
+        return z if target is None or isinstance(self.link, Labels) else converted(z, self.link, target)
+
+    def check(self, y: Any, outputs: int | None) -> None:
+        """Raise unless the metric can score these labels against predictions of so many outputs."""
+        metric, link, target = self.metric, self.link, scale_read_by(self.metric)
+        misread = isinstance(link, Labels) != reads_labels(metric) and not isinstance(target, Decision)
+        if link.of_classifier and misread:
+            raise ValueError(
+                f"These predictions are a classifier's {link.holds}, which {name_of(metric)} would misread. Estimate "
+                "the risk again, with it as the metric."
+            )
+        if isinstance(link, Labels) and isinstance(target, Decision):
+            return
+        outputs = self._outputs_read(outputs)
+        if isinstance(metric, Metric):
+            metric.check(y, outputs)
+        elif isinstance(metric, Loss):
+            if metric.outputs != outputs and y.shape[1:] != (outputs,):
+                raise ValueError(
+                    f"The metric {name_of(metric)} takes {metric.outputs or 1} predictions per row, but there are "
+                    f"{outputs or 1}."
+                )
+            require("y", y, metric.label_domain(), f" for the metric {name_of(metric)}")
+        elif not isinstance(metric, Pooled):
+            require_of_one_row(metric, y.shape[1:], outputs)
+
+    def check_predictions(self, z: Array) -> None:
+        """Raise if a JAX black box returned other numbers where probabilities are needed."""
+        needed = isinstance(self.link, Returned) and isinstance(scale_read_by(self.metric), Logit)
+        if needed and not is_traced(z) and not np.all(Returned().are_probabilities(np.asarray(z))):
+            raise ValueError(
+                f"The black box predicts from {np.nanmin(z):.3g} to {np.nanmax(z):.3g}, but {name_of(self.metric)} "
+                "needs probabilities, from 0 to 1. If those are log-odds, return jax.nn.sigmoid or softmax of them."
+            )
+
+    def _outputs_read(self, outputs: int | None) -> int | None:
+        """How many numbers per row the metric gets. A supplied mean may have fewer than there are outputs."""
+        z = jax.ShapeDtypeStruct((1,) if outputs is None else (1, outputs), working_dtype())
+        try:
+            shape = eqx.filter_eval_shape(BoundMetric.read, self, z).shape
+        except ValueError as error:
+            raise ValueError(f"The metric {name_of(self.metric)} cannot score {self.link.holds}. {error}") from error
+        return shape[1] if shape[1:] else None
+
+
+def as_metric(metric: Any) -> Any:
+    """``metric`` in a form that can be passed to compiled code, and None for the loss's own."""
+    if metric is None or isinstance(metric, Deviance):
+        return None
+    return metric if isinstance(metric, Metric | BoundMetric) else as_pytree(metric)
+
+
+def bound(metric: Any, link: Link) -> BoundMetric:
+    """One that is bound already stays as it is."""
+    return metric if isinstance(metric, BoundMetric) else BoundMetric(metric, link)
+
+
+def default_of(loss: Loss) -> BoundMetric:
+    """The loss's own metric."""
+    return BoundMetric(loss.metric, Undeclared())
+
+
+def unbound(metric: Any) -> Any:
+    return metric.metric if isinstance(metric, BoundMetric) else metric
+
+
+def scale_read_by(metric: Any) -> Link | None:
+    """None for a user's own metric, which gets predictions as they are."""
+    metric = unbound(metric)
+    if isinstance(metric, Loss):
+        return None if isinstance(metric.link, Undeclared | Supplied) else metric.link
+    return metric.reads if isinstance(metric, Metric) else None
+
+
+def reads_labels(metric: Any) -> bool:
+    """Whether a classifier's ``predict`` is what the metric wants of it."""
+    target = scale_read_by(metric)
+    return target is None or type(target) in (Identity, Decision)
 
 
 def is_pooled(metric: Any) -> bool:
     """Whether the metric is one of all rows together, with no value per row."""
-    return isinstance(metric, Metric) and metric.pooled
+    metric = unbound(metric)
+    return isinstance(metric, Pooled) or (isinstance(metric, Metric) and metric.pooled)
+
+
+def ranks(metric: Any) -> bool:
+    """Whether the metric compares the predictions of different rows."""
+    metric = unbound(metric)
+    return isinstance(metric, Metric) and metric.ranks
+
+
+def runs_on_host(metric: Any) -> bool:
+    """Whether it is a user's pooled metric, which may be in NumPy and so is kept out of the engine's compiled code."""
+    return isinstance(unbound(metric), Pooled)
 
 
 def orientation(metric: Any) -> float:
     """The sign that makes lower better."""
-    return -1.0 if getattr(metric, "greater_is_better", False) else 1.0
+    return -1.0 if getattr(unbound(metric), "greater_is_better", False) else 1.0
 
 
-def score(metric: Callable[..., Any], y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
+def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
     """The risk of the predictions ``z``, and each row's value unless the metric is pooled."""
-    if isinstance(metric, Metric) and metric.pooled:
-        return metric.fn(y, on_rows(weights > 0, z), weights), None
+    if runs_on_host(metric):
+        return pooled_value(metric.metric, y, z, weights), None
+    if is_pooled(metric):
+        return metric.metric.fn(y, metric.read(on_rows(weights > 0, z)), weights), None
 
-    @jax.vmap
-    def rows(y: Array, z: Array) -> Array:
-        return metric.of_row(y, z) if isinstance(metric, Metric) else call_on_row(metric, "metric", y, z)
-
-    pointwise = rows(y, z)
+    pointwise = metric(y, z)
     # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
     ignored = (weights == 0) & ~jnp.isfinite(pointwise)
-    counted = jnp.where(ignored, 0, rows(y, on_rows(~ignored, z)))
+    counted = jnp.where(ignored, 0, metric(y, on_rows(~ignored, z)))
     return weights @ counted / weights.sum(), pointwise
+
+
+def score_each(metric: BoundMetric, y: Array, predictions: Array | np.ndarray, weights: Array) -> Array:
+    """The risk of each of several sets of predictions of the same rows."""
+    if runs_on_host(metric) and not is_traced((y, predictions, weights)):
+        return jnp.stack([score(metric, y, z, weights)[0] for z in np.asarray(predictions)])
+    return _score_each(metric, y, predictions, weights)
+
+
+@compiled
+def _score_each(metric: BoundMetric, y: Array, predictions: Any, weights: Array) -> Array:
+    return jax.vmap(lambda z: score(metric, y, z, weights)[0])(predictions)

@@ -11,7 +11,6 @@ from jax import Array, lax
 from ._batch import is_traced, opaque
 from ._loss import Loss
 from ._precision import by_precision, compiled
-from .losses import Custom
 from .penalties._base import Penalty
 
 Prox = Callable[[Array, Array], Array]
@@ -54,7 +53,7 @@ def derivative_faults(prox: Prox, v: Array, t: Array, scale: Array) -> Array:
 
 
 def _supplied(loss: Loss, penalty: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {"loss": loss} if isinstance(loss, Custom) and loss.kinked else {}
+    found: dict[str, Any] = {"loss": loss} if loss.supplied_prox else {}
     parts = () if penalty is None else penalty.summands
     own = [part for part in parts if part.kink == "supplied"]
     return found | ({"penalty": own[0]} if own else {})

@@ -7,13 +7,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ._frames import require_same_order
 from ._inputs import checked_data
-from ._shards import automatic
+from ._shards import active_mesh, automatic
 
 
 def shard_rows(
     X: Any, y: Any, *, weights: Any = None, offset: Any = None, mesh: Mesh | None = None
-) -> dict[str, jax.Array]:
+) -> dict[str, jax.Array | None]:
     """Spread rows over devices: ``alo(model, **shard_rows(X, y))``.
 
     JAX needs as many rows on every device, so each process's rows are followed by copies of weight 0, which change no
@@ -24,17 +25,25 @@ def shard_rows(
     X, y, weights, offset
         Arrays on the host. With several processes, each passes its own rows, and they need not be equally many.
     mesh
-        By default, all devices. Every process must have as many of its devices.
+        By default, that of ``jax.set_mesh``, or else all devices. Every process must have as many of its devices.
 
     Returns
     -------
     dict
-        ``"X"``, ``"y"``, ``"weights"`` and ``"offset"``, for all processes' rows in order.
+        ``"X"``, ``"y"``, ``"weights"`` and ``"offset"``, for all processes' rows in order. The offset is None
+        unless one was given.
     """
-    data = checked_data(X, y, weights, offset, None)._asdict()
-    mesh = Mesh(np.array(jax.devices()), ("rows",)) if mesh is None else automatic(mesh)
+    require_same_order(X=X, y=y, weights=weights, offset=offset)
+    data, active = checked_data(X, y, weights, offset)._asdict(), active_mesh()
+    if active is None:
+        mesh = Mesh(np.array(jax.devices()), ("rows",)) if mesh is None else automatic(mesh)
+    elif mesh is None or automatic(mesh) == automatic(active):
+        mesh = active
+    else:
+        raise ValueError("mesh is not the one that jax.set_mesh has set, and JAX takes no other there. Leave it out.")
     rows, devices = len(data["y"]), len(mesh.local_devices)
-    each = -(-int(np.max(multihost_utils.process_allgather(np.array(rows)))) // devices)
+    with jax.set_mesh(None):
+        each = -(-int(np.max(multihost_utils.process_allgather(np.array(rows)))) // devices)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     places: Any = sharding.addressable_devices_indices_map((each * mesh.size,))
     ordered = sorted(places, key=lambda device: places[device][0].start or 0)
@@ -47,4 +56,5 @@ def shard_rows(
             parts.append(jax.device_put(part * (index < rows) if name == "weights" else part, device))
         return jax.make_array_from_single_device_arrays((each * mesh.size, *array.shape[1:]), sharding, parts)
 
-    return {name: spread(name, np.asarray(array)) for name, array in data.items()}
+    found = {name: spread(name, np.asarray(array)) for name, array in data.items()}
+    return {**found, "offset": None if offset is None else found["offset"]}

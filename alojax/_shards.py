@@ -1,12 +1,15 @@
 """An X whose rows are spread over devices. The compiler partitions the work; this keeps X from being gathered."""
 
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+P = ParamSpec("P")
 R = TypeVar("R")
 
 _PER_ROW = 32
@@ -27,13 +30,53 @@ def partitioned(X: Any) -> Any:
     if isinstance(X, jax.core.Tracer):
         if any(jax.typeof(X).sharding.spec):
             raise ValueError(
-                "Under jit, vmap or grad, X must be on a mesh of Auto axes, but its axes are Explicit. Use shard_rows, "
-                "or give jax.make_mesh axis_types=(jax.sharding.AxisType.Auto,)."
+                "Under jit, vmap or grad, X must be on a mesh of Auto axes, but its axes are Explicit. Give "
+                "jax.make_mesh axis_types=(jax.sharding.AxisType.Auto,), or use shard_rows outside jax.set_mesh."
             )
         return X
     if X.sharding.shard_shape(X.shape)[1:] != X.shape[1:]:
         raise ValueError(f"X is split by columns ({X.sharding.spec}), and can be split only by rows. Use shard_rows.")
     return jax.device_put(X, NamedSharding(automatic(X.sharding.mesh), X.sharding.spec))
+
+
+def on_automatic_axes(function: Callable[P, R]) -> Callable[P, R]:
+    """Let a function be called inside ``jax.set_mesh`` of explicit axes, which would leave the compiler no freedom.
+
+    It runs on the same devices with automatic axes, and its arrays come back whole on the caller's mesh.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        mesh = active_mesh()
+        if mesh is None or not mesh.explicit_axes:
+            return function(*args, **kwargs)
+        with jax.set_mesh(inner := automatic(mesh)):
+            moved_args, moved_kwargs = _moved((args, kwargs), inner, whole=False)
+            result = function(*moved_args, **moved_kwargs)
+        return _moved(result, mesh, whole=True)
+
+    return call
+
+
+def active_mesh() -> Mesh | None:
+    """That of ``jax.set_mesh``. Under a transformation there is none to be had."""
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:
+        return None
+    return None if mesh.empty else mesh
+
+
+def _moved(tree: R, mesh: Mesh, whole: bool) -> R:
+    """The arrays that are on a mesh of these devices, on this one."""
+
+    def move(leaf: Any) -> Any:
+        sharding = getattr(leaf, "sharding", None)
+        if not isinstance(sharding, NamedSharding) or automatic(sharding.mesh) != automatic(mesh):
+            return leaf
+        return jax.device_put(leaf, NamedSharding(mesh, PartitionSpec() if whole else sharding.spec))
+
+    return jax.tree.map(move, tree)
 
 
 def row_of(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import heapq
 import numbers
+from collections.abc import Iterable, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -36,26 +37,33 @@ def as_groups(groups: Any, rows: int) -> Split | None:
 
 
 def as_folds(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
-    """Folds from a count, labels, a splitter or its list of splits. A count is stratified by y if it holds classes."""
+    """Folds from a count, labels or a list of splits. A count is stratified by y if it holds classes."""
     rows = len(y)
     if folds is None or isinstance(folds, type):
         raise ValueError(f"folds is {folds!r}, and must be a count, a label per row, or a splitter such as KFold(5).")
     if isinstance(folds, numbers.Number | str) or getattr(folds, "shape", None) == ():
         return _by_count(folds, y, weights, groups, key, classes)
-    if hasattr(folds, "split"):
-        folds = splits_of(folds, y, None if groups is None else groups.names[np.asarray(groups.sets.labels)])
-    folds = folds if hasattr(folds, "__len__") else list(folds)
     listed = isinstance(folds, list | tuple) and all(
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in folds
     )
     return _keeping_groups(_by_pairs(folds, rows) if listed else _by_label("folds", "fold", folds, rows), groups)
 
 
-def splits_of(splitter: Any, y: Any, groups: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """A scikit-learn splitter's training and test rows."""
-    return list(
-        splitter.split(np.zeros((len(y), 1)), None if isinstance(y, Tracer) else np.squeeze(np.asarray(y)), groups)
-    )
+def is_splitter(folds: Any) -> bool:
+    """Whether it follows scikit-learn's interface for one."""
+    return hasattr(folds, "split") and not isinstance(folds, str | type)
+
+
+def listed_folds(folds: Any, X: Any, y: Any, groups: Any) -> Any:
+    """``folds`` that can be read more than once. A splitter sees X, y and the groups as the user gave them."""
+    if is_splitter(folds):
+        y, groups = (np.ravel(each) if np.shape(each)[1:] == (1,) else each for each in (_unless_traced(y), groups))
+        return list(folds.split(X, y, groups))
+    return list(folds) if isinstance(folds, Iterable) and not isinstance(folds, Sized) else folds
+
+
+def _unless_traced(value: Any) -> Any:
+    return None if isinstance(value, Tracer) else value
 
 
 def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
@@ -116,13 +124,20 @@ def _by_label(name: str, noun: str, given: Any, rows: int) -> Split:
         raise ValueError(f"{name} has shape {labels.shape}, but X has {rows} rows. Give one label per row.")
     if missing := [row for row, label in enumerate(np.asarray(given, object).ravel()) if _is_missing(label)]:
         raise ValueError(f"{name} has a missing label at row {missing[0]}. Give every row a {noun}, or drop the row.")
-    names, codes = np.unique(
-        labels.ravel().astype(str if labels.dtype == object else labels.dtype), return_inverse=True
-    )
+    names, codes = _numbered(labels.ravel())
     if len(names) < 2:
         raise ValueError(f"{name} puts all rows in one {noun}, which leaves none to train on. Give at least two.")
     sets, order = from_labels(codes)
     return Split(sets, noun, names[order])
+
+
+def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels in order, and each row's place among them. Objects of unlike types have no order."""
+    if labels.dtype != object:
+        return np.unique(labels, return_inverse=True)
+    names = sorted(set(labels), key=lambda name: (0, name) if isinstance(name, numbers.Real) else (1, str(name)))
+    place = {name: at for at, name in enumerate(names)}
+    return np.fromiter(names, object, len(names)), np.array([place[label] for label in labels])
 
 
 def _is_missing(label: Any) -> bool:

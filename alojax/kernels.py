@@ -11,20 +11,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import _domain
+from ._names import PerColumn, names_in
 
 __all__ = ["Matern", "Polynomial", "Rbf"]
 
 
-class Rbf(eqx.Module):
+class Rbf(PerColumn):
     """``exp(−‖(x − x′) / length‖² / 2)``, with one ``length`` or one per column."""
 
-    length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1), default=1.0)
+    length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1))
+
+    def __init__(self, length: Any = 1.0) -> None:
+        self.length, self.names = length, names_in(length=length)
 
     def __call__(self, a: Array, b: Array) -> Array:
         return jnp.exp(-_squared_distance(self, a, b) / 2)
 
 
-class Matern(eqx.Module):
+class Matern(PerColumn):
     """The Matérn kernel, scaled as scikit-learn's is.
 
     Parameters
@@ -35,10 +39,11 @@ class Matern(eqx.Module):
         0.5, 1.5 or 2.5, for fits that have 0, 1 or 2 derivatives.
     """
 
-    length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1), default=1.0)
+    length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1))
     nu: float = eqx.field(static=True, default=1.5)
 
-    def __check_init__(self) -> None:
+    def __init__(self, length: Any = 1.0, nu: float = 1.5) -> None:
+        self.length, self.nu, self.names = length, nu, names_in(length=length)
         if self.nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"Matern's nu is {self.nu!r}, and must be 0.5, 1.5 or 2.5. Rbf is its limit as nu grows.")
 

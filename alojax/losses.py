@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import _domain, _function, _loss
+from . import _domain, _function, _links, _loss
+from ._final import final
 
 __all__ = [
     "Absolute",
@@ -37,6 +38,7 @@ _TWEEDIE_POWERS = _domain.Domain("finite and at least 1", lambda x: (x >= 1) & (
 _QUANTILES = _domain.Domain("above 0 and below 1", lambda x: (x > 0) & (x < 1), low=0, high=1)
 
 
+@final
 class Squared(_loss.Loss):
     """Least squares, ``(y − z)² / 2``. The default metric is ``(y − z)²``.
 
@@ -50,21 +52,26 @@ class Squared(_loss.Loss):
         return (y - z) ** 2 / 2
 
 
+@final
 class Logistic(_loss.Loss):
     """Logistic regression, ``softplus(z) − y·z`` for ``y`` in {0, 1}."""
 
     labels: ClassVar[_domain.Domain] = _domain.BINARY
+
+    @property
+    def link(self) -> _links.Link:
+        return _links.Logit()
 
     def __call__(self, y: Array, z: Array) -> Array:
         # Written with the margin, a confident and correct row keeps the digits of its tiny slope.
         return jax.nn.softplus((1 - 2 * y) * z)
 
 
-class Poisson(_loss.Loss):
+@final
+class Poisson(_loss.LogLinear):
     """Half the Poisson deviance with mean ``exp(z)``, for ``y ≥ 0``. The default metric is the deviance."""
 
     labels: ClassVar[_domain.Domain] = _COUNTS
-    metric_scale: ClassVar[float] = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
         # Like the other deviances, in terms of log(mean / y): the textbook terms cancel for large counts.
@@ -72,18 +79,19 @@ class Poisson(_loss.Loss):
         return jnp.where(y > 0, y * (jnp.expm1(r) - r), jnp.exp(z))
 
 
-class Gamma(_loss.Loss):
+@final
+class Gamma(_loss.LogLinear):
     """Half the gamma deviance with mean ``exp(z)``, for ``y > 0``. The default metric is the deviance."""
 
     labels: ClassVar[_domain.Domain] = _AMOUNTS
-    metric_scale: ClassVar[float] = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
         log_ratio = jnp.log(y) - z
         return jnp.expm1(log_ratio) - log_ratio
 
 
-class Tweedie(_loss.Loss):
+@final
+class Tweedie(_loss.LogLinear):
     """Half the Tweedie deviance with mean ``exp(z)``. The default metric is the deviance.
 
     Parameters
@@ -95,7 +103,6 @@ class Tweedie(_loss.Loss):
 
     power: Array = _domain.hyperparameter(_TWEEDIE_POWERS, default=1.5)
     labels: ClassVar[_domain.Domain] = _COUNTS
-    metric_scale: ClassVar[float] = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
         # The textbook form divides by 1 − power and 2 − power. This one is smooth in the power through both.
@@ -110,7 +117,8 @@ class Tweedie(_loss.Loss):
         return _COUNTS if isinstance(self.power, jax.core.Tracer) or float(self.power) < 2 else _AMOUNTS
 
 
-class NegativeBinomial(_loss.Loss):
+@final
+class NegativeBinomial(_loss.LogLinear):
     """Half the negative binomial deviance with mean ``exp(z)``, for ``y ≥ 0``. The default metric is the deviance.
 
     Parameters
@@ -121,7 +129,6 @@ class NegativeBinomial(_loss.Loss):
 
     dispersion: Array = _domain.hyperparameter(_domain.POSITIVE, default=1.0)
     labels: ClassVar[_domain.Domain] = _COUNTS
-    metric_scale: ClassVar[float] = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
         # The deviance is symmetric in (y, r) and (size, −r). The side with the lesser count does not cancel.
@@ -131,6 +138,7 @@ class NegativeBinomial(_loss.Loss):
         return jnp.where(y > 0, positive, size * jax.nn.softplus(z - jnp.log(size)))
 
 
+@final
 class Huber(_loss.Loss):
     """Half the squared residual up to ``delta``, in the units of ``y``, and linear beyond."""
 
@@ -141,15 +149,21 @@ class Huber(_loss.Loss):
         return jnp.where(abs(r) <= self.delta, r**2 / 2, self.delta * (abs(r) - self.delta / 2))
 
 
+@final
 class SquaredHinge(_loss.Loss):
     """The squared-loss support vector machine, ``max(0, 1 − t·z)²`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
 
     labels: ClassVar[_domain.Domain] = _domain.BINARY
 
+    @property
+    def link(self) -> _links.Link:
+        return _links.Margin()
+
     def __call__(self, y: Array, z: Array) -> Array:
         return jax.nn.relu(1 - (2 * y - 1) * z) ** 2
 
 
+@final
 class Multinomial(_loss.Loss):
     """Cross-entropy, ``logsumexp(z) − z[y]``, with one ``z`` per class and ``y`` in 0, ..., ``classes`` − 1."""
 
@@ -167,6 +181,10 @@ class Multinomial(_loss.Loss):
     def categorical(self) -> bool:
         return True
 
+    @property
+    def link(self) -> _links.Link:
+        return _links.Logit()
+
     def __call__(self, y: Array, z: Array) -> Array:
         own = jnp.where(jnp.arange(self.classes) == jnp.expand_dims(y, -1), z, 0).sum(axis=-1, keepdims=True)
         return jax.nn.logsumexp(z - own, axis=-1)
@@ -175,10 +193,15 @@ class Multinomial(_loss.Loss):
         return _domain.classes(self.classes)
 
 
+@final
 class Hinge(_loss.Kinked):
     """The support vector machine, ``max(0, 1 − t·z)`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
 
     labels: ClassVar[_domain.Domain] = _domain.BINARY
+
+    @property
+    def link(self) -> _links.Link:
+        return _links.Margin()
 
     def __call__(self, y: Array, z: Array) -> Array:
         return jax.nn.relu(1 - (2 * y - 1) * z)
@@ -190,6 +213,7 @@ class Hinge(_loss.Kinked):
         return _pieces([2 * y - 1], [-y, 1 - y])
 
 
+@final
 class Absolute(_loss.Kinked):
     """Median regression, ``|y − z|``."""
 
@@ -203,6 +227,7 @@ class Absolute(_loss.Kinked):
         return _pieces([y], [-1, 1])
 
 
+@final
 class Pinball(_loss.Kinked):
     """Quantile regression: ``quantile · (y − z)`` where ``y`` is above ``z``, else ``(1 − quantile) · (z − y)``."""
 
@@ -218,6 +243,7 @@ class Pinball(_loss.Kinked):
         return _pieces([y], [-self.quantile, 1 - self.quantile])
 
 
+@final
 class EpsilonInsensitive(_loss.Kinked):
     """Support vector regression, ``max(0, |y − z| − epsilon)``."""
 
@@ -234,6 +260,7 @@ class EpsilonInsensitive(_loss.Kinked):
         return _pieces([y - self.epsilon, y + self.epsilon], [-1, 0, 1])
 
 
+@final
 class Custom(_loss.Loss):
     """The user's loss. `Model` wraps a plain function in this.
 
@@ -246,11 +273,15 @@ class Custom(_loss.Loss):
         Makes ``z`` a vector of this length. ``y`` may then have several columns too.
     prox
         For a convex loss with a kink: ``prox(y, v, t)`` is the ``z`` that minimizes ``t · fn(y, z) + (z − v)² / 2``.
+    mean
+        A JAX function from one row's ``z`` to the mean of ``y``, such as ``jnp.exp``, for ``predict_mean`` and the
+        built-in metrics. Without one, they take ``z`` as it is.
     """
 
     fn: Callable[..., Any] = eqx.field(converter=_function.as_pytree)
     outputs: int | None = eqx.field(static=True, default=None, kw_only=True)
     prox: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
+    mean: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         if self.outputs is not None:
@@ -261,6 +292,14 @@ class Custom(_loss.Loss):
     @property
     def kinked(self) -> bool:
         return self.prox is not None
+
+    @property
+    def supplied_prox(self) -> bool:
+        return self.kinked
+
+    @property
+    def link(self) -> _links.Link:
+        return _links.Undeclared() if self.mean is None else _links.Supplied(self.mean)
 
     def __call__(self, y: Array, z: Array) -> Array:
         return _function.call_on_row(self.fn, "loss", y, z)

@@ -1,8 +1,11 @@
-"""Metrics: how a held-out linear prediction ``z`` is scored against its label ``y``.
+"""Metrics: how held-out predictions are scored against their labels ``y``.
 
-Any JAX function ``(y, z)`` of one row is a metric too, lower being better. The metrics for classes take ``y`` in
-{0, 1} and read ``z`` as log-odds, or, but for `auc`, take a class number and one ``z`` per class. With a column of
-``y`` per target, a metric is its mean over the targets.
+The built-in ones get predictions on the scale that they need, whatever the model's. Those for regression compare ``y``
+with the predicted mean, and with a column of ``y`` per target are their mean over the targets. Those for classes take
+``y`` in {0, 1} or, but for `auc`, a class number; their ``z`` is the log-odds, or one score per class.
+
+Any JAX function ``(y, z)`` of one row is a metric too, lower being better. It sees a `Model`'s linear prediction, and a
+black box's ``predict``. `Pooled` makes a metric of whole vectors.
 """
 
 import functools
@@ -11,11 +14,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import _domain, _metric, losses
+from . import _domain, _links, _metric, losses
+from ._pooled import Pooled
 
-__all__ = ["absolute_error", "auc", "brier", "error_rate", "log_loss", "r2", "squared_error"]
+__all__ = ["Pooled", "absolute_error", "auc", "brier", "deviance", "error_rate", "log_loss", "r2", "squared_error"]
 
-_for_classes = functools.partial(_metric.Metric, labels=_domain.BINARY)
+_for_classes = functools.partial(_metric.Metric, reads=_links.Logit(), labels=_domain.BINARY)
+
+deviance = _metric.Deviance()
+"""The default metric of the model's loss, by name: a likelihood's deviance, and otherwise the loss itself."""
 
 
 def _cross_entropy(y: Array, z: Array) -> Array:
@@ -54,13 +61,13 @@ def brier(y: Array, z: Array) -> Array:
     return (y - jax.nn.sigmoid(z)) ** 2
 
 
-@functools.partial(_for_classes, multiclass=_wrong_class)
+@functools.partial(_for_classes, reads=_links.Decision(), multiclass=_wrong_class)
 def error_rate(y: Array, z: Array) -> Array:
     """1 for a wrong class and 0 for the right one, predicting class 1 where ``z > 0``, or that of the greatest."""
     return jnp.where(jnp.isnan(z), z, (z > 0) != (y == 1))
 
 
-@functools.partial(_for_classes, pooled=True, greater_is_better=True, ranks=True)
+@functools.partial(_for_classes, reads=_links.Ranking(), pooled=True, greater_is_better=True, ranks=True)
 def auc(y: Array, z: Array, weights: Array) -> Array:
     """The area under the ROC curve of all rows together, ties counting half. Greater is better."""
     order = jnp.argsort(z)

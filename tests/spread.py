@@ -81,11 +81,24 @@ def traffic():
         assert seen["all-reduce"]
 
 
+def inside_a_mesh():
+    expected = aj.alo(ridge, **given)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",), axis_types=(kind,))):
+            data = aj.shard_rows(**{name: array[own] for name, array in given.items()})
+            assert data["X"].sharding.spec == jax.P("data")
+            assert_same(risk := aj.alo(aj.Model(losses.Logistic(), penalties.Ridge(2.0)), **data), expected)
+            assert_allclose(risk.score(aj.metrics.log_loss), expected_value := float(risk.value + 0))
+            means = jax.experimental.multihost_utils.process_allgather(risk.fit.predict_mean(data["X"]), tiled=True)
+            assert f"{expected_value:.6g}" in repr(risk)
+        assert_allclose(means[real], expected.fit.predict_mean(X), atol=1e-7)
+
+
 def explicit():
     """JAX's default mesh has explicit axes."""
     mesh = jax.make_mesh((4,), ("rows",))
     rows, columns = (jax.NamedSharding(mesh, spec) for spec in (jax.P("rows"), jax.P(None, "rows")))
-    data = {name: jax.device_put(np.asarray(array), rows) for name, array in spread.items()}
+    data = {name: jax.device_put(np.asarray(array), rows) for name, array in spread.items() if name != "offset"}
     assert aj.alo(ridge, **data).value == aj.alo(ridge, **spread).value
     with pytest.raises(ValueError, match="Auto axes"):
         jax.jit(lambda data: aj.fit(ridge, **data))(data)

@@ -30,6 +30,12 @@ def test_four_devices_agree_with_one():
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("processes", [1, 2])
+def test_rows_are_spread_over_the_mesh_that_is_set(processes):
+    run("inside_a_mesh", processes)
+
+
+@pytest.mark.thorough
 def test_x_never_crosses_devices():
     run("traffic", 1)
 

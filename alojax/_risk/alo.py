@@ -5,11 +5,11 @@ from typing import Any
 
 from jax.lax import stop_gradient
 
+from .._entry import entry_point
 from .._inputs import Data, checked
 from .._matrix_free import checked_rows, is_matrix_free, is_sparse
 from .._metric import as_metric
 from .._model import Model
-from .._names import keeps_names
 from .._precision import LOST_DIGITS, compiled
 from .._problem import pose
 from .._sets import Sets
@@ -24,11 +24,11 @@ from .doubts import warn_if_unreliable
 from .leave_out import leave_out
 from .local import localize
 from .matrix_free import as_probing, matrix_free_alo, refuse_groups
-from .result import HeldOut, Risk, as_risk
+from .result import HeldOut, Risk, as_risk, completed
 from .scoring import Scorer
 
 
-@keeps_names
+@entry_point
 def alo(
     model: Model,
     X: Any,
@@ -81,6 +81,7 @@ def alo(
         split = as_groups(groups, len(data.y))
         sets = split and split.sets
         risk = alo_checked(model, data, as_metric(metric), bool(frequency), sets, detail_of(uncertainty))
+        risk = completed(risk, metric)
     warn_if_unreliable(risk)
     return risk
 
@@ -91,7 +92,7 @@ def alo_checked(
 ) -> Risk:
     """`alo` without its checks and warnings. The solver may start from the fit of a model that is ``near``."""
     problem, frame = pose(model, data)
-    scorer = Scorer(metric, problem.loss.metric, problem.y, problem.weights, frequency, groups)
+    scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
 
     def read(optimum: Optimum) -> HeldOut:
         local = localize(optimum)

@@ -1,29 +1,28 @@
-"""The risk of a procedure that is not a `Model`: a JAX function or a scikit-learn estimator."""
+"""What the two kinds of black box share, and the risk of one kind: a scikit-learn estimator."""
 
-import dataclasses
+import inspect
 import zlib
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # its special functions, which are slow to import, load on first use
 from jax import Array
 
-from .. import metrics
-from .._arrays import as_rows
-from .._batch import accumulate, is_traced, lanes_for_fits, progress
-from .._function import as_pytree, traced_call
+from .._arrays import as_array, as_rows, require
+from .._batch import is_traced, progress
+from .._domain import classes
+from .._function import name_of
 from .._inputs import Data, checked_data
+from .._links import Identity, Labels, Link, Logit, Margin, Ranking, Supplied
 from .._loss import Loss
+from .._metric import BoundMetric, as_metric, bound, reads_labels, scale_read_by, unbound
 from .._precision import compiled
-from .._sets import training_weights
+from .._sets import on_rows, row_sums, training_weights
 from .._status import Status, flag
 from .full_fit import Plan
-from .result import HeldOut, Risk, as_risk, reads_log_odds
+from .result import HeldOut, Risk, as_risk, completed
 from .scoring import Scorer
-
-_SPAN = 10
 
 
 def is_estimator(box: Any) -> bool:
@@ -32,8 +31,16 @@ def is_estimator(box: Any) -> bool:
 
 
 def holds_classes(box: Any) -> bool:
-    """Whether a black box says that y holds classes."""
-    return hasattr(box, "__sklearn_tags__") and box.__sklearn_tags__().estimator_type == "classifier"
+    """Whether a black box is a classifier: by its tag or, if it has none, by what it offers."""
+    if not is_estimator(box):
+        return False
+    from sklearn.base import ClassifierMixin
+    from sklearn.utils import get_tags
+
+    if (kind := get_tags(box).estimator_type) is not None:
+        return bool(kind == "classifier")
+    offers = ("predict_proba", "decision_function", "classes_")
+    return isinstance(box, ClassifierMixin) or any(hasattr(box, name) for name in offers)
 
 
 def checked_for_box(box: Any, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
@@ -43,44 +50,57 @@ def checked_for_box(box: Any, X: Any, y: Any, weights: Any, offset: Any, metric:
             f"model is {box!r}, and must be a Model, a JAX function (X, y, weights) -> predict, or an instance of a "
             "scikit-learn estimator."
         )
-    if metric is None:
+    if as_metric(metric) is None:
         raise ValueError("A black box has no loss to score it by. Give a metric, such as metrics.squared_error.")
+    if isinstance(metric, Loss) and isinstance(metric.link, Supplied):
+        raise ValueError(
+            "A black box predicts the mean, and a Custom loss cannot be told the z that has that mean. Give a metric "
+            "(y, mean) of your own."
+        )
     if offset is not None:
         raise ValueError("A black box takes no offset. Make it a column of X, or use a Model.")
     if is_estimator(box) and is_traced((X, y, weights)):
         raise ValueError("A scikit-learn estimator runs on the host, and cannot be used under jit, vmap or grad.")
-    return checked_data(np.zeros((np.shape(X)[0], 0), np.float32) if is_estimator(box) else X, y, weights, None, metric)
+    columns = np.zeros((np.shape(X)[0], 0), np.float32) if is_estimator(box) else X
+    return checked_data(columns, as_array("y", y, classes=holds_classes(box) or not is_estimator(box)), weights, None)
 
 
-def procedure_risk(procedure: Callable[..., Any], data: Data, plan: Plan) -> Risk:
-    """By calling ``procedure(X, y, weights)(X)`` with the weights of each set's rows at 0."""
-    procedure, count = as_pytree(procedure), plan.sets.count
-    # A running program cannot be stopped, so from the host the sets go in spans.
-    span = min(count, max(_SPAN, lanes_for_fits(count, *data.X.shape[::-1])))
-    predictions = _procedure_predictions(procedure, data, plan, np.array(0, np.int32), span)
-    if is_traced(predictions):
-        predictions = _procedure_predictions(procedure, data, plan, np.array(0, np.int32), count)
-    else:
-        data = jax.device_put(data)
-        with progress("refit", count, "fits") as bar:
-            for start in np.arange(span, count, span, dtype=np.int32):
-                found = _procedure_predictions(procedure, data, plan, np.array(start), span)
-                predictions = np.asarray(predictions) + np.asarray(found)
-                bar.update(span)
-    return _scored(data, predictions, plan)
+def box_scorer(data: Data, plan: Plan) -> Scorer:
+    """For a plan whose metric is bound."""
+    return Scorer(plan.metric, None, data.y, data.weights, plan.frequency, plan.groups, plan.sets)
+
+
+def box_risk(data: Data, predictions: Any, plan: Plan) -> Risk:
+    """Score a black box's held-out predictions."""
+    return completed(_scored(data, predictions, plan), plan.metric, plan.sets)
 
 
 class Clones:
-    """Fits clones of a scikit-learn estimator to some of the rows, which it reads by its own rules."""
+    """Fits clones of a scikit-learn estimator to some of the rows, which it reads by its own rules.
 
-    def __init__(self, estimator: Any, X: Any, y: Any, weighted: bool) -> None:
-        from sklearn.utils import indexable
-        from sklearn.utils.validation import has_fit_parameter
+    Attributes
+    ----------
+    metric
+        Bound to the scale of what `estimator_predictions` gives.
+    outputs
+        The number of classes, if that has a column for each.
+    """
 
-        if weighted and not has_fit_parameter(estimator, "sample_weight"):
-            raise ValueError(f"{type(estimator).__name__}.fit takes no sample_weight, so it cannot be given weights.")
-        self._estimator, self._y, self._weighted = estimator, np.ravel(y), weighted
+    def __init__(self, estimator: Any, X: Any, y: Any, weighted: bool, metric: Any) -> None:
+        from sklearn.utils import get_tags, indexable
+
+        self._estimator, self._keyword = estimator, _weights_keyword(estimator) if weighted else None
+        self._y = np.ravel(as_array("y", y, classes=True))
         (self._X,) = indexable(np.asarray(X) if isinstance(X, Array) else X)
+        self._pairwise = get_tags(estimator).input_tags.pairwise
+        if self._pairwise and np.shape(X) != (len(self._y),) * 2:
+            raise ValueError(f"X has shape {np.shape(X)}, but a precomputed kernel has a row and a column per row.")
+        self.metric, self.outputs = bound(metric, _link_for(estimator, metric)), None
+        if isinstance(self.metric.link, Logit | Margin):
+            count = max(len(np.unique(self._y)), 2)
+            require("y", self._y, classes(count), f" for the metric {name_of(unbound(metric))}")
+            self.outputs = count if count > 2 else getattr(unbound(metric), "outputs", None)
+        self.metric.check(self._y, self.outputs)
 
     def rows(self, index: np.ndarray) -> Any:
         from sklearn.utils import _safe_indexing  # despite its name, a documented function
@@ -90,93 +110,124 @@ class Clones:
     def fit(self, index: np.ndarray, weights: np.ndarray) -> Any:
         """On those of the rows ``index`` that have weight."""
         from sklearn.base import clone
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import FunctionTransformer
 
         index = index[weights[index] > 0]
-        options = {"sample_weight": weights[index]} if self._weighted else {}
+        options = {} if self._keyword is None else {self._keyword: weights[index]}
         fresh = clone(self._estimator)
         # The rows, which the key chose, seed whatever the user has not.
         unseeded = [
             name for name, value in fresh.get_params().items() if name.endswith("random_state") and value is None
         ]
         fresh.set_params(**dict.fromkeys(unseeded, zlib.crc32(index.astype(np.int64).tobytes())))
-        return fresh.fit(self.rows(index), self._y[index], **options)
+        if not self._pairwise:
+            return fresh.fit(self.rows(index), self._y[index], **options)
+        # A precomputed kernel has a column per row, of which the fit takes those of its own rows.
+        own = FunctionTransformer(_columns, kw_args={"index": index})
+        return make_pipeline(own, fresh.fit(own.transform(self.rows(index)), self._y[index], **options))
 
 
 def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
     """By fitting a clone to the rows that remain."""
-    sets, scorer = plan.sets, _scorer(data, plan)
-    labels, predictions = np.asarray(sets.labels), np.full(len(data.y), np.nan)
+    sets, scorer = plan.sets, box_scorer(data, plan._replace(metric=clones.metric))
+    labels, links = np.asarray(sets.labels), []
+    predictions = np.full((len(labels),) if clones.outputs is None else (len(labels), clones.outputs), np.nan)
     with progress("refit", sets.count, "fits") as bar:
         for index in range(sets.count):
             weights = np.asarray(_training_weights(sets, scorer.weights, scorer.fraction, np.array(index, np.int32)))
             fitted, test = clones.fit(np.arange(len(labels)), weights), np.flatnonzero(labels == index)
-            predictions[test] = estimator_predictions(fitted, plan.metric, clones.rows(test))
+            predictions[test], link = _response(fitted, clones.metric, clones.rows(test), clones.outputs)
+            links.append(link)
             bar.update()
-    risk = _scored(data, predictions.astype(data.y.dtype), plan)
-    return dataclasses.replace(risk, _log_odds=reads_log_odds(plan.metric)) if holds_classes(fitted) else risk
+    # Margins can be read as log-odds only if those of every fit are.
+    link = next((link for link in links if not isinstance(link, Logit)), links[0])
+    metric = BoundMetric(unbound(clones.metric), link)
+    return box_risk(data, predictions.astype(data.y.dtype), plan._replace(metric=metric))
 
 
-def predicts_labels(estimator: Any, metric: Any) -> bool:
-    """Whether the metric sees a classifier's labels. One that reads log-odds gets those instead."""
-    return holds_classes(estimator) and not reads_log_odds(metric)
+def estimator_predictions(fitted: Any, metric: Any, X: Any, outputs: int | None = None) -> np.ndarray:
+    """What the metric needs of a fitted estimator."""
+    return _response(fitted, metric, X, outputs)[0]
 
 
-def estimator_predictions(fitted: Any, metric: Any, X: Any) -> np.ndarray:
-    """What the metric sees of a fitted estimator."""
-    if not holds_classes(fitted) or predicts_labels(fitted, metric):
-        found = fitted.predict(X)
-    elif hasattr(fitted, "predict_proba"):
-        # As in scikit-learn's own log_loss, certainty is clipped.
-        negative, positive = np.log(np.maximum(fitted.predict_proba(X), np.finfo(np.float64).eps)).T
-        found = positive - negative
-    elif metric is metrics.auc:
-        found = fitted.decision_function(X)
+def _link_for(estimator: Any, metric: Any) -> Link:
+    """The scale that the metric asks of the estimator. A classifier has several to choose from."""
+    if not holds_classes(estimator):
+        return Identity()
+    if reads_labels(metric):
+        return Labels(of_classifier=True)
+    return (Margin if isinstance(scale_read_by(metric), Margin | Ranking) else Logit)(of_classifier=True)
+
+
+def _response(fitted: Any, metric: Any, X: Any, outputs: int | None) -> tuple[np.ndarray, Link]:
+    """Predictions, and their scale. Where margins are the log-odds they serve, since no rounding has tied them."""
+    wanted, rows = _link_for(fitted, metric), np.shape(X)[0]
+    if isinstance(wanted, Identity):
+        return as_rows("The estimator's prediction", fitted.predict(X), rows, "the test set"), wanted
+    if outputs is None and len(getattr(fitted, "classes_", (0, 1))) == 2 and hasattr(fitted, "decision_function"):
+        margins = as_rows("The estimator's decision_function", fitted.decision_function(X), rows, "the test set")
     else:
-        raise ValueError(f"{metric} needs probabilities, which {type(fitted).__name__} lacks. Use auc or error_rate.")
-    return as_rows("The estimator's prediction", found, np.shape(X)[0], "the test set")
+        margins = None
+    chances = _probabilities(fitted, X, outputs or 2) if hasattr(fitted, "predict_proba") else None
+
+    log_odds = Logit(of_classifier=True)
+    if (
+        margins is not None
+        and chances is not None
+        and np.allclose(scipy.special.expit(margins), chances[:, 1], 1e-6, 1e-12)
+    ):
+        return margins, log_odds
+    if margins is not None and isinstance(wanted, Margin):
+        return margins, wanted
+    if chances is not None and not isinstance(scale_read_by(metric), Margin):
+        logs = np.log(np.maximum([chances, 1 - chances], np.finfo(np.float64).tiny))
+        return logs[0] if outputs else logs[0, :, 1] - logs[1, :, 1], log_odds
+    lacking = "decision_function" if isinstance(wanted, Margin) else "predict_proba"
+    raise ValueError(
+        f"{name_of(unbound(metric))} needs {'margins' if isinstance(wanted, Margin) else 'probabilities'}, but "
+        f"{type(fitted).__name__} has no {lacking}. Use another metric, such as error_rate."
+    )
 
 
-def train(procedure: Callable[..., Any], data: Data, weights: Array) -> Any:
-    """Call a JAX procedure."""
-    return traced_call(procedure, "black box", "It takes (X, y, weights), and returns a function.", *data[:2], weights)
+def _probabilities(fitted: Any, X: Any, count: int) -> np.ndarray:
+    """A column per class, which is 0 for a class that the fit never saw."""
+    found = np.zeros((np.shape(X)[0], count))
+    found[:, np.asarray(getattr(fitted, "classes_", range(count)), int)] = fitted.predict_proba(X)
+    return found
 
 
-def procedure_predictions(predict: Any, X: Array) -> Array:
-    """By what a JAX procedure returned."""
-    if not callable(predict):
-        raise ValueError(
-            f"The black box returned {type(predict).__name__}, and must return a function from X to predictions."
-        )
-    return as_rows(
-        "The black box's prediction", traced_call(predict, "black box's result", "It takes X.", X), len(X)
-    ).astype(X.dtype)
+def _weights_keyword(estimator: Any) -> str:
+    """The name under which ``fit`` takes weights. Without metadata routing, a pipeline's go to its last step."""
+    from sklearn import get_config
+    from sklearn.pipeline import Pipeline
+
+    parameters = inspect.signature(estimator.fit).parameters
+    forwards = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "sample_weight" in parameters or (forwards and get_config()["enable_metadata_routing"]):
+        return "sample_weight"
+    if isinstance(estimator, Pipeline):
+        name, last = estimator.steps[-1]
+        return f"{name}__{_weights_keyword(last)}"
+    if not forwards:
+        raise ValueError(f"{type(estimator).__name__}.fit takes no sample_weight, so it cannot be given weights.")
+    inner = getattr(estimator, "estimator", getattr(estimator, "regressor", None))
+    return "sample_weight" if inner is None else _weights_keyword(inner)
+
+
+def _columns(kernel: Any, index: np.ndarray) -> Any:
+    return (kernel.tocsr() if hasattr(kernel, "tocsr") else np.asarray(kernel))[:, index]
 
 
 _training_weights = compiled(training_weights)
 
 
-def _scorer(data: Data, plan: Plan) -> Scorer:
-    return Scorer(plan.metric, None, data.y, data.weights, plan.frequency, plan.groups, plan.sets)
-
-
-@compiled
-def _procedure_predictions(procedure: Callable[..., Any], data: Data, plan: Plan, start: Array, span: int) -> Array:
-    """Those of the rows in ``span`` sets from ``start`` on, and 0 for the other rows."""
-    sets, fraction, rows = plan.sets, _scorer(data, plan).fraction, len(data.y)
-
-    @jax.checkpoint
-    def one(step: Array) -> tuple[Array, None]:
-        index = jnp.minimum(start + step, sets.count - 1)
-        predict = train(procedure, data, training_weights(sets, data.weights, fraction, index))
-        own = (sets.labels == index) & (start + step < sets.count)
-        return jnp.where(own, procedure_predictions(predict, data.X), 0), None
-
-    return accumulate(one, jnp.zeros(rows), span, lanes_for_fits(span, *data.X.shape[::-1]))[0]
-
-
 @compiled
 def _scored(data: Data, predictions: Array, plan: Plan) -> Risk:
-    scorer, predictions = _scorer(data, plan), jnp.where(plan.sets.labels < plan.sets.count, predictions, jnp.nan)
-    status = flag((jnp.isnan(predictions) & (scorer.tested > 0)).any(), Status.NOT_FINITE)
-    held = HeldOut(predictions, refitted=plan.sets.labels < plan.sets.count, status=status, sets=plan.sets)
+    scorer, tested = box_scorer(data, plan), plan.sets.labels < plan.sets.count
+    predictions = on_rows(tested, predictions, jnp.nan)
+    status = flag((jnp.isnan(row_sums(predictions)) & (scorer.tested > 0)).any(), Status.NOT_FINITE)
+    # Where predictions vary little, the probability changes with the log-odds at the rate p(1 − p).
+    rate = jnp.var(data.y) if isinstance(scorer.link, Logit) else 1.0
+    held = HeldOut(predictions, refitted=tested, status=status, sets=plan.sets, curvature=rate)
     return as_risk(scorer, None, held, plan.detail)

@@ -11,27 +11,26 @@ from jax.lax import stop_gradient
 from .. import metrics
 from .._arrays import as_array, require
 from .._domain import NONNEGATIVE, as_leaf
+from .._entry import entry_point
 from .._function import name_of
 from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model, loss_of
-from .._names import keeps_names
 from .._precision import compiled
 from .._problem import pose
 from .._sets import by_row
 from .._solve.fit import as_fit
 from .._solve.optimum import Optimum, solve
-from .._status import Status
 from .coupling import Detail, at_full_fit, detail_of
 from .doubts import warn_if_unreliable
 from .leave_out import Rows, leave_out
 from .local import Local, localize
 from .outputs import variances
-from .result import HeldOut, Risk, as_risk
+from .result import HeldOut, Risk, as_risk, completed
 from .scoring import Scorer
 
 
-@keeps_names
+@entry_point
 def gcv(
     model: Model,
     X: Any,
@@ -49,12 +48,10 @@ def gcv(
     Arguments are those of `alo`. It is not ``reliable`` if it is more than 25% from ALO, which costs no more.
     """
     data = checked(model, X, y, weights, offset, metric)
-    return _warned(
-        _classical(_by_mean_leverage, model, data, as_metric(metric), bool(frequency), detail_of(uncertainty))
-    )
+    return _estimate(_by_mean_leverage, model, data, metric, frequency, uncertainty)
 
 
-@keeps_names
+@entry_point
 def jackknife(
     model: Model,
     X: Any,
@@ -72,10 +69,10 @@ def jackknife(
     freedom. Arguments are those of `alo`, and ``reliable`` is as for `gcv`.
     """
     data = checked(model, X, y, weights, offset, metric)
-    return _warned(_classical(_by_derivative, model, data, as_metric(metric), bool(frequency), detail_of(uncertainty)))
+    return _estimate(_by_derivative, model, data, metric, frequency, uncertainty)
 
 
-@keeps_names
+@entry_point
 def sure(
     model: Model,
     X: Any,
@@ -95,7 +92,7 @@ def sure(
     are those of `alo`.
     """
     data, variance = checked(model, X, y, weights, offset, metric), as_array("noise_variance", noise_variance)
-    if not loss_of(model).quadratic or metric not in (None, metrics.squared_error):
+    if not loss_of(model).quadratic or as_metric(metric) not in (None, metrics.squared_error):
         raise ValueError(
             f"sure holds for the squared loss and metric alone, but got {name_of(model.loss)} and the metric {metric}. "
             "Use alo."
@@ -103,10 +100,14 @@ def sure(
     if variance.ndim:
         raise ValueError(f"noise_variance has shape {variance.shape}, and must be one number.")
     require("noise_variance", variance, NONNEGATIVE)
-    return _warned(_classical(_by_stein, model, data, None, bool(frequency), detail_of(uncertainty), as_leaf(variance)))
+    return _estimate(_by_stein, model, data, None, frequency, uncertainty, as_leaf(variance))
 
 
-def _warned(risk: Risk) -> Risk:
+def _estimate(
+    predict: Callable[..., Array], model: Model, data: Data, metric: Any, frequency: Any, uncertainty: Any, *more: Any
+) -> Risk:
+    risk = _classical(predict, model, data, as_metric(metric), bool(frequency), detail_of(uncertainty), *more)
+    risk = completed(risk, metric)
     warn_if_unreliable(risk)
     return risk
 
@@ -116,7 +117,7 @@ def _classical(
     predict: Callable[..., Array], model: Model, data: Data, metric: Any, frequency: bool, detail: Detail, *more: Any
 ) -> Risk:
     problem, frame = pose(model, data)
-    scorer = Scorer(metric, problem.loss.metric, problem.y, problem.weights, frequency, None)
+    scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, None)
 
     def read(optimum: Optimum) -> tuple[HeldOut, Array]:
         local = localize(optimum)
@@ -131,7 +132,7 @@ def _classical(
     theta, _, status, (held, gap), _ = solve(problem, read)
     risk = as_risk(scorer, as_fit(problem, frame, theta, status), held, detail)
     doubts = risk._doubts if predict is _by_stein else risk._doubts._replace(gap=gap)
-    return dataclasses.replace(risk, reliable=(risk.status == Status.OK) & doubts.dismissed(), _doubts=doubts)
+    return dataclasses.replace(risk, reliable=risk.reliable & doubts.dismissed(ranks=False), _doubts=doubts)
 
 
 def _times(q: Array, g: Array) -> Array:

@@ -7,6 +7,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
+from .._entry import entry_point
 from .._model import Model, loss_of
 from .._precision import compiled
 from .alo import alo
@@ -48,6 +49,7 @@ class Difference(eqx.Module):
         return summary if self.reliable else f"{summary}\n  unreliable, since one of the risks is"
 
 
+@entry_point
 def compare(
     model_a: Any,
     model_b: Any,
@@ -75,7 +77,7 @@ def compare(
     metric
         Needed if the two losses differ.
     """
-    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
+    estimate = bind(estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     both = isinstance(model_a, Model) and isinstance(model_b, Model)
     if both and estimate.keywords.get("metric") is None and not eqx.tree_equal(loss_of(model_a), loss_of(model_b)):
         raise ValueError("The two models have different losses, and so different default metrics. Give one metric.")

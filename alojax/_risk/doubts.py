@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._metric import Metric
+from .._batch import is_traced
+from .._domain import BINARY
 from .._sets import Sets, row_sums
 from .._solve.fit import cause_of, is_single, warn_if_failed
 from .._splits import Split
@@ -19,26 +20,29 @@ if TYPE_CHECKING:
 _TOLERATED_ERROR = 0.08
 """Set by bench/accuracy.py, so that errors above 10% are flagged and those below 2% are not."""
 _TOLERATED_BIAS, _TOLERATED_GAP = 0.02, 0.25
+_POOLING = (
+    "a pooled AUC is biased low here. Each fit leans away from the class that it did not see, which matters when "
+    "predictions vary little: with only an intercept the AUC is 0. Call kfold, whose folds are stratified, or score by "
+    "log_loss or brier."
+)
 
 
 class Doubts(NamedTuple):
-    """ALO's estimated relative error, the estimated bias of a pooled AUC, and a classical estimate's gap to ALO."""
+    """ALO's estimated relative error, the bias that a pooled AUC would have, and a classical estimate's gap to ALO."""
 
     error: Array
     bias: Array
     gap: Array | None = None
 
-    def dismissed(self) -> Array:
-        return (
-            (self.error < _TOLERATED_ERROR)
-            & ~(self.bias > _TOLERATED_BIAS)
-            & (self.gap is None or self.gap < _TOLERATED_GAP)
-        )
+    def dismissed(self, ranks: bool) -> Array:
+        """Whether none is material, for a metric that ``ranks`` the rows or not."""
+        close = (self.error < _TOLERATED_ERROR) & (self.gap is None or self.gap < _TOLERATED_GAP)
+        return close & ~(self.bias > _TOLERATED_BIAS) if ranks else close
 
 
 def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
     """How much a pooled AUC is lowered because a fit that lacks positive rows predicts lower for all rows."""
-    if not (isinstance(scorer.metric, Metric) and scorer.metric.ranks) or (sets is not None and sets.count == 1):
+    if predictions.ndim > 1 or (sets is not None and sets.count == 1):
         return jnp.zeros((), predictions.dtype)
     y, weights, share = scorer.y, scorer.weights, scorer.tested / scorer.tested.sum()
     gone, positives = (
@@ -49,7 +53,14 @@ def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvatur
     offset = (share * (1 - y)) @ level / (share @ (1 - y)) - (share * y) @ level / (share @ y)
     z = jnp.where(share > 0, predictions, 0)
     # For two normal distributions, an offset lowers the AUC by at most this.
-    return offset / jnp.sqrt(4 * jnp.pi * share @ (z - share @ z) ** 2)
+    bias = offset / jnp.sqrt(4 * jnp.pi * share @ (z - share @ z) ** 2)
+    return jnp.where(BINARY.contains(y).all(), bias, 0)
+
+
+def warn_if_pooling_misleads(doubts: Doubts) -> None:
+    """For the AUC of a risk that was estimated by any metric."""
+    if not is_traced(doubts) and np.any(np.asarray(doubts.bias) > _TOLERATED_BIAS):
+        warn(f"The score is unreliable: {_POOLING}", ReliabilityWarning)
 
 
 def explain(risk: "Risk") -> str:
@@ -66,12 +77,8 @@ def explain(risk: "Risk") -> str:
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"
         return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
-    if risk._doubts.bias > _TOLERATED_BIAS:
-        return (
-            "a pooled AUC is biased low here. Each fit leans away from the class that it did not see, which matters "
-            "when predictions vary little: with only an intercept the AUC is 0. Call kfold, whose folds are "
-            "stratified, or score by log_loss or brier."
-        )
+    if risk.pointwise is None and risk._doubts.dismissed(ranks=False):
+        return _POOLING
     if risk._doubts.gap is not None:
         return (
             "it is far from ALO, or ALO fails here. The jackknife needs far more rows than degrees of freedom, and GCV "

@@ -8,22 +8,21 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._inputs import Data, checked
 from .._metric import as_metric
 from .._model import Model
 from .._solve.fit import Fit
-from .._splits import as_groups, splits_of
+from .._splits import as_groups, listed_folds
 from .alo import alo, alo_checked
 from .coupling import Detail
-from .result import Risk
+from .result import Risk, completed
 from .validate import loo
 
 _SHAPING = ("groups", "folds", "test", "key")
 
 
-def bind(estimator: Any, y: Any, **given: Any) -> functools.partial[Any]:
+def bind(estimator: Any, X: Any, y: Any, **given: Any) -> functools.partial[Any]:
     """One partial, whose ``keywords`` are the estimator's own and those ``given`` that are neither None nor False."""
     if not callable(estimator):
         raise ValueError(
@@ -32,12 +31,12 @@ def bind(estimator: Any, y: Any, **given: Any) -> functools.partial[Any]:
         )
     function: Callable[..., Any] = estimator
     bound = functools.partial(function, **{name: value for name, value in given.items() if _is_set(value)})
-    folds: Any = bound.keywords.get("folds")
+    if "metric" in bound.keywords and as_metric(bound.keywords["metric"]) is None:
+        bound = functools.partial(bound, metric=None)
+    if "folds" not in bound.keywords:
+        return bound
     # A splitter may shuffle anew at each call, and a generator can be read only once.
-    if hasattr(folds, "get_n_splits"):
-        groups = bound.keywords.get("groups")
-        return functools.partial(bound, folds=splits_of(folds, y, None if groups is None else np.ravel(groups)))
-    return functools.partial(bound, folds=list(folds)) if hasattr(folds, "__next__") else bound
+    return functools.partial(bound, folds=listed_folds(bound.keywords["folds"], X, y, bound.keywords.get("groups")))
 
 
 def checked_with(estimate: functools.partial[Any], model: Model, X: Any, y: Any) -> Data:
@@ -87,7 +86,8 @@ class Traceable(eqx.Module):
             given = {"weights": weights, "offset": offset, "metric": self.metric, "uncertainty": False}
             return self.function(model, X, y, **self.options | shaping | given)
         split, frequency = as_groups(shaping.get("groups"), len(y)), bool(self.options.get("frequency"))
-        return alo_checked(model, self.data, self.metric, frequency, split and split.sets, Detail.NONE, near)
+        risk = alo_checked(model, self.data, self.metric, frequency, split and split.sets, Detail.NONE, near)
+        return completed(risk, self.metric)
 
 
 def _is_set(value: Any) -> bool:

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch import batches_models, is_traced, serial_blas
+from .._batch import batches_models, is_traced
+from .._blas import serial_blas
 from .._curvature.factor import Factor
 from .._inputs import Data
+from .._metric import is_pooled
 from .._model import Model
 from .._precision import compiled
 from .._sets import Sets
@@ -52,7 +54,7 @@ class Plan(NamedTuple):
     @property
     def reads_folds(self) -> bool:
         """Whether the standard error needs each fold's Hessian."""
-        pooled = getattr(self.metric, "pooled", False)
+        pooled = is_pooled(self.metric)
         return bool(self.detail) and self.folds and not pooled and (self.pairs_folds or not self.sets.complete)
 
     @property
@@ -122,7 +124,7 @@ def _prepare_lean(model: Model, data: Data, plan: Plan) -> tuple[Posed, Scorer, 
 def _prepare(model: Model, data: Data, plan: Plan) -> tuple[Posed, Scorer]:
     posed = prepare(model, data)
     loss = posed.problem.loss
-    return posed, Scorer(plan.metric, loss.metric, data.y, data.weights, plan.frequency, plan.groups, plan.sets)
+    return posed, Scorer(plan.metric, loss, data.y, data.weights, plan.frequency, plan.groups, plan.sets)
 
 
 @compiled

@@ -12,7 +12,8 @@ import numpy as np
 import scipy  # its linalg, which is slow to import, loads on first use
 from jax import Array
 
-from .._batch import on_host, serial_blas
+from .._batch import on_host
+from .._blas import serial_blas
 from .._precision import compiled, eps
 from .._problem import Problem
 from .._solve.optimum import Support

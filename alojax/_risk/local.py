@@ -58,7 +58,7 @@ class Local(NamedTuple):
     def push(self, forces: Any) -> Any:
         """The step that forces on the rows cause."""
         pulled = self.problem.pull(forces)
-        return self.solve(self.root @ pulled.reshape(-1, len(self.root)).T).T.reshape(pulled.shape)
+        return self.solve(self.root @ self._by_factor(pulled).T).T.reshape(pulled.shape)
 
     def energy(self, forces: Any) -> Any:
         """The squared length of the step that each set of forces causes."""
@@ -74,7 +74,12 @@ class Local(NamedTuple):
 
     def move(self, steps: Any) -> Any:
         """The change that steps make in every row's prediction."""
-        return self.problem.shift((steps.reshape(-1, len(self.root)) @ self.root).reshape(steps.shape))
+        return self.problem.shift((self._by_factor(steps) @ self.root).reshape(steps.shape))
+
+    def _by_factor(self, vectors: Any) -> Any:
+        """A row for each application of the root. With no active column and no intercept, that has no side."""
+        side = len(self.root)
+        return vectors.reshape(-1, side) if side else vectors
 
     def each_target(self, read: Callable[..., R], *columns: Any) -> R:
         """Where outputs share a factor: ``read`` of each one's own model and column, stacked along a last axis."""

@@ -27,7 +27,7 @@ from .coupling import Coupling, Detail, effect_on_risk
 from .leave_out import Rows
 from .local import Local
 from .repair import repair
-from .result import HeldOut, Risk, compiled_risk
+from .result import HeldOut, Risk, risk_from_host
 from .scoring import Scorer
 
 _PAIR_SAMPLE, _PAIR_NUMBERS, _CHUNK_NUMBERS = 48, 2**24, 2**22
@@ -57,9 +57,7 @@ def refuse_groups(groups: Any) -> None:
 
 
 def scorer_for(hosted: Hosted, metric: Any, frequency: bool, groups: Any = None, sets: Any = None) -> Scorer:
-    return _scorer(
-        metric, hosted.problem.loss.metric, hosted.problem.y, hosted.problem.weights, frequency, groups, sets
-    )
+    return _scorer(metric, hosted.problem.loss, hosted.problem.y, hosted.problem.weights, frequency, groups, sets)
 
 
 def matrix_free_alo(model: Model, data: Data, metric: Any, frequency: bool, detail: Detail, probing: Probing) -> Risk:
@@ -160,7 +158,7 @@ class Solution:
 
     def score(self, scorer: Scorer) -> tuple[float, float]:
         """ALO's risk without the bias that random leverages give it, and its Monte Carlo standard error."""
-        values = np.array([score(scorer, each) for each in self.predictions(scorer)], np.float64)
+        values = np.array([scorer.risk(each) for each in self.predictions(scorer)], np.float64)
         return self._extrapolate(values) if self.randomized else (values[0], 0.0)
 
     @np.errstate(all="ignore")
@@ -204,7 +202,7 @@ class Solution:
         curvature = self._d.sum() / np.sum(self.hosted.problem.weights)
         held = held._replace(fitted=self.z, error=np.array(held.error), curvature=np.array(curvature))
         held = jax.tree.map(lambda leaf: as_floats(leaf) if np.asarray(leaf).dtype.kind == "f" else leaf, held)
-        return compiled_risk(scorer, self.fit, held, detail)
+        return risk_from_host(scorer, self.fit, held, detail)
 
     def through(self, slopes: np.ndarray) -> np.ndarray:
         """Each row's ``φ``, given the weighted slopes of the metric."""
@@ -292,12 +290,7 @@ def matrix_free_refits(model: Model, data: Data, plan: Any, tolerance: float) ->
     return full.risk(scorer, refitter.held_out()._replace(coupling=coupling), plan.detail)
 
 
-def score(scorer: Scorer, z: np.ndarray) -> float:
-    return float(_score(scorer, as_floats(z)))
-
-
 _scorer, _sensitivity = (
     compiled(lambda *parts: Scorer(*parts)),
     compiled(Scorer.sensitivity),
 )
-_score = compiled(lambda scorer, z: scorer.score(z)[0])

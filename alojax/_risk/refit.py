@@ -17,8 +17,8 @@ from .._batch import (
     lanes_for_fits,
     opaque,
     progress,
-    serial_blas,
 )
+from .._blas import serial_blas
 from .._precision import compiled, eps
 from .._problem import Problem
 from .._sets import Sets, by_row, on_rows, row_sums, training_weights

@@ -1,7 +1,8 @@
 """From held-out predictions to a `Risk`."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,20 +10,25 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from .. import losses, metrics
-from .._metric import Metric, as_metric, score
+from .._batch import is_traced
+from .._entry import Call, Result
+from .._function import as_pytree
+from .._links import Labels, Link, Logit, Undeclared
+from .._loss import Loss
+from .._metric import BoundMetric, as_metric, bound, default_of, ranks, runs_on_host, score, unbound
+from .._pooled import pooled_value
 from .._precision import compiled
-from .._sets import row_sums
+from .._sets import Sets, row_sums
 from .._solve.fit import Fit, is_single
 from .._status import Status, first_failure, flag, void_unless_ok
-from .._stored import Stored
+from ..losses import Custom
 from .coupling import Coupling, Detail
-from .doubts import Doubts, explain, pooling_bias
+from .doubts import Doubts, explain, pooling_bias, warn_if_pooling_misleads
 from .scoring import Scorer
 from .spread import Spread, as_spread, standard_error
 
 
-class Risk(Stored):
+class Risk(Result):
     """An estimate of how well a model predicts new rows.
 
     Attributes
@@ -31,7 +37,8 @@ class Risk(Stored):
         The weighted mean of the metric over the held-out predictions; NaN unless ``status`` is ``OK``.
     predictions
         Each row's held-out linear prediction, offset included; NaN where it is undetermined, or never held out. With K
-        outputs it is (rows, K).
+        outputs it is (rows, K). For a black box, what it predicted: a classifier's labels, log-odds or margins,
+        whichever the metric needs.
     pointwise
         Each row's metric, or None for a pooled metric.
     influence
@@ -65,9 +72,11 @@ class Risk(Stored):
     _tested: Array
     _doubts: Doubts
     _spread: Spread | None
-    _log_odds: bool | None = eqx.field(static=True, default=None)
-    """For a scikit-learn classifier, whether the predictions are log-odds and not labels."""
     monte_carlo_error: Array | None = None
+    _link: Link | None = None
+    _by_default: bool = eqx.field(static=True, default=False)
+    _loss: Loss | None = eqx.field(static=True, default=None)
+    """For the deviance, if another metric was used. It is static, since Equinox files list a risk's arrays in order."""
 
     @property
     def se(self) -> Array | None:
@@ -86,18 +95,45 @@ class Risk(Stored):
         return required(self._spread).interval(self.value, level, target)
 
     def score(self, metric: Callable[..., Any]) -> Array:
-        """The risk of the same held-out predictions by another metric."""
-        if self._log_odds not in (None, reads_log_odds(metric)) and metric is not metrics.error_rate:
+        """The risk of the same held-out predictions by another metric.
+
+        Warns
+        -----
+        ReliabilityWarning
+            If it is an AUC that pooling has biased.
+        """
+        if (given := as_metric(metric)) is None and self._by_default:
+            return _weighted_mean(self.pointwise, self._tested)
+        chosen = default_of(self._required_loss()) if given is None else bound(given, self._link or Undeclared())
+        if given is not None:
+            outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
+            chosen.check(self._y[(0,) * self.status.ndim], outputs)
+            chosen.check_predictions(self.predictions)
+        if ranks(chosen):
+            warn_if_pooling_misleads(self._doubts)
+        return rescored(self, chosen)
+
+    def _required_loss(self) -> Any:
+        if self._loss is None:
             raise ValueError(
-                f"These predictions are a classifier's {'log-odds' if self._log_odds else 'labels'}, which this metric "
-                "would misread. Estimate the risk again, with it as the metric."
+                "This risk has no loss to take the deviance of: it is a black box's, or was stored without its loss, "
+                "or that had traced parameters. Give the loss itself, or estimate the risk with metrics.deviance."
             )
-        if isinstance(metric, Metric):
-            lanes = (0,) * self.status.ndim
-            metric.check(
-                self._y[lanes], self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
-            )
-        return _rescore(as_metric(metric), self._y, self.predictions, self._tested)
+        return as_pytree(self._loss)
+
+    def _made_by(self, call: Call) -> Self:
+        by_default = call.loss is not None and as_metric(call.metric) is None
+        fit, loss = self.fit and self.fit._made_by(call), None if by_default else _as_constant(call.loss)
+        return dataclasses.replace(self, fit=fit, _by_default=by_default, _loss=loss)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A user's loss may be a lambda, which must not keep the risk from being saved.
+        return vars(self) | ({"_loss": None} if isinstance(self._loss, Custom) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.2 recorded only whether a classifier's predictions were log-odds or labels.
+        links = {True: Logit(of_classifier=True), False: Labels(of_classifier=True), None: None}
+        super().__setstate__({"_link": links[state.pop("_log_odds", None)]} | state)
 
     def __repr__(self) -> str:
         if not is_single(self):
@@ -165,26 +201,56 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         jnp.broadcast_to(held.refitted, len(predictions)),
         fit,
         status,
-        (status == Status.OK) & doubts.dismissed(),
+        (status == Status.OK) & doubts.dismissed(ranks(scorer.metric)),
         scorer.y,
         scorer.tested,
         doubts,
         as_spread(scorer, predictions, held.coupling) if detail and not scorer.pooled else None,
+        _link=scorer.link,
     )
 
 
-compiled_risk = compiled(as_risk)
+_compiled_risk = compiled(as_risk)
+
+
+def risk_from_host(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
+    """`as_risk` outside compiled code, for any metric."""
+    return completed(_compiled_risk(scorer, fit, held, detail), scorer.metric, held.sets)
+
+
+def completed(risk: Risk, metric: Any, sets: Sets | None = None) -> Risk:
+    """What compiled code returned, with its value if the metric `runs_on_host`."""
+    if not runs_on_host(metric):
+        return risk
+    # Under a transformation, only the rows of a single test set can be picked out.
+    rows = sets.members[0][0] if sets is not None and sets.count == 1 else slice(None)
+    value = pooled_value(unbound(metric), risk._y[rows], risk.predictions[rows], risk._tested[rows])
+    status = first_failure(risk.status, flag(~jnp.isfinite(value), Status.NOT_FINITE))
+    value, reliable = void_unless_ok(status, value), risk.reliable & (status == Status.OK)
+    return dataclasses.replace(risk, value=value, status=status, reliable=reliable)
+
+
+def rescored(risk: Risk, metric: BoundMetric) -> Array:
+    """`Risk.score` without its checks."""
+    arrays = (risk._y, risk.predictions, risk._tested)
+    return pooled_value(metric.metric, *arrays) if runs_on_host(metric) else _rescore(metric, *arrays)
 
 
 def _distance(shift: Array) -> Array:
     return abs(shift) if shift.ndim == 1 else jnp.linalg.norm(shift, axis=1)
 
 
-def reads_log_odds(metric: Any) -> bool:
-    """Whether a metric is known to need more of a classifier than its labels."""
-    return isinstance(metric, losses.Logistic) or any(
-        metric is each for each in (metrics.log_loss, metrics.brier, metrics.auc)
-    )
+def _as_constant(loss: Loss | None) -> Loss | None:
+    """The loss with Python numbers for its parameters, if they are concrete scalars."""
+    arrays = [leaf for leaf in jax.tree.leaves(loss) if eqx.is_array(leaf)]
+    if is_traced(arrays) or any(array.ndim for array in arrays):
+        return None
+    return jax.tree.map(lambda leaf: leaf.item() if eqx.is_array(leaf) else leaf, loss)
+
+
+@compiled
+def _weighted_mean(values: Array, weights: Array) -> Array:
+    return jnp.sum(weights * jnp.where(weights > 0, values, 0), axis=-1) / weights.sum(axis=-1)
 
 
 def required(spread: Spread | None) -> Spread:
@@ -195,7 +261,7 @@ def required(spread: Spread | None) -> Spread:
 
 
 @compiled
-def _rescore(metric: Callable[..., Any], y: Array, predictions: Array, weights: Array) -> Array:
+def _rescore(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
     if weights.ndim > 1:
         return jax.vmap(lambda *lane: _rescore(metric, *lane))(y, predictions, weights)
     return score(metric, y, predictions, weights)[0]

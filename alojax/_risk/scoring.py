@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._metric import is_pooled, score
+from .._links import Link
+from .._loss import Loss
+from .._metric import BoundMetric, bound, default_of, is_pooled, runs_on_host, score
+from .._precision import as_floats, compiled
 from .._sets import Sets, on_rows, removed_fraction, row_sums
 
 
@@ -40,6 +43,8 @@ class Scorer(eqx.Module):
     ----------
     metric, default
         The user's metric and the loss's own. Either may be None.
+    link
+        The scale of the predictions. Without a loss, the metric must be bound to it already.
     weights, tested
         Each row's weight, and that again if it is ever held out, or else 0.
     fraction
@@ -48,8 +53,9 @@ class Scorer(eqx.Module):
         The clusters of dependent rows, if any.
     """
 
-    metric: Any
-    default: Any
+    metric: BoundMetric | None
+    default: BoundMetric | None
+    link: Link
     y: Array
     weights: Array
     tested: Array
@@ -57,9 +63,11 @@ class Scorer(eqx.Module):
     groups: Sets | None
 
     def __init__(
-        self, metric: Any, default: Any, y: Array, weights: Array, frequency: bool, groups: Any, sets: Any = None
+        self, metric: Any, loss: Loss | None, y: Array, weights: Array, frequency: bool, groups: Any, sets: Any = None
     ) -> None:
-        self.metric, self.default, self.y, self.weights, self.groups = metric, default, y, weights, groups
+        self.link, self.default = (metric.link, None) if loss is None else (loss.link, default_of(loss))
+        self.metric = None if metric is None else bound(metric, self.link)
+        self.y, self.weights, self.groups = y, weights, groups
         self.tested = weights if sets is None or sets.complete else weights * (sets.labels < sets.count)
         self.fraction = removed_fraction(weights, frequency and groups is None)
 
@@ -69,8 +77,17 @@ class Scorer(eqx.Module):
         return is_pooled(self.metric)
 
     def score(self, z: Array) -> tuple[Array, Array | None]:
-        """The risk, and each row's metric."""
-        return score(self.metric or self.default, self.y, z, self.tested)
+        """The risk, and each row's metric. For one that `runs_on_host` the risk is 0, until the host supplies it."""
+        metric = self.metric or self.default
+        assert metric is not None
+        return (jnp.zeros(()), None) if runs_on_host(metric) else score(metric, self.y, z, self.tested)
+
+    def risk(self, z: Any) -> float:
+        """The risk of concrete predictions, by any metric."""
+        z = as_floats(z)
+        if self.metric is not None and runs_on_host(self.metric):
+            return float(score(self.metric, self.y, z, self.tested)[0])
+        return float(_risk(self, z))
 
     def by_default(self) -> "Scorer":
         """The same with the loss's own metric."""
@@ -79,6 +96,7 @@ class Scorer(eqx.Module):
     def values(self, z: Array) -> Array:
         """Each row's weighted metric. The loss's own stands in for a pooled one."""
         counted, metric = self.tested > 0, self.default if self.pooled else self.metric or self.default
+        assert metric is not None
         _, pointwise = score(metric, self.y, on_rows(counted, z), self.tested)
         assert pointwise is not None
         return jnp.where(counted, self.tested * pointwise, 0)
@@ -108,3 +126,6 @@ class Scorer(eqx.Module):
 
         rises = rise(width) if z.ndim == 1 else jax.vmap(rise, out_axes=1)(jnp.diag(width))
         return rises / jnp.where(width > 0, 2 * width, 1)
+
+
+_risk = compiled(lambda scorer, z: scorer.score(z)[0])

@@ -5,22 +5,23 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from .._entry import entry_point
 from .._inputs import Data, checked
 from .._matrix_free import checked_rows, is_matrix_free
 from .._metric import as_metric
 from .._model import Model, loss_of
-from .._names import keeps_names
-from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, require_rows
-from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator, procedure_risk
+from .._splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
+from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
 from .coupling import detail_of
 from .doubts import warn_if_unreliable
 from .exact import refitted_risk
 from .full_fit import Plan
 from .matrix_free import matrix_free_refits
-from .result import Risk
+from .procedure import checked_procedure, procedure_risk
+from .result import Risk, completed
 
 
-@keeps_names
+@entry_point
 def loo(
     model: Any,
     X: Any,
@@ -42,7 +43,7 @@ def loo(
     ----------
     model
         A `Model`, or a black box, which needs a ``metric`` and takes no ``offset``: a scikit-learn estimator, or a JAX
-        function ``(X, y, weights) -> predict`` that ignores the rows of weight 0.
+        function ``(X, y, weights) -> predict`` that ignores the rows of weight 0. Either predicts on the scale of y.
     tol
         Above 0, start from ALO and refit only the rows that matter, until the risk is estimated to be within this
         relative error; for a pooled metric, until the loss's own is. ``refitted`` marks them. A black box is always
@@ -59,7 +60,7 @@ def loo(
     return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol))
 
 
-@keeps_names
+@entry_point
 def kfold(
     model: Any,
     X: Any,
@@ -92,11 +93,11 @@ def kfold(
         Except on large, tall data, the standard error needs a factorization per fold. Without it, all share one.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
-    split = as_folds(folds, call.data.y, call.data.weights, call.groups, key, call.classes)
+    split = as_folds(listed_folds(folds, X, y, groups), call.data.y, call.data.weights, call.groups, key, call.classes)
     return call.run(split, folds=True, rescale=bool(rescale))
 
 
-@keeps_names
+@entry_point
 def holdout(
     model: Any,
     X: Any,
@@ -154,12 +155,13 @@ class _Call:
         require_rows(split, data.y, data.weights, self._frequency, self.classes)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
-            risk = (matrix_free_refits if self._hosted else refitted_risk)(model, data, plan, tolerance)
+            refits = matrix_free_refits if self._hosted else refitted_risk
+            risk = completed(refits(model, data, plan, tolerance), plan.metric, sets)
         elif rescale:
             raise ValueError("A black box has no strength to rescale. Leave rescale out, or use a Model.")
         elif is_estimator(model):
-            risk = estimator_risk(Clones(model, *self._given), data, plan)
+            risk = estimator_risk(Clones(model, *self._given, plan.metric), data, plan)
         else:
-            risk = procedure_risk(model, data, plan)
+            risk = procedure_risk(checked_procedure(model, data, plan.metric), data, plan)
         warn_if_unreliable(risk, split)
         return risk

@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._arrays import as_array
 from .._domain import as_leaf
+from .._entry import entry_point
 from .._function import as_pytree, call_for_scalar
 from .._inputs import checked_data
 from .._precision import by_precision, compiled, working_dtype
@@ -62,6 +63,7 @@ class Variances(eqx.Module):
         )
 
 
+@entry_point
 def cv_variance(
     model: Any,
     X: Any,
@@ -112,7 +114,7 @@ def _as_parameters(start: Any) -> Any:
 def _m_estimator_terms(model: MEstimator, X: Any, y: Any, weights: Any, frequency: bool) -> tuple[Array, ...]:
     X = as_array("X", X)
     flat, labels = X.reshape(len(X), -1), np.zeros(len(X), working_dtype()) if y is None else y
-    data = checked_data(flat, labels, weights, None, None)
+    data = checked_data(flat, labels, weights, None)
     rows = data.X.reshape(X.shape) if y is None else (data.X.reshape(X.shape), data.y)
 
     def derivative(order: int) -> Callable[[Any], Any]:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -15,6 +16,8 @@ from .space import REACH
 _LONGEST_STEP, _SHORTEST_STEP = 1.5, 1e-3
 _GAIN = 1e-5
 """Times the root of the number of hyperparameters: the relative gain over a few steps below which a search is over."""
+_SURE_GAIN = 1e-4
+"""A relative gain, from one step down the slope, that shows a search not to be over."""
 
 
 class _Place(NamedTuple):
@@ -48,13 +51,17 @@ def descend(objective: Objective, start: np.ndarray, optimizer: Any, steps: int)
                 step = step * (_LONGEST_STEP / longest)
             moved = run.advance(step, strict)
             # L-BFGS can only remember a step over which the risk curved upward. After another it stalls or climbs.
-            if not moved or ((strict or longest < _SHORTEST_STEP) and (run.here.slope - slope) @ step <= 0):
+            stalls = (strict or longest < _SHORTEST_STEP) and (run.here.slope - slope) @ step <= 0
+            if not moved or (stalls and _holds_lbfgs(state)):
                 state = None
             lows.append(min(lows[-1], run.here.trial.cost))
             if (fresh and not moved) or (len(lows) > window and lows[-window - 1] - lows[-1] <= gain * abs(lows[-1])):
-                if not run.retreat(lows[-1] - gain * abs(lows[-1])):
+                if run.retreat(lows[-1] - gain * abs(lows[-1])):
+                    state = None
+                # An optimizer may be warming up or gathering gradients, so its own pace says nothing of a minimum.
+                elif strict or not moved or not run.can_descend(lows[-1] - _SURE_GAIN * abs(lows[-1])):
                     return run.trials, True
-                lows, state = [run.here.trial.cost], None
+                lows = [run.here.trial.cost]
             bar.update()
     return run.trials, False
 
@@ -82,12 +89,27 @@ class _Run:
         back = back * ((back * self.here.slope < 0) & (abs(back) > _LONGEST_STEP))
         return bool(back.any()) and any(self._move(share * back, bound) for share in (0.75, 0.5))
 
+    def can_descend(self, bound: float) -> bool:
+        """Whether a plain step down the slope, long or short, would end below ``bound``. It is not taken."""
+        trial, slope, fit = self.here
+        heading = -slope / (abs(slope).max() or 1)
+        return any(self._objective.at(trial.position + length * heading, fit)[0].cost < bound for length in (1, 0.1))
+
     def _move(self, step: np.ndarray, bound: float) -> bool:
         position = np.clip(self.here.trial.position + step, self._start - REACH, self._start + REACH)
         there = _Place(*self._objective.at(position, self.here.fit))
         self.trials.append(there.trial)
         self.here = there if there.trial.cost < bound else self.here
         return there is self.here
+
+
+def _holds_lbfgs(state: Any) -> bool:
+    import optax
+
+    def is_memory(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByLBFGSState)
+
+    return any(map(is_memory, jax.tree.leaves(state, is_leaf=is_memory)))
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from .._abreast import Abreast, width_of
 from .._batch import batches_models, lanes_for, rounded_up
 from .._inputs import Data
+from .._metric import runs_on_host
 from .._model import Model
 from .._precision import compiled
 from .._problem import pose
@@ -21,7 +22,7 @@ from .._risk.alo import alo
 from .._risk.coupling import Detail
 from .._risk.estimators import Traceable, adapts
 from .._risk.lane import alo_in_lane, lane_numbers
-from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.result import HeldOut, Risk, as_risk, completed
 from .._risk.scoring import Scorer
 from .._risk.validate import holdout, kfold, loo
 from .._solve.approach import approach
@@ -55,6 +56,8 @@ def evaluator_for(
             "With a mesh, the estimator must be alo, kfold, holdout or loo with tol=0, and not one that runs from the "
             "host. Leave mesh out, or use one of those."
         )
+    if mesh is None and runs_on_host(estimate.keywords.get("metric")):
+        return alone, 1
     rows, columns = data.X.shape
     size = columns + 1 if models[0].kernel is None else rows
     if traceable and (mesh is not None or batches_models()):
@@ -130,11 +133,11 @@ def _lean_lane(shared: tuple[Traceable, Model], _: Any, lane: tuple[dict[int, Ar
     estimator, model = shared
     posed, (_, y, weights, _) = prepare(with_leaves(model, lane[0]), estimator.data), estimator.data
     problem = posed.problem
-    scorer = Scorer(estimator.metric, problem.loss.metric, y, weights, bool(estimator.options.get("frequency")), None)
+    scorer = Scorer(estimator.metric, problem.loss, y, weights, bool(estimator.options.get("frequency")), None)
     theta, *_, rows, error, curvature, trusted = alo_in_lane(problem, scorer, approach(problem, cold_start(problem)))
     fit = posed.fit(Solution(theta, None, jnp.int32(Status.OK), None), differentiable=False)
     held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
-    return _summary(as_risk(scorer, fit, held, Detail.NONE)), trusted
+    return _summary(completed(as_risk(scorer, fit, held, Detail.NONE), scorer.metric)), trusted
 
 
 @compiled

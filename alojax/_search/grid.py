@@ -11,11 +11,15 @@ from jax import Array
 
 from .._abreast import as_mesh
 from .._arrays import as_matrix
-from .._batch import is_traced, progress, serial_blas
+from .._batch import is_traced, progress
+from .._blas import serial_blas
 from .._domain import as_leaf
+from .._entry import entry_point
+from .._frames import columns_of
 from .._inputs import in_domains
 from .._metric import orientation
 from .._model import Model, loss_of
+from .._names import following_columns
 from .._precision import working_dtype
 from .._risk.alo import alo
 from .._risk.estimators import bind, checked_with
@@ -68,6 +72,7 @@ class Grid(eqx.Module):
         return "\n".join([title, *map("".join, zip(*padded, strict=True))])
 
 
+@entry_point
 def grid(
     models: Any,
     X: Any,
@@ -104,8 +109,8 @@ def grid(
         raise ValueError(
             "grid runs from the host, so it cannot run under jit, vmap or grad. Use jax.vmap of alo there."
         )
-    listed = unstack(models, as_matrix(X).shape[1])
-    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
+    listed = [following_columns(model, columns_of(X)) for model in unstack(models, as_matrix(X).shape[1])]
+    estimate = bind(estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     given, sign = estimate.keywords, orientation(estimate.keywords.get("metric"))
 
     # An invalid hyperparameter fails its own model, unless that leaves none.

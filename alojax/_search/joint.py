@@ -8,7 +8,9 @@ import equinox as eqx
 import numpy as np
 
 from .._batch import is_traced
+from .._metric import unbound
 from .._model import Model
+from .._pooled import Pooled, is_traceable, takes_weights
 from .._problem import pose
 from .._risk.coupling import Detail
 from .._risk.doubts import warn_if_unreliable
@@ -52,20 +54,18 @@ def tune_jointly(
     log, objective = Log(space, (X, y), estimate), Objective(space, Traceable(estimate, data))
     axes, converged = np.flatnonzero(space.mask("penalty.strength") == 0), True
     few = len(axes) <= _FEW and optimizer is None
-    if adapts(estimate) and not few:
-        raise ValueError(
-            f"loo with a tol has no gradient, so it can serve neither an optimizer nor more than {_FEW} "
-            "hyperparameters. Leave the estimator out: tune checks ALO by refits as it is."
-        )
+    problem = eqx.filter_eval_shape(pose, space.origin, data)[0]
+    sparse = isinstance(problem.form, Sparse)
     log.profiled(space.zero())
+    obstacle = _without_gradient(estimate, log, by_folds=sparse and optimizer is None)
+    if obstacle and not few:
+        raise ValueError(f"An optimizer, or a search of more than {_FEW} hyperparameters, needs a gradient. {obstacle}")
     for name, position in suggestions(space, data):
         log.profiled(np.where(space.mask(name), position, log.best.position))
 
-    problem = eqx.filter_eval_shape(pose, space.origin, data)[0]
-    sparse = isinstance(problem.form, Sparse)
     if sparse and optimizer is None and not few:
         log.check(validated_step(objective, log.best.position, given.get("groups")))
-    elif few and (sparse or problem.nonsmooth or adapts(estimate) or log.best.cost == math.inf):
+    elif few and (sparse or problem.nonsmooth or obstacle or log.best.cost == math.inf):
         _walk_axes(log, axes)
     else:
         converged = _descend_in_rounds(log, objective, axes, optimizer, steps)
@@ -73,6 +73,18 @@ def tune_jointly(
     result = Tuned(space.model(log.best.position), log.risk(detail), log.history(), converged=converged)
     warn_if_unreliable(result.risk)
     return result
+
+
+def _without_gradient(estimate: functools.partial[Any], log: Log, by_folds: bool) -> str | None:
+    """Why the risk has no gradient, if that is so. A search ``by_folds`` gives some rows the weight 0."""
+    if adapts(estimate):
+        return "loo with a tol has no gradient. Leave the estimator out: tune checks ALO by refits as it is."
+    if isinstance(metric := unbound(estimate.keywords.get("metric")), Pooled):
+        risk = log.risk(Detail.NONE)
+        unequal = by_folds or np.ptp(np.asarray(risk._tested)) > 0
+        if not is_traceable(metric, risk._y, risk.predictions) or (unequal and not takes_weights(metric)):
+            return f"{metric} has no gradient. Write it in jax.numpy, as fn(y, z, weights)."
+    return None
 
 
 def _descend_in_rounds(log: Log, objective: Objective, axes: np.ndarray, optimizer: Any, steps: int) -> bool:

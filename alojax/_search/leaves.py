@@ -17,6 +17,7 @@ class Leaf(NamedTuple):
     value: Any
     domain: Domain | None
     axes: tuple[int, ...] | None
+    structural: bool
 
 
 def leaves_of(model: Any) -> list[Leaf]:
@@ -26,7 +27,8 @@ def leaves_of(model: Any) -> list[Leaf]:
         if eqx.is_inexact_array(value):
             declared = _declaration(model, path)
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            found.append(Leaf(position, name, value, declared.get("domain"), declared.get("axes")))
+            structural = declared.get("structural", False)
+            found.append(Leaf(position, name, value, declared.get("domain"), declared.get("axes"), structural))
     return found
 
 

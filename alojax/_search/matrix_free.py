@@ -16,7 +16,7 @@ from .._risk.alo import alo
 from .._risk.check import is_exact
 from .._risk.coupling import Detail
 from .._risk.leave_out import Rows
-from .._risk.matrix_free import Probing, Solution, as_probing, refuse_groups, score, scorer_for
+from .._risk.matrix_free import Probing, Solution, as_probing, refuse_groups, scorer_for
 from .._risk.result import Risk
 from .._sets import single_rows
 from .._solve.matrix_free import solve_hosted
@@ -82,7 +82,7 @@ class HostedSurvey(Survey):
         solved, strength = self.sweep.at(strengths), float(strengths[0])
         found, scorers = solved.root(strength), (self._scorer, self._scorer.by_default())
         costs = np.array([found.score(scorer)[0] for scorer in scorers]) * (self.sign, 1)
-        training = np.array([score(scorer, found.z) for scorer in scorers]) * (self.sign, 1)
+        training = np.array([scorer.risk(found.z) for scorer in scorers]) * (self.sign, 1)
         values = [*np.where(np.isfinite(costs), costs, np.inf), *training, found.leverage.sum()]
         fits = jax.tree.map(lambda array: np.asarray(array)[None], found.fit)
         point, entry = Point(strength, *np.array(values).tolist()), Entry(strength, solved, fits, 0)  # type: ignore[arg-type]

@@ -8,23 +8,24 @@ import numpy as np
 
 from .._batch import is_traced, progress
 from .._domain import BINARY
+from .._entry import entry_point
+from .._frames import take_rows
 from .._metric import as_metric
 from .._model import Model, loss_of
-from .._names import keeps_names
 from .._risk.alo import alo
 from .._risk.coupling import Detail, detail_of
 from .._risk.doubts import warn_if_unreliable
 from .._risk.estimators import bind, checked_with
-from .._risk.result import HeldOut, Risk, compiled_risk
+from .._risk.result import HeldOut, Risk, risk_from_host
 from .._risk.scoring import Scorer
 from .._sets import by_row
 from .._solve.fit import Fit
-from .._splits import as_folds, as_groups, require_rows, splits_of
+from .._splits import as_folds, as_groups, is_splitter, listed_folds, require_rows
 from .._status import Status, quiet
 from .tune import search
 
 
-@keeps_names
+@entry_point
 def nested(
     model: Model,
     X: Any,
@@ -53,20 +54,22 @@ def nested(
     ConvergenceWarning
         If a search failed.
     """
-    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
+    estimate = bind(estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     given = estimate.keywords
     data = checked_with(estimate, model, X, y)
     if is_traced((model, data)):
         raise ValueError("nested adapts as it goes, so it cannot run under jit, vmap or grad.")
     clusters, frequency = as_groups(given.get("groups"), len(data.y)), bool(given.get("frequency"))
-    split = as_folds(folds, data.y, data.weights, clusters, key, loss_of(model).categorical)
+    split = as_folds(
+        listed_folds(folds, X, y, given.get("groups")), data.y, data.weights, clusters, key, loss_of(model).categorical
+    )
     require_rows(split, data.y, data.weights, frequency, loss_of(model).labels is BINARY)
 
     def tuned(weights: Any) -> tuple[Fit, np.ndarray]:
         inner = functools.partial(estimate, weights=weights)
-        if hasattr(splitter := getattr(estimator, "keywords", {}).get("folds"), "get_n_splits"):
-            kept, labels = np.flatnonzero(weights), None if clusters is None else np.asarray(clusters.sets.labels)
-            pairs = splits_of(splitter, np.asarray(data.y)[kept], None if labels is None else labels[kept])
+        if is_splitter(splitter := getattr(estimator, "keywords", {}).get("folds")):
+            kept = np.flatnonzero(weights)
+            pairs = listed_folds(splitter, *(take_rows(each, kept) for each in (X, y, given.get("groups"))))
             inner = functools.partial(inner, folds=[(kept[train], kept[test]) for train, test in pairs])
         fit = search(model, data.X, data.y, inner, over, optimizer, steps, Detail.NONE).fit
         bar.update()
@@ -80,8 +83,8 @@ def nested(
             inner, z = tuned(data.weights * ~sets.absent(index))
             predictions, status = np.where(by_row(labels == index, z), z, predictions), status or np.int32(inner.status)
 
-    default, held = loss_of(model).metric, HeldOut(predictions, fitted, None, labels < sets.count, status, sets=sets)
-    scorer = Scorer(as_metric(given.get("metric")), default, *data[1:3], frequency, clusters and clusters.sets, sets)
-    risk = compiled_risk(scorer, fit, held, detail_of(uncertainty))
+    loss, held = loss_of(model), HeldOut(predictions, fitted, None, labels < sets.count, status, sets=sets)
+    scorer = Scorer(as_metric(given.get("metric")), loss, *data[1:3], frequency, clusters and clusters.sets, sets)
+    risk = risk_from_host(scorer, fit, held, detail_of(uncertainty))
     warn_if_unreliable(risk, split)
     return risk

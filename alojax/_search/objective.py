@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from .._entry import Call
 from .._metric import orientation
 from .._model import Model, loss_of
 from .._precision import compiled
@@ -61,14 +62,14 @@ class Objective(eqx.Module):
 
     def scorer(self) -> Scorer:
         data = self.estimator.data
-        return Scorer(self.estimator.metric, loss_of(self.space.origin).metric, data.y, data.weights, False, None)
+        return Scorer(self.estimator.metric, loss_of(self.space.origin), data.y, data.weights, False, None)
 
 
 @compiled
 def _evaluate(objective: Objective, position: Array, near: Fit) -> tuple[Array, Array, Array, Fit]:
     def cost(position: Array) -> tuple[Array, Any]:
         value, risk = objective.cost(position, near)
-        return value, (jnp.nan if risk.df is None else risk.df, risk.fit)
+        return value, (jnp.nan if risk.df is None else risk.df, risk.fit and risk.fit._made_by(Call()))
 
     (value, (df, fit)), slope = eqx.filter_value_and_grad(cost, has_aux=True)(position)
     return value, slope, df, fit
@@ -95,7 +96,7 @@ def _jumps(model: Model, estimator: Traceable, risk: Risk) -> Array | None:
     fixed = eqx.combine(stop_gradient(eqx.filter(problem, eqx.is_array)), problem)
     z = estimator.data.X @ coef + intercept + problem.offset
     held, (g, d) = jnp.where(problem.weights > 0, held, z), fixed.derivatives(z)
-    scorer = Scorer(estimator.metric, fixed.loss.metric, problem.y, problem.weights, False, None)
+    scorer = Scorer(estimator.metric, fixed.loss, problem.y, problem.weights, False, None)
     effects = scorer.sensitivity(z, held).slopes * (g + d * (held - z)) / problem.weights.sum()
     curvature, variance, effect = (fixed.column_squares(rows)[:columns] for rows in (d * (1 - leverage), g**2, effects))
 

@@ -10,8 +10,8 @@ from jax import Array
 from .._arrays import as_array, require
 from .._batch import progress
 from .._domain import NONNEGATIVE
+from .._entry import Named, entry_point
 from .._model import Model, with_strength
-from .._names import Named, keeps_names
 from .._precision import working_dtype
 from .._risk.alo import alo
 from .._risk.coupling import detail_of
@@ -68,7 +68,7 @@ class Path(Named):
         return "\n".join(lines)
 
 
-@keeps_names
+@entry_point
 def path(
     model: Model,
     X: Any,
@@ -103,7 +103,7 @@ def path(
         If some strengths failed, or the risk of the best is not ``reliable``.
     """
     wanted = _requested(strengths)
-    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
+    estimate = bind(estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     with progress("path") as bar:
         survey = survey_for("path", model, X, y, estimate, bar, mesh)
         values = _automatic(survey, wanted) if isinstance(wanted, int) else wanted

@@ -14,7 +14,7 @@ from .._risk.coupling import Detail
 from .._risk.host import Inspection
 from .._risk.refit import Refits, Refitter
 from .._risk.repair import repair
-from .._risk.result import HeldOut, Risk, compiled_risk
+from .._risk.result import HeldOut, Risk, risk_from_host
 from .._risk.revisit import Revisit
 from .._risk.scoring import Scorer
 from .._risk.validate import loo
@@ -108,4 +108,4 @@ class Review:
         coupling = self._inspection.coupling(detail) if detail and self._sound and not self._scorer.pooled else None
         error = np.asarray(self.error, fitted.dtype)
         held = HeldOut(predictions, fitted, leverage, self._refitted, self._status, error, coupling, None, curvature)
-        return compiled_risk(self._scorer, self._fit, held, detail)
+        return risk_from_host(self._scorer, self._fit, held, detail)

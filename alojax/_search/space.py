@@ -14,6 +14,7 @@ from .._domain import POSITIVE, REAL, SEMIDEFINITE, Domain, as_leaf
 from .._function import name_of
 from .._model import Model
 from .._precision import compiled, working_dtype
+from ..penalties._base import Penalty
 from ..penalties._separable import Separable
 from .leaves import Leaf, leaves_of, with_leaves
 
@@ -44,7 +45,12 @@ class Space(eqx.Module):
 
     def scaling(self) -> np.ndarray:
         """The direction that multiplies the whole penalty by e, or 0 if there is none."""
-        return self.mask("penalty.strength" if "penalty.strength" in self.names else "penalty.factors")
+        summands = () if self.origin.penalty is None else self.origin.penalty.summands
+        terms = [f"penalty.parts.{at}.strength" for at, term in enumerate(summands) if term.has_strength]
+        for names in (["penalty.strength"], ["penalty.factors"], terms):
+            if names and set(names) <= set(self.names):
+                return np.sum([self.mask(name) for name in names], axis=0)
+        return self.zero()
 
     @compiled
     def model(self, position: Any) -> Model:
@@ -92,11 +98,29 @@ def _pick(model: Model, over: Callable[[Any], Any]) -> list[list[Leaf]]:
         picked = over(with_leaves(model, {leaf.position: _Mark(leaf) for leaf in leaves}))
     except (AttributeError, TypeError) as error:
         raise ValueError(f"over could not be applied to the model ({error}). {remedy}") from error
-    parts = [jax.tree.leaves(part) for part in (picked if isinstance(picked, tuple | list) else [picked])]
-    marks = [[mark.leaf for mark in part if isinstance(mark, _Mark)] for part in parts]
-    if not marks or not all(marks):
+    parts = picked if isinstance(picked, tuple | list) else [picked]
+    meant = [leaves for part in parts if (leaves := _meant_by(part))]
+    if not meant or not all(map(_marked, parts)):
         raise ValueError(f"over picks something that is fixed, or holds no float array. {remedy}")
-    return marks
+    return meant
+
+
+def _marked(part: Any) -> list[Leaf]:
+    return [mark.leaf for mark in jax.tree.leaves(part) if isinstance(mark, _Mark)]
+
+
+def _meant_by(part: Any) -> list[Leaf]:
+    """All its leaves, except a penalty's structural ones. A term of a sum stands for its strength alone."""
+    found = []
+    for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Penalty)):
+        if not isinstance(node, Penalty):
+            found += _marked(node)
+        elif len(node.summands) > 1:
+            found += _marked(node.strength) + _meant_by(node.summands)
+        elif node.has_strength:
+            is_term = _marked(node.strength)[0].name != "penalty.strength"
+            found += _marked(node.strength) if is_term else [leaf for leaf in _marked(node) if not leaf.structural]
+    return found
 
 
 def _inside(leaf: Leaf, domain: Domain) -> Any:

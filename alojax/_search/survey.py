@@ -15,7 +15,7 @@ from .._abreast import as_mesh
 from .._batch import is_traced
 from .._function import name_of
 from .._inputs import Data
-from .._metric import as_metric, orientation
+from .._metric import as_metric, default_of, orientation, runs_on_host
 from .._model import Model, with_strength
 from .._precision import compiled, working_dtype
 from .._problem import Problem
@@ -25,7 +25,7 @@ from .._risk.coupling import Detail
 from .._risk.estimators import checked_with
 from .._risk.host import can_inspect
 from .._risk.leave_out import Rows
-from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.result import HeldOut, Risk, as_risk, rescored
 from .._risk.scoring import Scorer
 from .._solve.fit import Fit
 from .._solve.optimum import Solution
@@ -110,7 +110,12 @@ class Survey:
         solved = self.sweep.at(strengths[: self.batch])
         padded = np.resize(strengths, len(solved.batch.status)).astype(working_dtype())
         fits, scores = _assess(self._posed, self._scorer, solved.batch, padded)
-        table = np.asarray(scores)[: solved.size] * (self.sign, 1, self.sign, 1, 1)
+        table = np.array(scores, np.float64)[: solved.size]
+        if runs_on_host(self._scorer.metric):
+            fitted, predictions, _ = jax.device_get(solved.batch.rows)
+            for slot in np.flatnonzero(~np.isnan(table[:, 0])):
+                table[slot, [0, 2]] = self._scorer.risk(predictions[slot]), self._scorer.risk(fitted[slot])
+        table *= (self.sign, 1, self.sign, 1, 1)
         table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
         found = [
             (Point(float(strengths[slot]), *values), Entry(float(strengths[slot]), solved, fits, slot))
@@ -129,13 +134,13 @@ class Survey:
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""
         cost = self.sign * float(risk.value)
-        loss = cost if self._scorer.metric is None else float(risk.score(self._scorer.default))
+        loss = cost if self._scorer.metric is None else float(rescored(risk, default_of(self.problem.loss)))
         cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
         return point._replace(cost=cost, loss=loss, refitted=int(np.count_nonzero(risk.refitted)))
 
     def risks(self, entry: Entry) -> Verdict | None:
         """The risks of all of an entry's batch in one transfer, if its sweep has made the self-check."""
-        if entry.risk is not None or entry.solved.errors is None:
+        if entry.risk is not None or entry.solved.errors is None or runs_on_host(self._scorer.metric):
             return None
         bare = self.problem.replace(design=None, form=None)
         return jax.device_get(_as_risks(bare, self._scorer, entry.fits, entry.solved.batch.rows, entry.solved.errors))
@@ -156,7 +161,7 @@ class Survey:
 @compiled
 def _prepare(model: Model, data: Data, metric: Any, frequency: bool) -> tuple[Posed, Scorer]:
     posed = prepare(model, data)
-    scorer = Scorer(metric, posed.given.loss.metric, data.y, data.weights, frequency, None)
+    scorer = Scorer(metric, posed.given.loss, data.y, data.weights, frequency, None)
     # Nothing was traced, so everything has been checked.
     return posed._replace(frame=dataclasses.replace(posed.frame, valid=jnp.array(True))), scorer
 

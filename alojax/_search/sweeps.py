@@ -12,7 +12,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from .._abreast import Abreast, padded, width_of
-from .._batch import batches_models, lanes_for, serial_blas
+from .._batch import batches_models, lanes_for
+from .._blas import serial_blas
 from .._precision import as_floats, compiled
 from .._problem import Problem
 from .._risk.lane import Lane, alo_in_lane, lane_numbers

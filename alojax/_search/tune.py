@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from .._entry import entry_point
 from .._model import Model
-from .._names import keeps_names
 from .._risk.alo import alo
 from .._risk.coupling import Detail, detail_of
 from .._risk.estimators import bind
@@ -15,7 +15,7 @@ from .strength import tune_strength
 from .tuned import Tuned
 
 
-@keeps_names
+@entry_point
 def tune(
     model: Model,
     X: Any,
@@ -62,7 +62,7 @@ def tune(
     ConvergenceWarning
         If nothing could be fitted.
     """
-    estimate = bind(estimator, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
+    estimate = bind(estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups)
     return search(model, X, y, estimate, over, optimizer, steps, detail_of(uncertainty), mesh)
 
 

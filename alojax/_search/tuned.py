@@ -1,8 +1,12 @@
 """The outcome of a search."""
 
+import dataclasses
+from typing import Self
+
 import equinox as eqx
 import numpy as np
 
+from .._entry import Call, Result
 from .._model import Model
 from .._risk.result import Risk
 from .._solve.fit import Fit
@@ -14,7 +18,7 @@ LIMITS = {
 _MANY = 10
 
 
-class Tuned(eqx.Module):
+class Tuned(Result):
     """The outcome of a search.
 
     Attributes
@@ -44,6 +48,9 @@ class Tuned(eqx.Module):
         """The fit of ``model`` on all rows."""
         assert self.risk.fit is not None
         return self.risk.fit
+
+    def _made_by(self, call: Call) -> Self:
+        return dataclasses.replace(self, risk=self.risk._made_by(call))
 
     def __repr__(self) -> str:
         tried, count = self.history["values"].shape if "values" in self.history else (len(self.history["risk"]), 0)

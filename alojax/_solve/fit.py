@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,13 +11,17 @@ from jax import Array
 
 from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
+from .._entry import Call, Named, entry_point
 from .._expansion import Expansion, kernel_matrix
+from .._frames import require_same_order
 from .._inputs import Data, as_offset, checked
-from .._matrix_free import is_matrix_free, is_sparse
+from .._links import Link
+from .._matrix_free import checked_matrix, is_matrix_free, is_sparse
 from .._model import Model
-from .._names import Named, coefficient_table, keeps_names, largest, named, require_columns
+from .._names import coefficient_table, in_fitted_order, largest
 from .._precision import compiled, working_dtype
 from .._problem import Frame, Problem, pose
+from .._shards import on_automatic_axes
 from .._status import ConvergenceWarning, Status, first_failure, flag, void_unless_ok, warn
 from .matrix_free import fit_hosted, predict_sparse
 from .newton import safe_curvature
@@ -56,7 +60,7 @@ class Fit(Named):
     status
         A `Status`, as an integer array.
     columns
-        The labels of X's columns, if it was a data frame. `predict` then checks them.
+        The labels of X's columns, if it was a data frame. `predict` then finds them by name.
     """
 
     coef: Array
@@ -64,25 +68,50 @@ class Fit(Named):
     status: Array
     _kernel: Callable[..., Any] | None = None
     _rows: Array | None = None
+    _link: Link | None = None
+    _has_offset: bool = eqx.field(static=True, default=False)
 
     @property
     def converged(self) -> Array:
         """Whether ``status`` is ``OK``."""
         return self.status == Status.OK
 
+    @on_automatic_axes
     def predict(self, X: Any, offset: Any = None) -> Array:
-        """The linear predictions ``X·coef + intercept + offset``, before any link function."""
-        if is_sparse(X):
-            return predict_sparse(self, X, offset)
-        require_columns(self, X)
-        X, columns = as_matrix(X), self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]
+        """The linear predictions ``X·coef + intercept + offset``, before any link function.
+
+        A fit that was made with an offset needs one: a value per row, or one number such as 0.
+        """
+        if offset is None and self._has_offset:
+            raise ValueError(
+                "The model was fitted with an offset, and its predictions need one too. Give offset= for these rows, "
+                "or offset=0 to leave it out, as for a rate per unit of exposure."
+            )
+        require_same_order(X=X, offset=offset)
+        X = checked_matrix(X) if is_sparse(X) else as_matrix(in_fitted_order(self.columns, X))
+        columns = self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]
         if X.shape[1] != columns:
             raise ValueError(
                 f"X has {X.shape[1]} columns, but the model was fitted on {columns}. Give the same columns."
             )
-        offset = as_offset(offset, len(X), self.intercept.shape[-1] if self.intercept.ndim > self.status.ndim else None)
-        X, offset = to_working_precision(X=X, offset=offset)
-        return _predict(named(self, None), X, offset)
+        outputs = self.intercept.shape[-1] if self.intercept.ndim > self.status.ndim else None
+        offset = as_offset(offset, X.shape[0], outputs)
+        if is_sparse(X):
+            return predict_sparse(self, X, *to_working_precision(offset=offset))
+        return _predict(self._made_by(Call()), *to_working_precision(X=X, offset=offset))
+
+    def predict_mean(self, X: Any, offset: Any = None) -> Array:
+        """The predicted means of y: rates, amounts, probabilities of a 1, or a row of class probabilities each."""
+        if self._link is None:
+            raise ValueError(
+                "This fit does not know its loss, as none that alojax 0.2 stored does. Apply the inverse link to the "
+                "result of predict, or fit the model again."
+            )
+        return _mean(self._link, self.predict(X, offset), self.status.ndim)
+
+    def _made_by(self, call: Call) -> Self:
+        link = None if call.loss is None else call.loss.link
+        return dataclasses.replace(self, columns=call.columns, _link=link, _has_offset=call.has_offset)
 
     def table(self) -> dict[str, np.ndarray]:
         """Each column's label and coefficient, for ``pandas.DataFrame`` or the like."""
@@ -101,7 +130,7 @@ class Fit(Named):
         return summary + largest(self.columns if self._rows is None else None, self.coef)
 
 
-@keeps_names
+@entry_point
 def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None) -> Fit:
     """Minimize ``Σ weights · loss(y, X·coef + intercept + offset) + penalty(coef)``.
 
@@ -113,7 +142,7 @@ def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None
         (rows, columns): an array, nested lists, a numeric data frame or a SciPy sparse matrix.
     y, weights, offset
         One number per row. Weights are at least 0, and are not normalized. The squared loss takes a column of y per
-        target. With several outputs, the offset has a column for each.
+        target. The offset may be one number for all rows, and with several outputs has a column for each.
 
     Raises
     ------
@@ -169,6 +198,13 @@ def _predict(fit: Fit, X: Array, offset: Array) -> Array:
         return eqx.filter_vmap(_predict, in_axes=(eqx.if_array(0), None, None))(fit, X, offset)
     columns = X if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows)
     return columns @ fit.coef + fit.intercept + offset
+
+
+@compiled
+def _mean(link: Link, z: Array, stacked_axes: int) -> Array:
+    if not stacked_axes:
+        return link.mean(z)
+    return eqx.filter_vmap(_mean)(link, z, stacked_axes - 1)
 
 
 def is_single(result: Any) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from .._batch import batches_models
-from .._loss import Kinked
 from .._precision import compiled
 from .._problem import Problem
 from .._shards import is_spread
@@ -29,7 +28,7 @@ _NEAR, _STEADY, _SPENT = 1e-3, 1e-6, 1e-16
 def has_margin(problem: Problem) -> bool:
     """Whether `Margins` applies, and suits the platform."""
     loss, form = problem.loss, problem.form
-    applies = isinstance(loss, Kinked) and loss.knows_pieces and isinstance(form, Diagonal | Dense)
+    applies = loss.piecewise_linear and isinstance(form, Diagonal | Dense)
     return applies and not batches_models() and not is_spread(problem.design)
 
 

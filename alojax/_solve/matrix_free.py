@@ -11,10 +11,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._arrays import as_rows, to_working_precision
 from .._batch import is_traced
 from .._curvature.hosted import Hessian
-from .._matrix_free import Hosted, checked_matrix, checked_rows, host
+from .._matrix_free import Hosted, checked_rows, host
 from .._model import Model
 from .._precision import LOST_DIGITS, by_precision, compiled, eps, working_dtype
 from .._problem import Problem
@@ -83,22 +82,13 @@ def fit_hosted(model: Model, X: Any, y: Any, weights: Any, offset: Any) -> tuple
 
 
 def predict_sparse(fit: Any, X: Any, offset: Any) -> Array:
-    """`Fit.predict`, also for a stack of fits."""
+    """`Fit.predict` for checked arguments, also for a stack of fits."""
     if fit._kernel is not None or is_traced((fit, offset)):
         raise ValueError("A sparse X cannot go with a kernel, or with jit, vmap or grad. Pass X.toarray().")
-    X, coef, axis = checked_matrix(X), np.asarray(fit.coef), fit.status.ndim
-    if X.shape[1] != coef.shape[axis]:
-        raise ValueError(
-            f"X has {X.shape[1]} columns, but the model was fitted on {coef.shape[axis]}. Give the same columns."
-        )
-    coef = np.moveaxis(coef, axis, 0)
+    axis = fit.status.ndim
+    coef = np.moveaxis(np.asarray(fit.coef), axis, 0)
     z = np.moveaxis((X @ coef.reshape(len(coef), -1)).reshape(X.shape[0], *coef.shape[1:]), 0, axis)
-    z = z + np.expand_dims(fit.intercept, axis)
-    if offset is not None:
-        z += to_working_precision(offset=as_rows("offset", offset, X.shape[0]))[0].reshape(
-            -1, *[1] * (z.ndim - axis - 1)
-        )
-    return jax.device_put(z.astype(working_dtype()))
+    return jax.device_put((z + np.expand_dims(fit.intercept, axis) + np.asarray(offset)).astype(working_dtype()))
 
 
 def pulls_at(problem: Any, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

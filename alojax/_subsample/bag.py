@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._batch import is_traced, progress
-from .._metric import is_pooled, score
+from .._metric import BoundMetric, is_pooled, score_each
 from .._precision import compiled
 from .._risk.scoring import Scorer
 from .._risk.spread import centred_terms
@@ -49,7 +49,10 @@ def score_bag(base: Base, predict: Callable[[Array], Array], orders: Array, rows
             for order in orders:
                 totals, _ = jax.block_until_ready(add(totals, order))
                 bar.update()
-    return _scores(base.metric, y, weights, totals, np.array(len(orders)), base.classes, blocks)
+    predictions, single = _pooled(totals, np.array(len(orders)), base.classes)
+    bagged = _block_risks(base.metric, y, predictions, weights, blocks)
+    se = None if is_pooled(base.metric) or blocks > 1 else _standard_errors(base.metric, y, predictions, weights)
+    return Scores(_over_blocks(bagged), _over_blocks(single), se)
 
 
 def extrapolated(bagged: Array, single: Array, members: int, bags: Any) -> Array:
@@ -66,24 +69,32 @@ def _orders(key: Array, pool: Array, y: Array, weights: Array, bags: int, classe
     )
 
 
-@compiled
-def _block_risks(metric: Any, y: Array, predictions: Array, weights: Array, blocks: int) -> Array:
-    """(candidates, blocks). The rows that have weight are dealt to the blocks in turn."""
-    masks = jnp.cumsum(weights > 0) % blocks == jnp.arange(blocks)[:, None]
-    return lax.map(lambda mask: jax.vmap(lambda z: score(metric, y, z, weights * mask)[0])(predictions), masks).T
+def _block_risks(metric: BoundMetric, y: Array, predictions: Array, weights: Array, blocks: int) -> Array:
+    """(candidates, blocks)."""
+    return jnp.stack([score_each(metric, y, predictions, each) for each in _dealt(weights, blocks)], axis=1)
 
 
 @compiled
-def _scores(
-    metric: Any, y: Array, weights: Array, totals: tuple[Array, Array], members: Array, classes: Any, blocks: int
-) -> Scores:
-    predictions = elected(totals[0] / members, classes)
+def _dealt(weights: Array, blocks: int) -> list[Array]:
+    """Each block's weights. The rows that have weight are dealt to the blocks in turn."""
+    return [weights * (jnp.cumsum(weights > 0) % blocks == block) for block in range(blocks)]
 
+
+@compiled
+def _pooled(totals: tuple[Array, Array], members: Array, classes: Any) -> tuple[Array, Array]:
+    """The bag's predictions, and its members' mean risks."""
+    return elected(totals[0] / members, classes), totals[1] / members
+
+
+@compiled
+def _over_blocks(risks: Array) -> Array:
+    return risks[:, 0] if risks.shape[1] == 1 else jnp.median(risks, axis=1)
+
+
+@compiled
+def _standard_errors(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
     def standard_error(z: Array) -> Array:
         values = Scorer(metric, None, y, weights, False, None).values(z)
         return jnp.linalg.norm(centred_terms(values, weights, jnp.ones(()), None)[0]) / weights.sum()
 
-    bagged, single = _block_risks(metric, y, predictions, weights, blocks), totals[1] / members
-    se = None if is_pooled(metric) or blocks > 1 else jax.vmap(standard_error)(predictions)
-    bagged, single = (risks[:, 0] if blocks == 1 else jnp.median(risks, axis=1) for risks in (bagged, single))
-    return Scores(bagged, single, se)
+    return jax.vmap(standard_error)(predictions)

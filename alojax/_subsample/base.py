@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from .._inputs import Data
-from .._metric import orientation, score
+from .._metric import BoundMetric, orientation, score_each
 from .._precision import compiled
 from .._solve.fit import Fit
 from .._status import Status
@@ -36,9 +36,13 @@ class Base(abc.ABC):
         The user's, or the loss's own.
     classes
         The labels, if predictions are labels. A bag then votes, where it would otherwise average.
+    outputs
+        The number of classes, if a prediction has an entry for each.
     """
 
-    def __init__(self, data: Data, metric: Any, classes: np.ndarray | None = None) -> None:
+    outputs: int | None = None
+
+    def __init__(self, data: Data, metric: BoundMetric, classes: np.ndarray | None = None) -> None:
         self.data, self.metric, self.classes = data, metric, classes
 
     @abc.abstractmethod
@@ -55,7 +59,14 @@ class Base(abc.ABC):
 
     def constant(self, pool: Array) -> Array:
         """The null predictor: of a few constants that suit the usual metrics, the best on these rows."""
-        return _best_constant(self.metric, self.data.y[pool], self.data.weights[pool], self.classes)
+        y, weights = self.data.y[pool], self.data.weights[pool]
+        if self.outputs is not None:
+            shares = jnp.bincount(y.astype(int), weights, length=self.outputs) / weights.sum()
+            return self.metric.link.of_mean(shares[None])[0]
+        candidates = _usual_constants(y, weights) if self.classes is None else jnp.asarray(self.classes)
+        constants = np.broadcast_to(np.asarray(candidates)[:, None], (len(candidates), len(y)))
+        costs = orientation(self.metric) * np.asarray(score_each(self.metric, y, constants, weights))
+        return candidates[np.argmin(np.where(np.isfinite(costs + constants[:, 0]), costs, np.inf))]
 
     def null(self, level: Array, order: Array) -> Member:
         """The member that predicts a constant."""
@@ -82,7 +93,7 @@ def level_fit(level: Array, columns: int) -> Fit:
 
 
 def _constant(level: Array, X: Any) -> Array:
-    return jnp.full(np.shape(X)[0], level)
+    return jnp.full((np.shape(X)[0], *level.shape), level)
 
 
 def ballots(predictions: Array, classes: np.ndarray | None) -> Array:
@@ -96,9 +107,6 @@ def elected(mean: Array, classes: np.ndarray | None) -> Array:
 
 
 @compiled
-def _best_constant(metric: Any, y: Array, weights: Array, classes: Array | None) -> Array:
+def _usual_constants(y: Array, weights: Array) -> Array:
     mean, quantiles = jnp.average(y, weights=weights), jnp.quantile(y, np.linspace(0, 1, 21))
-    links = jnp.stack([mean, jax.scipy.special.logit(mean), jnp.log(mean)])
-    candidates = jnp.concatenate([links, quantiles]) if classes is None else classes
-    costs = orientation(metric) * jax.vmap(lambda z: score(metric, y, jnp.full_like(y, z), weights)[0])(candidates)
-    return candidates[jnp.argmin(jnp.where(jnp.isfinite(costs + candidates), costs, jnp.inf))]
+    return jnp.concatenate([jnp.stack([mean, jax.scipy.special.logit(mean), jnp.log(mean)]), quantiles])

@@ -12,21 +12,14 @@ from jax import Array, lax
 from .._arrays import as_matrix, to_working_precision
 from .._batch import batches_models, lanes_for
 from .._domain import BINARY
-from .._function import as_pytree, name_of
+from .._function import name_of
 from .._inputs import Data, checked
+from .._links import Labels
 from .._metric import as_metric
 from .._model import Model
 from .._precision import compiled, working_dtype
-from .._risk.black_box import (
-    Clones,
-    checked_for_box,
-    estimator_predictions,
-    holds_classes,
-    is_estimator,
-    predicts_labels,
-    procedure_predictions,
-    train,
-)
+from .._risk.black_box import Clones, checked_for_box, estimator_predictions, holds_classes, is_estimator
+from .._risk.procedure import Procedure, checked_procedure, procedure_predictions, train
 from .._solve.fit import Fit
 from .._status import Status
 from .base import Base, Member, level_fit
@@ -40,29 +33,29 @@ def as_base(model: Any, X: Any, y: Any, weights: Any, offset: Any, metric: Any) 
     if isinstance(model, Model):
         return ModelBase(model, data, metric)
     if is_estimator(model):
-        return _EstimatorBase(model, Clones(model, X, y, weights is not None), data, metric)
-    return _ProcedureBase(as_pytree(model), data, metric)
+        return _EstimatorBase(model, Clones(model, X, y, weights is not None, metric), data)
+    return _ProcedureBase(checked_procedure(model, data, metric), data)
 
 
 class _ProcedureBase(Base):
     """The procedure never sees a test row. The training rows beyond a size have weight 0."""
 
-    def __init__(self, procedure: Callable[..., Any], data: Data, metric: Any) -> None:
-        super().__init__(data, metric)
-        self._procedure = procedure
+    def __init__(self, procedure: Procedure, data: Data) -> None:
+        super().__init__(data, procedure.metric)
+        self._learn, self._blank = procedure.learn, procedure.blank
+        self.outputs = len(procedure.blank) if procedure.blank.ndim else None
 
     def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        return _at_sizes(self._procedure, self.data.take(order), sizes, self.data.X[rows])
+        return self._blank + _at_sizes(self._learn, self.data.take(order), sizes, self.data.X[rows])
 
     def member(self, order: Array, size: int) -> Member:
         with jax.default_matmul_precision("highest"):
-            return Member(other=functools.partial(_call, _trained(self._procedure, self.data.take(order), size)))
+            return Member(other=functools.partial(_call, _trained(self._learn, self.data.take(order), size)))
 
     def why_no_residuals(self) -> str | None:
-        scores_classes = getattr(self.metric, "labels", None) is BINARY
-        return (
-            f"{name_of(self._procedure)} is scored by {self.metric}, a metric for classes" if scores_classes else None
-        )
+        metric = self.metric.metric
+        scores_classes = self.outputs is not None or getattr(metric, "labels", None) is BINARY
+        return f"{name_of(self._learn)} is scored on classes, by {name_of(metric)}" if scores_classes else None
 
 
 def _trained(procedure: Callable[..., Any], data: Data, size: Any) -> Any:
@@ -83,15 +76,17 @@ def _at_sizes(procedure: Callable[..., Any], data: Data, sizes: Array, X: Array)
 
 
 class _EstimatorBase(Base):
-    def __init__(self, estimator: Any, clones: Clones, data: Data, metric: Any) -> None:
-        super().__init__(data, metric, np.unique(data.y) if predicts_labels(estimator, metric) else None)
+    def __init__(self, estimator: Any, clones: Clones, data: Data) -> None:
+        super().__init__(data, clones.metric, np.unique(data.y) if isinstance(clones.metric.link, Labels) else None)
+        self.outputs = clones.outputs
         self._estimator, self._clones, self._weights = estimator, clones, np.asarray(data.weights)
 
     def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        found, X = np.full((len(sizes), len(rows)), np.nan, working_dtype()), self._clones.rows(np.asarray(rows))
+        shape = (len(sizes), len(rows)) if self.outputs is None else (len(sizes), len(rows), self.outputs)
+        found, X = np.full(shape, np.nan, working_dtype()), self._clones.rows(np.asarray(rows))
         for slot in reversed(range(len(sizes))):
             try:
-                found[slot] = estimator_predictions(self._fit(order, sizes[slot]), self.metric, X)
+                found[slot] = estimator_predictions(self._fit(order, sizes[slot]), self.metric, X, self.outputs)
             except ValueError:
                 # Too few rows for its neighbours or its folds; but an error at the largest size is the user's to see.
                 if slot == len(sizes) - 1:
@@ -100,8 +95,9 @@ class _EstimatorBase(Base):
 
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
-        predict = functools.partial(estimator_predictions, fitted, self.metric)
-        if isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1:
+        predict = functools.partial(estimator_predictions, fitted, self.metric.metric, outputs=self.outputs)
+        linear = isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1
+        if linear and self.outputs is None:
             X, coef, intercept = (
                 self._clones.rows(np.asarray(order)),
                 fitted.coef_.ravel(),

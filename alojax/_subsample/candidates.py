@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._sets import by_row
 from .base import Base, Member
 from .models import ModelBase
 from .one_step import Correction
@@ -41,7 +42,8 @@ def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Cand
     level = base.constant(pool)
 
     def predict(order: Array) -> Array:
-        return jnp.vstack([level + base.data.offset[tested], base.predictions(order[: sizes[-1]], sizes, tested)])
+        found = base.predictions(order[: sizes[-1]], sizes, tested)
+        return jnp.vstack([(level + by_row(base.data.offset[tested], found[0]))[None], found])
 
     def train(order: Array, size: int, second: int) -> Member:
         return base.member(order[: sizes[-1]], size) if size else base.null(level, order)

@@ -12,6 +12,8 @@ from jax import Array
 from .. import metrics
 from .._batch import is_traced
 from .._domain import require_count
+from .._entry import entry_point
+from .._links import Identity
 from .._metric import orientation
 from .._risk.black_box import holds_classes
 from .._splits import as_key
@@ -70,7 +72,8 @@ class Curve(Stored):
 
 def extrapolates(base: Base, blocks: int) -> bool:
     """Whether the risk is the mean squared error of a mean, and so linear in the reciprocal of the number of bags."""
-    return base.metric is metrics.squared_error and base.classes is None and blocks == 1
+    averages_means = isinstance(base.metric.link, Identity) and base.classes is None
+    return base.metric.metric is metrics.squared_error and averages_means and blocks == 1
 
 
 def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: int = 1) -> Curve:
@@ -78,6 +81,7 @@ def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: i
     return Curve(jnp.asarray(sizes), scores.bagged, scores.se, single, bags, orientation(base.metric) < 0)
 
 
+@entry_point
 def learning_curve(
     model: Any,
     X: Any,

@@ -18,10 +18,11 @@ from .._batch import (
     lanes_for_fits,
     opaque,
     rounded_up,
-    serial_blas,
 )
+from .._blas import serial_blas
 from .._expansion import expand
 from .._inputs import Data
+from .._metric import bound, default_of
 from .._model import Model, is_plain_ridge, loss_of
 from .._precision import compiled
 from .._problem import pose
@@ -47,8 +48,8 @@ class ModelBase(Base):
             features, self.expansion = _expand(model.kernel, data.X)
             model, data = Model(model.loss, model.penalty, intercept=model.intercept), data._replace(X=features)
         self.model, self._loss = model, loss_of(model)
-        own = metrics.squared_error if self._loss.quadratic else jax.tree_util.Partial(_own_metric, self._loss)
-        super().__init__(data, own if metric is None else metric)
+        metric = metrics.squared_error if metric is None and self._loss.quadratic else metric
+        super().__init__(data, default_of(self._loss) if metric is None else bound(metric, self._loss.link))
 
     @property
     def has_exact_loo(self) -> bool:
@@ -137,10 +138,6 @@ def _fit_prefixes(model: Model, data: Data, sizes: Array) -> Fit:
     if len(sizes) == 1:
         return jax.tree.map(lambda array: array[None], fit_prefix(model, data, sizes[0]))
     return jax.vmap(lambda size: fit_prefix(model, data, size))(sizes)
-
-
-def _own_metric(loss: Any, y: Array, z: Array) -> Array:
-    return loss.metric(y, z)
 
 
 def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> Prefixes:

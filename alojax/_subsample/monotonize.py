@@ -1,7 +1,8 @@
 """Choose how many rows to train on, so that more data never hurts."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,8 +13,9 @@ from jax import Array
 from .._arrays import as_matrix, to_working_precision
 from .._batch import is_traced
 from .._domain import require_count
+from .._entry import Call, Named, entry_point
 from .._metric import orientation
-from .._names import Named, keeps_names, require_columns
+from .._names import in_fitted_order
 from .._risk.black_box import holds_classes, is_estimator
 from .._solve.fit import Fit, on_rows, warn_if_failed
 from .._splits import as_key
@@ -58,8 +60,8 @@ class Monotonized(Named):
     _classes: np.ndarray | None
 
     def predict(self, X: Any, offset: Any = None) -> Array:
-        """What the metric saw: the members' mean prediction, which for a `Model` is z, or their most common label."""
-        require_columns(self, X)
+        """The members' mean prediction, which for a `Model` is z, or their most common label."""
+        X = in_fitted_order(self.columns, X)
         if offset is not None and self._others:
             raise ValueError("A black box takes no offset. Make it a column of X, or use a Model.")
         parts = [] if self._linear is None else [self._linear.predict(X, offset)]
@@ -68,6 +70,10 @@ class Monotonized(Named):
             parts.append(elected(jnp.divide(votes, len(self._others)), self._classes))
         return sum(parts[1:], parts[0])
 
+    def _made_by(self, call: Call) -> Self:
+        linear = self._linear and self._linear._made_by(Call(has_offset=call.has_offset))
+        return dataclasses.replace(self, columns=call.columns, _linear=linear)
+
     def __repr__(self) -> str:
         choice = f"{self.curve._bags} fits on {self.size} rows each" if self.size else "the null predictor"
         step = f", corrected on {self.second_size} others" * (self.second_size > 0)
@@ -75,7 +81,7 @@ class Monotonized(Named):
         return f"Monotonized: {choice}{step}, chosen by {way}. The best risk below is optimistic.\n{self.curve}"
 
 
-@keeps_names
+@entry_point
 def monotonize(
     model: Any,
     X: Any,
@@ -125,7 +131,7 @@ def monotonize(
     bags, blocks, rows = require_count("bags", bags), require_count("blocks", blocks), len(base.data.y)
     scored = bags if pilot is None else min(require_count("pilot", pilot, 2), bags)
     if pilot is not None and not extrapolates(base, blocks):
-        raise ValueError("pilot needs a regression's mean squared error: metric=metrics.squared_error and blocks=1.")
+        raise ValueError("pilot needs a regression's mean squared error, with no link function and blocks=1.")
     select = _selection(base, select, steps, blocks, test)
 
     classes, counted = holds_classes(model), np.asarray(base.data.weights) > 0

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._batch import opaque, serial_blas
+from .._batch import opaque
+from .._blas import serial_blas
 from .._inputs import Data
 from .._model import Model
 from .._precision import compiled

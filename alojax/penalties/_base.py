@@ -16,6 +16,7 @@ from jax import Array
 
 from .._domain import NONNEGATIVE, hyperparameter
 from .._function import call_for_scalar
+from .._names import values_in
 from .._stored import Stored
 from ._terms import Magnitudes, Term
 
@@ -253,9 +254,20 @@ class Penalty(Stored):
         return None
 
     @property
+    def selects(self) -> bool:
+        """Whether it is a norm that sets coefficients to 0, with no ridge mixed in."""
+        return False
+
+    @property
     def summands(self) -> tuple["Penalty", ...]:
         """The parts of a sum, or the penalty itself."""
         return (self,)
+
+    def __eq__(self, other: object) -> Any:
+        # SelectFromModel keeps every nonzero coefficient of an estimator if its penalty == "l1", and else only half.
+        return other == "l1" and self.selects if isinstance(other, str) else super().__eq__(other)
+
+    __hash__ = Stored.__hash__
 
     def __add__(self, other: Any) -> "Penalty":
         from ._sum import add  # which is built on this module
@@ -282,6 +294,7 @@ class Penalty(Stored):
 
 def as_column_groups(labels: Any) -> tuple[int, ...]:
     """Each column's group, numbered in the sorted order of the labels."""
+    labels = values_in(labels)
     if np.ndim(labels) != 1 or not len(labels):
         raise ValueError(f"groups has shape {np.shape(labels)}, and must hold one label per column.")
     return tuple(np.unique(np.asarray(labels), return_inverse=True)[1].tolist())

@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from .._domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
+from .._final import final
+from .._names import PerColumn, names_in, positions, values_in
 from ._base import Diagonal, Form, LeastL1, Penalty, Sparse, as_column_groups
 
 
-class Separable(Penalty):
+class Separable(Penalty, PerColumn):
     """A sum over the coefficients, each with a factor. Wide data needs no p×p matrix under one."""
 
     factors: Array | None = hyperparameter(NONNEGATIVE, axes=(1,))
@@ -21,8 +23,13 @@ class Separable(Penalty):
 
     def __init__(self, strength: Any, factors: Any, groups: Any = None) -> None:
         self.groups = None if groups is None else as_column_groups(groups)
-        factors = np.ones(max(self.groups) + 1) if self.groups and factors is None else factors
+        self.names = names_in(factors=factors) if groups is None else names_in(groups=groups)
+        factors = values_in(factors) if groups is None else _per_group(type(self).__name__, factors, groups)
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
+
+    def reordered(self, setting: str, order: np.ndarray) -> dict[str, Any]:
+        free = self.free if self.groups else tuple(np.flatnonzero(np.isin(order, self.free)).tolist())
+        return super().reordered(setting, order) | {"free": free}
 
     def _ridge(self, columns: int, intercept: bool) -> Diagonal:
         name, factors = type(self).__name__, jnp.ones(columns) if self.factors is None else self.factors
@@ -40,6 +47,7 @@ class Separable(Penalty):
         return Diagonal(jnp.pad(factors, (0, int(intercept))), free=free + (columns,) * intercept)
 
 
+@final
 class Ridge(Separable):
     """``strength · Σ fⱼ bⱼ² / 2``.
 
@@ -48,9 +56,10 @@ class Ridge(Separable):
     strength
         scikit-learn's ``alpha`` for ``Ridge``, and ``1 / C`` for ``LogisticRegression``.
     factors
-        One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free.
+        One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free. A dict or a pandas series
+        is matched to a data frame's columns by name.
     groups
-        A label per column. ``factors`` then has one entry per distinct label, in sorted order.
+        A label per column. ``factors`` then has one entry per distinct label, in sorted order or by name.
     """
 
     def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
@@ -60,6 +69,7 @@ class Ridge(Separable):
         return self._ridge(columns, intercept)
 
 
+@final
 class Lasso(Separable):
     """``strength · Σ fⱼ |bⱼ|``.
 
@@ -78,11 +88,16 @@ class Lasso(Separable):
     def kink(self) -> str:
         return "l1"
 
+    @property
+    def selects(self) -> bool:
+        return True
+
     def form(self, columns: int, intercept: bool) -> Sparse:
         factors = self._ridge(columns, intercept).l2
         return Sparse(factors, Diagonal(jnp.zeros_like(factors)), has_ridge=False)
 
 
+@final
 class ElasticNet(Separable):
     """``strength · Σ fⱼ (l1_ratio · |bⱼ| + (1 − l1_ratio) · bⱼ² / 2)``.
 
@@ -106,12 +121,17 @@ class ElasticNet(Separable):
     def kink(self) -> str:
         return "l1"
 
+    @property
+    def selects(self) -> bool:
+        return bool(self.l1_ratio == 1)
+
     def form(self, columns: int, intercept: bool) -> Form:
         whole = self._ridge(columns, intercept)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
         return Sparse(self.l1_ratio * whole.l2, ridge, has_ridge=True)
 
 
+@final
 class MinL1(Separable):
     """Among the least-squares solutions, that of least ``Σ |bⱼ|``: basis pursuit. It has no strength to tune."""
 
@@ -126,8 +146,23 @@ class MinL1(Separable):
     def kink(self) -> str:
         return "limit"
 
+    @property
+    def selects(self) -> bool:
+        return True
+
     def form(self, columns: int, intercept: bool) -> Form:
         return LeastL1(Lasso().form(columns, intercept))
+
+
+def _per_group(kind: str, factors: Any, groups: Any) -> Any:
+    """Factors in the sorted order of the groups' labels, which they may name."""
+    labels = tuple(np.unique(values_in(groups)).tolist())
+    if factors is None:
+        return np.ones(len(labels))
+    for names in names_in(factors=factors):
+        if (order := positions(names._replace(setting=f"{kind}'s factors"), labels, "the groups")) is not None:
+            return [values_in(factors)[at] for at in order]
+    return values_in(factors)
 
 
 def _zeros_of(factors: Any) -> tuple[int, ...]:

@@ -10,12 +10,16 @@ import numpy as np
 from jax import Array
 
 from .._domain import SEMIDEFINITE, hyperparameter
+from .._final import final
+from .._frames import index_of
 from .._function import as_optional_pytree, as_pytree
+from .._names import PerColumn, names_in
 from ._base import Dense, Form, General, Penalty, structured
 from ._terms import Supplied
 
 
-class Quadratic(Penalty):
+@final
+class Quadratic(Penalty, PerColumn):
     """``strength · bᵀMb / 2``, for splines and graphs.
 
     Parameters
@@ -24,12 +28,19 @@ class Quadratic(Penalty):
         ``M``: positive semidefinite, with one row and one column per column of X. Only its symmetric part counts.
     """
 
-    matrix: Array = hyperparameter(SEMIDEFINITE, axes=(2,))
+    matrix: Array = hyperparameter(SEMIDEFINITE, axes=(2,), structural=True)
 
     def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
         if matrix is None:
             raise ValueError("Quadratic got no matrix. Write Quadratic(strength, matrix).")
+        self.names = names_in(matrix=matrix)
+        if (rows := index_of(matrix)) is not None and set(rows) == set(matrix.columns) and rows.is_unique:
+            matrix = matrix.loc[matrix.columns]
         self.strength, self.matrix = strength, matrix
+
+    def reordered(self, setting: str, order: np.ndarray) -> dict[str, Any]:
+        square = self.matrix.shape[-2:] == (len(order),) * 2
+        return {"matrix": self.matrix[..., order[:, None], order]} if square else {}
 
     def form(self, columns: int, intercept: bool) -> Form:
         if self.matrix.shape != (columns, columns):
@@ -54,6 +65,7 @@ class Quadratic(Penalty):
             ) from None
 
 
+@final
 class Custom(Penalty):
     """``strength · fn(coef)``. `Model` wraps a plain function in this, with strength 1.
 

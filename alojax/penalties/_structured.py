@@ -10,6 +10,8 @@ from jax import Array
 
 from .._batch import is_traced
 from .._domain import NONNEGATIVE, REAL, UNIT_INTERVAL, Domain, hyperparameter
+from .._final import final
+from .._names import PerColumn, names_in
 from ._base import Form, Penalty, as_column_groups, structured
 from ._terms import Bounds, Chain, Largest, Lengths, Magnitudes, SingularValues, Sorted
 
@@ -18,7 +20,8 @@ _UPPER = Domain("a number or inf", lambda x: x > -jnp.inf)
 _SEQUENCE = dataclasses.replace(NONNEGATIVE, remedy="Give a descending sequence.")
 
 
-class GroupLasso(Penalty):
+@final
+class GroupLasso(Penalty, PerColumn):
     """``strength · ((1 − l1_ratio) · Σ √size·‖b_g‖ + l1_ratio · Σ |bⱼ|)``, which drops whole groups of columns.
 
     Parameters
@@ -34,10 +37,15 @@ class GroupLasso(Penalty):
 
     def __init__(self, strength: Any = 1.0, groups: Any = None, l1_ratio: Any = 0.0) -> None:
         self.strength, self.groups, self.l1_ratio = strength, as_column_groups(_given(self, "groups", groups)), l1_ratio
+        self.names = names_in(groups=groups)
 
     @property
     def kink(self) -> str:
         return "groups"
+
+    @property
+    def selects(self) -> bool:
+        return True
 
     def form(self, columns: int, intercept: bool) -> Form:
         if len(self.groups) != columns:
@@ -49,7 +57,8 @@ class GroupLasso(Penalty):
         return structured(term, columns, intercept)
 
 
-class GeneralizedLasso(Penalty):
+@final
+class GeneralizedLasso(Penalty, PerColumn):
     """``strength · ‖matrix @ b‖₁``, for trend filtering and total variation on any graph.
 
     Parameters
@@ -58,10 +67,10 @@ class GeneralizedLasso(Penalty):
         With one column per column of X. Its rows may be dependent.
     """
 
-    matrix: Array = hyperparameter(REAL, axes=(2,))
+    matrix: Array = hyperparameter(REAL, axes=(2,), structural=True)
 
     def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
-        matrix = _given(self, "matrix", matrix)
+        matrix, self.names = _given(self, "matrix", matrix), names_in(matrix=matrix)
         self.strength, self.matrix = strength, matrix.toarray() if hasattr(matrix, "toarray") else matrix
 
     @property
@@ -77,6 +86,7 @@ class GeneralizedLasso(Penalty):
         return _of_matrix(self.matrix, intercept)
 
 
+@final
 class FusedLasso(Penalty):
     """``strength · Σ |bⱼ₊₁ − bⱼ|``, which makes runs of neighbouring coefficients equal."""
 
@@ -93,6 +103,7 @@ class FusedLasso(Penalty):
         return _of_matrix(jnp.diff(jnp.eye(columns), axis=0), intercept)
 
 
+@final
 class Slope(Penalty):
     """The sorted ℓ1 norm of Bogdan and others (2015), ``strength · Σ sequenceⱼ · |b|₍ⱼ₎``, largest magnitude first.
 
@@ -102,7 +113,7 @@ class Slope(Penalty):
         One weight per coefficient, none greater than the one before.
     """
 
-    sequence: Array = hyperparameter(_SEQUENCE, axes=(1,))
+    sequence: Array = hyperparameter(_SEQUENCE, axes=(1,), structural=True)
 
     def __init__(self, strength: Any = 1.0, sequence: Any = None) -> None:
         self.strength, self.sequence = strength, _given(self, "sequence", sequence)
@@ -110,6 +121,10 @@ class Slope(Penalty):
     @property
     def kink(self) -> str:
         return "sorted"
+
+    @property
+    def selects(self) -> bool:
+        return True
 
     def form(self, columns: int, intercept: bool) -> Form:
         return structured(Sorted(self.sequence), columns, intercept)
@@ -129,6 +144,7 @@ class Slope(Penalty):
             raise ValueError("Slope's sequence rises, and must not. Sort it, with the largest weight first.")
 
 
+@final
 class MaxNorm(Penalty):
     """``strength · max |bⱼ|``."""
 
@@ -143,6 +159,7 @@ class MaxNorm(Penalty):
         return structured(Largest(), columns, intercept)
 
 
+@final
 class NuclearNorm(Penalty):
     """``strength`` times the sum of the singular values of ``coef.reshape(shape)``, which lowers its rank.
 
@@ -175,7 +192,8 @@ class NuclearNorm(Penalty):
             )
 
 
-class Box(Penalty):
+@final
+class Box(Penalty, PerColumn):
     """The constraint ``lower ≤ b ≤ upper``. It has no strength to tune, but can be added to a penalty that has.
 
     Parameters
@@ -184,11 +202,11 @@ class Box(Penalty):
         One bound, or one per column. None or an infinite one is no bound.
     """
 
-    lower: Array = hyperparameter(_LOWER, axes=(0, 1), kw_only=True)
-    upper: Array = hyperparameter(_UPPER, axes=(0, 1), kw_only=True)
+    lower: Array = hyperparameter(_LOWER, axes=(0, 1), structural=True, kw_only=True)
+    upper: Array = hyperparameter(_UPPER, axes=(0, 1), structural=True, kw_only=True)
 
     def __init__(self, lower: Any = None, upper: Any = None) -> None:
-        self.strength = jnp.ones(())
+        self.strength, self.names = jnp.ones(()), names_in(lower=lower, upper=upper)
         self.lower = jnp.asarray(-np.inf) if lower is None else lower
         self.upper = jnp.asarray(np.inf) if upper is None else upper
 

@@ -24,6 +24,10 @@ class Sum(Penalty):
     def summands(self) -> tuple[Penalty, ...]:
         return self.parts
 
+    @property
+    def selects(self) -> bool:
+        return any(part.selects for part in self.parts)
+
     def form(self, columns: int, intercept: bool) -> Form:
         weights, forms = [part.strength for part in self.parts], [part.form(columns, intercept) for part in self.parts]
         if all(isinstance(form, Diagonal | Sparse) for form in forms):

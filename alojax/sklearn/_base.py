@@ -5,16 +5,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import Model, ReliabilityWarning
-from .._arrays import as_matrix, as_rows, require
+from .._arrays import as_array, as_matrix, as_rows, require
 from .._domain import NONNEGATIVE
-from .._frames import columns_of
+from .._frames import columns_of, is_series, require_same_order
+from .._inputs import checked_data
+from .._metric import BoundMetric, as_metric, bound, default_of, orientation, score_each
+from .._model import loss_of
+from .._names import following_columns
 from .._status import warn
-from ._choice import Choice, as_metric, choose
+from ._choice import Choice, choose, metric_named
+from ._folds import as_splits
 from ._padding import Sample, dense_if_modest, padded, takes_any_columns
 
 
@@ -22,6 +27,9 @@ class LinearALO(BaseEstimator):
     """A model of a linear prediction z, chosen by its leave-one-out risk."""
 
     scoring: Any
+    # Estimators that were stored without these settings take them from the class.
+    cv: Any = None
+    frequency: bool = False
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -29,27 +37,33 @@ class LinearALO(BaseEstimator):
         return tags
 
     def _sample(self, X: Any, y: Any, sample_weight: Any, groups: Any, **options: Any) -> Sample:
+        require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
         _name_bad_columns(X)
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
-        X, weights = dense_if_modest(X), as_weights(sample_weight, len(y))
+        if not is_classifier(self):
+            _name_bad_columns(y, "y")
+        checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
+        splits, columns = as_splits(self.cv, X, y, groups, is_classifier(self)), columns_of(X)
+        X, y = dense_if_modest(checked[0]), checked[1]
+        weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
         if groups is not None and np.array_equal(groups, np.arange(len(y))):
-            return Sample(X, y, weights, False, None)
-        if groups is None and getattr(self, "class_weight", None) is None and (weights % 1).any() and weights.max() > 1:
+            groups, frequency = None, False
+        if frequency and groups is None and splits is None and (weights % 1).any() and weights.max() > 1:
             warn(
-                "sample_weight counts repeated rows, but is not whole. A row above 1 helps to predict itself, which "
-                "makes risk_ optimistic. For weights of importance, give groups=np.arange(len(y)).",
+                "With frequency=True, sample_weight counts repeated rows, but it is not whole. A row above 1 helps to "
+                "predict itself, which makes risk_ optimistic. For weights of importance, leave frequency out.",
                 ReliabilityWarning,
             )
-        return Sample(X, y, weights, True, groups)
+        return Sample(X, y, weights, frequency, groups, splits, columns)
 
     def _choose(self, models: Sequence[Model], sample: Sample, strengths: Any = None, over: Any = None) -> Choice:
         """Search, and record the outcome."""
         columns, widen = sample.X.shape[1], not over and all(map(takes_any_columns, models))
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
+        models = [following_columns(model, sample.columns) for model in models]
         # A kernel fit would keep the added rows, and give each a coefficient.
         sample = padded(sample, widen) if models[0].kernel is None else sample
-        choice = choose(models, sample, as_metric(self.scoring), strengths, over)
+        choice = choose(models, sample, self._metric(), strengths, over)
 
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
         self.df_, self.reliable_, self.intercept_ = choice.df, choice.reliable, np.array(choice.fit.intercept)[()]
@@ -58,6 +72,16 @@ class LinearALO(BaseEstimator):
         if self._kernel_fit is None:
             self.coef_ = np.array(choice.fit.coef[:columns].T)
         return choice
+
+    def _metric(self) -> Any:
+        return metric_named(self.scoring)
+
+    def _score(self, X: Any, y: Any, sample_weight: Any) -> float:
+        """By ``scoring``, for numeric labels."""
+        z, loss = self._linear_predictions(X), loss_of(self.model_)
+        with jax.enable_x64(True):
+            metric = as_metric(self._metric())
+            return signed_score(default_of(loss) if metric is None else bound(metric, loss.link), y, z, sample_weight)
 
     def _linear_predictions(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
@@ -69,10 +93,26 @@ class LinearALO(BaseEstimator):
             return np.array(self._kernel_fit.predict(dense_if_modest(X)))
 
 
-def _name_bad_columns(X: Any) -> None:
-    """scikit-learn's own checks would refuse text and missing values without saying where they are."""
-    if columns_of(X) is not None:
-        as_matrix(X)
+def signed_score(metric: BoundMetric, y: Any, z: np.ndarray, sample_weight: Any) -> float:
+    """A metric of predictions, signed so that greater is better. Call it where float64 is on."""
+    outputs = z.shape[1] if z.ndim == 2 else None
+    weights, several = as_weights(sample_weight, len(z)), outputs is not None and np.shape(y) == z.shape
+    data = checked_data(np.zeros((len(z), 0)), y, weights, None, outputs, several)
+    metric.check(data.y, outputs)
+    return -orientation(metric) * float(score_each(metric, data.y, z[None], data.weights)[0])
+
+
+def _name_bad_columns(value: Any, name: str = "X") -> None:
+    """scikit-learn's own checks would take categories and some text for numbers, and not say where the rest is."""
+    if columns_of(value) is not None and name == "X":
+        as_matrix(value)
+    elif columns_of(value) is not None or is_series(value) or _holds_text(value):
+        as_array(name, value)
+
+
+def _holds_text(value: Any) -> bool:
+    cells = np.asarray(value) if isinstance(value, np.ndarray | list | tuple) else np.zeros(0)
+    return cells.dtype.kind in "US" or (cells.dtype == object and any(isinstance(cell, str) for cell in cells.flat))
 
 
 def as_weights(given: Any, rows: int) -> np.ndarray:

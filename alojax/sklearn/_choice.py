@@ -8,7 +8,11 @@ import numpy as np
 
 from .. import Fit, Model, Risk, Status, alo, loo, metrics, path, penalties, tune
 from .._batch import on_host
+from .._metric import as_metric, orientation
+from .._model import loss_of
 from .._status import quiet
+from ._class_weights import with_class_weights, without_class_weights
+from ._folds import repeated_kfold
 from ._padding import Sample
 
 _SCORINGS = {
@@ -35,7 +39,7 @@ class Choice(NamedTuple):
     risks: np.ndarray | None = None
 
 
-def as_metric(scoring: Any) -> Callable[..., Any] | None:
+def metric_named(scoring: Any) -> Callable[..., Any] | None:
     """The metric that one of scikit-learn's names stands for. Anything else is taken to be a metric already."""
     if scoring not in _SCORINGS if isinstance(scoring, str) else type(scoring).__module__.startswith("sklearn."):
         raise ValueError(
@@ -61,7 +65,9 @@ def elastic_nets(name: str, ratios: Any) -> list[Any]:
 
 def l1_ratio_of(model: Model) -> float:
     """The mix of an `elastic_net`."""
-    return float(getattr(model.penalty, "l1_ratio", isinstance(model.penalty, penalties.Lasso)))
+    assert model.penalty is not None
+    mix = model.penalty.summands[0]
+    return float(getattr(mix, "l1_ratio", isinstance(mix, penalties.Lasso)))
 
 
 def as_strengths(name: str, values: Any, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
@@ -69,40 +75,61 @@ def as_strengths(name: str, values: Any, convert: Callable[[np.ndarray], np.ndar
     if values is None or (isinstance(values, int | np.integer) and values > 0):
         return values
     array = np.atleast_1d(np.asarray(values, float))
-    if array.ndim != 1 or not array.size or not (array > 0).all():
-        raise ValueError(f"{name} is {values!r}, and must be None, a count, or a list of numbers above 0.")
-    return np.sort(convert(array))[::-1]
+    with np.errstate(divide="ignore"):
+        strengths = convert(array)
+    if array.ndim != 1 or not array.size or not ((array >= 0) & np.isfinite(strengths)).all():
+        raise ValueError(
+            f"{name} is {values!r}, and must be None, a count, or a list of numbers above 0. For no penalty, alpha may "
+            "be 0, and C infinite."
+        )
+    return np.sort(strengths)[::-1]
 
 
 def choose(models: Sequence[Model], sample: Sample, metric: Any, strengths: Any = None, over: Any = None) -> Choice:
     """The best of the models, each at its best strength. ``over=False`` tunes nothing."""
+    if sample.class_weights is not None:
+        metric = loss_of(models[0]) if as_metric(metric) is None else metric
+        models = [with_class_weights(model, sample.class_weights) for model in models]
+        over = over and functools.partial(_of_plain_model, over)
     search = functools.partial(_search, sample=sample, metric=metric, strengths=strengths, over=over)
     best = models[0]
     if len(models) > 1:
         # Only the winner's warnings matter, so it is searched again.
         with quiet():
             risks = np.array([search(model).risk for model in models])
-        best = models[np.argsort(-risks if getattr(metric, "greater_is_better", False) else risks)[0]]
+        best = models[np.argsort(orientation(metric) * risks)[0]]
     choice = search(best)
+    best = without_class_weights(best)
     if choice.fit.status != Status.OK:
         status = Status(int(choice.fit.status))
         raise ValueError(f"{best} could not be fitted ({status.name}). The warning before this gives the cause.")
     if over is not False and np.isnan(choice.risk):
         raise ValueError(f"{best} could not be tuned, as it has no risk. The warning before this gives the cause.")
-    return choice._replace(model=on_host(choice.model), fit=on_host(choice.fit))
+    return choice._replace(model=on_host(without_class_weights(choice.model)), fit=on_host(choice.fit))
+
+
+def _of_plain_model(over: Callable[[Model], Any], model: Model) -> Any:
+    return over(without_class_weights(model))
 
 
 def _search(model: Model, sample: Sample, metric: Any, strengths: Any, over: Any) -> Choice:
-    X, y, weights, frequency, groups = sample
-    given = {"weights": weights, "frequency": frequency, "groups": groups, "metric": metric}
+    X, y = sample.X, sample.y
+    estimator: Callable[..., Risk] = alo
+    given = {"weights": sample.weights, "frequency": sample.frequency, "groups": sample.groups, "metric": metric}
+    if sample.splits is not None:
+        estimator = functools.partial(repeated_kfold, folds=sample.splits, rescale=sample.rescale)
     if strengths is not None:
-        return _best_of(path(model, X, y, strengths=strengths, **given))
+        return _best_of(path(model, X, y, strengths=strengths, estimator=estimator, **given))
+    if over is False and sample.splits is not None:
+        return _as_choice(model, estimator(model, X, y, **given))
     if over is False:
         with quiet():
             risk = alo(model, X, y, **given)
         return _as_choice(model, risk if risk.reliable else loo(model, X, y, tol=0.01, **given))
-    tuned = tune(model, X, y, over=over, **given)
+    tuned = tune(model, X, y, over=over, estimator=estimator, **given)
     choice, history = _as_choice(tuned.model, tuned.risk), tuned.history
+    if np.isnan(choice.df) and (tried := history["risk"] == choice.risk).any():
+        choice = choice._replace(df=float(history["df"][tried][0]))
     return choice._replace(strengths=history.get("strength"), risks=history["risk"])
 
 

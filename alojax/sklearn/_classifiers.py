@@ -10,10 +10,14 @@ from sklearn.utils import Tags
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .. import Model, losses, penalties
-from .._domain import BINARY
+from .._arrays import require
+from .._domain import BINARY, NONNEGATIVE
+from .._frames import require_same_order
 from .._loss import Loss
+from .._model import loss_of
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
 from ._padding import Sample
@@ -48,32 +52,46 @@ class _Classifier(ClassifierMixin, LinearALO):
         """Each class's probability, in the order of ``classes_``. Only the logistic losses give one."""
         return np.exp(self.predict_log_proba(X))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """By ``scoring``, signed so that greater is better. Without one, the accuracy."""
+        require_same_order(X=X, y=y, sample_weight=sample_weight)
+        if self.scoring in (None, "accuracy"):
+            return super().score(X, y, sample_weight)
+        check_is_fitted(self, "model_")
+        if not (known := np.isin(y := column_or_1d(y), self.classes_)).all():
+            raise ValueError(f"y has the class {y[~known].tolist()[0]!r}, but the fit has only {self.classes_}.")
+        return self._score(X, np.searchsorted(self.classes_, y), sample_weight)
+
+    def _linear_predictions(self, X: Any) -> np.ndarray:
+        """As the loss takes them: ``coef_`` has a row even where the loss has one output."""
+        z = super()._linear_predictions(X)
+        return z if loss_of(self.model_).outputs else z.ravel()
+
     def _scores(self, X: Any) -> np.ndarray:
         z = self.decision_function(X)
         return z if z.ndim == 2 else np.column_stack([np.zeros_like(z), z])
 
     def _coded_sample(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Sample:
-        """The data with its classes numbered and weighted. A class with no weight is not among them."""
+        """The data with its classes numbered. A class with no weight is not among them."""
         if self.scoring in ("neg_mean_squared_error", "neg_mean_absolute_error", "r2"):
             raise ValueError(
-                f"scoring={self.scoring!r} is for regression, and would compare the class numbers with log-odds. "
+                f"scoring={self.scoring!r} is for regression, and would take the classes for amounts. "
                 "Use 'neg_brier_score', 'neg_log_loss', 'accuracy' or 'roc_auc'."
             )
         sample = self._sample(X, y, sample_weight, groups)
         check_classification_targets(sample.y)
         y, weights = sample.y, sample.weights
+        factors = np.ones(len(present := np.unique(y[weights > 0])))
         if self.class_weight is not None:
-            present, counted = np.unique(y[weights > 0]), weights > 0
-            factors = compute_class_weight(
-                self.class_weight, classes=present, y=y[counted], sample_weight=weights[counted]
-            )
-            weights = weights * factors[np.searchsorted(present, y) % len(present)]
-        self.classes_ = np.unique(y[weights > 0])
+            counted = {"y": y[weights > 0], "sample_weight": weights[weights > 0]}
+            factors = compute_class_weight(self.class_weight, classes=present, **counted)
+            require("class_weight", factors, NONNEGATIVE)
+        self.classes_, factors = present[factors > 0], factors[factors > 0]
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class with any weight, {self.classes_}. A classifier needs two or more.")
+        weights = weights * np.isin(y, self.classes_)
         codes = np.where(weights > 0, np.searchsorted(self.classes_, y), 0)
-        # A class's weight stands for no repeats. Were only 1 of it to leave, the row would help to predict itself.
-        return sample._replace(y=codes, weights=weights, frequency=sample.frequency and self.class_weight is None)
+        return sample._replace(y=codes, weights=weights, class_weights=None if (factors == 1).all() else factors)
 
     def _logistic_loss(self) -> Any:
         return losses.Logistic() if len(self.classes_) == 2 else losses.Multinomial(len(self.classes_))
@@ -100,9 +118,11 @@ class LogisticRegressionALO(_Classifier):
     l1_ratios
         From 0, which is ridge, to 1, which is the lasso; or a list to choose from.
     class_weight
-        ``"balanced"``, or a weight for each label. A row then leaves with all its weight, ``sample_weight`` included.
+        ``"balanced"``, or a weight for each label. It weighs the fit, and not the risk.
     scoring
-        What to tune by: a name such as ``"accuracy"`` or ``"roc_auc"``, or a metric as for `alojax.alo`.
+        What to tune and `score` by: a name such as ``"accuracy"`` or ``"roc_auc"``, or a metric as for `alojax.alo`.
+    cv, frequency
+        As for `RidgeALO`. A number of folds is stratified.
 
     Attributes
     ----------
@@ -127,9 +147,16 @@ class LogisticRegressionALO(_Classifier):
         fit_intercept: bool = True,
         class_weight: Any = None,
         scoring: Any = None,
+        cv: Any = None,
+        frequency: bool = False,
     ) -> None:
         self.alphas, self.Cs, self.l1_ratios, self.fit_intercept = alphas, Cs, l1_ratios, fit_intercept
-        self.class_weight, self.scoring = class_weight, scoring
+        self.class_weight, self.scoring, self.cv, self.frequency = class_weight, scoring, cv, frequency
+
+    @property
+    def penalty(self) -> Any:
+        """The penalty of ``model_``, by which ``SelectFromModel`` knows a lasso."""
+        return self.model_.penalty
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Choose ``C_``, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
@@ -143,7 +170,8 @@ class LogisticRegressionALO(_Classifier):
             choice = self._choose(models, sample, strengths)
         assert choice.strengths is not None and choice.model.penalty is not None
         self.alpha_, self.alphas_ = float(choice.model.penalty.strength), choice.strengths
-        self.C_, self.Cs_ = 1 / self.alpha_, 1 / self.alphas_
+        with np.errstate(divide="ignore"):
+            self.C_, self.Cs_ = float(np.reciprocal(self.alpha_)), np.reciprocal(self.alphas_)
         self.l1_ratio_, self.risks_ = l1_ratio_of(choice.model), choice.risks
         self._as_rows_of_classes()
         return self
@@ -173,9 +201,12 @@ class ALOClassifier(_Classifier):
         fit_intercept: bool = True,
         class_weight: Any = None,
         scoring: Any = None,
+        cv: Any = None,
+        frequency: bool = False,
     ) -> None:
         self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
         self.fit_intercept, self.class_weight, self.scoring = fit_intercept, class_weight, scoring
+        self.cv, self.frequency = cv, frequency
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn import kernel_ridge, linear_model, svm
+from sklearn.utils import check_array
 
 from .. import Model, kernels, losses, penalties
 from ._base import as_weights
@@ -164,9 +165,9 @@ def _kernel(source: _Source) -> tuple[Any, float]:
     if kind == "linear":
         return None, 1.0
     if not isinstance(gamma, numbers.Real):
-        X = source.X(f"gamma={gamma!r} depends on the columns")
-        variance = X.multiply(X).mean() - X.mean() ** 2 if sparse.issparse(X) else np.asarray(X, float).var()
-        gamma = 1 / np.shape(X)[1] / (variance if gamma == "scale" else 1)
+        X = check_array(source.X(f"gamma={gamma!r} depends on the columns"), accept_sparse="csr", dtype=np.float64)
+        variance = X.multiply(X).mean() - X.mean() ** 2 if sparse.issparse(X) else X.var()
+        gamma = 1 / X.shape[1] if gamma != "scale" else 1 / (X.shape[1] * variance) if variance else 1.0
     if kind == "rbf":
         return kernels.Rbf((2 * gamma) ** -0.5), 1.0
     degree, constant = source.number("degree"), source.number("coef0")

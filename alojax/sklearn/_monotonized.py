@@ -11,8 +11,11 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from .. import metrics, monotonize
 from .._batch import on_host
-from .._frames import columns_of
-from ._choice import as_metric
+from .._frames import columns_of, require_same_order
+from .._links import Identity
+from .._metric import as_metric, bound
+from ._base import signed_score
+from ._choice import metric_named
 
 
 class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
@@ -66,9 +69,10 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
             raise ValueError(f"estimator is {self.estimator!r}, and must be a regressor. For others, call monotonize.")
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        require_same_order(X=X, y=y)
         X, y = self._checked(X, reset=True), column_or_1d(y, warn=True)
         options = {name: getattr(self, name) for name in ("steps", "bags", "blocks", "sizes", "test")}
-        key, metric = check_random_state(self.random_state).randint(2**31 - 1), as_metric(self.scoring)
+        key, metric = check_random_state(self.random_state).randint(2**31 - 1), metric_named(self.scoring)
         with jax.enable_x64(True):
             bag = monotonize(self._base(), X, y, key=key, metric=metric or metrics.squared_error, **options)
         self._bag = on_host(bag)
@@ -80,6 +84,15 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         check_is_fitted(self, "size_")
         with jax.enable_x64(True):
             return np.array(self._bag.predict(self._checked(X, reset=False)))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """By ``scoring``, signed so that greater is better. Without one, R²."""
+        require_same_order(X=X, y=y, sample_weight=sample_weight)
+        if self.scoring is None:
+            return super().score(X, y, sample_weight)
+        with jax.enable_x64(True):
+            metric = bound(as_metric(metric_named(self.scoring)), Identity())
+            return signed_score(metric, y, self.predict(X), sample_weight)
 
     def _base(self) -> Any:
         return LinearRegression() if self.estimator is None else self.estimator

@@ -16,13 +16,29 @@ _DENSE_ENTRIES = 2**23
 
 
 class Sample(NamedTuple):
-    """Checked data, and how its rows are to be held out."""
+    """Checked data, and how its rows are to be held out.
+
+    Attributes
+    ----------
+    splits
+        Training and test rows, or None for leave-one-out.
+    rescale
+        Whether the strength is per unit of weight, and so shrinks in each split.
+    columns
+        The labels of X's columns, if it was a data frame.
+    class_weights
+        A factor on the loss for each class, if there are any.
+    """
 
     X: Any
     y: np.ndarray
     weights: np.ndarray
     frequency: bool
     groups: Any
+    splits: Any
+    columns: Any
+    rescale: bool = False
+    class_weights: np.ndarray | None = None
 
 
 def padded(sample: Sample, widen: bool) -> Sample:
@@ -33,8 +49,8 @@ def padded(sample: Sample, widen: bool) -> Sample:
         X = np.pad(X, ((0, 0), (0, width - columns)))
         sample = _merged(sample._replace(X=X))
     step = _FEW_ROWS if small else 2 ** max(0, (rows // _STEPS).bit_length() - 1)
-    # New rows would have to join a group, and the largest group sets the cost of all.
-    extra = -rows % step if sample.groups is None else 0
+    # New rows would have to join a group, and the largest group sets the cost of all. Splits fix their own shapes.
+    extra = -rows % step if sample.groups is None and sample.splits is None else 0
     if not extra:
         return sample
     # Copies of a row that counts have a valid label, and leave the range of each column as it is.
@@ -52,7 +68,7 @@ def _merged(sample: Sample) -> Sample:
 
     Repeats and counts have the same risk, but a search ends by the number of rows, which on few moves its choice.
     """
-    if not sample.frequency or sample.groups is not None or (sample.weights % 1).any():
+    if not sample.frequency or sample.groups is not None or sample.splits or (sample.weights % 1).any():
         return sample
     _, first, which = np.unique(np.c_[sample.X, sample.y], axis=0, return_index=True, return_inverse=True)
     return sample._replace(weights=np.bincount(first[which.ravel()], sample.weights, len(sample.weights)))

@@ -1,5 +1,6 @@
 """Regressors that tune themselves."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -7,15 +8,26 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from .. import Model, losses, penalties
+from .._frames import require_same_order
+from .._function import as_pytree
+from .._links import Supplied
+from .._metric import as_metric, bound
+from .._model import loss_of
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
 
-_LOG_LINKS = (losses.Poisson, losses.Gamma, losses.Tweedie, losses.NegativeBinomial)
+
+class _Regressor(RegressorMixin, LinearALO):
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """By ``scoring``, signed so that greater is better. Without one, R²."""
+        require_same_order(X=X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight) if self.scoring is None else self._score(X, y, sample_weight)
 
 
-class _LeastSquares(RegressorMixin, LinearALO):
+class _LeastSquares(_Regressor):
     alphas: Any
     fit_intercept: bool
+    positive: bool = False
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Choose ``alpha_``, and fit on all rows.
@@ -23,12 +35,13 @@ class _LeastSquares(RegressorMixin, LinearALO):
         Parameters
         ----------
         sample_weight
-            Counts of repeated rows, which leave one at a time.
+            A row's weight in the fit and in the risk. It leaves with all of it, unless ``frequency`` is true.
         groups
             A label per row. The rows of a group leave together.
         """
         ridge = isinstance(self, RidgeALO)
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True, multi_output=ridge)
+        sample = sample._replace(rescale=not ridge)
         scale = 1.0 if ridge else float(sample.weights.sum())
         strengths = as_strengths(
             "alphas",
@@ -37,6 +50,7 @@ class _LeastSquares(RegressorMixin, LinearALO):
         )
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
+            mixes = [mix + penalties.Box(lower=0) if self.positive else mix for mix in mixes]
             models = [Model(losses.Squared(), mix, intercept=self.fit_intercept) for mix in mixes]
             choice = self._choose(models, sample, strengths)
         assert choice.strengths is not None and choice.model.penalty is not None
@@ -60,8 +74,15 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         The values to try, or one value. By default, a search that needs no grid.
     fit_intercept
         Whether to fit an intercept, which is never penalized.
+    positive
+        Whether to keep the coefficients at or above 0.
     scoring
-        What to tune by: a name such as ``"neg_mean_absolute_error"`` or ``"r2"``, or a metric as for `alojax.alo`.
+        What to tune and `score` by: a name such as ``"neg_mean_absolute_error"`` or ``"r2"``, or a metric as for
+        `alojax.alo`.
+    cv
+        A number of folds, a splitter or a list of splits, to tune by in place of leave-one-out.
+    frequency
+        Whether ``sample_weight`` counts repeated rows, which then leave one at a time.
 
     Attributes
     ----------
@@ -77,8 +98,18 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         The chosen `alojax.Model`.
     """
 
-    def __init__(self, alphas: Any = None, *, fit_intercept: bool = True, scoring: Any = None) -> None:
-        self.alphas, self.fit_intercept, self.scoring = alphas, fit_intercept, scoring
+    def __init__(
+        self,
+        alphas: Any = None,
+        *,
+        fit_intercept: bool = True,
+        positive: bool = False,
+        scoring: Any = None,
+        cv: Any = None,
+        frequency: bool = False,
+    ) -> None:
+        self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
+        self.scoring, self.cv, self.frequency = scoring, cv, frequency
 
 
 class LassoALO(_LeastSquares):
@@ -87,8 +118,18 @@ class LassoALO(_LeastSquares):
     Its parameters and attributes are those of `RidgeALO`, but a whole number for ``alphas`` is how many to try.
     """
 
-    def __init__(self, *, alphas: Any = None, fit_intercept: bool = True, scoring: Any = None) -> None:
-        self.alphas, self.fit_intercept, self.scoring = alphas, fit_intercept, scoring
+    def __init__(
+        self,
+        *,
+        alphas: Any = None,
+        fit_intercept: bool = True,
+        positive: bool = False,
+        scoring: Any = None,
+        cv: Any = None,
+        frequency: bool = False,
+    ) -> None:
+        self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
+        self.scoring, self.cv, self.frequency = scoring, cv, frequency
 
 
 class ElasticNetALO(_LeastSquares):
@@ -108,12 +149,27 @@ class ElasticNetALO(_LeastSquares):
     """
 
     def __init__(
-        self, *, l1_ratio: Any = 0.5, alphas: Any = None, fit_intercept: bool = True, scoring: Any = None
+        self,
+        *,
+        l1_ratio: Any = 0.5,
+        alphas: Any = None,
+        fit_intercept: bool = True,
+        positive: bool = False,
+        scoring: Any = None,
+        cv: Any = None,
+        frequency: bool = False,
     ) -> None:
-        self.l1_ratio, self.alphas, self.fit_intercept, self.scoring = l1_ratio, alphas, fit_intercept, scoring
+        self.l1_ratio = l1_ratio
+        self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
+        self.scoring, self.cv, self.frequency = scoring, cv, frequency
+
+    @property
+    def penalty(self) -> Any:
+        """The penalty of ``model_``, by which ``SelectFromModel`` knows a lasso."""
+        return self.model_.penalty
 
 
-class ALORegressor(RegressorMixin, LinearALO):
+class ALORegressor(_Regressor):
     """Regression under any loss and penalty, tuned by leave-one-out.
 
     It has the attributes of `RidgeALO`, but for those named after ``alpha``: the strength is in ``model_``. Under a
@@ -126,10 +182,13 @@ class ALORegressor(RegressorMixin, LinearALO):
     over
         What to tune, as for `alojax.tune`. By default the penalty's strength, and if False nothing.
     inverse_link
-        What `predict` applies to the linear prediction. By default ``exp`` for the built-in losses that have a log
-        link, and otherwise nothing.
+        What `predict` applies to the linear prediction. By default the loss's own mean, such as ``exp`` for
+        ``Poisson``.
     scoring
-        A name or a metric, as for `RidgeALO`. It sees the linear prediction. By default, the loss's own metric.
+        A name or a metric, as for `RidgeALO`. A built-in one sees what `predict` gives, and your own the linear
+        prediction. By default, the loss's own metric.
+    cv, frequency
+        As for `RidgeALO`.
     """
 
     def __init__(
@@ -142,17 +201,15 @@ class ALORegressor(RegressorMixin, LinearALO):
         inverse_link: Any = None,
         fit_intercept: bool = True,
         scoring: Any = None,
+        cv: Any = None,
+        frequency: bool = False,
     ) -> None:
         self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
         self.inverse_link, self.fit_intercept, self.scoring = inverse_link, fit_intercept, scoring
+        self.cv, self.frequency = cv, frequency
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
-        if isinstance(self.scoring, str) and (self.inverse_link is not None or isinstance(self.loss, _LOG_LINKS)):
-            raise ValueError(
-                f"scoring={self.scoring!r} would compare y with the linear prediction z, before the inverse link. "
-                "Leave it out, or give a JAX function (y, z) that applies the link."
-            )
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True)
         with jax.enable_x64(True):
             loss = losses.Squared() if self.loss is None else self.loss
@@ -164,7 +221,12 @@ class ALORegressor(RegressorMixin, LinearALO):
     def predict(self, X: Any) -> np.ndarray:
         """The predictions, in the units of y."""
         z = self._linear_predictions(X)
-        if self.inverse_link is None:
-            return np.exp(z) if isinstance(self.loss, _LOG_LINKS) else z
         with jax.enable_x64(True):
-            return np.array(self.inverse_link(z))
+            mean: Callable[[Any], Any] = self.inverse_link or loss_of(self.model_).link.mean
+            return np.array(mean(z))
+
+    def _metric(self) -> Any:
+        metric = as_metric(super()._metric())
+        if metric is None or self.inverse_link is None:
+            return metric
+        return bound(metric, Supplied(as_pytree(self.inverse_link)))
