@@ -43,16 +43,36 @@ def true_risk(tuned, truth):
     return 1 + np.sum((tuned.fit.coef - truth) ** 2) + tuned.fit.intercept**2
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.adam(0.3), optax.lbfgs()])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        None,
+        optax.adam(0.3),
+        optax.lbfgs(),
+        optax.adam(optax.warmup_constant_schedule(0, 0.3, 10)),
+        optax.adam(optax.linear_schedule(0, 0.3, 1, transition_begin=40)),
+        optax.MultiSteps(optax.adam(0.3), 2),
+    ],
+    ids=["default", "adam", "l-bfgs", "warm-up", "late start", "gathered gradients"],
+)
 def test_a_penalty_per_group_reaches_the_least_risk(optimizer):
     X, y = draw()
-    tuned = aj.tune(banded(), X, y, over=factors, optimizer=optimizer)
+    tuned = aj.tune(banded(), X, y, over=factors, optimizer=optimizer, steps=400)
     assert_allclose(tuned.risk.value, least(lambda values: closed_form(X, y, values[HALVES]), 2), rtol=2e-4)
     assert_allclose(tuned.risk.value, closed_form(X, y, np.asarray(factors(tuned.model))[HALVES]))
     assert tuned.model.penalty.strength == 1 and "slightly optimistic" in repr(tuned)
     values, risks = tuned.history["values"], tuned.history["risk"]
     assert_allclose(risks[-1], closed_form(X, y, values[-1][HALVES]))
     assert_allclose(risks[0], aj.tune(ridge(), X, y).risk.value, rtol=1e-6)
+
+
+def test_the_terms_of_a_sum_stand_for_their_strengths():
+    (X, y), first, second = draw(), np.diag(1.0 - HALVES), np.diag(1.0 * HALVES)
+    model = aj.Model(losses.Squared(), penalties.Quadratic(1.0, first) + penalties.Quadratic(1.0, second))
+    tuned = aj.tune(model, X, y, over=lambda model: model.penalty.parts)
+    assert tuned.history["values"].shape[1] == 2
+    assert_allclose([part.matrix for part in tuned.model.penalty.parts], [first, second])
+    assert_allclose(tuned.risk.value, least(lambda values: closed_form(X, y, values[HALVES]), 2), rtol=2e-4)
 
 
 def test_another_estimator_can_be_descended():

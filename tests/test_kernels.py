@@ -41,7 +41,8 @@ def solved(K, y, strength, weights):
 def test_new_rows_are_predicted(kernel, reference):
     (X, y), fresh, given = draw(), draw(seed=1)[0], extras(60)
     coef, intercept = solved(reference(X, X), y - given["offset"], 0.1, given["weights"])
-    assert_allclose(aj.fit(machine(kernel), X, y, **given).predict(fresh), reference(fresh, X) @ coef + intercept, 1e-6)
+    fit = aj.fit(machine(kernel), X, y, **given)
+    assert_allclose(fit.predict(fresh, offset=0), reference(fresh, X) @ coef + intercept, 1e-6)
 
 
 @pytest.mark.parametrize("strength", [0.1, 0.0])

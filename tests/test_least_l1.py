@@ -35,7 +35,7 @@ def test_the_norm_and_the_fit_are_the_programmes(kind):
         fit, expected = aj.fit(MODEL, X, y, **given), programme(X, y - given["offset"], given["weights"])
         counted = given["weights"] > 0
         assert_allclose(abs(fit.coef).sum(), abs(expected[:-1]).sum(), rtol=1e-7, atol=1e-12)
-        assert_allclose(fit.predict(X)[counted], (X @ expected[:-1] + expected[-1])[counted], atol=1e-6)
+        assert_allclose(fit.predict(X, offset=0)[counted], (X @ expected[:-1] + expected[-1])[counted], atol=1e-6)
         assert np.count_nonzero(fit.coef) < WIDE[0]
 
 

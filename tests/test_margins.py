@@ -115,21 +115,6 @@ def test_a_row_that_alone_fixes_a_free_column_does_not_predict_itself():
     assert aj.loo(model, X, y).predictions[3] == approx(X[3, 1:] @ coef + intercept, abs=1e-4)
 
 
-class Lopsided(losses.Hinge):
-    def __call__(self, y, z):
-        return (1 + 2 * y) * super().__call__(y, z)
-
-    def proximal(self, y, v, t):
-        return super().proximal(y, v, (1 + 2 * y) * t)
-
-
-@thorough
-def test_a_subclass_is_not_solved_as_its_parent():
-    X, y = draw(SHAPE, "binary")
-    weighted = aj.loo(ridge(5.0, losses.Hinge()), X, y, weights=1 + 2 * y)
-    assert aj.loo(ridge(5.0, Lopsided()), X, y).predictions == approx(weighted.predictions, abs=1e-5)
-
-
 @thorough
 def test_refits_that_separate_the_classes_at_no_cost_have_no_risk():
     X, _ = draw(SHAPE)

@@ -7,7 +7,6 @@ from sklearn import metrics as theirs
 
 import alojax as aj
 from alojax import losses, metrics
-from alojax._metric import score
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,8 @@ from alojax._metric import score
 def test_metrics_match_scikit_learn_with_weights_and_ties(ours, expected, link):
     X, y = draw(kind="binary")
     z, weights = np.round(X[:, 0] - 1), extras(60)["weights"]
-    assert score(ours, y, z, weights)[0] == approx(expected(y, link(z), sample_weight=weights))
+    found = ours(y, z, weights) if ours.pooled else np.average(ours(y, z), weights=weights)
+    assert found == approx(expected(y, link(z), sample_weight=weights))
 
 
 def test_a_pooled_metric_scores_the_held_out_predictions():

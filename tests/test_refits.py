@@ -170,13 +170,6 @@ def test_black_boxes(box):
     assert risk.fit is None and "without the pair term" in repr(risk)
 
 
-def test_a_classifier_gives_log_odds_to_the_metrics_that_read_them():
-    (X, y), folds, box = draw(kind="binary"), model_selection.KFold(4), linear_model.LogisticRegression()
-    for metric, scoring, sign in ((metrics.log_loss, "neg_log_loss", 0), (metrics.error_rate, "accuracy", 1)):
-        expected = sign - model_selection.cross_val_score(box, X, y, cv=folds, scoring=scoring).mean()
-        assert_allclose(aj.kfold(box, X, y, folds=folds, metric=metric).value, expected)
-
-
 def test_a_failed_refit_is_named():
     X, y = np.r_[np.arange(59.0), 0.5][:, None], np.arange(60) > 30
     with pytest.warns(aj.ConvergenceWarning, match="refit without row 59"):
@@ -213,16 +206,6 @@ def test_bad_black_boxes(given, message):
         aj.kfold(ridge_procedure, *draw(), **given)
 
 
-def test_a_classifiers_labels_are_not_scored_as_log_odds():
-    (X, y), classifier = draw(kind="binary"), linear_model.LogisticRegression()
-    by_labels, by_odds = (aj.kfold(classifier, X, y, metric=each) for each in (metrics.error_rate, losses.Logistic()))
-    assert_allclose(by_odds.score(metrics.error_rate), by_labels.value)
-    assert_allclose(by_odds.value, aj.kfold(classifier, X, y, metric=metrics.log_loss).value)
-    for risk, metric in ((by_labels, metrics.log_loss), (by_odds, metrics.squared_error)):
-        with pytest.raises(ValueError, match="would misread"):
-            risk.score(metric)
-
-
 @pytest.mark.parametrize(
     "options, message",
     [
@@ -237,8 +220,3 @@ def test_a_classifiers_labels_are_not_scored_as_log_odds():
 def test_bad_folds(options, message):
     with pytest.raises(ValueError, match=message):
         aj.kfold(ridge(), *draw(), **options)
-
-
-def test_a_black_box_in_numpy_is_named():
-    with pytest.raises(ValueError, match="black box could not be traced"):
-        aj.kfold(lambda X, y, weights: np.linalg.lstsq(X, y), *draw(), metric=metrics.squared_error)

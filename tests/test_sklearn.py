@@ -13,6 +13,7 @@ from scipy import sparse
 from sklearn import linear_model as lm
 from sklearn import svm
 from sklearn.compose import make_column_transformer
+from sklearn.feature_selection import SelectFromModel
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import log_loss, make_scorer
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_predict, cross_val_score
@@ -77,20 +78,6 @@ def test_ridge_chooses_as_ridgecv_does():
     assert RidgeALO().fit(X, y).risk_ <= ours.risk_ and 0 < ours.risk_se_ < ours.risk_
 
 
-def test_weights_count_repeated_rows():
-    ours, rows, labels = RidgeALO().fit(X, y, COUNTS), X.repeat(COUNTS, axis=0), y.repeat(COUNTS)
-    held_out = cross_val_predict(lm.Ridge(ours.alpha_), rows, labels, cv=LeaveOneOut())
-    assert ours.risk_ == pytest.approx(np.mean((labels - held_out) ** 2), rel=1e-10)
-
-
-def test_weights_of_importance_warn_unless_rows_leave_whole():
-    weights = np.linspace(5, 15.5, len(y))
-    with pytest.warns(aj.ReliabilityWarning, match="not whole"):
-        RidgeALO(10).fit(X, y, weights)
-    ours = RidgeALO(10).fit(X, y, weights, groups=np.arange(len(y)))
-    assert ours.alpha_ == 10 and ours.risk_ > RidgeALO(10).fit(X, y, weights.round()).risk_
-
-
 def test_the_lasso_has_scikit_learns_scaling():
     ours = LassoALO().fit(X, y, COUNTS * 2)
     assert_same_fit(ours, lm.Lasso(ours.alpha_, **TIGHT).fit(X, y, COUNTS * 2))
@@ -106,6 +93,57 @@ def test_logistic_regression_takes_text_labels():
     assert LogisticRegressionALO(alphas=[4]).fit(X, YES_NO).C_ == LogisticRegressionALO(Cs=[0.25]).fit(X, YES_NO).C_
     held_out = cross_val_predict(theirs, X, YES_NO, cv=LeaveOneOut(), method="predict_proba")
     assert ours.risk_ == pytest.approx(log_loss(YES_NO, held_out), rel=0.01)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        (LassoALO(positive=True), lm.Lasso(positive=True, **TIGHT)),
+        (ElasticNetALO(positive=True), lm.ElasticNet(positive=True, **TIGHT)),
+        (RidgeALO([30], positive=True), lm.Ridge(positive=True, **TIGHT)),
+    ],
+    ids=["lasso", "elastic net", "ridge"],
+)
+def test_coefficients_can_be_kept_positive(ours, theirs):
+    assert_same_fit(ours.fit(X, y), theirs.set_params(alpha=ours.alpha_).fit(X, y), 1e-6)
+    assert ours.coef_.min() == 0
+
+
+def test_an_infinite_c_is_no_penalty():
+    ours = LogisticRegressionALO(Cs=(np.inf,)).fit(X, YES_NO)
+    assert np.isinf(ours.C_) and ours.alpha_ == 0
+    assert_same_fit(ours, logistic(C=np.inf, **NEWTON).fit(X, YES_NO), 1e-6)
+
+
+def test_a_lasso_may_have_no_coefficient_and_no_intercept():
+    ours = LassoALO(alphas=[1e3], fit_intercept=False).fit(X, y)
+    assert not ours.coef_.any() and ours.risk_ == pytest.approx(np.mean(y**2))
+
+
+@pytest.mark.parametrize(
+    "estimator, labels",
+    [
+        (LassoALO(alphas=[0.02]), y),
+        pytest.param(ElasticNetALO(l1_ratio=[1.0], alphas=[0.02]), y, marks=thorough),
+        pytest.param(LogisticRegressionALO(Cs=[1.0], l1_ratios=1), YES_NO, marks=thorough),
+        pytest.param(ALORegressor(penalty=penalties.Lasso(1.2), over=False), y, marks=thorough),
+        pytest.param(ALOClassifier(penalty=penalties.Lasso(1.0), over=False), YES_NO, marks=thorough),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+@pytest.mark.filterwarnings("ignore:The risk is unreliable")
+def test_selection_keeps_every_nonzero_column_of_a_lasso(estimator, labels):
+    selector = SelectFromModel(estimator).fit(X, labels)
+    sizes = abs(selector.estimator_.coef_.ravel())
+    assert_array_equal(selector.get_support(), sizes > 0)
+    assert ((sizes > 0) & (sizes < sizes.mean())).any()
+
+
+def test_the_scale_of_a_kernel_does_not_overflow_on_bytes():
+    pixels = sparse.csr_array(np.random.default_rng(0).integers(256, size=(60, 8), dtype=np.uint8))
+    length = from_sklearn(svm.SVR(), pixels).kernel.length
+    assert length == pytest.approx((8 * pixels.toarray().var() / 2) ** 0.5)
 
 
 def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
@@ -129,7 +167,9 @@ def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
         (lambda: RidgeALO(scoring="f1").fit(X, y), "'f1'.*neg_mean_squared_error"),
         (lambda: RidgeALO().fit(X, y, -COUNTS), "sample_weight.*at row 1"),
         (lambda: RidgeALO().fit(pd.DataFrame({"age": y, "city": "Oslo"}), y), "column 'city' holds text"),
-        (lambda: ALORegressor(losses.Poisson(), scoring="r2").fit(X, y), "inverse link"),
+        (lambda: RidgeALO().fit(pd.DataFrame({"site": COUNTS}, dtype="category"), y), "'site' is declared"),
+        (lambda: RidgeALO().fit(np.array([[1, "2020_1"]] * 60, object), y), "X holds text"),
+        (lambda: RidgeALO().fit(pd.DataFrame(X), pd.Series(y).sort_values()), "another order"),
         (lambda: LogisticRegressionALO().fit(X, YES_NO, YES_NO == "yes"), "only one class"),
         (lambda: ALOClassifier(losses.SquaredHinge()).fit(X, THREE), "3 classes.*OneVsRest"),
         (lambda: ALOClassifier(losses.Squared()).fit(X, YES_NO), "Squared is a loss for regression"),
@@ -201,19 +241,9 @@ def test_the_best_mix_is_chosen():
 
 
 @thorough
-def test_three_weighted_classes_are_multinomial():
-    weights = {"low": 3, "middle": 1, "high": 0.5}
-    ours = LogisticRegressionALO(class_weight=weights).fit(X, THREE)
-    theirs = logistic(C=ours.C_, class_weight=weights, **NEWTON).fit(X, THREE)
-    assert_array_equal(ours.classes_, theirs.classes_)
-    assert_allclose(ours.coef_, theirs.coef_, atol=1e-6)
-    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
-
-
-@thorough
 def test_a_search_over_three_classes_takes_counts_as_repeats():
-    counted = ALOClassifier().fit(X, THREE, COUNTS)
-    repeated = ALOClassifier().fit(X.repeat(COUNTS, axis=0), THREE.repeat(COUNTS))
+    counted = ALOClassifier(frequency=True).fit(X, THREE, COUNTS)
+    repeated = ALOClassifier(frequency=True).fit(X.repeat(COUNTS, axis=0), THREE.repeat(COUNTS))
     assert_allclose(counted.decision_function(X), repeated.decision_function(X), atol=1e-8)
 
 

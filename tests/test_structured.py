@@ -57,7 +57,7 @@ def test_the_fit_is_optimal_and_alo_follows_its_derivative(loss, penalty):
             ).fit
             for step in (1e-4, -1e-4)
         )
-        more, less = (fit.predict(X)[row] for fit in fits)
+        more, less = (fit.predict(X, offset=0)[row] for fit in fits)
         assert (risk.predictions - z)[row] * (1 - risk.leverage[row]) == approx(
             (less - more) / 2e-4, rel=2e-5, abs=1e-7
         )

@@ -1,0 +1,130 @@
+"""What the estimators hold out, and how they weigh and score it, against scikit-learn's own cross-validation."""
+
+import numpy as np
+import pytest
+import sklearn
+from numpy.testing import assert_allclose
+from sklearn import linear_model as lm
+from sklearn import model_selection as ms
+from sklearn import svm
+from sklearn.metrics import get_scorer, hinge_loss, log_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from test_sklearn import COUNTS, NEWTON, THREE, TIGHT, YES_NO, X, assert_same_fit, float32, logistic, y  # noqa: F401
+
+import alojax as aj
+from alojax import losses, penalties
+from alojax.sklearn import ALOClassifier, ALORegressor, LassoALO, LogisticRegressionALO, MonotonizedRegressor, RidgeALO
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best strength.*limit")
+thorough = pytest.mark.thorough
+
+ALPHAS, GROUPS, FOLDS = np.logspace(-1, 3, 9), np.arange(60) // 5, ms.KFold(4)
+
+
+def test_a_row_leaves_with_all_its_weight():
+    weights = 1 + 4 * COUNTS
+    ours, theirs = RidgeALO(ALPHAS).fit(X, y, weights), lm.RidgeCV(ALPHAS).fit(X, y, weights)
+    held_out = ms.cross_val_predict(lm.Ridge(ours.alpha_), X, y, cv=ms.LeaveOneOut(), params={"sample_weight": weights})
+    assert ours.alpha_ == theirs.alpha_
+    assert ours.risk_ == pytest.approx(np.average((y - held_out) ** 2, weights=weights))
+
+
+def test_frequencies_count_repeated_rows():
+    ours, rows, labels = RidgeALO(frequency=True).fit(X, y, COUNTS), X.repeat(COUNTS, axis=0), y.repeat(COUNTS)
+    held_out = ms.cross_val_predict(lm.Ridge(ours.alpha_), rows, labels, cv=ms.LeaveOneOut())
+    assert ours.risk_ == pytest.approx(np.mean((labels - held_out) ** 2), rel=1e-10)
+    with pytest.warns(aj.ReliabilityWarning, match="not whole"):
+        RidgeALO(10, frequency=True).fit(X, y, np.linspace(5, 15.5, len(y)))
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        4,
+        pytest.param(ms.RepeatedKFold(n_splits=4, n_repeats=2, random_state=0), marks=thorough),
+        pytest.param(ms.ShuffleSplit(3, test_size=15, random_state=0), marks=thorough),
+        pytest.param(ms.TimeSeriesSplit(3), marks=thorough),
+        pytest.param(list(FOLDS.split(X)), marks=thorough),
+    ],
+    ids=["count", "repeated", "shuffled", "in time order", "listed"],
+)
+def test_folds_choose_as_lassocv_does(cv):
+    alphas = np.logspace(0, -2, 8)
+    ours, theirs = LassoALO(alphas=alphas, cv=cv).fit(X, y), lm.LassoCV(alphas=alphas, cv=cv, **TIGHT).fit(X, y)
+    assert_allclose(ours.risks_, theirs.mse_path_.mean(axis=1), rtol=1e-6)
+    assert_same_fit(ours, theirs)
+
+
+@thorough
+def test_a_count_of_folds_is_stratified_and_keeps_groups_whole():
+    ours = LogisticRegressionALO(Cs=[0.3], cv=4).fit(X, YES_NO)
+    chances = ms.cross_val_predict(logistic(0.3, **NEWTON), X, YES_NO, cv=4, method="predict_proba")
+    assert ours.risk_ == pytest.approx(log_loss(YES_NO, chances))
+    ours = RidgeALO(cv=4).fit(X, y, groups=GROUPS)
+    held_out = ms.cross_val_predict(lm.Ridge(ours.alpha_), X, y, groups=GROUPS, cv=ms.GroupKFold(4))
+    assert ours.risk_ == pytest.approx(np.mean((y - held_out) ** 2))
+
+
+@thorough
+def test_groups_reach_an_estimator_in_a_pipeline():
+    expected = RidgeALO(ALPHAS).fit(X, y, groups=GROUPS).risk_
+    assert (
+        make_pipeline(FunctionTransformer(), RidgeALO(ALPHAS)).fit(X, y, ridgealo__groups=GROUPS)[-1].risk_ == expected
+    )
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(FunctionTransformer(), RidgeALO(ALPHAS).set_fit_request(groups=True))
+        assert pipeline.fit(X, y, groups=GROUPS)[-1].risk_ == expected
+
+
+@pytest.mark.parametrize(
+    "labels, weights",
+    [(YES_NO, {"no": 1, "yes": 5}), pytest.param(THREE, {"low": 3, "middle": 1, "high": 0.5}, marks=thorough)],
+    ids=["two", "three"],
+)
+def test_class_weights_train_and_do_not_score(labels, weights):
+    ours = LogisticRegressionALO(Cs=[0.02], class_weight=weights).fit(X, labels)
+    theirs = logistic(0.02, class_weight=weights, **NEWTON).fit(X, labels)
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
+    chances = [
+        logistic(0.02, class_weight=weights, **NEWTON).fit(X[rest], labels[rest]).predict_proba(X[row])[0]
+        for rest, row in ms.LeaveOneOut().split(X)
+    ]
+    assert ours.risk_ == pytest.approx(log_loss(labels, chances), rel=0.005)
+
+
+@thorough
+def test_class_weights_scale_a_hinge():
+    labels, weights = 1 * (YES_NO == "yes"), {0: 1, 1: 3}
+    ours = ALOClassifier(losses.Hinge(), penalties.Ridge(4.0), over=False, class_weight=weights, cv=FOLDS).fit(
+        X, labels
+    )
+    theirs = svm.SVC(C=0.25, kernel="linear", class_weight=weights, tol=1e-10)
+    assert_same_fit(ours, theirs.fit(X, labels), 1e-4)
+    margins = ms.cross_val_predict(theirs, X, labels, cv=FOLDS, method="decision_function")
+    assert ours.risk_ == pytest.approx(hinge_loss(labels, margins), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "estimator, labels, scorings",
+    [
+        (RidgeALO([3.0]), y, ["r2", "neg_mean_squared_error", "neg_mean_absolute_error"]),
+        (LogisticRegressionALO(Cs=[0.3]), YES_NO, ["accuracy", "neg_log_loss", "roc_auc"]),
+        pytest.param(LogisticRegressionALO(Cs=[0.1]), THREE, ["accuracy", "neg_log_loss"], marks=thorough),
+        pytest.param(ALORegressor(losses.Gamma()), abs(y), ["r2", "neg_mean_squared_error"], marks=thorough),
+        pytest.param(MonotonizedRegressor(bags=1), y, ["r2", "neg_mean_absolute_error"], marks=thorough),
+    ],
+    ids=["regressor", "classifier", "three classes", "log link", "bag"],
+)
+def test_score_follows_scoring(estimator, labels, scorings):
+    estimator.fit(X, labels)
+    for given, meant in [(None, scorings[0]), *zip(scorings, scorings, strict=True)]:
+        expected = get_scorer(meant)(estimator, X, labels, sample_weight=COUNTS)
+        assert estimator.set_params(scoring=given).score(X, labels, COUNTS) == pytest.approx(expected)
+
+
+@thorough
+def test_a_model_with_a_link_is_tuned_by_what_it_predicts():
+    ours = ALORegressor(losses.Gamma(), scoring="neg_mean_squared_error", cv=FOLDS).fit(X, abs(y))
+    theirs = lm.GammaRegressor(alpha=float(ours.model_.penalty.strength) / 45, **NEWTON)
+    assert ours.risk_ == pytest.approx(np.mean((abs(y) - ms.cross_val_predict(theirs, X, abs(y), cv=FOLDS)) ** 2))
