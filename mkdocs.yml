@@ -41,6 +41,7 @@ nav:
       - guide.md
       - choosing.md
       - models.md
+      - metrics.md
       - extending.md
       - data.md
       - sklearn.md
