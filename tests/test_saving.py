@@ -65,6 +65,7 @@ def test_the_results_of_a_release_still_work():
         risk.fit.predict_mean(X)
     assert stored["tuned"].fit.columns == tuple(f"x{column}" for column in range(8))
     assert_allclose(stored["tuned"].fit.predict(X), aj.fit(stored["tuned"].model, X, y).predict(X))
+    assert_allclose(stored["tuned"].fit.predict_mean(X), stored["tuned"].fit.predict(X))
     assert_allclose(stored["path"].risks, aj.path(lasso(), X, y, strengths=[10, 1]).risks)
     assert_allclose(stored["bag"].predict(X), aj.monotonize(ridge(), X, y, bags=2).predict(X))
     assert all(repr(result) for result in stored.values())

@@ -94,7 +94,7 @@ def test_a_mean_may_be_one_of_several_outputs():
     def gaussian(y, z):
         return z[1] + ((y - z[0]) * jnp.exp(-z[1])) ** 2 / 2
 
-    y = draw()[1]
+    X, y = draw((400, 8))
     risk = aj.alo(ridge(30.0, losses.Custom(gaussian, outputs=2, mean=lambda z: z[0])), X, y, metric=metrics.r2)
     assert_allclose(risk.value, theirs.r2_score(y, risk.predictions[:, 0]))
     assert_allclose(risk.fit.predict_mean(X), risk.fit.predict(X)[:, 0])
@@ -181,7 +181,7 @@ def test_rescoring_by_auc_warns_where_estimating_by_it_would():
     assert flat.reliable
     with pytest.warns(aj.ReliabilityWarning, match="pooled AUC is biased low"):
         assert flat.score(metrics.auc) == 0
-    assert aj.alo(ridge(3.0, losses.Logistic()), X, BINARY).score(metrics.auc) > 0.6
+    assert aj.alo(ridge(3.0, losses.Logistic()), *draw((400, 8), "binary")).score(metrics.auc) > 0.6
 
 
 @pytest.mark.parametrize("module", [losses, penalties])

@@ -31,7 +31,7 @@ def test_the_last_to_leave_restores_the_number_of_blas_threads():
 @pytest.mark.thorough
 def test_searches_can_run_side_by_side():
     def risk(seed):
-        return jax.block_until_ready(aj.tune(lasso(), *draw(seed=seed)).risk.value)
+        return jax.block_until_ready(aj.tune(lasso(), *draw((60, 30), seed=seed)).risk.value)
 
     expected = [risk(seed) for seed in range(8)]
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(4) as pool:

@@ -1,13 +1,13 @@
 """The outcome of a search."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
 
 from .._entry import Call, Result
-from .._model import Model
+from .._model import Model, loss_of
 from .._risk.result import Risk
 from .._solve.fit import Fit
 
@@ -51,6 +51,12 @@ class Tuned(Result):
 
     def _made_by(self, call: Call) -> Self:
         return dataclasses.replace(self, risk=self.risk._made_by(call))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        risk, link = state["risk"], loss_of(state["model"]).link
+        if risk._link is None:  # as release 0.2 stored it
+            risk = dataclasses.replace(risk, _link=link, fit=dataclasses.replace(risk.fit, _link=link))
+        super().__setstate__(state | {"risk": risk})
 
     def __repr__(self) -> str:
         tried, count = self.history["values"].shape if "values" in self.history else (len(self.history["risk"]), 0)
