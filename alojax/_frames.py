@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ def columns_of(value: Any) -> tuple[Hashable, ...] | None:
     """A data frame's column labels, or None for anything else."""
     if dependencies.is_pandas_like_dataframe(value):
         return tuple(value.columns)
+    value = _readable(value)
     return tuple(nw.from_native(value).columns) if dependencies.is_into_dataframe(value) else None
 
 
@@ -34,7 +36,7 @@ def index_of(value: Any) -> Any:
 
 def from_frame(name: str, native: Any, classes: bool = False) -> np.ndarray:
     """A frame as real numbers, with NaN where a value is missing. Categories are refused unless they are classes."""
-    labels = columns_of(native) or ()
+    labels, native = columns_of(native) or (), _readable(native)
     # Labels that repeat, which pandas allows, are an error to narwhals.
     frame = nw.from_native(native.set_axis(range(len(labels)), axis=1) if len(set(labels)) < len(labels) else native)
     if not labels or not len(frame):
@@ -64,13 +66,13 @@ def from_objects(name: str, cells: np.ndarray) -> np.ndarray:
 
 def take_columns(frame: Any, order: Sequence[int]) -> Any:
     """The same kind of frame, with the columns at these positions."""
-    return nw.from_native(frame)[:, list(order)].to_native()
+    return nw.from_native(_readable(frame))[:, list(order)].to_native()
 
 
 def take_rows(value: Any, index: np.ndarray) -> Any:
     """Some rows of a frame, a series or an array, as the same kind of thing. None stays None."""
     if columns_of(value) is not None or is_series(value):
-        return nw.from_native(value, allow_series=True)[index].to_native()
+        return nw.from_native(_readable(value), allow_series=True)[index].to_native()
     return None if value is None else np.asarray(value)[index]
 
 
@@ -84,6 +86,12 @@ def require_same_order(**inputs: Any) -> None:
                 f"position. Pass {second}.loc[{first}.index] to match them by label, or {second}.to_numpy() if the "
                 "positions are right."
             )
+
+
+def _readable(value: Any) -> Any:
+    """Arrow's record batch, which narwhals does not take for a frame, as a table. Anything else stays as it is."""
+    arrow = sys.modules.get("pyarrow")
+    return arrow.Table.from_batches([value]) if arrow is not None and isinstance(value, arrow.RecordBatch) else value
 
 
 def _from_column(name: str, column: Any, classes: bool) -> np.ndarray:

@@ -14,7 +14,7 @@ from ._function import traced_call
 
 _LEAST_PROBABILITY = float(np.finfo(np.float64).eps)
 """As in scikit-learn's ``log_loss``, a probability that was given as 0 or 1 is taken to be this far from it."""
-_GREATEST_LOG_ODDS = -float(np.log(_LEAST_PROBABILITY))
+GREATEST_LOG_ODDS = -float(np.log(_LEAST_PROBABILITY))
 _ROUNDING = 1e-5
 
 
@@ -142,7 +142,7 @@ def converted(z: Array, source: Link, target: Link) -> Array:
     if isinstance(source, Undeclared):
         return z
     if source.of_classifier and type(source) is type(target) is Logit:
-        return jnp.clip(z, -_GREATEST_LOG_ODDS, _GREATEST_LOG_ODDS)
+        return jnp.clip(z, -GREATEST_LOG_ODDS, GREATEST_LOG_ODDS)
     if target.takes_as_is(source):
         return z
     if isinstance(source, Returned) and isinstance(target, Logit):

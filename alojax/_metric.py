@@ -117,7 +117,8 @@ class BoundMetric(eqx.Module):
         """Raise unless the metric can score these labels against predictions of so many outputs."""
         metric, link, target = self.metric, self.link, scale_read_by(self.metric)
         misread = isinstance(link, Labels) != reads_labels(metric) and not isinstance(target, Decision)
-        if link.of_classifier and misread:
+        gives_mean = isinstance(link, Logit) and outputs is None and reads_mean(metric)
+        if link.of_classifier and misread and not gives_mean:
             raise ValueError(
                 f"These predictions are a classifier's {link.holds}, which {name_of(metric)} would misread. Estimate "
                 "the risk again, with it as the metric."
@@ -135,7 +136,7 @@ class BoundMetric(eqx.Module):
                 )
             require("y", y, metric.label_domain(), f" for the metric {name_of(metric)}")
         elif not isinstance(metric, Pooled):
-            require_of_one_row(metric, y.shape[1:], outputs)
+            require_of_one_row(metric, y, outputs)
 
     def check_predictions(self, z: Array) -> None:
         """Raise if a JAX black box returned other numbers where probabilities are needed."""
@@ -189,6 +190,11 @@ def reads_labels(metric: Any) -> bool:
     """Whether a classifier's ``predict`` is what the metric wants of it."""
     target = scale_read_by(metric)
     return target is None or type(target) in (Identity, Decision)
+
+
+def reads_mean(metric: Any) -> bool:
+    """Whether it is a built-in metric or loss for regression."""
+    return type(scale_read_by(metric)) is Identity
 
 
 def is_pooled(metric: Any) -> bool:

@@ -11,8 +11,10 @@ import numpy as np
 from jax import Array
 
 from ._batch import is_traced
+from ._frames import require_same_order
 from ._function import Function, as_pytree, call_for_scalar, call_on_row, name_of
 from ._precision import compiled, working_dtype
+from ._shards import whole as gathered
 
 _WEIGHTS = ("sample_weight", "weights")
 _PROBE_ROWS = 11
@@ -39,6 +41,7 @@ class Pooled(eqx.Module):
     greater_is_better: bool = eqx.field(static=True, default=False, converter=bool)
 
     def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
+        require_same_order(y=y, z=z, weights=weights)
         weights = np.ones(len(y)) if weights is None else weights
         return pooled_value(self, *(jnp.asarray(array, float) for array in (y, z, weights)))
 
@@ -110,10 +113,10 @@ def _unwrapped(metric: Pooled) -> Callable[..., Any]:
     return metric.fn.fn if isinstance(metric.fn, Function) else metric.fn
 
 
-def require_of_one_row(fn: Callable[..., Any], label_shape: tuple[int, ...], outputs: int | None) -> None:
+def require_of_one_row(fn: Callable[..., Any], labels: Any, outputs: int | None) -> None:
     """Raise if a user's metric was written for whole vectors, and would mean something else row by row."""
-    y, z = _probes(label_shape, outputs)
     with jax.core.eval_context():
+        y, z = _probes(labels, outputs)
         try:
             differs = _differs_on_vectors(fn, y, z)
         except jax.errors.UnexpectedTracerError:
@@ -126,12 +129,17 @@ def require_of_one_row(fn: Callable[..., Any], label_shape: tuple[int, ...], out
         )
 
 
-def _probes(label_shape: tuple[int, ...], outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _probes(given: Any, outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
     """(kinds, rows, ...). Classes and scores, amounts and amounts, and classes and classes: a metric suits some."""
     rng, rows = np.random.default_rng(0), _PROBE_ROWS + (outputs == _PROBE_ROWS)
-    labels, predictions = (rows, *label_shape), (rows,) if outputs is None else (rows, outputs)
+    labels, predictions = (rows, *given.shape[1:]), (rows,) if outputs is None else (rows, outputs)
     y = [rng.integers(2, size=labels), rng.uniform(0.1, 3, labels), rng.integers(2, size=labels)]
     z = [rng.normal(size=predictions), rng.uniform(0.1, 3, predictions), rng.integers(2, size=predictions)]
+    if not is_traced(given) and given.size:
+        # A metric may clip or threshold at the scale of the user's y, and be constant on numbers near 1.
+        known = np.asarray(gathered(given))
+        y.append(known[rng.integers(len(known), size=rows)])
+        z.append(rng.choice(known.ravel(), predictions) * rng.uniform(0.5, 1.5, predictions))
     return np.array(y, working_dtype()), np.array(z, working_dtype())
 
 
@@ -151,8 +159,11 @@ def _differs_on_vectors(fn: Callable[..., Any], y: Array, z: Array) -> Any:
         return False  # It takes one row only.
     rows = jax.vmap(jax.vmap(of_row))(y, z)
 
+    # Rounding is relative to the rows' values, whose mean may cancel to nothing.
+    scale = jnp.where(jnp.isfinite(rows), abs(rows), 0).mean(axis=1)
+
     def same(a: Array, b: Array) -> Array:
-        return jnp.isclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE)
+        return jnp.isclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE * (scale if a.ndim == 1 else scale[:, None]))
 
     has_vectors = z.ndim > 2 or any(var.aval.size > 1 for step in row_trace.eqns for var in step.outvars)
     if whole.ndim > 1:

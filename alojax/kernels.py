@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import _domain
-from ._names import PerColumn, names_in
+from ._names import Names, PerColumn, names_in
 
 __all__ = ["Matern", "Polynomial", "Rbf"]
 
@@ -21,8 +21,8 @@ class Rbf(PerColumn):
 
     length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1))
 
-    def __init__(self, length: Any = 1.0) -> None:
-        self.length, self.names = length, names_in(length=length)
+    def __init__(self, length: Any = 1.0, *, names: tuple[Names, ...] = ()) -> None:
+        self.length, self.names = length, _names_of(length, names)
 
     def __call__(self, a: Array, b: Array) -> Array:
         return jnp.exp(-_squared_distance(self, a, b) / 2)
@@ -42,8 +42,8 @@ class Matern(PerColumn):
     length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1))
     nu: float = eqx.field(static=True, default=1.5)
 
-    def __init__(self, length: Any = 1.0, nu: float = 1.5) -> None:
-        self.length, self.nu, self.names = length, nu, names_in(length=length)
+    def __init__(self, length: Any = 1.0, nu: float = 1.5, *, names: tuple[Names, ...] = ()) -> None:
+        self.length, self.nu, self.names = length, nu, _names_of(length, names)
         if self.nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"Matern's nu is {self.nu!r}, and must be 0.5, 1.5 or 2.5. Rbf is its limit as nu grows.")
 
@@ -66,6 +66,13 @@ class Polynomial(eqx.Module):
 
     def __call__(self, a: Array, b: Array) -> Array:
         return (a @ b + self.constant) ** int(self.degree)
+
+
+def _names_of(length: Any, kept: tuple[Names, ...]) -> tuple[Names, ...]:
+    """``dataclasses.replace`` passes on the names of the old lengths. They hold for a JAX array of that shape."""
+    if kept and isinstance(length, Array) and length.shape == (len(kept[0].labels),):
+        return kept
+    return names_in(length=length)
 
 
 def _squared_distance(kernel: Any, a: Array, b: Array) -> Array:

@@ -19,6 +19,7 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
@@ -288,3 +289,43 @@ def test_groups_that_are_objects_are_told_apart_by_equality():
         aj.loo(lm.Ridge(), X, y, groups=each, metric=metrics.r2) for each in (mixed, np.arange(60) % 4 // 2)
     )
     assert found.value == expected.value
+
+
+def test_a_certain_member_is_clipped_before_its_bag_is_averaged():
+    labels = X[:, 0] > 0
+    apart = X + 20 * labels[:, None]
+    bag = aj.monotonize(KNeighborsClassifier(1), apart, labels, metric=metrics.log_loss, sizes=[30], bags=3, test=0.3)
+    assert_allclose(abs(bag.predict(apart)).max(), -np.log(np.finfo(float).eps))
+
+
+@pytest.mark.parametrize(
+    ("metric", "reference"), [(metrics.squared_error, theirs.mean_squared_error), (metrics.r2, theirs.r2_score)]
+)
+def test_a_regression_metric_sees_the_probability_of_a_one_if_there_is_one(metric, reference):
+    box = lm.LogisticRegression()
+    expected = reference(BINARY, held_out(box, BINARY, "predict_proba")[:, 1])
+    assert_allclose(kfold(box, X, BINARY, metric=metric).value, expected)
+    for other, labels in [(box, THREE), (box, BINARY + 1), (svm.SVC(), BINARY)]:
+        assert_allclose(kfold(other, X, labels, metric=metric).value, reference(labels, held_out(other, labels)))
+
+
+def test_a_classifier_need_not_inherit_from_base_estimator():
+    class Plain:
+        def get_params(self, deep=True):
+            return {}
+
+        def set_params(self):
+            return self
+
+        def fit(self, X, y):
+            self.inner = GaussianNB().fit(X, y)
+            return self
+
+        def predict(self, X):
+            return self.inner.predict(X)
+
+        def predict_proba(self, X):
+            return self.inner.predict_proba(X)
+
+    found, expected = (kfold(box, X, BINARY, metric=metrics.log_loss).value for box in (Plain(), GaussianNB()))
+    assert_allclose(found, expected)

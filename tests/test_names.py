@@ -1,7 +1,10 @@
 """A setting with a value per column follows its names, if it has any."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from reference import WIDE, draw, ridge_solution
@@ -92,3 +95,21 @@ def test_a_tuned_model_keeps_its_names():
 def test_names_that_do_not_match_are_refused(factors, columns, message):
     with pytest.raises(ValueError, match=message):
         aj.fit(squared(penalties.Ridge(1.0, factors)), columns, y)
+
+
+def test_a_record_batch_is_read_as_a_table():
+    model, values = aj.Model(losses.Squared(), penalties.Ridge(1.0)), np.random.default_rng(0).normal(size=(3, 20))
+    batch = pa.record_batch({"a": values[0], "b": values[1]})
+    fit = aj.fit(model, batch, values[2])
+    assert fit.columns == ("a", "b")
+    assert_allclose(fit.predict(batch.select(["b", "a"])), fit.predict(values[:2].T))
+    with pytest.raises(ValueError, match="categories"):
+        aj.fit(model, pa.record_batch({"a": pa.array([1, 2] * 10).dictionary_encode()}), values[2])
+
+
+@pytest.mark.parametrize("kind", [kernels.Rbf, kernels.Matern])
+def test_a_kernel_can_be_replaced_and_keeps_only_the_names_that_still_hold(kind):
+    named = kind(pd.Series({"a": 1.0, "b": 2.0}))
+    assert dataclasses.replace(kind(), length=2.0).length == 2
+    assert dataclasses.replace(named, length=2.0).names == ()
+    assert dataclasses.replace(named).names == named.names != ()

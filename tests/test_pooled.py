@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from reference import draw, extras, ridge
@@ -155,3 +156,21 @@ def test_many_hyperparameters_need_a_metric_with_a_gradient():
 def test_a_pooled_metric_must_give_one_number():
     with pytest.raises(ValueError, match="one number"):
         aj.alo(ridge(), X, y).score(Pooled(stats.spearmanr))
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda y, z: rmse(y, z) / 5e4,
+        lambda y, z: jnp.max(abs(y - z)) / 5e4,
+        lambda y, z: rmse(y, jnp.clip(z, 5e4, 5e5)),
+    ],
+)
+def test_a_metric_of_whole_vectors_is_refused_in_any_units(metric):
+    with pytest.raises(ValueError, match="Pooled"):
+        aj.kfold(Ridge(), X, 2e5 + 2e4 * y, metric=metric)
+
+
+def test_a_pooled_metric_refuses_series_in_different_orders():
+    with pytest.raises(ValueError, match="another order"):
+        Pooled(rmse)(pd.Series(y), pd.Series(y)[::-1])

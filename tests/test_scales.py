@@ -14,6 +14,7 @@ from sklearn.linear_model import PoissonRegressor
 
 import alojax as aj
 from alojax import losses, metrics, penalties
+from alojax.sklearn import ALORegressor
 
 thorough = pytest.mark.thorough
 X, COUNTS = draw(kind="count")
@@ -189,3 +190,17 @@ def test_no_built_in_loss_or_penalty_can_be_inherited_from(module):
     for name in module.__all__:
         with pytest.raises(TypeError, match=f"Mine cannot inherit from {name}"):
             type("Mine", (getattr(module, name),), {})
+
+
+def test_the_deviance_of_a_search_is_that_of_the_tuned_loss():
+    model = aj.Model(losses.Huber(1.0), penalties.Ridge(1.0))
+    X, y = draw()
+    tuned = aj.tune(model, X, y, over=lambda m: m.loss.delta, metric=metrics.squared_error)
+    assert tuned.model.loss.delta != 1
+    assert_allclose(tuned.risk.score(metrics.deviance), aj.alo(tuned.model, X, y).value, rtol=1e-5)
+
+
+def test_a_regressor_whose_loss_has_no_mean_predicts_z():
+    X, y = draw(kind="binary")
+    fitted = ALORegressor(losses.SquaredHinge(), over=False).fit(X, y)
+    assert_allclose(fitted.predict(X), X @ fitted.coef_ + fitted.intercept_)

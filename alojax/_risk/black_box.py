@@ -14,9 +14,9 @@ from .._batch import is_traced, progress
 from .._domain import classes
 from .._function import name_of
 from .._inputs import Data, checked_data
-from .._links import Identity, Labels, Link, Logit, Margin, Ranking, Supplied
+from .._links import GREATEST_LOG_ODDS, Identity, Labels, Link, Logit, Margin, Ranking, Supplied
 from .._loss import Loss
-from .._metric import BoundMetric, as_metric, bound, reads_labels, scale_read_by, unbound
+from .._metric import BoundMetric, as_metric, bound, reads_labels, reads_mean, scale_read_by, unbound
 from .._precision import compiled
 from .._sets import on_rows, row_sums, training_weights
 from .._status import Status, flag
@@ -35,12 +35,21 @@ def holds_classes(box: Any) -> bool:
     if not is_estimator(box):
         return False
     from sklearn.base import ClassifierMixin
-    from sklearn.utils import get_tags
 
-    if (kind := get_tags(box).estimator_type) is not None:
-        return bool(kind == "classifier")
+    if (tags := _tags(box)) is not None and tags.estimator_type is not None:
+        return bool(tags.estimator_type == "classifier")
     offers = ("predict_proba", "decision_function", "classes_")
     return isinstance(box, ClassifierMixin) or any(hasattr(box, name) for name in offers)
+
+
+def _tags(estimator: Any) -> Any:
+    """None for an estimator that does not inherit them from ``BaseEstimator``."""
+    from sklearn.utils import get_tags
+
+    try:
+        return get_tags(estimator)
+    except AttributeError:
+        return None
 
 
 def checked_for_box(box: Any, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
@@ -87,15 +96,16 @@ class Clones:
     """
 
     def __init__(self, estimator: Any, X: Any, y: Any, weighted: bool, metric: Any) -> None:
-        from sklearn.utils import get_tags, indexable
+        from sklearn.utils import indexable
 
         self._estimator, self._keyword = estimator, _weights_keyword(estimator) if weighted else None
         self._y = np.ravel(as_array("y", y, classes=True))
         (self._X,) = indexable(np.asarray(X) if isinstance(X, Array) else X)
-        self._pairwise = get_tags(estimator).input_tags.pairwise
+        self._pairwise = (tags := _tags(estimator)) is not None and tags.input_tags.pairwise
         if self._pairwise and np.shape(X) != (len(self._y),) * 2:
             raise ValueError(f"X has shape {np.shape(X)}, but a precomputed kernel has a row and a column per row.")
-        self.metric, self.outputs = bound(metric, _link_for(estimator, metric)), None
+        has_mean = hasattr(estimator, "predict_proba") and bool(np.isin(self._y, (0, 1)).all())
+        self.metric, self.outputs = bound(metric, _link_for(estimator, metric, has_mean)), None
         if isinstance(self.metric.link, Logit | Margin):
             count = max(len(np.unique(self._y)), 2)
             require("y", self._y, classes(count), f" for the metric {name_of(unbound(metric))}")
@@ -147,22 +157,30 @@ def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
 
 
 def estimator_predictions(fitted: Any, metric: Any, X: Any, outputs: int | None = None) -> np.ndarray:
-    """What the metric needs of a fitted estimator."""
-    return _response(fitted, metric, X, outputs)[0]
+    """What the metric needs of a fitted estimator, as a member of a bag."""
+    found, link = _response(fitted, metric, X, outputs)
+    if isinstance(link, Logit) and not isinstance(scale_read_by(metric), Margin | Ranking):
+        # Or one member that is certain would outweigh all the others in the bag's average.
+        return np.clip(found, -GREATEST_LOG_ODDS, GREATEST_LOG_ODDS)
+    return found
 
 
-def _link_for(estimator: Any, metric: Any) -> Link:
-    """The scale that the metric asks of the estimator. A classifier has several to choose from."""
+def _link_for(estimator: Any, metric: Any, has_mean: bool) -> Link:
+    """The scale that the metric asks of the estimator.
+
+    A classifier has several to choose from. It ``has_mean`` if it gives the probability of a y that is 0 or 1.
+    """
     if not holds_classes(estimator):
         return Identity()
-    if reads_labels(metric):
+    if reads_labels(metric) and not (has_mean and reads_mean(metric)):
         return Labels(of_classifier=True)
     return (Margin if isinstance(scale_read_by(metric), Margin | Ranking) else Logit)(of_classifier=True)
 
 
 def _response(fitted: Any, metric: Any, X: Any, outputs: int | None) -> tuple[np.ndarray, Link]:
     """Predictions, and their scale. Where margins are the log-odds they serve, since no rounding has tied them."""
-    wanted, rows = _link_for(fitted, metric), np.shape(X)[0]
+    has_mean = isinstance(metric, BoundMetric) and isinstance(metric.link, Logit)
+    wanted, rows = _link_for(fitted, metric, has_mean), np.shape(X)[0]
     if isinstance(wanted, Identity):
         return as_rows("The estimator's prediction", fitted.predict(X), rows, "the test set"), wanted
     if outputs is None and len(getattr(fitted, "classes_", (0, 1))) == 2 and hasattr(fitted, "decision_function"):

@@ -50,7 +50,8 @@ class Tuned(Result):
         return self.risk.fit
 
     def _made_by(self, call: Call) -> Self:
-        return dataclasses.replace(self, risk=self.risk._made_by(call))
+        # The search may have changed the loss that the call was given.
+        return dataclasses.replace(self, risk=self.risk._made_by(call._replace(loss=loss_of(self.model))))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         risk, link = state["risk"], loss_of(state["model"]).link

@@ -95,7 +95,7 @@ class _EstimatorBase(Base):
 
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
-        predict = functools.partial(estimator_predictions, fitted, self.metric.metric, outputs=self.outputs)
+        predict = functools.partial(estimator_predictions, fitted, self.metric, outputs=self.outputs)
         linear = isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1
         if linear and self.outputs is None:
             X, coef, intercept = (

@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from .. import Model, losses, penalties
 from .._frames import require_same_order
 from .._function import as_pytree
-from .._links import Supplied
+from .._links import Margin, Supplied
 from .._metric import as_metric, bound
 from .._model import loss_of
 from ._base import LinearALO
@@ -183,7 +183,7 @@ class ALORegressor(_Regressor):
         What to tune, as for `alojax.tune`. By default the penalty's strength, and if False nothing.
     inverse_link
         What `predict` applies to the linear prediction. By default the loss's own mean, such as ``exp`` for
-        ``Poisson``.
+        ``Poisson``, and nothing if it has no mean.
     scoring
         A name or a metric, as for `RidgeALO`. A built-in one sees what `predict` gives, and your own the linear
         prediction. By default, the loss's own metric.
@@ -221,8 +221,11 @@ class ALORegressor(_Regressor):
     def predict(self, X: Any) -> np.ndarray:
         """The predictions, in the units of y."""
         z = self._linear_predictions(X)
+        link = loss_of(self.model_).link
+        if self.inverse_link is None and isinstance(link, Margin):
+            return z
         with jax.enable_x64(True):
-            mean: Callable[[Any], Any] = self.inverse_link or loss_of(self.model_).link.mean
+            mean: Callable[[Any], Any] = self.inverse_link or link.mean
             return np.array(mean(z))
 
     def _metric(self) -> Any:
