@@ -1,24 +1,24 @@
 """How well a penalized model will predict new data, from about one fit."""
 
-from . import kernels, losses, metrics, penalties
-from ._model import Model
+from . import _pickles, kernels, losses, metrics, penalties
+from ._cv.compare import compare
+from ._cv.cv_variance import MEstimator, cv_variance
+from ._cv.validate import holdout, kfold, loo
+from ._data.status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
+from ._inputs.shard_rows import shard_rows
+from ._model.model import Model
 from ._risk.alo import alo
 from ._risk.classical import gcv, jackknife, sure
-from ._risk.compare import compare
 from ._risk.result import Risk
-from ._risk.validate import holdout, kfold, loo
-from ._risk.variance import MEstimator, cv_variance
-from ._search.grid import Grid, grid
-from ._search.nested import nested
-from ._search.path import Path, path
-from ._search.stack import product
-from ._search.tune import tune
-from ._search.tuned import Tuned
-from ._shard_rows import shard_rows
-from ._solve.fit import Fit, fit
-from ._status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
+from ._solvers.fit import Fit, fit
 from ._subsample.curve import Curve, learning_curve
 from ._subsample.monotonize import Monotonized, monotonize
+from ._tuning.grid import Grid, grid
+from ._tuning.nested import nested
+from ._tuning.path import Path, path
+from ._tuning.stack import product
+from ._tuning.tune import tune
+from ._tuning.tuned import Tuned
 
 __all__ = [
     "ConvergenceWarning",
@@ -57,3 +57,5 @@ __all__ = [
     "sure",
     "tune",
 ]
+
+_pickles.register()

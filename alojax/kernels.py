@@ -7,16 +7,20 @@ import numbers
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import Array
+import jax
 
-from . import _domain
-from ._names import Names, PerColumn, names_in
+from ._backend.arrays import Array, xp
+from ._backend.choice import on_host
+from ._data import domain as _domain
+from ._data.names import Names, PerColumn, names_in
+from ._model.final import final
+from ._model.kernel import Kernel
 
 __all__ = ["Matern", "Polynomial", "Rbf"]
 
 
-class Rbf(PerColumn):
+@final
+class Rbf(Kernel, PerColumn):
     """``exp(−‖(x − x′) / length‖² / 2)``, with one ``length`` or one per column."""
 
     length: Array = _domain.hyperparameter(_domain.POSITIVE, axes=(0, 1))
@@ -25,10 +29,11 @@ class Rbf(PerColumn):
         self.length, self.names = length, _names_of(length, names)
 
     def __call__(self, a: Array, b: Array) -> Array:
-        return jnp.exp(-_squared_distance(self, a, b) / 2)
+        return xp.exp(-_squared_distance(self, a, b) / 2)
 
 
-class Matern(PerColumn):
+@final
+class Matern(Kernel, PerColumn):
     """The Matérn kernel, scaled as scikit-learn's is.
 
     Parameters
@@ -50,11 +55,12 @@ class Matern(PerColumn):
     def __call__(self, a: Array, b: Array) -> Array:
         squared = 2 * self.nu * _squared_distance(self, a, b)
         # The square root has no derivative at 0, where a row meets itself.
-        r = jnp.sqrt(jnp.where(squared > 0, squared, 1))
-        return jnp.where(squared == 0, 1, jnp.exp(-r) * (1 + r * (self.nu > 1) + squared / 3 * (self.nu > 2)))
+        r = xp.sqrt(xp.where(squared > 0, squared, 1))
+        return xp.where(squared == 0, 1, xp.exp(-r) * (1 + r * (self.nu > 1) + squared / 3 * (self.nu > 2)))
 
 
-class Polynomial(eqx.Module):
+@final
+class Polynomial(Kernel):
     """``(x·x′ + constant) ** degree``."""
 
     degree: int = eqx.field(static=True, default=2)
@@ -65,20 +71,21 @@ class Polynomial(eqx.Module):
             raise ValueError(f"Polynomial's degree is {self.degree!r}, and must be a whole number of at least 1.")
 
     def __call__(self, a: Array, b: Array) -> Array:
-        return (a @ b + self.constant) ** int(self.degree)
+        return (xp.vecdot(a, b) + self.constant) ** int(self.degree)
 
 
 def _names_of(length: Any, kept: tuple[Names, ...]) -> tuple[Names, ...]:
     """``dataclasses.replace`` passes on the names of the old lengths. They hold for a JAX array of that shape."""
-    if kept and isinstance(length, Array) and length.shape == (len(kept[0].labels),):
+    if kept and isinstance(length, jax.Array) and length.shape == (len(kept[0].labels),):
         return kept
     return names_in(length=length)
 
 
 def _squared_distance(kernel: Any, a: Array, b: Array) -> Array:
-    if kernel.length.shape not in ((), a.shape):
+    if kernel.length.shape not in ((), a.shape[-1:]):
         raise ValueError(
-            f"{type(kernel).__name__}'s length has shape {kernel.length.shape}, but X has {len(a)} columns. "
+            f"{type(kernel).__name__}'s length has shape {kernel.length.shape}, but X has {a.shape[-1]} columns. "
             "Give one length, or one per column."
         )
-    return jnp.sum(((a - b) * (1 / kernel.length)) ** 2)
+    differences = (a - b) * (1 / kernel.length)
+    return xp.einsum("...j,...j->...", differences, differences) if on_host() else xp.sum(differences**2, axis=-1)

@@ -5,15 +5,20 @@ Any JAX function ``(y, z)`` that returns a scalar is a loss too.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from . import _domain, _function, _links, _loss
-from ._final import final
+from ._backend.arrays import Array, stop_gradient, xp
+from ._backend.snapshot import snapshot
+from ._data import domain as _domain
+from ._data.stored import replaced
+from ._model import function as _function
+from ._model import links as _links
+from ._model import loss as _loss
+from ._model.final import final
 
 __all__ = [
     "Absolute",
@@ -51,6 +56,10 @@ class Squared(_loss.Loss):
     def __call__(self, y: Array, z: Array) -> Array:
         return (y - z) ** 2 / 2
 
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> _loss.LossTerms:
+        values = self(y, z) if outputs is None else self(y, z).sum(axis=-1)
+        return _loss.LossTerms(values, z - y, xp.ones_like(values))
+
 
 @final
 class Logistic(_loss.Loss):
@@ -66,6 +75,15 @@ class Logistic(_loss.Loss):
         # Written with the margin, a confident and correct row keeps the digits of its tiny slope.
         return jax.nn.softplus((1 - 2 * y) * z)
 
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> _loss.LossTerms:
+        signs = 1 - 2 * y
+        wrong = (against := signs * z) >= 0
+        odds = xp.exp(xp.where(wrong, -against, against))  # of the less likely class
+        likelier = 1 / (1 + odds)
+        other = odds * likelier
+        values = xp.where(wrong, against, 0) + xp.log1p(odds)
+        return _loss.LossTerms(values, signs * xp.where(wrong, likelier, other), likelier * other)
+
 
 @final
 class Poisson(_loss.LogLinear):
@@ -77,6 +95,12 @@ class Poisson(_loss.LogLinear):
         # Like the other deviances, in terms of log(mean / y): the textbook terms cancel for large counts.
         r = z - _log_or_zero(y)
         return jnp.where(y > 0, y * (jnp.expm1(r) - r), jnp.exp(z))
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> _loss.LossTerms:
+        counted, mean = y > 0, xp.exp(z)
+        r = z - xp.log(xp.where(counted, y, 1))
+        g = xp.where(counted, y * xp.expm1(r), mean)
+        return _loss.LossTerms(g - y * r, g, mean)
 
 
 @final
@@ -146,7 +170,7 @@ class Huber(_loss.Loss):
 
     def __call__(self, y: Array, z: Array) -> Array:
         r = y - z
-        return jnp.where(abs(r) <= self.delta, r**2 / 2, self.delta * (abs(r) - self.delta / 2))
+        return jnp.where(jnp.abs(r) <= self.delta, r**2 / 2, self.delta * (jnp.abs(r) - self.delta / 2))
 
 
 @final
@@ -189,6 +213,27 @@ class Multinomial(_loss.Loss):
         own = jnp.where(jnp.arange(self.classes) == jnp.expand_dims(y, -1), z, 0).sum(axis=-1, keepdims=True)
         return jax.nn.logsumexp(z - own, axis=-1)
 
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> _loss.LossTerms:
+        # Sums over the other classes are formed as such, and not by subtraction, so that a confident row keeps digits.
+        identity, own = xp.eye(self.classes), xp.arange(self.classes) == y[:, None]
+        relative = z - stop_gradient(z.max(axis=-1, keepdims=True))
+        odds = xp.exp(relative)
+        others = odds @ (1 - identity)
+        chances, rest = odds / (odds + others), others / (odds + others)
+        own_z, own_odds, own_others = (
+            xp.where(own, each, 0) @ xp.ones(self.classes) for each in (relative, odds, others)
+        )
+        likeliest = own_z == 0
+        values = xp.where(
+            likeliest, xp.log1p(own_others / xp.where(likeliest, own_odds, 1)), xp.log(own_odds + own_others) - own_z
+        )
+        g = xp.where(own, -rest, chances)
+        if not curvature:
+            return _loss.LossTerms(values, g, g)
+        return _loss.LossTerms(
+            values, g, chances[..., None] * xp.where(identity == 1, rest[..., None], -chances[..., None, :])
+        )
+
     def label_domain(self) -> _domain.Domain:
         return _domain.classes(self.classes)
 
@@ -206,9 +251,6 @@ class Hinge(_loss.Kinked):
     def __call__(self, y: Array, z: Array) -> Array:
         return jax.nn.relu(1 - (2 * y - 1) * z)
 
-    def proximal(self, y: Array, v: Array, t: Array) -> Array:
-        return _towards(2 * y - 1, v, y * t, (1 - y) * t)
-
     def pieces(self, y: Array) -> tuple[Array, Array]:
         return _pieces([2 * y - 1], [-y, 1 - y])
 
@@ -218,10 +260,7 @@ class Absolute(_loss.Kinked):
     """Median regression, ``|y − z|``."""
 
     def __call__(self, y: Array, z: Array) -> Array:
-        return abs(y - z)
-
-    def proximal(self, y: Array, v: Array, t: Array) -> Array:
-        return _towards(y, v, t, t)
+        return jnp.abs(y - z)
 
     def pieces(self, y: Array) -> tuple[Array, Array]:
         return _pieces([y], [-1, 1])
@@ -236,9 +275,6 @@ class Pinball(_loss.Kinked):
     def __call__(self, y: Array, z: Array) -> Array:
         return (y - z) * (self.quantile - (y < z))
 
-    def proximal(self, y: Array, v: Array, t: Array) -> Array:
-        return _towards(y, v, self.quantile * t, (1 - self.quantile) * t)
-
     def pieces(self, y: Array) -> tuple[Array, Array]:
         return _pieces([y], [-self.quantile, 1 - self.quantile])
 
@@ -250,11 +286,7 @@ class EpsilonInsensitive(_loss.Kinked):
     epsilon: Array = _domain.hyperparameter(_domain.NONNEGATIVE, default=0.1)
 
     def __call__(self, y: Array, z: Array) -> Array:
-        return jax.nn.relu(abs(y - z) - self.epsilon)
-
-    def proximal(self, y: Array, v: Array, t: Array) -> Array:
-        low, high = y - self.epsilon, y + self.epsilon
-        return _towards(jnp.where(v <= low, low, jnp.where(v >= high, high, v)), v, t, t)
+        return jax.nn.relu(jnp.abs(y - z) - self.epsilon)
 
     def pieces(self, y: Array) -> tuple[Array, Array]:
         return _pieces([y - self.epsilon, y + self.epsilon], [-1, 0, 1])
@@ -302,20 +334,28 @@ class Custom(_loss.Loss):
         return _links.Undeclared() if self.mean is None else _links.Supplied(self.mean)
 
     def __call__(self, y: Array, z: Array) -> Array:
-        return _function.call_on_row(self.fn, "loss", y, z)
+        return _loss_of_row(self.fn, y, z)
 
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         assert self.prox is not None
-        return _function.call_for_scalar(self.prox, "loss's prox", "It takes the scalars y, v and t.", y, v, t)
+        return _prox_of_row(self.prox, y, v, t)
+
+    def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
+        prox = self.prox and snapshot(self.prox, _prox_of_row, (), (), (), order=1)
+        mean = self.mean and _links.Supplied(self.mean).snapshot(predictions).fn
+        return replaced(self, fn=snapshot(self.fn, _loss_of_row, labels, predictions), prox=prox, mean=mean)
 
 
-def _towards(kink: Array, v: Array, up: Array, down: Array) -> Array:
-    """``v`` moved to the kink, but by no more than these."""
-    return jnp.where(v + up < kink, v + up, jnp.where(v - down > kink, v - down, kink))
+def _loss_of_row(fn: Callable[..., Any], y: Array, z: Array) -> Array:
+    return _function.call_on_row(fn, "loss", y, z)
+
+
+def _prox_of_row(prox: Callable[..., Any], y: Array, v: Array, t: Array) -> Array:
+    return _function.call_for_scalar(prox, "loss's prox", "It takes the scalars y, v and t.", y, v, t)
 
 
 def _pieces(kinks: list[Array], slopes: list[Any]) -> tuple[Array, Array]:
-    return jnp.stack(kinks), jnp.stack([jnp.zeros_like(kinks[0]) + slope for slope in slopes])
+    return xp.stack(kinks), xp.stack([xp.zeros_like(kinks[0]) + slope for slope in slopes])
 
 
 def _log_or_zero(y: Array) -> Array:
@@ -324,7 +364,7 @@ def _log_or_zero(y: Array) -> Array:
 
 def _expm1_ratio(x: Array) -> Array:
     """``expm1(x) / x``, by its series near 0, where the quotient's derivatives cancel."""
-    small = abs(x) < 0.25
+    small = jnp.abs(x) < 0.25
     series = jnp.ones_like(x)
     for order in range(13, 1, -1):
         series = 1 + series * x / order

@@ -11,11 +11,13 @@ black box's ``predict``. `Pooled` makes a metric of whole vectors.
 import functools
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
-from . import _domain, _links, _metric, losses
-from ._pooled import Pooled
+from . import losses
+from ._backend.arrays import Array, xp
+from ._data import domain as _domain
+from ._model import links as _links
+from ._model import metric as _metric
+from ._model.pooled import Pooled
 
 __all__ = ["Pooled", "absolute_error", "auc", "brier", "deviance", "error_rate", "log_loss", "r2", "squared_error"]
 
@@ -30,11 +32,11 @@ def _cross_entropy(y: Array, z: Array) -> Array:
 
 
 def _probability_error(y: Array, z: Array) -> Array:
-    return jnp.sum((jax.nn.softmax(z) - (jnp.arange(len(z)) == y)) ** 2)
+    return xp.sum((jax.nn.softmax(z) - (xp.arange(len(z)) == y)) ** 2)
 
 
 def _wrong_class(y: Array, z: Array) -> Array:
-    return jnp.where(jnp.isnan(z).any(), jnp.nan, z.argmax() != y)
+    return xp.where(xp.isnan(z).any(), xp.nan, z.argmax() != y)
 
 
 @_metric.Metric
@@ -46,7 +48,7 @@ def squared_error(y: Array, z: Array) -> Array:
 @_metric.Metric
 def absolute_error(y: Array, z: Array) -> Array:
     """``|y − z|``."""
-    return abs(y - z)
+    return xp.abs(y - z)
 
 
 @functools.partial(_for_classes, multiclass=_cross_entropy)
@@ -64,21 +66,21 @@ def brier(y: Array, z: Array) -> Array:
 @functools.partial(_for_classes, reads=_links.Decision(), multiclass=_wrong_class)
 def error_rate(y: Array, z: Array) -> Array:
     """1 for a wrong class and 0 for the right one, predicting class 1 where ``z > 0``, or that of the greatest."""
-    return jnp.where(jnp.isnan(z), z, (z > 0) != (y == 1))
+    return xp.where(xp.isnan(z), z, (z > 0) != (y == 1))
 
 
 @functools.partial(_for_classes, reads=_links.Ranking(), pooled=True, greater_is_better=True, ranks=True)
 def auc(y: Array, z: Array, weights: Array) -> Array:
     """The area under the ROC curve of all rows together, ties counting half. Greater is better."""
-    order = jnp.argsort(z)
-    negatives = jnp.concatenate([jnp.zeros(1), jnp.cumsum((weights * (1 - y))[order])])
-    below, not_above = (negatives[jnp.searchsorted(z[order], z, side=side)] for side in ("left", "right"))
+    order = xp.argsort(z)
+    negatives = xp.concatenate([xp.zeros(1), xp.cumsum((weights * (1 - y))[order])])
+    below, not_above = (negatives[xp.searchsorted(z[order], z, side=side)] for side in ("left", "right"))
     positives = weights * y
     area = positives @ (below + not_above) / (2 * positives.sum() * negatives[-1])
-    return jnp.where(jnp.isnan(z).any(), jnp.nan, area)
+    return xp.where(xp.isnan(z).any(), xp.nan, area)
 
 
 @functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
 def r2(y: Array, z: Array, weights: Array) -> Array:
     """One minus the mean squared error over the variance of ``y``. Greater is better."""
-    return 1 - jnp.mean(weights @ (y - z) ** 2 / (weights @ (y - weights @ y / weights.sum()) ** 2))
+    return 1 - xp.mean(weights @ (y - z) ** 2 / (weights @ (y - weights @ y / weights.sum()) ** 2))

@@ -1,4 +1,4 @@
-"""The strategy of a GPU or TPU, forced on whatever runs the tests, against that of a CPU."""
+"""The JAX backend with the strategy of a GPU or TPU, forced on whatever runs the tests, against the host."""
 
 from functools import partial
 from operator import attrgetter
@@ -12,11 +12,21 @@ from reference import TALL, WIDE, draw, extras, lasso, ridge
 
 import alojax as aj
 from alojax import losses, metrics, penalties
-from alojax._batch import accumulate, batches_models, cond, lanes_for
+from alojax._backend.choice import backend_for, batches_problems, is_transforming
+from alojax._backend.control import accumulate, cond
+from alojax._backend.memory import batch_size
+from alojax._cv import refitter
+from alojax._tuning import evaluators, sweeps
 
 thorough = pytest.mark.thorough
 LOGISTIC = losses.Logistic()
 STRENGTHS = np.geomspace(30, 0.3, 37)
+FALLBACKS = [(sweeps, "_solve"), (evaluators, "_summary"), (refitter, "_alone")]
+"""Outside a trace, these are called only for one problem at a time."""
+
+
+def only_when_traced(fn):
+    return lambda *args: fn(*args) if is_transforming() else pytest.fail("An element fell back.")
 
 
 @pytest.fixture
@@ -27,9 +37,8 @@ def both(monkeypatch):
         monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
         serial = call()
         monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
-        for name in ("_search.sweeps._general", "_search.evaluators.quietly", "_risk.refit._general"):
-            if not alone:
-                monkeypatch.setattr(f"alojax.{name}", lambda *_: pytest.fail("A lane fell back."))
+        for module, name in () if alone else FALLBACKS:
+            monkeypatch.setattr(module, name, only_when_traced(getattr(module, name)))
         return call(), serial
 
     return run
@@ -43,9 +52,9 @@ def assert_same(found, expected, *fields, rtol=1e-6):
 def test_the_strategy_follows_the_platform_unless_forced(monkeypatch):
     monkeypatch.delenv("ALOJAX_STRATEGY", raising=False)
     with jax.default_device(jax.devices("cpu")[0]):
-        assert not batches_models()
+        assert backend_for().host and not batches_problems()
         monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
-        assert batches_models()
+        assert not backend_for().host and batches_problems()
     monkeypatch.setenv("ALOJAX_STRATEGY", "gpu")
     with pytest.raises(ValueError, match="'batched' or 'serial'"):
         aj.fit(ridge(), *draw())
@@ -53,12 +62,12 @@ def test_the_strategy_follows_the_platform_unless_forced(monkeypatch):
 
 def test_chunks_are_sized_from_memory(monkeypatch):
     monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
-    for gigabytes, lanes in ((64, 20), (16, 5), (1, 1)):
-        monkeypatch.setattr("alojax._batch.device_memory", lambda size=gigabytes: size * 1e9)
-        assert lanes_for(100, 10**8) == lanes
+    for gigabytes, elements in ((64, 20), (16, 5), (1, 1)):
+        monkeypatch.setattr("alojax._backend.memory.available_memory", lambda size=gigabytes: size * 1e9)
+        assert batch_size(100, 10**8) == elements
 
 
-def test_lanes_skip_a_branch_that_none_takes(monkeypatch):
+def test_a_batch_skips_a_branch_that_no_element_takes(monkeypatch):
     monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
     taken = []
 
@@ -71,16 +80,16 @@ def test_lanes_skip_a_branch_that_none_takes(monkeypatch):
     assert mapped(jnp.array([1.0, -3.0])).tolist() == [2, 3] and taken
 
 
-@pytest.mark.parametrize("lanes", [1, 3, 7])
-def test_a_last_chunk_counts_no_lane_twice(lanes):
-    total, kept = accumulate(lambda index: (index * jnp.ones((2, 3)), index**2), jnp.zeros((2, 3)), 7, lanes)
+@pytest.mark.parametrize("batch", [1, 3, 7])
+def test_a_last_chunk_counts_no_element_twice(batch):
+    total, kept = accumulate(lambda index: (index * jnp.ones((2, 3)), index**2), jnp.zeros((2, 3)), 7, batch)
     assert (total == 21).all() and kept.tolist() == [index**2 for index in range(7)]
 
 
 @pytest.mark.parametrize(
     "model, shape, kind",
     [
-        (lasso(loss=LOGISTIC), TALL, "binary"),
+        pytest.param(lasso(loss=LOGISTIC), TALL, "binary", marks=thorough),
         pytest.param(ridge(loss=LOGISTIC), TALL, "binary", marks=thorough),
         pytest.param(ridge(loss=losses.Poisson()), WIDE, "count", marks=thorough),
         pytest.param(aj.Model(losses.Squared(), penalties.ElasticNet(1, 0.1)), WIDE, "real", marks=thorough),
@@ -111,14 +120,14 @@ def test_a_path_falls_back_where_cholesky_cannot_serve(both):
 
 
 @thorough
-def test_a_wide_lasso_changes_rung(both):
+def test_a_wide_lasso_changes_its_padded_size(both):
     X, y = draw((220, 500))
     strengths = np.geomspace(200, 3, 12)
     assert_same(*both(lambda: aj.path(lasso(), X, y, strengths=strengths)), "risks", "coefs", "reliable")
 
 
 @thorough
-def test_a_grid_takes_up_a_failed_lane_alone(both):
+def test_a_grid_takes_up_a_failed_element_alone(both):
     X = draw()[0]
     y, models = X[:, 0] > 1, [ridge(strength, LOGISTIC) for strength in (5.0, 0.0, 9.0)]
     with pytest.warns(aj.ConvergenceWarning, match="1 of 3 models failed"):
@@ -129,7 +138,7 @@ def test_a_grid_takes_up_a_failed_lane_alone(both):
 @pytest.mark.parametrize(
     "model, axes",
     [
-        (ridge(loss=LOGISTIC), {}),
+        pytest.param(ridge(loss=LOGISTIC), {}, marks=thorough),
         pytest.param(aj.Model(LOGISTIC, penalties.ElasticNet()), {"l1_ratio": [0, 0.5, 1]}, marks=thorough),
         pytest.param(
             aj.Model(LOGISTIC, penalties.Ridge(), kernel=aj.kernels.Rbf(1.0)), {"length": [2, 4]}, marks=thorough
@@ -137,7 +146,7 @@ def test_a_grid_takes_up_a_failed_lane_alone(both):
     ],
 )
 def test_grid_in_several_chunks(both, monkeypatch, model, axes):
-    monkeypatch.setattr("alojax._batch._DEVICE_LANES", 4)
+    monkeypatch.setattr("alojax._backend.memory._DEVICE_BATCH", 4)
     models = aj.product(model, strength=STRENGTHS[::6], **axes)
     assert_same(*both(lambda: aj.grid(models, *draw(kind="binary"), **extras(60))), "risks", "df", "reliable")
 
@@ -153,7 +162,7 @@ def test_grid_in_several_chunks(both, monkeypatch, model, axes):
     ],
 )
 def test_refits(both, monkeypatch, estimator, model, fields):
-    monkeypatch.setattr("alojax._batch._DEVICE_LANES", 3)
+    monkeypatch.setattr("alojax._backend.memory._DEVICE_BATCH", 3)
     assert_same(*both(lambda: estimator(model, *draw(kind="binary"))), "value", "predictions", *fields)
 
 
@@ -180,7 +189,7 @@ def test_a_black_box(both):
 
 
 @thorough
-def test_derivatives_of_lanes_that_take_different_branches(both):
+def test_derivatives_of_elements_that_take_different_branches(both):
     X, y = draw()
     X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -191,6 +192,45 @@ def test_a_jax_learner_predicts_probabilities():
     risk = kfold(learner, X, BINARY, metric=metrics.log_loss)
     assert_allclose(risk.value, theirs.log_loss(BINARY, risk.predictions))
     assert_allclose(risk.score(metrics.error_rate), np.mean((risk.predictions > 0.5) != BINARY))
+
+
+def test_a_learner_is_compiled_for_its_code_and_reads_what_it_closes_over_anew(caplog):
+    settings = {"scale": 1.0}
+
+    def predictions():
+        def learner(X, y, weights):
+            return least_squares(X, settings["scale"] * y, weights)
+
+        return np.asarray(kfold(learner, X, y, metric=lambda y, z: abs(y - z)).predictions)
+
+    before, settings["scale"] = predictions(), 3.0
+    with jax.log_compiles():
+        assert_allclose(predictions(), 3 * before)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def test_a_learner_may_close_over_a_key_and_its_risk_pickles():
+    key = jax.random.key(0)
+
+    def learner(X, y, weights):
+        mixing = jax.random.normal(key, (X.shape[1], 3))
+        return lambda rows: least_squares(X @ mixing, y, weights)(rows @ mixing)
+
+    risk = pickle.loads(pickle.dumps(kfold(learner, X, y, metric=lambda y, z: abs(y - z))))
+    expected = held_out(lm.Ridge(fit_intercept=False), y, X=X @ jax.random.normal(key, (X.shape[1], 3)))
+    assert_allclose(risk.value, theirs.mean_absolute_error(y, expected))
+
+
+def test_an_estimator_runs_under_the_callers_settings():
+    seen = set()
+
+    def note(X):
+        seen.add(jax.config.jax_enable_x64)
+        return X
+
+    with jax.enable_x64(False):
+        kfold(make_pipeline(FunctionTransformer(note), lm.LogisticRegression()), X, BINARY, metric=metrics.log_loss)
+    assert seen == {False}
 
 
 def ignores_weights(X, y, weights):

@@ -37,7 +37,8 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
 @pytest.mark.parametrize(
     "call, model, shape",
     [
-        ("alo", lambda: ridge(1, LOGISTIC), WIDE),
+        ("alo", ridge, TALL),
+        thorough("alo", lambda: ridge(1, LOGISTIC), WIDE),
         thorough("fit", lambda: aj.Model(LOGISTIC, penalties.Ridge(), kernel=aj.kernels.Rbf(1.0)), TALL),
         thorough("fit", lambda: aj.Model(losses.Squared(), penalties.MinL1()), WIDE),
         thorough("alo", lambda: aj.Model(LOGISTIC, penalties.ElasticNet()), WIDE),

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -54,16 +55,18 @@ def test_failures_do_not_spoil_the_rest():
     assert_allclose(found.risks[:3], [np.nan, np.nan, aj.alo(models[2], X, y).value])
 
 
-def test_another_grid_compiles_nothing():
-    traces = []
+def test_a_users_loss_takes_each_models_parameters():
+    class Scaled(eqx.Module):
+        scale: float
 
-    def loss(y, z):
-        traces.append(None)
-        return (y - z) ** 2
+        def __call__(self, y, z):
+            return self.scale * (y - z) ** 2 / 2
 
-    aj.grid(ridge(STRENGTHS, loss), *draw())
-    traces.clear()
-    assert np.isfinite(aj.grid(ridge(np.arange(1, 41), loss), *draw(seed=1)).risks).all() and not traces
+    found = aj.grid(
+        [ridge(1.0, Scaled(1 / each)) for each in STRENGTHS.tolist()], *draw(), metric=metrics.squared_error
+    )
+    assert_allclose(found.risks, [aj.alo(ridge(strength), *draw()).value for strength in STRENGTHS])
+    assert isinstance(found.best.loss, Scaled)
 
 
 @pytest.mark.parametrize(

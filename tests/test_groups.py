@@ -1,4 +1,4 @@
-"""The CPU's own solver for the group lasso, against cvxpy and the general solver."""
+"""The host's own solver for the group lasso, against cvxpy and the general solver."""
 
 import numpy as np
 import pytest
@@ -7,29 +7,30 @@ from reference import approx, draw, extras
 
 import alojax as aj
 from alojax import losses, penalties
+from alojax._solvers import optimum
 
 thorough = pytest.mark.thorough
 pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable")
 
 
-@pytest.fixture(autouse=True)
-def unaided(monkeypatch):
+def forbid_the_general_solver(monkeypatch):
     monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
-    for name in ("_search.sweeps._general", "_risk.refit._general"):
-        monkeypatch.setattr(f"alojax.{name}", lambda *_: pytest.fail("The general solver was called."))
+    monkeypatch.setattr(optimum, "solve_nonsmooth", lambda *_: pytest.fail("The general solver was called."))
 
 
 @pytest.mark.parametrize(
     ("loss", "penalty"),
     [("logistic", "sparse group"), *(pytest.param(loss, "group", marks=thorough) for loss in ("squared", "huber"))],
 )
-def test_a_path_and_its_folds_match_cvxpy(loss, penalty):
+def test_a_path_and_its_folds_match_cvxpy(loss, penalty, monkeypatch):
     (X, y), given, folds = draw(SHAPE, LOSSES[loss][1]), extras(60), np.arange(60) % 3
     model = aj.Model(LOSSES[loss][0], PENALTIES[penalty][0](2.0))
+    general = aj.alo(model, X, y, **given)
+    forbid_the_general_solver(monkeypatch)
     path = aj.path(model, X, y, strengths=[6.0, 2.0, 0.3], **given)
     for strength, coef in zip(path.strengths, path.coefs, strict=True):
         assert coef == approx(convex_fit(loss, penalty, float(strength), X, y, **given)[0], abs=5e-4)
-    assert path.risks[1] == approx(aj.alo(model, X, y, **given).value, rel=1e-5)
+    assert path.risks[1] == approx(general.value, rel=1e-5)
 
     coef, intercept, _ = convex_fit(loss, penalty, 2.0, X, y, given["weights"] * (folds > 0), given["offset"])
     held_out = aj.kfold(model, X, y, folds=folds, **given).predictions
@@ -37,13 +38,14 @@ def test_a_path_and_its_folds_match_cvxpy(loss, penalty):
 
 
 @thorough
-def test_a_wide_fit_in_float32_pieces_is_stationary_in_float64():
+def test_a_wide_fit_in_float32_pieces_is_stationary_in_float64(monkeypatch):
+    forbid_the_general_solver(monkeypatch)
     X, y = draw((700, 1500))
     model = aj.Model(losses.Squared(), penalties.GroupLasso(groups=np.arange(1500) // 5))
     path = aj.path(model, X, y, strengths=np.geomspace(200, 22, 8))
     coef, bound = np.asarray(path.coefs[-1]).reshape(-1, 5), 22 * 5**0.5
-    pull = (X.T @ (y - X @ coef.ravel() - float(path.intercepts[-1]))).reshape(-1, 5)
+    correlations = (X.T @ (y - X @ coef.ravel() - float(path.intercepts[-1]))).reshape(-1, 5)
     lengths = np.linalg.norm(coef, axis=1, keepdims=True)
     active = lengths[:, 0] > 0
-    assert 60 < active.sum() < 300 and np.linalg.norm(pull[~active], axis=1).max() <= bound
-    assert pull[active] == approx(bound * coef[active] / lengths[active], abs=1e-6 * bound)
+    assert 60 < active.sum() < 300 and np.linalg.norm(correlations[~active], axis=1).max() <= bound
+    assert correlations[active] == approx(bound * coef[active] / lengths[active], abs=1e-6 * bound)

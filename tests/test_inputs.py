@@ -172,9 +172,16 @@ def test_an_overflowing_metric_is_reported():
         assert aj.alo(ridge(), X, y, metric=lambda y, z: jnp.log(y)).status == aj.Status.NOT_FINITE
 
 
-def test_narrowing_to_float32_warns():
+def test_the_host_rounds_only_its_results_to_float32():
+    expected = np.float32(aj.fit(ridge(), X, y + 1e7).coef)
+    with jax.enable_x64(False):
+        found = aj.fit(ridge(), X, y + 1e7).coef
+    assert found.dtype == np.float32 and np.array_equal(found, expected)
+
+
+def test_narrowing_to_float32_warns_in_jax():
     with jax.enable_x64(False), pytest.warns(aj.PrecisionWarning, match="X and y will be rounded"):
-        assert aj.fit(ridge(), X, y).coef.dtype == np.float32
+        assert jax.eval_shape(lambda: aj.fit(ridge(), X, y).coef).dtype == np.float32
 
 
 def test_results_print_briefly_and_pickle():

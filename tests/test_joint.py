@@ -1,5 +1,6 @@
 """Tuning many hyperparameters, against searches that use no gradient, and against fresh rows."""
 
+import contextlib
 from functools import partial
 
 import equinox as eqx
@@ -10,15 +11,17 @@ import optax
 import pytest
 import scipy
 from numpy.testing import assert_allclose
-from reference import WIDE, draw, lasso, ridge, ridge_solution, with_ones
+from reference import WIDE, draw, extras, lasso, ridge, ridge_solution, with_ones
 from sklearn.model_selection import KFold
 
 import alojax as aj
 from alojax import kernels, losses, metrics, penalties
+from alojax._backend.choice import backend_for, running_on
+from alojax._cv.estimator import as_estimator
+from alojax._tuning import objective
+from alojax._tuning.space import as_space
 
 HALVES = np.arange(8) // 4
-
-pytestmark = pytest.mark.thorough
 
 
 def factors(model):
@@ -41,6 +44,124 @@ def least(risk, size):
 
 def true_risk(tuned, truth):
     return 1 + np.sum((tuned.fit.coef - truth) ** 2) + tuned.fit.intercept**2
+
+
+class Softened(eqx.Module):
+    width: float
+
+    def __call__(self, y, z):
+        return self.width * jnp.sqrt(self.width**2 + (y - z) ** 2)
+
+
+class Turned(eqx.Module):
+    """A kernel of low rank, whose range changes with its weights."""
+
+    weights: jax.Array
+
+    def __call__(self, a, b):
+        return jnp.tanh(self.weights @ a) @ jnp.tanh(self.weights @ b)
+
+
+@contextlib.contextmanager
+def searching(model, over, X, y, **options):
+    """The objective of a search on the host, and a position away from its origin."""
+    with running_on(backend_for(X)):
+        estimator = as_estimator(aj.alo, X, y, **options)
+        space = as_space(model, over, X.shape[1])
+        position = 0.3 * np.random.default_rng(0).normal(size=len(space.zero()))
+        yield objective.as_objective(space, estimator, estimator.checked(model, X, y).data), position
+
+
+def everything(model):
+    return jax.tree.leaves(model)
+
+
+def gradient_cases():
+    rng = np.random.default_rng(0)
+    root, counts = rng.normal(size=(8, 8)), {"weights": np.arange(60) % 4, "frequency": True}
+    summed = penalties.Quadratic(0.5, root @ root.T) + penalties.Ridge(2.0, [1.0, 3.0], groups=HALVES)
+    wide = np.arange(50) / 10
+    cases = {
+        "sum": (aj.Model(losses.Logistic(), summed), draw(kind="binary"), counts),
+        "loss": (banded([1.0, 2.0], Softened(2.0)), draw(), extras(60) | {"metric": metrics.absolute_error}),
+        "wide": (aj.Model(losses.Logistic(), penalties.Ridge(3.0, wide)), draw(WIDE, kind="binary"), {}),
+        "interpolation": (aj.Model(losses.Squared(), penalties.Ridge(1e-12, wide + 0.1)), draw(WIDE), {}),
+        "kernel": (aj.Model(losses.Logistic(), penalties.Ridge(), kernel=kernels.Rbf(3.0)), draw(kind="binary"), {}),
+        "low rank": (aj.Model(losses.Squared(), penalties.Ridge(), kernel=Turned(jnp.array(root[:3]))), draw(), {}),
+        "pooled": (
+            aj.Model(losses.Squared(), penalties.Ridge(1.0, HALVES), intercept=False),
+            draw(),
+            {"metric": metrics.r2},
+        ),
+    }
+    return [pytest.param(*case, id=name) for name, case in cases.items()]
+
+
+@pytest.mark.parametrize("model, data, options", gradient_cases())
+def test_the_gradient_on_the_host_is_the_risks(model, data, options, monkeypatch):
+    monkeypatch.delattr(objective, "_gradient_at")
+    with searching(model, everything, *data, **options) as (risk, position):
+        found, heading = risk.at(position), np.random.default_rng(1).normal(size=len(position))
+        ahead, behind = (
+            aj.alo(risk.space.model(position + h * heading), *data, **options).value for h in (1e-4, -1e-4)
+        )
+    sign = -1 if options.get("metric") is metrics.r2 else 1
+    assert_allclose(sign * found.trial.cost, (ahead + behind) / 2, rtol=1e-6)
+    assert_allclose(sign * found.slope @ heading, (ahead - behind) / 2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("model, data, options", [case for case in gradient_cases() if case.id != "interpolation"])
+@pytest.mark.thorough
+def test_the_gradient_on_the_host_is_jaxs(model, data, options):
+    with searching(model, everything, *data, **options) as (risk, position):
+        found, moved = risk.at(position), risk.space.model(position)
+    by_leaf = jax.tree.leaves(jax.jit(jax.grad(lambda model: aj.alo(model, *data, **options).value))(moved))
+    expected = risk.space.gradient(position, [np.asarray(by_leaf[at]) for at in risk.space.positions])
+    assert_allclose(found.slope, -expected if options.get("metric") is metrics.r2 else expected, rtol=1e-6, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "model, data, options",
+    [
+        (
+            aj.Model(losses.Squared(), penalties.Ridge(3.0, np.arange(50) % 5.0)),
+            draw(WIDE),
+            {"groups": np.arange(20) // 2},
+        ),
+        (
+            aj.Model(losses.Squared(), penalties.Ridge(), kernel=kernels.Rbf(3.0)),
+            draw(),
+            {"groups": np.arange(60) // 2},
+        ),
+    ],
+    ids=["wide", "kernel"],
+)
+@pytest.mark.thorough
+def test_jax_differentiates_at_the_hosts_solution(model, data, options):
+    with searching(model, everything, *data, **options) as (risk, position):
+        found, heading = risk.at(position), np.random.default_rng(1).normal(size=len(position))
+        ahead, behind = (
+            aj.alo(risk.space.model(position + h * heading), *data, **options).value for h in (1e-4, -1e-4)
+        )
+    assert_allclose(found.slope @ heading, (ahead - behind) / 2e-4, rtol=1e-5)
+
+
+def test_a_search_of_the_penalty_compiles_nothing_for_a_new_shape():
+    (X, y), compilations = draw(kind="binary"), []
+    model = ridge(loss=losses.Logistic())
+    aj.tune(model, X, y, over=factors, steps=3)
+
+    def listen(event, duration, **_):
+        compilations.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        aj.tune(model, X[:53, :7], y[:53], over=factors, steps=3)
+        aj.nested(model, X[:51, :6], y[:51], over=factors, steps=3, folds=2)
+        aj.grid(aj.product(model, strength=[1, 2]), X[:49, :5], y[:49])
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compilations
 
 
 @pytest.mark.parametrize(
@@ -66,6 +187,14 @@ def test_a_penalty_per_group_reaches_the_least_risk(optimizer):
     assert_allclose(risks[0], aj.tune(ridge(), X, y).risk.value, rtol=1e-6)
 
 
+@pytest.mark.thorough
+def test_the_jax_backend_reaches_it_too(monkeypatch):
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    X, y = draw()
+    tuned = aj.tune(banded(), X, y, over=factors, uncertainty=False)
+    assert_allclose(tuned.risk.value, least(lambda values: closed_form(X, y, values[HALVES]), 2), rtol=2e-4)
+
+
 def test_the_terms_of_a_sum_stand_for_their_strengths():
     (X, y), first, second = draw(), np.diag(1.0 - HALVES), np.diag(1.0 * HALVES)
     model = aj.Model(losses.Squared(), penalties.Quadratic(1.0, first) + penalties.Quadratic(1.0, second))
@@ -87,13 +216,6 @@ def test_wide_data_keeps_a_free_column_and_is_told_of_its_optimism():
     assert factors(tuned.model)[0] == 0 and (factors(tuned.model)[1:] > 0).all() and not tuned.converged
     assert_allclose(tuned.risk.value, closed_form(X, y, factors(tuned.model)), rtol=1e-6)
     assert tuned.risk.value < 0.5 * tuned.history["risk"][0] and "FAR TOO OPTIMISTIC" in repr(tuned)
-
-
-class Softened(eqx.Module):
-    width: float
-
-    def __call__(self, y, z):
-        return self.width * jnp.sqrt(self.width**2 + (y - z) ** 2)
 
 
 def test_a_losss_own_parameter_needs_a_fixed_metric():
@@ -148,7 +270,13 @@ def test_a_metric_with_steps_is_searched_by_its_values():
 @pytest.mark.parametrize(
     "penalty, over, nonzero, gain",
     [
-        (penalties.ElasticNet(), lambda model: (model.penalty.strength, model.penalty.l1_ratio), 40, 0.99),
+        pytest.param(
+            penalties.ElasticNet(),
+            lambda model: (model.penalty.strength, model.penalty.l1_ratio),
+            40,
+            0.99,
+            marks=pytest.mark.thorough,
+        ),
         (penalties.Lasso(), factors, 4, 1.0),
         (penalties.Lasso(), factors, 40, 1.01),
     ],
@@ -218,6 +346,7 @@ def train(risk, parameters, optimizer, steps):
     return parameters
 
 
+@pytest.mark.thorough
 def test_a_network_is_trained_on_the_risk_of_its_head():
     rng = np.random.default_rng(0)
     X, fresh = rng.normal(size=(2, 200, 4))
@@ -232,6 +361,7 @@ def test_a_network_is_trained_on_the_risk_of_its_head():
 
 
 @pytest.mark.parametrize("estimator", [aj.alo, partial(aj.kfold, folds=4)])
+@pytest.mark.thorough
 def test_reweighting_finds_the_corrupted_rows(estimator):
     (X, y), bad = draw(), np.arange(60) % 10 == 0
 

@@ -55,7 +55,7 @@ def test_leave_one_out_is_exact_even_when_it_interpolates(strength):
     assert_allclose(aj.alo(machine(kernels.Rbf(LENGTHS), strength), X, y).predictions, expected, atol=1e-8)
 
 
-@pytest.mark.parametrize("call", [aj.alo, aj.kfold, lambda *given: aj.tune(*given).risk])
+@pytest.mark.parametrize("call", [aj.alo, aj.kfold])
 @pytest.mark.thorough
 def test_the_linear_kernel_is_ridge(call):
     X, y = draw(kind="binary")
@@ -63,6 +63,15 @@ def test_the_linear_kernel_is_ridge(call):
         call(model, X, y) for model in (machine(linear, 2.0, losses.Logistic()), ridge(2.0, losses.Logistic()))
     )
     assert_allclose([dual.value, dual.se], [primal.value, primal.se], rtol=1e-4)
+
+
+@pytest.mark.thorough
+def test_the_linear_kernel_is_tuned_as_ridge_is():
+    X, y = draw(kind="binary")
+    dual = aj.tune(machine(linear, 2.0, losses.Logistic()), X, y)
+    assert_allclose(dual.risk.value, aj.tune(ridge(2.0, losses.Logistic()), X, y).risk.value, rtol=1e-6)
+    # The two searches stop at slightly different strengths, which the least risk does not feel but its error does.
+    assert_allclose(dual.risk.se, aj.alo(ridge(dual.model.penalty.strength, losses.Logistic()), X, y).se, rtol=1e-6)
 
 
 @pytest.mark.thorough

@@ -32,9 +32,10 @@ def log_cosh(y, z):
 )
 def test_default_metric_is_the_deviance(loss, power):
     X, y = draw(kind="count" if power < 2 else "positive")
-    z = X[:, 0]
+    risk = aj.alo(ridge(30.0, loss), X, y)
+    z = np.asarray(risk.predictions)
     expected = mean_tweedie_deviance(y, np.exp(z) if power else z, power=power)
-    assert loss.metric(y, z).mean() == approx(expected, rel=1e-11)
+    assert risk.value == approx(expected, rel=1e-11)
 
 
 @pytest.mark.parametrize("loss", [losses.Poisson(), losses.NegativeBinomial(1e-3), losses.NegativeBinomial(1e-9)])

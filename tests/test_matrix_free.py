@@ -11,10 +11,26 @@ from scipy import sparse
 from sklearn import linear_model
 
 import alojax as aj
-from alojax import _matrix_free, _memory, kernels, losses, metrics, penalties
-from alojax._curvature import hosted
+from alojax import kernels, losses, metrics, penalties
+from alojax._backend import memory
+from alojax._inputs import sizes
+from alojax._linalg.implicit_design import ImplicitDesign
 
 ROWS = 120
+
+
+@pytest.fixture(autouse=True)
+def keep_small_matrices_sparse(monkeypatch):
+    monkeypatch.setattr(sizes, "_SMALL", 0)
+    monkeypatch.setattr(sizes, "_DENSITY", np.inf)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Grows whenever X is multiplied by where it lies."""
+    calls, times = [], ImplicitDesign.times
+    monkeypatch.setattr(ImplicitDesign, "times", lambda *args: calls.append(None) or times(*args))
+    return calls
 
 
 def draw(rows=ROWS, columns=30, density=0.2, binary=False, seed=0):
@@ -65,6 +81,58 @@ def test_alo_is_that_of_the_dense_copy(model, columns):
     assert_allclose(found.leverage, expected.leverage, atol=1e-8)
     assert_allclose(found.interval(target="average"), expected.interval(target="average"), rtol=1e-6)
     assert_allclose(found.fit.predict(X, y), expected.fit.predict(X.toarray(), y), atol=1e-7)
+
+
+LABELS = {
+    "real": lambda y: y,
+    "binary": lambda y: 1.0 * (y > np.median(y)),
+    "classes": lambda y: np.digitize(y, np.quantile(y, [1 / 3, 2 / 3])),
+    "two targets": lambda y: np.c_[y, np.sin(y)],
+}
+SQUARED = losses.Squared()
+KINDS = {
+    "tall": (aj.Model(losses.Logistic(), penalties.Ridge(1.0)), 30, "binary"),
+    "no penalty": (aj.Model(SQUARED), 30, "real"),
+    "wide": (aj.Model(losses.Logistic(), penalties.Ridge(1.0)), 300, "binary"),
+    "wide, nearly interpolating": (aj.Model(SQUARED, penalties.Ridge(1e-11)), 300, "real"),
+    "wide, interpolating": (aj.Model(SQUARED), 300, "real"),
+    "wide lasso": (aj.Model(SQUARED, penalties.Lasso(15.0)), 300, "real"),
+    "wide elastic net": (aj.Model(SQUARED, penalties.ElasticNet(1.0, 0.1)), 300, "real"),
+    "least l1": (aj.Model(SQUARED, penalties.MinL1()), 30, "real"),
+    "hinge": (aj.Model(losses.Hinge(), penalties.Ridge(3.0)), 30, "binary"),
+    "wide hinge": (aj.Model(losses.Hinge(), penalties.Ridge(30.0)), 300, "binary"),
+    "kinked elastic net": (aj.Model(losses.Absolute(), penalties.ElasticNet(6.0)), 30, "real"),
+    "two targets": (RIDGE, 30, "two targets"),
+    "wide, two targets": (RIDGE, 300, "two targets"),
+    "lasso of two targets": (LASSO, 30, "two targets"),
+    "classes": (aj.Model(losses.Multinomial(3), penalties.Ridge(1.0)), 30, "classes"),
+    "quadratic": (aj.Model(SQUARED, penalties.Quadratic(3.0, np.eye(30) + 0.5)), 30, "real"),
+    "group lasso": (aj.Model(SQUARED, penalties.GroupLasso(15.0, groups=np.arange(30) // 3)), 30, "real"),
+    "fused lasso": (aj.Model(SQUARED, penalties.FusedLasso(5.0)), 30, "real"),
+    "kernel": (aj.Model(SQUARED, penalties.Ridge(1.0), kernel=kernels.Rbf(5.0)), 30, "real"),
+}
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(ROWS) // 3], ids=["rows", "groups"])
+@pytest.mark.parametrize("estimator", [aj.alo, aj.kfold])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_every_kind_of_model_gives_the_dense_answer(kind, estimator, groups, products):
+    model, columns, labels = KINDS[kind]
+    X, y = draw(columns=columns)
+    given = {"y": LABELS[labels](y), "weights": extras()["weights"], "groups": groups}
+    found, expected = (estimator(model, each, **given) for each in (X, X.toarray()))
+    # A step cannot take a whole group out of a fit that interpolates it.
+    undefined = kind.endswith("interpolating") and estimator is aj.alo and groups is not None
+    assert found.status == expected.status == (aj.Status.SINGULAR if undefined else aj.Status.OK)
+    assert products or model.kernel is not None
+    # At a kink, ALO takes a step on a tight envelope, whose condition number magnifies rounding.
+    rtol, atol = (1e-5, 1e-4) if estimator is aj.alo and model.loss.kinked else (1e-6, 1e-8)
+    assert_allclose(found.fit.coef, expected.fit.coef, rtol=1e-6, atol=1e-9)
+    assert_allclose(found.predictions, expected.predictions, rtol=rtol, atol=atol)
+    assert_allclose([found.value, found.se], [expected.value, expected.se], rtol=rtol)
+    assert found.reliable == expected.reliable and found.monte_carlo_error is None
+    assert_allclose(found.fit.predict(X), expected.fit.predict(X.toarray()), atol=1e-7)
 
 
 @pytest.mark.thorough
@@ -148,7 +216,8 @@ def test_randomized_leverages_are_debiased_and_their_error_is_honest(model):
 def test_a_search_without_any_factor_is_within_a_percent_of_the_direct_one(model, monkeypatch):
     X, y = draw(2500, 800, 0.03, binary=model is NET)
     direct = aj.tune(model, X.toarray(), y)
-    monkeypatch.setattr(hosted, "FACTORED", 10)
+    monkeypatch.setattr(sizes, "ALWAYS_FACTORED", 10)
+    monkeypatch.setattr(sizes, "_PRODUCTS_PER_FACTOR", 0)
     found = aj.tune(model, X, y)
     assert 0 < found.risk.monte_carlo_error < 0.003 * found.risk.value
     assert found.risk.value == pytest.approx(float(direct.risk.value), rel=0.01)
@@ -167,20 +236,26 @@ def test_a_large_matrix_is_never_written_out():
     assert peak < 0.1 * 8 * 20_000**2 and risk.reliable and risk.monte_carlo_error < 0.01 * risk.value
 
 
-def test_a_dense_matrix_too_large_to_copy_is_used_where_it_lies(monkeypatch):
+def test_a_dense_matrix_too_large_to_copy_is_used_where_it_lies(monkeypatch, products):
     X, y = draw()
     expected = aj.alo(RIDGE, X, y)
-    monkeypatch.setattr(_matrix_free, "_TALL", 1)
+    monkeypatch.setattr(sizes, "_TALL", 1)
     monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
-    assert _matrix_free.is_matrix_free(RIDGE, X.toarray(), y)
+    products.clear()
     assert_same(aj.alo(RIDGE, X.toarray(), y), expected)
+    assert products
+
+
+def test_a_repeated_column_shares_its_coefficient_or_without_a_factor_is_reported():
+    X, y = draw()
+    model, twins = aj.Model(losses.Squared(), penalties.Ridge(0.0)), sparse.hstack([X, X[:, :1]])
+    assert_allclose(aj.fit(model, twins, y).coef[::30], aj.fit(model, X, y).coef[0] / 2)
+    with pytest.warns(aj.ConvergenceWarning, match="not determined"):
+        assert np.isnan(aj.alo(model, twins, y, probes=16).fit.coef).all()
 
 
 def test_failures_are_not_numbers():
     X, y = draw()
-    with pytest.warns(aj.ConvergenceWarning, match="not determined"):
-        twins = aj.fit(aj.Model(losses.Squared(), penalties.Ridge(0.0)), sparse.hstack([X, X[:, :1]]), y)
-    assert np.isnan(twins.coef).all()
     alone = sparse.hstack([X, 100 * sparse.eye_array(ROWS, 1)])
     for probes in (None, 64):
         with pytest.warns(aj.ReliabilityWarning, match="row 0, whose leverage is 1"):
@@ -203,13 +278,10 @@ def spoiled():
         ({"X": sparse.coo_array(np.ones(ROWS))}, "rows, columns"),
         ({"X": sparse.coo_array((ROWS, 10**12))}, "GB of memory"),
         ({"y": np.ones(5)}, "X has 120 rows"),
-        ({"y": np.ones((ROWS, 2))}, "sparse.*several targets"),
-        ({"model": aj.Model(losses.Squared())}, "sparse.*no penalty"),
-        ({"model": aj.Model(losses.Squared(), penalties.Quadratic(1, np.eye(30)))}, "sparse.*Quadratic"),
-        ({"model": aj.Model(losses.Absolute(), penalties.Ridge())}, "sparse.*Absolute"),
-        ({"model": aj.Model(losses.Squared(), kernel=kernels.Rbf(1.0))}, "sparse.*kernel"),
+        ({"y": np.ones((ROWS, 2)), "probes": 16}, "probes needs a smooth loss of one output"),
+        ({"model": aj.Model(losses.Absolute(), penalties.Ridge()), "probes": 16}, "probes needs a smooth loss"),
         ({"model": aj.Model(cauchy, penalties.Ridge(3.0)), "probes": 16}, "concave at"),
-        ({"groups": np.arange(ROWS) // 2}, "groups to kfold"),
+        ({"groups": np.arange(ROWS) // 2, "probes": 16}, "groups to kfold"),
         ({"probes": 3}, "at least 16"),
     ],
 )
@@ -218,12 +290,10 @@ def test_what_cannot_be_done_is_refused_by_name(change, message):
         aj.alo(**dict(zip(("X", "y"), draw(), strict=True)) | {"model": RIDGE} | change)
 
 
-def test_other_calls_refuse_a_sparse_matrix():
+def test_a_sparse_matrix_is_refused_under_jit_or_with_other_columns():
     X, y = draw()
     with pytest.raises(ValueError, match=r"sparse.*jit"):
         jax.jit(lambda model: aj.fit(model, X, y))(RIDGE)
-    with pytest.raises(ValueError, match=r"sparse.*toarray"):
-        aj.grid([RIDGE], X, y)
     with pytest.raises(ValueError, match="fitted on 30"):
         aj.fit(RIDGE, X, y).predict(X[:, :3])
 
@@ -235,7 +305,7 @@ def test_the_limit_of_a_control_group_or_its_parents_is_found(tmp_path, line, fi
     for name, text in {"groups": f"1:cpu:/\n{line}\n", file: "3000\n", "a/b/memory.max": "max\n"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert _memory.cgroup_limit(tmp_path / "groups", tmp_path) == 3000
+    assert memory.cgroup_limit(tmp_path / "groups", tmp_path) == 3000
 
 
 def test_work_beyond_a_cap_on_memory_is_refused():

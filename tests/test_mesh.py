@@ -18,6 +18,7 @@ from reference import draw, extras, lasso, ridge
 
 import alojax as aj
 from alojax import losses
+from alojax._backend import mesh as on_devices
 
 STRENGTHS = np.geomspace(20, 0.5, 7)
 
@@ -49,13 +50,13 @@ def main(devices, names, process, port):
             address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
         )
     mesh = jax.make_mesh((jax.process_count(), devices), ("hosts", "models"))
-    on_mesh, used = aj._abreast._on_mesh, []
+    on_mesh, used = on_devices._on_mesh, []
 
-    def counted(fn, shared, common, lanes, mesh):
-        used.append(len({shard.index[0].start for shard in jax.tree.leaves(lanes)[0].global_shards}))
-        return on_mesh(fn, shared, common, lanes, mesh)
+    def counted(fn, shared, common, batch, mesh):
+        used.append(len({shard.index[0].start for shard in jax.tree.leaves(batch)[0].global_shards}))
+        return on_mesh(fn, shared, common, batch, mesh)
 
-    aj._abreast._on_mesh = counted
+    on_devices._on_mesh = counted
     found = results(names, mesh)
     assert len(used) >= len(names) and set(used) == {mesh.size}
     print(json.dumps(found))

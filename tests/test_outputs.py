@@ -83,7 +83,7 @@ def test_two_classes_are_logistic_regression_with_its_error_bars():
     two, one = aj.alo(ridge(6.0, losses.Multinomial(2)), X, y), aj.alo(ridge(3.0, losses.Logistic()), X, y)
     assert two.value == approx(one.value) and two.df == approx(one.df)
     assert two.se == approx(one.se) and two.interval(target="average") == approx(one.interval(target="average"))
-    assert two._doubts.error == approx(one._doubts.error)
+    assert two._diagnostics.error == approx(one._diagnostics.error)
 
 
 @thorough

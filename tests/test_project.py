@@ -1,6 +1,7 @@
 """The documentation runs, and the package keeps its shape."""
 
 import ast
+import graphlib
 import json
 import os
 import re
@@ -15,8 +16,23 @@ import alojax as aj
 from alojax.__main__ import main
 
 ROOT = Path(__file__).parents[1]
-FLOORS = ["_curvature", "_solve", "_risk", "_search", "_subsample"]
-ADAPTERS = ["plot", "sklearn"]
+PACKAGE = Path(aj.__file__).parent
+FLOORS = [
+    ["_backend"],
+    ["_data"],
+    ["_model", "losses", "metrics", "kernels", "penalties"],
+    ["_inputs"],
+    ["_linalg"],
+    ["_solvers"],
+    ["_risk"],
+    ["_cv"],
+    ["_tuning"],
+    ["_subsample"],
+    ["_pickles"],
+    ["__init__"],
+    ["plot", "sklearn"],
+    ["__main__"],
+]
 PAGES = sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))
 NOTEBOOKS = sorted(f"notebooks/{notebook.name}" for notebook in (ROOT / "notebooks").glob("*.ipynb"))
 
@@ -76,12 +92,31 @@ def test_the_package_imports_no_optional_library():
     assert not subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip()
 
 
+def imports_of(file):
+    """The package's files that a file imports, also within a function or for type checking alone."""
+
+    def source(path):
+        return next((each for each in (path / "__init__.py", path.with_suffix(".py")) if each.exists()), None)
+
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("alojax") for alias in node.names), file
+        elif isinstance(node, ast.ImportFrom) and node.level:
+            module = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            yield from (source(module / alias.name) or source(module) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.module.startswith("alojax"), file
+
+
 def test_imports_point_down():
-    package = Path(aj.__file__).parent
-    for file in set(package.rglob("*.py")) - set(package.glob("__*")):
-        own, *deeper = file.relative_to(package).parts
-        # An adapter reaches the floors only through the public names.
-        above = {*FLOORS[FLOORS.index(own) + 1 if own in FLOORS else 0 :], *ADAPTERS} - {own}
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == len(deeper) + 1:
-                assert (node.module or "").split(".")[0] not in above, file
+    heights = {name: height for height, floor in enumerate(FLOORS) for name in floor}
+
+    def height(file):
+        return heights[file.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+
+    pairs = {(file, imported) for file in PACKAGE.rglob("*.py") for imported in imports_of(file)}
+    assert not {(file, imported) for file, imported in pairs if height(imported) > height(file)}
+
+
+def test_there_is_no_import_cycle():
+    graphlib.TopologicalSorter({file: set(imports_of(file)) for file in PACKAGE.rglob("*.py")}).prepare()

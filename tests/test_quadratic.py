@@ -60,6 +60,14 @@ def test_frequency_weights_are_repeated_rows(shape):
     assert aj.alo(ridge(0.1), X, y, weights=counts, frequency=True).value == approx(np.mean((labels - exact) ** 2))
 
 
+@pytest.mark.parametrize("strength", [1e-9, 1e-13, 1e-20])
+def test_rows_of_no_weight_cost_wide_ridge_no_digits(strength):
+    (X, y), counted = draw((40, 100)), np.arange(40) % 4 > 0
+    found = aj.alo(ridge(strength), X, y, weights=1.0 * counted).predictions
+    expected = aj.alo(ridge(strength), X[counted], y[counted]).predictions
+    np.testing.assert_allclose(found[counted], expected, rtol=1e-9)
+
+
 def test_without_an_intercept():
     X, y = draw(WIDE)
     X[4] = 0

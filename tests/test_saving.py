@@ -1,5 +1,7 @@
 """Saved models load. The files in stored/ were written by a release, and are never written again."""
 
+import copy
+import functools
 import io
 import pickle
 from pathlib import Path
@@ -12,8 +14,12 @@ import pytest
 from numpy.testing import assert_allclose
 from reference import draw, lasso, ridge
 from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.svm import SVR
 
 import alojax as aj
+import alojax.sklearn
 from alojax import kernels, losses, metrics, penalties
 
 STORED = Path(__file__).parent / "stored"
@@ -41,7 +47,86 @@ def two_squares(y, z):
     return (y - z[0]) ** 2 + (y**2 - z[1]) ** 2
 
 
-@pytest.mark.parametrize("release", ["0.1", pytest.param("0.2", marks=pytest.mark.thorough)])
+def sum_of_squares(coef):
+    return (coef**2).sum()
+
+
+def distance(theta, row):
+    return ((theta - row) ** 2).sum()
+
+
+def learn_mean(X, y, weights):
+    return functools.partial(constant, weights @ y / weights.sum())
+
+
+def constant(level, X):
+    return level + 0 * X[:, 0]
+
+
+def parts():
+    """Every loss, penalty, kernel and metric of release 0.2, as it stored them."""
+    return [
+        losses.Squared(),
+        losses.Logistic(),
+        losses.Poisson(),
+        losses.Gamma(),
+        losses.Tweedie(1.4),
+        losses.NegativeBinomial(2.0),
+        losses.Huber(2.0),
+        losses.SquaredHinge(),
+        losses.Multinomial(3),
+        losses.Hinge(),
+        losses.Absolute(),
+        losses.Pinball(0.3),
+        losses.EpsilonInsensitive(0.2),
+        losses.Custom(squared),
+        penalties.Ridge(2.0),
+        penalties.Lasso(2.0, np.arange(8.0)),
+        penalties.ElasticNet(2.0, 0.3),
+        penalties.MinL1(),
+        penalties.Quadratic(2.0, np.eye(8)),
+        penalties.Custom(2.0, sum_of_squares),
+        penalties.GroupLasso(2.0, np.arange(8) // 4),
+        penalties.GeneralizedLasso(2.0, np.eye(8)[:2]),
+        penalties.FusedLasso(2.0),
+        penalties.Slope(2.0, np.linspace(2, 1, 8)),
+        penalties.MaxNorm(2.0),
+        penalties.NuclearNorm(2.0, (4, 2)),
+        penalties.Box(0.0, 1.0),
+        penalties.Lasso() + penalties.FusedLasso(),
+        kernels.Rbf(3.0),
+        kernels.Matern(3.0, 2.5),
+        kernels.Polynomial(3, 2.0),
+        metrics.squared_error,
+        metrics.absolute_error,
+        metrics.log_loss,
+        metrics.brier,
+        metrics.error_rate,
+        metrics.auc,
+        metrics.r2,
+    ]
+
+
+def stored_searches():
+    return pickle.loads((STORED / "0.2-searches.pickle").read_bytes())
+
+
+def reloaded(value):
+    """Through a pickle, which may name no private module of this package but one, and none of JAX's or Equinox's."""
+    modules = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    found = Recording(io.BytesIO(pickle.dumps(value))).load()
+    private = {module for module in modules if module.startswith(("alojax", "jax", "equinox")) and "._" in module}
+    assert private <= {"alojax._pickles"}
+    return found
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
 @pytest.mark.parametrize("suffix", ["pickle", "eqx"])
 def test_what_a_release_saved_still_loads(release, suffix):
     (X, y), fresh = draw(), draw(seed=1)[0]
@@ -53,7 +138,6 @@ def test_what_a_release_saved_still_loads(release, suffix):
         assert_allclose(fit.predict(fresh), aj.fit(model, X, y).predict(fresh), rtol=1e-6)
 
 
-@pytest.mark.thorough
 def test_the_results_of_a_release_still_work():
     stored = pickle.loads((STORED / "0.2-results.pickle").read_bytes())
     (X, y), counts = draw(), draw(kind="count")[1]
@@ -71,7 +155,6 @@ def test_the_results_of_a_release_still_work():
     assert all(repr(result) for result in stored.values())
 
 
-@pytest.mark.thorough
 def test_a_risk_that_a_release_saved_as_arrays_still_loads():
     fresh = aj.alo(ridge(1.0, losses.Huber(2.0)), *draw(), metric=metrics.absolute_error)
     loaded = eqx.tree_deserialise_leaves(STORED / "0.2-risk.eqx", jax.tree.map(jnp.zeros_like, fresh))
@@ -95,3 +178,94 @@ def test_a_tuned_model_and_its_fit_hold_no_training_data():
         assert np.asarray(tuned.fit.coef).tobytes() in saved
         assert not any(number.tobytes() in saved for number in np.c_[X, y].ravel())
     assert repr(pickle.loads(pickle.dumps(tuned))) == repr(tuned)
+
+
+def test_every_part_of_a_model_that_a_release_saved_is_the_same():
+    for part, expected in zip(stored_searches()["parts"], parts(), strict=True):
+        assert eqx.tree_equal(part, expected)
+
+
+def test_the_searches_of_a_release_still_work():
+    stored, (X, y) = stored_searches(), draw()
+    grid, fresh = stored["grid"], aj.grid(aj.product(ridge(), strength=[1.0, 10.0]), X, y)
+    assert repr(grid) == repr(fresh) and eqx.tree_equal(grid.best, fresh.best)
+    tuned, risk = stored["tuned"], aj.alo(stored["tuned"].model, X, y)
+    assert_allclose([tuned.risk.value, tuned.risk.se], [risk.value, risk.se])
+    assert_allclose(tuned.fit.predict_mean(X), risk.fit.predict(X))
+    assert all(repr(result) for result in stored.values())
+
+
+def test_the_comparisons_of_a_release_still_work():
+    stored, (X, y), classes = stored_searches(), draw(), draw(kind="binary")[1]
+    assert_allclose(stored["difference"].interval(), aj.compare(ridge(1.0), ridge(10.0), X, y).interval())
+    assert_allclose(stored["variances"].ratio, aj.cv_variance(stored["m_estimator"], X, folds=5).ratio)
+    box, fresh = stored["box"], aj.kfold(LogisticRegression(), X, classes, metric=metrics.log_loss)
+    assert_allclose([box.se, box.score(metrics.brier)], [fresh.se, fresh.score(metrics.brier)])
+
+
+def test_the_bags_of_a_release_still_predict():
+    stored, (X, y) = stored_searches(), draw()
+    for bag, expected in [*stored["bags"].values(), *stored["estimators"]]:
+        assert_allclose(bag.predict(X[:5]), expected)
+    curve = aj.learning_curve(Ridge(), X, y, metric=metrics.squared_error, sizes=[20, 40], bags=2)
+    assert_allclose(stored["curve"].extrapolate(), curve.extrapolate())
+
+
+@pytest.mark.parametrize("file", sorted(file.name for file in STORED.glob("*.pickle")))
+def test_what_a_release_saved_is_saved_again_under_lasting_names(file):
+    stored = pickle.loads((STORED / file).read_bytes())
+    assert repr(reloaded(stored)) == repr(stored)
+
+
+def bag_of(base, X, y, metric=metrics.squared_error):
+    return aj.monotonize(base, X, y, metric=metric, sizes=[40], bags=2)
+
+
+NEW = {
+    "parts": lambda X, y: [*parts(), metrics.deviance, metrics.Pooled(squared), aj.Status.OK],
+    "named": lambda X, y: aj.fit(aj.Model(squared, penalties.Ridge(1.0, dict.fromkeys(range(8), 1.0))), X, y),
+    "kernel": lambda X, y: aj.alo(aj.Model(losses.Huber(), penalties.Ridge(), kernel=kernels.Polynomial()), X, y),
+    "links": lambda X, y: [
+        aj.fit(ridge(5.0, loss), X, y > 0)
+        for loss in (losses.Logistic(), losses.Poisson(), losses.Hinge(), losses.Custom(squared, mean=abs))
+    ],
+    "metric": lambda X, y: aj.alo(ridge(1.0, losses.Huber()), X, y, metric=metrics.absolute_error),
+    "searches": lambda X, y: [aj.tune(ridge(), X, y), aj.path(ridge(), X, y), aj.grid([ridge(), lasso()], X, y)],
+    "comparisons": lambda X, y: [aj.compare(ridge(), lasso(), X, y), aj.cv_variance(ridge(), X, y)],
+    "bags": lambda X, y: [
+        bag_of(ridge(), X, y),
+        bag_of(Ridge(), X, y),
+        bag_of(DummyRegressor(strategy="constant", constant=99), X, y),
+        bag_of(SVR(kernel="precomputed"), X @ X.T, y),
+        bag_of(LogisticRegression(), X, y > 0, metrics.error_rate),
+    ],
+    "estimators": lambda X, y: [
+        alojax.sklearn.RidgeALO(scoring=metrics.absolute_error).fit(X, y),
+        alojax.sklearn.ALORegressor(kernel=kernels.Rbf(3.0)).fit(X, y),
+        alojax.sklearn.LogisticRegressionALO(alphas=[5.0], class_weight="balanced").fit(X, y > 0),
+        alojax.sklearn.MonotonizedRegressor(bags=2).fit(X, y),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", NEW)
+def test_a_new_pickle_names_only_lasting_modules(kind):
+    saved = NEW[kind](*draw())
+    loaded = reloaded(saved)
+    assert repr(loaded) == repr(saved)
+    assert jax.tree.map(type, jax.tree.leaves(loaded)) == jax.tree.map(type, jax.tree.leaves(saved))
+
+
+@pytest.mark.thorough
+def test_a_bag_of_jax_black_boxes_is_saved_too():
+    X, y = draw()
+    bag = bag_of(learn_mean, X, y)
+    assert_allclose(reloaded(bag).predict(X), bag.predict(X))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, reloaded])
+@pytest.mark.parametrize("x64", [True, False])
+def test_a_copy_has_the_same_arrays(duplicate, x64):
+    with jax.enable_x64(x64):
+        risk = aj.alo(ridge(), *draw())
+        assert eqx.tree_equal(duplicate(risk), risk, typematch=True)

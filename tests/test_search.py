@@ -12,7 +12,8 @@ from reference import TALL, WIDE, draw, extras, lasso, lasso_violation, precise_
 from scipy.special import expit
 
 import alojax as aj
-from alojax import _batch, losses, metrics, penalties
+from alojax import losses, metrics, penalties
+from alojax._backend import progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable. ALO may be")
 LOGISTIC = losses.Logistic()
@@ -217,6 +218,6 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(_batch, "_PROGRESS_DELAY", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
     aj.tune(ridge(), *draw(seed=2))
     assert ("tune" in stream.getvalue()) == terminal

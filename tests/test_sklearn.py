@@ -16,7 +16,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectFromModel
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import log_loss, make_scorer
-from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_predict, cross_val_score
+from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, RepeatedKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -158,6 +158,27 @@ def test_a_pipeline_pickles_and_its_folds_compile_nothing(caplog):
 
 
 @pytest.mark.parametrize(
+    "estimator, labels",
+    [
+        (LassoALO(positive=True, scoring="r2"), y),
+        (RidgeALO(cv=RepeatedKFold(n_splits=3, n_repeats=2, random_state=0)), y),
+        (LogisticRegressionALO(class_weight="balanced", scoring="neg_log_loss"), YES_NO),
+        (ALOClassifier(losses.Hinge(), class_weight={"yes": 2}, over=False), YES_NO),
+        (ALORegressor(losses.Poisson(), kernel=kernels.Rbf(4.0)), np.round(abs(y))),
+        (MonotonizedRegressor(bags=2, scoring="neg_mean_absolute_error"), y),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_a_new_shape_compiles_nothing(estimator, labels, caplog):
+    estimator.fit(X, labels).score(X, labels)
+    with jax.log_compiles():
+        estimator.fit(X[:47, :5], labels[:47]).score(X[47:, :5], labels[47:])
+        estimator.predict(X[:3, :5])
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+@pytest.mark.parametrize(
     "call, message",
     [
         (lambda: LogisticRegressionALO(scoring="r2").fit(X, y > 0), "is for regression"),
@@ -257,8 +278,8 @@ def test_ridge_takes_several_targets():
 
 @thorough
 def test_data_that_stays_sparse_gives_the_dense_answer(monkeypatch):
-    monkeypatch.setattr("alojax.sklearn._padding._DENSE_ENTRIES", 0)
-    rows = sparse.random_array((333, 40), density=0.2, rng=np.random.default_rng(0), format="csc")
+    monkeypatch.setattr("alojax._inputs.sizes._SMALL", 0)
+    rows = sparse.random_array((333, 40), density=0.1, rng=np.random.default_rng(0), format="csc")
     labels = rows[:, :5].sum(axis=1) + np.random.default_rng(1).normal(size=333) / 3
     ours = LassoALO().fit(rows, labels)
     theirs = lm.Lasso(ours.alpha_, **TIGHT).fit(rows.toarray(), labels)

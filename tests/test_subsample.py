@@ -9,15 +9,24 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from reference import draw, extras, ridge
+from scipy import sparse
 from sklearn import linear_model, neighbors, tree
 
 import alojax as aj
-from alojax import losses, metrics, penalties
+from alojax import kernels, losses, metrics, penalties
+from alojax._backend.choice import backend_for, running_on
 from alojax._subsample.boxes import as_base
 
 SHAPE, TEST = (70, 20), np.arange(70) % 7 == 0
 LEAST_NORM = aj.Model(losses.Squared())
 SQUARED = {"metric": metrics.squared_error}
+
+
+@pytest.fixture(params=["host", pytest.param("jax", marks=pytest.mark.thorough)])
+def backend(request):
+    """For the tests that reach below the public calls, which would choose one."""
+    with running_on(backend_for(needs_jax=request.param == "jax")):
+        yield
 
 
 def by_pseudo_inverse(X, y, weights, strength=0.0, intercept=True):
@@ -41,7 +50,7 @@ def awkward(kind, shape=SHAPE):
 @pytest.mark.parametrize("shape, intercept", [(SHAPE, True), (SHAPE, False), ((20, 50), True)])
 @pytest.mark.parametrize("kind", ["plain", "repeated rows", "collinear", "rare categories"])
 @pytest.mark.parametrize("strength", [0.0, 0.3])
-def test_one_pass_gives_every_size_and_its_leave_one_out(shape, intercept, kind, strength):
+def test_one_pass_gives_every_size_and_its_leave_one_out(backend, shape, intercept, kind, strength):
     (X, y), (weights, offset), rows = awkward(kind, shape), extras(shape[0]).values(), np.arange(shape[0])
     base = as_base(
         aj.Model(losses.Squared(), penalties.Ridge(strength), intercept=intercept), X, y, weights, offset, None
@@ -57,7 +66,15 @@ def test_one_pass_gives_every_size_and_its_leave_one_out(shape, intercept, kind,
         assert_allclose(found, [predict((rows < size) & (rows != row))[row] for row in rows], atol=1e-7)
 
 
-def test_the_general_solver_takes_over_where_the_pass_would_lose_digits():
+def test_a_pass_keeps_its_digits_under_a_ridge_so_weak_that_the_rows_of_a_block_cancel(backend):
+    (X, y), rows, sizes = awkward("repeated rows"), np.arange(70), np.arange(2, 71)
+    base = as_base(ridge(1e-12), X, y, None, None, None)
+    expected = [by_pseudo_inverse(X[:size], y[:size], np.ones(size), 1e-12)(X) for size in sizes]
+    assert base.is_nested(rows)
+    assert_allclose(base.predictions(rows, sizes, rows)[30:], expected[30:], atol=1e-8)
+
+
+def test_the_general_solver_takes_over_where_the_pass_would_lose_digits(backend):
     (X, y), rows, sizes = draw(SHAPE), np.arange(70), np.array([50, 70])
     base = as_base(LEAST_NORM, X * np.r_[1e-12, np.ones(19)], y, None, None, None)
     assert not base.is_nested(rows)
@@ -71,7 +88,7 @@ def test_the_general_solver_takes_over_where_the_pass_would_lose_digits():
     )
 
 
-def test_leave_one_out_by_the_general_solver_allows_a_row_that_alone_sets_a_column():
+def test_leave_one_out_by_the_general_solver_allows_a_row_that_alone_sets_a_column(backend):
     X, y = awkward("rare categories")
     X[:, 0], rows, sizes = np.arange(70) == 3, np.arange(70), np.array([12, 40, 70])
     general = aj.Model(losses.Squared(), penalties.Ridge(0.0, factors=np.ones(20)))
@@ -180,6 +197,45 @@ def test_a_size_that_fails_warns_in_a_curve_and_loses_in_a_choice():
         curve = aj.learning_curve(base, X, y, sizes=[5, 40], **SQUARED)
     assert np.isnan(curve.risks).tolist() == [True, False]
     assert aj.monotonize(base, X, y, sizes=[5, 40], bags=2, **SQUARED).size != 5
+
+
+@pytest.mark.parametrize(
+    "model, options",
+    [
+        (LEAST_NORM, {}),
+        (LEAST_NORM, {"steps": 1}),
+        (ridge(1.0, losses.Huber()), {"blocks": 3}),
+        (aj.Model(losses.Squared(), penalties.Ridge(), kernel=kernels.Rbf(5.0)), {}),
+        (linear_model.Ridge(), {"steps": 1, **SQUARED}),
+    ],
+)
+def test_a_new_shape_compiles_nothing(model, options, caplog):
+    def use(X, y):
+        repr(aj.learning_curve(model, X, y, metric=lambda y, z: abs(y - z)))
+        bag = aj.monotonize(model, X, y, bags=2, **options)
+        return repr(bag), bag.predict(X[:5]), None if "blocks" in options else bag.curve.extrapolate()
+
+    use(*draw(SHAPE))
+    with jax.log_compiles():
+        use(*draw((53, 11)))
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def test_a_bag_keeps_its_digits_where_jax_has_only_float32():
+    X, y = draw(SHAPE)
+    expected = aj.monotonize(LEAST_NORM, X, y, bags=2)
+    with jax.enable_x64(False):
+        bag = aj.monotonize(LEAST_NORM, X + 1e6, y, bags=2)
+        predictions = bag.predict(X + 1e6)
+    assert bag.size == expected.size and predictions.dtype == bag.coef.dtype == np.float32
+    assert_allclose(predictions, expected.predict(X), atol=1e-5)
+
+
+def test_a_large_sparse_x_gives_the_dense_curve():
+    X = sparse.random_array((6000, 200), density=0.02, rng=np.random.default_rng(0))
+    y = X @ np.ones(200)
+    found, expected = (aj.learning_curve(ridge(), each, y, sizes=[50, 500]).risks for each in (X, X.toarray()))
+    assert_allclose(found, expected)
 
 
 def test_curves_under_transformations():

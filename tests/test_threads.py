@@ -9,7 +9,7 @@ from reference import draw, lasso
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import alojax as aj
-from alojax._blas import serial_blas
+from alojax._backend.threads import serial_blas
 
 
 def blas_threads():

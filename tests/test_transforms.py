@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -13,6 +14,8 @@ from reference import TALL, WIDE, draw, extras, ridge, ridge_solution
 
 import alojax as aj
 from alojax import losses, penalties
+
+thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 def central_difference(fn, point, direction, step=1e-5):
@@ -26,7 +29,7 @@ def central_difference(fn, point, direction, step=1e-5):
         (losses.NegativeBinomial(0.5), "count", penalties.Ridge(2.0, np.linspace(1, 2, 8)), TALL),
         (losses.Squared(), "real", penalties.Ridge(0.01, np.linspace(1, 2, 50)), WIDE),
         (losses.Huber(1.5), "real", penalties.ElasticNet(6.0, 0.7), TALL),
-        (losses.Squared(), "real", penalties.ElasticNet(4.0, 0.01), WIDE),
+        thorough(losses.Squared(), "real", penalties.ElasticNet(4.0, 0.01), WIDE),
     ],
     ids=["smooth", "wide", "sparse", "sparse and wide"],
 )
@@ -48,6 +51,7 @@ def test_reverse_mode_reaches_every_input(loss, kind, penalty, shape):
     assert slope == approx(central_difference(lambda point: summary(point)[0], point, direction), rel=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape, outer", [(TALL, jax.jacrev), (WIDE, jax.jacfwd)], ids=["reverse", "forward"])
 def test_second_derivatives(shape, outer):
     X, y = draw(shape, "binary")
@@ -76,19 +80,21 @@ class Smoothed(eqx.Module):
         return jnp.sqrt(self.width + (y - z) ** 2)
 
 
-def test_a_users_parameter_is_differentiated_as_a_leaf_or_in_a_closure():
-    X, y = draw()
-    by_leaf = jax.jit(jax.value_and_grad(lambda model: aj.alo(model, X, y).value))
-    slope = by_leaf(ridge(1.0, Smoothed(2.0)))[1].loss.width
-    assert slope == approx(central_difference(lambda width: by_leaf(ridge(1.0, Smoothed(width)))[0], 2.0, 1.0))
-
-    def in_closure(width):
-        return aj.alo(ridge(1.0, lambda y, z: jnp.sqrt(width + (y - z) ** 2)), X, y).value
-
-    assert jax.jit(jax.vmap(jax.grad(in_closure)))(jnp.array([1.0, 2.0]))[1] == approx(float(slope))
+def by_leaf(width):
+    return aj.alo(ridge(1.0, Smoothed(width)), *draw()).value
 
 
-def test_a_bad_lane_gives_nan_and_a_status_and_spoils_no_other():
+def in_closure(width):
+    return aj.alo(ridge(1.0, lambda y, z: jnp.sqrt(width + (y - z) ** 2)), *draw()).value
+
+
+@pytest.mark.parametrize("risk", [in_closure, thorough(by_leaf)])
+def test_a_users_parameter_is_differentiated(risk):
+    slopes = jax.jit(jax.vmap(jax.grad(risk)))(jnp.array([1.0, 2.0]))
+    assert slopes[1] == approx(central_difference(risk, 2.0, 1.0))
+
+
+def test_a_bad_element_gives_nan_and_a_status_and_spoils_no_other():
     X, y = draw(kind="binary")
     labels = np.stack([y, y, y + 1, 1.0 * (X[:, 0] > 1), np.where(np.arange(60), y, np.nan)])
 
@@ -105,22 +111,28 @@ def test_a_bad_lane_gives_nan_and_a_status_and_spoils_no_other():
     assert repr(risks).startswith("Risk(")
 
 
+@pytest.mark.parametrize("strategy", ["serial", thorough("batched")])
 @pytest.mark.parametrize("penalty", [penalties.Ridge, penalties.Lasso])
-def test_new_values_compile_nothing(penalty):
-    traces = []
+def test_new_values_compile_nothing(penalty, strategy, monkeypatch):
+    monkeypatch.setenv("ALOJAX_STRATEGY", strategy)
+    compilations, counts = [], []
 
-    def loss(y, z):
-        traces.append(None)
-        return (y - z) ** 2
+    def record(event, seconds, **_):
+        compilations.append("backend_compile" in event)
 
-    counts = []
-    for seed, strength in enumerate([3, 4.5, np.float32(30), jnp.array(8.0)]):
-        X, y = draw(seed=seed)
-        aj.alo(aj.Model(loss, penalty(strength)), X.tolist() if seed % 2 else X, y)
-        counts.append(len(traces))
-    assert counts[0] > 0 and len(set(counts)) == 1
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        for seed, strength in enumerate([3, 4.5, np.float32(30), jnp.array(8.0)]):
+            X, y = draw(seed=seed)
+            model = aj.Model(lambda y, z, scale=seed + 1.5: scale * (y - z) ** 2, penalty(strength))
+            aj.alo(model, X.tolist() if seed % 2 else X, y)
+            counts.append(sum(compilations))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+    assert compilations and len(set(counts)) == 1
 
 
+@pytest.mark.thorough
 def test_every_product_is_at_full_precision():
     X, y = draw(WIDE, "binary")
     slope = jax.jit(jax.grad(lambda model: aj.alo(model, X, y).value))
@@ -128,6 +140,7 @@ def test_every_product_is_at_full_precision():
     assert products and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.thorough
 def test_vmap_of_grad_does_not_hang():
     """JAX 0.10 deadlocks on independent batched factorizations, so this runs where it can be killed."""
     program = """

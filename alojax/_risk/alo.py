@@ -3,28 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax.lax import stop_gradient
-
-from .._entry import entry_point
-from .._inputs import Data, checked
-from .._matrix_free import checked_rows, is_matrix_free, is_sparse
-from .._metric import as_metric
-from .._model import Model
-from .._precision import LOST_DIGITS, compiled
-from .._problem import pose
-from .._sets import Sets
-from .._solve.fit import Fit, as_fit
-from .._solve.nearby import start_from
-from .._solve.optimum import Optimum, solve
-from .._splits import as_groups
+from .._backend.arrays import stop_gradient
+from .._backend.choice import on_host
+from .._backend.compilation import compiled
+from .._backend.precision import LOST_DIGITS
+from .._inputs.checks import Data, checked
+from .._inputs.entry import entry_point
+from .._inputs.sets import Sets
+from .._inputs.sizes import require_memory
+from .._inputs.splits import as_groups
+from .._linalg.matrix_free import Probing, as_probing
+from .._model.metric import BoundMetric
+from .._model.model import Model
+from .._solvers.fit import as_fit
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import solve
+from .._solvers.options import GENERAL, Options
+from .._solvers.problem import pose
 from .blocks import leave_sets_out
 from .check import estimated_error
-from .coupling import Detail, at_full_fit, detail_of
-from .doubts import warn_if_unreliable
+from .covariance import Detail, at_full_fit, detail_of
 from .leave_out import leave_out
-from .local import localize
-from .matrix_free import as_probing, matrix_free_alo, refuse_groups
-from .result import HeldOut, Risk, as_risk, completed
+from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
 from .scoring import Scorer
 
 
@@ -63,7 +63,7 @@ def alo(
         False skips the work for ``se`` and ``interval``.
     probes
         Estimate the leverages from so many random solves, after Nobel, LeJeune and Candès (2024), and report the
-        ``monte_carlo_error``. By default that is done only where a sparse or very large X needs too large a factor.
+        ``monte_carlo_error``. By default that is done only where X's shape and nonzeros make a factor too costly.
     key
         A JAX key or an integer, for the probes.
 
@@ -72,43 +72,44 @@ def alo(
     ConvergenceWarning, ReliabilityWarning
         If the fit failed or the result is not ``reliable``, unless the call is traced.
     """
-    if is_sparse(X) or probes is not None or (groups is None and is_matrix_free(model, X, y, weights, offset)):
-        refuse_groups(groups)
-        data, probing = checked_rows(model, X, y, weights, offset, metric), as_probing(probes, key)
-        risk = matrix_free_alo(model, data, as_metric(metric), bool(frequency), detail_of(uncertainty), probing)
-    else:
-        data = checked(model, X, y, weights, offset, metric)
-        split = as_groups(groups, len(data.y))
-        sets = split and split.sets
-        risk = alo_checked(model, data, as_metric(metric), bool(frequency), sets, detail_of(uncertainty))
-        risk = completed(risk, metric)
+    options = Options(exact=groups is not None, probing=as_probing(probes, key) if on_host() else Probing())
+    if groups is not None and probes is not None:
+        raise ValueError("probes cannot go with alo by groups. Leave it out, or give the groups to kfold or loo.")
+    model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
+    if split := as_groups(groups, len(data.y)):
+        require_memory(model, data.X, data.outputs, exact=True)
+    risk = alo_checked(model, data, bound, bool(frequency), split and split.sets, detail_of(uncertainty), options)
+    risk = completed(risk, bound)
     warn_if_unreliable(risk)
     return risk
 
 
 @compiled
 def alo_checked(
-    model: Model, data: Data, metric: Any, frequency: bool, groups: Sets | None, detail: Detail, near: Fit | None = None
+    model: Model,
+    data: Data,
+    metric: BoundMetric | None,
+    frequency: bool,
+    groups: Sets | None,
+    detail: Detail,
+    options: Options = GENERAL,
 ) -> Risk:
-    """`alo` without its checks and warnings. The solver may start from the fit of a model that is ``near``."""
-    problem, frame = pose(model, data)
+    """`alo` without its checks and warnings."""
+    problem, coordinates = pose(model, data)
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
 
-    def read(optimum: Optimum) -> HeldOut:
-        local = localize(optimum)
-        if groups is None:
-            rows = leave_out(optimum, local, scorer.fraction)
-        else:
-            rows = leave_sets_out(optimum, local, groups, LOST_DIGITS)
-        sensitivity = scorer.sensitivity(rows.fitted, rows.predictions)
+    def read(local: LocalModel) -> HeldOut:
+        rows = leave_out(local, scorer.fraction) if groups is None else leave_sets_out(local, groups, LOST_DIGITS)
+        sensitivity, wanted = scorer.sensitivity(rows.fitted, rows.predictions), detail and not scorer.pooled
         return HeldOut(
             rows.predictions,
             rows.fitted,
             rows.leverage,
-            error=stop_gradient(estimated_error(local, rows, sensitivity, scorer.fraction, groups)),
-            coupling=at_full_fit(local, rows, scorer, sensitivity, detail) if detail and not scorer.pooled else None,
-            curvature=local.d.sum() / problem.weights.sum(),
+            error=stop_gradient(estimated_error(local, rows, scorer, sensitivity)),
+            covariance=at_full_fit(local, rows.predictions, scorer, sensitivity, detail) if wanted else None,
+            curvature=problem.mean_curvature(local.d),
+            replicates=rows.replicates,
         )
 
-    theta, _, status, held, _ = solve(problem, read, None if near is None else start_from(problem, frame, near))
-    return as_risk(scorer, as_fit(problem, frame, theta, status), held, detail)
+    found = solve(problem, read, options=options)
+    return as_risk(scorer, as_fit(problem, coordinates, found.theta, found.status), found.reading, detail)

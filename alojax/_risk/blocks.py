@@ -1,68 +1,102 @@
-"""ALO for sets of rows: one Newton step, from the optimum, on the problem without each set.
+"""The ALO formula for blocks: a set of rows that leave together, or the outputs of one row.
 
-With ``W`` the set's rows where the Hessian is the identity, the step is ``Wᵀ(I − DWWᵀ)⁻¹g``, or equally
-``(I − WᵀDW)⁻¹Wᵀg``. Each set uses the smaller matrix.
+With ``W`` the block's rows where the Hessian is the identity, the step is ``Wᵀ(I − DWWᵀ)⁻¹g``, or equally
+``(I − WᵀDW)⁻¹Wᵀg``. Each block uses the smaller matrix.
 """
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from typing import NamedTuple
 
-from .._batch import opaque
-from .._curvature.factor import diagonal_of
-from .._sets import Sets, on_rows
-from .._solve.optimum import Optimum
-from .leave_out import Rows
-from .local import Local
-from .outputs import shifts_without, variances
+import numpy as np
+
+from .._backend.arrays import Array, Index, gather, overwrite, xp
+from .._backend.control import in_chunks
+from .._backend.lapack import inverses
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.precision import LOST_DIGITS
+from .._data.rows import on_rows
+from .._inputs.sets import Sets
+from .._solvers.local_model import LocalModel
+from .rows import Rows
 
 
-def leave_sets_out(optimum: Optimum, local: Local, sets: Sets, tolerance: float) -> Rows:
+class Blocks(NamedTuple):
+    """For each block: its step, how much that amplifies errors, and its members' shifts and leverages."""
+
+    steps: Array
+    amplification: Array
+    shifts: Array
+    leverage: Array
+
+
+def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
     """Every row's held-out prediction, or NaN where its rounding error may exceed ``tolerance``."""
-    if local.problem.shares_factor:
-        _, predictions, leverage = local.each_target(lambda one: leave_sets_out(optimum, one, sets, tolerance))
-        return Rows(local.z, predictions, leverage[:, 0])
-    steps, amplification = steps_without(local, sets, local.g)
-    known = sets.to_rows(optimum.factor.error * amplification) < tolerance
-    if local.problem.outputs is not None:
-        own = sets.to_rows(steps @ local.root).reshape(*local.z.shape, -1)
-        shift = on_rows(known, jnp.sum(own * local.problem.design.T[:, None], axis=2), jnp.nan)
-        return Rows(local.z, local.z + shift, shifts_without(local, jnp.ones(len(shift)))[1])
-    white = local.whiten(slice(None))
-    shift = jnp.where(known, jnp.sum(white * sets.to_rows(steps), axis=1), jnp.nan)
-    return Rows(local.z, local.z + shift, local.d * variances(local))
+    rows = len(local.z)
+    shift, leverage = xp.zeros((rows + 1, *local.z.shape[1:])), xp.zeros(rows + 1)
+    for members in sets.members:
+        found = _in_blocks(local, members, local.g, xp.ones(rows))
+        known = local.factor.error * found.amplification < tolerance
+        shift = overwrite(shift, members, xp.where(known, found.shifts.T, np.nan).T)
+        leverage = overwrite(leverage, members, found.leverage)
+    return Rows(local.z, local.z + shift[:rows], leverage[:rows])
 
 
-def steps_without(local: Local, sets: Sets, forces: Array) -> tuple[Array, Array]:
-    """For each set, the step that the forces on its rows cause once it is gone, and how much that amplifies errors."""
-    if local.problem.shares_factor:
-        steps, amplification = local.each_target(lambda one, own: steps_without(one, sets, own), forces)
-        return steps.mT.reshape(len(steps), -1), amplification[:, 0]
-    # With several outputs, all rows together would take as much memory as X times their square.
-    white = local.whiten(slice(None)) if local.problem.outputs is None else None
-    solved = None if white is None else local.solve(white.T).T
+def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
+    """Likewise for single rows that have several outputs."""
+    found = _in_blocks(local, xp.arange(len(local.z))[:, None], fraction[:, None] * local.g, fraction, steps=False)
+    shift = on_rows(local.factor.error * found.amplification < LOST_DIGITS, found.shifts[:, 0], np.nan)
+    return Rows(local.z, local.z + shift, found.leverage[:, 0])
 
-    @jax.checkpoint
-    def one(members: Array) -> tuple[Array, Array]:
-        d, force = (array.at[members].get(mode="fill", fill_value=0) for array in (local.d, forces))
-        if white is None or solved is None:
-            own = local.whiten(jnp.minimum(members, len(forces) - 1))
-            bent = local.problem.bend(d, own.transpose(2, 0, 1)).reshape(len(local.root), -1).T
-            pushed, force = local.solve(own.reshape(bent.shape).T).T, force.ravel()
+
+def set_steps(local: LocalModel, sets: Sets, slopes: Array) -> tuple[Array, Array]:
+    """For each set, the step that slopes on its rows cause once it is gone, and how much that amplifies errors."""
+    found = [_in_blocks(local, members, slopes, xp.ones(len(slopes))) for members in sets.members]
+    return xp.concatenate([each.steps for each in found]), xp.concatenate([each.amplification for each in found])
+
+
+def row_steps(local: LocalModel, index: Array, slopes: Array, fraction: Array) -> Array:
+    """Likewise for some single rows, of which that ``fraction`` is gone."""
+    return _in_blocks(local, index[:, None], slopes, fraction).steps
+
+
+def output_variances(local: LocalModel) -> Array:
+    """Each row's ``q`` or, if one Hessian spans its outputs, its K×K matrix ``XᵢGXᵢᵀ``."""
+    if not local.problem.couples_outputs:
+        return local.row_variances()
+
+    def of_rows(rows: Index) -> Array:
+        white = local.whiten(rows)
+        return white @ local.solve(white).mT
+
+    return in_chunks(of_rows, len(local.z), CHUNK_NUMBERS // (local.z.shape[1] * len(local.theta)))
+
+
+def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array, steps: bool = True) -> Blocks:
+    """``members`` is (blocks, rows), padded with the number of rows. Without ``steps``, those are left empty."""
+    problem, (count, width) = local.problem, members.shape
+    outputs = local.z.shape[1] if problem.couples_outputs else 1
+    size = outputs * problem.design.size
+    # Targets that share a factor are so many right-hand sides.
+    sides = slopes.reshape(len(slopes), outputs, -1)
+
+    def of_chunk(chunk: Index) -> Blocks:
+        own = xp.asarray(members)[chunk]
+        flat, shape = own.ravel(), (len(own), width * outputs, size)
+        white, d = local.whiten(xp.minimum(flat, len(slopes) - 1)), gather(local.d, flat)
+        white = xp.asarray(white.reshape(-1, outputs * size)).reshape(white.shape)  # in the order of its axes
+        curved = (d.astype(white.dtype) @ white if problem.has_blocks else d[:, None, None] * white).reshape(shape)
+        white, right = white.reshape(shape), gather(sides, flat).reshape(*shape[:2], -1)
+        solved, shares = local.solve(white), xp.repeat(gather(fraction, own), outputs, axis=1)[..., None]
+        if width * outputs <= size:
+            inverse = inverses(xp.eye(width * outputs) - shares * (curved @ solved.mT))
+            found = (inverse @ right).astype(solved.dtype).mT @ solved
         else:
-            own, pushed = (array.at[members].get(mode="fill", fill_value=0) for array in (white, solved))
-            bent = d[:, None] * own
-        if len(bent) <= len(local.root):
-            found, amplification = _solve(bent @ pushed.T, force)
-            return found @ pushed, amplification
-        return _solve(pushed.T @ bent, force @ pushed)
+            inverse = inverses(xp.eye(size) - solved.mT @ (shares * curved))
+            found = (inverse @ (solved.mT @ right)).mT
+        return Blocks(
+            steps=found.reshape(len(own), -1)[:, : None if steps else 0],
+            amplification=xp.abs(xp.diagonal(inverse, axis1=1, axis2=2)).max(axis=1, initial=1),
+            shifts=(white @ found.mT).reshape(*own.shape, *slopes.shape[1:]).astype(slopes.dtype),
+            leverage=xp.vecdot(curved, solved).reshape(*own.shape, outputs).sum(axis=2).astype(slopes.dtype),
+        )
 
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *(lax.map(one, bucket) for bucket in sets.members))
-
-
-def _solve(leaving: Array, vector: Array) -> tuple[Array, Array]:
-    """``(I − leaving)⁻¹ · vector``, and the size of that inverse."""
-    matrix = jnp.eye(len(vector)) - leaving
-    inverse = opaque(jnp.linalg.inv, matrix)
-    found = lax.custom_linear_solve(lambda v: matrix @ v, vector, lambda _, v: inverse @ v, lambda _, v: v @ inverse)
-    return found, abs(diagonal_of(inverse)).max()
+    return in_chunks(of_chunk, count, CHUNK_NUMBERS // max(width * outputs * size, 1))

@@ -1,32 +1,30 @@
 """How far ALO is from leave-one-out, estimated by a second step for a sample of the rows.
 
 The first step ignores the change in each loss's curvature, and in the support. Both leave a gradient at its end. The
-effect of that gradient on the metric follows from one more solve, with the metric's slope as its force.
+effect of that gradient on the metric follows from one more solve, the adjoint, with the metric's slope on the right.
 """
 
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._batch import opaque
-from .._precision import compiled
-from .._problem import Problem
-from .._prox_check import derivative_faults
-from .._sets import Sets
-from .._solve.envelope import Rounded, Softened, with_reach
-from ..penalties._base import Sparse
-from .blocks import steps_without
-from .leave_out import Rows
-from .local import Local
-from .outputs import row_steps, variances
-from .scoring import Sensitivity
+from .._backend.arrays import Array, Index, ratio, total, totals, xp
+from .._backend.choice import on_host
+from .._backend.control import in_chunks, map_together, opaque
+from .._backend.memory import CHUNK_NUMBERS
+from .._inputs.prox import derivative_faults
+from .._linalg.design import with_weight
+from .._linalg.factor import RootFactor
+from .._solvers.envelope import SmoothedLoss, SmoothedPenalty, with_reach
+from .._solvers.local_model import LocalModel
+from .._solvers.problem import Problem
+from ..penalties._forms import Form, Sparse
+from .blocks import row_steps, set_steps
+from .rows import Rows
+from .scoring import Scorer, Sensitivity
 
 _SAMPLE = 48
-_CHUNK_NUMBERS = 2**22
-"""On the host, the sample is taken in parts whose arrays are about this large."""
 CROWDED = 0.9
 """ALO fails for a kinked loss once the rows at a kink are this share of the directions that the fit can move in."""
 
@@ -34,8 +32,8 @@ CROWDED = 0.9
 class _Response(NamedTuple):
     """For each set of the sample, how the coordinates, the predictions and the ℓ1 problem's gradient change."""
 
-    theta: Any
-    z: Any
+    theta: Array
+    z: Array
     gradient: Any
 
 
@@ -44,161 +42,148 @@ def is_exact(problem: Problem) -> bool:
     return problem.quadratic and not isinstance(problem.form, Sparse)
 
 
-def sample(sizes: Any, count: int, xp: Any) -> tuple[Any, Any]:
+def sample(sizes: Array, count: int) -> tuple[Array, Array]:
     """Indices spaced evenly through the running sum of ``sizes``, and the weights that make sums over them unbiased."""
     if len(sizes) <= count:
         return xp.arange(len(sizes)), xp.ones_like(sizes)
     running = xp.cumsum(sizes)
     marks = running[-1] * ((np.arange(count) + 0.5) / count).astype(running.dtype)
-    index = xp.searchsorted(running, marks) if xp is np else xp.sum(running[:-1] < marks[:, None], axis=1)
-    index = xp.minimum(index, len(sizes) - 1)
+    index = np.searchsorted(running[:-1], marks) if on_host() else total(1 * (running[:-1] < marks[:, None]))
     return index, running[-1] / count / xp.where(sizes[index] > 0, sizes[index], 1)
 
 
-def estimated_error(local: Local, rows: Rows, sensitivity: Sensitivity, fraction: Any, groups: Sets | None) -> Any:
+def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
     """A cautious estimate of ALO's relative error."""
-    xp = local.xp
     if local.support is None and local.problem.quadratic:
-        return xp.zeros((), local.z.dtype)
-    index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE, xp)
-    chunks = [index]
-    if xp is np:
-        width = sum((local.support or local).problem.design.shape)
-        chunks = np.array_split(index, min(len(index), 1 + len(index) * width // _CHUNK_NUMBERS))
-    errors = xp.concatenate([_second_steps(local, rows, sensitivity, fraction, groups, each) for each in chunks], 1)
-    errors = errors * inflation / xp.maximum(abs(sensitivity.values).sum(), xp.finfo(local.z.dtype).tiny)
-    error = abs(errors.sum()) + 0.2 * abs(errors).sum()
-    return error if xp is np else _unless_unfit(local, rows, error)
+        return xp.zeros(())
+    groups, design = scorer.groups, (local.support or local).problem.design
+    index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE)
+    by_group = groups and [set_steps(local, groups, slopes)[0][index] for slopes in (local.g, sensitivity.slopes)]
+    form = local.problem.form
+    if isinstance(form, SmoothedPenalty):
+        assert isinstance(local.factor, RootFactor)
+        form = with_reach(local.problem, local.theta, local.d, local.factor.root)
+
+    def of_chunk(chunk: Index) -> Array:
+        gone = 1.0 * (index[chunk][:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels))
+        kept = 1 - gone * scorer.fraction
+        if by_group:
+            pairs = zip(by_group, (local.g, sensitivity.slopes), strict=True)
+            step, adjoint = (_respond(local, steps[chunk], kept, gone, slopes) for steps, slopes in pairs)
+        else:
+            step, adjoint = _row_responses(local, index[chunk], kept, gone, scorer.fraction, sensitivity.slopes)
+        causes = [] if local.problem.quadratic else [_by_curvature(local, rows, form, step, adjoint, kept)]
+        if local.support is not None:
+            causes += [_by_leaving(local, step, adjoint), _by_entering(local, step, adjoint, kept)]
+        return xp.stack(causes, axis=1)
+
+    width = CHUNK_NUMBERS // (local.z.size + design.size) if on_host() else len(index)
+    errors = in_chunks(of_chunk, len(index), width) * inflation[:, None]
+    errors /= xp.maximum(total(xp.abs(sensitivity.values)), np.finfo(local.z.dtype).tiny)
+    net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
+    return xp.where(_is_unfit(local, rows), np.inf, xp.abs(net) + 0.2 * gross)
 
 
-def _second_steps(
-    local: Local, rows: Rows, sensitivity: Sensitivity, fraction: Any, groups: Sets | None, index: Any
-) -> Any:
-    """(causes, sets). What a second step changes in the metric of some sets."""
-    xp = local.xp
-    gone = xp.astype(index[:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels), local.z.dtype)
-    kept = 1 - gone * fraction
-    if groups is None and local.problem.outputs is not None:
-        steps = row_steps(local, index, fraction, fraction[:, None] * local.g, sensitivity.slopes)
-        step, adjoint = (_respond(local, each, kept, None) for each in steps)
-    elif groups is None:
-        # A row's step and its metric's differ only in length.
-        unit = _respond(local, local.whiten(index), kept, gone * (1 - fraction * rows.leverage))
-        gain = (1 / (1 - fraction * rows.leverage))[index, None]
-        step, adjoint = (
-            _Response(*(None if part is None else part * (gain * force[index, None]) for part in unit))
-            for force in (fraction * local.g, sensitivity.slopes)
-        )
-    else:
-        step, adjoint = (
-            _respond(
-                local, steps_without(local, groups, force)[0][index], kept, None if force.ndim == 2 else gone * force
-            )
-            for force in (local.g, sensitivity.slopes)
-        )
-
-    parts = [] if local.problem.quadratic else [_bending(local, rows, step, adjoint, kept)]
-    if local.support is not None:
-        parts += [_leaving(local, step, adjoint), _entering(local, step, adjoint, kept)]
-    return xp.stack(parts)
+def _row_responses(
+    local: LocalModel, index: Array, kept: Array, gone: Array, fraction: Array, slopes: Array
+) -> list[_Response]:
+    """To some single rows' own slopes, and to those of their metric."""
+    both = (local.problem.by_row(fraction) * local.g, slopes)
+    if local.problem.outputs is not None:
+        return [_respond(local, row_steps(local, index, each, fraction), kept, gone, each) for each in both]
+    # Both are along ``Gxᵢ``, so one product with the design serves.
+    white = local.whiten(index)[:, 0]
+    solved = local.solve(white)
+    gains = 1 / (1 - (fraction * local.d)[index] * xp.vecdot(white, solved))
+    unit = _respond(local, solved * gains[:, None], kept, gone, 1)
+    return [jax.tree.map(lambda part, each=each: part * each[index, None], unit) for each in both]
 
 
-def _unless_unfit(local: Local, rows: Rows, error: Array) -> Array:
-    """Infinite if the rows at a kink leave the fit no freedom, or if JAX misjudges a user's prox at the solution."""
-    form, unfit = local.problem.form, jnp.array(False)
-    if isinstance(local.problem, Rounded) and not local.problem.interpolates:
-        free = local.root.any(axis=0).sum() - (form.held(local.theta) if isinstance(form, Softened) else 0)
-        unfit = jnp.sum(rows.leverage * (local.d * local.problem.width > local.problem.weights / 2)) >= CROWDED * free
-    if isinstance(form, Softened) and form.whole.term.supplied:
-        v = form.whole.arguments(local.theta) + form.reach * form.duals
-        unfit |= derivative_faults(form.whole.term.prox, v, form.reach * form.strength, abs(v).mean()).any()
-    return jnp.where(unfit, jnp.inf, error)
-
-
-def _respond(local: Local, steps: Any, kept: Any, forces: Any) -> _Response:
-    theta = steps @ local.root
+def _respond(local: LocalModel, steps: Array, kept: Array, gone: Array, slopes: Any) -> _Response:
+    theta = local.factor.unwhiten(steps)
     z = local.problem.shift(theta)
-    gradient = None if local.support is None else (kept * local.d * z - forces) @ local.support.problem.design.T
-    return _Response(theta, z, gradient)
+    if local.support is None:
+        return _Response(theta, z, None)
+    return _Response(theta, z, local.support.problem.transposed_times(kept * local.d * z - gone * slopes))
 
 
-def _bending(local: Local, rows: Rows, step: _Response, adjoint: _Response, kept: Any) -> Any:
+def _is_unfit(local: LocalModel, rows: Rows) -> Array:
+    """Whether the rows at a kink leave the fit no freedom, or JAX misjudges a user's prox at the solution."""
+    problem, form, unfit = local.problem, local.problem.form, xp.array(False)
+    if isinstance(problem, SmoothedLoss) and not problem.interpolates:
+        held = form.held(local.theta) if isinstance(form, SmoothedPenalty) else 0
+        at_kink = xp.sum(rows.leverage * (local.d * problem.width > problem.weights / 2))
+        unfit = at_kink >= CROWDED * (xp.sum(local.factor.variances() > 0) - held)
+    if isinstance(form, SmoothedPenalty) and form.whole.term.supplied:
+        v = form.whole.arguments(local.theta) + form.reach * form.multipliers
+        unfit |= derivative_faults(form.whole.term, v, form.reach * form.strength, xp.abs(v).mean()).any()
+    return unfit
+
+
+def _by_curvature(local: LocalModel, rows: Rows, form: Form, step: _Response, adjoint: _Response, kept: Array) -> Array:
     """The change in the metric from the curvature of the loss and the penalty changing along the step."""
-    bare = local.problem.replace(design=None, coarse=None, form=None)
-    if isinstance(bare, Rounded):
-        # A unit force moves a row by its q, unless it is at a kink, which it would first have to leave.
-        q = variances(local)
-        reach = jnp.where((rows.leverage > 0.5) & (local.g != 0), abs((rows.predictions - rows.fitted) / local.g), q)
-        forces = jax.vmap(bare.remainders, (None, 0, None))(local.z, step.z, reach)
-        errors = -jnp.where(kept * bare.weights == 0, 0, kept * adjoint.z * forces).sum(axis=1)
+    problem = local.problem
+    if isinstance(problem, SmoothedLoss):
+        # A unit of slope moves a row by its q, unless it is at a kink, which it would first have to leave.
+        released = xp.abs((rows.predictions - rows.fitted) / local.g)
+        reach = xp.where((rows.leverage > 0.5) & (local.g != 0), released, local.row_variances())
+        remainders = problem.remainders(local.z, step.z, reach)
+        errors = -xp.where(kept * problem.weights == 0, 0, kept * adjoint.z * remainders).sum(axis=1)
+    elif problem.loss.quadratic:
+        errors = xp.zeros(len(kept))
     else:
-        errors = local.xp.asarray(_loss_remainder(bare, local.z, step.z, adjoint.z, kept))
-    if not local.problem.form.quadratic:
-        stiff = isinstance(local.problem.form, Softened)
-        bare = bare.replace(
-            form=(with_reach(local.problem, local.theta, local.d, local.root) if stiff else local.problem).form
-        )
-        errors = errors + local.xp.asarray(_penalty_remainder(bare, local.theta, step.theta, adjoint.theta))
-    return errors
-
-
-@compiled
-def _loss_remainder(problem: Problem, z: Array, moves: Array, effects: Array, kept: Array) -> Array:
-    (g, d), (next_g, next_d) = problem.derivatives(z), jax.vmap(problem.derivatives)(z + moves)
-    kept, axes = (kept, (1,)) if z.ndim == 1 else (kept[:, :, None], (1, 2))
-    bent = problem.bend(d, moves)
-    remainders = jnp.where(kept * effects == 0, 0, kept * effects * (next_g - g - bent)).sum(axes)
-    # Where the rows that held the step back have saturated by its end, the second step meets that much less curvature.
-    curvature = abs(((1 - kept) * moves * g).sum(axes))
-    lost = jnp.where(kept == 0, 0, kept * (bent - jax.vmap(problem.bend)(next_d, moves)) * moves).sum(axes)
-    return -remainders / jnp.clip(1 - lost / jnp.where(curvature > 0, curvature, 1), 0.1, 1)
-
-
-@compiled
-def _penalty_remainder(problem: Problem, theta: Array, steps: Array, effects: Array) -> Array:
+        errors = _by_loss(local, step.z, adjoint.z, problem.by_row(kept))
+    if form.quadratic:
+        return errors
     # A prox may call LAPACK, which is kept unbatched.
-    remainders = jax.vmap(lambda step: opaque(lambda form, *at: form.remainder(*at), problem.form, theta, step))(steps)
-    return -problem.strength * (effects * remainders).sum(axis=1)
+    remainders = map_together(lambda each: opaque(type(form).remainder, form, local.theta, each), step.theta)
+    return errors - problem.strength * xp.vecdot(adjoint.theta, remainders)
 
 
-def _leaving(local: Local, step: _Response, adjoint: _Response) -> Any:
+def _by_loss(local: LocalModel, moves: Array, effects: Array, kept: Array) -> Array:
+    problem = local.problem
+    _, next_g, next_d = problem.terms(local.z + moves)
+    foreseen, effects = problem.curvature_times(local.d, moves), kept * effects
+    remainders = xp.where(effects == 0, 0, effects * (next_g - local.g - foreseen))
+    # Where the rows that held the step back have saturated by its end, the second step meets that much less curvature.
+    own = (1 - kept) * moves * local.g
+    lost = xp.where(kept == 0, 0, kept * (foreseen - problem.curvature_times(next_d, moves)) * moves)
+    remainders, curvature, lost = totals(*(each.reshape(len(moves), -1) for each in (remainders, own, lost)))
+    return -remainders / xp.clip(1 - lost / xp.where(curvature != 0, xp.abs(curvature), 1), 0.1, 1)
+
+
+def _by_leaving(local: LocalModel, step: _Response, adjoint: _Response) -> Array:
     """The change in the metric from stopping at 0 each coefficient that the step takes through it."""
-    xp, support = local.xp, local.support
+    support = local.support
     assert support is not None and isinstance(support.problem.form, Sparse)
-    l1, l2 = (support.problem.strength * part for part in (support.problem.form.l1, support.problem.form.ridge.l2))
+    l1, l2 = (support.problem.strength * part for part in (support.problem.form.l1, support.problem.form.rest.l2))
     if support.index is None:
         # With far more active columns than rows, each one's curvature is nearly its penalty's alone.
-        theta, variance = support.theta, (l2 > 0) / xp.where(l2 > 0, l2, 1)
+        theta, variance = support.theta, ratio(1, l2)
         change, effect = -variance * step.gradient, -variance * adjoint.gradient
     else:
-        theta, l1, variance = support.theta[support.index], l1[support.index], local.variances()
+        theta, l1, variance = support.theta[support.index], l1[support.index], local.factor.variances()
         change, effect = step.theta, adjoint.theta
-    force = xp.clip(-xp.sign(theta) * (theta + change) / xp.where(variance > 0, variance, 1), 0, 2 * l1)
-    return xp.sum(effect * xp.sign(theta) * force, axis=1)
+    holding = xp.clip(-xp.sign(theta) * (theta + change) / xp.where(variance > 0, variance, 1), 0, 2 * l1)
+    return xp.sum(effect * xp.sign(theta) * holding, axis=1)
 
 
-def _entering(local: Local, step: _Response, adjoint: _Response, kept: Any) -> Any:
+def _by_entering(local: LocalModel, step: _Response, adjoint: _Response, kept: Array) -> Array:
     """The change in the metric from one step of steepest descent in the columns whose gradient passes its bound."""
-    xp, support = local.xp, local.support
+    support = local.support
     assert support is not None and isinstance(support.problem.form, Sparse)
-    design, form, strength = support.problem.design, support.problem.form, support.problem.strength
-    bounds = xp.where((support.theta == 0) & (strength * form.l1 > 0), strength * form.l1, xp.inf)
-    gradient, l2 = design @ local.g + step.gradient, strength * form.ridge.l2
+    form, strength = support.problem.form, support.problem.strength
+    bounds = xp.where((support.theta == 0) & (strength * form.l1 > 0), strength * form.l1, np.inf)
+    gradient = support.problem.transposed_times(local.g) + step.gradient
+    design, used = with_weight(support.problem.design, (xp.abs(gradient) > bounds).any(axis=0))
+    gradient, bounds, l2 = gradient[:, used], bounds[used], strength * form.rest.l2[used]
     excess = gradient - xp.clip(gradient, -bounds, bounds)
-    if xp is np:
-        used = excess.any(axis=0)
-        design, l2, excess, adjoint = (
-            design[used],
-            l2[used],
-            excess[:, used],
-            adjoint._replace(gradient=adjoint.gradient[:, used]),
-        )
-    squares = local.squares(design) + l2
+    squares = design.squares(xp.abs(local.d)) + l2
     direction = excess / xp.where(squares > 0, squares, 1)
-    moves = direction @ design
-    bent = kept * local.d * moves
+    moves = design.times(direction)
+    slopes = kept * local.d * moves
     # The active columns move too, and take up what they can of the change.
-    curvature = xp.sum(bent * moves, axis=1) - local.energy(bent) + direction**2 @ l2
-    floor = 1e-3 * xp.sum(excess * direction, axis=1)
+    curvature = xp.vecdot(slopes, moves) - local.energy(slopes) + direction**2 @ l2
+    floor = 1e-3 * xp.vecdot(excess, direction)
     length = 1e3 * floor / xp.where(floor > 0, xp.maximum(curvature, floor), 1)
-    return length * xp.sum(direction * adjoint.gradient, axis=1)
+    return length * xp.vecdot(direction, adjoint.gradient[:, used])

@@ -1,32 +1,33 @@
 """The classical estimates from one fit: generalized cross-validation, the infinitesimal jackknife and SURE."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
-from jax.lax import stop_gradient
-
 from .. import metrics
-from .._arrays import as_array, require
-from .._domain import NONNEGATIVE, as_leaf
-from .._entry import entry_point
-from .._function import name_of
-from .._inputs import Data, checked
-from .._metric import as_metric
-from .._model import Model, loss_of
-from .._precision import compiled
-from .._problem import pose
-from .._sets import by_row
-from .._solve.fit import as_fit
-from .._solve.optimum import Optimum, solve
-from .coupling import Detail, at_full_fit, detail_of
-from .doubts import warn_if_unreliable
-from .leave_out import Rows, leave_out
-from .local import Local, localize
-from .outputs import variances
-from .result import HeldOut, Risk, as_risk, completed
+from .._backend.arrays import Array, square_root, stop_gradient, xp
+from .._backend.compilation import compiled
+from .._backend.lapack import inverses
+from .._backend.precision import working_dtype
+from .._data.arrays import as_array, require
+from .._data.domain import NONNEGATIVE
+from .._data.rows import by_row
+from .._data.stored import replaced
+from .._inputs.checks import Inputs, checked
+from .._inputs.entry import entry_point
+from .._inputs.sizes import require_memory
+from .._model.function import name_of
+from .._model.metric import as_metric
+from .._model.model import Model, loss_of
+from .._solvers.fit import as_fit
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import solve
+from .._solvers.options import Options
+from .._solvers.problem import pose
+from .blocks import output_variances
+from .covariance import Detail, at_full_fit, detail_of
+from .leave_out import leave_out
+from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
+from .rows import Rows
 from .scoring import Scorer
 
 
@@ -47,8 +48,7 @@ def gcv(
     For the squared loss it is ``MSE / (1 − df/n)²``. It is too low where some rows have far more leverage than others.
     Arguments are those of `alo`. It is not ``reliable`` if it is more than 25% from ALO, which costs no more.
     """
-    data = checked(model, X, y, weights, offset, metric)
-    return _estimate(_by_mean_leverage, model, data, metric, frequency, uncertainty)
+    return _estimate(_by_mean_leverage, checked(model, X, y, weights, offset, metric), frequency, uncertainty)
 
 
 @entry_point
@@ -68,8 +68,7 @@ def jackknife(
     It is ALO without the division by one minus the leverage, and so is too low unless rows far outnumber degrees of
     freedom. Arguments are those of `alo`, and ``reliable`` is as for `gcv`.
     """
-    data = checked(model, X, y, weights, offset, metric)
-    return _estimate(_by_derivative, model, data, metric, frequency, uncertainty)
+    return _estimate(_by_derivative, checked(model, X, y, weights, offset, metric), frequency, uncertainty)
 
 
 @entry_point
@@ -91,7 +90,7 @@ def sure(
     ``predictions`` are the fitted ones, moved away from y until each has its row's share of that error. Other arguments
     are those of `alo`.
     """
-    data, variance = checked(model, X, y, weights, offset, metric), as_array("noise_variance", noise_variance)
+    inputs, variance = checked(model, X, y, weights, offset, metric), as_array("noise_variance", noise_variance)
     if not loss_of(model).quadratic or as_metric(metric) not in (None, metrics.squared_error):
         raise ValueError(
             f"sure holds for the squared loss and metric alone, but got {name_of(model.loss)} and the metric {metric}. "
@@ -100,65 +99,64 @@ def sure(
     if variance.ndim:
         raise ValueError(f"noise_variance has shape {variance.shape}, and must be one number.")
     require("noise_variance", variance, NONNEGATIVE)
-    return _estimate(_by_stein, model, data, None, frequency, uncertainty, as_leaf(variance))
+    return _estimate(_by_stein, inputs._replace(metric=None), frequency, uncertainty, variance.astype(working_dtype()))
 
 
 def _estimate(
-    predict: Callable[..., Array], model: Model, data: Data, metric: Any, frequency: Any, uncertainty: Any, *more: Any
+    predict: Callable[..., Array], inputs: Inputs, frequency: Any, uncertainty: Any, variance: Array | None = None
 ) -> Risk:
-    risk = _classical(predict, model, data, as_metric(metric), bool(frequency), detail_of(uncertainty), *more)
-    risk = completed(risk, metric)
+    require_memory(inputs.model, inputs.data.X, inputs.data.outputs, exact=True)
+    risk = completed(_classical(predict, inputs, bool(frequency), detail_of(uncertainty), variance), inputs.metric)
     warn_if_unreliable(risk)
     return risk
 
 
 @compiled
 def _classical(
-    predict: Callable[..., Array], model: Model, data: Data, metric: Any, frequency: bool, detail: Detail, *more: Any
+    predict: Callable[..., Array], inputs: Inputs, frequency: bool, detail: Detail, variance: Array | None
 ) -> Risk:
-    problem, frame = pose(model, data)
-    scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, None)
+    """With a noise ``variance`` the estimate is of another risk than ALO's, and is not compared with that."""
+    problem, coordinates = pose(inputs.model, inputs.data)
+    scorer = Scorer(inputs.metric, problem.loss, problem.y, problem.weights, frequency, None)
 
-    def read(optimum: Optimum) -> tuple[HeldOut, Array]:
-        local = localize(optimum)
-        rows = leave_out(optimum, local, scorer.fraction)
-        z, coupling = predict(local, rows, scorer, *more), None
+    def read(local: LocalModel) -> tuple[HeldOut, Array]:
+        rows, terms = leave_out(local, scorer.fraction), None
+        z = predict(local, rows, scorer, *([] if variance is None else [variance]))
         if detail and not scorer.pooled:
-            coupling = at_full_fit(local, rows._replace(predictions=z), scorer, scorer.sensitivity(local.z, z), detail)
-        gap = abs(scorer.values(z).sum() / scorer.values(rows.predictions).sum() - 1)
-        curvature = local.d.sum() / problem.weights.sum()
-        return HeldOut(z, local.z, rows.leverage, coupling=coupling, curvature=curvature), stop_gradient(gap)
+            terms = at_full_fit(local, z, scorer, scorer.sensitivity(local.z, z), detail)
+        gap = xp.abs(scorer.values(z).sum() / scorer.values(rows.predictions).sum() - 1)
+        held = HeldOut(z, local.z, rows.leverage, covariance=terms, curvature=problem.mean_curvature(local.d))
+        return held, stop_gradient(gap)
 
-    theta, _, status, (held, gap), _ = solve(problem, read)
-    risk = as_risk(scorer, as_fit(problem, frame, theta, status), held, detail)
-    doubts = risk._doubts if predict is _by_stein else risk._doubts._replace(gap=gap)
-    return dataclasses.replace(risk, reliable=risk.reliable & doubts.dismissed(ranks=False), _doubts=doubts)
+    found = solve(problem, read, options=Options(exact=True))
+    (held, gap), fit = found.reading, as_fit(problem, coordinates, found.theta, found.status)
+    risk = as_risk(scorer, fit, held, detail)
+    diagnostics = risk._diagnostics._replace(gap=gap if variance is None else None)
+    return replaced(risk, reliable=risk.reliable & diagnostics.dismissed(ranks=False), _diagnostics=diagnostics)
 
 
 def _times(q: Array, g: Array) -> Array:
-    return jnp.sum(q * g[:, None], axis=2) if q.ndim == 3 else by_row(q, g) * g
+    return xp.sum(q * g[:, None], axis=2) if q.ndim == 3 else by_row(q, g) * g
 
 
-def _by_derivative(local: Local, rows: Rows, scorer: Scorer) -> Array:
-    return local.z + _times(variances(local), by_row(scorer.fraction, local.g) * local.g)
+def _by_derivative(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+    return local.z + _times(output_variances(local), by_row(scorer.fraction, local.g) * local.g)
 
 
-def _by_mean_leverage(local: Local, rows: Rows, scorer: Scorer) -> Array:
-    counts, q = (scorer.weights > 0) / scorer.fraction, variances(local)
-    mean, forces = jnp.tensordot(counts, q, 1) / counts.sum(), by_row(scorer.fraction, local.g) * local.g
+def _by_mean_leverage(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+    counts, q = (scorer.weights > 0) / scorer.fraction, output_variances(local)
+    mean, slopes = xp.tensordot(counts, q, 1) / counts.sum(), by_row(scorer.fraction, local.g) * local.g
     if q.ndim == 1:
         slack = 1 - rows.leverage.sum() / counts.sum()
-        return local.z + forces * mean / jnp.where(slack > 1e3 * jnp.finfo(q.dtype).eps ** 0.8, slack, jnp.nan)
-    leaving = jnp.sum(q @ local.d if local.d.ndim == 3 else q * local.d[:, None, None], axis=0) / counts.sum()
-    return local.z + forces @ jnp.linalg.solve(jnp.eye(len(mean)) - leaving, mean).T
+        return local.z + slopes * mean / xp.where(slack > 1e3 * xp.finfo(q.dtype).eps ** 0.8, slack, xp.nan)
+    leaving = xp.sum(q @ local.d if local.d.ndim == 3 else q * local.d[:, None, None], axis=0) / counts.sum()
+    return local.z + slopes @ (inverses((xp.eye(len(mean)) - leaving)[None])[0] @ mean).T
 
 
-def _by_stein(local: Local, rows: Rows, scorer: Scorer, variance: Array) -> Array:
-    residuals, q = scorer.y - local.z, variances(local)
+def _by_stein(local: LocalModel, rows: Rows, scorer: Scorer, variance: Array) -> Array:
+    residuals, q = scorer.y - local.z, output_variances(local)
     own = by_row(scorer.fraction * local.d, residuals) * (
-        by_row(q, residuals) if q.ndim == 1 else jnp.diagonal(q, 0, 1, 2)
+        by_row(q, residuals) if q.ndim == 1 else xp.diagonal(q, 0, 1, 2)
     )
-    squares = residuals**2 + 2 * jnp.where(variance >= 0, variance, jnp.nan) * own
-    return scorer.y - jnp.where(residuals < 0, -1, 1) * jnp.where(
-        squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))
-    )
+    squares = residuals**2 + 2 * xp.where(variance >= 0, variance, xp.nan) * own
+    return scorer.y - xp.where(residuals < 0, -1, 1) * square_root(squares)

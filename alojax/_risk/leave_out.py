@@ -4,109 +4,116 @@ With ``G`` the inverse Hessian, ``qᵢ = xᵢᵀGxᵢ``, and ``gᵢ``, ``dᵢ`` 
 fraction ``f`` of row ``i`` moves its prediction by ``f qᵢ gᵢ / (1 − f dᵢ qᵢ)``.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from .._batch import in_any_lane
-from .._curvature.factor import Factor
-from .._precision import LOST_DIGITS, as_floats, eps
-from .._sets import on_rows
-from .._solve.envelope import Duals
-from .._solve.margin import Margin
-from .._solve.optimum import Optimum
-from .._solve.stops import Stops
-from .local import Local
-from .outputs import shifts_without
+from .._backend.arrays import Array, largest, put, xp
+from .._backend.control import if_any
+from .._backend.precision import LOST_DIGITS, eps
+from .._linalg.matrix_free import Probes, without_noise
+from .._solvers.local_model import LocalModel
+from .._solvers.options import allowed_error
+from .._solvers.path_solutions import PathSolutions
+from .._solvers.specialized import Found
+from .blocks import leave_rows_out
+from .rows import Replicates, Rows
 
 _NEAR_ONE = 0.9
 """From this leverage on, subtracting it from 1 is avoided."""
 _CAREFUL_ROWS = 32
-"""How many such rows are looked after when rows far outnumber coordinates. Every row at a kink is one."""
+"""In JAX, how many such rows are looked after when rows far outnumber coordinates. Every row at a kink is one."""
 
 
-class Rows(NamedTuple):
-    """Each row's prediction from the full fit, its held-out prediction (NaN if undetermined), and its leverage."""
-
-    fitted: Any
-    predictions: Any
-    leverage: Any
-
-
-def from_stops(stops: Stops, fraction: Any) -> tuple[Rows, Any]:
-    """A fast path's held-out predictions, and at which strengths they are accurate. For JAX or NumPy arrays."""
-    leverage = stops.d * stops.q
-    slack = 1 - fraction * leverage
-    return Rows(stops.z, stops.z + fraction * stops.q * stops.g / slack, leverage), stops.error < slack.min(axis=1)
+def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Any = 0) -> Array:
+    """Each row's shift, or NaN where one minus the leverage that leaves is not above ``least_slack``."""
+    slack = 1 - fraction * d * q
+    known = slack > least_slack
+    return xp.where(known, fraction * q * g / xp.where(known, slack, 1), np.nan)
 
 
-def from_margin(margin: Margin, fraction: np.ndarray) -> tuple[Any, Rows, Duals]:
-    """The solution, its held-out predictions and its multipliers, in the working precision."""
-    rows = Rows(margin.z, margin.z + margin.shifts(fraction), margin.at_kink)
-    return jax.tree.map(as_floats, (margin.theta, rows, Duals(margin.unit_slopes, None)))
-
-
-def leave_out(optimum: Optimum, local: Local, fraction: Array) -> Rows:
+def leave_out(local: LocalModel, fraction: Array) -> Rows:
     """Every row's held-out prediction."""
-    z, g, d, factor = local.z, local.g, local.d, optimum.factor
+    if local.problem.couples_outputs:
+        return leave_rows_out(local, fraction)
     if local.problem.shares_factor:
-        _, predictions, leverage = local.each_target(lambda one: leave_out(optimum, one, fraction))
-        return Rows(z, predictions, leverage[:, 0])
-    if local.problem.outputs is not None:
-        shift, leverage, amplification = shifts_without(local, fraction)
-        return Rows(z, z + on_rows(factor.error * amplification < LOST_DIGITS, shift, jnp.nan), leverage)
-    white = local.whiten(slice(None)).T
-    solved = local.solve(white)
-    q = jnp.sum(white * solved, axis=0)
-
-    leaving = fraction * d * q
-    known = (1 - leaving) * LOST_DIGITS > factor.error
-    shift = jnp.where(known, fraction * q * g / jnp.where(known, 1 - leaving, 1), jnp.nan)
+        rows = leave_out(local.by_target(), fraction)
+        return rows._replace(fitted=local.z, predictions=rows.predictions.T)
+    if local.probes is not None:
+        return _randomized(local, local.probes, fraction)
+    q = local.row_variances()
+    shift, leaving = one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS), fraction * local.d * q
 
     def careful() -> Array:
-        size, rows = white.shape
-        count = rows if rows <= 2 * size else size if local.problem.loss.kinked else min(size, _CAREFUL_ROWS)
-        index = jnp.arange(rows) if count == rows else lax.top_k(leaving.astype(jnp.float32), count)[1]
-        remaining = 1 - fraction * (index[:, None] == jnp.arange(rows))
-        exact = _line_minimum(local, factor, solved[:, index].T, white, q, q[index], remaining)
-        return shift.at[index].set(jnp.where(leaving[index] > _NEAR_ONE, exact, shift[index]))
+        rows, size = local.problem.design.rows, local.problem.design.size
+        capacity = rows if rows <= 2 * size else size if local.problem.loss.kinked else min(size, _CAREFUL_ROWS)
+        index = largest(leaving, _NEAR_ONE, capacity)
+        exact = _line_minimum(local, index, 1 - fraction * (index[:, None] == xp.arange(rows)), q)
+        return put(shift, (..., index), xp.where(leaving[index] > _NEAR_ONE, exact, shift[..., index]))
 
-    return Rows(z, z + lax.cond(in_any_lane((leaving > _NEAR_ONE).any()), careful, lambda: shift), d * q)
+    return Rows(local.z, local.z + if_any(leaving > _NEAR_ONE, careful, lambda: shift), local.d * q)
 
 
-def _line_minimum(
-    local: Local, factor: Factor, headings: Array, white: Array, q: Array, own: Array, kept: Array
-) -> Array:
-    """The same shifts for a few rows, whose own ``q`` is ``own``, without cancellation.
+def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Array]:
+    """The held-out predictions of solutions that have their own leverages, and at which strengths they are accurate."""
+    leverage = found.d * found.q
+    rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, fraction), leverage)
+    return rows, found.error < (1 - fraction * leverage).min(axis=1)
+
+
+def from_specialized(found: Found, fraction: Array) -> Rows | None:
+    """The held-out predictions that a specialized solver can give, if they are accurate."""
+    if found.margin is not None:
+        return Rows(found.z, found.z + found.margin.shifts(np.asarray(fraction)), 1.0 * found.margin.at_kink)
+    if found.path is None:
+        return None
+    rows, accurate = from_path_solutions(found.path, fraction)
+    return jax.tree.map(lambda array: array[0], rows) if accurate[0] else None
+
+
+def is_accurate(local: LocalModel, rows: Rows, fraction: Array) -> Array:
+    """Whether the held-out predictions from a fast path's factor can stand."""
+    if not local.problem.regular or local.problem.loss.kinked or local.problem.form.stiff:
+        return xp.isfinite(rows.predictions).all()
+    return local.factor.error < allowed_error(local.factor, fast=True) * xp.min(1 - fraction * rows.leverage)
+
+
+def _randomized(local: LocalModel, probes: Probes, fraction: Array) -> Rows:
+    q = probes.row_variances()
+    predictions = local.z + one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS)
+    leverage = np.clip(without_noise(local.d * q, probes.count)[0], 0, 1)
+    return Rows(local.z, predictions[0], leverage, Replicates(predictions, np.array(probes.count)))
+
+
+def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Array:
+    """The same shifts for a few rows, without cancellation.
 
     The step for row ``i`` is along ``Gxᵢ``. Its length is slope over curvature, both summed over what remains: the
     other rows and the penalty. Row ``i`` of ``kept`` holds the shares of the weights that remain without it.
     """
-    problem, theta, g, d = local.problem, local.theta, local.g, local.d
-    moves, steps = headings @ white, headings @ factor.root
-    unit_slope = steps @ problem.form.gradient(theta)
-    unit_curvature = jnp.sum((steps @ problem.form.hessian(theta)) * steps, axis=1)
-    slope = (kept * moves) @ g + problem.strength * unit_slope
+    problem, theta, g, d, error, own = local.problem, local.theta, local.g, local.d, local.factor.error, q[index]
+    steps = local.factor.unwhiten(local.solve(local.whiten(index)[:, 0]))
+    moves, at = problem.shift(steps), theta.reshape(-1, theta.shape[-1])[0]
+    unit_slope = (steps @ problem.form.gradient(theta).T).T
+    unit_curvature = xp.vecdot(problem.form.hessian_times(at, steps), steps)
+    slope = ((kept * moves) @ g.T).T + problem.strength * unit_slope
     curvature = (kept * moves**2) @ d + problem.strength * unit_curvature
 
     # The move of row k has a rounding error of about error · √(own · qₖ).
-    curvature_noise = factor.error**2 * own * (1 + kept @ (abs(d) * q))
-    slope_noise = factor.error * jnp.sqrt(own * (kept**2 @ (g**2 * q)))
+    curvature_noise = error**2 * own * (1 + kept @ (xp.abs(d) * q))
+    slope_noise = error * xp.sqrt(own * (kept**2 @ (g**2 * q).T).T)
     if problem.loss.kinked:
         # At a kink it is the leverage alone that cancels. The slope is known, and balances the row's own.
-        slope, slope_noise = -own * ((1 - kept) @ g), 0 * own
-    residual = (kept @ abs(g)) / (kept @ abs(d))
-    known = (curvature_noise < LOST_DIGITS * curvature) & (
-        own * slope_noise <= LOST_DIGITS * (own * abs(slope) + residual * curvature)
-    )
+        slope, slope_noise = -own * (g @ (1 - kept).T), 0 * own
+    residual = (kept @ xp.abs(g).T).T / (kept @ xp.abs(d))
+    known_slope = own * slope_noise <= LOST_DIGITS * (own * xp.abs(slope) + residual * curvature)
+    known = (curvature_noise < LOST_DIGITS * curvature) & known_slope
     if problem.interpolates:
         # Where no other row feels the step, the penalty alone sets its length, and its strength cancels, even if 0.
-        alone = abs(curvature) * eps() ** 0.4 <= curvature_noise
-        slope, curvature = jnp.where(alone, unit_slope, slope), jnp.where(alone, unit_curvature, curvature)
+        alone = xp.abs(curvature) * eps() ** 0.4 <= curvature_noise
+        slope, curvature = xp.where(alone, unit_slope, slope), xp.where(alone, unit_curvature, curvature)
         # That fails for a row that a free column fits by itself, where the penalized part of the step is rounding.
-        roots = jnp.sum(factor.root**2, axis=0) @ problem.form.diagonal(theta)
-        known = jnp.where(alone, unit_curvature > eps() ** 1.25 * own * roots, known)
-    return jnp.where(known, -own * slope / jnp.where(known, curvature, 1), jnp.nan)
+        roots = local.factor.variances() @ problem.form.diagonal(at)
+        known = xp.where(alone, unit_curvature > eps() ** 1.25 * own * roots, known)
+    return xp.where(known, -own * slope / xp.where(known, curvature, 1), np.nan)

@@ -1,31 +1,47 @@
 """From held-out predictions to a `Risk`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.lax import stop_gradient
+import numpy as np
+from jax.typing import ArrayLike
 
-from .._batch import is_traced
-from .._entry import Call, Result
-from .._function import as_pytree
-from .._links import Labels, Link, Logit, Undeclared
-from .._loss import Loss
-from .._metric import BoundMetric, as_metric, bound, default_of, ranks, runs_on_host, score, unbound
-from .._pooled import pooled_value
-from .._precision import compiled
-from .._sets import Sets, row_sums
-from .._solve.fit import Fit, is_single
-from .._status import Status, first_failure, flag, void_unless_ok
+from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, total, xp
+from .._backend.choice import is_traced
+from .._backend.compilation import compiled
+from .._backend.control import map_together
+from .._data.rows import row_sums
+from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, first_failure, flag, void_unless_ok, warn
+from .._data.stored import replaced
+from .._inputs.checks import checked_metric
+from .._inputs.entry import Call, Result, result_method
+from .._inputs.sets import Sets
+from .._inputs.splits import Split
+from .._linalg.matrix_free import without_noise
+from .._model.function import as_pytree
+from .._model.links import Labels, Link, Logit, Undeclared
+from .._model.loss import Loss
+from .._model.metric import BoundMetric, as_metric, bound, default_of, ranks, runs_on_host, score, unbound
+from .._model.model import loss_of
+from .._model.pooled import pooled_value
+from .._solvers.fit import Fit, cause_of, is_single, warn_if_failed
 from ..losses import Custom
-from .coupling import Coupling, Detail
-from .doubts import Doubts, explain, pooling_bias, warn_if_pooling_misleads
+from .covariance import CovarianceTerms, Detail
+from .diagnostics import (
+    POOLING,
+    ROUNDED,
+    Diagnostics,
+    is_rounded,
+    pooling_bias,
+    rounding_error,
+    warn_if_pooling_misleads,
+    warn_if_rounded,
+)
+from .rows import Replicates
 from .scoring import Scorer
-from .spread import Spread, as_spread, standard_error
+from .variance import VarianceComponents, standard_error, variance_components
 
 
 class Risk(Result):
@@ -70,8 +86,8 @@ class Risk(Result):
     reliable: Array
     _y: Array
     _tested: Array
-    _doubts: Doubts
-    _spread: Spread | None
+    _diagnostics: Diagnostics
+    _variance: VarianceComponents | None
     monte_carlo_error: Array | None = None
     _link: Link | None = None
     _by_default: bool = eqx.field(static=True, default=False)
@@ -79,10 +95,12 @@ class Risk(Result):
     """For the deviance, if another metric was used. It is static, since Equinox files list a risk's arrays in order."""
 
     @property
+    @result_method
     def se(self) -> Array | None:
         """The standard error for the fitted target. None for a pooled metric, or with ``uncertainty=False``."""
-        return None if self._spread is None else standard_error(self._spread, self.value, False)
+        return None if self._variance is None else standard_error(self._variance, self.value, False)
 
+    @result_method
     def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
         """The lower and upper ends of a confidence interval. It does not allow for tuning on the same rows.
 
@@ -92,8 +110,9 @@ class Risk(Result):
             ``"fitted"`` for the risk of the models that were trained here, or ``"average"`` for its mean over
             training sets of this size.
         """
-        return required(self._spread).interval(self.value, level, target)
+        return required(self._variance).interval(self.value, level, target)
 
+    @result_method
     def score(self, metric: Callable[..., Any]) -> Array:
         """The risk of the same held-out predictions by another metric.
 
@@ -101,16 +120,18 @@ class Risk(Result):
         -----
         ReliabilityWarning
             If it is an AUC that pooling has biased.
+        PrecisionWarning
+            If the predictions are held in float32, and that has rounded away their errors.
         """
-        if (given := as_metric(metric)) is None and self._by_default:
+        if (given := as_metric(metric)) is None and self._by_default and self.pointwise is not None:
             return _weighted_mean(self.pointwise, self._tested)
         chosen = default_of(self._required_loss()) if given is None else bound(given, self._link or Undeclared())
-        if given is not None:
-            outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
-            chosen.check(self._y[(0,) * self.status.ndim], outputs)
-            chosen.check_predictions(self.predictions)
+        outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
+        chosen.check_predictions(self.predictions)
+        chosen = checked_metric(chosen, self._y[(0,) * self.status.ndim], outputs)
+        warn_if_rounded(self._y, self.predictions, self._tested)
         if ranks(chosen):
-            warn_if_pooling_misleads(self._doubts)
+            warn_if_pooling_misleads(self._diagnostics)
         return rescored(self, chosen)
 
     def _required_loss(self) -> Any:
@@ -122,13 +143,17 @@ class Risk(Result):
         return as_pytree(self._loss)
 
     def _made_by(self, call: Call) -> Self:
-        by_default = call.loss is not None and as_metric(call.metric) is None
-        fit, loss = self.fit and self.fit._made_by(call), None if by_default else _as_constant(call.loss)
-        return dataclasses.replace(self, fit=fit, _by_default=by_default, _loss=loss)
+        if call.model is None:
+            return self
+        loss, by_default = loss_of(call.model), as_metric(call.metric) is None
+        kept = None if by_default else _as_constant(loss)
+        return replaced(
+            self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # A user's loss may be a lambda, which must not keep the risk from being saved.
-        return vars(self) | ({"_loss": None} if isinstance(self._loss, Custom) else {})
+        return super().__getstate__() | ({"_loss": None} if isinstance(self._loss, Custom) else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.2 recorded only whether a classifier's predictions were log-odds or labels.
@@ -138,9 +163,12 @@ class Risk(Result):
     def __repr__(self) -> str:
         if not is_single(self):
             return eqx.tree_pformat(self)
+        self = to_numpy(self)
         if self.status != Status.OK:
             return f"Risk: failed ({Status(int(self.status)).name})"
-        summary = f"Risk: {float(self.value):.6g}{'' if self._spread is None else self._spread.describe(self.value)}"
+        summary = (
+            f"Risk: {float(self.value):.6g}{'' if self._variance is None else self._variance.describe(self.value)}"
+        )
         summary += f" on {int((self._tested > 0).sum())} rows" + (
             "" if self.df is None else f", df {float(self.df):.4g}"
         )
@@ -166,30 +194,37 @@ class HeldOut(NamedTuple):
         The sets that were held out, if they are neither single rows nor the scorer's groups.
     curvature
         The loss's mean second derivative.
+    replicates
+        If leverages were randomized, what tells their noise.
     """
 
-    predictions: Any
-    fitted: Any = None
-    leverage: Any = None
-    refitted: Any = False
-    status: Any = 0
-    error: Any = 0.0
-    coupling: Coupling | None = None
-    sets: Any = None
-    curvature: Any = 1.0
+    predictions: Array
+    fitted: Array | None = None
+    leverage: Array | None = None
+    refitted: ArrayLike = False
+    status: ArrayLike = 0
+    error: ArrayLike = 0.0
+    covariance: CovarianceTerms | None = None
+    sets: Sets | None = None
+    curvature: ArrayLike = 1.0
+    replicates: Replicates | None = None
 
 
 def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
     """Score held-out predictions."""
-    fitting = jnp.int32(Status.OK) if fit is None else fit.status
+    fitting = xp.int32(Status.OK) if fit is None else fit.status
     predictions = void_unless_ok(fitting, held.predictions)
     value, pointwise = scorer.score(predictions)
-    undetermined = (jnp.isnan(row_sums(predictions)) & (scorer.tested > 0)).any()
-    own = flag(undetermined, Status.SINGULAR, flag(~jnp.isfinite(value), Status.NOT_FINITE))
-    status = first_failure(first_failure(fitting, jnp.int32(held.status)), own)
+    error, scatter = held.error + rounding_error(scorer.y, predictions, scorer.tested), None
+    if held.replicates is not None and not runs_on_host(scorer.metric):
+        value, scatter = without_noise(scorer.risks(held.replicates.predictions), int(held.replicates.probes))
+        error += 2 * scatter / (xp.abs(value) or np.inf)
+    undetermined = anywhere(xp.isnan(row_sums(predictions)) & (scorer.tested > 0))
+    own = flag(undetermined, Status.SINGULAR, flag(~xp.isfinite(value), Status.NOT_FINITE))
+    status = first_failure(first_failure(fitting, xp.int32(held.status)), own)
 
     bias = pooling_bias(scorer, held.sets or scorer.groups, predictions, held.curvature)
-    doubts = stop_gradient(Doubts(jnp.asarray(held.error, value.dtype), bias))
+    diagnostics = stop_gradient(Diagnostics(xp.asarray(error, value.dtype), bias))
     leverage = None if held.leverage is None else void_unless_ok(fitting, held.leverage)
     return Risk(
         void_unless_ok(status, value),
@@ -197,23 +232,24 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         pointwise,
         None if held.fitted is None else _distance(predictions - held.fitted),
         leverage,
-        None if leverage is None else leverage.sum(),
-        jnp.broadcast_to(held.refitted, len(predictions)),
+        None if leverage is None else total(leverage),
+        xp.zeros(len(predictions), bool) | held.refitted,
         fit,
         status,
-        (status == Status.OK) & doubts.dismissed(ranks(scorer.metric)),
+        (status == Status.OK) & diagnostics.dismissed(ranks(scorer.metric)),
         scorer.y,
         scorer.tested,
-        doubts,
-        as_spread(scorer, predictions, held.coupling) if detail and not scorer.pooled else None,
-        _link=scorer.link,
+        diagnostics,
+        variance_components(scorer, predictions, held.covariance) if detail and not scorer.pooled else None,
+        None if scatter is None else void_unless_ok(status, scatter),
+        scorer.link,
     )
 
 
 _compiled_risk = compiled(as_risk)
 
 
-def risk_from_host(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
+def finished_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
     """`as_risk` outside compiled code, for any metric."""
     return completed(_compiled_risk(scorer, fit, held, detail), scorer.metric, held.sets)
 
@@ -225,9 +261,9 @@ def completed(risk: Risk, metric: Any, sets: Sets | None = None) -> Risk:
     # Under a transformation, only the rows of a single test set can be picked out.
     rows = sets.members[0][0] if sets is not None and sets.count == 1 else slice(None)
     value = pooled_value(unbound(metric), risk._y[rows], risk.predictions[rows], risk._tested[rows])
-    status = first_failure(risk.status, flag(~jnp.isfinite(value), Status.NOT_FINITE))
+    status = first_failure(risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
     value, reliable = void_unless_ok(status, value), risk.reliable & (status == Status.OK)
-    return dataclasses.replace(risk, value=value, status=status, reliable=reliable)
+    return replaced(risk, value=value, status=status, reliable=reliable)
 
 
 def rescored(risk: Risk, metric: BoundMetric) -> Array:
@@ -237,7 +273,7 @@ def rescored(risk: Risk, metric: BoundMetric) -> Array:
 
 
 def _distance(shift: Array) -> Array:
-    return abs(shift) if shift.ndim == 1 else jnp.linalg.norm(shift, axis=1)
+    return xp.abs(shift) if shift.ndim == 1 else xp.linalg.norm(shift, axis=1)
 
 
 def _as_constant(loss: Loss | None) -> Loss | None:
@@ -250,18 +286,79 @@ def _as_constant(loss: Loss | None) -> Loss | None:
 
 @compiled
 def _weighted_mean(values: Array, weights: Array) -> Array:
-    return jnp.sum(weights * jnp.where(weights > 0, values, 0), axis=-1) / weights.sum(axis=-1)
+    return xp.sum(weights * xp.where(weights > 0, values, 0), axis=-1) / weights.sum(axis=-1)
 
 
-def required(spread: Spread | None) -> Spread:
+def required(variance: VarianceComponents | None) -> VarianceComponents:
     """Raise if there is nothing to make an interval from."""
-    if spread is None:
+    if variance is None:
         raise ValueError("There is no interval for a pooled metric, such as auc or r2, or with uncertainty=False.")
-    return spread
+    return variance
 
 
 @compiled
 def _rescore(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
     if weights.ndim > 1:
-        return jax.vmap(lambda *lane: _rescore(metric, *lane))(y, predictions, weights)
+        return map_together(lambda each: _rescore(metric, *each), (y, predictions, weights))
     return score(metric, y, predictions, weights)[0]
+
+
+def explain(risk: Risk) -> str:
+    """Why a concrete risk, whose fits succeeded, is not reliable."""
+    risk = to_numpy(risk)
+    tested = risk._tested > 0
+    if risk.status == Status.SINGULAR:
+        return (
+            f"no held-out prediction can be computed for {_rows(np.isnan(row_sums(risk.predictions)) & tested)}, "
+            "whose leverage is 1 to working precision. Call loo, which refits. Such a row or group alone determines a "
+            "coefficient, as the only member of a category does: a ridge penalty helps. So does a row in the curved "
+            "part of a robust loss that is linear on nearly all rows: widen that part (Huber's delta). So does a row "
+            "at the kink of a loss with no ridge, as in quantile regression, or one so strong that few rows are there."
+        )
+    if risk.status == Status.NOT_FINITE:
+        where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"
+        return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
+    if risk.pointwise is None and risk._diagnostics.dismissed(ranks=False):
+        return POOLING
+    if is_rounded(risk._y, risk.predictions, risk._tested):
+        return ROUNDED
+    if risk._diagnostics.gap is not None:
+        return (
+            "it is far from ALO, or ALO fails here. The jackknife needs far more rows than degrees of freedom, and GCV "
+            "needs rows of like leverage. Call alo or loo."
+        )
+    error = float(risk._diagnostics.error)
+    if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * xp.abs(risk.value):
+        return "its Monte Carlo error is large, since a few rows carry much of it. Give alo more probes, or call kfold."
+    return (
+        f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
+        "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
+        "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are "
+        "coefficients. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
+    )
+
+
+def warn_if_unreliable(risk: Risk, split: Split | None = None) -> None:
+    """Say why a concrete risk should be doubted. ``split`` names its refits."""
+    if not is_single(risk):
+        return
+    if risk.reliable:
+        if split is not None and split.sets.count == 1 and risk.se is not None and np.isnan(risk.se):
+            warn("One test row or group gives no standard error. Test on more, or call kfold.", ReliabilityWarning)
+        return
+    risk = to_numpy(risk)
+    failed = np.isnan(row_sums(risk.predictions)) & risk.refitted & (risk._tested > 0)
+    if risk.fit is not None and risk.fit.status != Status.OK:
+        warn_if_failed(risk.fit)
+    elif failed.any():
+        where = _rows(failed) if split is None else split.describe(int(split.sets.labels[np.argmax(failed)]))
+        cause = "The black box predicted NaN." if risk.fit is None else cause_of(Status(int(risk.status)))
+        warn(f"The refit without {where} failed. {cause}", ConvergenceWarning)
+    else:
+        warn(f"The risk is unreliable: {explain(risk)}", ReliabilityWarning)
+
+
+def _rows(mask: Array) -> str:
+    index = np.flatnonzero(mask)
+    listed = ", ".join(map(str, index[:5])) + (f" and {len(index) - 5} more" if len(index) > 5 else "")
+    return f"row{'s' * (len(index) > 1)} {listed}"

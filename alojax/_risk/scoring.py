@@ -3,15 +3,17 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from .._links import Link
-from .._loss import Loss
-from .._metric import BoundMetric, bound, default_of, is_pooled, runs_on_host, score
-from .._precision import as_floats, compiled
-from .._sets import Sets, on_rows, removed_fraction, row_sums
+from .._backend.arrays import Array, stop_gradient, xp
+from .._backend.control import if_needed, map_together
+from .._backend.precision import as_floats
+from .._data.rows import on_rows, row_sums
+from .._data.stored import replaced
+from .._inputs.sets import Sets, removed_fraction
+from .._model.links import Link
+from .._model.loss import Loss
+from .._model.metric import BoundMetric, bound, default_of, is_pooled, runs_on_host, score, score_each
 
 
 class Sensitivity(NamedTuple):
@@ -29,11 +31,11 @@ class Sensitivity(NamedTuple):
         Whether the metric has no slope anywhere, so that ``slopes`` are secants.
     """
 
-    values: Any
-    slopes: Any
-    fitted_slopes: Any
-    gaps: Any
-    stepped: Any
+    values: Array
+    slopes: Array
+    fitted_slopes: Array
+    gaps: Array
+    stepped: Array
 
 
 class Scorer(eqx.Module):
@@ -80,52 +82,60 @@ class Scorer(eqx.Module):
         """The risk, and each row's metric. For one that `runs_on_host` the risk is 0, until the host supplies it."""
         metric = self.metric or self.default
         assert metric is not None
-        return (jnp.zeros(()), None) if runs_on_host(metric) else score(metric, self.y, z, self.tested)
+        return (xp.zeros(()), None) if runs_on_host(metric) else score(metric, self.y, z, self.tested)
 
-    def risk(self, z: Any) -> float:
-        """The risk of concrete predictions, by any metric."""
-        z = as_floats(z)
-        if self.metric is not None and runs_on_host(self.metric):
-            return float(score(self.metric, self.y, z, self.tested)[0])
-        return float(_risk(self, z))
+    def risks(self, predictions: Array) -> Array:
+        """The risk of each of several sets of concrete predictions, by any metric."""
+        metric = self.metric or self.default
+        assert metric is not None
+        return score_each(metric, self.y, predictions, self.tested)
+
+    def risk(self, z: Array) -> float:
+        """Likewise of one."""
+        return float(np.asarray(self.risks(as_floats(z)[None]))[0])
 
     def by_default(self) -> "Scorer":
         """The same with the loss's own metric."""
-        return self if self.metric is None else eqx.tree_at(lambda scorer: scorer.metric, self, replace=None)
+        return self if self.metric is None else replaced(self, metric=None)
+
+    def terms(self, z: Array, slopes: bool = True, stacked: bool = False) -> tuple[Array, Array]:
+        """Each row's weighted metric and its slope. The loss's own stands in for a pooled one.
+
+        If ``stacked``, ``z`` has a leading axis. Without ``slopes``, the second result means nothing.
+        """
+        metric, vector = self.default if self.pooled else self.metric or self.default, z.ndim - stacked == 2
+        assert metric is not None
+        tested = self.tested[:, None] if vector else self.tested
+
+        def where_tested(array: Array, tested: Array) -> Array:
+            return if_needed(tested == 0, lambda: xp.where(tested > 0, array, 0), lambda: array)
+
+        values, found = metric.terms(self.y, where_tested(z, tested), vector, slopes)
+        return self.tested * where_tested(values, self.tested), tested * where_tested(found, tested)
 
     def values(self, z: Array) -> Array:
-        """Each row's weighted metric. The loss's own stands in for a pooled one."""
-        counted, metric = self.tested > 0, self.default if self.pooled else self.metric or self.default
-        assert metric is not None
-        _, pointwise = score(metric, self.y, on_rows(counted, z), self.tested)
-        assert pointwise is not None
-        return jnp.where(counted, self.tested * pointwise, 0)
+        """Each row's weighted metric."""
+        return self.terms(z, slopes=False)[0]
 
     def sensitivity(self, fitted: Array, predictions: Array) -> Sensitivity:
-        both = jnp.stack([predictions, fitted])
-        if fitted.ndim == 1:
-            (values, before), (slopes, fitted_slopes) = jax.jvp(jax.vmap(self.values), (both,), (jnp.ones_like(both),))
-        else:
-            values, before = jax.vmap(self.values)(both)
-            slopes, fitted_slopes = jax.vmap(jax.grad(lambda z: self.values(z).sum()))(both)
-        shift, stepped = on_rows(self.tested > 0, predictions - fitted), jnp.array(False)
+        (values, before), (slopes, fitted_slopes) = self.terms(xp.stack([predictions, fitted]), stacked=True)
+        shift, stepped = on_rows(self.tested > 0, predictions - fitted), xp.array(False)
         if self.metric is not None and not self.pooled and self.y.ndim == 1:
-            secants = self._secants(on_rows(self.tested > 0, predictions))
+            secants = if_needed(
+                ~slopes.any(), lambda: self._secants(on_rows(self.tested > 0, predictions)), lambda: slopes
+            )
             stepped = ~slopes.any() & secants.any()
-            slopes = jnp.where(stepped, secants, slopes)
-        gaps = jnp.maximum(abs(values - before), abs(row_sums(slopes * shift)))
+            slopes = xp.where(stepped, secants, slopes)
+        gaps = xp.maximum(xp.abs(values - before), xp.abs(row_sums(slopes * shift)))
         return Sensitivity(values, slopes, fitted_slopes, gaps, stepped)
 
     def _secants(self, z: Array) -> Array:
         """Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change."""
         share = self.tested / self.tested.sum()
-        width = jax.lax.stop_gradient(jnp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)
+        width = stop_gradient(xp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)
 
         def rise(step: Array) -> Array:
             return self.values(z + step) - self.values(z - step)
 
-        rises = rise(width) if z.ndim == 1 else jax.vmap(rise, out_axes=1)(jnp.diag(width))
-        return rises / jnp.where(width > 0, 2 * width, 1)
-
-
-_risk = compiled(lambda scorer, z: scorer.score(z)[0])
+        rises = rise(width) if z.ndim == 1 else map_together(rise, xp.diag(width)).T
+        return rises / xp.where(width > 0, 2 * width, 1)

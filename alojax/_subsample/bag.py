@@ -1,19 +1,22 @@
 """The risks of a bag: members trained on random orders of the rows, whose predictions are pooled."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from .._batch import is_traced, progress
-from .._metric import BoundMetric, is_pooled, score_each
-from .._precision import compiled
-from .._risk.scoring import Scorer
-from .._risk.spread import centred_terms
-from .._splits import shuffled
+from .._backend.arrays import Array, xp
+from .._backend.choice import is_traced
+from .._backend.compilation import compiled
+from .._backend.control import map_in_turn, map_together
+from .._backend.progress import progress
+from .._backend.random import fold_in
+from .._data.rows import by_row
+from .._inputs.splits import shuffled
+from .._model.metric import BoundMetric, is_pooled, score_each
+from .._risk.variance import centred_terms
 from .base import Base, ballots, elected
 
 
@@ -30,7 +33,9 @@ def orders(base: Base, pool: Array, bags: int, key: Array, classes: bool) -> Arr
     return _orders(key, pool, base.data.y, base.data.weights, bags, classes)
 
 
-def score_bag(base: Base, predict: Callable[[Array], Array], orders: Array, rows: Array, blocks: int = 1) -> Scores:
+def score_bag(
+    base: Base, predict: Callable[[Array], Array], orders: Array, rows: Array, blocks: int = 1, uncertainty: bool = True
+) -> Scores:
     """Score ``predict(order)``, which is (candidates, rows), by the median of its risks on blocks of those rows."""
     y, weights = base.data.y[rows], base.data.weights[rows]
 
@@ -38,24 +43,25 @@ def score_bag(base: Base, predict: Callable[[Array], Array], orders: Array, rows
         predictions = predict(order)
         return ballots(predictions, base.classes), _block_risks(base.metric, y, predictions, weights, blocks)
 
-    def add(totals: Any, order: Array) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, totals, one(order)), None
+    def add(totals: tuple[Array, Array], order: Array) -> tuple[tuple[Array, Array], None]:
+        return jax.tree.map(xp.add, totals, one(order)), None
 
     if is_traced(orders) and len(orders) > 1:
-        totals, _ = lax.scan(jax.checkpoint(add), jax.tree.map(jnp.zeros_like, jax.eval_shape(one, orders[0])), orders)
+        totals, _ = lax.scan(jax.checkpoint(add), jax.tree.map(xp.zeros_like, jax.eval_shape(one, orders[0])), orders)
     else:
-        totals = (0, 0)
+        totals = (np.zeros((), y.dtype),) * 2
         with progress("subsample", len(orders), "members") as bar:
             for order in orders:
                 totals, _ = jax.block_until_ready(add(totals, order))
                 bar.update()
     predictions, single = _pooled(totals, np.array(len(orders)), base.classes)
     bagged = _block_risks(base.metric, y, predictions, weights, blocks)
-    se = None if is_pooled(base.metric) or blocks > 1 else _standard_errors(base.metric, y, predictions, weights)
+    has_se = uncertainty and blocks == 1 and not is_pooled(base.metric)
+    se = _standard_errors(base.metric, y, predictions, weights) if has_se else None
     return Scores(_over_blocks(bagged), _over_blocks(single), se)
 
 
-def extrapolated(bagged: Array, single: Array, members: int, bags: Any) -> Array:
+def extrapolated(bagged: Array, single: Array, members: int, bags: float) -> Array:
     """The squared error of another number of members, in which it is linear in the reciprocal (Du et al. 2024)."""
     limit = (members * bagged - single) / (members - 1)
     return limit + (single - limit) / bags
@@ -63,38 +69,41 @@ def extrapolated(bagged: Array, single: Array, members: int, bags: Any) -> Array
 
 @compiled
 def _orders(key: Array, pool: Array, y: Array, weights: Array, bags: int, classes: bool) -> Array:
-    return lax.map(
-        lambda member: pool[shuffled(jax.random.fold_in(key, member), y[pool], weights[pool], classes)],
-        1 + jnp.arange(bags),
-    )
+    def order_of(member: Array) -> Array:
+        return pool[shuffled(fold_in(key, member), y[pool], weights[pool], classes)]
+
+    return map_in_turn(order_of, 1 + xp.arange(bags))
 
 
 def _block_risks(metric: BoundMetric, y: Array, predictions: Array, weights: Array, blocks: int) -> Array:
     """(candidates, blocks)."""
-    return jnp.stack([score_each(metric, y, predictions, each) for each in _dealt(weights, blocks)], axis=1)
+    return xp.stack([score_each(metric, y, predictions, each) for each in _dealt(weights, blocks)], axis=1)
 
 
 @compiled
 def _dealt(weights: Array, blocks: int) -> list[Array]:
     """Each block's weights. The rows that have weight are dealt to the blocks in turn."""
-    return [weights * (jnp.cumsum(weights > 0) % blocks == block) for block in range(blocks)]
+    return [weights * (xp.cumsum(weights > 0) % blocks == block) for block in range(blocks)]
 
 
 @compiled
-def _pooled(totals: tuple[Array, Array], members: Array, classes: Any) -> tuple[Array, Array]:
+def _pooled(totals: tuple[Array, Array], members: Array, classes: Array | None) -> tuple[Array, Array]:
     """The bag's predictions, and its members' mean risks."""
     return elected(totals[0] / members, classes), totals[1] / members
 
 
 @compiled
 def _over_blocks(risks: Array) -> Array:
-    return risks[:, 0] if risks.shape[1] == 1 else jnp.median(risks, axis=1)
+    return risks[:, 0] if risks.shape[1] == 1 else xp.median(risks, axis=1)
 
 
 @compiled
 def _standard_errors(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
-    def standard_error(z: Array) -> Array:
-        values = Scorer(metric, None, y, weights, False, None).values(z)
-        return jnp.linalg.norm(centred_terms(values, weights, jnp.ones(()), None)[0]) / weights.sum()
+    counted, vector = weights > 0, predictions.ndim == 3
+    # A row of no weight may overflow, and must spoil neither a sum nor its derivative.
+    values, _ = metric.terms(y, xp.where(by_row(counted, predictions[0]), predictions, 0), vector, slopes=False)
 
-    return jax.vmap(standard_error)(predictions)
+    def standard_error(weighted: Array) -> Array:
+        return xp.linalg.norm(centred_terms(weighted, weights, xp.ones(()), None)[0]) / weights.sum()
+
+    return map_together(standard_error, xp.where(counted, weights * values, 0))

@@ -5,18 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._inputs import Data
-from .._metric import BoundMetric, orientation, score_each
-from .._precision import compiled
-from .._solve.fit import Fit
-from .._status import Status
+from .._backend.arrays import Array, segment_sum, to_backend, xp
+from .._backend.compilation import compiled
+from .._data.status import Status
+from .._inputs.checks import Data
+from .._model.metric import BoundMetric, orientation, score_each
+from .._solvers.fit import Fit
 
-Predict = Callable[[Any], Any]
+Predict = Callable[[Any], Array]
 
 
 class Member(NamedTuple):
@@ -42,7 +40,7 @@ class Base(abc.ABC):
 
     outputs: int | None = None
 
-    def __init__(self, data: Data, metric: BoundMetric, classes: np.ndarray | None = None) -> None:
+    def __init__(self, data: Data, metric: BoundMetric, classes: Array | None = None) -> None:
         self.data, self.metric, self.classes = data, metric, classes
 
     @abc.abstractmethod
@@ -61,9 +59,9 @@ class Base(abc.ABC):
         """The null predictor: of a few constants that suit the usual metrics, the best on these rows."""
         y, weights = self.data.y[pool], self.data.weights[pool]
         if self.outputs is not None:
-            shares = jnp.bincount(y.astype(int), weights, length=self.outputs) / weights.sum()
+            shares = segment_sum(weights, y.astype(int), self.outputs) / weights.sum()
             return self.metric.link.of_mean(shares[None])[0]
-        candidates = _usual_constants(y, weights) if self.classes is None else jnp.asarray(self.classes)
+        candidates = _usual_constants(y, weights) if self.classes is None else xp.asarray(self.classes)
         constants = np.broadcast_to(np.asarray(candidates)[:, None], (len(candidates), len(y)))
         costs = orientation(self.metric) * np.asarray(score_each(self.metric, y, constants, weights))
         return candidates[np.argmin(np.where(np.isfinite(costs + constants[:, 0]), costs, np.inf))]
@@ -75,9 +73,9 @@ class Base(abc.ABC):
     def everywhere(self, member: Member) -> Array:
         """A member's predictions of all rows."""
         if member.other is not None:
-            return jnp.asarray(member.other(self._all_rows()), float)
+            return xp.asarray(member.other(self._all_rows()), float)
         assert member.linear is not None
-        return member.linear.predict(self.data.X, self.data.offset)
+        return to_backend(member.linear.predict(self.data.X, self.data.offset))
 
     def _all_rows(self) -> Any:
         return self.data.X
@@ -87,26 +85,31 @@ class Base(abc.ABC):
         return False
 
 
+def prefix_weights(weights: Array, size: Array | int) -> Array:
+    """With 0 beyond the first rows."""
+    return weights * (xp.arange(len(weights)) < size)
+
+
 def level_fit(level: Array, columns: int) -> Fit:
     """A constant, as a linear fit."""
-    return Fit(jnp.zeros(columns), level, jnp.int32(Status.OK))
+    return Fit(xp.zeros(columns), level, xp.asarray(Status.OK, np.int32))
 
 
 def _constant(level: Array, X: Any) -> Array:
-    return jnp.full((np.shape(X)[0], *level.shape), level)
+    return xp.full((np.shape(X)[0], *level.shape), level)
 
 
-def ballots(predictions: Array, classes: np.ndarray | None) -> Array:
+def ballots(predictions: Array, classes: Array | None) -> Array:
     """What a bag averages."""
     return predictions if classes is None else (predictions[..., None] == classes) + 0 * predictions[..., None]
 
 
-def elected(mean: Array, classes: np.ndarray | None) -> Array:
+def elected(mean: Array, classes: Array | None) -> Array:
     """A bag's predictions, from the mean of its `ballots`."""
-    return mean if classes is None else jnp.asarray(classes)[mean.argmax(axis=-1)] + 0 * mean[..., 0]
+    return mean if classes is None else xp.asarray(classes)[mean.argmax(axis=-1)] + 0 * mean[..., 0]
 
 
 @compiled
 def _usual_constants(y: Array, weights: Array) -> Array:
-    mean, quantiles = jnp.average(y, weights=weights), jnp.quantile(y, np.linspace(0, 1, 21))
-    return jnp.concatenate([jnp.stack([mean, jax.scipy.special.logit(mean), jnp.log(mean)]), quantiles])
+    mean, quantiles = xp.average(y, weights=weights), xp.quantile(y, np.linspace(0, 1, 21))
+    return xp.concatenate([xp.stack([mean, xp.log(mean / (1 - mean)), xp.log(mean)]), quantiles])

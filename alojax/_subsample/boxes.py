@@ -7,77 +7,98 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from .._arrays import as_matrix, to_working_precision
-from .._batch import batches_models, lanes_for
-from .._domain import BINARY
-from .._function import name_of
-from .._inputs import Data, checked
-from .._links import Labels
-from .._metric import as_metric
-from .._model import Model
-from .._precision import compiled, working_dtype
-from .._risk.black_box import Clones, checked_for_box, estimator_predictions, holds_classes, is_estimator
-from .._risk.procedure import Procedure, checked_procedure, procedure_predictions, train
-from .._solve.fit import Fit
-from .._status import Status
-from .base import Base, Member, level_fit
+from .._backend.arrays import Array, xp
+from .._backend.choice import as_called, batches_problems
+from .._backend.compilation import compiled
+from .._backend.memory import batch_size
+from .._backend.precision import as_floats, working_dtype
+from .._backend.snapshot import Snapshot
+from .._cv.black_box import Clones, checked_for_box, estimator_predictions, holds_classes, is_estimator
+from .._cv.procedure import checked_procedure, procedure_predictions, procedure_snapshot, train
+from .._data.arrays import as_matrix, to_working_precision
+from .._data.domain import BINARY
+from .._data.status import Status
+from .._inputs.checks import Data, checked
+from .._inputs.sizes import is_sparse, shortfall
+from .._model.function import as_pytree, name_of
+from .._model.links import Labels
+from .._model.metric import as_metric
+from .._model.model import Model
+from .._solvers.fit import Fit
+from .base import Base, Member, Predict, level_fit, prefix_weights
 from .models import ModelBase
+
+_COPIES = 6
+"""Of X: as it is, in a member's order, and those that a fit makes."""
 
 
 def as_base(model: Any, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Base:
     """Check the arguments, and join the base to its data."""
-    check = checked if isinstance(model, Model) else checked_for_box
-    data, metric = Data(*map(jnp.asarray, check(model, X, y, weights, offset, metric))), as_metric(metric)
     if isinstance(model, Model):
-        return ModelBase(model, data, metric)
+        model, data, metric = checked(model, X, y, weights, offset, metric)
+        return ModelBase(model, _as_arrays(data), metric)
+    data, metric = _as_arrays(checked_for_box(model, X, y, weights, offset, metric)), as_metric(metric)
     if is_estimator(model):
         return _EstimatorBase(model, Clones(model, X, y, weights is not None, metric), data)
-    return _ProcedureBase(checked_procedure(model, data, metric), data)
+    return _ProcedureBase(model, data, metric)
+
+
+def _as_arrays(data: Data) -> Data:
+    """The backend's own, which a traced order can index."""
+    if not is_sparse(data.X):
+        return Data(*map(xp.asarray, data))
+    if lack := shortfall(data.X, _COPIES * data.X.shape[1], 0):
+        raise ValueError(
+            f"Subsets are drawn from X as an array, which for the shape {data.X.shape} needs {lack}. Call holdout with "
+            "weights of 0 for the rows to drop, or pass a scikit-learn estimator that takes a sparse X."
+        )
+    return data._replace(X=data.X.toarray(order="C"))
 
 
 class _ProcedureBase(Base):
     """The procedure never sees a test row. The training rows beyond a size have weight 0."""
 
-    def __init__(self, procedure: Procedure, data: Data) -> None:
+    def __init__(self, learn: Callable[..., Any], data: Data, metric: Callable[..., Any]) -> None:
+        procedure = checked_procedure(learn, data, metric)
         super().__init__(data, procedure.metric)
-        self._learn, self._blank = procedure.learn, procedure.blank
+        self._learn, self._given_metric, self._blank = as_pytree(learn), metric, procedure.blank
         self.outputs = len(procedure.blank) if procedure.blank.ndim else None
 
     def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        return self._blank + _at_sizes(self._learn, self.data.take(order), sizes, self.data.X[rows])
+        learn = procedure_snapshot(self._learn, len(order), self.data.X.shape[1], len(rows))
+        return self._blank + _at_sizes(learn, self.data.take(order), sizes, self.data.X[rows])
 
     def member(self, order: Array, size: int) -> Member:
-        with jax.default_matmul_precision("highest"):
-            return Member(other=functools.partial(_call, _trained(self._learn, self.data.take(order), size)))
+        data = self.data.take(order)
+        with as_called(), jax.default_matmul_precision("highest"):
+            predict = train(self._learn, data.X, data.y, prefix_weights(data.weights, size))
+        return Member(other=functools.partial(_call, predict))
 
     def why_no_residuals(self) -> str | None:
-        metric = self.metric.metric
+        metric = self._given_metric
         scores_classes = self.outputs is not None or getattr(metric, "labels", None) is BINARY
         return f"{name_of(self._learn)} is scored on classes, by {name_of(metric)}" if scores_classes else None
 
 
-def _trained(procedure: Callable[..., Any], data: Data, size: Any) -> Any:
-    return train(procedure, data, data.weights * (jnp.arange(len(data.y)) < size))
-
-
-def _call(predict: Any, X: Any) -> Array:
-    with jax.default_matmul_precision("highest"):
+def _call(predict: Predict, X: Any) -> Array:
+    with as_called(), jax.default_matmul_precision("highest"):
         return procedure_predictions(predict, jnp.asarray(*to_working_precision(X=as_matrix(X))))
 
 
 @compiled
-def _at_sizes(procedure: Callable[..., Any], data: Data, sizes: Array, X: Array) -> Array:
+def _at_sizes(learn: Snapshot, data: Data, sizes: Array, X: Array) -> Array:
     # On a CPU a batch gains little, and batched LAPACK can deadlock in JAX 0.10.
-    lanes = lanes_for(len(sizes), 4 * data.X.size + 1) if batches_models() else None
-    one = jax.checkpoint(lambda size: procedure_predictions(_trained(procedure, data, size), X))
-    return lax.map(one, sizes, batch_size=lanes)
+    batch = batch_size(len(sizes), 4 * data.X.size + 1) if batches_problems() else None
+    one = jax.checkpoint(lambda size: learn(data.X, data.y, prefix_weights(data.weights, size), X))
+    return lax.map(one, sizes, batch_size=batch)
 
 
 class _EstimatorBase(Base):
     def __init__(self, estimator: Any, clones: Clones, data: Data) -> None:
-        super().__init__(data, clones.metric, np.unique(data.y) if isinstance(clones.metric.link, Labels) else None)
+        classes = np.unique(data.y) if isinstance(clones.metric.link, Labels) else None
+        super().__init__(data, clones.checked_metric, classes)
         self.outputs = clones.outputs
         self._estimator, self._clones, self._weights = estimator, clones, np.asarray(data.weights)
 
@@ -86,26 +107,24 @@ class _EstimatorBase(Base):
         found, X = np.full(shape, np.nan, working_dtype()), self._clones.rows(np.asarray(rows))
         for slot in reversed(range(len(sizes))):
             try:
-                found[slot] = estimator_predictions(self._fit(order, sizes[slot]), self.metric, X, self.outputs)
+                fitted = self._fit(order, sizes[slot])
+                found[slot] = estimator_predictions(fitted, self._clones.metric, X, self.outputs)
             except ValueError:
                 # Too few rows for its neighbours or its folds; but an error at the largest size is the user's to see.
                 if slot == len(sizes) - 1:
                     raise
-        return jnp.asarray(found)
+        return xp.asarray(found)
 
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
-        predict = functools.partial(estimator_predictions, fitted, self.metric, outputs=self.outputs)
+        predict = functools.partial(estimator_predictions, fitted, self._clones.metric, outputs=self.outputs)
         linear = isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1
         if linear and self.outputs is None:
-            X, coef, intercept = (
-                self._clones.rows(np.asarray(order)),
-                fitted.coef_.ravel(),
-                np.ravel(fitted.intercept_)[0],
-            )
+            X = self._clones.rows(np.asarray(order))
+            coef, intercept = fitted.coef_.ravel(), np.ravel(fitted.intercept_)[0]
             # Some estimators with coefficients apply a link function to them.
-            if np.allclose((X if hasattr(X, "toarray") else as_matrix(X)) @ coef + intercept, predict(X)):
-                summary = Fit(jnp.asarray(coef, float), jnp.asarray(intercept, float), jnp.int32(Status.OK))
+            if np.allclose((X if is_sparse(X) else as_matrix(X)) @ coef + intercept, predict(X)):
+                summary = Fit(as_floats(coef), as_floats(intercept), np.array(Status.OK, np.int32))
                 return Member(other=predict, summary=summary)
         return Member(other=predict)
 

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._sets import by_row
+from .._backend.arrays import Array, xp
+from .._data.rows import by_row
 from .base import Base, Member
 from .models import ModelBase
 from .one_step import Correction
@@ -43,7 +42,7 @@ def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Cand
 
     def predict(order: Array) -> Array:
         found = base.predictions(order[: sizes[-1]], sizes, tested)
-        return jnp.vstack([(level + by_row(base.data.offset[tested], found[0]))[None], found])
+        return xp.vstack([(level + by_row(base.data.offset[tested], found[0]))[None], found])
 
     def train(order: Array, size: int, second: int) -> Member:
         return base.member(order[: sizes[-1]], size) if size else base.null(level, order)
@@ -58,12 +57,12 @@ def left_out(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
     terms = weights * (y - offset)
     null = base.model.intercept * (terms.sum() - terms) / (weights.sum() - weights) + offset
     allowed = np.append(True, ~_near_interpolation(base, sizes))[:, None]
-    return plain._replace(allowed=allowed, predict=lambda order: jnp.vstack([null, base.held_out(order, sizes)]))
+    return plain._replace(allowed=allowed, predict=lambda order: xp.vstack([null, base.held_out(order, sizes)]))
 
 
 def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.ndarray, tested: Array) -> Candidates:
     """Each of those corrected at each second size, where the two subsets are disjoint."""
-    plain, second = zero_step(base, pool, sizes, jnp.arange(len(X))), np.append(0, second)
+    plain, second = zero_step(base, pool, sizes, xp.arange(len(X))), np.append(0, second)
     correction = Correction(base.data._replace(X=X), base.model.intercept if isinstance(base, ModelBase) else True)
 
     def predict(order: Array) -> Array:
@@ -74,7 +73,7 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
         if not second:
             return member
         step = correction.fit(base.everywhere(member), order, second)
-        return member._replace(linear=step if member.linear is None else jax.tree.map(jnp.add, member.linear, step))
+        return member._replace(linear=step if member.linear is None else jax.tree.map(xp.add, member.linear, step))
 
     return Candidates(plain.first, second, plain.first[:, None] + second <= len(pool), predict, train)
 
@@ -85,7 +84,9 @@ def _near_interpolation(base: ModelBase, sizes: np.ndarray) -> np.ndarray:
     X = X - X[0] * model.intercept
     lengths = np.linalg.norm(X, axis=0)
     X = X[:, lengths > 0]
-    variance = np.mean(base.data.weights) * np.mean(X.var(axis=0) if model.intercept else X**2) if X.size else 0
+    variance = (
+        np.mean(np.asarray(base.data.weights)) * np.mean(X.var(axis=0) if model.intercept else X**2) if X.size else 0
+    )
     if not X.size or (model.penalty is not None and model.penalty.strength > _BAND_STRENGTH * variance):
         return np.zeros(len(sizes), bool)
     rank = np.linalg.matrix_rank(X / lengths[lengths > 0]) if len(X) > X.shape[1] else X.shape[1]

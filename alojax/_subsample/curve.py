@@ -5,20 +5,19 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from .. import metrics
-from .._batch import is_traced
-from .._domain import require_count
-from .._entry import entry_point
-from .._links import Identity
-from .._metric import orientation
-from .._risk.black_box import holds_classes
-from .._splits import as_key
-from .._status import ConvergenceWarning, warn
-from .._stored import Stored
+from .._backend.arrays import Array, xp
+from .._backend.choice import is_traced
+from .._backend.random import as_key
+from .._cv.black_box import holds_classes
+from .._data.domain import require_count
+from .._data.status import ConvergenceWarning, warn
+from .._data.stored import Stored
+from .._inputs.entry import entry_point, result_method
+from .._model.links import Identity
+from .._model.metric import OwnMetric, orientation
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base
@@ -48,6 +47,7 @@ class Curve(Stored):
     _bags: int = eqx.field(static=True)
     greater_is_better: bool = eqx.field(static=True, default=False)
 
+    @result_method
     def extrapolate(self, bags: float = np.inf) -> Array:
         """The risks that another number of ``bags`` would have, by the method of Du, Patil, Roeder and Kuchibhotla."""
         if self._single is None or self._bags < 2:
@@ -57,7 +57,7 @@ class Curve(Stored):
         return extrapolated(self.risks, self._single, self._bags, bags)
 
     def __repr__(self) -> str:
-        if is_traced(self) or jnp.ndim(self.risks) != 1:
+        if is_traced(self) or np.ndim(self.risks) != 1:
             return eqx.tree_pformat(self)
         sizes, risks = np.asarray(self.sizes), np.asarray(self.risks)
         ranked = np.argsort(risks)[: np.count_nonzero(~np.isnan(risks))]
@@ -65,20 +65,22 @@ class Curve(Stored):
         failed = f", of which {len(risks) - len(ranked)} failed" * (len(ranked) < len(risks))
         lines = [f"Curve of {len(sizes)} sizes{failed}, bags of {self._bags}", f"{'size':>10}{'risk':>12}"]
         for index in np.unique(shown):
-            spread = "" if self.se is None else f" ± {float(self.se[index]):.2g}"
-            lines.append(f"{sizes[index]:10d}{risks[index]:12.6g}{spread}")
+            se = "" if self.se is None else f" ± {np.asarray(self.se)[index]:.2g}"
+            lines.append(f"{sizes[index]:10d}{risks[index]:12.6g}{se}")
         return "\n".join(lines)
 
 
 def extrapolates(base: Base, blocks: int) -> bool:
     """Whether the risk is the mean squared error of a mean, and so linear in the reciprocal of the number of bags."""
     averages_means = isinstance(base.metric.link, Identity) and base.classes is None
-    return base.metric.metric is metrics.squared_error and averages_means and blocks == 1
+    metric = base.metric.metric
+    is_squared = metric.loss.quadratic if isinstance(metric, OwnMetric) else metric is metrics.squared_error
+    return is_squared and averages_means and blocks == 1
 
 
 def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: int = 1) -> Curve:
     single = scores.single if extrapolates(base, blocks) else None
-    return Curve(jnp.asarray(sizes), scores.bagged, scores.se, single, bags, orientation(base.metric) < 0)
+    return Curve(xp.asarray(sizes), scores.bagged, scores.se, single, bags, orientation(base.metric) < 0)
 
 
 @entry_point
@@ -119,14 +121,16 @@ def learning_curve(
     base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
     bags, rows, classes = require_count("bags", bags), len(base.data.y), holds_classes(model)
     pool, tested = split(base.data, test, wanted, key, classes)
-    room = len(pool) if is_traced((base.data.weights, pool)) else int(np.count_nonzero(base.data.weights[pool]))
+    room = len(pool) if is_traced((base.data.weights, pool)) else int(xp.count_nonzero(base.data.weights[pool]))
     wanted = grid(rows, room) if wanted is None else wanted
     require_room(wanted, room, rows, len(tested))
 
     distinct, position = np.unique(wanted, return_inverse=True)
     members = orders(base, pool, bags, key, classes)[:, : distinct[-1]]
-    scores = score_bag(base, lambda order: base.predictions(order, distinct, tested), members, tested)
-    scores = jax.tree.map(lambda array: array[position], scores if uncertainty else scores._replace(se=None))
+    scores = score_bag(
+        base, lambda order: base.predictions(order, distinct, tested), members, tested, 1, bool(uncertainty)
+    )
+    scores = jax.tree.map(lambda array: array[position], scores)
     if not is_traced(scores) and (failed := wanted[np.isnan(scores.bagged)]).size:
         warn(
             f"The risk is NaN at {failed.size} of {wanted.size} sizes, from {failed.min()} to {failed.max()}, where a "

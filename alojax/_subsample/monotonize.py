@@ -1,25 +1,24 @@
 """Choose how many rows to train on, so that more data never hurts."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._arrays import as_matrix, to_working_precision
-from .._batch import is_traced
-from .._domain import require_count
-from .._entry import Call, Named, entry_point
-from .._metric import orientation
-from .._names import in_fitted_order
-from .._risk.black_box import holds_classes, is_estimator
-from .._solve.fit import Fit, on_rows, warn_if_failed
-from .._splits import as_key
-from .._status import ConvergenceWarning, ReliabilityWarning, warn
+from .._backend.arrays import Array, to_backend, xp
+from .._backend.choice import is_traced
+from .._backend.random import as_key
+from .._cv.black_box import holds_classes, is_estimator
+from .._data.arrays import as_matrix, to_working_precision
+from .._data.domain import require_count
+from .._data.names import in_fitted_order
+from .._data.status import ConvergenceWarning, ReliabilityWarning, warn
+from .._data.stored import replaced
+from .._inputs.entry import Call, Named, entry_point, result_method
+from .._model.metric import orientation
+from .._solvers.fit import Fit, in_kernel_terms, warn_if_failed
 from .bag import extrapolated, orders, score_bag
 from .base import Base, Member, Predict, ballots, elected
 from .boxes import as_base
@@ -57,22 +56,24 @@ class Monotonized(Named):
     intercept: Array | None
     _linear: Fit | None
     _others: tuple[Predict, ...]
-    _classes: np.ndarray | None
+    _classes: Array | None
 
+    @result_method
     def predict(self, X: Any, offset: Any = None) -> Array:
         """The members' mean prediction, which for a `Model` is z, or their most common label."""
         X = in_fitted_order(self.columns, X)
         if offset is not None and self._others:
             raise ValueError("A black box takes no offset. Make it a column of X, or use a Model.")
-        parts = [] if self._linear is None else [self._linear.predict(X, offset)]
+        parts = [] if self._linear is None else [to_backend(self._linear.predict(X, offset))]
         if self._others:
-            votes = sum(ballots(jnp.asarray(predict(X), float), self._classes) for predict in self._others)
-            parts.append(elected(jnp.divide(votes, len(self._others)), self._classes))
+            votes = sum(ballots(xp.asarray(predict(X), float), self._classes) for predict in self._others)
+            parts.append(elected(xp.divide(votes, len(self._others)), self._classes))
         return sum(parts[1:], parts[0])
 
     def _made_by(self, call: Call) -> Self:
-        linear = self._linear and self._linear._made_by(Call(has_offset=call.has_offset))
-        return dataclasses.replace(self, columns=call.columns, _linear=linear)
+        # Its predictions are z, and a link that is a lambda would keep the bag from being pickled.
+        linear = self._linear and replaced(self._linear._made_by(call), columns=None, _link=None)
+        return replaced(self, columns=call.columns, _linear=linear)
 
     def __repr__(self) -> str:
         choice = f"{self.curve._bags} fits on {self.size} rows each" if self.size else "the null predictor"
@@ -136,7 +137,7 @@ def monotonize(
 
     classes, counted = holds_classes(model), np.asarray(base.data.weights) > 0
     pool, tested = split(base.data, test, None if select == "loo" else wanted, key, classes)
-    pool, tested = (jnp.arange(rows),) * 2 if select == "loo" else (pool[counted[pool]], tested)
+    pool, tested = (xp.arange(rows),) * 2 if select == "loo" else (pool[counted[pool]], tested)
     if blocks > counted[tested].sum():
         raise ValueError(
             f"blocks is {blocks}, but there are only {counted[tested].sum()} test rows that have weight. Use fewer "
@@ -150,7 +151,7 @@ def monotonize(
     _warn_of_poor_test_rows(base, len(tested) if test is None else rows)
 
     if steps:
-        columns = jnp.asarray(*to_working_precision(X=as_matrix(X))) if is_estimator(model) else base.data.X
+        columns = xp.asarray(*to_working_precision(X=as_matrix(X))) if is_estimator(model) else base.data.X
         candidates = one_step(base, columns, pool, wanted, second, tested)
     elif select == "loo":
         assert isinstance(base, ModelBase)
@@ -158,18 +159,18 @@ def monotonize(
     else:
         candidates = zero_step(base, pool, wanted, tested)
 
-    scores = score_bag(base, candidates.predict, members[:scored], tested, blocks)
-    if scored < bags:
-        scores = scores._replace(bagged=extrapolated(scores.bagged, scores.single, scored, bags), se=None)
     # Leave-one-out risks are correlated, so the plain standard error would be too small.
-    scores = scores._replace(se=None) if select == "loo" else scores
+    uncertainty = select != "loo" and scored == bags
+    scores = score_bag(base, candidates.predict, members[:scored], tested, blocks, uncertainty)
+    if scored < bags:
+        scores = scores._replace(bagged=extrapolated(scores.bagged, scores.single, scored, bags))
     size, second_size, slots = _choose(candidates, orientation(base.metric) * np.asarray(scores.bagged))
     curve = as_curve(candidates.first, jax.tree.map(lambda array: array[slots], scores), base, bags, blocks)
     coef, intercept, linear, others = _pooled([candidates.train(order, size, second_size) for order in members])
     if linear is not None:
         warn_if_failed(linear)
         if isinstance(base, ModelBase):
-            linear = on_rows(linear, base.expansion)
+            linear = in_kernel_terms(linear, base.features)
             coef = linear.coef
     return Monotonized(size, second_size, curve, select, coef, intercept, linear, others, base.classes)
 
@@ -237,4 +238,4 @@ def _mean(fits: list[Fit | None]) -> Fit | None:
     if any(fit is None for fit in fits):
         return None
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *fits)
-    return jax.device_put(Fit(stacked.coef.mean(axis=0), stacked.intercept.mean(axis=0), stacked.status.max()))
+    return Fit(stacked.coef.mean(axis=0), stacked.intercept.mean(axis=0), stacked.status.max())

@@ -1,16 +1,15 @@
 """A base corrected by a least-norm fit to its residuals on other rows."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._batch import opaque
-from .._blas import serial_blas
-from .._inputs import Data
-from .._model import Model
-from .._precision import compiled
-from .._solve.fit import Fit
-from .._solve.prefixes import solve_prefixes
+from .._backend.arrays import Array, xp
+from .._backend.compilation import compiled
+from .._backend.control import opaque
+from .._backend.threads import serial_blas
+from .._inputs.checks import Data
+from .._model.model import Model
+from .._solvers.fit import Fit
+from .._solvers.recursive_least_squares import solve_prefixes
 from ..losses import Squared
 from .models import ModelBase, is_worth_a_pass
 
@@ -38,11 +37,11 @@ class Correction:
 
     def _on(self, first: Array) -> ModelBase:
         data = self._data
-        return ModelBase(self._model, data._replace(y=data.y - first, offset=jnp.zeros_like(first)), None)
+        return ModelBase(self._model, data._replace(y=data.y - first, offset=xp.zeros_like(first)), None)
 
 
 @compiled
 def _pass(data: Data, first: Array, back: Array, sizes: Array, rows: Array, intercept: bool) -> tuple[Array, Array]:
     X, y, weights, _ = data.take(back)
-    found = opaque(solve_prefixes, X, (y - first[:, back]).T, weights, jnp.zeros(()), intercept, sizes)
+    found = opaque(solve_prefixes, X, (y - first[:, back]).T, weights, xp.zeros(()), intercept, sizes)
     return found.predict(data.X[rows]).swapaxes(0, 1), found.trusted

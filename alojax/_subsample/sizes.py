@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._batch import device_memory
-from .._inputs import Data
-from .._precision import compiled, working_dtype
-from .._splits import as_test_set, concrete, require_rows
+from .._backend.arrays import Array, xp
+from .._backend.compilation import compiled
+from .._backend.memory import available_memory
+from .._backend.precision import working_dtype
+from .._inputs.checks import Data
+from .._inputs.splits import as_test_set, concrete, require_rows
 
 _MOST_SIZES = 40
 
@@ -58,7 +58,7 @@ def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
     if sizes.max() > pool:
         kept = f", since {rows - pool} of the {rows} are kept for testing or have no weight" * (pool < rows)
         raise ValueError(f"sizes goes up to {sizes.max()}, but only {pool} rows can be trained on{kept}. Lower it.")
-    needed, available = 8 * working_dtype().itemsize * len(sizes) * tested, device_memory()
+    needed, available = 8 * working_dtype().itemsize * len(sizes) * tested, available_memory()
     if needed > available:
         raise ValueError(
             f"Predicting {tested} rows at {len(sizes)} sizes needs about {needed / 1e9:.0f} GB of memory, but the "
@@ -68,4 +68,4 @@ def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
 
 @compiled
 def _pool(labels: Array, count: int) -> Array:
-    return jnp.argsort(labels == 0)[:count]
+    return xp.argsort(labels == 0, stable=True)[:count]

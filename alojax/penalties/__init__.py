@@ -5,6 +5,7 @@ smooth ones, and `Lasso` or `ElasticNet` with `GroupLasso`, `GeneralizedLasso`, 
 ``parts`` as given, and a ``strength`` of 1 that multiplies them all.
 """
 
+from . import _sum  # noqa: F401  (lets penalties be added)
 from ._separable import ElasticNet, Lasso, MinL1, Ridge
 from ._smooth import Custom, Quadratic
 from ._structured import Box, FusedLasso, GeneralizedLasso, GroupLasso, MaxNorm, NuclearNorm, Slope

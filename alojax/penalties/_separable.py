@@ -4,14 +4,14 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
-from .._final import final
-from .._names import PerColumn, names_in, positions, values_in
-from ._base import Diagonal, Form, LeastL1, Penalty, Sparse, as_column_groups
+from .._backend.arrays import Array, xp
+from .._data.domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
+from .._data.names import PerColumn, names_in, positions, values_in
+from .._model.final import final
+from ._base import Penalty, as_column_groups
+from ._forms import Diagonal, Form, LeastL1, Sparse
 
 
 class Separable(Penalty, PerColumn):
@@ -32,7 +32,7 @@ class Separable(Penalty, PerColumn):
         return super().reordered(setting, order) | {"free": free}
 
     def _ridge(self, columns: int, intercept: bool) -> Diagonal:
-        name, factors = type(self).__name__, jnp.ones(columns) if self.factors is None else self.factors
+        name, factors = type(self).__name__, xp.ones(columns) if self.factors is None else self.factors
         if self.groups is not None and len(self.groups) != columns:
             raise ValueError(f"{name} has {len(self.groups)} group labels, but X has {columns} columns. Give one each.")
         count, unit = (max(self.groups) + 1, "group") if self.groups else (columns, "column")
@@ -44,7 +44,7 @@ class Separable(Penalty, PerColumn):
         free = self.free
         if self.groups:
             factors, free = factors[np.array(self.groups)], tuple(np.flatnonzero(np.isin(self.groups, free)).tolist())
-        return Diagonal(jnp.pad(factors, (0, int(intercept))), free=free + (columns,) * intercept)
+        return Diagonal(xp.pad(factors, (0, int(intercept))), free=free + (columns,) * intercept)
 
 
 @final
@@ -65,7 +65,7 @@ class Ridge(Separable):
     def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
         super().__init__(strength, factors, groups)
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return self._ridge(columns, intercept)
 
 
@@ -92,9 +92,9 @@ class Lasso(Separable):
     def selects(self) -> bool:
         return True
 
-    def form(self, columns: int, intercept: bool) -> Sparse:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Sparse:
         factors = self._ridge(columns, intercept).l2
-        return Sparse(factors, Diagonal(jnp.zeros_like(factors)), has_ridge=False)
+        return Sparse(Diagonal(xp.zeros_like(factors)), factors, has_ridge=False)
 
 
 @final
@@ -123,12 +123,12 @@ class ElasticNet(Separable):
 
     @property
     def selects(self) -> bool:
-        return bool(self.l1_ratio == 1)
+        return bool(np.all(np.asarray(self.l1_ratio) == 1))
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         whole = self._ridge(columns, intercept)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
-        return Sparse(self.l1_ratio * whole.l2, ridge, has_ridge=True)
+        return Sparse(ridge, self.l1_ratio * whole.l2, has_ridge=True)
 
 
 @final
@@ -150,7 +150,7 @@ class MinL1(Separable):
     def selects(self) -> bool:
         return True
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return LeastL1(Lasso().form(columns, intercept))
 
 

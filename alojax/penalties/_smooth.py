@@ -1,20 +1,22 @@
 """Penalties from a matrix or a function that the user supplies."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._domain import SEMIDEFINITE, hyperparameter
-from .._final import final
-from .._frames import index_of
-from .._function import as_optional_pytree, as_pytree
-from .._names import PerColumn, names_in
-from ._base import Dense, Form, General, Penalty, structured
+from .._backend.arrays import Array, xp
+from .._backend.snapshot import snapshot
+from .._data.domain import SEMIDEFINITE, hyperparameter
+from .._data.frames import index_of
+from .._data.names import PerColumn, names_in
+from .._data.stored import replaced
+from .._model.final import final
+from .._model.function import as_optional_pytree, as_pytree, call_for_scalar, traced_call
+from ._base import Penalty
+from ._forms import Dense, Form, General, structured
 from ._terms import Supplied
 
 
@@ -42,13 +44,13 @@ class Quadratic(Penalty, PerColumn):
         square = self.matrix.shape[-2:] == (len(order),) * 2
         return {"matrix": self.matrix[..., order[:, None], order]} if square else {}
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if self.matrix.shape != (columns, columns):
             raise ValueError(
                 f"Quadratic's matrix has shape {self.matrix.shape}, but X has {columns} columns. Give a "
                 f"{columns}×{columns} matrix; to penalize the squares of T @ coef, give T.T @ T."
             )
-        return Dense(jnp.pad((self.matrix + self.matrix.T) / 2, (0, int(intercept))))
+        return Dense(xp.pad((self.matrix + self.matrix.T) / 2, (0, int(intercept))))
 
     def check(self) -> None:
         if isinstance(self.matrix, jax.core.Tracer) or self.matrix.ndim != 2 or len(set(self.matrix.shape)) != 1:
@@ -91,7 +93,23 @@ class Custom(Penalty):
     def kink(self) -> str | None:
         return None if self.prox is None else "supplied"
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if self.prox is None:
             return General(self.fn, columns)
-        return structured(Supplied(self.fn, self.prox), columns, intercept)
+        shape = (columns,) if outputs is None else (columns, outputs)
+        return structured(Supplied(self.fn, self.prox, shape), columns, intercept)
+
+    def snapshot(self, shape: tuple[int, ...]) -> Self:
+        prox = self.prox and snapshot(self.prox, _prox, shape, (), order=1)
+        return replaced(self, fn=snapshot(self.fn, _value, shape, order=0 if prox else 2), prox=prox)
+
+
+def _value(fn: Callable[..., Any], coef: Array) -> Array:
+    return call_for_scalar(fn, "penalty", "Sum it over the coefficients.", coef)
+
+
+def _prox(prox: Callable[..., Any], v: Array, t: Array) -> Array:
+    found = traced_call(prox, "penalty's prox", "It takes the array v and the scalar t.", v, t)
+    if getattr(found, "shape", None) != v.shape:
+        raise ValueError(f"The penalty's prox must return an array with the shape of v, {v.shape}.")
+    return found.astype(v.dtype)

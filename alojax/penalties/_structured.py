@@ -4,19 +4,19 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._batch import is_traced
-from .._domain import NONNEGATIVE, REAL, UNIT_INTERVAL, Domain, hyperparameter
-from .._final import final
-from .._names import PerColumn, names_in
-from ._base import Form, Penalty, as_column_groups, structured
+from .._backend.arrays import Array, xp
+from .._backend.choice import is_traced
+from .._data.domain import NONNEGATIVE, REAL, UNIT_INTERVAL, Domain, hyperparameter
+from .._data.names import PerColumn, names_in
+from .._model.final import final
+from ._base import Penalty, as_column_groups
+from ._forms import Form, structured
 from ._terms import Bounds, Chain, Largest, Lengths, Magnitudes, SingularValues, Sorted
 
-_LOWER = Domain("a number or −inf", lambda x: x < jnp.inf)
-_UPPER = Domain("a number or inf", lambda x: x > -jnp.inf)
+_LOWER = Domain("a number or −inf", lambda x: x < np.inf)
+_UPPER = Domain("a number or inf", lambda x: x > -np.inf)
 _SEQUENCE = dataclasses.replace(NONNEGATIVE, remedy="Give a descending sequence.")
 
 
@@ -47,13 +47,13 @@ class GroupLasso(Penalty, PerColumn):
     def selects(self) -> bool:
         return True
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if len(self.groups) != columns:
             raise ValueError(
                 f"GroupLasso has {len(self.groups)} group labels, but X has {columns} columns. Give one each."
             )
-        lengths = Lengths(jnp.sqrt(jnp.asarray(np.bincount(self.groups), float)), jnp.asarray(self.groups))
-        term = Chain((self.l1_ratio, 1 - self.l1_ratio), (Magnitudes(jnp.ones(columns)), lengths))
+        lengths = Lengths(xp.sqrt(xp.asarray(np.bincount(self.groups), float)), xp.asarray(self.groups))
+        term = Chain((self.l1_ratio, 1 - self.l1_ratio), (Magnitudes(xp.ones(columns)), lengths))
         return structured(term, columns, intercept)
 
 
@@ -77,7 +77,7 @@ class GeneralizedLasso(Penalty, PerColumn):
     def kink(self) -> str:
         return "matrix"
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if self.matrix.ndim != 2 or self.matrix.shape[1] != columns or not len(self.matrix):
             raise ValueError(
                 f"GeneralizedLasso's matrix has shape {self.matrix.shape}, but X has {columns} columns. "
@@ -97,10 +97,10 @@ class FusedLasso(Penalty):
     def kink(self) -> str:
         return "matrix"
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if columns < 2:
             raise ValueError(f"FusedLasso needs neighbours to fuse, but X has {columns} columns. Give at least 2.")
-        return _of_matrix(jnp.diff(jnp.eye(columns), axis=0), intercept)
+        return _of_matrix(xp.diff(xp.eye(columns), axis=0), intercept)
 
 
 @final
@@ -126,7 +126,7 @@ class Slope(Penalty):
     def selects(self) -> bool:
         return True
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return structured(Sorted(self.sequence), columns, intercept)
 
     def check_shape(self, columns: int, outputs: int) -> None:
@@ -137,7 +137,7 @@ class Slope(Penalty):
             )
 
     def is_consistent(self) -> Any:
-        return jnp.all(self.sequence[1:] <= self.sequence[:-1])
+        return xp.all(self.sequence[1:] <= self.sequence[:-1])
 
     def check(self) -> None:
         if self.sequence.ndim == 1 and not is_traced(self.sequence) and (np.diff(np.asarray(self.sequence)) > 0).any():
@@ -155,7 +155,7 @@ class MaxNorm(Penalty):
     def kink(self) -> str:
         return "sorted"
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return structured(Largest(), columns, intercept)
 
 
@@ -181,7 +181,7 @@ class NuclearNorm(Penalty):
     def kink(self) -> str:
         return "rank"
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return structured(SingularValues(self.shape), columns, intercept)
 
     def check_shape(self, columns: int, outputs: int) -> None:
@@ -206,9 +206,9 @@ class Box(Penalty, PerColumn):
     upper: Array = hyperparameter(_UPPER, axes=(0, 1), structural=True, kw_only=True)
 
     def __init__(self, lower: Any = None, upper: Any = None) -> None:
-        self.strength, self.names = jnp.ones(()), names_in(lower=lower, upper=upper)
-        self.lower = jnp.asarray(-np.inf) if lower is None else lower
-        self.upper = jnp.asarray(np.inf) if upper is None else upper
+        self.strength, self.names = np.ones(()), names_in(lower=lower, upper=upper)
+        self.lower = np.array(-np.inf) if lower is None else lower
+        self.upper = np.array(np.inf) if upper is None else upper
 
     @property
     def kink(self) -> str:
@@ -218,17 +218,17 @@ class Box(Penalty, PerColumn):
     def has_strength(self) -> bool:
         return False
 
-    def form(self, columns: int, intercept: bool) -> Form:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if not {self.lower.shape, self.upper.shape} <= {(), (columns,)}:
             raise ValueError(
                 f"Box's bounds have shapes {self.lower.shape} and {self.upper.shape}, but X has {columns} columns. "
                 "Give one bound, or one per column."
             )
-        bounds = Bounds(jnp.broadcast_to(self.lower, columns), jnp.broadcast_to(self.upper, columns))
+        bounds = Bounds(xp.broadcast_to(self.lower, columns), xp.broadcast_to(self.upper, columns))
         return structured(bounds, columns, intercept)
 
     def is_consistent(self) -> Any:
-        return jnp.all(self.lower <= self.upper)
+        return xp.all(self.lower <= self.upper)
 
     def check(self) -> None:
         comparable = self.lower.shape == self.upper.shape or 0 in (self.lower.ndim, self.upper.ndim)
@@ -244,6 +244,6 @@ def _given(penalty: Penalty, name: str, value: Any) -> Any:
 
 def _of_matrix(matrix: Array, intercept: bool) -> Form:
     """With rows of length 1, so that one step suits them all."""
-    squares = jnp.sum(matrix**2, axis=1)
-    lengths = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    squares = xp.sum(matrix**2, axis=1)
+    lengths = xp.sqrt(xp.where(squares > 0, squares, 1))
     return structured(Magnitudes(lengths), matrix.shape[1], intercept, matrix / lengths[:, None])

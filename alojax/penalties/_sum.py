@@ -1,13 +1,15 @@
 """Sums of penalties."""
 
 import itertools
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from ._base import Added, Dense, Diagonal, Form, Penalty, Sparse, Structured, without_shortcuts
+from .._backend.arrays import Array, xp
+from .._data.stored import replaced
+from ._base import Penalty
+from ._forms import Added, Dense, Diagonal, Form, Sparse, Structured, without_shortcuts
 from ._smooth import Custom
 from ._terms import Chain, Magnitudes
 
@@ -28,8 +30,11 @@ class Sum(Penalty):
     def selects(self) -> bool:
         return any(part.selects for part in self.parts)
 
-    def form(self, columns: int, intercept: bool) -> Form:
-        weights, forms = [part.strength for part in self.parts], [part.form(columns, intercept) for part in self.parts]
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
+        weights, forms = (
+            [part.strength for part in self.parts],
+            [part.form(columns, intercept, outputs) for part in self.parts],
+        )
         if all(isinstance(form, Diagonal | Sparse) for form in forms):
             return _separable(weights, forms)
         forms = [without_shortcuts(form, columns) for form in forms]
@@ -44,9 +49,12 @@ class Sum(Penalty):
             return Structured(
                 rest, Chain(*zip(*((weight, form.term) for weight, form in kinked), strict=True)), None, columns
             )
-        matrix = jnp.concatenate([jnp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
+        matrix = xp.concatenate([xp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
         bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
-        return Structured(rest, Magnitudes(jnp.concatenate(bounds)), matrix, columns)
+        return Structured(rest, Magnitudes(xp.concatenate(bounds)), matrix, columns)
+
+    def snapshot(self, shape: tuple[int, ...]) -> Self:
+        return replaced(self, parts=tuple(part.snapshot(shape) for part in self.parts))
 
 
 def add(left: Penalty, right: Any) -> Sum:
@@ -61,7 +69,10 @@ def add(left: Penalty, right: Any) -> Sum:
                 f"{type(a).__name__} cannot be added to {type(b).__name__}, since their sum has no known prox. Add "
                 "smooth penalties to one of them, or give the sum and its prox to Custom."
             )
-    return Sum(jnp.ones(()), parts=parts)
+    return Sum(np.ones(()), parts=parts)
+
+
+Penalty.add = add
 
 
 def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
@@ -71,17 +82,17 @@ def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
 
 
 def _separable(weights: list[Array], forms: list[Any]) -> Form:
-    ridges = [(w, f if isinstance(f, Diagonal) else f.ridge) for w, f in zip(weights, forms, strict=True)]
+    ridges = [(w, f if isinstance(f, Diagonal) else f.rest) for w, f in zip(weights, forms, strict=True)]
     free = tuple(sorted({column for _, ridge in ridges for column in ridge.free}))
-    ridge = Diagonal(jnp.stack([weight * each.l2 for weight, each in ridges]).sum(axis=0), free=free)
+    ridge = Diagonal(xp.stack([weight * each.l2 for weight, each in ridges]).sum(axis=0), free=free)
     l1 = [weight * form.l1 for weight, form in zip(weights, forms, strict=True) if isinstance(form, Sparse)]
     has_ridge = any(isinstance(form, Diagonal) or form.has_ridge for form in forms)
-    return Sparse(jnp.stack(l1).sum(axis=0), ridge, has_ridge) if l1 else ridge
+    return Sparse(ridge, xp.stack(l1).sum(axis=0), has_ridge) if l1 else ridge
 
 
 def _smooth(weights: list[Array], forms: list[Form], size: int) -> Form:
     if all(isinstance(form, Diagonal) for form in forms):
         return _separable(weights, forms)
     if all(form.quadratic for form in forms):
-        return Dense(jnp.tensordot(jnp.stack(weights), jnp.stack([form.hessian(jnp.zeros(size)) for form in forms]), 1))
+        return Dense(xp.tensordot(xp.stack(weights), xp.stack([form.hessian(xp.zeros(size)) for form in forms]), 1))
     return Added(tuple(weights), tuple(forms))

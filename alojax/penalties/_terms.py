@@ -1,39 +1,50 @@
-"""Convex functions that are known by their prox. They take coefficients of shape (columns,) or (columns, outputs).
+"""Convex functions that are known by their prox. They take arguments of shape (terms, outputs).
 
-ALO reads a solution's structure off the derivative of the prox, so each is written to be differentiated.
+ALO reads a solution's structure off the derivative of the prox, which each gives in closed form.
 """
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
 
-from .._function import call_for_scalar, traced_call
-from .._sets import by_row, row_sums
+from .._backend.arrays import Array, put, ratio, segment_sum, square_root, stop_gradient, xp
+from .._backend.control import while_loop
+from .._backend.derivatives import with_derivative
+from .._backend.lapack import svd
+from .._backend.rows import over_rows
+from .._backend.tree import Tree, static
 
 
-class Term(eqx.Module):
+class Term(Tree, abc.ABC):
     """A convex function of an array."""
 
-    sparse: ClassVar[bool] = False
-    """Whether it sets whole columns to 0, and has a `restricted` form."""
-    supplied: ClassVar[bool] = False
-    """Whether the user wrote it, so that its derivative has to be checked."""
+    @property
+    def sparse(self) -> bool:
+        """Whether it sets whole columns to 0, and has a `restricted` form."""
+        return False
+
+    @property
+    def supplied(self) -> bool:
+        """Whether the user wrote it, so that its derivative has to be checked."""
+        return False
 
     @abc.abstractmethod
     def value(self, b: Array) -> Array: ...
 
-    @abc.abstractmethod
     def prox(self, v: Array, t: Array) -> Array:
         """The ``b`` that minimizes ``t · value(b) + ‖b − v‖² / 2``, with its zeros and ties exact."""
+        return v - self.excess(v, t)
 
     def excess(self, v: Array, t: Array) -> Array:
-        """``v − prox(v, t)``, which for a tiny ``t`` is best computed without subtracting."""
+        """``v − prox(v, t)``, which for a tiny ``t`` is best computed without subtracting. Define this or `prox`."""
         return v - self.prox(v, t)
+
+    @abc.abstractmethod
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        """The derivative of `excess` in ``v``, in directions that may have a leading axis."""
 
     def restricted(self, index: Array) -> "Term":
         """The function of some columns, with the others at 0."""
@@ -44,17 +55,20 @@ class Magnitudes(Term):
     """``Σ weights·|b|``."""
 
     weights: Array
-    sparse: ClassVar[bool] = True
+
+    @property
+    def sparse(self) -> bool:
+        return True
 
     def value(self, b: Array) -> Array:
-        return self.weights @ row_sums(abs(b))
-
-    def prox(self, v: Array, t: Array) -> Array:
-        return v - self.excess(v, t)
+        return self.weights @ xp.abs(b).sum(axis=1)
 
     def excess(self, v: Array, t: Array) -> Array:
-        bound = t * by_row(self.weights, v)
-        return jnp.where(abs(v) < bound, v, jnp.sign(v) * bound)
+        bound = t * self.weights[:, None]
+        return xp.where(xp.abs(v) < bound, v, xp.sign(v) * bound)
+
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        return directions * (xp.abs(v) < t * self.weights[:, None])
 
     def restricted(self, index: Array) -> Term:
         return Magnitudes(self.weights[index])
@@ -65,65 +79,79 @@ class Lengths(Term):
 
     weights: Array
     labels: Array
-    sparse: ClassVar[bool] = True
 
-    def _lengths(self, b: Array) -> Array:
-        squares = jax.ops.segment_sum(row_sums(b**2), self.labels, len(self.weights))
-        # The square root has no derivative at an all-zero group.
-        return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    @property
+    def sparse(self) -> bool:
+        return True
 
     def value(self, b: Array) -> Array:
         return self.weights @ self._lengths(b)
 
-    def prox(self, v: Array, t: Array) -> Array:
-        return v - self.excess(v, t)
-
     def excess(self, v: Array, t: Array) -> Array:
-        lengths, bounds = self._lengths(v), t * self.weights
-        shares = jnp.where(lengths < bounds, 1, bounds / jnp.where(lengths > 0, lengths, 1))
-        return v * by_row(shares[self.labels], v)
+        return v * self._shares(self._lengths(v), t)
+
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        # A group that is not 0 loses a fixed length, so its excess changes only across its direction.
+        lengths = self._lengths(v)
+        unit = v * ratio(lengths >= t * self.weights, lengths)[self.labels, None]
+        along = segment_sum(xp.sum(directions * unit, axis=-1).T, self.labels, len(self.weights))[self.labels].T
+        return self._shares(lengths, t) * (directions - along[..., None] * unit)
 
     def restricted(self, index: Array) -> Term:
         return Lengths(self.weights, self.labels[index])
+
+    def _lengths(self, b: Array) -> Array:
+        return square_root(segment_sum(xp.sum(b**2, axis=1), self.labels, len(self.weights)))
+
+    def _shares(self, lengths: Array, t: Array) -> Array:
+        bounds = t * self.weights
+        return xp.where(lengths < bounds, 1, bounds / xp.where(lengths > 0, lengths, 1))[self.labels, None]
 
 
 class Sorted(Term):
     """``Σ sequence·|b|`` with the magnitudes in descending order. ``sequence`` may be longer than ``b``."""
 
     sequence: Array
-    sparse: ClassVar[bool] = True
+
+    @property
+    def sparse(self) -> bool:
+        return True
 
     def value(self, b: Array) -> Array:
-        return self.sequence[: b.size] @ -jnp.sort(-abs(b).ravel())
-
-    def _pooled(self, v: Array, t: Array) -> tuple[Array, Array]:
-        """For each entry, the mean magnitude of its cluster and the mean of what is taken off that."""
-        sizes, cuts = jnp.where(v < 0, -v, v).ravel(), t * self.sequence[: v.size]
-        order = jnp.argsort(-lax.stop_gradient(sizes))
-        clusters = _clusters(lax.stop_gradient(sizes[order] - cuts))
-        size, cut = (jnp.zeros_like(sizes).at[order].set(_means(each, clusters)) for each in (sizes[order], cuts))
-        return size.reshape(v.shape), cut.reshape(v.shape)
+        return self.sequence[: b.size] @ -xp.sort(-xp.abs(b).ravel())
 
     def prox(self, v: Array, t: Array) -> Array:
-        size, cut = self._pooled(v, t)
-        return jnp.where(size < cut, 0, jnp.where(v < 0, -1, 1) * (size - cut))
+        signs, size, cut, _ = self._pooled(v, t)
+        return xp.where(size < cut, 0, signs * (size - cut))
 
     def excess(self, v: Array, t: Array) -> Array:
-        (size, cut), signs = self._pooled(v, t), jnp.where(v < 0, -1, 1)
-        return jnp.where(size < cut, v, (v - signs * size) + signs * cut)
+        signs, size, cut, _ = self._pooled(v, t)
+        return xp.where(size < cut, v, (v - signs * size) + signs * cut)
+
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        signs, size, cut, clusters = self._pooled(v, t)
+        means = _means((signs * directions).reshape(-1, v.size).T, clusters).T.reshape(directions.shape)
+        return directions - signs * ~(size < cut) * means
 
     def restricted(self, index: Array) -> Term:
         return self
+
+    def _pooled(self, v: Array, t: Array) -> tuple[Array, Array, Array, Array]:
+        """Each entry's sign, the mean magnitude of its cluster, the mean of what is taken off that, and the cluster."""
+        signs = xp.where(v < 0, -1.0, 1.0)
+        sizes, cuts = (signs * v).ravel(), t * self.sequence[: v.size]
+        order = xp.argsort(-stop_gradient(sizes), stable=True)
+        rank = put(order, order, xp.arange(v.size))
+        clusters = _clusters(stop_gradient(sizes[order] - cuts))[rank]
+        size, cut = _means(xp.stack([sizes, cuts[rank]], axis=1), clusters).T.reshape(2, *v.shape)
+        return signs, size, cut, clusters
 
 
 class Largest(Term):
     """``max |b|``."""
 
-    def _sorted(self, b: Array) -> Sorted:
-        return Sorted(jnp.zeros(b.size).at[0].set(1))
-
     def value(self, b: Array) -> Array:
-        return abs(b).max()
+        return xp.abs(b).max()
 
     def prox(self, v: Array, t: Array) -> Array:
         return self._sorted(v).prox(v, t)
@@ -131,73 +159,82 @@ class Largest(Term):
     def excess(self, v: Array, t: Array) -> Array:
         return self._sorted(v).excess(v, t)
 
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        return self._sorted(v).excess_along(v, t, directions)
+
+    def _sorted(self, b: Array) -> Sorted:
+        return Sorted(1.0 * (xp.arange(b.size) == 0))
+
 
 def _means(values: Array, clusters: Array) -> Array:
-    totals = jax.ops.segment_sum(jnp.stack([values, jnp.ones_like(values)], axis=1), clusters, len(values), True)
-    return totals[clusters, 0] / totals[clusters, 1]
+    """For (entries, columns): the mean over each entry's cluster."""
+    counts = segment_sum(xp.ones(len(values)), clusters, len(values))
+    return segment_sum(values, clusters, len(values))[clusters] / counts[clusters, None]
 
 
 def _clusters(values: Array) -> Array:
     """Pool adjacent violators of a descending order, all at once in each round. Ties alone are not pooled."""
 
     def pool(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        means = _means(values, jnp.cumsum(state[0]))
+        means = _means(values[:, None], xp.cumsum(state[0]))[:, 0]
         # Below 0 the order does not matter, since all are cut to 0.
-        rising = state[0] & jnp.append(False, (means[1:] > means[:-1]) & (means[1:] > 0))
+        rising = state[0] & xp.append(False, (means[1:] > means[:-1]) & (means[1:] > 0))
         return state[0] & ~rising, rising.any()
 
-    starts, _ = lax.while_loop(lambda state: state[1], pool, (jnp.arange(len(values)) > 0, jnp.array(True)))
-    return jnp.cumsum(starts)
+    starts, _ = while_loop(lambda state: state[1], pool, (xp.arange(len(values)) > 0, xp.array(True)))
+    return xp.cumsum(starts)
 
 
 class SingularValues(Term):
     """Their sum, for ``b`` as a matrix of this shape."""
 
-    shape: tuple[int, int] = eqx.field(static=True)
-
-    def _tall(self, b: Array) -> Array:
-        return b.reshape(self.shape) if self.shape[0] >= self.shape[1] else b.reshape(self.shape).T
-
-    def _like(self, matrix: Array, b: Array) -> Array:
-        return (matrix if self.shape[0] >= self.shape[1] else matrix.T).reshape(b.shape)
+    shape: tuple[int, int] = static()
 
     def value(self, b: Array) -> Array:
-        return jnp.linalg.svd(self._tall(b), compute_uv=False).sum()
+        return svd(self._tall(b))[1].sum()
 
     def prox(self, v: Array, t: Array) -> Array:
-        left, values, right = jnp.linalg.svd(self._tall(v), full_matrices=False)
-        return self._like((left * jnp.maximum(values - t, 0)) @ right, v)
+        left, values, right = svd(self._tall(v))
+        return self._like((left * xp.maximum(values - t, 0)) @ right, v)
 
     def excess(self, v: Array, t: Array) -> Array:
         return self._like(_capped(self._tall(v), t), v)
 
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        return self._like(_change_of_capped(None, (self._tall(v), t), (self._tall(directions), 0.0)), directions)
 
-@jax.custom_jvp
+    def _tall(self, b: Array) -> Array:
+        matrix = b.reshape(*b.shape[:-2], *self.shape)
+        return matrix if self.shape[0] >= self.shape[1] else matrix.mT
+
+    def _like(self, matrix: Array, b: Array) -> Array:
+        return (matrix if self.shape[0] >= self.shape[1] else matrix.mT).reshape(b.shape)
+
+
+def _change_of_capped(_: Any, arguments: tuple[Array, Array], changes: tuple[Array, Any]) -> Array:
+    """By divided differences. The derivative of the SVD itself is NaN, or finite and wrong, at repeated values."""
+    (matrix, t), (change, rise) = arguments, changes
+    left, values, right = svd(matrix)
+    below = values < t
+    cut, both, mixed = xp.where(below, values, t), below & below[:, None], below ^ below[:, None]
+
+    def quotient(above: Array, under: Array, usable: Array) -> Array:
+        return xp.where(usable, above / xp.where(usable, under, 1), 0)
+
+    even = both + quotient(cut - cut[:, None], values - values[:, None], mixed)
+    odd = both + quotient(cut + cut[:, None], values + values[:, None], ~both & (t > 0))
+    turned = change @ right.T
+    inner = left.T @ turned
+    within = (even * (inner + inner.mT) + odd * (inner - inner.mT)) / 2 + xp.diag(~below * rise)
+    outside = (turned - left @ inner) * (below + quotient(cut, values, ~below & (t > 0)))
+    return (left @ within + outside) @ right
+
+
+@with_derivative(_change_of_capped)
 def _capped(matrix: Array, t: Array) -> Array:
     """A tall matrix with its singular values cut down to ``t``."""
-    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
-    return (left * jnp.minimum(values, t)) @ right
-
-
-@_capped.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # By divided differences. The derivative of the SVD itself is NaN, or finite and wrong, at repeated values.
-    (matrix, t), (change, rise) = primals, tangents
-    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
-    below = values < t
-    cut, both, mixed = jnp.where(below, values, t), below & below[:, None], below ^ below[:, None]
-
-    def ratio(above: Array, under: Array, usable: Array) -> Array:
-        return jnp.where(usable, above / jnp.where(usable, under, 1), 0)
-
-    even = both + ratio(cut - cut[:, None], values - values[:, None], mixed)
-    odd = both + ratio(cut + cut[:, None], values + values[:, None], ~both & (t > 0))
-    with jax.default_matmul_precision("highest"):
-        turned = change @ right.T
-        inner = left.T @ turned
-        within = (even * (inner + inner.T) + odd * (inner - inner.T)) / 2 + jnp.diag(~below * rise)
-        outside = (turned - left @ inner) * (below + ratio(cut, values, ~below & (t > 0)))
-        return (left * cut) @ right, (left @ within + outside) @ right
+    left, values, right = svd(matrix)
+    return (left * xp.minimum(values, t)) @ right
 
 
 class Bounds(Term):
@@ -207,28 +244,48 @@ class Bounds(Term):
     upper: Array
 
     def value(self, b: Array) -> Array:
-        return jnp.zeros(())
+        return xp.zeros(())
 
     def prox(self, v: Array, t: Array) -> Array:
-        lower, upper = by_row(self.lower, v), by_row(self.upper, v)
-        return jnp.where(v <= lower, lower, jnp.where(v >= upper, upper, v))
+        lower, upper = self.lower[:, None], self.upper[:, None]
+        return xp.where(v <= lower, lower, xp.where(v >= upper, upper, v))
+
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        return directions * ((v <= self.lower[:, None]) | (v >= self.upper[:, None]))
 
 
 class Supplied(Term):
-    """The user's function and prox."""
+    """The user's function and prox, which take the coefficients in the ``shape`` that the user knows."""
 
     fn: Callable[..., Any]
     proximal: Callable[..., Any]
-    supplied: ClassVar[bool] = True
+    shape: tuple[int, ...] = static()
+
+    @property
+    def supplied(self) -> bool:
+        return True
 
     def value(self, b: Array) -> Array:
-        return call_for_scalar(self.fn, "penalty", "Sum it over the coefficients.", b)
+        return over_rows(_value, self.fn, b.reshape(self.shape), axes=(len(self.shape),), whole=True)
 
     def prox(self, v: Array, t: Array) -> Array:
-        found = traced_call(self.proximal, "penalty's prox", "It takes the array v and the scalar t.", v, t)
-        if getattr(found, "shape", None) != v.shape:
-            raise ValueError(f"The penalty's prox must return an array with the shape of v, {v.shape}.")
-        return found.astype(v.dtype)
+        return self._linearized(v, t, v)[0]
+
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        return directions - self._linearized(v, t, directions)[1]
+
+    def _linearized(self, v: Array, t: Array, directions: Array) -> list[Array]:
+        own, along = v.reshape(self.shape), directions.reshape(*directions.shape[:-2], *self.shape)
+        found = over_rows(_prox_along, self.proximal, own, t, along, axes=(own.ndim, 0, own.ndim), whole=True)
+        return [array.reshape(directions.shape) for array in found]
+
+
+def _value(fn: Callable[..., Any], b: Array) -> Array:
+    return fn(b)
+
+
+def _prox_along(prox: Callable[..., Any], v: Array, t: Array, direction: Array) -> tuple[Array, Array]:
+    return jax.jvp(lambda v: prox(v, t), (jnp.asarray(v),), (jnp.asarray(direction),))
 
 
 class Chain(Term):
@@ -238,15 +295,15 @@ class Chain(Term):
     terms: tuple[Term, ...]
 
     @property
-    def supplied(self) -> bool:  # type: ignore[override]
+    def supplied(self) -> bool:
         return any(term.supplied for term in self.terms)
 
     @property
-    def sparse(self) -> bool:  # type: ignore[override]
+    def sparse(self) -> bool:
         return all(term.sparse for term in self.terms)
 
     def value(self, b: Array) -> Array:
-        return jnp.stack(self.weights) @ jnp.stack([term.value(b) for term in self.terms])
+        return xp.stack(self.weights) @ xp.stack([term.value(b) for term in self.terms])
 
     def prox(self, v: Array, t: Array) -> Array:
         for weight, term in zip(self.weights, self.terms, strict=True):
@@ -254,9 +311,16 @@ class Chain(Term):
         return v
 
     def excess(self, v: Array, t: Array) -> Array:
-        total = jnp.zeros_like(v)
+        total = xp.zeros_like(v)
         for weight, term in zip(self.weights, self.terms, strict=True):
-            total += term.excess(v - total, t * weight)
+            total = total + term.excess(v - total, t * weight)
+        return total
+
+    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
+        total = self.terms[0].excess_along(v, t * self.weights[0], directions)
+        for index in range(1, len(self.terms)):
+            v = v - self.terms[index - 1].excess(v, t * self.weights[index - 1])
+            total = total + self.terms[index].excess_along(v, t * self.weights[index], directions - total)
         return total
 
     def restricted(self, index: Array) -> Term:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
 
 CHOSEN: dict[str, Any] = {"marker": "*", "ms": 14, "ls": "", "color": ORANGE, "mec": "black", "mew": 0.6, "zorder": 5}
-DOUBTED: dict[str, Any] = {"marker": "o", "ms": 5, "ls": "", "color": RED, "mfc": "white", "zorder": 3}
+UNRELIABLE: dict[str, Any] = {"marker": "o", "ms": 5, "ls": "", "color": RED, "mfc": "white", "zorder": 3}
 REFITTED: dict[str, Any] = {"marker": "s", "ms": 4.5, "ls": "", "color": GREEN, "zorder": 3}
 
 _WIDE_RANGE, _MOST_DOTS = 30, 60

@@ -8,9 +8,9 @@ from matplotlib.ticker import MaxNLocator
 from .. import Grid, Tuned
 from ._axes import (
     CHOSEN,
-    DOUBTED,
     RED,
     REFITTED,
+    UNRELIABLE,
     axes_for,
     is_wide,
     legend,
@@ -51,7 +51,7 @@ def grid(grid: Grid, *, x: str | None = None, y: str | None = None, ax: Axes | N
 
     visible, failed = np.isin(np.arange(len(risks)), shown), np.isnan(risks)
     mark(ax, columns, rows, np.arange(len(risks)) == best, "best", CHOSEN | {"color": "white"})
-    mark(ax, columns, rows, visible & ~failed & ~table["reliable"], "unreliable", DOUBTED)
+    mark(ax, columns, rows, visible & ~failed & ~table["reliable"], "unreliable", UNRELIABLE)
     mark(ax, columns, rows, visible & failed, "failed", {"marker": "x", "ls": "", "color": RED})
     for axis, name, values in ((ax.xaxis, x, across), (ax.yaxis, y, up)):
         ticks = np.arange(0, len(values), -(-len(values) // _MOST_TICKS))

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .. import Model, Path
-from ._axes import CHOSEN, COLOURS, DOUBTED, axes_for, legend, line, mark, mark_failures, risk_axis, short
+from ._axes import CHOSEN, COLOURS, UNRELIABLE, axes_for, legend, line, mark, mark_failures, risk_axis, short
 
 _DF_TICKS = 6
 _CAUTIOUS = CHOSEN | {"marker": "D", "ms": 6.5, "color": "white", "mew": 1.2, "zorder": 4}
@@ -27,13 +27,13 @@ def risk(path: Path, *, ax: Axes | None = None) -> Axes:
     if (known := np.isfinite(se)).any():
         bars = (strengths[known], risks[known], se[known])
         ax.errorbar(*bars, fmt="none", ecolor="0.6", lw=0.9, capsize=2, zorder=1, label="± 1 standard error")
-    mark(ax, strengths, risks, ~reliable & ~np.isnan(risks), "unreliable", DOUBTED)
+    mark(ax, strengths, risks, ~reliable & ~np.isnan(risks), "unreliable", UNRELIABLE)
     mark_failures(ax, strengths, risks)
 
     for name, model, style in (("best", path.best, CHOSEN), ("one-SE choice", path.one_se, _CAUTIOUS)):
         strength = _strength_of(model)
-        doubt = "" if reliable[strengths == strength].all() else ", unreliable"
-        mark(ax, strengths, risks, strengths == strength, f"{name}: {short(strength)}{doubt}", style)
+        caveat = "" if reliable[strengths == strength].all() else ", unreliable"
+        mark(ax, strengths, risks, strengths == strength, f"{name}: {short(strength)}{caveat}", style)
 
     _strength_axes(ax, strengths, df)
     risk_axis(ax, risks)

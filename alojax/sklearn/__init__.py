@@ -3,6 +3,9 @@
 They take and give NumPy arrays, and compute in float64 whatever JAX's settings are, without changing those.
 """
 
+import sys as _sys
+
+from .. import _pickles
 from ._classifiers import ALOClassifier, LogisticRegressionALO
 from ._convert import from_sklearn
 from ._monotonized import MonotonizedRegressor
@@ -18,3 +21,5 @@ __all__ = [
     "RidgeALO",
     "from_sklearn",
 ]
+
+_pickles.name_publicly(_sys.modules[__name__])

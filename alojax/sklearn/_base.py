@@ -10,17 +10,18 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import Model, ReliabilityWarning
-from .._arrays import as_array, as_matrix, as_rows, require
-from .._domain import NONNEGATIVE
-from .._frames import columns_of, is_series, require_same_order
-from .._inputs import checked_data
-from .._metric import BoundMetric, as_metric, bound, default_of, orientation, score_each
-from .._model import loss_of
-from .._names import following_columns
-from .._status import warn
+from .._backend.choice import backend_for, running_on
+from .._data.arrays import as_array, as_matrix, as_rows, require
+from .._data.domain import NONNEGATIVE
+from .._data.frames import columns_of, is_series, require_same_order
+from .._data.names import following_columns
+from .._data.status import warn
+from .._inputs.checks import checked_data, checked_metric
+from .._model.metric import BoundMetric, as_metric, bound, default_of, orientation, score_each
+from .._model.model import loss_of
 from ._choice import Choice, choose, metric_named
 from ._folds import as_splits
-from ._padding import Sample, dense_if_modest, padded, takes_any_columns
+from ._sample import Sample
 
 
 class LinearALO(BaseEstimator):
@@ -43,7 +44,7 @@ class LinearALO(BaseEstimator):
             _name_bad_columns(y, "y")
         checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
         splits, columns = as_splits(self.cv, X, y, groups, is_classifier(self)), columns_of(X)
-        X, y = dense_if_modest(checked[0]), checked[1]
+        X, y = checked
         weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
         if groups is not None and np.array_equal(groups, np.arange(len(y))):
             groups, frequency = None, False
@@ -57,12 +58,9 @@ class LinearALO(BaseEstimator):
 
     def _choose(self, models: Sequence[Model], sample: Sample, strengths: Any = None, over: Any = None) -> Choice:
         """Search, and record the outcome."""
-        columns, widen = sample.X.shape[1], not over and all(map(takes_any_columns, models))
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
         models = [following_columns(model, sample.columns) for model in models]
-        # A kernel fit would keep the added rows, and give each a coefficient.
-        sample = padded(sample, widen) if models[0].kernel is None else sample
         choice = choose(models, sample, self._metric(), strengths, over)
 
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
@@ -70,7 +68,7 @@ class LinearALO(BaseEstimator):
         self._kernel_fit = None if choice.model.kernel is None else choice.fit
         self.__dict__.pop("coef_", None)
         if self._kernel_fit is None:
-            self.coef_ = np.array(choice.fit.coef[:columns].T)
+            self.coef_ = np.array(choice.fit.coef.T)
         return choice
 
     def _metric(self) -> Any:
@@ -90,16 +88,17 @@ class LinearALO(BaseEstimator):
         if self._kernel_fit is None:
             return np.asarray(X @ self.coef_.T + self.intercept_)
         with jax.enable_x64(True):
-            return np.array(self._kernel_fit.predict(dense_if_modest(X)))
+            return np.array(self._kernel_fit.predict(X))
 
 
 def signed_score(metric: BoundMetric, y: Any, z: np.ndarray, sample_weight: Any) -> float:
     """A metric of predictions, signed so that greater is better. Call it where float64 is on."""
     outputs = z.shape[1] if z.ndim == 2 else None
     weights, several = as_weights(sample_weight, len(z)), outputs is not None and np.shape(y) == z.shape
-    data = checked_data(np.zeros((len(z), 0)), y, weights, None, outputs, several)
-    metric.check(data.y, outputs)
-    return -orientation(metric) * float(score_each(metric, data.y, z[None], data.weights)[0])
+    with running_on(backend_for()):
+        data = checked_data(np.zeros((len(z), 0)), y, weights, None, outputs, several)
+        risks = score_each(checked_metric(metric, data.y, outputs), data.y, z[None], data.weights)
+    return -orientation(metric) * np.asarray(risks).item()
 
 
 def _name_bad_columns(value: Any, name: str = "X") -> None:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import Fit, Model, Risk, Status, alo, loo, metrics, path, penalties, tune
-from .._batch import on_host
-from .._metric import as_metric, orientation
-from .._model import loss_of
-from .._status import quiet
+from .. import Fit, Model, Path, Risk, Status, alo, loo, metrics, path, penalties, tune
+from .._backend.arrays import to_numpy
+from .._data.status import quiet
+from .._model.metric import as_metric, orientation
+from .._model.model import loss_of
 from ._class_weights import with_class_weights, without_class_weights
 from ._folds import repeated_kfold
-from ._padding import Sample
+from ._sample import Sample
 
 _SCORINGS = {
     "neg_mean_squared_error": metrics.squared_error,
@@ -100,12 +100,11 @@ def choose(models: Sequence[Model], sample: Sample, metric: Any, strengths: Any 
         best = models[np.argsort(orientation(metric) * risks)[0]]
     choice = search(best)
     best = without_class_weights(best)
-    if choice.fit.status != Status.OK:
-        status = Status(int(choice.fit.status))
+    if (status := Status(int(choice.fit.status))) != Status.OK:
         raise ValueError(f"{best} could not be fitted ({status.name}). The warning before this gives the cause.")
     if over is not False and np.isnan(choice.risk):
         raise ValueError(f"{best} could not be tuned, as it has no risk. The warning before this gives the cause.")
-    return choice._replace(model=on_host(without_class_weights(choice.model)), fit=on_host(choice.fit))
+    return choice._replace(model=to_numpy(without_class_weights(choice.model)), fit=to_numpy(choice.fit))
 
 
 def _of_plain_model(over: Callable[[Model], Any], model: Model) -> Any:
@@ -139,8 +138,9 @@ def _as_choice(model: Model, risk: Risk) -> Choice:
     return Choice(model, risk.fit, value, se, df, bool(risk.reliable))
 
 
-def _best_of(curve: Any) -> Choice:
-    strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), on_host(curve)
+def _best_of(curve: Path) -> Choice:
+    strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), to_numpy(curve)
+    assert curve.best.penalty is not None
     best = np.argmax(strengths == curve.best.penalty.strength)
     fit = Fit(curve.coefs[best], curve.intercepts[best, ...], curve.status[best, ...])
     value, se, df = (np.nan if each is None else float(each[best]) for each in (risks, curve.se, curve.df))

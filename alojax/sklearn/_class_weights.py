@@ -1,28 +1,28 @@
 """Class weights as part of the loss, where they shape the fit and leave the weights of the score alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from .. import Model
-from .._domain import Domain
-from .._links import Link
-from .._loss import Loss
-from .._model import loss_of
+from .. import Model, losses
+from .._backend.arrays import Array, xp
+from .._data.domain import Domain, as_leaf
+from .._data.stored import replaced
+from .._model.links import Link
+from .._model.loss import Loss
 
 
 class ClassWeighted(Loss):
     """A model's loss, times the factor of each row's class."""
 
     plain: Callable[..., Any]
-    factors: Array = eqx.field(converter=jnp.asarray)
+    factors: Array = eqx.field(converter=as_leaf)
 
     @property
     def _loss(self) -> Loss:
-        return loss_of(Model(self.plain))
+        return self.plain if isinstance(self.plain, Loss) else losses.Custom(self.plain)
 
     @property
     def shift_invariant(self) -> bool:  # type: ignore[override]
@@ -62,17 +62,19 @@ class ClassWeighted(Loss):
         kinks, slopes = self._loss.pieces(y)
         return kinks, self._factor(y) * slopes
 
+    def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
+        return replaced(self, plain=self._loss.snapshot(labels, predictions))
+
     def label_domain(self) -> Domain:
         return self._loss.label_domain()
 
     def _factor(self, y: Array) -> Array:
-        return jnp.asarray(self.factors)[y.astype(jnp.int32)]
+        return xp.asarray(self.factors)[y.astype(np.int32)]
 
 
-def with_class_weights(model: Model, factors: Any) -> Model:
-    return eqx.tree_at(lambda model: model.loss, model, ClassWeighted(model.loss, factors))
+def with_class_weights(model: Model, factors: np.ndarray) -> Model:
+    return replaced(model, loss=ClassWeighted(model.loss, factors))
 
 
 def without_class_weights(model: Model) -> Model:
-    weighted = isinstance(model.loss, ClassWeighted)
-    return eqx.tree_at(lambda model: model.loss, model, replace_fn=lambda loss: loss.plain) if weighted else model
+    return replaced(model, loss=model.loss.plain) if isinstance(model.loss, ClassWeighted) else model

@@ -13,14 +13,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .. import Model, losses, penalties
-from .._arrays import require
-from .._domain import BINARY, NONNEGATIVE
-from .._frames import require_same_order
-from .._loss import Loss
-from .._model import loss_of
+from .._data.arrays import require
+from .._data.domain import BINARY, NONNEGATIVE
+from .._data.frames import require_same_order
+from .._model.loss import Loss
+from .._model.model import loss_of
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
-from ._padding import Sample
+from ._sample import Sample
 
 
 def _is_logistic(classifier: Any) -> bool:

@@ -1,15 +1,18 @@
 """scikit-learn's ``cv``, whose test sets may overlap, as an estimator of the risk."""
 
-import dataclasses
 import numbers
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 
 from .. import Model, Risk, kfold
-from .._splits import listed_folds
+from .._backend.arrays import to_backend, xp
+from .._backend.choice import backend_for, running_on
+from .._data.stored import replaced
+from .._inputs.entry import published
+from .._inputs.sizes import is_sparse
+from .._inputs.splits import listed_folds
 
 Splits = list[tuple[np.ndarray, np.ndarray]]
 
@@ -31,14 +34,19 @@ def repeated_kfold(model: Model, X: Any, y: Any, *, folds: Splits, **options: An
     risks += [kfold(model, X, y, folds=each, **options) for each in others]
     if not others:
         return risks[0]
-    values, tested, statuses, reliable = (
-        jnp.stack(column)
-        for column in zip(
-            *((each.value, each._tested.sum(), each.status, each.reliable) for each in risks), strict=True
-        )
+    with running_on(backend_for(X, needs_host=is_sparse(X))):
+        pooled = _pooled(to_backend(risks))
+    return published(pooled)
+
+
+def _pooled(risks: list[Risk]) -> Risk:
+    values, tested = xp.stack([risk.value for risk in risks]), xp.stack([risk._tested.sum() for risk in risks])
+    return replaced(
+        risks[0],
+        value=xp.average(values, weights=tested),
+        status=xp.stack([risk.status for risk in risks]).max(),
+        reliable=xp.stack([risk.reliable for risk in risks]).all(),
     )
-    value = jnp.average(values, weights=tested)
-    return dataclasses.replace(risks[0], value=value, status=statuses.max(), reliable=reliable.all())
 
 
 def _repeats(splits: Splits, rows: int) -> list[Splits]:

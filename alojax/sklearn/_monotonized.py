@@ -10,10 +10,10 @@ from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from .. import metrics, monotonize
-from .._batch import on_host
-from .._frames import columns_of, require_same_order
-from .._links import Identity
-from .._metric import as_metric, bound
+from .._backend.arrays import to_numpy
+from .._data.frames import columns_of, require_same_order
+from .._model.links import Identity
+from .._model.metric import as_metric, bound
 from ._base import signed_score
 from ._choice import metric_named
 
@@ -75,7 +75,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         key, metric = check_random_state(self.random_state).randint(2**31 - 1), metric_named(self.scoring)
         with jax.enable_x64(True):
             bag = monotonize(self._base(), X, y, key=key, metric=metric or metrics.squared_error, **options)
-        self._bag = on_host(bag)
+        self._bag = to_numpy(bag)
         self.size_, self.curve_ = bag.size, self._bag.curve
         return self
 

@@ -1,6 +1,5 @@
 """Regressors that tune themselves."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -8,11 +7,12 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from .. import Model, losses, penalties
-from .._frames import require_same_order
-from .._function import as_pytree
-from .._links import Margin, Supplied
-from .._metric import as_metric, bound
-from .._model import loss_of
+from .._backend.choice import backend_for, running_on
+from .._data.frames import require_same_order
+from .._model.function import as_pytree
+from .._model.links import Margin, Supplied
+from .._model.metric import as_metric, bound
+from .._model.model import loss_of
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
 
@@ -225,8 +225,10 @@ class ALORegressor(_Regressor):
         if self.inverse_link is None and isinstance(link, Margin):
             return z
         with jax.enable_x64(True):
-            mean: Callable[[Any], Any] = self.inverse_link or link.mean
-            return np.array(mean(z))
+            if self.inverse_link is not None:
+                return np.array(self.inverse_link(z))
+            with running_on(backend_for()):
+                return np.array(link.snapshot(z.shape[1:]).mean(z))
 
     def _metric(self) -> Any:
         metric = as_metric(super()._metric())

@@ -4,7 +4,7 @@ import inspect
 
 import griffe
 
-NAMESPACES = ("alojax.losses.", "alojax.penalties.", "alojax.kernels.")
+NAMESPACES = ("alojax.losses.", "alojax.penalties.", "alojax.kernels.", "alojax._model.pooled.")
 
 
 class Signatures(griffe.Extension):

@@ -1,0 +1,182 @@
+"""The active backend's array namespace, and the operations that NumPy and JAX spell differently."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .choice import on_host
+
+Array: TypeAlias = np.ndarray | jax.Array
+Index: TypeAlias = Array | slice
+R = TypeVar("R")
+
+_SHORT_SUM = 2048
+
+
+class _Namespace:
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(np if on_host() else jnp, name)
+
+
+xp: Any = _Namespace()
+"""``numpy`` on the host, and otherwise ``jax.numpy``."""
+
+
+def to_numpy(tree: R) -> R:
+    """The same with NumPy arrays. A user's module may have other leaves too."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, tree)
+
+
+def to_backend(tree: R) -> R:
+    """The same, with arrays that the active backend can compute with."""
+    return to_numpy(tree) if on_host() else tree
+
+
+def put(array: Array, index: Any, values: Any) -> Array:
+    """A copy with ``values`` at ``index``."""
+    if not on_host():
+        return jnp.asarray(array).at[index].set(values)
+    changed = np.array(array)
+    changed[index] = values
+    return changed
+
+
+def overwrite(array: Array, index: Any, values: Any) -> Array:
+    """`put` for an array that is not read again, which the host need not copy."""
+    if not on_host():
+        return put(array, index, values)
+    array[index] = values
+    return array
+
+
+def gather(array: Array, index: Array) -> Array:
+    """``array[index]``, with 0 for an index past the end."""
+    if not on_host():
+        return jnp.asarray(array).at[index].get(mode="fill", fill_value=0)
+    found = array[np.minimum(index, len(array) - 1)]
+    found[index >= len(array)] = 0
+    return found
+
+
+def segment_sum(values: Array, labels: Array, count: int) -> Array:
+    """The sum of the entries along the first axis for each label below ``count``."""
+    if not on_host():
+        return jax.ops.segment_sum(values, labels, count)
+    width = math.prod(values.shape[1:])
+    cells = labels if width == 1 else (labels[:, None] * width + np.arange(width)).ravel()
+    return np.bincount(cells, values.ravel(), count * width)[: count * width].reshape(count, *values.shape[1:])
+
+
+def running_max(values: Array) -> Array:
+    return np.maximum.accumulate(values) if on_host() else jax.lax.cummax(jnp.asarray(values))
+
+
+def largest(scores: Array, least: float, capacity: int) -> Array:
+    """The indices of the scores above ``least``. JAX needs a fixed number, and gives the ``capacity`` largest."""
+    if on_host():
+        return np.flatnonzero(scores > least)
+    return jnp.arange(capacity) if capacity == len(scores) else jax.lax.top_k(scores.astype(jnp.float32), capacity)[1]
+
+
+def first(count: Array) -> slice:
+    """The first ``count`` entries of an array that is 0 beyond them. JAX takes all."""
+    return slice(int(count)) if on_host() else slice(None)
+
+
+def totals(*arrays: Array) -> tuple[Array, ...]:
+    """The sum of each of several arrays over its last axis.
+
+    On a CPU JAX compiles this to one kernel where each ``sum`` takes three, and kernels are what compiling costs.
+    """
+    if on_host():
+        return tuple(array.sum(axis=-1) for array in arrays)
+    return _summed_together(*jnp.broadcast_arrays(*arrays))
+
+
+def total(array: Array) -> Array:
+    """``array.sum(axis=-1)``, by `totals` unless adding so many terms in turn would lose digits."""
+    return array.sum(axis=-1) if on_host() or array.shape[-1] > _SHORT_SUM else totals(array)[0]
+
+
+def dot(a: Array, b: Array) -> Array:
+    """``vecdot``, likewise."""
+    return np.vecdot(a, b) if on_host() else total(a * b)
+
+
+def greatest(array: Array, least: float = 0) -> Array:
+    """``array.max(initial=least)``, likewise."""
+    return array.max(initial=least) if on_host() else _reduced([array], jnp.maximum, range(array.ndim), least)[0]
+
+
+def anywhere(mask: Array) -> Array:
+    """``mask.any()``, likewise."""
+    return mask.any() if on_host() else _reduced([mask], jnp.logical_or, range(mask.ndim))[0]
+
+
+@jax.custom_jvp
+def _summed_together(*arrays: Array) -> tuple[Array, ...]:
+    return _reduced(arrays, operator.add, (arrays[0].ndim - 1,))
+
+
+@_summed_together.defjvp
+def _(arrays: Sequence[Array], changes: Sequence[Array]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    return _summed_together(*arrays), tuple(change.sum(axis=-1) for change in changes)
+
+
+def _reduced(arrays: Sequence[Array], combine: Callable[..., Array], axes: Sequence[int], initial: float = 0) -> Any:
+    """XLA makes a tree of kernels of a reduction only if it has one operand."""
+    starts = tuple(np.array(initial, array.dtype) for array in arrays)
+    if len(arrays) > 1:
+        return jax.lax.reduce(tuple(arrays), starts, lambda a, b: tuple(map(combine, a, b)), axes)
+    # So a lone one is given twice. The copies are equal throughout, and are crossed so that neither looks unused.
+    return jax.lax.reduce(2 * tuple(arrays), 2 * starts, lambda a, b: tuple(map(combine, a, b[::-1])), axes)[:1]
+
+
+def stop_gradient(tree: R) -> R:
+    return tree if on_host() else jax.lax.stop_gradient(tree)
+
+
+def ratio(top: Any, bottom: Any) -> Array:
+    """``top / bottom`` where ``bottom`` is positive and else 0, with finite derivatives."""
+    return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), 0)
+
+
+def square_root(squares: Array) -> Array:
+    """With the derivative 0 at 0, where it has none."""
+    return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
+
+
+def weighted_totals(weights: Array, *arrays: Array) -> tuple[Array, ...]:
+    """`totals` with weights. An entry of no weight does not count, even if it has overflowed."""
+    if on_host() and np.isfinite(sum(found := tuple(np.vecdot(weights, array) for array in arrays))).all():
+        return found
+    return totals(*(xp.where(weights > 0, weights * array, 0) for array in arrays))
+
+
+def median_where(mask: Array, values: Array, otherwise: Any) -> Array:
+    """The median of the values in a mask, if there are any."""
+    ascending, count = xp.sort(xp.where(mask, values, np.inf).ravel()), mask.sum()
+    return xp.where(count > 0, (ascending[(count - 1) // 2] + ascending[count // 2]) / 2, otherwise)
+
+
+def where_true(mask: Array) -> Index:
+    """On the host, the indices of a mask. JAX takes all, so work on the others must change nothing."""
+    return np.flatnonzero(mask) if on_host() else slice(None)
+
+
+def as_jax(leaf: Any) -> Any:
+    """A NumPy array or scalar as a JAX array of the caller's precision, with nothing compiled."""
+    if not isinstance(leaf, np.ndarray | np.generic):
+        return leaf
+    with np.errstate(over="ignore"):
+        return jax.device_put(np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)))
+
+
+def expit(z: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -z)) if on_host() else jax.nn.sigmoid(z)

@@ -1,0 +1,63 @@
+"""Derivatives that are given by a rule. On the host nothing is differentiated, and these only compute values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .arrays import Array
+from .choice import on_host
+
+
+def with_derivative(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a function of arrays with ``rule(value, arguments, changes)``, which gives the change of its value."""
+
+    def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
+        ruled = jax.custom_jvp(fn)
+
+        @ruled.defjvp
+        def _(arguments: Any, changes: Any) -> Any:
+            # A rule is traced late, where the caller's precision no longer holds.
+            with jax.default_matmul_precision("highest"):
+                value = ruled(*arguments)
+                return value, rule(value, arguments, changes)
+
+        return functools.wraps(fn)(lambda *arrays: fn(*arrays) if on_host() else ruled(*arrays))
+
+    return decorate
+
+
+def implicit(gradient: Callable[[Array], Array], theta: Array, solve: Callable[[Array], Array]) -> Array:
+    """``theta``, with the derivatives of all orders that follow from the gradient's staying 0 there."""
+    if on_host():
+        return theta
+
+    def solve_linear(hessian: Callable[[Array], Array], vector: Array) -> Array:
+        return lax.custom_linear_solve(hessian, vector, lambda _, right: solve(right), symmetric=True)
+
+    return lax.custom_root(gradient, theta, lambda _, found: found, solve_linear)
+
+
+def solver_for_identity(matrix: Callable[[], Array]) -> Callable[[Array], Array]:
+    """For a symmetric matrix that is the identity here: a solve that changes no value, but has its derivatives.
+
+    The compiler discards the matrix if none is taken.
+    """
+    if on_host():
+        return lambda vectors: vectors
+    formed = matrix()
+    return lambda vectors: lax.custom_linear_solve(lambda v: v @ formed, vectors, lambda _, v: v, symmetric=True)
+
+
+@jax.custom_jvp
+def is_differentiated(value: jax.Array) -> jax.Array:
+    """1 if a derivative is being taken through ``value``, and otherwise 0."""
+    return jnp.zeros((), value.dtype)
+
+
+@is_differentiated.defjvp
+def _(values: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return jnp.ones((), values[0].dtype), jnp.zeros((), values[0].dtype)

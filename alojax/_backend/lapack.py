@@ -1,0 +1,187 @@
+"""Factorizations that give NaN where they fail, as JAX's do.
+
+NumPy and SciPy each bring a BLAS, whose idle threads would compete. So large work stays with NumPy's, and SciPy is
+given only what it does in one thread.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import lax
+
+from .arrays import Array
+from .choice import on_host
+from .control import opaque
+from .derivatives import with_derivative
+from .sharding import is_sharded
+
+_ONE_THREAD = 96
+"""Up to this size, a factorization is too small for LAPACK to start threads."""
+_CACHED_NUMBERS, _ROW_BLOCK, _BANDS = 2**20, 2048, 4
+_TINY = 16
+"""Up to this size, elimination in JAX is quicker than a call to LAPACK."""
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor, from the lower triangle."""
+    if not on_host():
+        return lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False)
+    if 0 < len(matrix) <= _ONE_THREAD:
+        lower, failed = _lapack("potrf", matrix.dtype)(matrix, lower=True)
+        return lower * np.nan if failed else lower
+    return _or_nan(np.linalg.cholesky, matrix, lambda: matrix * np.nan)
+
+
+def triangular_solve(lower: Array, right: Array, transposed: bool = False, unit_diagonal: bool = False) -> Array:
+    """``lower⁻¹ · right``, for a vector or a few columns."""
+    if not on_host():
+        return jax.scipy.linalg.solve_triangular(lower, right, int(transposed), True, unit_diagonal)
+    if not right.size:
+        return right
+    solve, options = _lapack("trtrs", lower.dtype), {"unitdiag": unit_diagonal}
+    if lower.flags.f_contiguous:  # type: ignore[union-attr]
+        found, failed = solve(lower, right, lower=True, trans=transposed, **options)
+    else:
+        found, failed = solve(lower.T, right, lower=False, trans=not transposed, **options)
+    return found * np.nan if failed else found
+
+
+def cholesky_solve(lower: Array, right: Array) -> Array:
+    return triangular_solve(lower, triangular_solve(lower, right), transposed=True)
+
+
+def triangular_inverse(lower: Array) -> Array:
+    size, half = len(lower), len(lower) // 2
+    if not on_host():
+        return triangular_solve(lower, jnp.eye(size, dtype=lower.dtype))
+    if size <= _ONE_THREAD:
+        return _lapack("trtri", lower.dtype)(lower, lower=True)[0] if size else lower
+    inverse = np.zeros(lower.shape, lower.dtype)
+    inverse[:half, :half] = triangular_inverse(lower[:half, :half])
+    inverse[half:, half:] = triangular_inverse(lower[half:, half:])
+    inverse[half:, :half] = -(inverse[half:, half:] @ lower[half:, :half]) @ inverse[:half, :half]
+    return inverse
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Ascending eigenvalues and their vectors, from the lower triangle."""
+    if not on_host():
+        return jnp.linalg.eigh(matrix, symmetrize_input=False)
+    return _or_nan(np.linalg.eigh, matrix, lambda: (np.full(len(matrix), np.nan), matrix * np.nan))
+
+
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The thin decomposition."""
+    if not on_host():
+        left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+        return left, values, right
+    rank, void = min(matrix.shape), np.full(matrix.shape, np.nan)
+    thin = functools.partial(np.linalg.svd, full_matrices=False)
+    return _or_nan(thin, matrix, lambda: (void[:, :rank], void[0, :rank], void[:rank]))
+
+
+def solve(matrix: Array, right: Array) -> Array:
+    """By LU."""
+    if not on_host():
+        return jnp.linalg.solve(matrix, right)
+    return _or_nan(lambda matrix: np.linalg.solve(matrix, right), matrix, lambda: right * np.nan)
+
+
+@with_derivative(lambda inverse, _, changes: -inverse @ changes[0] @ inverse)
+def inverses(matrices: Array) -> Array:
+    """The inverse of each of a stack of matrices."""
+    if not on_host():
+        if matrices.shape[1] <= _TINY:
+            return jax.vmap(_by_elimination)(matrices)
+        return opaque(functools.partial(lax.map, jnp.linalg.inv), matrices)
+    try:
+        return np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:
+        return np.stack([solve(matrix, np.eye(len(matrix))) for matrix in matrices])
+
+
+def gram(matrix: Array, weights: Array) -> Array:
+    """``matrix · diag(weights) · matrixᵀ``, in the matrix's precision, for weights of any sign."""
+    weights = weights.astype(matrix.dtype)
+    return _host_gram(matrix, weights) if on_host() else _jax_gram(matrix, weights)
+
+
+def _host_gram(matrix: Array, weights: Array) -> Array:
+    """For an array times its own transpose, NumPy does half the work."""
+    size, rows = matrix.shape
+    total, width = np.zeros((size, size), matrix.dtype), max(_CACHED_NUMBERS // max(size, 1), 4 * size)
+    for start in range(0, rows, width):
+        block, own = matrix[:, start : start + width], weights[start : start + width]
+        if 2 * np.count_nonzero(own) < len(own):
+            block, own = block[:, own != 0], own[own != 0]
+        block = block * np.sqrt(np.abs(own))
+        total += block @ block.T
+        if (own < 0).any():
+            concave = block[:, own < 0]
+            total -= 2 * (concave @ concave.T)
+    return total
+
+
+def _jax_gram(matrix: Array, weights: Array) -> Array:
+    """Large ones go by blocks of rows, which spares a scaled copy, and skip most of the upper triangle, as XLA has no
+    symmetric product. Rows that are sharded do not, since cutting a block would gather them."""
+    size, rows = matrix.shape
+    if size <= 256 or rows <= _ROW_BLOCK or is_sharded(matrix):
+        return (matrix * weights) @ matrix.T
+    blocks, edges = -(-rows // _ROW_BLOCK), [size * band // _BANDS for band in range(_BANDS + 1)]
+    width, bands = -(-rows // blocks), list(itertools.pairwise(edges))
+
+    def add_block(index: Array, sums: list[Array]) -> list[Array]:
+        start = jnp.minimum(index * width, rows - width)  # the last block overlaps the one before
+        block = lax.dynamic_slice_in_dim(matrix, start, width, axis=1)
+        own = jnp.where(start + jnp.arange(width) >= index * width, lax.dynamic_slice(weights, [start], [width]), 0)
+        pairs = zip(sums, bands, strict=True)
+        return [total + (block[low:high] * own) @ block[:high].T for total, (low, high) in pairs]
+
+    sums = lax.fori_loop(0, blocks, add_block, [jnp.zeros((high - low, high), matrix.dtype) for low, high in bands])
+    lower = jnp.concatenate([jnp.pad(total, ((0, 0), (0, size - total.shape[1]))) for total in sums])
+    return jnp.where(jnp.tri(size, dtype=bool), lower, lower.T)
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """In JAX as a strided slice, which fuses with its neighbours."""
+    return matrix.diagonal() if on_host() else lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def plus_diagonal(matrix: Array, diagonal: Any) -> Array:
+    """For a matrix that is not read again."""
+    if not on_host():
+        return matrix + (diagonal * jnp.eye(len(matrix))).astype(matrix.dtype)
+    np.einsum("ii->i", matrix)[:] += diagonal
+    return matrix
+
+
+def _by_elimination(matrix: Array) -> Array:
+    """The inverse by Gauss–Jordan elimination. LAPACK in a batch can deadlock."""
+    places = jnp.arange(len(matrix))
+
+    def eliminate(table: jax.Array, column: jax.Array) -> tuple[jax.Array, None]:
+        pivot = jnp.argmax(jnp.where(places >= column, abs(table[:, column]), -1))
+        unit = table[pivot] / table[pivot, column]
+        table = jnp.where((places == pivot)[:, None], table[column], table)
+        return jnp.where((places == column)[:, None], unit, table - table[:, column, None] * unit), None
+
+    return lax.scan(eliminate, jnp.hstack([matrix, jnp.eye(len(matrix))]), places)[0][:, len(matrix) :]
+
+
+@functools.cache
+def _lapack(name: str, dtype: np.dtype[Any]) -> Callable[..., Any]:
+    return scipy.linalg.get_lapack_funcs(name, dtype=dtype)
+
+
+def _or_nan(factorize: Callable[[Any], Any], matrix: Array, void: Callable[[], Any]) -> Any:
+    try:
+        return factorize(matrix) if np.isfinite(matrix.sum()) else void()
+    except np.linalg.LinAlgError:
+        return void()

@@ -1,0 +1,31 @@
+"""The working precision, and the tolerances that follow from it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+LOST_DIGITS = 1e-3
+"""A result whose relative rounding error may exceed this is withheld."""
+
+_DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
+
+
+def working_dtype() -> np.dtype[Any]:
+    """float64 on the host. In JAX, only if the caller has enabled it."""
+    return _DOUBLE if jax.enable_x64.value else _SINGLE
+
+
+def as_floats(value: Any) -> np.ndarray:
+    """A NumPy array of the working precision."""
+    return np.asarray(value, working_dtype())
+
+
+def by_precision(double: float, single: float) -> float:
+    """The tolerance for the working precision."""
+    return double if jax.enable_x64.value else single
+
+
+def eps() -> float:
+    """The spacing of floats at 1."""
+    return by_precision(2.0**-52, 2.0**-23)

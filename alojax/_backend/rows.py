@@ -1,0 +1,86 @@
+"""A JAX function of one row, applied to many.
+
+The host runs it on blocks of one fixed length, so it is compiled once whatever the number of rows.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .arrays import Array
+from .choice import in_jax, on_host
+from .compilation import Layout, split_arrays
+
+_BLOCK = 2048
+"""In numbers. A call takes about as long to start as to evaluate a loss on so many."""
+_FEW = 8
+"""The block for a function of a whole vector of coefficients."""
+_KERNELS = 128
+
+
+def over_rows(fn: Callable[..., Any], given: Any, *arrays: Any, axes: Sequence[int] = (), whole: bool = False) -> Any:
+    """``fn(given, *row)`` for each row of the arrays, whose leading axes broadcast against each other.
+
+    Parameters
+    ----------
+    fn
+        A function at the top of a module, since compiled code is found by it. ``given`` is a pytree, such as a loss.
+    axes
+        How many of each array's last axes belong to one row. By default, none.
+    whole
+        Whether a row is a whole vector of coefficients. There are then few, and each may call LAPACK.
+    """
+    axes = axes or (0,) * len(arrays)
+    leading = [np.shape(array)[: np.ndim(array) - own] for array, own in zip(arrays, axes, strict=True)]
+    if on_host():
+        return _in_blocks(fn, given, arrays, leading, whole)
+    batch, mapped = np.broadcast_shapes(*leading), functools.partial(fn, given)
+    for depth in range(1, len(batch) + 1):
+        mapped = jax.vmap(mapped, [0 if len(shape) >= depth else None for shape in leading])
+    return mapped(
+        *(
+            jnp.broadcast_to(array, batch[len(batch) - len(shape) :] + np.shape(array)[len(shape) :])
+            for array, shape in zip(arrays, leading, strict=True)
+        )
+    )
+
+
+def _in_blocks(fn: Any, given: Any, arrays: Sequence[Any], leading: list[tuple[int, ...]], whole: bool) -> Any:
+    batch = np.broadcast_shapes(*leading)
+    shapes = tuple(np.shape(array)[len(shape) :] for array, shape in zip(arrays, leading, strict=True))
+    block = _FEW if whole else max(_BLOCK // max(1, *map(math.prod, shapes)), _FEW)
+    count = math.prod(batch)
+    blocks = max(-(-count // block), 1)
+
+    padded = []
+    for array, shape in zip(arrays, shapes, strict=True):
+        rows = np.empty((blocks * block, *shape))
+        rows[:count].reshape(batch + shape)[...] = array
+        rows[count:] = rows[0] if count else 0  # a real row is one that the function can take
+        padded.append(rows.reshape(blocks, block, *shape))
+
+    parameters, layout = split_arrays(given)
+    kernel = _kernel(fn, layout, shapes, tuple(np.shape(each) for each in parameters), whole)
+    started = [kernel(parameters, *each) for each in zip(*padded, strict=True)]
+
+    def joined(*parts: Any) -> Array:
+        rows = np.asarray(parts[0]) if blocks == 1 else np.concatenate([np.asarray(part) for part in parts])
+        return rows[:count].reshape(batch + rows.shape[1:])
+
+    return jax.tree.map(joined, *started)
+
+
+@functools.lru_cache(maxsize=_KERNELS)
+def _kernel(fn: Callable[..., Any], layout: Layout, shapes: Any, parameter_shapes: Any, whole: bool) -> Any:
+    def run(parameters: Any, *block: Any) -> Any:
+        with in_jax():
+            of_row = functools.partial(fn, layout.filled(parameters))
+            return jax.lax.map(lambda row: of_row(*row), block) if whole else jax.vmap(of_row)(*block)
+
+    run.__name__ = fn.__name__
+    return jax.jit(run)

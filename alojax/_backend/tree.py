@@ -1,0 +1,43 @@
+"""The engine's own pytrees."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+
+from .choice import on_host
+
+R = TypeVar("R")
+
+
+def static(**options: Any) -> Any:
+    """A field that is no array, and that compiled code is specialized to."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Tree:
+    """A frozen dataclass that is a pytree. The host's loops make too many for an Equinox module, which checks each."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False, repr=False))  # type: ignore[call-overload]
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def remembered(method: Callable[[Any], R]) -> Callable[[Any], R]:
+    """Keep the result of a method on the host. In JAX it may be traced, and must not outlive its trace."""
+    name = f"_remembered_{method.__name__}"
+
+    @functools.wraps(method)
+    def call(self: Any) -> R:
+        if not on_host():
+            return method(self)
+        if name not in vars(self):
+            vars(self)[name] = method(self)
+        return vars(self)[name]
+
+    return call

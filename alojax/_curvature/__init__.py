@@ -1,1 +1,0 @@
-"""Factor a Hessian once, then solve with it."""

@@ -1,0 +1,1 @@
+"""Cross-validation by refits, of a `Model` or a black box."""

@@ -1,0 +1,126 @@
+"""An ``estimator`` argument, ready to be called for one model after another on the same held-out rows."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from .._backend.arrays import to_backend
+from .._data.status import quiet
+from .._inputs.checks import Inputs, checked
+from .._inputs.splits import listed_folds
+from .._linalg.matrix_free import Probing, as_probing
+from .._model.metric import as_metric
+from .._model.model import Model
+from .._risk.alo import alo
+from .._risk.covariance import Detail
+from .._risk.result import Risk
+from .validate import holdout, kfold, loo
+
+
+class Abilities(NamedTuple):
+    """What a search may assume of an estimator. Of the user's own it assumes nothing.
+
+    Attributes
+    ----------
+    one_step
+        Whether it is ALO, which a search can compute from its own fits.
+    traceable
+        Whether it is known to work under ``jit``, ``vmap`` and ``grad``.
+    adapts
+        Whether it is known not to.
+    fits
+        About how many fits it takes, or None for one per row.
+    """
+
+    name: str = "the estimator"
+    one_step: bool = False
+    traceable: bool = False
+    adapts: bool = False
+    fits: int | None = 1
+
+
+_ABILITIES: dict[Any, Abilities] = {
+    alo: Abilities("alo", one_step=True, traceable=True),
+    loo: Abilities("loo", traceable=True, fits=None),
+    kfold: Abilities("kfold", traceable=True, fits=32),
+    holdout: Abilities("holdout", traceable=True),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimator:
+    """A function with the signature of `alo`, and its arguments. ``options`` are those that not all estimators take."""
+
+    function: Callable[..., Risk]
+    abilities: Abilities
+    options: dict[str, Any]
+    weights: Any = None
+    offset: Any = None
+    metric: Any = None
+    frequency: bool = False
+    groups: Any = None
+
+    def __call__(self, model: Any, X: Any, y: Any, uncertainty: Any) -> Risk:
+        """The risk, in the active backend's arrays."""
+        common = {name: value for name in _COMMON if _is_set(value := getattr(self, name))}
+        return to_backend(self.function(model, X, y, **self.options, **common, uncertainty=uncertainty))
+
+    def quietly(self, model: Any, X: Any, y: Any, detail: Detail) -> Risk:
+        """For one trial of a search."""
+        with quiet():
+            return self(model, X, y, bool(detail))
+
+    def checked(self, model: Model, X: Any, y: Any) -> Inputs:
+        return checked(model, X, y, self.weights, self.offset, self.metric, self.probing.probes is not None)
+
+    @property
+    def probing(self) -> Probing:
+        return (
+            as_probing(self.options.get("probes"), self.options.get("key", 0)) if self.abilities.one_step else Probing()
+        )
+
+    def replace(self, **changes: Any) -> "Estimator":
+        return dataclasses.replace(self, **changes)
+
+    def by_refits(self, tolerance: float) -> "Estimator":
+        """Leave-one-out to within a tolerance, on the same rows."""
+        return self.replace(function=loo, abilities=_abilities_of(loo, {"tol": tolerance}), options={"tol": tolerance})
+
+    def by_folds(self, count: int) -> "Estimator":
+        """k-fold on the same rows."""
+        return self.replace(function=kfold, abilities=_ABILITIES[kfold], options={"folds": count})
+
+
+_COMMON = ("weights", "offset", "metric", "frequency", "groups")
+
+
+def as_estimator(estimator: Any, X: Any, y: Any, **given: Any) -> Estimator:
+    """From a function or a partial one, and the call's own arguments, which prevail if they are set."""
+    if not callable(estimator):
+        raise ValueError(
+            f"estimator is {estimator!r}, and must be a function with alo's signature, such as loo or "
+            "functools.partial(kfold, folds=5)."
+        )
+    whole = functools.partial(estimator, **{name: value for name, value in given.items() if _is_set(value)})
+    options = {name: value for name, value in whole.keywords.items() if name not in (*_COMMON, "uncertainty")}
+    common: dict[str, Any] = {name: whole.keywords.get(name) for name in _COMMON}
+    common |= {"frequency": bool(common["frequency"]), "metric": as_metric(common["metric"]) and common["metric"]}
+    if "folds" in options:
+        # A splitter may shuffle anew at each call, and a generator can be read only once.
+        options["folds"] = listed_folds(options["folds"], X, y, common["groups"])
+    function = functools.partial(whole.func, *whole.args) if whole.args else whole.func
+    return Estimator(function, _abilities_of(function, options), options, **common)
+
+
+def _abilities_of(function: Any, options: dict[str, Any]) -> Abilities:
+    known = _ABILITIES.get(function) if isinstance(function, Hashable) else None
+    if known is None:
+        return Abilities()
+    inspect.signature(function).bind_partial(**options)  # a search may never call it, and so never notice a wrong one
+    return known._replace(traceable=False, adapts=True) if options.get("tol") else known
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and value is not False

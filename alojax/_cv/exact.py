@@ -1,0 +1,181 @@
+"""The risk of a `Model` from refits without each of some sets of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, to_numpy, xp
+from .._backend.choice import is_traced
+from .._backend.compilation import compiled
+from .._backend.control import accumulate
+from .._backend.memory import batch_size_for_fits
+from .._data.rows import on_rows, row_sums
+from .._data.status import Status
+from .._inputs.checks import Data
+from .._inputs.sets import Sets
+from .._inputs.sizes import is_worth_factoring
+from .._linalg.factor import RootFactor
+from .._model.model import Model
+from .._risk.blocks import leave_sets_out
+from .._risk.check import is_exact
+from .._risk.covariance import (
+    CovarianceTerms,
+    Detail,
+    across_folds,
+    at_full_fit,
+    effect_on_risk,
+    pair_term,
+    panel_of,
+    within_fold,
+)
+from .._risk.leave_out import from_specialized, leave_out
+from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.rows import Rows
+from .._risk.scoring import Scorer
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve
+from .._solvers.options import FAST, tolerated_error, uses_float32
+from .._solvers.prepared import Prepared, prepare
+from .._solvers.specialized import specialized_for
+from .plan import Plan
+from .refit import Refits, refit_one
+from .refitter import Refitter, refit_all
+from .repair import repair
+
+
+class _FullFit(NamedTuple):
+    """The fit on all rows. Its reading has the Newton step's predictions, or NaN where they would be of no use."""
+
+    prepared: Prepared
+    solution: Solution[Rows]
+    scorer: Scorer
+
+    def refits(self, sets: Sets) -> Refits:
+        return Refits(self.prepared.problem, self.solution.as_start(), sets, self.scorer.fraction)
+
+
+def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) -> Risk:
+    """Exact or, outside a transformation, within a relative ``tolerance``."""
+    rows, columns = data.X.shape
+    tall = (rows >= 8 * columns and rows * columns**2 > 1e8) or not is_worth_factoring(rows, columns, data.X.size)
+    plan = plan._replace(tall=tall, vector=data.offset.ndim == 2)
+    if plan.reads_folds:
+        return _with_fold_hessians(model, data, plan)
+    base = _fit_all(model, data, plan)
+    if is_traced(base):
+        if tolerance:
+            raise ValueError("loo adapts as it goes if tol is above 0, so it cannot run under jit, vmap or grad.")
+        return _traced(base, plan)
+
+    refits, found = base.refits(plan.sets), to_numpy(base.solution.reading)
+    refitter, labels = Refitter(refits, found.predictions), np.asarray(plan.sets.labels)
+    if base.solution.status != Status.OK:
+        pass
+    elif refits.closed_form:
+        refitter.refit(np.setdiff1d(labels[np.isnan(row_sums(found.predictions))], plan.sets.count))
+    elif tolerance:
+        repair(refitter, base.scorer, plan.sets, found.fitted, tolerance, found.leverage)
+    else:
+        # Rows that move alike take alike many steps, and the slowest of a batch sets its pace.
+        moves = np.bincount(labels, row_sums(xp.abs(found.predictions - found.fitted)), plan.sets.count + 1)
+        refitter.refit(np.argsort(moves[:-1], kind="stable"))
+    done = refitter.done if tolerance else np.ones_like(refitter.done)
+    return _finish(base, plan, refitter.predictions, refitter.statuses, done)
+
+
+@compiled
+def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
+    prepared, sets = prepare(model, data), plan.sets
+    problem = prepared.problem
+    scorer = Scorer(plan.metric, problem.loss, data.y, data.weights, plan.frequency, plan.groups, sets)
+    closed_form = is_exact(problem) and sets.plain and not plan.reads_folds
+
+    def read(local: LocalModel) -> Rows:
+        if sets.single:
+            return leave_out(local, scorer.fraction)
+        if (closed_form or not plan.folds) and isinstance(local.factor, RootFactor):
+            return leave_sets_out(local, sets, tolerated_error())
+        return Rows(local.z, xp.full_like(local.z, np.nan), xp.full(len(local.z), np.nan))
+
+    if (specialized := specialized_for(problem)) and (found := specialized(problem, from_scratch(problem))):
+        rows = from_specialized(found, scorer.fraction) if sets.single else None
+        solution = examine(problem, found.solution, read) if rows is None else found.solution._replace(reading=rows)
+        if solution.status == Status.OK:
+            return _FullFit(prepared, solution, scorer)
+    # Folds need the factor only to precondition their own fits, and for the standard error.
+    if plan.folds and not is_exact(problem) and uses_float32(problem, FAST):
+        solution = solve(problem, read, options=FAST)
+        if solution.status == Status.OK:
+            return _FullFit(prepared, solution, scorer)
+    return _FullFit(prepared, solve(problem, read), scorer)
+
+
+@compiled
+def _traced(base: _FullFit, plan: Plan) -> Risk:
+    refits, solution = base.refits(plan.sets), base.solution
+    known = solution.reading.predictions if refits.closed_form else xp.full_like(solution.reading.fitted, np.nan)
+    return _finish(base, plan, *refit_all(refits, known, solution.status), xp.ones(plan.sets.count, bool))
+
+
+@compiled
+def _finish(
+    base: _FullFit, plan: Plan, predictions: Array, statuses: Array, done: Array, terms: CovarianceTerms | None = None
+) -> Risk:
+    (prepared, solution, scorer), sets = base, plan.sets
+    predictions, problem = on_rows(sets.labels < sets.count, predictions, np.nan), prepared.problem
+    fitted, _, leverage, _ = solution.reading
+
+    def read(local: LocalModel) -> CovarianceTerms | None:
+        if scorer.groups is not None and not isinstance(local.factor, RootFactor):
+            return None  # A group's term would take a solve for each of its rows.
+        return at_full_fit(local, predictions, scorer, scorer.sensitivity(fitted, predictions), plan.detail)
+
+    if terms is None and plan.detail and not scorer.pooled:
+        terms = revisit(problem, solution, read)
+    if terms is not None and plan.few_folds and not plan.reads_folds:
+        # A fold's fit has a share of the rows, which raises each pair's term twice by that and thins the pairs once.
+        gain = sets.count / (sets.count - 1)
+        terms = terms._replace(pair=terms.pair * gain, pairs=None if terms.pairs is None else terms.pairs * gain**0.5)
+    failures = xp.where(sets.sum(scorer.tested) > 0, statuses, np.int32(Status.OK))
+    held = HeldOut(
+        predictions,
+        fitted,
+        None if plan.folds else leverage,
+        sets.to_rows(done),
+        failures[xp.argmax(failures != Status.OK)],
+        covariance=terms,
+        sets=sets,
+        curvature=problem.mean_curvature(problem.terms(fitted).d),
+    )
+    return as_risk(scorer, prepared.fit(solution), held, plan.detail)
+
+
+@compiled
+def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
+    base, sets = _fit_all(model, data, plan), plan.sets
+    refits, scorer, fitted = base.refits(sets), base.scorer, base.solution.reading.fitted
+    specialized, panel = specialized_for(refits.problem), panel_of(sets) if plan.pairs_folds else None
+
+    def one(index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
+        own = sets.labels == index
+
+        def read(local: LocalModel) -> tuple[Array, Array | None]:
+            moves = None if panel is None else within_fold(local, panel, index, scorer.fraction)
+            if sets.complete:
+                return xp.zeros_like(scorer.weights), moves
+            return effect_on_risk(local, on_rows(own, scorer.terms(local.z)[1])), moves
+
+        z, status, (through, moves) = refit_one(refits, index, read, specialized)
+        return (on_rows(own, z), through, refits.without(index).weights), (status, moves)
+
+    zeros = (xp.zeros_like(fitted), xp.zeros_like(scorer.weights), xp.zeros_like(scorer.weights))
+    batch = batch_size_for_fits(sets.count, refits.problem.design.rows, refits.problem.design.size)
+    (predictions, through, trained), (statuses, moves) = accumulate(one, zeros, sets.count, batch)
+    sensitivity = scorer.sensitivity(fitted, predictions)
+    if sets.complete:
+        trained = scorer.weights
+        through = revisit(refits.problem, base.solution, lambda local: effect_on_risk(local, sensitivity.fitted_slopes))
+    pairs = xp.zeros((1, 1)) if moves is None else across_folds(moves, sets, scorer, sensitivity.slopes)
+    kept = pairs if plan.detail == Detail.PAIRS else None
+    terms = CovarianceTerms(through, trained, pair_term(pairs), kept, sensitivity.stepped)
+    return _finish(base, plan, predictions, statuses, xp.ones(sets.count, bool), terms)

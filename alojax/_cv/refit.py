@@ -1,0 +1,142 @@
+"""The fit without a set of rows: by a batched shortcut where one applies and passes its check, else one at a time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, overwrite, xp
+from .._backend.choice import batches_problems, on_host
+from .._backend.compilation import compiled
+from .._backend.control import if_needed, map_together
+from .._backend.memory import batch_size, batch_size_for_fits
+from .._backend.precision import eps
+from .._data.rows import on_rows
+from .._data.status import Status, flag, void_unless_ok
+from .._inputs.sets import Sets, training_weights
+from .._linalg.factor import RootFactor
+from .._risk.check import is_exact
+from .._solvers import row_path
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import Read, Solution, Start, examine
+from .._solvers.options import FAST, GENERAL, is_matrix_free
+from .._solvers.problem import Problem
+from .._solvers.refits import solve_again, solve_with_shared_factor
+from .._solvers.specialized import Specialized
+from ..penalties._forms import LeastL1, Sparse, Structured
+
+_WORTH_A_FAST_PATH = 1e7
+"""Below so many operations per Hessian, the general solver of a problem that is not regular is as quick."""
+
+
+class Refits(NamedTuple):
+    """A problem, its solution as a start, and the sets of rows to refit it without."""
+
+    problem: Problem
+    start: Start
+    sets: Sets
+    fraction: Array
+
+    def without(self, index: Array) -> Problem:
+        """For one set, or a batch of them."""
+        weights = training_weights(self.sets, self.problem.weights, self.fraction, index)
+        return self.problem.reweighted(weights, self.sets.rescale)
+
+    @property
+    def closed_form(self) -> bool:
+        """Whether the Newton step has given every prediction that a shortcut could."""
+        return is_exact(self.problem) and self.sets.plain and not is_matrix_free(self.problem, GENERAL)
+
+    @property
+    def follows_paths(self) -> bool:
+        lasso = isinstance(self.problem.form, Sparse) and self.problem.quadratic
+        return lasso and self.sets.single and not is_matrix_free(self.problem, GENERAL)
+
+    @property
+    def batch(self) -> int:
+        """How many sets `refit_batch` takes at once, or 0 if it does not apply."""
+        problem, count, rows = self.problem, self.sets.count, self.problem.design.rows
+        if self.follows_paths:
+            numbers = row_path.KNOTS * row_path.working_size(problem) + 4 * (problem.design.size + rows)
+            return batch_size(count, numbers, on_cpu=128 if on_host() else 32)
+        if not isinstance(self.start.factor, RootFactor):
+            return batch_size_for_fits(count, rows, problem.coordinates) if batches_problems() else 0
+        if self.closed_form or problem.shares_factor:
+            return 0
+        return batch_size(count, 16 * (problem.design.size + rows) * (problem.outputs or 1) ** 2)
+
+
+def has_fast_path(problem: Problem) -> bool:
+    """Whether it pays to try the solvers without their fallbacks first."""
+    if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1):
+        return False
+    return on_host() if problem.regular else problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
+
+
+def refit_one(
+    refits: Refits, index: Array, read: Read[Any] = None, specialized: Specialized | None = None
+) -> tuple[Array, Array, Any]:
+    """Every row's prediction from the fit without a set, its status, and what was read off."""
+
+    def with_predictions(local: LocalModel) -> tuple[Array, Any]:
+        return local.z, read and read(local)
+
+    fewer, found = refits.without(index), None
+    # Only the general solver notices a free column that the remaining rows leave undetermined.
+    if specialized and (fewer.loss.kinked or _all_penalized(fewer)) and (quick := specialized(fewer, refits.start)):
+        found = quick.solution._replace(reading=(quick.z, None))
+        found = examine(fewer, found, with_predictions) if read else found
+    if not _succeeded(found) and on_host() and has_fast_path(fewer) and _all_penalized(fewer):
+        found = solve_again(fewer, refits.start, with_predictions, FAST)
+    if found is None or not _succeeded(found):
+        found = solve_again(fewer, refits.start, with_predictions, GENERAL)
+    status, (z, reading) = found.status, found.reading
+    if fewer.loss.kinked and fewer.loss.categorical:
+        status = flag((status == Status.OK) & _separates_freely(fewer, found.theta, z), Status.SINGULAR, status)
+    return void_unless_ok(status, z), status, reading
+
+
+@compiled
+def shared_by_paths(refits: Refits) -> row_path.Shared | None:
+    return row_path.tabulate(refits.problem, refits.start.theta) if refits.follows_paths else None
+
+
+@compiled
+def refit_batch(refits: Refits, shared: row_path.Shared | None, indices: Array) -> tuple[Array, Array]:
+    """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
+    problem, start, sets, fraction = refits
+    if shared is not None:
+        z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
+        return overwrite(xp.zeros_like(problem.y), indices, z), trusted
+    if isinstance(start.factor, RootFactor):
+        z, trusted = solve_with_shared_factor(problem, refits.without(indices), start.theta, start.factor)
+    else:
+        z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
+        trusted = statuses == Status.OK
+    own = sets.labels == indices[:, None]
+    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))]), trusted
+
+
+def _succeeded(found: Solution[Any] | None) -> bool:
+    return found is not None and bool(found.status == Status.OK)
+
+
+def _all_penalized(problem: Problem) -> bool:
+    """Whether the penalty holds every coordinate but the intercept, as far as its form shows."""
+    form, columns = problem.form, problem.design.size - problem.intercept
+    if isinstance(form, Sparse):
+        return bool(problem.strength > 0 and (form.l1 + form.rest.l2)[:columns].all())
+    if not isinstance(form, Structured) or form.matrix is not None or not form.term.sparse:
+        return False
+    at_any_strength = form.term.prox(form.arguments(np.ones(problem.coordinates)), np.array(1e100))
+    return bool(problem.strength > 0 and not at_any_strength.any())
+
+
+def _separates_freely(problem: Problem, theta: Array, z: Array) -> Array:
+    """Whether two classes are parted at no cost. Any multiple of the fit then does as well, and predicts otherwise."""
+    unpenalized = problem.strength * problem.form.value(theta) == 0
+
+    def is_parted() -> Array:
+        both = (problem.weights @ problem.y > 0) & (problem.weights @ (1 - problem.y) > 0)
+        return unpenalized & both & xp.all(problem.terms(z, False).values <= eps() ** 0.5 * problem.weights)
+
+    return if_needed(unpenalized, is_parted, lambda: unpenalized)

@@ -1,0 +1,139 @@
+"""Refits of all sets in traceable code, and of any sets on demand outside it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from .._backend.arrays import Array, put, xp
+from .._backend.compilation import compiled
+from .._backend.control import accumulate, in_any_element, opaque, scan
+from .._backend.derivatives import is_differentiated
+from .._backend.memory import batch_size, padded
+from .._backend.progress import progress
+from .._data.rows import on_rows, row_sums
+from .._data.status import Status
+from .._solvers.margin_path import Departures
+from .._solvers.specialized import Specialized, specialized_for
+from .refit import Refits, refit_batch, refit_one, shared_by_paths
+
+_DEPARTURES = 128
+
+
+def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
+    """Under a transformation: each row's prediction and each set's status. ``known`` holds the closed form's, or NaN.
+
+    Shortcuts have no derivatives, so under differentiation the general solver takes every set.
+    """
+    sets = refits.sets
+    pending = sets.sum(1 * xp.isnan(row_sums(known))) > 0
+    if refits.batch:
+        known, trusted = opaque(_all_batches, refits)
+        pending = ~trusted | (is_differentiated(refits.start.theta) > 0)
+    needed = in_any_element(pending & (status == Status.OK))
+
+    def one(index: Array) -> tuple[Array, Array]:
+        z, status, _ = refit_one(refits, index)
+        return on_rows(sets.labels == index, z), status
+
+    def if_pending(index: Array) -> tuple[Array, Array]:
+        return lax.cond(needed[index], one, lambda _: (xp.zeros_like(known), xp.int32(Status.OK)), index)
+
+    def general() -> tuple[Array, Array]:
+        found, statuses = accumulate(if_pending, xp.zeros_like(known), sets.count)
+        return on_rows(sets.to_rows(needed), found, known), statuses
+
+    return lax.cond(needed.any(), general, lambda: (known, xp.zeros(sets.count, np.int32)))
+
+
+def _all_batches(refits: Refits) -> tuple[Array, Array]:
+    count, shared = refits.sets.count, shared_by_paths(refits)
+
+    def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
+        z, trusted = refit_batch(refits, shared, indices)
+        return on_rows(xp.isin(refits.sets.labels, indices), z, predictions), trusted
+
+    batches = xp.resize(xp.arange(count, dtype=np.int32), (-(-count // refits.batch), refits.batch))
+    predictions, trusted = scan(add, xp.zeros_like(refits.problem.offset), batches)
+    return predictions, trusted.ravel()[:count]
+
+
+Shortcut = Callable[[np.ndarray], tuple[Array, Array]]
+"""From some sets to predictions that are right for their rows, and which of the sets can be trusted."""
+
+
+class Refitter:
+    """Refits any sets on demand. In JAX it compiles the general solver only if it needs it.
+
+    Attributes
+    ----------
+    predictions
+        Each row's prediction, to begin with as given.
+    done, statuses
+        Which sets have been refitted, and how that ended.
+    """
+
+    def __init__(self, refits: Refits, predictions: Array, specialized: Specialized | None = None) -> None:
+        self._refits, self._labels = refits, np.asarray(refits.sets.labels)
+        self._specialized = specialized or specialized_for(refits.problem)
+        self.predictions = np.array(predictions)
+        self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
+
+    @property
+    def kinked_slopes(self) -> np.ndarray | None:
+        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing."""
+        problem, multipliers = self._refits.problem, self._refits.start.multipliers
+        if multipliers is None or not problem.loss.kinked:
+            return None
+        return np.asarray(problem.weights) * np.asarray(multipliers.rows)
+
+    def refit(self, indices: np.ndarray) -> None:
+        """Replace the predictions of these sets, stopping at the first that fails."""
+        slopes = self.kinked_slopes
+        if slopes is not None and self._refits.sets.single and np.isfinite(self.predictions).all():
+            self.done[indices[slopes[indices] == 0]], indices = True, indices[slopes[indices] != 0]
+        if not len(indices):
+            return
+        shortcut, size = self._shortcut
+        with progress("refit", len(indices), "fits") as bar:
+            for batch in np.split(indices, range(size, len(indices), size)):
+                trusted = np.zeros(len(batch), bool)
+                if shortcut is not None:
+                    z, passed = shortcut(padded(batch, size).astype(np.int32))
+                    self._record(batch, z)
+                    trusted = np.asarray(passed)[: len(batch)]
+                for index in batch[~trusted]:
+                    z, self.statuses[index], _ = _alone(
+                        self._refits, np.array(index, np.int32), None, self._specialized
+                    )
+                    self._record(index, z)
+                    if self.statuses[index] != Status.OK:
+                        return
+                bar.update(len(batch))
+
+    def _record(self, indices: Any, z: Array) -> None:
+        self.done[indices] = True
+        rows = np.atleast_1d(indices) if self._refits.sets.single else np.isin(self._labels, indices)
+        self.predictions[rows] = np.asarray(z)[rows]
+
+    @functools.cached_property
+    def _shortcut(self) -> tuple[Shortcut | None, int]:
+        """The way to refit a batch, if there is one, and its size."""
+        refits = self._refits
+        if refits.batch:
+            return functools.partial(refit_batch, refits, shared_by_paths(refits)), refits.batch
+        found = self._specialized(refits.problem, refits.start) if self._specialized and refits.sets.single else None
+        if found is None or found.margin is None:
+            return None, 1
+        departures = Departures(found.margin)
+
+        def by_departures(rows: np.ndarray) -> tuple[Array, Array]:
+            z, trusted = departures.follow(rows, np.asarray(refits.fraction)[rows])
+            return put(self.predictions, rows, z), trusted
+
+        return by_departures, batch_size(refits.sets.count, departures.numbers_each, _DEPARTURES)
+
+
+_alone = compiled(refit_one)

@@ -1,0 +1,163 @@
+"""Cross-validation by refits: leave-one-out, k-fold and one split."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from .._inputs.checks import checked
+from .._inputs.entry import entry_point
+from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
+from .._model.metric import as_metric
+from .._model.model import Model, loss_of
+from .._risk.covariance import detail_of
+from .._risk.result import Risk, completed, warn_if_unreliable
+from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
+from .exact import refitted_risk
+from .plan import Plan
+from .procedure import checked_procedure, procedure_risk
+
+
+@entry_point
+def loo(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    tol: float = 0.0,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    frequency: bool = False,
+    groups: Any = None,
+    uncertainty: bool = True,
+) -> Risk:
+    """The leave-one-out risk, by refitting without each row or group.
+
+    With ``tol=0`` it works under ``jit``, ``vmap`` and ``grad``. Other arguments are those of `alo`.
+
+    Parameters
+    ----------
+    model
+        A `Model`, or a black box, which needs a ``metric`` and takes no ``offset``: a scikit-learn estimator, or a JAX
+        function ``(X, y, weights) -> predict`` that ignores the rows of weight 0. Either predicts on the scale of y.
+    tol
+        Above 0, start from ALO and refit only the rows that matter, until the risk is estimated to be within this
+        relative error; for a pooled metric, until the loss's own is. ``refitted`` marks them. A black box is always
+        refitted in full.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If a fit failed, unless the call is traced.
+    """
+    if not (isinstance(tol, numbers.Real) and 0 <= tol < 1):
+        raise ValueError(f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01.")
+    call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
+    return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol))
+
+
+@entry_point
+def kfold(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    folds: Any = 10,
+    rescale: bool = False,
+    key: Any = 0,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    frequency: bool = False,
+    groups: Any = None,
+    uncertainty: bool = True,
+) -> Risk:
+    """The k-fold risk, pooled over rows. It is that of models trained on all folds but one.
+
+    It works under ``jit``, ``vmap`` and ``grad``. Other arguments are those of `loo`.
+
+    Parameters
+    ----------
+    folds
+        A count: rows are shuffled, and stratified if y holds classes, or whole ``groups`` are dealt out. Or a label per
+        row. Or a scikit-learn splitter or its list of splits, whose test sets may leave rows out but may not overlap.
+    rescale
+        Whether to multiply the strength by the share of the weight that is trained on, as scikit-learn's lasso does.
+    key
+        A JAX key or an integer, for the shuffle.
+    uncertainty
+        Except on large, tall data, the standard error needs a factorization per fold. Without it, all share one.
+    """
+    call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
+    split = as_folds(listed_folds(folds, X, y, groups), call.data.y, call.data.weights, call.groups, key, call.classes)
+    return call.run(split, folds=True, rescale=bool(rescale))
+
+
+@entry_point
+def holdout(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    test: Any = 0.2,
+    rescale: bool = False,
+    key: Any = 0,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    frequency: bool = False,
+    groups: Any = None,
+    uncertainty: bool = True,
+) -> Risk:
+    """The risk on one test set of the model trained on the other rows, whose ``predictions`` are NaN.
+
+    It works under ``jit``, ``vmap`` and ``grad``. Other arguments are those of `kfold`.
+
+    Parameters
+    ----------
+    test
+        A share of the rows, drawn as a fold is, or a boolean mask.
+    """
+    call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
+    split = as_test_set(test, call.data.y, call.data.weights, call.groups, key, call.classes)
+    return call.run(split, folds=True, rescale=bool(rescale))
+
+
+class _Call:
+    """The checked arguments that the three have in common."""
+
+    def __init__(
+        self,
+        model: Any,
+        X: Any,
+        y: Any,
+        weights: Any,
+        offset: Any,
+        metric: Any,
+        frequency: Any,
+        groups: Any,
+        wanted: Any,
+    ) -> None:
+        if isinstance(model, Model):
+            model, self.data, metric = checked(model, X, y, weights, offset, metric)
+        else:
+            self.data = checked_for_box(model, X, y, weights, offset, metric)
+        self.groups = as_groups(groups, len(self.data.y))
+        self.classes = loss_of(model).categorical if isinstance(model, Model) else holds_classes(model)
+        self._model, self._given = model, (X, y, weights is not None)
+        self._metric, self._frequency, self._detail = as_metric(metric), bool(frequency), detail_of(wanted)
+
+    def run(self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0) -> Risk:
+        model, data, sets = self._model, self.data, split.sets.replace(rescale=rescale)
+        require_rows(split, data.y, data.weights, self._frequency, self.classes)
+        plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
+        if isinstance(model, Model):
+            risk = completed(refitted_risk(model, data, plan, tolerance), plan.metric, sets)
+        elif rescale:
+            raise ValueError("A black box has no strength to rescale. Leave rescale out, or use a Model.")
+        elif is_estimator(model):
+            risk = estimator_risk(Clones(model, *self._given, plan.metric), data, plan)
+        else:
+            risk = procedure_risk(checked_procedure(model, data, plan.metric), data, plan)
+        warn_if_unreliable(risk, split)
+        return risk

@@ -1,0 +1,139 @@
+"""From data as users hold it to float arrays, or to an error that names the cause."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import scipy  # its sparse, which is slow to import, loads on first use
+from jax.core import Tracer
+
+from .._backend.choice import on_host
+from .._backend.precision import working_dtype
+from .._backend.sharding import is_sharded, partitioned, whole
+from .domain import REAL, Domain
+from .frames import KINDS, columns_of, from_frame, from_objects, from_series, is_series
+from .status import PrecisionWarning, warn
+
+_REORDERED = 2**20
+"""An X of at most so many entries is put in row order, so that an array and a data frame round alike."""
+
+
+def _is_finite(array: Any) -> Any:
+    return array.__array_namespace__().isfinite(array)
+
+
+_MISSING = Domain(REAL.description, _is_finite, "Drop or impute the missing (NaN) and infinite values.")
+
+
+def as_array(name: str, value: Any, classes: bool = False) -> Any:
+    """A real NumPy or JAX array, without copying one. A frame's categories are taken only as ``classes``."""
+    if isinstance(value, jax.Array):
+        array: Any = np.asarray(whole(value)) if on_host() else value
+    elif hasattr(value, "toarray"):
+        raise ValueError(
+            f"{name} is a sparse matrix, and must be dense here. Pass {name}.toarray(). X may be sparse for a Model."
+        )
+    elif columns_of(value) is not None:
+        array = from_frame(name, value, classes)
+    elif is_series(value):
+        array = from_series(name, value, classes)
+    else:
+        try:
+            array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            array = jax.numpy.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} is not a rectangular array of numbers ({error}). "
+                "Encode text as numbers, and drop or impute missing values."
+            ) from None
+        array = from_objects(name, array) if array.dtype == object else array
+    if array.dtype.kind in KINDS:
+        raise ValueError(f"{name} holds {KINDS[array.dtype.kind]}, and must hold real numbers. Encode it as numbers.")
+    return array
+
+
+def as_matrix(X: Any) -> Any:
+    """X as an array of rows and columns."""
+    X, columns = as_array("X", X), columns_of(X)
+    if columns is not None:
+        require("X", X, _MISSING, columns=columns)
+    if X.ndim != 2:
+        raise ValueError(
+            f"X has shape {X.shape}, and must have shape (rows, columns). "
+            "Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
+        )
+    if isinstance(X, np.ndarray) and X.size <= _REORDERED:
+        return np.ascontiguousarray(X)
+    return partitioned(X)
+
+
+def as_rows(name: str, value: Any, rows: int, of: str = "X") -> Any:
+    """One number per row, from a vector or a column."""
+    array = whole(as_array(name, value))
+    if array.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} has shape {array.shape}, but {of} has {rows} rows. Give one number per row.")
+    return array.reshape(rows)
+
+
+def to_working_precision(**arrays: Any) -> list[Any]:
+    """The arrays as finite floats of the working precision, with a warning if that rounds them."""
+    dtype = working_dtype()
+    narrowed = [name for name, array in arrays.items() if dtype == np.float32 and _needs_float64(array)]
+    if narrowed:
+        warn(
+            f"{' and '.join(narrowed)} will be rounded to float32, because float64 is off in JAX. Call "
+            "jax.config.update('jax_enable_x64', True) at start-up, or pass float32 arrays to accept this.",
+            PrecisionWarning,
+        )
+    with np.errstate(over="ignore"):
+        cast = {name: array if array.dtype == dtype else array.astype(dtype) for name, array in arrays.items()}
+    for name, array in cast.items():
+        require(name, array, _MISSING)
+    return list(cast.values())
+
+
+def require(name: str, array: Any, domain: Domain, context: str = "", columns: Any = None) -> None:
+    """Raise unless the array lies in ``domain``. Traced values pass: the core gives them a status."""
+    if isinstance(array, Tracer):
+        return
+    if is_sharded(array) and array.ndim == 2:
+        if not (inside := domain.contains(array).all(axis=1)).all():
+            row = np.argmin(whole(inside))
+            raise ValueError(f"{name} must be {domain.description}{context}, but row {row} is not. {domain.remedy}")
+        return
+    values = np.asarray(array)
+    inside = np.asarray(domain.contains(values))
+    if inside.all():
+        return
+    first = np.unravel_index(np.argmin(inside), inside.shape)
+    found = f"{values[first]:g}"
+    if first:
+        axes = ("row", "column") if values.ndim == 2 or " " not in name else ("position",)
+        others = inside.size - np.count_nonzero(inside) - 1
+        place = first if columns is None else (first[0], repr(columns[first[1]]))
+        found += " at " + ", ".join(f"{axis} {index}" for axis, index in zip(axes, place, strict=False))
+        found += f", and {others} more such" if others else ""
+    raise ValueError(f"{name} must be {domain.description}{context}, but got {found}. {domain.remedy}".strip())
+
+
+def _needs_float64(array: Any) -> bool:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        return bool(array.size and max(int(array.max()), -int(array.min())) > 2**24)
+    return array.dtype == np.float64
+
+
+def as_sparse_matrix(X: Any) -> Any:
+    """A SciPy sparse matrix in canonical CSC form, in float64 and checked to be finite."""
+    if X.ndim != 2:
+        raise ValueError(f"X has shape {X.shape}, and must have shape (rows, columns). Use X.reshape(-1, 1).")
+    if X.dtype.kind not in "biuf":
+        raise ValueError(f"X holds {X.dtype}, and must hold real numbers. Encode it as numbers.")
+    X = scipy.sparse.csc_array(X, dtype=np.float64, copy=True)
+    X.sum_duplicates()
+    if not (finite := np.isfinite(X.data)).all():
+        row, column = (axis[np.argmin(finite)] for axis in X.tocoo().coords)
+        raise ValueError(
+            f"X must be finite, but got {X.data[np.argmin(finite)]:g} at row {row}, column {column}. {_MISSING.remedy}"
+        )
+    return X

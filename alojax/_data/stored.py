@@ -1,0 +1,73 @@
+"""Modules whose pickles outlast a release of this package, and one of JAX."""
+
+import copy
+import dataclasses
+import functools
+from typing import Any, Self, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+M = TypeVar("M")
+
+UNROUNDED = "_unrounded"
+"""The attribute, which is no field, under which a result that was rounded to float32 keeps its original."""
+
+RENAMED_FIELDS: dict[type, dict[str, str]] = {}
+"""For a class, the present name of each field that a release stored under another. `_pickles` fills it."""
+
+
+class Stored(eqx.Module):
+    """A module whose pickles keep loading as it gains fields. Those must have defaults, which hold no arrays."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _portable(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = (field for field in dataclasses.fields(self) if field.default is not dataclasses.MISSING)
+        renamed = RENAMED_FIELDS.get(type(self), {})
+        vars(self).update({field.name: field.default for field in fields})
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
+
+    def __copy__(self) -> Self:
+        # The default would hand the result of __getstate__ to __setstate__ without a pickle in between.
+        same = object.__new__(type(self))
+        vars(same).update(vars(self))
+        return same
+
+
+def replaced(module: M, **fields: Any) -> M:
+    """A copy of a module with other fields, which are neither converted nor checked."""
+    changed = object.__new__(type(module))
+    vars(changed).update({name: value for name, value in vars(module).items() if name != UNROUNDED} | fields)
+    return changed
+
+
+def jax_array(values: np.ndarray) -> jax.Array:
+    """What a pickle calls to restore an array."""
+    return jax.device_put(values)
+
+
+class _PortableArray:
+    """Pickles as NumPy's array does. JAX's own pickles name a private function, which any release may move."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jax_array, (np.asarray(self._array),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> jax.Array:
+        return copy.deepcopy(self._array, memo)
+
+
+def _portable(value: Any) -> Any:
+    """A field, as it is pickled. A module within it answers for itself, and a dict of results is NumPy's already."""
+    if isinstance(value, jax.Array):
+        return _PortableArray(value)
+    if isinstance(value, tuple):
+        return jax.tree.map(_portable, value, is_leaf=lambda part: part is not value)
+    if type(value) is functools.partial:
+        return functools.partial(value.func, *_portable(value.args), **value.keywords)
+    return value

@@ -1,0 +1,181 @@
+"""The checks that every entry point makes before any work."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.core import Tracer
+
+from .._backend.arrays import Array, to_backend
+from .._backend.choice import on_host
+from .._backend.compilation import compiled
+from .._backend.precision import working_dtype
+from .._data.arrays import as_array, as_matrix, as_rows, as_sparse_matrix, require, to_working_precision
+from .._data.domain import NONNEGATIVE, hyperparameters
+from .._model.function import name_of
+from .._model.kernel import check_kernel
+from .._model.metric import BoundMetric, as_metric, bound
+from .._model.model import Model, loss_of, parts_of, snapshot_of
+from ..penalties import MinL1
+from ..penalties._base import Penalty
+from .prox import check_proxes
+from .sizes import allows_probes, is_better_dense, is_sparse, require_memory, shortfall
+
+_WEIGHTS = dataclasses.replace(NONNEGATIVE, remedy="Give a row the weight 0 to leave it out.")
+
+
+class Data(NamedTuple):
+    """Checked data. ``X`` is (rows, columns), and on the host may be sparse; the others have one entry per row.
+
+    ``y`` may have a second axis. ``offset`` has one if the predictions do, and so always has their shape.
+    """
+
+    X: Any
+    y: Array
+    weights: Array
+    offset: Array
+
+    @property
+    def outputs(self) -> int | None:
+        """How many predictions a row has, if they form a vector."""
+        return self.offset.shape[1] if self.offset.ndim == 2 else None
+
+    @compiled
+    def take(self, index: Any) -> "Data":
+        """Some of the rows."""
+        return Data(*(array[index] for array in self))
+
+
+class Inputs(NamedTuple):
+    """Checked arguments, with a `snapshot` of each function of the user's. The metric is None for the loss's own."""
+
+    model: Model
+    data: Data
+    metric: BoundMetric | None
+
+
+def checked(
+    model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any = None, probes: bool = False
+) -> Inputs:
+    """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""
+    _check_model(model)
+    X = as_design_matrix(X, dense=model.kernel is not None)
+    columns, loss = X.shape[1], loss_of(model)
+    if columns == 0 and not model.intercept:
+        raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
+    y = as_array("y", y, classes=loss.categorical)
+    outputs, several = _outputs_of(model, y)
+    if probes and not (on_host() and allows_probes(model, outputs)):
+        raise ValueError(
+            "probes needs a smooth loss of one output, with Ridge, Lasso or ElasticNet and no kernel, outside jit, "
+            "vmap and grad and with no mesh. Leave it out."
+        )
+    require_memory(model, X, outputs, probes)
+    data = checked_data(X, y, weights, offset, outputs, several)
+    if (metric := as_metric(metric)) is not None:
+        metric = checked_metric(bound(metric, loss.link), data.y, outputs)
+    require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
+    if outputs is not None and loss.categorical:
+        _require_every_class(data, outputs)
+    for part in () if model.penalty is None else model.penalty.summands:
+        part.check_shape(columns, outputs or 1)
+    taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
+    check_proxes(loss_of(taken), taken.penalty, data.y, (columns,) if outputs is None else (columns, outputs))
+    if taken.kernel is not None:
+        check_kernel(taken.kernel, name_of(model.kernel), data.X)
+    return Inputs(taken, data, metric)
+
+
+def checked_metric(metric: BoundMetric, y: Array, outputs: int | None) -> BoundMetric:
+    """Its `snapshot`, if it can score these labels against predictions of so many outputs."""
+    metric.check(y, outputs)
+    return to_backend(metric).snapshot(y.shape[1:], () if outputs is None else (outputs,))
+
+
+def as_design_matrix(X: Any, dense: bool = False) -> Any:
+    """X as an array or, if it is large and mostly 0 and need not be ``dense``, as a sparse matrix."""
+    if not is_sparse(X):
+        return as_matrix(X)
+    # Even an empty column takes an index in CSC form.
+    if X.ndim == 2 and (lack := shortfall(X, 0, X.shape[1])):
+        raise ValueError(f"X of shape {X.shape} needs {lack}. Use fewer columns.")
+    X, given = as_sparse_matrix(X), X.dtype
+    if is_better_dense(X) or (dense and not shortfall(X, 2 * X.shape[1], 0)):
+        return X.toarray().astype(np.float32 if given.itemsize < 4 or given == np.float32 else np.float64, copy=False)
+    if dense or not on_host():
+        raise ValueError(
+            "A large sparse X is worked on by the host, so it cannot go with jit, vmap, grad, a mesh or a JAX black "
+            "box, and under a kernel it must fit in memory as an array. Pass X.toarray(), or leave those out."
+        )
+    return X
+
+
+def checked_data(X: Any, y: Any, weights: Any, offset: Any, outputs: int | None = None, several: bool = False) -> Data:
+    """The part of `checked` that needs no model. A row has so many ``outputs``, and may have ``several`` labels."""
+    X, dtype = X if is_sparse(X) else as_matrix(X), working_dtype()
+    rows = X.shape[0]
+    if rows == 0:
+        raise ValueError(f"X has no rows (its shape is {X.shape}). Check the filter or split that made it.")
+    arrays = {} if is_sparse(X) else {"X": X}
+    arrays["y"] = _as_table("y", y, (rows, np.shape(y)[1])) if several else as_rows("y", y, rows)
+    arrays["weights"] = np.ones(rows, dtype) if weights is None else as_rows("weights", weights, rows)
+    arrays["offset"] = as_offset(offset, rows, outputs)
+    data = Data(*([X] if is_sparse(X) else []), *to_working_precision(**arrays))
+    require("weights", data.weights, _WEIGHTS, " (never negative)")
+    if not isinstance(data.weights, Tracer) and not np.asarray(data.weights).any():
+        raise ValueError("All weights are zero, which leaves no rows. Give at least one row a positive weight.")
+    return data
+
+
+def as_offset(offset: Any, rows: int, outputs: int | None) -> Any:
+    """With the shape of the predictions. One number serves for all."""
+    zeros = np.zeros(rows if outputs is None else (rows, outputs), working_dtype())
+    if offset is None:
+        return zeros
+    if not (offset := as_array("offset", offset)).ndim:
+        return zeros + offset.astype(zeros.dtype)
+    return as_rows("offset", offset, rows) if outputs is None else _as_table("offset", offset, (rows, outputs))
+
+
+def _as_table(name: str, value: Any, shape: tuple[int, int]) -> Any:
+    table = as_array(name, value)
+    if table.shape != shape:
+        raise ValueError(f"{name} has shape {table.shape}, and must have shape {shape}: a row for each row of X.")
+    return table
+
+
+def _outputs_of(model: Model, y: Any) -> tuple[int | None, bool]:
+    """How many predictions a row has if they form a vector, and whether its labels do."""
+    loss = loss_of(model)
+    several = y.ndim == 2 and y.shape[1] > 1 and (loss.quadratic or (loss.outputs is not None and not loss.categorical))
+    if several and isinstance(model.penalty, MinL1):
+        raise ValueError(f"MinL1 cannot go with the {y.shape[1]} targets of y. Fit each column of y by itself.")
+    return y.shape[1] if several and loss.quadratic else loss.outputs, several
+
+
+def _require_every_class(data: Data, count: int) -> None:
+    if not isinstance(data.y, Tracer) and not isinstance(data.weights, Tracer):
+        present = np.bincount(np.asarray(data.y, int), np.asarray(data.weights), count)
+        if not present.all():
+            raise ValueError(
+                f"The loss has {count} classes, but no row of class {np.argmin(present)} has any weight. "
+                "Count only the classes that occur, and number them from 0."
+            )
+
+
+def in_domains(model: Model) -> bool:
+    """Whether a concrete model's hyperparameters are all valid."""
+    return all(np.all(domain.contains(value)) for part in parts_of(model) for _, value, domain in hyperparameters(part))
+
+
+def _check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"model is a {type(model).__name__}, and must be a Model. Write Model(loss, penalty). "
+            "A black box has no ALO: use kfold or loo as its estimator."
+        )
+    for part in parts_of(model):
+        for name, value, domain in hyperparameters(part):
+            require(name, value, domain, " (never negative)" if domain is NONNEGATIVE else "")
+        if isinstance(part, Penalty):
+            part.check()

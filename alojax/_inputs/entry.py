@@ -1,0 +1,131 @@
+"""What every public call does before its work and after it: labels, the choice of backend, and the result's arrays.
+
+The engine sees neither names nor what is recorded here, so no new name recompiles it.
+"""
+
+import abc
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._backend.arrays import as_jax, to_backend, to_numpy
+from .._backend.choice import backend_for, is_traced, on_host, running_on
+from .._backend.precision import working_dtype
+from .._backend.sharding import on_automatic_axes, whole
+from .._backend.threads import blas_for
+from .._data.arrays import as_array
+from .._data.frames import columns_of, require_same_order
+from .._data.names import Columns, following_columns
+from .._data.stored import UNROUNDED, Stored, replaced
+from .._model.kernel import Kernel
+from .._model.loss import Loss
+from .._model.model import Model
+from ..penalties._base import Penalty
+from .sizes import is_sparse
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_BY_ROW = ("X", "X_b", "y", "weights", "offset", "groups", "folds", "test")
+_MODELS = ("model", "model_a", "model_b")
+
+
+class Call(NamedTuple):
+    """What a result needs to know of the call that made it. A black box is no ``model``."""
+
+    columns: Columns | None = None
+    model: Model | None = None
+    metric: Any = None
+    has_offset: bool = False
+
+
+class Result(Stored):
+    """What a public call returns."""
+
+    @abc.abstractmethod
+    def _made_by(self, call: Call) -> Self:
+        """The same result, with what it keeps of the call."""
+
+
+class Named(Result):
+    """A result that remembers the labels of X's columns, if X was a data frame."""
+
+    columns: Columns | None = eqx.field(static=True, default=None, kw_only=True)
+
+    def _made_by(self, call: Call) -> Self:
+        return replaced(self, columns=call.columns)
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function of ``X`` and other arguments by row, and perhaps of a ``model``."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        bound = signature.bind(*args, **kwargs)
+        given = getattr(bound.arguments.get("estimator"), "keywords", {})
+        given = given | {name: value for name, value in bound.arguments.items() if value is not None}
+        require_same_order(**{name: given.get(name) for name in _BY_ROW})
+        X, columns, model = given.get("X"), columns_of(given.get("X")), given.get("model")
+        needs_jax = "mesh" in given or any(is_procedure(given.get(name)) for name in _MODELS)
+        needs_host = (is_sparse(X) or given.get("probes") is not None) and not needs_jax
+
+        with running_on(backend_for(X, needs_jax=needs_jax, needs_host=needs_host)), contextlib.ExitStack() as stack:
+            if isinstance(model, Model):
+                bound.arguments["model"] = model = following_columns(to_backend(model), columns)
+                stack.enter_context(blas_for(X))
+            result = function(*bound.args, **bound.kwargs)
+            if isinstance(result, Result):
+                own = model if isinstance(model, Model) else None
+                result = result._made_by(Call(columns, own, given.get("metric"), _shifts(given.get("offset"))))
+        return published(result)
+
+    return on_automatic_axes(call)
+
+
+def result_method(method: Callable[..., R]) -> Callable[..., R]:
+    """For a result's method that computes. It chooses a backend as a public call does, by its first argument."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> R:
+        X = next(iter(args), kwargs.get("X"))
+        with running_on(backend_for(X, needs_host=is_sparse(X))):
+            found = method(to_numpy(vars(self).get(UNROUNDED, self)) if on_host() else self, *args, **kwargs)
+        return published(found)
+
+    return on_automatic_axes(call)
+
+
+def published(tree: R) -> R:
+    """With JAX arrays of the caller's precision, but for those in dicts, which are tables.
+
+    If that rounds a result, it keeps the original beside its fields, for its methods to work from.
+    """
+
+    def stands_alone(node: Any) -> bool:
+        return node is not tree and isinstance(node, dict | Stored)
+
+    leaves, structure = jax.tree.flatten(tree, is_leaf=stands_alone)
+    rounds = working_dtype() == np.float32 and any(getattr(leaf, "dtype", None) == np.float64 for leaf in leaves)
+    found = jax.tree.unflatten(
+        structure, [published(leaf) if isinstance(leaf, Stored) else as_jax(leaf) for leaf in leaves]
+    )
+    if rounds and isinstance(tree, Stored) and not isinstance(tree, Loss | Penalty | Kernel):
+        vars(found)[UNROUNDED] = tree
+    return found
+
+
+def is_procedure(model: Any) -> bool:
+    """Whether it is a black box that is a JAX function."""
+    return callable(model) and not hasattr(model, "fit")
+
+
+def _shifts(offset: Any) -> bool:
+    """Whether an offset may be other than 0."""
+    return offset is not None and (is_traced(offset) or bool(np.any(np.asarray(whole(as_array("offset", offset))))))

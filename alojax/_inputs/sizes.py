@@ -1,0 +1,103 @@
+"""What the size of X decides: how it is held, whether leverages are exact, and whether the work is refused."""
+
+import math
+from typing import Any
+
+import jax
+
+from .._backend.choice import is_traced, on_host
+from .._backend.memory import available_memory
+from .._backend.precision import working_dtype
+from .._backend.sharding import is_sharded
+from .._model.model import Model, loss_of
+from ..penalties._forms import WORKING_COLUMNS
+from ..penalties._separable import Separable
+
+ALWAYS_FACTORED = 2000
+"""A Hessian is factored if its coordinates or the rows are at most this many."""
+_PRODUCTS_PER_FACTOR = 12_000
+"""A larger one is too, if that takes fewer operations than so many products with a square part of X."""
+_SMALL, _DENSITY = 2**20, 1 / 8
+_TALL = 2**26
+"""On the host, an array of this many entries and few columns is not copied."""
+_UNCHECKED = 2**24
+"""So few bytes are not worth the look-up of a limit."""
+
+
+def is_sparse(X: Any) -> bool:
+    return hasattr(X, "tocsc")
+
+
+def is_better_dense(matrix: Any) -> bool:
+    """Whether a sparse matrix is so small, or so full, that an array serves better."""
+    return math.prod(matrix.shape) <= max(_SMALL, matrix.nnz / _DENSITY)
+
+
+def is_implicit(X: Any) -> bool:
+    """Whether X is used where it lies, and centred only as it is multiplied by."""
+    return is_sparse(X) or (on_host() and X.size >= _TALL and X.shape[1] < ALWAYS_FACTORED)
+
+
+def is_worth_factoring(rows: int, columns: int, entries: int) -> bool:
+    """Whether leverages are to be exact, or else randomized. Free memory has no say, so that it changes no result."""
+    side = min(rows, columns)
+    return side <= ALWAYS_FACTORED + 1 or side**3 <= _PRODUCTS_PER_FACTOR * min(entries, side**2)
+
+
+def allows_probes(model: Model, outputs: int | None) -> bool:
+    """Whether leverages can be randomized, and the fit found by products alone."""
+    parts = () if model.penalty is None else model.penalty.summands
+    separable = all(isinstance(part, Separable) and part.has_strength for part in parts)
+    return separable and model.kernel is None and outputs is None and not loss_of(model).kinked
+
+
+def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = False, exact: bool = False) -> None:
+    """Refuse work that would run out of memory: a few copies of X, and about 10 of the matrix to be factored."""
+    rows, columns = X.shape
+    side = _factored_side(model, rows, columns, outputs)
+    may_probe = on_host() and not exact and allows_probes(model, outputs)
+    per_row, others = 16 * (outputs or 1) * (side // min(side or 1, max(rows, columns, 1))), 10 * side**2
+    if may_probe and (probes or not is_worth_factoring(rows, columns, X.size)):
+        side, per_row, others = 0, 100, 100 * columns + 10 * ALWAYS_FACTORED**2 * (not probes)
+    if is_sparse(X):
+        others += 8 * X.size
+    else:
+        per_row += (1 if is_implicit(X) else 4 if on_host() else 5) * columns
+    if lack := shortfall(X, per_row, others):
+        factorization = f"a {side}×{side} factorization and " * (side > 0)
+        remedy = ", or random features in place of the kernel" * (model.kernel is not None)
+        remedy += ", or alo with probes, which needs no factorization" * (may_probe and side > 0)
+        remedy += ", or shard_rows" * (model.kernel is None and not is_sparse(X))
+        raise ValueError(
+            f"X of shape {(rows, columns)} needs {factorization}{lack}. "
+            f"Use fewer rows{', outputs' * bool(outputs)} or columns{remedy}."
+        )
+
+
+def _factored_side(model: Model, rows: int, columns: int, outputs: int | None) -> int:
+    loss, parts = loss_of(model), () if model.penalty is None else model.penalty.summands
+    separable, kinks = all(isinstance(part, Separable) for part in parts), any(part.kink for part in parts)
+    side = columns
+    if model.kernel is not None:
+        side = rows
+    elif separable and not (kinks and (outputs or loss.kinked)):
+        side = min(rows, columns)
+    elif all(isinstance(part, Separable) or part.selects for part in parts):
+        side = min(columns, WORKING_COLUMNS)
+    shares_factor = outputs is None or (loss.quadratic and separable and not kinks)
+    return side if shares_factor else side * (outputs or 1)
+
+
+def shortfall(X: Any, per_row: int, others: int) -> str | None:
+    """What is needed and what there is, if a device cannot hold so many numbers for each of its rows, and others."""
+    rows, sharing = X.shape[0], 1
+    if is_traced(X):
+        rows //= jax.typeof(X).sharding.mesh.size if is_sharded(X) else 1
+    elif isinstance(X, jax.Array) and not on_host():
+        rows = X.sharding.shard_shape(X.shape)[0]
+        devices: Any = X.sharding.addressable_devices
+        sharing = len(devices) if all(device.platform == "cpu" for device in devices) else 1
+    needed = working_dtype().itemsize * (rows * per_row + others) * sharing
+    if needed < _UNCHECKED or needed <= (available := available_memory(X)):
+        return None
+    return f"about {needed / 1e9:,.1f} GB of memory, but {available / 1e9:,.1f} GB is available"

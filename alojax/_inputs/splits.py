@@ -1,0 +1,252 @@
+"""From groups, folds and test sets as users give them to `Sets`, or to an error that names the cause."""
+
+import heapq
+import numbers
+from collections.abc import Iterable, Sized
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from .._backend.arrays import Array, put, xp
+from .._backend.compilation import compiled
+from .._backend.random import as_key, permutation, random_bits
+from .sets import Sets, from_labels, single_rows
+
+
+class Split(NamedTuple):
+    """Sets, and what the user calls them."""
+
+    sets: Sets
+    noun: str
+    names: np.ndarray
+
+    def describe(self, index: int) -> str:
+        return f"{self.noun} {self.names.tolist()[index]!r}" if self.sets.count > 1 else "the test set"
+
+
+def by_row_or_group(groups: Split | None, rows: int) -> Split:
+    """The split of leave-one-out."""
+    return groups or Split(single_rows(rows), "row", np.arange(rows))
+
+
+def as_groups(groups: Any, rows: int) -> Split | None:
+    """One set per distinct label."""
+    return None if groups is None else _by_label("groups", "group", groups, rows)
+
+
+def as_folds(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
+    """Folds from a count, labels or a list of splits. A count is stratified by y if it holds classes."""
+    rows = len(y)
+    if folds is None or isinstance(folds, type):
+        raise ValueError(f"folds is {folds!r}, and must be a count, a label per row, or a splitter such as KFold(5).")
+    if isinstance(folds, numbers.Number | str) or getattr(folds, "shape", None) == ():
+        return _by_count(folds, y, weights, groups, key, classes)
+    listed = isinstance(folds, list | tuple) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in folds
+    )
+    return _keeping_groups(_by_pairs(folds, rows) if listed else _by_label("folds", "fold", folds, rows), groups)
+
+
+def is_splitter(folds: Any) -> bool:
+    """Whether it follows scikit-learn's interface for one."""
+    return hasattr(folds, "split") and not isinstance(folds, str | type)
+
+
+def listed_folds(folds: Any, X: Any, y: Any, groups: Any) -> Any:
+    """``folds`` that can be read more than once. A splitter sees X, y and the groups as the user gave them."""
+    if is_splitter(folds):
+        y, groups = (np.ravel(each) if np.shape(each)[1:] == (1,) else each for each in (_unless_traced(y), groups))
+        return list(folds.split(X, y, groups))
+    return list(folds) if isinstance(folds, Iterable) and not isinstance(folds, Sized) else folds
+
+
+def _unless_traced(value: Any) -> Any:
+    return None if isinstance(value, Tracer) else value
+
+
+def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
+    """One set, from a mask or a share. A share is stratified as folds are."""
+    rows, given = len(y), concrete("test", test)
+    if given.ndim:
+        if given.dtype != bool or given.shape not in ((rows,), (rows, 1)):
+            raise ValueError(
+                f"test is an array of {given.dtype} with shape {given.shape}, and must be a share or a boolean mask "
+                f"of the {rows} rows. For row numbers, pass np.isin(np.arange({rows}), numbers)."
+            )
+        if given.all() or not given.any():
+            raise ValueError(f"test marks {given.sum()} of {rows} rows. Leave some rows to train on, and some to test.")
+        return _keeping_groups(_named(np.where(given.ravel(), 0, -1)), groups)
+    if given.dtype.kind != "f" or not 0 < given < 1:
+        raise ValueError(f"test is {test!r}, and must be a share between 0 and 1 or a boolean mask of the rows.")
+    if groups is not None:
+        order, sizes = _shuffled_groups(groups, key)
+        count = int(np.argmin(abs(np.cumsum(sizes[order])[:-1] - given * rows))) + 1
+        return _named(np.where(np.isin(groups.sets.labels, order[:count]), 0, -1))
+    if rows < 2:
+        raise ValueError("X has 1 row, which cannot be split. Give at least 2.")
+    size = int(np.clip(np.ceil(round(float(given) * rows, 6)), 1, rows - 1))
+    return Split(_spaced(as_key(key), y, weights, size, classes), "fold", np.arange(1))
+
+
+def require_rows(split: Split, y: Any, weights: Any, frequency: bool, classes: bool) -> None:
+    """Raise if no weight is tested, or a set takes all of it or, if y holds ``classes``, all of a class."""
+    if any(isinstance(array, Tracer) for array in (y, weights, split.sets.labels)):
+        return
+    sets, y, weights = split.sets, np.asarray(y), np.asarray(weights)
+    if not weights[np.asarray(sets.labels) < sets.count].any():
+        raise ValueError("Every test row has the weight 0. Test on rows that have weight.")
+    present = np.unique(y[weights > 0]) if classes else ()
+    needs = [("every row of positive weight", weights > 0)]
+    needs += [(f"every row of class {label:g}", (weights > 0) & (y == label)) for label in present]
+    for what, rows in needs:
+        staying = rows & (weights > 1) if frequency and sets.single else np.zeros_like(rows)
+        gone = np.bincount(np.asarray(sets.labels), rows & ~staying, sets.count + 1)[:-1]
+        gone += 0 if sets.unused is None else np.count_nonzero(np.asarray(sets.unused) & rows, axis=1)
+        if (gone == rows.sum()).any():
+            raise ValueError(
+                f"The fit without {split.describe(int(np.argmax(gone)))} would lack {what}. Spread those rows over "
+                "several folds, or collect more of them."
+            )
+
+
+def concrete(name: str, value: Any) -> np.ndarray:
+    """``value``, unless it is traced."""
+    if isinstance(value, Tracer):
+        raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead of passing it in.")
+    return np.asarray(value)
+
+
+def _by_label(name: str, noun: str, given: Any, rows: int) -> Split:
+    labels = concrete(name, given)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} has shape {labels.shape}, but X has {rows} rows. Give one label per row.")
+    if missing := [row for row, label in enumerate(np.asarray(given, object).ravel()) if _is_missing(label)]:
+        raise ValueError(f"{name} has a missing label at row {missing[0]}. Give every row a {noun}, or drop the row.")
+    names, codes = _numbered(labels.ravel())
+    if len(names) < 2:
+        raise ValueError(f"{name} puts all rows in one {noun}, which leaves none to train on. Give at least two.")
+    sets, order = from_labels(codes)
+    return Split(sets, noun, names[order])
+
+
+def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels in order, and each row's place among them. Objects of unlike types have no order."""
+    if labels.dtype != object:
+        return np.unique(labels, return_inverse=True)
+    names = sorted(set(labels), key=lambda name: (0, name) if isinstance(name, numbers.Real) else (1, str(name)))
+    place = {name: at for at, name in enumerate(names)}
+    return np.fromiter(names, object, len(names)), np.array([place[label] for label in labels])
+
+
+def _is_missing(label: Any) -> bool:
+    """None, or not equal to itself: NaN is unequal, and the NA of pandas does not answer with a boolean."""
+    same = label == label
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _named(labels: np.ndarray, unused: np.ndarray | None = None) -> Split:
+    sets, order = from_labels(labels, unused)
+    return Split(sets, "fold", order)
+
+
+def _by_pairs(pairs: Any, rows: int) -> Split:
+    labels, skipped = np.full(rows, -1), {}
+    for fold, pair in enumerate(pairs):
+        train, test = np.zeros((2, rows), bool)
+        for mask, index in zip((train, test), map(np.asarray, pair), strict=True):
+            index = np.flatnonzero(index) if index.dtype == bool and index.shape == (rows,) else index
+            mask[:] = np.isin(np.arange(rows), index)
+            if index.ndim != 1 or mask.sum() != len(index):
+                raise ValueError(
+                    f"Fold {fold} must be a pair (training rows, test rows), each of distinct numbers from 0 to "
+                    f"{rows - 1}. To repeat rows, as a bootstrap does, give holdout their counts as weights."
+                )
+        if not test.any() or (train & test).any():
+            raise ValueError(f"Fold {fold} has no test rows, or trains on some of them. Give it rows of its own.")
+        if (again := test & (labels >= 0)).any():
+            raise ValueError(
+                f"Row {np.argmax(again)} is tested by both fold {labels[np.argmax(again)]} and fold {fold}, but a risk "
+                "has one prediction per row. Call kfold once per repeat, or holdout once per split, and average."
+            )
+        labels[test] = fold
+        if not (train | test).all():
+            skipped[fold] = ~(train | test)
+    if not len(pairs):
+        raise ValueError("folds holds no splits. Give a count, a label per row or a splitter.")
+    unused = np.array([skipped.get(fold, np.zeros(rows, bool)) for fold in range(len(pairs))]) if skipped else None
+    return _named(labels, unused)
+
+
+def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
+    most, what = (len(y), "rows") if groups is None else (groups.sets.count, "groups")
+    given = concrete("folds", folds)
+    if given.dtype.kind not in "iu" or not 2 <= given <= most:
+        raise ValueError(
+            f"folds is {folds!r}, and as a count must be a whole number from 2 to the number of {what}, {most}. "
+            "To leave out one at a time, call loo."
+        )
+    count = int(given)
+    if groups is None:
+        return Split(_dealt(as_key(key), y, weights, count, classes), "fold", np.arange(count))
+    # Largest first, each group joins the fold that has fewest rows.
+    order, sizes = _shuffled_groups(groups, key)
+    loads, fold_of = [(0, fold) for fold in range(count)], np.zeros(most, int)
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        load, fold = loads[0]
+        fold_of[group] = fold
+        heapq.heapreplace(loads, (load + int(sizes[group]), fold))
+    return _named(fold_of[np.asarray(groups.sets.labels)])
+
+
+def _keeping_groups(split: Split, groups: Split | None) -> Split:
+    if groups is not None:
+        pairs = np.unique(np.column_stack([groups.sets.labels, split.sets.labels]), axis=0)
+        if len(pairs) > groups.sets.count:
+            raise ValueError(
+                f"The rows of {groups.describe(int(np.argmax(np.bincount(pairs[:, 0]))))} are not held out together. "
+                "Give a count or a share, or a splitter that takes groups, such as GroupKFold."
+            )
+    return split
+
+
+def _shuffled_groups(groups: Split, key: Any) -> tuple[np.ndarray, np.ndarray]:
+    with jax.ensure_compile_time_eval():
+        order = permutation(as_key(key), groups.sets.count)
+    return concrete("With groups, key", order), np.bincount(np.asarray(groups.sets.labels))
+
+
+@compiled
+def shuffled(key: Array, y: Array, weights: Array, classes: bool) -> Array:
+    """The rows in a random order whose every beginning has the classes in proportion. Those of no weight are last."""
+    order = _lined_up(key, y, weights, classes)
+    strata = _strata(y, weights, classes)[order]
+    start, end = (xp.searchsorted(strata, strata, side=side) for side in ("left", "right"))
+    return order[xp.argsort(xp.where(strata < xp.inf, (xp.arange(len(y)) - start) / (end - start), 1), stable=True)]
+
+
+def _strata(y: Array, weights: Array, classes: bool) -> Array:
+    """Labels of 0 and 1 are classes, unless a row has several."""
+    y = y if y.ndim == 1 else xp.zeros(len(y))
+    return xp.where(weights > 0, xp.where(classes | ((y == 0) | (y == 1)).all(), y, 0), xp.inf)
+
+
+def _lined_up(key: Array, y: Array, weights: Array, classes: bool) -> Array:
+    """The rows in random order within each class, and those of no weight last."""
+    draws = random_bits(key, len(y))
+    return xp.lexsort((draws, _strata(y, weights, classes))).astype(xp.int32)
+
+
+@compiled
+def _dealt(key: Array, y: Array, weights: Array, count: int, classes: bool) -> Sets:
+    order, rows = _lined_up(key, y, weights, classes), len(y)
+    labels = put(xp.zeros(rows, np.int32), order, np.arange(rows, dtype=np.int32) % count)
+    members = xp.pad(order, (0, -rows % count), constant_values=rows).reshape(-1, count).T
+    return Sets(labels, (members[:, np.random.default_rng(0).permutation(members.shape[1])],), count)
+
+
+@compiled
+def _spaced(key: Array, y: Array, weights: Array, size: int, classes: bool) -> Sets:
+    members = _lined_up(key, y, weights, classes)[((np.arange(size) + 0.5) * len(y) / size).astype(int)]
+    return Sets(put(xp.ones(len(y), np.int32), members, 0), (members[None],), 1, complete=False)

@@ -1,0 +1,1 @@
+"""Designs, and factors of the matrices that are formed from them."""

@@ -1,0 +1,54 @@
+"""Preconditioned conjugate gradients, for one system or a batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._backend.arrays import Array, dot, xp
+from .._backend.control import batched_loop
+
+
+class _State(NamedTuple):
+    solution: Array
+    residual: Array
+    heading: Array
+    energy: Array
+    goal: Array
+    steps: Array
+    convex: Array
+
+
+def conjugate_gradients(
+    multiply: Callable[[Array, Any], Array],
+    precondition: Callable[[Array], Array],
+    right: Array,
+    forcing: float,
+    limit: int,
+    given: Any = None,
+) -> tuple[Array, Array]:
+    """The solution, and whether the residual shrank by ``forcing`` within so many steps.
+
+    ``multiply(vectors, given)`` applies the matrix. ``given`` is what differs between the systems of a batch.
+    """
+
+    def advance(state: _State, given: Any) -> _State:
+        product = multiply(state.heading, given)
+        curvature = dot(state.heading, product)
+        convex = curvature > 0
+        # Without positive curvature, keep what has been found, or at first go downhill.
+        length = xp.where(convex, state.energy / curvature, state.steps == 0)[..., None]
+        residual = state.residual - length * product
+        smoothed = precondition(residual)
+        energy = dot(residual, smoothed)
+        heading = smoothed + (energy / state.energy)[..., None] * state.heading
+        solution = state.solution + length * state.heading
+        return _State(solution, residual, heading, energy, state.goal, state.steps + 1, convex)
+
+    def unfinished(state: _State) -> Array:
+        return state.convex & ~(state.energy <= state.goal) & (state.steps < limit)
+
+    heading = precondition(right)
+    energy = dot(right, heading)
+    steps = xp.zeros(energy.shape, int)
+    start = _State(xp.zeros_like(right), right, heading, energy, forcing**2 * energy, steps, steps == 0)
+    end = batched_loop(unfinished, advance, start, given)
+    return end.solution, end.convex & (end.energy <= end.goal)

@@ -1,0 +1,158 @@
+"""X as solvers see it: with centred columns and a last column of ones, if there is an intercept."""
+
+import abc
+from typing import Any, Self
+
+import numpy as np
+
+from .._backend.arrays import Array, Index, put, stop_gradient, total, where_true, xp
+from .._backend.choice import on_host
+from .._backend.lapack import gram
+from .._backend.sharding import row_of
+from .._backend.tree import Tree, remembered
+
+
+class Design(Tree, abc.ABC):
+    """A matrix of ``rows`` rows and ``size`` columns. Vectors may have leading axes."""
+
+    @property
+    @abc.abstractmethod
+    def rows(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    def entries(self) -> int:
+        """How many numbers a product passes over."""
+        return self.rows * self.size
+
+    @abc.abstractmethod
+    def times(self, theta: Array) -> Array:
+        """``X·theta``."""
+
+    @abc.abstractmethod
+    def transposed_times(self, vector: Array) -> Array:
+        """``Xᵀ·vector``."""
+
+    @abc.abstractmethod
+    def columns(self, index: Array, used: Array | None = None) -> "Design":
+        """Some of the columns. In JAX those not ``used`` are padding, and are made 0."""
+
+    @abc.abstractmethod
+    def some_rows(self, index: Index) -> "Design": ...
+
+    @abc.abstractmethod
+    def written_out(self) -> Array:
+        """(size, rows). The transpose, as an array."""
+
+    @abc.abstractmethod
+    def squares(self, weights: Array) -> Array:
+        """Each column's weighted sum of squares."""
+
+    @abc.abstractmethod
+    def gram(self, weights: Array) -> Array:
+        """``Xᵀ·diag(weights)·X``."""
+
+    @abc.abstractmethod
+    def row_gram(self, weights: Array) -> Array:
+        """``X·diag(weights)·Xᵀ``."""
+
+    @abc.abstractmethod
+    def recentred(self, weights: Array) -> tuple["Design", Array]:
+        """If the last column is of ones: the design centred for other weights, and what that took off the others."""
+
+    def in_float32(self) -> Self:
+        """The same for products that need few digits, at twice the speed if that can be had."""
+        return self
+
+    @remembered
+    def lengths(self) -> Array:
+        return xp.sqrt(xp.maximum(self.squares(xp.ones(self.rows)), 0))
+
+
+class DenseDesign(Design):
+    """``values`` is (size, rows). In JAX its rows may be sharded."""
+
+    values: Array
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def times(self, theta: Array) -> Array:
+        return _product(theta, self.values)
+
+    def transposed_times(self, vector: Array) -> Array:
+        if vector.ndim == 1 and not on_host():
+            return self.values @ vector  # XLA takes twenty times as long to compile a product with the transpose
+        return _product(vector, self.values.T)
+
+    def columns(self, index: Array, used: Array | None = None) -> Design:
+        chosen = self.values[index]
+        return DenseDesign(chosen if used is None or on_host() else chosen * used[:, None])
+
+    def some_rows(self, index: Index) -> Design:
+        return DenseDesign(self.values[:, index])
+
+    def written_out(self) -> Array:
+        return self.values
+
+    def squares(self, weights: Array) -> Array:
+        # Neither form squares all of the design first.
+        if on_host():
+            return np.einsum("ji,ji,...i->...j", self.values, self.values, weights)
+        return xp.sum(self.values**2 * weights[..., None, :], axis=-1)
+
+    def gram(self, weights: Array) -> Array:
+        return gram(self.values, weights).astype(weights.dtype, copy=False)
+
+    def row_gram(self, weights: Array) -> Array:
+        return gram(self.values.T, weights)
+
+    def recentred(self, weights: Array) -> tuple[Design, Array]:
+        return centred(self.values[:-1].T, weights)
+
+    @remembered
+    def in_float32(self) -> Self:
+        return self.replace(values=self.values.astype(np.float32))
+
+
+def centred(X: Array, weights: Array, by_columns: bool = False) -> tuple[DenseDesign, Array]:
+    """The design of centred columns and a column of ones, and the means taken off.
+
+    The host keeps X's order in memory, unless the design is to be read ``by_columns``.
+    """
+    # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
+    anchor = stop_gradient(row_of(X, xp.argmax(weights)))
+    if on_host():
+        in_order = by_columns or X.strides[0] < X.strides[1]  # type: ignore[union-attr]
+        values: Any = np.zeros((X.shape[1] + 1, len(X)), order="C" if in_order else "F")
+        np.subtract(np.asarray(X), anchor, out=values[:-1].T)
+    else:
+        values = xp.pad((X - anchor).T, ((0, 1), (0, 0)))
+    means = values @ (weights / total(weights))
+    values -= put(means, -1, -1)[:, None]
+    return DenseDesign(values), anchor + means[:-1]
+
+
+def with_weight(design: Design, weights: Array) -> tuple[Design, Index]:
+    """On the host only the columns that have weight, and their indices."""
+    index = where_true(weights != 0)
+    return (
+        (design, slice(None))
+        if isinstance(index, slice) or len(index) == design.size
+        else (design.columns(index), index)
+    )
+
+
+def _product(vectors: Array, matrix: Array) -> Array:
+    """As one matrix product, in the matrix's precision."""
+    flat = vectors if vectors.ndim <= 2 else vectors.reshape(np.prod(vectors.shape[:-1]), len(matrix))
+    found = flat.astype(matrix.dtype, copy=False) @ matrix
+    return found.astype(vectors.dtype, copy=False).reshape(*vectors.shape[:-1], matrix.shape[1])

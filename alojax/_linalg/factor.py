@@ -1,0 +1,182 @@
+"""The inverse ``G`` of a Hessian, and its square root to the accuracy that the data allow."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, anywhere, greatest, total, xp
+from .._backend.control import if_needed
+from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
+from .._backend.precision import eps
+from .._backend.tree import Tree, static
+from .design import Design
+
+
+class Factor(Tree, abc.ABC):
+    """``G`` in three stages: ``G·v = unwhiten(finish(whiten(v)))``, where `unwhiten` is the transpose of `whiten`.
+
+    With a square root of ``G`` the middle stage does nothing. Without one, it does all.
+
+    Attributes
+    ----------
+    error
+        An estimate of the relative rounding error in the predictions and leverages that come from it.
+    definite
+        False if some direction that moves the predictions has no curvature, or a negative one.
+    """
+
+    error: Array
+    definite: Array
+
+    @abc.abstractmethod
+    def whiten(self, vectors: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def finish(self, white: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def unwhiten(self, steps: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def whiten_rows(self, design: Design) -> Array:
+        """(rows, outputs, coordinates). `whiten` of each row of a design, for each output that the factor spans."""
+
+    @abc.abstractmethod
+    def variances(self) -> Array:
+        """The diagonal of ``G``."""
+
+    def solve(self, vectors: Array) -> Array:
+        return self.unwhiten(self.finish(self.whiten(vectors)))
+
+
+class RootFactor(Factor):
+    """``G = rootᵀ·root``. If the Hessian is singular, this is the inverse that gives solutions of least norm.
+
+    Attributes
+    ----------
+    root
+        (coordinates, coordinates). Its nonzero rows are orthonormal in the Hessian's inner product. A longer vector
+        holds several outputs that share it.
+    float32
+        Whether the Hessian was formed in float32, so that products with the design may as well be.
+    """
+
+    root: Array
+    float32: bool = static(default=False)
+
+    def whiten(self, vectors: Array) -> Array:
+        if vectors.shape == self.root.shape[1:]:
+            return self.root @ vectors  # which XLA compiles far more quickly than a product with the transpose
+        return (self.by_output(vectors) @ self.root.T).reshape(vectors.shape)
+
+    def finish(self, white: Array) -> Array:
+        return white
+
+    def unwhiten(self, steps: Array) -> Array:
+        return (self.by_output(steps) @ self.root).reshape(steps.shape)
+
+    def whiten_rows(self, design: Design) -> Array:
+        outputs = len(self.root) // design.size if design.size else 1
+        root = self.root.astype(np.float32) if self.float32 else self.root
+        return design.times(root.reshape(len(root), outputs, design.size)).T
+
+    def variances(self) -> Array:
+        return xp.sum(self.root**2, axis=0)
+
+    def by_output(self, vectors: Array) -> Array:
+        """A row for each application of the root."""
+        side = len(self.root)
+        is_one_output = vectors.ndim <= 2 and vectors.shape[-1] == side
+        return vectors if is_one_output or not side else vectors.reshape(-1, side)
+
+
+def exact_factor(root: Array) -> RootFactor:
+    """From a root whose accuracy has been seen to."""
+    return RootFactor(xp.zeros(()), xp.array(True), root)
+
+
+def equilibrate(matrix: Array) -> tuple[Array, Array]:
+    """A symmetric matrix scaled to a unit diagonal, and the scales. Empty rows are left as they are."""
+    diagonal = xp.abs(diagonal_of(matrix))
+    scale = xp.where(diagonal == 0, 1, diagonal) ** -0.5
+    scaled = matrix * scale
+    scaled *= scale[:, None]
+    return scaled, scale
+
+
+def by_cholesky(matrix: Array, rounding: float) -> tuple[Array, Array, Array]:
+    """The root, its error if the matrix has this relative ``rounding``, and the scales of `equilibrate`."""
+    empty = diagonal_of(matrix) == 0
+    scaled, scale = equilibrate(matrix)
+    inverse = triangular_inverse(cholesky(plus_diagonal(scaled, empty)))
+    error = rounding * greatest(xp.einsum("ij,ij->j", inverse, inverse))
+    return inverse * xp.where(empty, 0, scale), error, scale
+
+
+class Directions(NamedTuple):
+    """The rows of ``basis`` diagonalize a matrix. Those ``kept`` have curvature ±1; the others have none to speak of.
+
+    ``probe`` is a generic combination of the others, of length 1 in units of ``scale``, or 0 if there are none.
+    """
+
+    basis: Array
+    kept: Array
+    negative: Array
+    error: Array
+    scale: Array
+    probe: Array
+
+
+def directions(matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None) -> Directions:
+    """Diagonalize a Gram matrix as accurately as an SVD of its design would, for weights of any sign.
+
+    The eigenvectors of the matrix as formed resolve curvatures down to eps. Forming it again in that basis, from the
+    design itself, resolves them down to eps². ``formed_in`` does that for all of it but a ``penalty``.
+    """
+    scaled, scale = equilibrate(matrix)
+    values, vectors = eigh(scaled)
+    floor = 2 * eps() * greatest(xp.abs(values), 1)
+    rough = (vectors * xp.maximum(xp.abs(values), floor) ** -0.5).T * scale
+
+    values, vectors = eigh(formed_in(rough) + (0 if penalty is None else rough @ penalty @ rough.T))
+    kept = ~(xp.abs(values) <= 32 * eps() * len(values) ** 0.5)  # so that NaN is kept, and shows
+    basis = (vectors * xp.where(kept, xp.abs(values) ** -0.5, 1)).T @ rough
+
+    # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
+    squares = xp.where(kept[:, None], basis**2, 0)
+    by_penalty = 0 if penalty is None else greatest(squares @ xp.abs(diagonal_of(penalty)))
+    error = eps() * (xp.sqrt(greatest(squares @ scale**-2, 1)) + by_penalty)
+    probe = generic(~kept) @ basis
+    probe /= xp.where(anywhere(~kept), xp.sqrt(total((probe / scale) ** 2)), 1)
+    return Directions(basis, kept, anywhere(kept & (values < 0)), error, scale, probe)
+
+
+def least_norm_root(found: Directions, weights: Array) -> Array:
+    """The kept directions, made orthogonal to the others in the weighted norm that a vanishing penalty would leave."""
+
+    def projected() -> Array:
+        least = -greatest(xp.where(weights > 0, -weights, -np.inf), -1)
+        metric = xp.sqrt(xp.where(weights > 0, weights, least * eps() ** 0.5))
+        # With the null directions first, the leading columns of Q span them.
+        q, _ = xp.linalg.qr((found.basis * metric)[xp.argsort(found.kept, stable=True)].T)
+        null = xp.where(xp.arange(len(q)) < total(1 * ~found.kept), q, 0)
+        root = xp.where(found.kept[:, None], found.basis, 0)
+        return root - ((root * metric) @ null) @ null.T / metric
+
+    return if_needed(~found.kept, projected, lambda: found.basis)
+
+
+def through_root(matrix: Array, basis: Array) -> Array:
+    """``basis @ matrix @ basis.T`` by way of a square root, so that rounding leaves the matrix's null space alone."""
+    scaled, scale = equilibrate(matrix)
+    values, vectors = eigh((scaled + scaled.T) / 2)
+    turned = (basis / scale * (diagonal_of(matrix) != 0)) @ vectors
+    rounding = 8 * eps() * len(values) ** 0.5 * xp.abs(values).max()
+    return (turned * xp.where(xp.abs(values) <= rounding, 0, values)) @ turned.T
+
+
+def generic(mask: Array) -> Array:
+    """Numbers on ``mask`` with no pattern that data could share."""
+    return xp.where(mask, np.cos(np.arange(len(mask))), 0)

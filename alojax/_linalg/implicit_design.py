@@ -1,0 +1,139 @@
+"""A design that is centred only as it is used: a SciPy sparse matrix, or an array too large to copy. Host only."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy  # its sparse, which is slow to import, loads on first use
+
+from .._backend.arrays import Array, Index
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.tree import remembered
+from .._inputs.sizes import is_better_dense
+from .design import DenseDesign, Design
+
+
+class ImplicitDesign(Design):
+    """Stands for ``(matrix − centre[:, None])ᵀ``, which is never formed.
+
+    An intercept has the ``centre`` −1, and in ``matrix`` an empty row or, if that is an array, none.
+    """
+
+    matrix: Any
+    centre: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def size(self) -> int:
+        return len(self.centre)
+
+    @property
+    def entries(self) -> int:
+        return self.matrix.size
+
+    @property
+    def _is_sparse(self) -> bool:
+        return not isinstance(self.matrix, np.ndarray)
+
+    def times(self, theta: Array) -> Array:
+        flat = np.reshape(theta, (math.prod(theta.shape[:-1]), self.size))
+        product = self._by_rows() @ flat[:, : self.matrix.shape[0]].T
+        product -= flat @ self.centre
+        return product.T.reshape(*theta.shape[:-1], self.rows)
+
+    def transposed_times(self, vector: Array) -> Array:
+        flat = np.reshape(vector, (math.prod(vector.shape[:-1]), self.rows))
+        product = np.outer(-self.centre, flat.sum(axis=1))
+        product[: self.matrix.shape[0]] += self.matrix @ flat.T
+        return product.T.reshape(*vector.shape[:-1], self.size)
+
+    def columns(self, index: Array, used: Array | None = None) -> Design:
+        if self._is_sparse:
+            chosen = ImplicitDesign(self.matrix[index], self.centre[index])
+            return DenseDesign(chosen.written_out()) if is_better_dense(chosen.matrix) else chosen
+        stored = index < len(self.matrix)
+        values = self.matrix[np.where(stored, index, 0)]
+        values[~stored] = 0
+        values -= self.centre[index, None]
+        return DenseDesign(values)
+
+    def some_rows(self, index: Index) -> Design:
+        chosen = ImplicitDesign(self._indexed_by_rows()[index].T, self.centre)
+        return chosen if self._is_sparse else DenseDesign(chosen.written_out())
+
+    def written_out(self) -> Array:
+        values = np.empty((self.size, self.rows), order="F")
+        stored = self.matrix.shape[0]
+        np.subtract(
+            self.matrix.toarray() if self._is_sparse else self.matrix, self.centre[:stored, None], values[:stored]
+        )
+        values[stored:] = 1
+        return values
+
+    def squares(self, weights: Array) -> Array:
+        if not self._is_sparse:
+            return np.sum([block.squares(weights[..., rows]) for rows, block in self._blocks()], axis=0)
+        means = 2 * self.transposed_times(weights) + self.centre * weights.sum(axis=-1, keepdims=True)
+        return np.maximum((self._squared() @ weights.T).T - self.centre * means, 0)
+
+    def gram(self, weights: Array) -> Array:
+        if not self._is_sparse:
+            return sum((block.gram(weights[rows]) for rows, block in self._blocks()), np.zeros((self.size,) * 2))
+        cross = np.outer(self.centre, self.transposed_times(weights) + self.centre * (weights.sum() / 2))
+        return (self.matrix.multiply(weights).tocsr() @ self._indexed_by_rows()).toarray() - cross - cross.T
+
+    def row_gram(self, weights: Array) -> Array:
+        if not self._is_sparse:
+            return DenseDesign(self.written_out()).row_gram(weights)
+        weighted = weights * self.centre
+        cross = self.times(weighted) + weighted @ self.centre / 2
+        return (self._indexed_by_rows().multiply(weights).tocsr() @ self.matrix).toarray() - cross - cross[:, None]
+
+    def recentred(self, weights: Array) -> tuple[Design, Array]:
+        means = np.zeros(self.size)
+        means[: self.matrix.shape[0]] = self.matrix @ (weights / weights.sum())
+        if self._is_sparse:
+            # A column that is constant on the rows that count must centre to exactly 0 there.
+            counted = self.matrix[:, weights > 0]
+            low, high = (extreme.toarray().ravel() for extreme in (counted.min(axis=1), counted.max(axis=1)))
+            means = np.where(low == high, low, means)
+        means[-1] = -1
+        return ImplicitDesign(self.matrix, means), (means - self.centre)[:-1]
+
+    @remembered
+    def _by_rows(self) -> Any:
+        return self.matrix.T
+
+    @remembered
+    def _indexed_by_rows(self) -> Any:
+        return self.matrix.T.tocsr() if self._is_sparse else self.matrix.T
+
+    @remembered
+    def _squared(self) -> Any:
+        return self.matrix.power(2)
+
+    def _blocks(self) -> Iterator[tuple[slice, Design]]:
+        width = max(CHUNK_NUMBERS // 8 // self.size, self.size)
+        return ((rows := slice(start, start + width), self.some_rows(rows)) for start in range(0, self.rows, width))
+
+
+def implicit_design(X: Any, weights: Array, intercept: bool) -> tuple[Design, Array | None]:
+    """For an array or a canonical CSC matrix: the design, and the means taken off if there is an intercept."""
+    (rows, columns), matrix = X.shape, X.T
+    if not intercept:
+        return ImplicitDesign(matrix, np.zeros(columns)), None
+    shift = np.zeros(columns)
+    if not isinstance(X, np.ndarray):
+        # Centring by a correction loses digits if a column is far from 0. Such a column is full, so can be moved.
+        counted = weights > 0
+        for column in np.flatnonzero(np.diff(matrix.indptr) > counted.sum() / 2):
+            shift[column] = np.median(matrix[[column]].toarray()[0, counted])
+        if shift.any():
+            matrix = matrix - scipy.sparse.csr_array(shift[:, None]) @ scipy.sparse.csr_array(np.ones((1, rows)))
+        matrix = scipy.sparse.vstack([matrix, scipy.sparse.csr_array((1, rows))], format="csr")
+    design, means = ImplicitDesign(matrix, np.append(np.zeros(columns), -1)).recentred(weights)
+    return design, shift + means

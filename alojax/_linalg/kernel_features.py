@@ -1,0 +1,60 @@
+"""A kernel model as ridge on as many features as there are rows, whose inner products are the kernel's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, xp
+from .._backend.control import opaque
+from .._backend.derivatives import with_derivative
+from .._backend.lapack import eigh
+from .._backend.precision import LOST_DIGITS, eps
+from .._model.kernel import is_semidefinite, kernel_matrix
+
+
+class KernelFeatures(NamedTuple):
+    """The features of a row x are ``mixing @ kernel(rows, x)``.
+
+    Attributes
+    ----------
+    values
+        The kernel matrix's eigenvalues, ascending. ``mixing`` is 0 for those that rounding cannot tell from 0.
+    """
+
+    kernel: Callable[..., Any]
+    rows: Array
+    mixing: Array
+    values: Array
+
+    def resolves(self, strength: Array, curvature: Array) -> Array:
+        """Whether the matrix's rounding leaves three digits of a fit whose loss has at most this curvature."""
+        kept = _kept(self.values)
+        # A direction that was dropped may not be exactly empty, and only a penalty makes that harmless.
+        least = xp.where(kept.all() | (strength == 0), xp.where(kept, self.values, np.inf).min(), 0)
+        return ~(eps() * self.values[-1] * curvature > LOST_DIGITS * (strength + curvature * least))
+
+
+def kernel_features(kernel: Callable[..., Any], X: Array) -> tuple[Array, KernelFeatures]:
+    """The features of the rows, which are NaN if the kernel is not positive semidefinite."""
+    matrix = kernel_matrix(kernel, X, X)
+    mixing, values = _whiten(matrix)
+    features = matrix @ mixing.T * xp.where(is_semidefinite(matrix, values), 1, np.nan)
+    return features, KernelFeatures(kernel, X, mixing, values)
+
+
+def _kept(values: Array) -> Array:
+    return values > 8 * eps() * values[-1]
+
+
+def _without_rotation(found: tuple[Array, Array], _: Any, changes: tuple[Array]) -> tuple[Array, Array]:
+    """No fit depends on a rotation of the features, so take the change that has none. Eigenvectors' may be infinite."""
+    mixing, values = found
+    return -(mixing @ changes[0] @ mixing.T @ mixing) / 2, xp.zeros_like(values)
+
+
+@with_derivative(_without_rotation)
+def _whiten(matrix: Array) -> tuple[Array, Array]:
+    """A ``mixing`` for which ``mixing @ matrix @ mixing.T`` is the identity, and the eigenvalues as constants."""
+    values, vectors = opaque(eigh, matrix)
+    return (vectors * xp.where(_kept(values), values**-0.5, 0)).T, values

@@ -1,0 +1,156 @@
+"""A Hessian ``Xᵀ·diag(d)·X + diag(l2)`` that is only multiplied by, and its randomized leverages. Host only.
+
+The leverages follow Nobel, LeJeune and Candès (2024). For normal ``w`` and ``v``, ``u = G(Xᵀ√d·w + √l2·v)`` has
+covariance ``G``. So ``xᵢᵀu`` has variance ``qᵢ``, and ``wᵢ − √dᵢ·xᵢᵀu`` has variance ``1 − dᵢqᵢ`` and is independent of
+it. Estimating both keeps each leverage between 0 and 1, and gives each row's step times an F variable, whatever its
+leverage. What the noise adds to a risk is then extrapolated away, which is exact for a squared error.
+"""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, ratio
+from .._backend.precision import eps
+from .._backend.random import as_key
+from .._backend.tree import remembered, static
+from .cg import conjugate_gradients
+from .design import Design
+from .factor import Factor
+
+BATCHES = 8
+"""Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
+FORCING, _PRODUCTS = 1e-4, 2000
+_WIDTH = 16
+"""So many systems are solved at once. More would only fall out of the caches."""
+_LEAST, _MOST = 48, 2048
+_BUDGET, _HIGH = 1.2e7, 0.6
+"""The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% or below."""
+
+
+class Probing(NamedTuple):
+    """How many probes to use, or None for only as needed, and their seed. If ``rough``, the fewest will do."""
+
+    probes: int | None = None
+    seed: tuple[int, ...] = (0, 0)
+    rough: bool = False
+
+
+def as_probing(probes: Any, key: Any) -> Probing:
+    if probes is not None and not (isinstance(probes, numbers.Integral) and int(probes) >= 2 * BATCHES):
+        raise ValueError(f"probes is {probes!r}, and must be None or a whole number of at least {2 * BATCHES}.")
+    return Probing(None if probes is None else int(probes) + -int(probes) % BATCHES, tuple(as_key(key).tolist()))
+
+
+class Hessian(NamedTuple):
+    """Negative curvature is left out."""
+
+    design: Design
+    d: Array
+    l2: Array
+    diagonal: Array
+
+    @classmethod
+    def of(cls, design: Design, d: Array, l2: Array) -> "Hessian":
+        d = np.maximum(d, 0)
+        return cls(design, d, l2, design.squares(d) + l2)
+
+    def times(self, vectors: Array) -> Array:
+        return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
+
+    def solve(self, right: Array, forcing: float, limit: int = _PRODUCTS, among: Any = True) -> tuple[Array, Array]:
+        """By conjugate gradients on the coordinates ``among``, and whether those converged."""
+        inverse = ratio(among, self.diagonal)
+        return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)
+
+
+class MatrixFreeFactor(Factor):
+    """Solves that do not converge give NaN.
+
+    Attributes
+    ----------
+    active
+        A mask of its coordinates among all of X's, by which each keeps its probes as an active set changes.
+    """
+
+    hessian: Hessian
+    concave_rows: int = static()
+    probing: Probing = static()
+    active: Array | None = None
+
+    def whiten(self, vectors: Array) -> Array:
+        return vectors
+
+    def finish(self, white: Array) -> Array:
+        if white.ndim > 1 and len(white) > _WIDTH:
+            return np.concatenate(
+                [self.finish(white[start : start + _WIDTH]) for start in range(0, len(white), _WIDTH)]
+            )
+        solution, converged = self.hessian.solve(white, FORCING)
+        return np.where(converged[..., None], solution, np.nan)
+
+    def unwhiten(self, steps: Array) -> Array:
+        return steps
+
+    def whiten_rows(self, design: Design) -> Array:
+        return design.written_out().T[:, None]
+
+    def variances(self) -> Array:
+        return self.probes().squares / self.probes().count
+
+    @remembered
+    def probes(self) -> "Probes":
+        if self.concave_rows:
+            raise ValueError(
+                f"The loss is concave at {self.concave_rows} rows, but randomized leverages need a convex one, such as "
+                "Huber. Or call kfold with uncertainty=False."
+            )
+        found, d = Probes(self), self.hessian.d
+        found.extend(self.probing.probes or _LEAST)
+        if self.probing.probes is None and not self.probing.rough:
+            rows = max(int(np.count_nonzero(d)), 1)
+            leverage = min(np.nan_to_num(d @ found.row_variances()[0] / rows), _HIGH)
+            found.extend(int(min(_BUDGET * leverage**2 / rows, _MOST)) // _WIDTH * _WIDTH)
+        return found
+
+
+def concave_rows(d: Array) -> int:
+    return int(np.count_nonzero(d < -eps() * d.max()))
+
+
+class Probes:
+    """Sums of squares over the probes so far."""
+
+    def __init__(self, factor: MatrixFreeFactor) -> None:
+        self._factor, (design, _, _, _) = factor, factor.hessian
+        self._moves, self._rests = np.zeros((2, BATCHES, design.rows))
+        self.squares, self.count = np.zeros(design.size), 0
+        self._random = np.random.default_rng(factor.probing.seed)
+
+    def extend(self, total: int) -> None:
+        factor, (design, d, l2, _) = self._factor, self._factor.hessian
+        active = np.ones(design.size, bool) if factor.active is None else factor.active
+        while (count := min(total - self.count, _WIDTH)) > 0 and not np.isnan(self.squares).any():
+            draws = self._random.standard_normal((design.rows + len(active), count), np.float32)
+            w, v = draws[: design.rows].T, draws[design.rows :][active].T
+            u = factor.solve(design.transposed_times(np.sqrt(d) * w) + np.sqrt(l2) * v)
+            moves, member = design.times(u), np.tile(np.eye(BATCHES), count // BATCHES)
+            self._moves += member @ moves**2
+            self._rests += member @ (w - np.sqrt(d) * moves) ** 2
+            self.squares += np.sum(u**2, axis=0)
+            self.count += count
+
+    def row_variances(self) -> Array:
+        """(1 + batches, rows). ``qᵢ`` from all the probes, and then without each batch."""
+        moves, rests = (sums.sum(axis=0) - np.pad(sums, ((1, 0), (0, 0))) for sums in (self._moves, self._rests))
+        counts = self.count - (np.arange(1 + BATCHES) > 0) * self.count // BATCHES
+        moves *= 1 - 2 / counts[:, None]  # for a mean of 1
+        return moves / (self._factor.hessian.d * moves + rests)
+
+
+def without_noise(estimates: Array, probes: int) -> tuple[Array, Array]:
+    """From estimates as in `Probes.row_variances`: their limit, and by the jackknife its standard error."""
+    whole, parts = estimates[0], estimates[1:]
+    noise, more = ((m - 1) / (m * (m - 4)) for m in (probes, probes * (1 - 1 / BATCHES)))
+    return whole - noise * (parts.mean(axis=0) - whole) / (more - noise), np.sqrt(BATCHES - 1) * parts.std(axis=0)

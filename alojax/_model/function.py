@@ -1,0 +1,68 @@
+"""A user's callable as a pytree whose leaves are its float arrays and nothing else."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._backend.arrays import Array
+from .._data.domain import as_leaf
+
+
+class Function(eqx.Module):
+    """A plain function, held as static data."""
+
+    fn: Callable[..., Any] = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+
+def as_pytree(fn: Any) -> Callable[..., Any]:
+    """Keep a callable pytree, with its floats as arrays; make any other callable static."""
+    if isinstance(fn, type):
+        raise ValueError(f"Got the class {fn.__name__}, and expected an instance of it. Write {fn.__name__}(...).")
+    if not callable(fn):
+        raise ValueError(f"Got {fn!r}, and expected a JAX function or an object from alojax that stands for one.")
+    if jax.tree_util.all_leaves([fn]):
+        return Function(fn)
+    return jax.tree.map(lambda leaf: as_leaf(leaf) if isinstance(leaf, float) else leaf, fn)
+
+
+def as_optional_pytree(fn: Any) -> Callable[..., Any] | None:
+    return None if fn is None else as_pytree(fn)
+
+
+def name_of(fn: Any) -> str:
+    """What the user would call ``fn``."""
+    fn = fn.fn if isinstance(fn, Function) else fn
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def traced_call(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Any:
+    """Call a user's function. This runs while tracing, so it raises under any transformation."""
+    try:
+        return fn(*args)
+    except (TypeError, IndexError, AttributeError) as error:
+        raise ValueError(
+            f"The {role} could not be traced by JAX: {str(error).splitlines()[0]} Use jax.numpy in place of NumPy and "
+            f"math, and jnp.where in place of if or a boolean index. {remedy}"
+        ) from error
+
+
+def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Array:
+    """`traced_call` for a float scalar."""
+    value = traced_call(fn, role, remedy, *args)
+    if value is None or isinstance(value, tuple | list | dict):
+        raise ValueError(f"The {role} returned {type(value).__name__}, and must return a scalar. {remedy}")
+    if jnp.shape(value) != ():
+        raise ValueError(f"The {role} returned shape {jnp.shape(value)}, and must return a scalar. {remedy}")
+    return jnp.asarray(value, dtype=float)
+
+
+def call_on_row(fn: Callable[..., Any], role: str, y: Array, z: Array) -> Array:
+    """`call_for_scalar` for a loss or a metric."""
+    takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}" if jnp.ndim(z) else "the scalars y and z"
+    return call_for_scalar(fn, role, f"Write it for one row: it takes {takes}.", y, z)

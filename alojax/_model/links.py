@@ -1,0 +1,166 @@
+"""Scales of predictions. A loss or a black box predicts on one, a metric reads one, and `converted` joins the two."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import Array, expit, stop_gradient, xp
+from .._backend.rows import over_rows
+from .._backend.snapshot import snapshot
+from .._data.stored import replaced
+from .function import traced_call
+
+_LEAST_PROBABILITY = float(np.finfo(np.float64).eps)
+"""As in scikit-learn's ``log_loss``, a probability that was given as 0 or 1 is taken to be this far from it."""
+GREATEST_LOG_ODDS = -float(np.log(_LEAST_PROBABILITY))
+_ROUNDING = 1e-5
+
+
+class Link(eqx.Module):
+    """How predictions ``z`` stand for the mean of ``y``. They are (rows,), or (rows, outputs).
+
+    Attributes
+    ----------
+    of_classifier
+        Whether they are one of the several responses of a scikit-learn classifier.
+    """
+
+    of_classifier: bool = eqx.field(static=True, default=False, kw_only=True)
+    holds: ClassVar[str]
+    """What the predictions are, for messages."""
+
+    @abc.abstractmethod
+    def mean(self, z: Array) -> Array:
+        """The inverse link."""
+
+    def of_mean(self, mean: Array) -> Array:
+        """The link itself."""
+        raise ValueError(f"It needs {self.holds}, which do not follow from a mean.")
+
+    def snapshot(self, shape: tuple[int, ...]) -> Self:
+        """With a `snapshot` of any function of the user's, for a ``z`` of this shape."""
+        return self
+
+    def takes_as_is(self, source: "Link") -> bool:
+        """Whether predictions on that scale are on this one too."""
+        return type(source) is type(self)
+
+
+class Identity(Link):
+    """The scale of ``y``. For labels of 0 and 1, that is the probability of a 1."""
+
+    holds: ClassVar[str] = "values on the scale of y"
+
+    def mean(self, z: Array) -> Array:
+        return z
+
+    def of_mean(self, mean: Array) -> Array:
+        return mean
+
+
+class Log(Link):
+    """The logarithm of a rate or an amount."""
+
+    holds: ClassVar[str] = "logarithms of the mean"
+
+    def mean(self, z: Array) -> Array:
+        return xp.exp(z)
+
+    def of_mean(self, mean: Array) -> Array:
+        return xp.log(mean)
+
+
+class Logit(Link):
+    """The log-odds of class 1 or, with an output per class, their log-probabilities up to a constant."""
+
+    holds: ClassVar[str] = "log-odds"
+
+    def mean(self, z: Array) -> Array:
+        if z.ndim == 1:
+            return expit(z)
+        odds = xp.exp(z - stop_gradient(z.max(axis=-1, keepdims=True)))
+        return odds / odds.sum(axis=-1, keepdims=True)
+
+    def of_mean(self, mean: Array) -> Array:
+        own, other = (xp.log(xp.maximum(each, _LEAST_PROBABILITY)) for each in (mean, 1 - mean))
+        return own - other if mean.ndim == 1 else own
+
+
+class Margin(Link):
+    """A signed distance from the boundary between two classes, which says nothing of their probabilities."""
+
+    holds: ClassVar[str] = "margins"
+
+    def mean(self, z: Array) -> Array:
+        raise ValueError(
+            "A margin has no mean and gives no probability. Score it by error_rate, auc or a hinge, or fit Logistic()."
+        )
+
+    def takes_as_is(self, source: Link) -> bool:
+        return isinstance(source, Margin | Logit)
+
+
+class Decision(Logit):
+    """Any score whose sign, or whose greatest entry, gives the class."""
+
+    def takes_as_is(self, source: Link) -> bool:
+        return isinstance(source, Margin | Logit)
+
+
+class Ranking(Identity):
+    """Any score that rises with the mean."""
+
+    def takes_as_is(self, source: Link) -> bool:
+        return not isinstance(source, Supplied)
+
+
+class Labels(Identity):
+    """The classes that a black box predicts."""
+
+    holds: ClassVar[str] = "labels"
+
+
+class Undeclared(Identity):
+    """That of a user's loss with no ``mean``. Whoever wrote it chose the metric too, so every metric gets ``z``."""
+
+
+class Returned(Identity):
+    """What a JAX black box returns, which is to be on the scale of ``y``."""
+
+    def are_probabilities(self, z: Array | np.ndarray) -> Any:
+        """False where a value cannot be one, as with log-odds. NaN passes."""
+        return ~((z < -_ROUNDING) | (z > 1 + _ROUNDING))
+
+
+class Supplied(Link):
+    """A user's function from one row's ``z`` to its mean."""
+
+    fn: Callable[..., Any]
+    holds: ClassVar[str] = "the linear predictions of its own loss"
+
+    def mean(self, z: Array) -> Array:
+        return over_rows(_mean_of_row, self.fn, z, axes=(z.ndim - 1,))
+
+    def snapshot(self, shape: tuple[int, ...]) -> Self:
+        return replaced(self, fn=snapshot(self.fn, _mean_of_row, shape, order=1))
+
+
+def _mean_of_row(fn: Callable[..., Any], z: Array) -> Array:
+    return jnp.asarray(traced_call(fn, "mean", "It takes one row's z.", z), float)
+
+
+def converted(z: Array, source: Link, target: Link) -> Array:
+    """Predictions on the ``source`` scale, on the ``target`` scale. Raises if nothing leads from one to the other."""
+    if isinstance(source, Undeclared):
+        return z
+    if source.of_classifier and type(source) is type(target) is Logit:
+        return xp.clip(z, -GREATEST_LOG_ODDS, GREATEST_LOG_ODDS)
+    if target.takes_as_is(source):
+        return z
+    if isinstance(source, Returned) and isinstance(target, Logit):
+        z = xp.where(source.are_probabilities(z), z, xp.nan)
+    return target.of_mean(source.mean(z))

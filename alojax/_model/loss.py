@@ -1,0 +1,165 @@
+"""What the engine asks of a loss."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, xp
+from .._backend.choice import on_host
+from .._backend.precision import eps
+from .._backend.rows import over_rows
+from .._data.domain import BINARY, REAL, Domain
+from .._data.stored import Stored
+from .links import Identity, Link, Log
+
+
+class LossTerms(NamedTuple):
+    """Each row's loss, and its first and second derivatives in ``z``.
+
+    With K outputs ``g`` has an axis over them and ``d`` two, unless the loss is quadratic and so curves alike in all.
+    """
+
+    values: Array
+    g: Array
+    d: Array
+
+
+class Loss(Stored):
+    """A function of one row's label ``y`` and linear prediction ``z``. Its derivatives come from autodiff."""
+
+    labels: ClassVar[Domain] = REAL
+    quadratic: ClassVar[bool] = False
+    """Whether the second derivative in ``z`` is a positive constant, which makes ALO exact and opens fast paths."""
+    shift_invariant: ClassVar[bool] = False
+    """Whether adding one number to all outputs changes nothing."""
+    metric_scale: ClassVar[float] = 1.0
+    """The default metric is this multiple of the loss."""
+
+    @property
+    def link(self) -> Link:
+        """How ``z`` stands for the mean of ``y``."""
+        return Identity()
+
+    @property
+    def kinked(self) -> bool:
+        """Whether the slope in ``z`` jumps, so that the loss is used through its `envelope`."""
+        return False
+
+    @property
+    def piecewise_linear(self) -> bool:
+        """Whether it is kinked, and also knows its `pieces`."""
+        return False
+
+    @property
+    def supplied_prox(self) -> bool:
+        """Whether its prox is the user's, and so has to be checked."""
+        return False
+
+    @property
+    def outputs(self) -> int | None:
+        """The length of ``z``, or None if it is a scalar."""
+        return None
+
+    @property
+    def categorical(self) -> bool:
+        """Whether ``y`` is a class."""
+        return self.labels is BINARY
+
+    @abc.abstractmethod
+    def __call__(self, y: Array, z: Array) -> Array: ...
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
+        """For all rows. ``z`` may have leading axes. Without ``curvature``, ``d`` means nothing.
+
+        Autodiff gives them. The commonest losses write them out as well, which on the host takes a third of the time
+        and compiles nothing.
+        """
+        # The host compiles one function for both uses, unless the second derivatives are a matrix.
+        of_row = _with_curvature if curvature or (on_host() and outputs is None) else _with_slope
+        return over_rows(of_row, self, y, z, axes=(y.ndim - 1, int(outputs is not None)))
+
+    def envelope(self, y: Array, v: Array, width: Array) -> tuple[Array, Array]:
+        """For a kinked loss: the slope and curvature at ``v`` of each row's Moreau envelope of this width."""
+        if self.piecewise_linear:
+            return envelope_of_pieces(*self.pieces(y), v, width)
+        return over_rows(_envelope_by_prox, self, y, v, width)
+
+    def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
+        """With a `snapshot` of each function of the user's, for a row's ``y`` and ``z`` of these shapes."""
+        return self
+
+    def proximal(self, y: Array, v: Array, t: Array) -> Array:
+        """For a kinked loss that has no `pieces`, the ``z`` that minimizes ``t · loss(y, z) + (z − v)² / 2``."""
+        raise NotImplementedError
+
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        """For all rows: the (k, rows) kinks in ascending order, and the (k + 1, rows) slopes around them."""
+        raise NotImplementedError
+
+    def label_domain(self) -> Domain:
+        """``labels``, narrowed by concrete hyperparameters where they matter."""
+        return self.labels
+
+
+def envelope_of_pieces(kinks: Array, slopes: Array, v: Array, width: Array) -> tuple[Array, Array]:
+    """`Loss.envelope`, from `Loss.pieces`."""
+    slope, at_kink = slopes[0], xp.zeros(v.shape, bool)
+    for piece in range(len(kinks)):
+        pressed = (v - kinks[piece]) / width
+        under, over = pressed < slopes[piece], pressed > slopes[piece + 1]
+        slope, at_kink = xp.where(under, slope, xp.where(over, slopes[piece + 1], pressed)), at_kink | ~(under | over)
+    return slope, at_kink / width
+
+
+def _with_slope(loss: Loss, y: Array, z: Array) -> LossTerms:
+    value, g = jax.value_and_grad(loss, 1)(y, z)
+    return LossTerms(value, g, g)
+
+
+def _with_curvature(loss: Loss, y: Array, z: Array) -> LossTerms:
+    def along(direction: Array) -> Any:
+        return jax.jvp(lambda z: jax.value_and_grad(loss, 1)(y, z), (z,), (direction,))
+
+    (value, g), (_, d) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(z))) if z.ndim else along(jnp.ones_like(z))
+    return LossTerms(value, g, d)
+
+
+def _envelope_by_prox(loss: Loss, y: Array, v: Array, width: Array) -> tuple[Array, Array]:
+    def slope(v: Array) -> Array:
+        nearest = loss.proximal(y, v, width)
+        pressed, own = (v - nearest) / width, jax.grad(loss, 1)(y, nearest)
+        # Away from a kink the two agree, and the loss's own slope has not been through a subtraction.
+        return jnp.where(jnp.abs(pressed - own) * width <= 2 * eps() * jnp.abs(v), own, pressed)
+
+    return jax.jvp(slope, (v,), (jnp.ones_like(v),))
+
+
+class Kinked(Loss):
+    """A loss that is piecewise linear in ``z``."""
+
+    @property
+    def kinked(self) -> bool:
+        return True
+
+    @property
+    def piecewise_linear(self) -> bool:
+        return True
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
+        kinks, slopes = self.pieces(y)
+        g = slopes[0] + sum((z > kink) * jump for kink, jump in zip(kinks, slopes[1:] - slopes[:-1], strict=True))
+        # Each of these losses is 0 from its first kink to its last.
+        values = xp.maximum(slopes[0] * (z - kinks[0]), 0) + xp.maximum(slopes[-1] * (z - kinks[-1]), 0)
+        return LossTerms(values, g, xp.zeros_like(g))
+
+
+class LogLinear(Loss):
+    """Half the deviance of a likelihood whose mean is ``exp(z)``."""
+
+    metric_scale: ClassVar[float] = 2.0
+
+    @property
+    def link(self) -> Link:
+        return Log()

@@ -1,0 +1,303 @@
+"""What the engine asks of a metric, and the one place where predictions become a risk."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import Array, total, xp
+from .._backend.choice import in_jax, is_traced, on_host
+from .._backend.compilation import compiled
+from .._backend.control import map_together
+from .._backend.precision import working_dtype
+from .._backend.rows import over_rows
+from .._backend.snapshot import Snapshot, snapshot
+from .._data.arrays import as_array, as_rows, require
+from .._data.domain import REAL, Domain, classes
+from .._data.frames import require_same_order
+from .._data.rows import on_rows
+from .function import as_pytree, call_on_row, name_of
+from .links import Decision, Identity, Labels, Link, Logit, Returned, Supplied, Undeclared, converted
+from .loss import Loss
+from .pooled import Pooled, pooled_value, require_of_one_row
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Metric:
+    """A built-in metric: of one row or, if ``pooled``, of the labels, predictions and weights of all rows."""
+
+    fn: Callable[..., Array]
+    reads: Link = dataclasses.field(default_factory=Identity)
+    """The scale on which ``fn`` takes predictions."""
+    labels: Domain = REAL
+    pooled: bool = False
+    greater_is_better: bool = False
+    ranks: bool = False
+    """Whether it compares the predictions of different rows, which different fits have made."""
+    multiclass: Callable[..., Array] | None = None
+    """What it is for one row that has a ``z`` per class."""
+
+    def check(self, y: Any, outputs: int | None) -> None:
+        """Raise unless this can score these labels against predictions of so many outputs."""
+        by_class = outputs is not None and y.ndim == 1 and self.multiclass is not None
+        if outputs is not None and not by_class and (self.ranks or y.shape[1:] != (outputs,)):
+            raise ValueError(
+                f"The metric {self} cannot score {outputs} outputs per row against y of shape {y.shape}. "
+                "Give a function (y, z) of one row, in which z is a vector."
+            )
+        require("y", y, classes(outputs) if outputs and by_class else self.labels, f" for the metric {self}")
+
+    def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
+        require_same_order(y=y, z=z, weights=weights)
+        y, z = as_array("y", y, classes=self.labels is not REAL), as_array("z", z)
+        outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
+        if y.ndim and z.ndim and y.shape[1:] != (outputs,):
+            y, z = as_rows("y", y, len(z), "z"), z if outputs else as_rows("z", z, len(z), "z")
+        self.check(y, outputs)
+        y, z = jnp.asarray(y, dtype=float), jnp.asarray(z, dtype=float)
+        with in_jax():
+            if not self.pooled:
+                return jax.vmap(self.of_row)(y, z) if outputs else self.fn(y, z)
+            return self.fn(y, z, jnp.ones(len(y)) if weights is None else jnp.asarray(weights, dtype=float))
+
+    def of_row(self, y: Array, z: Array) -> Array:
+        """With several targets, the mean over them."""
+        return self.multiclass(y, z) if self.multiclass and z.ndim > y.ndim else self.fn(y, z).mean()
+
+    @property
+    def __name__(self) -> str:
+        return self.fn.__name__
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.fn.__module__}:{self}",)
+
+
+class Deviance:
+    """The type of `metrics.deviance`, which `as_metric` turns into None."""
+
+    def __repr__(self) -> str:
+        return "deviance"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("alojax.metrics:deviance",)
+
+
+class OwnMetric(eqx.Module):
+    """A loss's default metric: a multiple of it, or of its mean over several targets."""
+
+    loss: Loss
+
+
+class BoundMetric(eqx.Module):
+    """A metric, joined to the scale of the predictions that it is to score.
+
+    Attributes
+    ----------
+    metric
+        A `Metric`, a `Loss`, an `OwnMetric`, a `Pooled`, or a user's function of one row.
+    """
+
+    metric: Any
+    link: Link
+
+    def terms(self, y: Array, z: Array, vector: bool, slopes: bool = True) -> tuple[Array, Array]:
+        """Each row's value and its derivative in ``z``, which may have leading axes, and a last one if a ``vector``.
+
+        Without ``slopes``, the second result means nothing.
+        """
+        metric, targets = self.metric, y.shape[1] if vector and y.ndim == 2 else 1
+        if isinstance(metric, OwnMetric):
+            values, g, _ = metric.loss.terms(y, z, z.shape[-1] if vector else None, curvature=False)
+            scale = metric.loss.metric_scale / (targets if metric.loss.quadratic else 1)
+            return scale * values, scale * g
+        # The host compiles one function for both uses, and one for any number of targets.
+        of_row = _value_and_slope if slopes or on_host() else _value_alone
+        if vector and y.ndim == 2 and self._takes_one_target():
+            values, g = over_rows(of_row, self, y, z)
+            return values.mean(axis=-1), g / targets
+        return over_rows(of_row, self, y, z, axes=(y.ndim - 1, int(vector)))
+
+    def of_row(self, y: Array, z: Array) -> Array:
+        metric, z = self.metric, self.read(z[None])[0]
+        if isinstance(self.link, Labels) and isinstance(scale_read_by(metric), Decision):
+            return jnp.where(jnp.isnan(z), z, y != z)
+        if isinstance(metric, Metric):
+            return metric.of_row(y, z)
+        return metric(y, z).mean() if isinstance(metric, Loss) else _metric_of_row(metric, y, z)
+
+    def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> "BoundMetric":
+        """With a `snapshot` of each function of the user's, for a row's ``y`` and ``z`` of these shapes."""
+        metric = self.metric
+        if isinstance(metric, OwnMetric):
+            metric = OwnMetric(metric.loss.snapshot(labels, predictions))
+        elif isinstance(metric, Loss):
+            metric = metric.snapshot(labels, predictions)
+        elif not isinstance(metric, Metric | Pooled):
+            metric = snapshot(metric, _metric_of_row, labels, predictions, order=1)
+        return BoundMetric(metric, self.link.snapshot(predictions))
+
+    def _takes_one_target(self) -> bool:
+        built_in = scale_read_by(self.metric) is not None and getattr(self.metric, "outputs", None) is None
+        return built_in and type(self.link) is type(scale_read_by(self.metric)) is Identity
+
+    def read(self, z: Array) -> Array:
+        """Predictions as the metric takes them."""
+        target = scale_read_by(self.metric)
+        return z if target is None or isinstance(self.link, Labels) else converted(z, self.link, target)
+
+    def check(self, y: Any, outputs: int | None) -> None:
+        """Raise unless the metric can score these labels against predictions of so many outputs."""
+        metric, link, target = self.metric, self.link, scale_read_by(self.metric)
+        misread = isinstance(link, Labels) != reads_labels(metric) and not isinstance(target, Decision)
+        gives_mean = isinstance(link, Logit) and outputs is None and reads_mean(metric)
+        if link.of_classifier and misread and not gives_mean:
+            raise ValueError(
+                f"These predictions are a classifier's {link.holds}, which {name_of(metric)} would misread. Estimate "
+                "the risk again, with it as the metric."
+            )
+        if isinstance(link, Labels) and isinstance(target, Decision):
+            return
+        outputs = self._outputs_read(outputs)
+        if isinstance(metric, Metric):
+            metric.check(y, outputs)
+        elif isinstance(metric, Loss):
+            if metric.outputs != outputs and y.shape[1:] != (outputs,):
+                raise ValueError(
+                    f"The metric {name_of(metric)} takes {metric.outputs or 1} predictions per row, but there are "
+                    f"{outputs or 1}."
+                )
+            require("y", y, metric.label_domain(), f" for the metric {name_of(metric)}")
+        elif not isinstance(metric, Pooled | OwnMetric | Snapshot):
+            require_of_one_row(metric, y, outputs)
+
+    def check_predictions(self, z: Array) -> None:
+        """Raise if a JAX black box returned other numbers where probabilities are needed."""
+        needed = isinstance(self.link, Returned) and isinstance(scale_read_by(self.metric), Logit)
+        if needed and not is_traced(z) and not np.all(Returned().are_probabilities(np.asarray(z))):
+            raise ValueError(
+                f"The black box predicts from {np.nanmin(z):.3g} to {np.nanmax(z):.3g}, but {name_of(self.metric)} "
+                "needs probabilities, from 0 to 1. If those are log-odds, return jax.nn.sigmoid or softmax of them."
+            )
+
+    def _outputs_read(self, outputs: int | None) -> int | None:
+        """How many numbers per row the metric gets. A supplied mean may have fewer than there are outputs."""
+        z = jax.ShapeDtypeStruct((1,) if outputs is None else (1, outputs), working_dtype())
+        try:
+            with in_jax():
+                shape = eqx.filter_eval_shape(lambda z: self.read(z), z).shape
+        except ValueError as error:
+            raise ValueError(f"The metric {name_of(self.metric)} cannot score {self.link.holds}. {error}") from error
+        return shape[1] if shape[1:] else None
+
+
+def _metric_of_row(fn: Callable[..., Any], y: Array, z: Array) -> Array:
+    return call_on_row(fn, "metric", y, z)
+
+
+def _value_alone(metric: BoundMetric, y: Array, z: Array) -> tuple[Array, Array]:
+    return metric.of_row(y, z), z
+
+
+def _value_and_slope(metric: BoundMetric, y: Array, z: Array) -> tuple[Array, Array]:
+    if z.ndim:
+        return jax.value_and_grad(lambda z: metric.of_row(y, z))(z)
+    return jax.jvp(lambda z: metric.of_row(y, z), (z,), (jnp.ones_like(z),))
+
+
+def as_metric(metric: Any) -> Any:
+    """``metric`` in a form that can be passed to compiled code, and None for the loss's own."""
+    if metric is None or isinstance(metric, Deviance):
+        return None
+    return metric if isinstance(metric, Metric | BoundMetric) else as_pytree(metric)
+
+
+def bound(metric: Any, link: Link) -> BoundMetric:
+    """One that is bound already stays as it is."""
+    return metric if isinstance(metric, BoundMetric) else BoundMetric(metric, link)
+
+
+def default_of(loss: Loss) -> BoundMetric:
+    """The loss's own metric."""
+    return BoundMetric(OwnMetric(loss), Undeclared())
+
+
+def unbound(metric: Any) -> Any:
+    return metric.metric if isinstance(metric, BoundMetric) else metric
+
+
+def scale_read_by(metric: Any) -> Link | None:
+    """None for a user's own metric, which gets predictions as they are."""
+    metric = unbound(metric)
+    if isinstance(metric, Loss):
+        return None if isinstance(metric.link, Undeclared | Supplied) else metric.link
+    return metric.reads if isinstance(metric, Metric) else None
+
+
+def reads_labels(metric: Any) -> bool:
+    """Whether a classifier's ``predict`` is what the metric wants of it."""
+    target = scale_read_by(metric)
+    return target is None or type(target) in (Identity, Decision)
+
+
+def reads_mean(metric: Any) -> bool:
+    """Whether it is a built-in metric or loss for regression."""
+    return type(scale_read_by(metric)) is Identity
+
+
+def is_pooled(metric: Any) -> bool:
+    """Whether the metric is one of all rows together, with no value per row."""
+    metric = unbound(metric)
+    return isinstance(metric, Pooled) or (isinstance(metric, Metric) and metric.pooled)
+
+
+def ranks(metric: Any) -> bool:
+    """Whether the metric compares the predictions of different rows."""
+    metric = unbound(metric)
+    return isinstance(metric, Metric) and metric.ranks
+
+
+def runs_on_host(metric: Any) -> bool:
+    """Whether it is a user's pooled metric, which may be in NumPy and so is kept out of the engine's compiled code."""
+    return isinstance(unbound(metric), Pooled)
+
+
+def orientation(metric: Any) -> float:
+    """The sign that makes lower better."""
+    return -1.0 if getattr(unbound(metric), "greater_is_better", False) else 1.0
+
+
+def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
+    """The risk of the predictions ``z``, and each row's value unless the metric is pooled."""
+    if runs_on_host(metric):
+        return pooled_value(metric.metric, y, z, weights), None
+    if is_pooled(metric):
+        return metric.metric.fn(y, metric.read(on_rows(weights > 0, z)), weights), None
+
+    pointwise, _ = metric.terms(y, z, z.ndim == 2, slopes=False)
+    # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
+    ignored = (weights == 0) & ~xp.isfinite(pointwise)
+    counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, slopes=False)[0]
+    return total(weights * xp.where(ignored, 0, counted)) / total(weights), pointwise
+
+
+def score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
+    """The risk of each of several sets of predictions of the same rows."""
+    if runs_on_host(metric) and not is_traced((y, predictions, weights)):
+        return xp.stack([score(metric, y, z, weights)[0] for z in np.asarray(predictions)])
+    return _score_each(metric, y, predictions, weights)
+
+
+@compiled
+def _score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
+    if is_pooled(metric) or not on_host():
+        return map_together(lambda z: score(metric, y, z, weights)[0], predictions)
+    pointwise, _ = metric.terms(y, predictions, predictions.ndim == 3, slopes=False)
+    return np.where(weights > 0, pointwise, 0) @ weights / weights.sum()

@@ -1,0 +1,213 @@
+"""How each row, as a training row, affects the metric of the others. Standard errors need both of these terms.
+
+``φᵢ`` is row i's effect on the risk (Austern and Zhou 2020). ``Dᵢⱼ`` is the change in row i's held-out metric when
+row j is dropped as well, and the *pair term* ``Σ DᵢⱼDⱼᵢ`` estimates the covariance between held-out metrics.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, Index, stop_gradient, total, xp
+from .._backend.choice import on_host
+from .._backend.control import if_needed, map_in_turn
+from .._backend.precision import eps
+from .._data.rows import on_rows, row_sums
+from .._inputs.sets import Sets
+from .._linalg.factor import RootFactor
+from .._solvers.local_model import LocalModel
+from .blocks import row_steps, set_steps
+from .check import sample
+from .scoring import Scorer, Sensitivity
+
+PANEL = 2048
+"""Where ``D`` is written out, it is for at most this many rows, which then stand for all."""
+_SAMPLE, _SAMPLE_WITHOUT_FACTOR = 512, 128
+_SEARCH_WORK, _MOST_NUMBERS = 5e8, 2**25
+"""The host sums the pair term over a sample: in a search if all rows would take more than so many operations, and
+anywhere if they would take more than so many numbers, or a solve each."""
+
+
+class Detail(enum.IntEnum):
+    """What the argument ``uncertainty`` asks for. A comparison asks for ``PAIRS``, since it must subtract ``D``."""
+
+    NONE = 0
+    TOTALS = 1
+    PAIRS = 2
+
+
+def detail_of(uncertainty: Any) -> Detail:
+    return uncertainty if isinstance(uncertainty, Detail) else Detail(bool(uncertainty))
+
+
+class CovarianceTerms(NamedTuple):
+    """Weighted sums, not yet divided by the total weight.
+
+    Attributes
+    ----------
+    through, trained
+        Each row's ``φ``, and the weight with which it was trained on.
+    pair, pairs
+        The pair term and, if asked for, a matrix whose ``Σ DᵢⱼDⱼᵢ`` it is.
+    stepped
+        As in `Sensitivity`.
+    """
+
+    through: Array
+    trained: Array
+    pair: Array
+    pairs: Array | None
+    stepped: Array
+
+
+def pair_term(pairs: Array) -> Array:
+    """``Σ DᵢⱼDⱼᵢ``, the trace of the square."""
+    return xp.sum(pairs * pairs.T)
+
+
+def at_full_fit(
+    local: LocalModel,
+    predictions: Array,
+    scorer: Scorer,
+    sensitivity: Sensitivity,
+    detail: Detail,
+    sampled: bool = False,
+) -> CovarianceTerms:
+    """For leaving out one row or one group at a time. ``D`` is then minus a product of two thin matrices."""
+    problem, groups = local.problem, scorer.groups
+    shift = on_rows(scorer.tested > 0, predictions - local.z)
+    # The slope that each row has once it is held out, and that of its metric.
+    own, metric = (
+        problem.by_row(scorer.fraction) * each
+        for each in (local.g + problem.curvature_times(local.d, shift), sensitivity.slopes)
+    )
+    repeats = 1 / scorer.fraction if groups is None else xp.ones(groups.count)
+
+    pairs = None
+    if detail == Detail.PAIRS or problem.outputs is not None or (groups is not None and groups.count <= PANEL):
+        size = PANEL if problem.outputs is None else PANEL // 4
+        index = _panel(len(repeats), size if isinstance(local.factor, RootFactor) else _SAMPLE_WITHOUT_FACTOR)
+        pairs = _counted(_products(local, scorer, index, metric, own), repeats, index)
+    if pairs is not None and (problem.outputs is not None or len(pairs) == len(repeats)):
+        pair = pair_term(pairs)
+    else:
+        rows, inflation = _rows_for_pair_term(
+            local, xp.abs(metric * shift) * repeats**2 if groups is None else None, sampled
+        )
+        left, right = _thin_matrices(local, scorer, rows, metric, own)
+        counts = inflation * repeats[rows]
+        weighted = left * counts[:, None]
+        # A row is paired with each of its own other repeats, but not with itself.
+        with_itself = total(xp.vecdot(left, right) ** 2 * counts * (counts - repeats[rows] + 1))
+        pair = pair_term(weighted @ right.T if len(left) < left.shape[1] else weighted.T @ right) - with_itself
+    through, kept = effect_on_risk(local, sensitivity.fitted_slopes), pairs if detail == Detail.PAIRS else None
+    return CovarianceTerms(through, scorer.weights, pair, kept, sensitivity.stepped)
+
+
+def effect_on_risk(local: LocalModel, slopes: Array) -> Array:
+    """Each row's ``φ``, given the weighted slopes of the metric."""
+    return -row_sums(local.g * local.move(local.step_for(slopes)))
+
+
+def _rows_for_pair_term(local: LocalModel, sizes: Array | None, sampled: bool) -> tuple[Index, Any]:
+    """All rows or groups, or a sample of the rows by their ``sizes``, and how many each stands for."""
+    (rows, size), factored = (
+        (local.problem.design.rows, local.problem.design.size),
+        isinstance(local.factor, RootFactor),
+    )
+    count = _SAMPLE if factored else _SAMPLE_WITHOUT_FACTOR
+    costly = not factored or rows * size > _MOST_NUMBERS or (sampled and rows * size**2 > _SEARCH_WORK)
+    if sizes is None or not (on_host() and costly and rows > count):
+        return slice(None), 1.0
+    drawn, weights = sample(sizes, count)
+    index, first, counts = np.unique(drawn, return_index=True, return_counts=True)
+    return index, counts * weights[first]
+
+
+def _products(local: LocalModel, scorer: Scorer, index: np.ndarray, metric: Array, own: Array) -> Array:
+    """``−D`` among some rows or groups."""
+    if local.problem.shares_factor and scorer.groups is None:
+        ones = xp.ones(len(own))
+        left, right = _thin_matrices(local.by_target(), scorer, index, ones, ones)
+        return (left @ right.T) * (metric[index] @ own[index].T)
+    left, right = _thin_matrices(local, scorer, index, metric, own)
+    return left @ right.T
+
+
+def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Array, own: Array) -> tuple[Array, Array]:
+    """For some rows or groups: the step that each one's metric causes once it is gone, and its whitened gradient."""
+    problem, groups = local.problem, scorer.groups
+    if groups is not None:
+        # A group that alone determines a direction has no step. Short of that, its own term may swamp the others'.
+        steps, amplification = set_steps(local, groups, metric)
+        left = xp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), steps, 0)[
+            index
+        ]
+        if problem.outputs is None:
+            return left, groups.sum(local.whiten(slice(None))[:, 0] * own[:, None])[index]
+        gradients = map_in_turn(lambda group: problem.transposed_times(on_rows(groups.labels == group, own)), index)
+        return left, local.factor.whiten(gradients)
+    white = local.whiten(index)
+    if problem.couples_outputs:
+        return row_steps(local, xp.arange(len(own))[index], metric, scorer.fraction), xp.sum(
+            white * own[index][..., None], axis=1
+        )
+    headings = _headings(local, white[:, 0], local.d[index], scorer.fraction[index])
+    return headings * metric[index][:, None], white[:, 0] * own[index][:, None]
+
+
+def _headings(local: LocalModel, white: Array, d: Array, fraction: Array) -> Array:
+    """The step that a unit slope on a row causes once that row is gone."""
+    solved = local.solve(white)
+    slack = 1 - fraction * d * xp.vecdot(white, solved)
+    alone = slack < eps() ** (1 / 3)
+    headings = solved * xp.where(alone, 0, 1 / xp.where(alone, 1, slack))[:, None]
+
+    def near_interpolation() -> Array:
+        # There the other rows' moves vanish with the slack. Their ratio is set by the penalty alone.
+        at = local.theta.reshape(-1, local.theta.shape[-1])[0]
+        curved = local.factor.whiten(local.problem.form.hessian_times(at, local.factor.unwhiten(solved)))
+        curvature = d * xp.vecdot(curved, solved)
+        usable = alone & (curvature > 0)
+        return xp.where(usable[:, None], -curved / xp.where(usable, curvature, 1)[:, None], headings)
+
+    return if_needed(alone, near_interpolation, lambda: headings) if local.problem.interpolates else headings
+
+
+def _panel(count: int, size: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:size])
+
+
+def _counted(products: Array, repeats: Array, index: np.ndarray) -> Array:
+    """``D`` on a panel, scaled for the pairs that each entry stands for."""
+    inflation, repeats = len(repeats) / len(index), repeats[index]
+    counts = inflation * repeats[:, None] * xp.where(xp.eye(len(index), dtype=bool), repeats - 1, inflation * repeats)
+    return -xp.sqrt(counts) * products
+
+
+def panel_of(sets: Sets) -> Array:
+    """(folds, size). The rows of each fold for which ``D`` is written out."""
+    return sets.leading(min(max(bucket.shape[1] for bucket in sets.members), PANEL // sets.count))
+
+
+def within_fold(local: LocalModel, panel: Array, fold: Array, fraction: Array) -> Array:
+    """From the fit without a fold: how the predictions of its panel rows move when each panel row is dropped too."""
+    rows = xp.minimum(panel.ravel(), len(local.z) - 1)
+    white = local.whiten(rows)[:, 0]
+    solved = local.solve(white)
+    slack = 1 - (fraction * local.d)[rows] * xp.sum(white * solved, axis=1)
+    # A row that the fit interpolates has no residual to go by, and is left out.
+    usable = slack > eps() ** (2 / 3)
+    slopes = xp.where(usable, (fraction * local.g)[rows] / xp.where(usable, slack, 1), 0)
+    return solved.reshape(*panel.shape, white.shape[1])[fold] @ (white.T * slopes)
+
+
+def across_folds(moves: Array, sets: Sets, scorer: Scorer, slopes: Array) -> Array:
+    """``D`` from every fold's `within_fold`, scaled so that the panel stands for all rows."""
+    panel = panel_of(sets)
+    present, rows = panel < len(slopes), xp.minimum(panel, len(slopes) - 1)
+    inflation = sets.sum(xp.ones_like(slopes)) / present.sum(axis=1)
+    root = xp.sqrt(stop_gradient(inflation)[:, None] / scorer.fraction[rows]) * present
+    left = root * (scorer.fraction * slopes)[rows]
+    return -(left[:, :, None] * moves).reshape(panel.size, panel.size) * root.ravel()

@@ -1,1 +1,0 @@
-"""From risks to a choice of strength."""

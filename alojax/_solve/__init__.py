@@ -1,1 +1,0 @@
-"""Find the optimum, and differentiate it."""

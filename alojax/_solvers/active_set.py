@@ -1,0 +1,226 @@
+"""An active-set Newton method for ℓ1 penalties, which finds the support exactly.
+
+Each step gives a sign to the support and to the columns that most violate optimality. On that active set the penalty
+is smooth, and the step minimizes the quadratic model there, dropping the coordinates that would change sign.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, anywhere, greatest, overwrite, total, totals, xp
+from .._backend.control import at_size, while_loop
+from .._backend.lapack import cholesky, cholesky_solve, plus_diagonal, solve
+from .._backend.memory import padded_sizes
+from .._backend.precision import by_precision, eps
+from .._linalg.design import Design
+from .._linalg.factor import equilibrate
+from .._linalg.matrix_free import Hessian
+from ..penalties._forms import Sparse
+from .newton import Step, Stopping, minimize, point_at
+from .options import Options, is_matrix_free, uses_float32
+from .problem import Problem
+
+TIE_MARGIN = (1e-10, 1e-5)
+"""In float64 and float32: keeps out a column that only ties with an active one, such as its copy."""
+_FIRST_BATCH = 16
+_FORCING, _FLOOR, _MATRIX_FREE_SOLVES = 1e-3, 1e-11, 16
+"""For conjugate gradients. The floor is a curvature, relative to the diagonal, that keeps dependent columns finite."""
+_FEW_FOR_SPARSE = 400
+"""Beyond so many active columns of a design that is not dense, conjugate gradients are quicker than a factor."""
+
+
+def support_sizes(problem: Problem, options: Options) -> list[int]:
+    """The sizes at which active columns are gathered. The largest leaves room for columns that are about to leave."""
+    assert isinstance(problem.form, Sparse)
+    size, rows = problem.design.size, problem.design.rows
+    if problem.form.has_ridge and is_matrix_free(problem, options):
+        return [size]
+    return padded_sizes(min(size, rows + min(rows, 1024) + 1))
+
+
+def may_outgrow(problem: Problem, options: Options) -> bool:
+    """Whether the support may be too large to gather. A ridge term lets it, and then allows the n×n form."""
+    assert isinstance(problem.form, Sparse)
+    return problem.form.has_ridge and support_sizes(problem, options)[-1] < problem.design.size
+
+
+def support_of(problem: Problem, theta: Array) -> Array:
+    """The coordinates that are free to move."""
+    assert isinstance(problem.form, Sparse)
+    return (theta != 0) | (problem.strength * problem.form.l1 == 0)
+
+
+class _ActiveSet(NamedTuple):
+    """The coordinates in play: their values, the gradient with the ℓ1 term, their signs (0 if either will do)."""
+
+    theta: Array
+    gradient: Array
+    signs: Array
+    member: Array
+
+
+class _System(NamedTuple):
+    """The Hessian on an active set: a solve on some members, a product, the diagonal, and how many solves to spend."""
+
+    solve: Callable[[Array, Array], Array]
+    times: Callable[[Array], Array]
+    diagonal: Array
+    solves: int = 2**30
+
+
+class _Move(NamedTuple):
+    """``hasty`` if too many columns entered at once, and ``complete`` if it is the minimum on those that stayed."""
+
+    direction: Array
+    shift: Array
+    l1_slope: Array
+    changes: Array
+    hasty: Array
+    complete: Array
+
+
+def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> tuple[Array, Array]:
+    """The optimum, and whether it converged."""
+    assert isinstance(problem.form, Sparse)
+    l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
+    bounds, free, lengths = l1 * (1 + by_precision(*TIE_MARGIN)), l1 == 0, problem.design.lengths()
+    sizes, outgrows = support_sizes(problem, options), may_outgrow(problem, options)
+    capacity = xp.where(outgrows & anywhere(l2 > 0), len(theta), sizes[-1])
+
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, batch: Array) -> Step:
+        support, excess = (theta != 0) | free, xp.abs(gradient) - bounds
+        urgency = xp.where(support, np.inf, xp.where(excess > 0, excess / lengths, 0))
+        order = xp.argsort(-urgency, stable=True)
+        present, candidates = totals(support.astype(int), (urgency > 0).astype(int))
+        entering = xp.maximum(xp.minimum(xp.minimum(candidates, capacity) - present, batch), 0)
+        size = present + entering
+
+        def on(index: Array, design: Design, system: _System) -> _Move:
+            own, slopes = theta[index], gradient[index]
+            signs = xp.sign(xp.where(own != 0, own, -slopes)) * ~free[index]
+            active = _ActiveSet(own, slopes + l1[index] * signs, signs, xp.arange(len(index)) < size)
+            step, hasty, complete = _minimize_on(active, system)
+            changes, l1_slope = totals(
+                1.0 * (signs * (own != 0) != signs * (own + step != 0)), l1[index] * signs * step
+            )
+            direction = overwrite(xp.zeros_like(theta), index, step)
+            return _Move(direction, design.times(step), l1_slope, changes, hasty, complete)
+
+        def gathered(count: int) -> _Move:
+            part = problem.replace(design=problem.design.columns(index := order[:count]))
+            if is_matrix_free(problem, options) and count > _FEW_FOR_SPARSE:
+                return on(index, part.design, _by_products(part.design, d, l2[index]))
+            float32 = uses_float32(part, options)
+            return on(index, part.design, _by_gram(part.design, d, l2[index], size, float32))
+
+        def by_rows(count: int) -> _Move:
+            design = problem.design.columns(index := order[:count])
+            return on(index, design, _by_row_gram(problem, design, index, d, l2[index]))
+
+        beyond = functools.partial(at_size, size, [len(theta)], by_rows) if outgrows else None
+        move = at_size(size, sizes, gathered, beyond)
+        settled = move.complete & (move.changes == 0) & ((entering > 0) | (candidates == present))
+        batch = xp.where(move.hasty, xp.maximum(entering // 4, 1), xp.maximum(batch, 2 * entering))
+        return Step(move.direction, move.shift, move.l1_slope, settled, ~xp.isfinite(move.l1_slope), batch)
+
+    # The optimality test takes one more Newton step, which squares what is left.
+    stopping = Stopping(by_precision(1e-9, 1e-4), 500 + 20 * sizes[-1], 25)
+    stopping = Stopping(by_precision(1e-5, 1e-4), 60, 3) if options.fast else stopping
+    batch = xp.maximum(_FIRST_BATCH, total(1 * (theta != 0)))
+    end, _, converged = minimize(problem, point_at(problem, theta), cold, propose, batch, stopping)
+    return end.theta, converged
+
+
+def _by_gram(design: Design, d: Array, l2: Array, size: Array, float32: bool) -> _System:
+    hessian = plus_diagonal((design.in_float32() if float32 else design).gram(d), l2)
+    scaled, scale = equilibrate(hessian)
+    # With this shift, dependent columns give a long step along their null vector, until one leaves.
+    shifted = plus_diagonal(scaled, 4 * (float(np.finfo(np.float32).eps) if float32 else eps()) * size)
+
+    def solve(member: Array, vector: Array) -> Array:
+        lower = cholesky(plus_diagonal(shifted * (member & member[:, None]), ~member))
+        return scale * cholesky_solve(lower, xp.where(member, scale * vector, 0))
+
+    return _System(solve, lambda vector: hessian @ vector, scale**-2)
+
+
+def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: Array) -> _System:
+    """For any number of columns, from an n×n system for the change in the rows' slopes."""
+    assert isinstance(problem.form, Sparse)
+    free = np.array(problem.form.rest.free, int)
+    # (free, active): where each coordinate that may have no ridge is, if it is in play.
+    places, columns = 1.0 * (index == free[:, None]), problem.design.columns(free).written_out()
+    diagonal = design.squares(xp.abs(d)) + l2
+    corner = places @ (l2 + 16 * eps() * diagonal)
+
+    def by_rows(member: Array, vector: Array) -> Array:
+        inverse, present = xp.where(member & ~places.any(axis=0), 1 / l2, 0), places @ (1.0 * member)
+        explicit = columns * present[:, None]
+        matrix = xp.block(
+            [
+                [plus_diagonal(d[:, None] * design.row_gram(inverse), 1), -d[:, None] * explicit.T],
+                [explicit, xp.diag(xp.where(corner > 0, corner, 1))],
+            ]
+        )
+        right = xp.concatenate([d * design.times(inverse * vector), present * (places @ vector)])
+        slopes, free_step = xp.split(solve(matrix, right), [len(d)])
+        return inverse * (vector - design.transposed_times(slopes)) + free_step @ places
+
+    return _System(by_rows, lambda vector: design.transposed_times(d * design.times(vector)) + l2 * vector, diagonal)
+
+
+def _by_products(design: Design, d: Array, l2: Array) -> _System:
+    hessian = Hessian.of(design, d, l2)
+    hessian, limit = hessian._replace(l2=l2 + _FLOOR * (l2 == 0) * hessian.diagonal), 100 + design.size // 10
+
+    def solve(member: Array, vector: Array) -> Array:
+        return hessian.solve(vector * member, _FORCING, limit, among=member)[0]
+
+    return _System(solve, hessian.times, hessian.diagonal, _MATRIX_FREE_SOLVES)
+
+
+class _Descent(NamedTuple):
+    step: Array
+    member: Array
+    careful: Array
+    done: Array
+    solves: Array
+
+
+def _minimize_on(active: _ActiveSet, system: _System) -> tuple[Array, Array, Array]:
+    """A step to the minimum of the quadratic model on a part of the active set where no coordinate changes sign.
+
+    It first drops every coordinate that would change sign, which usually takes two or three solves. If that gains less
+    than moving one coordinate would, it starts again and stops at each sign change, which always descends. Returns
+    the step, whether it had to, and whether it reached that minimum.
+    """
+    theta, gradient, signs, _ = active
+    assured = greatest(xp.where(active.member & (theta == 0), gradient**2 / system.diagonal, 0)) / 4
+
+    def descend(state: _Descent) -> _Descent:
+        leaving = xp.where(state.member, 0, -theta)
+        target = leaving - system.solve(state.member, gradient + system.times(leaving))
+        crossing = state.member & (signs * (theta + target) < 0)
+        reach = xp.where(crossing, (theta + state.step) / (state.step - target), np.inf)
+        first = -greatest(-reach, -np.inf)
+        dropped = crossing & (~state.careful | (reach <= first))
+        partial = xp.where(state.careful, xp.where(dropped, -theta, state.step + first * (target - state.step)), 0)
+
+        change, left = totals(target * (gradient + system.times(target) / 2), xp.abs(leaving))
+        feasible = first == np.inf
+        again = feasible & ~state.careful & (left > 0) & (-change < assured)
+        return _Descent(
+            step=xp.where(again, 0, xp.where(feasible, target, partial)),
+            member=xp.where(again, active.member, state.member & ~dropped),
+            careful=state.careful | again,
+            done=(feasible & ~again) | xp.isnan(first),
+            solves=state.solves + state.careful,
+        )
+
+    no = xp.array(False)
+    start = _Descent(xp.zeros_like(theta), active.member, no, no, xp.zeros((), int))
+    end = while_loop(lambda state: ~state.done & (state.solves < system.solves), descend, start)
+    return end.step, end.careful, end.done

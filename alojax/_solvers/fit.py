@@ -1,0 +1,255 @@
+"""Fit a model."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import numpy as np
+
+from .._backend.arrays import Array, as_jax, xp
+from .._backend.choice import is_traced, on_host
+from .._backend.compilation import compiled, split_arrays
+from .._backend.control import map_together
+from .._backend.precision import LOST_DIGITS, working_dtype
+from .._data.arrays import to_working_precision
+from .._data.frames import require_same_order
+from .._data.names import coefficient_table, in_fitted_order, largest_coefficients
+from .._data.status import ConvergenceWarning, PrecisionWarning, Status, first_failure, flag, void_unless_ok, warn
+from .._data.stored import replaced
+from .._inputs.checks import Data, as_design_matrix, as_offset, checked
+from .._inputs.entry import Call, Named, entry_point, result_method
+from .._inputs.sizes import is_sparse
+from .._linalg.kernel_features import KernelFeatures
+from .._model.kernel import kernel_matrix, kernel_snapshot
+from .._model.links import Link
+from .._model.model import Model, loss_of
+from .newton import safe_curvature
+from .optimum import solve
+from .problem import Coordinates, Problem, pose
+
+_FAILURES = {
+    Status.NOT_CONVERGED: (
+        "The fit did not converge. The objective may have no minimum (separable classes, or a category with no "
+        "counts): add or strengthen a penalty. Or y has only one class. Or your own loss or penalty has a kink, as "
+        "abs does: give it to Custom with a prox. Or, under a structured penalty, the columns are nearly collinear or "
+        "more than 4096 are nonzero: strengthen it, or add a ridge."
+    ),
+    Status.SINGULAR: (
+        "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "
+        "objective is flat at the solution, or a kernel is too smooth for so weak a penalty. "
+        "Add or strengthen a ridge penalty, or rescale the columns."
+    ),
+    Status.NOT_FINITE: (
+        "The loss or penalty, or a derivative of it, is NaN or infinite. Check it at predictions near 0 and near y, "
+        "and for overflow; write log(1 + exp(z)) as jnp.logaddexp(0, z), for example. If it has a kink, as a norm "
+        "does at 0, give it to Custom with a prox."
+    ),
+}
+
+
+class Fit(Named):
+    """A fitted model.
+
+    Attributes
+    ----------
+    coef
+        One coefficient per column or, under a kernel, per training row; NaN unless ``status`` is ``OK``. With K
+        outputs it is (columns, K).
+    intercept
+        One per output, and 0 if the model has none.
+    status
+        A `Status`, as an integer array.
+    columns
+        The labels of X's columns, if it was a data frame. `predict` then finds them by name.
+    """
+
+    coef: Array
+    intercept: Array
+    status: Array
+    _kernel: Callable[..., Any] | None = None
+    _rows: Array | None = None
+    _link: Link | None = None
+    _has_offset: bool = eqx.field(static=True, default=False)
+
+    @property
+    def converged(self) -> Array:
+        """Whether ``status`` is ``OK``."""
+        return xp.equal(self.status, Status.OK) if is_traced(self.status) else as_jax(np.equal(self.status, Status.OK))
+
+    @result_method
+    def predict(self, X: Any, offset: Any = None) -> Array:
+        """The linear predictions ``X·coef + intercept + offset``, before any link function.
+
+        A fit that was made with an offset needs one: a value per row, or one number such as 0.
+        """
+        return self._predictions(X, offset)
+
+    @result_method
+    def predict_mean(self, X: Any, offset: Any = None) -> Array:
+        """The predicted means of y: rates, amounts, probabilities of a 1, or a row of class probabilities each."""
+        if self._link is None:
+            raise ValueError(
+                "This fit does not know its loss, as none that alojax 0.2 stored does. Apply the inverse link to the "
+                "result of predict, or fit the model again."
+            )
+        return _mean(self._link, self._predictions(X, offset), self.status.ndim)
+
+    def _predictions(self, X: Any, offset: Any) -> Array:
+        if offset is None and self._has_offset:
+            raise ValueError(
+                "The model was fitted with an offset, and its predictions need one too. Give offset= for these rows, "
+                "or offset=0 to leave it out, as for a rate per unit of exposure."
+            )
+        require_same_order(X=X, offset=offset)
+        X = as_design_matrix(in_fitted_order(self.columns, X), dense=self._rows is not None)
+        columns = self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]
+        if X.shape[1] != columns:
+            raise ValueError(
+                f"X has {X.shape[1]} columns, but the model was fitted on {columns}. Give the same columns."
+            )
+        outputs = self.intercept.shape[-1] if self.intercept.ndim > self.status.ndim else None
+        offset = as_offset(offset, X.shape[0], outputs)
+        X, offset = (
+            (X, *to_working_precision(offset=offset)) if is_sparse(X) else to_working_precision(X=X, offset=offset)
+        )
+        return _predict(replaced(self, columns=None, _link=None), X, offset)
+
+    def _made_by(self, call: Call) -> Self:
+        fit = replaced(self, columns=call.columns, _has_offset=call.has_offset)
+        if call.model is None:
+            return fit
+        return replaced(fit, _link=loss_of(call.model).link, _kernel=call.model.kernel)
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Each column's label and coefficient, for ``pandas.DataFrame`` or the like."""
+        if self._rows is not None:
+            raise ValueError("A kernel fit has a coefficient per training row, and none per column. Read coef.")
+        return coefficient_table(self.columns, self.coef)
+
+    def __repr__(self) -> str:
+        if not is_single(self):
+            return eqx.tree_pformat(self)
+        if int(self.status) != Status.OK:
+            return f"Fit: failed ({Status(int(self.status)).name})"
+        nonzero = np.count_nonzero(np.asarray(self.coef))
+        summary = f"Fit: {nonzero} of {self.coef.size} coefficients nonzero"
+        summary += f" for {self.intercept.size} outputs" if self.intercept.ndim else f", intercept {self.intercept:.6g}"
+        return summary + largest_coefficients(self.columns if self._rows is None else None, self.coef)
+
+
+@entry_point
+def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None) -> Fit:
+    """Minimize ``Σ weights · loss(y, X·coef + intercept + offset) + penalty(coef)``.
+
+    Works under ``jit``, ``vmap`` and ``grad``. Under an ℓ1 penalty, derivatives hold the support fixed.
+
+    Parameters
+    ----------
+    X
+        (rows, columns): an array, nested lists, a numeric data frame or a SciPy sparse matrix.
+    y, weights, offset
+        One number per row. Weights are at least 0, and are not normalized. The squared loss takes a column of y per
+        target. The offset may be one number for all rows, and with several outputs has a column for each.
+
+    Raises
+    ------
+    ValueError
+        For bad input. Traced values cannot be checked, and give the status ``NOT_FINITE`` instead.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the fit failed, unless the call is traced.
+    """
+    model, data, _ = checked(model, X, y, weights, offset)
+    result = fit_checked(model, data)
+    warn_if_failed(result)
+    return result
+
+
+@compiled
+def fit_checked(model: Model, data: Data) -> Fit:
+    """`fit` without its checks and warnings."""
+    problem, coordinates = pose(model, data)
+    solution = solve(problem)
+    return as_fit(problem, coordinates, solution.theta, solution.status)
+
+
+def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Array) -> Fit:
+    """A solution in the user's terms."""
+    if coordinates.features is not None:
+        terms = problem.terms(z := problem.predict(theta))
+        curvature = safe_curvature(problem, z, terms).mean() if problem.loss.kinked else terms.d.max()
+        status = first_failure(
+            status, flag(~coordinates.features.resolves(problem.strength, curvature), Status.SINGULAR)
+        )
+    status = flag(~coordinates.valid, Status.NOT_FINITE, status)
+    theta = void_unless_ok(status, theta).reshape(*problem.offset.shape[1:], problem.design.size)
+    found = in_kernel_terms(Fit(*coordinates.coefficients(theta), status), coordinates.features)
+    return replaced(found, coef=found.coef.T)
+
+
+def in_kernel_terms(fit: Fit, features: KernelFeatures | None) -> Fit:
+    """From a fit on a kernel's features, if there is one, to a fit that can predict new rows."""
+    if features is None:
+        return fit
+    return Fit(_times(fit.coef, features.mixing), fit.intercept, fit.status, features.kernel, xp.array(features.rows))
+
+
+_times = compiled(lambda a, b: a @ b)
+
+
+def _predict(fit: Fit, X: Any, offset: Array) -> Array:
+    if fit.status.ndim:
+        return _for_each(lambda one: _predict(one, X, offset), fit)
+    z = _linear(replaced(fit, _kernel=fit._kernel and kernel_snapshot(fit._kernel, X.shape[1])), X, offset)
+    if on_host() and fit.coef.dtype == np.float32 and fit._rows is None and _cancels(X, fit.coef, z):
+        warn(
+            "The terms of these predictions cancel, and the fit holds its coefficients only in float32. Centre X, or "
+            "call jax.config.update('jax_enable_x64', True) at start-up.",
+            PrecisionWarning,
+        )
+    return z
+
+
+def _cancels(X: Any, coef: Array, z: Array) -> bool:
+    """Whether the predictions are far smaller than their terms."""
+    sizes = np.abs(coef)
+    return bool(np.any(abs(X) @ sizes * LOST_DIGITS > np.abs(z).max(axis=0, initial=0) + sizes.max(initial=0)))
+
+
+@compiled
+def _linear(fit: Fit, X: Any, offset: Array) -> Array:
+    columns = X if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows)
+    return columns @ fit.coef + fit.intercept + offset
+
+
+def _mean(link: Link, z: Array, stacked_axes: int) -> Array:
+    if stacked_axes:
+        return _for_each(lambda pair: _mean(pair[0], pair[1], stacked_axes - 1), (link, z))
+    return link.snapshot(z.shape[1:]).mean(z)
+
+
+def _for_each(fn: Callable[[Any], Array], stacked: Any) -> Array:
+    """Along the leading axis that ``jax.vmap`` gave to every array of a result."""
+    arrays, layout = split_arrays(stacked)
+    return map_together(lambda own: fn(layout.filled(own)), arrays)
+
+
+def is_single(result: Any) -> bool:
+    """Whether a result is one concrete outcome, and not a traced, mapped or differentiated one."""
+    if is_traced(result):
+        return False
+    return eqx.is_array(result.status) and result.status.shape == () and result.status.dtype.kind == "i"
+
+
+def cause_of(status: Status) -> str:
+    """Why a fit may have failed, and what to try."""
+    single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
+    return _FAILURES[status] + single
+
+
+def warn_if_failed(result: Fit) -> None:
+    """Say why a concrete fit failed."""
+    if is_single(result) and int(result.status) != Status.OK:
+        warn(cause_of(Status(int(result.status))), ConvergenceWarning)

@@ -1,0 +1,138 @@
+"""A problem's Hessian, for any number of outputs, and its factor."""
+
+import numpy as np
+
+from .._backend.arrays import Array, anywhere, gather, greatest, stop_gradient, total, xp
+from .._backend.choice import on_host
+from .._backend.control import accumulate, cond, if_needed, map_in_turn
+from .._backend.lapack import diagonal_of
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.precision import LOST_DIGITS, by_precision, eps
+from .._inputs.sizes import ALWAYS_FACTORED
+from .._linalg.design import DenseDesign
+from .._linalg.factor import Factor, RootFactor, by_cholesky, directions, generic, least_norm_root, through_root
+from .._linalg.matrix_free import FORCING, Hessian, MatrixFreeFactor, concave_rows
+from ..penalties._forms import Diagonal, Repeated
+from .options import GENERAL, Options, is_matrix_free, uses_float32
+from .problem import Problem
+
+
+def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENERAL) -> Factor:
+    """Factor the Hessian at ``theta``: by Cholesky if that keeps enough digits, and otherwise by `directions`."""
+    if problem.shares_factor:
+        return factorize(problem.first_output(), theta[: problem.design.size], d, options)
+    if is_matrix_free(problem, options):
+        return _matrix_free(problem, d, options)
+    float32 = uses_float32(problem, options)
+    limits = np.finfo(np.float32 if float32 else d.dtype)
+    by_loss = loss_hessian(problem.replace(design=problem.design.in_float32()) if float32 else problem, d)
+    hessian = problem.form.added_to(by_loss, theta, problem.strength)
+    root, error, scale = by_cholesky(hessian, float(limits.eps))
+
+    # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
+    # if its terms underflow.
+    def hides_a_column() -> Array:
+        return anywhere((problem.shift(generic(empty)) != 0) & problem.by_row(problem.weights > 0))
+
+    empty = diagonal_of(hessian) == 0
+    sound = ~(if_needed(empty, hides_a_column, lambda: np.False_) | anywhere(scale**-2 < limits.tiny / limits.eps))
+    if options.fast:
+        return RootFactor(xp.where(sound, error, np.inf), sound & xp.isfinite(error), root, float32)
+    return cond(
+        sound & (error < by_precision(1e-10, 3e-5)),
+        lambda: RootFactor(error, xp.array(True), root),
+        lambda: _by_directions(problem, theta, d, hessian),
+    )
+
+
+def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> RootFactor:
+    penalty = problem.strength * problem.form.hessian(theta)
+    if problem.form.stiff:
+        found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis) + through_root(penalty, basis))
+    else:
+        found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty)
+    largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)
+    moved = problem.shift(found.probe)
+    moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
+    flat = total((problem.by_row(problem.weights) * moved**2).ravel()) > eps() * largest
+    weights = diagonal_of(penalty) if problem.form.stiff else problem.form.diagonal(theta)
+    return RootFactor(found.error, ~flat & ~found.negative, least_norm_root(found, weights))
+
+
+def _matrix_free(problem: Problem, d: Array, options: Options) -> MatrixFreeFactor:
+    """Conjugate gradients would not notice if the rows left the coordinates that have no penalty undetermined."""
+    form = problem.form
+    assert isinstance(form, Diagonal)
+    hessian = Hessian.of(problem.design, d, problem.strength * form.l2)
+    penalized = hessian.l2 > 0 if form.slope is None else (hessian.l2 > 0) | (problem.strength * form.slope != 0)
+    free = np.flatnonzero(~penalized & (hessian.diagonal > 0))
+    definite = (
+        len(free) <= ALWAYS_FACTORED and by_cholesky(problem.design.columns(free).gram(d), eps())[1] < LOST_DIGITS
+    )
+    return MatrixFreeFactor(np.array(FORCING**2), np.array(definite), hessian, concave_rows(d), options.probing)
+
+
+def loss_hessian(problem: Problem, d: Array) -> Array:
+    """(coordinates, coordinates), from the rows' curvatures."""
+    design, outputs = problem.design, problem.outputs
+    if outputs is None:
+        return design.gram(d)
+    if not problem.has_blocks:
+        return xp.kron(xp.eye(outputs), design.gram(d))
+    pairs, places = np.triu_indices(outputs), np.zeros((outputs, outputs), int)
+    places[pairs] = places.T[pairs] = np.arange(len(pairs[0]))
+    blocks = map_in_turn(design.gram, d[:, pairs[0], pairs[1]].T)[places]
+    hessian = blocks.transpose(0, 2, 1, 3).reshape(problem.coordinates, problem.coordinates)
+    if not problem.loss.shift_invariant:
+        return hessian
+    return hessian + xp.tile(xp.diag(gauge_curvatures(problem, d)), (outputs, outputs))
+
+
+def gauge_curvatures(problem: Problem, d: Array) -> Array:
+    """For each column, a curvature for adding one number to all its outputs, where no gradient ever points that way.
+
+    It changes no step, but spares the factor a direction that is flat or nearly so.
+    """
+    traces = stop_gradient(xp.trace(d, axis1=-2, axis2=-1))
+    return _is_gauge(problem) * problem.design.squares(traces) / d.shape[-1] ** 2
+
+
+def on_gauge(problem: Problem, theta: Array) -> Array:
+    """With a mean of 0 over the outputs in those directions, where rounding would otherwise stay."""
+    if not problem.loss.shift_invariant:
+        return theta
+    each = theta.reshape(-1, problem.design.size)
+    return (each - _is_gauge(problem) * each.mean(axis=0)).ravel()
+
+
+def _is_gauge(problem: Problem) -> np.ndarray:
+    size = problem.design.size
+    return isinstance(problem.form, Repeated) | (np.arange(size) >= size - problem.intercept)
+
+
+def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
+    """`loss_hessian` in the directions that are the rows of ``basis``, formed afresh to keep the design's digits."""
+
+    def of_rows(part: Problem, d: Array) -> Array:
+        rotated = part.shift(basis)
+        if part.outputs is None:
+            return DenseDesign(rotated).gram(d)
+        return xp.tensordot(part.curvature_times(d, rotated), rotated, ((1, 2), (1, 2)))
+
+    def of_chunk(number: Array) -> tuple[Array, None]:
+        index = number * width + xp.arange(width)
+        return of_rows(
+            problem.replace(design=problem.design.some_rows(xp.minimum(index, rows - 1))), gather(d, index)
+        ), None
+
+    rows, width = len(d), max(2 * CHUNK_NUMBERS // max(len(basis) * (problem.outputs or 1), 1), 1)
+    if width >= rows or (problem.outputs is None and not on_host()):  # where the rows may be sharded
+        return of_rows(problem, d)
+    return accumulate(of_chunk, xp.zeros((len(basis),) * 2), -(-rows // width))[0]
+
+
+def loss_diagonal(problem: Problem, d: Array) -> Array:
+    """The diagonal of `loss_hessian`."""
+    if not problem.has_blocks:
+        return xp.tile(problem.design.squares(d), problem.outputs or 1)
+    return problem.design.squares(xp.diagonal(d, axis1=1, axis2=2).T).ravel()

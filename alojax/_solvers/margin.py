@@ -1,0 +1,174 @@
+"""A piecewise linear loss under a quadratic penalty, on the host: the exact fit and its ALO.
+
+Both follow from the *margin*, the rows that are at a kink. `interior_point` only has to find which those are. This
+gives up where they are dependent, or leave the intercept open.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from ..penalties._forms import Dense, Diagonal
+from .envelope import spread_of
+from .interior_point import Held, Program, forward, iterates
+from .options import tolerated_error
+from .problem import Problem
+from .whitening import Whitening
+
+_EPS, _ROUNDING = float(np.finfo(np.float64).eps), 1e-7
+_CANCELLATION = 1e-4
+"""A weak ridge divides the rounding of the gradient. That befalls any solver, so more of it is tolerated."""
+_SLACK = 1e-9
+"""By how much of its scale a prediction or a slope may pass its limit."""
+_NEAR, _STEADY, _SPENT = 1e-3, 1e-6, 1e-16
+"""Duality gaps per row. From the first on a margin is tried if it has stopped changing, and from the second anyway."""
+
+
+def has_margin(problem: Problem) -> bool:
+    """Whether `Margins` applies."""
+    return problem.loss.piecewise_linear and isinstance(problem.form, Diagonal | Dense)
+
+
+class Margins:
+    """Solves one problem at any strength and weights.
+
+    Attributes
+    ----------
+    width
+        The spread of the kinks, by medians, since such a loss is often chosen for data with outliers.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        assert isinstance(problem.form, Diagonal | Dense)
+        design, self.offset, self._weights, kinks, self.unit_slopes = (
+            np.asarray(array, np.float64)
+            for array in (
+                problem.design.written_out(),
+                problem.offset,
+                problem.weights,
+                *problem.loss.pieces(problem.y),
+            )
+        )
+        self.whitening = Whitening(problem.form, design)
+        design = self.whitening.design
+        kernel = design.T @ design if 2 * len(design) > design.shape[1] else None
+        self._program = Program(design, kernel, self.whitening.free, kinks - self.offset, self.unit_slopes, 0.0)
+        self.width = float(spread_of(self._program.kinks, np.broadcast_to(self._weights > 0, kinks.shape)))
+
+    def solve(self, strength: float, weights: np.ndarray) -> "Margin | None":
+        whole, rows = self._program._replace(slopes=weights * self.unit_slopes, strength=strength), weights > 0
+        if not strength > 0 or whole.free == len(whole.design):
+            return None
+        stages, tried, g = np.zeros(len(rows), int), np.zeros(0, int), np.zeros(len(rows))
+        with contextlib.suppress(np.linalg.LinAlgError):
+            for point in iterates(whole if rows.all() else whole.of_rows(np.flatnonzero(rows)), self.width):
+                steady = point.gap < (_NEAR if np.array_equal(stages[rows], point.stages) else _STEADY)
+                stages[rows], g[rows] = point.stages, point.g
+                if steady and not np.array_equal(stages, tried):
+                    tried = stages.copy()
+                    if found := self._if_optimal(whole, tried, point.theta, g):
+                        return found
+                if not point.gap > _SPENT:
+                    break
+        return None
+
+    def _if_optimal(self, program: Program, stages: np.ndarray, theta: np.ndarray, g: np.ndarray) -> "Margin | None":
+        if program.free <= np.count_nonzero(stages % 2) <= len(theta):
+            with contextlib.suppress(np.linalg.LinAlgError):
+                return found if (found := Margin(self, program, stages, theta, g)).is_optimal() else None
+        return None
+
+
+class Margin:
+    """The solution if each row is at the given stage of its loss: on a linear piece if even, and at a kink if odd.
+
+    Attributes
+    ----------
+    index
+        The rows at a kink.
+    white, moved, g
+        The whitened coordinates, the predictions without the offset, and the weighted slopes.
+    reach
+        How far a unit force would move each row if nothing held it.
+    """
+
+    def __init__(self, source: Margins, program: Program, stages: np.ndarray, white: np.ndarray, g: np.ndarray):
+        self.source, self.program, self.stages, self.at_kink = source, program, stages, stages % 2 == 1
+        self.index = index = np.flatnonzero(self.at_kink)
+        design, kinks = program.design[:, index], pick(program.kinks[:, index], stages[index] // 2)
+        self._held = Held(program, design, program.products(index, index), 0.0)
+        self.g = np.where(self.at_kink, g, pick(program.slopes, stages // 2))
+        for _ in range(2):
+            change, forces = self._held.step(program.gradient(white, self.g), kinks - white @ design)
+            white = white + change
+            self.g[index] += forces
+        self.white, self.moved = white, white @ program.design
+        self.reach = np.einsum("ji,ji->i", program.design, program.design) / program.strength
+        inverse = forward(self._held.lower, np.eye(len(index)))
+        self.condition = np.max(np.sum(inverse**2, axis=0) * self.reach[index], initial=1)
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.source.whitening.back(self.white)
+
+    @property
+    def z(self) -> np.ndarray:
+        return self.moved + self.source.offset
+
+    @property
+    def unit_slopes(self) -> np.ndarray:
+        """Each row's slope per unit of weight."""
+        unit = self.source.unit_slopes
+        weights = np.ptp(self.program.slopes, axis=0) / np.ptp(unit, axis=0)
+        on_piece = pick(unit, np.sum(self.moved > self.program.kinks, axis=0))
+        return np.divide(self.g, weights, out=on_piece, where=self.at_kink)
+
+    def is_optimal(self) -> bool:
+        """And accurate, in its responses too."""
+        cancelled = self.condition**0.5 * np.max(self.reach * abs(self.g)) / self.source.width
+        accurate = _EPS * self.condition < _ROUNDING and _EPS * cancelled < _CANCELLATION
+        optimal = self.breach(self.stages, self.moved, self.g) < _SLACK
+        return bool(accurate and optimal and self.is_pinned(self.stages, self.g))
+
+    def breach(self, stages: np.ndarray, moved: np.ndarray, g: np.ndarray) -> Any:
+        """The most by which a row is off its stage. The arrays may have a leading axis."""
+        edges = np.pad(self.program.kinks, ((1, 1), (0, 0)), constant_values=(-np.inf, np.inf))
+        below, above = stages // 2, (stages + 1) // 2
+        by_z = np.maximum(pick(edges, above) - moved, moved - pick(edges, below + 1)) / self.source.width
+        counted = self.program.slopes.any(axis=0)
+        return np.max(np.maximum(by_z, self._excess(stages, g)), axis=-1, where=counted, initial=0)
+
+    def is_pinned(self, stages: np.ndarray, g: np.ndarray) -> Any:
+        """Whether the rows that are firmly at a kink fix the free coordinates. If not, there may be other solutions."""
+        firm, free = self._excess(stages, g) < -tolerated_error(), self.program.design[: self.program.free]
+        used = np.atleast_2d(firm).any(axis=0)
+        free = free[:, used] / np.linalg.norm(free, axis=1, keepdims=True)
+        return (np.linalg.eigvalsh((free * firm[..., None, used]) @ free.T) > _SLACK).all(axis=-1)
+
+    def _excess(self, stages: np.ndarray, g: np.ndarray) -> np.ndarray:
+        """How far each slope is outside the range of its stage. It is negative only at a kink."""
+        slopes = self.program.slopes
+        return np.maximum(pick(slopes, stages // 2) - g, g - pick(slopes, (stages + 1) // 2)) / np.ptp(slopes, axis=0)
+
+    def shifts(self, fraction: np.ndarray) -> np.ndarray:
+        """ALO: how far each prediction moves if no other row changes its stage. NaN if that leaves it open."""
+        inner, outer = self.cross(self.program.products(self.index, slice(None)), self.program.design, self.index)
+        change = np.sum(outer**2, axis=0) - np.sum(inner**2, axis=0)
+        # A row that is repeated stays at its kink.
+        released = np.where(fraction < 1, 0, np.where(-change * self.reach > _SLACK, -1 / change, np.nan))
+        return self.g * np.where(self.at_kink, released, fraction * (self.reach + change))
+
+    def cross(self, products: np.ndarray, design: np.ndarray, own: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """For some rows, given their ``products`` with the margin: what it takes from their responses and what the
+        free coordinates add, each as a square root. At the places ``own``, it is the margin's slopes that respond."""
+        held, products, free = self._held, products / self.program.strength, design[: self.program.free].copy()
+        if own is not None:
+            products[:, own], free[:, own] = -np.eye(len(products)), 0
+        inner = forward(held.lower, products)
+        return inner, forward(held.corner, held.border.T @ inner - free)
+
+
+def pick(table: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """One entry of each column."""
+    return table[index, np.arange(table.shape[1])]

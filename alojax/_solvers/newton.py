@@ -1,0 +1,271 @@
+"""The damped Newton iteration that the smooth and ℓ1 solvers share, for one problem or a batch.
+
+A solver only proposes steps.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, dot, overwrite, total, totals, weighted_totals, xp
+from .._backend.control import batched_loop, choose, if_needed
+from .._backend.precision import by_precision, eps
+from .._model.loss import LossTerms
+from .problem import Problem, Weighting
+
+_ARMIJO, _SHORTEST = 1e-4, 1e-30
+
+
+def tolerance() -> float:
+    """The optimality test: a Newton step changes the predictions by less than this, by `relative_size`.
+
+    Solvers go on to a far smaller goal, unless rounding stops them.
+    """
+    return by_precision(1e-5, 2e-3)
+
+
+class Stopping(NamedTuple):
+    """When to stop.
+
+    Attributes
+    ----------
+    goal
+        A step of this `relative_size` calls for the last one.
+    steps, patience
+        How many steps may be taken in all, and in a row with no gain, as when the objective has no minimum.
+    """
+
+    goal: float
+    steps: int
+    patience: int
+
+
+class Step(NamedTuple):
+    """A proposed move.
+
+    Attributes
+    ----------
+    direction, shift
+        The change in the coordinates, and in the predictions.
+    l1_slope
+        The change in the ℓ1 term, which is linear along the move.
+    exact
+        Whether this is the true Newton step, so that its being small proves optimality.
+    trouble
+        Whether the quadratic model had no minimum.
+    memory
+        What the solver keeps for its next step.
+    """
+
+    direction: Array
+    shift: Array
+    l1_slope: Array
+    exact: Array
+    trouble: Array
+    memory: Any
+
+
+Propose = Callable[[Problem, Array, Array, Array, Array, Any], Step]
+"""(problem, theta, gradient, row curvatures, whether the last step was small, memory) -> step."""
+
+
+class Position(NamedTuple):
+    """Coordinates, their predictions, and the loss there."""
+
+    theta: Array
+    z: Array
+    terms: LossTerms
+
+
+class _State(NamedTuple):
+    point: Position
+    damping: Array
+    size: Array
+    near: Array
+    idle: Array
+    steps: Array
+    converged: Array
+    memory: Any
+
+
+def point_at(problem: Problem, theta: Array) -> Position:
+    z = problem.predict(theta)
+    return Position(theta, z, problem.terms(z))
+
+
+def cold_start(problem: Problem) -> Array:
+    """Zero coefficients, and the best of a few intercepts that suit identity and log links at any scale of y."""
+    theta = xp.zeros(problem.coordinates)
+    if not problem.intercept or problem.outputs is not None:
+        return theta
+    y, weights, offset = problem.y, problem.weights, problem.offset
+    mean = total(weights * (y - offset)) / total(weights)
+    if problem.loss.quadratic:
+        return overwrite(theta, -1, mean)
+    means = xp.stack([xp.zeros(()), mean, xp.log(total(weights * y) / total(weights * xp.exp(offset)))])
+    # Outliers can drag the mean to where a saturating loss is flat, so some rows stand as well.
+    candidates = xp.concatenate([means, (y - offset)[np.linspace(0, len(y) - 1, 9).astype(int)]])
+    values = total(problem.terms(offset + candidates[:, None], curvature=False).values)
+    return overwrite(theta, -1, candidates[xp.argmin(xp.where(xp.isfinite(values + candidates), values, np.inf))])
+
+
+def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
+    """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares."""
+    if problem.loss.quadratic:
+        return terms.d
+    if problem.has_blocks:
+        return _safe_blocks(problem, terms)
+    residual = xp.abs(problem.y - z)
+    residuals, weight = totals(problem.weights * residual, problem.weights)
+    spread = residual + (0.1 * residuals / weight)[..., None]
+    return xp.maximum(terms.d, xp.where(spread > 0, xp.abs(terms.g) / spread, 0))
+
+
+def _safe_blocks(problem: Problem, terms: LossTerms) -> Array:
+    """With each diagonal raised until it dominates, in whatever units the outputs have."""
+    (values, g, d), weights = terms, problem.weights
+    identity, values = xp.eye(d.shape[-1]), xp.abs(values)
+    spread = (values + weights * (values.sum(axis=-1) / weights.sum(axis=-1))[..., None])[..., None]
+    own = xp.maximum(xp.abs(_diagonals(problem, d)), xp.where(spread > 0, g**2 / spread, 0))
+    roots = xp.where(own > 0, own**-0.5, 0)
+    others = xp.sum(xp.abs(d) * (1 - identity) * roots[..., None, :], axis=-1) * roots
+    return d * (1 - identity) + (own * xp.maximum(1.1 * others, 1))[..., None, :] * identity
+
+
+def _diagonals(problem: Problem, d: Array) -> Array:
+    """Shaped to broadcast against predictions."""
+    return xp.diagonal(d, axis1=-2, axis2=-1) if problem.has_blocks else problem.by_row(d)
+
+
+def is_flat_somewhere(problem: Problem, d: Array, safe: Array) -> Array:
+    """Whether the loss is flat or concave on some row. Far from the optimum it then says little of where to go."""
+    flat = _diagonals(problem, d) < 1e-3 * _diagonals(problem, safe)
+    return xp.any(flat, axis=(-1,) if problem.outputs is None else (-2, -1))
+
+
+def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
+    """The root mean square of ``shift`` over the spread of the predictions and residuals, in the worst output."""
+    y, weights, fitted = problem.y, problem.weights, z - problem.offset
+    if problem.outputs is None:
+        return _relative_size(y, weights, fitted, z, g, d, shift)
+    y = y if y.shape == problem.offset.shape else xp.abs(y).reshape(len(y), -1).max(axis=1, keepdims=True)
+    by_output = (array.mT for array in (fitted, z, g, _diagonals(problem, d), shift))
+    return _relative_size(y.T, weights[..., None, :], *by_output).max(axis=-1)
+
+
+def _relative_size(y: Array, weights: Array, fitted: Array, z: Array, g: Array, d: Array, shift: Array) -> Array:
+    weight, slopes, curvatures = totals(weights, xp.abs(g), xp.abs(d))
+    centred = fitted - (weighted_totals(weights, fitted)[0] / weight)[..., None]
+    squares = weighted_totals(weights, centred**2, shift**2, y**2, z**2)
+    spread, step, labels, level = (xp.sqrt(square / weight) for square in squares)
+    residual = xp.fmin(slopes / curvatures, 1 + labels)
+    return xp.where(step == 0, 0, step / (spread + residual + 10 * eps() / tolerance() * level))
+
+
+def minimize(
+    whole: Problem, start: Position, cold: Array, propose: Propose, memory: Any, stopping: Stopping
+) -> tuple[Position, Any, Array]:
+    """Iterate from ``start``. Returns the last point, the solver's memory, and whether the iteration converged."""
+
+    def iterate(state: _State, weighting: Weighting) -> _State:
+        problem, (theta, z, (_, g, _)) = whole.weighted(weighting), state.point
+        damping, curvature = _damped(problem, state, cold & (state.steps == 0))
+        step = propose(problem, theta, problem.gradient(theta, g), curvature, state.near, state.memory)
+
+        size = relative_size(problem, z, g, curvature, step.shift)
+        # Steps also stop shrinking in a loss that is nearly kinked, but only rounding stops the objective falling.
+        stalled = (size > state.size / 2) & ((state.idle > 0) | problem.quadratic)
+        near = (size < stopping.goal) | ((size < tolerance()) & stalled)
+        enough = (size < tolerance()) & (near | state.near)
+        if problem.quadratic:
+            moved = z + step.shift
+            point, length, gained = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(()), ~enough
+        else:
+            point, length, gained = _line_search(problem, state.point, step)
+        raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
+        return _State(
+            point=point,
+            damping=xp.where(step.trouble | ((length < 0.2) & ~near), raised, damping / 5 * ~near),
+            size=size,
+            near=near,
+            idle=(state.idle + 1) * ~(gained & xp.isfinite(size)),
+            steps=state.steps + 1,
+            converged=step.exact & enough & ((damping == 0) | problem.loss.quadratic),
+            memory=step.memory,
+        )
+
+    def unfinished(state: _State) -> Array:
+        return ~state.converged & (state.steps < stopping.steps) & (state.idle < stopping.patience)
+
+    zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
+    first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
+    end = batched_loop(unfinished, iterate, first, whole.weighting)
+    return end.point, end.memory, end.converged
+
+
+def _damped(problem: Problem, state: _State, first: Array) -> tuple[Array, Array]:
+    """The damping, and the rows' curvatures moved that share of the way to `safe_curvature`."""
+    _, z, terms = state.point
+
+    def damped() -> tuple[Array, Array]:
+        safe = safe_curvature(problem, z, terms)
+        damping = xp.where(first & is_flat_somewhere(problem, terms.d, safe), 1.0, state.damping)
+        return damping, terms.d + damping.reshape(damping.shape + (1,) * (safe.ndim - damping.ndim)) * (safe - terms.d)
+
+    if problem.loss.quadratic:
+        return state.damping, terms.d
+    return if_needed(first | (state.damping > 0), damped, lambda: (state.damping, terms.d))
+
+
+class _Height(NamedTuple):
+    """The objective, its slope along a step, and the size of its terms."""
+
+    value: Array
+    slope: Array
+    magnitude: Array
+
+
+class _Trial(NamedTuple):
+    point: Position
+    length: Array
+    value: Array
+    accepted: Array
+    shortest: Array
+
+
+def _height(problem: Problem, point: Position, step: Step, length: Any) -> _Height:
+    loss, magnitude = totals(point.terms.values, xp.abs(point.terms.values))
+    penalty = problem.strength * problem.form.smooth(point.theta)
+    slope = problem.inner(point.terms.g, step.shift) + step.l1_slope
+    slope += problem.strength * dot(problem.form.gradient(point.theta), step.direction)
+    return _Height(loss + penalty + length * step.l1_slope, slope, magnitude + xp.abs(penalty))
+
+
+def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, Array, Array]:
+    """A point that lowers the objective or else the start, its step's length, and whether it beat rounding."""
+
+    def halve(trial: _Trial, given: tuple[Weighting, Array, Array, Step, _Height]) -> _Trial:
+        weighting, theta, z, step, origin = given
+        problem, length = whole.weighted(weighting), trial.length / 2
+        z = z + problem.by_row(length[..., None]) * step.shift
+        point = Position(theta + length[..., None] * step.direction, z, problem.terms(z))
+        here = _height(problem, point, step, length)
+        # Close to the optimum the decrease drowns in rounding, but the slope still shows that it did not overshoot.
+        level = (here.value <= origin.value + eps() ** 0.5 * origin.magnitude) & (
+            here.slope <= xp.abs(origin.slope) / 2
+        )
+        lower = (here.value <= origin.value + _ARMIJO * length * origin.slope) | level
+        return _Trial(point, length, here.value, xp.isfinite(here.value) & lower, trial.shortest)
+
+    step = step._replace(memory=None)
+    origin = _height(whole, start, step, 0)
+    # No halving will mend a step that does not go downhill.
+    shortest = xp.where(origin.slope < 0, _SHORTEST, 0.1)
+    first = _Trial(start, xp.full(shortest.shape, 2.0), origin.value, xp.zeros(shortest.shape, bool), shortest)
+    given = (whole.weighting, start.theta, start.z, step, origin)
+    end = batched_loop(lambda trial: ~trial.accepted & (trial.length > trial.shortest), halve, first, given)
+    # Without a penalty, a loss that falls towards 0 for ever has stopped gaining once it is below rounding.
+    floor = eps() * xp.maximum(origin.magnitude, eps() * whole.design.rows * (whole.strength == 0))
+    point = if_needed(~end.accepted, lambda: choose(end.accepted, end.point, start), lambda: end.point)
+    return point, end.length * end.accepted, end.accepted & (origin.value - end.value > floor)

@@ -1,0 +1,233 @@
+"""From a problem to its optimum, as a differentiable function of it.
+
+Solvers only find a point. Around it every problem is a smooth one in few coordinates: the active columns under an ℓ1
+penalty, the row space of wide data, a tight Moreau envelope of its kinks, or the problem itself. The optimality test,
+the implicit derivative and the `LocalModel` are written once, for that smooth problem.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._backend.arrays import Array, overwrite, stop_gradient, total, xp
+from .._backend.choice import on_host
+from .._backend.control import at_size, if_needed, opaque
+from .._backend.derivatives import implicit
+from .._data.status import Status, first_failure, flag
+from .._linalg.factor import Factor, RootFactor
+from .._linalg.matrix_free import MatrixFreeFactor
+from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
+from .active_set import may_outgrow, solve_l1, support_of, support_sizes
+from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
+from .hessian import factorize, on_gauge
+from .least_l1 import solve_least_l1
+from .local_model import LocalModel, Support, local_model
+from .newton import cold_start, relative_size, tolerance
+from .options import GENERAL, Options, allowed_error
+from .problem import Problem
+from .row_space import RowSpace, is_wide, row_space
+from .smooth import no_factor, solve_smooth
+from .working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
+
+R = TypeVar("R")
+Read = Callable[[LocalModel], R] | None
+"""What to compute from the local model. In JAX its size is padded and varies, so the result may not depend on that."""
+_WORTH_TWO_SIZES = 1e9
+"""In operations per Hessian. Below this, reading at a second padded size saves far less than it takes to compile."""
+
+
+class Start(NamedTuple):
+    """Where a solver begins. Unless ``cold``, that is a nearby solution, with its factor if it is smooth."""
+
+    theta: Array
+    cold: Array
+    factor: Factor | None = None
+    multipliers: Multipliers | None = None
+
+
+class Solution(NamedTuple, Generic[R]):
+    """The optimum in the problem's own coordinates, and what was read off its local model."""
+
+    theta: Array
+    status: Array
+    reading: R
+    factor: Factor | None = None
+    multipliers: Multipliers | None = None
+
+    def as_start(self) -> Start:
+        """For a nearby problem."""
+        return Start(self.theta, xp.array(False), self.factor, self.multipliers)
+
+
+def from_scratch(problem: Problem) -> Start:
+    """A cold start, which in JAX has the shapes of a warm one."""
+    theta, cold = cold_start(problem), xp.array(True)
+    if problem.nonsmooth:
+        return Start(theta, cold, None, first_multipliers(problem, theta))
+    return Start(theta, cold, None if on_host() or isinstance(problem.form, Nonsmooth) else no_factor(problem))
+
+
+def solve(
+    problem: Problem, read: Read[Any] = None, start: Start | None = None, options: Options = GENERAL
+) -> Solution[Any]:
+    """Find the optimum, test it, and ``read`` its local model."""
+    if is_wide(problem, options):
+        space = row_space(problem)
+        start = start and Start(space.project(start.theta), xp.array(True), None, start.multipliers)
+        return lifted(problem, space, solve(space.narrow, read, start, options))
+    found = opaque(_find, problem, start, options)
+    return examine(problem, found, read, options)
+
+
+def _find(problem: Problem, start: Start | None, options: Options) -> Solution[None]:
+    """By the solver for the problem's form. The status says only whether it converged."""
+    factor = multipliers = None
+    if isinstance(problem.form, LeastL1):
+        theta, converged = solve_least_l1(problem)
+    elif problem.nonsmooth:
+        theta, cold, _, multipliers = start or from_scratch(problem)
+        theta, multipliers, converged = solve_nonsmooth(problem, theta, multipliers, cold, options)
+    elif isinstance(problem.form, Sparse):
+        theta, converged = solve_l1(problem, *(start or from_scratch(problem))[:2], options)
+    else:
+        theta, cold, factor, _ = start or from_scratch(problem)
+        (theta, _, terms), factor, converged = solve_smooth(problem, theta, factor, cold, options)
+        theta = theta if start is None else _without_unseen(problem, theta, terms.d, factor)
+    return Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, factor, multipliers)
+
+
+def _without_unseen(problem: Problem, theta: Array, d: Array, factor: Factor) -> Array:
+    """No step changes what a start holds in directions that this problem does not see, so take that out."""
+    if not isinstance(factor, RootFactor):
+        return theta
+    singular = ~xp.all(factor.root.any(axis=1))
+    seen = if_needed(singular, lambda: factor.solve(problem.hessian_times(theta, d, theta)), lambda: theta)
+    return xp.where(singular, seen, theta)
+
+
+def examine(problem: Problem, found: Solution[Any], read: Read[Any], options: Options = GENERAL) -> Solution[Any]:
+    """Test a point that any solver has found for a problem that is not wide, and ``read`` its local model."""
+    theta, converged, factor, multipliers = stop_gradient((found.theta, found.status == Status.OK, *found[3:]))
+    if problem.nonsmooth:
+        assert multipliers is not None
+        return _on_structure(problem, theta, multipliers, converged, read, options)
+    if isinstance(problem.form, Sparse | LeastL1):
+        return _on_support(problem, theta, converged, read, options)
+    return _certified(problem, theta, converged, read, options, factor)
+
+
+def revisit(
+    problem: Problem, solution: Solution[Any], read: Callable[[LocalModel], R], options: Options = GENERAL
+) -> R:
+    """Read something more off a solution that has been tested."""
+    if solution.factor is not None:
+        return read(local_model(problem, solution.theta, solution.factor))
+    return examine(problem, solution, read, options).reading
+
+
+def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable: bool = True) -> Solution[R]:
+    """The solution of a wide problem, from that of its narrow one."""
+    theta = space.lift(found.theta)
+    if differentiable and not on_host():
+        theta += space.escape(problem.strength, slopes_of(space.narrow, found.theta, found.multipliers))
+    status = first_failure(flag(~space.accurate, Status.SINGULAR), found.status)
+    return found._replace(theta=theta, factor=None, status=status)
+
+
+def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any], options: Options) -> Solution[Any]:
+    if isinstance(problem.form, LeastL1):
+        # A strength that tells the support from the free coordinates, and is too small to move anything.
+        problem = problem.replace(form=problem.form.rest, strength=xp.asarray(1e4 * np.finfo(theta.dtype).tiny))
+    form = problem.form
+    assert isinstance(form, Sparse)
+    support, slope = support_of(problem, theta), form.l1 * xp.sign(theta)  # the signs make the ℓ1 term linear
+    order, count = xp.argsort(~support, stable=True), total(1 * support)
+
+    def gathered(size: int) -> Solution[Any]:
+        index = order[:size]
+        used = support[index]
+        smooth = problem.replace(
+            design=problem.design.columns(index, used),
+            form=Diagonal(used * form.rest.l2[index], slope[index]),
+            intercept=False,
+        )
+        found = _certified(smooth, theta[index], converged, read, options, support=Support(problem, theta, index))
+        whole = overwrite(xp.zeros_like(theta), index, xp.where(used, found.theta, 0))
+        return Solution(whole, flag(count > size, Status.SINGULAR, found.status), found.reading)
+
+    def spanned() -> Solution[Any]:
+        smooth = problem.replace(form=Diagonal(form.rest.l2, slope, form.rest.free))
+        space, behind = row_space(smooth, support), Support(problem, theta, None)
+        return lifted(
+            smooth, space, _certified(space.narrow, space.project(theta), converged, read, options, None, behind)
+        )
+
+    sizes = support_sizes(problem, options)
+    if not options.fast and problem.design.rows * sizes[-1] ** 2 < _WORTH_TWO_SIZES:
+        sizes = sizes[-1:]
+    return at_size(count, sizes, gathered, spanned if may_outgrow(problem, options) else None)
+
+
+def _on_structure(
+    problem: Problem, theta: Array, multipliers: Multipliers, converged: Array, read: Read[Any], options: Options
+) -> Solution[Any]:
+    def within(size: int) -> Solution[Any]:
+        columns = working_set(problem, theta, multipliers, size)
+        near = columns.take(theta)
+        smooth = tightened(columns.problem, near, multipliers)
+        found = _certified(smooth, near, converged, read, options)
+        exact = opaque(on_structure, smooth, found.theta) + (found.theta - stop_gradient(found.theta))
+        return Solution(columns.put(exact), found.status, found.reading, None, multipliers)
+
+    return at_size(columns_needed(problem, theta, room=1 / 8), working_sizes(problem), within)
+
+
+def _certified(
+    problem: Problem,
+    theta: Array,
+    converged: Array,
+    read: Read[Any],
+    options: Options,
+    factor: Factor | None = None,
+    support: Support | None = None,
+) -> Solution[Any]:
+    theta, factor, status, ignored = opaque(_test_optimality, problem, theta, converged, factor, options)
+    problem = problem.replace(ignored=ignored)
+    theta = implicit(functools.partial(_gradient, problem), theta, factor.solve)
+    if isinstance(factor, MatrixFreeFactor) and support is not None:
+        factor = factor.replace(active=support_of(support.problem, support.theta))
+    return Solution(theta, status, read and read(local_model(problem, theta, factor, support)), factor)
+
+
+def _gradient(problem: Problem, theta: Array) -> Array:
+    return problem.gradient(theta, problem.slopes(problem.predict(theta)))
+
+
+def _test_optimality(
+    problem: Problem, theta: Array, converged: Array, factor: Factor | None, options: Options
+) -> tuple[Array, Factor, Array, Array]:
+    """A Newton step must be small. Returns the point after it, the factor, the status and the rows to ignore."""
+    z = problem.predict(theta)
+    values, g, d = problem.terms(z)
+    factor = factorize(problem, theta, d, options) if factor is None else factor
+    if problem.loss.kinked:
+        # Its solver has proved optimality. A piecewise linear objective may well be flat there, as a median's is.
+        status, size = flag(~converged, Status.NOT_CONVERGED), xp.zeros(())
+        factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
+    else:
+        step = factor.solve(gradient_at(problem, theta, g))
+        theta, size = theta - step, relative_size(problem, z, g, d, problem.shift(step))
+        inaccurate = factor.error > allowed_error(factor, fast=False)
+        status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
+        status = flag((converged & ~factor.definite) | inaccurate, Status.SINGULAR, status)
+        if not problem.quadratic:
+            # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
+            status = flag(~converged, Status.NOT_CONVERGED, status)
+    status = flag(~xp.isfinite(size + total(values)), Status.NOT_FINITE, status)
+    ignored = problem.ignored
+    if not on_host():
+        # The derivative in a row's weight is wanted even at 0, so from here on a row is ignored only if it must be.
+        ignored &= ~xp.isfinite(problem.loss.terms(problem.y, z, problem.outputs, False).values)
+    return on_gauge(problem, theta), factor, status, ignored

@@ -1,0 +1,65 @@
+"""What a caller may ask of the solvers, and how much rounding each way may keep."""
+
+from typing import NamedTuple
+
+from .._backend.choice import on_host
+from .._backend.precision import LOST_DIGITS, by_precision
+from .._inputs.sizes import is_worth_factoring
+from .._linalg.design import DenseDesign
+from .._linalg.factor import Factor, RootFactor
+from .._linalg.matrix_free import Probing
+from ..penalties._forms import Diagonal, Sparse
+from .problem import Problem
+
+FLOAT32_ERROR = 3e-5
+"""The rounding tolerated in leverages from a float32 Hessian. It mostly averages out of a risk."""
+WORTH_FLOAT32 = 1e8
+"""In operations per Hessian."""
+
+
+class Options(NamedTuple):
+    """Attributes
+    ----------
+    fast
+        Take the fast path: no fallback for a problem that is ill-conditioned, and on the host a large Hessian in
+        float32. It may fail where the general solver would not, so the caller must be able to try again without it.
+    exact
+        Factor the Hessian whatever its size.
+    """
+
+    fast: bool = False
+    exact: bool = False
+    probing: Probing = Probing()
+
+
+GENERAL, FAST = Options(), Options(fast=True)
+
+
+def tolerated_error() -> float:
+    """The relative rounding error beyond which a fast path defers to the general solver."""
+    return by_precision(1e-7, 3e-4)
+
+
+def allowed_error(factor: Factor, fast: bool) -> float:
+    """The most that a factor's error may be."""
+    if not isinstance(factor, RootFactor):
+        return LOST_DIGITS
+    return FLOAT32_ERROR if factor.float32 else tolerated_error() if fast else LOST_DIGITS
+
+
+def uses_float32(problem: Problem, options: Options, size: int | None = None) -> bool:
+    """Whether a Hessian of so many coordinates is formed in float32. Gradients, and so the solution, never are."""
+    operations = problem.design.rows * (problem.coordinates if size is None else size) ** 2
+    suits = isinstance(problem.design, DenseDesign) and not (problem.form.stiff or problem.loss.kinked)
+    return options.fast and on_host() and suits and operations > WORTH_FLOAT32
+
+
+def can_be_matrix_free(problem: Problem) -> bool:
+    return problem.outputs is None and not problem.loss.kinked and isinstance(problem.form, Diagonal | Sparse)
+
+
+def is_matrix_free(problem: Problem, options: Options) -> bool:
+    """Whether the Hessian is only multiplied by, and leverages are randomized."""
+    design = problem.design
+    wanted = options.probing.probes is not None or not is_worth_factoring(design.rows, design.size, design.entries)
+    return wanted and not options.exact and on_host() and can_be_matrix_free(problem) and not problem.interpolates

@@ -1,0 +1,26 @@
+"""What a solver returns that has leverages of its own."""
+
+from typing import NamedTuple
+
+from .._backend.arrays import Array
+
+
+class PathSolutions(NamedTuple):
+    """Solutions at some strengths, with a leading axis over those.
+
+    Attributes
+    ----------
+    theta, z
+        The coordinates and the predictions.
+    g, d, q
+        Each row's weighted first and second derivatives of the loss, and ``xᵢᵀGxᵢ``.
+    error
+        The estimated rounding error over what is tolerated, and infinite if the solution is not optimal.
+    """
+
+    theta: Array
+    z: Array
+    g: Array
+    d: Array
+    q: Array
+    error: Array

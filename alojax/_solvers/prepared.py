@@ -1,0 +1,35 @@
+"""A problem made ready to be solved many times."""
+
+from typing import Any, NamedTuple
+
+from .._inputs.checks import Data
+from .._model.model import Model
+from .fit import Fit, as_fit
+from .optimum import Solution, lifted
+from .options import GENERAL, Options
+from .problem import Coordinates, Problem, pose
+from .row_space import RowSpace, is_wide, row_space
+
+
+class Prepared(NamedTuple):
+    """The problem as given and, for wide data under a ridge penalty, its row space. That holds every refit too."""
+
+    given: Problem
+    coordinates: Coordinates
+    space: RowSpace | None
+
+    @property
+    def problem(self) -> Problem:
+        """The problem to solve."""
+        return self.given if self.space is None else self.space.narrow
+
+    def fit(self, solution: Solution[Any], differentiable: bool = True) -> Fit:
+        """A solution of `problem` in the user's terms."""
+        whole = solution if self.space is None else lifted(self.given, self.space, solution, differentiable)
+        return as_fit(self.given, self.coordinates, whole.theta, whole.status)
+
+
+def prepare(model: Model, data: Data, options: Options = GENERAL) -> Prepared:
+    """Join a checked model to its data."""
+    problem, coordinates = pose(model, data)
+    return Prepared(problem, coordinates, row_space(problem) if is_wide(problem, options) else None)

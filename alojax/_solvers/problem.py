@@ -1,0 +1,237 @@
+"""A model joined to its data, in the coordinates that solvers work in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, anywhere, dot, total, xp
+from .._backend.choice import on_host
+from .._backend.control import if_needed
+from .._backend.tree import Tree, static
+from .._data.domain import NONNEGATIVE, hyperparameters
+from .._inputs.checks import Data
+from .._inputs.prox import proxes_pass
+from .._inputs.sizes import is_implicit
+from .._linalg.design import DenseDesign, Design, centred
+from .._linalg.implicit_design import implicit_design
+from .._linalg.kernel_features import KernelFeatures, kernel_features
+from .._model.loss import Loss, LossTerms
+from .._model.model import Model, loss_of, parts_of
+from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
+
+
+class Weighting(NamedTuple):
+    """What differs between refits of one problem, with a leading axis if they are a batch."""
+
+    weights: Array
+    ignored: Array
+    strength: Array
+
+
+class Problem(Tree):
+    """``minimize Σ weights · loss(y, design·theta + offset) + strength · form(theta)``.
+
+    With K outputs, ``offset`` and the predictions are (rows, K), and ``theta`` holds each output's coordinates in turn.
+    Arguments may have a leading axis, and so may the fields of a `Weighting`.
+
+    Attributes
+    ----------
+    ignored
+        Rows of no weight whose loss is not evaluated, because it might overflow.
+    intercept
+        Whether the design's last column is of ones.
+    interpolates
+        Whether rows are too few to determine the coordinates, so that a fit without a penalty has least norm.
+    """
+
+    loss: Loss
+    form: Form
+    strength: Array
+    design: Design
+    y: Array
+    weights: Array
+    offset: Array
+    ignored: Array
+    intercept: bool = static()
+    interpolates: bool = static()
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the Hessian of the smooth part is constant."""
+        return self.loss.quadratic and self.form.quadratic
+
+    @property
+    def regular(self) -> bool:
+        """Whether the loss is smooth and of one output, and the penalty is smooth or ℓ1."""
+        return self.outputs is None and not self.nonsmooth
+
+    @property
+    def nonsmooth(self) -> bool:
+        """Whether the loss or the penalty is used through its prox."""
+        return self.loss.kinked or isinstance(self.form, Structured)
+
+    @property
+    def shares_factor(self) -> bool:
+        """Whether there are several outputs, all with the Hessian of `first_output`."""
+        return self.outputs is not None and self.quadratic
+
+    @property
+    def couples_outputs(self) -> bool:
+        """Whether there are several outputs, and one Hessian spans them all."""
+        return self.outputs is not None and not self.quadratic
+
+    @property
+    def outputs(self) -> int | None:
+        """How many predictions a row has, if they form a vector."""
+        return self.offset.shape[1] if self.offset.ndim == 2 else None
+
+    @property
+    def coordinates(self) -> int:
+        return self.design.size * (self.outputs or 1)
+
+    @property
+    def weighting(self) -> Weighting:
+        return Weighting(self.weights, self.ignored, self.strength)
+
+    def weighted(self, weighting: Weighting) -> "Problem":
+        if weighting.weights is self.weights and weighting.strength is self.strength:
+            return self
+        return self.replace(**weighting._asdict())
+
+    def reweighted(self, weights: Array, rescale: bool) -> "Problem":
+        """The problem on fewer rows. With ``rescale``, the strength shrinks with their share of the weight."""
+        share = weights.sum(axis=-1) / self.weights.sum() if rescale else xp.ones(weights.shape[:-1])
+        return self.weighted(Weighting(weights, weights == 0, self.strength * share))
+
+    def first_output(self) -> "Problem":
+        """The first output's own problem, under a `Repeated` form. Only its design and penalty count."""
+        assert isinstance(self.form, Repeated)
+        return self.replace(form=self.form.each, y=self.y.reshape(len(self.y), -1)[:, 0], offset=self.offset[:, 0])
+
+    def shift(self, direction: Array) -> Array:
+        """The change in the predictions."""
+        if self.outputs is None:
+            return self.design.times(direction)
+        return self.design.times(direction.reshape(*direction.shape[:-1], self.outputs, self.design.size)).mT
+
+    def transposed_times(self, slopes: Array) -> Array:
+        """``Xᵀv``, the transpose of `shift`."""
+        if self.outputs is None:
+            return self.design.transposed_times(slopes)
+        return self.design.transposed_times(slopes.mT).reshape(*slopes.shape[:-2], self.coordinates)
+
+    def curvature_times(self, d: Array, shift: Array) -> Array:
+        """``Dv``, the change in the rows' slopes to first order."""
+        return (d @ shift[..., None])[..., 0] if self.has_blocks else self.by_row(d) * shift
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a row's curvature is a K×K matrix. A quadratic loss curves alike in all outputs."""
+        return self.outputs is not None and not self.loss.quadratic
+
+    def by_row(self, values: Array) -> Array:
+        """An entry per row, shaped to broadcast against predictions."""
+        return values if self.outputs is None else values[..., None]
+
+    def inner(self, a: Array, b: Array) -> Array:
+        """The inner product of two arrays that are shaped as predictions are."""
+        return dot(a, b) if self.outputs is None else xp.sum(a * b, axis=(-2, -1))
+
+    def predict(self, theta: Array) -> Array:
+        return self.shift(theta) + self.offset
+
+    def terms(self, z: Array, curvature: bool = True) -> LossTerms:
+        """Each row's weighted loss, and its derivatives ``g`` and, if the ``curvature`` is wanted, ``d``."""
+
+        def masked(array: Array, axes: int) -> Array:
+            ignored = self.ignored[(..., *(None,) * axes)]
+            return if_needed(ignored, lambda: xp.where(ignored, 0, array), lambda: array)
+
+        def weighted(array: Array, axes: int) -> Array:
+            return self.weights[(..., *(None,) * axes)] * masked(array, axes)
+
+        axes = self.offset.ndim - 1
+        values, g, d = self.loss.terms(self.y, masked(z, axes), self.outputs, curvature)
+        return LossTerms(weighted(values, 0), weighted(g, axes), weighted(d, 2 * self.has_blocks) if curvature else g)
+
+    def slopes(self, z: Array) -> Array:
+        """``g`` alone."""
+        return self.terms(z, curvature=False).g
+
+    def objective(self, theta: Array) -> Array:
+        return self.terms(self.predict(theta), False).values.sum(axis=-1) + self.strength * self.form.value(theta)
+
+    def mean_curvature(self, d: Array) -> Array:
+        """The loss's second derivative, per unit of weight."""
+        return total(d.ravel()) / total(self.weights)
+
+    def gradient(self, theta: Array, g: Array) -> Array:
+        """The gradient of the objective's smooth part, given the rows' slopes."""
+        return self.transposed_times(g) + self.strength[..., None] * self.form.gradient(theta)
+
+    def hessian_times(self, theta: Array, d: Array, direction: Array) -> Array:
+        """Likewise its Hessian in a direction, given the rows' curvatures."""
+        by_loss = self.transposed_times(self.curvature_times(d, self.shift(direction)))
+        return by_loss + self.strength[..., None] * self.form.hessian_times(theta, direction)
+
+
+class Coordinates(Tree):
+    """What links a problem to the user's terms.
+
+    Attributes
+    ----------
+    centre
+        The means taken off the columns, if there is an intercept to absorb them.
+    valid
+        Whether the input passes the checks that could not be made while it was traced.
+    features
+        Under a kernel, what the columns stand for.
+    """
+
+    centre: Array | None
+    valid: Array
+    features: KernelFeatures | None
+
+    def coefficients(self, theta: Array) -> tuple[Array, Array]:
+        """The coefficients and intercept. ``theta`` may have a leading axis."""
+        if self.centre is None:
+            return theta, xp.zeros(theta.shape[:-1], theta.dtype)
+        return theta[..., :-1], theta[..., -1] - theta[..., :-1] @ self.centre
+
+
+def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
+    """Join a checked model to its data. No penalty is ridge at strength 0, whose limit has the least norm."""
+    (X, y, weights, offset), loss = data, loss_of(model)
+    X, features = (X, None) if model.kernel is None else kernel_features(model.kernel, X)
+    form, strength = _form_of(model, X.shape[1], data.outputs)
+    design, centre = _design_of(X, weights, model.intercept, by_columns=isinstance(form, Nonsmooth))
+    problem = Problem(loss, form, strength, design, y, weights, offset, weights == 0, model.intercept, bool(features))
+    return problem, Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features)
+
+
+def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Array]:
+    form: Form = Diagonal(xp.pad(xp.ones(columns), (0, int(model.intercept))), free=(columns,) * model.intercept)
+    form = form if model.penalty is None else model.penalty.form(columns, model.intercept, outputs)
+    form = without_shortcuts(form, columns) if loss_of(model).kinked or outputs else form
+    strength = xp.zeros(()) if model.penalty is None else xp.asarray(model.penalty.strength)
+    return form.widened(outputs) if outputs else form, strength
+
+
+def _design_of(X: Any, weights: Array, intercept: bool, by_columns: bool) -> tuple[Design, Array | None]:
+    if is_implicit(X):
+        return implicit_design(X, weights, intercept)
+    if intercept:
+        return centred(X, weights, by_columns)
+    return DenseDesign(np.ascontiguousarray(X.T) if by_columns and on_host() else X.T), None
+
+
+def _is_valid(model: Model, data: Data) -> Array:
+    (X, y, weights, offset), loss = data, loss_of(model)
+    checks = [
+        ~anywhere(~NONNEGATIVE.contains(weights)),
+        total(weights) > 0,
+        ~anywhere(~loss.label_domain().contains(y)),
+    ]
+    checks += [xp.all(domain.contains(value)) for part in parts_of(model) for _, value, domain in hyperparameters(part)]
+    checks += [xp.asarray(part.is_consistent()) for part in model.penalty.summands] if model.penalty is not None else []
+    return xp.stack(checks + proxes_pass(loss, model.penalty, y, (X.shape[1], *offset.shape[1:]))).all()

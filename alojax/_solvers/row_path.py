@@ -1,0 +1,113 @@
+"""The exact fit without one row, under a quadratic loss and an ℓ1 penalty, for many rows at once.
+
+Taking a row away is the same as adding a linear term in its prediction that cancels its slope. The solution is
+piecewise linear in that term, with a knot wherever a column enters or leaves; with no knot the result is ALO.
+
+For `knots`, a coordinate's value is minus its coefficient if it is active, and its gradient if not. The matrix gives
+each value's response to a gradient on an active coordinate, or to a move of an inactive one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, overwrite, ratio, xp
+from .._backend.choice import on_host
+from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse
+from .._backend.precision import eps
+from .._linalg.design import Design
+from ..penalties._forms import Sparse
+from .active_set import support_of
+from .knots import Tableau, follow_paths
+from .options import tolerated_error
+from .problem import Problem
+
+KNOTS = 96
+"""A row whose path has more knots is given up."""
+
+
+class Shared(NamedTuple):
+    """The ``columns`` that are active or nearest to entering, scaled by ``scale`` to a curvature of 1.
+
+    Attributes
+    ----------
+    design
+        Those columns.
+    tableau
+        Its matrix is the inactive columns' Hessian less ``crossᵀ·cross``.
+    root
+        The inverse square root of the active columns' Hessian. They come first.
+    z, squares
+        The predictions, and every column's curvature.
+    """
+
+    columns: Array
+    design: Design
+    scale: Array
+    tableau: Tableau
+    cross: Array
+    root: Array
+    z: Array
+    squares: Array
+
+
+def working_size(problem: Problem) -> int:
+    """How many columns a path may use."""
+    return min(problem.design.size, max(512, problem.design.rows))
+
+
+def tabulate(problem: Problem, theta: Array) -> Shared:
+    """What all rows share, from the solution on all of them."""
+    assert isinstance(problem.form, Sparse)
+    l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
+    z = problem.predict(theta)
+    _, g, d = problem.terms(z)
+    gradient, squares = problem.gradient(theta, g), problem.design.squares(d) + l2
+    scale = ratio(1, xp.sqrt(squares))
+    support = support_of(problem, theta) & (squares > 0)
+    room = xp.where(support, -np.inf, xp.where(squares > 0, (l1 - xp.abs(gradient)) * scale, np.inf))
+    index = xp.argsort(room, stable=True)[: working_size(problem)]
+
+    lead = min(len(index), int(support.sum()) if on_host() else (1 + problem.form.has_ridge) * len(z) + 1)
+    design, scale, active = problem.design.columns(index), scale[index], support[index] & (xp.arange(len(index)) < lead)
+    hessian = plus_diagonal(design.gram(d), l2[index]) * scale * scale[:, None]
+    block = xp.where(active[:lead] & active[:lead, None], hessian[:lead, :lead], xp.eye(lead))
+    root = triangular_inverse(cholesky(block)) * active[:lead]
+    cross = xp.where(active, -xp.pad(root, ((0, 0), (0, len(index) - lead))), root @ hessian[:lead])
+    matrix = xp.where(active | active[:, None], 0, hessian) - cross.T @ cross
+    values = xp.where(active, -theta[index] / scale, gradient[index] * scale)
+    # The stages are a negative coefficient, 0 and a positive one. A free coordinate stays at the one that it has.
+    bounds, turn, far = l1[index] * scale, xp.where(l1[index] > 0, 0, np.inf), xp.full(len(index), np.inf)
+    limits = xp.array([[far, bounds, turn], [-turn, -bounds, -far]])
+    stages = xp.where(active, xp.where(values > 0, 0, 2), 1).astype(np.int32)
+    return Shared(index, design, scale, Tableau(matrix, values, limits, stages, active), cross, root, z, squares)
+
+
+def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tuple[Array, Array]:
+    """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
+    columns, design, scale, tableau, cross, root, fitted, squares = shared
+    _, g, d = problem.terms(fitted)
+    own = design.some_rows(rows).written_out().T * scale
+    white = own[:, : len(root)] @ root.T
+    rates = xp.sign(g[rows])[:, None] * (white @ cross - xp.where(tableau.swept, 0, own))
+    end = follow_paths(tableau, rates, fraction * xp.abs(g[rows]), xp.sum(white**2, axis=1), fraction * d[rows], KNOTS)
+    condition = xp.maximum(end.condition, xp.sum(root**2, axis=0).max(initial=1))
+    coef = -end.values * (end.stages != 1) * scale
+    theta = overwrite(xp.zeros((len(rows), problem.design.size)), np.s_[:, columns], coef)
+    z = design.times(coef) + problem.offset
+    kept = 1 - fraction[:, None] * (rows[:, None] == xp.arange(len(g)))
+    breach = _breach(problem, theta, kept * (g + d * (z - fitted)), d, squares)
+    trusted = xp.maximum(eps() * condition, xp.sqrt(condition) * breach) < tolerated_error()
+    return z[xp.arange(len(rows)), rows], trusted
+
+
+def _breach(problem: Problem, theta: Array, g: Array, d: Array, squares: Array) -> Array:
+    """The largest violation of the optimality conditions over all columns, relative to the size of the residuals."""
+    assert isinstance(problem.form, Sparse)
+    excess = l1_violation(theta, problem.gradient(theta, g), problem.strength * problem.form.l1)
+    return xp.max(excess * ratio(1, xp.sqrt(squares)), axis=1) / xp.sqrt(g**2 @ ratio(1, d))
+
+
+def l1_violation(theta: Array, gradient: Array, l1: Array) -> Array:
+    """How far the smooth part's gradient is from what the ℓ1 term can cancel, in each coordinate."""
+    return xp.where(theta == 0, xp.abs(gradient) - l1, xp.abs(gradient + l1 * xp.sign(theta)))

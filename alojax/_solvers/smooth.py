@@ -1,0 +1,94 @@
+"""Newton's method for smooth problems. A factor is kept as the preconditioner for as long as it serves."""
+
+from typing import Any, NamedTuple
+
+from .._backend.arrays import Array, xp
+from .._backend.control import cond
+from .._backend.precision import by_precision
+from .._linalg.cg import conjugate_gradients
+from .._linalg.factor import Factor, RootFactor, exact_factor
+from .._linalg.matrix_free import Hessian
+from .hessian import factorize, gauge_curvatures
+from .newton import Position, Step, Stopping, minimize, point_at
+from .options import Options, is_matrix_free, uses_float32
+from .problem import Problem, Weighting
+
+_STEPS = 500
+_FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
+"""Conjugate gradients stop once the residual has shrunk by this."""
+_FLOAT32_GOAL = 2e-4
+"""The last factor need be no nearer the optimum than it is accurate."""
+
+
+class _Memory(NamedTuple):
+    factor: Factor
+    stale: Array
+
+
+def stopping_for(options: Options, steps: int) -> Stopping:
+    return Stopping(by_precision(1e-7 if options.fast else 1e-9, 1e-4), steps, 3 if options.fast else 25)
+
+
+def no_factor(problem: Problem) -> RootFactor:
+    """What takes the place of a factor until there is one."""
+    side = problem.design.size if problem.shares_factor else problem.coordinates
+    return exact_factor(xp.zeros((side, side)))
+
+
+def solve_smooth(
+    problem: Problem, theta: Array, factor: Factor | None, cold: Array, options: Options
+) -> tuple[Position, Factor, Array]:
+    """The optimum, the factor of the Hessian there, and whether it converged.
+
+    Unless ``cold``, ``theta`` and any ``factor`` come from a nearby problem.
+    """
+    stopping, start = stopping_for(options, _STEPS), point_at(problem, theta)
+    if is_matrix_free(problem, options):
+        end, _, converged = minimize(problem, start, cold, _propose_matrix_free, None, stopping)
+        return end, factorize(problem, end.theta, end.terms.d, options), converged
+
+    float32 = uses_float32(problem.first_output() if problem.shares_factor else problem, options)
+    rough = problem.replace(design=problem.design.in_float32()) if float32 else problem
+    budget = min(20, 2 + len(theta) // 25)  # a factorization costs about as many products with the Hessian
+
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: _Memory) -> Step:
+        # The last step is taken with a fresh factor, which both proves optimality and serves the leverages.
+        refresh = memory.stale if problem.quadratic else memory.stale | near
+        factor = cond(refresh, lambda: factorize(problem, theta, d, options), lambda: memory.factor)
+        if problem.quadratic:
+            direction, solved = -factor.solve(gradient), xp.array(True)
+        else:
+            direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
+        exact, trouble = refresh | problem.quadratic, refresh & ~factor.definite
+        return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _Memory(factor, ~solved))
+
+    stale = cold | problem.quadratic | (factor is None)
+    factor = factor or no_factor(problem)
+    stopping = stopping._replace(goal=_FLOAT32_GOAL) if float32 and not problem.quadratic else stopping
+    end, memory, converged = minimize(problem, start, cold, propose, _Memory(factor, stale), stopping)
+    return end, memory.factor, converged
+
+
+def newton_step(
+    whole: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int, forcing: float = _FORCING
+) -> tuple[Array, Array]:
+    """By conjugate gradients, with the factor as their preconditioner. Also whether it was found within the budget."""
+
+    def multiply(direction: Array, given: tuple[Weighting, Array, Array, Array | None]) -> Array:
+        weighting, theta, d, gauge = given
+        product = whole.weighted(weighting).hessian_times(theta, d, direction)
+        if gauge is None:
+            return product
+        common = direction.reshape(*direction.shape[:-1], whole.outputs or 1, -1).sum(axis=-2)
+        return product + xp.tile(gauge * common, whole.outputs)
+
+    given = (whole.weighting, theta, d, gauge_curvatures(whole, d) if whole.loss.shift_invariant else None)
+    direction, solved = conjugate_gradients(multiply, factor.solve, -gradient, forcing, budget, given)
+    return direction, solved & factor.definite
+
+
+def _propose_matrix_free(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+    hessian = Hessian.of(problem.design, d, problem.strength * problem.form.diagonal(theta))
+    direction, solved = hessian.solve(-gradient, _MATRIX_FREE_FORCING)
+    flat = ((hessian.diagonal <= 0) & (gradient != 0)).any()
+    return Step(direction, problem.shift(direction), xp.zeros(()), solved & ~flat, flat | ~solved, None)

@@ -1,0 +1,70 @@
+"""The host's solvers for special kinds of problem. Each is quicker than the general one, but may give up."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array
+from .._backend.choice import on_host
+from .._backend.threads import serial_blas
+from .._data.status import Status
+from .._linalg.design import DenseDesign
+from .envelope import Multipliers
+from .group_newton import GroupNewton, has_groups
+from .margin import Margin, Margins, has_margin
+from .optimum import Solution, Start
+from .path_solutions import PathSolutions
+from .problem import Problem
+from .simplex import Simplex, is_linear_program
+
+
+class Found(NamedTuple):
+    """A solution and its predictions, with what gives its leverages if the solver has that."""
+
+    solution: Solution[Any]
+    z: Array
+    margin: Margin | None = None
+    path: PathSolutions | None = None
+
+
+Specialized = Callable[[Problem, Start], Found | None]
+"""Takes the problem that it was made for, at any weights and strength."""
+
+
+def specialized_for(problem: Problem) -> Specialized | None:
+    """The one that applies, if any."""
+    if not on_host() or not isinstance(problem.design, DenseDesign):
+        return None
+    if is_linear_program(problem):
+        return functools.partial(_by_simplex, Simplex(problem))
+    if has_margin(problem):
+        return functools.partial(_by_margin, Margins(problem))
+    return functools.partial(_by_groups, GroupNewton(problem)) if has_groups(problem) else None
+
+
+def _by_margin(solver: Margins, problem: Problem, start: Start) -> Found | None:
+    with serial_blas(min(problem.design.rows, problem.design.size)):
+        margin = solver.solve(float(problem.strength), np.asarray(problem.weights))
+    if margin is None:
+        return None
+    return Found(_solved(margin.theta, Multipliers(margin.unit_slopes, None)), margin.z, margin)
+
+
+def _by_simplex(solver: Simplex, problem: Problem, start: Start) -> Found | None:
+    if not is_linear_program(problem) or (found := solver.solve(problem, np.asarray(start.theta))) is None:
+        return None
+    return Found(_solved(*found), problem.predict(found[0]))
+
+
+def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | None:
+    with serial_blas(min(problem.design.rows, problem.design.size)):
+        path = solver.solve(problem, np.asarray(start.theta))
+    if path is None or not path.error[0] < 1:
+        return None
+    return Found(_solved(path.theta[0], Multipliers(None, None)), path.z[0], path=path)
+
+
+def _solved(theta: Array, multipliers: Multipliers) -> Solution[Any]:
+    return Solution(theta, np.array(Status.OK, np.int32), None, None, multipliers)

@@ -1,0 +1,66 @@
+"""Every strength of a quadratic problem from one eigendecomposition."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, xp
+from .._backend.lapack import eigh
+from .._backend.precision import eps
+from .._linalg.factor import RootFactor, exact_factor
+from .hessian import factorize
+from .newton import cold_start
+from .options import FLOAT32_ERROR, GENERAL, tolerated_error
+from .path_solutions import PathSolutions
+from .problem import Problem
+
+
+class Spectrum(NamedTuple):
+    """A basis in which the Hessian at strength ``s`` is ``diag(1 + (s − anchor) · shares)``.
+
+    It is taken relative to the Hessian at an anchor, and not to the data's alone, so it serves any quadratic penalty,
+    free columns and singular designs. Its accuracy falls with the distance from the anchor.
+    """
+
+    anchor: Array
+    shares: Array
+    basis: Array
+    squares: Array
+    origin: Array
+    target: Array
+    error: Array
+
+
+def decompose(problem: Problem, float32: bool) -> Spectrum:
+    """The spectrum anchored at the problem's strength. If ``float32``, leverages alone are kept in that."""
+    origin = cold_start(problem)
+    _, g, d = problem.terms(problem.predict(origin))
+    factor = factorize(problem, origin, d, GENERAL)
+    assert isinstance(factor, RootFactor)
+    shares, vectors = eigh(problem.form.hessian_in(origin, factor.root))
+    basis = vectors.T @ factor.root
+    squares = problem.design.in_float32().times(basis.astype(np.float32)) if float32 else problem.design.times(basis)
+    squares *= squares
+    return Spectrum(
+        problem.strength, shares, basis, squares, origin, basis @ -problem.transposed_times(g), factor.error
+    )
+
+
+def factor_at(spectrum: Spectrum, strength: Array) -> RootFactor:
+    return exact_factor(spectrum.basis * ((1 + (strength - spectrum.anchor) * spectrum.shares) ** -0.5)[:, None])
+
+
+def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> PathSolutions:
+    """The solution at each strength."""
+    change = strengths - spectrum.anchor
+    gains = 1 / (1 + change[:, None] * spectrum.shares)
+    theta = spectrum.origin + (gains * spectrum.target) @ spectrum.basis
+    z = problem.predict(theta)
+    q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(z.dtype)
+
+    rounding = (spectrum.error + eps() * xp.abs(change) * spectrum.shares.max()) * xp.abs(gains).max(axis=1, initial=1)
+    error = rounding / tolerated_error()
+    if q.dtype != spectrum.squares.dtype:
+        # A product loses the square root of the condition number that the factor's error reflects.
+        error = xp.maximum(error, np.finfo(np.float32).eps * xp.sqrt(rounding / eps()) / FLOAT32_ERROR)
+    return PathSolutions(theta, z, *problem.terms(z)[1:], q, error)

@@ -1,0 +1,259 @@
+"""The gradient of ALO on the host, by its adjoint, for a smooth loss of one output and a quadratic penalty ``θᵀPθ/2``.
+
+A row's held-out prediction is ``z + f·q·g / slack``, where ``slack = 1 − f·d·q``, ``q = xᵀGx`` and ``G`` is the
+inverse Hessian. With ``s`` the risk's derivative in that prediction and ``t`` the loss's third derivative, the risk
+has these derivatives in each row's
+
+    q:  a = s·f·g / slack²
+    g:  c = s·f·q / slack
+    d:  b = s·f²·q²·g / slack² − xᵀMx,   where M = G·Xᵀ·diag(a)·X·G
+    z:  u = s + c·d + b·t
+
+The solution moves so that the objective's gradient stays 0. So with ``v = G·Xᵀu``, the derivative in ``P`` is
+``−M − sym(v·θᵀ)``, and that in a parameter of the loss is ``Σ (c − Xv)·∂g + b·∂d``.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import Array, ratio, to_numpy
+from .._backend.choice import in_jax
+from .._backend.compilation import compiled
+from .._backend.lapack import gram
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.rows import over_rows
+from .._data.stored import replaced
+from .._linalg.factor import RootFactor
+from .._linalg.kernel_features import KernelFeatures
+from .._model.kernel import kernel_matrix
+from .._model.loss import Loss
+from .._model.metric import score
+from .._risk.leave_out import leave_out
+from .._risk.rows import Rows
+from .._risk.scoring import Scorer
+from .._solvers.local_model import LocalModel
+from .._solvers.prepared import Prepared
+from ..penalties._base import Penalty
+from ..penalties._forms import Diagonal
+from ..penalties._separable import Ridge
+from ..penalties._smooth import Quadratic
+from ..penalties._sum import Sum
+from .template import Template
+
+_SMALL_SLACK = 1e-4
+"""Below this, a row's slack is not found by subtracting its leverage from 1."""
+_NO_SLACK = 1e-20
+"""Below this it is rounding error even so, and the fit is a limit that the formulas do not reach."""
+
+
+class Gradient(NamedTuple):
+    """A risk, its degrees of freedom, and its gradient in each leaf that varies."""
+
+    risk: Array
+    df: Array
+    by_leaf: list[np.ndarray]
+
+
+class _Adjoints(NamedTuple):
+    """Named as at the top of this file. ``M`` and ``v`` are in the coordinates where the Hessian is the identity."""
+
+    a: Array
+    b: Array
+    c: Array
+    u: Array
+    M: Array
+    v: Array
+
+
+def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel) -> Gradient | None:
+    """None if the fit is too near an interpolation."""
+    model, scorer = estimator.model, estimator.scorer()
+    if not isinstance(local.factor, RootFactor):
+        return None
+    slack = _slack(local, scorer.fraction)
+    if not np.all(np.abs(slack) > _NO_SLACK):
+        return None
+    rows = leave_out(local, scorer.fraction)
+    risk, slopes = _risk_and_slopes(scorer, rows.predictions)
+
+    leaves, places = jax.tree.leaves(model), [place for each in estimator.places for place in each]
+    varied = {id(leaves[place]) for place in places}
+
+    def varies(part: Any) -> bool:
+        return any(id(leaf) in varied for leaf in jax.tree.leaves(part))
+
+    adjoints = _adjoints(local, scorer.fraction, slack, rows, slopes, needs_b=varies(model.loss))
+    # A model whose leaves are their gradients. The parts that do not vary are left as they are.
+    gradient = model
+    if varies(model.loss):
+        gradient = replaced(gradient, loss=_by_loss(local, adjoints))
+    if model.penalty is not None and varies(model.penalty):
+        by_matrix = _by_penalty_matrix(prepared, local, adjoints)
+        gradient = replaced(gradient, penalty=_by_penalty(model.penalty, by_matrix, prepared.given.intercept))
+    if varies(model.kernel):
+        features = prepared.coordinates.features
+        assert features is not None
+        if not local.problem.strength > 0:
+            return None
+        by_entries = _by_kernel_matrix(prepared, local, adjoints, features)
+        with in_jax():
+            gradient = replaced(gradient, kernel=to_numpy(_by_kernel(features.kernel, features.rows, by_entries)))
+    found = jax.tree.leaves(gradient)
+    return Gradient(
+        risk, rows.leverage.sum(), [np.sum([found[at] for at in each], axis=0) for each in estimator.places]
+    )
+
+
+def risk_of_predictions(scorer: Scorer, z: Array) -> Array:
+    """For a metric that JAX can trace, even if it is a user's pooled one."""
+    metric = scorer.metric or scorer.default
+    assert metric is not None
+    return score(metric, scorer.y, z, scorer.tested)[0]
+
+
+def _risk_and_slopes(scorer: Scorer, z: Array) -> tuple[Array, Array]:
+    if scorer.pooled:
+        with in_jax():
+            return to_numpy(_pooled_risk_and_slopes(scorer, z))
+    values, slopes = scorer.terms(z)
+    return values.sum() / scorer.tested.sum(), slopes / scorer.tested.sum()
+
+
+@compiled
+def _pooled_risk_and_slopes(scorer: Scorer, z: Array) -> tuple[Array, Array]:
+    return jax.value_and_grad(risk_of_predictions, 1)(scorer, z)
+
+
+def _slack(local: LocalModel, fraction: Array) -> Array:
+    """Where it is small, from ``q·slack``: the curvature along ``Gx`` of the penalty and of the rows that remain."""
+    problem, q = local.problem, local.row_variances()
+    slack = 1 - fraction * local.d * q
+    small = np.flatnonzero(slack < _SMALL_SLACK)
+    for part in _chunks(len(small), problem.design.rows):
+        index = small[part]
+        directions = local.factor.unwhiten(local.whiten(index)[:, 0])
+        squares = problem.shift(directions) ** 2
+        squares[np.arange(len(index)), index] *= 1 - fraction[index]
+        by_penalty = np.vecdot(problem.form.hessian_times(local.theta, directions), directions)
+        slack[index] = (squares @ local.d + problem.strength * by_penalty) / q[index]
+    return slack
+
+
+def _adjoints(local: LocalModel, f: Array, slack: Array, rows: Rows, s: Array, needs_b: bool) -> _Adjoints:
+    problem, q = local.problem, local.row_variances()
+    # Near an interpolation g is mostly rounding, but the shift f·q·g / slack has been found without it.
+    shift = np.where(problem.weights > 0, rows.predictions - rows.fitted, 0)
+    a, c = s * ratio(shift, q) / slack, s * f * q / slack
+
+    chunks = list(_chunks(len(q), problem.design.size))
+    whole = local.whiten(slice(None))[:, 0] if len(chunks) == 1 else None
+
+    def whitened(part: slice) -> Array:
+        return local.whiten(part)[:, 0] if whole is None else whole
+
+    M: Array = np.zeros((problem.design.size,) * 2)
+    for part in chunks:
+        M += gram(whitened(part).T, a[part])
+    u = s + c * local.d
+    b: Array = np.zeros_like(s)
+    if needs_b or not problem.loss.quadratic:
+        b = c * shift - np.concatenate([np.vecdot(white @ M, white) for white in map(whitened, chunks)])
+    if not problem.loss.quadratic:
+        u += b * problem.weights * over_rows(_third_derivative, problem.loss, problem.y, _counted(local))
+    return _Adjoints(a, b, c, u, M, local.step_for(u))
+
+
+def _chunks(count: int, numbers_each: int) -> Iterator[slice]:
+    width = max(CHUNK_NUMBERS // max(numbers_each, 1), 256)
+    return (slice(start, start + width) for start in range(0, count, width))
+
+
+def _counted(local: LocalModel) -> Array:
+    """The predictions, but 0 for a row of no weight, whose loss might overflow."""
+    return np.where(local.problem.ignored, 0, local.z)
+
+
+def _derivatives(loss: Loss, y: Array, z: Array) -> tuple[Array, Array]:
+    return jax.jvp(lambda z: jax.grad(loss, 1)(y, z), (z,), (jnp.ones_like(z),))
+
+
+def _third_derivative(loss: Loss, y: Array, z: Array) -> Array:
+    return jax.grad(lambda z: _derivatives(loss, y, z)[1])(z)
+
+
+def _by_loss(local: LocalModel, adjoints: _Adjoints) -> Loss:
+    problem = local.problem
+    by_g, by_d = problem.weights * (adjoints.c - local.move(adjoints.v)), problem.weights * adjoints.b
+    total: Any = None
+    for part in _chunks(len(by_g), sum(np.size(leaf) for leaf in jax.tree.leaves(problem.loss))):
+        each = over_rows(_by_loss_of_row, problem.loss, problem.y[part], _counted(local)[part], by_g[part], by_d[part])
+        sums = jax.tree.map(lambda rows: rows.sum(axis=0), each)
+        total = sums if total is None else jax.tree.map(np.add, total, sums)
+    return eqx.combine(total, problem.loss)
+
+
+def _by_loss_of_row(loss: Loss, y: Array, z: Array, by_g: Array, by_d: Array) -> Loss:
+    def combined(loss: Loss) -> Array:
+        g, d = _derivatives(loss, y, z)
+        return by_g * g + by_d * d
+
+    return eqx.filter_grad(combined)(loss)
+
+
+def _by_penalty_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoints) -> Array:
+    """The derivative in ``P``. For wide data it is only the diagonal, since ``P`` is diagonal and may be huge."""
+    factor, space = local.factor, prepared.space
+    assert isinstance(factor, RootFactor)
+    root, v, theta = factor.root, factor.unwhiten(adjoints.v), local.theta
+    half = adjoints.M @ root
+    if space is None:
+        return -root.T @ half - (np.outer(v, theta) + np.outer(theta, v)) / 2
+    # Each Gx lies in the row space, and so do v and θ.
+    diagonal = -space.lift(v) * space.lift(theta)
+    for part in _chunks(len(root), space.design.size):
+        diagonal -= np.einsum("ij,ij->j", space.lift(root[part]), space.lift(half[part]))
+    return diagonal
+
+
+def _by_penalty(penalty: Penalty, by_matrix: Array, intercept: bool) -> Penalty:
+    """The gradient in a quadratic penalty's leaves, from that in its matrix or in the diagonal of its matrix."""
+    columns = len(by_matrix) - intercept
+    diagonal = by_matrix if by_matrix.ndim == 1 else np.diagonal(by_matrix)
+    form = penalty.form(columns, intercept)
+    by_strength = diagonal @ form.l2 if isinstance(form, Diagonal) else np.vdot(by_matrix, form.hessian(diagonal))
+    gradient = replaced(penalty, strength=np.asarray(by_strength))
+    if isinstance(penalty, Sum):
+        scaled = penalty.strength * by_matrix
+        return replaced(gradient, parts=tuple(_by_penalty(part, scaled, intercept) for part in penalty.parts))
+    if isinstance(penalty, Quadratic):
+        return replaced(gradient, matrix=penalty.strength * by_matrix[:columns, :columns])
+    assert isinstance(penalty, Ridge)
+    if penalty.factors is None:
+        return gradient
+    by_column = penalty.strength * diagonal[:columns]
+    return replaced(gradient, factors=by_column if penalty.groups is None else np.bincount(penalty.groups, by_column))
+
+
+def _by_kernel_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoints, features: KernelFeatures) -> Array:
+    """A change of the kernel matrix is a change ``−λ·mixing·dK·mixingᵀ`` of the penalty on the same features."""
+    mixing, strength = features.mixing, local.problem.strength
+    if mixing.any(axis=1).all():
+        by_matrix = _by_penalty_matrix(prepared, local, adjoints)[: len(mixing), : len(mixing)]
+        return -strength * mixing.T @ by_matrix @ mixing
+    # A singular matrix may also change its range, which its features do not show. So here Gx, v and θ are written
+    # with a coefficient per row, times λ. That subtracts, and would not do near an interpolation.
+    white = local.whiten(slice(None))[:, 0]
+    by_row = np.eye(len(white)) - local.d[:, None] * (white @ white.T)
+    cross = np.outer(by_row @ adjoints.u, local.g)
+    return (gram(by_row, adjoints.a) - (cross + cross.T) / 2) / strength
+
+
+@compiled
+def _by_kernel(kernel: Callable[..., Any], rows: Array, by_entries: Array) -> Callable[..., Any]:
+    gradient = eqx.filter_grad(lambda kernel: jnp.vdot(by_entries, kernel_matrix(kernel, rows, rows)))(kernel)
+    return eqx.combine(gradient, kernel)

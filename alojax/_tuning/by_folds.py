@@ -1,0 +1,25 @@
+"""Where ALO says nothing about a kinked loss, a search goes by folds. It still checks its choice by leave-one-out."""
+
+import math
+
+import numpy as np
+
+from .._cv.estimator import Estimator
+from .._risk.check import CROWDED
+from .._solvers.problem import Problem
+
+_FOLDS = 10
+
+
+def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
+    """k-fold with ALO's arguments, if the loss is kinked."""
+    if not problem.loss.kinked:
+        return None
+    most = len(problem.y) if estimator.groups is None else len(set(np.ravel(estimator.groups)))
+    return estimator.by_folds(min(_FOLDS, most))
+
+
+def needs_folds(problem: Problem, cost: float, df: float) -> bool:
+    """Whether a fit succeeded, but the rows at a kink leave it next to no freedom."""
+    crowded = df >= CROWDED * problem.coordinates and not problem.interpolates
+    return not math.isnan(df) and (cost == math.inf or crowded)

@@ -1,0 +1,118 @@
+"""Ways to estimate the risks of models that differ only in their hyperparameters. `evaluator_for` picks one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from .._backend.arrays import Array, xp
+from .._backend.choice import batches_problems
+from .._backend.compilation import compiled
+from .._backend.memory import batch_size, rounded_up
+from .._backend.mesh import Batched, device_count
+from .._backend.precision import as_floats
+from .._cv.estimator import Estimator
+from .._data.status import Status
+from .._model.metric import runs_on_host
+from .._model.model import Model, loss_of
+from .._risk.batched import alo_in_batch, element_numbers
+from .._risk.covariance import Detail
+from .._risk.result import HeldOut, Risk, as_risk, completed
+from .._solvers.newton import cold_start
+from .._solvers.optimum import Solution
+from .._solvers.options import Options
+from .._solvers.prepared import prepare
+from .._solvers.problem import pose
+from .._solvers.warm_start import warm_start
+from ..penalties._forms import LeastL1
+from .leaves import leaves_of
+from .template import Template, as_template
+
+Evaluate = Callable[[list[Model]], Array]
+"""From some models to the risk, df, status and reliability of each."""
+FAILED = (np.nan, np.nan, Status.NOT_FINITE, False)
+"""Those of a model that is not valid."""
+
+
+def evaluator_for(estimator: Estimator, models: list[Model], X: Any, y: Any, mesh: Mesh | None) -> tuple[Evaluate, int]:
+    """What evaluates some of these models, and how many it takes at once."""
+    abilities = estimator.abilities
+    if mesh is not None and not abilities.traceable:
+        raise ValueError(
+            "With a mesh, the estimator must be alo, kfold, holdout or loo with tol=0, and not one that runs from the "
+            "host. Leave mesh out, or use one of those."
+        )
+    varying = _varying(models)
+    template = as_template(estimator, models[0], varying, X, y)
+
+    def values_of(model: Model) -> list[Array]:
+        leaves = jax.tree.leaves(model)
+        return [as_floats(leaves[position]) for position in varying]
+
+    def alone(models: list[Model]) -> Array:
+        if not abilities.one_step:
+            return _summary(estimator.quietly(models[0], template.data.X, template.data.y, Detail.NONE))
+        filled = template.filled(values_of(models[0]))
+        if not loss_of(filled.model).label_domain().contains(template.data.y).all():
+            return np.array(FAILED)
+        return _summary(filled.risk(Options(exact=template.groups is not None, probing=estimator.probing)))
+
+    if mesh is None and not (batches_problems() and abilities.traceable and not runs_on_host(estimator.metric)):
+        return alone, 1
+    batched = _batched(template, len(models), mesh)
+
+    def together(models: list[Model]) -> np.ndarray:
+        values = [np.stack(each) for each in zip(*map(values_of, models), strict=True)]
+        found, trusted = (np.array(array)[: len(models)] for array in batched((values, np.arange(len(models)))))
+        for index in np.flatnonzero(~trusted):
+            found[index] = alone([models[index]])
+        return found
+
+    return together, batched.size
+
+
+def _varying(models: list[Model]) -> list[int]:
+    """Only these leaves get a batch axis, so that whatever depends on the others is computed once."""
+    flat = [jax.tree.leaves(model) for model in models]
+    positions = [leaf.position for leaf in leaves_of(models[0])]
+    return [at for at in positions if not all(np.array_equal(each[at], flat[0][at]) for each in flat)]
+
+
+def _batched(template: Template, count: int, mesh: Mesh | None) -> Batched:
+    (rows, columns), offset, has_kernel = template.data.X.shape, template.data.offset, template.model.kernel is not None
+    fast = batches_problems() and _has_fast_path(template)
+    numbers = element_numbers((rows if has_kernel else columns + 1) * (offset.size // rows), offset.size)
+    numbers *= 1 if fast and not has_kernel else 3
+    numbers *= template.abilities.fits or rows  # an estimator's refits are batched too
+    size = batch_size(rounded_up(-(-count // device_count(mesh))), numbers)
+    return Batched(_by_fast_path if fast else _by_estimator, template, size, mesh)
+
+
+def _has_fast_path(template: Template) -> bool:
+    if not template.abilities.one_step or template.groups is not None:
+        return False
+    problem, _ = eqx.filter_eval_shape(pose, template.model, template.data)
+    return problem.regular and not isinstance(problem.form, LeastL1)
+
+
+def _by_estimator(template: Template, _: None, element: tuple[list[Array], Array]) -> tuple[Array, Array]:
+    """A model's summary, and whether it can be trusted. An element has an index, in case no leaf varies."""
+    return _summary(template.filled(element[0]).risk()), xp.array(True)
+
+
+def _by_fast_path(template: Template, _: None, element: tuple[list[Array], Array]) -> tuple[Array, Array]:
+    estimator = template.filled(element[0])
+    prepared, scorer = prepare(estimator.model, estimator.data), estimator.scorer()
+    found = alo_in_batch(prepared.problem, scorer, warm_start(prepared.problem, cold_start(prepared.problem)))
+    fit = prepared.fit(Solution(found.theta, xp.int32(Status.OK), None), differentiable=False)
+    rows = found.rows
+    held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=found.error, curvature=found.curvature)
+    return _summary(completed(as_risk(scorer, fit, held, Detail.NONE), scorer.metric)), found.trusted
+
+
+@compiled
+def _summary(risk: Risk) -> Array:
+    return xp.array([risk.value, np.nan if risk.df is None else risk.df, risk.status, risk.reliable], float)

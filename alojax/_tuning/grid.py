@@ -1,0 +1,176 @@
+"""The risk of each of many models."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, to_numpy
+from .._backend.choice import is_transforming
+from .._backend.mesh import as_mesh
+from .._backend.precision import working_dtype
+from .._backend.progress import progress
+from .._backend.threads import blas_for
+from .._cv.estimator import as_estimator
+from .._data.frames import columns_of
+from .._data.names import following_columns
+from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
+from .._data.stored import Stored
+from .._inputs.checks import as_design_matrix, in_domains
+from .._inputs.entry import entry_point
+from .._model.metric import orientation
+from .._model.model import Model, loss_of
+from .._risk.alo import alo
+from .evaluators import FAILED, evaluator_for
+from .leaves import leaves_of
+from .stack import unstack
+
+_SHOWN = 5
+
+
+class Grid(Stored):
+    """One entry per model, in the order given.
+
+    Attributes
+    ----------
+    risks, df, status, reliable
+        Arrays of one length, with the meanings that they have in `Risk`. A model that failed has NaN.
+    best
+        The model with the best risk; among equals, the first. None if all failed.
+    """
+
+    risks: Array
+    df: Array
+    status: Array
+    reliable: Array
+    best: Model | None
+    _settings: dict[str, np.ndarray]
+    _sign: float = eqx.field(static=True)
+
+    @property
+    def best_index(self) -> int | None:
+        """The position of ``best``."""
+        return None if self.best is None else int(np.nanargmin(self._sign * np.asarray(self.risks)))
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for ``pandas.DataFrame`` or the like: what differs between the models, and then their results."""
+        status = np.array([Status(code).name for code in np.asarray(self.status)])
+        results = {"risk": self.risks, "df": self.df, "status": status, "reliable": self.reliable}
+        return self._settings | {name: np.asarray(column) for name, column in results.items()}
+
+    def __repr__(self) -> str:
+        order, failed = np.argsort(self._sign * np.asarray(self.risks), kind="stable"), np.count_nonzero(self.status)
+        columns = [
+            [name] + [f"{cell:.6g}" if column.dtype.kind == "f" else str(cell) for cell in column[order[:_SHOWN]]]
+            for name, column in ({"index": np.arange(len(order))} | self.table()).items()
+        ]
+        padded = [[cell.rjust(max(map(len, column)) + 2) for cell in column] for column in columns]
+        title = f"Grid of {len(order)} models{f', of which {failed} failed' * bool(failed)}. The best:"
+        return "\n".join([title, *map("".join, zip(*padded, strict=True))])
+
+
+@entry_point
+def grid(
+    models: Any,
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    frequency: bool = False,
+    groups: Any = None,
+    estimator: Callable[..., Any] = alo,
+    mesh: Any = None,
+) -> Grid:
+    """Estimate the risk of each of many models, on the same held-out rows.
+
+    On an accelerator or a mesh, models that differ only in their hyperparameters are batched. Like `path`, which is
+    faster if only the strength varies, it flags ALO but does not repair it, and cannot be transformed. Other arguments
+    are those of `tune`.
+
+    Parameters
+    ----------
+    models
+        A list of models, or one whose hyperparameters have a leading axis, as `product` and ``jax.vmap`` make.
+    mesh
+        A ``jax.sharding.Mesh``, over all of whose devices the models are spread. Each holds a copy of X. If it spans
+        processes, every one must make the same call, and every one gets the result.
+
+    Warns
+    -----
+    ConvergenceWarning, ReliabilityWarning
+        If some models failed, or the risk of the best is not ``reliable``.
+    """
+    if is_transforming():
+        raise ValueError(
+            "grid runs from the host, so it cannot run under jit, vmap or grad. Use jax.vmap of alo there."
+        )
+    listed = [following_columns(model, columns_of(X)) for model in unstack(models, as_design_matrix(X).shape[1])]
+    bound = as_estimator(
+        estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+    )
+    sign = orientation(bound.metric)
+
+    # An invalid hyperparameter fails its own model, unless that leaves none.
+    valid = [index for index, model in enumerate(listed) if _is_valid(model)] or [0]
+    losses = [to_numpy(loss_of(listed[index])) for index in valid]
+    if bound.metric is None and not all(eqx.tree_equal(losses[0], loss) for loss in losses):
+        raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
+    kinds = collections.defaultdict(list)
+    for index in valid:
+        arrays, static = eqx.partition(listed[index], eqx.is_array)
+        shapes = tuple(array.shape for array in jax.tree.leaves(arrays))
+        kinds[jax.tree.structure(listed[index]), shapes, tuple(jax.tree.leaves(static))].append(index)
+
+    found = np.tile(FAILED, (len(listed), 1))
+    with blas_for(X), progress("grid", len(valid), "models") as bar:
+        for members in kinds.values():
+            evaluate, size = evaluator_for(bound, [listed[index] for index in members], X, y, as_mesh(mesh))
+            for chunk in np.split(members, range(size, len(members), size)):
+                found[chunk] = evaluate([listed[index] for index in chunk])
+                bar.update(len(chunk))
+
+    risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
+    index = int(np.argsort(sign * risks, kind="stable")[0])
+    best = listed[index]
+    if status.any():
+        warn(
+            f"{np.count_nonzero(status)} of {len(listed)} models failed and have NaN, the first being number "
+            f"{np.argmax(status != 0)}. Call {bound.abilities.name} on "
+            "one for the cause.",
+            ConvergenceWarning,
+        )
+    if not (status[index] or reliable[index]):
+        warn(
+            f"The risk of the best model, {best}, is unreliable. Call the estimator on it for the cause; where ALO is "
+            "off, estimator=functools.partial(loo, tol=0.01) repairs it.",
+            ReliabilityWarning,
+        )
+    return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)
+
+
+def _is_valid(model: Model) -> bool:
+    summands = () if model.penalty is None else model.penalty.summands
+    return in_domains(model) and all(part.is_consistent() for part in summands)
+
+
+def _settings(models: list[Model]) -> dict[str, np.ndarray]:
+    """The hyperparameters that differ between models, by their shortest names, or else a description of each."""
+    if len({jax.tree.structure(model) for model in models}) > 1:
+        return {"model": np.array(list(map(repr, models)))}
+    leaves, flat, found = leaves_of(models[0]), [jax.tree.leaves(model) for model in models], {}
+    ends = collections.Counter(leaf.name.split(".")[-1] for leaf in leaves) + collections.Counter(["risk", "df"])
+    for leaf in leaves:
+        values, end = [each[leaf.position] for each in flat], leaf.name.split(".")[-1]
+        if len({value.tobytes() for value in values}) > 1:
+            cells = (
+                [np.array2string(value.ravel(), threshold=6) for value in values]
+                if any(map(np.ndim, values))
+                else values
+            )
+            found[end if ends[end] == 1 else leaf.name] = np.array(cells)
+    return found

@@ -1,0 +1,130 @@
+"""Tune any leaves together: start from the best single strength, pick a way to search, and check where it ends."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._backend.choice import is_transforming
+from .._cv.estimator import Estimator
+from .._data.status import ReliabilityWarning, warn
+from .._model.metric import unbound
+from .._model.model import Model
+from .._model.pooled import Pooled, is_traceable, takes_weights
+from .._risk.covariance import Detail
+from .._risk.result import warn_if_unreliable
+from ..penalties._forms import Sparse
+from .coordinate_search import coordinate_search
+from .descent import descend
+from .log import SearchLog
+from .objective import Objective, as_objective
+from .space import REACH, Space, as_space
+from .starts import suggestions
+from .strength import tune_strength
+from .tuned import Tuned
+from .validated import validated_step
+
+_FEW = 4
+"""So many hyperparameters can be searched by values alone."""
+_ROUNDS, _STILL = 3, 0.02
+
+
+def tune_jointly(
+    model: Model,
+    X: Any,
+    y: Any,
+    estimator: Estimator,
+    over: Callable[[Any], Any],
+    optimizer: Any,
+    steps: int,
+    detail: Detail,
+) -> Tuned:
+    if is_transforming():
+        raise ValueError("tune adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
+    data = estimator.checked(model, X, y).data
+    space = as_space(model, over, data.X.shape[1])
+    if space.names == ("penalty.strength",) and optimizer is None:
+        return tune_strength(model, X, y, estimator, detail)
+    _require_tunable(space, estimator.metric)
+
+    log, objective = SearchLog(space, (X, y), estimator), as_objective(space, estimator, data)
+    axes, converged = np.flatnonzero(space.mask("penalty.strength") == 0), True
+    few = len(axes) <= _FEW and optimizer is None
+    sparse = isinstance(objective.outline.form, Sparse)
+    log.profiled(space.zero())
+    obstacle = _without_gradient(estimator, objective, log, by_folds=sparse and optimizer is None)
+    if obstacle and not few:
+        raise ValueError(f"An optimizer, or a search of more than {_FEW} hyperparameters, needs a gradient. {obstacle}")
+    for name, position in suggestions(space, data):
+        log.profiled(np.where(space.mask(name), position, log.best.position))
+
+    if sparse and optimizer is None and not few:
+        log.check(validated_step(objective, log.best.position, estimator.groups))
+    elif few and (sparse or objective.outline.nonsmooth or obstacle or log.best.cost == math.inf):
+        _search_axes(log, axes)
+    else:
+        converged = _descend_in_rounds(log, objective, axes, optimizer, steps)
+
+    result = Tuned(space.model(log.best.position), log.risk(detail), log.history(), converged=converged)
+    warn_if_unreliable(result.risk)
+    return result
+
+
+def _without_gradient(estimator: Estimator, objective: Objective, log: SearchLog, by_folds: bool) -> str | None:
+    """Why the risk has no gradient, if that is so. A search ``by_folds`` gives some rows the weight 0."""
+    if estimator.abilities.adapts:
+        return "loo with a tol has no gradient. Leave the estimator out: tune checks ALO by refits as it is."
+    if objective.needs_dense_matrix:
+        return "A large sparse X has one only for exact ALO by rows, with a smooth loss and Ridge. Pass X.toarray()."
+    if isinstance(metric := unbound(estimator.metric), Pooled):
+        risk = log.risk(Detail.NONE)
+        unequal = by_folds or np.ptp(np.asarray(risk._tested)) > 0
+        if not is_traceable(metric, risk._y, risk.predictions) or (unequal and not takes_weights(metric)):
+            return f"{metric} has no gradient. Write it in jax.numpy, as fn(y, z, weights)."
+    return None
+
+
+def _descend_in_rounds(log: SearchLog, objective: Objective, axes: np.ndarray, optimizer: Any, steps: int) -> bool:
+    """Descend, search by values where that saw no slope or ran out of reach, and go on if that gains."""
+    space = objective.space
+    for _ in range(_ROUNDS):
+        at_limit = not np.array_equal(log.interior, log.best.position)
+        trials, converged = descend(objective, log.interior, optimizer, steps)
+        log.confirm(trials)
+        if all(trial.cost == trials[0].cost for trial in trials) and len(axes) <= _FEW:
+            _search_axes(log, axes)
+            break
+        before, travel = log.best, abs(min(trials, key=lambda trial: trial.cost).position - trials[0].position)
+        leaves = [space.mask(name) for name in space.names if name not in ("penalty.strength", "penalty.factors")]
+        if still := [mask for mask in leaves if (mask * travel).max() < _STILL]:
+            coordinate_search(log.profiled, before, np.array(still))
+        if converged and (at_limit or travel.max() > 0.99 * REACH):
+            log.profiled(log.best.position)
+        if not log.best.cost + 1e-3 * abs(log.best.cost) < before.cost:
+            if len(trials) == 1 and before.cost < math.inf:
+                warn(
+                    "The search could not leave its start, where the risk has no slope. Use a metric without steps, "
+                    "such as log_loss, and start the hyperparameters where they affect the fit.",
+                    ReliabilityWarning,
+                )
+            break
+    else:
+        return False
+    return converged
+
+
+def _search_axes(log: SearchLog, axes: np.ndarray) -> None:
+    position = log.best.position
+    coordinate_search(log.profiled, log.best, (axes[:, None] == np.arange(len(position))).astype(position.dtype))
+
+
+def _require_tunable(space: Space, metric: Any) -> None:
+    if metric is None and (own := [name for name in space.names if name.split(".")[0] == "loss"]):
+        raise ValueError(
+            f"over picks {own[0]}, but the default metric is the loss itself, so the search would only drive it to 0. "
+            "Give a fixed metric, such as metric=metrics.squared_error."
+        )
+    penalty = space.origin.penalty
+    if penalty is not None and penalty.strength == 0 and any(name.startswith("penalty.") for name in space.names):
+        raise ValueError("over picks from a penalty whose strength is 0. Pick the strength too, or make it positive.")

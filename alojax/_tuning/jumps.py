@@ -1,0 +1,36 @@
+"""What ALO's slope in the bounds of an ℓ1 penalty leaves out.
+
+ALO jumps as a column enters, and between jumps less shrinkage always looks better. So let each column be active with
+the probability that its correlation with the residuals, given that correlation's noise, is past its bound. Its activity
+costs one jump, and its shrinkage half a jump per squared bound, in units of that noise.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, stop_gradient
+from .._risk.rows import Rows
+from .._risk.scoring import Scorer
+from .._solvers.problem import Problem
+from ..penalties._forms import Sparse
+
+
+def expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
+    """A term to add to the risk that JAX differentiates. Its value means nothing."""
+    assert isinstance(problem.form, Sparse)
+    columns = problem.design.size - problem.intercept
+    bounds = problem.strength * problem.form.l1[:columns]
+    ridge = stop_gradient(problem.strength * problem.form.rest.l2[:columns])
+    fixed = eqx.combine(stop_gradient(eqx.filter(problem, eqx.is_array)), problem)
+    coef, z, held, leverage = stop_gradient((theta[:columns], rows.fitted, rows.predictions, rows.leverage))
+
+    held, (_, g, d) = jnp.where(fixed.weights > 0, held, z), fixed.terms(z)
+    effects = stop_gradient(scorer.sensitivity(z, held).slopes) * (g + d * (held - z)) / fixed.weights.sum()
+    curvature, variance, effect = fixed.design.squares(jnp.stack([d * (1 - leverage), g**2, effects]))[:, :columns]
+
+    usable = (variance > 0) & (curvature > 0)
+    noise, jump = jnp.sqrt(jnp.where(usable, variance, 1)), jnp.where(usable, effect / (curvature + ridge), 0)
+    correlation = curvature * coef - fixed.transposed_times(g)[:columns]
+    active = jax.scipy.special.ndtr((abs(correlation) - bounds) / noise)
+    return jump @ (active + stop_gradient(active - (coef != 0)) * (bounds / noise) ** 2 / 2)

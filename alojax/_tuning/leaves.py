@@ -1,0 +1,50 @@
+"""A model's hyperparameters by name, with what their fields declare about them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+
+from .._data.domain import Domain
+
+
+class Leaf(NamedTuple):
+    """A float array of a model, at ``position`` among all its leaves. A user's own field declares nothing."""
+
+    position: int
+    name: str
+    value: Any
+    domain: Domain | None
+    axes: tuple[int, ...] | None
+    structural: bool
+
+
+def leaves_of(model: Any) -> list[Leaf]:
+    """Each is named by its path, such as ``penalty.strength``."""
+    found = []
+    for position, (path, value) in enumerate(jax.tree.leaves_with_path(model)):
+        if eqx.is_inexact_array(value):
+            declared = _declaration(model, path)
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            structural = declared.get("structural", False)
+            found.append(Leaf(position, name, value, declared.get("domain"), declared.get("axes"), structural))
+    return found
+
+
+def with_leaves(model: Any, values: dict[int, Any]) -> Any:
+    """The same model with other values at some positions."""
+    leaves, structure = jax.tree.flatten(model)
+    return jax.tree.unflatten(structure, [values.get(position, leaf) for position, leaf in enumerate(leaves)])
+
+
+def _declaration(node: Any, path: tuple[Any, ...]) -> Any:
+    """The library's own hyperparameters are reached through attributes, and the parts of a sum."""
+    if isinstance(node, tuple) and isinstance(path[0], jax.tree_util.SequenceKey) and len(path) > 1:
+        return _declaration(node[path[0].idx], path[1:])
+    if not dataclasses.is_dataclass(node) or not isinstance(path[0], jax.tree_util.GetAttrKey):
+        return {}
+    name = path[0].name
+    if len(path) > 1:
+        return _declaration(getattr(node, name), path[1:])
+    return next((field.metadata for field in dataclasses.fields(node) if field.name == name), {})

@@ -1,0 +1,91 @@
+"""What a joint search has tried, and the best of what it has checked."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import to_numpy
+from .._cv.estimator import Estimator
+from .._data.status import quiet
+from .._model.metric import orientation
+from .._risk.covariance import Detail
+from .._risk.result import Risk
+from .confirmation import LARGE
+from .objective import Trial
+from .review import checked_risk
+from .space import Space
+from .strength import tune_strength
+
+_TOLERANCE = LARGE._replace(trusted=0.02)
+
+
+class SearchLog:
+    """Every trial in order.
+
+    Attributes
+    ----------
+    best, risk
+        The best trial whose risk has been checked, and what gives its full result.
+    interior
+        Its position, but off any plateau at a limit of the strengths, where nothing has a slope.
+    """
+
+    best: Trial
+    risk: Callable[[Detail], Risk]
+    interior: np.ndarray
+
+    def __init__(self, space: Space, arguments: tuple[Any, Any], estimator: Estimator) -> None:
+        self._space, self._arguments, self._estimator = space, arguments, estimator
+        self._sign, self._trials = orientation(estimator.metric), list[Trial]()
+
+    def profiled(self, position: np.ndarray) -> Trial:
+        """A checked trial, at the best overall strength if that may change."""
+        model, scaling = self._space.model(position), self._space.scaling()
+        if not scaling.any():
+            return self.check(position)
+        assert model.penalty is not None
+        with quiet():
+            tuned = to_numpy(tune_strength(model, *self._arguments, self._estimator, Detail.NONE))
+        assert tuned.model.penalty is not None
+        strengths, risks, best = tuned.history["strength"], tuned.history["risk"], float(tuned.model.penalty.strength)
+        level = strengths[abs(risks - tuned.risk.value) <= 1e-2 * abs(float(tuned.risk.value))]
+        inner = best if tuned.limit is None or not level.size else level[np.argmax(abs(np.log(level / best)))]
+        shifts = np.nan_to_num(np.log(np.array([best, inner]) / float(model.penalty.strength)))
+        position, interior = (position + shifts[:, None] * scaling).astype(position.dtype)
+        trial = self._record(position, tuned.risk, lambda detail: self._risk(position)[1](detail))
+        self.interior = interior if trial is self.best else self.interior
+        return trial
+
+    def check(self, position: np.ndarray) -> Trial:
+        risk = self._risk(position)[1]
+        return self._record(position, risk(Detail.NONE), risk)
+
+    def confirm(self, trials: list[Trial]) -> None:
+        """Check the best of a descent. It may have followed ALO's error, so if that is large, look back along it."""
+        self._trials += trials[np.array_equal(trials[0].position, self.best.position) :]
+        lows = np.minimum.accumulate([trial.cost for trial in trials])
+        records, last = [trials[index] for index in np.unique(-lows, return_index=True)[1]], math.inf
+        while records:
+            repaired, risk = self._risk(records[-1].position)
+            cost = self._record(records[-1].position, risk(Detail.NONE), risk, listed=repaired).cost
+            if not repaired or last < cost < math.inf:
+                return
+            records, last = records[: len(records) // 2], cost
+
+    def history(self) -> dict[str, np.ndarray]:
+        positions, costs, df, refitted = map(np.array, zip(*self._trials, strict=True))
+        risks, values = np.where(costs < np.inf, self._sign * costs, np.nan), map(self._space.values, positions)
+        return {"values": np.array(list(values)), "risk": risks, "df": df, "refitted": refitted}
+
+    def _risk(self, position: np.ndarray) -> tuple[bool, Callable[[Detail], Risk]]:
+        return checked_risk(self._estimator, (self._space.model(position), *self._arguments), _TOLERANCE)
+
+    def _record(self, position: np.ndarray, risk: Risk, full: Callable[[Detail], Risk], listed: bool = True) -> Trial:
+        cost, df = self._sign * float(risk.value), math.nan if risk.df is None else float(risk.df)
+        trial = Trial(position, math.inf if math.isnan(cost) else cost, df, int(np.count_nonzero(risk.refitted)))
+        if not self._trials or trial.cost < self.best.cost:
+            self.best, self.risk, self.interior = trial, full, position
+        self._trials += [trial] * listed
+        return trial

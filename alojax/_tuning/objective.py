@@ -1,0 +1,233 @@
+"""The risk as a function of a position in a `Space`, and the slope that a search should follow.
+
+The slope of ALO is taken at a solution that was found beforehand, so no solver is differentiated: by the adjoint on
+the host where that applies, and otherwise by JAX. Any other estimator is differentiated whole.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, stop_gradient, to_numpy, xp
+from .._backend.choice import in_jax, on_host
+from .._backend.compilation import compiled
+from .._backend.precision import LOST_DIGITS
+from .._cv.estimator import Estimator
+from .._data.status import Status, void_unless_ok
+from .._inputs.checks import Data
+from .._inputs.sizes import is_sparse
+from .._model.metric import orientation
+from .._risk.blocks import leave_sets_out
+from .._risk.leave_out import leave_out
+from .._risk.rows import Rows
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
+from .._solvers.options import GENERAL, Options, is_matrix_free
+from .._solvers.prepared import Prepared, prepare
+from .._solvers.problem import Problem, pose
+from ..penalties._forms import Dense, Diagonal, Sparse
+from .adjoint import Gradient, alo_gradient, risk_of_predictions
+from .jumps import expected_jumps
+from .space import Space
+from .template import Template, as_template
+
+_EXACT = Options(exact=True)
+"""Randomized leverages have no gradient."""
+
+
+class Trial(NamedTuple):
+    """A position, and its risk signed so that lower is better, which is infinite if it failed."""
+
+    position: np.ndarray
+    cost: float
+    df: float
+    refitted: int = 0
+
+
+class Evaluation(NamedTuple):
+    """A trial and its slope, and the solution from which the fit of a nearby model may start."""
+
+    trial: Trial
+    slope: np.ndarray
+    solution: Start | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What a descent minimizes.
+
+    Attributes
+    ----------
+    outline
+        The problem at the origin, for its kind and its sizes. In JAX it holds no values.
+    """
+
+    space: Space
+    estimator: Template
+    outline: Problem
+
+    @property
+    def data(self) -> Data:
+        return self.estimator.data
+
+    @property
+    def has_adjoint(self) -> bool:
+        """Whether `alo_gradient` applies."""
+        estimator = self.estimator
+        by_rows = estimator.abilities.one_step and estimator.groups is None
+        quadratic_penalty = isinstance(self.outline.form, Diagonal | Dense)
+        in_metric = any(place >= len(jax.tree.leaves(estimator.model)) for each in estimator.places for place in each)
+        return on_host() and by_rows and self.outline.regular and quadratic_penalty and not in_metric
+
+    @property
+    def needs_dense_matrix(self) -> bool:
+        """Whether X is sparse, which JAX cannot take, and the adjoint does not apply or needs too large a factor."""
+        return is_sparse(self.data.X) and (not self.has_adjoint or is_matrix_free(self.outline, GENERAL))
+
+    def at(self, position: np.ndarray, near: Start | None = None) -> Evaluation:
+        """The fit may start from a solution that is ``near``."""
+        leaves = self.space.leaves(position)
+        if not all(np.isfinite(leaf).all() for leaf in leaves):
+            found, solution = None, near
+        elif not self.estimator.abilities.one_step:
+            with in_jax():
+                found, solution = to_numpy(_whole_gradient(leaves, self.estimator)), None
+        else:
+            found, solution = self._of_alo(leaves, near)
+        if found is None:
+            return Evaluation(Trial(position, np.inf, np.nan), np.full_like(position, np.nan), near)
+        sign = orientation(self.estimator.metric)
+        cost, slope = sign * float(found.risk), sign * self.space.gradient(position, found.by_leaf)
+        trial = Trial(position, cost if np.isfinite(cost + slope.sum()) else np.inf, float(found.df))
+        return Evaluation(trial, slope, solution)
+
+    def predictions(self, position: np.ndarray, near: Start | None) -> np.ndarray:
+        """Those of the fit at a position, for all rows. They are NaN if it failed."""
+        return np.asarray(_solve(self.estimator.filled(self.space.leaves(position)), near).fitted)
+
+    def with_weights(self, weights: Array) -> "Objective":
+        return dataclasses.replace(self, estimator=self.estimator.replace(data=self.data._replace(weights=weights)))
+
+    def _of_alo(self, leaves: list[np.ndarray], near: Start | None) -> tuple[Gradient | None, Start]:
+        estimator = self.estimator.filled(leaves)
+        solved = _solve(estimator, near)
+        if int(solved.status) != Status.OK:
+            return None, solved.start
+        found = alo_gradient(estimator, *solved.local) if self.has_adjoint and solved.local else None
+        if found is None and not is_sparse(self.data.X):
+            with in_jax():
+                found = to_numpy(_gradient_at(leaves, self.estimator, solved.start))
+        return found, solved.start
+
+
+def as_objective(space: Space, estimator: Estimator, data: Data) -> Objective:
+    template = as_template(estimator, space.origin, space.positions, data.X, data.y)
+    model = template.model if estimator.abilities.traceable else estimator.checked(space.origin, data.X, data.y).model
+    outline, _ = pose(model, data) if on_host() else eqx.filter_eval_shape(pose, model, data)
+    return Objective(space, template, outline)
+
+
+class _Solved(NamedTuple):
+    """A fit, with its predictions for all rows.
+
+    Attributes
+    ----------
+    start
+        The solution, in terms that depend on no choice of a basis: see `_portable`.
+    local
+        On the host, the problem and the local model of its solution.
+    """
+
+    start: Start
+    status: Array
+    fitted: Array
+    local: tuple[Prepared, LocalModel] | None
+
+
+def _solve(estimator: Template, near: Start | None) -> _Solved:
+    # JAX would compile the solver a second time for a call with no start.
+    return _solve_from(estimator, near if near is not None or on_host() else _cold_start(estimator))
+
+
+@compiled
+def _cold_start(estimator: Template) -> Start:
+    prepared = prepare(estimator.model, estimator.data, _EXACT)
+    return _portable(prepared, from_scratch(prepared.problem))
+
+
+@compiled
+def _solve_from(estimator: Template, near: Start | None) -> _Solved:
+    prepared = prepare(estimator.model, estimator.data, _EXACT)
+    read = (lambda local: local) if on_host() else None
+    solution = solve(prepared.problem, read, near and _localized(prepared, near), _EXACT)
+    status = prepared.fit(solution, differentiable=False).status
+    fitted = void_unless_ok(status, prepared.problem.predict(solution.theta))
+    local = (prepared, solution.reading) if on_host() else None
+    return _Solved(_portable(prepared, solution.as_start()), status, fitted, local)
+
+
+def _portable(prepared: Prepared, start: Start) -> Start:
+    """In the coordinates of the wide problem, or with a kernel's coefficient per row.
+
+    The bases of a row space and of a kernel's features change with the hyperparameters, and with the backend.
+    """
+    theta, features = start.theta, prepared.coordinates.features
+    if prepared.space is not None:
+        theta = prepared.space.lift(theta)
+    if features is not None:
+        theta = _with_features_mixed(prepared.given, theta, features.mixing)
+    keeps_factor = on_host() and prepared.space is None and features is None
+    return start._replace(theta=theta, factor=start.factor if keeps_factor else None)
+
+
+def _localized(prepared: Prepared, start: Start) -> Start:
+    """The inverse of `_portable`."""
+    theta, features = start.theta, prepared.coordinates.features
+    if features is not None:
+        theta = _with_features_mixed(prepared.given, theta, features.mixing.T * features.values)
+    if prepared.space is not None:
+        theta = prepared.space.project(theta)
+    return start._replace(theta=theta, cold=start.cold | (prepared.space is not None or features is not None))
+
+
+def _with_features_mixed(problem: Problem, theta: Array, mixing: Array) -> Array:
+    each, count = theta.reshape(-1, problem.design.size), len(mixing)
+    return xp.hstack([each[:, :count] @ mixing, each[:, count:]]).ravel()
+
+
+@compiled
+def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start) -> Gradient:
+    """ALO's, by JAX, given the solution."""
+
+    def risk_of(leaves: list[Array]) -> tuple[Array, Array]:
+        estimator = template.filled(leaves)
+        prepared, scorer = prepare(estimator.model, estimator.data, _EXACT), estimator.scorer()
+
+        def read(local: LocalModel) -> Rows:
+            if estimator.groups is None:
+                return leave_out(local, scorer.fraction)
+            return leave_sets_out(local, estimator.groups, LOST_DIGITS)
+
+        theta, _, factor, multipliers = _localized(prepared, solution)
+        found = examine(prepared.problem, Solution(theta, xp.int32(Status.OK), None, factor, multipliers), read)
+        risk = void_unless_ok(found.status, risk_of_predictions(scorer, found.reading.predictions))
+        if isinstance(prepared.problem.form, Sparse):
+            jumps = orientation(estimator.metric) * expected_jumps(prepared.problem, scorer, found.theta, found.reading)
+            risk += jumps - stop_gradient(jumps)
+        return risk, found.reading.leverage.sum()
+
+    (risk, df), by_leaf = jax.value_and_grad(risk_of, has_aux=True)(leaves)
+    return Gradient(risk, df, by_leaf)
+
+
+@compiled
+def _whole_gradient(leaves: list[np.ndarray], template: Template) -> Gradient:
+    def risk_of(leaves: list[Array]) -> tuple[Array, Array]:
+        risk = template.filled(leaves).risk()
+        return risk.value, xp.asarray(np.nan if risk.df is None else risk.df)
+
+    (risk, df), by_leaf = jax.value_and_grad(risk_of, has_aux=True)(leaves)
+    return Gradient(risk, df, by_leaf)

@@ -1,0 +1,183 @@
+"""The leaves that a search may change, as one vector with no constraint, which is 0 at the model as given."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._backend.arrays import to_numpy
+from .._backend.precision import as_floats, working_dtype
+from .._data.domain import POSITIVE, REAL, SEMIDEFINITE, Domain
+from .._data.stored import replaced
+from .._model.function import name_of
+from .._model.model import Model
+from ..penalties._base import Penalty
+from ..penalties._separable import Separable
+from .leaves import Leaf, leaves_of, with_leaves
+
+REACH = 16.0
+"""How far a coordinate may go from its start: seven decades, for a positive hyperparameter."""
+_INSIDE = 0.05
+"""A number that is given on the edge of its domain starts this far inside."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Space:
+    """The user's model, and the names, positions and domains of the leaves that were picked. It works in NumPy."""
+
+    origin: Model
+    names: tuple[str, ...]
+    positions: tuple[int, ...]
+    domains: tuple[Domain, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [leaf.size for leaf in self._starts]
+
+    def zero(self) -> np.ndarray:
+        return np.zeros(sum(self.sizes), working_dtype())
+
+    def mask(self, name: str) -> np.ndarray:
+        """1 at the coordinates of one leaf, if it was picked."""
+        return np.repeat([picked == name for picked in self.names], self.sizes).astype(working_dtype())
+
+    def scaling(self) -> np.ndarray:
+        """The direction that multiplies the whole penalty by e, or 0 if there is none."""
+        summands = () if self.origin.penalty is None else self.origin.penalty.summands
+        terms = [f"penalty.parts.{at}.strength" for at, term in enumerate(summands) if term.has_strength]
+        for names in (["penalty.strength"], ["penalty.factors"], terms):
+            if names and set(names) <= set(self.names):
+                return np.sum([self.mask(name) for name in names], axis=0)
+        return self.zero()
+
+    def leaves(self, position: np.ndarray) -> list[np.ndarray]:
+        """The picked leaves at a position."""
+        with np.errstate(all="ignore"):
+            return [as_floats(_moved(*each)) for each in self._by_leaf(position)]
+
+    def model(self, position: np.ndarray) -> Model:
+        return with_leaves(self.origin, dict(zip(self.positions, self.leaves(position), strict=True)))
+
+    def values(self, position: np.ndarray) -> np.ndarray:
+        """The picked leaves, flattened and joined."""
+        return np.concatenate([leaf.ravel() for leaf in self.leaves(position)])
+
+    def gradient(self, position: np.ndarray, by_leaf: Sequence[np.ndarray]) -> np.ndarray:
+        """A function's gradient in the position, from its gradients in the picked leaves."""
+        with np.errstate(all="ignore"):
+            parts = [_by_move(*each, outer) for each, outer in zip(self._by_leaf(position), by_leaf, strict=True)]
+        return as_floats(np.concatenate([np.ravel(part) for part in parts]))
+
+    def _by_leaf(self, position: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Domain]]:
+        """Each picked leaf's value at the origin, its part of the position, and its domain."""
+        moves = np.split(position, np.cumsum(self.sizes)[:-1])
+        for start, move, domain in zip(self._starts, moves, self.domains, strict=True):
+            yield start, move.reshape(start.shape), domain
+
+    @functools.cached_property
+    def _starts(self) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(self.origin)
+        return [leaves[position] for position in self.positions]
+
+
+def as_space(model: Model, over: Callable[[Any], Any], columns: int) -> Space:
+    """From a function that picks leaves, or parts that hold some. Factors, if picked but not given, are all 1."""
+    model = to_numpy(model)
+    penalty = model.penalty
+    if isinstance(penalty, Separable) and penalty.factors is None and model.kernel is None:
+        filled = replaced(model, penalty=replaced(penalty, factors=as_floats(np.ones(columns))))
+        model = filled if any(part[0].name == "penalty.factors" for part in _pick(filled, over)) else model
+    picked = list({leaf.position: leaf for part in _pick(model, over) for leaf in part}.values())
+    if penalty is not None and not penalty.has_strength and any(leaf.name == "penalty.strength" for leaf in picked):
+        raise ValueError(f"over picks the strength of {name_of(penalty)}, which has nothing to tune. Use Lasso.")
+    domains = [leaf.domain or (POSITIVE if (np.asarray(leaf.value) > 0).all() else REAL) for leaf in picked]
+    starts = {leaf.position: _inside(leaf, domain) for leaf, domain in zip(picked, domains, strict=True)}
+    return Space(with_leaves(model, starts), tuple(leaf.name for leaf in picked), tuple(starts), tuple(domains))
+
+
+class _Mark:
+    """Stands for a leaf, and supports no arithmetic."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf = leaf
+
+
+def _pick(model: Model, over: Callable[[Any], Any]) -> list[list[Leaf]]:
+    """The leaves of each part that is picked."""
+    leaves = leaves_of(model)
+    remedy = (
+        f"It must pick whole leaves, as lambda model: model.penalty.strength does, from {[x.name for x in leaves]}."
+    )
+    try:
+        picked = over(with_leaves(model, {leaf.position: _Mark(leaf) for leaf in leaves}))
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f"over could not be applied to the model ({error}). {remedy}") from error
+    parts = picked if isinstance(picked, tuple | list) else [picked]
+    meant = [leaves for part in parts if (leaves := _meant_by(part))]
+    if not meant or not all(map(_marked, parts)):
+        raise ValueError(f"over picks something that is fixed, or holds no float array. {remedy}")
+    return meant
+
+
+def _marked(part: Any) -> list[Leaf]:
+    return [mark.leaf for mark in jax.tree.leaves(part) if isinstance(mark, _Mark)]
+
+
+def _meant_by(part: Any) -> list[Leaf]:
+    """All its leaves, except a penalty's structural ones. A term of a sum stands for its strength alone."""
+    found = []
+    for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Penalty)):
+        if not isinstance(node, Penalty):
+            found += _marked(node)
+        elif len(node.summands) > 1:
+            found += _marked(node.strength) + _meant_by(node.summands)
+        elif node.has_strength:
+            is_term = _marked(node.strength)[0].name != "penalty.strength"
+            found += _marked(node.strength) if is_term else [leaf for leaf in _marked(node) if not leaf.structural]
+    return found
+
+
+def _inside(leaf: Leaf, domain: Domain) -> np.ndarray:
+    """A 0 among factors stays, since it leaves a column free."""
+    value = np.asarray(leaf.value)
+    return as_floats(
+        value if value.ndim else value + _INSIDE * (value == domain.low) - _INSIDE * (value == domain.high)
+    )
+
+
+def _moved(start: np.ndarray, move: np.ndarray, domain: Domain) -> np.ndarray:
+    low, high = domain.low, domain.high
+    if domain is SEMIDEFINITE:
+        return _congruence(move) @ start @ _congruence(move).T
+    if high < math.inf:
+        return low + (high - low) / (1 + (high - start) / (start - low) * np.exp(-move))
+    if low > -math.inf:
+        return low + (start - low) * np.exp(move)
+    return start + _unit(start) * move
+
+
+def _by_move(start: np.ndarray, move: np.ndarray, domain: Domain, outer: np.ndarray) -> np.ndarray:
+    """The chain rule through `_moved`, for a function whose gradient in the moved leaf is ``outer``."""
+    low, high = domain.low, domain.high
+    if domain is SEMIDEFINITE:
+        return (outer @ _congruence(move) @ start.T + outer.T @ _congruence(move) @ start) / len(start) ** 0.5
+    moved = _moved(start, move, domain)
+    if high < math.inf:
+        return outer * (moved - low) * (high - moved) / (high - low)
+    if low > -math.inf:
+        return outer * (moved - low)
+    return outer * _unit(start)
+
+
+def _congruence(move: np.ndarray) -> np.ndarray:
+    """The ``T`` of ``T·M·Tᵀ``, which keeps a matrix semidefinite."""
+    return np.eye(len(move)) + move / len(move) ** 0.5
+
+
+def _unit(start: np.ndarray) -> float:
+    """How far a leaf of any sign goes per unit of the position."""
+    return (float(np.sqrt(np.mean(start**2))) or 1.0) / 4

@@ -1,0 +1,51 @@
+"""Where else to start hyperparameters that have the units of X or y. Far from those, the risk is flat in them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._inputs.checks import Data
+from .._inputs.sizes import is_sparse
+from ..kernels import Matern, Rbf
+from ..losses import Huber
+from ..penalties import Lasso
+from ..penalties._separable import Separable
+from .space import Space
+
+_LENGTHS = (1 / 9, 1 / 3, 1.0, 3.0)
+"""In units of the distance between two rows."""
+
+
+def suggestions(space: Space, data: Data) -> Iterator[tuple[str, np.ndarray]]:
+    """The name of a picked leaf, and a position that is 0 but for that leaf, whose values suit the data."""
+    model, X = space.origin, data.X
+    y, weights, offset = map(np.asarray, data[1:])
+    if "kernel.length" in space.names and isinstance(model.kernel, Rbf | Matern):
+        variances = _variances(X, weights)
+        typical = variances * len(variances) if model.kernel.length.ndim else variances.sum()
+        for share in _LENGTHS:
+            yield _towards(space, "kernel.length", share * np.sqrt(2 * typical), model.kernel.length)
+    if "penalty.factors" in space.names and isinstance(model.penalty, Separable):
+        variances, groups = _variances(X, weights), model.penalty.groups or range(X.shape[1])
+        sizes = np.bincount(groups, variances) / np.bincount(groups)
+        if sizes.max() > 10 * sizes[sizes > 0].min(initial=np.inf):
+            sizes = (sizes / sizes.max()) ** (0.5 if isinstance(model.penalty, Lasso) else 1)
+            yield _towards(space, "penalty.factors", sizes, model.penalty.factors)
+    if "loss.delta" in space.names and isinstance(model.loss, Huber):
+        residuals = (y - offset)[weights > 0]
+        yield _towards(space, "loss.delta", np.median(abs(residuals - np.median(residuals))), model.loss.delta)
+
+
+def _variances(X: Any, weights: np.ndarray) -> np.ndarray:
+    if is_sparse(X):
+        counted = X.tocsr()[weights > 0]
+        return np.maximum(np.ravel(counted.power(2).mean(axis=0)) - np.ravel(counted.mean(axis=0)) ** 2, 0)
+    counted = np.asarray(X)[weights > 0]
+    return (counted - counted[0]).var(axis=0, dtype=np.float64)
+
+
+def _towards(space: Space, name: str, wanted: np.ndarray, given: object) -> tuple[str, np.ndarray]:
+    position, usable = space.zero(), (wanted > 0) & (np.asarray(given) > 0)
+    position[space.mask(name) > 0] = np.log(np.where(usable, wanted, 1) / np.where(usable, np.asarray(given), 1))
+    return name, position

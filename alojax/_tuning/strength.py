@@ -1,0 +1,49 @@
+"""Find the strength with the least risk."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.progress import progress
+from .._cv.estimator import Estimator
+from .._data.status import ReliabilityWarning, warn
+from .._model.model import Model, with_strength
+from .._risk.covariance import Detail
+from .._risk.result import warn_if_unreliable
+from .confirmation import Confirmation
+from .line_search import LineSearch
+from .risk_curve import RiskCurve
+from .tuned import LIMITS, Tuned
+
+
+def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: Detail, mesh: Any = None) -> Tuned:
+    """Search the strengths, and confirm the best."""
+    with progress("tune") as bar:
+        curve = RiskCurve("tune", (model, X, y), estimator, bar, mesh, by_folds=True)
+        search = LineSearch(curve)
+        search.explore()
+        search.refine()
+        confirmation = Confirmation(curve, search)
+        confirmation.widen()
+        best, risk = confirmation.best, confirmation.risk(detail)
+
+    limit = search.limit(best)
+    warn_if_unreliable(risk)
+    if limit is not None:
+        message = f"The best strength, {best.strength:.3g}, is at the {limit} limit: {LIMITS[limit]}."
+        if failed := [point.strength for point in search.points if point.cost == np.inf]:
+            message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
+        warn(message, ReliabilityWarning)
+    elif beside := [
+        point for point in search.points if np.isnan(point.df) and 1 / 3 < point.strength / best.strength < 3
+    ]:
+        warn(
+            f"The fit failed at the strength {beside[0].strength:.3g}, so near the chosen {best.strength:.3g} that a "
+            "better one may be hidden. Call fit there for the cause.",
+            ReliabilityWarning,
+        )
+    strengths, costs, df, refitted = np.array([(p.strength, p.cost, p.df, p.refitted) for p in search.points]).T
+    risks = np.where(costs < np.inf, curve.sign * costs, np.nan)
+    history = {"strength": strengths, "risk": risks, "df": df, "refitted": refitted.astype(int)}
+    chosen = with_strength(model, best.strength if best.cost < np.inf else np.nan)
+    return Tuned(chosen, risk, history, limit)

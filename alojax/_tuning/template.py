@@ -1,0 +1,121 @@
+"""An estimator and its checked inputs, for models that differ only in the values of some leaves."""
+
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._backend.arrays import Array
+from .._backend.precision import working_dtype
+from .._backend.tree import Tree, static
+from .._cv.estimator import Abilities, Estimator
+from .._inputs.checks import Data
+from .._inputs.sets import Sets
+from .._inputs.splits import as_groups
+from .._model.metric import as_metric
+from .._model.model import Model, loss_of
+from .._risk.alo import alo_checked
+from .._risk.covariance import Detail
+from .._risk.result import Risk, completed
+from .._risk.scoring import Scorer
+from .._solvers.options import GENERAL, Options
+from .leaves import with_leaves
+
+_SHAPING = ("folds", "test", "key")
+
+
+class _Concrete:
+    """Arguments that fix shapes. They are equal if their contents are, so that compiled code is reused."""
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self.keywords, self._contents = keywords, pickle.dumps(keywords)
+
+    def __hash__(self) -> int:
+        return hash(self._contents)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Concrete) and self._contents == other._contents
+
+
+class Template(Tree):
+    """It is checked once, and is a pytree, so that it can be an argument of compiled code.
+
+    Attributes
+    ----------
+    model, metric
+        As the engine takes them or, for an estimator of the user's, as they were given.
+    groups
+        The sets of rows that ALO leaves out together.
+    places
+        For each leaf that varies, its positions among the leaves of the model and the metric.
+    """
+
+    model: Model
+    metric: Any
+    data: Data
+    groups: Sets | None
+    options: dict[str, Any]
+    places: tuple[tuple[int, ...], ...] = static()
+    function: Callable[..., Risk] = static()
+    abilities: Abilities = static()
+    frequency: bool = static()
+    shaping: _Concrete = static()
+
+    def filled(self, values: Sequence[Array]) -> "Template":
+        """With these values for the leaves that vary."""
+        changes = {place: value for places, value in zip(self.places, values, strict=True) for place in places}
+        model, metric = with_leaves((self.model, self.metric), changes)
+        return self.replace(model=model, metric=metric)
+
+    def scorer(self) -> Scorer:
+        return Scorer(self.metric, loss_of(self.model), self.data.y, self.data.weights, self.frequency, self.groups)
+
+    def risk(self, options: Options = GENERAL) -> Risk:
+        """The risk without its uncertainty. The ``options`` are for ALO."""
+        if self.abilities.one_step:
+            risk = alo_checked(self.model, self.data, self.metric, self.frequency, self.groups, Detail.NONE, options)
+            return completed(risk, self.metric)
+        X, y, weights, offset = self.data
+        given = {"weights": weights, "offset": offset, "metric": self.metric, "uncertainty": False}
+        given |= {"frequency": True} if self.frequency else {}
+        return self.function(self.model, X, y, **self.options, **self.shaping.keywords, **given)
+
+
+def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X: Any, y: Any) -> Template:
+    """For a user's model whose leaves at these positions will vary."""
+    # A snapshot keeps the very arrays that it was given, so new ones can be found in it by their identity.
+    leaves = jax.tree.leaves(model)
+    marked = {position: np.array(leaves[position], working_dtype()) for position in positions}
+    model = with_leaves(model, marked)
+    inputs, function = estimator.checked(model, X, y), estimator.function
+    if estimator.abilities.traceable:
+        model, metric = inputs.model, inputs.metric
+    else:
+        # Nothing tells whether a user's estimator still computes the same, so no earlier call's code is reused.
+        function, metric = functools.partial(function), as_metric(estimator.metric)
+    leaves = jax.tree.leaves((model, metric))
+    places = tuple(tuple(at for at, leaf in enumerate(leaves) if leaf is mark) for mark in marked.values())
+
+    groups, options, shaping = None, {}, {}
+    if estimator.abilities.one_step:
+        split = as_groups(estimator.groups, len(inputs.data.y))
+        groups = None if split is None else split.sets
+    else:
+        options = {name: value for name, value in estimator.options.items() if name not in _SHAPING}
+        shaping = {name: value for name, value in estimator.options.items() if name in _SHAPING}
+        shaping |= {} if estimator.groups is None else {"groups": estimator.groups}
+    return Template(
+        model,
+        metric,
+        inputs.data,
+        groups,
+        options,
+        places,
+        function,
+        estimator.abilities,
+        estimator.frequency,
+        _Concrete(shaping),
+    )

@@ -1,0 +1,94 @@
+"""Find the hyperparameters with the least risk."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from jax.sharding import Mesh
+
+from .._cv.estimator import Estimator, as_estimator
+from .._inputs.entry import entry_point
+from .._model.model import Model
+from .._risk.alo import alo
+from .._risk.covariance import Detail, detail_of
+from .joint import tune_jointly
+from .strength import tune_strength
+from .tuned import Tuned
+
+
+@entry_point
+def tune(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    over: Callable[[Any], Any] | None = None,
+    optimizer: Any = None,
+    steps: int = 200,
+    weights: Any = None,
+    offset: Any = None,
+    metric: Callable[..., Any] | None = None,
+    frequency: bool = False,
+    groups: Any = None,
+    estimator: Callable[..., Any] = alo,
+    uncertainty: bool = True,
+    mesh: Any = None,
+) -> Tuned:
+    """Find the penalty's strength, or any hyperparameters, with the best leave-one-out risk, at any scale of X and y.
+
+    It searches by ALO and then checks its choice. Where ALO may be off, it refits the rows that matter, there and at
+    the nearby choices, moves to the best, and reports that checked risk. A strength that is searched for need not be
+    given. The search runs from the host, and cannot be transformed by JAX. Other arguments are those of `alo`.
+
+    Parameters
+    ----------
+    over
+        Picks the leaves to tune, as for ``equinox.tree_at``: ``lambda model: (model.penalty.strength,
+        model.kernel.length)``. No other leaf changes. By default, the strength.
+    optimizer
+        Any optax optimizer, in place of L-BFGS. It sees the risk over its first value, as a function of the logarithms
+        of positive hyperparameters.
+    steps
+        The most steps that the optimizer takes.
+    estimator
+        What to search by in place of `alo`: `loo`, `kfold` or `holdout`, configured by ``functools.partial``.
+    mesh
+        A ``jax.sharding.Mesh``, over all of whose devices the strengths are spread. Each holds a copy of X. If it spans
+        processes, every one must make the same call. It needs `alo` without ``groups`` or ``over``; `grid` takes any.
+
+    Warns
+    -----
+    ReliabilityWarning
+        If the best strength is at a limit, or the best risk is not ``reliable``.
+    ConvergenceWarning
+        If nothing could be fitted.
+    """
+    bound = as_estimator(
+        estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+    )
+    return search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh)
+
+
+def search(
+    model: Model,
+    X: Any,
+    y: Any,
+    estimator: Estimator,
+    over: Callable[[Any], Any] | None,
+    optimizer: Any,
+    steps: int,
+    detail: Detail,
+    mesh: Mesh | None = None,
+) -> Tuned:
+    """`tune` for a bound estimator."""
+    if not isinstance(steps, numbers.Integral) or steps < 1:
+        raise ValueError(f"steps is {steps!r}, and must be a whole number of at least 1.")
+    if over is None and (optimizer is None or getattr(model, "penalty", None) is None):
+        return tune_strength(model, X, y, estimator, detail, mesh)
+    if mesh is not None:
+        raise ValueError(
+            "With over or an optimizer, each trial follows from the last, so there is nothing to spread. Leave mesh "
+            "out, or give it to grid."
+        )
+    over = over or (lambda model: model.penalty.strength)
+    return tune_jointly(model, X, y, estimator, over, optimizer, steps, detail)

@@ -1,0 +1,75 @@
+"""The outcome of a search."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import numpy as np
+
+from .._data.stored import replaced
+from .._inputs.entry import Call, Result
+from .._model.model import Model, loss_of
+from .._risk.result import Risk
+from .._solvers.fit import Fit
+
+LIMITS = {
+    "strongest": "none of the strengths tried predicts better than leaving the penalized columns out",
+    "weakest": "none of the strengths tried predicts better than the weakest whose risk could be computed",
+}
+_MANY = 10
+
+
+class Tuned(Result):
+    """The outcome of a search.
+
+    Attributes
+    ----------
+    model
+        The best model.
+    risk
+        Its risk. As the least of many estimates it is optimistic, the more so the more was tuned: see `nested`.
+    history
+        Arrays with an entry for each model tried: ``"risk"``, ``"df"``, ``"refitted"`` (a count of rows) and either
+        ``"strength"``, strongest first, or with ``over`` ``"values"``, the picked leaves flattened and joined, in the
+        order tried. A risk lower than the chosen one is a value of ALO that refits did not bear out.
+    limit
+        ``"strongest"`` or ``"weakest"`` if one strength was tuned and is at that end of its range, and otherwise None.
+    converged
+        False if the optimizer was still gaining when it ran out of ``steps``.
+    """
+
+    model: Model
+    risk: Risk
+    history: dict[str, np.ndarray]
+    limit: str | None = eqx.field(static=True, default=None)
+    converged: bool = eqx.field(static=True, default=True)
+
+    @property
+    def fit(self) -> Fit:
+        """The fit of ``model`` on all rows."""
+        assert self.risk.fit is not None
+        return self.risk.fit
+
+    def _made_by(self, call: Call) -> Self:
+        # The search may have changed the model that the call was given.
+        return replaced(self, risk=self.risk._made_by(call._replace(model=self.model)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        risk, link = state["risk"], loss_of(state["model"]).link
+        if risk._link is None:  # as release 0.2 stored it
+            risk = dataclasses.replace(risk, _link=link, fit=dataclasses.replace(risk.fit, _link=link))
+        super().__setstate__(state | {"risk": risk})
+
+    def __repr__(self) -> str:
+        tried, count = self.history["values"].shape if "values" in self.history else (len(self.history["risk"]), 0)
+        what = f"{count} hyperparameter{'s' * (count > 1)} in {tried} trials" if count else f"over {tried} strengths"
+        lines = [f"Tuned {what}: {self.model}", repr(self.risk), repr(self.fit)]
+        if self.limit is not None:
+            lines.append(f"At the {self.limit} limit: {LIMITS[self.limit]}.")
+        if not self.converged:
+            lines.append("The optimizer ran out of steps while it was still gaining.")
+        if count < _MANY:
+            lines.append("The risk is slightly optimistic, being the least of many. nested allows for that.")
+        else:
+            lines.append(f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead.")
+        return "\n  ".join(lines)

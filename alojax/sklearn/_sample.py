@@ -1,0 +1,31 @@
+"""What an estimator is fitted on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Sample(NamedTuple):
+    """Checked data, and how its rows are to be held out.
+
+    Attributes
+    ----------
+    splits
+        Training and test rows, or None for leave-one-out.
+    rescale
+        Whether the strength is per unit of weight, and so shrinks in each split.
+    columns
+        The labels of X's columns, if it was a data frame.
+    class_weights
+        A factor on the loss for each class, if there are any.
+    """
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+    frequency: bool
+    groups: Any
+    splits: Any
+    columns: Any
+    rescale: bool = False
+    class_weights: np.ndarray | None = None
