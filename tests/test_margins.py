@@ -1,4 +1,4 @@
-"""A CPU's own solvers for piecewise linear losses, against cvxpy and libsvm, without falling back."""
+"""The host's own solvers for piecewise linear losses, against cvxpy and libsvm, without falling back."""
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable")
 @pytest.fixture
 def unaided(monkeypatch):
     monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
-    for name in ("_search.sweeps._general", "_risk.refit._general"):
+    for name in ("_tuning.sweeps._solve", "_cv.refit.solve_again"):
         monkeypatch.setattr(f"alojax.{name}", lambda *_: pytest.fail("The general solver was called."))
 
 

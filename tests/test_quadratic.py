@@ -60,6 +60,16 @@ def test_frequency_weights_are_repeated_rows(shape):
     assert aj.alo(ridge(0.1), X, y, weights=counts, frequency=True).value == approx(np.mean((labels - exact) ** 2))
 
 
+@pytest.mark.parametrize("strength", [1e-12, 1e-15, 1e-18, 1e-21, 1e-24, 1e-27, 1e-40])
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning", "ignore::alojax.ConvergenceWarning")
+def test_a_vanishing_ridge_beside_a_free_column_is_right_or_flagged(strength):
+    (X, y), factors = draw(WIDE), np.arange(50) / 10
+    exact = refit_predictions(lambda kept: ridge_solution(X[kept], y[kept], 1e-7 * np.diag(factors)), X)
+    risk = aj.alo(aj.Model(aj.losses.Squared(), aj.penalties.Ridge(strength, factors)), X, y)
+    assert risk.reliable or strength < 1e-18
+    assert not risk.reliable or risk.predictions == approx(exact, abs=1e-4)
+
+
 @pytest.mark.parametrize("strength", [1e-9, 1e-13, 1e-20])
 def test_rows_of_no_weight_cost_wide_ridge_no_digits(strength):
     (X, y), counted = draw((40, 100)), np.arange(40) % 4 > 0

@@ -93,11 +93,12 @@ def test_the_structure_is_exact():
 )
 def test_a_prox_is_differentiated_rightly_where_autodiff_would_fail(term, v):
     term, v = jax.tree.map(jnp.asarray, term), jnp.asarray(v)
-    prox = jax.jit(lambda v: term.prox(v, 1.0))
+    prox = jax.jit(lambda v: term.prox(v[:, None], 1.0).ravel())
     differences = [(prox(v + step) - prox(v - step)) / 2e-6 for step in 1e-6 * np.eye(len(v))]
-    assert np.eye(len(v)) - jax.jit(jax.jacrev(lambda v: term.excess(v, 1.0)))(v) == approx(
-        np.array(differences), abs=1e-8
-    )
+    by_autodiff = jax.jit(jax.jacrev(lambda v: term.excess(v[:, None], 1.0).ravel()))(v)
+    written_out = term.excess_along(v[:, None], 1.0, jnp.eye(len(v))[..., None])[..., 0]
+    for jacobian in (by_autodiff, written_out):
+        assert np.eye(len(v)) - jacobian == approx(np.array(differences), abs=1e-8)
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def greatest(array: Array, least: float = 0) -> Array:
 
 def anywhere(mask: Array) -> Array:
     """``mask.any()``, likewise."""
-    return mask.any() if on_host() else _reduced([mask], jnp.logical_or, range(mask.ndim))[0]
+    return np.asarray(mask.any()) if on_host() else _reduced([mask], jnp.logical_or, range(mask.ndim))[0]
 
 
 @jax.custom_jvp

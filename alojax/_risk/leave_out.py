@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, largest, put, xp
+from .._backend.arrays import Array, largest, put, stop_gradient, xp
 from .._backend.control import if_any
 from .._backend.precision import LOST_DIGITS, eps
 from .._linalg.matrix_free import Probes, without_noise
@@ -22,6 +22,8 @@ from .rows import Replicates, Rows
 
 _NEAR_ONE = 0.9
 """From this leverage on, subtracting it from 1 is avoided."""
+_NOISE_MARGIN = 1e4
+"""A curvature is taken for rounding unless it is so many times the estimate of that."""
 _CAREFUL_ROWS = 32
 """In JAX, how many such rows are looked after when rows far outnumber coordinates. Every row at a kink is one."""
 
@@ -94,11 +96,16 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
     """
     problem, theta, g, d, error, own = local.problem, local.theta, local.g, local.d, local.factor.error, q[index]
     steps = local.factor.unwhiten(local.solve(local.whiten(index)[:, 0]))
-    moves, at = problem.shift(steps), theta.reshape(-1, theta.shape[-1])[0]
+    at = theta.reshape(-1, theta.shape[-1])[0]
+    if problem.interpolates:
+        # Only the penalty resists a step that moves no row, so a weak one magnifies the rounding of the row itself.
+        steps -= _correction(local, index, at, steps)
+    moves = problem.shift(steps)
     unit_slope = (steps @ problem.form.gradient(theta).T).T
     unit_curvature = xp.vecdot(problem.form.hessian_times(at, steps), steps)
     slope = ((kept * moves) @ g.T).T + problem.strength * unit_slope
-    curvature = (kept * moves**2) @ d + problem.strength * unit_curvature
+    by_loss = (kept * moves**2) @ d
+    curvature = by_loss + problem.strength * unit_curvature
 
     # The move of row k has a rounding error of about error · √(own · qₖ).
     curvature_noise = error**2 * own * (1 + kept @ (xp.abs(d) * q))
@@ -111,9 +118,19 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
     known = (curvature_noise < LOST_DIGITS * curvature) & known_slope
     if problem.interpolates:
         # Where no other row feels the step, the penalty alone sets its length, and its strength cancels, even if 0.
-        alone = xp.abs(curvature) * eps() ** 0.4 <= curvature_noise
+        alone = xp.abs(by_loss) <= _NOISE_MARGIN * curvature_noise
         slope, curvature = xp.where(alone, unit_slope, slope), xp.where(alone, unit_curvature, curvature)
         # That fails for a row that a free column fits by itself, where the penalized part of the step is rounding.
         roots = local.factor.variances() @ problem.form.diagonal(at)
         known = xp.where(alone, unit_curvature > eps() ** 1.25 * own * roots, known)
+        left = _correction(local, index, at, steps)
+        known &= xp.vecdot(problem.form.hessian_times(at, left), left) <= LOST_DIGITS**2 * unit_curvature
     return xp.where(known, -own * slope / xp.where(known, curvature, 1), np.nan)
+
+
+def _correction(local: LocalModel, index: Array, theta: Array, steps: Array) -> Array:
+    """One round of iterative refinement of ``Gxᵢ``. The residual is formed by rows, where it is small."""
+    problem = local.problem
+    by_rows = local.d * problem.shift(steps) - (index[:, None] == xp.arange(len(local.d)))
+    residual = problem.transposed_times(by_rows) + problem.strength * problem.form.hessian_times(theta, steps)
+    return stop_gradient(local.factor.solve(residual))

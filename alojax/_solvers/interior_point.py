@@ -44,8 +44,8 @@ class Program(NamedTuple):
         return Program(design, kernel, self.free, kinks, slopes, self.strength)
 
 
-class Held:
-    """Rows on springs of some ``compliance``, or held fast if that is 0, with the forces in them as the unknowns.
+class DualSystem:
+    """The Newton system with the rows' slopes as its unknowns. A row of ``inverse_curvature`` 0 is a constraint.
 
     The free coordinates count as penalized, which keeps the matrix definite, and a multiplier then frees them.
 
@@ -60,22 +60,22 @@ class Held:
         If the rows are dependent, or do not determine the free coordinates.
     """
 
-    def __init__(self, program: Program, design: np.ndarray, kernel: np.ndarray, compliance: np.ndarray | float):
+    def __init__(self, program: Program, design: np.ndarray, kernel: np.ndarray, inverse_curvature: np.ndarray | float):
         self._design, self._free, self._strength = design, program.free, program.strength
         matrix = kernel / program.strength
-        np.einsum("ii->i", matrix)[:] += compliance
+        np.einsum("ii->i", matrix)[:] += inverse_curvature
         self.lower = _cholesky(matrix)
         self.border = forward(self.lower, design[: program.free].T)
         self.corner = _cholesky(self.border.T @ self.border)
 
     def step(self, gradient: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The changes in the coordinates and the forces that cancel a gradient and move the springs' anchors."""
+        """The changes in the coordinates and the slopes that cancel a gradient, and move the rows' targets so far."""
         white = forward(self.lower, -moves - gradient @ self._design / self._strength)
         level = -_solve(self.corner, white @ self.border + gradient[: self._free])
-        forces = forward(self.lower, white + self.border @ level, transposed=True)
-        change = -(gradient + self._design @ forces) / self._strength
+        slopes = forward(self.lower, white + self.border @ level, transposed=True)
+        change = -(gradient + self._design @ slopes) / self._strength
         change[: self._free] += level
-        return change, forces
+        return change, slopes
 
 
 class Iterate(NamedTuple):
@@ -104,13 +104,13 @@ def iterates(program: Program, width: float) -> Iterator[Iterate]:
         yield Iterate(theta, g, np.sum(1 + clear[1] - clear[0], axis=0), products.mean() / width)
 
         gradient, defect = program.gradient(theta, g), theta @ design - kinks + gaps[0] - gaps[1]
-        stiffness = 1 / np.sum(gaps / shares, axis=0)
-        newton = _newton(program, np.sum(jumps * stiffness, axis=0))
+        curvature = 1 / np.sum(gaps / shares, axis=0)
+        newton = _newton(program, np.sum(jumps * curvature, axis=0))
         wanted = -products
         for corrects in (False, True):
-            preload = defect + wanted[0] / shares[0] - wanted[1] / shares[1]
-            change, shift = newton(gradient, np.sum(jumps * stiffness * preload, axis=0))
-            by_share = signs * (stiffness * (shift + preload))
+            residual = defect + wanted[0] / shares[0] - wanted[1] / shares[1]
+            change, shift = newton(gradient, np.sum(jumps * curvature * residual, axis=0))
+            by_share = signs * (curvature * (shift + residual))
             by_gap = (wanted - gaps * by_share) / shares
             length = 1 / max(1, -(by_share / shares).min() / _TO_BOUNDARY, -(by_gap / gaps).min() / _TO_BOUNDARY)
             ahead = shares + length * by_share, gaps + length * by_gap
@@ -120,14 +120,14 @@ def iterates(program: Program, width: float) -> Iterator[Iterate]:
 
 
 def _newton(program: Program, d: np.ndarray) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """From a gradient and forces on the rows to the changes in the coordinates and the predictions."""
+    """From a gradient and slopes on the rows to the changes in the coordinates and the predictions."""
     design = program.design
     if program.kernel is not None:
-        held = Held(program, design, program.kernel, 1 / d)
+        system = DualSystem(program, design, program.kernel, 1 / d)
 
-        def by_rows(gradient: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            change, springs = held.step(gradient, -forces / d)
-            return change, (springs - forces) / d
+        def by_rows(gradient: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            change, found = system.step(gradient, -slopes / d)
+            return change, (found - slopes) / d
 
         return by_rows
 
@@ -136,8 +136,8 @@ def _newton(program: Program, d: np.ndarray) -> Callable[[np.ndarray, np.ndarray
     np.einsum("ii->i", hessian)[program.free :] += program.strength
     lower = _cholesky(hessian)
 
-    def by_columns(gradient: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        change = -_solve(lower, gradient + design @ forces)
+    def by_columns(gradient: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        change = -_solve(lower, gradient + design @ slopes)
         return change, change @ design
 
     return by_columns

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..penalties._forms import Dense, Diagonal
 from .envelope import spread_of
-from .interior_point import Held, Program, forward, iterates
+from .interior_point import DualSystem, Program, forward, iterates
 from .options import tolerated_error
 from .problem import Problem
 from .whitening import Whitening
@@ -90,22 +90,22 @@ class Margin:
     white, moved, g
         The whitened coordinates, the predictions without the offset, and the weighted slopes.
     reach
-        How far a unit force would move each row if nothing held it.
+        How far a unit of slope would move each row if no row were at a kink.
     """
 
     def __init__(self, source: Margins, program: Program, stages: np.ndarray, white: np.ndarray, g: np.ndarray):
         self.source, self.program, self.stages, self.at_kink = source, program, stages, stages % 2 == 1
         self.index = index = np.flatnonzero(self.at_kink)
         design, kinks = program.design[:, index], pick(program.kinks[:, index], stages[index] // 2)
-        self._held = Held(program, design, program.products(index, index), 0.0)
+        self._system = DualSystem(program, design, program.products(index, index), 0.0)
         self.g = np.where(self.at_kink, g, pick(program.slopes, stages // 2))
         for _ in range(2):
-            change, forces = self._held.step(program.gradient(white, self.g), kinks - white @ design)
+            change, slopes = self._system.step(program.gradient(white, self.g), kinks - white @ design)
             white = white + change
-            self.g[index] += forces
+            self.g[index] += slopes
         self.white, self.moved = white, white @ program.design
         self.reach = np.einsum("ji,ji->i", program.design, program.design) / program.strength
-        inverse = forward(self._held.lower, np.eye(len(index)))
+        inverse = forward(self._system.lower, np.eye(len(index)))
         self.condition = np.max(np.sum(inverse**2, axis=0) * self.reach[index], initial=1)
 
     @property
@@ -162,11 +162,11 @@ class Margin:
     def cross(self, products: np.ndarray, design: np.ndarray, own: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """For some rows, given their ``products`` with the margin: what it takes from their responses and what the
         free coordinates add, each as a square root. At the places ``own``, it is the margin's slopes that respond."""
-        held, products, free = self._held, products / self.program.strength, design[: self.program.free].copy()
+        system, products, free = self._system, products / self.program.strength, design[: self.program.free].copy()
         if own is not None:
             products[:, own], free[:, own] = -np.eye(len(products)), 0
-        inner = forward(held.lower, products)
-        return inner, forward(held.corner, held.border.T @ inner - free)
+        inner = forward(system.lower, products)
+        return inner, forward(system.corner, system.border.T @ inner - free)
 
 
 def pick(table: np.ndarray, index: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The exact fit without one row, from a `Margin`, as in Cauwenberghs and Poggio (2001).
 
-Taking a row away is the same as pushing on it with a force that cancels the slope that it ends with. For `knots`, a
-row's value is minus its slope if it is at a kink, and minus its prediction if not.
+Taking a row away is the same as adding a linear term in its prediction that cancels the slope that it ends with. For
+`knots`, a row's value is minus its slope if it is at a kink, and minus its prediction if not.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ _SPARE_ROWS, _KNOTS = 384, 256
 
 
 class Departures:
-    """What all rows' paths share. Values are in units in which a unit force would move a lone row by 1."""
+    """What all rows' paths share. Values are in units in which a unit of slope would move a lone row by 1."""
 
     def __init__(self, margin: Margin) -> None:
         self._margin, program, free, held = margin, margin.program, margin.program.free, len(margin.index)
@@ -39,13 +39,13 @@ class Departures:
         """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
         margin, program = self._margin, self._margin.program
         own, g, root = program.design[:, rows], margin.g[rows], _root(margin.reach[rows])
-        force = -fraction * pick(program.slopes[:, rows], (margin.stages[rows] + (g > 0)) // 2) * (g != 0)
+        linear = -fraction * pick(program.slopes[:, rows], (margin.stages[rows] + (g > 0)) // 2) * (g != 0)
         inner, outer = margin.cross(program.products(margin.index, rows), own)
         rates = (own.T @ self._loose / program.strength - inner.T @ self._inner + outer.T @ self._outer) * self._scale
-        rates *= (np.sign(force) / root)[:, None]
-        end = follow_paths(self._tableau, rates, abs(force) * root, 0 * force, 0 * force, _KNOTS)
+        rates *= (np.sign(linear) / root)[:, None]
+        end = follow_paths(self._tableau, rates, abs(linear) * root, 0 * linear, 0 * linear, _KNOTS)
         values, each = np.asarray(end.values, np.float64), np.arange(len(rows))
-        stages, slopes, moved, breach = self._afresh(values, np.asarray(end.stages), (force * own).T)
+        stages, slopes, moved, breach = self._afresh(values, np.asarray(end.stages), (linear * own).T)
         accurate = np.sqrt(np.maximum(end.condition, margin.condition)) * breach < tolerated_error()
         stages[each, rows] = 0  # the row that leaves pins nothing
         trusted = accurate & np.asarray(end.finished) & margin.is_pinned(stages, slopes)
@@ -62,18 +62,20 @@ class Departures:
         top[1::2, counted], bottom[1::2, counted] = slopes[:-1, counted], slopes[1:, counted]
         return np.stack([top, bottom])
 
-    def _afresh(self, values: np.ndarray, reached: np.ndarray, pull: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _afresh(self, values: np.ndarray, reached: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, ...]:
         """From the paths' slopes alone: every row's stage, slope and prediction, and the breach of optimality."""
         margin, program, count = self._margin, self._margin.program, len(self._rows)
         stages, g = (np.tile(array, (len(values), 1)) for array in (margin.stages, margin.g))
         stages[:, self._rows] = reached = reached[:, :count]
         pressed, on_piece = -values[:, :count] / self._root[:count], pick(program.slopes[:, self._rows], reached // 2)
         g[:, self._rows] = np.where(reached % 2, pressed, on_piece)
-        pull = pull + (g - margin.g)[:, self._rows] @ program.design[:, self._rows].T
-        white = margin.white - pull / program.strength
+        gradient = gradient + (g - margin.g)[:, self._rows] @ program.design[:, self._rows].T
+        white = margin.white - gradient / program.strength
         white[:, : program.free] = -values[:, count:] * self._root[count:]
         moved = white @ program.design
-        imbalance = abs(pull[:, : program.free]) / abs(program.design[: program.free] * margin.g).max(axis=1, initial=0)
+        imbalance = abs(gradient[:, : program.free]) / abs(program.design[: program.free] * margin.g).max(
+            axis=1, initial=0
+        )
         return stages, g, moved, np.maximum(margin.breach(stages, moved, g), imbalance.max(axis=1, initial=0))
 
 
