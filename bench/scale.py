@@ -68,14 +68,11 @@ def sparse(binary, lasso):
 
 
 def accuracy(binary, lasso):
-    from alojax._curvature import hosted
-
     aj, model, name = setting(binary, lasso)
     X, y = sparse_data(2000, 2000, 0.02, 200, binary)
     best = aj.path(model, X, y, strengths=np.geomspace(30, 2, 7), uncertainty=False).best
     direct = aj.alo(best, X.toarray(), y, uncertainty=False)
-    hosted.FACTORED = 10  # as if the factor were too large
-    risks = [aj.alo(best, X, y, uncertainty=False, key=key) for key in range(5)]
+    risks = [aj.alo(best, X, y, uncertainty=False, probes=128, key=key) for key in range(5)]
     errors, told = np.array([(risk.value - direct.value, risk.monte_carlo_error) for risk in risks]).T / direct.value
     plain = np.mean([risk.pointwise.mean() for risk in risks]) / direct.value - 1
     print(

@@ -210,7 +210,7 @@ def test_float32_is_accurate_or_flagged(strategy, monkeypatch):
     monkeypatch.setenv("ALOJAX_STRATEGY", strategy)
     with jax.enable_x64(False):
         risks, reliable = jax.device_get(attrgetter("risks", "reliable")(aj.path(lasso(), X, y, strengths=strengths)))
-    assert reliable.any() and not reliable.all()
+    assert reliable.any() and reliable.all() == (strategy == "serial")  # the host works in float64
     assert_allclose(risks[reliable], expected[reliable], rtol=1e-3)
 
 
