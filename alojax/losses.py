@@ -314,6 +314,7 @@ class Custom(_loss.Loss):
     outputs: int | None = eqx.field(static=True, default=None, kw_only=True)
     prox: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
     mean: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
+    arbitrary_level: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if self.outputs is not None:

@@ -15,13 +15,13 @@ from alojax import losses, metrics, penalties
 from alojax._backend.choice import backend_for, batches_problems, is_transforming
 from alojax._backend.control import accumulate, cond
 from alojax._backend.memory import batch_size
-from alojax._cv import refitter
+from alojax._risk import refitter
 from alojax._tuning import evaluators, sweeps
 
 thorough = pytest.mark.thorough
 LOGISTIC = losses.Logistic()
 STRENGTHS = np.geomspace(30, 0.3, 37)
-FALLBACKS = [(sweeps, "_solve"), (evaluators, "_summary"), (refitter, "_alone")]
+FALLBACKS = [(sweeps, "_solve"), (evaluators, "summary_of"), (refitter, "_alone")]
 """Outside a trace, these are called only for one problem at a time."""
 
 

@@ -114,6 +114,13 @@ def greatest(array: Array, least: float = 0) -> Array:
     return array.max(initial=least) if on_host() else _reduced([array], jnp.maximum, range(array.ndim), least)[0]
 
 
+def greatest_of_each(array: Array, least: float = 0) -> Array:
+    """The same over the last axis alone."""
+    return (
+        array.max(axis=-1, initial=least) if on_host() else _reduced([array], jnp.maximum, (array.ndim - 1,), least)[0]
+    )
+
+
 def anywhere(mask: Array) -> Array:
     """``mask.any()``, likewise."""
     return np.asarray(mask.any()) if on_host() else _reduced([mask], jnp.logical_or, range(mask.ndim))[0]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,8 @@ class Estimator:
     metric: Any = None
     frequency: bool = False
     groups: Any = None
+    tolerance: float | None = None
+    """The relative error that a search allows in the values of ALO that decide its choice, or None for any."""
 
     def __call__(self, model: Any, X: Any, y: Any, uncertainty: Any) -> Risk:
         """The risk, in the active backend's arrays."""
@@ -86,22 +89,27 @@ class Estimator:
 
     def by_refits(self, tolerance: float) -> "Estimator":
         """Leave-one-out to within a tolerance, on the same rows."""
-        return self.replace(function=loo, abilities=_abilities_of(loo, {"tol": tolerance}), options={"tol": tolerance})
+        options = {"tol": tolerance}
+        return self.replace(function=loo, abilities=_abilities_of(loo, options), options=options, tolerance=None)
 
     def by_folds(self, count: int) -> "Estimator":
         """k-fold on the same rows."""
-        return self.replace(function=kfold, abilities=_ABILITIES[kfold], options={"folds": count})
+        return self.replace(function=kfold, abilities=_ABILITIES[kfold], options={"folds": count}, tolerance=None)
 
 
 _COMMON = ("weights", "offset", "metric", "frequency", "groups")
 
 
-def as_estimator(estimator: Any, X: Any, y: Any, **given: Any) -> Estimator:
+def as_estimator(estimator: Any, X: Any, y: Any, tol: Any = None, **given: Any) -> Estimator:
     """From a function or a partial one, and the call's own arguments, which prevail if they are set."""
     if not callable(estimator):
         raise ValueError(
             f"estimator is {estimator!r}, and must be a function with alo's signature, such as loo or "
             "functools.partial(kfold, folds=5)."
+        )
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < 1):
+        raise ValueError(
+            f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01, or None for plain ALO."
         )
     whole = functools.partial(estimator, **{name: value for name, value in given.items() if _is_set(value)})
     options = {name: value for name, value in whole.keywords.items() if name not in (*_COMMON, "uncertainty")}
@@ -111,7 +119,9 @@ def as_estimator(estimator: Any, X: Any, y: Any, **given: Any) -> Estimator:
         # A splitter may shuffle anew at each call, and a generator can be read only once.
         options["folds"] = listed_folds(options["folds"], X, y, common["groups"])
     function = functools.partial(whole.func, *whole.args) if whole.args else whole.func
-    return Estimator(function, _abilities_of(function, options), options, **common)
+    abilities = _abilities_of(function, options)
+    tolerance = float(tol) if tol is not None and abilities.one_step else None
+    return Estimator(function, abilities, options, **common, tolerance=tolerance)
 
 
 def _abilities_of(function: Any, options: dict[str, Any]) -> Abilities:

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._backend.arrays import Array, to_numpy, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import accumulate
 from .._backend.memory import batch_size_for_fits
+from .._backend.precision import as_floats
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
 from .._inputs.checks import Data
@@ -29,6 +31,9 @@ from .._risk.covariance import (
     within_fold,
 )
 from .._risk.leave_out import from_specialized, leave_out
+from .._risk.refit import Refits, refit_one
+from .._risk.refitter import Refitter, refit_all
+from .._risk.repair import Repair
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
@@ -38,9 +43,6 @@ from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.specialized import specialized_for
 from .plan import Plan
-from .refit import Refits, refit_one
-from .refitter import Refitter, refit_all
-from .repair import repair
 
 
 class _FullFit(NamedTuple):
@@ -69,18 +71,20 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
 
     refits, found = base.refits(plan.sets), to_numpy(base.solution.reading)
     refitter, labels = Refitter(refits, found.predictions), np.asarray(plan.sets.labels)
+    error = 0.0
     if base.solution.status != Status.OK:
         pass
     elif refits.closed_form:
         refitter.refit(np.setdiff1d(labels[np.isnan(row_sums(found.predictions))], plan.sets.count))
     elif tolerance:
-        repair(refitter, base.scorer, plan.sets, found.fitted, tolerance, found.leverage)
+        (repair := Repair(refitter, base.scorer, found)).until(tolerance)
+        error = 0.0 if repair.failed else repair.error
     else:
         # Rows that move alike take alike many steps, and the slowest of a batch sets its pace.
         moves = np.bincount(labels, row_sums(xp.abs(found.predictions - found.fitted)), plan.sets.count + 1)
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
-    return _finish(base, plan, refitter.predictions, refitter.statuses, done)
+    return _finish(base, plan, refitter.predictions, refitter.statuses, done, error=as_floats(error))
 
 
 @compiled
@@ -119,7 +123,13 @@ def _traced(base: _FullFit, plan: Plan) -> Risk:
 
 @compiled
 def _finish(
-    base: _FullFit, plan: Plan, predictions: Array, statuses: Array, done: Array, terms: CovarianceTerms | None = None
+    base: _FullFit,
+    plan: Plan,
+    predictions: Array,
+    statuses: Array,
+    done: Array,
+    terms: CovarianceTerms | None = None,
+    error: ArrayLike = 0.0,
 ) -> Risk:
     (prepared, solution, scorer), sets = base, plan.sets
     predictions, problem = on_rows(sets.labels < sets.count, predictions, np.nan), prepared.problem
@@ -143,6 +153,7 @@ def _finish(
         None if plan.folds else leverage,
         sets.to_rows(done),
         failures[xp.argmax(failures != Status.OK)],
+        error,
         covariance=terms,
         sets=sets,
         curvature=problem.mean_curvature(problem.terms(fitted).d),

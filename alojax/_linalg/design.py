@@ -63,6 +63,15 @@ class Design(Tree, abc.ABC):
     def recentred(self, weights: Array) -> tuple["Design", Array]:
         """If the last column is of ones: the design centred for other weights, and what that took off the others."""
 
+    @abc.abstractmethod
+    def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """On the host: the rows, columns and values of the entries whose size passes their column's limit."""
+
+    @remembered
+    def outliers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Those that are 5 standard deviations out, and hold a twentieth of their column's sum of squares."""
+        return self.entries_above(np.asarray(self.lengths()) * max(25 / self.rows, 1 / 20) ** 0.5)
+
     def in_float32(self) -> Self:
         """The same for products that need few digits, at twice the speed if that can be had."""
         return self
@@ -117,6 +126,12 @@ class DenseDesign(Design):
 
     def recentred(self, weights: Array) -> tuple[Design, Array]:
         return centred(self.values[:-1].T, weights)
+
+    def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        values = np.asarray(self.values)
+        some = np.flatnonzero(np.maximum(values.max(axis=1), -values.min(axis=1)) > limits)
+        places, rows = np.nonzero(abs(values[some]) > limits[some, None])
+        return rows, some[places], values[some[places], rows]
 
     @remembered
     def in_float32(self) -> Self:

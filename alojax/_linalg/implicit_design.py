@@ -104,6 +104,16 @@ class ImplicitDesign(Design):
         means[-1] = -1
         return ImplicitDesign(self.matrix, means), (means - self.centre)[:-1]
 
+    def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if not self._is_sparse:
+            found = [(rows.start, block.entries_above(limits)) for rows, block in self._blocks()]
+            rows, columns, values = zip(*((first + rows, *rest) for first, (rows, *rest) in found), strict=True)
+            return np.concatenate(rows), np.concatenate(columns), np.concatenate(values)
+        stored = self.matrix.tocoo()
+        centred = stored.data - self.centre[stored.row]
+        large = abs(centred) > limits[stored.row]
+        return stored.col[large], stored.row[large], centred[large]
+
     @remembered
     def _by_rows(self) -> Any:
         return self.matrix.T

@@ -15,14 +15,13 @@ from .._inputs.splits import as_groups
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric
 from .._model.model import Model
-from .._solvers.fit import as_fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import GENERAL, Options
-from .._solvers.problem import pose
+from .._solvers.prepared import prepare
 from .blocks import leave_sets_out
-from .check import estimated_error
 from .covariance import Detail, at_full_fit, detail_of
+from .error import error_of
 from .leave_out import leave_out
 from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
 from .scoring import Scorer
@@ -95,7 +94,8 @@ def alo_checked(
     options: Options = GENERAL,
 ) -> Risk:
     """`alo` without its checks and warnings."""
-    problem, coordinates = pose(model, data)
+    prepared = prepare(model, data, options)
+    problem = prepared.problem
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
 
     def read(local: LocalModel) -> HeldOut:
@@ -105,11 +105,11 @@ def alo_checked(
             rows.predictions,
             rows.fitted,
             rows.leverage,
-            error=stop_gradient(estimated_error(local, rows, scorer, sensitivity)),
+            error=stop_gradient(error_of(problem, local, rows, scorer, sensitivity)),
             covariance=at_full_fit(local, rows.predictions, scorer, sensitivity, detail) if wanted else None,
             curvature=problem.mean_curvature(local.d),
             replicates=rows.replicates,
         )
 
     found = solve(problem, read, options=options)
-    return as_risk(scorer, as_fit(problem, coordinates, found.theta, found.status), found.reading, detail)
+    return as_risk(scorer, prepared.fit(found), found.reading, detail)

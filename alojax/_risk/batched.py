@@ -13,7 +13,7 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Start, solve
 from .._solvers.options import Options
 from .._solvers.problem import Problem
-from .check import estimated_error
+from .error import error_of
 from .leave_out import is_accurate, leave_out
 from .rows import Rows
 from .scoring import Scorer
@@ -42,7 +42,7 @@ def alo_in_batch(problem: Problem, scorer: Scorer, start: Start | None) -> Eleme
 
     def read(local: LocalModel) -> tuple[Rows, Array, Array, Array]:
         rows = leave_out(local, scorer.fraction)
-        error = estimated_error(local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
+        error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
         accurate = is_accurate(local, rows, scorer.fraction) if problem.regular else xp.array(True)
         return rows, error, problem.mean_curvature(local.d), accurate
 

@@ -52,8 +52,8 @@ def sample(sizes: Array, count: int) -> tuple[Array, Array]:
     return index, running[-1] / count / xp.where(sizes[index] > 0, sizes[index], 1)
 
 
-def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
-    """A cautious estimate of ALO's relative error."""
+def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity, scale: Array) -> Array:
+    """A cautious estimate of ALO's error, relative to the `error_scale`."""
     if local.support is None and local.problem.quadratic:
         return xp.zeros(())
     groups, design = scorer.groups, (local.support or local).problem.design
@@ -79,7 +79,7 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
 
     width = CHUNK_NUMBERS // (local.z.size + design.size) if on_host() else len(index)
     errors = in_chunks(of_chunk, len(index), width) * inflation[:, None]
-    errors /= xp.maximum(total(xp.abs(sensitivity.values)), np.finfo(local.z.dtype).tiny)
+    errors /= scale
     net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
     return xp.where(_is_unfit(local, rows), np.inf, xp.abs(net) + 0.2 * gross)
 

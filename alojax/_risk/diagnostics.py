@@ -11,7 +11,7 @@ from .._data.status import PrecisionWarning, ReliabilityWarning, warn
 from .._inputs.sets import Sets
 from .scoring import Scorer
 
-_TOLERATED_ERROR = 0.08
+TOLERATED_ERROR = 0.08
 """Set by bench/accuracy.py, so that errors above 10% are flagged and those below 2% are not."""
 _TOLERATED_BIAS, _TOLERATED_GAP = 0.02, 0.25
 ROUNDED = (
@@ -34,7 +34,7 @@ class Diagnostics(NamedTuple):
 
     def dismissed(self, ranks: bool) -> Array:
         """Whether none is material, for a metric that ``ranks`` the rows or not."""
-        close = (self.error < _TOLERATED_ERROR) & (self.gap is None or self.gap < _TOLERATED_GAP)
+        close = (self.error < TOLERATED_ERROR) & (self.gap is None or self.gap < _TOLERATED_GAP)
         return close & ~(self.bias > _TOLERATED_BIAS) if ranks else close
 
 
@@ -74,10 +74,10 @@ def rounding_error(y: Array, predictions: Array, weights: Array) -> Array | floa
 
 
 def warn_if_rounded(y: Array, predictions: Array, weights: Array) -> None:
-    if not is_traced(error := rounding_error(y, predictions, weights)) and error > _TOLERATED_ERROR:
+    if not is_traced(error := rounding_error(y, predictions, weights)) and error > TOLERATED_ERROR:
         warn(f"The score is unreliable: {ROUNDED}", PrecisionWarning)
 
 
 def is_rounded(y: Array, predictions: Array, weights: Array) -> bool:
     with running_on(backend_for(needs_host=True)):
-        return bool(rounding_error(*to_numpy((y, predictions, weights))) > _TOLERATED_ERROR / 2)
+        return bool(rounding_error(*to_numpy((y, predictions, weights))) > TOLERATED_ERROR / 2)

@@ -6,12 +6,12 @@ is smooth, and the step minimizes the quadratic model there, dropping the coordi
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, greatest, overwrite, total, totals, xp
-from .._backend.control import at_size, while_loop
+from .._backend.arrays import Array, anywhere, greatest_of_each, overwrite, total, totals, xp
+from .._backend.control import at_size, batched_loop
 from .._backend.lapack import cholesky, cholesky_solve, plus_diagonal, solve
 from .._backend.memory import padded_sizes
 from .._backend.precision import by_precision, eps
@@ -53,7 +53,7 @@ def support_of(problem: Problem, theta: Array) -> Array:
     return (theta != 0) | (problem.strength * problem.form.l1 == 0)
 
 
-class _ActiveSet(NamedTuple):
+class ActiveSet(NamedTuple):
     """The coordinates in play: their values, the gradient with the ℓ1 term, their signs (0 if either will do)."""
 
     theta: Array
@@ -62,9 +62,23 @@ class _ActiveSet(NamedTuple):
     member: Array
 
 
-class _System(NamedTuple):
-    """The Hessian on an active set: a solve on some members, a product, the diagonal, and how many solves to spend."""
+class System(Protocol):
+    """The Hessian on an active set: its diagonal, how many solves to spend, a solve on some members, and a product."""
 
+    @property
+    def diagonal(self) -> Array: ...
+
+    @property
+    def solves(self) -> int: ...
+
+    @property
+    def solve(self) -> Callable[[Array, Array], Array]: ...
+
+    @property
+    def times(self) -> Callable[[Array], Array]: ...
+
+
+class _System(NamedTuple):
     solve: Callable[[Array, Array], Array]
     times: Callable[[Array], Array]
     diagonal: Array
@@ -101,8 +115,8 @@ def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> t
         def on(index: Array, design: Design, system: _System) -> _Move:
             own, slopes = theta[index], gradient[index]
             signs = xp.sign(xp.where(own != 0, own, -slopes)) * ~free[index]
-            active = _ActiveSet(own, slopes + l1[index] * signs, signs, xp.arange(len(index)) < size)
-            step, hasty, complete = _minimize_on(active, system)
+            active = ActiveSet(own, slopes + l1[index] * signs, signs, xp.arange(len(index)) < size)
+            step, hasty, complete = minimize_on(active, system)
             changes, l1_slope = totals(
                 1.0 * (signs * (own != 0) != signs * (own + step != 0)), l1[index] * signs * step
             )
@@ -190,37 +204,38 @@ class _Descent(NamedTuple):
     solves: Array
 
 
-def _minimize_on(active: _ActiveSet, system: _System) -> tuple[Array, Array, Array]:
+def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]:
     """A step to the minimum of the quadratic model on a part of the active set where no coordinate changes sign.
 
     It first drops every coordinate that would change sign, which usually takes two or three solves. If that gains less
     than moving one coordinate would, it starts again and stops at each sign change, which always descends. Returns
-    the step, whether it had to, and whether it reached that minimum.
+    the step, whether it had to, and whether it reached that minimum. On the host the arguments may be a batch.
     """
-    theta, gradient, signs, _ = active
-    assured = greatest(xp.where(active.member & (theta == 0), gradient**2 / system.diagonal, 0)) / 4
 
-    def descend(state: _Descent) -> _Descent:
+    def descend(state: _Descent, given: tuple[ActiveSet, System, Array]) -> _Descent:
+        (theta, gradient, signs, members), system, assured = given
         leaving = xp.where(state.member, 0, -theta)
         target = leaving - system.solve(state.member, gradient + system.times(leaving))
         crossing = state.member & (signs * (theta + target) < 0)
         reach = xp.where(crossing, (theta + state.step) / (state.step - target), np.inf)
-        first = -greatest(-reach, -np.inf)
-        dropped = crossing & (~state.careful | (reach <= first))
-        partial = xp.where(state.careful, xp.where(dropped, -theta, state.step + first * (target - state.step)), 0)
+        first, careful = -greatest_of_each(-reach, -np.inf), state.careful[..., None]
+        dropped = crossing & (~careful | (reach <= first[..., None]))
+        partial = xp.where(dropped, -theta, state.step + first[..., None] * (target - state.step))
 
         change, left = totals(target * (gradient + system.times(target) / 2), xp.abs(leaving))
         feasible = first == np.inf
         again = feasible & ~state.careful & (left > 0) & (-change < assured)
+        step = xp.where(feasible[..., None], target, xp.where(careful, partial, 0))
         return _Descent(
-            step=xp.where(again, 0, xp.where(feasible, target, partial)),
-            member=xp.where(again, active.member, state.member & ~dropped),
+            step=xp.where(again[..., None], 0, step),
+            member=xp.where(again[..., None], members, state.member & ~dropped),
             careful=state.careful | again,
             done=(feasible & ~again) | xp.isnan(first),
             solves=state.solves + state.careful,
         )
 
-    no = xp.array(False)
-    start = _Descent(xp.zeros_like(theta), active.member, no, no, xp.zeros((), int))
-    end = while_loop(lambda state: ~state.done & (state.solves < system.solves), descend, start)
+    gains = xp.where(active.member & (active.theta == 0), active.gradient**2 / system.diagonal, 0)
+    assured, none = greatest_of_each(gains) / 4, xp.zeros(gains.shape[:-1], int)
+    start, limit = _Descent(xp.zeros_like(active.theta), active.member, none > 0, none > 0, none), system.solves
+    end = batched_loop(lambda state: ~state.done & (state.solves < limit), descend, start, (active, system, assured))
     return end.step, end.careful, end.done

@@ -34,11 +34,14 @@ class Stopping(NamedTuple):
         A step of this `relative_size` calls for the last one.
     steps, patience
         How many steps may be taken in all, and in a row with no gain, as when the objective has no minimum.
+    size
+        Another measure of a step, with the arguments of `relative_size`. The first below the goal is then the last.
     """
 
     goal: float
     steps: int
     patience: int
+    size: Callable[[Problem, Array, Array, Array, Array], Array] | None = None
 
 
 class Step(NamedTuple):
@@ -173,11 +176,11 @@ def minimize(
         damping, curvature = _damped(problem, state, cold & (state.steps == 0))
         step = propose(problem, theta, problem.gradient(theta, g), curvature, state.near, state.memory)
 
-        size = relative_size(problem, z, g, curvature, step.shift)
+        size = (stopping.size or relative_size)(problem, z, g, curvature, step.shift)
         # Steps also stop shrinking in a loss that is nearly kinked, but only rounding stops the objective falling.
         stalled = (size > state.size / 2) & ((state.idle > 0) | problem.quadratic)
         near = (size < stopping.goal) | ((size < tolerance()) & stalled)
-        enough = (size < tolerance()) & (near | state.near)
+        enough = near if stopping.size else (size < tolerance()) & (near | state.near)
         if problem.quadratic:
             moved = z + step.shift
             point, length, gained = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(()), ~enough

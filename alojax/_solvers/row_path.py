@@ -24,6 +24,7 @@ from .problem import Problem
 
 KNOTS = 96
 """A row whose path has more knots is given up."""
+_LEAST_COLUMNS = 512
 
 
 class Shared(NamedTuple):
@@ -51,9 +52,11 @@ class Shared(NamedTuple):
     squares: Array
 
 
-def working_size(problem: Problem) -> int:
+def working_size(problem: Problem, theta: Array) -> int:
     """How many columns a path may use."""
-    return min(problem.design.size, max(512, problem.design.rows))
+    return min(
+        problem.design.size, max(_LEAST_COLUMNS, 2 * int(np.count_nonzero(theta)) if on_host() else problem.design.rows)
+    )
 
 
 def tabulate(problem: Problem, theta: Array) -> Shared:
@@ -66,7 +69,7 @@ def tabulate(problem: Problem, theta: Array) -> Shared:
     scale = ratio(1, xp.sqrt(squares))
     support = support_of(problem, theta) & (squares > 0)
     room = xp.where(support, -np.inf, xp.where(squares > 0, (l1 - xp.abs(gradient)) * scale, np.inf))
-    index = xp.argsort(room, stable=True)[: working_size(problem)]
+    index = xp.argsort(room, stable=True)[: working_size(problem, theta)]
 
     lead = min(len(index), int(support.sum()) if on_host() else (1 + problem.form.has_ridge) * len(z) + 1)
     design, scale, active = problem.design.columns(index), scale[index], support[index] & (xp.arange(len(index)) < lead)

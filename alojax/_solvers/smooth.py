@@ -14,7 +14,7 @@ from .options import Options, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
 
 _STEPS = 500
-_FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
+FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
 """Conjugate gradients stop once the residual has shrunk by this."""
 _FLOAT32_GOAL = 2e-4
 """The last factor need be no nearer the optimum than it is accurate."""
@@ -70,7 +70,7 @@ def solve_smooth(
 
 
 def newton_step(
-    whole: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int, forcing: float = _FORCING
+    whole: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int, forcing: float = FORCING
 ) -> tuple[Array, Array]:
     """By conjugate gradients, with the factor as their preconditioner. Also whether it was found within the budget."""
 

@@ -4,16 +4,19 @@ import math
 
 import numpy as np
 
+from .._backend.choice import on_host
 from .._cv.estimator import Estimator
 from .._risk.check import CROWDED
+from .._solvers.margin import has_margin
 from .._solvers.problem import Problem
 
 _FOLDS = 10
 
 
 def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
-    """k-fold with ALO's arguments, if the loss is kinked."""
-    if not problem.loss.kinked:
+    """k-fold with ALO's arguments, if the loss is kinked, the choice is to be checked, and rows leave one by one."""
+    by_paths = on_host() and has_margin(problem) and estimator.groups is None
+    if not problem.loss.kinked or estimator.tolerance is None or by_paths:
         return None
     most = len(problem.y) if estimator.groups is None else len(set(np.ravel(estimator.groups)))
     return estimator.by_folds(min(_FOLDS, most))

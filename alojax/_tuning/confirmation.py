@@ -1,87 +1,100 @@
-"""Check the strength that ALO chose against refits, and move it if its neighbours prove better."""
+"""Check the strength that ALO chose by refits, and every other at which it could be hiding a lower risk."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from .._risk.covariance import Detail
-from .._risk.result import Risk
 from .line_search import LineSearch
-from .review import Entry, Tolerance
+from .review import Review
 from .risk_curve import Point, RiskCurve
 
-_SMALL, LARGE = Tolerance(0.005, 0.005), Tolerance(0.035, 0.01)
-"""For problems on which refits cost next to nothing, and for the others."""
-_COSTLY = Tolerance(0.035, 0.03)
-"""For a large problem that is solved through a prox, where a refit costs nearly a fit."""
-_OTHER_DIPS = 3
+_MOST_CREDIT = 0.1
+"""Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
 
 
 class Confirmation:
-    """The checked strengths, and the best of them.
+    """The checked strengths, and the best of them. Only a checked strength can win.
 
     Attributes
     ----------
-    risk
+    review
         Gives the best one's full result.
     """
 
-    def __init__(self, curve: RiskCurve, search: LineSearch) -> None:
-        self._curve, self._search = curve, search
-        large = _COSTLY if curve.problem.nonsmooth else LARGE
-        self._tolerance = (_SMALL if search.thorough else large) if curve.approximate else None
-        self._stride = 1 / 10 if search.landmarks.sparse else 1 / 4
-        # With kinks, ALO gives up before leave-one-out need be at its best.
-        beyond = 100 if search.landmarks.sparse or curve.problem.loss.kinked else 1
-        self._range = (search.points[-1].strength / beyond, search.points[0].strength)
-        self._checked: list[float] = []
+    review: Review
+
+    def __init__(self, curve: RiskCurve, search: LineSearch, tolerance: float) -> None:
+        self._curve, self._search, self._tolerance = curve, search, tolerance
+        jagged = search.landmarks.sparse or curve.problem.loss.kinked
+        # In decades: how far apart checks are, and how near they come around the best.
+        self._spacing, self._finest = (1 / 8, 1 / 32) if search.small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
+        self._checked: list[tuple[Point, float]] = []
+        self.best, self._scale, by_folds = search.best, 0.0, bool(search.best.refitted)
+        self._check(search.best.strength)
         # Where folds had to stand in for ALO, leave-one-out is the noisier guide: the lowest would be the luckiest.
-        self._settled = bool(search.best[0].refitted) and not search.thorough
-        self.best, self.risk = self._check(*search.best)
-
-    def widen(self) -> None:
-        """Walk both ways from the choice while that pays, and then from any point that ALO still puts lower."""
-        if self._tolerance is None or not (self.best.refitted or (self._search.thorough and self.best.cost < math.inf)):
+        if by_folds and not search.small and self.best.cost < math.inf:
             return
-        if self._settled and self.best.cost < math.inf:
-            return
-        self._walk(self.best.strength)
-        for _ in range(_OTHER_DIPS):
-            rivals = [point for point in self._search.points if point.cost < self.best.cost and self._is_new(point)]
-            if not rivals:
-                return
-            strength = min(rivals, key=lambda point: point.cost).strength
-            if self._try(strength) is self.best:
-                self._walk(strength)
+        while (strength := self._rival() or self._neighbour()) or search.explore():
+            if strength:
+                self._check(strength)
 
-    def _is_new(self, point: Point) -> bool:
-        return all(abs(math.log10(point.strength / known)) > self._stride for known in self._checked)
+    def _check(self, strength: float) -> None:
+        point, entry = self._search.visit(strength)
+        review, sign, first = self._curve.review(entry), self._curve.sign, not self._checked
+        review.check(self._tolerance, None if first else lambda value, error: sign * value - error > self.best.cost)
+        risk = review.risk(Detail.NONE)
+        checked = self._curve.rescored(point, risk)
+        self._checked.append((checked, float(np.nan_to_num(checked.cost - point.cost, posinf=0, neginf=0))))
+        self._search.amend(checked._replace(floor=checked.cost))
+        if first or checked.cost < self.best.cost - 1e-6 * abs(checked.cost):
+            self.best, self.review, self._scale = checked, review, self._curve.scale(risk)
 
-    def _walk(self, origin: float) -> None:
-        assert self._tolerance is not None
-        for stride in (self._stride, -self._stride):
-            strength, patience = origin * 10**stride, 3.0 if self._search.thorough else 1.0
-            misses = 0.0
-            while misses < patience and self._range[0] <= strength <= self._range[1]:
-                point = self._try(strength)
-                # A rise that may be the repair's own error counts for less.
-                slight = point.cost - self.best.cost < self._tolerance.repaired * abs(self.best.cost)
-                misses = 0 if point is self.best else misses + (0.5 if slight else 1)
-                strength *= 10**stride
+    def _rival(self) -> float | None:
+        """The most promising strength whose floor is materially below the best, and that no check speaks for."""
+        bar = self.best.cost - self._tolerance * self._scale
+        rivals = [point for point in self._search.points if point.floor < math.inf and self._floor(point) < bar]
+        rivals = [point for point in rivals if not self._is_covered(point.strength)]
+        return min(rivals, key=lambda point: (point.cost, point.floor)).strength if rivals else None
 
-    def _try(self, strength: float) -> Point:
-        point, risk = self._check(*self._curve.visit(np.array([strength]))[0])
-        if point.cost < self.best.cost - 1e-6 * abs(point.cost):
-            self.best, self.risk = point, risk
-        return point
+    def _floor(self, point: Point) -> float:
+        """Allowing for what the nearest checks on both sides found."""
+        corrections = [0.0 if found is None else found[1] for found in self._around(point.strength)]
+        if min(corrections) > 0:
+            return point.floor + min(*corrections, _MOST_CREDIT * self._scale)
+        return min(point.floor, point.cost + min(corrections))
 
-    def _check(self, point: Point, entry: Entry) -> tuple[Point, Callable[[Detail], Risk]]:
-        refitted, risk = self._curve.risk(entry, self._tolerance)
-        point = self._curve.rescored(point, risk(Detail.NONE)) if refitted else point
-        if refitted and self._tolerance is not None:
-            # A strength must not win because its own error went unnoticed.
-            self._tolerance = self._tolerance._replace(trusted=0)
-        self._checked.append(point.strength)
-        self._search.amend(point)
-        return point, risk
+    def _is_covered(self, strength: float) -> bool:
+        """A check speaks for the strengths within the spacing, and up to four times as far if it lost by much."""
+
+        def reach(point: Point) -> float:
+            behind = (point.cost - self.best.cost) / self._scale if self._scale else 0
+            return self._spacing * (1 + min(8 * behind, 3))
+
+        return any(abs(math.log10(strength / point.strength)) < 0.99 * reach(point) for point, _ in self._checked)
+
+    def _neighbour(self) -> float | None:
+        """If ALO was materially off at the best, so may its slope be: a strength beside it, until both sides rise."""
+        points, best, material = self._search.points, self.best, self._tolerance * self._scale
+        correction = next(correction for point, correction in self._checked if point is best)
+        if not best.refitted or not (abs(correction) > material or self._search.small) or best.cost == math.inf:
+            return None
+        for side, found in zip((1, -1), self._around(best.strength), strict=True):
+            distance = math.inf if found is None else abs(math.log10(found[0].strength / best.strength))
+            if distance > 2.01 * self._spacing:
+                strength = best.strength * 10 ** (side * self._spacing)
+                if points[-1].strength <= strength <= points[0].strength:
+                    return strength
+            elif found is not None and distance > 1.99 * self._finest and found[0].cost - best.cost > material / 2:
+                return best.strength * 10 ** (side * distance / 2)
+        return None
+
+    def _around(self, strength: float) -> list[tuple[Point, float] | None]:
+        """The nearest check at a greater strength and at a lesser one, each with what it added to ALO."""
+        above = [found for found in self._checked if found[0].strength > strength]
+        below = [found for found in self._checked if found[0].strength < strength]
+        return [extreme(side, key=_strength_of, default=None) for extreme, side in ((min, above), (max, below))]
+
+
+def _strength_of(found: tuple[Point, float]) -> float:
+    return found[0].strength

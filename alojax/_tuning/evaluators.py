@@ -32,8 +32,8 @@ from .leaves import leaves_of
 from .template import Template, as_template
 
 Evaluate = Callable[[list[Model]], Array]
-"""From some models to the risk, df, status and reliability of each."""
-FAILED = (np.nan, np.nan, Status.NOT_FINITE, False)
+"""From some models to the risk, df, status, reliability and relative error of each."""
+FAILED = (np.nan, np.nan, Status.NOT_FINITE, False, 0)
 """Those of a model that is not valid."""
 
 
@@ -54,11 +54,11 @@ def evaluator_for(estimator: Estimator, models: list[Model], X: Any, y: Any, mes
 
     def alone(models: list[Model]) -> Array:
         if not abilities.one_step:
-            return _summary(estimator.quietly(models[0], template.data.X, template.data.y, Detail.NONE))
+            return summary_of(estimator.quietly(models[0], template.data.X, template.data.y, Detail.NONE))
         filled = template.filled(values_of(models[0]))
         if not loss_of(filled.model).label_domain().contains(template.data.y).all():
             return np.array(FAILED)
-        return _summary(filled.risk(Options(exact=template.groups is not None, probing=estimator.probing)))
+        return summary_of(filled.risk(Options(exact=template.groups is not None, probing=estimator.probing)))
 
     if mesh is None and not (batches_problems() and abilities.traceable and not runs_on_host(estimator.metric)):
         return alone, 1
@@ -100,7 +100,7 @@ def _has_fast_path(template: Template) -> bool:
 
 def _by_estimator(template: Template, _: None, element: tuple[list[Array], Array]) -> tuple[Array, Array]:
     """A model's summary, and whether it can be trusted. An element has an index, in case no leaf varies."""
-    return _summary(template.filled(element[0]).risk()), xp.array(True)
+    return summary_of(template.filled(element[0]).risk()), xp.array(True)
 
 
 def _by_fast_path(template: Template, _: None, element: tuple[list[Array], Array]) -> tuple[Array, Array]:
@@ -110,9 +110,12 @@ def _by_fast_path(template: Template, _: None, element: tuple[list[Array], Array
     fit = prepared.fit(Solution(found.theta, xp.int32(Status.OK), None), differentiable=False)
     rows = found.rows
     held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=found.error, curvature=found.curvature)
-    return _summary(completed(as_risk(scorer, fit, held, Detail.NONE), scorer.metric)), found.trusted
+    return summary_of(completed(as_risk(scorer, fit, held, Detail.NONE), scorer.metric)), found.trusted
 
 
 @compiled
-def _summary(risk: Risk) -> Array:
-    return xp.array([risk.value, np.nan if risk.df is None else risk.df, risk.status, risk.reliable], float)
+def summary_of(risk: Risk) -> Array:
+    """Where the fit succeeded and the risk did not, the error is infinite."""
+    fitted, error = risk.fit is not None and risk.fit.status == Status.OK, risk._diagnostics.error
+    error = xp.where(fitted, xp.where((risk.status == Status.OK) & ~xp.isnan(error), error, np.inf), 0)
+    return xp.array([risk.value, np.nan if risk.df is None else risk.df, risk.status, risk.reliable, error], float)

@@ -24,7 +24,9 @@ from .._inputs.entry import entry_point
 from .._model.metric import orientation
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
-from .evaluators import FAILED, evaluator_for
+from .._risk.covariance import Detail
+from .contenders import check_contenders
+from .evaluators import FAILED, evaluator_for, summary_of
 from .leaves import leaves_of
 from .stack import unstack
 
@@ -84,13 +86,14 @@ def grid(
     frequency: bool = False,
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
+    tol: float | None = 0.01,
     mesh: Any = None,
 ) -> Grid:
     """Estimate the risk of each of many models, on the same held-out rows.
 
-    On an accelerator or a mesh, models that differ only in their hyperparameters are batched. Like `path`, which is
-    faster if only the strength varies, it flags ALO but does not repair it, and cannot be transformed. Other arguments
-    are those of `tune`.
+    On an accelerator or a mesh, models that differ only in their hyperparameters are batched. ALO is corrected by
+    refits wherever it could decide the choice, and elsewhere only flagged. It cannot be transformed. `path` is faster
+    if only the strength varies. Other arguments are those of `tune`.
 
     Parameters
     ----------
@@ -111,7 +114,7 @@ def grid(
         )
     listed = [following_columns(model, columns_of(X)) for model in unstack(models, as_design_matrix(X).shape[1])]
     bound = as_estimator(
-        estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+        estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
     sign = orientation(bound.metric)
 
@@ -134,8 +137,18 @@ def grid(
                 found[chunk] = evaluate([listed[index] for index in chunk])
                 bar.update(len(chunk))
 
+    def check(index: int, least: float) -> tuple[float, float]:
+        assert bound.tolerance is not None
+        found[index] = summary_of(bound.by_refits(bound.tolerance).quietly(listed[index], X, y, Detail.NONE))
+        return float(np.nan_to_num(sign * found[index, 0], nan=np.inf, posinf=np.inf)), 0.0
+
+    costs = np.where(np.isnan(found[:, 0]), np.inf, sign * found[:, 0])
+    index = int(np.argmin(costs))
+    if bound.tolerance is not None:
+        with blas_for(X):
+            index = check_contenders(costs, found[:, 4], bound.tolerance, check)
+
     risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
-    index = int(np.argsort(sign * risks, kind="stable")[0])
     best = listed[index]
     if status.any():
         warn(
@@ -146,8 +159,7 @@ def grid(
         )
     if not (status[index] or reliable[index]):
         warn(
-            f"The risk of the best model, {best}, is unreliable. Call the estimator on it for the cause; where ALO is "
-            "off, estimator=functools.partial(loo, tol=0.01) repairs it.",
+            f"The risk of the best model, {best}, is unreliable. Call {bound.abilities.name} on it for the cause.",
             ReliabilityWarning,
         )
     return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)

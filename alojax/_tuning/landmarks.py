@@ -25,18 +25,18 @@ class Landmarks(NamedTuple):
         Beyond these, a stretch over which the fit does not change is taken to go on for ever.
     full_df
         The most degrees of freedom that a fit can have.
-    crowded_df
-        Beyond this, ALO for a sparse fit is far too high to be worth computing.
     sparse
         Whether the risk jumps as columns enter, and stays constant above ``start``.
+    exact_start
+        Whether it does so only there.
     """
 
     start: float
     strong: float
     weak: float
     full_df: float
-    crowded_df: float
     sparse: bool
+    exact_start: bool = False
 
 
 def measure(curve: RiskCurve) -> Landmarks:
@@ -52,7 +52,7 @@ def measure(curve: RiskCurve) -> Landmarks:
         full = min(rows, columns) * (outputs - problem.loss.shift_invariant)
         ratios = _ratios(curvature, penalty)
         middle = np.exp(np.log(ratios).mean())
-        return Landmarks(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), full, np.inf, sparse=False)
+        return Landmarks(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), full, sparse=False)
 
     # At a strength that nothing can overcome, only the free columns are fitted.
     null = curve.sweep.at(np.array([by_precision(1e280, 1e28)])).batch
@@ -60,7 +60,9 @@ def measure(curve: RiskCurve) -> Landmarks:
     columns = int(np.count_nonzero(noise))
     l1 = np.asarray(problem.form.l1)
     start = _ratios(gradients, l1).max() * (1 + by_precision(1e-9, 1e-5))
-    return Landmarks(start, start, min(start, _ratios(noise, l1).min()) * 1e-3, columns, 0.9 * rows, sparse=True)
+    return Landmarks(
+        start, start, min(start, _ratios(noise, l1).min()) * 1e-3, min(rows, columns), sparse=True, exact_start=True
+    )
 
 
 def _structured(curve: RiskCurve, start: float, rows: int) -> Landmarks:
@@ -71,8 +73,8 @@ def _structured(curve: RiskCurve, start: float, rows: int) -> Landmarks:
         if before is not None and xp.abs(fitted - before).max() <= by_precision(1e-6, 1e-3) * xp.abs(fitted).max():
             break
         before, start = fitted, 3 * start
-    crowded = np.inf if problem.loss.kinked else 0.9 * rows * (problem.outputs or 1)
-    return Landmarks(start / 3, start / 3, weak, problem.coordinates, crowded, sparse=True)
+    full = min(problem.coordinates, rows * (problem.outputs or 1))
+    return Landmarks(start / 3, start / 3, weak, full, sparse=True)
 
 
 @compiled
@@ -87,21 +89,6 @@ def _likely_start(problem: Problem) -> Array:
         / xp.maximum(*(problem.form.term.value(problem.form.arguments(x)) for x in (gradients, -gradients)))
     )
     return xp.where(guess > 0, guess, xp.inf)
-
-
-def hides_signal(problem: Problem, strength: float, z: np.ndarray) -> bool:
-    """Whether columns that the penalty still holds back correlate with the residuals beyond chance, alone or together.
-
-    Columns of small scale can be held back until all the others have long been overfitted.
-    """
-    if not isinstance(problem.form, Sparse):
-        return False
-    gradients, noise = map(np.asarray, _gradients(problem, z))
-    bounds = strength * np.asarray(problem.form.l1)
-    held = (noise > 0) & (bounds > np.clip(2 / _ratios(noise, bounds).max(), 1.2, 3) * noise)
-    squares = (gradients[held] / noise[held]) ** 2
-    alone = squares.max(initial=0) > (np.sqrt(2 * np.log(len(gradients))) + 1) ** 2
-    return bool(alone or np.sum(squares - 1) > 3 * np.sqrt(2 * len(squares)))
 
 
 def _ratios(gradients: np.ndarray, penalties: np.ndarray) -> np.ndarray:

@@ -5,60 +5,77 @@ It uses values only. Under an ℓ1 penalty the risk jumps as columns enter, and 
 
 import bisect
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.precision import by_precision, eps
-from .landmarks import hides_signal, measure
-from .review import Entry
+from .._backend.precision import as_floats, by_precision, eps
+from .._risk.check import is_exact
+from .landmarks import measure
+from .review import Entry, is_small
 from .risk_curve import Point, RiskCurve
+from .score_test import hides_signal
 from .sweeps import has_knots
 
-_SMALL_WORK = 2e7
-"""Below this many operations per fit, a thorough search costs next to nothing."""
 _SAME_DF = 0.01
 """Fits whose degrees of freedom differ by less are taken to be the same fit."""
+_SAME_LOSS = 1e-3
+"""A training loss below this share of the held-out loss has nothing left to fit."""
 _FAILED_DECADES = 2
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _MAX_REFINEMENTS = 40
-_STRUCTURED_STRIDE = 1 / 6
-"""In decades. Groups of noise all enter at nearly one strength, and a stride past that is the costliest of a walk."""
-_KINKED_RESOLUTION = 1 / 5
-"""In decades. On a finer scale, the risk of a kinked loss only jumps about as rows reach and leave the kink."""
+_CROWDED = 0.5
+"""From so many degrees of freedom per row, a rise in a sparse fit's ALO proves nothing."""
+
+
+class Spacing(NamedTuple):
+    """In decades: the stride of the walk, and the least distance between strengths."""
+
+    stride: float
+    resolution: float
 
 
 class LineSearch:
-    """The strengths tried so far, strongest first, and the best of them."""
+    """The strengths tried so far, strongest first.
 
-    def __init__(self, curve: RiskCurve) -> None:
-        self._curve, self.landmarks = curve, measure(curve)
-        size, rows = curve.problem.design.size, curve.problem.design.rows
-        self._rank = min(size, rows)
-        self.thorough = curve.by_alo and rows * self._rank * max(self._rank, size // 8) <= _SMALL_WORK
-        # A thorough search tries the same strengths on every platform.
-        batched = has_knots(curve.problem) if self.thorough else curve.batch > 1
-        self._stride, self._resolution = _spacing(self.landmarks.sparse, self.thorough, batched, self._rank)
-        if self.landmarks.sparse and curve.problem.nonsmooth:
-            self._stride = min(self._stride, _STRUCTURED_STRIDE)
-        self._kinked = curve.problem.loss.kinked
-        if self._kinked and not self.thorough:
-            self._resolution = max(self._resolution, _KINKED_RESOLUTION)
+    Parameters
+    ----------
+    whole
+        Whether to walk up to the strongest useful penalty even where the best cannot be.
+    """
+
+    def __init__(self, curve: RiskCurve, whole: bool = False) -> None:
+        self._curve, self.landmarks, problem = curve, measure(curve), curve.problem
+        self.small = curve.by_alo and is_small(problem)
+        self._whole, self._spacing = whole or self.small, _spacing(curve, self.landmarks.sparse, self.small)
+        closely = is_small(problem) or (is_exact(problem) and curve.by_alo and curve.batch > 1)
+        self._precision = by_precision(1e-7, 1e-5) if closely else (curve.tolerance or 0.01) / 20
         self.points: list[Point] = []
-        self._best: tuple[Point, Entry] | None = None
-        self._least = Point(math.inf, math.inf, math.inf, 0, 0, 0)  # the point of least held-out loss
+        self._lowest: tuple[Point, Entry] | None = None
+        self._weakest: Entry | None = None
+        self._hides_signal: dict[float, bool] = {}
 
     @property
-    def best(self) -> tuple[Point, Entry]:
+    def best(self) -> Point:
         """The point of least cost; among equals, the strongest."""
-        assert self._best is not None
-        return self._best
+        return min(self.points, key=lambda point: point.cost)
 
-    def explore(self) -> None:
-        """Walk down from the start and, unless the penalty is sparse, up."""
-        self._walk(self.landmarks.start, -self._stride, self._weak_enough)
-        if not self.landmarks.sparse and not self._strong_enough():
-            self._walk(self.landmarks.start * 10**self._stride, self._stride, lambda _: self._strong_enough())
+    def visit(self, strength: float) -> tuple[Point, Entry]:
+        """Evaluate a strength, and put it on record. Only the lowest point so far need not be solved again."""
+        if self._lowest is not None and self._lowest[0].strength == strength:
+            return self._lowest
+        self._record(*(found := self._curve.visit(np.array([strength]))[0]))
+        return found
+
+    def explore(self) -> bool:
+        """Walk down from the start and, unless the penalty is sparse, up. Returns whether there was further to go."""
+        count = len(self.points)
+        while not self.points or not self._is_weak_enough():
+            stride = self._stride_down()
+            self._walk(self.points[-1].strength / 10**stride if self.points else self.landmarks.start, -stride)
+        while not self.landmarks.sparse and not self._is_strong_enough():
+            self._walk(self.points[0].strength * 10**self._spacing.stride, self._spacing.stride)
+        return len(self.points) > count
 
     def refine(self) -> None:
         """Close in on every local minimum that could be the global one."""
@@ -67,12 +84,13 @@ class LineSearch:
             position = next((found for found in map(self._proposal, lowest_first) if found is not None), None)
             if position is None:
                 return
-            self._record(*self._curve.visit(np.array([10**position]))[0])
+            self.visit(10**position)
 
     def amend(self, point: Point) -> None:
-        """Put a checked point on record, in place of any at its strength."""
-        self.points = [other for other in self.points if other.strength != point.strength]
-        bisect.insort(self.points, point, key=_descending)
+        """Put a point on record, in place of any at its strength."""
+        index = bisect.bisect_left(self.points, -point.strength, key=_descending)
+        known = index < len(self.points) and self.points[index].strength == point.strength
+        self.points[index : index + known] = [point]
 
     def limit(self, best: Point) -> str | None:
         """Which end of the range a point is at, or cannot be told from."""
@@ -81,36 +99,91 @@ class LineSearch:
             # Noise-free data leave only rounding, which has no relative accuracy.
             tied = _level(best.cost, end.cost) or abs(end.cost - best.cost) <= eps() * abs(valid[0].cost)
             if self._curve.by_alo and (best.refitted or end.refitted):
-                tied = abs(best.training_loss - end.training_loss) <= 1e-4 * abs(end.training_loss)
+                tied = tied or abs(best.training_loss - end.training_loss) <= 1e-4 * abs(end.training_loss)
             if tied and abs(best.df - end.df) < _SAME_DF:
                 return name
         return None
 
     def _record(self, point: Point, entry: Entry) -> None:
-        bisect.insort(self.points, point, key=_descending)
-        self._least = point if point.loss < self._least.loss else self._least
-        if self._best is None or (point.cost, -point.strength) < (self._best[0].cost, -self._best[0].strength):
-            self._best = (point, entry)
+        self.amend(point)
+        if self._lowest is None or (point.cost, -point.strength) < (self._lowest[0].cost, -self._lowest[0].strength):
+            self._lowest = (point, entry)
+        if point is self.points[-1]:
+            self._weakest = entry
 
-    def _walk(self, start: float, stride: float, finished: Callable[[Entry], bool]) -> None:
-        while True:
-            for point, entry in self._curve.visit(start * 10 ** (stride * np.arange(self._curve.batch))):
-                self._record(point, entry)
-                if finished(entry):
-                    return
-            stride = -self._sparse_stride() if self.landmarks.sparse else stride
-            start = point.strength * 10**stride
+    def _walk(self, start: float, stride: float) -> None:
+        for found in self._curve.visit(start * 10 ** (stride * np.arange(self._curve.batch))):
+            self._record(*found)
+            if self._curve.batch > 1 and (self._is_weak_enough() if stride < 0 else self._is_strong_enough()):
+                return
 
-    def _sparse_stride(self) -> float:
-        """Longer where the best is unlikely to be, and shorter where a costly support grows fast."""
-        last = self.points[-1]
-        if math.isnan(last.df) or (self.thorough and self._overfitted()):
-            return max(self._stride, min(5 * self._stride, 1 / 4))
-        if self.thorough or len(self.points) < 2 or not last.df > self.points[-2].df:
-            return self._stride
-        before = self.points[-2]
+    def _stride_down(self) -> float:
+        """Shorter where a costly support grows fast."""
+        stride, resolution = self._spacing
+        if not self.landmarks.sparse or len(self.points) < 2 or not self.points[-1].df > self.points[-2].df:
+            return stride
+        before, last = self.points[-2:]
         per_column = math.log10(before.strength / last.strength) / (last.df - before.df)
-        return float(np.clip(per_column * (20 + last.df / 6), self._resolution, self._stride))
+        return float(np.clip(per_column * (20 + last.df / 6), resolution, stride))
+
+    def _is_weak_enough(self) -> bool:
+        """Whether fits fail, or the risk has stopped falling and a weaker penalty has nothing to add."""
+        last = self.points[-1]
+        if last.strength < self.landmarks.weak * by_precision(1e-10, 1e-4):
+            return True
+        if math.isnan(last.df):
+            return self._is_unfittable(weakest=True) and (
+                self.best.cost < math.inf or last.strength < self.landmarks.weak
+            )
+        decade = self._inward(1, weakest=True)
+        if len(self.points) < 2 or _is_falling(last, self.points[-2], decade[-1] if decade else None):
+            return False
+        return self._is_at_limit(decade) or self._is_overfitted()
+
+    def _is_at_limit(self, decade: list[Point]) -> bool:
+        """Whether the fit matches the training rows, has all its degrees of freedom, or has stopped changing."""
+        (before, last), full = self.points[-2:], self.landmarks.full_df
+        natural = not self._curve.problem.loss.arbitrary_level
+        reference = min(self.points[0].training_loss, *(point.loss for point in self.points))
+        if (natural or last.strength < self.landmarks.weak) and 0 <= last.training_loss < _SAME_LOSS * reference:
+            return True
+        # A kinked loss can hold as many rows at a kink as it has coordinates at any strength.
+        df = min(before.df, last.df) if self.landmarks.sparse else last.df
+        if not self._curve.problem.loss.kinked and df > full - np.clip(full / 100, 0.05, 0.5):
+            return df < self._curve.problem.design.rows - 1 or not self.landmarks.sparse or _is_still(decade)
+        moved = abs(last.training_loss - self.points[0].training_loss)
+        settled = bool(decade) and abs(last.training_loss - decade[-1].training_loss) < _SAME_LOSS * moved
+        return settled and (last.strength < self.landmarks.weak or df > full - 0.5)
+
+    def _is_overfitted(self) -> bool:
+        """Whether many more columns have entered without a gain, and the others hide no signal.
+
+        Most of a sparse path's cost lies past its best point. The loss counts too, since a metric can be flat.
+        """
+        last, problem = self.points[-1], self._curve.problem
+        if not self.landmarks.sparse or self.small or not last.df < _CROWDED * problem.offset.size:
+            return False
+        least = min(self.points, key=lambda point: point.loss)
+        risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)
+        if not last.df > (1.15 if risen else 1.5) * max(least.df, self.best.df) + 20 + 0.02 * self.landmarks.full_df:
+            return False
+        # The test is made again only once the support has grown by half.
+        if all(last.df > 1.5 * df or (last.df > df and not hides) for df, hides in self._hides_signal.items()):
+            assert self._weakest is not None
+            batch = self._weakest.solved.batch
+            at = problem.replace(strength=as_floats(last.strength))
+            self._hides_signal = {last.df: hides_signal(at, *self._weakest.pick((batch.theta, batch.rows.fitted)))}
+        return not any(self._hides_signal.values())
+
+    def _is_strong_enough(self) -> bool:
+        landmarks, first = self.landmarks, self.points[0]
+        if first.strength > landmarks.strong * by_precision(1e20, 1e8):
+            return True
+        # The training risk bounds the held-out risk from below, and only grows with the strength.
+        if not self._whole and first is not self.best and first.training_cost > self.best.cost:
+            return True
+        still = _is_still(self._inward(1, weakest=False))
+        return first.strength > landmarks.strong and (still or self._is_unfittable(weakest=False))
 
     def _inward(self, decades: float, weakest: bool) -> list[Point]:
         """The points over so many decades from one end, outermost first, or none if fewer have been walked."""
@@ -121,95 +194,48 @@ class LineSearch:
         index = bisect.bisect(self.points, -self.points[0].strength / reach, key=_descending)
         return self.points[: index + 1] if index < len(self.points) else []
 
-    def _unfittable(self, weakest: bool) -> bool:
+    def _is_unfittable(self, weakest: bool) -> bool:
         stretch = self._inward(_FAILED_DECADES, weakest)
         return bool(stretch) and all(math.isnan(point.df) for point in stretch)
 
-    def _weak_enough(self, entry: Entry) -> bool:
-        landmarks, last, best = self.landmarks, self.points[-1], self.best[0]
-        if last.strength < landmarks.weak * by_precision(1e-10, 1e-4) or last.df > landmarks.crowded_df:
-            return True
-        if math.isnan(last.df):
-            return self._unfittable(weakest=True) and (best.cost < math.inf or last.strength < landmarks.weak)
-        # Most of a sparse path's cost lies past its best point.
-        if landmarks.sparse and not self.thorough and self._overfitted():
-            problem = self._curve.problem
-            if not hides_signal(problem, last.strength, entry.pick(entry.solved.batch.rows.fitted)):
-                return True
-
-        decade = self._inward(1, weakest=True)
-        # Once a kinked loss is 0 on every row, as under a hard margin, no weaker penalty moves the fit.
-        if self._kinked and decade and abs(decade[-1].training_loss) < 1e3 * eps() * self._least.loss < math.inf:
-            return True
-        if len(self.points) < 2 or _falling(last, self.points[-2], decade[-1] if decade else None):
-            return False
-        if not landmarks.sparse and last.df > landmarks.full_df - (2 * _SAME_DF if self.thorough else 0.5):
-            return True
-        matched = 0 <= last.training_loss < 1e-3 * self._least.loss
-        # The last steps to interpolation are the costliest, and have next to nothing left to fit.
-        if matched and not landmarks.sparse and not self.thorough and last.df > 0.97 * landmarks.full_df:
-            return True
-        if (
-            landmarks.sparse
-            and decade
-            and decade[-1].df > landmarks.full_df - 2 * _SAME_DF
-            and last.loss >= decade[-1].loss
-        ):
-            return True
-        # Either a fit that once moved has stopped, or it matches the training rows and only its scale still grows.
-        stopped = _still(decade) and not abs(last.df - self.points[0].df) < _SAME_DF
-        return last.strength < landmarks.weak and (stopped or matched)
-
-    def _overfitted(self) -> bool:
-        """Whether many more columns have entered without a gain in the metric or, since that can be flat, the loss."""
-        last, least = self.points[-1], self._least
-        risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)
-        if not last.df > (1.15 if risen else 1.5) * max(least.df, self.best[0].df) + 20 + 0.02 * self._rank:
-            return False
-        crest = max(point.loss for point in self.points if point.strength <= least.strength)
-        return not last.loss < (least.loss + crest) / 2 < math.inf  # unless it is well on its way down again
-
-    def _strong_enough(self) -> bool:
-        landmarks, first, best = self.landmarks, self.points[0], self.best[0]
-        if first.strength > landmarks.strong * by_precision(1e20, 1e8):
-            return True
-        # The training risk bounds the held-out risk from below, and only grows with the strength.
-        if not self.thorough and first is not best and first.training_cost > best.cost:
-            return True
-        return first.strength > landmarks.strong and (_still(self._inward(1, False)) or self._unfittable(False))
-
     def _proposal(self, index: int) -> float | None:
         """The next log-strength to try, if the point at ``index`` is a dip that is neither resolved nor hopeless."""
-        above, here, below = self.points[index - 1 : index + 2]
+        (above, here, below), (stride, resolution) = self.points[index - 1 : index + 2], self._spacing
         rim = max(above.cost, below.cost)
-        if not (above.cost > here.cost <= below.cost and here.cost - (rim - here.cost) / 2 < self.best[0].cost):
+        if not (above.cost > here.cost <= below.cost and here.cost - (rim - here.cost) / 2 < self.best.cost):
             return None
         high, middle, low = (math.log10(point.strength) for point in (above, here, below))
-        gaps = (high - middle, middle - low)
-        if max(gaps) < 1.01 * self._resolution or _level(here.cost, rim):
+        gaps, precision = (high - middle, middle - low), self._precision * abs(here.cost - here.training_cost)
+        if max(gaps) < 1.01 * resolution or rim - here.cost <= precision or _level(here.cost, rim):
             return None
         if self.landmarks.sparse or rim == math.inf:
             wider = (high + middle) / 2 if gaps[0] > gaps[1] else (middle + low) / 2
-            return wider if self.thorough or here is self.best[0] else None
+            return wider if here is self.best else None
 
         valid = [(math.log10(point.strength) - middle, point.cost) for point in self.points if point.cost < math.inf]
         positions, costs = np.array(sorted(valid, key=lambda pair: abs(pair[0]))[:4]).T
         curve = np.polynomial.Polynomial.fit(positions, costs, deg=len(costs) - 1)
         moves = np.linspace(-0.9 * gaps[1], 0.9 * gaps[0], 2001)
         move = float(moves[np.argmin(curve(moves))])
-        if abs(move) > self._resolution:
+        if abs(move) > resolution and here.cost - curve(move) > precision:
             return middle + move
         # A curve through distant points can put its minimum here by chance.
-        return None if min(gaps) < self._stride / 3 else middle + math.copysign(self._stride / 8, move)
+        return None if min(gaps) < max(stride / 3, 2 * resolution) else middle + math.copysign(stride / 8, move)
 
 
-def _spacing(sparse: bool, thorough: bool, batched: bool, rank: int) -> tuple[float, float]:
-    """The stride of the walk and the resolution of the answer, in decades: finer where a strength costs less."""
+def _spacing(curve: RiskCurve, sparse: bool, small: bool) -> Spacing:
+    """Finer where a strength costs less. A small problem gets the same strengths on every platform."""
+    problem = curve.problem
+    batched = curve.batch > 1 and (not small or has_knots(problem) or is_exact(problem))
+    if problem.loss.kinked:
+        # On a finer scale, the risk only jumps about as rows reach and leave the kink.
+        return Spacing(1 / 4, 1 / 10) if small else Spacing(1 / 3 if sparse else 1 / 2, 1 / 4)
     if not sparse:
-        return (1 / 4, 1e-3) if thorough else (1 / 4, 1e-2) if batched else (1, 2e-2)
+        return Spacing(1 / 4, 1e-3) if batched else Spacing(1 / 2, 1e-3) if small else Spacing(1, 1 / 50)
     if batched:
-        return (1 / 50, 1 / 200) if thorough else (1 / 25, 1 / 25)
-    return (1 / 20, 1 / 100) if thorough else (1 / 8, 1 / 32) if rank <= 100 else (1 / 3, 1 / 16)
+        return Spacing(1 / 25, 1 / 25)
+    # Groups of noise all enter at nearly one strength, and a stride past that is the costliest of a walk.
+    return Spacing(1 / 6 if small or problem.nonsmooth else 1 / 3, 1 / 32 if small else 1 / 16)
 
 
 def _descending(point: Point) -> float:
@@ -220,11 +246,16 @@ def _level(a: float, b: float) -> bool:
     return abs(a - b) <= by_precision(1e-6, 1e-4) * min(abs(a), abs(b)) < math.inf
 
 
-def _still(stretch: list[Point]) -> bool:
-    return bool(stretch) and abs(stretch[0].df - stretch[-1].df) < _SAME_DF / 10
+def _is_still(stretch: list[Point]) -> bool:
+    """Whether neither the degrees of freedom nor the training loss change over it."""
+    if not stretch:
+        return False
+    outer, inner = stretch[0], stretch[-1]
+    close = abs(outer.training_loss - inner.training_loss) <= _SAME_LOSS * abs(outer.training_loss)
+    return close and abs(outer.df - inner.df) < _SAME_DF / 10
 
 
-def _falling(last: Point, before: Point, decade_ago: Point | None) -> bool:
+def _is_falling(last: Point, before: Point, decade_ago: Point | None) -> bool:
     """Whether the metric or the loss fell at the last step, and has moved at all over the last decade."""
     now, then = (last.cost, last.loss), (before.cost, before.loss)
     earlier = (math.inf, math.inf) if decade_ago is None else (decade_ago.cost, decade_ago.loss)

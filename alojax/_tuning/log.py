@@ -12,13 +12,10 @@ from .._data.status import quiet
 from .._model.metric import orientation
 from .._risk.covariance import Detail
 from .._risk.result import Risk
-from .confirmation import LARGE
 from .objective import Trial
-from .review import checked_risk
+from .review import EstimatorReview
 from .space import Space
 from .strength import tune_strength
-
-_TOLERANCE = LARGE._replace(trusted=0.02)
 
 
 class SearchLog:
@@ -80,7 +77,13 @@ class SearchLog:
         return {"values": np.array(list(values)), "risk": risks, "df": df, "refitted": refitted}
 
     def _risk(self, position: np.ndarray) -> tuple[bool, Callable[[Detail], Risk]]:
-        return checked_risk(self._estimator, (self._space.model(position), *self._arguments), _TOLERANCE)
+        """Whether ALO had to be repaired, and what gives the result."""
+        review = EstimatorReview(self._estimator, (self._space.model(position), *self._arguments))
+        if (tolerance := self._estimator.tolerance) is None:
+            return False, review.risk
+        plain = review.risk(Detail.NONE)
+        review.check(tolerance)
+        return review.risk(Detail.NONE) is not plain, review.risk
 
     def _record(self, position: np.ndarray, risk: Risk, full: Callable[[Detail], Risk], listed: bool = True) -> Trial:
         cost, df = self._sign * float(risk.value), math.nan if risk.df is None else float(risk.df)

@@ -41,6 +41,7 @@ def nested(
     frequency: bool = False,
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
+    tol: float | None = 0.01,
     uncertainty: bool = True,
 ) -> Risk:
     """The k-fold risk of `tune`: each fold is predicted by a model that was tuned and fitted without it.
@@ -56,7 +57,7 @@ def nested(
     if is_transforming():
         raise ValueError("nested adapts as it goes, so it cannot run under jit, vmap or grad.")
     bound = as_estimator(
-        estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+        estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
     inputs = bound.checked(model, X, y)
     data, loss, clusters = inputs.data, loss_of(inputs.model), as_groups(bound.groups, len(inputs.data.y))

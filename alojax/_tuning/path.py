@@ -1,7 +1,7 @@
 """The risk and the coefficients along a sequence of strengths."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,18 @@ from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .._inputs.entry import Named, entry_point
 from .._model.model import Model, with_strength
 from .._risk.alo import alo
+from .._risk.check import is_exact
 from .._risk.covariance import detail_of
 from .._risk.result import Risk, warn_if_unreliable
 from .._risk.variance import standard_error
+from .contenders import check_contenders
+from .extent import useful_range
 from .line_search import LineSearch
+from .review import Entry, Review, relative_error
 from .risk_curve import Point, RiskCurve, Verdict
+
+_WHOLLY_CHECKED = 200
+"""In rows."""
 
 
 class Path(Named):
@@ -80,19 +87,20 @@ def path(
     frequency: bool = False,
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
+    tol: float | None = 0.01,
     uncertainty: bool | str = True,
     mesh: Any = None,
 ) -> Path:
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
-    Unlike `tune` it flags ALO but does not repair it. It cannot be transformed by JAX. Other
-    arguments are those of `tune`.
+    ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength. Elsewhere
+    it is only flagged. It cannot be transformed by JAX. Other arguments are those of `tune`.
 
     Parameters
     ----------
     strengths
         A sequence, all of which are computed and returned in the given order. Or a count, spread geometrically and
-        downward over the range that `tune` would search; a lasso's starts where the first column enters.
+        downward from where the fit starts to change to where it stops, or has long been overfitted.
     uncertainty
         True computes the standard error at the best strength only, and ``"all"`` at every one.
 
@@ -103,43 +111,106 @@ def path(
     """
     wanted = _requested(strengths)
     estimate = as_estimator(
-        estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+        estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
     with progress("path") as bar:
         curve = RiskCurve("path", (model, X, y), estimate, bar, mesh)
         values = _automatic(curve, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")
-        rows: list[Any] = []
-        points: list[Point] = []
-        while len(rows) < len(values):
-            visited = curve.visit(values[order[len(rows) :]])
-            together = None if uncertainty == "all" else curve.risks(visited[0][1])
-            for point, entry in visited:
-                result_with = None if together else curve.risk(entry)[1]
-                risk = result_with(detail_of(uncertainty == "all")) if result_with else entry.pick(together)
-                fit, own_se = (
-                    entry.pick(entry.fits()),
-                    np.nan if _standard_error(risk) is None else _standard_error(risk),
-                )
-                rows.append((risk.value, fit.coef, fit.intercept, point.df, risk.status, risk.reliable, own_se))
-                if all(point.cost < earlier.cost for earlier in points):
-                    best, best_entry, best_with = point, entry, result_with
-                points.append(point)
-        risk = (best_with or curve.risk(best_entry)[1])(detail_of(uncertainty))
+        found, index, risk = _evaluate(curve, values[order], uncertainty)
 
-    *columns, each_se = (np.array(column)[np.argsort(order)] for column in zip(*rows, strict=True))
-    risks, coefs, intercepts, df, status, reliable = columns
-    chosen, se = with_strength(model, best.strength if best.cost < np.inf else np.nan), _standard_error(risk)
+    best, se = found[index], _standard_error(risk)
+    found[index] = best._replace(se=np.nan if se is None else se)
+    given = _Strength(*(np.array(column)[np.argsort(order)] for column in zip(*found, strict=True)))
     bound = np.nan if se is None else best.cost + float(se)
-    near = next((point.strength for point in points if point.cost <= bound), np.nan)
-    one_se = None if np.isnan(bound) else with_strength(model, near)
-    strengths = as_floats(values)
-    errors = None if se is None else np.where(values == best.strength, se, each_se).astype(se.dtype)
-    result = Path(strengths, risks, coefs, intercepts, df, status, reliable, chosen, one_se, errors)
+    near = next((each.strength for each in found if each.cost <= bound), np.nan)
+    result = Path(
+        as_floats(values),
+        as_floats(given.risk),
+        as_floats(given.coef),
+        as_floats(given.intercept),
+        as_floats(given.df),
+        given.status,
+        given.reliable,
+        with_strength(model, best.strength if best.cost < np.inf else np.nan),
+        None if np.isnan(bound) else with_strength(model, near),
+        None if se is None else as_floats(given.se),
+    )
     warn_if_unreliable(risk)
     _warn_of_failures(result)
     return result
+
+
+class _Strength(NamedTuple):
+    """What a path keeps of one. ``cost`` is as in `Point`, and ``error`` is a bound on its relative error."""
+
+    strength: Any
+    cost: Any
+    error: Any
+    risk: Any
+    coef: Any
+    intercept: Any
+    df: Any
+    status: Any
+    reliable: Any
+    se: Any
+
+
+def _evaluate(curve: RiskCurve, strengths: np.ndarray, uncertainty: bool | str) -> tuple[list[_Strength], int, Risk]:
+    """At descending strengths. Also which is the best, and its full result."""
+    tolerance, detail = curve.tolerance, detail_of(uncertainty == "all")
+    everywhere = tolerance is not None and curve.problem.design.rows <= _WHOLLY_CHECKED and curve.has_quick_refits
+    found: list[_Strength] = []
+    kept: dict[int, Review] = {}
+
+    def record(index: int, point: Point, entry: Entry, risk: Risk | Verdict, review: Review | None) -> _Strength:
+        nonlocal kept
+        fit, se, cost = entry.pick(entry.fits()), _standard_error(risk), curve.sign * float(risk.value)
+        cost, error = np.inf if np.isnan(cost) else cost, 0.0
+        if curve.by_alo and not np.isnan(point.df):
+            error = relative_error(risk) if isinstance(risk, Risk) else float(np.nan_to_num(risk.error, nan=np.inf))
+            error = 0.0 if point.floor == np.inf else np.inf if cost == np.inf else error
+        if review is not None and all(cost < each.cost for at, each in enumerate(found) if at != index):
+            kept = {index: review}
+        fields = (
+            risk.value,
+            fit.coef,
+            fit.intercept,
+            point.df,
+            risk.status,
+            risk.reliable,
+            np.nan if se is None else se,
+        )
+        return _Strength(point.strength, cost, error, *fields)
+
+    def check(index: int, least: float) -> tuple[float, float]:
+        assert tolerance is not None
+        point, entry = curve.visit(strengths[index : index + 1])[0]
+        review = curve.review(entry)
+        review.check(tolerance, lambda value, error: curve.sign * value - error > least)
+        found[index] = record(index, point, entry, review.risk(detail), review)
+        return found[index].cost, found[index].error
+
+    while len(found) < len(strengths):
+        visited = curve.visit(strengths[len(found) :])
+        together = None if detail or (everywhere and not is_exact(curve.problem)) else curve.risks(visited[0][1])
+        for point, entry in visited:
+            if together is not None:
+                found.append(record(len(found), point, entry, entry.pick(together), None))
+                continue
+            review = curve.review(entry, as_visited=not everywhere)
+            if everywhere and tolerance is not None:
+                review.check(tolerance)
+            found.append(record(len(found), point, entry, review.risk(detail), review))
+
+    costs, errors = np.array([(each.cost, each.error) for each in found]).T
+    index = (
+        int(np.argmin(costs)) if tolerance is None or everywhere else check_contenders(costs, errors, tolerance, check)
+    )
+    if index not in kept:
+        kept = {index: curve.review(curve.visit(strengths[index : index + 1])[0][1], as_visited=True)}
+    return found, index, kept[index].risk(detail_of(uncertainty))
 
 
 def _standard_error(risk: Risk | Verdict) -> Array | None:
@@ -162,10 +233,9 @@ def _requested(strengths: Any) -> int | np.ndarray:
 
 
 def _automatic(curve: RiskCurve, count: int) -> np.ndarray:
-    search = LineSearch(curve)
+    search = LineSearch(curve, whole=True)
     search.explore()
-    valid = [point for point in search.points if point.cost < np.inf] or search.points
-    return np.geomspace(valid[0].strength, valid[-1].strength, count)
+    return np.geomspace(*useful_range(search), count)
 
 
 def _warn_of_failures(result: Path) -> None:

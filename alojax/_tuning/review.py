@@ -1,8 +1,8 @@
-"""From one trial of a search to its `Risk`: the self-check, repair and the standard error."""
+"""From one trial of a search to its `Risk`: the check of ALO, its repair and the standard error."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -12,32 +12,40 @@ from .._backend.choice import on_host
 from .._backend.compilation import compiled
 from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
-from .._cv.refit import Refits
-from .._cv.refitter import Refitter
-from .._cv.repair import repair
 from .._data.status import Status
 from .._inputs.sets import single_rows
-from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.factor import RootFactor
 from .._model.model import Model
-from .._risk.check import estimated_error, is_exact
+from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
+from .._risk.diagnostics import TOLERATED_ERROR
+from .._risk.error import error_of
 from .._risk.leave_out import leave_out
+from .._risk.refit import Refits
+from .._risk.refitter import Refitter
+from .._risk.repair import Repair
 from .._risk.result import HeldOut, Risk, finished_risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
-from .._solvers.options import Options, is_matrix_free
+from .._solvers.options import Options
 from .._solvers.problem import Problem
 from .sweeps import NewtonSweep, Solved
+
+_SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
+_CAUTION = 3.5
+"""Where each refit costs nearly a fit, an estimate of the error may stand that is so many times the tolerance. It is
+that much too cautious as a rule."""
+_MATRIX_FREE_REFITS = 128
+"""Without a factor each refit passes over all of X many times. What so many leave is reported as the risk's error."""
 
 
 class Entry(NamedTuple):
     """Where a strength's results are: at ``slot`` in a sweep's batch, and in ``risk`` if an estimator was called.
 
-    ``fits`` gives those of the whole batch in the user's terms.
+    ``fits`` gives those of the whole batch in the user's terms. ``folds`` is the k-fold risk, if that stood in for ALO.
     """
 
     strength: float
@@ -45,32 +53,53 @@ class Entry(NamedTuple):
     fits: Callable[[], Fit]
     slot: int
     risk: Risk | None = None
+    folds: Risk | None = None
 
     def pick(self, batch: Any) -> Any:
         """This strength's part of a batch, as NumPy arrays."""
         return jax.tree.map(lambda array: np.asarray(array)[self.slot, ...], batch)
 
 
-class Tolerance(NamedTuple):
-    """ALO stands if its estimated error is below ``trusted``, and is otherwise brought within ``repaired``."""
+class Review(Protocol):
+    """One model's risk, which can be brought nearer to leave-one-out."""
 
-    trusted: float
-    repaired: float
+    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
+        """Bring it within a relative tolerance, or until it ``loses``, given its value and how far that may be off."""
+        ...
 
-
-def checked_risk(
-    estimator: Estimator, arguments: tuple[Model, Any, Any], tolerance: Tolerance, known: Risk | None = None
-) -> tuple[bool, Callable[[Detail], Risk]]:
-    """For a model, X and y: whether the estimate was repaired to meet the tolerance, and what gives its result."""
-    risk = known or estimator.quietly(*arguments, Detail.NONE)
-    if doubted := bool(np.nan_to_num(risk._diagnostics.error, nan=np.inf) > tolerance.trusted):
-        estimator = estimator.by_refits(tolerance.repaired)
-        risk = estimator.quietly(*arguments, Detail.NONE)
-    return doubted, lambda detail: estimator.quietly(*arguments, detail) if detail else risk
+    def risk(self, detail: Detail) -> Risk: ...
 
 
-class Review:
-    """One solution of a sweep."""
+def is_small(problem: Problem) -> bool:
+    """Whether refitting every row costs next to nothing."""
+    return problem.design.rows <= _SMALL_ROWS and problem.design.rows * problem.coordinates <= _SMALL_ENTRIES
+
+
+class EstimatorReview:
+    """By public calls, for a model, X and y."""
+
+    def __init__(self, estimator: Estimator, arguments: tuple[Model, Any, Any], known: Risk | None = None) -> None:
+        self._estimator, self._arguments, self._known = estimator, arguments, known
+
+    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
+        risk = self.risk(Detail.NONE)
+        if risk.fit is not None and risk.fit.status == Status.OK and not relative_error(risk) <= tolerance:
+            self._estimator, self._known = self._estimator.by_refits(tolerance), None
+
+    def risk(self, detail: Detail) -> Risk:
+        if detail:
+            return self._estimator.quietly(*self._arguments, detail)
+        self._known = self._known or self._estimator.quietly(*self._arguments, detail)
+        return self._known
+
+
+def relative_error(risk: Risk) -> float:
+    """How far it may be from leave-one-out. A failure may be any distance."""
+    return float(np.nan_to_num(risk._diagnostics.error, nan=np.inf)) if risk.status == Status.OK else np.inf
+
+
+class SweepReview:
+    """From a solution that a sweep has found."""
 
     def __init__(self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit) -> None:
         (batch, error), self._fit = entry.pick((entry.solved.batch, entry.solved.errors)), fit
@@ -87,27 +116,38 @@ class Review:
 
     @property
     def error(self) -> float:
-        """ALO's estimated relative error."""
+        """A bound on the relative error."""
         if self._error is None:
-            self._error = float(np.nan_to_num(self._read(_estimated_error, self._rows, self._scorer), nan=np.inf))
+            found = self._read(_error_of, self._problem, self._rows, self._scorer)
+            self._error = float(np.nan_to_num(found, nan=np.inf))
         return self._error
 
-    def exceeds(self, trusted: float) -> bool:
-        """Whether that is above ``trusted``, and refits could mend it. If none is trusted, it need not be estimated."""
-        # Without a factor each refit passes over all of X many times, and the rows that matter grow with it too.
-        if is_matrix_free(self._problem, self._sweep.options) and len(self._refitted) > ALWAYS_FACTORED:
-            return False
-        return (trusted == 0 and self._error is None) or self.error > trusted
-
-    def repair(self, tolerance: float) -> None:
-        """Replace ALO's predictions by refits until the risk is within ``tolerance``."""
-        sets, rows, solution = single_rows(len(self._refitted)), self._rows, self._solution
+    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
+        problem, rows, solution, scorer = self._problem, self._rows, self._solution, self._scorer
+        undetermined = np.isnan(rows.predictions).any()
+        if not self._sound or (is_exact(problem) and not undetermined):
+            return
         start = Start(solution.theta, np.array(False), solution.factor, solution.multipliers)
-        refits = Refits(self._problem, start, sets, self._scorer.fraction)
-        refitter = Refitter(refits, rows.predictions, self._sweep.specialized)
-        repair(refitter, self._scorer, sets, rows.fitted, tolerance, rows.leverage)
-        self._rows = rows._replace(predictions=refitter.predictions, replicates=None)
-        self._refitted, self._status, self._error = refitter.done, refitter.statuses.max(), 0.0
+        refits = Refits(problem, start, single_rows(len(scorer.y)), scorer.fraction)
+        refitter, matrix_free = Refitter(refits, rows.predictions, self._sweep.specialized), rows.replicates is not None
+        if tolerance and not (undetermined or is_small(problem) or refitter.has_shortcut):
+            trusted = TOLERATED_ERROR if matrix_free else min(_CAUTION * tolerance, TOLERATED_ERROR)
+            if self.error <= max(trusted, tolerance):
+                return
+        repair = Repair(refitter, scorer, rows)
+
+        def is_enough() -> bool:
+            if matrix_free and refitter.done.sum() >= _MATRIX_FREE_REFITS:
+                return True
+            return loses is not None and loses(scorer.risk(refitter.predictions), repair.error * repair.scale)
+
+        repair.until(tolerance, is_enough)
+        replicates = rows.replicates and rows.replicates._replace(
+            predictions=np.where(refitter.done, refitter.predictions, rows.replicates.predictions)
+        )
+        self._rows = rows._replace(predictions=refitter.predictions, replicates=replicates)
+        self._refitted, self._status = refitter.done, refitter.statuses.max()
+        self._error = 0.0 if repair.failed else repair.error
 
     def risk(self, detail: Detail) -> Risk:
         rows, wanted = self._rows, detail and self._sound and not self._scorer.pooled
@@ -152,11 +192,11 @@ def _revisit(problem: Problem, solution: Solution[None], read: Callable[..., Any
     return revisit(problem, solution, lambda local: read(local, *arguments))
 
 
-def _estimated_error(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+def _error_of(local: LocalModel, problem: Problem, rows: Rows, scorer: Scorer) -> Array:
     if local.problem.loss.kinked:
         # What a leverage at a kink lacks of 1 must be that of this envelope, whichever solver gave the rows.
         rows = rows._replace(leverage=local.d * local.row_variances())
-    return estimated_error(local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
+    return error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
 
 
 def _covariance(local: LocalModel, rows: Rows, scorer: Scorer, detail: Detail) -> CovarianceTerms:

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .._backend.arrays import Array, to_numpy, xp
-from .._backend.choice import is_transforming
+from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.control import map_together
 from .._backend.mesh import as_mesh
@@ -23,28 +23,41 @@ from .._model.metric import default_of, orientation, runs_on_host
 from .._model.model import Model, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
+from .._risk.priority import error_scale
 from .._risk.result import HeldOut, Risk, as_risk, rescored
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
+from .._solvers.margin import has_margin
 from .._solvers.optimum import Solution
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
 from .by_folds import needs_folds, stand_in
-from .review import Entry, Review, Tolerance, checked_risk, mean_curvature
+from .review import Entry, EstimatorReview, Review, SweepReview, is_small, mean_curvature, relative_error
 from .sweeps import Batch, NewtonSweep, Solved, sweep_for
+
+_MOST_UNDETERMINED = 200
+"""A fit with a leverage of 1 at more rows than this interpolates. Its neighbours tell its risk far more cheaply."""
 
 
 class Point(NamedTuple):
-    """One strength. ``cost`` is the metric's risk, signed so that lower is better, and ``loss`` the default metric's.
+    """One strength.
 
-    Both are infinite where the risk failed. ``df`` is NaN where the fit did.
+    Attributes
+    ----------
+    cost, loss
+        The metric's risk, signed so that lower is better, and the default metric's. Infinite where the risk failed.
+    floor
+        How low the cost could be, if ALO overstates it.
+    df
+        NaN where the fit failed.
     """
 
     strength: float
     cost: float
     loss: float
+    floor: float
     training_cost: float
     training_loss: float
     df: float
@@ -57,6 +70,7 @@ class Verdict(NamedTuple):
     value: Array
     status: Array
     reliable: Array
+    error: Array
 
 
 class RiskCurve:
@@ -66,8 +80,6 @@ class RiskCurve:
     ----------
     name
         The public call, for messages.
-    by_folds
-        Whether k-fold may stand in where ALO says nothing about a kinked loss.
 
     Attributes
     ----------
@@ -75,8 +87,8 @@ class RiskCurve:
         The problem that is solved; for wide data under a ridge penalty, the narrow one.
     batch
         How many strengths one visit can take.
-    by_alo, approximate
-        Whether the estimator is ALO, and whether that may differ from leave-one-out.
+    by_alo, tolerance
+        Whether the estimator is ALO, and the relative error that a choice may rest on, if it is to be checked.
     """
 
     def __init__(
@@ -86,7 +98,6 @@ class RiskCurve:
         estimator: Estimator,
         bar: "tqdm[Any]",
         mesh: Any = None,
-        by_folds: bool = False,
     ) -> None:
         model, inputs, options = arguments[0], estimator.checked(*arguments), Options(probing=estimator.probing)
         if model.penalty is None or not model.penalty.has_strength:
@@ -97,13 +108,12 @@ class RiskCurve:
         self._prepared, self._scorer = _prepare(inputs, estimator.frequency, options)
         self._arguments, self._estimator, self._bar = arguments, estimator, bar
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
-        self.by_alo = estimator.abilities.one_step
-        self.approximate = self.by_alo and not is_exact(self.problem)
+        self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
         self._swept = self.by_alo and estimator.groups is None
-        self._by_folds = stand_in(estimator, self.problem) if by_folds and self.by_alo else None
-        if as_mesh(mesh) is not None and not (self._swept and self._by_folds is None):
+        self._by_folds = stand_in(estimator, self.problem)
+        if as_mesh(mesh) is not None and not self._swept:
             raise ValueError(
-                f"{name} spreads strengths over a mesh only for alo without groups, and tune not for a kinked loss. "
+                f"{name} spreads strengths over a mesh only for alo without groups. "
                 "Otherwise give the mesh to grid(product(model, strength=[...]), X, y)."
             )
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
@@ -115,65 +125,103 @@ class RiskCurve:
         solved = self.sweep.at(strengths[: self.batch])
         full = as_floats(np.resize(strengths, len(solved.batch.status)))
         fits = functools.cache(lambda: to_numpy(_fits(self._prepared, solved.batch, full)))
-        table = self._scores(solved, fits) * (self.sign, 1, self.sign, 1, 1)
-        table[:, :2] = np.where(np.isfinite(table[:, :2]), table[:, :2], np.inf)
-        found = [
-            (Point(float(strengths[slot]), *values), Entry(float(strengths[slot]), solved, fits, slot))
+        table = self._scores(solved, fits) * (self.sign, 1, self.sign, self.sign, 1, 1)
+        table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
+        table[:, 2] = table[:, [0, 2]].min(axis=1)
+        self._bar.update(solved.size)
+        return [
+            self._completed(Point(float(strengths[slot]), *values), Entry(float(strengths[slot]), solved, fits, slot))
             for slot, values in enumerate(table.tolist())
         ]
-        point, entry = found[0]
+
+    def _completed(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
+        """By the estimator if a sweep cannot give its risk, and by folds if ALO says nothing."""
         if not self._swept:
             risk = self._estimator.quietly(*self._at(entry.strength), Detail.NONE)
-            found = [(point := self.rescored(point, risk), entry := entry._replace(risk=risk))]
+            point, entry = self.rescored(point, risk), entry._replace(risk=risk)
         if self._by_folds is not None and needs_folds(self.problem, point.cost, point.df):
-            found = [(self.rescored(point, self._by_folds.quietly(*self._at(entry.strength), Detail.NONE)), entry)]
-        self._bar.update(solved.size)
-        return found
+            risk = self._by_folds.quietly(*self._at(entry.strength), Detail.NONE)
+            point, entry = self.rescored(point, risk), entry._replace(folds=risk)
+        return point, entry
 
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""
         cost = self.sign * float(risk.value)
         loss = cost if self._scorer.metric is None else float(rescored(risk, default_of(self.problem.loss)))
         cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
-        return point._replace(cost=cost, loss=loss, refitted=int(np.count_nonzero(risk.refitted)))
+        floor = cost
+        if self.by_alo and (error := relative_error(risk)) > 0 and not risk.refitted.any():
+            floor = min(cost, max(point.training_cost, cost - error * abs(cost) if cost < np.inf else -np.inf))
+        return point._replace(cost=cost, loss=loss, floor=floor, refitted=int(np.count_nonzero(risk.refitted)))
 
     def risks(self, entry: Entry) -> Verdict | None:
         """The risks of all of an entry's batch in one transfer, if its sweep has made the self-check."""
-        if entry.risk is not None or entry.solved.errors is None or runs_on_host(self._scorer.metric):
+        if (
+            entry.risk is not None
+            or self._by_folds is not None
+            or entry.solved.errors is None
+            or runs_on_host(self._scorer.metric)
+        ):
             return None
         return to_numpy(
             _verdicts(self.problem, self._scorer, entry.fits(), entry.solved.batch.rows, entry.solved.errors)
         )
 
-    def risk(self, entry: Entry, tolerance: Tolerance | None = None) -> tuple[bool, Callable[[Detail], Risk]]:
-        """Whether ALO was repaired to meet a ``tolerance``, and what gives the strength's full result."""
-        tolerance = tolerance or Tolerance(np.inf, 0)
+    @property
+    def has_quick_refits(self) -> bool:
+        """Whether a strength can be checked for little more than it costs to flag it."""
+        quick = not self.problem.nonsmooth or (on_host() and has_margin(self.problem))
+        return quick or is_small(self.problem)
+
+    def review(self, entry: Entry, as_visited: bool = False) -> Review:
+        """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in."""
+        if as_visited and self._by_folds is not None and entry.folds is not None:
+            return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
         if not self._swept:
-            return checked_risk(self._estimator, self._at(entry.strength), tolerance, entry.risk)
+            return EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)
         fit, features = entry.pick(entry.fits()), self._prepared.coordinates.features
         fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=xp.array(features.rows))
-        review = Review(self._general, self._scorer, entry, fit)
-        if doubted := review.exceeds(tolerance.trusted):
-            review.repair(tolerance.repaired)
-        return doubted, review.risk
+        return SweepReview(self._general, self._scorer, entry, fit)
+
+    def scale(self, risk: Risk) -> float:
+        """What errors in a risk of this problem are relative to."""
+        if self._scorer.pooled or risk.status != Status.OK:
+            return float(np.nan_to_num(np.abs(risk.value)))
+        scale = error_scale(self.problem, self._scorer, _values(self._scorer, risk.predictions))
+        return float(np.nan_to_num(scale) / np.sum(np.asarray(self._scorer.tested)))
 
     def _at(self, strength: float) -> tuple[Model, Any, Any]:
         model, X, y = self._arguments
         return with_strength(model, strength), X, y
 
     def _scores(self, solved: Solved, fits: Callable[[], Fit]) -> np.ndarray:
-        """For each strength: the held-out risk by the metric and by the loss, the training risk by both, and df."""
+        """For each strength: the columns of `Point`, with no sign."""
         rows, prepared, scorers = solved.batch.rows, self._prepared, (self._scorer, self._scorer.by_default())
         failed = (
             np.asarray(solved.batch.status if prepared.coordinates.features is None else fits().status) != Status.OK
         )
         failed |= prepared.space is not None and not prepared.space.accurate
         if failed.all():
-            return np.full((solved.size, 5), np.nan)
+            return np.full((solved.size, 6), np.nan)
         by_metric, *others = (_scores_by(scorer, rows) for scorer in scorers[: 1 + (self._scorer.metric is not None)])
         (cost, training_cost), (loss, training_loss) = by_metric, others[0] if others else by_metric
-        table = np.column_stack([cost, loss, training_cost, training_loss, np.asarray(rows.leverage).sum(axis=1)])
+        floor = cost if is_exact(self.problem) and np.isfinite(cost).all() else self._floors(rows)
+        table = np.column_stack(
+            [cost, loss, floor, training_cost, training_loss, np.asarray(rows.leverage).sum(axis=1)]
+        )
         return np.where(failed[:, None], np.nan, table.astype(np.float64))[: solved.size]
+
+    def _floors(self, rows: Rows) -> np.ndarray:
+        """The risk if each row's step is too long by the square of its leverage. A row that has none keeps its fit."""
+        fitted, predictions, leverage = to_numpy((rows.fitted, rows.predictions, rows.leverage))
+        shares = 1 - np.clip(np.asarray(self._scorer.fraction) * leverage, 0, 1) ** 2
+        unknown, outputs = np.isnan(predictions), (1,) * (fitted.ndim - 2)
+        shortened = np.where(unknown, fitted, fitted + shares.reshape(shares.shape + outputs) * (predictions - fitted))
+        too_many = unknown.reshape(*shares.shape, -1).any(axis=2).sum(axis=1) > _MOST_UNDETERMINED
+        return np.where(too_many, np.nan, np.asarray(self._scorer.risks(shortened.astype(fitted.dtype))))
+
+
+_values = compiled(Scorer.values)
 
 
 def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -208,6 +256,6 @@ def _verdicts(problem: Problem, scorer: Scorer, fits: Fit, rows: Rows, errors: A
         curvature = mean_curvature(problem, rows.fitted)
         held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
         risk = as_risk(scorer, fit, held, Detail.NONE)
-        return Verdict(risk.value, risk.status, risk.reliable)
+        return Verdict(risk.value, risk.status, risk.reliable, error)
 
     return map_together(one, (fits, rows, errors))

@@ -19,13 +19,16 @@ from .tuned import LIMITS, Tuned
 def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: Detail, mesh: Any = None) -> Tuned:
     """Search the strengths, and confirm the best."""
     with progress("tune") as bar:
-        curve = RiskCurve("tune", (model, X, y), estimator, bar, mesh, by_folds=True)
+        curve = RiskCurve("tune", (model, X, y), estimator, bar, mesh)
         search = LineSearch(curve)
         search.explore()
         search.refine()
-        confirmation = Confirmation(curve, search)
-        confirmation.widen()
-        best, risk = confirmation.best, confirmation.risk(detail)
+        if curve.tolerance is None:
+            best, review = search.best, curve.review(search.visit(search.best.strength)[1])
+        else:
+            confirmation = Confirmation(curve, search, curve.tolerance)
+            best, review = confirmation.best, confirmation.review
+        risk = review.risk(detail)
 
     limit = search.limit(best)
     warn_if_unreliable(risk)

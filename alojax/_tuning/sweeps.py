@@ -17,13 +17,13 @@ from .._backend.mesh import Batched, device_count
 from .._backend.precision import as_floats
 from .._backend.sharding import is_sharded
 from .._backend.threads import serial_blas
-from .._cv.refit import has_fast_path
 from .._data.status import Status
 from .._linalg.design import DenseDesign
 from .._linalg.factor import Factor
 from .._linalg.matrix_free import Probing
 from .._risk.batched import Element, alo_in_batch, element_numbers
 from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, leave_out
+from .._risk.refit import has_fast_path
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers import spectral
@@ -116,24 +116,31 @@ def _strengths_each(problem: Problem, sparse: bool, devices: int) -> int:
 
 
 class NewtonSweep:
-    """One strength at a time from the nearest recent solution: by a specialized solver, the fast path or neither."""
+    """One strength at a time from the nearest known solution: by a specialized solver, the fast path or neither."""
 
     batch = 1
 
     def __init__(self, problem: Problem, fraction: Array, probing: Probing) -> None:
         self.problem, self.fraction, self.options = problem, fraction, Options(probing=probing._replace(rough=True))
         self.specialized = specialized_for(problem.replace(strength=as_floats(1)))
-        self._recent: collections.deque[tuple[float, Start]] = collections.deque(maxlen=8)
+        self._known: dict[float, Start] = {}
+        self._factors: collections.deque[tuple[float, Factor | None]] = collections.deque(maxlen=4)
         self._failures: list[float] = []
 
     def remember(self, strength: float, start: Start) -> None:
-        self._recent.append((strength, start._replace(cold=_WARM)))
+        self._known[strength] = start._replace(cold=_WARM, factor=None)
+        self._factors.append((strength, start.factor))
+
+    def _start_for(self, strength: float) -> Start:
+        """The nearest solution, with the nearest of the few factors that are kept."""
+        if not self._known:
+            return _from_scratch(self.problem)
+        start = self._known[min(self._known, key=lambda known: _distance(known, strength))]
+        return start._replace(factor=min(self._factors, key=lambda known: _distance(known[0], strength))[1])
 
     def at(self, strengths: np.ndarray) -> Solved:
         strength = float(strengths[0])
-        nearest = min(self._recent, key=lambda known: _distance(known[0], strength), default=None)
-        start = _from_scratch(self.problem) if nearest is None else nearest[1]
-        problem = self.problem.replace(strength=as_floats(strength))
+        problem, start = self.problem.replace(strength=as_floats(strength)), self._start_for(strength)
         found = self._by_specialized(problem, start) or self._by_fast_path(problem, start)
         found = found or _solve(problem, start, self.fraction, self.options)[0]
         batch = Batch(found.theta, found.status, found.reading, found.multipliers)
@@ -193,6 +200,8 @@ class HomotopySweep:
     def at(self, strengths: np.ndarray) -> Solved:
         problem, (origin, z, (_, g, d)) = self._general.problem, self._origin
         assert isinstance(problem.form, Sparse)
+        if strengths[0] >= self._lowest > -np.inf and len(strengths) == 1:
+            return self._general.at(strengths)
         restart, self._lowest = strengths[0] > self._lowest, strengths[0]
         if self._path is None and not restart:
             return self._general.at(strengths)
@@ -207,7 +216,8 @@ class HomotopySweep:
         if not count:
             return self._general.at(strengths)
         self._lowest = strengths[count - 1]
-        self._general.remember(self._lowest, Start(batch.theta[count - 1], _WARM))
+        for strength, theta in zip(strengths[:count].tolist(), batch.theta, strict=False):
+            self._general.remember(strength, Start(theta, _WARM))
         return Solved(batch, count)
 
 

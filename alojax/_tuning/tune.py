@@ -31,13 +31,14 @@ def tune(
     frequency: bool = False,
     groups: Any = None,
     estimator: Callable[..., Any] = alo,
+    tol: float | None = 0.01,
     uncertainty: bool = True,
     mesh: Any = None,
 ) -> Tuned:
     """Find the penalty's strength, or any hyperparameters, with the best leave-one-out risk, at any scale of X and y.
 
-    It searches by ALO and then checks its choice. Where ALO may be off, it refits the rows that matter, there and at
-    the nearby choices, moves to the best, and reports that checked risk. A strength that is searched for need not be
+    It searches by ALO, and then refits the rows that matter at its choice and wherever ALO may hide a better one. It
+    reports that checked risk. A strength that is searched for need not be
     given. The search runs from the host, and cannot be transformed by JAX. Other arguments are those of `alo`.
 
     Parameters
@@ -52,6 +53,8 @@ def tune(
         The most steps that the optimizer takes.
     estimator
         What to search by in place of `alo`: `loo`, `kfold` or `holdout`, configured by ``functools.partial``.
+    tol
+        The relative error allowed in the values of ALO that decide the choice, as for `loo`. None gives plain ALO.
     mesh
         A ``jax.sharding.Mesh``, over all of whose devices the strengths are spread. Each holds a copy of X. If it spans
         processes, every one must make the same call. It needs `alo` without ``groups`` or ``over``; `grid` takes any.
@@ -64,7 +67,7 @@ def tune(
         If nothing could be fitted.
     """
     bound = as_estimator(
-        estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+        estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
     return search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh)
 

@@ -60,7 +60,7 @@ def _all_batches(refits: Refits) -> tuple[Array, Array]:
     return predictions, trusted.ravel()[:count]
 
 
-Shortcut = Callable[[np.ndarray], tuple[Array, Array]]
+Shortcut = Callable[[np.ndarray, float], tuple[Array, Array]]
 """From some sets to predictions that are right for their rows, and which of the sets can be trusted."""
 
 
@@ -76,23 +76,22 @@ class Refitter:
     """
 
     def __init__(self, refits: Refits, predictions: Array, specialized: Specialized | None = None) -> None:
-        self._refits, self._labels = refits, np.asarray(refits.sets.labels)
-        self._specialized = specialized or specialized_for(refits.problem)
+        self.refits, self._labels, self._given = refits, np.asarray(refits.sets.labels), specialized
         self.predictions = np.array(predictions)
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
     @property
     def kinked_slopes(self) -> np.ndarray | None:
         """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing."""
-        problem, multipliers = self._refits.problem, self._refits.start.multipliers
+        problem, multipliers = self.refits.problem, self.refits.start.multipliers
         if multipliers is None or not problem.loss.kinked:
             return None
         return np.asarray(problem.weights) * np.asarray(multipliers.rows)
 
-    def refit(self, indices: np.ndarray) -> None:
-        """Replace the predictions of these sets, stopping at the first that fails."""
+    def refit(self, indices: np.ndarray, accuracy: float = 0.0) -> None:
+        """Replace the predictions of these sets, stopping at the first that fails. See `batched_refits`."""
         slopes = self.kinked_slopes
-        if slopes is not None and self._refits.sets.single and np.isfinite(self.predictions).all():
+        if slopes is not None and self.refits.sets.single and np.isfinite(self.predictions).all():
             self.done[indices[slopes[indices] == 0]], indices = True, indices[slopes[indices] != 0]
         if not len(indices):
             return
@@ -101,13 +100,11 @@ class Refitter:
             for batch in np.split(indices, range(size, len(indices), size)):
                 trusted = np.zeros(len(batch), bool)
                 if shortcut is not None:
-                    z, passed = shortcut(padded(batch, size).astype(np.int32))
+                    z, passed = shortcut(padded(batch, size).astype(np.int32), accuracy)
                     self._record(batch, z)
                     trusted = np.asarray(passed)[: len(batch)]
                 for index in batch[~trusted]:
-                    z, self.statuses[index], _ = _alone(
-                        self._refits, np.array(index, np.int32), None, self._specialized
-                    )
+                    z, self.statuses[index], _ = _alone(self.refits, np.array(index, np.int32), None, self._specialized)
                     self._record(index, z)
                     if self.statuses[index] != Status.OK:
                         return
@@ -115,13 +112,21 @@ class Refitter:
 
     def _record(self, indices: Any, z: Array) -> None:
         self.done[indices] = True
-        rows = np.atleast_1d(indices) if self._refits.sets.single else np.isin(self._labels, indices)
+        rows = np.atleast_1d(indices) if self.refits.sets.single else np.isin(self._labels, indices)
         self.predictions[rows] = np.asarray(z)[rows]
+
+    @property
+    def has_shortcut(self) -> bool:
+        return self._shortcut[0] is not None
+
+    @functools.cached_property
+    def _specialized(self) -> Specialized | None:
+        return self._given or specialized_for(self.refits.problem)
 
     @functools.cached_property
     def _shortcut(self) -> tuple[Shortcut | None, int]:
         """The way to refit a batch, if there is one, and its size."""
-        refits = self._refits
+        refits = self.refits
         if refits.batch:
             return functools.partial(refit_batch, refits, shared_by_paths(refits)), refits.batch
         found = self._specialized(refits.problem, refits.start) if self._specialized and refits.sets.single else None
@@ -129,7 +134,7 @@ class Refitter:
             return None, 1
         departures = Departures(found.margin)
 
-        def by_departures(rows: np.ndarray) -> tuple[Array, Array]:
+        def by_departures(rows: np.ndarray, accuracy: float) -> tuple[Array, Array]:
             z, trusted = departures.follow(rows, np.asarray(refits.fraction)[rows])
             return put(self.predictions, rows, z), trusted
 

@@ -14,18 +14,22 @@ from .._data.rows import on_rows
 from .._data.status import Status, flag, void_unless_ok
 from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import RootFactor
-from .._risk.check import is_exact
 from .._solvers import row_path
+from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.problem import Problem
-from .._solvers.refits import solve_again, solve_with_shared_factor
+from .._solvers.refits import solve_again
 from .._solvers.specialized import Specialized
 from ..penalties._forms import LeastL1, Sparse, Structured
+from .check import is_exact
 
 _WORTH_A_FAST_PATH = 1e7
 """Below so many operations per Hessian, the general solver of a problem that is not regular is as quick."""
+_SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
+"""In columns, and in operations."""
+_CACHED_NUMBERS = 2**20
 
 
 class Refits(NamedTuple):
@@ -52,17 +56,37 @@ class Refits(NamedTuple):
         return lasso and self.sets.single and not is_matrix_free(self.problem, GENERAL)
 
     @property
+    def has_small_support(self) -> bool:
+        """Whether, on the host, refits under an ℓ1 penalty are quicker side by side than in turn."""
+        problem = self.problem
+        if not (on_host() and problem.regular and isinstance(problem.form, Sparse)):
+            return False
+        active = int(np.count_nonzero(self.start.theta))
+        return active <= _SMALL_SUPPORT and problem.design.rows * (active + 8) ** 2 <= _SMALL_HESSIAN
+
+    @property
     def batch(self) -> int:
         """How many sets `refit_batch` takes at once, or 0 if it does not apply."""
         problem, count, rows = self.problem, self.sets.count, self.problem.design.rows
         if self.follows_paths:
-            numbers = row_path.KNOTS * row_path.working_size(problem) + 4 * (problem.design.size + rows)
+            numbers = row_path.KNOTS * row_path.working_size(problem, self.start.theta) + 4 * (
+                problem.design.size + rows
+            )
             return batch_size(count, numbers, on_cpu=128 if on_host() else 32)
+        if self.has_small_support:
+            side = int(np.count_nonzero(self.start.theta)) + 16
+            return batch_size(count, 8 * (side * (side + rows) + problem.design.size), on_cpu=128)
         if not isinstance(self.start.factor, RootFactor):
             return batch_size_for_fits(count, rows, problem.coordinates) if batches_problems() else 0
         if self.closed_form or problem.shares_factor:
             return 0
-        return batch_size(count, 16 * (problem.design.size + rows) * (problem.outputs or 1) ** 2)
+        numbers = 16 * (problem.design.size + rows) * (problem.outputs or 1) ** 2
+        return batch_size(count, numbers, on_cpu=int(np.clip(_CACHED_NUMBERS // numbers, 32, 128)) if on_host() else 32)
+
+    @property
+    def are_cheap(self) -> bool:
+        """Whether, on the host, some dozens of them cost about as much as the fit did."""
+        return on_host() and self.batch > 0
 
 
 def has_fast_path(problem: Problem) -> bool:
@@ -101,14 +125,18 @@ def shared_by_paths(refits: Refits) -> row_path.Shared | None:
 
 
 @compiled
-def refit_batch(refits: Refits, shared: row_path.Shared | None, indices: Array) -> tuple[Array, Array]:
+def refit_batch(
+    refits: Refits, shared: row_path.Shared | None, indices: Array, accuracy: float = 0.0
+) -> tuple[Array, Array]:
     """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
     problem, start, sets, fraction = refits
     if shared is not None:
         z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
         return overwrite(xp.zeros_like(problem.y), indices, z), trusted
     if isinstance(start.factor, RootFactor):
-        z, trusted = solve_with_shared_factor(problem, refits.without(indices), start.theta, start.factor)
+        z, trusted = solve_with_shared_factor(problem, refits.without(indices), start.theta, start.factor, accuracy)
+    elif refits.has_small_support:
+        z, trusted = solve_on_own_supports(problem, refits.without(indices), start.theta, accuracy)
     else:
         z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
         trusted = statuses == Status.OK

@@ -1,0 +1,71 @@
+"""How much of a risk ALO could have got wrong in each row. Refits go in that order."""
+
+import numpy as np
+
+from .._backend.arrays import Array, to_numpy, total, xp
+from .._backend.choice import backend_for, on_host, running_on
+from .._backend.compilation import compiled
+from .._backend.precision import eps
+from .._data.rows import by_row
+from .._solvers.newton import cold_start
+from .._solvers.problem import Problem
+from ..penalties._forms import Nonsmooth, Sparse
+from .rows import Rows
+from .scoring import Scorer
+
+_LONGEST = 50
+"""A step is taken to fall short by at most this factor."""
+
+
+@compiled
+def exposure(scorer: Scorer, rows: Rows, entering: Array | None) -> tuple[Array, Array]:
+    """Each row's weighted metric, and how much that changes over ALO's step or over what the step may have missed.
+
+    Where the metric is flat, a step that falls short hides all of it. A row that nearly determines a coefficient
+    saturates along its step, which then falls short by a factor of up to ``1 / (1 − leverage)``.
+    """
+    sensitivity, shift = scorer.sensitivity(rows.fitted, rows.predictions), rows.predictions - rows.fitted
+    stretch = xp.clip(1 / xp.maximum(1 - scorer.fraction * rows.leverage, 1 / _LONGEST), 2, _LONGEST)
+    ends = [rows.fitted + by_row(stretch, shift) * shift] + ([] if entering is None else [rows.predictions + entering])
+    changes = xp.abs(scorer.terms(xp.stack(ends), slopes=False, stacked=True)[0] - sensitivity.values)
+    return sensitivity.values, xp.maximum(sensitivity.gaps, changes.max(axis=0))
+
+
+def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array) -> np.ndarray | None:
+    """How far each row would be thrown by an inactive column in which it is an outlier, and which enters without it.
+
+    ALO holds the support fixed, so nothing in its step shows this.
+    """
+    if not isinstance(problem.form, Nonsmooth) or problem.outputs is not None or problem.loss.kinked:
+        return None
+    if not on_host():
+        problem, theta, rows, fraction = to_numpy((problem, theta, rows, fraction))
+    with running_on(backend_for(needs_host=True)):
+        index, columns, values = problem.design.outliers()
+        if not (inactive := theta[columns] == 0).any():
+            return None
+        index, columns, values = index[inactive], columns[inactive], values[inactive]
+        _, g, d = problem.terms(rows.fitted)
+        gradient = problem.transposed_times(g)[columns]
+        # Under a penalty that has no bound per column, each is taken to be about to enter.
+        bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, Sparse) else np.abs(gradient)
+        gradient -= (fraction * problem.slopes(rows.predictions))[index] * values
+        excess = gradient - np.clip(gradient, -bounds, bounds)
+        squares = problem.design.squares(np.abs(d))[columns]
+        others = np.maximum(squares - (fraction * np.abs(d))[index] * values**2, eps() * squares)
+        return np.bincount(index, np.nan_to_num(-values * excess / others), len(g))
+
+
+@compiled
+def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
+    """What the error in a sum of the rows' metrics is relative to.
+
+    That is its size, unless a likelihood's level is arbitrary. It is then at most its distance from the null model's,
+    or its standard error if that is larger.
+    """
+    size = xp.maximum(total(xp.abs(values)), np.finfo(values.dtype).tiny)
+    if not problem.loss.arbitrary_level or not (scorer.metric is None or scorer.pooled):
+        return size
+    gain = xp.abs(total(values - scorer.values(problem.predict(cold_start(problem)))))
+    spread = xp.sqrt(total((values - scorer.tested * total(values) / total(scorer.tested)) ** 2))
+    return xp.where(xp.maximum(gain, spread) > 0, xp.minimum(size, xp.maximum(gain, spread)), size)

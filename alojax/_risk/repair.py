@@ -1,0 +1,121 @@
+"""From ALO towards exact leave-one-out, by continuing its step for the rows that matter until the rest cannot.
+
+This both measures ALO's error and removes it. Sets go in order of their `exposure`. What the latest refits changed,
+per unit of exposure, is taken to hold for the rest, whose smaller steps are if anything more accurate.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backend.compilation import compiled
+from .._data.rows import row_sums
+from ..penalties._forms import Nonsmooth
+from .priority import entering_shifts, error_scale, exposure
+from .refitter import Refitter
+from .rows import Rows
+from .scoring import Scorer
+
+ALL_SETS = 100
+"""So few are all refitted, if that can be done in batches."""
+_FIRST_BATCH, _FIRST_SAMPLE = 16, 48
+"""The second is for problems with kinks, where most refits change little and a few change much."""
+_ROUGHEST = 0.02
+"""A refit that stops at a step of this share of its move is off by about a thousandth of the move."""
+
+
+class Repair:
+    """Refits sets a batch at a time, and follows what that does to the risk by its own metric and by the loss's.
+
+    Attributes
+    ----------
+    change
+        How far the refits have moved the risk.
+    error
+        A bound on what the other sets would still change. Both are relative to ``scale``, which is per unit of weight.
+    """
+
+    def __init__(self, refitter: Refitter, scorer: Scorer, rows: Rows, by_loss_too: bool = True) -> None:
+        problem, start, sets, fraction = refitter.refits
+        self.refitter, self._problem, self._sets = refitter, problem, sets
+        both = by_loss_too and scorer.metric is not None and not scorer.pooled
+        self._scorers = [scorer, scorer.by_default()] if both else [scorer]
+        entering = entering_shifts(problem, start.theta, rows, fraction)
+        found = np.array([exposure(each, rows, entering) for each in self._scorers], np.float64)
+        before, exposures = (self._by_set(part) for part in found.swapaxes(0, 1))
+        with np.errstate(all="ignore"):
+            first = ~np.isfinite(before + exposures).all(axis=0)
+            self._failed = np.flatnonzero(self._by_set(1.0 * np.isnan(row_sums(rows.predictions))[None])[0])
+            self._before, self._exposures = np.where(first, 0, before), np.where(first, 0, exposures)
+            if (slopes := refitter.kinked_slopes) is not None:
+                at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
+                first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
+            urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
+        self._first = np.flatnonzero(first)
+        self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
+        self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.refitter.statuses.any())
+
+    def until(self, tolerance: float, enough: Callable[[], bool] = lambda: False) -> None:
+        """Refit until the ``error`` is within a tolerance, or there is another reason to stop."""
+        while self.error > tolerance and not self.failed and not (self.error < np.inf and enough()):
+            self._step(min(2 * tolerance, _ROUGHEST))
+
+    def _step(self, accuracy: float) -> None:
+        batch = self._order[self._done : self._done + self._batch_size()]
+        self.refitter.refit(self._failed)  # exactly, which alone notices a direction that is left open
+        if not self.failed:
+            self.refitter.refit(np.concatenate([np.setdiff1d(self._first, self._failed), batch]), accuracy)
+        self._done += len(batch)
+        self._first = self._failed = batch[:0]
+
+        values = [_values(each, self.refitter.predictions) for each in self._scorers]
+        scales = np.array([error_scale(self._problem, *each) for each in zip(self._scorers, values, strict=True)])
+        changes, done, rest = self._by_set(np.array(values)) - self._before, self._done, self._order[self._done :]
+        seen = self._order[:done], self._order[max(0, min(done // 2, done - self._first_size())) : done]
+        bounds = [_remaining(changes[:, each], self._exposures[:, each], self._exposures[:, rest]) for each in seen]
+        self.error = float(np.nan_to_num(np.max(np.min(bounds, axis=0) / scales), nan=1.0)) if len(rest) else 0.0
+        self.change = float(changes[0].sum() / scales[0])
+        self.scale = float(scales[0] / np.sum(np.asarray(self._scorers[0].tested)))
+
+    def _first_size(self) -> int:
+        return _FIRST_SAMPLE if self._problem.loss.kinked or isinstance(self._problem.form, Nonsmooth) else _FIRST_BATCH
+
+    def _batch_size(self) -> int:
+        if self._sets.count <= ALL_SETS and self.refitter.has_shortcut:
+            return ALL_SETS
+        if self._done:
+            return max(_FIRST_BATCH, self._done // 2)
+        return self._first_size() if self._problem.loss.kinked or self.refitter.has_shortcut else _FIRST_BATCH
+
+    def _by_set(self, values: np.ndarray) -> np.ndarray:
+        """For each of several vectors over the rows."""
+        sets = self._sets
+        if sets.single:
+            return values
+        return np.array([np.bincount(np.asarray(sets.labels), each, sets.count + 1)[:-1] for each in values])
+
+
+_values = compiled(Scorer.values)
+
+
+def _for_kinks(first: np.ndarray, exposures: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Under a kinked loss, ALO can give a few rows all the exposure, and hold still others that refits would move.
+
+    So the outliers join the rows at a kink, which go first. The others are sampled nearly at random, by their slopes.
+    """
+    typical = exposures.sum(axis=1, keepdims=True) / max(np.count_nonzero(slopes), 1)
+    first = first | (exposures > 5 * typical).any(axis=0)
+    sampled = np.where(first, 0, slopes) * np.random.default_rng(0).uniform(0.9, 1.1, len(slopes))
+    return first, np.broadcast_to(sampled, exposures.shape)
+
+
+def _remaining(changes: np.ndarray, exposures: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """A bound on the error in the rest: their mean change, the standard error of that mean, and their scatter."""
+    scatter, seen = np.linalg.norm(changes, axis=1), np.maximum(exposures, np.finfo(np.float32).tiny)
+    with np.errstate(all="ignore"):
+        drift = (abs(changes.sum(axis=1)) + scatter) * rest.sum(axis=1) / seen.sum(axis=1)
+        return drift + 2 * scatter * np.linalg.norm(rest, axis=1) / np.linalg.norm(seen, axis=1)

@@ -1,0 +1,188 @@
+"""Newton's method for a batch of refits, continued from the solution on all rows. Its first step is ALO's.
+
+With an ``accuracy`` above 0, a refit stops once a step is that small a share of all its steps so far, both in the
+held-out rows and over the others. That usually takes two steps more than ALO.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, overwrite, ratio, xp
+from .._backend.lapack import solve
+from .._backend.precision import by_precision, eps
+from .._backend.tree import Tree, static
+from .._linalg.design import DenseDesign
+from .._linalg.factor import RootFactor, generic
+from .._model.loss import LossTerms
+from ..penalties._forms import Diagonal, Sparse
+from .active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
+from .newton import Position, Step, Stopping, minimize, point_at, tolerance
+from .options import FAST
+from .problem import Problem
+from .smooth import FORCING, newton_step, stopping_for
+
+_ITERATIONS, _PRODUCTS = 40, 40
+"""Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
+_ROUGH_FORCING = 0.05
+_SPARE_COLUMNS, _ENTERING, _ROUNDS = 64, 8, 4
+"""A working set has so many inactive columns at first. So many enter in one step, and it may grow so many times."""
+_WORST_CONDITION, _TIE = 1e7, 1e-9
+
+
+def solve_with_shared_factor(
+    full: Problem, batch: Problem, theta: Array, factor: RootFactor, accuracy: float = 0.0
+) -> tuple[Array, Array]:
+    """For smooth problems: their predictions, and whether those can be trusted.
+
+    The full problem's factor is the only one used, so all the work is in matrix products.
+    """
+    at_full, forcing = point_at(full, theta), _ROUGH_FORCING if accuracy else FORCING
+
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+        direction, solved = newton_step(problem, theta, gradient, d, factor, _PRODUCTS, forcing)
+        return Step(direction, problem.shift(direction), xp.zeros(len(theta)), solved, xp.zeros_like(solved), None)
+
+    start, stopping = _start(full, batch, at_full), _stopping(full, at_full.z, accuracy)
+    end, _, converged = minimize(batch, start, xp.array(False), propose, None, stopping)
+    if accuracy:
+        return end.z, converged  # ALO would have been NaN for a set that leaves a direction open
+
+    # A direction that only the missing rows determined would keep its start. It shows as a system that has no
+    # solution, or a very long one, for a right-hand side with a part in every direction.
+    probe = full.hessian_times(theta, at_full.terms.d, generic(xp.any(factor.root, axis=1)) @ factor.root)
+    probes = xp.tile(probe / xp.linalg.norm(factor.whiten(probe)), (len(end.z), 1))
+    found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, 1e-3 / len(theta) ** 0.5)
+    return end.z, converged & determined & (-xp.vecdot(found, probes) < by_precision(1e4, 1e2))
+
+
+def solve_on_own_supports(full: Problem, batch: Problem, theta: Array, accuracy: float = 0.0) -> tuple[Array, Array]:
+    """Likewise for ℓ1 problems, on the host. Each has its own active set, within a working set that they share.
+
+    A refit is not trusted unless its solution is unique.
+    """
+    form, at_full = full.form, point_at(full, theta)
+    assert isinstance(form, Sparse)
+    point, stopping = _start(full, batch, at_full), _stopping(full, at_full.z, accuracy)
+    room = (full.strength * form.l1 - np.abs(full.gradient(theta, at_full.terms.g))) / full.design.lengths()
+    working = support_of(full, theta)
+    working[np.argsort(np.where(working, np.inf, room))[:_SPARE_COLUMNS]] = True
+
+    thetas, z, trusted = np.array(point.theta), np.array(point.z), np.zeros(len(point.z), bool)
+    pending = np.arange(len(z))
+    for _ in range(_ROUNDS):
+        index, rest = np.flatnonzero(working), batch.weighted(_take(batch.weighting, pending))
+        part = rest.replace(
+            design=DenseDesign(np.ascontiguousarray(full.design.columns(index).written_out())),
+            form=form.replace(rest=Diagonal(form.rest.l2[index]), l1=form.l1[index]),
+        )
+        start = point._replace(theta=thetas[np.ix_(pending, index)])
+        end, _, converged = minimize(part, start, np.array(False), _propose_on_supports, None, stopping)
+        thetas[np.ix_(pending, index)], z[pending] = end.theta, end.z
+
+        shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * form.l1)
+        outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
+        again = outside.any(axis=1)
+        trusted[pending] = converged & ~again & _is_unique(part, end, shares)
+        if not again.any():
+            break
+        working |= outside.any(axis=0)
+        pending, point = pending[again], _take(end, again)
+    return z, trusted
+
+
+def _take(batch: Any, index: Any) -> Any:
+    return jax.tree.map(lambda array: array[index], batch)
+
+
+def _start(full: Problem, batch: Problem, at_full: Position) -> Position:
+    count, (theta, z, unit_terms) = len(batch.weights), at_full
+    shares = xp.where(full.weights > 0, batch.weights / full.weights, 0)
+    terms = LossTerms(*(shares.reshape(shares.shape + (1,) * (each.ndim - 1)) * each for each in unit_terms))
+    return Position(xp.tile(theta, (count, 1)), xp.broadcast_to(z, (count, *z.shape)), terms)
+
+
+def _stopping(full: Problem, fitted: Array, accuracy: float) -> Stopping:
+    if not accuracy:
+        return stopping_for(FAST, _ITERATIONS)
+    negligible = tolerance() ** 2 * xp.var(fitted) + (100 * eps()) ** 2 * xp.mean(fitted**2)
+
+    def share_of_move(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
+        moved, held_out = z + shift - fitted, problem.by_row(problem.weights < full.weights)
+        own_step, own_move = (problem.inner(held_out * each, each) for each in (shift, moved))
+        step, move = (xp.abs(problem.inner(problem.curvature_times(d, each), each)) for each in (shift, moved))
+        floor = negligible * xp.abs(d).reshape(len(d), -1).mean(axis=1)
+        return xp.sqrt(xp.maximum(ratio(own_step, own_move + negligible), ratio(step, move + floor)))
+
+    return stopping_for(FAST, _ITERATIONS)._replace(goal=accuracy, size=share_of_move)
+
+
+class _Hessians(Tree):
+    """A `System` for each element of a batch. ``scaled`` has a unit diagonal."""
+
+    scaled: np.ndarray
+    diagonal: np.ndarray
+    solves: int = static(default=4 * _ENTERING)
+
+    @classmethod
+    def of(cls, columns: np.ndarray, d: Array, l2: Array) -> "_Hessians":
+        matrices = (columns * d[:, None, :]) @ columns.mT
+        diagonals = np.einsum("bii->bi", matrices)
+        diagonals += l2
+        diagonal = np.where(diagonals > 0, diagonals, 1)
+        scale = diagonal**-0.5
+        matrices *= scale[:, :, None] * scale[:, None, :]
+        return cls(matrices, diagonal)
+
+    def solve(self, member: Array, vector: Array) -> Array:
+        scale, matrices = member * self.diagonal**-0.5, self.scaled * (member[:, :, None] & member[:, None, :])
+        # With this shift, dependent columns give a long step along their null vector, until one leaves.
+        np.einsum("bii->bi", matrices)[:] += np.where(member, 4 * eps() * member.shape[1], 1)
+        return scale * solve(matrices, (scale * vector)[..., None])[..., 0]
+
+    def times(self, vector: Array) -> Array:
+        roots = np.sqrt(self.diagonal)
+        return roots * (self.scaled @ (roots * vector)[..., None])[..., 0]
+
+
+def _gathered(problem: Problem, urgency: Array, size: Array, d: Array) -> tuple[np.ndarray, Array, _Hessians]:
+    """Each element's ``size`` most urgent columns: their indices, which of those are no padding, and their Hessian."""
+    assert isinstance(problem.form, Sparse)
+    index = np.argsort(-urgency, axis=1)[:, : size.max()]
+    l2 = problem.strength[:, None] * problem.form.rest.l2[index]
+    hessians = _Hessians.of(np.asarray(problem.design.written_out())[index], d, l2)
+    return index, np.arange(index.shape[1]) < size[:, None], hessians
+
+
+def _propose_on_supports(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+    """The step of `solve_l1`, for a batch."""
+    assert isinstance(problem.form, Sparse)
+    l1 = problem.strength[:, None] * problem.form.l1
+    support, excess = (theta != 0) | (l1 == 0), np.abs(gradient) - l1 * (1 + TIE_MARGIN[0])
+    urgency = np.where(support, np.inf, np.where(excess > 0, excess / problem.design.lengths(), 0))
+    present, candidates = support.sum(axis=1), (urgency > 0).sum(axis=1)
+    index, member, hessians = _gathered(problem, urgency, np.minimum(candidates, present + _ENTERING), d)
+
+    at = (np.arange(len(theta))[:, None], index)
+    own, slopes, bounds = theta[at], gradient[at], l1[at]
+    signs = np.sign(np.where(own != 0, own, -slopes)) * (bounds > 0)
+    step, _, complete = minimize_on(ActiveSet(own, slopes + bounds * signs, signs, member), hessians)
+    direction, l1_slope = overwrite(np.zeros_like(theta), at, step), np.sum(bounds * signs * step, axis=1)
+    settled = complete & (signs * (own != 0) == signs * (own + step != 0)).all(axis=1)
+    return Step(direction, problem.shift(direction), l1_slope, settled, ~np.isfinite(l1_slope), None)
+
+
+def _is_unique(problem: Problem, end: Position, shares: Array) -> Array:
+    """Whether the active columns are independent, and none has a copy. ``shares`` are of each gradient in its bound."""
+    assert isinstance(problem.form, Sparse)
+    support = (end.theta != 0) | (problem.strength[:, None] * problem.form.l1 == 0)
+    _, member, hessians = _gathered(problem, 1.0 * support, support.sum(axis=1), end.terms.d)
+    roots, probe = np.sqrt(hessians.diagonal), member * generic(np.ones(member.shape[1], bool))
+    independent = np.abs(roots * hessians.solve(member, roots * probe)).max(axis=1, initial=0) < _WORST_CONDITION
+    if problem.form.has_ridge and (problem.form.rest.l2[problem.form.l1 > 0] > 0).all():
+        return independent
+    least = np.where(support & (problem.form.l1 > 0), np.abs(problem.gradient(end.theta, end.terms.g)), np.inf)
+    least = np.min(least / (problem.strength[:, None] * problem.form.l1), axis=1, initial=1, where=least < np.inf)
+    at_bound = np.sum(np.isfinite(shares) & (shares > least[:, None] * (1 - _TIE)), axis=1)
+    return independent & (at_bound <= np.sum(support & (problem.form.l1 > 0), axis=1))
