@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ._backend.arrays import Array, stop_gradient, xp
+from ._backend.arrays import Array, overwrite, stop_gradient, xp
 from ._backend.snapshot import snapshot
 from ._data import domain as _domain
 from ._data.stored import replaced
@@ -193,6 +193,7 @@ class Multinomial(_loss.Loss):
 
     classes: int = eqx.field(static=True)
     shift_invariant: ClassVar[bool] = True
+    softmax: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         _domain.require_count("Multinomial's classes", self.classes, 2)
@@ -215,24 +216,20 @@ class Multinomial(_loss.Loss):
 
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> _loss.LossTerms:
         # Sums over the other classes are formed as such, and not by subtraction, so that a confident row keeps digits.
-        identity, own = xp.eye(self.classes), xp.arange(self.classes) == y[:, None]
+        own = 1.0 * (xp.arange(self.classes)[:, None] == y).T
         relative = z - stop_gradient(z.max(axis=-1, keepdims=True))
         odds = xp.exp(relative)
-        others = odds @ (1 - identity)
-        chances, rest = odds / (odds + others), others / (odds + others)
-        own_z, own_odds, own_others = (
-            xp.where(own, each, 0) @ xp.ones(self.classes) for each in (relative, odds, others)
-        )
-        likeliest = own_z == 0
-        values = xp.where(
-            likeliest, xp.log1p(own_others / xp.where(likeliest, own_odds, 1)), xp.log(own_odds + own_others) - own_z
-        )
-        g = xp.where(own, -rest, chances)
+        rivals = odds * (1 - own)
+        own_z, own_odds, others = (each.sum(axis=-1) for each in (own * relative, own * odds, rivals))
+        likeliest, whole = own_z == 0, own_odds + others
+        values = xp.where(likeliest, xp.log1p(others / xp.where(likeliest, own_odds, 1)), xp.log(whole) - own_z)
+        g = (rivals - own * others[..., None]) / whole[..., None]
         if not curvature:
             return _loss.LossTerms(values, g, g)
-        return _loss.LossTerms(
-            values, g, chances[..., None] * xp.where(identity == 1, rest[..., None], -chances[..., None, :])
-        )
+        chances, classes = odds / whole[..., None], xp.arange(self.classes)
+        variances = chances * (chances @ (1 - xp.eye(self.classes)))
+        d = overwrite(-chances[..., None] * chances[..., None, :], (..., classes, classes), variances)
+        return _loss.LossTerms(values, g, d)
 
     def label_domain(self) -> _domain.Domain:
         return _domain.classes(self.classes)

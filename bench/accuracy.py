@@ -1,10 +1,9 @@
-"""ALO, its self-check, `loo(tol=0.01)` and 10-fold against exact leave-one-out, along 20-point paths."""
+"""ALO, its flag, `loo(tol=0.01)` and `tune`'s choice against exact leave-one-out. Prints the tables in docs/accuracy.md."""
 
 import argparse
 import itertools
-import time
 import warnings
-from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,65 +11,72 @@ import studies
 
 import alojax as aj
 
-ESTIMATORS = [aj.loo, aj.alo, partial(aj.loo, tol=0.01), aj.kfold]
+FINE, EVERY = 33, 4
+"""Exact risks are computed at so many strengths, and the estimators at one in so many."""
 
 
-def measure(study):
-    """For each strength: each estimator's risk and seconds, whether ALO is flagged, and the share refitted."""
-    given = {"X": study.X, "y": study.y, "offset": study.offset, "uncertainty": False}
+class Outcome(NamedTuple):
+    """For each strength: the relative errors of ALO and of `tol=0.01`, and the flag. And what `tune` loses."""
+
+    plain: np.ndarray
+    repaired: np.ndarray
+    flagged: np.ndarray
+    regret: float
+    misreport: float
+
+
+def exact_risks(study):
+    """Over the range of an automatic path, and a decade beyond it."""
+    top, bottom = np.asarray(aj.path(study.model(), **study.given, strengths=2, uncertainty=False).strengths)
+    strengths = np.geomspace(0.99 * top, bottom / 10, FINE)
+    return strengths, np.array([exact_risk(study, study.model(strength)) for strength in strengths])
+
+
+def exact_risk(study, model):
+    return float(aj.loo(model, **study.given, uncertainty=False).value)
+
+
+def measure(study, strengths, exact):
+    def error(risk, truth):
+        return np.nan_to_num(abs(float(risk.value) / truth - 1), nan=np.inf)
+
     found = []
-    for strength in aj.path(study.model(), **given, strengths=20).strengths.tolist():
-        risks, seconds = [], []
-        for estimator in ESTIMATORS:
-            start = time.perf_counter()
-            risks.append(jax.block_until_ready(estimator(study.model(strength), **given)))
-            seconds.append(time.perf_counter() - start)
-        found.append([*(risk.value for risk in risks), *seconds, not risks[1].reliable, risks[2].refitted.mean()])
-    found = np.array(found, float)
-    found = found[np.isfinite(found[:, 0])]
-    errors = np.nan_to_num(abs(found[:, 1:4] / found[:, :1] - 1), nan=np.inf)
-    return np.c_[errors, found[:, 4:]]
+    for strength, truth in zip(strengths[1::EVERY], exact[1::EVERY], strict=True):
+        if np.isfinite(truth):
+            given = {"model": study.model(strength), **study.given, "uncertainty": False}
+            plain = aj.alo(**given)
+            found.append((error(plain, truth), error(aj.loo(**given, tol=0.01), truth), not plain.reliable))
+    tuned = aj.tune(study.model(), **study.given, uncertainty=False)
+    truth = exact_risk(study, tuned.model) if np.isfinite(tuned.risk.value) else np.inf
+    return Outcome(*np.reshape(found, (-1, 3)).T, truth / np.nanmin(exact) - 1, error(tuned.risk, truth))
 
 
-def percent(share):
-    return f"{100 * share:.{1 if share < 0.1 else 0}f}" if share < 10 else ">1000"
-
-
-def report(name, found):
-    errors = " | ".join(f"{percent(np.median(error))}, {percent(error.max())}" for error in found[:, :3].T)
-    times = " / ".join(f"{seconds * 1e3:.0f}" for seconds in np.median(found[:, [4, 5, 6, 3]], axis=0))
-    print(f"| {name} | {errors} | {100 * found[:, 8].mean():.0f} | {times} |", flush=True)
-
-
-def rates(name, found):
-    large, small, flagged = found[:, 0] > 0.1, found[:, 0] < 0.02, found[:, 7] > 0
-    shares = (f"{flagged[rows].mean():.1%} of {rows.sum()}" for rows in (large, small))
-    print(f"| {name} | {' | '.join(shares)} | {np.mean(found[:, 1] <= 0.01):.1%} of {len(found)} |")
+def report(name, outcomes):
+    plain, repaired, flagged, regret, misreport = (np.hstack(column) for column in zip(*outcomes, strict=True))
+    cells = [f"{flagged[rows].sum():.0f} of {rows.sum()}" for rows in (plain > 0.1, plain < 0.02)]
+    cells += [f"{np.sum(repaired <= 0.01)} of {len(repaired)}", f"{repaired.max():.1%}"]
+    cells += [f"{np.sum(regret <= 0.05)} of {len(regret)}", f"{np.sum(misreport <= 0.01)} of {len(regret)}"]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", help="holds NAME.npz, with X and y, for the real data in studies.py")
-    folder = parser.parse_args().folder
+    parser.add_argument("--seed", type=int, default=0, help="for the synthetic data")
+    everything = itertools.chain(studies.synthetic(parser.parse_args().seed), studies.real())
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", UserWarning)
 
-    print("| data, model | ALO | `tol=0.01` | 10-fold | refitted | ms: ALO / `tol` / 10-fold / exact |")
-    print("|---" * 6 + "|")
-    seen, unseen = [], []
-    everything = itertools.chain(studies.real(folder) if folder else (), studies.synthetic())
-    for name, alike in itertools.groupby(everything, lambda study: f"{study.data}, {study.kind}"):
-        found = []
-        for study in alike:
-            found.append(measure(study))
-            (unseen if study.unseen else seen).append(found[-1])
-        report(name, np.concatenate(found))
-        jax.clear_caches()
-
-    print("\n| paths | flagged, of errors above 10% | flagged, of errors below 2% | `tol=0.01` within 1% |")
-    print("|---" * 4 + "|")
-    rates(f"{len(seen)} used to calibrate", np.concatenate(seen))
-    rates(f"{len(unseen)} kept out", np.concatenate(unseen))
+    print(
+        "| data | flagged, of errors above 10% | flagged, of errors below 2% | `tol=0.01` within 1% | its worst error "
+        "| choice within 5% | its risk within 1% |\n" + "|---" * 7 + "|"
+    )
+    found = []
+    for name, alike in itertools.groupby(everything, lambda study: study.data):
+        own = [(study, measure(study, *exact_risks(study))) for study in alike]
+        report(name, [outcome for _, outcome in own])
+        found += own
+    for name, unseen in (("**used to calibrate**", False), ("**kept out**", True)):
+        report(name, [outcome for study, outcome in found if study.unseen == unseen])
 
 
 if __name__ == "__main__":

@@ -114,6 +114,8 @@ def gram(matrix: Array, weights: Array) -> Array:
 
 def _host_gram(matrix: Array, weights: Array) -> Array:
     """For an array times its own transpose, NumPy does half the work."""
+    if np.count_nonzero(weights < 0) > np.count_nonzero(weights > 0):
+        return -_host_gram(matrix, -weights)
     size, rows = matrix.shape
     total, width = np.zeros((size, size), matrix.dtype), max(_CACHED_NUMBERS // max(size, 1), 4 * size)
     for start in range(0, rows, width):

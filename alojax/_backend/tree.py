@@ -28,16 +28,15 @@ class Tree:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
-def remembered(method: Callable[[Any], R]) -> Callable[[Any], R]:
+def remembered(method: Callable[..., R]) -> Callable[..., R]:
     """Keep the result of a method on the host. In JAX it may be traced, and must not outlive its trace."""
-    name = f"_remembered_{method.__name__}"
 
     @functools.wraps(method)
-    def call(self: Any) -> R:
+    def call(self: Any, *arguments: int) -> R:
         if not on_host():
-            return method(self)
-        if name not in vars(self):
-            vars(self)[name] = method(self)
+            return method(self, *arguments)
+        if (name := f"_remembered_{method.__name__}{arguments}") not in vars(self):
+            vars(self)[name] = method(self, *arguments)
         return vars(self)[name]
 
     return call

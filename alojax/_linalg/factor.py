@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, anywhere, greatest, total, xp
+from .._backend.choice import on_host
 from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
 from .._backend.precision import eps
-from .._backend.tree import Tree, static
+from .._backend.tree import Tree, remembered, static
 from .design import Design
 
 
@@ -79,11 +80,24 @@ class RootFactor(Factor):
 
     def whiten_rows(self, design: Design) -> Array:
         outputs = len(self.root) // design.size if design.size else 1
-        root = self.root.astype(np.float32) if self.float32 else self.root
+        root = self._in_precision()
+        if on_host() and outputs > 1:
+            rows = design.written_out().T
+            return (rows @ self._by_column(outputs)).reshape(len(rows), outputs, len(root))
         return design.times(root.reshape(len(root), outputs, design.size)).T
 
     def variances(self) -> Array:
         return xp.sum(self.root**2, axis=0)
+
+    @remembered
+    def _in_precision(self) -> Array:
+        return self.root.astype(np.float32) if self.float32 else self.root
+
+    @remembered
+    def _by_column(self, outputs: int) -> Array:
+        """(columns, outputs · coordinates), so that a product with it leaves each row's numbers side by side."""
+        side = len(self.root)
+        return self._in_precision().T.reshape(outputs, -1, side).swapaxes(0, 1).reshape(-1, outputs * side)
 
     def by_output(self, vectors: Array) -> Array:
         """A row for each application of the root."""

@@ -34,6 +34,8 @@ class Loss(Stored):
     """Whether the second derivative in ``z`` is a positive constant, which makes ALO exact and opens fast paths."""
     shift_invariant: ClassVar[bool] = False
     """Whether adding one number to all outputs changes nothing."""
+    softmax: ClassVar[bool] = False
+    """Whether a row's curvature is ``diag(p) − ppᵀ``, where ``p`` is its slope with 1 added at its label."""
     arbitrary_level: ClassVar[bool] = False
     """Whether it may hold a constant, as a log-likelihood does, so that its size says nothing about the fit."""
     metric_scale: ClassVar[float] = 1.0

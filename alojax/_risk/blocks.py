@@ -42,9 +42,12 @@ def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
 
 def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
     """Likewise for single rows that have several outputs."""
-    found = _in_blocks(local, xp.arange(len(local.z))[:, None], fraction[:, None] * local.g, fraction, steps=False)
-    shift = on_rows(local.factor.error * found.amplification < LOST_DIGITS, found.shifts[:, 0], np.nan)
-    return Rows(local.z, local.z + shift, found.leverage[:, 0])
+    q = output_variances(local)
+    leverage = (local.d if local.problem.has_blocks else local.d[:, None, None] * xp.eye(q.shape[1])) @ q
+    inverse = inverses(xp.eye(q.shape[1]) - fraction[:, None, None] * leverage)
+    shift = (q @ (inverse @ (fraction[:, None] * local.g)[..., None]))[..., 0]
+    known = local.factor.error * _amplification(inverse) < LOST_DIGITS
+    return Rows(local.z, local.z + on_rows(known, shift, np.nan), xp.trace(leverage, axis1=1, axis2=2))
 
 
 def set_steps(local: LocalModel, sets: Sets, slopes: Array) -> tuple[Array, Array]:
@@ -65,13 +68,13 @@ def output_variances(local: LocalModel) -> Array:
 
     def of_rows(rows: Index) -> Array:
         white = local.whiten(rows)
-        return white @ local.solve(white).mT
+        return (white @ local.solve(white).mT).astype(local.z.dtype)
 
-    return in_chunks(of_rows, len(local.z), CHUNK_NUMBERS // (local.z.shape[1] * len(local.theta)))
+    return in_chunks(of_rows, len(local.z), CHUNK_NUMBERS // 4 // (local.z.shape[1] * len(local.theta)))
 
 
-def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array, steps: bool = True) -> Blocks:
-    """``members`` is (blocks, rows), padded with the number of rows. Without ``steps``, those are left empty."""
+def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array) -> Blocks:
+    """``members`` is (blocks, rows), padded with the number of rows."""
     problem, (count, width) = local.problem, members.shape
     outputs = local.z.shape[1] if problem.couples_outputs else 1
     size = outputs * problem.design.size
@@ -93,10 +96,14 @@ def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array
             inverse = inverses(xp.eye(size) - solved.mT @ (shares * curved))
             found = (inverse @ (solved.mT @ right)).mT
         return Blocks(
-            steps=found.reshape(len(own), -1)[:, : None if steps else 0],
-            amplification=xp.abs(xp.diagonal(inverse, axis1=1, axis2=2)).max(axis=1, initial=1),
+            steps=found.reshape(len(own), -1),
+            amplification=_amplification(inverse),
             shifts=(white @ found.mT).reshape(*own.shape, *slopes.shape[1:]).astype(slopes.dtype),
             leverage=xp.vecdot(curved, solved).reshape(*own.shape, outputs).sum(axis=2).astype(slopes.dtype),
         )
 
     return in_chunks(of_chunk, count, CHUNK_NUMBERS // max(width * outputs * size, 1))
+
+
+def _amplification(inverse: Array) -> Array:
+    return xp.abs(xp.diagonal(inverse, axis1=1, axis2=2)).max(axis=1, initial=1)

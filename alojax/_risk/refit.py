@@ -80,8 +80,10 @@ class Refits(NamedTuple):
             return batch_size_for_fits(count, rows, problem.coordinates) if batches_problems() else 0
         if self.closed_form or problem.shares_factor:
             return 0
-        numbers = 16 * (problem.design.size + rows) * (problem.outputs or 1) ** 2
-        return batch_size(count, numbers, on_cpu=int(np.clip(_CACHED_NUMBERS // numbers, 32, 128)) if on_host() else 32)
+        numbers = 16 * (problem.design.size + rows) * (problem.outputs or 1) ** (2 - problem.loss.softmax)
+        # Passes over the rows are quickest within the caches, but products with many columns want a wide batch.
+        on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + problem.design.size // 8, 32), 128))
+        return batch_size(count, numbers, on_cpu=on_cpu if on_host() else 32)
 
     @property
     def are_cheap(self) -> bool:

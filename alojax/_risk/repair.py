@@ -8,7 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._backend.arrays import Array
 from .._backend.compilation import compiled
+from .._backend.precision import as_floats
 from .._data.rows import row_sums
 from ..penalties._forms import Nonsmooth
 from .priority import entering_shifts, error_scale, exposure
@@ -54,6 +56,9 @@ class Repair:
         self._first = np.flatnonzero(first)
         self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
         self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf
+        if not first.any() and slopes is None and sets.count > ALL_SETS:
+            # With very many rows per coefficient, all that rests on leaving them out can be too little to matter.
+            self.error = float(np.max(exposures.sum(axis=1) / self._scales(list(found[:, 0]))))
 
     @property
     def failed(self) -> bool:
@@ -61,7 +66,7 @@ class Repair:
 
     def until(self, tolerance: float, enough: Callable[[], bool] = lambda: False) -> None:
         """Refit until the ``error`` is within a tolerance, or there is another reason to stop."""
-        while self.error > tolerance and not self.failed and not (self.error < np.inf and enough()):
+        while self.error > tolerance and not self.failed and not (self.refitter.done.any() and enough()):
             self._step(min(2 * tolerance, _ROUGHEST))
 
     def _step(self, accuracy: float) -> None:
@@ -73,13 +78,18 @@ class Repair:
         self._first = self._failed = batch[:0]
 
         values = [_values(each, self.refitter.predictions) for each in self._scorers]
-        scales = np.array([error_scale(self._problem, *each) for each in zip(self._scorers, values, strict=True)])
+        scales = self._scales(values)
         changes, done, rest = self._by_set(np.array(values)) - self._before, self._done, self._order[self._done :]
         seen = self._order[:done], self._order[max(0, min(done // 2, done - self._first_size())) : done]
         bounds = [_remaining(changes[:, each], self._exposures[:, each], self._exposures[:, rest]) for each in seen]
         self.error = float(np.nan_to_num(np.max(np.min(bounds, axis=0) / scales), nan=1.0)) if len(rest) else 0.0
         self.change = float(changes[0].sum() / scales[0])
+
+    def _scales(self, values: list[Array]) -> np.ndarray:
+        pairs = zip(self._scorers, values, strict=True)
+        scales = np.array([error_scale(self._problem, scorer, as_floats(each)) for scorer, each in pairs])
         self.scale = float(scales[0] / np.sum(np.asarray(self._scorers[0].tested)))
+        return scales
 
     def _first_size(self) -> int:
         return _FIRST_SAMPLE if self._problem.loss.kinked or isinstance(self._problem.form, Nonsmooth) else _FIRST_BATCH

@@ -18,14 +18,15 @@ from .._linalg.factor import RootFactor, generic
 from .._model.loss import LossTerms
 from ..penalties._forms import Diagonal, Sparse
 from .active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
+from .hessian import gauge_curvatures
 from .newton import Position, Step, Stopping, minimize, point_at, tolerance
 from .options import FAST
-from .problem import Problem
+from .problem import Problem, SoftmaxProblem
 from .smooth import FORCING, newton_step, stopping_for
 
 _ITERATIONS, _PRODUCTS = 40, 40
 """Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
-_ROUGH_FORCING = 0.05
+_ROUGH_FORCING, _REACH = 0.05, 2
 _SPARE_COLUMNS, _ENTERING, _ROUNDS = 64, 8, 4
 """A working set has so many inactive columns at first. So many enter in one step, and it may grow so many times."""
 _WORST_CONDITION, _TIE = 1e7, 1e-9
@@ -38,13 +39,16 @@ def solve_with_shared_factor(
 
     The full problem's factor is the only one used, so all the work is in matrix products.
     """
+    if full.loss.softmax:
+        full, batch = (SoftmaxProblem(**vars(each)) for each in (full, batch))
     at_full, forcing = point_at(full, theta), _ROUGH_FORCING if accuracy else FORCING
+    gauge = gauge_curvatures(full, at_full.terms.d) if full.loss.shift_invariant else None
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
-        direction, solved = newton_step(problem, theta, gradient, d, factor, _PRODUCTS, forcing)
+        direction, solved = newton_step(problem, theta, gradient, d, factor, _PRODUCTS, forcing, gauge)
         return Step(direction, problem.shift(direction), xp.zeros(len(theta)), solved, xp.zeros_like(solved), None)
 
-    start, stopping = _start(full, batch, at_full), _stopping(full, at_full.z, accuracy)
+    start, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
     end, _, converged = minimize(batch, start, xp.array(False), propose, None, stopping)
     if accuracy:
         return end.z, converged  # ALO would have been NaN for a set that leaves a direction open
@@ -53,7 +57,8 @@ def solve_with_shared_factor(
     # solution, or a very long one, for a right-hand side with a part in every direction.
     probe = full.hessian_times(theta, at_full.terms.d, generic(xp.any(factor.root, axis=1)) @ factor.root)
     probes = xp.tile(probe / xp.linalg.norm(factor.whiten(probe)), (len(end.z), 1))
-    found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, 1e-3 / len(theta) ** 0.5)
+    closely = 1e-3 / len(theta) ** 0.5
+    found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, closely, gauge)
     return end.z, converged & determined & (-xp.vecdot(found, probes) < by_precision(1e4, 1e2))
 
 
@@ -64,7 +69,7 @@ def solve_on_own_supports(full: Problem, batch: Problem, theta: Array, accuracy:
     """
     form, at_full = full.form, point_at(full, theta)
     assert isinstance(form, Sparse)
-    point, stopping = _start(full, batch, at_full), _stopping(full, at_full.z, accuracy)
+    point, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
     room = (full.strength * form.l1 - np.abs(full.gradient(theta, at_full.terms.g))) / full.design.lengths()
     working = support_of(full, theta)
     working[np.argsort(np.where(working, np.inf, room))[:_SPARE_COLUMNS]] = True
@@ -103,9 +108,12 @@ def _start(full: Problem, batch: Problem, at_full: Position) -> Position:
     return Position(xp.tile(theta, (count, 1)), xp.broadcast_to(z, (count, *z.shape)), terms)
 
 
-def _stopping(full: Problem, fitted: Array, accuracy: float) -> Stopping:
+def _stopping(full: Problem, at_full: Position, accuracy: float) -> Stopping:
     if not accuracy:
         return stopping_for(FAST, _ITERATIONS)
+    _, fitted, (_, slopes, curvatures) = at_full
+    # A long move must still end accurately, on the scale over which a slope changes by its own size.
+    reach = _REACH * xp.abs(slopes).sum() / xp.abs(full.diagonals(curvatures)).sum()
     negligible = tolerance() ** 2 * xp.var(fitted) + (100 * eps()) ** 2 * xp.mean(fitted**2)
 
     def share_of_move(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
@@ -113,7 +121,8 @@ def _stopping(full: Problem, fitted: Array, accuracy: float) -> Stopping:
         own_step, own_move = (problem.inner(held_out * each, each) for each in (shift, moved))
         step, move = (xp.abs(problem.inner(problem.curvature_times(d, each), each)) for each in (shift, moved))
         floor = negligible * xp.abs(d).reshape(len(d), -1).mean(axis=1)
-        return xp.sqrt(xp.maximum(ratio(own_step, own_move + negligible), ratio(step, move + floor)))
+        own_move = xp.minimum(own_move, reach**2) + negligible
+        return xp.sqrt(xp.maximum(ratio(own_step, own_move), ratio(step, move + floor)))
 
     return stopping_for(FAST, _ITERATIONS)._replace(goal=accuracy, size=share_of_move)
 

@@ -93,7 +93,7 @@ def gauge_curvatures(problem: Problem, d: Array) -> Array:
 
     It changes no step, but spares the factor a direction that is flat or nearly so.
     """
-    traces = stop_gradient(xp.trace(d, axis1=-2, axis2=-1))
+    traces = stop_gradient(problem.diagonals(d).sum(axis=-1))
     return _is_gauge(problem) * problem.design.squares(traces) / d.shape[-1] ** 2
 
 

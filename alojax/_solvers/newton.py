@@ -12,7 +12,7 @@ from .._backend.arrays import Array, dot, overwrite, total, totals, weighted_tot
 from .._backend.control import batched_loop, choose, if_needed
 from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
-from .problem import Problem, Weighting
+from .problem import Problem, SoftmaxProblem, Weighting
 
 _ARMIJO, _SHORTEST = 1e-4, 1e-30
 
@@ -35,7 +35,8 @@ class Stopping(NamedTuple):
     steps, patience
         How many steps may be taken in all, and in a row with no gain, as when the objective has no minimum.
     size
-        Another measure of a step, with the arguments of `relative_size`. The first below the goal is then the last.
+        Another measure of a step, with the arguments of `relative_size`. The last is then one below the goal, and
+        below half of the one before.
     """
 
     goal: float
@@ -115,7 +116,7 @@ def cold_start(problem: Problem) -> Array:
 
 def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
     """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares."""
-    if problem.loss.quadratic:
+    if problem.loss.quadratic or isinstance(problem, SoftmaxProblem):
         return terms.d
     if problem.has_blocks:
         return _safe_blocks(problem, terms)
@@ -130,20 +131,15 @@ def _safe_blocks(problem: Problem, terms: LossTerms) -> Array:
     (values, g, d), weights = terms, problem.weights
     identity, values = xp.eye(d.shape[-1]), xp.abs(values)
     spread = (values + weights * (values.sum(axis=-1) / weights.sum(axis=-1))[..., None])[..., None]
-    own = xp.maximum(xp.abs(_diagonals(problem, d)), xp.where(spread > 0, g**2 / spread, 0))
+    own = xp.maximum(xp.abs(problem.diagonals(d)), xp.where(spread > 0, g**2 / spread, 0))
     roots = xp.where(own > 0, own**-0.5, 0)
     others = xp.sum(xp.abs(d) * (1 - identity) * roots[..., None, :], axis=-1) * roots
     return d * (1 - identity) + (own * xp.maximum(1.1 * others, 1))[..., None, :] * identity
 
 
-def _diagonals(problem: Problem, d: Array) -> Array:
-    """Shaped to broadcast against predictions."""
-    return xp.diagonal(d, axis1=-2, axis2=-1) if problem.has_blocks else problem.by_row(d)
-
-
 def is_flat_somewhere(problem: Problem, d: Array, safe: Array) -> Array:
     """Whether the loss is flat or concave on some row. Far from the optimum it then says little of where to go."""
-    flat = _diagonals(problem, d) < 1e-3 * _diagonals(problem, safe)
+    flat = problem.diagonals(d) < 1e-3 * problem.diagonals(safe)
     return xp.any(flat, axis=(-1,) if problem.outputs is None else (-2, -1))
 
 
@@ -153,7 +149,7 @@ def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) 
     if problem.outputs is None:
         return _relative_size(y, weights, fitted, z, g, d, shift)
     y = y if y.shape == problem.offset.shape else xp.abs(y).reshape(len(y), -1).max(axis=1, keepdims=True)
-    by_output = (array.mT for array in (fitted, z, g, _diagonals(problem, d), shift))
+    by_output = (array.mT for array in (fitted, z, g, problem.diagonals(d), shift))
     return _relative_size(y.T, weights[..., None, :], *by_output).max(axis=-1)
 
 
@@ -180,7 +176,10 @@ def minimize(
         # Steps also stop shrinking in a loss that is nearly kinked, but only rounding stops the objective falling.
         stalled = (size > state.size / 2) & ((state.idle > 0) | problem.quadratic)
         near = (size < stopping.goal) | ((size < tolerance()) & stalled)
-        enough = near if stopping.size else (size < tolerance()) & (near | state.near)
+        enough = (size < tolerance()) & (near | state.near)
+        if stopping.size:
+            # Where a loss saturates, steps of one length follow each other for a long way.
+            enough = near & ((size < state.size / 2) | (size < stopping.goal**2))
         if problem.quadratic:
             moved = z + step.shift
             point, length, gained = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(()), ~enough

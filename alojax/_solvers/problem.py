@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, dot, total, xp
+from .._backend.arrays import Array, anywhere, dot, ratio, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
 from .._backend.tree import Tree, static
@@ -129,6 +129,10 @@ class Problem(Tree):
         """Whether a row's curvature is a K×K matrix. A quadratic loss curves alike in all outputs."""
         return self.outputs is not None and not self.loss.quadratic
 
+    def diagonals(self, d: Array) -> Array:
+        """Those of the rows' curvatures, shaped to broadcast against predictions."""
+        return xp.diagonal(d, axis1=-2, axis2=-1) if self.has_blocks else self.by_row(d)
+
     def by_row(self, values: Array) -> Array:
         """An entry per row, shaped to broadcast against predictions."""
         return values if self.outputs is None else values[..., None]
@@ -173,6 +177,29 @@ class Problem(Tree):
         """Likewise its Hessian in a direction, given the rows' curvatures."""
         by_loss = self.transposed_times(self.curvature_times(d, self.shift(direction)))
         return by_loss + self.strength[..., None] * self.form.hessian_times(theta, direction)
+
+
+class SoftmaxProblem(Problem):
+    """For a solver that only multiplies by the Hessian: ``d`` is the weighted probabilities, and no K×K matrices."""
+
+    @property
+    def has_blocks(self) -> bool:
+        return False
+
+    def terms(self, z: Array, curvature: bool = True) -> LossTerms:
+        values, g, _ = super().terms(z, curvature=False)
+        return LossTerms(values, g, g + self.weights[..., None] * self._labels())
+
+    def curvature_times(self, d: Array, shift: Array) -> Array:
+        # Measured from its own class, a row that is confidently right keeps its digits.
+        weighted = d * (shift - xp.sum(shift * self._labels(), axis=-1, keepdims=True))
+        return weighted - d * ratio(weighted.sum(axis=-1), self.weights)[..., None]
+
+    def diagonals(self, d: Array) -> Array:
+        return d - d * d * ratio(1, self.weights)[..., None]
+
+    def _labels(self) -> Array:
+        return 1.0 * (xp.arange(self.offset.shape[1])[:, None] == self.y).T
 
 
 class Coordinates(Tree):

@@ -70,19 +70,31 @@ def solve_smooth(
 
 
 def newton_step(
-    whole: Problem, theta: Array, gradient: Array, d: Array, factor: Factor, budget: int, forcing: float = FORCING
+    whole: Problem,
+    theta: Array,
+    gradient: Array,
+    d: Array,
+    factor: Factor,
+    budget: int,
+    forcing: float = FORCING,
+    gauge: Array | None = None,
 ) -> tuple[Array, Array]:
-    """By conjugate gradients, with the factor as their preconditioner. Also whether it was found within the budget."""
+    """By conjugate gradients, with the factor as their preconditioner. Also whether it was found within the budget.
 
-    def multiply(direction: Array, given: tuple[Weighting, Array, Array, Array | None]) -> Array:
-        weighting, theta, d, gauge = given
+    ``gauge`` is the `gauge_curvatures` that the factor has, which a batch must give.
+    """
+    if gauge is None and whole.loss.shift_invariant:
+        gauge = gauge_curvatures(whole, d)
+
+    def multiply(direction: Array, given: tuple[Weighting, Array, Array]) -> Array:
+        weighting, theta, d = given
         product = whole.weighted(weighting).hessian_times(theta, d, direction)
         if gauge is None:
             return product
         common = direction.reshape(*direction.shape[:-1], whole.outputs or 1, -1).sum(axis=-2)
         return product + xp.tile(gauge * common, whole.outputs)
 
-    given = (whole.weighting, theta, d, gauge_curvatures(whole, d) if whole.loss.shift_invariant else None)
+    given = (whole.weighting, theta, d)
     direction, solved = conjugate_gradients(multiply, factor.solve, -gradient, forcing, budget, given)
     return direction, solved & factor.definite
 

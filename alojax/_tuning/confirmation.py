@@ -1,6 +1,7 @@
 """Check the strength that ALO chose by refits, and every other at which it could be hiding a lower risk."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,24 @@ from .risk_curve import Point, RiskCurve
 
 _MOST_CREDIT = 0.1
 """Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
+_FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
+"""Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond so many."""
+
+
+class Check(NamedTuple):
+    """A strength's point before its check, and after."""
+
+    plain: Point
+    checked: Point
+
+    @property
+    def strength(self) -> float:
+        return self.plain.strength
+
+    @property
+    def correction(self) -> float:
+        """What the check added to ALO, if both are known."""
+        return float(np.nan_to_num(self.checked.cost - self.plain.cost, posinf=0, neginf=0))
 
 
 class Confirmation:
@@ -29,7 +48,7 @@ class Confirmation:
         jagged = search.landmarks.sparse or curve.problem.loss.kinked
         # In decades: how far apart checks are, and how near they come around the best.
         self._spacing, self._finest = (1 / 8, 1 / 32) if search.small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
-        self._checked: list[tuple[Point, float]] = []
+        self._checks: list[Check] = []
         self.best, self._scale, by_folds = search.best, 0.0, bool(search.best.refitted)
         self._check(search.best.strength)
         # Where folds had to stand in for ALO, leave-one-out is the noisier guide: the lowest would be the luckiest.
@@ -41,11 +60,11 @@ class Confirmation:
 
     def _check(self, strength: float) -> None:
         point, entry = self._search.visit(strength)
-        review, sign, first = self._curve.review(entry), self._curve.sign, not self._checked
+        review, sign, first = self._curve.review(entry), self._curve.sign, not self._checks
         review.check(self._tolerance, None if first else lambda value, error: sign * value - error > self.best.cost)
         risk = review.risk(Detail.NONE)
         checked = self._curve.rescored(point, risk)
-        self._checked.append((checked, float(np.nan_to_num(checked.cost - point.cost, posinf=0, neginf=0))))
+        self._checks.append(Check(point, checked))
         self._search.amend(checked._replace(floor=checked.cost))
         if first or checked.cost < self.best.cost - 1e-6 * abs(checked.cost):
             self.best, self.review, self._scale = checked, review, self._curve.scale(risk)
@@ -54,47 +73,56 @@ class Confirmation:
         """The most promising strength whose floor is materially below the best, and that no check speaks for."""
         bar = self.best.cost - self._tolerance * self._scale
         rivals = [point for point in self._search.points if point.floor < math.inf and self._floor(point) < bar]
-        rivals = [point for point in rivals if not self._is_covered(point.strength)]
+        rivals = [point for point in rivals if not self._is_covered(point) and not self._is_cut_off(point)]
         return min(rivals, key=lambda point: (point.cost, point.floor)).strength if rivals else None
 
     def _floor(self, point: Point) -> float:
         """Allowing for what the nearest checks on both sides found."""
-        corrections = [0.0 if found is None else found[1] for found in self._around(point.strength)]
+        corrections = [0.0 if found is None else found.correction for found in self._around(point.strength)]
         if min(corrections) > 0:
             return point.floor + min(*corrections, _MOST_CREDIT * self._scale)
         return min(point.floor, point.cost + min(corrections))
 
-    def _is_covered(self, strength: float) -> bool:
+    def _behind(self, check: Check) -> float:
+        """By what share of the risk a check lost."""
+        return (check.checked.cost - self.best.cost) / self._scale if self._scale else 0
+
+    def _is_covered(self, point: Point) -> bool:
         """A check speaks for the strengths within the spacing, and up to four times as far if it lost by much."""
+        return any(
+            _decades(point.strength, check.strength) < 0.99 * self._spacing * (1 + min(8 * self._behind(check), 3))
+            for check in self._checks
+        )
 
-        def reach(point: Point) -> float:
-            behind = (point.cost - self.best.cost) / self._scale if self._scale else 0
-            return self._spacing * (1 + min(8 * behind, 3))
-
-        return any(abs(math.log10(strength / point.strength)) < 0.99 * reach(point) for point, _ in self._checked)
+    def _is_cut_off(self, point: Point) -> bool:
+        """Whether checks between it and the best lost by far, and ALO has only risen from them."""
+        low, high = sorted((point.strength, self.best.strength))
+        between = [check for check in self._checks if low < check.strength < high and check.plain.cost <= point.cost]
+        losers = sum(self._behind(check) > _FAR_BEHIND for check in between)
+        return losers >= (_SMALL_PATIENCE if self._search.small else 1)
 
     def _neighbour(self) -> float | None:
         """If ALO was materially off at the best, so may its slope be: a strength beside it, until both sides rise."""
         points, best, material = self._search.points, self.best, self._tolerance * self._scale
-        correction = next(correction for point, correction in self._checked if point is best)
+        correction = next(check.correction for check in self._checks if check.checked is best)
         if not best.refitted or not (abs(correction) > material or self._search.small) or best.cost == math.inf:
             return None
         for side, found in zip((1, -1), self._around(best.strength), strict=True):
-            distance = math.inf if found is None else abs(math.log10(found[0].strength / best.strength))
+            distance = math.inf if found is None else _decades(found.strength, best.strength)
             if distance > 2.01 * self._spacing:
                 strength = best.strength * 10 ** (side * self._spacing)
                 if points[-1].strength <= strength <= points[0].strength:
                     return strength
-            elif found is not None and distance > 1.99 * self._finest and found[0].cost - best.cost > material / 2:
+            elif found is not None and distance > 1.99 * self._finest and found.checked.cost - best.cost > material / 2:
                 return best.strength * 10 ** (side * distance / 2)
         return None
 
-    def _around(self, strength: float) -> list[tuple[Point, float] | None]:
-        """The nearest check at a greater strength and at a lesser one, each with what it added to ALO."""
-        above = [found for found in self._checked if found[0].strength > strength]
-        below = [found for found in self._checked if found[0].strength < strength]
-        return [extreme(side, key=_strength_of, default=None) for extreme, side in ((min, above), (max, below))]
+    def _around(self, strength: float) -> tuple[Check | None, Check | None]:
+        """The nearest check at a greater strength, and at a lesser one."""
+        nearest_first = sorted(self._checks, key=lambda check: _decades(check.strength, strength))
+        above = next((check for check in nearest_first if check.strength > strength), None)
+        return above, next((check for check in nearest_first if check.strength < strength), None)
 
 
-def _strength_of(found: tuple[Point, float]) -> float:
-    return found[0].strength
+def _decades(a: float, b: float) -> float:
+    return abs(math.log10(a / b))

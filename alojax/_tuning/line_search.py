@@ -24,8 +24,8 @@ _SAME_LOSS = 1e-3
 _FAILED_DECADES = 2
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _MAX_REFINEMENTS = 40
-_CROWDED = 0.5
-"""From so many degrees of freedom per row, a rise in a sparse fit's ALO proves nothing."""
+_CROWDED = 0.25
+"""If the best fit has so many degrees of freedom per row, a rise in ALO at twice as many proves nothing."""
 
 
 class Spacing(NamedTuple):
@@ -161,7 +161,7 @@ class LineSearch:
         Most of a sparse path's cost lies past its best point. The loss counts too, since a metric can be flat.
         """
         last, problem = self.points[-1], self._curve.problem
-        if not self.landmarks.sparse or self.small or not last.df < _CROWDED * problem.offset.size:
+        if not self.landmarks.sparse or self.small or min(last.df / 2, self.best.df) > _CROWDED * problem.offset.size:
             return False
         least = min(self.points, key=lambda point: point.loss)
         risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)

@@ -19,6 +19,8 @@ from ..penalties._forms import Sparse
 
 _CHANCE = 4
 """In standard deviations."""
+_MEDIAN_SQUARE = 0.455
+"""Of a standard normal variable."""
 _MOST_COLUMNS = 4000
 """So many are tested jointly, if the rows are more."""
 
@@ -37,7 +39,7 @@ def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
             return False
         if design.size <= min(0.9 * np.count_nonzero(d), _MOST_COLUMNS):
             return _jointly(design, active, g, d)
-        return _singly(design, active, g, d)
+        return _singly(design, active, g, d) or _held_back(problem, g)
 
 
 def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
@@ -47,8 +49,8 @@ def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
     lower = cholesky(plus_diagonal(hessian, eps() ** 0.6))
     white = triangular_solve(lower, scale * design.transposed_times(g)[order])
     dispersion = (np.sum(ratio(g**2, d)) - white @ white) / (np.count_nonzero(d) - design.size)
-    own = white[np.count_nonzero(active) :] ** 2 / max(dispersion, _least_dispersion(g, d))
-    return _is_beyond_chance(own, len(own) / (np.count_nonzero(d) - design.size))
+    own = white[np.count_nonzero(active) :] ** 2 / max(dispersion, eps() * np.mean(ratio(g**2, d)))
+    return _has_outlier(own) or _is_large(own, len(own) / (np.count_nonzero(d) - design.size))
 
 
 def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
@@ -60,20 +62,27 @@ def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
         basis = columns.times(triangular_inverse(cholesky(plus_diagonal(hessian, eps() ** 0.6))) * scale)
         g, explained = g - d * ((basis @ g) @ basis), design.in_float32().transposed_times(basis * d)
         squares = np.maximum(squares - np.einsum("ij,ij->j", explained, explained), 1e-5 * squares)
-    dispersion = np.sum(g**2) / np.sum(d) * len(g) / max(len(g) - count, 1)
     tested = ~active & (squares > 0)
     # A column of few nonzeros has a score far from normal, so its own variance counts if that is larger.
-    variances = np.maximum(dispersion * squares, design.squares(g**2) * ratio(squares, design.squares(d)))
-    own = design.transposed_times(g)[tested] ** 2 / variances[tested]
-    return _is_beyond_chance(own, len(own) / len(g))
+    dispersions = np.maximum(np.sum(g**2) / np.sum(d), ratio(design.squares(g**2), design.squares(d)))
+    own = design.transposed_times(g)[tested] ** 2 / (dispersions * squares)[tested]
+    # An overfitted model misjudges the dispersion, so the scores' own median sets it, as in genomic control.
+    return _has_outlier(own / max(np.median(own) / _MEDIAN_SQUARE, 1)) if own.size else False
 
 
-def _least_dispersion(g: Array, d: Array) -> float:
-    return float(eps() * np.sum(ratio(g**2, d)) / len(g))
+def _held_back(problem: Problem, g: Array) -> bool:
+    """All the columns whose bounds are so far above their scores' noise that the penalty has not yet sorted them."""
+    assert isinstance(problem.form, Sparse)
+    variances = problem.design.squares(g**2)
+    tested = (variances > 0) & (problem.strength * problem.form.l1 > _CHANCE * np.sqrt(variances))
+    return _is_large(problem.transposed_times(g)[tested] ** 2 / variances[tested], 0)
 
 
-def _is_beyond_chance(squares: Array, per_row: float) -> bool:
-    """Of squared scores. Their sum also varies with the dispersion, which so many of them ``per_row`` estimate."""
-    count = max(len(squares), 1)
-    alone = squares.max(initial=0) > (np.sqrt(2 * np.log(count)) + _CHANCE / 2) ** 2
-    return bool(alone or squares.sum() - count > _CHANCE * np.sqrt(2 * count * (1 + min(per_row, 1))))
+def _has_outlier(squares: Array) -> bool:
+    """Among squared scores."""
+    return bool(squares.max(initial=0) > (np.sqrt(2 * np.log(len(squares) + 1)) + _CHANCE / 2) ** 2)
+
+
+def _is_large(squares: Array, per_row: float) -> bool:
+    """Of their sum. That also varies with the dispersion, if there are so many of them per row that estimates it."""
+    return bool(squares.sum() - len(squares) > _CHANCE * np.sqrt(2 * len(squares) * (1 + per_row)))
