@@ -1,4 +1,4 @@
-"""ALO, its flag, `loo(tol=0.01)` and `tune`'s choice against exact leave-one-out. Prints the tables in docs/accuracy.md."""
+"""ALO, its flag, `loo(tol=0.01)` and `tune`'s choice against exact leave-one-out, for docs/accuracy.md."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""The models and data on which `accuracy.py` compares estimators: awkward on purpose, and small enough for exact refits."""
+"""The models and data on which `accuracy.py` compares estimators: awkward, and small enough for exact refits."""
 
 import itertools
 from collections.abc import Callable

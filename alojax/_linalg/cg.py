@@ -21,7 +21,7 @@ def conjugate_gradients(
     multiply: Callable[[Array, Any], Array],
     precondition: Callable[[Array], Array],
     right: Array,
-    forcing: float,
+    forcing: float | Array,
     limit: int,
     given: Any = None,
 ) -> tuple[Array, Array]:

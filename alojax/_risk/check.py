@@ -81,7 +81,8 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
     errors = in_chunks(of_chunk, len(index), width) * inflation[:, None]
     errors /= scale
     net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
-    return xp.where(_is_unfit(local, rows), np.inf, xp.abs(net) + 0.2 * gross)
+    # A linear effect understates more where a step passes a structured penalty's kinks.
+    return xp.where(_is_unfit(local, rows), np.inf, xp.abs(net) + (0.5 if form.stiff else 0.2) * gross)
 
 
 def _row_responses(

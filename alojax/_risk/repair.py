@@ -22,6 +22,8 @@ ALL_SETS = 100
 """So few are all refitted, if that can be done in batches."""
 _FIRST_BATCH, _FIRST_SAMPLE = 16, 48
 """The second is for problems with kinks, where most refits change little and a few change much."""
+_ALONE = 0.999
+"""A row of this leverage may leave a direction open, or nearly so, which only an exact refit notices."""
 _ROUGHEST = 0.02
 """A refit that stops at a step of this share of its move is off by about a thousandth of the move."""
 
@@ -47,13 +49,15 @@ class Repair:
         before, exposures = (self._by_set(part) for part in found.swapaxes(0, 1))
         with np.errstate(all="ignore"):
             first = ~np.isfinite(before + exposures).all(axis=0)
-            self._failed = np.flatnonzero(self._by_set(1.0 * np.isnan(row_sums(rows.predictions))[None])[0])
-            self._before, self._exposures = np.where(first, 0, before), np.where(first, 0, exposures)
+            self._before, self._exposures = before, np.where(first, 0, exposures)
             if (slopes := refitter.kinked_slopes) is not None:
                 at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
                 first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
             urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
-        self._first = np.flatnonzero(first)
+        alone = np.isnan(row_sums(rows.predictions)) | (
+            (np.asarray(fraction * rows.leverage) > _ALONE) & (slopes is None)
+        )
+        self._first, self._exactly = np.flatnonzero(first), self._by_set(1.0 * alone[None])[0] > 0
         self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
         self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf
         if not first.any() and slopes is None and sets.count > ALL_SETS:
@@ -71,19 +75,19 @@ class Repair:
 
     def _step(self, accuracy: float) -> None:
         batch = self._order[self._done : self._done + self._batch_size()]
-        self.refitter.refit(self._failed)  # exactly, which alone notices a direction that is left open
+        wanted, self._first, self._done = np.concatenate([self._first, batch]), batch[:0], self._done + len(batch)
+        self.refitter.refit(wanted[self._exactly[wanted]])
         if not self.failed:
-            self.refitter.refit(np.concatenate([np.setdiff1d(self._first, self._failed), batch]), accuracy)
-        self._done += len(batch)
-        self._first = self._failed = batch[:0]
+            self.refitter.refit(wanted[~self._exactly[wanted]], accuracy)
 
         values = [_values(each, self.refitter.predictions) for each in self._scorers]
         scales = self._scales(values)
         changes, done, rest = self._by_set(np.array(values)) - self._before, self._done, self._order[self._done :]
-        seen = self._order[:done], self._order[max(0, min(done // 2, done - self._first_size())) : done]
-        bounds = [_remaining(changes[:, each], self._exposures[:, each], self._exposures[:, rest]) for each in seen]
-        self.error = float(np.nan_to_num(np.max(np.min(bounds, axis=0) / scales), nan=1.0)) if len(rest) else 0.0
-        self.change = float(changes[0].sum() / scales[0])
+        self.change, self.error = float(np.nan_to_num(changes[0].sum() / scales[0], nan=np.inf)), 0.0
+        if len(rest):
+            seen, latest = self._order[:done], slice(max(0, min(done // 2, done - self._first_size() // 2)), None)
+            bounds = map(_remaining, changes[:, seen], self._exposures[:, seen], self._exposures[:, rest], [latest] * 2)
+            self.error = float(np.nan_to_num(np.max(np.fromiter(bounds, float) / scales), nan=1.0))
 
     def _scales(self, values: list[Array]) -> np.ndarray:
         pairs = zip(self._scorers, values, strict=True)
@@ -123,9 +127,17 @@ def _for_kinks(first: np.ndarray, exposures: np.ndarray, slopes: np.ndarray) -> 
     return first, np.broadcast_to(sampled, exposures.shape)
 
 
-def _remaining(changes: np.ndarray, exposures: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    """A bound on the error in the rest: their mean change, the standard error of that mean, and their scatter."""
-    scatter, seen = np.linalg.norm(changes, axis=1), np.maximum(exposures, np.finfo(np.float32).tiny)
-    with np.errstate(all="ignore"):
-        drift = (abs(changes.sum(axis=1)) + scatter) * rest.sum(axis=1) / seen.sum(axis=1)
-        return drift + 2 * scatter * np.linalg.norm(rest, axis=1) / np.linalg.norm(seen, axis=1)
+def _remaining(changes: np.ndarray, exposures: np.ndarray, rest: np.ndarray, latest: slice) -> float:
+    """A bound on what sets of the exposures ``rest`` would change, if they did so at the rates of those seen."""
+    if not rest.any():
+        return 0.0
+    rates = changes / np.maximum(exposures, rest.mean())
+
+    def bound(rates: np.ndarray) -> float:
+        """Their mean change, the standard error of that mean, and twice their scatter."""
+        spread = np.sqrt(np.mean(rates**2))
+        return (abs(rates.mean()) + spread / np.sqrt(len(rates))) * rest.sum() + 2 * spread * np.linalg.norm(rest)
+
+    # All the rates give the surer mean, but the latest are more like the rest. And one more set may do as they did.
+    by_rates = max(min(bound(rates), bound(rates[latest])), abs(rates[latest].mean()) * rest.sum())
+    return by_rates + float(np.abs(changes[latest]).max())

@@ -26,7 +26,7 @@ from .smooth import FORCING, newton_step, stopping_for
 
 _ITERATIONS, _PRODUCTS = 40, 40
 """Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
-_ROUGH_FORCING, _REACH = 0.05, 2
+_ROUGH_FORCING, _FAR_FORCING = 0.05, 1e-3
 _SPARE_COLUMNS, _ENTERING, _ROUNDS = 64, 8, 4
 """A working set has so many inactive columns at first. So many enter in one step, and it may grow so many times."""
 _WORST_CONDITION, _TIE = 1e7, 1e-9
@@ -41,15 +41,19 @@ def solve_with_shared_factor(
     """
     if full.loss.softmax:
         full, batch = (SoftmaxProblem(**vars(each)) for each in (full, batch))
-    at_full, forcing = point_at(full, theta), _ROUGH_FORCING if accuracy else FORCING
-    gauge = gauge_curvatures(full, at_full.terms.d) if full.loss.shift_invariant else None
+    at_full = point_at(full, theta)
+    gauge, reach = gauge_curvatures(full, at_full.terms.d) if full.loss.shift_invariant else None, _reach(full, at_full)
 
-    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, travelled: Array) -> Step:
+        # Far from the full fit its factor overrates some curvatures by far, and a loose solve would skip those.
+        forcing = xp.where(travelled > 2 * reach, _FAR_FORCING, _ROUGH_FORCING if accuracy else FORCING)
         direction, solved = newton_step(problem, theta, gradient, d, factor, _PRODUCTS, forcing, gauge)
-        return Step(direction, problem.shift(direction), xp.zeros(len(theta)), solved, xp.zeros_like(solved), None)
+        shift = problem.shift(direction)
+        travelled = travelled + xp.abs(shift).max(axis=tuple(range(1, shift.ndim)))
+        return Step(direction, shift, xp.zeros(len(theta)), solved, xp.zeros_like(solved), travelled)
 
     start, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
-    end, _, converged = minimize(batch, start, xp.array(False), propose, None, stopping)
+    end, _, converged = minimize(batch, start, xp.array(False), propose, xp.zeros(len(start.z)), stopping)
     if accuracy:
         return end.z, converged  # ALO would have been NaN for a set that leaves a direction open
 
@@ -108,12 +112,15 @@ def _start(full: Problem, batch: Problem, at_full: Position) -> Position:
     return Position(xp.tile(theta, (count, 1)), xp.broadcast_to(z, (count, *z.shape)), terms)
 
 
+def _reach(full: Problem, at_full: Position) -> Array:
+    """Twice the distance over which a row's slope typically changes by its own size."""
+    return 2 * xp.abs(at_full.terms.g).sum() / xp.abs(full.diagonals(at_full.terms.d)).sum()
+
+
 def _stopping(full: Problem, at_full: Position, accuracy: float) -> Stopping:
     if not accuracy:
         return stopping_for(FAST, _ITERATIONS)
-    _, fitted, (_, slopes, curvatures) = at_full
-    # A long move must still end accurately, on the scale over which a slope changes by its own size.
-    reach = _REACH * xp.abs(slopes).sum() / xp.abs(full.diagonals(curvatures)).sum()
+    fitted, reach = at_full.z, _reach(full, at_full)
     negligible = tolerance() ** 2 * xp.var(fitted) + (100 * eps()) ** 2 * xp.mean(fitted**2)
 
     def share_of_move(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
@@ -121,7 +128,7 @@ def _stopping(full: Problem, at_full: Position, accuracy: float) -> Stopping:
         own_step, own_move = (problem.inner(held_out * each, each) for each in (shift, moved))
         step, move = (xp.abs(problem.inner(problem.curvature_times(d, each), each)) for each in (shift, moved))
         floor = negligible * xp.abs(d).reshape(len(d), -1).mean(axis=1)
-        own_move = xp.minimum(own_move, reach**2) + negligible
+        own_move = xp.minimum(own_move, reach**2) + negligible  # a long move must still end accurately
         return xp.sqrt(xp.maximum(ratio(own_step, own_move), ratio(step, move + floor)))
 
     return stopping_for(FAST, _ITERATIONS)._replace(goal=accuracy, size=share_of_move)

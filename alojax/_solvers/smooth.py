@@ -76,7 +76,7 @@ def newton_step(
     d: Array,
     factor: Factor,
     budget: int,
-    forcing: float = FORCING,
+    forcing: float | Array = FORCING,
     gauge: Array | None = None,
 ) -> tuple[Array, Array]:
     """By conjugate gradients, with the factor as their preconditioner. Also whether it was found within the budget.
