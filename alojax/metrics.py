@@ -57,13 +57,13 @@ def log_loss(y: Array, z: Array) -> Array:
     return losses.Logistic()(y, z)
 
 
-@functools.partial(_for_classes, multiclass=_probability_error)
+@functools.partial(_for_classes, multiclass=_probability_error, greatest=(1.0, 2.0))
 def brier(y: Array, z: Array) -> Array:
     """The squared error of the predicted probability, summed over the classes if there is a ``z`` for each."""
     return (y - jax.nn.sigmoid(z)) ** 2
 
 
-@functools.partial(_for_classes, reads=_links.Decision(), multiclass=_wrong_class)
+@functools.partial(_for_classes, reads=_links.Decision(), multiclass=_wrong_class, greatest=(1.0, 1.0))
 def error_rate(y: Array, z: Array) -> Array:
     """1 for a wrong class and 0 for the right one, predicting class 1 where ``z > 0``, or that of the greatest."""
     return xp.where(xp.isnan(z), z, (z > 0) != (y == 1))

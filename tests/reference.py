@@ -3,6 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
+import scipy
 
 import alojax as aj
 from alojax import losses, penalties
@@ -82,3 +83,16 @@ def lasso_violation(X, g, coef, l1, l2=0.0):
     """The largest breach of the optimality conditions, relative to the ℓ1 strength."""
     coef, gradient = np.asarray(coef), (X - X.mean(0)).T @ g + l2 * np.asarray(coef)
     return np.max(np.where(coef == 0, abs(gradient) - l1, abs(gradient + l1 * np.sign(coef)))) / np.max(l1)
+
+
+def halls_interval(values, se=None, level=0.95):
+    """For the mean of independent values, by solving for the means at which Hall's statistic is Student's quantile."""
+    count, mean = len(values), values.mean()
+    se = values.std(ddof=1) / count**0.5 if se is None else se
+    a = np.sum((values - mean) ** 3) / (count * (count - 1)) ** 1.5 / se**3 / 3
+
+    def excess(t, quantile):
+        return t + a * t**2 + a**2 * t**3 / 3 + a / 2 - quantile
+
+    quantiles = scipy.stats.t(count - 1).ppf([(1 + level) / 2, (1 - level) / 2])
+    return np.array([mean - se * scipy.optimize.brentq(excess, -99, 99, (quantile,)) for quantile in quantiles])

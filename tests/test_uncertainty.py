@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy
 from numpy.testing import assert_allclose
-from reference import draw, ridge, ridge_solution, with_ones
+from reference import draw, halls_interval, ridge, ridge_solution, with_ones
 from sklearn import linear_model, model_selection
 
 import alojax as aj
@@ -45,8 +45,7 @@ def test_both_targets_and_differences(estimator, labels):
     (e, D, phi), (other_e, other_D, _) = terms(X, y, 5.0, labels), terms(X[:, ::-1] ** 2, y, 0.5, labels)
     risk = estimator(ridge(5.0), X, y)
     assert_allclose(risk.se, standard_error(e, D))
-    half = scipy.stats.norm.ppf(0.9) * standard_error(e + phi, D)
-    assert_allclose(risk.interval(0.8, "average"), (e.mean() - half, e.mean() + half))
+    assert_allclose(risk.interval(0.8, "average"), halls_interval(e, standard_error(e + phi, D), 0.8))
 
     difference = aj.compare(ridge(5.0), ridge(0.5), X, y, X[:, ::-1] ** 2, estimator=estimator)
     assert_allclose(difference.value, np.mean(e - other_e))
@@ -61,15 +60,15 @@ def test_one_split_has_no_pair_term():
     assert_allclose(risk.se, variance**0.5)
     hessian = A[~test].T @ A[~test] + np.diag([5.0] * 8 + [0])
     phi = -45 * errors[~test] * (A[~test] @ np.linalg.solve(hessian, A[test].T @ errors[test] * 2 / 15))
-    low, high = risk.interval(target="average")
-    assert_allclose((high - low) / 2, scipy.stats.norm.ppf(0.975) * np.sqrt(variance + np.var(phi, ddof=1) / 45))
+    expected = halls_interval(errors[test] ** 2, np.sqrt(variance + np.var(phi, ddof=1) / 45))
+    assert_allclose(risk.interval(target="average"), expected)
 
 
 def test_copies_in_a_group_add_no_certainty():
     X, y = draw()
     copied = aj.alo(ridge(15.0), np.tile(X, (3, 1)), np.tile(y, 3), groups=np.tile(np.arange(60), 3))
     e, D, _ = terms(X, y, 5.0)
-    assert_allclose(copied.interval(), e.mean() + scipy.stats.t(59).ppf([0.025, 0.975]) * standard_error(e, D))
+    assert_allclose(copied.interval(), halls_interval(e, standard_error(e, D)))
 
 
 def test_frequency_weights_count_as_rows():

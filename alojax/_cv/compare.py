@@ -6,14 +6,15 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, to_numpy
+from .._backend.arrays import Array, to_numpy, xp
 from .._backend.compilation import compiled
-from .._data.stored import Stored
+from .._data.stored import Stored, replaced
 from .._inputs.entry import entry_point, result_method
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail
-from .._risk.result import required
+from .._risk.interval import absolute_error_of, difference_interval, material_part
+from .._risk.result import Risk, required
 from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 
@@ -36,13 +37,13 @@ class Difference(Stored):
     @property
     @result_method
     def se(self) -> Array | None:
-        """The standard error for the fitted target, or None for a pooled metric."""
+        """The standard error for the fitted target, with any material error of ALO. None for a pooled metric."""
         return None if self._variance is None else standard_error(self._variance, self.value, False)
 
     @result_method
     def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
-        """As for `Risk`."""
-        return required(self._variance).interval(self.value, level, target)
+        """As for `Risk`, but skewness only ever widens it."""
+        return difference_interval(required(self._variance), self.value, level, target)
 
     def __repr__(self) -> str:
         summary = f"Difference a − b: {float(self.value):.6g}"
@@ -92,8 +93,22 @@ def compare(
     b = estimate(model_b, X if X_b is None else X_b, y, Detail.PAIRS)
     if not np.array_equal(a._tested, b._tested):
         raise ValueError("The estimator held out different rows for the two models. Give it a fixed test set.")
-    variance = None if a._variance is None or b._variance is None else _minus(a._variance, b._variance)
+    variance = (
+        None if a._variance is None or b._variance is None else _of_difference(a._variance, b._variance, _bias(a, b))
+    )
     return Difference(a.value - b.value, a.reliable & b.reliable, variance)
 
 
-_minus = compiled(VarianceComponents.minus)
+def _bias(a: Risk, b: Risk) -> Array:
+    """ALO errs in the same direction for like models, so only the difference of its errors is left."""
+    first, second = (absolute_error_of(risk.value, risk._diagnostics.error) for risk in (a, b))
+    return xp.where(xp.isinf(first), first, xp.abs(first - second))
+
+
+@compiled
+def _of_difference(a: VarianceComponents, b: VarianceComponents, bias: Array) -> VarianceComponents:
+    variance = a.minus(b)
+    if variance.pair is None:
+        return variance
+    excess = material_part(bias, standard_error(variance, bias, False))
+    return replaced(variance, pair=xp.maximum(variance.pair, 0) + excess**2)

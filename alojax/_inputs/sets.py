@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, gather, segment_sum, xp
+from .._backend.arrays import Array, gather, ratio, segment_sum, xp
 from .._backend.tree import Tree, static
 
 _BUCKET_RATIO = 4
@@ -27,6 +27,9 @@ class Sets(Tree):
         Whether every row is in a set.
     rescale
         Whether the strength shrinks with the share of the weight that is trained on.
+    blocks
+        If each set's fit sees only earlier rows, the rows are taken to be in time order, where neighbours' errors are
+        dependent. So many runs of consecutive test rows are then the observations of a standard error. Otherwise 0.
     """
 
     labels: Any
@@ -35,6 +38,7 @@ class Sets(Tree):
     unused: Any = None
     complete: bool = static(default=True)
     rescale: bool = static(default=False)
+    blocks: int = static(default=0)
 
     @property
     def single(self) -> bool:
@@ -90,6 +94,28 @@ def from_labels(labels: np.ndarray, unused: np.ndarray | None = None) -> tuple[S
         members.append(np.where(places < sizes[bucket, None], found, rows).astype(np.int32))
     kept = None if unused is None else unused[order]
     return Sets(labels.astype(np.int32), tuple(members), len(order), kept, int(sizes.sum()) == rows), order
+
+
+def in_time_blocks(blocks: int, weights: Array, tested: Array, groups: Sets | None) -> Array:
+    """Each row's block. The first ``blocks`` share out the test rows, or their groups, evenly and in order.
+
+    The rows that are only trained on fill further blocks, which are at least as long.
+    """
+    if groups is None:
+        return _consecutive(blocks, weights > 0, tested > 0)
+    weight = groups.sum(weights)
+    order = xp.argsort(ratio(groups.sum(weights * xp.arange(len(weights))), weight))
+    labels = _consecutive(blocks, weight[order] > 0, groups.sum(tested)[order] > 0)
+    return groups.to_rows(labels[xp.argsort(order)])
+
+
+def _consecutive(blocks: int, present: Array, tested: Array) -> Array:
+    trained = present & ~tested
+    tests, others = xp.maximum(tested.sum(), 1), trained.sum()
+    count = xp.minimum(blocks, tests)
+    of_test = (xp.cumsum(tested) - 1) * count // tests
+    of_other = count + (xp.cumsum(trained) - 1) * count // xp.maximum(tests, others)
+    return xp.where(tested, of_test, xp.where(trained, of_other, 0))
 
 
 def removed_fraction(weights: Array, frequency: bool) -> Array:

@@ -14,6 +14,9 @@ from .._backend.compilation import compiled
 from .._backend.random import as_key, permutation, random_bits
 from .sets import Sets, from_labels, single_rows
 
+_BLOCKS = 10
+"""Fewer blocks of time would make a standard error noisier, and more would be less independent of each other."""
+
 
 class Split(NamedTuple):
     """Sets, and what the user calls them."""
@@ -77,7 +80,8 @@ def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any,
             )
         if given.all() or not given.any():
             raise ValueError(f"test marks {given.sum()} of {rows} rows. Leave some rows to train on, and some to test.")
-        return _keeping_groups(_named(np.where(given.ravel(), 0, -1)), groups)
+        mask = given.ravel()
+        return _keeping_groups(_named(np.where(mask, 0, -1), in_time_order=_precedes(~mask, mask)), groups)
     if given.dtype.kind != "f" or not 0 < given < 1:
         raise ValueError(f"test is {test!r}, and must be a share between 0 and 1 or a boolean mask of the rows.")
     if groups is not None:
@@ -146,13 +150,19 @@ def _is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def _named(labels: np.ndarray, unused: np.ndarray | None = None) -> Split:
+def _named(labels: np.ndarray, unused: np.ndarray | None = None, in_time_order: bool = False) -> Split:
     sets, order = from_labels(labels, unused)
-    return Split(sets, "fold", order)
+    blocks = min(_BLOCKS, int((labels >= 0).sum())) if in_time_order else 0
+    return Split(sets.replace(blocks=blocks), "fold", order)
+
+
+def _precedes(train: np.ndarray, test: np.ndarray) -> bool:
+    """Whether every training row comes before the first test row."""
+    return not train[np.argmax(test) :].any()
 
 
 def _by_pairs(pairs: Any, rows: int) -> Split:
-    labels, skipped = np.full(rows, -1), {}
+    labels, skipped, in_time_order = np.full(rows, -1), {}, True
     for fold, pair in enumerate(pairs):
         train, test = np.zeros((2, rows), bool)
         for mask, index in zip((train, test), map(np.asarray, pair), strict=True):
@@ -171,12 +181,13 @@ def _by_pairs(pairs: Any, rows: int) -> Split:
                 "has one prediction per row. Call kfold once per repeat, or holdout once per split, and average."
             )
         labels[test] = fold
+        in_time_order &= _precedes(train, test)
         if not (train | test).all():
             skipped[fold] = ~(train | test)
     if not len(pairs):
         raise ValueError("folds holds no splits. Give a count, a label per row or a splitter.")
     unused = np.array([skipped.get(fold, np.zeros(rows, bool)) for fold in range(len(pairs))]) if skipped else None
-    return _named(labels, unused)
+    return _named(labels, unused, in_time_order)
 
 
 def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:

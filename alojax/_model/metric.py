@@ -1,6 +1,7 @@
 """What the engine asks of a metric, and the one place where predictions become a risk."""
 
 import dataclasses
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +42,8 @@ class Metric:
     """Whether it compares the predictions of different rows, which different fits have made."""
     multiclass: Callable[..., Array] | None = None
     """What it is for one row that has a ``z`` per class."""
+    greatest: tuple[float, float] = (math.inf, math.inf)
+    """The greatest values of ``fn`` and of ``multiclass``, if they are of one row."""
 
     def check(self, y: Any, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
@@ -272,6 +275,12 @@ def runs_on_host(metric: Any) -> bool:
 def orientation(metric: Any) -> float:
     """The sign that makes lower better."""
     return -1.0 if getattr(unbound(metric), "greater_is_better", False) else 1.0
+
+
+def greatest_value(metric: Any, y: Array, z: Array) -> float:
+    """The most that the metric can be for a row of predictions like these, which is infinite unless it is known."""
+    metric = unbound(metric)
+    return metric.greatest[z.ndim > y.ndim] if isinstance(metric, Metric) else math.inf
 
 
 def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:

@@ -39,6 +39,7 @@ from .diagnostics import (
     warn_if_pooling_misleads,
     warn_if_rounded,
 )
+from .interval import Sample, risk_interval
 from .rows import Replicates
 from .scoring import Scorer
 from .variance import VarianceComponents, standard_error, variance_components
@@ -102,7 +103,10 @@ class Risk(Result):
 
     @result_method
     def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
-        """The lower and upper ends of a confidence interval. It does not allow for tuning on the same rows.
+        """The lower and upper ends of a confidence interval.
+
+        It allows for skewed errors, so it is not symmetric about ``value``, and for ALO's own error where that is
+        material. It stays within the metric's range. It does not allow for tuning on the same rows.
 
         Parameters
         ----------
@@ -110,7 +114,10 @@ class Risk(Result):
             ``"fitted"`` for the risk of the models that were trained here, or ``"average"`` for its mean over
             training sets of this size.
         """
-        return required(self._variance).interval(self.value, level, target)
+        variance = required(self._variance)
+        assert self.pointwise is not None
+        sample = Sample(self.pointwise, self._tested, self._diagnostics.error)
+        return risk_interval(variance, self.value, sample, level, target)
 
     @result_method
     def score(self, metric: Callable[..., Any]) -> Array:

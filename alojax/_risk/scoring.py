@@ -53,6 +53,10 @@ class Scorer(eqx.Module):
         How much of each row's weight is one observation.
     groups
         The clusters of dependent rows, if any.
+    frequency
+        Whether a row's repeats are observations of their own.
+    blocks
+        As in `Sets`.
     """
 
     metric: BoundMetric | None
@@ -63,6 +67,8 @@ class Scorer(eqx.Module):
     tested: Array
     fraction: Array
     groups: Sets | None
+    frequency: bool = eqx.field(static=True)
+    blocks: int = eqx.field(static=True)
 
     def __init__(
         self, metric: Any, loss: Loss | None, y: Array, weights: Array, frequency: bool, groups: Any, sets: Any = None
@@ -71,7 +77,8 @@ class Scorer(eqx.Module):
         self.metric = None if metric is None else bound(metric, self.link)
         self.y, self.weights, self.groups = y, weights, groups
         self.tested = weights if sets is None or sets.complete else weights * (sets.labels < sets.count)
-        self.fraction = removed_fraction(weights, frequency and groups is None)
+        self.frequency, self.blocks = frequency and groups is None, 0 if sets is None else sets.blocks
+        self.fraction = removed_fraction(weights, self.frequency)
 
     @property
     def pooled(self) -> bool:

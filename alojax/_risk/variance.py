@@ -1,15 +1,17 @@
-"""The variance of a risk, as terms that can be subtracted from another's, and intervals from it."""
+"""The variance of a risk, as terms that can be subtracted from another's."""
 
+import math
 from typing import Any
 
+import equinox as eqx
 import numpy as np
-import scipy  # its special functions, which are slow to import, load on first use
 
-from .._backend.arrays import Array, to_numpy, total, xp
-from .._backend.choice import backend_for, is_traced, running_on
+from .._backend.arrays import Array, segment_sum, to_numpy, total, xp
+from .._backend.choice import backend_for, running_on
 from .._backend.compilation import compiled
-from .._data.status import ReliabilityWarning, warn
-from .._data.stored import Stored
+from .._data.stored import Stored, replaced
+from .._inputs.sets import in_time_blocks
+from .._model.metric import greatest_value
 from .covariance import CovarianceTerms, pair_term
 from .scoring import Scorer
 
@@ -17,14 +19,23 @@ from .scoring import Scorer
 class VarianceComponents(Stored):
     """The variance is ``Σ own² + pair`` for the fitted target, and ``Σ (own + through)² + pair`` for the average.
 
+    Equinox files list these arrays in order and by shape, so whatever else an interval needs is static.
+
     Attributes
     ----------
     own, through
-        What each row, or each group, adds as a test row and as a training row.
+        What each row, or each group, adds as a test row and as a training row. In time order, the first entries are
+        those of the blocks, and the rest are 0.
     pair, pairs, stepped
         As in `CovarianceTerms`. With no Hessian there is no covariance, and ``through`` and ``pair`` are None.
     clusters
-        The number of groups, if there are any.
+        If there are groups, their number, or in time order that of their blocks.
+    blocks
+        As in `Sets`.
+    frequency
+        Whether a row's term stands for as many observations as its weight.
+    greatest
+        The greatest value that the metric is known to have.
     """
 
     own: Array
@@ -33,39 +44,26 @@ class VarianceComponents(Stored):
     pairs: Array | None
     stepped: Array
     clusters: Array | None
+    blocks: int = eqx.field(static=True, default=0)
+    frequency: bool = eqx.field(static=True, default=False)
+    greatest: float = eqx.field(static=True, default=math.inf)
 
     def minus(self, other: "VarianceComponents") -> "VarianceComponents":
         """Those of a paired difference."""
+        through = pair = None
+        if not (self.pairs is None or other.pairs is None or self.through is None or other.through is None):
+            through, pair = self.through - other.through, pair_term(self.pairs - other.pairs)
         own, stepped = self.own - other.own, self.stepped | other.stepped
-        if self.pairs is None or other.pairs is None or self.through is None or other.through is None:
-            return VarianceComponents(own, None, None, None, stepped, self.clusters)
-        pairs = self.pairs - other.pairs
-        return VarianceComponents(own, self.through - other.through, pair_term(pairs), None, stepped, self.clusters)
-
-    def interval(self, value: Array, level: float, target: str) -> tuple[Array, Array]:
-        """Around ``value``, by the normal distribution, or by Student's for groups, which may be few."""
-        if target not in ("fitted", "average"):
-            raise ValueError(f"target is {target!r}, and must be 'fitted' or 'average'.")
-        if not 0 < level < 1:
-            raise ValueError(f"level is {level!r}, and must be between 0 and 1, such as 0.95.")
-        if target == "average" and (self.through is None or _certainly(self.stepped)):
-            warn(
-                "The interval for the average target leaves out how the fit varies with the training rows, which "
-                "needs a Model and a metric with a slope. It may be too narrow or too wide. Use target='fitted'.",
-                ReliabilityWarning,
-            )
-        tail = (1 + level) / 2
-        quantile = (
-            scipy.special.ndtri(tail) if self.clusters is None else _student(self.clusters - 1, tail, len(self.own.T))
-        )
-        half = standard_error(self, value, target == "average") * xp.asarray(quantile, value.dtype)
-        return value - half, value + half
+        return VarianceComponents(own, through, pair, None, stepped, self.clusters, self.blocks, self.frequency)
 
     def describe(self, value: Array) -> str:
         """The standard error, for a summary."""
-        plain = " (se without the pair term, which needs one fixed Model)" * (self.pair is None)
+        if self.blocks:
+            remark = f" (se from {self.blocks if self.clusters is None else int(self.clusters)} blocks in time order)"
+        else:
+            remark = " (se without the pair term, which needs one fixed Model)" * (self.pair is None)
         with running_on(backend_for(needs_host=True)):
-            return f" ± {float(standard_error(to_numpy(self), np.asarray(value), False)):.2g}{plain}"
+            return f" ± {float(standard_error(to_numpy(self), np.asarray(value), False)):.2g}{remark}"
 
 
 @compiled
@@ -78,31 +76,32 @@ def standard_error(variance: VarianceComponents, value: Array, average: bool) ->
 
 def variance_components(scorer: Scorer, predictions: Array, covariance: CovarianceTerms | None) -> VarianceComponents:
     """Centre and scale the terms of a risk's variance."""
-    weight, groups = total(scorer.tested), scorer.groups
-    own, count = centred_terms(scorer.values(predictions), scorer.tested, scorer.fraction, groups)
+    weight, groups, blocks = total(scorer.tested), scorer.groups, scorer.blocks
+    labels = in_time_blocks(blocks, scorer.weights, scorer.tested, groups) if blocks else None
+
+    def terms_of(values: Array, weights: Array) -> tuple[Array, Array]:
+        if labels is None:
+            return centred_terms(values, weights, scorer.fraction, groups)
+        length = len(labels) if groups is None else groups.count
+        return centred_terms(segment_sum(values, labels, length), segment_sum(weights, labels, length), xp.ones(()))
+
+    own, count = terms_of(scorer.values(predictions), scorer.tested)
     clusters = None if groups is None else count.round().astype(xp.int32)
+    frequency, greatest = scorer.frequency and not blocks, greatest_value(scorer.metric, scorer.y, predictions)
+    found = VarianceComponents(own / weight, None, None, None, xp.array(False), clusters, blocks, frequency, greatest)
     if covariance is None:
-        return VarianceComponents(own / weight, None, None, None, xp.array(False), clusters)
-    through, _ = centred_terms(covariance.through, covariance.trained, scorer.fraction, groups)
-    pairs = None if covariance.pairs is None else covariance.pairs / weight
-    return VarianceComponents(
-        own / weight, through / weight, covariance.pair / weight**2, pairs, covariance.stepped, clusters
-    )
+        return found
+    through, _ = terms_of(covariance.through, covariance.trained)
+    # In time order no two rows are each trained on for the other, so there are no pairs.
+    scale = (0 if blocks else 1) / weight
+    pair, pairs = covariance.pair * scale**2, None if covariance.pairs is None else covariance.pairs * scale
+    return replaced(found, through=through / weight, pair=pair, pairs=pairs, stepped=covariance.stepped)
 
 
-def centred_terms(values: Array, weights: Array, fraction: Array, groups: Any) -> tuple[Array, Array]:
+def centred_terms(values: Array, weights: Array, fraction: Array, groups: Any = None) -> tuple[Array, Array]:
     """Terms whose squares sum to the variance of ``Σ values`` given the weights, and the number of observations."""
     terms = values - weights * (total(values) / total(weights))
     if groups is not None:
         terms, weights, fraction = groups.sum(terms), groups.sum(weights), xp.ones(())
     count = total((weights > 0) / fraction)
     return terms * xp.sqrt(fraction * count / (count - 1)), count
-
-
-def _student(freedom: Array, tail: float, most: int) -> Array:
-    """A table, since the number of groups that have weight may be traced."""
-    return xp.asarray(scipy.special.stdtrit(range(most), tail))[freedom]
-
-
-def _certainly(flag: Array) -> bool:
-    return not is_traced(flag) and bool(flag.any())
