@@ -181,7 +181,7 @@ def test_a_penalty_per_group_reaches_the_least_risk(optimizer):
     tuned = aj.tune(banded(), X, y, over=factors, optimizer=optimizer, steps=400)
     assert_allclose(tuned.risk.value, least(lambda values: closed_form(X, y, values[HALVES]), 2), rtol=2e-4)
     assert_allclose(tuned.risk.value, closed_form(X, y, np.asarray(factors(tuned.model))[HALVES]))
-    assert tuned.model.penalty.strength == 1 and "slightly optimistic" in repr(tuned)
+    assert tuned.model.penalty.strength == 1 and "optimistic by about" in repr(tuned)
     values, risks = tuned.history["values"], tuned.history["risk"]
     assert_allclose(risks[-1], closed_form(X, y, values[-1][HALVES]))
     assert_allclose(risks[0], aj.tune(ridge(), X, y).risk.value, rtol=1e-6)

@@ -52,10 +52,11 @@ _NO_SLACK = 1e-20
 
 
 class Gradient(NamedTuple):
-    """A risk, its degrees of freedom, and its gradient in each leaf that varies."""
+    """A risk, its degrees of freedom and held-out predictions, and its gradient in each leaf that varies."""
 
     risk: Array
     df: Array
+    predictions: Array
     by_leaf: list[np.ndarray]
 
 
@@ -70,8 +71,8 @@ class _Adjoints(NamedTuple):
     v: Array
 
 
-def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel) -> Gradient | None:
-    """None if the fit is too near an interpolation."""
+def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, tilt: Array) -> Gradient | None:
+    """None if the fit is too near an interpolation. ``tilt`` is as for `Objective.at`."""
     model, scorer = estimator.model, estimator.scorer()
     if not isinstance(local.factor, RootFactor):
         return None
@@ -79,7 +80,7 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel) -> 
     if not np.all(np.abs(slack) > _NO_SLACK):
         return None
     rows = leave_out(local, scorer.fraction)
-    risk, slopes = _risk_and_slopes(scorer, rows.predictions)
+    risk, slopes = risk_and_slopes(scorer, rows.predictions)
 
     leaves, places = jax.tree.leaves(model), [place for each in estimator.places for place in each]
     varied = {id(leaves[place]) for place in places}
@@ -87,7 +88,7 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel) -> 
     def varies(part: Any) -> bool:
         return any(id(leaf) in varied for leaf in jax.tree.leaves(part))
 
-    adjoints = _adjoints(local, scorer.fraction, slack, rows, slopes, needs_b=varies(model.loss))
+    adjoints = _adjoints(local, scorer.fraction, slack, rows, slopes + tilt, needs_b=varies(model.loss))
     # A model whose leaves are their gradients. The parts that do not vary are left as they are.
     gradient = model
     if varies(model.loss):
@@ -104,9 +105,8 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel) -> 
         with in_jax():
             gradient = replaced(gradient, kernel=to_numpy(_by_kernel(features.kernel, features.rows, by_entries)))
     found = jax.tree.leaves(gradient)
-    return Gradient(
-        risk, rows.leverage.sum(), [np.sum([found[at] for at in each], axis=0) for each in estimator.places]
-    )
+    by_leaf = [np.sum([found[at] for at in each], axis=0) for each in estimator.places]
+    return Gradient(risk, rows.leverage.sum(), rows.predictions, by_leaf)
 
 
 def risk_of_predictions(scorer: Scorer, z: Array) -> Array:
@@ -116,7 +116,8 @@ def risk_of_predictions(scorer: Scorer, z: Array) -> Array:
     return score(metric, scorer.y, z, scorer.tested)[0]
 
 
-def _risk_and_slopes(scorer: Scorer, z: Array) -> tuple[Array, Array]:
+def risk_and_slopes(scorer: Scorer, z: Array) -> tuple[Array, Array]:
+    """On the host: the risk of some predictions, and its derivative in each."""
     if scorer.pooled:
         with in_jax():
             return to_numpy(_pooled_risk_and_slopes(scorer, z))

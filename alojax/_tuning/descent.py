@@ -62,7 +62,7 @@ class _Run:
 
     def advance(self, step: np.ndarray, downhill: bool) -> bool:
         """Take as much of a step as can be fitted and, if so asked, goes down."""
-        trial, slope, _ = self.here
+        trial, slope = self.here.trial, self.here.slope
         while not self._move(step, trial.cost + 1e-4 * min(slope @ step, 0) if downhill else np.inf):
             if not abs(step).max() > _SHORTEST_STEP:
                 return False
@@ -77,7 +77,7 @@ class _Run:
 
     def can_descend(self, bound: float) -> bool:
         """Whether a plain step down the slope, long or short, would end below ``bound``. It is not taken."""
-        trial, slope, solution = self.here
+        trial, slope, solution, _ = self.here
         heading = -slope / (abs(slope).max() or 1)
         return any(
             self._objective.at(trial.position + length * heading, solution).trial.cost < bound for length in (1, 0.1)

@@ -6,19 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.choice import is_transforming
+from .._backend.arrays import to_numpy
+from .._backend.choice import backend_for, is_transforming, running_on
+from .._backend.precision import as_floats
+from .._backend.sharding import whole
 from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
+from .._data.stored import replaced
+from .._inputs.checks import Inputs
+from .._inputs.splits import as_groups
 from .._model.metric import unbound
-from .._model.model import Model
+from .._model.model import Model, loss_of
 from .._model.pooled import Pooled, is_traceable, takes_weights
 from .._risk.covariance import Detail
-from .._risk.result import warn_if_unreliable
+from .._risk.result import Risk, warn_if_unreliable
+from .._risk.scoring import Scorer
 from ..penalties._forms import Sparse
 from .coordinate_search import coordinate_search
 from .descent import descend
 from .log import SearchLog
-from .objective import Objective, as_objective
+from .objective import Objective, Trial, as_objective
+from .optimism import search_optimism
 from .space import REACH, Space, as_space
 from .starts import suggestions
 from .strength import tune_strength
@@ -59,16 +67,32 @@ def tune_jointly(
     for name, position in suggestions(space, data):
         log.profiled(np.where(space.mask(name), position, log.best.position))
 
+    # The trials of a search by gradient, from its start.
+    descent: list[Trial] = []
     if sparse and optimizer is None and not few:
-        log.check(validated_step(objective, log.best.position, estimator.groups))
+        descent = [log.best, log.check(validated_step(objective, log.best.position, estimator.groups))]
     elif few and (sparse or objective.outline.nonsmooth or obstacle or log.best.cost == math.inf):
         _search_axes(log, axes)
     else:
-        converged = _descend_in_rounds(log, objective, axes, optimizer, steps)
+        descent, converged = _descend_in_rounds(log, objective, axes, optimizer, steps)
 
-    result = Tuned(space.model(log.best.position), log.risk(detail), log.history(), converged=converged)
-    warn_if_unreliable(result.risk)
-    return result
+    chosen, risk, optimism = space.model(log.best.position), log.risk(detail), None
+    if descent and detail:
+        scorer = _host_scorer(estimator, estimator.checked(chosen, X, y), risk)
+        found = search_optimism(objective, scorer, descent, log.best)
+        optimism = None if found is None else as_floats(found)
+    warn_if_unreliable(risk)
+    return Tuned(chosen, risk, log.history(), converged=converged, optimism=optimism)
+
+
+def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:
+    """One in NumPy's arrays, for the rows that a risk tested and the observations that they make."""
+    y, tested = (np.asarray(whole(array), np.float64) for array in (risk._y, risk._tested))
+    metric, loss = to_numpy((inputs.metric, loss_of(inputs.model)))
+    with running_on(backend_for(needs_host=True)):
+        groups = as_groups(estimator.groups, len(y))
+        scorer = Scorer(metric, loss, y, tested, estimator.frequency, groups and groups.sets)
+    return replaced(scorer, blocks=0 if risk._variance is None else risk._variance.blocks)
 
 
 def _without_gradient(estimator: Estimator, objective: Objective, log: SearchLog, by_folds: bool) -> str | None:
@@ -85,9 +109,14 @@ def _without_gradient(estimator: Estimator, objective: Objective, log: SearchLog
     return None
 
 
-def _descend_in_rounds(log: SearchLog, objective: Objective, axes: np.ndarray, optimizer: Any, steps: int) -> bool:
-    """Descend, search by values where that saw no slope or ran out of reach, and go on if that gains."""
-    space = objective.space
+def _descend_in_rounds(
+    log: SearchLog, objective: Objective, axes: np.ndarray, optimizer: Any, steps: int
+) -> tuple[list[Trial], bool]:
+    """Descend, search by values where that saw no slope or ran out of reach, and go on if that gains.
+
+    Returns the trials of all descents, and whether they stopped gaining.
+    """
+    space, descent = objective.space, list[Trial]()
     for _ in range(_ROUNDS):
         at_limit = not np.array_equal(log.interior, log.best.position)
         trials, converged = descend(objective, log.interior, optimizer, steps)
@@ -95,6 +124,7 @@ def _descend_in_rounds(log: SearchLog, objective: Objective, axes: np.ndarray, o
         if all(trial.cost == trials[0].cost for trial in trials) and len(axes) <= _FEW:
             _search_axes(log, axes)
             break
+        descent += trials
         before, travel = log.best, abs(min(trials, key=lambda trial: trial.cost).position - trials[0].position)
         leaves = [space.mask(name) for name in space.names if name not in ("penalty.strength", "penalty.factors")]
         if still := [mask for mask in leaves if (mask * travel).max() < _STILL]:
@@ -110,8 +140,8 @@ def _descend_in_rounds(log: SearchLog, objective: Objective, axes: np.ndarray, o
                 )
             break
     else:
-        return False
-    return converged
+        return descent, False
+    return descent, converged
 
 
 def _search_axes(log: SearchLog, axes: np.ndarray) -> None:

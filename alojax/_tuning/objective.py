@@ -5,7 +5,8 @@ the host where that applies, and otherwise by JAX. Any other estimator is differ
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from .._backend.arrays import Array, stop_gradient, to_numpy, xp
 from .._backend.choice import in_jax, on_host
 from .._backend.compilation import compiled
-from .._backend.precision import LOST_DIGITS
+from .._backend.precision import LOST_DIGITS, as_floats
 from .._cv.estimator import Estimator
 from .._data.status import Status, void_unless_ok
 from .._inputs.checks import Data
@@ -48,11 +49,12 @@ class Trial(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """A trial and its slope, and the solution from which the fit of a nearby model may start."""
+    """A trial, its slope, the solution from which the fit of a nearby model may start, and the held-out predictions."""
 
     trial: Trial
     slope: np.ndarray
     solution: Start | None
+    held_out: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,22 +89,27 @@ class Objective:
         """Whether X is sparse, which JAX cannot take, and the adjoint does not apply or needs too large a factor."""
         return is_sparse(self.data.X) and (not self.has_adjoint or is_matrix_free(self.outline, GENERAL))
 
-    def at(self, position: np.ndarray, near: Start | None = None) -> Evaluation:
-        """The fit may start from a solution that is ``near``."""
+    def at(self, position: np.ndarray, near: Start | None = None, tilt: np.ndarray | None = None) -> Evaluation:
+        """The fit may start from a solution that is ``near``.
+
+        With a ``tilt``, which has an entry for each held-out prediction, the slope is that of the risk plus their
+        inner product.
+        """
         leaves = self.space.leaves(position)
+        tilt = as_floats(np.zeros(self.data.offset.shape) if tilt is None else tilt)
         if not all(np.isfinite(leaf).all() for leaf in leaves):
             found, solution = None, near
         elif not self.estimator.abilities.one_step:
             with in_jax():
-                found, solution = to_numpy(_whole_gradient(leaves, self.estimator)), None
+                found, solution = to_numpy(_whole_gradient(leaves, self.estimator, tilt)), None
         else:
-            found, solution = self._of_alo(leaves, near)
+            found, solution = self._of_alo(leaves, near, tilt)
         if found is None:
             return Evaluation(Trial(position, np.inf, np.nan), np.full_like(position, np.nan), near)
         sign = orientation(self.estimator.metric)
         cost, slope = sign * float(found.risk), sign * self.space.gradient(position, found.by_leaf)
         trial = Trial(position, cost if np.isfinite(cost + slope.sum()) else np.inf, float(found.df))
-        return Evaluation(trial, slope, solution)
+        return Evaluation(trial, slope, solution, found.predictions)
 
     def predictions(self, position: np.ndarray, near: Start | None) -> np.ndarray:
         """Those of the fit at a position, for all rows. They are NaN if it failed."""
@@ -111,15 +118,15 @@ class Objective:
     def with_weights(self, weights: Array) -> "Objective":
         return dataclasses.replace(self, estimator=self.estimator.replace(data=self.data._replace(weights=weights)))
 
-    def _of_alo(self, leaves: list[np.ndarray], near: Start | None) -> tuple[Gradient | None, Start]:
+    def _of_alo(self, leaves: list[np.ndarray], near: Start | None, tilt: Array) -> tuple[Gradient | None, Start]:
         estimator = self.estimator.filled(leaves)
         solved = _solve(estimator, near)
         if int(solved.status) != Status.OK:
             return None, solved.start
-        found = alo_gradient(estimator, *solved.local) if self.has_adjoint and solved.local else None
+        found = alo_gradient(estimator, *solved.local, tilt) if self.has_adjoint and solved.local else None
         if found is None and not is_sparse(self.data.X):
             with in_jax():
-                found = to_numpy(_gradient_at(leaves, self.estimator, solved.start))
+                found = to_numpy(_gradient_at(leaves, self.estimator, solved.start, tilt))
         return found, solved.start
 
 
@@ -199,10 +206,10 @@ def _with_features_mixed(problem: Problem, theta: Array, mixing: Array) -> Array
 
 
 @compiled
-def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start) -> Gradient:
+def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start, tilt: Array) -> Gradient:
     """ALO's, by JAX, given the solution."""
 
-    def risk_of(leaves: list[Array]) -> tuple[Array, Array]:
+    def risk_of(leaves: list[Array]) -> tuple[tuple[Array, Array], Array]:
         estimator = template.filled(leaves)
         prepared, scorer = prepare(estimator.model, estimator.data, _EXACT), estimator.scorer()
 
@@ -217,17 +224,22 @@ def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start) 
         if isinstance(prepared.problem.form, Sparse):
             jumps = orientation(estimator.metric) * expected_jumps(prepared.problem, scorer, found.theta, found.reading)
             risk += jumps - stop_gradient(jumps)
-        return risk, found.reading.leverage.sum()
+        return (risk, found.reading.predictions), found.reading.leverage.sum()
 
-    (risk, df), by_leaf = jax.value_and_grad(risk_of, has_aux=True)(leaves)
-    return Gradient(risk, df, by_leaf)
+    return _tilted_gradient(risk_of, leaves, tilt)
 
 
 @compiled
-def _whole_gradient(leaves: list[np.ndarray], template: Template) -> Gradient:
-    def risk_of(leaves: list[Array]) -> tuple[Array, Array]:
+def _whole_gradient(leaves: list[np.ndarray], template: Template, tilt: Array) -> Gradient:
+    def risk_of(leaves: list[Array]) -> tuple[tuple[Array, Array], Array]:
         risk = template.filled(leaves).risk()
-        return risk.value, xp.asarray(np.nan if risk.df is None else risk.df)
+        return (risk.value, risk.predictions), xp.asarray(np.nan if risk.df is None else risk.df)
 
-    (risk, df), by_leaf = jax.value_and_grad(risk_of, has_aux=True)(leaves)
-    return Gradient(risk, df, by_leaf)
+    return _tilted_gradient(risk_of, leaves, tilt)
+
+
+def _tilted_gradient(risk_of: Callable[[Any], Any], leaves: list[np.ndarray], tilt: Array) -> Gradient:
+    """``risk_of`` gives the risk with its predictions, and the degrees of freedom."""
+    (risk, predictions), pull_back, df = jax.vjp(risk_of, leaves, has_aux=True)
+    (by_leaf,) = pull_back((xp.ones_like(risk), tilt.astype(predictions.dtype)))
+    return Gradient(risk, df, predictions, by_leaf)

@@ -1,16 +1,19 @@
 """The outcome of a search."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
 
+from .._backend.arrays import Array
 from .._data.stored import replaced
 from .._inputs.entry import Call, Result
 from .._model.model import Model, loss_of
 from .._risk.result import Risk
 from .._solvers.fit import Fit
+from .optimism import is_saturated
 
 LIMITS = {
     "strongest": "none of the strengths tried predicts better than leaving the penalized columns out",
@@ -27,7 +30,7 @@ class Tuned(Result):
     model
         The best model.
     risk
-        Its risk. As the least of many estimates it is optimistic, the more so the more was tuned: see `nested`.
+        Its risk. As the least of many estimates it is optimistic, the more so the more was tuned.
     history
         Arrays with an entry for each model tried: ``"risk"``, ``"df"``, ``"refitted"`` (a count of rows) and either
         ``"strength"``, strongest first, or with ``over`` ``"values"``, the picked leaves flattened and joined, in the
@@ -36,6 +39,10 @@ class Tuned(Result):
         ``"strongest"`` or ``"weakest"`` if one strength was tuned and is at that end of its range, and otherwise None.
     converged
         False if the optimizer was still gaining when it ran out of ``steps``.
+    optimism
+        After a search by gradient, an estimate of what to add to ``risk.value`` for the true risk of ``model``. It is
+        negative if greater is better. None after any other search, or with ``uncertainty=False``. With more than half
+        as many hyperparameters as rows it may be far too small, and `nested` is the one to trust.
     """
 
     model: Model
@@ -43,6 +50,7 @@ class Tuned(Result):
     history: dict[str, np.ndarray]
     limit: str | None = eqx.field(static=True, default=None)
     converged: bool = eqx.field(static=True, default=True)
+    optimism: Array | None = None
 
     @property
     def fit(self) -> Fit:
@@ -68,8 +76,14 @@ class Tuned(Result):
             lines.append(f"At the {self.limit} limit: {LIMITS[self.limit]}.")
         if not self.converged:
             lines.append("The optimizer ran out of steps while it was still gaining.")
-        if count < _MANY:
-            lines.append("The risk is slightly optimistic, being the least of many. nested allows for that.")
-        else:
-            lines.append(f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead.")
-        return "\n  ".join(lines)
+        return "\n  ".join([*lines, *self._on_optimism(count)])
+
+    def _on_optimism(self, count: int) -> list[str]:
+        alarm = f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead."
+        if self.optimism is None or math.isnan(self.optimism):
+            slight = "The risk is slightly optimistic, being the least of many. nested allows for that."
+            return [slight if count < _MANY else alarm]
+        size, corrected = abs(float(self.optimism)), float(self.risk.value) + float(self.optimism)
+        estimate = f"The search made the risk optimistic by about {size:.2g}. Corrected, it is {corrected:.6g}."
+        saturated = count >= _MANY and is_saturated(count, self.risk._tested)
+        return [estimate, f"EVEN SO, {alarm}"] if saturated else [estimate]

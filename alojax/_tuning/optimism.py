@@ -1,0 +1,223 @@
+"""How far a search by gradient has pushed its risk below the truth, from gradients near its end.
+
+Let ``gᵢ`` be the gradient of row i's share of the risk in the search's coordinates, and ``H`` the risk's Hessian.
+Had the row played no part in the choice, that would have moved by ``H⁻¹gᵢ``, so the optimism is ``Σ gᵢᵀH⁻¹gᵢ``. This
+is Takeuchi's correction, applied to the hyperparameters. ``H`` comes from differences of the gradient, so whatever
+gave the search its gradient serves here too, and nothing more is compiled.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array
+from .._backend.choice import backend_for, running_on
+from .._backend.precision import by_precision
+from .._backend.progress import progress
+from .._data.rows import by_row, on_rows, row_sums
+from .._inputs.sets import in_time_blocks
+from .._model.metric import orientation
+from .._risk.scoring import Scorer
+from .adjoint import risk_and_slopes
+from .objective import Evaluation, Objective, Trial
+from .space import REACH
+
+_PROBES, _DIRECTIONS = 6, 30
+"""Each costs one gradient. With no more hyperparameters than directions, the sum is exact. With more, it is
+Hutchinson's estimate in the probes' block Krylov space, and scatters by about an eighth."""
+_CHECKPOINTS = (0.5, 0.75, 0.9)
+"""Shares of a search's gain."""
+_MISMATCH = 0.25
+"""The relative error in a finite difference that shows it to have crossed a jump."""
+_DEPENDENT = 1e-6
+"""A vector that keeps no more than this share of its length adds no direction."""
+
+
+def is_saturated(hyperparameters: int, tested: Array) -> bool:
+    """Whether there are so many that a search can go on to fit the errors of the ``tested`` rows themselves."""
+    return 2 * hyperparameters > int(np.count_nonzero(np.asarray(tested)))
+
+
+def search_optimism(objective: Objective, scorer: Scorer, trials: Sequence[Trial], end: Trial) -> float | None:
+    """What to add to the risk at the ``end`` of a search that made these trials. None if the metric has no slope.
+
+    The ``scorer`` holds NumPy's arrays, on either backend.
+
+    As a saturated search drives the errors to 0, the correction vanishes with them. So it is then taken where it
+    peaks along the way, and all that was gained from there on counts as optimism.
+    """
+    start, rows, points = objective.at(trials[0].position), _Rows(scorer), [end]
+    if is_saturated(len(end.position), scorer.tested) and math.isfinite(gain := trials[0].cost - end.cost):
+        bounds = (trials[0].cost - share * gain for share in _CHECKPOINTS)
+        reached = (next((trial for trial in trials if trial.cost <= bound), end) for bound in bounds)
+        points = list({trial.cost: trial for trial in (*reached, end)}.values())
+
+    peak, optimism = 0.0, math.nan
+    for point in points:
+        here = objective.at(point.position, start.solution)
+        if here.trial.cost == math.inf:
+            continue
+        if not rows.slopes(_held_out(here)).any():
+            return None
+        moved = not np.array_equal(point.position, start.trial.position)
+        correction = _correction(_Neighbourhood(objective, rows, here, start)) if moved else 0.0
+        if correction < peak:
+            break
+        peak, optimism = correction, correction + point.cost - end.cost
+    return orientation(scorer.metric) * optimism
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """How the risk depends on the held-out predictions, and which rows make one observation. It works in NumPy."""
+
+    scorer: Scorer
+
+    def slopes(self, z: np.ndarray) -> np.ndarray:
+        """The risk's derivative in each prediction."""
+        with running_on(backend_for(needs_host=True)):
+            return np.asarray(risk_and_slopes(self.scorer, on_rows(self.scorer.tested > 0, z))[1])
+
+    def terms(self, shares: Array) -> np.ndarray:
+        """From the rows' shares of a sum, an independent term of mean 0 for each observation."""
+        labels, scales, weights = self._layout
+        return np.bincount(labels, scales * (shares - weights * shares.sum()))
+
+    def multipliers(self, rng: np.random.Generator) -> np.ndarray:
+        """Those of the rows' shares that give each of `terms` a random sign."""
+        labels, scales, weights = self._layout
+        signs = scales * rng.choice([-1.0, 1.0], labels.max() + 1)[labels]
+        return signs - weights @ signs
+
+    @functools.cached_property
+    def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's observation, the scale that allows for its repeats, and its share of the weight."""
+        scorer, rows = self.scorer, len(self.scorer.y)
+        labels: Array = np.arange(rows) if scorer.groups is None else scorer.groups.labels
+        if scorer.blocks:
+            with running_on(backend_for(needs_host=True)):
+                labels = in_time_blocks(scorer.blocks, scorer.weights, scorer.tested, scorer.groups)
+        scales = np.ones(rows) if scorer.blocks else np.sqrt(scorer.fraction)
+        return np.asarray(labels), scales, np.asarray(scorer.tested / scorer.tested.sum())
+
+
+class _Derivative(NamedTuple):
+    """Along a unit ``direction``: that of the risk's slope, that of the predictions, and an adjustment for kinks.
+
+    The adjustment is to the derivative of the risk's slopes in the predictions.
+    """
+
+    direction: np.ndarray
+    of_slope: np.ndarray
+    of_predictions: np.ndarray
+    adjustment: np.ndarray
+
+
+class _Neighbourhood:
+    """The risk near a point that a search has reached from its ``start``.
+
+    Attributes
+    ----------
+    slopes
+        The risk's derivative in each held-out prediction.
+    distance, steepness
+        The lengths of the way from the start, and of the gradient.
+    probes
+        (probes, hyperparameters). Each is ``Σ ±gᵢ``, with random signs.
+    """
+
+    def __init__(self, objective: Objective, rows: _Rows, here: Evaluation, start: Evaluation) -> None:
+        self._objective, self._here, self._z = objective, here, _held_out(here)
+        self._sign = orientation(rows.scorer.metric)
+        self.rows, self.slopes, self.size = rows, rows.slopes(self._z), len(here.slope)
+        self.distance = float(np.linalg.norm(here.trial.position - start.trial.position))
+        self.steepness = float(np.linalg.norm(here.slope.astype(np.float64)))
+        moves = row_sums((self._z - _held_out(start)) ** 2)
+        self._bandwidth = float(np.sqrt(np.average(moves, weights=rows.scorer.tested)))
+
+        rng = np.random.default_rng(0)
+        self._tilts = np.array([by_row(rows.multipliers(rng), self._z) * self.slopes for _ in range(_PROBES)])
+        tilted = [objective.at(here.trial.position, here.solution, tilt).slope for tilt in self._tilts]
+        self.probes = np.array(tilted, np.float64) - here.slope
+
+    def along(self, direction: np.ndarray) -> _Derivative | None:
+        """By a small step. None if the fit fails or ALO jumps on both sides, however small."""
+        here = self._here
+        for step in by_precision(1e-4, 2e-2) * np.array([1, -1, 0.1, -0.1]):
+            position = (here.trial.position + step * direction).astype(here.slope.dtype)
+            there = self._objective.at(position, here.solution)
+            if there.trial.cost == math.inf:
+                continue
+            change = (_held_out(there) - self._z) / step
+            if self._is_smooth(direction, change):
+                return _Derivative(direction, (there.slope - here.slope) / step, change, self._smoothing(change, step))
+        return None
+
+    def _is_smooth(self, direction: np.ndarray, change: np.ndarray) -> bool:
+        """Whether the probes bear out a difference. A search often ends beside a jump, as at Huber's ``delta``."""
+        found, expected = self._sign * self._tilts.reshape(_PROBES, -1) @ change.ravel(), self.probes @ direction
+        tolerance = _MISMATCH * (np.linalg.norm(expected) + np.linalg.norm(self.probes) / self.size)
+        return bool(np.linalg.norm(found - expected) <= tolerance)
+
+    def _smoothing(self, change: np.ndarray, step: float) -> np.ndarray:
+        """A metric such as the absolute error curves only at its kinks, which a small step misses or overrates.
+
+        So each row's curvature is replaced by a secant, as wide as the search has moved the predictions.
+        """
+        width, slopes = self._bandwidth, self.rows.slopes
+        if self.rows.scorer.pooled or not width > 0:
+            return np.zeros_like(change)
+        lengths = by_row(np.sqrt(row_sums(change**2)), change)
+        reach = width * change / np.where(lengths > 0, lengths, 1)
+        secant = lengths * (slopes(self._z + reach) - slopes(self._z - reach)) / (2 * width)
+        return np.nan_to_num(self._sign * (secant - (slopes(self._z + step * change) - self.slopes) / step), posinf=0)
+
+
+def _correction(near: _Neighbourhood) -> float:
+    """``Σ gᵢᵀH⁻¹gᵢ``, for a search that may have stopped short of a minimum."""
+    exact = near.size <= _DIRECTIONS
+    found = _krylov(near, np.eye(near.size) if exact else near.probes, min(near.size, _DIRECTIONS))
+    if not found:
+        return math.nan if near.probes.any() else 0.0
+    basis, of_slope, of_predictions, adjustment = (np.array(each) for each in zip(*found, strict=True))
+    hessian = basis @ of_slope.T + of_predictions.reshape(len(basis), -1) @ adjustment.reshape(len(basis), -1).T
+    if exact:
+        gradients = np.array([near.rows.terms(row_sums(near.slopes * change)) for change in of_predictions]).T
+    else:
+        gradients = near.probes @ basis.T / _PROBES**0.5
+
+    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    variances = np.sum((gradients @ axes) ** 2, axis=0)
+    # A search that stopped on a slope is like one that a quadratic penalty on its distance brought to rest there.
+    curvatures = np.abs(curvatures) + near.steepness / near.distance
+    # And where the risk is flat, noise can move it no further than it may go.
+    curvatures = np.maximum(curvatures, np.sqrt(variances) / REACH)
+    return float(np.sum(variances[variances > 0] / curvatures[variances > 0]))
+
+
+def _krylov(near: _Neighbourhood, seeds: np.ndarray, count: int) -> list[_Derivative]:
+    """Derivatives along orthonormal directions, which span the seeds and then the Hessian's products with them."""
+    waiting, basis, found = collections.deque(seeds), np.zeros((0, near.size)), list[_Derivative]()
+    with progress("optimism", count, "gradients") as bar:
+        while waiting and len(found) < count:
+            vector = rest = waiting.popleft()
+            for _ in range(2):  # the second pass removes what rounding left
+                rest = rest - (basis @ rest) @ basis
+            length = np.linalg.norm(rest)
+            if length > _DEPENDENT * np.linalg.norm(vector) and (derivative := near.along(rest / length)):
+                basis = np.vstack([basis, derivative.direction])
+                found.append(derivative)
+                waiting.append(derivative.of_slope)
+                bar.update()
+    return found
+
+
+def _held_out(evaluation: Evaluation) -> np.ndarray:
+    """The predictions, with 0 for a row that is not tested and has none."""
+    z = np.asarray(evaluation.held_out, np.float64)
+    return np.where(np.isfinite(z), z, 0)
