@@ -1,4 +1,4 @@
-"""Searching many hyperparameters: a gradient's cost, `tune` beside Optuna and himalaya, and sparse penalties.
+"""Searching many hyperparameters: a gradient's cost, `tune` beside Optuna and himalaya, sparse penalties, optimism.
 
 The part ``peers`` needs ``pip install optuna himalaya``.
 """
@@ -132,8 +132,33 @@ def sparse():
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
+def optimism():
+    """A tuned risk, with and without its correction, beside `nested` and the risk on fresh rows."""
+    squared, logistic, replicates = losses.Squared(), losses.Logistic(), 20
+    settings = [(squared, 150, 60, groups) for groups in (4, 12, 60)]
+    settings += [(logistic, 300, 60, 30), (squared, 60, 200, 200)]
+    print("| loss | data | penalties | tuned | with `optimism` | `nested`, 5 folds | fresh rows |\n" + "|---" * 7 + "|")
+    for loss, rows, columns, groups in settings:
+        model, found = aj.Model(loss, penalties.Ridge(groups=np.arange(columns) * groups // columns)), []
+        for seed in range(replicates):
+            rng = np.random.default_rng(seed)
+            truth = rng.normal(size=columns) * np.repeat([2.4, 1.2, 0.4, 0], columns // 4) / columns**0.5
+            X = rng.normal(size=(rows + 20_000, columns))
+            y = (
+                X @ truth + rng.normal(size=len(X))
+                if loss is squared
+                else 1.0 * (2 * X @ truth > rng.logistic(size=len(X)))
+            )
+            search = {"X": X[:rows], "y": y[:rows], "over": lambda model: model.penalty.factors, "steps": 50}
+            best, honest = aj.tune(model, **search), aj.nested(model, **search, folds=5, uncertainty=False)
+            fresh = loss.metric_scale * loss(y[rows:], best.fit.predict(X[rows:])).mean()
+            found.append([best.risk.value, best.risk.value + best.optimism, honest.value, fresh])
+        cells = (f"{each.mean():.2f} ± {each.std(ddof=1) / replicates**0.5:.2f}" for each in np.array(found).T)
+        print(f"| {type(loss).__name__.lower()} | {rows}×{columns} | {groups} | {' | '.join(cells)} |", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gradients, peers, sparse)}
+    parts = {part.__name__: part for part in (gradients, peers, sparse, optimism)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     jax.config.update("jax_enable_x64", True)
