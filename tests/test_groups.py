@@ -27,7 +27,7 @@ def test_a_path_and_its_folds_match_cvxpy(loss, penalty, monkeypatch):
     model = aj.Model(LOSSES[loss][0], PENALTIES[penalty][0](2.0))
     general = aj.alo(model, X, y, **given)
     forbid_the_general_solver(monkeypatch)
-    path = aj.path(model, X, y, strengths=[6.0, 2.0, 0.3], **given)
+    path = aj.path(model, X, y, strengths=[6.0, 2.0, 0.3], tol=None, **given)
     for strength, coef in zip(path.strengths, path.coefs, strict=True):
         assert coef == approx(convex_fit(loss, penalty, float(strength), X, y, **given)[0], abs=5e-4)
     assert path.risks[1] == approx(general.value, rel=1e-5)

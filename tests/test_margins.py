@@ -63,7 +63,7 @@ def test_one_repeat_of_a_row_leaves(unaided):
 
 def test_alo_is_that_of_the_general_solver(unaided):
     (X, y), given = draw(SHAPE, "binary"), extras(60)
-    path = aj.path(ridge(1.0, losses.Hinge()), X, y, strengths=[20.0], **given)
+    path = aj.path(ridge(1.0, losses.Hinge()), X, y, strengths=[20.0], tol=None, **given)
     risk = aj.alo(ridge(20.0, losses.Hinge()), X, y, **given)
     assert path.risks[0] == approx(risk.value, rel=1e-6) and path.df[0] == approx(risk.df, abs=1e-3)
     assert path.se[0] == approx(risk.se, rel=1e-4)

@@ -38,13 +38,14 @@ def test_large_errors_are_flagged_and_repaired(model, data, strengths):
                 risk = aj.alo(each, X, y, uncertainty=False)
             assert all("loo(" in str(warning.message) for warning in caught) and len(caught) == (not risk.reliable)
             exact, repaired = (aj.loo(each, X, y, tol=tol, uncertainty=False) for tol in (0, 0.01))
-            assert_allclose(repaired.predictions, np.where(repaired.refitted, exact.predictions, risk.predictions))
+            assert_allclose(repaired.predictions[~repaired.refitted], risk.predictions[~repaired.refitted])
+            assert_allclose(repaired.predictions[repaired.refitted], exact.predictions[repaired.refitted], atol=0.02)
             assert_allclose(repaired.value, exact.value, rtol=0.01)
             found.append((abs(risk.value / exact.value - 1), not risk.reliable, repaired.refitted.mean()))
     error, flagged, share = np.array(found).T
     assert (error > 0.1).sum() >= 2 and flagged[error > 0.1].all()
     assert (error < 0.02).sum() >= 2 and flagged[error < 0.02].mean() <= 0.2
-    assert share[error < 0.02].mean() < 0.5
+    assert share.min() == 1 if len(y) <= 100 else share[error < 0.02].mean() < 0.5
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -40,13 +40,13 @@ def ridge_curve(X, y, strengths):
         (LOGISTIC, "binary", penalties.ElasticNet, TALL, [3, 1e4, 0.01, 0]),
         (cauchy, "real", penalties.Lasso, TALL, [5, 1e4, 2]),
     ],
-    ids=["spectral", "homotopy", "lean smooth", "lean sparse", "general"],
+    ids=["spectral", "homotopy", "smooth", "sparse", "general"],
 )
 def test_path_equals_alo_in_the_given_order(loss, kind, penalty, shape, strengths):
     X, y = draw(shape, kind)
     given = {**extras(len(y)), "frequency": True}
     given["weights"] = np.round(given["weights"] * 2 - 1)
-    path = aj.path(aj.Model(loss, penalty(1.0)), X, y, strengths=strengths, **given)
+    path = aj.path(aj.Model(loss, penalty(1.0)), X, y, strengths=strengths, tol=None, **given)
     assert path.strengths.tolist() == strengths
     for index, strength in enumerate(strengths):
         risk = aj.alo(aj.Model(loss, penalty(strength)), X, y, **given)
@@ -73,7 +73,7 @@ def test_lasso_paths_survive_ties_copies_and_saturation(seed):
     X[:, 5], X[:, 6], X[:, 7] = X[:, 0], -X[:, 1], 3.0
     strengths = abs(X.T @ (y - y.mean())).max() * np.logspace(0, -5, 30)
     for loss, labels, link in ((None, y, np.asarray), (LOGISTIC, 1.0 * (y > 0), expit)):
-        path = aj.path(lasso(1.0, loss), X, labels, strengths=strengths)
+        path = aj.path(lasso(1.0, loss), X, labels, strengths=strengths, tol=None)
         for strength, coef, intercept in zip(strengths, path.coefs, path.intercepts, strict=True):
             assert lasso_violation(X, link(X @ coef + intercept) - labels, coef, strength) < 1e-6
 

@@ -195,6 +195,7 @@ def test_a_new_shape_compiles_nothing(estimator, labels, caplog):
         (lambda: ALOClassifier(losses.SquaredHinge()).fit(X, THREE), "3 classes.*OneVsRest"),
         (lambda: ALOClassifier(losses.Squared()).fit(X, YES_NO), "Squared is a loss for regression"),
         (lambda: RidgeALO().fit(X, y, np.arange(60) == 3), "could not be tuned"),
+        (lambda: LassoALO(tol=2).fit(X, y), "tol is 2"),
         (lambda: ALOClassifier(losses.Multinomial(4)).fit(X, THREE), "4 outputs.*3 classes"),
         (lambda: MonotonizedRegressor(svm.SVC()).fit(X, y), "must be a regressor"),
         (lambda: from_sklearn(lm.HuberRegressor()), "HuberRegressor has no equivalent.*kfold"),
@@ -212,7 +213,7 @@ def test_a_new_shape_compiles_nothing(estimator, labels, caplog):
         (lambda: from_sklearn(KernelRidge(kernel="sigmoid")), "kernel='sigmoid'"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The risk is unreliable")
+@pytest.mark.filterwarnings("ignore:The refit without")
 def test_misuse_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()

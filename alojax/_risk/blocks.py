@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, gather, overwrite, xp
+from .._backend.arrays import Array, Index, gather, overwrite, stop_gradient, xp
 from .._backend.control import in_chunks
 from .._backend.lapack import inverses
 from .._backend.memory import CHUNK_NUMBERS
@@ -106,4 +106,5 @@ def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array
 
 
 def _amplification(inverse: Array) -> Array:
-    return xp.abs(xp.diagonal(inverse, axis1=1, axis2=2)).max(axis=1, initial=1)
+    """The largest entry of its symmetric form. That is off the diagonal if rounding has left the diagonal at 0."""
+    return xp.sqrt(xp.abs(stop_gradient(inverse * inverse.mT)).max(axis=(1, 2), initial=1))

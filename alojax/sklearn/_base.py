@@ -31,6 +31,7 @@ class LinearALO(BaseEstimator):
     # Estimators that were stored without these settings take them from the class.
     cv: Any = None
     frequency: bool = False
+    tol: float | None = 0.01
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -54,7 +55,7 @@ class LinearALO(BaseEstimator):
                 "predict itself, which makes risk_ optimistic. For weights of importance, leave frequency out.",
                 ReliabilityWarning,
             )
-        return Sample(X, y, weights, frequency, groups, splits, columns)
+        return Sample(X, y, weights, frequency, groups, splits, columns, self.tol)
 
     def _choose(self, models: Sequence[Model], sample: Sample, strengths: Any = None, over: Any = None) -> Choice:
         """Search, and record the outcome."""

@@ -118,14 +118,13 @@ def _search(model: Model, sample: Sample, metric: Any, strengths: Any, over: Any
     if sample.splits is not None:
         estimator = functools.partial(repeated_kfold, folds=sample.splits, rescale=sample.rescale)
     if strengths is not None:
-        return _best_of(path(model, X, y, strengths=strengths, estimator=estimator, **given))
+        return _best_of(path(model, X, y, strengths=strengths, estimator=estimator, tol=sample.tol, **given))
     if over is False and sample.splits is not None:
         return _as_choice(model, estimator(model, X, y, **given))
     if over is False:
-        with quiet():
-            risk = alo(model, X, y, **given)
-        return _as_choice(model, risk if risk.reliable else loo(model, X, y, tol=0.01, **given))
-    tuned = tune(model, X, y, over=over, estimator=estimator, **given)
+        checked = alo if sample.tol is None else functools.partial(loo, tol=sample.tol)
+        return _as_choice(model, checked(model, X, y, **given))
+    tuned = tune(model, X, y, over=over, estimator=estimator, tol=sample.tol, **given)
     choice, history = _as_choice(tuned.model, tuned.risk), tuned.history
     if np.isnan(choice.df) and (tried := history["risk"] == choice.risk).any():
         choice = choice._replace(df=float(history["df"][tried][0]))

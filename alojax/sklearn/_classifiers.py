@@ -121,7 +121,7 @@ class LogisticRegressionALO(_Classifier):
         ``"balanced"``, or a weight for each label. It weighs the fit, and not the risk.
     scoring
         What to tune and `score` by: a name such as ``"accuracy"`` or ``"roc_auc"``, or a metric as for `alojax.alo`.
-    cv, frequency
+    cv, frequency, tol
         As for `RidgeALO`. A number of folds is stratified.
 
     Attributes
@@ -149,9 +149,11 @@ class LogisticRegressionALO(_Classifier):
         scoring: Any = None,
         cv: Any = None,
         frequency: bool = False,
+        tol: float | None = 0.01,
     ) -> None:
         self.alphas, self.Cs, self.l1_ratios, self.fit_intercept = alphas, Cs, l1_ratios, fit_intercept
         self.class_weight, self.scoring, self.cv, self.frequency = class_weight, scoring, cv, frequency
+        self.tol = tol
 
     @property
     def penalty(self) -> Any:
@@ -203,10 +205,12 @@ class ALOClassifier(_Classifier):
         scoring: Any = None,
         cv: Any = None,
         frequency: bool = False,
+        tol: float | None = 0.01,
     ) -> None:
         self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
         self.fit_intercept, self.class_weight, self.scoring = fit_intercept, class_weight, scoring
         self.cv, self.frequency = cv, frequency
+        self.tol = tol
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

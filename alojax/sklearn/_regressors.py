@@ -83,6 +83,9 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         A number of folds, a splitter or a list of splits, to tune by in place of leave-one-out.
     frequency
         Whether ``sample_weight`` counts repeated rows, which then leave one at a time.
+    tol
+        The relative error allowed in the leave-one-out risks that decide the choice, as for `alojax.tune`. It is no
+        solver's tolerance: fits are always exact.
 
     Attributes
     ----------
@@ -107,9 +110,11 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         scoring: Any = None,
         cv: Any = None,
         frequency: bool = False,
+        tol: float | None = 0.01,
     ) -> None:
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
+        self.tol = tol
 
 
 class LassoALO(_LeastSquares):
@@ -127,9 +132,11 @@ class LassoALO(_LeastSquares):
         scoring: Any = None,
         cv: Any = None,
         frequency: bool = False,
+        tol: float | None = 0.01,
     ) -> None:
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
+        self.tol = tol
 
 
 class ElasticNetALO(_LeastSquares):
@@ -158,10 +165,12 @@ class ElasticNetALO(_LeastSquares):
         scoring: Any = None,
         cv: Any = None,
         frequency: bool = False,
+        tol: float | None = 0.01,
     ) -> None:
         self.l1_ratio = l1_ratio
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
+        self.tol = tol
 
     @property
     def penalty(self) -> Any:
@@ -187,7 +196,7 @@ class ALORegressor(_Regressor):
     scoring
         A name or a metric, as for `RidgeALO`. A built-in one sees what `predict` gives, and your own the linear
         prediction. By default, the loss's own metric.
-    cv, frequency
+    cv, frequency, tol
         As for `RidgeALO`.
     """
 
@@ -203,10 +212,12 @@ class ALORegressor(_Regressor):
         scoring: Any = None,
         cv: Any = None,
         frequency: bool = False,
+        tol: float | None = 0.01,
     ) -> None:
         self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
         self.inverse_link, self.fit_intercept, self.scoring = inverse_link, fit_intercept, scoring
         self.cv, self.frequency = cv, frequency
+        self.tol = tol
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""

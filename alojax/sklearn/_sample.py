@@ -16,6 +16,8 @@ class Sample(NamedTuple):
         Whether the strength is per unit of weight, and so shrinks in each split.
     columns
         The labels of X's columns, if it was a data frame.
+    tol
+        The relative error allowed in ALO.
     class_weights
         A factor on the loss for each class, if there are any.
     """
@@ -27,5 +29,6 @@ class Sample(NamedTuple):
     groups: Any
     splits: Any
     columns: Any
+    tol: float | None
     rescale: bool = False
     class_weights: np.ndarray | None = None
