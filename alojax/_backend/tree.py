@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 
+import equinox as eqx
 import jax
 
 from .choice import on_host
@@ -26,6 +27,13 @@ class Tree:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+class PlainMethods(eqx.Module):
+    """A module whose methods the host calls in its loops. Equinox would make a pytree of each, which costs more."""
+
+    if not TYPE_CHECKING:
+        __getattribute__ = object.__getattribute__
 
 
 def remembered(method: Callable[..., R]) -> Callable[..., R]:

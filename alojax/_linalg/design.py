@@ -72,6 +72,13 @@ class Design(Tree, abc.ABC):
         """Those that are 5 standard deviations out, and hold a twentieth of their column's sum of squares."""
         return self.entries_above(np.asarray(self.lengths()) * max(25 / self.rows, 1 / 20) ** 0.5)
 
+    def whole_gram(self, weights: Array) -> Array:
+        """On the host: `gram`, not to be changed. It is kept, since under a quadratic loss it stays the same."""
+        known = vars(self).get("_whole_gram")
+        if known is None or not np.array_equal(known[0], weights):
+            known = vars(self)["_whole_gram"] = (weights, self.gram(weights))
+        return known[1]
+
     def in_float32(self) -> Self:
         """The same for products that need few digits, at twice the speed if that can be had."""
         return self

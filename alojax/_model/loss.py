@@ -10,6 +10,7 @@ from .._backend.arrays import Array, xp
 from .._backend.choice import on_host
 from .._backend.precision import eps
 from .._backend.rows import over_rows
+from .._backend.tree import PlainMethods
 from .._data.domain import BINARY, REAL, Domain
 from .._data.stored import Stored
 from .links import Identity, Link, Log
@@ -26,7 +27,7 @@ class LossTerms(NamedTuple):
     d: Array
 
 
-class Loss(Stored):
+class Loss(PlainMethods, Stored):
     """A function of one row's label ``y`` and linear prediction ``z``. Its derivatives come from autodiff."""
 
     labels: ClassVar[Domain] = REAL

@@ -18,6 +18,7 @@ from .._backend.control import map_together
 from .._backend.precision import working_dtype
 from .._backend.rows import over_rows
 from .._backend.snapshot import Snapshot, snapshot
+from .._backend.tree import PlainMethods
 from .._data.arrays import as_array, as_rows, require
 from .._data.domain import REAL, Domain, classes
 from .._data.frames import require_same_order
@@ -99,7 +100,7 @@ class OwnMetric(eqx.Module):
     loss: Loss
 
 
-class BoundMetric(eqx.Module):
+class BoundMetric(PlainMethods):
     """A metric, joined to the scale of the predictions that it is to score.
 
     Attributes

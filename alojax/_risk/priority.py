@@ -17,15 +17,24 @@ _LONGEST = 50
 """A step is taken to fall short by at most this factor."""
 
 
+def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Array:
+    """The part of each row's leverage that leaves with it, from 0 to 1.
+
+    Where outputs are coupled a leverage sums theirs, which differ, so the largest is put between its two bounds.
+    """
+    directions = (problem.outputs or 1) - problem.loss.shift_invariant if problem.couples_outputs else 1
+    return xp.clip(fraction * leverage / directions**0.5, 0, 1)
+
+
 @compiled
-def exposure(scorer: Scorer, rows: Rows, entering: Array | None) -> tuple[Array, Array]:
+def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | None) -> tuple[Array, Array]:
     """Each row's weighted metric, and how much that changes over ALO's step or over what the step may have missed.
 
     Where the metric is flat, a step that falls short hides all of it. A row that nearly determines a coefficient
     saturates along its step, which then falls short by a factor of up to ``1 / (1 − leverage)``.
     """
     sensitivity, shift = scorer.sensitivity(rows.fitted, rows.predictions), rows.predictions - rows.fitted
-    stretch = xp.clip(1 / xp.maximum(1 - scorer.fraction * rows.leverage, 1 / _LONGEST), 2, _LONGEST)
+    stretch = 1 / xp.clip(1 - leaving_leverage(problem, rows.leverage, scorer.fraction), 1 / _LONGEST, 1 / 2)
     ends = [rows.fitted + by_row(stretch, shift) * shift] + ([] if entering is None else [rows.predictions + entering])
     changes = xp.abs(scorer.terms(xp.stack(ends), slopes=False, stacked=True)[0] - sensitivity.values)
     return sensitivity.values, xp.maximum(sensitivity.gaps, changes.max(axis=0))

@@ -13,7 +13,7 @@ from .._backend.compilation import compiled
 from .._backend.precision import as_floats
 from .._data.rows import row_sums
 from ..penalties._forms import Nonsmooth
-from .priority import entering_shifts, error_scale, exposure
+from .priority import entering_shifts, error_scale, exposure, leaving_leverage
 from .refitter import Refitter
 from .rows import Rows
 from .scoring import Scorer
@@ -45,7 +45,7 @@ class Repair:
         both = by_loss_too and scorer.metric is not None and not scorer.pooled
         self._scorers = [scorer, scorer.by_default()] if both else [scorer]
         entering = entering_shifts(problem, start.theta, rows, fraction)
-        found = np.array([exposure(each, rows, entering) for each in self._scorers], np.float64)
+        found = np.array([exposure(problem, each, rows, entering) for each in self._scorers], np.float64)
         before, exposures = (self._by_set(part) for part in found.swapaxes(0, 1))
         with np.errstate(all="ignore"):
             first = ~np.isfinite(before + exposures).all(axis=0)
@@ -54,9 +54,8 @@ class Repair:
                 at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
                 first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
             urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
-        alone = np.isnan(row_sums(rows.predictions)) | (
-            (np.asarray(fraction * rows.leverage) > _ALONE) & (slopes is None)
-        )
+        alone = (np.asarray(leaving_leverage(problem, rows.leverage, fraction)) > _ALONE) & (slopes is None)
+        alone |= np.isnan(row_sums(rows.predictions))
         self._first, self._exactly = np.flatnonzero(first), self._by_set(1.0 * alone[None])[0] > 0
         self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
         self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf

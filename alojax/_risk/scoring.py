@@ -8,6 +8,7 @@ import numpy as np
 from .._backend.arrays import Array, stop_gradient, xp
 from .._backend.control import if_needed, map_together
 from .._backend.precision import as_floats
+from .._backend.tree import PlainMethods
 from .._data.rows import on_rows, row_sums
 from .._data.stored import replaced
 from .._inputs.sets import Sets, removed_fraction
@@ -38,7 +39,7 @@ class Sensitivity(NamedTuple):
     stepped: Array
 
 
-class Scorer(eqx.Module):
+class Scorer(PlainMethods):
     """What turns held-out predictions into a risk.
 
     Attributes

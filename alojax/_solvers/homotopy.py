@@ -12,14 +12,16 @@ import math
 
 import numpy as np
 
+from .._linalg.design import Design
 from .options import tolerated_error
 from .path_solutions import PathSolutions
 from .row_path import l1_violation
 
 _LOOKAHEAD = 48
 """How many rows of a large ``H`` are computed at once, for the columns next in line."""
-_SMALL = 300
-"""Up to this many columns, all of ``H`` is computed at once, and a call goes twice as far."""
+_SMALL = 512
+"""Up to this many columns, all of ``H`` is computed at once."""
+_KNOTS_PER_CALL = 48
 _EPS = float(np.finfo(np.float64).eps)
 
 
@@ -31,12 +33,12 @@ class Homotopy:
     gradient of the loss, followed by the solution.
     """
 
-    def __init__(self, design: np.ndarray, z: np.ndarray, g: np.ndarray, d: np.ndarray, l1: np.ndarray) -> None:
+    def __init__(self, whole: Design, z: np.ndarray, g: np.ndarray, d: np.ndarray, l1: np.ndarray) -> None:
+        design = np.asarray(whole.written_out())
         self._design, self._z, self._g, self._d, self._l1 = design, z, g, d, l1
         size, rows = design.shape
         self._diagonal = np.einsum("ji,ji,i->j", design, design, d)
-        self._gram_rows = dict(enumerate(_gram(design, d))) if size <= _SMALL else {}
-        self._knots_per_call = 96 if size <= _SMALL else 48
+        self._gram_rows = dict(enumerate(np.asarray(whole.whole_gram(d)))) if size <= _SMALL else {}
 
         rank = min(size, rows)
         capacity = min(max(2 * rank, min(8 * rank + 256, 2**18 // max(size, rows))), 4096)
@@ -70,7 +72,7 @@ class Homotopy:
                 self._find_knot()
             thetas.append(self._active * (self._lines[0, size:] - strength * self._lines[1, size:]))
             counts.append(self._count)
-            if self._count >= first + self._knots_per_call:
+            if self._count >= first + _KNOTS_PER_CALL:
                 break
 
         count = self._scored = self._count
@@ -156,9 +158,3 @@ class Homotopy:
         # The variances, G's diagonal, leave out what was taken off again, since its rounding stays.
         condition = (self._variance * self._diagonal[self._column]).max(initial=1)
         return np.maximum(_EPS * condition, np.sqrt(condition) * worst / residual) / tolerated_error()
-
-
-def _gram(design: np.ndarray, d: np.ndarray) -> np.ndarray:
-    """Written as one array times its own transpose, for which NumPy does half the work."""
-    weighted = design if (d == 1).all() else design * np.sqrt(d)
-    return weighted @ weighted.T

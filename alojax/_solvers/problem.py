@@ -7,7 +7,7 @@ import numpy as np
 from .._backend.arrays import Array, anywhere, dot, ratio, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
-from .._backend.tree import Tree, static
+from .._backend.tree import Tree, remembered, static
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._inputs.checks import Data
 from .._inputs.prox import proxes_pass
@@ -198,6 +198,7 @@ class SoftmaxProblem(Problem):
     def diagonals(self, d: Array) -> Array:
         return d - d * d * ratio(1, self.weights)[..., None]
 
+    @remembered
     def _labels(self) -> Array:
         return 1.0 * (xp.arange(self.offset.shape[1])[:, None] == self.y).T
 

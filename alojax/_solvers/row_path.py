@@ -73,7 +73,9 @@ def tabulate(problem: Problem, theta: Array) -> Shared:
 
     lead = min(len(index), int(support.sum()) if on_host() else (1 + problem.form.has_ridge) * len(z) + 1)
     design, scale, active = problem.design.columns(index), scale[index], support[index] & (xp.arange(len(index)) < lead)
-    hessian = plus_diagonal(design.gram(d), l2[index]) * scale * scale[:, None]
+    uses_all = on_host() and len(index) == problem.design.size
+    gram = problem.design.whole_gram(d)[index][:, index] if uses_all else design.gram(d)
+    hessian = plus_diagonal(gram, l2[index]) * scale * scale[:, None]
     block = xp.where(active[:lead] & active[:lead, None], hessian[:lead, :lead], xp.eye(lead))
     root = triangular_inverse(cholesky(block)) * active[:lead]
     cross = xp.where(active, -xp.pad(root, ((0, 0), (0, len(index) - lead))), root @ hessian[:lead])

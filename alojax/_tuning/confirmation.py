@@ -12,6 +12,8 @@ from .risk_curve import Point, RiskCurve
 
 _MOST_CREDIT = 0.1
 """Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
+_UNDERSTATED = 0.75
+"""A smooth problem's error changes smoothly, so beside a check that raised ALO, a floor rises this far towards ALO."""
 _FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
 """Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond so many."""
 
@@ -45,7 +47,7 @@ class Confirmation:
 
     def __init__(self, curve: RiskCurve, search: LineSearch, tolerance: float) -> None:
         self._curve, self._search, self._tolerance = curve, search, tolerance
-        jagged = search.landmarks.sparse or curve.problem.loss.kinked
+        self._jagged = jagged = search.landmarks.sparse or curve.problem.loss.kinked
         # In decades: how far apart checks are, and how near they come around the best.
         self._spacing, self._finest = (1 / 8, 1 / 32) if search.small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
         self._checks: list[Check] = []
@@ -72,16 +74,19 @@ class Confirmation:
     def _rival(self) -> float | None:
         """The most promising strength whose floor is materially below the best, and that no check speaks for."""
         bar = self.best.cost - self._tolerance * self._scale
-        rivals = [point for point in self._search.points if point.floor < math.inf and self._floor(point) < bar]
-        rivals = [point for point in rivals if not self._is_covered(point) and not self._is_cut_off(point)]
+        others = [point for point in self._search.points if point.floor < math.inf and not self._is_covered(point)]
+        rivals = [point for point in others if self._floor(point) < bar and not self._is_cut_off(point)]
         return min(rivals, key=lambda point: (point.cost, point.floor)).strength if rivals else None
 
     def _floor(self, point: Point) -> float:
         """Allowing for what the nearest checks on both sides found."""
-        corrections = [0.0 if found is None else found.correction for found in self._around(point.strength)]
-        if min(corrections) > 0:
-            return point.floor + min(*corrections, _MOST_CREDIT * self._scale)
-        return min(point.floor, point.cost + min(corrections))
+        corrections = [found.correction for found in self._around(point.strength) if found is not None]
+        if min(corrections) <= 0:
+            return min(point.floor, point.cost + min(corrections))
+        floor = point.floor
+        if not (self._jagged or self._search.small) and point.cost < math.inf:
+            floor += _UNDERSTATED * (point.cost - floor)
+        return floor + min(*corrections, _MOST_CREDIT * self._scale) * (len(corrections) > 1)
 
     def _behind(self, check: Check) -> float:
         """By what share of the risk a check lost."""
@@ -105,7 +110,11 @@ class Confirmation:
         """If ALO was materially off at the best, so may its slope be: a strength beside it, until both sides rise."""
         points, best, material = self._search.points, self.best, self._tolerance * self._scale
         correction = next(check.correction for check in self._checks if check.checked is best)
-        if not best.refitted or not (abs(correction) > material or self._search.small) or best.cost == math.inf:
+        if (
+            not best.refitted
+            or not (abs(correction) > (1 if self._jagged else 3) * material or self._search.small)
+            or best.cost == math.inf
+        ):
             return None
         for side, found in zip((1, -1), self._around(best.strength), strict=True):
             distance = math.inf if found is None else _decades(found.strength, best.strength)

@@ -23,7 +23,7 @@ from .._model.metric import default_of, orientation, runs_on_host
 from .._model.model import Model, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
-from .._risk.priority import error_scale
+from .._risk.priority import error_scale, leaving_leverage
 from .._risk.result import HeldOut, Risk, as_risk, rescored
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
@@ -214,7 +214,7 @@ class RiskCurve:
     def _floors(self, rows: Rows) -> np.ndarray:
         """The risk if each row's step is too long by the square of its leverage. A row that has none keeps its fit."""
         fitted, predictions, leverage = to_numpy((rows.fitted, rows.predictions, rows.leverage))
-        shares = 1 - np.clip(np.asarray(self._scorer.fraction) * leverage, 0, 1) ** 2
+        shares = 1 - np.asarray(leaving_leverage(self.problem, leverage, self._scorer.fraction)) ** 2
         unknown, outputs = np.isnan(predictions), (1,) * (fitted.ndim - 2)
         shortened = np.where(unknown, fitted, fitted + shares.reshape(shares.shape + outputs) * (predictions - fitted))
         too_many = unknown.reshape(*shares.shape, -1).any(axis=2).sum(axis=1) > _MOST_UNDETERMINED

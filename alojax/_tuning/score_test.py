@@ -45,7 +45,7 @@ def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
 def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
     """By a Cholesky factor with the active columns first, which whitens the others' scores."""
     order = np.argsort(~active, stable=True)
-    hessian, scale = equilibrate(design.gram(d)[np.ix_(order, order)])
+    hessian, scale = equilibrate(design.whole_gram(d)[np.ix_(order, order)])
     lower = cholesky(plus_diagonal(hessian, eps() ** 0.6))
     white = triangular_solve(lower, scale * design.transposed_times(g)[order])
     dispersion = (np.sum(ratio(g**2, d)) - white @ white) / (np.count_nonzero(d) - design.size)

@@ -208,7 +208,7 @@ class HomotopySweep:
 
         with serial_blas(min(problem.design.rows, problem.design.size)):
             if self._path is None or restart:
-                self._path = Homotopy(*map(np.asarray, (problem.design.written_out(), z, g, d, problem.form.l1)))
+                self._path = Homotopy(problem.design, *map(np.asarray, (z, g, d, problem.form.l1)))
             found = self._path.advance(strengths)
         batch, trusted = _as_batch(found._replace(theta=found.theta + origin), self._general.fraction)
         if (count := _leading(trusted, len(trusted))) < len(trusted):
