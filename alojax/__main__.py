@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import warnings
 from importlib import resources
 from typing import Any
 
 import jax
 import numpy as np
 
-from . import Model, ReliabilityWarning, losses, metrics, path, penalties, tune
+from . import Model, losses, metrics, path, penalties, tune
 
 
 def main() -> None:
@@ -27,7 +26,7 @@ def main() -> None:
     print(
         f"Wisconsin breast cancer (Wolberg, Street and Mangasarian): {len(X)} rows, {len(names)} standardized columns"
     )
-    print("Risks are leave-one-out log losses: approximate along a path, and checked by refits once tuned.")
+    print("Risks are leave-one-out log losses, approximated from one fit and then checked by refits.")
 
     with jax.enable_x64(True):
         for index, penalty in enumerate((penalties.Ridge(), penalties.Lasso())):
@@ -37,9 +36,7 @@ def main() -> None:
             around = float(tuned.model.penalty.strength) * np.logspace(1.5, -1.5, 25 if panels else 7)
             coef = np.asarray(tuned.fit.coef)
             largest = ", ".join(f"{names[column]} {coef[column]:+.2f}" for column in np.argsort(-abs(coef))[:3])
-            # The table marks the risks that are unreliable, which is all that the warning would say.
-            with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
-                curve = path(model, X, y, strengths=around, uncertainty="all" if panels else False)
+            curve = path(model, X, y, strengths=around, uncertainty="all" if panels else False)
             print(f"\n== {name} ==", curve, tuned, sep="\n")
             print(f"  Held-out error rate: {float(tuned.risk.score(metrics.error_rate)):.1%}")
             print(f"  Largest coefficients: {largest}")

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -117,7 +118,7 @@ def measure(job, options):
         if job.case is not LARGE or not seed:
             data = Population(job.case, seed)
             X, y = data.X.astype(options.dtype, copy=False), data.y.astype(options.dtype)
-        with jax.enable_x64(options.dtype == "float64"):
+        with jax.enable_x64(options.dtype == "float64"), mock.patch.dict(os.environ, ALOJAX_STRATEGY="batched"):
             result, taken = timed(job.call, X, y)
             risks, reference = job.compared(result, data.X, data.y)
             risks = np.asarray(risks)

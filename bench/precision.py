@@ -6,9 +6,11 @@ risk that is more than 0.1% off and yet ``reliable``.
 """
 
 import argparse
+import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -39,7 +41,7 @@ def one_by_one(estimator):
 
 
 def by_path(model, strengths, *data, **given):
-    found = aj.path(model, *data, strengths=strengths, uncertainty=False, **given)
+    found = aj.path(model, *data, strengths=strengths, tol=None, uncertainty=False, **given)
     return np.array([found.risks, found.reliable])
 
 
@@ -54,13 +56,13 @@ CALLS = {"path": by_path, "grid": by_grid, "alo": one_by_one(aj.alo), "kfold": o
 def compare(model, X, y, offset, calls):
     """For each call and strength: a name, the relative difference, and whether float32 and float64 are flagged."""
     with jax.enable_x64(True):
-        automatic = aj.path(model, X, y, offset=offset, strengths=STRENGTHS, uncertainty=False)
+        automatic = aj.path(model, X, y, offset=offset, strengths=STRENGTHS, tol=None, uncertainty=False)
         # At the very first of a lasso's strengths a column ties, and ALO jumps there.
         strengths = 0.99 * np.asarray(automatic.strengths)
         exact = {
             call: CALLS["path" if call != "kfold" else call](model, strengths, X, y, offset=offset) for call in calls
         }
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), mock.patch.dict(os.environ, ALOJAX_STRATEGY="batched"):
         for call in calls:
             risks, reliable = CALLS[call](model, strengths, X, y, offset=offset)
             for row in zip(strengths, abs(risks / exact[call][0] - 1), reliable == 0, exact[call][1] == 0, strict=True):

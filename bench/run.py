@@ -19,7 +19,7 @@ import time
 import venv
 from pathlib import Path
 
-from cases import CASES
+from cases import EVERY
 from tools import TOOLS, tools_for
 
 HERE = Path(__file__).parent
@@ -104,7 +104,7 @@ def compare(name, seeds, limit):
     try:
         if not workers["alojax"].ask(0):
             sys.exit("alojax failed")
-        workers |= {tool: fastest(python_for(tool), name, tool, limit) for tool in tools_for(CASES[name])}
+        workers |= {tool: fastest(python_for(tool), name, tool, limit) for tool in tools_for(EVERY[name])}
         running = {tool: worker for tool, worker in workers.items() if worker is not None}
         for seed in range(1, seeds + 1):
             for worker in running.values():
@@ -121,7 +121,7 @@ def compare(name, seeds, limit):
         seconds, first = statistics.median(worker.later("seconds")), worker.answers[0]["seconds"]
         risk, memory = statistics.mean(worker.later("risk")), worker.answers[-1]["megabytes"]
         if tool == "alojax":
-            target = f"target {CASES[name].target}×" if CASES[name].target else "no target"
+            target = f"target {EVERY[name].target}×" if EVERY[name].target else "no target"
             print(f"| {name} | alojax | {seconds:.3g} | {target} | {first:.1f} | ", end="")
         else:
             print(f"| | {worker.label} | {seconds:.3g} | {seconds / ours:.1f}× | | ", end="")
@@ -130,12 +130,12 @@ def compare(name, seeds, limit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {list(CASES)}; by default all")
+    parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {list(EVERY)}; by default all")
     parser.add_argument("--seeds", type=int, default=5, help="data sets timed after the first")
     parser.add_argument("--limit", type=float, default=20, help="seconds after which a peer is given up")
     arguments = parser.parse_args()
     print("| case | tool | seconds | over alojax | first call, s | risk on fresh rows | peak MB |\n" + "|---" * 7 + "|")
-    for name in arguments.cases or CASES:
+    for name in arguments.cases or EVERY:
         compare(name, arguments.seeds, arguments.limit)
 
 

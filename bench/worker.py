@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 
-from cases import CASES, Population
+from cases import EVERY, Population, RealSplit
 from tools import TOOLS
 
 
@@ -15,11 +15,11 @@ def main(name, tool, variant, threads):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # some peers print
     warnings.simplefilter("ignore")
-    tuned = TOOLS[tool][int(variant)](CASES[name], int(threads))
+    tuned = TOOLS[tool][int(variant)](EVERY[name], int(threads))
     if tuned is None:
         return
     for line in sys.stdin:
-        population = Population(CASES[name], int(line))
+        population = (RealSplit if EVERY[name].source else Population)(EVERY[name], int(line))
         start = time.perf_counter()
         coef, intercept = tuned(population.X, population.y)
         seconds = time.perf_counter() - start

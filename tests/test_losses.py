@@ -123,3 +123,24 @@ def test_a_row_of_no_weight_may_overflow():
     expected = aj.alo(ridge(1.0, losses.Poisson()), X, y, weights=weights).value
     X[0, 0] = 1e5
     assert aj.alo(ridge(1.0, losses.Poisson()), X, y, weights=weights).value == approx(float(expected))
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind"),
+    [
+        (losses.Squared(), "real"),
+        (losses.Logistic(), "binary"),
+        (losses.Poisson(), "count"),
+        (losses.Multinomial(3), "binary"),
+        (losses.Hinge(), "binary"),
+        (losses.Pinball(0.8), "real"),
+        (losses.EpsilonInsensitive(0.3), "real"),
+    ],
+    ids=str,
+)
+def test_derivatives_that_are_written_out_are_those_of_autodiff(loss, kind):
+    y = draw(kind=kind)[1]
+    z = np.random.default_rng(0).normal(size=(60, 3) if loss.outputs else 60) * 5
+    expected = (jax.vmap(each)(y, z) for each in (loss, jax.grad(loss, 1), jax.hessian(loss, 1)))
+    for found, reference in zip(loss.terms(y, z, loss.outputs), expected, strict=True):
+        np.testing.assert_allclose(found, reference, rtol=1e-9, atol=1e-14)

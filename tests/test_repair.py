@@ -1,4 +1,4 @@
-"""The self-check, repair by refits, and searches that rest on them."""
+"""The check of ALO, its repair by refits, and searches that rest on them."""
 
 import warnings
 from functools import partial

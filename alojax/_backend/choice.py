@@ -15,6 +15,7 @@ from .sharding import is_sharded
 
 _WORTH_AN_ACCELERATOR = 1e12
 """From so many operations per Gram matrix, a search takes a CPU longer than an accelerator takes to compile it."""
+_FITS_PER_SEARCH = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def backend_for(X: Any = None, *, needs_jax: bool = False, needs_host: bool = False) -> Backend:
+def backend_for(X: Any = None, *, needs_jax: bool = False, needs_host: bool = False, models: int = 1) -> Backend:
     """The host, unless there is a reason for JAX. A call within another keeps its backend where it can."""
     outer = _ACTIVE.get()
     if is_transforming():
@@ -73,7 +74,7 @@ def backend_for(X: Any = None, *, needs_jax: bool = False, needs_host: bool = Fa
     elif outer is not None:
         host = outer.host
     else:
-        host = not (_strategy() == "batched" or _suits_an_accelerator(X))
+        host = not (_strategy() == "batched" or _suits_an_accelerator(X, models))
     if outer is not None:
         return dataclasses.replace(outer, host=host)
     return Backend(host, bool(jax.enable_x64.value), jax.default_device.value, {})
@@ -128,9 +129,11 @@ def _strategy() -> str | None:
     return forced
 
 
-def _suits_an_accelerator(X: Any) -> bool:
+def _suits_an_accelerator(X: Any, models: int) -> bool:
     if isinstance(X, jax.Array) and any(device.platform != "cpu" for device in X.devices()):
         return True
     shape: Any = getattr(X, "shape", ())
     operations = float(shape[0]) * shape[1] * min(shape) if len(shape) == 2 else 0
-    return operations >= _WORTH_AN_ACCELERATOR and default_device().platform != "cpu"
+    return (
+        operations * max(models / _FITS_PER_SEARCH, 1) >= _WORTH_AN_ACCELERATOR and default_device().platform != "cpu"
+    )

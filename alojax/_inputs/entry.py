@@ -75,8 +75,9 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         X, columns, model = given.get("X"), columns_of(given.get("X")), given.get("model")
         needs_jax = "mesh" in given or any(is_procedure(given.get(name)) for name in _MODELS)
         needs_host = (is_sparse(X) or given.get("probes") is not None) and not needs_jax
+        backend = backend_for(X, needs_jax=needs_jax, needs_host=needs_host, models=_count(given.get("models")))
 
-        with running_on(backend_for(X, needs_jax=needs_jax, needs_host=needs_host)), contextlib.ExitStack() as stack:
+        with running_on(backend), contextlib.ExitStack() as stack:
             if isinstance(model, Model):
                 bound.arguments["model"] = model = following_columns(to_backend(model), columns)
                 stack.enter_context(blas_for(X))
@@ -124,6 +125,13 @@ def published(tree: R) -> R:
 def is_procedure(model: Any) -> bool:
     """Whether it is a black box that is a JAX function."""
     return callable(model) and not hasattr(model, "fit")
+
+
+def _count(models: Any) -> int:
+    """How many a grid has: they are listed, or stacked along the leading axis of every hyperparameter."""
+    if isinstance(models, Model):
+        return min((len(leaf) for leaf in jax.tree.leaves(models) if np.ndim(leaf)), default=1)
+    return len(models) if isinstance(models, list | tuple) else 1
 
 
 def _shifts(offset: Any) -> bool:

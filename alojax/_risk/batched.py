@@ -19,7 +19,7 @@ from .rows import Rows
 from .scoring import Scorer
 
 _CHECK_ARRAYS = 12 * 48
-"""The self-check's arrays, in vectors over the rows and the coordinates."""
+"""The check's arrays, in vectors over the rows and the coordinates."""
 
 
 class Element(NamedTuple):

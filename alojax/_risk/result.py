@@ -63,7 +63,7 @@ class Risk(Result):
     leverage, df
         Each row's leverage, and their sum: the effective degrees of freedom. None except from `alo` and `loo`.
     refitted
-        Which rows' predictions are those of an exact refit.
+        Which rows' predictions come from a refit: an exact one or, under a tolerance, one that is close enough.
     fit
         The fit on all rows. None for a black box.
     status

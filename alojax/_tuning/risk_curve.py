@@ -155,7 +155,7 @@ class RiskCurve:
         return point._replace(cost=cost, loss=loss, floor=floor, refitted=int(np.count_nonzero(risk.refitted)))
 
     def risks(self, entry: Entry) -> Verdict | None:
-        """The risks of all of an entry's batch in one transfer, if its sweep has made the self-check."""
+        """The risks of all of an entry's batch in one transfer, if its sweep has estimated ALO's errors."""
         if (
             entry.risk is not None
             or self._by_folds is not None

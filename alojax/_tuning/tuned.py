@@ -34,7 +34,7 @@ class Tuned(Result):
     history
         Arrays with an entry for each model tried: ``"risk"``, ``"df"``, ``"refitted"`` (a count of rows) and either
         ``"strength"``, strongest first, or with ``over`` ``"values"``, the picked leaves flattened and joined, in the
-        order tried. A risk lower than the chosen one is a value of ALO that refits did not bear out.
+        order tried. A risk lower than the chosen one is a value of ALO that nearby refits did not bear out.
     limit
         ``"strongest"`` or ``"weakest"`` if one strength was tuned and is at that end of its range, and otherwise None.
     converged

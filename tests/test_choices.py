@@ -1,0 +1,166 @@
+"""On awkward data, flags, tolerances and choices hold against refits by scikit-learn, or by exact `loo`."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from pytest import approx
+from reference import draw, lasso, ridge
+from sklearn import datasets, linear_model, model_selection
+
+import alojax as aj
+from alojax import losses, penalties
+from alojax.sklearn import LassoALO
+
+LOGISTIC = losses.Logistic()
+unflagged = pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+
+
+def lasso_by_sklearn(strength, X, y):
+    peer = linear_model.Lasso(strength / (len(y) - 1), tol=1e-12, max_iter=10**6, precompute=True)
+    return np.mean((y - model_selection.cross_val_predict(peer, X, y, cv=len(y))) ** 2)
+
+
+def lognormal(seed, shape=(60, 30)):
+    rng = np.random.default_rng(seed)
+    X = np.exp(1.5 * rng.normal(size=shape))
+    return X, X[:, :4].sum(axis=1) + rng.normal(size=shape[0])
+
+
+def cancer():
+    X, y = datasets.load_breast_cancer(return_X_y=True)
+    return (X - X.mean(axis=0)) / X.std(axis=0), y
+
+
+def few_positives(rng, rows):
+    X = rng.normal(size=(rows, 8))
+    return LOGISTIC, X, np.argsort(np.argsort(-X[:, 0] - rng.normal(size=rows))) < 5
+
+
+def rare_levels(rng, rows):
+    X = np.c_[rng.normal(size=(rows, 3)), rng.random((rows, 8)) < 2 / rows]
+    return losses.Poisson(), X, rng.poisson(np.exp(X[:, 0]))
+
+
+def cauchy_columns(rng, rows):
+    X = rng.standard_cauchy((rows, 8))
+    return LOGISTIC, X, X[:, 0] + rng.logistic(size=rows) > 0
+
+
+def narrow_huber(rng, rows):
+    X = rng.normal(size=(rows, 8))
+    return losses.Huber(), X, 30 * (X[:, 0] + rng.normal(size=rows))
+
+
+@unflagged
+@pytest.mark.parametrize("penalty", [penalties.Ridge, penalties.ElasticNet])
+@pytest.mark.parametrize("rows", [60, 200])
+@pytest.mark.parametrize("family", [few_positives, rare_levels, cauchy_columns, narrow_huber])
+def test_the_flag_and_the_tolerance_hold(family, rows, penalty):
+    loss, X, y = family(np.random.default_rng(rows), rows)
+    for strength in (0.003, 0.1, 3.0):
+        given = {"model": aj.Model(loss, penalty(strength)), "X": X, "y": y, "uncertainty": False}
+        exact, plain = float(aj.loo(**given).value), aj.alo(**given)
+        error = abs(plain.value / exact - 1)
+        assert error < 0.1 if plain.reliable else not error < 0.02
+        assert aj.loo(**given, tol=0.01).value == approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize("container", [np.asarray, scipy.sparse.csr_array])
+def test_an_outlier_in_an_inactive_column_is_found_among_many_rows(container, monkeypatch):
+    monkeypatch.setattr("alojax._inputs.checks.is_better_dense", lambda matrix: False)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 6))
+    y = X[:, 0] + 0.5 * X[:, 5] + rng.normal(size=400)
+    # This row is well fitted, and yet its small residual holds the last column's gradient under the bound.
+    X[7, 5] = 2000
+    y[7] = linear_model.Lasso(30 / 400).fit(X[:, :5], y).predict(X[7:8, :5])[0] - 0.1
+    exact = lasso_by_sklearn(30.0, X, y)
+    with pytest.warns(aj.ReliabilityWarning):
+        assert aj.alo(lasso(30.0), container(X), y).value < exact / 10 or exact > 100
+    assert aj.loo(lasso(30.0), container(X), y, tol=0.01).value == approx(exact, rel=0.01)
+
+
+def test_nearly_separable_classes_are_repaired_to_the_end():
+    X, y = cancer()
+    model = ridge(1e-5, LOGISTIC)
+    assert aj.loo(model, X, y, tol=0.01).value == approx(float(aj.loo(model, X, y).value), rel=0.01)
+
+
+def test_a_flagged_strength_neither_wins_nor_loses_unchecked():
+    (X, y), strengths = lognormal(13), np.array([1e3, 31.6, 1e-3])
+    exact = [lasso_by_sklearn(strength, X, y) for strength in strengths]
+    models = aj.product(lasso(), strength=strengths)
+    for found in (aj.path(lasso(), X, y, strengths=strengths), aj.grid(models, X, y)):
+        assert found.best.penalty.strength == 31.6 and found.risks[1] == approx(exact[1], rel=0.01)
+    estimator = LassoALO(alphas=strengths / 60).fit(X, y)
+    assert estimator.alpha_ == approx(31.6 / 60) and estimator.risk_ == approx(exact[1], rel=0.01)
+    assert aj.tune(lasso(), X, y).risk.value < 1.01 * exact[1]
+
+
+@unflagged
+def test_no_tolerance_gives_plain_alo():
+    (X, y), strengths = lognormal(13), np.array([1e3, 31.6, 1e-3])
+    plain = [float(aj.alo(lasso(strength), X, y).value) for strength in strengths]
+    assert np.asarray(aj.path(lasso(), X, y, strengths=strengths, tol=None).risks) == approx(plain)
+    assert np.asarray(aj.grid(aj.product(lasso(), strength=strengths), X, y, tol=None).risks) == approx(plain)
+    assert LassoALO(alphas=strengths / 60, tol=None).fit(X, y).risk_ == approx(min(plain))
+    tuned = aj.tune(lasso(), X, y, tol=None)
+    assert not tuned.risk.refitted.any() and tuned.risk.value == approx(float(aj.alo(tuned.model, X, y).value))
+
+
+@pytest.mark.parametrize("tol", [-0.1, 1, "small", True + 1])
+def test_a_bad_tolerance_is_refused(tol):
+    with pytest.raises(ValueError, match=r"tol is .* or None"):
+        aj.tune(ridge(), *draw(), tol=tol)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(300) // 2], ids=["rows", "groups"])
+def test_a_path_of_many_rows_has_its_best_within_the_tolerance_and_the_rest_reliable(groups):
+    (X, y), strengths = (array[:300] for array in cancer()), np.geomspace(10, 0.03, 6)
+    model = lasso(1.0, LOGISTIC)
+    exact = np.asarray(aj.path(model, X, y, strengths=strengths, groups=groups, estimator=aj.loo).risks)
+    path = aj.path(model, X, y, strengths=strengths, groups=groups)
+    best = np.argmin(path.risks)
+    assert exact[best] < 1.02 * exact.min() and path.risks[best] == approx(exact[best], rel=0.01)
+    assert path.reliable.all() and np.asarray(path.risks) == approx(exact, rel=0.08)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tune_is_near_the_best_of_a_fine_grid_under_heavy_tails(seed):
+    X, y = lognormal(seed)
+    exact = aj.path(lasso(), X, y, strengths=np.geomspace(3e3, 1e-2, 56), estimator=aj.loo, uncertainty=False)
+    tuned = aj.tune(lasso(), X, y)
+    assert tuned.risk.value == approx(lasso_by_sklearn(float(tuned.model.penalty.strength), X, y), rel=0.01)
+    assert tuned.risk.value < 1.05 * exact.risks.min()
+
+
+@pytest.mark.parametrize("loss", [losses.Squared(), LOGISTIC])
+def test_columns_that_help_only_together_are_found(loss):
+    rng = np.random.default_rng(0)
+    X, hidden = rng.normal(size=(800, 100)), rng.normal(size=800)
+    X[:, 1] = X[:, 0] + 0.03 * hidden
+    y = 2 * hidden + X[:, 2] + 0.3 * rng.normal(size=800)
+    fit = aj.tune(lasso(1.0, loss), X, y > rng.logistic(size=800) if loss is LOGISTIC else y).fit
+    assert fit.coef[1] > 20 and fit.coef[0] < -20
+
+
+def test_a_constant_in_a_likelihood_does_not_loosen_the_check():
+    _, X, y = cauchy_columns(np.random.default_rng(200), 200)
+    shifted = ridge(0.003, lambda y, z: jnp.logaddexp(0, z) - y * z + 1000)
+    exact = float(aj.loo(ridge(0.003, LOGISTIC), X, y).value)
+    assert aj.loo(shifted, X, y, tol=0.01).value - 1000 == approx(exact, rel=0.01)
+
+
+def test_an_automatic_path_starts_where_a_bounded_fit_does():
+    X, y = draw()
+    y = y - 20 * X[:, 7]
+    path = aj.path(aj.Model(losses.Squared(), penalties.Lasso() + penalties.Box(lower=0)), X, y, strengths=30)
+    assert path.strengths[0] == approx((X.T @ (y - y.mean())).max(), rel=0.02)
+    assert not path.coefs[0].any() and path.coefs[1].any()
+
+
+def test_an_automatic_path_ends_soon_after_the_classes_are_separated():
+    X, y = draw((60, 300), "binary")
+    path = aj.path(lasso(1.0, LOGISTIC), X, y, strengths=12)
+    assert 10 < path.strengths[0] / path.strengths[-1] < 1000
