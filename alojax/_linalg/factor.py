@@ -9,7 +9,7 @@ import numpy as np
 from .._backend.arrays import Array, anywhere, greatest, total, xp
 from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
-from .._backend.precision import eps
+from .._backend.precision import LOST_DIGITS, eps
 from .._backend.tree import Tree, static
 from .design import Design
 
@@ -129,19 +129,27 @@ class Directions(NamedTuple):
     probe: Array
 
 
-def directions(matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None) -> Directions:
+def directions(
+    matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None, dense: bool = False
+) -> Directions:
     """Diagonalize a Gram matrix as accurately as an SVD of its design would, for weights of any sign.
 
     The eigenvectors of the matrix as formed resolve curvatures down to eps. Forming it again in that basis, from the
-    design itself, resolves them down to eps². ``formed_in`` does that for all of it but a ``penalty``.
+    design itself, resolves them down to eps². ``formed_in`` does that for all of it but a ``penalty``. If that
+    is ``dense``, its null space shows only by cancellation, and may meet the design's, as a spline's constant does.
     """
     scaled, scale = equilibrate(matrix)
     values, vectors = eigh(scaled)
     floor = 2 * eps() * greatest(xp.abs(values), 1)
     rough = (vectors * xp.maximum(xp.abs(values), floor) ** -0.5).T * scale
 
-    values, vectors = eigh(formed_in(rough) + (0 if penalty is None else rough @ penalty @ rough.T))
-    kept = ~(xp.abs(values) <= 32 * eps() * len(values) ** 0.5)  # so that NaN is kept, and shows
+    formed, negligible = formed_in(rough), 32 * eps() * len(values) ** 0.5
+    if penalty is not None:
+        formed = formed + (through_root(penalty, rough) if dense else rough @ penalty @ rough.T)
+    values, vectors = eigh(formed)
+    if penalty is not None and dense:
+        negligible += LOST_DIGITS * eps() * (vectors.T @ rough) ** 2 @ xp.abs(diagonal_of(penalty))
+    kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
     basis = (vectors * xp.where(kept, xp.abs(values) ** -0.5, 1)).T @ rough
 
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.

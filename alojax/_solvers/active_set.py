@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, greatest, overwrite, total, totals, xp
+from .._backend.arrays import Array, anywhere, greatest, overwrite, ratio, total, totals, xp
 from .._backend.control import at_size, while_loop
 from .._backend.lapack import cholesky, cholesky_solve, plus_diagonal, solve
 from .._backend.memory import padded_sizes
@@ -19,12 +19,14 @@ from .._linalg.design import Design
 from .._linalg.factor import equilibrate
 from .._linalg.matrix_free import Hessian
 from ..penalties._forms import Sparse
-from .newton import Step, Stopping, minimize, point_at
+from .newton import Position, Step, Stopping, minimize, point_at
 from .options import Options, is_matrix_free, uses_float32
 from .problem import Problem
 
 TIE_MARGIN = (1e-10, 1e-5)
 """In float64 and float32: keeps out a column that only ties with an active one, such as its copy."""
+_RESOLVED = (1e6, 30.0)
+"""Likewise: by how much a strength must exceed the gradient's rounding to choose a support."""
 _FIRST_BATCH = 16
 _FORCING, _FLOOR, _MATRIX_FREE_SOLVES = 1e-3, 1e-11, 16
 """For conjugate gradients. The floor is a curvature, relative to the diagonal, that keeps dependent columns finite."""
@@ -82,13 +84,52 @@ class _Move(NamedTuple):
     complete: Array
 
 
+class _Stage(NamedTuple):
+    theta: Array
+    converged: Array
+    more: Array
+    number: Array
+
+
 def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> tuple[Array, Array]:
-    """The optimum, and whether it converged."""
+    """The optimum, and whether it converged.
+
+    A strength that is lost in the gradient's rounding cannot tell which columns to take, and would keep those of the
+    start. So the support is first found at a strength that can, and the solution then follows it down.
+    """
+    assert isinstance(problem.form, Sparse)
+    factors, lengths = problem.form.l1, problem.design.lengths()
+
+    def advance(stage: _Stage) -> _Stage:
+        point = point_at(problem, stage.theta)
+        rounding = lengths * slope_rounding(point.z, point.terms.g, point.terms.d)
+        resolved = by_precision(*_RESOLVED) * greatest(ratio(rounding, factors))
+        raised = (stage.number == 0) & (problem.strength > 0) & (problem.strength < resolved)
+        own = problem.replace(strength=xp.where(raised, resolved, problem.strength))
+        # On the way down, the first step is on the support alone.
+        batch = xp.where(stage.number == 0, xp.maximum(_FIRST_BATCH, total(1 * (stage.theta != 0))), 0)
+        theta, converged = _solve_from(own, point, cold & (stage.number == 0), batch, rounding, options)
+        return _Stage(theta, converged, raised & converged, stage.number + 1)
+
+    yes = xp.array(True)
+    end = while_loop(lambda stage: stage.more, advance, _Stage(theta, yes, yes, xp.zeros((), int)))
+    return end.theta, end.converged
+
+
+def slope_rounding(z: Array, g: Array, d: Array) -> Array:
+    """How much rounding may leave in the gradient of a column of length 1."""
+    by_sum, by_predictions = totals(g.ravel() ** 2, (d * z).ravel() ** 2)
+    return eps() * (4 * xp.sqrt(by_sum) + 16 * xp.sqrt(by_predictions / z.size))
+
+
+def _solve_from(
+    problem: Problem, start: Position, cold: Array, batch: Array, rounding: Array, options: Options
+) -> tuple[Array, Array]:
     assert isinstance(problem.form, Sparse)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
-    bounds, free, lengths = l1 * (1 + by_precision(*TIE_MARGIN)), l1 == 0, problem.design.lengths()
+    bounds, free, lengths = l1 * (1 + by_precision(*TIE_MARGIN)) + rounding, l1 == 0, problem.design.lengths()
     sizes, outgrows = support_sizes(problem, options), may_outgrow(problem, options)
-    capacity = xp.where(outgrows & anywhere(l2 > 0), len(theta), sizes[-1])
+    capacity = xp.where(outgrows & anywhere(l2 > 0), len(l1), sizes[-1])
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, batch: Array) -> Step:
         support, excess = (theta != 0) | free, xp.abs(gradient) - bounds
@@ -123,14 +164,14 @@ def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> t
         beyond = functools.partial(at_size, size, [len(theta)], by_rows) if outgrows else None
         move = at_size(size, sizes, gathered, beyond)
         settled = move.complete & (move.changes == 0) & ((entering > 0) | (candidates == present))
-        batch = xp.where(move.hasty, xp.maximum(entering // 4, 1), xp.maximum(batch, 2 * entering))
+        batch = xp.where(move.hasty, entering // 4, xp.maximum(batch, 2 * entering))
+        batch = xp.maximum(batch, 1)
         return Step(move.direction, move.shift, move.l1_slope, settled, ~xp.isfinite(move.l1_slope), batch)
 
     # The optimality test takes one more Newton step, which squares what is left.
     stopping = Stopping(by_precision(1e-9, 1e-4), 500 + 20 * sizes[-1], 25)
     stopping = Stopping(by_precision(1e-5, 1e-4), 60, 3) if options.fast else stopping
-    batch = xp.maximum(_FIRST_BATCH, total(1 * (theta != 0)))
-    end, _, converged = minimize(problem, point_at(problem, theta), cold, propose, batch, stopping)
+    end, _, converged = minimize(problem, start, cold, propose, batch, stopping)
     return end.theta, converged
 
 

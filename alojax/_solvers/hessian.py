@@ -50,7 +50,9 @@ def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> 
     if problem.form.stiff:
         found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis) + through_root(penalty, basis))
     else:
-        found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty)
+        each = problem.form.each if isinstance(problem.form, Repeated) else problem.form
+        dense = not (isinstance(each, Diagonal) or problem.interpolates)
+        found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, dense)
     largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)
     moved = problem.shift(found.probe)
     moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
@@ -117,6 +119,8 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
         rotated = part.shift(basis)
         if part.outputs is None:
             return DenseDesign(rotated).gram(d)
+        if part.loss.shift_invariant:
+            rotated -= rotated.mean(axis=-1, keepdims=True)  # or the rounding of d would pass for a curvature
         return xp.tensordot(part.curvature_times(d, rotated), rotated, ((1, 2), (1, 2)))
 
     def of_chunk(number: Array) -> tuple[Array, None]:

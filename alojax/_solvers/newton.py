@@ -180,7 +180,8 @@ def minimize(
         enough = (size < tolerance()) & (near | state.near)
         if problem.quadratic:
             moved = z + step.shift
-            point, length, gained = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(()), ~enough
+            point, length = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(())
+            gained = ~(enough & step.exact)  # near interpolation, a change of support barely moves the predictions
         else:
             point, length, gained = _line_search(problem, state.point, step)
         raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
