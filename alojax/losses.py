@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ._backend.arrays import Array, stop_gradient, xp
+from ._backend.precision import by_precision
 from ._backend.snapshot import snapshot
 from ._data import domain as _domain
 from ._data.stored import replaced
@@ -167,10 +168,14 @@ class Huber(_loss.Loss):
     """Half the squared residual up to ``delta``, in the units of ``y``, and linear beyond."""
 
     delta: Array = _domain.hyperparameter(_domain.POSITIVE, default=1.0)
+    partly_linear: ClassVar[bool] = True
 
     def __call__(self, y: Array, z: Array) -> Array:
         r = y - z
         return jnp.where(jnp.abs(r) <= self.delta, r**2 / 2, self.delta * (jnp.abs(r) - self.delta / 2))
+
+    def linear_range(self, y: Array, z: Array) -> tuple[Array, Array]:
+        return _beyond(y + xp.sign(z - y) * self.delta, (z - y) / self.delta, z)
 
 
 @final
@@ -178,6 +183,7 @@ class SquaredHinge(_loss.Loss):
     """The squared-loss support vector machine, ``max(0, 1 − t·z)²`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
 
     labels: ClassVar[_domain.Domain] = _domain.BINARY
+    partly_linear: ClassVar[bool] = True
 
     @property
     def link(self) -> _links.Link:
@@ -185,6 +191,9 @@ class SquaredHinge(_loss.Loss):
 
     def __call__(self, y: Array, z: Array) -> Array:
         return jax.nn.relu(1 - (2 * y - 1) * z) ** 2
+
+    def linear_range(self, y: Array, z: Array) -> tuple[Array, Array]:
+        return _beyond(2 * y - 1, xp.where((2 * y - 1) * z > 0, z, 0), z)
 
 
 @final
@@ -356,6 +365,13 @@ def _prox_of_row(prox: Callable[..., Any], y: Array, v: Array, t: Array) -> Arra
 
 def _pieces(kinks: list[Array], slopes: list[Any]) -> tuple[Array, Array]:
     return xp.stack(kinks), xp.stack([xp.zeros_like(kinks[0]) + slope for slope in slopes])
+
+
+def _beyond(edge: Array, way: Array, z: Array) -> tuple[Array, Array]:
+    """The half-line from ``edge`` where ``z`` has come all the ``way`` to it, which is ±1, and elsewhere ``z``."""
+    reached = 1 - by_precision(1e-6, 3e-4)
+    low = xp.where(way > reached, edge, xp.where(way < -reached, -xp.inf, z))
+    return low, xp.where(way > reached, xp.inf, xp.where(way < -reached, edge, z))
 
 
 def _log_or_zero(y: Array) -> Array:

@@ -16,6 +16,7 @@ from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import RootFactor
 from .._risk.check import is_exact
 from .._solvers import row_path
+from .._solvers.least_norm import even_out, ties_only_in_coefficients
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine
 from .._solvers.options import FAST, GENERAL, is_matrix_free
@@ -90,8 +91,8 @@ def refit_one(
     if found is None or not _succeeded(found):
         found = solve_again(fewer, refits.start, with_predictions, GENERAL)
     status, (z, reading) = found.status, found.reading
-    if fewer.loss.kinked and fewer.loss.categorical:
-        status = flag((status == Status.OK) & _separates_freely(fewer, found.theta, z), Status.SINGULAR, status)
+    if ties_only_in_coefficients(fewer):
+        z += fewer.shift(even_out(fewer, found.theta, status == Status.OK) - found.theta)
     return void_unless_ok(status, z), status, reading
 
 
@@ -129,14 +130,3 @@ def _all_penalized(problem: Problem) -> bool:
         return False
     at_any_strength = form.term.prox(form.arguments(np.ones(problem.coordinates)), np.array(1e100))
     return bool(problem.strength > 0 and not at_any_strength.any())
-
-
-def _separates_freely(problem: Problem, theta: Array, z: Array) -> Array:
-    """Whether two classes are parted at no cost. Any multiple of the fit then does as well, and predicts otherwise."""
-    unpenalized = problem.strength * problem.form.value(theta) == 0
-
-    def is_parted() -> Array:
-        both = (problem.weights @ problem.y > 0) & (problem.weights @ (1 - problem.y) > 0)
-        return unpenalized & both & xp.all(problem.terms(z, False).values <= eps() ** 0.5 * problem.weights)
-
-    return if_needed(unpenalized, is_parted, lambda: unpenalized)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -129,32 +129,41 @@ class Directions(NamedTuple):
     probe: Array
 
 
+PenaltyKind = Literal["plain", "dense", "stiff"]
+"""A ``dense`` penalty's null space shows only by cancellation, and may meet the design's, as a spline's constant does.
+A ``stiff`` one is an envelope's, whose directions of no curvature hold rounding."""
+
+
 def directions(
-    matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None, dense: bool = False
+    matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None, kind: PenaltyKind = "plain"
 ) -> Directions:
     """Diagonalize a Gram matrix as accurately as an SVD of its design would, for weights of any sign.
 
     The eigenvectors of the matrix as formed resolve curvatures down to eps. Forming it again in that basis, from the
-    design itself, resolves them down to eps². ``formed_in`` does that for all of it but a ``penalty``. If that
-    is ``dense``, its null space shows only by cancellation, and may meet the design's, as a spline's constant does.
+    design itself, resolves them down to eps². ``formed_in`` does that for all of it but a ``penalty``.
     """
     scaled, scale = equilibrate(matrix)
     values, vectors = eigh(scaled)
     floor = 2 * eps() * greatest(xp.abs(values), 1)
     rough = (vectors * xp.maximum(xp.abs(values), floor) ** -0.5).T * scale
 
-    formed, negligible = formed_in(rough), 32 * eps() * len(values) ** 0.5
+    whole = by_design = formed_in(rough)
     if penalty is not None:
-        formed = formed + (through_root(penalty, rough) if dense else rough @ penalty @ rough.T)
-    values, vectors = eigh(formed)
-    if penalty is not None and dense:
-        negligible += LOST_DIGITS * eps() * (vectors.T @ rough) ** 2 @ xp.abs(diagonal_of(penalty))
+        whole = by_design + (rough @ penalty @ rough.T if kind == "plain" else through_root(penalty, rough))
+    values, vectors = eigh(whole)
+    turned, negligible = vectors.T @ rough, 32 * eps() * len(values) ** 0.5
+    if kind == "dense":
+        assert penalty is not None
+        negligible += LOST_DIGITS * eps() * turned**2 @ xp.abs(diagonal_of(penalty))
+    elif kind == "stiff":
+        unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible
+        negligible += unseen * (4 * eps() * turned**2 @ scale**-2)
     kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
-    basis = (vectors * xp.where(kept, xp.abs(values) ** -0.5, 1)).T @ rough
+    basis = turned * xp.where(kept, xp.abs(values) ** -0.5, 1)[:, None]
 
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
     squares = xp.where(kept[:, None], basis**2, 0)
-    by_penalty = 0 if penalty is None else greatest(squares @ xp.abs(diagonal_of(penalty)))
+    by_penalty = 0 if penalty is None or kind == "stiff" else greatest(squares @ xp.abs(diagonal_of(penalty)))
     error = eps() * (xp.sqrt(greatest(squares @ scale**-2, 1)) + by_penalty)
     probe = generic(~kept) @ basis
     probe /= xp.where(anywhere(~kept), xp.sqrt(total((probe / scale) ** 2)), 1)

@@ -34,6 +34,8 @@ class Loss(Stored):
     """Whether the second derivative in ``z`` is a positive constant, which makes ALO exact and opens fast paths."""
     shift_invariant: ClassVar[bool] = False
     """Whether adding one number to all outputs changes nothing."""
+    partly_linear: ClassVar[bool] = False
+    """Whether it is smooth and convex, but linear over a `linear_range`, so that a fit may have many solutions."""
     metric_scale: ClassVar[float] = 1.0
     """The default metric is this multiple of the loss."""
 
@@ -96,6 +98,10 @@ class Loss(Stored):
 
     def pieces(self, y: Array) -> tuple[Array, Array]:
         """For all rows: the (k, rows) kinks in ascending order, and the (k + 1, rows) slopes around them."""
+        raise NotImplementedError
+
+    def linear_range(self, y: Array, z: Array) -> tuple[Array, Array]:
+        """For all rows: the ends of the linear part that ``z`` is in or all but touches, and otherwise ``z`` twice."""
         raise NotImplementedError
 
     def label_domain(self) -> Domain:

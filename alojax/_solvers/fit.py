@@ -23,6 +23,7 @@ from .._linalg.kernel_features import KernelFeatures
 from .._model.kernel import kernel_matrix, kernel_snapshot
 from .._model.links import Link
 from .._model.model import Model, loss_of
+from .least_norm import even_out
 from .newton import safe_curvature
 from .optimum import solve
 from .problem import Coordinates, Problem, pose
@@ -184,6 +185,7 @@ def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Arr
             status, flag(~coordinates.features.resolves(problem.strength, curvature), Status.SINGULAR)
         )
     status = flag(~coordinates.valid, Status.NOT_FINITE, status)
+    theta = even_out(problem, theta, status == Status.OK)
     theta = void_unless_ok(status, theta).reshape(*problem.offset.shape[1:], problem.design.size)
     found = in_kernel_terms(Fit(*coordinates.coefficients(theta), status), coordinates.features)
     return replaced(found, coef=found.coef.T)

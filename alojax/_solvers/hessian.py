@@ -10,7 +10,7 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS, by_precision, eps
 from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.design import DenseDesign
-from .._linalg.factor import Factor, RootFactor, by_cholesky, directions, generic, least_norm_root, through_root
+from .._linalg.factor import Factor, PenaltyKind, RootFactor, by_cholesky, directions, generic, least_norm_root
 from .._linalg.matrix_free import FORCING, Hessian, MatrixFreeFactor, concave_rows
 from ..penalties._forms import Diagonal, Repeated
 from .options import GENERAL, Options, is_matrix_free, uses_float32
@@ -47,18 +47,20 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
 
 def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> RootFactor:
     penalty = problem.strength * problem.form.hessian(theta)
-    if problem.form.stiff:
-        found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis) + through_root(penalty, basis))
-    else:
-        each = problem.form.each if isinstance(problem.form, Repeated) else problem.form
-        dense = not (isinstance(each, Diagonal) or problem.interpolates)
-        found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, dense)
+    found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, _kind_of_penalty(problem))
     largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)
     moved = problem.shift(found.probe)
     moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
     flat = total((problem.by_row(problem.weights) * moved**2).ravel()) > eps() * largest
     weights = diagonal_of(penalty) if problem.form.stiff else problem.form.diagonal(theta)
     return RootFactor(found.error, ~flat & ~found.negative, least_norm_root(found, weights))
+
+
+def _kind_of_penalty(problem: Problem) -> PenaltyKind:
+    form = problem.form.each if isinstance(problem.form, Repeated) else problem.form
+    if form.stiff:
+        return "stiff"
+    return "plain" if isinstance(form, Diagonal) or problem.interpolates else "dense"
 
 
 def _matrix_free(problem: Problem, d: Array, options: Options) -> MatrixFreeFactor:

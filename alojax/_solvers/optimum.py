@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._backend.arrays import Array, overwrite, stop_gradient, total, xp
+from .._backend.arrays import Array, anywhere, overwrite, stop_gradient, total, xp
 from .._backend.choice import on_host
-from .._backend.control import at_size, if_needed, opaque
+from .._backend.control import at_size, cond, if_needed, opaque
 from .._backend.derivatives import implicit
 from .._data.status import Status, first_failure, flag
 from .._linalg.factor import Factor, RootFactor
@@ -23,12 +23,16 @@ from .active_set import may_outgrow, solve_l1, support_of, support_sizes
 from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
 from .hessian import factorize, on_gauge
 from .least_l1 import solve_least_l1
+from .least_norm import least_norm
 from .local_model import LocalModel, Support, local_model
 from .newton import cold_start, relative_size, tolerance
 from .options import GENERAL, Options, allowed_error
 from .problem import Problem
+from .resolution import at_resolved_strength
 from .row_space import RowSpace, is_wide, row_space
+from .simplex import solve_linear_program
 from .smooth import no_factor, solve_smooth
+from .stationarity import is_negligible, is_stationary
 from .working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
 
 R = TypeVar("R")
@@ -88,19 +92,42 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
         theta, converged = solve_least_l1(problem)
     elif problem.nonsmooth:
         theta, cold, _, multipliers = start or from_scratch(problem)
+        problem = at_resolved_strength(problem)
         theta, multipliers, converged = solve_nonsmooth(problem, theta, multipliers, cold, options)
+        if on_host() and not converged and (vertex := solve_linear_program(problem)):
+            theta, multipliers, converged = vertex.theta, vertex.multipliers, np.array(True)
     elif isinstance(problem.form, Sparse):
         theta, converged = solve_l1(problem, *(start or from_scratch(problem))[:2], options)
     else:
         theta, cold, factor, _ = start or from_scratch(problem)
         (theta, _, terms), factor, converged = solve_smooth(problem, theta, factor, cold, options)
         theta = theta if start is None else _without_unseen(problem, theta, terms.d, factor)
-    return Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, factor, multipliers)
+    found = Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, factor, multipliers)
+    if problem.nonsmooth:
+        return with_ties_broken(problem, found)
+    return _where_flat(problem, found, options) if problem.loss.partly_linear else found
+
+
+def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
+    """From any solution of a nonsmooth problem to that of least norm. A lasso's ties wait for `even_out`."""
+    theta, multipliers = least_norm(problem, found.theta, found.multipliers, found.status == Status.OK)
+    return found._replace(theta=theta, multipliers=multipliers)
+
+
+def _where_flat(problem: Problem, found: Solution[None], options: Options) -> Solution[None]:
+    """Likewise under a partly linear loss. Where that is flat, Newton's method cannot tell that it has arrived."""
+    arrived = is_stationary(problem, found.theta)
+    theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
+    if factor is not None:
+        stale = anywhere(theta != found.theta) | (arrived & (found.status != Status.OK))
+        d = problem.terms(problem.predict(theta)).d
+        factor = cond(stale, lambda: factorize(problem, theta, d, options), lambda: factor)
+    return Solution(theta, flag(arrived, Status.OK, found.status), None, factor)
 
 
 def _without_unseen(problem: Problem, theta: Array, d: Array, factor: Factor) -> Array:
     """No step changes what a start holds in directions that this problem does not see, so take that out."""
-    if not isinstance(factor, RootFactor):
+    if not isinstance(factor, RootFactor) or problem.loss.partly_linear:
         return theta
     singular = ~xp.all(factor.root.any(axis=1))
     seen = if_needed(singular, lambda: factor.solve(problem.hessian_times(theta, d, theta)), lambda: theta)
@@ -112,7 +139,7 @@ def examine(problem: Problem, found: Solution[Any], read: Read[Any], options: Op
     theta, converged, factor, multipliers = stop_gradient((found.theta, found.status == Status.OK, *found[3:]))
     if problem.nonsmooth:
         assert multipliers is not None
-        return _on_structure(problem, theta, multipliers, converged, read, options)
+        return _on_structure(at_resolved_strength(problem), theta, multipliers, converged, read, options)
     if isinstance(problem.form, Sparse | LeastL1):
         return _on_support(problem, theta, converged, read, options)
     return _certified(problem, theta, converged, read, options, factor)
@@ -217,11 +244,16 @@ def _test_optimality(
         status, size = flag(~converged, Status.NOT_CONVERGED), xp.zeros(())
         factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
     else:
-        step = factor.solve(gradient_at(problem, theta, g))
+        step = factor.solve(gradient := gradient_at(problem, theta, g))
         theta, size = theta - step, relative_size(problem, z, g, d, problem.shift(step))
         inaccurate = factor.error > allowed_error(factor, fast=False)
         status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
-        status = flag((converged & ~factor.definite) | inaccurate, Status.SINGULAR, status)
+        determined = factor.definite
+        if problem.loss.partly_linear and isinstance(factor, RootFactor):
+            # The fit stands where the objective is flat, but no Newton step from it means anything.
+            determined |= is_negligible(problem, gradient, z, g)
+            factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
+        status = flag((converged & ~determined) | inaccurate, Status.SINGULAR, status)
         if not problem.quadratic:
             # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
             status = flag(~converged, Status.NOT_CONVERGED, status)

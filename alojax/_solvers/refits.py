@@ -20,11 +20,11 @@ _ITERATIONS, _PRODUCTS = 30, 40
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:
     """By the general solver, with the result that a cold start on those rows would give."""
     start = stop_gradient(start)
-    theta = start.theta.reshape(-1, fewer.design.size)
-    level = theta[:, -1]
+    theta, centre = start.theta.reshape(-1, fewer.design.size), xp.zeros(fewer.design.size - 1)
     if fewer.intercept and not options.fast:
         design, centre = fewer.design.recentred(fewer.weights)
-        fewer, level = fewer.replace(design=design), level + theta[:, :-1] @ centre
+        fewer = fewer.replace(design=design)
+    level = theta[:, -1] + theta[:, :-1] @ centre
     # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
     if isinstance(fewer.form, Sparse):
         theta = xp.where(fewer.strength * (fewer.form.l1 + fewer.form.rest.l2) > 0, theta, 0)
@@ -33,7 +33,9 @@ def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options)
         theta = xp.where(held & (fewer.design.squares(fewer.weights) > 0), theta, 0)
         start = start._replace(cold=~held)
     theta = put(theta, (slice(None), -1), level) if fewer.intercept else theta
-    return solve(fewer, read, start._replace(theta=theta.ravel()), options)
+    found = solve(fewer, read, start._replace(theta=theta.ravel()), options)
+    theta = found.theta.reshape(theta.shape)
+    return found._replace(theta=put(theta, (slice(None), -1), theta[:, -1] - theta[:, :-1] @ centre).ravel())
 
 
 def solve_with_shared_factor(full: Problem, batch: Problem, theta: Array, factor: RootFactor) -> tuple[Array, Array]:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.lapack import inverses
+from .._linalg.design import DenseDesign
 from ..penalties._forms import Diagonal, Structured
 from ..penalties._terms import Magnitudes
 from .envelope import Multipliers, spread_of
 from .problem import Problem
+from .solution_set import tie_tolerance
 
 _MOST_COORDINATES, _REMEMBERED = 500, 16
 _SLACK = 1e-9
@@ -40,6 +42,14 @@ class _Vertex(NamedTuple):
     over: np.ndarray
 
 
+class Optimum(NamedTuple):
+    """An optimal vertex. It is ``unique`` if no hinge could leave its kink at no cost, and otherwise may not be."""
+
+    theta: np.ndarray
+    multipliers: Multipliers
+    unique: bool
+
+
 class Simplex:
     """Solves one problem at any strength and weights.
 
@@ -62,7 +72,7 @@ class Simplex:
         self._plain = isinstance(form, Structured) and form.matrix is None
         self._known: collections.OrderedDict[bytes, _Vertex] = collections.OrderedDict()
 
-    def solve(self, problem: Problem, start: np.ndarray) -> tuple[np.ndarray, Multipliers] | None:
+    def solve(self, problem: Problem, start: np.ndarray) -> Optimum | None:
         """From the vertex at ``start``, if that is a recent solution. None if the rows leave a direction open."""
         slopes, bounds, size = self._slopes * problem.weights, problem.strength * self._l1, problem.coordinates
         jumps = np.concatenate([np.diff(slopes, axis=0).ravel(), 2 * bounds, np.zeros(size)])
@@ -86,7 +96,8 @@ class Simplex:
         unit_jumps = np.diff(self._slopes, axis=0)
         rows = self._slopes[0] + np.sum(unit_jumps * shares[: unit_jumps.size].reshape(unit_jumps.shape), axis=0)
         has_matrix = isinstance(problem.form, Structured) and not self._plain
-        return theta, Multipliers(rows, (self._l1 * (2 * shares[self._terms] - 1))[:, None] if has_matrix else None)
+        terms = (self._l1 * (2 * shares[self._terms] - 1))[:, None] if has_matrix else None
+        return Optimum(theta, Multipliers(rows, terms), bool(abs(shares[vertex.basis] - 0.5).max() < 0.5 - tie_tolerance()))
 
     def _descend(self, start: _Vertex, jumps: np.ndarray, linear: np.ndarray) -> _Vertex | None:
         matrix, (basis, inverse, over) = self._matrix, map(np.array, start)
@@ -144,3 +155,9 @@ class Simplex:
         over = np.where(jumps > 0, over, residuals > 0)
         over[basis] = False
         return scaled * self._scale, np.where(jumps > 0, np.clip(shares, 0, 1), over), _Vertex(basis, inverse, over)
+
+
+def solve_linear_program(problem: Problem) -> Optimum | None:
+    """From the origin, if the method applies."""
+    applies = isinstance(problem.design, DenseDesign) and is_linear_program(problem)
+    return Simplex(problem).solve(problem, np.zeros(problem.coordinates)) if applies else None

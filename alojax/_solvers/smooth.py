@@ -12,6 +12,7 @@ from .hessian import factorize, gauge_curvatures
 from .newton import Position, Step, Stopping, minimize, point_at
 from .options import Options, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
+from .stationarity import is_stationary
 
 _STEPS = 500
 _FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
@@ -60,6 +61,10 @@ def solve_smooth(
         else:
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
         exact, trouble = refresh | problem.quadratic, refresh & ~factor.definite
+        if problem.loss.partly_linear:
+            # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
+            trouble &= ~is_stationary(problem, theta)
+            exact &= ~trouble
         return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _Memory(factor, ~solved))
 
     stale = cold | problem.quadratic | (factor is None)

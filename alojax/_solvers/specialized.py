@@ -14,9 +14,10 @@ from .._linalg.design import DenseDesign
 from .envelope import Multipliers
 from .group_newton import GroupNewton, has_groups
 from .margin import Margin, Margins, has_margin
-from .optimum import Solution, Start
+from .optimum import Solution, Start, with_ties_broken
 from .path_solutions import PathSolutions
 from .problem import Problem
+from .resolution import at_resolved_strength, is_faint
 from .simplex import Simplex, is_linear_program
 
 
@@ -53,17 +54,25 @@ def _by_margin(solver: Margins, problem: Problem, start: Start) -> Found | None:
 
 
 def _by_simplex(solver: Simplex, problem: Problem, start: Start) -> Found | None:
+    problem = at_resolved_strength(problem)
     if not is_linear_program(problem) or (found := solver.solve(problem, np.asarray(start.theta))) is None:
         return None
-    return Found(_solved(*found), problem.predict(found[0]))
+    solution = _solved(found.theta, found.multipliers)
+    solution = solution if found.unique else with_ties_broken(problem, solution)
+    return Found(solution, problem.predict(solution.theta))
 
 
 def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | None:
+    if is_faint(problem):
+        return None
     with serial_blas(min(problem.design.rows, problem.design.size)):
         path = solver.solve(problem, np.asarray(start.theta))
     if path is None or not path.error[0] < 1:
         return None
-    return Found(_solved(path.theta[0], Multipliers(None, None)), path.z[0], path=path)
+    solution = with_ties_broken(problem, _solved(path.theta[0], Multipliers(None, None)))
+    if not np.array_equal(solution.theta, path.theta[0]):
+        return Found(solution, problem.predict(solution.theta))
+    return Found(solution, path.z[0], path=path)
 
 
 def _solved(theta: Array, multipliers: Multipliers) -> Solution[Any]:

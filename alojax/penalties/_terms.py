@@ -4,6 +4,8 @@ ALO reads a solution's structure off the derivative of the prox, which each give
 """
 
 import abc
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +52,10 @@ class Term(Tree, abc.ABC):
         """The function of some columns, with the others at 0."""
         raise NotImplementedError
 
+    def separable(self, shape: tuple[int, ...]) -> Array | None:
+        """Which arguments of this shape add a piecewise linear function of their own, if any can."""
+        return None
+
 
 class Magnitudes(Term):
     """``Σ weights·|b|``."""
@@ -72,6 +78,9 @@ class Magnitudes(Term):
 
     def restricted(self, index: Array) -> Term:
         return Magnitudes(self.weights[index])
+
+    def separable(self, shape: tuple[int, ...]) -> Array | None:
+        return xp.ones(shape, bool)
 
 
 class Lengths(Term):
@@ -99,6 +108,10 @@ class Lengths(Term):
 
     def restricted(self, index: Array) -> Term:
         return Lengths(self.weights, self.labels[index])
+
+    def separable(self, shape: tuple[int, ...]) -> Array | None:
+        sizes = segment_sum(xp.full(shape[0], 1.0 * shape[1]), self.labels, len(self.weights))
+        return (sizes == 1)[self.labels, None]
 
     def _lengths(self, b: Array) -> Array:
         return square_root(segment_sum(xp.sum(b**2, axis=1), self.labels, len(self.weights)))
@@ -253,6 +266,9 @@ class Bounds(Term):
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
         return directions * ((v <= self.lower[:, None]) | (v >= self.upper[:, None]))
 
+    def separable(self, shape: tuple[int, ...]) -> Array | None:
+        return xp.ones(shape, bool)
+
 
 class Supplied(Term):
     """The user's function and prox, which take the coefficients in the ``shape`` that the user knows."""
@@ -325,3 +341,7 @@ class Chain(Term):
 
     def restricted(self, index: Array) -> Term:
         return Chain(self.weights, tuple(term.restricted(index) for term in self.terms))
+
+    def separable(self, shape: tuple[int, ...]) -> Array | None:
+        masks = [mask for term in self.terms if (mask := term.separable(shape)) is not None]
+        return functools.reduce(operator.and_, masks) if len(masks) == len(self.terms) else None

@@ -1,0 +1,111 @@
+"""The nearest point of a polyhedron, by the dual active-set method of Goldfarb and Idnani (1983).
+
+It starts at the target and takes on the most violated limit, letting go of any that no longer presses. Unlike a primal
+method it is not slowed where many limits meet. Each step changes two matrices by rank one, and factors nothing.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, put, ratio, totals, xp
+from .._backend.control import choose, while_loop
+from .._backend.precision import by_precision
+
+
+class Limits(NamedTuple):
+    """``low ≤ point @ normals ≤ high``, which may be passed by ``give``. The normals are (dimensions, limits)."""
+
+    normals: Array
+    low: Array
+    high: Array
+    give: Array
+
+
+class Projection(NamedTuple):
+    """A point, and the limits that hold it. Each of those has a slot, of which there are as many as dimensions.
+
+    Attributes
+    ----------
+    along
+        The projector on the directions that those limits leave open.
+    across
+        (slots, dimensions). The move that takes the point a unit inside one limit, and keeps it on the others.
+    held, signs
+        Each slot's limit, counted through all the `Limits`, and 1 for its low end, −1 for its high one or 0 for none.
+    """
+
+    point: Array
+    along: Array
+    across: Array
+    held: Array
+    signs: Array
+    multipliers: Array
+
+
+class _State(NamedTuple):
+    """``entering`` is the limit being taken on. Its ``force`` is the multiplier that it has gathered so far."""
+
+    projection: Projection
+    entering: Array
+    force: Array
+    steps: Array
+    inside: Array
+    stuck: Array
+
+
+def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Array]:
+    """The projection of ``target``, and whether it was found."""
+    size, negligible = len(target), by_precision(1e-10, 1e-4)
+    low, high, give = (xp.concatenate(parts) for parts in list(zip(*polyhedron, strict=True))[1:])
+    lengths = xp.sqrt(xp.concatenate([xp.sum(limits.normals**2, axis=0) for limits in polyhedron]))
+    edges = np.cumsum([0] + [len(limits.low) for limits in polyhedron])
+
+    def normal_of(index: Array) -> Array:
+        """By products, which leave sharded normals where they are."""
+        pairs = zip(polyhedron, edges, strict=False)
+        return sum(limits.normals @ (1.0 * (edge + xp.arange(len(limits.low)) == index)) for limits, edge in pairs)
+
+    def advance(state: _State) -> _State:
+        point, along, across, held, signs, multipliers = state.projection
+        values = xp.concatenate([point @ limits.normals for limits in polyhedron])
+        breaches = xp.maximum(low - values, values - high)
+        distances = ratio(xp.maximum(breaches - give, 0), lengths)
+        index = xp.where(state.force > 0, state.entering, xp.argmax(distances))
+        sign = xp.where(values[index] < low[index], 1.0, -1.0)
+        normal = sign * normal_of(index)
+
+        direction, relief = along @ (along @ normal), across @ normal
+        square, whole = totals(direction**2, normal**2)
+        independent = square > negligible**2 * whole
+        to_limit = xp.where(independent, breaches[index] / square, np.inf)
+        relieved = (signs != 0) & (relief * lengths[held] > negligible * lengths[index])
+        to_release = xp.where(relieved, multipliers / relief, np.inf)
+        enters = to_limit <= to_release.min()
+        length = xp.minimum(to_limit, to_release.min())
+        slot = xp.argmin(xp.where(enters, xp.abs(signs), to_release))
+
+        turned = xp.where(enters, direction, across[slot])
+        dual = turned / (turned @ turned)
+        force = state.force + length
+        moved = Projection(
+            point=point + length * independent * direction,
+            along=along + xp.where(enters, -turned, turned)[:, None] * dual,
+            across=put(across - xp.where(enters, relief, across @ turned)[:, None] * dual, slot, enters * dual),
+            held=put(held, slot, index),
+            signs=put(signs, slot, enters * sign),
+            multipliers=put(xp.maximum(multipliers - length * relief, 0), slot, enters * force),
+        )
+        inside = (state.force == 0) & (distances[index] == 0)
+        projection = choose(inside, state.projection, moved)
+        return _State(projection, index, xp.where(enters, 0, force), state.steps + 1, inside, ~xp.isfinite(length))
+
+    zeros, zero, no = xp.zeros(size), xp.zeros((), int), xp.array(False)
+    free = Projection(target, xp.eye(size), xp.zeros((size, size)), xp.zeros(size, int), zeros, zeros)
+    end = while_loop(
+        lambda state: ~state.inside & ~state.stuck & (state.steps < 100 + 20 * size),
+        advance,
+        _State(free, zero, xp.zeros(()), zero, no, no),
+    )
+    return end.projection, end.inside

@@ -1,0 +1,250 @@
+"""Of many solutions, the one that a vanishing ridge would leave: that whose coefficients have the least norm.
+
+If that leaves the intercept a range, it is the middle, as the median of an even count is. The rule reads nothing but the
+rows that count, so a refit can start from the full fit and still not see its row. A problem with one solution pays for
+one small Cholesky factor.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, anywhere, first, greatest, overwrite, put, ratio, stop_gradient, total, xp
+from .._backend.choice import on_host
+from .._backend.control import at_size, cond, opaque
+from .._backend.lapack import diagonal_of
+from .._backend.precision import by_precision, eps
+from .._inputs.sizes import ALWAYS_FACTORED, is_worth_factoring
+from .._linalg.design import Design
+from .._linalg.factor import by_cholesky, directions
+from .._linalg.projection import Limits, project
+from ..penalties._forms import Sparse, Structured
+from .active_set import support_sizes
+from .envelope import Multipliers
+from .options import Options
+from .problem import Problem
+from .solution_set import Range, SolutionSet, solution_set, tie_tolerance
+from .working_set import working_sizes
+
+
+def least_norm(
+    problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array
+) -> tuple[Array, Multipliers | None]:
+    """From any solution, if the problem is ``solved``. It has no derivatives."""
+    theta = _chosen(problem, theta, multipliers, solved).theta
+    if multipliers is None or multipliers.terms is None:
+        return theta, multipliers
+    # A term that has just opened must have its full slope, or it would be taken for fused.
+    assert isinstance(form := problem.form, Structured)
+    full = form.term.excess(2 * multipliers.terms, xp.ones(()))
+    opened = xp.abs(form.arguments(theta)) > by_precision(1e-9, 1e-4) * greatest(xp.abs(theta))
+    tied = xp.abs(full - multipliers.terms) <= tie_tolerance() * xp.abs(full)
+    return theta, multipliers._replace(terms=xp.where(opened & tied, full, multipliers.terms))
+
+
+def ties_only_in_coefficients(problem: Problem) -> bool:
+    """Whether it is a lasso whose solutions all predict alike on its own rows."""
+    return isinstance(problem.form, Sparse) and not problem.loss.partly_linear
+
+
+def even_out(problem: Problem, theta: Array, solved: Array) -> Array:
+    """`least_norm` with its derivatives, if the problem `ties_only_in_coefficients`.
+
+    Solvers and ALO are quicker on independent columns, so this is left until coefficients or new rows are wanted.
+    """
+    if not ties_only_in_coefficients(problem):
+        return theta
+    choice = opaque(_chosen, problem, theta, None, solved)
+    if on_host():
+        return choice.theta
+    change = theta - stop_gradient(theta)
+    return choice.theta + put(change, choice.index, change[choice.index] + change[choice.index] @ choice.response)
+
+
+class _Choice(NamedTuple):
+    """In JAX, ``response`` is the derivative of the move in the first solution, for the coordinates ``index``."""
+
+    theta: Array
+    index: Array
+    response: Array
+
+
+class _Equations(NamedTuple):
+    """What a change of the coordinates ``index`` must leave as it is. Those not ``used`` are padding.
+
+    Attributes
+    ----------
+    design, rows
+        Those coordinates' columns, and 1 for each row whose prediction is fixed.
+    coupling
+        With several outputs, the part of a change in one that counts against another.
+    terms, fused
+        (coordinates, terms), for a generalized lasso, and 1 for each term that is fixed.
+    hessian
+        Of a penalty that is not diagonal, in the units of the design.
+    """
+
+    index: Array
+    used: Array
+    design: Design
+    rows: Array
+    coupling: Array | None
+    terms: Array | None
+    fused: Array | None
+    hessian: Array | None
+
+    def by_rows(self) -> Array:
+        gram = self.design.gram(self.rows)
+        return gram if self.coupling is None else gram * (self.coupling @ self.coupling.T)
+
+    def by_rows_in(self, basis: Array) -> Array:
+        """`by_rows` in the directions that are the rows of ``basis``, formed afresh to keep the design's digits."""
+        parts = basis[:, None] if self.coupling is None else basis[:, None] * self.coupling.T
+        moves = (self.design.times(parts) * self.rows).reshape(len(basis), -1)
+        return moves @ moves.T
+
+    def by_penalty(self) -> Array:
+        """With padding held too."""
+        matrix = xp.diag(1.0 * ~self.used)
+        if self.terms is not None:
+            matrix += (self.terms * self.fused) @ self.terms.T
+        return matrix if self.hessian is None else matrix + self.hessian
+
+
+def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array) -> _Choice:
+    solutions = solution_set(problem, theta, multipliers)
+    movable, sizes = _movable(problem, theta, solutions), _sizes(problem)
+    order, count = xp.argsort(~movable, stable=True), total(1 * movable)
+    padded = 0 if on_host() else sizes[-1]
+    same = _Choice(theta, order[:padded], xp.zeros((padded, padded)))
+
+    def equations(size: int) -> _Equations:
+        return _equations(problem, theta, solutions, order[:size], movable[order[:size]])
+
+    def are_dependent(size: int) -> Array:
+        gram = (own := equations(size)).by_rows() + own.by_penalty()
+        return anywhere(diagonal_of(gram) == 0) | ~(by_cholesky(gram, eps())[1] < by_precision(1e-6, 1e-3))
+
+    def moved() -> _Choice:
+        choice = at_size(count, sizes[-1:], lambda size: _projected(problem, theta, solutions, equations(size)))
+        return choice._replace(theta=_with_middle_intercept(problem, theta, choice.theta, solutions.rows))
+
+    if on_host() and not (solved and 0 < count <= sizes[-1]):
+        return same
+    return cond(solved & (count <= sizes[-1]) & at_size(count, sizes, are_dependent), moved, lambda: same)
+
+
+def _movable(problem: Problem, theta: Array, solutions: SolutionSet) -> Array:
+    """The coordinates that have a range, but for any that is 0 and that nothing depends on."""
+    movable = ~solutions.coordinates.fixed
+    if problem.loss.shift_invariant and problem.intercept:
+        movable = overwrite(movable, -1, False)  # a shift of all the intercepts is settled by `on_gauge`
+    if solutions.quadratic is None or solutions.terms is not None:
+        return movable
+    seen = xp.tile(problem.design.lengths() > 0, problem.outputs or 1) | (solutions.quadratic.diagonal(theta) != 0)
+    return movable & (seen | (theta != 0))
+
+
+def _sizes(problem: Problem) -> list[int]:
+    """The sizes at which movable coordinates are gathered. Beyond the last, ties are left as the solver left them."""
+    rows, size = problem.design.rows, problem.design.size
+    if isinstance(problem.form, Sparse):
+        sizes = support_sizes(problem, Options(exact=True))
+    elif problem.nonsmooth:
+        sizes = [(columns + problem.intercept) * (problem.outputs or 1) for columns in working_sizes(problem)]
+    else:
+        sizes = [size]
+    if not on_host():
+        return sizes
+    factored = problem.nonsmooth or is_worth_factoring(rows, size, problem.design.entries)
+    return [max(sizes[-1] * factored, ALWAYS_FACTORED)]
+
+
+def _equations(problem: Problem, theta: Array, solutions: SolutionSet, index: Array, used: Array) -> _Equations:
+    outputs, size = problem.outputs, problem.design.size
+    design = problem.design.columns(index % size, used)
+    rows = 1.0 * (problem.weights > 0 if solutions.rows is None else solutions.rows.fixed)
+    coupling = terms = fused = hessian = None
+    if outputs is not None:
+        coupling = (xp.eye(outputs) - problem.loss.shift_invariant / outputs)[index // size]
+    if solutions.terms is None and solutions.quadratic is None:
+        return _Equations(index, used, design, rows, coupling, terms, fused, hessian)
+
+    axes, typical = 1.0 * (used[:, None] & (index[:, None] == xp.arange(len(theta)))), greatest(design.lengths())
+    if solutions.terms is not None:
+        assert isinstance(problem.form, Structured)
+        terms = problem.form.arguments(axes).reshape(len(index), -1)
+        fused = solutions.terms.fixed * typical**2
+    if solutions.quadratic is not None:
+        hessian = problem.strength * solutions.quadratic.hessian_in(theta, axes)
+        hessian *= ratio(typical**2, greatest(xp.abs(hessian)))
+    return _Equations(index, used, design, rows, coupling, terms, fused, hessian)
+
+
+def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations: _Equations) -> _Choice:
+    """The solution nearest to 0, or ``theta`` if rounding has spoilt that."""
+    index, size = equations.index, problem.design.size
+    own, intercepts = theta[index], problem.intercept & (index % size == size - 1)
+    spreads = xp.sqrt(equations.design.squares(problem.weights) / total(problem.weights))
+    widest = greatest(spreads * ~intercepts)
+    # The intercept's move counts, since a projection needs a norm, but too little to sway the coefficients.
+    metric = xp.where(intercepts, by_precision(1e-4, 3e-2) / xp.where(widest > 0, widest, 1), 1)
+    basis = _null_basis(equations, metric)
+
+    level = by_precision(1e-11, 1e-5) * greatest(xp.abs(theta).reshape(-1, size) @ problem.design.lengths())
+    level = (level + eps() * greatest(xp.abs(problem.y))) / problem.design.rows**0.5
+    low, high = (end[index] for end in solutions.coordinates)
+    give = level / xp.where(spreads > 0, spreads, xp.where(widest > 0, widest, 1))
+    polyhedron = [Limits(basis, low, high, give)]
+    if solutions.rows is not None:
+        polyhedron.append(_limits(equations.design.times(basis), solutions.rows, level))
+    if solutions.terms is not None:
+        polyhedron.append(_limits(basis @ equations.terms, solutions.terms, greatest(give * ~intercepts)))
+    pull = -basis * ~intercepts
+    projection, found = project(pull @ own, polyhedron)
+
+    move = projection.point @ basis
+    move = xp.where(move < low + give, low, xp.where(move > high - give, high, move))  # so that a 0 is exact
+    moved = put(theta, index, own + move)
+    found &= _costs_no_more(problem, theta, moved, solutions)
+    response = xp.zeros((0, 0))
+    if not on_host():
+        bounded = (projection.held == xp.arange(len(index))[:, None]) * projection.signs
+        response = xp.where(found, (pull.T @ projection.along - bounded @ projection.across) @ basis, 0)
+    return _Choice(xp.where(found, moved, theta), index, response)
+
+
+def _limits(normals: Array, allowed: Range, give: Array) -> Limits:
+    """Without the values that are fixed, which the basis already leaves alone."""
+    return Limits(normals * ~allowed.fixed, allowed.low, allowed.high, xp.full(len(allowed.low), give))
+
+
+def _null_basis(equations: _Equations, metric: Array) -> Array:
+    """Rows that span the changes that the equations allow, orthonormal in ``metric``. JAX pads them with zeros."""
+    penalty = equations.by_penalty()
+    dense = equations.terms is not None or equations.hessian is not None
+    found = directions(equations.by_rows() + penalty, equations.by_rows_in, penalty, "dense" if dense else "plain")
+    null = first(total(1 * ~found.kept))
+    order = xp.argsort(found.kept, stable=True)[null]
+    orthonormal, _ = xp.linalg.qr((found.basis[order] * metric).T)
+    return xp.where(found.kept[order, None] | ~equations.used, 0, orthonormal.T / metric)
+
+
+def _costs_no_more(problem: Problem, theta: Array, moved: Array, solutions: SolutionSet) -> Array:
+    """It would if slopes that are all but lost in rounding had been taken for tied."""
+    if solutions.rows is None:
+        before, after = (problem.strength * problem.form.value(each) for each in (theta, moved))
+        return after <= before + 10 * tie_tolerance() * xp.abs(before)
+    before, after = problem.objective(theta), problem.objective(moved)
+    rounding = by_precision(1e-9, 1e-4) * total(problem.weights * xp.abs(problem.predict(theta)))
+    return after <= before + tie_tolerance() * xp.abs(before) + rounding
+
+
+def _with_middle_intercept(problem: Problem, theta: Array, moved: Array, rows: Range | None) -> Array:
+    """In the middle of the range that the rows leave it, or at its end if it has only one."""
+    if rows is None or not problem.intercept:
+        return moved
+    shift = problem.shift(moved - theta)
+    low, high = greatest(rows.low - shift, -np.inf), -greatest(shift - rows.high, -np.inf)
+    low, high = xp.where(xp.isfinite(low), low, high), xp.where(xp.isfinite(high), high, low)
+    return put(moved, -1, moved[-1] + xp.where(xp.isfinite(low) & ~anywhere(rows.fixed), (low + high) / 2, 0))

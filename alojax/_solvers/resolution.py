@@ -1,0 +1,38 @@
+"""The least strength of a structured penalty that solvers can tell from 0.
+
+Below it, they would stop at any point that minimizes the loss alone, and a refit at its start. As the strength falls to
+0 the solution has a limit, which that at the least strength matches to about as many digits as it is small.
+"""
+
+from .._backend.arrays import Array, greatest, ratio, stop_gradient, total, xp
+from .._backend.precision import by_precision
+from ..penalties._forms import Structured
+from .problem import Problem
+
+_FAINT = 1e-5
+"""Below this share of the unit, a solver that stops when its steps are small may stop too soon."""
+
+
+def at_resolved_strength(problem: Problem) -> Problem:
+    """With a strength above 0 raised to the least. A likelihood's is not, since its solution may have no limit."""
+    if not isinstance(problem.form, Structured) or not (problem.loss.kinked or problem.loss.quadratic):
+        return problem
+    least = by_precision(1e-7 if problem.loss.kinked else 1e-9, 1e-5) * _unit(stop_gradient(problem))
+    return problem.replace(strength=xp.where(problem.strength > 0, xp.maximum(problem.strength, least), 0))
+
+
+def is_faint(problem: Problem) -> bool:
+    """On the host: whether a structured penalty has little say in the predictions, but may still choose among fits."""
+    return bool(problem.design.size >= problem.design.rows and problem.strength < _FAINT * _unit(problem))
+
+
+def _unit(problem: Problem) -> Array:
+    """The strength that would balance a typical gradient of the loss on the shortest column."""
+    assert isinstance(form := problem.form, Structured)
+    z = problem.offset
+    if problem.loss.quadratic and problem.intercept:
+        z = z + problem.weights @ (problem.y - z) / total(problem.weights)
+    g = problem.slopes(z)
+    lengths, ones = problem.design.lengths(), xp.ones_like(form.arguments(xp.zeros(problem.coordinates)))
+    shortest = ratio(1, greatest(ratio(1, lengths[: form.columns])))
+    return shortest * xp.sqrt(xp.mean(g**2)) * ratio(ones.size, form.term.value(ones))

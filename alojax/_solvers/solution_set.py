@@ -1,0 +1,139 @@
+"""All the solutions of a problem, from any one of them and its multipliers.
+
+The solutions of a convex problem share their multipliers. So each row's prediction, and each argument of the penalty,
+can move only over the range on which its term keeps the slope that it has. That is a single point, unless the term is
+linear there. Together the ranges bound a polyhedron.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, greatest, total, xp
+from .._backend.precision import by_precision
+from .._backend.rows import over_rows
+from .._model.loss import Loss
+from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
+from .active_set import slope_rounding
+from .envelope import Multipliers, spread_of, steepest
+from .problem import Problem
+
+_FAR = 1e3
+"""In spreads of the labels: how far the range of a user's kinked loss is looked for."""
+
+
+def tie_tolerance() -> float:
+    """Slopes that agree to this share are taken to be equal."""
+    return by_precision(1e-6, 3e-4)
+
+
+class Range(NamedTuple):
+    """By how much each of some values may change: ``low ≤ 0 ≤ high``."""
+
+    low: Array
+    high: Array
+
+    @property
+    def fixed(self) -> Array:
+        return self.low == self.high
+
+
+class SolutionSet(NamedTuple):
+    """The changes that lead from one solution to another.
+
+    Attributes
+    ----------
+    rows
+        Of the predictions, or None if the loss is strictly convex and fixes them all.
+    coordinates
+        Of ``theta``.
+    terms
+        Of the terms of a generalized lasso, flattened.
+    quadratic
+        The penalty's smooth part, unless that is diagonal. Changes must lie in the null space of its Hessian.
+    """
+
+    rows: Range | None
+    coordinates: Range
+    terms: Range | None
+    quadratic: Form | None
+
+
+def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None) -> SolutionSet:
+    z = problem.predict(theta)
+    if problem.loss.kinked:
+        assert multipliers is not None
+        g, d = problem.weights * multipliers.rows, xp.zeros(())
+        rows = _rows_of_kinked(problem, z, multipliers.rows)
+    else:
+        _, g, d = problem.terms(z)
+        d = xp.diagonal(d, axis1=1, axis2=2) if problem.has_blocks else problem.by_row(d)
+        rows = _around(z, *problem.loss.linear_range(problem.y, z)) if problem.loss.partly_linear else None
+    if rows is not None:
+        counted = problem.weights > 0
+        rows = Range(xp.where(counted, rows.low, -np.inf), xp.where(counted, rows.high, np.inf))
+
+    form = without_shortcuts(problem.form, problem.design.size - problem.intercept)
+    coordinates, terms = Range(xp.full(len(theta), -np.inf), xp.full(len(theta), np.inf)), None
+    if isinstance(form, Structured):
+        # A gradient is known only so well, and a subgradient that balances it no better.
+        noise = slope_rounding(z, g, d) + by_precision(1e-10, 0) * problem.nonsmooth * xp.sqrt(total(g.ravel() ** 2))
+        noise = xp.tile(noise * problem.design.lengths(), problem.outputs or 1)
+        if form.matrix is None:
+            coordinates = _coordinates_of(problem, form, theta, -problem.gradient(theta, g), noise)
+        else:
+            assert multipliers is not None
+            found = _range_of_term(form, problem.strength, theta, problem.strength * multipliers.terms, noise.min())
+            terms = Range(found.low.ravel(), found.high.ravel())
+
+    smooth = form.rest if isinstance(form, Nonsmooth) else form
+    if not isinstance(smooth.each if isinstance(smooth, Repeated) else smooth, Diagonal):
+        return SolutionSet(rows, coordinates, terms, smooth)
+    curved = problem.strength * smooth.diagonal(theta) > 0
+    return SolutionSet(rows, Range(*(xp.where(curved, 0, end) for end in coordinates)), terms, None)
+
+
+def _around(values: Array, low: Array, high: Array) -> Range:
+    """A range that is a point stays one, and any other is widened to hold a value that rounding has left outside."""
+    return Range(*(xp.where(low < high, end, 0) for end in (xp.minimum(low - values, 0), xp.maximum(high - values, 0))))
+
+
+def _rows_of_kinked(problem: Problem, z: Array, slopes: Array) -> Range:
+    """Slopes are compared with the steepest, since a weak penalty on separable rows makes them all tiny."""
+    slack = tie_tolerance() * steepest(problem, slopes)
+    if problem.loss.piecewise_linear:
+        kinks, pieces = problem.loss.pieces(problem.y)
+        low = xp.where(pieces[:-1] < slopes - slack, kinks, -np.inf).max(axis=0)
+        return _around(z, low, xp.where(pieces[1:] > slopes + slack, kinks, np.inf).min(axis=0))
+    # With a long step, the prox runs down a slight tilt to the next kink.
+    far = _FAR * spread_of(problem.y - problem.offset, problem.weights > 0)
+    step = far / slack
+    low, high = (over_rows(_proximal, problem.loss, problem.y, z + step * slopes + tilt, step) for tilt in (-far, far))
+    low, high = xp.where(z - low > far / 2, -np.inf, low), xp.where(high - z > far / 2, np.inf, high)
+    return _around(z, low, xp.where(high - low > 100 * tie_tolerance() * far / _FAR, high, low))
+
+
+def _proximal(loss: Loss, y: Array, v: Array, step: Array) -> Array:
+    return loss.proximal(y, v, step)
+
+
+def _coordinates_of(problem: Problem, form: Structured, theta: Array, subgradient: Array, noise: Array) -> Range:
+    """For a term of the coefficients themselves. It leaves the intercepts free."""
+    found = _range_of_term(form, problem.strength, theta, form.arguments(subgradient), form.arguments(noise))
+    intercepts = xp.where(form.transposed(xp.ones_like(found.low), len(theta)) == 0, np.inf, 0)
+    return Range(form.transposed(found.low, len(theta)) - intercepts, form.transposed(found.high, len(theta)) + intercepts)
+
+
+def _range_of_term(form: Structured, strength: Array, theta: Array, subgradient: Array, noise: Array) -> Range:
+    """By a prox with a vast step, which runs down a slight tilt to the next kink or else out of reach.
+
+    Arguments that the term ties to others, as it does those of a group, are held where they are.
+    """
+    arguments, slack = form.arguments(theta), tie_tolerance() * xp.abs(subgradient) + noise
+    if (separable := form.term.separable(arguments.shape)) is None:
+        return Range(xp.zeros_like(arguments), xp.zeros_like(arguments))
+    scale = greatest(xp.abs(subgradient) + slack) + strength
+    step = by_precision(1e100, 1e18) / xp.where(scale > 0, scale, 1)
+    reach = step * slack + by_precision(1e30, 1e6)  # the tilt, which must not vanish with the gradient
+    low, high = (form.term.prox(step * subgradient + tilt, step * strength) for tilt in (-reach, reach))
+    return _around(arguments, low, xp.where(separable, high, low))
