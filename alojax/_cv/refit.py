@@ -7,11 +7,10 @@ import numpy as np
 from .._backend.arrays import Array, overwrite, xp
 from .._backend.choice import batches_problems, on_host
 from .._backend.compilation import compiled
-from .._backend.control import if_needed, map_together
+from .._backend.control import map_together
 from .._backend.memory import batch_size, batch_size_for_fits
-from .._backend.precision import eps
 from .._data.rows import on_rows
-from .._data.status import Status, flag, void_unless_ok
+from .._data.status import Status, void_unless_ok
 from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import RootFactor
 from .._risk.check import is_exact
@@ -22,6 +21,7 @@ from .._solvers.optimum import Read, Solution, Start, examine
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.problem import Problem
 from .._solvers.refits import solve_again, solve_with_shared_factor
+from .._solvers.solution_set import touches_linear_part
 from .._solvers.specialized import Specialized
 from ..penalties._forms import LeastL1, Sparse, Structured
 
@@ -109,7 +109,8 @@ def refit_batch(refits: Refits, shared: row_path.Shared | None, indices: Array) 
         z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
         return overwrite(xp.zeros_like(problem.y), indices, z), trusted
     if isinstance(start.factor, RootFactor):
-        z, trusted = solve_with_shared_factor(problem, refits.without(indices), start.theta, start.factor)
+        z, trusted = solve_with_shared_factor(problem, fewer := refits.without(indices), start.theta, start.factor)
+        trusted &= ~touches_linear_part(fewer, z)
     else:
         z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
         trusted = statuses == Status.OK

@@ -156,7 +156,7 @@ def directions(
         assert penalty is not None
         negligible += LOST_DIGITS * eps() * turned**2 @ xp.abs(diagonal_of(penalty))
     elif kind == "stiff":
-        unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible
+        unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible + LOST_DIGITS * xp.abs(values)
         negligible += unseen * (4 * eps() * turned**2 @ scale**-2)
     kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
     basis = turned * xp.where(kept, xp.abs(values) ** -0.5, 1)[:, None]

@@ -53,6 +53,8 @@ def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> 
     moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
     flat = total((problem.by_row(problem.weights) * moved**2).ravel()) > eps() * largest
     weights = diagonal_of(penalty) if problem.form.stiff else problem.form.diagonal(theta)
+    if problem.form.stiff:
+        weights = xp.where(weights * found.scale**2 > 64 * eps(), weights, 0)  # the rest is rounding
     return RootFactor(found.error, ~flat & ~found.negative, least_norm_root(found, weights))
 
 

@@ -21,9 +21,9 @@ from .._linalg.projection import Limits, project
 from ..penalties._forms import Sparse, Structured
 from .active_set import support_sizes
 from .envelope import Multipliers
-from .options import Options
+from .options import Options, tie_tolerance
 from .problem import Problem
-from .solution_set import Range, SolutionSet, solution_set, tie_tolerance
+from .solution_set import Range, SolutionSet, solution_set
 from .working_set import working_sizes
 
 

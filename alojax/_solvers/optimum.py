@@ -251,7 +251,7 @@ def _test_optimality(
         determined = factor.definite
         if problem.loss.partly_linear and isinstance(factor, RootFactor):
             # The fit stands where the objective is flat, but no Newton step from it means anything.
-            determined |= is_negligible(problem, gradient, z, g)
+            determined |= is_negligible(problem, gradient, z, g, tolerance())
             factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
         status = flag((converged & ~determined) | inaccurate, Status.SINGULAR, status)
         if not problem.quadratic:

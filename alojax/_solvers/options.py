@@ -40,6 +40,11 @@ def tolerated_error() -> float:
     return by_precision(1e-7, 3e-4)
 
 
+def tie_tolerance() -> float:
+    """Slopes that agree to this share are taken to be equal."""
+    return by_precision(1e-6, 3e-4)
+
+
 def allowed_error(factor: Factor, fast: bool) -> float:
     """The most that a factor's error may be."""
     if not isinstance(factor, RootFactor):

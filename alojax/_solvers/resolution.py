@@ -17,7 +17,7 @@ def at_resolved_strength(problem: Problem) -> Problem:
     """With a strength above 0 raised to the least. A likelihood's is not, since its solution may have no limit."""
     if not isinstance(problem.form, Structured) or not (problem.loss.kinked or problem.loss.quadratic):
         return problem
-    least = by_precision(1e-7 if problem.loss.kinked else 1e-9, 1e-5) * _unit(stop_gradient(problem))
+    least = by_precision(1e-7, 1e-5) * _unit(stop_gradient(problem))
     return problem.replace(strength=xp.where(problem.strength > 0, xp.maximum(problem.strength, least), 0))
 
 

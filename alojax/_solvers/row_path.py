@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, overwrite, ratio, xp
+from .._backend.arrays import Array, overwrite, put, ratio, where_true, xp
 from .._backend.choice import on_host
-from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse
-from .._backend.precision import eps
+from .._backend.control import if_any
+from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse, triangular_solve
+from .._backend.precision import by_precision, eps
 from .._linalg.design import Design
 from ..penalties._forms import Sparse
 from .active_set import support_of
 from .knots import Tableau, follow_paths
-from .options import tolerated_error
+from .options import tie_tolerance, tolerated_error
 from .problem import Problem
 
 KNOTS = 96
@@ -96,15 +97,40 @@ def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tu
     theta = overwrite(xp.zeros((len(rows), problem.design.size)), np.s_[:, columns], coef)
     z = design.times(coef) + problem.offset
     kept = 1 - fraction[:, None] * (rows[:, None] == xp.arange(len(g)))
-    breach = _breach(problem, theta, kept * (g + d * (z - fitted)), d, squares)
+    slopes = kept * (g + d * (z - fitted))
+    gradient = problem.gradient(theta, slopes)
+    breach = _breach(problem, theta, gradient, slopes, d, squares)
     trusted = xp.maximum(eps() * condition, xp.sqrt(condition) * breach) < tolerated_error()
-    return z[xp.arange(len(rows)), rows], trusted
+    return z[xp.arange(len(rows)), rows], trusted & ~_may_be_open(problem, shared, rows, theta, gradient, trusted)
 
 
-def _breach(problem: Problem, theta: Array, g: Array, d: Array, squares: Array) -> Array:
+def _may_be_open(problem: Problem, shared: Shared, rows: Array, theta: Array, gradient: Array, found: Array) -> Array:
+    """Whether a refit may have other solutions that predict its row otherwise.
+
+    That takes a column at 0 that ties with the support, and a combination of those columns that only this row sees.
+    One factor, on the columns of all such refits, rules it out for a row whose leverage there is below 1.
+    """
+    assert isinstance(problem.form, Sparse)
+    l1, no_ridge = problem.strength * problem.form.l1, problem.form.rest.l2 == 0
+    ties = (theta == 0) & (xp.abs(gradient) > l1 * (1 - tie_tolerance())) & no_ridge & (l1 > 0) & found[:, None]
+    tied = ties.any(axis=1)
+
+    def by_leverage() -> Array:
+        used = xp.any((ties | (theta != 0)) & tied[:, None], axis=0) | (l1 == 0)
+        outside = xp.any(ties & put(xp.ones(len(l1), bool), shared.columns, False), axis=1)
+        own = where_true(scale := shared.scale * used[shared.columns])
+        design, scale, shift = shared.design.columns(xp.arange(len(scale))[own]), scale[own], by_precision(1e-11, 1e-5)
+        lower = cholesky(plus_diagonal(design.gram(problem.weights) * scale * scale[:, None], shift))
+        white = triangular_solve(lower, design.some_rows(rows).written_out() * scale[:, None])
+        return tied & (outside | ~(problem.weights[rows] * xp.sum(white**2, axis=0) < 1 - shift**0.5))
+
+    return if_any(tied, by_leverage, lambda: tied)
+
+
+def _breach(problem: Problem, theta: Array, gradient: Array, g: Array, d: Array, squares: Array) -> Array:
     """The largest violation of the optimality conditions over all columns, relative to the size of the residuals."""
     assert isinstance(problem.form, Sparse)
-    excess = l1_violation(theta, problem.gradient(theta, g), problem.strength * problem.form.l1)
+    excess = l1_violation(theta, gradient, problem.strength * problem.form.l1)
     return xp.max(excess * ratio(1, xp.sqrt(squares)), axis=1) / xp.sqrt(g**2 @ ratio(1, d))
 
 

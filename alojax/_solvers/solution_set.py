@@ -16,15 +16,11 @@ from .._model.loss import Loss
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
 from .active_set import slope_rounding
 from .envelope import Multipliers, spread_of, steepest
+from .options import tie_tolerance
 from .problem import Problem
 
 _FAR = 1e3
 """In spreads of the labels: how far the range of a user's kinked loss is looked for."""
-
-
-def tie_tolerance() -> float:
-    """Slopes that agree to this share are taken to be equal."""
-    return by_precision(1e-6, 3e-4)
 
 
 class Range(NamedTuple):
@@ -93,6 +89,19 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
     return SolutionSet(rows, Range(*(xp.where(curved, 0, end) for end in coordinates)), terms, None)
 
 
+def touches_linear_part(problem: Problem, z: Array) -> Array:
+    """Whether a row is at the edge of its loss's curved part. The Hessian may then hide that there are other solutions.
+
+    The weights and ``z`` may have a leading axis.
+    """
+    if not problem.loss.partly_linear:
+        return xp.zeros(problem.weights.shape[:-1], bool)
+    low, high = problem.loss.linear_range(problem.y, z)
+    edge = xp.where(xp.isfinite(low), low, high)
+    near = xp.abs(z - edge) <= tie_tolerance() * xp.maximum(xp.abs(edge - problem.y), problem.loss.categorical)
+    return xp.any((low < high) & near & (problem.weights > 0), axis=-1)
+
+
 def _around(values: Array, low: Array, high: Array) -> Range:
     """A range that is a point stays one, and any other is widened to hold a value that rounding has left outside."""
     return Range(*(xp.where(low < high, end, 0) for end in (xp.minimum(low - values, 0), xp.maximum(high - values, 0))))
@@ -121,7 +130,9 @@ def _coordinates_of(problem: Problem, form: Structured, theta: Array, subgradien
     """For a term of the coefficients themselves. It leaves the intercepts free."""
     found = _range_of_term(form, problem.strength, theta, form.arguments(subgradient), form.arguments(noise))
     intercepts = xp.where(form.transposed(xp.ones_like(found.low), len(theta)) == 0, np.inf, 0)
-    return Range(form.transposed(found.low, len(theta)) - intercepts, form.transposed(found.high, len(theta)) + intercepts)
+    return Range(
+        form.transposed(found.low, len(theta)) - intercepts, form.transposed(found.high, len(theta)) + intercepts
+    )
 
 
 def _range_of_term(form: Structured, strength: Array, theta: Array, subgradient: Array, noise: Array) -> Range:

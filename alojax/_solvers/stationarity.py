@@ -13,11 +13,11 @@ def is_stationary(problem: Problem, theta: Array) -> Array:
     gradient = problem.gradient(theta, g)
     if isinstance(problem.form, Sparse):
         gradient = xp.maximum(l1_violation(theta, gradient, problem.strength * problem.form.l1), 0)
-    return is_negligible(problem, gradient, z, g)
+    return is_negligible(problem, gradient, z, g, by_precision(1e-8, 1e-4))
 
 
-def is_negligible(problem: Problem, gradient: Array, z: Array, g: Array) -> Array:
-    """Whether the rows' slopes cancel in a gradient."""
+def is_negligible(problem: Problem, gradient: Array, z: Array, g: Array, share: float) -> Array:
+    """Whether the rows' slopes cancel in a gradient, but for this share of them."""
     worst = greatest(ratio(xp.abs(gradient), problem.design.lengths()))
     slopes, levels = totals(g**2, (problem.weights * z) ** 2)
-    return worst <= by_precision(1e-8, 1e-4) * xp.sqrt(slopes) + 16 * eps() * xp.sqrt(levels)
+    return worst <= share * xp.sqrt(slopes) + 16 * eps() * xp.sqrt(levels)
