@@ -159,7 +159,7 @@ def directions(
         unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible + LOST_DIGITS * xp.abs(values)
         negligible += unseen * (4 * eps() * turned**2 @ scale**-2)
     kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
-    basis = turned * xp.where(kept, xp.abs(values) ** -0.5, 1)[:, None]
+    basis = (vectors * xp.where(kept, xp.abs(values) ** -0.5, 1)).T @ rough
 
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
     squares = xp.where(kept[:, None], basis**2, 0)

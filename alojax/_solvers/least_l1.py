@@ -34,7 +34,8 @@ def solve_least_l1(problem: Problem) -> tuple[Array, Array]:
     left, values, right = svd(problem.design.written_out()[:columns].T * costs * xp.sqrt(weights)[:, None])
     kept = values > 8 * eps() * values.max(initial=0)
     b = xp.where(kept, (xp.sqrt(weights) * (target - level)) @ left / xp.where(kept, values, 1), 0)
-    scaled, proved = _basis_pursuit(right * kept[:, None], b, costs) if columns else (costs, xp.array(True))
+    tilt = 1 + by_precision(1e-8, 1e-4) * xp.sqrt(xp.arange(columns) / max(columns, 1))  # ties go to earlier columns
+    scaled, proved = _basis_pursuit(right * kept[:, None], b, costs * tilt) if columns else (costs, xp.array(True))
     unique = kept.sum() == columns
     scaled, proved = xp.where(unique, b @ right, scaled), proved | unique
     return xp.append(scaled * costs, xp.full(int(problem.intercept), level)), proved

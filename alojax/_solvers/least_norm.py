@@ -1,8 +1,8 @@
 """Of many solutions, the one that a vanishing ridge would leave: that whose coefficients have the least norm.
 
-If that leaves the intercept a range, it is the middle, as the median of an even count is. The rule reads nothing but the
-rows that count, so a refit can start from the full fit and still not see its row. A problem with one solution pays for
-one small Cholesky factor.
+If that leaves the intercept a range, it is the middle, as the median of an even count is. The rule reads only the rows
+that count, so a refit can start from the full fit and still not see its row. A problem with one solution pays for one
+small Cholesky factor.
 """
 
 from typing import NamedTuple
@@ -35,11 +35,28 @@ def least_norm(
     if multipliers is None or multipliers.terms is None:
         return theta, multipliers
     # A term that has just opened must have its full slope, or it would be taken for fused.
-    assert isinstance(form := problem.form, Structured)
+    form = problem.form
+    assert isinstance(form, Structured)
     full = form.term.excess(2 * multipliers.terms, xp.ones(()))
     opened = xp.abs(form.arguments(theta)) > by_precision(1e-9, 1e-4) * greatest(xp.abs(theta))
     tied = xp.abs(full - multipliers.terms) <= tie_tolerance() * xp.abs(full)
     return theta, multipliers._replace(terms=xp.where(opened & tied, full, multipliers.terms))
+
+
+def may_keep_its_start(problem: Problem) -> Array:
+    """Whether there may be ties that `least_norm` cannot see, since the penalty does not declare where it is linear."""
+    form = problem.form
+    if not isinstance(form, Structured) or form.term.separable((form.columns, form.outputs or 1)) is not None:
+        return xp.array(False)
+    flat_loss = problem.loss.kinked or problem.loss.partly_linear
+    if flat_loss or problem.design.size >= problem.design.rows:
+        return xp.array(flat_loss)
+    return _is_singular(problem.design.gram(problem.weights))
+
+
+def _is_singular(gram: Array) -> Array:
+    """Or so nearly that a Cholesky factor cannot tell."""
+    return anywhere(diagonal_of(gram) == 0) | ~(by_cholesky(gram, eps())[1] < by_precision(1e-6, 1e-3))
 
 
 def ties_only_in_coefficients(problem: Problem) -> bool:
@@ -122,8 +139,8 @@ def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, sol
         return _equations(problem, theta, solutions, order[:size], movable[order[:size]])
 
     def are_dependent(size: int) -> Array:
-        gram = (own := equations(size)).by_rows() + own.by_penalty()
-        return anywhere(diagonal_of(gram) == 0) | ~(by_cholesky(gram, eps())[1] < by_precision(1e-6, 1e-3))
+        own = equations(size)
+        return _is_singular(own.by_rows() + own.by_penalty())
 
     def moved() -> _Choice:
         choice = at_size(count, sizes[-1:], lambda size: _projected(problem, theta, solutions, equations(size)))

@@ -3,12 +3,14 @@
 from typing import Any
 
 from .._backend.arrays import Array, put, stop_gradient, xp
+from .._backend.control import choose, if_needed, opaque
 from .._backend.precision import by_precision
 from .._linalg.factor import RootFactor, generic
 from .._model.loss import LossTerms
-from ..penalties._forms import Sparse
+from ..penalties._forms import Sparse, Structured
+from .least_norm import may_keep_its_start
 from .newton import Position, Step, minimize, point_at
-from .optimum import Read, Solution, Start, solve
+from .optimum import Read, Solution, Start, from_scratch, solve
 from .options import FAST, Options
 from .problem import Problem
 from .smooth import newton_step, stopping_for
@@ -33,7 +35,11 @@ def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options)
         theta = xp.where(held & (fewer.design.squares(fewer.weights) > 0), theta, 0)
         start = start._replace(cold=~held)
     theta = put(theta, (slice(None), -1), level) if fewer.intercept else theta
-    found = solve(fewer, read, start._replace(theta=theta.ravel()), options)
+    start = start._replace(theta=theta.ravel())
+    if isinstance(fewer.form, Structured) and start.multipliers is not None:
+        blind = opaque(may_keep_its_start, fewer)
+        start = if_needed(blind, lambda: choose(blind, stop_gradient(from_scratch(fewer)), start), lambda: start)
+    found = solve(fewer, read, start, options)
     theta = found.theta.reshape(theta.shape)
     return found._replace(theta=put(theta, (slice(None), -1), theta[:, -1] - theta[:, :-1] @ centre).ravel())
 

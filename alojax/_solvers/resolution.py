@@ -28,8 +28,8 @@ def is_faint(problem: Problem) -> bool:
 
 def _unit(problem: Problem) -> Array:
     """The strength that would balance a typical gradient of the loss on the shortest column."""
-    assert isinstance(form := problem.form, Structured)
-    z = problem.offset
+    form, z = problem.form, problem.offset
+    assert isinstance(form, Structured)
     if problem.loss.quadratic and problem.intercept:
         z = z + problem.weights @ (problem.y - z) / total(problem.weights)
     g = problem.slopes(z)

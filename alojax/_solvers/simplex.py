@@ -97,9 +97,8 @@ class Simplex:
         rows = self._slopes[0] + np.sum(unit_jumps * shares[: unit_jumps.size].reshape(unit_jumps.shape), axis=0)
         has_matrix = isinstance(problem.form, Structured) and not self._plain
         terms = (self._l1 * (2 * shares[self._terms] - 1))[:, None] if has_matrix else None
-        return Optimum(
-            theta, Multipliers(rows, terms), bool(abs(shares[vertex.basis] - 0.5).max() < 0.5 - tie_tolerance())
-        )
+        unique = abs(shares[vertex.basis] - 0.5).max() < 0.5 - tie_tolerance()
+        return Optimum(theta, Multipliers(rows, terms), bool(unique))
 
     def _descend(self, start: _Vertex, jumps: np.ndarray, linear: np.ndarray) -> _Vertex | None:
         matrix, (basis, inverse, over) = self._matrix, map(np.array, start)

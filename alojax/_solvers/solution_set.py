@@ -130,9 +130,8 @@ def _coordinates_of(problem: Problem, form: Structured, theta: Array, subgradien
     """For a term of the coefficients themselves. It leaves the intercepts free."""
     found = _range_of_term(form, problem.strength, theta, form.arguments(subgradient), form.arguments(noise))
     intercepts = xp.where(form.transposed(xp.ones_like(found.low), len(theta)) == 0, np.inf, 0)
-    return Range(
-        form.transposed(found.low, len(theta)) - intercepts, form.transposed(found.high, len(theta)) + intercepts
-    )
+    low, high = (form.transposed(end, len(theta)) for end in found)
+    return Range(low - intercepts, high + intercepts)
 
 
 def _range_of_term(form: Structured, strength: Array, theta: Array, subgradient: Array, noise: Array) -> Range:
