@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backend.arrays import stop_gradient
-from .._backend.choice import on_host
+from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
 from .._inputs.checks import Data, checked
@@ -73,6 +73,7 @@ def alo(
         If the fit failed or the result is not ``reliable``, unless the call is traced.
     """
     options = Options(exact=groups is not None, probing=as_probing(probes, key) if on_host() else Probing())
+    options = options._replace(ties=not is_transforming())
     if groups is not None and probes is not None:
         raise ValueError("probes cannot go with alo by groups. Leave it out, or give the groups to kfold or loo.")
     model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
@@ -112,4 +113,5 @@ def alo_checked(
         )
 
     found = solve(problem, read, options=options)
-    return as_risk(scorer, as_fit(problem, coordinates, found.theta, found.status), found.reading, detail)
+    fit = as_fit(problem, coordinates, found.theta, found.status, options.ties)
+    return as_risk(scorer, fit, found.reading, detail)

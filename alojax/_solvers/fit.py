@@ -176,8 +176,8 @@ def fit_checked(model: Model, data: Data) -> Fit:
     return as_fit(problem, coordinates, solution.theta, solution.status)
 
 
-def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Array) -> Fit:
-    """A solution in the user's terms."""
+def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Array, ties: bool = True) -> Fit:
+    """A solution in the user's terms. ``ties`` is as in `Options`."""
     if coordinates.features is not None:
         terms = problem.terms(z := problem.predict(theta))
         curvature = safe_curvature(problem, z, terms).mean() if problem.loss.kinked else terms.d.max()
@@ -185,7 +185,7 @@ def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Arr
             status, flag(~coordinates.features.resolves(problem.strength, curvature), Status.SINGULAR)
         )
     status = flag(~coordinates.valid, Status.NOT_FINITE, status)
-    theta = even_out(problem, theta, status == Status.OK)
+    theta = even_out(problem, theta, status == Status.OK) if ties else theta
     theta = void_unless_ok(status, theta).reshape(*problem.offset.shape[1:], problem.design.size)
     found = in_kernel_terms(Fit(*coordinates.coefficients(theta), status), coordinates.features)
     return replaced(found, coef=found.coef.T)

@@ -26,7 +26,7 @@ from .least_l1 import solve_least_l1
 from .least_norm import least_norm
 from .local_model import LocalModel, Support, local_model
 from .newton import cold_start, relative_size, tolerance
-from .options import GENERAL, Options, allowed_error
+from .options import GENERAL, Options, allowed_error, allows_flat
 from .problem import Problem
 from .resolution import at_resolved_strength
 from .row_space import RowSpace, is_wide, row_space
@@ -101,11 +101,12 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
     else:
         theta, cold, factor, _ = start or from_scratch(problem)
         (theta, _, terms), factor, converged = solve_smooth(problem, theta, factor, cold, options)
-        theta = theta if start is None else _without_unseen(problem, theta, terms.d, factor)
+        if start is not None and not allows_flat(problem, options):
+            theta = _without_unseen(problem, theta, terms.d, factor)
     found = Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, factor, multipliers)
     if problem.nonsmooth:
         return with_ties_broken(problem, found)
-    return _where_flat(problem, found, options) if problem.loss.partly_linear else found
+    return _where_flat(problem, found, options) if allows_flat(problem, options) else found
 
 
 def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
@@ -127,7 +128,7 @@ def _where_flat(problem: Problem, found: Solution[None], options: Options) -> So
 
 def _without_unseen(problem: Problem, theta: Array, d: Array, factor: Factor) -> Array:
     """No step changes what a start holds in directions that this problem does not see, so take that out."""
-    if not isinstance(factor, RootFactor) or problem.loss.partly_linear:
+    if not isinstance(factor, RootFactor):
         return theta
     singular = ~xp.all(factor.root.any(axis=1))
     seen = if_needed(singular, lambda: factor.solve(problem.hessian_times(theta, d, theta)), lambda: theta)
@@ -249,7 +250,7 @@ def _test_optimality(
         inaccurate = factor.error > allowed_error(factor, fast=False)
         status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
         determined = factor.definite
-        if problem.loss.partly_linear and isinstance(factor, RootFactor):
+        if allows_flat(problem, options) and isinstance(factor, RootFactor):
             # The fit stands where the objective is flat, but no Newton step from it means anything.
             determined |= is_negligible(problem, gradient, z, g, tolerance())
             factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))

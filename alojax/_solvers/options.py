@@ -25,11 +25,15 @@ class Options(NamedTuple):
         float32. It may fail where the general solver would not, so the caller must be able to try again without it.
     exact
         Factor the Hessian whatever its size.
+    ties
+        Choose among many solutions also under a smooth loss with a smooth or ℓ1 penalty. In JAX that takes half as
+        long again to compile. Without it a lasso gives any solution, and a flat objective is ``SINGULAR``.
     """
 
     fast: bool = False
     exact: bool = False
     probing: Probing = Probing()
+    ties: bool = True
 
 
 GENERAL, FAST = Options(), Options(fast=True)
@@ -57,6 +61,11 @@ def uses_float32(problem: Problem, options: Options, size: int | None = None) ->
     operations = problem.design.rows * (problem.coordinates if size is None else size) ** 2
     suits = isinstance(problem.design, DenseDesign) and not (problem.form.stiff or problem.loss.kinked)
     return options.fast and on_host() and suits and operations > WORTH_FLOAT32
+
+
+def allows_flat(problem: Problem, options: Options) -> bool:
+    """Whether a smooth loss's objective may be flat at a solution, which is then chosen by `least_norm`."""
+    return problem.loss.partly_linear and options.ties and (on_host() or not options.fast)
 
 
 def can_be_matrix_free(problem: Problem) -> bool:

@@ -10,7 +10,7 @@ from .._linalg.factor import Factor, RootFactor, exact_factor
 from .._linalg.matrix_free import Hessian
 from .hessian import factorize, gauge_curvatures
 from .newton import Position, Step, Stopping, minimize, point_at
-from .options import Options, is_matrix_free, uses_float32
+from .options import Options, allows_flat, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
 from .stationarity import is_stationary
 
@@ -61,7 +61,7 @@ def solve_smooth(
         else:
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
         exact, trouble = refresh | problem.quadratic, refresh & ~factor.definite
-        if problem.loss.partly_linear:
+        if allows_flat(problem, options):
             # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
             trouble &= ~is_stationary(problem, theta)
             exact &= ~trouble
