@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from .._data.frames import columns_of
 from .._inputs.checks import checked
 from .._inputs.entry import entry_point
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
@@ -11,6 +12,7 @@ from .._model.metric import as_metric
 from .._model.model import Model, loss_of
 from .._risk.covariance import detail_of
 from .._risk.result import Risk, completed, warn_if_unreliable
+from .._solvers.diagnosis.case import Case
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
 from .exact import refitted_risk
 from .plan import Plan
@@ -159,5 +161,7 @@ class _Call:
             risk = estimator_risk(Clones(model, *self._given, plan.metric), data, plan)
         else:
             risk = procedure_risk(checked_procedure(model, data, plan.metric), data, plan)
-        warn_if_unreliable(risk, split)
+        warn_if_unreliable(
+            risk, split, Case(model, data, columns_of(self._given[0])) if isinstance(model, Model) else None
+        )
         return risk

@@ -65,6 +65,11 @@ def quiet() -> Iterator[None]:
         _QUIET.reset(token)
 
 
+def is_quiet() -> bool:
+    """Whether `warn` is silent, so that no message is worth working out."""
+    return _QUIET.get()
+
+
 def warn(message: str, category: type[UserWarning]) -> None:
     """Warn, pointing at the line that called into the package."""
     if _QUIET.get():

@@ -7,6 +7,7 @@ from .._backend.arrays import stop_gradient
 from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
+from .._data.frames import columns_of
 from .._inputs.checks import Data, checked
 from .._inputs.entry import entry_point
 from .._inputs.sets import Sets
@@ -15,6 +16,7 @@ from .._inputs.splits import as_groups
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric
 from .._model.model import Model
+from .._solvers.diagnosis.case import Case
 from .._solvers.fit import as_fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
@@ -81,7 +83,7 @@ def alo(
         require_memory(model, data.X, data.outputs, exact=True)
     risk = alo_checked(model, data, bound, bool(frequency), split and split.sets, detail_of(uncertainty), options)
     risk = completed(risk, bound)
-    warn_if_unreliable(risk)
+    warn_if_unreliable(risk, case=Case(model, data, columns_of(X)))
     return risk
 
 

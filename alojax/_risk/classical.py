@@ -18,6 +18,7 @@ from .._inputs.sizes import require_memory
 from .._model.function import name_of
 from .._model.metric import as_metric
 from .._model.model import Model, loss_of
+from .._solvers.diagnosis.case import Case
 from .._solvers.fit import as_fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
@@ -107,7 +108,7 @@ def _estimate(
 ) -> Risk:
     require_memory(inputs.model, inputs.data.X, inputs.data.outputs, exact=True)
     risk = completed(_classical(predict, inputs, bool(frequency), detail_of(uncertainty), variance), inputs.metric)
-    warn_if_unreliable(risk)
+    warn_if_unreliable(risk, case=Case(inputs.model, inputs.data))
     return risk
 
 

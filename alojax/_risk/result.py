@@ -9,15 +9,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, total, xp
-from .._backend.choice import is_traced
+from .._backend.choice import backend_for, is_traced, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_together
+from .._backend.sharding import whole
 from .._data.rows import row_sums
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, first_failure, flag, void_unless_ok, warn
 from .._data.stored import replaced
 from .._inputs.checks import checked_metric
 from .._inputs.entry import Call, Result, result_method
-from .._inputs.sets import Sets
+from .._inputs.sets import Sets, training_weights
 from .._inputs.splits import Split
 from .._linalg.matrix_free import without_noise
 from .._model.function import as_pytree
@@ -26,7 +27,10 @@ from .._model.loss import Loss
 from .._model.metric import BoundMetric, as_metric, bound, default_of, ranks, runs_on_host, score, unbound
 from .._model.model import loss_of
 from .._model.pooled import pooled_value
-from .._solvers.fit import Fit, cause_of, is_single, warn_if_failed
+from .._solvers.diagnosis.case import Case, examined, listed
+from .._solvers.diagnosis.causes import cause_of
+from .._solvers.diagnosis.leverage import sole_determinant
+from .._solvers.fit import Fit, is_single, warn_if_failed
 from ..losses import Custom
 from .covariance import CovarianceTerms, Detail
 from .diagnostics import (
@@ -303,17 +307,17 @@ def _rescore(metric: BoundMetric, y: Array, predictions: Array, weights: Array) 
     return score(metric, y, predictions, weights)[0]
 
 
-def explain(risk: Risk) -> str:
-    """Why a concrete risk, whose fits succeeded, is not reliable."""
+def explain(risk: Risk, case: Case | None = None) -> str:
+    """Why a concrete risk, whose fits succeeded, is not reliable. Only its ``case`` can show a column to blame."""
     risk = to_numpy(risk)
     tested = risk._tested > 0
     if risk.status == Status.SINGULAR:
+        rows, coef = np.isnan(row_sums(risk.predictions)) & tested, np.asarray(risk.fit.coef if risk.fit else ())
+        cause = examined(case, lambda evidence: sole_determinant(evidence, rows, coef))
+        cause = cause or "Such a row or group alone determines a coefficient, or is at a kink (quantile regression)."
         return (
-            f"no held-out prediction can be computed for {_rows(np.isnan(row_sums(risk.predictions)) & tested)}, "
-            "whose leverage is 1 to working precision. Call loo, which refits. Such a row or group alone determines a "
-            "coefficient, as the only member of a category does: a ridge penalty helps. So does a row in the curved "
-            "part of a robust loss that is linear on nearly all rows: widen that part (Huber's delta). So does a row "
-            "at the kink of a loss with no ridge, as in quantile regression, or one so strong that few rows are there."
+            f"no held-out prediction can be computed for {_rows(rows)}, whose leverage is 1 to working precision. "
+            f"{cause} Or call loo, which refits."
         )
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {_rows(~np.isfinite(risk.pointwise) & tested)}"
@@ -338,8 +342,8 @@ def explain(risk: Risk) -> str:
     )
 
 
-def warn_if_unreliable(risk: Risk, split: Split | None = None) -> None:
-    """Say why a concrete risk should be doubted. ``split`` names its refits."""
+def warn_if_unreliable(risk: Risk, split: Split | None = None, case: Case | None = None) -> None:
+    """Say why a concrete risk should be doubted. ``split`` names its refits, and ``case`` shows why a fit failed."""
     if not is_single(risk):
         return
     if risk.reliable:
@@ -349,16 +353,24 @@ def warn_if_unreliable(risk: Risk, split: Split | None = None) -> None:
     risk = to_numpy(risk)
     failed = np.isnan(row_sums(risk.predictions)) & risk.refitted & (risk._tested > 0)
     if risk.fit is not None and risk.fit.status != Status.OK:
-        warn_if_failed(risk.fit)
+        warn_if_failed(risk.fit, case)
     elif failed.any():
-        where = _rows(failed) if split is None else split.describe(int(split.sets.labels[np.argmax(failed)]))
-        cause = "The black box predicted NaN." if risk.fit is None else cause_of(Status(int(risk.status)))
+        where, case = _rows(failed), None if split is None else case
+        if split is not None:
+            index = int(split.sets.labels[np.argmax(failed)])
+            where, case = split.describe(index), case and _without(case, split.sets, index)
+        cause = "The black box predicted NaN." if risk.fit is None else cause_of(Status(int(risk.status)), case)
         warn(f"The refit without {where} failed. {cause}", ConvergenceWarning)
     else:
-        warn(f"The risk is unreliable: {explain(risk)}", ReliabilityWarning)
+        warn(f"The risk is unreliable: {explain(risk, case)}", ReliabilityWarning)
+
+
+def _without(case: Case, sets: Sets, index: int) -> Case:
+    """The case of one refit."""
+    with running_on(backend_for(needs_host=True)):
+        weights = training_weights(to_numpy(sets), np.asarray(whole(case.data.weights)), np.ones(()), np.array(index))
+    return case._replace(data=case.data._replace(weights=weights))
 
 
 def _rows(mask: Array) -> str:
-    index = np.flatnonzero(mask)
-    listed = ", ".join(map(str, index[:5])) + (f" and {len(index) - 5} more" if len(index) > 5 else "")
-    return f"row{'s' * (len(index) > 1)} {listed}"
+    return listed("row", np.flatnonzero(mask).tolist())

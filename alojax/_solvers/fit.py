@@ -10,9 +10,9 @@ from .._backend.arrays import Array, as_jax, xp
 from .._backend.choice import is_traced, on_host
 from .._backend.compilation import compiled, split_arrays
 from .._backend.control import map_together
-from .._backend.precision import LOST_DIGITS, working_dtype
+from .._backend.precision import LOST_DIGITS
 from .._data.arrays import to_working_precision
-from .._data.frames import require_same_order
+from .._data.frames import columns_of, require_same_order
 from .._data.names import coefficient_table, in_fitted_order, largest_coefficients
 from .._data.status import ConvergenceWarning, PrecisionWarning, Status, first_failure, flag, void_unless_ok, warn
 from .._data.stored import replaced
@@ -23,29 +23,12 @@ from .._linalg.kernel_features import KernelFeatures
 from .._model.kernel import kernel_matrix, kernel_snapshot
 from .._model.links import Link
 from .._model.model import Model, loss_of
+from .diagnosis.case import Case
+from .diagnosis.causes import cause_of
 from .least_norm import even_out
 from .newton import safe_curvature
 from .optimum import solve
 from .problem import Coordinates, Problem, pose
-
-_FAILURES = {
-    Status.NOT_CONVERGED: (
-        "The fit did not converge. The objective may have no minimum (separable classes, or a category with no "
-        "counts): add or strengthen a penalty. Or y has only one class. Or your own loss or penalty has a kink, as "
-        "abs does: give it to Custom with a prox. Or, under a structured penalty, the columns are nearly collinear or "
-        "more than 4096 are nonzero: strengthen it, or add a ridge."
-    ),
-    Status.SINGULAR: (
-        "The fit is not determined to three digits. Columns are nearly collinear or far apart in scale, or the "
-        "objective is flat at the solution, or a kernel is too smooth for so weak a penalty. "
-        "Add or strengthen a ridge penalty, or rescale the columns."
-    ),
-    Status.NOT_FINITE: (
-        "The loss or penalty, or a derivative of it, is NaN or infinite. Check it at predictions near 0 and near y, "
-        "and for overflow; write log(1 + exp(z)) as jnp.logaddexp(0, z), for example. If it has a kink, as a norm "
-        "does at 0, give it to Custom with a prox."
-    ),
-}
 
 
 class Fit(Named):
@@ -164,7 +147,7 @@ def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None
     """
     model, data, _ = checked(model, X, y, weights, offset)
     result = fit_checked(model, data)
-    warn_if_failed(result)
+    warn_if_failed(result, Case(model, data, columns_of(X)))
     return result
 
 
@@ -245,13 +228,7 @@ def is_single(result: Any) -> bool:
     return eqx.is_array(result.status) and result.status.shape == () and result.status.dtype.kind == "i"
 
 
-def cause_of(status: Status) -> str:
-    """Why a fit may have failed, and what to try."""
-    single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
-    return _FAILURES[status] + single
-
-
-def warn_if_failed(result: Fit) -> None:
-    """Say why a concrete fit failed."""
+def warn_if_failed(result: Fit, case: Case | None = None) -> None:
+    """Say why a concrete fit failed. Only its ``case`` can show the cause."""
     if is_single(result) and int(result.status) != Status.OK:
-        warn(cause_of(Status(int(result.status))), ConvergenceWarning)
+        warn(cause_of(Status(int(result.status)), case), ConvergenceWarning)

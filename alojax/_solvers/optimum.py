@@ -28,7 +28,7 @@ from .local_model import LocalModel, Support, local_model
 from .newton import cold_start, relative_size, tolerance
 from .options import GENERAL, Options, allowed_error, allows_flat
 from .problem import Problem
-from .resolution import at_resolved_strength
+from .resolution import least_strength, resolved
 from .row_space import RowSpace, is_wide, row_space
 from .simplex import solve_linear_program
 from .smooth import no_factor, solve_smooth
@@ -92,7 +92,7 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
         theta, converged = solve_least_l1(problem)
     elif problem.nonsmooth:
         theta, cold, _, multipliers = start or from_scratch(problem)
-        problem = at_resolved_strength(problem)
+        problem = resolved(problem, least_strength(problem))
         theta, multipliers, converged = solve_nonsmooth(problem, theta, multipliers, cold, options)
         if on_host() and not converged and (vertex := solve_linear_program(problem)):
             theta, multipliers, converged = vertex.theta, vertex.multipliers, np.array(True)
@@ -140,7 +140,7 @@ def examine(problem: Problem, found: Solution[Any], read: Read[Any], options: Op
     theta, converged, factor, multipliers = stop_gradient((found.theta, found.status == Status.OK, *found[3:]))
     if problem.nonsmooth:
         assert multipliers is not None
-        return _on_structure(at_resolved_strength(problem), theta, multipliers, converged, read, options)
+        return _on_structure(resolved(problem, least_strength(problem)), theta, multipliers, converged, read, options)
     if isinstance(problem.form, Sparse | LeastL1):
         return _on_support(problem, theta, converged, read, options)
     return _certified(problem, theta, converged, read, options, factor)

@@ -5,6 +5,7 @@ Below it, they would stop at any point that minimizes the loss alone, and a refi
 """
 
 from .._backend.arrays import Array, greatest, ratio, stop_gradient, total, xp
+from .._backend.control import if_needed
 from .._backend.precision import by_precision
 from ..penalties._forms import Structured
 from .problem import Problem
@@ -13,12 +14,21 @@ _FAINT = 1e-5
 """Below this share of the unit, a solver that stops when its steps are small may stop too soon."""
 
 
-def at_resolved_strength(problem: Problem) -> Problem:
-    """With a strength above 0 raised to the least. A likelihood's is not, since its solution may have no limit."""
+def least_strength(problem: Problem) -> Array | None:
+    """None for a likelihood, whose solution may have no limit, and for a penalty that is not structured."""
     if not isinstance(problem.form, Structured) or not (problem.loss.kinked or problem.loss.quadratic):
+        return None
+    return by_precision(1e-7, 1e-5) * _unit(stop_gradient(problem))
+
+
+def resolved(problem: Problem, least: Array | None) -> Problem:
+    """With a strength above 0 raised to the `least_strength`."""
+    if least is None:
         return problem
-    least = by_precision(1e-7, 1e-5) * _unit(stop_gradient(problem))
-    return problem.replace(strength=xp.where(problem.strength > 0, xp.maximum(problem.strength, least), 0))
+    raised = (problem.strength > 0) & (problem.strength < least)
+    return if_needed(
+        raised, lambda: problem.replace(strength=xp.where(raised, least, problem.strength)), lambda: problem
+    )
 
 
 def is_faint(problem: Problem) -> bool:

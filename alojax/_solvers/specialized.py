@@ -17,7 +17,7 @@ from .margin import Margin, Margins, has_margin
 from .optimum import Solution, Start, with_ties_broken
 from .path_solutions import PathSolutions
 from .problem import Problem
-from .resolution import at_resolved_strength, is_faint
+from .resolution import is_faint, least_strength, resolved
 from .simplex import Simplex, is_linear_program
 
 
@@ -39,7 +39,7 @@ def specialized_for(problem: Problem) -> Specialized | None:
     if not on_host() or not isinstance(problem.design, DenseDesign):
         return None
     if is_linear_program(problem):
-        return functools.partial(_by_simplex, Simplex(problem))
+        return functools.partial(_by_simplex, Simplex(problem), least_strength(problem))
     if has_margin(problem):
         return functools.partial(_by_margin, Margins(problem))
     return functools.partial(_by_groups, GroupNewton(problem)) if has_groups(problem) else None
@@ -53,8 +53,8 @@ def _by_margin(solver: Margins, problem: Problem, start: Start) -> Found | None:
     return Found(_solved(margin.theta, Multipliers(margin.unit_slopes, None)), margin.z, margin)
 
 
-def _by_simplex(solver: Simplex, problem: Problem, start: Start) -> Found | None:
-    problem = at_resolved_strength(problem)
+def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: Start) -> Found | None:
+    problem = resolved(problem, least)
     if not is_linear_program(problem) or (found := solver.solve(problem, np.asarray(start.theta))) is None:
         return None
     solution = _solved(found.theta, found.multipliers)
