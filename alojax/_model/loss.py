@@ -36,6 +36,10 @@ class Loss(Stored):
     """Whether adding one number to all outputs changes nothing."""
     partly_linear: ClassVar[bool] = False
     """Whether it is smooth and convex, but linear over a `linear_range`, so that a fit may have many solutions."""
+    softmax: ClassVar[bool] = False
+    """Whether a row's curvature is ``diag(p) − ppᵀ``, where ``p`` is its slope with 1 added at its label."""
+    arbitrary_level: ClassVar[bool] = False
+    """Whether it may hold a constant, as a log-likelihood does, so that its size says nothing about the fit."""
     metric_scale: ClassVar[float] = 1.0
     """The default metric is this multiple of the loss."""
 
