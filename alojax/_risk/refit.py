@@ -21,6 +21,7 @@ from .._solvers.optimum import Read, Solution, Start, examine
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.problem import Problem
 from .._solvers.refits import solve_again
+from .._solvers.solution_set import touches_linear_part
 from .._solvers.specialized import Specialized
 from ..penalties._forms import LeastL1, Sparse, Structured
 from .check import is_exact
@@ -135,15 +136,21 @@ def refit_batch(
     if shared is not None:
         z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
         return overwrite(xp.zeros_like(problem.y), indices, z), trusted
+    batch = refits.without(indices)
     if isinstance(start.factor, RootFactor):
-        z, trusted = solve_with_shared_factor(problem, refits.without(indices), start.theta, start.factor, accuracy)
+        z, trusted = solve_with_shared_factor(problem, batch, start.theta, start.factor, accuracy)
     elif refits.has_small_support:
-        z, trusted = solve_on_own_supports(problem, refits.without(indices), start.theta, accuracy)
+        z, trusted = solve_on_own_supports(problem, batch, start.theta, accuracy)
     else:
         z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
-        trusted = statuses == Status.OK
+        return on_own_rows(sets, indices, z), statuses == Status.OK
+    return on_own_rows(sets, indices, z), trusted & ~touches_linear_part(batch, z)
+
+
+def on_own_rows(sets: Sets, indices: Array, z: Array) -> Array:
+    """From a batch of refits' predictions: each for the rows of its set, and 0 for other rows."""
     own = sets.labels == indices[:, None]
-    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))]), trusted
+    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))])
 
 
 def _succeeded(found: Solution[Any] | None) -> bool:

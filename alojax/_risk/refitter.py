@@ -15,11 +15,13 @@ from .._backend.memory import batch_size, padded
 from .._backend.progress import progress
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
+from .._solvers.least_norm import may_have_ties
 from .._solvers.margin_path import Departures
+from .._solvers.simplex import is_linear_program
 from .._solvers.specialized import Specialized, specialized_for
-from .refit import Refits, refit_batch, refit_one, shared_by_paths
+from .refit import Refits, on_own_rows, refit_batch, refit_one, shared_by_paths
 
-_DEPARTURES = 128
+_DEPARTURES, _VERTICES = 128, 64
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
@@ -80,11 +82,14 @@ class Refitter:
         self.predictions = np.array(predictions)
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
-    @property
+    @functools.cached_property
     def kinked_slopes(self) -> np.ndarray | None:
-        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing."""
+        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing.
+
+        None if that fit has other solutions, among which such a row may decide.
+        """
         problem, multipliers = self.refits.problem, self.refits.start.multipliers
-        if multipliers is None or not problem.loss.kinked:
+        if multipliers is None or not problem.loss.kinked or _tied(problem, self.refits.start.theta, multipliers):
             return None
         return np.asarray(problem.weights) * np.asarray(multipliers.rows)
 
@@ -129,7 +134,15 @@ class Refitter:
         refits = self.refits
         if refits.batch:
             return functools.partial(refit_batch, refits, shared_by_paths(refits)), refits.batch
-        found = self._specialized(refits.problem, refits.start) if self._specialized and refits.sets.single else None
+        applies = self._specialized and (refits.sets.single or is_linear_program(refits.problem))
+        found = self._specialized(refits.problem, refits.start) if self._specialized and applies else None
+        if found is not None and (simplex := found.simplex) is not None:
+
+            def by_simplex(indices: np.ndarray, accuracy: float) -> tuple[Array, Array]:
+                z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
+                return on_own_rows(refits.sets, indices, z), trusted
+
+            return by_simplex, batch_size(refits.sets.count, simplex.numbers_each, _VERTICES)
         if found is None or found.margin is None:
             return None, 1
         departures = Departures(found.margin)
@@ -141,4 +154,4 @@ class Refitter:
         return by_departures, batch_size(refits.sets.count, departures.numbers_each, _DEPARTURES)
 
 
-_alone = compiled(refit_one)
+_alone, _tied = compiled(refit_one), compiled(may_have_ties)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend.arrays import Array, anywhere, first, greatest, overwrite, put, ratio, stop_gradient, total, xp
 from .._backend.choice import on_host
-from .._backend.control import at_size, cond, opaque
+from .._backend.control import at_size, cond, if_needed, opaque
 from .._backend.lapack import diagonal_of
 from .._backend.precision import by_precision, eps
 from .._inputs.sizes import ALWAYS_FACTORED, is_worth_factoring
@@ -41,6 +41,11 @@ def least_norm(
     opened = xp.abs(form.arguments(theta)) > by_precision(1e-9, 1e-4) * greatest(xp.abs(theta))
     tied = xp.abs(full - multipliers.terms) <= tie_tolerance() * xp.abs(full)
     return theta, multipliers._replace(terms=xp.where(opened & tied, full, multipliers.terms))
+
+
+def may_have_ties(problem: Problem, theta: Array, multipliers: Multipliers | None) -> Array:
+    """False if this is the only solution, as far as the penalty declares where it is linear."""
+    return _are_open(problem, theta, _movable(problem, theta, multipliers))
 
 
 def may_keep_its_start(problem: Problem) -> Array:
@@ -128,38 +133,51 @@ class _Equations(NamedTuple):
         return matrix if self.hessian is None else matrix + self.hessian
 
 
-def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array) -> _Choice:
-    solutions = solution_set(problem, theta, multipliers)
-    movable, sizes = _movable(problem, theta, solutions), _sizes(problem)
-    order, count = xp.argsort(~movable, stable=True), total(1 * movable)
-    padded = 0 if on_host() else sizes[-1]
-    same = _Choice(theta, order[:padded], xp.zeros((padded, padded)))
+class _Movable(NamedTuple):
+    """The coordinates that have a range are the first ``count`` in ``order``. They are gathered at one of ``sizes``."""
 
-    def equations(size: int) -> _Equations:
-        return _equations(problem, theta, solutions, order[:size], movable[order[:size]])
+    solutions: SolutionSet
+    order: Array
+    count: Array
+    sizes: list[int]
+
+
+def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array) -> _Choice:
+    movable = _movable(problem, theta, multipliers)
+    padded = 0 if on_host() else movable.sizes[-1]
+    same = _Choice(theta, movable.order[:padded], xp.zeros((padded, padded)))
+
+    def projected(size: int) -> _Choice:
+        choice = _projected(problem, theta, movable.solutions, _equations(problem, theta, movable, size))
+        return choice._replace(theta=_with_middle_intercept(problem, theta, choice.theta, movable.solutions.rows))
+
+    tied = if_needed(solved, lambda: solved & _are_open(problem, theta, movable), lambda: solved)
+    return cond(tied, lambda: at_size(movable.count, movable.sizes[-1:], projected), lambda: same)
+
+
+def _are_open(problem: Problem, theta: Array, movable: _Movable) -> Array:
+    """Whether the equations allow a change. The ranges may still forbid it."""
 
     def are_dependent(size: int) -> Array:
-        own = equations(size)
-        return _is_singular(own.by_rows() + own.by_penalty())
+        equations = _equations(problem, theta, movable, size)
+        return _is_singular(equations.by_rows() + equations.by_penalty())
 
-    def moved() -> _Choice:
-        choice = at_size(count, sizes[-1:], lambda size: _projected(problem, theta, solutions, equations(size)))
-        return choice._replace(theta=_with_middle_intercept(problem, theta, choice.theta, solutions.rows))
-
-    if on_host() and not (solved and 0 < count <= sizes[-1]):
-        return same
-    return cond(solved & (count <= sizes[-1]) & at_size(count, sizes, are_dependent), moved, lambda: same)
+    gathered = (movable.count > 0) & (movable.count <= movable.sizes[-1])
+    return if_needed(
+        gathered, lambda: gathered & at_size(movable.count, movable.sizes, are_dependent), lambda: gathered
+    )
 
 
-def _movable(problem: Problem, theta: Array, solutions: SolutionSet) -> Array:
-    """The coordinates that have a range, but for any that is 0 and that nothing depends on."""
+def _movable(problem: Problem, theta: Array, multipliers: Multipliers | None) -> _Movable:
+    solutions = solution_set(problem, theta, multipliers)
     movable = ~solutions.coordinates.fixed
     if problem.loss.shift_invariant and problem.intercept:
         movable = overwrite(movable, -1, False)  # a shift of all the intercepts is settled by `on_gauge`
-    if solutions.quadratic is None or solutions.terms is not None:
-        return movable
-    seen = xp.tile(problem.design.lengths() > 0, problem.outputs or 1) | (solutions.quadratic.diagonal(theta) != 0)
-    return movable & (seen | (theta != 0))
+    if solutions.quadratic is not None and solutions.terms is None:
+        # A row space has coordinates that nothing depends on, which would always look like ties.
+        seen = xp.tile(problem.design.lengths() > 0, problem.outputs or 1) | (solutions.quadratic.diagonal(theta) != 0)
+        movable &= seen | (theta != 0)
+    return _Movable(solutions, xp.argsort(~movable, stable=True), total(1 * movable), _sizes(problem))
 
 
 def _sizes(problem: Problem) -> list[int]:
@@ -177,7 +195,8 @@ def _sizes(problem: Problem) -> list[int]:
     return [max(sizes[-1] * factored, ALWAYS_FACTORED)]
 
 
-def _equations(problem: Problem, theta: Array, solutions: SolutionSet, index: Array, used: Array) -> _Equations:
+def _equations(problem: Problem, theta: Array, movable: _Movable, count: int) -> _Equations:
+    solutions, index, used = movable.solutions, movable.order[:count], xp.arange(count) < movable.count
     outputs, size = problem.outputs, problem.design.size
     design = problem.design.columns(index % size, used)
     rows = 1.0 * (problem.weights > 0 if solutions.rows is None else solutions.rows.fixed)

@@ -2,7 +2,7 @@
 
 Every kink, of a row's loss or of the penalty, is a *hinge* ``jump · max(a·θ − kink, 0)``, and a vertex has as many
 hinges at their kinks as there are coordinates. A step releases one of those, and goes past as many others as pays.
-From a nearby vertex, as in a refit, a few steps suffice.
+From a nearby vertex, as in a refit, a few steps suffice, and a batch of refits takes them side by side.
 """
 
 import collections
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._backend.control import batched_loop
 from .._backend.lapack import inverses
 from .._linalg.design import DenseDesign
 from ..penalties._forms import Diagonal, Structured
@@ -34,20 +35,57 @@ def is_linear_program(problem: Problem) -> bool:
     return isinstance(form.term, Magnitudes) and isinstance(form.rest, Diagonal) and not form.rest.l2.any()
 
 
-class _Vertex(NamedTuple):
-    """The hinges that are at their kinks, the inverse of their matrix, and which of the others are over theirs."""
-
-    basis: np.ndarray
-    inverse: np.ndarray
-    over: np.ndarray
-
-
 class Optimum(NamedTuple):
     """An optimal vertex. It is ``unique`` if no hinge could leave its kink at no cost, and otherwise may not be."""
 
     theta: np.ndarray
     multipliers: Multipliers
     unique: bool
+
+
+class _Vertex(NamedTuple):
+    """The hinges that are at their kinks, the inverse of their matrix, and which of the others are over theirs.
+
+    This and the types below have a leading axis over a batch.
+    """
+
+    basis: np.ndarray
+    inverse: np.ndarray
+    over: np.ndarray
+
+
+class _Costs(NamedTuple):
+    """The hinges' jumps, and the objective's gradient where none is over its kink."""
+
+    jumps: np.ndarray
+    linear: np.ndarray
+
+
+class _Release(NamedTuple):
+    """The ``place`` in the basis of the hinge to release, whether upwards, and how fast the objective then falls."""
+
+    place: np.ndarray
+    rising: np.ndarray
+    gain: np.ndarray
+    wanted: np.ndarray
+
+
+class _Descent(NamedTuple):
+    vertex: _Vertex
+    residuals: np.ndarray
+    release: _Release
+    bounded: np.ndarray
+    steps: np.ndarray
+
+
+class _Tested(NamedTuple):
+    """``shares`` are of each hinge's jump in its slope."""
+
+    theta: np.ndarray
+    shares: np.ndarray
+    vertex: _Vertex
+    optimal: np.ndarray
+    unique: np.ndarray
 
 
 class Simplex:
@@ -67,95 +105,124 @@ class Simplex:
         self._scale, self._terms = 1 / np.where(lengths > 0, lengths, 1), slice(kinks.size, kinks.size + len(terms))
         rows = np.tile(problem.design.written_out().T, (len(kinks), 1))
         self._matrix = np.vstack([rows * self._scale, terms * self._scale, np.eye(size)])
+        self._sizes, self._unit_jumps = abs(self._matrix), np.diff(self._slopes, axis=0)
         self._kinks = np.concatenate([(kinks - problem.offset).ravel(), np.zeros(len(terms) + size)])
         self._width = float(spread_of(problem.y - problem.offset, problem.weights > 0))
         self._plain = isinstance(form, Structured) and form.matrix is None
         self._known: collections.OrderedDict[bytes, _Vertex] = collections.OrderedDict()
 
-    def solve(self, problem: Problem, start: np.ndarray) -> Optimum | None:
-        """From the vertex at ``start``, if that is a recent solution. None if the rows leave a direction open."""
-        slopes, bounds, size = self._slopes * problem.weights, problem.strength * self._l1, problem.coordinates
-        jumps = np.concatenate([np.diff(slopes, axis=0).ravel(), 2 * bounds, np.zeros(size)])
-        linear = slopes[0] @ self._matrix[: len(problem.y)] - bounds @ self._matrix[self._terms]
-        if (vertex := self._known.get(start.tobytes())) is None:
-            vertex = _Vertex(np.arange(len(jumps) - size, len(jumps)), np.eye(size), (self._kinks < 0) & (jumps > 0))
-        else:
-            self._known.move_to_end(start.tobytes())
-        if (vertex := self._descend(vertex, jumps, linear)) is None or (
-            found := self._tested(vertex, jumps, linear)
-        ) is None:
-            return None
+    @property
+    def numbers_each(self) -> int:
+        """About how many an element of a batch holds."""
+        hinges, size = self._matrix.shape
+        return 12 * hinges + 4 * size**2
 
-        theta, shares, vertex = found
+    def solve(self, problem: Problem, start: np.ndarray) -> Optimum | None:
+        """From the vertex at ``start``, or else the latest. None if the rows leave a direction open."""
+        found = self._solved(problem, start)
+        if not found.optimal[0]:
+            return None
+        theta, shares, basis = found.theta[0], found.shares[0], found.vertex.basis[0]
         if self._plain:
-            held = vertex.basis[vertex.basis >= self._terms.start] - self._terms.start
-            theta[held] = 0
-        self._known[theta.tobytes()] = vertex
+            theta[basis[basis >= self._terms.start] - self._terms.start] = 0
+        self._known[theta.tobytes()] = found.vertex
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
-        unit_jumps = np.diff(self._slopes, axis=0)
-        rows = self._slopes[0] + np.sum(unit_jumps * shares[: unit_jumps.size].reshape(unit_jumps.shape), axis=0)
+        jumps = self._unit_jumps
+        rows = self._slopes[0] + np.sum(jumps * shares[: jumps.size].reshape(jumps.shape), axis=0)
         has_matrix = isinstance(problem.form, Structured) and not self._plain
         terms = (self._l1 * (2 * shares[self._terms] - 1))[:, None] if has_matrix else None
-        unique = abs(shares[vertex.basis] - 0.5).max() < 0.5 - tie_tolerance()
-        return Optimum(theta, Multipliers(rows, terms), bool(unique))
+        return Optimum(theta, Multipliers(rows, terms), bool(found.unique[0]))
 
-    def _descend(self, start: _Vertex, jumps: np.ndarray, linear: np.ndarray) -> _Vertex | None:
-        matrix, (basis, inverse, over) = self._matrix, map(np.array, start)
-        residuals, candidates = matrix @ (inverse @ self._kinks[basis]) - self._kinks, jumps > 0
-        candidates[basis] = False
-        for _ in range(200 + 30 * len(basis)):
-            multipliers, limits = -(linear + (jumps * over) @ matrix) @ inverse, jumps[basis]
-            gains = np.maximum(-multipliers, multipliers - limits)
-            urgency = (gains - _SLACK * limits) / np.sqrt(np.einsum("ij,ij->j", inverse, inverse))
-            place = int(urgency.argmax())
-            if not urgency[place] > 0:
-                if limits.all():
-                    return _Vertex(basis, inverse, over)
-                place = int(limits.argmin())  # a hinge of no jump must not decide the solution
+    def solve_batch(self, batch: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Likewise for a batch of weights: the predictions, and which are those of the only solution."""
+        found = self._solved(batch, start)
+        return np.asarray(batch.predict(found.theta)), found.optimal & found.unique
 
-            rising = multipliers[place] > limits[place] / 2
-            rates = matrix @ inverse[:, place] * (1 if rising else -1)
-            met = np.flatnonzero(candidates & (np.where(over, -rates, rates) > _SLACK * abs(rates).max()))
-            lengths = -residuals[met] / rates[met]
-            met = met[lengths.argsort()]
-            passed = int(np.searchsorted(np.cumsum(jumps[met] * abs(rates[met])), gains[place] * (1 - _SLACK)))
-            if passed == len(met):
-                return None
+    def _solved(self, problem: Problem, start: np.ndarray) -> _Tested:
+        costs, kinks = self._costs(problem), self._kinks
+        vertex = _Vertex(*(np.repeat(array, len(costs.jumps), axis=0) for array in self._vertex_at(start)))
+        residuals = _times(vertex.inverse, kinks[vertex.basis]) @ self._matrix.T - kinks
+        steps, most = np.zeros(len(residuals), int), 200 + 30 * problem.coordinates
+        first = _Descent(vertex, residuals, self._release(vertex, costs), steps == 0, steps)
+        end = batched_loop(lambda now: now.release.wanted & now.bounded & (now.steps < most), self._step, first, costs)
+        found = self._tested(end.vertex, costs)
+        return found._replace(optimal=found.optimal & end.bounded & ~end.release.wanted)
 
-            entering, leaving = met[passed], basis[place]
-            residuals -= residuals[entering] / rates[entering] * rates
-            over[met[:passed]] ^= True
-            over[leaving], over[entering] = rising, False
-            candidates[leaving], candidates[entering], basis[place] = jumps[leaving] > 0, False, entering
-            row = matrix[entering] @ inverse
-            column = inverse[:, place] / row[place]
-            inverse -= column[:, None] * row
-            inverse[:, place] = column
-        return None
+    def _costs(self, problem: Problem) -> _Costs:
+        weights, bounds = np.atleast_2d(problem.weights), np.reshape(problem.strength, (-1, 1)) * self._l1
+        jumps = np.zeros((len(weights), len(self._kinks)))
+        jumps[:, : self._terms.start] = (weights[:, None] * self._unit_jumps).reshape(len(weights), -1)
+        jumps[:, self._terms] = 2 * bounds
+        by_rows = (weights * self._slopes[0]) @ self._matrix[: weights.shape[1]]
+        return _Costs(jumps, by_rows - bounds @ self._matrix[self._terms])
 
-    def _tested(
-        self, vertex: _Vertex, jumps: np.ndarray, linear: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, _Vertex] | None:
-        """If the optimality conditions hold when computed afresh: the solution, and each jump's share in its slope."""
-        basis, _, over = vertex
-        inverse = np.asarray(inverses(self._matrix[basis][None])[0])
-        scaled = inverse @ self._kinks[basis]
-        residuals, shares = self._matrix @ scaled - self._kinks, 1.0 * over
-        shares[basis] = -(linear + (jumps * over) @ self._matrix) @ inverse / jumps[basis]
-        rounding = abs(self._matrix) @ abs(scaled) + abs(self._kinks)
-        misplaced = np.where(over, -residuals, residuals) > _SLACK * (rounding + self._width * (self._kinks != 0))
-        misplaced[basis] = False
-        condition = (abs(inverse) @ abs(self._matrix[basis]).max(axis=1)).max()
-        if (
-            (misplaced & (jumps > 0)).any()
-            or not abs(shares - 0.5).max() < 0.5 + 10 * _SLACK
-            or not condition < _WORST_CONDITION
-        ):
-            return None
-        over = np.where(jumps > 0, over, residuals > 0)
-        over[basis] = False
-        return scaled * self._scale, np.where(jumps > 0, np.clip(shares, 0, 1), over), _Vertex(basis, inverse, over)
+    def _vertex_at(self, start: np.ndarray) -> _Vertex:
+        if not self._known:
+            hinges, size = self._matrix.shape
+            return _Vertex(np.arange(hinges - size, hinges)[None], np.eye(size)[None], self._kinks[None] < 0)
+        if start.tobytes() in self._known:
+            self._known.move_to_end(start.tobytes())
+        return next(reversed(self._known.values()))
+
+    def _multipliers(self, vertex: _Vertex, costs: _Costs) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the hinges in the basis, and the jumps that they must stay below."""
+        gradient = costs.linear + (costs.jumps * vertex.over) @ self._matrix
+        return -_times(vertex.inverse.mT, gradient), costs.jumps[np.arange(len(gradient))[:, None], vertex.basis]
+
+    def _release(self, vertex: _Vertex, costs: _Costs) -> _Release:
+        """By the steepest edge. Once none descends, a hinge of no jump must still not decide the solution."""
+        multipliers, limits = self._multipliers(vertex, costs)
+        gains = np.maximum(-multipliers, multipliers - limits)
+        urgency = (gains - _SLACK * limits) / np.sqrt(np.einsum("bij,bij->bj", vertex.inverse, vertex.inverse))
+        descends = urgency.max(axis=1) > 0
+        at = (np.arange(len(gains)), place := np.where(descends, urgency.argmax(axis=1), limits.argmin(axis=1)))
+        return _Release(place, multipliers[at] > limits[at] / 2, gains[at], descends | (limits[at] == 0))
+
+    def _step(self, now: _Descent, costs: _Costs) -> _Descent:
+        """It changes the arrays of ``now`` in place."""
+        (basis, inverse, over), (place, rising, gain, _) = now.vertex, now.release
+        each, residuals = np.arange(len(basis)), now.residuals
+        edge = inverse[each, :, place]
+        rates = (edge * np.where(rising, 1, -1)[:, None]) @ self._matrix.T
+        speeds = abs(rates)
+        met = (over != (rates > 0)) & (speeds > _SLACK * speeds.max(axis=1, keepdims=True)) & (costs.jumps > 0)
+        met[each[:, None], basis] = False
+        order = np.where(met, -residuals / rates, np.inf).argsort(axis=1)[:, : max(met.sum(axis=1).max(), 1)]
+        in_order = (each[:, None], order)
+        passed = (costs.jumps * speeds * met)[in_order].cumsum(axis=1) < (gain * (1 - _SLACK))[:, None]
+        entering = order[each, passed.argmin(axis=1)]
+        bounded = met[each, entering] & ~passed[:, -1]
+
+        residuals -= (residuals[each, entering] / rates[each, entering])[:, None] * rates
+        over[in_order] ^= passed
+        over[each, basis[each, place]], over[each, entering], basis[each, place] = rising, False, entering
+        row = _times(inverse.mT, self._matrix[entering])
+        column = edge / row[each, place, None]
+        inverse -= column[:, :, None] * row[:, None]
+        inverse[each, :, place] = column
+        return _Descent(now.vertex, residuals, self._release(now.vertex, costs), bounded, now.steps + 1)
+
+    def _tested(self, vertex: _Vertex, costs: _Costs) -> _Tested:
+        """By the optimality conditions, computed afresh."""
+        (basis, _, over), counted = vertex, costs.jumps > 0
+        inverse, in_basis = np.asarray(inverses(self._matrix[basis])), (np.arange(len(basis))[:, None], basis)
+        scaled = _times(inverse, self._kinks[basis])
+        residuals = scaled @ self._matrix.T - self._kinks
+        held = np.divide(*self._multipliers(vertex._replace(inverse=inverse), costs))
+        rounding = abs(scaled) @ self._sizes.T + abs(self._kinks) + self._width * (self._kinks != 0)
+        misplaced = counted & (np.where(over, -residuals, residuals) > _SLACK * rounding)
+        over = np.where(counted, over, residuals > 0)
+        shares = 1.0 * over
+        misplaced[in_basis], over[in_basis], shares[in_basis] = False, False, np.clip(held, 0, 1)
+        condition = _times(abs(inverse), self._sizes[basis].max(axis=2)).max(axis=1)
+        room = 0.5 - abs(held - 0.5).max(axis=1)
+        optimal = ~misplaced.any(axis=1) & (room > -10 * _SLACK) & (condition < _WORST_CONDITION)
+        return _Tested(scaled * self._scale, shares, _Vertex(basis, inverse, over), optimal, room > tie_tolerance())
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return (matrices @ vectors[..., None])[..., 0]
 
 
 def solve_linear_program(problem: Problem) -> Optimum | None:

@@ -22,12 +22,16 @@ from .simplex import Simplex, is_linear_program
 
 
 class Found(NamedTuple):
-    """A solution and its predictions, with what gives its leverages if the solver has that."""
+    """A solution and its predictions, with what gives its leverages if the solver has that.
+
+    A ``simplex`` has just solved it, and can refit it in batches.
+    """
 
     solution: Solution[Any]
     z: Array
     margin: Margin | None = None
     path: PathSolutions | None = None
+    simplex: Simplex | None = None
 
 
 Specialized = Callable[[Problem, Start], Found | None]
@@ -54,12 +58,12 @@ def _by_margin(solver: Margins, problem: Problem, start: Start) -> Found | None:
 
 
 def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: Start) -> Found | None:
-    problem = resolved(problem, least)
+    given, problem = problem.strength, resolved(problem, least)
     if not is_linear_program(problem) or (found := solver.solve(problem, np.asarray(start.theta))) is None:
         return None
     solution = _solved(found.theta, found.multipliers)
     solution = solution if found.unique else with_ties_broken(problem, solution)
-    return Found(solution, problem.predict(solution.theta))
+    return Found(solution, problem.predict(solution.theta), simplex=solver if problem.strength == given else None)
 
 
 def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | None:

@@ -74,9 +74,6 @@ def _by_one_column(evidence: Evidence, column: int, values: np.ndarray, ways: np
 def _of_many_classes(evidence: Evidence) -> str | None:
     problem, classes = evidence.problem, evidence.problem.outputs or 1
     own = problem.y[:, None] == np.arange(classes)
-    if problem.intercept and not own.any(axis=0).all():
-        missing = int(own.any(axis=0).argmin())
-        return f"Class {missing} has no rows, so its intercept falls without bound. Merge it with another."
     if (X := evidence.values(evidence.unpenalized)) is None or not X.size:
         return None
     for label in range(classes):
