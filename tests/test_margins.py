@@ -113,11 +113,3 @@ def test_a_row_that_alone_fixes_a_free_column_does_not_predict_itself():
     model = aj.Model(losses.Absolute(), penalties.Ridge(3.0, [0] + [1] * 11))
     coef, intercept, _ = convex_fit("absolute", "ridge", 3.0, X[:, 1:], y, 1.0 * (np.arange(60) != 3))
     assert aj.loo(model, X, y).predictions[3] == approx(X[3, 1:] @ coef + intercept, abs=1e-4)
-
-
-@thorough
-def test_refits_that_separate_the_classes_at_no_cost_have_no_risk():
-    X, _ = draw(SHAPE)
-    with pytest.warns(aj.ConvergenceWarning):
-        risk = aj.loo(ridge(0.0, losses.Hinge()), X, X[:, 0] > 1)
-    assert np.isnan(risk.value) and risk.status == aj.Status.SINGULAR

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend.arrays import Array, anywhere, first, greatest, overwrite, put, ratio, stop_gradient, total, xp
 from .._backend.choice import on_host
-from .._backend.control import at_size, cond, if_needed, opaque
+from .._backend.control import at_size, cond, if_needed, opaque, while_loop
 from .._backend.lapack import diagonal_of
 from .._backend.precision import by_precision, eps
 from .._inputs.sizes import ALWAYS_FACTORED, is_worth_factoring
@@ -26,12 +26,23 @@ from .problem import Problem
 from .solution_set import Range, SolutionSet, solution_set
 from .working_set import working_sizes
 
+_DRIFT, _ROUNDS = 10, 3
+
 
 def least_norm(
     problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array
 ) -> tuple[Array, Multipliers | None]:
     """From any solution, if the problem is ``solved``. It has no derivatives."""
-    theta = _chosen(problem, theta, multipliers, solved).theta
+
+    def again(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        last, _, rounds = state
+        return _chosen(problem, last, multipliers, solved).theta, greatest(xp.abs(last)), rounds + 1
+
+    def has_shrunk(state: tuple[Array, Array, Array]) -> Array:
+        """A solver can drift far along a flat direction, and the way back then loses digits."""
+        return (state[1] > _DRIFT * greatest(xp.abs(state[0]))) & (state[2] < _ROUNDS)
+
+    theta = while_loop(has_shrunk, again, (theta, xp.full((), np.inf), xp.zeros((), int)))[0]
     if multipliers is None or multipliers.terms is None:
         return theta, multipliers
     # A term that has just opened must have its full slope, or it would be taken for fused.
@@ -163,9 +174,9 @@ def _are_open(problem: Problem, theta: Array, movable: _Movable) -> Array:
         return _is_singular(equations.by_rows() + equations.by_penalty())
 
     gathered = (movable.count > 0) & (movable.count <= movable.sizes[-1])
-    return if_needed(
-        gathered, lambda: gathered & at_size(movable.count, movable.sizes, are_dependent), lambda: gathered
-    )
+    if on_host() and not gathered:
+        return gathered
+    return gathered & at_size(movable.count, movable.sizes, are_dependent)
 
 
 def _movable(problem: Problem, theta: Array, multipliers: Multipliers | None) -> _Movable:

@@ -15,7 +15,7 @@ from .._backend.rows import over_rows
 from .._model.loss import Loss
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
 from .active_set import slope_rounding
-from .envelope import Multipliers, spread_of, steepest
+from .envelope import Multipliers, least_smoothing, spread_of, steepest
 from .options import tie_tolerance
 from .problem import Problem
 
@@ -24,7 +24,7 @@ _FAR = 1e3
 
 
 class Range(NamedTuple):
-    """By how much each of some values may change: ``low ≤ 0 ≤ high``."""
+    """By how much each of some values may change."""
 
     low: Array
     high: Array
@@ -102,24 +102,29 @@ def touches_linear_part(problem: Problem, z: Array) -> Array:
     return xp.any((low < high) & near & (problem.weights > 0), axis=-1)
 
 
-def _around(values: Array, low: Array, high: Array) -> Range:
-    """A range that is a point stays one, and any other is widened to hold a value that rounding has left outside."""
-    return Range(*(xp.where(low < high, end, 0) for end in (xp.minimum(low - values, 0), xp.maximum(high - values, 0))))
+def _around(values: Array, low: Array, high: Array, margin: Array | float = np.inf) -> Range:
+    """A range that is a point stays one. Any other is widened to hold a value that is outside by less than a margin."""
+    below, above = low - values, high - values
+    below = xp.where(below < margin, xp.minimum(below, 0), below)
+    above = xp.where(-above < margin, xp.maximum(above, 0), above)
+    return Range(xp.where(low < high, below, 0), xp.where(low < high, above, 0))
 
 
 def _rows_of_kinked(problem: Problem, z: Array, slopes: Array) -> Range:
     """Slopes are compared with the steepest, since a weak penalty on separable rows makes them all tiny."""
     slack = tie_tolerance() * steepest(problem, slopes)
+    spread = spread_of(problem.y - problem.offset, problem.weights > 0)
     if problem.loss.piecewise_linear:
         kinks, pieces = problem.loss.pieces(problem.y)
         low = xp.where(pieces[:-1] < slopes - slack, kinks, -np.inf).max(axis=0)
-        return _around(z, low, xp.where(pieces[1:] > slopes + slack, kinks, np.inf).min(axis=0))
+        high = xp.where(pieces[1:] > slopes + slack, kinks, np.inf).min(axis=0)
+        return _around(z, low, high, least_smoothing() * spread)
     # With a long step, the prox runs down a slight tilt to the next kink.
-    far = _FAR * spread_of(problem.y - problem.offset, problem.weights > 0)
+    far = _FAR * spread
     step = far / slack
     low, high = (over_rows(_proximal, problem.loss, problem.y, z + step * slopes + tilt, step) for tilt in (-far, far))
     low, high = xp.where(z - low > far / 2, -np.inf, low), xp.where(high - z > far / 2, np.inf, high)
-    return _around(z, low, xp.where(high - low > 100 * tie_tolerance() * far / _FAR, high, low))
+    return _around(z, low, xp.where(high - low > 100 * tie_tolerance() * spread, high, low))
 
 
 def _proximal(loss: Loss, y: Array, v: Array, step: Array) -> Array:
