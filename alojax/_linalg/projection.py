@@ -65,7 +65,8 @@ def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Ar
     def normal_of(index: Array) -> Array:
         """By products, which leave sharded normals where they are."""
         pairs = zip(polyhedron, edges, strict=False)
-        return sum(limits.normals @ (1.0 * (edge + xp.arange(len(limits.low)) == index)) for limits, edge in pairs)
+        parts = [limits.normals @ (1.0 * (edge + xp.arange(len(limits.low)) == index)) for limits, edge in pairs]
+        return sum(parts[1:], parts[0])
 
     def advance(state: _State) -> _State:
         point, along, across, held, signs, multipliers = state.projection

@@ -27,7 +27,7 @@ TIE_MARGIN = (1e-10, 1e-5)
 """In float64 and float32: keeps out a column that only ties with an active one, such as its copy."""
 _RESOLVED = (1e6, 30.0)
 """Likewise: by how much a strength must exceed the gradient's rounding to choose a support."""
-_FIRST_BATCH = 16
+_FIRST_BATCH, _BALANCED = 16, 1e-3
 _FORCING, _FLOOR, _MATRIX_FREE_SOLVES = 1e-3, 1e-11, 16
 """For conjugate gradients. The floor is a curvature, relative to the diagonal, that keeps dependent columns finite."""
 _FEW_FOR_SPARSE = 400
@@ -178,6 +178,8 @@ def _solve_from(
         beyond = functools.partial(at_size, size, [len(theta)], by_rows) if outgrows else None
         move = at_size(size, sizes, gathered, beyond)
         settled = move.complete & (move.changes == 0) & ((entering > 0) | (candidates == present))
+        # Under a weak penalty, a step too small to count still changes which columns would enter.
+        settled &= near | ~anywhere((theta != 0) & ~free & (xp.abs(gradient + l1 * xp.sign(theta)) > _BALANCED * l1))
         batch = xp.where(move.hasty, entering // 4, xp.maximum(batch, 2 * entering))
         batch = xp.maximum(batch, 1)
         return Step(move.direction, move.shift, move.l1_slope, settled, ~xp.isfinite(move.l1_slope), batch)

@@ -27,6 +27,8 @@ from .solution_set import Range, SolutionSet, solution_set
 from .working_set import working_sizes
 
 _DRIFT, _ROUNDS = 10, 3
+_TIED_COST = 2e-6
+"""By what share of its own size a move may raise the objective."""
 
 
 def least_norm(
@@ -91,19 +93,19 @@ def even_out(problem: Problem, theta: Array, solved: Array) -> Array:
     if on_host():
         return choice.theta
     change = theta - stop_gradient(theta)
-    return choice.theta + put(change, choice.index, change[choice.index] + change[choice.index] @ choice.response)
+    return choice.theta + put(change, choice.places, change[choice.places] + change[choice.places] @ choice.response)
 
 
 class _Choice(NamedTuple):
-    """In JAX, ``response`` is the derivative of the move in the first solution, for the coordinates ``index``."""
+    """In JAX, ``response`` is the derivative of the move in the first solution, for the coordinates at ``places``."""
 
     theta: Array
-    index: Array
+    places: Array
     response: Array
 
 
 class _Equations(NamedTuple):
-    """What a change of the coordinates ``index`` must leave as it is. Those not ``used`` are padding.
+    """What a change of the coordinates at ``places`` must leave as it is. Those not ``used`` are padding.
 
     Attributes
     ----------
@@ -117,7 +119,7 @@ class _Equations(NamedTuple):
         Of a penalty that is not diagonal, in the units of the design.
     """
 
-    index: Array
+    places: Array
     used: Array
     design: Design
     rows: Array
@@ -139,17 +141,17 @@ class _Equations(NamedTuple):
     def by_penalty(self) -> Array:
         """With padding held too."""
         matrix = xp.diag(1.0 * ~self.used)
-        if self.terms is not None:
+        if self.terms is not None and self.fused is not None:
             matrix += (self.terms * self.fused) @ self.terms.T
         return matrix if self.hessian is None else matrix + self.hessian
 
 
 class _Movable(NamedTuple):
-    """The coordinates that have a range are the first ``count`` in ``order``. They are gathered at one of ``sizes``."""
+    """The coordinates that have a range are the first ``number`` in ``order``. They are gathered at one of ``sizes``."""
 
     solutions: SolutionSet
     order: Array
-    count: Array
+    number: Array
     sizes: list[int]
 
 
@@ -163,7 +165,7 @@ def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, sol
         return choice._replace(theta=_with_middle_intercept(problem, theta, choice.theta, movable.solutions.rows))
 
     tied = if_needed(solved, lambda: solved & _are_open(problem, theta, movable), lambda: solved)
-    return cond(tied, lambda: at_size(movable.count, movable.sizes[-1:], projected), lambda: same)
+    return cond(tied, lambda: at_size(movable.number, movable.sizes[-1:], projected), lambda: same)
 
 
 def _are_open(problem: Problem, theta: Array, movable: _Movable) -> Array:
@@ -173,10 +175,10 @@ def _are_open(problem: Problem, theta: Array, movable: _Movable) -> Array:
         equations = _equations(problem, theta, movable, size)
         return _is_singular(equations.by_rows() + equations.by_penalty())
 
-    gathered = (movable.count > 0) & (movable.count <= movable.sizes[-1])
+    gathered = (movable.number > 0) & (movable.number <= movable.sizes[-1])
     if on_host() and not gathered:
         return gathered
-    return gathered & at_size(movable.count, movable.sizes, are_dependent)
+    return gathered & at_size(movable.number, movable.sizes, are_dependent)
 
 
 def _movable(problem: Problem, theta: Array, multipliers: Multipliers | None) -> _Movable:
@@ -207,7 +209,7 @@ def _sizes(problem: Problem) -> list[int]:
 
 
 def _equations(problem: Problem, theta: Array, movable: _Movable, count: int) -> _Equations:
-    solutions, index, used = movable.solutions, movable.order[:count], xp.arange(count) < movable.count
+    solutions, index, used = movable.solutions, movable.order[:count], xp.arange(count) < movable.number
     outputs, size = problem.outputs, problem.design.size
     design = problem.design.columns(index % size, used)
     rows = 1.0 * (problem.weights > 0 if solutions.rows is None else solutions.rows.fixed)
@@ -230,7 +232,7 @@ def _equations(problem: Problem, theta: Array, movable: _Movable, count: int) ->
 
 def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations: _Equations) -> _Choice:
     """The solution nearest to 0, or ``theta`` if rounding has spoilt that."""
-    index, size = equations.index, problem.design.size
+    index, size = equations.places, problem.design.size
     own, intercepts = theta[index], problem.intercept & (index % size == size - 1)
     spreads = xp.sqrt(equations.design.squares(problem.weights) / total(problem.weights))
     widest = greatest(spreads * ~intercepts)
@@ -245,7 +247,7 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     polyhedron = [Limits(basis, low, high, give)]
     if solutions.rows is not None:
         polyhedron.append(_limits(equations.design.times(basis), solutions.rows, level))
-    if solutions.terms is not None:
+    if solutions.terms is not None and equations.terms is not None:
         polyhedron.append(_limits(basis @ equations.terms, solutions.terms, greatest(give * ~intercepts)))
     pull = -basis * ~intercepts
     projection, found = project(pull @ own, polyhedron)
@@ -279,12 +281,16 @@ def _null_basis(equations: _Equations, metric: Array) -> Array:
 
 def _costs_no_more(problem: Problem, theta: Array, moved: Array, solutions: SolutionSet) -> Array:
     """It would if slopes that are all but lost in rounding had been taken for tied."""
+    before, after, of_move = (problem.strength * problem.form.value(each) for each in (theta, moved, moved - theta))
+    rounding = by_precision(1e-9, 2e-6)
+    rise, allowed = after - before, _TIED_COST * xp.abs(of_move) + rounding * xp.abs(before)
     if solutions.rows is None:
-        before, after = (problem.strength * problem.form.value(each) for each in (theta, moved))
-        return after <= before + 10 * tie_tolerance() * xp.abs(before)
-    before, after = problem.objective(theta), problem.objective(moved)
-    rounding = by_precision(1e-9, 1e-4) * total(problem.weights * xp.abs(problem.predict(theta)))
-    return after <= before + tie_tolerance() * xp.abs(before) + rounding
+        return rise <= allowed
+    z, shift = problem.predict(theta), problem.shift(moved - theta)
+    here, there = problem.terms(z, False), problem.terms(z + shift, False)
+    slopes = problem.weights if problem.loss.kinked else xp.abs(here.g)
+    allowed += total(slopes * (_TIED_COST * xp.abs(shift) + rounding * xp.abs(z)))
+    return rise + total(there.values - here.values) <= allowed + eps() ** 1.5 * total(problem.weights * z**2)
 
 
 def _with_middle_intercept(problem: Problem, theta: Array, moved: Array, rows: Range | None) -> Array:

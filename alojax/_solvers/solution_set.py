@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, greatest, total, xp
-from .._backend.precision import by_precision
+from .._backend.arrays import Array, greatest, median_where, total, xp
+from .._backend.precision import by_precision, eps
 from .._backend.rows import over_rows
 from .._model.loss import Loss
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
@@ -21,6 +21,7 @@ from .problem import Problem
 
 _FAR = 1e3
 """In spreads of the labels: how far the range of a user's kinked loss is looked for."""
+_MOST_ROUNDING = 1e-2
 
 
 class Range(NamedTuple):
@@ -57,14 +58,22 @@ class SolutionSet(NamedTuple):
 
 def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None) -> SolutionSet:
     z = problem.predict(theta)
+    rows: Range | None
+    # A gradient is known only to some ``noise`` per unit of a column's length, and a subgradient no better.
     if problem.loss.kinked:
         assert multipliers is not None
-        g, d = problem.weights * multipliers.rows, xp.zeros(())
-        rows = _rows_of_kinked(problem, z, multipliers.rows)
+        g, spread = problem.weights * multipliers.rows, spread_of(problem.y - problem.offset, problem.weights > 0)
+        # An envelope's slope is a residual over its width, so predictions far from 0 leave it fewer digits.
+        rounding = 4 * eps() * median_where(problem.weights > 0, xp.abs(z), 0) / (least_smoothing() * spread)
+        rounding = xp.minimum(rounding, _MOST_ROUNDING)
+        rows = _rows_of_kinked(problem, z, multipliers.rows, spread, xp.maximum(rounding, tie_tolerance()))
+        noise = rounding * greatest(xp.abs(g))
     else:
         _, g, d = problem.terms(z)
-        d = xp.diagonal(d, axis1=1, axis2=2) if problem.has_blocks else problem.by_row(d)
+        noise = slope_rounding(z, g, xp.diagonal(d, axis1=1, axis2=2) if problem.has_blocks else problem.by_row(d))
         rows = _around(z, *problem.loss.linear_range(problem.y, z)) if problem.loss.partly_linear else None
+    if problem.nonsmooth:
+        noise += by_precision(1e-10, 1e-6) * xp.sqrt(total(g.ravel() ** 2))  # where the method of multipliers stops
     if rows is not None:
         counted = problem.weights > 0
         rows = Range(xp.where(counted, rows.low, -np.inf), xp.where(counted, rows.high, np.inf))
@@ -72,8 +81,6 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
     form = without_shortcuts(problem.form, problem.design.size - problem.intercept)
     coordinates, terms = Range(xp.full(len(theta), -np.inf), xp.full(len(theta), np.inf)), None
     if isinstance(form, Structured):
-        # A gradient is known only so well, and a subgradient that balances it no better.
-        noise = slope_rounding(z, g, d) + by_precision(1e-10, 0) * problem.nonsmooth * xp.sqrt(total(g.ravel() ** 2))
         noise = xp.tile(noise * problem.design.lengths(), problem.outputs or 1)
         if form.matrix is None:
             coordinates = _coordinates_of(problem, form, theta, -problem.gradient(theta, g), noise)
@@ -110,10 +117,9 @@ def _around(values: Array, low: Array, high: Array, margin: Array | float = np.i
     return Range(xp.where(low < high, below, 0), xp.where(low < high, above, 0))
 
 
-def _rows_of_kinked(problem: Problem, z: Array, slopes: Array) -> Range:
-    """Slopes are compared with the steepest, since a weak penalty on separable rows makes them all tiny."""
-    slack = tie_tolerance() * steepest(problem, slopes)
-    spread = spread_of(problem.y - problem.offset, problem.weights > 0)
+def _rows_of_kinked(problem: Problem, z: Array, slopes: Array, spread: Array, share: Array) -> Range:
+    """Slopes tie to a ``share`` of the steepest, since a weak penalty on separable rows makes them all tiny."""
+    slack = share * steepest(problem, slopes)
     if problem.loss.piecewise_linear:
         kinks, pieces = problem.loss.pieces(problem.y)
         low = xp.where(pieces[:-1] < slopes - slack, kinks, -np.inf).max(axis=0)

@@ -35,9 +35,9 @@ def runaway(evidence: Evidence) -> str | None:
     first, count = problem.terms(start), problem.design.size - problem.intercept
     sizes = (abs(theta).reshape(-1, problem.design.size).max(axis=0) * problem.design.lengths())[:count]
     named = evidence.named(leading(sizes, 0.3)) if sizes.any() else "the intercept"
-    if terms.values.sum() < first.values.sum() - 1e6 * abs(first.values).sum():
+    if terms.values.sum() < first.values.sum() - 1e6 * np.abs(first.values).sum():
         return f"The loss falls without bound along {named}. Check its sign: it is to be minimized."
-    if problem.loss.categorical and abs(z).max() > 15:
+    if problem.loss.categorical and np.abs(z).max() > 15:
         return (
             f"The classes are separable, or nearly so, most of all by {named}, and the penalty is too weak to hold the "
             "coefficients. Strengthen it."

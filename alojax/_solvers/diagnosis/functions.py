@@ -40,7 +40,8 @@ def _loss_overflow(evidence: Evidence, theta: Array) -> str | None:
     problem = evidence.problem
     terms = problem.terms(z := problem.predict(theta))
     for what, values in zip(("The loss", "The loss's slope", "The loss's curvature"), terms, strict=True):
-        if (bad := ~np.isfinite(values).reshape(len(z), -1).all(axis=1)).any():
+        bad = np.asarray(~np.isfinite(values).reshape(len(z), -1).all(axis=1))
+        if bad.any():
             first = bad.argmax()
             remedy = "Rescale y."
             if abs(problem.offset[first]).max() > 100:
@@ -60,7 +61,7 @@ def kink_in_loss(evidence: Evidence) -> str | None:
     problem = evidence.problem
     if not isinstance(problem.loss, Custom) or problem.loss.kinked or problem.outputs is not None:
         return None
-    reach = 1.37 * max(float(spread_of(problem.y, problem.weights > 0)), 2 * (abs(problem.y).max() <= 1))
+    reach = 1.37 * max(float(spread_of(problem.y, problem.weights > 0)), 2 * (np.abs(problem.y).max() <= 1))
     places, jumps = _jumps(lambda z: problem.terms(z)[1:], problem.y - 1.1 * reach, problem.y + reach)
     if not jumps.any():
         return None

@@ -46,7 +46,7 @@ def _falling_ways(evidence: Evidence) -> np.ndarray:
     for way in (1, -1):
         far = np.asarray(problem.slopes(np.full(len(ways), way * _FAR)))
         level = (way * far <= 0) & (abs(far) < 1e-3 * abs(near))
-        ways[(way * near < 0) & level & (abs(problem.y) <= 1)] = way
+        ways[(way * near < 0) & level & (np.abs(problem.y) <= 1)] = way
     return 0 * ways if problem.loss.partly_linear else ways
 
 
@@ -73,7 +73,7 @@ def _by_one_column(evidence: Evidence, column: int, values: np.ndarray, ways: np
 
 def _of_many_classes(evidence: Evidence) -> str | None:
     problem, classes = evidence.problem, evidence.problem.outputs or 1
-    own = problem.y[:, None] == np.arange(classes)
+    own = np.asarray(problem.y)[:, None] == np.arange(classes)
     if (X := evidence.values(evidence.unpenalized)) is None or not X.size:
         return None
     for label in range(classes):
