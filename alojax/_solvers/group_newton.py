@@ -36,6 +36,12 @@ class GroupNewton:
             np.asarray, (problem.design.written_out(), problem.offset, form.rest.l2)
         )
 
+    @property
+    def has_lone_columns(self) -> bool:
+        """Whether some group is of one column, and so can tie with others as a lasso's columns do."""
+        labels, bounds, _ = self._groups
+        return bool(((np.bincount(labels, minlength=len(bounds)) == 1) & (bounds > 0)).any())
+
     def solve(self, problem: Problem, start: np.ndarray) -> PathSolutions | None:
         """The solution, with a leading axis of 1, or None."""
         strength = float(problem.strength)

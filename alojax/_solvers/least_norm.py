@@ -27,8 +27,6 @@ from .solution_set import Range, SolutionSet, solution_set
 from .working_set import working_sizes
 
 _DRIFT, _ROUNDS = 10, 3
-_TIED_COST = 2e-6
-"""By what share of its own size a move may raise the objective."""
 
 
 def least_norm(
@@ -147,7 +145,7 @@ class _Equations(NamedTuple):
 
 
 class _Movable(NamedTuple):
-    """The coordinates that have a range are the first ``number`` in ``order``. They are gathered at one of ``sizes``."""
+    """The coordinates that have a range are the first ``number`` in ``order``, to be gathered at one of ``sizes``."""
 
     solutions: SolutionSet
     order: Array
@@ -282,15 +280,15 @@ def _null_basis(equations: _Equations, metric: Array) -> Array:
 def _costs_no_more(problem: Problem, theta: Array, moved: Array, solutions: SolutionSet) -> Array:
     """It would if slopes that are all but lost in rounding had been taken for tied."""
     before, after, of_move = (problem.strength * problem.form.value(each) for each in (theta, moved, moved - theta))
-    rounding = by_precision(1e-9, 2e-6)
-    rise, allowed = after - before, _TIED_COST * xp.abs(of_move) + rounding * xp.abs(before)
+    rounding = by_precision(1e-9, 1e-5)
+    rise, allowed = after - before, 2 * tie_tolerance() * xp.abs(of_move) + rounding * xp.abs(before)
     if solutions.rows is None:
         return rise <= allowed
     z, shift = problem.predict(theta), problem.shift(moved - theta)
     here, there = problem.terms(z, False), problem.terms(z + shift, False)
     slopes = problem.weights if problem.loss.kinked else xp.abs(here.g)
-    allowed += total(slopes * (_TIED_COST * xp.abs(shift) + rounding * xp.abs(z)))
-    return rise + total(there.values - here.values) <= allowed + eps() ** 1.5 * total(problem.weights * z**2)
+    allowed += total(slopes * (2 * tie_tolerance() * xp.abs(shift) + rounding * xp.abs(z)))
+    return rise + total(there.values - here.values) <= allowed + (10 * rounding) ** 2 * total(problem.weights * z**2)
 
 
 def _with_middle_intercept(problem: Problem, theta: Array, moved: Array, rows: Range | None) -> Array:

@@ -32,6 +32,7 @@ from .resolution import least_strength, resolved
 from .row_space import RowSpace, is_wide, row_space
 from .simplex import solve_linear_program
 from .smooth import no_factor, solve_smooth
+from .solution_set import touches_linear_part
 from .stationarity import is_negligible, is_stationary
 from .working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
 
@@ -117,6 +118,10 @@ def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
 
 def _where_flat(problem: Problem, found: Solution[None], options: Options) -> Solution[None]:
     """Likewise under a partly linear loss. Where that is flat, Newton's method cannot tell that it has arrived."""
+    if on_host() and found.status == Status.OK and isinstance(found.factor, RootFactor):
+        regular = found.factor.definite and found.factor.root.any(axis=1).all()
+        if regular and not touches_linear_part(problem, problem.predict(found.theta)):
+            return found
     arrived = is_stationary(problem, found.theta)
     theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
     if factor is not None:

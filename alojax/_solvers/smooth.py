@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._backend.arrays import Array, xp
-from .._backend.control import cond
+from .._backend.control import cond, if_needed
 from .._backend.precision import by_precision
 from .._linalg.cg import conjugate_gradients
 from .._linalg.factor import Factor, RootFactor, exact_factor
@@ -63,7 +65,7 @@ def solve_smooth(
         exact, trouble = refresh | problem.quadratic, refresh & ~factor.definite
         if allows_flat(problem, options):
             # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
-            trouble &= ~is_stationary(problem, theta)
+            trouble &= if_needed(trouble, lambda: ~is_stationary(problem, theta), lambda: np.False_)
             exact &= ~trouble
         return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _Memory(factor, ~solved))
 

@@ -73,9 +73,11 @@ def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | N
         path = solver.solve(problem, np.asarray(start.theta))
     if path is None or not path.error[0] < 1:
         return None
-    solution = with_ties_broken(problem, _solved(path.theta[0], Multipliers(None, None)))
-    if not np.array_equal(solution.theta, path.theta[0]):
-        return Found(solution, problem.predict(solution.theta))
+    solution = _solved(path.theta[0], Multipliers(None, None))
+    if problem.loss.partly_linear or solver.has_lone_columns:
+        solution = with_ties_broken(problem, solution)
+        if not np.array_equal(solution.theta, path.theta[0]):
+            return Found(solution, problem.predict(solution.theta))
     return Found(solution, path.z[0], path=path)
 
 
