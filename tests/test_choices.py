@@ -77,7 +77,7 @@ def test_an_outlier_in_an_inactive_column_is_found_among_many_rows(container, mo
     y[7] = linear_model.Lasso(30 / 400).fit(X[:, :5], y).predict(X[7:8, :5])[0] - 0.1
     exact = lasso_by_sklearn(30.0, X, y)
     with pytest.warns(aj.ReliabilityWarning):
-        assert aj.alo(lasso(30.0), container(X), y).value < exact / 10 or exact > 100
+        assert aj.alo(lasso(30.0), container(X), y).value < exact / 10
     assert aj.loo(lasso(30.0), container(X), y, tol=0.01).value == approx(exact, rel=0.01)
 
 
@@ -154,7 +154,7 @@ def test_a_constant_in_a_likelihood_does_not_loosen_the_check():
 
 def test_an_automatic_path_starts_where_a_bounded_fit_does():
     X, y = draw()
-    y = y - 20 * X[:, 7]
+    y = y + 3 * X[:, 0] - 3 * X[:, 7]
     path = aj.path(aj.Model(losses.Squared(), penalties.Lasso() + penalties.Box(lower=0)), X, y, strengths=30)
     assert path.strengths[0] == approx((X.T @ (y - y.mean())).max(), rel=0.02)
     assert not path.coefs[0].any() and path.coefs[1].any()

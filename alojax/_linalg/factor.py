@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from .._backend.arrays import Array, anywhere, greatest, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
-from .._backend.precision import eps
+from .._backend.precision import LOST_DIGITS, eps
 from .._backend.tree import Tree, remembered, static
 from .design import Design
 
@@ -143,7 +143,14 @@ class Directions(NamedTuple):
     probe: Array
 
 
-def directions(matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None) -> Directions:
+PenaltyKind = Literal["plain", "dense", "stiff"]
+"""A ``dense`` penalty's null space shows only by cancellation, and may meet the design's, as a spline's constant does.
+A ``stiff`` one is an envelope's, whose directions of no curvature hold rounding."""
+
+
+def directions(
+    matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None, kind: PenaltyKind = "plain"
+) -> Directions:
     """Diagonalize a Gram matrix as accurately as an SVD of its design would, for weights of any sign.
 
     The eigenvectors of the matrix as formed resolve curvatures down to eps. Forming it again in that basis, from the
@@ -154,13 +161,23 @@ def directions(matrix: Array, formed_in: Callable[[Array], Array], penalty: Arra
     floor = 2 * eps() * greatest(xp.abs(values), 1)
     rough = (vectors * xp.maximum(xp.abs(values), floor) ** -0.5).T * scale
 
-    values, vectors = eigh(formed_in(rough) + (0 if penalty is None else rough @ penalty @ rough.T))
-    kept = ~(xp.abs(values) <= 32 * eps() * len(values) ** 0.5)  # so that NaN is kept, and shows
+    whole = by_design = formed_in(rough)
+    if penalty is not None:
+        whole = by_design + (rough @ penalty @ rough.T if kind == "plain" else through_root(penalty, rough))
+    values, vectors = eigh(whole)
+    turned, negligible = vectors.T @ rough, 32 * eps() * len(values) ** 0.5
+    if kind == "dense":
+        assert penalty is not None
+        negligible += LOST_DIGITS * eps() * turned**2 @ xp.abs(diagonal_of(penalty))
+    elif kind == "stiff":
+        unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible + LOST_DIGITS * xp.abs(values)
+        negligible += unseen * (4 * eps() * turned**2 @ scale**-2)
+    kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
     basis = (vectors * xp.where(kept, xp.abs(values) ** -0.5, 1)).T @ rough
 
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
     squares = xp.where(kept[:, None], basis**2, 0)
-    by_penalty = 0 if penalty is None else greatest(squares @ xp.abs(diagonal_of(penalty)))
+    by_penalty = 0 if penalty is None or kind == "stiff" else greatest(squares @ xp.abs(diagonal_of(penalty)))
     error = eps() * (xp.sqrt(greatest(squares @ scale**-2, 1)) + by_penalty)
     probe = generic(~kept) @ basis
     probe /= xp.where(anywhere(~kept), xp.sqrt(total((probe / scale) ** 2)), 1)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backend.arrays import stop_gradient
-from .._backend.choice import on_host
+from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
+from .._data.frames import columns_of
 from .._inputs.checks import Data, checked
 from .._inputs.entry import entry_point
 from .._inputs.sets import Sets
@@ -15,6 +16,7 @@ from .._inputs.splits import as_groups
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric
 from .._model.model import Model
+from .._solvers.diagnosis.case import Case
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import GENERAL, Options
@@ -72,6 +74,7 @@ def alo(
         If the fit failed or the result is not ``reliable``, unless the call is traced.
     """
     options = Options(exact=groups is not None, probing=as_probing(probes, key) if on_host() else Probing())
+    options = options._replace(ties=not is_transforming())
     if groups is not None and probes is not None:
         raise ValueError("probes cannot go with alo by groups. Leave it out, or give the groups to kfold or loo.")
     model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
@@ -79,7 +82,7 @@ def alo(
         require_memory(model, data.X, data.outputs, exact=True)
     risk = alo_checked(model, data, bound, bool(frequency), split and split.sets, detail_of(uncertainty), options)
     risk = completed(risk, bound)
-    warn_if_unreliable(risk)
+    warn_if_unreliable(risk, case=Case(model, data, columns_of(X)))
     return risk
 
 
@@ -112,4 +115,4 @@ def alo_checked(
         )
 
     found = solve(problem, read, options=options)
-    return as_risk(scorer, prepared.fit(found), found.reading, detail)
+    return as_risk(scorer, prepared.fit(found, ties=options.ties), found.reading, detail)

@@ -1,5 +1,7 @@
 """How far ALO is from leave-one-out: measured by refits where those are cheap, and otherwise estimated."""
 
+import contextlib
+
 import numpy as np
 
 from .._backend.arrays import Array
@@ -12,7 +14,7 @@ from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR
 from .priority import entering_shifts, error_scale
 from .refit import Refits
-from .refitter import Refitter
+from .refitter import Refitter, TooCostly
 from .repair import Repair
 from .rows import Rows
 from .scoring import Scorer, Sensitivity
@@ -27,7 +29,8 @@ def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, se
         start = Start((local.support or local).theta, np.array(False), None if local.support else local.factor)
         refits = Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
         if not problem.nonsmooth and refits.are_cheap:
-            return np.array(_measured(refits, scorer, rows) if local.factor.definite else np.inf)
+            with contextlib.suppress(TooCostly):
+                return np.array(_measured(refits, scorer, rows) if local.factor.definite else np.inf)
     scale = error_scale(problem, scorer, sensitivity.values)
     error = estimated_error(local, rows, scorer, sensitivity, scale)
     if on_host() and local.support is not None:
@@ -43,7 +46,7 @@ def _measured(refits: Refits, scorer: Scorer, rows: Rows) -> float:
     """From as few refits as will decide whether the error is material."""
     if np.isnan(rows.predictions).any():
         return np.inf
-    repair = Repair(Refitter(refits, rows.predictions), scorer, rows, by_loss_too=False)
+    repair = Repair(Refitter(refits, rows.predictions, thrifty=True), scorer, rows, by_loss_too=False)
 
     def is_decided() -> bool:
         return np.abs(repair.change) - repair.error > TOLERATED_ERROR or repair.refitter.done.sum() >= _MOST_SETS

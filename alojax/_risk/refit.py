@@ -7,20 +7,21 @@ import numpy as np
 from .._backend.arrays import Array, overwrite, xp
 from .._backend.choice import batches_problems, on_host
 from .._backend.compilation import compiled
-from .._backend.control import if_needed, map_together
+from .._backend.control import map_together
 from .._backend.memory import batch_size, batch_size_for_fits
-from .._backend.precision import eps
 from .._data.rows import on_rows
-from .._data.status import Status, flag, void_unless_ok
+from .._data.status import Status, void_unless_ok
 from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import RootFactor
 from .._solvers import row_path
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
+from .._solvers.least_norm import even_out, ties_only_in_coefficients
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.problem import Problem
 from .._solvers.refits import solve_again
+from .._solvers.solution_set import touches_linear_part
 from .._solvers.specialized import Specialized
 from ..penalties._forms import LeastL1, Sparse, Structured
 from .check import is_exact
@@ -116,8 +117,8 @@ def refit_one(
     if found is None or not _succeeded(found):
         found = solve_again(fewer, refits.start, with_predictions, GENERAL)
     status, (z, reading) = found.status, found.reading
-    if fewer.loss.kinked and fewer.loss.categorical:
-        status = flag((status == Status.OK) & _separates_freely(fewer, found.theta, z), Status.SINGULAR, status)
+    if ties_only_in_coefficients(fewer):
+        z += fewer.shift(even_out(fewer, found.theta, status == Status.OK) - found.theta)
     return void_unless_ok(status, z), status, reading
 
 
@@ -135,15 +136,21 @@ def refit_batch(
     if shared is not None:
         z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
         return overwrite(xp.zeros_like(problem.y), indices, z), trusted
+    batch = refits.without(indices)
     if isinstance(start.factor, RootFactor):
-        z, trusted = solve_with_shared_factor(problem, refits.without(indices), start.theta, start.factor, accuracy)
+        z, trusted = solve_with_shared_factor(problem, batch, start.theta, start.factor, accuracy)
     elif refits.has_small_support:
-        z, trusted = solve_on_own_supports(problem, refits.without(indices), start.theta, accuracy)
+        z, trusted = solve_on_own_supports(problem, batch, start.theta, accuracy)
     else:
         z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
-        trusted = statuses == Status.OK
+        return on_own_rows(sets, indices, z), statuses == Status.OK
+    return on_own_rows(sets, indices, z), trusted & ~touches_linear_part(batch, z)
+
+
+def on_own_rows(sets: Sets, indices: Array, z: Array) -> Array:
+    """From a batch of refits' predictions: each for the rows of its set, and 0 for other rows."""
     own = sets.labels == indices[:, None]
-    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))]), trusted
+    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))])
 
 
 def _succeeded(found: Solution[Any] | None) -> bool:
@@ -159,14 +166,3 @@ def _all_penalized(problem: Problem) -> bool:
         return False
     at_any_strength = form.term.prox(form.arguments(np.ones(problem.coordinates)), np.array(1e100))
     return bool(problem.strength > 0 and not at_any_strength.any())
-
-
-def _separates_freely(problem: Problem, theta: Array, z: Array) -> Array:
-    """Whether two classes are parted at no cost. Any multiple of the fit then does as well, and predicts otherwise."""
-    unpenalized = problem.strength * problem.form.value(theta) == 0
-
-    def is_parted() -> Array:
-        both = (problem.weights @ problem.y > 0) & (problem.weights @ (1 - problem.y) > 0)
-        return unpenalized & both & xp.all(problem.terms(z, False).values <= eps() ** 0.5 * problem.weights)
-
-    return if_needed(unpenalized, is_parted, lambda: unpenalized)

@@ -15,11 +15,15 @@ from .._backend.memory import batch_size, padded
 from .._backend.progress import progress
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
+from .._solvers.least_norm import may_have_ties
 from .._solvers.margin_path import Departures
+from .._solvers.simplex import is_linear_program
 from .._solvers.specialized import Specialized, specialized_for
-from .refit import Refits, refit_batch, refit_one, shared_by_paths
+from .refit import Refits, on_own_rows, refit_batch, refit_one, shared_by_paths
 
-_DEPARTURES = 128
+_DEPARTURES, _VERTICES = 128, 64
+_THRIFT = 2e8
+"""In operations of one Newton step, summed over the refits that are solved one by one."""
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
@@ -64,8 +68,14 @@ Shortcut = Callable[[np.ndarray, float], tuple[Array, Array]]
 """From some sets to predictions that are right for their rows, and which of the sets can be trusted."""
 
 
+class TooCostly(Exception):
+    """More refits would have to be solved one by one than a thrifty `Refitter` allows."""
+
+
 class Refitter:
     """Refits any sets on demand. In JAX it compiles the general solver only if it needs it.
+
+    A ``thrifty`` one is for work that can be done without. It raises `TooCostly` where the shortcuts keep failing.
 
     Attributes
     ----------
@@ -75,16 +85,24 @@ class Refitter:
         Which sets have been refitted, and how that ended.
     """
 
-    def __init__(self, refits: Refits, predictions: Array, specialized: Specialized | None = None) -> None:
+    def __init__(
+        self, refits: Refits, predictions: Array, specialized: Specialized | None = None, thrifty: bool = False
+    ) -> None:
         self.refits, self._labels, self._given = refits, np.asarray(refits.sets.labels), specialized
-        self.predictions = np.array(predictions)
+        self.predictions, self._allowed_alone = np.array(predictions), np.inf
+        if thrifty:
+            design, active = refits.problem.design, np.count_nonzero(np.asarray(refits.start.theta))
+            self._allowed_alone = max(_THRIFT // (design.rows * active**2 + 10 * design.entries), 2)
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
-    @property
+    @functools.cached_property
     def kinked_slopes(self) -> np.ndarray | None:
-        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing."""
+        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing.
+
+        None if that fit has other solutions, among which such a row may decide.
+        """
         problem, multipliers = self.refits.problem, self.refits.start.multipliers
-        if multipliers is None or not problem.loss.kinked:
+        if multipliers is None or not problem.loss.kinked or _tied(problem, self.refits.start.theta, multipliers):
             return None
         return np.asarray(problem.weights) * np.asarray(multipliers.rows)
 
@@ -103,6 +121,9 @@ class Refitter:
                     z, passed = shortcut(padded(batch, size).astype(np.int32), accuracy)
                     self._record(batch, z)
                     trusted = np.asarray(passed)[: len(batch)]
+                self._allowed_alone -= np.count_nonzero(~trusted)
+                if self._allowed_alone < 0:
+                    raise TooCostly
                 for index in batch[~trusted]:
                     z, self.statuses[index], _ = _alone(self.refits, np.array(index, np.int32), None, self._specialized)
                     self._record(index, z)
@@ -129,7 +150,15 @@ class Refitter:
         refits = self.refits
         if refits.batch:
             return functools.partial(refit_batch, refits, shared_by_paths(refits)), refits.batch
-        found = self._specialized(refits.problem, refits.start) if self._specialized and refits.sets.single else None
+        applies = self._specialized and (refits.sets.single or is_linear_program(refits.problem))
+        found = self._specialized(refits.problem, refits.start) if self._specialized and applies else None
+        if found is not None and (simplex := found.simplex) is not None:
+
+            def by_simplex(indices: np.ndarray, accuracy: float) -> tuple[Array, Array]:
+                z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
+                return on_own_rows(refits.sets, indices, z), trusted
+
+            return by_simplex, batch_size(refits.sets.count, simplex.numbers_each, _VERTICES)
         if found is None or found.margin is None:
             return None, 1
         departures = Departures(found.margin)
@@ -141,4 +170,4 @@ class Refitter:
         return by_departures, batch_size(refits.sets.count, departures.numbers_each, _DEPARTURES)
 
 
-_alone = compiled(refit_one)
+_alone, _tied = compiled(refit_one), compiled(may_have_ties)

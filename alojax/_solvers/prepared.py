@@ -23,10 +23,10 @@ class Prepared(NamedTuple):
         """The problem to solve."""
         return self.given if self.space is None else self.space.narrow
 
-    def fit(self, solution: Solution[Any], differentiable: bool = True) -> Fit:
+    def fit(self, solution: Solution[Any], differentiable: bool = True, ties: bool = True) -> Fit:
         """A solution of `problem` in the user's terms."""
         whole = solution if self.space is None else lifted(self.given, self.space, solution, differentiable)
-        return as_fit(self.given, self.coordinates, whole.theta, whole.status)
+        return as_fit(self.given, self.coordinates, whole.theta, whole.status, ties)
 
 
 def prepare(model: Model, data: Data, options: Options = GENERAL) -> Prepared:

@@ -3,8 +3,10 @@
 from typing import Any
 
 from .._backend.arrays import put, stop_gradient, xp
-from ..penalties._forms import Sparse
-from .optimum import Read, Solution, Start, solve
+from .._backend.control import choose, if_needed, opaque
+from ..penalties._forms import Sparse, Structured
+from .least_norm import may_keep_its_start
+from .optimum import Read, Solution, Start, from_scratch, solve
 from .options import Options
 from .problem import Problem
 
@@ -12,11 +14,11 @@ from .problem import Problem
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:
     """By the general solver, with the result that a cold start on those rows would give."""
     start = stop_gradient(start)
-    theta = start.theta.reshape(-1, fewer.design.size)
-    level = theta[:, -1]
+    theta, centre = start.theta.reshape(-1, fewer.design.size), xp.zeros(fewer.design.size - 1)
     if fewer.intercept and not options.fast:
         design, centre = fewer.design.recentred(fewer.weights)
-        fewer, level = fewer.replace(design=design), level + theta[:, :-1] @ centre
+        fewer = fewer.replace(design=design)
+    level = theta[:, -1] + theta[:, :-1] @ centre
     # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
     if isinstance(fewer.form, Sparse):
         theta = xp.where(fewer.strength * (fewer.form.l1 + fewer.form.rest.l2) > 0, theta, 0)
@@ -25,4 +27,10 @@ def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options)
         theta = xp.where(held & (fewer.design.squares(fewer.weights) > 0), theta, 0)
         start = start._replace(cold=~held)
     theta = put(theta, (slice(None), -1), level) if fewer.intercept else theta
-    return solve(fewer, read, start._replace(theta=theta.ravel()), options)
+    start = start._replace(theta=theta.ravel())
+    if isinstance(fewer.form, Structured) and start.multipliers is not None:
+        blind = opaque(may_keep_its_start, fewer)
+        start = if_needed(blind, lambda: choose(blind, stop_gradient(from_scratch(fewer)), start), lambda: start)
+    found = solve(fewer, read, start, options)
+    theta = found.theta.reshape(theta.shape)
+    return found._replace(theta=put(theta, (slice(None), -1), theta[:, -1] - theta[:, :-1] @ centre).ravel())

@@ -2,16 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._backend.arrays import Array, xp
-from .._backend.control import cond
+from .._backend.control import cond, if_needed
 from .._backend.precision import by_precision
 from .._linalg.cg import conjugate_gradients
 from .._linalg.factor import Factor, RootFactor, exact_factor
 from .._linalg.matrix_free import Hessian
 from .hessian import factorize, gauge_curvatures
 from .newton import Position, Step, Stopping, minimize, point_at
-from .options import Options, is_matrix_free, uses_float32
+from .options import Options, allows_flat, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
+from .stationarity import is_stationary
 
 _STEPS = 500
 FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
@@ -60,6 +63,10 @@ def solve_smooth(
         else:
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
         exact, trouble = refresh | problem.quadratic, refresh & ~factor.definite
+        if allows_flat(problem, options):
+            # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
+            trouble &= if_needed(trouble, lambda: ~is_stationary(problem, theta), lambda: np.False_)
+            exact &= ~trouble
         return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _Memory(factor, ~solved))
 
     stale = cold | problem.quadratic | (factor is None)

@@ -14,19 +14,24 @@ from .._linalg.design import DenseDesign
 from .envelope import Multipliers
 from .group_newton import GroupNewton, has_groups
 from .margin import Margin, Margins, has_margin
-from .optimum import Solution, Start
+from .optimum import Solution, Start, with_ties_broken
 from .path_solutions import PathSolutions
 from .problem import Problem
+from .resolution import is_faint, least_strength, resolved
 from .simplex import Simplex, is_linear_program
 
 
 class Found(NamedTuple):
-    """A solution and its predictions, with what gives its leverages if the solver has that."""
+    """A solution and its predictions, with what gives its leverages if the solver has that.
+
+    A ``simplex`` has just solved it, and can refit it in batches.
+    """
 
     solution: Solution[Any]
     z: Array
     margin: Margin | None = None
     path: PathSolutions | None = None
+    simplex: Simplex | None = None
 
 
 Specialized = Callable[[Problem, Start], Found | None]
@@ -38,7 +43,7 @@ def specialized_for(problem: Problem) -> Specialized | None:
     if not on_host() or not isinstance(problem.design, DenseDesign):
         return None
     if is_linear_program(problem):
-        return functools.partial(_by_simplex, Simplex(problem))
+        return functools.partial(_by_simplex, Simplex(problem), least_strength(problem))
     if has_margin(problem):
         return functools.partial(_by_margin, Margins(problem))
     return functools.partial(_by_groups, GroupNewton(problem)) if has_groups(problem) else None
@@ -52,18 +57,28 @@ def _by_margin(solver: Margins, problem: Problem, start: Start) -> Found | None:
     return Found(_solved(margin.theta, Multipliers(margin.unit_slopes, None)), margin.z, margin)
 
 
-def _by_simplex(solver: Simplex, problem: Problem, start: Start) -> Found | None:
+def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: Start) -> Found | None:
+    given, problem = problem.strength, resolved(problem, least)
     if not is_linear_program(problem) or (found := solver.solve(problem, np.asarray(start.theta))) is None:
         return None
-    return Found(_solved(*found), problem.predict(found[0]))
+    solution = _solved(found.theta, found.multipliers)
+    solution = solution if found.unique else with_ties_broken(problem, solution)
+    return Found(solution, problem.predict(solution.theta), simplex=solver if problem.strength == given else None)
 
 
 def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | None:
+    if is_faint(problem):
+        return None
     with serial_blas(min(problem.design.rows, problem.design.size)):
         path = solver.solve(problem, np.asarray(start.theta))
     if path is None or not path.error[0] < 1:
         return None
-    return Found(_solved(path.theta[0], Multipliers(None, None)), path.z[0], path=path)
+    solution = _solved(path.theta[0], Multipliers(None, None))
+    if problem.loss.partly_linear or solver.has_lone_columns:
+        solution = with_ties_broken(problem, solution)
+        if not np.array_equal(solution.theta, path.theta[0]):
+            return Found(solution, problem.predict(solution.theta))
+    return Found(solution, path.z[0], path=path)
 
 
 def _solved(theta: Array, multipliers: Multipliers) -> Solution[Any]:

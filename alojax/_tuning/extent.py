@@ -10,7 +10,7 @@ _UNCHANGED = 1e-3
 """A fit whose training loss has moved by less than this share of its range is the null model."""
 _FITTED = 1e-2
 """One that has less than this share of the null model's loss left matches the training rows."""
-_BISECTIONS = 6
+_SAME_FIT, _BISECTIONS = 1e-9, 6
 
 
 def useful_range(search: LineSearch) -> tuple[float, float]:
@@ -19,9 +19,12 @@ def useful_range(search: LineSearch) -> tuple[float, float]:
     null, least, best = points[0].training_loss, points[-1].training_loss, search.best
     moved, sparse = abs(null - least), search.landmarks.sparse
 
+    if not moved > _SAME_FIT * abs(null):
+        return points[0].strength, points[0].strength / 1000
+
     def is_null(point: Point) -> bool:
         same_df = sparse or abs(point.df - points[0].df) < 0.005
-        return same_df and abs(point.training_loss - null) <= (1e-9 if sparse else _UNCHANGED) * moved
+        return same_df and abs(point.training_loss - null) <= (_SAME_FIT if sparse else _UNCHANGED) * moved
 
     nulls = list(itertools.takewhile(is_null, points[:-1])) or points[:1]
     strongest, weaker = nulls[-1].strength, points[min(len(nulls), len(points) - 1)].strength

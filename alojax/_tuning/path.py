@@ -94,7 +94,7 @@ def path(
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
     ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength. Elsewhere
-    it is only flagged. It cannot be transformed by JAX. Other arguments are those of `tune`.
+    it is made reliable if that is cheap, and otherwise flagged. It cannot be transformed by JAX. Other arguments are those of `tune`.
 
     Parameters
     ----------
@@ -200,8 +200,8 @@ def _evaluate(curve: RiskCurve, strengths: np.ndarray, uncertainty: bool | str) 
                 found.append(record(len(found), point, entry, entry.pick(together), None))
                 continue
             review = curve.review(entry, as_visited=not everywhere)
-            if everywhere and tolerance is not None:
-                review.check(tolerance)
+            if tolerance is not None:
+                review.check(tolerance) if everywhere else review.mend()
             found.append(record(len(found), point, entry, review.risk(detail), review))
 
     costs, errors = np.array([(each.cost, each.error) for each in found]).T

@@ -1,5 +1,6 @@
 """From one trial of a search to its `Risk`: the check of ALO, its repair and the standard error."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +23,7 @@ from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.error import error_of
 from .._risk.leave_out import leave_out
 from .._risk.refit import Refits
-from .._risk.refitter import Refitter
+from .._risk.refitter import Refitter, TooCostly
 from .._risk.repair import Repair
 from .._risk.result import HeldOut, Risk, finished_risk
 from .._risk.rows import Rows
@@ -38,8 +39,8 @@ _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
 _CAUTION = 3.5
 """Where each refit costs nearly a fit, an estimate of the error may stand that is so many times the tolerance. It is
 that much too cautious as a rule."""
-_MATRIX_FREE_REFITS = 128
-"""Without a factor each refit passes over all of X many times. What so many leave is reported as the risk's error."""
+_AFFORDABLE_REFITS = 128
+"""For a strength that decides nothing, or where no factor speeds them. What they leave is reported as the error."""
 
 
 class Entry(NamedTuple):
@@ -67,6 +68,10 @@ class Review(Protocol):
         """Bring it within a relative tolerance, or until it ``loses``, given its value and how far that may be off."""
         ...
 
+    def mend(self) -> None:
+        """Make it reliable, if cheap refits can."""
+        ...
+
     def risk(self, detail: Detail) -> Risk: ...
 
 
@@ -85,6 +90,9 @@ class EstimatorReview:
         risk = self.risk(Detail.NONE)
         if risk.fit is not None and risk.fit.status == Status.OK and not relative_error(risk) <= tolerance:
             self._estimator, self._known = self._estimator.by_refits(tolerance), None
+
+    def mend(self) -> None:
+        self.check(TOLERATED_ERROR / 2)
 
     def risk(self, detail: Detail) -> Risk:
         if detail:
@@ -123,29 +131,46 @@ class SweepReview:
         return self._error
 
     def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
-        problem, rows, solution, scorer = self._problem, self._rows, self._solution, self._scorer
-        undetermined = np.isnan(rows.predictions).any()
-        if not self._sound or (is_exact(problem) and not undetermined):
+        undetermined, matrix_free = np.isnan(self._rows.predictions).any(), self._rows.replicates is not None
+        if not self._sound or (is_exact(self._problem) and not undetermined):
             return
-        start = Start(solution.theta, np.array(False), solution.factor, solution.multipliers)
-        refits = Refits(problem, start, single_rows(len(scorer.y)), scorer.fraction)
-        refitter, matrix_free = Refitter(refits, rows.predictions, self._sweep.specialized), rows.replicates is not None
-        if tolerance and not (undetermined or is_small(problem) or refitter.has_shortcut):
+        refitter = self._refitter(thrifty=False)
+        if tolerance and not (undetermined or is_small(self._problem) or refitter.has_shortcut):
             trusted = TOLERATED_ERROR if matrix_free else min(_CAUTION * tolerance, TOLERATED_ERROR)
             if self.error <= max(trusted, tolerance):
                 return
-        repair = Repair(refitter, scorer, rows)
+        repair = Repair(refitter, self._scorer, self._rows)
 
         def is_enough() -> bool:
-            if matrix_free and refitter.done.sum() >= _MATRIX_FREE_REFITS:
+            if matrix_free and refitter.done.sum() >= _AFFORDABLE_REFITS:
                 return True
-            return loses is not None and loses(scorer.risk(refitter.predictions), repair.error * repair.scale)
+            return loses is not None and loses(self._scorer.risk(refitter.predictions), repair.error * repair.scale)
 
         repair.until(tolerance, is_enough)
-        replicates = rows.replicates and rows.replicates._replace(
-            predictions=np.where(refitter.done, refitter.predictions, rows.replicates.predictions)
-        )
-        self._rows = rows._replace(predictions=refitter.predictions, replicates=replicates)
+        self._adopt(repair)
+
+    def mend(self) -> None:
+        if not self._sound or is_exact(self._problem) or np.isnan(self._rows.predictions).any():
+            return
+        if (refitter := self._refitter(thrifty=True)).has_shortcut:
+            with contextlib.suppress(TooCostly):
+                repair = Repair(refitter, self._scorer, self._rows, by_loss_too=False)
+                repair.until(TOLERATED_ERROR / 4, lambda: refitter.done.sum() >= _AFFORDABLE_REFITS)
+                self._adopt(repair)
+
+    def _refitter(self, thrifty: bool) -> Refitter:
+        solution, scorer = self._solution, self._scorer
+        start = Start(solution.theta, np.array(False), solution.factor, solution.multipliers)
+        refits = Refits(self._problem, start, single_rows(len(scorer.y)), scorer.fraction)
+        return Refitter(refits, self._rows.predictions, self._sweep.specialized, thrifty)
+
+    def _adopt(self, repair: Repair) -> None:
+        refitter, replicates = repair.refitter, self._rows.replicates
+        if replicates is not None:
+            replicates = replicates._replace(
+                predictions=np.where(refitter.done, refitter.predictions, replicates.predictions)
+            )
+        self._rows = self._rows._replace(predictions=refitter.predictions, replicates=replicates)
         self._refitted, self._status = refitter.done, refitter.statuses.max()
         self._error = 0.0 if repair.failed else repair.error
 

@@ -33,6 +33,7 @@ from .._solvers.optimum import Solution
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
+from .._solvers.simplex import is_linear_program
 from .by_folds import needs_folds, stand_in
 from .review import Entry, EstimatorReview, Review, SweepReview, is_small, mean_curvature, relative_error
 from .sweeps import Batch, NewtonSweep, Solved, sweep_for
@@ -170,7 +171,9 @@ class RiskCurve:
     @property
     def has_quick_refits(self) -> bool:
         """Whether a strength can be checked for little more than it costs to flag it."""
-        quick = not self.problem.nonsmooth or (on_host() and has_margin(self.problem))
+        quick = not self.problem.nonsmooth or (
+            on_host() and (has_margin(self.problem) or is_linear_program(self.problem))
+        )
         return quick or is_small(self.problem)
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:
