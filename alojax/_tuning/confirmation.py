@@ -51,10 +51,10 @@ class Confirmation:
         # In decades: how far apart checks are, and how near they come around the best.
         self._spacing, self._finest = (1 / 8, 1 / 32) if search.small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
         self._checks: list[Check] = []
-        self.best, self._scale, by_folds = search.best, 0.0, bool(search.best.refitted)
+        self.best, self._scale, by_refits = search.best, 0.0, bool(search.best.refitted)
         self._check(search.best.strength)
-        # Where folds had to stand in for ALO, leave-one-out is the noisier guide: the lowest would be the luckiest.
-        if by_folds and not search.small and self.best.cost < math.inf:
+        # Where refits had to stand in for ALO, every strength has had them already.
+        if by_refits and not search.small and self.best.cost < math.inf:
             return
         while (strength := self._rival() or self._neighbour()) or search.explore():
             if strength:
@@ -116,13 +116,14 @@ class Confirmation:
             or best.cost == math.inf
         ):
             return None
+        finest = self._finest if points[-1].strength < best.strength < points[0].strength else self._spacing
         for side, found in zip((1, -1), self._around(best.strength), strict=True):
             distance = math.inf if found is None else _decades(found.strength, best.strength)
             if distance > 2.01 * self._spacing:
                 strength = best.strength * 10 ** (side * self._spacing)
                 if points[-1].strength <= strength <= points[0].strength:
                     return strength
-            elif found is not None and distance > 1.99 * self._finest and found.checked.cost - best.cost > material / 2:
+            elif found is not None and distance > 1.99 * finest and found.checked.cost - best.cost > material / 2:
                 return best.strength * 10 ** (side * distance / 2)
         return None
 

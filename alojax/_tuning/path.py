@@ -94,7 +94,8 @@ def path(
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
     ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength. Elsewhere
-    it is made reliable if that is cheap, and otherwise flagged. It cannot be transformed by JAX. Other arguments are those of `tune`.
+    it is made reliable if that is cheap, and otherwise flagged. It cannot be transformed by JAX. Other arguments are
+    those of `tune`.
 
     Parameters
     ----------

@@ -150,7 +150,8 @@ class SweepReview:
         self._adopt(repair)
 
     def mend(self) -> None:
-        if not self._sound or is_exact(self._problem) or np.isnan(self._rows.predictions).any():
+        interpolates = np.isnan(self._rows.predictions).any() and not self._problem.loss.kinked
+        if not self._sound or is_exact(self._problem) or interpolates:
             return
         if (refitter := self._refitter(thrifty=True)).has_shortcut:
             with contextlib.suppress(TooCostly):

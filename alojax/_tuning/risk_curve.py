@@ -136,11 +136,15 @@ class RiskCurve:
         ]
 
     def _completed(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
-        """By the estimator if a sweep cannot give its risk, and by folds if ALO says nothing."""
+        """By the estimator if a sweep cannot give its risk, and by refits if ALO says nothing: of rows, or of folds."""
         if not self._swept:
             risk = self._estimator.quietly(*self._at(entry.strength), Detail.NONE)
             point, entry = self.rescored(point, risk), entry._replace(risk=risk)
         if self._by_folds is not None and needs_folds(self.problem, point.cost, point.df):
+            if self._swept and on_host() and is_linear_program(self.problem):
+                (review := self.review(entry)).mend()
+                if (risk := review.risk(Detail.NONE)).refitted.any():
+                    return self.rescored(point, risk), entry
             risk = self._by_folds.quietly(*self._at(entry.strength), Detail.NONE)
             point, entry = self.rescored(point, risk), entry._replace(folds=risk)
         return point, entry
