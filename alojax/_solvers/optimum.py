@@ -124,6 +124,10 @@ def _where_flat(problem: Problem, found: Solution[None], options: Options) -> So
             return found
     arrived = is_stationary(problem, found.theta)
     theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
+    if on_host() and arrived and factor is not None and not is_stationary(problem, theta):
+        # A step along a flat direction went so far that it lost digits, which a second solve from here restores.
+        (again, _, _), _, _ = solve_smooth(problem, theta, None, np.array(False), options)
+        theta = least_norm(problem, again, None, is_stationary(problem, again))[0]
     if factor is not None:
         stale = anywhere(theta != found.theta) | (arrived & (found.status != Status.OK))
         d = problem.terms(problem.predict(theta)).d

@@ -64,7 +64,7 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
         assert multipliers is not None
         g, spread = problem.weights * multipliers.rows, spread_of(problem.y - problem.offset, problem.weights > 0)
         # An envelope's slope is a residual over its width, so predictions far from 0 leave it fewer digits.
-        rounding = 3 * eps() * median_where(problem.weights > 0, xp.abs(z), 0) / (least_smoothing() * spread)
+        rounding = 2 * eps() * median_where(problem.weights > 0, xp.abs(z), 0) / (least_smoothing() * spread)
         rounding = xp.minimum(rounding, _MOST_ROUNDING)
         rows = _rows_of_kinked(problem, z, multipliers.rows, spread, xp.maximum(rounding, tie_tolerance()))
         noise = rounding * greatest(xp.abs(g))
