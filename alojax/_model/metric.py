@@ -1,6 +1,7 @@
 """What the engine asks of a metric, and the one place where predictions become a risk."""
 
 import dataclasses
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from .._backend.control import map_together
 from .._backend.precision import working_dtype
 from .._backend.rows import over_rows
 from .._backend.snapshot import Snapshot, snapshot
+from .._backend.tree import PlainMethods
 from .._data.arrays import as_array, as_rows, require
 from .._data.domain import REAL, Domain, classes
 from .._data.frames import require_same_order
@@ -41,6 +43,8 @@ class Metric:
     """Whether it compares the predictions of different rows, which different fits have made."""
     multiclass: Callable[..., Array] | None = None
     """What it is for one row that has a ``z`` per class."""
+    greatest: tuple[float, float] = (math.inf, math.inf)
+    """The greatest values of ``fn`` and of ``multiclass``, if they are of one row."""
 
     def check(self, y: Any, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
@@ -96,7 +100,7 @@ class OwnMetric(eqx.Module):
     loss: Loss
 
 
-class BoundMetric(eqx.Module):
+class BoundMetric(PlainMethods):
     """A metric, joined to the scale of the predictions that it is to score.
 
     Attributes
@@ -272,6 +276,12 @@ def runs_on_host(metric: Any) -> bool:
 def orientation(metric: Any) -> float:
     """The sign that makes lower better."""
     return -1.0 if getattr(unbound(metric), "greater_is_better", False) else 1.0
+
+
+def greatest_value(metric: Any, y: Array, z: Array) -> float:
+    """The most that the metric can be for a row of predictions like these, which is infinite unless it is known."""
+    metric = unbound(metric)
+    return metric.greatest[z.ndim > y.ndim] if isinstance(metric, Metric) else math.inf
 
 
 def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
