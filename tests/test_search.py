@@ -60,7 +60,7 @@ def test_path_equals_alo_in_the_given_order(loss, kind, penalty, shape, strength
 def test_float32_hessians_on_large_data_keep_the_fit_exact(model, kind):
     X, y = draw((2500, 300), kind)
     loss, strengths = LOGISTIC if kind == "binary" else None, [30.0, 3.0]
-    path, risk = aj.path(model(1.0, loss), X, y, strengths=strengths), aj.alo(model(3.0, loss), X, y)
+    path, risk = aj.path(model(1.0, loss), X, y, strengths=strengths, tol=None), aj.alo(model(3.0, loss), X, y)
     assert np.asarray(path.coefs[1]) == approx(np.asarray(risk.fit.coef), abs=1e-7)
     assert path.risks[1] == approx(float(risk.value), rel=1e-6)
 

@@ -17,7 +17,7 @@ from .._model.model import Model, with_strength
 from .._risk.alo import alo
 from .._risk.check import is_exact
 from .._risk.covariance import detail_of
-from .._risk.result import Risk, warn_if_unreliable
+from .._risk.result import Risk
 from .._risk.variance import standard_error
 from .contenders import check_contenders
 from .extent import useful_range
@@ -138,7 +138,7 @@ def path(
         None if np.isnan(bound) else with_strength(model, near),
         None if se is None else as_floats(given.se),
     )
-    warn_if_unreliable(risk)
+    curve.warn_if_unreliable(risk, best.strength)
     _warn_of_failures(result)
     return result
 
@@ -167,7 +167,8 @@ def _evaluate(curve: RiskCurve, strengths: np.ndarray, uncertainty: bool | str) 
 
     def record(index: int, point: Point, entry: Entry, risk: Risk | Verdict, review: Review | None) -> _Strength:
         nonlocal kept
-        fit, se, cost = entry.pick(entry.fits()), _standard_error(risk), curve.sign * float(risk.value)
+        fit = risk.fit if isinstance(risk, Risk) and risk.fit is not None and curve.by_alo else entry.pick(entry.fits())
+        se, cost = _standard_error(risk), curve.sign * float(risk.value)
         cost, error = np.inf if np.isnan(cost) else cost, 0.0
         if curve.by_alo and not np.isnan(point.df):
             error = relative_error(risk) if isinstance(risk, Risk) else float(np.nan_to_num(risk.error, nan=np.inf))

@@ -14,9 +14,11 @@ from .._backend.control import map_together
 from .._backend.mesh import as_mesh
 from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
+from .._data.frames import columns_of
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Inputs
+from .._inputs.splits import as_groups, by_row_or_group
 from .._linalg.matrix_free import without_noise
 from .._model.function import name_of
 from .._model.metric import default_of, orientation, runs_on_host
@@ -24,9 +26,10 @@ from .._model.model import Model, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.priority import error_scale, leaving_leverage
-from .._risk.result import HeldOut, Risk, as_risk, rescored
+from .._risk.result import HeldOut, Risk, as_risk, rescored, warn_if_unreliable
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
+from .._solvers.diagnosis.case import Case
 from .._solvers.fit import Fit
 from .._solvers.margin import has_margin
 from .._solvers.optimum import Solution
@@ -107,7 +110,7 @@ class RiskCurve:
         if is_transforming():
             raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
         self._prepared, self._scorer = _prepare(inputs, estimator.frequency, options)
-        self._arguments, self._estimator, self._bar = arguments, estimator, bar
+        self._arguments, self._inputs, self._estimator, self._bar = arguments, inputs, estimator, bar
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
         self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
         self._swept = self.by_alo and estimator.groups is None
@@ -186,7 +189,12 @@ class RiskCurve:
             return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
         if not self._swept:
             return EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)
-        fit, features = entry.pick(entry.fits()), self._prepared.coordinates.features
+        # JAX has compiled for the whole batch. The host would pay for each fit in it.
+        batch, features = entry.solved.batch, self._prepared.coordinates.features
+        theta, status = entry.pick((batch.theta, batch.status))
+        fit = (
+            _fit(self._prepared, (theta, status, as_floats(entry.strength))) if on_host() else entry.pick(entry.fits())
+        )
         fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=xp.array(features.rows))
         return SweepReview(self._general, self._scorer, entry, fit)
 
@@ -196,6 +204,12 @@ class RiskCurve:
             return float(np.nan_to_num(np.abs(risk.value)))
         scale = error_scale(self.problem, self._scorer, _values(self._scorer, risk.predictions))
         return float(np.nan_to_num(scale) / np.sum(np.asarray(self._scorer.tested)))
+
+    def warn_if_unreliable(self, risk: Risk, strength: float) -> None:
+        if not risk.reliable:
+            (model, data, _), groups = self._inputs, self._estimator.groups
+            split = by_row_or_group(as_groups(groups, len(data.y)), len(data.y)) if self.by_alo else None
+            warn_if_unreliable(risk, split, Case(with_strength(model, strength), data, columns_of(self._arguments[1])))
 
     def _at(self, strength: float) -> tuple[Model, Any, Any]:
         model, X, y = self._arguments
@@ -248,12 +262,13 @@ def _prepare(inputs: Inputs, frequency: bool, options: Options) -> tuple[Prepare
 
 @compiled
 def _fits(prepared: Prepared, batch: Batch, strengths: Array) -> Fit:
-    def one(solved: tuple[Array, Array, Array]) -> Fit:
-        theta, status, strength = solved
-        here = prepared._replace(given=prepared.given.replace(strength=strength))
-        return replaced(here.fit(Solution(theta, status, None), differentiable=False), _kernel=None, _rows=None)
+    return map_together(functools.partial(_fit, prepared), (batch.theta, batch.status, strengths))
 
-    return map_together(one, (batch.theta, batch.status, strengths))
+
+def _fit(prepared: Prepared, solved: tuple[Array, Array, Array]) -> Fit:
+    theta, status, strength = solved
+    here = prepared._replace(given=prepared.given.replace(strength=strength))
+    return replaced(here.fit(Solution(theta, status, None), differentiable=False), _kernel=None, _rows=None)
 
 
 @compiled

@@ -9,7 +9,6 @@ from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
 from .._model.model import Model, with_strength
 from .._risk.covariance import Detail
-from .._risk.result import warn_if_unreliable
 from .confirmation import Confirmation
 from .line_search import LineSearch
 from .risk_curve import RiskCurve
@@ -31,7 +30,7 @@ def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: De
         risk = review.risk(detail)
 
     limit = search.limit(best)
-    warn_if_unreliable(risk)
+    curve.warn_if_unreliable(risk, best.strength)
     if limit is not None:
         message = f"The best strength, {best.strength:.3g}, is at the {limit} limit: {LIMITS[limit]}."
         if failed := [point.strength for point in search.points if point.cost == np.inf]:
