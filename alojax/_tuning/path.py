@@ -1,7 +1,7 @@
 """The risk and the coefficients along a sequence of strengths."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +15,11 @@ from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .._inputs.entry import Named, entry_point
 from .._model.model import Model, with_strength
 from .._risk.alo import alo
-from .._risk.check import is_exact
 from .._risk.covariance import detail_of
-from .._risk.result import Risk
-from .._risk.variance import standard_error
-from .contenders import check_contenders
 from .extent import useful_range
 from .line_search import LineSearch
-from .review import Entry, Review, relative_error
-from .risk_curve import Point, RiskCurve, Verdict
-
-_WHOLLY_CHECKED = 200
-"""In rows."""
+from .path_risks import Found, PathRisks, standard_error_of
+from .risk_curve import RiskCurve
 
 
 class Path(Named):
@@ -119,106 +112,29 @@ def path(
         values = _automatic(curve, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")
-        found, index, risk = _evaluate(curve, values[order], uncertainty)
+        risks = PathRisks(curve, values[order], detail_of(uncertainty == "all"))
+        risk = risks.best_risk(detail_of(uncertainty))
 
-    best, se = found[index], _standard_error(risk)
-    found[index] = best._replace(se=np.nan if se is None else se)
-    given = _Strength(*(np.array(column)[np.argsort(order)] for column in zip(*found, strict=True)))
-    bound = np.nan if se is None else best.cost + float(se)
+    found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
+    found[risks.best] = best._replace(se=np.nan if se is None else se)
+    given = dict(zip(Found._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
+    bound = np.nan if se is None else best.cost + se
     near = next((each.strength for each in found if each.cost <= bound), np.nan)
     result = Path(
-        as_floats(values),
-        as_floats(given.risk),
-        as_floats(given.coef),
-        as_floats(given.intercept),
-        as_floats(given.df),
-        given.status,
-        given.reliable,
-        with_strength(model, best.strength if best.cost < np.inf else np.nan),
-        None if np.isnan(bound) else with_strength(model, near),
-        None if se is None else as_floats(given.se),
+        strengths=as_floats(values),
+        risks=as_floats(given["risk"]),
+        coefs=as_floats(given["coef"]),
+        intercepts=as_floats(given["intercept"]),
+        df=as_floats(given["df"]),
+        status=np.array(given["status"]),
+        reliable=np.array(given["reliable"]),
+        best=with_strength(model, best.strength if best.cost < np.inf else np.nan),
+        one_se=None if np.isnan(bound) else with_strength(model, near),
+        se=None if se is None else as_floats(given["se"]),
     )
     curve.warn_if_unreliable(risk, best.strength)
     _warn_of_failures(result)
     return result
-
-
-class _Strength(NamedTuple):
-    """What a path keeps of one. ``cost`` is as in `Point`, and ``error`` is a bound on its relative error."""
-
-    strength: Any
-    cost: Any
-    error: Any
-    risk: Any
-    coef: Any
-    intercept: Any
-    df: Any
-    status: Any
-    reliable: Any
-    se: Any
-
-
-def _evaluate(curve: RiskCurve, strengths: np.ndarray, uncertainty: bool | str) -> tuple[list[_Strength], int, Risk]:
-    """At descending strengths. Also which is the best, and its full result."""
-    tolerance, detail = curve.tolerance, detail_of(uncertainty == "all")
-    everywhere = tolerance is not None and curve.problem.design.rows <= _WHOLLY_CHECKED and curve.has_quick_refits
-    found: list[_Strength] = []
-    kept: dict[int, Review] = {}
-
-    def record(index: int, point: Point, entry: Entry, risk: Risk | Verdict, review: Review | None) -> _Strength:
-        nonlocal kept
-        fit = risk.fit if isinstance(risk, Risk) and risk.fit is not None and curve.by_alo else entry.pick(entry.fits())
-        se, cost = _standard_error(risk), curve.sign * float(risk.value)
-        cost, error = np.inf if np.isnan(cost) else cost, 0.0
-        if curve.by_alo and not np.isnan(point.df):
-            error = relative_error(risk) if isinstance(risk, Risk) else float(np.nan_to_num(risk.error, nan=np.inf))
-            error = 0.0 if point.floor == np.inf else np.inf if cost == np.inf else error
-        if review is not None and all(cost < each.cost for at, each in enumerate(found) if at != index):
-            kept = {index: review}
-        fields = (
-            risk.value,
-            fit.coef,
-            fit.intercept,
-            point.df,
-            risk.status,
-            risk.reliable,
-            np.nan if se is None else se,
-        )
-        return _Strength(point.strength, cost, error, *fields)
-
-    def check(index: int, least: float) -> tuple[float, float]:
-        assert tolerance is not None
-        point, entry = curve.visit(strengths[index : index + 1])[0]
-        review = curve.review(entry)
-        review.check(tolerance, lambda value, error: curve.sign * value - error > least)
-        found[index] = record(index, point, entry, review.risk(detail), review)
-        return found[index].cost, found[index].error
-
-    while len(found) < len(strengths):
-        visited = curve.visit(strengths[len(found) :])
-        together = None if detail or (everywhere and not is_exact(curve.problem)) else curve.risks(visited[0][1])
-        for point, entry in visited:
-            if together is not None:
-                found.append(record(len(found), point, entry, entry.pick(together), None))
-                continue
-            review = curve.review(entry, as_visited=not everywhere)
-            if tolerance is not None:
-                review.check(tolerance) if everywhere else review.mend()
-            found.append(record(len(found), point, entry, review.risk(detail), review))
-
-    costs, errors = np.array([(each.cost, each.error) for each in found]).T
-    index = (
-        int(np.argmin(costs)) if tolerance is None or everywhere else check_contenders(costs, errors, tolerance, check)
-    )
-    if index not in kept:
-        kept = {index: curve.review(curve.visit(strengths[index : index + 1])[0][1], as_visited=True)}
-    return found, index, kept[index].risk(detail_of(uncertainty))
-
-
-def _standard_error(risk: Risk | Verdict) -> Array | None:
-    if isinstance(risk, Verdict) or risk._variance is None:
-        return None
-    return standard_error(risk._variance, risk.value, False)
 
 
 def _requested(strengths: Any) -> int | np.ndarray:

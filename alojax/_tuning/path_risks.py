@@ -1,0 +1,113 @@
+"""The risks at given strengths, checked as far as the choice among them needs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array
+from .._risk.check import is_exact
+from .._risk.covariance import Detail
+from .._risk.result import Risk
+from .._risk.variance import standard_error
+from .contenders import check_contenders
+from .review import Entry, Review, relative_error
+from .risk_curve import Point, RiskCurve, Verdict
+
+_WHOLLY_CHECKED = 200
+"""On up to so many rows, every strength is brought within the tolerance."""
+
+
+class Found(NamedTuple):
+    """What is kept of one strength. ``cost`` is as in `Point`, and ``error`` is a bound on its relative error."""
+
+    strength: float
+    cost: float
+    error: float
+    df: float
+    se: float
+    coef: Array
+    intercept: Array
+    risk: Array
+    status: Array
+    reliable: Array
+
+
+class PathRisks:
+    """Evaluates descending strengths, each in this ``detail``.
+
+    Attributes
+    ----------
+    found, best
+        An entry per strength, and the index of the best.
+    """
+
+    def __init__(self, curve: RiskCurve, strengths: np.ndarray, detail: Detail) -> None:
+        self._curve, self._strengths, self._detail, tolerance = curve, strengths, detail, curve.tolerance
+        few_rows = curve.problem.design.rows <= _WHOLLY_CHECKED
+        self._everywhere = tolerance is not None and few_rows and curve.has_quick_refits
+        self._lowest: tuple[int, Review] | None = None
+        self._checked: set[int] = set()
+        self.found: list[Found] = []
+        while len(self.found) < len(strengths):
+            self._extend()
+
+        costs, errors = np.array([(each.cost, each.error) for each in self.found]).T
+        if tolerance is None or self._everywhere:
+            self.best = int(np.argmin(costs))
+        else:
+            self.best = check_contenders(costs, errors, tolerance, self._check)
+
+    def best_risk(self, detail: Detail) -> Risk:
+        """The best one's full result. Only the lowest strength's review is kept, since each holds a factor."""
+        if self._lowest is not None and self._lowest[0] == self.best:
+            return self._lowest[1].risk(detail)
+        entry = self._curve.visit(self._strengths[self.best : self.best + 1])[0][1]
+        return self._reviewed(entry, math.inf if self.best in self._checked else None).risk(detail)
+
+    def _extend(self) -> None:
+        """By as many strengths as the sweep takes at once."""
+        curve = self._curve
+        visited = curve.visit(self._strengths[len(self.found) :])
+        one_by_one = self._detail or (self._everywhere and not is_exact(curve.problem))
+        together = None if one_by_one else curve.risks(visited[0][1])
+        for point, entry in visited:
+            if together is None or (self._everywhere and point.cost == math.inf):
+                self._record(len(self.found), point, entry, self._reviewed(entry))
+            else:
+                self.found.append(self._summary(point, entry, entry.pick(together)))
+
+    def _check(self, index: int, least: float) -> tuple[float, float]:
+        point, entry = self._curve.visit(self._strengths[index : index + 1])[0]
+        self._record(index, point, entry, self._reviewed(entry, least))
+        self._checked.add(index)
+        return self.found[index].cost, self.found[index].error
+
+    def _reviewed(self, entry: Entry, to_beat: float | None = None) -> Review:
+        """Checked until it is within the tolerance or has lost, if it has a cost to beat, and otherwise mended."""
+        curve, to_beat = self._curve, math.inf if self._everywhere else to_beat
+        review = curve.review(entry, as_visited=to_beat is None)
+        if curve.tolerance is not None and to_beat is not None:
+            review.check(curve.tolerance, lambda value, error: curve.sign * value - error > to_beat)
+        elif curve.tolerance is not None:
+            review.mend()
+        return review
+
+    def _record(self, index: int, point: Point, entry: Entry, review: Review) -> None:
+        self.found[index : index + 1] = [self._summary(point, entry, review.risk(self._detail))]
+        if index == np.argmin([each.cost for each in self.found]):
+            self._lowest = (index, review)
+
+    def _summary(self, point: Point, entry: Entry, risk: Risk | Verdict) -> Found:
+        fit, cost, error = entry.pick(entry.fits()), self._curve.sign * float(risk.value), 0.0
+        if self._curve.by_alo and point.floor < math.inf:
+            error = relative_error(risk) if isinstance(risk, Risk) else float(np.nan_to_num(risk.error, nan=np.inf))
+        if math.isnan(cost):
+            cost, error = math.inf, math.inf if self._curve.by_alo and point.floor < math.inf else 0.0
+        se = standard_error_of(risk) if isinstance(risk, Risk) else None
+        numbers = (point.strength, cost, error, point.df, math.nan if se is None else se)
+        return Found(*numbers, fit.coef, fit.intercept, risk.value, risk.status, risk.reliable)
+
+
+def standard_error_of(risk: Risk) -> float | None:
+    return None if risk._variance is None else float(standard_error(risk._variance, risk.value, False))
