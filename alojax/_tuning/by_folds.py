@@ -11,11 +11,13 @@ from .._solvers.margin import has_margin
 from .._solvers.problem import Problem
 
 _FOLDS = 10
+_MOST_PATHS = 1000
+"""On up to so many rows, following each row's path costs less than the folds do."""
 
 
 def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
-    """k-fold with ALO's arguments, if the loss is kinked, the choice is to be checked, and rows leave one by one."""
-    by_paths = on_host() and has_margin(problem) and estimator.groups is None
+    """k-fold with ALO's arguments, if the loss is kinked, the choice is to be checked, and rows are costly to refit."""
+    by_paths = on_host() and has_margin(problem) and estimator.groups is None and len(problem.y) <= _MOST_PATHS
     if not problem.loss.kinked or estimator.tolerance is None or by_paths:
         return None
     most = len(problem.y) if estimator.groups is None else len(set(np.ravel(estimator.groups)))

@@ -12,8 +12,9 @@ from .risk_curve import Point, RiskCurve
 
 _MOST_CREDIT = 0.1
 """Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
-_UNDERSTATED = 0.75
-"""A smooth problem's error changes smoothly, so beside a check that raised ALO, a floor rises this far towards ALO."""
+_UNDERSTATED, _STEADY_ROWS = 0.75, 400
+"""ALO's error changes steadily with the strength if the problem is smooth, or has so many rows. Beside checks that did
+not lower ALO, a floor then rises this share of the way to it."""
 _FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
 """Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond so many."""
 
@@ -81,11 +82,12 @@ class Confirmation:
     def _floor(self, point: Point) -> float:
         """Allowing for what the nearest checks on both sides found."""
         corrections = [found.correction for found in self._around(point.strength) if found is not None]
-        if min(corrections) <= 0:
-            return min(point.floor, point.cost + min(corrections))
-        floor = point.floor
-        if not (self._jagged or self._search.small) and point.cost < math.inf:
+        floor, least = point.floor, min(corrections)
+        steady = self._curve.problem.design.rows > _STEADY_ROWS or not (self._jagged or self._search.small)
+        if steady and least > -self._tolerance * self._scale and point.cost < math.inf:
             floor += _UNDERSTATED * (point.cost - floor)
+        if least <= 0:
+            return min(floor, point.cost + least)
         return floor + min(*corrections, _MOST_CREDIT * self._scale) * (len(corrections) > 1)
 
     def _behind(self, check: Check) -> float:

@@ -24,8 +24,9 @@ _SAME_LOSS = 1e-3
 _FAILED_DECADES = 2
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _MAX_REFINEMENTS = 40
-_CROWDED = 0.25
-"""If the best fit has so many degrees of freedom per row, a rise in ALO at twice as many proves nothing."""
+_CROWDED, _FEW_ROWS = 0.25, 200
+"""If the best fit has so many degrees of freedom per row, a rise in ALO at twice as many proves little. With few rows a
+walk goes on regardless. With more, it does once a check has moved the best that way."""
 
 
 class Spacing(NamedTuple):
@@ -161,7 +162,9 @@ class LineSearch:
         Most of a sparse path's cost lies past its best point. The loss counts too, since a metric can be flat.
         """
         last, problem = self.points[-1], self._curve.problem
-        if not self.landmarks.sparse or self.small or min(last.df / 2, self.best.df) > _CROWDED * problem.offset.size:
+        rows = problem.design.rows
+        crowded = rows <= _FEW_ROWS and min(last.df / 2, self.best.df) > _CROWDED * problem.offset.size
+        if not self.landmarks.sparse or self.small or crowded:
             return False
         least = min(self.points, key=lambda point: point.loss)
         risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)
