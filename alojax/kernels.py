@@ -74,7 +74,7 @@ class Polynomial(Kernel):
         return (xp.vecdot(a, b) + self.constant) ** int(self.degree)
 
 
-def _names_of(length: Any, kept: tuple[Names, ...]) -> tuple[Names, ...]:
+def _names_of(length: object, kept: tuple[Names, ...]) -> tuple[Names, ...]:
     """``dataclasses.replace`` passes on the names of the old lengths. They hold for a JAX array of that shape."""
     if kept and isinstance(length, jax.Array) and length.shape == (len(kept[0].labels),):
         return kept

@@ -4,18 +4,18 @@ Any JAX function ``(y, z)`` that returns a scalar is a loss too.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ._backend.arrays import Array, overwrite, stop_gradient, xp
+from ._backend.arrays import Array, Numeric, overwrite, stop_gradient, xp
 from ._backend.precision import by_precision
 from ._backend.snapshot import snapshot
 from ._data import domain as _domain
 from ._data.stored import replaced
+from ._data.types import JaxFunction
 from ._model import function as _function
 from ._model import links as _links
 from ._model import loss as _loss
@@ -316,10 +316,10 @@ class Custom(_loss.Loss):
         built-in metrics. Without one, they take ``z`` as it is.
     """
 
-    fn: Callable[..., Any] = eqx.field(converter=_function.as_pytree)
+    fn: JaxFunction = eqx.field(converter=_function.as_pytree)
     outputs: int | None = eqx.field(static=True, default=None, kw_only=True)
-    prox: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
-    mean: Callable[..., Any] | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
+    prox: JaxFunction | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
+    mean: JaxFunction | None = eqx.field(converter=_function.as_optional_pytree, default=None, kw_only=True)
     arbitrary_level: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
@@ -353,15 +353,15 @@ class Custom(_loss.Loss):
         return replaced(self, fn=snapshot(self.fn, _loss_of_row, labels, predictions), prox=prox, mean=mean)
 
 
-def _loss_of_row(fn: Callable[..., Any], y: Array, z: Array) -> Array:
+def _loss_of_row(fn: JaxFunction, y: Array, z: Array) -> Array:
     return _function.call_on_row(fn, "loss", y, z)
 
 
-def _prox_of_row(prox: Callable[..., Any], y: Array, v: Array, t: Array) -> Array:
+def _prox_of_row(prox: JaxFunction, y: Array, v: Array, t: Array) -> Array:
     return _function.call_for_scalar(prox, "loss's prox", "It takes the scalars y, v and t.", y, v, t)
 
 
-def _pieces(kinks: list[Array], slopes: list[Any]) -> tuple[Array, Array]:
+def _pieces(kinks: list[Array], slopes: list[Numeric]) -> tuple[Array, Array]:
     return xp.stack(kinks), xp.stack([xp.zeros_like(kinks[0]) + slope for slope in slopes])
 
 

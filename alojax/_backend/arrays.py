@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
@@ -14,6 +15,9 @@ from .choice import on_host
 
 Array: TypeAlias = np.ndarray | jax.Array
 Index: TypeAlias = Array | slice
+Subscript: TypeAlias = Index | int | tuple[Index | int | EllipsisType, ...]
+Numeric: TypeAlias = Array | float
+Boolean: TypeAlias = Array | np.bool_ | bool
 R = TypeVar("R")
 
 _SHORT_SUM = 2048
@@ -38,7 +42,7 @@ def to_backend(tree: R) -> R:
     return to_numpy(tree) if on_host() else tree
 
 
-def put(array: Array, index: Any, values: Any) -> Array:
+def put(array: Array, index: Subscript, values: Numeric) -> Array:
     """A copy with ``values`` at ``index``."""
     if not on_host():
         return jnp.asarray(array).at[index].set(values)
@@ -47,7 +51,7 @@ def put(array: Array, index: Any, values: Any) -> Array:
     return changed
 
 
-def overwrite(array: Array, index: Any, values: Any) -> Array:
+def overwrite(array: Array, index: Subscript, values: Numeric) -> Array:
     """`put` for an array that is not read again, which the host need not copy."""
     if not on_host():
         return put(array, index, values)
@@ -136,7 +140,9 @@ def _(arrays: Sequence[Array], changes: Sequence[Array]) -> tuple[tuple[Array, .
     return _summed_together(*arrays), tuple(change.sum(axis=-1) for change in changes)
 
 
-def _reduced(arrays: Sequence[Array], combine: Callable[..., Array], axes: Sequence[int], initial: float = 0) -> Any:
+def _reduced(
+    arrays: Sequence[Array], combine: Callable[..., Array], axes: Sequence[int], initial: float = 0
+) -> tuple[Array, ...]:
     """XLA makes a tree of kernels of a reduction only if it has one operand."""
     starts = tuple(np.array(initial, array.dtype) for array in arrays)
     if len(arrays) > 1:
@@ -149,7 +155,7 @@ def stop_gradient(tree: R) -> R:
     return tree if on_host() else jax.lax.stop_gradient(tree)
 
 
-def ratio(top: Any, bottom: Any) -> Array:
+def ratio(top: Numeric, bottom: Numeric) -> Array:
     """``top / bottom`` where ``bottom`` is positive and else 0, with finite derivatives."""
     return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), 0)
 
@@ -166,7 +172,7 @@ def weighted_totals(weights: Array, *arrays: Array) -> tuple[Array, ...]:
     return totals(*(xp.where(weights > 0, weights * array, 0) for array in arrays))
 
 
-def median_where(mask: Array, values: Array, otherwise: Any) -> Array:
+def median_where(mask: Array, values: Array, otherwise: Numeric) -> Array:
     """The median of the values in a mask, if there are any."""
     ascending, count = xp.sort(xp.where(mask, values, np.inf).ravel()), mask.sum()
     return xp.where(count > 0, (ascending[(count - 1) // 2] + ascending[count // 2]) / 2, otherwise)

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -32,8 +32,8 @@ class Backend:
 
     host: bool
     x64: bool
-    device: Any
-    traces: dict[Any, Any]
+    device: jax.Device | None
+    traces: dict[Hashable, Any]
 
 
 _ACTIVE: contextvars.ContextVar[Backend | None] = contextvars.ContextVar("backend", default=None)
@@ -57,12 +57,12 @@ def is_transforming() -> bool:
     return get_opaque_trace_state() != untransformed
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     """Whether any of the values is hidden by a transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def backend_for(X: Any = None, *, needs_jax: bool = False, needs_host: bool = False, models: int = 1) -> Backend:
+def backend_for(X: object = None, *, needs_jax: bool = False, needs_host: bool = False, models: int = 1) -> Backend:
     """The host, unless there is a reason for JAX. A call within another keeps its backend where it can."""
     outer = _ACTIVE.get()
     if is_transforming():
@@ -129,10 +129,10 @@ def _strategy() -> str | None:
     return forced
 
 
-def _suits_an_accelerator(X: Any, models: int) -> bool:
+def _suits_an_accelerator(X: object, models: int) -> bool:
     if isinstance(X, jax.Array) and any(device.platform != "cpu" for device in X.devices()):
         return True
-    shape: Any = getattr(X, "shape", ())
+    shape: tuple[int, ...] = getattr(X, "shape", ())
     operations = float(shape[0]) * shape[1] * min(shape) if len(shape) == 2 else 0
     return (
         operations * max(models / _FITS_PER_SEARCH, 1) >= _WORTH_AN_ACCELERATOR and default_device().platform != "cpu"

@@ -5,12 +5,13 @@ Each holds memory and mappings, hundreds for a large one, and a process that rea
 
 import contextvars
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 
+from .arrays import Array
 from .choice import batches_problems, on_host
 from .sharding import readable
 
@@ -24,17 +25,17 @@ _TRACING = contextvars.ContextVar("tracing", default=False)
 class Layout(NamedTuple):
     """All of a pytree but its arrays."""
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     others: tuple[tuple[int, type, Hashable], ...]
 
-    def filled(self, arrays: Any) -> Any:
+    def filled(self, arrays: Iterable[object]) -> Any:
         leaves = list(arrays)
         for position, _, leaf in self.others:
             leaves.insert(position, leaf)
         return self.structure.unflatten(leaves)
 
 
-def split_arrays(tree: Any) -> tuple[list[Any], Layout]:
+def split_arrays(tree: object) -> tuple[list[Array], Layout]:
     leaves, structure = jax.tree.flatten(tree)
     others = tuple((position, type(leaf), leaf) for position, leaf in enumerate(leaves) if not eqx.is_array(leaf))
     return [leaf for leaf in leaves if eqx.is_array(leaf)] if others else leaves, Layout(structure, others)
@@ -56,15 +57,17 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 class _Output(eqx.Module):
-    arrays: list[Any]
+    arrays: list[Array]
     layout: Layout = eqx.field(static=True)
 
 
 @functools.lru_cache(maxsize=_PROGRAMS)
-def _program(fn: Callable[..., Any], layout: Layout, shapes: Any, batched: bool) -> Callable[[Any], _Output]:
+def _program(
+    fn: Callable[..., object], layout: Layout, shapes: Hashable, batched: bool
+) -> Callable[[list[Array]], _Output]:
     """JAX frees what it compiled for a function once the function is gone, so each program has one of its own."""
 
-    def run(arrays: Any) -> _Output:
+    def run(arrays: Iterable[Array]) -> _Output:
         (args, kwargs), token = layout.filled(arrays), _TRACING.set(True)
         try:
             # Accelerators would otherwise round the terms of a product to 8 or 11 bits.

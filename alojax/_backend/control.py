@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .arrays import Array, Index, anywhere, overwrite, xp
+from .arrays import Array, Boolean, Index, Numeric, anywhere, overwrite, xp
 from .choice import batches_problems, on_host
 
 R = TypeVar("R")
 S = TypeVar("S")
 
 
-def while_loop(unfinished: Callable[[S], Any], step: Callable[[S], S], state: S) -> S:
+def while_loop(unfinished: Callable[[S], Boolean], step: Callable[[S], S], state: S) -> S:
     if not on_host():
         return lax.while_loop(unfinished, step, state)
     while unfinished(state):
@@ -52,7 +52,7 @@ def choose(holds: Array, then: R, otherwise: R) -> R:
     if on_host() and not holds.ndim:
         return then if holds else otherwise
 
-    def one(a: Any, b: Any) -> Array:
+    def one(a: Numeric, b: Numeric) -> Array:
         return xp.where(holds.reshape(holds.shape + (1,) * (max(xp.ndim(a), xp.ndim(b)) - holds.ndim)), a, b)
 
     return jax.tree.map(one, then, otherwise)
@@ -99,18 +99,20 @@ def if_needed(needed: Array, then: Callable[[], R], otherwise: Callable[[], R]) 
     return otherwise() if on_host() and not needed.any() else then()
 
 
-def at_size(needed: Array, padded_sizes: Sequence[int], fn: Callable[[int], R], beyond: Any = None) -> R:
+def at_size(
+    needed: Array, padded_sizes: Sequence[int], fn: Callable[[int], R], beyond: Callable[[], R] | None = None
+) -> R:
     """``fn`` of a size that holds what is ``needed``: exactly that on the host, and in JAX one of a few.
 
     Past the largest it is ``beyond()`` or, without that, ``fn`` of the largest.
     """
     if on_host():
         return beyond() if beyond and needed > padded_sizes[-1] else fn(int(min(needed, padded_sizes[-1])))
-    branches = [functools.partial(fn, size) for size in padded_sizes] + [beyond] * bool(beyond)
+    branches = [functools.partial(fn, size) for size in padded_sizes] + ([beyond] if beyond else [])
     return switch(jnp.sum(needed > jnp.asarray(padded_sizes)), branches)
 
 
-def scan(step: Callable[[S, Any], tuple[S, Any]], state: S, inputs: Any) -> tuple[S, Any]:
+def scan(step: Callable[[S, Any], tuple[S, R]], state: S, inputs: Any) -> tuple[S, R]:
     if not on_host():
         return lax.scan(step, state, inputs)
     (arrays, structure), outputs = jax.tree.flatten(inputs), []
@@ -143,11 +145,11 @@ def in_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
     return jax.tree.map(lambda array: array.reshape(chunks.size, *array.shape[2:])[:count], found)
 
 
-def accumulate(fn: Callable[[Array], tuple[Any, Any]], zeros: Any, count: int, batch: int = 1) -> tuple[Any, Any]:
+def accumulate(fn: Callable[[Array], tuple[Any, R]], zeros: Any, count: int, batch: int = 1) -> tuple[Any, R]:
     """For the indices below ``count``, so many at a time: the sum of ``fn``'s first results, and all its second."""
     fn = fn if on_host() else jax.checkpoint(fn)
 
-    def add(total: Any, indices: Array) -> tuple[Any, Any]:
+    def add(total: Any, indices: Array) -> tuple[Any, R]:
         if batch == 1:
             term, kept = fn(indices[0])
         else:
@@ -159,7 +161,7 @@ def accumulate(fn: Callable[[Array], tuple[Any, Any]], zeros: Any, count: int, b
     return total, kept if batch == 1 else jax.tree.map(lambda array: xp.concatenate(array)[:count], kept)
 
 
-def opaque(fn: Callable[..., R], *args: Any) -> R:
+def opaque(fn: Callable[..., R], *args: object) -> R:
     """Call ``fn`` out of sight of differentiation and, on a CPU, one element of a ``vmap`` at a time.
 
     Every loop and factorization runs under this. One by one, each loop stops when its own problem is solved and each
@@ -170,7 +172,7 @@ def opaque(fn: Callable[..., R], *args: Any) -> R:
         return fn(*args)
     arrays, static = eqx.partition(args, eqx.is_array)
 
-    def call(arrays: Any) -> R:
+    def call(arrays: tuple[object, ...]) -> R:
         return fn(*eqx.combine(arrays, static))
 
     mapped = call if batches_problems() else jax.custom_batching.sequential_vmap(call)
@@ -184,5 +186,5 @@ def in_any_element(flag: jax.Array) -> jax.Array:
 
 
 @in_any_element.def_vmap
-def _(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+def _(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
     return in_any_element(flag.any(axis=0)), False

@@ -7,7 +7,7 @@ given only what it does in one thread.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,14 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from .arrays import Array
+from .arrays import Array, Numeric
 from .choice import on_host
 from .control import opaque
 from .derivatives import with_derivative
 from .sharding import is_sharded
+
+R = TypeVar("R")
+
 
 _ONE_THREAD = 96
 """Up to this size, a factorization is too small for LAPACK to start threads."""
@@ -156,7 +159,7 @@ def diagonal_of(matrix: Array) -> Array:
     return matrix.diagonal() if on_host() else lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
-def plus_diagonal(matrix: Array, diagonal: Any) -> Array:
+def plus_diagonal(matrix: Array, diagonal: Numeric) -> Array:
     """For a matrix that is not read again."""
     if not on_host():
         return matrix + (diagonal * jnp.eye(len(matrix))).astype(matrix.dtype)
@@ -178,11 +181,11 @@ def _by_elimination(matrix: Array) -> Array:
 
 
 @functools.cache
-def _lapack(name: str, dtype: np.dtype[Any]) -> Callable[..., Any]:
+def _lapack(name: str, dtype: np.dtype) -> Callable[..., Any]:
     return scipy.linalg.get_lapack_funcs(name, dtype=dtype)
 
 
-def _or_nan(factorize: Callable[[Any], Any], matrix: Array, void: Callable[[], Any]) -> Any:
+def _or_nan(factorize: Callable[[Array], R], matrix: Array, void: Callable[[], R]) -> R:
     try:
         return factorize(matrix) if np.isfinite(matrix.sum()) else void()
     except np.linalg.LinAlgError:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,8 +15,10 @@ from .compilation import compiled
 from .memory import padded
 from .sharding import is_sharded
 
+R = TypeVar("R")
 
-def as_mesh(mesh: Any) -> Mesh | None:
+
+def as_mesh(mesh: object) -> Mesh | None:
     """Check a ``mesh`` argument."""
     if mesh is not None and not (isinstance(mesh, Mesh) and mesh.local_devices):
         raise ValueError(
@@ -37,7 +39,7 @@ class Batched:
     to the others. Then all get all results, so that every process goes on to make the same decisions and calls.
     """
 
-    def __init__(self, fn: Callable[..., Any], shared: Any, each: int, mesh: Mesh | None) -> None:
+    def __init__(self, fn: Callable[..., object], shared: object, each: int, mesh: Mesh | None) -> None:
         if mesh is not None and any(map(is_sharded, jax.tree.leaves(shared))):
             raise ValueError(
                 "X is split between devices by rows, but mesh would give each device all of it. Leave mesh out, or "
@@ -46,7 +48,7 @@ class Batched:
         self._fn, self._mesh, self.size = fn, mesh, each * device_count(mesh)
         self._shared = self._place(shared, PartitionSpec())
 
-    def __call__(self, batch: Any, common: Any = None) -> Any:
+    def __call__(self, batch: object, common: object = None) -> Any:
         """From NumPy arrays with a leading axis, to results with one of ``size``. The last element fills the rest."""
         batch = jax.tree.map(lambda array: padded(array, self.size), batch)
         if self._mesh is None:
@@ -54,13 +56,13 @@ class Batched:
         common, batch = self._place(common, PartitionSpec()), self._place(batch, PartitionSpec(self._mesh.axis_names))
         return to_numpy(_on_mesh(self._fn, self._shared, common, batch, self._mesh))
 
-    def doing(self, fn: Callable[..., Any]) -> "Batched":
+    def doing(self, fn: Callable[..., object]) -> "Batched":
         """Another function of the same ``shared``."""
         other = copy.copy(self)
         other._fn = fn
         return other
 
-    def _place(self, tree: Any, spec: PartitionSpec) -> Any:
+    def _place(self, tree: R, spec: PartitionSpec) -> R:
         if self._mesh is None:
             return tree
         sharding, (arrays, static) = NamedSharding(self._mesh, spec), eqx.partition(to_numpy(tree), eqx.is_array)
@@ -71,13 +73,13 @@ class Batched:
 
 
 @compiled
-def _on_one(fn: Callable[..., Any], shared: Any, common: Any, batch: Any) -> Any:
+def _on_one(fn: Callable[..., object], shared: object, common: object, batch: object) -> Any:
     one = functools.partial(fn, shared, common)
     return jax.vmap(one)(batch) if batches_problems() else jax.lax.map(one, batch)
 
 
 @compiled
-def _on_mesh(fn: Callable[..., Any], shared: Any, common: Any, batch: Any, mesh: Mesh) -> Any:
+def _on_mesh(fn: Callable[..., object], shared: object, common: object, batch: object, mesh: Mesh) -> Any:
     arrays, static = eqx.partition((shared, common), eqx.is_array)
 
     def on_device(arrays: Any, batch: Any) -> Any:

@@ -1,7 +1,5 @@
 """The working precision, and the tolerances that follow from it."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -11,12 +9,12 @@ LOST_DIGITS = 1e-3
 _DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
 
 
-def working_dtype() -> np.dtype[Any]:
+def working_dtype() -> np.dtype:
     """float64 on the host. In JAX, only if the caller has enabled it."""
     return _DOUBLE if jax.enable_x64.value else _SINGLE
 
 
-def as_floats(value: Any) -> np.ndarray:
+def as_floats(value: object) -> np.ndarray:
     """A NumPy array of the working precision."""
     return np.asarray(value, working_dtype())
 

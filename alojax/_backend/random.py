@@ -14,7 +14,7 @@ from .choice import is_traced, on_host
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def as_key(key: Any) -> Array:
+def as_key(key: object) -> Array:
     """The two words of a key, from a JAX key or an integer."""
     if not isinstance(key, numbers.Integral | np.ndarray | jax.Array):
         raise ValueError(f"key is {key!r}, and must be an integer or a JAX key.")
@@ -26,7 +26,7 @@ def as_key(key: Any) -> Array:
     return np.array(divmod(int(given) % 2**64, 2**32), np.uint32)
 
 
-def fold_in(key: Array, number: Any) -> Array:
+def fold_in(key: Array, number: int | Array) -> Array:
     """Another key for each number."""
     return xp.concatenate(_threefry(key, xp.asarray(number, np.uint32).reshape(1)))
 

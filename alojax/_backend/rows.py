@@ -5,8 +5,8 @@ The host runs it on blocks of one fixed length, so it is compiled once whatever 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from .arrays import Array
 from .choice import in_jax, on_host
 from .compilation import Layout, split_arrays
 
+R = TypeVar("R")
+
+
 _BLOCK = 2048
 """In numbers. A call takes about as long to start as to evaluate a loss on so many."""
 _FEW = 8
@@ -23,7 +26,9 @@ _FEW = 8
 _KERNELS = 128
 
 
-def over_rows(fn: Callable[..., Any], given: Any, *arrays: Any, axes: Sequence[int] = (), whole: bool = False) -> Any:
+def over_rows(
+    fn: Callable[..., Any], given: object, *arrays: Array, axes: Sequence[int] = (), whole: bool = False
+) -> Any:
     """``fn(given, *row)`` for each row of the arrays, whose leading axes broadcast against each other.
 
     Parameters
@@ -50,7 +55,9 @@ def over_rows(fn: Callable[..., Any], given: Any, *arrays: Any, axes: Sequence[i
     )
 
 
-def _in_blocks(fn: Any, given: Any, arrays: Sequence[Any], leading: list[tuple[int, ...]], whole: bool) -> Any:
+def _in_blocks(
+    fn: Callable[..., Any], given: object, arrays: Sequence[Array], leading: list[tuple[int, ...]], whole: bool
+) -> Any:
     batch = np.broadcast_shapes(*leading)
     shapes = tuple(np.shape(array)[len(shape) :] for array, shape in zip(arrays, leading, strict=True))
     block = _FEW if whole else max(_BLOCK // max(1, *map(math.prod, shapes)), _FEW)
@@ -68,7 +75,7 @@ def _in_blocks(fn: Any, given: Any, arrays: Sequence[Any], leading: list[tuple[i
     kernel = _kernel(fn, layout, shapes, tuple(np.shape(each) for each in parameters), whole)
     started = [kernel(parameters, *each) for each in zip(*padded, strict=True)]
 
-    def joined(*parts: Any) -> Array:
+    def joined(*parts: Array) -> Array:
         rows = np.asarray(parts[0]) if blocks == 1 else np.concatenate([np.asarray(part) for part in parts])
         return rows[:count].reshape(batch + rows.shape[1:])
 
@@ -76,8 +83,10 @@ def _in_blocks(fn: Any, given: Any, arrays: Sequence[Any], leading: list[tuple[i
 
 
 @functools.lru_cache(maxsize=_KERNELS)
-def _kernel(fn: Callable[..., Any], layout: Layout, shapes: Any, parameter_shapes: Any, whole: bool) -> Any:
-    def run(parameters: Any, *block: Any) -> Any:
+def _kernel(
+    fn: Callable[..., R], layout: Layout, shapes: Hashable, parameter_shapes: Hashable, whole: bool
+) -> Callable[..., R]:
+    def run(parameters: list[Array], *block: Array) -> R:
         with in_jax():
             of_row = functools.partial(fn, layout.filled(parameters))
             return jax.lax.map(lambda row: of_row(*row), block) if whole else jax.vmap(of_row)(*block)

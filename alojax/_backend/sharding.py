@@ -10,13 +10,15 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from .arrays import Array
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _PER_ROW = 32
 
 
-def is_sharded(array: Any) -> bool:
+def is_sharded(array: object) -> bool:
     """Whether an array is split between devices or, if it is traced and that cannot be seen, may be."""
     if isinstance(array, jax.core.Tracer):
         mesh = jax.typeof(array).sharding.mesh
@@ -24,7 +26,7 @@ def is_sharded(array: Any) -> bool:
     return isinstance(array, jax.Array) and not array.is_fully_replicated
 
 
-def partitioned(X: Any) -> Any:
+def partitioned(X: Any) -> Array:
     """X where it lies, on a mesh whose axes leave the partitioning of the work to the compiler."""
     if not is_sharded(X):
         return X

@@ -4,15 +4,15 @@ Compiled code is found by what a function computes, and not by its identity. So 
 compiles nothing, and one that reads a changed global takes the new value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
-from .arrays import Array, to_backend
+from .arrays import Array, Numeric, to_backend
 from .choice import in_jax, is_transforming, traces_of_call
 from .compilation import split_arrays
 from .precision import working_dtype
@@ -47,7 +47,7 @@ class Snapshot(Tree):
     constants: list[Array]
     program: Program = static()
 
-    def __call__(self, *arguments: Any) -> jax.Array:
+    def __call__(self, *arguments: Numeric) -> jax.Array:
         inputs = (*self.constants, *self.parameters, *arguments)
         typed = [
             jnp.asarray(value, var.aval.dtype) for value, var in zip(inputs, self.program.jaxpr.invars, strict=True)
@@ -55,7 +55,7 @@ class Snapshot(Tree):
         return jax.core.eval_jaxpr(self.program.jaxpr, [], *typed)[0]
 
 
-def snapshot(fn: Any, call: Callable[..., Any], *shapes: tuple[int, ...], order: int = 2) -> Snapshot:
+def snapshot(fn: object, call: Callable[..., Array], *shapes: tuple[int, ...], order: int = 2) -> Snapshot:
     """Trace ``call(fn, *arrays)`` for float arrays of these shapes. It will be differentiated ``order`` times."""
     if isinstance(fn, Snapshot):
         return fn
@@ -74,11 +74,11 @@ def snapshot(fn: Any, call: Callable[..., Any], *shapes: tuple[int, ...], order:
     return Snapshot(parameters, to_backend([_as_array(each) for each in constants]), program)
 
 
-def _as_array(constant: Any) -> Any:
+def _as_array(constant: object) -> Array:
     return constant if isinstance(constant, jax.Array) else np.asarray(constant)
 
 
-def _without_float_literals(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
+def _without_float_literals(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     """The same, taking those numbers and then its constants before its arguments."""
     variables, values = [], []
 
@@ -104,10 +104,10 @@ def _described(jaxpr: Any, arguments: int, order: int) -> str:
     if not order or ("custom_jvp" not in text and "custom_vjp" not in text):
         return text
 
-    def total(own: Any, constants: Any) -> Any:
+    def total(own: Sequence[Array], constants: Sequence[Array]) -> Numeric:
         return jnp.sum(jax.core.eval_jaxpr(jaxpr, [], *constants, *own)[0])
 
-    def gradient(own: Any, constants: Any) -> Any:
+    def gradient(own: Sequence[Array], constants: Sequence[Array]) -> Numeric:
         return sum(jnp.sum(part) for part in jax.grad(total)(own, constants))
 
     shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
@@ -118,14 +118,14 @@ def _described(jaxpr: Any, arguments: int, order: int) -> str:
     return f"{text}{traced.jaxpr}{_contents(traced.consts)}{_inner_constants(traced.jaxpr)}"
 
 
-def _inner_constants(jaxpr: Any) -> list[Any]:
+def _inner_constants(jaxpr: Jaxpr) -> list[object]:
     """The arrays that functions within it, such as a jitted one, have closed over. Its text leaves them out."""
-    found = []
+    found: list[object] = []
     for step in jaxpr.eqns:
         found += [_contents(getattr(value, "consts", ())) for value in step.params.values()]
         found += [_inner_constants(inner) for inner in jaxprs_in_params(step.params)]
     return found
 
 
-def _contents(constants: Any) -> list[int]:
+def _contents(constants: Iterable[Array]) -> list[int]:
     return [id(each) if isinstance(each, jax.core.Tracer) else hash(np.asarray(each).tobytes()) for each in constants]

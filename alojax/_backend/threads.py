@@ -5,7 +5,6 @@ import functools
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -49,7 +48,7 @@ def serial_blas(size: int) -> contextlib.AbstractContextManager[None]:
     return _LIMIT.held() if size < _MODEST else contextlib.nullcontext()
 
 
-def blas_for(X: Any) -> contextlib.AbstractContextManager[None]:
+def blas_for(X: object) -> contextlib.AbstractContextManager[None]:
     """For a whole call. Threads take longer to wake than a small product does, and would take cores from JAX's own."""
     shape = getattr(X, "shape", None) or (0, 0)
     is_large = math.prod(shape) * min(shape) > _SMALL_WORK

@@ -25,7 +25,7 @@ class Tree:
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False, repr=False))  # type: ignore[call-overload]
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
@@ -40,7 +40,7 @@ def remembered(method: Callable[..., R]) -> Callable[..., R]:
     """Keep the result of a method on the host. In JAX it may be traced, and must not outlive its trace."""
 
     @functools.wraps(method)
-    def call(self: Any, *arguments: int) -> R:
+    def call(self: object, *arguments: int) -> R:
         if not on_host():
             return method(self, *arguments)
         if (name := f"_remembered_{method.__name__}{arguments}") not in vars(self):

@@ -17,23 +17,24 @@ from .._data.arrays import as_array, as_rows, require
 from .._data.domain import classes
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status, flag
+from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.checks import Data, checked_data, checked_metric
 from .._inputs.sets import training_weights
 from .._model.function import name_of
 from .._model.links import GREATEST_LOG_ODDS, Identity, Labels, Link, Logit, Margin, Ranking, Supplied
 from .._model.loss import Loss
-from .._model.metric import BoundMetric, as_metric, bound, reads_labels, reads_mean, scale_read_by, unbound
+from .._model.metric import BoundMetric, HeldMetric, as_metric, bound, reads_labels, reads_mean, scale_read_by, unbound
 from .._risk.result import HeldOut, Risk, as_risk, completed
 from .._risk.scoring import Scorer
 from .plan import Plan
 
 
-def is_estimator(box: Any) -> bool:
+def is_estimator(box: object) -> bool:
     """Whether it follows scikit-learn's interface."""
     return hasattr(box, "fit") and hasattr(box, "predict")
 
 
-def holds_classes(box: Any) -> bool:
+def holds_classes(box: object) -> bool:
     """Whether a black box is a classifier: by its tag or, if it has none, by what it offers."""
     if not is_estimator(box):
         return False
@@ -55,7 +56,9 @@ def _tags(estimator: Any) -> Any:
         return None
 
 
-def checked_for_box(box: Any, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Data:
+def checked_for_box(
+    box: BlackBox, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, offset: Numbers | None, metric: HeldMetric
+) -> Data:
     """Convert the data. An estimator reads X by its own rules, so that is only counted."""
     if isinstance(box, type | Loss) or not (callable(box) or is_estimator(box)):
         raise ValueError(
@@ -100,7 +103,7 @@ class Clones:
         The number of classes, if that has a column for each.
     """
 
-    def __init__(self, estimator: Any, X: Any, y: Any, weighted: bool, metric: Any) -> None:
+    def __init__(self, estimator: Any, X: MatrixLike, y: ArrayLike, weighted: bool, metric: HeldMetric) -> None:
         from sklearn.utils import indexable
 
         self._estimator, self._keyword = estimator, _weights_keyword(estimator) if weighted else None
@@ -117,7 +120,7 @@ class Clones:
             self.outputs = count if count > 2 else getattr(unbound(metric), "outputs", None)
         self.checked_metric = checked_metric(self.metric, self._y, self.outputs)
 
-    def rows(self, index: np.ndarray) -> Any:
+    def rows(self, index: np.ndarray) -> MatrixLike:
         from sklearn.utils import _safe_indexing  # despite its name, a documented function
 
         return _safe_indexing(self._X, index)
@@ -162,7 +165,7 @@ def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
     return box_risk(data, predictions.astype(data.y.dtype), plan._replace(metric=metric))
 
 
-def estimator_predictions(fitted: Any, metric: Any, X: Any, outputs: int | None = None) -> np.ndarray:
+def estimator_predictions(fitted: Any, metric: HeldMetric, X: MatrixLike, outputs: int | None = None) -> np.ndarray:
     """What the metric needs of a fitted estimator, as a member of a bag."""
     found, link = _response(fitted, metric, X, outputs)
     if isinstance(link, Logit) and not isinstance(scale_read_by(metric), Margin | Ranking):
@@ -171,7 +174,7 @@ def estimator_predictions(fitted: Any, metric: Any, X: Any, outputs: int | None 
     return found
 
 
-def _link_for(estimator: Any, metric: Any, has_mean: bool) -> Link:
+def _link_for(estimator: Any, metric: HeldMetric, has_mean: bool) -> Link:
     """The scale that the metric asks of the estimator.
 
     A classifier has several to choose from. It ``has_mean`` if it gives the probability of a y that is 0 or 1.
@@ -183,7 +186,7 @@ def _link_for(estimator: Any, metric: Any, has_mean: bool) -> Link:
     return (Margin if isinstance(scale_read_by(metric), Margin | Ranking) else Logit)(of_classifier=True)
 
 
-def _response(fitted: Any, metric: Any, X: Any, outputs: int | None) -> tuple[np.ndarray, Link]:
+def _response(fitted: Any, metric: HeldMetric, X: MatrixLike, outputs: int | None) -> tuple[np.ndarray, Link]:
     """Predictions, and their scale. Where margins are the log-odds they serve, since no rounding has tied them."""
     has_mean = isinstance(metric, BoundMetric) and isinstance(metric.link, Logit)
     wanted = _link_for(fitted, metric, has_mean)
@@ -214,13 +217,13 @@ def _response(fitted: Any, metric: Any, X: Any, outputs: int | None) -> tuple[np
     )
 
 
-def _per_row(name: str, method: Callable[[Any], Any], X: Any) -> np.ndarray:
+def _per_row(name: str, method: Callable[[MatrixLike], ArrayLike], X: MatrixLike) -> np.ndarray:
     with as_called():
         found = method(X)
     return as_rows(f"The estimator's {name}", found, np.shape(X)[0], "the test set")
 
 
-def _probabilities(fitted: Any, X: Any, count: int) -> np.ndarray:
+def _probabilities(fitted: Any, X: MatrixLike, count: int) -> np.ndarray:
     """A column per class, which is 0 for a class that the fit never saw."""
     found = np.zeros((np.shape(X)[0], count))
     with as_called():

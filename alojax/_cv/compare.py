@@ -1,7 +1,6 @@
 """The difference between two risks on the same rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -9,7 +8,9 @@ import numpy as np
 from .._backend.arrays import Array, to_numpy, xp
 from .._backend.compilation import compiled
 from .._data.stored import Stored, replaced
+from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method
+from .._model.metric import MetricLike
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail
@@ -55,18 +56,18 @@ class Difference(Stored):
 
 @entry_point
 def compare(
-    model_a: Any,
-    model_b: Any,
-    X: Any,
-    y: Any,
-    X_b: Any = None,
+    model_a: Model | BlackBox,
+    model_b: Model | BlackBox,
+    X: MatrixLike,
+    y: ArrayLike,
+    X_b: MatrixLike | None = None,
     *,
-    estimator: Callable[..., Any] = alo,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    estimator: Callable[..., Risk] = alo,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
 ) -> Difference:
     """The risk of ``model_a`` minus that of ``model_b``, paired row by row, which makes its error far smaller.
 
@@ -84,8 +85,12 @@ def compare(
     estimate = as_estimator(
         estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
-    both = isinstance(model_a, Model) and isinstance(model_b, Model)
-    if both and estimate.metric is None and not eqx.tree_equal(to_numpy(loss_of(model_a)), to_numpy(loss_of(model_b))):
+    if (
+        isinstance(model_a, Model)
+        and isinstance(model_b, Model)
+        and estimate.metric is None
+        and not eqx.tree_equal(to_numpy(loss_of(model_a)), to_numpy(loss_of(model_b)))
+    ):
         raise ValueError("The two models have different losses, and so different default metrics. Give one metric.")
     if X_b is not None and np.shape(X_b)[:1] != np.shape(X)[:1]:
         raise ValueError(f"X_b has shape {np.shape(X_b)}, but X has {np.shape(X)}. Give columns for the same rows.")

@@ -21,10 +21,13 @@ from .._data.arrays import as_array
 from .._data.domain import as_leaf
 from .._data.status import ConvergenceWarning, warn
 from .._data.stored import Stored
+from .._data.types import ArrayLike, JaxFunction, MatrixLike, Numbers
 from .._inputs.checks import checked_data
 from .._inputs.entry import entry_point
 from .._inputs.sets import removed_fraction
 from .._model.function import as_pytree, call_for_scalar
+from .._model.metric import MetricLike
+from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.variance import centred_terms
 
@@ -36,8 +39,8 @@ class MEstimator(Stored):
     is part of the first. ``start`` is a first guess: a number, an array or a pytree of them.
     """
 
-    train_loss: Callable[..., Any] = eqx.field(converter=as_pytree)
-    test_loss: Callable[..., Any] = eqx.field(converter=as_pytree)
+    train_loss: JaxFunction = eqx.field(converter=as_pytree)
+    test_loss: JaxFunction = eqx.field(converter=as_pytree)
     start: Any = eqx.field(converter=lambda start: _as_parameters(start))
 
 
@@ -70,14 +73,14 @@ class Variances(Stored):
 
 @entry_point
 def cv_variance(
-    model: Any,
-    X: Any,
-    y: Any = None,
+    model: Model | MEstimator,
+    X: MatrixLike,
+    y: ArrayLike | None = None,
     *,
     folds: int = 10,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
 ) -> Variances:
     """Estimate, from one fit, how much less k-fold varies than testing on one of its folds.
@@ -114,7 +117,7 @@ def _variances(own: Array, through: Array, count: Array, folds: int) -> Variance
 
 
 def _as_parameters(start: Any) -> Any:
-    def is_array(node: Any) -> bool:
+    def is_array(node: object) -> bool:
         return isinstance(node, list) and all(isinstance(entry, numbers.Number) for entry in node)
 
     return jax.tree.map(as_leaf, start, is_leaf=is_array)
@@ -146,7 +149,9 @@ class _RowLoss:
         return total
 
 
-def _m_estimator_terms(model: MEstimator, X: Any, y: Any, weights: Any, frequency: bool) -> tuple[Array, Array, Array]:
+def _m_estimator_terms(
+    model: MEstimator, X: MatrixLike, y: ArrayLike | None, weights: ArrayLike | None, frequency: bool
+) -> tuple[Array, Array, Array]:
     """The terms of `VarianceComponents`, and the number of observations."""
     X = as_array("X", X)
     flat, labels = X.reshape(len(X), -1), np.zeros(len(X), working_dtype()) if y is None else y
@@ -196,7 +201,7 @@ def _test_loss(model: MEstimator, theta: Array, *row: Array) -> Array:
     return _of_row(model.test_loss, "test_loss", model.start, theta, row)
 
 
-def _of_row(loss: Callable[..., Any], role: str, start: Any, theta: Array, row: tuple[Array, ...]) -> Array:
+def _of_row(loss: JaxFunction, role: str, start: object, theta: Array, row: tuple[Array, ...]) -> Array:
     argument: Any = row if len(row) > 1 else row[0]
     parameters, remedy = ravel_pytree(start)[1](xp.asarray(theta)), "Write it for one row: it takes (row, parameters)."
     return call_for_scalar(loss, role, remedy, argument, parameters)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from .._backend.arrays import to_backend
 from .._data.status import quiet
+from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
 from .._inputs.splits import listed_folds
 from .._linalg.matrix_free import Probing, as_probing
-from .._model.metric import as_metric
+from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail
@@ -42,7 +43,7 @@ class Abilities(NamedTuple):
     fits: int | None = 1
 
 
-_ABILITIES: dict[Any, Abilities] = {
+_ABILITIES: dict[Callable[..., Risk], Abilities] = {
     alo: Abilities("alo", one_step=True, traceable=True),
     loo: Abilities("loo", traceable=True, fits=None),
     kfold: Abilities("kfold", traceable=True, fits=32),
@@ -57,25 +58,25 @@ class Estimator:
     function: Callable[..., Risk]
     abilities: Abilities
     options: dict[str, Any]
-    weights: Any = None
-    offset: Any = None
-    metric: Any = None
+    weights: ArrayLike | None = None
+    offset: Numbers | None = None
+    metric: HeldMetric = None
     frequency: bool = False
-    groups: Any = None
+    groups: ArrayLike | None = None
     tolerance: float | None = None
     """The relative error that a search allows in the values of ALO that decide its choice, or None for any."""
 
-    def __call__(self, model: Any, X: Any, y: Any, uncertainty: Any) -> Risk:
+    def __call__(self, model: Model | BlackBox, X: MatrixLike, y: ArrayLike, uncertainty: bool | Detail) -> Risk:
         """The risk, in the active backend's arrays."""
         common = {name: value for name in _COMMON if _is_set(value := getattr(self, name))}
         return to_backend(self.function(model, X, y, **self.options, **common, uncertainty=uncertainty))
 
-    def quietly(self, model: Any, X: Any, y: Any, detail: Detail) -> Risk:
+    def quietly(self, model: Model | BlackBox, X: MatrixLike, y: ArrayLike, detail: Detail) -> Risk:
         """For one trial of a search."""
         with quiet():
             return self(model, X, y, bool(detail))
 
-    def checked(self, model: Model, X: Any, y: Any) -> Inputs:
+    def checked(self, model: Model, X: MatrixLike, y: ArrayLike) -> Inputs:
         return checked(model, X, y, self.weights, self.offset, self.metric, self.probing.probes is not None)
 
     @property
@@ -100,7 +101,9 @@ class Estimator:
 _COMMON = ("weights", "offset", "metric", "frequency", "groups")
 
 
-def as_estimator(estimator: Any, X: Any, y: Any, tol: Any = None, **given: Any) -> Estimator:
+def as_estimator(
+    estimator: Callable[..., Risk], X: MatrixLike, y: ArrayLike, tol: float | None = None, **given: object
+) -> Estimator:
     """From a function or a partial one, and the call's own arguments, which prevail if they are set."""
     if not callable(estimator):
         raise ValueError(
@@ -124,7 +127,7 @@ def as_estimator(estimator: Any, X: Any, y: Any, tol: Any = None, **given: Any) 
     return Estimator(function, abilities, options, **common, tolerance=tolerance)
 
 
-def _abilities_of(function: Any, options: dict[str, Any]) -> Abilities:
+def _abilities_of(function: Callable[..., Risk], options: dict[str, Any]) -> Abilities:
     known = _ABILITIES.get(function) if isinstance(function, Hashable) else None
     if known is None:
         return Abilities()
@@ -132,5 +135,5 @@ def _abilities_of(function: Any, options: dict[str, Any]) -> Abilities:
     return known._replace(traceable=False, adapts=True) if options.get("tol") else known
 
 
-def _is_set(value: Any) -> bool:
+def _is_set(value: object) -> bool:
     return value is not None and value is not False

@@ -1,9 +1,9 @@
 """What a set of refits is to compute."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._inputs.sets import Sets
-from .._model.metric import is_pooled
+from .._model.metric import HeldMetric, is_pooled
 from .._risk.covariance import Detail
 
 _FEW_FOLDS = 32
@@ -17,7 +17,7 @@ class Plan(NamedTuple):
     to be so if the predictions are ``vector``s, too.
     """
 
-    metric: Any
+    metric: HeldMetric
     frequency: bool
     groups: Sets | None
     sets: Sets

@@ -1,7 +1,6 @@
 """The risk of a black box that is a JAX function ``(X, y, weights) -> predict``."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +16,12 @@ from .._backend.progress import progress
 from .._backend.snapshot import Snapshot, snapshot
 from .._data.arrays import as_array, as_rows
 from .._data.rows import on_rows
+from .._data.types import JaxFunction, Learner
 from .._inputs.checks import Data, checked_metric
 from .._inputs.sets import training_weights
 from .._model.function import as_pytree, name_of, traced_call
 from .._model.links import Margin, Returned
-from .._model.metric import BoundMetric, bound, scale_read_by
+from .._model.metric import BoundMetric, HeldMetric, bound, scale_read_by
 from .._risk.result import Risk
 from .black_box import box_risk, box_scorer
 from .plan import Plan
@@ -48,7 +48,7 @@ class Procedure(NamedTuple):
     blank: Array
 
 
-def checked_procedure(learn: Any, data: Data, metric: Any) -> Procedure:
+def checked_procedure(learn: Learner, data: Data, metric: HeldMetric) -> Procedure:
     """Train it twice, to see that it ignores the rows of weight 0 and predicts what the metric can score."""
     rows, columns = data.X.shape
     taken = procedure_snapshot(as_pytree(learn), rows, columns, rows)
@@ -65,12 +65,12 @@ def checked_procedure(learn: Any, data: Data, metric: Any) -> Procedure:
     return Procedure(taken, metric, jnp.full(predictions.shape[1:], jnp.where(leaks, jnp.nan, 0), predictions.dtype))
 
 
-def procedure_snapshot(learn: Callable[..., Any], rows: int, columns: int, new_rows: int) -> Snapshot:
+def procedure_snapshot(learn: Learner, rows: int, columns: int, new_rows: int) -> Snapshot:
     """The function ``(X, y, weights, X_new) -> predictions``, as the procedure is now."""
     return snapshot(learn, _train_and_predict, (rows, columns), (rows,), (rows,), (new_rows, columns), order=0)
 
 
-def _train_and_predict(learn: Callable[..., Any], X: Array, y: Array, weights: Array, X_new: Array) -> Array:
+def _train_and_predict(learn: Learner, X: Array, y: Array, weights: Array, X_new: Array) -> Array:
     return procedure_predictions(train(learn, X, y, weights), X_new)
 
 
@@ -93,13 +93,13 @@ def procedure_risk(procedure: Procedure, data: Data, plan: Plan) -> Risk:
     return box_risk(data, predictions, plan)
 
 
-def train(learn: Callable[..., Any], X: Array, y: Array, weights: Array) -> Any:
+def train(learn: Learner, X: Array, y: Array, weights: Array) -> JaxFunction:
     """Call a JAX procedure."""
     remedy = "It takes (X, y, weights), and returns a function. Wrap a learner in NumPy as a scikit-learn estimator."
     return traced_call(learn, "black box", remedy, X, y, weights)
 
 
-def procedure_predictions(predict: Any, X: Array) -> Array:
+def procedure_predictions(predict: JaxFunction, X: Array) -> Array:
     """By what a JAX procedure returned: one number per row, or a row of class probabilities."""
     if not callable(predict):
         raise ValueError(

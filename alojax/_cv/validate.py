@@ -1,16 +1,16 @@
 """Cross-validation by refits: leave-one-out, k-fold and one split."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 from .._data.frames import columns_of
+from .._data.types import ArrayLike, BlackBox, Folds, Key, MatrixLike, Numbers
 from .._inputs.checks import checked
 from .._inputs.entry import entry_point
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
-from .._model.metric import as_metric
+from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
-from .._risk.covariance import detail_of
+from .._risk.covariance import Detail, detail_of
 from .._risk.result import Risk, completed, warn_if_unreliable
 from .._solvers.diagnosis.case import Case
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
@@ -21,16 +21,16 @@ from .procedure import checked_procedure, procedure_risk
 
 @entry_point
 def loo(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model | BlackBox,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
     tol: float = 0.0,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     uncertainty: bool = True,
 ) -> Risk:
     """The leave-one-out risk, by refitting without each row or group.
@@ -60,18 +60,18 @@ def loo(
 
 @entry_point
 def kfold(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model | BlackBox,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    folds: Any = 10,
+    folds: Folds = 10,
     rescale: bool = False,
-    key: Any = 0,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    key: Key = 0,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     uncertainty: bool = True,
 ) -> Risk:
     """The k-fold risk, pooled over rows. It is that of models trained on all folds but one.
@@ -97,18 +97,18 @@ def kfold(
 
 @entry_point
 def holdout(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model | BlackBox,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    test: Any = 0.2,
+    test: Numbers = 0.2,
     rescale: bool = False,
-    key: Any = 0,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    key: Key = 0,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     uncertainty: bool = True,
 ) -> Risk:
     """The risk on one test set of the model trained on the other rows, whose ``predictions`` are NaN.
@@ -131,14 +131,14 @@ class _Call:
     def __init__(
         self,
         model: Any,
-        X: Any,
-        y: Any,
-        weights: Any,
-        offset: Any,
+        X: MatrixLike,
+        y: ArrayLike,
+        weights: ArrayLike | None,
+        offset: Numbers | None,
         metric: Any,
-        frequency: Any,
-        groups: Any,
-        wanted: Any,
+        frequency: bool,
+        groups: ArrayLike | None,
+        wanted: bool | Detail,
     ) -> None:
         if isinstance(model, Model):
             model, self.data, metric = checked(model, X, y, weights, offset, metric)

@@ -7,25 +7,27 @@ import numpy as np
 import scipy  # its sparse, which is slow to import, loads on first use
 from jax.core import Tracer
 
+from .._backend.arrays import Array
 from .._backend.choice import on_host
 from .._backend.precision import working_dtype
 from .._backend.sharding import is_sharded, partitioned, whole
 from .domain import REAL, Domain
 from .frames import KINDS, columns_of, from_frame, from_objects, from_series, is_series
 from .status import PrecisionWarning, warn
+from .types import MatrixLike, Numbers
 
 _REORDERED = 2**20
 """An X of at most so many entries is put in row order, so that an array and a data frame round alike."""
 
 
-def _is_finite(array: Any) -> Any:
+def _is_finite(array: Array) -> Array:
     return array.__array_namespace__().isfinite(array)
 
 
 _MISSING = Domain(REAL.description, _is_finite, "Drop or impute the missing (NaN) and infinite values.")
 
 
-def as_array(name: str, value: Any, classes: bool = False) -> Any:
+def as_array(name: str, value: Any, classes: bool = False) -> Array:
     """A real NumPy or JAX array, without copying one. A frame's categories are taken only as ``classes``."""
     if isinstance(value, jax.Array):
         array: Any = np.asarray(whole(value)) if on_host() else value
@@ -53,7 +55,7 @@ def as_array(name: str, value: Any, classes: bool = False) -> Any:
     return array
 
 
-def as_matrix(X: Any) -> Any:
+def as_matrix(X: MatrixLike) -> Array:
     """X as an array of rows and columns."""
     X, columns = as_array("X", X), columns_of(X)
     if columns is not None:
@@ -68,7 +70,7 @@ def as_matrix(X: Any) -> Any:
     return partitioned(X)
 
 
-def as_rows(name: str, value: Any, rows: int, of: str = "X") -> Any:
+def as_rows(name: str, value: Numbers, rows: int, of: str = "X") -> Any:
     """One number per row, from a vector or a column."""
     array = whole(as_array(name, value))
     if array.shape not in ((rows,), (rows, 1)):
@@ -76,7 +78,7 @@ def as_rows(name: str, value: Any, rows: int, of: str = "X") -> Any:
     return array.reshape(rows)
 
 
-def to_working_precision(**arrays: Any) -> list[Any]:
+def to_working_precision(**arrays: Array) -> list[Any]:
     """The arrays as finite floats of the working precision, with a warning if that rounds them."""
     dtype = working_dtype()
     narrowed = [name for name, array in arrays.items() if dtype == np.float32 and _needs_float64(array)]
@@ -93,7 +95,7 @@ def to_working_precision(**arrays: Any) -> list[Any]:
     return list(cast.values())
 
 
-def require(name: str, array: Any, domain: Domain, context: str = "", columns: Any = None) -> None:
+def require(name: str, array: Array, domain: Domain, context: str = "", columns: Any = None) -> None:
     """Raise unless the array lies in ``domain``. Traced values pass: the core gives them a status."""
     if isinstance(array, Tracer):
         return
@@ -117,7 +119,7 @@ def require(name: str, array: Any, domain: Domain, context: str = "", columns: A
     raise ValueError(f"{name} must be {domain.description}{context}, but got {found}. {domain.remedy}".strip())
 
 
-def _needs_float64(array: Any) -> bool:
+def _needs_float64(array: Array) -> bool:
     if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
         return bool(array.size and max(int(array.max()), -int(array.min())) > 2**24)
     return array.dtype == np.float64

@@ -47,14 +47,14 @@ def classes(count: int) -> Domain:
     )
 
 
-def require_count(name: str, value: Any, least: int = 1) -> int:
+def require_count(name: str, value: object, least: int = 1) -> int:
     """A whole number, or an error."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
     return int(value)
 
 
-def as_leaf(value: Any) -> Array | None:
+def as_leaf(value: object) -> Array | None:
     """A strongly typed float array, so that no new value of a hyperparameter recompiles anything."""
     if value is None:
         return None
@@ -70,7 +70,7 @@ def hyperparameter(domain: Domain, *, axes: tuple[int, ...] = (0,), structural: 
     return eqx.field(converter=as_leaf, metadata={"domain": domain, "axes": axes, "structural": structural}, **options)
 
 
-def hyperparameters(module: Any) -> Iterator[tuple[str, Array, Domain]]:
+def hyperparameters(module: object) -> Iterator[tuple[str, Array, Domain]]:
     """The name, value and domain of each hyperparameter that ``module`` declares and has."""
     for field in dataclasses.fields(module) if dataclasses.is_dataclass(module) else ():
         value = getattr(module, field.name)

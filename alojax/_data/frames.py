@@ -23,7 +23,7 @@ def columns_of(value: Any) -> tuple[Hashable, ...] | None:
     return tuple(nw.from_native(value).columns) if dependencies.is_into_dataframe(value) else None
 
 
-def is_series(value: Any) -> bool:
+def is_series(value: object) -> bool:
     """Whether this is one column of a data frame."""
     return dependencies.is_into_series(value)
 
@@ -76,7 +76,7 @@ def take_rows(value: Any, index: np.ndarray) -> Any:
     return None if value is None else np.asarray(value)[index]
 
 
-def require_same_order(**inputs: Any) -> None:
+def require_same_order(**inputs: object) -> None:
     """Raise if two pandas inputs label the same rows in different orders. Rows are matched by position."""
     indexes = {name: index for name, value in inputs.items() if (index := index_of(value)) is not None}
     for (first, a), (second, b) in itertools.combinations(indexes.items(), 2):
@@ -94,7 +94,7 @@ def _readable(value: Any) -> Any:
     return arrow.Table.from_batches([value]) if arrow is not None and isinstance(value, arrow.RecordBatch) else value
 
 
-def _from_column(name: str, column: Any, classes: bool) -> np.ndarray:
+def _from_column(name: str, column: nw.Series, classes: bool) -> np.ndarray:
     if column.dtype in _CATEGORIES and not classes:
         raise ValueError(
             f"{name} is declared to hold categories, which are not amounts. Encode it, such as by one column of 0 and "
@@ -110,7 +110,7 @@ def _from_column(name: str, column: Any, classes: bool) -> np.ndarray:
     return from_objects(name, cells)
 
 
-def _not_numbers(name: str, kind: str, cell: Any, row: int) -> ValueError:
+def _not_numbers(name: str, kind: str, cell: object, row: int) -> ValueError:
     return ValueError(
         f"{name} holds {kind} ({str(cell)!r} at row {row}), and must hold real numbers. Encode it as numbers, such as "
         "one column of 0 and 1 per category; cast it if it spells amounts; or drop it."

@@ -7,8 +7,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from .._backend.arrays import Array
 from .frames import columns_of, index_of, take_columns
 from .stored import Stored, replaced
+from .types import MatrixLike
 
 R = TypeVar("R")
 Columns = tuple[Hashable, ...]
@@ -29,7 +31,7 @@ class PerColumn(Stored):
 
     names: tuple[Names, ...] = eqx.field(static=True, default=(), repr=False, kw_only=True)
 
-    def reordered(self, setting: str, order: np.ndarray) -> dict[str, Any]:
+    def reordered(self, setting: str, order: np.ndarray) -> dict[str, object]:
         """The fields that change when a setting takes its values in this order."""
         value = getattr(self, setting)
         return {setting: tuple(value[at] for at in order) if isinstance(value, tuple) else value[..., order]}
@@ -47,7 +49,7 @@ class PerColumn(Stored):
         return changed
 
 
-def names_in(**settings: Any) -> tuple[Names, ...]:
+def names_in(**settings: object) -> tuple[Names, ...]:
     """The labels of those settings that are dicts, pandas series or data frames."""
     found = []
     for setting, value in settings.items():
@@ -85,7 +87,7 @@ def positions(names: Names, wanted: Columns | None, owner: str = "X's columns") 
 def following_columns(model: R, columns: Columns | None) -> R:
     """A model, or a part of one, with its named settings in the order of X's columns."""
 
-    def is_named(part: Any) -> bool:
+    def is_named(part: object) -> bool:
         return isinstance(part, PerColumn) and bool(part.names)
 
     if not any(map(is_named, jax.tree.leaves(model, is_leaf=is_named))):
@@ -93,7 +95,7 @@ def following_columns(model: R, columns: Columns | None) -> R:
     return jax.tree.map(lambda part: part.following(columns) if is_named(part) else part, model, is_leaf=is_named)
 
 
-def in_fitted_order(fitted: Columns | None, X: Any) -> Any:
+def in_fitted_order(fitted: Columns | None, X: MatrixLike) -> MatrixLike:
     """X with its columns in the order that was fitted on. Labels 0, 1, 2, … alone say nothing."""
     given = columns_of(X)
     if fitted is None or given is None or fitted == given:
@@ -108,7 +110,7 @@ def in_fitted_order(fitted: Columns | None, X: Any) -> Any:
     )
 
 
-def coefficient_table(columns: Sequence[Hashable] | None, coef: Any) -> dict[str, np.ndarray]:
+def coefficient_table(columns: Sequence[Hashable] | None, coef: Array) -> dict[str, np.ndarray]:
     """``"column"`` and ``"coef"`` or, for several outputs, ``"coef_0"``, ``"coef_1"`` and so on."""
     coef = np.asarray(coef)
     labels = np.arange(len(coef)) if columns is None else np.array(list(map(str, columns)))
@@ -116,7 +118,7 @@ def coefficient_table(columns: Sequence[Hashable] | None, coef: Any) -> dict[str
     return {"column": labels} | values
 
 
-def largest_coefficients(columns: Sequence[Hashable] | None, coef: Any) -> str:
+def largest_coefficients(columns: Sequence[Hashable] | None, coef: Array) -> str:
     """The end of a summary: the columns with the largest coefficients, if they have names."""
     if columns is None or not np.any(coef):
         return ""

@@ -1,8 +1,6 @@
 """Arrays with an entry per row, which may have an axis of outputs."""
 
-from typing import Any
-
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, Numeric, xp
 
 
 def by_row(values: Array, like: Array) -> Array:
@@ -10,7 +8,7 @@ def by_row(values: Array, like: Array) -> Array:
     return values if like.ndim == 1 else values[:, None]
 
 
-def on_rows(mask: Array, values: Array, otherwise: Any = 0) -> Array:
+def on_rows(mask: Array, values: Array, otherwise: Numeric = 0) -> Array:
     """``values`` on the rows of ``mask``."""
     return xp.where(by_row(mask, values), values, otherwise)
 

@@ -21,7 +21,7 @@ RENAMED_FIELDS: dict[type, dict[str, str]] = {}
 class Stored(eqx.Module):
     """A module whose pickles keep loading as it gains fields. Those must have defaults, which hold no arrays."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: _portable(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ class Stored(eqx.Module):
         return same
 
 
-def replaced(module: M, **fields: Any) -> M:
+def replaced(module: M, **fields: object) -> M:
     """A copy of a module with other fields, which are neither converted nor checked."""
     changed = object.__new__(type(module))
     vars(changed).update({name: value for name, value in vars(module).items() if name != UNROUNDED} | fields)
@@ -55,7 +55,7 @@ class _PortableArray:
     def __init__(self, array: jax.Array) -> None:
         self._array = array
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return jax_array, (np.asarray(self._array),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> jax.Array:

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.core import Tracer
 
-from .._backend.arrays import Array, to_backend
+from .._backend.arrays import Array, Index, to_backend
 from .._backend.choice import on_host
 from .._backend.compilation import compiled
 from .._backend.precision import working_dtype
 from .._data.arrays import as_array, as_matrix, as_rows, as_sparse_matrix, require, to_working_precision
 from .._data.domain import NONNEGATIVE, hyperparameters
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
-from .._model.metric import BoundMetric, as_metric, bound
+from .._model.metric import BoundMetric, HeldMetric, as_metric, bound
 from .._model.model import Model, loss_of, parts_of, snapshot_of
 from ..penalties import MinL1
 from ..penalties._base import Penalty
@@ -41,7 +42,7 @@ class Data(NamedTuple):
         return self.offset.shape[1] if self.offset.ndim == 2 else None
 
     @compiled
-    def take(self, index: Any) -> "Data":
+    def take(self, index: Index) -> "Data":
         """Some of the rows."""
         return Data(*(array[index] for array in self))
 
@@ -55,7 +56,13 @@ class Inputs(NamedTuple):
 
 
 def checked(
-    model: Model, X: Any, y: Any, weights: Any, offset: Any, metric: Any = None, probes: bool = False
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    weights: ArrayLike | None,
+    offset: Numbers | None,
+    metric: HeldMetric = None,
+    probes: bool = False,
 ) -> Inputs:
     """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""
     _check_model(model)
@@ -110,7 +117,9 @@ def as_design_matrix(X: Any, dense: bool = False) -> Any:
     return X
 
 
-def checked_data(X: Any, y: Any, weights: Any, offset: Any, outputs: int | None = None, several: bool = False) -> Data:
+def checked_data(
+    X: Any, y: Any, weights: ArrayLike | None, offset: Numbers | None, outputs: int | None = None, several: bool = False
+) -> Data:
     """The part of `checked` that needs no model. A row has so many ``outputs``, and may have ``several`` labels."""
     X, dtype = X if is_sparse(X) else as_matrix(X), working_dtype()
     rows = X.shape[0]
@@ -127,7 +136,7 @@ def checked_data(X: Any, y: Any, weights: Any, offset: Any, outputs: int | None 
     return data
 
 
-def as_offset(offset: Any, rows: int, outputs: int | None) -> Any:
+def as_offset(offset: Numbers | None, rows: int, outputs: int | None) -> Array:
     """With the shape of the predictions. One number serves for all."""
     zeros = np.zeros(rows if outputs is None else (rows, outputs), working_dtype())
     if offset is None:
@@ -137,14 +146,14 @@ def as_offset(offset: Any, rows: int, outputs: int | None) -> Any:
     return as_rows("offset", offset, rows) if outputs is None else _as_table("offset", offset, (rows, outputs))
 
 
-def _as_table(name: str, value: Any, shape: tuple[int, int]) -> Any:
+def _as_table(name: str, value: Numbers, shape: tuple[int, int]) -> Array:
     table = as_array(name, value)
     if table.shape != shape:
         raise ValueError(f"{name} has shape {table.shape}, and must have shape {shape}: a row for each row of X.")
     return table
 
 
-def _outputs_of(model: Model, y: Any) -> tuple[int | None, bool]:
+def _outputs_of(model: Model, y: Array) -> tuple[int | None, bool]:
     """How many predictions a row has if they form a vector, and whether its labels do."""
     loss = loss_of(model)
     several = y.ndim == 2 and y.shape[1] > 1 and (loss.quadratic or (loss.outputs is not None and not loss.categorical))

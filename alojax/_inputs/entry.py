@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import NamedTuple, ParamSpec, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -23,8 +23,10 @@ from .._data.arrays import as_array
 from .._data.frames import columns_of, require_same_order
 from .._data.names import Columns, following_columns
 from .._data.stored import UNROUNDED, Stored, replaced
+from .._data.types import Numbers
 from .._model.kernel import Kernel
 from .._model.loss import Loss
+from .._model.metric import HeldMetric
 from .._model.model import Model
 from ..penalties._base import Penalty
 from .sizes import is_sparse
@@ -41,7 +43,7 @@ class Call(NamedTuple):
 
     columns: Columns | None = None
     model: Model | None = None
-    metric: Any = None
+    metric: HeldMetric = None
     has_offset: bool = False
 
 
@@ -94,7 +96,7 @@ def result_method(method: Callable[..., R]) -> Callable[..., R]:
     """For a result's method that computes. It chooses a backend as a public call does, by its first argument."""
 
     @functools.wraps(method)
-    def call(self: Any, *args: Any, **kwargs: Any) -> R:
+    def call(self: object, *args: object, **kwargs: object) -> R:
         X = next(iter(args), kwargs.get("X"))
         with running_on(backend_for(X, needs_host=is_sparse(X))):
             found = method(to_numpy(vars(self).get(UNROUNDED, self)) if on_host() else self, *args, **kwargs)
@@ -109,7 +111,7 @@ def published(tree: R) -> R:
     If that rounds a result, it keeps the original beside its fields, for its methods to work from.
     """
 
-    def stands_alone(node: Any) -> bool:
+    def stands_alone(node: object) -> bool:
         return node is not tree and isinstance(node, dict | Stored)
 
     leaves, structure = jax.tree.flatten(tree, is_leaf=stands_alone)
@@ -122,18 +124,18 @@ def published(tree: R) -> R:
     return found
 
 
-def is_procedure(model: Any) -> bool:
+def is_procedure(model: object) -> bool:
     """Whether it is a black box that is a JAX function."""
     return callable(model) and not hasattr(model, "fit")
 
 
-def _count(models: Any) -> int:
+def _count(models: object) -> int:
     """How many a grid has: they are listed, or stacked along the leading axis of every hyperparameter."""
     if isinstance(models, Model):
         return min((len(leaf) for leaf in jax.tree.leaves(models) if np.ndim(leaf)), default=1)
     return len(models) if isinstance(models, list | tuple) else 1
 
 
-def _shifts(offset: Any) -> bool:
+def _shifts(offset: Numbers | None) -> bool:
     """Whether an offset may be other than 0."""
     return offset is not None and (is_traced(offset) or bool(np.any(np.asarray(whole(as_array("offset", offset))))))

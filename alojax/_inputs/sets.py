@@ -1,7 +1,5 @@
 """Which rows are held out together: single rows, groups, folds or one test set."""
 
-from typing import Any
-
 import numpy as np
 
 from .._backend.arrays import Array, gather, ratio, segment_sum, xp
@@ -32,10 +30,10 @@ class Sets(Tree):
         dependent. So many runs of consecutive test rows are then the observations of a standard error. Otherwise 0.
     """
 
-    labels: Any
-    members: tuple[Any, ...]
+    labels: Array
+    members: tuple[Array, ...]
     count: int = static()
-    unused: Any = None
+    unused: Array | None = None
     complete: bool = static(default=True)
     rescale: bool = static(default=False)
     blocks: int = static(default=0)

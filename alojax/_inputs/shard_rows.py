@@ -10,11 +10,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .._backend.sharding import active_mesh, automatic
 from .._data.arrays import as_matrix
 from .._data.frames import require_same_order
+from .._data.types import ArrayLike, Numbers
 from .checks import checked_data
 
 
 def shard_rows(
-    X: Any, y: Any, *, weights: Any = None, offset: Any = None, mesh: Mesh | None = None
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    mesh: Mesh | None = None,
 ) -> dict[str, jax.Array | None]:
     """VarianceComponents rows over devices: ``alo(model, **shard_rows(X, y))``.
 

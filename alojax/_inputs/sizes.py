@@ -24,7 +24,7 @@ _UNCHECKED = 2**24
 """So few bytes are not worth the look-up of a limit."""
 
 
-def is_sparse(X: Any) -> bool:
+def is_sparse(X: object) -> bool:
     return hasattr(X, "tocsc")
 
 

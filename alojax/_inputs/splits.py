@@ -2,7 +2,7 @@
 
 import heapq
 import numbers
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax.core import Tracer
 from .._backend.arrays import Array, put, xp
 from .._backend.compilation import compiled
 from .._backend.random import as_key, permutation, random_bits
+from .._data.types import ArrayLike, Key, MatrixLike, Numbers
 from .sets import Sets, from_labels, single_rows
 
 _BLOCKS = 10
@@ -34,12 +35,12 @@ def by_row_or_group(groups: Split | None, rows: int) -> Split:
     return groups or Split(single_rows(rows), "row", np.arange(rows))
 
 
-def as_groups(groups: Any, rows: int) -> Split | None:
+def as_groups(groups: ArrayLike | None, rows: int) -> Split | None:
     """One set per distinct label."""
     return None if groups is None else _by_label("groups", "group", groups, rows)
 
 
-def as_folds(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
+def as_folds(folds: Any, y: Array, weights: Array, groups: Split | None, key: Key, classes: bool) -> Split:
     """Folds from a count, labels or a list of splits. A count is stratified by y if it holds classes."""
     rows = len(y)
     if folds is None or isinstance(folds, type):
@@ -52,12 +53,12 @@ def as_folds(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, c
     return _keeping_groups(_by_pairs(folds, rows) if listed else _by_label("folds", "fold", folds, rows), groups)
 
 
-def is_splitter(folds: Any) -> bool:
+def is_splitter(folds: object) -> bool:
     """Whether it follows scikit-learn's interface for one."""
     return hasattr(folds, "split") and not isinstance(folds, str | type)
 
 
-def listed_folds(folds: Any, X: Any, y: Any, groups: Any) -> Any:
+def listed_folds(folds: Any, X: MatrixLike, y: Any, groups: Any) -> Any:
     """``folds`` that can be read more than once. A splitter sees X, y and the groups as the user gave them."""
     if is_splitter(folds):
         y, groups = (np.ravel(each) if np.shape(each)[1:] == (1,) else each for each in (_unless_traced(y), groups))
@@ -69,7 +70,7 @@ def _unless_traced(value: Any) -> Any:
     return None if isinstance(value, Tracer) else value
 
 
-def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
+def as_test_set(test: Numbers, y: Array, weights: Array, groups: Split | None, key: Key, classes: bool) -> Split:
     """One set, from a mask or a share. A share is stratified as folds are."""
     rows, given = len(y), concrete("test", test)
     if given.ndim:
@@ -94,7 +95,7 @@ def as_test_set(test: Any, y: Any, weights: Any, groups: Split | None, key: Any,
     return Split(_spaced(as_key(key), y, weights, size, classes), "fold", np.arange(1))
 
 
-def require_rows(split: Split, y: Any, weights: Any, frequency: bool, classes: bool) -> None:
+def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classes: bool) -> None:
     """Raise if no weight is tested, or a set takes all of it or, if y holds ``classes``, all of a class."""
     if any(isinstance(array, Tracer) for array in (y, weights, split.sets.labels)):
         return
@@ -115,14 +116,14 @@ def require_rows(split: Split, y: Any, weights: Any, frequency: bool, classes: b
             )
 
 
-def concrete(name: str, value: Any) -> np.ndarray:
+def concrete(name: str, value: object) -> np.ndarray:
     """``value``, unless it is traced."""
     if isinstance(value, Tracer):
         raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead of passing it in.")
     return np.asarray(value)
 
 
-def _by_label(name: str, noun: str, given: Any, rows: int) -> Split:
+def _by_label(name: str, noun: str, given: ArrayLike, rows: int) -> Split:
     labels = concrete(name, given)
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} has shape {labels.shape}, but X has {rows} rows. Give one label per row.")
@@ -144,7 +145,7 @@ def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.fromiter(names, object, len(names)), np.array([place[label] for label in labels])
 
 
-def _is_missing(label: Any) -> bool:
+def _is_missing(label: object) -> bool:
     """None, or not equal to itself: NaN is unequal, and the NA of pandas does not answer with a boolean."""
     same = label == label
     return label is None or not (isinstance(same, bool | np.bool_) and same)
@@ -161,7 +162,7 @@ def _precedes(train: np.ndarray, test: np.ndarray) -> bool:
     return not train[np.argmax(test) :].any()
 
 
-def _by_pairs(pairs: Any, rows: int) -> Split:
+def _by_pairs(pairs: Sequence[Sequence[ArrayLike]], rows: int) -> Split:
     labels, skipped, in_time_order = np.full(rows, -1), {}, True
     for fold, pair in enumerate(pairs):
         train, test = np.zeros((2, rows), bool)
@@ -190,7 +191,7 @@ def _by_pairs(pairs: Any, rows: int) -> Split:
     return _named(labels, unused, in_time_order)
 
 
-def _by_count(folds: Any, y: Any, weights: Any, groups: Split | None, key: Any, classes: bool) -> Split:
+def _by_count(folds: object, y: Array, weights: Array, groups: Split | None, key: Key, classes: bool) -> Split:
     most, what = (len(y), "rows") if groups is None else (groups.sets.count, "groups")
     given = concrete("folds", folds)
     if given.dtype.kind not in "iu" or not 2 <= given <= most:
@@ -222,7 +223,7 @@ def _keeping_groups(split: Split, groups: Split | None) -> Split:
     return split
 
 
-def _shuffled_groups(groups: Split, key: Any) -> tuple[np.ndarray, np.ndarray]:
+def _shuffled_groups(groups: Split, key: Key) -> tuple[np.ndarray, np.ndarray]:
     with jax.ensure_compile_time_eval():
         order = permutation(as_key(key), groups.sets.count)
     return concrete("With groups, key", order), np.bincount(np.asarray(groups.sets.labels))

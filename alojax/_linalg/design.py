@@ -1,7 +1,7 @@
 """X as solvers see it: with centred columns and a last column of ones, if there is an intercept."""
 
 import abc
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -154,7 +154,7 @@ def centred(X: Array, weights: Array, by_columns: bool = False) -> tuple[DenseDe
     anchor = stop_gradient(row_of(X, xp.argmax(weights)))
     if on_host():
         in_order = by_columns or X.strides[0] < X.strides[1]  # type: ignore[union-attr]
-        values: Any = np.zeros((X.shape[1] + 1, len(X)), order="C" if in_order else "F")
+        values: np.ndarray = np.zeros((X.shape[1] + 1, len(X)), order="C" if in_order else "F")
         np.subtract(np.asarray(X), anchor, out=values[:-1].T)
     else:
         values = xp.pad((X - anchor).T, ((0, 1), (0, 0)))

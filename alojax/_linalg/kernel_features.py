@@ -1,7 +1,6 @@
 """A kernel model as ridge on as many features as there are rows, whose inner products are the kernel's."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from .._backend.control import opaque
 from .._backend.derivatives import with_derivative
 from .._backend.lapack import eigh
 from .._backend.precision import LOST_DIGITS, eps
+from .._data.types import JaxFunction
 from .._model.kernel import is_semidefinite, kernel_matrix
 
 
@@ -22,7 +22,7 @@ class KernelFeatures(NamedTuple):
         The kernel matrix's eigenvalues, ascending. ``mixing`` is 0 for those that rounding cannot tell from 0.
     """
 
-    kernel: Callable[..., Any]
+    kernel: JaxFunction
     rows: Array
     mixing: Array
     values: Array
@@ -35,7 +35,7 @@ class KernelFeatures(NamedTuple):
         return ~(eps() * self.values[-1] * curvature > LOST_DIGITS * (strength + curvature * least))
 
 
-def kernel_features(kernel: Callable[..., Any], X: Array) -> tuple[Array, KernelFeatures]:
+def kernel_features(kernel: JaxFunction, X: Array) -> tuple[Array, KernelFeatures]:
     """The features of the rows, which are NaN if the kernel is not positive semidefinite."""
     matrix = kernel_matrix(kernel, X, X)
     mixing, values = _whiten(matrix)
@@ -47,7 +47,7 @@ def _kept(values: Array) -> Array:
     return values > 8 * eps() * values[-1]
 
 
-def _without_rotation(found: tuple[Array, Array], _: Any, changes: tuple[Array]) -> tuple[Array, Array]:
+def _without_rotation(found: tuple[Array, Array], _: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
     """No fit depends on a rotation of the features, so take the change that has none. Eigenvectors' may be infinite."""
     mixing, values = found
     return -(mixing @ changes[0] @ mixing.T @ mixing) / 2, xp.zeros_like(values)

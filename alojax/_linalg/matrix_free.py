@@ -7,7 +7,7 @@ leverage. What the noise adds to a risk is then extrapolated away, which is exac
 """
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .._backend.arrays import Array, ratio
 from .._backend.precision import eps
 from .._backend.random import as_key
 from .._backend.tree import remembered, static
+from .._data.types import Key
 from .cg import conjugate_gradients
 from .design import Design
 from .factor import Factor
@@ -37,7 +38,7 @@ class Probing(NamedTuple):
     rough: bool = False
 
 
-def as_probing(probes: Any, key: Any) -> Probing:
+def as_probing(probes: int | None, key: Key) -> Probing:
     if probes is not None and not (isinstance(probes, numbers.Integral) and int(probes) >= 2 * BATCHES):
         raise ValueError(f"probes is {probes!r}, and must be None or a whole number of at least {2 * BATCHES}.")
     return Probing(None if probes is None else int(probes) + -int(probes) % BATCHES, tuple(as_key(key).tolist()))
@@ -59,7 +60,9 @@ class Hessian(NamedTuple):
     def times(self, vectors: Array) -> Array:
         return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
 
-    def solve(self, right: Array, forcing: float, limit: int = _PRODUCTS, among: Any = True) -> tuple[Array, Array]:
+    def solve(
+        self, right: Array, forcing: float, limit: int = _PRODUCTS, among: Array | bool = True
+    ) -> tuple[Array, Array]:
         """By conjugate gradients on the coordinates ``among``, and whether those converged."""
         inverse = ratio(among, self.diagonal)
         return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)

@@ -1,26 +1,29 @@
 """A user's callable as a pytree whose leaves are its float arrays and nothing else."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, Numeric
 from .._data.domain import as_leaf
+from .._data.types import JaxFunction
+
+R = TypeVar("R")
 
 
 class Function(eqx.Module):
     """A plain function, held as static data."""
 
-    fn: Callable[..., Any] = eqx.field(static=True)
+    fn: JaxFunction = eqx.field(static=True)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Array) -> Numeric:
         return self.fn(*args)
 
 
-def as_pytree(fn: Any) -> Callable[..., Any]:
+def as_pytree(fn: object) -> Callable[..., Any]:
     """Keep a callable pytree, with its floats as arrays; make any other callable static."""
     if isinstance(fn, type):
         raise ValueError(f"Got the class {fn.__name__}, and expected an instance of it. Write {fn.__name__}(...).")
@@ -31,17 +34,17 @@ def as_pytree(fn: Any) -> Callable[..., Any]:
     return jax.tree.map(lambda leaf: as_leaf(leaf) if isinstance(leaf, float) else leaf, fn)
 
 
-def as_optional_pytree(fn: Any) -> Callable[..., Any] | None:
+def as_optional_pytree(fn: object) -> JaxFunction | None:
     return None if fn is None else as_pytree(fn)
 
 
-def name_of(fn: Any) -> str:
+def name_of(fn: object) -> str:
     """What the user would call ``fn``."""
     fn = fn.fn if isinstance(fn, Function) else fn
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def traced_call(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Any:
+def traced_call(fn: Callable[..., R], role: str, remedy: str, *args: Array) -> R:
     """Call a user's function. This runs while tracing, so it raises under any transformation."""
     try:
         return fn(*args)
@@ -52,7 +55,7 @@ def traced_call(fn: Callable[..., Any], role: str, remedy: str, *args: Array) ->
         ) from error
 
 
-def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array) -> Array:
+def call_for_scalar(fn: JaxFunction, role: str, remedy: str, *args: Array) -> Array:
     """`traced_call` for a float scalar."""
     value = traced_call(fn, role, remedy, *args)
     if value is None or isinstance(value, tuple | list | dict):
@@ -62,7 +65,7 @@ def call_for_scalar(fn: Callable[..., Any], role: str, remedy: str, *args: Array
     return jnp.asarray(value, dtype=float)
 
 
-def call_on_row(fn: Callable[..., Any], role: str, y: Array, z: Array) -> Array:
+def call_on_row(fn: JaxFunction, role: str, y: Array, z: Array) -> Array:
     """`call_for_scalar` for a loss or a metric."""
     takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}" if jnp.ndim(z) else "the scalars y and z"
     return call_for_scalar(fn, role, f"Write it for one row: it takes {takes}.", y, z)

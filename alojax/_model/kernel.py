@@ -1,8 +1,5 @@
 """The matrix of a kernel's values."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from .._backend.arrays import Array, Index, xp
@@ -14,6 +11,7 @@ from .._backend.precision import eps
 from .._backend.rows import over_rows
 from .._backend.snapshot import snapshot
 from .._data.stored import Stored
+from .._data.types import JaxFunction
 from .function import call_for_scalar
 
 _BLOCK_NUMBERS, _CACHED_NUMBERS, _CHECKED_ROWS = 2**22, 2**17, 64
@@ -23,11 +21,11 @@ class Kernel(Stored):
     """A built-in kernel. Its rows may have leading axes, and it computes with either backend's arrays."""
 
 
-def kernel_snapshot(kernel: Callable[..., Any], columns: int) -> Callable[..., Any]:
+def kernel_snapshot(kernel: JaxFunction, columns: int) -> JaxFunction:
     return kernel if isinstance(kernel, Kernel) else snapshot(kernel, _of_pair, (columns,), (columns,), order=0)
 
 
-def kernel_matrix(kernel: Callable[..., Any], X: Array, rows: Array) -> Array:
+def kernel_matrix(kernel: JaxFunction, X: Array, rows: Array) -> Array:
     """(len(X), len(rows)). It goes by blocks, since each entry may pass through a whole row's worth of numbers."""
 
     def against_all(index: Index) -> Array:
@@ -38,7 +36,7 @@ def kernel_matrix(kernel: Callable[..., Any], X: Array, rows: Array) -> Array:
     return in_chunks(against_all, len(X), max(1, numbers // max(rows.size, 1)))
 
 
-def check_kernel(kernel: Callable[..., Any], name: str, X: Array) -> None:
+def check_kernel(kernel: JaxFunction, name: str, X: Array) -> None:
     """Raise if some of the rows show that this is no kernel."""
     passed = _passes(kernel, X[np.linspace(0, len(X) - 1, min(len(X), _CHECKED_ROWS)).astype(int)])
     if not is_traced(passed) and not passed:
@@ -54,11 +52,11 @@ def is_semidefinite(matrix: Array, values: Array) -> Array:
     return (values[0] >= -margin) & (xp.abs(matrix - matrix.T).max() <= margin)
 
 
-def _of_pair(kernel: Callable[..., Any], a: Array, b: Array) -> Array:
+def _of_pair(kernel: JaxFunction, a: Array, b: Array) -> Array:
     return call_for_scalar(kernel, "kernel", "Write it for two rows of X.", a, b)
 
 
 @compiled
-def _passes(kernel: Callable[..., Any], X: Array) -> Array:
+def _passes(kernel: JaxFunction, X: Array) -> Array:
     matrix = kernel_matrix(kernel, X, X)
     return is_semidefinite(matrix, opaque(eigh, matrix)[0])

@@ -1,17 +1,17 @@
 """Scales of predictions. A loss or a black box predicts on one, a metric reads one, and `converted` joins the two."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, expit, stop_gradient, xp
+from .._backend.arrays import Array, Boolean, expit, stop_gradient, xp
 from .._backend.rows import over_rows
 from .._backend.snapshot import snapshot
 from .._data.stored import replaced
+from .._data.types import JaxFunction
 from .function import traced_call
 
 _LEAST_PROBABILITY = float(np.finfo(np.float64).eps)
@@ -131,7 +131,7 @@ class Undeclared(Identity):
 class Returned(Identity):
     """What a JAX black box returns, which is to be on the scale of ``y``."""
 
-    def are_probabilities(self, z: Array | np.ndarray) -> Any:
+    def are_probabilities(self, z: Array | np.ndarray) -> Boolean:
         """False where a value cannot be one, as with log-odds. NaN passes."""
         return ~((z < -_ROUNDING) | (z > 1 + _ROUNDING))
 
@@ -139,7 +139,7 @@ class Returned(Identity):
 class Supplied(Link):
     """A user's function from one row's ``z`` to its mean."""
 
-    fn: Callable[..., Any]
+    fn: JaxFunction
     holds: ClassVar[str] = "the linear predictions of its own loss"
 
     def mean(self, z: Array) -> Array:
@@ -149,7 +149,7 @@ class Supplied(Link):
         return replaced(self, fn=snapshot(self.fn, _mean_of_row, shape, order=1))
 
 
-def _mean_of_row(fn: Callable[..., Any], z: Array) -> Array:
+def _mean_of_row(fn: JaxFunction, z: Array) -> Array:
     return jnp.asarray(traced_call(fn, "mean", "It takes one row's z.", z), float)
 
 

@@ -1,7 +1,7 @@
 """What the engine asks of a loss."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -130,7 +130,7 @@ def _with_slope(loss: Loss, y: Array, z: Array) -> LossTerms:
 
 
 def _with_curvature(loss: Loss, y: Array, z: Array) -> LossTerms:
-    def along(direction: Array) -> Any:
+    def along(direction: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         return jax.jvp(lambda z: jax.value_and_grad(loss, 1)(y, z), (z,), (direction,))
 
     (value, g), (_, d) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(z))) if z.ndim else along(jnp.ones_like(z))

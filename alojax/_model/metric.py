@@ -4,7 +4,7 @@ import dataclasses
 import math
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -23,6 +23,7 @@ from .._data.arrays import as_array, as_rows, require
 from .._data.domain import REAL, Domain, classes
 from .._data.frames import require_same_order
 from .._data.rows import on_rows
+from .._data.types import ArrayLike, JaxFunction, Numbers
 from .function import as_pytree, call_on_row, name_of
 from .links import Decision, Identity, Labels, Link, Logit, Returned, Supplied, Undeclared, converted
 from .loss import Loss
@@ -46,7 +47,7 @@ class Metric:
     greatest: tuple[float, float] = (math.inf, math.inf)
     """The greatest values of ``fn`` and of ``multiclass``, if they are of one row."""
 
-    def check(self, y: Any, outputs: int | None) -> None:
+    def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
         by_class = outputs is not None and y.ndim == 1 and self.multiclass is not None
         if outputs is not None and not by_class and (self.ranks or y.shape[1:] != (outputs,)):
@@ -56,7 +57,7 @@ class Metric:
             )
         require("y", y, classes(outputs) if outputs and by_class else self.labels, f" for the metric {self}")
 
-    def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
+    def __call__(self, y: Numbers, z: Numbers, weights: ArrayLike | None = None) -> Array:
         require_same_order(y=y, z=z, weights=weights)
         y, z = as_array("y", y, classes=self.labels is not REAL), as_array("z", z)
         outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
@@ -80,7 +81,7 @@ class Metric:
     def __repr__(self) -> str:
         return self.__name__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return pkgutil.resolve_name, (f"{self.fn.__module__}:{self}",)
 
 
@@ -90,7 +91,7 @@ class Deviance:
     def __repr__(self) -> str:
         return "deviance"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return pkgutil.resolve_name, ("alojax.metrics:deviance",)
 
 
@@ -157,7 +158,7 @@ class BoundMetric(PlainMethods):
         target = scale_read_by(self.metric)
         return z if target is None or isinstance(self.link, Labels) else converted(z, self.link, target)
 
-    def check(self, y: Any, outputs: int | None) -> None:
+    def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless the metric can score these labels against predictions of so many outputs."""
         metric, link, target = self.metric, self.link, scale_read_by(self.metric)
         misread = isinstance(link, Labels) != reads_labels(metric) and not isinstance(target, Decision)
@@ -202,7 +203,14 @@ class BoundMetric(PlainMethods):
         return shape[1] if shape[1:] else None
 
 
-def _metric_of_row(fn: Callable[..., Any], y: Array, z: Array) -> Array:
+MetricLike: TypeAlias = JaxFunction | Deviance
+"""What a user may pass as a metric: one of `alojax.metrics`, a loss, or a function ``(y, z)`` of one row."""
+
+HeldMetric: TypeAlias = MetricLike | OwnMetric | BoundMetric | None
+"""A metric at any stage between the user's argument and a `BoundMetric`. None stands for the loss's own."""
+
+
+def _metric_of_row(fn: JaxFunction, y: Array, z: Array) -> Array:
     return call_on_row(fn, "metric", y, z)
 
 
@@ -216,14 +224,14 @@ def _value_and_slope(metric: BoundMetric, y: Array, z: Array) -> tuple[Array, Ar
     return jax.jvp(lambda z: metric.of_row(y, z), (z,), (jnp.ones_like(z),))
 
 
-def as_metric(metric: Any) -> Any:
+def as_metric(metric: HeldMetric) -> JaxFunction | BoundMetric | None:
     """``metric`` in a form that can be passed to compiled code, and None for the loss's own."""
     if metric is None or isinstance(metric, Deviance):
         return None
     return metric if isinstance(metric, Metric | BoundMetric) else as_pytree(metric)
 
 
-def bound(metric: Any, link: Link) -> BoundMetric:
+def bound(metric: HeldMetric, link: Link) -> BoundMetric:
     """One that is bound already stays as it is."""
     return metric if isinstance(metric, BoundMetric) else BoundMetric(metric, link)
 
@@ -233,11 +241,11 @@ def default_of(loss: Loss) -> BoundMetric:
     return BoundMetric(OwnMetric(loss), Undeclared())
 
 
-def unbound(metric: Any) -> Any:
+def unbound(metric: HeldMetric) -> Any:
     return metric.metric if isinstance(metric, BoundMetric) else metric
 
 
-def scale_read_by(metric: Any) -> Link | None:
+def scale_read_by(metric: HeldMetric) -> Link | None:
     """None for a user's own metric, which gets predictions as they are."""
     metric = unbound(metric)
     if isinstance(metric, Loss):
@@ -245,40 +253,40 @@ def scale_read_by(metric: Any) -> Link | None:
     return metric.reads if isinstance(metric, Metric) else None
 
 
-def reads_labels(metric: Any) -> bool:
+def reads_labels(metric: HeldMetric) -> bool:
     """Whether a classifier's ``predict`` is what the metric wants of it."""
     target = scale_read_by(metric)
     return target is None or type(target) in (Identity, Decision)
 
 
-def reads_mean(metric: Any) -> bool:
+def reads_mean(metric: HeldMetric) -> bool:
     """Whether it is a built-in metric or loss for regression."""
     return type(scale_read_by(metric)) is Identity
 
 
-def is_pooled(metric: Any) -> bool:
+def is_pooled(metric: HeldMetric) -> bool:
     """Whether the metric is one of all rows together, with no value per row."""
     metric = unbound(metric)
     return isinstance(metric, Pooled) or (isinstance(metric, Metric) and metric.pooled)
 
 
-def ranks(metric: Any) -> bool:
+def ranks(metric: HeldMetric) -> bool:
     """Whether the metric compares the predictions of different rows."""
     metric = unbound(metric)
     return isinstance(metric, Metric) and metric.ranks
 
 
-def runs_on_host(metric: Any) -> bool:
+def runs_on_host(metric: HeldMetric) -> bool:
     """Whether it is a user's pooled metric, which may be in NumPy and so is kept out of the engine's compiled code."""
     return isinstance(unbound(metric), Pooled)
 
 
-def orientation(metric: Any) -> float:
+def orientation(metric: HeldMetric) -> float:
     """The sign that makes lower better."""
     return -1.0 if getattr(unbound(metric), "greater_is_better", False) else 1.0
 
 
-def greatest_value(metric: Any, y: Array, z: Array) -> float:
+def greatest_value(metric: HeldMetric, y: Array, z: Array) -> float:
     """The most that the metric can be for a row of predictions like these, which is infinite unless it is known."""
     metric = unbound(metric)
     return metric.greatest[z.ndim > y.ndim] if isinstance(metric, Metric) else math.inf

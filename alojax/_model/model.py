@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from .. import losses, penalties
 from .._backend.arrays import to_backend
 from .._backend.precision import as_floats, working_dtype
 from .._data.stored import replaced
+from .._data.types import JaxFunction
 from ..penalties._base import Penalty
 from .function import Function, as_pytree, name_of
 from .kernel import kernel_snapshot
@@ -38,13 +39,18 @@ class Model(eqx.Module):
         penalty must be a plain ``Ridge`` or none.
     """
 
-    loss: Callable[..., Any]
+    loss: JaxFunction
     penalty: Penalty | None
     intercept: bool = eqx.field(static=True)
-    kernel: Callable[..., Any] | None
+    kernel: JaxFunction | None
 
     def __init__(
-        self, loss: Callable[..., Any], penalty: Any = None, *, intercept: bool = True, kernel: Any = None
+        self,
+        loss: JaxFunction,
+        penalty: Penalty | JaxFunction | None = None,
+        *,
+        intercept: bool = True,
+        kernel: JaxFunction | None = None,
     ) -> None:
         if isinstance(loss, Penalty) or isinstance(penalty, Loss):
             raise ValueError("Model got a penalty for its loss, or a loss for its penalty. Write Model(loss, penalty).")
@@ -79,7 +85,11 @@ def loss_of(model: Model) -> Loss:
     return model.loss if isinstance(model.loss, Loss) else losses.Custom(model.loss)
 
 
-def parts_of(model: Model) -> list[Any]:
+Over: TypeAlias = Callable[[Any], object]
+"""Picks the leaves of a `Model` to tune. It reads attributes that only this model's own loss and penalty have."""
+
+
+def parts_of(model: Model) -> list[object]:
     """The modules that may declare hyperparameters."""
     summands = () if model.penalty is None else model.penalty.summands
     return [loss_of(model), model.kernel, model.penalty, *(part for part in summands if part is not model.penalty)]
@@ -105,7 +115,7 @@ def snapshot_of(model: Model, columns: int, labels: tuple[int, ...], outputs: in
     )
 
 
-def _describe(part: Any) -> str:
+def _describe(part: object) -> str:
     if isinstance(part, jax.Array | np.ndarray):
         is_number = part.ndim == 0 and not isinstance(part, jax.core.Tracer) and part.dtype.kind == "f"
         return f"{float(part):.6g}" if is_number else f"{part.dtype}{list(part.shape)}"

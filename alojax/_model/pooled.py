@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, Boolean, Numeric, xp
 from .._backend.choice import in_jax, is_traced
 from .._backend.compilation import compiled
 from .._backend.precision import working_dtype
 from .._backend.sharding import whole as gathered
 from .._data.frames import require_same_order
+from .._data.types import ArrayLike, JaxFunction
 from .function import Function, as_pytree, call_for_scalar, call_on_row, name_of
 
 _WEIGHTS = ("sample_weight", "weights")
@@ -39,10 +40,10 @@ class Pooled(eqx.Module):
         Whether searches maximize it.
     """
 
-    fn: Callable[..., Any] = eqx.field(converter=as_pytree)
+    fn: Callable[..., Numeric] = eqx.field(converter=as_pytree)
     greater_is_better: bool = eqx.field(static=True, default=False, converter=bool)
 
-    def __call__(self, y: Any, z: Any, weights: Any = None) -> Array:
+    def __call__(self, y: ArrayLike, z: ArrayLike, weights: ArrayLike | None = None) -> Array:
         require_same_order(y=y, z=z, weights=weights)
         weights = np.ones(len(y)) if weights is None else weights
         return pooled_value(self, *(jnp.asarray(array, float) for array in (y, z, weights)))
@@ -92,7 +93,7 @@ def _traced_value(metric: Pooled, y: Array, z: Array, weights: Array) -> Array:
     return value if takes_weights(metric) else jnp.where(jnp.ptp(weights) > 0, jnp.nan, 1) * value
 
 
-def _with_weights(metric: Pooled) -> Callable[[Any, Any, Any], Any]:
+def _with_weights(metric: Pooled) -> Callable[[Array, Array, Array], Numeric]:
     parameter = _weights_parameter(metric)
     if parameter is None:
         return lambda y, z, weights: metric.fn(y, z)
@@ -112,11 +113,11 @@ def _weights_parameter(metric: Pooled) -> inspect.Parameter | None:
     return next(iter(named + third), None)
 
 
-def _unwrapped(metric: Pooled) -> Callable[..., Any]:
+def _unwrapped(metric: Pooled) -> Callable[..., Numeric]:
     return metric.fn.fn if isinstance(metric.fn, Function) else metric.fn
 
 
-def require_of_one_row(fn: Callable[..., Any], labels: Any, outputs: int | None) -> None:
+def require_of_one_row(fn: JaxFunction, labels: Array, outputs: int | None) -> None:
     """Raise if a user's metric was written for whole vectors, and would mean something else row by row."""
     with jax.core.eval_context(), in_jax():
         y, z = _probes(labels, outputs)
@@ -132,7 +133,7 @@ def require_of_one_row(fn: Callable[..., Any], labels: Any, outputs: int | None)
         )
 
 
-def _probes(given: Any, outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _probes(given: Array, outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
     """(kinds, rows, ...). Classes and scores, amounts and amounts, and classes and classes: a metric suits some."""
     rng, rows = np.random.default_rng(0), _PROBE_ROWS + (outputs == _PROBE_ROWS)
     labels, predictions = (rows, *given.shape[1:]), (rows,) if outputs is None else (rows, outputs)
@@ -146,7 +147,7 @@ def _probes(given: Any, outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
     return np.array(y, working_dtype()), np.array(z, working_dtype())
 
 
-def _is_elementwise(fn: Callable[..., Any], y: np.ndarray, z: np.ndarray) -> bool:
+def _is_elementwise(fn: JaxFunction, y: np.ndarray, z: np.ndarray) -> bool:
     """Whether its trace on vectors shows that it never mixes rows, which spares compiling it."""
 
     def keeps_rows(jaxpr: Any) -> bool:
@@ -165,7 +166,7 @@ def _is_elementwise(fn: Callable[..., Any], y: np.ndarray, z: np.ndarray) -> boo
 
 
 @compiled
-def _differs_on_vectors(fn: Callable[..., Any], y: Array, z: Array) -> Any:
+def _differs_on_vectors(fn: JaxFunction, y: Array, z: Array) -> Boolean:
     def of_row(y: Array, z: Array) -> Array:
         return call_on_row(fn, "metric", y, z)
 

@@ -1,20 +1,18 @@
 """Approximate leave-one-out."""
 
-from collections.abc import Callable
-from typing import Any
-
 from .._backend.arrays import stop_gradient
 from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
 from .._data.frames import columns_of
+from .._data.types import ArrayLike, Key, MatrixLike, Numbers
 from .._inputs.checks import Data, checked
 from .._inputs.entry import entry_point
 from .._inputs.sets import Sets
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
 from .._linalg.matrix_free import Probing, as_probing
-from .._model.metric import BoundMetric
+from .._model.metric import BoundMetric, MetricLike
 from .._model.model import Model
 from .._solvers.diagnosis.case import Case
 from .._solvers.local_model import LocalModel
@@ -32,17 +30,17 @@ from .scoring import Scorer
 @entry_point
 def alo(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     uncertainty: bool = True,
     probes: int | None = None,
-    key: Any = 0,
+    key: Key = 0,
 ) -> Risk:
     """Estimate the leave-one-out risk from one fit, by one Newton step per row.
 

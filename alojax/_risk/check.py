@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, Index, ratio, total, totals, xp
+from .._backend.arrays import Array, Index, Numeric, ratio, total, totals, xp
 from .._backend.choice import on_host
 from .._backend.control import in_chunks, map_together, opaque
 from .._backend.memory import CHUNK_NUMBERS
@@ -100,7 +100,7 @@ def _row_responses(
     return [jax.tree.map(lambda part, each=each: part * each[index, None], unit) for each in both]
 
 
-def _respond(local: LocalModel, steps: Array, kept: Array, gone: Array, slopes: Any) -> _Response:
+def _respond(local: LocalModel, steps: Array, kept: Array, gone: Array, slopes: Numeric) -> _Response:
     theta = local.factor.unwhiten(steps)
     z = local.problem.shift(theta)
     if local.support is None:

@@ -1,10 +1,9 @@
 """The classical estimates from one fit: generalized cross-validation, the infinitesimal jackknife and SURE."""
 
 from collections.abc import Callable
-from typing import Any
 
 from .. import metrics
-from .._backend.arrays import Array, square_root, stop_gradient, xp
+from .._backend.arrays import Array, Numeric, square_root, stop_gradient, xp
 from .._backend.compilation import compiled
 from .._backend.lapack import inverses
 from .._backend.precision import working_dtype
@@ -12,11 +11,12 @@ from .._data.arrays import as_array, require
 from .._data.domain import NONNEGATIVE
 from .._data.rows import by_row
 from .._data.stored import replaced
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
 from .._inputs.entry import entry_point
 from .._inputs.sizes import require_memory
 from .._model.function import name_of
-from .._model.metric import as_metric
+from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
 from .._solvers.diagnosis.case import Case
 from .._solvers.fit import as_fit
@@ -35,12 +35,12 @@ from .scoring import Scorer
 @entry_point
 def gcv(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
     uncertainty: bool = True,
 ) -> Risk:
@@ -55,12 +55,12 @@ def gcv(
 @entry_point
 def jackknife(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
     uncertainty: bool = True,
 ) -> Risk:
@@ -75,13 +75,13 @@ def jackknife(
 @entry_point
 def sure(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    noise_variance: Any,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    noise_variance: Numeric,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
     uncertainty: bool = True,
 ) -> Risk:
@@ -104,7 +104,11 @@ def sure(
 
 
 def _estimate(
-    predict: Callable[..., Array], inputs: Inputs, frequency: Any, uncertainty: Any, variance: Array | None = None
+    predict: Callable[..., Array],
+    inputs: Inputs,
+    frequency: bool,
+    uncertainty: bool | Detail,
+    variance: Array | None = None,
 ) -> Risk:
     require_memory(inputs.model, inputs.data.X, inputs.data.outputs, exact=True)
     risk = completed(_classical(predict, inputs, bool(frequency), detail_of(uncertainty), variance), inputs.metric)

@@ -5,11 +5,11 @@ row j is dropped as well, and the *pair term* ``Σ DᵢⱼDⱼᵢ`` estimates th
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, stop_gradient, total, xp
+from .._backend.arrays import Array, Index, Numeric, stop_gradient, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed, map_in_turn
 from .._backend.precision import eps
@@ -37,7 +37,7 @@ class Detail(enum.IntEnum):
     PAIRS = 2
 
 
-def detail_of(uncertainty: Any) -> Detail:
+def detail_of(uncertainty: object) -> Detail:
     return uncertainty if isinstance(uncertainty, Detail) else Detail(bool(uncertainty))
 
 
@@ -110,7 +110,7 @@ def effect_on_risk(local: LocalModel, slopes: Array) -> Array:
     return -row_sums(local.g * local.move(local.step_for(slopes)))
 
 
-def _rows_for_pair_term(local: LocalModel, sizes: Array | None, sampled: bool) -> tuple[Index, Any]:
+def _rows_for_pair_term(local: LocalModel, sizes: Array | None, sampled: bool) -> tuple[Index, Numeric]:
     """All rows or groups, or a sample of the rows by their ``sizes``, and how many each stands for."""
     (rows, size), factored = (
         (local.problem.design.rows, local.problem.design.size),

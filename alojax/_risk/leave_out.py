@@ -4,12 +4,10 @@ With ``G`` the inverse Hessian, ``qᵢ = xᵢᵀGxᵢ``, and ``gᵢ``, ``dᵢ`` 
 fraction ``f`` of row ``i`` moves its prediction by ``f qᵢ gᵢ / (1 − f dᵢ qᵢ)``.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, largest, put, stop_gradient, xp
+from .._backend.arrays import Array, Numeric, largest, put, stop_gradient, xp
 from .._backend.control import if_any
 from .._backend.precision import LOST_DIGITS, eps
 from .._linalg.matrix_free import Probes, without_noise
@@ -28,7 +26,7 @@ _CAREFUL_ROWS = 32
 """In JAX, how many such rows are looked after when rows far outnumber coordinates. Every row at a kink is one."""
 
 
-def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Any = 0) -> Array:
+def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric = 0) -> Array:
     """Each row's shift, or NaN where one minus the leverage that leaves is not above ``least_slack``."""
     slack = 1 - fraction * d * q
     known = slack > least_slack

@@ -1,6 +1,6 @@
 """The fit without a set of rows: by a batched shortcut where one applies and passes its check, else one at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from .._solvers.solution_set import touches_linear_part
 from .._solvers.specialized import Specialized
 from ..penalties._forms import LeastL1, Sparse, Structured
 from .check import is_exact
+
+R = TypeVar("R")
+
 
 _WORTH_A_FAST_PATH = 1e7
 """Below so many operations per Hessian, the general solver of a problem that is not regular is as quick."""
@@ -153,7 +156,7 @@ def on_own_rows(sets: Sets, indices: Array, z: Array) -> Array:
     return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))])
 
 
-def _succeeded(found: Solution[Any] | None) -> bool:
+def _succeeded(found: Solution[R] | None) -> bool:
     return found is not None and bool(found.status == Status.OK)
 
 

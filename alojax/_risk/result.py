@@ -1,6 +1,5 @@
 """From held-out predictions to a `Risk`."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -24,7 +23,18 @@ from .._linalg.matrix_free import without_noise
 from .._model.function import as_pytree
 from .._model.links import Labels, Link, Logit, Undeclared
 from .._model.loss import Loss
-from .._model.metric import BoundMetric, as_metric, bound, default_of, ranks, runs_on_host, score, unbound
+from .._model.metric import (
+    BoundMetric,
+    HeldMetric,
+    MetricLike,
+    as_metric,
+    bound,
+    default_of,
+    ranks,
+    runs_on_host,
+    score,
+    unbound,
+)
 from .._model.model import loss_of
 from .._model.pooled import pooled_value
 from .._solvers.diagnosis.case import Case, examined, listed
@@ -124,7 +134,7 @@ class Risk(Result):
         return risk_interval(variance, self.value, sample, level, target)
 
     @result_method
-    def score(self, metric: Callable[..., Any]) -> Array:
+    def score(self, metric: MetricLike) -> Array:
         """The risk of the same held-out predictions by another metric.
 
         Warns
@@ -162,7 +172,7 @@ class Risk(Result):
             self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A user's loss may be a lambda, which must not keep the risk from being saved.
         return super().__getstate__() | ({"_loss": None} if isinstance(self._loss, Custom) else {})
 
@@ -265,7 +275,7 @@ def finished_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail
     return completed(_compiled_risk(scorer, fit, held, detail), scorer.metric, held.sets)
 
 
-def completed(risk: Risk, metric: Any, sets: Sets | None = None) -> Risk:
+def completed(risk: Risk, metric: HeldMetric, sets: Sets | None = None) -> Risk:
     """What compiled code returned, with its value if the metric `runs_on_host`."""
     if not runs_on_host(metric):
         return risk

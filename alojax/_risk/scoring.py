@@ -72,7 +72,14 @@ class Scorer(PlainMethods):
     blocks: int = eqx.field(static=True)
 
     def __init__(
-        self, metric: Any, loss: Loss | None, y: Array, weights: Array, frequency: bool, groups: Any, sets: Any = None
+        self,
+        metric: Any,
+        loss: Loss | None,
+        y: Array,
+        weights: Array,
+        frequency: bool,
+        groups: Sets | None,
+        sets: Sets | None = None,
     ) -> None:
         self.link, self.default = (metric.link, None) if loss is None else (loss.link, default_of(loss))
         self.metric = None if metric is None else bound(metric, self.link)

@@ -1,7 +1,6 @@
 """The variance of a risk, as terms that can be subtracted from another's."""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -10,7 +9,7 @@ from .._backend.arrays import Array, segment_sum, to_numpy, total, xp
 from .._backend.choice import backend_for, running_on
 from .._backend.compilation import compiled
 from .._data.stored import Stored, replaced
-from .._inputs.sets import in_time_blocks
+from .._inputs.sets import Sets, in_time_blocks
 from .._model.metric import greatest_value
 from .covariance import CovarianceTerms, pair_term
 from .scoring import Scorer
@@ -98,7 +97,7 @@ def variance_components(scorer: Scorer, predictions: Array, covariance: Covarian
     return replaced(found, through=through / weight, pair=pair, pairs=pairs, stepped=covariance.stepped)
 
 
-def centred_terms(values: Array, weights: Array, fraction: Array, groups: Any = None) -> tuple[Array, Array]:
+def centred_terms(values: Array, weights: Array, fraction: Array, groups: Sets | None = None) -> tuple[Array, Array]:
     """Terms whose squares sum to the variance of ``Σ values`` given the weights, and the number of observations."""
     terms = values - weights * (total(values) / total(weights))
     if groups is not None:

@@ -42,7 +42,7 @@ class _State(NamedTuple):
 
     theta: Array
     rows: Any
-    subgradient: Any
+    subgradient: Array | None
     smoothing: Array
     breach: Array
     inner: Array
@@ -198,7 +198,7 @@ def _where_level(slope_at: Callable[[Array], Array], initial: Array) -> Array:
     return while_loop(lambda bracket: ~bracket.done, narrow, start).length
 
 
-def _updated_multipliers(smooth: Problem, theta: Array) -> tuple[Any, Any, Array, Array]:
+def _updated_multipliers(smooth: Problem, theta: Array) -> tuple[Array | None, Array | None, Array, Array]:
     """The envelopes' slopes, the energy of their change, and how much of that rounding may explain."""
     rows = subgradient = None
     breach, size = xp.zeros(()), xp.zeros(())

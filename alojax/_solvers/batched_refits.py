@@ -4,12 +4,12 @@ With an ``accuracy`` above 0, a refit stops once a step is that small a share of
 held-out rows and over the others. That usually takes two steps more than ALO.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, overwrite, ratio, xp
+from .._backend.arrays import Array, Index, overwrite, ratio, xp
 from .._backend.lapack import solve
 from .._backend.precision import by_precision, eps
 from .._backend.tree import Tree, static
@@ -23,6 +23,9 @@ from .newton import Position, Step, Stopping, minimize, point_at, tolerance
 from .options import FAST
 from .problem import Problem, SoftmaxProblem
 from .smooth import FORCING, newton_step, stopping_for
+
+R = TypeVar("R")
+
 
 _ITERATIONS, _PRODUCTS = 40, 40
 """Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
@@ -101,7 +104,7 @@ def solve_on_own_supports(full: Problem, batch: Problem, theta: Array, accuracy:
     return z, trusted
 
 
-def _take(batch: Any, index: Any) -> Any:
+def _take(batch: R, index: Index | np.bool_) -> R:
     return jax.tree.map(lambda array: array[index], batch)
 
 
@@ -171,7 +174,9 @@ def _gathered(problem: Problem, urgency: Array, size: Array, d: Array) -> tuple[
     return index, np.arange(index.shape[1]) < size[:, None], hessians
 
 
-def _propose_on_supports(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+def _propose_on_supports(
+    problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: object
+) -> Step:
     """The step of `solve_l1`, for a batch."""
     assert isinstance(problem.form, Sparse)
     l1 = problem.strength[:, None] * problem.form.l1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, median_where, overwrite, put, running_max, xp
+from .._backend.arrays import Array, Numeric, median_where, overwrite, put, running_max, xp
 from .._backend.control import map_in_turn, opaque
 from .._backend.lapack import svd
 from .._backend.precision import by_precision, eps
@@ -258,7 +258,9 @@ def units_of(problem: Problem, theta: Array, multipliers: Multipliers) -> Units:
     return Units(width, curvatures, xp.where(total > 0, xp.abs(g).sum() ** 2 / total, 0))
 
 
-def smoothed(problem: Problem, rows: Array | None, subgradient: Array | None, units: Units, smoothing: Any) -> Problem:
+def smoothed(
+    problem: Problem, rows: Array | None, subgradient: Array | None, units: Units, smoothing: Numeric
+) -> Problem:
     """The smooth problem whose envelopes are shifted by these multipliers."""
     if isinstance(form := problem.form, Structured):
         assert subgradient is not None

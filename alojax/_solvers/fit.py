@@ -1,7 +1,7 @@
 """Fit a model."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -16,6 +16,7 @@ from .._data.frames import columns_of, require_same_order
 from .._data.names import coefficient_table, in_fitted_order, largest_coefficients
 from .._data.status import ConvergenceWarning, PrecisionWarning, Status, first_failure, flag, void_unless_ok, warn
 from .._data.stored import replaced
+from .._data.types import ArrayLike, JaxFunction, MatrixLike, Numbers
 from .._inputs.checks import Data, as_design_matrix, as_offset, checked
 from .._inputs.entry import Call, Named, entry_point, result_method
 from .._inputs.sizes import is_sparse
@@ -29,6 +30,8 @@ from .least_norm import even_out
 from .newton import safe_curvature
 from .optimum import solve
 from .problem import Coordinates, Problem, pose
+
+R = TypeVar("R")
 
 
 class Fit(Named):
@@ -50,7 +53,7 @@ class Fit(Named):
     coef: Array
     intercept: Array
     status: Array
-    _kernel: Callable[..., Any] | None = None
+    _kernel: JaxFunction | None = None
     _rows: Array | None = None
     _link: Link | None = None
     _has_offset: bool = eqx.field(static=True, default=False)
@@ -61,7 +64,7 @@ class Fit(Named):
         return xp.equal(self.status, Status.OK) if is_traced(self.status) else as_jax(np.equal(self.status, Status.OK))
 
     @result_method
-    def predict(self, X: Any, offset: Any = None) -> Array:
+    def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
         """The linear predictions ``X·coef + intercept + offset``, before any link function.
 
         A fit that was made with an offset needs one: a value per row, or one number such as 0.
@@ -69,7 +72,7 @@ class Fit(Named):
         return self._predictions(X, offset)
 
     @result_method
-    def predict_mean(self, X: Any, offset: Any = None) -> Array:
+    def predict_mean(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
         """The predicted means of y: rates, amounts, probabilities of a 1, or a row of class probabilities each."""
         if self._link is None:
             raise ValueError(
@@ -78,7 +81,7 @@ class Fit(Named):
             )
         return _mean(self._link, self._predictions(X, offset), self.status.ndim)
 
-    def _predictions(self, X: Any, offset: Any) -> Array:
+    def _predictions(self, X: MatrixLike, offset: Numbers | None) -> Array:
         if offset is None and self._has_offset:
             raise ValueError(
                 "The model was fitted with an offset, and its predictions need one too. Give offset= for these rows, "
@@ -122,7 +125,9 @@ class Fit(Named):
 
 
 @entry_point
-def fit(model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None) -> Fit:
+def fit(
+    model: Model, X: MatrixLike, y: ArrayLike, *, weights: ArrayLike | None = None, offset: Numbers | None = None
+) -> Fit:
     """Minimize ``Σ weights · loss(y, X·coef + intercept + offset) + penalty(coef)``.
 
     Works under ``jit``, ``vmap`` and ``grad``. Under an ℓ1 penalty, derivatives hold the support fixed.
@@ -215,7 +220,7 @@ def _mean(link: Link, z: Array, stacked_axes: int) -> Array:
     return link.snapshot(z.shape[1:]).mean(z)
 
 
-def _for_each(fn: Callable[[Any], Array], stacked: Any) -> Array:
+def _for_each(fn: Callable[[R], Array], stacked: R) -> Array:
     """Along the leading axis that ``jax.vmap`` gave to every array of a result."""
     arrays, layout = split_arrays(stacked)
     return map_together(lambda own: fn(layout.filled(own)), arrays)

@@ -5,10 +5,10 @@ gives up where they are dependent, or leave the intercept open.
 """
 
 import contextlib
-from typing import Any
 
 import numpy as np
 
+from .._backend.arrays import Boolean, Index
 from ..penalties._forms import Dense, Diagonal
 from .envelope import spread_of
 from .interior_point import DualSystem, Program, forward, iterates
@@ -131,7 +131,7 @@ class Margin:
         optimal = self.breach(self.stages, self.moved, self.g) < _SLACK
         return bool(accurate and optimal and self.is_pinned(self.stages, self.g))
 
-    def breach(self, stages: np.ndarray, moved: np.ndarray, g: np.ndarray) -> Any:
+    def breach(self, stages: np.ndarray, moved: np.ndarray, g: np.ndarray) -> np.ndarray:
         """The most by which a row is off its stage. The arrays may have a leading axis."""
         edges = np.pad(self.program.kinks, ((1, 1), (0, 0)), constant_values=(-np.inf, np.inf))
         below, above = stages // 2, (stages + 1) // 2
@@ -139,7 +139,7 @@ class Margin:
         counted = self.program.slopes.any(axis=0)
         return np.max(np.maximum(by_z, self._excess(stages, g)), axis=-1, where=counted, initial=0)
 
-    def is_pinned(self, stages: np.ndarray, g: np.ndarray) -> Any:
+    def is_pinned(self, stages: np.ndarray, g: np.ndarray) -> Boolean:
         """Whether the rows that are firmly at a kink fix the free coordinates. If not, there may be other solutions."""
         firm, free = self._excess(stages, g) < -tolerated_error(), self.program.design[: self.program.free]
         used = np.atleast_2d(firm).any(axis=0)
@@ -159,7 +159,9 @@ class Margin:
         released = np.where(fraction < 1, 0, np.where(-change * self.reach > _SLACK, -1 / change, np.nan))
         return self.g * np.where(self.at_kink, released, fraction * (self.reach + change))
 
-    def cross(self, products: np.ndarray, design: np.ndarray, own: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def cross(
+        self, products: np.ndarray, design: np.ndarray, own: Index | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """For some rows, given their ``products`` with the margin: what it takes from their responses and what the
         free coordinates add, each as a square root. At the places ``own``, it is the margin's slopes that respond."""
         system, products, free = self._system, products / self.program.strength, design[: self.program.free].copy()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, dot, overwrite, total, totals, weighted_totals, xp
+from .._backend.arrays import Array, Numeric, dot, overwrite, total, totals, weighted_totals, xp
 from .._backend.control import batched_loop, choose, if_needed
 from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
@@ -237,7 +237,7 @@ class _Trial(NamedTuple):
     shortest: Array
 
 
-def _height(problem: Problem, point: Position, step: Step, length: Any) -> _Height:
+def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _Height:
     loss, magnitude = totals(point.terms.values, xp.abs(point.terms.values))
     penalty = problem.strength * problem.form.smooth(point.theta)
     slope = problem.inner(point.terms.g, step.shift) + step.l1_slope

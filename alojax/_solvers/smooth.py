@@ -1,6 +1,6 @@
 """Newton's method for smooth problems. A factor is kept as the preconditioner for as long as it serves."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -106,7 +106,9 @@ def newton_step(
     return direction, solved & factor.definite
 
 
-def _propose_matrix_free(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+def _propose_matrix_free(
+    problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: object
+) -> Step:
     hessian = Hessian.of(problem.design, d, problem.strength * problem.form.diagonal(theta))
     direction, solved = hessian.solve(-gradient, _MATRIX_FREE_FORCING)
     flat = ((hessian.diagonal <= 0) & (gradient != 0)).any()

@@ -81,5 +81,5 @@ def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | N
     return Found(solution, path.z[0], path=path)
 
 
-def _solved(theta: Array, multipliers: Multipliers) -> Solution[Any]:
+def _solved(theta: Array, multipliers: Multipliers) -> Solution[None]:
     return Solution(theta, np.array(Status.OK, np.int32), None, None, multipliers)

@@ -4,8 +4,6 @@ Newton's method then needs a Hessian of each problem's own only once or twice, w
 Nothing here is trusted: it only gives a start.
 """
 
-from typing import Any
-
 from .._backend.arrays import Array, xp
 from .._backend.control import scan, while_loop
 from .._linalg.factor import Factor
@@ -41,7 +39,7 @@ def _by_one_factor(problem: Problem, start: Position, d: Array) -> tuple[Array, 
     """Newton's method, with the Hessian at the start as the preconditioner throughout."""
     factor = factorize(problem, start.theta, d, FAST)
 
-    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Any) -> Step:
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: object) -> Step:
         direction, _ = newton_step(problem, theta, gradient, d, factor, _PRODUCTS)
         return Step(direction, problem.shift(direction), xp.zeros(()), xp.array(True), xp.array(False), None)
 

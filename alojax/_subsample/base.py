@@ -10,11 +10,12 @@ import numpy as np
 from .._backend.arrays import Array, segment_sum, to_backend, xp
 from .._backend.compilation import compiled
 from .._data.status import Status
+from .._data.types import MatrixLike
 from .._inputs.checks import Data
 from .._model.metric import BoundMetric, orientation, score_each
 from .._solvers.fit import Fit
 
-Predict = Callable[[Any], Array]
+Predict = Callable[[MatrixLike], Array]
 
 
 class Member(NamedTuple):
@@ -95,7 +96,7 @@ def level_fit(level: Array, columns: int) -> Fit:
     return Fit(xp.zeros(columns), level, xp.asarray(Status.OK, np.int32))
 
 
-def _constant(level: Array, X: Any) -> Array:
+def _constant(level: Array, X: MatrixLike) -> Array:
     return xp.full((np.shape(X)[0], *level.shape), level)
 
 

@@ -1,7 +1,6 @@
 """A JAX procedure or a scikit-learn estimator as the base, and the choice between those and a `Model`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from .._cv.procedure import checked_procedure, procedure_predictions, procedure_
 from .._data.arrays import as_matrix, to_working_precision
 from .._data.domain import BINARY
 from .._data.status import Status
+from .._data.types import ArrayLike, JaxFunction, Learner, MatrixLike, Numbers, SklearnEstimator
 from .._inputs.checks import Data, checked
 from .._inputs.sizes import is_sparse, shortfall
 from .._model.function import as_pytree, name_of
@@ -27,14 +27,16 @@ from .._model.links import Labels
 from .._model.metric import as_metric
 from .._model.model import Model
 from .._solvers.fit import Fit
-from .base import Base, Member, Predict, level_fit, prefix_weights
+from .base import Base, Member, level_fit, prefix_weights
 from .models import ModelBase
 
 _COPIES = 6
 """Of X: as it is, in a member's order, and those that a fit makes."""
 
 
-def as_base(model: Any, X: Any, y: Any, weights: Any, offset: Any, metric: Any) -> Base:
+def as_base(
+    model: Any, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, offset: Numbers | None, metric: Any
+) -> Base:
     """Check the arguments, and join the base to its data."""
     if isinstance(model, Model):
         model, data, metric = checked(model, X, y, weights, offset, metric)
@@ -60,7 +62,7 @@ def _as_arrays(data: Data) -> Data:
 class _ProcedureBase(Base):
     """The procedure never sees a test row. The training rows beyond a size have weight 0."""
 
-    def __init__(self, learn: Callable[..., Any], data: Data, metric: Callable[..., Any]) -> None:
+    def __init__(self, learn: Learner, data: Data, metric: JaxFunction) -> None:
         procedure = checked_procedure(learn, data, metric)
         super().__init__(data, procedure.metric)
         self._learn, self._given_metric, self._blank = as_pytree(learn), metric, procedure.blank
@@ -82,7 +84,7 @@ class _ProcedureBase(Base):
         return f"{name_of(self._learn)} is scored on classes, by {name_of(metric)}" if scores_classes else None
 
 
-def _call(predict: Predict, X: Any) -> Array:
+def _call(predict: JaxFunction, X: MatrixLike) -> Array:
     with as_called(), jax.default_matmul_precision("highest"):
         return procedure_predictions(predict, jnp.asarray(*to_working_precision(X=as_matrix(X))))
 
@@ -96,7 +98,7 @@ def _at_sizes(learn: Snapshot, data: Data, sizes: Array, X: Array) -> Array:
 
 
 class _EstimatorBase(Base):
-    def __init__(self, estimator: Any, clones: Clones, data: Data) -> None:
+    def __init__(self, estimator: SklearnEstimator, clones: Clones, data: Data) -> None:
         classes = np.unique(data.y) if isinstance(clones.metric.link, Labels) else None
         super().__init__(data, clones.checked_metric, classes)
         self.outputs = clones.outputs
@@ -135,7 +137,7 @@ class _EstimatorBase(Base):
     def why_no_residuals(self) -> str | None:
         return f"{type(self._estimator).__name__} is a classifier" if holds_classes(self._estimator) else None
 
-    def _all_rows(self) -> Any:
+    def _all_rows(self) -> MatrixLike:
         return self._clones.rows(np.arange(len(self._weights)))
 
     def _fit(self, order: Array, size: int) -> Any:

@@ -1,8 +1,5 @@
 """The risk as a function of the number of training rows."""
 
-from collections.abc import Callable
-from typing import Any
-
 import equinox as eqx
 import jax
 import numpy as np
@@ -15,9 +12,11 @@ from .._cv.black_box import holds_classes
 from .._data.domain import require_count
 from .._data.status import ConvergenceWarning, warn
 from .._data.stored import Stored
+from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method
 from .._model.links import Identity
-from .._model.metric import OwnMetric, orientation
+from .._model.metric import MetricLike, OwnMetric, orientation
+from .._model.model import Model
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base
@@ -85,17 +84,17 @@ def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: i
 
 @entry_point
 def learning_curve(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model | BlackBox,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    sizes: Any = None,
+    sizes: ArrayLike | None = None,
     bags: int = 1,
-    test: Any = None,
-    key: Any = 0,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    test: Numbers | None = None,
+    key: Key = 0,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     uncertainty: bool = True,
 ) -> Curve:
     """The held-out risk of a model trained on random subsets of several sizes.

@@ -1,7 +1,6 @@
 """Choose how many rows to train on, so that more data never hurts."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -16,8 +15,10 @@ from .._data.domain import require_count
 from .._data.names import in_fitted_order
 from .._data.status import ConvergenceWarning, ReliabilityWarning, warn
 from .._data.stored import replaced
+from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import Call, Named, entry_point, result_method
-from .._model.metric import orientation
+from .._model.metric import MetricLike, orientation
+from .._model.model import Model
 from .._solvers.fit import Fit, in_kernel_terms, warn_if_failed
 from .bag import extrapolated, orders, score_bag
 from .base import Base, Member, Predict, ballots, elected
@@ -59,7 +60,7 @@ class Monotonized(Named):
     _classes: Array | None
 
     @result_method
-    def predict(self, X: Any, offset: Any = None) -> Array:
+    def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
         """The members' mean prediction, which for a `Model` is z, or their most common label."""
         X = in_fitted_order(self.columns, X)
         if offset is not None and self._others:
@@ -84,21 +85,21 @@ class Monotonized(Named):
 
 @entry_point
 def monotonize(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model | BlackBox,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
     steps: int = 0,
     bags: int = 10,
     select: str | None = None,
     blocks: int = 1,
-    sizes: Any = None,
-    test: Any = None,
+    sizes: ArrayLike | None = None,
+    test: Numbers | None = None,
     pilot: int | None = None,
-    key: Any = 0,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    key: Key = 0,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
 ) -> Monotonized:
     """Train a bag on subsets of the size that predicts best, which near p = n can be far less than all the rows.
 
@@ -175,7 +176,7 @@ def monotonize(
     return Monotonized(size, second_size, curve, select, coef, intercept, linear, others, base.classes)
 
 
-def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Any) -> str:
+def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Numbers | None) -> str:
     if steps not in (0, 1):
         raise ValueError(f"steps is {steps!r}, and must be 0 or 1.")
     if select not in (None, "loo", "holdout"):

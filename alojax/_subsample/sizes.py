@@ -1,7 +1,6 @@
 """Which rows are tested on, and which sizes are tried."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,13 +8,14 @@ from .._backend.arrays import Array, xp
 from .._backend.compilation import compiled
 from .._backend.memory import available_memory
 from .._backend.precision import working_dtype
+from .._data.types import ArrayLike, Numbers
 from .._inputs.checks import Data
 from .._inputs.splits import as_test_set, concrete, require_rows
 
 _MOST_SIZES = 40
 
 
-def as_sizes(sizes: Any) -> np.ndarray | None:
+def as_sizes(sizes: ArrayLike | None) -> np.ndarray | None:
     """Numbers of rows as the user gave them, if any."""
     if sizes is None:
         return None
@@ -30,7 +30,7 @@ def as_sizes(sizes: Any) -> np.ndarray | None:
     return np.minimum(given.astype(np.float64), 2.0**62).astype(np.int64)
 
 
-def split(data: Data, test: Any, sizes: np.ndarray | None, key: Array, classes: bool) -> tuple[Array, Array]:
+def split(data: Data, test: Numbers | None, sizes: np.ndarray | None, key: Array, classes: bool) -> tuple[Array, Array]:
     """The rows to draw subsets from, and those to test on: by default n / log n, or fewer if ``sizes`` need them."""
     rows = len(data.y)
     if rows < 4:

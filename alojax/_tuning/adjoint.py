@@ -13,7 +13,7 @@ The solution moves so that the objective's gradient stays 0. So with ``v = G·X�
 ``−M − sym(v·θᵀ)``, and that in a parameter of the loss is ``Σ (c − Xv)·∂g + b·∂d``.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -28,6 +28,7 @@ from .._backend.lapack import gram
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.rows import over_rows
 from .._data.stored import replaced
+from .._data.types import JaxFunction
 from .._linalg.factor import RootFactor
 from .._linalg.kernel_features import KernelFeatures
 from .._model.kernel import kernel_matrix
@@ -85,7 +86,7 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, til
     leaves, places = jax.tree.leaves(model), [place for each in estimator.places for place in each]
     varied = {id(leaves[place]) for place in places}
 
-    def varies(part: Any) -> bool:
+    def varies(part: object) -> bool:
         return any(id(leaf) in varied for leaf in jax.tree.leaves(part))
 
     adjoints = _adjoints(local, scorer.fraction, slack, rows, slopes + tilt, needs_b=varies(model.loss))
@@ -255,6 +256,6 @@ def _by_kernel_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoints
 
 
 @compiled
-def _by_kernel(kernel: Callable[..., Any], rows: Array, by_entries: Array) -> Callable[..., Any]:
+def _by_kernel(kernel: JaxFunction, rows: Array, by_entries: Array) -> JaxFunction:
     gradient = eqx.filter_grad(lambda kernel: jnp.vdot(by_entries, kernel_matrix(kernel, rows, rows)))(kernel)
     return eqx.combine(gradient, kernel)

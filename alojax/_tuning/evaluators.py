@@ -1,7 +1,6 @@
 """Ways to estimate the risks of models that differ only in their hyperparameters. `evaluator_for` picks one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,6 +15,7 @@ from .._backend.mesh import Batched, device_count
 from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
 from .._data.status import Status
+from .._data.types import ArrayLike, MatrixLike
 from .._model.metric import runs_on_host
 from .._model.model import Model, loss_of
 from .._risk.batched import alo_in_batch, element_numbers
@@ -37,7 +37,9 @@ FAILED = (np.nan, np.nan, Status.NOT_FINITE, False, 0)
 """Those of a model that is not valid."""
 
 
-def evaluator_for(estimator: Estimator, models: list[Model], X: Any, y: Any, mesh: Mesh | None) -> tuple[Evaluate, int]:
+def evaluator_for(
+    estimator: Estimator, models: list[Model], X: MatrixLike, y: ArrayLike, mesh: Mesh | None
+) -> tuple[Evaluate, int]:
     """What evaluates some of these models, and how many it takes at once."""
     abilities = estimator.abilities
     if mesh is not None and not abilities.traceable:

@@ -1,7 +1,6 @@
 """Tune any leaves together: start from the best single strength, pick a way to search, and check where it ends."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from .._backend.sharding import whole
 from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
 from .._data.stored import replaced
+from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Inputs
 from .._inputs.splits import as_groups
-from .._model.metric import unbound
-from .._model.model import Model, loss_of
+from .._model.metric import HeldMetric, unbound
+from .._model.model import Model, Over, loss_of
 from .._model.pooled import Pooled, is_traceable, takes_weights
 from .._risk.covariance import Detail
 from .._risk.result import Risk, warn_if_unreliable
@@ -40,10 +40,10 @@ _ROUNDS, _STILL = 3, 0.02
 
 def tune_jointly(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     estimator: Estimator,
-    over: Callable[[Any], Any],
+    over: Over,
     optimizer: Any,
     steps: int,
     detail: Detail,
@@ -149,7 +149,7 @@ def _search_axes(log: SearchLog, axes: np.ndarray) -> None:
     coordinate_search(log.profiled, log.best, (axes[:, None] == np.arange(len(position))).astype(position.dtype))
 
 
-def _require_tunable(space: Space, metric: Any) -> None:
+def _require_tunable(space: Space, metric: HeldMetric) -> None:
     if metric is None and (own := [name for name in space.names if name.split(".")[0] == "loss"]):
         raise ValueError(
             f"over picks {own[0]}, but the default metric is the loss itself, so the search would only drive it to 0. "

@@ -1,12 +1,15 @@
 """A model's hyperparameters by name, with what their fields declare about them."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 
 from .._data.domain import Domain
+
+R = TypeVar("R")
 
 
 class Leaf(NamedTuple):
@@ -20,7 +23,7 @@ class Leaf(NamedTuple):
     structural: bool
 
 
-def leaves_of(model: Any) -> list[Leaf]:
+def leaves_of(model: object) -> list[Leaf]:
     """Each is named by its path, such as ``penalty.strength``."""
     found = []
     for position, (path, value) in enumerate(jax.tree.leaves_with_path(model)):
@@ -32,7 +35,7 @@ def leaves_of(model: Any) -> list[Leaf]:
     return found
 
 
-def with_leaves(model: Any, values: dict[int, Any]) -> Any:
+def with_leaves(model: R, values: Mapping[int, object]) -> R:
     """The same model with other values at some positions."""
     leaves, structure = jax.tree.flatten(model)
     return jax.tree.unflatten(structure, [values.get(position, leaf) for position, leaf in enumerate(leaves)])

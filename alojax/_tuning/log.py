@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from .._backend.arrays import to_numpy
 from .._cv.estimator import Estimator
 from .._data.status import quiet
+from .._data.types import ArrayLike, MatrixLike
 from .._model.metric import orientation
 from .._risk.covariance import Detail
 from .._risk.result import Risk
@@ -33,7 +33,7 @@ class SearchLog:
     risk: Callable[[Detail], Risk]
     interior: np.ndarray
 
-    def __init__(self, space: Space, arguments: tuple[Any, Any], estimator: Estimator) -> None:
+    def __init__(self, space: Space, arguments: tuple[MatrixLike, ArrayLike], estimator: Estimator) -> None:
         self._space, self._arguments, self._estimator = space, arguments, estimator
         self._sign, self._trials = orientation(estimator.metric), list[Trial]()
 

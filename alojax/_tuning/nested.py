@@ -13,9 +13,11 @@ from .._data.domain import BINARY
 from .._data.frames import take_rows
 from .._data.rows import by_row
 from .._data.status import Status, quiet
+from .._data.types import ArrayLike, Folds, Key, MatrixLike, Numbers
 from .._inputs.entry import entry_point
 from .._inputs.splits import as_folds, as_groups, is_splitter, listed_folds, require_rows
-from .._model.model import Model, loss_of
+from .._model.metric import MetricLike
+from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import HeldOut, Risk, finished_risk, warn_if_unreliable
@@ -27,20 +29,20 @@ from .tune import search
 @entry_point
 def nested(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    folds: Any = 10,
-    key: Any = 0,
-    over: Callable[[Any], Any] | None = None,
+    folds: Folds = 10,
+    key: Key = 0,
+    over: Over | None = None,
     optimizer: Any = None,
     steps: int = 200,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
-    estimator: Callable[..., Any] = alo,
+    groups: ArrayLike | None = None,
+    estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool = True,
 ) -> Risk:

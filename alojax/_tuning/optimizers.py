@@ -78,7 +78,7 @@ class FromOptax:
     def is_quasi_newton(self) -> bool:
         import optax
 
-        def is_memory(node: Any) -> bool:
+        def is_memory(node: object) -> bool:
             return isinstance(node, optax.ScaleByLBFGSState)
 
         return any(map(is_memory, jax.tree.leaves(self._state, is_leaf=is_memory)))

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from .._backend.precision import as_floats, working_dtype
 from .._data.domain import POSITIVE, REAL, SEMIDEFINITE, Domain
 from .._data.stored import replaced
 from .._model.function import name_of
-from .._model.model import Model
+from .._model.model import Model, Over
 from ..penalties._base import Penalty
 from ..penalties._separable import Separable
 from .leaves import Leaf, leaves_of, with_leaves
@@ -84,7 +83,7 @@ class Space:
         return [leaves[position] for position in self.positions]
 
 
-def as_space(model: Model, over: Callable[[Any], Any], columns: int) -> Space:
+def as_space(model: Model, over: Over, columns: int) -> Space:
     """From a function that picks leaves, or parts that hold some. Factors, if picked but not given, are all 1."""
     model = to_numpy(model)
     penalty = model.penalty
@@ -106,7 +105,7 @@ class _Mark:
         self.leaf = leaf
 
 
-def _pick(model: Model, over: Callable[[Any], Any]) -> list[list[Leaf]]:
+def _pick(model: Model, over: Over) -> list[list[Leaf]]:
     """The leaves of each part that is picked."""
     leaves = leaves_of(model)
     remedy = (
@@ -123,11 +122,11 @@ def _pick(model: Model, over: Callable[[Any], Any]) -> list[list[Leaf]]:
     return meant
 
 
-def _marked(part: Any) -> list[Leaf]:
+def _marked(part: object) -> list[Leaf]:
     return [mark.leaf for mark in jax.tree.leaves(part) if isinstance(mark, _Mark)]
 
 
-def _meant_by(part: Any) -> list[Leaf]:
+def _meant_by(part: object) -> list[Leaf]:
     """All its leaves, except a penalty's structural ones. A term of a sum stands for its strength alone."""
     found = []
     for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Penalty)):

@@ -1,6 +1,6 @@
 """Many models at once: one `Model` whose leaves have a leading axis, or a list."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -8,11 +8,12 @@ from .._backend.arrays import to_numpy
 from .._data.arrays import as_array
 from .._data.domain import as_leaf
 from .._data.status import ReliabilityWarning, warn
+from .._data.types import ArrayLike
 from .._model.model import Model
 from .leaves import Leaf, leaves_of, with_leaves
 
 
-def product(model: Model, **axes: Any) -> Model:
+def product(model: Model, **axes: ArrayLike) -> Model:
     """A stacked model for `grid` or ``jax.vmap``, with every combination of the values given. The last varies fastest.
 
     Parameters
@@ -35,7 +36,7 @@ def product(model: Model, **axes: Any) -> Model:
     return with_leaves(model, {position: as_leaf(values) for position, values in stacked.items()})
 
 
-def unstack(models: Any, columns: int) -> list[Model]:
+def unstack(models: Model | Iterable[Model], columns: int) -> list[Model]:
     """The models one by one, with NumPy leaves."""
     if not isinstance(models, Model):
         listed = list(models) if hasattr(models, "__iter__") else []

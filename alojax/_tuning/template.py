@@ -12,10 +12,11 @@ from .._backend.arrays import Array
 from .._backend.precision import working_dtype
 from .._backend.tree import Tree, static
 from .._cv.estimator import Abilities, Estimator
+from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Data
 from .._inputs.sets import Sets
 from .._inputs.splits import as_groups
-from .._model.metric import as_metric
+from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model, loss_of
 from .._risk.alo import alo_checked
 from .._risk.covariance import Detail
@@ -84,13 +85,14 @@ class Template(Tree):
         return self.function(self.model, X, y, **self.options, **self.shaping.keywords, **given)
 
 
-def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X: Any, y: Any) -> Template:
+def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X: MatrixLike, y: ArrayLike) -> Template:
     """For a user's model whose leaves at these positions will vary."""
     # A snapshot keeps the very arrays that it was given, so new ones can be found in it by their identity.
     leaves = jax.tree.leaves(model)
     marked = {position: np.array(leaves[position], working_dtype()) for position in positions}
     model = with_leaves(model, marked)
     inputs, function = estimator.checked(model, X, y), estimator.function
+    metric: HeldMetric
     if estimator.abilities.traceable:
         model, metric = inputs.model, inputs.metric
     else:

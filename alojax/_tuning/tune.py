@@ -7,10 +7,13 @@ from typing import Any
 from jax.sharding import Mesh
 
 from .._cv.estimator import Estimator, as_estimator
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.entry import entry_point
-from .._model.model import Model
+from .._model.metric import MetricLike
+from .._model.model import Model, Over
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
+from .._risk.result import Risk
 from .joint import tune_jointly
 from .strength import tune_strength
 from .tuned import Tuned
@@ -19,21 +22,21 @@ from .tuned import Tuned
 @entry_point
 def tune(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    over: Callable[[Any], Any] | None = None,
+    over: Over | None = None,
     optimizer: Any = None,
     steps: int = 200,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
-    estimator: Callable[..., Any] = alo,
+    groups: ArrayLike | None = None,
+    estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool = True,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> Tuned:
     """Find the penalty's strength, or any hyperparameters, with the best leave-one-out risk, at any scale of X and y.
 
@@ -74,10 +77,10 @@ def tune(
 
 def search(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     estimator: Estimator,
-    over: Callable[[Any], Any] | None,
+    over: Over | None,
     optimizer: Any,
     steps: int,
     detail: Detail,

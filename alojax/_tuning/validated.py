@@ -4,12 +4,11 @@ ALO cannot see that the penalty of each column was itself fitted, and descent on
 predicts worse than the lasso. So the slope is taken anew without each fold, and the folds choose the step's length.
 """
 
-from typing import Any
-
 import numpy as np
 
 from .._backend.compilation import compiled
 from .._backend.progress import progress
+from .._data.types import ArrayLike
 from .._inputs.splits import Split, as_folds, as_groups
 from .._risk.scoring import Scorer
 from .objective import Objective
@@ -18,7 +17,7 @@ from .space import REACH
 _FOLDS, _LENGTHS, _RESCALING = 10, (0.5, 1.0, 2.0, 4.0), 0.2
 
 
-def validated_step(objective: Objective, start: np.ndarray, groups: Any) -> np.ndarray:
+def validated_step(objective: Objective, start: np.ndarray, groups: ArrayLike | None) -> np.ndarray:
     """The position after the step, which is ``start`` unless the folds gain more than a standard error by it."""
     data, space = objective.data, objective.space
     split, scaling = as_groups(groups, len(data.y)), space.scaling()

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, Boolean
 from .._data.domain import NONNEGATIVE, hyperparameter
 from .._data.names import values_in
 from .._data.stored import Stored
+from .._data.types import ArrayLike, JaxFunction
 from ._forms import Form
 
 
@@ -17,7 +18,7 @@ class Penalty(Stored):
     """``strength · R(coef)``. Penalties add with ``+``."""
 
     strength: Array = hyperparameter(NONNEGATIVE)
-    add: ClassVar[Callable[["Penalty", Any], "Penalty"]]
+    add: ClassVar[Callable[["Penalty", "Penalty | JaxFunction"], "Penalty"]]
     """Supplied by the module of sums, which is built on this one."""
 
     @property
@@ -46,7 +47,7 @@ class Penalty(Stored):
 
     __hash__ = Stored.__hash__
 
-    def __add__(self, other: Any) -> "Penalty":
+    def __add__(self, other: "Penalty | JaxFunction") -> "Penalty":
         return Penalty.add(self, other)
 
     def __radd__(self, other: Any) -> "Penalty":
@@ -63,7 +64,7 @@ class Penalty(Stored):
     def check(self) -> None:
         """Raise for concrete values that the hyperparameters' domains alone do not rule out."""
 
-    def is_consistent(self) -> Any:
+    def is_consistent(self) -> Boolean:
         """The same check, for traced values."""
         return True
 
@@ -71,7 +72,7 @@ class Penalty(Stored):
         """Raise if the penalty was made for another number of coefficients in all."""
 
 
-def as_column_groups(labels: Any) -> tuple[int, ...]:
+def as_column_groups(labels: ArrayLike) -> tuple[int, ...]:
     """Each column's group, numbered in the sorted order of the labels."""
     labels = values_in(labels)
     if np.ndim(labels) != 1 or not len(labels):

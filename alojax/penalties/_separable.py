@@ -9,6 +9,7 @@ import numpy as np
 from .._backend.arrays import Array, xp
 from .._data.domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
 from .._data.names import PerColumn, names_in, positions, values_in
+from .._data.types import Numbers, PerColumnLike
 from .._model.final import final
 from ._base import Penalty, as_column_groups
 from ._forms import Diagonal, Form, LeastL1, Sparse
@@ -27,7 +28,7 @@ class Separable(Penalty, PerColumn):
         factors = values_in(factors) if groups is None else _per_group(type(self).__name__, factors, groups)
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
 
-    def reordered(self, setting: str, order: np.ndarray) -> dict[str, Any]:
+    def reordered(self, setting: str, order: np.ndarray) -> dict[str, object]:
         free = self.free if self.groups else tuple(np.flatnonzero(np.isin(order, self.free)).tolist())
         return super().reordered(setting, order) | {"free": free}
 
@@ -62,7 +63,9 @@ class Ridge(Separable):
         A label per column. ``factors`` then has one entry per distinct label, in sorted order or by name.
     """
 
-    def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
+    def __init__(
+        self, strength: Numbers = 1.0, factors: PerColumnLike | None = None, *, groups: PerColumnLike | None = None
+    ) -> None:
         super().__init__(strength, factors, groups)
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
@@ -81,7 +84,9 @@ class Lasso(Separable):
         As for `Ridge`.
     """
 
-    def __init__(self, strength: Any = 1.0, factors: Any = None, *, groups: Any = None) -> None:
+    def __init__(
+        self, strength: Numbers = 1.0, factors: PerColumnLike | None = None, *, groups: PerColumnLike | None = None
+    ) -> None:
         super().__init__(strength, factors, groups)
 
     @property
@@ -113,7 +118,14 @@ class ElasticNet(Separable):
 
     l1_ratio: Array = hyperparameter(UNIT_INTERVAL, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, l1_ratio: Any = 0.5, factors: Any = None, *, groups: Any = None) -> None:
+    def __init__(
+        self,
+        strength: Numbers = 1.0,
+        l1_ratio: Any = 0.5,
+        factors: PerColumnLike | None = None,
+        *,
+        groups: PerColumnLike | None = None,
+    ) -> None:
         super().__init__(strength, factors, groups)
         self.l1_ratio = l1_ratio
 

@@ -13,6 +13,7 @@ from .._data.domain import SEMIDEFINITE, hyperparameter
 from .._data.frames import index_of
 from .._data.names import PerColumn, names_in
 from .._data.stored import replaced
+from .._data.types import JaxFunction
 from .._model.final import final
 from .._model.function import as_optional_pytree, as_pytree, call_for_scalar, traced_call
 from ._base import Penalty
@@ -40,7 +41,7 @@ class Quadratic(Penalty, PerColumn):
             matrix = matrix.loc[matrix.columns]
         self.strength, self.matrix = strength, matrix
 
-    def reordered(self, setting: str, order: np.ndarray) -> dict[str, Any]:
+    def reordered(self, setting: str, order: np.ndarray) -> dict[str, object]:
         square = self.matrix.shape[-2:] == (len(order),) * 2
         return {"matrix": self.matrix[..., order[:, None], order]} if square else {}
 
@@ -81,8 +82,8 @@ class Custom(Penalty):
         must be able to differentiate it. For a constraint, give the projection, and an ``fn`` that returns 0.
     """
 
-    fn: Callable[..., Any] = eqx.field(converter=as_pytree, kw_only=True)
-    prox: Callable[..., Any] | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
+    fn: JaxFunction = eqx.field(converter=as_pytree, kw_only=True)
+    prox: JaxFunction | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
 
     def __init__(self, strength: Any = 1.0, fn: Any = None, *, prox: Any = None) -> None:
         if fn is None:
@@ -104,11 +105,11 @@ class Custom(Penalty):
         return replaced(self, fn=snapshot(self.fn, _value, shape, order=0 if prox else 2), prox=prox)
 
 
-def _value(fn: Callable[..., Any], coef: Array) -> Array:
+def _value(fn: JaxFunction, coef: Array) -> Array:
     return call_for_scalar(fn, "penalty", "Sum it over the coefficients.", coef)
 
 
-def _prox(prox: Callable[..., Any], v: Array, t: Array) -> Array:
+def _prox(prox: Callable[..., Array], v: Array, t: Array) -> Array:
     found = traced_call(prox, "penalty's prox", "It takes the array v and the scalar t.", v, t)
     if getattr(found, "shape", None) != v.shape:
         raise ValueError(f"The penalty's prox must return an array with the shape of v, {v.shape}.")

@@ -1,12 +1,13 @@
 """Penalties that give a solution structure: whole groups at 0, fused runs, clusters, low rank or bounds."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, Boolean, xp
 from .._backend.choice import is_traced
 from .._data.domain import NONNEGATIVE, REAL, UNIT_INTERVAL, Domain, hyperparameter
 from .._data.names import PerColumn, names_in
@@ -14,6 +15,9 @@ from .._model.final import final
 from ._base import Penalty, as_column_groups
 from ._forms import Form, structured
 from ._terms import Bounds, Chain, Largest, Lengths, Magnitudes, SingularValues, Sorted
+
+R = TypeVar("R")
+
 
 _LOWER = Domain("a number or −inf", lambda x: x < np.inf)
 _UPPER = Domain("a number or inf", lambda x: x > -np.inf)
@@ -136,7 +140,7 @@ class Slope(Penalty):
                 "Give one weight each."
             )
 
-    def is_consistent(self) -> Any:
+    def is_consistent(self) -> Boolean:
         return xp.all(self.sequence[1:] <= self.sequence[:-1])
 
     def check(self) -> None:
@@ -171,7 +175,7 @@ class NuclearNorm(Penalty):
 
     shape: tuple[int, int] = eqx.field(static=True, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, shape: Any = None) -> None:
+    def __init__(self, strength: Any = 1.0, shape: Sequence[int] | None = None) -> None:
         sides = np.asarray(_given(self, "shape", shape))
         if sides.shape != (2,) or sides.dtype.kind not in "iu" or (sides < 1).any():
             raise ValueError(f"NuclearNorm's shape is {shape!r}, and must be two positive whole numbers.")
@@ -227,7 +231,7 @@ class Box(Penalty, PerColumn):
         bounds = Bounds(xp.broadcast_to(self.lower, columns), xp.broadcast_to(self.upper, columns))
         return structured(bounds, columns, intercept)
 
-    def is_consistent(self) -> Any:
+    def is_consistent(self) -> Boolean:
         return xp.all(self.lower <= self.upper)
 
     def check(self) -> None:
@@ -236,7 +240,7 @@ class Box(Penalty, PerColumn):
             raise ValueError("Box's lower bound is above its upper one. Write Box(lower, upper).")
 
 
-def _given(penalty: Penalty, name: str, value: Any) -> Any:
+def _given(penalty: Penalty, name: str, value: R | None) -> R:
     if value is None:
         raise ValueError(f"{type(penalty).__name__} got no {name}. Write {type(penalty).__name__}(strength, {name}).")
     return value

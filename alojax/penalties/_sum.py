@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backend.arrays import Array, xp
 from .._data.stored import replaced
+from .._data.types import JaxFunction
 from ._base import Penalty
 from ._forms import Added, Dense, Diagonal, Form, Sparse, Structured, without_shortcuts
 from ._smooth import Custom
@@ -57,7 +58,7 @@ class Sum(Penalty):
         return replaced(self, parts=tuple(part.snapshot(shape) for part in self.parts))
 
 
-def add(left: Penalty, right: Any) -> Sum:
+def add(left: Penalty, right: Penalty | JaxFunction) -> Sum:
     """Raises, naming two parts, if the sum cannot be solved."""
     if not isinstance(right, Penalty) and not callable(right):
         raise ValueError(f"Got {right!r} to add to a penalty, and expected another penalty or a function.")

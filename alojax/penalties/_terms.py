@@ -7,17 +7,17 @@ import abc
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .._backend.arrays import Array, put, ratio, segment_sum, square_root, stop_gradient, xp
+from .._backend.arrays import Array, Numeric, put, ratio, segment_sum, square_root, stop_gradient, xp
 from .._backend.control import while_loop
 from .._backend.derivatives import with_derivative
 from .._backend.lapack import svd
 from .._backend.rows import over_rows
 from .._backend.tree import Tree, static
+from .._data.types import JaxFunction
 
 
 class Term(Tree, abc.ABC):
@@ -224,7 +224,7 @@ class SingularValues(Term):
         return (matrix if self.shape[0] >= self.shape[1] else matrix.mT).reshape(b.shape)
 
 
-def _change_of_capped(_: Any, arguments: tuple[Array, Array], changes: tuple[Array, Any]) -> Array:
+def _change_of_capped(_: Array | None, arguments: tuple[Array, Array], changes: tuple[Array, Numeric]) -> Array:
     """By divided differences. The derivative of the SVD itself is NaN, or finite and wrong, at repeated values."""
     (matrix, t), (change, rise) = arguments, changes
     left, values, right = svd(matrix)
@@ -273,8 +273,8 @@ class Bounds(Term):
 class Supplied(Term):
     """The user's function and prox, which take the coefficients in the ``shape`` that the user knows."""
 
-    fn: Callable[..., Any]
-    proximal: Callable[..., Any]
+    fn: JaxFunction
+    proximal: JaxFunction
     shape: tuple[int, ...] = static()
 
     @property
@@ -296,11 +296,11 @@ class Supplied(Term):
         return [array.reshape(directions.shape) for array in found]
 
 
-def _value(fn: Callable[..., Any], b: Array) -> Array:
+def _value(fn: Callable[..., Array], b: Array) -> Array:
     return fn(b)
 
 
-def _prox_along(prox: Callable[..., Any], v: Array, t: Array, direction: Array) -> tuple[Array, Array]:
+def _prox_along(prox: JaxFunction, v: Array, t: Array, direction: Array) -> tuple[Array, Array]:
     return jax.jvp(lambda v: prox(v, t), (jnp.asarray(v),), (jnp.asarray(direction),))
 
 

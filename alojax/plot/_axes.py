@@ -16,7 +16,7 @@ REFITTED: dict[str, Any] = {"marker": "s", "ms": 4.5, "ls": "", "color": GREEN, 
 _WIDE_RANGE, _MOST_DOTS = 30, 60
 
 
-def axes_for(name: str, result: Any, kinds: dict[type, str], ax: Axes | None) -> Axes:
+def axes_for(name: str, result: object, kinds: dict[type, str], ax: Axes | None) -> Axes:
     """Check that ``result`` is one of the ``kinds``, each with the call that makes it, and give the axes to draw on."""
     if not isinstance(result, tuple(kinds)):
         raise ValueError(

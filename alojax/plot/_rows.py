@@ -1,5 +1,6 @@
 """How a result depends on its rows: which ones, and how many."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from .. import Curve, Monotonized, Risk
 from ._axes import BLUE, CHOSEN, RED, REFITTED, axes_for, legend, line, mark, mark_failures, risk_axis
 
 
-def influence(risk: Risk, *, ax: Axes | None = None, labelled: int = 5, names: Any = None) -> Axes:
+def influence(risk: Risk, *, ax: Axes | None = None, labelled: int = 5, names: Iterable[object] | None = None) -> Axes:
     """How far each row's prediction moves when the row is held out; with several outputs, the farthest.
 
     Parameters

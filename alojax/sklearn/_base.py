@@ -1,7 +1,7 @@
 """What the estimators share: checks, float64, the search, and linear predictions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -16,10 +16,11 @@ from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_series, require_same_order
 from .._data.names import following_columns
 from .._data.status import warn
+from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
-from .._model.metric import BoundMetric, as_metric, bound, default_of, orientation, score_each
-from .._model.model import loss_of
-from ._choice import Choice, choose, metric_named
+from .._model.metric import BoundMetric, HeldMetric, MetricLike, as_metric, bound, default_of, orientation, score_each
+from .._model.model import Over, loss_of
+from ._choice import Choice, Strengths, choose, metric_named
 from ._folds import as_splits
 from ._sample import Sample
 
@@ -27,9 +28,9 @@ from ._sample import Sample
 class LinearALO(BaseEstimator):
     """A model of a linear prediction z, chosen by its leave-one-out risk."""
 
-    scoring: Any
+    scoring: str | MetricLike | None
     # Estimators that were stored without these settings take them from the class.
-    cv: Any = None
+    cv: Folds | None = None
     frequency: bool = False
     tol: float | None = 0.01
 
@@ -38,7 +39,7 @@ class LinearALO(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _sample(self, X: Any, y: Any, sample_weight: Any, groups: Any, **options: Any) -> Sample:
+    def _sample(self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, **options: Any) -> Sample:
         require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
         _name_bad_columns(X)
         if not is_classifier(self):
@@ -57,7 +58,13 @@ class LinearALO(BaseEstimator):
             )
         return Sample(X, y, weights, frequency, groups, splits, columns, self.tol)
 
-    def _choose(self, models: Sequence[Model], sample: Sample, strengths: Any = None, over: Any = None) -> Choice:
+    def _choose(
+        self,
+        models: Sequence[Model],
+        sample: Sample,
+        strengths: Strengths = None,
+        over: Over | Literal[False] | None = None,
+    ) -> Choice:
         """Search, and record the outcome."""
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
@@ -72,17 +79,17 @@ class LinearALO(BaseEstimator):
             self.coef_ = np.array(choice.fit.coef.T)
         return choice
 
-    def _metric(self) -> Any:
+    def _metric(self) -> HeldMetric:
         return metric_named(self.scoring)
 
-    def _score(self, X: Any, y: Any, sample_weight: Any) -> float:
+    def _score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None) -> float:
         """By ``scoring``, for numeric labels."""
         z, loss = self._linear_predictions(X), loss_of(self.model_)
         with jax.enable_x64(True):
             metric = as_metric(self._metric())
             return signed_score(default_of(loss) if metric is None else bound(metric, loss.link), y, z, sample_weight)
 
-    def _linear_predictions(self, X: Any) -> np.ndarray:
+    def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self, "model_")
         _name_bad_columns(X)
         X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
@@ -92,7 +99,7 @@ class LinearALO(BaseEstimator):
             return np.array(self._kernel_fit.predict(X))
 
 
-def signed_score(metric: BoundMetric, y: Any, z: np.ndarray, sample_weight: Any) -> float:
+def signed_score(metric: BoundMetric, y: ArrayLike, z: np.ndarray, sample_weight: Numbers | None) -> float:
     """A metric of predictions, signed so that greater is better. Call it where float64 is on."""
     outputs = z.shape[1] if z.ndim == 2 else None
     weights, several = as_weights(sample_weight, len(z)), outputs is not None and np.shape(y) == z.shape
@@ -102,7 +109,7 @@ def signed_score(metric: BoundMetric, y: Any, z: np.ndarray, sample_weight: Any)
     return -orientation(metric) * np.asarray(risks).item()
 
 
-def _name_bad_columns(value: Any, name: str = "X") -> None:
+def _name_bad_columns(value: MatrixLike, name: str = "X") -> None:
     """scikit-learn's own checks would take categories and some text for numbers, and not say where the rest is."""
     if columns_of(value) is not None and name == "X":
         as_matrix(value)
@@ -110,12 +117,12 @@ def _name_bad_columns(value: Any, name: str = "X") -> None:
         as_array(name, value)
 
 
-def _holds_text(value: Any) -> bool:
+def _holds_text(value: object) -> bool:
     cells = np.asarray(value) if isinstance(value, np.ndarray | list | tuple) else np.zeros(0)
     return cells.dtype.kind in "US" or (cells.dtype == object and any(isinstance(cell, str) for cell in cells.flat))
 
 
-def as_weights(given: Any, rows: int) -> np.ndarray:
+def as_weights(given: Numbers | None, rows: int) -> np.ndarray:
     """``sample_weight``, which may be None or one number, as one checked number per row."""
     if given is None or np.isscalar(given):
         given = np.full(rows, 1.0 if given is None else given)

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import Fit, Model, Path, Risk, Status, alo, loo, metrics, path, penalties, tune
 from .._backend.arrays import to_numpy
 from .._data.status import quiet
-from .._model.metric import as_metric, orientation
-from .._model.model import loss_of
+from .._data.types import Numbers
+from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
+from .._model.model import Over, loss_of
+from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
 from ._folds import repeated_kfold
 from ._sample import Sample
@@ -24,6 +26,9 @@ _SCORINGS = {
     "accuracy": metrics.error_rate,
     "roc_auc": metrics.auc,
 }
+
+Strengths: TypeAlias = int | np.integer | np.ndarray | None
+"""None to search, or how many strengths to try, or which."""
 
 
 class Choice(NamedTuple):
@@ -39,7 +44,7 @@ class Choice(NamedTuple):
     risks: np.ndarray | None = None
 
 
-def metric_named(scoring: Any) -> Callable[..., Any] | None:
+def metric_named(scoring: str | MetricLike | None) -> MetricLike | None:
     """The metric that one of scikit-learn's names stands for. Anything else is taken to be a metric already."""
     if scoring not in _SCORINGS if isinstance(scoring, str) else type(scoring).__module__.startswith("sklearn."):
         raise ValueError(
@@ -48,14 +53,14 @@ def metric_named(scoring: Any) -> Callable[..., Any] | None:
     return _SCORINGS[scoring] if isinstance(scoring, str) else scoring
 
 
-def elastic_net(strength: float, ratio: float) -> Any:
+def elastic_net(strength: float, ratio: float) -> Penalty:
     """The penalty of one mix. The ends are ridge and the lasso, which have faster paths."""
     if ratio in (0, 1):
         return penalties.Lasso(strength) if ratio else penalties.Ridge(strength)
     return penalties.ElasticNet(strength, ratio)
 
 
-def elastic_nets(name: str, ratios: Any) -> list[Any]:
+def elastic_nets(name: str, ratios: Numbers) -> list[Penalty]:
     """A penalty for each mix that the setting ``name`` lists."""
     values = np.atleast_1d(np.asarray(ratios, float))
     if values.ndim != 1 or not values.size or not ((values >= 0) & (values <= 1)).all():
@@ -70,7 +75,7 @@ def l1_ratio_of(model: Model) -> float:
     return float(getattr(mix, "l1_ratio", isinstance(mix, penalties.Lasso)))
 
 
-def as_strengths(name: str, values: Any, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
+def as_strengths(name: str, values: Numbers | None, convert: Callable[[np.ndarray], np.ndarray]) -> Strengths:
     """None, a count, or scikit-learn's values in alojax's scaling."""
     if values is None or (isinstance(values, int | np.integer) and values > 0):
         return values
@@ -85,7 +90,13 @@ def as_strengths(name: str, values: Any, convert: Callable[[np.ndarray], np.ndar
     return np.sort(strengths)[::-1]
 
 
-def choose(models: Sequence[Model], sample: Sample, metric: Any, strengths: Any = None, over: Any = None) -> Choice:
+def choose(
+    models: Sequence[Model],
+    sample: Sample,
+    metric: HeldMetric,
+    strengths: Strengths = None,
+    over: Over | Literal[False] | None = None,
+) -> Choice:
     """The best of the models, each at its best strength. ``over=False`` tunes nothing."""
     if sample.class_weights is not None:
         metric = loss_of(models[0]) if as_metric(metric) is None else metric
@@ -107,14 +118,21 @@ def choose(models: Sequence[Model], sample: Sample, metric: Any, strengths: Any 
     return choice._replace(model=to_numpy(without_class_weights(choice.model)), fit=to_numpy(choice.fit))
 
 
-def _of_plain_model(over: Callable[[Model], Any], model: Model) -> Any:
+def _of_plain_model(over: Over, model: Model) -> object:
     return over(without_class_weights(model))
 
 
-def _search(model: Model, sample: Sample, metric: Any, strengths: Any, over: Any) -> Choice:
+def _search(
+    model: Model, sample: Sample, metric: HeldMetric, strengths: Strengths, over: Over | Literal[False] | None
+) -> Choice:
     X, y = sample.X, sample.y
     estimator: Callable[..., Risk] = alo
-    given = {"weights": sample.weights, "frequency": sample.frequency, "groups": sample.groups, "metric": metric}
+    given: dict[str, Any] = {
+        "weights": sample.weights,
+        "frequency": sample.frequency,
+        "groups": sample.groups,
+        "metric": metric,
+    }
     if sample.splits is not None:
         estimator = functools.partial(repeated_kfold, folds=sample.splits, rescale=sample.rescale)
     if strengths is not None:

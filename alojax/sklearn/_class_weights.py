@@ -1,7 +1,6 @@
 """Class weights as part of the loss, where they shape the fit and leave the weights of the score alone."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import numpy as np
@@ -10,6 +9,7 @@ from .. import Model, losses
 from .._backend.arrays import Array, xp
 from .._data.domain import Domain, as_leaf
 from .._data.stored import replaced
+from .._data.types import JaxFunction
 from .._model.links import Link
 from .._model.loss import Loss
 
@@ -17,7 +17,7 @@ from .._model.loss import Loss
 class ClassWeighted(Loss):
     """A model's loss, times the factor of each row's class."""
 
-    plain: Callable[..., Any]
+    plain: JaxFunction
     factors: Array = eqx.field(converter=as_leaf)
 
     @property

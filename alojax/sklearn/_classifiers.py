@@ -1,6 +1,7 @@
 """Classifiers that tune themselves."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -16,43 +17,46 @@ from .. import Model, losses, penalties
 from .._data.arrays import require
 from .._data.domain import BINARY, NONNEGATIVE
 from .._data.frames import require_same_order
+from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
 from .._model.loss import Loss
-from .._model.model import loss_of
+from .._model.metric import MetricLike
+from .._model.model import Over, loss_of
+from ..penalties._base import Penalty
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
 from ._sample import Sample
 
 
-def _is_logistic(classifier: Any) -> bool:
+def _is_logistic(classifier: "_Classifier") -> bool:
     loss = getattr(classifier, "loss", None)
     return loss is None or isinstance(loss, losses.Logistic | losses.Multinomial)
 
 
 class _Classifier(ClassifierMixin, LinearALO):
-    class_weight: Any
+    class_weight: Mapping[Any, float] | str | None
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: MatrixLike) -> np.ndarray:
         """The linear predictions: one per row for two classes, positive for the second, and otherwise one per class."""
         z = self._linear_predictions(X)
         z = z.reshape(len(z), -1)
         return z if z.shape[1] > 2 else z[:, 1] - z[:, 0] if z.shape[1] == 2 else z[:, 0]
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: MatrixLike) -> np.ndarray:
         """The most likely labels."""
         chosen = self._scores(X).argmax(axis=1)
         return self.classes_[chosen]
 
     @available_if(_is_logistic)
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: MatrixLike) -> np.ndarray:
         """The logarithms of `predict_proba`."""
         return log_softmax(self._scores(X), axis=1)
 
     @available_if(_is_logistic)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: MatrixLike) -> np.ndarray:
         """Each class's probability, in the order of ``classes_``. Only the logistic losses give one."""
         return np.exp(self.predict_log_proba(X))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: MatrixLike, y: Any, sample_weight: Numbers | None = None) -> float:
         """By ``scoring``, signed so that greater is better. Without one, the accuracy."""
         require_same_order(X=X, y=y, sample_weight=sample_weight)
         if self.scoring in (None, "accuracy"):
@@ -62,16 +66,18 @@ class _Classifier(ClassifierMixin, LinearALO):
             raise ValueError(f"y has the class {y[~known].tolist()[0]!r}, but the fit has only {self.classes_}.")
         return self._score(X, np.searchsorted(self.classes_, y), sample_weight)
 
-    def _linear_predictions(self, X: Any) -> np.ndarray:
+    def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         """As the loss takes them: ``coef_`` has a row even where the loss has one output."""
         z = super()._linear_predictions(X)
         return z if loss_of(self.model_).outputs else z.ravel()
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: MatrixLike) -> np.ndarray:
         z = self.decision_function(X)
         return z if z.ndim == 2 else np.column_stack([np.zeros_like(z), z])
 
-    def _coded_sample(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Sample:
+    def _coded_sample(
+        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None, groups: ArrayLike | None
+    ) -> Sample:
         """The data with its classes numbered. A class with no weight is not among them."""
         if self.scoring in ("neg_mean_squared_error", "neg_mean_absolute_error", "r2"):
             raise ValueError(
@@ -93,7 +99,7 @@ class _Classifier(ClassifierMixin, LinearALO):
         codes = np.where(weights > 0, np.searchsorted(self.classes_, y), 0)
         return sample._replace(y=codes, weights=weights, class_weights=None if (factors == 1).all() else factors)
 
-    def _logistic_loss(self) -> Any:
+    def _logistic_loss(self) -> Loss:
         return losses.Logistic() if len(self.classes_) == 2 else losses.Multinomial(len(self.classes_))
 
     def _as_rows_of_classes(self) -> None:
@@ -141,13 +147,13 @@ class LogisticRegressionALO(_Classifier):
     def __init__(
         self,
         *,
-        alphas: Any = None,
-        Cs: Any = None,
-        l1_ratios: Any = 0.0,
+        alphas: Numbers | None = None,
+        Cs: Numbers | None = None,
+        l1_ratios: Numbers = 0.0,
         fit_intercept: bool = True,
-        class_weight: Any = None,
-        scoring: Any = None,
-        cv: Any = None,
+        class_weight: Mapping[Any, float] | str | None = None,
+        scoring: str | MetricLike | None = None,
+        cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
     ) -> None:
@@ -156,11 +162,13 @@ class LogisticRegressionALO(_Classifier):
         self.tol = tol
 
     @property
-    def penalty(self) -> Any:
+    def penalty(self) -> Penalty | None:
         """The penalty of ``model_``, by which ``SelectFromModel`` knows a lasso."""
         return self.model_.penalty
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
+    ) -> Self:
         """Choose ``C_``, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
         if self.alphas is not None and self.Cs is not None:
             raise ValueError("alphas and Cs are both given, and each is the inverse of the other. Give one.")
@@ -195,15 +203,15 @@ class ALOClassifier(_Classifier):
 
     def __init__(
         self,
-        loss: Any = None,
-        penalty: Any = None,
+        loss: JaxFunction | None = None,
+        penalty: Penalty | JaxFunction | None = None,
         *,
-        kernel: Any = None,
-        over: Any = None,
+        kernel: JaxFunction | None = None,
+        over: Over | Literal[False] | None = None,
         fit_intercept: bool = True,
-        class_weight: Any = None,
-        scoring: Any = None,
-        cv: Any = None,
+        class_weight: Mapping[Any, float] | str | None = None,
+        scoring: str | MetricLike | None = None,
+        cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
     ) -> None:
@@ -217,7 +225,9 @@ class ALOClassifier(_Classifier):
         tags.classifier_tags.multi_class = self.loss is None or getattr(self.loss, "outputs", None) is not None
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
+    ) -> Self:
         """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
         sample = self._coded_sample(X, y, sample_weight, groups)
         with jax.enable_x64(True):

@@ -10,6 +10,9 @@ from sklearn import kernel_ridge, linear_model, svm
 from sklearn.utils import check_array
 
 from .. import Model, kernels, losses, penalties
+from .._data.types import ArrayLike, JaxFunction, MatrixLike, Numbers, SklearnEstimator
+from .._model.loss import Loss
+from ..penalties._base import Penalty
 from ._base import as_weights
 from ._choice import elastic_net
 
@@ -23,7 +26,12 @@ _UNDERSTOOD = """
 """The settings that are converted, and then those that leave the solution as it is. No other may be ignored."""
 
 
-def from_sklearn(estimator: Any, X: Any = None, y: Any = None, sample_weight: Any = None) -> Model:
+def from_sklearn(
+    estimator: SklearnEstimator,
+    X: MatrixLike | None = None,
+    y: ArrayLike | None = None,
+    sample_weight: Numbers | None = None,
+) -> Model:
     """The `alojax.Model` that has the same solution as a scikit-learn estimator.
 
     It takes ``LinearRegression``, ``Ridge``, ``Lasso``, ``LassoLars``, ``ElasticNet``, ``LogisticRegression``,
@@ -59,7 +67,7 @@ def from_sklearn(estimator: Any, X: Any = None, y: Any = None, sample_weight: An
 class _Source:
     """An estimator's settings, and what they need to know of the data."""
 
-    def __init__(self, estimator: Any, X: Any, y: Any, weights: Any) -> None:
+    def __init__(self, estimator: Any, X: MatrixLike | None, y: ArrayLike | None, weights: Numbers | None) -> None:
         self._estimator, self._X, self._y, self._weights = estimator, X, y, weights
         self.name = type(estimator).__name__
 
@@ -74,11 +82,11 @@ class _Source:
         self.refuse(setting, np.size(self.get(setting)) != 1, "Convert it with one value at a time.")
         return float(np.ravel(self.get(setting))[0])
 
-    def refuse(self, setting: str, unsupported: Any, remedy: str) -> None:
+    def refuse(self, setting: str, unsupported: object, remedy: str) -> None:
         if unsupported:
             raise ValueError(f"{self.name}'s {setting}={self.get(setting)!r} has no equivalent in a Model. {remedy}")
 
-    def X(self, reason: str) -> Any:
+    def X(self, reason: str) -> MatrixLike:
         if self._X is None:
             raise ValueError(f"{self.name}'s {reason}, so it needs the data. Call from_sklearn(estimator, X, y).")
         return self._X
@@ -91,7 +99,7 @@ class _Source:
     def classes(self) -> int:
         return len(getattr(self._estimator, "classes_", (0, 1)) if self._y is None else np.unique(self._y))
 
-    def model(self, loss: Any, penalty: Any, kernel: Any = None) -> Model:
+    def model(self, loss: Loss, penalty: Penalty | None, kernel: JaxFunction | None = None) -> Model:
         if self.get("positive"):
             penalty = penalties.Box(lower=0) if penalty is None else penalty + penalties.Box(lower=0)
         return Model(loss, penalty, intercept=self.get("fit_intercept", True), kernel=kernel)
@@ -118,7 +126,7 @@ def _logistic(source: _Source) -> Model:
     return source.model(loss, elastic_net(strength, ratio) if strength and kind else None)
 
 
-def _generalized(source: _Source, loss: Any) -> Model:
+def _generalized(source: _Source, loss: Loss) -> Model:
     return source.model(loss, elastic_net(source.summed_alpha(), source.get("l1_ratio", 0.0)))
 
 
@@ -140,7 +148,7 @@ def _kernel_ridge(source: _Source) -> Model:
     return Model(losses.Squared(), penalties.Ridge(source.number("alpha") / scale), intercept=False, kernel=kernel)
 
 
-def _machine(source: _Source, loss: Any) -> Model:
+def _machine(source: _Source, loss: Loss) -> Model:
     kernel, scale = _kernel(source)
     return source.model(loss, penalties.Ridge(1 / source.number("C") / scale), kernel)
 
@@ -152,13 +160,13 @@ def _linear_machine(source: _Source) -> Model:
     return source.model(loss, elastic_net(1 / source.number("C"), source.get("penalty") == "l1"))
 
 
-def _binary(source: _Source, loss: Any) -> Any:
+def _binary(source: _Source, loss: Loss) -> Loss:
     if source.classes() != 2:
         raise ValueError(f"{source.name} fits several models for {source.classes()} classes. Convert it for two.")
     return loss
 
 
-def _kernel(source: _Source) -> tuple[Any, float]:
+def _kernel(source: _Source) -> tuple[JaxFunction | None, float]:
     """A kernel, and the factor by which scikit-learn's is larger."""
     kind, gamma = source.get("kernel"), source.get("gamma")
     source.refuse("kernel", kind not in ("linear", "rbf", "poly", "polynomial"), "Write it as a function of two rows.")

@@ -10,6 +10,7 @@ from .. import Model, Risk, kfold
 from .._backend.arrays import to_backend, xp
 from .._backend.choice import backend_for, running_on
 from .._data.stored import replaced
+from .._data.types import ArrayLike, Folds, MatrixLike
 from .._inputs.entry import published
 from .._inputs.sizes import is_sparse
 from .._inputs.splits import listed_folds
@@ -17,7 +18,9 @@ from .._inputs.splits import listed_folds
 Splits = list[tuple[np.ndarray, np.ndarray]]
 
 
-def as_splits(cv: Any, X: Any, y: Any, groups: Any, classifier: bool) -> Splits | None:
+def as_splits(
+    cv: Folds | None, X: MatrixLike, y: ArrayLike, groups: ArrayLike | None, classifier: bool
+) -> Splits | None:
     """As scikit-learn reads ``cv``, except that a count keeps groups whole."""
     if cv is None:
         return None
@@ -26,7 +29,7 @@ def as_splits(cv: Any, X: Any, y: Any, groups: Any, classifier: bool) -> Splits 
     return listed_folds(check_cv(cv, y, classifier=classifier), X, y, groups)
 
 
-def repeated_kfold(model: Model, X: Any, y: Any, *, folds: Splits, **options: Any) -> Risk:
+def repeated_kfold(model: Model, X: MatrixLike, y: ArrayLike, *, folds: Splits, **options: Any) -> Risk:
     """`kfold`, pooled over repeats. Repeats reuse the rows, so the standard error is that of the first."""
     first, *others = _repeats(folds, len(y))
     risks = [kfold(model, X, y, folds=first, **options)]

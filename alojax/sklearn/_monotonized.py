@@ -12,8 +12,10 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from .. import metrics, monotonize
 from .._backend.arrays import to_numpy
 from .._data.frames import columns_of, require_same_order
+from .._data.types import ArrayLike, MatrixLike, Numbers, SklearnEstimator
 from .._model.links import Identity
-from .._model.metric import as_metric, bound
+from .._model.metric import MetricLike, as_metric, bound
+from .._model.model import Model
 from ._base import signed_score
 from ._choice import metric_named
 
@@ -45,15 +47,15 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
 
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: SklearnEstimator | Model | None = None,
         *,
         steps: int = 0,
         bags: int = 10,
         blocks: int = 1,
-        sizes: Any = None,
-        test: Any = None,
-        scoring: Any = None,
-        random_state: Any = 0,
+        sizes: ArrayLike | None = None,
+        test: Numbers | None = None,
+        scoring: str | MetricLike | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.estimator, self.steps, self.bags, self.blocks = estimator, steps, bags, blocks
         self.sizes, self.test, self.scoring, self.random_state = sizes, test, scoring, random_state
@@ -63,7 +65,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: MatrixLike, y: ArrayLike) -> Self:
         """Choose the size on a test set, and train the bag."""
         if not is_regressor(self._base()):
             raise ValueError(f"estimator is {self.estimator!r}, and must be a regressor. For others, call monotonize.")
@@ -79,13 +81,13 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         self.size_, self.curve_ = bag.size, self._bag.curve
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: MatrixLike) -> np.ndarray:
         """The mean of the members' predictions."""
         check_is_fitted(self, "size_")
         with jax.enable_x64(True):
             return np.array(self._bag.predict(self._checked(X, reset=False)))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None) -> float:
         """By ``scoring``, signed so that greater is better. Without one, R²."""
         require_same_order(X=X, y=y, sample_weight=sample_weight)
         if self.scoring is None:
@@ -97,7 +99,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
     def _base(self) -> Any:
         return LinearRegression() if self.estimator is None else self.estimator
 
-    def _checked(self, X: Any, reset: bool) -> Any:
+    def _checked(self, X: MatrixLike, reset: bool) -> MatrixLike:
         """A frame may hold text, which a pipeline encodes, so its values are left to the estimator."""
         if columns_of(X) is not None:
             return validate_data(self, X, reset=reset, skip_check_array=True)

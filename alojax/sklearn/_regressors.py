@@ -1,6 +1,6 @@
 """Regressors that tune themselves."""
 
-from typing import Any, Self
+from typing import Literal, Self
 
 import jax
 import numpy as np
@@ -9,27 +9,31 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from .. import Model, losses, penalties
 from .._backend.choice import backend_for, running_on
 from .._data.frames import require_same_order
+from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
 from .._model.function import as_pytree
 from .._model.links import Margin, Supplied
-from .._model.metric import as_metric, bound
-from .._model.model import loss_of
+from .._model.metric import HeldMetric, MetricLike, as_metric, bound
+from .._model.model import Over, loss_of
+from ..penalties._base import Penalty
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
 
 
 class _Regressor(RegressorMixin, LinearALO):
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None) -> float:
         """By ``scoring``, signed so that greater is better. Without one, R²."""
         require_same_order(X=X, y=y, sample_weight=sample_weight)
         return super().score(X, y, sample_weight) if self.scoring is None else self._score(X, y, sample_weight)
 
 
 class _LeastSquares(_Regressor):
-    alphas: Any
+    alphas: Numbers | None
     fit_intercept: bool
     positive: bool = False
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
+    ) -> Self:
         """Choose ``alpha_``, and fit on all rows.
 
         Parameters
@@ -60,7 +64,7 @@ class _LeastSquares(_Regressor):
             self.l1_ratio_ = l1_ratio_of(choice.model)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: MatrixLike) -> np.ndarray:
         """``X @ coef_.T + intercept_``."""
         return self._linear_predictions(X)
 
@@ -103,12 +107,12 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
 
     def __init__(
         self,
-        alphas: Any = None,
+        alphas: Numbers | None = None,
         *,
         fit_intercept: bool = True,
         positive: bool = False,
-        scoring: Any = None,
-        cv: Any = None,
+        scoring: str | MetricLike | None = None,
+        cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
     ) -> None:
@@ -126,11 +130,11 @@ class LassoALO(_LeastSquares):
     def __init__(
         self,
         *,
-        alphas: Any = None,
+        alphas: Numbers | None = None,
         fit_intercept: bool = True,
         positive: bool = False,
-        scoring: Any = None,
-        cv: Any = None,
+        scoring: str | MetricLike | None = None,
+        cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
     ) -> None:
@@ -158,12 +162,12 @@ class ElasticNetALO(_LeastSquares):
     def __init__(
         self,
         *,
-        l1_ratio: Any = 0.5,
-        alphas: Any = None,
+        l1_ratio: Numbers = 0.5,
+        alphas: Numbers | None = None,
         fit_intercept: bool = True,
         positive: bool = False,
-        scoring: Any = None,
-        cv: Any = None,
+        scoring: str | MetricLike | None = None,
+        cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
     ) -> None:
@@ -173,7 +177,7 @@ class ElasticNetALO(_LeastSquares):
         self.tol = tol
 
     @property
-    def penalty(self) -> Any:
+    def penalty(self) -> Penalty | None:
         """The penalty of ``model_``, by which ``SelectFromModel`` knows a lasso."""
         return self.model_.penalty
 
@@ -202,15 +206,15 @@ class ALORegressor(_Regressor):
 
     def __init__(
         self,
-        loss: Any = None,
-        penalty: Any = None,
+        loss: JaxFunction | None = None,
+        penalty: Penalty | JaxFunction | None = None,
         *,
-        kernel: Any = None,
-        over: Any = None,
-        inverse_link: Any = None,
+        kernel: JaxFunction | None = None,
+        over: Over | Literal[False] | None = None,
+        inverse_link: JaxFunction | None = None,
         fit_intercept: bool = True,
-        scoring: Any = None,
-        cv: Any = None,
+        scoring: str | MetricLike | None = None,
+        cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
     ) -> None:
@@ -219,7 +223,9 @@ class ALORegressor(_Regressor):
         self.cv, self.frequency = cv, frequency
         self.tol = tol
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
+    ) -> Self:
         """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True)
         with jax.enable_x64(True):
@@ -229,7 +235,7 @@ class ALORegressor(_Regressor):
             self._choose([model], sample, over=self.over)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: MatrixLike) -> np.ndarray:
         """The predictions, in the units of y."""
         z = self._linear_predictions(X)
         link = loss_of(self.model_).link
@@ -241,7 +247,7 @@ class ALORegressor(_Regressor):
             with running_on(backend_for()):
                 return np.array(link.snapshot(z.shape[1:]).mean(z))
 
-    def _metric(self) -> Any:
+    def _metric(self) -> HeldMetric:
         metric = as_metric(super()._metric())
         if metric is None or self.inverse_link is None:
             return metric

@@ -4,6 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._data.names import Columns
+from .._data.types import ArrayLike
+from ._folds import Splits
+
 
 class Sample(NamedTuple):
     """Checked data, and how its rows are to be held out.
@@ -26,9 +30,9 @@ class Sample(NamedTuple):
     y: np.ndarray
     weights: np.ndarray
     frequency: bool
-    groups: Any
-    splits: Any
-    columns: Any
+    groups: ArrayLike | None
+    splits: Splits | None
+    columns: Columns | None
     tol: float | None
     rescale: bool = False
     class_weights: np.ndarray | None = None

@@ -1,8 +1,8 @@
 """A model and its data as a diagnosis sees them, and the words for their rows and columns."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -79,7 +79,7 @@ class Evidence:
         part = self.data.X[:, columns]
         return part.toarray() if is_sparse(part) else part
 
-    def named(self, columns: Any) -> str:
+    def named(self, columns: int | np.integer | Sequence[int] | Array) -> str:
         """Such as ``columns 'age', 'dose'``, or their numbers if they have no names."""
         index = np.atleast_1d(columns).tolist()
         return listed("column", index if self._columns is None else [repr(self._columns[at]) for at in index])
@@ -97,7 +97,7 @@ def examined(case: Case | None, find: Callable[[Evidence], str | None]) -> str |
         return find(Evidence(case))
 
 
-def listed(noun: str, items: list[Any]) -> str:
+def listed(noun: str, items: Sequence[object]) -> str:
     more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
     return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(str, items[:_LISTED]))}{more}"
 
@@ -108,7 +108,7 @@ def leading(sizes: np.ndarray, share: float) -> np.ndarray:
     return np.argsort(-relative, kind="stable")[: np.count_nonzero(relative > share)]
 
 
-def _in_float64(leaf: Any) -> Any:
+def _in_float64(leaf: Array) -> np.ndarray:
     if not isinstance(leaf, np.ndarray | jax.Array):
         return leaf
     return np.asarray(leaf, np.float64 if leaf.dtype.kind == "f" else None)
