@@ -8,7 +8,7 @@ import numpy as np
 import alojax as aj
 from alojax import losses, penalties
 
-ROWS, COLUMNS, SEEDS = 200, 60, 5
+ROWS, SEEDS = 200, 5
 RUNS = np.repeat([0, 1, 1, 0, -1, 0], 10) / 3
 SIGNALS = {
     "lasso": (losses.Squared(), penalties.Lasso, np.r_[np.ones(10), np.zeros(50)] / 2, (60, 30, 15, 7, 2)),

@@ -39,8 +39,8 @@ def labels(X, nonzero, binary, rng):
     return 1.0 * (rng.random(len(z)) < 1 / (1 + np.exp(-z))) if binary else z + rng.normal(size=len(z))
 
 
-def sparse_data(rows, columns, density, nonzero, binary, seed=0):
-    rng = np.random.default_rng(seed)
+def sparse_data(rows, columns, density, nonzero, binary):
+    rng = np.random.default_rng(0)
     X = scipy.sparse.random_array((rows, columns), density=density, rng=rng, data_sampler=rng.standard_normal)
     return X.tocsr(), labels(X, nonzero, binary, rng)
 

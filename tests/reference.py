@@ -79,9 +79,9 @@ def newton_predictions(X, z, g, d, curvature):
     return z + [a @ np.linalg.solve(hessian - di * np.outer(a, a), a * gi) for a, gi, di in zip(A, g, d, strict=True)]
 
 
-def lasso_violation(X, g, coef, l1, l2=0.0):
+def lasso_violation(X, g, coef, l1):
     """The largest breach of the optimality conditions, relative to the ℓ1 strength."""
-    coef, gradient = np.asarray(coef), (X - X.mean(0)).T @ g + l2 * np.asarray(coef)
+    coef, gradient = np.asarray(coef), (X - X.mean(0)).T @ g
     return np.max(np.where(coef == 0, abs(gradient) - l1, abs(gradient + l1 * np.sign(coef)))) / np.max(l1)
 
 

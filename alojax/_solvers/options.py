@@ -56,9 +56,9 @@ def allowed_error(factor: Factor, fast: bool) -> float:
     return FLOAT32_ERROR if factor.float32 else tolerated_error() if fast else LOST_DIGITS
 
 
-def uses_float32(problem: Problem, options: Options, size: int | None = None) -> bool:
-    """Whether a Hessian of so many coordinates is formed in float32. Gradients, and so the solution, never are."""
-    operations = problem.design.rows * (problem.coordinates if size is None else size) ** 2
+def uses_float32(problem: Problem, options: Options) -> bool:
+    """Whether the Hessian is formed in float32. Gradients, and so the solution, never are."""
+    operations = problem.design.rows * problem.coordinates**2
     suits = isinstance(problem.design, DenseDesign) and not (problem.form.stiff or problem.loss.kinked)
     return options.fast and on_host() and suits and operations > WORTH_FLOAT32
 

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which readers with a colour deficiency can tell apart.
-BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
+BLUE, ORANGE, GREEN, RED = COLOURS[:4]
 
 CHOSEN: dict[str, Any] = {"marker": "*", "ms": 14, "ls": "", "color": ORANGE, "mec": "black", "mew": 0.6, "zorder": 5}
 UNRELIABLE: dict[str, Any] = {"marker": "o", "ms": 5, "ls": "", "color": RED, "mfc": "white", "zorder": 3}
