@@ -10,8 +10,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from .arrays import Array
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -26,7 +24,7 @@ def is_sharded(array: object) -> bool:
     return isinstance(array, jax.Array) and not array.is_fully_replicated
 
 
-def partitioned(X: Any) -> Array:
+def partitioned(X: Any) -> Any:
     """X where it lies, on a mesh whose axes leave the partitioning of the work to the compiler."""
     if not is_sharded(X):
         return X
