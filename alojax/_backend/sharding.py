@@ -16,7 +16,7 @@ R = TypeVar("R")
 _PER_ROW = 32
 
 
-def is_sharded(array: Any) -> bool:
+def is_sharded(array: object) -> bool:
     """Whether an array is split between devices or, if it is traced and that cannot be seen, may be."""
     if isinstance(array, jax.core.Tracer):
         mesh = jax.typeof(array).sharding.mesh
