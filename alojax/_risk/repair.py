@@ -22,6 +22,8 @@ ALL_SETS = 100
 """So few are all refitted, if that can be done in batches."""
 _FIRST_BATCH, _FIRST_SAMPLE = 16, 48
 """The second is for problems with kinks, where most refits change little and a few change much."""
+_TINY = 10_000
+"""With so few entries in X as well, exact refits cost little more, and agree to rounding on every backend."""
 _ALONE = 0.999
 """A row of this leverage may leave a direction open, or nearly so, which only an exact refit notices."""
 _ROUGHEST = 0.02
@@ -69,8 +71,10 @@ class Repair:
 
     def until(self, tolerance: float, enough: Callable[[], bool] = lambda: False) -> None:
         """Refit until the ``error`` is within a tolerance, or there is another reason to stop."""
+        tiny = self._sets.count <= ALL_SETS and self._problem.design.rows * self._problem.coordinates <= _TINY
+        accuracy = 0.0 if tiny and tolerance < _ROUGHEST else min(2 * tolerance, _ROUGHEST)
         while self.error > tolerance and not self.failed and not (self.refitter.done.any() and enough()):
-            self._step(min(2 * tolerance, _ROUGHEST))
+            self._step(accuracy)
 
     def _step(self, accuracy: float) -> None:
         batch = self._order[self._done : self._done + self._batch_size()]

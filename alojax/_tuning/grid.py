@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from .._backend.arrays import Array, to_numpy
 from .._backend.choice import is_transforming
@@ -19,12 +20,14 @@ from .._data.frames import columns_of
 from .._data.names import following_columns
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .._data.stored import Stored
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import as_design_matrix, in_domains
 from .._inputs.entry import entry_point
-from .._model.metric import orientation
+from .._model.metric import MetricLike, orientation
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail
+from .._risk.result import Risk
 from .contenders import check_contenders
 from .evaluators import FAILED, evaluator_for, summary_of
 from .leaves import leaves_of
@@ -77,17 +80,17 @@ class Grid(Stored):
 @entry_point
 def grid(
     models: Any,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
-    estimator: Callable[..., Any] = alo,
+    groups: ArrayLike | None = None,
+    estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> Grid:
     """Estimate the risk of each of many models, on the same held-out rows.
 

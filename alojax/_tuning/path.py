@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from .._backend.arrays import Array
 from .._backend.precision import as_floats
@@ -12,10 +13,13 @@ from .._cv.estimator import as_estimator
 from .._data.arrays import as_array, require
 from .._data.domain import NONNEGATIVE
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.entry import Named, entry_point
+from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
+from .._risk.result import Risk
 from .extent import useful_range
 from .line_search import LineSearch
 from .path_risks import Found, PathRisks, standard_error_of
@@ -70,19 +74,19 @@ class Path(Named):
 @entry_point
 def path(
     model: Model,
-    X: Any,
-    y: Any,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
     strengths: Any = 100,
-    weights: Any = None,
-    offset: Any = None,
-    metric: Callable[..., Any] | None = None,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
     frequency: bool = False,
-    groups: Any = None,
-    estimator: Callable[..., Any] = alo,
+    groups: ArrayLike | None = None,
+    estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool | str = True,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> Path:
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
