@@ -164,3 +164,27 @@ def test_an_automatic_path_ends_soon_after_the_classes_are_separated():
     X, y = draw((60, 300), "binary")
     path = aj.path(lasso(1.0, LOGISTIC), X, y, strengths=12)
     assert 10 < path.strengths[0] / path.strengths[-1] < 1000
+
+
+def test_a_score_near_one_is_tuned_as_closely_as_the_error_that_it_stands_for():
+    rng = np.random.default_rng(3)
+    X = rng.standard_t(1.5, size=(210, 120))
+    y = 3 * X[:, :5].sum(axis=1) + rng.normal(size=210)
+    by_error, by_score = aj.tune(lasso(), X, y), aj.tune(lasso(), X, y, metric=aj.metrics.r2)
+    assert (1 - by_score.risk.value) * y.var() == approx(float(by_error.risk.value), rel=0.05)
+
+
+def test_a_ranking_does_not_lead_a_search_far_past_separation():
+    tuned = aj.tune(ridge(1.0, LOGISTIC), *datasets.load_breast_cancer(return_X_y=True), metric=aj.metrics.auc)
+    assert tuned.risk.value > 0.992 and tuned.risk.score(aj.metrics.log_loss) < 0.3
+
+
+@pytest.mark.parametrize("loss", [losses.Multinomial(3), losses.Squared()], ids=str)
+def test_refits_of_a_lasso_on_several_outputs_are_cold_fits(loss):
+    X, y = (array[::3] for array in datasets.load_wine(return_X_y=True))
+    X, y = X / X.std(axis=0), y if loss.outputs else np.eye(3)[y]
+    model = aj.Model(loss, penalties.Lasso(0.7))
+    found = aj.loo(model, X, y).predictions
+    for row in range(0, 60, 7):
+        cold = aj.fit(model, X, y, weights=np.arange(60) != row)
+        np.testing.assert_allclose(found[row], cold.predict(X)[row], atol=1e-6)

@@ -319,3 +319,8 @@ def _score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Arra
         return map_together(lambda z: score(metric, y, z, weights)[0], predictions)
     pointwise, _ = metric.terms(y, predictions, predictions.ndim == 3, slopes=False)
     return np.where(weights > 0, pointwise, 0) @ weights / weights.sum()
+
+
+def size_of(cost: Any, sign: float) -> Any:
+    """What an error in a signed risk is relative to. For a score such as R² or the AUC, that is what it lacks of 1."""
+    return np.where((sign < 0) & (cost >= -1), 1 + cost, np.abs(cost))

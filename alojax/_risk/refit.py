@@ -23,6 +23,7 @@ from .._solvers.problem import Problem
 from .._solvers.refits import solve_again
 from .._solvers.solution_set import touches_linear_part
 from .._solvers.specialized import Specialized
+from .._solvers.stacked import can_be_stacked, solve_stacked
 from ..penalties._forms import LeastL1, Sparse, Structured
 from .check import is_exact
 
@@ -63,10 +64,10 @@ class Refits(NamedTuple):
     def has_small_support(self) -> bool:
         """Whether, on the host, refits under an ℓ1 penalty are quicker side by side than in turn."""
         problem = self.problem
-        if not (on_host() and problem.regular and isinstance(problem.form, Sparse)):
+        if not on_host() or not ((problem.regular and isinstance(problem.form, Sparse)) or can_be_stacked(problem)):
             return False
         active = int(np.count_nonzero(self.start.theta))
-        return active <= _SMALL_SUPPORT and problem.design.rows * (active + 8) ** 2 <= _SMALL_HESSIAN
+        return active <= _SMALL_SUPPORT and problem.offset.size * (active + 8) ** 2 <= _SMALL_HESSIAN
 
     @property
     def batch(self) -> int:
@@ -79,7 +80,7 @@ class Refits(NamedTuple):
             return batch_size(count, numbers, on_cpu=128 if on_host() else 32)
         if self.has_small_support:
             side = int(np.count_nonzero(self.start.theta)) + 16
-            return batch_size(count, 8 * (side * (side + rows) + problem.design.size), on_cpu=128)
+            return batch_size(count, 8 * (side * (side + problem.offset.size) + problem.coordinates), on_cpu=128)
         if not isinstance(self.start.factor, RootFactor):
             return batch_size_for_fits(count, rows, problem.coordinates) if batches_problems() else 0
         if self.closed_form or problem.shares_factor:
@@ -143,7 +144,8 @@ def refit_batch(
     if isinstance(start.factor, RootFactor):
         z, trusted = solve_with_shared_factor(problem, batch, start.theta, start.factor, accuracy)
     elif refits.has_small_support:
-        z, trusted = solve_on_own_supports(problem, batch, start.theta, accuracy)
+        method = solve_on_own_supports if problem.outputs is None else solve_stacked
+        z, trusted = method(problem, batch, start.theta, accuracy)
     else:
         z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
         return on_own_rows(sets, indices, z), statuses == Status.OK

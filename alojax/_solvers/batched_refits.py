@@ -145,8 +145,14 @@ class _Hessians(Tree):
     solves: int = static(default=4 * _ENTERING)
 
     @classmethod
-    def of(cls, columns: np.ndarray, d: Array, l2: Array) -> "_Hessians":
-        matrices = (columns * d[:, None, :]) @ columns.mT
+    def of(cls, problem: Problem, index: np.ndarray, d: Array, l2: Array) -> "_Hessians":
+        columns = np.asarray(problem.design.written_out())[index]
+        if problem.has_blocks:
+            by_row = columns.reshape(*index.shape, *problem.offset.shape).swapaxes(1, 2)
+            curved = (by_row @ d).swapaxes(1, 2).reshape(columns.shape)
+        else:
+            curved = columns * (d if problem.outputs is None else np.repeat(d, problem.outputs, axis=1))[:, None, :]
+        matrices = curved @ columns.mT
         diagonals = np.einsum("bii->bi", matrices)
         diagonals += l2
         diagonal = np.where(diagonals > 0, diagonals, 1)
@@ -170,7 +176,7 @@ def _gathered(problem: Problem, urgency: Array, size: Array, d: Array) -> tuple[
     assert isinstance(problem.form, Sparse)
     index = np.argsort(-urgency, axis=1)[:, : size.max()]
     l2 = problem.strength[:, None] * problem.form.rest.l2[index]
-    hessians = _Hessians.of(np.asarray(problem.design.written_out())[index], d, l2)
+    hessians = _Hessians.of(problem, index, d, l2)
     return index, np.arange(index.shape[1]) < size[:, None], hessians
 
 

@@ -69,7 +69,7 @@ class Confirmation:
         checked = self._curve.rescored(point, risk)
         self._checks.append(Check(point, checked))
         self._search.amend(checked._replace(floor=checked.cost))
-        if first or checked.cost < self.best.cost - 1e-6 * abs(checked.cost):
+        if first or checked.cost < self.best.cost - 1e-6 * self._scale:
             self.best, self.review, self._scale = checked, review, self._curve.scale(risk)
 
     def _rival(self) -> float | None:

@@ -149,7 +149,7 @@ def grid(
     index = int(np.argmin(costs))
     if bound.tolerance is not None:
         with blas_for(X):
-            index = check_contenders(costs, found[:, 4], bound.tolerance, check)
+            index = check_contenders(costs, found[:, 4], sign, bound.tolerance, check)
 
     risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
     best = listed[index]

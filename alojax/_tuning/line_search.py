@@ -47,7 +47,7 @@ class LineSearch:
 
     def __init__(self, curve: RiskCurve, whole: bool = False) -> None:
         self._curve, self.landmarks, problem = curve, measure(curve), curve.problem
-        self.small = curve.by_alo and is_small(problem)
+        self.small = curve.by_alo and is_small(problem) and curve.refits_in_batches
         self._whole, self._spacing = whole or self.small, _spacing(curve, self.landmarks.sparse, self.small)
         closely = is_small(problem) or (is_exact(problem) and curve.by_alo and curve.batch > 1)
         self._precision = by_precision(1e-7, 1e-5) if closely else (curve.tolerance or 0.01) / 20
@@ -98,7 +98,7 @@ class LineSearch:
         valid = [point for point in self.points if point.cost < math.inf]
         for name, end in (("strongest", valid[0]), ("weakest", valid[-1])) if valid else ():
             # Noise-free data leave only rounding, which has no relative accuracy.
-            tied = _level(best.cost, end.cost) or abs(end.cost - best.cost) <= eps() * abs(valid[0].cost)
+            tied = self._is_level(best.cost, end.cost) or abs(end.cost - best.cost) <= eps() * abs(valid[0].cost)
             if self._curve.by_alo and (best.refitted or end.refitted):
                 tied = tied or abs(best.training_loss - end.training_loss) <= 1e-4 * abs(end.training_loss)
             if tied and abs(best.df - end.df) < _SAME_DF:
@@ -137,16 +137,38 @@ class LineSearch:
                 self.best.cost < math.inf or last.strength < self.landmarks.weak
             )
         decade = self._inward(1, weakest=True)
-        if len(self.points) < 2 or _is_falling(last, self.points[-2], decade[-1] if decade else None):
+        if len(self.points) < 2 or self._is_falling(decade):
             return False
         return self._is_at_limit(decade) or self._is_overfitted()
+
+    def _is_falling(self, decade: list[Point]) -> bool:
+        """Whether the loss or the metric fell at the last step, and has moved at all over the last decade.
+
+        Once the training rows are matched only the loss counts, since a ranking can go on improving for ever.
+        """
+        (before, last), ago = self.points[-2:], decade[-1] if decade else None
+        by_loss = last.loss < before.loss and not (ago and self._is_level(last.loss, ago.loss))
+        by_metric = last.cost < before.cost and not (ago and self._is_level(last.cost, ago.cost))
+        return by_loss or (by_metric and not self._is_matched())
+
+    def _is_level(self, a: float, b: float) -> bool:
+        """A loss of arbitrary level is measured by how far it has moved, if that is less."""
+        size = min(abs(a), abs(b))
+        if self._curve.problem.loss.arbitrary_level and size < math.inf:
+            first, last = self.points[0], self.points[-1]
+            size = float(np.fmin(size, abs(first.training_loss - last.training_loss) + eps() ** 0.5 * size))
+        return abs(a - b) <= by_precision(1e-6, 1e-4) * size < math.inf
+
+    def _is_matched(self) -> bool:
+        """Whether the weakest fit has next to nothing left to gain on the training rows."""
+        last, natural = self.points[-1], not self._curve.problem.loss.arbitrary_level
+        reference = min(self.points[0].training_loss, *(point.loss for point in self.points))
+        return (natural or last.strength < self.landmarks.weak) and 0 <= last.training_loss < _SAME_LOSS * reference
 
     def _is_at_limit(self, decade: list[Point]) -> bool:
         """Whether the fit matches the training rows, has all its degrees of freedom, or has stopped changing."""
         (before, last), full = self.points[-2:], self.landmarks.full_df
-        natural = not self._curve.problem.loss.arbitrary_level
-        reference = min(self.points[0].training_loss, *(point.loss for point in self.points))
-        if (natural or last.strength < self.landmarks.weak) and 0 <= last.training_loss < _SAME_LOSS * reference:
+        if self._is_matched():
             return True
         # A kinked loss can hold as many rows at a kink as it has coordinates at any strength.
         df = min(before.df, last.df) if self.landmarks.sparse else last.df
@@ -209,7 +231,7 @@ class LineSearch:
             return None
         high, middle, low = (math.log10(point.strength) for point in (above, here, below))
         gaps, precision = (high - middle, middle - low), self._precision * abs(here.cost - here.training_cost)
-        if max(gaps) < 1.01 * resolution or rim - here.cost <= precision or _level(here.cost, rim):
+        if max(gaps) < 1.01 * resolution or rim - here.cost <= precision or self._is_level(here.cost, rim):
             return None
         if self.landmarks.sparse or rim == math.inf:
             wider = (high + middle) / 2 if gaps[0] > gaps[1] else (middle + low) / 2
@@ -245,10 +267,6 @@ def _descending(point: Point) -> float:
     return -point.strength
 
 
-def _level(a: float, b: float) -> bool:
-    return abs(a - b) <= by_precision(1e-6, 1e-4) * min(abs(a), abs(b)) < math.inf
-
-
 def _is_still(stretch: list[Point]) -> bool:
     """Whether neither the degrees of freedom nor the training loss change over it."""
     if not stretch:
@@ -256,10 +274,3 @@ def _is_still(stretch: list[Point]) -> bool:
     outer, inner = stretch[0], stretch[-1]
     close = abs(outer.training_loss - inner.training_loss) <= _SAME_LOSS * abs(outer.training_loss)
     return close and abs(outer.df - inner.df) < _SAME_DF / 10
-
-
-def _is_falling(last: Point, before: Point, decade_ago: Point | None) -> bool:
-    """Whether the metric or the loss fell at the last step, and has moved at all over the last decade."""
-    now, then = (last.cost, last.loss), (before.cost, before.loss)
-    earlier = (math.inf, math.inf) if decade_ago is None else (decade_ago.cost, decade_ago.loss)
-    return any(a < b and not _level(a, c) for a, b, c in zip(now, then, earlier, strict=True))

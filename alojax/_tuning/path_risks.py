@@ -11,7 +11,7 @@ from .._risk.covariance import Detail
 from .._risk.result import Risk
 from .._risk.variance import standard_error
 from .contenders import check_contenders
-from .review import Entry, Review, relative_error
+from .review import Entry, Review, is_small, relative_error
 from .risk_curve import Point, RiskCurve, Verdict
 
 _WHOLLY_CHECKED = 200
@@ -45,7 +45,7 @@ class PathRisks:
     def __init__(self, curve: RiskCurve, strengths: np.ndarray, detail: Detail) -> None:
         self._curve, self._strengths, self._detail, tolerance = curve, strengths, detail, curve.tolerance
         few_rows = curve.problem.design.rows <= _WHOLLY_CHECKED
-        self._everywhere = tolerance is not None and few_rows and curve.has_quick_refits
+        self._everywhere = tolerance is not None and few_rows and (curve.refits_in_batches or is_small(curve.problem))
         self._lowest: tuple[int, Review] | None = None
         self._checked: set[int] = set()
         self.found: list[Found] = []
@@ -56,7 +56,7 @@ class PathRisks:
         if tolerance is None or self._everywhere:
             self.best = int(np.argmin(costs))
         else:
-            self.best = check_contenders(costs, errors, tolerance, self._check)
+            self.best = check_contenders(costs, errors, curve.sign, tolerance, self._check)
 
     def best_risk(self, detail: Detail) -> Risk:
         """The best one's full result. Only the lowest strength's review is kept, since each holds a factor."""

@@ -16,6 +16,7 @@ from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._inputs.sets import single_rows
 from .._linalg.factor import RootFactor
+from .._model.metric import orientation, size_of
 from .._model.model import Model
 from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
@@ -144,7 +145,12 @@ class SweepReview:
         def is_enough() -> bool:
             if matrix_free and refitter.done.sum() >= _AFFORDABLE_REFITS:
                 return True
-            return loses is not None and loses(self._scorer.risk(refitter.predictions), repair.error * repair.scale)
+            if loses is None:
+                return False
+            value, sign = self._scorer.risk(refitter.predictions), orientation(self._scorer.metric)
+            return loses(
+                value, repair.error * float(size_of(sign * value, sign) if self._scorer.pooled else repair.scale)
+            )
 
         repair.until(tolerance, is_enough)
         self._adopt(repair)

@@ -21,7 +21,7 @@ from .._inputs.checks import Inputs
 from .._inputs.splits import as_groups, by_row_or_group
 from .._linalg.matrix_free import without_noise
 from .._model.function import name_of
-from .._model.metric import default_of, orientation, runs_on_host
+from .._model.metric import default_of, orientation, runs_on_host, size_of
 from .._model.model import Model, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
@@ -37,8 +37,9 @@ from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
 from .._solvers.simplex import is_linear_program
+from .._solvers.stacked import can_be_stacked
 from .by_folds import needs_folds, stand_in
-from .review import Entry, EstimatorReview, Review, SweepReview, is_small, mean_curvature, relative_error
+from .review import Entry, EstimatorReview, Review, SweepReview, mean_curvature, relative_error
 from .sweeps import Batch, NewtonSweep, Solved, sweep_for
 
 _MOST_UNDETERMINED = 200
@@ -113,6 +114,7 @@ class RiskCurve:
         self._arguments, self._inputs, self._estimator, self._bar = arguments, inputs, estimator, bar
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
         self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
+        self._is_linear_program = on_host() and is_linear_program(self.problem)
         self._swept = self.by_alo and estimator.groups is None
         self._by_folds = stand_in(estimator, self.problem)
         if as_mesh(mesh) is not None and not self._swept:
@@ -144,7 +146,7 @@ class RiskCurve:
             risk = self._estimator.quietly(*self._at(entry.strength), Detail.NONE)
             point, entry = self.rescored(point, risk), entry._replace(risk=risk)
         if self._by_folds is not None and needs_folds(self.problem, point.cost, point.df):
-            if self._swept and on_host() and is_linear_program(self.problem):
+            if self._swept and on_host() and self._is_linear_program:
                 (review := self.review(entry)).mend()
                 if (risk := review.risk(Detail.NONE)).refitted.any():
                     return self.rescored(point, risk), entry
@@ -159,7 +161,10 @@ class RiskCurve:
         cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
         floor = cost
         if self.by_alo and (error := relative_error(risk)) > 0 and not risk.refitted.any():
-            floor = min(cost, max(point.training_cost, cost - error * abs(cost) if cost < np.inf else -np.inf))
+            floor = min(
+                cost,
+                max(point.training_cost, cost - error * float(size_of(cost, self.sign)) if cost < np.inf else -np.inf),
+            )
         return point._replace(cost=cost, loss=loss, floor=floor, refitted=int(np.count_nonzero(risk.refitted)))
 
     def risks(self, entry: Entry) -> Verdict | None:
@@ -176,12 +181,10 @@ class RiskCurve:
         )
 
     @property
-    def has_quick_refits(self) -> bool:
-        """Whether a strength can be checked for little more than it costs to flag it."""
-        quick = not self.problem.nonsmooth or (
-            on_host() and (has_margin(self.problem) or is_linear_program(self.problem))
-        )
-        return quick or is_small(self.problem)
+    def refits_in_batches(self) -> bool:
+        """Whether the host does so for this kind of problem, so that a check costs little more than a flag."""
+        problem = self.problem
+        return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:
         """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in."""
@@ -201,7 +204,7 @@ class RiskCurve:
     def scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""
         if self._scorer.pooled or risk.status != Status.OK:
-            return float(np.nan_to_num(np.abs(risk.value)))
+            return float(np.nan_to_num(size_of(self.sign * risk.value, self.sign)))
         scale = error_scale(self.problem, self._scorer, _values(self._scorer, risk.predictions))
         return float(np.nan_to_num(scale) / np.sum(np.asarray(self._scorer.tested)))
 
