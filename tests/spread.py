@@ -49,7 +49,7 @@ def alo():
 
 def paths():
     for model in (ridge, lasso):
-        found, expected = (aj.path(model, **data, strengths=[10, 3]) for data in (spread, given))
+        found, expected = (aj.path(model, **data, strengths=[10, 3], tol=None) for data in (spread, given))
         assert_allclose(found.risks, expected.risks, rtol=1e-7)
 
 

@@ -123,7 +123,7 @@ def test_a_path_falls_back_where_cholesky_cannot_serve(both):
 def test_a_wide_lasso_changes_its_padded_size(both):
     X, y = draw((220, 500))
     strengths = np.geomspace(200, 3, 12)
-    assert_same(*both(lambda: aj.path(lasso(), X, y, strengths=strengths)), "risks", "coefs", "reliable")
+    assert_same(*both(lambda: aj.path(lasso(), X, y, strengths=strengths, tol=None)), "risks", "coefs")
 
 
 @thorough

@@ -71,7 +71,7 @@ def test_the_linear_kernel_is_tuned_as_ridge_is():
     dual = aj.tune(machine(linear, 2.0, losses.Logistic()), X, y)
     assert_allclose(dual.risk.value, aj.tune(ridge(2.0, losses.Logistic()), X, y).risk.value, rtol=1e-6)
     # The two searches stop at slightly different strengths, which the least risk does not feel but its error does.
-    assert_allclose(dual.risk.se, aj.alo(ridge(dual.model.penalty.strength, losses.Logistic()), X, y).se, rtol=1e-6)
+    assert_allclose(dual.risk.se, aj.loo(ridge(dual.model.penalty.strength, losses.Logistic()), X, y).se, rtol=1e-6)
 
 
 @pytest.mark.thorough

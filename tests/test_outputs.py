@@ -89,7 +89,7 @@ def test_two_classes_are_logistic_regression_with_its_error_bars():
 @thorough
 def test_multinomial_is_tuned_and_differentiable():
     X, y = classes()
-    best, path = aj.tune(SOFTMAX, X, y), aj.path(SOFTMAX, X, y, strengths=[0.3, 3 - 1e-4, 3 + 1e-4, 30])
+    best, path = aj.tune(SOFTMAX, X, y), aj.path(SOFTMAX, X, y, strengths=[0.3, 3 - 1e-4, 3 + 1e-4, 30], tol=None)
     assert best.risk.value == approx(aj.loo(best.model, X, y).value, rel=0.01) and path.coefs.shape == (4, 8, 3)
     assert best.risk.value < 1.01 * path.risks.min()
     slope = jax.grad(lambda model: aj.alo(model, X, y).value)(SOFTMAX).penalty.strength

@@ -19,7 +19,7 @@ from .rows import Rows
 from .scoring import Scorer
 
 ALL_SETS = 100
-"""So few are all refitted, if that can be done in batches."""
+"""So few are all refitted, unless each takes the general solver for kinks."""
 _FIRST_BATCH, _FIRST_SAMPLE = 16, 48
 """The second is for problems with kinks, where most refits change little and a few change much."""
 _TINY = 10_000
@@ -41,6 +41,7 @@ class Repair:
         A bound on what the other sets would still change. Both are relative to ``scale``, which is per unit of weight.
     """
 
+    @np.errstate(all="ignore")
     def __init__(self, refitter: Refitter, scorer: Scorer, rows: Rows, by_loss_too: bool = True) -> None:
         problem, start, sets, fraction = refitter.refits
         self.refitter, self._problem, self._sets = refitter, problem, sets
@@ -49,13 +50,12 @@ class Repair:
         entering = entering_shifts(problem, start.theta, rows, fraction)
         found = np.array([exposure(problem, each, rows, entering) for each in self._scorers], np.float64)
         before, exposures = (self._by_set(part) for part in found.swapaxes(0, 1))
-        with np.errstate(all="ignore"):
-            first = ~np.isfinite(before + exposures).all(axis=0)
-            self._before, self._exposures = before, np.where(first, 0, exposures)
-            if (slopes := refitter.kinked_slopes) is not None:
-                at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
-                first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
-            urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
+        first = ~np.isfinite(before + exposures).all(axis=0)
+        self._before, self._exposures = before, np.where(first, 0, exposures)
+        if (slopes := refitter.kinked_slopes) is not None:
+            at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
+            first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
+        urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
         alone = (np.asarray(leaving_leverage(problem, rows.leverage, fraction)) > _ALONE) & (slopes is None)
         alone |= np.isnan(row_sums(rows.predictions))
         self._first, self._exactly = np.flatnonzero(first), self._by_set(1.0 * alone[None])[0] > 0
@@ -76,6 +76,7 @@ class Repair:
         while self.error > tolerance and not self.failed and not (self.refitter.done.any() and enough()):
             self._step(accuracy)
 
+    @np.errstate(all="ignore")
     def _step(self, accuracy: float) -> None:
         batch = self._order[self._done : self._done + self._batch_size()]
         wanted, self._first, self._done = np.concatenate([self._first, batch]), batch[:0], self._done + len(batch)
@@ -102,7 +103,7 @@ class Repair:
         return _FIRST_SAMPLE if self._problem.loss.kinked or isinstance(self._problem.form, Nonsmooth) else _FIRST_BATCH
 
     def _batch_size(self) -> int:
-        if self._sets.count <= ALL_SETS and self.refitter.has_shortcut:
+        if self._sets.count <= ALL_SETS and (self.refitter.has_shortcut or not self._problem.nonsmooth):
             return ALL_SETS
         if self._done:
             return max(_FIRST_BATCH, self._done // 2)

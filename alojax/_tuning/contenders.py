@@ -7,6 +7,7 @@ import numpy as np
 from .._model.metric import size_of
 
 
+@np.errstate(invalid="ignore")
 def check_contenders(
     costs: np.ndarray,
     errors: np.ndarray,

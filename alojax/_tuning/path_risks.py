@@ -72,10 +72,11 @@ class PathRisks:
         one_by_one = self._detail or (self._everywhere and not is_exact(curve.problem))
         together = None if one_by_one else curve.risks(visited[0][1])
         for point, entry in visited:
-            if together is None or (self._everywhere and point.cost == math.inf):
-                self._record(len(self.found), point, entry, self._reviewed(entry))
+            verdict = together and entry.pick(together)
+            if verdict and (verdict.reliable or curve.tolerance is None):
+                self.found.append(self._summary(point, entry, verdict))
             else:
-                self.found.append(self._summary(point, entry, entry.pick(together)))
+                self._record(len(self.found), point, entry, self._reviewed(entry))
 
     def _check(self, index: int, least: float) -> tuple[float, float]:
         point, entry = self._curve.visit(self._strengths[index : index + 1])[0]

@@ -70,7 +70,7 @@ class Review(Protocol):
         ...
 
     def mend(self) -> None:
-        """Make it reliable, if cheap refits can."""
+        """If it is not reliable, and cheap refits can make it so, let them."""
         ...
 
     def risk(self, detail: Detail) -> Risk: ...
@@ -93,7 +93,8 @@ class EstimatorReview:
             self._estimator, self._known = self._estimator.by_refits(tolerance), None
 
     def mend(self) -> None:
-        self.check(TOLERATED_ERROR / 2)
+        if not relative_error(self.risk(Detail.NONE)) < TOLERATED_ERROR:
+            self.check(TOLERATED_ERROR / 4)
 
     def risk(self, detail: Detail) -> Risk:
         if detail:
@@ -157,13 +158,16 @@ class SweepReview:
 
     def mend(self) -> None:
         interpolates = np.isnan(self._rows.predictions).any() and not self._problem.loss.kinked
-        if not self._sound or is_exact(self._problem) or interpolates:
+        if not self._sound or is_exact(self._problem) or interpolates or (self._error or np.inf) < TOLERATED_ERROR:
             return
         if (refitter := self._refitter(thrifty=True)).has_shortcut:
             with contextlib.suppress(TooCostly):
                 repair = Repair(refitter, self._scorer, self._rows, by_loss_too=False)
                 repair.until(TOLERATED_ERROR / 4, lambda: refitter.done.sum() >= _AFFORDABLE_REFITS)
-                self._adopt(repair)
+                if repair.failed or not (error := abs(repair.change) + repair.error) < TOLERATED_ERROR:
+                    self._adopt(repair)
+                else:
+                    self._error = error
 
     def _refitter(self, thrifty: bool) -> Refitter:
         solution, scorer = self._solution, self._scorer

@@ -235,6 +235,7 @@ class RiskCurve:
         )
         return np.where(failed[:, None], np.nan, table.astype(np.float64))[: solved.size]
 
+    @np.errstate(all="ignore")
     def _floors(self, rows: Rows) -> np.ndarray:
         """The risk if each row's step is too long by the square of its leverage. A row that has none keeps its fit."""
         fitted, predictions, leverage = to_numpy((rows.fitted, rows.predictions, rows.leverage))
