@@ -32,8 +32,8 @@ CASES = {
     "lasso 3000x3000": Case(3000, 3000, 300, False, True, 50, 2, 0),
 }
 REAL = {
-    "houses, ridge": Case(2344, 275, 0, False, False, 100, 5, 1, "houses"),
-    "houses, lasso": Case(2344, 275, 0, False, True, 100, 3, 1, "houses"),
+    "houses, ridge": Case(2344, 265, 0, False, False, 100, 5, 1, "houses"),
+    "houses, lasso": Case(2344, 265, 0, False, True, 100, 3, 1, "houses"),
     "meats, lasso": Case(172, 100, 0, False, True, 100, 3, 1, "meats"),
     "caravans, ridge logistic": Case(4657, 85, 0, True, False, 10, 5, 1, "caravans"),
     "caravans, lasso logistic": Case(4657, 85, 0, True, True, 20, 2, 1, "caravans"),

@@ -50,14 +50,17 @@ class Repair:
         entering = entering_shifts(problem, start.theta, rows, fraction)
         found = np.array([exposure(problem, each, rows, entering) for each in self._scorers], np.float64)
         before, exposures = (self._by_set(part) for part in found.swapaxes(0, 1))
+        leverage = np.asarray(leaving_leverage(problem, rows.leverage, fraction))
         first = ~np.isfinite(before + exposures).all(axis=0)
+        # A few rows that hold the fit between them say nothing of how the others would move it.
+        influential = self._by_set(1.0 * (leverage > 0.5)[None])[0] > 0
+        first |= influential & (influential.sum() <= min(_FIRST_SAMPLE, sets.count // 8))
         self._before, self._exposures = before, np.where(first, 0, exposures)
         if (slopes := refitter.kinked_slopes) is not None:
             at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
             first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
         urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
-        alone = (np.asarray(leaving_leverage(problem, rows.leverage, fraction)) > _ALONE) & (slopes is None)
-        alone |= np.isnan(row_sums(rows.predictions))
+        alone = np.isnan(row_sums(rows.predictions)) | ((leverage > _ALONE) & (slopes is None))
         self._first, self._exactly = np.flatnonzero(first), self._by_set(1.0 * alone[None])[0] > 0
         self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
         self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf
@@ -100,7 +103,8 @@ class Repair:
         return scales
 
     def _first_size(self) -> int:
-        return _FIRST_SAMPLE if self._problem.loss.kinked or isinstance(self._problem.form, Nonsmooth) else _FIRST_BATCH
+        loss, form = self._problem.loss, self._problem.form
+        return _FIRST_SAMPLE if loss.kinked or loss.partly_linear or isinstance(form, Nonsmooth) else _FIRST_BATCH
 
     def _batch_size(self) -> int:
         if self._sets.count <= ALL_SETS and (self.refitter.has_shortcut or not self._problem.nonsmooth):

@@ -236,7 +236,8 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     widest = greatest(spreads * ~intercepts)
     # The intercept's move counts, since a projection needs a norm, but too little to sway the coefficients.
     metric = xp.where(intercepts, by_precision(1e-4, 3e-2) / xp.where(widest > 0, widest, 1), 1)
-    basis = _null_basis(equations, metric)
+    if not len(basis := _null_basis(equations, metric)):
+        return _Choice(theta, index, xp.zeros((0, 0)))  # on the host, columns that were only nearly dependent
 
     level = by_precision(1e-11, 1e-5) * greatest(xp.abs(theta).reshape(-1, size) @ problem.design.lengths())
     level = (level + eps() * greatest(xp.abs(problem.y))) / problem.design.rows**0.5
