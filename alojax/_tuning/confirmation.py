@@ -13,8 +13,8 @@ from .risk_curve import Point, RiskCurve
 _MOST_CREDIT = 0.1
 """Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
 _UNDERSTATED, _STEADY_ROWS = 0.75, 400
-"""ALO's error changes steadily with the strength if the problem is smooth, or has so many rows. Beside checks that did
-not lower ALO, a floor then rises this share of the way to it."""
+"""ALO's error changes steadily with the strength under a smooth loss, if the penalty is smooth too or the rows are so
+many. Beside checks that did not lower ALO, a floor then rises this share of the way to it."""
 _FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
 """Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond so many."""
 
@@ -82,8 +82,11 @@ class Confirmation:
     def _floor(self, point: Point) -> float:
         """Allowing for what the nearest checks on both sides found."""
         corrections = [found.correction for found in self._around(point.strength) if found is not None]
-        floor, least = point.floor, min(corrections)
-        steady = self._curve.problem.design.rows > _STEADY_ROWS or not (self._jagged or self._search.small)
+        floor, least = point.floor, min(corrections, default=0)
+        problem = self._curve.problem
+        steady = (problem.design.rows > _STEADY_ROWS and not problem.loss.kinked) or not (
+            self._jagged or self._search.small
+        )
         if steady and least > -self._tolerance * self._scale and point.cost < math.inf:
             floor += _UNDERSTATED * (point.cost - floor)
         if least <= 0:
@@ -106,7 +109,12 @@ class Confirmation:
         low, high = sorted((point.strength, self.best.strength))
         between = [check for check in self._checks if low < check.strength < high and check.plain.cost <= point.cost]
         losers = sum(self._behind(check) > _FAR_BEHIND for check in between)
-        return losers >= (_SMALL_PATIENCE if self._search.small else 1)
+        if self._search.small:
+            return losers >= _SMALL_PATIENCE
+        # Where ALO failed there is no floor to speak of, so those of the strengths on the way stand for it.
+        on_the_way = [other for other in self._search.points if low < other.strength < high and other.cost < math.inf]
+        bar = self.best.cost + _FAR_BEHIND * self._scale
+        return losers > 0 or (point.cost == math.inf and any(self._floor(other) > bar for other in on_the_way))
 
     def _neighbour(self) -> float | None:
         """If ALO was materially off at the best, so may its slope be: a strength beside it, until both sides rise."""
