@@ -65,7 +65,7 @@ def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Ar
 def from_specialized(found: Found, fraction: Array) -> Rows | None:
     """The held-out predictions that a specialized solver can give, if they are accurate."""
     if found.margin is not None:
-        return Rows(found.z, found.z + found.margin.shifts(np.asarray(fraction)), 1.0 * found.margin.at_kink)
+        return Rows(found.z, found.z + found.margin.shifts(np.asarray(fraction)), found.margin.leverage)
     if found.path is None:
         return None
     rows, accurate = from_path_solutions(found.path, fraction)

@@ -161,10 +161,11 @@ class Refitter:
             return by_simplex, batch_size(refits.sets.count, simplex.numbers_each, _VERTICES)
         if found is None or found.margin is None:
             return None, 1
-        departures = Departures(found.margin)
+        margin, places, shares = found.margin
+        departures = Departures(margin)
 
         def by_departures(rows: np.ndarray, accuracy: float) -> tuple[Array, Array]:
-            z, trusted = departures.follow(rows, np.asarray(refits.fraction)[rows])
+            z, trusted = departures.follow(places[rows], (np.asarray(refits.fraction) * shares)[rows])
             return put(self.predictions, rows, z), trusted
 
         return by_departures, batch_size(refits.sets.count, departures.numbers_each, _DEPARTURES)

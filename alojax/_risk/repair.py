@@ -13,6 +13,7 @@ from .._backend.compilation import compiled
 from .._backend.precision import as_floats
 from .._data.rows import row_sums
 from ..penalties._forms import Nonsmooth
+from .check import is_exact
 from .priority import entering_shifts, error_scale, exposure, leaving_leverage
 from .refitter import Refitter
 from .rows import Rows
@@ -54,7 +55,7 @@ class Repair:
         first = ~np.isfinite(before + exposures).all(axis=0)
         # A few rows that hold the fit between them say nothing of how the others would move it.
         influential = self._by_set(1.0 * (leverage > 0.5)[None])[0] > 0
-        first |= influential & (influential.sum() <= min(_FIRST_SAMPLE, sets.count // 8))
+        first |= influential & (not is_exact(problem)) & (influential.sum() <= min(_FIRST_SAMPLE, sets.count // 8))
         self._before, self._exposures = before, np.where(first, 0, exposures)
         if (slopes := refitter.kinked_slopes) is not None:
             at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
@@ -63,8 +64,9 @@ class Repair:
         alone = np.isnan(row_sums(rows.predictions)) | ((leverage > _ALONE) & (slopes is None))
         self._first, self._exactly = np.flatnonzero(first), self._by_set(1.0 * alone[None])[0] > 0
         self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
+        self._order = self._order[:0] if refitter.refits.closed_form else self._order  # ALO is right where known
         self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf
-        if not first.any() and slopes is None and sets.count > ALL_SETS:
+        if not first.any() and len(self._order) and slopes is None and sets.count > ALL_SETS:
             # With very many rows per coefficient, all that rests on leaving them out can be too little to matter.
             self.error = float(np.max(exposures.sum(axis=1) / self._scales(list(found[:, 0]))))
 

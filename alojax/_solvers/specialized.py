@@ -13,7 +13,8 @@ from .._data.status import Status
 from .._linalg.design import DenseDesign
 from .envelope import Multipliers
 from .group_newton import GroupNewton, has_groups
-from .margin import Margin, Margins, has_margin
+from .margin import has_margin
+from .merged_rows import MergedMargin, MergedMargins
 from .optimum import Solution, Start, with_ties_broken
 from .path_solutions import PathSolutions
 from .problem import Problem
@@ -29,7 +30,7 @@ class Found(NamedTuple):
 
     solution: Solution[Any]
     z: Array
-    margin: Margin | None = None
+    margin: MergedMargin | None = None
     path: PathSolutions | None = None
     simplex: Simplex | None = None
 
@@ -45,16 +46,17 @@ def specialized_for(problem: Problem) -> Specialized | None:
     if is_linear_program(problem):
         return functools.partial(_by_simplex, Simplex(problem), least_strength(problem))
     if has_margin(problem):
-        return functools.partial(_by_margin, Margins(problem))
+        return functools.partial(_by_margin, MergedMargins(problem))
     return functools.partial(_by_groups, GroupNewton(problem)) if has_groups(problem) else None
 
 
-def _by_margin(solver: Margins, problem: Problem, start: Start) -> Found | None:
+def _by_margin(solver: MergedMargins, problem: Problem, start: Start) -> Found | None:
     with serial_blas(min(problem.design.rows, problem.design.size)):
-        margin = solver.solve(float(problem.strength), np.asarray(problem.weights))
-    if margin is None:
+        merged = solver.solve(float(problem.strength), np.asarray(problem.weights))
+    if merged is None:
         return None
-    return Found(_solved(margin.theta, Multipliers(margin.unit_slopes, None)), margin.z, margin)
+    margin, places, _ = merged
+    return Found(_solved(margin.theta, Multipliers(margin.unit_slopes[places], None)), margin.z[places], merged)
 
 
 def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: Start) -> Found | None:

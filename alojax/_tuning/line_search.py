@@ -48,10 +48,14 @@ class LineSearch:
     def __init__(self, curve: RiskCurve, whole: bool = False) -> None:
         self._curve, self.landmarks, problem = curve, measure(curve), curve.problem
         self.small = curve.by_alo and is_small(problem) and curve.refits_in_batches
-        self._whole, self._spacing = whole or self.small, _spacing(curve, self.landmarks.sparse, self.small)
+        self._whole, self._spacing = (
+            whole or self.small,
+            _spacing(curve, self.landmarks.sparse, self.small, curve.batch > 1),
+        )
         closely = is_small(problem) or (is_exact(problem) and curve.by_alo and curve.batch > 1)
         self._precision = by_precision(1e-7, 1e-5) if closely else (curve.tolerance or 0.01) / 20
         self.points: list[Point] = []
+        self._singles = 0
         self._lowest: tuple[Point, Entry] | None = None
         self._weakest: Entry | None = None
         self._hides_signal: dict[float, bool] = {}
@@ -113,7 +117,12 @@ class LineSearch:
             self._weakest = entry
 
     def _walk(self, start: float, stride: float) -> None:
-        for found in self._curve.visit(start * 10 ** (stride * np.arange(self._curve.batch))):
+        visited = self._curve.visit(start * 10 ** (stride * np.arange(self._curve.batch)))
+        self._singles = (self._singles + 1) * (len(visited) == 1)
+        if self._singles > 2 and self._curve.batch > 1 and not self.small:
+            # The sweep has given way to the general solver, whose strengths cost far more.
+            self._spacing = _spacing(self._curve, self.landmarks.sparse, self.small, batched=False)
+        for found in visited:
             self._record(*found)
             if self._curve.batch > 1 and (self._is_weak_enough() if stride < 0 else self._is_strong_enough()):
                 return
@@ -248,15 +257,15 @@ class LineSearch:
         return None if min(gaps) < max(stride / 3, 2 * resolution) else middle + math.copysign(stride / 8, move)
 
 
-def _spacing(curve: RiskCurve, sparse: bool, small: bool) -> Spacing:
+def _spacing(curve: RiskCurve, sparse: bool, small: bool, batched: bool) -> Spacing:
     """Finer where a strength costs less. A small problem gets the same strengths on every platform."""
     problem = curve.problem
-    batched = curve.batch > 1 and (not small or has_knots(problem) or is_exact(problem))
+    batched = batched and (not small or has_knots(problem) or is_exact(problem))
     if problem.loss.kinked:
         # On a finer scale, the risk only jumps about as rows reach and leave the kink.
         return Spacing(1 / 4, 1 / 10) if small else Spacing(1 / 3 if sparse else 1 / 2, 1 / 4)
     if not sparse:
-        return Spacing(1 / 4, 1e-3) if batched else Spacing(1 / 2, 1e-3) if small else Spacing(1, 1 / 50)
+        return Spacing(1 / 4, 1e-3) if batched else Spacing(1 / 2, 1e-3) if small else Spacing(1.0, 1 / 50)
     if batched:
         return Spacing(1 / 25, 1 / 25)
     # Groups of noise all enter at nearly one strength, and a stride past that is the costliest of a walk.

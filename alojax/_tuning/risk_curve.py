@@ -15,6 +15,7 @@ from .._backend.mesh import as_mesh
 from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
 from .._data.frames import columns_of
+from .._data.rows import row_sums
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Inputs
@@ -42,6 +43,8 @@ from .by_folds import needs_folds, stand_in
 from .review import Entry, EstimatorReview, Review, SweepReview, mean_curvature, relative_error
 from .sweeps import Batch, NewtonSweep, Solved, sweep_for
 
+_FEW_UNDETERMINED = 0.05
+"""A share of the rows."""
 _MOST_UNDETERMINED = 200
 """A fit with a leverage of 1 at more rows than this interpolates. Its neighbours tell its risk far more cheaply."""
 
@@ -57,6 +60,8 @@ class Point(NamedTuple):
         How low the cost could be, if ALO overstates it.
     df
         NaN where the fit failed.
+    partial
+        Whether a few rows have no held-out prediction, and count with a stronger penalty's. That only guides a search.
     """
 
     strength: float
@@ -67,6 +72,7 @@ class Point(NamedTuple):
     training_loss: float
     df: float
     refitted: int = 0
+    partial: bool = False
 
 
 class Verdict(NamedTuple):
@@ -115,6 +121,7 @@ class RiskCurve:
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
         self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
         self._is_linear_program = on_host() and is_linear_program(self.problem)
+        self._carried: tuple[float, np.ndarray] | None = None
         self._swept = self.by_alo and estimator.groups is None
         self._by_folds = stand_in(estimator, self.problem)
         if as_mesh(mesh) is not None and not self._swept:
@@ -131,12 +138,16 @@ class RiskCurve:
         solved = self.sweep.at(strengths[: self.batch])
         full = as_floats(np.resize(strengths, len(solved.batch.status)))
         fits = functools.cache(lambda: to_numpy(_fits(self._prepared, solved.batch, full)))
-        table = self._scores(solved, fits) * (self.sign, 1, self.sign, self.sign, 1, 1)
+        rows, partial = self._filled(solved, strengths)
+        table = self._scores(solved, rows, fits) * (self.sign, 1, self.sign, self.sign, 1, 1)
         table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
         table[:, 2] = table[:, [0, 2]].min(axis=1)
         self._bar.update(solved.size)
         return [
-            self._completed(Point(float(strengths[slot]), *values), Entry(float(strengths[slot]), solved, fits, slot))
+            self._completed(
+                Point(float(strengths[slot]), *values)._replace(partial=partial[slot]),
+                Entry(float(strengths[slot]), solved, fits, slot),
+            )
             for slot, values in enumerate(table.tolist())
         ]
 
@@ -165,7 +176,9 @@ class RiskCurve:
                 cost,
                 max(point.training_cost, cost - error * float(size_of(cost, self.sign)) if cost < np.inf else -np.inf),
             )
-        return point._replace(cost=cost, loss=loss, floor=floor, refitted=int(np.count_nonzero(risk.refitted)))
+        return point._replace(
+            cost=cost, loss=loss, floor=floor, partial=False, refitted=int(np.count_nonzero(risk.refitted))
+        )
 
     def risks(self, entry: Entry) -> Verdict | None:
         """The risks of all of an entry's batch in one transfer, if its sweep has estimated ALO's errors."""
@@ -218,9 +231,26 @@ class RiskCurve:
         model, X, y = self._arguments
         return with_strength(model, strength), X, y
 
-    def _scores(self, solved: Solved, fits: Callable[[], Fit]) -> np.ndarray:
+    def _filled(self, solved: Solved, strengths: np.ndarray) -> tuple[Rows, list[bool]]:
+        """If a check will follow, a few rows that alone hold a column, as rare levels do, need not blind a search.
+
+        Each keeps its held-out prediction from the weakest strength at which it had one.
+        """
+        rows, partial = solved.batch.rows, [False] * solved.size
+        if self.tolerance is None or self.problem.loss.kinked:
+            return rows, partial
+        predictions, leverage = np.array(rows.predictions), np.array(rows.leverage)
+        for slot, own in enumerate(predictions[: solved.size]):
+            unknown = np.isnan(row_sums(own))
+            if self._carried is not None and 0 < unknown.mean() <= _FEW_UNDETERMINED:
+                own[unknown], leverage[slot, unknown], partial[slot] = self._carried[1][unknown], 0, True
+            if not np.isnan(own).any() and (self._carried is None or strengths[slot] < self._carried[0]):
+                self._carried = (strengths[slot], own)
+        return rows._replace(predictions=predictions, leverage=leverage) if any(partial) else rows, partial
+
+    def _scores(self, solved: Solved, rows: Rows, fits: Callable[[], Fit]) -> np.ndarray:
         """For each strength: the columns of `Point`, with no sign."""
-        rows, prepared, scorers = solved.batch.rows, self._prepared, (self._scorer, self._scorer.by_default())
+        prepared, scorers = self._prepared, (self._scorer, self._scorer.by_default())
         failed = (
             np.asarray(solved.batch.status if prepared.coordinates.features is None else fits().status) != Status.OK
         )
@@ -231,7 +261,7 @@ class RiskCurve:
         (cost, training_cost), (loss, training_loss) = by_metric, others[0] if others else by_metric
         floor = cost if is_exact(self.problem) and np.isfinite(cost).all() else self._floors(rows)
         table = np.column_stack(
-            [cost, loss, floor, training_cost, training_loss, np.asarray(rows.leverage).sum(axis=1)]
+            [cost, loss, floor, training_cost, training_loss, np.asarray(solved.batch.rows.leverage).sum(axis=1)]
         )
         return np.where(failed[:, None], np.nan, table.astype(np.float64))[: solved.size]
 

@@ -45,7 +45,7 @@ def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: De
             ReliabilityWarning,
         )
     strengths, costs, df, refitted = np.array([(p.strength, p.cost, p.df, p.refitted) for p in search.points]).T
-    risks = np.where(costs < np.inf, curve.sign * costs, np.nan)
+    risks = np.where((costs < np.inf) & [not point.partial for point in search.points], curve.sign * costs, np.nan)
     history = {"strength": strengths, "risk": risks, "df": df, "refitted": refitted.astype(int)}
     chosen = with_strength(model, best.strength if best.cost < np.inf else np.nan)
     return Tuned(chosen, risk, history, limit)
