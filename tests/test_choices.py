@@ -188,3 +188,15 @@ def test_refits_of_a_lasso_on_several_outputs_are_cold_fits(loss):
     for row in range(0, 60, 7):
         cold = aj.fit(model, X, y, weights=np.arange(60) != row)
         np.testing.assert_allclose(found[row], cold.predict(X)[row], atol=1e-6)
+
+
+def test_levels_of_one_row_and_dependent_levels_neither_blind_nor_mislead_a_search():
+    rng = np.random.default_rng(0)
+    levels = np.eye(12)[np.r_[np.arange(8), rng.integers(8, 12, 292)]]
+    X = np.c_[rng.normal(size=(300, 5)), levels, levels[:, 8:10]]
+    X, y = X / X.std(axis=0), X[:, :3].sum(axis=1) + 2 * levels[:, 8] + rng.standard_t(2, 300)
+    strengths = np.geomspace(100, 0.1, 13)
+    exact = aj.path(lasso(), X, y, strengths=strengths, estimator=aj.loo, uncertainty=False)
+    tuned = aj.tune(lasso(), X, y)
+    assert tuned.risk.value < 1.01 * exact.risks.min()
+    assert tuned.risk.value == approx(lasso_by_sklearn(float(tuned.model.penalty.strength), X, y), rel=0.01)

@@ -113,3 +113,12 @@ def test_a_row_that_alone_fixes_a_free_column_does_not_predict_itself():
     model = aj.Model(losses.Absolute(), penalties.Ridge(3.0, [0] + [1] * 11))
     coef, intercept, _ = convex_fit("absolute", "ridge", 3.0, X[:, 1:], y, 1.0 * (np.arange(60) != 3))
     assert aj.loo(model, X, y).predictions[3] == approx(X[3, 1:] @ coef + intercept, abs=1e-4)
+
+
+def test_copies_of_a_row_share_a_kink(unaided):
+    X, y = (array[np.arange(60) % 45] for array in draw(SHAPE, "binary"))
+    weights, rows = extras(60)["weights"], np.arange(20)
+    exact = aj.loo(ridge(2.0, losses.Hinge()), X, y, weights=weights)
+    assert exact.predictions[rows] == approx(
+        convex_loo("hinge", 2.0, X, y, rows, weights, np.zeros(60), weights), abs=5e-4
+    )

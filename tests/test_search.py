@@ -66,7 +66,9 @@ def test_float32_hessians_on_large_data_keep_the_fit_exact(model, kind):
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [1, 3, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (0, 2, 4, 5, 6, 7))]
+)
 def test_lasso_paths_survive_ties_copies_and_saturation(seed):
     X, y = draw(WIDE, seed=seed)
     X, y = (1.0 * (X > 1), np.round(y)) if seed % 2 else (np.cumsum(X, axis=1), y)

@@ -40,5 +40,6 @@ class MergedMargins:
 
     def solve(self, strength: float, weights: np.ndarray) -> MergedMargin | None:
         merged = np.bincount(self._places, weights)
-        margin = self._margins.solve(strength, merged)
-        return margin and MergedMargin(margin, self._places, np.asarray(ratio(weights, merged[self._places])))
+        if (margin := self._margins.solve(strength, merged)) is None:
+            return None
+        return MergedMargin(margin, self._places, np.asarray(ratio(weights, merged[self._places])))

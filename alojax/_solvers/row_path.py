@@ -14,9 +14,10 @@ import numpy as np
 from .._backend.arrays import Array, overwrite, put, ratio, where_true, xp
 from .._backend.choice import on_host
 from .._backend.control import if_any
-from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse, triangular_solve
+from .._backend.lapack import cholesky, eigh, plus_diagonal, triangular_inverse, triangular_solve
 from .._backend.precision import by_precision, eps
 from .._linalg.design import Design
+from .._linalg.factor import equilibrate
 from ..penalties._forms import Sparse
 from .active_set import support_of
 from .knots import Tableau, follow_paths
@@ -26,6 +27,8 @@ from .problem import Problem
 KNOTS = 96
 """A row whose path has more knots is given up."""
 _LEAST_COLUMNS = 512
+_DEPENDENT = 1e-11
+"""An eigenvalue of the active columns' correlations that is taken for 0."""
 
 
 class Shared(NamedTuple):
@@ -61,7 +64,32 @@ def working_size(problem: Problem, theta: Array) -> int:
 
 
 def tabulate(problem: Problem, theta: Array) -> Shared:
-    """What all rows share, from the solution on all of them."""
+    """What all rows share, from the solution on all of them. The host first drops columns that are dependent."""
+    shared = _tabulate(problem, theta)
+    if on_host() and not np.sum(shared.root**2, axis=0).max(initial=1) < 1 / _DEPENDENT:
+        return _tabulate(problem, _on_independent_columns(problem, theta))
+    return shared
+
+
+def _on_independent_columns(problem: Problem, theta: Array) -> Array:
+    """Another solution, reached by moving along each null vector of the support until a coefficient is 0."""
+    assert isinstance(problem.form, Sparse)
+    index = np.flatnonzero(support_of(problem, theta))
+    ridge, penalized = problem.strength * problem.form.rest.l2[index], problem.form.l1[index] > 0
+    gram, scale = equilibrate(plus_diagonal(problem.design.columns(index).gram(problem.weights), ridge))
+    values, vectors = eigh(gram)
+    null, own = np.array(vectors[:, values < _DEPENDENT].T), np.array(theta[index] / scale)
+    for place, vector in enumerate(null):
+        moves = penalized & (own != 0) & (np.abs(vector) > _DEPENDENT**0.5 * np.abs(vector).max())
+        if moves.any():
+            leaving = np.argmin(np.where(moves, np.abs(own / vector), np.inf))
+            own -= own[leaving] / vector[leaving] * vector
+            null[place + 1 :] -= np.outer(null[place + 1 :, leaving] / vector[leaving], vector)
+            own[leaving] = null[place + 1 :, leaving] = 0
+    return put(theta, index, own * scale)
+
+
+def _tabulate(problem: Problem, theta: Array) -> Shared:
     assert isinstance(problem.form, Sparse)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
     z = problem.predict(theta)
@@ -129,7 +157,13 @@ def _may_be_open(problem: Problem, shared: Shared, rows: Array, theta: Array, gr
         white = triangular_solve(lower, design.some_rows(rows).written_out() * scale[:, None])
         return tied & (outside | ~(problem.weights[rows] * xp.sum(white**2, axis=0) < 1 - shift**0.5))
 
-    return if_any(tied, by_leverage, lambda: tied)
+    doubtful = if_any(tied, by_leverage, lambda: tied)
+    if on_host() and len(rows) > 1:
+        # A row's own column may be among those of the other refits alone.
+        for place in np.flatnonzero(doubtful).tolist():
+            own = (array[place : place + 1] for array in (rows, theta, gradient, found))
+            doubtful = overwrite(doubtful, place, _may_be_open(problem, shared, *own)[0])
+    return doubtful
 
 
 def _breach(problem: Problem, theta: Array, gradient: Array, g: Array, d: Array, squares: Array) -> Array:
