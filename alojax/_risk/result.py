@@ -382,11 +382,11 @@ def warn_if_unreliable(risk: Risk, split: Split | None = None, case: Case | None
         warn(f"The risk is unreliable: {explain(risk, case)}", ReliabilityWarning)
 
 
-def _without(case: Case, sets: Sets, index: int) -> Case:
-    """The case of one refit."""
+def _without(case: Case, sets: Sets, index: int) -> Case | None:
+    """The case of one refit, if it has any rows."""
     with running_on(backend_for(needs_host=True)):
         weights = training_weights(to_numpy(sets), np.asarray(whole(case.data.weights)), np.ones(()), np.array(index))
-    return case._replace(data=case.data._replace(weights=weights))
+    return case._replace(data=case.data._replace(weights=weights)) if weights.any() else None
 
 
 def _rows(mask: Array) -> str:
