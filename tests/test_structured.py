@@ -148,6 +148,7 @@ def test_a_constraint_on_wide_data_does_not_leak_the_held_out_rows():
 @pytest.mark.parametrize(
     "penalty", ["sparse group", *(pytest.param(x, marks=thorough) for x in ("trend", "nuclear", "bounded"))]
 )
+@pytest.mark.filterwarnings("ignore:The best strength.*weakest limit")  # as it is where the bounds do all the work
 def test_tune_finds_the_least_risk_of_a_path(penalty):
     X, y = draw(SHAPE)
     model = model_of("squared", penalty, 1.0)
