@@ -143,9 +143,10 @@ def randalo(case, threads):
 
 
 def tools_for(case):
-    """The peers to try. randalo is for a large lasso."""
+    """The peers to try. randalo is for a large lasso, and bbai, which can run on for minutes, for synthetic data."""
     large = case.sparse and not case.binary and case.rows >= 3000
-    return [tool for tool in TOOLS if tool != "alojax" and (large or tool != "randalo")]
+    left_out = {"alojax"} | (set() if large else {"randalo"}) | ({"bbai"} if case.source else set())
+    return [tool for tool in TOOLS if tool not in left_out]
 
 
 TOOLS = {
