@@ -45,11 +45,11 @@ class Projection(NamedTuple):
 
 
 class _State(NamedTuple):
-    """``entering`` is the limit being taken on. Its ``force`` is the multiplier that it has gathered so far."""
+    """``entering`` is the limit being taken on. Its ``multiplier`` is the multiplier that it has gathered so far."""
 
     projection: Projection
     entering: Array
-    force: Array
+    multiplier: Array
     steps: Array
     inside: Array
     stuck: Array
@@ -73,7 +73,7 @@ def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Ar
         values = xp.concatenate([point @ limits.normals for limits in polyhedron])
         breaches = xp.maximum(low - values, values - high)
         distances = ratio(xp.maximum(breaches - give, 0), lengths)
-        index = xp.where(state.force > 0, state.entering, xp.argmax(distances))
+        index = xp.where(state.multiplier > 0, state.entering, xp.argmax(distances))
         sign = xp.where(values[index] < low[index], 1.0, -1.0)
         normal = sign * normal_of(index)
 
@@ -89,18 +89,18 @@ def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Ar
 
         turned = xp.where(enters, direction, across[slot])
         dual = turned / (turned @ turned)
-        force = state.force + length
+        multiplier = state.multiplier + length
         moved = Projection(
             point=point + length * independent * direction,
             along=along + xp.where(enters, -turned, turned)[:, None] * dual,
             across=put(across - xp.where(enters, relief, across @ turned)[:, None] * dual, slot, enters * dual),
             held=put(held, slot, index),
             signs=put(signs, slot, enters * sign),
-            multipliers=put(xp.maximum(multipliers - length * relief, 0), slot, enters * force),
+            multipliers=put(xp.maximum(multipliers - length * relief, 0), slot, enters * multiplier),
         )
-        inside = (state.force == 0) & (distances[index] == 0)
+        inside = (state.multiplier == 0) & (distances[index] == 0)
         projection = choose(inside, state.projection, moved)
-        return _State(projection, index, xp.where(enters, 0, force), state.steps + 1, inside, ~xp.isfinite(length))
+        return _State(projection, index, xp.where(enters, 0, multiplier), state.steps + 1, inside, ~xp.isfinite(length))
 
     zeros, zero, no = xp.zeros(size), xp.zeros((), int), xp.array(False)
     free = Projection(target, xp.eye(size), xp.zeros((size, size)), xp.zeros(size, int), zeros, zeros)

@@ -36,9 +36,8 @@ def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, se
     if on_host() and local.support is not None:
         # A sample of the rows would miss the few that an inactive column throws far.
         shifts = entering_shifts(local.support.problem, local.support.theta, rows, scorer.fraction)
-        error += (
-            0 if shifts is None else np.abs(scorer.values(rows.predictions + shifts) - sensitivity.values).sum() / scale
-        )
+        if shifts is not None:
+            error += np.abs(scorer.values(rows.predictions + shifts) - sensitivity.values).sum() / scale
     return error
 
 

@@ -248,8 +248,8 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
         polyhedron.append(_limits(equations.design.times(basis), solutions.rows, level))
     if solutions.terms is not None and equations.terms is not None:
         polyhedron.append(_limits(basis @ equations.terms, solutions.terms, greatest(give * ~intercepts)))
-    pull = -basis * ~intercepts
-    projection, found = project(pull @ own, polyhedron)
+    to_target = -basis * ~intercepts
+    projection, found = project(to_target @ own, polyhedron)
 
     move = projection.point @ basis
     move = xp.where(move < low + give, low, xp.where(move > high - give, high, move))  # so that a 0 is exact
@@ -258,7 +258,7 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     response = xp.zeros((0, 0))
     if not on_host():
         bounded = (projection.held == xp.arange(len(index))[:, None]) * projection.signs
-        response = xp.where(found, (pull.T @ projection.along - bounded @ projection.across) @ basis, 0)
+        response = xp.where(found, (to_target.T @ projection.along - bounded @ projection.across) @ basis, 0)
     return _Choice(xp.where(found, moved, theta), index, response)
 
 
