@@ -48,7 +48,8 @@ def test_a_frame_gives_the_result_of_its_numbers_and_names_it(frame, series):
     assert risk.value == expected.value and risk.fit.columns == NAMES and expected.fit.columns is None
     assert_array_equal(risk.fit.predict(frame), expected.fit.predict(X))
     assert_array_equal(risk.fit.predict(X), expected.fit.predict(frame))
-    assert dict(pd.DataFrame(risk.fit.table()).values) == dict(zip(NAMES, np.asarray(expected.fit.coef), strict=True))
+    values = np.append(expected.fit.coef, expected.fit.intercept)
+    assert dict(pd.DataFrame(risk.fit.table()).values) == dict(zip([*NAMES, "intercept"], values, strict=True))
     assert f"largest: {NAMES[np.argmax(abs(expected.fit.coef))]} " in repr(risk.fit)
     assert pickle.loads(pickle.dumps(risk)).fit.columns == NAMES
 

@@ -110,12 +110,13 @@ def in_fitted_order(fitted: Columns | None, X: MatrixLike) -> MatrixLike:
     )
 
 
-def coefficient_table(columns: Sequence[Hashable] | None, coef: Array) -> dict[str, np.ndarray]:
+def coefficient_table(columns: Sequence[Hashable] | None, coef: Array, intercept: Array) -> dict[str, np.ndarray]:
     """``"column"`` and ``"coef"`` or, for several outputs, ``"coef_0"``, ``"coef_1"`` and so on."""
-    coef = np.asarray(coef)
-    labels = np.arange(len(coef)) if columns is None else np.array(list(map(str, columns)))
+    labels = [str(label) for label in (range(len(coef)) if columns is None else columns)]
+    labels.append("(intercept)" if "intercept" in labels else "intercept")
+    coef = np.concatenate([np.asarray(coef), np.asarray(intercept)[None]])
     values = {"coef": coef} if coef.ndim == 1 else {f"coef_{output}": each for output, each in enumerate(coef.T)}
-    return {"column": labels} | values
+    return {"column": np.array(labels)} | values
 
 
 def largest_coefficients(columns: Sequence[Hashable] | None, coef: Array) -> str:

@@ -108,10 +108,10 @@ class Fit(Named):
         return replaced(fit, _link=loss_of(call.model).link, _kernel=call.model.kernel)
 
     def table(self) -> dict[str, np.ndarray]:
-        """Each column's label and coefficient, for ``pandas.DataFrame`` or the like."""
+        """Each column's label and coefficient, and last the intercept, for ``pandas.DataFrame`` or the like."""
         if self._rows is not None:
             raise ValueError("A kernel fit has a coefficient per training row, and none per column. Read coef.")
-        return coefficient_table(self.columns, self.coef)
+        return coefficient_table(self.columns, self.coef, self.intercept)
 
     def __repr__(self) -> str:
         if not is_single(self):

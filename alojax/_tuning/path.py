@@ -57,6 +57,19 @@ class Path(Named):
     one_se: Model | None
     se: Array | None = None
 
+    def table(self) -> dict[str, np.ndarray]:
+        """A row per strength, for ``pandas.DataFrame`` or the like. ``"nonzero"`` counts coefficients."""
+        strengths, coefs = np.asarray(self.strengths), np.asarray(self.coefs)
+        return {
+            "strength": strengths,
+            "risk": np.asarray(self.risks),
+            "se": np.full_like(strengths, np.nan) if self.se is None else np.asarray(self.se),
+            "df": np.asarray(self.df),
+            "nonzero": np.count_nonzero(np.nan_to_num(coefs), axis=tuple(range(1, coefs.ndim))),
+            "status": np.array([Status(code).name for code in np.asarray(self.status)]),
+            "reliable": np.asarray(self.reliable),
+        }
+
     def __repr__(self) -> str:
         strengths, risks, df, status, reliable = map(
             np.asarray, (self.strengths, self.risks, self.df, self.status, self.reliable)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backend.arrays import Array
 from .._data.stored import replaced
+from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Result
 from .._model.model import Model, loss_of
 from .._risk.result import Risk
@@ -57,6 +58,14 @@ class Tuned(Result):
         """The fit of ``model`` on all rows."""
         assert self.risk.fit is not None
         return self.risk.fit
+
+    def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
+        """The linear predictions of ``fit``, before any link function."""
+        return self.fit.predict(X, offset)
+
+    def predict_mean(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
+        """The means of y that ``fit`` predicts, such as rates or probabilities."""
+        return self.fit.predict_mean(X, offset)
 
     def _made_by(self, call: Call) -> Self:
         # The search may have changed the model that the call was given.
