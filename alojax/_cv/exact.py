@@ -176,7 +176,7 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
                 return xp.zeros_like(scorer.weights), moves
             return effect_on_risk(local, on_rows(own, scorer.terms(local.z)[1])), moves
 
-        z, status, (through, moves) = refit_one(refits, index, read, specialized)
+        z, status, (through, moves), _ = refit_one(refits, index, read, specialized)
         return (on_rows(own, z), through, refits.without(index).weights), (status, moves)
 
     zeros = (xp.zeros_like(fitted), xp.zeros_like(scorer.weights), xp.zeros_like(scorer.weights))

@@ -96,6 +96,23 @@ class Refits(NamedTuple):
         return on_host() and self.batch > 0
 
 
+class Refit(NamedTuple):
+    """The fit without a set: every row's prediction, its status, what was read off, and the solution itself."""
+
+    z: Array
+    status: Array
+    reading: Any
+    theta: Array
+
+
+class RefitBatch(NamedTuple):
+    """A shortcut's solutions for some sets, predictions that hold for those sets' rows, and which it got right."""
+
+    theta: Array
+    z: Array
+    trusted: Array
+
+
 def has_fast_path(problem: Problem) -> bool:
     """Whether it pays to try the solvers without their fallbacks first."""
     if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1):
@@ -103,10 +120,8 @@ def has_fast_path(problem: Problem) -> bool:
     return on_host() if problem.regular else problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
 
 
-def refit_one(
-    refits: Refits, index: Array, read: Read[Any] = None, specialized: Specialized | None = None
-) -> tuple[Array, Array, Any]:
-    """Every row's prediction from the fit without a set, its status, and what was read off."""
+def refit_one(refits: Refits, index: Array, read: Read[Any] = None, specialized: Specialized | None = None) -> Refit:
+    """By the quickest solver that succeeds."""
 
     def with_predictions(local: LocalModel) -> tuple[Array, Any]:
         return local.z, read and read(local)
@@ -120,10 +135,11 @@ def refit_one(
         found = solve_again(fewer, refits.start, with_predictions, FAST)
     if found is None or not _succeeded(found):
         found = solve_again(fewer, refits.start, with_predictions, GENERAL)
-    status, (z, reading) = found.status, found.reading
+    theta, status, (z, reading) = found.theta, found.status, found.reading
     if ties_only_in_coefficients(fewer):
-        z += fewer.shift(even_out(fewer, found.theta, status == Status.OK) - found.theta)
-    return void_unless_ok(status, z), status, reading
+        theta = even_out(fewer, theta, status == Status.OK)
+        z += fewer.shift(theta - found.theta)
+    return Refit(void_unless_ok(status, z), status, reading, theta)
 
 
 @compiled
@@ -132,24 +148,22 @@ def shared_by_paths(refits: Refits) -> row_path.Shared | None:
 
 
 @compiled
-def refit_batch(
-    refits: Refits, shared: row_path.Shared | None, indices: Array, accuracy: float = 0.0
-) -> tuple[Array, Array]:
-    """The shortcut's predictions for the rows of some sets, with 0 for other rows, and which sets it got right."""
+def refit_batch(refits: Refits, shared: row_path.Shared | None, indices: Array, accuracy: float = 0.0) -> RefitBatch:
+    """By the shortcut that applies. Rows outside these sets are predicted as 0."""
     problem, start, sets, fraction = refits
     if shared is not None:
-        z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
-        return overwrite(xp.zeros_like(problem.y), indices, z), trusted
+        theta, z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
+        return RefitBatch(theta, overwrite(xp.zeros_like(problem.y), indices, z), trusted)
     batch = refits.without(indices)
     if isinstance(start.factor, RootFactor):
-        z, trusted = solve_with_shared_factor(problem, batch, start.theta, start.factor, accuracy)
+        theta, z, trusted = solve_with_shared_factor(problem, batch, start.theta, start.factor, accuracy)
     elif refits.has_small_support:
         method = solve_on_own_supports if problem.outputs is None else solve_stacked
-        z, trusted = method(problem, batch, start.theta, accuracy)
+        theta, z, trusted = method(problem, batch, start.theta, accuracy)
     else:
-        z, statuses = map_together(lambda index: refit_one(refits, index)[:2], indices)
-        return on_own_rows(sets, indices, z), statuses == Status.OK
-    return on_own_rows(sets, indices, z), trusted & ~touches_linear_part(batch, z)
+        found = map_together(lambda index: refit_one(refits, index), indices)
+        return RefitBatch(found.theta, on_own_rows(sets, indices, found.z), found.status == Status.OK)
+    return RefitBatch(theta, on_own_rows(sets, indices, z), trusted & ~touches_linear_part(batch, z))
 
 
 def on_own_rows(sets: Sets, indices: Array, z: Array) -> Array:

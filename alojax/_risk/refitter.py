@@ -19,7 +19,7 @@ from .._solvers.least_norm import may_have_ties
 from .._solvers.margin_path import Departures
 from .._solvers.simplex import is_linear_program
 from .._solvers.specialized import Specialized, specialized_for
-from .refit import Refits, on_own_rows, refit_batch, refit_one, shared_by_paths
+from .refit import RefitBatch, Refits, on_own_rows, refit_batch, refit_one, shared_by_paths
 
 _DEPARTURES, _VERTICES = 128, 64
 _THRIFT = 2e8
@@ -39,8 +39,8 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
     needed = in_any_element(pending & (status == Status.OK))
 
     def one(index: Array) -> tuple[Array, Array]:
-        z, status, _ = refit_one(refits, index)
-        return on_rows(sets.labels == index, z), status
+        found = refit_one(refits, index)
+        return on_rows(sets.labels == index, found.z), found.status
 
     def if_pending(index: Array) -> tuple[Array, Array]:
         return lax.cond(needed[index], one, lambda _: (xp.zeros_like(known), xp.int32(Status.OK)), index)
@@ -56,7 +56,7 @@ def _all_batches(refits: Refits) -> tuple[Array, Array]:
     count, shared = refits.sets.count, shared_by_paths(refits)
 
     def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
-        z, trusted = refit_batch(refits, shared, indices)
+        _, z, trusted = refit_batch(refits, shared, indices)
         return on_rows(xp.isin(refits.sets.labels, indices), z, predictions), trusted
 
     batches = xp.resize(xp.arange(count, dtype=np.int32), (-(-count // refits.batch), refits.batch))
@@ -64,8 +64,8 @@ def _all_batches(refits: Refits) -> tuple[Array, Array]:
     return predictions, trusted.ravel()[:count]
 
 
-Shortcut = Callable[[np.ndarray, float], tuple[Array, Array]]
-"""From some sets to predictions that are right for their rows, and which of the sets can be trusted."""
+Shortcut = Callable[[np.ndarray, float], RefitBatch]
+"""Takes some sets, and an accuracy."""
 
 
 class TooCostly(Exception):
@@ -76,6 +76,7 @@ class Refitter:
     """Refits any sets on demand. In JAX it compiles the general solver only if it needs it.
 
     A ``thrifty`` one is for work that can be done without. It raises `TooCostly` where the shortcuts keep failing.
+    Solutions are not kept, but ``keep`` is called with the numbers of some sets and theirs.
 
     Attributes
     ----------
@@ -86,10 +87,15 @@ class Refitter:
     """
 
     def __init__(
-        self, refits: Refits, predictions: Array, specialized: Specialized | None = None, thrifty: bool = False
+        self,
+        refits: Refits,
+        predictions: Array,
+        specialized: Specialized | None = None,
+        thrifty: bool = False,
+        keep: Callable[[np.ndarray, Array], None] | None = None,
     ) -> None:
         self.refits, self._labels, self._given = refits, np.asarray(refits.sets.labels), specialized
-        self.predictions, self._allowed_alone = np.array(predictions), np.inf
+        self.predictions, self._allowed_alone, self._keep = np.array(predictions), np.inf, keep
         if thrifty:
             design, active = refits.problem.design, np.count_nonzero(np.asarray(refits.start.theta))
             self._allowed_alone = max(_THRIFT // (design.rows * active**2 + 10 * design.entries), 2)
@@ -118,17 +124,22 @@ class Refitter:
             for batch in np.split(indices, range(size, len(indices), size)):
                 trusted = np.zeros(len(batch), bool)
                 if shortcut is not None:
-                    z, passed = shortcut(padded(batch, size).astype(np.int32), accuracy)
+                    theta, z, passed = shortcut(padded(batch, size).astype(np.int32), accuracy)
                     self._record(batch, z)
                     trusted = np.asarray(passed)[: len(batch)]
+                    if self._keep:
+                        self._keep(batch[trusted], theta[: len(batch)][trusted])
                 self._allowed_alone -= np.count_nonzero(~trusted)
                 if self._allowed_alone < 0:
                     raise TooCostly
                 for index in batch[~trusted]:
-                    z, self.statuses[index], _ = _alone(self.refits, np.array(index, np.int32), None, self._specialized)
-                    self._record(index, z)
+                    found = _alone(self.refits, np.array(index, np.int32), None, self._specialized)
+                    self.statuses[index] = found.status
+                    self._record(index, found.z)
                     if self.statuses[index] != Status.OK:
                         return
+                    if self._keep:
+                        self._keep(index[None], found.theta[None])
                 bar.update(len(batch))
 
     def _record(self, indices: Any, z: Array) -> None:
@@ -154,9 +165,9 @@ class Refitter:
         found = self._specialized(refits.problem, refits.start) if self._specialized and applies else None
         if found is not None and (simplex := found.simplex) is not None:
 
-            def by_simplex(indices: np.ndarray, accuracy: float) -> tuple[Array, Array]:
-                z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
-                return on_own_rows(refits.sets, indices, z), trusted
+            def by_simplex(indices: np.ndarray, accuracy: float) -> RefitBatch:
+                theta, z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
+                return RefitBatch(theta, on_own_rows(refits.sets, indices, z), trusted)
 
             return by_simplex, batch_size(refits.sets.count, simplex.numbers_each, _VERTICES)
         if found is None or found.margin is None:
@@ -164,9 +175,9 @@ class Refitter:
         margin, places, shares = found.margin
         departures = Departures(margin)
 
-        def by_departures(rows: np.ndarray, accuracy: float) -> tuple[Array, Array]:
-            z, trusted = departures.follow(places[rows], (np.asarray(refits.fraction) * shares)[rows])
-            return put(self.predictions, rows, z), trusted
+        def by_departures(rows: np.ndarray, accuracy: float) -> RefitBatch:
+            theta, z, trusted = departures.follow(places[rows], (np.asarray(refits.fraction) * shares)[rows])
+            return RefitBatch(theta, put(self.predictions, rows, z), trusted)
 
         return by_departures, batch_size(refits.sets.count, departures.numbers_each, _DEPARTURES)
 

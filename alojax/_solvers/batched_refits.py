@@ -37,8 +37,8 @@ _WORST_CONDITION, _TIE = 1e7, 1e-9
 
 def solve_with_shared_factor(
     full: Problem, batch: Problem, theta: Array, factor: RootFactor, accuracy: float = 0.0
-) -> tuple[Array, Array]:
-    """For smooth problems: their predictions, and whether those can be trusted.
+) -> tuple[Array, Array, Array]:
+    """For smooth problems: their solutions, their predictions, and whether those can be trusted.
 
     The full problem's factor is the only one used, so all the work is in matrix products.
     """
@@ -58,7 +58,7 @@ def solve_with_shared_factor(
     start, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
     end, _, converged = minimize(batch, start, xp.array(False), propose, xp.zeros(len(start.z)), stopping)
     if accuracy:
-        return end.z, converged  # ALO would have been NaN for a set that leaves a direction open
+        return end.theta, end.z, converged  # ALO would have been NaN for a set that leaves a direction open
 
     # A direction that only the missing rows determined would keep its start. It shows as a system that has no
     # solution, or a very long one, for a right-hand side with a part in every direction.
@@ -66,10 +66,12 @@ def solve_with_shared_factor(
     probes = xp.tile(probe / xp.linalg.norm(factor.whiten(probe)), (len(end.z), 1))
     closely = 1e-3 / len(theta) ** 0.5
     found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, closely, gauge)
-    return end.z, converged & determined & (-xp.vecdot(found, probes) < by_precision(1e4, 1e2))
+    return end.theta, end.z, converged & determined & (-xp.vecdot(found, probes) < by_precision(1e4, 1e2))
 
 
-def solve_on_own_supports(full: Problem, batch: Problem, theta: Array, accuracy: float = 0.0) -> tuple[Array, Array]:
+def solve_on_own_supports(
+    full: Problem, batch: Problem, theta: Array, accuracy: float = 0.0
+) -> tuple[Array, Array, Array]:
     """Likewise for ℓ1 problems, on the host. Each has its own active set, within a working set that they share.
 
     A refit is not trusted unless its solution is unique.
@@ -101,7 +103,7 @@ def solve_on_own_supports(full: Problem, batch: Problem, theta: Array, accuracy:
             break
         working |= outside.any(axis=0)
         pending, point = pending[again], _take(end, again)
-    return z, trusted
+    return thetas, z, trusted
 
 
 def _take(batch: R, index: Index | np.bool_) -> R:

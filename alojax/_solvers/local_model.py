@@ -13,6 +13,12 @@ from .._linalg.matrix_free import MatrixFreeFactor, Probes
 from .hessian import loss_hessian, loss_hessian_in
 from .problem import Problem
 
+Restrict = Callable[[Array], Array]
+
+
+def unrestricted(rows: Array) -> Array:
+    return rows
+
 
 class Support(Tree):
     """The ℓ1 problem behind a smooth one, whose coordinates are those at ``index`` or, if that is None, a row space."""
@@ -37,6 +43,8 @@ class LocalModel(Tree):
         Each row's prediction, and its weighted first and second derivatives of the loss.
     solve
         From whitened gradients to the steps that cancel them, but for the sign. It carries the Hessian's derivatives.
+    restrict
+        From new rows, (rows, columns) in the coordinates of the problem that was solved, to those of this one.
     """
 
     problem: Problem
@@ -47,6 +55,7 @@ class LocalModel(Tree):
     d: Array
     solve: Callable[[Array], Array] = static()
     support: Support | None = None
+    restrict: Restrict = static(default=unrestricted)
 
     def whiten(self, rows: Index) -> Array:
         """(rows, outputs, coordinates). Some rows of the design, with one output if the outputs share a factor."""
@@ -92,12 +101,14 @@ class LocalModel(Tree):
         return self.replace(problem=self.problem.first_output(), theta=thetas, z=self.z.T, g=self.g.T)
 
 
-def local_model(problem: Problem, theta: Array, factor: Factor, support: Support | None = None) -> LocalModel:
+def local_model(
+    problem: Problem, theta: Array, factor: Factor, support: Support | None = None, restrict: Restrict = unrestricted
+) -> LocalModel:
     """The model at a differentiable optimum."""
     z = problem.predict(theta)
     _, g, d = problem.terms(z)
     if not isinstance(factor, RootFactor):
-        return LocalModel(problem, theta, factor, z, g, d, factor.finish, support)
+        return LocalModel(problem, theta, factor, z, g, d, factor.finish, support, restrict)
 
     def whitened_hessian() -> Array:
         """Written out only for its derivatives, which then need no factorization of their own."""
@@ -111,7 +122,7 @@ def local_model(problem: Problem, theta: Array, factor: Factor, support: Support
     def solve(white: Array) -> Array:
         return white if on_host() else solve_each(factor.by_output(white)).reshape(white.shape)
 
-    return LocalModel(problem, theta, factor, z, g, d, solve, support)
+    return LocalModel(problem, theta, factor, z, g, d, solve, support, restrict)
 
 
 def _is_all(rows: Index) -> bool:

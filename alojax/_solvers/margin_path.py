@@ -35,8 +35,8 @@ class Departures:
         self._tableau = Tableau(matrix * scale * scale[:, None], values * scale, self._limits(), stages, swept)
         self.numbers_each = _KNOTS // 4 * len(matrix) + 16 * len(margin.g)
 
-    def follow(self, rows: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
+    def follow(self, rows: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The fit once ``fraction`` of each row's weight is gone, its prediction there, and whether it is optimal."""
         margin, program = self._margin, self._margin.program
         own, g, root = program.design[:, rows], margin.g[rows], _root(margin.reach[rows])
         linear = -fraction * pick(program.slopes[:, rows], (margin.stages[rows] + (g > 0)) // 2) * (g != 0)
@@ -45,11 +45,11 @@ class Departures:
         rates *= (np.sign(linear) / root)[:, None]
         end = follow_paths(self._tableau, rates, abs(linear) * root, 0 * linear, 0 * linear, _KNOTS)
         values, each = np.asarray(end.values, np.float64), np.arange(len(rows))
-        stages, slopes, moved, breach = self._afresh(values, np.asarray(end.stages), (linear * own).T)
+        white, stages, slopes, moved, breach = self._afresh(values, np.asarray(end.stages), (linear * own).T)
         accurate = np.sqrt(np.maximum(end.condition, margin.condition)) * breach < tolerated_error()
         stages[each, rows] = 0  # the row that leaves pins nothing
         trusted = accurate & np.asarray(end.finished) & margin.is_pinned(stages, slopes)
-        return moved[each, rows] + margin.source.offset[rows], trusted
+        return margin.source.whitening.back(white), moved[each, rows] + margin.source.offset[rows], trusted
 
     def _limits(self) -> np.ndarray:
         """A row of no weight has none."""
@@ -63,7 +63,7 @@ class Departures:
         return np.stack([top, bottom])
 
     def _afresh(self, values: np.ndarray, reached: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, ...]:
-        """From the paths' slopes alone: every row's stage, slope and prediction, and the breach of optimality."""
+        """From the paths' slopes alone: the fit, each row's stage, slope and prediction, and any breach."""
         margin, program, count = self._margin, self._margin.program, len(self._rows)
         stages, g = (np.tile(array, (len(values), 1)) for array in (margin.stages, margin.g))
         stages[:, self._rows] = reached = reached[:, :count]
@@ -76,7 +76,8 @@ class Departures:
         imbalance = abs(gradient[:, : program.free]) / abs(program.design[: program.free] * margin.g).max(
             axis=1, initial=0
         )
-        return stages, g, moved, np.maximum(margin.breach(stages, moved, g), imbalance.max(axis=1, initial=0))
+        breach = np.maximum(margin.breach(stages, moved, g), imbalance.max(axis=1, initial=0))
+        return white, stages, g, moved, breach
 
 
 def _root(reach: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from .envelope import Multipliers, first_multipliers, gradient_at, on_structure,
 from .hessian import factorize, on_gauge
 from .least_l1 import solve_least_l1
 from .least_norm import least_norm
-from .local_model import LocalModel, Support, local_model
+from .local_model import LocalModel, Restrict, Support, local_model, unrestricted
 from .newton import cold_start, relative_size, tolerance
 from .options import GENERAL, Options, allowed_error, allows_flat
 from .problem import Problem
@@ -190,16 +190,16 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any
             form=Diagonal(used * form.rest.l2[index], slope[index]),
             intercept=False,
         )
-        found = _certified(smooth, theta[index], converged, read, options, support=Support(problem, theta, index))
+        behind, restrict = Support(problem, theta, index), lambda rows: rows[:, index] * used
+        found = _certified(smooth, theta[index], converged, read, options, None, behind, restrict)
         whole = overwrite(xp.zeros_like(theta), index, xp.where(used, found.theta, 0))
         return Solution(whole, flag(count > size, Status.SINGULAR, found.status), found.reading)
 
     def spanned() -> Solution[Any]:
         smooth = problem.replace(form=Diagonal(form.rest.l2, slope, form.rest.free))
         space, behind = row_space(smooth, support), Support(problem, theta, None)
-        return lifted(
-            smooth, space, _certified(space.narrow, space.project(theta), converged, read, options, None, behind)
-        )
+        found = _certified(space.narrow, space.project(theta), converged, read, options, None, behind, space.restrict)
+        return lifted(smooth, space, found)
 
     sizes = support_sizes(problem, options)
     if not options.fast and problem.design.rows * sizes[-1] ** 2 < _WORTH_TWO_SIZES:
@@ -214,7 +214,7 @@ def _on_structure(
         columns = working_set(problem, theta, multipliers, size)
         near = columns.take(theta)
         smooth = tightened(columns.problem, near, multipliers)
-        found = _certified(smooth, near, converged, read, options)
+        found = _certified(smooth, near, converged, read, options, restrict=columns.restrict)
         exact = opaque(on_structure, smooth, found.theta) + (found.theta - stop_gradient(found.theta))
         return Solution(columns.put(exact), found.status, found.reading, None, multipliers)
 
@@ -229,13 +229,14 @@ def _certified(
     options: Options,
     factor: Factor | None = None,
     support: Support | None = None,
+    restrict: Restrict = unrestricted,
 ) -> Solution[Any]:
     theta, factor, status, ignored = opaque(_test_optimality, problem, theta, converged, factor, options)
     problem = problem.replace(ignored=ignored)
     theta = implicit(functools.partial(_gradient, problem), theta, factor.solve)
     if isinstance(factor, MatrixFreeFactor) and support is not None:
         factor = factor.replace(active=support_of(support.problem, support.theta))
-    return Solution(theta, status, read and read(local_model(problem, theta, factor, support)), factor)
+    return Solution(theta, status, read and read(local_model(problem, theta, factor, support, restrict)), factor)
 
 
 def _gradient(problem: Problem, theta: Array) -> Array:

@@ -117,8 +117,8 @@ def _tabulate(problem: Problem, theta: Array) -> Shared:
     return Shared(index, design, scale, Tableau(matrix, values, limits, stages, active), cross, root, z, squares)
 
 
-def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tuple[Array, Array]:
-    """Each row's prediction once ``fraction`` of its weight is gone, and whether that fit is optimal."""
+def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tuple[Array, Array, Array]:
+    """The fit once ``fraction`` of each row's weight is gone, its prediction of that row, and whether it is optimal."""
     columns, design, scale, tableau, cross, root, fitted, squares = shared
     _, g, d = problem.terms(fitted)
     own = design.some_rows(rows).written_out().T * scale
@@ -134,7 +134,8 @@ def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tu
     gradient = problem.gradient(theta, slopes)
     breach = _breach(problem, theta, gradient, slopes, d, squares)
     trusted = xp.maximum(eps() * condition, xp.sqrt(condition) * breach) < tolerated_error()
-    return z[xp.arange(len(rows)), rows], trusted & ~_may_be_open(problem, shared, rows, theta, gradient, trusted)
+    trusted &= ~_may_be_open(problem, shared, rows, theta, gradient, trusted)
+    return theta, z[xp.arange(len(rows)), rows], trusted
 
 
 def _may_be_open(problem: Problem, shared: Shared, rows: Array, theta: Array, gradient: Array, found: Array) -> Array:

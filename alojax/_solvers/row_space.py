@@ -52,6 +52,11 @@ class RowSpace(Tree):
         inside = self.design.times((self.inverse > 0) * (each - self.origin)) @ self.mixing.T
         return xp.hstack([inside, each[:, np.array(self.free, int)]]).ravel()
 
+    def restrict(self, rows: Array) -> Array:
+        """Rows that the wide design could have, as those of the narrow one: the transpose of `lift`'s linear part."""
+        inside = self.design.times(self.inverse * rows) @ self.mixing.T
+        return xp.hstack([inside, rows[:, np.array(self.free, int)]])
+
     def escape(self, strength: Array, g: Array) -> Array:
         """Zero, but with the derivative in X of the part of the solution outside the subspace.
 

@@ -134,10 +134,10 @@ class Simplex:
         terms = (self._l1 * (2 * shares[self._terms] - 1))[:, None] if has_matrix else None
         return Optimum(theta, Multipliers(rows, terms), bool(found.unique[0]))
 
-    def solve_batch(self, batch: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Likewise for a batch of weights: the predictions, and which are those of the only solution."""
+    def solve_batch(self, batch: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Likewise for a batch of weights: the solutions, their predictions, and which are the only solution."""
         found = self._solved(batch, start)
-        return np.asarray(batch.predict(found.theta)), found.optimal & found.unique
+        return found.theta, np.asarray(batch.predict(found.theta)), found.optimal & found.unique
 
     def _solved(self, problem: Problem, start: np.ndarray) -> _Tested:
         costs, kinks = self._costs(problem), self._kinks

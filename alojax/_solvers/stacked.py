@@ -34,7 +34,7 @@ def can_be_stacked(problem: Problem) -> bool:
     return separable and problem.coordinates * problem.offset.size <= _MOST_ENTRIES
 
 
-def solve_stacked(full: Problem, batch: Problem, theta: Array, accuracy: float) -> tuple[Array, Array]:
+def solve_stacked(full: Problem, batch: Problem, theta: Array, accuracy: float) -> tuple[Array, Array, Array]:
     """`solve_on_own_supports`, for a problem that `can_be_stacked`."""
     form, outputs = full.form, full.outputs
     assert isinstance(form, Structured) and isinstance(form.term, Magnitudes) and outputs is not None
@@ -47,8 +47,10 @@ def solve_stacked(full: Problem, batch: Problem, theta: Array, accuracy: float) 
     sparse = Sparse(Diagonal(l2[free]), l1[free], has_ridge=bool(l2.any()))
     stacked = StackedProblem(**vars(full.replace(design=DenseDesign(values[free]), form=sparse, offset=offset)))
     refits = stacked.weighted(batch.weighting)
-    z, trusted = solve_on_own_supports(stacked, refits, theta[free], accuracy)
+    thetas = np.tile(theta, (len(batch.weights), 1))
+    thetas[:, free], z, trusted = solve_on_own_supports(stacked, refits, theta[free], accuracy)
     if fixed:
         level = np.vecdot((z - full.offset).mean(axis=-1), batch.weights) / batch.weights.sum(axis=-1)
         z = z - level[:, None, None]
-    return z, trusted
+        thetas[:, full.design.size - 1 :: full.design.size] -= level[:, None]
+    return thetas, z, trusted

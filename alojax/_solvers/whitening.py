@@ -36,7 +36,8 @@ class Whitening:
         self.design *= self._scale[self._order, None]
 
     def back(self, white: np.ndarray) -> np.ndarray:
-        """The original coordinates."""
-        turned, theta = white[np.argsort(self._order)] * self._scale, np.zeros(self._kept.size)
-        theta[self._kept] = turned if self._turn is None else turned @ self._turn
+        """The original coordinates. There may be a leading axis."""
+        turned = white[..., np.argsort(self._order)] * self._scale
+        theta = np.zeros((*white.shape[:-1], self._kept.size))
+        theta[..., self._kept] = turned if self._turn is None else turned @ self._turn
         return theta

@@ -29,6 +29,10 @@ class WorkingSet:
     def take(self, theta: Array) -> Array:
         return theta if self.index is None else theta.reshape(-1, self.size)[:, self.index].ravel()
 
+    def restrict(self, rows: Array) -> Array:
+        """Those columns of some rows."""
+        return rows if self.index is None else rows[:, self.index]
+
     def put(self, theta: Array) -> Array:
         if self.index is None:
             return theta
