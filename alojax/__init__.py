@@ -14,7 +14,7 @@ from ._solvers.fit import Fit, fit
 from ._subsample.curve import Curve, learning_curve
 from ._subsample.monotonize import Monotonized, monotonize
 from ._tuning.grid import Grid, grid
-from ._tuning.nested import nested
+from ._tuning.nested import Nested, nested
 from ._tuning.path import Path, path
 from ._tuning.stack import product
 from ._tuning.tune import tune
@@ -28,6 +28,7 @@ __all__ = [
     "MEstimator",
     "Model",
     "Monotonized",
+    "Nested",
     "Path",
     "PrecisionWarning",
     "ReliabilityWarning",

@@ -1,7 +1,7 @@
 """A loss and a penalty."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -85,8 +85,8 @@ def loss_of(model: Model) -> Loss:
     return model.loss if isinstance(model.loss, Loss) else losses.Custom(model.loss)
 
 
-Over: TypeAlias = Callable[[Any], object]
-"""Picks the leaves of a `Model` to tune. It reads attributes that only this model's own loss and penalty have."""
+Over: TypeAlias = str | Sequence[str] | Callable[[Any], object]
+"""Names or picks the leaves of a `Model` to tune. It reads attributes that only this model's loss and penalty have."""
 
 
 def parts_of(model: Model) -> list[object]:

@@ -26,6 +26,7 @@ from .coordinate_search import coordinate_search
 from .descent import descend
 from .log import SearchLog
 from .objective import Objective, Trial, as_objective
+from .one_se import Rule
 from .optimism import search_optimism
 from .space import REACH, Space, as_space
 from .starts import suggestions
@@ -47,14 +48,15 @@ def tune_jointly(
     optimizer: Any,
     steps: int,
     detail: Detail,
+    rule: Rule,
 ) -> Tuned:
     if is_transforming():
         raise ValueError("tune adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
     data = estimator.checked(model, X, y).data
     space = as_space(model, over, data.X.shape[1])
     if space.names == ("penalty.strength",) and optimizer is None:
-        return tune_strength(model, X, y, estimator, detail)
-    _require_tunable(space, estimator.metric)
+        return tune_strength(model, X, y, estimator, detail, rule=rule)
+    _require_tunable(space, estimator.metric, rule)
 
     log, objective = SearchLog(space, (X, y), estimator), as_objective(space, estimator, data)
     axes, converged = np.flatnonzero(space.mask("penalty.strength") == 0), True
@@ -76,13 +78,15 @@ def tune_jointly(
     else:
         descent, converged = _descend_in_rounds(log, objective, axes, optimizer, steps)
 
+    if rule == "1se" and log.best.cost < math.inf:
+        log.strengthen()
     chosen, risk, optimism = space.model(log.best.position), log.risk(detail), None
-    if descent and detail:
+    if descent and detail and rule == "min":
         scorer = _host_scorer(estimator, estimator.checked(chosen, X, y), risk)
         found = search_optimism(objective, scorer, descent, log.best)
         optimism = None if found is None else as_floats(found)
     warn_if_unreliable(risk)
-    return Tuned(chosen, risk, log.history(), converged=converged, optimism=optimism)
+    return Tuned(chosen, risk, log.history(), converged=converged, optimism=optimism, rule=rule)
 
 
 def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:
@@ -149,7 +153,9 @@ def _search_axes(log: SearchLog, axes: np.ndarray) -> None:
     coordinate_search(log.profiled, log.best, (axes[:, None] == np.arange(len(position))).astype(position.dtype))
 
 
-def _require_tunable(space: Space, metric: HeldMetric) -> None:
+def _require_tunable(space: Space, metric: HeldMetric, rule: Rule) -> None:
+    if rule == "1se" and not space.scaling().any():
+        raise ValueError("rule='1se' raises the penalty's strength, but over does not pick it. Pick the strength too.")
     if metric is None and (own := [name for name in space.names if name.split(".")[0] == "loss"]):
         raise ValueError(
             f"over picks {own[0]}, but the default metric is the loss itself, so the search would only drive it to 0. "

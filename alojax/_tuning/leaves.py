@@ -1,7 +1,7 @@
 """A model's hyperparameters by name, with what their fields declare about them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -29,10 +29,24 @@ def leaves_of(model: object) -> list[Leaf]:
     for position, (path, value) in enumerate(jax.tree.leaves_with_path(model)):
         if eqx.is_inexact_array(value):
             declared = _declaration(model, path)
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            name = name_of_path(path)
             structural = declared.get("structural", False)
             found.append(Leaf(position, name, value, declared.get("domain"), declared.get("axes"), structural))
     return found
+
+
+def name_of_path(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def full_name(name: str, known: Collection[str], remedy: str) -> str:
+    """The one of the ``known`` names that ends with this one."""
+    matches = [each for each in known if f".{each}".endswith(f".{name}")]
+    if len(matches) != 1:
+        raise ValueError(
+            f"{name!r} names {len(matches)} of the model's hyperparameters, {list(known)}, and must name one. {remedy}"
+        )
+    return matches[0]
 
 
 def with_leaves(model: R, values: Mapping[int, object]) -> R:

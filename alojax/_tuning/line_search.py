@@ -82,6 +82,11 @@ class LineSearch:
             self._walk(self.points[0].strength * 10**self._spacing.stride, self._spacing.stride)
         return len(self.points) > count
 
+    def explore_to_the_strongest(self) -> None:
+        """Walk on up to the strongest useful penalty, even where the best cannot be."""
+        self._whole = True
+        self.explore()
+
     def refine(self) -> None:
         """Close in on every local minimum that could be the global one."""
         for _ in range(_MAX_REFINEMENTS):

@@ -55,6 +55,17 @@ class SearchLog:
         self.interior = interior if trial is self.best else self.interior
         return trial
 
+    def strengthen(self) -> None:
+        """Move the best to the greatest overall strength that is within one standard error of it."""
+        model = self._space.model(self.best.position)
+        with quiet():
+            tuned = to_numpy(tune_strength(model, *self._arguments, self._estimator, Detail.NONE, rule="1se"))
+        assert model.penalty is not None and tuned.model.penalty is not None
+        shift = math.log(tuned.model.penalty.strength / model.penalty.strength)
+        position = self.best.position + shift * self._space.scaling()
+        self.risk = self._risk(position)[1]
+        self.best = self._record(position, self.risk(Detail.NONE), self.risk)
+
     def check(self, position: np.ndarray) -> Trial:
         risk = self._risk(position)[1]
         return self._record(position, risk(Detail.NONE), risk)

@@ -1,7 +1,8 @@
 """The risk of a whole search."""
 
+import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from .._data.domain import BINARY
 from .._data.frames import take_rows
 from .._data.rows import by_row
 from .._data.status import Status, quiet
+from .._data.stored import replaced
 from .._data.types import ArrayLike, Folds, Key, MatrixLike, Numbers
-from .._inputs.entry import entry_point
+from .._inputs.entry import Call, entry_point
 from .._inputs.splits import as_folds, as_groups, is_splitter, listed_folds, require_rows
 from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
@@ -23,7 +25,34 @@ from .._risk.covariance import Detail, detail_of
 from .._risk.result import HeldOut, Risk, finished_risk, warn_if_unreliable
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
+from .one_se import Rule
 from .tune import search
+from .tuned import Tuned
+
+
+class Nested(Risk):
+    """The `Risk` of a whole search, with what the search found in each fold.
+
+    Attributes
+    ----------
+    models, fits
+        For each fold, the model that was chosen without it, and that model's fit on the other rows.
+    """
+
+    models: tuple[Model, ...] = ()
+    fits: tuple[Fit, ...] = ()
+
+    def _made_by(self, call: Call) -> Self:
+        fits = (fit._made_by(call._replace(model=model)) for model, fit in zip(self.models, self.fits, strict=True))
+        return replaced(super()._made_by(call), fits=tuple(fits))
+
+    def __getstate__(self) -> dict[str, object]:
+        # As for any risk, a lambda in the model must not keep it from being saved.
+        try:
+            pickle.dumps(self.models[:1])
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return super().__getstate__() | {"models": ()}
+        return super().__getstate__()
 
 
 @entry_point
@@ -35,6 +64,7 @@ def nested(
     folds: Folds = 10,
     key: Key = 0,
     over: Over | None = None,
+    rule: Rule = "min",
     optimizer: Any = None,
     steps: int = 200,
     weights: ArrayLike | None = None,
@@ -45,7 +75,7 @@ def nested(
     estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool = True,
-) -> Risk:
+) -> Nested:
     """The k-fold risk of `tune`: each fold is predicted by a model that was tuned and fitted without it.
 
     Unlike a tuned risk it is not optimistic. Its ``fit`` is the one tuned on all rows, and its ``se`` has no pair term.
@@ -66,7 +96,7 @@ def nested(
     split = as_folds(listed_folds(folds, X, y, bound.groups), data.y, data.weights, clusters, key, loss.categorical)
     require_rows(split, data.y, data.weights, bound.frequency, loss.labels is BINARY)
 
-    def tuned(weights: Array) -> tuple[Fit, np.ndarray]:
+    def tuned(weights: Array) -> tuple[Tuned, np.ndarray]:
         inner = bound.replace(weights=weights)
         if is_splitter(splitter := getattr(estimator, "keywords", {}).get("folds")):
             kept = np.flatnonzero(weights)
@@ -74,20 +104,24 @@ def nested(
             inner = inner.replace(
                 options=inner.options | {"folds": [(kept[train], kept[test]) for train, test in pairs]}
             )
-        fit = to_backend(search(model, data.X, data.y, inner, over, optimizer, steps, Detail.NONE).fit)
+        found = to_backend(search(model, data.X, data.y, inner, over, optimizer, steps, Detail.NONE, rule=rule))
         bar.update()
-        return fit, np.asarray(fit.predict(data.X, data.offset))
+        return found, np.asarray(found.predict(data.X, data.offset))
 
     sets, labels = split.sets, np.asarray(split.sets.labels)
     predictions, status = np.full(data.offset.shape, np.nan, data.y.dtype), np.int32(Status.OK)
+    models, fits = [], []
     with quiet(), progress("nested", sets.count + 1, "searches") as bar:
-        fit, fitted = tuned(data.weights)
+        whole, fitted = tuned(data.weights)
         for index in range(sets.count):
             inner, z = tuned(data.weights * ~sets.absent(index))
-            predictions, status = np.where(by_row(labels == index, z), z, predictions), status or np.int32(inner.status)
+            predictions = np.where(by_row(labels == index, z), z, predictions)
+            status = status or np.int32(inner.fit.status)
+            models.append(inner.model)
+            fits.append(inner.fit)
 
     held = HeldOut(predictions, fitted, None, labels < sets.count, status, sets=sets)
     scorer = Scorer(inputs.metric, loss, data.y, data.weights, bound.frequency, clusters and clusters.sets, sets)
-    risk = finished_risk(scorer, fit, held, detail_of(uncertainty))
+    risk = finished_risk(scorer, whole.fit, held, detail_of(uncertainty))
     warn_if_unreliable(risk, split)
-    return risk
+    return Nested(**vars(risk), models=tuple(models), fits=tuple(fits))

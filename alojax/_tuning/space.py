@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from .._model.function import name_of
 from .._model.model import Model, Over
 from ..penalties._base import Penalty
 from ..penalties._separable import Separable
-from .leaves import Leaf, leaves_of, with_leaves
+from .leaves import Leaf, full_name, leaves_of, name_of_path, with_leaves
 
 REACH = 16.0
 """How far a coordinate may go from its start: seven decades, for a positive hyperparameter."""
@@ -84,7 +84,7 @@ class Space:
 
 
 def as_space(model: Model, over: Over, columns: int) -> Space:
-    """From a function that picks leaves, or parts that hold some. Factors, if picked but not given, are all 1."""
+    """From what names or picks leaves, or parts that hold some. Factors, if picked but not given, are all 1."""
     model = to_numpy(model)
     penalty = model.penalty
     if isinstance(penalty, Separable) and penalty.factors is None and model.kernel is None:
@@ -105,6 +105,31 @@ class _Mark:
         self.leaf = leaf
 
 
+def as_picker(over: Over) -> Callable[[Model], object]:
+    """A function that picks from a model whose leaves are marks."""
+    if callable(over):
+        return over
+    names = [over] if isinstance(over, str) else over
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ValueError(
+            f"over is {over!r}, and must be a name such as 'strength', a list of names, or a function of the model."
+        )
+
+    def pick(model: Model) -> list[object]:
+        nodes = dict(_nodes_of(model))
+        return [nodes[full_name(name, nodes, "Where two share a name, give more of the path.")] for name in names]
+
+    return pick
+
+
+def _nodes_of(tree: object, path: tuple[object, ...] = ()) -> Iterator[tuple[str, object]]:
+    """The marks, and the parts that hold some, each with its name."""
+    for (key,), node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree):
+        if _marked(node):
+            yield name_of_path((*path, key)), node
+            yield from () if isinstance(node, _Mark) else _nodes_of(node, (*path, key))
+
+
 def _pick(model: Model, over: Over) -> list[list[Leaf]]:
     """The leaves of each part that is picked."""
     leaves = leaves_of(model)
@@ -112,7 +137,7 @@ def _pick(model: Model, over: Over) -> list[list[Leaf]]:
         f"It must pick whole leaves, as lambda model: model.penalty.strength does, from {[x.name for x in leaves]}."
     )
     try:
-        picked = over(with_leaves(model, {leaf.position: _Mark(leaf) for leaf in leaves}))
+        picked = as_picker(over)(with_leaves(model, {leaf.position: _Mark(leaf) for leaf in leaves}))
     except (AttributeError, TypeError) as error:
         raise ValueError(f"over could not be applied to the model ({error}). {remedy}") from error
     parts = picked if isinstance(picked, tuple | list) else [picked]

@@ -10,7 +10,7 @@ from .._data.domain import as_leaf
 from .._data.status import ReliabilityWarning, warn
 from .._data.types import ArrayLike
 from .._model.model import Model
-from .leaves import Leaf, leaves_of, with_leaves
+from .leaves import Leaf, full_name, leaves_of, with_leaves
 
 
 def product(model: Model, **axes: ArrayLike) -> Model:
@@ -72,10 +72,5 @@ def unstack(models: Model | Iterable[Model], columns: int) -> list[Model]:
 
 
 def _named(leaves: list[Leaf], name: str) -> Leaf:
-    matches = [leaf for leaf in leaves if f".{leaf.name}".endswith(f".{name}")]
-    if len(matches) != 1:
-        raise ValueError(
-            f"{name!r} names {len(matches)} of the model's hyperparameters, {[leaf.name for leaf in leaves]}, and must "
-            "name one. For what is fixed at construction, give grid a list of models."
-        )
-    return matches[0]
+    known = {leaf.name: leaf for leaf in leaves}
+    return known[full_name(name, known, "For what is fixed at construction, give grid a list of models.")]

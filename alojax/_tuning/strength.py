@@ -11,11 +11,14 @@ from .._model.model import Model, with_strength
 from .._risk.covariance import Detail
 from .confirmation import Confirmation
 from .line_search import LineSearch
+from .one_se import Rule, within_one_se
 from .risk_curve import RiskCurve
-from .tuned import LIMITS, Tuned
+from .tuned import Tuned, describe_limit
 
 
-def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: Detail, mesh: Any = None) -> Tuned:
+def tune_strength(
+    model: Model, X: Any, y: Any, estimator: Estimator, detail: Detail, mesh: Any = None, rule: Rule = "min"
+) -> Tuned:
     """Search the strengths, and confirm the best."""
     with progress("tune") as bar:
         curve = RiskCurve("tune", (model, X, y), estimator, bar, mesh)
@@ -27,12 +30,14 @@ def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: De
         else:
             confirmation = Confirmation(curve, search, curve.tolerance)
             best, review = confirmation.best, confirmation.review
+        if rule == "1se" and best.cost < np.inf:
+            best, review = within_one_se(curve, search, best, review)
         risk = review.risk(detail)
 
     limit = search.limit(best)
     curve.warn_if_unreliable(risk, best.strength)
     if limit is not None:
-        message = f"The best strength, {best.strength:.3g}, is at the {limit} limit: {LIMITS[limit]}."
+        message = f"The best strength, {best.strength:.3g}, is at the {limit} limit: {describe_limit(limit, rule)}."
         if failed := [point.strength for point in search.points if point.cost == np.inf]:
             message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
         warn(message, ReliabilityWarning)
@@ -48,4 +53,4 @@ def tune_strength(model: Model, X: Any, y: Any, estimator: Estimator, detail: De
     risks = np.where((costs < np.inf) & [not point.partial for point in search.points], curve.sign * costs, np.nan)
     history = {"strength": strengths, "risk": risks, "df": df, "refitted": refitted.astype(int)}
     chosen = with_strength(model, best.strength if best.cost < np.inf else np.nan)
-    return Tuned(chosen, risk, history, limit)
+    return Tuned(chosen, risk, history, limit, rule=rule)

@@ -15,6 +15,7 @@ from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import Risk
 from .joint import tune_jointly
+from .one_se import Rule, require_rule
 from .strength import tune_strength
 from .tuned import Tuned
 
@@ -26,6 +27,7 @@ def tune(
     y: ArrayLike,
     *,
     over: Over | None = None,
+    rule: Rule = "min",
     optimizer: Any = None,
     steps: int = 200,
     weights: ArrayLike | None = None,
@@ -47,8 +49,12 @@ def tune(
     Parameters
     ----------
     over
-        Picks the leaves to tune, as for ``equinox.tree_at``: ``lambda model: (model.penalty.strength,
-        model.kernel.length)``. No other leaf changes. By default, the strength.
+        What to tune: names as for `product`, such as ``["strength", "length"]``, or a function that picks leaves, as
+        for ``equinox.tree_at``. ``"parts"`` is the strength of each part of a sum. No other leaf changes. By default,
+        the strength.
+    rule
+        ``"min"`` chooses the least risk. ``"1se"`` then raises the strength as far as the risk stays within one
+        standard error of that, for a simpler model.
     optimizer
         Any optax optimizer, in place of L-BFGS. It sees the risk over its first value, as a function of the logarithms
         of positive hyperparameters.
@@ -72,7 +78,7 @@ def tune(
     bound = as_estimator(
         estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
-    return search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh)
+    return search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh, rule)
 
 
 def search(
@@ -85,16 +91,18 @@ def search(
     steps: int,
     detail: Detail,
     mesh: Mesh | None = None,
+    rule: Rule = "min",
 ) -> Tuned:
     """`tune` for a bound estimator."""
+    require_rule(rule)
     if not isinstance(steps, numbers.Integral) or steps < 1:
         raise ValueError(f"steps is {steps!r}, and must be a whole number of at least 1.")
     if over is None and (optimizer is None or getattr(model, "penalty", None) is None):
-        return tune_strength(model, X, y, estimator, detail, mesh)
+        return tune_strength(model, X, y, estimator, detail, mesh, rule)
     if mesh is not None:
         raise ValueError(
             "With over or an optimizer, each trial follows from the last, so there is nothing to spread. Leave mesh "
             "out, or give it to grid."
         )
-    over = over or (lambda model: model.penalty.strength)
-    return tune_jointly(model, X, y, estimator, over, optimizer, steps, detail)
+    over = "penalty.strength" if over is None else over
+    return tune_jointly(model, X, y, estimator, over, optimizer, steps, detail, rule)

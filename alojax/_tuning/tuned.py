@@ -16,11 +16,16 @@ from .._risk.result import Risk
 from .._solvers.fit import Fit
 from .optimism import is_saturated
 
-LIMITS = {
+_LIMITS = {
     "strongest": "none of the strengths tried predicts better than leaving the penalized columns out",
     "weakest": "none of the strengths tried predicts better than the weakest whose risk could be computed",
 }
 _MANY = 10
+
+
+def describe_limit(limit: str, rule: str) -> str:
+    """What it means for the chosen strength to be at that end of its range."""
+    return _LIMITS[limit] + ", by a standard error" * (rule == "1se" and limit == "strongest")
 
 
 class Tuned(Result):
@@ -29,13 +34,14 @@ class Tuned(Result):
     Attributes
     ----------
     model
-        The best model.
+        The chosen model.
     risk
         Its risk. As the least of many estimates it is optimistic, the more so the more was tuned.
     history
         Arrays with an entry for each model tried: ``"risk"``, ``"df"``, ``"refitted"`` (a count of rows) and either
         ``"strength"``, strongest first, or with ``over`` ``"values"``, the picked leaves flattened and joined, in the
-        order tried. A risk lower than the chosen one is a value of ALO that nearby refits did not bear out.
+        order tried. Under the rule ``"min"``, a risk lower than the chosen one is a value of ALO that nearby refits did
+        not bear out.
     limit
         ``"strongest"`` or ``"weakest"`` if one strength was tuned and is at that end of its range, and otherwise None.
     converged
@@ -44,6 +50,8 @@ class Tuned(Result):
         After a search by gradient, an estimate of what to add to ``risk.value`` for the true risk of ``model``. It is
         negative if greater is better. None after any other search, or with ``uncertainty=False``. With more than half
         as many hyperparameters as rows it may be far too small, and `nested` is the one to trust.
+    rule
+        ``"min"`` or ``"1se"``, as given to `tune`.
     """
 
     model: Model
@@ -52,6 +60,7 @@ class Tuned(Result):
     limit: str | None = eqx.field(static=True, default=None)
     converged: bool = eqx.field(static=True, default=True)
     optimism: Array | None = None
+    rule: str = eqx.field(static=True, default="min")
 
     @property
     def fit(self) -> Fit:
@@ -81,8 +90,10 @@ class Tuned(Result):
         tried, count = self.history["values"].shape if "values" in self.history else (len(self.history["risk"]), 0)
         what = f"{count} hyperparameter{'s' * (count > 1)} in {tried} trials" if count else f"over {tried} strengths"
         lines = [f"Tuned {what}: {self.model}", repr(self.risk), repr(self.fit)]
+        if self.rule == "1se":
+            lines.append("The penalty is the strongest whose risk is within one standard error of the least.")
         if self.limit is not None:
-            lines.append(f"At the {self.limit} limit: {LIMITS[self.limit]}.")
+            lines.append(f"At the {self.limit} limit: {describe_limit(self.limit, self.rule)}.")
         if not self.converged:
             lines.append("The optimizer ran out of steps while it was still gaining.")
         return "\n  ".join([*lines, *self._on_optimism(count)])
@@ -91,7 +102,7 @@ class Tuned(Result):
         alarm = f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead."
         if self.optimism is None or math.isnan(self.optimism):
             slight = "The risk is slightly optimistic, being the least of many. nested allows for that."
-            return [slight if count < _MANY else alarm]
+            return [alarm] if count >= _MANY else [slight] * (self.rule == "min")
         size, corrected = abs(float(self.optimism)), float(self.risk.value) + float(self.optimism)
         estimate = f"The search made the risk optimistic by about {size:.2g}. Corrected, it is {corrected:.6g}."
         saturated = count >= _MANY and is_saturated(count, self.risk._tested)

@@ -24,7 +24,11 @@ def axes_for(name: str, result: object, kinds: dict[type, str], ax: Axes | None)
             f"plot.{name} got a {type(result).__name__}, and draws a {' or '.join(kind.__name__ for kind in kinds)}. "
             f"Pass the result of {' or '.join(kinds.values())}."
         )
-    return plt.subplots(figsize=(6, 3.8), layout="constrained")[1] if ax is None else ax
+    return new_axes() if ax is None else ax
+
+
+def new_axes() -> Axes:
+    return plt.subplots(figsize=(6, 3.8), layout="constrained")[1]
 
 
 def is_wide(values: np.ndarray) -> bool:

@@ -64,8 +64,8 @@ def grid(grid: Grid, *, x: str | None = None, y: str | None = None, ax: Axes | N
 def history(tuned: Tuned, *, ax: Axes | None = None) -> Axes:
     """The risk of each model that `tune` tried: against its strength or, with ``over``, in the order tried.
 
-    It marks the choice, with its standard error, and the risks that were checked by refits. A point that is better
-    than the choice is a value of ALO that refits did not bear out.
+    It marks the choice, with its standard error, and the risks that were checked by refits. Under the rule ``"min"``,
+    a point that is better than the choice is a value of ALO that refits did not bear out.
     """
     ax, risks = axes_for("history", tuned, {Tuned: "tune"}, ax), np.asarray(tuned.history["risk"])
     value, se = float(tuned.risk.value), tuned.risk.se

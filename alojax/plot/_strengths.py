@@ -1,44 +1,109 @@
 """Risks and coefficients against the penalty's strength."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from .. import Model, Path
-from ._axes import CHOSEN, COLOURS, UNRELIABLE, axes_for, legend, line, mark, mark_failures, risk_axis, short
+from .. import Model, Path, Tuned
+from .._data.types import SklearnEstimator
+from ._axes import CHOSEN, COLOURS, UNRELIABLE, axes_for, legend, line, mark, mark_failures, new_axes, risk_axis, short
+from ._searches import history
 
-_DF_TICKS = 6
+_DF_TICKS, _STRENGTH = 6, "penalty strength"
+_NAMES = {"min": "best", "1se": "one-SE choice"}
 _CAUTIOUS = CHOSEN | {"marker": "D", "ms": 6.5, "color": "white", "mew": 1.2, "zorder": 4}
 
 
-def risk(path: Path, *, ax: Axes | None = None) -> Axes:
-    """The risk against the strength, with the degrees of freedom along the top.
+class _Choice(NamedTuple):
+    """A strength to mark."""
 
-    It marks the best strength, the one-standard-error choice, and the risks that are unreliable or failed. Bars reach
-    one standard error each way. A path has one at its best strength, and with ``uncertainty="all"`` at each.
+    name: str
+    strength: float
+    reliable: bool
+
+
+class _Curve(NamedTuple):
+    """What `risk` draws. The arrays have an entry per strength, and are NaN where nothing is known."""
+
+    strengths: np.ndarray
+    risks: np.ndarray
+    se: np.ndarray
+    df: np.ndarray
+    reliable: np.ndarray
+    choices: list[_Choice]
+    label: str = _STRENGTH
+
+
+def risk(path: Path | Tuned | SklearnEstimator, *, ax: Axes | None = None) -> Axes:
+    """The risk against the strength, for a `Path`, a `Tuned`, or a fitted estimator or pipeline of `alojax.sklearn`.
+
+    It marks the choice, and the risks that are unreliable or failed. Bars reach one standard error each way. A path
+    has one at its best strength, and with ``uncertainty="all"`` at each. After a search over anything but one
+    strength, a `Tuned` is drawn by `history`.
     """
-    ax, order = axes_for("risk", path, {Path: "path"}, ax), np.argsort(np.asarray(path.strengths))
-    strengths, risks, df, reliable = (
-        np.asarray(array)[order] for array in (path.strengths, path.risks, path.df, path.reliable)
-    )
-    se = np.full(len(order), np.nan) if path.se is None else np.asarray(path.se)[order]
+    if isinstance(path, Tuned) and "strength" not in path.history:
+        return history(path, ax=ax)
+    if hasattr(path, "get_params"):
+        curve, ax = _of_estimator(path), new_axes() if ax is None else ax
+    else:
+        ax = axes_for("risk", path, {Path: "path", Tuned: "tune"}, ax)
+        curve = _of_tuned(path) if isinstance(path, Tuned) else _of_path(path)
+    order = np.argsort(curve.strengths)
+    strengths, risks, se, df, reliable = (array[order] for array in curve[:5])
+
     line(ax, strengths, risks)
     if (known := np.isfinite(se)).any():
         bars = (strengths[known], risks[known], se[known])
         ax.errorbar(*bars, fmt="none", ecolor="0.6", lw=0.9, capsize=2, zorder=1, label="± 1 standard error")
     mark(ax, strengths, risks, ~reliable & ~np.isnan(risks), "unreliable", UNRELIABLE)
     mark_failures(ax, strengths, risks)
+    for name, strength, sound in curve.choices:
+        label = f"{name}: {short(strength)}{'' if sound else ', unreliable'}"
+        mark(ax, strengths, risks, strengths == strength, label, CHOSEN if name == _NAMES["min"] else _CAUTIOUS)
 
-    for name, model, style in (("best", path.best, CHOSEN), ("one-SE choice", path.one_se, _CAUTIOUS)):
-        strength = _strength_of(model)
-        caveat = "" if reliable[strengths == strength].all() else ", unreliable"
-        mark(ax, strengths, risks, strengths == strength, f"{name}: {short(strength)}{caveat}", style)
-
-    _strength_axes(ax, strengths, df)
+    _strength_axes(ax, strengths, df, curve.label)
     risk_axis(ax, risks)
     legend(ax)
     return ax
+
+
+def _of_path(path: Path) -> _Curve:
+    table = path.table()
+    chosen = {_NAMES["min"]: _strength_of(path.best), _NAMES["1se"]: _strength_of(path.one_se)}
+    choices = [_Choice(name, at, table["reliable"][table["strength"] == at].all()) for name, at in chosen.items()]
+    return _Curve(table["strength"], table["risk"], table["se"], table["df"], table["reliable"], choices)
+
+
+def _of_tuned(tuned: Tuned) -> _Curve:
+    choice, tried = _Choice(_NAMES[tuned.rule], _strength_of(tuned.model), bool(tuned.risk.reliable)), tuned.history
+    se = np.nan if tuned.risk.se is None else float(tuned.risk.se)
+    return _with_choice(tried["strength"], tried["risk"], choice, float(tuned.risk.value), se)._replace(df=tried["df"])
+
+
+def _of_estimator(estimator: Any) -> _Curve:
+    """In scikit-learn's scaling, if the estimator has an ``alpha_``."""
+    while hasattr(estimator, "steps"):
+        estimator = estimator[-1]
+    in_alphas = hasattr(estimator, "alphas_")
+    strengths = getattr(estimator, "alphas_" if in_alphas else "strengths_", None)
+    if strengths is None or np.ndim(estimator.risks_) != 1:
+        raise ValueError(
+            f"plot.risk got a {type(estimator).__name__} with no risks by strength. Pass a fitted estimator of "
+            "alojax.sklearn that tuned one strength."
+        )
+    chosen = estimator.alpha_ if in_alphas else _strength_of(estimator.model_)
+    choice = _Choice(_NAMES[estimator.rule], chosen, estimator.reliable_)
+    curve = _with_choice(strengths, estimator.risks_, choice, estimator.risk_, estimator.risk_se_)
+    return curve._replace(label="alpha") if in_alphas else curve
+
+
+def _with_choice(strengths: np.ndarray, risks: np.ndarray, choice: _Choice, value: float, se: float) -> _Curve:
+    """The curve of a search, which has a standard error and a verdict only at its choice."""
+    here = np.isclose(strengths, choice.strength, rtol=1e-6, atol=0)
+    strengths, risks = np.where(here, choice.strength, strengths), np.where(here, value, risks)
+    unknown = np.full(len(here), np.nan)
+    return _Curve(strengths, risks, np.where(here, se, np.nan), unknown, ~here | choice.reliable, [choice])
 
 
 def coefficients(path: Path, *, ax: Axes | None = None, labelled: int = 6) -> Axes:
@@ -85,14 +150,14 @@ def _literal(name: str) -> str:
     return " " * name.startswith("_") + name.replace("$", r"\$")
 
 
-def _strength_axes(ax: Axes, strengths: np.ndarray, df: np.ndarray) -> None:
+def _strength_axes(ax: Axes, strengths: np.ndarray, df: np.ndarray, label: str = _STRENGTH) -> None:
     """The rising strengths along the bottom, and their degrees of freedom along the top."""
     if strengths[0] > 0:
         ax.set_xscale("log")
     elif strengths[-1] > 0:
         ax.set_xscale("symlog", linthresh=strengths[strengths > 0][0])
         ax.set_xlim(left=-0.2 * strengths[strengths > 0][0])
-    ax.set_xlabel("penalty strength")
+    ax.set_xlabel(label)
     if (known := np.flatnonzero(np.isfinite(df))).size:
         places = (scale := ax.xaxis.get_transform()).transform(strengths[known])
         wanted = np.linspace(places[0], places[-1], _DF_TICKS)

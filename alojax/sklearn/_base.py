@@ -20,6 +20,7 @@ from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, as_metric, bound, default_of, orientation, score_each
 from .._model.model import Over, loss_of
+from .._tuning.one_se import Rule, require_rule
 from ._choice import Choice, Strengths, choose, metric_named
 from ._folds import as_splits
 from ._sample import Sample
@@ -33,6 +34,7 @@ class LinearALO(BaseEstimator):
     cv: Folds | None = None
     frequency: bool = False
     tol: float | None = 0.01
+    rule: Rule = "min"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -40,6 +42,7 @@ class LinearALO(BaseEstimator):
         return tags
 
     def _sample(self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, **options: Any) -> Sample:
+        require_rule(self.rule)
         require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
         _name_bad_columns(X)
         if not is_classifier(self):
@@ -56,7 +59,7 @@ class LinearALO(BaseEstimator):
                 "predict itself, which makes risk_ optimistic. For weights of importance, leave frequency out.",
                 ReliabilityWarning,
             )
-        return Sample(X, y, weights, frequency, groups, splits, columns, self.tol)
+        return Sample(X, y, weights, frequency, groups, splits, columns, self.tol, self.rule)
 
     def _choose(
         self,
@@ -73,6 +76,7 @@ class LinearALO(BaseEstimator):
 
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
         self.df_, self.reliable_, self.intercept_ = choice.df, choice.reliable, np.array(choice.fit.intercept)[()]
+        self.strengths_, self.risks_ = choice.strengths, choice.risks
         self._kernel_fit = None if choice.model.kernel is None else choice.fit
         self.__dict__.pop("coef_", None)
         if self._kernel_fit is None:

@@ -12,6 +12,8 @@ from .._data.status import quiet
 from .._data.types import Numbers
 from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
 from .._model.model import Over, loss_of
+from .._tuning.one_se import required_error
+from .._tuning.space import as_picker
 from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
 from ._folds import repeated_kfold
@@ -102,14 +104,14 @@ def choose(
         metric = loss_of(models[0]) if as_metric(metric) is None else metric
         models = [with_class_weights(model, sample.class_weights) for model in models]
         over = over and functools.partial(_of_plain_model, over)
-    search = functools.partial(_search, sample=sample, metric=metric, strengths=strengths, over=over)
+    search = functools.partial(_search, metric=metric, strengths=strengths, over=over)
     best = models[0]
     if len(models) > 1:
         # Only the winner's warnings matter, so it is searched again.
         with quiet():
-            risks = np.array([search(model).risk for model in models])
+            risks = np.array([search(model, sample._replace(rule="min")).risk for model in models])
         best = models[np.argsort(orientation(metric) * risks)[0]]
-    choice = search(best)
+    choice = search(best, sample)
     best = without_class_weights(best)
     if (status := Status(int(choice.fit.status))) != Status.OK:
         raise ValueError(f"{best} could not be fitted ({status.name}). The warning before this gives the cause.")
@@ -119,7 +121,7 @@ def choose(
 
 
 def _of_plain_model(over: Over, model: Model) -> object:
-    return over(without_class_weights(model))
+    return as_picker(over)(without_class_weights(model))
 
 
 def _search(
@@ -136,13 +138,21 @@ def _search(
     if sample.splits is not None:
         estimator = functools.partial(repeated_kfold, folds=sample.splits, rescale=sample.rescale)
     if strengths is not None:
-        return _best_of(path(model, X, y, strengths=strengths, estimator=estimator, tol=sample.tol, **given))
+        curve = path(model, X, y, strengths=strengths, estimator=estimator, tol=sample.tol, **given)
+        choice = _best_of(curve)
+        if sample.rule == "min" or np.isnan(choice.risk):
+            return choice
+        required_error(choice.se)
+        assert curve.one_se is not None
+        simpler = _search(curve.one_se, sample, metric, None, False)
+        df = np.asarray(curve.df)[_place_of(curve.one_se, curve)]
+        return simpler._replace(df=float(df), strengths=choice.strengths, risks=choice.risks)
     if over is False and sample.splits is not None:
         return _as_choice(model, estimator(model, X, y, **given))
     if over is False:
         checked = alo if sample.tol is None else functools.partial(loo, tol=sample.tol)
         return _as_choice(model, checked(model, X, y, **given))
-    tuned = tune(model, X, y, over=over, estimator=estimator, tol=sample.tol, **given)
+    tuned = tune(model, X, y, over=over, rule=sample.rule, estimator=estimator, tol=sample.tol, **given)
     choice, history = _as_choice(tuned.model, tuned.risk), tuned.history
     if np.isnan(choice.df) and (tried := history["risk"] == choice.risk).any():
         choice = choice._replace(df=float(history["df"][tried][0]))
@@ -155,10 +165,14 @@ def _as_choice(model: Model, risk: Risk) -> Choice:
     return Choice(model, risk.fit, value, se, df, bool(risk.reliable))
 
 
+def _place_of(model: Model, curve: Path) -> int:
+    assert model.penalty is not None
+    return int(np.argmax(np.asarray(curve.strengths) == np.asarray(model.penalty.strength)))
+
+
 def _best_of(curve: Path) -> Choice:
     strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), to_numpy(curve)
-    assert curve.best.penalty is not None
-    best = np.argmax(strengths == curve.best.penalty.strength)
+    best = _place_of(curve.best, curve)
     fit = Fit(curve.coefs[best], curve.intercepts[best, ...], curve.status[best, ...])
     value, se, df = (np.nan if each is None else float(each[best]) for each in (risks, curve.se, curve.df))
     return Choice(curve.best, fit, value, se, df, bool(curve.reliable[best]), strengths, risks)

@@ -21,6 +21,7 @@ from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
 from .._model.loss import Loss
 from .._model.metric import MetricLike
 from .._model.model import Over, loss_of
+from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
@@ -127,7 +128,7 @@ class LogisticRegressionALO(_Classifier):
         ``"balanced"``, or a weight for each label. It weighs the fit, and not the risk.
     scoring
         What to tune and `score` by: a name such as ``"accuracy"`` or ``"roc_auc"``, or a metric as for `alojax.alo`.
-    cv, frequency, tol
+    cv, frequency, tol, rule
         As for `RidgeALO`. A number of folds is stratified.
 
     Attributes
@@ -156,10 +157,11 @@ class LogisticRegressionALO(_Classifier):
         cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
+        rule: Rule = "min",
     ) -> None:
         self.alphas, self.Cs, self.l1_ratios, self.fit_intercept = alphas, Cs, l1_ratios, fit_intercept
         self.class_weight, self.scoring, self.cv, self.frequency = class_weight, scoring, cv, frequency
-        self.tol = tol
+        self.tol, self.rule = tol, rule
 
     @property
     def penalty(self) -> Penalty | None:
@@ -182,7 +184,7 @@ class LogisticRegressionALO(_Classifier):
         self.alpha_, self.alphas_ = float(choice.model.penalty.strength), choice.strengths
         with np.errstate(divide="ignore"):
             self.C_, self.Cs_ = float(np.reciprocal(self.alpha_)), np.reciprocal(self.alphas_)
-        self.l1_ratio_, self.risks_ = l1_ratio_of(choice.model), choice.risks
+        self.l1_ratio_ = l1_ratio_of(choice.model)
         self._as_rows_of_classes()
         return self
 
@@ -214,11 +216,12 @@ class ALOClassifier(_Classifier):
         cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
+        rule: Rule = "min",
     ) -> None:
         self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
         self.fit_intercept, self.class_weight, self.scoring = fit_intercept, class_weight, scoring
         self.cv, self.frequency = cv, frequency
-        self.tol = tol
+        self.tol, self.rule = tol, rule
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

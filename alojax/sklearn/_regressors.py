@@ -14,6 +14,7 @@ from .._model.function import as_pytree
 from .._model.links import Margin, Supplied
 from .._model.metric import HeldMetric, MetricLike, as_metric, bound
 from .._model.model import Over, loss_of
+from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of
@@ -59,7 +60,7 @@ class _LeastSquares(_Regressor):
             choice = self._choose(models, sample, strengths)
         assert choice.strengths is not None and choice.model.penalty is not None
         self.alpha_ = float(choice.model.penalty.strength) / scale
-        self.alphas_, self.risks_ = choice.strengths / scale, choice.risks
+        self.alphas_ = choice.strengths / scale
         if isinstance(self, ElasticNetALO):
             self.l1_ratio_ = l1_ratio_of(choice.model)
         return self
@@ -90,6 +91,8 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
     tol
         The relative error allowed in the leave-one-out risks that decide the choice, as for `alojax.tune`. It is no
         solver's tolerance: fits are always exact.
+    rule
+        ``"min"`` for the least risk, or ``"1se"`` for the strongest penalty within one standard error of it.
 
     Attributes
     ----------
@@ -115,10 +118,11 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
+        rule: Rule = "min",
     ) -> None:
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.tol = tol
+        self.tol, self.rule = tol, rule
 
 
 class LassoALO(_LeastSquares):
@@ -137,10 +141,11 @@ class LassoALO(_LeastSquares):
         cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
+        rule: Rule = "min",
     ) -> None:
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.tol = tol
+        self.tol, self.rule = tol, rule
 
 
 class ElasticNetALO(_LeastSquares):
@@ -170,11 +175,12 @@ class ElasticNetALO(_LeastSquares):
         cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
+        rule: Rule = "min",
     ) -> None:
         self.l1_ratio = l1_ratio
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.tol = tol
+        self.tol, self.rule = tol, rule
 
     @property
     def penalty(self) -> Penalty | None:
@@ -185,8 +191,8 @@ class ElasticNetALO(_LeastSquares):
 class ALORegressor(_Regressor):
     """Regression under any loss and penalty, tuned by leave-one-out.
 
-    It has the attributes of `RidgeALO`, but for those named after ``alpha``: the strength is in ``model_``. Under a
-    kernel it has no ``coef_``.
+    It has the attributes of `RidgeALO`, but for those named after ``alpha``: the strength is in ``model_``, and
+    those tried are ``strengths_``, or None if anything else was tuned. Under a kernel it has no ``coef_``.
 
     Parameters
     ----------
@@ -200,7 +206,7 @@ class ALORegressor(_Regressor):
     scoring
         A name or a metric, as for `RidgeALO`. A built-in one sees what `predict` gives, and your own the linear
         prediction. By default, the loss's own metric.
-    cv, frequency, tol
+    cv, frequency, tol, rule
         As for `RidgeALO`.
     """
 
@@ -217,11 +223,12 @@ class ALORegressor(_Regressor):
         cv: Folds | None = None,
         frequency: bool = False,
         tol: float | None = 0.01,
+        rule: Rule = "min",
     ) -> None:
         self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
         self.inverse_link, self.fit_intercept, self.scoring = inverse_link, fit_intercept, scoring
         self.cv, self.frequency = cv, frequency
-        self.tol = tol
+        self.tol, self.rule = tol, rule
 
     def fit(
         self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None

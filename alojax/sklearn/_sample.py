@@ -6,6 +6,7 @@ import numpy as np
 
 from .._data.names import Columns
 from .._data.types import ArrayLike
+from .._tuning.one_se import Rule
 from ._folds import Splits
 
 
@@ -22,6 +23,8 @@ class Sample(NamedTuple):
         The labels of X's columns, if it was a data frame.
     tol
         The relative error allowed in ALO.
+    rule
+        How the strength is chosen from the risks.
     class_weights
         A factor on the loss for each class, if there are any.
     """
@@ -34,5 +37,6 @@ class Sample(NamedTuple):
     splits: Splits | None
     columns: Columns | None
     tol: float | None
+    rule: Rule = "min"
     rescale: bool = False
     class_weights: np.ndarray | None = None
