@@ -81,7 +81,7 @@ def checked(
     data = checked_data(X, y, weights, offset, outputs, several)
     if (metric := as_metric(metric)) is not None:
         metric = checked_metric(bound(metric, loss.link), data.y, outputs)
-    require("y", data.y, loss.label_domain(), f" for the {type(loss).__name__} loss")
+    loss.require_labels(data.y, f" for the {type(loss).__name__} loss")
     if outputs is not None and loss.categorical:
         _require_every_class(data, outputs)
     for part in () if model.penalty is None else model.penalty.summands:
@@ -156,7 +156,12 @@ def _as_table(name: str, value: Numbers, shape: tuple[int, int]) -> Array:
 def _outputs_of(model: Model, y: Array) -> tuple[int | None, bool]:
     """How many predictions a row has if they form a vector, and whether its labels do."""
     loss = loss_of(model)
-    several = y.ndim == 2 and y.shape[1] > 1 and (loss.quadratic or (loss.outputs is not None and not loss.categorical))
+    if loss.label_columns is not None:
+        loss.label_columns.require_shape(y, f" for the {type(loss).__name__} loss")
+    several = y.ndim == 2 and y.shape[1] > 1
+    if several and loss.label_columns is None and not loss.takes_any_labels:
+        remedy = "For (successes, failures), use Binomial()." if loss.categorical else "Fit each column by itself."
+        raise ValueError(f"y has shape {y.shape}, but {type(loss).__name__} takes one number per row. {remedy}")
     if several and isinstance(model.penalty, MinL1):
         raise ValueError(f"MinL1 cannot go with the {y.shape[1]} targets of y. Fit each column of y by itself.")
     return y.shape[1] if several and loss.quadratic else loss.outputs, several

@@ -68,7 +68,7 @@ def _supplied(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, .
     found: dict[str, tuple[Term, Array]] = {}
     if loss.supplied_prox:
         labels = y[np.linspace(0, len(y) - 1, _LABELS).astype(int)]
-        found["loss"] = _SummedLoss(loss, labels), labels
+        found["loss"] = _SummedLoss(loss, labels), loss.location(labels)
     for part in () if penalty is None else penalty.summands:
         if isinstance(part, Custom) and part.prox is not None:
             found["penalty"] = Supplied(part.fn, part.prox, shape), as_floats(np.zeros((*shape, 1)[:2]))

@@ -8,10 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, Numeric
+from .._backend.snapshot import Snapshot, snapshot
 from .._data.domain import as_leaf
 from .._data.types import JaxFunction
 
 R = TypeVar("R")
+
+_FURTHER = 64
+_LENGTHS = {
+    "y": "Give y a column for each entry that is read.",
+    "z": "Give Custom as many outputs as are read.",
+}
 
 
 class Function(eqx.Module):
@@ -67,5 +74,29 @@ def call_for_scalar(fn: JaxFunction, role: str, remedy: str, *args: Array) -> Ar
 
 def call_on_row(fn: JaxFunction, role: str, y: Array, z: Array) -> Array:
     """`call_for_scalar` for a loss or a metric."""
-    takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}" if jnp.ndim(z) else "the scalars y and z"
+    takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}"
+    takes = takes if jnp.ndim(y) or jnp.ndim(z) else "the scalars y and z"
     return call_for_scalar(fn, role, f"Write it for one row: it takes {takes}.", y, z)
+
+
+def snapshot_in_range(
+    fn: object, call: Callable[..., Array], role: str, shapes: dict[str, tuple[int, ...]], order: int = 2
+) -> Snapshot:
+    """A `snapshot` for arguments of these names and shapes, unless the function reads past the end of one.
+
+    JAX would give it the last entry. It traces such an index as a dynamic slice, which a longer vector does not need.
+    """
+
+    def dynamic_slices(taken: Snapshot) -> int:
+        return str(taken.program.jaxpr).count("dynamic_slice")
+
+    taken = snapshot(fn, call, *shapes.values(), order=order)
+    vectors = {name: shape[0] for name, shape in shapes.items() if shape and taken is not fn}
+    for name, length in vectors.items() if vectors and dynamic_slices(taken) else ():
+        try:
+            longer = snapshot(fn, call, *(shapes | {name: (length + _FURTHER,)}).values(), order=0)
+        except ValueError:
+            continue  # It needs this length.
+        if dynamic_slices(longer) < dynamic_slices(taken):
+            raise ValueError(f"The {role} reads past the end of {name}, which has length {length}. {_LENGTHS[name]}")
+    return taken

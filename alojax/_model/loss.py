@@ -6,13 +6,15 @@ from typing import ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, Numeric, xp
 from .._backend.choice import on_host
-from .._backend.precision import eps
+from .._backend.precision import by_precision, eps
 from .._backend.rows import over_rows
 from .._backend.tree import PlainMethods
+from .._data.arrays import require
 from .._data.domain import BINARY, REAL, Domain
 from .._data.stored import Stored
+from .labels import LabelColumns, first_label
 from .links import Identity, Link, Log
 
 
@@ -31,6 +33,8 @@ class Loss(PlainMethods, Stored):
     """A function of one row's label ``y`` and linear prediction ``z``. Its derivatives come from autodiff."""
 
     labels: ClassVar[Domain] = REAL
+    label_columns: ClassVar[LabelColumns | None] = None
+    """What the columns of ``y`` are, if it must have several."""
     quadratic: ClassVar[bool] = False
     """Whether the second derivative in ``z`` is a positive constant, which makes ALO exact and opens fast paths."""
     shift_invariant: ClassVar[bool] = False
@@ -70,6 +74,11 @@ class Loss(PlainMethods, Stored):
         return None
 
     @property
+    def takes_any_labels(self) -> bool:
+        """Whether ``y`` may have any number of columns."""
+        return self.quadratic
+
+    @property
     def categorical(self) -> bool:
         """Whether ``y`` is a class."""
         return self.labels is BINARY
@@ -91,7 +100,7 @@ class Loss(PlainMethods, Stored):
         """For a kinked loss: the slope and curvature at ``v`` of each row's Moreau envelope of this width."""
         if self.piecewise_linear:
             return envelope_of_pieces(*self.pieces(y), v, width)
-        return over_rows(_envelope_by_prox, self, y, v, width)
+        return over_rows(_envelope_by_prox, self, y, v, width, axes=(y.ndim - 1, 0, 0))
 
     def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
         """With a `snapshot` of each function of the user's, for a row's ``y`` and ``z`` of these shapes."""
@@ -111,7 +120,18 @@ class Loss(PlainMethods, Stored):
 
     def label_domain(self) -> Domain:
         """``labels``, narrowed by concrete hyperparameters where they matter."""
-        return self.labels
+        return self.labels if self.label_columns is None else self.label_columns.domain
+
+    def require_labels(self, y: Array, context: str) -> None:
+        """Raise unless they are in the `label_domain`. Traced values pass."""
+        if self.label_columns is None:
+            require("y", y, self.label_domain(), context)
+        else:
+            self.label_columns.require(y, context)
+
+    def location(self, y: Array) -> Array:
+        """For all rows: a number that stands for the label, by which solvers guess the scale of ``z``."""
+        return first_label(y)
 
 
 def envelope_of_pieces(kinks: Array, slopes: Array, v: Array, width: Array) -> tuple[Array, Array]:
@@ -174,3 +194,15 @@ class LogLinear(Loss):
     @property
     def link(self) -> Link:
         return Log()
+
+
+def as_pieces(kinks: list[Array], slopes: list[Numeric]) -> tuple[Array, Array]:
+    """`Loss.pieces`, from lists whose slopes may be the same for all rows."""
+    return xp.stack(kinks), xp.stack([xp.zeros_like(kinks[0]) + slope for slope in slopes])
+
+
+def half_line(edge: Array, way: Array, z: Array) -> tuple[Array, Array]:
+    """The half-line from ``edge`` where ``z`` has come all the ``way`` to it, which is ±1, and elsewhere ``z``."""
+    reached = 1 - by_precision(1e-6, 3e-4)
+    low = xp.where(way > reached, edge, xp.where(way < -reached, -xp.inf, z))
+    return low, xp.where(way > reached, xp.inf, xp.where(way < -reached, edge, z))

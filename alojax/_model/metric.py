@@ -17,14 +17,14 @@ from .._backend.compilation import compiled
 from .._backend.control import map_together
 from .._backend.precision import working_dtype
 from .._backend.rows import over_rows
-from .._backend.snapshot import Snapshot, snapshot
+from .._backend.snapshot import Snapshot
 from .._backend.tree import PlainMethods
 from .._data.arrays import as_array, as_rows, require
 from .._data.domain import REAL, Domain, classes
 from .._data.frames import require_same_order
 from .._data.rows import on_rows
 from .._data.types import ArrayLike, JaxFunction, Numbers
-from .function import as_pytree, call_on_row, name_of
+from .function import as_pytree, call_on_row, name_of, snapshot_in_range
 from .links import Decision, Identity, Labels, Link, Logit, Returned, Supplied, Undeclared, converted
 from .loss import Loss
 from .pooled import Pooled, pooled_value, require_of_one_row
@@ -49,6 +49,8 @@ class Metric:
 
     def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
+        if outputs is None:
+            _require_one_label(self, y)
         by_class = outputs is not None and y.ndim == 1 and self.multiclass is not None
         if outputs is not None and not by_class and (self.ranks or y.shape[1:] != (outputs,)):
             raise ValueError(
@@ -63,7 +65,7 @@ class Metric:
         outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
         if y.ndim and z.ndim and y.shape[1:] != (outputs,):
             y, z = as_rows("y", y, len(z), "z"), z if outputs else as_rows("z", z, len(z), "z")
-        self.check(y, outputs)
+        self.check(y if outputs else y.reshape(-1), outputs)
         y, z = jnp.asarray(y, dtype=float), jnp.asarray(z, dtype=float)
         with in_jax():
             if not self.pooled:
@@ -146,7 +148,7 @@ class BoundMetric(PlainMethods):
         elif isinstance(metric, Loss):
             metric = metric.snapshot(labels, predictions)
         elif not isinstance(metric, Metric | Pooled):
-            metric = snapshot(metric, _metric_of_row, labels, predictions, order=1)
+            metric = snapshot_in_range(metric, _metric_of_row, "metric", {"y": labels, "z": predictions}, order=1)
         return BoundMetric(metric, self.link.snapshot(predictions))
 
     def _takes_one_target(self) -> bool:
@@ -179,7 +181,9 @@ class BoundMetric(PlainMethods):
                     f"The metric {name_of(metric)} takes {metric.outputs or 1} predictions per row, but there are "
                     f"{outputs or 1}."
                 )
-            require("y", y, metric.label_domain(), f" for the metric {name_of(metric)}")
+            if outputs is None and metric.label_columns is None and not isinstance(metric.link, Undeclared | Supplied):
+                _require_one_label(metric, y)
+            metric.require_labels(y, f" for the metric {name_of(metric)}")
         elif not isinstance(metric, Pooled | OwnMetric | Snapshot):
             require_of_one_row(metric, y, outputs)
 
@@ -208,6 +212,14 @@ MetricLike: TypeAlias = JaxFunction | Deviance
 
 HeldMetric: TypeAlias = MetricLike | OwnMetric | BoundMetric | None
 """A metric at any stage between the user's argument and a `BoundMetric`. None stands for the loss's own."""
+
+
+def _require_one_label(metric: object, y: Array) -> None:
+    if y.ndim > 1:
+        raise ValueError(
+            f"The metric {name_of(metric)} takes one label per row, but y has {y.shape[1]} columns. Give a function "
+            "(y, z) of one row, in which y is a vector."
+        )
 
 
 def _metric_of_row(fn: JaxFunction, y: Array, z: Array) -> Array:

@@ -40,7 +40,7 @@ class Diagnostics(NamedTuple):
 
 def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
     """How much a pooled AUC is lowered because a fit that lacks positive rows predicts lower for all rows."""
-    if predictions.ndim > 1 or (sets is not None and sets.count == 1):
+    if predictions.ndim > 1 or scorer.y.ndim > 1 or (sets is not None and sets.count == 1):
         return xp.zeros((), predictions.dtype)
     y, weights, share = scorer.y, scorer.weights, scorer.tested / total(scorer.tested)
     gone, positives = (

@@ -248,7 +248,7 @@ def spread_of(values: Array, counted: Array) -> Array:
 def units_of(problem: Problem, theta: Array, multipliers: Multipliers) -> Units:
     weights, width = problem.weights, xp.ones(())
     if problem.loss.kinked:
-        width = spread_of(problem.y - problem.offset, weights > 0) / steepest(problem, multipliers.rows)
+        width = spread_of(problem.location - problem.offset, weights > 0) / steepest(problem, multipliers.rows)
         g, d = weights * multipliers.rows, weights / width
     else:
         terms = problem.terms(z := problem.predict(theta))

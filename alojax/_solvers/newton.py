@@ -103,7 +103,7 @@ def cold_start(problem: Problem) -> Array:
     theta = xp.zeros(problem.coordinates)
     if not problem.intercept or problem.outputs is not None:
         return theta
-    y, weights, offset = problem.y, problem.weights, problem.offset
+    y, weights, offset = problem.location, problem.weights, problem.offset
     mean = total(weights * (y - offset)) / total(weights)
     if problem.loss.quadratic:
         return overwrite(theta, -1, mean)
@@ -120,7 +120,7 @@ def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
         return terms.d
     if problem.has_blocks:
         return _safe_blocks(problem, terms)
-    residual = xp.abs(problem.y - z)
+    residual = xp.abs(problem.location - z)
     residuals, weight = totals(problem.weights * residual, problem.weights)
     spread = residual + (0.1 * residuals / weight)[..., None]
     return xp.maximum(terms.d, xp.where(spread > 0, xp.abs(terms.g) / spread, 0))
@@ -147,7 +147,7 @@ def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) 
     """The root mean square of ``shift`` over the spread of the predictions and residuals, in the worst output."""
     y, weights, fitted = problem.y, problem.weights, z - problem.offset
     if problem.outputs is None:
-        return _relative_size(y, weights, fitted, z, g, d, shift)
+        return _relative_size(problem.location, weights, fitted, z, g, d, shift)
     y = y if y.shape == problem.offset.shape else xp.abs(y).reshape(len(y), -1).max(axis=1, keepdims=True)
     by_output = (array.mT for array in (fitted, z, g, problem.diagonals(d), shift))
     return _relative_size(y.T, weights[..., None, :], *by_output).max(axis=-1)

@@ -90,6 +90,11 @@ class Problem(Tree):
         return self.design.size * (self.outputs or 1)
 
     @property
+    def location(self) -> Array:
+        """A number for each row's label."""
+        return self.loss.location(self.y)
+
+    @property
     def weighting(self) -> Weighting:
         return Weighting(self.weights, self.ignored, self.strength)
 

@@ -62,7 +62,8 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
     # A gradient is known only to some ``noise`` per unit of a column's length, and a subgradient no better.
     if problem.loss.kinked:
         assert multipliers is not None
-        g, spread = problem.weights * multipliers.rows, spread_of(problem.y - problem.offset, problem.weights > 0)
+        g = problem.weights * multipliers.rows
+        spread = spread_of(problem.location - problem.offset, problem.weights > 0)
         # An envelope's slope is a residual over its width, so predictions far from 0 leave it fewer digits.
         rounding = 2 * eps() * median_where(problem.weights > 0, xp.abs(z), 0) / (least_smoothing() * spread)
         rounding = xp.minimum(rounding, _MOST_ROUNDING)
@@ -128,7 +129,8 @@ def _rows_of_kinked(problem: Problem, z: Array, slopes: Array, spread: Array, sh
     # With a long step, the prox runs down a slight tilt to the next kink.
     far = _FAR * spread
     step = far / slack
-    low, high = (over_rows(_proximal, problem.loss, problem.y, z + step * slopes + tilt, step) for tilt in (-far, far))
+    y, ends = problem.y, z + step * slopes + xp.stack([-far, far])[:, None]
+    low, high = over_rows(_proximal, problem.loss, y, ends, step, axes=(y.ndim - 1, 0, 0))
     low, high = xp.where(z - low > far / 2, -np.inf, low), xp.where(high - z > far / 2, np.inf, high)
     return _around(z, low, xp.where(high - low > 100 * tie_tolerance() * spread, high, low))
 

@@ -166,7 +166,8 @@ def _adjoints(local: LocalModel, f: Array, slack: Array, rows: Rows, s: Array, n
     if needs_b or not problem.loss.quadratic:
         b = c * shift - np.concatenate([np.vecdot(white @ M, white) for white in map(whitened, chunks)])
     if not problem.loss.quadratic:
-        u += b * problem.weights * over_rows(_third_derivative, problem.loss, problem.y, _counted(local))
+        third = over_rows(_third_derivative, problem.loss, problem.y, _counted(local), axes=(problem.y.ndim - 1, 0))
+        u += b * problem.weights * third
     return _Adjoints(a, b, c, u, M, local.step_for(u))
 
 
@@ -193,7 +194,8 @@ def _by_loss(local: LocalModel, adjoints: _Adjoints) -> Loss:
     by_g, by_d = problem.weights * (adjoints.c - local.move(adjoints.v)), problem.weights * adjoints.b
     total: Any = None
     for part in _chunks(len(by_g), sum(np.size(leaf) for leaf in jax.tree.leaves(problem.loss))):
-        each = over_rows(_by_loss_of_row, problem.loss, problem.y[part], _counted(local)[part], by_g[part], by_d[part])
+        rows = (array[part] for array in (problem.y, _counted(local), by_g, by_d))
+        each = over_rows(_by_loss_of_row, problem.loss, *rows, axes=(problem.y.ndim - 1, 0, 0, 0))
         sums = jax.tree.map(lambda rows: rows.sum(axis=0), each)
         total = sums if total is None else jax.tree.map(np.add, total, sums)
     return eqx.combine(total, problem.loss)

@@ -61,13 +61,14 @@ def kink_in_loss(evidence: Evidence) -> str | None:
     problem = evidence.problem
     if not isinstance(problem.loss, Custom) or problem.loss.kinked or problem.outputs is not None:
         return None
-    reach = 1.37 * max(float(spread_of(problem.y, problem.weights > 0)), 2 * (np.abs(problem.y).max() <= 1))
-    places, jumps = _jumps(lambda z: problem.terms(z)[1:], problem.y - 1.1 * reach, problem.y + reach)
+    y = problem.location
+    reach = 1.37 * max(float(spread_of(y, problem.weights > 0)), 2 * (np.abs(y).max() <= 1))
+    places, jumps = _jumps(lambda z: problem.terms(z)[1:], y - 1.1 * reach, y + reach)
     if not jumps.any():
         return None
     first = jumps.argmax()
     return (
-        f"The loss has a kink: where y is {problem.y[first]:.4g}, its slope jumps at the prediction "
+        f"The loss has a kink: where y is {y[first]:.4g}, its slope jumps at the prediction "
         f"{round(places[first], 9) + 0:.4g}. {_WITH_A_PROX.format('losses')}"
     )
 

@@ -24,6 +24,8 @@ def separation(evidence: Evidence) -> str | None:
         return _of_many_classes(evidence) if problem.loss.categorical else None
     if not (ways := _falling_ways(evidence)).any():
         return None
+    if problem.y.ndim > 1:
+        return _of_several_labels(evidence, ways)
     classes = bool(ways.all())
     if problem.intercept and abs(ways.sum()) == len(ways):
         what = "y has only one class, which is separable by the intercept" if problem.loss.categorical else "y is all 0"
@@ -46,7 +48,7 @@ def _falling_ways(evidence: Evidence) -> np.ndarray:
     for way in (1, -1):
         far = np.asarray(problem.slopes(np.full(len(ways), way * _FAR)))
         level = (way * far <= 0) & (abs(far) < 1e-3 * abs(near))
-        ways[(way * near < 0) & level & (np.abs(problem.y) <= 1)] = way
+        ways[(way * near < 0) & level & ((problem.y.ndim > 1) | (np.abs(problem.location) <= 1))] = way
     return 0 * ways if problem.loss.partly_linear else ways
 
 
@@ -69,6 +71,19 @@ def _by_one_column(evidence: Evidence, column: int, values: np.ndarray, ways: np
     where = f"y is {y[own][0]:g} wherever {named} is {values[own][0]:g} ({evidence.numbered(own)})"
     what = "The classes are separable" if classes else "A category has no counts"
     return f"{what}: {where}, {end} {_REMEDY.format('it')[:-1]}, or merge that category with another."
+
+
+def _of_several_labels(evidence: Evidence, ways: np.ndarray) -> str | None:
+    """As where a category has no successes, or only censored times."""
+    intercept, cause = evidence.problem.intercept, "The loss falls for ever as {} without bound, since {}."
+    if intercept and abs(ways.sum()) == len(ways):
+        return cause.format("the intercept grows", "all rows have one outcome") + " Check y and the weights."
+    if (X := evidence.values(evidence.unpenalized)) is None or not X.size:
+        return None
+    if (places := _separate_together(X, ways[:, None, None], intercept)) is None:
+        return None
+    since = f"rows of one outcome are separable from the rest by {evidence.named(evidence.unpenalized[places])}"
+    return f"{cause.format('coefficients grow', since)} {_REMEDY.format('them')}"
 
 
 def _of_many_classes(evidence: Evidence) -> str | None:

@@ -1,0 +1,50 @@
+"""Labels of several columns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array
+from .._data.arrays import require
+from .._data.domain import Domain
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelColumns:
+    """The columns of y that a built-in loss or metric reads: what each is called, and the values that it may take."""
+
+    names: tuple[str, ...]
+    domains: tuple[Domain, ...]
+
+    def __str__(self) -> str:
+        return f"({', '.join(self.names)})"
+
+    @property
+    def domain(self) -> Domain:
+        """That of whole rows."""
+
+        def contains(y: Any) -> Any:
+            inside = [domain.contains(y[:, column]) for column, domain in enumerate(self.domains)]
+            return y.__array_namespace__().stack(inside, axis=1).all(axis=1)
+
+        return Domain(f"rows of {self}", contains)
+
+    def require_shape(self, y: Array, context: str) -> None:
+        if y.shape[1:] != (len(self.names),):
+            raise ValueError(
+                f"y has shape {y.shape}, but must have the {len(self.names)} columns {self}{context}. Give a data "
+                f"frame of those, or np.column_stack([{', '.join(self.names)}])."
+            )
+
+    def require(self, y: Array, context: str) -> None:
+        """Raise, naming the column, unless ``y`` is a table of these. Traced values pass."""
+        self.require_shape(y, context)
+        # From the last, since a column of flags is the one that shows them to be in the wrong order.
+        for column in reversed(range(len(self.names))):
+            require(self.names[column], y[:, column], self.domains[column], f"{context}, whose y is {self}")
+
+
+def first_label(y: Array) -> Array:
+    """One number per row, from which to guess the scale of the predictions."""
+    return y if np.ndim(y) == 1 else y[:, 0]

@@ -1,0 +1,156 @@
+"""Losses for labels that are classes."""
+
+import dataclasses
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, overwrite, stop_gradient, xp
+from .._data.domain import BINARY, NONNEGATIVE, Domain, classes, require_count
+from .._model.final import final
+from .._model.labels import LabelColumns
+from .._model.links import Link, Logit, Margin
+from .._model.loss import Kinked, Loss, LossTerms, as_pieces, half_line
+
+_ONE_TRIAL = dataclasses.replace(
+    BINARY, remedy=f"{BINARY.remedy} For proportions or counts, give Binomial() the columns (successes, failures)."
+)
+_FAILURES = dataclasses.replace(NONNEGATIVE, remedy="The failures are the trials less the successes.")
+
+
+@final
+class Logistic(Loss):
+    """Logistic regression, ``softplus(z) − y·z`` for ``y`` in {0, 1}."""
+
+    labels: ClassVar[Domain] = BINARY
+
+    @property
+    def link(self) -> Link:
+        return Logit()
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        # Written with the margin, a confident and correct row keeps the digits of its tiny slope.
+        return jax.nn.softplus((1 - 2 * y) * z)
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
+        signs = 1 - 2 * y
+        wrong = (against := signs * z) >= 0
+        odds = xp.exp(xp.where(wrong, -against, against))  # of the less likely class
+        likelier = 1 / (1 + odds)
+        other = odds * likelier
+        values = xp.where(wrong, against, 0) + xp.log1p(odds)
+        return LossTerms(values, signs * xp.where(wrong, likelier, other), likelier * other)
+
+    def label_domain(self) -> Domain:
+        return _ONE_TRIAL
+
+
+@final
+class Binomial(Loss):
+    """Logistic regression for rows of several trials: ``successes · softplus(−z) + failures · softplus(z)``.
+
+    ``y`` has the columns (successes, failures), which need not be whole: a proportion ``p`` is ``(p, 1 − p)``. A row
+    leaves with all its trials, and the mean is the probability of a success.
+    """
+
+    label_columns: ClassVar[LabelColumns] = LabelColumns(("successes", "failures"), (NONNEGATIVE, _FAILURES))
+    arbitrary_level: ClassVar[bool] = True
+
+    @property
+    def link(self) -> Link:
+        return Logit()
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return y[..., 0] * jax.nn.softplus(-z) + y[..., 1] * jax.nn.softplus(z)
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
+        won, lost = (Logistic().terms(xp.full(len(y), label), z, None) for label in (1.0, 0.0))
+        return LossTerms(*(y[:, 0] * a + y[:, 1] * b for a, b in zip(won, lost, strict=True)))
+
+    def location(self, y: Array) -> Array:
+        return xp.log((y[:, 0] + 0.5) / (y[:, 1] + 0.5))
+
+
+@final
+class Multinomial(Loss):
+    """Cross-entropy, ``logsumexp(z) − z[y]``, with one ``z`` per class and ``y`` in 0, ..., ``classes`` − 1."""
+
+    classes: int = eqx.field(static=True)
+    shift_invariant: ClassVar[bool] = True
+    softmax: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        require_count("Multinomial's classes", self.classes, 2)
+
+    @property
+    def outputs(self) -> int:
+        return int(self.classes)
+
+    @property
+    def categorical(self) -> bool:
+        return True
+
+    @property
+    def link(self) -> Link:
+        return Logit()
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        own = jnp.where(jnp.arange(self.classes) == jnp.expand_dims(y, -1), z, 0).sum(axis=-1, keepdims=True)
+        return jax.nn.logsumexp(z - own, axis=-1)
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
+        # Sums over the other classes are formed as such, and not by subtraction, so that a confident row keeps digits.
+        own = 1.0 * (xp.arange(self.classes)[:, None] == y).T
+        relative = z - stop_gradient(z.max(axis=-1, keepdims=True))
+        odds = xp.exp(relative)
+        rivals = odds * (1 - own)
+        own_z, own_odds, others = (each.sum(axis=-1) for each in (own * relative, own * odds, rivals))
+        likeliest, whole = own_z == 0, own_odds + others
+        values = xp.where(likeliest, xp.log1p(others / xp.where(likeliest, own_odds, 1)), xp.log(whole) - own_z)
+        g = (rivals - own * others[..., None]) / whole[..., None]
+        if not curvature:
+            return LossTerms(values, g, g)
+        chances, classes = odds / whole[..., None], xp.arange(self.classes)
+        variances = chances * (chances @ (1 - xp.eye(self.classes)))
+        d = overwrite(-chances[..., None] * chances[..., None, :], (..., classes, classes), variances)
+        return LossTerms(values, g, d)
+
+    def label_domain(self) -> Domain:
+        return classes(self.classes)
+
+
+@final
+class Hinge(Kinked):
+    """The support vector machine, ``max(0, 1 − t·z)`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
+
+    labels: ClassVar[Domain] = BINARY
+
+    @property
+    def link(self) -> Link:
+        return Margin()
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return jax.nn.relu(1 - (2 * y - 1) * z)
+
+    def pieces(self, y: Array) -> tuple[Array, Array]:
+        return as_pieces([2 * y - 1], [-y, 1 - y])
+
+
+@final
+class SquaredHinge(Loss):
+    """The squared-loss support vector machine, ``max(0, 1 − t·z)²`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
+
+    labels: ClassVar[Domain] = BINARY
+    partly_linear: ClassVar[bool] = True
+
+    @property
+    def link(self) -> Link:
+        return Margin()
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        return jax.nn.relu(1 - (2 * y - 1) * z) ** 2
+
+    def linear_range(self, y: Array, z: Array) -> tuple[Array, Array]:
+        return half_line(2 * y - 1, xp.where((2 * y - 1) * z > 0, z, 0), z)

@@ -1,0 +1,107 @@
+"""Likelihoods of counts and amounts, whose mean is ``exp(z)``."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, xp
+from .._data.domain import NONNEGATIVE, POSITIVE, Domain, hyperparameter
+from .._model.final import final
+from .._model.loss import LogLinear, LossTerms
+
+_COUNTS = dataclasses.replace(NONNEGATIVE, remedy="Use Squared() or Huber() for a response of either sign.")
+_AMOUNTS = dataclasses.replace(POSITIVE, remedy="Use Tweedie(1.5) for a response with exact zeros.")
+_TWEEDIE_POWERS = Domain("finite and at least 1", lambda x: (x >= 1) & (x < jnp.inf), low=1)
+
+
+@final
+class Poisson(LogLinear):
+    """Half the Poisson deviance with mean ``exp(z)``, for ``y ≥ 0``. The default metric is the deviance."""
+
+    labels: ClassVar[Domain] = _COUNTS
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        # Like the other deviances, in terms of log(mean / y): the textbook terms cancel for large counts.
+        r = z - _log_or_zero(y)
+        return jnp.where(y > 0, y * (jnp.expm1(r) - r), jnp.exp(z))
+
+    def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
+        counted, mean = y > 0, xp.exp(z)
+        r = z - xp.log(xp.where(counted, y, 1))
+        g = xp.where(counted, y * xp.expm1(r), mean)
+        return LossTerms(g - y * r, g, mean)
+
+
+@final
+class Gamma(LogLinear):
+    """Half the gamma deviance with mean ``exp(z)``, for ``y > 0``. The default metric is the deviance."""
+
+    labels: ClassVar[Domain] = _AMOUNTS
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        log_ratio = jnp.log(y) - z
+        return jnp.expm1(log_ratio) - log_ratio
+
+
+@final
+class Tweedie(LogLinear):
+    """Half the Tweedie deviance with mean ``exp(z)``. The default metric is the deviance.
+
+    Parameters
+    ----------
+    power
+        The variance is proportional to ``mean ** power``: 1 is Poisson, 2 is gamma and 3 is inverse Gaussian.
+        Below 2 the labels may be 0; from 2 on they must be positive.
+    """
+
+    power: Array = hyperparameter(_TWEEDIE_POWERS, default=1.5)
+    labels: ClassVar[Domain] = _COUNTS
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        # The textbook form divides by 1 − power and 2 − power. This one is smooth in the power through both.
+        a, b = 1 - self.power, 2 - self.power
+        log_y = _log_or_zero(y)
+        r = z - log_y
+        positive = jnp.exp(b * log_y) * r * (_expm1_ratio(b * r) - _expm1_ratio(a * r))
+        b_at_zero = jnp.where(y > 0, 1, jnp.maximum(b, 0))
+        return jnp.where(y > 0, positive, jnp.exp(b_at_zero * z) / b_at_zero)
+
+    def label_domain(self) -> Domain:
+        return _COUNTS if isinstance(self.power, jax.core.Tracer) or float(self.power) < 2 else _AMOUNTS
+
+
+@final
+class NegativeBinomial(LogLinear):
+    """Half the negative binomial deviance with mean ``exp(z)``, for ``y ≥ 0``. The default metric is the deviance.
+
+    Parameters
+    ----------
+    dispersion
+        The variance is ``mean + dispersion · mean²``.
+    """
+
+    dispersion: Array = hyperparameter(POSITIVE, default=1.0)
+    labels: ClassVar[Domain] = _COUNTS
+
+    def __call__(self, y: Array, z: Array) -> Array:
+        # The deviance is symmetric in (y, r) and (size, −r). The side with the lesser count does not cancel.
+        size, r = 1 / self.dispersion, z - _log_or_zero(y)
+        lesser, r = jnp.where(y < size, y, size), jnp.where(y < size, r, -r)
+        positive = (y + size) * jnp.log1p(lesser / (y + size) * jnp.expm1(r)) - lesser * r
+        return jnp.where(y > 0, positive, size * jax.nn.softplus(z - jnp.log(size)))
+
+
+def _log_or_zero(y: Array) -> Array:
+    return jnp.log(jnp.where(y > 0, y, 1))
+
+
+def _expm1_ratio(x: Array) -> Array:
+    """``expm1(x) / x``, by its series near 0, where the quotient's derivatives cancel."""
+    small = jnp.abs(x) < 0.25
+    series = jnp.ones_like(x)
+    for order in range(13, 1, -1):
+        series = 1 + series * x / order
+    safe = jnp.where(small, 1, x)
+    return jnp.where(small, series, jnp.expm1(safe) / safe)
