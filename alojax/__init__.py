@@ -8,7 +8,9 @@ from ._data.status import ConvergenceWarning, PrecisionWarning, ReliabilityWarni
 from ._inputs.shard_rows import shard_rows
 from ._model.model import Model
 from ._risk.alo import alo
+from ._risk.attribution import attribution
 from ._risk.classical import gcv, jackknife, sure
+from ._risk.jackknife_plus import prediction_interval
 from ._risk.result import Risk
 from ._solvers.fit import Fit, fit
 from ._subsample.curve import Curve, learning_curve
@@ -36,6 +38,7 @@ __all__ = [
     "Status",
     "Tuned",
     "alo",
+    "attribution",
     "compare",
     "cv_variance",
     "fit",
@@ -53,6 +56,7 @@ __all__ = [
     "nested",
     "path",
     "penalties",
+    "prediction_interval",
     "product",
     "shard_rows",
     "sure",

@@ -86,7 +86,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
             result = function(*bound.args, **bound.kwargs)
             if isinstance(result, Result):
                 own = model if isinstance(model, Model) else None
-                result = result._made_by(Call(columns, own, given.get("metric"), _shifts(given.get("offset"))))
+                result = result._made_by(Call(columns, own, given.get("metric"), has_offset(given.get("offset"))))
         return published(result)
 
     return on_automatic_axes(call)
@@ -136,6 +136,6 @@ def _count(models: object) -> int:
     return len(models) if isinstance(models, list | tuple) else 1
 
 
-def _shifts(offset: Numbers | None) -> bool:
+def has_offset(offset: Numbers | None) -> bool:
     """Whether an offset may be other than 0."""
     return offset is not None and (is_traced(offset) or bool(np.any(np.asarray(whole(as_array("offset", offset))))))

@@ -1,0 +1,255 @@
+"""What the fit without each row, or each group, predicts for new rows.
+
+ALO's step for a set is ``G·Xᵀs``, where ``s`` holds the slopes that its rows have once they are held out. So one solve
+for a new row ``x`` gives ``xᵀG xᵢ·sᵢ`` for every row at once. Sets that were refitted use their own solutions.
+"""
+
+import contextlib
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._backend.arrays import Array, Index, stop_gradient, xp
+from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
+from .._backend.control import in_chunks
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.precision import LOST_DIGITS
+from .._data.rows import on_rows, row_sums
+from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, flag, void_unless_ok, warn
+from .._inputs.checks import Inputs
+from .._inputs.new_rows import NewRows
+from .._inputs.sets import Sets, single_rows
+from .._inputs.sizes import is_sparse
+from .._model.kernel import kernel_matrix
+from .._solvers.diagnosis.case import Case, listed
+from .._solvers.diagnosis.causes import cause_of
+from .._solvers.least_norm import even_out, may_have_ties, ties_only_in_coefficients
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import Solution, examine, revisit, solve
+from .._solvers.options import Options
+from .._solvers.prepared import Prepared, prepare
+from .blocks import leave_sets_out
+from .check import is_exact
+from .diagnostics import TOLERATED_ERROR
+from .error import error_of
+from .leave_out import leave_out
+from .refit import Refits
+from .refitter import Refitter
+from .repair import Repair
+from .rows import Rows
+from .scoring import Scorer
+
+R = TypeVar("R")
+
+_AFFORDABLE_REFITS = 128
+"""Where there is no factor, so that each costs as much as the fit."""
+
+
+class Request(NamedTuple):
+    """Which rows leave together, and how nearly their fits are to be exact. Without a ``tolerance`` they are ALO's.
+
+    ALO's error is then estimated if it is to be ``reported``.
+    """
+
+    frequency: bool
+    groups: Sets | None
+    tolerance: float | None
+    reported: bool
+    options: Options
+
+
+class Outcome(NamedTuple):
+    """The status of the fit and that of its refits, the rows with no held-out fit, and the error that is left."""
+
+    fit: Array
+    refits: Array
+    undetermined: Array
+    error: Array
+
+
+class _Step(NamedTuple):
+    """ALO, with the slopes ``s``. Only the host can keep the local model."""
+
+    rows: Rows
+    slopes: Array
+    error: Array
+    local: LocalModel | None
+
+
+class _Solutions(NamedTuple):
+    """Those of some refitted sets, as (sets, outputs, columns) for the columns that any of them uses."""
+
+    sets: np.ndarray
+    columns: np.ndarray
+    theta: np.ndarray
+
+
+def as_tolerance(tol: float | None) -> float | None:
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < 1):
+        raise ValueError(
+            f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01, or None for plain ALO."
+        )
+    return None if tol is None else float(tol)
+
+
+def backend_to_refit(name: str, tolerance: float | None) -> contextlib.AbstractContextManager[None]:
+    """The host, if there is a tolerance to meet."""
+    if tolerance is not None and is_transforming():
+        raise ValueError(f"{name} refits as it goes, so under jit, vmap or grad it needs tol=None, which is plain ALO.")
+    return running_on(backend_for(needs_host=tolerance is not None))
+
+
+class HeldOutFits:
+    """A fit and its held-out fits. Only the host can refit.
+
+    Attributes
+    ----------
+    predictions
+        Each row's held-out prediction.
+    """
+
+    def __init__(self, inputs: Inputs, request: Request) -> None:
+        self._prepared, self._options = prepare(inputs.model, inputs.data, request.options), request.options
+        problem, groups = self._prepared.problem, request.groups
+        self.scorer = Scorer(inputs.metric, problem.loss, problem.y, problem.weights, request.frequency, groups)
+        self.sets = groups or single_rows(len(problem.y))
+        self._solution: Solution[_Step] = solve(problem, lambda local: self._step(local, request), None, self._options)
+        status = self._prepared.fit(self._solution, differentiable=False, ties=False).status
+        self._theta = self._solution.theta
+        if request.options.ties:
+            self._theta = even_out(problem, self._theta, status == Status.OK)
+
+        self._refitted: list[_Solutions] = []
+        self.predictions, refits, error = self._solution.reading.rows.predictions, 0, self._solution.reading.error
+        if request.tolerance is not None and status == Status.OK:
+            self.predictions, refits, error = self._refit(request.tolerance)
+        undetermined = xp.isnan(row_sums(self.predictions)) & (problem.weights > 0)
+        self.outcome = Outcome(status, xp.asarray(refits, np.int32), undetermined, xp.asarray(error))
+
+    def over(self, new: NewRows, reduce: Callable[[Array, Array], R]) -> R:
+        """``reduce(predictions, changes)`` for a few new rows at a time, joined along the first axis.
+
+        ``changes`` is (new rows, rows), with a last axis for any outputs. It is NaN where a row has no held-out fit.
+        """
+        given = self._prepared.given
+        width = CHUNK_NUMBERS // ((given.outputs or 1) * max(given.offset.size, given.coordinates))
+        failure = flag(self.outcome.refits != Status.OK, Status.NOT_CONVERGED, self.outcome.fit)
+
+        def read(local: LocalModel) -> R:
+            def of_chunk(chunk: Index) -> R:
+                X, offset = (part[chunk] if on_host() else xp.asarray(part)[chunk] for part in new)
+                rows = _as_design_rows(self._prepared, X)
+                fitted = rows @ self._theta.reshape(-1, rows.shape[1]).T
+                changes = self._changes(local, rows)
+                for sets, columns, theta in self._refitted:
+                    changes[:, sets] = np.tensordot(rows[:, columns], theta, (1, 2)) - fitted[:, None]
+                changes = changes if self.sets.single else xp.take(changes, self.sets.labels, axis=1)
+                if given.outputs is None:
+                    fitted, changes = fitted[..., 0], changes[..., 0]
+                if not (on_host() and failure == Status.OK):
+                    changes = void_unless_ok(failure, changes)
+                return reduce(fitted + offset, changes)
+
+            return in_chunks(of_chunk, new.X.shape[0], max(width, 1))
+
+        return read(self._local()) if on_host() else revisit(self._prepared.problem, self._solution, read)
+
+    def _step(self, local: LocalModel, request: Request) -> _Step:
+        problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
+        rows = leave_out(local, scorer.fraction) if groups is None else leave_sets_out(local, groups, LOST_DIGITS)
+        shift = on_rows(problem.weights > 0, rows.predictions - local.z)
+        slopes = problem.by_row(scorer.fraction) * (local.g + local.problem.curvature_times(local.d, shift))
+        error = xp.zeros(())
+        unchecked = request.tolerance is None or local.probes is not None
+        if request.reported and unchecked and not is_exact(problem):
+            error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
+        return _Step(rows, slopes, stop_gradient(error), local if on_host() else None)
+
+    def _refit(self, tolerance: float) -> tuple[Array, int, float]:
+        """The held-out predictions after the refits that matter, their status, and the error that they leave."""
+        problem, (rows, _, error, _) = self._prepared.problem, self._solution.reading
+        refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction)
+        undetermined = np.isnan(row_sums(rows.predictions)) & (problem.weights > 0)
+        randomized = rows.replicates is not None
+        if not undetermined.any() and (refits.closed_form or (randomized and tolerance and error < TOLERATED_ERROR)):
+            return rows.predictions, Status.OK, float(error)
+
+        tied = ties_only_in_coefficients(problem) and may_have_ties(problem, self._solution.theta, None)
+
+        def keep(sets: np.ndarray, theta: Array) -> None:
+            if tied:
+                pairs = zip(sets, theta, strict=True)
+                theta = np.array([even_out(refits.without(index), own, np.array(True)) for index, own in pairs])
+            theta = np.reshape(theta, (len(sets), problem.outputs or 1, problem.design.size))
+            columns = np.flatnonzero(theta.any(axis=(0, 1)))
+            self._refitted.append(_Solutions(sets, columns, theta[..., columns]))
+
+        refitter, left = Refitter(refits, rows.predictions, keep=keep), 0.0
+        if refits.closed_form or not tolerance:
+            wanted = undetermined if refits.closed_form else problem.weights > 0
+            refitter.refit(np.unique(self.sets.labels[wanted]))
+        else:
+            repair = Repair(refitter, self.scorer, rows)
+            repair.until(tolerance, lambda: randomized and refitter.done.sum() >= _AFFORDABLE_REFITS)
+            left = repair.error if repair.error > tolerance else 0.0
+        return refitter.predictions, int(refitter.statuses.max()), left
+
+    def _local(self) -> LocalModel:
+        """At the solution of least norm. Copies of a column share its coefficient there, and so its change."""
+        if not np.array_equal(self._theta, self._solution.theta, equal_nan=True):
+            evened = self._solution._replace(theta=self._theta)
+            found = examine(self._prepared.problem, evened, lambda local: local, self._options)
+            if found.status == Status.OK:
+                return found.reading
+        assert self._solution.reading.local is not None
+        return self._solution.reading.local
+
+    def _changes(self, local: LocalModel, rows: Array) -> Array:
+        """(new rows, sets, outputs), by ALO."""
+        problem, slopes, rows = local.problem, self._solution.reading.slopes, local.restrict(rows)
+        if problem.couples_outputs:
+            count = slopes.shape[1]
+            each = (xp.eye(count)[:, :, None] * rows[:, None, None, :]).reshape(len(rows) * count, -1)
+            moves = local.move(local.solve(local.factor.whiten(each))).reshape(len(rows), count, *slopes.shape)
+            changes = xp.einsum("mkij,ij->mik", moves, slopes)
+        else:
+            one = local.by_target() if problem.shares_factor else local
+            changes = one.move(one.solve(one.factor.whiten(rows)))[..., None] * slopes.reshape(len(slopes), -1)
+        return self.sets.sum(changes.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def _as_design_rows(prepared: Prepared, X: Any) -> Array:
+    """Rows of X as those of the prepared problem's design."""
+    X, coordinates = X.toarray() if is_sparse(X) else X, prepared.coordinates
+    if (features := coordinates.features) is not None:
+        X = kernel_matrix(features.kernel, X, features.rows) @ features.mixing.T
+    if coordinates.centre is not None:
+        X = xp.pad(X - coordinates.centre, ((0, 0), (0, 1)), constant_values=1)
+    return X if prepared.space is None else prepared.space.restrict(X)
+
+
+def warn_if_doubtful(outcome: Outcome, case: Case, tolerance: float | None) -> None:
+    """Say why concrete held-out fits failed, or may be far from exact ones."""
+    if is_traced(outcome):
+        return
+    fit, refits, undetermined, error = map(np.asarray, outcome)
+    rows = listed("row", np.flatnonzero(undetermined).tolist()) if undetermined.any() else "a row"
+    if fit != Status.OK:
+        warn(cause_of(Status(int(fit)), case), ConvergenceWarning)
+    elif refits != Status.OK:
+        warn(f"The refit without {rows} failed. {cause_of(Status(int(refits)), None)}", ConvergenceWarning)
+    elif undetermined.any():
+        warn(
+            f"One Newton step gives no fit without {rows}, whose leverage is 1 to working precision, so what rests on "
+            "that fit is NaN. Give tol=0.01, which refits.",
+            ReliabilityWarning,
+        )
+    elif not error < TOLERATED_ERROR:
+        remedy = "tol=0.01, which refits the rows that matter" if tolerance is None else "tol=0, which refits every row"
+        warn(
+            f"The held-out fits may be {f'{float(error):.0%}' if error < 1 else 'far'} off exact ones, since leaving a "
+            f"row out changes the fit by more than one Newton step can follow. Give {remedy}.",
+            ReliabilityWarning,
+        )

@@ -1,0 +1,207 @@
+"""Prediction intervals by the jackknife+ of Barber, Candès, Ramdas and Tibshirani (2021)."""
+
+import math
+import numbers
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .. import metrics
+from .._backend.arrays import Array, anywhere, stop_gradient, total, xp
+from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
+from .._backend.compilation import compiled
+from .._backend.precision import eps
+from .._backend.sharding import whole
+from .._data.frames import columns_of
+from .._data.rows import on_rows
+from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._inputs.checks import Inputs, checked
+from .._inputs.entry import entry_point, has_offset
+from .._inputs.new_rows import NewRows, checked_new_rows
+from .._inputs.sets import Sets, removed_fraction
+from .._inputs.sizes import require_memory
+from .._inputs.splits import as_groups
+from .._model.function import name_of
+from .._model.links import Identity, Link, Supplied
+from .._model.loss import Loss
+from .._model.metric import bound
+from .._model.model import Model, loss_of
+from .._solvers.diagnosis.case import Case
+from .._solvers.options import Options
+from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
+
+
+class _Rank(NamedTuple):
+    """An end of an interval is the least value at which the rows' ``masses`` add up to what is ``needed``."""
+
+    masses: Array
+    needed: Array
+
+
+@entry_point
+def prediction_interval(
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    X_new: MatrixLike,
+    level: float = 0.9,
+    *,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    offset_new: Numbers | None = None,
+    frequency: bool = False,
+    groups: ArrayLike | None = None,
+    tol: float | None = 0.01,
+) -> tuple[Array, Array]:
+    """Intervals that hold the y of new rows, by the jackknife+, at about the cost of one fit.
+
+    Let ``mᵢ(x)`` be the mean that the fit without row i predicts, and ``rᵢ = |yᵢ − mᵢ(xᵢ)|``. Of n rows, the upper end
+    is the ``⌈level · (n + 1)⌉``-th least of ``mᵢ(x) + rᵢ``, and the lower end that greatest of ``mᵢ(x) − rᵢ``. With
+    exact refits, and new rows that are like the old, coverage is at least ``2 · level − 1``, and in practice is near
+    ``level`` (Barber, Candès, Ramdas and Tibshirani 2021). That is an average over new rows, and need not hold at each.
+
+    It is for a y of amounts or counts, and not of classes. With ``tol=None`` it works under ``jit``, ``vmap`` and
+    ``grad``. Other arguments are those of `alo`.
+
+    Parameters
+    ----------
+    X_new
+        The rows to predict, with the columns of X.
+    level
+        The share of new rows to cover.
+    weights
+        They weigh the fit, and the share that is covered.
+    offset_new
+        The offset of the new rows, which is needed if there is an ``offset``.
+    groups
+        A label per row. The rows of a group leave together, and the intervals are for the rows of new groups.
+    tol
+        ALO is corrected by refits until the mean of the ``rᵢ`` is estimated to be within this relative error. 0 refits
+        every row, and None gives plain ALO.
+
+    Returns
+    -------
+    tuple[Array, Array]
+        The lower and the upper ends, on the scale of y and within its range. With several targets, a column for each.
+
+    Raises
+    ------
+    ValueError
+        If there are too few rows or groups for the level. It takes ``level / (1 − level)``.
+
+    Warns
+    -----
+    ConvergenceWarning, ReliabilityWarning
+        If a fit failed, or the held-out fits may be far from exact ones, unless the call is traced.
+    """
+    if not (isinstance(level, numbers.Real) and 0 < level < 1):
+        raise ValueError(f"level is {level!r}, and must be between 0 and 1, such as 0.9.")
+    if offset_new is None and has_offset(offset):
+        raise ValueError("There is an offset, and the new rows need one too. Give offset_new, which may be 0.")
+    tolerance, concrete = as_tolerance(tol), not is_transforming()
+    with backend_to_refit("prediction_interval", tolerance):
+        inputs = checked(model, X, y, weights, offset)
+        _require_amounts(inputs, model)
+        loss, data = loss_of(inputs.model), inputs.data
+        inputs = inputs._replace(metric=bound(metrics.absolute_error, loss.link))
+        new, split = checked_new_rows(X_new, offset_new, X, data), as_groups(groups, len(data.y))
+        sets = split and split.sets
+        if sets is not None:
+            require_memory(inputs.model, data.X, data.outputs, exact=True)
+        _require_enough(float(level), data.weights, bool(frequency), sets)
+        request = Request(bool(frequency), sets, tolerance, concrete, Options(exact=sets is not None, ties=concrete))
+        ends, outcome = _interval(inputs, new, np.asarray(level, data.y.dtype), request)
+        warn_if_doubtful(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
+    return ends
+
+
+@compiled
+def _interval(inputs: Inputs, new: NewRows, level: Array, request: Request) -> tuple[tuple[Array, Array], Outcome]:
+    fits, loss, (_, y, weights, _) = HeldOutFits(inputs, request), loss_of(inputs.model), inputs.data
+    rank, counted = _rank(level, weights, request.frequency, request.groups), weights > 0
+    residuals = on_rows(counted, xp.abs(y - _mean(loss.link, fits.predictions, y.ndim - 1)))
+
+    def ends(predictions: Array, changes: Array) -> tuple[Array, Array]:
+        centre = _mean(loss.link, predictions, y.ndim - 1)
+        if not isinstance(loss.link, Identity):
+            changes = _mean(loss.link, predictions[:, None] + changes, y.ndim - 1) - centre[:, None]
+        return centre - _quantile(residuals - changes, rank), centre + _quantile(residuals + changes, rank)
+
+    unknown = xp.where(anywhere(fits.outcome.undetermined) | (rank.needed > total(rank.masses)), np.nan, 1)
+    low, high = (xp.clip(unknown * end, *_range_of(loss, y, counted)) for end in fits.over(new, ends))
+    return (low, high), fits.outcome
+
+
+def _mean(link: Link, z: Array, axes: int) -> Array:
+    """For predictions that have any leading axes, and so many of their own."""
+    return link.mean(z.reshape(-1, *z.shape[z.ndim - axes :])).reshape(z.shape)
+
+
+def _rank(level: Array | float, weights: Array, frequency: bool, groups: Sets | None) -> _Rank:
+    """A new observation counts as lying beyond all the others. It has the mass that a row's own has on average."""
+    masses = weights if frequency else weights / weights.max()  # so that counts, or equal weights, add up exactly
+    own = masses * removed_fraction(weights, frequency) if groups is None else groups.to_rows(groups.sum(masses))
+    # In floating point 0.9 · 100 might be just over 90, which would take one row too many.
+    return _Rank(masses, level * (total(masses) + total(masses * own) / total(masses)) * (1 - 8 * eps()))
+
+
+def _quantile(values: Array, rank: _Rank) -> Array:
+    """Along the second axis."""
+    values, (masses, needed) = xp.moveaxis(values, 1, -1), rank
+    if on_host():
+        # A row that is below the quantile for all of these new rows, or above it for all, need not be sorted.
+        flat = values.reshape(-1, len(masses))
+        least, most = np.nan_to_num(flat.min(axis=0), nan=-np.inf), np.nan_to_num(flat.max(axis=0), nan=np.inf)
+        below, above = most < _by_sorting(least, masses, needed), least > _by_sorting(most, masses, needed)
+        undecided = ~below & ~above & (masses > 0)
+        values, masses, needed = values[..., undecided], masses[undecided], needed - masses[below].sum()
+    return _by_sorting(values, masses, needed)
+
+
+def _by_sorting(values: Array, masses: Array, needed: Array) -> Array:
+    if on_host() and not np.ptp(masses):
+        place = int(np.clip(np.ceil(needed / masses[0]), 1, len(masses))) - 1
+        return np.partition(values, place, axis=-1)[..., place]
+    order = xp.argsort(values, axis=-1)
+    place = xp.sum(xp.cumsum(masses[order], axis=-1) < needed, axis=-1, keepdims=True)
+    row = xp.take_along_axis(order, xp.minimum(place, len(masses) - 1), axis=-1)
+    return xp.take_along_axis(values, row, axis=-1)[..., 0]
+
+
+def _range_of(loss: Loss, y: Array, counted: Array) -> tuple[Array, Array]:
+    """That of the labels. A user's loss declares none, so that of its mean stands in, if it holds every y."""
+    domain = loss.label_domain()
+    if not isinstance(loss.link, Supplied) or y.ndim > 1:
+        return xp.asarray(domain.low, y.dtype), xp.asarray(domain.high, y.dtype)
+    limits = stop_gradient(loss.link.mean(xp.asarray([-np.inf, np.inf], y.dtype)))
+    low, high = limits.min(), limits.max()
+    holds_low, holds_high = (xp.all(inside | ~counted) for inside in (y >= low, y <= high))
+    return xp.where(holds_low, low, -np.inf), xp.where(holds_high, high, np.inf)
+
+
+def _require_amounts(inputs: Inputs, model: Model) -> None:
+    loss, data = loss_of(inputs.model), inputs.data
+    if loss.categorical:
+        raise ValueError(
+            f"{name_of(model.loss)} predicts classes, which have no interval. For their chances, call predict_mean."
+        )
+    if data.y.shape != data.offset.shape:
+        raise ValueError(
+            f"An interval is for a y that is compared with its mean, but {name_of(model.loss)} has y of shape "
+            f"{data.y.shape} and predictions of shape {data.offset.shape}. Use a loss with one output for each target."
+        )
+
+
+def _require_enough(level: float, weights: Array, frequency: bool, groups: Sets | None) -> None:
+    if is_traced(weights):
+        return
+    with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
+        masses, needed = _rank(level, np.asarray(whole(weights), np.float64), frequency, groups)
+    if needed > (mass := masses.sum()):
+        count, noun = mass / (needed / level - mass), "rows" if groups is None else "groups"
+        greatest = math.floor(1000 * count / (count + 1)) / 1000
+        raise ValueError(
+            f"A level of {level:g} needs at least {math.ceil(round(level / (1 - level), 6))} {noun}, but with their "
+            f"weights these count as {count:.4g}. Collect more, or lower the level to {greatest:g}."
+        )

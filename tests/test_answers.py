@@ -1,0 +1,277 @@
+"""Attribution and prediction intervals, against a refit without each row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy import sparse
+from sklearn import linear_model
+
+import alojax as aj
+from alojax import kernels, losses, penalties
+from alojax._risk import held_out_fits
+
+ROWS = 39
+GROUPS = np.array(list("qwertyuiopasd"))[np.random.default_rng(0).permutation(ROWS) % 13]
+
+
+def ridge(strength=3.0, **options):
+    return aj.Model(losses.Squared(), penalties.Ridge(strength), **options)
+
+
+def data(columns=6, rows=ROWS, labels="amounts", seed=0):
+    rng = np.random.default_rng(seed)
+    X, new = np.split(rng.standard_t(5, (rows + 5, columns)) + 1, [rows])
+    z = (X[:, 0] - X[:, 1]) / 2
+    y = {
+        "amounts": z + rng.standard_t(4, rows),
+        "counts": rng.poisson(np.exp(z / 2)),
+        "binary": z + rng.logistic(size=rows) > 0,
+        "classes": np.digitize(z + rng.logistic(size=rows), [-0.7, 0.7]),
+        "targets": z[:, None] + rng.normal(size=(rows, 2)),
+    }[labels]
+    return X, 1.0 * y, new
+
+
+def refits(model, X, y, new, groups=None, weights=None, offset=None, offset_new=None, method="predict"):
+    """From fits on the other rows alone: (new rows, rows) predictions, and each row's own."""
+    labels = np.arange(len(y)) if groups is None else groups
+    weights, offset = (
+        np.ones(len(y)) if weights is None else weights,
+        np.zeros_like(y[:, None][:, 0]) if offset is None else offset,
+    )
+    given, found, own = offset.any(), {}, {}
+    for label in set(labels):
+        kept = labels != label
+        fit = aj.fit(model, X[kept], y[kept], weights=weights[kept], offset=offset[kept] if given else None)
+        found[label] = np.asarray(getattr(fit, method)(new, offset_new))
+        own[label] = np.asarray(getattr(fit, method)(X, offset if given else None))
+    return np.stack([found[label] for label in labels], 1), np.array([own[label][i] for i, label in enumerate(labels)])
+
+
+def changes(model, X, y, new, **options):
+    fit = aj.fit(model, X, y, weights=options.get("weights"), offset=options.get("offset"))
+    return refits(model, X, y, new, offset_new=0, **options)[0] - np.asarray(fit.predict(new, 0))[:, None]
+
+
+def jackknife_plus(means, residuals, rank):
+    return -np.sort(residuals - means, axis=1)[:, rank - 1], np.sort(residuals + means, axis=1)[:, rank - 1]
+
+
+EXACT = {
+    "ridge": (ridge(), {}),
+    "no intercept": (ridge(intercept=False), {}),
+    "wide": (ridge(), {"columns": 80}),
+    "all but interpolating": (ridge(1e-10), {"columns": 80}),
+    "least norm": (aj.Model(losses.Squared()), {"columns": 80}),
+    "kernel": (ridge(0.3, kernel=kernels.Rbf(3.0)), {}),
+    "targets": (ridge(), {"labels": "targets"}),
+    "wide targets": (ridge(), {"labels": "targets", "columns": 80}),
+}
+INEXACT = {
+    "lasso": (aj.Model(losses.Squared(), penalties.Lasso(4.0)), {"columns": 60}),
+    "elastic net of more columns than rows": (
+        aj.Model(losses.Squared(), penalties.ElasticNet(3.0, 0.02)),
+        {"columns": 120},
+    ),
+    "poisson": (aj.Model(losses.Poisson(), penalties.Ridge(1.0)), {"labels": "counts"}),
+    "logistic lasso": (aj.Model(losses.Logistic(), penalties.Lasso(1.0)), {"labels": "binary"}),
+    "multinomial": (aj.Model(losses.Multinomial(3), penalties.Ridge(1.0)), {"labels": "classes"}),
+    "multinomial lasso": (aj.Model(losses.Multinomial(3), penalties.Lasso(1.0)), {"labels": "classes", "columns": 3}),
+    "support vectors": (aj.Model(losses.EpsilonInsensitive(0.3), penalties.Ridge(2.0)), {}),
+    "quantile": (aj.Model(losses.Pinball(0.7), penalties.Lasso(1.0)), {}),
+    "group lasso": (aj.Model(losses.Squared(), penalties.GroupLasso(9.0, np.arange(6) // 2)), {}),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_one_step_is_exact_for_least_squares(name):
+    (model, options), weights = EXACT[name], np.arange(ROWS) % 4 / 2
+    X, y, new = data(**options)
+    for given in ({"weights": weights, "offset": np.sin(y)}, {"groups": GROUPS}):
+        if "groups" not in given or name not in ("all but interpolating", "least norm"):
+            assert np.asarray(aj.attribution(model, X, y, new, **given)) == approx(
+                changes(model, X, y, new, **given), abs=1e-6
+            )
+
+
+@pytest.mark.parametrize("name", INEXACT)
+def test_refits_give_the_exact_change(name):
+    model, options = INEXACT[name]
+    X, y, new = data(**options)
+    assert np.asarray(aj.attribution(model, X, y, new, tol=0)) == approx(changes(model, X, y, new), abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("name", [*INEXACT.keys() - {"quantile"}, "working set"])
+def test_a_training_row_moves_as_it_does_in_alo(name):
+    many = aj.Model(losses.Squared(), penalties.GroupLasso(15.0, np.arange(500) // 2)), {"columns": 500}
+    model, options = INEXACT.get(name, many)
+    X, y, _ = data(**options)
+    risk, moves = aj.alo(model, X, y), np.asarray(aj.attribution(model, X, y, X))
+    assert moves[np.arange(ROWS), np.arange(ROWS)] == approx(
+        np.asarray(risk.predictions - risk.fit.predict(X)), abs=1e-5
+    )
+
+
+def test_copies_of_a_column_share_its_change():
+    X, y, new = data()
+    X[:, 2], model = X[:, 0], aj.Model(losses.Squared(), penalties.Lasso(0.1))
+    right = changes(model, X, y, new)
+    assert np.asarray(aj.attribution(model, X, y, new, tol=0)) == approx(right, abs=1e-6)
+    assert np.median(abs(np.asarray(aj.attribution(model, X, y, new)) - right)) < 1e-8
+
+
+def test_a_row_that_alone_holds_a_column_needs_a_refit():
+    X, y, new = data()
+    X[:, 2], model = np.arange(ROWS) == 7, aj.Model(losses.Squared())
+    with pytest.warns(aj.ReliabilityWarning, match="no fit without row 7"):
+        assert np.isnan(aj.attribution(model, X, y, new)).any(axis=0).nonzero()[0].tolist() == [7]
+    with pytest.warns(aj.ReliabilityWarning, match="no fit without row 7"):
+        assert np.isnan(aj.prediction_interval(model, X, y, new, tol=None)).all()
+    means, own = refits(model, X, y, new)
+    assert np.array(aj.prediction_interval(model, X, y, new)) == approx(
+        np.array(jackknife_plus(means, abs(y - own), 36))
+    )
+
+
+def test_failures_and_poor_steps_are_reported():
+    X, y, new = data(columns=30, labels="binary")
+    with pytest.warns(aj.ReliabilityWarning, match="off exact ones"):
+        aj.attribution(aj.Model(losses.Logistic(), penalties.Lasso(1e-3)), X, y, new)
+    with pytest.warns(aj.ConvergenceWarning):
+        assert np.isnan(aj.attribution(aj.Model(losses.Logistic()), X, y, new)).all()
+    X, y, new = data(labels="counts")
+    X[:, 2], y[:3] = np.arange(ROWS) < 3, (2, 0, 0)
+    with pytest.warns(aj.ConvergenceWarning, match="refit without row 0"):
+        assert np.isnan(aj.prediction_interval(aj.Model(losses.Poisson()), X, y, new)).all()
+
+
+@pytest.mark.parametrize("name", ["wide", "kernel", "targets", "lasso", "support vectors", "quantile"])
+def test_intervals_are_those_of_exact_refits(name):
+    model, options = (EXACT | INEXACT)[name]
+    X, y, new = data(**options)
+    means, own = refits(model, X, y, new)
+    right = np.array(jackknife_plus(means, abs(y - own), 32))
+    assert np.array(aj.prediction_interval(model, X, y, new, 0.8)) == approx(right, abs=1e-5)
+
+
+def test_intervals_for_counts_are_on_their_scale_and_never_negative():
+    (X, y, new), offset, offset_new = data(labels="counts"), np.cos(np.arange(ROWS)), np.arange(5.0) - 2
+    model = INEXACT["poisson"][0]
+    means, own = refits(model, X, y, new, offset=offset, offset_new=offset_new, method="predict_mean")
+    right = np.array(jackknife_plus(means, abs(y - own), 36))
+    assert (right[0] < 0).any() and (right[0] > 0).any()
+    by_hand = aj.Model(losses.Custom(lambda y, z: jnp.exp(z) - y * z, mean=jnp.exp), model.penalty)
+    for each in (model, by_hand):
+        found = aj.prediction_interval(each, X, y, new, offset=offset, offset_new=offset_new)
+        assert np.array(found) == approx(np.maximum(right, 0), abs=1e-6)
+
+
+def test_checked_intervals_mend_what_one_step_gets_wrong():
+    X, y, new = data(columns=300, rows=150, seed=1)
+    model = aj.Model(losses.Squared(), penalties.Lasso(0.3))
+    exact = np.array(aj.prediction_interval(model, X, y, new, tol=0))
+    with pytest.warns(aj.ReliabilityWarning):
+        plain = np.array(aj.prediction_interval(model, X, y, new, tol=None))
+    width = np.mean(exact[1] - exact[0])
+    assert (
+        abs(np.array(aj.prediction_interval(model, X, y, new)) - exact).max() < 0.02 * width < abs(plain - exact).min()
+    )
+
+
+def test_weights_count_as_repeats_or_as_shares():
+    (X, y, new), counts = data(), np.arange(ROWS) % 4
+    repeated = np.repeat(np.arange(ROWS), counts)
+    right = np.array(aj.prediction_interval(ridge(), X[repeated], y[repeated], new))
+    assert np.array(aj.prediction_interval(ridge(), X, y, new, weights=counts, frequency=True)) == approx(right)
+    right = np.array(aj.prediction_interval(ridge(), X[counts > 0], y[counts > 0], new))
+    assert np.array(aj.prediction_interval(ridge(0.3), X, y, new, weights=0.1 * (counts > 0))) == approx(right)
+
+
+def test_a_new_group_counts_for_a_whole_group():
+    X, y, new = data()
+    means, own = refits(ridge(), X, y, new, groups=GROUPS)
+    right = jackknife_plus(means, abs(y - own), 34)  # 0.8 of 39 + 3 rows
+    assert np.array(aj.prediction_interval(ridge(), X, y, new, 0.8, groups=GROUPS)) == approx(np.array(right))
+
+
+def test_frames_sparse_matrices_and_chunks_change_nothing(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, new = (sparse.random_array((rows, 12_000), density=0.01, rng=rng, format="csr") for rows in (99, 90))
+    y, dense = rng.normal(size=99), X.toarray()
+    right = linear_model.Ridge(3.0).fit(dense[1:], y[1:]).predict(new) - linear_model.Ridge(3.0).fit(dense, y).predict(
+        new
+    )
+    assert np.asarray(aj.attribution(ridge(), X, y, new))[:, 0] == approx(right)
+    whole = np.array(aj.prediction_interval(ridge(), dense, y, new.toarray()))
+    monkeypatch.setattr(held_out_fits, "CHUNK_NUMBERS", 2**17)
+    assert np.array(aj.prediction_interval(ridge(), X, y, new)) == approx(whole)
+
+    X, y, new = data()
+    frame, other = (pd.DataFrame(each).add_prefix("x") for each in (X, new))
+    found = aj.prediction_interval(ridge(), frame, list(y), other[other.columns[::-1]])
+    assert np.array(found) == approx(np.array(aj.prediction_interval(ridge(), X, y[:, None], new)))
+
+
+X, y, new = data()
+
+
+@pytest.mark.parametrize(
+    "changed, message",
+    [
+        ({"level": 0.99}, "needs at least 99 rows.* count as 39.*level to 0.975"),
+        ({"level": 0.95, "groups": GROUPS}, "needs at least 19 groups.* count as 13"),
+        ({"weights": 1 + 1e3 * (np.arange(ROWS) < 2)}, "needs at least 9 rows"),
+        ({"level": 90}, "between 0 and 1"),
+        ({"tol": 1}, "tol is 1"),
+        ({"offset": y}, "offset_new"),
+        ({"offset_new": [1, 2]}, "new rows, offset has shape"),
+        ({"X_new": new[:, 1:]}, "X_new has 5 columns"),
+        ({"X_new": new[:0]}, "X_new has no rows"),
+        ({"X_new": new[0]}, "new rows, X has shape"),
+        ({"X_new": new * np.nan}, "new rows, X must be finite"),
+        ({"model": aj.Model(losses.Logistic()), "y": y > 0}, "predicts classes"),
+        ({"model": aj.Model(losses.Custom(lambda y, z: (y - z.sum()) ** 2, outputs=2))}, "one output for each target"),
+        ({"model": linear_model.Ridge()}, "must be a Model"),
+    ],
+)
+def test_bad_input_is_refused(changed, message):
+    with pytest.raises(ValueError, match=message):
+        aj.prediction_interval(**{"model": ridge(), "X": X, "y": y, "X_new": new} | changed)
+
+
+def test_the_least_number_of_rows_is_enough():
+    assert np.isfinite(aj.prediction_interval(ridge(), X[:9], y[:9], new, 0.9)).all()
+
+
+def test_refits_and_vast_results_are_refused():
+    with pytest.raises(ValueError, match="needs tol=None"):
+        jax.jit(aj.prediction_interval)(ridge(), X, y, new)
+    many = np.ones((10**6, 1))
+    with pytest.raises(ValueError, match="fewer new rows"):
+        aj.attribution(ridge(), many, many, many)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("name", ["kernel", "lasso", "multinomial"])
+def test_jit_agrees_with_the_host(name):
+    model, options = (EXACT | INEXACT)[name]
+    X, y, new = data(**options)
+    assert jax.jit(aj.attribution)(model, X, y, new) == approx(np.asarray(aj.attribution(model, X, y, new)), abs=1e-6)
+
+
+@pytest.mark.thorough
+def test_intervals_have_derivatives():
+    X, y, new = data(labels="counts")
+
+    def width(strength):
+        model, weights = aj.Model(losses.Poisson(), penalties.Ridge(strength)), 1 + np.arange(ROWS) % 3
+        low, high = aj.prediction_interval(model, X, y, new, 0.7, weights=weights, groups=GROUPS, tol=None)
+        return (high - low).sum()
+
+    value, slope = jax.jit(jax.value_and_grad(width))(9.0)
+    assert (value, slope) == approx((float(width(9.0)), float(width(9.0001) - width(8.9999)) / 2e-4), rel=1e-4)
