@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .. import metrics
 from .._backend.arrays import Array, anywhere, stop_gradient, total, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.compilation import compiled
@@ -25,7 +24,6 @@ from .._inputs.splits import as_groups
 from .._model.function import name_of
 from .._model.links import Identity, Link, Supplied
 from .._model.loss import Loss
-from .._model.metric import bound
 from .._model.model import Model, loss_of
 from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
@@ -77,8 +75,8 @@ def prediction_interval(
     groups
         A label per row. The rows of a group leave together, and the intervals are for the rows of new groups.
     tol
-        ALO is corrected by refits until the mean of the ``rᵢ`` is estimated to be within this relative error. 0 refits
-        every row, and None gives plain ALO.
+        ALO is corrected by refits of the rows that matter, as `loo` does for this tolerance. 0 refits every row, and
+        None gives plain ALO.
 
     Returns
     -------
@@ -103,8 +101,7 @@ def prediction_interval(
     with backend_to_refit("prediction_interval", tolerance):
         inputs = checked(model, X, y, weights, offset)
         _require_amounts(inputs, model)
-        loss, data = loss_of(inputs.model), inputs.data
-        inputs = inputs._replace(metric=bound(metrics.absolute_error, loss.link))
+        data = inputs.data
         new, split = checked_new_rows(X_new, offset_new, X, data), as_groups(groups, len(data.y))
         sets = split and split.sets
         if sets is not None:
