@@ -1,7 +1,11 @@
 """The working precision, and the tolerances that follow from it."""
 
+from typing import TypeVar
+
 import jax
 import numpy as np
+
+R = TypeVar("R")
 
 LOST_DIGITS = 1e-3
 """A result whose relative rounding error may exceed this is withheld."""
@@ -27,3 +31,14 @@ def by_precision(double: float, single: float) -> float:
 def eps() -> float:
     """The spacing of floats at 1."""
     return by_precision(2.0**-52, 2.0**-23)
+
+
+def in_float64(tree: R) -> R:
+    """With NumPy's arrays, and those of floats in float64: for the host to work on what either backend made."""
+
+    def converted(leaf: object) -> object:
+        if not isinstance(leaf, np.ndarray | jax.Array):
+            return leaf
+        return np.asarray(leaf, np.float64 if leaf.dtype.kind == "f" else None)
+
+    return jax.tree.map(converted, tree)

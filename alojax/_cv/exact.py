@@ -1,16 +1,18 @@
 """The risk of a `Model` from refits without each of some sets of rows."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from .._backend.arrays import Array, to_numpy, xp
-from .._backend.choice import is_traced
+from .._backend.choice import backend_for, is_traced, running_on
 from .._backend.compilation import compiled
 from .._backend.control import accumulate
 from .._backend.memory import batch_size_for_fits
-from .._backend.precision import as_floats
+from .._backend.precision import as_floats, in_float64
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
 from .._inputs.checks import Data
@@ -31,14 +33,15 @@ from .._risk.covariance import (
     within_fold,
 )
 from .._risk.leave_out import from_specialized, leave_out
-from .._risk.refit import Refits, refit_one
+from .._risk.refit import Refit, Refits, refit_one
 from .._risk.refitter import Refitter, refit_all
 from .._risk.repair import Repair
+from .._risk.rescaling import Rescaling, refit_at_own_scales
 from .._risk.result import HeldOut, Risk, as_risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.local_model import LocalModel
-from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve
+from .._solvers.optimum import Read, Solution, examine, from_scratch, revisit, solve
 from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.specialized import specialized_for
@@ -55,6 +58,9 @@ class _FullFit(NamedTuple):
     def refits(self, sets: Sets) -> Refits:
         return Refits(self.prepared.problem, self.solution.as_start(), sets, self.scorer.fraction)
 
+    def coef(self) -> Array:
+        return self.prepared.fit(self.solution, differentiable=False, ties=False).coef
+
 
 def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) -> Risk:
     """Exact or, outside a transformation, within a relative ``tolerance``."""
@@ -63,6 +69,8 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     plan = plan._replace(tall=tall, vector=data.offset.ndim == 2)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
+    if model.standardize and not tolerance:
+        return _at_own_scales(model, data, plan)
     base = _fit_all(model, data, plan)
     if is_traced(base):
         if tolerance:
@@ -84,7 +92,14 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
         moves = np.bincount(labels, row_sums(xp.abs(found.predictions - found.fitted)), plan.sets.count + 1)
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
-    return _finish(base, plan, refitter.predictions, refitter.statuses, done, error=as_floats(error))
+    predictions, statuses = refitter.predictions, refitter.statuses
+    if model.standardize and base.solution.status == Status.OK and not statuses.any():
+        arguments = in_float64((model, data, base.scorer, plan.sets, base.coef(), predictions))
+        with running_on(backend_for(needs_host=True)):
+            (rescaling := Rescaling(*arguments)).until(tolerance / 2)
+        predictions, statuses, done = as_floats(rescaling.predictions), rescaling.statuses, done | rescaling.done
+        error += 0.0 if statuses.any() else rescaling.error
+    return _finish(base, plan, predictions, statuses, done, error=as_floats(error))
 
 
 @compiled
@@ -119,6 +134,29 @@ def _traced(base: _FullFit, plan: Plan) -> Risk:
     refits, solution = base.refits(plan.sets), base.solution
     known = solution.reading.predictions if refits.closed_form else xp.full_like(solution.reading.fitted, np.nan)
     return _finish(base, plan, *refit_all(refits, known, solution.status), xp.ones(plan.sets.count, bool))
+
+
+@compiled
+def _at_own_scales(model: Model, data: Data, plan: Plan) -> Risk:
+    """Each fit of a standardized model has its own design, so they share no work."""
+    base, sets = _fit_all(model, data, plan), plan.sets
+    refit, problem = _refit_of(model, data, base, sets), base.prepared.problem
+
+    def one(index: Array) -> tuple[Array, Array]:
+        found = refit(index, None)
+        return on_rows(sets.labels == index, found.z), found.status
+
+    batch = batch_size_for_fits(sets.count, *data.X.shape)
+    predictions, statuses = accumulate(one, xp.zeros_like(problem.offset), sets.count, batch)
+    return _finish(base, plan, predictions, statuses, xp.ones(sets.count, bool))
+
+
+def _refit_of(model: Model, data: Data, base: _FullFit, sets: Sets) -> Callable[[Array, Read[Any]], Refit]:
+    """What gives the fit without one set, and reads its local model."""
+    if model.standardize:
+        return functools.partial(refit_at_own_scales, model, data, sets, base.scorer.fraction, base.coef())
+    refits = base.refits(sets)
+    return functools.partial(refit_one, refits, specialized=specialized_for(refits.problem))
 
 
 @compiled
@@ -165,7 +203,7 @@ def _finish(
 def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
     base, sets = _fit_all(model, data, plan), plan.sets
     refits, scorer, fitted = base.refits(sets), base.scorer, base.solution.reading.fitted
-    specialized, panel = specialized_for(refits.problem), panel_of(sets) if plan.pairs_folds else None
+    refit, panel = _refit_of(model, data, base, sets), panel_of(sets) if plan.pairs_folds else None
 
     def one(index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
         own = sets.labels == index
@@ -176,7 +214,7 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
                 return xp.zeros_like(scorer.weights), moves
             return effect_on_risk(local, on_rows(own, scorer.terms(local.z)[1])), moves
 
-        z, status, (through, moves), _ = refit_one(refits, index, read, specialized)
+        z, status, (through, moves), _ = refit(index, read)
         return (on_rows(own, z), through, refits.without(index).weights), (status, moves)
 
     zeros = (xp.zeros_like(fitted), xp.zeros_like(scorer.weights), xp.zeros_like(scorer.weights))

@@ -23,7 +23,7 @@ class Model(eqx.Module):
     """The problem ``minimize Σ wᵢ · loss(yᵢ, zᵢ) + penalty(coef)``, with ``z = X·coef + intercept + offset``.
 
     A model holds no data. It is a pytree whose leaves are its hyperparameters, so it passes through ``jax.jit``,
-    ``jax.vmap`` and ``jax.grad``. The loss is a sum, not a mean, and columns are not standardized.
+    ``jax.vmap`` and ``jax.grad``. The loss is a sum, not a mean.
 
     Parameters
     ----------
@@ -37,12 +37,17 @@ class Model(eqx.Module):
     kernel
         One of `alojax.kernels`, or a JAX function of two rows. X is then replaced by the kernel's features, whose
         penalty must be a plain ``Ridge`` or none.
+    standardize
+        If true, the penalty sees the coefficients of columns of unit weighted standard deviation, as in glmnet.
+        Coefficients are reported, and a ``Box`` bounds them, in the columns' own units. A refit takes the scales from
+        its own training rows. ALO keeps those of all rows, and is checked for that.
     """
 
     loss: JaxFunction
     penalty: Penalty | None
     intercept: bool = eqx.field(static=True)
     kernel: JaxFunction | None
+    standardize: bool = eqx.field(static=True, default=False)
 
     def __init__(
         self,
@@ -51,6 +56,7 @@ class Model(eqx.Module):
         *,
         intercept: bool = True,
         kernel: JaxFunction | None = None,
+        standardize: bool = False,
     ) -> None:
         if isinstance(loss, Penalty) or isinstance(penalty, Loss):
             raise ValueError("Model got a penalty for its loss, or a loss for its penalty. Write Model(loss, penalty).")
@@ -58,6 +64,12 @@ class Model(eqx.Module):
         self.loss = losses.Custom(loss) if isinstance(loss, Function) else loss
         self.penalty = penalty if penalty is None or isinstance(penalty, Penalty) else penalties.Custom(1.0, penalty)
         self.intercept, self.kernel = bool(intercept), None if kernel is None else as_pytree(kernel)
+        self.standardize = bool(standardize)
+        if kernel is not None and standardize:
+            raise ValueError(
+                f"standardize cannot go with the kernel {name_of(kernel)}, whose features are not the columns of X. "
+                "Standardize X itself, or give the kernel a length per column."
+            )
         if kernel is not None and not is_plain_ridge(self.penalty):
             raise ValueError(
                 f"{_describe(self.penalty)} cannot go with the kernel {name_of(kernel)}, whose features are not the "
@@ -69,9 +81,12 @@ class Model(eqx.Module):
                 "a Lasso with a small strength."
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"standardize": False} | state)  # which releases 0.1 and 0.2 did not store
+
     def __repr__(self) -> str:
         parts = [_describe(part) for part in (self.loss, self.penalty) if part is not None]
-        parts += ["intercept=False"] * (not self.intercept)
+        parts += ["intercept=False"] * (not self.intercept) + ["standardize=True"] * self.standardize
         return f"Model({', '.join(parts + [f'kernel={_describe(self.kernel)}'] * (self.kernel is not None))})"
 
 

@@ -5,6 +5,7 @@ from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
 from .._data.frames import columns_of
+from .._data.stored import replaced
 from .._data.types import ArrayLike, Key, MatrixLike, Numbers
 from .._inputs.checks import Data, checked
 from .._inputs.entry import entry_point
@@ -19,11 +20,15 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import GENERAL, Options
 from .._solvers.prepared import prepare
+from ..penalties._forms import Structured
 from .blocks import leave_sets_out
 from .covariance import Detail, at_full_fit, detail_of
 from .error import error_of
+from .jumps import with_expected_jumps
 from .leave_out import leave_out
+from .rescaling import with_rescaling_error
 from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
+from .rows import Rows
 from .scoring import Scorer
 
 
@@ -39,6 +44,7 @@ def alo(
     frequency: bool = False,
     groups: ArrayLike | None = None,
     uncertainty: bool = True,
+    jumps: bool = False,
     probes: int | None = None,
     key: Key = 0,
 ) -> Risk:
@@ -46,7 +52,8 @@ def alo(
 
     This is the method of Rahnama Rad and Maleki (2020), and of Wang, Zhou, Lu, Maleki and Mirrokni (2018) for ℓ1
     penalties. It is exact for the squared loss with a quadratic penalty or none. It works under ``jit``, ``vmap`` and
-    ``grad``. Under an ℓ1 penalty derivatives hold the support fixed, so they are no guide to the strength: use `tune`.
+    ``grad``. Under an ℓ1 penalty derivatives hold the support fixed, so without ``jumps`` they are no guide to the
+    strength.
 
     Parameters
     ----------
@@ -60,6 +67,10 @@ def alo(
         A label per row, as numbers or text. The rows of a group leave together, and standard errors are by group.
     uncertainty
         False skips the work for ``se`` and ``interval``.
+    jumps
+        If true, derivatives in the strength, factors and ``l1_ratio`` of ``Lasso`` or ``ElasticNet`` include the
+        expected jump in the risk as each column enters or leaves, as `tune`'s do. The value is unchanged. It needs a
+        smooth loss of one output, and changes nothing under a smooth penalty.
     probes
         Estimate the leverages from so many random solves, after Nobel, LeJeune and Candès (2024), and report the
         ``monte_carlo_error``. By default that is done only where X's shape and nonzeros make a factor too costly.
@@ -75,11 +86,12 @@ def alo(
     options = options._replace(ties=not is_transforming())
     if groups is not None and probes is not None:
         raise ValueError("probes cannot go with alo by groups. Leave it out, or give the groups to kfold or loo.")
-    model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
+    inputs = model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
     if split := as_groups(groups, len(data.y)):
         require_memory(model, data.X, data.outputs, exact=True)
-    risk = alo_checked(model, data, bound, bool(frequency), split and split.sets, detail_of(uncertainty), options)
-    risk = completed(risk, bound)
+    sets, jumps = split and split.sets, bool(jumps) and is_transforming()
+    risk = alo_checked(model, data, bound, bool(frequency), sets, detail_of(uncertainty), options, jumps)
+    risk, _ = with_rescaling_error(completed(risk, bound), inputs, bool(frequency), sets)
     warn_if_unreliable(risk, case=Case(model, data, columns_of(X)))
     return risk
 
@@ -93,6 +105,7 @@ def alo_checked(
     groups: Sets | None,
     detail: Detail,
     options: Options = GENERAL,
+    jumps: bool = False,
 ) -> Risk:
     """`alo` without its checks and warnings."""
     prepared = prepare(model, data, options)
@@ -113,4 +126,14 @@ def alo_checked(
         )
 
     found = solve(problem, read, options=options)
-    return as_risk(scorer, prepared.fit(found, ties=options.ties), found.reading, detail)
+    held = found.reading
+    risk = as_risk(scorer, prepared.fit(found, ties=options.ties), held, detail)
+    if not jumps:
+        return risk
+    if isinstance(problem.form, Structured):
+        raise ValueError(
+            "jumps are known only for Lasso and ElasticNet, with a smooth loss of one output. Leave them out, and "
+            "choose the strength by tune or path."
+        )
+    rows = Rows(held.fitted, held.predictions, held.leverage)
+    return replaced(risk, value=with_expected_jumps(risk.value, problem, scorer, found.theta, rows))

@@ -223,6 +223,7 @@ class HeldOutFits:
 def _as_design_rows(prepared: Prepared, X: Any) -> Array:
     """Rows of X as those of the prepared problem's design."""
     X, coordinates = X.toarray() if is_sparse(X) else X, prepared.coordinates
+    X = X if coordinates.scale is None else X / coordinates.scale
     if (features := coordinates.features) is not None:
         X = kernel_matrix(features.kernel, X, features.rows) @ features.mixing.T
     if coordinates.centre is not None:

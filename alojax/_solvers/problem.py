@@ -18,6 +18,7 @@ from .._linalg.kernel_features import KernelFeatures, kernel_features
 from .._model.loss import Loss, LossTerms
 from .._model.model import Model, loss_of, parts_of
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
+from .standardization import standardized
 
 
 class Weighting(NamedTuple):
@@ -219,27 +220,32 @@ class Coordinates(Tree):
         Whether the input passes the checks that could not be made while it was traced.
     features
         Under a kernel, what the columns stand for.
+    scale
+        What the columns were divided by before they were centred, if the model standardizes them.
     """
 
     centre: Array | None
     valid: Array
     features: KernelFeatures | None
+    scale: Array | None = None
 
     def coefficients(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients and intercept. ``theta`` may have a leading axis."""
-        if self.centre is None:
-            return theta, xp.zeros(theta.shape[:-1], theta.dtype)
-        return theta[..., :-1], theta[..., -1] - theta[..., :-1] @ self.centre
+        coef, intercept = theta, xp.zeros(theta.shape[:-1], theta.dtype)
+        if self.centre is not None:
+            coef, intercept = theta[..., :-1], theta[..., -1] - theta[..., :-1] @ self.centre
+        return coef if self.scale is None else coef / self.scale, intercept
 
 
 def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
     """Join a checked model to its data. No penalty is ridge at strength 0, whose limit has the least norm."""
+    model, data, scale = standardized(model, data, data.weights) if model.standardize else (model, data, None)
     (X, y, weights, offset), loss = data, loss_of(model)
     X, features = (X, None) if model.kernel is None else kernel_features(model.kernel, X)
     form, strength = _form_of(model, X.shape[1], data.outputs)
     design, centre = _design_of(X, weights, model.intercept, by_columns=isinstance(form, Nonsmooth))
     problem = Problem(loss, form, strength, design, y, weights, offset, weights == 0, model.intercept, bool(features))
-    return problem, Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features)
+    return problem, Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features, scale)
 
 
 def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Array]:

@@ -235,7 +235,7 @@ def _by_penalty(penalty: Penalty, by_matrix: Array, intercept: bool) -> Penalty:
         scaled = penalty.strength * by_matrix
         return replaced(gradient, parts=tuple(_by_penalty(part, scaled, intercept) for part in penalty.parts))
     if isinstance(penalty, Quadratic):
-        return replaced(gradient, matrix=penalty.strength * by_matrix[:columns, :columns])
+        return replaced(gradient, matrix=penalty.strength * by_matrix[penalty.block])
     assert isinstance(penalty, Ridge)
     if penalty.factors is None:
         return gradient

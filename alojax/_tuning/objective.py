@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, stop_gradient, to_numpy, xp
+from .._backend.arrays import Array, to_numpy, xp
 from .._backend.choice import in_jax, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS, as_floats
@@ -22,6 +22,7 @@ from .._inputs.checks import Data
 from .._inputs.sizes import is_sparse
 from .._model.metric import orientation
 from .._risk.blocks import leave_sets_out
+from .._risk.jumps import with_expected_jumps
 from .._risk.leave_out import leave_out
 from .._risk.rows import Rows
 from .._solvers.local_model import LocalModel
@@ -29,9 +30,8 @@ from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
 from .._solvers.options import GENERAL, Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem, pose
-from ..penalties._forms import Dense, Diagonal, Sparse
+from ..penalties._forms import Dense, Diagonal
 from .adjoint import Gradient, alo_gradient, risk_of_predictions
-from .jumps import expected_jumps
 from .space import Space
 from .template import Template, as_template
 
@@ -221,9 +221,7 @@ def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start, 
         theta, _, factor, multipliers = _localized(prepared, solution)
         found = examine(prepared.problem, Solution(theta, xp.int32(Status.OK), None, factor, multipliers), read)
         risk = void_unless_ok(found.status, risk_of_predictions(scorer, found.reading.predictions))
-        if isinstance(prepared.problem.form, Sparse):
-            jumps = orientation(estimator.metric) * expected_jumps(prepared.problem, scorer, found.theta, found.reading)
-            risk += jumps - stop_gradient(jumps)
+        risk = with_expected_jumps(risk, prepared.problem, scorer, found.theta, found.reading)
         return (risk, found.reading.predictions), found.reading.leverage.sum()
 
     return _tilted_gradient(risk_of, leaves, tilt)

@@ -26,7 +26,7 @@ def suggestions(space: Space, data: Data) -> Iterator[tuple[str, np.ndarray]]:
         typical = variances * len(variances) if model.kernel.length.ndim else variances.sum()
         for share in _LENGTHS:
             yield _towards(space, "kernel.length", share * np.sqrt(2 * typical), model.kernel.length)
-    if "penalty.factors" in space.names and isinstance(model.penalty, Separable):
+    if "penalty.factors" in space.names and isinstance(model.penalty, Separable) and not model.standardize:
         variances, groups = _variances(X, weights), model.penalty.groups or range(X.shape[1])
         sizes = np.bincount(groups, variances) / np.bincount(groups)
         if sizes.max() > 10 * sizes[sizes > 0].min(initial=np.inf):

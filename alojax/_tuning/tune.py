@@ -16,6 +16,7 @@ from .._risk.covariance import Detail, detail_of
 from .._risk.result import Risk
 from .joint import tune_jointly
 from .one_se import Rule, require_rule
+from .parts import with_parts
 from .strength import tune_strength
 from .tuned import Tuned
 
@@ -78,7 +79,8 @@ def tune(
     bound = as_estimator(
         estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
-    return search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh, rule)
+    tuned = search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh, rule)
+    return with_parts(tuned, bound, X, y)
 
 
 def search(

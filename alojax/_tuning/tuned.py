@@ -52,6 +52,10 @@ class Tuned(Result):
         as many hyperparameters as rows it may be far too small, and `nested` is the one to trust.
     rule
         ``"min"`` or ``"1se"``, as given to `tune`.
+    parts
+        If the penalty is a sum, a table with a row for each part that has a strength: a description, ``"part"``; its
+        ``"strength"``, times the sum's; and ``"df"``, the degrees of freedom of the columns that it penalizes. Those
+        are NaN beyond 2,000 columns, or if outputs are coupled.
     """
 
     model: Model
@@ -61,6 +65,7 @@ class Tuned(Result):
     converged: bool = eqx.field(static=True, default=True)
     optimism: Array | None = None
     rule: str = eqx.field(static=True, default="min")
+    parts: dict[str, np.ndarray] | None = None
 
     @property
     def fit(self) -> Fit:
@@ -89,7 +94,7 @@ class Tuned(Result):
     def __repr__(self) -> str:
         tried, count = self.history["values"].shape if "values" in self.history else (len(self.history["risk"]), 0)
         what = f"{count} hyperparameter{'s' * (count > 1)} in {tried} trials" if count else f"over {tried} strengths"
-        lines = [f"Tuned {what}: {self.model}", repr(self.risk), repr(self.fit)]
+        lines = [f"Tuned {what}: {self.model}", *self._on_parts(), repr(self.risk), repr(self.fit)]
         if self.rule == "1se":
             lines.append("The penalty is the strongest whose risk is within one standard error of the least.")
         if self.limit is not None:
@@ -97,6 +102,14 @@ class Tuned(Result):
         if not self.converged:
             lines.append("The optimizer ran out of steps while it was still gaining.")
         return "\n  ".join([*lines, *self._on_optimism(count)])
+
+    def _on_parts(self) -> list[str]:
+        if self.parts is None:
+            return []
+        width = max(map(len, self.parts["part"]))
+        rows = zip(self.parts["part"], self.parts["strength"], self.parts["df"], strict=True)
+        header = f"  {'part':{width}}{'strength':>12}{'df':>9}"
+        return [header, *(f"  {part:{width}}{strength:12.4g}{df:9.2f}" for part, strength, df in rows)]
 
     def _on_optimism(self, count: int) -> list[str]:
         alarm = f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead."

@@ -61,6 +61,10 @@ class Penalty(Stored):
         """With a `snapshot` of each function of the user's, for coefficients of this shape."""
         return self
 
+    def for_scaled_columns(self, scale: Array) -> Self:
+        """The penalty on the coefficients of X's columns divided by these scales. Only bounds have units to convert."""
+        return self
+
     def check(self) -> None:
         """Raise for concrete values that the hyperparameters' domains alone do not rule out."""
 

@@ -1,17 +1,17 @@
 """Penalties from a matrix or a function that the user supplies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, put, xp
 from .._backend.snapshot import snapshot
 from .._data.domain import SEMIDEFINITE, hyperparameter
 from .._data.frames import index_of
-from .._data.names import PerColumn, names_in
+from .._data.names import Columns, Names, PerColumn, names_in
 from .._data.stored import replaced
 from .._data.types import JaxFunction
 from .._model.final import final
@@ -29,29 +29,61 @@ class Quadratic(Penalty, PerColumn):
     ----------
     matrix
         ``M``: positive semidefinite, with one row and one column per column of X. Only its symmetric part counts.
+    columns
+        The columns that ``M`` is for, in its order, if not all: their positions, a mask, or a data frame's labels.
+        Whole numbers are always positions. A sum of such penalties makes an additive model.
     """
 
     matrix: Array = hyperparameter(SEMIDEFINITE, axes=(2,), structural=True)
+    columns: tuple[int, ...] | None = eqx.field(static=True, default=None, repr=False, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
+    def __init__(self, strength: Any = 1.0, matrix: Any = None, columns: Iterable[Hashable] | None = None) -> None:
         if matrix is None:
             raise ValueError("Quadratic got no matrix. Write Quadratic(strength, matrix).")
-        self.names = names_in(matrix=matrix)
+        self.names, self.columns = names_in(matrix=matrix), None
         if (rows := index_of(matrix)) is not None and set(rows) == set(matrix.columns) and rows.is_unique:
             matrix = matrix.loc[matrix.columns]
+        if columns is not None:
+            chosen = _as_selection(columns)
+            if all(isinstance(each, int) for each in chosen):
+                self.names, self.columns = (), chosen
+            else:
+                if self.names and rows is not None and set(chosen) == set(rows) == set(self.names[0].labels):
+                    matrix = matrix.loc[list(chosen), list(chosen)]
+                self.names = (Names("columns", chosen, False),)
         self.strength, self.matrix = strength, matrix
+
+    def following(self, columns: Columns | None) -> Self:
+        if not self.names or self.names[0].setting != "columns":
+            return super().following(columns)
+        if columns is None and self.columns is not None:
+            return self
+        if missing := [label for label in self.names[0].labels if (columns or ()).count(label) != 1]:
+            raise ValueError(
+                f"Quadratic's columns include {missing[0]!r}, which is not the label of exactly one column of X. Give "
+                "X as a data frame that has it, or give positions."
+            )
+        return replaced(self, columns=tuple((columns or ()).index(label) for label in self.names[0].labels))
+
+    @property
+    def block(self) -> tuple[slice | np.ndarray, ...]:
+        """Where the matrix lies in that of all the coefficients."""
+        return (slice(len(self.matrix)),) * 2 if self.columns is None else np.ix_(self.columns, self.columns)
 
     def reordered(self, setting: str, order: np.ndarray) -> dict[str, object]:
         square = self.matrix.shape[-2:] == (len(order),) * 2
         return {"matrix": self.matrix[..., order[:, None], order]} if square else {}
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        if self.matrix.shape != (columns, columns):
+        count, owner = (columns, "X has") if self.columns is None else (len(self.columns), "it is for")
+        if self.matrix.shape != (count, count):
             raise ValueError(
-                f"Quadratic's matrix has shape {self.matrix.shape}, but X has {columns} columns. Give a "
-                f"{columns}×{columns} matrix; to penalize the squares of T @ coef, give T.T @ T."
+                f"Quadratic's matrix has shape {self.matrix.shape}, but {owner} {count} columns. Give a "
+                f"{count}×{count} matrix; to penalize the squares of T @ coef, give T.T @ T."
             )
-        return Dense(xp.pad((self.matrix + self.matrix.T) / 2, (0, int(intercept))))
+        if self.columns is not None and max(self.columns) >= columns:
+            raise ValueError(f"Quadratic is for column {max(self.columns)}, but X has only {columns}. Count from 0.")
+        return Dense(put(xp.zeros((columns + intercept,) * 2), self.block, (self.matrix + self.matrix.T) / 2))
 
     def check(self) -> None:
         if isinstance(self.matrix, jax.core.Tracer) or self.matrix.ndim != 2 or len(set(self.matrix.shape)) != 1:
@@ -103,6 +135,21 @@ class Custom(Penalty):
     def snapshot(self, shape: tuple[int, ...]) -> Self:
         prox = self.prox and snapshot(self.prox, _prox, shape, (), order=1)
         return replaced(self, fn=snapshot(self.fn, _value, shape, order=0 if prox else 2), prox=prox)
+
+
+def _as_selection(columns: Iterable[Hashable]) -> tuple[Any, ...]:
+    """Distinct positions or labels."""
+    listed = columns if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
+    chosen = tuple(each.item() if getattr(each, "shape", None) == () else each for each in listed)  # type: ignore[attr-defined]
+    if chosen and all(isinstance(each, bool) for each in chosen):
+        chosen = tuple(np.flatnonzero(chosen).tolist())
+    is_valid = [isinstance(each, Hashable) and not (isinstance(each, int) and each < 0) for each in chosen]
+    if not chosen or not all(is_valid) or len(set(chosen)) < len(chosen):
+        raise ValueError(
+            f"Quadratic's columns are {columns!r}, and must list distinct positions from 0, as range(5, 15) does, or "
+            "distinct labels, or be a mask."
+        )
+    return chosen
 
 
 def _value(fn: JaxFunction, coef: Array) -> Array:

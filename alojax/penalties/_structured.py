@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -11,6 +11,7 @@ from .._backend.arrays import Array, Boolean, xp
 from .._backend.choice import is_traced
 from .._data.domain import NONNEGATIVE, REAL, UNIT_INTERVAL, Domain, hyperparameter
 from .._data.names import PerColumn, names_in
+from .._data.stored import replaced
 from .._model.final import final
 from ._base import Penalty, as_column_groups
 from ._forms import Form, structured
@@ -223,13 +224,20 @@ class Box(Penalty, PerColumn):
         return False
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
+        return structured(Bounds(*self._by_column(columns)), columns, intercept)
+
+    def for_scaled_columns(self, scale: Array) -> Self:
+        # An infinite bound must not meet the scale, whose derivative it would make NaN.
+        lower, upper = (bound * xp.where(xp.isinf(bound), 1, scale) for bound in self._by_column(len(scale)))
+        return replaced(self, lower=lower, upper=upper)
+
+    def _by_column(self, columns: int) -> tuple[Array, Array]:
         if not {self.lower.shape, self.upper.shape} <= {(), (columns,)}:
             raise ValueError(
                 f"Box's bounds have shapes {self.lower.shape} and {self.upper.shape}, but X has {columns} columns. "
                 "Give one bound, or one per column."
             )
-        bounds = Bounds(xp.broadcast_to(self.lower, columns), xp.broadcast_to(self.upper, columns))
-        return structured(bounds, columns, intercept)
+        return xp.broadcast_to(self.lower, columns), xp.broadcast_to(self.upper, columns)
 
     def is_consistent(self) -> Boolean:
         return xp.all(self.lower <= self.upper)

@@ -54,6 +54,9 @@ class Sum(Penalty):
         bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
         return Structured(rest, Magnitudes(xp.concatenate(bounds)), matrix, columns)
 
+    def for_scaled_columns(self, scale: Array) -> Self:
+        return replaced(self, parts=tuple(part.for_scaled_columns(scale) for part in self.parts))
+
     def snapshot(self, shape: tuple[int, ...]) -> Self:
         return replaced(self, parts=tuple(part.snapshot(shape) for part in self.parts))
 

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ..._backend.arrays import Array
 from ..._backend.choice import backend_for, running_on
+from ..._backend.precision import in_float64
 from ..._backend.sharding import is_sharded
 from ..._data.names import Columns
 from ..._data.status import is_quiet
@@ -42,7 +42,7 @@ class Evidence:
     """
 
     def __init__(self, case: Case) -> None:
-        model, data = jax.tree.map(_in_float64, (case.model, case.data))
+        model, data = in_float64((case.model, case.data))
         self.model, self.rows, self._columns = model, np.flatnonzero(data.weights > 0), case.columns
         self.data = data if len(self.rows) == len(data.y) else Data(*(array[self.rows] for array in data))
         self.problem: Problem = pose(model, self.data)[0]
@@ -106,9 +106,3 @@ def leading(sizes: np.ndarray, share: float) -> np.ndarray:
     """The places of the entries above a share of the largest, the largest first but equal ones in order."""
     relative = np.round(abs(sizes) / abs(sizes).max(), 3)
     return np.argsort(-relative, kind="stable")[: np.count_nonzero(relative > share)]
-
-
-def _in_float64(leaf: Array) -> np.ndarray:
-    if not isinstance(leaf, np.ndarray | jax.Array):
-        return leaf
-    return np.asarray(leaf, np.float64 if leaf.dtype.kind == "f" else None)

@@ -10,13 +10,22 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, stop_gradient
-from .._risk.rows import Rows
-from .._risk.scoring import Scorer
+from .._model.metric import orientation
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse
+from .rows import Rows
+from .scoring import Scorer
 
 
-def expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
+def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
+    """The same value. Under an ℓ1 penalty, its derivatives include the jumps."""
+    if not isinstance(problem.form, Sparse):
+        return risk
+    jumps = orientation(scorer.metric) * _expected_jumps(problem, scorer, theta, rows)
+    return risk + jnp.where(jnp.isfinite(jumps), jumps - stop_gradient(jumps), 0)
+
+
+def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
     """A term to add to the risk that JAX differentiates. Its value means nothing."""
     assert isinstance(problem.form, Sparse)
     columns = problem.design.size - problem.intercept

@@ -1,0 +1,56 @@
+"""Columns of unit weighted standard deviation, for ``Model(standardize=True)``."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array, stop_gradient, total, xp
+from .._backend.precision import eps
+from .._backend.sharding import row_of
+from .._data.stored import replaced
+from .._inputs.checks import Data
+from .._inputs.sizes import is_sparse
+from .._model.model import Model
+
+
+def standardized(model: Model, data: Data, weights: Array) -> tuple[Model, Data, Array]:
+    """The plain model on scaled columns that these weights make of a standardized one, and the scales."""
+    X, scale = data.X, column_scales(data.X, weights)
+    if is_sparse(X):
+        X = type(X)((X.data / np.repeat(scale, np.diff(X.indptr)), X.indices, X.indptr), X.shape)
+    else:
+        X = X / scale
+    penalty = None if model.penalty is None else model.penalty.for_scaled_columns(scale)
+    return replaced(model, penalty=penalty, standardize=False), data._replace(X=X), scale
+
+
+def column_scales(X: Any, weights: Array) -> Array:
+    """Each column's weighted standard deviation, or 1 if it is constant to working precision. A sparse X is CSC."""
+    shares = weights / total(weights)
+    level, deviation = _sparse_moments(X, np.asarray(shares)) if is_sparse(X) else _moments(X, shares)
+    return xp.where(deviation > 2 * eps() * xp.abs(level), deviation, 1)
+
+
+def _moments(X: Array, shares: Array) -> tuple[Array, Array]:
+    # Measured from a row that counts, a constant column is exactly 0. In units of its size, no square overflows.
+    level = stop_gradient(row_of(X, xp.argmax(shares)))
+    centred = X - level
+    size = stop_gradient(shares @ xp.abs(centred))
+    centred /= xp.where(size > 0, size, 1)
+    centred -= shares @ centred
+    return level, size * xp.sqrt(xp.where(size > 0, shares @ centred**2, 1))
+
+
+def _sparse_moments(X: Any, shares: np.ndarray) -> tuple[Array, Array]:
+    columns, stored = np.repeat(np.arange(X.shape[1]), np.diff(X.indptr)), shares[X.indices]
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        return np.bincount(columns, values, X.shape[1])
+
+    means = sums(stored * X.data)
+    full = sums(stored > 0) == np.count_nonzero(shares)
+    of_zeros = np.where(full, 0, np.maximum(1 - sums(stored), 0))
+    # The second term takes the rounding of the mean out of the variance.
+    centred = X.data - means[columns]
+    variances = sums(stored * centred**2) - full * sums(stored * centred) ** 2 + of_zeros * means**2
+    return means, np.sqrt(np.maximum(variances, 0))

@@ -1,0 +1,86 @@
+"""The strength and the degrees of freedom of each part of a sum of penalties, as in an additive model's summary.
+
+With ``G`` the inverse Hessian, a column has the degrees of freedom on the diagonal of ``G·XᵀDX`` (Hastie and Tibshirani
+1990). Over all columns and the intercept they sum to the leverages.
+"""
+
+import numpy as np
+
+from .._backend.arrays import Array, Index
+from .._backend.choice import backend_for, running_on
+from .._backend.control import in_chunks
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.precision import in_float64
+from .._backend.sharding import is_sharded
+from .._cv.estimator import Estimator
+from .._data.frames import columns_of
+from .._data.names import Columns
+from .._data.status import Status
+from .._data.stored import replaced
+from .._data.types import ArrayLike, MatrixLike
+from .._inputs.sizes import ALWAYS_FACTORED
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import solve
+from .._solvers.options import Options
+from .._solvers.problem import Problem, pose
+from ..penalties._base import Penalty
+from ..penalties._forms import Dense, Diagonal, Sparse, Structured
+from .tuned import Tuned
+
+
+def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) -> Tuned:
+    """With the table, if at least two parts have a strength."""
+    penalty = tuned.model.penalty
+    if penalty is None or sum(part.has_strength for part in penalty.summands) < 2 or tuned.fit.status != Status.OK:
+        return tuned
+    columns = len(tuned.fit.coef)
+    with running_on(backend_for(needs_host=True)):
+        df = np.full(columns, np.nan)
+        if columns <= ALWAYS_FACTORED and not is_sharded(X):
+            model, data, _ = in_float64(estimator.checked(tuned.model, X, y))
+            df = _by_column(pose(model, data)[0])[:columns]
+        penalty = in_float64(penalty)
+        parts = [(part, _penalized_by(part, columns)) for part in penalty.summands if part.has_strength]
+    table = {
+        "part": np.array([_describe(part, index, columns, columns_of(X)) for part, index in parts]),
+        "strength": np.array([penalty.strength * part.strength for part, _ in parts]),
+        "df": np.array([df[index].sum() for _, index in parts]),
+    }
+    return replaced(tuned, parts=table)
+
+
+def _by_column(problem: Problem) -> Array:
+    design = problem.design
+    if problem.couples_outputs:
+        return np.full(design.size, np.nan)
+
+    def read(local: LocalModel) -> Array:
+        def of_chunk(chunk: Index) -> Array:
+            units = np.eye(design.size)[chunk]
+            moves = local.move(local.solve(local.factor.whiten(local.restrict(units))))
+            return np.vecdot(moves * local.d, design.times(units))
+
+        return in_chunks(of_chunk, design.size, max(CHUNK_NUMBERS // design.rows, 1))
+
+    found = solve(problem.first_output() if problem.shares_factor else problem, read, options=Options(exact=True))
+    return np.where(found.status == Status.OK, found.reading, np.nan)
+
+
+def _penalized_by(part: Penalty, columns: int) -> np.ndarray:
+    form, sizes = part.form(columns, intercept=False), np.ones(columns)
+    if isinstance(form, Diagonal | Dense):
+        sizes = np.asarray(form.diagonal(sizes))
+    elif isinstance(form, Sparse):
+        sizes = np.asarray(form.l1 + form.rest.l2)
+    elif isinstance(form, Structured) and form.matrix is not None:
+        sizes = np.abs(form.matrix).sum(axis=0)
+    return np.flatnonzero(sizes)
+
+
+def _describe(part: Penalty, index: np.ndarray, columns: int, labels: Columns | None) -> str:
+    """Such as ``Quadratic on 10 columns, age_0 to age_9``."""
+    if len(index) in (0, columns):
+        return type(part).__name__
+    first, last = (at if labels is None else labels[at] for at in index[[0, -1]])
+    span = f"column {first}" if len(index) == 1 else f"{len(index)} columns, {first} to {last}"
+    return f"{type(part).__name__} on {span}"
