@@ -16,7 +16,9 @@ from alojax._backend.choice import backend_for, batches_problems, is_transformin
 from alojax._backend.control import accumulate, cond
 from alojax._backend.memory import batch_size
 from alojax._risk import refitter
+from alojax._subsample import bag
 from alojax._tuning import evaluators, sweeps
+from alojax._tuning.risk_curve import RiskCurve
 
 thorough = pytest.mark.thorough
 LOGISTIC = losses.Logistic()
@@ -110,6 +112,27 @@ def test_tune(both, model):
 
 
 @thorough
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize(
+    "model, given",
+    [
+        (ridge(loss=LOGISTIC), {"groups": np.arange(60) // 3}),
+        (ridge(loss=LOGISTIC), {"estimator": partial(aj.kfold, folds=4)}),
+        (ridge(loss=losses.Multinomial(2)), {}),
+        (ridge(loss=losses.Hinge()), {}),
+        (aj.Model(LOGISTIC, penalties.GroupLasso(1.0, np.arange(8) // 2)), {}),
+    ],
+    ids=["groups", "folds", "outputs", "kinked", "structured"],
+)
+def test_any_path_takes_its_strengths_side_by_side(both, monkeypatch, model, given):
+    visits, visit = [], RiskCurve.visit
+    monkeypatch.setattr(RiskCurve, "visit", lambda *arguments: visits.append(found := visit(*arguments)) or found)
+    path = partial(aj.path, strengths=STRENGTHS[5::4], tol=None, uncertainty=False)
+    assert_same(*both(lambda: path(model, *draw(kind="binary"), **given)), "risks", "coefs", "df", rtol=1e-5)
+    assert max(map(len, visits)) == len(STRENGTHS[5::4])
+
+
+@thorough
 def test_a_path_falls_back_where_cholesky_cannot_serve(both):
     X, y = draw(kind="binary")
     X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
@@ -178,6 +201,17 @@ def test_subsets(both):
 
 
 @thorough
+@pytest.mark.parametrize("select", ["loo", "holdout"])
+def test_the_members_of_a_bag_go_side_by_side(both, monkeypatch, select):
+    batches, added = [], bag._added
+    monkeypatch.setattr(bag, "_added", lambda *arguments: batches.append(len(arguments[1])) or added(*arguments))
+    monkeypatch.setattr("alojax._backend.memory._DEVICE_BATCH", 12)
+    found, expected = both(lambda: aj.monotonize(ridge(), *draw(), sizes=[12, 20, 40], bags=5, select=select).curve)
+    assert_same(found, expected, "risks")
+    assert batches[:5] == [1] * 5 and len(batches[5:]) < 5 <= sum(batches[5:])
+
+
+@thorough
 def test_a_black_box(both):
     def procedure(X, y, weights):
         coef = jnp.linalg.solve((X.T * weights) @ X + jnp.eye(8), X.T @ (weights * y))
@@ -185,7 +219,7 @@ def test_a_black_box(both):
 
     given = {"metric": metrics.squared_error}
     assert_same(*both(lambda: aj.kfold(procedure, *draw(), folds=7, **given)), "predictions")
-    assert_same(*both(lambda: aj.learning_curve(procedure, *draw(), sizes=[10, 20, 30], **given)), "risks")
+    assert_same(*both(lambda: aj.learning_curve(procedure, *draw(), sizes=[10, 20, 30], bags=3, **given)), "risks")
 
 
 @thorough

@@ -102,7 +102,7 @@ def test_two_processes_of_two_devices():
     [
         (lambda mesh: aj.grid([ridge()], *draw(), mesh=jax.devices()), "must be a jax.sharding.Mesh"),
         (lambda mesh: aj.grid([ridge()], *draw(), estimator=partial(aj.loo, tol=0.1), mesh=mesh), "tol=0"),
-        (lambda mesh: aj.path(ridge(), *draw(), estimator=aj.kfold, mesh=mesh), "give the mesh to grid"),
+        (lambda mesh: aj.path(ridge(), *draw(), estimator=partial(aj.loo, tol=0.1), mesh=mesh), "tol=0"),
         (lambda mesh: aj.tune(ridge(), *draw(), over=lambda model: model.penalty.strength, mesh=mesh), "to spread"),
     ],
 )

@@ -61,8 +61,8 @@ def test_one_pass_gives_every_size_and_its_leave_one_out(backend, shape, interce
         return by_pseudo_inverse(X[kept], (y - offset)[kept], weights[kept], strength, intercept)(X) + offset
 
     sizes = rows[1:] + 1
-    assert_allclose(base.predictions(rows, sizes, rows), [predict(rows < size) for size in sizes], atol=1e-8)
-    for size, found in list(zip(sizes, base.held_out(rows, sizes), strict=True))[::6]:
+    assert_allclose(base.predictions(rows[None], sizes, rows)[0], [predict(rows < size) for size in sizes], atol=1e-8)
+    for size, found in list(zip(sizes, base.held_out(rows[None], sizes)[0], strict=True))[::6]:
         assert_allclose(found, [predict((rows < size) & (rows != row))[row] for row in rows], atol=1e-7)
 
 
@@ -71,7 +71,7 @@ def test_a_pass_keeps_its_digits_under_a_ridge_so_weak_that_the_rows_of_a_block_
     base = as_base(ridge(1e-12), X, y, None, None, None)
     expected = [by_pseudo_inverse(X[:size], y[:size], np.ones(size), 1e-12)(X) for size in sizes]
     assert base.is_nested(rows)
-    assert_allclose(base.predictions(rows, sizes, rows)[30:], expected[30:], atol=1e-8)
+    assert_allclose(base.predictions(rows[None], sizes, rows)[0][30:], expected[30:], atol=1e-8)
 
 
 def test_the_general_solver_takes_over_where_the_pass_would_lose_digits(backend):
@@ -82,9 +82,9 @@ def test_the_general_solver_takes_over_where_the_pass_would_lose_digits(backend)
     def predict(kept):
         return by_pseudo_inverse(X[kept], y[kept], np.ones(kept.sum()))(X)
 
-    assert_allclose(base.predictions(rows, sizes, rows), [predict(rows < size) for size in sizes], atol=1e-8)
+    assert_allclose(base.predictions(rows[None], sizes, rows)[0], [predict(rows < size) for size in sizes], atol=1e-8)
     assert_allclose(
-        base.held_out(rows, sizes)[0], [predict((rows < 50) & (rows != row))[row] for row in rows], atol=1e-8
+        base.held_out(rows[None], sizes)[0][0], [predict((rows < 50) & (rows != row))[row] for row in rows], atol=1e-8
     )
 
 
@@ -92,7 +92,9 @@ def test_leave_one_out_by_the_general_solver_allows_a_row_that_alone_sets_a_colu
     X, y = awkward("rare categories")
     X[:, 0], rows, sizes = np.arange(70) == 3, np.arange(70), np.array([12, 40, 70])
     general = aj.Model(losses.Squared(), penalties.Ridge(0.0, factors=np.ones(20)))
-    found, expected = (as_base(model, X, y, None, None, None).held_out(rows, sizes) for model in (general, LEAST_NORM))
+    found, expected = (
+        as_base(model, X, y, None, None, None).held_out(rows[None], sizes)[0] for model in (general, LEAST_NORM)
+    )
     assert_allclose(found, expected, atol=1e-8)
 
 

@@ -11,6 +11,7 @@ from .._backend.arrays import Array, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import map_in_turn, map_together
+from .._backend.memory import padded
 from .._backend.progress import progress
 from .._backend.random import fold_in
 from .._data.rows import by_row
@@ -18,6 +19,9 @@ from .._inputs.splits import shuffled
 from .._model.metric import BoundMetric, is_pooled, score_each
 from .._risk.variance import centred_terms
 from .base import Base, ballots, elected
+
+_Totals = tuple[Array, Array]
+"""Sums over members: of their `ballots`, and of their risks on each block."""
 
 
 class Scores(NamedTuple):
@@ -34,26 +38,33 @@ def orders(base: Base, pool: Array, bags: int, key: Array, classes: bool) -> Arr
 
 
 def score_bag(
-    base: Base, predict: Callable[[Array], Array], orders: Array, rows: Array, blocks: int = 1, uncertainty: bool = True
+    base: Base,
+    predict: Callable[[Array], Array],
+    orders: Array,
+    rows: Array,
+    candidates: int,
+    blocks: int = 1,
+    uncertainty: bool = True,
 ) -> Scores:
-    """Score ``predict(order)``, which is (candidates, rows), by the median of its risks on blocks of those rows."""
+    """Score ``predict(orders)``, which is (members, candidates, rows), by the median of its risks on blocks of rows."""
     y, weights = base.data.y[rows], base.data.weights[rows]
 
-    def one(order: Array) -> tuple[Array, Array]:
-        predictions = predict(order)
-        return ballots(predictions, base.classes), _block_risks(base.metric, y, predictions, weights, blocks)
+    def add(totals: _Totals, orders: Array, counted: Array) -> _Totals:
+        predictions = predict(orders)
+        risks = _block_risks(base.metric, y, predictions.reshape(-1, *predictions.shape[2:]), weights, blocks)
+        return _added(totals, predictions, risks, counted, base.classes)
 
-    def add(totals: tuple[Array, Array], order: Array) -> tuple[tuple[Array, Array], None]:
-        return jax.tree.map(xp.add, totals, one(order)), None
-
-    if is_traced(orders) and len(orders) > 1:
-        totals, _ = lax.scan(jax.checkpoint(add), jax.tree.map(xp.zeros_like, jax.eval_shape(one, orders[0])), orders)
+    totals: _Totals = (np.zeros((), y.dtype),) * 2
+    if is_traced(orders):
+        add_one = jax.checkpoint(lambda totals, order: (add(totals, order[None], np.ones(1, bool)), None))
+        zeros = jax.tree.map(xp.zeros_like, jax.eval_shape(add_one, totals, orders[0])[0])
+        totals, _ = lax.scan(add_one, zeros, orders)
     else:
-        totals = (np.zeros((), y.dtype),) * 2
+        size, orders = base.members_at_once(len(orders), candidates), np.asarray(orders)
         with progress("subsample", len(orders), "members") as bar:
-            for order in orders:
-                totals, _ = jax.block_until_ready(add(totals, order))
-                bar.update()
+            for chunk in np.split(orders, range(size, len(orders), size)):
+                totals = jax.block_until_ready(add(totals, padded(chunk, size), np.arange(size) < len(chunk)))
+                bar.update(len(chunk))
     predictions, single = _pooled(totals, np.array(len(orders)), base.classes)
     bagged = _block_risks(base.metric, y, predictions, weights, blocks)
     has_se = uncertainty and blocks == 1 and not is_pooled(base.metric)
@@ -87,7 +98,15 @@ def _dealt(weights: Array, blocks: int) -> list[Array]:
 
 
 @compiled
-def _pooled(totals: tuple[Array, Array], members: Array, classes: Array | None) -> tuple[Array, Array]:
+def _added(totals: _Totals, predictions: Array, risks: Array, counted: Array, classes: Array | None) -> _Totals:
+    """With a batch of members, of which those not ``counted`` are padding."""
+    terms = (ballots(predictions, classes), risks.reshape(*predictions.shape[:2], -1))
+    votes, sums = (xp.where(counted, term.T, 0).sum(axis=-1).T for term in terms)
+    return totals[0] + votes, totals[1] + sums
+
+
+@compiled
+def _pooled(totals: _Totals, members: Array, classes: Array | None) -> tuple[Array, Array]:
     """The bag's predictions, and its members' mean risks."""
     return elected(totals[0] / members, classes), totals[1] / members
 

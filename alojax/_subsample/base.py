@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backend.arrays import Array, segment_sum, to_backend, xp
 from .._backend.compilation import compiled
+from .._backend.memory import batch_size_for_fits
 from .._data.status import Status
 from .._data.types import MatrixLike
 from .._inputs.checks import Data
@@ -45,8 +46,12 @@ class Base(abc.ABC):
         self.data, self.metric, self.classes = data, metric, classes
 
     @abc.abstractmethod
-    def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        """(sizes, rows). NaN where a fit failed. ``sizes`` are distinct and ascending."""
+    def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
+        """(members, sizes, rows). NaN where a fit failed. ``sizes`` are distinct and ascending."""
+
+    def members_at_once(self, members: int, sizes: int) -> int:
+        """How many of a bag's members to train side by side, each at so many sizes."""
+        return batch_size_for_fits(members * sizes, *self.data.X.shape) // sizes or 1
 
     @abc.abstractmethod
     def member(self, order: Array, size: int) -> Member:

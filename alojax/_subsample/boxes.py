@@ -11,6 +11,7 @@ from jax import lax
 from .._backend.arrays import Array, xp
 from .._backend.choice import as_called, batches_problems
 from .._backend.compilation import compiled
+from .._backend.control import map_together
 from .._backend.memory import batch_size
 from .._backend.precision import as_floats, working_dtype
 from .._backend.snapshot import Snapshot
@@ -68,9 +69,9 @@ class _ProcedureBase(Base):
         self._learn, self._given_metric, self._blank = as_pytree(learn), metric, procedure.blank
         self.outputs = len(procedure.blank) if procedure.blank.ndim else None
 
-    def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        learn = procedure_snapshot(self._learn, len(order), self.data.X.shape[1], len(rows))
-        return self._blank + _at_sizes(learn, self.data.take(order), sizes, self.data.X[rows])
+    def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
+        learn = procedure_snapshot(self._learn, orders.shape[1], self.data.X.shape[1], len(rows))
+        return self._blank + _at_sizes(learn, self.data, orders, sizes, rows)
 
     def member(self, order: Array, size: int) -> Member:
         data = self.data.take(order)
@@ -90,11 +91,15 @@ def _call(predict: JaxFunction, X: MatrixLike) -> Array:
 
 
 @compiled
-def _at_sizes(learn: Snapshot, data: Data, sizes: Array, X: Array) -> Array:
+def _at_sizes(learn: Snapshot, data: Data, orders: Array, sizes: Array, rows: Array) -> Array:
+    def of_member(order: Array) -> Array:
+        X, y, weights, _ = data.take(order)
+        one = jax.checkpoint(lambda size: learn(X, y, prefix_weights(weights, size), data.X[rows]))
+        return lax.map(one, sizes, batch_size=batch)
+
     # On a CPU a batch gains little, and batched LAPACK can deadlock in JAX 0.10.
-    batch = batch_size(len(sizes), 4 * data.X.size + 1) if batches_problems() else None
-    one = jax.checkpoint(lambda size: learn(data.X, data.y, prefix_weights(data.weights, size), X))
-    return lax.map(one, sizes, batch_size=batch)
+    batch = batch_size(len(sizes), 4 * len(orders) * data.X.size + 1) if batches_problems() else None
+    return map_together(of_member, orders) if len(orders) > 1 else of_member(orders[0])[None]
 
 
 class _EstimatorBase(Base):
@@ -104,7 +109,11 @@ class _EstimatorBase(Base):
         self.outputs = clones.outputs
         self._estimator, self._clones, self._weights = estimator, clones, np.asarray(data.weights)
 
-    def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
+    def members_at_once(self, members: int, sizes: int) -> int:
+        return 1
+
+    def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
+        (order,) = orders
         shape = (len(sizes), len(rows)) if self.outputs is None else (len(sizes), len(rows), self.outputs)
         found, X = np.full(shape, np.nan, working_dtype()), self._clones.rows(np.asarray(rows))
         for slot in reversed(range(len(sizes))):
@@ -115,7 +124,7 @@ class _EstimatorBase(Base):
                 # Too few rows for its neighbours or its folds; but an error at the largest size is the user's to see.
                 if slot == len(sizes) - 1:
                     raise
-        return xp.asarray(found)
+        return xp.asarray(found)[None]
 
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)

@@ -22,7 +22,7 @@ class Candidates(NamedTuple):
     Attributes
     ----------
     predict
-        From an order to the (pairs, rows) predictions that are scored.
+        From some members' orders to the (members, pairs, rows) predictions that are scored.
     allowed
         (first, second). Which pairs may be chosen.
     train
@@ -40,9 +40,9 @@ def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Cand
     """The base at each size, and the null predictor."""
     level = base.constant(pool)
 
-    def predict(order: Array) -> Array:
-        found = base.predictions(order[: sizes[-1]], sizes, tested)
-        return xp.vstack([(level + by_row(base.data.offset[tested], found[0]))[None], found])
+    def predict(orders: Array) -> Array:
+        found = base.predictions(orders[:, : sizes[-1]], sizes, tested)
+        return _with_null(level + by_row(base.data.offset[tested], found[0, 0]), found)
 
     def train(order: Array, size: int, second: int) -> Member:
         return base.member(order[: sizes[-1]], size) if size else base.null(level, order)
@@ -57,7 +57,7 @@ def left_out(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
     terms = weights * (y - offset)
     null = base.model.intercept * (terms.sum() - terms) / (weights.sum() - weights) + offset
     allowed = np.append(True, ~_near_interpolation(base, sizes))[:, None]
-    return plain._replace(allowed=allowed, predict=lambda order: xp.vstack([null, base.held_out(order, sizes)]))
+    return plain._replace(allowed=allowed, predict=lambda orders: _with_null(null, base.held_out(orders, sizes)))
 
 
 def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.ndarray, tested: Array) -> Candidates:
@@ -65,8 +65,10 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
     plain, second = zero_step(base, pool, sizes, xp.arange(len(X))), np.append(0, second)
     correction = Correction(base.data._replace(X=X), base.model.intercept if isinstance(base, ModelBase) else True)
 
-    def predict(order: Array) -> Array:
-        return correction.predictions(plain.predict(order), order, second, tested).reshape(-1, len(tested))
+    def predict(orders: Array) -> Array:
+        members = zip(plain.predict(orders), orders, strict=True)
+        corrected = [correction.predictions(first, order, second, tested) for first, order in members]
+        return xp.stack(corrected).reshape(len(orders), -1, len(tested))
 
     def train(order: Array, size: int, second: int) -> Member:
         member = plain.train(order, size, 0)
@@ -76,6 +78,11 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
         return member._replace(linear=step if member.linear is None else jax.tree.map(xp.add, member.linear, step))
 
     return Candidates(plain.first, second, plain.first[:, None] + second <= len(pool), predict, train)
+
+
+def _with_null(null: Array, predictions: Array) -> Array:
+    """As each member's first candidate."""
+    return xp.concatenate([xp.broadcast_to(null, predictions[:, :1].shape), predictions], axis=1)
 
 
 def _near_interpolation(base: ModelBase, sizes: np.ndarray) -> np.ndarray:

@@ -127,7 +127,13 @@ def learning_curve(
     distinct, position = np.unique(wanted, return_inverse=True)
     members = orders(base, pool, bags, key, classes)[:, : distinct[-1]]
     scores = score_bag(
-        base, lambda order: base.predictions(order, distinct, tested), members, tested, 1, bool(uncertainty)
+        base,
+        lambda orders: base.predictions(orders, distinct, tested),
+        members,
+        tested,
+        len(distinct),
+        1,
+        bool(uncertainty),
     )
     scores = jax.tree.map(lambda array: array[position], scores)
     if not is_traced(scores) and (failed := wanted[np.isnan(scores.bagged)]).size:

@@ -6,7 +6,7 @@ import numpy as np
 from .._backend.arrays import Array, first, to_backend, xp
 from .._backend.choice import is_traced, on_host
 from .._backend.compilation import compiled
-from .._backend.control import accumulate, cond, in_any_element, opaque
+from .._backend.control import accumulate, cond, in_any_element, map_together, opaque
 from .._backend.derivatives import is_differentiated
 from .._backend.memory import batch_size_for_fits, padded, rounded_up
 from .._backend.threads import serial_blas
@@ -44,8 +44,10 @@ class ModelBase(Base):
     def has_exact_loo(self) -> bool:
         return _has_exact_loo(self.model, self.data)
 
-    def predictions(self, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        return _predict(self._fits(order, sizes), self.data.take(rows))
+    def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
+        if len(orders) == 1:
+            return _predict(self._fits(orders[0], sizes), self.data.take(rows))[None]
+        return _side_by_side(self.model, self.data, orders, sizes, rows, self._passes(orders.shape[1], sizes))
 
     def member(self, order: Array, size: int) -> Member:
         return Member(jax.tree.map(lambda array: array[0], self._fits(order, np.array([size]))))
@@ -70,17 +72,17 @@ class ModelBase(Base):
         with serial_blas(min(self.data.X.shape)):
             return self._passes(len(order), sizes) and bool(_pass(self.model, self.data.take(order), sizes)[1].all())
 
-    def held_out(self, order: Array, sizes: np.ndarray) -> Array:
-        """(sizes, all rows). Each row's prediction from the rest of the subset. ``order`` has every row."""
-        data = self.data.take(order)
-        if self._passes(len(order), sizes):
-            with serial_blas(min(data.X.shape)):
-                found, trusted = map(_writable, _pass_leaving_out(self.model, data, sizes))
+    def held_out(self, orders: Array, sizes: np.ndarray) -> Array:
+        """(members, sizes, all rows). Each row's prediction from the rest of the subset. An order has every row."""
+        shape = (len(orders), len(sizes), orders.shape[1])
+        if self._passes(orders.shape[1], sizes):
+            with serial_blas(min(self.data.X.shape)):
+                found, trusted = map(_writable, _passes_leaving_out(self.model, self.data, orders, sizes))
         else:
-            found, trusted = np.zeros((len(sizes), len(order)), data.y.dtype), np.zeros(len(sizes), bool)
-        for slot in np.flatnonzero(~trusted):
-            found[slot] = self._held_out_by_refits(data, sizes[slot])
-        return xp.asarray(found.take(np.argsort(np.asarray(order)), axis=1))
+            found, trusted = np.zeros(shape, self.data.y.dtype), np.zeros(shape[:2], bool)
+        for member, slot in np.argwhere(~trusted):
+            found[member, slot] = self._held_out_by_refits(self.data.take(orders[member]), sizes[slot])
+        return xp.asarray(np.take_along_axis(found, np.argsort(np.asarray(orders))[:, None], axis=2))
 
     def _held_out_by_refits(self, data: Data, size: int) -> np.ndarray:
         # Only wide data has a closed form at a leverage of 1, so a small subset is not padded with all rows.
@@ -164,6 +166,10 @@ def _pass(model: Model, data: Data, sizes: Array) -> tuple[Fit, Array]:
 
 
 @compiled
+def _passes_leaving_out(model: Model, data: Data, orders: Array, sizes: Array) -> tuple[Array, Array]:
+    return map_together(lambda order: _pass_leaving_out(model, data.take(order), sizes), orders)
+
+
 def _pass_leaving_out(model: Model, data: Data, sizes: Array) -> tuple[Array, Array]:
     found = _prefixes(model, data, sizes, True)
     assert found.residuals is not None
@@ -192,6 +198,13 @@ def _traced(model: Model, data: Data, sizes: Array, passes: bool) -> Fit:
         return None, cond(needed[slot], lambda: fit_prefix(model, data, sizes[slot]), lambda: known)
 
     return accumulate(one, None, len(sizes), batch_size_for_fits(len(sizes), *data.X.shape))[1]
+
+
+@compiled
+def _side_by_side(model: Model, data: Data, orders: Array, sizes: Array, rows: Array, passes: bool) -> Array:
+    return map_together(
+        lambda order: _predict(_traced(model, data.take(order), sizes, passes), data.take(rows)), orders
+    )
 
 
 @compiled

@@ -162,7 +162,7 @@ def monotonize(
 
     # Leave-one-out risks are correlated, so the plain standard error would be too small.
     uncertainty = select != "loo" and scored == bags
-    scores = score_bag(base, candidates.predict, members[:scored], tested, blocks, uncertainty)
+    scores = score_bag(base, candidates.predict, members[:scored], tested, candidates.allowed.size, blocks, uncertainty)
     if scored < bags:
         scores = scores._replace(bagged=extrapolated(scores.bagged, scores.single, scored, bags))
     size, second_size, slots = _choose(candidates, orientation(base.metric) * np.asarray(scores.bagged))

@@ -28,7 +28,7 @@ class Correction:
             with serial_blas(min(self._data.X.shape)):
                 found, trusted = map(np.array, _pass(self._data, first, back, sizes, rows, self._model.intercept))
         for slot in range(len(first)) if not trusted.all() else ():
-            found[slot, ~trusted] = self._on(first[slot]).predictions(back, sizes[~trusted], rows)
+            found[slot, ~trusted] = self._on(first[slot]).predictions(back[None], sizes[~trusted], rows)[0]
         return first[:, None, rows] + np.pad(found, ((0, 0), (1, 0), (0, 0)))
 
     def fit(self, first: Array, order: Array, size: int) -> Fit | None:

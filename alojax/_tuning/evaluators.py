@@ -1,5 +1,6 @@
 """Ways to estimate the risks of models that differ only in their hyperparameters. `evaluator_for` picks one."""
 
+import operator
 from collections.abc import Callable
 
 import equinox as eqx
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, to_numpy, xp
 from .._backend.choice import batches_problems
 from .._backend.compilation import compiled
 from .._backend.memory import batch_size, rounded_up
@@ -17,7 +18,7 @@ from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._data.types import ArrayLike, MatrixLike
 from .._model.metric import runs_on_host
-from .._model.model import Model, loss_of
+from .._model.model import Model, loss_of, with_strength
 from .._risk.batched import alo_in_batch, element_numbers
 from .._risk.covariance import Detail
 from .._risk.result import HeldOut, Risk, as_risk, completed
@@ -41,12 +42,7 @@ def evaluator_for(
     estimator: Estimator, models: list[Model], X: MatrixLike, y: ArrayLike, mesh: Mesh | None
 ) -> tuple[Evaluate, int]:
     """What evaluates some of these models, and how many it takes at once."""
-    abilities = estimator.abilities
-    if mesh is not None and not abilities.traceable:
-        raise ValueError(
-            "With a mesh, the estimator must be alo, kfold, holdout or loo with tol=0, and not one that runs from the "
-            "host. Leave mesh out, or use one of those."
-        )
+    abilities, side_by_side = estimator.abilities, _can_batch(estimator, mesh)
     varying = _varying(models)
     template = as_template(estimator, models[0], varying, X, y)
 
@@ -62,9 +58,11 @@ def evaluator_for(
             return np.array(FAILED)
         return summary_of(filled.risk(Options(exact=template.groups is not None, probing=estimator.probing)))
 
-    if mesh is None and not (batches_problems() and abilities.traceable and not runs_on_host(estimator.metric)):
+    if not side_by_side:
         return alone, 1
-    batched = _batched(template, len(models), mesh)
+    fast = batches_problems() and _has_fast_path(template)
+    each = _models_each(template, len(models), mesh, fast)
+    batched = Batched(_by_fast_path if fast else _by_estimator, template, each, mesh)
 
     def together(models: list[Model]) -> np.ndarray:
         values = [np.stack(each) for each in zip(*map(values_of, models), strict=True)]
@@ -76,6 +74,47 @@ def evaluator_for(
     return together, batched.size
 
 
+class AtStrengths:
+    """An estimator's risks of one model at several strengths, without their uncertainty.
+
+    Attributes
+    ----------
+    size
+        How many it takes side by side, which is at most the ``wanted`` number.
+    """
+
+    def __init__(
+        self, estimator: Estimator, arguments: tuple[Model, MatrixLike, ArrayLike], wanted: int, mesh: Mesh | None
+    ) -> None:
+        self._estimator, self._arguments, self._batched, self.size = estimator, arguments, None, 1
+        if _can_batch(estimator, mesh):
+            model = with_strength(arguments[0], 1.0)
+            positions = [leaf.position for leaf in leaves_of(model) if leaf.name == "penalty.strength"]
+            template = as_template(estimator, model, positions, *arguments[1:])
+            self._batched = Batched(_risk_at, template, _models_each(template, wanted, mesh, fast=False), mesh)
+            self.size = self._batched.size
+
+    def __call__(self, strengths: np.ndarray) -> list[Risk]:
+        model, X, y = self._arguments
+        if self._batched is None:
+            return [self._estimator.quietly(with_strength(model, each), X, y, Detail.NONE) for each in strengths]
+        risks = []
+        for start in range(0, len(strengths), self.size):
+            found = to_numpy(self._batched(as_floats(chunk := strengths[start : start + self.size])))
+            risks += [jax.tree.map(operator.itemgetter((slot, ...)), found) for slot in range(len(chunk))]
+        return risks
+
+
+def _can_batch(estimator: Estimator, mesh: Mesh | None) -> bool:
+    if mesh is not None and not estimator.abilities.traceable:
+        raise ValueError(
+            "With a mesh, the estimator must be alo, kfold, holdout or loo with tol=0, and not one that runs from the "
+            "host. Leave mesh out, or use one of those."
+        )
+    compiles = estimator.abilities.traceable and not runs_on_host(estimator.metric)
+    return mesh is not None or (batches_problems() and compiles)
+
+
 def _varying(models: list[Model]) -> list[int]:
     """Only these leaves get a batch axis, so that whatever depends on the others is computed once."""
     flat = [jax.tree.leaves(model) for model in models]
@@ -83,14 +122,13 @@ def _varying(models: list[Model]) -> list[int]:
     return [at for at in positions if not all(np.array_equal(each[at], flat[0][at]) for each in flat)]
 
 
-def _batched(template: Template, count: int, mesh: Mesh | None) -> Batched:
+def _models_each(template: Template, count: int, mesh: Mesh | None, fast: bool) -> int:
+    """How many a device takes at once."""
     (rows, columns), offset, has_kernel = template.data.X.shape, template.data.offset, template.model.kernel is not None
-    fast = batches_problems() and _has_fast_path(template)
     numbers = element_numbers((rows if has_kernel else columns + 1) * (offset.size // rows), offset.size)
     numbers *= 1 if fast and not has_kernel else 3
     numbers *= template.abilities.fits or rows  # an estimator's refits are batched too
-    size = batch_size(rounded_up(-(-count // device_count(mesh))), numbers)
-    return Batched(_by_fast_path if fast else _by_estimator, template, size, mesh)
+    return batch_size(rounded_up(-(-count // device_count(mesh))), numbers)
 
 
 def _has_fast_path(template: Template) -> bool:
@@ -103,6 +141,10 @@ def _has_fast_path(template: Template) -> bool:
 def _by_estimator(template: Template, _: None, element: tuple[list[Array], Array]) -> tuple[Array, Array]:
     """A model's summary, and whether it can be trusted. An element has an index, in case no leaf varies."""
     return summary_of(template.filled(element[0]).risk()), xp.array(True)
+
+
+def _risk_at(template: Template, _: None, strength: Array) -> Risk:
+    return template.filled([strength]).risk(Options(exact=template.groups is not None))
 
 
 def _by_fast_path(template: Template, _: None, element: tuple[list[Array], Array]) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """A model's risk as a function of its strength, evaluated on demand."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,9 +41,12 @@ from .._solvers.problem import Problem
 from .._solvers.simplex import is_linear_program
 from .._solvers.stacked import can_be_stacked
 from .by_folds import needs_folds, stand_in
+from .evaluators import AtStrengths
 from .review import Entry, EstimatorReview, Review, SweepReview, mean_curvature, relative_error
 from .sweeps import Batch, NewtonSweep, Solved, sweep_for
 
+_SIDE_BY_SIDE = 16
+"""An accelerator takes up to so many strengths at once by an estimator."""
 _FEW_UNDETERMINED = 0.05
 """A share of the rows."""
 _MOST_UNDETERMINED = 200
@@ -124,14 +128,11 @@ class RiskCurve:
         self._carried: tuple[float, np.ndarray] | None = None
         self._swept = self.by_alo and estimator.groups is None
         self._by_folds = stand_in(estimator, self.problem)
-        if as_mesh(mesh) is not None and not self._swept:
-            raise ValueError(
-                f"{name} spreads strengths over a mesh only for alo without groups. "
-                "Otherwise give the mesh to grid(product(model, strength=[...]), X, y)."
-            )
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
-        self.sweep = sweep_for(self._general, self._scorer if self._swept else None, mesh)
-        self.batch = self.sweep.batch if self._swept else 1
+        self._by_estimator = None if self._swept else AtStrengths(estimator, arguments, _SIDE_BY_SIDE, as_mesh(mesh))
+        most = math.inf if self._by_estimator is None else self._by_estimator.size
+        self.sweep = sweep_for(self._general, self._scorer if most > 1 else None, as_mesh(mesh))
+        self.batch, self._mesh = int(min(self.sweep.batch, most)), mesh
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
@@ -143,27 +144,36 @@ class RiskCurve:
         table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
         table[:, 2] = table[:, [0, 2]].min(axis=1)
         self._bar.update(solved.size)
-        return [
-            self._completed(
-                Point(float(strengths[slot]), *values)._replace(partial=partial[slot]),
-                Entry(float(strengths[slot]), solved, fits, slot),
-            )
-            for slot, values in enumerate(table.tolist())
+        visited = [
+            (Point(strength, *table[slot].tolist(), partial=partial[slot]), Entry(strength, solved, fits, slot))
+            for slot, strength in enumerate(map(float, strengths[: solved.size]))
         ]
+        if self._by_estimator is not None:
+            pairs = zip(visited, self._by_estimator(strengths[: solved.size]), strict=True)
+            visited = [(self.rescored(point, risk), entry._replace(risk=risk)) for (point, entry), risk in pairs]
+        return visited if self._by_folds is None else self._by_refits(visited)
 
-    def _completed(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
-        """By the estimator if a sweep cannot give its risk, and by refits if ALO says nothing: of rows, or of folds."""
-        if not self._swept:
-            risk = self._estimator.quietly(*self._at(entry.strength), Detail.NONE)
-            point, entry = self.rescored(point, risk), entry._replace(risk=risk)
-        if self._by_folds is not None and needs_folds(self.problem, point.cost, point.df):
+    def _by_refits(self, visited: list[tuple[Point, Entry]]) -> list[tuple[Point, Entry]]:
+        """Where ALO says nothing: by refits of rows if those are cheap, and otherwise of folds."""
+        by_folds = []
+        for slot, (point, entry) in enumerate(visited):
+            if not needs_folds(self.problem, point.cost, point.df):
+                continue
             if self._swept and on_host() and self._is_linear_program:
                 (review := self.review(entry)).mend()
                 if (risk := review.risk(Detail.NONE)).refitted.any():
-                    return self.rescored(point, risk), entry
-            risk = self._by_folds.quietly(*self._at(entry.strength), Detail.NONE)
-            point, entry = self.rescored(point, risk), entry._replace(folds=risk)
-        return point, entry
+                    visited[slot] = (self.rescored(point, risk), entry)
+                    continue
+            by_folds.append(slot)
+        risks = self._folds_at(np.array([visited[slot][0].strength for slot in by_folds])) if by_folds else []
+        for slot, risk in zip(by_folds, risks, strict=True):
+            visited[slot] = (self.rescored(visited[slot][0], risk), visited[slot][1]._replace(folds=risk))
+        return visited
+
+    @functools.cached_property
+    def _folds_at(self) -> AtStrengths:
+        assert self._by_folds is not None
+        return AtStrengths(self._by_folds, self._arguments, self.batch, self._mesh)
 
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""

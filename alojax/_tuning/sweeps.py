@@ -96,7 +96,7 @@ def sweep_for(general: "NewtonSweep", scorer: Scorer | None = None, mesh: Mesh |
     sparse = isinstance(problem.form, Sparse)
     if problem.regular and problem.quadratic and not sparse:
         return SpectralSweep(general)
-    if scorer is not None and (mesh is not None or (problem.regular and batches_problems())):
+    if scorer is not None and (mesh is not None or batches_problems()):
         each = _strengths_each(problem, sparse, device_count(mesh))
         if mesh is not None or sparse or each > 1:
             return BatchedSweep(general, scorer, each, mesh)
@@ -110,7 +110,7 @@ def has_knots(problem: Problem) -> bool:
 
 def _strengths_each(problem: Problem, sparse: bool, devices: int) -> int:
     """How many a device takes at once. A search has no use for more than a few decades at a time."""
-    side, wanted = (support_sizes(problem, GENERAL)[0], 32) if sparse else (problem.design.size, 16)
+    side, wanted = (support_sizes(problem, GENERAL)[0], 32) if sparse else (problem.coordinates, 16)
     useful = np.clip(_FULL_LOAD // (problem.design.rows * side**2), 1, -(-wanted // devices))
     return batch_size(int(useful), element_numbers(problem.coordinates, problem.offset.size))
 
