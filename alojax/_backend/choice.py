@@ -129,11 +129,18 @@ def _strategy() -> str | None:
     return forced
 
 
+def operations_of(X: object) -> float:
+    """Those of a Gram matrix."""
+    shape: tuple[int, ...] = getattr(X, "shape", ())
+    return float(shape[0]) * shape[1] * min(shape) if len(shape) == 2 else 0
+
+
+def is_worth_an_accelerator(operations: float) -> bool:
+    """Whether there is one, and it pays for a search whose Gram matrices take so many."""
+    return operations >= _WORTH_AN_ACCELERATOR and default_device().platform != "cpu"
+
+
 def _suits_an_accelerator(X: object, models: int) -> bool:
     if isinstance(X, jax.Array) and any(device.platform != "cpu" for device in X.devices()):
         return True
-    shape: tuple[int, ...] = getattr(X, "shape", ())
-    operations = float(shape[0]) * shape[1] * min(shape) if len(shape) == 2 else 0
-    return (
-        operations * max(models / _FITS_PER_SEARCH, 1) >= _WORTH_AN_ACCELERATOR and default_device().platform != "cpu"
-    )
+    return is_worth_an_accelerator(operations_of(X) * max(models / _FITS_PER_SEARCH, 1))

@@ -47,20 +47,30 @@ class Batched:
             )
         self._fn, self._mesh, self.size = fn, mesh, each * device_count(mesh)
         self._shared = self._place(shared, PartitionSpec())
+        self._own: object = None
 
     def __call__(self, batch: object, common: object = None) -> Any:
         """From NumPy arrays with a leading axis, to results with one of ``size``. The last element fills the rest."""
-        batch = jax.tree.map(lambda array: padded(array, self.size), batch)
+        batch = self._spread(batch) if self._own is None else (self._own, self._spread(batch))
         if self._mesh is None:
             return _on_one(self._fn, self._shared, common, batch)
-        common, batch = self._place(common, PartitionSpec()), self._place(batch, PartitionSpec(self._mesh.axis_names))
-        return to_numpy(_on_mesh(self._fn, self._shared, common, batch, self._mesh))
+        return to_numpy(_on_mesh(self._fn, self._shared, self._place(common, PartitionSpec()), batch, self._mesh))
+
+    def holding(self, own: object) -> "Batched":
+        """With a batch that is sent once. ``fn``'s element is then a pair: its part of this, and of each call's."""
+        other, own = copy.copy(self), self._spread(own)
+        other._own = jax.device_put(own) if self._mesh is None else own
+        return other
 
     def doing(self, fn: Callable[..., object]) -> "Batched":
         """Another function of the same ``shared``."""
         other = copy.copy(self)
         other._fn = fn
         return other
+
+    def _spread(self, batch: R) -> R:
+        batch = jax.tree.map(lambda array: padded(array, self.size), batch)
+        return batch if self._mesh is None else self._place(batch, PartitionSpec(self._mesh.axis_names))
 
     def _place(self, tree: R, spec: PartitionSpec) -> R:
         if self._mesh is None:

@@ -4,7 +4,7 @@ This both measures ALO's error and removes it. Sets go in order of their `exposu
 per unit of exposure, is taken to hold for the rest, whose smaller steps are if anything more accurate.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .._backend.arrays import Array
 from .._backend.compilation import compiled
 from .._backend.precision import as_floats
 from .._data.rows import row_sums
+from .._model.metric import orientation, size_of
 from ..penalties._forms import Nonsmooth
 from .check import is_exact
 from .priority import entering_shifts, error_scale, exposure, leaving_leverage
@@ -78,17 +79,27 @@ class Repair:
         """Refit until the ``error`` is within a tolerance, or there is another reason to stop."""
         tiny = self._sets.count <= ALL_SETS and self._problem.design.rows * self._problem.coordinates <= _TINY
         accuracy = 0.0 if tiny and tolerance < _ROUGHEST else min(2 * tolerance, _ROUGHEST)
+        for wanted in self.batches(tolerance, enough):
+            self.refitter.refit(wanted[self._exactly[wanted]])
+            if not self.failed:
+                self.refitter.refit(wanted[~self._exactly[wanted]], accuracy)
+
+    def batches(self, tolerance: float, enough: Callable[[], bool]) -> Iterator[np.ndarray]:
+        """The sets that `until` refits. The refitter must have each batch's predictions before the next is drawn."""
         while self.error > tolerance and not self.failed and not (self.refitter.done.any() and enough()):
-            self._step(accuracy)
+            batch = self._order[self._done : self._done + self._batch_size()]
+            wanted, self._first, self._done = np.concatenate([self._first, batch]), batch[:0], self._done + len(batch)
+            yield wanted
+            self._assess()
+
+    def estimate(self) -> tuple[float, float]:
+        """The risk so far, and how far that may be off."""
+        scorer = self._scorers[0]
+        value, sign = scorer.risk(self.refitter.predictions), orientation(scorer.metric)
+        return value, self.error * float(size_of(sign * value, sign) if scorer.pooled else self.scale)
 
     @np.errstate(all="ignore")
-    def _step(self, accuracy: float) -> None:
-        batch = self._order[self._done : self._done + self._batch_size()]
-        wanted, self._first, self._done = np.concatenate([self._first, batch]), batch[:0], self._done + len(batch)
-        self.refitter.refit(wanted[self._exactly[wanted]])
-        if not self.failed:
-            self.refitter.refit(wanted[~self._exactly[wanted]], accuracy)
-
+    def _assess(self) -> None:
         values = [_values(each, self.refitter.predictions) for each in self._scorers]
         scales = self._scales(values)
         changes, done, rest = self._by_set(np.array(values)) - self._before, self._done, self._order[self._done :]

@@ -34,33 +34,44 @@ class Spectrum(NamedTuple):
 def decompose(problem: Problem, float32: bool) -> Spectrum:
     """The spectrum anchored at the problem's strength. If ``float32``, leverages alone are kept in that."""
     origin = cold_start(problem)
-    _, g, d = problem.terms(problem.predict(origin))
+    d = problem.terms(problem.predict(origin)).d
     factor = factorize(problem, origin, d, GENERAL)
     assert isinstance(factor, RootFactor)
     shares, vectors = eigh(problem.form.hessian_in(origin, factor.root))
     basis = vectors.T @ factor.root
     squares = problem.design.in_float32().times(basis.astype(np.float32)) if float32 else problem.design.times(basis)
     squares *= squares
-    return Spectrum(
-        problem.strength, shares, basis, squares, origin, basis @ -problem.transposed_times(g), factor.error
-    )
+    return for_labels(Spectrum(problem.strength, shares, basis, squares, origin, origin, factor.error), problem)
+
+
+def for_labels(spectrum: Spectrum, problem: Problem) -> Spectrum:
+    """That of a problem which differs only in its labels and offsets."""
+    origin = cold_start(problem)
+    target = spectrum.basis @ -problem.transposed_times(problem.slopes(problem.predict(origin)))
+    return spectrum._replace(origin=origin, target=target)
 
 
 def factor_at(spectrum: Spectrum, strength: Array) -> RootFactor:
     return exact_factor(spectrum.basis * ((1 + (strength - spectrum.anchor) * spectrum.shares) ** -0.5)[:, None])
 
 
-def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> PathSolutions:
-    """The solution at each strength."""
+def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array]:
+    """For each strength: the inverse Hessian's diagonal in the basis, and ``q`` and ``error`` as in `PathSolutions`."""
     change = strengths - spectrum.anchor
     gains = 1 / (1 + change[:, None] * spectrum.shares)
-    theta = spectrum.origin + (gains * spectrum.target) @ spectrum.basis
-    z = problem.predict(theta)
-    q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(z.dtype)
+    q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(gains.dtype, copy=False)
 
     rounding = (spectrum.error + eps() * xp.abs(change) * spectrum.shares.max()) * xp.abs(gains).max(axis=1, initial=1)
     error = rounding / tolerated_error()
     if q.dtype != spectrum.squares.dtype:
         # A product loses the square root of the condition number that the factor's error reflects.
         error = xp.maximum(error, np.finfo(np.float32).eps * xp.sqrt(rounding / eps()) / FLOAT32_ERROR)
+    return gains, q, error
+
+
+def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> PathSolutions:
+    """The solution at each strength."""
+    gains, q, error = gains_at(spectrum, strengths)
+    theta = spectrum.origin + (gains * spectrum.target) @ spectrum.basis
+    z = problem.predict(theta)
     return PathSolutions(theta, z, *problem.terms(z)[1:], q, error)

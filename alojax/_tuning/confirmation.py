@@ -1,12 +1,14 @@
 """Check the strength that ALO chose by refits, and every other at which it could be hiding a lower risk."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._risk.covariance import Detail
-from .line_search import LineSearch
+from .._solvers.problem import Problem
+from .line_search import LineSearch, amend
 from .review import Review
 from .risk_curve import Point, RiskCurve
 
@@ -35,47 +37,68 @@ class Check(NamedTuple):
         return float(np.nan_to_num(self.checked.cost - self.plain.cost, posinf=0, neginf=0))
 
 
-class Confirmation:
-    """The checked strengths, and the best of them. Only a checked strength can win.
+def confirm(curve: RiskCurve, search: LineSearch, tolerance: float) -> tuple[Point, Review]:
+    """The best of the strengths once they are checked, and what gives its full result."""
+    confirmation = Confirmation(curve.problem, search.points, tolerance, search.landmarks.sparse, search.small)
+    reviews: list[Review] = []
 
-    Attributes
+    def check(strength: float) -> None:
+        point, entry = search.visit(strength)
+        (review := curve.review(entry)).check(tolerance, confirmation.test_for_losing(curve.sign))
+        risk = review.risk(Detail.NONE)
+        if confirmation.record(point, curve.rescored(point, risk), lambda: curve.scale(risk)):
+            reviews[:] = [review]
+
+    by_refits = bool(search.best.refitted)
+    check(search.best.strength)
+    # Where refits had to stand in for ALO, every strength has had them already.
+    if not by_refits or search.small or confirmation.best.cost == math.inf:
+        while (strength := confirmation.wanted()) or search.explore():
+            if strength:
+                check(strength)
+    return confirmation.best, reviews[0]
+
+
+class Confirmation:
+    """Decides which strengths to check. Only a checked strength can win.
+
+    Parameters
     ----------
-    review
-        Gives the best one's full result.
+    points
+        Those of a search, strongest first. Checked ones take their places in this list.
+    sparse, small
+        As in `Landmarks` and `is_small`.
     """
 
-    review: Review
-
-    def __init__(self, curve: RiskCurve, search: LineSearch, tolerance: float) -> None:
-        self._curve, self._search, self._tolerance = curve, search, tolerance
-        self._jagged = jagged = search.landmarks.sparse or curve.problem.loss.kinked
+    def __init__(self, problem: Problem, points: list[Point], tolerance: float, sparse: bool, small: bool) -> None:
+        self._problem, self._points, self._tolerance, self._small = problem, points, tolerance, small
+        self._jagged = jagged = sparse or problem.loss.kinked
         # In decades: how far apart checks are, and how near they come around the best.
-        self._spacing, self._finest = (1 / 8, 1 / 32) if search.small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
+        self._spacing, self._finest = (1 / 8, 1 / 32) if small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
         self._checks: list[Check] = []
-        self.best, self._scale, by_refits = search.best, 0.0, bool(search.best.refitted)
-        self._check(search.best.strength)
-        # Where refits had to stand in for ALO, every strength has had them already.
-        if by_refits and not search.small and self.best.cost < math.inf:
-            return
-        while (strength := self._rival() or self._neighbour()) or search.explore():
-            if strength:
-                self._check(strength)
+        self.best, self._scale = min(points, key=lambda point: point.cost), 0.0
 
-    def _check(self, strength: float) -> None:
-        point, entry = self._search.visit(strength)
-        review, sign, first = self._curve.review(entry), self._curve.sign, not self._checks
-        review.check(self._tolerance, None if first else lambda value, error: sign * value - error > self.best.cost)
-        risk = review.risk(Detail.NONE)
-        checked = self._curve.rescored(point, risk)
-        self._checks.append(Check(point, checked))
-        self._search.amend(checked._replace(floor=checked.cost))
-        if first or checked.cost < self.best.cost - 1e-6 * self._scale:
-            self.best, self.review, self._scale = checked, review, self._curve.scale(risk)
+    def wanted(self) -> float | None:
+        """The next strength to check, if there is one."""
+        return self._rival() or self._neighbour() if self._checks else self.best.strength
+
+    def test_for_losing(self, sign: float) -> Callable[[float, float], bool] | None:
+        """For `Review.check`, once there is a checked risk to beat."""
+        return (lambda value, error: sign * value - error > self.best.cost) if self._checks else None
+
+    def record(self, plain: Point, checked: Point, scale: Callable[[], float]) -> bool:
+        """Returns whether it is the new best. Errors are then relative to its ``scale``."""
+        wins = not self._checks or checked.cost < self.best.cost - 1e-6 * self._scale
+        self._checks.append(Check(plain, checked))
+        amend(self._points, checked._replace(floor=checked.cost))
+        if wins:
+            self.best, self._scale = checked, scale()
+        return wins
 
     def _rival(self) -> float | None:
         """The most promising strength whose floor is materially below the best, and that no check speaks for."""
         bar = self.best.cost - self._tolerance * self._scale
-        others = [point for point in self._search.points if point.floor < math.inf and not self._is_covered(point)]
+        others = [point for point in self._points if point.floor < math.inf and not self._is_covered(point)]
         rivals = [point for point in others if self._floor(point) < bar and not self._is_cut_off(point)]
         return min(rivals, key=lambda point: (point.cost, point.floor)).strength if rivals else None
 
@@ -83,10 +106,8 @@ class Confirmation:
         """Allowing for what the nearest checks on both sides found."""
         corrections = [found.correction for found in self._around(point.strength) if found is not None]
         floor, least = point.floor, min(corrections, default=0)
-        problem = self._curve.problem
-        steady = (problem.design.rows > _STEADY_ROWS and not problem.loss.kinked) or not (
-            self._jagged or self._search.small
-        )
+        problem = self._problem
+        steady = (problem.design.rows > _STEADY_ROWS and not problem.loss.kinked) or not (self._jagged or self._small)
         if steady and least > -self._tolerance * self._scale and point.cost < math.inf:
             floor += _UNDERSTATED * (point.cost - floor)
         if least <= 0:
@@ -109,20 +130,20 @@ class Confirmation:
         low, high = sorted((point.strength, self.best.strength))
         between = [check for check in self._checks if low < check.strength < high and check.plain.cost <= point.cost]
         losers = sum(self._behind(check) > _FAR_BEHIND for check in between)
-        if self._search.small:
+        if self._small:
             return losers >= _SMALL_PATIENCE
         # Where ALO failed there is no floor to speak of, so those of the strengths on the way stand for it.
-        on_the_way = [other for other in self._search.points if low < other.strength < high and other.cost < math.inf]
+        on_the_way = [other for other in self._points if low < other.strength < high and other.cost < math.inf]
         bar = self.best.cost + _FAR_BEHIND * self._scale
         return losers > 0 or (point.cost == math.inf and any(self._floor(other) > bar for other in on_the_way))
 
     def _neighbour(self) -> float | None:
         """If ALO was materially off at the best, so may its slope be: a strength beside it, until both sides rise."""
-        points, best, material = self._search.points, self.best, self._tolerance * self._scale
+        points, best, material = self._points, self.best, self._tolerance * self._scale
         correction = next(check.correction for check in self._checks if check.checked is best)
         if (
             not best.refitted
-            or not (abs(correction) > (1 if self._jagged else 3) * material or self._search.small)
+            or not (abs(correction) > (1 if self._jagged else 3) * material or self._small)
             or best.cost == math.inf
         ):
             return None

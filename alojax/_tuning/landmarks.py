@@ -42,68 +42,73 @@ class Landmarks(NamedTuple):
 def measure(curve: RiskCurve) -> Landmarks:
     """Compare each column's gradient and curvature with its penalty."""
     problem = curve.problem
-    rows = int(np.count_nonzero(np.asarray(problem.weights)))
-    if isinstance(problem.form, Structured) and (guess := float(_likely_start(problem))) < np.inf:
-        return _structured(curve, guess, rows)
+    if isinstance(problem.form, Structured) and (marks := np.asarray(_of_structured(problem)))[0] < np.inf:
+        return _settled(curve, Landmarks(*marks.tolist(), sparse=True))
     if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
-        curvature, penalty = map(np.asarray, _curvatures(problem))
-        outputs = 1 if problem.shares_factor else problem.outputs or 1
-        columns = int(np.count_nonzero(curvature)) // outputs
-        full = min(rows, columns) * (outputs - problem.loss.shift_invariant)
-        ratios = _ratios(curvature, penalty)
-        middle = np.exp(np.log(ratios).mean())
-        return Landmarks(middle, ratios.sum(), ratios.min() * by_precision(1e-7, 1e-3), full, sparse=False)
-
+        return Landmarks(*np.asarray(_of_smooth(problem)).tolist(), sparse=False)
     # At a strength that nothing can overcome, only the free columns are fitted.
-    null = curve.sweep.at(np.array([by_precision(1e280, 1e28)])).batch
-    gradients, noise = map(np.asarray, _gradients(problem, np.asarray(null.rows.fitted)[0]))
-    columns = int(np.count_nonzero(noise))
-    l1 = np.asarray(problem.form.l1)
-    start = _ratios(gradients, l1).max() * (1 + by_precision(1e-9, 1e-5))
-    return Landmarks(
-        start, start, min(start, _ratios(noise, l1).min()) * 1e-3, min(rows, columns), sparse=True, exact_start=True
-    )
+    null = np.asarray(curve.sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted)[0]
+    return Landmarks(*np.asarray(_of_sparse(problem, null)).tolist(), sparse=True, exact_start=True)
 
 
-def _structured(curve: RiskCurve, start: float, rows: int) -> Landmarks:
+def rough_landmarks(problem: Problem) -> Array:
+    """The first four, without solving anything, so that it can be traced. A sparse penalty's start is then a guess."""
+    if isinstance(problem.form, Sparse):
+        return _of_sparse(problem, problem.predict(cold_start(problem)))
+    return _of_structured(problem) if isinstance(problem.form, Structured) else _of_smooth(problem)
+
+
+def _settled(curve: RiskCurve, guess: Landmarks) -> Landmarks:
     """No formula gives the strength from which any penalty's fit stays the same, so walk up until it does."""
-    problem, before, weak = curve.problem, None, 1e-4 * start
+    before, start = None, guess.start
     for _ in range(16):
         fitted = np.asarray(curve.sweep.at(np.array([start])).batch.rows.fitted)[0]
         if before is not None and xp.abs(fitted - before).max() <= by_precision(1e-6, 1e-3) * xp.abs(fitted).max():
             break
         before, start = fitted, 3 * start
-    full = min(problem.coordinates, rows * (problem.outputs or 1))
-    return Landmarks(start / 3, start / 3, weak, full, sparse=True)
+    return guess._replace(start=start / 3, strong=start / 3)
 
 
 @compiled
-def _likely_start(problem: Problem) -> Array:
-    """The strength that holds the coefficients back along the loss's gradient, or infinity under a constraint."""
+def _of_structured(problem: Problem) -> Array:
+    """From the strength that holds the coefficients back along the loss's gradient, or infinity under a constraint."""
     assert isinstance(problem.form, Structured)
     gradients = problem.transposed_times(problem.slopes(problem.predict(cold_start(problem))))
     own = coefficients_of(gradients, problem.form.columns, problem.outputs)
-    guess = (
-        1.5
-        * xp.sum(own**2)
-        / xp.maximum(*(problem.form.term.value(problem.form.arguments(x)) for x in (gradients, -gradients)))
-    )
-    return xp.where(guess > 0, guess, xp.inf)
-
-
-def _ratios(gradients: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-    usable = (gradients > 0) & (penalties > 0) & np.isfinite(gradients) & np.isfinite(penalties)
-    return np.float64(gradients[usable]) / penalties[usable] if usable.any() else np.ones(1)
+    sizes = (problem.form.term.value(problem.form.arguments(each)) for each in (gradients, -gradients))
+    guess = 1.5 * xp.sum(own**2) / xp.maximum(*sizes)
+    start = xp.where(guess > 0, guess, xp.inf)
+    full_df = xp.minimum(problem.coordinates, xp.count_nonzero(problem.weights) * (problem.outputs or 1))
+    return xp.array([start, start, 1e-4 * start, full_df])
 
 
 @compiled
-def _gradients(problem: Problem, z: Array) -> tuple[Array, Array]:
-    """The size of the loss's gradient in each coordinate, and its standard deviation under no signal."""
-    g = problem.slopes(z)
-    return xp.abs(problem.transposed_times(g)), xp.sqrt(problem.design.squares(g**2))
+def _of_sparse(problem: Problem, z: Array) -> Array:
+    """From the size of the loss's gradient at the null model's ``z``, and its standard deviation under no signal."""
+    assert isinstance(problem.form, Sparse)
+    g, l1 = problem.slopes(z), problem.form.l1
+    noise = xp.sqrt(problem.design.squares(g**2))
+    start = xp.nanmax(_ratios(xp.abs(problem.transposed_times(g)), l1)) * (1 + by_precision(1e-9, 1e-5))
+    weak = 1e-3 * xp.minimum(start, xp.nanmin(_ratios(noise, l1)))
+    return xp.array([start, start, weak, xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(noise))])
 
 
 @compiled
+def _of_smooth(problem: Problem) -> Array:
+    curvature, penalty = _curvatures(problem)
+    outputs = 1 if problem.shares_factor else problem.outputs or 1
+    rank = xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(curvature) // outputs)
+    ratios = _ratios(curvature, penalty)
+    middle, weak = xp.exp(xp.nanmean(xp.log(ratios))), xp.nanmin(ratios) * by_precision(1e-7, 1e-3)
+    return xp.array([middle, xp.nansum(ratios), weak, rank * (outputs - problem.loss.shift_invariant)])
+
+
+def _ratios(gradients: Array, penalties: Array) -> Array:
+    """NaN for a coordinate that has none. If that is all of them, a single 1 stands in."""
+    usable = (gradients > 0) & (penalties > 0) & xp.isfinite(gradients) & xp.isfinite(penalties)
+    return xp.append(xp.where(usable, gradients / penalties, np.nan), xp.where(usable.any(), np.nan, 1.0))
+
+
 def _curvatures(problem: Problem) -> tuple[Array, Array]:
     """The diagonals of the loss's Hessian at the null model, and of the penalty's at coefficients of a likely size."""
     problem = problem.first_output() if problem.shares_factor else problem

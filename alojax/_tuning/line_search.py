@@ -96,12 +96,6 @@ class LineSearch:
                 return
             self.visit(10**position)
 
-    def amend(self, point: Point) -> None:
-        """Put a point on record, in place of any at its strength."""
-        index = bisect.bisect_left(self.points, -point.strength, key=_descending)
-        known = index < len(self.points) and self.points[index].strength == point.strength
-        self.points[index : index + known] = [point]
-
     def limit(self, best: Point) -> str | None:
         """Which end of the range a point is at, or cannot be told from."""
         valid = [point for point in self.points if point.cost < math.inf]
@@ -115,7 +109,7 @@ class LineSearch:
         return None
 
     def _record(self, point: Point, entry: Entry) -> None:
-        self.amend(point)
+        amend(self.points, point)
         if self._lowest is None or (point.cost, -point.strength) < (self._lowest[0].cost, -self._lowest[0].strength):
             self._lowest = (point, entry)
         if point is self.points[-1]:
@@ -260,6 +254,13 @@ class LineSearch:
             return middle + move
         # A curve through distant points can put its minimum here by chance.
         return None if min(gaps) < max(stride / 3, 2 * resolution) else middle + math.copysign(stride / 8, move)
+
+
+def amend(points: list[Point], point: Point) -> None:
+    """Put a point among those of descending strengths, in place of any at its own."""
+    index = bisect.bisect_left(points, -point.strength, key=_descending)
+    known = index < len(points) and points[index].strength == point.strength
+    points[index : index + known] = [point]
 
 
 def _spacing(curve: RiskCurve, sparse: bool, small: bool, batched: bool) -> Spacing:

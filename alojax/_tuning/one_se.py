@@ -4,7 +4,7 @@ import math
 from typing import Literal, TypeAlias
 
 from .._risk.covariance import Detail, detail_of
-from .line_search import LineSearch
+from .line_search import LineSearch, amend
 from .path_risks import standard_error_of
 from .review import Review
 from .risk_curve import Point, RiskCurve
@@ -46,7 +46,7 @@ def within_one_se(curve: RiskCurve, search: LineSearch, best: Point, review: Rev
         if curve.tolerance is not None:
             review.check(curve.tolerance, lambda value, error: curve.sign * value - error > bound)
             point = curve.rescored(point, review.risk(Detail.NONE))
-            search.amend(point)
+            amend(search.points, point)
         checked.add(strength)
         inside = (point, review) if point.cost <= bound else inside
         return point.cost <= bound

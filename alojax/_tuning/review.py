@@ -16,7 +16,6 @@ from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._inputs.sets import single_rows
 from .._linalg.factor import RootFactor
-from .._model.metric import orientation, size_of
 from .._model.model import Model
 from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
@@ -128,7 +127,7 @@ class SweepReview:
     def error(self) -> float:
         """A bound on the relative error."""
         if self._error is None:
-            found = self._read(_error_of, self._problem, self._rows, self._scorer)
+            found = self._read(error_at, self._problem, self._rows, self._scorer)
             self._error = float(np.nan_to_num(found, nan=np.inf))
         return self._error
 
@@ -146,12 +145,7 @@ class SweepReview:
         def is_enough() -> bool:
             if matrix_free and refitter.done.sum() >= _AFFORDABLE_REFITS:
                 return True
-            if loses is None:
-                return False
-            value, sign = self._scorer.risk(refitter.predictions), orientation(self._scorer.metric)
-            return loses(
-                value, repair.error * float(size_of(sign * value, sign) if self._scorer.pooled else repair.scale)
-            )
+            return loses is not None and loses(*repair.estimate())
 
         repair.until(tolerance, is_enough)
         self._adopt(repair)
@@ -194,7 +188,7 @@ class SweepReview:
             self._refitted,
             self._status,
             as_floats(self.error),
-            self._read(_covariance, rows, self._scorer, detail) if wanted else None,
+            self._read(covariance_at, rows, self._scorer, detail) if wanted else None,
             curvature=mean_curvature(self._problem, rows.fitted),
             replicates=rows.replicates,
         )
@@ -228,13 +222,13 @@ def _revisit(problem: Problem, solution: Solution[None], read: Callable[..., Any
     return revisit(problem, solution, lambda local: read(local, *arguments))
 
 
-def _error_of(local: LocalModel, problem: Problem, rows: Rows, scorer: Scorer) -> Array:
+def error_at(local: LocalModel, problem: Problem, rows: Rows, scorer: Scorer) -> Array:
     if local.problem.loss.kinked:
         # What a leverage at a kink lacks of 1 must be that of this envelope, whichever solver gave the rows.
         rows = rows._replace(leverage=local.d * local.row_variances())
     return error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
 
 
-def _covariance(local: LocalModel, rows: Rows, scorer: Scorer, detail: Detail) -> CovarianceTerms:
+def covariance_at(local: LocalModel, rows: Rows, scorer: Scorer, detail: Detail) -> CovarianceTerms:
     sensitivity = scorer.sensitivity(rows.fitted, rows.predictions)
     return at_full_fit(local, rows.predictions, scorer, sensitivity, detail, sampled=True)

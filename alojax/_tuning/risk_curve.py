@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .._backend.arrays import Array, to_numpy, xp
+from .._backend.arrays import Array, Numeric, to_numpy, xp
 from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.control import map_together
@@ -24,7 +24,7 @@ from .._inputs.splits import as_groups, by_row_or_group
 from .._linalg.matrix_free import without_noise
 from .._model.function import name_of
 from .._model.metric import default_of, orientation, runs_on_host, size_of
-from .._model.model import Model, with_strength
+from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.priority import error_scale, leaving_leverage
@@ -88,6 +88,22 @@ class Verdict(NamedTuple):
     error: Array
 
 
+class Posed(NamedTuple):
+    """Checked inputs, and their problem."""
+
+    inputs: Inputs
+    prepared: Prepared
+
+
+def require_searchable(name: str, model: Model) -> None:
+    """Raise unless the public call of this name can vary the model's strength."""
+    if model.penalty is None or not model.penalty.has_strength:
+        lack = "the model has no penalty" if model.penalty is None else f"{name_of(model.penalty)} has no strength"
+        raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
+    if is_transforming():
+        raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
+
+
 class RiskCurve:
     """Evaluates strengths by the fastest sweep, which gives ALO by rows, or with that as a guide by another estimator.
 
@@ -95,6 +111,8 @@ class RiskCurve:
     ----------
     name
         The public call, for messages.
+    posed
+        The arguments, if they have been checked and posed already.
 
     Attributes
     ----------
@@ -113,14 +131,12 @@ class RiskCurve:
         estimator: Estimator,
         bar: "tqdm[Any]",
         mesh: Any = None,
+        posed: Posed | None = None,
     ) -> None:
-        model, inputs, options = arguments[0], estimator.checked(*arguments), Options(probing=estimator.probing)
-        if model.penalty is None or not model.penalty.has_strength:
-            lack = "the model has no penalty" if model.penalty is None else f"{name_of(model.penalty)} has no strength"
-            raise ValueError(f"{name} varies the penalty's strength, but {lack}. Use Ridge or Lasso, or call loo.")
-        if is_transforming():
-            raise ValueError(f"{name} adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
-        self._prepared, self._scorer = _prepare(inputs, estimator.frequency, options)
+        inputs, options = posed.inputs if posed else estimator.checked(*arguments), Options(probing=estimator.probing)
+        require_searchable(name, arguments[0])
+        self._prepared = posed.prepared if posed else prepare_checked(inputs, options)
+        self._scorer = _scorer_of(inputs, estimator.frequency)
         self._arguments, self._inputs, self._estimator, self._bar = arguments, inputs, estimator, bar
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
         self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
@@ -219,17 +235,16 @@ class RiskCurve:
         batch, features = entry.solved.batch, self._prepared.coordinates.features
         theta, status = entry.pick((batch.theta, batch.status))
         fit = (
-            _fit(self._prepared, (theta, status, as_floats(entry.strength))) if on_host() else entry.pick(entry.fits())
+            fit_at(self._prepared, (theta, status, as_floats(entry.strength)))
+            if on_host()
+            else entry.pick(entry.fits())
         )
         fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=xp.array(features.rows))
         return SweepReview(self._general, self._scorer, entry, fit)
 
     def scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""
-        if self._scorer.pooled or risk.status != Status.OK:
-            return float(np.nan_to_num(size_of(self.sign * risk.value, self.sign)))
-        scale = error_scale(self.problem, self._scorer, _values(self._scorer, risk.predictions))
-        return float(np.nan_to_num(scale) / np.sum(np.asarray(self._scorer.tested)))
+        return scale_of(self.problem, self._scorer, risk.predictions, risk.value) if risk.status == Status.OK else 0.0
 
     def warn_if_unreliable(self, risk: Risk, strength: float) -> None:
         if not risk.reliable:
@@ -277,13 +292,30 @@ class RiskCurve:
 
     @np.errstate(all="ignore")
     def _floors(self, rows: Rows) -> np.ndarray:
-        """The risk if each row's step is too long by the square of its leverage. A row that has none keeps its fit."""
-        fitted, predictions, leverage = to_numpy((rows.fitted, rows.predictions, rows.leverage))
-        shares = 1 - np.asarray(leaving_leverage(self.problem, leverage, self._scorer.fraction)) ** 2
-        unknown, outputs = np.isnan(predictions), (1,) * (fitted.ndim - 2)
-        shortened = np.where(unknown, fitted, fitted + shares.reshape(shares.shape + outputs) * (predictions - fitted))
-        too_many = unknown.reshape(*shares.shape, -1).any(axis=2).sum(axis=1) > _MOST_UNDETERMINED
-        return np.where(too_many, np.nan, np.asarray(self._scorer.risks(shortened.astype(fitted.dtype))))
+        """The risk of the `shortened` steps, unless too many rows have none."""
+        rows = to_numpy(rows)
+        too_many = (
+            np.isnan(rows.predictions).reshape(*rows.leverage.shape, -1).any(axis=2).sum(axis=1) > _MOST_UNDETERMINED
+        )
+        return np.where(
+            too_many, np.nan, np.asarray(self._scorer.risks(shortened(self.problem, rows, self._scorer.fraction)))
+        )
+
+
+def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeric) -> float:
+    """What errors in the risk of these held-out predictions are relative to."""
+    if scorer.pooled:
+        sign = orientation(scorer.metric)
+        return float(np.nan_to_num(size_of(sign * value, sign)))
+    scale = error_scale(problem, scorer, _values(scorer, predictions))
+    return float(np.nan_to_num(scale) / np.sum(np.asarray(scorer.tested)))
+
+
+@compiled
+def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
+    """The predictions if each step is too long by the square of its row's leverage. A row with none keeps its fit."""
+    shares = problem.by_row(1 - leaving_leverage(problem, rows.leverage, fraction) ** 2)
+    return xp.where(xp.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
 
 
 _values = compiled(Scorer.values)
@@ -297,19 +329,24 @@ def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 
 
 @compiled
-def _prepare(inputs: Inputs, frequency: bool, options: Options) -> tuple[Prepared, Scorer]:
-    prepared, (_, y, weights, _) = prepare(inputs.model, inputs.data, options), inputs.data
-    scorer = Scorer(inputs.metric, prepared.given.loss, y, weights, frequency, None)
-    # Nothing was traced, so everything has been checked.
-    return prepared._replace(coordinates=prepared.coordinates.replace(valid=xp.array(True))), scorer
+def prepare_checked(inputs: Inputs, options: Options) -> Prepared:
+    """Nothing was traced, so everything is known to be valid."""
+    prepared = prepare(inputs.model, inputs.data, options)
+    return prepared._replace(coordinates=prepared.coordinates.replace(valid=xp.array(True)))
+
+
+@compiled
+def _scorer_of(inputs: Inputs, frequency: bool) -> Scorer:
+    return Scorer(inputs.metric, loss_of(inputs.model), inputs.data.y, inputs.data.weights, frequency, None)
 
 
 @compiled
 def _fits(prepared: Prepared, batch: Batch, strengths: Array) -> Fit:
-    return map_together(functools.partial(_fit, prepared), (batch.theta, batch.status, strengths))
+    return map_together(functools.partial(fit_at, prepared), (batch.theta, batch.status, strengths))
 
 
-def _fit(prepared: Prepared, solved: tuple[Array, Array, Array]) -> Fit:
+def fit_at(prepared: Prepared, solved: tuple[Array, Array, Array]) -> Fit:
+    """From a solution, its status and its strength. It lacks its kernel."""
     theta, status, strength = solved
     here = prepared._replace(given=prepared.given.replace(strength=strength))
     return replaced(here.fit(Solution(theta, status, None), differentiable=False), _kernel=None, _rows=None)

@@ -9,27 +9,33 @@ from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
 from .._model.model import Model, with_strength
 from .._risk.covariance import Detail
-from .confirmation import Confirmation
+from .confirmation import confirm
 from .line_search import LineSearch
 from .one_se import Rule, within_one_se
-from .risk_curve import RiskCurve
+from .risk_curve import Posed, RiskCurve
 from .tuned import Tuned, describe_limit
 
 
 def tune_strength(
-    model: Model, X: Any, y: Any, estimator: Estimator, detail: Detail, mesh: Any = None, rule: Rule = "min"
+    model: Model,
+    X: Any,
+    y: Any,
+    estimator: Estimator,
+    detail: Detail,
+    mesh: Any = None,
+    rule: Rule = "min",
+    posed: Posed | None = None,
 ) -> Tuned:
     """Search the strengths, and confirm the best."""
     with progress("tune") as bar:
-        curve = RiskCurve("tune", (model, X, y), estimator, bar, mesh)
+        curve = RiskCurve("tune", (model, X, y), estimator, bar, mesh, posed)
         search = LineSearch(curve)
         search.explore()
         search.refine()
         if curve.tolerance is None:
             best, review = search.best, curve.review(search.visit(search.best.strength)[1])
         else:
-            confirmation = Confirmation(curve, search, curve.tolerance)
-            best, review = confirmation.best, confirmation.review
+            best, review = confirm(curve, search, curve.tolerance)
         if rule == "1se" and best.cost < np.inf:
             best, review = within_one_se(curve, search, best, review)
         risk = review.risk(detail)
