@@ -11,6 +11,7 @@ from .._backend.arrays import to_backend
 from .._data.status import quiet
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
+from .._inputs.neighbors import Neighbors, groups_or_neighbors
 from .._inputs.splits import listed_folds
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import HeldMetric, as_metric
@@ -62,7 +63,7 @@ class Estimator:
     offset: Numbers | None = None
     metric: HeldMetric = None
     frequency: bool = False
-    groups: ArrayLike | None = None
+    groups: ArrayLike | Neighbors | None = None
     tolerance: float | None = None
     """The relative error that a search allows in the values of ALO that decide its choice, or None for any."""
 
@@ -116,8 +117,10 @@ def as_estimator(
         )
     whole = functools.partial(estimator, **{name: value for name, value in given.items() if _is_set(value)})
     options = {name: value for name, value in whole.keywords.items() if name not in (*_COMMON, "uncertainty")}
+    neighbors = options.pop("neighbors", None)
     common: dict[str, Any] = {name: whole.keywords.get(name) for name in _COMMON}
     common |= {"frequency": bool(common["frequency"]), "metric": as_metric(common["metric"]) and common["metric"]}
+    common["groups"] = groups_or_neighbors(common["groups"], neighbors)
     if "folds" in options:
         # A splitter may shuffle anew at each call, and a generator can be read only once.
         options["folds"] = listed_folds(options["folds"], X, y, common["groups"])

@@ -4,9 +4,10 @@ import numbers
 from typing import Any
 
 from .._data.frames import columns_of
-from .._data.types import ArrayLike, BlackBox, Folds, Key, MatrixLike, Numbers
+from .._data.types import ArrayLike, BlackBox, Folds, Key, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import checked
 from .._inputs.entry import entry_point
+from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
 from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
@@ -31,9 +32,10 @@ def loo(
     metric: MetricLike | None = None,
     frequency: bool = False,
     groups: ArrayLike | None = None,
+    neighbors: NeighborsLike | None = None,
     uncertainty: bool = True,
 ) -> Risk:
-    """The leave-one-out risk, by refitting without each row or group.
+    """The leave-one-out risk, by refitting without each row, group or neighborhood.
 
     With ``tol=0`` it works under ``jit``, ``vmap`` and ``grad``. Other arguments are those of `alo`.
 
@@ -54,7 +56,7 @@ def loo(
     """
     if not (isinstance(tol, numbers.Real) and 0 <= tol < 1):
         raise ValueError(f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01.")
-    call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
+    call = _Call(model, X, y, weights, offset, metric, frequency, groups_or_neighbors(groups, neighbors), uncertainty)
     return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol))
 
 

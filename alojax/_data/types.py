@@ -53,6 +53,9 @@ Numbers: TypeAlias = float | ArrayLike
 PerColumnLike: TypeAlias = ArrayLike | Mapping[Any, Hashable]
 """A value for each column: in their order or, as a dict or a pandas series, by their names."""
 
+NeighborsLike: TypeAlias = int | MatrixLike
+"""A number of rows on each side, or a boolean matrix that marks each row's neighbors."""
+
 Key: TypeAlias = int | Array
 """A seed, or a JAX key."""
 

@@ -1,8 +1,8 @@
-"""Which rows are held out together: single rows, groups, folds or one test set."""
+"""Which rows are held out together: single rows, groups, neighborhoods, folds or one test set."""
 
 import numpy as np
 
-from .._backend.arrays import Array, gather, ratio, segment_sum, xp
+from .._backend.arrays import Array, gather, overwrite, ratio, segment_sum, xp
 from .._backend.tree import Tree, static
 
 _BUCKET_RATIO = 4
@@ -10,7 +10,7 @@ _BUCKET_RATIO = 4
 
 
 class Sets(Tree):
-    """Disjoint sets of rows, numbered from 0. Sets made on the host hold NumPy arrays, which stay concrete under jit.
+    """Sets of rows, numbered from 0. Sets made on the host hold NumPy arrays, which stay concrete under jit.
 
     Attributes
     ----------
@@ -28,6 +28,9 @@ class Sets(Tree):
     blocks
         If each set's fit sees only earlier rows, the rows are taken to be in time order, where neighbours' errors are
         dependent. So many runs of consecutive test rows are then the observations of a standard error. Otherwise 0.
+    overlap
+        0 if the sets are disjoint. Otherwise they are neighborhoods, of this mean size. Each row then has a set of its
+        own, and is the first of its ``members``. The others leave with it, but are predicted by their own sets.
     """
 
     labels: Array
@@ -37,6 +40,7 @@ class Sets(Tree):
     complete: bool = static(default=True)
     rescale: bool = static(default=False)
     blocks: int = static(default=0)
+    overlap: float = static(default=0.0)
 
     @property
     def single(self) -> bool:
@@ -50,16 +54,45 @@ class Sets(Tree):
 
     def absent(self, index: Array | int) -> Array:
         """The rows that the fit for a set, or for each of several, does not see."""
+        if self.overlap:
+            return self._neighbors_of(xp.asarray(index))
         own = self.labels == xp.asarray(index)[..., None]
         return own if self.unused is None else own | xp.asarray(self.unused)[index]
 
     def sum(self, values: Array) -> Array:
-        """From an entry per row to a total per set."""
+        """From an entry per row to a total per set, over the rows that it predicts."""
         return values if self.single else segment_sum(values, self.labels, self.count)
 
     def to_rows(self, values: Array) -> Array:
         """From an entry per set to one per row, with 0 for the rows in no set."""
         return values if self.single else gather(values, self.labels)
+
+    def sum_absent(self, values: Array) -> Array:
+        """`sum` over all of each set's members."""
+        if not self.overlap:
+            return self.sum(values)
+        return xp.concatenate([gather(values, bucket).sum(axis=1) for bucket in self.members])
+
+    def covering(self, values: Array) -> Array:
+        """From a number per set to each row's total over the sets that it is a member of."""
+        if not self.overlap:
+            return self.to_rows(values)
+        widths = np.repeat([bucket.shape[1] for bucket in self.members], [len(bucket) for bucket in self.members])
+        members = xp.concatenate([bucket.ravel() for bucket in self.members])
+        return segment_sum(xp.repeat(values, widths), members, len(self.labels))
+
+    def shares(self) -> Array | float:
+        """The factor on a row's value with which the squares of `sum_absent` count that row once."""
+        return self.covering(xp.ones(self.count)) ** -0.5 if self.overlap else 1.0
+
+    def _neighbors_of(self, index: Array) -> Array:
+        flat, rows, start = index.ravel(), len(self.labels), 0
+        absent = xp.zeros((len(flat), rows + 1), bool)
+        for bucket in self.members:
+            inside = (flat >= start) & (flat < start + len(bucket))
+            members = xp.where(inside[:, None], xp.asarray(bucket)[xp.clip(flat - start, 0, len(bucket) - 1)], rows)
+            absent, start = overwrite(absent, (xp.arange(len(flat))[:, None], members), True), start + len(bucket)
+        return absent[:, :rows].reshape(*index.shape, rows)
 
     def leading(self, size: int) -> Array:
         """(sets, size). The first members of each set."""
@@ -78,20 +111,38 @@ def single_rows(rows: int) -> Sets:
 def from_labels(labels: np.ndarray, unused: np.ndarray | None = None) -> tuple[Sets, np.ndarray]:
     """Sets from labels 0, 1, ..., with −1 for no set. Also returns the label of each set, since they are renumbered."""
     rows, sizes = len(labels), np.bincount(labels[labels >= 0])
-    depth = np.floor(np.log(sizes.max() / sizes) / np.log(_BUCKET_RATIO))
-    order = np.argsort(depth, kind="stable")
+    order = np.argsort(_bucket_of(sizes), kind="stable")
     labels, sizes = np.append(np.argsort(order), len(order))[labels], sizes[order]
 
     shuffled = np.random.default_rng(0).permutation(rows)
     by_set, starts = shuffled[np.argsort(labels[shuffled], kind="stable")], np.cumsum(sizes) - sizes
-    members = []
-    for level in np.unique(depth):
-        bucket = depth[order] == level
+    members, kept = _in_buckets(by_set, starts, sizes, rows), None if unused is None else unused[order]
+    return Sets(labels.astype(np.int32), members, len(order), kept, int(sizes.sum()) == rows), order
+
+
+def from_neighborhoods(starts: np.ndarray, listed: np.ndarray) -> tuple[Sets, np.ndarray]:
+    """Row i leaves with ``listed[starts[i]:starts[i + 1]]``, which holds i too. Also returns the row of each set."""
+    rows, sizes = len(starts) - 1, np.diff(starts)
+    own = np.flatnonzero(listed == np.repeat(np.arange(rows), sizes))
+    listed = np.array(listed)
+    listed[own], listed[starts[:-1]] = listed[starts[:-1]], np.arange(rows)
+    order = np.argsort(_bucket_of(sizes), kind="stable")
+    members = _in_buckets(listed, starts[order], sizes[order], rows)
+    return Sets(np.argsort(order).astype(np.int32), members, rows, overlap=float(sizes.mean())), order
+
+
+def _bucket_of(sizes: np.ndarray) -> np.ndarray:
+    return np.floor(np.log(sizes.max() / sizes) / np.log(_BUCKET_RATIO))
+
+
+def _in_buckets(listed: np.ndarray, starts: np.ndarray, sizes: np.ndarray, rows: int) -> tuple[Array, ...]:
+    """`Sets.members`, for sets that are in the order of their buckets and begin at ``starts`` in a list of rows."""
+    members, buckets = [], _bucket_of(sizes)
+    for bucket in np.unique(buckets)[:, None] == buckets:
         places = np.arange(sizes[bucket].max())
-        found = by_set[np.minimum(starts[bucket, None] + places, rows - 1)]
+        found = listed[np.minimum(starts[bucket, None] + places, len(listed) - 1)]
         members.append(np.where(places < sizes[bucket, None], found, rows).astype(np.int32))
-    kept = None if unused is None else unused[order]
-    return Sets(labels.astype(np.int32), tuple(members), len(order), kept, int(sizes.sum()) == rows), order
+    return tuple(members)
 
 
 def in_time_blocks(blocks: int, weights: Array, tested: Array, groups: Sets | None) -> Array:

@@ -13,6 +13,7 @@ from .._backend.arrays import Array, put, xp
 from .._backend.compilation import compiled
 from .._backend.random import as_key, permutation, random_bits
 from .._data.types import ArrayLike, Key, MatrixLike, Numbers
+from .neighbors import Neighbors, in_local_order, neighborhoods
 from .sets import Sets, from_labels, single_rows
 
 _BLOCKS = 10
@@ -35,8 +36,11 @@ def by_row_or_group(groups: Split | None, rows: int) -> Split:
     return groups or Split(single_rows(rows), "row", np.arange(rows))
 
 
-def as_groups(groups: ArrayLike | None, rows: int) -> Split | None:
-    """One set per distinct label."""
+def as_groups(groups: ArrayLike | Neighbors | None, rows: int) -> Split | None:
+    """One set per distinct label, or per neighborhood."""
+    if isinstance(groups, Neighbors):
+        sets, owners = neighborhoods(groups, rows)
+        return Split(sets, "the neighborhood of row", owners) if sets.overlap > 1 else None
     return None if groups is None else _by_label("groups", "group", groups, rows)
 
 
@@ -61,6 +65,7 @@ def is_splitter(folds: object) -> bool:
 def listed_folds(folds: Any, X: MatrixLike, y: Any, groups: Any) -> Any:
     """``folds`` that can be read more than once. A splitter sees X, y and the groups as the user gave them."""
     if is_splitter(folds):
+        groups = None if isinstance(groups, Neighbors) else groups
         y, groups = (np.ravel(each) if np.shape(each)[1:] == (1,) else each for each in (_unless_traced(y), groups))
         return list(folds.split(X, y, groups))
     return list(folds) if isinstance(folds, Iterable) and not isinstance(folds, Sized) else folds
@@ -85,6 +90,9 @@ def as_test_set(test: Numbers, y: Array, weights: Array, groups: Split | None, k
         return _keeping_groups(_named(np.where(mask, 0, -1), in_time_order=_precedes(~mask, mask)), groups)
     if given.dtype.kind != "f" or not 0 < given < 1:
         raise ValueError(f"test is {test!r}, and must be a share between 0 and 1 or a boolean mask of the rows.")
+    if groups is not None and groups.sets.overlap:
+        places = np.argsort(in_local_order(groups.sets))
+        return _keeping_groups(_named(np.where(places >= min((1 - given) * rows, rows - 1), 0, -1)), groups)
     if groups is not None:
         order, sizes = _shuffled_groups(groups, key)
         count = int(np.argmin(abs(np.cumsum(sizes[order])[:-1] - given * rows))) + 1
@@ -108,6 +116,8 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
     for what, rows in needs:
         staying = rows & (weights > 1) if frequency and sets.single else np.zeros_like(rows)
         gone = np.bincount(np.asarray(sets.labels), rows & ~staying, sets.count + 1)[:-1]
+        if sets.overlap:
+            gone = np.concatenate([np.append(rows, False)[bucket].sum(axis=1) for bucket in sets.members])
         gone += 0 if sets.unused is None else np.count_nonzero(np.asarray(sets.unused) & rows, axis=1)
         if (gone == rows.sum()).any():
             raise ValueError(
@@ -202,6 +212,8 @@ def _by_count(folds: object, y: Array, weights: Array, groups: Split | None, key
     count = int(given)
     if groups is None:
         return Split(_dealt(as_key(key), y, weights, count, classes), "fold", np.arange(count))
+    if groups.sets.overlap:
+        return _keeping_groups(_named(np.argsort(in_local_order(groups.sets)) * count // most), groups)
     # Largest first, each group joins the fold that has fewest rows.
     order, sizes = _shuffled_groups(groups, key)
     loads, fold_of = [(0, fold) for fold in range(count)], np.zeros(most, int)
@@ -213,6 +225,16 @@ def _by_count(folds: object, y: Array, weights: Array, groups: Split | None, key
 
 
 def _keeping_groups(split: Split, groups: Split | None) -> Split:
+    """A fold must hold whole groups. It cannot hold whole neighborhoods, so its rows' neighbors are not trained on."""
+    if groups is not None and groups.sets.overlap:
+        own = np.asarray(split.sets.labels) == np.arange(split.sets.count)[:, None]
+        near = np.zeros((len(own), own.shape[1] + 1), bool)
+        for bucket in groups.sets.members:
+            folds, places = np.nonzero(own[:, bucket[:, 0]])
+            near[folds[:, None], bucket[places]] = True
+        unused = near[:, :-1] & ~own
+        unused |= False if split.sets.unused is None else split.sets.unused
+        return split._replace(sets=split.sets.replace(unused=unused))
     if groups is not None:
         pairs = np.unique(np.column_stack([groups.sets.labels, split.sets.labels]), axis=0)
         if len(pairs) > groups.sets.count:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, Index, gather, overwrite, stop_gradient, xp
+from .._backend.choice import on_host
 from .._backend.control import in_chunks
 from .._backend.lapack import inverses
 from .._backend.memory import CHUNK_NUMBERS
@@ -35,8 +36,9 @@ def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
     for members in sets.members:
         found = _in_blocks(local, members, local.g, xp.ones(rows))
         known = local.factor.error * found.amplification < tolerance
-        shift = overwrite(shift, members, xp.where(known, found.shifts.T, np.nan).T)
-        leverage = overwrite(leverage, members, found.leverage)
+        own = np.s_[:, : 1 if sets.overlap else None]
+        shift = overwrite(shift, members[own], xp.where(known, found.shifts[own].T, np.nan).T)
+        leverage = overwrite(leverage, members[own], found.leverage[own])
     return Rows(local.z, local.z + shift[:rows], leverage[:rows])
 
 
@@ -50,9 +52,13 @@ def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
     return Rows(local.z, local.z + on_rows(known, shift, np.nan), xp.trace(leverage, axis1=1, axis2=2))
 
 
-def set_steps(local: LocalModel, sets: Sets, slopes: Array) -> tuple[Array, Array]:
-    """For each set, the step that slopes on its rows cause once it is gone, and how much that amplifies errors."""
-    found = [_in_blocks(local, members, slopes, xp.ones(len(slopes))) for members in sets.members]
+def set_steps(local: LocalModel, sets: Sets, slopes: Array, of_metric: bool = False) -> tuple[Array, Array]:
+    """For each set, the step that slopes on its rows cause once it is gone, and how much that amplifies errors.
+
+    Those ``of_metric`` count only on the rows that the set predicts.
+    """
+    first_only = of_metric and bool(sets.overlap)
+    found = [_in_blocks(local, members, slopes, xp.ones(len(slopes)), first_only) for members in sets.members]
     return xp.concatenate([each.steps for each in found]), xp.concatenate([each.amplification for each in found])
 
 
@@ -73,8 +79,8 @@ def output_variances(local: LocalModel) -> Array:
     return in_chunks(of_rows, len(local.z), CHUNK_NUMBERS // 4 // (local.z.shape[1] * len(local.theta)))
 
 
-def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array) -> Blocks:
-    """``members`` is (blocks, rows), padded with the number of rows."""
+def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array, first_only: bool = False) -> Blocks:
+    """``members`` is (blocks, rows), padded with the number of rows. The slopes may count on the ``first_only``."""
     problem, (count, width) = local.problem, members.shape
     outputs = local.z.shape[1] if problem.couples_outputs else 1
     size = outputs * problem.design.size
@@ -84,10 +90,11 @@ def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array
     def of_chunk(chunk: Index) -> Blocks:
         own = xp.asarray(members)[chunk]
         flat, shape = own.ravel(), (len(own), width * outputs, size)
-        white, d = local.whiten(xp.minimum(flat, len(slopes) - 1)), gather(local.d, flat)
+        white, d = _whitened(local, xp.minimum(flat, len(slopes) - 1)), gather(local.d, flat)
         white = xp.asarray(white.reshape(-1, outputs * size)).reshape(white.shape)  # in the order of its axes
         curved = (d.astype(white.dtype) @ white if problem.has_blocks else d[:, None, None] * white).reshape(shape)
         white, right = white.reshape(shape), gather(sides, flat).reshape(*shape[:2], -1)
+        right = right * (np.arange(width * outputs) < outputs)[:, None] if first_only else right
         solved, shares = local.solve(white), xp.repeat(gather(fraction, own), outputs, axis=1)[..., None]
         if width * outputs <= size:
             inverse = inverses(xp.eye(width * outputs) - shares * (curved @ solved.mT))
@@ -103,6 +110,14 @@ def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array
         )
 
     return in_chunks(of_chunk, count, CHUNK_NUMBERS // max(width * outputs * size, 1))
+
+
+def _whitened(local: LocalModel, rows: Array) -> Array:
+    """Neighborhoods share their rows, which the host whitens once."""
+    if not on_host():
+        return local.whiten(rows)
+    distinct, places = np.unique(rows, return_inverse=True)
+    return local.whiten(distinct)[places] if 2 * len(distinct) < len(rows) else local.whiten(rows)
 
 
 def _amplification(inverse: Array) -> Array:

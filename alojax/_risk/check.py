@@ -58,18 +58,20 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
         return xp.zeros(())
     groups, design = scorer.groups, (local.support or local).problem.design
     index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE)
-    by_group = groups and [set_steps(local, groups, slopes)[0][index] for slopes in (local.g, sensitivity.slopes)]
+    by_group = groups and (set_steps(local, groups, local.g), set_steps(local, groups, sensitivity.slopes, True))
     form = local.problem.form
     if isinstance(form, SmoothedPenalty):
         assert isinstance(local.factor, RootFactor)
         form = with_reach(local.problem, local.theta, local.d, local.factor.root)
 
     def of_chunk(chunk: Index) -> Array:
-        gone = 1.0 * (index[chunk][:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels))
+        own = 1.0 * (index[chunk][:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels))
+        gone = own if groups is None else 1.0 * groups.absent(index[chunk])
         kept = 1 - gone * scorer.fraction
         if by_group:
-            pairs = zip(by_group, (local.g, sensitivity.slopes), strict=True)
-            step, adjoint = (_respond(local, steps[chunk], kept, gone, slopes) for steps, slopes in pairs)
+            steps, adjoints = (each[index[chunk]] for each, _ in by_group)
+            step = _respond(local, steps, kept, gone, local.g)
+            adjoint = _respond(local, adjoints, kept, own, sensitivity.slopes)
         else:
             step, adjoint = _row_responses(local, index[chunk], kept, gone, scorer.fraction, sensitivity.slopes)
         causes = [] if local.problem.quadratic else [_by_curvature(local, rows, form, step, adjoint, kept)]

@@ -27,6 +27,8 @@ _SAMPLE, _SAMPLE_WITHOUT_FACTOR = 512, 128
 _SEARCH_WORK, _MOST_NUMBERS = 5e8, 2**25
 """The host sums the pair term over a sample: in a search if all rows would take more than so many operations, and
 anywhere if they would take more than so many numbers, or a solve each."""
+_OVERLAP_WORK = 1e9
+"""In operations, to find which neighborhoods of a panel overlap."""
 
 
 class Detail(enum.IntEnum):
@@ -85,11 +87,13 @@ def at_full_fit(
     repeats = 1 / scorer.fraction if groups is None else xp.ones(groups.count)
 
     pairs = None
-    if detail == Detail.PAIRS or problem.outputs is not None or (groups is not None and groups.count <= PANEL):
+    if groups is not None and groups.overlap:
+        pairs = _between_neighborhoods(local, groups, metric, own)
+    elif detail == Detail.PAIRS or problem.outputs is not None or (groups is not None and groups.count <= PANEL):
         size = PANEL if problem.outputs is None else PANEL // 4
         index = _panel(len(repeats), size if isinstance(local.factor, RootFactor) else _SAMPLE_WITHOUT_FACTOR)
         pairs = _counted(_products(local, scorer, index, metric, own), repeats, index)
-    if pairs is not None and (problem.outputs is not None or len(pairs) == len(repeats)):
+    if pairs is not None and (problem.outputs is not None or len(pairs) == len(repeats) or (groups and groups.overlap)):
         pair = pair_term(pairs)
     else:
         rows, inflation = _rows_for_pair_term(
@@ -139,11 +143,7 @@ def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Arra
     """For some rows or groups: the step that each one's metric causes once it is gone, and its whitened gradient."""
     problem, groups = local.problem, scorer.groups
     if groups is not None:
-        # A group that alone determines a direction has no step. Short of that, its own term may swamp the others'.
-        steps, amplification = set_steps(local, groups, metric)
-        left = xp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), steps, 0)[
-            index
-        ]
+        left = _metric_steps(local, groups, metric)[index]
         if problem.outputs is None:
             return left, groups.sum(local.whiten(slice(None))[:, 0] * own[:, None])[index]
         gradients = map_in_turn(lambda group: problem.transposed_times(on_rows(groups.labels == group, own)), index)
@@ -155,6 +155,24 @@ def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Arra
         )
     headings = _headings(local, white[:, 0], local.d[index], scorer.fraction[index])
     return headings * metric[index][:, None], white[:, 0] * own[index][:, None]
+
+
+def _metric_steps(local: LocalModel, groups: Sets, metric: Array) -> Array:
+    """A group that alone determines a direction has no step. Short of that, its own term may swamp the others'."""
+    steps, amplification = set_steps(local, groups, metric, of_metric=True)
+    return xp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), steps, 0)
+
+
+def _between_neighborhoods(local: LocalModel, sets: Sets, metric: Array, own: Array) -> Array:
+    """``D`` on a panel of neighborhoods, summed over each as the rows' own terms are.
+
+    Those terms hold the covariance of neighborhoods that share a row, so such pairs are left out here.
+    """
+    index = _panel(sets.count, int(np.clip((_OVERLAP_WORK / sets.count) ** 0.5, _SAMPLE_WITHOUT_FACTOR // 2, _SAMPLE)))
+    members = sets.absent(index) * sets.shares()
+    left = members @ sets.to_rows(_metric_steps(local, sets, metric))
+    right = local.factor.whiten(local.problem.transposed_times(local.problem.by_row(members) * own))
+    return xp.where(members @ members.T > 0, 0, -sets.count / len(index) * (left @ right.T))
 
 
 def _headings(local: LocalModel, white: Array, d: Array, fraction: Array) -> Array:

@@ -44,7 +44,7 @@ def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvatur
         return xp.zeros((), predictions.dtype)
     y, weights, share = scorer.y, scorer.weights, scorer.tested / total(scorer.tested)
     gone, positives = (
-        scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum(array))
+        scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum_absent(array))
         for array in (weights, weights * y)
     )
     level = (total(weights * y) - positives) / (total(weights) - gone) / curvature

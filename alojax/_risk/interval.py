@@ -83,7 +83,7 @@ def _risk_ends(
     count = xp.minimum(_clusters(variance), xp.sum((sample.tested > 0) / fraction, axis=-1))
     se, quantile = standard_error(variance, value, average), _student(table, count - 1)
 
-    skewness = _skewness(variance.own, se, fraction if variance.frequency else 1.0)
+    skewness = _skewness(variance.own, se, fraction if variance.frequency else variance.overlap or 1.0)
     margin = material_part(absolute_error_of(value, sample.error), se)
     low = value - se * _inverse_of_hall(quantile, skewness) - margin
     high = value - se * _inverse_of_hall(-quantile, skewness) + margin
@@ -101,14 +101,17 @@ def _risk_ends(
 def _difference_ends(variance: VarianceComponents, value: Array, table: Array, average: bool) -> tuple[Array, Array]:
     se, quantile = standard_error(variance, value, average), _student(table, _clusters(variance) - 1)
     # A difference does not keep the weights, without which the skewness of repeated rows is unknown.
-    skewness = xp.zeros_like(se) if variance.frequency else _skewness(variance.own, se, 1.0)
+    skewness = xp.zeros_like(se) if variance.frequency else _skewness(variance.own, se, variance.overlap or 1.0)
     low = value - se * xp.maximum(_inverse_of_hall(quantile, skewness), quantile)
     high = value - se * xp.minimum(_inverse_of_hall(-quantile, skewness), -quantile)
     return low.astype(value.dtype), high.astype(value.dtype)
 
 
 def _skewness(terms: Array, se: Array, fraction: Array | float) -> Array:
-    """That of the mean. The term of a row with r repeats is √r times that of one, so its cube is √r times too large."""
+    """That of the mean. The term of a row with r repeats is √r times that of one, so its cube is √r times too large.
+
+    Those of overlapping sums of m rows are likewise √m times too small.
+    """
     return xp.sum(ratio(terms, se[..., None]) ** 3 * xp.sqrt(fraction), axis=-1)
 
 

@@ -24,12 +24,14 @@ class VarianceComponents(Stored):
     ----------
     own, through
         What each row, or each group, adds as a test row and as a training row. In time order, the first entries are
-        those of the blocks, and the rest are 0.
+        those of the blocks, and the rest are 0. With neighbors they are sums over each neighborhood, as in the method
+        of overlapping batch means.
     pair, pairs, stepped
         As in `CovarianceTerms`. With no Hessian there is no covariance, and ``through`` and ``pair`` are None.
     clusters
-        If there are groups, their number, or in time order that of their blocks.
-    blocks
+        If there are groups, their number, or in time order that of their blocks. Neighborhoods count for as many
+        disjoint ones as would fill the rows.
+    blocks, overlap
         As in `Sets`.
     frequency
         Whether a row's term stands for as many observations as its weight.
@@ -46,6 +48,7 @@ class VarianceComponents(Stored):
     blocks: int = eqx.field(static=True, default=0)
     frequency: bool = eqx.field(static=True, default=False)
     greatest: float = eqx.field(static=True, default=math.inf)
+    overlap: float = eqx.field(static=True, default=0.0)
 
     def minus(self, other: "VarianceComponents") -> "VarianceComponents":
         """Those of a paired difference."""
@@ -53,7 +56,7 @@ class VarianceComponents(Stored):
         if not (self.pairs is None or other.pairs is None or self.through is None or other.through is None):
             through, pair = self.through - other.through, pair_term(self.pairs - other.pairs)
         own, stepped = self.own - other.own, self.stepped | other.stepped
-        return VarianceComponents(own, through, pair, None, stepped, self.clusters, self.blocks, self.frequency)
+        return replaced(self, own=own, through=through, pair=pair, pairs=None, stepped=stepped, greatest=math.inf)
 
     def describe(self, value: Array) -> str:
         """The standard error, for a summary."""
@@ -85,9 +88,10 @@ def variance_components(scorer: Scorer, predictions: Array, covariance: Covarian
         return centred_terms(segment_sum(values, labels, length), segment_sum(weights, labels, length), xp.ones(()))
 
     own, count = terms_of(scorer.values(predictions), scorer.tested)
-    clusters = None if groups is None else count.round().astype(xp.int32)
+    clusters = None if groups is None else xp.maximum(count, 2 * bool(groups.overlap)).round().astype(xp.int32)
     frequency, greatest = scorer.frequency and not blocks, greatest_value(scorer.metric, scorer.y, predictions)
     found = VarianceComponents(own / weight, None, None, None, xp.array(False), clusters, blocks, frequency, greatest)
+    found = replaced(found, overlap=0.0 if groups is None or blocks else groups.overlap)
     if covariance is None:
         return found
     through, _ = terms_of(covariance.through, covariance.trained)
@@ -100,6 +104,10 @@ def variance_components(scorer: Scorer, predictions: Array, covariance: Covarian
 def centred_terms(values: Array, weights: Array, fraction: Array, groups: Sets | None = None) -> tuple[Array, Array]:
     """Terms whose squares sum to the variance of ``Σ values`` given the weights, and the number of observations."""
     terms = values - weights * (total(values) / total(weights))
+    if groups is not None and groups.overlap:
+        shares = groups.shares()
+        count = total(weights) ** 2 / total(groups.sum_absent(shares * weights) ** 2)
+        return groups.sum_absent(shares * terms) * xp.sqrt(count / (count - 1)), count
     if groups is not None:
         terms, weights, fraction = groups.sum(terms), groups.sum(weights), xp.ones(())
     count = total((weights > 0) / fraction)

@@ -2,10 +2,9 @@
 
 import math
 
-import numpy as np
-
 from .._backend.choice import on_host
 from .._cv.estimator import Estimator
+from .._inputs.splits import as_groups, by_row_or_group
 from .._risk.check import CROWDED
 from .._solvers.margin import has_margin
 from .._solvers.problem import Problem
@@ -20,8 +19,8 @@ def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
     by_paths = on_host() and has_margin(problem) and estimator.groups is None and len(problem.y) <= _MOST_PATHS
     if not problem.loss.kinked or estimator.tolerance is None or by_paths:
         return None
-    most = len(problem.y) if estimator.groups is None else len(set(np.ravel(estimator.groups)))
-    return estimator.by_folds(min(_FOLDS, most))
+    split = by_row_or_group(as_groups(estimator.groups, len(problem.y)), len(problem.y))
+    return estimator.by_folds(min(_FOLDS, split.sets.count))
 
 
 def needs_folds(problem: Problem, cost: float, df: float) -> bool:

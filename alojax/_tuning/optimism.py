@@ -20,7 +20,7 @@ from .._backend.choice import backend_for, running_on
 from .._backend.precision import by_precision
 from .._backend.progress import progress
 from .._data.rows import by_row, on_rows, row_sums
-from .._inputs.sets import in_time_blocks
+from .._inputs.sets import Sets, from_labels, in_time_blocks, single_rows
 from .._model.metric import orientation
 from .._risk.scoring import Scorer
 from .adjoint import risk_and_slopes
@@ -85,25 +85,28 @@ class _Rows:
 
     def terms(self, shares: Array) -> np.ndarray:
         """From the rows' shares of a sum, an independent term of mean 0 for each observation."""
-        labels, scales, weights = self._layout
-        return np.bincount(labels, scales * (shares - weights * shares.sum()))
+        sets, scales, weights = self._layout
+        with running_on(backend_for(needs_host=True)):
+            return np.asarray(sets.sum_absent(scales * (shares - weights * shares.sum())))
 
     def multipliers(self, rng: np.random.Generator) -> np.ndarray:
         """Those of the rows' shares that give each of `terms` a random sign."""
-        labels, scales, weights = self._layout
-        signs = scales * rng.choice([-1.0, 1.0], labels.max() + 1)[labels]
+        sets, scales, weights = self._layout
+        with running_on(backend_for(needs_host=True)):
+            signs = scales * np.asarray(sets.covering(rng.choice([-1.0, 1.0], sets.count)))
         return signs - weights @ signs
 
     @functools.cached_property
-    def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's observation, the scale that allows for its repeats, and its share of the weight."""
-        scorer, rows = self.scorer, len(self.scorer.y)
-        labels: Array = np.arange(rows) if scorer.groups is None else scorer.groups.labels
-        if scorer.blocks:
-            with running_on(backend_for(needs_host=True)):
+    def _layout(self) -> tuple[Sets, np.ndarray, np.ndarray]:
+        """The observations, the scale that allows for each row's repeats or neighbors, and its share of the weight."""
+        scorer = self.scorer
+        with running_on(backend_for(needs_host=True)):
+            sets = scorer.groups or single_rows(len(scorer.y))
+            scales = np.sqrt(scorer.fraction) * sets.shares()
+            if scorer.blocks:
                 labels = in_time_blocks(scorer.blocks, scorer.weights, scorer.tested, scorer.groups)
-        scales = np.ones(rows) if scorer.blocks else np.sqrt(scorer.fraction)
-        return np.asarray(labels), scales, np.asarray(scorer.tested / scorer.tested.sum())
+                sets, scales = from_labels(np.unique(labels, return_inverse=True)[1])[0], np.ones_like(scales)
+        return sets, scales, np.asarray(scorer.tested / scorer.tested.sum())
 
 
 class _Derivative(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from .._backend.compilation import compiled
 from .._backend.progress import progress
 from .._data.types import ArrayLike
+from .._inputs.neighbors import Neighbors
 from .._inputs.splits import Split, as_folds, as_groups
 from .._risk.scoring import Scorer
 from .objective import Objective
@@ -17,13 +18,14 @@ from .space import REACH
 _FOLDS, _LENGTHS, _RESCALING = 10, (0.5, 1.0, 2.0, 4.0), 0.2
 
 
-def validated_step(objective: Objective, start: np.ndarray, groups: ArrayLike | None) -> np.ndarray:
+def validated_step(objective: Objective, start: np.ndarray, groups: ArrayLike | Neighbors | None) -> np.ndarray:
     """The position after the step, which is ``start`` unless the folds gain more than a standard error by it."""
     data, space = objective.data, objective.space
     split, scaling = as_groups(groups, len(data.y)), space.scaling()
     count = min(_FOLDS, len(data.y) if split is None else split.sets.count)
-    labels = np.asarray(as_folds(count, data.y, data.weights, split, 0, False).sets.labels)
-    folds = [objective.with_weights(data.weights * (labels != fold)) for fold in range(count)]
+    sets = as_folds(count, data.y, data.weights, split, 0, False).sets
+    labels, absent = np.asarray(sets.labels), np.asarray(sets.absent(np.arange(count)))
+    folds = [objective.with_weights(data.weights * ~own) for own in absent]
 
     whole = objective.at(start)
     evaluations = [each.at(start, whole.solution) for each in folds]
@@ -61,7 +63,7 @@ def validated_step(objective: Objective, start: np.ndarray, groups: ArrayLike | 
 
 
 def _error(differences: np.ndarray, split: Split | None) -> float:
-    terms = differences if split is None else np.bincount(split.sets.labels, differences)
+    terms = differences if split is None else np.asarray(split.sets.sum_absent(differences * split.sets.shares()))
     return float(terms.std() * len(terms) ** 0.5)
 
 
