@@ -6,9 +6,10 @@ from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
 from .._data.frames import columns_of
 from .._data.stored import replaced
-from .._data.types import ArrayLike, Key, MatrixLike, Numbers
+from .._data.types import ArrayLike, Key, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import Data, checked
 from .._inputs.entry import entry_point
+from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.sets import Sets
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
@@ -43,6 +44,7 @@ def alo(
     metric: MetricLike | None = None,
     frequency: bool = False,
     groups: ArrayLike | None = None,
+    neighbors: NeighborsLike | None = None,
     uncertainty: bool = True,
     jumps: bool = False,
     probes: int | None = None,
@@ -65,6 +67,10 @@ def alo(
         Whether weights count repeated rows, which leave one at a time. Otherwise a row leaves with all its weight.
     groups
         A label per row, as numbers or text. The rows of a group leave together, and standard errors are by group.
+    neighbors
+        For rows in time or space, whose errors are dependent: each row is predicted by the fit that lacks its neighbors
+        too, as in Wood's neighbourhood cross-validation. A whole number w stands for the w rows on each side. In a
+        sparse boolean matrix, row i marks those of row i. Standard errors allow for dependence among neighbors.
     uncertainty
         False skips the work for ``se`` and ``interval``.
     jumps
@@ -82,10 +88,11 @@ def alo(
     ConvergenceWarning, ReliabilityWarning
         If the fit failed or the result is not ``reliable``, unless the call is traced.
     """
+    groups = groups_or_neighbors(groups, neighbors)
     options = Options(exact=groups is not None, probing=as_probing(probes, key) if on_host() else Probing())
     options = options._replace(ties=not is_transforming())
     if groups is not None and probes is not None:
-        raise ValueError("probes cannot go with alo by groups. Leave it out, or give the groups to kfold or loo.")
+        raise ValueError("probes cannot go with alo by groups or neighbors. Leave it out, or give those to loo.")
     inputs = model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
     if split := as_groups(groups, len(data.y)):
         require_memory(model, data.X, data.outputs, exact=True)

@@ -5,13 +5,14 @@ for a new row ``x`` gives ``xᵀG xᵢ·sᵢ`` for every row at once. Sets that 
 """
 
 import contextlib
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, stop_gradient, xp
+from .._backend.arrays import Array, Index, put, stop_gradient, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.control import in_chunks
 from .._backend.memory import CHUNK_NUMBERS
@@ -22,10 +23,11 @@ from .._inputs.checks import Inputs
 from .._inputs.new_rows import NewRows
 from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
+from .._linalg.factor import RootFactor
 from .._model.kernel import kernel_matrix
 from .._solvers.diagnosis.case import Case, listed
 from .._solvers.diagnosis.causes import cause_of
-from .._solvers.least_norm import even_out, may_have_ties, ties_only_in_coefficients
+from .._solvers.least_norm import even_out
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, revisit, solve
 from .._solvers.options import Options
@@ -154,7 +156,7 @@ class HeldOutFits:
 
             return in_chunks(of_chunk, new.X.shape[0], max(width, 1))
 
-        return read(self._local()) if on_host() else revisit(self._prepared.problem, self._solution, read)
+        return read(self._local) if on_host() else revisit(self._prepared.problem, self._solution, read)
 
     def _step(self, local: LocalModel, request: Request) -> _Step:
         problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
@@ -176,13 +178,8 @@ class HeldOutFits:
         if not undetermined.any() and (refits.closed_form or (randomized and tolerance and error < TOLERATED_ERROR)):
             return rows.predictions, Status.OK, float(error)
 
-        tied = ties_only_in_coefficients(problem) and may_have_ties(problem, self._solution.theta, None)
-
         def keep(sets: np.ndarray, theta: Array) -> None:
-            if tied:
-                pairs = zip(sets, theta, strict=True)
-                theta = np.array([even_out(refits.without(index), own, np.array(True)) for index, own in pairs])
-            theta = np.reshape(theta, (len(sets), problem.outputs or 1, problem.design.size))
+            theta = _evened(self._local, theta).reshape(len(sets), problem.outputs or 1, problem.design.size)
             columns = np.flatnonzero(theta.any(axis=(0, 1)))
             self._refitted.append(_Solutions(sets, columns, theta[..., columns]))
 
@@ -196,6 +193,7 @@ class HeldOutFits:
             left = repair.error if repair.error > tolerance else 0.0
         return refitter.predictions, int(refitter.statuses.max()), left
 
+    @functools.cached_property
     def _local(self) -> LocalModel:
         """At the solution of least norm. Copies of a column share its coefficient there, and so its change."""
         if not np.array_equal(self._theta, self._solution.theta, equal_nan=True):
@@ -218,6 +216,18 @@ class HeldOutFits:
             one = local.by_target() if problem.shares_factor else local
             changes = one.move(one.solve(one.factor.whiten(rows)))[..., None] * slopes.reshape(len(slopes), -1)
         return self.sets.sum(changes.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def _evened(local: LocalModel, theta: Array) -> Array:
+    """Solutions of a lasso's refits, without their part in the null space of the full fit's active columns.
+
+    A shortcut gives one copy of a column all of the coefficient, which a new row may tell from the fit of least norm.
+    """
+    factor, index = local.factor, None if local.support is None else local.support.index
+    if index is None or not isinstance(factor, RootFactor) or factor.root.any(axis=1).all():
+        return theta
+    seen = factor.solve(local.problem.hessian_times(local.theta, local.d, theta[:, index]))
+    return put(theta, np.s_[:, index], seen)
 
 
 def _as_design_rows(prepared: Prepared, X: Any) -> Array:

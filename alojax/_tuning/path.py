@@ -13,7 +13,7 @@ from .._cv.estimator import as_estimator
 from .._data.arrays import as_array, require
 from .._data.domain import NONNEGATIVE
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
-from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import Named, entry_point
 from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
@@ -96,6 +96,7 @@ def path(
     metric: MetricLike | None = None,
     frequency: bool = False,
     groups: ArrayLike | None = None,
+    neighbors: NeighborsLike | None = None,
     estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool | str = True,
@@ -122,7 +123,16 @@ def path(
     """
     wanted = _requested(strengths)
     estimate = as_estimator(
-        estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+        estimator,
+        X,
+        y,
+        tol,
+        weights=weights,
+        offset=offset,
+        metric=metric,
+        frequency=frequency,
+        groups=groups,
+        neighbors=neighbors,
     )
     with progress("path") as bar:
         curve = RiskCurve("path", (model, X, y), estimate, bar, mesh)

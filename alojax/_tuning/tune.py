@@ -7,7 +7,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from .._cv.estimator import Estimator, as_estimator
-from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import entry_point
 from .._model.metric import MetricLike
 from .._model.model import Model, Over
@@ -36,6 +36,7 @@ def tune(
     metric: MetricLike | None = None,
     frequency: bool = False,
     groups: ArrayLike | None = None,
+    neighbors: NeighborsLike | None = None,
     estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool = True,
@@ -77,7 +78,16 @@ def tune(
         If nothing could be fitted.
     """
     bound = as_estimator(
-        estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
+        estimator,
+        X,
+        y,
+        tol,
+        weights=weights,
+        offset=offset,
+        metric=metric,
+        frequency=frequency,
+        groups=groups,
+        neighbors=neighbors,
     )
     tuned = search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh, rule)
     return with_parts(tuned, bound, X, y)
