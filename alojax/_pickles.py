@@ -19,9 +19,11 @@ from ._data.stored import RENAMED_FIELDS, jax_array
 from ._model.function import Function
 from ._model.links import (
     Decision,
+    HazardRanking,
     Identity,
     Labels,
     Log,
+    LogHazard,
     Logit,
     Margin,
     Ranking,
@@ -31,6 +33,7 @@ from ._model.links import (
 )
 from ._model.metric import BoundMetric
 from ._model.model import Model
+from ._model.shared import CumulativeLogit, Dispersed, LogTime, OfWholeRow, OwnShared
 from ._risk.diagnostics import Diagnostics
 from ._risk.result import Risk
 from ._risk.variance import VarianceComponents
@@ -47,6 +50,7 @@ from .penalties._sum import Sum
 _PRIVATE = (
     *(Difference, Variances, Sum, Function, Names, BoundMetric, Diagnostics, VarianceComponents),
     *(Decision, Identity, Labels, Log, Logit, Margin, Ranking, Returned, Supplied, Undeclared),
+    *(CumulativeLogit, Dispersed, HazardRanking, LogHazard, LogTime, OfWholeRow, OwnShared),
     *(jax_array, estimator_predictions, _call, _columns, _constant),
 )
 """What is stored but not exported. If one of these is renamed, its former name must stay in this module."""

@@ -17,9 +17,22 @@ from ._backend.arrays import Array, xp
 from ._data import domain as _domain
 from ._model import links as _links
 from ._model import metric as _metric
+from ._model.concordance import concordance_of
 from ._model.pooled import Pooled
+from ._model.risk_sets import SURVIVAL
 
-__all__ = ["Pooled", "absolute_error", "auc", "brier", "deviance", "error_rate", "log_loss", "r2", "squared_error"]
+__all__ = [
+    "Pooled",
+    "absolute_error",
+    "auc",
+    "brier",
+    "concordance",
+    "deviance",
+    "error_rate",
+    "log_loss",
+    "r2",
+    "squared_error",
+]
 
 _for_classes = functools.partial(_metric.Metric, reads=_links.Logit(), labels=_domain.BINARY)
 
@@ -78,6 +91,24 @@ def auc(y: Array, z: Array, weights: Array) -> Array:
     positives = weights * y
     area = positives @ (below + not_above) / (2 * positives.sum() * negatives[-1])
     return xp.where(xp.isnan(z).any(), xp.nan, area)
+
+
+@functools.partial(
+    _metric.Metric,
+    reads=_links.HazardRanking(),
+    pooled=True,
+    greater_is_better=True,
+    ranks=True,
+    label_columns=SURVIVAL,
+)
+def concordance(y: Array, z: Array, weights: Array) -> Array:
+    """Harrell's C of all rows together, for a ``y`` of (time, event), in O(n log n). Greater is better.
+
+    It is the share of the pairs, of an event and a row known to outlast it, in which the event has the higher hazard.
+    Ties count half, and a pair has the product of its weights. ``z`` rises with the hazard, as `Cox`'s does. For a loss
+    that has a mean, such as `Weibull`, a longer predicted time is a lower hazard.
+    """
+    return concordance_of(y, z, weights)
 
 
 @functools.partial(_metric.Metric, pooled=True, greater_is_better=True)

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from .arrays import Array, Numeric
+from .arrays import Array, Numeric, xp
 from .choice import on_host
 from .control import opaque
 from .derivatives import with_derivative
@@ -165,6 +165,14 @@ def plus_diagonal(matrix: Array, diagonal: Numeric) -> Array:
         return matrix + (diagonal * jnp.eye(len(matrix))).astype(matrix.dtype)
     np.einsum("ii->i", matrix)[:] += diagonal
     return matrix
+
+
+def dominant(matrices: Array, least: Array) -> Array:
+    """With each diagonal set to ``least``, and raised from there until it dominates, whatever the units."""
+    apart = matrices * (1 - (identity := xp.eye(matrices.shape[-1])))
+    roots = xp.where(least > 0, least**-0.5, 0)
+    others = xp.sum(xp.abs(apart) * roots[..., None, :], axis=-1) * roots
+    return apart + (least * xp.maximum(1.1 * others, 1))[..., None, :] * identity
 
 
 def _by_elimination(matrix: Array) -> Array:

@@ -19,7 +19,7 @@ from .._inputs.checks import Data
 from .._inputs.sets import Sets
 from .._inputs.sizes import is_worth_factoring
 from .._linalg.factor import RootFactor
-from .._model.model import Model
+from .._model.model import Model, loss_of
 from .._risk.blocks import leave_sets_out
 from .._risk.check import is_exact
 from .._risk.covariance import (
@@ -66,7 +66,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     """Exact or, outside a transformation, within a relative ``tolerance``."""
     rows, columns = data.X.shape
     tall = (rows >= 8 * columns and rows * columns**2 > 1e8) or not is_worth_factoring(rows, columns, data.X.size)
-    plan = plan._replace(tall=tall, vector=data.offset.ndim == 2)
+    plan = plan._replace(tall=tall, vector=data.offset.ndim == 2 or loss_of(model).couples_rows)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
     if model.standardize and not tolerance:
@@ -114,7 +114,8 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
             return leave_out(local, scorer.fraction)
         if (closed_form or not plan.folds) and isinstance(local.factor, RootFactor):
             return leave_sets_out(local, sets, tolerated_error())
-        return Rows(local.z, xp.full_like(local.z, np.nan), xp.full(len(local.z), np.nan))
+        fitted = problem.joined(local.z, local.d)
+        return Rows(fitted, xp.full_like(fitted, np.nan), xp.full(len(fitted), np.nan))
 
     if (specialized := specialized_for(problem)) and (found := specialized(problem, from_scratch(problem))):
         rows = from_specialized(found, scorer.fraction) if sets.single else None
@@ -147,7 +148,7 @@ def _at_own_scales(model: Model, data: Data, plan: Plan) -> Risk:
         return on_rows(sets.labels == index, found.z), found.status
 
     batch = batch_size_for_fits(sets.count, *data.X.shape)
-    predictions, statuses = accumulate(one, xp.zeros_like(problem.offset), sets.count, batch)
+    predictions, statuses = accumulate(one, problem.padded(xp.zeros_like(problem.offset)), sets.count, batch)
     return _finish(base, plan, predictions, statuses, xp.ones(sets.count, bool))
 
 
@@ -194,7 +195,7 @@ def _finish(
         error,
         covariance=terms,
         sets=sets,
-        curvature=problem.mean_curvature(problem.terms(fitted).d),
+        curvature=problem.mean_curvature(problem.terms(problem.linear(fitted)).d),
     )
     return as_risk(scorer, prepared.fit(solution), held, plan.detail)
 
@@ -212,7 +213,7 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
             moves = None if panel is None else within_fold(local, panel, index, scorer.fraction)
             if sets.complete:
                 return xp.zeros_like(scorer.weights), moves
-            return effect_on_risk(local, on_rows(own, scorer.terms(local.z)[1])), moves
+            return effect_on_risk(local, on_rows(own, scorer.terms(local.problem.joined(local.z, local.d))[1])), moves
 
         z, status, (through, moves), _ = refit(index, read)
         return (on_rows(own, z), through, refits.without(index).weights), (status, moves)

@@ -55,6 +55,14 @@ def as_array(name: str, value: Any, classes: bool = False) -> Array:
     return array
 
 
+def as_labels(y: Any, classes: bool = False) -> Array:
+    """``y``. The fields of a record array are its columns, flags last, so scikit-survival's become (time, event)."""
+    if isinstance(y, np.ndarray) and y.dtype.names:
+        names = sorted(y.dtype.names, key=lambda name: y.dtype[name].kind == "b")
+        y = np.stack([as_array(f"y's field {name!r}", y[name]) for name in names], axis=-1)
+    return as_array("y", y, classes)
+
+
 def as_matrix(X: MatrixLike) -> Array:
     """X as an array of rows and columns."""
     X, columns = as_array("X", X), columns_of(X)

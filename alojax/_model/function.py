@@ -17,6 +17,7 @@ R = TypeVar("R")
 _FURTHER = 64
 _LENGTHS = {
     "y": "Give y a column for each entry that is read.",
+    "shared": "Give Custom a start, shared=, with a value for each entry that is read.",
     "z": "Give Custom as many outputs as are read.",
 }
 
@@ -55,6 +56,10 @@ def traced_call(fn: Callable[..., R], role: str, remedy: str, *args: Array) -> R
     """Call a user's function. This runs while tracing, so it raises under any transformation."""
     try:
         return fn(*args)
+    except ValueError as error:
+        if "values to unpack" not in str(error):
+            raise
+        raise ValueError(f"The {role} unpacks a vector of another length: {error}. {remedy}") from error
     except (TypeError, IndexError, AttributeError) as error:
         raise ValueError(
             f"The {role} could not be traced by JAX: {str(error).splitlines()[0]} Use jax.numpy in place of NumPy and "
@@ -72,11 +77,12 @@ def call_for_scalar(fn: JaxFunction, role: str, remedy: str, *args: Array) -> Ar
     return jnp.asarray(value, dtype=float)
 
 
-def call_on_row(fn: JaxFunction, role: str, y: Array, z: Array) -> Array:
+def call_on_row(fn: JaxFunction, role: str, y: Array, z: Array, *shared: Array) -> Array:
     """`call_for_scalar` for a loss or a metric."""
     takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}"
     takes = takes if jnp.ndim(y) or jnp.ndim(z) else "the scalars y and z"
-    return call_for_scalar(fn, role, f"Write it for one row: it takes {takes}.", y, z)
+    takes += "".join(f", and then shared, whose start has the shape {jnp.shape(each)}" for each in shared)
+    return call_for_scalar(fn, role, f"Write it for one row: it takes {takes}.", y, z, *shared)
 
 
 def snapshot_in_range(

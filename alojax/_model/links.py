@@ -118,6 +118,28 @@ class Ranking(Identity):
         return not isinstance(source, Supplied)
 
 
+class LogHazard(Link):
+    """The logarithm of a hazard, up to a baseline that all rows share."""
+
+    holds: ClassVar[str] = "log relative hazards"
+
+    def mean(self, z: Array) -> Array:
+        raise ValueError(
+            "A relative hazard has no mean. Score it by concordance or the deviance, call survival for curves, or fit "
+            "Weibull()."
+        )
+
+
+class HazardRanking(Ranking):
+    """Any score that rises with the hazard, and so falls with the mean time."""
+
+    def of_mean(self, mean: Array) -> Array:
+        return -mean
+
+    def takes_as_is(self, source: Link) -> bool:
+        return isinstance(source, LogHazard)
+
+
 class Labels(Identity):
     """The classes that a black box predicts."""
 
@@ -153,8 +175,64 @@ def _mean_of_row(fn: JaxFunction, z: Array) -> Array:
     return jnp.asarray(traced_call(fn, "mean", "It takes one row's z.", z), float)
 
 
+class Shared(Link):
+    """That of a loss whose rows share ``count`` parameters.
+
+    Its predictions are `joined`: each row's ``z``, followed by those parameters in the unconstrained form in which they
+    are solved for. So they are held out, and reach a metric, as further outputs would.
+    """
+
+    count: int = eqx.field(static=True)
+
+    def natural(self, free: Array) -> Array:
+        """The parameters as the user sees them, from their unconstrained form."""
+        return free
+
+    def free(self, shared: Array) -> Array:
+        """The inverse of `natural`."""
+        return shared
+
+    @abc.abstractmethod
+    def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        """Predictions that allow for the parameters, and their scale."""
+
+    def ranking(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        """Likewise for a metric that reads only the order of the rows."""
+        return z, Identity()
+
+    def joined(self, z: Array, shared: Array) -> Array:
+        return beside(z, self.free(shared))
+
+    def split(self, joined: Array) -> tuple[Array, Array]:
+        return joined[..., 0], self.natural(joined[..., 1:])
+
+    def mean(self, z: Array) -> Array:
+        predictions, link = self.given(*self.split(z))
+        return link.mean(predictions)
+
+    def takes_as_is(self, source: Link) -> bool:
+        return isinstance(source, Shared) and type(source) is type(self) and source.count == self.count
+
+
+def beside(z: Array, others: Array) -> Array:
+    """Each entry of ``z``, followed by a vector."""
+    return xp.concatenate([z[..., None], xp.broadcast_to(others, (*z.shape, others.shape[-1]))], axis=-1)
+
+
+def joined(link: Link | None, z: Array, shared: Array | None) -> Array:
+    """Predictions as any link takes them."""
+    return link.joined(z, shared) if isinstance(link, Shared) and shared is not None else z
+
+
+def split(link: Link, predictions: Array) -> tuple[Array, Array | None]:
+    """The inverse of `joined`."""
+    return link.split(predictions) if isinstance(link, Shared) else (predictions, None)
+
+
 def converted(z: Array, source: Link, target: Link) -> Array:
     """Predictions on the ``source`` scale, on the ``target`` scale. Raises if nothing leads from one to the other."""
+    if isinstance(source, Shared) and not (isinstance(target, Shared) and target.takes_as_is(source)):
+        z, source = (source.ranking if isinstance(target, Ranking) else source.given)(*source.split(z))
     if isinstance(source, Undeclared):
         return z
     if source.of_classifier and type(source) is type(target) is Logit:

@@ -1,7 +1,8 @@
 """What the engine asks of a loss."""
 
 import abc
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +16,19 @@ from .._data.arrays import require
 from .._data.domain import BINARY, REAL, Domain
 from .._data.stored import Stored
 from .labels import LabelColumns, first_label
-from .links import Identity, Link, Log
+from .links import Identity, Link, Log, Shared
 
 
 class LossTerms(NamedTuple):
     """Each row's loss, and its first and second derivatives in ``z``.
 
     With K outputs ``g`` has an axis over them and ``d`` two, unless the loss is quadratic and so curves alike in all.
+    Where a loss couples the rows, a problem's ``d`` is no array, and is used only through that problem's methods.
     """
 
     values: Array
     g: Array
-    d: Array
+    d: Any
 
 
 class Loss(PlainMethods, Stored):
@@ -45,6 +47,10 @@ class Loss(PlainMethods, Stored):
     """Whether a row's curvature is ``diag(p) − ppᵀ``, where ``p`` is its slope with 1 added at its label."""
     arbitrary_level: ClassVar[bool] = False
     """Whether it may hold a constant, as a log-likelihood does, so that its size says nothing about the fit."""
+    censored: ClassVar[bool] = False
+    """Whether ``y`` is (time, event)."""
+    intercept: ClassVar[bool | None] = None
+    """Whether its fits have one, unless that is the model's to say."""
     metric_scale: ClassVar[float] = 1.0
     """The default metric is this multiple of the loss."""
 
@@ -74,6 +80,21 @@ class Loss(PlainMethods, Stored):
         return None
 
     @property
+    def shared_count(self) -> int:
+        """How many parameters the rows share. If any, it is called as ``(y, z, shared)``."""
+        return link.count if isinstance(link := self.link, Shared) else 0
+
+    @property
+    def tie_rule(self) -> str | None:
+        """For a partial likelihood, which has no value for one row: its rule for events at one time."""
+        return None
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether one row's prediction changes the slopes of others, once any shared parameters have followed it."""
+        return self.shared_count > 0 or self.tie_rule is not None
+
+    @property
     def takes_any_labels(self) -> bool:
         """Whether ``y`` may have any number of columns."""
         return self.quadratic
@@ -86,14 +107,27 @@ class Loss(PlainMethods, Stored):
     @abc.abstractmethod
     def __call__(self, y: Array, z: Array) -> Array: ...
 
+    def of_row(self, y: Array, z: Array) -> Array:
+        """Its value for a prediction as the link has it."""
+        call: Callable[..., Array] = self
+        return call(y, *link.split(z)) if isinstance(link := self.link, Shared) else call(y, z)
+
+    def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
+        """Where to look for the best shared parameters. The predictions and weights may have leading axes."""
+        raise NotImplementedError
+
+    def without_start(self) -> Self:
+        """For scoring alone: with no array that only a fit needs."""
+        return self
+
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
         """For all rows. ``z`` may have leading axes. Without ``curvature``, ``d`` means nothing.
 
         Autodiff gives them. The commonest losses write them out as well, which on the host takes a third of the time
         and compiles nothing.
         """
-        # The host compiles one function for both uses, unless the second derivatives are a matrix.
-        of_row = _with_curvature if curvature or (on_host() and outputs is None) else _with_slope
+        # The host compiles one function for both uses, unless the second derivatives are those of outputs.
+        of_row = _with_curvature if curvature or (on_host() and (outputs is None or self.shared_count)) else _with_slope
         return over_rows(of_row, self, y, z, axes=(y.ndim - 1, int(outputs is not None)))
 
     def envelope(self, y: Array, v: Array, width: Array) -> tuple[Array, Array]:
@@ -145,13 +179,13 @@ def envelope_of_pieces(kinks: Array, slopes: Array, v: Array, width: Array) -> t
 
 
 def _with_slope(loss: Loss, y: Array, z: Array) -> LossTerms:
-    value, g = jax.value_and_grad(loss, 1)(y, z)
+    value, g = jax.value_and_grad(loss.of_row, 1)(y, z)
     return LossTerms(value, g, g)
 
 
 def _with_curvature(loss: Loss, y: Array, z: Array) -> LossTerms:
     def along(direction: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        return jax.jvp(lambda z: jax.value_and_grad(loss, 1)(y, z), (z,), (direction,))
+        return jax.jvp(lambda z: jax.value_and_grad(loss.of_row, 1)(y, z), (z,), (direction,))
 
     (value, g), (_, d) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(z))) if z.ndim else along(jnp.ones_like(z))
     return LossTerms(value, g, d)

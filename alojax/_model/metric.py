@@ -19,15 +19,17 @@ from .._backend.precision import working_dtype
 from .._backend.rows import over_rows
 from .._backend.snapshot import Snapshot
 from .._backend.tree import PlainMethods
-from .._data.arrays import as_array, as_rows, require
+from .._data.arrays import as_array, as_labels, as_rows, require
 from .._data.domain import REAL, Domain, classes
 from .._data.frames import require_same_order
 from .._data.rows import on_rows
 from .._data.types import ArrayLike, JaxFunction, Numbers
 from .function import as_pytree, call_on_row, name_of, snapshot_in_range
-from .links import Decision, Identity, Labels, Link, Logit, Returned, Supplied, Undeclared, converted
+from .labels import LabelColumns
+from .links import Decision, Identity, Labels, Link, Logit, Returned, Shared, Supplied, Undeclared, converted
 from .loss import Loss
 from .pooled import Pooled, pooled_value, require_of_one_row
+from .risk_sets import partial_likelihood
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,9 +48,13 @@ class Metric:
     """What it is for one row that has a ``z`` per class."""
     greatest: tuple[float, float] = (math.inf, math.inf)
     """The greatest values of ``fn`` and of ``multiclass``, if they are of one row."""
+    label_columns: LabelColumns | None = None
+    """What the columns of ``y`` are, if it must have several."""
 
     def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
+        if self.label_columns is not None and outputs is None:
+            return self.label_columns.require(y, f" for the metric {self}")
         if outputs is None:
             _require_one_label(self, y)
         by_class = outputs is not None and y.ndim == 1 and self.multiclass is not None
@@ -61,11 +67,14 @@ class Metric:
 
     def __call__(self, y: Numbers, z: Numbers, weights: ArrayLike | None = None) -> Array:
         require_same_order(y=y, z=z, weights=weights)
-        y, z = as_array("y", y, classes=self.labels is not REAL), as_array("z", z)
+        y, z = as_labels(y, classes=self.labels is not REAL), as_array("z", z)
         outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
-        if y.ndim and z.ndim and y.shape[1:] != (outputs,):
+        if self.label_columns is not None:
+            self.check(y, outputs)
+            z = as_rows("z", z, len(y), "y")
+        elif y.ndim and z.ndim and y.shape[1:] != (outputs,):
             y, z = as_rows("y", y, len(z), "z"), z if outputs else as_rows("z", z, len(z), "z")
-        self.check(y if outputs else y.reshape(-1), outputs)
+        self.check(y if outputs or self.label_columns else y.reshape(-1), outputs)
         y, z = jnp.asarray(y, dtype=float), jnp.asarray(z, dtype=float)
         with in_jax():
             if not self.pooled:
@@ -115,12 +124,18 @@ class BoundMetric(PlainMethods):
     metric: Any
     link: Link
 
-    def terms(self, y: Array, z: Array, vector: bool, slopes: bool = True) -> tuple[Array, Array]:
+    def terms(
+        self, y: Array, z: Array, vector: bool, slopes: bool = True, weights: Array | None = None
+    ) -> tuple[Array, Array]:
         """Each row's value and its derivative in ``z``, which may have leading axes, and a last one if a ``vector``.
 
-        Without ``slopes``, the second result means nothing.
+        Without ``slopes``, the second result means nothing. Only a partial likelihood needs the ``weights``.
         """
         metric, targets = self.metric, y.shape[1] if vector and y.ndim == 2 else 1
+        loss = metric.loss if isinstance(metric, OwnMetric) else metric
+        if isinstance(loss, Loss) and loss.tie_rule is not None:
+            assert weights is not None
+            return partial_likelihood(y, self.read(z), weights, loss.tie_rule == "efron")
         if isinstance(metric, OwnMetric):
             values, g, _ = metric.loss.terms(y, z, z.shape[-1] if vector else None, curvature=False)
             scale = metric.loss.metric_scale / (targets if metric.loss.quadratic else 1)
@@ -138,7 +153,7 @@ class BoundMetric(PlainMethods):
             return jnp.where(jnp.isnan(z), z, y != z)
         if isinstance(metric, Metric):
             return metric.of_row(y, z)
-        return metric(y, z).mean() if isinstance(metric, Loss) else _metric_of_row(metric, y, z)
+        return metric.of_row(y, z).mean() if isinstance(metric, Loss) else _metric_of_row(metric, y, z)
 
     def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> "BoundMetric":
         """With a `snapshot` of each function of the user's, for a row's ``y`` and ``z`` of these shapes."""
@@ -158,7 +173,9 @@ class BoundMetric(PlainMethods):
     def read(self, z: Array) -> Array:
         """Predictions as the metric takes them."""
         target = scale_read_by(self.metric)
-        return z if target is None or isinstance(self.link, Labels) else converted(z, self.link, target)
+        if target is None:
+            return z[..., 0] if isinstance(self.link, Shared) else z
+        return z if isinstance(self.link, Labels) else converted(z, self.link, target)
 
     def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless the metric can score these labels against predictions of so many outputs."""
@@ -172,7 +189,12 @@ class BoundMetric(PlainMethods):
             )
         if isinstance(link, Labels) and isinstance(target, Decision):
             return
-        outputs = self._outputs_read(outputs)
+        if isinstance(target, Shared) and not target.takes_as_is(link):
+            raise ValueError(
+                f"The metric {name_of(metric)} needs its shared parameters, which only a model with that loss fits. "
+                "Give another metric."
+            )
+        outputs = None if isinstance(target, Shared) else self._outputs_read(outputs)
         if isinstance(metric, Metric):
             metric.check(y, outputs)
         elif isinstance(metric, Loss):
@@ -181,7 +203,7 @@ class BoundMetric(PlainMethods):
                     f"The metric {name_of(metric)} takes {metric.outputs or 1} predictions per row, but there are "
                     f"{outputs or 1}."
                 )
-            if outputs is None and metric.label_columns is None and not isinstance(metric.link, Undeclared | Supplied):
+            if outputs is None and metric.label_columns is None and (metric.quadratic or not metric.takes_any_labels):
                 _require_one_label(metric, y)
             metric.require_labels(y, f" for the metric {name_of(metric)}")
         elif not isinstance(metric, Pooled | OwnMetric | Snapshot):
@@ -198,6 +220,7 @@ class BoundMetric(PlainMethods):
 
     def _outputs_read(self, outputs: int | None) -> int | None:
         """How many numbers per row the metric gets. A supplied mean may have fewer than there are outputs."""
+        outputs = 1 + self.link.count if isinstance(self.link, Shared) else outputs
         z = jax.ShapeDtypeStruct((1,) if outputs is None else (1, outputs), working_dtype())
         try:
             with in_jax():
@@ -307,14 +330,14 @@ def greatest_value(metric: HeldMetric, y: Array, z: Array) -> float:
 def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Array, Array | None]:
     """The risk of the predictions ``z``, and each row's value unless the metric is pooled."""
     if runs_on_host(metric):
-        return pooled_value(metric.metric, y, z, weights), None
+        return pooled_value(metric.metric, y, metric.read(z), weights), None
     if is_pooled(metric):
         return metric.metric.fn(y, metric.read(on_rows(weights > 0, z)), weights), None
 
-    pointwise, _ = metric.terms(y, z, z.ndim == 2, slopes=False)
+    pointwise, _ = metric.terms(y, z, z.ndim == 2, False, weights)
     # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
     ignored = (weights == 0) & ~xp.isfinite(pointwise)
-    counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, slopes=False)[0]
+    counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, False, weights)[0]
     return total(weights * xp.where(ignored, 0, counted)) / total(weights), pointwise
 
 
@@ -329,7 +352,7 @@ def score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Array
 def _score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
     if is_pooled(metric) or not on_host():
         return map_together(lambda z: score(metric, y, z, weights)[0], predictions)
-    pointwise, _ = metric.terms(y, predictions, predictions.ndim == 3, slopes=False)
+    pointwise, _ = metric.terms(y, predictions, predictions.ndim == 3, False, weights)
     return np.where(weights > 0, pointwise, 0) @ weights / weights.sum()
 
 

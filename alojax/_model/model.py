@@ -33,7 +33,7 @@ class Model(eqx.Module):
         One of `alojax.penalties`, a sum of them, or a smooth JAX function of the coefficients. With none, and more
         than one solution, the fit is the solution of least ℓ2 norm.
     intercept
-        Whether to fit an intercept, which is never penalized.
+        Whether to fit an intercept, which is never penalized. ``Ordinal`` has none, and ``Cox`` sets its own.
     kernel
         One of `alojax.kernels`, or a JAX function of two rows. X is then replaced by the kernel's features, whose
         penalty must be a plain ``Ridge`` or none.
@@ -125,6 +125,7 @@ def snapshot_of(model: Model, columns: int, labels: tuple[int, ...], outputs: in
     return replaced(
         model,
         loss=loss_of(model).snapshot(labels, per_output),
+        intercept=model.intercept if (required := loss_of(model).intercept) is None else required,
         penalty=None if model.penalty is None else model.penalty.snapshot((columns, *per_output)),
         kernel=None if model.kernel is None else kernel_snapshot(model.kernel, columns),
     )

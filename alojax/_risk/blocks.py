@@ -16,7 +16,9 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS
 from .._data.rows import on_rows
 from .._inputs.sets import Sets
+from .._solvers.block_model import KEPT_NUMBERS, BlockModel, block_model
 from .._solvers.local_model import LocalModel
+from .coupled import as_coupled_rows
 from .rows import Rows
 
 
@@ -31,6 +33,9 @@ class Blocks(NamedTuple):
 
 def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
     """Every row's held-out prediction, or NaN where its rounding error may exceed ``tolerance``."""
+    if local.problem.coupling is not None:
+        found_rows = leave_sets_out(block_model(local), sets, tolerance)
+        return as_coupled_rows(local, found_rows, lambda own: sets.to_rows(sets.sum_absent(own)))
     rows = len(local.z)
     shift, leverage = xp.zeros((rows + 1, *local.z.shape[1:])), xp.zeros(rows + 1)
     for members in sets.members:
@@ -76,14 +81,15 @@ def output_variances(local: LocalModel) -> Array:
         white = local.whiten(rows)
         return (white @ local.solve(white).mT).astype(local.z.dtype)
 
-    return in_chunks(of_rows, len(local.z), CHUNK_NUMBERS // 4 // (local.z.shape[1] * len(local.theta)))
+    numbers = KEPT_NUMBERS if isinstance(local, BlockModel) else CHUNK_NUMBERS // 4
+    return in_chunks(of_rows, len(local.z), numbers // (local.z.shape[1] * max(len(local.theta), 1)))
 
 
 def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array, first_only: bool = False) -> Blocks:
     """``members`` is (blocks, rows), padded with the number of rows. The slopes may count on the ``first_only``."""
     problem, (count, width) = local.problem, members.shape
     outputs = local.z.shape[1] if problem.couples_outputs else 1
-    size = outputs * problem.design.size
+    size = problem.coordinates if problem.couples_outputs else problem.design.size
     # Targets that share a factor are so many right-hand sides.
     sides = slopes.reshape(len(slopes), outputs, -1)
 

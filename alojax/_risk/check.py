@@ -16,6 +16,7 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
 from .._linalg.design import with_weight
 from .._linalg.factor import RootFactor
+from .._solvers.block_model import block_model
 from .._solvers.envelope import SmoothedLoss, SmoothedPenalty, with_reach
 from .._solvers.local_model import LocalModel
 from .._solvers.problem import Problem
@@ -35,6 +36,15 @@ class _Response(NamedTuple):
     theta: Array
     z: Array
     gradient: Any
+
+
+class _CoupledResponse(NamedTuple):
+    """Also the change in the rows' slopes and in what a metric reads, and the work of the sets' slopes on the step."""
+
+    response: _Response
+    slopes: Array
+    predictions: Array
+    work: Array
 
 
 def is_exact(problem: Problem) -> bool:
@@ -58,7 +68,11 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
         return xp.zeros(())
     groups, design = scorer.groups, (local.support or local).problem.design
     index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE)
-    by_group = groups and (set_steps(local, groups, local.g), set_steps(local, groups, sensitivity.slopes, True))
+    model, of_metric = local, sensitivity.slopes
+    if local.problem.coupling is not None:
+        model = block_model(local)
+        of_metric = model.problem.blocks.padded(of_metric)
+    by_group = groups and (set_steps(model, groups, model.g), set_steps(model, groups, of_metric, True))
     form = local.problem.form
     if isinstance(form, SmoothedPenalty):
         assert isinstance(local.factor, RootFactor)
@@ -68,18 +82,25 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
         own = 1.0 * (index[chunk][:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels))
         gone = own if groups is None else 1.0 * groups.absent(index[chunk])
         kept = 1 - gone * scorer.fraction
-        if by_group:
-            steps, adjoints = (each[index[chunk]] for each, _ in by_group)
+        by_loss, both = None, by_group and [each[index[chunk]] for each, _ in by_group]
+        if model is not local:
+            sides = (scorer.fraction[:, None] * model.g, of_metric)
+            steps, adjoints = both or [row_steps(model, index[chunk], each, scorer.fraction) for each in sides]
+            found = _respond_coupled(local, steps, kept, gone[..., None] * sides[0])
+            step, adjoint = found.response, _respond_coupled(local, adjoints, kept, own[..., None] * of_metric).response
+            by_loss = _by_coupled_loss(local, found, adjoint.z, kept, own, sensitivity.slopes)
+        elif both:
+            steps, adjoints = both
             step = _respond(local, steps, kept, gone, local.g)
             adjoint = _respond(local, adjoints, kept, own, sensitivity.slopes)
         else:
             step, adjoint = _row_responses(local, index[chunk], kept, gone, scorer.fraction, sensitivity.slopes)
-        causes = [] if local.problem.quadratic else [_by_curvature(local, rows, form, step, adjoint, kept)]
+        causes = [] if local.problem.quadratic else [_by_curvature(local, rows, form, step, adjoint, kept, by_loss)]
         if local.support is not None:
             causes += [_by_leaving(local, step, adjoint), _by_entering(local, step, adjoint, kept)]
         return xp.stack(causes, axis=1)
 
-    width = CHUNK_NUMBERS // (local.z.size + design.size) if on_host() else len(index)
+    width = CHUNK_NUMBERS // (model.d.size + design.size) if on_host() else len(index)
     errors = in_chunks(of_chunk, len(index), width) * inflation[:, None]
     errors /= scale
     net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
@@ -110,6 +131,32 @@ def _respond(local: LocalModel, steps: Array, kept: Array, gone: Array, slopes: 
     return _Response(theta, z, local.support.problem.transposed_times(kept * local.d * z - gone * slopes))
 
 
+def _respond_coupled(local: LocalModel, steps: Array, kept: Array, slopes: Array) -> _CoupledResponse:
+    """To steps of the `block_model`, and the slopes that cause them."""
+    model = block_model(local)
+    theta = model.factor.unwhiten(steps)
+    moved, blocks = model.problem.shift(theta), model.problem.blocks
+    lost, _ = blocks.collected(slopes + (1 - kept)[..., None] * xp.einsum("ijk,sik->sij", model.d, moved))
+    change = local.problem.curvature_times(local.d, moved[..., 0]) - lost
+    gradient = local.support and local.support.problem.transposed_times(change)
+    response = _Response(theta[:, : len(local.theta)], moved[..., 0], gradient)
+    return _CoupledResponse(response, change, blocks.predictions(model.z + moved), model.problem.inner(slopes, moved))
+
+
+def _by_coupled_loss(
+    local: LocalModel, step: _CoupledResponse, effects: Array, kept: Array, own: Array, of_metric: Array
+) -> Array:
+    """As `_by_loss`, where a set's going changes the slopes of all rows, and any shared parameters."""
+    moves = step.response.z
+    fewer = local.problem.near(local.d).reweighted(kept * local.problem.weights, rescale=False)
+    _, next_g, next_d = fewer.terms(local.z + moves)
+    remainders = next_g - local.g - step.slopes
+    # The mean curvature along a step has lost about half of what its end has.
+    left = xp.clip(1 + 2 * ratio(xp.vecdot(moves, remainders), xp.abs(step.work)), 0.1, 1)
+    missed = xp.where(of_metric == 0, 0, of_metric * (fewer.joined(local.z + moves, next_d) - step.predictions))
+    return xp.vecdot(own, missed.reshape(*own.shape, -1).sum(axis=-1)) - xp.vecdot(effects, remainders) / left
+
+
 def _is_unfit(local: LocalModel, rows: Rows) -> Array:
     """Whether the rows at a kink leave the fit no freedom, or JAX misjudges a user's prox at the solution."""
     problem, form, unfit = local.problem, local.problem.form, xp.array(False)
@@ -123,10 +170,14 @@ def _is_unfit(local: LocalModel, rows: Rows) -> Array:
     return unfit
 
 
-def _by_curvature(local: LocalModel, rows: Rows, form: Form, step: _Response, adjoint: _Response, kept: Array) -> Array:
-    """The change in the metric from the curvature of the loss and the penalty changing along the step."""
+def _by_curvature(
+    local: LocalModel, rows: Rows, form: Form, step: _Response, adjoint: _Response, kept: Array, by_loss: Array | None
+) -> Array:
+    """The change in the metric from the curvature of the penalty changing along the step, and of the loss."""
     problem = local.problem
-    if isinstance(problem, SmoothedLoss):
+    if by_loss is not None:
+        errors = by_loss
+    elif isinstance(problem, SmoothedLoss):
         # A unit of slope moves a row by its q, unless it is at a kink, which it would first have to leave.
         released = xp.abs((rows.predictions - rows.fitted) / local.g)
         reach = xp.where((rows.leverage > 0.5) & (local.g != 0), released, local.row_variances())
@@ -181,10 +232,10 @@ def _by_entering(local: LocalModel, step: _Response, adjoint: _Response, kept: A
     design, used = with_weight(support.problem.design, (xp.abs(gradient) > bounds).any(axis=0))
     gradient, bounds, l2 = gradient[:, used], bounds[used], strength * form.rest.l2[used]
     excess = gradient - xp.clip(gradient, -bounds, bounds)
-    squares = design.squares(xp.abs(local.d)) + l2
+    squares = design.squares(xp.abs(local.problem.diagonals(local.d))) + l2
     direction = excess / xp.where(squares > 0, squares, 1)
     moves = design.times(direction)
-    slopes = kept * local.d * moves
+    slopes = kept * local.problem.curvature_times(local.d, moves)
     # The active columns move too, and take up what they can of the change.
     curvature = xp.vecdot(slopes, moves) - local.energy(slopes) + direction**2 @ l2
     floor = 1e-3 * xp.vecdot(excess, direction)

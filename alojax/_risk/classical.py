@@ -18,6 +18,7 @@ from .._inputs.sizes import require_memory
 from .._model.function import name_of
 from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
+from .._solvers.block_model import block_model
 from .._solvers.diagnosis.case import Case
 from .._solvers.fit import as_fit
 from .._solvers.local_model import LocalModel
@@ -25,6 +26,7 @@ from .._solvers.optimum import solve
 from .._solvers.options import Options
 from .._solvers.problem import pose
 from .blocks import output_variances
+from .coupled import as_coupled_rows
 from .covariance import Detail, at_full_fit, detail_of
 from .leave_out import leave_out
 from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
@@ -126,11 +128,16 @@ def _classical(
 
     def read(local: LocalModel) -> tuple[HeldOut, Array]:
         rows, terms = leave_out(local, scorer.fraction), None
-        z = predict(local, rows, scorer, *([] if variance is None else [variance]))
+        if problem.coupling is None:
+            z = predict(local, rows, scorer, *([] if variance is None else [variance]))
+        else:
+            model = block_model(local)
+            in_blocks = Rows(model.z, predict(model, rows, scorer), rows.leverage)
+            z = as_coupled_rows(local, in_blocks, lambda own: scorer.fraction * own).predictions
         if detail and not scorer.pooled:
-            terms = at_full_fit(local, z, scorer, scorer.sensitivity(local.z, z), detail)
+            terms = at_full_fit(local, z, scorer, scorer.sensitivity(rows.fitted, z), detail)
         gap = xp.abs(scorer.values(z).sum() / scorer.values(rows.predictions).sum() - 1)
-        held = HeldOut(z, local.z, rows.leverage, covariance=terms, curvature=problem.mean_curvature(local.d))
+        held = HeldOut(z, rows.fitted, rows.leverage, covariance=terms, curvature=problem.mean_curvature(local.d))
         return held, stop_gradient(gap)
 
     found = solve(problem, read, options=Options(exact=True))

@@ -16,6 +16,7 @@ from .._backend.precision import eps
 from .._data.rows import on_rows, row_sums
 from .._inputs.sets import Sets
 from .._linalg.factor import RootFactor
+from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .blocks import row_steps, set_steps
 from .check import sample
@@ -77,6 +78,12 @@ def at_full_fit(
     sampled: bool = False,
 ) -> CovarianceTerms:
     """For leaving out one row or one group at a time. ``D`` is then minus a product of two thin matrices."""
+    if local.problem.coupling is not None:
+        local = block_model(local)
+        blocks = local.problem.blocks
+        predictions = local.z + blocks.padded(predictions - blocks.predictions(local.z))
+        slopes, fitted_slopes = blocks.padded(sensitivity.slopes), blocks.padded(sensitivity.fitted_slopes)
+        sensitivity = sensitivity._replace(slopes=slopes, fitted_slopes=fitted_slopes)
     problem, groups = local.problem, scorer.groups
     shift = on_rows(scorer.tested > 0, predictions - local.z)
     # The slope that each row has once it is held out, and that of its metric.
@@ -111,6 +118,9 @@ def at_full_fit(
 
 def effect_on_risk(local: LocalModel, slopes: Array) -> Array:
     """Each row's ``φ``, given the weighted slopes of the metric."""
+    if local.problem.coupling is not None:
+        local = block_model(local)
+        slopes = local.problem.blocks.padded(slopes)
     return -row_sums(local.g * local.move(local.step_for(slopes)))
 
 

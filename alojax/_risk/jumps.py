@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, stop_gradient
+from .._data.rows import on_rows
 from .._model.metric import orientation
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse
@@ -34,8 +35,9 @@ def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) 
     fixed = eqx.combine(stop_gradient(eqx.filter(problem, eqx.is_array)), problem)
     coef, z, held, leverage = stop_gradient((theta[:columns], rows.fitted, rows.predictions, rows.leverage))
 
-    held, (_, g, d) = jnp.where(fixed.weights > 0, held, z), fixed.terms(z)
-    effects = stop_gradient(scorer.sensitivity(z, held).slopes) * (g + d * (held - z)) / fixed.weights.sum()
+    held, (_, g, d) = on_rows(fixed.weights > 0, held, z), fixed.terms(fixed.linear(z))
+    slopes, shift, d = fixed.linear(scorer.sensitivity(z, held).slopes), fixed.linear(held - z), fixed.diagonals(d)
+    effects = stop_gradient(slopes) * (g + d * shift) / fixed.weights.sum()
     curvature, variance, effect = fixed.design.squares(jnp.stack([d * (1 - leverage), g**2, effects]))[:, :columns]
 
     usable = (variance > 0) & (curvature > 0)

@@ -54,15 +54,16 @@ def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array)
         if not (inactive := theta[columns] == 0).any():
             return None
         index, columns, values = index[inactive], columns[inactive], values[inactive]
-        _, g, d = problem.terms(rows.fitted)
+        _, g, d = problem.terms(problem.linear(rows.fitted))
+        d = problem.diagonals(d)
         gradient = problem.transposed_times(g)[columns]
         # Under a penalty that has no bound per column, each is taken to be about to enter.
         bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, Sparse) else np.abs(gradient)
-        gradient -= (fraction * problem.slopes(rows.predictions))[index] * values
+        gradient -= (fraction * problem.slopes(problem.linear(rows.predictions)))[index] * values
         excess = gradient - np.clip(gradient, -bounds, bounds)
         squares = problem.design.squares(np.abs(d))[columns]
         others = np.maximum(squares - (fraction * np.abs(d))[index] * values**2, eps() * squares)
-        return np.bincount(index, np.nan_to_num(-values * excess / others), len(g))
+        return np.asarray(problem.padded(np.bincount(index, np.nan_to_num(-values * excess / others), len(g))))
 
 
 @compiled
@@ -75,6 +76,6 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
     size = xp.maximum(total(xp.abs(values)), np.finfo(values.dtype).tiny)
     if not problem.loss.arbitrary_level or not (scorer.metric is None or scorer.pooled):
         return size
-    gain = xp.abs(total(values - scorer.values(problem.predict(cold_start(problem)))))
+    gain = xp.abs(total(values - scorer.values(problem.joined(problem.predict(cold_start(problem))))))
     spread = xp.sqrt(total((values - scorer.tested * total(values) / total(scorer.tested)) ** 2))
     return xp.where(xp.maximum(gain, spread) > 0, xp.minimum(size, xp.maximum(gain, spread)), size)

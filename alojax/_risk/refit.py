@@ -80,12 +80,14 @@ class Refits(NamedTuple):
             return batch_size(count, numbers, on_cpu=128 if on_host() else 32)
         if self.has_small_support:
             side = int(np.count_nonzero(self.start.theta)) + 16
-            return batch_size(count, 8 * (side * (side + problem.offset.size) + problem.coordinates), on_cpu=128)
+            per_row = side + problem.loss.shared_count**2
+            return batch_size(count, 8 * (side**2 + per_row * problem.offset.size + problem.coordinates), on_cpu=128)
         if not isinstance(self.start.factor, RootFactor):
             return batch_size_for_fits(count, rows, problem.coordinates) if batches_problems() else 0
         if self.closed_form or problem.shares_factor:
             return 0
         numbers = 16 * (problem.design.size + rows) * (problem.outputs or 1) ** (2 - problem.loss.softmax)
+        numbers += 4 * rows * problem.loss.couples_rows * (2 + problem.loss.shared_count) ** 2
         # Passes over the rows are quickest within the caches, but products with many columns want a wide batch.
         on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + problem.design.size // 8, 32), 128))
         return batch_size(count, numbers, on_cpu=on_cpu if on_host() else 32)
@@ -139,7 +141,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None, specialized:
     if ties_only_in_coefficients(fewer):
         theta = even_out(fewer, theta, status == Status.OK)
         z += fewer.shift(theta - found.theta)
-    return Refit(void_unless_ok(status, z), status, reading, theta)
+    return Refit(void_unless_ok(status, fewer.joined(z)), status, reading, theta)
 
 
 @compiled

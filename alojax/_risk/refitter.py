@@ -60,7 +60,7 @@ def _all_batches(refits: Refits) -> tuple[Array, Array]:
         return on_rows(xp.isin(refits.sets.labels, indices), z, predictions), trusted
 
     batches = xp.resize(xp.arange(count, dtype=np.int32), (-(-count // refits.batch), refits.batch))
-    predictions, trusted = scan(add, xp.zeros_like(refits.problem.offset), batches)
+    predictions, trusted = scan(add, refits.problem.padded(xp.zeros_like(refits.problem.offset)), batches)
     return predictions, trusted.ravel()[:count]
 
 

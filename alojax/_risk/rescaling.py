@@ -27,7 +27,7 @@ from .diagnostics import TOLERATED_ERROR
 from .priority import error_scale
 from .refit import Refit, Refits, refit_one
 from .repair import _remaining
-from .result import Risk
+from .result import Risk, joined_predictions
 from .scoring import Scorer
 
 _MATERIAL, _LEAST = 0.8, 1 / 50
@@ -73,9 +73,9 @@ class Rescaling:
         if gains.nnz:
             problem = pose(plain, scaled)[0]
             self._scale = float(error_scale(problem, scorer, self._before))
-            gradient = problem.transposed_times(problem.slopes(np.nan_to_num(predictions)))
+            gradient = problem.transposed_times(problem.slopes(problem.linear(np.nan_to_num(predictions))))
             shifts = _shifts(gains, (coef.T * scale).T, gradient.reshape(-1, problem.design.size)[:, : len(scale)].T)
-            ends = predictions + np.multiply.outer([1, -1], shifts.reshape(len(shifts), *(1,) * (predictions.ndim - 1)))
+            ends = predictions + np.multiply.outer([1, -1], problem.padded(problem.by_row(shifts)))
             changes = np.abs(scorer.terms(ends, slopes=False, stacked=True)[0] - self._before).max(axis=0)
             self._exposures = sets.sum(np.minimum(np.nan_to_num(changes, nan=np.inf), self._scale))
             self._order = np.argsort(-self._exposures, kind="stable")[: np.count_nonzero(self._exposures)]
@@ -103,7 +103,8 @@ def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Se
     if not inputs.model.standardize or is_traced(risk) or is_sharded(inputs.data.X) or risk.status or not risk.fit:
         return risk, 0.0
     with running_on(backend_for(needs_host=True)):
-        (model, data, metric), groups, coef, predictions = in_float64((inputs, groups, risk.fit.coef, risk.predictions))
+        (model, data, metric), groups, coef, found = in_float64((inputs, groups, risk.fit.coef, risk))
+        predictions = joined_predictions(found)
         scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
         rescaling = Rescaling(model, data, scorer, groups or single_rows(len(data.y)), coef, predictions)
         rescaling.until(_ACCURACY, _MOST_TO_MEASURE)

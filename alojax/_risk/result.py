@@ -21,7 +21,7 @@ from .._inputs.sets import Sets, training_weights
 from .._inputs.splits import Split
 from .._linalg.matrix_free import without_noise
 from .._model.function import as_pytree
-from .._model.links import Labels, Link, Logit, Undeclared
+from .._model.links import Labels, Link, Logit, Undeclared, joined, split
 from .._model.loss import Loss
 from .._model.metric import (
     BoundMetric,
@@ -70,6 +70,8 @@ class Risk(Result):
         Each row's held-out linear prediction, offset included; NaN where it is undetermined, or never held out. With K
         outputs it is (rows, K). For a black box, what it predicted: a classifier's labels, log-odds or margins,
         whichever the metric needs.
+    shared
+        (rows, parameters). The shared parameters of each row's held-out fit, if the loss has any.
     pointwise
         Each row's metric, or None for a pooled metric.
     influence
@@ -108,6 +110,7 @@ class Risk(Result):
     _by_default: bool = eqx.field(static=True, default=False)
     _loss: Loss | None = eqx.field(static=True, default=None)
     """For the deviance, if another metric was used. It is static, since Equinox files list a risk's arrays in order."""
+    shared: Array | None = None
 
     @property
     @result_method
@@ -167,7 +170,7 @@ class Risk(Result):
         if call.model is None:
             return self
         loss, by_default = loss_of(call.model), as_metric(call.metric) is None
-        kept = None if by_default else _as_constant(loss)
+        kept = None if by_default else _as_constant(loss.without_start())
         return replaced(
             self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
         )
@@ -236,7 +239,8 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
     fitting = xp.int32(Status.OK) if fit is None else fit.status
     predictions = void_unless_ok(fitting, held.predictions)
     value, pointwise = scorer.score(predictions)
-    error, scatter = held.error + rounding_error(scorer.y, predictions, scorer.tested), None
+    linear, shared = split(scorer.link, predictions)
+    error, scatter = held.error + rounding_error(scorer.y, linear, scorer.tested), None
     if held.replicates is not None and not runs_on_host(scorer.metric):
         value, scatter = without_noise(scorer.risks(held.replicates.predictions), int(held.replicates.probes))
         error += 2 * scatter / (xp.abs(value) or np.inf)
@@ -244,14 +248,14 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
     own = flag(undetermined, Status.SINGULAR, flag(~xp.isfinite(value), Status.NOT_FINITE))
     status = first_failure(first_failure(fitting, xp.int32(held.status)), own)
 
-    bias = pooling_bias(scorer, held.sets or scorer.groups, predictions, held.curvature)
+    bias = pooling_bias(scorer, held.sets or scorer.groups, linear, held.curvature)
     diagnostics = stop_gradient(Diagnostics(xp.asarray(error, value.dtype), bias))
     leverage = None if held.leverage is None else void_unless_ok(fitting, held.leverage)
     return Risk(
         void_unless_ok(status, value),
-        predictions,
+        linear,
         pointwise,
-        None if held.fitted is None else _distance(predictions - held.fitted),
+        None if held.fitted is None else _distance(linear - split(scorer.link, held.fitted)[0]),
         leverage,
         None if leverage is None else total(leverage),
         xp.zeros(len(predictions), bool) | held.refitted,
@@ -264,6 +268,7 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         variance_components(scorer, predictions, held.covariance) if detail and not scorer.pooled else None,
         None if scatter is None else void_unless_ok(status, scatter),
         scorer.link,
+        shared=shared,
     )
 
 
@@ -289,8 +294,14 @@ def completed(risk: Risk, metric: HeldMetric, sets: Sets | None = None) -> Risk:
 
 def rescored(risk: Risk, metric: BoundMetric) -> Array:
     """`Risk.score` without its checks."""
-    arrays = (risk._y, risk.predictions, risk._tested)
-    return pooled_value(metric.metric, *arrays) if runs_on_host(metric) else _rescore(metric, *arrays)
+    if runs_on_host(metric):
+        return pooled_value(metric.metric, risk._y, risk.predictions, risk._tested)
+    return _rescore(metric, risk._y, joined_predictions(risk), risk._tested)
+
+
+def joined_predictions(risk: Risk) -> Array:
+    """As a metric takes them."""
+    return joined(risk._link, risk.predictions, risk.shared)
 
 
 def _distance(shift: Array) -> Array:

@@ -125,7 +125,7 @@ class Scorer(PlainMethods):
         def where_tested(array: Array, tested: Array) -> Array:
             return if_needed(tested == 0, lambda: xp.where(tested > 0, array, 0), lambda: array)
 
-        values, found = metric.terms(self.y, where_tested(z, tested), vector, slopes)
+        values, found = metric.terms(self.y, where_tested(z, tested), vector, slopes, self.tested)
         return self.tested * where_tested(values, self.tested), tested * where_tested(found, tested)
 
     def values(self, z: Array) -> Array:

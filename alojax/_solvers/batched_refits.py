@@ -57,8 +57,9 @@ def solve_with_shared_factor(
 
     start, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
     end, _, converged = minimize(batch, start, xp.array(False), propose, xp.zeros(len(start.z)), stopping)
+    z = batch.joined(end.z, end.terms.d)
     if accuracy:
-        return end.theta, end.z, converged  # ALO would have been NaN for a set that leaves a direction open
+        return end.theta, z, converged  # ALO would have been NaN for a set that leaves a direction open
 
     # A direction that only the missing rows determined would keep its start. It shows as a system that has no
     # solution, or a very long one, for a right-hand side with a part in every direction.
@@ -66,7 +67,7 @@ def solve_with_shared_factor(
     probes = xp.tile(probe / xp.linalg.norm(factor.whiten(probe)), (len(end.z), 1))
     closely = 1e-3 / len(theta) ** 0.5
     found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, closely, gauge)
-    return end.theta, end.z, converged & determined & (-xp.vecdot(found, probes) < by_precision(1e4, 1e2))
+    return end.theta, z, converged & determined & (-xp.vecdot(found, probes) < by_precision(1e4, 1e2))
 
 
 def solve_on_own_supports(
@@ -83,7 +84,7 @@ def solve_on_own_supports(
     working = support_of(full, theta)
     working[np.argsort(np.where(working, np.inf, room))[:_SPARE_COLUMNS]] = True
 
-    thetas, z, trusted = np.array(point.theta), np.array(point.z), np.zeros(len(point.z), bool)
+    thetas, z, trusted = np.array(point.theta), np.array(full.padded(point.z)), np.zeros(len(point.z), bool)
     pending = np.arange(len(z))
     for _ in range(_ROUNDS):
         index, rest = np.flatnonzero(working), batch.weighted(_take(batch.weighting, pending))
@@ -93,7 +94,7 @@ def solve_on_own_supports(
         )
         start = point._replace(theta=thetas[np.ix_(pending, index)])
         end, _, converged = minimize(part, start, np.array(False), _propose_on_supports, None, stopping)
-        thetas[np.ix_(pending, index)], z[pending] = end.theta, end.z
+        thetas[np.ix_(pending, index)], z[pending] = end.theta, rest.joined(end.z, end.terms.d)
 
         shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * form.l1)
         outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
@@ -106,15 +107,18 @@ def solve_on_own_supports(
     return thetas, z, trusted
 
 
-def _take(batch: R, index: Index | np.bool_) -> R:
+def _take(batch: R, index: Index | np.bool_ | tuple[slice, None]) -> R:
     return jax.tree.map(lambda array: array[index], batch)
 
 
 def _start(full: Problem, batch: Problem, at_full: Position) -> Position:
     count, (theta, z, unit_terms) = len(batch.weights), at_full
+    thetas, z = xp.tile(theta, (count, 1)), xp.broadcast_to(z, (count, *z.shape))
+    if full.coupling is not None:
+        return Position(thetas, z, batch.near(unit_terms.d).terms(z))
     shares = xp.where(full.weights > 0, batch.weights / full.weights, 0)
     terms = LossTerms(*(shares.reshape(shares.shape + (1,) * (each.ndim - 1)) * each for each in unit_terms))
-    return Position(xp.tile(theta, (count, 1)), xp.broadcast_to(z, (count, *z.shape)), terms)
+    return Position(thetas, z, terms)
 
 
 def _reach(full: Problem, at_full: Position) -> Array:
@@ -132,7 +136,7 @@ def _stopping(full: Problem, at_full: Position, accuracy: float) -> Stopping:
         moved, held_out = z + shift - fitted, problem.by_row(problem.weights < full.weights)
         own_step, own_move = (problem.inner(held_out * each, each) for each in (shift, moved))
         step, move = (xp.abs(problem.inner(problem.curvature_times(d, each), each)) for each in (shift, moved))
-        floor = negligible * xp.abs(d).reshape(len(d), -1).mean(axis=1)
+        floor = negligible * xp.abs(problem.diagonals(d)).reshape(len(z), -1).mean(axis=1)
         own_move = xp.minimum(own_move, reach**2) + negligible  # a long move must still end accurately
         return xp.sqrt(xp.maximum(ratio(own_step, own_move), ratio(step, move + floor)))
 
@@ -152,6 +156,8 @@ class _Hessians(Tree):
         if problem.has_blocks:
             by_row = columns.reshape(*index.shape, *problem.offset.shape).swapaxes(1, 2)
             curved = (by_row @ d).swapaxes(1, 2).reshape(columns.shape)
+        elif problem.coupling is not None:
+            curved = problem.curvature_times(_take(d, np.s_[:, None]), columns)
         else:
             curved = columns * (d if problem.outputs is None else np.repeat(d, problem.outputs, axis=1))[:, None, :]
         matrices = curved @ columns.mT

@@ -11,7 +11,8 @@ from .._backend.choice import is_traced, on_host
 from .._backend.compilation import compiled, split_arrays
 from .._backend.control import map_together
 from .._backend.precision import LOST_DIGITS
-from .._data.arrays import to_working_precision
+from .._data.arrays import as_array, require, to_working_precision
+from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, require_same_order
 from .._data.names import coefficient_table, in_fitted_order, largest_coefficients
 from .._data.status import ConvergenceWarning, PrecisionWarning, Status, first_failure, flag, void_unless_ok, warn
@@ -22,8 +23,10 @@ from .._inputs.entry import Call, Named, entry_point, result_method
 from .._inputs.sizes import is_sparse
 from .._linalg.kernel_features import KernelFeatures
 from .._model.kernel import kernel_matrix, kernel_snapshot
-from .._model.links import Link
+from .._model.links import Link, joined, split
 from .._model.model import Model, loss_of
+from .._model.risk_sets import baseline_hazard
+from .._model.shared import LogTime
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
 from .least_norm import even_out
@@ -46,6 +49,8 @@ class Fit(Named):
         One per output, and 0 if the model has none.
     status
         A `Status`, as an integer array.
+    shared
+        The parameters that the rows share, if the loss has any: such as thresholds, a dispersion or a scale.
     columns
         The labels of X's columns, if it was a data frame. `predict` then finds them by name.
     """
@@ -57,6 +62,8 @@ class Fit(Named):
     _rows: Array | None = None
     _link: Link | None = None
     _has_offset: bool = eqx.field(static=True, default=False)
+    shared: Array | None = None
+    _baseline: Array | None = None
 
     @property
     def converged(self) -> Array:
@@ -79,7 +86,22 @@ class Fit(Named):
                 "This fit does not know its loss, as none that alojax 0.2 stored does. Apply the inverse link to the "
                 "result of predict, or fit the model again."
             )
-        return _mean(self._link, self._predictions(X, offset), self.status.ndim)
+        return _mean(self._link, self._predictions(X, offset), self.shared, self.status.ndim)
+
+    @result_method
+    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> Array:
+        """(rows, times). The chance of no event up to and at each time, under ``Cox`` or ``Weibull``.
+
+        Cox's curves are steps, from Breslow's estimate of the baseline hazard, and stay level after the last event. For
+        a single time, the result has one number per row.
+        """
+        if self._baseline is None and not isinstance(self._link, LogTime):
+            raise ValueError("survival needs a fit of the loss Cox() or Weibull(). For others, call predict_mean.")
+        (times,) = to_working_precision(times=as_array("times", times))
+        if times.ndim > 1:
+            raise ValueError(f"times has shape {times.shape}, and must be one number or a list of them.")
+        require("times", times, NONNEGATIVE, " (never negative)")
+        return _survival(self._predictions(X, offset), self.shared, self._baseline, times)
 
     def _predictions(self, X: MatrixLike, offset: Numbers | None) -> Array:
         if offset is None and self._has_offset:
@@ -121,6 +143,8 @@ class Fit(Named):
         nonzero = np.count_nonzero(np.asarray(self.coef))
         summary = f"Fit: {nonzero} of {self.coef.size} coefficients nonzero"
         summary += f" for {self.intercept.size} outputs" if self.intercept.ndim else f", intercept {self.intercept:.6g}"
+        if self.shared is not None:
+            summary += f", shared {np.array2string(np.asarray(self.shared), precision=4, threshold=8)}"
         return summary + largest_coefficients(self.columns if self._rows is None else None, self.coef)
 
 
@@ -174,9 +198,22 @@ def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Arr
         )
     status = flag(~coordinates.valid, Status.NOT_FINITE, status)
     theta = even_out(problem, theta, status == Status.OK) if ties else theta
+    shared, baseline = _beside_coefficients(problem, theta, status)
     theta = void_unless_ok(status, theta).reshape(*problem.offset.shape[1:], problem.design.size)
     found = in_kernel_terms(Fit(*coordinates.coefficients(theta), status), coordinates.features)
-    return replaced(found, coef=found.coef.T)
+    return replaced(found, coef=found.coef.T, shared=shared, _baseline=baseline)
+
+
+def _beside_coefficients(problem: Problem, theta: Array, status: Array) -> tuple[Array | None, Array | None]:
+    """The shared parameters and the baseline hazard, for a loss that has either."""
+    if problem.coupling is None:
+        return None, None
+    z = problem.predict(theta)
+    if problem.loss.tie_rule is not None:
+        return None, baseline_hazard(problem.y, z, problem.weights)
+    _, shared = split(problem.loss.link, problem.joined(z)[0])
+    assert shared is not None
+    return void_unless_ok(status, shared), None
 
 
 def in_kernel_terms(fit: Fit, features: KernelFeatures | None) -> Fit:
@@ -214,10 +251,23 @@ def _linear(fit: Fit, X: Any, offset: Array) -> Array:
     return columns @ fit.coef + fit.intercept + offset
 
 
-def _mean(link: Link, z: Array, stacked_axes: int) -> Array:
+def _mean(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Array:
     if stacked_axes:
-        return _for_each(lambda pair: _mean(pair[0], pair[1], stacked_axes - 1), (link, z))
-    return link.snapshot(z.shape[1:]).mean(z)
+        return _for_each(lambda own: _mean(*own, stacked_axes - 1), (link, z, shared))
+    return link.snapshot(z.shape[1:]).mean(joined(link, z, shared))
+
+
+@compiled
+def _survival(z: Array, scale: Array | None, baseline: Array | None, times: Array) -> Array:
+    if z.ndim > 1:
+        return map_together(lambda own: _survival(own[0], own[1], own[2], times), (z, scale, baseline))
+    z = z.reshape(z.shape + (1,) * times.ndim)
+    if baseline is None:
+        assert scale is not None
+        logs = xp.where(times > 0, (xp.log(xp.where(times > 0, times, 1)) - z) / scale[0], z - np.inf)
+    else:
+        logs = z + xp.append(-np.inf, baseline[1])[xp.searchsorted(baseline[0], times, side="right")]
+    return xp.exp(-xp.exp(logs))
 
 
 def _for_each(fn: Callable[[R], Array], stacked: R) -> Array:

@@ -21,7 +21,7 @@ _FIRST_BATCH, _SETTLED = 256, 1e-6
 
 def has_groups(problem: Problem) -> bool:
     """Whether `GroupNewton` applies."""
-    form, smooth = problem.form, problem.outputs is None and not problem.loss.kinked
+    form, smooth = problem.form, problem.outputs is None and problem.coupling is None and not problem.loss.kinked
     return smooth and isinstance(form, Structured) and isinstance(form.rest, Diagonal) and is_grouped(form)
 
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from .._backend.arrays import Array, Numeric, dot, overwrite, total, totals, weighted_totals, xp
 from .._backend.control import batched_loop, choose, if_needed
+from .._backend.lapack import dominant
 from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
+from .coupling import Coupled, Curvature, is_settled
 from .problem import Problem, SoftmaxProblem, Weighting
 
 _ARMIJO, _SHORTEST = 1e-4, 1e-30
@@ -115,39 +117,43 @@ def cold_start(problem: Problem) -> Array:
 
 
 def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
-    """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares."""
+    """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares.
+
+    It has no coupling, which could only lower it.
+    """
     if problem.loss.quadratic or isinstance(problem, SoftmaxProblem):
         return terms.d
     if problem.has_blocks:
         return _safe_blocks(problem, terms)
+    if problem.coupling is not None and problem.coupling.convex:
+        return xp.maximum(problem.diagonals(terms.d), xp.abs(terms.g) / 2)
     residual = xp.abs(problem.location - z)
     residuals, weight = totals(problem.weights * residual, problem.weights)
     spread = residual + (0.1 * residuals / weight)[..., None]
-    return xp.maximum(terms.d, xp.where(spread > 0, xp.abs(terms.g) / spread, 0))
+    return xp.maximum(problem.diagonals(terms.d), xp.where(spread > 0, xp.abs(terms.g) / spread, 0))
 
 
 def _safe_blocks(problem: Problem, terms: LossTerms) -> Array:
     """With each diagonal raised until it dominates, in whatever units the outputs have."""
     (values, g, d), weights = terms, problem.weights
-    identity, values = xp.eye(d.shape[-1]), xp.abs(values)
+    values = xp.abs(values)
     spread = (values + weights * (values.sum(axis=-1) / weights.sum(axis=-1))[..., None])[..., None]
-    own = xp.maximum(xp.abs(problem.diagonals(d)), xp.where(spread > 0, g**2 / spread, 0))
-    roots = xp.where(own > 0, own**-0.5, 0)
-    others = xp.sum(xp.abs(d) * (1 - identity) * roots[..., None, :], axis=-1) * roots
-    return d * (1 - identity) + (own * xp.maximum(1.1 * others, 1))[..., None, :] * identity
+    return dominant(d, xp.maximum(xp.abs(problem.diagonals(d)), xp.where(spread > 0, g**2 / spread, 0)))
 
 
-def is_flat_somewhere(problem: Problem, d: Array, safe: Array) -> Array:
+def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:
     """Whether the loss is flat or concave on some row. Far from the optimum it then says little of where to go."""
+    if problem.coupling is not None:
+        return xp.array(not problem.coupling.convex)
     flat = problem.diagonals(d) < 1e-3 * problem.diagonals(safe)
     return xp.any(flat, axis=(-1,) if problem.outputs is None else (-2, -1))
 
 
-def relative_size(problem: Problem, z: Array, g: Array, d: Array, shift: Array) -> Array:
+def relative_size(problem: Problem, z: Array, g: Array, d: Curvature, shift: Array) -> Array:
     """The root mean square of ``shift`` over the spread of the predictions and residuals, in the worst output."""
     y, weights, fitted = problem.y, problem.weights, z - problem.offset
     if problem.outputs is None:
-        return _relative_size(problem.location, weights, fitted, z, g, d, shift)
+        return _relative_size(problem.location, weights, fitted, z, g, problem.diagonals(d), shift)
     y = y if y.shape == problem.offset.shape else xp.abs(y).reshape(len(y), -1).max(axis=1, keepdims=True)
     by_output = (array.mT for array in (fitted, z, g, problem.diagonals(d), shift))
     return _relative_size(y.T, weights[..., None, :], *by_output).max(axis=-1)
@@ -168,7 +174,7 @@ def minimize(
     """Iterate from ``start``. Returns the last point, the solver's memory, and whether the iteration converged."""
 
     def iterate(state: _State, weighting: Weighting) -> _State:
-        problem, (theta, z, (_, g, _)) = whole.weighted(weighting), state.point
+        problem, (theta, z, (_, g, d)) = whole.weighted(weighting), state.point
         damping, curvature = _damped(problem, state, cold & (state.steps == 0))
         step = propose(problem, theta, problem.gradient(theta, g), curvature, state.near, state.memory)
 
@@ -185,7 +191,7 @@ def minimize(
             point, length = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(())
             gained = ~(enough & step.exact)  # near interpolation, a change of support barely moves the predictions
         else:
-            point, length, gained = _line_search(problem, state.point, step)
+            point, length, gained = _line_search(problem.near(d), state.point, step)
         raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
         return _State(
             point=point,
@@ -204,17 +210,20 @@ def minimize(
     zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
     first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
     end = batched_loop(unfinished, iterate, first, whole.weighting)
-    return end.point, end.memory, end.converged
+    return end.point, end.memory, end.converged & is_settled(end.point.terms.d)
 
 
-def _damped(problem: Problem, state: _State, first: Array) -> tuple[Array, Array]:
+def _damped(problem: Problem, state: _State, first: Array) -> tuple[Array, Any]:
     """The damping, and the rows' curvatures moved that share of the way to `safe_curvature`."""
     _, z, terms = state.point
 
-    def damped() -> tuple[Array, Array]:
+    def damped() -> tuple[Array, Curvature]:
         safe = safe_curvature(problem, z, terms)
         damping = xp.where(first & is_flat_somewhere(problem, terms.d, safe), 1.0, state.damping)
-        return damping, terms.d + damping.reshape(damping.shape + (1,) * (safe.ndim - damping.ndim)) * (safe - terms.d)
+        share, d = damping.reshape(damping.shape + (1,) * (safe.ndim - damping.ndim)), terms.d
+        if isinstance(d, Coupled):
+            return damping, d._replace(diagonal=d.diagonal + share * (safe - d.diagonal), share=1 - damping)
+        return damping, d + share * (safe - d)
 
     if problem.loss.quadratic:
         return state.damping, terms.d

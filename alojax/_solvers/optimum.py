@@ -20,6 +20,7 @@ from .._linalg.factor import Factor, RootFactor
 from .._linalg.matrix_free import MatrixFreeFactor
 from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
 from .active_set import may_outgrow, solve_l1, support_of, support_sizes
+from .coupling import is_settled
 from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
 from .hessian import factorize, on_gauge
 from .least_l1 import solve_least_l1
@@ -249,7 +250,7 @@ def _test_optimality(
     """A Newton step must be small. Returns the point after it, the factor, the status and the rows to ignore."""
     z = problem.predict(theta)
     values, g, d = problem.terms(z)
-    factor = factorize(problem, theta, d, options) if factor is None else factor
+    factor, converged = factorize(problem, theta, d, options) if factor is None else factor, converged & is_settled(d)
     if problem.loss.kinked:
         # Its solver has proved optimality. A piecewise linear objective may well be flat there, as a median's is.
         status, size = flag(~converged, Status.NOT_CONVERGED), xp.zeros(())
@@ -270,7 +271,9 @@ def _test_optimality(
             status = flag(~converged, Status.NOT_CONVERGED, status)
     status = flag(~xp.isfinite(size + total(values)), Status.NOT_FINITE, status)
     ignored = problem.ignored
-    if not on_host():
+    if not on_host() and problem.loss.tie_rule is None:
         # The derivative in a row's weight is wanted even at 0, so from here on a row is ignored only if it must be.
-        ignored &= ~xp.isfinite(problem.loss.terms(problem.y, z, problem.outputs, False).values)
+        joined = problem.joined(z, d)
+        outputs = joined.shape[1] if joined.ndim == 2 else None
+        ignored &= ~xp.isfinite(problem.loss.terms(problem.y, joined, outputs, False).values)
     return on_gauge(problem, theta), factor, status, ignored

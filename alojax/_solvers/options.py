@@ -60,6 +60,7 @@ def uses_float32(problem: Problem, options: Options) -> bool:
     """Whether the Hessian is formed in float32. Gradients, and so the solution, never are."""
     operations = problem.design.rows * problem.coordinates**2
     suits = isinstance(problem.design, DenseDesign) and not (problem.form.stiff or problem.loss.kinked)
+    suits &= problem.coupling is None or problem.coupling.convex  # or its Hessian is a difference that may cancel
     return options.fast and on_host() and suits and operations > WORTH_FLOAT32
 
 
@@ -69,7 +70,8 @@ def allows_flat(problem: Problem, options: Options) -> bool:
 
 
 def can_be_matrix_free(problem: Problem) -> bool:
-    return problem.outputs is None and not problem.loss.kinked and isinstance(problem.form, Diagonal | Sparse)
+    by_rows = problem.outputs is None and problem.coupling is None and not problem.loss.kinked
+    return by_rows and isinstance(problem.form, Diagonal | Sparse)
 
 
 def is_matrix_free(problem: Problem, options: Options) -> bool:

@@ -1,5 +1,6 @@
 """A model joined to its data, in the coordinates that solvers work in."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,14 @@ from .._inputs.sizes import is_implicit
 from .._linalg.design import DenseDesign, Design, centred
 from .._linalg.implicit_design import implicit_design
 from .._linalg.kernel_features import KernelFeatures, kernel_features
+from .._model.links import beside
 from .._model.loss import Loss, LossTerms
 from .._model.model import Model, loss_of, parts_of
+from .._model.risk_sets import RiskSets
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
+from .coupling import Coupled, Coupling, Curvature, Sample
+from .partial_likelihood import PartialLikelihood
+from .profile import Profile
 from .standardization import standardized
 
 
@@ -43,6 +49,8 @@ class Problem(Tree):
         Whether the design's last column is of ones.
     interpolates
         Whether rows are too few to determine the coordinates, so that a fit without a penalty has least norm.
+    coupling
+        If the loss is no sum of independent rows, what takes its place. ``d`` is then `Coupled`.
     """
 
     loss: Loss
@@ -55,6 +63,8 @@ class Problem(Tree):
     ignored: Array
     intercept: bool = static()
     interpolates: bool = static()
+    _: dataclasses.KW_ONLY
+    coupling: Coupling | None = None
 
     @property
     def quadratic(self) -> bool:
@@ -96,6 +106,10 @@ class Problem(Tree):
         return self.loss.location(self.y)
 
     @property
+    def sample(self) -> Sample:
+        return Sample(self.loss, self.y, self.weights, self.ignored)
+
+    @property
     def weighting(self) -> Weighting:
         return Weighting(self.weights, self.ignored, self.strength)
 
@@ -126,17 +140,29 @@ class Problem(Tree):
             return self.design.transposed_times(slopes)
         return self.design.transposed_times(slopes.mT).reshape(*slopes.shape[:-2], self.coordinates)
 
-    def curvature_times(self, d: Array, shift: Array) -> Array:
+    def curvature_times(self, d: Curvature, shift: Array) -> Array:
         """``Dv``, the change in the rows' slopes to first order."""
+        if isinstance(d, Coupled):
+            assert self.coupling is not None
+            return self.coupling.times(d, shift)
         return (d @ shift[..., None])[..., 0] if self.has_blocks else self.by_row(d) * shift
+
+    def gram(self, design: Design, d: Curvature) -> Array:
+        """``XᵀDX`` for any design on these rows, if they have one output."""
+        if isinstance(d, Coupled):
+            assert self.coupling is not None
+            return self.coupling.gram(design, d)
+        return design.gram(d)
 
     @property
     def has_blocks(self) -> bool:
         """Whether a row's curvature is a K×K matrix. A quadratic loss curves alike in all outputs."""
         return self.outputs is not None and not self.loss.quadratic
 
-    def diagonals(self, d: Array) -> Array:
-        """Those of the rows' curvatures, shaped to broadcast against predictions."""
+    def diagonals(self, d: Curvature) -> Array:
+        """Those of the rows' curvatures without any coupling, shaped to broadcast against predictions."""
+        if isinstance(d, Coupled):
+            return d.diagonal
         return xp.diagonal(d, axis1=-2, axis2=-1) if self.has_blocks else self.by_row(d)
 
     def by_row(self, values: Array) -> Array:
@@ -150,8 +176,28 @@ class Problem(Tree):
     def predict(self, theta: Array) -> Array:
         return self.shift(theta) + self.offset
 
+    def joined(self, z: Array, d: Coupled | None = None) -> Array:
+        """Predictions as a metric takes them: with any shared parameters. ``d`` is that at ``z``, if it is known."""
+        return z if self.coupling is None else self.coupling.predictions(self.sample, z, d)
+
+    def linear(self, joined: Array) -> Array:
+        """The inverse of `joined`."""
+        return joined[..., 0] if self.loss.shared_count else joined
+
+    def padded(self, shift: Array) -> Array:
+        """A change of ``z`` alone, as one of `joined` predictions."""
+        return beside(shift, xp.zeros(count)) if (count := self.loss.shared_count) else shift
+
+    def near(self, d: Curvature) -> "Problem":
+        """The same, made ready for predictions near those at which ``d`` was found."""
+        if self.coupling is None or not isinstance(d, Coupled):
+            return self
+        return self.replace(coupling=self.coupling.near(d))
+
     def terms(self, z: Array, curvature: bool = True) -> LossTerms:
         """Each row's weighted loss, and its derivatives ``g`` and, if the ``curvature`` is wanted, ``d``."""
+        if self.coupling is not None:
+            return self.coupling.terms(self.sample, z)
 
         def masked(array: Array, axes: int) -> Array:
             ignored = self.ignored[(..., *(None,) * axes)]
@@ -171,15 +217,15 @@ class Problem(Tree):
     def objective(self, theta: Array) -> Array:
         return self.terms(self.predict(theta), False).values.sum(axis=-1) + self.strength * self.form.value(theta)
 
-    def mean_curvature(self, d: Array) -> Array:
+    def mean_curvature(self, d: Curvature) -> Array:
         """The loss's second derivative, per unit of weight."""
-        return total(d.ravel()) / total(self.weights)
+        return total((d.diagonal if isinstance(d, Coupled) else d).ravel()) / total(self.weights)
 
     def gradient(self, theta: Array, g: Array) -> Array:
         """The gradient of the objective's smooth part, given the rows' slopes."""
         return self.transposed_times(g) + self.strength[..., None] * self.form.gradient(theta)
 
-    def hessian_times(self, theta: Array, d: Array, direction: Array) -> Array:
+    def hessian_times(self, theta: Array, d: Curvature, direction: Array) -> Array:
         """Likewise its Hessian in a direction, given the rows' curvatures."""
         by_loss = self.transposed_times(self.curvature_times(d, self.shift(direction)))
         return by_loss + self.strength[..., None] * self.form.hessian_times(theta, direction)
@@ -196,12 +242,12 @@ class SoftmaxProblem(Problem):
         values, g, _ = super().terms(z, curvature=False)
         return LossTerms(values, g, g + self.weights[..., None] * self._labels())
 
-    def curvature_times(self, d: Array, shift: Array) -> Array:
+    def curvature_times(self, d: Any, shift: Array) -> Array:
         # Measured from its own class, a row that is confidently right keeps its digits.
         weighted = d * (shift - xp.sum(shift * self._labels(), axis=-1, keepdims=True))
         return weighted - d * ratio(weighted.sum(axis=-1), self.weights)[..., None]
 
-    def diagonals(self, d: Array) -> Array:
+    def diagonals(self, d: Any) -> Array:
         return d - d * d * ratio(1, self.weights)[..., None]
 
     @remembered
@@ -245,7 +291,14 @@ def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
     form, strength = _form_of(model, X.shape[1], data.outputs)
     design, centre = _design_of(X, weights, model.intercept, by_columns=isinstance(form, Nonsmooth))
     problem = Problem(loss, form, strength, design, y, weights, offset, weights == 0, model.intercept, bool(features))
+    problem = problem.replace(coupling=_coupling_of(loss, y)) if loss.couples_rows else problem
     return problem, Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features, scale)
+
+
+def _coupling_of(loss: Loss, y: Array) -> Coupling:
+    if loss.tie_rule is None:
+        return Profile(absorbs_level=loss.intercept is False)
+    return PartialLikelihood(RiskSets.of(y, loss.tie_rule == "efron"))
 
 
 def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Array]:

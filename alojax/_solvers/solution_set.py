@@ -71,7 +71,7 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
         noise = rounding * greatest(xp.abs(g))
     else:
         _, g, d = problem.terms(z)
-        noise = slope_rounding(z, g, xp.diagonal(d, axis1=1, axis2=2) if problem.has_blocks else problem.by_row(d))
+        noise = slope_rounding(z, g, problem.diagonals(d))
         rows = _around(z, *problem.loss.linear_range(problem.y, z)) if problem.loss.partly_linear else None
     if problem.nonsmooth:
         noise += by_precision(1e-10, 1e-6) * xp.sqrt(total(g.ravel() ** 2))  # where the method of multipliers stops

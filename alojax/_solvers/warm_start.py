@@ -25,7 +25,8 @@ def warm_start(problem: Problem, theta: Array) -> Start:
     """For a regular problem. If a batch shares ``theta`` and the loss, it shares the only Gram matrix too."""
     point, warm = point_at(problem, theta), xp.array(False)
     safe = safe_curvature(problem, point.z, point.terms)
-    d = xp.where(point.terms.d < 1e-3 * safe, safe, point.terms.d)
+    own = problem.diagonals(point.terms.d)
+    d = xp.where(own < 1e-3 * safe, safe, own)
     if isinstance(problem.form, Sparse):
         found, factor = _by_proximal_steps(problem, theta, d), None
     elif problem.quadratic:

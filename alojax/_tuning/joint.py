@@ -159,7 +159,8 @@ def _require_tunable(space: Space, metric: HeldMetric, rule: Rule) -> None:
     if metric is None and (own := [name for name in space.names if name.split(".")[0] == "loss"]):
         raise ValueError(
             f"over picks {own[0]}, but the default metric is the loss itself, so the search would only drive it to 0. "
-            "Give a fixed metric, such as metric=metrics.squared_error."
+            "Give a fixed metric, such as metric=metrics.squared_error. To estimate a parameter of a likelihood, fit "
+            "it with the coefficients: as NegativeBinomial(None) does, or by Custom(fn, shared=start)."
         )
     penalty = space.origin.penalty
     if penalty is not None and penalty.strength == 0 and any(name.startswith("penalty.") for name in space.names):

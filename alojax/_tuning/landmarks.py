@@ -48,7 +48,7 @@ def measure(curve: RiskCurve) -> Landmarks:
         return Landmarks(*np.asarray(_of_smooth(problem)).tolist(), sparse=False)
     # At a strength that nothing can overcome, only the free columns are fitted.
     null = np.asarray(curve.sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted)[0]
-    return Landmarks(*np.asarray(_of_sparse(problem, null)).tolist(), sparse=True, exact_start=True)
+    return Landmarks(*np.asarray(_of_sparse(problem, problem.linear(null))).tolist(), sparse=True, exact_start=True)
 
 
 def rough_landmarks(problem: Problem) -> Array:
@@ -79,7 +79,7 @@ def _of_structured(problem: Problem) -> Array:
     guess = 1.5 * xp.sum(own**2) / xp.maximum(*sizes)
     start = xp.where(guess > 0, guess, xp.inf)
     full_df = xp.minimum(problem.coordinates, xp.count_nonzero(problem.weights) * (problem.outputs or 1))
-    return xp.array([start, start, 1e-4 * start, full_df])
+    return xp.array([start, start, 1e-4 * start, full_df + _beside_columns(problem)])
 
 
 @compiled
@@ -90,7 +90,8 @@ def _of_sparse(problem: Problem, z: Array) -> Array:
     noise = xp.sqrt(problem.design.squares(g**2))
     start = xp.nanmax(_ratios(xp.abs(problem.transposed_times(g)), l1)) * (1 + by_precision(1e-9, 1e-5))
     weak = 1e-3 * xp.minimum(start, xp.nanmin(_ratios(noise, l1)))
-    return xp.array([start, start, weak, xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(noise))])
+    rank = xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(noise))
+    return xp.array([start, start, weak, rank + _beside_columns(problem)])
 
 
 @compiled
@@ -100,7 +101,13 @@ def _of_smooth(problem: Problem) -> Array:
     rank = xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(curvature) // outputs)
     ratios = _ratios(curvature, penalty)
     middle, weak = xp.exp(xp.nanmean(xp.log(ratios))), xp.nanmin(ratios) * by_precision(1e-7, 1e-3)
-    return xp.array([middle, xp.nansum(ratios), weak, rank * (outputs - problem.loss.shift_invariant)])
+    full_df = rank * (outputs - problem.loss.shift_invariant) + _beside_columns(problem)
+    return xp.array([middle, xp.nansum(ratios), weak, full_df])
+
+
+def _beside_columns(problem: Problem) -> int:
+    """The degrees of freedom of shared parameters, less that of an intercept which is not fitted."""
+    return 0 if problem.coupling is None else problem.loss.shared_count - problem.coupling.centres
 
 
 def _ratios(gradients: Array, penalties: Array) -> Array:

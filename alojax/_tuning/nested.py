@@ -18,6 +18,7 @@ from .._data.stored import replaced
 from .._data.types import ArrayLike, Folds, Key, MatrixLike, Numbers
 from .._inputs.entry import Call, entry_point
 from .._inputs.splits import as_folds, as_groups, is_splitter, listed_folds, require_rows
+from .._model.links import joined
 from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
@@ -96,7 +97,7 @@ def nested(
     split = as_folds(listed_folds(folds, X, y, bound.groups), data.y, data.weights, clusters, key, loss.categorical)
     require_rows(split, data.y, data.weights, bound.frequency, loss.labels is BINARY)
 
-    def tuned(weights: Array) -> tuple[Tuned, np.ndarray]:
+    def tuned(weights: Array) -> tuple[Tuned, Array]:
         inner = bound.replace(weights=weights)
         if is_splitter(splitter := getattr(estimator, "keywords", {}).get("folds")):
             kept = np.flatnonzero(weights)
@@ -106,13 +107,13 @@ def nested(
             )
         found = to_backend(search(model, data.X, data.y, inner, over, optimizer, steps, Detail.NONE, rule=rule))
         bar.update()
-        return found, np.asarray(found.predict(data.X, data.offset))
+        return found, joined(loss.link, np.asarray(found.predict(data.X, data.offset)), found.fit.shared)
 
     sets, labels = split.sets, np.asarray(split.sets.labels)
-    predictions, status = np.full(data.offset.shape, np.nan, data.y.dtype), np.int32(Status.OK)
     models, fits = [], []
     with quiet(), progress("nested", sets.count + 1, "searches") as bar:
         whole, fitted = tuned(data.weights)
+        predictions, status = np.full(fitted.shape, np.nan, data.y.dtype), np.int32(Status.OK)
         for index in range(sets.count):
             inner, z = tuned(data.weights * ~sets.absent(index))
             predictions = np.where(by_row(labels == index, z), z, predictions)

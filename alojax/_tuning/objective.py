@@ -24,6 +24,7 @@ from .._model.metric import orientation
 from .._risk.blocks import leave_sets_out
 from .._risk.jumps import with_expected_jumps
 from .._risk.leave_out import leave_out
+from .._risk.result import joined_predictions
 from .._risk.rows import Rows
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
@@ -81,8 +82,9 @@ class Objective:
         estimator = self.estimator
         by_rows = estimator.abilities.one_step and estimator.groups is None
         quadratic_penalty = isinstance(self.outline.form, Diagonal | Dense)
+        independent = self.outline.regular and self.outline.coupling is None
         in_metric = any(place >= len(jax.tree.leaves(estimator.model)) for each in estimator.places for place in each)
-        return on_host() and by_rows and self.outline.regular and quadratic_penalty and not in_metric
+        return on_host() and by_rows and independent and quadratic_penalty and not in_metric
 
     @property
     def needs_dense_matrix(self) -> bool:
@@ -96,7 +98,8 @@ class Objective:
         inner product.
         """
         leaves = self.space.leaves(position)
-        tilt = as_floats(np.zeros(self.data.offset.shape) if tilt is None else tilt)
+        shared = self.outline.loss.shared_count
+        tilt = as_floats(np.zeros(self.data.offset.shape + (1 + shared,) * bool(shared)) if tilt is None else tilt)
         if not all(np.isfinite(leaf).all() for leaf in leaves):
             found, solution = None, near
         elif not self.estimator.abilities.one_step:
@@ -171,7 +174,7 @@ def _solve_from(estimator: Template, near: Start | None) -> _Solved:
     read = (lambda local: local) if on_host() else None
     solution = solve(prepared.problem, read, near and _localized(prepared, near), _EXACT)
     status = prepared.fit(solution, differentiable=False).status
-    fitted = void_unless_ok(status, prepared.problem.predict(solution.theta))
+    fitted = void_unless_ok(status, prepared.problem.joined(prepared.problem.predict(solution.theta)))
     local = (prepared, solution.reading) if on_host() else None
     return _Solved(_portable(prepared, solution.as_start()), status, fitted, local)
 
@@ -231,7 +234,7 @@ def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start, 
 def _whole_gradient(leaves: list[np.ndarray], template: Template, tilt: Array) -> Gradient:
     def risk_of(leaves: list[Array]) -> tuple[tuple[Array, Array], Array]:
         risk = template.filled(leaves).risk()
-        return (risk.value, risk.predictions), xp.asarray(np.nan if risk.df is None else risk.df)
+        return (risk.value, joined_predictions(risk)), xp.asarray(np.nan if risk.df is None else risk.df)
 
     return _tilted_gradient(risk_of, leaves, tilt)
 

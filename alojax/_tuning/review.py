@@ -214,7 +214,7 @@ class SweepReview:
 
 @compiled
 def mean_curvature(problem: Problem, z: Array) -> Array:
-    return problem.mean_curvature(problem.terms(z).d)
+    return problem.mean_curvature(problem.terms(problem.linear(z)).d)
 
 
 @compiled

@@ -28,7 +28,7 @@ from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.priority import error_scale, leaving_leverage
-from .._risk.result import HeldOut, Risk, as_risk, rescored, warn_if_unreliable
+from .._risk.result import HeldOut, Risk, as_risk, joined_predictions, rescored, warn_if_unreliable
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.diagnosis.case import Case
@@ -244,7 +244,9 @@ class RiskCurve:
 
     def scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""
-        return scale_of(self.problem, self._scorer, risk.predictions, risk.value) if risk.status == Status.OK else 0.0
+        if risk.status != Status.OK:
+            return 0.0
+        return scale_of(self.problem, self._scorer, joined_predictions(risk), risk.value)
 
     def warn_if_unreliable(self, risk: Risk, strength: float) -> None:
         if not risk.reliable:

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, overwrite, stop_gradient, xp
+from .._backend.choice import in_jax
 from .._data.domain import BINARY, NONNEGATIVE, Domain, classes, require_count
 from .._model.final import final
 from .._model.labels import LabelColumns
 from .._model.links import Link, Logit, Margin
 from .._model.loss import Kinked, Loss, LossTerms, as_pieces, half_line
+from .._model.shared import CumulativeLogit, log_probabilities
 
 _ONE_TRIAL = dataclasses.replace(
     BINARY, remedy=f"{BINARY.remedy} For proportions or counts, give Binomial() the columns (successes, failures)."
@@ -116,6 +118,46 @@ class Multinomial(Loss):
         variances = chances * (chances @ (1 - xp.eye(self.classes)))
         d = overwrite(-chances[..., None] * chances[..., None, :], (..., classes, classes), variances)
         return LossTerms(values, g, d)
+
+    def label_domain(self) -> Domain:
+        return classes(self.classes)
+
+
+@final
+class Ordinal(Loss):
+    """Proportional odds, ``P(y ≤ k) = sigmoid(thresholdₖ − z)``, for an ordered ``y`` in 0, ..., ``classes`` − 1.
+
+    `Fit.shared` holds the fitted thresholds, which take the place of the intercept. The mean is a row of class
+    probabilities, and the loss is minus the log of the true class's.
+    """
+
+    classes: int = eqx.field(static=True)
+    intercept: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        require_count("Ordinal's classes", self.classes, 2)
+
+    @property
+    def categorical(self) -> bool:
+        return True
+
+    @property
+    def link(self) -> Link:
+        return CumulativeLogit(int(self.classes) - 1)
+
+    def __call__(self, y: Array, z: Array, shared: Array) -> Array:  # type: ignore[override]
+        own = jnp.arange(self.classes) == jnp.expand_dims(y, -1)
+        with in_jax():
+            return -jnp.where(own, log_probabilities(jnp.asarray(z), jnp.asarray(shared)), 0).sum(axis=-1)
+
+    def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
+        shares = weights / weights.sum(axis=-1, keepdims=True)
+        # A class that has no weight keeps a sliver, so that the thresholds differ.
+        of_classes = shares @ (1.0 * (y[:, None] == xp.arange(self.classes))) + 1e-3 / len(y)
+        below, mean = xp.cumsum(of_classes, axis=-1), xp.vecdot(shares, z)[..., None]
+        logits = xp.log(below[..., :-1] / (below[..., -1:] - below[..., :-1]))
+        # The spread of z adds to that of the logistic noise, whose variance is π²/3.
+        return mean + logits * xp.sqrt(1 + xp.vecdot(shares, (z - mean) ** 2)[..., None] * 3 / xp.pi**2)
 
     def label_domain(self) -> Domain:
         return classes(self.classes)

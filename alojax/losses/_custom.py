@@ -1,18 +1,34 @@
 """The user's own loss."""
 
+import inspect
 from typing import ClassVar, Self
 
 import equinox as eqx
+import numpy as np
 
 from .._backend.arrays import Array
 from .._backend.snapshot import snapshot
-from .._data.domain import require_count
+from .._data.domain import REAL, hyperparameter, require_count
 from .._data.stored import replaced
 from .._data.types import JaxFunction
 from .._model.final import final
-from .._model.function import as_optional_pytree, as_pytree, call_for_scalar, call_on_row, snapshot_in_range
+from .._model.function import Function, as_optional_pytree, as_pytree, call_for_scalar, call_on_row, snapshot_in_range
 from .._model.links import Link, Supplied, Undeclared
 from .._model.loss import Loss
+from .._model.shared import OfWholeRow, OwnShared
+
+
+def _as_mean(fn: object) -> JaxFunction | None:
+    """One that needs two arguments takes the shared parameters as its second."""
+    if (mean := as_optional_pytree(fn)) is None:
+        return None
+    try:
+        inspect.signature(mean.fn if isinstance(mean, Function) else mean).bind(0.0)
+    except TypeError:
+        return OfWholeRow(mean)
+    except ValueError:
+        pass  # It has no signature.
+    return mean
 
 
 @final
@@ -27,17 +43,22 @@ class Custom(Loss):
         columns, it gets a row of them.
     outputs
         Makes ``z`` a vector of this length.
+    shared
+        A vector at which to start parameters that all rows share, such as a log scale. The loss is then
+        ``fn(y, z, shared)``, and should take any real values for them. They are fitted with the coefficients, have no
+        penalty, move in each held-out fit, and end in `Fit.shared`.
     prox
         For a convex loss with a kink: ``prox(y, v, t)`` is the ``z`` that minimizes ``t · fn(y, z) + (z − v)² / 2``.
     mean
         A JAX function from one row's ``z`` to the mean of ``y``, such as ``jnp.exp``, for ``predict_mean`` and the
-        built-in metrics. Without one, they take ``z`` as it is.
+        built-in metrics. Without one, they take ``z`` as it is. It may be ``mean(z, shared)``.
     """
 
     fn: JaxFunction = eqx.field(converter=as_pytree)
     outputs: int | None = eqx.field(static=True, default=None, kw_only=True)
     prox: JaxFunction | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
-    mean: JaxFunction | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
+    mean: JaxFunction | None = eqx.field(converter=_as_mean, default=None, kw_only=True)
+    shared: Array | None = hyperparameter(REAL, axes=(1,), structural=True, default=None, kw_only=True)
     arbitrary_level: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
@@ -45,6 +66,18 @@ class Custom(Loss):
             require_count("Custom's outputs", self.outputs, 1)
             if self.prox is not None:
                 raise ValueError("Custom got both outputs and a prox, but a loss with a kink must have one output.")
+        if self.shared is None:
+            return
+        if self.shared.ndim != 1 or not self.shared.size:
+            raise ValueError(
+                f"Custom's start for shared has shape {self.shared.shape}, and must be a vector with a value for each "
+                "shared parameter, such as np.zeros(1)."
+            )
+        if self.prox is not None or self.outputs is not None:
+            raise ValueError(
+                "Custom got shared with outputs or a prox, but shared parameters need a smooth loss of one output. "
+                "Make each a further output, and give that output large factors in the penalty."
+            )
 
     @property
     def takes_any_labels(self) -> bool:
@@ -60,10 +93,22 @@ class Custom(Loss):
 
     @property
     def link(self) -> Link:
-        return Undeclared() if self.mean is None else Supplied(self.mean)
+        link = Undeclared() if self.mean is None else Supplied(self.mean)
+        return link if self.shared is None else OwnShared(self.shared_count, link, isinstance(self.mean, OfWholeRow))
 
-    def __call__(self, y: Array, z: Array) -> Array:
-        return _loss_of_row(self.fn, y, z)
+    @property
+    def shared_count(self) -> int:
+        return 0 if self.shared is None else np.shape(self.shared)[-1]
+
+    def __call__(self, y: Array, z: Array, *shared: Array) -> Array:
+        return _loss_of_row(self.fn, y, z, *shared)
+
+    def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
+        assert self.shared is not None
+        return self.shared
+
+    def without_start(self) -> Self:
+        return self if self.shared is None else replaced(self, shared=(0.0,) * self.shared_count)
 
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         assert self.prox is not None
@@ -71,13 +116,17 @@ class Custom(Loss):
 
     def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
         prox = self.prox and snapshot(self.prox, _prox_of_row, labels, (), (), order=1)
-        mean = self.mean and Supplied(self.mean).snapshot(predictions).fn
-        fn = snapshot_in_range(self.fn, _loss_of_row, "loss", {"y": labels, "z": predictions})
-        return replaced(self, fn=fn, prox=prox, mean=mean)
+        shapes = {"y": labels, "z": predictions} | ({} if self.shared is None else {"shared": (self.shared_count,)})
+        mean: JaxFunction | None
+        if isinstance(self.mean, OfWholeRow):
+            mean = self.mean.snapshot(self.shared_count)
+        else:
+            mean = self.mean and Supplied(self.mean).snapshot(predictions).fn
+        return replaced(self, fn=snapshot_in_range(self.fn, _loss_of_row, "loss", shapes), prox=prox, mean=mean)
 
 
-def _loss_of_row(fn: JaxFunction, y: Array, z: Array) -> Array:
-    return call_on_row(fn, "loss", y, z)
+def _loss_of_row(fn: JaxFunction, y: Array, z: Array, *shared: Array) -> Array:
+    return call_on_row(fn, "loss", y, z, *shared)
 
 
 def _prox_of_row(prox: JaxFunction, y: Array, v: Array, t: Array) -> Array:

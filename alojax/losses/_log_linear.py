@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from .._backend.arrays import Array, xp
 from .._data.domain import NONNEGATIVE, POSITIVE, Domain, hyperparameter
 from .._model.final import final
+from .._model.links import Link, Log
 from .._model.loss import LogLinear, LossTerms
+from .._model.shared import Dispersed
 
 _COUNTS = dataclasses.replace(NONNEGATIVE, remedy="Use Squared() or Huber() for a response of either sign.")
 _AMOUNTS = dataclasses.replace(POSITIVE, remedy="Use Tweedie(1.5) for a response with exact zeros.")
@@ -79,18 +81,72 @@ class NegativeBinomial(LogLinear):
     Parameters
     ----------
     dispersion
-        The variance is ``mean + dispersion · mean²``.
+        The variance is ``mean + dispersion · mean²``. None fits it with the coefficients, as `Fit.shared`; it is 0
+        for counts that vary no more than Poisson's. The loss and the default metric are then minus the log-likelihood.
     """
 
-    dispersion: Array = hyperparameter(POSITIVE, default=1.0)
+    dispersion: Array | None = hyperparameter(POSITIVE, default=1.0)
     labels: ClassVar[Domain] = _COUNTS
 
-    def __call__(self, y: Array, z: Array) -> Array:
+    @property
+    def link(self) -> Link:
+        return Dispersed(1) if self.dispersion is None else Log()
+
+    @property
+    def arbitrary_level(self) -> bool:  # type: ignore[override]
+        return self.dispersion is None
+
+    @property
+    def metric_scale(self) -> float:  # type: ignore[override]
+        return 1.0 if self.dispersion is None else 2.0
+
+    def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
+        """By moments, but clear of 0, where the slope in its root vanishes."""
+        mean = xp.exp(z)
+        excess, squares = xp.vecdot(weights, (y - mean) ** 2 - y), xp.vecdot(weights, mean**2)
+        return xp.clip(excess / squares, 0.1 / (1 + xp.vecdot(weights, y) / weights.sum(axis=-1)), 10)[..., None]
+
+    def __call__(self, y: Array, z: Array, shared: Array | None = None) -> Array:
+        if self.dispersion is None:
+            assert shared is not None
+            return _negative_binomial(y, z, shared[..., 0])
         # The deviance is symmetric in (y, r) and (size, −r). The side with the lesser count does not cancel.
         size, r = 1 / self.dispersion, z - _log_or_zero(y)
         lesser, r = jnp.where(y < size, y, size), jnp.where(y < size, r, -r)
         positive = (y + size) * jnp.log1p(lesser / (y + size) * jnp.expm1(r)) - lesser * r
         return jnp.where(y > 0, positive, size * jax.nn.softplus(z - jnp.log(size)))
+
+
+def _negative_binomial(y: Array, z: Array, dispersion: Array) -> Array:
+    """Minus the log-likelihood, in a form that is smooth down to Poisson's at a dispersion of 0.
+
+    With ``size = 1 / dispersion``, it is the deviance plus what Stirling's formula gives for the gamma functions at
+    ``mean = y``. Written so, nothing cancels for large counts or a large size.
+    """
+    mean, log_y, spread = jnp.exp(z), _log_or_zero(y), 1 + dispersion * y
+    excess = jnp.where(y > 0, y * jnp.expm1(z - log_y), mean)
+    # The deviance has (y + size) · log((mean + size) / (y + size)), whose argument is 1 + change.
+    change = dispersion * excess / spread
+    near = jnp.abs(change) < 0.1
+    far = (jnp.log1p(dispersion * mean) - jnp.log(spread)) * spread / jnp.where(near, 1, dispersion)
+    deviance = jnp.where(near, excess * _log1p_series(jnp.where(near, change, 0)), far) - y * (z - log_y)
+    counts = jnp.where(y > 0, y, 1)
+    poisson = jnp.where(y > 0, jnp.log(2 * jnp.pi * counts) / 2 + _stirling_error(1 / counts), 0)
+    return deviance + poisson + jnp.log(spread) / 2 + _stirling_error(dispersion) - _stirling_error(dispersion / spread)
+
+
+def _stirling_error(inverse: Array) -> Array:
+    """What Stirling's formula lacks of ``log Γ(1 / inverse)``."""
+    small = inverse < 0.1
+    near, x = jnp.where(small, inverse, 0), 1 / jnp.where(small, 1, inverse)
+    series = near * jnp.polyval(jnp.array([-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12]), near**2)
+    exact = jax.scipy.special.gammaln(x) - (x - 0.5) * jnp.log(x) + x - jnp.log(2 * jnp.pi) / 2
+    return jnp.where(small, series, exact)
+
+
+def _log1p_series(x: Array) -> Array:
+    """``log1p(x) / x`` for a small ``x``, by the series of the inverse hyperbolic tangent."""
+    return 2 / (2 + x) * jnp.polyval(1 / jnp.arange(13.0, 0, -2), (x / (2 + x)) ** 2)
 
 
 def _log_or_zero(y: Array) -> Array:

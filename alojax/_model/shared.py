@@ -1,0 +1,107 @@
+"""The links of losses whose rows share parameters."""
+
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, Numeric, square_root, xp
+from .._backend.rows import over_rows
+from .._backend.snapshot import snapshot
+from .._data.stored import replaced
+from .._data.types import JaxFunction
+from .function import traced_call
+from .links import Link, Log, Logit, Shared
+
+
+class CumulativeLogit(Shared):
+    """``P(y ≤ k) = sigmoid(thresholdₖ − z)``. The thresholds are solved for as the first, and the log of each gap."""
+
+    holds: ClassVar[str] = "cumulative log-odds"
+
+    def natural(self, free: Array) -> Array:
+        return xp.cumsum(xp.concatenate([free[..., :1], xp.exp(free[..., 1:])], axis=-1), axis=-1)
+
+    def free(self, shared: Array) -> Array:
+        return xp.concatenate([shared[..., :1], xp.log(xp.diff(shared, axis=-1))], axis=-1)
+
+    def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        return log_probabilities(z, shared), Logit()
+
+
+def log_probabilities(z: Array, thresholds: Array) -> Array:
+    """Of each ordered class. A difference of sigmoids is written as a product, which cancels in neither tail."""
+    margins = thresholds - z[..., None]
+    none, ends = xp.zeros_like(margins[..., :1]), xp.zeros_like(thresholds[..., :1])
+    not_above = xp.concatenate([-xp.logaddexp(0, -margins), none], axis=-1)
+    not_below = xp.concatenate([none, -xp.logaddexp(0, margins)], axis=-1)
+    widths = xp.concatenate([ends, xp.log(-xp.expm1(-xp.diff(thresholds, axis=-1))), ends], axis=-1)
+    return not_above + not_below + widths
+
+
+class Dispersed(Shared):
+    """The log of the mean, with a dispersion. That is solved for by its root, so that it can come to rest at 0."""
+
+    holds: ClassVar[str] = Log.holds
+
+    def natural(self, free: Array) -> Array:
+        return free**2
+
+    def free(self, shared: Array) -> Array:
+        return square_root(shared)
+
+    def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        return z, Log()
+
+
+class LogTime(Shared):
+    """``log(time) = z + scale · noise``, where the noise is the log of a standard exponential variable."""
+
+    holds: ClassVar[str] = "logarithms of Weibull times"
+
+    def natural(self, free: Array) -> Array:
+        return xp.exp(free)
+
+    def free(self, shared: Array) -> Array:
+        return xp.log(shared)
+
+    def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        return z + over_rows(_log_gamma, None, 1 + shared[..., 0]), Log()
+
+
+def _log_gamma(_: None, x: Array) -> Array:
+    return jax.scipy.special.gammaln(x)
+
+
+class OwnShared(Shared):
+    """That of a user's loss. Its ``link`` reads ``z`` alone or, if ``whole``, all of a row's vector."""
+
+    link: Link
+    whole: bool = eqx.field(static=True)
+    holds: ClassVar[str] = "the linear predictions of its own loss"
+
+    def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        return self.joined(z, shared) if self.whole else z, self.link
+
+    def ranking(self, z: Array, shared: Array) -> tuple[Array, Link]:
+        return self.given(z, shared)
+
+    def snapshot(self, shape: tuple[int, ...]) -> Self:
+        return replaced(self, link=self.link.snapshot((1 + self.count,) if self.whole else ()))
+
+
+class OfWholeRow(eqx.Module):
+    """A user's ``fn(z, shared)``, as a function of the engine's vector."""
+
+    fn: JaxFunction
+
+    def __call__(self, row: Array) -> Numeric:
+        return self.fn(row[0], row[1:])
+
+    def snapshot(self, count: int) -> Self:
+        return replaced(self, fn=snapshot(self.fn, _mean_of_row, (), (count,), order=1))
+
+
+def _mean_of_row(fn: JaxFunction, z: Array, shared: Array) -> Array:
+    return jnp.asarray(traced_call(fn, "mean", "It takes one row's z, and may take shared.", z, shared), float)

@@ -1,0 +1,77 @@
+"""The local model of a loss that couples the rows, as one whose rows have several outputs and are independent.
+
+ALO's formulas for blocks, and those of the standard error, then apply as they stand.
+"""
+
+import numpy as np
+
+from .._backend.arrays import Array, Index, xp
+from .._backend.choice import on_host
+from .._backend.control import in_chunks
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.tree import remembered
+from .._linalg.factor import RootFactor
+from .coupling import Blocks
+from .local_model import LocalModel
+from .problem import Problem
+
+KEPT_NUMBERS = 2**25
+"""The host keeps all the whitened rows if they are no more than so many numbers."""
+
+
+class BlockProblem(Problem):
+    """Its coordinates are those of the coupled problem, followed by the own ones of its `Blocks`. It is not solved."""
+
+    blocks: Blocks
+
+    @property
+    def coordinates(self) -> int:
+        return self.design.size + len(self.blocks.inverse)
+
+    def shift(self, direction: Array) -> Array:
+        size = self.design.size
+        return self.blocks.extended(self.design.times(direction[..., :size]), direction[..., size:])
+
+    def transposed_times(self, slopes: Array) -> Array:
+        by_row, own = self.blocks.collected(slopes)
+        return xp.concatenate([self.design.transposed_times(by_row), own], axis=-1)
+
+
+class BlockModel(LocalModel):
+    problem: BlockProblem
+
+    def whiten(self, rows: Index) -> Array:
+        if self.z.size * len(self.theta) <= KEPT_NUMBERS or not on_host():
+            return self._whitened()[rows]
+        return self._whitened_rows(rows)
+
+    @remembered
+    def _whitened(self) -> Array:
+        return self._whitened_rows(slice(None))
+
+    def _whitened_rows(self, rows: Index) -> Array:
+        """A row's functions depend on the other rows, so each coordinate takes a pass over all."""
+        assert isinstance(self.factor, RootFactor)
+        root, count = self.factor.root, len(self.theta)
+        width = CHUNK_NUMBERS // 8 // self.z.size + 32 if on_host() else count
+        white = in_chunks(lambda part: self.problem.shift(root[part])[:, rows], count, width)
+        return np.ascontiguousarray(white.transpose(1, 2, 0)) if on_host() else white.transpose(1, 2, 0)
+
+
+@remembered
+def block_model(local: LocalModel) -> BlockModel:
+    """For a problem that has a coupling."""
+    problem, factor, size = local.problem, local.factor, len(local.theta)
+    assert problem.coupling is not None and isinstance(factor, RootFactor)
+    blocks = problem.coupling.blocks(problem.sample, local.z, local.d)
+    own, inner = len(blocks.inverse), local.solve
+
+    def solve(white: Array) -> Array:
+        if not own:
+            return inner(white)
+        return xp.concatenate([inner(white[..., :size]), white[..., size:] @ blocks.inverse], axis=-1)
+
+    root = xp.pad(factor.root, (0, own)) + xp.diag(1.0 * (xp.arange(size + own) >= size))
+    fields = vars(problem) | {"offset": xp.zeros_like(blocks.z), "coupling": None, "blocks": blocks}
+    theta, factor = xp.pad(local.theta, (0, own)), factor.replace(root=root, float32=False)
+    return BlockModel(BlockProblem(**fields), theta, factor, blocks.z, blocks.g, blocks.d, solve)

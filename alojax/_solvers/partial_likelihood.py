@@ -1,0 +1,110 @@
+"""Cox's partial likelihood as a coupling of the rows. `risk_sets` has the symbols.
+
+Let ``pₖᵢ = Aₖᵢ·wᵢ·exp(zᵢ) / Rₖ``, ``cₖ`` be the weight of event ``k``, and ``μᵢ = Σₖ cₖ·pₖᵢ``. The Hessian in ``z`` is
+then ``diag(μ) − Σₖ cₖ·pₖpₖᵀ``. The likelihood does not see the level of ``z``, so a parabola in its weighted mean is
+added, which the intercept brings to 0. Every fit and refit is thus centred on its own rows.
+"""
+
+from typing import ClassVar, NamedTuple
+
+from .._backend.arrays import Array, ratio, xp
+from .._backend.precision import by_precision
+from .._model.loss import LossTerms
+from .._model.risk_sets import Hazards, RiskSets
+from .coupling import Blocks, Coupled, Coupling, Sample
+
+
+class _Parts(NamedTuple):
+    """The parabola is ``(centring·z)² / 2``."""
+
+    hazards: Hazards
+    centring: Array
+
+
+class PartialLikelihood(Coupling):
+    sets: RiskSets
+    convex: ClassVar[bool] = True
+    centres: ClassVar[bool] = True
+
+    def terms(self, sample: Sample, z: Array) -> LossTerms:
+        sets, weights = self.sets, sample.weights
+        found, events = sets.hazards(z, weights), weights * sample.y[:, 1]
+        logs = -xp.log(xp.where(found.inverses > 0, found.inverses, 1))
+        values = sets.unsorted(found.events * logs - sets.sorted(events) * found.z)
+        expected = sets.unsorted(found.scores * sets.cumulative(found))
+
+        shares = xp.broadcast_to(weights / weights.sum(axis=-1, keepdims=True), expected.shape)
+        centring = shares * xp.sqrt(events.sum(axis=-1, keepdims=True))
+        level, whole = xp.vecdot(centring, z)[..., None], xp.ones(expected.shape[:-1])
+        d = Coupled(expected, _Parts(found, centring), whole, whole > 0)
+        return LossTerms(values + shares * level**2 / 2, expected - events + centring * level, d)
+
+    def coupled_times(self, parts: _Parts, shift: Array) -> Array:
+        sets, found = self.sets, parts.hazards
+        coupled = _spread(sets, found, found.events * _means(sets, found, sets.sorted(shift)))
+        return sets.unsorted(coupled) - parts.centring * xp.vecdot(parts.centring, shift)[..., None]
+
+    def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
+        sets, found = self.sets, d.parts.hazards
+        weights, expected = sets.sorted(sample.weights), sets.sorted(d.diagonal)
+        own = found.scores * sets.tie_means((1 - found.removed) * found.inverses, found.counted)
+        # A twice-taken share (1 − φ)² is 1 − φ·(2 − φ).
+        squares = sets.accumulated(found.events * found.inverses**2, found.removed * (2 - found.removed))
+        others = expected - weights * own
+        variance = others - (found.scores**2 * squares - weights * own**2)
+
+        least = by_precision(1e-10, 1e-5)
+        in_others = ratio(variance > least * expected, variance)
+        in_own = weights * own * ratio(1 - own > least, 1 - own)
+        zeros, unsorted = xp.zeros_like(z), sets.unsorted
+        g = xp.stack([zeros, unsorted(others * in_others), -sample.weights * sample.y[:, 1]], axis=-1)
+        curvatures = xp.stack([zeros, unsorted(in_others), unsorted(in_own)], axis=-1)[..., None] * xp.eye(3)
+        functions = xp.stack([z, zeros, zeros], axis=-1)
+        return _ContrastBlocks(functions, g, curvatures, xp.zeros((0, 0)), sets, found, expected, weights * own)
+
+
+class _ContrastBlocks(Blocks):
+    """A row counts by two contrasts with the mean ``mₖ = pₖ·z`` of a risk set.
+
+    One is ``Σₖ cₖ·pₖᵢ·(zᵢ − mₖ)`` over the events of others, and one is ``zᵢ − mₖ`` at its own event. A set that loses
+    the row loses a gradient of ``p / (1 − p)`` times the contrast. So does its Hessian, times the contrast again, and
+    taking the sum over sets as one term understates that. What is left of the Hessian therefore stays semidefinite.
+
+    ``expected`` is ``μ``, and ``own`` the part of it from the row's own event, both in order of time.
+    """
+
+    sets: RiskSets
+    hazards: Hazards
+    expected: Array
+    own: Array
+
+    def extended(self, shift: Array, own: Array) -> Array:
+        sets, found, ordered = self.sets, self.hazards, self.sets.sorted(shift)
+        means = _means(sets, found, ordered)
+        at_own = found.counted * ordered - sets.tie_means(means, found.counted)
+        at_others = self.expected * ordered - _spread(sets, found, found.events * means) - self.own * at_own
+        return xp.stack([shift, sets.unsorted(at_others), sets.unsorted(at_own)], axis=-1)
+
+    def collected(self, slopes: Array) -> tuple[Array, Array]:
+        sets, found = self.sets, self.hazards
+        at_others = sets.sorted(slopes[..., 1])
+        at_own = found.counted * sets.sorted(slopes[..., 2]) - self.own * at_others
+        by_means = found.events * _means(sets, found, at_others) + sets.tie_means(at_own, found.counted)
+        ordered = self.expected * at_others + at_own - _spread(sets, found, by_means)
+        return slopes[..., 0] + sets.unsorted(ordered), slopes[..., 0, :0]
+
+    def predictions(self, moved: Array) -> Array:
+        return moved[..., 0]
+
+    def padded(self, values: Array) -> Array:
+        return values[..., None] * (xp.arange(3) == 0)
+
+
+def _means(sets: RiskSets, found: Hazards, values: Array) -> Array:
+    """``p·values``: the mean in each event's risk set."""
+    return sets.at_risk(found.scores * values, found.removed) * found.inverses
+
+
+def _spread(sets: RiskSets, found: Hazards, values: Array) -> Array:
+    """The transpose of `_means`."""
+    return found.scores * sets.accumulated(values * found.inverses, found.removed)

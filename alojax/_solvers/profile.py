@@ -1,0 +1,201 @@
+"""Parameters that all rows share, profiled out: each evaluation of the loss first minimizes over them.
+
+With ``C`` the rows' mixed second derivatives and ``S`` the Hessian in those parameters, the Hessian in ``z`` is then
+``diag(d) − CᵀS⁻¹C``. This is variable projection (Golub and Pereyra 1973).
+"""
+
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from .._backend.arrays import Array, ratio, stop_gradient, xp
+from .._backend.choice import on_host
+from .._backend.control import batched_loop, choose, if_needed, opaque
+from .._backend.derivatives import implicit
+from .._backend.lapack import dominant, inverses
+from .._backend.precision import by_precision, eps
+from .._backend.tree import static
+from .._linalg.design import DenseDesign, Design
+from .._model.links import Shared, beside
+from .._model.loss import LossTerms
+from .coupling import Blocks, Coupled, Coupling, Sample
+
+_STEPS = 200
+
+
+class _Parts(NamedTuple):
+    """The shared parameters in their unconstrained form, ``C`` and ``S⁻¹``."""
+
+    shared: Array
+    cross: Array
+    inverse: Array
+
+
+class Profile(Coupling):
+    """Attributes
+    ----------
+    absorbs_level
+        Whether the shared parameters take up any constant that is added to ``z``, as thresholds do.
+    start
+        On the host, their values at predictions nearby.
+    """
+
+    absorbs_level: bool = static()
+    start: Array | None = None
+    convex: ClassVar[bool] = False
+
+    def terms(self, sample: Sample, z: Array) -> LossTerms:
+        z = xp.where(sample.ignored, 0, z)
+        shared, settled = opaque(_minimum, sample, z, self.start)
+
+        def gradient(shared: Array) -> Array:
+            return _row_terms(sample, z, shared, curvature=False).g[..., 1:].sum(axis=-2)
+
+        def solve(vector: Array) -> Array:
+            return _times(_inverse(stop_gradient(_row_terms(sample, z, found).d), settled), vector)
+
+        found = shared
+        shared = implicit(gradient, found, solve)
+        values, g, d = _row_terms(sample, z, shared)
+        parts = _Parts(shared, d[..., 0, 1:].mT, _inverse(d, settled))
+        return LossTerms(values, g[..., 0], Coupled(d[..., 0, 0], parts, xp.ones(settled.shape), settled))
+
+    def coupled_times(self, parts: _Parts, shift: Array) -> Array:
+        return _times(parts.cross.mT, _times(parts.inverse, _times(parts.cross, shift)))
+
+    def gram(self, design: Design, d: Coupled) -> Array:
+        if self.absorbs_level and isinstance(design, DenseDesign):
+            # Without an intercept the columns are not centred, and their means would cancel in the difference.
+            design = DenseDesign(self.seen(design.values, d.diagonal))
+        cross = design.transposed_times(d.parts.cross)
+        return design.gram(d.diagonal) - d.share * cross.T @ d.parts.inverse @ cross
+
+    def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
+        shared, cross, inverse = d.parts
+        _, g, curvatures = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
+        return _SharedBlocks(self.predictions(sample, z, d), g, curvatures, inverse, inverse @ cross)
+
+    def predictions(self, sample: Sample, z: Array, d: Coupled | None) -> Array:
+        return beside(z, (d or self.terms(sample, z).d).parts.shared[..., None, :])
+
+    def seen(self, shift: Array, weights: Array) -> Array:
+        return shift - shift[..., xp.argmax(weights), None] if self.absorbs_level else shift
+
+    def near(self, d: Coupled) -> Self:
+        if not on_host() or not d.settled.all():
+            return self
+        return self.replace(start=d.parts.shared.reshape(-1, d.parts.shared.shape[-1])[0])
+
+
+class _SharedBlocks(Blocks):
+    """A row's functions are its ``z`` and the shared parameters. Those follow a change of ``z`` by the ``response``."""
+
+    response: Array
+
+    def extended(self, shift: Array, own: Array) -> Array:
+        return beside(shift, (own - shift @ self.response.T)[..., None, :])
+
+    def collected(self, slopes: Array) -> tuple[Array, Array]:
+        own = slopes[..., 1:].sum(axis=-2)
+        return slopes[..., 0] - own @ self.response, own
+
+
+def _row_terms(sample: Sample, z: Array, shared: Array, curvature: bool = True) -> LossTerms:
+    """Each row's weighted loss, and its derivatives in its ``z`` and the shared parameters."""
+    loss, y, weights, ignored = sample
+
+    def weighted(array: Array) -> Array:
+        spread = (..., *(None,) * (array.ndim - z.ndim))
+        return weights[spread] * if_needed(ignored, lambda: xp.where(ignored[spread], 0, array), lambda: array)
+
+    found = loss.terms(y, beside(z, shared[..., None, :]), 1 + shared.shape[-1], curvature)
+    return LossTerms(*map(weighted, found))
+
+
+def _inverse(d: Array, settled: Array) -> Array:
+    """``S⁻¹``. Parameters that have no minimum are held where they are."""
+    hessian, known = d[..., 1:, 1:].sum(axis=-3), settled[..., None, None]
+    return known * _inverses(xp.where(known, hessian, xp.eye(hessian.shape[-1])))
+
+
+def _inverses(matrices: Array) -> Array:
+    if matrices.shape[-1] == 1:
+        return 1 / matrices
+    return inverses(matrices.reshape(-1, *matrices.shape[-2:])).reshape(matrices.shape)
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    return vectors @ matrices.T if matrices.ndim == 2 else (matrices @ vectors[..., None])[..., 0]
+
+
+class _Search(NamedTuple):
+    """The best point so far, and the next trial, which is so long a step along ``direction``.
+
+    ``decrement`` is twice the gain that a whole step promises, and ``size`` that of the loss's terms.
+    """
+
+    point: Array
+    direction: Array
+    length: Array
+    value: Array
+    decrement: Array
+    size: Array
+    settled: Array
+    steps: Array
+
+
+def _minimum(sample: Sample, z: Array, near: Array | None) -> tuple[Array, Array]:
+    """The shared parameters, and whether they are at a minimum. A start that is ``near`` may not find one."""
+    link = sample.loss.link
+    assert isinstance(link, Shared)
+    weights, ignored = (xp.broadcast_to(each, z.shape) for each in (sample.weights, sample.ignored))
+    sample, shape = sample._replace(weights=weights, ignored=ignored), (*z.shape[:-1], link.count)
+    if near is not None and (found := _descend(sample, z, xp.broadcast_to(near, shape)))[1].all():
+        return found
+    return _descend(sample, z, xp.broadcast_to(link.free(sample.loss.shared_start(sample.y, z, weights)), shape))
+
+
+def _descend(sample: Sample, z: Array, start: Array) -> tuple[Array, Array]:
+    """By Newton's method, with one evaluation per turn of the loop."""
+    small = by_precision(1e-12, 1e-6)
+
+    def advance(last: _Search, given: tuple[Array, Array, Array]) -> _Search:
+        weights, ignored, z = given
+        point = last.point + last.length[..., None] * last.direction
+        values, g, d = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
+        value, size = values.sum(axis=-1), xp.abs(values).sum(axis=-1)
+        direction, decrement, definite = _newton_step(g[..., 1:].sum(axis=-2), d[..., 1:, 1:].sum(axis=-3), size)
+        # On the way to a minimum that is infinitely far, the decrement shrinks only by a factor of e each time.
+        settled = definite & (decrement <= small * size) & (decrement <= last.decrement / 4)
+        length = xp.where(decrement > size, size / decrement, 1)
+        point = xp.where(settled[..., None], point + direction, point)
+        taken = _Search(point, direction, length, value, decrement, size, settled, last.steps + 1)
+        # A steep demand keeps a step from passing the minimum into a region where the loss is level.
+        promised = xp.where(last.steps > 0, last.length * last.decrement / 10 - eps() ** 0.5 * last.size, 0)
+        lower = xp.isfinite(value + decrement) & (value <= last.value - promised)
+        return choose(lower, taken, last._replace(length=last.length / 4 * (last.steps > 0), steps=last.steps + 1))
+
+    def unfinished(search: _Search) -> Array:
+        promising = (search.length > 0) & (search.length * search.decrement > small / 30 * search.size)
+        return ~search.settled & promising & (search.steps < _STEPS)
+
+    zero = xp.zeros(z.shape[:-1])
+    first = _Search(start, 0 * start, zero + 1, zero + np.inf, zero + np.inf, zero, zero > 0, zero.astype(int))
+    end = batched_loop(unfinished, advance, first, (sample.weights, sample.ignored, z))
+    return end.point, end.settled
+
+
+def _newton_step(gradient: Array, hessian: Array, size: Array) -> tuple[Array, Array, Array]:
+    """The step, its decrement, and whether the Hessian passes for positive definite. If not, its diagonal is raised."""
+    inverse = _inverses(hessian)
+    direction, diagonal = -_times(inverse, gradient), xp.diagonal(hessian, axis1=-2, axis2=-1)
+    definite = ((diagonal > 0) & (xp.diagonal(inverse, axis1=-2, axis2=-1) > 0)).all(axis=-1)
+    definite &= xp.vecdot(gradient, direction) <= 0
+
+    def raised() -> Array:
+        own = xp.maximum(xp.abs(diagonal), ratio(gradient**2, size[..., None]))
+        downhill = -_times(_inverses(dominant(hessian, xp.where(own > 0, own, 1))), gradient)
+        return xp.where(definite[..., None], direction, downhill)
+
+    step = if_needed(~definite, raised, lambda: direction)
+    return step, -xp.vecdot(gradient, step), definite

@@ -1,0 +1,85 @@
+"""Losses for times to an event, some of which are censored."""
+
+from typing import ClassVar, NoReturn
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, xp
+from .._backend.precision import eps
+from .._model.final import final
+from .._model.labels import LabelColumns
+from .._model.links import Link, LogHazard
+from .._model.loss import Loss
+from .._model.risk_sets import POSITIVE_SURVIVAL, SURVIVAL
+from .._model.shared import LogTime
+
+
+@final
+class Cox(Loss):
+    """Cox's proportional hazards: minus the log of the partial likelihood, in which ``z`` is the log relative hazard.
+
+    ``y`` has the columns (time, event), where the event is 1, or 0 if the time is censored. The level of ``z`` is
+    arbitrary, so every fit sets its intercept to give ``z`` a weighted mean of 0 on its own training rows. The default
+    metric is this loss of all the held-out predictions together, per unit of weight. `Fit.survival` gives curves.
+
+    Parameters
+    ----------
+    ties
+        The rule for events at one time: ``"efron"`` or ``"breslow"``. Under Efron's, each takes the mean of their
+        weights, as in R's ``coxph``. Only under Breslow's is a weight of 2 the same as a repeated row.
+    """
+
+    ties: str = eqx.field(static=True, default="efron")
+    label_columns: ClassVar[LabelColumns] = SURVIVAL
+    intercept: ClassVar[bool] = True
+    arbitrary_level: ClassVar[bool] = True
+    censored: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        if self.ties not in ("efron", "breslow"):
+            raise ValueError(f"Cox's ties is {self.ties!r}, and must be 'efron' or 'breslow'.")
+
+    @property
+    def tie_rule(self) -> str:
+        return self.ties
+
+    @property
+    def link(self) -> Link:
+        return LogHazard()
+
+    def __call__(self, y: Array, z: Array) -> NoReturn:
+        raise ValueError("Cox's loss compares the rows, and has no value for one. Give it to a Model, or as a metric.")
+
+    def location(self, y: Array) -> Array:
+        return xp.zeros(len(y))
+
+
+@final
+class Weibull(Loss):
+    """The Weibull model of accelerated failure time: minus the log of the density, or of the survival if censored.
+
+    ``y`` has the columns (time, event), as for `Cox`. The survival is ``exp(−(time / exp(z)) ** (1 / scale))``, so a
+    greater ``z`` is a longer life. `Fit.shared` holds the fitted scale, and `Fit.survival` gives curves.
+    """
+
+    label_columns: ClassVar[LabelColumns] = POSITIVE_SURVIVAL
+    arbitrary_level: ClassVar[bool] = True
+    censored: ClassVar[bool] = True
+
+    @property
+    def link(self) -> Link:
+        return LogTime(1)
+
+    def __call__(self, y: Array, z: Array, shared: Array) -> Array:  # type: ignore[override]
+        log_time, event, scale = jnp.log(y[..., 0]), y[..., 1], shared[..., 0]
+        residual = (log_time - z) / scale
+        return jnp.exp(residual) + event * (jnp.log(scale) + log_time - residual)
+
+    def location(self, y: Array) -> Array:
+        return xp.log(y[:, 0])
+
+    def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
+        residuals = xp.where(weights > 0, self.location(y) - z, 0)
+        spread = xp.sqrt(xp.vecdot(weights, residuals**2) / weights.sum(axis=-1))
+        return xp.maximum(spread, residuals.max(axis=-1) / 8)[..., None] + eps()
