@@ -106,7 +106,9 @@ class Repair:
         self.change, self.error = float(np.nan_to_num(changes[0].sum() / scales[0], nan=np.inf)), 0.0
         if len(rest):
             seen, latest = self._order[:done], slice(max(0, min(done // 2, done - self._first_size() // 2)), None)
-            bounds = map(_remaining, changes[:, seen], self._exposures[:, seen], self._exposures[:, rest], [latest] * 2)
+            bounds = map(
+                remaining_change, changes[:, seen], self._exposures[:, seen], self._exposures[:, rest], [latest] * 2
+            )
             self.error = float(np.nan_to_num(np.max(np.fromiter(bounds, float) / scales), nan=1.0))
 
     def _scales(self, values: list[Array]) -> np.ndarray:
@@ -148,7 +150,7 @@ def _for_kinks(first: np.ndarray, exposures: np.ndarray, slopes: np.ndarray) -> 
     return first, np.broadcast_to(sampled, exposures.shape)
 
 
-def _remaining(changes: np.ndarray, exposures: np.ndarray, rest: np.ndarray, latest: slice) -> float:
+def remaining_change(changes: np.ndarray, exposures: np.ndarray, rest: np.ndarray, latest: slice) -> float:
     """A bound on what sets of the exposures ``rest`` would change, if they did so at the rates of those seen."""
     if not rest.any():
         return 0.0

@@ -26,7 +26,7 @@ from .._solvers.standardization import standardized
 from .diagnostics import TOLERATED_ERROR
 from .priority import error_scale
 from .refit import Refit, Refits, refit_one
-from .repair import _remaining
+from .repair import remaining_change
 from .result import Risk, joined_predictions
 from .scoring import Scorer
 
@@ -81,11 +81,6 @@ class Rescaling:
             self._order = np.argsort(-self._exposures, kind="stable")[: np.count_nonzero(self._exposures)]
             self.error = float(self._exposures.sum() / self._scale)
 
-    @property
-    def pending(self) -> int:
-        """How many sets could still be refitted."""
-        return len(self._order) - int(self.done.sum())
-
     def until(self, tolerance: float, most: float = np.inf) -> None:
         """Refit until the ``error`` is within a tolerance, so many sets are done, or one fails."""
         while self.error > tolerance and (done := int(self.done.sum())) < most and not self.statuses.any():
@@ -94,7 +89,8 @@ class Rescaling:
                 self.predictions[own], self.statuses[index], self.done[index] = found.z[own], found.status, True
             changes = self._sets.sum(self._scorer.values(self.predictions) - self._before)
             seen, rest = np.split(self._order, [self.done.sum()])
-            left = _remaining(changes[seen], self._exposures[seen], self._exposures[rest], slice(len(seen) // 2, None))
+            latest = slice(len(seen) // 2, None)
+            left = remaining_change(changes[seen], self._exposures[seen], self._exposures[rest], latest)
             self.change, self.error = np.nan_to_num(np.array([changes.sum(), left]) / self._scale, nan=np.inf)
 
 
@@ -120,14 +116,13 @@ def _gains(X: Any, weights: Array, fraction: Array, sets: Sets) -> Any:
 
     That is the growth if the penalty alone set the coefficient. Of a sparse X, only the stored entries are looked at.
     """
-    shares, rows = weights / weights.sum(), np.flatnonzero(sets.labels < sets.count)
+    shares = weights / weights.sum()
     if is_sparse(X):
         X = scipy.sparse.csr_array(X)
         centred = scipy.sparse.csr_array((X.data - (shares @ X)[X.indices], X.indices, X.indptr), X.shape)
     else:
         centred = X - shares @ X
-    members = scipy.sparse.csr_array((np.ones(len(rows)), (sets.labels[rows], rows)), (sets.count, len(weights)))
-    leaving = members * (shares * (fraction if sets.single else 1))
+    leaving = _membership(sets) * (shares * (fraction if sets.single else 1))
     remaining, squares = 1 - leaving.sum(axis=1), leaving @ (centred * centred)
     # Cauchy's inequality bounds what the move of the mean takes off the variance.
     index, columns = (squares * (1 / remaining / (1 - _MATERIAL * remaining))[:, None] > 1).nonzero()
@@ -137,7 +132,16 @@ def _gains(X: Any, weights: Array, fraction: Array, sets: Sets) -> Any:
     kept = (1 - squares[index, columns]) / remaining[index] - moved**2
     growth = np.where((kept > _CONSTANT) & (kept < _MATERIAL), 1 / np.maximum(kept, _LEAST) - 1, 0)
     by_set = scipy.sparse.csr_array((growth, (index, columns)), (sets.count, X.shape[1]))
-    return scipy.sparse.csr_array((members.T @ by_set) * centred)
+    return scipy.sparse.csr_array(by_set[np.asarray(sets.labels)] * centred)
+
+
+def _membership(sets: Sets) -> Any:
+    """Sparse, (sets, rows). Which rows leave with each set."""
+    rows = len(sets.labels)
+    buckets = [np.asarray(bucket) for bucket in sets.members] or [np.arange(rows)[:, None]]
+    listed = np.concatenate([bucket.ravel() for bucket in buckets])
+    starts = np.cumsum([0, *(bucket.shape[1] for bucket in buckets for _ in bucket)])
+    return scipy.sparse.csr_array((np.ones(len(listed)), listed, starts), (sets.count, rows + 1))[:, :rows]
 
 
 def _shifts(gains: Any, coef: Array, gradient: Array) -> np.ndarray:

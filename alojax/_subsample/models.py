@@ -42,7 +42,7 @@ class ModelBase(Base):
 
     @property
     def has_exact_loo(self) -> bool:
-        return _has_exact_loo(self.model, self.data)
+        return not self.model.standardize and _has_exact_loo(self.model, self.data)
 
     def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
         if len(orders) == 1:
@@ -98,7 +98,8 @@ class ModelBase(Base):
 
     def _passes(self, rows: int, sizes: np.ndarray) -> bool:
         """Whether one pass applies, and is quicker than a fit per size."""
-        return self._loss.quadratic and is_plain_ridge(self.model.penalty) and is_worth_a_pass(rows, len(sizes))
+        plain = self._loss.quadratic and is_plain_ridge(self.model.penalty) and not self.model.standardize
+        return plain and is_worth_a_pass(rows, len(sizes))
 
     def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
         order = order[: sizes[-1]] if on_host() else order

@@ -22,6 +22,7 @@ from .._risk.covariance import detail_of
 from .._risk.result import Risk
 from .extent import useful_range
 from .line_search import LineSearch
+from .own_scales import at_own_scales
 from .path_risks import Found, PathRisks, standard_error_of
 from .risk_curve import RiskCurve
 
@@ -144,6 +145,10 @@ def path(
 
     found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
     found[risks.best] = best._replace(se=np.nan if se is None else se)
+    sound, risk = risk.reliable, at_own_scales(risk, estimate, (with_strength(model, best.strength), X, y))
+    if sound and not risk.reliable:
+        # What the scales of the columns hide at the best strength, they hide at the others too.
+        found = [each._replace(reliable=np.array(False)) for each in found]
     given = dict(zip(Found._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
     bound = np.nan if se is None else best.cost + se
     near = next((each.strength for each in found if each.cost <= bound), np.nan)

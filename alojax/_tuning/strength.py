@@ -12,6 +12,7 @@ from .._risk.covariance import Detail
 from .confirmation import confirm
 from .line_search import LineSearch
 from .one_se import Rule, within_one_se
+from .own_scales import at_own_scales
 from .risk_curve import Posed, RiskCurve
 from .tuned import Tuned, describe_limit
 
@@ -38,7 +39,7 @@ def tune_strength(
             best, review = confirm(curve, search, curve.tolerance)
         if rule == "1se" and best.cost < np.inf:
             best, review = within_one_se(curve, search, best, review)
-        risk = review.risk(detail)
+        risk = at_own_scales(review.risk(detail), estimator, (with_strength(model, best.strength), X, y), detail)
 
     limit = search.limit(best)
     curve.warn_if_unreliable(risk, best.strength)

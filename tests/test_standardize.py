@@ -1,0 +1,149 @@
+"""``Model(standardize=True)``, against plain models on columns that were scaled by hand."""
+
+import pickle
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import sparse
+from sklearn import linear_model, model_selection, pipeline, preprocessing
+
+import alojax as aj
+from alojax import kernels, losses, penalties
+
+rng = np.random.default_rng(0)
+UNITS, WEIGHTS = np.logspace(-3, 3, 6), rng.integers(0, 4, 80) * 1.0
+PLAIN = rng.normal(size=(80, 6))
+X, y = (PLAIN + 5) * UNITS, PLAIN[:, :3].sum(axis=1) + rng.standard_t(4, 80)
+# Word counts: a few rows hold most of each column's variance.
+COUNTS = rng.poisson(np.exp(1.5 * rng.normal(size=(90, 40)) - 2.5)) * 1.0
+TOPIC = np.log1p(COUNTS[:, :20]).sum(axis=1) + 0.5 * rng.normal(size=90)
+
+
+def standard(penalty, loss=None, **options):
+    return aj.Model(loss or losses.Squared(), penalty, standardize=True, **options)
+
+
+def deviations(X, weights):
+    return np.sqrt(np.diag(np.cov(X.T, aweights=weights, ddof=0)))
+
+
+def by_pipeline(alpha, X, y, cv, groups=None):
+    scaled = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.Ridge(alpha))
+    return model_selection.cross_val_predict(scaled, X, y, cv=cv, groups=groups)
+
+
+@pytest.mark.parametrize(
+    "penalty, loss, labels, intercept",
+    [
+        (penalties.Ridge(30.0), losses.Squared(), np.c_[y, y**2], True),
+        (penalties.Lasso(30.0), losses.Squared(), y, False),
+        (penalties.ElasticNet(5.0), losses.Multinomial(3), np.digitize(y, [-1, 1]), True),
+        (penalties.GroupLasso(5.0, [0, 0, 1, 1, 2, 2]), losses.Logistic(), y > 0, True),
+        (penalties.FusedLasso(9.0) + penalties.Quadratic(9.0, np.eye(2), [0, 3]), losses.Squared(), y, True),
+        (penalties.Ridge(9.0), losses.Pinball(0.3), y, True),
+    ],
+)
+def test_the_penalty_sees_columns_of_unit_weighted_deviation(penalty, loss, labels, intercept):
+    scale, plain = deviations(X, WEIGHTS), aj.Model(loss, penalty, intercept=intercept)
+    model = standard(penalty, loss, intercept=intercept)
+    ours, theirs = aj.fit(model, X, labels, weights=WEIGHTS), aj.fit(plain, X / scale, labels, weights=WEIGHTS)
+    assert np.asarray(ours.coef).T * scale == approx(np.asarray(theirs.coef).T, abs=1e-7)
+    assert np.asarray(ours.predict(X)) == approx(np.asarray(theirs.predict(X / scale)), abs=1e-6)
+
+    folds = np.arange(80) % 2
+    held = np.asarray(aj.kfold(model, X, labels, weights=WEIGHTS, folds=folds).predictions)
+    expected = aj.fit(model, X[folds == 0], labels[folds == 0], weights=WEIGHTS[folds == 0]).predict(X[folds == 1])
+    assert held[folds == 1] == approx(np.asarray(expected), abs=1e-5)
+
+
+def test_bounds_are_in_the_columns_own_units():
+    coef = np.asarray(aj.fit(standard(penalties.Ridge(1.0) + penalties.Box(upper=2.0)), X, y).coef)
+    assert coef[:3] == approx(2.0) and (coef[3:] < 1).all()
+
+
+@pytest.mark.parametrize("column", [np.full(80, 0.1), np.where(np.arange(80) % 2, 0.3, 0.1 + 0.2), np.zeros(80)])
+def test_a_constant_column_is_not_blown_up(column):
+    coef = np.asarray(aj.fit(standard(penalties.Ridge(5.0)), np.c_[X * 1e160, column], y).coef)
+    assert coef[:-1] * 1e160 == approx(np.asarray(aj.fit(standard(penalties.Ridge(5.0)), X, y).coef))
+    assert abs(coef[-1]) < 1e-12
+
+
+def test_a_large_sparse_matrix_gives_what_its_array_does():
+    matrix = sparse.random_array((600, 2000), density=0.02, rng=1).tolil()
+    matrix[:, 0], matrix[:, 1], matrix[:, 2] = 0.1, 1e6 + np.linspace(0, 1, 600)[:, None], 0
+    labels, weights = matrix[:, 3:50].sum(axis=1) + np.linspace(0, 1, 600), 1.0 * (np.arange(600) % 3)
+    found = [
+        aj.holdout(standard(penalties.Lasso(30.0)), each, labels, weights=weights)
+        for each in (matrix.tocsr(), matrix.toarray())
+    ]
+    assert np.asarray(found[0].fit.coef) == approx(np.asarray(found[1].fit.coef), abs=1e-7)
+    assert found[0].value == approx(float(found[1].value)) and found[0].fit.coef[1] > 0
+
+
+def test_searches_do_not_depend_on_units():
+    model, plain = standard(penalties.Lasso()), aj.Model(losses.Squared(), penalties.Lasso())
+    ours, theirs = aj.tune(model, X, y), aj.tune(plain, X / X.std(axis=0), y)
+    assert ours.model.standardize and "standardize=True" in repr(pickle.loads(pickle.dumps(ours)))
+    assert np.asarray(ours.predict(X)) == approx(np.asarray(theirs.predict(X / X.std(axis=0))), abs=1e-6)
+    for call in (
+        lambda X: aj.path(model, X, y, strengths=[3.0, 30.0]).intercepts,
+        lambda X: aj.grid(aj.product(model, strength=[3.0, 30.0]), X, y).risks,
+        lambda X: aj.nested(model, X, y, folds=2).predictions,
+        lambda X: aj.tune(standard(penalties.Ridge()), X, y, over="factors", steps=3).predict(X),
+        lambda X: aj.attribution(model, X, y, X[:2]),
+        lambda X: aj.gcv(model, X, y).value,
+        lambda X: aj.learning_curve(standard(penalties.Ridge(9.0)), X, y, sizes=[20, 40]).risks,
+        lambda X: aj.monotonize(standard(penalties.Ridge(9.0)), X, y).predict(X),
+    ):
+        assert np.asarray(call(X)) == approx(np.asarray(call(X / UNITS)), rel=1e-4, abs=1e-7)
+
+
+@pytest.mark.parametrize("columns", [40, 200])
+def test_refits_take_the_scales_from_their_own_rows(columns):
+    wide, groups = np.c_[COUNTS, np.random.default_rng(1).poisson(0.05, (90, columns - 40))], np.arange(90) // 9
+    model, by_group = standard(penalties.Ridge(60.0)), model_selection.LeaveOneGroupOut()
+    expected = by_pipeline(60.0, wide, TOPIC, by_group, groups)
+    for risk in (aj.loo(model, wide, TOPIC, groups=groups), aj.kfold(model, wide, TOPIC, folds=groups)):
+        assert np.asarray(risk.predictions) == approx(expected) and risk.se > 0
+    assert aj.loo(model, wide, TOPIC, groups=groups, tol=0.01).value == approx(np.mean((expected - TOPIC) ** 2), 0.03)
+
+
+def test_rows_that_set_a_scale_are_flagged_by_alo_and_refitted_by_a_search():
+    tuned = aj.tune(standard(penalties.Ridge()), COUNTS, TOPIC)
+    alpha = float(tuned.model.penalty.strength)
+    exact = np.mean((by_pipeline(alpha, COUNTS, TOPIC, model_selection.LeaveOneOut()) - TOPIC) ** 2)
+    assert tuned.risk.reliable and tuned.risk.value == approx(exact, rel=0.02)
+    assert aj.loo(tuned.model, COUNTS, TOPIC).value == approx(exact)
+    with pytest.warns(aj.ReliabilityWarning, match="Call loo"):
+        assert aj.alo(tuned.model, COUNTS, TOPIC).value < 0.9 * exact
+    with pytest.warns(aj.ReliabilityWarning, match="Call loo"):
+        aj.path(tuned.model, COUNTS, TOPIC, strengths=[alpha])
+
+
+def test_neighbors_leave_the_scales_too():
+    near = abs(np.arange(90) - np.arange(90)[:, None]) <= 2
+    expected = by_pipeline(20.0, COUNTS, TOPIC, [(np.flatnonzero(~row), [at]) for at, row in enumerate(near)])
+    risk = aj.loo(standard(penalties.Ridge(20.0)), COUNTS, TOPIC, neighbors=2, tol=0.01)
+    assert risk.value == approx(np.mean((expected - TOPIC) ** 2), rel=0.02)
+
+
+def test_a_kernel_is_refused():
+    with pytest.raises(ValueError, match="Standardize X itself"):
+        standard(penalties.Ridge(), kernel=kernels.Rbf())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("estimator", [aj.alo, partial(aj.kfold, folds=np.arange(80) % 3)])
+def test_jax_agrees_with_the_host_and_differentiates_the_scales(estimator):
+    def risk(X, weights):
+        return estimator(standard(penalties.Ridge(30.0)), X, y, weights=weights, uncertainty=False).value
+
+    weights = WEIGHTS + 1
+    value, (by_X, by_weights) = jax.jit(jax.value_and_grad(risk, (0, 1)))(X, weights)
+    along_X, along_weights = 1e-5 * UNITS * rng.normal(size=X.shape), 1e-5 * rng.normal(size=80)
+    change = (risk(X + along_X, weights + along_weights) - risk(X - along_X, weights - along_weights)) / 2
+    assert value == approx(float(risk(X, weights)))
+    assert np.vdot(by_X, along_X) + by_weights @ along_weights == approx(float(change), rel=1e-4)
