@@ -10,7 +10,7 @@ from sklearn.preprocessing import PolynomialFeatures, scale
 import alojax as aj
 from alojax import losses, penalties
 
-DRAWS, STEPS, ROWS = 10, 80, 200
+SEEDS, STEPS, ROWS = range(100, 110), 50, 200
 STARTS = (1 / 8, 4)
 """In units of the tuned strength."""
 
@@ -74,7 +74,7 @@ def main():
     for name, (loss, draw) in CASES.items():
         cells = []
         for jumps in (True, False):
-            found = np.concatenate([ratios(loss, *draw(np.random.default_rng(seed)), jumps) for seed in range(DRAWS)])
+            found = np.concatenate([ratios(loss, *draw(np.random.default_rng(seed)), jumps) for seed in SEEDS])
             (strength, fresh), worst = np.median(found, axis=0), found[:, 1].max()
             cells += [f"{strength:.2g}", f"{fresh:.3f}, at most {worst:.2f}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

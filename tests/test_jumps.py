@@ -32,12 +32,13 @@ def test_descent_with_jumps_ends_near_the_tuned_choice():
         return np.mean((aj.fit(model, X, y).predict(NEW) - FRESH) ** 2)
 
     step, tuned = jax.jit(jax.value_and_grad(risk)), aj.tune(lasso(1.0), X, y).model
+    assert fresh_error(lasso(4.0)) > 1.2 * fresh_error(tuned)
     for position in np.log([4.0, 300.0]):
         for _ in range(40):
             value, slope = step(position)
             before, position = position, position - np.clip(2 * slope / value, -0.3, 0.3)
         assert value == approx(float(aj.alo(lasso(np.exp(before)), X, y).value))
-        assert fresh_error(lasso(np.exp(position))) < 1.02 * fresh_error(tuned) < fresh_error(lasso(4.0)) / 1.2
+        assert fresh_error(lasso(np.exp(position))) < 1.02 * fresh_error(tuned)
 
 
 @pytest.mark.thorough

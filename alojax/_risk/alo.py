@@ -74,9 +74,9 @@ def alo(
     uncertainty
         False skips the work for ``se`` and ``interval``.
     jumps
-        If true, derivatives in the strength, factors and ``l1_ratio`` of ``Lasso`` or ``ElasticNet`` include the
-        expected jump in the risk as each column enters or leaves, as `tune`'s do. The value is unchanged. It needs a
-        smooth loss of one output, and changes nothing under a smooth penalty.
+        If true, derivatives under ``Lasso`` or ``ElasticNet`` include the expected jump in the risk as each column
+        enters or leaves, as `tune`'s do, so that they can guide a strength. The value is unchanged. It needs a smooth
+        loss of one output, and changes nothing under a smooth penalty.
     probes
         Estimate the leverages from so many random solves, after Nobel, LeJeune and Candès (2024), and report the
         ``monte_carlo_error``. By default that is done only where X's shape and nonzeros make a factor too costly.

@@ -1,8 +1,9 @@
 """What ALO's slope in the bounds of an ℓ1 penalty leaves out.
 
-ALO jumps as a column enters, and between jumps less shrinkage always looks better. So let each column be active with
-the probability that its correlation with the residuals, given that correlation's noise, is past its bound. Its activity
-costs one jump, and its shrinkage half a jump per squared bound, in units of that noise.
+ALO jumps as a column enters, and between jumps less shrinkage always looks better. So blur each column's correlation
+with the residuals by some more noise, and let it be active with the probability that this is past its bound. Its
+activity costs one jump, which grows with the variance of the noise. Its shrinkage costs half a jump per squared bound,
+in units of the correlation's own noise. The correlations move with the fit, which sets the rate at which they cross.
 """
 
 import equinox as eqx
@@ -16,6 +17,9 @@ from .._solvers.problem import Problem
 from ..penalties._forms import Sparse
 from .rows import Rows
 from .scoring import Scorer
+
+_BLUR = 0.5
+"""The added noise, in units of a correlation's own. Less gives a rougher slope, and more a stronger penalty."""
 
 
 def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
@@ -33,7 +37,7 @@ def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) 
     bounds = problem.strength * problem.form.l1[:columns]
     ridge = stop_gradient(problem.strength * problem.form.rest.l2[:columns])
     fixed = eqx.combine(stop_gradient(eqx.filter(problem, eqx.is_array)), problem)
-    coef, z, held, leverage = stop_gradient((theta[:columns], rows.fitted, rows.predictions, rows.leverage))
+    coef, (z, held, leverage) = theta[:columns], stop_gradient((rows.fitted, rows.predictions, rows.leverage))
 
     held, (_, g, d) = on_rows(fixed.weights > 0, held, z), fixed.terms(fixed.linear(z))
     slopes, shift, d = fixed.linear(scorer.sensitivity(z, held).slopes), fixed.linear(held - z), fixed.diagonals(d)
@@ -42,6 +46,7 @@ def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) 
 
     usable = (variance > 0) & (curvature > 0)
     noise, jump = jnp.sqrt(jnp.where(usable, variance, 1)), jnp.where(usable, effect / (curvature + ridge), 0)
-    correlation = curvature * coef - fixed.transposed_times(g)[:columns]
-    active = jax.scipy.special.ndtr((abs(correlation) - bounds) / noise)
-    return jump @ (active + stop_gradient(active - (coef != 0)) * (bounds / noise) ** 2 / 2)
+    gradient = problem.transposed_times(problem.slopes(problem.linear(rows.fitted)))
+    correlation = curvature * coef - gradient[:columns]
+    active = jax.scipy.special.ndtr((jnp.stack([correlation, -correlation]) - bounds) / (_BLUR * noise)).sum(axis=0)
+    return jump @ ((1 + _BLUR**2) * active + stop_gradient(active - (coef != 0)) * (bounds / noise) ** 2 / 2)
