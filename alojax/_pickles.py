@@ -35,6 +35,7 @@ from ._model.metric import BoundMetric
 from ._model.model import Model
 from ._model.shared import CumulativeLogit, Dispersed, LogTime, OfWholeRow, OwnShared
 from ._risk.diagnostics import Diagnostics
+from ._risk.observations import Observations
 from ._risk.result import Risk
 from ._risk.variance import VarianceComponents
 from ._solvers.fit import Fit
@@ -48,7 +49,7 @@ from ._tuning.tuned import Tuned
 from .penalties._sum import Sum
 
 _PRIVATE = (
-    *(Difference, Variances, Sum, Function, Names, BoundMetric, Diagnostics, VarianceComponents),
+    *(Difference, Variances, Sum, Function, Names, BoundMetric, Diagnostics, Observations, VarianceComponents),
     *(Decision, Identity, Labels, Log, Logit, Margin, Ranking, Returned, Supplied, Undeclared),
     *(CumulativeLogit, Dispersed, HazardRanking, LogHazard, LogTime, OfWholeRow, OwnShared),
     *(jax_array, estimator_predictions, _call, _columns, _constant),

@@ -5,17 +5,20 @@ from collections.abc import Callable
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, to_numpy, xp
+from .._backend.arrays import Array, to_backend, to_numpy, xp
+from .._backend.choice import is_traced
 from .._backend.compilation import compiled
+from .._data.status import quiet
 from .._data.stored import Stored, replaced
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
-from .._inputs.entry import entry_point, result_method
-from .._model.metric import MetricLike
+from .._inputs.entry import entry_point, result_method, unrounded
+from .._model.metric import Metric, MetricLike
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail
-from .._risk.interval import absolute_error_of, difference_interval, material_part
-from .._risk.result import Risk, required
+from .._risk.interval import difference_interval, material_part
+from .._risk.observations import recorded
+from .._risk.result import Risk, absolute_error_of, required, with_error_bars
 from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 
@@ -38,7 +41,7 @@ class Difference(Stored):
     @property
     @result_method
     def se(self) -> Array | None:
-        """The standard error for the fitted target, with any material error of ALO. None for a pooled metric."""
+        """The standard error for the fitted target, with any material error of ALO. None if the risks have none."""
         return None if self._variance is None else standard_error(self._variance, self.value, False)
 
     @result_method
@@ -56,10 +59,10 @@ class Difference(Stored):
 
 @entry_point
 def compare(
-    model_a: Model | BlackBox,
-    model_b: Model | BlackBox,
-    X: MatrixLike,
-    y: ArrayLike,
+    model_a: Model | BlackBox | Risk,
+    model_b: Model | BlackBox | Risk,
+    X: MatrixLike | None = None,
+    y: ArrayLike | None = None,
     X_b: MatrixLike | None = None,
     *,
     estimator: Callable[..., Risk] = alo,
@@ -71,7 +74,9 @@ def compare(
 ) -> Difference:
     """The risk of ``model_a`` minus that of ``model_b``, paired row by row, which makes its error far smaller.
 
-    Other arguments are those of `alo`.
+    It also takes two finished `Risk`s of the same rows, and then no other argument but a ``metric`` to `Risk.rescore`
+    both by. That gives error bars for a pooled metric too. Their pair term can only be bounded, so ``se`` may be up to
+    √2 times that from the models. Other arguments are those of `alo`.
 
     Parameters
     ----------
@@ -82,6 +87,12 @@ def compare(
     metric
         Needed if the two losses differ.
     """
+    if isinstance(model_a, Risk) or isinstance(model_b, Risk):
+        if frequency or estimator is not alo or any(each is not None for each in (X, y, X_b, weights, offset, groups)):
+            raise ValueError("Finished risks have their rows and weights already. Give compare no more than a metric.")
+        return _difference(*_finished(model_a, model_b, metric))
+    if X is None or y is None:
+        raise ValueError("compare needs X and y with two models. Or give it two finished Risks, such as tuned.risk.")
     estimate = as_estimator(
         estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
@@ -98,6 +109,42 @@ def compare(
     b = estimate(model_b, X if X_b is None else X_b, y, Detail.PAIRS)
     if not np.array_equal(a._tested, b._tested):
         raise ValueError("The estimator held out different rows for the two models. Give it a fixed test set.")
+    return _difference(a, b)
+
+
+def _finished(a: object, b: object, metric: MetricLike | None) -> tuple[Risk, Risk]:
+    """Two risks that can be subtracted, with error bars if they can be had."""
+    if not (isinstance(a, Risk) and isinstance(b, Risk)):
+        raise ValueError(f"compare got a {type(a).__name__} and a {type(b).__name__}. Give two Risks, or two models.")
+    a, b = unrounded(a), unrounded(b)
+    if a.status.ndim or b.status.ndim:
+        raise ValueError("These are several risks. Call jax.vmap(compare) on them.")
+    if not (_are_equal(a._y, b._y) and _are_equal(a._tested, b._tested)):
+        raise ValueError("The two risks differ in their y, weights or test rows. Estimate both on the same rows.")
+    if recorded(a._observations) != recorded(b._observations):
+        raise ValueError(
+            "The two risks differ in their groups, neighbors, frequency or time order. Give both the same."
+        )
+    if metric is not None:
+        a, b = to_backend(a.rescore(metric)), to_backend(b.rescore(metric))
+    if a._metric != b._metric:
+        raise ValueError(f"One risk is by {a._metric}, and the other by {b._metric}. Give compare one metric.")
+    return _with_variance(a), _with_variance(b)
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    """As far as float32, to which either may have been rounded, and any transformation let it be seen."""
+    return a.shape == b.shape and (is_traced((a, b)) or np.array_equal(*np.array([a, b], np.float32)))
+
+
+def _with_variance(risk: Risk) -> Risk:
+    if risk._variance is None and risk.pointwise is None and isinstance(risk._metric, Metric):
+        with quiet():  # Its estimator has warned already.
+            return to_backend(risk.rescore(risk._metric))
+    return with_error_bars(risk)
+
+
+def _difference(a: Risk, b: Risk) -> Difference:
     variance = (
         None if a._variance is None or b._variance is None else _of_difference(a._variance, b._variance, _bias(a, b))
     )
@@ -106,7 +153,7 @@ def compare(
 
 def _bias(a: Risk, b: Risk) -> Array:
     """ALO errs in the same direction for like models, so only the difference of its errors is left."""
-    first, second = (absolute_error_of(risk.value, risk._diagnostics.error) for risk in (a, b))
+    first, second = absolute_error_of(a), absolute_error_of(b)
     return xp.where(xp.isinf(first), first, xp.abs(first - second))
 
 

@@ -23,12 +23,13 @@ from .._data.arrays import as_array
 from .._data.frames import columns_of, require_same_order
 from .._data.names import Columns, following_columns
 from .._data.stored import UNROUNDED, Stored, replaced
-from .._data.types import Numbers
+from .._data.types import ArrayLike, Numbers
 from .._model.kernel import Kernel
 from .._model.loss import Loss
 from .._model.metric import HeldMetric
 from .._model.model import Model
 from ..penalties._base import Penalty
+from .neighbors import Neighbors, groups_or_neighbors
 from .sizes import is_sparse
 
 P = ParamSpec("P")
@@ -45,6 +46,7 @@ class Call(NamedTuple):
     model: Model | None = None
     metric: HeldMetric = None
     has_offset: bool = False
+    groups: ArrayLike | Neighbors | None = None
 
 
 class Result(Stored):
@@ -86,7 +88,9 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
             result = function(*bound.args, **bound.kwargs)
             if isinstance(result, Result):
                 own = model if isinstance(model, Model) else None
-                result = result._made_by(Call(columns, own, given.get("metric"), has_offset(given.get("offset"))))
+                groups = groups_or_neighbors(given.get("groups"), given.get("neighbors"))
+                made = Call(columns, own, given.get("metric"), has_offset(given.get("offset")), groups)
+                result = result._made_by(made)
         return published(result)
 
     return on_automatic_axes(call)
@@ -99,10 +103,15 @@ def result_method(method: Callable[..., R]) -> Callable[..., R]:
     def call(self: object, *args: object, **kwargs: object) -> R:
         X = next(iter(args), kwargs.get("X"))
         with running_on(backend_for(X, needs_host=is_sparse(X))):
-            found = method(to_numpy(vars(self).get(UNROUNDED, self)) if on_host() else self, *args, **kwargs)
+            found = method(unrounded(self), *args, **kwargs)
         return published(found)
 
     return on_automatic_axes(call)
+
+
+def unrounded(result: R) -> R:
+    """For the active backend to compute with."""
+    return to_numpy(vars(result).get(UNROUNDED, result)) if on_host() else result
 
 
 def published(tree: R) -> R:

@@ -8,7 +8,7 @@ import scipy  # its sparse, which is slow to import, loads on first use
 from jax.core import Tracer
 
 from .._backend.memory import host_memory
-from .._data.types import ArrayLike, NeighborsLike
+from .._data.types import ArrayLike, NeighborsLike, SparseMatrix
 from .sets import Sets, from_neighborhoods
 from .sizes import is_sparse
 
@@ -40,7 +40,7 @@ def groups_or_neighbors(groups: ArrayLike | Neighbors | None, neighbors: Neighbo
 
 def neighborhoods(neighbors: Neighbors, rows: int) -> tuple[Sets, np.ndarray]:
     """A set for each row, and the row of each set."""
-    given = neighbors.given
+    given: Any = neighbors.given
     starts, listed = _in_matrix(given, rows) if is_sparse(given) or np.ndim(given) else _in_window(given, rows)
     if (sizes := np.diff(starts)).max() == rows:
         raise ValueError(
@@ -50,14 +50,22 @@ def neighborhoods(neighbors: Neighbors, rows: int) -> tuple[Sets, np.ndarray]:
     return from_neighborhoods(starts, listed)
 
 
-def in_local_order(sets: Sets) -> np.ndarray:
-    """The rows in an order that keeps neighbors near each other: their own, or that of Cuthill and McKee."""
-    rows = len(sets.labels)
+def pairs_of(sets: Sets) -> tuple[np.ndarray, np.ndarray]:
+    """Each row once for every member of its neighborhood, and that member."""
     owners = np.concatenate([np.repeat(bucket[:, 0], bucket.shape[1]) for bucket in sets.members])
     members = np.concatenate([bucket.ravel() for bucket in sets.members])
-    owners, members = owners[members < rows], members[members < rows]
-    graph = scipy.sparse.csr_array((np.ones(len(owners), bool), (owners, members)), (rows, rows))
-    orders = np.arange(rows), scipy.sparse.csgraph.reverse_cuthill_mckee(graph)
+    return owners[members < sets.count], members[members < sets.count]
+
+
+def matrix_of(owners: np.ndarray, members: np.ndarray, rows: int) -> SparseMatrix:
+    """The matrix that marks those pairs."""
+    return scipy.sparse.csr_array((np.ones(len(owners), bool), (owners, members)), (rows, rows))
+
+
+def in_local_order(sets: Sets) -> np.ndarray:
+    """The rows in an order that keeps neighbors near each other: their own, or that of Cuthill and McKee."""
+    owners, members = pairs_of(sets)
+    orders = np.arange(sets.count), scipy.sparse.csgraph.reverse_cuthill_mckee(matrix_of(owners, members, sets.count))
     return min(orders, key=lambda order: np.abs((places := np.argsort(order))[owners] - places[members]).sum())
 
 

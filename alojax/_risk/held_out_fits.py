@@ -85,7 +85,7 @@ class _Solutions(NamedTuple):
 
     sets: np.ndarray
     columns: np.ndarray
-    theta: np.ndarray
+    theta: Array
 
 
 def as_tolerance(tol: float | None) -> float | None:

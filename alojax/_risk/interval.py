@@ -26,9 +26,9 @@ _FREEDOMS = np.append(np.inf, np.arange(256.0, 0, -1))
 
 
 class Sample(NamedTuple):
-    """Each row's metric and its weight as a test row, and the estimated relative distance from exact refits."""
+    """Each row's metric, unless that is pooled, its weight as a test row, and the risk's distance from exact refits."""
 
-    pointwise: Array
+    pointwise: Array | None
     tested: Array
     error: Array
 
@@ -49,11 +49,6 @@ def difference_interval(variance: VarianceComponents, value: Array, level: float
     """
     _check(variance, level, target)
     return _difference_ends(variance, value, _student_table((1 - level) / 2), target == "average")
-
-
-def absolute_error_of(value: Array, error: Array) -> Array:
-    """How far a risk may be from that of exact refits, given the relative ``error``."""
-    return xp.where(error < np.inf, error * xp.abs(value), np.inf)
 
 
 def material_part(bias: Array, se: Array) -> Array:
@@ -84,11 +79,11 @@ def _risk_ends(
     se, quantile = standard_error(variance, value, average), _student(table, count - 1)
 
     skewness = _skewness(variance.own, se, fraction if variance.frequency else variance.overlap or 1.0)
-    margin = material_part(absolute_error_of(value, sample.error), se)
+    margin = material_part(sample.error, se)
     low = value - se * _inverse_of_hall(quantile, skewness) - margin
     high = value - se * _inverse_of_hall(-quantile, skewness) + margin
 
-    if variance.greatest < np.inf:
+    if variance.greatest < np.inf and not variance.least:
         # So large a share of the population may be missing from the sample, which then shows no spread: Clopper and
         # Pearson's bound, for an error rate of 0 or 1.
         unseen = 1 - tail ** (1 / count)
@@ -124,6 +119,8 @@ def _inverse_of_hall(quantile: Array, skewness: Array) -> Array:
 
 def _range(variance: VarianceComponents, value: Array, sample: Sample) -> tuple[Array, Array]:
     """A metric is taken to keep a sign that it has on every test row, as the built-in metrics and losses all do."""
+    if sample.pointwise is None:
+        return xp.asarray(variance.least), xp.asarray(variance.greatest)
     values, rounding = xp.where(sample.tested > 0, sample.pointwise, 0), _ROUNDING * xp.abs(value)
     never_negative, never_positive = values.min(axis=-1) >= -rounding, values.max(axis=-1) <= rounding
     return xp.where(never_negative, 0, -np.inf), xp.where(never_positive & (value < 0), 0, variance.greatest)

@@ -26,6 +26,7 @@ from .._model.loss import Loss
 from .._model.metric import (
     BoundMetric,
     HeldMetric,
+    Metric,
     MetricLike,
     as_metric,
     bound,
@@ -54,6 +55,8 @@ from .diagnostics import (
     warn_if_rounded,
 )
 from .interval import Sample, risk_interval
+from .observations import Observations, recorded
+from .rescoring import identity_of, rescored_variance, scorer_for, variance_of_values
 from .rows import Replicates
 from .scoring import Scorer
 from .variance import VarianceComponents, standard_error, variance_components
@@ -111,11 +114,16 @@ class Risk(Result):
     _loss: Loss | None = eqx.field(static=True, default=None)
     """For the deviance, if another metric was used. It is static, since Equinox files list a risk's arrays in order."""
     shared: Array | None = None
+    _metric: Metric | str | None = eqx.field(static=True, default=None)
+    _observations: Observations | None = eqx.field(static=True, default=None)
 
     @property
     @result_method
     def se(self) -> Array | None:
-        """The standard error for the fitted target. None for a pooled metric, or with ``uncertainty=False``."""
+        """The standard error for the fitted target.
+
+        None for a pooled metric, or with ``uncertainty=False``. `rescore` then gives one.
+        """
         return None if self._variance is None else standard_error(self._variance, self.value, False)
 
     @result_method
@@ -131,10 +139,8 @@ class Risk(Result):
             ``"fitted"`` for the risk of the models that were trained here, or ``"average"`` for its mean over
             training sets of this size.
         """
-        variance = required(self._variance)
-        assert self.pointwise is not None
-        sample = Sample(self.pointwise, self._tested, self._diagnostics.error)
-        return risk_interval(variance, self.value, sample, level, target)
+        sample = Sample(self.pointwise, self._tested, absolute_error_of(self))
+        return risk_interval(required(self._variance), self.value, sample, level, target)
 
     @result_method
     def score(self, metric: MetricLike) -> Array:
@@ -147,8 +153,29 @@ class Risk(Result):
         PrecisionWarning
             If the predictions are held in float32, and that has rounded away their errors.
         """
-        if (given := as_metric(metric)) is None and self._by_default and self.pointwise is not None:
+        if as_metric(metric) is None and self._by_default and self.pointwise is not None:
             return _weighted_mean(self.pointwise, self._tested)
+        return rescored(self, self._checked(metric))
+
+    @result_method
+    def rescore(self, metric: MetricLike) -> "Risk":
+        """The same held-out predictions as a `Risk` by another metric, with ``se`` and ``interval`` if pooled too.
+
+        Those allow for the groups, neighbors or time order that this risk had. They are DeLong's for `metrics.auc`, and
+        a `metrics.Pooled` is evaluated up to 200 times for a jackknife. The pair term needs X, so it keeps the share of
+        the variance that it has in this risk. It warns as `score` does.
+        """
+        if self.status.ndim:
+            raise ValueError("These are several risks. Call jax.vmap(lambda risk: risk.rescore(metric)) on them.")
+        if as_metric(metric) is None and self._by_default:
+            return with_error_bars(self)
+        chosen, name = self._checked(metric), identity_of(metric, self._loss)
+        if name is self._metric and self._variance is not None and isinstance(name, Metric):
+            return self
+        return _by_metric(self, chosen, name)
+
+    def _checked(self, metric: MetricLike) -> BoundMetric:
+        given = as_metric(metric)
         chosen = default_of(self._required_loss()) if given is None else bound(given, self._link or Undeclared())
         outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
         chosen.check_predictions(self.predictions)
@@ -156,7 +183,7 @@ class Risk(Result):
         warn_if_rounded(self._y, self.predictions, self._tested)
         if ranks(chosen):
             warn_if_pooling_misleads(self._diagnostics)
-        return rescored(self, chosen)
+        return chosen
 
     def _required_loss(self) -> Any:
         if self._loss is None:
@@ -167,9 +194,11 @@ class Risk(Result):
         return as_pytree(self._loss)
 
     def _made_by(self, call: Call) -> Self:
-        if call.model is None:
+        loss, by_default = None if call.model is None else loss_of(call.model), as_metric(call.metric) is None
+        observations = self._observations and self._observations.with_groups(call.groups, len(self._tested))
+        self = replaced(self, _metric=identity_of(call.metric, loss), _observations=observations)
+        if loss is None:
             return self
-        loss, by_default = loss_of(call.model), as_metric(call.metric) is None
         kept = None if by_default else _as_constant(loss.without_start())
         return replaced(
             self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
@@ -269,6 +298,7 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         None if scatter is None else void_unless_ok(status, scatter),
         scorer.link,
         shared=shared,
+        _observations=Observations(scorer.frequency, scorer.blocks, scorer.groups is not None),
     )
 
 
@@ -304,6 +334,43 @@ def joined_predictions(risk: Risk) -> Array:
     return joined(risk._link, risk.predictions, risk.shared)
 
 
+def with_error_bars(risk: Risk) -> Risk:
+    """One by a metric of one row, even if it was made with ``uncertainty=False``."""
+    if risk._variance is not None or risk.pointwise is None:
+        return risk
+    return replaced(risk, _variance=variance_of_values(risk.pointwise, risk._tested, recorded(risk._observations)))
+
+
+def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Risk:
+    """`Risk.rescore` without its checks."""
+    scorer, z = scorer_for(metric, risk._y, risk._tested, recorded(risk._observations)), joined_predictions(risk)
+    value, pointwise = (rescored(risk, metric), None) if scorer.pooled else compiled(Scorer.score)(scorer, z)
+    undetermined = anywhere(xp.isnan(row_sums(z)) & (risk._tested > 0))
+    status = xp.where(undetermined, risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
+    found = replaced(
+        risk,
+        value=void_unless_ok(status, value),
+        pointwise=pointwise,
+        status=status,
+        reliable=(status == Status.OK) & risk._diagnostics.dismissed(ranks(metric)),
+        _variance=rescored_variance(scorer, z, risk._variance),
+        _metric=name,
+        _by_default=False,
+    )
+    scatter = risk.monte_carlo_error
+    return found if scatter is None else replaced(found, monte_carlo_error=scatter * _size(found) / _size(risk))
+
+
+def absolute_error_of(risk: Risk) -> Array:
+    """How far it may be from the risk of exact refits."""
+    return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * _size(risk), np.inf)
+
+
+def _size(risk: Risk) -> Array:
+    """What errors are relative to. For a score such as the AUC, that is what it lacks of 1."""
+    return xp.abs(1 - risk.value if isinstance(risk._metric, Metric) and risk._metric.greater_is_better else risk.value)
+
+
 def _distance(shift: Array) -> Array:
     return xp.abs(shift) if shift.ndim == 1 else xp.linalg.norm(shift, axis=1)
 
@@ -324,7 +391,10 @@ def _weighted_mean(values: Array, weights: Array) -> Array:
 def required(variance: VarianceComponents | None) -> VarianceComponents:
     """Raise if there is nothing to make an interval from."""
     if variance is None:
-        raise ValueError("There is no interval for a pooled metric, such as auc or r2, or with uncertainty=False.")
+        raise ValueError(
+            "There is no interval for a pooled metric, such as auc or r2, or with uncertainty=False. Call "
+            "risk.rescore(metric) for one."
+        )
     return variance
 
 

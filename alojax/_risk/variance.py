@@ -35,8 +35,8 @@ class VarianceComponents(Stored):
         As in `Sets`.
     frequency
         Whether a row's term stands for as many observations as its weight.
-    greatest
-        The greatest value that the metric is known to have.
+    least, greatest
+        The range that the metric is known to have. Without a ``least``, its signs on the test rows tell.
     """
 
     own: Array
@@ -49,13 +49,19 @@ class VarianceComponents(Stored):
     frequency: bool = eqx.field(static=True, default=False)
     greatest: float = eqx.field(static=True, default=math.inf)
     overlap: float = eqx.field(static=True, default=0.0)
+    least: float | None = eqx.field(static=True, default=None)
 
     def minus(self, other: "VarianceComponents") -> "VarianceComponents":
-        """Those of a paired difference."""
-        through = pair = None
-        if not (self.pairs is None or other.pairs is None or self.through is None or other.through is None):
-            through, pair = self.through - other.through, pair_term(self.pairs - other.pairs)
-        own, stepped = self.own - other.own, self.stepped | other.stepped
+        """Those of a paired difference.
+
+        Without ``pairs`` its pair term is bounded: by the sum of the two, and by the variance of the rows' own terms.
+        """
+        own, stepped, pair = self.own - other.own, self.stepped | other.stepped, None
+        through = None if self.through is None or other.through is None else self.through - other.through
+        if self.pairs is not None and other.pairs is not None:
+            pair = pair_term(self.pairs - other.pairs)
+        elif self.pair is not None and other.pair is not None:
+            pair = xp.minimum(xp.maximum(self.pair, 0) + xp.maximum(other.pair, 0), xp.sum(own**2, axis=-1))
         return replaced(self, own=own, through=through, pair=pair, pairs=None, stepped=stepped, greatest=math.inf)
 
     def describe(self, value: Array) -> str:
@@ -76,8 +82,10 @@ def standard_error(variance: VarianceComponents, value: Array, average: bool) ->
     return xp.where(xp.isnan(value), xp.nan, xp.sqrt(squares))
 
 
-def variance_components(scorer: Scorer, predictions: Array, covariance: CovarianceTerms | None) -> VarianceComponents:
-    """Centre and scale the terms of a risk's variance."""
+def variance_components(
+    scorer: Scorer, predictions: Array, covariance: CovarianceTerms | None, influence: Array | None = None
+) -> VarianceComponents:
+    """Centre and scale the terms of a risk's variance. A pooled metric gives each row's weighted ``influence``."""
     weight, groups, blocks = total(scorer.tested), scorer.groups, scorer.blocks
     labels = in_time_blocks(blocks, scorer.weights, scorer.tested, groups) if blocks else None
 
@@ -87,7 +95,7 @@ def variance_components(scorer: Scorer, predictions: Array, covariance: Covarian
         length = len(labels) if groups is None else groups.count
         return centred_terms(segment_sum(values, labels, length), segment_sum(weights, labels, length), xp.ones(()))
 
-    own, count = terms_of(scorer.values(predictions), scorer.tested)
+    own, count = terms_of(scorer.values(predictions) if influence is None else influence, scorer.tested)
     clusters = None if groups is None else xp.maximum(count, 2 * bool(groups.overlap)).round().astype(xp.int32)
     frequency, greatest = scorer.frequency and not blocks, greatest_value(scorer.metric, scorer.y, predictions)
     found = VarianceComponents(own / weight, None, None, None, xp.array(False), clusters, blocks, frequency, greatest)

@@ -1,0 +1,131 @@
+"""The variance of any metric of held-out predictions, when the fit that made them is gone.
+
+A metric of one row has a term per row. The AUC and R² have influence functions, of which the first gives DeLong's
+variance. Any other pooled metric is jackknifed, a tenth of the observations at a time, since leaving out one at a time
+fails for a median (Shao and Wu 1989).
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import losses, metrics
+from .._backend.arrays import Array, gather, put, ratio, total, xp
+from .._backend.compilation import compiled
+from .._backend.control import map_in_turn
+from .._data.rows import on_rows
+from .._data.stored import replaced
+from .._inputs.sets import in_time_blocks, single_rows
+from .._model.function import name_of
+from .._model.links import Identity
+from .._model.loss import Loss
+from .._model.metric import BoundMetric, HeldMetric, Metric, OwnMetric, as_metric, runs_on_host, score, unbound
+from .._model.pooled import Pooled
+from .observations import Observations
+from .scoring import Scorer
+from .variance import VarianceComponents, variance_components
+
+_DRAWS, _SHARE = 200, 0.1
+"""The jackknife leaves out this share so many times. Its standard error then scatters by about 5%."""
+_DEFAULTS: dict[type, Metric] = {
+    losses.Squared: metrics.squared_error,
+    losses.Absolute: metrics.absolute_error,
+    losses.Logistic: metrics.log_loss,
+    losses.Multinomial: metrics.log_loss,
+}
+
+
+def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
+    """What tells one metric from another: a built-in one itself, and otherwise a name."""
+    metric = unbound(as_metric(metric))
+    if isinstance(metric, OwnMetric):
+        metric, loss = None, metric.loss
+    if metric is None and loss is not None:
+        metric = _DEFAULTS.get(type(loss), loss if loss.metric_scale == 1 else f"the deviance of {name_of(loss)}")
+    if isinstance(metric, Loss) and metric.metric_scale == 1:
+        metric = metric.fn if isinstance(metric, losses.Custom) else _DEFAULTS.get(type(metric), metric)
+    if metric is None or isinstance(metric, Metric | str):
+        return metric
+    return repr(metric) if isinstance(metric, Pooled) else name_of(metric)
+
+
+def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Observations) -> Scorer:
+    scorer = Scorer(metric, None, y, tested, observations.frequency, observations.groups(len(y)))
+    return replaced(scorer, blocks=observations.blocks)
+
+
+def rescored_variance(scorer: Scorer, z: Array, known: VarianceComponents | None) -> VarianceComponents:
+    """The pair term needs X, so it keeps the share of the variance that it has under the metric that is ``known``."""
+    found = (_of_metric if runs_on_host(scorer.metric) else compiled(_of_metric))(scorer, z)
+    if known is None or known.pair is None:
+        return found
+    return replaced(found, pair=known.pair * ratio(total(found.own**2), total(known.own**2)))
+
+
+def variance_of_values(pointwise: Array, tested: Array, observations: Observations) -> VarianceComponents:
+    """That of the mean of each row's metric, with no pair term."""
+    scorer = scorer_for(BoundMetric(None, Identity()), tested, tested, observations)
+    return variance_components(scorer, pointwise, None, tested * on_rows(tested > 0, pointwise))
+
+
+def _of_metric(scorer: Scorer, z: Array) -> VarianceComponents:
+    assert scorer.metric is not None
+    metric, y, weights = scorer.metric.metric, scorer.y, scorer.tested
+    if not scorer.pooled:
+        return variance_components(scorer, z, None)
+    counted = on_rows(weights > 0, z)
+    if metric is metrics.auc:
+        found = variance_components(scorer, z, None, weights * _auc_influence(y, scorer.metric.read(counted), weights))
+        # The rarer class limits what is known.
+        rarer = xp.minimum(*(total((weights * each > 0) / scorer.fraction) for each in (y, 1 - y))).round()
+        limit = (scorer.blocks or np.inf) if found.clusters is None else found.clusters
+        return replaced(found, clusters=xp.minimum(rarer, limit).astype(np.int32), least=0.0, greatest=1.0)
+    if metric is metrics.r2:
+        found = variance_components(scorer, z, None, weights * _r2_influence(y, scorer.metric.read(counted), weights))
+        return replaced(found, least=-math.inf, greatest=1.0)
+    bound = scorer.metric
+    own, overlap = _jackknife(scorer, lambda kept: score(bound, y, z, kept)[0])
+    found = variance_components(scorer, z, None, weights)
+    return replaced(found, own=own, frequency=False, overlap=overlap, least=-math.inf)
+
+
+def _auc_influence(y: Array, z: Array, weights: Array) -> Array:
+    """The share of the other class that each row is rightly ranked against, from its mean, over its class's share."""
+    order, shares = xp.argsort(z), weights / total(weights)
+    sides = [xp.searchsorted(z[order], z, side=side) for side in ("left", "right")]
+
+    def below(members: Array) -> Array:
+        running = xp.concatenate([xp.zeros(1), xp.cumsum((shares * members)[order])])
+        return (running[sides[0]] + running[sides[1]]) / (2 * running[-1])
+
+    positives, ranked = shares @ y, xp.where(y == 1, below(1 - y), 1 - below(y))
+    return (ranked - (shares * y) @ ranked / positives) / xp.where(y == 1, positives, 1 - positives)
+
+
+def _r2_influence(y: Array, z: Array, weights: Array) -> Array:
+    y, z, shares = y.reshape(len(y), -1), z.reshape(len(y), -1), weights / total(weights)
+    errors, spreads = (y - z) ** 2, (y - shares @ y) ** 2
+    error, spread = shares @ errors, shares @ spreads
+    return xp.mean((error / spread * spreads - errors) / spread, axis=1)
+
+
+def _jackknife(scorer: Scorer, risk_of: Callable[[Array], Array]) -> tuple[Array, float]:
+    """A term for each draw, and how many draws leave out a given row. They are the same for all risks of these rows."""
+    weights, sets = scorer.tested, scorer.groups or single_rows(len(scorer.y))
+    blocks = in_time_blocks(scorer.blocks, weights, weights, scorer.groups) if scorer.blocks else None
+    count, size = (scorer.blocks, 1.0) if scorer.blocks else (sets.count, sets.overlap or 1.0)
+    each, rng = max(round(_SHARE * count / size), 1), np.random.default_rng(0)
+    rounds = [rng.permutation(count)[: count - count % each] for _ in range(-(-_DRAWS // (count // each)))]
+    draws = np.concatenate(rounds).reshape(-1, each)[: count if each == 1 and count <= _DRAWS else _DRAWS]
+
+    def without(drawn: Array) -> tuple[Array, Array, Array]:
+        chosen = put(xp.zeros(count), drawn, 1)
+        gone = (sets.covering(chosen) if blocks is None else gather(chosen, blocks)) > 0
+        # The r repeats of a row vary as √r of them would if they moved together.
+        kept = weights * (1 - gone * (1 if scorer.blocks else xp.sqrt(scorer.fraction)))
+        return risk_of(kept), total(kept) / total(weights), total(weights * gone) / total(weights)
+
+    risks, remaining, reached = map_in_turn(without, draws)
+    terms = remaining * (risks.mean() - risks)
+    return terms / xp.sqrt(total(reached * (1 - reached))), draws.size * size / count

@@ -1,0 +1,137 @@
+"""Error bars for other metrics of finished risks, and for their differences."""
+
+import pickle
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import sparse
+from sklearn import linear_model
+from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.model_selection import TimeSeriesSplit
+
+import alojax as aj
+from alojax import losses, metrics, penalties
+
+ROWS = 240
+rng = np.random.default_rng(0)
+X, GROUPS, WEIGHTS = rng.normal(size=(ROWS, 6)), rng.integers(40, size=ROWS), rng.integers(4, size=ROWS)
+y = X[:, 0] + 0.5 * X[:, 1] + rng.normal(size=ROWS) + rng.normal(size=40)[GROUPS]
+RIDGE, LOGISTIC = (aj.Model(loss, penalties.Ridge(2.0)) for loss in (losses.Squared(), losses.Logistic()))
+ESTIMATORS = {
+    "rows": aj.alo,
+    "repeats": partial(aj.alo, weights=WEIGHTS, frequency=True),
+    "groups": partial(aj.alo, groups=GROUPS.astype(str), weights=WEIGHTS),
+    "window": partial(aj.alo, neighbors=2),
+    "matrix": partial(aj.alo, neighbors=sparse.random_array((ROWS, ROWS), density=0.01, rng=rng) > 0),
+    "test set": partial(aj.holdout, test=0.5),
+    "time order": partial(aj.kfold, folds=TimeSeriesSplit(3)),
+}
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_it_is_as_if_estimated_by_that_metric(name):
+    risk = pickle.loads(pickle.dumps(ESTIMATORS[name](RIDGE, X, y)))
+    ours, right = risk.rescore(metrics.absolute_error), ESTIMATORS[name](RIDGE, X, y, metric=metrics.absolute_error)
+    assert np.asarray(ours.pointwise) == approx(np.asarray(right.pointwise), nan_ok=True)
+    assert ours.value == approx(float(right.value)) and ours.se == approx(float(right.se), rel=0.03)
+    assert risk.rescore(metrics.deviance).se == risk.rescore(metrics.squared_error).se == risk.se
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_the_jackknife_agrees_with_influence_functions(name):
+    risk = ESTIMATORS[name](RIDGE, X, y)
+    ours, right = risk.rescore(metrics.Pooled(r2_score)), risk.rescore(metrics.r2)
+    assert ours.value == approx(float(right.value)) and ours.se == approx(float(right.se), rel=0.15)
+    assert np.array(ours.interval()) == approx(np.array(right.interval()), abs=float(right.se))
+
+
+def placements(risk):
+    """DeLong's: the share of the other class that each positive, and each negative, is rightly ranked against."""
+    z = np.asarray(risk.predictions)
+    pairs = z[y > 1, None] > z[y <= 1]
+    return pairs.mean(axis=1), pairs.mean(axis=0)
+
+
+def test_an_auc_has_the_variance_of_delong():
+    full, part = (aj.alo(LOGISTIC, X[:, :count], y > 1, metric=metrics.auc) for count in (6, 1))
+    area, (a, b) = full.rescore(metrics.auc), map(placements, (full, part))
+    assert area.value == approx(roc_auc_score(y > 1, full.predictions))
+    assert area.se == approx(sum(each.var(ddof=1) / len(each) for each in a) ** 0.5, rel=0.01)
+    variance = sum((own - other).var(ddof=1) / len(own) for own, other in zip(a, b, strict=True))
+    assert aj.compare(full, part).se == approx(variance**0.5, rel=0.01)
+
+
+def test_a_perfect_auc_keeps_an_interval_within_its_range():
+    model = aj.Model(losses.Logistic(), penalties.Ridge(300.0))
+    risk = aj.alo(model, X + 4 * (y > 2.5)[:, None], y > 2.5).rescore(metrics.auc)
+    low, high = risk.interval()
+    assert risk.value == approx(1) and high == 1 and low == approx(0.025 ** (1 / np.sum(y > 2.5)))
+
+
+def test_a_median_has_a_standard_error():
+    noise = np.random.default_rng(1).normal(size=2000)
+    risk = aj.alo(RIDGE, np.ones((2000, 1)), noise).rescore(metrics.Pooled(lambda y, z: np.median(abs(y - z))))
+    assert risk.se == approx(0.787 / 2000**0.5, rel=0.35)
+
+
+@pytest.mark.parametrize("name", ["rows", "groups", "window", "time order"])
+def test_finished_risks_compare_as_their_models_do(name):
+    estimate = ESTIMATORS[name]
+    a, b = estimate(RIDGE, X, y), estimate(RIDGE, X[:, :1], y)
+    for metric in (None, metrics.absolute_error):
+        ours, right = (
+            aj.compare(a, b, metric=metric),
+            aj.compare(RIDGE, RIDGE, X, y, X[:, :1], estimator=estimate, metric=metric),
+        )
+        assert ours.value == approx(float(right.value)) and 0.99 * right.se < ours.se < 1.3 * right.se
+    assert aj.compare(a, a).se == 0
+
+
+def test_risks_of_any_origin_compare():
+    box = aj.loo(linear_model.Ridge(20.0), X, y, metric=metrics.squared_error, groups=GROUPS, uncertainty=False)
+    tuned = aj.tune(RIDGE, X, y, groups=GROUPS).risk
+    differences = np.asarray(tuned.pointwise - box.pointwise)
+    terms = np.bincount(GROUPS, differences - differences.mean())
+    assert aj.compare(tuned, box).se == approx(terms.std(ddof=1) * 40**0.5 / ROWS)
+
+
+@pytest.mark.parametrize(
+    "other, options, message",
+    [
+        (partial(aj.alo, RIDGE, X, -y), {}, "same rows"),
+        (partial(aj.alo, RIDGE, X[1:], y[1:]), {}, "same rows"),
+        (partial(aj.holdout, RIDGE, X, y), {}, "same rows"),
+        (partial(aj.alo, RIDGE, X, y, groups=GROUPS), {}, "differ in their groups"),
+        (partial(aj.alo, aj.Model(losses.Huber()), X, y), {}, "by squared_error, and the other by Huber"),
+        (lambda: RIDGE, {}, "two Risks, or two models"),
+        (partial(aj.alo, RIDGE, X, y), {"groups": GROUPS}, "no more than a metric"),
+    ],
+)
+def test_unlike_risks_are_refused(other, options, message):
+    with pytest.raises(ValueError, match=message):
+        aj.compare(aj.alo(RIDGE, X, y), other(), **options)
+
+
+def test_models_need_data():
+    with pytest.raises(ValueError, match="needs X and y"):
+        aj.compare(RIDGE, RIDGE)
+
+
+def test_a_failure_stays_one():
+    with pytest.warns(aj.ConvergenceWarning):
+        failed = aj.alo(aj.Model(losses.Logistic()), X, X[:, 0] > 0)
+    area = failed.rescore(metrics.auc)
+    assert area.status == failed.status and np.isnan(area.value) and np.isnan(area.se) and not area.reliable
+
+
+@pytest.mark.thorough
+def test_jit_agrees_with_the_host():
+    def errors(model):
+        a, b = (aj.alo(model, columns, y > 1, groups=GROUPS) for columns in (X, X[:, :1]))
+        pooled = metrics.Pooled(lambda y, z, weights: (weights @ (y - z) ** 2 / weights.sum()) ** 0.5)
+        return a.rescore(metrics.auc).se, a.rescore(pooled).se, aj.compare(a, b, metric=metrics.brier).value
+
+    assert np.array(jax.jit(errors)(LOGISTIC)) == approx(np.array(errors(LOGISTIC)))
