@@ -65,10 +65,10 @@ def test_an_auc_has_the_variance_of_delong():
 
 
 def test_a_perfect_auc_keeps_an_interval_within_its_range():
-    model = aj.Model(losses.Logistic(), penalties.Ridge(300.0))
-    risk = aj.alo(model, X + 4 * (y > 2.5)[:, None], y > 2.5).rescore(metrics.auc)
+    test = np.arange(ROWS) % 2 == 0
+    risk = aj.holdout(LOGISTIC, X + 4 * (y > 2.5)[:, None], y > 2.5, test=test).rescore(metrics.auc)
     low, high = risk.interval()
-    assert risk.value == approx(1) and high == 1 and low == approx(0.025 ** (1 / np.sum(y > 2.5)))
+    assert risk.value == approx(1) and high == 1 and low == approx(0.025 ** (1 / np.sum(y[test] > 2.5)))
 
 
 def test_a_median_has_a_standard_error():
