@@ -31,15 +31,18 @@ PEERS = [
     "scikit-learn==1.9.*",
     "sortedl1==1.11.*",
 ]
-RANDALO = ["randalo==0.1.*", "cvxpy", "torch-linops==0.1.3", "scikit-learn==1.9.*"]
+APART = {
+    "randalo": ["randalo==0.1.*", "cvxpy", "torch-linops==0.1.3", "scikit-learn==1.9.*"],
+    "survival": ["adelie==1.1.*", "scikit-survival==0.26.*", "SurvSet==0.2.*"],
+}
+"""Environments of their own: PyTorch is large, and scikit-survival for NumPy 1 needs an older scikit-learn."""
 VARIANTS = ["", " (other option)"]
 START_UP = 4
 """Seconds allowed, beyond a time limit, for imports and drawing the data."""
 
 
 def python_for(tool):
-    """randalo has an environment of its own, since PyTorch is large and only one case needs it."""
-    home, packages = (HERE / ".peers" / tool, RANDALO) if tool == "randalo" else (HERE / ".peers", PEERS)
+    home, packages = (HERE / ".peers" / tool, APART[tool]) if tool in APART else (HERE / ".peers", PEERS)
     if not (home / "ready").exists():
         venv.create(home, clear=True, with_pip=True)
         subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *packages], check=True)

@@ -83,8 +83,8 @@ def kfold(
     Parameters
     ----------
     folds
-        A count: rows are shuffled, and stratified if y holds classes, or whole ``groups`` are dealt out. Or a label per
-        row. Or a scikit-learn splitter or its list of splits, whose test sets may leave rows out but may not overlap.
+        A count: rows are shuffled, and stratified by class or by event, or whole ``groups`` are dealt out. Or a label
+        per row. Or a scikit-learn splitter or its list of splits, whose test sets may leave rows out but not overlap.
     rescale
         Whether to multiply the strength by the share of the weight that is trained on, as scikit-learn's lasso does.
     key

@@ -56,11 +56,15 @@ def as_array(name: str, value: Any, classes: bool = False) -> Array:
 
 
 def as_labels(y: Any, classes: bool = False) -> Array:
-    """``y``. The fields of a record array are its columns, flags last, so scikit-survival's become (time, event)."""
-    if isinstance(y, np.ndarray) and y.dtype.names:
-        names = sorted(y.dtype.names, key=lambda name: y.dtype[name].kind == "b")
-        y = np.stack([as_array(f"y's field {name!r}", y[name]) for name in names], axis=-1)
-    return as_array("y", y, classes)
+    return as_array("y", from_records(y), classes)
+
+
+def from_records(y: Any) -> Any:
+    """The fields of a record array as columns, flags last, so that scikit-survival's labels become (time, event)."""
+    if not (isinstance(y, np.ndarray) and y.dtype.names):
+        return y
+    names = sorted(y.dtype.names, key=lambda name: y.dtype[name].kind == "b")
+    return np.stack([as_array(f"y's field {name!r}", y[name]) for name in names], axis=-1)
 
 
 def as_matrix(X: MatrixLike) -> Array:

@@ -261,8 +261,9 @@ def shuffled(key: Array, y: Array, weights: Array, classes: bool) -> Array:
 
 
 def _strata(y: Array, weights: Array, classes: bool) -> Array:
-    """Labels of 0 and 1 are classes, unless a row has several."""
-    y = y if y.ndim == 1 else xp.zeros(len(y))
+    """Labels of 0 and 1 are classes. Of several, only a second column is, beside a first that is not: (time, event)."""
+    if y.ndim == 2:
+        y = y[:, 1] * ((y[:, 0] != 0) & (y[:, 0] != 1)).any() if y.shape[1] == 2 else xp.zeros(len(y))
     return xp.where(weights > 0, xp.where(classes | ((y == 0) | (y == 1)).all(), y, 0), xp.inf)
 
 

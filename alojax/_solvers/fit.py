@@ -103,12 +103,15 @@ class Fit(Named):
         require("times", times, NONNEGATIVE, " (never negative)")
         return _survival(self._predictions(X, offset), self.shared, self._baseline, times)
 
-    def _predictions(self, X: MatrixLike, offset: Numbers | None) -> Array:
+    def _require_offset(self, offset: Numbers | None) -> None:
         if offset is None and self._has_offset:
             raise ValueError(
                 "The model was fitted with an offset, and its predictions need one too. Give offset= for these rows, "
                 "or offset=0 to leave it out, as for a rate per unit of exposure."
             )
+
+    def _predictions(self, X: MatrixLike, offset: Numbers | None) -> Array:
+        self._require_offset(offset)
         require_same_order(X=X, offset=offset)
         X = as_design_matrix(in_fitted_order(self.columns, X), dense=self._rows is not None)
         columns = self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]

@@ -84,12 +84,12 @@ class Problem(Tree):
     @property
     def shares_factor(self) -> bool:
         """Whether there are several outputs, all with the Hessian of `first_output`."""
-        return self.outputs is not None and self.quadratic
+        return self.quadratic and isinstance(self.form, Repeated)
 
     @property
     def couples_outputs(self) -> bool:
         """Whether there are several outputs, and one Hessian spans them all."""
-        return self.outputs is not None and not self.quadratic
+        return self.outputs is not None and not self.shares_factor
 
     @property
     def outputs(self) -> int | None:

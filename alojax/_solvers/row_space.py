@@ -74,7 +74,8 @@ class RowSpace(Tree):
 def is_wide(problem: Problem, options: Options) -> bool:
     """Whether the n×n form applies and is needed. At equality, leaving a row out already leaves too few."""
     form = problem.form.each if isinstance(problem.form, Repeated) else problem.form
-    applies = isinstance(form, Diagonal) and not problem.interpolates and not is_matrix_free(problem, options)
+    alike = isinstance(form, Diagonal) and (problem.outputs is None or form is not problem.form)  # in all outputs
+    applies = alike and not problem.interpolates and not is_matrix_free(problem, options)
     return applies and problem.design.size >= problem.design.rows
 
 

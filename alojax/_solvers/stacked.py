@@ -30,7 +30,7 @@ def can_be_stacked(problem: Problem) -> bool:
     form = problem.form
     if problem.outputs is None or not isinstance(form, Structured) or form.matrix is not None:
         return False
-    separable = isinstance(form.term, Magnitudes) and isinstance(form.rest, Repeated)
+    separable = isinstance(form.term, Magnitudes) and isinstance(form.rest, Repeated | Diagonal)
     return separable and problem.coordinates * problem.offset.size <= _MOST_ENTRIES
 
 
@@ -38,7 +38,8 @@ def solve_stacked(full: Problem, batch: Problem, theta: Array, accuracy: float) 
     """`solve_on_own_supports`, for a problem that `can_be_stacked`."""
     form, outputs = full.form, full.outputs
     assert isinstance(form, Structured) and isinstance(form.term, Magnitudes) and outputs is not None
-    l1, l2 = np.tile(np.pad(form.term.weights, (0, int(full.intercept))), outputs), form.diagonal(theta)
+    l1 = np.pad(form.term.by_output * np.ones(outputs), ((0, int(full.intercept)), (0, 0))).T.ravel()
+    l2 = form.diagonal(theta)
     values, offset = full.shift(np.eye(len(theta))).reshape(len(theta), -1), full.offset
     # If only differences between outputs count, the last intercept stays where it is.
     if fixed := full.loss.shift_invariant and full.intercept:

@@ -65,7 +65,8 @@ def working_set(problem: Problem, theta: Array, multipliers: Multipliers, count:
     order = xp.lexsort((-near, -entering, ~form.arguments(theta).any(axis=1)))[:count]
     index, ridge = xp.append(order, xp.full(int(problem.intercept), size - 1)), _ridge_of(form)
     assert isinstance(ridge, Diagonal)
-    fewer: Form = Structured(Diagonal(ridge.l2[index]), form.term.restricted(order), None, count)
+    l2 = ridge.l2 if problem.outputs is None or isinstance(form.rest, Repeated) else ridge.l2.reshape(-1, size)
+    fewer: Form = Structured(Diagonal(l2[..., index]), form.term.restricted(order), None, count)
     fewer = fewer if problem.outputs is None else fewer.widened(problem.outputs)
     return WorkingSet(problem.replace(design=problem.design.columns(index), form=fewer), index, size)
 

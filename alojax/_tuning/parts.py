@@ -25,6 +25,7 @@ from .._solvers.options import Options
 from .._solvers.problem import Problem, pose
 from ..penalties._base import Penalty
 from ..penalties._forms import Dense, Diagonal, Sparse, Structured
+from ..penalties._separable import Separable
 from .tuned import Tuned
 
 
@@ -58,7 +59,7 @@ def _by_column(problem: Problem) -> Array:
         def of_chunk(chunk: Index) -> Array:
             units = np.eye(design.size)[chunk]
             moves = local.move(local.solve(local.factor.whiten(local.restrict(units))))
-            return np.vecdot(moves * local.d, design.times(units))
+            return np.vecdot(local.problem.curvature_times(local.d, moves), design.times(units))
 
         return in_chunks(of_chunk, design.size, max(CHUNK_NUMBERS // design.rows, 1))
 
@@ -67,6 +68,8 @@ def _by_column(problem: Problem) -> Array:
 
 
 def _penalized_by(part: Penalty, columns: int) -> np.ndarray:
+    if isinstance(part, Separable) and part.by_output:
+        part = replaced(part, factors=np.sum(np.asarray(part.factors), axis=1))
     form, sizes = part.form(columns, intercept=False), np.ones(columns)
     if isinstance(form, Diagonal | Dense):
         sizes = np.asarray(form.diagonal(sizes))

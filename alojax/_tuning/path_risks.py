@@ -28,6 +28,7 @@ class Found(NamedTuple):
     se: float
     coef: Array
     intercept: Array
+    shared: Array | None
     risk: Array
     status: Array
     reliable: Array
@@ -107,7 +108,7 @@ class PathRisks:
             cost, error = math.inf, math.inf if self._curve.by_alo and point.floor < math.inf else 0.0
         se = standard_error_of(risk) if isinstance(risk, Risk) else None
         numbers = (point.strength, cost, error, point.df, math.nan if se is None else se)
-        return Found(*numbers, fit.coef, fit.intercept, risk.value, risk.status, risk.reliable)
+        return Found(*numbers, fit.coef, fit.intercept, fit.shared, risk.value, risk.status, risk.reliable)
 
 
 def standard_error_of(risk: Risk) -> float | None:

@@ -31,6 +31,7 @@ def suggestions(space: Space, data: Data) -> Iterator[tuple[str, np.ndarray]]:
         sizes = np.bincount(groups, variances) / np.bincount(groups)
         if sizes.max() > 10 * sizes[sizes > 0].min(initial=np.inf):
             sizes = (sizes / sizes.max()) ** (0.5 if isinstance(model.penalty, Lasso) else 1)
+            sizes = sizes[:, None] if model.penalty.by_output else sizes
             yield _towards(space, "penalty.factors", sizes, model.penalty.factors)
     if "loss.delta" in space.names and isinstance(model.loss, Huber):
         residuals = (y - offset)[weights > 0]
@@ -45,7 +46,7 @@ def _variances(X: Any, weights: np.ndarray) -> np.ndarray:
     return (counted - counted[0]).var(axis=0, dtype=np.float64)
 
 
-def _towards(space: Space, name: str, wanted: np.ndarray, given: object) -> tuple[str, np.ndarray]:
+def _towards(space: Space, name: str, wanted: np.ndarray, given: Any) -> tuple[str, np.ndarray]:
     position, usable = space.zero(), (wanted > 0) & (np.asarray(given) > 0)
-    position[space.mask(name) > 0] = np.log(np.where(usable, wanted, 1) / np.where(usable, np.asarray(given), 1))
+    position[space.mask(name) > 0] = np.log(np.where(usable, wanted, 1) / np.where(usable, given, 1)).ravel()
     return name, position

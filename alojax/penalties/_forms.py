@@ -72,7 +72,10 @@ class Form(Tree, abc.ABC):
 
 
 class Diagonal(Form):
-    """``Σ l2·θ²/2 + slope·θ``. ``free`` lists the coordinates at which ``l2`` may be 0 for every strength."""
+    """``Σ l2·θ²/2 + slope·θ``. ``free`` lists the coordinates at which ``l2`` may be 0 for every strength.
+
+    Until it is `widened`, ``l2`` may have a row for each output, as a `Sparse` form's ``l1`` may.
+    """
 
     l2: Array
     slope: Array | None = None
@@ -93,6 +96,9 @@ class Diagonal(Form):
 
     def diagonal(self, theta: Array) -> Array:
         return self.l2
+
+    def widened(self, outputs: int) -> Form:
+        return Diagonal(self.l2.ravel()) if self.l2.ndim == 2 else Repeated(self, outputs)
 
 
 class Dense(Form):
@@ -278,7 +284,9 @@ def structured(term: Term, columns: int, intercept: bool, matrix: Array | None =
 
 def without_shortcuts(form: Form, columns: int) -> Form:
     """An ℓ1 penalty as any other that has a prox."""
-    return Structured(form.rest, Magnitudes(form.l1[:columns]), None, columns) if isinstance(form, Sparse) else form
+    if not isinstance(form, Sparse):
+        return form
+    return Structured(form.rest, Magnitudes(form.l1.T[:columns]), None, columns)
 
 
 def coefficients_of(theta: Array, columns: int, outputs: int | None) -> Array:

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._backend.arrays import Array, xp
 from .._data.domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
-from .._data.names import PerColumn, names_in, positions, values_in
+from .._data.frames import columns_of, index_of
+from .._data.names import Names, PerColumn, names_in, positions, values_in
 from .._data.types import Numbers, PerColumnLike
 from .._model.final import final
 from ._base import Penalty, as_column_groups
@@ -24,27 +25,38 @@ class Separable(Penalty, PerColumn):
 
     def __init__(self, strength: Any, factors: Any, groups: Any = None) -> None:
         self.groups = None if groups is None else as_column_groups(groups)
-        self.names = names_in(factors=factors) if groups is None else names_in(groups=groups)
+        self.names = _names_of(factors) if groups is None else names_in(groups=groups)
         factors = values_in(factors) if groups is None else _per_group(type(self).__name__, factors, groups)
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
 
     def reordered(self, setting: str, order: np.ndarray) -> dict[str, object]:
         free = self.free if self.groups else tuple(np.flatnonzero(np.isin(order, self.free)).tolist())
+        if setting == "factors" and self.by_output:
+            return {"factors": self.factors[order]}  # type: ignore[index]
         return super().reordered(setting, order) | {"free": free}
 
-    def _ridge(self, columns: int, intercept: bool) -> Diagonal:
+    @property
+    def by_output(self) -> bool:
+        """Whether each output has its own factors."""
+        return np.ndim(self.factors) == 2
+
+    def _ridge(self, columns: int, intercept: bool, outputs: int | None) -> Diagonal:
         name, factors = type(self).__name__, xp.ones(columns) if self.factors is None else self.factors
         if self.groups is not None and len(self.groups) != columns:
             raise ValueError(f"{name} has {len(self.groups)} group labels, but X has {columns} columns. Give one each.")
         count, unit = (max(self.groups) + 1, "group") if self.groups else (columns, "column")
-        if factors.shape != (count,):
+        if factors.shape not in ((count,), (count, outputs)):
             raise ValueError(
                 f"{name}'s factors have shape {factors.shape}, but X has {count} {unit}s. "
                 f"Give one factor per {unit}, and none for the intercept."
+                + f" For each output to have its own, give the shape {(count, outputs)}."
+                * bool(outputs)
             )
         free = self.free
         if self.groups:
             factors, free = factors[np.array(self.groups)], tuple(np.flatnonzero(np.isin(self.groups, free)).tolist())
+        if self.by_output:
+            return Diagonal(xp.pad(factors.T, ((0, 0), (0, int(intercept)))))
         return Diagonal(xp.pad(factors, (0, int(intercept))), free=free + (columns,) * intercept)
 
 
@@ -58,7 +70,7 @@ class Ridge(Separable):
         scikit-learn's ``alpha`` for ``Ridge``, and ``1 / C`` for ``LogisticRegression``.
     factors
         One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free. A dict or a pandas series
-        is matched to a data frame's columns by name.
+        is matched to a data frame's columns by name. With K outputs it may be (columns, K), which gives each its own.
     groups
         A label per column. ``factors`` then has one entry per distinct label, in sorted order or by name.
     """
@@ -69,7 +81,7 @@ class Ridge(Separable):
         super().__init__(strength, factors, groups)
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        return self._ridge(columns, intercept)
+        return self._ridge(columns, intercept, outputs)
 
 
 @final
@@ -98,7 +110,7 @@ class Lasso(Separable):
         return True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Sparse:
-        factors = self._ridge(columns, intercept).l2
+        factors = self._ridge(columns, intercept, outputs).l2
         return Sparse(Diagonal(xp.zeros_like(factors)), factors, has_ridge=False)
 
 
@@ -138,7 +150,7 @@ class ElasticNet(Separable):
         return bool(np.all(np.asarray(self.l1_ratio) == 1))
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        whole = self._ridge(columns, intercept)
+        whole = self._ridge(columns, intercept, outputs)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
         return Sparse(ridge, self.l1_ratio * whole.l2, has_ridge=True)
 
@@ -171,10 +183,17 @@ def _per_group(kind: str, factors: Any, groups: Any) -> Any:
     labels = tuple(np.unique(values_in(groups)).tolist())
     if factors is None:
         return np.ones(len(labels))
-    for names in names_in(factors=factors):
+    for names in _names_of(factors):
         if (order := positions(names._replace(setting=f"{kind}'s factors"), labels, "the groups")) is not None:
             return [values_in(factors)[at] for at in order]
     return values_in(factors)
+
+
+def _names_of(factors: Any) -> tuple[Names, ...]:
+    """A data frame has a row per column of X, and a column per output."""
+    if columns_of(factors) is None:
+        return names_in(factors=factors)
+    return () if (rows := index_of(factors)) is None else (Names("factors", tuple(rows), True),)
 
 
 def _zeros_of(factors: Any) -> tuple[int, ...]:

@@ -52,6 +52,8 @@ class Sum(Penalty):
             )
         matrix = xp.concatenate([xp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
         bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
+        if any(each.ndim == 2 for each in bounds):
+            bounds = [each.reshape(len(each), -1) * xp.ones(outputs) for each in bounds]
         return Structured(rest, Magnitudes(xp.concatenate(bounds)), matrix, columns)
 
     def for_scaled_columns(self, scale: Array) -> Self:
@@ -88,15 +90,20 @@ def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
 def _separable(weights: list[Array], forms: list[Any]) -> Form:
     ridges = [(w, f if isinstance(f, Diagonal) else f.rest) for w, f in zip(weights, forms, strict=True)]
     free = tuple(sorted({column for _, ridge in ridges for column in ridge.free}))
-    ridge = Diagonal(xp.stack([weight * each.l2 for weight, each in ridges]).sum(axis=0), free=free)
+    ridge = Diagonal(_added([weight * each.l2 for weight, each in ridges]), free=free)
     l1 = [weight * form.l1 for weight, form in zip(weights, forms, strict=True) if isinstance(form, Sparse)]
     has_ridge = any(isinstance(form, Diagonal) or form.has_ridge for form in forms)
-    return Sparse(ridge, xp.stack(l1).sum(axis=0), has_ridge) if l1 else ridge
+    return Sparse(ridge, _added(l1), has_ridge) if l1 else ridge
+
+
+def _added(diagonals: list[Array]) -> Array:
+    return xp.stack(xp.broadcast_arrays(*diagonals)).sum(axis=0)
 
 
 def _smooth(weights: list[Array], forms: list[Form], size: int) -> Form:
     if all(isinstance(form, Diagonal) for form in forms):
         return _separable(weights, forms)
-    if all(form.quadratic for form in forms):
+    by_output = any(isinstance(form, Diagonal) and form.l2.ndim == 2 for form in forms)
+    if all(form.quadratic for form in forms) and not by_output:
         return Dense(xp.tensordot(xp.stack(weights), xp.stack([form.hessian(xp.zeros(size)) for form in forms]), 1))
     return Added(tuple(weights), tuple(forms))

@@ -58,7 +58,7 @@ class Term(Tree, abc.ABC):
 
 
 class Magnitudes(Term):
-    """``Σ weights·|b|``."""
+    """``Σ weights·|b|``, with a weight for each term, or for each term and output."""
 
     weights: Array
 
@@ -66,15 +66,19 @@ class Magnitudes(Term):
     def sparse(self) -> bool:
         return True
 
+    @property
+    def by_output(self) -> Array:
+        return self.weights if self.weights.ndim == 2 else self.weights[:, None]
+
     def value(self, b: Array) -> Array:
-        return self.weights @ xp.abs(b).sum(axis=1)
+        return xp.sum(self.by_output * xp.abs(b))
 
     def excess(self, v: Array, t: Array) -> Array:
-        bound = t * self.weights[:, None]
+        bound = t * self.by_output
         return xp.where(xp.abs(v) < bound, v, xp.sign(v) * bound)
 
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
-        return directions * (xp.abs(v) < t * self.weights[:, None])
+        return directions * (xp.abs(v) < t * self.by_output)
 
     def restricted(self, index: Array) -> Term:
         return Magnitudes(self.weights[index])

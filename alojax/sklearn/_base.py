@@ -18,7 +18,8 @@ from .._data.names import following_columns
 from .._data.status import warn
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
-from .._model.metric import BoundMetric, HeldMetric, MetricLike, as_metric, bound, default_of, orientation, score_each
+from .._model.links import Shared
+from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
 from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule, require_rule
 from ._choice import Choice, Strengths, choose, metric_named
@@ -41,14 +42,18 @@ class LinearALO(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _sample(self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, **options: Any) -> Sample:
+    def _sample(
+        self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, censored: bool = False, **options: Any
+    ) -> Sample:
+        """Folds are stratified by class or, if ``y`` is ``censored``, by event."""
         require_rule(self.rule)
         require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
         _name_bad_columns(X)
         if not is_classifier(self):
             _name_bad_columns(y, "y")
         checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
-        splits, columns = as_splits(self.cv, X, y, groups, is_classifier(self)), columns_of(X)
+        strata = checked[1][:, 1] if censored else y
+        splits, columns = as_splits(self.cv, X, strata, groups, censored or is_classifier(self)), columns_of(X)
         X, y = checked
         weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
         if groups is not None and np.array_equal(groups, np.arange(len(y))):
@@ -88,10 +93,13 @@ class LinearALO(BaseEstimator):
 
     def _score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None) -> float:
         """By ``scoring``, for numeric labels."""
-        z, loss = self._linear_predictions(X), loss_of(self.model_)
+        return self._scored(self._metric(), y, self._linear_predictions(X), sample_weight)
+
+    def _scored(self, metric: HeldMetric, y: ArrayLike, z: np.ndarray, sample_weight: Numbers | None) -> float:
         with jax.enable_x64(True):
-            metric = as_metric(self._metric())
-            return signed_score(default_of(loss) if metric is None else bound(metric, loss.link), y, z, sample_weight)
+            loss, given = loss_of(self.model_), as_metric(metric)
+            chosen = BoundMetric(OwnMetric(loss), loss.link) if given is None else bound(given, loss.link)
+            return signed_score(chosen, y, z, sample_weight)
 
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self, "model_")
@@ -100,13 +108,13 @@ class LinearALO(BaseEstimator):
         if self._kernel_fit is None:
             return np.asarray(X @ self.coef_.T + self.intercept_)
         with jax.enable_x64(True):
-            return np.array(self._kernel_fit.predict(X))
+            return np.array(self._kernel_fit.predict(X, offset=0))
 
 
 def signed_score(metric: BoundMetric, y: ArrayLike, z: np.ndarray, sample_weight: Numbers | None) -> float:
     """A metric of predictions, signed so that greater is better. Call it where float64 is on."""
-    outputs = z.shape[1] if z.ndim == 2 else None
-    weights, several = as_weights(sample_weight, len(z)), outputs is not None and np.shape(y) == z.shape
+    outputs = z.shape[1] if z.ndim == 2 and not isinstance(metric.link, Shared) else None
+    weights, several = as_weights(sample_weight, len(z)), np.ndim(y) == 2 and (np.shape(y)[1] > 1 or outputs == 1)
     with running_on(backend_for()):
         data = checked_data(np.zeros((len(z), 0)), y, weights, None, outputs, several)
         risks = score_each(checked_metric(metric, data.y, outputs), data.y, z[None], data.weights)

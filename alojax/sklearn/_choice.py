@@ -27,6 +27,7 @@ _SCORINGS = {
     "neg_brier_score": metrics.brier,
     "accuracy": metrics.error_rate,
     "roc_auc": metrics.auc,
+    "concordance": metrics.concordance,
 }
 
 Strengths: TypeAlias = int | np.integer | np.ndarray | None
@@ -134,6 +135,7 @@ def _search(
         "frequency": sample.frequency,
         "groups": sample.groups,
         "metric": metric,
+        "offset": sample.offset,
     }
     if sample.splits is not None:
         estimator = functools.partial(repeated_kfold, folds=sample.splits, rescale=sample.rescale)

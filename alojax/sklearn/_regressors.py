@@ -5,15 +5,20 @@ from typing import Literal, Self
 import jax
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 
-from .. import Model, losses, penalties
+from .. import Fit, Model, losses, metrics, penalties
 from .._backend.choice import backend_for, running_on
+from .._data.arrays import as_array, from_records, to_working_precision
 from .._data.frames import require_same_order
 from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
+from .._inputs.checks import as_offset
 from .._model.function import as_pytree
-from .._model.links import Margin, Supplied
+from .._model.links import Link, LogHazard, Margin, Supplied, joined
+from .._model.loss import Loss
 from .._model.metric import HeldMetric, MetricLike, as_metric, bound
 from .._model.model import Over, loss_of
+from .._model.shared import OwnShared
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
@@ -208,7 +213,14 @@ class ALORegressor(_Regressor):
         prediction. By default, the loss's own metric.
     cv, frequency, tol, rule
         As for `RidgeALO`.
+
+    Attributes
+    ----------
+    shared_
+        The parameters that the rows share, or None if the loss has none.
     """
+
+    _fit: Fit | None = None  # for estimators that were stored without it
 
     def __init__(
         self,
@@ -231,31 +243,83 @@ class ALORegressor(_Regressor):
         self.tol, self.rule = tol, rule
 
     def fit(
-        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
+        self,
+        X: MatrixLike,
+        y: ArrayLike,
+        sample_weight: Numbers | None = None,
+        groups: ArrayLike | None = None,
+        offset: Numbers | None = None,
     ) -> Self:
-        """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
-        sample = self._sample(X, y, sample_weight, groups, y_numeric=True)
+        """Tune, and fit on all rows. Other arguments are those of `RidgeALO.fit`.
+
+        Parameters
+        ----------
+        y
+            It may have several columns if the loss reads them, as (time, event).
+        offset
+            What is added to each row's linear prediction, such as the log of an exposure. Predictions then need one.
+        """
+        require_same_order(X=X, offset=offset)
         with jax.enable_x64(True):
             loss = losses.Squared() if self.loss is None else self.loss
             penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
             model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
-            self._choose([model], sample, over=self.over)
+            y, own = from_records(y), loss_of(model)
+            several = not own.quadratic and len(shape := np.shape(y)) == 2 and shape[1] > 1
+            if own.label_columns is not None:
+                own.label_columns.require(np.asarray(as_array("y", y)), f" for the {type(own).__name__} loss")
+            sample = self._sample(X, y, sample_weight, groups, own.censored, y_numeric=True, multi_output=several)
+            self._fit = self._choose([model], sample._replace(offset=offset), over=self.over).fit
+        self.shared_ = None if self._fit.shared is None else np.array(self._fit.shared)
         return self
 
-    def predict(self, X: MatrixLike) -> np.ndarray:
-        """The predictions, in the units of y."""
-        z = self._linear_predictions(X)
-        link = loss_of(self.model_).link
-        if self.inverse_link is None and isinstance(link, Margin):
+    def predict(self, X: MatrixLike, offset: Numbers | None = None) -> np.ndarray:
+        """The predicted means of y or, for a loss that has none, such as ``Cox``, the linear predictions."""
+        z, link = self._with_offset(X, offset), loss_of(self.model_).link
+        if self.inverse_link is None and isinstance(link, Margin | LogHazard):
             return z
         with jax.enable_x64(True):
             if self.inverse_link is not None:
                 return np.array(self.inverse_link(z))
             with running_on(backend_for()):
-                return np.array(link.snapshot(z.shape[1:]).mean(z))
+                return np.array(link.snapshot(z.shape[1:]).mean(joined(link, z, self._fit and self._fit.shared)))
+
+    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> np.ndarray:
+        """(rows, times). As `alojax.Fit.survival`, for ``Cox`` and ``Weibull``."""
+        self._with_offset(X, offset)  # for scikit-learn's checks of the columns
+        assert self._fit is not None
+        with jax.enable_x64(True):
+            return np.array(self._fit.survival(X, times, offset))
+
+    def score(
+        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, offset: Numbers | None = None
+    ) -> float:
+        """By ``scoring``, signed so that greater is better.
+
+        Without one it is R² or, for (time, event), the concordance. Other labels that are no amounts take the loss.
+        """
+        require_same_order(X=X, y=y, sample_weight=sample_weight)
+        z, y, loss = self._with_offset(X, offset), from_records(y), loss_of(self.model_)
+        amounts = np.shape(y)[1:] in ((), (1,)) and not (loss.categorical and loss.shared_count)
+        if self.scoring is None and amounts:
+            return float(r2_score(y, self.predict(X, offset), sample_weight=sample_weight))
+        metric = metrics.concordance if self.scoring is None and loss.censored else self._metric()
+        with running_on(backend_for(needs_host=True)):
+            z = np.asarray(joined(loss.link, z, self._fit and self._fit.shared))
+        return self._scored(metric, y, z, sample_weight)
+
+    def _with_offset(self, X: MatrixLike, offset: Numbers | None) -> np.ndarray:
+        z = self._linear_predictions(X)
+        require_same_order(X=X, offset=offset)
+        if self._fit is not None:
+            self._fit._require_offset(offset)
+        with running_on(backend_for(needs_host=True)):
+            return z + to_working_precision(offset=as_offset(offset, len(z), (*z.shape, None)[1]))[0]
 
     def _metric(self) -> HeldMetric:
         metric = as_metric(super()._metric())
         if metric is None or self.inverse_link is None:
             return metric
-        return bound(metric, Supplied(as_pytree(self.inverse_link)))
+        link: Link = Supplied(as_pytree(self.inverse_link))
+        count = self.loss.shared_count if isinstance(self.loss, Loss) else 0
+        return bound(metric, OwnShared(count, link, False) if count else link)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.names import Columns
-from .._data.types import ArrayLike
+from .._data.types import ArrayLike, Numbers
 from .._tuning.one_se import Rule
 from ._folds import Splits
 
@@ -27,6 +27,8 @@ class Sample(NamedTuple):
         How the strength is chosen from the risks.
     class_weights
         A factor on the loss for each class, if there are any.
+    offset
+        What is added to each row's linear prediction.
     """
 
     X: Any
@@ -40,3 +42,4 @@ class Sample(NamedTuple):
     rule: Rule = "min"
     rescale: bool = False
     class_weights: np.ndarray | None = None
+    offset: Numbers | None = None

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._backend.precision import eps, working_dtype
 from ..._data.status import Status
-from . import conditioning, functions
+from . import conditioning, coupled, functions
 from .case import Case, Evidence, examined
 from .separation import separation
 
@@ -37,7 +37,13 @@ def cause_of(status: Status, case: Case | None = None) -> str:
 
 def _first_cause(evidence: Evidence, status: Status, rounding: float) -> str:
     """Proofs come before signs, and what needs no solver before what does."""
-    finders = [functions.overflow, separation, functions.kink_in_loss, functions.kink_in_penalty]
+    finders = [
+        functions.overflow,
+        coupled.without_minimum,
+        separation,
+        functions.kink_in_loss,
+        functions.kink_in_penalty,
+    ]
     finders += [functions.overflow_on_the_way] * (status == Status.NOT_FINITE)
     finders += [conditioning.runaway, conditioning.smooth_kernel, conditioning.too_many_columns]
     finders += [lambda evidence: conditioning.collinearity(evidence, rounding), conditioning.scales]

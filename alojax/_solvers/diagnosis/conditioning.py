@@ -50,7 +50,8 @@ def runaway(evidence: Evidence) -> str | None:
     if len(flat):
         where = evidence.named(flat[flat < count]) if flat[0] < count else "the intercept"
         return f"The loss is flat or concave on the rows that determine {where}. Add a ridge, or widen its curved part."
-    if problem.outputs is None and (curved := np.count_nonzero(terms.d > 0)) < min(len(evidence.unpenalized), len(z)):
+    curved = np.count_nonzero(problem.diagonals(terms.d) > 0)
+    if problem.outputs is None and curved < min(len(evidence.unpenalized), len(z)):
         return (
             f"The loss is curved on only {curved} rows, too few to determine {evidence.named(evidence.unpenalized)}. "
             "Add a ridge, or widen its curved part."

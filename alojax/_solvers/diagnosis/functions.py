@@ -38,7 +38,8 @@ def overflow_on_the_way(evidence: Evidence) -> str | None:
 
 def _loss_overflow(evidence: Evidence, theta: Array) -> str | None:
     problem = evidence.problem
-    terms = problem.terms(z := problem.predict(theta))
+    values, g, d = problem.terms(z := problem.predict(theta))
+    terms = (values, g, d if problem.coupling is None else problem.diagonals(d))
     for what, values in zip(("The loss", "The loss's slope", "The loss's curvature"), terms, strict=True):
         bad = np.asarray(~np.isfinite(values).reshape(len(z), -1).all(axis=1))
         if bad.any():
@@ -59,7 +60,7 @@ def _loss_overflow(evidence: Evidence, theta: Array) -> str | None:
 def kink_in_loss(evidence: Evidence) -> str | None:
     """Looked for around each row's label."""
     problem = evidence.problem
-    if not isinstance(problem.loss, Custom) or problem.loss.kinked or problem.outputs is not None:
+    if not isinstance(problem.loss, Custom) or problem.loss.kinked or problem.outputs or problem.coupling:
         return None
     y = problem.location
     reach = 1.37 * max(float(spread_of(y, problem.weights > 0)), 2 * (np.abs(y).max() <= 1))

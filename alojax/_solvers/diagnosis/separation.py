@@ -18,7 +18,7 @@ _REMEDY = "Add a penalty that covers {}."
 def separation(evidence: Evidence) -> str | None:
     """By the intercept, by one column, or by several."""
     problem = evidence.problem
-    if problem.loss.kinked or problem.loss.quadratic:
+    if problem.loss.kinked or problem.loss.quadratic or problem.coupling is not None:
         return None
     if problem.outputs is not None:
         return _of_many_classes(evidence) if problem.loss.categorical else None

@@ -1,0 +1,47 @@
+"""Likelihoods that couple the rows, and have no minimum."""
+
+import numpy as np
+
+from ..._backend.arrays import Array
+from ..._model.links import split
+from ..newton import cold_start
+from .case import Evidence, leading
+
+_COLLAPSE, _FAR = 1e5, 12.0
+"""The rows' curvatures have grown by the first factor, or their predictions have spread over the second range."""
+
+
+def without_minimum(evidence: Evidence) -> str | None:
+    """By what has happened at the solver's last point."""
+    problem = evidence.problem
+    if problem.coupling is None or not np.isfinite(theta := evidence.last_point).all():
+        return None
+    if problem.loss.censored and not problem.y[:, 1].any():
+        return "Its rows have no events. Spread the events over several folds, or collect more of them."
+    z, start = problem.predict(theta), problem.terms(problem.predict(cold_start(problem))).d
+    d, count = problem.terms(z).d, problem.design.size - problem.intercept
+    if problem.loss.shared_count and np.abs(d.diagonal).sum() > _COLLAPSE * np.abs(start.diagonal).sum():
+        return (
+            f"The coefficients can match the labels so closely that the shared parameters, now {_shared(evidence, z)}, "
+            "run off and the loss falls without bound, as when a scale shrinks to 0. Strengthen the penalty."
+        )
+    sizes = (np.abs(theta) * problem.design.lengths())[:count]
+    if evidence.has_columns and sizes.any() and np.ptp(z - problem.offset) > _FAR:
+        return (
+            f"The likelihood keeps rising along {evidence.named(leading(sizes, 0.3))}, which separates the outcomes or "
+            "nearly does, as a category with no events would. Add a penalty that covers it, or strengthen it."
+        )
+    if not d.settled:
+        return (
+            f"The loss has no single minimum in the shared parameters, which stopped at {_shared(evidence, z)}. One "
+            "may be infinite for these rows, or two may be redundant. Otherwise, start them nearer."
+        )
+    ones = np.ones(len(z))
+    if problem.intercept and abs(ones @ problem.curvature_times(d, ones)) < 1e-8 * np.abs(d.diagonal).sum():
+        return "The shared parameters can take the place of the intercept, as thresholds do. Set intercept=False."
+    return None
+
+
+def _shared(evidence: Evidence, z: Array) -> str:
+    _, values = split(evidence.problem.loss.link, evidence.problem.joined(z)[0])
+    return np.array2string(np.asarray(values), precision=4, threshold=8)
