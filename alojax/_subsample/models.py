@@ -33,6 +33,11 @@ class ModelBase(Base):
                 f"{model} has {data.offset.shape[1]} outputs here, and subsets are scored for one. Call holdout with "
                 "weights of 0 for the rows to drop, or pass a scikit-learn estimator."
             )
+        if loss_of(model).couples_rows or data.y.ndim == 2:
+            raise ValueError(
+                f"Subsets are scored for one label and one prediction per row, which {model} does not have. Call "
+                "holdout with weights of 0 for the rows to drop."
+            )
         self.features: KernelFeatures | None = None
         if model.kernel is not None:
             X, self.features = _kernel_features(model.kernel, data.X)

@@ -36,6 +36,8 @@ class Path(Named):
         Arrays of one length, with the meanings that they have in `Risk` and `Fit`.
     coefs
         (strengths, columns).
+    shared
+        (strengths, parameters), if the rows share any.
     best
         The model at the strength with the best risk; among equals, the strongest.
     one_se
@@ -57,6 +59,7 @@ class Path(Named):
     best: Model
     one_se: Model | None
     se: Array | None = None
+    shared: Array | None = None
 
     def table(self) -> dict[str, np.ndarray]:
         """A row per strength, for ``pandas.DataFrame`` or the like. ``"nonzero"`` counts coefficients."""
@@ -163,6 +166,7 @@ def path(
         best=with_strength(model, best.strength if best.cost < np.inf else np.nan),
         one_se=None if np.isnan(bound) else with_strength(model, near),
         se=None if se is None else as_floats(given["se"]),
+        shared=None if best.shared is None else as_floats(given["shared"]),
     )
     curve.warn_if_unreliable(risk, best.strength)
     _warn_of_failures(result)
