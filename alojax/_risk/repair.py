@@ -55,11 +55,11 @@ class Repair:
         leverage = np.asarray(leaving_leverage(problem, rows.leverage, fraction))
         first = ~np.isfinite(before + exposures).all(axis=0)
         # A few rows that hold the fit between them say nothing of how the others would move it.
-        influential = self._by_set(1.0 * (leverage > 0.5)[None])[0] > 0
+        influential = self._by_absent(1.0 * (leverage > 0.5)[None])[0] > 0
         first |= influential & (not is_exact(problem)) & (influential.sum() <= min(_FIRST_SAMPLE, sets.count // 8))
         self._before, self._exposures = before, np.where(first, 0, exposures)
         if (slopes := refitter.kinked_slopes) is not None:
-            at_kink, squares = self._by_set(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
+            at_kink, squares = self._by_absent(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
             first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
         urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
         alone = np.isnan(row_sums(rows.predictions)) | ((leverage > _ALONE) & (slopes is None))
@@ -134,6 +134,13 @@ class Repair:
         if sets.single:
             return values
         return np.array([np.bincount(np.asarray(sets.labels), each, sets.count + 1)[:-1] for each in values])
+
+    def _by_absent(self, values: np.ndarray) -> np.ndarray:
+        """Likewise over all the rows that leave with a set, and not only those that it predicts."""
+        if not self._sets.overlap:
+            return self._by_set(values)
+        padded = np.pad(values, ((0, 0), (0, 1)))
+        return np.hstack([padded[:, np.asarray(bucket)].sum(axis=2) for bucket in self._sets.members])
 
 
 _values = compiled(Scorer.values)

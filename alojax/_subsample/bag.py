@@ -15,10 +15,12 @@ from .._backend.memory import padded
 from .._backend.progress import progress
 from .._backend.random import fold_in
 from .._data.rows import by_row
+from .._inputs.sets import Sets, from_labels
 from .._inputs.splits import shuffled
 from .._model.metric import BoundMetric, is_pooled, score_each
 from .._risk.variance import centred_terms
 from .base import Base, ballots, elected
+from .whole_groups import group_orders
 
 _Totals = tuple[Array, Array]
 """Sums over members: of their `ballots`, and of their risks on each block."""
@@ -34,6 +36,8 @@ class Scores(NamedTuple):
 
 def orders(base: Base, pool: Array, bags: int, key: Array, classes: bool) -> Array:
     """(bags, pool). A member's order depends on the key and its number alone."""
+    if base.groups is not None:
+        return group_orders(base.groups, np.asarray(pool), base.data.y, bags, key, classes)
     return _orders(key, pool, base.data.y, base.data.weights, bags, classes)
 
 
@@ -48,10 +52,12 @@ def score_bag(
 ) -> Scores:
     """Score ``predict(orders)``, which is (members, candidates, rows), by the median of its risks on blocks of rows."""
     y, weights = base.data.y[rows], base.data.weights[rows]
+    groups = base.groups and from_labels(np.unique(np.asarray(base.groups.labels)[rows], return_inverse=True)[1])[0]
+    dealt = _dealt(weights, blocks, groups)
 
     def add(totals: _Totals, orders: Array, counted: Array) -> _Totals:
         predictions = predict(orders)
-        risks = _block_risks(base.metric, y, predictions.reshape(-1, *predictions.shape[2:]), weights, blocks)
+        risks = _block_risks(base.metric, y, predictions.reshape(-1, *predictions.shape[2:]), dealt)
         return _added(totals, predictions, risks, counted, base.classes)
 
     totals: _Totals = (np.zeros((), y.dtype),) * 2
@@ -66,9 +72,9 @@ def score_bag(
                 totals = jax.block_until_ready(add(totals, padded(chunk, size), np.arange(size) < len(chunk)))
                 bar.update(len(chunk))
     predictions, single = _pooled(totals, np.array(len(orders)), base.classes)
-    bagged = _block_risks(base.metric, y, predictions, weights, blocks)
+    bagged = _block_risks(base.metric, y, predictions, dealt)
     has_se = uncertainty and blocks == 1 and not is_pooled(base.metric)
-    se = _standard_errors(base.metric, y, predictions, weights) if has_se else None
+    se = _standard_errors(base.metric, y, predictions, weights, groups) if has_se else None
     return Scores(_over_blocks(bagged), _over_blocks(single), se)
 
 
@@ -86,15 +92,16 @@ def _orders(key: Array, pool: Array, y: Array, weights: Array, bags: int, classe
     return map_in_turn(order_of, 1 + xp.arange(bags))
 
 
-def _block_risks(metric: BoundMetric, y: Array, predictions: Array, weights: Array, blocks: int) -> Array:
+def _block_risks(metric: BoundMetric, y: Array, predictions: Array, dealt: list[Array]) -> Array:
     """(candidates, blocks)."""
-    return xp.stack([score_each(metric, y, predictions, each) for each in _dealt(weights, blocks)], axis=1)
+    return xp.stack([score_each(metric, y, predictions, each) for each in dealt], axis=1)
 
 
 @compiled
-def _dealt(weights: Array, blocks: int) -> list[Array]:
-    """Each block's weights. The rows that have weight are dealt to the blocks in turn."""
-    return [weights * (xp.cumsum(weights > 0) % blocks == block) for block in range(blocks)]
+def _dealt(weights: Array, blocks: int, groups: Sets | None) -> list[Array]:
+    """Each block's weights. The rows that have weight, or their groups, are dealt to the blocks in turn."""
+    turns = xp.cumsum(weights > 0) if groups is None else groups.to_rows(xp.cumsum(groups.sum(weights) > 0))
+    return [weights * (turns % blocks == block) for block in range(blocks)]
 
 
 @compiled
@@ -117,12 +124,12 @@ def _over_blocks(risks: Array) -> Array:
 
 
 @compiled
-def _standard_errors(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
+def _standard_errors(metric: BoundMetric, y: Array, predictions: Array, weights: Array, groups: Sets | None) -> Array:
     counted, vector = weights > 0, predictions.ndim == 3
     # A row of no weight may overflow, and must spoil neither a sum nor its derivative.
     values, _ = metric.terms(y, xp.where(by_row(counted, predictions[0]), predictions, 0), vector, slopes=False)
 
     def standard_error(weighted: Array) -> Array:
-        return xp.linalg.norm(centred_terms(weighted, weights, xp.ones(()), None)[0]) / weights.sum()
+        return xp.linalg.norm(centred_terms(weighted, weights, xp.ones(()), groups)[0]) / weights.sum()
 
     return map_together(standard_error, xp.where(counted, weights * values, 0))

@@ -13,8 +13,10 @@ from .._backend.memory import batch_size_for_fits
 from .._data.status import Status
 from .._data.types import MatrixLike
 from .._inputs.checks import Data
+from .._inputs.sets import Sets
 from .._model.metric import BoundMetric, orientation, score_each
 from .._solvers.fit import Fit
+from .whole_groups import at_rounded
 
 Predict = Callable[[MatrixLike], Array]
 
@@ -38,9 +40,12 @@ class Base(abc.ABC):
         The labels, if predictions are labels. A bag then votes, where it would otherwise average.
     outputs
         The number of classes, if a prediction has an entry for each.
+    groups
+        The rows that are trained on together or not at all, if any.
     """
 
     outputs: int | None = None
+    groups: Sets | None = None
 
     def __init__(self, data: Data, metric: BoundMetric, classes: Array | None = None) -> None:
         self.data, self.metric, self.classes = data, metric, classes
@@ -48,6 +53,16 @@ class Base(abc.ABC):
     @abc.abstractmethod
     def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
         """(members, sizes, rows). NaN where a fit failed. ``sizes`` are distinct and ascending."""
+
+    def on_subsets(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
+        """`predictions` for whole orders. With groups, each member has its own `rounded` sizes."""
+        if self.groups is None:
+            return self.predictions(orders[:, : sizes[-1]], sizes, rows)
+
+        def of_member(order: Array) -> Array:
+            return at_rounded(self.groups, order, sizes, lambda own: self.predictions(order[None], own, rows)[0])
+
+        return xp.stack([of_member(order) for order in orders])
 
     def members_at_once(self, members: int, sizes: int) -> int:
         """How many of a bag's members to train side by side, each at so many sizes."""

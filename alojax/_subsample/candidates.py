@@ -1,5 +1,6 @@
 """What `monotonize` chooses among, and how each candidate is scored and trained."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from .._data.rows import by_row
 from .base import Base, Member
 from .models import ModelBase
 from .one_step import Correction
+from .whole_groups import at_rounded, rounded
 
 _BAND_STRENGTH = 0.25
 """In units of a column's variance: the least curvature that Gaussian rows have at the edge of the band."""
@@ -41,11 +43,12 @@ def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Cand
     level = base.constant(pool)
 
     def predict(orders: Array) -> Array:
-        found = base.predictions(orders[:, : sizes[-1]], sizes, tested)
+        found = base.on_subsets(orders, sizes, tested)
         return _with_null(level + by_row(base.data.offset[tested], found[0, 0]), found)
 
     def train(order: Array, size: int, second: int) -> Member:
-        return base.member(order[: sizes[-1]], size) if size else base.null(level, order)
+        own, largest = rounded(base.groups, order, np.array([size, sizes[-1]])).tolist()
+        return base.member(order[:largest], own) if size else base.null(level, order)
 
     first = np.append(0, sizes)
     return Candidates(first, np.zeros(1, int), np.ones((len(first), 1), bool), predict, train)
@@ -65,15 +68,18 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
     plain, second = zero_step(base, pool, sizes, xp.arange(len(X))), np.append(0, second)
     correction = Correction(base.data._replace(X=X), base.model.intercept if isinstance(base, ModelBase) else True)
 
+    def corrected(first: Array, order: Array) -> Array:
+        at_sizes = functools.partial(correction.predictions, first, order, rows=tested)
+        return at_rounded(base.groups, order[::-1], second, at_sizes, axis=1)
+
     def predict(orders: Array) -> Array:
-        members = zip(plain.predict(orders), orders, strict=True)
-        corrected = [correction.predictions(first, order, second, tested) for first, order in members]
-        return xp.stack(corrected).reshape(len(orders), -1, len(tested))
+        return xp.stack(list(map(corrected, plain.predict(orders), orders))).reshape(len(orders), -1, len(tested))
 
     def train(order: Array, size: int, second: int) -> Member:
         member = plain.train(order, size, 0)
         if not second:
             return member
+        second = int(rounded(base.groups, order[::-1], np.array(second)))
         step = correction.fit(base.everywhere(member), order, second)
         return member._replace(linear=step if member.linear is None else jax.tree.map(xp.add, member.linear, step))
 

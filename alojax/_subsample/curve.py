@@ -14,6 +14,7 @@ from .._data.status import ConvergenceWarning, warn
 from .._data.stored import Stored
 from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method
+from .._inputs.splits import as_groups
 from .._model.links import Identity
 from .._model.metric import MetricLike, OwnMetric, orientation
 from .._model.model import Model
@@ -33,8 +34,8 @@ class Curve(Stored):
     risks
         The held-out risk of the bag's pooled predictions; NaN where a member's fit failed.
     se
-        Its standard error over the test rows, for these subsets. None for a pooled metric, a median of means,
-        leave-one-out or ``uncertainty=False``.
+        Its standard error over the test rows or their groups, for these subsets. None for a pooled metric, a median of
+        means, leave-one-out or ``uncertainty=False``.
     greater_is_better
         Whether the metric is one to maximize.
     """
@@ -95,6 +96,7 @@ def learning_curve(
     weights: ArrayLike | None = None,
     offset: Numbers | None = None,
     metric: MetricLike | None = None,
+    groups: ArrayLike | None = None,
     uncertainty: bool = True,
 ) -> Curve:
     """The held-out risk of a model trained on random subsets of several sizes.
@@ -111,6 +113,9 @@ def learning_curve(
         How many subsets of each size to train on. The risk is that of their mean prediction.
     test
         A share of the rows or a boolean mask. By default n / log n rows, or fewer if ``sizes`` need them.
+    groups
+        A label per row. A group is wholly tested on, wholly in a subset, or not in it at all, so each subset has the
+        nearest number of rows to its size that whole groups make. Standard errors are by group.
 
     Warns
     -----
@@ -119,16 +124,17 @@ def learning_curve(
     """
     base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
     bags, rows, classes = require_count("bags", bags), len(base.data.y), holds_classes(model)
-    pool, tested = split(base.data, test, wanted, key, classes)
+    clusters = as_groups(groups, rows)
+    base.groups, (pool, tested) = clusters and clusters.sets, split(base.data, test, wanted, key, classes, clusters)
     room = len(pool) if is_traced((base.data.weights, pool)) else int(xp.count_nonzero(base.data.weights[pool]))
-    wanted = grid(rows, room) if wanted is None else wanted
+    wanted = grid(rows, room, base.groups) if wanted is None else wanted
     require_room(wanted, room, rows, len(tested))
 
     distinct, position = np.unique(wanted, return_inverse=True)
-    members = orders(base, pool, bags, key, classes)[:, : distinct[-1]]
+    members = orders(base, pool, bags, key, classes)
     scores = score_bag(
         base,
-        lambda orders: base.predictions(orders, distinct, tested),
+        lambda orders: base.on_subsets(orders, distinct, tested),
         members,
         tested,
         len(distinct),

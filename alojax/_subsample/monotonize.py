@@ -17,6 +17,7 @@ from .._data.status import ConvergenceWarning, ReliabilityWarning, warn
 from .._data.stored import replaced
 from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import Call, Named, entry_point, result_method
+from .._inputs.splits import as_groups
 from .._model.metric import MetricLike, orientation
 from .._model.model import Model
 from .._solvers.fit import Fit, in_kernel_terms, warn_if_failed
@@ -41,6 +42,7 @@ class Monotonized(Named):
     ----------
     size, second_size
         The number of rows in each member's subset, or 0 for the null predictor; and that in its one-step correction.
+        With groups, each member has the nearest number that whole groups make.
     curve
         What the choice was made on. With one step, each size has the risk of its best correction.
     select
@@ -100,6 +102,7 @@ def monotonize(
     weights: ArrayLike | None = None,
     offset: Numbers | None = None,
     metric: MetricLike | None = None,
+    groups: ArrayLike | None = None,
 ) -> Monotonized:
     """Train a bag on subsets of the size that predicts best, which near p = n can be far less than all the rows.
 
@@ -114,9 +117,9 @@ def monotonize(
     select
         ``"holdout"`` scores on a test set. ``"loo"`` scores the bag's exact leave-one-out predictions, and gives up no
         rows; it needs the squared loss with a quadratic penalty or none, and is then the default unless ``steps``,
-        ``blocks`` or ``test`` is given.
+        ``blocks``, ``test`` or ``groups`` is given.
     blocks
-        Above 1, a risk is the median of the means of so many blocks of rows, which resists outliers. Try 5.
+        Above 1, a risk is the median of the means of so many blocks of rows or groups, which resists outliers. Try 5.
     pilot
         Choose from this many members, by extrapolating their squared error to ``bags``. Fewer than 5 choose poorly.
 
@@ -134,22 +137,25 @@ def monotonize(
     scored = bags if pilot is None else min(require_count("pilot", pilot, 2), bags)
     if pilot is not None and not extrapolates(base, blocks):
         raise ValueError("pilot needs a regression's mean squared error, with no link function and blocks=1.")
+    clusters = as_groups(groups, rows)
+    base.groups = clusters and clusters.sets
     select = _selection(base, select, steps, blocks, test)
 
     classes, counted = holds_classes(model), np.asarray(base.data.weights) > 0
-    pool, tested = split(base.data, test, None if select == "loo" else wanted, key, classes)
+    pool, tested = split(base.data, test, None if select == "loo" else wanted, key, classes, clusters)
     pool, tested = (xp.arange(rows),) * 2 if select == "loo" else (pool[counted[pool]], tested)
-    if blocks > counted[tested].sum():
+    labels, noun = (np.arange(rows), "rows") if clusters is None else (np.asarray(clusters.sets.labels), "groups")
+    if blocks > (count := len(np.unique(labels[tested][counted[tested]]))):
         raise ValueError(
-            f"blocks is {blocks}, but there are only {counted[tested].sum()} test rows that have weight. Use fewer "
+            f"blocks is {blocks}, but there are only {count} test {noun} that have weight. Use fewer "
             "blocks or more rows."
         )
     members, room = orders(base, pool, bags, key, classes), int(counted[pool].sum())
     if wanted is None:
-        wanted = grid(rows, room, every=not steps and rows <= _EVERY_SIZE and base.is_nested(members[0]))
-    wanted, second = np.unique(wanted), grid(rows, room)
+        wanted = grid(rows, room, base.groups, every=not steps and rows <= _EVERY_SIZE and base.is_nested(members[0]))
+    wanted, second = np.unique(wanted), grid(rows, room, base.groups)
     require_room(wanted, room, rows, max(len(tested) * len(second), rows) if steps else len(tested))
-    _warn_of_poor_test_rows(base, len(tested) if test is None else rows)
+    _warn_of_poor_test_rows(base, len(tested) if test is None else rows, labels)
 
     if steps:
         columns = xp.asarray(*to_working_precision(X=as_matrix(X))) if is_estimator(model) else base.data.X
@@ -183,28 +189,30 @@ def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Nu
         raise ValueError(f"select is {select!r}, and must be 'loo' or 'holdout'.")
     if steps and (reason := base.why_no_residuals()):
         raise ValueError(f"One-step fits the residuals y − z, which make no sense here: {reason}. Use steps=0.")
-    applies = isinstance(base, ModelBase) and base.has_exact_loo and not steps and test is None
+    applies = isinstance(base, ModelBase) and base.has_exact_loo and not steps and test is None and base.groups is None
     if select == "loo" and not applies:
         raise ValueError(
-            "select='loo' needs a Model with the squared loss and a quadratic penalty or none, steps=0 and no test. "
-            "Use select='holdout'."
+            "select='loo' needs a Model with the squared loss and a quadratic penalty or none, steps=0, and no test "
+            "or groups. Use select='holdout'."
         )
     return select or ("loo" if applies and blocks == 1 else "holdout")
 
 
-def _warn_of_poor_test_rows(base: Base, tested: int) -> None:
+def _warn_of_poor_test_rows(base: Base, tested: int, labels: np.ndarray) -> None:
+    """``labels`` are those of the groups, or else the rows' numbers. Copies within a group do no harm."""
     X, y, weights, _ = map(np.asarray, base.data)
     if tested < min(usual_test_size(len(y)) / 2, 30):
         warn(
             f"The largest of the sizes leaves only {tested} test rows, so the choice is mostly chance. Lower it.",
             ReliabilityWarning,
         )
-    rows = np.count_nonzero(weights)
-    distinct = len({hash((X[row].tobytes(), y[row])) for row in np.flatnonzero(weights)})
+    copies = {(hash((X[row].tobytes(), y[row].tobytes())), labels[row]) for row in np.flatnonzero(weights)}
+    rows, distinct = len(copies), len({contents for contents, _ in copies})
     if distinct < min(0.8 * rows, 2 * X.shape[1]):
         warn(
             f"Only {distinct} of the {rows} rows are distinct. A fit that interpolates predicts the copies of its own "
-            "rows perfectly, and may be chosen for that. Keep one of each, with its count as its weight.",
+            "rows perfectly, and may be chosen for that. Keep one of each, with its count as its weight, or give "
+            "groups.",
             ReliabilityWarning,
         )
 

@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from .._backend.arrays import Array, xp
+from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.memory import available_memory
 from .._backend.precision import working_dtype
 from .._data.types import ArrayLike, Numbers
 from .._inputs.checks import Data
-from .._inputs.splits import as_test_set, concrete, require_rows
+from .._inputs.sets import Sets
+from .._inputs.splits import Split, as_test_set, concrete, require_rows
 
 _MOST_SIZES = 40
 
@@ -30,15 +32,25 @@ def as_sizes(sizes: ArrayLike | None) -> np.ndarray | None:
     return np.minimum(given.astype(np.float64), 2.0**62).astype(np.int64)
 
 
-def split(data: Data, test: Numbers | None, sizes: np.ndarray | None, key: Array, classes: bool) -> tuple[Array, Array]:
-    """The rows to draw subsets from, and those to test on: by default n / log n, or fewer if ``sizes`` need them."""
+def split(
+    data: Data, test: Numbers | None, sizes: np.ndarray | None, key: Array, classes: bool, groups: Split | None
+) -> tuple[Array, Array]:
+    """The rows to draw subsets from, and those to test on.
+
+    By default those are n / log n of the rows or groups, or fewer if ``sizes`` need them.
+    """
     rows = len(data.y)
     if rows < 4:
         raise ValueError(f"X has {rows} rows, too few to split into a training and a test set. Give at least 4.")
     if test is None:
-        test = min(usual_test_size(rows), rows if sizes is None else max(rows - sizes.max(), 2)) / rows
-    found = as_test_set(test, data.y, data.weights, None, key, classes)
+        # A share is rounded to whole groups, by up to half of the largest.
+        count, margin = (rows, 0) if groups is None else (groups.sets.count, np.bincount(groups.sets.labels).max() / 2)
+        test = min(usual_test_size(count) / count, 1 if sizes is None else max(rows - sizes.max() - margin, 2) / rows)
+    found = as_test_set(test, data.y, data.weights, groups, key, classes)
     require_rows(found, data.y, data.weights, False, False)
+    if groups is not None:
+        counted = True if is_traced(data.weights) else np.asarray(data.weights) > 0
+        return np.flatnonzero((found.sets.labels > 0) & counted), found.sets.members[0][0]
     return _pool(found.sets.labels, rows - found.sets.members[0].size), found.sets.members[0][0]
 
 
@@ -46,9 +58,13 @@ def usual_test_size(rows: int) -> int:
     return min(math.ceil(rows / math.log(rows)), rows // 2)
 
 
-def grid(rows: int, pool: int, every: bool = False, most: int = _MOST_SIZES) -> np.ndarray:
-    """Sizes from √rows to ``pool``: all, or in steps of √rows, or ``most`` in equal ratios if those would be more."""
-    least = min(math.ceil(rows**0.5), pool)
+def grid(rows: int, pool: int, groups: Sets | None, every: bool = False, most: int = _MOST_SIZES) -> np.ndarray:
+    """Sizes from √rows to ``pool``: all, or in steps of √rows, or ``most`` in equal ratios if those would be more.
+
+    With groups, √rows is rounded up to a multiple of their mean size.
+    """
+    unit = 1 if groups is None else rows / groups.count
+    least, every = min(round(math.ceil(rows**0.5 / unit) * unit), pool), every and groups is None
     sizes = np.arange(pool, least - 1, -1 if every else -least)[::-1]
     return sizes if every or len(sizes) <= most else np.unique(np.geomspace(least, pool, most).round().astype(int))
 

@@ -65,18 +65,20 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
         return tags
 
-    def fit(self, X: MatrixLike, y: ArrayLike) -> Self:
-        """Choose the size on a test set, and train the bag."""
+    def fit(self, X: MatrixLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        """Choose the size on a test set, and train the bag. Each of any ``groups`` is wholly trained or tested on."""
         if not is_regressor(self._base()):
             raise ValueError(f"estimator is {self.estimator!r}, and must be a regressor. For others, call monotonize.")
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        require_same_order(X=X, y=y)
+        require_same_order(X=X, y=y, groups=groups)
         X, y = self._checked(X, reset=True), column_or_1d(y, warn=True)
         options = {name: getattr(self, name) for name in ("steps", "bags", "blocks", "sizes", "test")}
         key, metric = check_random_state(self.random_state).randint(2**31 - 1), metric_named(self.scoring)
         with jax.enable_x64(True):
-            bag = monotonize(self._base(), X, y, key=key, metric=metric or metrics.squared_error, **options)
+            bag = monotonize(
+                self._base(), X, y, key=key, metric=metric or metrics.squared_error, groups=groups, **options
+            )
         self._bag = to_numpy(bag)
         self.size_, self.curve_ = bag.size, self._bag.curve
         return self
