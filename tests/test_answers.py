@@ -77,6 +77,7 @@ INEXACT = {
         {"columns": 120},
     ),
     "poisson": (aj.Model(losses.Poisson(), penalties.Ridge(1.0)), {"labels": "counts"}),
+    "standardized": (aj.Model(losses.Squared(), penalties.ElasticNet(3.0), standardize=True), {}),
     "logistic lasso": (aj.Model(losses.Logistic(), penalties.Lasso(1.0)), {"labels": "binary"}),
     "multinomial": (aj.Model(losses.Multinomial(3), penalties.Ridge(1.0)), {"labels": "classes"}),
     "multinomial lasso": (aj.Model(losses.Multinomial(3), penalties.Lasso(1.0)), {"labels": "classes", "columns": 3}),

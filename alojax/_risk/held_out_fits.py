@@ -8,11 +8,11 @@ import contextlib
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, put, stop_gradient, xp
+from .._backend.arrays import Array, Index, put, ratio, stop_gradient, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.control import in_chunks
 from .._backend.memory import CHUNK_NUMBERS
@@ -24,7 +24,9 @@ from .._inputs.new_rows import NewRows
 from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
 from .._linalg.factor import RootFactor
+from .._linalg.matrix_free import MatrixFreeFactor
 from .._model.kernel import kernel_matrix
+from .._solvers.block_model import block_model
 from .._solvers.diagnosis.case import Case, listed
 from .._solvers.diagnosis.causes import cause_of
 from .._solvers.least_norm import even_out
@@ -34,12 +36,14 @@ from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .blocks import leave_sets_out
 from .check import is_exact
+from .coupled import as_coupled_rows
 from .diagnostics import TOLERATED_ERROR
 from .error import error_of
 from .leave_out import leave_out
 from .refit import Refits
 from .refitter import Refitter
 from .repair import Repair
+from .rescaling import Rescaling
 from .rows import Rows
 from .scoring import Scorer
 
@@ -72,20 +76,25 @@ class Outcome(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """ALO, with the slopes ``s``. Only the host can keep the local model."""
+    """ALO, with the slopes ``s``, and the ``levels`` that centre Cox's fits. Only the host can keep the local model."""
 
     rows: Rows
     slopes: Array
+    levels: Array | None
     error: Array
     local: LocalModel | None
 
 
 class _Solutions(NamedTuple):
-    """Those of some refitted sets, as (sets, outputs, columns) for the columns that any of them uses."""
+    """Those of some refitted sets, as (sets, outputs, columns) for the columns that any of them uses.
+
+    They are for the prepared design or, if ``raw``, for X itself beside a column of ones.
+    """
 
     sets: np.ndarray
     columns: np.ndarray
     theta: Array
+    raw: bool
 
 
 def as_tolerance(tol: float | None) -> float | None:
@@ -109,7 +118,7 @@ class HeldOutFits:
     Attributes
     ----------
     predictions
-        Each row's held-out prediction.
+        Each row's held-out prediction, with any shared parameters.
     """
 
     def __init__(self, inputs: Inputs, request: Request) -> None:
@@ -118,15 +127,21 @@ class HeldOutFits:
         self.scorer = Scorer(inputs.metric, problem.loss, problem.y, problem.weights, request.frequency, groups)
         self.sets = groups or single_rows(len(problem.y))
         self._solution: Solution[_Step] = solve(problem, lambda local: self._step(local, request), None, self._options)
-        status = self._prepared.fit(self._solution, differentiable=False, ties=False).status
+        fit = self._prepared.fit(self._solution, differentiable=False, ties=False)
+        status = fit.status
         self._theta = self._solution.theta
         if request.options.ties:
             self._theta = even_out(problem, self._theta, status == Status.OK)
 
         self._refitted: list[_Solutions] = []
         self.predictions, refits, error = self._solution.reading.rows.predictions, 0, self._solution.reading.error
-        if request.tolerance is not None and status == Status.OK:
-            self.predictions, refits, error = self._refit(request.tolerance)
+        if on_host() and status == Status.OK:
+            if request.tolerance is not None and not (inputs.model.standardize and request.tolerance == 0):
+                self.predictions, refits, error = self._refit(request.tolerance)
+            if inputs.model.standardize and refits == Status.OK:
+                rescaling = Rescaling(inputs.model, inputs.data, self.scorer, self.sets, fit.coef, self.predictions)
+                self.predictions, refits, added = self._rescale(rescaling, request.tolerance)
+                error += added
         undetermined = xp.isnan(row_sums(self.predictions)) & (problem.weights > 0)
         self.outcome = Outcome(status, xp.asarray(refits, np.int32), undetermined, xp.asarray(error))
 
@@ -139,14 +154,19 @@ class HeldOutFits:
         width = CHUNK_NUMBERS // ((given.outputs or 1) * max(given.offset.size, given.coordinates))
         failure = flag(self.outcome.refits != Status.OK, Status.NOT_CONVERGED, self.outcome.fit)
 
+        needs_raw = any(each.raw for each in self._refitted)
+
         def read(local: LocalModel) -> R:
             def of_chunk(chunk: Index) -> R:
                 X, offset = (part[chunk] if on_host() else xp.asarray(part)[chunk] for part in new)
+                X = X.toarray() if is_sparse(X) else X
                 rows = _as_design_rows(self._prepared, X)
+                raw_rows = np.pad(X, ((0, 0), (0, 1)), constant_values=1) if needs_raw else X
                 fitted = rows @ self._theta.reshape(-1, rows.shape[1]).T
                 changes = self._changes(local, rows)
-                for sets, columns, theta in self._refitted:
-                    changes[:, sets] = np.tensordot(rows[:, columns], theta, (1, 2)) - fitted[:, None]
+                for sets, columns, theta, raw in self._refitted:
+                    refitted = np.tensordot((raw_rows if raw else rows)[:, columns], theta, (1, 2))
+                    changes[:, sets] = refitted - fitted[:, None]
                 changes = changes if self.sets.single else xp.take(changes, self.sets.labels, axis=1)
                 if given.outputs is None:
                     fitted, changes = fitted[..., 0], changes[..., 0]
@@ -160,28 +180,32 @@ class HeldOutFits:
 
     def _step(self, local: LocalModel, request: Request) -> _Step:
         problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
-        rows = leave_out(local, scorer.fraction) if groups is None else leave_sets_out(local, groups, LOST_DIGITS)
-        shift = on_rows(problem.weights > 0, rows.predictions - local.z)
-        slopes = problem.by_row(scorer.fraction) * (local.g + local.problem.curvature_times(local.d, shift))
+        apart, counted, levels = _with_independent_rows(local), problem.weights > 0, None
+        rows = leave_out(apart, scorer.fraction) if groups is None else leave_sets_out(apart, groups, LOST_DIGITS)
+        shift = on_rows(counted, rows.predictions - apart.z)
+        slopes = apart.problem.by_row(scorer.fraction) * (apart.g + apart.problem.curvature_times(apart.d, shift))
+        if problem.coupling is not None:
+            uncentred = rows.predictions[:, 0]
+            rows = as_coupled_rows(local, rows, lambda own: self.sets.to_rows(self.sets.sum(scorer.fraction * own)))
+            levels = on_rows(counted, problem.linear(rows.predictions) - uncentred)
+            levels = ratio(self.sets.sum(levels), self.sets.sum(1.0 * counted))
         error = xp.zeros(())
-        unchecked = request.tolerance is None or local.probes is not None
+        unchecked = request.tolerance is None or isinstance(local.factor, MatrixFreeFactor)
         if request.reported and unchecked and not is_exact(problem):
             error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
-        return _Step(rows, slopes, stop_gradient(error), local if on_host() else None)
+        return _Step(rows, slopes, levels, stop_gradient(error), local if on_host() else None)
 
     def _refit(self, tolerance: float) -> tuple[Array, int, float]:
         """The held-out predictions after the refits that matter, their status, and the error that they leave."""
-        problem, (rows, _, error, _) = self._prepared.problem, self._solution.reading
+        problem, (rows, _, _, error, _) = self._prepared.problem, self._solution.reading
         refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction)
         undetermined = np.isnan(row_sums(rows.predictions)) & (problem.weights > 0)
-        randomized = rows.replicates is not None
-        if not undetermined.any() and (refits.closed_form or (randomized and tolerance and error < TOLERATED_ERROR)):
+        costly = isinstance(self._local.factor, MatrixFreeFactor)
+        if not undetermined.any() and (refits.closed_form or (costly and tolerance and error < TOLERATED_ERROR)):
             return rows.predictions, Status.OK, float(error)
 
         def keep(sets: np.ndarray, theta: Array) -> None:
-            theta = _evened(self._local, theta).reshape(len(sets), problem.outputs or 1, problem.design.size)
-            columns = np.flatnonzero(theta.any(axis=(0, 1)))
-            self._refitted.append(_Solutions(sets, columns, theta[..., columns]))
+            self._keep(sets, _evened(self._local, theta).reshape(len(sets), problem.outputs or 1, problem.design.size))
 
         refitter, left = Refitter(refits, rows.predictions, keep=keep), 0.0
         if refits.closed_form or not tolerance:
@@ -189,9 +213,24 @@ class HeldOutFits:
             refitter.refit(np.unique(self.sets.labels[wanted]))
         else:
             repair = Repair(refitter, self.scorer, rows)
-            repair.until(tolerance, lambda: randomized and refitter.done.sum() >= _AFFORDABLE_REFITS)
+            repair.until(tolerance, lambda: costly and refitter.done.sum() >= _AFFORDABLE_REFITS)
             left = repair.error if repair.error > tolerance else 0.0
         return refitter.predictions, int(refitter.statuses.max()), left
+
+    def _rescale(self, rescaling: Rescaling, tolerance: float | None) -> tuple[Array, int, float]:
+        """Likewise for the scales of standardized columns, which so far are those of all rows."""
+        if tolerance is None:
+            return self.predictions, Status.OK, 0.0 if np.isnan(self.predictions).any() else rescaling.measure()
+        rescaling.keep = functools.partial(self._keep, raw=True)
+        if tolerance:
+            rescaling.until(tolerance / 2)
+        else:
+            rescaling.refit(np.unique(self.sets.labels[self.scorer.weights > 0]))
+        return rescaling.predictions, int(rescaling.statuses.max()), 0.0
+
+    def _keep(self, sets: np.ndarray, theta: Array, raw: bool = False) -> None:
+        columns = np.flatnonzero(theta.any(axis=(0, 1)))
+        self._refitted.append(_Solutions(sets, columns, theta[..., columns], raw))
 
     @functools.cached_property
     def _local(self) -> LocalModel:
@@ -206,7 +245,12 @@ class HeldOutFits:
 
     def _changes(self, local: LocalModel, rows: Array) -> Array:
         """(new rows, sets, outputs), by ALO."""
-        problem, slopes, rows = local.problem, self._solution.reading.slopes, local.restrict(rows)
+        problem, (_, slopes, levels, _, _), rows = local.problem, self._solution.reading, local.restrict(rows)
+        if levels is not None:
+            apart = _with_independent_rows(local)
+            rows = xp.pad(rows, ((0, 0), (0, len(apart.theta) - rows.shape[1])))
+            changes = xp.vecdot(apart.move(apart.solve(apart.factor.whiten(rows))), slopes)
+            return (self.sets.sum(changes.T).T + levels)[..., None]
         if problem.couples_outputs:
             count = slopes.shape[1]
             each = (xp.eye(count)[:, :, None] * rows[:, None, None, :]).reshape(len(rows) * count, -1)
@@ -216,6 +260,10 @@ class HeldOutFits:
             one = local.by_target() if problem.shares_factor else local
             changes = one.move(one.solve(one.factor.whiten(rows)))[..., None] * slopes.reshape(len(slopes), -1)
         return self.sets.sum(changes.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def _with_independent_rows(local: LocalModel) -> LocalModel:
+    return local if local.problem.coupling is None else block_model(local)
 
 
 def _evened(local: LocalModel, theta: Array) -> Array:
@@ -230,9 +278,9 @@ def _evened(local: LocalModel, theta: Array) -> Array:
     return put(theta, np.s_[:, index], seen)
 
 
-def _as_design_rows(prepared: Prepared, X: Any) -> Array:
+def _as_design_rows(prepared: Prepared, X: Array) -> Array:
     """Rows of X as those of the prepared problem's design."""
-    X, coordinates = X.toarray() if is_sparse(X) else X, prepared.coordinates
+    coordinates = prepared.coordinates
     X = X if coordinates.scale is None else X / coordinates.scale
     if (features := coordinates.features) is not None:
         X = kernel_matrix(features.kernel, X, features.rows) @ features.mixing.T

@@ -22,9 +22,10 @@ from .._inputs.sets import Sets, removed_fraction
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
 from .._model.function import name_of
-from .._model.links import Identity, Link, Supplied
+from .._model.links import Identity, Supplied, beside
 from .._model.loss import Loss
 from .._model.model import Model, loss_of
+from .._model.shared import OwnShared
 from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
 from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
@@ -117,22 +118,25 @@ def prediction_interval(
 def _interval(inputs: Inputs, new: NewRows, level: Array, request: Request) -> tuple[tuple[Array, Array], Outcome]:
     fits, loss, (_, y, weights, _) = HeldOutFits(inputs, request), loss_of(inputs.model), inputs.data
     rank, counted = _rank(level, weights, request.frequency, request.groups), weights > 0
-    residuals = on_rows(counted, xp.abs(y - _mean(loss.link, fits.predictions, y.ndim - 1)))
+    residuals = on_rows(counted, xp.abs(y - loss.link.mean(fits.predictions)))
+    shared = (
+        on_rows(counted, fits.predictions, fits.predictions[xp.argmax(weights)])[:, 1:] if loss.shared_count else None
+    )
+
+    def means(z: Array, rows: slice) -> Array:
+        """For (new rows, ``rows``) predictions, each with the shared parameters of its row's fit."""
+        joined = z if shared is None else beside(z, shared[rows])
+        return loss.link.mean(joined.reshape(-1, *fits.predictions.shape[1:])).reshape(z.shape)
 
     def ends(predictions: Array, changes: Array) -> tuple[Array, Array]:
-        centre = _mean(loss.link, predictions, y.ndim - 1)
+        centre = means(predictions[:, None], slice(1))[:, 0]
         if not isinstance(loss.link, Identity):
-            changes = _mean(loss.link, predictions[:, None] + changes, y.ndim - 1) - centre[:, None]
+            changes = means(predictions[:, None] + changes, slice(None)) - centre[:, None]
         return centre - _quantile(residuals - changes, rank), centre + _quantile(residuals + changes, rank)
 
     unknown = xp.where(anywhere(fits.outcome.undetermined) | (rank.needed > total(rank.masses)), np.nan, 1)
     low, high = (xp.clip(unknown * end, *_range_of(loss, y, counted)) for end in fits.over(new, ends))
     return (low, high), fits.outcome
-
-
-def _mean(link: Link, z: Array, axes: int) -> Array:
-    """For predictions that have any leading axes, and so many of their own."""
-    return link.mean(z.reshape(-1, *z.shape[z.ndim - axes :])).reshape(z.shape)
 
 
 def _rank(level: Array | float, weights: Array, frequency: bool, groups: Sets | None) -> _Rank:
@@ -168,10 +172,11 @@ def _by_sorting(values: Array, masses: Array, needed: Array) -> Array:
 
 def _range_of(loss: Loss, y: Array, counted: Array) -> tuple[Array, Array]:
     """That of the labels. A user's loss declares none, so that of its mean stands in, if it holds every y."""
-    domain = loss.label_domain()
-    if not isinstance(loss.link, Supplied) or y.ndim > 1:
+    domain, link = loss.label_domain(), loss.link
+    link = link.link if isinstance(link, OwnShared) and not link.whole else link
+    if not isinstance(link, Supplied) or y.ndim > 1:
         return xp.asarray(domain.low, y.dtype), xp.asarray(domain.high, y.dtype)
-    limits = stop_gradient(loss.link.mean(xp.asarray([-np.inf, np.inf], y.dtype)))
+    limits = stop_gradient(link.mean(xp.asarray([-np.inf, np.inf], y.dtype)))
     low, high = limits.min(), limits.max()
     holds_low, holds_high = (xp.all(inside | ~counted) for inside in (y >= low, y <= high))
     return xp.where(holds_low, low, -np.inf), xp.where(holds_high, high, np.inf)
@@ -182,6 +187,11 @@ def _require_amounts(inputs: Inputs, model: Model) -> None:
     if loss.categorical:
         raise ValueError(
             f"{name_of(model.loss)} predicts classes, which have no interval. For their chances, call predict_mean."
+        )
+    if loss.censored:
+        raise ValueError(
+            f"The times of {name_of(model.loss)} are censored, so its held-out errors are not known. For a range of "
+            "times, call the fit's survival."
         )
     if data.y.shape != data.offset.shape:
         raise ValueError(

@@ -4,6 +4,7 @@ ALO and the batched refits keep the scales of all rows. That is optimistic for a
 variance: it has helped to tame the very column in which it is extreme, as no new row can. Such rows are refitted.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,10 @@ _BATCH, _MOST_TO_MEASURE, _ACCURACY = 8, 32, 0.02
 def refit_at_own_scales(
     model: Model, data: Data, sets: Sets, fraction: Array, coef: Array, index: Array, read: Read[Any] = None
 ) -> Refit:
-    """The fit without a set. ``coef`` is that of the fit on all rows, from which it may start."""
+    """The fit without a set. ``coef`` is that of the fit on all rows, from which it may start.
+
+    The result's ``theta`` has a row for each output: its coefficients in the units of X, and then its intercept.
+    """
     model, data, scale = standardized(model, data, training_weights(sets, data.weights, fraction, index))
     prepared = prepare(model, data)
     problem = prepared.problem
@@ -48,7 +52,10 @@ def refit_at_own_scales(
     if problem.regular and prepared.space is None:
         theta = xp.concatenate([stop_gradient(xp.nan_to_num(coef) * scale), start.theta[len(coef) :]])
         start = start._replace(theta=theta, cold=xp.array(False))
-    return refit_one(Refits(problem, start, sets, fraction), index, read, specialized_for(problem))
+    found = refit_one(Refits(problem, start, sets, fraction), index, read, specialized_for(problem))
+    theta = found.theta if prepared.space is None else prepared.space.lift(found.theta)
+    coef, intercept = prepared.coordinates.coefficients(theta.reshape(-1, prepared.given.design.size))
+    return found._replace(theta=xp.column_stack([coef / scale, intercept]))
 
 
 class Rescaling:
@@ -56,7 +63,7 @@ class Rescaling:
 
     Attributes
     ----------
-    predictions, done, statuses
+    predictions, done, statuses, keep
         As in `Refitter`.
     change, error
         As in `Repair`.
@@ -66,6 +73,7 @@ class Rescaling:
         self._arguments, self._scorer, self._sets = (model, data, sets, scorer.fraction, coef), scorer, sets
         self.predictions, self.change, self.error = np.array(predictions), 0.0, 0.0
         self.done, self.statuses = np.zeros(sets.count, bool), np.zeros(sets.count, np.int32)
+        self.keep: Callable[[np.ndarray, Array], None] | None = None
         self._before, self._order = scorer.values(predictions), np.zeros(0, int)
 
         plain, scaled, scale = standardized(model, data, data.weights)
@@ -81,12 +89,22 @@ class Rescaling:
             self._order = np.argsort(-self._exposures, kind="stable")[: np.count_nonzero(self._exposures)]
             self.error = float(self._exposures.sum() / self._scale)
 
+    def refit(self, indices: np.ndarray) -> None:
+        for index in indices:
+            found, own = refit_at_own_scales(*self._arguments, np.array(index)), self._sets.labels == index
+            self.predictions[own], self.statuses[index], self.done[index] = found.z[own], found.status, True
+            if self.keep:
+                self.keep(index[None], found.theta[None])
+
+    def measure(self) -> float:
+        """How far the predictions were off, from as few refits as will decide whether that is material."""
+        self.until(_ACCURACY, _MOST_TO_MEASURE)
+        return float(abs(self.change) + self.error)
+
     def until(self, tolerance: float, most: float = np.inf) -> None:
         """Refit until the ``error`` is within a tolerance, so many sets are done, or one fails."""
         while self.error > tolerance and (done := int(self.done.sum())) < most and not self.statuses.any():
-            for index in self._order[done : done + max(_BATCH, done // 2)]:
-                found, own = refit_at_own_scales(*self._arguments, np.array(index)), self._sets.labels == index
-                self.predictions[own], self.statuses[index], self.done[index] = found.z[own], found.status, True
+            self.refit(self._order[done : done + max(_BATCH, done // 2)])
             changes = self._sets.sum(self._scorer.values(self.predictions) - self._before)
             seen, rest = np.split(self._order, [self.done.sum()])
             latest = slice(len(seen) // 2, None)
@@ -103,8 +121,7 @@ def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Se
         predictions = joined_predictions(found)
         scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
         rescaling = Rescaling(model, data, scorer, groups or single_rows(len(data.y)), coef, predictions)
-        rescaling.until(_ACCURACY, _MOST_TO_MEASURE)
-    added = float(abs(rescaling.change) + rescaling.error)
+        added = rescaling.measure()
     diagnostics = risk._diagnostics._replace(error=risk._diagnostics.error + added)
     return replaced(
         risk, _diagnostics=diagnostics, reliable=risk.reliable & (diagnostics.error < TOLERATED_ERROR)
