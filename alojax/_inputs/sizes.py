@@ -17,6 +17,14 @@ ALWAYS_FACTORED = 2000
 """A Hessian is factored if its coordinates or the rows are at most this many."""
 _PRODUCTS_PER_FACTOR = 12_000
 """A larger one is too, if that takes fewer operations than so many products with a square part of X."""
+_MOST_FACTORED, _MOST_ASPECT = 10_000, 1.25
+"""Beyond that, a Hessian of up to this side may still be factored in place, if its solves turn out to cost more.
+That side of X may be so much longer than the other."""
+_PER_NONZERO, _PER_ENTRY, _PER_PASS = 40, 5, 5
+"""Costs are in operations of a dense matrix product. A product with X and back takes so many for each vector and stored
+number of a sparse X or a dense one, in float32. Passing over X at all costs as much as so many more vectors."""
+_PER_PAIR, _PER_CELL = 150, 1000
+"""Likewise for a sparse Gram matrix: for each pair of nonzeros that meet, and for each of its cells."""
 _SMALL, _DENSITY = 2**20, 1 / 8
 _TALL = 2**26
 """On the host, an array of this many entries and few columns is not copied."""
@@ -44,6 +52,19 @@ def is_worth_factoring(rows: int, columns: int, entries: int) -> bool:
     return side <= ALWAYS_FACTORED + 1 or side**3 <= _PRODUCTS_PER_FACTOR * min(entries, side**2)
 
 
+def product_cost(rows: int, columns: int, entries: int, vectors: int, float32: bool) -> float:
+    """That of multiplying some vectors by the Hessian, by way of X."""
+    each = _PER_NONZERO * (entries + rows + columns) if entries < rows * columns * _DENSITY else _PER_ENTRY * entries
+    return each * (vectors * (1 if float32 else 2) + _PER_PASS)
+
+
+def factor_cost(side: int, other: int, entries: int) -> float:
+    """That of a Gram matrix of one side of X, its factor and that's inverse. Infinite if it is too large to be held."""
+    if side > min(_MOST_FACTORED, _MOST_ASPECT * other):
+        return math.inf
+    return 2 / 3 * side**3 + _PER_CELL * side**2 + min(side**2 * other, _PER_PAIR * entries**2 / other)
+
+
 def allows_probes(model: Model, outputs: int | None) -> bool:
     """Whether leverages can be randomized, and the fit found by products alone."""
     parts = () if model.penalty is None else model.penalty.summands
@@ -58,7 +79,8 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     may_probe = on_host() and not exact and allows_probes(model, outputs)
     per_row, others = 16 * (outputs or 1) * (side // min(side or 1, max(rows, columns, 1))), 10 * side**2
     if may_probe and (probes or not is_worth_factoring(rows, columns, X.size)):
-        side, per_row, others = 0, 100, 100 * columns + 10 * ALWAYS_FACTORED**2 * (not probes)
+        factor = max(10 * ALWAYS_FACTORED**2, min(int(_MOST_ASPECT * side), _MOST_FACTORED) ** 2)
+        side, per_row, others = 0, 100, 100 * columns + factor * (not probes)
     if is_sparse(X):
         others += 8 * X.size
     else:

@@ -52,6 +52,10 @@ class Design(Tree, abc.ABC):
         """Each column's weighted sum of squares."""
 
     @abc.abstractmethod
+    def row_squares(self, weights: Array) -> Array:
+        """Each row's weighted sum of squares."""
+
+    @abc.abstractmethod
     def gram(self, weights: Array) -> Array:
         """``Xᵀ·diag(weights)·X``."""
 
@@ -124,6 +128,9 @@ class DenseDesign(Design):
         if on_host():
             return np.einsum("ji,ji,...i->...j", self.values, self.values, weights)
         return xp.sum(self.values**2 * weights[..., None, :], axis=-1)
+
+    def row_squares(self, weights: Array) -> Array:
+        return xp.einsum("ji,ji,j->i", self.values, self.values, weights)
 
     def gram(self, weights: Array) -> Array:
         return gram(self.values, weights).astype(weights.dtype, copy=False)

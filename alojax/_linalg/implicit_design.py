@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy  # its sparse, which is slow to import, loads on first use
@@ -80,18 +80,24 @@ class ImplicitDesign(Design):
         means = 2 * self.transposed_times(weights) + self.centre * weights.sum(axis=-1, keepdims=True)
         return np.maximum((self._squared() @ weights.T).T - self.centre * means, 0)
 
+    def row_squares(self, weights: Array) -> Array:
+        if not self._is_sparse:
+            return np.concatenate([block.row_squares(weights) for _, block in self._blocks()])
+        weighted = weights * self.centre
+        return np.maximum(self._squared().T @ weights - 2 * self.times(weighted) - weighted @ self.centre, 0)
+
     def gram(self, weights: Array) -> Array:
         if not self._is_sparse:
             return sum((block.gram(weights[rows]) for rows, block in self._blocks()), np.zeros((self.size,) * 2))
-        cross = np.outer(self.centre, self.transposed_times(weights) + self.centre * (weights.sum() / 2))
-        return (self.matrix.multiply(weights).tocsr() @ self._indexed_by_rows()).toarray() - cross - cross.T
+        cross = self.transposed_times(weights) + self.centre * (weights.sum() / 2)
+        return _centred_gram(self.matrix, weights, self._indexed_by_rows(), self.centre, cross)
 
     def row_gram(self, weights: Array) -> Array:
         if not self._is_sparse:
             return DenseDesign(self.written_out()).row_gram(weights)
         weighted = weights * self.centre
         cross = self.times(weighted) + weighted @ self.centre / 2
-        return (self._indexed_by_rows().multiply(weights).tocsr() @ self.matrix).toarray() - cross - cross[:, None]
+        return _centred_gram(self._indexed_by_rows(), weights, self.matrix, np.ones(self.rows), cross)
 
     def recentred(self, weights: Array) -> tuple[Design, Array]:
         means = np.zeros(self.size)
@@ -115,6 +121,12 @@ class ImplicitDesign(Design):
         return stored.col[large], stored.row[large], centred[large]
 
     @remembered
+    def in_float32(self) -> Self:
+        if not self._is_sparse:
+            return self
+        return self.replace(matrix=self.matrix.astype(np.float32), centre=self.centre.astype(np.float32))
+
+    @remembered
     def _by_rows(self) -> Any:
         return self.matrix.T
 
@@ -129,6 +141,17 @@ class ImplicitDesign(Design):
     def _blocks(self) -> Iterator[tuple[slice, Design]]:
         width = max(CHUNK_NUMBERS // 8 // self.size, self.size)
         return ((rows := slice(start, start + width), self.some_rows(rows)) for start in range(0, self.rows, width))
+
+
+def _centred_gram(matrix: Any, weights: Array, transposed: Any, left: Array, right: Array) -> np.ndarray:
+    """``matrix·diag(weights)·matrixᵀ − left·rightᵀ − right·leftᵀ``, in bands, since sparse storage of it is far larger."""
+    weighted, side = matrix.multiply(weights).tocsr(), matrix.shape[0]
+    weighted.eliminate_zeros()
+    found, width = np.empty((side, side)), max(CHUNK_NUMBERS // 4 // max(side, 1), 1)
+    pairs = np.stack([left, right])
+    for band in (slice(start, start + width) for start in range(0, side, width)):
+        np.subtract((weighted[band] @ transposed).toarray(), pairs[::-1, band].T @ pairs, out=found[band])
+    return found
 
 
 def implicit_design(X: Any, weights: Array, intercept: bool) -> tuple[Design, Array | None]:

@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, ratio
+from .._backend.arrays import Array
 from .._backend.precision import eps
 from .._backend.random import as_key
 from .._backend.tree import remembered, static
 from .._data.types import Key
-from .cg import conjugate_gradients
 from .design import Design
 from .factor import Factor
+from .hessian_solver import Hessian
 
 BATCHES = 8
 """Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
-FORCING, _PRODUCTS = 1e-4, 2000
+FORCING = 1e-4
 _WIDTH = 16
 """So many systems are solved at once. More would only fall out of the caches."""
 _LEAST, _MOST = 48, 2048
@@ -44,30 +44,6 @@ def as_probing(probes: int | None, key: Key) -> Probing:
     return Probing(None if probes is None else int(probes) + -int(probes) % BATCHES, tuple(as_key(key).tolist()))
 
 
-class Hessian(NamedTuple):
-    """Negative curvature is left out."""
-
-    design: Design
-    d: Array
-    l2: Array
-    diagonal: Array
-
-    @classmethod
-    def of(cls, design: Design, d: Array, l2: Array) -> "Hessian":
-        d = np.maximum(d, 0)
-        return cls(design, d, l2, design.squares(d) + l2)
-
-    def times(self, vectors: Array) -> Array:
-        return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
-
-    def solve(
-        self, right: Array, forcing: float, limit: int = _PRODUCTS, among: Array | bool = True
-    ) -> tuple[Array, Array]:
-        """By conjugate gradients on the coordinates ``among``, and whether those converged."""
-        inverse = ratio(among, self.diagonal)
-        return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)
-
-
 class MatrixFreeFactor(Factor):
     """Solves that do not converge give NaN.
 
@@ -87,9 +63,14 @@ class MatrixFreeFactor(Factor):
 
     def finish(self, white: Array) -> Array:
         if white.ndim > 1 and len(white) > _WIDTH:
-            return np.concatenate(
-                [self.finish(white[start : start + _WIDTH]) for start in range(0, len(white), _WIDTH)]
-            )
+            first = self.finish(white[:_WIDTH])
+            self.hessian.expect(len(white) - _WIDTH)
+            width = _WIDTH if self.hessian.cholesky is None else len(white)
+            rest = [self._solve(white[start : start + width]) for start in range(_WIDTH, len(white), width)]
+            return np.concatenate([first, *rest])
+        return self._solve(white)
+
+    def _solve(self, white: Array) -> Array:
         solution, converged = self.hessian.solve(white, FORCING)
         return np.where(converged[..., None], solution, np.nan)
 
@@ -100,22 +81,48 @@ class MatrixFreeFactor(Factor):
         return design.written_out().T[:, None]
 
     def variances(self) -> Array:
-        return self.probes().squares / self.probes().count
+        sums = self.probes() or self._first_probes()
+        return sums.squares / sums.count
+
+    def row_variances(self) -> Array:
+        """Each row's ``q = xᵀGx``."""
+        if (probes := self.probes()) is not None:
+            return probes.row_variances()[0]
+        assert self.hessian.cholesky is not None
+        return self.hessian.cholesky.row_variances()
 
     @remembered
-    def probes(self) -> "Probes":
+    def probes(self) -> "Probes | None":
+        """None if the Hessian has been factored, since that cost less."""
         if self.concave_rows:
             raise ValueError(
                 f"The loss is concave at {self.concave_rows} rows, but randomized leverages need a convex one, such as "
                 "Huber. Or call kfold with uncertainty=False."
             )
-        found, d = Probes(self), self.hessian.d
-        found.extend(self.probing.probes or _LEAST)
-        if self.probing.probes is None and not self.probing.rough:
-            rows = max(int(np.count_nonzero(d)), 1)
-            leverage = min(np.nan_to_num(d @ found.row_variances()[0] / rows), _HIGH)
-            found.extend(int(min(_BUDGET * leverage**2 / rows, _MOST)) // _WIDTH * _WIDTH)
+        hessian = self.hessian
+        if hessian.cholesky is None:
+            found = self._first_probes()
+            hessian.expect((wanted := self._probes_wanted(found)) - found.count)
+        if hessian.cholesky is not None:
+            return None
+        found.extend(wanted)
         return found
+
+    @remembered
+    def _first_probes(self) -> "Probes":
+        found = Probes(self)
+        found.extend(_WIDTH)
+        return found
+
+    def _probes_wanted(self, first: "Probes") -> int:
+        if self.probing.probes is not None:
+            return self.probing.probes
+        d = self.hessian.d
+        rows = max(int(np.count_nonzero(d)), 1)
+        leverage = min(np.nan_to_num(d @ first.row_variances()[0] / rows), _HIGH)
+        if self.probing.rough:
+            return _WIDTH
+        return int(np.clip(_BUDGET * leverage**2 / rows, _LEAST, _MOST)) // _WIDTH * _WIDTH
 
 
 def concave_rows(d: Array) -> int:
@@ -126,13 +133,14 @@ class Probes:
     """Sums of squares over the probes so far."""
 
     def __init__(self, factor: MatrixFreeFactor) -> None:
-        self._factor, (design, _, _, _) = factor, factor.hessian
+        self._factor, design = factor, factor.hessian.design
         self._moves, self._rests = np.zeros((2, BATCHES, design.rows))
         self.squares, self.count = np.zeros(design.size), 0
         self._random = np.random.default_rng(factor.probing.seed)
 
     def extend(self, total: int) -> None:
-        factor, (design, d, l2, _) = self._factor, self._factor.hessian
+        factor, hessian = self._factor, self._factor.hessian
+        design, d, l2 = hessian.design, hessian.d, hessian.l2
         active = np.ones(design.size, bool) if factor.active is None else factor.active
         while (count := min(total - self.count, _WIDTH)) > 0 and not np.isnan(self.squares).any():
             draws = self._random.standard_normal((design.rows + len(active), count), np.float32)

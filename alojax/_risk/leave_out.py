@@ -10,7 +10,7 @@ import numpy as np
 from .._backend.arrays import Array, Numeric, largest, put, stop_gradient, xp
 from .._backend.control import if_any
 from .._backend.precision import LOST_DIGITS, eps
-from .._linalg.matrix_free import Probes, without_noise
+from .._linalg.matrix_free import MatrixFreeFactor, Probes, without_noise
 from .._solvers.local_model import LocalModel
 from .._solvers.options import allowed_error
 from .._solvers.path_solutions import PathSolutions
@@ -44,6 +44,8 @@ def leave_out(local: LocalModel, fraction: Array) -> Rows:
         return _randomized(local, local.probes, fraction)
     q = local.row_variances()
     shift, leaving = one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS), fraction * local.d * q
+    if isinstance(local.factor, MatrixFreeFactor):
+        return Rows(local.z, local.z + shift, local.d * q)  # a line minimum would take a solve for each row
 
     def careful() -> Array:
         rows, size = local.problem.design.rows, local.problem.design.size

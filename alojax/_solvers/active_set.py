@@ -17,7 +17,7 @@ from .._backend.memory import padded_sizes
 from .._backend.precision import by_precision, eps
 from .._linalg.design import Design
 from .._linalg.factor import equilibrate
-from .._linalg.matrix_free import Hessian
+from .._linalg.hessian_solver import Hessian
 from ..penalties._forms import Sparse
 from .newton import Position, Step, Stopping, minimize, point_at
 from .options import Options, is_matrix_free, uses_float32
@@ -230,11 +230,10 @@ def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: A
 
 
 def _by_products(design: Design, d: Array, l2: Array) -> _System:
-    hessian = Hessian.of(design, d, l2)
-    hessian, limit = hessian._replace(l2=l2 + _FLOOR * (l2 == 0) * hessian.diagonal), 100 + design.size // 10
+    hessian, limit = Hessian(design, d, l2 + _FLOOR * (l2 == 0) * design.squares(d)), 100 + design.size // 10
 
     def solve(member: Array, vector: Array) -> Array:
-        return hessian.solve(vector * member, _FORCING, limit, among=member)[0]
+        return hessian.solve_among(member, vector * member, _FORCING, limit)[0]
 
     return _System(solve, hessian.times, hessian.diagonal, _MATRIX_FREE_SOLVES)
 

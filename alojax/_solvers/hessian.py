@@ -11,7 +11,8 @@ from .._backend.precision import LOST_DIGITS, by_precision, eps
 from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.design import DenseDesign
 from .._linalg.factor import Factor, PenaltyKind, RootFactor, by_cholesky, directions, generic, least_norm_root
-from .._linalg.matrix_free import FORCING, Hessian, MatrixFreeFactor, concave_rows
+from .._linalg.hessian_solver import Hessian
+from .._linalg.matrix_free import FORCING, MatrixFreeFactor, concave_rows
 from ..penalties._forms import Diagonal, Repeated
 from .options import GENERAL, Options, is_matrix_free, uses_float32
 from .problem import Problem
@@ -22,7 +23,7 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     if problem.shares_factor:
         return factorize(problem.first_output(), theta[: problem.design.size], d, options)
     if is_matrix_free(problem, options):
-        return _matrix_free(problem, d, options)
+        return matrix_free_factor(problem, d, options)
     float32 = uses_float32(problem, options)
     limits = np.finfo(np.float32 if float32 else d.dtype)
     by_loss = loss_hessian(problem.replace(design=problem.design.in_float32()) if float32 else problem, d)
@@ -65,11 +66,18 @@ def _kind_of_penalty(problem: Problem) -> PenaltyKind:
     return "plain" if isinstance(form, Diagonal) or problem.interpolates else "dense"
 
 
-def _matrix_free(problem: Problem, d: Array, options: Options) -> MatrixFreeFactor:
+def large_hessian(problem: Problem, d: Array, options: Options, known: Hessian | None = None) -> Hessian:
+    """One that is ``known`` for this problem is kept, with any factor, if the rows' curvatures have not changed."""
+    assert isinstance(problem.form, Diagonal)
+    if known is not None and np.array_equal(known.d, d):
+        return known
+    return Hessian(problem.design, d, problem.strength * problem.form.l2, may_factor=options.probing.probes is None)
+
+
+def matrix_free_factor(problem: Problem, d: Array, options: Options, known: Hessian | None = None) -> MatrixFreeFactor:
     """Conjugate gradients would not notice if the rows left the coordinates that have no penalty undetermined."""
-    form = problem.form
+    form, hessian = problem.form, large_hessian(problem, d, options, known)
     assert isinstance(form, Diagonal)
-    hessian = Hessian.of(problem.design, d, problem.strength * form.l2)
     penalized = hessian.l2 > 0 if form.slope is None else (hessian.l2 > 0) | (problem.strength * form.slope != 0)
     free = np.flatnonzero(~penalized & (hessian.diagonal > 0))
     definite = (

@@ -84,8 +84,8 @@ class LocalModel(Tree):
     @remembered
     def row_variances(self) -> Array:
         """Each row's ``q = xᵀGx``, where its outputs share a factor or there is one."""
-        if self.probes is not None:
-            return self.probes.row_variances()[0]
+        if isinstance(self.factor, MatrixFreeFactor):
+            return self.factor.row_variances()
 
         def of_rows(rows: Index) -> Array:
             white = self.whiten(rows)[:, 0]

@@ -1,5 +1,6 @@
 """Newton's method for smooth problems. A factor is kept as the preconditioner for as long as it serves."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ from .._backend.control import cond, if_needed
 from .._backend.precision import by_precision
 from .._linalg.cg import conjugate_gradients
 from .._linalg.factor import Factor, RootFactor, exact_factor
-from .._linalg.matrix_free import Hessian
-from .hessian import factorize, gauge_curvatures
+from .._linalg.hessian_solver import Hessian
+from .hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor
 from .newton import Position, Step, Stopping, minimize, point_at
 from .options import Options, allows_flat, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
@@ -47,8 +48,9 @@ def solve_smooth(
     """
     stopping, start = stopping_for(options, _STEPS), point_at(problem, theta)
     if is_matrix_free(problem, options):
-        end, _, converged = minimize(problem, start, cold, _propose_matrix_free, None, stopping)
-        return end, factorize(problem, end.theta, end.terms.d, options), converged
+        by_products = functools.partial(_propose_matrix_free, options)
+        end, hessian, converged = minimize(problem, start, cold, by_products, None, stopping)
+        return end, matrix_free_factor(problem, end.terms.d, options, hessian), converged
 
     float32 = uses_float32(problem.first_output() if problem.shares_factor else problem, options)
     rough = problem.replace(design=problem.design.in_float32()) if float32 else problem
@@ -107,9 +109,9 @@ def newton_step(
 
 
 def _propose_matrix_free(
-    problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: object
+    options: Options, problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, last: Hessian | None
 ) -> Step:
-    hessian = Hessian.of(problem.design, d, problem.strength * problem.form.diagonal(theta))
+    hessian = large_hessian(problem, d, options, last)
     direction, solved = hessian.solve(-gradient, _MATRIX_FREE_FORCING)
     flat = ((hessian.diagonal <= 0) & (gradient != 0)).any()
-    return Step(direction, problem.shift(direction), xp.zeros(()), solved & ~flat, flat | ~solved, None)
+    return Step(direction, problem.shift(direction), xp.zeros(()), solved & ~flat, flat | ~solved, hessian)

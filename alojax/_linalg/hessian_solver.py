@@ -1,0 +1,114 @@
+"""Solves with a large ``Xᵀ·diag(d)·X + diag(l2)``: by conjugate gradients, until a factor is the cheaper. Host only.
+
+How many steps they take cannot be told from the shape of X, so the cost of a solve is counted as it goes. It is counted
+in operations, so that neither the clock nor free memory changes a result.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from .._backend.arrays import Array, ratio
+from .._inputs.sizes import factor_cost, product_cost
+from .cg import conjugate_gradients
+from .design import Design
+from .factor import generic
+from .large_cholesky import ColumnCholesky, RowCholesky
+from .preconditioners import ByColumns, ByRows
+
+_PRODUCTS = 2000
+_SLACK = 10
+"""The check of a solve allows so many times the forcing, since a solver may measure its error in another norm."""
+_FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+
+
+class Hessian:
+    """Negative curvature is left out. Vectors may have a leading axis.
+
+    Attributes
+    ----------
+    cholesky
+        The factor, once it has paid to make one. That is never done unless it ``may_factor``.
+    """
+
+    def __init__(self, design: Design, d: Array, l2: Array, may_factor: bool = False) -> None:
+        self.design, self.d, self.l2 = design, np.maximum(d, 0), l2
+        self.diagonal = design.squares(self.d) + l2
+        self.cholesky: ColumnCholesky | RowCholesky | None = None
+        self._may_factor, self._cost_each = may_factor, 0.0
+
+    def times(self, vectors: Array) -> Array:
+        return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
+
+    def expect(self, solves: int) -> None:
+        """Factor, if that costs less than so many more solves like the last."""
+        if solves * self._cost_each > self._factor_cost:
+            self._factorize()
+
+    def solve(self, right: Array, forcing: float) -> tuple[Array, Array]:
+        """The solutions, and whether their residuals have shrunk by ``forcing``.
+
+        Each quick way may lose digits, so the residual of a combination of its solutions is formed anew.
+        """
+        flat = np.atleast_2d(right)
+        sizes = self._sizes(flat)[:, None]
+        unit, mixture = np.asarray(flat * ratio(1, sizes)), generic(sizes[:, 0] > 0)
+        for method in (self._iterate, self._by_factor) if np.isfinite(sizes).all() else ():
+            if (found := method(unit, forcing)) is not None:
+                residual = self._sizes(mixture @ unit - self.times(mixture @ found))
+                if residual <= _SLACK * forcing * np.linalg.norm(mixture):
+                    return (sizes * found).reshape(right.shape), np.ones(right.shape[:-1], bool)
+        return self.solve_among(True, right, forcing)
+
+    def solve_among(
+        self, among: Array | bool, right: Array, forcing: float, limit: int = _PRODUCTS
+    ) -> tuple[Array, Array]:
+        """Likewise on some of the coordinates, by plain conjugate gradients with Jacobi's preconditioner."""
+        inverse = ratio(among, self.diagonal)
+        return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)
+
+    def _iterate(self, right: np.ndarray, forcing: float) -> np.ndarray | None:
+        """For no longer than a factor would take."""
+        if self.cholesky is not None:
+            return None
+        design, splitting = self.design, self._splitting
+        float32 = len(right) > 1 and _FLOAT32_ROUNDING * splitting.amplification < forcing
+        per_step = product_cost(design.rows, design.size, design.entries, len(right), float32)
+        limit = int(min(_PRODUCTS, self._factor_cost / per_step))
+        found, steps = (self._in_float32 if float32 else splitting).solve(right.T, forcing**2, limit)
+        self._cost_each = steps * per_step / len(right)
+        return found.T.astype(right.dtype) if steps < limit else None
+
+    def _by_factor(self, right: np.ndarray, forcing: float) -> np.ndarray | None:
+        self._factorize()
+        return None if self.cholesky is None else self.cholesky.solve(right.T).T
+
+    def _factorize(self) -> None:
+        if self._factor_cost < math.inf:
+            if isinstance(self._splitting, ByRows):
+                self.cholesky = RowCholesky.of(self._splitting, self.d, self.l2, self.diagonal)
+            else:
+                self.cholesky = ColumnCholesky.of(self.design, self.d, self.l2)
+        self._may_factor = False
+
+    def _sizes(self, vectors: Array) -> Array:
+        return np.sqrt(vectors**2 @ ratio(1, self.diagonal))
+
+    @property
+    def _factor_cost(self) -> float:
+        """Infinite if there is to be no factor, or no other."""
+        rows, size = self.design.rows, self.design.size
+        if not self._may_factor:
+            return math.inf
+        side, other = (rows, size) if isinstance(self._splitting, ByRows) else (size, rows)
+        return factor_cost(side, other, self.design.entries)
+
+    @functools.cached_property
+    def _splitting(self) -> ByRows | ByColumns:
+        parts = (self.design, self.d, self.l2, self.diagonal)
+        return ByRows.of(*parts) or ByColumns.of(*parts)
+
+    @functools.cached_property
+    def _in_float32(self) -> ByRows | ByColumns:
+        return self._splitting.in_float32()
