@@ -218,6 +218,7 @@ def test_a_search_without_any_factor_is_within_a_percent_of_the_direct_one(model
     direct = aj.tune(model, X.toarray(), y)
     monkeypatch.setattr(sizes, "ALWAYS_FACTORED", 10)
     monkeypatch.setattr(sizes, "_PRODUCTS_PER_FACTOR", 0)
+    monkeypatch.setattr(sizes, "_MOST_FACTORED", 0)
     found = aj.tune(model, X, y)
     assert 0 < found.risk.monte_carlo_error < 0.003 * found.risk.value
     assert found.risk.value == pytest.approx(float(direct.risk.value), rel=0.01)
