@@ -28,6 +28,11 @@ class Design(Tree, abc.ABC):
         """How many numbers a product passes over."""
         return self.rows * self.size
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether only its nonzeros are stored."""
+        return False
+
     @abc.abstractmethod
     def times(self, theta: Array) -> Array:
         """``X·theta``."""

@@ -36,7 +36,7 @@ class ImplicitDesign(Design):
         return self.matrix.size
 
     @property
-    def _is_sparse(self) -> bool:
+    def is_sparse(self) -> bool:
         return not isinstance(self.matrix, np.ndarray)
 
     def times(self, theta: Array) -> Array:
@@ -52,7 +52,7 @@ class ImplicitDesign(Design):
         return product.T.reshape(*vector.shape[:-1], self.size)
 
     def columns(self, index: Array, used: Array | None = None) -> Design:
-        if self._is_sparse:
+        if self.is_sparse:
             chosen = ImplicitDesign(self.matrix[index], self.centre[index])
             return DenseDesign(chosen.written_out()) if is_better_dense(chosen.matrix) else chosen
         stored = index < len(self.matrix)
@@ -63,37 +63,37 @@ class ImplicitDesign(Design):
 
     def some_rows(self, index: Index) -> Design:
         chosen = ImplicitDesign(self._indexed_by_rows()[index].T, self.centre)
-        return chosen if self._is_sparse else DenseDesign(chosen.written_out())
+        return chosen if self.is_sparse else DenseDesign(chosen.written_out())
 
     def written_out(self) -> Array:
         values = np.empty((self.size, self.rows), order="F")
         stored = self.matrix.shape[0]
         np.subtract(
-            self.matrix.toarray() if self._is_sparse else self.matrix, self.centre[:stored, None], values[:stored]
+            self.matrix.toarray() if self.is_sparse else self.matrix, self.centre[:stored, None], values[:stored]
         )
         values[stored:] = 1
         return values
 
     def squares(self, weights: Array) -> Array:
-        if not self._is_sparse:
+        if not self.is_sparse:
             return np.sum([block.squares(weights[..., rows]) for rows, block in self._blocks()], axis=0)
         means = 2 * self.transposed_times(weights) + self.centre * weights.sum(axis=-1, keepdims=True)
         return np.maximum((self._squared() @ weights.T).T - self.centre * means, 0)
 
     def row_squares(self, weights: Array) -> Array:
-        if not self._is_sparse:
+        if not self.is_sparse:
             return np.concatenate([block.row_squares(weights) for _, block in self._blocks()])
         weighted = weights * self.centre
         return np.maximum(self._squared().T @ weights - 2 * self.times(weighted) - weighted @ self.centre, 0)
 
     def gram(self, weights: Array) -> Array:
-        if not self._is_sparse:
+        if not self.is_sparse:
             return sum((block.gram(weights[rows]) for rows, block in self._blocks()), np.zeros((self.size,) * 2))
         cross = self.transposed_times(weights) + self.centre * (weights.sum() / 2)
         return _centred_gram(self.matrix, weights, self._indexed_by_rows(), self.centre, cross)
 
     def row_gram(self, weights: Array) -> Array:
-        if not self._is_sparse:
+        if not self.is_sparse:
             return DenseDesign(self.written_out()).row_gram(weights)
         weighted = weights * self.centre
         cross = self.times(weighted) + weighted @ self.centre / 2
@@ -102,16 +102,16 @@ class ImplicitDesign(Design):
     def recentred(self, weights: Array) -> tuple[Design, Array]:
         means = np.zeros(self.size)
         means[: self.matrix.shape[0]] = self.matrix @ (weights / weights.sum())
-        if self._is_sparse:
+        if self.is_sparse:
             # A column that is constant on the rows that count must centre to exactly 0 there.
-            counted = self.matrix[:, weights > 0]
-            low, high = (extreme.toarray().ravel() for extreme in (counted.min(axis=1), counted.max(axis=1)))
-            means = np.where(low == high, low, means)
+            full = np.flatnonzero(np.diff(self._by_columns().indptr) >= np.count_nonzero(weights > 0))
+            counted = self._by_columns()[full][:, weights > 0].toarray()
+            means[full] = np.where(counted.min(axis=1) == counted.max(axis=1), counted[:, 0], means[full])
         means[-1] = -1
         return ImplicitDesign(self.matrix, means), (means - self.centre)[:-1]
 
     def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if not self._is_sparse:
+        if not self.is_sparse:
             found = [(rows.start, block.entries_above(limits)) for rows, block in self._blocks()]
             rows, columns, values = zip(*((first + rows, *rest) for first, (rows, *rest) in found), strict=True)
             return np.concatenate(rows), np.concatenate(columns), np.concatenate(values)
@@ -122,7 +122,7 @@ class ImplicitDesign(Design):
 
     @remembered
     def in_float32(self) -> Self:
-        if not self._is_sparse:
+        if not self.is_sparse:
             return self
         return self.replace(matrix=self.matrix.astype(np.float32), centre=self.centre.astype(np.float32))
 
@@ -131,12 +131,17 @@ class ImplicitDesign(Design):
         return self.matrix.T
 
     @remembered
+    def _by_columns(self) -> Any:
+        return self.matrix.tocsr()
+
+    @remembered
     def _indexed_by_rows(self) -> Any:
-        return self.matrix.T.tocsr() if self._is_sparse else self.matrix.T
+        return self.matrix.T.tocsr() if self.is_sparse else self.matrix.T
 
     @remembered
     def _squared(self) -> Any:
-        return self.matrix.power(2)
+        matrix = self._by_columns()  # whose indices are shared, where SciPy's power would copy them
+        return scipy.sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
 
     def _blocks(self) -> Iterator[tuple[slice, Design]]:
         width = max(CHUNK_NUMBERS // 8 // self.size, self.size)

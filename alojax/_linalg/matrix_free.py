@@ -28,6 +28,8 @@ _WIDTH = 16
 _LEAST, _MOST = 48, 2048
 _BUDGET, _HIGH = 1.2e7, 0.6
 """The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% or below."""
+_ROUGH_BUDGET = 8e4
+"""Probes times rows, for comparing strengths. They share their probes, and so most of their error."""
 
 
 class Probing(NamedTuple):
@@ -119,9 +121,9 @@ class MatrixFreeFactor(Factor):
             return self.probing.probes
         d = self.hessian.d
         rows = max(int(np.count_nonzero(d)), 1)
-        leverage = min(np.nan_to_num(d @ first.row_variances()[0] / rows), _HIGH)
         if self.probing.rough:
-            return _WIDTH
+            return int(np.clip(_ROUGH_BUDGET / rows, _WIDTH, _LEAST)) // _WIDTH * _WIDTH
+        leverage = min(np.nan_to_num(d @ first.row_variances()[0] / rows), _HIGH)
         return int(np.clip(_BUDGET * leverage**2 / rows, _LEAST, _MOST)) // _WIDTH * _WIDTH
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from .._backend.arrays import Array
 from .._backend.choice import on_host
 from .._inputs.sets import single_rows
+from .._linalg.matrix_free import MatrixFreeFactor
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem
@@ -25,7 +26,7 @@ _ACCURACY, _MOST_SETS = 0.02, 128
 
 def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
     """A bound on ALO's error at a problem's solution, relative to the `error_scale`."""
-    if on_host() and not is_exact(problem) and local.probes is None:
+    if on_host() and not is_exact(problem) and not isinstance(local.factor, MatrixFreeFactor):
         start = Start((local.support or local).theta, np.array(False), None if local.support else local.factor)
         refits = Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
         if not problem.nonsmooth and refits.are_cheap:

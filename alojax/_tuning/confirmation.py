@@ -44,7 +44,7 @@ def confirm(curve: RiskCurve, search: LineSearch, tolerance: float) -> tuple[Poi
 
     def check(strength: float) -> None:
         point, entry = search.visit(strength)
-        (review := curve.review(entry)).check(tolerance, confirmation.test_for_losing(curve.sign))
+        (review := curve.review(entry, only_if_best=True)).check(tolerance, confirmation.test_for_losing(curve.sign))
         risk = review.risk(Detail.NONE)
         if confirmation.record(point, curve.rescored(point, risk), lambda: curve.scale(risk)):
             reviews[:] = [review]

@@ -189,16 +189,18 @@ class LineSearch:
     def _is_overfitted(self) -> bool:
         """Whether many more columns have entered without a gain, and the others hide no signal.
 
-        Most of a sparse path's cost lies past its best point. The loss counts too, since a metric can be flat.
+        Most of a sparse path's cost lies past its best point, as does that of conjugate gradients under ridge. The loss
+        counts too, since a metric can be flat.
         """
         last, problem = self.points[-1], self._curve.problem
         rows = problem.design.rows
         crowded = rows <= _FEW_ROWS and min(last.df / 2, self.best.df) > _CROWDED * problem.offset.size
-        if not self.landmarks.sparse or self.small or crowded:
+        if not (self.landmarks.sparse or self._curve.is_matrix_free) or self.small or crowded:
             return False
         least = min(self.points, key=lambda point: point.loss)
         risen = last.loss - least.loss > 0.1 * abs(least.loss - least.training_loss)
-        if not last.df > (1.15 if risen else 1.5) * max(least.df, self.best.df) + 20 + 0.02 * self.landmarks.full_df:
+        margin = 20 + (0.02 if self.landmarks.sparse else 0.05) * self.landmarks.full_df
+        if not last.df > (1.15 if risen else 1.5) * max(least.df, self.best.df) + margin:
             return False
         # The test is made again only once the support has grown by half.
         if all(last.df > 1.5 * df or (last.df > df and not hides) for df, hides in self._hides_signal.items()):

@@ -21,7 +21,6 @@ from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.error import error_of
-from .._risk.leave_out import leave_out
 from .._risk.refit import Refits
 from .._risk.refitter import Refitter, TooCostly
 from .._risk.repair import Repair
@@ -31,16 +30,15 @@ from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
-from .._solvers.options import Options
 from .._solvers.problem import Problem
 from .sweeps import NewtonSweep, Solved
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
-_CAUTION = 3.5
+CAUTION = 3.5
 """Where each refit costs nearly a fit, an estimate of the error may stand that is so many times the tolerance. It is
 that much too cautious as a rule."""
 _AFFORDABLE_REFITS = 128
-"""For a strength that decides nothing, or where no factor speeds them. What they leave is reported as the error."""
+"""For a strength that decides nothing. What they leave is reported as the error."""
 
 
 class Entry(NamedTuple):
@@ -119,9 +117,6 @@ class SweepReview:
         self._error = None if self._sound and not is_exact(self._problem) else 0.0
         if self._error is None and error is not None:
             self._error = float(np.nan_to_num(error, nan=np.inf))
-        if self._sound and self._rows.replicates is not None:
-            # A few probes are enough to compare strengths. A risk that is reported gets as many as `alo` would use.
-            self._rows = self._read(leave_out, scorer.fraction)
 
     @property
     def error(self) -> float:
@@ -132,22 +127,15 @@ class SweepReview:
         return self._error
 
     def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
-        undetermined, matrix_free = np.isnan(self._rows.predictions).any(), self._rows.replicates is not None
+        undetermined = np.isnan(self._rows.predictions).any()
         if not self._sound or (is_exact(self._problem) and not undetermined):
             return
         refitter = self._refitter(thrifty=False)
-        if tolerance and not (undetermined or is_small(self._problem) or refitter.has_shortcut):
-            trusted = TOLERATED_ERROR if matrix_free else min(_CAUTION * tolerance, TOLERATED_ERROR)
-            if self.error <= max(trusted, tolerance):
-                return
+        costly = not (undetermined or is_small(self._problem) or refitter.has_shortcut)
+        if tolerance and costly and self.error <= max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance):
+            return
         repair = Repair(refitter, self._scorer, self._rows)
-
-        def is_enough() -> bool:
-            if matrix_free and refitter.done.sum() >= _AFFORDABLE_REFITS:
-                return True
-            return loses is not None and loses(*repair.estimate())
-
-        repair.until(tolerance, is_enough)
+        repair.until(tolerance, lambda: loses is not None and loses(*repair.estimate()))
         self._adopt(repair)
 
     def mend(self) -> None:
@@ -170,12 +158,8 @@ class SweepReview:
         return Refitter(refits, self._rows.predictions, self._sweep.specialized, thrifty)
 
     def _adopt(self, repair: Repair) -> None:
-        refitter, replicates = repair.refitter, self._rows.replicates
-        if replicates is not None:
-            replicates = replicates._replace(
-                predictions=np.where(refitter.done, refitter.predictions, replicates.predictions)
-            )
-        self._rows = self._rows._replace(predictions=refitter.predictions, replicates=replicates)
+        refitter = repair.refitter
+        self._rows = self._rows._replace(predictions=refitter.predictions)
         self._refitted, self._status = refitter.done, refitter.statuses.max()
         self._error = 0.0 if repair.failed else repair.error
 
@@ -190,7 +174,6 @@ class SweepReview:
             as_floats(self.error),
             self._read(covariance_at, rows, self._scorer, detail) if wanted else None,
             curvature=mean_curvature(self._problem, rows.fitted),
-            replicates=rows.replicates,
         )
         return finished_risk(self._scorer, self._fit, held, detail)
 
@@ -202,8 +185,7 @@ class SweepReview:
 
     @functools.cached_property
     def _local(self) -> LocalModel:
-        options = Options(probing=self._sweep.options.probing._replace(rough=False))
-        return revisit(self._problem, self._solution, lambda local: local, options)
+        return revisit(self._problem, self._solution, lambda local: local)
 
     def _read(self, read: Callable[..., Any], *arguments: Any) -> Any:
         """The host keeps the local model. JAX cannot, since its size is not known outside compiled code."""

@@ -31,17 +31,19 @@ from .._risk.priority import error_scale, leaving_leverage
 from .._risk.result import HeldOut, Risk, as_risk, joined_predictions, rescored, warn_if_unreliable
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
+from .._risk.support_changes import support_changes
 from .._solvers.diagnosis.case import Case
 from .._solvers.fit import Fit
 from .._solvers.margin import has_margin
 from .._solvers.optimum import Solution
-from .._solvers.options import Options
+from .._solvers.options import Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
 from .._solvers.simplex import is_linear_program
 from .._solvers.stacked import can_be_stacked
 from .by_folds import needs_folds, stand_in
 from .evaluators import AtStrengths
+from .matrix_free_review import MatrixFreeReview
 from .review import Entry, EstimatorReview, Review, SweepReview, mean_curvature, relative_error
 from .sweeps import Batch, NewtonSweep, Solved, sweep_for
 
@@ -145,6 +147,7 @@ class RiskCurve:
         self._swept = self.by_alo and estimator.groups is None
         self._by_folds = stand_in(estimator, self.problem)
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
+        self.is_matrix_free = is_matrix_free(self.problem, options)
         self._by_estimator = None if self._swept else AtStrengths(estimator, arguments, _SIDE_BY_SIDE, as_mesh(mesh))
         most = math.inf if self._by_estimator is None else self._by_estimator.size
         self.sweep = sweep_for(self._general, self._scorer if most > 1 else None, as_mesh(mesh))
@@ -225,8 +228,11 @@ class RiskCurve:
         problem = self.problem
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
-    def review(self, entry: Entry, as_visited: bool = False) -> Review:
-        """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in."""
+    def review(self, entry: Entry, as_visited: bool = False, only_if_best: bool = False) -> Review:
+        """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in.
+
+        If it is to be reported ``only_if_best``, one that loses its check may be left rough.
+        """
         if as_visited and self._by_folds is not None and entry.folds is not None:
             return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
         if not self._swept:
@@ -240,6 +246,8 @@ class RiskCurve:
             else entry.pick(entry.fits())
         )
         fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=xp.array(features.rows))
+        if self.is_matrix_free and fit.status == Status.OK:
+            return MatrixFreeReview(self._general, self._scorer, entry, fit, self.tolerance is not None, only_if_best)
         return SweepReview(self._general, self._scorer, entry, fit)
 
     def scale(self, risk: Risk) -> float:
@@ -261,11 +269,15 @@ class RiskCurve:
     def _filled(self, solved: Solved, strengths: np.ndarray) -> tuple[Rows, list[bool]]:
         """If a check will follow, a few rows that alone hold a column, as rare levels do, need not blind a search.
 
-        Each keeps its held-out prediction from the weakest strength at which it had one.
+        Each keeps its held-out prediction from the weakest strength at which it had one. On a large sparse X,
+        the `support_changes` are allowed for first.
         """
         rows, partial = solved.batch.rows, [False] * solved.size
         if self.tolerance is None or self.problem.loss.kinked:
             return rows, partial
+        if self.is_matrix_free and solved.batch.status[0] == Status.OK:
+            problem = self.problem.replace(strength=as_floats(strengths[0]))
+            rows = support_changes(problem, solved.batch.theta[0], self._scorer.fraction).applied(rows)
         predictions, leverage = np.array(rows.predictions), np.array(rows.leverage)
         for slot, own in enumerate(predictions[: solved.size]):
             unknown = np.isnan(row_sums(own))

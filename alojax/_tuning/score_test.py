@@ -1,4 +1,4 @@
-"""Rao's score test of the columns that an ℓ1 penalty still holds back. A search goes on while they hide a signal.
+"""Rao's score test of the columns that a penalty still holds back. A search goes on while they hide a signal.
 
 Columns of small scale, and columns that help only together, can be held back until the rest have long been overfitted.
 """
@@ -15,7 +15,7 @@ from .._linalg.factor import equilibrate
 from .._solvers.active_set import support_of
 from .._solvers.newton import safe_curvature
 from .._solvers.problem import Problem
-from ..penalties._forms import Sparse
+from ..penalties._forms import Diagonal, Sparse
 
 _CHANCE = 4
 """In standard deviations."""
@@ -27,6 +27,8 @@ _MOST_COLUMNS = 4000
 
 def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
     """Whether they explain the rows' slopes beyond chance, given the active columns: one, or all of them together."""
+    if isinstance(problem.form, Diagonal):
+        return _shrunk_away(problem, z)
     if not isinstance(problem.form, Sparse):
         return False
     if not on_host():
@@ -76,6 +78,16 @@ def _held_back(problem: Problem, g: Array) -> bool:
     variances = problem.design.squares(g**2)
     tested = (variances > 0) & (problem.strength * problem.form.l1 > _CHANCE * np.sqrt(variances))
     return _is_large(problem.transposed_times(g)[tested] ** 2 / variances[tested], 0)
+
+
+def _shrunk_away(problem: Problem, z: Array) -> bool:
+    """Under ridge, on the host: the columns whose penalty outweighs their curvature, singly and together."""
+    assert isinstance(problem.form, Diagonal)
+    terms = problem.terms(z)
+    variances, curvatures = problem.design.squares(np.stack([terms.g**2, safe_curvature(problem, z, terms)]))
+    tested = (variances > 0) & (problem.strength * problem.form.l2 > curvatures)
+    squares = problem.transposed_times(terms.g)[tested] ** 2 / variances[tested]
+    return _has_outlier(squares) or _is_large(squares, len(squares) / len(z))
 
 
 def _has_outlier(squares: Array) -> bool:

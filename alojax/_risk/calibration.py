@@ -1,0 +1,113 @@
+"""The check of ALO where rows are many, each refit costs a fit, and leverages may be noisy. Host only.
+
+Refitting the rows that matter most, as `Repair` does, would never be done. Here a random sample is refitted, and
+compared with the steps from its exact leverages. All steps are then stretched by the one factor that leaves the
+sample's estimate of the error at 0, which is the calibration estimator of survey sampling. What is left is its
+sampling error. Rows are drawn by priority sampling (Duffield, Lund and Thorup 2007), which is sure to take the largest.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backend.arrays import Array
+from .._solvers.local_model import LocalModel
+from .leave_out import one_step
+from .priority import error_scale, exposure
+from .refitter import Refitter
+from .rows import Rows
+from .scoring import Scorer
+from .support_changes import SupportChanges
+
+_SIZES = (16, 32, 64, 128)
+"""Of the sample, as it grows. Rows that have no step are refitted besides."""
+_STRETCHES = np.geomspace(1 / 4, 4, 9)
+_ROUNDS = 4
+"""The stretch is sought among these, and then so many times more closely."""
+_LEAST_SIZE = 0.1
+"""As a share of the mean exposure: a row may be wrong though its step is short."""
+_ACCURACY = 0.02
+
+
+class Calibration:
+    """By the loss's own metric, which is smooth. ``rows`` have had the ``changes`` applied.
+
+    Attributes
+    ----------
+    stretch
+        What each step is to be multiplied by.
+    error
+        A bound on the relative error that is then left, at about two standard errors.
+    """
+
+    def __init__(
+        self, refitter: Refitter, local: LocalModel, scorer: Scorer, rows: Rows, changes: SupportChanges
+    ) -> None:
+        self.refitter, self._local, self._scorer, self._changes = refitter, local, scorer.by_default(), changes
+        sizes = np.asarray(exposure(refitter.refits.problem, self._scorer, rows, None)[1])
+        known, tested = np.isfinite(sizes), np.asarray(scorer.tested) > 0
+        floor = _LEAST_SIZE * sizes[known].sum() / tested.sum() or 1.0
+        self._sizes = np.where(known, sizes + floor, np.inf) * np.where(tested, 1, np.nan)
+        priorities = np.nan_to_num(self._sizes / np.random.default_rng(0).random(len(sizes)), posinf=np.inf)
+        self._order = np.argsort(-priorities)[: tested.sum()]
+        self._priorities = np.append(priorities[self._order], 0)
+        self._unknown, self._shifts = int(np.sum(tested & ~known)), np.zeros(len(sizes))
+        self.stretch, self.error = 1.0, np.inf
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.refitter.statuses.any())
+
+    def until(self, tolerance: float, enough: Callable[[], bool] = lambda: False) -> None:
+        """Enlarge the sample until the ``error`` is within a tolerance, or there is another reason to stop."""
+        for size in _SIZES:
+            self._take(min(self._unknown + size, len(self._order)))
+            if self.failed or self.error <= tolerance or enough():
+                return
+
+    def applied(self, rows: Rows) -> Rows:
+        """With the steps stretched, and the refits in place of theirs."""
+
+        def calibrated(predictions: Array) -> Array:
+            stretched = rows.fitted + self.stretch * (predictions - rows.fitted)
+            return np.where(self.refitter.done, self.refitter.predictions, stretched)
+
+        replicates = rows.replicates and rows.replicates._replace(predictions=calibrated(rows.replicates.predictions))
+        return rows._replace(predictions=calibrated(rows.predictions), replicates=replicates)
+
+    def _take(self, count: int) -> None:
+        sample, scorer = self._order[:count], self._scorer
+        chances = np.minimum(self._sizes[sample] / self._priorities[count], 1)
+        new = ~self.refitter.done[sample]
+        self.refitter.refit(sample[new & (chances == 1)])
+        if not self.failed:
+            self.refitter.refit(uncertain := sample[new & (chances < 1)], _ACCURACY)
+        if self.failed:
+            return
+        self._shifts[uncertain] = self._exact_shifts(uncertain)
+        refitted = scorer.values(self.refitter.predictions)
+        sample, chances = sample[chances < 1], chances[chances < 1]
+
+        def errors(stretch: float) -> Array:
+            """Over each row's chance. A step that its exact leverage leaves undetermined is taken to be none."""
+            stepped = scorer.values(self._local.z + stretch * np.nan_to_num(self._shifts))
+            return (refitted - stepped)[sample] / chances
+
+        def bias(stretch: float) -> float:
+            """That of the rows outside the sample. Among equals, the least stretch wins."""
+            return float(np.nan_to_num(abs(errors(stretch) @ (1 - chances)), nan=np.inf) * (1 + 1e-9 * abs(stretch - 1)))
+
+        self.stretch = 1.0
+        for closer in range(_ROUNDS if len(sample) else 0):
+            self.stretch = min(self.stretch * _STRETCHES ** (4.0**-closer), key=bias)
+        # A small sample also understates its own scatter.
+        scatter = np.sqrt(errors(self.stretch) ** 2 @ (1 - chances)) * (1 + _SIZES[0] / 2 / count)
+        scale = error_scale(self.refitter.refits.problem, scorer, refitted)
+        self.error = float(np.nan_to_num((bias(self.stretch) + 2 * scatter) / scale, nan=np.inf))
+
+    def _exact_shifts(self, index: np.ndarray) -> Array:
+        if not len(index):
+            return np.zeros(0)
+        local, white = self._local, self._local.whiten(index)[:, 0]
+        q = np.vecdot(white, local.solve(white))
+        return self._changes.of(one_step(local.g[index], local.d[index], q, self._scorer.fraction[index]), index)

@@ -1,0 +1,150 @@
+"""The `Review` of a problem that is solved by products with X, where each refit costs about a fit. Host only."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backend.precision import as_floats
+from .._data.status import Status
+from .._inputs.sets import single_rows
+from .._linalg.matrix_free import without_noise
+from .._model.metric import orientation, size_of
+from .._risk.calibration import Calibration
+from .._risk.check import is_exact
+from .._risk.covariance import Detail
+from .._risk.diagnostics import TOLERATED_ERROR
+from .._risk.leave_out import leave_out
+from .._risk.priority import error_scale
+from .._risk.refit import Refits
+from .._risk.refitter import Refitter, TooCostly
+from .._risk.result import HeldOut, Risk, finished_risk
+from .._risk.rows import Rows
+from .._risk.scoring import Scorer
+from .._risk.support_changes import SupportChanges, support_changes
+from .._solvers.fit import Fit
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import Solution, Start, revisit
+from .._solvers.options import Options
+from .review import CAUTION, Entry, covariance_at, error_at, mean_curvature
+from .sweeps import NewtonSweep
+
+
+class MatrixFreeReview:
+    """From a solution that a sweep has found without a failure.
+
+    The sweep's few probes are enough to compare strengths. A risk that is reported gets as many as `alo` would use.
+
+    Parameters
+    ----------
+    corrects
+        Whether to allow for `support_changes`, or to give plain ALO.
+    only_if_best
+        Whether the risk will be reported only if it does not lose its check.
+    """
+
+    def __init__(
+        self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit, corrects: bool, only_if_best: bool
+    ) -> None:
+        batch, self._problem = entry.pick(entry.solved.batch), sweep.problem.replace(strength=as_floats(entry.strength))
+        self._theta, self._plain, self._probing = batch.theta, batch.rows, sweep.options.probing
+        self._scorer, self._fit, self._only_if_best = scorer, fit, only_if_best
+        self._changes = SupportChanges(np.ones(len(scorer.y)), np.zeros(len(scorer.y)))
+        if corrects:
+            self._changes = support_changes(self._problem, batch.theta, scorer.fraction)
+        self._calibration: Calibration | None = None
+        if not only_if_best:
+            self._add_probes()
+
+    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
+        def has_lost(error: float) -> bool:
+            return loses is not None and loses(*self._estimate(error))
+
+        refitter, trusted = self._refitter(thrifty=False), max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance)
+        if np.isnan(self._rows.predictions).any() or self._change > trusted:
+            needs_refits = True
+        elif has_lost(self._bound):
+            return
+        else:
+            needs_refits = self._bound > (tolerance if refitter.has_shortcut else trusted)
+        if needs_refits:
+            calibration = self._calibration = self._calibrated_by(refitter)
+            calibration.until(tolerance, lambda: has_lost(calibration.error))
+        if self._only_if_best and not has_lost(self._error):
+            self._add_probes()
+
+    def mend(self) -> None:
+        if self._error < TOLERATED_ERROR or np.isnan(self._rows.predictions).any():
+            return
+        if (refitter := self._refitter(thrifty=True)).has_shortcut:
+            with contextlib.suppress(TooCostly):
+                (calibration := self._calibrated_by(refitter)).until(TOLERATED_ERROR / 4)
+                self._calibration = calibration
+
+    def risk(self, detail: Detail) -> Risk:
+        rows, scorer, refitter = self._rows, self._scorer, self._calibration and self._calibration.refitter
+        held = HeldOut(
+            rows.predictions,
+            rows.fitted,
+            rows.leverage,
+            refitter.done if refitter else np.zeros(len(scorer.y), bool),
+            refitter.statuses.max() if refitter else np.int32(Status.OK),
+            as_floats(self._error),
+            covariance_at(self._local, rows, scorer, detail) if detail and not scorer.pooled else None,
+            curvature=mean_curvature(self._problem, rows.fitted),
+            replicates=rows.replicates,
+        )
+        return finished_risk(scorer, self._fit, held, detail)
+
+    @property
+    def _rows(self) -> Rows:
+        rows = self._changes.applied(self._plain)
+        return rows if self._calibration is None else self._calibration.applied(rows)
+
+    @property
+    def _error(self) -> float:
+        """A bound on the relative error, but for that of the probes."""
+        if self._calibration is None:
+            return self._bound
+        return 0.0 if self._calibration.failed else self._calibration.error
+
+    @functools.cached_property
+    def _bound(self) -> float:
+        """The same without refits."""
+        if is_exact(self._problem):
+            return 0.0
+        error = error_at(self._local, self._problem, self._plain, self._scorer) + self._change
+        return float(np.nan_to_num(error, nan=np.inf))
+
+    @functools.cached_property
+    def _change(self) -> float:
+        """How far the changes of support move the risk, relative to it."""
+        plain, changed = (self._scorer.values(rows.predictions) for rows in (self._plain, self._rows))
+        change = abs(np.sum(changed - plain)) / error_scale(self._problem, self._scorer, changed)
+        return float(np.nan_to_num(change, nan=np.inf))
+
+    def _estimate(self, error: float) -> tuple[float, float]:
+        """The risk, and how far it may be off if it has this relative error besides that of the probes."""
+        rows, scorer, sign = self._rows, self._scorer, orientation(self._scorer.metric)
+        value, scatter = scorer.risk(rows.predictions), 0.0
+        if rows.replicates is not None:
+            estimates = scorer.risks(rows.replicates.predictions)
+            value, scatter = map(float, without_noise(estimates, int(rows.replicates.probes)))
+        return value, error * float(size_of(sign * value, sign)) + 2 * scatter
+
+    def _add_probes(self) -> None:
+        if self._plain.replicates is not None:
+            self._plain = leave_out(self._local, self._scorer.fraction)
+
+    def _refitter(self, thrifty: bool) -> Refitter:
+        start, rows = Start(self._theta, np.array(False)), single_rows(len(self._scorer.y))
+        return Refitter(Refits(self._problem, start, rows, self._scorer.fraction), self._rows.predictions, None, thrifty)
+
+    def _calibrated_by(self, refitter: Refitter) -> Calibration:
+        return Calibration(refitter, self._local, self._scorer, self._rows, self._changes)
+
+    @functools.cached_property
+    def _local(self) -> LocalModel:
+        solution = Solution(self._theta, np.array(Status.OK, np.int32), None)
+        return revisit(self._problem, solution, lambda local: local, Options(probing=self._probing._replace(rough=False)))
