@@ -282,7 +282,7 @@ def spoiled():
         ({"y": np.ones((ROWS, 2)), "probes": 16}, "probes needs a smooth loss of one output"),
         ({"model": aj.Model(losses.Absolute(), penalties.Ridge()), "probes": 16}, "probes needs a smooth loss"),
         ({"model": aj.Model(cauchy, penalties.Ridge(3.0)), "probes": 16}, "concave at"),
-        ({"groups": np.arange(ROWS) // 2, "probes": 16}, "groups to kfold"),
+        ({"groups": np.arange(ROWS) // 2, "probes": 16}, "probes cannot go with alo by groups"),
         ({"probes": 3}, "at least 16"),
     ],
 )

@@ -17,7 +17,8 @@ from .factor import generic
 from .large_cholesky import ColumnCholesky, RowCholesky
 from .preconditioners import ByColumns, ByRows
 
-_PRODUCTS = 2000
+_PRODUCTS, _FEW_PRODUCTS = 2000, 40
+"""The most steps of a solve, and the most that cost less than to set up a better preconditioner than the diagonal."""
 _SLACK = 10
 """The check of a solve allows so many times the forcing, since a solver may measure its error in another norm."""
 _FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
@@ -30,16 +31,25 @@ class Hessian:
     ----------
     cholesky
         The factor, once it has paid to make one. That is never done unless it ``may_factor``.
+    is_easy
+        Whether single systems have so far been solved in a few steps, with the diagonal alone as preconditioner.
     """
 
-    def __init__(self, design: Design, d: Array, l2: Array, may_factor: bool = False) -> None:
+    def __init__(self, design: Design, d: Array, l2: Array, may_factor: bool = False, is_easy: bool = True) -> None:
         self.design, self.d, self.l2 = design, np.maximum(d, 0), l2
         self.diagonal = design.squares(self.d) + l2
         self.cholesky: ColumnCholesky | RowCholesky | None = None
-        self._may_factor, self._cost_each = may_factor, 0.0
+        self.is_easy, self._may_factor, self._cost_each = is_easy, may_factor, 0.0
 
     def times(self, vectors: Array) -> Array:
         return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
+
+    def least_slack(self) -> float:
+        """About the least that one minus a leverage can be. It is 0 if a row could hold a free column alone."""
+        free = np.flatnonzero((self.l2 == 0) & (self.diagonal > 0))
+        if len(free) > 1 or not self.design.columns(free).written_out().all():
+            return 0.0
+        return float(1 / (1 + np.max(self.d * self.design.row_squares(ratio(1, self.l2)))))
 
     def expect(self, solves: int) -> None:
         """Factor, if that costs less than so many more solves like the last."""
@@ -51,6 +61,11 @@ class Hessian:
 
         Each quick way may lose digits, so the residual of a combination of its solutions is formed anew.
         """
+        if right.ndim == 1 and self.is_easy:
+            quick = self.solve_among(True, right, forcing, _FEW_PRODUCTS)
+            self.is_easy = bool(quick[1])
+            if self.is_easy:
+                return quick
         flat = np.atleast_2d(right)
         sizes = self._sizes(flat)[:, None]
         unit, mixture = np.asarray(flat * ratio(1, sizes)), generic(sizes[:, 0] > 0)

@@ -149,13 +149,14 @@ class ImplicitDesign(Design):
 
 
 def _centred_gram(matrix: Any, weights: Array, transposed: Any, left: Array, right: Array) -> np.ndarray:
-    """``matrix·diag(weights)·matrixᵀ − left·rightᵀ − right·leftᵀ``, in bands, since sparse storage of it is far larger."""
+    """``matrix·diag(weights)·matrixᵀ − left·rightᵀ − right·leftᵀ``, in bands, as sparse storage would be far larger."""
     weighted, side = matrix.multiply(weights).tocsr(), matrix.shape[0]
     weighted.eliminate_zeros()
-    found, width = np.empty((side, side)), max(CHUNK_NUMBERS // 4 // max(side, 1), 1)
-    pairs = np.stack([left, right])
+    found, width = np.zeros((side, side)), max(CHUNK_NUMBERS // 4 // max(side, 1), 1)
     for band in (slice(start, start + width) for start in range(0, side, width)):
-        np.subtract((weighted[band] @ transposed).toarray(), pairs[::-1, band].T @ pairs, out=found[band])
+        (weighted[band] @ transposed).toarray(out=found[band])
+        found[band] -= np.outer(left[band], right)
+        found[band] -= np.outer(right[band], left)
     return found
 
 

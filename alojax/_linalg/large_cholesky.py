@@ -18,7 +18,7 @@ from .preconditioners import ByRows
 
 _MOST_ERROR = LOST_DIGITS**2
 _FLOOR = 1e-8
-"""Every row is given about this leverage at least. That changes nothing, and a flat row's ``q`` then follows from it."""
+"""Every row is given about this leverage at least. It changes nothing, and a flat row's ``q`` follows from it."""
 _BAND = 128
 """So many rows of a root are multiplied by the design at once."""
 

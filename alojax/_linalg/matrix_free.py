@@ -22,7 +22,7 @@ from .hessian_solver import Hessian
 
 BATCHES = 8
 """Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
-FORCING = 1e-4
+FORCING, _LOOSEST = 1e-4, 4e-3
 _WIDTH = 16
 """So many systems are solved at once. More would only fall out of the caches."""
 _LEAST, _MOST = 48, 2048
@@ -73,8 +73,13 @@ class MatrixFreeFactor(Factor):
         return self._solve(white)
 
     def _solve(self, white: Array) -> Array:
-        solution, converged = self.hessian.solve(white, FORCING)
+        solution, converged = self.hessian.solve(white, FORCING if white.ndim == 1 else self._forcing())
         return np.where(converged[..., None], solution, np.nan)
+
+    @remembered
+    def _forcing(self) -> float:
+        """For solves that give leverages, whose error need only be small beside the root of ``1 − leverage``."""
+        return max(FORCING, _LOOSEST * self.hessian.least_slack() ** 0.5)
 
     def unwhiten(self, steps: Array) -> Array:
         return steps

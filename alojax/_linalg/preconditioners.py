@@ -91,7 +91,9 @@ class ByRows(NamedTuple):
         root, error, _ = by_cholesky(plus_diagonal(gram(scaled, by_row), l2[heavy]), eps())
         if not error < LOST_DIGITS**3:
             return None
-        return cls(design, heavy, roots[:, None], inverse[:, None], np.asarray(by_row)[:, None], scaled, np.asarray(root))
+        return cls(
+            design, heavy, roots[:, None], inverse[:, None], np.asarray(by_row)[:, None], scaled, np.asarray(root)
+        )
 
     @property
     def amplification(self) -> float:

@@ -95,7 +95,9 @@ class Calibration:
 
         def bias(stretch: float) -> float:
             """That of the rows outside the sample. Among equals, the least stretch wins."""
-            return float(np.nan_to_num(abs(errors(stretch) @ (1 - chances)), nan=np.inf) * (1 + 1e-9 * abs(stretch - 1)))
+            return float(
+                np.nan_to_num(abs(errors(stretch) @ (1 - chances)), nan=np.inf) * (1 + 1e-9 * abs(stretch - 1))
+            )
 
         self.stretch = 1.0
         for closer in range(_ROUNDS if len(sample) else 0):

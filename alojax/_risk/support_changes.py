@@ -2,9 +2,9 @@
 
 ALO holds the support fixed. With few nonzeros in a column one row may be all that keeps it in, and ALO's step then
 carries its coefficient through 0. Here each column of the row is instead soft-thresholded, as if the columns of a row
-met nowhere else. That is the cavity method, or belief propagation (Mézard and Montanari 2009), and it takes a few passes
-over the nonzeros. It only says what share of ALO's step is kept, so correlated columns still count through the leverage.
-Host only.
+met nowhere else. That is the cavity method, or belief propagation (Mézard and Montanari 2009), and takes a few passes
+over the nonzeros. It only says what share of ALO's step is kept, so correlated columns still count through the
+leverage. Host only.
 """
 
 from typing import NamedTuple

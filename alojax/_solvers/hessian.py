@@ -71,7 +71,8 @@ def large_hessian(problem: Problem, d: Array, options: Options, known: Hessian |
     assert isinstance(problem.form, Diagonal)
     if known is not None and np.array_equal(known.d, d):
         return known
-    return Hessian(problem.design, d, problem.strength * problem.form.l2, may_factor=options.probing.probes is None)
+    may_factor, is_easy = options.probing.probes is None, known is None or known.is_easy
+    return Hessian(problem.design, d, problem.strength * problem.form.l2, may_factor, is_easy)
 
 
 def matrix_free_factor(problem: Problem, d: Array, options: Options, known: Hessian | None = None) -> MatrixFreeFactor:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._risk.covariance import Detail
 from .._solvers.problem import Problem
 from .line_search import LineSearch, amend
 from .review import Review
@@ -44,8 +43,8 @@ def confirm(curve: RiskCurve, search: LineSearch, tolerance: float) -> tuple[Poi
 
     def check(strength: float) -> None:
         point, entry = search.visit(strength)
-        (review := curve.review(entry, only_if_best=True)).check(tolerance, confirmation.test_for_losing(curve.sign))
-        risk = review.risk(Detail.NONE)
+        (review := curve.review(entry)).check(tolerance, confirmation.test_for_losing(curve.sign))
+        risk = review.for_comparison()
         if confirmation.record(point, curve.rescored(point, risk), lambda: curve.scale(risk)):
             reviews[:] = [review]
 

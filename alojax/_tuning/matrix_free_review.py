@@ -34,28 +34,23 @@ from .sweeps import NewtonSweep
 class MatrixFreeReview:
     """From a solution that a sweep has found without a failure.
 
-    The sweep's few probes are enough to compare strengths. A risk that is reported gets as many as `alo` would use.
+    The sweep's few probes, the same at every strength, are enough to compare those. A risk
+    that is reported gets as many as `alo` would use.
 
     Parameters
     ----------
     corrects
         Whether to allow for `support_changes`, or to give plain ALO.
-    only_if_best
-        Whether the risk will be reported only if it does not lose its check.
     """
 
-    def __init__(
-        self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit, corrects: bool, only_if_best: bool
-    ) -> None:
+    def __init__(self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit, corrects: bool) -> None:
         batch, self._problem = entry.pick(entry.solved.batch), sweep.problem.replace(strength=as_floats(entry.strength))
         self._theta, self._plain, self._probing = batch.theta, batch.rows, sweep.options.probing
-        self._scorer, self._fit, self._only_if_best = scorer, fit, only_if_best
+        self._scorer, self._fit, self._rough = scorer, fit, batch.rows.replicates is not None
         self._changes = SupportChanges(np.ones(len(scorer.y)), np.zeros(len(scorer.y)))
         if corrects:
             self._changes = support_changes(self._problem, batch.theta, scorer.fraction)
         self._calibration: Calibration | None = None
-        if not only_if_best:
-            self._add_probes()
 
     def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
         def has_lost(error: float) -> bool:
@@ -71,8 +66,6 @@ class MatrixFreeReview:
         if needs_refits:
             calibration = self._calibration = self._calibrated_by(refitter)
             calibration.until(tolerance, lambda: has_lost(calibration.error))
-        if self._only_if_best and not has_lost(self._error):
-            self._add_probes()
 
     def mend(self) -> None:
         if self._error < TOLERATED_ERROR or np.isnan(self._rows.predictions).any():
@@ -82,7 +75,15 @@ class MatrixFreeReview:
                 (calibration := self._calibrated_by(refitter)).until(TOLERATED_ERROR / 4)
                 self._calibration = calibration
 
+    def for_comparison(self) -> Risk:
+        return self._risk(Detail.NONE)
+
     def risk(self, detail: Detail) -> Risk:
+        if self._rough:
+            self._plain, self._rough = leave_out(self._local, self._scorer.fraction), False
+        return self._risk(detail)
+
+    def _risk(self, detail: Detail) -> Risk:
         rows, scorer, refitter = self._rows, self._scorer, self._calibration and self._calibration.refitter
         held = HeldOut(
             rows.predictions,
@@ -125,21 +126,18 @@ class MatrixFreeReview:
         return float(np.nan_to_num(change, nan=np.inf))
 
     def _estimate(self, error: float) -> tuple[float, float]:
-        """The risk, and how far it may be off if it has this relative error besides that of the probes."""
+        """The risk, and how far it may be off if it has this relative error. Strengths share that of the probes."""
         rows, scorer, sign = self._rows, self._scorer, orientation(self._scorer.metric)
-        value, scatter = scorer.risk(rows.predictions), 0.0
+        value = scorer.risk(rows.predictions)
         if rows.replicates is not None:
-            estimates = scorer.risks(rows.replicates.predictions)
-            value, scatter = map(float, without_noise(estimates, int(rows.replicates.probes)))
-        return value, error * float(size_of(sign * value, sign)) + 2 * scatter
-
-    def _add_probes(self) -> None:
-        if self._plain.replicates is not None:
-            self._plain = leave_out(self._local, self._scorer.fraction)
+            value = float(without_noise(scorer.risks(rows.replicates.predictions), int(rows.replicates.probes))[0])
+        return value, error * float(size_of(sign * value, sign))
 
     def _refitter(self, thrifty: bool) -> Refitter:
         start, rows = Start(self._theta, np.array(False)), single_rows(len(self._scorer.y))
-        return Refitter(Refits(self._problem, start, rows, self._scorer.fraction), self._rows.predictions, None, thrifty)
+        return Refitter(
+            Refits(self._problem, start, rows, self._scorer.fraction), self._rows.predictions, None, thrifty
+        )
 
     def _calibrated_by(self, refitter: Refitter) -> Calibration:
         return Calibration(refitter, self._local, self._scorer, self._rows, self._changes)
@@ -147,4 +145,6 @@ class MatrixFreeReview:
     @functools.cached_property
     def _local(self) -> LocalModel:
         solution = Solution(self._theta, np.array(Status.OK, np.int32), None)
-        return revisit(self._problem, solution, lambda local: local, Options(probing=self._probing._replace(rough=False)))
+        return revisit(
+            self._problem, solution, lambda local: local, Options(probing=self._probing._replace(rough=False))
+        )

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, TypeAlias
 
-from .._risk.covariance import Detail, detail_of
+from .._risk.covariance import detail_of
 from .line_search import LineSearch, amend
 from .path_risks import standard_error_of
 from .review import Review
@@ -45,7 +45,7 @@ def within_one_se(curve: RiskCurve, search: LineSearch, best: Point, review: Rev
         review = curve.review(entry)
         if curve.tolerance is not None:
             review.check(curve.tolerance, lambda value, error: curve.sign * value - error > bound)
-            point = curve.rescored(point, review.risk(Detail.NONE))
+            point = curve.rescored(point, review.for_comparison())
             amend(search.points, point)
         checked.add(strength)
         inside = (point, review) if point.cost <= bound else inside

@@ -70,6 +70,10 @@ class Review(Protocol):
         """If it is not reliable, and cheap refits can make it so, let them."""
         ...
 
+    def for_comparison(self) -> Risk:
+        """Its risk, as accurately as comparing it with those of other strengths needs."""
+        ...
+
     def risk(self, detail: Detail) -> Risk: ...
 
 
@@ -92,6 +96,9 @@ class EstimatorReview:
     def mend(self) -> None:
         if not relative_error(self.risk(Detail.NONE)) < TOLERATED_ERROR:
             self.check(TOLERATED_ERROR / 4)
+
+    def for_comparison(self) -> Risk:
+        return self.risk(Detail.NONE)
 
     def risk(self, detail: Detail) -> Risk:
         if detail:
@@ -162,6 +169,9 @@ class SweepReview:
         self._rows = self._rows._replace(predictions=refitter.predictions)
         self._refitted, self._status = refitter.done, refitter.statuses.max()
         self._error = 0.0 if repair.failed else repair.error
+
+    def for_comparison(self) -> Risk:
+        return self.risk(Detail.NONE)
 
     def risk(self, detail: Detail) -> Risk:
         rows, wanted = self._rows, detail and self._sound and not self._scorer.pooled

@@ -228,11 +228,8 @@ class RiskCurve:
         problem = self.problem
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
-    def review(self, entry: Entry, as_visited: bool = False, only_if_best: bool = False) -> Review:
-        """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in.
-
-        If it is to be reported ``only_if_best``, one that loses its check may be left rough.
-        """
+    def review(self, entry: Entry, as_visited: bool = False) -> Review:
+        """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in."""
         if as_visited and self._by_folds is not None and entry.folds is not None:
             return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
         if not self._swept:
@@ -247,7 +244,7 @@ class RiskCurve:
         )
         fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=xp.array(features.rows))
         if self.is_matrix_free and fit.status == Status.OK:
-            return MatrixFreeReview(self._general, self._scorer, entry, fit, self.tolerance is not None, only_if_best)
+            return MatrixFreeReview(self._general, self._scorer, entry, fit, corrects=self.tolerance is not None)
         return SweepReview(self._general, self._scorer, entry, fit)
 
     def scale(self, risk: Risk) -> float:
