@@ -80,7 +80,7 @@ class ByRows(NamedTuple):
     @classmethod
     def of(cls, design: Design, d: Array, l2: Array, diagonal: Array) -> "ByRows | None":
         """None unless the design is wide, and its heavy columns are few and independent."""
-        rows, loads = np.count_nonzero(d), np.where(diagonal > l2, (diagonal - l2) / l2, 0)
+        rows, loads = int(np.count_nonzero(d)), np.where(diagonal > l2, (diagonal - l2) / l2, 0)
         if not 0 < rows < np.count_nonzero(loads) / _WIDE or np.isinf(loads).sum() > _MOST_HEAVY or np.any(l2 < 0):
             return None
         heavy = _heavy_columns(loads, rows, min(_HEAVY_PER_NONZERO * design.entries // design.rows, _MOST_HEAVY))
