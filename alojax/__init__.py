@@ -1,6 +1,8 @@
 """How well a penalized model will predict new data, from about one fit."""
 
 from . import _pickles, kernels, losses, metrics, penalties
+from ._batch.result import TunedEach
+from ._batch.tune_each import tune_each
 from ._cv.compare import compare
 from ._cv.cv_variance import MEstimator, cv_variance
 from ._cv.validate import holdout, kfold, loo
@@ -37,6 +39,7 @@ __all__ = [
     "Risk",
     "Status",
     "Tuned",
+    "TunedEach",
     "alo",
     "attribution",
     "compare",
@@ -61,6 +64,7 @@ __all__ = [
     "shard_rows",
     "sure",
     "tune",
+    "tune_each",
 ]
 
 _pickles.register()

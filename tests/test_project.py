@@ -27,7 +27,7 @@ FLOORS = [
     ["_risk"],
     ["_cv"],
     ["_tuning"],
-    ["_subsample"],
+    ["_batch", "_subsample"],
     ["_pickles"],
     ["__init__"],
     ["plot", "sklearn"],

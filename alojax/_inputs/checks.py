@@ -65,7 +65,7 @@ def checked(
     probes: bool = False,
 ) -> Inputs:
     """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""
-    _check_model(model)
+    check_model(model)
     X = as_design_matrix(X, dense=model.kernel is not None)
     columns, loss = X.shape[1], loss_of(model)
     if columns == 0 and not model.intercept:
@@ -182,7 +182,7 @@ def in_domains(model: Model) -> bool:
     return all(np.all(domain.contains(value)) for part in parts_of(model) for _, value, domain in hyperparameters(part))
 
 
-def _check_model(model: Model) -> None:
+def check_model(model: Model) -> None:
     if not isinstance(model, Model):
         raise ValueError(
             f"model is a {type(model).__name__}, and must be a Model. Write Model(loss, penalty). "

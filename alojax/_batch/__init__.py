@@ -1,0 +1,1 @@
+"""Many problems tuned in one call."""

@@ -1,0 +1,76 @@
+"""The results of many problems, put into arrays as they come."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._backend.choice import backend_for, running_on
+from .._data.status import Status
+from .._data.stored import replaced
+from .._model.model import Model
+from .._risk.result import Risk
+from .._risk.variance import standard_error
+from .._tuning.tuned import Tuned
+from .problems import take
+from .result import LIMITS, TunedEach
+
+HISTORY = ("strength", "risk", "df", "refitted")
+
+
+class Gathering:
+    """Holds each array of a `Risk` with a leading axis over all the problems.
+
+    Parameters
+    ----------
+    tested_alike
+        Whether all test the same rows with the same weights, of which one copy is then enough.
+    """
+
+    def __init__(self, count: int, tested_alike: bool) -> None:
+        self._count, self._tested_alike = count, tested_alike
+        self._strengths, self._limits = np.full(count, np.nan), np.zeros(count, np.int8)
+        self._history = np.full((len(HISTORY), count, 0), np.nan)
+        self._arrays: dict[tuple[Any, ...], np.ndarray] = {}
+        self._common: Risk | None = None
+
+    def add(
+        self, index: np.ndarray, strengths: np.ndarray, risks: Risk, history: np.ndarray, limits: np.ndarray
+    ) -> None:
+        """``risks`` are stacked, and ``history`` is (`HISTORY`, problems, trials), padded with NaN."""
+        self._strengths[index], self._limits[index] = strengths, limits
+        if (lack := history.shape[2] - self._history.shape[2]) > 0:
+            self._history = np.pad(self._history, ((0, 0), (0, 0), (0, lack)), constant_values=np.nan)
+        self._history[:, index, : history.shape[2]] = history
+
+        # A risk that failed lacks some of the arrays.
+        if self._common is None or len(jax.tree.leaves(risks)) > len(jax.tree.leaves(self._common)):
+            self._common = jax.tree.map(np.array, take(risks, 0))
+        for path, leaf in jax.tree.leaves_with_path(replaced(risks, _tested=None) if self._tested_alike else risks):
+            if path not in self._arrays:
+                self._arrays[path] = np.zeros((self._count, *leaf.shape[1:]), leaf.dtype)
+            self._arrays[path][index] = leaf
+
+    def add_one(self, number: int, tuned: Tuned) -> None:
+        assert tuned.model.penalty is not None
+        fit = replaced(tuned.fit, _link=None, _kernel=None, _rows=None)
+        stacked = jax.tree.map(lambda array: np.asarray(array)[None], replaced(tuned.risk, fit=fit, _link=None))
+        history = np.array([tuned.history[name] for name in HISTORY])[:, None]
+        limit = np.array(LIMITS.index(tuned.limit))
+        self.add(np.array([number]), np.asarray(tuned.model.penalty.strength), stacked, history, limit)
+
+    def result(self, model: Model, rows: np.ndarray | None, names: tuple[Hashable, ...] | None, rule: str) -> TunedEach:
+        """Under a kernel, ``rows`` is the X that they were trained on: one for all, or a stack."""
+        assert self._common is not None
+        common, risks = self._common, jax.tree.map_with_path(lambda path, _: self._arrays.get(path), self._common)
+        if rows is not None:
+            rows = np.array(rows, risks.value.dtype)
+            common = replaced(common, fit=replaced(common.fit, _rows=rows[0] if rows.ndim == 3 else rows))
+            risks = replaced(risks, fit=replaced(risks.fit, _rows=rows if rows.ndim == 3 else None))
+        with running_on(backend_for(needs_host=True)):
+            se = None if risks._variance is None else standard_error(risks._variance, risks.value, False)
+        strengths = np.where(risks.status == Status.OK, self._strengths, np.nan)
+        stacked = {"risk": risks, "limit": self._limits, "history": dict(zip(HISTORY, self._history, strict=True))}
+        fit, outcome = (risks.fit.coef, risks.fit.intercept), (risks.status, risks.reliable)
+        return TunedEach(strengths, risks.value, se, risks.df, *fit, *outcome, model, common, stacked, names, rule)

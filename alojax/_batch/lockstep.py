@@ -1,0 +1,137 @@
+"""Problems tuned side by side: which can be, in what chunks, and from the search to their results."""
+
+from collections.abc import Callable, Iterator
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from .._backend.arrays import Array, as_jax, to_numpy
+from .._backend.choice import on_host
+from .._backend.compilation import compiled
+from .._backend.memory import batch_size
+from .._backend.mesh import Batched, device_count
+from .._backend.precision import as_floats
+from .._backend.sharding import is_sharded
+from .._data.status import Status
+from .._linalg.design import DenseDesign
+from .._model.metric import ranks, runs_on_host
+from .._risk.batched import element_numbers
+from .._risk.check import is_exact
+from .._risk.covariance import Detail
+from .._solvers import spectral
+from .._solvers.options import is_matrix_free
+from .._solvers.problem import Problem
+from .._tuning.landmarks import rough_landmarks
+from ..penalties._forms import Nonsmooth
+from .chunk import REFITS_AT_ONCE, Chunk, JaxChunk, for_element
+from .confirmation import confirm_each
+from .gathering import Gathering
+from .least_squares import LeastSquares
+from .newton import NewtonChunk
+from .problems import Own, Problems, Shared, take
+from .search import Kind, Trials, search
+
+_SMALL_HESSIAN = 2e7
+"""In operations. Beyond this the host's time goes to arithmetic, of which a search alone needs less."""
+_ANCHORS = (1.0, 1e-6)
+"""Of spectra, as shares of a search's first strength. The second serves what is too far from the first."""
+_TARGETS, _NEWTONS = 512, 128
+"""The most problems in a chunk on the host: of least squares, and of any other smooth loss."""
+
+
+class Lockstep:
+    """Tunes problems of which ``problem`` is the first, if this `applies`."""
+
+    def __init__(
+        self, shared: Shared, problem: Problem, tolerance: float | None, detail: Detail, mesh: Mesh | None
+    ) -> None:
+        self._shared, self._problem, self._tolerance, self._detail, self._mesh = (
+            shared,
+            problem,
+            tolerance,
+            detail,
+            mesh,
+        )
+        self._kind = Kind(problem.design.rows, isinstance(problem.form, Nonsmooth), problem.loss.arbitrary_level)
+        self._by_spectrum = shared.prepared is not None and problem.regular and is_exact(problem)
+
+    @property
+    def applies(self) -> bool:
+        """It takes a smooth loss, with a metric that compiled code can score and that pooling does not bias."""
+        shared, problem, design = self._shared, self._problem, self._problem.design
+        if problem.loss.kinked or ranks(shared.metric) or runs_on_host(shared.metric):
+            return False
+        if not isinstance(design, DenseDesign) or is_sharded(design.values) or is_matrix_free(problem, shared.options):
+            return False
+        if not on_host() or self._by_spectrum:
+            return True
+        is_small = design.rows * design.size**2 <= _SMALL_HESSIAN
+        return is_small and shared.data.y.ndim == 1 and not self._kind.sparse and problem.form.quadratic
+
+    def run(self, problems: Problems, gathering: Gathering) -> Iterator[np.ndarray]:
+        """After each chunk, the numbers of its problems that are done. A hard one is left for `tune` to take up."""
+        pending = np.arange(problems.count)
+        for anchor in _ANCHORS if self._by_spectrum else [None]:
+            if not pending.size:
+                return
+            spectrum = None if anchor is None else _decompose(self._problem, as_floats(anchor))
+            chunk_of, size = self._chunks(self._shared.replace(spectrum=spectrum), len(pending))
+            for numbers in np.split(pending, range(size, len(pending), size)):
+                yield (done := numbers[self._tune(chunk_of(problems.one(numbers)), numbers, gathering)])
+                pending = np.setdiff1d(pending, done, assume_unique=True)
+
+    def _chunks(self, shared: Shared, count: int) -> tuple[Callable[[Own], Chunk], int]:
+        """What makes a chunk, and the most problems in one."""
+        rows, size = self._problem.design.rows, self._problem.design.size
+        columns = max(shared.data.X.shape[1], size)
+        by_design = 0 if shared.prepared else 4 * rows * columns
+        numbers = 6 * rows + 4 * columns
+        if on_host():
+            if self._by_spectrum:
+                return lambda part: LeastSquares(shared, part), batch_size(count, numbers, _TARGETS)
+            return lambda part: NewtonChunk(shared, part), batch_size(
+                count, 5 * numbers + 6 * size**2 + by_design, _NEWTONS
+            )
+
+        if not self._by_spectrum or self._detail:
+            own_factors = REFITS_AT_ONCE if self._kind.sparse and not self._problem.quadratic else 1
+            numbers += by_design + (1 + own_factors) * element_numbers(size, rows)
+        each = batch_size(-(-count // device_count(self._mesh)), 4 * numbers if self._by_spectrum else numbers)
+        batched = Batched(for_element, shared if self._mesh else jax.tree.map(as_jax, shared), each, self._mesh)
+        on_cpu = jax.tree.map(_in_float64, to_numpy(shared.replace(spectrum=None)))
+        return lambda part: JaxChunk(shared, part, batched, on_cpu), batched.size
+
+    def _tune(self, chunk: Chunk, numbers: np.ndarray, gathering: Gathering) -> np.ndarray:
+        trials, done = search(chunk, self._kind)
+        if not (index := np.flatnonzero(done)).size:
+            return done
+        checked = self._tolerance is not None and not is_exact(self._problem)
+        if self._tolerance is not None and checked:
+            solved, points = confirm_each(chunk, trials, index, self._tolerance, self._kind.sparse)
+            trials, refitted = Trials.of(points)
+        else:
+            trials = take(trials, index)
+            solved, refitted = chunk.solutions(index, trials.best.strength), 0 * trials.cost
+        done[index] = solved.accurate
+        if not solved.accurate.all():
+            index, solved, trials, refitted = take((index, solved, trials, refitted), np.flatnonzero(solved.accurate))
+        if not index.size:
+            return done
+
+        risks = chunk.risks(index, solved, self._detail, checked)
+        done[index] = risks.status == Status.OK
+        history = np.array([trials.strength, chunk.sign * trials.cost, trials.df, refitted])
+        limits = trials.limits(chunk.sign * risks.value, risks.df)
+        gathering.add(numbers[index], solved.strength, risks, history, limits)
+        return done
+
+
+@compiled
+def _decompose(problem: Problem, anchor: Array) -> spectral.Spectrum:
+    return spectral.decompose(problem.replace(strength=anchor * rough_landmarks(problem)[0]), float32=False)
+
+
+def _in_float64(leaf: object) -> object:
+    return np.asarray(leaf, np.float64) if eqx.is_inexact_array(leaf) else leaf

@@ -1,0 +1,210 @@
+"""The data of many problems: what they share, and what each has of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from .._backend.arrays import Array
+from .._backend.precision import working_dtype
+from .._backend.sharding import whole
+from .._backend.tree import Tree, static
+from .._cv.estimator import Estimator, as_estimator
+from .._data.arrays import as_array, require, to_working_precision
+from .._data.domain import NONNEGATIVE
+from .._data.frames import columns_of
+from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._inputs.checks import Data, Inputs
+from .._inputs.sizes import is_sparse
+from .._model.metric import BoundMetric
+from .._model.model import Model, loss_of
+from .._risk.result import Risk
+from .._risk.scoring import Scorer
+from .._solvers.options import Options
+from .._solvers.prepared import Prepared
+from .._solvers.spectral import Spectrum
+from .._tuning.risk_curve import Posed, prepare_checked
+
+R = TypeVar("R")
+
+
+class Own(NamedTuple):
+    """The fields of `Data`, with a leading axis over problems, or one problem's part. None for what all share."""
+
+    X: Array | None
+    y: Array
+    weights: Array | None
+    offset: Array | None
+
+
+def take(batch: R, index: int | slice | np.ndarray) -> R:
+    """Part of a pytree of arrays that have a leading axis."""
+    return jax.tree.map(lambda array: array[index, ...], batch)
+
+
+class Shared(Tree):
+    """What poses any of the problems, given its `Own` data.
+
+    Attributes
+    ----------
+    data
+        The first problem's.
+    prepared
+        Its problem, if the others differ from it only in labels and offsets. They then have the very same design, and
+        whatever that remembers, such as its Gram matrix.
+    spectrum
+        Its spectrum, if it is quadratic as well.
+    """
+
+    model: Model
+    metric: BoundMetric | None
+    data: Data
+    frequency: bool = static()
+    options: Options = static()
+    prepared: Prepared | None = None
+    spectrum: Spectrum | None = None
+
+    def inputs_of(self, own: Own) -> Inputs:
+        fields = (common if mine is None else mine for common, mine in zip(self.data, own, strict=True))
+        return Inputs(self.model, Data(*fields), self.metric)
+
+    def pose(self, own: Own) -> Posed:
+        inputs = self.inputs_of(own)
+        if self.prepared is None:
+            return Posed(inputs, prepare_checked(inputs, self.options))
+        (given, _, space), labels = self.prepared, {"y": inputs.data.y, "offset": inputs.data.offset}
+        space = space and space.replace(narrow=space.narrow.replace(**labels))
+        return Posed(inputs, self.prepared._replace(given=given.replace(**labels), space=space))
+
+    def scorer_of(self, own: Own) -> Scorer:
+        data = self.inputs_of(own).data
+        return Scorer(self.metric, loss_of(self.model), data.y, data.weights, self.frequency, None)
+
+
+class Problems:
+    """The arguments of `tune_each`. Shapes are checked here, and values by `checked`.
+
+    Attributes
+    ----------
+    own
+        In the user's precision.
+    estimator
+        As it is bound for the first problem.
+    names
+        The labels of y's columns, if it is a data frame.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        X: MatrixLike,
+        y: ArrayLike,
+        estimator: Callable[..., Risk],
+        tol: float | None,
+        **given: object,
+    ) -> None:
+        labels = _as_numpy("y", y, classes=loss_of(model).categorical)
+        if labels.ndim not in (2, 3) or not labels.shape[1]:
+            raise ValueError(
+                f"y has shape {labels.shape}, and must have shape (rows, problems). For one problem, call tune."
+            )
+        self.model, self._X, self.count, self.names = model, X, labels.shape[1], columns_of(y)
+        self._bind = functools.partial(as_estimator, estimator, tol=tol, **given)
+        self._has_splitter = hasattr(getattr(estimator, "keywords", {}).get("folds"), "split")
+        stack = as_stack(X, self.count)
+        rows = np.shape(X)[:1] if stack is None else stack.shape[1:2]
+        if rows and rows != labels.shape[:1]:
+            remedy = "Pass y.T." if rows == (self.count,) else "Give y a row for each."
+            raise ValueError(f"y has shape {labels.shape}, as (rows, problems), but X has {rows[0]} rows. {remedy}")
+        self.estimator = self._bind(X if stack is None else stack[0], labels[:, 0])
+        weights, offset = (
+            by_problem(name, getattr(self.estimator, name), labels.shape[:2]) for name in ("weights", "offset")
+        )
+        self.own = Own(stack, labels.swapaxes(0, 1), weights, offset)
+
+    def one(self, index: int | np.ndarray) -> Own:
+        """The part of one problem or some, in the working precision."""
+        return jax.tree.map(lambda array: np.ascontiguousarray(array[index], working_dtype()), self.own)
+
+    def alone(self, index: int) -> tuple[MatrixLike, Array, Estimator]:
+        """One problem as `tune` takes it: X, y, and the estimator with its weights and offset."""
+        X, y, weights, offset = take(self.own, index)
+        X, changes = self._X if X is None else X, {"weights": weights, "offset": offset}
+        # A splitter may go by the labels. Folds that were merely listed may have come from a generator.
+        estimator = self._bind(X, y) if self._has_splitter else self.estimator
+        return X, y, estimator.replace(**{name: value for name, value in changes.items() if value is not None})
+
+    def checked(self) -> Shared:
+        """Raise for anything wrong with any problem, and give what they share."""
+        X, y, weights, offset = self.own
+        given = {"y": y.swapaxes(0, 1), "weights": _transposed(weights), "offset": _transposed(offset)}
+        to_working_precision(**{name: array for name, array in given.items() if array is not None})
+        if X is not None and not (finite := np.isfinite(X).all(axis=(1, 2))).all():
+            to_working_precision(**{f"X[{np.argmin(finite)}]": X[np.argmin(finite)]})
+        if weights is not None:
+            require("weights", weights.T, NONNEGATIVE, " (never negative)")
+            if not (counted := weights.any(axis=1)).all():
+                raise ValueError(
+                    f"Column {np.argmin(counted)} of weights is all zero, which leaves that problem no rows."
+                )
+
+        shared = self.shared()
+        loss, context = loss_of(shared.model), f" for the {type(loss_of(self.model)).__name__} loss"
+        if y.ndim == 2:
+            require("y", y.T, loss.label_domain(), context)
+            if shared.metric is not None:
+                shared.metric.check(y.ravel(), None)
+        for index, labels in enumerate(y) if y.ndim == 3 else ():
+            loss.require_labels(labels, f"{context} in problem {index}")
+        return shared
+
+    def shared(self) -> Shared:
+        """From the first problem, which is checked as `tune` would."""
+        X, y, estimator = self.alone(0)
+        inputs, options = estimator.checked(self.model, X, y), Options(probing=estimator.probing)
+        if (outputs := inputs.data.outputs) is not None:
+            raise ValueError(
+                f"tune_each takes a loss of one output, but {self.model} has {outputs} here. Call tune on each."
+            )
+        shares_design = self.own.X is None and self.own.weights is None and inputs.data.y.ndim == 1
+        prepared = prepare_checked(inputs, options) if shares_design else None
+        return Shared(inputs.model, inputs.metric, inputs.data, estimator.frequency, options, prepared)
+
+
+def as_stack(X: MatrixLike, count: int) -> np.ndarray | None:
+    """X as (problems, rows, columns), or None if it is one matrix for all."""
+    if is_sparse(X) or columns_of(X) is not None or (isinstance(X, jax.Array) and X.ndim != 3):
+        return None
+    if isinstance(X, list | tuple) and X and (is_sparse(X[0]) or columns_of(X[0]) is not None):
+        if len(set(map(columns_of, X))) > 1:
+            raise ValueError("The data frames in X have different columns, or another order. Give each the same.")
+        X = [as_array(f"X[{index}]", each) for index, each in enumerate(X)]
+    if (stack := _as_numpy("X", X)).ndim != 3:
+        return None
+    if len(stack) != count:
+        raise ValueError(
+            f"X has shape {stack.shape}, as (problems, rows, columns), but there are {count} problems. "
+            "Give a matrix for each, or one for all."
+        )
+    return stack
+
+
+def by_problem(name: str, value: Numbers | None, shape: tuple[int, ...]) -> np.ndarray | None:
+    """(problems, rows) from an argument of the ``shape`` (rows, problems), or None if it is the same for all."""
+    if value is None or (array := _as_numpy(name, value)).ndim < 2 or array.shape[1:] == (1,):
+        return None
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} has shape {array.shape}, and must have a number per row, or a column per problem: {shape}."
+        )
+    return array.T
+
+
+def _as_numpy(name: str, value: Any, classes: bool = False) -> np.ndarray:
+    return np.asarray(whole(as_array(name, value, classes)))
+
+
+def _transposed(array: Array | None) -> Array | None:
+    return None if array is None else array.T

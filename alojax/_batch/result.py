@@ -1,0 +1,156 @@
+"""The outcome of tuning many problems."""
+
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, to_backend, xp
+from .._data.arrays import as_array
+from .._data.status import Status
+from .._data.stored import replaced
+from .._data.types import MatrixLike, Numbers
+from .._inputs.entry import Call, Named, result_method
+from .._model.model import Model, with_strength
+from .._risk.result import Risk
+from .._solvers.diagnosis.case import listed
+from .._solvers.fit import Fit
+from .._tuning.tuned import Tuned
+from .problems import as_stack, by_problem, take
+
+LIMITS = (None, "strongest", "weakest")
+"""A problem's `Tuned.limit` is stored as its place here."""
+
+
+class TunedEach(Named):
+    """The outcome of `tune_each`. ``result[k]`` is the `Tuned` of problem k, and iteration gives each in turn.
+
+    Attributes
+    ----------
+    strengths, risks, df, intercepts, status, reliable
+        One entry per problem, with the meanings that they have in `Risk` and `Fit`. A problem that failed has NaN.
+    coefs
+        (problems, columns).
+    se
+        Each risk's standard error, or None without ``uncertainty=True``.
+    names, columns
+        The labels of y's columns and of X's, if those were data frames.
+    """
+
+    strengths: Array
+    risks: Array
+    se: Array | None
+    df: Array | None
+    coefs: Array
+    intercepts: Array
+    status: Array
+    reliable: Array
+    _model: Model
+    _common: Risk
+    """One problem's. It gives the others whatever is None in the stacked ones."""
+    _stacked: dict[str, Any]
+    """With a leading axis, and on the host: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN."""
+    names: tuple[Hashable, ...] | None = eqx.field(static=True)
+    _rule: str = eqx.field(static=True)
+
+    def __len__(self) -> int:
+        return len(self.strengths)
+
+    def __iter__(self) -> Iterator[Tuned]:
+        return map(self.__getitem__, range(len(self)))
+
+    @result_method
+    def __getitem__(self, problem: int) -> Tuned:
+        problem = range(len(self))[operator.index(problem)]
+        history, limit = take((self._stacked["history"], self._stacked["limit"]), problem)
+        history = {name: values[~np.isnan(history["strength"])] for name, values in history.items()}
+        history["refitted"] = history["refitted"].astype(int)
+        model = with_strength(self._model, float(self.strengths[problem]))
+        return Tuned(model, self._risk(problem), history, LIMITS[limit], rule=self._rule)
+
+    @result_method
+    def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
+        """(rows, problems). The linear predictions, before any link function.
+
+        X is one matrix for all or (problems, rows, columns), and the offset is for all or has a column per problem.
+        """
+        if (fit := self._as_outputs(X)) is None:
+            return self._one_by_one("predict", X, offset)
+        if offset is not None and np.ndim(offset) and np.shape(offset)[1:] in ((), (1,)):
+            offset = np.repeat(np.reshape(as_array("offset", offset), (-1, 1)), len(self), axis=1)
+        return fit.predict(X, offset)
+
+    @result_method
+    def predict_mean(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
+        """Likewise the predicted means of y, such as rates or probabilities."""
+        if (fit := self._as_outputs(X)) is None:
+            return self._one_by_one("predict_mean", X, offset)
+        assert fit._link is not None
+        z = to_backend(self.predict(X, offset))
+        return fit._link.snapshot(()).mean(z.ravel()).reshape(z.shape)
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for ``pandas.DataFrame`` or the like, with a row per problem."""
+        numbers = {"strength": self.strengths, "risk": self.risks, "se": self.se, "df": self.df}
+        return {
+            "problem": np.arange(len(self)) if self.names is None else np.fromiter(self.names, object),
+            **{name: np.asarray(column) for name, column in numbers.items() if column is not None},
+            "status": np.array([Status(code).name for code in np.asarray(self.status)]),
+            "reliable": np.asarray(self.reliable),
+            "limit": np.array(LIMITS)[self._stacked["limit"]],
+        }
+
+    def remarks(self) -> list[str]:
+        """A sentence on each kind of problem whose result should not be taken at face value."""
+        failed, limit = np.asarray(self.status) != Status.OK, self._stacked["limit"]
+        kinds = {
+            "failed, with NaN for a result": failed,
+            "with a risk that is unreliable": ~failed & ~np.asarray(self.reliable),
+            "at the strongest limit, where the penalized columns do not help": limit == LIMITS.index("strongest"),
+            "at the weakest limit": limit == LIMITS.index("weakest"),
+        }
+        names = self.names or range(len(self))
+        return [
+            f"{mask.sum()} of {len(self)} {what}: {listed('problem', [names[at] for at in np.flatnonzero(mask)])}."
+            for what, mask in kinds.items()
+            if mask.any()
+        ]
+
+    def __repr__(self) -> str:
+        lines, tuned = [f"Tuned {len(self)} problem{'s' * (len(self) > 1)}"], np.asarray(self.status) == Status.OK
+        for name, values in (("strengths", self.strengths), ("risks", self.risks)) if tuned.any() else ():
+            low, median, high = np.quantile(np.asarray(values)[tuned], [0, 0.5, 1])
+            lines.append(f"{name} from {low:.4g} to {high:.4g}, median {median:.4g}")
+        return "\n  ".join(lines + self.remarks())
+
+    def _made_by(self, call: Call) -> Self:
+        common, arrays = self._common._made_by(call), dict(jax.tree.leaves_with_path(self._stacked["risk"]))
+        stacked = jax.tree.map_with_path(lambda path, _: arrays.get(path), common)
+        return replaced(self, columns=call.columns, _common=common, _stacked=self._stacked | {"risk": stacked})
+
+    def _risk(self, problem: int) -> Risk:
+        return eqx.combine(take(self._stacked["risk"], problem), self._common)
+
+    def _as_outputs(self, X: MatrixLike) -> Fit | None:
+        """One fit with an output per problem, if X is one matrix and the fits differ only in their coefficients."""
+        fit, stacked = self._common.fit, self._stacked["risk"].fit
+        assert fit is not None
+        if as_stack(X, len(self)) is not None or jax.tree.leaves(
+            replaced(stacked, coef=None, intercept=None, status=None)
+        ):
+            return None
+        return replaced(fit, coef=self.coefs.T, intercept=self.intercepts)
+
+    def _one_by_one(self, method: str, X: MatrixLike, offset: Numbers | None) -> Array:
+        stack = as_stack(X, len(self))
+        offsets = by_problem("offset", offset, (np.shape(X)[0] if stack is None else stack.shape[1], len(self)))
+        predictions = [
+            getattr(self._risk(at).fit, method)(
+                X if stack is None else stack[at], offset if offsets is None else offsets[at]
+            )
+            for at in range(len(self))
+        ]
+        return xp.stack(to_backend(predictions), axis=1)

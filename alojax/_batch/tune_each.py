@@ -1,0 +1,125 @@
+"""Tune one strength for each of many problems."""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+from jax.sharding import Mesh
+
+from .._backend.choice import as_called, backend_for, is_worth_an_accelerator, on_host, operations_of, running_on
+from .._backend.mesh import as_mesh
+from .._backend.progress import progress
+from .._data.status import ConvergenceWarning, ReliabilityWarning, quiet, warn
+from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._inputs.checks import check_model
+from .._inputs.entry import entry_point
+from .._inputs.sizes import is_sparse
+from .._model.metric import MetricLike
+from .._model.model import Model, loss_of
+from .._risk.alo import alo
+from .._risk.covariance import Detail, detail_of
+from .._risk.result import Risk
+from .._tuning.one_se import Rule, require_rule
+from .._tuning.risk_curve import require_searchable
+from .._tuning.strength import tune_strength
+from ..penalties import Ridge
+from .gathering import Gathering
+from .lockstep import Lockstep
+from .problems import Problems
+from .result import TunedEach
+
+_LEAST_OPERATIONS = 1e9
+"""The host's search of even the smallest problem takes as long as one whose Gram matrix needs so many."""
+
+
+@entry_point
+def tune_each(
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    *,
+    rule: Rule = "min",
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    metric: MetricLike | None = None,
+    frequency: bool = False,
+    groups: ArrayLike | None = None,
+    estimator: Callable[..., Risk] = alo,
+    tol: float | None = 0.01,
+    uncertainty: bool = False,
+    mesh: Mesh | None = None,
+) -> TunedEach:
+    """Find the best strength for each of many problems: many responses on one X, or a stack of data sets.
+
+    Each choice is checked as `tune` checks it, and the problems share what work they can. It takes any loss of one
+    output and any penalty, and cannot be transformed by JAX. Other arguments are those of `tune`.
+
+    Parameters
+    ----------
+    X
+        One matrix for all, or (problems, rows, columns).
+    y
+        (rows, problems). If a label has several columns, they are on a third axis.
+    weights, offset
+        One per row for all, or (rows, problems). Rows of weight 0 let problems have different rows.
+    uncertainty
+        Whether to compute standard errors, which cost more than the search.
+    mesh
+        A ``jax.sharding.Mesh``, over all of whose devices the problems are spread.
+
+    Warns
+    -----
+    ConvergenceWarning, ReliabilityWarning
+        Once, if some problems failed, are not ``reliable`` or are at a limit. A failure is NaN and spoils no other.
+    """
+    require_rule(rule)
+    check_model(model)
+    require_searchable("tune_each", model)
+    given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
+    problems = Problems(model, X, y, estimator, tol, **given)
+    with contextlib.ExitStack() as stack:
+        if on_host() and _needs_an_accelerator(problems):
+            stack.enter_context(as_called())
+            stack.enter_context(running_on(backend_for(needs_jax=True)))
+        result = _tune_each(problems, rule, detail_of(uncertainty), as_mesh(mesh))
+    if remarks := result.remarks():
+        category = ConvergenceWarning if np.any(result.status) else ReliabilityWarning
+        warn(f"{' '.join(remarks)} See table(), and call tune on one for the cause.", category)
+    return result
+
+
+def _tune_each(problems: Problems, rule: Rule, detail: Detail, mesh: Mesh | None) -> TunedEach:
+    shared, estimator = problems.checked(), problems.estimator
+    lockstep = Lockstep(shared, shared.pose(problems.one(0)).prepared.problem, estimator.tolerance, detail, mesh)
+    by_rows = estimator.abilities.one_step and estimator.groups is None and not estimator.options
+    gathering, done = (
+        Gathering(problems.count, by_rows and problems.own.weights is None),
+        np.zeros(problems.count, bool),
+    )
+
+    with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
+        if rule == "min" and by_rows and lockstep.applies:
+            for finished in lockstep.run(problems, gathering):
+                done[finished] = True
+                bar.update(len(finished))
+            # What a batch has left is soonest done by the host, which compiles nothing, unless it is large.
+            if not (done.all() or on_host() or is_worth_an_accelerator(operations_of(shared.data.X))):
+                stack.enter_context(running_on(backend_for(needs_host=True)))
+                shared, mesh = problems.shared(), None
+        for number in np.flatnonzero(~done).tolist():
+            X, y, estimator = problems.alone(number)
+            posed = shared.prepared and shared.pose(problems.one(number))
+            gathering.add_one(number, tune_strength(problems.model, X, y, estimator, detail, mesh, rule, posed))
+            bar.update()
+
+    rows = shared.data.X if problems.own.X is None else problems.own.X
+    return gathering.result(problems.model, None if problems.model.kernel is None else rows, problems.names, rule)
+
+
+def _needs_an_accelerator(problems: Problems) -> bool:
+    """For their number. Ridge targets on one design cost so little more than one problem that they do not count."""
+    model, X, own = problems.model, problems.alone(0)[0], problems.own
+    is_ridge = loss_of(model).quadratic and isinstance(model.penalty, Ridge)
+    if is_sparse(X) or (is_ridge and own.X is None and own.weights is None):
+        return False
+    return is_worth_an_accelerator(problems.count * max(operations_of(X), _LEAST_OPERATIONS))
