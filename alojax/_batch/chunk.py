@@ -12,7 +12,7 @@ from .._backend.arrays import to_numpy
 from .._backend.choice import backend_for, running_on
 from .._backend.control import map_in_turn
 from .._backend.mesh import Batched
-from .._backend.precision import as_floats
+from .._backend.precision import as_floats, in_float64
 from .._inputs.sets import single_rows
 from .._model.metric import orientation
 from .._risk.covariance import Detail
@@ -155,7 +155,7 @@ class JaxChunk(Chunk):
         return take(to_numpy(self._call(fn, index, arguments, fixed)), index)
 
     def on_host(self, number: int) -> tuple[Problem, Scorer]:
-        shared, own = self._on_host, jax.tree.map(np.float64, take(self.own, number))
+        shared, own = self._on_host, in_float64(take(self.own, number))
         problem = shared.pose(own).prepared.given if shared.prepared else pose(*shared.inputs_of(own)[:2])[0]
         return problem, shared.scorer_of(own)
 

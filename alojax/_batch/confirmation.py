@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from .._backend.choice import backend_for, running_on
+from .._backend.precision import in_float64
 from .._risk.repair import Repair
 from .._tuning.confirmation import Confirmation
 from .._tuning.review import is_small
@@ -60,7 +61,7 @@ class _Check:
 
     def __init__(self, chunk: Chunk, number: int, confirmation: Confirmation, solved: Solved) -> None:
         self._problem, self._scorer = chunk.on_host(number)
-        self._solved = jax.tree.map(lambda array: np.float64(array) if array.dtype.kind == "f" else array, solved)
+        self._solved = in_float64(solved)
         self._confirmation, self._sign = confirmation, chunk.sign
         self.repair = Repair(chunk.refitter(number, self._solved), self._scorer, self._solved.rows)
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.arrays import Array, as_jax, to_numpy
+from .._backend.arrays import Array, as_jax
 from .._backend.choice import on_host
 from .._backend.compilation import compiled
 from .._backend.memory import batch_size
 from .._backend.mesh import Batched, device_count
-from .._backend.precision import as_floats
+from .._backend.precision import as_floats, in_float64
 from .._backend.sharding import is_sharded
 from .._data.status import Status
 from .._linalg.design import DenseDesign
@@ -59,9 +58,11 @@ class Lockstep:
 
     @property
     def applies(self) -> bool:
-        """It takes a smooth loss, with a metric that compiled code can score and that pooling does not bias."""
+        """It takes a smooth loss of independent rows, and a metric that can be compiled and does not rank them."""
         shared, problem, design = self._shared, self._problem, self._problem.design
-        if problem.loss.kinked or ranks(shared.metric) or runs_on_host(shared.metric):
+        if problem.loss.kinked or problem.loss.couples_rows or shared.model.standardize:
+            return False
+        if ranks(shared.metric) or runs_on_host(shared.metric):
             return False
         if not isinstance(design, DenseDesign) or is_sharded(design.values) or is_matrix_free(problem, shared.options):
             return False
@@ -100,7 +101,7 @@ class Lockstep:
             numbers += by_design + (1 + own_factors) * element_numbers(size, rows)
         each = batch_size(-(-count // device_count(self._mesh)), 4 * numbers if self._by_spectrum else numbers)
         batched = Batched(for_element, shared if self._mesh else jax.tree.map(as_jax, shared), each, self._mesh)
-        on_cpu = jax.tree.map(_in_float64, to_numpy(shared.replace(spectrum=None)))
+        on_cpu = in_float64(shared.replace(spectrum=None))
         return lambda part: JaxChunk(shared, part, batched, on_cpu), batched.size
 
     def _tune(self, chunk: Chunk, numbers: np.ndarray, gathering: Gathering) -> np.ndarray:
@@ -131,7 +132,3 @@ class Lockstep:
 @compiled
 def _decompose(problem: Problem, anchor: Array) -> spectral.Spectrum:
     return spectral.decompose(problem.replace(strength=anchor * rough_landmarks(problem)[0]), float32=False)
-
-
-def _in_float64(leaf: object) -> object:
-    return np.asarray(leaf, np.float64) if eqx.is_inexact_array(leaf) else leaf

@@ -169,6 +169,7 @@ class Problems:
                 f"tune_each takes a loss of one output, but {self.model} has {outputs} here. Call tune on each."
             )
         shares_design = self.own.X is None and self.own.weights is None and inputs.data.y.ndim == 1
+        shares_design &= not loss_of(self.model).couples_rows
         prepared = prepare_checked(inputs, options) if shares_design else None
         return Shared(inputs.model, inputs.metric, inputs.data, estimator.frequency, options, prepared)
 

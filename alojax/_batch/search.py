@@ -3,7 +3,7 @@
 A problem walks down until its risk has stopped falling and its fit has nothing left to gain, and up until its fit stops
 changing or can no longer win. Then it closes in on each dip that could be the lowest. Unlike `LineSearch`, this never
 stops short of the weak end, since a batch waits for its slowest member anyway. It gives a problem up at its first
-failure, unless that is past a stretch over which the fit has stopped changing.
+failure, unless that is at the weak end, where the fit has stopped changing or the risk has doubled.
 """
 
 from typing import NamedTuple
@@ -100,7 +100,7 @@ def search(chunk: Chunk, kind: Kind) -> tuple[Trials, np.ndarray]:
 
         positions = np.round(_STEPS * np.log10(trials.strength / start[:, None]))
         down, up = np.fmin.reduce(positions, axis=1) - kind.stride, positions[:, 0] + kind.stride
-        weak_enough = _is_weak_enough(trials, kind, np.where(blocked, np.inf, weak), full_df)
+        weak_enough = _is_weak_enough(trials, kind, weak, full_df, blocked)
         sound &= weak_enough | ~blocked
         wanted = np.select([~weak_enough, ~_is_strong_enough(trials, kind, strong)], [down, up], np.nan)
         if (walked := sound & np.isnan(wanted)).any():
@@ -120,13 +120,17 @@ def _tried(chunk: Chunk, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return np.where(succeeded, latest, np.nan), ~succeeded & ~np.isnan(strengths)
 
 
-def _is_weak_enough(trials: Trials, kind: Kind, weak: np.ndarray, full_df: np.ndarray) -> np.ndarray:
+def _is_weak_enough(
+    trials: Trials, kind: Kind, weak: np.ndarray, full_df: np.ndarray, blocked: np.ndarray
+) -> np.ndarray:
+    """A problem is ``blocked`` if the next weaker strength has failed."""
     counts = trials.counts
     first, before, last = trials.at(0), trials.at(counts - 2), trials.at(counts - 1)
     falling = _is_below(last.loss, before.loss) | _is_below(last.cost, before.cost)
-    faint = last.strength < weak
+    faint, least = blocked | (last.strength < weak), np.fmin.reduce(trials.loss, axis=1)
+    overfitted = blocked & (last.loss - least > np.abs(least))
 
-    left = last.training_loss / np.fmin(first.training_loss, np.fmin.reduce(trials.loss, axis=1))
+    left = last.training_loss / np.fmin(first.training_loss, least)
     matched = (
         (left >= 0) & (left < (_SAME_SPARSE_LOSS if kind.sparse else _SAME_LOSS)) & (faint | (not kind.arbitrary_level))
     )
@@ -134,7 +138,7 @@ def _is_weak_enough(trials: Trials, kind: Kind, weak: np.ndarray, full_df: np.nd
     crowded = kind.sparse & (last.df > _CROWDED * kind.rows)
     moved = np.abs(last.training_loss - first.training_loss)
     settled = faint & (np.abs(last.training_loss - before.training_loss) <= _SAME_LOSS * kind.stride / _STEPS * moved)
-    return (counts >= 3) & ~falling & (matched | full | crowded | settled)
+    return (counts >= 3) & ~falling & (matched | full | crowded | settled | overfitted)
 
 
 def _is_strong_enough(trials: Trials, kind: Kind, strong: np.ndarray) -> np.ndarray:

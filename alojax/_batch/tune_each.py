@@ -10,7 +10,7 @@ from .._backend.choice import as_called, backend_for, is_worth_an_accelerator, o
 from .._backend.mesh import as_mesh
 from .._backend.progress import progress
 from .._data.status import ConvergenceWarning, ReliabilityWarning, quiet, warn
-from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
 from .._inputs.sizes import is_sparse
@@ -44,6 +44,7 @@ def tune_each(
     metric: MetricLike | None = None,
     frequency: bool = False,
     groups: ArrayLike | None = None,
+    neighbors: NeighborsLike | None = None,
     estimator: Callable[..., Risk] = alo,
     tol: float | None = 0.01,
     uncertainty: bool = False,
@@ -76,7 +77,7 @@ def tune_each(
     check_model(model)
     require_searchable("tune_each", model)
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
-    problems = Problems(model, X, y, estimator, tol, **given)
+    problems = Problems(model, X, y, estimator, tol, neighbors=neighbors, **given)
     with contextlib.ExitStack() as stack:
         if on_host() and _needs_an_accelerator(problems):
             stack.enter_context(as_called())
