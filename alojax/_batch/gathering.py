@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._backend.arrays import Array
 from .._backend.choice import backend_for, running_on
 from .._data.status import Status
 from .._data.stored import replaced
@@ -35,9 +36,7 @@ class Gathering:
         self._arrays: dict[tuple[Any, ...], np.ndarray] = {}
         self._common: Risk | None = None
 
-    def add(
-        self, index: np.ndarray, strengths: np.ndarray, risks: Risk, history: np.ndarray, limits: np.ndarray
-    ) -> None:
+    def add(self, index: np.ndarray, strengths: Array, risks: Risk, history: np.ndarray, limits: np.ndarray) -> None:
         """``risks`` are stacked, and ``history`` is (`HISTORY`, problems, trials), padded with NaN."""
         self._strengths[index], self._limits[index] = strengths, limits
         if (lack := history.shape[2] - self._history.shape[2]) > 0:
@@ -60,7 +59,7 @@ class Gathering:
         limit = np.array(LIMITS.index(tuned.limit))
         self.add(np.array([number]), np.asarray(tuned.model.penalty.strength), stacked, history, limit)
 
-    def result(self, model: Model, rows: np.ndarray | None, names: tuple[Hashable, ...] | None, rule: str) -> TunedEach:
+    def result(self, model: Model, rows: Array | None, names: tuple[Hashable, ...] | None, rule: str) -> TunedEach:
         """Under a kernel, ``rows`` is the X that they were trained on: one for all, or a stack."""
         assert self._common is not None
         common, risks = self._common, jax.tree.map_with_path(lambda path, _: self._arrays.get(path), self._common)

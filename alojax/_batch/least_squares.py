@@ -49,7 +49,7 @@ class _Regressions(NamedTuple):
             weighted = squares @ weights[0] if len(weights) == 1 else np.vecdot(squares, weights[which[some]])
             return np.column_stack([weighted, squares @ shares])
 
-        return np.float64(in_chunks(of_some, len(index), max(_CACHED_NUMBERS // len(shares), _FEWEST)))
+        return in_chunks(of_some, len(index), max(_CACHED_NUMBERS // len(shares), _FEWEST)).astype(np.float64)
 
 
 class LeastSquares(HostChunk):
@@ -59,11 +59,12 @@ class LeastSquares(HostChunk):
         super().__init__(shared, own)
         assert shared.spectrum is not None
         self._spectrum, (self._prepared, scorer, _) = shared.spectrum, self.element(0)
-        problem, self._fraction = self._prepared.problem, scorer.fraction
-        self._weights, self._shares = problem.weights, problem.weights / problem.weights.sum()
+        problem, self._fraction = self._prepared.problem, np.asarray(scorer.fraction)
+        self._weights = np.asarray(problem.weights)
+        self._shares = self._weights / self._weights.sum()
         self._by_squares = unbound(shared.metric) in (None, metrics.squared_error)
 
-        labels = own.y - (problem.offset if own.offset is None else own.offset)
+        labels = np.subtract(own.y, problem.offset if own.offset is None else own.offset)
         self._means = labels @ self._shares * problem.intercept
         labels -= self._means[:, None]
         images = np.asarray(problem.design.times(self._spectrum.basis))
@@ -103,13 +104,13 @@ class LeastSquares(HostChunk):
         coef, intercept = coordinates.coefficients(
             solved.start.theta if space is None else space.lift(solved.start.theta)
         )
-        pointwise = np.square(errors := y - predictions, out=errors)
+        pointwise = np.square(errors := np.subtract(y, predictions), out=errors)
         return replaced(
             risks,
             value=pointwise @ self._shares,
             predictions=predictions,
             pointwise=pointwise,
-            influence=np.abs(shifts := predictions - fitted, out=shifts),
+            influence=np.abs(shifts := np.subtract(predictions, fitted), out=shifts),
             leverage=leverage,
             df=leverage.sum(axis=1),
             fit=replaced(risks.fit, coef=coef, intercept=intercept),

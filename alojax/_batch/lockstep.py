@@ -24,9 +24,10 @@ from .._solvers.options import is_matrix_free
 from .._solvers.problem import Problem
 from .._tuning.landmarks import rough_landmarks
 from ..penalties._forms import Nonsmooth
-from .chunk import REFITS_AT_ONCE, Chunk, JaxChunk, for_element
+from .chunk import Chunk
 from .confirmation import confirm_each
 from .gathering import Gathering
+from .jax_chunk import REFITS_AT_ONCE, JaxChunk, for_element
 from .least_squares import LeastSquares
 from .newton import NewtonChunk
 from .problems import Own, Problems, Shared, take
@@ -122,6 +123,7 @@ class Lockstep:
             return done
 
         risks = chunk.risks(index, solved, self._detail, checked)
+        assert risks.df is not None
         done[index] = risks.status == Status.OK
         history = np.array([trials.strength, chunk.sign * trials.cost, trials.df, refitted])
         limits = trials.limits(chunk.sign * risks.value, risks.df)

@@ -100,14 +100,14 @@ class NewtonChunk(HostChunk):
         form = _Quadratics(np.array([each.form.hessian(zeros) for each in problems]))
         designs = None if shared.prepared else np.array([each.design.written_out() for each in problems])
         design = DenseDesign(np.ascontiguousarray(problems[0].design.written_out()))
-        self._all = _Batch(**vars(problems[0]) | rows | {"form": form, "design": design}, designs=designs)
+        self._all = _Batch(**vars(problems[0].replace(form=form, design=design, **rows)), designs=designs)
 
     def _scores(self, index: np.ndarray, strengths: np.ndarray, starts: Start) -> tuple[np.ndarray, Start]:
         batch = self._all.weighted(take(self._all.weighting, index)._replace(strength=strengths))  # type: ignore[arg-type]
         assert isinstance(batch, _Batch)
         memory = np.zeros((len(index), batch.design.size, batch.design.size))
         end, hessians, converged = minimize(
-            batch, point_at(batch, starts.theta), starts.cold.all(), _propose, memory, _STOPPING
+            batch, point_at(batch, starts.theta), np.array(starts.cold.all()), _propose, memory, _STOPPING
         )
 
         def scores(member: int, number: int) -> Array:

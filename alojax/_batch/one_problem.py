@@ -30,6 +30,7 @@ from .._tuning.landmarks import rough_landmarks
 from .._tuning.review import covariance_at, error_at, mean_curvature
 from .._tuning.risk_curve import fit_at, shortened
 from ..penalties._forms import Nonsmooth
+from .problems import Own, Shared
 
 ROUGH = 1e3
 """A trial may guide a search with so many times the rounding error that is tolerated in a result."""
@@ -41,6 +42,10 @@ class Element(NamedTuple):
     prepared: Prepared
     scorer: Scorer
     spectrum: spectral.Spectrum | None
+
+    @classmethod
+    def of(cls, shared: Shared, own: Own) -> "Element":
+        return cls(shared.pose(own).prepared, shared.scorer_of(own), shared.spectrum)
 
     def at(self, strength: Array) -> Problem:
         return self.prepared.problem.replace(strength=strength)
@@ -130,7 +135,7 @@ def refit(element: Element, strength: Array, start: Start, rows: Array) -> tuple
     """Some rows' exact held-out predictions, and whether all can be trusted."""
     refits = refits_of(element, strength, start)
     found = refit_batch(refits, shared_by_paths(refits), rows)
-    return found.z[rows], found.trusted.all()
+    return found.z[rows], xp.all(found.trusted)
 
 
 def finish(

@@ -103,7 +103,7 @@ class Problems:
         y: ArrayLike,
         estimator: Callable[..., Risk],
         tol: float | None,
-        **given: object,
+        **given: Any,
     ) -> None:
         labels = _as_numpy("y", y, classes=loss_of(model).categorical)
         if labels.ndim not in (2, 3) or not labels.shape[1]:
@@ -111,7 +111,7 @@ class Problems:
                 f"y has shape {labels.shape}, and must have shape (rows, problems). For one problem, call tune."
             )
         self.model, self._X, self.count, self.names = model, X, labels.shape[1], columns_of(y)
-        self._bind = functools.partial(as_estimator, estimator, tol=tol, **given)
+        self._bind: Callable[..., Estimator] = functools.partial(as_estimator, estimator, tol=tol, **given)
         self._has_splitter = hasattr(getattr(estimator, "keywords", {}).get("folds"), "split")
         stack = as_stack(X, self.count)
         rows = np.shape(X)[:1] if stack is None else stack.shape[1:2]
@@ -130,8 +130,8 @@ class Problems:
 
     def alone(self, index: int) -> tuple[MatrixLike, Array, Estimator]:
         """One problem as `tune` takes it: X, y, and the estimator with its weights and offset."""
-        X, y, weights, offset = take(self.own, index)
-        X, changes = self._X if X is None else X, {"weights": weights, "offset": offset}
+        own_X, y, weights, offset = take(self.own, index)
+        X, changes = self._X if own_X is None else own_X, {"weights": weights, "offset": offset}
         # A splitter may go by the labels. Folds that were merely listed may have come from a generator.
         estimator = self._bind(X, y) if self._has_splitter else self.estimator
         return X, y, estimator.replace(**{name: value for name, value in changes.items() if value is not None})

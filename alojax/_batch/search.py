@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._backend.arrays import Array
 from .._backend.precision import by_precision
 from .._tuning.risk_curve import Point
 from .chunk import Chunk
@@ -79,7 +80,7 @@ class Trials(NamedTuple):
         table = np.array([field[number] for field in self]).T
         return [Point(*trial) for trial in table[~np.isnan(table[:, 0])].tolist()]
 
-    def limits(self, costs: np.ndarray, df: np.ndarray) -> np.ndarray:
+    def limits(self, costs: Array, df: Array) -> np.ndarray:
         """1 or 2 where a choice cannot be told from the strongest or the weakest trial, and otherwise 0."""
         ends = (self.at(0), self.at(self.counts - 1))
         return np.select([_is_level(costs, end.cost) & (np.abs(df - end.df) < _SAME_DF) for end in ends], [1, 2], 0)
@@ -88,7 +89,7 @@ class Trials(NamedTuple):
 @np.errstate(all="ignore")
 def search(chunk: Chunk, kind: Kind) -> tuple[Trials, np.ndarray]:
     """The trials, and which problems came to an end."""
-    start, strong, weak, full_df = np.float64(chunk.landmarks()).T
+    start, strong, weak, full_df = chunk.landmarks().astype(np.float64).T
     table, sound = np.zeros((len(Trials._fields), chunk.count, 0)), (start > 0) & (start < np.inf)
     wanted, down, blocked = np.where(sound, 0, np.nan), np.full(chunk.count, np.nan), np.zeros(chunk.count, bool)
     for _ in range(_MOST_ROUNDS):
@@ -193,7 +194,7 @@ def _least_of_cubics(
     return moves[np.argmin(changes, axis=1)], -changes.min(axis=1, initial=0)
 
 
-def _is_level(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _is_level(a: Array, b: np.ndarray) -> np.ndarray:
     return np.abs(a - b) <= by_precision(1e-5, 1e-4) * np.minimum(np.abs(a), np.abs(b))
 
 

@@ -43,12 +43,12 @@ def measure(curve: RiskCurve) -> Landmarks:
     """Compare each column's gradient and curvature with its penalty."""
     problem = curve.problem
     if isinstance(problem.form, Structured) and (marks := np.asarray(_of_structured(problem)))[0] < np.inf:
-        return _settled(curve, Landmarks(*marks.tolist(), sparse=True))
+        return _settled(curve, _named(marks, sparse=True))
     if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
-        return Landmarks(*np.asarray(_of_smooth(problem)).tolist(), sparse=False)
+        return _named(_of_smooth(problem), sparse=False)
     # At a strength that nothing can overcome, only the free columns are fitted.
     null = np.asarray(curve.sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted)[0]
-    return Landmarks(*np.asarray(_of_sparse(problem, problem.linear(null))).tolist(), sparse=True, exact_start=True)
+    return _named(_of_sparse(problem, problem.linear(null)), sparse=True)._replace(exact_start=True)
 
 
 def rough_landmarks(problem: Problem) -> Array:
@@ -56,6 +56,11 @@ def rough_landmarks(problem: Problem) -> Array:
     if isinstance(problem.form, Sparse):
         return _of_sparse(problem, problem.predict(cold_start(problem)))
     return _of_structured(problem) if isinstance(problem.form, Structured) else _of_smooth(problem)
+
+
+def _named(marks: Array, sparse: bool) -> Landmarks:
+    start, strong, weak, full_df = np.asarray(marks).tolist()
+    return Landmarks(start, strong, weak, full_df, sparse)
 
 
 def _settled(curve: RiskCurve, guess: Landmarks) -> Landmarks:

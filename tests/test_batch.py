@@ -1,0 +1,283 @@
+"""`tune_each`, against scikit-learn, refits in NumPy, and `tune` on each problem alone."""
+
+import io
+import pickle
+import sys
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import lasso, ridge
+from scipy import sparse, special
+from sklearn import linear_model as lm
+from sklearn.model_selection import StratifiedKFold
+
+import alojax as aj
+from alojax import losses, metrics, penalties
+from alojax._backend import compilation
+
+thorough = pytest.mark.thorough
+LOGISTIC = losses.Logistic()
+pytestmark = pytest.mark.filterwarnings("ignore:.*limit:alojax.ReliabilityWarning")
+
+
+def draw(rows=120, columns=6, count=4, kind="real", stack=False, seed=0):
+    """Heavy-tailed columns of unlike scales, and signals from weak to strong."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_t(3, size=(count if stack else 1, rows, columns))
+    coef = rng.normal(size=(count, columns, 1)) * (np.arange(columns) < 4)[:, None]
+    Z = (X @ coef)[..., 0].T * np.geomspace(0.2, 1, count)
+    Y = {
+        "real": lambda: Z + rng.standard_t(4, size=Z.shape),
+        "binary": lambda: 1.0 * (rng.logistic(size=Z.shape) < Z - 1),
+        "count": lambda: 1.0 * rng.poisson(np.exp(np.tanh(Z))),
+    }[kind]()
+    X = X * np.geomspace(1, 5, columns) + 2
+    return X if stack else X[0], Y
+
+
+def each_alone(model, X, Y, **given):
+    def own(value, k):
+        return value[:, k] if np.ndim(value) == 2 else value
+
+    return [
+        aj.tune(model, X[k] if np.ndim(X) == 3 else X, Y[:, k], **{name: own(v, k) for name, v in given.items()})
+        for k in range(Y.shape[1])
+    ]
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    module = sys.modules["alojax._batch.tune_each"]
+    monkeypatch.setattr(module, "tune_strength", lambda *_: pytest.fail("A problem was tuned alone."))
+
+
+@pytest.mark.parametrize("shape", [(120, 6), (30, 80)])
+def test_ridge_targets_match_scikit_learn(shape, no_fallback):
+    X, Y = draw(*shape, count=9)
+    found = aj.tune_each(ridge(), X, Y)
+    theirs = lm.RidgeCV(np.geomspace(1e-4, 1e9, 800), alpha_per_target=True, store_cv_results=True).fit(X, Y)
+    assert_allclose(found.risks, theirs.cv_results_.mean(axis=0).min(axis=1), rtol=2e-4)
+    at_ours = lm.Ridge(np.asarray(found.strengths)).fit(X, Y)
+    assert_allclose(found.coefs, at_ours.coef_, atol=1e-7)
+    assert_allclose(found.predict(X[:7]), at_ours.predict(X[:7]), atol=1e-7)
+    left_out = lm.Ridge(np.asarray(found.strengths)).fit(X[1:], Y[1:]).predict(X[:1])[0]
+    assert_allclose([each.risk.predictions[0] for each in found], left_out, atol=1e-7)
+
+
+def test_ridge_targets_of_any_scale_and_noise(no_fallback):
+    X, Y = draw()
+    quiet = X @ np.arange(6) + 1e-3 * Y[:, 0]
+    Y = np.c_[1e-30 * Y[:, 1], 1e30 * Y[:, 1], Y[:, 2] + 1e7, quiet]
+    assert_allclose(
+        aj.tune_each(ridge(), X, Y).risks, [each.risk.value for each in each_alone(ridge(), X, Y)], rtol=2e-4
+    )
+
+
+def pseudo_huber(y, z):
+    return jnp.sqrt(1 + (y - z) ** 2)
+
+
+WEIGHTS = np.random.default_rng(1).integers(0, 4, size=(120, 4)) / 2
+CASES = {
+    "logistic": (ridge(loss=LOGISTIC), {"kind": "binary"}, {}),
+    "wide logistic": (ridge(loss=LOGISTIC), {"kind": "binary", "columns": 150}, {}),
+    "offsets": (ridge(loss=losses.Poisson()), {"kind": "count"}, {"offset": WEIGHTS / 3, "weights": WEIGHTS[:, 0]}),
+    "weights": (ridge(), {}, {"weights": WEIGHTS}),
+    "repeats": (ridge(), {}, {"weights": 2 * WEIGHTS[:, 0], "frequency": True, "offset": WEIGHTS}),
+    "stack": (ridge(loss=LOGISTIC), {"kind": "binary", "stack": True}, {"metric": metrics.brier}),
+    "own loss": (ridge(loss=pseudo_huber), {}, {}),
+    "r2": (ridge(), {}, {"metric": metrics.r2}),
+    "kernel": (aj.Model(losses.Squared(), penalties.Ridge(), kernel=aj.kernels.Rbf(20.0)), {}, {}),
+    "no intercept": (aj.Model(losses.Squared(), penalties.Ridge(), intercept=False), {}, {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_answer_is_checked_and_as_good_as_tunes(name, no_fallback):
+    model, shape, given = CASES[name]
+    X, Y = draw(**shape)
+    found = aj.tune_each(model, X, Y, uncertainty=True, **given)
+    assert_allclose(found.risks, [each.risk.value for each in each_alone(model, X, Y, **given)], rtol=5e-3, atol=1e-4)
+    assert found.reliable.all()
+
+    own, last = {key: value[:, -1] if np.ndim(value) == 2 else value for key, value in given.items()}, found[-1]
+    X = X[-1] if X.ndim == 3 else X
+    exact = aj.loo(last.model, X, Y[:, -1], **own)
+    assert_allclose(last.risk.value, exact.value, rtol=0.01)
+    assert_allclose(last.predict(X, offset=0), exact.fit.predict(X, offset=0), atol=1e-6)
+    assert found.se is None if name == "r2" else found.se[-1] == pytest.approx(float(exact.se), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "model, given",
+    [
+        (lasso(), {}),
+        (ridge(loss=losses.Hinge()), {}),
+        (ridge(), {"groups": np.arange(120) // 3}),
+        (ridge(), {"rule": "1se"}),
+        (ridge(loss=LOGISTIC), {"estimator": partial(aj.kfold, folds=StratifiedKFold(3)), "metric": metrics.auc}),
+    ],
+)
+def test_what_is_not_batched_is_tuned_in_turn(model, given):
+    X, Y = draw(kind="binary", count=2)
+    found = aj.tune_each(model, X, Y, **given)
+    for ours, alone in zip(found, each_alone(model, X, Y, **given), strict=True):
+        assert_allclose(ours.risk.predictions, alone.risk.predictions, atol=1e-9)
+        assert_allclose(ours.history["risk"], alone.history["risk"])
+    assert_allclose(found.predict(X)[:, -1], alone.predict(X), atol=1e-9)
+
+
+def test_a_sparse_matrix_and_labels_of_two_columns():
+    X = sparse.random_array((150, 8000), density=0.004, rng=0, format="csr")
+    Y = X[:, :3000] @ np.ones((3000, 2)) + np.random.default_rng(0).normal(size=(150, 2))
+    assert_allclose(aj.tune_each(ridge(), X, Y).predict(X), aj.tune_each(ridge(), X.toarray(), Y).predict(X), atol=0.05)
+
+    X, won = draw(kind="count", count=2)
+    model, Y = ridge(loss=losses.Binomial()), np.stack([won, 12 - won], axis=2)
+    assert_allclose(aj.tune_each(model, X, Y).risks, [each.risk.value for each in each_alone(model, X, Y)])
+
+
+def test_a_failure_spoils_no_other_and_one_warning_says_so():
+    X, Y = draw(kind="binary")
+    frame = pd.DataFrame(np.c_[np.zeros(120), Y], columns=list("abcde"))
+    with pytest.warns(aj.ConvergenceWarning, match="1 of 5 failed.*problem '?a") as caught:
+        found = aj.tune_each(ridge(loss=LOGISTIC), X, frame, uncertainty=True)
+    assert len(caught) == 1
+    assert np.isnan([found.strengths[0], found.risks[0], found.se[0], *found.coefs[0]]).all()
+    assert_allclose(found.risks[1:], aj.tune_each(ridge(loss=LOGISTIC), X, Y).risks)
+    table = pd.DataFrame(found.table()).set_index("problem")
+    assert (table["status"] == "OK").tolist() == table["reliable"].tolist() == [False] + [True] * 4
+    assert np.isfinite(found.predict(X)).all(axis=0).tolist() == table["reliable"].tolist()
+
+
+def test_a_target_without_signal_is_at_the_strongest_limit():
+    X, Y = draw()
+    Y[:, 1] -= lm.LinearRegression().fit(X, Y[:, 1]).predict(X)
+    with pytest.warns(aj.ReliabilityWarning, match="strongest limit"):
+        found = aj.tune_each(ridge(), X, Y[:, 1:])
+    assert [each.limit for each in found] == found.table()["limit"].tolist() == ["strongest", None, None]
+
+
+def test_chunks_change_nothing(monkeypatch):
+    X, Y = draw(kind="binary", count=5)
+    whole = aj.tune_each(ridge(loss=LOGISTIC), X, Y)
+    monkeypatch.setattr("alojax._batch.lockstep._NEWTONS", 2)
+    assert_allclose(aj.tune_each(ridge(loss=LOGISTIC), X, Y).coefs, whole.coefs, atol=1e-9)
+
+
+def test_predictions_take_frames_stacks_and_offsets():
+    (X, Y), offset = draw(kind="count"), WEIGHTS / 3
+    frame = pd.DataFrame(X).add_prefix("x")
+    found = aj.tune_each(ridge(loss=losses.Poisson()), frame, Y.astype(int).tolist(), offset=offset)
+    z = X @ found.coefs.T + found.intercepts
+    assert_allclose(found.predict(frame[frame.columns[::-1]], offset), z + offset)
+    assert_allclose(found.predict_mean(X, offset[:, 0]), np.exp(z + offset[:, :1]))
+    assert_allclose(found.predict_mean(np.array([X] * 4), offset), np.exp(z + offset))
+    assert found[2].fit.columns == tuple(frame.columns)
+    with pytest.raises(ValueError, match="fitted with an offset"):
+        found.predict(X)
+
+
+def test_a_stack_under_a_kernel_predicts_from_each_problems_rows():
+    X, Y = draw(kind="binary", stack=True, count=2)
+    found = aj.tune_each(aj.Model(LOGISTIC, penalties.Ridge(), kernel=aj.kernels.Rbf(20.0)), X, Y)
+    z = np.transpose([aj.fit(each.model, X[k], Y[:, k]).predict(X[0]) for k, each in enumerate(found)])
+    assert_allclose(found.predict_mean(X[0]), special.expit(z), atol=1e-6)
+
+
+def test_a_result_is_stored_whole():
+    X, Y = draw()
+    found, file = aj.tune_each(ridge(), X, Y, metric=lambda y, z: abs(y - z)), io.BytesIO()
+    eqx.tree_serialise_leaves(file, found)
+    like = aj.tune_each(ridge(), X, Y, metric=lambda y, z: 2 * abs(y - z))
+    for back in (pickle.loads(pickle.dumps(found)), eqx.tree_deserialise_leaves(io.BytesIO(file.getvalue()), like)):
+        assert_array_equal(back.predict(X), found.predict(X))
+        assert back[1].risk.value == found.risks[1] == pytest.approx(float(found[1].risk.score(metrics.absolute_error)))
+
+
+def test_without_float64_in_jax_only_the_results_are_rounded():
+    X, Y = draw()
+    with jax.enable_x64(False):
+        found = aj.tune_each(ridge(), X, Y + 1e7)
+        assert found.risks.dtype == found[0].risk.value.dtype == np.float32
+        score = found[0].risk.score(metrics.squared_error)
+    assert_allclose([score, *found.risks[1:]], aj.tune_each(ridge(), X, Y).risks, rtol=1e-5)
+
+
+def with_entry(array, index, value):
+    changed = np.array(array)
+    changed[index] = value
+    return changed
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda X, Y: aj.tune_each(ridge(), X, Y[:, 0]), "For one problem, call tune"),
+        (lambda X, Y: aj.tune_each(ridge(), X, Y.T), r"Pass y\.T"),
+        (lambda X, Y: aj.tune_each(ridge(), np.array([X] * 3), Y), "there are 4 problems"),
+        (lambda X, Y: aj.tune_each(ridge(), with_entry([X] * 4, (2, 5, 1), np.nan), Y), r"X\[2\].*row 5, column 1"),
+        (lambda X, Y: aj.tune_each(ridge(), X, with_entry(Y, (5, 3), np.nan)), "row 5, column 3"),
+        (lambda X, Y: aj.tune_each(ridge(loss=LOGISTIC), X, with_entry(Y, (5, 3), 2)), "Logistic.*row 5, column 3"),
+        (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=WEIGHTS.T), "a column per problem"),
+        (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=WEIGHTS * [1, 1, 0, 1]), "Column 2 of weights"),
+        (lambda X, Y: aj.tune_each(ridge(loss=losses.Multinomial(2)), X, Y), "a loss of one output"),
+        (lambda X, Y: aj.tune_each(aj.Model(LOGISTIC), X, Y), "no penalty"),
+        (lambda X, Y: jax.jit(lambda Y: aj.tune_each(ridge(), X, Y))(Y), "cannot run under jit"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(*draw(kind="binary"))
+
+
+@thorough
+@pytest.mark.parametrize(
+    "model, shape",
+    [
+        (ridge(), {}),
+        (ridge(loss=LOGISTIC), {"kind": "binary", "stack": True}),
+        (lasso(), {}),
+        (lasso(loss=LOGISTIC), {"kind": "binary"}),
+        (aj.Model(losses.Squared(), penalties.GroupLasso(1.0, np.arange(6) // 2)), {}),
+    ],
+    ids=["ridge", "logistic stack", "lasso", "lasso logistic", "group lasso"],
+)
+def test_an_accelerator_batches_the_search_the_check_and_the_standard_error(model, shape, monkeypatch, request):
+    X, Y = draw(**shape)
+    expected = aj.tune_each(model, X, Y)
+    request.getfixturevalue("no_fallback")
+    with monkeypatch.context() as patch:
+        patch.setenv("ALOJAX_STRATEGY", "batched")
+        found = aj.tune_each(model, X, Y, uncertainty=True)
+    assert_allclose(found.risks, expected.risks, rtol=0.01)
+    exact = aj.loo(found[-1].model, X[-1] if X.ndim == 3 else X, Y[:, -1])
+    assert_allclose([found.risks[-1], found.se[-1]], [exact.value, exact.se], rtol=0.02)
+    assert_allclose(found.coefs[-1], exact.fit.coef, atol=1e-6)
+
+
+@thorough
+def test_neither_compilations_nor_transfers_grow_with_the_problems(monkeypatch, no_fallback):
+    """Results reach the host only from compiled programs, each of which is also lowered for a GPU and a TPU."""
+    (X, Y), calls, program = draw(kind="binary"), [], compilation._program
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+
+    def counted(*key):
+        return lambda arrays: calls.append((program(*key), arrays)) or calls[-1][0](arrays)
+
+    def counts(copies):
+        calls.clear()
+        aj.tune_each(ridge(loss=LOGISTIC), X, np.tile(Y, copies))
+        return len(dict(calls)), len(calls)
+
+    monkeypatch.setattr(compilation, "_program", counted)
+    few, many = counts(1), counts(8)
+    assert few == many and many[0] <= 6
+    for jitted, arrays in dict(calls).items():
+        assert "callback" not in jax.export.export(jitted, platforms=["cuda", "tpu"])(arrays).mlir_module()
