@@ -46,8 +46,9 @@ def confirm_each(chunk: Chunk, trials: Trials, index: np.ndarray, tolerance: flo
                 _Check(chunk, index[place], confirmations[place], take(solved, slot))
                 for slot, place in enumerate(places)
             ]
-            repairs, enough = [check.repair for check in checks], [check.has_lost for check in checks]
-            sound[places] = chunk.repair(index[places], solved, repairs, tolerance, enough)
+        repairs, enough = [check.repair for check in checks], [check.has_lost for check in checks]
+        sound[places] = chunk.repair(index[places], solved, repairs, tolerance, enough)
+        with running_on(host):
             for place, check, strength, own in zip(places, checks, strengths.tolist(), scores.tolist(), strict=True):
                 if sound[place] and (winner := check.record(Point(strength, *own))) is not None:
                     for whole, part in zip(jax.tree.leaves(best), jax.tree.leaves(winner), strict=True):

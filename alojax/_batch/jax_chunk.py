@@ -32,8 +32,8 @@ class JaxChunk(Chunk):
 
     def __init__(self, shared: Shared, own: Own, batched: Batched, on_host: Shared) -> None:
         super().__init__(shared, own)
-        self._batched, self._on_host, self._backend = batched.holding(own), on_host, backend_for(needs_jax=True)
-        self.on_host = functools.cache(self.on_host)  # type: ignore[method-assign]
+        self._batched, self._on_host = batched.holding(own), on_host
+        self._posed: dict[int, tuple[Problem, Scorer]] = {}
 
     def each(
         self, fn: Callable[..., Any], index: np.ndarray, *arguments: object, fixed: tuple[object, ...] = ()
@@ -41,9 +41,11 @@ class JaxChunk(Chunk):
         return take(to_numpy(self._call(fn, index, arguments, fixed)), index)
 
     def on_host(self, number: int) -> tuple[Problem, Scorer]:
-        shared, own = self._on_host, in_float64(take(self.own, number))
-        problem = shared.pose(own).prepared.given if shared.prepared else pose(*shared.inputs_of(own)[:2])[0]
-        return problem, shared.scorer_of(own)
+        if number not in self._posed:
+            shared, own = self._on_host, in_float64(take(self.own, number))
+            problem = shared.pose(own).prepared.given if shared.prepared else pose(*shared.inputs_of(own)[:2])[0]
+            self._posed[number] = (problem, shared.scorer_of(own))
+        return self._posed[number]
 
     def refitter(self, number: int, solved: Solved) -> Refitter:
         problem, scorer = self.on_host(number)
@@ -62,19 +64,16 @@ class JaxChunk(Chunk):
     ) -> np.ndarray:
         wanted = [_in_pieces(each.batches(tolerance, stop)) for each, stop in zip(repairs, enough, strict=True)]
         sound = np.ones(len(index), bool)
-        while pieces := {
-            at: rows for at, each in enumerate(wanted) if sound[at] and (rows := next(each, None)) is not None
-        }:
-            places = np.array(list(pieces))
-            rows = np.array([np.resize(each, REFITS_AT_ONCE) for each in pieces.values()], np.int32)
-            with running_on(self._backend):
-                found, sound[places] = self.each(
-                    one_problem.refit, index[places], *take((solved.strength, solved.start), places), rows
-                )
+        while True:
+            with running_on(backend_for(needs_host=True)):
+                pieces = [next(each, None) if going else None for each, going in zip(wanted, sound, strict=True)]
+            if not (places := np.flatnonzero([piece is not None for piece in pieces])).size:
+                return sound
+            rows, at = np.array([pieces[place] for place in places]), take((solved.strength, solved.start), places)
+            found, sound[places] = self.each(one_problem.refit, index[places], *at, rows)
             for place, own, z in zip(places, rows, found, strict=True):
                 refitter = repairs[place].refitter
                 refitter.predictions[own], refitter.done[own] = z, True
-        return sound
 
     def _scores(self, index: np.ndarray, strengths: np.ndarray, starts: Start) -> tuple[np.ndarray, Start]:
         scores, solved = self._call(one_problem.visit, index, (strengths, starts))
@@ -109,8 +108,10 @@ class _Record(Refitter):
 
 
 def _in_pieces(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Of one length, to which the last of a batch is filled by repeats."""
     for rows in batches:
-        yield from (rows[start : start + REFITS_AT_ONCE] for start in range(0, len(rows), REFITS_AT_ONCE))
+        for start in range(0, len(rows), REFITS_AT_ONCE):
+            yield np.resize(rows[start : start + REFITS_AT_ONCE], REFITS_AT_ONCE).astype(np.int32)
 
 
 def for_element(

@@ -111,7 +111,7 @@ class Problems:
                 f"y has shape {labels.shape}, and must have shape (rows, problems). For one problem, call tune."
             )
         self.model, self._X, self.count, self.names = model, X, labels.shape[1], columns_of(y)
-        self._bind: Callable[..., Estimator] = functools.partial(as_estimator, estimator, tol=tol, **given)
+        self._bind = lambda X, y: as_estimator(estimator, X, y, tol, **given)
         self._has_splitter = hasattr(getattr(estimator, "keywords", {}).get("folds"), "split")
         stack = as_stack(X, self.count)
         rows = np.shape(X)[:1] if stack is None else stack.shape[1:2]

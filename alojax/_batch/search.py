@@ -112,6 +112,14 @@ def search(chunk: Chunk, kind: Kind) -> tuple[Trials, np.ndarray]:
     return trials, sound & np.isnan(wanted)
 
 
+@np.errstate(all="ignore")
+def try_all(chunk: Chunk, strengths: np.ndarray) -> tuple[Trials, np.ndarray]:
+    """In place of a search: every problem's trials of these descending strengths, and which had no failure."""
+    chunk.landmarks()
+    trials, failed = zip(*(_tried(chunk, np.full(chunk.count, strength)) for strength in strengths), strict=True)
+    return Trials(*np.stack(trials, axis=2)), ~np.any(failed, axis=0)
+
+
 def _tried(chunk: Chunk, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A trial of each problem that has a strength, as a column of `Trials`, and which of them failed."""
     index, latest = np.flatnonzero(~np.isnan(strengths)), np.full((len(Trials._fields), chunk.count), np.nan)
