@@ -1,6 +1,5 @@
 """A chunk of problems on an accelerator or a mesh."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 

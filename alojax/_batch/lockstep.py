@@ -1,6 +1,7 @@
 """Problems tuned side by side: which can be, in what chunks, and from the search to their results."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -31,7 +32,7 @@ from .jax_chunk import REFITS_AT_ONCE, JaxChunk, for_element
 from .least_squares import LeastSquares
 from .newton import NewtonChunk
 from .problems import Own, Problems, Shared, take
-from .search import Kind, Trials, search
+from .search import Kind, Trials, search, try_all
 
 _SMALL_HESSIAN = 2e7
 """In operations. Beyond this the host's time goes to arithmetic, of which a search alone needs less."""
@@ -41,19 +42,22 @@ _TARGETS, _NEWTONS = 512, 128
 """The most problems in a chunk on the host: of least squares, and of any other smooth loss."""
 
 
+class Settings(NamedTuple):
+    """Of a call to `tune_each`. ``strengths`` descend, if they were given."""
+
+    strengths: np.ndarray | None
+    tolerance: float | None
+    detail: Detail
+    mesh: Mesh | None
+
+
 class Lockstep:
     """Tunes problems of which ``problem`` is the first, if this `applies`."""
 
-    def __init__(
-        self, shared: Shared, problem: Problem, tolerance: float | None, detail: Detail, mesh: Mesh | None
-    ) -> None:
-        self._shared, self._problem, self._tolerance, self._detail, self._mesh = (
-            shared,
-            problem,
-            tolerance,
-            detail,
-            mesh,
-        )
+    def __init__(self, shared: Shared, problem: Problem, settings: Settings) -> None:
+        self._shared, self._problem = shared, problem
+        self._strengths, tolerance, self._detail, self._mesh = settings
+        self._tolerance = None if is_exact(problem) else tolerance
         self._kind = Kind(problem.design.rows, isinstance(problem.form, Nonsmooth), problem.loss.arbitrary_level)
         self._by_spectrum = shared.prepared is not None and problem.regular and is_exact(problem)
 
@@ -63,7 +67,12 @@ class Lockstep:
         shared, problem, design = self._shared, self._problem, self._problem.design
         if problem.loss.kinked or problem.loss.couples_rows or shared.model.standardize:
             return False
-        if ranks(shared.metric) or runs_on_host(shared.metric):
+        # A check may go between given strengths.
+        if (
+            (self._strengths is not None and self._tolerance is not None)
+            or ranks(shared.metric)
+            or runs_on_host(shared.metric)
+        ):
             return False
         if not isinstance(design, DenseDesign) or is_sharded(design.values) or is_matrix_free(problem, shared.options):
             return False
@@ -93,9 +102,8 @@ class Lockstep:
         if on_host():
             if self._by_spectrum:
                 return lambda part: LeastSquares(shared, part), batch_size(count, numbers, _TARGETS)
-            return lambda part: NewtonChunk(shared, part), batch_size(
-                count, 5 * numbers + 6 * size**2 + by_design, _NEWTONS
-            )
+            numbers = 5 * numbers + 6 * size**2 + by_design
+            return lambda part: NewtonChunk(shared, part), batch_size(count, numbers, _NEWTONS)
 
         if not self._by_spectrum or self._detail:
             own_factors = REFITS_AT_ONCE if self._kind.sparse and not self._problem.quadratic else 1
@@ -106,11 +114,10 @@ class Lockstep:
         return lambda part: JaxChunk(shared, part, batched, on_cpu), batched.size
 
     def _tune(self, chunk: Chunk, numbers: np.ndarray, gathering: Gathering) -> np.ndarray:
-        trials, done = search(chunk, self._kind)
+        trials, done = search(chunk, self._kind) if self._strengths is None else try_all(chunk, self._strengths)
         if not (index := np.flatnonzero(done)).size:
             return done
-        checked = self._tolerance is not None and not is_exact(self._problem)
-        if self._tolerance is not None and checked:
+        if self._tolerance is not None:
             solved, points = confirm_each(chunk, trials, index, self._tolerance, self._kind.sparse)
             trials, refitted = Trials.of(points)
         else:
@@ -122,11 +129,11 @@ class Lockstep:
         if not index.size:
             return done
 
-        risks = chunk.risks(index, solved, self._detail, checked)
+        risks = chunk.risks(index, solved, self._detail, checked=self._tolerance is not None)
         assert risks.df is not None
         done[index] = risks.status == Status.OK
         history = np.array([trials.strength, chunk.sign * trials.cost, trials.df, refitted])
-        limits = trials.limits(chunk.sign * risks.value, risks.df)
+        limits = trials.limits(chunk.sign * risks.value, risks.df) * (self._strengths is None)
         gathering.add(numbers[index], solved.strength, risks, history, limits)
         return done
 

@@ -1,6 +1,5 @@
 """The data of many problems: what they share, and what each has of its own."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 

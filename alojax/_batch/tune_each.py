@@ -1,6 +1,7 @@
 """Tune one strength for each of many problems."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -19,12 +20,14 @@ from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import Risk
+from .._tuning.among import tune_among
 from .._tuning.one_se import Rule, require_rule
+from .._tuning.path import as_strengths
 from .._tuning.risk_curve import require_searchable
 from .._tuning.strength import tune_strength
 from ..penalties import Ridge
 from .gathering import Gathering
-from .lockstep import Lockstep
+from .lockstep import Lockstep, Settings
 from .problems import Problems
 from .result import TunedEach
 
@@ -38,6 +41,7 @@ def tune_each(
     X: MatrixLike,
     y: ArrayLike,
     *,
+    strengths: ArrayLike | None = None,
     rule: Rule = "min",
     weights: ArrayLike | None = None,
     offset: Numbers | None = None,
@@ -61,6 +65,8 @@ def tune_each(
         One matrix for all, or (problems, rows, columns).
     y
         (rows, problems). If a label has several columns, they are on a third axis.
+    strengths
+        Values to choose from. By default, each problem is searched with no grid.
     weights, offset
         One per row for all, or (rows, problems). Rows of weight 0 let problems have different rows.
     uncertainty
@@ -74,6 +80,7 @@ def tune_each(
         Once, if some problems failed, are not ``reliable`` or are at a limit. A failure is NaN and spoils no other.
     """
     require_rule(rule)
+    values = None if strengths is None else np.unique(as_strengths(strengths))[::-1]
     check_model(model)
     require_searchable("tune_each", model)
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
@@ -82,16 +89,21 @@ def tune_each(
         if on_host() and _needs_an_accelerator(problems):
             stack.enter_context(as_called())
             stack.enter_context(running_on(backend_for(needs_jax=True)))
-        result = _tune_each(problems, rule, detail_of(uncertainty), as_mesh(mesh))
+        result = _tune_each(problems, values, rule, detail_of(uncertainty), as_mesh(mesh))
     if remarks := result.remarks():
         category = ConvergenceWarning if np.any(result.status) else ReliabilityWarning
         warn(f"{' '.join(remarks)} See table(), and call tune on one for the cause.", category)
     return result
 
 
-def _tune_each(problems: Problems, rule: Rule, detail: Detail, mesh: Mesh | None) -> TunedEach:
+def _tune_each(
+    problems: Problems, strengths: np.ndarray | None, rule: Rule, detail: Detail, mesh: Mesh | None
+) -> TunedEach:
     shared, estimator = problems.checked(), problems.estimator
-    lockstep = Lockstep(shared, shared.pose(problems.one(0)).prepared.problem, estimator.tolerance, detail, mesh)
+    lockstep = Lockstep(
+        shared, shared.pose(problems.one(0)).prepared.problem, Settings(strengths, estimator.tolerance, detail, mesh)
+    )
+    tune_one = tune_strength if strengths is None else functools.partial(tune_among, strengths)
     by_rows = estimator.abilities.one_step and estimator.groups is None and not estimator.options
     gathering, done = (
         Gathering(problems.count, by_rows and problems.own.weights is None),
@@ -110,7 +122,7 @@ def _tune_each(problems: Problems, rule: Rule, detail: Detail, mesh: Mesh | None
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
-            gathering.add_one(number, tune_strength(problems.model, X, y, estimator, detail, mesh, rule, posed))
+            gathering.add_one(number, tune_one(problems.model, X, y, estimator, detail, mesh, rule, posed))
             bar.update()
 
     rows = shared.data.X if problems.own.X is None else problems.own.X

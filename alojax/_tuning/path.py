@@ -176,11 +176,15 @@ def path(
 def _requested(strengths: Any) -> int | np.ndarray:
     """A count, or the checked values."""
     values = np.asarray(as_array("strengths", strengths))
-    if values.ndim == 0 and values.dtype.kind in "iu" and values > 0:
-        return int(values)
+    return int(values) if values.ndim == 0 and values.dtype.kind in "iu" and values > 0 else as_strengths(strengths)
+
+
+def as_strengths(strengths: ArrayLike) -> np.ndarray:
+    """Checked values."""
+    values = np.asarray(as_array("strengths", strengths))
     if values.ndim != 1 or not values.size:
         raise ValueError(
-            f"strengths is {strengths!r}, and must be a positive count or a sequence such as [0.1, 1, 10]."
+            f"strengths is {strengths!r}, and must be a sequence such as [0.1, 1, 10] or, for path, a positive count."
         )
     require("Each of the strengths", values, NONNEGATIVE, " (never negative)")
     return values.astype(np.float64)

@@ -10,6 +10,7 @@ from ._classifiers import ALOClassifier, LogisticRegressionALO
 from ._convert import from_sklearn
 from ._monotonized import MonotonizedRegressor
 from ._regressors import ALORegressor, ElasticNetALO, LassoALO, RidgeALO
+from ._ridge_classifier import RidgeClassifierALO
 
 __all__ = [
     "ALOClassifier",
@@ -19,6 +20,7 @@ __all__ = [
     "LogisticRegressionALO",
     "MonotonizedRegressor",
     "RidgeALO",
+    "RidgeClassifierALO",
     "from_sklearn",
 ]
 

@@ -1,7 +1,7 @@
 """Classifiers that tune themselves."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
@@ -28,13 +28,17 @@ from ._choice import as_strengths, elastic_nets, l1_ratio_of
 from ._sample import Sample
 
 
-def _is_logistic(classifier: "_Classifier") -> bool:
-    loss = getattr(classifier, "loss", None)
+def _is_logistic(classifier: "Classifier") -> bool:
+    loss = getattr(classifier, "loss", classifier._own_loss)
     return loss is None or isinstance(loss, losses.Logistic | losses.Multinomial)
 
 
-class _Classifier(ClassifierMixin, LinearALO):
+class Classifier(ClassifierMixin, LinearALO):
+    """What the classifiers share."""
+
     class_weight: Mapping[Any, float] | str | None
+    _own_loss: ClassVar[Loss | None] = None
+    """That of a class with no ``loss`` parameter, unless it is logistic."""
 
     def decision_function(self, X: MatrixLike) -> np.ndarray:
         """The linear predictions: one per row for two classes, positive for the second, and otherwise one per class."""
@@ -70,7 +74,7 @@ class _Classifier(ClassifierMixin, LinearALO):
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         """As the loss takes them: ``coef_`` has a row even where the loss has one output."""
         z = super()._linear_predictions(X)
-        return z if loss_of(self.model_).outputs else z.ravel()
+        return z if loss_of(self.model_).outputs or len(self.classes_) > 2 else z.ravel()
 
     def _scores(self, X: MatrixLike) -> np.ndarray:
         z = self.decision_function(X)
@@ -112,7 +116,7 @@ class _Classifier(ClassifierMixin, LinearALO):
             self.coef_: np.ndarray = np.atleast_2d(self.coef_)
 
 
-class LogisticRegressionALO(_Classifier):
+class LogisticRegressionALO(Classifier):
     """Logistic regression, multinomial for more than two classes, tuned by leave-one-out.
 
     It stands in for ``LogisticRegressionCV``.
@@ -189,7 +193,7 @@ class LogisticRegressionALO(_Classifier):
         return self
 
 
-class ALOClassifier(_Classifier):
+class ALOClassifier(Classifier):
     """Classification under any loss and penalty, tuned by leave-one-out.
 
     It has the attributes of `LogisticRegressionALO`, but for the choices and the values tried: the
