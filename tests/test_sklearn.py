@@ -31,6 +31,7 @@ from alojax.sklearn import (
     LogisticRegressionALO,
     MonotonizedRegressor,
     RidgeALO,
+    RidgeClassifierALO,
     from_sklearn,
 )
 
@@ -334,11 +335,55 @@ def test_monotonizing_a_pipeline_removes_its_peak():
     assert base.fit(rows[:102], labels[:102]).score(rows[102:], labels[102:]) < -1
 
 
+TARGETS = np.c_[y, X[:, 5] + 0.1 * y, X[:, 0] + 3 * draw(seed=4)[1]]
+
+
+@pytest.mark.parametrize("settings", [{}, {"fit_intercept": False}, {"scoring": "neg_mean_absolute_error"}])
+def test_a_strength_per_target_from_a_grid(settings):
+    alphas = np.geomspace(1e-2, 1e3, 11)
+    ours, theirs = (kind(alphas, alpha_per_target=True, **settings).fit(X, TARGETS) for kind in (RidgeALO, lm.RidgeCV))
+    assert len(set(ours.alpha_)) > 1
+    for name in ("alpha_", "coef_", "intercept_"):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-9)
+    assert_allclose([ours.risk_, ours.risks_.min(axis=0)], [-theirs.best_score_] * 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"cv": 3, "alphas": [0.1, 3, 100]}, {"rule": "1se", "alphas": [0.1, 3, 100]}])
+@pytest.mark.filterwarnings("ignore:.*limit")
+def test_a_strength_per_target_is_each_ones_own(settings):
+    ours = RidgeALO(alpha_per_target=True, **settings).fit(X, TARGETS, sample_weight=COUNTS)
+    alone = [RidgeALO(**settings).fit(X, target, sample_weight=COUNTS) for target in TARGETS.T]
+    assert_allclose(ours.risk_, [each.risk_ for each in alone], rtol=1e-3)
+    assert_allclose(ours.predict(X), np.transpose([each.predict(X) for each in alone]), atol=0.05)
+
+
+@pytest.mark.parametrize("labels", [YES_NO, THREE])
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_the_ridge_classifier_matches_scikit_learn(labels, class_weight):
+    kinds, alphas = (RidgeClassifierALO, lm.RidgeClassifierCV), np.geomspace(1e-2, 1e3, 11)
+    ours, theirs = (kind(alphas, class_weight=class_weight).fit(X, labels) for kind in kinds)
+    assert ours.alpha_ == theirs.alpha_ and not hasattr(ours, "predict_proba")
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-9)
+    assert_array_equal(ours.predict(X), theirs.predict(X))
+
+
+@pytest.mark.parametrize("labels", [YES_NO, THREE])
+def test_the_ridge_classifier_is_scored_on_held_out_labels(labels):
+    ours = RidgeClassifierALO(scoring="accuracy").fit(X, labels)
+    held_out = cross_val_predict(lm.RidgeClassifier(ours.alpha_), X, labels, cv=LeaveOneOut())
+    assert ours.risk_ == pytest.approx(np.mean(held_out != labels))
+    assert 0.7 < RidgeClassifierALO(scoring="roc_auc").fit(X, labels).score(X, labels) < 1
+    with pytest.raises(ValueError, match="no probabilities"):
+        RidgeClassifierALO(scoring="neg_log_loss").fit(X, labels)
+
+
 @thorough
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @parametrize_with_checks(
     [
         RidgeALO(),
+        RidgeALO(alpha_per_target=True),
+        RidgeClassifierALO(),
         LassoALO(),
         ElasticNetALO(),
         LogisticRegressionALO(Cs=[0.1, 10]),  # a whole search for each check of many classes would take minutes

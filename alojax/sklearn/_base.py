@@ -73,12 +73,13 @@ class LinearALO(BaseEstimator):
         strengths: Strengths = None,
         over: Over | Literal[False] | None = None,
     ) -> Choice:
-        """Search, and record the outcome."""
+        """Search, and `_record` the outcome."""
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
         models = [following_columns(model, sample.columns) for model in models]
-        choice = choose(models, sample, self._metric(), strengths, over)
+        return self._record(choose(models, sample, self._metric(), strengths, over))
 
+    def _record(self, choice: Choice) -> Choice:
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
         self.df_, self.reliable_, self.intercept_ = choice.df, choice.reliable, np.array(choice.fit.intercept)[()]
         self.strengths_, self.risks_ = choice.strengths, choice.risks

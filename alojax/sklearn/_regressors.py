@@ -22,7 +22,8 @@ from .._model.shared import OwnShared
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
-from ._choice import as_strengths, elastic_nets, l1_ratio_of
+from ._choice import as_strengths, elastic_nets, l1_ratio_of, metric_named
+from ._per_target import choose_per_target
 
 
 class _Regressor(RegressorMixin, LinearALO):
@@ -36,6 +37,7 @@ class _LeastSquares(_Regressor):
     alphas: Numbers | None
     fit_intercept: bool
     positive: bool = False
+    alpha_per_target: bool = False
 
     def fit(
         self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
@@ -62,10 +64,14 @@ class _LeastSquares(_Regressor):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
             mixes = [mix + penalties.Box(lower=0) if self.positive else mix for mix in mixes]
             models = [Model(losses.Squared(), mix, intercept=self.fit_intercept) for mix in mixes]
-            choice = self._choose(models, sample, strengths)
-        assert choice.strengths is not None and choice.model.penalty is not None
-        self.alpha_ = float(choice.model.penalty.strength) / scale
-        self.alphas_ = choice.strengths / scale
+            if self.alpha_per_target and sample.y.shape[1:] > (1,):
+                choice = self._record(choose_per_target(models[0], sample, metric_named(self.scoring), strengths))
+            else:
+                choice = self._choose(models, sample, strengths)
+        assert choice.model.penalty is not None
+        alpha = np.asarray(choice.model.penalty.strength) / scale
+        self.alpha_ = alpha if alpha.ndim else float(alpha)
+        self.alphas_ = None if choice.strengths is None else choice.strengths / scale
         if isinstance(self, ElasticNetALO):
             self.l1_ratio_ = l1_ratio_of(choice.model)
         return self
@@ -86,6 +92,9 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         Whether to fit an intercept, which is never penalized.
     positive
         Whether to keep the coefficients at or above 0.
+    alpha_per_target
+        Whether each column of y gets its own strength, by `alojax.tune_each`. ``alpha_``, ``risk_``, ``df_`` and
+        ``reliable_`` are then arrays, and ``risk_se_`` is NaN. ``risks_`` is (alphas, targets), or None with no grid.
     scoring
         What to tune and `score` by: a name such as ``"neg_mean_absolute_error"`` or ``"r2"``, or a metric as for
         `alojax.alo`.
@@ -119,6 +128,7 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         *,
         fit_intercept: bool = True,
         positive: bool = False,
+        alpha_per_target: bool = False,
         scoring: str | MetricLike | None = None,
         cv: Folds | None = None,
         frequency: bool = False,
@@ -127,13 +137,13 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
     ) -> None:
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.tol, self.rule = tol, rule
+        self.alpha_per_target, self.tol, self.rule = alpha_per_target, tol, rule
 
 
 class LassoALO(_LeastSquares):
     """The lasso, ``‖y − Xw‖² / 2n + alpha·‖w‖₁``, tuned by leave-one-out. It stands in for ``LassoCV``.
 
-    Its parameters and attributes are those of `RidgeALO`, but a whole number for ``alphas`` is how many to try.
+    Its parameters and attributes are those of `RidgeALO` for one target. A whole number for ``alphas`` is a count.
     """
 
     def __init__(

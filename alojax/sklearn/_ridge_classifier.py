@@ -17,16 +17,17 @@ from ._choice import as_strengths
 from ._classifiers import Classifier
 
 
-def _error_rate(signs: Array, z: Array) -> Array:
-    return 1.0 * (jnp.argmax(signs) != jnp.argmax(z) if z.ndim else (signs > 0) != (z > 0))
+def _wrong_sign(sign: Array, z: Array) -> Array:
+    return 1.0 * ((sign > 0) != (z > 0))
+
+
+def _wrong_class(signs: Array, z: Array) -> Array:
+    return 1.0 * (jnp.argmax(signs) != jnp.argmax(z))
 
 
 def _auc(signs: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:
     """Of each class against the rest, averaged."""
     return float(roc_auc_score(signs > 0, z, sample_weight=weights))
-
-
-_SCORINGS = {"accuracy": _error_rate, "roc_auc": metrics.Pooled(_auc, greater_is_better=True)}
 
 
 class RidgeClassifierALO(Classifier):
@@ -89,10 +90,10 @@ class RidgeClassifierALO(Classifier):
         return super()._score(X, self._signs(np.asarray(y)), sample_weight)
 
     def _metric(self) -> HeldMetric:
-        if not isinstance(self.scoring, str):
-            return super()._metric()
-        if self.scoring not in _SCORINGS:
-            raise ValueError(
-                f"scoring is {self.scoring!r}, but with no probabilities it must be one of {list(_SCORINGS)}."
-            )
-        return _SCORINGS[self.scoring]
+        if self.scoring == "accuracy":
+            return _wrong_sign if len(self.classes_) == 2 else _wrong_class
+        if self.scoring == "roc_auc":
+            return metrics.Pooled(_auc, greater_is_better=True)
+        if isinstance(self.scoring, str):
+            raise ValueError(f"scoring is {self.scoring!r}, but with no probabilities it must be accuracy or roc_auc.")
+        return super()._metric()

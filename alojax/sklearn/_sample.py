@@ -1,13 +1,16 @@
 """What an estimator is fitted on."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import Risk, alo
 from .._data.names import Columns
 from .._data.types import ArrayLike, Numbers
 from .._tuning.one_se import Rule
-from ._folds import Splits
+from ._folds import Splits, repeated_kfold
 
 
 class Sample(NamedTuple):
@@ -43,3 +46,15 @@ class Sample(NamedTuple):
     rescale: bool = False
     class_weights: np.ndarray | None = None
     offset: Numbers | None = None
+
+    @property
+    def estimator(self) -> Callable[..., Risk]:
+        """What holds the rows out."""
+        return (
+            alo if self.splits is None else functools.partial(repeated_kfold, folds=self.splits, rescale=self.rescale)
+        )
+
+    @property
+    def by_row(self) -> dict[str, Any]:
+        """The arguments on the rows that every estimator and search takes."""
+        return {"weights": self.weights, "frequency": self.frequency, "groups": self.groups, "offset": self.offset}
