@@ -54,6 +54,12 @@ def test_loo_refits_without_the_neighbors(model, labels):
     assert aj.loo(model, X, labels, neighbors=NEAR, tol=0.01).value == approx(float(exact.value), rel=0.01)
 
 
+@pytest.mark.parametrize("options", [{"neighbors": 2}, {"groups": np.arange(ROWS) // 4}])
+def test_rows_at_a_kink_do_not_inflate_the_standard_error(options):
+    model = aj.Model(losses.Absolute(), penalties.Ridge(1.0))
+    assert aj.loo(model, X, y, **options).se == approx(float(aj.loo(model, X, y).se), rel=0.4)
+
+
 def test_a_black_box_loses_the_neighbors_too():
     risk = aj.loo(linear_model.Ridge(2.0), X, y, metric=metrics.squared_error, neighbors=3)
     assert risk.value == approx(float(aj.alo(RIDGE, X, y, neighbors=3).value))

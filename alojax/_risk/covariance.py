@@ -14,12 +14,14 @@ from .._backend.choice import on_host
 from .._backend.control import if_needed, map_in_turn
 from .._backend.precision import eps
 from .._data.rows import on_rows, row_sums
+from .._data.stored import replaced
 from .._inputs.sets import Sets
 from .._linalg.factor import RootFactor
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .blocks import row_steps, set_steps
 from .check import sample
+from .leave_out import leave_out
 from .scoring import Scorer, Sensitivity
 
 PANEL = 2048
@@ -85,6 +87,8 @@ def at_full_fit(
         slopes, fitted_slopes = blocks.padded(sensitivity.slopes), blocks.padded(sensitivity.fitted_slopes)
         sensitivity = sensitivity._replace(slopes=slopes, fitted_slopes=fitted_slopes)
     problem, groups = local.problem, scorer.groups
+    if groups is not None and problem.loss.kinked:
+        return _by_single_rows(local, predictions, replaced(scorer, groups=None))
     shift = on_rows(scorer.tested > 0, predictions - local.z)
     # The slope that each row has once it is held out, and that of its metric.
     own, metric = (
@@ -114,6 +118,13 @@ def at_full_fit(
         pair = pair_term(weighted @ right.T if len(left) < left.shape[1] else weighted.T @ right) - with_itself
     through, kept = effect_on_risk(local, sensitivity.fitted_slopes), pairs if detail == Detail.PAIRS else None
     return CovarianceTerms(through, scorer.weights, pair, kept, sensitivity.stepped)
+
+
+def _by_single_rows(local: LocalModel, predictions: Array, scorer: Scorer) -> CovarianceTerms:
+    """A set can take most of the rows at a kink with it, and its step then means nothing. Those of rows stand in."""
+    by_rows = leave_out(local, scorer.fraction).predictions
+    by_rows = xp.where(xp.isnan(by_rows), predictions, by_rows)
+    return at_full_fit(local, by_rows, scorer, scorer.sensitivity(local.z, by_rows), Detail.TOTALS)
 
 
 def effect_on_risk(local: LocalModel, slopes: Array) -> Array:
