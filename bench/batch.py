@@ -1,0 +1,143 @@
+"""Time `tune_each` beside scikit-learn and himalaya, with peak memory. Words on the command line pick cases.
+
+Each tool runs in a fresh process, so ours is a first call. A peer gets the faster of one BLAS thread and all. One that
+loops is timed on 20 problems spread over the batch, and scaled up. Risks are on fresh rows, for those 20 problems.
+Memory is how far the process's peak rises above what it held with the data loaded.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import real_data
+from sklearn import linear_model
+from threadpoolctl import threadpool_limits
+
+SAMPLED, FRESH_ROWS = 20, 2000
+ALPHAS = np.logspace(0, 6, 25)
+
+
+class Case(NamedTuple):
+    """Real columns come from ``source``. Responses are always simulated, with signals from weak to strong."""
+
+    kind: str
+    rows: int
+    columns: int
+    problems: int
+    source: str | None = None
+
+
+CASES = {
+    "ridge": Case("ridge", 2000, 300, 2000),
+    "lasso": Case("lasso", 400, 200, 200),
+    "ridge logistic": Case("logistic", 1000, 50, 200),
+    "ridge, houses": Case("ridge", 2000, 265, 2000, "houses"),
+    "ridge logistic, caravans": Case("logistic", 1000, 85, 200, "caravans"),
+}
+PEERS = {"ridge": ["RidgeCV", "himalaya"], "lasso": ["LassoCV"], "logistic": ["LogisticRegressionCV"]}
+
+
+def draw(case, seed=0):
+    """X and Y, and fresh rows with the responses of the sampled problems."""
+    rng, rows = np.random.default_rng(seed), case.rows + FRESH_ROWS
+    X = rng.normal(size=(rows, case.columns)) if case.source is None else real_data.load(case.source, rows)[0]
+    coef = rng.normal(size=(X.shape[1], case.problems))
+    coef *= rng.random(coef.shape) < (0.1 if case.kind == "lasso" else 1)
+    coef *= np.logspace(-0.7, 0.5, case.problems) / np.linalg.norm(coef, axis=0)
+
+    def responses(X, coef):
+        Y = X @ coef
+        for y in Y:  # by rows, so as not to raise the peak
+            y[:] = y > rng.logistic(size=len(y)) if case.kind == "logistic" else y + rng.normal(size=len(y))
+        return Y
+
+    X, new = X[: case.rows], X[case.rows :]
+    return X, responses(X, coef), new, responses(new, coef[:, sampled(case.problems)])
+
+
+def sampled(problems):
+    return np.linspace(0, problems - 1, SAMPLED).astype(int)
+
+
+def model_of(kind):
+    import alojax as aj
+
+    loss = aj.losses.Logistic() if kind == "logistic" else aj.losses.Squared()
+    return aj.Model(loss, aj.penalties.Lasso() if kind == "lasso" else aj.penalties.Ridge())
+
+
+def tool_named(name, kind):
+    """A function from X and Y to coefficients and intercepts, and whether it is a loop."""
+    if name == "alojax":
+        import jax
+
+        import alojax as aj
+
+        jax.config.update("jax_enable_x64", True)
+        return lambda X, Y: ((found := aj.tune_each(model_of(kind), X, Y)).coefs, found.intercepts), False
+    if name == "RidgeCV":
+        peer = linear_model.RidgeCV(ALPHAS, alpha_per_target=True)
+        return lambda X, Y: (peer.fit(X, Y).coef_, peer.intercept_), False
+    if name == "himalaya":
+        from himalaya.ridge import RidgeCV
+
+        peer = RidgeCV(ALPHAS, fit_intercept=True, cv=10, solver_params={"n_targets_batch": 1000, "n_alphas_batch": 5})
+        return lambda X, Y: (peer.fit(X, Y).coef_.T, peer.intercept_), False
+    logistic = linear_model.LogisticRegressionCV(cv=10, scoring="neg_log_loss")
+    peer = linear_model.LassoCV(cv=10) if kind == "lasso" else logistic
+
+    def loop(X, Y):
+        fits = np.array([np.append(peer.fit(X, y).coef_, peer.intercept_) for y in Y.T])
+        return fits[:, :-1], fits[:, -1]
+
+    return loop, True
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def measure(case, name, threads):
+    warnings.simplefilter("ignore")
+    (X, Y, new, fresh), (tool, loops), some = draw(case), tool_named(name, case.kind), sampled(case.problems)
+    held, start = peak_megabytes(), time.perf_counter()
+    with threadpool_limits(threads):
+        coefs, intercepts = (np.asarray(part) for part in tool(X, Y[:, some] if loops else Y))
+    seconds = (time.perf_counter() - start) * (case.problems / SAMPLED if loops else 1)
+    z = new @ coefs.T + intercepts if loops else new @ coefs[some].T + intercepts[some]
+    risk = np.mean(np.logaddexp(0, z) - fresh * z if case.kind == "logistic" else (fresh - z) ** 2)
+    return seconds, peak_megabytes() - held, float(risk)
+
+
+def in_a_process(*job):
+    return json.loads(subprocess.check_output([sys.executable, __file__, "--job", json.dumps(job)]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--times", type=int, default=1, help="multiply the number of problems")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        return print(json.dumps(measure(Case(*options.job[0]), *options.job[1:])))
+    print("| case | problems | tool | seconds | peak MB | fresh risk |\n" + "|---" * 6 + "|")
+    for name, case in CASES.items():
+        if options.words and not any(word in name for word in options.words):
+            continue
+        case = case._replace(problems=case.problems * options.times)
+        for tool in ("alojax", *PEERS[case.kind]):
+            runs = [in_a_process(case, tool, threads) for threads in ([None] if tool == "alojax" else [1, None])]
+            seconds, megabytes, risk = min(runs)
+            label = f"{name}, {case.rows}×{case.columns} | {case.problems}" if tool == "alojax" else " |"
+            print(f"| {label} | {tool} | {seconds:.3g} | {megabytes:.0f} | {risk:.4f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
