@@ -48,7 +48,8 @@ def draw(case, seed=0):
     rng, rows = np.random.default_rng(seed), case.rows + FRESH_ROWS
     X = rng.normal(size=(rows, case.columns)) if case.source is None else real_data.load(case.source, rows)[0]
     coef = rng.normal(size=(X.shape[1], case.problems))
-    coef *= rng.random(coef.shape) < (0.1 if case.kind == "lasso" else 1)
+    if case.kind == "lasso":
+        coef *= rng.random(coef.shape).argsort(axis=0) < len(coef) // 10
     coef *= np.logspace(-0.7, 0.5, case.problems) / np.linalg.norm(coef, axis=0)
 
     def responses(X, coef):

@@ -51,8 +51,8 @@ def many(case, shrink):
     return batch.draw(case._replace(**{name: max(getattr(case, name) // shrink, 20) for name in case._fields[1:4]}))[:2]
 
 
-def logistic_cv():
-    return linear_model.LogisticRegressionCV(cv=10, scoring="neg_log_loss", n_jobs=-1)
+def logistic_cv(**options):
+    return linear_model.LogisticRegressionCV(cv=10, scoring="neg_log_loss", **options)
 
 
 def each(name, problems, peer, step):
@@ -101,10 +101,10 @@ def jobs():
     return [
         each("ridge", 2000, linear_model.RidgeCV(batch.ALPHAS, alpha_per_target=True), 1),
         each("ridge logistic", 1000, logistic_cv(), 100),
-        each("lasso", 1000, linear_model.LassoCV(cv=10, n_jobs=-1), 100),
+        each("lasso", 1000, linear_model.LassoCV(cv=10), 100),
         many_models(),
         tuned("ridge 10000x1000", RIDGE, linear_model.RidgeCV(batch.ALPHAS)),
-        tuned("ridge logistic 5000x500", LOGISTIC, logistic_cv()),
+        tuned("ridge logistic 5000x500", LOGISTIC, logistic_cv(n_jobs=-1)),
         tuned("lasso 800x400", LASSO, linear_model.LassoCV(cv=10, n_jobs=-1)),
         ("`loo`, lasso 800x400", Job(lasso, lambda X, y: aj.loo(LASSO, X, y).value)),
         (

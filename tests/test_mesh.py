@@ -37,6 +37,9 @@ def results(names, mesh):
         "path": lambda: aj.path(lasso(loss=logistic), X, y, strengths=STRENGTHS, **given).risks,
         "tune": lambda: tuned(ridge(loss=logistic)),
         "tune lasso": lambda: tuned(lasso(loss=logistic)),
+        "tune_each": lambda: (
+            aj.tune_each(ridge(loss=logistic), X, np.c_[y, X[:, 4:] + y[:, None] > 1.5], **given).risks
+        ),
     }
     return {name: np.array(calls[name]()).tolist() for name in names}
 
@@ -86,7 +89,7 @@ def test_seven_models_on_three_devices():
 
 @pytest.mark.thorough
 def test_the_batched_strategy_on_three_devices():
-    check("batched", 3, ["grid", "grid of folds", "tune lasso"])
+    check("batched", 3, ["grid", "grid of folds", "tune lasso", "tune_each"])
 
 
 @pytest.mark.thorough

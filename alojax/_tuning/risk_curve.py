@@ -164,7 +164,10 @@ class RiskCurve:
         table[:, 2] = table[:, [0, 2]].min(axis=1)
         self._bar.update(solved.size)
         visited = [
-            (Point(strength, *table[slot].tolist(), partial=partial[slot]), Entry(strength, solved, fits, slot))
+            (
+                Point(strength, *table[slot].tolist())._replace(partial=partial[slot]),
+                Entry(strength, solved, fits, slot),
+            )
             for slot, strength in enumerate(map(float, strengths[: solved.size]))
         ]
         if self._by_estimator is not None:
