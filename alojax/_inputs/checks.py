@@ -6,17 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.core import Tracer
 
-from .._backend.arrays import Array, Index, to_backend
-from .._backend.choice import on_host
+from .._backend.arrays import Array, Index, to_backend, to_numpy
+from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.compilation import compiled
 from .._backend.precision import working_dtype
-from .._data.arrays import as_array, as_matrix, as_rows, as_sparse_matrix, require, to_working_precision
+from .._backend.sharding import is_sharded
+from .._data.arrays import as_array, as_labels, as_matrix, as_rows, as_sparse_matrix, require, to_working_precision
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
+from .._model.links import beside
+from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, as_metric, bound
 from .._model.model import Model, loss_of, parts_of, snapshot_of
+from ..losses import Custom
 from ..penalties import MinL1
 from ..penalties._base import Penalty
 from .prox import check_proxes
@@ -70,23 +74,26 @@ def checked(
     columns, loss = X.shape[1], loss_of(model)
     if columns == 0 and not model.intercept:
         raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
-    y = as_array("y", y, classes=loss.categorical)
+    y = as_labels(y, loss.categorical)
     outputs, several = _outputs_of(model, y)
     if probes and not (on_host() and allows_probes(model, outputs)):
         raise ValueError(
-            "probes needs a smooth loss of one output, with Ridge, Lasso or ElasticNet and no kernel, outside jit, "
-            "vmap and grad and with no mesh. Leave it out."
+            "probes needs a smooth loss of one output that is not Cox and has no shared parameters, with Ridge, Lasso "
+            "or ElasticNet and no kernel, outside jit, vmap and grad and with no mesh. Leave it out."
         )
     require_memory(model, X, outputs, probes)
     data = checked_data(X, y, weights, offset, outputs, several)
     if (metric := as_metric(metric)) is not None:
         metric = checked_metric(bound(metric, loss.link), data.y, outputs)
     loss.require_labels(data.y, f" for the {type(loss).__name__} loss")
-    if outputs is not None and loss.categorical:
-        _require_every_class(data, outputs)
+    if loss.categorical and (outputs or loss.shared_count):
+        _require_every_class(data, outputs or loss.shared_count + 1)
+    if loss.censored:
+        _require_an_event(data)
     for part in () if model.penalty is None else model.penalty.summands:
         part.check_shape(columns, outputs or 1)
     taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
+    _require_every_shared(loss_of(taken), data.y)
     check_proxes(loss_of(taken), taken.penalty, data.y, (columns,) if outputs is None else (columns, outputs))
     if taken.kernel is not None:
         check_kernel(taken.kernel, name_of(model.kernel), data.X)
@@ -175,6 +182,31 @@ def _require_every_class(data: Data, count: int) -> None:
                 f"The loss has {count} classes, but no row of class {np.argmin(present)} has any weight. "
                 "Count only the classes that occur, and number them from 0."
             )
+
+
+def _require_an_event(data: Data) -> None:
+    if is_traced(data) or np.asarray(data.weights) @ np.asarray(data.y)[:, 1]:
+        return
+    raise ValueError(
+        "y has no events among the rows that have weight: every time is censored, so there is nothing to fit. Check "
+        "that its columns are (time, event), with 1 for an event."
+    )
+
+
+def _require_every_shared(loss: Loss, y: Array) -> None:
+    """A start that is too long leaves entries on which the loss does not depend, at the start or beside it."""
+    if not isinstance(loss, Custom) or loss.shared is None or is_transforming() or is_sharded(y):
+        return
+    loss, y = to_numpy((loss, y))
+    with running_on(backend_for(needs_host=True)):
+        z = np.stack([np.zeros(len(y)), loss.location(y)]) + np.cos(np.arange(len(y)))
+        shared = loss.shared_start(y, z, z) + np.array([0, 0.01])[:, None, None]
+        slopes = loss.terms(y, beside(z, shared), 1 + loss.shared_count, curvature=False).g[..., 1:]
+    if len(unused := np.flatnonzero(~slopes.any(axis=(0, 1)))):
+        raise ValueError(
+            f"Custom's start for shared has shape {shared.shape[-1:]}, but the loss does not depend on "
+            f"shared[{unused[0]}]. Give a value only for each parameter that it reads."
+        )
 
 
 def in_domains(model: Model) -> bool:

@@ -69,7 +69,8 @@ def allows_probes(model: Model, outputs: int | None) -> bool:
     """Whether leverages can be randomized, and the fit found by products alone."""
     parts = () if model.penalty is None else model.penalty.summands
     separable = all(isinstance(part, Separable) and part.has_strength for part in parts)
-    return separable and model.kernel is None and outputs is None and not loss_of(model).kinked
+    loss = loss_of(model)
+    return separable and model.kernel is None and outputs is None and not (loss.kinked or loss.couples_rows)
 
 
 def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = False, exact: bool = False) -> None:
@@ -81,6 +82,8 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     if may_probe and (probes or not is_worth_factoring(rows, columns, X.size)):
         factor = max(10 * ALWAYS_FACTORED**2, min(int(_MOST_ASPECT * side), _MOST_FACTORED) ** 2)
         side, per_row, others = 0, 100, 100 * columns + factor * (not probes)
+    if (loss := loss_of(model)).couples_rows:
+        per_row += 6 * (3 + loss.shared_count) ** 2  # each row's curvatures, and what ALO makes of them
     if is_sparse(X):
         others += 8 * X.size
     else:
@@ -99,10 +102,14 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
 def _factored_side(model: Model, rows: int, columns: int, outputs: int | None) -> int:
     loss, parts = loss_of(model), () if model.penalty is None else model.penalty.summands
     separable, kinks = all(isinstance(part, Separable) for part in parts), any(part.kink for part in parts)
+    if not kinks and any(isinstance(part, Separable) and part.by_output for part in parts):
+        return columns * (outputs or 1)
     side = columns
     if model.kernel is not None:
         side = rows
     elif separable and not (kinks and (outputs or loss.kinked)):
+        if loss.couples_rows and parts and all(part.selects for part in parts):
+            columns = min(columns, WORKING_COLUMNS)  # of which only the active ones are factored
         side = min(rows, columns)
     elif all(isinstance(part, Separable) or part.selects for part in parts):
         side = min(columns, WORKING_COLUMNS)

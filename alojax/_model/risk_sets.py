@@ -157,15 +157,16 @@ class RiskSets(Tree):
 def partial_likelihood(y: Array, z: Array, weights: Array, efron: bool) -> tuple[Array, Array]:
     """Each row's share of minus its logarithm, and its slope in the row's ``z``, both per unit of weight.
 
-    A share holds the row's part in the risk sets of others as well as its own event, by adding its martingale residual,
-    whose sum is 0. So the shares scatter as independent terms would, and give a standard error.
+    A share is the row's influence on the whole: its own event, and its part in the risk sets of others, less the mean
+    of those parts. So the shares scatter as independent terms would, and give a standard error.
     """
     sets, known = RiskSets.of(y, efron), xp.isfinite(z)
-    found = sets.hazards(xp.where(known, z, 0), weights * known)
+    found = sets.hazards(xp.where(known, z, 0), weights := weights * known)
     logs = -xp.log(xp.where(found.inverses > 0, found.inverses, 1))
     own = sets.tie_means(logs, found.counted) + (1 - found.counted) * logs - sets.events * found.z
-    slopes = xp.exp(xp.minimum(found.z, _negligible())) * sets.cumulative(found) - sets.events
-    values, slopes = (xp.where(known, sets.unsorted(each), np.nan) for each in (own + slopes, slopes))
+    expected = xp.exp(xp.minimum(found.z, _negligible())) * sets.cumulative(found)
+    shares = own + expected - (weights @ y[:, 1] / weights.sum(axis=-1))[..., None]
+    values, slopes = (xp.where(known, sets.unsorted(each), np.nan) for each in (shares, expected - sets.events))
     return values, slopes
 
 

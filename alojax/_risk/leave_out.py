@@ -11,11 +11,13 @@ from .._backend.arrays import Array, Numeric, largest, put, stop_gradient, xp
 from .._backend.control import if_any
 from .._backend.precision import LOST_DIGITS, eps
 from .._linalg.matrix_free import MatrixFreeFactor, Probes, without_noise
+from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .._solvers.options import allowed_error
 from .._solvers.path_solutions import PathSolutions
 from .._solvers.specialized import Found
 from .blocks import leave_rows_out
+from .coupled import as_coupled_rows
 from .rows import Replicates, Rows
 
 _NEAR_ONE = 0.9
@@ -35,6 +37,8 @@ def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric
 
 def leave_out(local: LocalModel, fraction: Array) -> Rows:
     """Every row's held-out prediction."""
+    if local.problem.coupling is not None:
+        return as_coupled_rows(local, leave_rows_out(block_model(local), fraction), lambda own: fraction * own)
     if local.problem.couples_outputs:
         return leave_rows_out(local, fraction)
     if local.problem.shares_factor:
@@ -76,7 +80,7 @@ def from_specialized(found: Found, fraction: Array) -> Rows | None:
 
 def is_accurate(local: LocalModel, rows: Rows, fraction: Array) -> Array:
     """Whether the held-out predictions from a fast path's factor can stand."""
-    if not local.problem.regular or local.problem.loss.kinked or local.problem.form.stiff:
+    if not local.problem.regular or local.problem.coupling or local.problem.loss.kinked or local.problem.form.stiff:
         return xp.isfinite(rows.predictions).all()
     return local.factor.error < allowed_error(local.factor, fast=True) * xp.min(1 - fraction * rows.leverage)
 

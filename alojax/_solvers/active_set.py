@@ -116,7 +116,7 @@ def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> t
 
     def advance(stage: _Stage) -> _Stage:
         point = point_at(problem, stage.theta)
-        rounding = lengths * slope_rounding(point.z, point.terms.g, point.terms.d)
+        rounding = lengths * slope_rounding(point.z, point.terms.g, problem.diagonals(point.terms.d))
         resolved = by_precision(*_RESOLVED) * greatest(ratio(rounding, factors))
         raised = (stage.number == 0) & (problem.strength > 0) & (problem.strength < resolved)
         own = problem.replace(strength=xp.where(raised, resolved, problem.strength))
@@ -169,7 +169,7 @@ def _solve_from(
             if is_matrix_free(problem, options) and count > _FEW_FOR_SPARSE:
                 return on(index, part.design, _by_products(part.design, d, l2[index]))
             float32 = uses_float32(part, options)
-            return on(index, part.design, _by_gram(part.design, d, l2[index], size, float32))
+            return on(index, part.design, _by_gram(part, d, l2[index], size, float32))
 
         def by_rows(count: int) -> _Move:
             design = problem.design.columns(index := order[:count])
@@ -191,8 +191,8 @@ def _solve_from(
     return end.theta, converged
 
 
-def _by_gram(design: Design, d: Array, l2: Array, size: Array, float32: bool) -> _System:
-    hessian = plus_diagonal((design.in_float32() if float32 else design).gram(d), l2)
+def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) -> _System:
+    hessian = plus_diagonal(problem.gram(problem.design.in_float32() if float32 else problem.design, d), l2)
     scaled, scale = equilibrate(hessian)
     # With this shift, dependent columns give a long step along their null vector, until one leaves.
     shifted = plus_diagonal(scaled, 4 * (float(np.finfo(np.float32).eps) if float32 else eps()) * size)
@@ -210,7 +210,8 @@ def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: A
     free = np.array(problem.form.rest.free, int)
     # (free, active): where each coordinate that may have no ridge is, if it is in play.
     places, columns = 1.0 * (index == free[:, None]), problem.design.columns(free).written_out()
-    diagonal = design.squares(xp.abs(d)) + l2
+    diagonal = design.squares(xp.abs(problem.diagonals(d))) + l2
+    curved = functools.partial(problem.curvature_times, d)
     corner = places @ (l2 + 16 * eps() * diagonal)
 
     def by_rows(member: Array, vector: Array) -> Array:
@@ -218,15 +219,15 @@ def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: A
         explicit = columns * present[:, None]
         matrix = xp.block(
             [
-                [plus_diagonal(d[:, None] * design.row_gram(inverse), 1), -d[:, None] * explicit.T],
+                [plus_diagonal(curved(design.row_gram(inverse)).T, 1), -curved(explicit).T],
                 [explicit, xp.diag(xp.where(corner > 0, corner, 1))],
             ]
         )
-        right = xp.concatenate([d * design.times(inverse * vector), present * (places @ vector)])
-        slopes, free_step = xp.split(solve(matrix, right), [len(d)])
+        right = xp.concatenate([curved(design.times(inverse * vector)), present * (places @ vector)])
+        slopes, free_step = xp.split(solve(matrix, right), [design.rows])
         return inverse * (vector - design.transposed_times(slopes)) + free_step @ places
 
-    return _System(by_rows, lambda vector: design.transposed_times(d * design.times(vector)) + l2 * vector, diagonal)
+    return _System(by_rows, lambda v: design.transposed_times(curved(design.times(v))) + l2 * v, diagonal)
 
 
 def _by_products(design: Design, d: Array, l2: Array) -> _System:

@@ -32,6 +32,7 @@ from .envelope import (
 from .hessian import loss_hessian
 from .options import Options
 from .problem import Problem
+from .profile import has_collapsed, total_curvature
 from .proximal_gradient import accelerate, is_worth_accelerating
 
 _WARM_SMOOTHING, _PATIENCE = 1e-2, 8
@@ -57,6 +58,8 @@ def solve_by_multipliers(
     """The optimum, its multipliers, and whether it converged."""
     multipliers = first_multipliers(problem, theta) if multipliers is None else multipliers
     smoothing = xp.where(cold, 1.0, _WARM_SMOOTHING)
+    first = problem.terms(problem.predict(theta)).d if problem.loss.shared_count else None
+    problem = problem if first is None else problem.near(first)
     if is_worth_accelerating(problem):
         theta, settled = accelerate(problem, theta)
         if options.fast:
@@ -67,10 +70,17 @@ def solve_by_multipliers(
     subgradient = subgradient if subgradient is None else xp.where(cold, 0, subgradient)
     zero, damping, unknown = xp.zeros((), int), xp.where(cold, 1e-4, 1e-8), xp.full((), np.inf)
     start = _State(theta, multipliers.rows, subgradient, smoothing, unknown, zero, damping, zero, xp.array(False))
+
+    def unfinished(state: _State) -> Array:
+        going = ~state.converged & (state.steps < 500 + 4 * problem.coordinates) & (state.damping < 1e12)
+        if first is None:
+            return going
+        return going & ~has_collapsed(
+            state.theta, problem.terms(problem.predict(state.theta)).d, total_curvature(first)
+        )
+
     end = while_loop(
-        lambda state: ~state.converged & (state.steps < 500 + 4 * problem.coordinates) & (state.damping < 1e12),
-        lambda state: _iterate(problem, _following(problem, units, start, state), state),
-        start,
+        unfinished, lambda state: _iterate(problem, _following(problem, units, start, state), state), start
     )
     if multipliers.terms is not None:
         terms = end.subgradient / xp.where(problem.strength > 0, problem.strength, 1)

@@ -25,7 +25,7 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     if is_matrix_free(problem, options):
         return matrix_free_factor(problem, d, options)
     float32 = uses_float32(problem, options)
-    limits = np.finfo(np.float32 if float32 else d.dtype)
+    limits = np.finfo(np.float32 if float32 else theta.dtype)
     by_loss = loss_hessian(problem.replace(design=problem.design.in_float32()) if float32 else problem, d)
     hessian = problem.form.added_to(by_loss, theta, problem.strength)
     root, error, scale = by_cholesky(hessian, float(limits.eps))
@@ -33,7 +33,7 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
     # if its terms underflow.
     def hides_a_column() -> Array:
-        return anywhere((problem.shift(generic(empty)) != 0) & problem.by_row(problem.weights > 0))
+        return anywhere((_seen(problem, generic(empty)) != 0) & problem.by_row(problem.weights > 0))
 
     empty = diagonal_of(hessian) == 0
     sound = ~(if_needed(empty, hides_a_column, lambda: np.False_) | anywhere(scale**-2 < limits.tiny / limits.eps))
@@ -50,13 +50,19 @@ def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> 
     penalty = problem.strength * problem.form.hessian(theta)
     found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, _kind_of_penalty(problem))
     largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)
-    moved = problem.shift(found.probe)
+    moved = _seen(problem, found.probe)
     moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
     flat = total((problem.by_row(problem.weights) * moved**2).ravel()) > eps() * largest
     weights = diagonal_of(penalty) if problem.form.stiff else problem.form.diagonal(theta)
     if problem.form.stiff:
         weights = xp.where(weights * found.scale**2 > 64 * eps(), weights, 0)  # the rest is rounding
     return RootFactor(found.error, ~flat & ~found.negative, least_norm_root(found, weights))
+
+
+def _seen(problem: Problem, direction: Array) -> Array:
+    """The change in the predictions, less any that shared parameters would take up."""
+    shift = problem.shift(direction)
+    return shift if problem.coupling is None else problem.coupling.seen(shift, problem.weights)
 
 
 def _kind_of_penalty(problem: Problem) -> PenaltyKind:
@@ -91,7 +97,7 @@ def loss_hessian(problem: Problem, d: Array) -> Array:
     """(coordinates, coordinates), from the rows' curvatures."""
     design, outputs = problem.design, problem.outputs
     if outputs is None:
-        return design.gram(d)
+        return problem.gram(design, d)
     if not problem.has_blocks:
         return xp.kron(xp.eye(outputs), design.gram(d))
     pairs, places = np.triu_indices(outputs), np.zeros((outputs, outputs), int)
@@ -131,7 +137,7 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
     def of_rows(part: Problem, d: Array) -> Array:
         rotated = part.shift(basis)
         if part.outputs is None:
-            return DenseDesign(rotated).gram(d)
+            return part.gram(DenseDesign(rotated), d)
         if part.loss.shift_invariant:
             rotated -= rotated.mean(axis=-1, keepdims=True)  # or the rounding of d would pass for a curvature
         return xp.tensordot(part.curvature_times(d, rotated), rotated, ((1, 2), (1, 2)))
@@ -142,14 +148,16 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
             problem.replace(design=problem.design.some_rows(xp.minimum(index, rows - 1))), gather(d, index)
         ), None
 
-    rows, width = len(d), max(2 * CHUNK_NUMBERS // max(len(basis) * (problem.outputs or 1), 1), 1)
-    if width >= rows or (problem.outputs is None and not on_host()):  # where the rows may be sharded
+    rows, width = len(problem.y), max(2 * CHUNK_NUMBERS // max(len(basis) * (problem.outputs or 1), 1), 1)
+    if width >= rows or problem.coupling or (problem.outputs is None and not on_host()):  # whose rows may be sharded
         return of_rows(problem, d)
     return accumulate(of_chunk, xp.zeros((len(basis),) * 2), -(-rows // width))[0]
 
 
 def loss_diagonal(problem: Problem, d: Array) -> Array:
-    """The diagonal of `loss_hessian`."""
+    """The diagonal of `loss_hessian`, without any coupling."""
+    if problem.coupling is not None:
+        return problem.design.squares(problem.diagonals(d))
     if not problem.has_blocks:
         return xp.tile(problem.design.squares(d), problem.outputs or 1)
     return problem.design.squares(xp.diagonal(d, axis1=1, axis2=2).T).ravel()

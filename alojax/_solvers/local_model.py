@@ -1,6 +1,7 @@
 """The quadratic model of a problem at its optimum. ALO, its check and the standard error start from this alone."""
 
 from collections.abc import Callable
+from typing import Any
 
 from .._backend.arrays import Array, Index, xp
 from .._backend.choice import on_host
@@ -52,7 +53,7 @@ class LocalModel(Tree):
     factor: Factor
     z: Array
     g: Array
-    d: Array
+    d: Any
     solve: Callable[[Array], Array] = static()
     support: Support | None = None
     restrict: Restrict = static(default=unrestricted)

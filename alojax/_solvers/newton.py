@@ -15,8 +15,9 @@ from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
 from .coupling import Coupled, Curvature, is_settled
 from .problem import Problem, SoftmaxProblem, Weighting
+from .profile import has_collapsed, total_curvature
 
-_ARMIJO, _SHORTEST = 1e-4, 1e-30
+_ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
 
 
 def tolerance() -> float:
@@ -193,12 +194,19 @@ def minimize(
         else:
             point, length, gained = _line_search(problem.near(d), state.point, step)
         raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
+        next_damping = xp.where(step.trouble | ((length < 0.2) & ~near), raised, damping / 5 * ~near)
+        idle = (state.idle + 1) * ~(gained & xp.isfinite(size))
+        if problem.loss.shared_count:
+            # While a shared scale is still shrinking, the profile is concave.
+            shrinking = total_curvature(point.terms.d) > _SHRINKING * total_curvature(d)
+            next_damping = xp.where(shrinking | step.trouble, 1.0, next_damping)
+            idle = xp.where(has_collapsed(point.theta, point.terms.d, first_curvature), stopping.patience, idle)
         return _State(
             point=point,
-            damping=xp.where(step.trouble | ((length < 0.2) & ~near), raised, damping / 5 * ~near),
+            damping=next_damping,
             size=size,
             near=near,
-            idle=(state.idle + 1) * ~(gained & xp.isfinite(size)),
+            idle=idle,
             steps=state.steps + 1,
             converged=step.exact & enough & ((damping == 0) | problem.loss.quadratic),
             memory=step.memory,
@@ -207,6 +215,7 @@ def minimize(
     def unfinished(state: _State) -> Array:
         return ~state.converged & (state.steps < stopping.steps) & (state.idle < stopping.patience)
 
+    first_curvature = total_curvature(start.terms.d).max() if whole.loss.shared_count else xp.zeros(())
     zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
     first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
     end = batched_loop(unfinished, iterate, first, whole.weighting)

@@ -269,6 +269,8 @@ def _test_optimality(
         if not problem.quadratic:
             # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
             status = flag(~converged, Status.NOT_CONVERGED, status)
+    if problem.loss.shared_count:
+        factor = factor.replace(definite=factor.definite & converged)  # or its check would refit in vain
     status = flag(~xp.isfinite(size + total(values)), Status.NOT_FINITE, status)
     ignored = problem.ignored
     if not on_host() and problem.loss.tie_rule is None:

@@ -20,7 +20,9 @@ from .._model.links import Shared, beside
 from .._model.loss import LossTerms
 from .coupling import Blocks, Coupled, Coupling, Sample
 
-_STEPS = 200
+_STEPS, _STEPS_FROM_NEAR = 100, 7
+COLLAPSE = 1e6
+"""The rows' curvatures grow by this factor if a scale shrinks a thousandfold."""
 
 
 class _Parts(NamedTuple):
@@ -87,6 +89,20 @@ class Profile(Coupling):
         return self.replace(start=d.parts.shared.reshape(-1, d.parts.shared.shape[-1])[0])
 
 
+def total_curvature(d: Coupled) -> Array:
+    return xp.abs(d.diagonal).sum(axis=-1)
+
+
+def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:
+    """Whether a shared scale is on its way to 0, by how the `total_curvature` has grown from ``before``.
+
+    With as many coefficients as rows that count, it would reach rounding only after many costly steps.
+    """
+    curvature = total_curvature(d)
+    interpolates = xp.count_nonzero(theta, axis=-1) * xp.vecdot(d.diagonal, d.diagonal) >= curvature**2
+    return curvature > before * xp.where(interpolates, COLLAPSE, eps() ** -1.5)
+
+
 class _SharedBlocks(Blocks):
     """A row's functions are its ``z`` and the shared parameters. Those follow a change of ``z`` by the ``response``."""
 
@@ -150,12 +166,13 @@ def _minimum(sample: Sample, z: Array, near: Array | None) -> tuple[Array, Array
     assert isinstance(link, Shared)
     weights, ignored = (xp.broadcast_to(each, z.shape) for each in (sample.weights, sample.ignored))
     sample, shape = sample._replace(weights=weights, ignored=ignored), (*z.shape[:-1], link.count)
-    if near is not None and (found := _descend(sample, z, xp.broadcast_to(near, shape)))[1].all():
+    if near is not None and (found := _descend(sample, z, xp.broadcast_to(near, shape), _STEPS_FROM_NEAR))[1].all():
         return found
-    return _descend(sample, z, xp.broadcast_to(link.free(sample.loss.shared_start(sample.y, z, weights)), shape))
+    start = link.free(sample.loss.shared_start(sample.y, z, weights))
+    return _descend(sample, z, xp.broadcast_to(start, shape), _STEPS)
 
 
-def _descend(sample: Sample, z: Array, start: Array) -> tuple[Array, Array]:
+def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array, Array]:
     """By Newton's method, with one evaluation per turn of the loop."""
     small = by_precision(1e-12, 1e-6)
 
@@ -164,20 +181,26 @@ def _descend(sample: Sample, z: Array, start: Array) -> tuple[Array, Array]:
         point = last.point + last.length[..., None] * last.direction
         values, g, d = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
         value, size = values.sum(axis=-1), xp.abs(values).sum(axis=-1)
-        direction, decrement, definite = _newton_step(g[..., 1:].sum(axis=-2), d[..., 1:, 1:].sum(axis=-3), size)
+        reach = xp.maximum(size, weights.sum(axis=-1))  # the most that a step may promise
+        direction, decrement, definite = _newton_step(g[..., 1:].sum(axis=-2), d[..., 1:, 1:].sum(axis=-3), reach)
         # On the way to a minimum that is infinitely far, the decrement shrinks only by a factor of e each time.
         settled = definite & (decrement <= small * size) & (decrement <= last.decrement / 4)
-        length = xp.where(decrement > size, size / decrement, 1)
+        # Down an exponential, whole steps are all alike and fall far short. Where the loss is linear, they are vast.
+        alike = xp.vecdot(direction - 0.8 * last.direction, last.direction) > 0
+        length = xp.where(decrement > reach, reach / decrement, 1)
+        length = xp.where(alike & (decrement > size / 100) & (last.steps > 0), 2 * last.length, length)
         point = xp.where(settled[..., None], point + direction, point)
         taken = _Search(point, direction, length, value, decrement, size, settled, last.steps + 1)
         # A steep demand keeps a step from passing the minimum into a region where the loss is level.
-        promised = xp.where(last.steps > 0, last.length * last.decrement / 10 - eps() ** 0.5 * last.size, 0)
+        promised = xp.where(
+            last.steps > 0, xp.minimum(last.length, 1) * last.decrement / 10 - eps() ** 0.5 * last.size, 0
+        )
         lower = xp.isfinite(value + decrement) & (value <= last.value - promised)
         return choose(lower, taken, last._replace(length=last.length / 4 * (last.steps > 0), steps=last.steps + 1))
 
     def unfinished(search: _Search) -> Array:
         promising = (search.length > 0) & (search.length * search.decrement > small / 30 * search.size)
-        return ~search.settled & promising & (search.steps < _STEPS)
+        return ~search.settled & promising & (search.steps < limit)
 
     zero = xp.zeros(z.shape[:-1])
     first = _Search(start, 0 * start, zero + 1, zero + np.inf, zero + np.inf, zero, zero > 0, zero.astype(int))
@@ -185,7 +208,7 @@ def _descend(sample: Sample, z: Array, start: Array) -> tuple[Array, Array]:
     return end.point, end.settled
 
 
-def _newton_step(gradient: Array, hessian: Array, size: Array) -> tuple[Array, Array, Array]:
+def _newton_step(gradient: Array, hessian: Array, reach: Array) -> tuple[Array, Array, Array]:
     """The step, its decrement, and whether the Hessian passes for positive definite. If not, its diagonal is raised."""
     inverse = _inverses(hessian)
     direction, diagonal = -_times(inverse, gradient), xp.diagonal(hessian, axis1=-2, axis2=-1)
@@ -193,7 +216,7 @@ def _newton_step(gradient: Array, hessian: Array, size: Array) -> tuple[Array, A
     definite &= xp.vecdot(gradient, direction) <= 0
 
     def raised() -> Array:
-        own = xp.maximum(xp.abs(diagonal), ratio(gradient**2, size[..., None]))
+        own = xp.maximum(xp.abs(diagonal), ratio(gradient**2, reach[..., None]))
         downhill = -_times(_inverses(dominant(hessian, xp.where(own > 0, own, 1))), gradient)
         return xp.where(definite[..., None], direction, downhill)
 

@@ -230,7 +230,9 @@ class LineSearch:
         return self.points[: index + 1] if index < len(self.points) else []
 
     def _is_unfittable(self, weakest: bool) -> bool:
-        stretch = self._inward(_FAILED_DECADES, weakest)
+        # Once a shared scale has shrunk to 0, it does so under every weaker penalty.
+        collapses = weakest and self._curve.problem.loss.shared_count and self.best.cost < math.inf
+        stretch = self._inward(_FAILED_DECADES / (20 if collapses else 1), weakest)
         return bool(stretch) and all(math.isnan(point.df) for point in stretch)
 
     def _proposal(self, index: int) -> float | None:

@@ -328,7 +328,8 @@ def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeri
 @compiled
 def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
     """The predictions if each step is too long by the square of its row's leverage. A row with none keeps its fit."""
-    shares = problem.by_row(1 - leaving_leverage(problem, rows.leverage, fraction) ** 2)
+    shares = 1 - leaving_leverage(problem, rows.leverage, fraction) ** 2
+    shares = shares if shares.ndim == rows.fitted.ndim else shares[..., None]
     return xp.where(xp.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
 
 

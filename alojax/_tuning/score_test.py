@@ -27,6 +27,7 @@ _MOST_COLUMNS = 4000
 
 def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
     """Whether they explain the rows' slopes beyond chance, given the active columns: one, or all of them together."""
+    z = problem.linear(z)
     if isinstance(problem.form, Diagonal):
         return _shrunk_away(problem, z)
     if not isinstance(problem.form, Sparse):

@@ -3,14 +3,16 @@
 Any JAX function ``(y, z)`` that returns a scalar is a loss too. If ``y`` has several columns, it gets a row of them.
 """
 
-from ._classes import Binomial, Hinge, Logistic, Multinomial, SquaredHinge
+from ._classes import Binomial, Hinge, Logistic, Multinomial, Ordinal, SquaredHinge
 from ._custom import Custom
 from ._log_linear import Gamma, NegativeBinomial, Poisson, Tweedie
 from ._regression import Absolute, EpsilonInsensitive, Huber, Pinball, Squared
+from ._survival import Cox, Weibull
 
 __all__ = [
     "Absolute",
     "Binomial",
+    "Cox",
     "Custom",
     "EpsilonInsensitive",
     "Gamma",
@@ -19,9 +21,11 @@ __all__ = [
     "Logistic",
     "Multinomial",
     "NegativeBinomial",
+    "Ordinal",
     "Pinball",
     "Poisson",
     "Squared",
     "SquaredHinge",
     "Tweedie",
+    "Weibull",
 ]

@@ -5,10 +5,11 @@ import numpy as np
 from ..._backend.arrays import Array
 from ..._model.links import split
 from ..newton import cold_start
+from ..profile import COLLAPSE, total_curvature
 from .case import Evidence, leading
 
-_COLLAPSE, _FAR = 1e5, 12.0
-"""The rows' curvatures have grown by the first factor, or their predictions have spread over the second range."""
+_FAR = 12.0
+"""Predictions that spread over this range are taken to be running off."""
 
 
 def without_minimum(evidence: Evidence) -> str | None:
@@ -19,8 +20,11 @@ def without_minimum(evidence: Evidence) -> str | None:
     if problem.loss.censored and not problem.y[:, 1].any():
         return "Its rows have no events. Spread the events over several folds, or collect more of them."
     z, start = problem.predict(theta), problem.terms(problem.predict(cold_start(problem))).d
+    ones = np.ones(len(z))
+    if problem.intercept and abs(ones @ problem.curvature_times(start, ones)) < 1e-8 * total_curvature(start):
+        return "The shared parameters can take the place of the intercept, as thresholds do. Set intercept=False."
     d, count = problem.terms(z).d, problem.design.size - problem.intercept
-    if problem.loss.shared_count and np.abs(d.diagonal).sum() > _COLLAPSE * np.abs(start.diagonal).sum():
+    if problem.loss.shared_count and total_curvature(d) > COLLAPSE / 10 * total_curvature(start):
         return (
             f"The coefficients can match the labels so closely that the shared parameters, now {_shared(evidence, z)}, "
             "run off and the loss falls without bound, as when a scale shrinks to 0. Strengthen the penalty."
@@ -36,9 +40,6 @@ def without_minimum(evidence: Evidence) -> str | None:
             f"The loss has no single minimum in the shared parameters, which stopped at {_shared(evidence, z)}. One "
             "may be infinite for these rows, or two may be redundant. Otherwise, start them nearer."
         )
-    ones = np.ones(len(z))
-    if problem.intercept and abs(ones @ problem.curvature_times(d, ones)) < 1e-8 * np.abs(d.diagonal).sum():
-        return "The shared parameters can take the place of the intercept, as thresholds do. Set intercept=False."
     return None
 
 
