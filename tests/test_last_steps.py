@@ -1,6 +1,7 @@
 """What follows a search: predictions, tables, the one-standard-error rule, and the models of nested folds."""
 
 import pickle
+from functools import partial
 
 import equinox as eqx
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 
 import alojax as aj
 from alojax import losses, metrics, penalties, plot
-from alojax.sklearn import ALOClassifier, ALORegressor, LassoALO
+from alojax.sklearn import ALOClassifier, ALORegressor, LassoALO, LogisticRegressionALO
 
 rng = np.random.default_rng(0)
 X = rng.standard_t(5, size=(120, 20))
@@ -71,6 +72,26 @@ def test_one_se_is_the_strongest_penalty_that_refits_put_within_the_bound(model,
     exact = [float(aj.loo(at(model, strength * factor), X, labels, **options).value) for factor in (1, 1.25, 2, 10)]
     assert simple.risk.value <= bound and simple.risk.value == approx(exact[0], rel=0.01)
     assert min(exact[1:]) > bound and "one standard error" in repr(simple)
+
+
+def test_one_se_of_an_auc_goes_by_its_own_error():
+    model, alphas = aj.Model(losses.Logistic(), penalties.Lasso()), np.geomspace(30, 1, 12)
+    least, simple = (aj.tune(model, X, y > 0, metric=metrics.auc, rule=rule) for rule in ("min", "1se"))
+    se = float(least.risk.rescore(metrics.auc).se)
+    assert 0 < least.risk.value - simple.risk.value <= se
+    with pytest.warns(aj.ReliabilityWarning, match="pooled AUC"):
+        stronger = aj.loo(at(model, 1.25 * simple.model.penalty.strength), X, y > 0, metric=metrics.auc)
+    assert least.risk.value - stronger.value > se
+    best, listed = (
+        LogisticRegressionALO(alphas=alphas, l1_ratios=1, scoring="roc_auc", rule=rule).fit(X, y > 0)
+        for rule in ("min", "1se")
+    )
+    assert listed.alpha_ == approx(alphas[best.risks_ >= best.risk_ - se].max()) and listed.alpha_ > best.alpha_
+
+
+def test_one_se_needs_a_standard_error():
+    with pytest.raises(ValueError, match="this risk has none"):
+        aj.tune(LASSO, X, y, rule="1se", estimator=partial(aj.holdout, test=np.arange(120) == 7))
 
 
 def test_one_se_may_leave_every_column_out():

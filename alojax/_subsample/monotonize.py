@@ -192,8 +192,8 @@ def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Nu
     applies = isinstance(base, ModelBase) and base.has_exact_loo and not steps and test is None and base.groups is None
     if select == "loo" and not applies:
         raise ValueError(
-            "select='loo' needs a Model with the squared loss and a quadratic penalty or none, steps=0, and no test "
-            "or groups. Use select='holdout'."
+            "select='loo' needs a Model with the squared loss and a quadratic penalty or none, steps=0, and no test, "
+            "groups or standardize. Use select='holdout'."
         )
     return select or ("loo" if applies and blocks == 1 else "holdout")
 

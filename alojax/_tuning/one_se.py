@@ -3,9 +3,11 @@
 import math
 from typing import Literal, TypeAlias
 
-from .._risk.covariance import detail_of
+from .._data.status import quiet
+from .._model.metric import HeldMetric, unbound
+from .._risk.covariance import Detail
+from .._risk.result import Risk
 from .line_search import LineSearch, amend
-from .path_risks import standard_error_of
 from .review import Review
 from .risk_curve import Point, RiskCurve
 
@@ -23,19 +25,20 @@ def require_rule(rule: object) -> None:
         )
 
 
-def required_error(se: float | None) -> float:
-    """The standard error of the least risk, which the rule cannot do without."""
+def required_error(risk: Risk, metric: HeldMetric) -> float:
+    """The standard error of the least risk, also if its metric is pooled."""
+    with quiet():
+        se = (risk if metric is None or risk.se is not None else risk.rescore(unbound(metric))).se
     if se is None or math.isnan(se):
-        raise ValueError(
-            "rule='1se' needs a standard error, and this risk has none. Use a metric that is a mean over rows, such as "
-            "log_loss, and test on more than one row or group."
-        )
-    return se
+        raise ValueError("rule='1se' needs a standard error, and this risk has none. Test on more rows or groups.")
+    return float(se)
 
 
-def within_one_se(curve: RiskCurve, search: LineSearch, best: Point, review: Review) -> tuple[Point, Review]:
+def within_one_se(
+    curve: RiskCurve, search: LineSearch, best: Point, review: Review, metric: HeldMetric
+) -> tuple[Point, Review]:
     """The greatest strength whose checked risk is within the best one's standard error of it, and its review."""
-    bound = best.cost + required_error(standard_error_of(review.risk(detail_of(True))))
+    bound = best.cost + required_error(review.risk(Detail.TOTALS), metric)
     inside, checked = (best, review), set[float]()
 
     def is_inside(strength: float) -> bool:

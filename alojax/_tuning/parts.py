@@ -36,7 +36,7 @@ def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) 
         return tuned
     columns = len(tuned.fit.coef)
     with running_on(backend_for(needs_host=True)):
-        df = np.full(columns, np.nan)
+        df: Array = np.full(columns, np.nan)
         if columns <= ALWAYS_FACTORED and not is_sharded(X):
             model, data, _ = in_float64(estimator.checked(tuned.model, X, y))
             df = _by_column(pose(model, data)[0])[:columns]

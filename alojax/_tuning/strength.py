@@ -38,7 +38,7 @@ def tune_strength(
         else:
             best, review = confirm(curve, search, curve.tolerance)
         if rule == "1se" and best.cost < np.inf:
-            best, review = within_one_se(curve, search, best, review)
+            best, review = within_one_se(curve, search, best, review, estimator.metric)
         risk = at_own_scales(review.risk(detail), estimator, (with_strength(model, best.strength), X, y), detail)
 
     limit = search.limit(best)

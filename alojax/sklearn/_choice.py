@@ -11,7 +11,7 @@ from .._backend.arrays import to_numpy
 from .._data.status import quiet
 from .._data.types import Numbers
 from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
-from .._model.model import Over, loss_of
+from .._model.model import Over, loss_of, with_strength
 from .._tuning.one_se import required_error
 from .._tuning.space import as_picker
 from ..penalties._base import Penalty
@@ -144,11 +144,12 @@ def _search(
         choice = _best_of(curve)
         if sample.rule == "min" or np.isnan(choice.risk):
             return choice
-        required_error(choice.se)
-        assert curve.one_se is not None
-        simpler = _search(curve.one_se, sample, metric, None, False)
-        df = np.asarray(curve.df)[_place_of(curve.one_se, curve)]
-        return simpler._replace(df=float(df), strengths=choice.strengths, risks=choice.risks)
+        with quiet():
+            se = required_error(estimator(curve.best, X, y, **given), metric) if np.isnan(choice.se) else choice.se
+        table = curve.table()
+        place = np.argmax(orientation(metric) * (table["risk"] - choice.risk) <= se)  # the strongest comes first
+        simpler = _search(with_strength(model, table["strength"][place]), sample, metric, None, False)
+        return simpler._replace(df=float(table["df"][place]), strengths=choice.strengths, risks=choice.risks)
     if over is False and sample.splits is not None:
         return _as_choice(model, estimator(model, X, y, **given))
     if over is False:
@@ -167,14 +168,10 @@ def _as_choice(model: Model, risk: Risk) -> Choice:
     return Choice(model, risk.fit, value, se, df, bool(risk.reliable))
 
 
-def _place_of(model: Model, curve: Path) -> int:
-    assert model.penalty is not None
-    return int(np.argmax(np.asarray(curve.strengths) == np.asarray(model.penalty.strength)))
-
-
 def _best_of(curve: Path) -> Choice:
     strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), to_numpy(curve)
-    best = _place_of(curve.best, curve)
+    assert curve.best.penalty is not None
+    best = np.argmax(strengths == curve.best.penalty.strength)
     fit = Fit(curve.coefs[best], curve.intercepts[best, ...], curve.status[best, ...])
     value, se, df = (np.nan if each is None else float(each[best]) for each in (risks, curve.se, curve.df))
     return Choice(curve.best, fit, value, se, df, bool(curve.reliable[best]), strengths, risks)
