@@ -71,7 +71,8 @@ class VarianceComponents(Stored):
         else:
             remark = " (se without the pair term, which needs one fixed Model)" * (self.pair is None)
         with running_on(backend_for(needs_host=True)):
-            return f" ± {float(standard_error(to_numpy(self), np.asarray(value), False)):.2g}{remark}"
+            digits = f"{float(standard_error(to_numpy(self), np.asarray(value), False)):.2g}"
+        return f" ± {float(digits):g}{remark}"  # 200, and not 2e+02
 
 
 @compiled
