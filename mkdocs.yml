@@ -37,19 +37,22 @@ plugins:
 
 nav:
   - index.md
-  - Using it:
-      - guide.md
-      - choosing.md
+  - Writing a model:
       - models.md
-      - metrics.md
+      - additive.md
       - extending.md
       - data.md
-      - sklearn.md
-      - plots.md
+  - Scoring and tuning:
       - validation.md
+      - metrics.md
       - search.md
+      - batch.md
+      - gradients.md
       - subsets.md
       - reliability.md
+  - Using the result:
+      - plots.md
+      - sklearn.md
   - Running it:
       - precision.md
       - accelerators.md

@@ -1,4 +1,4 @@
-"""Print docs/choosing.md's tables: ALO beside exact leave-one-out, GCV and the jackknife."""
+"""ALO beside exact leave-one-out under structured penalties and kinked losses, and beside GCV and the jackknife."""
 
 import warnings
 

@@ -117,6 +117,7 @@ def test_rows_that_set_a_scale_are_flagged_by_alo_and_refitted_by_a_search():
     exact = np.mean((by_pipeline(alpha, COUNTS, TOPIC, model_selection.LeaveOneOut()) - TOPIC) ** 2)
     assert tuned.risk.reliable and tuned.risk.value == approx(exact, rel=0.02)
     assert aj.loo(tuned.model, COUNTS, TOPIC).value == approx(exact)
+    assert aj.grid(aj.product(tuned.model, strength=[1e3, alpha]), COUNTS, TOPIC).risks[1] == approx(exact, rel=0.02)
     with pytest.warns(aj.ReliabilityWarning, match="Call loo"):
         assert aj.alo(tuned.model, COUNTS, TOPIC).value < 0.9 * exact
     with pytest.warns(aj.ReliabilityWarning, match="Call loo"):

@@ -148,8 +148,10 @@ def grid(
     costs = np.where(np.isnan(found[:, 0]), np.inf, sign * found[:, 0])
     index = int(np.argmin(costs))
     if bound.tolerance is not None:
+        # ALO keeps the scales of a standardized model's columns, so such a model cannot win unchecked.
+        unsettled = np.nextafter(bound.tolerance, 1) * np.array([model.standardize for model in listed])
         with blas_for(X):
-            index = check_contenders(costs, found[:, 4], sign, bound.tolerance, check)
+            index = check_contenders(costs, np.maximum(found[:, 4], unsettled), sign, bound.tolerance, check)
 
     risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
     best = listed[index]
