@@ -63,7 +63,7 @@ def coverage(correlations, neighbors, columns, binary, replicates):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=400)
+    parser.add_argument("--replicates", type=int, default=300)
     replicates = parser.parse_args().replicates
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
