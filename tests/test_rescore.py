@@ -90,6 +90,13 @@ def test_finished_risks_compare_as_their_models_do(name):
     assert aj.compare(a, a).se == 0
 
 
+def test_columns_that_change_next_to_nothing_keep_their_pair_term():
+    centred = X - X.mean(axis=0)
+    unrelated = y - centred @ np.linalg.lstsq(centred, y)[0] + X[:, 0]
+    ours = aj.compare(aj.alo(RIDGE, X, unrelated), aj.alo(RIDGE, X[:, :1], unrelated))
+    assert ours.se == approx(float(aj.compare(RIDGE, RIDGE, X, unrelated, X[:, :1]).se), rel=0.3)
+
+
 def test_risks_of_any_origin_compare():
     box = aj.loo(linear_model.Ridge(20.0), X, y, metric=metrics.squared_error, groups=GROUPS, uncertainty=False)
     tuned = aj.tune(RIDGE, X, y, groups=GROUPS).risk

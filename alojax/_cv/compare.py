@@ -5,7 +5,7 @@ from collections.abc import Callable
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, to_backend, to_numpy, xp
+from .._backend.arrays import Array, ratio, to_backend, to_numpy, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._data.status import quiet
@@ -75,8 +75,8 @@ def compare(
     """The risk of ``model_a`` minus that of ``model_b``, paired row by row, which makes its error far smaller.
 
     It also takes two finished `Risk`s of the same rows, and then no other argument but a ``metric`` to `Risk.rescore`
-    both by. That gives error bars for a pooled metric too. Their pair term can only be bounded, so ``se`` may be up to
-    √2 times that from the models. Other arguments are those of `alo`.
+    both by. That gives error bars for a pooled metric too. Their pair term needs X, and is estimated without it, so
+    ``se`` is only near that from the models. Other arguments are those of `alo`.
 
     Parameters
     ----------
@@ -145,8 +145,11 @@ def _with_variance(risk: Risk) -> Risk:
 
 
 def _difference(a: Risk, b: Risk) -> Difference:
+    share = _unshared(a.leverage, b.leverage, a._tested)
     variance = (
-        None if a._variance is None or b._variance is None else _of_difference(a._variance, b._variance, _bias(a, b))
+        None
+        if a._variance is None or b._variance is None
+        else _of_difference(a._variance, b._variance, _bias(a, b), share)
     )
     return Difference(a.value - b.value, a.reliable & b.reliable, variance)
 
@@ -158,9 +161,25 @@ def _bias(a: Risk, b: Risk) -> Array:
 
 
 @compiled
-def _of_difference(a: VarianceComponents, b: VarianceComponents, bias: Array) -> VarianceComponents:
+def _unshared(a: Array | None, b: Array | None, tested: Array) -> Array:
+    """From two fits' leverages, the share of their pair terms that does not cancel in a difference.
+
+    A pair term goes with the squared norm of the hat matrix, and for Gaussian rows so does its diagonal's variance.
+    """
+    if a is None or b is None:
+        return xp.zeros(())
+    leverages, counted = xp.where(tested > 0, xp.stack([a, b, a - b]), 0), 1.0 * (tested > 0)
+    first, second, difference = (leverages - (leverages @ counted / counted.sum())[:, None]) ** 2 @ counted
+    return xp.minimum(ratio(difference, first + second), 1)
+
+
+@compiled
+def _of_difference(a: VarianceComponents, b: VarianceComponents, bias: Array, unshared: Array) -> VarianceComponents:
     variance = a.minus(b)
-    if variance.pair is None:
+    if variance.pair is None or a.pair is None or b.pair is None:
         return variance
+    if a.pairs is None or b.pairs is None:
+        # Between nested models the rows' own terms can all be small by chance, which the leverages cannot.
+        variance = replaced(variance, pair=xp.maximum(variance.pair, unshared * (a.pair + b.pair)))
     excess = material_part(bias, standard_error(variance, bias, False))
     return replaced(variance, pair=xp.maximum(variance.pair, 0) + excess**2)
