@@ -11,7 +11,7 @@ from sklearn.preprocessing import SplineTransformer
 
 import alojax as aj
 from alojax import losses
-from alojax.penalties import Lasso, Quadratic
+from alojax.penalties import Lasso, Quadratic, Ridge
 
 rng = np.random.default_rng(0)
 RAW = pd.DataFrame(rng.uniform(-1, 1, (300, 2)), columns=["wavy", "straight"])
@@ -73,6 +73,15 @@ def test_a_lasso_beside_a_smooth_counts_its_active_columns():
     tuned = aj.tune(aj.Model(losses.Squared(), penalty), both, y)
     assert tuned.parts["df"][1] == approx(np.count_nonzero(tuned.fit.coef[10:]), abs=1e-3)
     assert tuned.parts["strength"] == approx(float(tuned.model.penalty.strength) * np.array([0.1, 10]))
+
+
+def test_the_parts_of_a_wide_ridge_for_two_targets():
+    wide, first = np.random.default_rng(1).normal(size=(30, 40)), np.arange(40) < 10
+    targets = np.c_[wide[:, :10].sum(axis=1), wide[:, 0]] + y[:30, None]
+    tuned = aj.tune(aj.Model(losses.Squared(), Ridge(1.0, first) + Ridge(9.0, ~first)), wide, targets)
+    gram = 30 * np.cov(wide.T, ddof=0)
+    df = np.diag(np.linalg.solve(gram + np.diag(np.repeat(tuned.parts["strength"], [10, 30])), gram))
+    assert tuned.parts["df"] == approx([df[first].sum(), df[~first].sum()])
 
 
 @pytest.mark.thorough

@@ -22,11 +22,13 @@ from .._inputs.sizes import ALWAYS_FACTORED
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import Options
-from .._solvers.problem import Problem, pose
+from .._solvers.prepared import Prepared, prepare
 from ..penalties._base import Penalty
 from ..penalties._forms import Dense, Diagonal, Sparse, Structured
 from ..penalties._separable import Separable
 from .tuned import Tuned
+
+_EXACT = Options(exact=True)
 
 
 def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) -> Tuned:
@@ -39,7 +41,7 @@ def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) 
         df: Array = np.full(columns, np.nan)
         if columns <= ALWAYS_FACTORED and not is_sharded(X):
             model, data, _ = in_float64(estimator.checked(tuned.model, X, y))
-            df = _by_column(pose(model, data)[0])[:columns]
+            df = _by_column(prepare(model, data, _EXACT))[:columns]
         penalty = in_float64(penalty)
         parts = [(part, _penalized_by(part, columns)) for part in penalty.summands if part.has_strength]
     table = {
@@ -50,20 +52,21 @@ def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) 
     return replaced(tuned, parts=table)
 
 
-def _by_column(problem: Problem) -> Array:
-    design = problem.design
+def _by_column(prepared: Prepared) -> Array:
+    problem, design, space = prepared.problem, prepared.given.design, prepared.space
     if problem.couples_outputs:
         return np.full(design.size, np.nan)
 
     def read(local: LocalModel) -> Array:
         def of_chunk(chunk: Index) -> Array:
             units = np.eye(design.size)[chunk]
-            moves = local.move(local.solve(local.factor.whiten(local.restrict(units))))
+            restricted = local.restrict(units if space is None else space.restrict(units))
+            moves = local.move(local.solve(local.factor.whiten(restricted)))
             return np.vecdot(local.problem.curvature_times(local.d, moves), design.times(units))
 
         return in_chunks(of_chunk, design.size, max(CHUNK_NUMBERS // design.rows, 1))
 
-    found = solve(problem.first_output() if problem.shares_factor else problem, read, options=Options(exact=True))
+    found = solve(problem.first_output() if problem.shares_factor else problem, read, options=_EXACT)
     return np.where(found.status == Status.OK, found.reading, np.nan)
 
 
