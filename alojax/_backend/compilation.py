@@ -18,7 +18,7 @@ from .sharding import readable
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PROGRAMS = 40
+_PROGRAMS, _TRACES = 40, 8
 _TRACING = contextvars.ContextVar("tracing", default=False)
 
 
@@ -78,3 +78,18 @@ def _program(
 
     run.__name__ = fn.__name__
     return jax.jit(run)
+
+
+def traced_once(fn: Callable[P, R]) -> Callable[P, R]:
+    """For a costly function that compiled code calls in many places: each call with like shapes reuses one trace."""
+    traces = functools.lru_cache(maxsize=_TRACES)(_program.__wrapped__)
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if on_host():
+            return fn(*args, **kwargs)
+        arrays, layout = split_arrays((args, kwargs))
+        found = traces(fn, layout, None, batches_problems())(arrays)
+        return found.layout.filled(found.arrays)
+
+    return call

@@ -257,6 +257,7 @@ def _test_optimality(
         factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
     else:
         step = factor.solve(gradient := gradient_at(problem, theta, g))
+        step = xp.where(converged, step, 0) if problem.loss.shared_count else step  # which a diagnosis could not read
         theta, size = theta - step, relative_size(problem, z, g, d, problem.shift(step))
         inaccurate = factor.error > allowed_error(factor, fast=False)
         status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)

@@ -8,6 +8,7 @@ added, which the intercept brings to 0. Every fit and refit is thus centred on i
 from typing import ClassVar, NamedTuple
 
 from .._backend.arrays import Array, ratio, xp
+from .._backend.compilation import traced_once
 from .._backend.precision import by_precision
 from .._model.loss import LossTerms
 from .._model.risk_sets import Hazards, RiskSets
@@ -26,6 +27,7 @@ class PartialLikelihood(Coupling):
     convex: ClassVar[bool] = True
     centres: ClassVar[bool] = True
 
+    @traced_once
     def terms(self, sample: Sample, z: Array) -> LossTerms:
         sets, weights = self.sets, sample.weights
         found, events = sets.hazards(z, weights), weights * sample.y[:, 1]

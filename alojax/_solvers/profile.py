@@ -10,6 +10,7 @@ import numpy as np
 
 from .._backend.arrays import Array, ratio, stop_gradient, xp
 from .._backend.choice import on_host
+from .._backend.compilation import traced_once
 from .._backend.control import batched_loop, choose, if_needed, opaque
 from .._backend.derivatives import implicit
 from .._backend.lapack import dominant, inverses
@@ -46,6 +47,7 @@ class Profile(Coupling):
     start: Array | None = None
     convex: ClassVar[bool] = False
 
+    @traced_once
     def terms(self, sample: Sample, z: Array) -> LossTerms:
         z = xp.where(sample.ignored, 0, z)
         shared, settled = opaque(_minimum, sample, z, self.start)
