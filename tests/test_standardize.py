@@ -124,6 +124,12 @@ def test_rows_that_set_a_scale_are_flagged_by_alo_and_refitted_by_a_search():
         aj.path(tuned.model, COUNTS, TOPIC, strengths=[alpha])
 
 
+def test_a_search_corrects_for_the_scales_under_a_softmax():
+    classes = np.digitize(TOPIC, [1, 3])
+    tuned = aj.tune(standard(penalties.Ridge(), losses.Multinomial(3)), COUNTS, classes)
+    assert tuned.risk.value == approx(float(aj.loo(tuned.model, COUNTS, classes).value), rel=0.02)
+
+
 def test_neighbors_leave_the_scales_too():
     near = abs(np.arange(90) - np.arange(90)[:, None]) <= 2
     expected = by_pipeline(20.0, COUNTS, TOPIC, [(np.flatnonzero(~row), [at]) for at, row in enumerate(near)])

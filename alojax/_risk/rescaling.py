@@ -83,7 +83,7 @@ class Rescaling:
             self._scale = float(error_scale(problem, scorer, self._before))
             gradient = problem.transposed_times(problem.slopes(problem.linear(np.nan_to_num(predictions))))
             shifts = _shifts(gains, (coef.T * scale).T, gradient.reshape(-1, problem.design.size)[:, : len(scale)].T)
-            ends = predictions + np.multiply.outer([1, -1], problem.padded(problem.by_row(shifts)))
+            ends = predictions + np.multiply.outer([1, -1], problem.padded(shifts))
             changes = np.abs(scorer.terms(ends, slopes=False, stacked=True)[0] - self._before).max(axis=0)
             self._exposures = sets.sum(np.minimum(np.nan_to_num(changes, nan=np.inf), self._scale))
             self._order = np.argsort(-self._exposures, kind="stable")[: np.count_nonzero(self._exposures)]
@@ -163,7 +163,8 @@ def _membership(sets: Sets) -> Any:
 
 def _shifts(gains: Any, coef: Array, gradient: Array) -> np.ndarray:
     """How far each row may be thrown. A column that is inactive, but not far from entering, counts as a typical one."""
-    sizes, gradient = (np.abs(each).reshape(len(coef), -1).max(axis=1) for each in (coef, gradient))
-    if sizes.any():
-        sizes = np.where(sizes > 0, sizes, np.median(sizes[sizes > 0]) * (gradient / (gradient.max() or 1)) ** 2)
-    return abs(gains) @ sizes
+    each, active = coef.reshape(len(coef), -1), coef[coef != 0]
+    nearness = gradient / (np.abs(gradient).max() or 1)
+    each = np.where(each != 0, each, -np.median(np.abs(active) if active.size else 0) * nearness * np.abs(nearness))
+    # Columns are not let to cancel, but outputs keep their signs: a softmax ignores what is common to all.
+    return np.copysign(abs(gains) @ np.abs(each), gains @ each).reshape(-1, *coef.shape[1:])
