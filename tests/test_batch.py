@@ -164,6 +164,21 @@ def test_a_target_without_signal_is_at_the_strongest_limit():
     assert [each.limit for each in found] == found.table()["limit"].tolist() == ["strongest", None, None]
 
 
+def test_constant_and_noise_free_targets_are_at_the_limits():
+    X, _ = draw()
+    Y = np.c_[np.full(120, 3.3), np.full(120, -1e9 / 7), X @ np.arange(6)]
+    found = aj.tune_each(ridge(), X, Y)
+    assert found.table()["limit"].tolist() == ["strongest", "strongest", "weakest"]
+    assert_allclose(found.predict(X), Y, rtol=1e-9)
+
+
+@pytest.mark.parametrize("model", [ridge(loss=LOGISTIC), lasso(loss=losses.Poisson())])
+def test_a_problem_with_one_outcome_is_given_up_at_its_first_fit(model):
+    X, Y = draw(kind="binary", count=1)
+    with pytest.warns(aj.ConvergenceWarning, match="1 of 1 failed"):
+        assert len(aj.tune_each(model, X, Y, weights=1 - Y)[0].history["strength"]) == 1
+
+
 def test_chunks_change_nothing(monkeypatch):
     X, Y = draw(kind="binary", count=5)
     whole = aj.tune_each(ridge(loss=LOGISTIC), X, Y)
@@ -182,6 +197,25 @@ def test_predictions_take_frames_stacks_and_offsets():
     assert found[2].fit.columns == tuple(frame.columns)
     with pytest.raises(ValueError, match="fitted with an offset"):
         found.predict(X)
+
+
+def test_data_frames_are_read_by_their_names():
+    X, Y = draw(stack=True)
+    frames, factors = [pd.DataFrame(each, columns=list("uvwxyz")) for each in X], np.arange(6.0)
+    targets, weights = (pd.DataFrame(each, columns=list("abcd")) for each in (Y, WEIGHTS))
+    by_name = aj.Model(losses.Squared(), penalties.Ridge(factors=dict(zip("zyxwvu", factors[::-1], strict=True))))
+    found = aj.tune_each(by_name, frames, targets, weights=weights.iloc[:, ::-1])
+    expected = aj.tune_each(aj.Model(losses.Squared(), penalties.Ridge(factors=factors)), X, Y, weights=WEIGHTS)
+    assert_allclose(found.coefs, expected.coefs)
+    assert found["c"].risk.value == found.risks[2]
+    backwards, offset = [frame.iloc[:, ::-1] for frame in frames], weights.iloc[:, ::-1]
+    assert_allclose(found.predict(backwards, offset), expected.predict(X, WEIGHTS))
+    assert_allclose(found.predict(backwards[0], offset), expected.predict(X[0], WEIGHTS))
+
+
+def test_labels_of_one_column_on_a_third_axis():
+    X, Y = draw()
+    assert_array_equal(aj.tune_each(ridge(), X, Y[..., None]).coefs, aj.tune_each(ridge(), X, Y).coefs)
 
 
 def test_a_stack_under_a_kernel_predicts_from_each_problems_rows():
@@ -221,6 +255,10 @@ def with_entry(array, index, value):
     [
         (lambda X, Y: aj.tune_each(ridge(), X, Y[:, 0]), "For one problem, call tune"),
         (lambda X, Y: aj.tune_each(ridge(), X, Y.T), r"Pass y\.T"),
+        (lambda X, Y: aj.tune_each(ridge(), [X] * 4, list(Y.T)), "column_stack"),
+        (lambda X, Y: aj.tune_each(ridge(), [X, X, X[:50], X], Y), "different shapes.*Pad"),
+        (lambda X, Y: aj.tune_each(ridge(), [sparse.csr_array(X)] * 4, Y), "lists sparse matrices"),
+        (lambda X, Y: aj.tune_each(ridge(), [pd.DataFrame(X)[::-1]] * 4, pd.DataFrame(Y)), "in another order"),
         (lambda X, Y: aj.tune_each(ridge(), np.array([X] * 3), Y), "there are 4 problems"),
         (lambda X, Y: aj.tune_each(ridge(), with_entry([X] * 4, (2, 5, 1), np.nan), Y), r"X\[2\].*row 5, column 1"),
         (lambda X, Y: aj.tune_each(ridge(), X, with_entry(Y, (5, 3), np.nan)), "row 5, column 3"),

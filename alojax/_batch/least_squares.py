@@ -8,6 +8,7 @@ import numpy as np
 from .. import metrics
 from .._backend.arrays import Index
 from .._backend.control import in_chunks
+from .._backend.precision import eps
 from .._data.domain import BINARY
 from .._data.stored import replaced
 from .._model.metric import unbound
@@ -25,6 +26,8 @@ _CACHED_NUMBERS, _FEWEST = 2**19, 64
 """Residuals are formed for so many numbers at a time, which stay in the cache, but for at least so many problems."""
 _FLOAT32_LOSS = 1e4
 """A search forms them in float32, unless that magnifies the variance of its rounding by more than this."""
+_ROUNDINGS = 8
+"""A mean is off by at most about so many units of rounding."""
 
 
 class _Regressions(NamedTuple):
@@ -67,10 +70,12 @@ class LeastSquares(HostChunk):
         labels = np.subtract(own.y, problem.offset if own.offset is None else own.offset)
         self._means = labels @ self._shares * problem.intercept
         labels -= self._means[:, None]
+        self._variances = np.einsum("ki,ki,i->k", labels, labels, self._shares)
+        # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
+        labels[np.sqrt(self._variances) < _ROUNDINGS * eps() * np.abs(self._means)] = 0
         images = np.asarray(problem.design.times(self._spectrum.basis))
         self._exact = _Regressions(labels, labels @ (images * self._weights).T, images)
         self._rough = self._exact._replace(labels=labels.astype(np.float32), images=images.astype(np.float32))
-        self._variances = np.einsum("ki,ki,i->k", labels, labels, self._shares)
 
     def landmarks(self) -> np.ndarray:
         return np.tile(one_problem.begin(self.element(0))[0], (self.count, 1))

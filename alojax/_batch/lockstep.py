@@ -130,10 +130,9 @@ class Lockstep:
             return done
 
         risks = chunk.risks(index, solved, self._detail, checked=self._tolerance is not None)
-        assert risks.df is not None
         done[index] = risks.status == Status.OK
         history = np.array([trials.strength, chunk.sign * trials.cost, trials.df, refitted])
-        limits = trials.limits(chunk.sign * risks.value, risks.df) * (self._strengths is None)
+        limits = trials.limits(np.asarray(solved.strength), (refitted > 0).any(axis=1)) * (self._strengths is None)
         gathering.add(numbers[index], solved.strength, risks, history, limits)
         return done
 

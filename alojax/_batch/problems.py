@@ -11,9 +11,10 @@ from .._backend.precision import working_dtype
 from .._backend.sharding import whole
 from .._backend.tree import Tree, static
 from .._cv.estimator import Estimator, as_estimator
-from .._data.arrays import as_array, require, to_working_precision
+from .._data.arrays import as_array, from_records, require, to_working_precision
 from .._data.domain import NONNEGATIVE
-from .._data.frames import columns_of
+from .._data.frames import columns_of, is_list_of_frames, require_same_order
+from .._data.names import Columns, in_order_of
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Data, Inputs
 from .._inputs.sizes import is_sparse
@@ -104,7 +105,9 @@ class Problems:
         tol: float | None,
         **given: Any,
     ) -> None:
-        labels = _as_numpy("y", y, classes=loss_of(model).categorical)
+        _require_one_shape("y", y)
+        labels = _as_numpy("y", from_records(y), classes=loss_of(model).categorical)
+        labels = labels[..., 0] if labels.shape[2:] == (1,) else labels
         if labels.ndim not in (2, 3) or not labels.shape[1]:
             raise ValueError(
                 f"y has shape {labels.shape}, and must have shape (rows, problems). For one problem, call tune."
@@ -112,14 +115,20 @@ class Problems:
         self.model, self._X, self.count, self.names = model, X, labels.shape[1], columns_of(y)
         self._bind = lambda X, y: as_estimator(estimator, X, y, tol, **given)
         self._has_splitter = hasattr(getattr(estimator, "keywords", {}).get("folds"), "split")
-        stack = as_stack(X, self.count)
+        stack = as_stack(X)
         rows = np.shape(X)[:1] if stack is None else stack.shape[1:2]
         if rows and rows != labels.shape[:1]:
-            remedy = "Pass y.T." if rows == (self.count,) else "Give y a row for each."
+            remedy = (
+                "Pass y.T, or np.column_stack(y) for a list." if rows == (self.count,) else "Give y a row for each."
+            )
             raise ValueError(f"y has shape {labels.shape}, as (rows, problems), but X has {rows[0]} rows. {remedy}")
+        require_one_each(stack, self.count)
+        for index, frame in enumerate(X) if is_list_of_frames(X) else ():
+            require_same_order(**{f"X[{index}]": frame, "y": y})
         self.estimator = self._bind(X if stack is None else stack[0], labels[:, 0])
         weights, offset = (
-            by_problem(name, getattr(self.estimator, name), labels.shape[:2]) for name in ("weights", "offset")
+            by_problem(name, getattr(self.estimator, name), labels.shape[:2], self.names)
+            for name in ("weights", "offset")
         )
         self.own = Own(stack, labels.swapaxes(0, 1), weights, offset)
 
@@ -173,33 +182,50 @@ class Problems:
         return Shared(inputs.model, inputs.metric, inputs.data, estimator.frequency, options, prepared)
 
 
-def as_stack(X: MatrixLike, count: int) -> np.ndarray | None:
+def as_stack(X: MatrixLike) -> np.ndarray | None:
     """X as (problems, rows, columns), or None if it is one matrix for all."""
     if is_sparse(X) or columns_of(X) is not None or (isinstance(X, jax.Array) and X.ndim != 3):
         return None
-    if isinstance(X, list | tuple) and X and (is_sparse(X[0]) or columns_of(X[0]) is not None):
+    if isinstance(X, list | tuple) and any(map(is_sparse, X)):
+        raise ValueError("X lists sparse matrices. Pass toarray() of each, or call tune on each.")
+    _require_one_shape("X", X)
+    if is_list_of_frames(X):
         if len(set(map(columns_of, X))) > 1:
             raise ValueError("The data frames in X have different columns, or another order. Give each the same.")
         X = [as_array(f"X[{index}]", each) for index, each in enumerate(X)]
-    if (stack := _as_numpy("X", X)).ndim != 3:
-        return None
-    if len(stack) != count:
+    return stack if (stack := _as_numpy("X", X)).ndim == 3 else None
+
+
+def require_one_each(stack: np.ndarray | None, count: int) -> None:
+    """Raise unless X is one matrix for all, or has one for each of so many problems."""
+    if stack is not None and len(stack) != count:
         raise ValueError(
             f"X has shape {stack.shape}, as (problems, rows, columns), but there are {count} problems. "
             "Give a matrix for each, or one for all."
         )
-    return stack
 
 
-def by_problem(name: str, value: Numbers | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    """(problems, rows) from an argument of the ``shape`` (rows, problems), or None if it is the same for all."""
-    if value is None or (array := _as_numpy(name, value)).ndim < 2 or array.shape[1:] == (1,):
+def by_problem(name: str, value: Numbers | None, shape: tuple[int, ...], names: Columns | None) -> np.ndarray | None:
+    """(problems, rows) from an argument of the ``shape`` (rows, problems), or None if it is the same for all.
+
+    A data frame that has the problems' ``names`` is read by them.
+    """
+    if value is None or (array := _as_numpy(name, in_order_of(names, value))).ndim < 2 or array.shape[1:] == (1,):
         return None
     if array.shape != shape:
         raise ValueError(
             f"{name} has shape {array.shape}, and must have a number per row, or a column per problem: {shape}."
         )
     return array.T
+
+
+def _require_one_shape(name: str, value: Any) -> None:
+    """Of a list of arrays or data frames."""
+    if isinstance(value, list | tuple) and len(shapes := {each.shape for each in value if hasattr(each, "shape")}) > 1:
+        raise ValueError(
+            f"{name} lists arrays of different shapes, such as {min(shapes)} and {max(shapes)}. Pad the data sets "
+            "to one size, with rows of weight 0 or columns of zeros, or call tune on each."
+        )
 
 
 def _as_numpy(name: str, value: Any, classes: bool = False) -> np.ndarray:

@@ -10,6 +10,8 @@ import numpy as np
 
 from .._backend.arrays import Array, to_backend, xp
 from .._data.arrays import as_array
+from .._data.frames import is_list_of_frames
+from .._data.names import in_order_of
 from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
@@ -19,7 +21,7 @@ from .._risk.result import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
 from .._tuning.tuned import Tuned
-from .problems import as_stack, by_problem, take
+from .problems import as_stack, by_problem, require_one_each, take
 
 LIMITS = (None, "strongest", "weakest")
 """A problem's `Tuned.limit` is stored as its place here."""
@@ -27,6 +29,8 @@ LIMITS = (None, "strongest", "weakest")
 
 class TunedEach(Named):
     """The outcome of `tune_each`. ``result[k]`` is the `Tuned` of problem k, and iteration gives each in turn.
+
+    k is a position or, if it is text, the label of a column of y.
 
     Attributes
     ----------
@@ -63,7 +67,11 @@ class TunedEach(Named):
         return map(self.__getitem__, range(len(self)))
 
     @result_method
-    def __getitem__(self, problem: int) -> Tuned:
+    def __getitem__(self, problem: int | str) -> Tuned:
+        if isinstance(problem, str):
+            if problem not in (names := self.names or ()):
+                raise KeyError(f"y had no column {problem!r}. Give one of its labels, or the problem's position.")
+            problem = names.index(problem)
         problem = range(len(self))[operator.index(problem)]
         history, limit = take((self._stacked["history"], self._stacked["limit"]), problem)
         history = {name: values[~np.isnan(history["strength"])] for name, values in history.items()}
@@ -81,7 +89,7 @@ class TunedEach(Named):
             return self._one_by_one("predict", X, offset)
         if offset is not None and np.ndim(offset) and np.shape(offset)[1:] in ((), (1,)):
             offset = np.repeat(np.reshape(as_array("offset", offset), (-1, 1)), len(self), axis=1)
-        return fit.predict(X, offset)
+        return fit.predict(X, in_order_of(self.names, offset))
 
     @result_method
     def predict_mean(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
@@ -138,19 +146,18 @@ class TunedEach(Named):
         """One fit with an output per problem, if X is one matrix and the fits differ only in their coefficients."""
         fit, stacked = self._common.fit, self._stacked["risk"].fit
         assert fit is not None
-        if as_stack(X, len(self)) is not None or jax.tree.leaves(
-            replaced(stacked, coef=None, intercept=None, status=None)
-        ):
+        if as_stack(X) is not None or jax.tree.leaves(replaced(stacked, coef=None, intercept=None, status=None)):
             return None
         return replaced(fit, coef=self.coefs.T, intercept=self.intercepts)
 
     def _one_by_one(self, method: str, X: MatrixLike, offset: Numbers | None) -> Array:
-        stack = as_stack(X, len(self))
-        offsets = by_problem("offset", offset, (np.shape(X)[0] if stack is None else stack.shape[1], len(self)))
+        require_one_each(stack := as_stack(X), len(self))
+        shape = (np.shape(X)[0] if stack is None else stack.shape[1], len(self))
+        offsets = by_problem("offset", offset, shape, self.names)
+        # Data frames stay as they are, to be read by the names of their columns.
+        each: Any = [X] * len(self) if stack is None else X if is_list_of_frames(X) else stack
         predictions = [
-            getattr(self._risk(at).fit, method)(
-                X if stack is None else stack[at], offset if offsets is None else offsets[at]
-            )
+            getattr(self._risk(at).fit, method)(each[at], offset if offsets is None else offsets[at])
             for at in range(len(self))
         ]
         return xp.stack(to_backend(predictions), axis=1)

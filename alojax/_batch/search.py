@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array
-from .._backend.precision import by_precision
+from .._backend.precision import by_precision, eps
 from .._tuning.risk_curve import Point
 from .chunk import Chunk
 from .problems import take
@@ -80,10 +79,16 @@ class Trials(NamedTuple):
         table = np.array([field[number] for field in self]).T
         return [Point(*trial) for trial in table[~np.isnan(table[:, 0])].tolist()]
 
-    def limits(self, costs: Array, df: Array) -> np.ndarray:
-        """1 or 2 where a choice cannot be told from the strongest or the weakest trial, and otherwise 0."""
-        ends = (self.at(0), self.at(self.counts - 1))
-        return np.select([_is_level(costs, end.cost) & (np.abs(df - end.df) < _SAME_DF) for end in ends], [1, 2], 0)
+    def limits(self, strengths: np.ndarray, refitted: np.ndarray) -> np.ndarray:
+        """`LineSearch.limit` of each problem's chosen strength, as a place in `LIMITS`."""
+        chosen, first = self.at(np.nanargmin(np.abs(self.strength - strengths[:, None]), axis=1)), self.at(0)
+
+        def is_at(end: Trials) -> np.ndarray:
+            tied = _is_level(chosen.cost, end.cost) | (np.abs(chosen.cost - end.cost) <= eps() * np.abs(first.cost))
+            tied |= refitted & (np.abs(chosen.training_loss - end.training_loss) <= 1e-4 * np.abs(end.training_loss))
+            return tied & (np.abs(chosen.df - end.df) < _SAME_DF)
+
+        return np.select([is_at(first), is_at(self.at(self.counts - 1))], [1, 2], 0)
 
 
 @np.errstate(all="ignore")
@@ -202,7 +207,7 @@ def _least_of_cubics(
     return moves[np.argmin(changes, axis=1)], -changes.min(axis=1, initial=0)
 
 
-def _is_level(a: Array, b: np.ndarray) -> np.ndarray:
+def _is_level(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.abs(a - b) <= by_precision(1e-5, 1e-4) * np.minimum(np.abs(a), np.abs(b))
 
 

@@ -23,6 +23,11 @@ def columns_of(value: Any) -> tuple[Hashable, ...] | None:
     return tuple(nw.from_native(value).columns) if dependencies.is_into_dataframe(value) else None
 
 
+def is_list_of_frames(value: Any) -> bool:
+    """As X may be where there are many problems."""
+    return isinstance(value, list | tuple) and len(value) > 0 and columns_of(value[0]) is not None
+
+
 def is_series(value: object) -> bool:
     """Whether this is one column of a data frame."""
     return dependencies.is_into_series(value)

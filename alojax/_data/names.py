@@ -110,6 +110,13 @@ def in_fitted_order(fitted: Columns | None, X: MatrixLike) -> MatrixLike:
     )
 
 
+def in_order_of(wanted: Columns | None, value: Any) -> Any:
+    """A data frame with its columns in the wanted order, if it has just those. Anything else stays as it is."""
+    if wanted is None or (given := columns_of(value)) is None or (order := _permutation(given, wanted)) is None:
+        return value
+    return take_columns(value, order.tolist())
+
+
 def coefficient_table(columns: Sequence[Hashable] | None, coef: Array, intercept: Array) -> dict[str, np.ndarray]:
     """``"column"`` and ``"coef"`` or, for several outputs, ``"coef_0"``, ``"coef_1"`` and so on."""
     labels = [str(label) for label in (range(len(coef)) if columns is None else columns)]

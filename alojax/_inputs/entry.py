@@ -20,7 +20,7 @@ from .._backend.precision import working_dtype
 from .._backend.sharding import on_automatic_axes, whole
 from .._backend.threads import blas_for
 from .._data.arrays import as_array
-from .._data.frames import columns_of, require_same_order
+from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, following_columns
 from .._data.stored import UNROUNDED, Stored, replaced
 from .._data.types import ArrayLike, Numbers
@@ -76,7 +76,8 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         given = getattr(bound.arguments.get("estimator"), "keywords", {})
         given = given | {name: value for name, value in bound.arguments.items() if value is not None}
         require_same_order(**{name: given.get(name) for name in _BY_ROW})
-        X, columns, model = given.get("X"), columns_of(given.get("X")), given.get("model")
+        X, model = given.get("X"), given.get("model")
+        columns = columns_of(X[0] if is_list_of_frames(X) else X)
         needs_jax = "mesh" in given or any(is_procedure(given.get(name)) for name in _MODELS)
         needs_host = (is_sparse(X) or given.get("probes") is not None) and not needs_jax
         backend = backend_for(X, needs_jax=needs_jax, needs_host=needs_host, models=_count(given.get("models")))

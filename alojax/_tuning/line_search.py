@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backend.precision import as_floats, by_precision, eps
 from .._risk.check import is_exact
+from .._solvers.diagnosis.separation import has_one_outcome
 from .landmarks import measure
 from .review import Entry, is_small
 from .risk_curve import Point, RiskCurve
@@ -75,10 +76,10 @@ class LineSearch:
     def explore(self) -> bool:
         """Walk down from the start and, unless the penalty is sparse, up. Returns whether there was further to go."""
         count = len(self.points)
-        while not self.points or not self._is_weak_enough():
+        while not self.points or not (self._is_hopeless() or self._is_weak_enough()):
             stride = self._stride_down()
             self._walk(self.points[-1].strength / 10**stride if self.points else self.landmarks.start, -stride)
-        while not self.landmarks.sparse and not self._is_strong_enough():
+        while not (self.landmarks.sparse or self._is_hopeless() or self._is_strong_enough()):
             self._walk(self.points[0].strength * 10**self._spacing.stride, self._spacing.stride)
         return len(self.points) > count
 
@@ -134,6 +135,10 @@ class LineSearch:
         before, last = self.points[-2:]
         per_column = math.log10(before.strength / last.strength) / (last.df - before.df)
         return float(np.clip(per_column * (20 + last.df / 6), resolution, stride))
+
+    def _is_hopeless(self) -> bool:
+        """Whether every fit has failed, for a cause that no strength removes. A failing fit is the slowest of all."""
+        return all(math.isnan(point.df) for point in self.points) and has_one_outcome(self._curve.problem)
 
     def _is_weak_enough(self) -> bool:
         """Whether fits fail, or the risk has stopped falling and a weaker penalty has nothing to add."""

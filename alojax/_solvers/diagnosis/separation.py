@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 from scipy.optimize import linprog
 
+from ..problem import Problem
 from .case import Evidence, leading
 
 _FAR = 30.0
@@ -18,16 +19,16 @@ _REMEDY = "Add a penalty that covers {}."
 def separation(evidence: Evidence) -> str | None:
     """By the intercept, by one column, or by several."""
     problem = evidence.problem
-    if problem.loss.kinked or problem.loss.quadratic or problem.coupling is not None:
+    if not _may_fall(problem):
         return None
     if problem.outputs is not None:
         return _of_many_classes(evidence) if problem.loss.categorical else None
-    if not (ways := _falling_ways(evidence)).any():
+    if not (ways := _falling_ways(problem)).any():
         return None
     if problem.y.ndim > 1:
         return _of_several_labels(evidence, ways)
     classes = bool(ways.all())
-    if problem.intercept and abs(ways.sum()) == len(ways):
+    if has_one_outcome(problem):
         what = "y has only one class, which is separable by the intercept" if problem.loss.categorical else "y is all 0"
         return f"{what}, so the intercept grows without bound. Check y and the weights."
     if (X := evidence.values(evidence.unpenalized)) is None or not X.size:
@@ -41,9 +42,20 @@ def separation(evidence: Evidence) -> str | None:
     return f"{what} by {named} together, whose coefficients grow without bound. {_REMEDY.format('them')}"
 
 
-def _falling_ways(evidence: Evidence) -> np.ndarray:
+def has_one_outcome(problem: Problem) -> bool:
+    """Whether the intercept alone lowers every row's loss for ever, so that no strength gives a minimum."""
+    if not (problem.intercept and problem.outputs is None and _may_fall(problem)):
+        return False
+    return bool(abs(_falling_ways(problem).sum()) == np.count_nonzero(np.asarray(problem.weights)))
+
+
+def _may_fall(problem: Problem) -> bool:
+    return not (problem.loss.kinked or problem.loss.quadratic or problem.coupling is not None)
+
+
+def _falling_ways(problem: Problem) -> np.ndarray:
     """For each row: 1 or −1 if its loss falls for ever as its prediction goes that way, and otherwise 0."""
-    problem, ways = evidence.problem, np.zeros(len(evidence.rows))
+    ways = np.zeros(len(problem.y))
     near = np.asarray(problem.slopes(ways))
     for way in (1, -1):
         far = np.asarray(problem.slopes(np.full(len(ways), way * _FAR)))
@@ -76,7 +88,7 @@ def _by_one_column(evidence: Evidence, column: int, values: np.ndarray, ways: np
 def _of_several_labels(evidence: Evidence, ways: np.ndarray) -> str | None:
     """As where a category has no successes, or only censored times."""
     intercept, cause = evidence.problem.intercept, "The loss falls for ever as {} without bound, since {}."
-    if intercept and abs(ways.sum()) == len(ways):
+    if has_one_outcome(evidence.problem):
         return cause.format("the intercept grows", "all rows have one outcome") + " Check y and the weights."
     if (X := evidence.values(evidence.unpenalized)) is None or not X.size:
         return None
