@@ -79,6 +79,17 @@ def test_ridge_targets_of_any_scale_and_noise(no_fallback):
     )
 
 
+def test_ridge_targets_whose_strengths_lie_far_apart(no_fallback):
+    X, Y = draw(rows=450, columns=8, count=12)
+    X, Y = X * 10.0 ** np.arange(-4, 4), np.c_[Y, np.random.default_rng(2).normal(size=(450, 8))]
+    found = aj.tune_each(ridge(), X, Y)
+    assert np.ptp(np.log10(found.strengths)) > 12
+    assert_allclose(found.risks, [each.risk.value for each in each_alone(ridge(), X, Y)], rtol=2e-4)
+    assert_allclose(
+        found.predict(X).T, [aj.fit(each.model, X, y).predict(X) for each, y in zip(found, Y.T, strict=True)], atol=1e-6
+    )
+
+
 def pseudo_huber(y, z):
     return jnp.sqrt(1 + (y - z) ** 2)
 

@@ -38,6 +38,8 @@ _SMALL_HESSIAN = 2e7
 """In operations. Beyond this the host's time goes to arithmetic, of which a search alone needs less."""
 _ANCHORS = (1.0, 1e-6)
 """Of spectra, as shares of a search's first strength. The second serves what is too far from the first."""
+_DECADES_APART = 4
+"""Of the spectra from which choices are solved again, if they are too far from the search's to be accurate."""
 _TARGETS, _NEWTONS = 512, 128
 """The most problems in a chunk on the host: of least squares, and of any other smooth loss."""
 
@@ -84,17 +86,26 @@ class Lockstep:
     def run(self, problems: Problems, gathering: Gathering) -> Iterator[np.ndarray]:
         """After each chunk, the numbers of its problems that are done. A hard one is left for `tune` to take up."""
         pending = np.arange(problems.count)
-        for anchor in _ANCHORS if self._by_spectrum else [None]:
-            if not pending.size:
+        for anchor in np.multiply(_ANCHORS, float(_first_strength(self._problem))) if self._by_spectrum else [None]:
+            if not (count := len(pending)):
                 return
-            spectrum = None if anchor is None else _decompose(self._problem, as_floats(anchor))
-            chunk_of, size = self._chunks(self._shared.replace(spectrum=spectrum), len(pending))
-            for numbers in np.split(pending, range(size, len(pending), size)):
-                yield (done := numbers[self._tune(chunk_of(problems.one(numbers)), numbers, gathering)])
-                pending = np.setdiff1d(pending, done, assume_unique=True)
+            chunk_of, size = self._chunks(anchor, count)
+            for numbers in np.split(pending, range(size, count, size)):
+                chunk = chunk_of(problems.one(numbers))
+                trials, ended = (
+                    search(chunk, self._kind) if self._strengths is None else try_all(chunk, self._strengths)
+                )
+                done = self._conclude(chunk, numbers, trials, ended, gathering)
+                for nearer, some in _by_anchor(trials, ended & ~done) if self._by_spectrum else ():
+                    chunk = self._chunks(nearer, count)[0](problems.one(numbers[some]))
+                    chunk.landmarks()  # which sets its starts
+                    done[some] = self._conclude(chunk, numbers[some], take(trials, some), ended[some], gathering)
+                yield numbers[done]
+                pending = np.setdiff1d(pending, numbers[done], assume_unique=True)
 
-    def _chunks(self, shared: Shared, count: int) -> tuple[Callable[[Own], Chunk], int]:
-        """What makes a chunk, and the most problems in one."""
+    def _chunks(self, anchor: float | None, count: int) -> tuple[Callable[[Own], Chunk], int]:
+        """What makes a chunk, with a spectrum at the strength ``anchor`` if any, and the most problems in one."""
+        shared = self._shared.replace(spectrum=None if anchor is None else _decompose(self._problem, as_floats(anchor)))
         rows, size = self._problem.design.rows, self._problem.design.size
         columns = max(shared.data.X.shape[1], size)
         by_design = 0 if shared.prepared else 4 * rows * columns
@@ -113,8 +124,11 @@ class Lockstep:
         on_cpu = in_float64(shared.replace(spectrum=None))
         return lambda part: JaxChunk(shared, part, batched, on_cpu), batched.size
 
-    def _tune(self, chunk: Chunk, numbers: np.ndarray, gathering: Gathering) -> np.ndarray:
-        trials, done = search(chunk, self._kind) if self._strengths is None else try_all(chunk, self._strengths)
+    def _conclude(
+        self, chunk: Chunk, numbers: np.ndarray, trials: Trials, ended: np.ndarray, gathering: Gathering
+    ) -> np.ndarray:
+        """Check and gather the choices of the searches that have ``ended``. Returns which are done."""
+        done = ended.copy()
         if not (index := np.flatnonzero(done)).size:
             return done
         if self._tolerance is not None:
@@ -137,6 +151,19 @@ class Lockstep:
         return done
 
 
+def _by_anchor(trials: Trials, wanted: np.ndarray) -> list[tuple[float, np.ndarray]]:
+    """Some strengths, each with the places of the ``wanted`` problems whose choices are near it."""
+    strengths = trials.best.strength
+    places = np.flatnonzero(wanted & (strengths > 0))
+    bands = np.round(np.log10(strengths[places]) / _DECADES_APART)
+    return [(10 ** (_DECADES_APART * band), places[bands == band]) for band in np.unique(bands)]
+
+
+@compiled
+def _first_strength(problem: Problem) -> Array:
+    return rough_landmarks(problem)[0]
+
+
 @compiled
 def _decompose(problem: Problem, anchor: Array) -> spectral.Spectrum:
-    return spectral.decompose(problem.replace(strength=anchor * rough_landmarks(problem)[0]), float32=False)
+    return spectral.decompose(problem.replace(strength=anchor), float32=False)
