@@ -85,7 +85,7 @@ class Rescaling:
             shifts = _shifts(gains, (coef.T * scale).T, gradient.reshape(-1, problem.design.size)[:, : len(scale)].T)
             ends = predictions + np.multiply.outer([1, -1], problem.padded(shifts))
             changes = np.abs(scorer.terms(ends, slopes=False, stacked=True)[0] - self._before).max(axis=0)
-            self._exposures = sets.sum(np.minimum(np.nan_to_num(changes, nan=np.inf), self._scale))
+            self._exposures = np.asarray(sets.sum(np.minimum(np.nan_to_num(changes, nan=np.inf), self._scale)))
             self._order = np.argsort(-self._exposures, kind="stable")[: np.count_nonzero(self._exposures)]
             self.error = float(self._exposures.sum() / self._scale)
 
@@ -105,7 +105,7 @@ class Rescaling:
         """Refit until the ``error`` is within a tolerance, so many sets are done, or one fails."""
         while self.error > tolerance and (done := int(self.done.sum())) < most and not self.statuses.any():
             self.refit(self._order[done : done + max(_BATCH, done // 2)])
-            changes = self._sets.sum(self._scorer.values(self.predictions) - self._before)
+            changes = np.asarray(self._sets.sum(self._scorer.values(self.predictions) - self._before))
             seen, rest = np.split(self._order, [self.done.sum()])
             latest = slice(len(seen) // 2, None)
             left = remaining_change(changes[seen], self._exposures[seen], self._exposures[rest], latest)

@@ -10,7 +10,7 @@ from .._model.model import Model, with_strength
 from .._risk.covariance import Detail
 from .one_se import Rule, required_error
 from .own_scales import at_own_scales
-from .path_risks import PathRisks, standard_error_of
+from .path_risks import PathRisks
 from .risk_curve import Posed, RiskCurve
 from .tuned import Tuned
 
@@ -30,7 +30,7 @@ def tune_among(
     with progress("tune") as bar:
         risks = PathRisks(RiskCurve("tune", (model, X, y), estimator, bar, mesh, posed), strengths, Detail.NONE)
         if rule == "1se" and (least := risks.found[risks.best].cost) < np.inf:
-            bound = least + required_error(standard_error_of(risks.best_risk(Detail.TOTALS)))
+            bound = least + required_error(risks.best_risk(Detail.TOTALS), estimator.metric)
             risks.best = next(place for place, each in enumerate(risks.found) if each.cost <= bound)
         risk, chosen = risks.best_risk(detail), with_strength(model, strengths[risks.best])
     values, df = np.array([(each.risk, each.df) for each in risks.found]).T
