@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
-from scipy import sparse
+from scipy import sparse, special
 from sklearn import linear_model
 
 import alojax as aj
@@ -31,6 +31,9 @@ def data(columns=6, rows=ROWS, labels="amounts", seed=0):
         "binary": z + rng.logistic(size=rows) > 0,
         "classes": np.digitize(z + rng.logistic(size=rows), [-0.7, 0.7]),
         "targets": z[:, None] + rng.normal(size=(rows, 2)),
+        "dispersed": rng.negative_binomial(2, 2 / (2 + np.exp(1 + z / 2))),
+        "times": np.column_stack([rng.exponential(np.exp(z)), rng.uniform(size=rows) < 0.8]),
+        "trials": rng.multinomial(5, np.column_stack([special.expit(z), special.expit(-z)])),
     }[labels]
     return X, 1.0 * y, new
 
@@ -40,7 +43,7 @@ def refits(model, X, y, new, groups=None, weights=None, offset=None, offset_new=
     labels = np.arange(len(y)) if groups is None else groups
     weights, offset = (
         np.ones(len(y)) if weights is None else weights,
-        np.zeros_like(y[:, None][:, 0]) if offset is None else offset,
+        np.zeros(len(y)) if offset is None else offset,
     )
     given, found, own = offset.any(), {}, {}
     for label in set(labels):
@@ -85,6 +88,17 @@ INEXACT = {
     "quantile": (aj.Model(losses.Pinball(0.7), penalties.Lasso(1.0)), {}),
     "group lasso": (aj.Model(losses.Squared(), penalties.GroupLasso(9.0, np.arange(6) // 2)), {}),
 }
+LIKELIHOODS = {
+    "binomial": (aj.Model(losses.Binomial(), penalties.Ridge(1.0)), {"labels": "trials"}),
+    "cox": (aj.Model(losses.Cox(), penalties.Ridge(2.0)), {"labels": "times"}),
+    "cox lasso": (aj.Model(losses.Cox(), penalties.Lasso(2.0)), {"labels": "times"}),
+    "dispersion": (
+        aj.Model(losses.NegativeBinomial(None), penalties.Ridge(1.0)),
+        {"labels": "dispersed", "columns": 3},
+    ),
+    "ordinal": (aj.Model(losses.Ordinal(3), penalties.Ridge(1.0)), {"labels": "classes"}),
+    "weibull": (aj.Model(losses.Weibull(), penalties.Ridge(1.0)), {"labels": "times"}),
+}
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -115,6 +129,30 @@ def test_a_training_row_moves_as_it_does_in_alo(name):
     assert moves[np.arange(ROWS), np.arange(ROWS)] == approx(
         np.asarray(risk.predictions - risk.fit.predict(X)), abs=1e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("groups", [None, GROUPS], ids=["rows", "groups"])
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_other_likelihoods(name, groups):
+    model, options = LIKELIHOODS[name]
+    X, y, new = data(**options)
+    exact = aj.attribution(model, X, y, new, groups=groups, tol=0)
+    assert np.asarray(exact) == approx(changes(model, X, y, new, groups=groups), abs=1e-5)
+    risk, moves = aj.alo(model, X, y, groups=groups), aj.attribution(model, X, y, X, groups=groups)
+    assert np.diagonal(moves) == approx(np.asarray(risk.predictions - risk.fit.predict(X)), abs=1e-6)
+
+
+def test_each_held_out_mean_has_its_own_shared_parameters():
+    def lognormal(y, z, shared):
+        return (jnp.log(y) - z) ** 2 * jnp.exp(-2 * shared[0]) / 2 + shared[0]
+
+    loss = losses.Custom(lognormal, shared=[0.0], mean=lambda z, shared: jnp.exp(z + jnp.exp(2 * shared[0]) / 2))
+    (X, y, new), model = data(columns=2), aj.Model(loss, penalties.Ridge(1.0))
+    y = np.exp(y / 2)
+    means, own = refits(model, X, y, new, method="predict_mean")
+    right = np.array(jackknife_plus(means, abs(y - own), 36))
+    assert np.array(aj.prediction_interval(model, X, y, new)) == approx(right, abs=1e-5)
 
 
 def test_copies_of_a_column_share_its_change():
@@ -236,6 +274,8 @@ X, y, new = data()
         ({"X_new": new * np.nan}, "new rows, X must be finite"),
         ({"model": aj.Model(losses.Logistic()), "y": y > 0}, "predicts classes"),
         ({"model": aj.Model(losses.Custom(lambda y, z: (y - z.sum()) ** 2, outputs=2))}, "one output for each target"),
+        ({"model": aj.Model(losses.Weibull()), "y": data(labels="times")[1]}, "censored"),
+        ({"model": aj.Model(losses.Binomial()), "y": data(labels="trials")[1]}, "one output for each target"),
         ({"model": linear_model.Ridge()}, "must be a Model"),
     ],
 )
