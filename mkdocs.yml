@@ -51,6 +51,7 @@ nav:
       - subsets.md
       - reliability.md
   - Using the result:
+      - answers.md
       - plots.md
       - sklearn.md
   - Running it:
