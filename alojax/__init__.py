@@ -13,7 +13,7 @@ from ._risk.alo import alo
 from ._risk.attribution import attribution
 from ._risk.classical import gcv, jackknife, sure
 from ._risk.jackknife_plus import prediction_interval
-from ._risk.result import Risk
+from ._risk.risk import Risk
 from ._solvers.fit import Fit, fit
 from ._subsample.curve import Curve, learning_curve
 from ._subsample.monotonize import Monotonized, monotonize

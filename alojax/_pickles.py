@@ -36,7 +36,7 @@ from ._model.model import Model
 from ._model.shared import CumulativeLogit, Dispersed, LogTime, OfWholeRow, OwnShared
 from ._risk.diagnostics import Diagnostics
 from ._risk.observations import Observations
-from ._risk.result import Risk
+from ._risk.risk import Risk
 from ._risk.variance import VarianceComponents
 from ._solvers.fit import Fit
 from ._subsample.base import _constant

@@ -14,7 +14,7 @@ from .._model.metric import orientation
 from .._risk.covariance import Detail
 from .._risk.refitter import Refitter
 from .._risk.repair import Repair
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem

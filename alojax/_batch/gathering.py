@@ -11,7 +11,7 @@ from .._backend.choice import backend_for, running_on
 from .._data.status import Status
 from .._data.stored import replaced
 from .._model.model import Model
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._risk.variance import standard_error
 from .._tuning.tuned import Tuned
 from .problems import take

@@ -13,7 +13,7 @@ from .._data.domain import BINARY
 from .._data.stored import replaced
 from .._model.metric import unbound
 from .._risk.covariance import Detail
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._solvers.optimum import Start
 from .._solvers.spectral import gains_at

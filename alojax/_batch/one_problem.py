@@ -15,7 +15,8 @@ from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.leave_out import from_path_solutions, is_accurate, leave_out
 from .._risk.refit import Refits, refit_batch, shared_by_paths
-from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.result import HeldOut, as_risk
+from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers import spectral

@@ -20,7 +20,7 @@ from .._inputs.checks import Data, Inputs
 from .._inputs.sizes import is_sparse
 from .._model.metric import BoundMetric
 from .._model.model import Model, loss_of
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared

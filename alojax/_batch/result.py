@@ -17,7 +17,7 @@ from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Named, result_method
 from .._model.model import Model, with_strength
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
 from .._tuning.tuned import Tuned

@@ -19,7 +19,7 @@ from .._model.metric import MetricLike
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._tuning.among import tune_among
 from .._tuning.one_se import Rule, require_rule
 from .._tuning.path import as_strengths

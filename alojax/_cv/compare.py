@@ -18,7 +18,7 @@ from .._risk.alo import alo
 from .._risk.covariance import Detail
 from .._risk.interval import difference_interval, material_part
 from .._risk.observations import recorded
-from .._risk.result import Risk, absolute_error_of, required, with_error_bars
+from .._risk.risk import Risk, absolute_error_of, required, with_error_bars
 from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 

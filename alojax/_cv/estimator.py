@@ -18,7 +18,7 @@ from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .validate import holdout, kfold, loo
 
 

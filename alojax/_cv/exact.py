@@ -37,7 +37,8 @@ from .._risk.refit import Refit, Refits, refit_one
 from .._risk.refitter import Refitter, refit_all
 from .._risk.repair import Repair
 from .._risk.rescaling import Rescaling, refit_at_own_scales
-from .._risk.result import HeldOut, Risk, as_risk
+from .._risk.result import HeldOut, as_risk
+from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.local_model import LocalModel

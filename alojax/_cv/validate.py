@@ -12,7 +12,8 @@ from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_
 from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import Risk, completed, warn_if_unreliable
+from .._risk.result import completed, warn_if_unreliable
+from .._risk.risk import Risk
 from .._solvers.diagnosis.case import Case
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
 from .exact import refitted_risk

@@ -28,7 +28,8 @@ from .error import error_of
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
 from .rescaling import with_rescaling_error
-from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
+from .result import HeldOut, as_risk, completed, warn_if_unreliable
+from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer
 

@@ -29,7 +29,8 @@ from .blocks import output_variances
 from .coupled import as_coupled_rows
 from .covariance import Detail, at_full_fit, detail_of
 from .leave_out import leave_out
-from .result import HeldOut, Risk, as_risk, completed, warn_if_unreliable
+from .result import HeldOut, as_risk, completed, warn_if_unreliable
+from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer
 

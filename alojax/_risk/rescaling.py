@@ -28,7 +28,7 @@ from .diagnostics import TOLERATED_ERROR
 from .priority import error_scale
 from .refit import Refit, Refits, refit_one
 from .repair import remaining_change
-from .result import Risk, joined_predictions
+from .risk import Risk, joined_predictions
 from .scoring import Scorer
 
 _MATERIAL, _LEAST = 0.8, 1 / 50

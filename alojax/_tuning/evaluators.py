@@ -21,7 +21,8 @@ from .._model.metric import runs_on_host
 from .._model.model import Model, loss_of, with_strength
 from .._risk.batched import alo_in_batch, element_numbers
 from .._risk.covariance import Detail
-from .._risk.result import HeldOut, Risk, as_risk, completed
+from .._risk.result import HeldOut, as_risk, completed
+from .._risk.risk import Risk
 from .._solvers.newton import cold_start
 from .._solvers.optimum import Solution
 from .._solvers.options import Options

@@ -27,7 +27,7 @@ from .._model.metric import MetricLike, orientation
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .contenders import check_contenders
 from .evaluators import FAILED, evaluator_for, summary_of
 from .leaves import leaves_of

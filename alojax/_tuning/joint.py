@@ -19,7 +19,8 @@ from .._model.metric import HeldMetric, unbound
 from .._model.model import Model, Over, loss_of
 from .._model.pooled import Pooled, is_traceable, takes_weights
 from .._risk.covariance import Detail
-from .._risk.result import Risk, warn_if_unreliable
+from .._risk.result import warn_if_unreliable
+from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from ..penalties._forms import Sparse
 from .coordinate_search import coordinate_search

@@ -11,7 +11,7 @@ from .._data.status import quiet
 from .._data.types import ArrayLike, MatrixLike
 from .._model.metric import orientation
 from .._risk.covariance import Detail
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .objective import Trial
 from .review import EstimatorReview
 from .space import Space

@@ -23,7 +23,8 @@ from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import HeldOut, Risk, finished_risk, warn_if_unreliable
+from .._risk.result import HeldOut, finished_risk, warn_if_unreliable
+from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
 from .one_se import Rule

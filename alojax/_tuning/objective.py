@@ -24,7 +24,7 @@ from .._model.metric import orientation
 from .._risk.blocks import leave_sets_out
 from .._risk.jumps import with_expected_jumps
 from .._risk.leave_out import leave_out
-from .._risk.result import joined_predictions
+from .._risk.risk import joined_predictions
 from .._risk.rows import Rows
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, examine, from_scratch, solve

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from .._data.status import quiet
 from .._model.metric import HeldMetric, unbound
 from .._risk.covariance import Detail
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .line_search import LineSearch, amend
 from .review import Review
 from .risk_curve import Point, RiskCurve

@@ -5,7 +5,7 @@ from .._data.types import ArrayLike, MatrixLike
 from .._model.model import Model
 from .._risk.covariance import Detail
 from .._risk.rescaling import with_rescaling_error
-from .._risk.result import Risk
+from .._risk.risk import Risk
 
 _AFFORDABLE_FIT = 1e9
 """In operations per Hessian. Hundreds of such fits may be needed."""

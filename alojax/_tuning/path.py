@@ -19,7 +19,7 @@ from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .extent import useful_range
 from .line_search import LineSearch
 from .own_scales import at_own_scales

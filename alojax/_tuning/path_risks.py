@@ -8,7 +8,7 @@ import numpy as np
 from .._backend.arrays import Array
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .._risk.variance import standard_error
 from .contenders import check_contenders
 from .review import Entry, Review, is_small, relative_error

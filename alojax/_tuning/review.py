@@ -24,7 +24,8 @@ from .._risk.error import error_of
 from .._risk.refit import Refits
 from .._risk.refitter import Refitter, TooCostly
 from .._risk.repair import Repair
-from .._risk.result import HeldOut, Risk, finished_risk
+from .._risk.result import HeldOut, finished_risk
+from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit

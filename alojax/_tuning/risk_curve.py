@@ -28,7 +28,8 @@ from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.priority import error_scale, leaving_leverage
-from .._risk.result import HeldOut, Risk, as_risk, joined_predictions, rescored, warn_if_unreliable
+from .._risk.result import HeldOut, as_risk, warn_if_unreliable
+from .._risk.risk import Risk, joined_predictions, rescored
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._risk.support_changes import support_changes

@@ -20,7 +20,8 @@ from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model, loss_of
 from .._risk.alo import alo_checked
 from .._risk.covariance import Detail
-from .._risk.result import Risk, completed
+from .._risk.result import completed
+from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.options import GENERAL, Options
 from .leaves import with_leaves

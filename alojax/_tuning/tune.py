@@ -13,7 +13,7 @@ from .._model.metric import MetricLike
 from .._model.model import Model, Over
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import Risk
+from .._risk.risk import Risk
 from .joint import tune_jointly
 from .one_se import Rule, require_rule
 from .parts import with_parts

@@ -1,0 +1,338 @@
+"""`Risk`, and what can be asked of a finished one."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, anywhere, to_numpy, xp
+from .._backend.choice import is_traced
+from .._backend.compilation import compiled
+from .._backend.control import map_together
+from .._data.rows import row_sums
+from .._data.status import Status, flag, void_unless_ok
+from .._data.stored import replaced
+from .._inputs.checks import checked_metric
+from .._inputs.entry import Call, Result, result_method
+from .._model.function import as_pytree
+from .._model.links import Labels, Link, Logit, Undeclared, joined
+from .._model.loss import Loss
+from .._model.metric import (
+    BoundMetric,
+    Metric,
+    MetricLike,
+    as_metric,
+    bound,
+    default_of,
+    ranks,
+    runs_on_host,
+    score,
+)
+from .._model.model import loss_of
+from .._model.pooled import pooled_value
+from .._solvers.diagnosis.case import Case, examined, listed
+from .._solvers.diagnosis.leverage import sole_determinant
+from .._solvers.fit import Fit, is_single
+from ..losses import Custom
+from .diagnostics import (
+    POOLING,
+    ROUNDED,
+    Diagnostics,
+    is_rounded,
+    warn_if_pooling_misleads,
+    warn_if_rounded,
+)
+from .interval import Sample, risk_interval
+from .observations import Observations, recorded
+from .rescoring import identity_of, rescored_variance, scorer_for, variance_of_values
+from .scoring import Scorer
+from .variance import VarianceComponents, standard_error
+
+
+class Risk(Result):
+    """An estimate of how well a model predicts new rows.
+
+    Attributes
+    ----------
+    value
+        The weighted mean of the metric over the held-out predictions; NaN unless ``status`` is ``OK``.
+    predictions
+        Each row's held-out linear prediction, offset included; NaN where it is undetermined, or never held out. With K
+        outputs it is (rows, K). For a black box, what it predicted: a classifier's labels, log-odds or margins,
+        whichever the metric needs.
+    shared
+        (rows, parameters). The shared parameters of each row's held-out fit, if the loss has any.
+    pointwise
+        Each row's metric, or None for a pooled metric.
+    influence
+        How far each row's prediction moves when it is held out. None for a black box.
+    leverage, df
+        Each row's leverage, and their sum: the effective degrees of freedom. None except from `alo` and `loo`.
+    refitted
+        Which rows' predictions come from a refit: an exact one or, under a tolerance, one that is close enough.
+    fit
+        The fit on all rows. None for a black box.
+    status
+        A `Status`, as an integer array.
+    reliable
+        False if ``value`` may be far from what it estimates.
+    monte_carlo_error
+        If leverages were randomized, the standard error that this adds to ``value``, and otherwise None. ``value`` is
+        then corrected for their noise, and ``predictions``, ``pointwise`` and ``score`` are not.
+    """
+
+    value: Array
+    predictions: Array
+    pointwise: Array | None
+    influence: Array | None
+    leverage: Array | None
+    df: Array | None
+    refitted: Array
+    fit: Fit | None
+    status: Array
+    reliable: Array
+    _y: Array
+    _tested: Array
+    _diagnostics: Diagnostics
+    _variance: VarianceComponents | None
+    monte_carlo_error: Array | None = None
+    _link: Link | None = None
+    _by_default: bool = eqx.field(static=True, default=False)
+    _loss: Loss | None = eqx.field(static=True, default=None)
+    """For the deviance, if another metric was used. It is static, since Equinox files list a risk's arrays in order."""
+    shared: Array | None = None
+    _metric: Metric | str | None = eqx.field(static=True, default=None)
+    _observations: Observations | None = eqx.field(static=True, default=None)
+
+    @property
+    @result_method
+    def se(self) -> Array | None:
+        """The standard error for the fitted target.
+
+        None for a pooled metric, or with ``uncertainty=False``. `rescore` then gives one.
+        """
+        return None if self._variance is None else standard_error(self._variance, self.value, False)
+
+    @result_method
+    def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
+        """The lower and upper ends of a confidence interval.
+
+        It allows for skewed errors, so it is not symmetric about ``value``, and for ALO's own error where that is
+        material. It stays within the metric's range. It does not allow for tuning on the same rows.
+
+        Parameters
+        ----------
+        target
+            ``"fitted"`` for the risk of the models that were trained here, or ``"average"`` for its mean over
+            training sets of this size.
+        """
+        sample = Sample(self.pointwise, self._tested, absolute_error_of(self))
+        return risk_interval(required(self._variance), self.value, sample, level, target)
+
+    @result_method
+    def score(self, metric: MetricLike) -> Array:
+        """The risk of the same held-out predictions by another metric.
+
+        Warns
+        -----
+        ReliabilityWarning
+            If it is an AUC that pooling has biased.
+        PrecisionWarning
+            If the predictions are held in float32, and that has rounded away their errors.
+        """
+        if as_metric(metric) is None and self._by_default and self.pointwise is not None:
+            return _weighted_mean(self.pointwise, self._tested)
+        return rescored(self, self._checked(metric))
+
+    @result_method
+    def rescore(self, metric: MetricLike) -> "Risk":
+        """The same held-out predictions as a `Risk` by another metric, with ``se`` and ``interval`` if pooled too.
+
+        Those allow for the groups, neighbors or time order that this risk had. They are DeLong's for `metrics.auc`, and
+        a `metrics.Pooled` is evaluated up to 200 times for a jackknife. The pair term needs X, so it keeps the share of
+        the variance that it has in this risk. It warns as `score` does.
+        """
+        if self.status.ndim:
+            raise ValueError("These are several risks. Call jax.vmap(lambda risk: risk.rescore(metric)) on them.")
+        if as_metric(metric) is None and self._by_default:
+            return with_error_bars(self)
+        chosen, name = self._checked(metric), identity_of(metric, self._loss)
+        if name is self._metric and self._variance is not None and isinstance(name, Metric):
+            return self
+        return _by_metric(self, chosen, name)
+
+    def _checked(self, metric: MetricLike) -> BoundMetric:
+        given = as_metric(metric)
+        chosen = default_of(self._required_loss()) if given is None else bound(given, self._link or Undeclared())
+        outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
+        chosen.check_predictions(self.predictions)
+        chosen = checked_metric(chosen, self._y[(0,) * self.status.ndim], outputs)
+        warn_if_rounded(self._y, self.predictions, self._tested)
+        if ranks(chosen):
+            warn_if_pooling_misleads(self._diagnostics)
+        return chosen
+
+    def _required_loss(self) -> Any:
+        if self._loss is None:
+            raise ValueError(
+                "This risk has no loss to take the deviance of: it is a black box's, or was stored without its loss, "
+                "or that had traced parameters. Give the loss itself, or estimate the risk with metrics.deviance."
+            )
+        return as_pytree(self._loss)
+
+    def _made_by(self, call: Call) -> Self:
+        loss, by_default = None if call.model is None else loss_of(call.model), as_metric(call.metric) is None
+        observations = self._observations and self._observations.with_groups(call.groups, len(self._tested))
+        self = replaced(self, _metric=identity_of(call.metric, loss), _observations=observations)
+        if loss is None:
+            return self
+        kept = None if by_default else _as_constant(loss.without_start())
+        return replaced(
+            self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        # A user's loss may be a lambda, which must not keep the risk from being saved.
+        return super().__getstate__() | ({"_loss": None} if isinstance(self._loss, Custom) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.2 recorded only whether a classifier's predictions were log-odds or labels.
+        links = {True: Logit(of_classifier=True), False: Labels(of_classifier=True), None: None}
+        super().__setstate__({"_link": links[state.pop("_log_odds", None)]} | state)
+
+    def __repr__(self) -> str:
+        if not is_single(self):
+            return eqx.tree_pformat(self)
+        self = to_numpy(self)
+        if self.status != Status.OK:
+            return f"Risk: failed ({Status(int(self.status)).name})"
+        summary = (
+            f"Risk: {float(self.value):.6g}{'' if self._variance is None else self._variance.describe(self.value)}"
+        )
+        summary += f" on {int((self._tested > 0).sum())} rows" + (
+            "" if self.df is None else f", df {float(self.df):.4g}"
+        )
+        if self.monte_carlo_error is not None:
+            summary += f", Monte Carlo error {float(self.monte_carlo_error):.2g}"
+        if self.refitted.any() and self.df is not None:
+            summary += f", {int(self.refitted.sum())} rows refitted"
+        return summary if self.reliable else f"{summary}\n  unreliable: {explain(self)}"
+
+
+def rescored(risk: Risk, metric: BoundMetric) -> Array:
+    """`Risk.score` without its checks."""
+    if runs_on_host(metric):
+        return pooled_value(metric.metric, risk._y, risk.predictions, risk._tested)
+    return _rescore(metric, risk._y, joined_predictions(risk), risk._tested)
+
+
+def joined_predictions(risk: Risk) -> Array:
+    """As a metric takes them."""
+    return joined(risk._link, risk.predictions, risk.shared)
+
+
+def with_error_bars(risk: Risk) -> Risk:
+    """One by a metric of one row, even if it was made with ``uncertainty=False``."""
+    if risk._variance is not None or risk.pointwise is None:
+        return risk
+    return replaced(risk, _variance=variance_of_values(risk.pointwise, risk._tested, recorded(risk._observations)))
+
+
+def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Risk:
+    """`Risk.rescore` without its checks."""
+    scorer, z = scorer_for(metric, risk._y, risk._tested, recorded(risk._observations)), joined_predictions(risk)
+    value, pointwise = (rescored(risk, metric), None) if scorer.pooled else compiled(Scorer.score)(scorer, z)
+    undetermined = anywhere(xp.isnan(row_sums(z)) & (risk._tested > 0))
+    status = xp.where(undetermined, risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
+    found = replaced(
+        risk,
+        value=void_unless_ok(status, value),
+        pointwise=pointwise,
+        status=status,
+        reliable=(status == Status.OK) & risk._diagnostics.dismissed(ranks(metric)),
+        _variance=rescored_variance(scorer, z, risk._variance),
+        _metric=name,
+        _by_default=False,
+    )
+    scatter = risk.monte_carlo_error
+    return found if scatter is None else replaced(found, monte_carlo_error=scatter * _size(found) / _size(risk))
+
+
+def absolute_error_of(risk: Risk) -> Array:
+    """How far it may be from the risk of exact refits."""
+    return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * _size(risk), np.inf)
+
+
+def _size(risk: Risk) -> Array:
+    """What errors are relative to. For a score such as the AUC, that is what it lacks of 1."""
+    return xp.abs(1 - risk.value if isinstance(risk._metric, Metric) and risk._metric.greater_is_better else risk.value)
+
+
+def _as_constant(loss: Loss | None) -> Loss | None:
+    """The loss with Python numbers for its parameters, if they are concrete scalars."""
+    arrays = [leaf for leaf in jax.tree.leaves(loss) if eqx.is_array(leaf)]
+    if is_traced(arrays) or any(array.ndim for array in arrays):
+        return None
+    return jax.tree.map(lambda leaf: leaf.item() if eqx.is_array(leaf) else leaf, loss)
+
+
+@compiled
+def _weighted_mean(values: Array, weights: Array) -> Array:
+    return xp.sum(weights * xp.where(weights > 0, values, 0), axis=-1) / weights.sum(axis=-1)
+
+
+def required(variance: VarianceComponents | None) -> VarianceComponents:
+    """Raise if there is nothing to make an interval from."""
+    if variance is None:
+        raise ValueError(
+            "There is no interval for a pooled metric, such as auc or r2, or with uncertainty=False. Call "
+            "risk.rescore(metric) for one."
+        )
+    return variance
+
+
+@compiled
+def _rescore(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:
+    if weights.ndim > 1:
+        return map_together(lambda each: _rescore(metric, *each), (y, predictions, weights))
+    return score(metric, y, predictions, weights)[0]
+
+
+def explain(risk: Risk, case: Case | None = None) -> str:
+    """Why a concrete risk, whose fits succeeded, is not reliable. Only its ``case`` can show a column to blame."""
+    risk = to_numpy(risk)
+    tested = risk._tested > 0
+    if risk.status == Status.SINGULAR:
+        rows, coef = np.isnan(row_sums(risk.predictions)) & tested, np.asarray(risk.fit.coef if risk.fit else ())
+        cause = examined(case, lambda evidence: sole_determinant(evidence, rows, coef))
+        cause = cause or "Such a row or group alone determines a coefficient, or is at a kink (quantile regression)."
+        return (
+            f"no held-out prediction can be computed for {listed_rows(rows)}, whose leverage is 1 to working "
+            f"precision. {cause} Or call loo, which refits."
+        )
+    if risk.status == Status.NOT_FINITE:
+        where = "" if risk.pointwise is None else f" at {listed_rows(~np.isfinite(risk.pointwise) & tested)}"
+        return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
+    if risk.pointwise is None and risk._diagnostics.dismissed(ranks=False):
+        return POOLING
+    if is_rounded(risk._y, risk.predictions, risk._tested):
+        return ROUNDED
+    if risk._diagnostics.gap is not None:
+        return (
+            "it is far from ALO, or ALO fails here. The jackknife needs far more rows than degrees of freedom, and GCV "
+            "needs rows of like leverage. Call alo or loo."
+        )
+    error = float(risk._diagnostics.error)
+    if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * xp.abs(risk.value):
+        return "its Monte Carlo error is large, since a few rows carry much of it. Give alo more probes, or call kfold."
+    return (
+        f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
+        "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
+        "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are "
+        "coefficients. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
+    )
+
+
+def listed_rows(mask: Array) -> str:
+    return listed("row", np.flatnonzero(mask).tolist())
