@@ -171,6 +171,12 @@ def test_searches_keep_the_shared_parameters():
     assert np.asarray(outer.shared[:2]) == approx(np.array([fit.shared for fit in outer.fits]))
 
 
+def test_a_concordance_that_pooling_has_biased_is_flagged():
+    with pytest.warns(aj.ReliabilityWarning, match="concordance is biased"):
+        risk = aj.loo(ridge(1e5, losses.Weibull()), X, times, metric=metrics.concordance)
+    assert risk.value < 0.4
+
+
 @pytest.mark.parametrize(
     "make, y, message",
     [

@@ -29,6 +29,18 @@ def conjugate_gradients(
 
     ``multiply(vectors, given)`` applies the matrix. ``given`` is what differs between the systems of a batch.
     """
+    return each_preconditioned(multiply, lambda vectors, _: precondition(vectors), right, forcing, limit, given)
+
+
+def each_preconditioned(
+    multiply: Callable[[Array, Any], Array],
+    precondition: Callable[[Array, Any], Array],
+    right: Array,
+    forcing: float | Array,
+    limit: int,
+    given: Any,
+) -> tuple[Array, Array]:
+    """Likewise where the preconditioner differs between the systems too."""
 
     def advance(state: _State, given: Any) -> _State:
         product = multiply(state.heading, given)
@@ -37,7 +49,7 @@ def conjugate_gradients(
         # Without positive curvature, keep what has been found, or at first go downhill.
         length = xp.where(convex, state.energy / curvature, state.steps == 0)[..., None]
         residual = state.residual - length * product
-        smoothed = precondition(residual)
+        smoothed = precondition(residual, given)
         energy = dot(residual, smoothed)
         heading = smoothed + (energy / state.energy)[..., None] * state.heading
         solution = state.solution + length * state.heading
@@ -46,7 +58,7 @@ def conjugate_gradients(
     def unfinished(state: _State) -> Array:
         return state.convex & ~(state.energy <= state.goal) & (state.steps < limit)
 
-    heading = precondition(right)
+    heading = precondition(right, given)
     energy = dot(right, heading)
     steps = xp.zeros(energy.shape, int)
     start = _State(xp.zeros_like(right), right, heading, energy, forcing**2 * energy, steps, steps == 0)

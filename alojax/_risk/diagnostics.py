@@ -9,6 +9,7 @@ from .._backend.choice import backend_for, is_traced, running_on
 from .._data.domain import BINARY
 from .._data.status import PrecisionWarning, ReliabilityWarning, warn
 from .._inputs.sets import Sets
+from .._model.links import LogHazard
 from .scoring import Scorer
 
 TOLERATED_ERROR = 0.08
@@ -21,7 +22,7 @@ ROUNDED = (
 POOLING = (
     "a pooled AUC is biased low here. Each fit leans away from the class that it did not see, which matters when "
     "predictions vary little: with only an intercept the AUC is 0. Call kfold, whose folds are stratified, or score by "
-    "log_loss or brier."
+    "log_loss or brier. A concordance is biased likewise, but for Cox's, whose fits are centred."
 )
 
 
@@ -40,9 +41,14 @@ class Diagnostics(NamedTuple):
 
 def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
     """How much a pooled AUC is lowered because a fit that lacks positive rows predicts lower for all rows."""
-    if predictions.ndim > 1 or scorer.y.ndim > 1 or (sets is not None and sets.count == 1):
+    if predictions.ndim > 1 or isinstance(scorer.link, LogHazard) or (sets is not None and sets.count == 1):
         return xp.zeros((), predictions.dtype)
     y, weights, share = scorer.y, scorer.weights, scorer.tested / total(scorer.tested)
+    if y.ndim > 1:
+        # For a concordance. Under a likelihood, a row moves the intercept by about its share over √curvature.
+        z = xp.where(share > 0, predictions, 0)
+        spread = total(share * (z - total(share * z)) ** 2)
+        return total((weights / total(weights)) ** 2 * scorer.fraction) / xp.sqrt(xp.pi * xp.abs(curvature) * spread)
     gone, positives = (
         scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum_absent(array))
         for array in (weights, weights * y)

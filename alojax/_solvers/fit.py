@@ -195,7 +195,8 @@ def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Arr
     """A solution in the user's terms. ``ties`` is as in `Options`."""
     if coordinates.features is not None:
         terms = problem.terms(z := problem.predict(theta))
-        curvature = safe_curvature(problem, z, terms).mean() if problem.loss.kinked else terms.d.max()
+        curvature = problem.diagonals(terms.d).max()
+        curvature = safe_curvature(problem, z, terms).mean() if problem.loss.kinked else curvature
         status = first_failure(
             status, flag(~coordinates.features.resolves(problem.strength, curvature), Status.SINGULAR)
         )

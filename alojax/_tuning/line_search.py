@@ -24,7 +24,7 @@ _SAME_LOSS = 1e-3
 """A training loss below this share of the held-out loss has nothing left to fit."""
 _FAILED_DECADES = 2
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
-_MAX_REFINEMENTS = 40
+_MAX_REFINEMENTS, _FEW_COLUMNS = 40, 10
 _CROWDED, _FEW_ROWS = 0.25, 200
 """If the best fit has so many degrees of freedom per row, a rise in ALO at twice as many proves little. With few rows a
 walk goes on regardless. With more, it does once a check has moved the best that way."""
@@ -93,9 +93,17 @@ class LineSearch:
         for _ in range(_MAX_REFINEMENTS):
             lowest_first = sorted(range(1, len(self.points) - 1), key=lambda index: self.points[index].cost)
             position = next((found for found in map(self._proposal, lowest_first) if found is not None), None)
-            if position is None:
+            if (position := self._below_null() if position is None else position) is None:
                 return
             self.visit(10**position)
+
+    def _below_null(self) -> float | None:
+        """If the null model is best, a stride that let in many columns at once may have passed over a gain."""
+        if not self.landmarks.exact_start or len(self.points) < 2 or self.best is not self.points[0]:
+            return None
+        high, low = (math.log10(point.strength) for point in self.points[:2])
+        leapt = self.points[1].df - self.points[0].df > _FEW_COLUMNS and high - low > 1.01 * self._spacing.resolution
+        return (high + low) / 2 if leapt else None
 
     def limit(self, best: Point) -> str | None:
         """Which end of the range a point is at, or cannot be told from."""
@@ -200,6 +208,8 @@ class LineSearch:
         last, problem = self.points[-1], self._curve.problem
         rows = problem.design.rows
         crowded = rows <= _FEW_ROWS and min(last.df / 2, self.best.df) > _CROWDED * problem.offset.size
+        # A partial likelihood that has come out worse than the null model's only rises on, as the rows get separated.
+        crowded = crowded and not (problem.loss.tie_rule and last.loss > self.points[0].loss)
         if not (self.landmarks.sparse or self._curve.is_matrix_free) or self.small or crowded:
             return False
         least = min(self.points, key=lambda point: point.loss)
