@@ -146,7 +146,7 @@ class Lockstep:
         risks = chunk.risks(index, solved, self._detail, checked=self._tolerance is not None)
         done[index] = risks.status == Status.OK
         history = np.array([trials.strength, chunk.sign * trials.cost, trials.df, refitted])
-        limits = trials.limits(np.asarray(solved.strength), (refitted > 0).any(axis=1)) * (self._strengths is None)
+        limits = trials.limits(np.asarray(solved.strength), np.nansum(refitted, axis=1) > 0) * (self._strengths is None)
         gathering.add(numbers[index], solved.strength, risks, history, limits)
         return done
 

@@ -16,7 +16,7 @@ from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
 from .._data.types import ArrayLike, MatrixLike, Numbers
-from .._inputs.checks import Data, Inputs
+from .._inputs.checks import Data, Inputs, require_outcomes
 from .._inputs.sizes import is_sparse
 from .._model.metric import BoundMetric
 from .._model.model import Model, loss_of
@@ -166,6 +166,11 @@ class Problems:
                 shared.metric.check(y.ravel(), None)
         for index, labels in enumerate(y) if y.ndim == 3 else ():
             loss.require_labels(labels, f"{context} in problem {index}")
+        for index in range(1, self.count) if loss.couples_rows else ():
+            try:
+                require_outcomes(loss, shared.inputs_of(take(self.own, index)).data)
+            except ValueError as error:
+                raise ValueError(f"In problem {index}: {error}") from None
         return shared
 
     def shared(self) -> Shared:

@@ -4,7 +4,7 @@ import itertools
 import numbers
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -23,7 +23,7 @@ def columns_of(value: Any) -> tuple[Hashable, ...] | None:
     return tuple(nw.from_native(value).columns) if dependencies.is_into_dataframe(value) else None
 
 
-def is_list_of_frames(value: Any) -> bool:
+def is_list_of_frames(value: Any) -> TypeGuard[Sequence[Any]]:
     """As X may be where there are many problems."""
     return isinstance(value, list | tuple) and len(value) > 0 and columns_of(value[0]) is not None
 

@@ -86,10 +86,7 @@ def checked(
     if (metric := as_metric(metric)) is not None:
         metric = checked_metric(bound(metric, loss.link), data.y, outputs)
     loss.require_labels(data.y, f" for the {type(loss).__name__} loss")
-    if loss.categorical and (outputs or loss.shared_count):
-        _require_every_class(data, outputs or loss.shared_count + 1)
-    if loss.censored:
-        _require_an_event(data)
+    require_outcomes(loss, data)
     for part in () if model.penalty is None else model.penalty.summands:
         part.check_shape(columns, outputs or 1)
     taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
@@ -172,6 +169,14 @@ def _outputs_of(model: Model, y: Array) -> tuple[int | None, bool]:
     if several and isinstance(model.penalty, MinL1):
         raise ValueError(f"MinL1 cannot go with the {y.shape[1]} targets of y. Fit each column of y by itself.")
     return y.shape[1] if several and loss.quadratic else loss.outputs, several
+
+
+def require_outcomes(loss: Loss, data: Data) -> None:
+    """Raise if the rows that have weight lack an outcome that the loss needs: one of many classes, or an event."""
+    if loss.categorical and (data.outputs or loss.shared_count):
+        _require_every_class(data, data.outputs or loss.shared_count + 1)
+    if loss.censored:
+        _require_an_event(data)
 
 
 def _require_every_class(data: Data, count: int) -> None:
