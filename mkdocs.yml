@@ -39,6 +39,7 @@ nav:
   - index.md
   - Writing a model:
       - models.md
+      - likelihoods.md
       - additive.md
       - extending.md
       - data.md
