@@ -39,7 +39,8 @@ class Hessian:
         self.design, self.d, self.l2 = design, np.maximum(d, 0), l2
         self.diagonal = design.squares(self.d) + l2
         self.cholesky: ColumnCholesky | RowCholesky | None = None
-        self.is_easy, self._may_factor, self._cost_each = is_easy, may_factor, 0.0
+        self.is_easy, self._may_factor = is_easy, may_factor
+        self._cost_each = self._spent = 0.0
 
     def times(self, vectors: Array) -> Array:
         return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
@@ -84,15 +85,15 @@ class Hessian:
         return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)
 
     def _iterate(self, right: np.ndarray, forcing: float) -> np.ndarray | None:
-        """For no longer than a factor would take."""
-        if self.cholesky is not None:
+        """For no longer than a factor would take, and not at all once the solves so far have cost twice that."""
+        if self.cholesky is not None or self._spent > 2 * self._factor_cost:
             return None
         design, splitting = self.design, self._splitting
         float32 = len(right) > 1 and _FLOAT32_ROUNDING * splitting.amplification < forcing
         per_step = product_cost(design.rows, design.size, design.entries, len(right), float32)
         limit = int(min(_PRODUCTS, self._factor_cost / per_step))
         found, steps = (self._in_float32 if float32 else splitting).solve(right.T, forcing**2, limit)
-        self._cost_each = steps * per_step / len(right)
+        self._cost_each, self._spent = steps * per_step / len(right), self._spent + steps * per_step
         return found.T.astype(right.dtype) if steps < limit else None
 
     def _by_factor(self, right: np.ndarray, forcing: float) -> np.ndarray | None:

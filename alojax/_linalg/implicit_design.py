@@ -13,6 +13,9 @@ from .._backend.tree import remembered
 from .._inputs.sizes import is_better_dense
 from .design import DenseDesign, Design
 
+_FULL, _FEW = 1 / 16, 100
+"""A Gram matrix takes a row as dense if this share of it is nonzero, and more than so many entries."""
+
 
 class ImplicitDesign(Design):
     """Stands for ``(matrix − centre[:, None])ᵀ``, which is never formed.
@@ -90,14 +93,14 @@ class ImplicitDesign(Design):
         if not self.is_sparse:
             return sum((block.gram(weights[rows]) for rows, block in self._blocks()), np.zeros((self.size,) * 2))
         cross = self.transposed_times(weights) + self.centre * (weights.sum() / 2)
-        return _centred_gram(self.matrix, weights, self._indexed_by_rows(), self.centre, cross)
+        return _centred_gram(self._indexed_by_rows(), weights, self.centre, cross)
 
     def row_gram(self, weights: Array) -> Array:
         if not self.is_sparse:
             return DenseDesign(self.written_out()).row_gram(weights)
         weighted = weights * self.centre
         cross = self.times(weighted) + weighted @ self.centre / 2
-        return _centred_gram(self._indexed_by_rows(), weights, self.matrix, np.ones(self.rows), cross)
+        return _centred_gram(self._by_columns(), weights, np.ones(self.rows), cross)
 
     def recentred(self, weights: Array) -> tuple[Design, Array]:
         means = np.zeros(self.size)
@@ -148,13 +151,25 @@ class ImplicitDesign(Design):
         return ((rows := slice(start, start + width), self.some_rows(rows)) for start in range(0, self.rows, width))
 
 
-def _centred_gram(matrix: Any, weights: Array, transposed: Any, left: Array, right: Array) -> np.ndarray:
-    """``matrix·diag(weights)·matrixᵀ − left·rightᵀ − right·leftᵀ``, in bands, as sparse storage would be far larger."""
-    weighted, side = matrix.multiply(weights).tocsr(), matrix.shape[0]
-    weighted.eliminate_zeros()
-    found, width = np.zeros((side, side)), max(CHUNK_NUMBERS // 4 // max(side, 1), 1)
-    for band in (slice(start, start + width) for start in range(0, side, width)):
-        (weighted[band] @ transposed).toarray(out=found[band])
+def _centred_gram(matrix: Any, weights: Array, left: Array, right: Array) -> np.ndarray:
+    """``matrixᵀ·diag(weights)·matrix − left·rightᵀ − right·leftᵀ`` for a CSR matrix, in bands to spare memory."""
+    side, counts = matrix.shape[1], np.diff(matrix.indptr)
+    is_full = counts > max(side * _FULL, _FEW)
+    thin, full = (np.flatnonzero((weights != 0) & chosen) for chosen in (~is_full, is_full))
+    found, width = np.zeros((side, side)), max(CHUNK_NUMBERS // max(side, 1), 1)
+    bands = [slice(start, start + width) for start in range(0, side, width)]
+
+    part = matrix[thin]
+    weighted = part.T.multiply(weights[thin]).tocsr()
+    for band in bands:
+        (weighted[band] @ part).toarray(out=found[band])
+    for start in range(0, len(full), width):
+        block = matrix[index := full[start : start + width]].toarray()
+        for band in bands:
+            product = (block[:, band].T * weights[index]) @ block[:, : band.stop]
+            found[band, : band.stop] += product
+            found[: band.start, band] += product[:, : band.start].T
+    for band in bands:
         found[band] -= np.outer(left[band], right)
         found[band] -= np.outer(right[band], left)
     return found

@@ -22,8 +22,9 @@ from .hessian_solver import Hessian
 
 BATCHES = 8
 """Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
-FORCING, _LOOSEST = 1e-4, 4e-3
-_WIDTH = 16
+FORCING, _LOOSEST, _PRECONDITIONING = 1e-4, 4e-3, 2e-2
+"""By how much a residual must shrink: as a rule, at most for leverages, and in a preconditioner."""
+WIDTH = 16
 """So many systems are solved at once. More would only fall out of the caches."""
 _LEAST, _MOST = 48, 2048
 _BUDGET, _HIGH = 1.2e7, 0.6
@@ -53,27 +54,31 @@ class MatrixFreeFactor(Factor):
     ----------
     active
         A mask of its coordinates among all of X's, by which each keeps its probes as an active set changes.
+    loose
+        Whether it serves only as a preconditioner, and needs few digits.
     """
 
     hessian: Hessian
     concave_rows: int = static()
     probing: Probing = static()
     active: Array | None = None
+    loose: bool = static(default=False)
 
     def whiten(self, vectors: Array) -> Array:
         return vectors
 
     def finish(self, white: Array) -> Array:
-        if white.ndim > 1 and len(white) > _WIDTH:
-            first = self.finish(white[:_WIDTH])
-            self.hessian.expect(len(white) - _WIDTH)
-            width = _WIDTH if self.hessian.cholesky is None else len(white)
-            rest = [self._solve(white[start : start + width]) for start in range(_WIDTH, len(white), width)]
+        if white.ndim > 1 and len(white) > WIDTH:
+            first = self.finish(white[:WIDTH])
+            self.hessian.expect(len(white) - WIDTH)
+            width = WIDTH if self.hessian.cholesky is None else len(white)
+            rest = [self._solve(white[start : start + width]) for start in range(WIDTH, len(white), width)]
             return np.concatenate([first, *rest])
         return self._solve(white)
 
     def _solve(self, white: Array) -> Array:
-        solution, converged = self.hessian.solve(white, FORCING if white.ndim == 1 else self._forcing())
+        forcing = _PRECONDITIONING if self.loose else FORCING if white.ndim == 1 else self._forcing()
+        solution, converged = self.hessian.solve(white, forcing)
         return np.where(converged[..., None], solution, np.nan)
 
     @remembered
@@ -118,7 +123,7 @@ class MatrixFreeFactor(Factor):
     @remembered
     def _first_probes(self) -> "Probes":
         found = Probes(self)
-        found.extend(_WIDTH)
+        found.extend(WIDTH)
         return found
 
     def _probes_wanted(self, first: "Probes") -> int:
@@ -127,9 +132,9 @@ class MatrixFreeFactor(Factor):
         d = self.hessian.d
         rows = max(int(np.count_nonzero(d)), 1)
         if self.probing.rough:
-            return int(np.clip(_ROUGH_BUDGET / rows, _WIDTH, _LEAST)) // _WIDTH * _WIDTH
+            return int(np.clip(_ROUGH_BUDGET / rows, WIDTH, _LEAST)) // WIDTH * WIDTH
         leverage = min(np.nan_to_num(d @ first.row_variances()[0] / rows), _HIGH)
-        return int(np.clip(_BUDGET * leverage**2 / rows, _LEAST, _MOST)) // _WIDTH * _WIDTH
+        return int(np.clip(_BUDGET * leverage**2 / rows, _LEAST, _MOST)) // WIDTH * WIDTH
 
 
 def concave_rows(d: Array) -> int:
@@ -149,7 +154,7 @@ class Probes:
         factor, hessian = self._factor, self._factor.hessian
         design, d, l2 = hessian.design, hessian.d, hessian.l2
         active = np.ones(design.size, bool) if factor.active is None else factor.active
-        while (count := min(total - self.count, _WIDTH)) > 0 and not np.isnan(self.squares).any():
+        while (count := min(total - self.count, WIDTH)) > 0 and not np.isnan(self.squares).any():
             draws = self._random.standard_normal((design.rows + len(active), count), np.float32)
             w, v = draws[: design.rows].T, draws[design.rows :][active].T
             u = factor.solve(design.transposed_times(np.sqrt(d) * w) + np.sqrt(l2) * v)

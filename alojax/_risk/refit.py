@@ -13,6 +13,7 @@ from .._data.rows import on_rows
 from .._data.status import Status, void_unless_ok
 from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import RootFactor
+from .._linalg.matrix_free import WIDTH, MatrixFreeFactor
 from .._solvers import row_path
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
 from .._solvers.least_norm import even_out, ties_only_in_coefficients
@@ -24,7 +25,7 @@ from .._solvers.refits import solve_again
 from .._solvers.solution_set import touches_linear_part
 from .._solvers.specialized import Specialized
 from .._solvers.stacked import can_be_stacked, solve_stacked
-from ..penalties._forms import LeastL1, Sparse, Structured
+from ..penalties._forms import Diagonal, LeastL1, Sparse, Structured
 from .check import is_exact
 
 R = TypeVar("R")
@@ -70,6 +71,17 @@ class Refits(NamedTuple):
         return active <= _SMALL_SUPPORT and problem.offset.size * (active + 8) ** 2 <= _SMALL_HESSIAN
 
     @property
+    def shares_large_hessian(self) -> bool:
+        """Whether, on the host, solves with the full problem's matrix-free Hessian precondition those of the refits.
+
+        That pays for single rows, which change it little. Ridge on every column leaves none of them undetermined.
+        """
+        form, columns = self.problem.form, self.problem.design.size - self.problem.intercept
+        if not (isinstance(self.start.factor, MatrixFreeFactor) and isinstance(form, Diagonal) and self.sets.single):
+            return False
+        return bool(self.problem.strength > 0 and form.l2[:columns].all())
+
+    @property
     def batch(self) -> int:
         """How many sets `refit_batch` takes at once, or 0 if it does not apply."""
         problem, count, rows = self.problem, self.sets.count, self.problem.design.rows
@@ -82,6 +94,8 @@ class Refits(NamedTuple):
             side = int(np.count_nonzero(self.start.theta)) + 16
             per_row = side + problem.loss.shared_count**2
             return batch_size(count, 8 * (side**2 + per_row * problem.offset.size + problem.coordinates), on_cpu=128)
+        if self.shares_large_hessian:
+            return min(count, WIDTH)
         if not isinstance(self.start.factor, RootFactor):
             return batch_size_for_fits(count, rows, problem.coordinates) if batches_problems() else 0
         if self.closed_form or problem.shares_factor:
@@ -95,7 +109,7 @@ class Refits(NamedTuple):
     @property
     def are_cheap(self) -> bool:
         """Whether, on the host, some dozens of them cost about as much as the fit did."""
-        return on_host() and self.batch > 0
+        return on_host() and self.batch > 0 and not self.shares_large_hessian
 
 
 class Refit(NamedTuple):
@@ -157,7 +171,7 @@ def refit_batch(refits: Refits, shared: row_path.Shared | None, indices: Array, 
         theta, z, trusted = row_path.follow(problem, shared, indices, fraction[indices])
         return RefitBatch(theta, overwrite(xp.zeros_like(problem.y), indices, z), trusted)
     batch = refits.without(indices)
-    if isinstance(start.factor, RootFactor):
+    if isinstance(start.factor, RootFactor) or (start.factor is not None and refits.shares_large_hessian):
         theta, z, trusted = solve_with_shared_factor(problem, batch, start.theta, start.factor, accuracy)
     elif refits.has_small_support:
         method = solve_on_own_supports if problem.outputs is None else solve_stacked

@@ -14,7 +14,8 @@ from .._backend.lapack import solve
 from .._backend.precision import by_precision, eps
 from .._backend.tree import Tree, static
 from .._linalg.design import DenseDesign
-from .._linalg.factor import RootFactor, generic
+from .._linalg.factor import Factor, RootFactor, generic
+from .._linalg.matrix_free import MatrixFreeFactor
 from .._model.loss import LossTerms
 from ..penalties._forms import Diagonal, Sparse
 from .active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
@@ -36,12 +37,14 @@ _WORST_CONDITION, _TIE = 1e7, 1e-9
 
 
 def solve_with_shared_factor(
-    full: Problem, batch: Problem, theta: Array, factor: RootFactor, accuracy: float = 0.0
+    full: Problem, batch: Problem, theta: Array, factor: Factor, accuracy: float = 0.0
 ) -> tuple[Array, Array, Array]:
     """For smooth problems: their solutions, their predictions, and whether those can be trusted.
 
     The full problem's factor is the only one used, so all the work is in matrix products.
     """
+    if isinstance(factor, MatrixFreeFactor):
+        factor = factor.replace(loose=True)
     if full.loss.softmax:
         full, batch = (SoftmaxProblem(**vars(each)) for each in (full, batch))
     at_full = point_at(full, theta)
@@ -60,6 +63,8 @@ def solve_with_shared_factor(
     z = batch.joined(end.z, end.terms.d)
     if accuracy:
         return end.theta, z, converged  # ALO would have been NaN for a set that leaves a direction open
+    if not isinstance(factor, RootFactor):
+        return end.theta, z, converged  # this is asked for only where the penalty leaves none open
 
     # A direction that only the missing rows determined would keep its start. It shows as a system that has no
     # solution, or a very long one, for a right-hand side with a part in every direction.

@@ -56,31 +56,23 @@ class MatrixFreeReview:
         def has_lost(error: float) -> bool:
             return loses is not None and loses(*self._estimate(error))
 
-        refitter, trusted = self._refitter(thrifty=False), max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance)
-        if np.isnan(self._rows.predictions).any() or self._change > trusted:
-            needs_refits = True
-        elif has_lost(self._bound):
-            return
-        else:
-            needs_refits = self._bound > (tolerance if refitter.has_shortcut else trusted)
-        if needs_refits:
-            calibration = self._calibration = self._calibrated_by(refitter)
+        trusted = tolerance if self._refits.are_cheap else max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance)
+        doubted = np.isnan(self._rows.predictions).any() or self._change > trusted
+        if doubted or (self._bound > trusted and not has_lost(self._bound)):
+            calibration = self._calibration = self._calibrated(thrifty=False)
             calibration.until(tolerance, lambda: has_lost(calibration.error))
 
     def mend(self) -> None:
-        if self._error < TOLERATED_ERROR or np.isnan(self._rows.predictions).any():
-            return
-        if (refitter := self._refitter(thrifty=True)).has_shortcut:
+        if self._refits.are_cheap and self._error >= TOLERATED_ERROR and not np.isnan(self._rows.predictions).any():
             with contextlib.suppress(TooCostly):
-                (calibration := self._calibrated_by(refitter)).until(TOLERATED_ERROR / 4)
+                (calibration := self._calibrated(thrifty=True)).until(TOLERATED_ERROR / 4)
                 self._calibration = calibration
 
     def for_comparison(self) -> Risk:
         return self._risk(Detail.NONE)
 
     def risk(self, detail: Detail) -> Risk:
-        if self._rough:
-            self._plain, self._rough = leave_out(self._local, self._scorer.fraction), False
+        self._add_probes()
         return self._risk(detail)
 
     def _risk(self, detail: Detail) -> Risk:
@@ -133,14 +125,20 @@ class MatrixFreeReview:
             value = float(without_noise(scorer.risks(rows.replicates.predictions), int(rows.replicates.probes))[0])
         return value, error * float(size_of(sign * value, sign))
 
-    def _refitter(self, thrifty: bool) -> Refitter:
-        start, rows = Start(self._theta, np.array(False)), single_rows(len(self._scorer.y))
-        return Refitter(
-            Refits(self._problem, start, rows, self._scorer.fraction), self._rows.predictions, None, thrifty
-        )
+    def _add_probes(self) -> None:
+        if self._rough:
+            self._plain, self._rough = leave_out(self._local, self._scorer.fraction), False
 
-    def _calibrated_by(self, refitter: Refitter) -> Calibration:
+    def _calibrated(self, thrifty: bool) -> Calibration:
+        """With few probes, the rows drawn would be those whose noise is highest, and the rest would be too low."""
+        self._add_probes()
+        refitter = Refitter(self._refits, self._rows.predictions, thrifty=thrifty)
         return Calibration(refitter, self._local, self._scorer, self._rows, self._changes)
+
+    @functools.cached_property
+    def _refits(self) -> Refits:
+        start = Start(self._theta, np.array(False), None if self._local.support else self._local.factor)
+        return Refits(self._problem, start, single_rows(len(self._scorer.y)), self._scorer.fraction)
 
     @functools.cached_property
     def _local(self) -> LocalModel:
