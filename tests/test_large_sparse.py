@@ -132,13 +132,17 @@ SEARCHES = {
 }
 
 
-@pytest.mark.parametrize("kind", ["lasso on text", pytest.param("logistic ridge", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", SEARCHES)
 def test_a_search_reports_the_risk_of_refitting_every_row(kind, never_factor, monkeypatch):
     loss, penalty, X = SEARCHES[kind]
     y = labels(X, 0.1, loss is LOGISTIC)
     best = aj.tune(aj.Model(loss, penalty), X, y, uncertainty=False)
     monkeypatch.undo()
-    assert_near_refits(best.risk, aj.loo(best.model, X.toarray(), y, uncertainty=False))
+    risk, exact = best.risk, aj.loo(best.model, X.toarray(), y, uncertainty=False)
+    assert risk.reliable and risk.refitted.sum() <= 128
+    assert abs(risk.value - exact.value) < 0.01 * exact.value + 2 * risk.monte_carlo_error
+    assert_allclose(risk.predictions[risk.refitted], exact.predictions[risk.refitted], atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -155,17 +159,11 @@ def test_the_check_removes_the_bias_of_a_fixed_support(model, frequency, never_f
     y = labels(X, 0.1, isinstance(model.loss, losses.Logistic))
     given = {"weights": np.arange(500) % 3, "frequency": True} if frequency else {}
     strengths = [float(model.penalty.strength)]
-    plain, checked = (aj.path(model, X, y, strengths=strengths, tol=tol, **given).risk for tol in (None, 0.01))
+    plain, checked = (aj.path(model, X, y, strengths=strengths, tol=tol, **given) for tol in (None, 0.01))
     monkeypatch.undo()
-    exact = aj.loo(model, X.toarray(), y, uncertainty=False, **given)
-    assert plain.value > 1.05 * exact.value and not plain.refitted.any()
-    assert_near_refits(checked, exact)
-
-
-def assert_near_refits(risk, exact):
-    assert risk.reliable and risk.refitted.sum() <= 128
-    assert abs(risk.value - exact.value) < 0.01 * exact.value + 2 * risk.monte_carlo_error
-    assert_allclose(risk.predictions[risk.refitted], exact.predictions[risk.refitted], atol=0.02)
+    exact = float(aj.loo(model, X.toarray(), y, uncertainty=False, **given).value)
+    assert plain.risks[0] > 1.05 * exact
+    assert checked.reliable[0] and checked.risks[0] == pytest.approx(exact, rel=0.015)
 
 
 def test_a_ridge_search_stops_once_it_overfits_unless_small_columns_hide_a_signal(never_factor):

@@ -47,9 +47,15 @@ def is_implicit(X: Any) -> bool:
 
 
 def is_worth_factoring(rows: int, columns: int, entries: int) -> bool:
-    """Whether leverages are to be exact, or else randomized. Free memory has no say, so that it changes no result."""
+    """Whether the Hessian is factored from the start. Free memory has no say, so that it changes no result.
+
+    A wide sparse X is not: its row space takes as many products as it has rows, several times over.
+    """
     side = min(rows, columns)
-    return side <= ALWAYS_FACTORED + 1 or side**3 <= _PRODUCTS_PER_FACTOR * min(entries, side**2)
+    if side <= ALWAYS_FACTORED + 1:
+        return True
+    is_wide_and_sparse = columns > _MOST_ASPECT * rows and entries < rows * columns * _DENSITY
+    return not is_wide_and_sparse and side**3 <= _PRODUCTS_PER_FACTOR * min(entries, side**2)
 
 
 def product_cost(rows: int, columns: int, entries: int, vectors: int, float32: bool) -> float:

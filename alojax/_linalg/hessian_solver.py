@@ -17,7 +17,7 @@ from .factor import generic
 from .large_cholesky import ColumnCholesky, RowCholesky
 from .preconditioners import ByColumns, ByRows
 
-_PRODUCTS, _FEW_PRODUCTS = 2000, 40
+_PRODUCTS, _FEW_PRODUCTS = 2000, 25
 """The most steps of a solve, and the most that cost less than to set up a better preconditioner than the diagonal."""
 _SLACK = 10
 """The check of a solve allows so many times the forcing, since a solver may measure its error in another norm."""

@@ -29,7 +29,7 @@ WIDTH = 16
 _LEAST, _MOST = 48, 2048
 _BUDGET, _HIGH = 1.2e7, 0.6
 """The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% or below."""
-_ROUGH_BUDGET = 8e4
+_ROUGH_BUDGET = 1.3e5
 """Probes times rows, for comparing strengths. They share their probes, and so most of their error."""
 
 
@@ -111,13 +111,12 @@ class MatrixFreeFactor(Factor):
                 f"The loss is concave at {self.concave_rows} rows, but randomized leverages need a convex one, such as "
                 "Huber. Or call kfold with uncertainty=False."
             )
-        hessian = self.hessian
-        if hessian.cholesky is None:
-            found = self._first_probes()
-            hessian.expect((wanted := self._probes_wanted(found)) - found.count)
-        if hessian.cholesky is not None:
-            return None
-        found.extend(wanted)
+        if not self.probing.rough:  # a search keeps to probes, since a strength without their error would stand out
+            if self.hessian.cholesky is None:
+                self.hessian.expect(self._probes_wanted() - self._first_probes().count)
+            if self.hessian.cholesky is not None:
+                return None
+        (found := self._first_probes()).extend(self._probes_wanted())
         return found
 
     @remembered
@@ -126,14 +125,14 @@ class MatrixFreeFactor(Factor):
         found.extend(WIDTH)
         return found
 
-    def _probes_wanted(self, first: "Probes") -> int:
+    def _probes_wanted(self) -> int:
         if self.probing.probes is not None:
             return self.probing.probes
         d = self.hessian.d
         rows = max(int(np.count_nonzero(d)), 1)
         if self.probing.rough:
             return int(np.clip(_ROUGH_BUDGET / rows, WIDTH, _LEAST)) // WIDTH * WIDTH
-        leverage = min(np.nan_to_num(d @ first.row_variances()[0] / rows), _HIGH)
+        leverage = min(np.nan_to_num(d @ self._first_probes().row_variances()[0] / rows), _HIGH)
         return int(np.clip(_BUDGET * leverage**2 / rows, _LEAST, _MOST)) // WIDTH * WIDTH
 
 

@@ -12,7 +12,7 @@ from .._linalg.cg import conjugate_gradients
 from .._linalg.factor import Factor, RootFactor, exact_factor
 from .._linalg.hessian_solver import Hessian
 from .hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor
-from .newton import Position, Step, Stopping, minimize, point_at
+from .newton import Position, Step, Stopping, minimize, point_at, tolerance
 from .options import Options, allows_flat, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
 from .stationarity import is_stationary
@@ -48,7 +48,8 @@ def solve_smooth(
     """
     stopping, start = stopping_for(options, _STEPS), point_at(problem, theta)
     if is_matrix_free(problem, options):
-        by_products = functools.partial(_propose_matrix_free, options)
+        # The optimality test takes one more step, which leaves next to nothing of a step as small as its tolerance.
+        by_products, stopping = functools.partial(_propose_matrix_free, options), stopping._replace(goal=tolerance())
         end, hessian, converged = minimize(problem, start, cold, by_products, None, stopping)
         return end, matrix_free_factor(problem, end.terms.d, options, hessian), converged
 
