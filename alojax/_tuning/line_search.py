@@ -160,6 +160,8 @@ class LineSearch:
         decade = self._inward(1, weakest=True)
         if len(self.points) < 2 or self._is_falling(decade):
             return False
+        if self._curve.is_matrix_free and not self.landmarks.sparse and self._weakest_hides_signal():
+            return False  # randomized degrees of freedom are too noisy to show that a few columns are still held back
         return self._is_at_limit(decade) or self._is_overfitted()
 
     def _is_falling(self, decade: list[Point]) -> bool:
@@ -217,13 +219,17 @@ class LineSearch:
         margin = 20 + (0.02 if self.landmarks.sparse else 0.05) * self.landmarks.full_df
         if not last.df > (1.15 if risen else 1.5) * max(least.df, self.best.df) + margin:
             return False
+        if not self.landmarks.sparse:
+            return True  # its score test has been made
         # The test is made again only once the support has grown by half.
         if all(last.df > 1.5 * df or (last.df > df and not hides) for df, hides in self._hides_signal.items()):
-            assert self._weakest is not None
-            batch = self._weakest.solved.batch
-            at = problem.replace(strength=as_floats(last.strength))
-            self._hides_signal = {last.df: hides_signal(at, *self._weakest.pick((batch.theta, batch.rows.fitted)))}
+            self._hides_signal = {last.df: self._weakest_hides_signal()}
         return not any(self._hides_signal.values())
+
+    def _weakest_hides_signal(self) -> bool:
+        assert self._weakest is not None
+        batch, at = self._weakest.solved.batch, self._curve.problem.replace(strength=as_floats(self._weakest.strength))
+        return hides_signal(at, *self._weakest.pick((batch.theta, batch.rows.fitted)))
 
     def _is_strong_enough(self) -> bool:
         landmarks, first = self.landmarks, self.points[0]
