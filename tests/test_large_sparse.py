@@ -166,6 +166,7 @@ def test_the_check_removes_the_bias_of_a_fixed_support(model, frequency, never_f
     assert checked.reliable[0] and checked.risks[0] == pytest.approx(exact, rel=0.015)
 
 
+@pytest.mark.filterwarnings("ignore:The best strength")
 def test_a_ridge_search_stops_once_it_overfits_unless_small_columns_hide_a_signal(never_factor):
     X = scattered(1500, 600, 10).tocsc()
     y, model = labels(X), aj.Model(SQUARED, penalties.Ridge())
