@@ -91,9 +91,10 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     if (loss := loss_of(model)).couples_rows:
         per_row += 6 * (3 + loss.shared_count) ** 2  # each row's curvatures, and what ALO makes of them
     if is_sparse(X):
-        others += 8 * X.size
+        others += (8 + 4 * model.standardize) * X.size
     else:
         per_row += (1 if is_implicit(X) else 4 if on_host() else 5) * columns
+        per_row += 2 * columns * model.standardize
     if lack := shortfall(X, per_row, others):
         factorization = f"a {side}×{side} factorization and " * (side > 0)
         remedy = ", or random features in place of the kernel" * (model.kernel is not None)
