@@ -41,16 +41,12 @@ def data(columns=6, rows=ROWS, labels="amounts", seed=0):
 def refits(model, X, y, new, groups=None, weights=None, offset=None, offset_new=None, method="predict"):
     """From fits on the other rows alone: (new rows, rows) predictions, and each row's own."""
     labels = np.arange(len(y)) if groups is None else groups
-    weights, offset = (
-        np.ones(len(y)) if weights is None else weights,
-        np.zeros(len(y)) if offset is None else offset,
-    )
-    given, found, own = offset.any(), {}, {}
+    weights, found, own = np.ones(len(y)) if weights is None else weights, {}, {}
     for label in set(labels):
         kept = labels != label
-        fit = aj.fit(model, X[kept], y[kept], weights=weights[kept], offset=offset[kept] if given else None)
+        fit = aj.fit(model, X[kept], y[kept], weights=weights[kept], offset=None if offset is None else offset[kept])
         found[label] = np.asarray(getattr(fit, method)(new, offset_new))
-        own[label] = np.asarray(getattr(fit, method)(X, offset if given else None))
+        own[label] = np.asarray(getattr(fit, method)(X, offset))
     return np.stack([found[label] for label in labels], 1), np.array([own[label][i] for i, label in enumerate(labels)])
 
 
@@ -101,6 +97,13 @@ LIKELIHOODS = {
 }
 
 
+SLOW = {"quantile", "support vectors", "multinomial lasso", "dispersion", "ordinal", "weibull"}
+
+
+def cases(names):
+    return [pytest.param(name, marks=[pytest.mark.thorough] * (name in SLOW)) for name in names]
+
+
 @pytest.mark.parametrize("name", EXACT)
 def test_one_step_is_exact_for_least_squares(name):
     (model, options), weights = EXACT[name], np.arange(ROWS) % 4 / 2
@@ -112,7 +115,7 @@ def test_one_step_is_exact_for_least_squares(name):
             )
 
 
-@pytest.mark.parametrize("name", INEXACT)
+@pytest.mark.parametrize("name", cases(INEXACT))
 def test_refits_give_the_exact_change(name):
     model, options = INEXACT[name]
     X, y, new = data(**options)
@@ -120,7 +123,7 @@ def test_refits_give_the_exact_change(name):
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
-@pytest.mark.parametrize("name", [*INEXACT.keys() - {"quantile"}, "working set"])
+@pytest.mark.parametrize("name", [*(name for name in INEXACT if name != "quantile"), "working set"])
 def test_a_training_row_moves_as_it_does_in_alo(name):
     many = aj.Model(losses.Squared(), penalties.GroupLasso(15.0, np.arange(500) // 2)), {"columns": 500}
     model, options = INEXACT.get(name, many)
@@ -133,7 +136,7 @@ def test_a_training_row_moves_as_it_does_in_alo(name):
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("groups", [None, GROUPS], ids=["rows", "groups"])
-@pytest.mark.parametrize("name", LIKELIHOODS)
+@pytest.mark.parametrize("name", cases(LIKELIHOODS))
 def test_other_likelihoods(name, groups):
     model, options = LIKELIHOODS[name]
     X, y, new = data(**options)
@@ -143,6 +146,7 @@ def test_other_likelihoods(name, groups):
     assert np.diagonal(moves) == approx(np.asarray(risk.predictions - risk.fit.predict(X)), abs=1e-6)
 
 
+@pytest.mark.thorough
 def test_each_held_out_mean_has_its_own_shared_parameters():
     def lognormal(y, z, shared):
         return (jnp.log(y) - z) ** 2 * jnp.exp(-2 * shared[0]) / 2 + shared[0]
@@ -188,7 +192,7 @@ def test_failures_and_poor_steps_are_reported():
         assert np.isnan(aj.prediction_interval(aj.Model(losses.Poisson()), X, y, new)).all()
 
 
-@pytest.mark.parametrize("name", ["wide", "kernel", "targets", "lasso", "support vectors", "quantile"])
+@pytest.mark.parametrize("name", cases(["wide", "kernel", "targets", "lasso", "support vectors", "quantile"]))
 def test_intervals_are_those_of_exact_refits(name):
     model, options = (EXACT | INEXACT)[name]
     X, y, new = data(**options)
@@ -209,6 +213,7 @@ def test_intervals_for_counts_are_on_their_scale_and_never_negative():
         assert np.array(found) == approx(np.maximum(right, 0), abs=1e-6)
 
 
+@pytest.mark.thorough
 def test_checked_intervals_mend_what_one_step_gets_wrong():
     X, y, new = data(columns=300, rows=150, seed=1)
     model = aj.Model(losses.Squared(), penalties.Lasso(0.3))

@@ -135,6 +135,14 @@ def test_a_failure_stays_one():
 
 
 @pytest.mark.thorough
+def test_a_metric_in_numpy_is_jackknifed_on_either_backend(monkeypatch):
+    risk = aj.alo(RIDGE, X, y)
+    on_host = float(risk.rescore(metrics.Pooled(r2_score)).se)
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    assert risk.rescore(metrics.Pooled(r2_score)).se == approx(on_host)
+
+
+@pytest.mark.thorough
 def test_jit_agrees_with_the_host():
     def errors(model):
         a, b = (aj.alo(model, columns, y > 1, groups=GROUPS) for columns in (X, X[:, :1]))

@@ -78,7 +78,7 @@ def test_the_estimator_trains_its_bag_on_whole_groups():
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"select": "loo"}, "no test or groups"),
+        ({"select": "loo"}, "no test, groups"),
         ({"blocks": 30}, "test groups"),
         ({"test": np.arange(ROWS) < 30}, "not held out together"),
     ],

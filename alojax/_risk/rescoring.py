@@ -11,7 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import losses, metrics
-from .._backend.arrays import Array, gather, put, ratio, total, xp
+from .._backend.arrays import Array, gather, put, ratio, to_numpy, total, xp
+from .._backend.choice import backend_for, is_transforming, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_in_turn
 from .._data.rows import on_rows
@@ -57,7 +58,11 @@ def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Obser
 
 def rescored_variance(scorer: Scorer, z: Array, known: VarianceComponents | None) -> VarianceComponents:
     """The pair term needs X, so it keeps the share of the variance that it has under the metric that is ``known``."""
-    found = (_of_metric if runs_on_host(scorer.metric) else compiled(_of_metric))(scorer, z)
+    if runs_on_host(scorer.metric) and not is_transforming():
+        with running_on(backend_for(needs_host=True)):
+            found = _of_metric(*to_numpy((scorer, z)))
+    else:
+        found = compiled(_of_metric)(scorer, z)
     if known is None or known.pair is None:
         return found
     return replaced(found, pair=known.pair * ratio(total(found.own**2), total(known.own**2)))
