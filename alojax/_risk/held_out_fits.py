@@ -8,7 +8,7 @@ import contextlib
 import functools
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -158,6 +158,7 @@ class HeldOutFits:
 
         def read(local: LocalModel) -> R:
             def of_chunk(chunk: Index) -> R:
+                X: Any
                 X, offset = (part[chunk] if on_host() else xp.asarray(part)[chunk] for part in new)
                 X = X.toarray() if is_sparse(X) else X
                 rows = _as_design_rows(self._prepared, X)

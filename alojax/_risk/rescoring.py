@@ -39,16 +39,17 @@ _DEFAULTS: dict[type, Metric] = {
 
 def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
     """What tells one metric from another: a built-in one itself, and otherwise a name."""
-    metric = unbound(as_metric(metric))
-    if isinstance(metric, OwnMetric):
-        metric, loss = None, metric.loss
-    if metric is None and loss is not None:
-        metric = _DEFAULTS.get(type(loss), loss if loss.metric_scale == 1 else f"the deviance of {name_of(loss)}")
-    if isinstance(metric, Loss) and metric.metric_scale == 1:
-        metric = metric.fn if isinstance(metric, losses.Custom) else _DEFAULTS.get(type(metric), metric)
-    if metric is None or isinstance(metric, Metric | str):
-        return metric
-    return repr(metric) if isinstance(metric, Pooled) else name_of(metric)
+    given = unbound(as_metric(metric))
+    if isinstance(given, OwnMetric):
+        given, loss = None, given.loss
+    if given is None and loss is not None and loss.metric_scale != 1:
+        return _DEFAULTS.get(type(loss)) or f"the deviance of {name_of(loss)}"
+    given = loss if given is None else given
+    if isinstance(given, Loss) and given.metric_scale == 1:
+        given = given.fn if isinstance(given, losses.Custom) else _DEFAULTS.get(type(given)) or given
+    if given is None or isinstance(given, Metric):
+        return given
+    return repr(given) if isinstance(given, Pooled) else name_of(given)
 
 
 def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Observations) -> Scorer:

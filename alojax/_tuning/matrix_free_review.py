@@ -19,7 +19,8 @@ from .._risk.leave_out import leave_out
 from .._risk.priority import error_scale
 from .._risk.refit import Refits
 from .._risk.refitter import Refitter, TooCostly
-from .._risk.result import HeldOut, Risk, finished_risk
+from .._risk.result import HeldOut, finished_risk
+from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._risk.support_changes import SupportChanges, support_changes
