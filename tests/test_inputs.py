@@ -105,7 +105,7 @@ def test_bad_input_names_its_cause(call, changes, message):
         (lambda: aj.tune(aj.Model(SQUARED), X, y), "no penalty"),
         (lambda: jax.jit(lambda: aj.tune(ridge(), X, y))(), "cannot run under jit"),
         (lambda: aj.path(ridge(), X, y, strengths=[1, -2]), "negative.*-2 at position 1"),
-        (lambda: aj.path(ridge(), X, y, strengths=0.5), "count or a sequence"),
+        (lambda: aj.path(ridge(), X, y, strengths=0.5), "must be a sequence"),
     ],
 )
 def test_misuse_names_its_remedy(call, message):
