@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .. import losses, penalties
-from .._backend.arrays import to_backend
+from .._backend.arrays import Numeric, to_backend
 from .._backend.precision import as_floats, working_dtype
 from .._data.stored import replaced
 from .._data.types import JaxFunction
@@ -110,7 +110,7 @@ def parts_of(model: Model) -> list[object]:
     return [loss_of(model), model.kernel, model.penalty, *(part for part in summands if part is not model.penalty)]
 
 
-def with_strength(model: Model, strength: float) -> Model:
+def with_strength(model: Model, strength: Numeric) -> Model:
     """The same model at another strength."""
     return replaced(model, penalty=replaced(model.penalty, strength=as_floats(strength)))
 

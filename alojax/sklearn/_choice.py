@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from .. import Fit, Model, Path, Risk, Status, alo, loo, metrics, path, penalties, tune
-from .._backend.arrays import to_numpy
+from .._backend.arrays import Boolean, Numeric, to_numpy
 from .._data.status import quiet
 from .._data.types import Numbers
 from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
@@ -16,7 +16,6 @@ from .._tuning.one_se import required_error
 from .._tuning.space import as_picker
 from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
-from ._folds import repeated_kfold
 from ._sample import Sample
 
 _SCORINGS = {
@@ -35,14 +34,17 @@ Strengths: TypeAlias = int | np.integer | np.ndarray | None
 
 
 class Choice(NamedTuple):
-    """A fitted model, its risk, and the strengths that were tried, strongest first, with theirs."""
+    """A fitted model, its risk, and the strengths that were tried, strongest first, with theirs.
+
+    With a strength per target, each number is an array over the targets.
+    """
 
     model: Model
     fit: Fit
-    risk: float
-    se: float
-    df: float
-    reliable: bool
+    risk: Numeric
+    se: Numeric
+    df: Numeric
+    reliable: Boolean
     strengths: np.ndarray | None = None
     risks: np.ndarray | None = None
 
@@ -128,17 +130,8 @@ def _of_plain_model(over: Over, model: Model) -> object:
 def _search(
     model: Model, sample: Sample, metric: HeldMetric, strengths: Strengths, over: Over | Literal[False] | None
 ) -> Choice:
-    X, y = sample.X, sample.y
-    estimator: Callable[..., Risk] = alo
-    given: dict[str, Any] = {
-        "weights": sample.weights,
-        "frequency": sample.frequency,
-        "groups": sample.groups,
-        "metric": metric,
-        "offset": sample.offset,
-    }
-    if sample.splits is not None:
-        estimator = functools.partial(repeated_kfold, folds=sample.splits, rescale=sample.rescale)
+    X, y, estimator = sample.X, sample.y, sample.estimator
+    given: dict[str, Any] = {"metric": metric, **sample.by_row}
     if strengths is not None:
         curve = path(model, X, y, strengths=strengths, estimator=estimator, tol=sample.tol, **given)
         choice = _best_of(curve)

@@ -20,5 +20,5 @@ def choose_per_target(model: Model, sample: Sample, metric: MetricLike | None, s
     fit = Fit(tuned.coefs.T, tuned.intercepts, np.array(Status.OK, np.int32))
     risks = None if given is None else tuned._stacked["history"]["risk"].T
     se, df = np.full(len(tuned), np.nan), np.nan * tuned.risks if tuned.df is None else tuned.df
-    chosen = with_strength(model, tuned.strengths)  # type: ignore[arg-type]
-    return Choice(chosen, fit, tuned.risks, se, df, tuned.reliable, given, risks)  # type: ignore[arg-type]
+    chosen = with_strength(model, tuned.strengths)
+    return Choice(chosen, fit, tuned.risks, se, df, tuned.reliable, given, risks)
