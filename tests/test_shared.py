@@ -63,7 +63,9 @@ def test_a_dispersion_matches_statsmodels_and_is_scored_by_the_likelihood():
     assert risk.score(metrics.squared_error) == approx(np.mean((counts - mean) ** 2))
 
 
-@pytest.mark.parametrize("y, mean, dispersion", [(0, 3, 1e-12), (3, 0.1, 0.09), (7, 900, 4), (1e9, 1.0001e9, 1e-10)])
+@pytest.mark.parametrize(
+    "y, mean, dispersion", [(0, 3, 1e-12), (3, 0.1, 0.09), (7, 900, 4), (2, 3, 0.11), (1e9, 1.0001e9, 1e-10)]
+)
 def test_the_negative_binomial_keeps_its_digits(y, mean, dispersion):
     with mpmath.workdps(50):
         size, gamma = 1 / mpmath.mpf(dispersion), mpmath.loggamma
@@ -73,6 +75,7 @@ def test_the_negative_binomial_keeps_its_digits(y, mean, dispersion):
     assert found == approx(float(right), rel=1e-9)
 
 
+@pytest.mark.thorough
 def test_counts_that_vary_too_little_are_poisson():
     steady = np.random.default_rng(1).binomial(12, special.expit(SIGNAL / 3))
     risk, right = (aj.loo(ridge(1.0, loss), X, steady) for loss in (losses.NegativeBinomial(None), losses.Poisson()))
@@ -104,6 +107,7 @@ def test_a_users_scale_is_found_from_afar_and_reaches_the_mean(unit):
     assert np.asarray(fit.predict_mean(X)) / unit == approx((right.fittedvalues + scale) / unit, abs=1e-7)
 
 
+@pytest.mark.thorough
 def test_alo_is_a_newton_step_in_the_coefficients_and_the_shared_parameters():
     risk = aj.alo(ridge(2.0, TOBIT), X, floored, weights=weights)
 
@@ -119,7 +123,9 @@ def test_alo_is_a_newton_step_in_the_coefficients_and_the_shared_parameters():
 
 
 @pytest.mark.parametrize("model", [ridge, lasso])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [name if name == "weibull" else pytest.param(name, marks=pytest.mark.thorough) for name in CASES]
+)
 def test_refits_hold_the_shared_parameters_out(name, model):
     loss, y = CASES[name]
     model, given = model(2.0, loss), {"weights": weights, "offset": offset}
@@ -146,6 +152,7 @@ def test_other_metrics_read_the_held_out_thresholds():
     "penalty",
     [penalties.Ridge(300.0), penalties.ElasticNet(150.0, 0.02), penalties.GroupLasso(12.0, np.arange(300) // 3)],
 )
+@pytest.mark.thorough
 def test_wide_fits_are_stationary_and_alo_follows_refits(penalty):
     wide, model = np.c_[X, np.random.default_rng(2).normal(size=(60, 296))], aj.Model(losses.Ordinal(4), penalty)
     risk = aj.alo(model, wide, grades)
@@ -155,12 +162,14 @@ def test_wide_fits_are_stationary_and_alo_follows_refits(penalty):
     assert np.asarray(risk.shared[0]) == approx(np.asarray(dropped.shared), abs=0.02)
 
 
+@pytest.mark.thorough
 def test_a_sparse_matrix_gives_what_its_array_does():
     wide = scipy.sparse.hstack([X, scipy.sparse.random(60, 20000, 0.02, random_state=0)]).tocsr()
     found, right = (aj.alo(lasso(7.0, losses.Ordinal(4)), each, grades) for each in (wide, wide.toarray()))
     assert found.value == approx(float(right.value)) and found.se == approx(float(right.se))
 
 
+@pytest.mark.thorough
 def test_searches_keep_the_shared_parameters():
     model = lasso(1.0, losses.Weibull())
     best, curve = aj.tune(model, X, times), aj.path(model, X, times, strengths=[8.0, 2.0])
@@ -210,6 +219,7 @@ def test_tuning_a_parameter_of_the_loss_points_to_fitting_it():
         (losses.Ordinal(4), np.c_[X, grades == 3], grades, "keeps rising along column 4"),
     ],
 )
+@pytest.mark.thorough
 def test_a_likelihood_without_a_maximum_is_explained(loss, columns, y, message):
     with pytest.warns(aj.ConvergenceWarning, match=message):
         fit = aj.fit(aj.Model(loss), columns, y)

@@ -18,6 +18,7 @@ from sksurv.util import Surv
 
 import alojax as aj
 from alojax import losses, metrics, penalties
+from alojax.sklearn import ALORegressor
 
 COX = losses.Cox()
 
@@ -100,9 +101,10 @@ PENALTIES = [
     None,
     penalties.Ridge(3.0),
     penalties.Lasso(3.0),
-    penalties.GroupLasso(3.0, [0, 0, 1, 1]),
-    penalties.FusedLasso(2.0),
-    penalties.Box(lower=0),
+    *(
+        pytest.param(penalty, marks=pytest.mark.thorough)
+        for penalty in (penalties.GroupLasso(3.0, [0, 0, 1, 1]), penalties.FusedLasso(2.0), penalties.Box(lower=0))
+    ),
 ]
 
 
@@ -133,6 +135,7 @@ def test_groups_leave_together():
     assert np.linalg.norm(risk.predictions - exact.predictions) < 0.1 * np.linalg.norm(exact.influence)
 
 
+@pytest.mark.thorough
 def test_a_sparse_matrix_gives_what_its_array_does():
     wide = scipy.sparse.hstack([X, scipy.sparse.random(80, 15000, 0.02, random_state=0)]).tocsr()
     for model in (lasso(4.0, COX), ridge(100.0, COX)):
@@ -162,7 +165,33 @@ def test_a_wide_search_finds_the_least_exact_risk():
     assert best.risk.value == approx(float(aj.loo(best.model, X, y).value), abs=0.005)
 
 
-@pytest.mark.parametrize("rows", [2, 8, 33, 500])
+def test_wide_lasso_refits_with_copies_of_a_column_are_those_on_the_remaining_rows():
+    X, y = draw(50, 120)
+    X, model = np.c_[X, X[:, 5], np.arange(50) == 2], aj.Model(COX, penalties.Lasso(5.0, np.r_[np.ones(121), 0.01]))
+    exact = aj.loo(model, X, y)
+    for row in range(8):
+        fit = aj.fit(model, np.delete(X, row, axis=0), np.delete(y, row, axis=0))
+        assert exact.predictions[row] == approx(float(fit.predict(X)[row]), abs=1e-6)
+
+
+def test_the_regressor_takes_these_labels_and_an_offset():
+    labels, times = Surv.from_arrays(y[:, 1], y[:, 0]), [0.5, 1.0]
+    estimator = pickle.loads(pickle.dumps(ALORegressor(COX).fit(X, labels, offset=offset)))
+    best = aj.tune(ridge(1.0, COX), X, y, offset=offset)
+    assert estimator.predict(X, offset) == approx(np.asarray(best.predict(X, offset)))
+    assert estimator.survival(X, times, offset) == approx(np.asarray(best.fit.survival(X, times, offset)))
+    right = concordance_index_censored(y[:, 1] > 0, y[:, 0], estimator.predict(X, 0))[0]
+    assert estimator.score(X, y, offset=0) == approx(right)
+    with pytest.raises(ValueError, match="fitted with an offset"):
+        estimator.predict(X)
+    smooth = ALORegressor(losses.Weibull(), over=False, cv=3).fit(X, pd.DataFrame(y))
+    fit = aj.fit(ridge(1.0, losses.Weibull()), X, y)
+    assert np.r_[smooth.shared_, smooth.predict(X)] == approx(np.r_[fit.shared, fit.predict_mean(X)])
+
+
+@pytest.mark.parametrize(
+    "rows", [32, pytest.param(2, marks=pytest.mark.thorough), pytest.param(500, marks=pytest.mark.thorough)]
+)
 def test_concordance_counts_the_pairs(rows):
     rng = np.random.default_rng(rows)
     time, event = np.r_[0, rng.integers(1, 9, rows - 1)], np.r_[True, rng.random(rows - 1) < 0.6]

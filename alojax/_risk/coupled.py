@@ -28,4 +28,4 @@ def _centred_df(local: LocalModel) -> Array:
     assert isinstance(local.factor, RootFactor)
     problem, root = local.problem, local.factor.root
     by_penalty = problem.strength * xp.vdot(problem.form.hessian_times(local.theta, root), root)
-    return stop_gradient(xp.maximum(total(1.0 * root.any(axis=1)) - 1 - by_penalty, 0))
+    return stop_gradient(xp.maximum(xp.sum(root.any(axis=1)) - 1 - by_penalty, 0))

@@ -35,6 +35,8 @@ _WORTH_A_FAST_PATH = 1e7
 """Below so many operations per Hessian, the general solver of a problem that is not regular is as quick."""
 _SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
 """In columns, and in operations."""
+_SWEPT_SUPPORT = 1024
+"""Where the loss couples the rows, no refit's Hessian is formed."""
 _CACHED_NUMBERS = 2**20
 
 
@@ -68,6 +70,8 @@ class Refits(NamedTuple):
         if not on_host() or not ((problem.regular and isinstance(problem.form, Sparse)) or can_be_stacked(problem)):
             return False
         active = int(np.count_nonzero(self.start.theta))
+        if problem.coupling is not None:
+            return active <= _SWEPT_SUPPORT and problem.offset.size * active <= _SMALL_HESSIAN
         return active <= _SMALL_SUPPORT and problem.offset.size * (active + 8) ** 2 <= _SMALL_HESSIAN
 
     @property
@@ -92,7 +96,7 @@ class Refits(NamedTuple):
             return batch_size(count, numbers, on_cpu=128 if on_host() else 32)
         if self.has_small_support:
             side = int(np.count_nonzero(self.start.theta)) + 16
-            per_row = side + problem.loss.shared_count**2
+            per_row = side if problem.coupling is None else (3 + problem.loss.shared_count) ** 2
             return batch_size(count, 8 * (side**2 + per_row * problem.offset.size + problem.coordinates), on_cpu=128)
         if self.shares_large_hessian:
             return min(count, WIDTH)

@@ -4,7 +4,8 @@ With an ``accuracy`` above 0, a refit stops once a step is that small a share of
 held-out rows and over the others. That usually takes two steps more than ALO.
 """
 
-from typing import TypeVar
+import functools
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,12 +19,13 @@ from .._linalg.factor import Factor, RootFactor, generic
 from .._linalg.matrix_free import MatrixFreeFactor
 from .._model.loss import LossTerms
 from ..penalties._forms import Diagonal, Sparse
-from .active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
+from .active_set import TIE_MARGIN, ActiveSet, System, minimize_on, support_of
 from .hessian import gauge_curvatures
 from .newton import Position, Step, Stopping, minimize, point_at, tolerance
 from .options import FAST
 from .problem import Problem, SoftmaxProblem
 from .smooth import FORCING, newton_step, stopping_for
+from .swept_hessian import SweptHessians, Tableau
 
 R = TypeVar("R")
 
@@ -87,7 +89,8 @@ def solve_on_own_supports(
     point, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
     room = (full.strength * form.l1 - np.abs(full.gradient(theta, at_full.terms.g))) / full.design.lengths()
     working = support_of(full, theta)
-    working[np.argsort(np.where(working, np.inf, room))[:_SPARE_COLUMNS]] = True
+    support, spare = np.array(working), max(_SPARE_COLUMNS, working.sum() * (full.coupling is not None))
+    working[np.argsort(np.where(working, np.inf, room))[:spare]] = True
 
     thetas, z, trusted = np.array(point.theta), np.array(full.padded(point.z)), np.zeros(len(point.z), bool)
     pending = np.arange(len(z))
@@ -98,13 +101,15 @@ def solve_on_own_supports(
             form=form.replace(rest=Diagonal(form.rest.l2[index]), l1=form.l1[index]),
         )
         start = point._replace(theta=thetas[np.ix_(pending, index)])
-        end, _, converged = minimize(part, start, np.array(False), _propose_on_supports, None, stopping)
+        tableau = full.coupling and Tableau(part.weighted(full.weighting), support[index], at_full.terms.d)
+        propose = functools.partial(_propose_on_supports, tableau, _ROUGH_FORCING if accuracy else FORCING)
+        end, _, converged = minimize(part, start, np.array(False), propose, None, stopping)
         thetas[np.ix_(pending, index)], z[pending] = end.theta, rest.joined(end.z, end.terms.d)
 
         shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * form.l1)
         outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
         again = outside.any(axis=1)
-        trusted[pending] = converged & ~again & _is_unique(part, end, shares)
+        trusted[pending] = converged & ~again & _is_unique(part, end, shares, tableau)
         if not again.any():
             break
         working |= outside.any(axis=0)
@@ -112,7 +117,7 @@ def solve_on_own_supports(
     return thetas, z, trusted
 
 
-def _take(batch: R, index: Index | np.bool_ | tuple[slice, None]) -> R:
+def _take(batch: R, index: Index | np.bool_) -> R:
     return jax.tree.map(lambda array: array[index], batch)
 
 
@@ -161,8 +166,6 @@ class _Hessians(Tree):
         if problem.has_blocks:
             by_row = columns.reshape(*index.shape, *problem.offset.shape).swapaxes(1, 2)
             curved = (by_row @ d).swapaxes(1, 2).reshape(columns.shape)
-        elif problem.coupling is not None:
-            curved = problem.curvature_times(_take(d, np.s_[:, None]), columns)
         else:
             curved = columns * (d if problem.outputs is None else np.repeat(d, problem.outputs, axis=1))[:, None, :]
         matrices = curved @ columns.mT
@@ -184,9 +187,20 @@ class _Hessians(Tree):
         return roots * (self.scaled @ (roots * vector)[..., None])[..., 0]
 
 
-def _gathered(problem: Problem, urgency: Array, size: Array, d: Array) -> tuple[np.ndarray, Array, _Hessians]:
-    """Each element's ``size`` most urgent columns: their indices, which of those are no padding, and their Hessian."""
+def _gathered(
+    problem: Problem, urgency: Array, size: Array, d: Any, tableau: Tableau | None, forcing: float
+) -> tuple[np.ndarray, Array, System]:
+    """Each element's ``size`` most urgent columns: their indices, which of those are no padding, and their Hessian.
+
+    With a ``tableau``, they stay where they are among all the columns.
+    """
     assert isinstance(problem.form, Sparse)
+    if tableau is not None:
+        index = np.broadcast_to(np.arange(urgency.shape[1]), urgency.shape)
+        member = np.zeros(urgency.shape, bool)
+        np.put_along_axis(member, np.argsort(-urgency, axis=1), index < size[:, None], axis=1)
+        diagonals = np.broadcast_to(tableau.diagonal, urgency.shape)
+        return index, member, SweptHessians(d, problem.strength, diagonals, tableau, forcing, 4 * _ENTERING)
     index = np.argsort(-urgency, axis=1)[:, : size.max()]
     l2 = problem.strength[:, None] * problem.form.rest.l2[index]
     hessians = _Hessians.of(problem, index, d, l2)
@@ -194,7 +208,7 @@ def _gathered(problem: Problem, urgency: Array, size: Array, d: Array) -> tuple[
 
 
 def _propose_on_supports(
-    problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: object
+    tableau: Tableau | None, forcing: float, problem: Problem, theta: Array, gradient: Array, d: Any, *_: object
 ) -> Step:
     """The step of `solve_l1`, for a batch."""
     assert isinstance(problem.form, Sparse)
@@ -202,7 +216,8 @@ def _propose_on_supports(
     support, excess = (theta != 0) | (l1 == 0), np.abs(gradient) - l1 * (1 + TIE_MARGIN[0])
     urgency = np.where(support, np.inf, np.where(excess > 0, excess / problem.design.lengths(), 0))
     present, candidates = support.sum(axis=1), (urgency > 0).sum(axis=1)
-    index, member, hessians = _gathered(problem, urgency, np.minimum(candidates, present + _ENTERING), d)
+    size = np.minimum(candidates, present + (_ENTERING if tableau is None else _ENTERING + present // 8))
+    index, member, hessians = _gathered(problem, urgency, size, d, tableau, forcing)
 
     at = (np.arange(len(theta))[:, None], index)
     own, slopes, bounds = theta[at], gradient[at], l1[at]
@@ -213,11 +228,12 @@ def _propose_on_supports(
     return Step(direction, problem.shift(direction), l1_slope, settled, ~np.isfinite(l1_slope), None)
 
 
-def _is_unique(problem: Problem, end: Position, shares: Array) -> Array:
+def _is_unique(problem: Problem, end: Position, shares: Array, tableau: Tableau | None) -> Array:
     """Whether the active columns are independent, and none has a copy. ``shares`` are of each gradient in its bound."""
     assert isinstance(problem.form, Sparse)
     support = (end.theta != 0) | (problem.strength[:, None] * problem.form.l1 == 0)
-    _, member, hessians = _gathered(problem, 1.0 * support, support.sum(axis=1), end.terms.d)
+    closely = 0.1 / problem.design.size**0.5  # so that no direction of the probe goes unseen
+    _, member, hessians = _gathered(problem, 1.0 * support, support.sum(axis=1), end.terms.d, tableau, closely)
     roots, probe = np.sqrt(hessians.diagonal), member * generic(np.ones(member.shape[1], bool))
     independent = np.abs(roots * hessians.solve(member, roots * probe)).max(axis=1, initial=0) < _WORST_CONDITION
     if problem.form.has_ridge and (problem.form.rest.l2[problem.form.l1 > 0] > 0).all():

@@ -3,6 +3,8 @@
 ALO's formulas for blocks, and those of the standard error, then apply as they stand.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .._backend.arrays import Array, Index, xp
@@ -72,6 +74,6 @@ def block_model(local: LocalModel) -> BlockModel:
         return xp.concatenate([inner(white[..., :size]), white[..., size:] @ blocks.inverse], axis=-1)
 
     root = xp.pad(factor.root, (0, own)) + xp.diag(1.0 * (xp.arange(size + own) >= size))
-    fields = vars(problem) | {"offset": xp.zeros_like(blocks.z), "coupling": None, "blocks": blocks}
+    fields: dict[str, Any] = vars(problem) | {"offset": xp.zeros_like(blocks.z), "coupling": None, "blocks": blocks}
     theta, factor = xp.pad(local.theta, (0, own)), factor.replace(root=root, float32=False)
     return BlockModel(BlockProblem(**fields), theta, factor, blocks.z, blocks.g, blocks.d, solve)

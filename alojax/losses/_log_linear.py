@@ -127,26 +127,41 @@ def _negative_binomial(y: Array, z: Array, dispersion: Array) -> Array:
     excess = jnp.where(y > 0, y * jnp.expm1(z - log_y), mean)
     # The deviance has (y + size) · log((mean + size) / (y + size)), whose argument is 1 + change.
     change = dispersion * excess / spread
-    near = jnp.abs(change) < 0.1
+    near = jnp.abs(change) < 0.02
     far = (jnp.log1p(dispersion * mean) - jnp.log(spread)) * spread / jnp.where(near, 1, dispersion)
     deviance = jnp.where(near, excess * _log1p_series(jnp.where(near, change, 0)), far) - y * (z - log_y)
     counts = jnp.where(y > 0, y, 1)
     poisson = jnp.where(y > 0, jnp.log(2 * jnp.pi * counts) / 2 + _stirling_error(1 / counts), 0)
-    return deviance + poisson + jnp.log(spread) / 2 + _stirling_error(dispersion) - _stirling_error(dispersion / spread)
+    errors = _stirling_error(dispersion[..., None] / jnp.stack([jnp.ones_like(spread), spread], axis=-1))
+    return deviance + poisson + jnp.log(spread) / 2 + errors @ jnp.array([1.0, -1.0])
 
 
 def _stirling_error(inverse: Array) -> Array:
-    """What Stirling's formula lacks of ``log Γ(1 / inverse)``."""
-    small = inverse < 0.1
-    near, x = jnp.where(small, inverse, 0), 1 / jnp.where(small, 1, inverse)
-    series = near * jnp.polyval(jnp.array([-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12]), near**2)
-    exact = jax.scipy.special.gammaln(x) - (x - 0.5) * jnp.log(x) + x - jnp.log(2 * jnp.pi) / 2
-    return jnp.where(small, series, exact)
+    """What Stirling's formula lacks of ``log Γ(x)``, given ``1 / x``.
+
+    A small ``x`` is raised by 10 through the recurrence. The derivatives of ``gammaln`` take far longer to compile.
+    """
+    large = inverse < 0.1
+    x = 1 / jnp.where(large, 1, inverse)
+    at = jnp.where(large, inverse, 1 / (x + 10))
+    series = at * _polynomial((1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360), at**2)
+    # The factors from x to x + 9, taken in pairs from both ends.
+    ends = x * (x + 9)
+    rising = ends * (ends + 8) * (ends + 14) * (ends + 18) * (ends + 20)
+    return series + jnp.where(large, 0, (x + 9.5) * jnp.log(x + 10) - (x - 0.5) * jnp.log(x) - 10 - jnp.log(rising))
 
 
 def _log1p_series(x: Array) -> Array:
     """``log1p(x) / x`` for a small ``x``, by the series of the inverse hyperbolic tangent."""
-    return 2 / (2 + x) * jnp.polyval(1 / jnp.arange(13.0, 0, -2), (x / (2 + x)) ** 2)
+    return (half := 1 / (2 + x)) * _polynomial((2, 2 / 3, 2 / 5, 2 / 7), (x * half) ** 2)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    """With the constant term first."""
+    value = coefficients[-1] * x
+    for coefficient in coefficients[-2:0:-1]:
+        value = (value + coefficient) * x
+    return value + coefficients[0]
 
 
 def _log_or_zero(y: Array) -> Array:

@@ -38,7 +38,7 @@ class Separable(Penalty, PerColumn):
     @property
     def by_output(self) -> bool:
         """Whether each output has its own factors."""
-        return np.ndim(self.factors) == 2
+        return self.factors is not None and self.factors.ndim == 2
 
     def _ridge(self, columns: int, intercept: bool, outputs: int | None) -> Diagonal:
         name, factors = type(self).__name__, xp.ones(columns) if self.factors is None else self.factors

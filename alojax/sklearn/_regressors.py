@@ -292,7 +292,7 @@ class ALORegressor(_Regressor):
             if self.inverse_link is not None:
                 return np.array(self.inverse_link(z))
             with running_on(backend_for()):
-                return np.array(link.snapshot(z.shape[1:]).mean(joined(link, z, self._fit and self._fit.shared)))
+                return np.array(link.snapshot(z.shape[1:]).mean(self._joined(z)))
 
     def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> np.ndarray:
         """(rows, times). As `alojax.Fit.survival`, for ``Cox`` and ``Weibull``."""
@@ -314,9 +314,12 @@ class ALORegressor(_Regressor):
         if self.scoring is None and amounts:
             return float(r2_score(y, self.predict(X, offset), sample_weight=sample_weight))
         metric = metrics.concordance if self.scoring is None and loss.censored else self._metric()
+        return self._scored(metric, y, self._joined(z), sample_weight)
+
+    def _joined(self, z: np.ndarray) -> np.ndarray:
+        """With any shared parameters."""
         with running_on(backend_for(needs_host=True)):
-            z = np.asarray(joined(loss.link, z, self._fit and self._fit.shared))
-        return self._scored(metric, y, z, sample_weight)
+            return np.asarray(joined(loss_of(self.model_).link, z, None if self._fit is None else self._fit.shared))
 
     def _with_offset(self, X: MatrixLike, offset: Numbers | None) -> np.ndarray:
         z = self._linear_predictions(X)
