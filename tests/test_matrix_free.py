@@ -222,9 +222,12 @@ def test_a_search_without_any_factor_is_within_a_percent_of_the_direct_one(model
     found = aj.tune(model, X, y)
     assert 0 < found.risk.monte_carlo_error < 0.003 * found.risk.value
     assert found.risk.value == pytest.approx(float(direct.risk.value), rel=0.01)
-    same_model = aj.path(model, X.toarray(), y, strengths=[found.model.penalty.strength], uncertainty=False)
-    assert found.risk.value == pytest.approx(float(same_model.risks[0]), rel=0.01)
-    assert found.risk.se == pytest.approx(float(aj.alo(found.model, X.toarray(), y).se), rel=0.05)
+    same = (found.model, X.toarray(), y)
+    by_step = aj.alo(*same)
+    # The search corrects the lasso's ALO, which is over a percent too high here. The other's refits are slow.
+    expected = aj.loo(*same, tol=0.01, uncertainty=False) if model is LASSO else by_step
+    assert found.risk.value == pytest.approx(float(expected.value), rel=0.01)
+    assert found.risk.se == pytest.approx(float(by_step.se), rel=0.05)
 
 
 @pytest.mark.thorough
