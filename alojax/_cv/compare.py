@@ -75,7 +75,8 @@ def compare(
     """The risk of ``model_a`` minus that of ``model_b``, paired row by row, which makes its error far smaller.
 
     It also takes two finished `Risk`s of the same rows, and then no other argument but a ``metric`` to `Risk.rescore`
-    both by. That gives error bars for a pooled metric too. Their pair term needs X, and is estimated without it, so
+    both by. Without that their metrics must be the same; only the names are checked, and not a loss's parameters.
+    Finished risks get error bars for a pooled metric too. Their pair term needs X, and is estimated without it, so
     ``se`` is only near that from the models. Other arguments are those of `alo`.
 
     Parameters

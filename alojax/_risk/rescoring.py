@@ -41,7 +41,7 @@ def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
     """What tells one metric from another: a built-in one itself, and otherwise a name."""
     given = unbound(as_metric(metric))
     if isinstance(given, OwnMetric):
-        given, loss = None, given.loss
+        loss, given = given.loss, None
     if given is None and loss is not None and loss.metric_scale != 1:
         return _DEFAULTS.get(type(loss)) or f"the deviance of {name_of(loss)}"
     given = loss if given is None else given
