@@ -108,6 +108,20 @@ def test_a_users_scale_is_found_from_afar_and_reaches_the_mean(unit):
 
 
 @pytest.mark.thorough
+def test_degrees_of_freedom_that_are_infinite_at_the_start_are_found():
+    def student(y, z, shared):
+        return -jax.scipy.stats.t.logpdf(y, jnp.exp(shared[1]), z, jnp.exp(shared[0]))
+
+    even = np.linspace(-3, 3, 60)  # so that y alone has light tails
+    y = even + np.random.default_rng(0).standard_t(2, 60) / 10
+    right = optimize.minimize(
+        lambda v: -stats.t.logpdf(y, np.exp(v[3]), v[0] + v[1] * even, np.exp(v[2])).sum(), [0, 1, -2, 1]
+    )
+    fit = aj.fit(aj.Model(losses.Custom(student, shared=[0, 1])), even[:, None], y)
+    assert np.r_[fit.intercept, fit.coef, fit.shared] == approx(right.x, abs=1e-4)
+
+
+@pytest.mark.thorough
 def test_alo_is_a_newton_step_in_the_coefficients_and_the_shared_parameters():
     risk = aj.alo(ridge(2.0, TOBIT), X, floored, weights=weights)
 

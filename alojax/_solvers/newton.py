@@ -18,6 +18,8 @@ from .problem import Problem, SoftmaxProblem, Weighting
 from .profile import has_collapsed, total_curvature
 
 _ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
+_SHORTEST_PROFILED = 1e-6
+"""With shared parameters each trial is a search of its own, and a step that fails is damped instead."""
 
 
 def tolerance() -> float:
@@ -200,7 +202,8 @@ def minimize(
             # While a shared scale is still shrinking, the profile is concave.
             shrinking = total_curvature(point.terms.d) > _SHRINKING * total_curvature(d)
             next_damping = xp.where(shrinking | step.trouble, 1.0, next_damping)
-            idle = xp.where(has_collapsed(point.theta, point.terms.d, first_curvature), stopping.patience, idle)
+            stuck = ~point.terms.d.settled & (length * size < 100 * tolerance()) & ~step.trouble
+            idle = xp.where(stuck | has_collapsed(point.theta, point.terms.d, first_curvature), stopping.patience, idle)
         return _State(
             point=point,
             damping=next_damping,
@@ -282,7 +285,7 @@ def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position,
     step = step._replace(memory=None)
     origin = _height(whole, start, step, 0)
     # No halving will mend a step that does not go downhill.
-    shortest = xp.where(origin.slope < 0, _SHORTEST, 0.1)
+    shortest = xp.where(origin.slope < 0, _SHORTEST_PROFILED if whole.loss.shared_count else _SHORTEST, 0.1)
     first = _Trial(start, xp.full(shortest.shape, 2.0), origin.value, xp.zeros(shortest.shape, bool), shortest)
     given = (whole.weighting, start.theta, start.z, step, origin)
     end = batched_loop(lambda trial: ~trial.accepted & (trial.length > trial.shortest), halve, first, given)

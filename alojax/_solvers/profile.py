@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from .._backend.arrays import Array, ratio, stop_gradient, xp
+from .._backend.arrays import Array, greatest_of_each, ratio, stop_gradient, xp
 from .._backend.choice import on_host
 from .._backend.compilation import traced_once
 from .._backend.control import batched_loop, choose, if_needed, opaque
@@ -183,14 +183,17 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
         point = last.point + last.length[..., None] * last.direction
         values, g, d = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
         value, size = values.sum(axis=-1), xp.abs(values).sum(axis=-1)
-        reach = xp.maximum(size, weights.sum(axis=-1))  # the most that a step may promise
+        reach = xp.maximum(size, weights.sum(axis=-1))  # the most that a raised step may promise
         direction, decrement, definite = _newton_step(g[..., 1:].sum(axis=-2), d[..., 1:, 1:].sum(axis=-3), reach)
         # On the way to a minimum that is infinitely far, the decrement shrinks only by a factor of e each time.
         settled = definite & (decrement <= small * size) & (decrement <= last.decrement / 4)
-        # Down an exponential, whole steps are all alike and fall far short. Where the loss is linear, they are vast.
-        alike = xp.vecdot(direction - 0.8 * last.direction, last.direction) > 0
-        length = xp.where(decrement > reach, reach / decrement, 1)
-        length = xp.where(alike & (decrement > size / 100) & (last.steps > 0), 2 * last.length, length)
+        # Down an exponential, whole steps are all alike: they fall far short, or else lead on for ever to no gain.
+        alike = (last.steps > 0) & (xp.vecdot(direction - 0.8 * last.direction, last.direction) > 0)
+        length = xp.where(alike & (decrement > size / 100), xp.maximum(2 * last.length, 1), 1)
+        # Far out, a user's loss may be all rounding. So steps grow only by doubling.
+        radius = xp.maximum(2 * greatest_of_each(xp.abs(point - last.point)), 2)
+        length = xp.minimum(length, radius / greatest_of_each(xp.abs(direction)))
+        length *= ~(alike & definite & (decrement < small**0.5 * size))
         point = xp.where(settled[..., None], point + direction, point)
         taken = _Search(point, direction, length, value, decrement, size, settled, last.steps + 1)
         # A steep demand keeps a step from passing the minimum into a region where the loss is level.

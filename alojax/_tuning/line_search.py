@@ -98,11 +98,12 @@ class LineSearch:
             self.visit(10**position)
 
     def _below_null(self) -> float | None:
-        """If the null model is best, a stride that let in many columns at once may have passed over a gain."""
+        """If the null model is best, a stride that let in many columns or failed may have passed over a gain."""
         if not self.landmarks.exact_start or len(self.points) < 2 or self.best is not self.points[0]:
             return None
         high, low = (math.log10(point.strength) for point in self.points[:2])
-        leapt = self.points[1].df - self.points[0].df > _FEW_COLUMNS and high - low > 1.01 * self._spacing.resolution
+        few = self.points[1].df - self.points[0].df <= _FEW_COLUMNS  # which a fit that failed is not
+        leapt = not few and high - low > 1.01 * self._spacing.resolution
         return (high + low) / 2 if leapt else None
 
     def limit(self, best: Point) -> str | None:
