@@ -189,9 +189,7 @@ def test_the_regressor_takes_these_labels_and_an_offset():
     assert np.r_[smooth.shared_, smooth.predict(X)] == approx(np.r_[fit.shared, fit.predict_mean(X)])
 
 
-@pytest.mark.parametrize(
-    "rows", [32, pytest.param(2, marks=pytest.mark.thorough), pytest.param(500, marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("rows", [2, 8, 32, 33, 500])
 def test_concordance_counts_the_pairs(rows):
     rng = np.random.default_rng(rows)
     time, event = np.r_[0, rng.integers(1, 9, rows - 1)], np.r_[True, rng.random(rows - 1) < 0.6]

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, total, xp
-from .._backend.choice import in_jax, is_traced, on_host
+from .._backend.arrays import Array, as_jax, total, xp
+from .._backend.choice import backend_for, in_jax, is_traced, on_host, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_together
 from .._backend.precision import working_dtype
@@ -71,15 +71,23 @@ class Metric:
         outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
         if self.label_columns is not None:
             self.check(y, outputs)
-            z = as_rows("z", z, len(y), "y")
-        elif y.ndim and z.ndim and y.shape[1:] != (outputs,):
+            return self._of_table(y, z, weights)
+        if y.ndim and z.ndim and y.shape[1:] != (outputs,):
             y, z = as_rows("y", y, len(z), "z"), z if outputs else as_rows("z", z, len(z), "z")
-        self.check(y if outputs or self.label_columns else y.reshape(-1), outputs)
+        self.check(y if outputs else y.reshape(-1), outputs)
         y, z = jnp.asarray(y, dtype=float), jnp.asarray(z, dtype=float)
         with in_jax():
             if not self.pooled:
                 return jax.vmap(self.of_row)(y, z) if outputs else self.fn(y, z)
             return self.fn(y, z, jnp.ones(len(y)) if weights is None else jnp.asarray(weights, dtype=float))
+
+    def _of_table(self, y: Array, z: Array, weights: ArrayLike | None) -> Array:
+        """For labels of several columns. The host compiles nothing, and rounds no two times into one."""
+        with running_on(backend_for(needs_host=True)):
+            by_row = {"z": z, "weights": np.ones(len(y)) if weights is None else weights}
+            arrays = [y, *(as_rows(name, each, len(y), "y") for name, each in by_row.items())]
+            value = self.fn(*(xp.asarray(each, float) for each in arrays))
+        return as_jax(value)
 
     def of_row(self, y: Array, z: Array) -> Array:
         """With several targets, the mean over them."""
