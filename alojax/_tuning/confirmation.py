@@ -79,7 +79,7 @@ class Confirmation:
 
     def wanted(self) -> float | None:
         """The next strength to check, if there is one."""
-        return self._rival() or self._neighbour() if self._checks else self.best.strength
+        return self._rival() or self._neighbour() or self._runner_up() if self._checks else self.best.strength
 
     def test_for_losing(self, sign: float) -> Callable[[float, float], bool] | None:
         """For `Review.check`, once there is a checked risk to beat."""
@@ -156,6 +156,16 @@ class Confirmation:
             elif found is not None and distance > 1.99 * finest and found.checked.cost - best.cost > material / 2:
                 return best.strength * 10 ** (side * distance / 2)
         return None
+
+    def _runner_up(self) -> float | None:
+        """The check of a null model says nothing of ALO below it, where wide survival data have their small gain."""
+        null, *others = self._points
+        if not (
+            self._jagged and self._problem.coupling and len(self._checks) == 1 and self.best.strength == null.strength
+        ):
+            return None
+        close = [point for point in others if point.df > null.df and point.cost < null.cost + _FAR_BEHIND * self._scale]
+        return min(close, key=lambda point: point.cost).strength if close else None
 
     def _around(self, strength: float) -> tuple[Check | None, Check | None]:
         """The nearest check at a greater strength, and at a lesser one."""
