@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 import alojax as aj
-from alojax import losses, penalties
+from alojax import losses, metrics, penalties
 
 rng = np.random.default_rng(0)
 ROWS = rng.standard_t(6, (5150, 60))
@@ -48,3 +48,14 @@ def test_a_structured_penalty_has_no_known_jumps():
 
     with pytest.raises(ValueError, match="jumps are known only for Lasso"):
         jax.eval_shape(risk, 1.0)
+
+
+@pytest.mark.thorough
+def test_a_pooled_metric_jumps_in_its_own_units():
+    def slope(metric):
+        slopes = jax.grad(lambda model: aj.alo(model, X, y, metric=metric, jumps=True, uncertainty=False).value)
+        return float(slopes(lasso(50.0)).penalty.strength)
+
+    squared = slope(metrics.squared_error)
+    assert slope(metrics.r2) == approx(-squared / y.var())
+    assert slope(metrics.Pooled(lambda y, z: 3 * jnp.mean((y - z) ** 2))) == approx(3 * squared)

@@ -77,7 +77,8 @@ def alo(
     jumps
         If true, derivatives under ``Lasso`` or ``ElasticNet`` include the expected jump in the risk as each column
         enters or leaves, as `tune`'s do, so that they can guide a strength. The value is unchanged. It needs a smooth
-        loss of one output, and changes nothing under a smooth penalty.
+        loss of one output, and changes nothing under a smooth penalty. A metric with no slope, such as the AUC or the
+        error rate, has only the jumps, which are no guide to the strength.
     probes
         Estimate the leverages from so many random solves, after Nobel, LeJeune and Candès (2024), and report the
         ``monte_carlo_error``. By default that is done only where X's shape and nonzeros make a factor too costly.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from .._backend.arrays import Array, stop_gradient
 from .._data.rows import on_rows
-from .._model.metric import orientation
+from .._model.metric import orientation, score
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse
 from .rows import Rows
@@ -26,7 +26,7 @@ def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Ar
     """The same value. Under an ℓ1 penalty, its derivatives include the jumps."""
     if not isinstance(problem.form, Sparse):
         return risk
-    jumps = orientation(scorer.metric) * _expected_jumps(problem, scorer, theta, rows)
+    jumps = _expected_jumps(problem, scorer, theta, rows)
     return risk + jnp.where(jnp.isfinite(jumps), jumps - stop_gradient(jumps), 0)
 
 
@@ -40,7 +40,7 @@ def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) 
     coef, (z, held, leverage) = theta[:columns], stop_gradient((rows.fitted, rows.predictions, rows.leverage))
 
     held, (_, g, d) = on_rows(fixed.weights > 0, held, z), fixed.terms(fixed.linear(z))
-    slopes, shift, d = fixed.linear(scorer.sensitivity(z, held).slopes), fixed.linear(held - z), fixed.diagonals(d)
+    slopes, shift, d = fixed.linear(_slopes(scorer, z, held)), fixed.linear(held - z), fixed.diagonals(d)
     effects = stop_gradient(slopes) * (g + d * shift) / fixed.weights.sum()
     curvature, variance, effect = fixed.design.squares(jnp.stack([d * (1 - leverage), g**2, effects]))[:, :columns]
 
@@ -50,3 +50,13 @@ def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) 
     correlation = curvature * coef - gradient[:columns]
     active = jax.scipy.special.ndtr((jnp.stack([correlation, -correlation]) - bounds) / (_BLUR * noise)).sum(axis=0)
     return jump @ ((1 + _BLUR**2) * active + stop_gradient(active - (coef != 0)) * (bounds / noise) ** 2 / 2)
+
+
+def _slopes(scorer: Scorer, fitted: Array, held: Array) -> Array:
+    """Of the risk times the total weight, in each held-out prediction."""
+    slopes, metric = orientation(scorer.metric) * scorer.sensitivity(fitted, held).slopes, scorer.metric
+    if metric is None or not scorer.pooled:
+        return slopes
+    # So far they are those of the loss, which has other units. They stand in only for a metric with none, as the AUC.
+    own = jax.grad(lambda z: score(metric, scorer.y, z, scorer.tested)[0])(held) * scorer.tested.sum()
+    return jnp.where(own.any(), own, slopes)
