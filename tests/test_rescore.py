@@ -150,3 +150,24 @@ def test_jit_agrees_with_the_host():
         return a.rescore(metrics.auc).se, a.rescore(pooled).se, aj.compare(a, b, metric=metrics.brier).value
 
     assert np.array(jax.jit(errors)(LOGISTIC)) == approx(np.array(errors(LOGISTIC)))
+
+
+@pytest.mark.parametrize("loss", [losses.Huber, losses.NegativeBinomial])
+def test_a_loss_with_another_parameter_is_another_metric(loss):
+    a, b = (aj.alo(aj.Model(loss(value), penalties.Ridge()), X, abs(y).round()) for value in (1.5, 5.0))
+    with pytest.raises(ValueError, match=rf"{loss.__name__}\(1.5\), and the other by .*\(5\)"):
+        aj.compare(a, b)
+    assert aj.compare(a, a).value == 0
+    assert aj.compare(a, b, metric=loss(5.0)).value == approx(float(a.score(loss(5.0)) - b.score(loss(5.0))))
+
+
+def test_a_rescored_risk_goes_back_to_its_deviance():
+    risk = aj.alo(LOGISTIC, X, y > 1)
+    back = risk.rescore(metrics.brier).rescore(metrics.deviance)
+    assert back.value == approx(float(risk.value)) and back.se == approx(float(risk.se))
+    assert aj.compare(back, risk).value == approx(0)
+
+
+def test_rows_of_no_weight_are_not_counted_as_refitted():
+    summary, rows = repr(aj.loo(LOGISTIC, X[:40], y[:40] > 0, weights=WEIGHTS[:40])), np.count_nonzero(WEIGHTS[:40])
+    assert f"on {rows} rows" in summary and f" {rows} rows refitted" in summary

@@ -8,11 +8,13 @@ fails for a median (Shao and Wu 1989).
 import math
 from collections.abc import Callable
 
+import equinox as eqx
+import jax
 import numpy as np
 
 from .. import losses, metrics
 from .._backend.arrays import Array, gather, put, ratio, to_numpy, total, xp
-from .._backend.choice import backend_for, is_transforming, running_on
+from .._backend.choice import backend_for, is_traced, is_transforming, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_in_turn
 from .._data.rows import on_rows
@@ -38,18 +40,33 @@ _DEFAULTS: dict[type, Metric] = {
 
 
 def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
-    """What tells one metric from another: a built-in one itself, and otherwise a name."""
+    """What tells one metric from another: a built-in one itself, and otherwise a name with any parameters."""
     given = unbound(as_metric(metric))
     if isinstance(given, OwnMetric):
         loss, given = given.loss, None
     if given is None and loss is not None and loss.metric_scale != 1:
-        return _DEFAULTS.get(type(loss)) or f"the deviance of {name_of(loss)}"
+        return _DEFAULTS.get(type(loss)) or f"the deviance of {_with_parameters(loss)}"
     given = loss if given is None else given
     if isinstance(given, Loss) and given.metric_scale == 1:
         given = given.fn if isinstance(given, losses.Custom) else _DEFAULTS.get(type(given)) or given
     if given is None or isinstance(given, Metric):
         return given
-    return repr(given) if isinstance(given, Pooled) else name_of(given)
+    return repr(given) if isinstance(given, Pooled) else _with_parameters(given)
+
+
+def are_alike(a: Metric | str | None, b: Metric | str | None) -> bool:
+    """Whether two identities may be of one metric. Parameters count only if both have theirs."""
+    if isinstance(a, str) and isinstance(b, str) and ("(" in a) != ("(" in b):
+        return a.partition("(")[0] == b.partition("(")[0]
+    return a == b
+
+
+def _with_parameters(metric: object) -> str:
+    """Such as ``Pinball(0.9)``, if they are concrete numbers."""
+    values = [leaf for leaf in jax.tree.leaves(metric) if eqx.is_inexact_array(leaf)]
+    if not values or is_traced(values) or any(value.ndim for value in values):
+        return name_of(metric)
+    return f"{name_of(metric)}({', '.join(f'{float(value):.6g}' for value in values)})"
 
 
 def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Observations) -> Scorer:

@@ -100,7 +100,7 @@ class Risk(Result):
     _link: Link | None = None
     _by_default: bool = eqx.field(static=True, default=False)
     _loss: Loss | None = eqx.field(static=True, default=None)
-    """For the deviance, if another metric was used. It is static, since Equinox files list a risk's arrays in order."""
+    """For the deviance, after another metric. It is static, since Equinox files list a risk's arrays in order."""
     shared: Array | None = None
     _metric: Metric | str | None = eqx.field(static=True, default=None)
     _observations: Observations | None = eqx.field(static=True, default=None)
@@ -187,7 +187,7 @@ class Risk(Result):
         self = replaced(self, _metric=identity_of(call.metric, loss), _observations=observations)
         if loss is None:
             return self
-        kept = None if by_default else _as_constant(loss.without_start())
+        kept = None if by_default and isinstance(loss, Custom) else _as_constant(loss.without_start())
         return replaced(
             self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
         )
@@ -216,7 +216,7 @@ class Risk(Result):
         if self.monte_carlo_error is not None:
             summary += f", Monte Carlo error {float(self.monte_carlo_error):.2g}"
         if self.refitted.any() and self.df is not None:
-            summary += f", {int(self.refitted.sum())} rows refitted"
+            summary += f", {int((self.refitted & (self._tested > 0)).sum())} rows refitted"
         return summary if self.reliable else f"{summary}\n  unreliable: {explain(self)}"
 
 
