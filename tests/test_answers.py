@@ -289,6 +289,11 @@ def test_bad_input_is_refused(changed, message):
         aj.prediction_interval(**{"model": ridge(), "X": X, "y": y, "X_new": new} | changed)
 
 
+def test_a_search_is_not_its_model():
+    with pytest.raises(ValueError, match=r"is a Tuned, .* Give its attribute model"):
+        aj.prediction_interval(aj.tune(ridge(), X, y), X, y, new)
+
+
 def test_the_least_number_of_rows_is_enough():
     assert np.isfinite(aj.prediction_interval(ridge(), X[:9], y[:9], new, 0.9)).all()
 

@@ -220,6 +220,8 @@ def in_domains(model: Model) -> bool:
 
 
 def check_model(model: Model) -> None:
+    if isinstance(getattr(model, "model", None), Model):
+        raise ValueError(f"model is a {type(model).__name__}, and must be a Model. Give its attribute model.")
     if not isinstance(model, Model):
         raise ValueError(
             f"model is a {type(model).__name__}, and must be a Model. Write Model(loss, penalty). "
