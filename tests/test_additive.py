@@ -5,13 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
+from scipy import sparse
 from scipy.linalg import block_diag
 from scipy.special import expit
 from sklearn.preprocessing import SplineTransformer
 
 import alojax as aj
 from alojax import losses
-from alojax.penalties import Lasso, Quadratic, Ridge
+from alojax.penalties import GeneralizedLasso, Lasso, Quadratic, Ridge
 
 rng = np.random.default_rng(0)
 RAW = pd.DataFrame(rng.uniform(-1, 1, (300, 2)), columns=["wavy", "straight"])
@@ -92,3 +93,31 @@ def test_jax_differentiates_a_part_as_it_does_the_padded_matrix():
 
     part, whole = jax.grad(risk)(ROUGHNESS, range(2, 12)), jax.grad(risk)(block_diag(np.zeros((2, 2)), ROUGHNESS), None)
     assert np.asarray(part) == approx(np.asarray(whole)[2:, 2:])
+
+
+def test_a_mask_with_labels_finds_its_columns():
+    mask = pd.Series(np.arange(20) < 10, X.columns)
+    right = aj.fit(aj.Model(losses.Squared(), Quadratic(5.0, np.eye(10), range(10)) + Ridge(0.1)), X, y).coef
+    model = aj.Model(losses.Squared(), Quadratic(5.0, np.eye(10), mask) + Ridge(0.1))
+    assert aj.fit(model, X.iloc[:, ::-1], y).coef[::-1] == approx(np.asarray(right))
+    assert aj.fit(model, X.to_numpy(), y).coef == approx(np.asarray(right))
+
+
+@pytest.mark.parametrize("penalty", [Quadratic, GeneralizedLasso])
+def test_a_matrix_may_be_sparse(penalty):
+    ours, right = (
+        aj.fit(aj.Model(losses.Squared(), penalty(1.0, matrix)), X.iloc[:, :10], y).predict(X.iloc[:, :10])
+        for matrix in (sparse.csr_array(ROUGHNESS), ROUGHNESS)
+    )
+    assert ours == approx(np.asarray(right))
+
+
+def test_the_parts_of_a_sum_of_one():
+    model = aj.Model(losses.Squared(), sum([Quadratic(1.0, ROUGHNESS, range(10))]))
+    assert aj.tune(model, X.iloc[:, :10], y, over="parts").model == aj.tune(model, X.iloc[:, :10], y).model
+
+
+def test_columns_that_are_not_adjacent_are_listed():
+    penalty = Quadratic(1.0, np.eye(2), [0, 5]) + Quadratic(1.0, np.eye(4), [1, 2, 3, 7])
+    parts = aj.tune(aj.Model(losses.Squared(), penalty), X.to_numpy()[:, :8], y).parts
+    assert list(parts["part"]) == ["Quadratic on 2 columns: 0, 5", "Quadratic on 4 columns: 1, 2, 3, …"]

@@ -61,7 +61,9 @@ def names_in(**settings: object) -> tuple[Names, ...]:
 
 
 def values_in(setting: Any) -> Any:
-    """A setting without its labels."""
+    """A setting without its labels, and dense."""
+    if hasattr(setting, "toarray"):
+        return setting.toarray()
     if isinstance(setting, Mapping):
         return list(setting.values())
     return setting if columns_of(setting) is None and index_of(setting) is None else np.asarray(setting)

@@ -29,6 +29,7 @@ from ..penalties._separable import Separable
 from .tuned import Tuned
 
 _EXACT = Options(exact=True)
+_LISTED = 3
 
 
 def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) -> Tuned:
@@ -84,9 +85,13 @@ def _penalized_by(part: Penalty, columns: int) -> np.ndarray:
 
 
 def _describe(part: Penalty, index: np.ndarray, columns: int, labels: Columns | None) -> str:
-    """Such as ``Quadratic on 10 columns, age_0 to age_9``."""
+    """Such as ``Quadratic on 10 columns, age_0 to age_9``. Columns that are not adjacent are listed."""
     if len(index) in (0, columns):
         return type(part).__name__
-    first, last = (at if labels is None else labels[at] for at in index[[0, -1]])
-    span = f"column {first}" if len(index) == 1 else f"{len(index)} columns, {first} to {last}"
-    return f"{type(part).__name__} on {span}"
+    names = [str(at if labels is None else labels[at]) for at in index]
+    if len(names) == 1:
+        return f"{type(part).__name__} on column {names[0]}"
+    counted = f"{type(part).__name__} on {len(names)} columns"
+    if np.ptp(index) == len(index) - 1:
+        return f"{counted}, {names[0]} to {names[-1]}"
+    return f"{counted}: {', '.join(names[:_LISTED] + ['…'] * (len(names) > _LISTED))}"

@@ -117,6 +117,8 @@ def as_picker(over: Over) -> Callable[[Model], object]:
 
     def pick(model: Model) -> list[object]:
         nodes = dict(_nodes_of(model))
+        if "parts" in names and "penalty.parts" not in nodes and "penalty.strength" in nodes:
+            nodes["penalty.parts"] = nodes["penalty.strength"]  # a sum of one penalty is that penalty
         return [nodes[full_name(name, nodes, "Where two share a name, give more of the path.")] for name in names]
 
     return pick

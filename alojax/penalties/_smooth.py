@@ -46,7 +46,7 @@ class Quadratic(Penalty, PerColumn):
         if columns is not None:
             chosen = _as_selection(columns)
             if all(isinstance(each, int) for each in chosen):
-                self.names, self.columns = (), chosen
+                self.names, self.columns = _marked_labels(columns), chosen
             else:
                 if self.names and rows is not None and set(chosen) == set(rows) == set(self.names[0].labels):
                     matrix = matrix.loc[list(chosen), list(chosen)]
@@ -150,6 +150,14 @@ def _as_selection(columns: Iterable[Hashable]) -> tuple[Any, ...]:
             "distinct labels, or be a mask."
         )
     return chosen
+
+
+def _marked_labels(mask: Any) -> tuple[Names, ...]:
+    """Those that a boolean series marks, if its index has labels that are not whole numbers."""
+    labels = index_of(mask)
+    if labels is None or mask.dtype.kind != "b" or labels.dtype.kind in "iu":
+        return ()
+    return (Names("columns", tuple(labels[np.asarray(mask, bool)]), False),)
 
 
 def _value(fn: JaxFunction, coef: Array) -> Array:
