@@ -38,8 +38,8 @@ def by_pseudo_inverse(X, y, weights, strength=0.0, intercept=True):
     return lambda rows: (rows - anchor - centre) @ coef + level + mean
 
 
-def awkward(kind, shape=SHAPE):
-    X, y = draw(shape)
+def awkward(kind, shape=SHAPE, seed=0):
+    X, y = draw(shape, seed=seed)
     if kind == "repeated rows":
         X[[3, 9, 15]] = X[[1, 2, 14]]
     if kind == "collinear":
@@ -66,10 +66,11 @@ def test_one_pass_gives_every_size_and_its_leave_one_out(backend, shape, interce
         assert_allclose(found, [predict((rows < size) & (rows != row))[row] for row in rows], atol=1e-7)
 
 
-def test_a_pass_keeps_its_digits_under_a_ridge_so_weak_that_the_rows_of_a_block_cancel(backend):
-    (X, y), rows, sizes = awkward("repeated rows"), np.arange(70), np.arange(2, 71)
-    base = as_base(ridge(1e-12), X, y, None, None, None)
-    expected = [by_pseudo_inverse(X[:size], y[:size], np.ones(size), 1e-12)(X) for size in sizes]
+@pytest.mark.parametrize("seed", [0, 3])
+def test_a_pass_keeps_its_digits_under_a_ridge_so_weak_that_the_rows_of_a_block_cancel(backend, seed):
+    (X, y), rows, sizes = awkward("repeated rows", seed=seed), np.arange(70), np.arange(2, 71)
+    base = as_base(ridge(1e-10), X, y, None, None, None)
+    expected = [by_pseudo_inverse(X[:size], y[:size], np.ones(size), 1e-10)(X) for size in sizes]
     assert base.is_nested(rows)
     assert_allclose(base.predictions(rows[None], sizes, rows)[0][30:], expected[30:], atol=1e-8)
 

@@ -17,7 +17,7 @@ from .._backend.lapack import cholesky, triangular_solve
 from .._backend.precision import by_precision, eps
 
 _BLOCK = 32
-_MOST_CANCELLATION = 1e3
+_MOST_CANCELLATION = 10
 """A Cholesky factor is used only up to a row whose variance the rows before it have cut by this factor."""
 
 
