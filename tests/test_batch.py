@@ -332,3 +332,33 @@ def test_neither_compilations_nor_transfers_grow_with_the_problems(monkeypatch, 
     assert few == many and many[0] <= 6
     for jitted, arrays in dict(calls).items():
         assert "callback" not in jax.export.export(jitted, platforms=["cuda", "tpu"])(arrays).mlir_module()
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+@pytest.mark.parametrize("case", ["no events", "a class missing", "a fold takes a class"])
+def test_a_problem_that_lacks_an_outcome_spoils_no_other(case, lacking):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 3))
+    z, options = 2 * X[:, :2] + rng.normal(size=(40, 2)), {}
+    if case == "no events":
+        loss, Y = losses.Cox(), np.stack([np.exp(z), np.ones_like(z)], axis=2)
+        Y[:, lacking, 1] = 0
+    elif case == "a class missing":
+        loss, Y = losses.Ordinal(3), np.digitize(z, [-1, 1])
+        Y[:, lacking] //= 2
+    else:
+        loss, Y, options = LOGISTIC, z > 0, {"estimator": partial(aj.kfold, folds=3)}
+        Y[:, lacking] = np.arange(40) == 7
+    with pytest.warns(aj.ConvergenceWarning, match=f"1 of 2 failed.*problem {lacking}"):
+        each = aj.tune_each(ridge(1.0, loss), X, Y, uncertainty=True, **options)
+    alone, good = aj.tune(ridge(1.0, loss), X, Y[:, 1 - lacking], **options), 1 - lacking
+    assert_allclose([each.risks[good], each.se[good]], [alone.risk.value, alone.risk.se])
+    assert_allclose(each.predict(X)[:, good], alone.predict(X))
+    assert each.status[lacking] == each[lacking].risk.status == aj.Status.NOT_FINITE
+    assert not each.reliable[lacking]
+    assert np.isnan(
+        [each.strengths[lacking], each.risks[lacking], each.se[lacking], *each.predict(X)[:, lacking]]
+    ).all()
+    assert repr(each[lacking])
+    with pytest.raises(ValueError, match=r"no events|no row of class|would lack"):
+        aj.tune_each(ridge(1.0, loss), X, Y[:, [lacking, lacking]], **options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend.arrays import Array
 from .._backend.choice import backend_for, running_on
-from .._data.status import Status
+from .._data.status import InsufficientData, Status
 from .._data.stored import replaced
 from .._model.model import Model
 from .._risk.risk import Risk
@@ -35,6 +35,7 @@ class Gathering:
         self._history = np.full((len(HISTORY), count, 0), np.nan)
         self._arrays: dict[tuple[Any, ...], np.ndarray] = {}
         self._common: Risk | None = None
+        self._refused: dict[int, InsufficientData] = {}
 
     def add(self, index: np.ndarray, strengths: Array, risks: Risk, history: np.ndarray, limits: np.ndarray) -> None:
         """``risks`` are stacked, and ``history`` is (`HISTORY`, problems, trials), padded with NaN."""
@@ -59,10 +60,20 @@ class Gathering:
         limit = np.array(LIMITS.index(tuned.limit))
         self.add(np.array([number]), np.asarray(tuned.model.penalty.strength), stacked, history, limit)
 
+    def refuse(self, number: int, reason: InsufficientData) -> None:
+        """The problem counts as a failure. If all are refused, the first reason is raised."""
+        self._refused[number] = reason
+        if len(self._refused) == self._count:
+            raise self._refused[0]
+
     def result(self, model: Model, rows: Array | None, names: tuple[Hashable, ...] | None, rule: str) -> TunedEach:
         """Under a kernel, ``rows`` is the X that they were trained on: one for all, or a stack."""
         assert self._common is not None
         common, risks = self._common, jax.tree.map_with_path(lambda path, _: self._arrays.get(path), self._common)
+        refused = list(self._refused)
+        for array in jax.tree.leaves(risks):
+            array[refused] = np.nan if array.dtype.kind == "f" else 0
+        risks.status[refused] = risks.fit.status[refused] = Status.NOT_FINITE
         if rows is not None:
             rows = np.array(rows, risks.value.dtype)
             common = replaced(common, fit=replaced(common.fit, _rows=rows[0] if rows.ndim == 3 else rows))

@@ -15,8 +15,9 @@ from .._data.arrays import as_array, from_records, require, to_working_precision
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
+from .._data.status import InsufficientData
 from .._data.types import ArrayLike, MatrixLike, Numbers
-from .._inputs.checks import Data, Inputs, require_outcomes
+from .._inputs.checks import Data, Inputs
 from .._inputs.sizes import is_sparse
 from .._model.metric import BoundMetric
 from .._model.model import Model, loss_of
@@ -50,7 +51,7 @@ class Shared(Tree):
     Attributes
     ----------
     data
-        The first problem's.
+        One problem's.
     prepared
         Its problem, if the others differ from it only in labels and offsets. They then have the very same design, and
         whatever that remembers, such as its Gram matrix.
@@ -145,7 +146,7 @@ class Problems:
         return X, y, estimator.replace(**{name: value for name, value in changes.items() if value is not None})
 
     def checked(self) -> Shared:
-        """Raise for anything wrong with any problem, and give what they share."""
+        """Raise for an invalid value in any problem, and give what they share."""
         X, y, weights, offset = self.own
         given = {"y": y.swapaxes(0, 1), "weights": _transposed(weights), "offset": _transposed(offset)}
         to_working_precision(**{name: array for name, array in given.items() if array is not None})
@@ -166,17 +167,10 @@ class Problems:
                 shared.metric.check(y.ravel(), None)
         for index, labels in enumerate(y) if y.ndim == 3 else ():
             loss.require_labels(labels, f"{context} in problem {index}")
-        for index in range(1, self.count) if loss.couples_rows else ():
-            try:
-                require_outcomes(loss, shared.inputs_of(take(self.own, index)).data)
-            except ValueError as error:
-                raise ValueError(f"In problem {index}: {error}") from None
         return shared
 
     def shared(self) -> Shared:
-        """From the first problem, which is checked as `tune` would."""
-        X, y, estimator = self.alone(0)
-        inputs, options = estimator.checked(self.model, X, y), Options(probing=estimator.probing)
+        inputs, options = self._first_sufficient(), Options(probing=self.estimator.probing)
         if (outputs := inputs.data.outputs) is not None:
             raise ValueError(
                 f"tune_each takes a loss of one output, but {self.model} has {outputs} here. Call tune on each."
@@ -184,7 +178,17 @@ class Problems:
         shares_design = self.own.X is None and self.own.weights is None and inputs.data.y.ndim == 1
         shares_design &= not loss_of(self.model).couples_rows
         prepared = prepare_checked(inputs, options) if shares_design else None
-        return Shared(inputs.model, inputs.metric, inputs.data, estimator.frequency, options, prepared)
+        return Shared(inputs.model, inputs.metric, inputs.data, self.estimator.frequency, options, prepared)
+
+    def _first_sufficient(self) -> Inputs:
+        """The first problem that passes the checks of `tune`."""
+        for index in range(self.count):
+            X, y, estimator = self.alone(index)
+            try:
+                return estimator.checked(self.model, X, y)
+            except InsufficientData as error:
+                reason = error
+        raise reason
 
 
 def as_stack(X: MatrixLike) -> np.ndarray | None:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from .._backend.choice import as_called, backend_for, is_worth_an_accelerator, on_host, operations_of, running_on
 from .._backend.mesh import as_mesh
 from .._backend.progress import progress
-from .._data.status import ConvergenceWarning, ReliabilityWarning, quiet, warn
+from .._data.status import ConvergenceWarning, InsufficientData, ReliabilityWarning, quiet, warn
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
@@ -28,7 +28,7 @@ from .._tuning.strength import tune_strength
 from ..penalties import Ridge
 from .gathering import Gathering
 from .lockstep import Lockstep, Settings
-from .problems import Problems
+from .problems import Own, Problems
 from .result import TunedEach
 
 _LEAST_OPERATIONS = 1e9
@@ -100,15 +100,12 @@ def _tune_each(
     problems: Problems, strengths: np.ndarray | None, rule: Rule, detail: Detail, mesh: Mesh | None
 ) -> TunedEach:
     shared, estimator = problems.checked(), problems.estimator
-    lockstep = Lockstep(
-        shared, shared.pose(problems.one(0)).prepared.problem, Settings(strengths, estimator.tolerance, detail, mesh)
-    )
+    example = shared.pose(Own(*shared.data)).prepared.problem
+    lockstep = Lockstep(shared, example, Settings(strengths, estimator.tolerance, detail, mesh))
     tune_one = tune_strength if strengths is None else functools.partial(tune_among, strengths)
     by_rows = estimator.abilities.one_step and estimator.groups is None and not estimator.options
-    gathering, done = (
-        Gathering(problems.count, by_rows and problems.own.weights is None),
-        np.zeros(problems.count, bool),
-    )
+    gathering = Gathering(problems.count, by_rows and problems.own.weights is None)
+    done = np.zeros(problems.count, bool)
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
         if rule == "min" and by_rows and lockstep.applies:
@@ -122,7 +119,10 @@ def _tune_each(
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
-            gathering.add_one(number, tune_one(problems.model, X, y, estimator, detail, mesh, rule, posed))
+            try:
+                gathering.add_one(number, tune_one(problems.model, X, y, estimator, detail, mesh, rule, posed))
+            except InsufficientData as error:
+                gathering.refuse(number, error)
             bar.update()
 
     rows = shared.data.X if problems.own.X is None else problems.own.X

@@ -25,7 +25,11 @@ class Status(enum.IntEnum):
     SINGULAR = 2
     """The answer is undetermined, or too few of its digits can be computed."""
     NOT_FINITE = 3
-    """An input was invalid, or the loss, penalty or metric gave NaN or infinity."""
+    """An input was invalid or insufficient, or the loss, penalty or metric gave NaN or infinity."""
+
+
+class InsufficientData(ValueError):
+    """The data are valid, but a fit would lack something that it needs, such as an event or a class."""
 
 
 class ConvergenceWarning(UserWarning):

@@ -13,6 +13,7 @@ from .._backend.precision import working_dtype
 from .._backend.sharding import is_sharded
 from .._data.arrays import as_array, as_labels, as_matrix, as_rows, as_sparse_matrix, require, to_working_precision
 from .._data.domain import NONNEGATIVE, hyperparameters
+from .._data.status import InsufficientData
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
@@ -86,7 +87,7 @@ def checked(
     if (metric := as_metric(metric)) is not None:
         metric = checked_metric(bound(metric, loss.link), data.y, outputs)
     loss.require_labels(data.y, f" for the {type(loss).__name__} loss")
-    require_outcomes(loss, data)
+    _require_outcomes(loss, data)
     for part in () if model.penalty is None else model.penalty.summands:
         part.check_shape(columns, outputs or 1)
     taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
@@ -171,7 +172,7 @@ def _outputs_of(model: Model, y: Array) -> tuple[int | None, bool]:
     return y.shape[1] if several and loss.quadratic else loss.outputs, several
 
 
-def require_outcomes(loss: Loss, data: Data) -> None:
+def _require_outcomes(loss: Loss, data: Data) -> None:
     """Raise if the rows that have weight lack an outcome that the loss needs: one of many classes, or an event."""
     if loss.categorical and (data.outputs or loss.shared_count):
         _require_every_class(data, data.outputs or loss.shared_count + 1)
@@ -183,7 +184,7 @@ def _require_every_class(data: Data, count: int) -> None:
     if not isinstance(data.y, Tracer) and not isinstance(data.weights, Tracer):
         present = np.bincount(np.asarray(data.y, int), np.asarray(data.weights), count)
         if not present.all():
-            raise ValueError(
+            raise InsufficientData(
                 f"The loss has {count} classes, but no row of class {np.argmin(present)} has any weight. "
                 "Count only the classes that occur, and number them from 0."
             )
@@ -192,7 +193,7 @@ def _require_every_class(data: Data, count: int) -> None:
 def _require_an_event(data: Data) -> None:
     if is_traced(data) or np.asarray(data.weights) @ np.asarray(data.y)[:, 1]:
         return
-    raise ValueError(
+    raise InsufficientData(
         "y has no events among the rows that have weight: every time is censored, so there is nothing to fit. Check "
         "that its columns are (time, event), with 1 for an event."
     )

@@ -12,6 +12,7 @@ from jax.core import Tracer
 from .._backend.arrays import Array, put, xp
 from .._backend.compilation import compiled
 from .._backend.random import as_key, permutation, random_bits
+from .._data.status import InsufficientData
 from .._data.types import ArrayLike, Key, MatrixLike, Numbers
 from .neighbors import Neighbors, in_local_order, neighborhoods
 from .sets import Sets, from_labels, single_rows
@@ -109,7 +110,7 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
         return
     sets, y, weights = split.sets, np.asarray(y), np.asarray(weights)
     if not weights[np.asarray(sets.labels) < sets.count].any():
-        raise ValueError("Every test row has the weight 0. Test on rows that have weight.")
+        raise InsufficientData("Every test row has the weight 0. Test on rows that have weight.")
     present = np.unique(y[weights > 0]) if classes else ()
     needs = [("every row of positive weight", weights > 0)]
     needs += [(f"every row of class {label:g}", (weights > 0) & (y == label)) for label in present]
@@ -120,7 +121,7 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
             gone = np.concatenate([np.append(rows, False)[bucket].sum(axis=1) for bucket in sets.members])
         gone += 0 if sets.unused is None else np.count_nonzero(np.asarray(sets.unused) & rows, axis=1)
         if (gone == rows.sum()).any():
-            raise ValueError(
+            raise InsufficientData(
                 f"The fit without {split.describe(int(np.argmax(gone)))} would lack {what}. Spread those rows over "
                 "several folds, or collect more of them."
             )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, Index, overwrite, ratio, xp
+from .._backend.arrays import Array, Index, ratio, xp
 from .._backend.lapack import solve
 from .._backend.precision import by_precision, eps
 from .._backend.tree import Tree, static
@@ -101,7 +101,8 @@ def solve_on_own_supports(
             form=form.replace(rest=Diagonal(form.rest.l2[index]), l1=form.l1[index]),
         )
         start = point._replace(theta=thetas[np.ix_(pending, index)])
-        tableau = full.coupling and Tableau(part.weighted(full.weighting), support[index], at_full.terms.d)
+        on_all_rows = part.weighted(full.weighting)
+        tableau = None if full.coupling is None else Tableau(on_all_rows, support[index], at_full.terms.d)
         propose = functools.partial(_propose_on_supports, tableau, _ROUGH_FORCING if accuracy else FORCING)
         end, _, converged = minimize(part, start, np.array(False), propose, None, stopping)
         thetas[np.ix_(pending, index)], z[pending] = end.theta, rest.joined(end.z, end.terms.d)
@@ -219,11 +220,11 @@ def _propose_on_supports(
     size = np.minimum(candidates, present + (_ENTERING if tableau is None else _ENTERING + present // 8))
     index, member, hessians = _gathered(problem, urgency, size, d, tableau, forcing)
 
-    at = (np.arange(len(theta))[:, None], index)
-    own, slopes, bounds = theta[at], gradient[at], l1[at]
+    own, slopes, bounds = (np.take_along_axis(each, index, axis=1) for each in (theta, gradient, l1))
     signs = np.sign(np.where(own != 0, own, -slopes)) * (bounds > 0)
     step, _, complete = minimize_on(ActiveSet(own, slopes + bounds * signs, signs, member), hessians)
-    direction, l1_slope = overwrite(np.zeros_like(theta), at, step), np.sum(bounds * signs * step, axis=1)
+    direction, l1_slope = np.zeros_like(theta), np.sum(bounds * signs * step, axis=1)
+    np.put_along_axis(direction, index, step, axis=1)
     settled = complete & (signs * (own != 0) == signs * (own + step != 0)).all(axis=1)
     return Step(direction, problem.shift(direction), l1_slope, settled, ~np.isfinite(l1_slope), None)
 

@@ -142,7 +142,7 @@ def _as_selection(columns: Iterable[Hashable]) -> tuple[Any, ...]:
     listed = columns if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
     chosen = tuple(each.item() if getattr(each, "shape", None) == () else each for each in listed)  # type: ignore[attr-defined]
     if chosen and all(isinstance(each, bool) for each in chosen):
-        chosen = tuple(np.flatnonzero(chosen).tolist())
+        chosen = tuple(position for position, is_chosen in enumerate(chosen) if is_chosen)
     is_valid = [isinstance(each, Hashable) and not (isinstance(each, int) and each < 0) for each in chosen]
     if not chosen or not all(is_valid) or len(set(chosen)) < len(chosen):
         raise ValueError(
