@@ -209,7 +209,7 @@ def _gathered(
 
 
 def _propose_on_supports(
-    tableau: Tableau | None, forcing: float, problem: Problem, theta: Array, gradient: Array, d: Any, *_: object
+    tableau: Tableau | None, forcing: float, problem: Problem, theta: Array, gradient: Array, d: Any, *unused: object
 ) -> Step:
     """The step of `solve_l1`, for a batch."""
     assert isinstance(problem.form, Sparse)
