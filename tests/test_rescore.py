@@ -171,3 +171,17 @@ def test_a_rescored_risk_goes_back_to_its_deviance():
 def test_rows_of_no_weight_are_not_counted_as_refitted():
     summary, rows = repr(aj.loo(LOGISTIC, X[:40], y[:40] > 0, weights=WEIGHTS[:40])), np.count_nonzero(WEIGHTS[:40])
     assert f"on {rows} rows" in summary and f" {rows} rows refitted" in summary
+
+
+def test_a_concordance_keeps_an_interval_within_its_range():
+    times = np.c_[np.exp(-X[:25, 0] + X[:25, 1] / 20), np.ones(25)]
+    risk = aj.kfold(aj.Model(losses.Cox(), penalties.Ridge(5.0)), X[:25, :1], times, folds=5)
+    low, high = risk.rescore(metrics.concordance).interval(0.999)
+    assert 0.5 < low < risk.score(metrics.concordance) < high == 1
+
+
+def test_rules_for_ties_are_different_metrics():
+    times = np.c_[abs(y).round() + 1, y > -1]
+    a, b = (aj.alo(aj.Model(losses.Cox(ties), penalties.Ridge()), X, times) for ties in ("efron", "breslow"))
+    with pytest.raises(ValueError, match=r"Cox\(efron\), and the other by Cox\(breslow\)"):
+        aj.compare(a, b)

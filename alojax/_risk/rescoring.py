@@ -62,7 +62,9 @@ def are_alike(a: Metric | str | None, b: Metric | str | None) -> bool:
 
 
 def _with_parameters(metric: object) -> str:
-    """Such as ``Pinball(0.9)``, if they are concrete numbers."""
+    """Such as ``Pinball(0.9)`` or ``Cox(efron)``, if they are concrete."""
+    if isinstance(metric, Loss) and metric.tie_rule is not None:
+        return f"{name_of(metric)}({metric.tie_rule})"
     values = [leaf for leaf in jax.tree.leaves(metric) if eqx.is_inexact_array(leaf)]
     if not values or is_traced(values) or any(value.ndim for value in values):
         return name_of(metric)
@@ -110,7 +112,8 @@ def _of_metric(scorer: Scorer, z: Array) -> VarianceComponents:
     bound = scorer.metric
     own, overlap = _jackknife(scorer, lambda kept: score(bound, y, z, kept)[0])
     found = variance_components(scorer, z, None, weights)
-    return replaced(found, own=own, frequency=False, overlap=overlap, least=-math.inf)
+    least, greatest = (0.0, 1.0) if metric is metrics.concordance else (-math.inf, math.inf)
+    return replaced(found, own=own, frequency=False, overlap=overlap, least=least, greatest=greatest)
 
 
 def _auc_influence(y: Array, z: Array, weights: Array) -> Array:
