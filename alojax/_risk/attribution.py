@@ -45,7 +45,8 @@ def attribution(
     groups
         A label per row. A row is then dropped with its group, so the rows of a group have equal entries.
     tol
-        Refit the rows that matter, as `loo` does for this tolerance. 0 refits them all.
+        Refit the rows that matter, as `loo` does for this tolerance, which is of the risk and not of each entry. 0
+        refits them all.
 
     Returns
     -------

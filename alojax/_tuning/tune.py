@@ -45,8 +45,8 @@ def tune(
     """Find the penalty's strength, or any hyperparameters, with the best leave-one-out risk, at any scale of X and y.
 
     It searches by ALO, and then refits the rows that matter at its choice and wherever ALO may hide a better one. It
-    reports that checked risk. A strength that is searched for need not be
-    given. The search runs from the host, and cannot be transformed by JAX. Other arguments are those of `alo`.
+    reports that checked risk. A strength that is searched for need not be given. The search runs from the host, and
+    cannot be transformed by JAX. Other arguments are those of `alo`.
 
     Parameters
     ----------
