@@ -95,7 +95,7 @@ def prediction_interval(
         If a fit failed, or the held-out fits may be far from exact ones, unless the call is traced.
     """
     if not (isinstance(level, numbers.Real) and 0 < level < 1):
-        raise ValueError(f"level is {level!r}, and must be between 0 and 1, such as 0.9.")
+        raise ValueError(f"level is {level!r}, and must be a plain number between 0 and 1, such as 0.9.")
     if offset_new is None and has_offset(offset):
         raise ValueError("There is an offset, and the new rows need one too. Give offset_new, which may be 0.")
     tolerance, concrete = as_tolerance(tol), not is_transforming()
