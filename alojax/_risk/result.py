@@ -125,8 +125,8 @@ def completed(risk: Risk, metric: HeldMetric, sets: Sets | None = None) -> Risk:
     rows = sets.members[0][0] if sets is not None and sets.count == 1 else slice(None)
     value = pooled_value(unbound(metric), risk._y[rows], risk.predictions[rows], risk._tested[rows])
     status = first_failure(risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
-    value += risk.value - stop_gradient(risk.value)  # which is 0, but has the derivative of any expected jumps
-    value, reliable = void_unless_ok(status, value), risk.reliable & (status == Status.OK)
+    jumps = risk.value - stop_gradient(risk.value)  # which is 0, but has the derivative of any expected jumps
+    value, reliable = void_unless_ok(status, value + jumps), risk.reliable & (status == Status.OK)
     return replaced(risk, value=value, status=status, reliable=reliable)
 
 
