@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import statsmodels.api as sm
 from reference import approx, lasso, ridge
 from scipy import optimize, special, stats
+from sksurv.datasets import load_veterans_lung_cancer
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import alojax as aj
@@ -194,6 +196,26 @@ def test_searches_keep_the_shared_parameters():
     assert np.asarray(outer.shared[:2]) == approx(np.array([fit.shared for fit in outer.fits]))
 
 
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_a_search_names_the_class_that_a_refit_lacks():
+    with pytest.warns(aj.ConvergenceWarning, match="without row 7 failed.*no row of class 4"):
+        aj.tune(ridge(1.0, losses.Ordinal(5)), X, np.where(np.arange(60) == 7, 4, grades))
+
+
+@pytest.mark.parametrize("unit", [1.0, 1 / 365])
+def test_an_interval_is_widened_by_the_error_of_alo_whatever_the_level_of_the_likelihood(unit):
+    frame, outcome = load_veterans_lung_cancer()
+    model, table = aj.Model(losses.Weibull()), pd.get_dummies(frame, drop_first=True)
+    y = np.c_[unit * outcome["Survival_in_days"], outcome["Status"]]
+    with pytest.warns(aj.ReliabilityWarning, match="off exact leave-one-out") as caught:
+        risk = aj.alo(model, table, y)
+    exact = aj.loo(model, table, y)
+    error, stated = abs(float(risk.value - exact.value)), str(caught[0].message).split("may be ")[1].split()[0]
+    assert float(stated) == approx(error, rel=0.3)
+    assert np.ptp(np.array(risk.interval())) < np.ptp(np.array(exact.interval())) * risk.se / exact.se + 3 * error
+
+
 def test_a_concordance_that_pooling_has_biased_is_flagged():
     with pytest.warns(aj.ReliabilityWarning, match="concordance is biased"):
         risk = aj.loo(ridge(1e5, losses.Weibull()), X, times, metric=metrics.concordance)
@@ -210,6 +232,8 @@ def test_a_concordance_that_pooling_has_biased_is_flagged():
         (lambda: losses.Custom(tobit, shared=np.zeros((1, 1))), floored, r"start for shared has shape \(1, 1\)"),
         (lambda: losses.Custom(tobit, shared=np.zeros(2)), floored, r"does not depend on shared\[1\]"),
         (lambda: losses.Custom(lambda y, z, s: tobit(y, z + s[1], s), shared=[0]), floored, "past the end of shared"),
+        (lambda: tobit, floored, r"takes three arguments.*Custom\(fn, shared="),
+        (lambda: losses.Custom(lambda y, z: (y - z) ** 2, shared=[0]), floored, r"takes only \(y, z\)"),
         (lambda: losses.Custom(tobit, shared=[np.nan]), floored, "shared must be finite"),
         (lambda: losses.Custom(tobit, shared=[0.0], outputs=2), floored, "one output"),
     ],
@@ -231,6 +255,7 @@ def test_tuning_a_parameter_of_the_loss_points_to_fitting_it():
         (losses.Custom(lambda y, z, s: (y - z) ** 2 + jnp.exp(s[0]), shared=[0]), X, floored, "no single minimum"),
         (losses.Custom(lambda y, z, s: (y - z - s[0]) ** 2, shared=[0]), X, floored, "intercept=False"),
         (losses.Ordinal(4), np.c_[X, grades == 3], grades, "keeps rising along column 4"),
+        (losses.NegativeBinomial(None), X, 0 * counts, "y is all 0"),
     ],
 )
 @pytest.mark.thorough

@@ -157,6 +157,25 @@ def test_the_standard_error_is_the_spread_over_samples():
     assert np.mean([risk.se for risk in risks]) == approx(np.std([risk.value for risk in risks], ddof=1), rel=0.25)
 
 
+@pytest.mark.parametrize("loss", [COX, losses.Weibull()])
+def test_a_concordance_is_flagged_where_holding_out_breaks_ties(loss):
+    X, y = draw(300)
+    model, signs = ridge(1.0, loss), np.sign(X[:, :2])
+    with pytest.warns(aj.ReliabilityWarning, match="concordance is biased low"):
+        risk = aj.alo(model, signs, y).rescore(metrics.concordance)
+    order = risk.fit.predict(signs) * (1 if loss is COX else -1)
+    assert not risk.reliable
+    assert metrics.concordance(y, order) - risk.value == approx(risk._diagnostics.bias, rel=0.3)
+    assert aj.alo(model, X, y, metric=metrics.concordance).reliable
+
+
+@pytest.mark.parametrize("estimator", [aj.alo, aj.loo, aj.kfold])
+@pytest.mark.parametrize("penalty", [penalties.Lasso(1e3), penalties.GroupLasso(1e3, [0, 0, 1, 1])])
+def test_the_null_model_has_a_concordance_of_a_half(penalty, estimator):
+    risk = estimator(aj.Model(COX, penalty), X, y, metric=metrics.concordance)
+    assert risk.reliable and risk.value == approx(0.5)
+
+
 def test_a_wide_search_finds_the_least_exact_risk():
     X, y = draw(70, 500)
     best = aj.tune(lasso(1.0, COX), X, y)

@@ -33,6 +33,7 @@ from .._risk.covariance import (
     within_fold,
 )
 from .._risk.leave_out import from_specialized, leave_out
+from .._risk.priority import likelihood_scale
 from .._risk.refit import Refit, Refits, refit_one
 from .._risk.refitter import Refitter, refit_all
 from .._risk.repair import Repair
@@ -100,7 +101,8 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
             (rescaling := Rescaling(*arguments)).until(tolerance / 2)
         predictions, statuses, done = as_floats(rescaling.predictions), rescaling.statuses, done | rescaling.done
         error += 0.0 if statuses.any() else rescaling.error
-    return _finish(base, plan, predictions, statuses, done, error=as_floats(error))
+    scale = likelihood_scale(base.prepared.problem, base.scorer, predictions) if error else None
+    return _finish(base, plan, predictions, statuses, done, error=as_floats(error), scale=scale)
 
 
 @compiled
@@ -170,6 +172,7 @@ def _finish(
     done: Array,
     terms: CovarianceTerms | None = None,
     error: ArrayLike = 0.0,
+    scale: Array | None = None,
 ) -> Risk:
     (prepared, solution, scorer), sets = base, plan.sets
     predictions, problem = on_rows(sets.labels < sets.count, predictions, np.nan), prepared.problem
@@ -197,6 +200,7 @@ def _finish(
         covariance=terms,
         sets=sets,
         curvature=problem.mean_curvature(problem.terms(problem.linear(fitted)).d),
+        scale=scale,
     )
     return as_risk(scorer, prepared.fit(solution), held, plan.detail)
 

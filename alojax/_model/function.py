@@ -61,8 +61,9 @@ def traced_call(fn: Callable[..., R], role: str, remedy: str, *args: Array) -> R
             raise
         raise ValueError(f"The {role} unpacks a vector of another length: {error}. {remedy}") from error
     except (TypeError, IndexError, AttributeError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
         raise ValueError(
-            f"The {role} could not be traced by JAX: {str(error).splitlines()[0]} Use jax.numpy in place of NumPy and "
+            f"The {role} could not be traced by JAX: {reason}. Use jax.numpy in place of NumPy and "
             f"math, and jnp.where in place of if or a boolean index. {remedy}"
         ) from error
 

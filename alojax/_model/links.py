@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backend.arrays import Array, Boolean, expit, stop_gradient, xp
+from .._backend.precision import by_precision
 from .._backend.rows import over_rows
 from .._backend.snapshot import snapshot
 from .._data.stored import replaced
@@ -129,6 +130,10 @@ class LogHazard(Link):
             "Weibull()."
         )
 
+    def ranking(self, z: Array) -> Array:
+        """Every fit of the null model predicts 0, up to a solver's noise, which must not put the rows in an order."""
+        return xp.where(xp.abs(z) < by_precision(1e-6, 1e-4), 0, z)
+
 
 class HazardRanking(Ranking):
     """Any score that rises with the hazard, and so falls with the mean time."""
@@ -235,6 +240,8 @@ def converted(z: Array, source: Link, target: Link) -> Array:
         z, source = (source.ranking if isinstance(target, Ranking) else source.given)(*source.split(z))
     if isinstance(source, Undeclared):
         return z
+    if isinstance(source, LogHazard) and isinstance(target, HazardRanking):
+        return source.ranking(z)
     if source.of_classifier and type(source) is type(target) is Logit:
         return xp.clip(z, -GREATEST_LOG_ODDS, GREATEST_LOG_ODDS)
     if target.takes_as_is(source):

@@ -27,6 +27,7 @@ from .covariance import Detail, at_full_fit, detail_of
 from .error import error_of
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
+from .priority import likelihood_scale
 from .rescaling import with_rescaling_error
 from .result import HeldOut, as_risk, completed, warn_if_unreliable
 from .risk import Risk
@@ -132,6 +133,7 @@ def alo_checked(
             covariance=at_full_fit(local, rows.predictions, scorer, sensitivity, detail) if wanted else None,
             curvature=problem.mean_curvature(local.d),
             replicates=rows.replicates,
+            scale=likelihood_scale(problem, scorer, rows.predictions),
         )
 
     found = solve(problem, read, options=options)

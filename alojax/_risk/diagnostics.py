@@ -6,6 +6,7 @@ import numpy as np
 
 from .._backend.arrays import Array, to_numpy, total, totals, xp
 from .._backend.choice import backend_for, is_traced, running_on
+from .._backend.precision import eps
 from .._data.domain import BINARY
 from .._data.status import PrecisionWarning, ReliabilityWarning, warn
 from .._inputs.sets import Sets
@@ -19,19 +20,33 @@ ROUNDED = (
     "y is so far from 0 that float32 rounds away much of the errors. Subtract a constant from y, or call "
     "jax.config.update('jax_enable_x64', True) at start-up."
 )
-POOLING = (
+_POOLED_AUC = (
     "a pooled AUC is biased low here. Each fit leans away from the class that it did not see, which matters when "
     "predictions vary little: with only an intercept the AUC is 0. Call kfold, whose folds are stratified, or score by "
-    "log_loss or brier. A concordance is biased likewise, but for Cox's, whose fits are centred."
+    "log_loss or brier."
+)
+_POOLED_CONCORDANCE = (
+    "a pooled concordance is biased low here. Each fit leans away from the rows that it did not see, which matters "
+    "when predictions vary little, or when many are tied, as with a few discrete columns. Call holdout, or kfold with "
+    "few folds, or score by the default metric."
 )
 
 
 class Diagnostics(NamedTuple):
-    """ALO's estimated relative error, the bias that a pooled AUC would have, and a classical estimate's gap to ALO."""
+    """Attributes
+    ----------
+    error
+        ALO's estimated error, relative to the ``scale`` or, without one, to the size of the risk.
+    bias
+        That which a pooled AUC or concordance would have.
+    gap
+        From a classical estimate to ALO.
+    """
 
     error: Array
     bias: Array
     gap: Array | None = None
+    scale: Array | None = None
 
     def dismissed(self, ranks: bool) -> Array:
         """Whether none is material, for a metric that ``ranks`` the rows or not."""
@@ -39,16 +54,49 @@ class Diagnostics(NamedTuple):
         return close & ~(self.bias > _TOLERATED_BIAS) if ranks else close
 
 
-def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
-    """How much a pooled AUC is lowered because a fit that lacks positive rows predicts lower for all rows."""
-    if predictions.ndim > 1 or isinstance(scorer.link, LogHazard) or (sets is not None and sets.count == 1):
+def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, fitted: Array | None, curvature: Any) -> Array:
+    """How much a pooled AUC or concordance is lowered because it compares the predictions of different fits."""
+    if predictions.ndim > 1 or (sets is not None and sets.count == 1):
         return xp.zeros((), predictions.dtype)
+    if scorer.y.ndim == 1:
+        return _bias_of_auc(scorer, sets, predictions, curvature)
+    if isinstance(link := scorer.link, LogHazard) and fitted is not None:
+        return _bias_by_ties(scorer, sets, link.ranking(predictions), link.ranking(fitted))  # its fits are centred
+    by_level = _bias_by_level(scorer, predictions, curvature)
+    return by_level if fitted is None else by_level + _bias_by_ties(scorer, sets, predictions, fitted)
+
+
+def _bias_by_level(scorer: Scorer, predictions: Array, curvature: Any) -> Array:
+    """Of a concordance. A row moves a likelihood's intercept by about its share over √curvature."""
+    weights, share = scorer.weights, scorer.tested / total(scorer.tested)
+    z = xp.where(share > 0, predictions, 0)
+    spread = total(share * (z - total(share * z)) ** 2)
+    return total((weights / total(weights)) ** 2 * scorer.fraction) / xp.sqrt(xp.pi * xp.abs(curvature) * spread)
+
+
+def _bias_by_ties(scorer: Scorer, sets: Sets | None, predictions: Array, fitted: Array) -> Array:
+    """Of a concordance. Of two rows that the full fit ties, the one with the earlier event is held out lower.
+
+    If ``m`` rows leave together, a row's shift has a correlation of at most ``1 / √m`` with its own slope. Such a pair
+    is then discordant with a chance of ``1/2 + arcsin(1 / √m) / π`` (Sheppard 1899), where it would have counted half.
+    """
+    broken = _share_of_tied_pairs(fitted, scorer.tested) - _share_of_tied_pairs(predictions, scorer.tested)
+    together = 1.0 if sets is None else xp.maximum(total(1.0 * (scorer.tested > 0)) / sets.count, 1)
+    return xp.maximum(broken, 0) * xp.arcsin(together**-0.5) / xp.pi
+
+
+def _share_of_tied_pairs(z: Array, weights: Array) -> Array:
+    """To within rounding."""
+    z = xp.where(weights > 0, z, 0)
+    order = xp.argsort(z)
+    z, shares = z[order], weights[order] / total(weights)
+    before, first_tied = xp.cumsum(shares) - shares, xp.searchsorted(z, z - 16 * eps() * xp.abs(z).max())
+    return 2 * total(shares * (before - before[xp.minimum(first_tied, len(z) - 1)]))
+
+
+def _bias_of_auc(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
+    """A fit that lacks positive rows predicts lower for all rows."""
     y, weights, share = scorer.y, scorer.weights, scorer.tested / total(scorer.tested)
-    if y.ndim > 1:
-        # For a concordance. Under a likelihood, a row moves the intercept by about its share over √curvature.
-        z = xp.where(share > 0, predictions, 0)
-        spread = total(share * (z - total(share * z)) ** 2)
-        return total((weights / total(weights)) ** 2 * scorer.fraction) / xp.sqrt(xp.pi * xp.abs(curvature) * spread)
     gone, positives = (
         scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum_absent(array))
         for array in (weights, weights * y)
@@ -64,10 +112,14 @@ def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, curvatur
     return xp.where(other_labels == 0, bias, 0)
 
 
-def warn_if_pooling_misleads(diagnostics: Diagnostics) -> None:
-    """For the AUC of a risk that was estimated by any metric."""
+def explain_pooling(censored: bool) -> str:
+    return _POOLED_CONCORDANCE if censored else _POOLED_AUC
+
+
+def warn_if_pooling_misleads(diagnostics: Diagnostics, censored: bool) -> None:
+    """For the AUC or concordance of a risk that was estimated by any metric."""
     if not is_traced(diagnostics) and np.any(np.asarray(diagnostics.bias) > _TOLERATED_BIAS):
-        warn(f"The score is unreliable: {POOLING}", ReliabilityWarning)
+        warn(f"The score is unreliable: {explain_pooling(censored)}", ReliabilityWarning)
 
 
 def rounding_error(y: Array, predictions: Array, weights: Array) -> Array | float:

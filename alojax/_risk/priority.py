@@ -79,3 +79,13 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
     gain = xp.abs(total(values - scorer.values(problem.joined(problem.predict(cold_start(problem))))))
     spread = xp.sqrt(total((values - scorer.tested * total(values) / total(scorer.tested)) ** 2))
     return xp.where(xp.maximum(gain, spread) > 0, xp.minimum(size, xp.maximum(gain, spread)), size)
+
+
+def likelihood_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array | None:
+    """The `error_scale` per unit of weight, if the risk's level is arbitrary and so does not tell it."""
+    return _mean_error_scale(problem, scorer, predictions) if scorer.arbitrary_level else None
+
+
+@compiled
+def _mean_error_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array:
+    return error_scale(problem, scorer, scorer.values(predictions)) / total(scorer.tested)

@@ -56,6 +56,8 @@ class HeldOut(NamedTuple):
         The loss's mean second derivative.
     replicates
         If leverages were randomized, what tells their noise.
+    scale
+        What the ``error`` is relative to, if the risk's level is arbitrary.
     """
 
     predictions: Array
@@ -68,6 +70,7 @@ class HeldOut(NamedTuple):
     sets: Sets | None = None
     curvature: ArrayLike = 1.0
     replicates: Replicates | None = None
+    scale: Array | None = None
 
 
 def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
@@ -84,14 +87,16 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
     own = flag(undetermined, Status.SINGULAR, flag(~xp.isfinite(value), Status.NOT_FINITE))
     status = first_failure(first_failure(fitting, xp.int32(held.status)), own)
 
-    bias = pooling_bias(scorer, held.sets or scorer.groups, linear, held.curvature)
-    diagnostics = stop_gradient(Diagnostics(xp.asarray(error, value.dtype), bias))
+    fitted = None if held.fitted is None else split(scorer.link, held.fitted)[0]
+    bias = pooling_bias(scorer, held.sets or scorer.groups, linear, fitted, held.curvature)
+    scale = xp.abs(value) if held.scale is None and scorer.arbitrary_level else held.scale
+    diagnostics = stop_gradient(Diagnostics(xp.asarray(error, value.dtype), bias, scale=scale))
     leverage = None if held.leverage is None else void_unless_ok(fitting, held.leverage)
     return Risk(
         void_unless_ok(status, value),
         linear,
         pointwise,
-        None if held.fitted is None else _distance(linear - split(scorer.link, held.fitted)[0]),
+        None if fitted is None else _distance(linear - fitted),
         leverage,
         None if leverage is None else total(leverage),
         xp.zeros(len(predictions), bool) | held.refitted,

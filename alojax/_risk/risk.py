@@ -36,9 +36,9 @@ from .._solvers.diagnosis.leverage import sole_determinant
 from .._solvers.fit import Fit, is_single
 from ..losses import Custom
 from .diagnostics import (
-    POOLING,
     ROUNDED,
     Diagnostics,
+    explain_pooling,
     is_rounded,
     warn_if_pooling_misleads,
     warn_if_rounded,
@@ -137,7 +137,7 @@ class Risk(Result):
         Warns
         -----
         ReliabilityWarning
-            If it is an AUC that pooling has biased.
+            If it is an AUC or a concordance that pooling has biased.
         PrecisionWarning
             If the predictions are held in float32, and that has rounded away their errors.
         """
@@ -170,7 +170,7 @@ class Risk(Result):
         chosen = checked_metric(chosen, self._y[(0,) * self.status.ndim], outputs)
         warn_if_rounded(self._y, self.predictions, self._tested)
         if ranks(chosen):
-            warn_if_pooling_misleads(self._diagnostics)
+            warn_if_pooling_misleads(self._diagnostics, self._y.ndim > self._tested.ndim)
         return chosen
 
     def _required_loss(self) -> Any:
@@ -251,6 +251,7 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
         pointwise=pointwise,
         status=status,
         reliable=(status == Status.OK) & risk._diagnostics.dismissed(ranks(metric)),
+        _diagnostics=risk._diagnostics._replace(scale=None),
         _variance=rescored_variance(scorer, z, risk._variance),
         _metric=name,
         _by_default=False,
@@ -266,6 +267,8 @@ def absolute_error_of(risk: Risk) -> Array:
 
 def _size(risk: Risk) -> Array:
     """What errors are relative to. For a score such as the AUC, that is what it lacks of 1."""
+    if risk._diagnostics.scale is not None:
+        return risk._diagnostics.scale
     return xp.abs(1 - risk.value if isinstance(risk._metric, Metric) and risk._metric.greater_is_better else risk.value)
 
 
@@ -315,7 +318,7 @@ def explain(risk: Risk, case: Case | None = None) -> str:
         where = "" if risk.pointwise is None else f" at {listed_rows(~np.isfinite(risk.pointwise) & tested)}"
         return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
     if risk.pointwise is None and risk._diagnostics.dismissed(ranks=False):
-        return POOLING
+        return explain_pooling(risk._y.ndim > 1)
     if is_rounded(risk._y, risk.predictions, risk._tested):
         return ROUNDED
     if risk._diagnostics.gap is not None:
@@ -326,8 +329,10 @@ def explain(risk: Risk, case: Case | None = None) -> str:
     error = float(risk._diagnostics.error)
     if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * xp.abs(risk.value):
         return "its Monte Carlo error is large, since a few rows carry much of it. Give alo more probes, or call kfold."
+    # A share of a risk whose level is arbitrary would mean nothing.
+    amount = f"{error:.0%}" if risk._diagnostics.scale is None else f"{float(absolute_error_of(risk)):.2g}"
     return (
-        f"ALO may be {f'{error:.0%}' if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
+        f"ALO may be {amount if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
         "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
         "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are "
         "coefficients. Call loo(model, X, y, tol=0.01), which refits the rows that matter."

@@ -93,6 +93,11 @@ class Scorer(PlainMethods):
         """Whether the metric has no value per row, and so no standard error."""
         return is_pooled(self.metric)
 
+    @property
+    def arbitrary_level(self) -> bool:
+        """Whether the risk is that of a loss which may hold a constant."""
+        return self.metric is None and self.default is not None and self.default.metric.loss.arbitrary_level
+
     def score(self, z: Array) -> tuple[Array, Array | None]:
         """The risk, and each row's metric. For one that `runs_on_host` the risk is 0, until the host supplies it."""
         metric = self.metric or self.default

@@ -16,7 +16,7 @@ from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.leave_out import leave_out
-from .._risk.priority import error_scale
+from .._risk.priority import error_scale, likelihood_scale
 from .._risk.refit import Refits
 from .._risk.refitter import Refitter, TooCostly
 from .._risk.result import HeldOut, finished_risk
@@ -88,6 +88,7 @@ class MatrixFreeReview:
             covariance_at(self._local, rows, scorer, detail) if detail and not scorer.pooled else None,
             curvature=mean_curvature(self._problem, rows.fitted),
             replicates=rows.replicates,
+            scale=likelihood_scale(self._problem, scorer, rows.predictions),
         )
         return finished_risk(scorer, self._fit, held, detail)
 

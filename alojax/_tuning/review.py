@@ -21,6 +21,7 @@ from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.error import error_of
+from .._risk.priority import likelihood_scale
 from .._risk.refit import Refits
 from .._risk.refitter import Refitter, TooCostly
 from .._risk.repair import Repair
@@ -185,6 +186,7 @@ class SweepReview:
             as_floats(self.error),
             self._read(covariance_at, rows, self._scorer, detail) if wanted else None,
             curvature=mean_curvature(self._problem, rows.fitted),
+            scale=likelihood_scale(self._problem, self._scorer, rows.predictions),
         )
         return finished_risk(self._scorer, self._fit, held, detail)
 

@@ -22,13 +22,28 @@ def _as_mean(fn: object) -> JaxFunction | None:
     """One that needs two arguments takes the shared parameters as its second."""
     if (mean := as_optional_pytree(fn)) is None:
         return None
+    return mean if _takes(mean, 1) else OfWholeRow(mean)
+
+
+def _takes(fn: JaxFunction, count: int) -> bool:
+    """Whether it can be called with so many arguments, as far as its signature shows."""
     try:
-        inspect.signature(mean.fn if isinstance(mean, Function) else mean).bind(0.0)
+        inspect.signature(fn.fn if isinstance(fn, Function) else fn).bind(*range(count))
     except TypeError:
-        return OfWholeRow(mean)
+        return False
     except ValueError:
         pass  # It has no signature.
-    return mean
+    return True
+
+
+def _require_arguments(fn: JaxFunction, shared: bool) -> None:
+    if shared and _takes(fn, 2) and not _takes(fn, 3):
+        raise ValueError("Custom got a start for shared, but the loss takes only (y, z). Write it as fn(y, z, shared).")
+    if not shared and _takes(fn, 3) and not _takes(fn, 2):
+        raise ValueError(
+            "The loss takes three arguments, and gets only (y, z). If the third holds parameters to fit, give their "
+            "start, as in Custom(fn, shared=np.zeros(1))."
+        )
 
 
 @final
@@ -115,6 +130,7 @@ class Custom(Loss):
         return _prox_of_row(self.prox, y, v, t)
 
     def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
+        _require_arguments(self.fn, self.shared is not None)
         prox = self.prox and snapshot(self.prox, _prox_of_row, labels, (), (), order=1)
         shapes = {"y": labels, "z": predictions} | ({} if self.shared is None else {"shared": (self.shared_count,)})
         mean: JaxFunction | None

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..._backend.arrays import Array
 from ..._model.links import split
+from ..._model.loss import LogLinear, Loss
 from ..newton import cold_start
 from ..profile import COLLAPSE, total_curvature
 from .case import Evidence, leading
@@ -15,10 +16,12 @@ _FAR = 12.0
 def without_minimum(evidence: Evidence) -> str | None:
     """By what has happened at the solver's last point."""
     problem = evidence.problem
-    if problem.coupling is None or not np.isfinite(theta := evidence.last_point).all():
+    if problem.coupling is None:
         return None
-    if problem.loss.censored and not problem.y[:, 1].any():
-        return "Its rows have no events. Spread the events over several folds, or collect more of them."
+    if lacking := _lacking_outcome(problem.loss, problem.y):
+        return lacking
+    if not np.isfinite(theta := evidence.last_point).all():
+        return None
     z, start = problem.predict(theta), problem.terms(problem.predict(cold_start(problem))).d
     ones = np.ones(len(z))
     if problem.intercept and abs(ones @ problem.curvature_times(start, ones)) < 1e-8 * total_curvature(start):
@@ -40,6 +43,17 @@ def without_minimum(evidence: Evidence) -> str | None:
             f"The loss has no single minimum in the shared parameters, which stopped at {_shared(evidence, z)}. One "
             "may be infinite for these rows, or two may be redundant. Otherwise, start them nearer."
         )
+    return None
+
+
+def _lacking_outcome(loss: Loss, y: Array) -> str | None:
+    """A refit may lack one that the full fit has."""
+    if loss.censored and not y[:, 1].any():
+        return "Its rows have no events. Spread the events over several folds, or collect more of them."
+    if loss.categorical and len(absent := np.setdiff1d(np.arange(loss.shared_count + 1), y)):
+        return f"It has no row of class {absent[0]}. Merge that class with a neighbor, or collect more of it."
+    if isinstance(loss, LogLinear) and not y.any():
+        return "y is all 0, so the intercept grows without bound. Check y and the weights."
     return None
 
 
