@@ -17,6 +17,7 @@ from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import alojax as aj
 from alojax import losses, metrics, penalties
+from alojax._solvers import profile
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 4))
@@ -54,6 +55,15 @@ def test_ordinal_matches_statsmodels_wherever_the_columns_lie():
     assert np.r_[fit.coef, fit.shared, fit.intercept] == approx(np.r_[right.params[:4], thresholds, 0], abs=1e-5)
     moved = aj.fit(aj.Model(losses.Ordinal(4)), np.c_[X + 2000, np.ones(60)], grades)
     assert np.asarray(moved.predict_mean(np.c_[X + 2000, np.ones(60)])) == approx(right.predict(X), abs=1e-5)
+
+
+def test_ordinal_refits_take_no_more_work_if_the_columns_are_not_centred(monkeypatch):
+    model, wide = lasso(1.5, losses.Ordinal(4)), np.c_[X, np.random.default_rng(1).normal(size=(60, 100))]
+    calls, row_terms = [], profile._row_terms
+    monkeypatch.setattr(profile, "_row_terms", lambda *args, **kwargs: calls.append(0) or row_terms(*args, **kwargs))
+    centred, work = aj.loo(model, wide, grades), len(calls)
+    assert aj.loo(model, wide + 20, grades).value == approx(centred.value)
+    assert len(calls) - work < 1.5 * work
 
 
 def test_a_dispersion_matches_statsmodels_and_is_scored_by_the_likelihood():

@@ -176,6 +176,16 @@ def test_the_null_model_has_a_concordance_of_a_half(penalty, estimator):
     assert risk.reliable and risk.value == approx(0.5)
 
 
+def test_a_search_gives_the_curves_of_its_fit():
+    best = aj.tune(ridge(1.0, COX), X, y, offset=offset)
+    assert np.array_equal(best.survival(X[:2], [0.5, 1], offset[:2]), best.fit.survival(X[:2], [0.5, 1], offset[:2]))
+
+
+def test_a_black_box_refuses_records_by_their_shape():
+    with pytest.raises(ValueError, match="one number per row"):
+        aj.kfold(CoxPHSurvivalAnalysis(), X, Surv.from_arrays(y[:, 1] > 0, y[:, 0]), metric=metrics.concordance)
+
+
 def test_a_wide_search_finds_the_least_exact_risk():
     X, y = draw(70, 500)
     best = aj.tune(lasso(1.0, COX), X, y)

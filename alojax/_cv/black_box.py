@@ -13,7 +13,7 @@ from .._backend.arrays import Array, xp
 from .._backend.choice import as_called, is_traced
 from .._backend.compilation import compiled
 from .._backend.progress import progress
-from .._data.arrays import as_array, as_rows, require
+from .._data.arrays import as_array, as_labels, as_rows, require
 from .._data.domain import classes
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status, flag
@@ -78,7 +78,7 @@ def checked_for_box(
     if is_estimator(box) and is_traced((X, y, weights)):
         raise ValueError("A scikit-learn estimator runs on the host, and cannot be used under jit, vmap or grad.")
     columns = np.zeros((np.shape(X)[0], 0), np.float32) if is_estimator(box) else X
-    return checked_data(columns, as_array("y", y, classes=holds_classes(box) or not is_estimator(box)), weights, None)
+    return checked_data(columns, as_labels(y, classes=holds_classes(box) or not is_estimator(box)), weights, None)
 
 
 def box_scorer(data: Data, plan: Plan) -> Scorer:

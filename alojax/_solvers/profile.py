@@ -27,9 +27,10 @@ COLLAPSE = 1e6
 
 
 class _Parts(NamedTuple):
-    """The shared parameters in their unconstrained form, ``C`` and ``S⁻¹``."""
+    """The shared parameters in their unconstrained form, the part of them that is `_level`, ``C`` and ``S⁻¹``."""
 
     shared: Array
+    level: Array
     cross: Array
     inverse: Array
 
@@ -38,9 +39,9 @@ class Profile(Coupling):
     """Attributes
     ----------
     absorbs_level
-        Whether the shared parameters take up any constant that is added to ``z``, as thresholds do.
+        Whether the first shared parameter takes up any constant that is added to ``z``, as a threshold does.
     start
-        On the host, their values at predictions nearby.
+        On the host, their values at predictions nearby, less the `_level` of those.
     """
 
     absorbs_level: bool = static()
@@ -50,7 +51,8 @@ class Profile(Coupling):
     @traced_once
     def terms(self, sample: Sample, z: Array) -> LossTerms:
         z = xp.where(sample.ignored, 0, z)
-        shared, settled = opaque(_minimum, sample, z, self.start)
+        level = self._level(sample, z)
+        shared, settled = opaque(_minimum, sample, z, None if self.start is None else self.start + level)
 
         def gradient(shared: Array) -> Array:
             return _row_terms(sample, z, shared, curvature=False).g[..., 1:].sum(axis=-2)
@@ -61,21 +63,28 @@ class Profile(Coupling):
         found = shared
         shared = implicit(gradient, found, solve)
         values, g, d = _row_terms(sample, z, shared)
-        parts = _Parts(shared, d[..., 0, 1:].mT, _inverse(d, settled))
+        parts = _Parts(shared, level, d[..., 0, 1:].mT, _inverse(d, settled))
         return LossTerms(values, g[..., 0], Coupled(d[..., 0, 0], parts, xp.ones(settled.shape), settled))
 
     def coupled_times(self, parts: _Parts, shift: Array) -> Array:
         return _times(parts.cross.mT, _times(parts.inverse, _times(parts.cross, shift)))
 
+    def times(self, d: Coupled, shift: Array) -> Array:
+        if not self.absorbs_level:
+            return Coupling.times(self, d, shift)
+        # Damping must not resist a change of level, which the loss does not see.
+        product = Coupling.times(self, d, _centred(shift, d))
+        return product - _shares(d) * product.sum(axis=-1, keepdims=True)
+
     def gram(self, design: Design, d: Coupled) -> Array:
         if self.absorbs_level and isinstance(design, DenseDesign):
             # Without an intercept the columns are not centred, and their means would cancel in the difference.
-            design = DenseDesign(self.seen(design.values, d.diagonal))
+            design = DenseDesign(_centred(self.seen(design.values, d.diagonal), d))
         cross = design.transposed_times(d.parts.cross)
         return design.gram(d.diagonal) - d.share * cross.T @ d.parts.inverse @ cross
 
     def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
-        shared, cross, inverse = d.parts
+        shared, _, cross, inverse = d.parts
         _, g, curvatures = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
         return _SharedBlocks(self.predictions(sample, z, d), g, curvatures, inverse, inverse @ cross)
 
@@ -88,11 +97,26 @@ class Profile(Coupling):
     def near(self, d: Coupled) -> Self:
         if not on_host() or not d.settled.all():
             return self
-        return self.replace(start=d.parts.shared.reshape(-1, d.parts.shared.shape[-1])[0])
+        starts = d.parts.shared - d.parts.level
+        return self.replace(start=starts.reshape(-1, starts.shape[-1])[0])
+
+    def _level(self, sample: Sample, z: Array) -> Array:
+        """What the shared parameters take up of the mean of ``z``. Columns that are not centred move it by far."""
+        takes_up = self.absorbs_level & (xp.arange(sample.loss.shared_count) == 0)
+        return xp.where(takes_up, z.mean(axis=-1, keepdims=True), 0)
 
 
 def total_curvature(d: Coupled) -> Array:
     return xp.abs(d.diagonal).sum(axis=-1)
+
+
+def _shares(d: Coupled) -> Array:
+    return ratio(d.diagonal, d.diagonal.sum(axis=-1, keepdims=True))
+
+
+def _centred(values: Array, d: Coupled) -> Array:
+    """Less their mean over the rows, weighted by curvature."""
+    return values - xp.vecdot(_shares(d), values)[..., None]
 
 
 def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:

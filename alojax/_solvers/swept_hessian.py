@@ -36,7 +36,8 @@ class Tableau:
         assert isinstance(problem.form, Sparse) and problem.coupling is not None
         self.problem, self.support, self.l2 = problem, support, problem.form.rest.l2
         # With its coupling, a profile need not be convex off the support.
-        hessian = problem.gram(problem.design, d if problem.coupling.convex else np.maximum(d.diagonal, 0))
+        uncoupled = d._replace(diagonal=np.maximum(d.diagonal, 0), share=np.zeros(()))
+        hessian = problem.gram(problem.design, d if problem.coupling.convex else uncoupled)
         hessian = plus_diagonal(hessian, problem.strength * self.l2)
         self.diagonal = np.where(hessian.diagonal() > 0, hessian.diagonal(), 1)
         self.scale = self.diagonal**-0.5
