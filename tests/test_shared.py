@@ -276,6 +276,7 @@ def test_a_likelihood_without_a_maximum_is_explained(loss, columns, y, message):
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:The risk is unreliable")  # one late event is an outlier
 def test_transformations_agree_with_the_host():
     def risk(strength, weights):
         found = aj.alo(ridge(strength, losses.Weibull()), X, times, weights=weights, uncertainty=False)
