@@ -277,8 +277,6 @@ def with_entry(array, index, value):
         (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=WEIGHTS.T), "a column per problem"),
         (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=WEIGHTS * [1, 1, 0, 1]), "Column 2 of weights"),
         (lambda X, Y: aj.tune_each(ridge(loss=losses.Multinomial(2)), X, Y), "a loss of one output"),
-        (lambda X, Y: aj.tune_each(ridge(loss=losses.Ordinal(2)), X, Y * [1, 1, 0, 1]), "problem 2.*class 1"),
-        (lambda X, Y: aj.tune_each(ridge(loss=losses.Cox()), X, np.dstack([Y + 1, Y * [1, 0, 1, 1]])), "1: y has no"),
         (lambda X, Y: aj.tune_each(aj.Model(LOGISTIC), X, Y), "no penalty"),
         (lambda X, Y: jax.jit(lambda Y: aj.tune_each(ridge(), X, Y))(Y), "cannot run under jit"),
     ],

@@ -14,6 +14,7 @@ from .._model.metric import orientation
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.leave_out import from_path_solutions, is_accurate, leave_out
+from .._risk.priority import likelihood_scale
 from .._risk.refit import Refits, refit_batch, shared_by_paths
 from .._risk.result import HeldOut, as_risk
 from .._risk.risk import Risk
@@ -150,7 +151,15 @@ def finish(
     covariance = None
     if detail and not scorer.pooled:
         covariance = revisit(problem, solution, lambda local: covariance_at(local, rows, scorer, detail))
-    curvature = mean_curvature(problem, rows.fitted)
-    found = HeldOut(rows.predictions, rows.fitted, rows.leverage, refitted, 0, error, covariance, curvature=curvature)
+    found = HeldOut(
+        rows.predictions,
+        rows.fitted,
+        rows.leverage,
+        refitted,
+        error=error,
+        covariance=covariance,
+        curvature=mean_curvature(problem, rows.fitted),
+        scale=likelihood_scale(problem, scorer, rows.predictions),
+    )
     fit = fit_at(prepared, (solution.theta, solution.status, strength))
     return replaced(as_risk(scorer, fit, found, detail), _link=None)

@@ -83,7 +83,7 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
 
 def likelihood_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array | None:
     """The `error_scale` per unit of weight, if the risk's level is arbitrary and so does not tell it."""
-    return _mean_error_scale(problem, scorer, predictions) if scorer.arbitrary_level else None
+    return _mean_error_scale(problem, scorer, predictions) if scorer.records_scale else None
 
 
 @compiled

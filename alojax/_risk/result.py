@@ -89,7 +89,7 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
 
     fitted = None if held.fitted is None else split(scorer.link, held.fitted)[0]
     bias = pooling_bias(scorer, held.sets or scorer.groups, linear, fitted, held.curvature)
-    scale = xp.abs(value) if held.scale is None and scorer.arbitrary_level else held.scale
+    scale = xp.abs(value) if held.scale is None and scorer.records_scale else held.scale
     diagnostics = stop_gradient(Diagnostics(xp.asarray(error, value.dtype), bias, scale=scale))
     leverage = None if held.leverage is None else void_unless_ok(fitting, held.leverage)
     return Risk(

@@ -94,9 +94,15 @@ class Scorer(PlainMethods):
         return is_pooled(self.metric)
 
     @property
-    def arbitrary_level(self) -> bool:
-        """Whether the risk is that of a loss which may hold a constant."""
-        return self.metric is None and self.default is not None and self.default.metric.loss.arbitrary_level
+    def records_scale(self) -> bool:
+        """Whether the risk is that of a likelihood whose level is arbitrary, and keeps what its errors are relative to.
+
+        One of a plain function does not, since Equinox files fix its arrays. Its size stands in, which errs high.
+        """
+        if self.metric is not None or self.default is None:
+            return False
+        loss = self.default.metric.loss
+        return loss.arbitrary_level and (loss.couples_rows or (self.y.ndim > 1 and loss.outputs is None))
 
     def score(self, z: Array) -> tuple[Array, Array | None]:
         """The risk, and each row's metric. For one that `runs_on_host` the risk is 0, until the host supplies it."""
