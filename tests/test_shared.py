@@ -253,6 +253,11 @@ def test_bad_input_is_named(make, y, message):
         aj.fit(ridge(1.0, make()), X, y)
 
 
+def test_a_dispersion_needs_a_count_above_zero():
+    with pytest.raises(ValueError, match="y is all 0 among the rows that have weight"):
+        aj.tune(ridge(1.0, losses.NegativeBinomial(None)), X, counts, weights=counts == 0)
+
+
 def test_tuning_a_parameter_of_the_loss_points_to_fitting_it():
     with pytest.raises(ValueError, match=r"NegativeBinomial\(None\).*shared="):
         aj.tune(ridge(1.0, losses.NegativeBinomial()), X, counts, over="dispersion")
@@ -265,7 +270,6 @@ def test_tuning_a_parameter_of_the_loss_points_to_fitting_it():
         (losses.Custom(lambda y, z, s: (y - z) ** 2 + jnp.exp(s[0]), shared=[0]), X, floored, "no single minimum"),
         (losses.Custom(lambda y, z, s: (y - z - s[0]) ** 2, shared=[0]), X, floored, "intercept=False"),
         (losses.Ordinal(4), np.c_[X, grades == 3], grades, "keeps rising along column 4"),
-        (losses.NegativeBinomial(None), X, 0 * counts, "y is all 0"),
     ],
 )
 @pytest.mark.thorough

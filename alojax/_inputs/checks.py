@@ -18,7 +18,7 @@ from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
 from .._model.links import beside
-from .._model.loss import Loss
+from .._model.loss import LogLinear, Loss
 from .._model.metric import BoundMetric, HeldMetric, as_metric, bound
 from .._model.model import Model, loss_of, parts_of, snapshot_of
 from ..losses import Custom
@@ -173,11 +173,13 @@ def _outputs_of(model: Model, y: Array) -> tuple[int | None, bool]:
 
 
 def _require_outcomes(loss: Loss, data: Data) -> None:
-    """Raise if the rows that have weight lack an outcome that the loss needs: one of many classes, or an event."""
+    """Raise if the rows that have weight lack an outcome that the loss needs: a class, an event or a count."""
     if loss.categorical and (data.outputs or loss.shared_count):
         _require_every_class(data, data.outputs or loss.shared_count + 1)
     if loss.censored:
         _require_an_event(data)
+    elif isinstance(loss, LogLinear) and loss.shared_count:
+        _require_a_count(data)
 
 
 def _require_every_class(data: Data, count: int) -> None:
@@ -197,6 +199,11 @@ def _require_an_event(data: Data) -> None:
         "y has no events among the rows that have weight: every time is censored, so there is nothing to fit. Check "
         "that its columns are (time, event), with 1 for an event."
     )
+
+
+def _require_a_count(data: Data) -> None:
+    if not is_traced(data) and not np.asarray(data.weights) @ np.asarray(data.y):
+        raise InsufficientData("y is all 0 among the rows that have weight, so no dispersion can be fitted. Check y.")
 
 
 def _require_every_shared(loss: Loss, y: Array) -> None:

@@ -15,7 +15,7 @@ from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
 from .coupling import Coupled, Curvature, is_settled
 from .problem import Problem, SoftmaxProblem, Weighting
-from .profile import has_collapsed, total_curvature
+from .profile import has_collapsed, lacks_an_outcome, total_curvature
 
 _ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
 _SHORTEST_PROFILED = 1e-6
@@ -221,6 +221,8 @@ def minimize(
     first_curvature = total_curvature(start.terms.d).max() if whole.loss.shared_count else xp.zeros(())
     zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
     first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
+    if whole.loss.shared_count:
+        first = first._replace(idle=count + stopping.patience * lacks_an_outcome(whole.loss, whole.y, whole.weights))
     end = batched_loop(unfinished, iterate, first, whole.weighting)
     return end.point, end.memory, end.converged & is_settled(end.point.terms.d)
 

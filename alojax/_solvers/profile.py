@@ -18,7 +18,7 @@ from .._backend.precision import by_precision, eps
 from .._backend.tree import static
 from .._linalg.design import DenseDesign, Design
 from .._model.links import Shared, beside
-from .._model.loss import LossTerms
+from .._model.loss import LogLinear, Loss, LossTerms
 from .coupling import Blocks, Coupled, Coupling, Sample
 
 _STEPS, _STEPS_FROM_NEAR = 100, 7
@@ -129,6 +129,17 @@ def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:
     return curvature > before * xp.where(interpolates, COLLAPSE, eps() ** -1.5)
 
 
+def lacks_an_outcome(loss: Loss, y: Array, weights: Array) -> Array:
+    """Whether the rows have no event, no count or no row of some class, as a refit's may. There is then no minimum."""
+    if loss.censored:
+        outcomes = y[:, 1:]
+    elif loss.categorical:
+        outcomes = 1.0 * (y[:, None] == xp.arange(loss.shared_count + 1))
+    else:
+        outcomes = y[:, None] if isinstance(loss, LogLinear) else xp.ones((len(y), 1))
+    return (weights @ outcomes == 0).any(axis=-1)
+
+
 class _SharedBlocks(Blocks):
     """A row's functions are its ``z`` and the shared parameters. Those follow a change of ``z`` by the ``response``."""
 
@@ -232,7 +243,8 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
         return ~search.settled & promising & (search.steps < limit)
 
     zero = xp.zeros(z.shape[:-1])
-    first = _Search(start, 0 * start, zero + 1, zero + np.inf, zero + np.inf, zero, zero > 0, zero.astype(int))
+    length = xp.where(lacks_an_outcome(sample.loss, sample.y, sample.weights), zero, 1)
+    first = _Search(start, 0 * start, length, zero + np.inf, zero + np.inf, zero, zero > 0, zero.astype(int))
     end = batched_loop(unfinished, advance, first, (sample.weights, sample.ignored, z))
     return end.point, end.settled
 
