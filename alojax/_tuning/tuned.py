@@ -119,7 +119,7 @@ class Tuned(Result):
         alarm = f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead."
         if self.optimism is None or math.isnan(self.optimism):
             slight = "The risk is slightly optimistic, being the least of many. nested allows for that."
-            return [alarm] if count >= _MANY else [slight] * (self.rule == "min")
+            return [alarm] if count >= _MANY else [slight] * (self.rule == "min" and not self.risk.status)
         size, corrected = abs(float(self.optimism)), float(self.risk.value) + float(self.optimism)
         estimate = f"The search made the risk optimistic by about {size:.2g}. Corrected, it is {corrected:.6g}."
         saturated = count >= _MANY and is_saturated(count, self.risk._tested)
