@@ -21,6 +21,7 @@ from sklearn.svm import SVR
 import alojax as aj
 import alojax.sklearn
 from alojax import kernels, losses, metrics, penalties
+from alojax._pickles import LogHazard, LogTime
 
 STORED = Path(__file__).parent / "stored"
 
@@ -163,6 +164,23 @@ def test_a_risk_that_a_release_saved_as_arrays_still_loads():
     )
 
 
+def test_the_risks_of_a_users_loss_that_a_release_saved_as_arrays_still_load():
+    fresh = risks_of_own_losses()
+    loaded = eqx.tree_deserialise_leaves(STORED / "0.2-own-loss.eqx", jax.tree.map(jnp.zeros_like, fresh))
+    for old, new in zip(loaded, fresh, strict=True):
+        assert_allclose([old.value, *old.predictions.ravel()], [new.value, *new.predictions.ravel()], rtol=1e-5)
+
+
+def risks_of_own_losses():
+    X, y = draw()
+    pair = losses.Custom(lambda y, z: squared(y, z[0]) + squared(-y, z[1]), outputs=2)
+    return [
+        aj.alo(ridge(1.0, squared), X, y),
+        aj.kfold(ridge(1.0, squared), X, y, folds=np.arange(60) % 3),
+        aj.alo(ridge(1.0, pair), X, y),
+    ]
+
+
 def test_the_estimators_of_a_release_still_predict():
     stored, X = pickle.loads((STORED / "0.2-estimators.pickle").read_bytes()), draw()[0]
     for estimator, expected in stored.values():
@@ -246,6 +264,52 @@ NEW = {
         alojax.sklearn.MonotonizedRegressor(bags=2).fit(X, y),
     ],
 }
+
+
+def results_of_release_3():
+    """What 0.3.pickle holds, beside the `answers_of` each."""
+    (X, y), counts = draw(), draw(kind="count")[1]
+    survival, targets = np.c_[np.exp(-y / 2), np.arange(60) % 4 > 0], np.c_[y, X[:, 5] + y]
+    smooth = penalties.Quadratic(3.0, np.eye(3), columns=range(3)) + penalties.Ridge()
+    return [
+        aj.fit(aj.Model(losses.Binomial(), penalties.Lasso(), standardize=True), X, np.c_[counts, 2 + 0 * y]),
+        aj.alo(ridge(3.0, losses.Cox()), X, survival),
+        aj.loo(ridge(3.0, losses.Weibull()), X, survival),
+        aj.alo(ridge(3.0, losses.Ordinal(3)), X, np.digitize(y, [-1, 1])),
+        aj.alo(ridge(3.0, losses.NegativeBinomial(None)), X, counts),
+        aj.alo(ridge(), X, y, neighbors=2),
+        aj.alo(ridge(3.0, losses.Logistic()), X, y > 0).rescore(metrics.auc),
+        aj.tune(lasso(), X, y, rule="1se"),
+        aj.tune(aj.Model(losses.Squared(), smooth), X, y),
+        aj.tune_each(ridge(), X, targets, uncertainty=True),
+        aj.nested(ridge(), X, y, folds=3),
+        alojax.sklearn.RidgeALO(alpha_per_target=True).fit(X, targets),
+        alojax.sklearn.RidgeClassifierALO().fit(X, np.digitize(y, [-1, 1])),
+        alojax.sklearn.ALORegressor(losses.Weibull()).fit(X, survival),
+    ]
+
+
+def answers_of(result):
+    """Numbers that a user can get from it, in one vector."""
+    X, found = draw(seed=1)[0][:5], []
+    if isinstance(result, aj.TunedEach):
+        found += map(answers_of, result)
+    if isinstance(result, aj.Tuned):
+        found.append(answers_of(result.risk))
+    if isinstance(result, aj.Risk):
+        found += [result.value, *result.interval(), *([] if result.fit is None else [answers_of(result.fit)])]
+    if isinstance(result, aj.Fit):
+        found += [] if result.shared is None else [result.shared]
+        found += [result.survival(X, [0.5, 2])] if isinstance(result._link, LogHazard | LogTime) else []
+    found += [result.predict(X)] if hasattr(result, "predict") else []
+    return np.concatenate([np.ravel(each) for each in found])
+
+
+def test_the_results_of_release_3_give_the_same_answers():
+    results, answers, others = pickle.loads((STORED / "0.3.pickle").read_bytes())
+    for result, expected in zip(results, answers, strict=True):
+        assert_allclose(answers_of(result), expected)
+    assert all(map(repr, others.values()))
 
 
 @pytest.mark.parametrize("kind", NEW)
