@@ -85,7 +85,7 @@ class LeastSquares(HostChunk):
             solved = self.solutions(index, strengths)
             return self.each(one_problem.scores, index, solved.rows, solved.usable)
         distinct, which = np.unique(strengths, return_inverse=True)
-        gains, leverages, slacks, errors = self._at(distinct)
+        gains, leverages, slacks, usable, _ = self._at(distinct)
         inflated = np.where(self._shares > 0, self._shares / slacks**2, 0)
 
         squares = self._rough.mean_squares(index, gains, which, inflated, self._shares)
@@ -95,7 +95,7 @@ class LeastSquares(HostChunk):
             squares[again] = self._exact.mean_squares(index[again], gains, which[again], inflated, self._shares)
         risk, training = squares.T
         table = np.column_stack([risk, risk, risk, training, training, leverages.sum(axis=1)[which]])
-        return np.where(errors[which, None] < ROUGH, table, np.nan)
+        return np.where(usable[which, None], table, np.nan)
 
     def risks(self, index: np.ndarray, solved: Solved, detail: Detail, checked: bool) -> Risk:
         """Where it can, it makes one result in full, and puts in what differs for the others all at once."""
@@ -124,19 +124,19 @@ class LeastSquares(HostChunk):
 
     def solutions(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
         distinct, which = np.unique(strengths, return_inverse=True)
-        gains, leverages, slacks, errors = (array[which] for array in self._at(distinct))
+        gains, leverages, slacks, usable, accurate = (array[which] for array in self._at(distinct))
         theta = (gains * self._exact.targets[index]) @ self._spectrum.basis
         theta[:, -1] += self._means[index]
         residuals, y = self._exact.residuals(index, gains), self.own.y[index]
         predictions = np.subtract(y, np.divide(residuals, slacks, out=slacks), out=slacks)
         rows = Rows(np.subtract(y, residuals, out=residuals), predictions, leverages)
         start, none = Start(theta, np.zeros(len(index), bool)), np.zeros(y.shape, bool)
-        return Solved(strengths, start, rows, errors < ROUGH, errors < 1, none, np.zeros(len(index)))
+        return Solved(strengths, start, rows, usable, accurate, none, np.zeros(len(index)))
 
-    def _at(self, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The gains, the leverages, what those that leave lack of 1, and the rounding error over what is tolerated."""
-        gains, q, error = map(np.asarray, gains_at(self._spectrum, strengths))
+    def _at(self, strengths: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The gains, the leverages, what those that leave lack of 1, and ``usable`` and ``accurate`` of `Solved`."""
+        gains, q, error, reach = map(np.asarray, gains_at(self._spectrum, strengths))
         leverages, space = self._weights * q, self._prepared.space
         slacks = 1 - self._fraction * leverages
-        sound = (least := slacks.min(axis=1)) > 0
-        return gains, leverages, slacks, np.where(sound & (space is None or space.accurate), error / least, np.inf)
+        usable = (error < ROUGH * np.minimum((slacks / reach).min(axis=1), 1)) & (space is None or space.accurate)
+        return gains, leverages, slacks, usable, usable & (error < 1)

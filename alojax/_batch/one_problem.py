@@ -32,10 +32,13 @@ from .._tuning.landmarks import rough_landmarks
 from .._tuning.review import covariance_at, error_at, mean_curvature
 from .._tuning.risk_curve import fit_at, shortened
 from ..penalties._forms import Nonsmooth
-from .problems import Own, Shared
+from .problems import Own, Shared, take
 
 ROUGH = 1e3
-"""A trial may guide a search with so many times the rounding error that is tolerated in a result."""
+"""A trial may guide a search with so many times the rounding error that is tolerated in a result's coefficients.
+
+So may a result's held-out prediction have, where a leverage near 1 magnifies it. That is still below `LOST_DIGITS`.
+"""
 
 
 class Element(NamedTuple):
@@ -89,13 +92,8 @@ def visit(element: Element, strength: Array, start: Start) -> tuple[Array, Solve
 
     if element.spectrum is not None:
         path = spectral.evaluate(problem, spectral.for_labels(element.spectrum, problem), strength[None])
-        (fitted, predictions, leverage, _), accurate = from_path_solutions(path, fraction)
-        usable = from_path_solutions(path._replace(error=path.error / ROUGH), fraction)[1][0]
-        start, rows, accurate = (
-            Start(path.theta[0], xp.array(False)),
-            Rows(fitted[0], predictions[0], leverage[0]),
-            accurate[0],
-        )
+        rows, usable = take(from_path_solutions(path._replace(error=path.error / ROUGH), fraction), 0)
+        start, accurate = Start(path.theta[0], xp.array(False)), path.error[0] < 1
     else:
         start = warm_start(problem, start.theta) if problem.regular and not on_host() else start
         found = solve(problem, read, start, Options(fast=problem.regular))

@@ -141,7 +141,9 @@ def _is_weak_enough(
     counts = trials.counts
     first, before, last = trials.at(0), trials.at(counts - 2), trials.at(counts - 1)
     falling = _is_below(last.loss, before.loss) | _is_below(last.cost, before.cost)
-    faint, least = blocked | (last.strength < weak), np.fmin.reduce(trials.loss, axis=1)
+    # A failure far above ``weak`` may come before a column of small scale has been let in.
+    faint = last.strength < weak * np.where(blocked, by_precision(1e4, 1e2), 1)
+    least = np.fmin.reduce(trials.loss, axis=1)
     overfitted = blocked & (last.loss - least > np.abs(least))
 
     left = last.training_loss / np.fmin(first.training_loss, least)

@@ -30,7 +30,7 @@ class Domain:
     high: float = math.inf
 
 
-REAL = Domain("finite", lambda x: abs(x) < jnp.inf)
+REAL = Domain("finite", lambda x: (x > -jnp.inf) & (x < jnp.inf))
 NONNEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < jnp.inf), low=0)
 POSITIVE = Domain("finite and above 0", lambda x: (x > 0) & (x < jnp.inf), low=0)
 UNIT_INTERVAL = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1), low=0, high=1)

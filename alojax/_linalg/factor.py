@@ -143,6 +143,9 @@ class Directions(NamedTuple):
     probe: Array
 
 
+_FAINT = 100
+"""A curvature is faint if it is less than so many times what rounding leaves of none."""
+
 PenaltyKind = Literal["plain", "dense", "stiff"]
 """A ``dense`` penalty's null space shows only by cancellation, and may meet the design's, as a spline's constant does.
 A ``stiff`` one is an envelope's, whose directions of no curvature hold rounding."""
@@ -162,8 +165,10 @@ def directions(
     rough = (vectors * xp.maximum(xp.abs(values), floor) ** -0.5).T * scale
 
     whole = by_design = formed_in(rough)
-    if penalty is not None:
-        whole = by_design + (rough @ penalty @ rough.T if kind == "plain" else through_root(penalty, rough))
+    if penalty is not None and kind == "plain":
+        whole = _without_faint(by_design, rough @ penalty @ rough.T, xp.abs(values) < _FAINT * floor)
+    elif penalty is not None:
+        whole = by_design + through_root(penalty, rough)
     values, vectors = eigh(whole)
     turned, negligible = vectors.T @ rough, 32 * eps() * len(values) ** 0.5
     if kind == "dense":
@@ -184,14 +189,27 @@ def directions(
     return Directions(basis, kept, anywhere(kept & (values < 0)), error, scale, probe)
 
 
+def _without_faint(by_design: Array, by_penalty: Array, faint: Array) -> Array:
+    """Their sum, less the ``faint`` directions that the design does not see, such as one-hot columns leave.
+
+    A step along one would be the gradient's rounding over the penalty. `least_norm_root` gives what the penalty would.
+    """
+    unseen = xp.abs(diagonal_of(by_design)) <= 32 * eps() + LOST_DIGITS**2 * diagonal_of(by_penalty)
+    kept = ~(faint & unseen)
+    return xp.where(kept & kept[:, None], by_design + by_penalty, 0)
+
+
 def least_norm_root(found: Directions, weights: Array) -> Array:
     """The kept directions, made orthogonal to the others in the weighted norm that a vanishing penalty would leave."""
 
     def projected() -> Array:
         least = -greatest(xp.where(weights > 0, -weights, -np.inf), -1)
         metric = xp.sqrt(xp.where(weights > 0, weights, least * eps() ** 0.5))
+        # A column that takes no part in a null direction holds rounding there, which a small scale would magnify.
+        parts = xp.abs(found.basis / found.scale)
+        real = found.kept[:, None] | (parts > eps() ** 0.75 * parts.max(axis=1, keepdims=True, initial=0))
         # With the null directions first, the leading columns of Q span them.
-        q, _ = xp.linalg.qr((found.basis * metric)[xp.argsort(found.kept, stable=True)].T)
+        q, _ = xp.linalg.qr((found.basis * real * metric)[xp.argsort(found.kept, stable=True)].T)
         null = xp.where(xp.arange(len(q)) < total(1 * ~found.kept), q, 0)
         root = xp.where(found.kept[:, None], found.basis, 0)
         return root - ((root * metric) @ null) @ null.T / metric

@@ -65,7 +65,7 @@ def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Ar
     """The held-out predictions of solutions that have their own leverages, and at which strengths they are accurate."""
     leverage = found.d * found.q
     rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, fraction), leverage)
-    return rows, found.error < (1 - fraction * leverage).min(axis=1)
+    return rows, (found.error < 1) & (found.error < ((1 - fraction * leverage) / found.reach).min(axis=1))
 
 
 def from_specialized(found: Found, fraction: Array) -> Rows | None:

@@ -16,6 +16,8 @@ class PathSolutions(NamedTuple):
         Each row's weighted first and second derivatives of the loss, and ``xᵢᵀGxᵢ``.
     error
         The estimated rounding error over what is tolerated, and infinite if the solution is not optimal.
+    reach
+        The share of that error which can reach each row's leverage and prediction.
     """
 
     theta: Array
@@ -24,3 +26,4 @@ class PathSolutions(NamedTuple):
     d: Array
     q: Array
     error: Array
+    reach: Array | float = 1.0

@@ -55,23 +55,36 @@ def factor_at(spectrum: Spectrum, strength: Array) -> RootFactor:
     return exact_factor(spectrum.basis * ((1 + (strength - spectrum.anchor) * spectrum.shares) ** -0.5)[:, None])
 
 
-def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array]:
-    """For each strength: the inverse Hessian's diagonal in the basis, and ``q`` and ``error`` as in `PathSolutions`."""
+def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array, Array]:
+    """For each strength, the inverse Hessian's diagonal in the basis. Then ``q``, ``error`` and ``reach``."""
     change = strengths - spectrum.anchor
     gains = 1 / (1 + change[:, None] * spectrum.shares)
     q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(gains.dtype, copy=False)
 
-    rounding = (spectrum.error + eps() * xp.abs(change) * spectrum.shares.max()) * xp.abs(gains).max(axis=1, initial=1)
+    largest = xp.abs(gains).max(axis=1, initial=1)
+    rounding = (spectrum.error + eps() * xp.abs(change) * spectrum.shares.max()) * largest
     error = rounding / tolerated_error()
-    if q.dtype != spectrum.squares.dtype:
-        # A product loses the square root of the condition number that the factor's error reflects.
-        error = xp.maximum(error, np.finfo(np.float32).eps * xp.sqrt(rounding / eps()) / FLOAT32_ERROR)
-    return gains, q, error
+    if q.dtype == spectrum.squares.dtype:
+        return gains, q, error, _reach(spectrum, strengths, gains, q, largest[:, None])
+    # A product loses the square root of the condition number that the factor's error reflects.
+    error = xp.maximum(error, np.finfo(np.float32).eps * xp.sqrt(rounding / eps()) / FLOAT32_ERROR)
+    return gains, q, error, xp.ones_like(error)[:, None]
+
+
+def _reach(spectrum: Spectrum, strengths: Array, gains: Array, q: Array, largest: Array) -> Array:
+    """Rounding grows with the gains of the directions that a row lies in, and of those that the labels can lie in.
+
+    The ``largest`` gain is often far above both. Under one-hot columns it is that of a direction which no row has.
+    """
+    fitted_share = xp.abs(1 - strengths[:, None] * spectrum.shares * gains)
+    by_labels = (xp.abs(gains) * fitted_share).max(axis=1, initial=1, keepdims=True) / largest
+    by_rows = (gains * (gains / largest)) @ spectrum.squares / xp.where(q > 0, q, 1)
+    return xp.minimum(xp.sqrt(xp.maximum(by_rows, 1 / largest) * by_labels), 1)
 
 
 def evaluate(problem: Problem, spectrum: Spectrum, strengths: Array) -> PathSolutions:
     """The solution at each strength."""
-    gains, q, error = gains_at(spectrum, strengths)
+    gains, q, error, reach = gains_at(spectrum, strengths)
     theta = spectrum.origin + (gains * spectrum.target) @ spectrum.basis
     z = problem.predict(theta)
-    return PathSolutions(theta, z, *problem.terms(z)[1:], q, error)
+    return PathSolutions(theta, z, *problem.terms(z)[1:], q, error, reach)
