@@ -101,13 +101,19 @@ def search(kind, binary, lasso):
 
 
 def text_by_scikit_learn():
+    """With the faster of one BLAS thread and all."""
     from sklearn.linear_model import LogisticRegressionCV
+    from threadpoolctl import threadpool_limits
 
     warnings.simplefilter("ignore")
     X, y, fresh, truth = halves(*word_counts(10_000, 20_000))
-    start = time.perf_counter()
-    peer = LogisticRegressionCV(cv=10, scoring="neg_log_loss").fit(X, y)
-    seconds, new = time.perf_counter() - start, fresh_risk(peer.decision_function(fresh), truth, True)
+    peer, times = LogisticRegressionCV(cv=10, scoring="neg_log_loss"), []
+    for threads in (1, None):
+        with threadpool_limits(threads):
+            start = time.perf_counter()
+            peer.fit(X, y)
+            times.append(time.perf_counter() - start)
+    seconds, new = min(times), fresh_risk(peer.decision_function(fresh), truth, True)
     print(f"| the same | `LogisticRegressionCV(cv=10)` | {seconds:.1f} | {resident('VmHWM') / 1e9:.1f} | | | {new} |")
 
 
