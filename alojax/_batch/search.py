@@ -139,8 +139,9 @@ def _is_weak_enough(
 ) -> np.ndarray:
     """A problem is ``blocked`` if the next weaker strength has failed."""
     counts = trials.counts
-    first, before, last = trials.at(0), trials.at(counts - 2), trials.at(counts - 1)
-    falling = _is_below(last.loss, before.loss) | _is_below(last.cost, before.cost)
+    first, earlier, before, last = (trials.at(place) for place in (0, counts - 3, counts - 2, counts - 1))
+    falling = _is_falling(earlier.loss, before.loss, last.loss, last.training_loss, blocked)
+    falling |= _is_falling(earlier.cost, before.cost, last.cost, last.training_cost, blocked)
     # A failure far above ``weak`` may come before a column of small scale has been let in.
     faint = last.strength < weak * np.where(blocked, by_precision(1e4, 1e2), 1)
     least = np.fmin.reduce(trials.loss, axis=1)
@@ -155,6 +156,15 @@ def _is_weak_enough(
     moved = np.abs(last.training_loss - first.training_loss)
     settled = faint & (np.abs(last.training_loss - before.training_loss) <= _SAME_LOSS * kind.stride / _STEPS * moved)
     return (counts >= 3) & ~falling & (matched | full | crowded | settled | overfitted)
+
+
+def _is_falling(
+    earlier: np.ndarray, before: np.ndarray, last: np.ndarray, training: np.ndarray, blocked: np.ndarray
+) -> np.ndarray:
+    """Where it is ``blocked``, a fall that halves at each step is over if it has less to gain than `_PRECISION`."""
+    fall = before - last
+    fading = (2 * fall < earlier - before) & (fall < _PRECISION * np.abs(last - training))
+    return _is_below(last, before) & ~(blocked & fading)
 
 
 def _is_strong_enough(trials: Trials, kind: Kind, strong: np.ndarray) -> np.ndarray:
