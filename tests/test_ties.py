@@ -76,6 +76,14 @@ def test_refits_are_fits_that_never_had_the_row(name):
         assert_allclose(found[row], fit.predict(X)[row], atol=1e-6, equal_nan=False)
 
 
+@pytest.mark.parametrize(("seed", "strength"), [(6, 0.05), (33, 0.05), (34, 0.05), (56, 0.05), (5, 1e-7), (5, 1e-13)])
+def test_a_lasso_ends_at_one_point_where_a_partly_linear_loss_is_flat(seed, strength):
+    model, (X, y) = aj.Model(losses.Huber(0.05), penalties.Lasso(strength)), design("levels", seed)
+    found = aj.loo(model, X, y, uncertainty=False).predictions
+    cold = [aj.fit(model, np.delete(X, row, 0), np.delete(y, row)).predict(X)[row] for row in range(ROWS)]
+    assert_allclose(found, cold, atol=1e-6, equal_nan=False)
+
+
 @pytest.mark.parametrize("name", ["median lasso", "open intercept", "flat huber", "lasso of words"])
 def test_folds_do_not_see_their_labels(name):
     (model, X, y), folds = case(name), np.arange(ROWS) % 5

@@ -48,8 +48,8 @@ def test_reverse_mode_reaches_every_input(loss, kind, penalty, shape):
         return risk.value + jnp.cos(jnp.arange(shape[1])) @ risk.fit.coef + risk.fit.intercept
 
     slope = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, summary(point)[1], direction)))
-    # With ℓ1 terms, a short step would leave the two equal rows so nearly equal that rounding decides the difference.
-    step = 1e-3 if shape == WIDE and isinstance(penalty, penalties.ElasticNet) else 1e-5
+    # In wide data, a short step would leave the two equal rows so nearly equal that rounding decides the difference.
+    step = 1e-5 if shape == TALL else 1e-3 if isinstance(penalty, penalties.ElasticNet) else 1e-4
     assert slope == approx(central_difference(lambda point: summary(point)[0], point, direction, step), rel=1e-6)
 
 

@@ -156,8 +156,11 @@ def _solve_from(
         def on(index: Array, design: Design, system: _System) -> _Move:
             own, slopes = theta[index], gradient[index]
             signs = xp.sign(xp.where(own != 0, own, -slopes)) * ~free[index]
-            active = ActiveSet(own, slopes + l1[index] * signs, signs, xp.arange(len(index)) < size)
-            step, hasty, complete = minimize_on(active, system)
+            slopes, member = slopes + l1[index] * signs, xp.arange(len(index)) < size
+            if problem.loss.partly_linear:
+                # Where the objective is flat, a gradient of mere rounding would give long steps without end.
+                slopes *= anywhere(member & ~(xp.abs(slopes) <= (bounds - l1)[index]))
+            step, hasty, complete = minimize_on(ActiveSet(own, slopes, signs, member), system)
             changes, l1_slope = totals(
                 1.0 * (signs * (own != 0) != signs * (own + step != 0)), l1[index] * signs * step
             )

@@ -99,6 +99,7 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
         if on_host() and not converged and (vertex := solve_linear_program(problem)):
             theta, multipliers, converged = vertex.theta, vertex.multipliers, np.array(True)
     elif isinstance(problem.form, Sparse):
+        problem = resolved(problem, least_strength(problem)) if allows_flat(problem, options) else problem
         theta, converged = solve_l1(problem, *(start or from_scratch(problem))[:2], options)
     else:
         theta, cold, factor, _ = start or from_scratch(problem)
