@@ -76,12 +76,31 @@ def test_refits_are_fits_that_never_had_the_row(name):
         assert_allclose(found[row], fit.predict(X)[row], atol=1e-6, equal_nan=False)
 
 
-@pytest.mark.parametrize(("seed", "strength"), [(6, 0.05), (33, 0.05), (34, 0.05), (56, 0.05), (5, 1e-7), (5, 1e-13)])
+@pytest.mark.parametrize(("seed", "strength"), [(6, 0.05), (33, 0.05), (34, 0.05), (56, 0.05), (5, 1e-7)])
 def test_a_lasso_ends_at_one_point_where_a_partly_linear_loss_is_flat(seed, strength):
     model, (X, y) = aj.Model(losses.Huber(0.05), penalties.Lasso(strength)), design("levels", seed)
     found = aj.loo(model, X, y, uncertainty=False).predictions
     cold = [aj.fit(model, np.delete(X, row, 0), np.delete(y, row)).predict(X)[row] for row in range(ROWS)]
     assert_allclose(found, cold, atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ConvergenceWarning")
+def test_at_rounding_level_it_ends_there_too_or_fails():
+    model, (X, y) = aj.Model(losses.Huber(0.05), penalties.Lasso(1e-13)), design("levels", 5)
+    found = aj.loo(model, X, y, uncertainty=False).predictions
+    cold = [aj.fit(model, np.delete(X, row, 0), np.delete(y, row)).predict(X)[row] for row in range(ROWS)]
+    gaps = np.abs(found - np.array(cold))
+    assert np.isnan(gaps).sum() <= 2 and np.nanmax(gaps) < 1e-6
+
+
+def test_a_weak_lasso_on_nearly_collinear_columns_is_the_same_under_a_huber_loss_that_never_bends():
+    rng, places = np.random.default_rng(0), np.linspace(0, 1, 40)
+    X = rng.normal(size=(100, 40)) @ np.exp(-((places - places[:, None]) ** 2) / 0.05)
+    y = X[:, 10] - X[:, 12] + 1e-4 * rng.normal(size=100)
+    squared, huber = (
+        aj.fit(aj.Model(loss, penalties.Lasso(1e-7)), X, y) for loss in (losses.Squared(), losses.Huber(1))
+    )
+    assert_allclose(huber.coef, squared.coef, atol=1e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize("name", ["median lasso", "open intercept", "flat huber", "lasso of words"])

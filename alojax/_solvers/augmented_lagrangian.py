@@ -39,7 +39,11 @@ _WARM_SMOOTHING, _PATIENCE = 1e-2, 8
 
 
 class _State(NamedTuple):
-    """``breach`` is the energy of the last change of the multipliers, and ``inner`` counts the steps since."""
+    """``breach`` is the energy of the last change of the multipliers, and ``inner`` counts the steps since.
+
+    ``envelope`` has the subgradient and the smoothing that ``theta`` was found with. Its prox is on the same kinks as
+    the subgradient that followed.
+    """
 
     theta: Array
     rows: Any
@@ -50,6 +54,7 @@ class _State(NamedTuple):
     damping: Array
     steps: Array
     converged: Array
+    envelope: tuple[Array | None, Array]
 
 
 def solve_by_multipliers(
@@ -69,7 +74,8 @@ def solve_by_multipliers(
     units, subgradient = units_of(problem, theta, multipliers), subgradient_of(problem, theta, multipliers)
     subgradient = subgradient if subgradient is None else xp.where(cold, 0, subgradient)
     zero, damping, unknown = xp.zeros((), int), xp.where(cold, 1e-4, 1e-8), xp.full((), np.inf)
-    start = _State(theta, multipliers.rows, subgradient, smoothing, unknown, zero, damping, zero, xp.array(False))
+    envelope = subgradient, smoothing
+    start = _State(theta, multipliers.rows, *envelope, unknown, zero, damping, zero, xp.array(False), envelope)
 
     def unfinished(state: _State) -> Array:
         going = ~state.converged & (state.steps < 500 + 4 * problem.coordinates) & (state.damping < 1e12)
@@ -85,7 +91,8 @@ def solve_by_multipliers(
     if multipliers.terms is not None:
         terms = end.subgradient / xp.where(problem.strength > 0, problem.strength, 1)
         return end.theta, Multipliers(end.rows, terms), end.converged
-    last = smoothed(problem, end.rows, end.subgradient, units, end.smoothing)
+    subgradient, smoothing = end.envelope
+    last = smoothed(problem, end.rows, subgradient, _following(problem, units, start, end), smoothing)
     return on_structure(last, end.theta), Multipliers(end.rows, None), end.converged
 
 
@@ -126,6 +133,7 @@ def _iterate(problem: Problem, units: Units, state: _State) -> _State:
         theta=theta,
         damping=xp.where(factored, relaxed, xp.maximum(64 * state.damping, by_precision(1e-10, 1e-5))),
         steps=state.steps + 1,
+        envelope=(state.subgradient, state.smoothing),
         converged=solved & (remaining + breach <= goal) & (state.smoothing <= 1.01 * enough) & (state.damping < 1e-3),
     )
 

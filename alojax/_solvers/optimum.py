@@ -34,7 +34,7 @@ from .row_space import RowSpace, is_wide, row_space
 from .simplex import solve_linear_program
 from .smooth import no_factor, solve_smooth
 from .solution_set import touches_linear_part
-from .stationarity import is_negligible, is_stationary
+from .stationarity import hides_penalty, is_negligible, is_stationary
 from .working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
 
 R = TypeVar("R")
@@ -99,7 +99,6 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
         if on_host() and not converged and (vertex := solve_linear_program(problem)):
             theta, multipliers, converged = vertex.theta, vertex.multipliers, np.array(True)
     elif isinstance(problem.form, Sparse):
-        problem = resolved(problem, least_strength(problem)) if allows_flat(problem, options) else problem
         theta, converged = solve_l1(problem, *(start or from_scratch(problem))[:2], options)
     else:
         theta, cold, factor, _ = start or from_scratch(problem)
@@ -124,7 +123,7 @@ def _where_flat(problem: Problem, found: Solution[None], options: Options) -> So
         regular = found.factor.definite and found.factor.root.any(axis=1).all()
         if regular and not touches_linear_part(problem, problem.predict(found.theta)):
             return found
-    arrived = is_stationary(problem, found.theta)
+    arrived = is_stationary(problem, found.theta) & ((found.status == Status.OK) | ~hides_penalty(problem, found.theta))
     theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
     if on_host() and arrived and factor is not None and not is_stationary(problem, theta):
         # A step along a flat direction went so far that it lost digits, which a second solve from here restores.

@@ -7,7 +7,7 @@ Below it, they would stop at any point that minimizes the loss alone, and a refi
 from .._backend.arrays import Array, greatest, ratio, stop_gradient, total, xp
 from .._backend.control import if_needed
 from .._backend.precision import by_precision
-from ..penalties._forms import Structured, without_shortcuts
+from ..penalties._forms import Structured
 from .problem import Problem
 
 _FAINT = 1e-5
@@ -16,10 +16,9 @@ _FAINT = 1e-5
 
 def least_strength(problem: Problem) -> Array | None:
     """None for a likelihood, whose solution may have no limit, and for a penalty that is not structured."""
-    loss, form = problem.loss, without_shortcuts(problem.form, problem.design.size - problem.intercept)
-    if not isinstance(form, Structured) or not (loss.kinked or loss.quadratic or loss.partly_linear):
+    if not isinstance(problem.form, Structured) or not (problem.loss.kinked or problem.loss.quadratic):
         return None
-    return by_precision(1e-7, 1e-5) * _unit(stop_gradient(problem.replace(form=form)))
+    return by_precision(1e-7, 1e-5) * _unit(stop_gradient(problem))
 
 
 def resolved(problem: Problem, least: Array | None) -> Problem:

@@ -1,10 +1,13 @@
 """The first-order conditions, for a loss that is smooth and a penalty that is smooth or ℓ1."""
 
-from .._backend.arrays import Array, greatest, ratio, totals, xp
+from .._backend.arrays import Array, anywhere, greatest, ratio, totals, xp
 from .._backend.precision import by_precision, eps
 from ..penalties._forms import Sparse
 from .problem import Problem
 from .row_path import l1_violation
+
+_SHARE = (1e-8, 1e-4)
+"""In float64 and float32: how much of the rows' slopes may be left in a gradient."""
 
 
 def is_stationary(problem: Problem, theta: Array) -> Array:
@@ -13,7 +16,15 @@ def is_stationary(problem: Problem, theta: Array) -> Array:
     gradient = problem.gradient(theta, g)
     if isinstance(problem.form, Sparse):
         gradient = xp.maximum(l1_violation(theta, gradient, problem.strength * problem.form.l1), 0)
-    return is_negligible(problem, gradient, z, g, by_precision(1e-8, 1e-4))
+    return is_negligible(problem, gradient, z, g, by_precision(*_SHARE))
+
+
+def hides_penalty(problem: Problem, theta: Array) -> Array:
+    """Whether an ℓ1 term is so weak that `is_stationary` cannot tell if it is balanced."""
+    if not isinstance(problem.form, Sparse):
+        return xp.array(False)
+    l1, g = problem.strength * problem.form.l1, problem.slopes(z := problem.predict(theta))
+    return anywhere(l1 > 0) & is_negligible(problem, l1, z, g, by_precision(*_SHARE))
 
 
 def is_negligible(problem: Problem, gradient: Array, z: Array, g: Array, share: float) -> Array:
