@@ -66,6 +66,10 @@ def case(name):
     return model, X, labels(y)
 
 
+def cold_refits(model, X, y):
+    return np.array([aj.fit(model, np.delete(X, row, 0), np.delete(y, row)).predict(X)[row] for row in range(ROWS)])
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_refits_are_fits_that_never_had_the_row(name):
     model, X, y = case(name)
@@ -80,16 +84,14 @@ def test_refits_are_fits_that_never_had_the_row(name):
 def test_a_lasso_ends_at_one_point_where_a_partly_linear_loss_is_flat(seed, strength):
     model, (X, y) = aj.Model(losses.Huber(0.05), penalties.Lasso(strength)), design("levels", seed)
     found = aj.loo(model, X, y, uncertainty=False).predictions
-    cold = [aj.fit(model, np.delete(X, row, 0), np.delete(y, row)).predict(X)[row] for row in range(ROWS)]
-    assert_allclose(found, cold, atol=1e-6, equal_nan=False)
+    assert_allclose(found, cold_refits(model, X, y), atol=1e-6, equal_nan=False)
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ConvergenceWarning")
 def test_at_rounding_level_it_ends_there_too_or_fails():
     model, (X, y) = aj.Model(losses.Huber(0.05), penalties.Lasso(1e-13)), design("levels", 5)
     found = aj.loo(model, X, y, uncertainty=False).predictions
-    cold = [aj.fit(model, np.delete(X, row, 0), np.delete(y, row)).predict(X)[row] for row in range(ROWS)]
-    gaps = np.abs(found - np.array(cold))
+    gaps = np.abs(found - cold_refits(model, X, y))
     assert np.isnan(gaps).sum() <= 2 and np.nanmax(gaps) < 1e-6
 
 

@@ -16,6 +16,7 @@ from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._solvers.optimum import Start
+from .._solvers.path_solutions import is_tolerated
 from .._solvers.spectral import gains_at
 from . import one_problem
 from .chunk import HostChunk
@@ -138,5 +139,5 @@ class LeastSquares(HostChunk):
         gains, q, error, reach = map(np.asarray, gains_at(self._spectrum, strengths))
         leverages, space = self._weights * q, self._prepared.space
         slacks = 1 - self._fraction * leverages
-        usable = (error < ROUGH * np.minimum((slacks / reach).min(axis=1), 1)) & (space is None or space.accurate)
+        usable = np.asarray(is_tolerated(error / ROUGH, slacks, reach)) & (space is None or space.accurate)
         return gains, leverages, slacks, usable, usable & (error < 1)

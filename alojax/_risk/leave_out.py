@@ -14,7 +14,7 @@ from .._linalg.matrix_free import MatrixFreeFactor, Probes, without_noise
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .._solvers.options import allowed_error
-from .._solvers.path_solutions import PathSolutions
+from .._solvers.path_solutions import PathSolutions, is_tolerated
 from .._solvers.specialized import Found
 from .blocks import leave_rows_out
 from .coupled import as_coupled_rows
@@ -65,7 +65,7 @@ def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Ar
     """The held-out predictions of solutions that have their own leverages, and at which strengths they are accurate."""
     leverage = found.d * found.q
     rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, fraction), leverage)
-    return rows, (found.error < 1) & (found.error < ((1 - fraction * leverage) / found.reach).min(axis=1))
+    return rows, is_tolerated(found.error, 1 - fraction * leverage, found.reach)
 
 
 def from_specialized(found: Found, fraction: Array) -> Rows | None:

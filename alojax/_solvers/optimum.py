@@ -123,14 +123,15 @@ def _where_flat(problem: Problem, found: Solution[None], options: Options) -> So
         regular = found.factor.definite and found.factor.root.any(axis=1).all()
         if regular and not touches_linear_part(problem, problem.predict(found.theta)):
             return found
-    arrived = is_stationary(problem, found.theta) & ((found.status == Status.OK) | ~hides_penalty(problem, found.theta))
+    arrived, failed = is_stationary(problem, found.theta), found.status != Status.OK
+    arrived &= ~if_needed(failed, lambda: failed & hides_penalty(problem, found.theta), lambda: failed)
     theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
     if on_host() and arrived and factor is not None and not is_stationary(problem, theta):
         # A step along a flat direction went so far that it lost digits, which a second solve from here restores.
         (again, _, _), _, _ = solve_smooth(problem, theta, None, np.array(False), options)
         theta = least_norm(problem, again, None, is_stationary(problem, again))[0]
     if factor is not None:
-        stale = anywhere(theta != found.theta) | (arrived & (found.status != Status.OK))
+        stale = anywhere(theta != found.theta) | (arrived & failed)
         d = problem.terms(problem.predict(theta)).d
         factor = cond(stale, lambda: factorize(problem, theta, d, options), lambda: factor)
     return Solution(theta, flag(arrived, Status.OK, found.status), None, factor)

@@ -27,3 +27,11 @@ class PathSolutions(NamedTuple):
     q: Array
     error: Array
     reach: Array | float = 1.0
+
+
+def is_tolerated(error: Array, slacks: Array, reach: Array | float) -> Array:
+    """For each strength, whether its ``error`` is tolerated, also where the rows' ``slacks`` magnify it.
+
+    A slack is what the leverage that leaves with a row lacks of 1.
+    """
+    return (error < 1) & (error < (slacks / reach).min(axis=1))
