@@ -1,8 +1,6 @@
 """How well a penalized model will predict new data, from about one fit."""
 
 from . import _pickles, kernels, losses, metrics, penalties
-from ._batch.result import TunedEach
-from ._batch.tune_each import tune_each
 from ._cv.compare import compare
 from ._cv.cv_variance import MEstimator, cv_variance
 from ._cv.validate import holdout, kfold, loo
@@ -22,7 +20,9 @@ from ._tuning.nested import Nested, nested
 from ._tuning.path import Path, path
 from ._tuning.stack import product
 from ._tuning.tune import tune
+from ._tuning.tune_each import tune_each
 from ._tuning.tuned import Tuned
+from ._tuning.tuned_each import TunedEach
 
 __all__ = [
     "ConvergenceWarning",

@@ -53,7 +53,7 @@ def each_alone(model, X, Y, **given):
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    module = sys.modules["alojax._batch.tune_each"]
+    module = sys.modules["alojax._tuning.tune_each"]
     monkeypatch.setattr(module, "tune_strength", lambda *_: pytest.fail("A problem was tuned alone."))
 
 
@@ -193,7 +193,7 @@ def test_a_problem_with_one_outcome_is_given_up_at_its_first_fit(model):
 def test_chunks_change_nothing(monkeypatch):
     X, Y = draw(kind="binary", count=5)
     whole = aj.tune_each(ridge(loss=LOGISTIC), X, Y)
-    monkeypatch.setattr("alojax._batch.lockstep._NEWTONS", 2)
+    monkeypatch.setattr("alojax._tuning.lockstep._NEWTONS", 2)
     assert_allclose(aj.tune_each(ridge(loss=LOGISTIC), X, Y).coefs, whole.coefs, atol=1e-9)
 
 

@@ -27,7 +27,7 @@ FLOORS = [
     ["_risk"],
     ["_cv"],
     ["_tuning"],
-    ["_batch", "_subsample"],
+    ["_subsample"],
     ["_pickles"],
     ["__init__"],
     ["plot", "sklearn"],

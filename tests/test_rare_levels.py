@@ -64,7 +64,9 @@ def test_many_targets_stay_in_their_batch_down_to_the_weakest_limit(strategy, mo
     X, Y = draw()
     if strategy == "batched":
         monkeypatch.setenv("ALOJAX_STRATEGY", strategy)
-    monkeypatch.setattr(sys.modules["alojax._batch.tune_each"], "tune_strength", lambda *_: pytest.fail("Tuned alone."))
+    monkeypatch.setattr(
+        sys.modules["alojax._tuning.tune_each"], "tune_strength", lambda *_: pytest.fail("Tuned alone.")
+    )
     found = aj.tune_each(ridge(), X, Y)
     assert "weakest" in found.table()["limit"]
     for each, y in zip(found, Y.T, strict=True):
@@ -73,6 +75,8 @@ def test_many_targets_stay_in_their_batch_down_to_the_weakest_limit(strategy, mo
 
 def test_so_do_those_whose_risk_has_all_but_stopped_falling_where_rounding_ends_the_walk(monkeypatch):
     X, Y = draw(1e-3)
-    monkeypatch.setattr(sys.modules["alojax._batch.tune_each"], "tune_strength", lambda *_: pytest.fail("Tuned alone."))
+    monkeypatch.setattr(
+        sys.modules["alojax._tuning.tune_each"], "tune_strength", lambda *_: pytest.fail("Tuned alone.")
+    )
     found = aj.tune_each(ridge(), X, Y[:, 2:])
     assert_allclose(found.risks, [np.mean((y - held_out(X, y, 1e-18)) ** 2) for y in Y.T[2:]], rtol=1e-4)

@@ -11,8 +11,6 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from .sharding import is_sharded
-
 _WORTH_AN_ACCELERATOR = 1e12
 """From so many operations per Gram matrix, a search takes a CPU longer than an accelerator takes to compile it."""
 _FITS_PER_SEARCH = 10
@@ -69,12 +67,12 @@ def backend_for(X: object = None, *, needs_jax: bool = False, needs_host: bool =
         host = False
     elif needs_host:
         host = True
-    elif needs_jax or is_sharded(X):
+    elif needs_jax:
         host = False
     elif outer is not None:
         host = outer.host
     else:
-        host = not (_strategy() == "batched" or _suits_an_accelerator(X, models))
+        host = True
     if outer is not None:
         return dataclasses.replace(outer, host=host)
     return Backend(host, bool(jax.enable_x64.value), jax.default_device.value, {})

@@ -78,7 +78,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         require_same_order(**{name: given.get(name) for name in _BY_ROW})
         X, model = given.get("X"), given.get("model")
         columns = columns_of(X[0] if is_list_of_frames(X) else X)
-        needs_jax = "mesh" in given or any(is_procedure(given.get(name)) for name in _MODELS)
+        needs_jax = any(is_procedure(given.get(name)) for name in _MODELS)
         needs_host = (is_sparse(X) or given.get("probes") is not None) and not needs_jax
         backend = backend_for(X, needs_jax=needs_jax, needs_host=needs_host, models=_count(given.get("models")))
 

@@ -26,7 +26,7 @@ from .._risk.scoring import Scorer
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared
 from .._solvers.spectral import Spectrum
-from .._tuning.risk_curve import Posed, prepare_checked
+from .risk_curve import Posed, prepare_checked
 
 R = TypeVar("R")
 

@@ -9,12 +9,12 @@ import numpy as np
 from .._backend.choice import backend_for, running_on
 from .._backend.precision import in_float64
 from .._risk.repair import Repair
-from .._tuning.confirmation import Confirmation
-from .._tuning.review import is_small
-from .._tuning.risk_curve import Point, scale_of
 from .chunk import Chunk
+from .confirmation import Confirmation
 from .one_problem import Solved
 from .problems import take
+from .review import is_small
+from .risk_curve import Point, scale_of
 from .search import Trials
 
 

@@ -20,8 +20,8 @@ from .._model.model import Model, with_strength
 from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
-from .._tuning.tuned import Tuned
 from .problems import as_stack, by_problem, require_one_each, take
+from .tuned import Tuned
 
 LIMITS = (None, "strongest", "weakest")
 """A problem's `Tuned.limit` is stored as its place here."""

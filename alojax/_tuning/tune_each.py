@@ -1,38 +1,31 @@
 """Tune one strength for each of many problems."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.choice import as_called, backend_for, is_worth_an_accelerator, on_host, operations_of, running_on
 from .._backend.mesh import as_mesh
 from .._backend.progress import progress
 from .._data.status import ConvergenceWarning, InsufficientData, ReliabilityWarning, quiet, warn
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
-from .._inputs.sizes import is_sparse
 from .._model.metric import MetricLike
-from .._model.model import Model, loss_of
+from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.risk import Risk
-from .._tuning.among import tune_among
-from .._tuning.one_se import Rule, require_rule
-from .._tuning.path import as_strengths
-from .._tuning.risk_curve import require_searchable
-from .._tuning.strength import tune_strength
-from ..penalties import Ridge
+from .among import tune_among
 from .gathering import Gathering
 from .lockstep import Lockstep, Settings
+from .one_se import Rule, require_rule
+from .path import as_strengths
 from .problems import Own, Problems
-from .result import TunedEach
-
-_LEAST_OPERATIONS = 1e9
-"""The host's search of even the smallest problem takes as long as one whose Gram matrix needs so many."""
+from .risk_curve import require_searchable
+from .strength import tune_strength
+from .tuned_each import TunedEach
 
 
 @entry_point
@@ -85,11 +78,7 @@ def tune_each(
     require_searchable("tune_each", model)
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
     problems = Problems(model, X, y, estimator, tol, neighbors=neighbors, **given)
-    with contextlib.ExitStack() as stack:
-        if on_host() and _needs_an_accelerator(problems):
-            stack.enter_context(as_called())
-            stack.enter_context(running_on(backend_for(needs_jax=True)))
-        result = _tune_each(problems, values, rule, detail_of(uncertainty), as_mesh(mesh))
+    result = _tune_each(problems, values, rule, detail_of(uncertainty), as_mesh(mesh))
     if remarks := result.remarks():
         category = ConvergenceWarning if np.any(result.status) else ReliabilityWarning
         warn(f"{' '.join(remarks)} See table(), and call tune on one for the cause.", category)
@@ -107,32 +96,19 @@ def _tune_each(
     gathering = Gathering(problems.count, by_rows and problems.own.weights is None)
     done = np.zeros(problems.count, bool)
 
-    with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
+    with progress("tune_each", problems.count, "problems") as bar, quiet():
         if rule == "min" and by_rows and lockstep.applies:
             for finished in lockstep.run(problems, gathering):
                 done[finished] = True
                 bar.update(len(finished))
-            # What a batch has left is soonest done by the host, which compiles nothing, unless it is large.
-            if not (done.all() or on_host() or is_worth_an_accelerator(operations_of(shared.data.X))):
-                stack.enter_context(running_on(backend_for(needs_host=True)))
-                shared, mesh = problems.shared(), None
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
             try:
-                gathering.add_one(number, tune_one(problems.model, X, y, estimator, detail, mesh, rule, posed))
+                gathering.add_one(number, tune_one(problems.model, X, y, estimator, detail, None, rule, posed))
             except InsufficientData as error:
                 gathering.refuse(number, error)
             bar.update()
 
     rows = shared.data.X if problems.own.X is None else problems.own.X
     return gathering.result(problems.model, None if problems.model.kernel is None else rows, problems.names, rule)
-
-
-def _needs_an_accelerator(problems: Problems) -> bool:
-    """For their number. Ridge targets on one design cost so little more than one problem that they do not count."""
-    model, X, own = problems.model, problems.alone(0)[0], problems.own
-    is_ridge = loss_of(model).quadratic and isinstance(model.penalty, Ridge)
-    if is_sparse(X) or (is_ridge and own.X is None and own.weights is None):
-        return False
-    return is_worth_an_accelerator(problems.count * max(operations_of(X), _LEAST_OPERATIONS))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.precision import by_precision, eps
-from .._tuning.risk_curve import Point
 from .chunk import Chunk
 from .problems import take
+from .risk_curve import Point
 
 _STEPS = 64
 """Strengths lie on a lattice of so many to a decade, so that problems on one design often try the same ones."""

@@ -28,11 +28,11 @@ from .._solvers.options import Options
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Problem
 from .._solvers.warm_start import warm_start
-from .._tuning.landmarks import rough_landmarks
-from .._tuning.review import covariance_at, error_at, mean_curvature
-from .._tuning.risk_curve import fit_at, shortened
 from ..penalties._forms import Nonsmooth
+from .landmarks import rough_landmarks
 from .problems import Own, Shared, take
+from .review import covariance_at, error_at, mean_curvature
+from .risk_curve import fit_at, shortened
 
 ROUGH = 1e3
 """A trial may guide a search with so many times the rounding error that is tolerated in a result's coefficients.

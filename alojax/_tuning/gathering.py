@@ -13,9 +13,9 @@ from .._data.stored import replaced
 from .._model.model import Model
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
-from .._tuning.tuned import Tuned
 from .problems import take
-from .result import LIMITS, TunedEach
+from .tuned import Tuned
+from .tuned_each import LIMITS, TunedEach
 
 HISTORY = ("strength", "risk", "df", "refitted")
 

@@ -3,34 +3,29 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.arrays import Array, as_jax
-from .._backend.choice import on_host
+from .._backend.arrays import Array
 from .._backend.compilation import compiled
 from .._backend.memory import batch_size
-from .._backend.mesh import Batched, device_count
-from .._backend.precision import as_floats, in_float64
+from .._backend.precision import as_floats
 from .._backend.sharding import is_sharded
 from .._data.status import Status
 from .._linalg.design import DenseDesign
 from .._model.metric import ranks, runs_on_host
-from .._risk.batched import element_numbers
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._solvers import spectral
 from .._solvers.options import is_matrix_free
 from .._solvers.problem import Problem
-from .._tuning.landmarks import rough_landmarks
 from ..penalties._forms import Nonsmooth
 from .chunk import Chunk
-from .confirmation import confirm_each
+from .confirm_each import confirm_each
 from .gathering import Gathering
-from .jax_chunk import REFITS_AT_ONCE, JaxChunk, for_element
+from .landmarks import rough_landmarks
 from .least_squares import LeastSquares
-from .newton import NewtonChunk
+from .newton_chunk import NewtonChunk
 from .problems import Own, Problems, Shared, take
 from .search import Kind, Trials, search, try_all
 
@@ -78,7 +73,7 @@ class Lockstep:
             return False
         if not isinstance(design, DenseDesign) or is_sharded(design.values) or is_matrix_free(problem, shared.options):
             return False
-        if not on_host() or self._by_spectrum:
+        if self._by_spectrum:
             return True
         is_small = design.rows * design.size**2 <= _SMALL_HESSIAN
         return is_small and shared.data.y.ndim == 1 and not self._kind.sparse and problem.form.quadratic
@@ -110,19 +105,10 @@ class Lockstep:
         columns = max(shared.data.X.shape[1], size)
         by_design = 0 if shared.prepared else 4 * rows * columns
         numbers = 6 * rows + 4 * columns
-        if on_host():
-            if self._by_spectrum:
-                return lambda part: LeastSquares(shared, part), batch_size(count, numbers, _TARGETS)
-            numbers = 5 * numbers + 6 * size**2 + by_design
-            return lambda part: NewtonChunk(shared, part), batch_size(count, numbers, _NEWTONS)
-
-        if not self._by_spectrum or self._detail:
-            own_factors = REFITS_AT_ONCE if self._kind.sparse and not self._problem.quadratic else 1
-            numbers += by_design + (1 + own_factors) * element_numbers(size, rows)
-        each = batch_size(-(-count // device_count(self._mesh)), 4 * numbers if self._by_spectrum else numbers)
-        batched = Batched(for_element, shared if self._mesh else jax.tree.map(as_jax, shared), each, self._mesh)
-        on_cpu = in_float64(shared.replace(spectrum=None))
-        return lambda part: JaxChunk(shared, part, batched, on_cpu), batched.size
+        if self._by_spectrum:
+            return lambda part: LeastSquares(shared, part), batch_size(count, numbers, _TARGETS)
+        numbers = 5 * numbers + 6 * size**2 + by_design
+        return lambda part: NewtonChunk(shared, part), batch_size(count, numbers, _NEWTONS)
 
     def _conclude(
         self, chunk: Chunk, numbers: np.ndarray, trials: Trials, ended: np.ndarray, gathering: Gathering

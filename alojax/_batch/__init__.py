@@ -1,1 +1,0 @@
-"""Many problems tuned in one call."""
