@@ -194,7 +194,7 @@ class SweepReview:
     def _solution(self) -> Solution[None]:
         factor = self._entry.solved.factor(self._entry.strength)
         factor = factor if isinstance(factor, RootFactor) else None
-        return Solution(self._tuning.theta, np.array(Status.OK, np.int32), None, factor, self._batch.multipliers)
+        return Solution(self._batch.theta, np.array(Status.OK, np.int32), None, factor, self._batch.multipliers)
 
     @functools.cached_property
     def _local(self) -> LocalModel:
