@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .accelerator import host_device
 from .choice import on_host
 
 Array: TypeAlias = np.ndarray | jax.Array
@@ -184,10 +185,13 @@ def where_true(mask: Array) -> Index:
 
 
 def as_jax(leaf: Any) -> Any:
-    """A NumPy array or scalar as a JAX array of the caller's precision, with nothing compiled."""
+    """A NumPy array or scalar as a JAX array of the caller's precision, with nothing compiled.
+
+    It is on the CPU, but not committed to it, so JAX moves it to any device that computes with it.
+    """
     if not isinstance(leaf, np.ndarray | np.generic):
         return leaf
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), jax.default_device(host_device()):
         return jax.device_put(np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)))
 
 

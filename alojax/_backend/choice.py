@@ -1,19 +1,21 @@
-"""Which backend a call runs on. `backend_for` decides, once per public call."""
+"""Who runs a call's loops, and where its large arrays are.
+
+Python drives every ordinary call, *on the host*, whether its large arrays are NumPy's or are on an `Accelerator`. JAX
+runs the loops only under a transformation, for a JAX black box, and inside a `program`.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-_WORTH_AN_ACCELERATOR = 1e12
-"""From so many operations per Gram matrix, a search takes a CPU longer than an accelerator takes to compile it."""
-_FITS_PER_SEARCH = 10
+from .accelerator import Accelerator, default_device, has_float64, host_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,21 +28,30 @@ class Backend:
         The caller's settings in JAX, which the host backend overrides while it works.
     traces
         What the user's functions were traced to in this call, which is not done twice.
+    accelerator
+        What holds the large arrays, if the host does not.
     """
 
     host: bool
     x64: bool
     device: jax.Device | None
     traces: dict[Hashable, Any]
+    accelerator: Accelerator | None = None
 
 
 _ACTIVE: contextvars.ContextVar[Backend | None] = contextvars.ContextVar("backend", default=None)
 
 
 def on_host() -> bool:
-    """Whether arrays are NumPy's. Outside a public call they are JAX's."""
+    """Whether Python runs the loops, and `xp` is NumPy. Outside a public call it is ``jax.numpy``."""
     active = _ACTIVE.get()
     return active is not None and active.host
+
+
+def accelerator() -> Accelerator | None:
+    """What holds the large arrays of a call that the host drives, if anything."""
+    active = _ACTIVE.get()
+    return active.accelerator if active is not None and active.host else None
 
 
 def traces_of_call() -> dict[Any, Any]:
@@ -60,33 +71,33 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def backend_for(X: object = None, *, needs_jax: bool = False, needs_host: bool = False, models: int = 1) -> Backend:
-    """The host, unless there is a reason for JAX. A call within another keeps its backend where it can."""
+def backend_for(
+    *, needs_jax: bool = False, needs_host: bool = False, place: Callable[[], Accelerator | None] = lambda: None
+) -> Backend:
+    """The host, unless there is a reason for JAX. A call within another keeps its backend where it can.
+
+    ``place`` chooses the accelerator of an outermost call on the host.
+    """
     outer = _ACTIVE.get()
-    if is_transforming():
-        host = False
-    elif needs_host:
-        host = True
-    elif needs_jax:
-        host = False
-    elif outer is not None:
-        host = outer.host
-    else:
-        host = True
+    host = not is_transforming() and (needs_host or (not needs_jax and (outer is None or outer.host)))
     if outer is not None:
         return dataclasses.replace(outer, host=host)
-    return Backend(host, bool(jax.enable_x64.value), jax.default_device.value, {})
+    return Backend(host, bool(jax.enable_x64.value), jax.default_device.value, {}, place() if host else None)
 
 
 @contextlib.contextmanager
 def running_on(backend: Backend) -> Iterator[None]:
-    """On the host, what JAX still evaluates is in float64 and on the CPU. Those settings are the thread's own."""
+    """On the host, JAX evaluates small things on the CPU, and in float64 unless a device in use has none.
+
+    Those settings are the thread's own.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(_ACTIVE.reset, _ACTIVE.set(backend))
         if backend.host:
             stack.enter_context(jax.set_mesh(None))
-            stack.enter_context(jax.enable_x64(True))
-            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+            devices = [host_device()] + ([backend.accelerator.device] if backend.accelerator else [])
+            stack.enter_context(jax.enable_x64(all(map(has_float64, devices))))
+            stack.enter_context(jax.default_device(devices[0]))
             stack.enter_context(np.errstate(all="ignore"))  # a failure is NaN with a status, as it is in JAX
         yield
 
@@ -94,6 +105,11 @@ def running_on(backend: Backend) -> Iterator[None]:
 def in_jax() -> contextlib.AbstractContextManager[None]:
     """For a part of a call that JAX must do, such as to trace a function. The host's precision and device stay."""
     return running_on(backend_for(needs_jax=True))
+
+
+def without_accelerator() -> contextlib.AbstractContextManager[None]:
+    """For a part of a call on the host that is too small for the accelerator, or has too many shapes."""
+    return running_on(dataclasses.replace(backend_for(), accelerator=None))
 
 
 @contextlib.contextmanager
@@ -112,33 +128,12 @@ def batches_problems() -> bool:
     """Whether JAX solves problems side by side, as suits a GPU or TPU, or in turn, as suits a CPU."""
     if on_host():
         return False
-    return _strategy() == "batched" if _strategy() else default_device().platform != "cpu"
+    return strategy() == "batched" if strategy() else default_device().platform != "cpu"
 
 
-def default_device() -> Any:
-    chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def _strategy() -> str | None:
+def strategy() -> str | None:
+    """What the environment forces, if anything."""
     forced = os.environ.get("ALOJAX_STRATEGY")
     if forced and forced not in ("batched", "serial"):
         raise ValueError(f"ALOJAX_STRATEGY is {forced!r}, and must be 'batched' or 'serial'. Unset it for the default.")
     return forced
-
-
-def operations_of(X: object) -> float:
-    """Those of a Gram matrix."""
-    shape: tuple[int, ...] = getattr(X, "shape", ())
-    return float(shape[0]) * shape[1] * min(shape) if len(shape) == 2 else 0
-
-
-def is_worth_an_accelerator(operations: float) -> bool:
-    """Whether there is one, and it pays for a search whose Gram matrices take so many."""
-    return operations >= _WORTH_AN_ACCELERATOR and default_device().platform != "cpu"
-
-
-def _suits_an_accelerator(X: object, models: int) -> bool:
-    if isinstance(X, jax.Array) and any(device.platform != "cpu" for device in X.devices()):
-        return True
-    return is_worth_an_accelerator(operations_of(X) * max(models / _FITS_PER_SEARCH, 1))

@@ -10,15 +10,18 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from .arrays import Array
-from .choice import batches_problems, on_host
-from .sharding import readable
+from .choice import accelerator, batches_problems, in_jax, on_host
+from .sharding import whole
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PROGRAMS, _TRACES = 40, 8
+_PROGRAMS, _SMALL_PROGRAMS, _TRACES = 40, 128, 8
+QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""Autotuning is most of a GPU's compile time, and gains little on plain matrix products."""
 _TRACING = contextvars.ContextVar("tracing", default=False)
 
 
@@ -51,9 +54,42 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
         arrays, layout = split_arrays((args, kwargs))
         shapes = tuple((array.shape, array.dtype) for array in arrays)
         found = _program(fn, layout, shapes, batches_problems())(arrays)
-        return readable(found.layout.filled(found.arrays))
+        return found.layout.filled(found.arrays)
 
     return call
+
+
+def program(fn: Callable[P, R]) -> Callable[P, R]:
+    """One step of a call that Python drives, written in `xp`. It runs where its arguments are.
+
+    If one of them is on the call's accelerator, it is compiled, and its results stay there until they are fetched.
+    Otherwise it is a plain call.
+    """
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if accelerator() is None:
+            return fn(*args, **kwargs)
+        arrays, layout = split_arrays((args, kwargs))
+        if not any(isinstance(array, jax.Array) for array in arrays):
+            return fn(*args, **kwargs)
+        with in_jax():
+            found = _small_program(fn, layout, tuple((array.shape, array.dtype) for array in arrays))(arrays)
+        return found.layout.filled(found.arrays)
+
+    return call
+
+
+def placed(tree: R, split: bool = False) -> R:
+    """With its NumPy arrays on the call's accelerator, if there is one. ``split`` is as in `Accelerator.put`."""
+    if (held := accelerator()) is None:
+        return tree
+    return jax.tree.map(lambda leaf: held.put(leaf, split) if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def fetch(tree: R) -> R:
+    """What a `program` returned, as NumPy arrays that must not be written to. Every process gets all of it."""
+    return jax.tree.map(lambda leaf: np.asarray(whole(leaf)) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
 class _Output(eqx.Module):
@@ -63,7 +99,7 @@ class _Output(eqx.Module):
 
 @functools.lru_cache(maxsize=_PROGRAMS)
 def _program(
-    fn: Callable[..., object], layout: Layout, shapes: Hashable, batched: bool
+    fn: Callable[..., object], layout: Layout, shapes: Hashable, batched: bool, options: Any = None
 ) -> Callable[[list[Array]], _Output]:
     """JAX frees what it compiled for a function once the function is gone, so each program has one of its own."""
 
@@ -77,7 +113,12 @@ def _program(
             _TRACING.reset(token)
 
     run.__name__ = fn.__name__
-    return jax.jit(run)
+    return jax.jit(run, compiler_options=options)
+
+
+@functools.lru_cache(maxsize=_SMALL_PROGRAMS)
+def _small_program(fn: Callable[..., object], layout: Layout, shapes: Hashable) -> Callable[[list[Array]], _Output]:
+    return _program.__wrapped__(fn, layout, shapes, True, QUICK_TO_COMPILE)
 
 
 def traced_once(fn: Callable[P, R]) -> Callable[P, R]:

@@ -16,7 +16,8 @@ import scipy.linalg
 from jax import lax
 
 from .arrays import Array, Numeric, xp
-from .choice import on_host
+from .choice import accelerator, on_host
+from .compilation import fetch, placed, program
 from .control import opaque
 from .derivatives import with_derivative
 from .sharding import is_sharded
@@ -27,14 +28,18 @@ R = TypeVar("R")
 _ONE_THREAD = 96
 """Up to this size, a factorization is too small for LAPACK to start threads."""
 _CACHED_NUMBERS, _ROW_BLOCK, _BANDS = 2**20, 2048, 4
+_WORTH_SENDING = 768
+"""From this size, an accelerator compiles and runs an eigendecomposition sooner than a CPU runs one."""
 _TINY = 16
 """Up to this size, elimination in JAX is quicker than a call to LAPACK."""
 
 
 def cholesky(matrix: Array) -> Array:
-    """The lower factor, from the lower triangle."""
+    """The lower factor, from the lower triangle. The matrix may have a leading axis."""
     if not on_host():
         return lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False)
+    if matrix.ndim == 3:
+        return np.array([cholesky(each) for each in matrix])
     if 0 < len(matrix) <= _ONE_THREAD:
         lower, failed = _lapack("potrf", matrix.dtype)(matrix, lower=True)
         return lower * np.nan if failed else lower
@@ -60,9 +65,12 @@ def cholesky_solve(lower: Array, right: Array) -> Array:
 
 
 def triangular_inverse(lower: Array) -> Array:
-    size, half = len(lower), len(lower) // 2
+    """``lower`` may have a leading axis."""
+    size, half = lower.shape[-1], lower.shape[-1] // 2
     if not on_host():
-        return triangular_solve(lower, jnp.eye(size, dtype=lower.dtype))
+        return triangular_solve(lower, jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape))
+    if lower.ndim == 3:
+        return np.array([triangular_inverse(each) for each in lower])
     if size <= _ONE_THREAD:
         return _lapack("trtri", lower.dtype)(lower, lower=True)[0] if size else lower
     inverse = np.zeros(lower.shape, lower.dtype)
@@ -76,6 +84,8 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and their vectors, from the lower triangle."""
     if not on_host():
         return jnp.linalg.eigh(matrix, symmetrize_input=False)
+    if len(matrix) >= _WORTH_SENDING and accelerator() is not None:
+        return jax.tree.map(np.array, fetch(program(eigh)(placed(matrix))))
     return _or_nan(np.linalg.eigh, matrix, lambda: (np.full(len(matrix), np.nan), matrix * np.nan))
 
 
@@ -155,15 +165,18 @@ def _jax_gram(matrix: Array, weights: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    """In JAX as a strided slice, which fuses with its neighbours."""
-    return matrix.diagonal() if on_host() else lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+    """Over the last two axes. In JAX it is a strided slice, which fuses with its neighbours."""
+    if on_host():
+        return matrix.diagonal(0, -2, -1)
+    side = matrix.shape[-1]
+    return lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], side * side), 0, side * side, side + 1, axis=-1)
 
 
 def plus_diagonal(matrix: Array, diagonal: Numeric) -> Array:
-    """For a matrix that is not read again."""
+    """For a matrix that is not read again. Both may have leading axes."""
     if not on_host():
-        return matrix + (diagonal * jnp.eye(len(matrix))).astype(matrix.dtype)
-    np.einsum("ii->i", matrix)[:] += diagonal
+        return matrix + (jnp.asarray(diagonal)[..., None] * jnp.eye(matrix.shape[-1])).astype(matrix.dtype)
+    np.einsum("...ii->...i", matrix)[:] += diagonal
     return matrix
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .choice import batches_problems, default_device, is_traced, on_host
+from .accelerator import default_device
+from .choice import accelerator, batches_problems, is_traced, on_host
 
 _CGROUP_FILES = {"": "memory.max", "memory": "memory/memory.limit_in_bytes"}
 """The limit's place under a control group's mount, by controller: for version 2 and for version 1."""
@@ -17,13 +18,19 @@ CHUNK_NUMBERS = 2**21
 _CPU_BATCH, _CPU_NUMBERS = 32, 2**24
 _DEVICE_BATCH, _DEVICE_SHARE = 1024, 1 / 4
 """On an accelerator. The compiler holds a few temporaries for each array that an estimate counts."""
+_DEVICE_NUMBERS, _FEWEST = 2**28, 16
+"""A batch of so many numbers keeps an accelerator busy. One of fewer problems than that costs as much."""
 
 
 def available_memory(X: Any = None) -> float:
-    """The bytes that the device that does the work may use, or infinity if the system does not say."""
-    holds_X = isinstance(X, jax.Array) and not is_traced(X)
-    device = next(iter(X.sharding.addressable_devices)) if holds_X else default_device()
-    statistics = None if on_host() else device.memory_stats()
+    """The bytes that the device that holds X may use, or infinity if the system does not say."""
+    if isinstance(X, jax.Array) and not is_traced(X):
+        return device_memory(next(iter(X.sharding.addressable_devices)))
+    return host_memory() if on_host() else device_memory(default_device())
+
+
+def device_memory(device: Any) -> float:
+    statistics = device.memory_stats()
     return statistics["bytes_limit"] if statistics and "bytes_limit" in statistics else host_memory()
 
 
@@ -67,6 +74,16 @@ def batch_size(count: int, numbers_each: int, on_cpu: int = _CPU_BATCH) -> int:
     return -(-count // -(-count // max(most, 1)))
 
 
+def device_batch_size(count: int, numbers_each: int, most: int = _DEVICE_BATCH) -> int:
+    """Likewise for the programs of the call's accelerator. It is one of three sizes, so that few are ever compiled."""
+    held = accelerator()
+    assert held is not None
+    numbers = min(_DEVICE_SHARE * device_memory(held.device) / 8, _DEVICE_NUMBERS)
+    largest = 1 << int(math.log2(np.clip(numbers / numbers_each, 1, most)))
+    sizes = [size for size in (largest // 64, largest // 8) if 2 * size * held.shares >= count and size >= _FEWEST]
+    return held.shares * min(sizes, default=largest)
+
+
 def batch_size_for_fits(count: int, rows: int, size: int) -> int:
     """How many fits by the general solver to run at once, on designs of this shape."""
     return batch_size(count, 4 * size * rows + 8 * min(size, 2 * rows) ** 2 + 1) if batches_problems() else 1
@@ -80,6 +97,11 @@ def rounded_up(count: int) -> int:
 def padded(array: np.ndarray, size: int) -> np.ndarray:
     """In JAX, lengthened by repeating its last entry, so that one compiled shape serves every batch."""
     return array if on_host() else array[np.minimum(np.arange(size), len(array) - 1)]
+
+
+def padded_batch(array: np.ndarray, size: int) -> np.ndarray:
+    """For the programs of an accelerator, lengthened by repeating its last entry. The host takes any length."""
+    return array if accelerator() is None else array[np.minimum(np.arange(size), len(array) - 1)]
 
 
 def padded_sizes(largest: int) -> list[int]:

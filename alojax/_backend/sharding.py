@@ -13,8 +13,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PER_ROW = 32
-
 
 def is_sharded(array: object) -> bool:
     """Whether an array is split between devices or, if it is traced and that cannot be seen, may be."""
@@ -91,28 +89,8 @@ def whole(array: Any) -> Any:
     """An array that is split between devices, as a NumPy array on every host. Any other is returned as it is."""
     if isinstance(array, jax.core.Tracer) or not is_sharded(array):
         return array
-    return multihost_utils.process_allgather(array, tiled=True)
-
-
-def readable(tree: R) -> R:
-    """What compiled code returned, with arrays of a few numbers per row copied to every host. Designs stay spread."""
-
-    def gather(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer) or not is_sharded(leaf) or leaf.is_fully_addressable:
-            return leaf
-        large = leaf.size > _PER_ROW * max(leaf.shape) or jax.tree_util.keystr(path).endswith((".design", ".X"))
-        return leaf if large else _replicated(leaf)
-
-    return tree if jax.process_count() == 1 else jax.tree.map_with_path(gather, tree)
+    return np.asarray(array) if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
 
 
 def automatic(mesh: Any) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-
-
-def _replicated(array: Any) -> jax.Array:
-    return jax.jit(_same, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
-
-
-def _same(array: jax.Array) -> jax.Array:
-    return array

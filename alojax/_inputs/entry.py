@@ -30,6 +30,7 @@ from .._model.metric import HeldMetric
 from .._model.model import Model
 from ..penalties._base import Penalty
 from .neighbors import Neighbors, groups_or_neighbors
+from .placement import accelerator_for, accelerator_holding
 from .sizes import is_sparse
 
 P = ParamSpec("P")
@@ -79,9 +80,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         X, model = given.get("X"), given.get("model")
         columns = columns_of(X[0] if is_list_of_frames(X) else X)
         needs_jax = any(is_procedure(given.get(name)) for name in _MODELS)
-        needs_host = (is_sparse(X) or given.get("probes") is not None) and not needs_jax
-        backend = backend_for(X, needs_jax=needs_jax, needs_host=needs_host, models=_count(given.get("models")))
-
+        backend = backend_for(needs_jax=needs_jax, place=functools.partial(accelerator_for, function.__name__, given))
         with running_on(backend), contextlib.ExitStack() as stack:
             if isinstance(model, Model):
                 bound.arguments["model"] = model = following_columns(to_backend(model), columns)
@@ -98,12 +97,12 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def result_method(method: Callable[..., R]) -> Callable[..., R]:
-    """For a result's method that computes. It chooses a backend as a public call does, by its first argument."""
+    """For a result's method that computes. It works on an accelerator if its first argument is on one."""
 
     @functools.wraps(method)
     def call(self: object, *args: object, **kwargs: object) -> R:
         X = next(iter(args), kwargs.get("X"))
-        with running_on(backend_for(X, needs_host=is_sparse(X))):
+        with running_on(backend_for(needs_host=is_sparse(X), place=lambda: accelerator_holding(X))):
             found = method(unrounded(self), *args, **kwargs)
         return published(found)
 
@@ -137,13 +136,6 @@ def published(tree: R) -> R:
 def is_procedure(model: object) -> bool:
     """Whether it is a black box that is a JAX function."""
     return callable(model) and not hasattr(model, "fit")
-
-
-def _count(models: object) -> int:
-    """How many a grid has: they are listed, or stacked along the leading axis of every hyperparameter."""
-    if isinstance(models, Model):
-        return min((len(leaf) for leaf in jax.tree.leaves(models) if np.ndim(leaf)), default=1)
-    return len(models) if isinstance(models, list | tuple) else 1
 
 
 def has_offset(offset: Numbers | None) -> bool:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 
 from .._backend.choice import is_traced, on_host
 from .._backend.memory import available_memory
@@ -28,12 +29,19 @@ _PER_PAIR, _PER_CELL = 150, 1000
 _SMALL, _DENSITY = 2**20, 1 / 8
 _TALL = 2**26
 """On the host, an array of this many entries and few columns is not copied."""
+DENSE_COPIES = 4
+"""Of a dense X, in the working precision: as given, centred, in float32, and scaled within a product."""
 _UNCHECKED = 2**24
 """So few bytes are not worth the look-up of a limit."""
 
 
 def is_sparse(X: object) -> bool:
     return hasattr(X, "tocsc")
+
+
+def is_on_accelerator(X: object) -> bool:
+    """Whether the host drives the call, but does not hold X."""
+    return on_host() and isinstance(X, jax.Array)
 
 
 def is_better_dense(matrix: Any) -> bool:
@@ -43,7 +51,9 @@ def is_better_dense(matrix: Any) -> bool:
 
 def is_implicit(X: Any) -> bool:
     """Whether X is used where it lies, and centred only as it is multiplied by."""
-    return is_sparse(X) or (on_host() and X.size >= _TALL and X.shape[1] < ALWAYS_FACTORED)
+    return is_sparse(X) or (
+        on_host() and isinstance(X, np.ndarray) and X.size >= _TALL and X.shape[1] < ALWAYS_FACTORED
+    )
 
 
 def is_worth_factoring(rows: int, columns: int, entries: int) -> bool:
@@ -93,7 +103,7 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     if is_sparse(X):
         others += (8 + 4 * model.standardize) * X.size
     else:
-        per_row += (1 if is_implicit(X) else 4 if on_host() else 5) * columns
+        per_row += (1 if is_implicit(X) else DENSE_COPIES if on_host() else 5) * columns
         per_row += 2 * columns * model.standardize
     if lack := shortfall(X, per_row, others):
         factorization = f"a {side}×{side} factorization and " * (side > 0)
@@ -129,7 +139,7 @@ def shortfall(X: Any, per_row: int, others: int) -> str | None:
     rows, sharing = X.shape[0], 1
     if is_traced(X):
         rows //= jax.typeof(X).sharding.mesh.size if is_sharded(X) else 1
-    elif isinstance(X, jax.Array) and not on_host():
+    elif isinstance(X, jax.Array):
         rows = X.sharding.shard_shape(X.shape)[0]
         devices: Any = X.sharding.addressable_devices
         sharing = len(devices) if all(device.platform == "cpu" for device in devices) else 1

@@ -1,15 +1,20 @@
 """X as solvers see it: with centred columns and a last column of ones, if there is an intercept."""
 
 import abc
+import math
 from typing import Self
 
 import numpy as np
 
 from .._backend.arrays import Array, Index, put, stop_gradient, total, where_true, xp
 from .._backend.choice import on_host
+from .._backend.control import in_chunks
 from .._backend.lapack import gram
+from .._backend.memory import CHUNK_NUMBERS
 from .._backend.sharding import row_of
 from .._backend.tree import Tree, remembered
+
+_FEW_VECTORS = 4
 
 
 class Design(Tree, abc.ABC):
@@ -32,6 +37,16 @@ class Design(Tree, abc.ABC):
     def is_sparse(self) -> bool:
         """Whether only its nonzeros are stored."""
         return False
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is held as one array, on the host or on a device, so that a copy of its size is affordable."""
+        return False
+
+    @property
+    def fits_on_host(self) -> bool:
+        """Whether a solver that runs on the CPU alone may take it `written_out`."""
+        return self.is_dense
 
     @abc.abstractmethod
     def times(self, theta: Array) -> Array:
@@ -76,6 +91,27 @@ class Design(Tree, abc.ABC):
     def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """On the host: the rows, columns and values of the entries whose size passes their column's limit."""
 
+    def in_basis(self, basis: Array) -> "Design":
+        """``X·basisᵀ``: the design whose columns are the images of the rows of ``basis``."""
+        return DenseDesign(self.times(basis))
+
+    def row_norms(self, basis: Array) -> Array:
+        """``‖basis·xᵢ‖²`` for each row. With a root of the inverse Hessian G for the basis, that is ``xᵢᵀGxᵢ``."""
+
+        def of_rows(rows: slice) -> Array:
+            images = (self if rows == slice(None) else self.some_rows(rows)).times(basis)
+            return xp.einsum("ji,ji->i", images, images)
+
+        return in_chunks(of_rows, self.rows, max(CHUNK_NUMBERS // max(self.size, 1), self.size))  # type: ignore[arg-type]
+
+    def squared(self) -> "Design":
+        """With each entry squared."""
+        return DenseDesign(self.written_out() ** 2)
+
+    def beside(self, values: Array) -> "Design":
+        """A design of these values, (size, rows), held where this one is."""
+        return DenseDesign(values)
+
     @remembered
     def outliers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Those that are 5 standard deviations out, and hold a twentieth of their column's sum of squares."""
@@ -110,6 +146,10 @@ class DenseDesign(Design):
     def size(self) -> int:
         return len(self.values)
 
+    @property
+    def is_dense(self) -> bool:
+        return True
+
     def times(self, theta: Array) -> Array:
         return _product(theta, self.values)
 
@@ -129,7 +169,9 @@ class DenseDesign(Design):
         return self.values
 
     def squares(self, weights: Array) -> Array:
-        # Neither form squares all of the design first.
+        if weights.ndim > 1 and math.prod(weights.shape[:-1]) > _FEW_VECTORS:
+            return _product(weights, (self.values**2).T)
+        # Neither of these squares all of the design first.
         if on_host():
             return np.einsum("ji,ji,...i->...j", self.values, self.values, weights)
         return xp.sum(self.values**2 * weights[..., None, :], axis=-1)

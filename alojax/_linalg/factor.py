@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, greatest, total, xp
+from .._backend.arrays import Array, anywhere, greatest, greatest_of_each, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
@@ -89,6 +89,11 @@ class RootFactor(Factor):
     def variances(self) -> Array:
         return xp.sum(self.root**2, axis=0)
 
+    def row_variances(self, design: Design) -> Array:
+        """``xᵢᵀGxᵢ`` for each row of a design, if the factor spans one output. It is a constant."""
+        design = design.in_float32() if self.float32 else design
+        return design.row_norms(self._in_precision()).astype(self.root.dtype)
+
     @remembered
     def _in_precision(self) -> Array:
         return self.root.astype(np.float32) if self.float32 else self.root
@@ -115,18 +120,21 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
     """A symmetric matrix scaled to a unit diagonal, and the scales. Empty rows are left as they are."""
     diagonal = xp.abs(diagonal_of(matrix))
     scale = xp.where(diagonal == 0, 1, diagonal) ** -0.5
-    scaled = matrix * scale
-    scaled *= scale[:, None]
+    scaled = matrix * scale[..., None, :]
+    scaled *= scale[..., None]
     return scaled, scale
 
 
 def by_cholesky(matrix: Array, rounding: float) -> tuple[Array, Array, Array]:
-    """The root, its error if the matrix has this relative ``rounding``, and the scales of `equilibrate`."""
+    """The root, its error if the matrix has this relative ``rounding``, and the scales of `equilibrate`.
+
+    The matrix may have a leading axis.
+    """
     empty = diagonal_of(matrix) == 0
     scaled, scale = equilibrate(matrix)
     inverse = triangular_inverse(cholesky(plus_diagonal(scaled, empty)))
-    error = rounding * greatest(xp.einsum("ij,ij->j", inverse, inverse))
-    return inverse * xp.where(empty, 0, scale), error, scale
+    error = rounding * greatest_of_each(xp.einsum("...ij,...ij->...j", inverse, inverse))
+    return inverse * xp.where(empty, 0, scale)[..., None, :], error, scale
 
 
 class Directions(NamedTuple):

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, xp
+from .._backend.compilation import fetch, program
 from .._backend.control import opaque
 from .._backend.derivatives import with_derivative
 from .._backend.lapack import eigh
-from .._backend.precision import LOST_DIGITS, eps
+from .._backend.precision import LOST_DIGITS, eps, in_float64, working_dtype
 from .._data.types import JaxFunction
+from .._inputs.sizes import is_on_accelerator
 from .._model.kernel import is_semidefinite, kernel_matrix
 
 
@@ -37,10 +39,18 @@ class KernelFeatures(NamedTuple):
 
 def kernel_features(kernel: JaxFunction, X: Array) -> tuple[Array, KernelFeatures]:
     """The features of the rows, which are NaN if the kernel is not positive semidefinite."""
+    features, *found = _features(kernel, X)
+    rows, mixing, values = in_float64(fetch((X, *found))) if is_on_accelerator(X) else (X, *found)
+    return features, KernelFeatures(kernel, rows, mixing, values)
+
+
+@program
+def _features(kernel: JaxFunction, X: Array) -> tuple[Array, Array, Array]:
+    X = X.astype(working_dtype(), copy=False)
     matrix = kernel_matrix(kernel, X, X)
     mixing, values = _whiten(matrix)
     features = matrix @ mixing.T * xp.where(is_semidefinite(matrix, values), 1, np.nan)
-    return features, KernelFeatures(kernel, X, mixing, values)
+    return features, mixing, values
 
 
 def _kept(values: Array) -> Array:

@@ -7,9 +7,9 @@ from .._backend.choice import on_host
 from .._backend.control import accumulate, cond, if_needed, map_in_turn
 from .._backend.lapack import diagonal_of
 from .._backend.memory import CHUNK_NUMBERS
-from .._backend.precision import LOST_DIGITS, by_precision, eps
+from .._backend.precision import LOST_DIGITS, by_precision, eps, working_dtype
 from .._inputs.sizes import ALWAYS_FACTORED
-from .._linalg.design import DenseDesign
+from .._linalg.device_design import DeviceDesign
 from .._linalg.factor import Factor, PenaltyKind, RootFactor, by_cholesky, directions, generic, least_norm_root
 from .._linalg.hessian_solver import Hessian
 from .._linalg.matrix_free import FORCING, MatrixFreeFactor, concave_rows
@@ -25,7 +25,7 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     if is_matrix_free(problem, options):
         return matrix_free_factor(problem, d, options)
     float32 = uses_float32(problem, options)
-    limits = np.finfo(np.float32 if float32 else theta.dtype)
+    limits = np.finfo(np.float32 if float32 else working_dtype())
     by_loss = loss_hessian(problem.replace(design=problem.design.in_float32()) if float32 else problem, d)
     hessian = problem.form.added_to(by_loss, theta, problem.strength)
     root, error, scale = by_cholesky(hessian, float(limits.eps))
@@ -135,9 +135,9 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
     """`loss_hessian` in the directions that are the rows of ``basis``, formed afresh to keep the design's digits."""
 
     def of_rows(part: Problem, d: Array) -> Array:
-        rotated = part.shift(basis)
         if part.outputs is None:
-            return part.gram(DenseDesign(rotated), d)
+            return part.gram(part.design.in_basis(basis), d)
+        rotated = part.shift(basis)
         if part.loss.shift_invariant:
             rotated -= rotated.mean(axis=-1, keepdims=True)  # or the rounding of d would pass for a curvature
         return xp.tensordot(part.curvature_times(d, rotated), rotated, ((1, 2), (1, 2)))
@@ -149,7 +149,9 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
         ), None
 
     rows, width = len(problem.y), max(2 * CHUNK_NUMBERS // max(len(basis) * (problem.outputs or 1), 1), 1)
-    if width >= rows or problem.coupling or (problem.outputs is None and not on_host()):  # whose rows may be sharded
+    # A device holds another array of the design's size, and its rows may be sharded.
+    at_once = problem.outputs is None and (not on_host() or isinstance(problem.design, DeviceDesign))
+    if width >= rows or problem.coupling or at_once:
         return of_rows(problem, d)
     return accumulate(of_chunk, xp.zeros((len(basis),) * 2), -(-rows // width))[0]
 

@@ -5,9 +5,7 @@ from typing import Any
 
 from .._backend.arrays import Array, Index, xp
 from .._backend.choice import on_host
-from .._backend.control import in_chunks
 from .._backend.derivatives import solver_for_identity
-from .._backend.memory import CHUNK_NUMBERS
 from .._backend.tree import Tree, remembered, static
 from .._linalg.factor import Factor, RootFactor
 from .._linalg.matrix_free import MatrixFreeFactor, Probes
@@ -88,13 +86,10 @@ class LocalModel(Tree):
         if isinstance(self.factor, MatrixFreeFactor):
             return self.factor.row_variances()
 
-        def of_rows(rows: Index) -> Array:
-            white = self.whiten(rows)[:, 0]
-            return xp.einsum("ij,ij->i", white, self.solve(white)).astype(self.z.dtype)
-
-        # JAX takes all rows at once, since they may be sharded.
-        rows, size = self.problem.design.rows, self.problem.design.size
-        return in_chunks(of_rows, rows, max(CHUNK_NUMBERS // max(size, 1), size) if on_host() else rows)
+        if on_host() and isinstance(self.factor, RootFactor):
+            return self.factor.row_variances(self.problem.design)
+        white = self.whiten(slice(None))[:, 0]  # which `solve` gives the derivatives of G
+        return xp.einsum("ij,ij->i", white, self.solve(white))
 
     def by_target(self) -> "LocalModel":
         """Where outputs share a factor: one's model, with a leading axis over them on ``theta``, ``z`` and ``g``."""

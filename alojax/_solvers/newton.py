@@ -105,18 +105,18 @@ def point_at(problem: Problem, theta: Array) -> Position:
 
 def cold_start(problem: Problem) -> Array:
     """Zero coefficients, and the best of a few intercepts that suit identity and log links at any scale of y."""
-    theta = xp.zeros(problem.coordinates)
     if not problem.intercept or problem.outputs is not None:
-        return theta
+        return xp.zeros((*problem.weights.shape[:-1], problem.coordinates))
     y, weights, offset = problem.location, problem.weights, problem.offset
     mean = total(weights * (y - offset)) / total(weights)
-    if problem.loss.quadratic:
-        return overwrite(theta, -1, mean)
-    means = xp.stack([xp.zeros(()), mean, xp.log(total(weights * y) / total(weights * xp.exp(offset)))])
-    # Outliers can drag the mean to where a saturating loss is flat, so some rows stand as well.
-    candidates = xp.concatenate([means, (y - offset)[np.linspace(0, len(y) - 1, 9).astype(int)]])
-    values = total(problem.terms(offset + candidates[:, None], curvature=False).values)
-    return overwrite(theta, -1, candidates[xp.argmin(xp.where(xp.isfinite(values + candidates), values, np.inf))])
+    if not problem.loss.quadratic:
+        means = xp.stack([xp.zeros_like(mean), mean, xp.log(total(weights * y) / total(weights * xp.exp(offset)))])
+        # Outliers can drag the mean to where a saturating loss is flat, so some rows stand as well.
+        candidates = xp.concatenate([means, (y - offset).T[np.linspace(0, y.shape[-1] - 1, 9).astype(int)]])
+        values = total(problem.terms(offset + candidates[..., None], curvature=False).values)
+        best = xp.argmin(xp.where(xp.isfinite(values + candidates), values, np.inf), axis=0)
+        mean = candidates[best] if best.ndim == 0 else candidates[best, xp.arange(len(best))]
+    return overwrite(xp.zeros((*mean.shape, problem.coordinates)), (..., -1), mean)
 
 
 def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from .._backend.choice import on_host
 from .._backend.precision import LOST_DIGITS, by_precision
 from .._inputs.sizes import is_worth_factoring
-from .._linalg.design import DenseDesign
 from .._linalg.factor import Factor, RootFactor
 from .._linalg.matrix_free import Probing
 from ..penalties._forms import Diagonal, Sparse
@@ -59,7 +58,7 @@ def allowed_error(factor: Factor, fast: bool) -> float:
 def uses_float32(problem: Problem, options: Options) -> bool:
     """Whether the Hessian is formed in float32. Gradients, and so the solution, never are."""
     operations = problem.design.rows * problem.coordinates**2
-    suits = isinstance(problem.design, DenseDesign) and not (problem.form.stiff or problem.loss.kinked)
+    suits = problem.design.is_dense and not (problem.form.stiff or problem.loss.kinked)
     suits &= problem.coupling is None or problem.coupling.convex  # or its Hessian is a difference that may cancel
     return options.fast and on_host() and suits and operations > WORTH_FLOAT32
 

@@ -12,8 +12,9 @@ from .._backend.tree import Tree, remembered, static
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._inputs.checks import Data
 from .._inputs.prox import proxes_pass
-from .._inputs.sizes import is_implicit
+from .._inputs.sizes import is_implicit, is_on_accelerator
 from .._linalg.design import DenseDesign, Design, centred
+from .._linalg.device_design import device_design
 from .._linalg.implicit_design import implicit_design
 from .._linalg.kernel_features import KernelFeatures, kernel_features
 from .._model.links import beside
@@ -310,6 +311,8 @@ def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Arr
 
 
 def _design_of(X: Any, weights: Array, intercept: bool, by_columns: bool) -> tuple[Design, Array | None]:
+    if is_on_accelerator(X):
+        return device_design(X, weights, intercept)
     if is_implicit(X):
         return implicit_design(X, weights, intercept)
     if intercept:

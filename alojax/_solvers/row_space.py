@@ -9,7 +9,7 @@ from .._backend.lapack import diagonal_of, gram
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS, eps
 from .._backend.tree import Tree, static
-from .._linalg.design import DenseDesign, Design, with_weight
+from .._linalg.design import Design, with_weight
 from .._linalg.factor import directions
 from ..penalties._forms import Dense, Diagonal, Repeated
 from .options import Options, is_matrix_free
@@ -100,7 +100,7 @@ def row_space(problem: Problem, active: Array | None = None) -> RowSpace:
     slope = xp.zeros(design.size) if form.slope is None else form.slope
     origin = -slope * inverse
     narrow = problem.replace(
-        design=DenseDesign(xp.concatenate([features, design.columns(free).written_out()])),
+        design=design.beside(xp.concatenate([features, design.columns(free).written_out()])),
         offset=problem.offset if form.slope is None else problem.predict(origin),
         form=Dense(matrix, xp.pad(slope[free], (design.rows, 0))),
         interpolates=True,
@@ -141,7 +141,7 @@ def _orthonormalize(design: Design, inverse: Array) -> tuple[Array, Array]:
     row_gram = design.row_gram(inverse)
 
     def formed_in(basis: Array) -> Array:
-        if isinstance(design, DenseDesign):
+        if design.is_dense:
             return _row_gram_in(design, inverse, basis)
         # Products with a sparse design cost less. They are accurate if the weaker of two directions meets X first,
         # unless both are weak.

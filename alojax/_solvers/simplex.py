@@ -12,7 +12,6 @@ import numpy as np
 
 from .._backend.control import batched_loop
 from .._backend.lapack import inverses
-from .._linalg.design import DenseDesign
 from ..penalties._forms import Diagonal, Structured
 from ..penalties._terms import Magnitudes
 from .envelope import Multipliers, spread_of
@@ -227,5 +226,5 @@ def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 def solve_linear_program(problem: Problem) -> Optimum | None:
     """From the origin, if the method applies."""
-    applies = isinstance(problem.design, DenseDesign) and is_linear_program(problem)
+    applies = problem.design.fits_on_host and is_linear_program(problem)
     return Simplex(problem).solve(problem, np.zeros(problem.coordinates)) if applies else None

@@ -10,7 +10,6 @@ from .._backend.arrays import Array
 from .._backend.choice import on_host
 from .._backend.threads import serial_blas
 from .._data.status import Status
-from .._linalg.design import DenseDesign
 from .envelope import Multipliers
 from .group_newton import GroupNewton, has_groups
 from .margin import has_margin
@@ -41,7 +40,7 @@ Specialized = Callable[[Problem, Start], Found | None]
 
 def specialized_for(problem: Problem) -> Specialized | None:
     """The one that applies, if any."""
-    if not on_host() or not isinstance(problem.design, DenseDesign):
+    if not on_host() or not problem.design.fits_on_host:
         return None
     if is_linear_program(problem):
         return functools.partial(_by_simplex, Simplex(problem), least_strength(problem))

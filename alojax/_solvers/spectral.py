@@ -7,6 +7,7 @@ import numpy as np
 from .._backend.arrays import Array, xp
 from .._backend.lapack import eigh
 from .._backend.precision import eps
+from .._linalg.design import Design
 from .._linalg.factor import RootFactor, exact_factor
 from .hessian import factorize
 from .newton import cold_start
@@ -25,10 +26,11 @@ class Spectrum(NamedTuple):
     anchor: Array
     shares: Array
     basis: Array
-    squares: Array
+    squares: Design
     origin: Array
     target: Array
     error: Array
+    float32: bool
 
 
 def decompose(problem: Problem, float32: bool) -> Spectrum:
@@ -39,9 +41,10 @@ def decompose(problem: Problem, float32: bool) -> Spectrum:
     assert isinstance(factor, RootFactor)
     shares, vectors = eigh(problem.form.hessian_in(origin, factor.root))
     basis = vectors.T @ factor.root
-    squares = problem.design.in_float32().times(basis.astype(np.float32)) if float32 else problem.design.times(basis)
-    squares *= squares
-    return for_labels(Spectrum(problem.strength, shares, basis, squares, origin, origin, factor.error), problem)
+    design, directions = (problem.design.in_float32(), basis.astype(np.float32)) if float32 else (problem.design, basis)
+    squares = design.in_basis(directions).squared()
+    spectrum = Spectrum(problem.strength, shares, basis, squares, origin, origin, factor.error, float32)
+    return for_labels(spectrum, problem)
 
 
 def for_labels(spectrum: Spectrum, problem: Problem) -> Spectrum:
@@ -59,12 +62,12 @@ def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array,
     """For each strength, the inverse Hessian's diagonal in the basis. Then ``q``, ``error`` and ``reach``."""
     change = strengths - spectrum.anchor
     gains = 1 / (1 + change[:, None] * spectrum.shares)
-    q = (gains.astype(spectrum.squares.dtype) @ spectrum.squares).astype(gains.dtype, copy=False)
+    q = spectrum.squares.times(gains)
 
     largest = xp.abs(gains).max(axis=1, initial=1)
     rounding = (spectrum.error + eps() * xp.abs(change) * spectrum.shares.max()) * largest
     error = rounding / tolerated_error()
-    if q.dtype == spectrum.squares.dtype:
+    if not spectrum.float32:
         return gains, q, error, _reach(spectrum, strengths, gains, q, largest[:, None])
     # A product loses the square root of the condition number that the factor's error reflects.
     error = xp.maximum(error, np.finfo(np.float32).eps * xp.sqrt(rounding / eps()) / FLOAT32_ERROR)
@@ -78,7 +81,7 @@ def _reach(spectrum: Spectrum, strengths: Array, gains: Array, q: Array, largest
     """
     fitted_share = xp.abs(1 - strengths[:, None] * spectrum.shares * gains)
     by_labels = (xp.abs(gains) * fitted_share).max(axis=1, initial=1, keepdims=True) / largest
-    by_rows = (gains * (gains / largest)) @ spectrum.squares / xp.where(q > 0, q, 1)
+    by_rows = spectrum.squares.times(gains * (gains / largest)) / xp.where(q > 0, q, 1)
     return xp.minimum(xp.sqrt(xp.maximum(by_rows, 1 / largest) * by_labels), 1)
 
 

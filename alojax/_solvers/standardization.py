@@ -5,23 +5,30 @@ from typing import Any
 import numpy as np
 
 from .._backend.arrays import Array, stop_gradient, total, xp
+from .._backend.compilation import fetch, program
 from .._backend.precision import eps
 from .._backend.sharding import row_of
 from .._data.stored import replaced
 from .._inputs.checks import Data
-from .._inputs.sizes import is_sparse
+from .._inputs.sizes import is_on_accelerator, is_sparse
 from .._model.model import Model
 
 
 def standardized(model: Model, data: Data, weights: Array) -> tuple[Model, Data, Array]:
     """The plain model on scaled columns that these weights make of a standardized one, and the scales."""
-    X, scale = data.X, column_scales(data.X, weights)
-    if is_sparse(X):
-        X = type(X)((X.data / np.repeat(scale, np.diff(X.indptr)), X.indices, X.indptr), X.shape)
-    else:
-        X = X / scale
+    X, scale = _scaled(data.X, weights)
+    scale = fetch(scale) if is_on_accelerator(X) else scale
     penalty = None if model.penalty is None else model.penalty.for_scaled_columns(scale)
     return replaced(model, penalty=penalty, standardize=False), data._replace(X=X), scale
+
+
+@program
+def _scaled(X: Any, weights: Array) -> tuple[Any, Array]:
+    if not is_sparse(X):
+        X = X.astype(weights.dtype, copy=False)
+        return X / (scale := column_scales(X, weights)), scale
+    scale = column_scales(X, weights)
+    return type(X)((X.data / np.repeat(scale, np.diff(X.indptr)), X.indices, X.indptr), X.shape), scale
 
 
 def column_scales(X: Any, weights: Array) -> Array:

@@ -1,0 +1,347 @@
+"""Many problems of one output, solved side by side by Newton's method, on the host or on an accelerator.
+
+The members of a `Batch` differ in their labels, weights, offsets or penalties. Each Newton step is found by conjugate
+gradients, so members on one design share every product with it. `examine` then factors each member's own Hessian, to
+test the solution and give its leverages. Nothing here has a fallback: a member that fails is left to `optimum.solve`.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, dot, greatest_of_each, overwrite, ratio, total, totals, xp
+from .._backend.choice import accelerator, on_host
+from .._backend.compilation import fetch, placed, program
+from .._backend.control import in_chunks
+from .._backend.lapack import diagonal_of
+from .._backend.memory import CHUNK_NUMBERS, batch_size, device_batch_size
+from .._backend.precision import as_floats, by_precision, eps
+from .._backend.tree import Tree, static
+from .._linalg.cg import each_preconditioned
+from .._linalg.design import DenseDesign, Design
+from .._linalg.factor import by_cholesky, generic
+from .._model.loss import LossTerms
+from ..penalties._forms import Dense, Diagonal, Sparse
+from .active_set import TIE_MARGIN, ActiveSet, minimize_on
+from .newton import Step, Stopping, minimize, point_at, relative_size, tolerance
+from .options import tie_tolerance
+from .problem import Problem
+from .smooth import FORCING
+
+_ATTEMPTS, _NARROWEST = 3, 128
+"""A solve starts again from fresh factors up to so many times. Supports are padded to the second times a power of 4."""
+_STEPS, _PRODUCTS, _L1_PRODUCTS, _L1_SOLVES = 40, 40, 200, 16
+"""The most Newton steps, and products within one. Under an ℓ1 penalty the preconditioner is only the diagonal."""
+_WORST_CONDITION = (1e7, 1e2)
+"""In float64 and float32: a Hessian is singular if its inverse lengthens a whitened vector by more."""
+
+
+class StackedDesign(DenseDesign):
+    """A design for each member. ``values`` is (members, size, rows), and vectors are (members, ...)."""
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[2]
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[1]
+
+    def times(self, theta: Array) -> Array:
+        return (theta[:, None].astype(self.values.dtype) @ self.values)[:, 0].astype(theta.dtype)
+
+    def transposed_times(self, vector: Array) -> Array:
+        return (self.values @ vector[..., None].astype(self.values.dtype))[..., 0].astype(vector.dtype)
+
+    def squares(self, weights: Array) -> Array:
+        return (self.values**2 @ weights[..., None])[..., 0]
+
+
+class Batch(Problem):
+    """Problems with a smooth loss and a quadratic or ℓ1 penalty. Arrays have a leading axis over the members.
+
+    So has the form, unless it is `Dense`, and the design if it is a `StackedDesign`.
+
+    Attributes
+    ----------
+    rough
+        The design in float32, if Hessians may be formed in that. Gradients, and so solutions, never are.
+    inverse
+        The inverse of a nearby Hessian, as the preconditioner: one for all, or one each. None under an ℓ1 penalty.
+    """
+
+    rough: Design | None = None
+    inverse: Array | None = None
+
+    @property
+    def outputs(self) -> None:
+        return None
+
+    @property
+    def location(self) -> Array:
+        return self.loss.location(self.y.ravel()).reshape(self.y.shape)
+
+    @property
+    def weighting(self) -> Any:
+        """By name, the fields that have a leading axis."""
+        names = ["y", "weights", "offset", "ignored", "strength"] + ["form"] * (not isinstance(self.form, Dense))
+        names += ["design", "rough"] * isinstance(self.design, StackedDesign)
+        names += ["inverse"] * (self.inverse is not None and self.inverse.ndim == 3)
+        return {name: getattr(self, name) for name in names}
+
+    def weighted(self, weighting: Any) -> "Batch":
+        return self.replace(**weighting)
+
+    def terms(self, z: Array, curvature: bool = True) -> LossTerms:
+        flat = {name: getattr(self, name).ravel() for name in ("y", "weights", "offset", "ignored")}
+        found = Problem.terms(self.replace(**flat), z.reshape(*z.shape[:-2], self.y.size), curvature)
+        return LossTerms(*(each.reshape(z.shape) for each in found))
+
+    def take(self, which: Array) -> "Batch":
+        """Some of the members. An array whose leading axis has length 1 serves them all."""
+        return self.weighted(jax.tree.map(lambda array: array[xp.minimum(which, len(array) - 1)], self.weighting))
+
+    def member(self, number: Array | int) -> Problem:
+        """One member, as a plain problem."""
+        own = vars(self) | jax.tree.map(lambda array: array[xp.minimum(number, len(array) - 1)], self.weighting)
+        own["design"] = DenseDesign(own["design"].values)
+        return Problem(**{field.name: own[field.name] for field in dataclasses.fields(Problem)})
+
+    def with_room_for_inverses(self) -> "Batch":
+        """With one of zeros for each member, so that a cold batch and a warm one share their programs."""
+        size = self.design.size
+        return self if isinstance(self.form, Sparse) else self.replace(inverse=xp.zeros((len(self.y), size, size)))
+
+    def roughly(self) -> "Batch":
+        """For products with the Hessian."""
+        return self if self.rough is None else self.replace(design=self.rough)
+
+
+def can_be_batched(problem: Problem) -> bool:
+    """Whether problems like this one can be the members of a `Batch`."""
+    form = problem.form.rest if isinstance(problem.form, Sparse) else problem.form
+    by_rows = problem.regular and problem.coupling is None and problem.y.ndim == 1
+    is_quadratic = isinstance(form, Dense) or (isinstance(form, Diagonal) and form.slope is None)
+    return by_rows and is_quadratic and problem.design.is_dense
+
+
+def as_batch(problem: Problem, float32: bool = False) -> Batch:
+    """The batch of one problem. Its arrays are where the design is, and ``float32`` asks for a ``rough`` design."""
+    design: Any = problem.design
+    rough = DenseDesign(design.in_float32().values) if float32 else None
+    batch = Batch(**vars(problem.replace(design=DenseDesign(design.values))), rough=rough)
+    batch = batch.weighted(jax.tree.map(lambda array: np.asarray(array)[None], batch.weighting))
+    return placed(batch) if isinstance(design.values, jax.Array) else batch
+
+
+def members_at_once(count: int, problem: Problem, factored: bool, on_cpu: int = 128) -> int:
+    """How many of ``count`` members like this problem to solve at once, if each has its Hessian ``factored`` or not."""
+    rows, size = problem.design.rows, problem.design.size
+    numbers, width = 32 * (rows + size), min(size, rows + 1) * factored
+    if accelerator() is None:
+        return batch_size(count, numbers + 6 * width**2, on_cpu)
+    return device_batch_size(count, numbers + 6 * width**2 + width * rows)
+
+
+def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
+    """Solve each member from its ``theta``, and test it. If ``cold``, the batch's ``inverse`` is of no use yet.
+
+    The result's arrays are where the batch's are, but for ``optimal``, which is on the host.
+    """
+    sparse, size = isinstance(batch.form, Sparse), theta.shape[1]
+    if cold and not sparse:
+        batch = batch.replace(inverse=examine(batch, theta, size).inverse)
+    for attempt in range(_ATTEMPTS):
+        theta, converged = fetch(newton(batch, theta, np.array(cold and not attempt), as_floats(tolerance()))[::2])
+        found = examine(batch, theta, _width(batch, theta) if sparse else size)
+        # Only the solver knows that no other column would enter.
+        if (optimal := fetch(found.optimal) & (converged | (not sparse))).all():
+            break
+        batch = batch.replace(inverse=found.inverse)
+    return found._replace(optimal=optimal)
+
+
+def _width(batch: Batch, theta: np.ndarray) -> int:
+    """One that holds every support, with its free coordinates: exactly on the host, and else one of a few."""
+    assert isinstance(batch.form, Sparse)
+    needed = int(np.count_nonzero(np.nan_to_num(theta), axis=1).max()) + len(batch.form.rest.free)
+    if accelerator() is not None:
+        needed = _NARROWEST * 4 ** math.ceil(math.log(max(needed / _NARROWEST, 1), 4))
+    return min(needed, theta.shape[1])
+
+
+@program
+def newton(batch: Batch, theta: Array, cold: Array, goal: Array) -> tuple[Array, Array, Array]:
+    """From ``theta``: the solutions, their predictions, and which converged. ``goal`` is as in `Stopping`."""
+    propose = _propose_on_supports if isinstance(batch.form, Sparse) else _propose
+    end, _, converged = minimize(batch, point_at(batch, theta), cold, propose, None, Stopping(goal, _STEPS, 3))
+    return end.theta, end.z, converged
+
+
+class _Hessians(Tree):
+    """Each member's Hessian, as a `System` that is solved by conjugate gradients."""
+
+    weighting: Any
+    d: Array
+    diagonal: Array
+    batch: Batch = static()
+    solves: int = static(default=_L1_SOLVES)
+
+    @classmethod
+    def of(cls, batch: Batch, d: Array) -> "_Hessians":
+        batch = batch.roughly()
+        diagonal = d[:, :0]
+        if isinstance(batch.form, Sparse):
+            diagonal = batch.design.squares(xp.abs(d)) + batch.strength[:, None] * batch.form.rest.l2
+        return cls(batch.weighting, d, diagonal, batch)
+
+    def times(self, vector: Array) -> Array:
+        return self.batch.weighted(self.weighting).hessian_times(vector, self.d, vector)
+
+    def precondition(self, vector: Array) -> Array:
+        inverse = self.weighting.get("inverse", self.batch.inverse)
+        if inverse is None:
+            return ratio(vector, self.diagonal)
+        return vector @ inverse if inverse.ndim == 2 else (vector[:, None] @ inverse)[:, 0]
+
+    def solve_to(self, forcing: float, member: Array, vector: Array) -> tuple[Array, Array]:
+        """On the coordinates that are a ``member``. Also whether the residual shrank by ``forcing``."""
+        return each_preconditioned(
+            lambda heading, given: given[1] * given[0].times(heading),
+            lambda residual, given: given[0].precondition(residual),
+            member * vector,
+            forcing,
+            _L1_PRODUCTS if self.batch.inverse is None else _PRODUCTS,
+            (self, member),
+        )
+
+    def solve(self, member: Array, vector: Array) -> Array:
+        found, solved = self.solve_to(FORCING, member, vector)
+        return xp.where(solved[:, None], found, np.nan)
+
+
+def _propose(batch: Any, theta: Array, gradient: Array, d: Array, near: Array, memory: None) -> Step:
+    direction, solved = _Hessians.of(batch, d).solve_to(FORCING, xp.ones((len(theta), 1), bool), -gradient)
+    return Step(direction, batch.shift(direction), xp.zeros(len(theta)), solved, xp.zeros_like(solved), None)
+
+
+def _propose_on_supports(batch: Any, theta: Array, gradient: Array, d: Array, near: Array, memory: None) -> Step:
+    """The step of `solve_l1`. Columns enter if they violate their bound by a quarter as much as the worst does."""
+    l1, hessians = batch.strength[:, None] * batch.form.l1, _Hessians.of(batch, d)
+    support, excess = (theta != 0) | (l1 == 0), xp.abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))
+    urgency = xp.where(support, 0, ratio(excess, xp.sqrt(hessians.diagonal)))
+    member = support | (urgency > greatest_of_each(urgency)[:, None] / 4)
+    signs = xp.sign(xp.where(theta != 0, theta, -gradient)) * (member & (l1 > 0))
+    step, _, complete = minimize_on(ActiveSet(theta, member * (gradient + l1 * signs), signs, member), hessians)
+    changes, l1_slope = totals(1.0 * (signs * (theta != 0) != signs * (theta + step != 0)), l1 * signs * step)
+    return Step(step, batch.shift(step), l1_slope, complete & (changes == 0), ~xp.isfinite(l1_slope), None)
+
+
+@program
+def is_unique(batch: Batch, theta: Array, z: Array) -> Array:
+    """Whether each solution is the only one: its Hessian is regular, and no column at 0 ties with the support.
+
+    A singular Hessian shows as a system that has no solution, or a very long one, for a generic right-hand side.
+    """
+    _, g, d = batch.terms(z)
+    hessians, member, tied = _Hessians.of(batch, d), xp.ones(theta.shape, bool), False
+    if isinstance(batch.form, Sparse):
+        member, tied = _support(batch, theta), _has_tie(batch, theta, batch.gradient(theta, g))
+        scales = xp.sqrt(hessians.diagonal)
+    else:
+        assert batch.inverse is not None
+        scales = ratio(1, xp.sqrt(diagonal_of(batch.inverse)))
+    probe = member * scales * generic(np.ones(theta.shape[1], bool))
+    found, solved = hessians.solve_to(1e-3 / theta.shape[1] ** 0.5, member, probe)
+    bounded = dot(found, probe) <= by_precision(*_WORST_CONDITION) * dot(hessians.precondition(probe), probe)
+    return solved & bounded & xp.logical_not(tied)
+
+
+class Examined(NamedTuple):
+    """Each member after one exact Newton step.
+
+    Attributes
+    ----------
+    theta, z, g, d, q
+        As in `PathSolutions`.
+    inverse
+        Of the Hessian, or None under an ℓ1 penalty.
+    optimal
+        Whether that step passed the optimality test.
+    error
+        The estimated relative rounding error of the factor.
+    tied
+        Whether a column at 0 ties with the support, so that there may be other solutions with the same predictions.
+    """
+
+    theta: Array
+    z: Array
+    g: Array
+    d: Array
+    q: Array
+    inverse: Array | None
+    optimal: Array
+    error: Array
+    tied: Array
+
+
+@program
+def examine(batch: Batch, theta: Array, width: int) -> Examined:
+    """Under an ℓ1 penalty, each support is gathered to ``width`` columns, and is not optimal if it has more."""
+    z, form, every = batch.predict(theta), batch.form, xp.arange(len(theta))[:, None]
+    _, g, d = batch.terms(z)
+    gradient = batch.gradient(theta, g)
+    index, used, fits, tied = None, None, True, xp.zeros(len(theta), bool)
+    if isinstance(form, Sparse):
+        used, tied, l2 = _support(batch, theta), _has_tie(batch, theta, gradient), form.rest.l2
+        gradient = used * (gradient + batch.strength[:, None] * form.l1 * xp.sign(theta))
+        if width < theta.shape[1]:
+            index, fits = xp.argsort(~used, axis=1, stable=True)[:, :width], total(1 * used) <= width
+            used, l2, gradient = (each[every, index] for each in (used, l2, gradient))
+        penalties = l2[:, None] * xp.eye(width)
+    elif isinstance(form, Diagonal):
+        penalties = form.l2[:, None] * xp.eye(theta.shape[1])
+    else:
+        penalties = form.hessian(theta)
+
+    values = batch.roughly().design.written_out()
+    penalties = batch.strength[:, None, None] * penalties
+
+    def factored(some: Any) -> tuple[Array, ...]:
+        columns = values[some] if values.ndim == 3 else values if index is None else values[index[some]]
+        hessians = (columns * d[some, None].astype(values.dtype)) @ columns.mT + penalties[some]
+        hessians = hessians if used is None else hessians * (used[some, None] & used[some, :, None])
+        root, error, _ = by_cholesky(hessians, max(eps(), float(np.finfo(values.dtype).eps)))
+        white = root.astype(values.dtype) @ columns
+        return root.mT @ root, xp.einsum("kji,kji->ki", white, white).astype(z.dtype), error, diagonal_of(hessians)
+
+    # The host is quickest within its caches.
+    at_once = max(CHUNK_NUMBERS // 8 // (gradient.shape[1] * z.shape[1]), 1) if on_host() else len(theta)
+    inverse, q, error, diagonal = in_chunks(factored, len(theta), at_once)
+    step = (gradient[:, None] @ inverse)[:, 0]
+    step = step if index is None else overwrite(xp.zeros_like(theta), (every, index), step)
+    shift = batch.shift(step)
+    # The factor ignores a coordinate that has no curvature, which is right only if it has no slope either.
+    ignores_slope = total(1 * ((diagonal == 0) & (gradient != 0))) > 0
+    optimal = (relative_size(batch, z, g, d, shift) < tolerance()) & fits & ~ignores_slope
+    # Where a loss is concave the factor may fail, and the diagonal then preconditions the next solve.
+    jacobi = ratio(1, xp.abs(diagonal))[:, None] * xp.eye(width)
+    inverse = None if isinstance(form, Sparse) else xp.where(xp.isfinite(error)[:, None, None], inverse, jacobi)
+    return Examined(theta - step, z - shift, g - d * shift, d, q, inverse, optimal, error, tied)
+
+
+def _support(batch: Batch, theta: Array) -> Array:
+    assert isinstance(batch.form, Sparse)
+    return (theta != 0) | (batch.strength[:, None] * batch.form.l1 == 0)
+
+
+def _has_tie(batch: Batch, theta: Array, gradient: Array) -> Array:
+    """Ties that the ridge term breaks do not count, nor do those at the strength where the first column enters."""
+    assert isinstance(batch.form, Sparse)
+    l1 = batch.strength[:, None] * batch.form.l1
+    ties = (theta == 0) & (l1 > 0) & (batch.form.rest.l2 == 0) & (xp.abs(gradient) > l1 * (1 - tie_tolerance()))
+    tied, active = totals(1 * ties, 1 * ((theta != 0) & (l1 > 0)))
+    return (tied > 0) & (active > 0)
