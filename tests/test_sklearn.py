@@ -85,6 +85,20 @@ def test_the_lasso_has_scikit_learns_scaling():
     assert LassoALO(alphas=[0.05]).fit(X, y).alpha_ == pytest.approx(0.05)
 
 
+def test_a_choice_is_a_member_of_the_given_grid():
+    grid = np.geomspace(1e-3, 3, 40)
+    alphas, Cs = grid[grid * 60 / 60 != grid], grid[1 / (1 / grid) != grid]  # those that a change of scale rounds
+    for rule in ("min", "1se"):
+        lasso = LassoALO(alphas=alphas, rule=rule).fit(X, y)
+        classifier = LogisticRegressionALO(Cs=Cs, rule=rule).fit(X, YES_NO)
+        assert lasso.alpha_ in alphas and classifier.C_ in Cs
+        assert_array_equal(lasso.alphas_, alphas[::-1])
+        assert_array_equal(classifier.Cs_, Cs)
+        assert_same_fit(lasso, lm.Lasso(lasso.alpha_, **TIGHT).fit(X, y))
+        assert_same_fit(classifier, logistic(classifier.C_, **NEWTON).fit(X, YES_NO))
+    assert_array_equal(LogisticRegressionALO(Cs=[np.inf, 49, 0.1]).fit(X, YES_NO).Cs_, [0.1, 49, np.inf])
+
+
 def test_logistic_regression_takes_text_labels():
     ours = LogisticRegressionALO().fit(X, YES_NO)
     theirs = logistic(C=ours.C_, **NEWTON).fit(X, YES_NO)

@@ -95,6 +95,15 @@ def as_strengths(name: str, values: Numbers | None, convert: Callable[[np.ndarra
     return np.sort(strengths)[::-1]
 
 
+def on_grid(values: Any, grid: Numbers | None) -> Any:
+    """The nearest members of a ``grid`` that lists its values. This undoes the rounding in a change of scale."""
+    if grid is None or isinstance(grid, int | np.integer):
+        return values
+    members = np.unique(np.asarray(grid, float))
+    midpoints = (members[:-1] + members[1:]) / 2
+    return members[np.searchsorted(midpoints, values, side="right")]
+
+
 def choose(
     models: Sequence[Model],
     sample: Sample,

@@ -24,7 +24,7 @@ from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
-from ._choice import as_strengths, elastic_nets, l1_ratio_of
+from ._choice import as_strengths, elastic_nets, l1_ratio_of, on_grid
 from ._sample import Sample
 
 
@@ -187,7 +187,8 @@ class LogisticRegressionALO(Classifier):
         assert choice.strengths is not None and choice.model.penalty is not None
         self.alpha_, self.alphas_ = float(choice.model.penalty.strength), choice.strengths
         with np.errstate(divide="ignore"):
-            self.C_, self.Cs_ = float(np.reciprocal(self.alpha_)), np.reciprocal(self.alphas_)
+            self.C_ = float(on_grid(np.reciprocal(self.alpha_), self.Cs))
+            self.Cs_ = on_grid(np.reciprocal(self.alphas_), self.Cs)
         self.l1_ratio_ = l1_ratio_of(choice.model)
         self._as_rows_of_classes()
         return self

@@ -22,7 +22,7 @@ from .._model.shared import OwnShared
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
-from ._choice import as_strengths, elastic_nets, l1_ratio_of, metric_named
+from ._choice import as_strengths, elastic_nets, l1_ratio_of, metric_named, on_grid
 from ._per_target import choose_per_target
 
 
@@ -55,11 +55,8 @@ class _LeastSquares(_Regressor):
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True, multi_output=ridge)
         sample = sample._replace(rescale=not ridge)
         scale = 1.0 if ridge else float(sample.weights.sum())
-        strengths = as_strengths(
-            "alphas",
-            [self.alphas] if ridge and np.isscalar(self.alphas) else self.alphas,
-            lambda alphas: scale * alphas,
-        )
+        grid = [self.alphas] if ridge and np.isscalar(self.alphas) else self.alphas
+        strengths = as_strengths("alphas", grid, lambda alphas: scale * alphas)
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
             mixes = [mix + penalties.Box(lower=0) if self.positive else mix for mix in mixes]
@@ -69,9 +66,9 @@ class _LeastSquares(_Regressor):
             else:
                 choice = self._choose(models, sample, strengths)
         assert choice.model.penalty is not None
-        alpha = np.asarray(choice.model.penalty.strength) / scale
+        alpha = on_grid(np.asarray(choice.model.penalty.strength) / scale, grid)
         self.alpha_ = alpha if alpha.ndim else float(alpha)
-        self.alphas_ = None if choice.strengths is None else choice.strengths / scale
+        self.alphas_ = None if choice.strengths is None else on_grid(choice.strengths / scale, grid)
         if isinstance(self, ElasticNetALO):
             self.l1_ratio_ = l1_ratio_of(choice.model)
         return self
