@@ -402,6 +402,9 @@ def test_the_ridge_classifier_is_scored_on_held_out_labels(labels):
         ElasticNetALO(),
         LogisticRegressionALO(Cs=[0.1, 10]),  # a whole search for each check of many classes would take minutes
         ALORegressor(),
+        ALORegressor(losses.Poisson()),
+        RidgeALO(cv=3),
+        RidgeClassifierALO(cv=3),
         ALOClassifier(losses.Logistic()),
         MonotonizedRegressor(bags=2),
     ]

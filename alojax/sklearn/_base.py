@@ -19,6 +19,7 @@ from .._data.status import warn
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
 from .._model.links import Shared
+from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
 from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule, require_rule
@@ -52,7 +53,9 @@ class LinearALO(BaseEstimator):
         if not is_classifier(self):
             _name_bad_columns(y, "y")
         checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
-        strata = checked[1][:, 1] if censored else y
+        # A splitter sees a series or an array as it was given, and any other container as an array.
+        labels = y if hasattr(y, "shape") else checked[1]
+        strata = checked[1][:, 1] if censored else labels
         splits, columns = as_splits(self.cv, X, strata, groups, censored or is_classifier(self)), columns_of(X)
         X, y = checked
         weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
@@ -110,6 +113,11 @@ class LinearALO(BaseEstimator):
             return np.asarray(X @ self.coef_.T + self.intercept_)
         with jax.enable_x64(True):
             return np.array(self._kernel_fit.predict(X, offset=0))
+
+
+def needs_positive_labels(loss: object) -> bool:
+    """Whether a loss refuses a negative y."""
+    return isinstance(loss, Loss) and loss.label_columns is None and not loss.label_domain().contains(-1.0)
 
 
 def signed_score(metric: BoundMetric, y: ArrayLike, z: np.ndarray, sample_weight: Numbers | None) -> float:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 
 from .. import Fit, Model, losses, metrics, penalties
 from .._backend.choice import backend_for, running_on
@@ -21,7 +22,7 @@ from .._model.model import Over, loss_of
 from .._model.shared import OwnShared
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
-from ._base import LinearALO
+from ._base import LinearALO, needs_positive_labels
 from ._choice import as_strengths, elastic_nets, l1_ratio_of, metric_named, on_grid
 from ._per_target import choose_per_target
 
@@ -249,6 +250,11 @@ class ALORegressor(_Regressor):
         self.cv, self.frequency = cv, frequency
         self.tol, self.rule = tol, rule
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = needs_positive_labels(self.loss)
+        return tags
+
     def fit(
         self,
         X: MatrixLike,
@@ -272,7 +278,7 @@ class ALORegressor(_Regressor):
             penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
             model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
             y, own = from_records(y), loss_of(model)
-            several = not own.quadratic and len(shape := np.shape(y)) == 2 and shape[1] > 1
+            several = not own.quadratic and len(shape := np.asarray(y).shape) == 2 and shape[1] > 1
             if own.label_columns is not None:
                 own.label_columns.require(np.asarray(as_array("y", y)), f" for the {type(own).__name__} loss")
             sample = self._sample(X, y, sample_weight, groups, own.censored, y_numeric=True, multi_output=several)
