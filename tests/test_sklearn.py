@@ -6,16 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import draw
 from scipy import sparse
+from scipy.optimize import minimize
+from scipy.special import expit
 from sklearn import linear_model as lm
 from sklearn import svm
 from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectFromModel
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.metrics import log_loss, make_scorer
+from sklearn.metrics import accuracy_score, get_scorer, log_loss, make_scorer
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, RepeatedKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -197,10 +200,17 @@ def test_a_new_shape_compiles_nothing(estimator, labels, caplog):
     "call, message",
     [
         (lambda: LogisticRegressionALO(scoring="r2").fit(X, y > 0), "is for regression"),
-        (lambda: RidgeALO(scoring=make_scorer(log_loss)).fit(X, y), "must be one of"),
+        (lambda: RidgeALO(scoring=make_scorer(log_loss)).fit(X, y), "log_loss.*cannot score"),
+        (lambda: RidgeALO(scoring="f2").fit(X, y), "'f2'.*get_scorer_names"),
+        (lambda: RidgeALO(scoring=lambda estimator, X, y: X[:, 0].sum()).fit(X, y), "not X itself"),
+        (lambda: ALOClassifier(losses.Hinge(), scoring="roc_auc_ovr").fit(X, YES_NO), "predict_proba"),
+        (lambda: ALOClassifier(losses.Ordinal(3)).fit(X, THREE), "order of the classes.*ordered=True"),
+        (lambda: ALOClassifier(losses.Ordinal(4)).fit(X, COUNTS), "4 classes, but y has 3"),
+        (lambda: RidgeClassifierALO().fit(X, np.c_[COUNTS, COUNTS]), "each must be 0 or 1"),
+        (lambda: MonotonizedRegressor(aj.Model(losses.Logistic())).fit(X, y > 0), "must be a regressor"),
         (lambda: RidgeALO([1, -1]).fit(X, y), "alphas is .*above 0"),
         (lambda: ElasticNetALO(l1_ratio=[0.5, 2]).fit(X, y), "l1_ratio is .*from 0 to 1"),
-        (lambda: RidgeALO(scoring="f1").fit(X, y), "'f1'.*neg_mean_squared_error"),
+        (lambda: RidgeALO(scoring="f1").fit(X, y), "f1_score.*continuous"),
         (lambda: RidgeALO().fit(X, y, -COUNTS), "sample_weight.*at row 1"),
         (lambda: RidgeALO().fit(pd.DataFrame({"age": y, "city": "Oslo"}), y), "column 'city' holds text"),
         (lambda: RidgeALO().fit(pd.DataFrame({"site": COUNTS}, dtype="category"), y), "'site' is declared"),
@@ -371,14 +381,111 @@ def test_a_strength_per_target_is_each_ones_own(settings):
     assert_allclose(ours.predict(X), np.transpose([each.predict(X) for each in alone]), atol=0.05)
 
 
-@pytest.mark.parametrize("labels", [YES_NO, THREE])
+@pytest.mark.parametrize("level", [0.0, 0.1])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scoring": "r2", "alpha_per_target": True},
+        {"scoring": "r2", "alpha_per_target": True, "fit_intercept": False, "cv": 3},
+        {"scoring": "r2", "alpha_per_target": True, "rule": "1se"},
+        {"scoring": get_scorer("r2"), "alpha_per_target": True},
+        {"scoring": get_scorer("r2")},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*limit")
+def test_a_constant_target_changes_no_strength(settings, level):
+    targets, alphas = np.insert(TARGETS, 1, level, axis=1), np.geomspace(1e-2, 1e3, 21)
+    ours, without = (RidgeALO(alphas, **settings).fit(X, each) for each in (targets, TARGETS))
+    assert_array_equal(np.delete(np.broadcast_to(ours.alpha_, 4), 1), without.alpha_)
+    theirs = lm.Ridge(ours.alpha_, fit_intercept=ours.fit_intercept).fit(X, targets)
+    assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-9)
+    if settings["scoring"] == "r2":
+        assert_allclose(ours.risk_, np.insert(without.risk_, 1, np.nan))
+        assert np.isnan(ours.risks_[:, 1]).all() and not ours.reliable_[1]
+
+
+def test_a_warning_counts_the_constant_targets_too():
+    with pytest.warns(aj.ReliabilityWarning, match="weakest limit: problem 2"):
+        RidgeALO(alpha_per_target=True, scoring="r2").fit(X, np.c_[np.ones(60), y, X[:, 0]])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [YES_NO, THREE, 1 * (TARGETS > 1), 1 * (TARGETS[:, :2] > 1)],
+    ids=["two", "three", "multilabel", "two labels"],
+)
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
-def test_the_ridge_classifier_matches_scikit_learn(labels, class_weight):
+@pytest.mark.parametrize("weights", [None, COUNTS * (1 + 3 * (y > 1))], ids=["equal", "weighted"])
+def test_the_ridge_classifier_matches_scikit_learn(labels, class_weight, weights):
     kinds, alphas = (RidgeClassifierALO, lm.RidgeClassifierCV), np.geomspace(1e-2, 1e3, 11)
-    ours, theirs = (kind(alphas, class_weight=class_weight).fit(X, labels) for kind in kinds)
+    ours, theirs = (kind(alphas, class_weight=class_weight).fit(X, labels, weights) for kind in kinds)
     assert ours.alpha_ == theirs.alpha_ and not hasattr(ours, "predict_proba")
     assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-9)
     assert_array_equal(ours.predict(X), theirs.predict(X))
+
+
+@pytest.mark.parametrize("scoring", ["accuracy", "f1_macro", "average_precision", "roc_auc"])
+def test_the_ridge_classifier_scores_several_labels_per_row(scoring):
+    labels, scorer = 1 * (TARGETS > 1), get_scorer(scoring)
+    ours = RidgeClassifierALO([1, 30], scoring=scoring).fit(X, sparse.csr_array(labels))
+    z = cross_val_predict(lm.Ridge(ours.alpha_), X, 2 * labels - 1, cv=LeaveOneOut())
+    theirs = lm.RidgeClassifier(ours.alpha_).fit(X, labels)
+    assert ours.score(X, labels) == pytest.approx(scorer(theirs, X, labels))
+    theirs.decision_function = lambda X: z
+    theirs.decision_function.__name__ = "decision_function"
+    expected = 1 - accuracy_score(labels, z > 0) if scoring == "accuracy" else scorer(theirs, X, labels)
+    assert ours.risk_ == pytest.approx(expected)
+    assert RidgeClassifierALO([1], cv=3).fit(X, labels, groups=np.arange(60) // 5).predict(X).shape == labels.shape
+
+
+GRADES = np.digitize(y, [-1, 1.5])
+
+
+def ordinal_chances(rows, grades, new, strength, factors=(1, 1, 1)):
+    """Proportional odds under ridge, by a general optimizer."""
+
+    def chances(theta, rows):
+        below = expit(np.cumsum([theta[0], np.exp(theta[1])]) - (rows @ theta[2:])[:, None])
+        return np.diff(below, prepend=0, append=1, axis=1)
+
+    def objective(theta):
+        own = chances(theta, rows)[np.arange(len(rows)), grades]
+        return -np.take(factors, grades) @ np.log(np.maximum(own, 1e-300)) + strength * theta[2:] @ theta[2:] / 2
+
+    return chances(minimize(objective, np.zeros(2 + rows.shape[1])).x, new)
+
+
+@pytest.mark.parametrize(
+    "dress",
+    [
+        lambda names, order: np.array([order.index(name) * 10 for name in names]),
+        lambda names, order: pd.Series(pd.Categorical(names, order, ordered=True)),
+        lambda names, order: pl.Series(names, dtype=pl.Enum(order)),
+    ],
+    ids=["numbers", "pandas", "polars"],
+)
+@pytest.mark.parametrize("factors", [(1, 1, 1), (3, 1, 0.5)])
+def test_ordered_classes(dress, factors):
+    order = ["low", "middle", "high"]
+    labels, members = (dress(np.array(order)[grades], order) for grades in (GRADES, [0, 1, 2]))
+    weights = dict(zip(members, factors, strict=True))
+    ours = ALOClassifier(losses.Ordinal(3), penalties.Ridge(4.0), over=False, class_weight=weights).fit(X, labels)
+    expected = ordinal_chances(X, GRADES, X, 4.0, factors)
+    assert_allclose(ours.predict_proba(X), expected[:, np.argsort(np.asarray(members))], atol=1e-5)
+    assert_array_equal(pickle.loads(pickle.dumps(ours)).predict(X), np.asarray(members)[expected.argmax(axis=1)])
+    assert ours.set_params(scoring="neg_log_loss").score(X, labels) == pytest.approx(-log_loss(GRADES, expected), 1e-5)
+
+
+def test_a_bag_of_models_predicts_in_the_units_of_y():
+    counts, model = draw(kind="count", seed=3)[1], aj.Model(losses.Poisson(), penalties.Ridge(5.0))
+    ours = MonotonizedRegressor(model, bags=2, sizes=[20, 40]).fit(X, counts)
+    with jax.enable_x64(True):
+        bag = aj.monotonize(model, X, counts, bags=2, sizes=[20, 40], key=np.random.RandomState(0).randint(2**31 - 1))
+        assert ours.size_ == bag.size > 0
+        assert_allclose(ours.predict(X), np.exp(bag.predict(X)))
+    for scoring in ("neg_mean_squared_error", "neg_mean_poisson_deviance"):
+        ours = pickle.loads(pickle.dumps(ours.set_params(scoring=scoring).fit(X, counts)))
+        assert ours.score(X, counts) == pytest.approx(get_scorer(scoring)(ours, X, counts))
 
 
 @pytest.mark.parametrize("labels", [YES_NO, THREE])
@@ -407,6 +514,7 @@ def test_the_ridge_classifier_is_scored_on_held_out_labels(labels):
         RidgeClassifierALO(cv=3),
         ALOClassifier(losses.Logistic()),
         MonotonizedRegressor(bags=2),
+        MonotonizedRegressor(aj.Model(losses.Poisson(), penalties.Ridge()), bags=2),
     ]
 )
 def test_scikit_learns_own_checks(estimator, check):

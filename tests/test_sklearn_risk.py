@@ -5,16 +5,25 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose
 from sklearn import linear_model as lm
+from sklearn import metrics as sm
 from sklearn import model_selection as ms
 from sklearn import svm
-from sklearn.metrics import get_scorer, hinge_loss, log_loss
+from sklearn.metrics import get_scorer, hinge_loss, log_loss, make_scorer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from test_sklearn import COUNTS, NEWTON, THREE, TIGHT, YES_NO, X, assert_same_fit, float32, logistic, y  # noqa: F401
+from test_sklearn import COUNTS, NEWTON, TARGETS, THREE, TIGHT, YES_NO, X, assert_same_fit, float32, logistic, y  # noqa: F401
 
 import alojax as aj
 from alojax import losses, penalties
-from alojax.sklearn import ALOClassifier, ALORegressor, LassoALO, LogisticRegressionALO, MonotonizedRegressor, RidgeALO
+from alojax.sklearn import (
+    ALOClassifier,
+    ALORegressor,
+    LassoALO,
+    LogisticRegressionALO,
+    MonotonizedRegressor,
+    RidgeALO,
+    RidgeClassifierALO,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best strength.*limit")
 thorough = pytest.mark.thorough
@@ -121,6 +130,71 @@ def test_score_follows_scoring(estimator, labels, scorings):
     for given, meant in [(None, scorings[0]), *zip(scorings, scorings, strict=True)]:
         expected = get_scorer(meant)(estimator, X, labels, sample_weight=COUNTS)
         assert estimator.set_params(scoring=given).score(X, labels, COUNTS) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "scoring, labels, method, metric",
+    [
+        ("f1", YES_NO, "predict", lambda y, found: sm.f1_score(y, found, pos_label="yes")),
+        ("f1", 1 + (YES_NO == "yes"), "predict", sm.f1_score),
+        ("balanced_accuracy", THREE, "predict", sm.balanced_accuracy_score),
+        ("average_precision", 1 * (YES_NO == "yes"), "decision_function", sm.average_precision_score),
+        ("roc_auc_ovr", THREE, "predict_proba", lambda y, found: sm.roc_auc_score(y, found, multi_class="ovr")),
+        (
+            make_scorer(sm.fbeta_score, beta=2, pos_label="no"),
+            YES_NO,
+            "predict",
+            lambda y, found: sm.fbeta_score(y, found, beta=2, pos_label="no"),
+        ),
+    ],
+    ids=["f1 of text", "f1 of 1 and 2", "balanced", "precision", "one against the rest", "scorer"],
+)
+def test_a_classifier_is_tuned_by_any_scorer(scoring, labels, method, metric):
+    Cs, folds = [0.01, 0.1, 1], ms.StratifiedKFold(4)
+    ours = LogisticRegressionALO(Cs=Cs, scoring=scoring, cv=folds).fit(X, labels)
+    held_out = [ms.cross_val_predict(logistic(C, **NEWTON), X, labels, cv=folds, method=method) for C in Cs]
+    expected = [metric(labels, each) for each in held_out]
+    assert_allclose(ours.risks_, expected)
+    assert Cs[np.argmax(expected)] == ours.C_
+    assert ours.score(X, labels) == pytest.approx(metric(labels, getattr(ours, method)(X)))
+
+
+@pytest.mark.parametrize("labels", [YES_NO, THREE])
+def test_a_search_by_a_scorer_reports_that_of_refits(labels):
+    ours = RidgeClassifierALO(scoring="f1_macro").fit(X, labels)
+    held_out = ms.cross_val_predict(lm.RidgeClassifier(ours.alpha_), X, labels, cv=ms.LeaveOneOut())
+    assert ours.risk_ == pytest.approx(sm.f1_score(labels, held_out, average="macro"))
+
+
+@pytest.mark.parametrize(
+    "scoring, sign",
+    [
+        ("neg_root_mean_squared_error", -1),
+        (make_scorer(sm.mean_pinball_loss, alpha=0.8, greater_is_better=False), -1),
+        (get_scorer("explained_variance"), 1),
+    ],
+    ids=["name", "error", "score"],
+)
+@pytest.mark.parametrize("per_target", [False, True])
+def test_ridge_takes_a_scorer_as_ridgecv_does(scoring, sign, per_target):
+    kinds, settings = (RidgeALO, lm.RidgeCV), {"scoring": scoring, "alpha_per_target": per_target}
+    ours, theirs = (kind(ALPHAS, **settings).fit(X, TARGETS, 1 + COUNTS) for kind in kinds)
+    assert_allclose(ours.alpha_, theirs.alpha_)
+    assert_allclose(ours.risk_, sign * theirs.best_score_)
+    assert ours.score(X, TARGETS, COUNTS) == pytest.approx(
+        get_scorer(scoring)(theirs, X, TARGETS, sample_weight=COUNTS)
+    )
+
+
+def test_a_scorer_gets_the_mean_of_a_likelihood():
+    def largest_error(estimator, X, y):
+        return -abs(estimator.predict(X) - y).max()
+
+    ours = ALORegressor(losses.Gamma(), penalties.Ridge(9.0), over=False, scoring=largest_error, cv=FOLDS).fit(
+        X, abs(y)
+    )
+    held_out = ms.cross_val_predict(lm.GammaRegressor(alpha=9 / 45, **NEWTON), X, abs(y), cv=FOLDS)
+    assert ours.risk_ == pytest.approx(-abs(held_out - abs(y)).max())
 
 
 @thorough

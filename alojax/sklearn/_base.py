@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import Model, ReliabilityWarning
+from .. import Fit, Model, ReliabilityWarning
 from .._backend.choice import backend_for, running_on
 from .._data.arrays import as_array, as_matrix, as_rows, require
 from .._data.domain import NONNEGATIVE
@@ -18,14 +19,15 @@ from .._data.names import following_columns
 from .._data.status import warn
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
-from .._model.links import Shared
+from .._model.links import Link, LogHazard, Margin, Shared, joined
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
 from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule, require_rule
-from ._choice import Choice, Strengths, choose, metric_named
+from ._choice import Choice, Strengths, choose
 from ._folds import as_splits
 from ._sample import Sample
+from ._scoring import metric_of
 
 
 class LinearALO(BaseEstimator):
@@ -37,6 +39,8 @@ class LinearALO(BaseEstimator):
     frequency: bool = False
     tol: float | None = 0.01
     rule: Rule = "min"
+    _fit: Fit | None = None
+    """Kept by the estimators that take any loss, for its shared parameters and survival curves."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -53,11 +57,11 @@ class LinearALO(BaseEstimator):
         if not is_classifier(self):
             _name_bad_columns(y, "y")
         checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
-        # A splitter sees a series or an array as it was given, and any other container as an array.
-        labels = y if hasattr(y, "shape") else checked[1]
-        strata = checked[1][:, 1] if censored else labels
+        rows, labels = checked[0], checked[1].toarray() if sparse.issparse(checked[1]) else checked[1]
+        # A splitter sees a frame or a series as it was given, since it may read the index.
+        strata = labels[:, 1] if censored else y if is_series(y) or columns_of(y) is not None else labels
         splits, columns = as_splits(self.cv, X, strata, groups, censored or is_classifier(self)), columns_of(X)
-        X, y = checked
+        X, y = rows, labels
         weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
         if groups is not None and np.array_equal(groups, np.arange(len(y))):
             groups, frequency = None, False
@@ -80,7 +84,7 @@ class LinearALO(BaseEstimator):
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
         models = [following_columns(model, sample.columns) for model in models]
-        return self._record(choose(models, sample, self._metric(), strengths, over))
+        return self._record(choose(models, sample, self._metric(loss_of(models[0]).link), strengths, over))
 
     def _record(self, choice: Choice) -> Choice:
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
@@ -92,12 +96,17 @@ class LinearALO(BaseEstimator):
             self.coef_ = np.array(choice.fit.coef.T)
         return choice
 
-    def _metric(self) -> HeldMetric:
-        return metric_named(self.scoring)
+    def _metric(self, link: Link) -> HeldMetric:
+        return metric_of(self.scoring, link, self._stand_in)
+
+    def _stand_in(self, link: Link, y: np.ndarray, z: np.ndarray) -> tuple[BaseEstimator, np.ndarray]:
+        """The estimator and the labels that a scorer takes, from numeric labels and linear predictions."""
+        raise NotImplementedError
 
     def _score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None) -> float:
         """By ``scoring``, for numeric labels."""
-        return self._scored(self._metric(), y, self._linear_predictions(X), sample_weight)
+        z = self._joined(self._linear_predictions(X))
+        return self._scored(self._metric(loss_of(self.model_).link), y, z, sample_weight)
 
     def _scored(self, metric: HeldMetric, y: ArrayLike, z: np.ndarray, sample_weight: Numbers | None) -> float:
         with jax.enable_x64(True):
@@ -113,6 +122,21 @@ class LinearALO(BaseEstimator):
             return np.asarray(X @ self.coef_.T + self.intercept_)
         with jax.enable_x64(True):
             return np.array(self._kernel_fit.predict(X, offset=0))
+
+    def _joined(self, z: np.ndarray) -> np.ndarray:
+        """With any shared parameters."""
+        if self._fit is None:
+            return z
+        with running_on(backend_for(needs_host=True)):
+            return np.asarray(joined(loss_of(self.model_).link, z, self._fit.shared))
+
+
+def means_of(link: Link, z: np.ndarray) -> np.ndarray:
+    """The predicted means of y or, for a link that has none, ``z``."""
+    if isinstance(link, Margin | LogHazard):
+        return z
+    with jax.enable_x64(True), running_on(backend_for()):
+        return np.array(link.snapshot(z.shape[1:]).mean(z))
 
 
 def needs_positive_labels(loss: object) -> bool:

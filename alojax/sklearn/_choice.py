@@ -6,28 +6,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .. import Fit, Model, Path, Risk, Status, alo, loo, metrics, path, penalties, tune
+from .. import Fit, Model, Path, Risk, Status, alo, loo, path, penalties, tune
 from .._backend.arrays import Boolean, Numeric, to_numpy
 from .._data.status import quiet
 from .._data.types import Numbers
-from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
+from .._model.metric import HeldMetric, as_metric, orientation
 from .._model.model import Over, loss_of, with_strength
 from .._tuning.one_se import required_error
 from .._tuning.space import as_picker
 from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
 from ._sample import Sample
-
-_SCORINGS = {
-    "neg_mean_squared_error": metrics.squared_error,
-    "neg_mean_absolute_error": metrics.absolute_error,
-    "r2": metrics.r2,
-    "neg_log_loss": metrics.log_loss,
-    "neg_brier_score": metrics.brier,
-    "accuracy": metrics.error_rate,
-    "roc_auc": metrics.auc,
-    "concordance": metrics.concordance,
-}
 
 Strengths: TypeAlias = int | np.integer | np.ndarray | None
 """None to search, or how many strengths to try, or which."""
@@ -47,15 +36,6 @@ class Choice(NamedTuple):
     reliable: Boolean
     strengths: np.ndarray | None = None
     risks: np.ndarray | None = None
-
-
-def metric_named(scoring: str | MetricLike | None) -> MetricLike | None:
-    """The metric that one of scikit-learn's names stands for. Anything else is taken to be a metric already."""
-    if scoring not in _SCORINGS if isinstance(scoring, str) else type(scoring).__module__.startswith("sklearn."):
-        raise ValueError(
-            f"scoring is {scoring!r}, and must be one of {list(_SCORINGS)}, or a JAX function (y, z) of one row."
-        )
-    return _SCORINGS[scoring] if isinstance(scoring, str) else scoring
 
 
 def elastic_net(strength: float, ratio: float) -> Penalty:

@@ -29,6 +29,10 @@ class ClassWeighted(Loss):
         return self._loss.shift_invariant
 
     @property
+    def intercept(self) -> bool | None:  # type: ignore[override]
+        return self._loss.intercept
+
+    @property
     def link(self) -> Link:
         return self._loss.link
 
@@ -52,8 +56,11 @@ class ClassWeighted(Loss):
     def categorical(self) -> bool:
         return self._loss.categorical
 
-    def __call__(self, y: Array, z: Array) -> Array:
-        return self._factor(y) * self._loss(y, z)
+    def __call__(self, y: Array, z: Array, *shared: Array) -> Array:
+        return self._factor(y) * self._loss(y, z, *shared)
+
+    def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
+        return self._loss.shared_start(y, z, self._factor(y) * weights)
 
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         return self._loss.proximal(y, v, self._factor(y) * t)

@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
-from scipy.special import log_softmax
-from sklearn.base import ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
@@ -14,23 +13,27 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .. import Model, losses, penalties
+from .._backend.choice import backend_for, running_on
 from .._data.arrays import require
 from .._data.domain import BINARY, NONNEGATIVE
 from .._data.frames import require_same_order
 from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
+from .._model.links import Link, Logit, Shared, converted
 from .._model.loss import Loss
 from .._model.metric import MetricLike
 from .._model.model import Over, loss_of
+from .._model.shared import CumulativeLogit
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
 from ._choice import as_strengths, elastic_nets, l1_ratio_of, on_grid
 from ._sample import Sample
+from ._scoring import PredictedClasses
 
 
 def _is_logistic(classifier: "Classifier") -> bool:
     loss = getattr(classifier, "loss", classifier._own_loss)
-    return loss is None or isinstance(loss, losses.Logistic | losses.Multinomial)
+    return loss is None or isinstance(loss, losses.Logistic | losses.Multinomial | losses.Ordinal)
 
 
 class Classifier(ClassifierMixin, LinearALO):
@@ -39,27 +42,30 @@ class Classifier(ClassifierMixin, LinearALO):
     class_weight: Mapping[Any, float] | str | None
     _own_loss: ClassVar[Loss | None] = None
     """That of a class with no ``loss`` parameter, unless it is logistic."""
+    _codes: np.ndarray | slice = slice(None)
+    """The number by which the loss knows each of ``classes_``, as an index. By default, its position."""
+    _multilabel = False
 
     def decision_function(self, X: MatrixLike) -> np.ndarray:
-        """The linear predictions: one per row for two classes, positive for the second, and otherwise one per class."""
-        z = self._linear_predictions(X)
-        z = z.reshape(len(z), -1)
-        return z if z.shape[1] > 2 else z[:, 1] - z[:, 0] if z.shape[1] == 2 else z[:, 0]
+        """The linear predictions: one per row for two classes, positive for the second, and otherwise one per class.
+
+        Under ``Ordinal`` they are the log-odds or the log-probabilities.
+        """
+        return self._predicted(X).decision_function()
 
     def predict(self, X: MatrixLike) -> np.ndarray:
         """The most likely labels."""
-        chosen = self._scores(X).argmax(axis=1)
-        return self.classes_[chosen]
+        return self._predicted(X).predict()
 
     @available_if(_is_logistic)
     def predict_log_proba(self, X: MatrixLike) -> np.ndarray:
         """The logarithms of `predict_proba`."""
-        return log_softmax(self._scores(X), axis=1)
+        return self._predicted(X).predict_log_proba()
 
     @available_if(_is_logistic)
     def predict_proba(self, X: MatrixLike) -> np.ndarray:
-        """Each class's probability, in the order of ``classes_``. Only the logistic losses give one."""
-        return np.exp(self.predict_log_proba(X))
+        """Each class's probability, in the order of ``classes_``. Only the logistic losses and ``Ordinal`` give one."""
+        return self._predicted(X).predict_proba()
 
     def score(self, X: MatrixLike, y: Any, sample_weight: Numbers | None = None) -> float:
         """By ``scoring``, signed so that greater is better. Without one, the accuracy."""
@@ -67,37 +73,64 @@ class Classifier(ClassifierMixin, LinearALO):
         if self.scoring in (None, "accuracy"):
             return super().score(X, y, sample_weight)
         check_is_fitted(self, "model_")
+        return self._score(X, self._encoded(y), sample_weight)
+
+    def _encoded(self, y: Any) -> np.ndarray:
+        """Labels as the loss takes them."""
         if not (known := np.isin(y := column_or_1d(y), self.classes_)).all():
             raise ValueError(f"y has the class {y[~known].tolist()[0]!r}, but the fit has only {self.classes_}.")
-        return self._score(X, np.searchsorted(self.classes_, y), sample_weight)
+        return np.arange(len(self.classes_))[self._codes][np.searchsorted(self.classes_, y)]
 
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         """As the loss takes them: ``coef_`` has a row even where the loss has one output."""
         z = super()._linear_predictions(X)
-        return z if loss_of(self.model_).outputs or len(self.classes_) > 2 else z.ravel()
+        return z.ravel() if z.shape[1:] == (1,) else z
 
-    def _scores(self, X: MatrixLike) -> np.ndarray:
-        z = self.decision_function(X)
-        return z if z.ndim == 2 else np.column_stack([np.zeros_like(z), z])
+    def _predicted(self, X: MatrixLike) -> PredictedClasses:
+        z = self._joined(self._linear_predictions(X))
+        return PredictedClasses(
+            self.classes_, self._decisions(loss_of(self.model_).link, z), _is_logistic(self), self._multilabel
+        )
 
-    def _coded_sample(
-        self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None, groups: ArrayLike | None
-    ) -> Sample:
-        """The data with its classes numbered. A class with no weight is not among them."""
+    def _decisions(self, link: Link, z: np.ndarray) -> np.ndarray:
+        """`decision_function`, from linear predictions that are `_joined`."""
+        if isinstance(link, CumulativeLogit):
+            with running_on(backend_for(needs_host=True)):
+                z = np.asarray(converted(z, link, Logit()))[:, self._codes]
+        elif isinstance(link, Shared):
+            z = z[:, 0]
+        return z[:, 1] - z[:, 0] if z.shape[1:] == (2,) and not self._multilabel else z
+
+    def _stand_in(self, link: Link, y: np.ndarray, z: np.ndarray) -> tuple[BaseEstimator, np.ndarray]:
+        classes = self.classes_
+        if isinstance(self.scoring, str) and len(classes) == 2 and 1 not in classes.tolist():
+            classes = np.arange(2)  # a name such as "f1" takes 1 as the positive class, which is then the second
+        predicted = PredictedClasses(classes, self._decisions(link, z), _is_logistic(self), self._multilabel)
+        if self._multilabel:
+            return predicted, y
+        positions = np.argsort(np.arange(len(classes))[self._codes])
+        return predicted, classes[positions[y.astype(int)]]
+
+    def _sample(self, *data: Any, **options: Any) -> Sample:
         if self.scoring in ("neg_mean_squared_error", "neg_mean_absolute_error", "r2"):
             raise ValueError(
                 f"scoring={self.scoring!r} is for regression, and would take the classes for amounts. "
-                "Use 'neg_brier_score', 'neg_log_loss', 'accuracy' or 'roc_auc'."
+                "Use a name such as 'neg_brier_score', 'neg_log_loss', 'accuracy' or 'roc_auc'."
             )
-        sample = self._sample(X, y, sample_weight, groups)
+        sample = super()._sample(*data, **options)
         check_classification_targets(sample.y)
+        return sample
+
+    def _coded(self, sample: Sample, class_weight: Mapping[Any, float] | str | None) -> Sample:
+        """The data with its classes numbered. A class with no weight is not among them."""
         y, weights = sample.y, sample.weights
         factors = np.ones(len(present := np.unique(y[weights > 0])))
-        if self.class_weight is not None:
+        if class_weight is not None:
             counted = {"y": y[weights > 0], "sample_weight": weights[weights > 0]}
-            factors = compute_class_weight(self.class_weight, classes=present, **counted)
+            factors = compute_class_weight(class_weight, classes=present, **counted)
             require("class_weight", factors, NONNEGATIVE)
         self.classes_, factors = present[factors > 0], factors[factors > 0]
+        self._codes = slice(None)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class with any weight, {self.classes_}. A classifier needs two or more.")
         weights = weights * np.isin(y, self.classes_)
@@ -131,7 +164,8 @@ class LogisticRegressionALO(Classifier):
     class_weight
         ``"balanced"``, or a weight for each label. It weighs the fit, and not the risk.
     scoring
-        What to tune and `score` by: a name such as ``"accuracy"`` or ``"roc_auc"``, or a metric as for `alojax.alo`.
+        What to tune and `score` by: any of scikit-learn's names, such as ``"accuracy"`` or ``"f1"``, a scorer from
+        ``make_scorer``, or a metric as for `alojax.alo`.
     cv, frequency, tol, rule
         As for `RidgeALO`. A number of folds is stratified.
 
@@ -178,7 +212,8 @@ class LogisticRegressionALO(Classifier):
         """Choose ``C_``, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
         if self.alphas is not None and self.Cs is not None:
             raise ValueError("alphas and Cs are both given, and each is the inverse of the other. Give one.")
-        sample, strengths = self._coded_sample(X, y, sample_weight, groups), as_strengths("Cs", self.Cs, np.reciprocal)
+        sample = self._coded(self._sample(X, y, sample_weight, groups), self.class_weight)
+        strengths = as_strengths("Cs", self.Cs, np.reciprocal)
         strengths = as_strengths("alphas", self.alphas, np.positive) if strengths is None else strengths
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratios", self.l1_ratios)
@@ -205,7 +240,12 @@ class ALOClassifier(Classifier):
     loss
         It sees y as 0, 1, … in the order of ``classes_``. By default logistic, and multinomial for more than two
         classes. A loss of one output takes two classes, and must favour z > 0 for the second; for more, wrap
-        this in ``OneVsRestClassifier``.
+        this in ``OneVsRestClassifier``. ``Ordinal`` orders the classes by number, or as an ordered categorical y does.
+
+    Attributes
+    ----------
+    shared_
+        The parameters that the rows share, such as the thresholds of ``Ordinal``, or None if the loss has none.
     """
 
     def __init__(
@@ -230,35 +270,60 @@ class ALOClassifier(Classifier):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = self.loss is None or getattr(self.loss, "outputs", None) is not None
+        tags.classifier_tags.multi_class = self.loss is None or _classes_of(self.loss) is not None
         return tags
 
     def fit(
         self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
     ) -> Self:
         """Tune, and fit on all rows. The arguments are those of `RidgeALO.fit`."""
-        sample = self._coded_sample(X, y, sample_weight, groups)
+        sample = self._coded(self._sample(X, y, sample_weight, groups), self.class_weight)
         with jax.enable_x64(True):
             loss = self._logistic_loss() if self.loss is None else self.loss
             _require_fitting(loss, len(self.classes_))
+            if isinstance(loss, losses.Ordinal):
+                self._codes = _ranks(self.classes_, y)
+                factors = None if sample.class_weights is None else sample.class_weights[np.argsort(self._codes)]
+                sample = sample._replace(y=self._codes[sample.y], class_weights=factors)
             penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
             model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
-            self._choose([model], sample, over=self.over)
+            self._fit = self._choose([model], sample, over=self.over).fit
+        self.shared_ = None if self._fit.shared is None else np.array(self._fit.shared)
         self._as_rows_of_classes()
         return self
 
 
+def _ranks(classes: np.ndarray, y: Any) -> np.ndarray:
+    """Each class's place in the order that a categorical ``y`` declares, or else in that of the numbers."""
+    dtype: Any = getattr(y, "dtype", None)
+    if getattr(dtype, "ordered", False) or type(dtype).__name__ == "Enum":  # pandas, polars
+        declared = list(dtype.categories)
+        return np.argsort(np.argsort([declared.index(label) for label in classes]))
+    if len(classes) > 2 and isinstance(classes[0], str):
+        raise ValueError(
+            f"Ordinal needs the order of the classes {classes.tolist()}, which text does not give. Number them, or "
+            "make y a pandas.Categorical with ordered=True."
+        )
+    return np.arange(len(classes))
+
+
+def _classes_of(loss: Any) -> int | None:
+    """How many classes a loss declares, or None if it has one output, for two."""
+    return loss.classes if isinstance(loss, losses.Ordinal) else getattr(loss, "outputs", None)
+
+
 def _require_fitting(loss: Any, classes: int) -> None:
-    outputs, built_in = getattr(loss, "outputs", None), isinstance(loss, Loss) and not isinstance(loss, losses.Custom)
-    if built_in and outputs is None and loss.labels is not BINARY:
+    declared, built_in = _classes_of(loss), isinstance(loss, Loss) and not isinstance(loss, losses.Custom)
+    if built_in and declared is None and loss.labels is not BINARY:
         raise ValueError(
             f"{type(loss).__name__} is a loss for regression, whose sign says nothing of the class. Use Logistic(), "
             "Hinge() or SquaredHinge(), or a function (y, z) that favours z > 0 where y is 1."
         )
-    if outputs is None and classes > 2:
+    if declared is None and classes > 2:
         raise ValueError(
             f"Only binary classification is supported. The loss has one output, and y has {classes} classes. Leave the "
             "loss out, use one with an output per class, or wrap this in OneVsRestClassifier."
         )
-    if outputs not in (None, classes):
-        raise ValueError(f"The loss has {outputs} outputs, but y has {classes} classes. Give it one output per class.")
+    if declared not in (None, classes):
+        kind = "classes" if isinstance(loss, losses.Ordinal) else "outputs"
+        raise ValueError(f"The loss has {declared} {kind}, but y has {classes} classes. Give it {classes} {kind}.")

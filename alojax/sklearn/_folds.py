@@ -25,7 +25,8 @@ def as_splits(
     if cv is None:
         return None
     if isinstance(cv, numbers.Integral) and groups is not None:
-        cv = (StratifiedGroupKFold if classifier else GroupKFold)(cv)
+        stratified = classifier and np.shape(y)[1:] in ((), (1,))  # as check_cv, which leaves out multilabel y
+        cv = (StratifiedGroupKFold if stratified else GroupKFold)(cv)
     return listed_folds(check_cv(cv, y, classifier=classifier), X, y, groups)
 
 

@@ -13,11 +13,11 @@ from .. import metrics, monotonize
 from .._backend.arrays import to_numpy
 from .._data.frames import columns_of, require_same_order
 from .._data.types import ArrayLike, MatrixLike, Numbers, SklearnEstimator
-from .._model.links import Identity
+from .._model.links import Identity, Link
 from .._model.metric import MetricLike, as_metric, bound
-from .._model.model import Model
-from ._base import signed_score
-from ._choice import metric_named
+from .._model.model import Model, loss_of
+from ._base import means_of, needs_positive_labels, signed_score
+from ._scoring import PredictedValues, metric_of
 
 
 class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
@@ -29,11 +29,11 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
     Parameters
     ----------
     estimator
-        Any regressor or pipeline; by default, least squares. It is given a data frame as it is.
+        Any regressor, pipeline or `alojax.Model`; by default, least squares. It is given a data frame as it is.
     steps, bags, blocks, sizes, test
         As for `alojax.monotonize`.
     scoring
-        As for `RidgeALO`.
+        As for `RidgeALO`. By default the squared error, or a `Model`'s own metric.
     random_state
         What the test set and the subsets are drawn by.
 
@@ -61,33 +61,38 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         self.sizes, self.test, self.scoring, self.random_state = sizes, test, scoring, random_state
 
     def __sklearn_tags__(self) -> Tags:
-        tags, inner = super().__sklearn_tags__(), get_tags(self._base()).input_tags
-        tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
+        tags, base = super().__sklearn_tags__(), self._base()
+        if isinstance(base, Model):
+            tags.input_tags.sparse, tags.target_tags.positive_only = True, needs_positive_labels(base.loss)
+        else:
+            inner = get_tags(base)
+            tags.input_tags.sparse, tags.input_tags.allow_nan = inner.input_tags.sparse, inner.input_tags.allow_nan
+            tags.target_tags.positive_only = inner.target_tags.positive_only
         return tags
 
     def fit(self, X: MatrixLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         """Choose the size on a test set, and train the bag. Each of any ``groups`` is wholly trained or tested on."""
-        if not is_regressor(self._base()):
+        base = self._base()
+        regresses = not loss_of(base).categorical if isinstance(base, Model) else is_regressor(base)
+        if not regresses:
             raise ValueError(f"estimator is {self.estimator!r}, and must be a regressor. For others, call monotonize.")
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         require_same_order(X=X, y=y, groups=groups)
         X, y = self._checked(X, reset=True), column_or_1d(y, warn=True)
         options = {name: getattr(self, name) for name in ("steps", "bags", "blocks", "sizes", "test")}
-        key, metric = check_random_state(self.random_state).randint(2**31 - 1), metric_named(self.scoring)
+        key, metric = check_random_state(self.random_state).randint(2**31 - 1), self._metric()
+        if metric is None and not isinstance(base, Model):
+            metric = metrics.squared_error
         with jax.enable_x64(True):
-            bag = monotonize(
-                self._base(), X, y, key=key, metric=metric or metrics.squared_error, groups=groups, **options
-            )
+            bag = monotonize(base, X, y, key=key, metric=metric, groups=groups, **options)
         self._bag = to_numpy(bag)
         self.size_, self.curve_ = bag.size, self._bag.curve
         return self
 
     def predict(self, X: MatrixLike) -> np.ndarray:
-        """The mean of the members' predictions."""
-        check_is_fitted(self, "size_")
-        with jax.enable_x64(True):
-            return np.array(self._bag.predict(self._checked(X, reset=False)))
+        """The mean of the members' predictions. For a `Model`, the inverse link of their mean linear prediction."""
+        return means_of(self._link(), self._bagged(X))
 
     def score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None) -> float:
         """By ``scoring``, signed so that greater is better. Without one, R²."""
@@ -95,8 +100,18 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         if self.scoring is None:
             return super().score(X, y, sample_weight)
         with jax.enable_x64(True):
-            metric = bound(as_metric(metric_named(self.scoring)), Identity())
-            return signed_score(metric, y, self.predict(X), sample_weight)
+            return signed_score(bound(as_metric(self._metric()), self._link()), y, self._bagged(X), sample_weight)
+
+    def _bagged(self, X: MatrixLike) -> np.ndarray:
+        check_is_fitted(self, "size_")
+        with jax.enable_x64(True):
+            return np.array(self._bag.predict(self._checked(X, reset=False)))
+
+    def _metric(self) -> MetricLike | None:
+        return metric_of(self.scoring, self._link(), lambda link, y, z: (PredictedValues(means_of(link, z)), y))
+
+    def _link(self) -> Link:
+        return loss_of(self.estimator).link if isinstance(self.estimator, Model) else Identity()
 
     def _base(self) -> Any:
         return LinearRegression() if self.estimator is None else self.estimator

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from .. import Fit, Model, Status, tune_each
+from .. import Fit, Model, ReliabilityWarning, Status, TunedEach, metrics, tune_each
 from .._backend.arrays import to_numpy
+from .._data.status import quiet, warn
+from .._data.stored import replaced
 from .._model.metric import MetricLike
 from .._model.model import with_strength
 from ._choice import Choice, Strengths
@@ -11,14 +13,49 @@ from ._sample import Sample
 
 
 def choose_per_target(model: Model, sample: Sample, metric: MetricLike | None, strengths: Strengths) -> Choice:
-    """A choice whose numbers are arrays over the targets. Standard errors would cost more than the search."""
+    """A choice whose numbers are arrays over the targets. Standard errors would cost more than the search.
+
+    A constant target has no R². It is then tuned by the squared error, and its risks are NaN.
+    """
+    grid = None if strengths is None else np.unique(strengths)[::-1]
+    targets = sample.y.shape[1]
+    unscored = _constant(sample.y[sample.weights > 0]) if metric is metrics.r2 else np.zeros(targets, bool)
+
+    coefs, reliable = np.zeros((targets, sample.X.shape[1])), np.zeros(targets, bool)
+    chosen, intercepts, risk, se, df = np.full((5, targets), np.nan)
+    risks = None if grid is None else np.full((len(grid), targets), np.nan)
+    for scored, which in ((True, ~unscored), (False, unscored)):
+        if not which.any():
+            continue
+        tuned = _tuned(model, sample, which, metric if scored else None, grid)
+        coefs[which], intercepts[which], chosen[which] = tuned.coefs, tuned.intercepts, tuned.strengths
+        df[which] = np.nan if tuned.df is None else tuned.df
+        if scored:
+            risk[which], reliable[which] = tuned.risks, tuned.reliable
+            if risks is not None:
+                risks[:, which] = tuned._stacked["history"]["risk"].T
+            if remarks := tuned.remarks():
+                warn(" ".join(remarks), ReliabilityWarning)
+    fit = Fit(coefs.T, intercepts, np.array(Status.OK, np.int32))
+    return Choice(with_strength(model, chosen), fit, risk, se, df, reliable, grid, risks)
+
+
+def _constant(y: np.ndarray) -> np.ndarray:
+    """Which columns are constant up to rounding."""
+    return np.ptp(y, axis=0) <= 4 * np.spacing(np.abs(y).max(axis=0))
+
+
+def _tuned(
+    model: Model, sample: Sample, which: np.ndarray, metric: MetricLike | None, grid: np.ndarray | None
+) -> TunedEach:
+    """The targets in a mask, named by their positions among all."""
     settings = {"estimator": sample.estimator, "tol": sample.tol, "rule": sample.rule, **sample.by_row}
-    given = None if strengths is None else np.unique(strengths)[::-1]
-    tuned = to_numpy(tune_each(model, sample.X, sample.y, strengths=given, metric=metric, **settings))
+    y = sample.y if which.all() else sample.y[:, which]
+    with quiet():
+        tuned = to_numpy(tune_each(model, sample.X, y, strengths=grid, metric=metric, **settings))
+    tuned = replaced(tuned, names=tuple(np.flatnonzero(which).tolist()))
     if tuned.status.any():
-        raise ValueError(f"{model} could not be tuned for every target. The warning before this says for which.")
-    fit = Fit(tuned.coefs.T, tuned.intercepts, np.array(Status.OK, np.int32))
-    risks = None if given is None else tuned._stacked["history"]["risk"].T
-    se, df = np.full(len(tuned), np.nan), np.nan * tuned.risks if tuned.df is None else tuned.df
-    chosen = with_strength(model, tuned.strengths)
-    return Choice(chosen, fit, tuned.risks, se, df, tuned.reliable, given, risks)
+        raise ValueError(
+            f"{model} could not be tuned for every target. {tuned.remarks()[0]} Fit one alone for the cause."
+        )
+    return tuned

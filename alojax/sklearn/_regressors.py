@@ -4,27 +4,27 @@ from typing import Literal, Self
 
 import jax
 import numpy as np
-from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from .. import Fit, Model, losses, metrics, penalties
+from .. import Model, losses, metrics, penalties
 from .._backend.choice import backend_for, running_on
 from .._data.arrays import as_array, from_records, to_working_precision
 from .._data.frames import require_same_order
 from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
 from .._inputs.checks import as_offset
 from .._model.function import as_pytree
-from .._model.links import Link, LogHazard, Margin, Supplied, joined
-from .._model.loss import Loss
+from .._model.links import Identity, Link, Shared, Supplied
 from .._model.metric import HeldMetric, MetricLike, as_metric, bound
 from .._model.model import Over, loss_of
 from .._model.shared import OwnShared
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
-from ._base import LinearALO, needs_positive_labels
-from ._choice import as_strengths, elastic_nets, l1_ratio_of, metric_named, on_grid
+from ._base import LinearALO, means_of, needs_positive_labels
+from ._choice import as_strengths, elastic_nets, l1_ratio_of, on_grid
 from ._per_target import choose_per_target
+from ._scoring import PredictedValues, metric_of
 
 
 class _Regressor(RegressorMixin, LinearALO):
@@ -63,7 +63,8 @@ class _LeastSquares(_Regressor):
             mixes = [mix + penalties.Box(lower=0) if self.positive else mix for mix in mixes]
             models = [Model(losses.Squared(), mix, intercept=self.fit_intercept) for mix in mixes]
             if self.alpha_per_target and sample.y.shape[1:] > (1,):
-                choice = self._record(choose_per_target(models[0], sample, metric_named(self.scoring), strengths))
+                metric = metric_of(self.scoring, Identity(), self._stand_in)
+                choice = self._record(choose_per_target(models[0], sample, metric, strengths))
             else:
                 choice = self._choose(models, sample, strengths)
         assert choice.model.penalty is not None
@@ -77,6 +78,11 @@ class _LeastSquares(_Regressor):
     def predict(self, X: MatrixLike) -> np.ndarray:
         """``X @ coef_.T + intercept_``."""
         return self._linear_predictions(X)
+
+    def _stand_in(self, link: Link, y: np.ndarray, z: np.ndarray) -> tuple[BaseEstimator, np.ndarray]:
+        # An intercept predicts a constant target up to rounding, which a scorer such as R² would divide by 0.
+        exact = (np.ptp(y, axis=0) == 0) & np.isclose(z, y, rtol=1e-12, atol=0)
+        return PredictedValues(np.where(exact, y, z)), y
 
 
 class RidgeALO(MultiOutputMixin, _LeastSquares):
@@ -94,8 +100,8 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         Whether each column of y gets its own strength, by `alojax.tune_each`. ``alpha_``, ``risk_``, ``df_`` and
         ``reliable_`` are then arrays, and ``risk_se_`` is NaN. ``risks_`` is (alphas, targets), or None with no grid.
     scoring
-        What to tune and `score` by: a name such as ``"neg_mean_absolute_error"`` or ``"r2"``, or a metric as for
-        `alojax.alo`.
+        What to tune and `score` by: any of scikit-learn's names, such as ``"r2"``, a scorer from ``make_scorer``, or a
+        metric as for `alojax.alo`.
     cv
         A number of folds, a splitter or a list of splits, to tune by in place of leave-one-out.
     frequency
@@ -217,8 +223,8 @@ class ALORegressor(_Regressor):
         What `predict` applies to the linear prediction. By default the loss's own mean, such as ``exp`` for
         ``Poisson``, and nothing if it has no mean.
     scoring
-        A name or a metric, as for `RidgeALO`. A built-in one sees what `predict` gives, and your own the linear
-        prediction. By default, the loss's own metric.
+        As for `RidgeALO`. A name, a scorer or a built-in metric sees what `predict` gives, and your own metric the
+        linear prediction. By default, the loss's own metric.
     cv, frequency, tol, rule
         As for `RidgeALO`.
 
@@ -227,8 +233,6 @@ class ALORegressor(_Regressor):
     shared_
         The parameters that the rows share, or None if the loss has none.
     """
-
-    _fit: Fit | None = None  # for estimators that were stored without it
 
     def __init__(
         self,
@@ -288,14 +292,8 @@ class ALORegressor(_Regressor):
 
     def predict(self, X: MatrixLike, offset: Numbers | None = None) -> np.ndarray:
         """The predicted means of y or, for a loss that has none, such as ``Cox``, the linear predictions."""
-        z, link = self._with_offset(X, offset), loss_of(self.model_).link
-        if self.inverse_link is None and isinstance(link, Margin | LogHazard):
-            return z
-        with jax.enable_x64(True):
-            if self.inverse_link is not None:
-                return np.array(self.inverse_link(z))
-            with running_on(backend_for()):
-                return np.array(link.snapshot(z.shape[1:]).mean(self._joined(z)))
+        z = self._joined(self._with_offset(X, offset))
+        return self._means(loss_of(self.model_).link, z)
 
     def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> np.ndarray:
         """(rows, times). As `alojax.Fit.survival`, for ``Cox`` and ``Weibull``."""
@@ -316,13 +314,18 @@ class ALORegressor(_Regressor):
         amounts = np.shape(y)[1:] in ((), (1,)) and not (loss.categorical and loss.shared_count)
         if self.scoring is None and amounts:
             return float(r2_score(y, self.predict(X, offset), sample_weight=sample_weight))
-        metric = metrics.concordance if self.scoring is None and loss.censored else self._metric()
+        metric = metrics.concordance if self.scoring is None and loss.censored else self._metric(loss.link)
         return self._scored(metric, y, self._joined(z), sample_weight)
 
-    def _joined(self, z: np.ndarray) -> np.ndarray:
-        """With any shared parameters."""
-        with running_on(backend_for(needs_host=True)):
-            return np.asarray(joined(loss_of(self.model_).link, z, None if self._fit is None else self._fit.shared))
+    def _means(self, link: Link, z: np.ndarray) -> np.ndarray:
+        """From linear predictions that are `_joined`."""
+        if self.inverse_link is None:
+            return means_of(link, z)
+        with jax.enable_x64(True):
+            return np.array(self.inverse_link(z[:, 0] if isinstance(link, Shared) else z))
+
+    def _stand_in(self, link: Link, y: np.ndarray, z: np.ndarray) -> tuple[BaseEstimator, np.ndarray]:
+        return PredictedValues(self._means(link, z)), y
 
     def _with_offset(self, X: MatrixLike, offset: Numbers | None) -> np.ndarray:
         z = self._linear_predictions(X)
@@ -332,10 +335,9 @@ class ALORegressor(_Regressor):
         with running_on(backend_for(needs_host=True)):
             return z + to_working_precision(offset=as_offset(offset, len(z), (*z.shape, None)[1]))[0]
 
-    def _metric(self) -> HeldMetric:
-        metric = as_metric(super()._metric())
-        if metric is None or self.inverse_link is None:
+    def _metric(self, link: Link) -> HeldMetric:
+        metric = as_metric(super()._metric(link))
+        if metric is None or self.inverse_link is None or isinstance(metric, metrics.Pooled):
             return metric
-        link: Link = Supplied(as_pytree(self.inverse_link))
-        count = self.loss.shared_count if isinstance(self.loss, Loss) else 0
-        return bound(metric, OwnShared(count, link, False) if count else link)
+        supplied = Supplied(as_pytree(self.inverse_link))
+        return bound(metric, OwnShared(link.count, supplied, False) if isinstance(link, Shared) else supplied)
