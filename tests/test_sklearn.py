@@ -19,7 +19,14 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectFromModel
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import accuracy_score, get_scorer, log_loss, make_scorer
-from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, RepeatedKFold, cross_val_predict, cross_val_score
+from sklearn.model_selection import (
+    KFold,
+    LeaveOneGroupOut,
+    LeaveOneOut,
+    RepeatedKFold,
+    cross_val_predict,
+    cross_val_score,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -474,6 +481,20 @@ def test_ordered_classes(dress, factors):
     assert_allclose(ours.predict_proba(X), expected[:, np.argsort(np.asarray(members))], atol=1e-5)
     assert_array_equal(pickle.loads(pickle.dumps(ours)).predict(X), np.asarray(members)[expected.argmax(axis=1)])
     assert ours.set_params(scoring="neg_log_loss").score(X, labels) == pytest.approx(-log_loss(GRADES, expected), 1e-5)
+
+
+def test_a_bag_that_a_scorer_chose_can_be_pickled():
+    ours = MonotonizedRegressor(svm.SVR(), bags=2, sizes=[20, 40], scoring="explained_variance").fit(X, y)
+    assert ours.size_ > 0
+    assert pickle.loads(pickle.dumps(ours)).score(X, y) == pytest.approx(get_scorer("explained_variance")(ours, X, y))
+
+
+def test_ordered_classes_are_held_out_as_refits_are():
+    factors, folds = (3, 1, 0.5), list(KFold(3).split(X))
+    ours = ALOClassifier(losses.Ordinal(3), class_weight=dict(enumerate(factors)), cv=folds).fit(X, GRADES)
+    strength = float(ours.model_.penalty.strength)
+    chances = [ordinal_chances(X[train], GRADES[train], X[test], strength, factors) for train, test in folds]
+    assert ours.risk_ == pytest.approx(log_loss(GRADES, np.concatenate(chances)), rel=1e-5)
 
 
 def test_a_bag_of_models_predicts_in_the_units_of_y():

@@ -128,7 +128,9 @@ class _EstimatorBase(Base):
 
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
-        predict = functools.partial(estimator_predictions, fitted, self._clones.metric, outputs=self.outputs)
+        # The metric picks among a classifier's responses. A regressor has only one, so its bag is pickled without it.
+        metric = self._clones.metric if holds_classes(fitted) else None
+        predict = functools.partial(estimator_predictions, fitted, metric, outputs=self.outputs)
         linear = isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1
         if linear and self.outputs is None:
             X = self._clones.rows(np.asarray(order))
