@@ -312,6 +312,55 @@ def test_the_results_of_release_3_give_the_same_answers():
     assert all(map(repr, others.values()))
 
 
+def exponential(y, z):
+    return jnp.exp(z) - y * z
+
+
+def normal(y, z, shared):
+    return ((y - z) / jnp.exp(shared[0])) ** 2 / 2 + shared[0]
+
+
+def laplacian(a, b):
+    return jnp.exp(-0.25 * jnp.abs(a - b).sum())
+
+
+def arrays_of_release_3(kind):
+    """What 0.3-{kind}.eqx holds."""
+    (X, y), counts = draw(), draw(kind="count")[1]
+    survival = np.c_[np.exp(-y / 2).round(1), np.arange(60) % 4 > 0]
+    if kind == "cox":
+        return [aj.fit(ridge(3.0, losses.Cox()), X, survival), aj.alo(ridge(3.0, losses.Cox("breslow")), X, survival)]
+    if kind == "risk":
+        return [
+            aj.alo(ridge(3.0, losses.Logistic()), X, y > 0, metric=metrics.brier),
+            aj.alo(ridge(3.0), X, y, groups=np.arange(60) // 2),
+            aj.kfold(ridge(3.0, losses.Poisson()), X, counts, folds=np.arange(60) % 3),
+            aj.loo(ridge(3.0, losses.Weibull()), X, survival + np.array([0.1, 0])),
+        ]
+    own = [
+        ridge(30.0, losses.Custom(exponential, mean=jnp.exp)),
+        ridge(30.0, losses.Custom(normal, shared=np.zeros(1), mean=lambda z, shared: 2.0 * z + shared[0])),
+        aj.Model(squared, penalties.Custom(2.0, sum_of_squares)),
+        aj.Model(squared, penalties.Ridge(30.0), kernel=laplacian),
+    ]
+    return [part for model in own for part in (model, aj.fit(model, X, counts), aj.loo(model, X, counts))]
+
+
+@pytest.mark.parametrize("kind", ["cox", "risk", "custom"])
+def test_what_release_3_saved_as_arrays_loads_whole(kind):
+    fresh, X = arrays_of_release_3(kind), draw(seed=1)[0][:5]
+    with open(STORED / f"0.3-{kind}.eqx", "rb") as file:
+        loaded = eqx.tree_deserialise_leaves(file, jax.tree.map(jnp.zeros_like, fresh))
+        assert not file.read()
+    for old, new in zip(loaded, fresh, strict=True):
+        if isinstance(old, aj.Model):
+            assert eqx.tree_equal(old, new)
+            continue
+        assert_allclose(answers_of(old), answers_of(new), rtol=1e-6)
+        if kind == "custom" and isinstance(old, aj.Fit):
+            assert_allclose(old.predict_mean(X), new.predict_mean(X), rtol=1e-6)
+
+
 @pytest.mark.parametrize("kind", NEW)
 def test_a_new_pickle_names_only_lasting_modules(kind):
     saved = NEW[kind](*draw())
