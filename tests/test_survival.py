@@ -269,3 +269,52 @@ def test_transformations_agree_with_the_host():
     assert np.array(values)[:, 1] == approx(np.array(risk(5.0, X)))
     expected = (risk(5.0, X + change)[0] - risk(5.0, X - change)[0]) / 2
     assert np.vdot(gradients[1], change) == approx(float(expected), rel=1e-4)
+
+
+def test_a_fit_keeps_the_times_of_events_and_no_others():
+    X, y = draw(unit=1e-9)
+    fit, kept = aj.fit(ridge(1.0, COX), X, y, weights=weights), (y[:, 1] > 0) & (weights > 0)
+    saved = pickle.dumps(fit)
+    assert [time.tobytes() in saved for time in y[:, 0]] == kept.tolist()
+
+
+def test_times_that_differ_by_rounding_are_tied():
+    start = np.random.default_rng(2).uniform(0, 100, 80)
+    rounded = np.c_[(start + 0.8 * y[:, 0]) - start, y[:, 1]]
+    assert len(np.unique(rounded[:, 0])) > len(np.unique(y[:, 0]))
+    right = CoxPHSurvivalAnalysis(ties="efron", tol=1e-13).fit(X, Surv.from_arrays(y[:, 1], y[:, 0]))
+    fit, times = aj.fit(aj.Model(COX), X, rounded), np.array([0.25, 0.5, 0.75, 1])
+    assert np.asarray(fit.coef) == approx(right.coef_, abs=1e-7)
+    curves = [curve(times) for curve in right.predict_survival_function(X[:3])]
+    assert np.asarray(fit.survival(X[:3], 0.8 * times)) == approx(np.array(curves), abs=1e-7)
+    assert metrics.concordance(rounded, X[:, 0]) == approx(concordance_index_censored(y[:, 1] > 0, y[:, 0], X[:, 0])[0])
+
+
+def test_times_that_are_small_or_spread_over_many_orders_are_not_tied():
+    X, y = draw(unit=1e-9)
+    plain, spread = (aj.fit(aj.Model(COX), X, np.c_[times, y[:, 1]]) for times in (y[:, 0], 1e-12 * y[:, 0] ** 8))
+    assert np.asarray(spread.coef) == approx(np.asarray(plain.coef))
+
+
+counts = np.random.default_rng(3).choice([0, 1, 1, 2, 3, 7, 40], 80)
+repeated = np.repeat(np.arange(80), counts)
+
+
+@pytest.mark.parametrize("unit", [1.0, 0.25, 1e-9])
+def test_efrons_rule_for_counts_is_that_for_repeated_rows(unit):
+    X, y = draw(unit=unit)
+    right = CoxPHSurvivalAnalysis(2.0, ties="efron", tol=1e-13)
+    right.fit(X[repeated], Surv.from_arrays(y[repeated, 1], y[repeated, 0]))
+    fit = aj.fit(ridge(2.0, losses.Cox("efron_counts")), X, y, weights=counts)
+    assert np.asarray(fit.coef) == approx(right.coef_, abs=1e-7)
+    light = [aj.fit(ridge(2.0, losses.Cox(ties)), X, y, weights=weights / 2).coef for ties in ("efron", "efron_counts")]
+    assert np.asarray(light[1]) == approx(np.asarray(light[0]))
+
+
+@pytest.mark.thorough
+def test_derivatives_for_counts_are_those_for_repeated_rows():
+    def coef(strength):
+        return aj.fit(ridge(strength, losses.Cox("efron_counts")), X, y, weights=counts).coef
+
+    ends = [aj.fit(ridge(20.0 + step, COX), X[repeated], y[repeated]).coef for step in (1e-3, -1e-3)]
+    assert np.asarray(jax.jit(jax.jacrev(coef))(20.0)) == approx(np.subtract(*ends) / 2e-3, rel=1e-5)

@@ -120,6 +120,10 @@ class Loss(PlainMethods, Stored):
         """For scoring alone: with no array that only a fit needs."""
         return self
 
+    def for_counts(self) -> Self:
+        """The same, where a weight is a number of repeated rows. A sum over rows needs no change."""
+        return self
+
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
         """For all rows. ``z`` may have leading axes. Without ``curvature``, ``d`` means nothing.
 
@@ -166,6 +170,17 @@ class Loss(PlainMethods, Stored):
     def location(self, y: Array) -> Array:
         """For all rows: a number that stands for the label, by which solvers guess the scale of ``z``."""
         return first_label(y)
+
+
+def with_counts(value: Any) -> Any:
+    """A model, a list of them or a metric, with each loss as it is `for_counts`."""
+
+    def is_loss(part: object) -> bool:
+        return isinstance(part, Loss)
+
+    if not any(is_loss(part) and part.for_counts() is not part for part in jax.tree.leaves(value, is_leaf=is_loss)):
+        return value
+    return jax.tree.map(lambda part: part.for_counts() if is_loss(part) else part, value, is_leaf=is_loss)
 
 
 def envelope_of_pieces(kinks: Array, slopes: Array, v: Array, width: Array) -> tuple[Array, Array]:

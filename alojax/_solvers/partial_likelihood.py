@@ -31,8 +31,7 @@ class PartialLikelihood(Coupling):
     def terms(self, sample: Sample, z: Array) -> LossTerms:
         sets, weights = self.sets, sample.weights
         found, events = sets.hazards(z, weights), weights * sample.y[:, 1]
-        logs = -xp.log(xp.where(found.inverses > 0, found.inverses, 1))
-        values = sets.unsorted(found.events * logs - sets.sorted(events) * found.z)
+        values = sets.unsorted(found.events * found.logs - sets.sorted(events) * found.z)
         expected = sets.unsorted(found.scores * sets.cumulative(found))
 
         shares = xp.broadcast_to(weights / weights.sum(axis=-1, keepdims=True), expected.shape)
@@ -42,14 +41,20 @@ class PartialLikelihood(Coupling):
         return LossTerms(values + shares * level**2 / 2, expected - events + centring * level, d)
 
     def coupled_times(self, parts: _Parts, shift: Array) -> Array:
-        sets, found = self.sets, parts.hazards
-        coupled = _spread(sets, found, found.events * _means(sets, found, sets.sorted(shift)))
+        sets, found, ordered = self.sets, parts.hazards, self.sets.sorted(shift)
+        means = _means(sets, found, ordered)
+        coupled = _spread(sets, found, found.events * means)
+        if sets.counts:
+            # The copies' p scatter along τ − p, where τ is the distribution of the scores among the tied events.
+            tau = ratio(found.counted * found.scores, sets.tie_sums(found.counted * found.scores))
+            along = found.events * found.scatter * (sets.tie_sums(tau * ordered) - means)
+            coupled += tau * sets.tie_sums(along) - _spread(sets, found, along)
         return sets.unsorted(coupled) - parts.centring * xp.vecdot(parts.centring, shift)[..., None]
 
     def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
         sets, found = self.sets, d.parts.hazards
         weights, expected = sets.sorted(sample.weights), sets.sorted(d.diagonal)
-        own = found.scores * sets.tie_means((1 - found.removed) * found.inverses, found.counted)
+        own = found.scores * sets.tie_means((1 - found.removed) * found.inverses, found.copies)
         # A twice-taken share (1 − φ)² is 1 − φ·(2 − φ).
         squares = sets.accumulated(found.events * found.inverses**2, found.removed * (2 - found.removed))
         others = expected - weights * own
@@ -83,7 +88,7 @@ class _ContrastBlocks(Blocks):
     def extended(self, shift: Array, own: Array) -> Array:
         sets, found, ordered = self.sets, self.hazards, self.sets.sorted(shift)
         means = _means(sets, found, ordered)
-        at_own = found.counted * ordered - sets.tie_means(means, found.counted)
+        at_own = found.counted * ordered - sets.tie_means(means, found.copies)
         at_others = self.expected * ordered - _spread(sets, found, found.events * means) - self.own * at_own
         return xp.stack([shift, sets.unsorted(at_others), sets.unsorted(at_own)], axis=-1)
 
@@ -91,7 +96,8 @@ class _ContrastBlocks(Blocks):
         sets, found = self.sets, self.hazards
         at_others = sets.sorted(slopes[..., 1])
         at_own = found.counted * sets.sorted(slopes[..., 2]) - self.own * at_others
-        by_means = found.events * _means(sets, found, at_others) + sets.tie_means(at_own, found.counted)
+        shared = sets.tie_means(ratio(at_own, found.copies), found.copies)
+        by_means = found.events * _means(sets, found, at_others) + found.copies * shared
         ordered = self.expected * at_others + at_own - _spread(sets, found, by_means)
         return slopes[..., 0] + sets.unsorted(ordered), slopes[..., 0, :0]
 

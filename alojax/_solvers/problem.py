@@ -298,7 +298,7 @@ def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
 def _coupling_of(loss: Loss, y: Array) -> Coupling:
     if loss.tie_rule is None:
         return Profile(absorbs_level=loss.intercept is False)
-    return PartialLikelihood(RiskSets.of(y, loss.tie_rule == "efron"))
+    return PartialLikelihood(RiskSets.of(y, loss.tie_rule))
 
 
 def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Array]:

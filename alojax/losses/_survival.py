@@ -1,12 +1,13 @@
 """Losses for times to an event, some of which are censored."""
 
-from typing import ClassVar, NoReturn
+from typing import ClassVar, NoReturn, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, xp
 from .._backend.precision import eps
+from .._data.stored import replaced
 from .._model.final import final
 from .._model.labels import LabelColumns
 from .._model.links import Link, LogHazard
@@ -27,7 +28,8 @@ class Cox(Loss):
     ----------
     ties
         The rule for events at one time: ``"efron"`` or ``"breslow"``. Under Efron's, each takes the mean of their
-        weights, as in R's ``coxph``. Only under Breslow's is a weight of 2 the same as a repeated row.
+        weights, as in R's ``coxph``. ``"efron_counts"`` is Efron's rule where a weight of 2 is a repeated row, and
+        replaces ``"efron"`` in a call with ``frequency=True``. Times within a relative 1.5e-8 are tied.
     """
 
     ties: str = eqx.field(static=True, default="efron")
@@ -37,8 +39,8 @@ class Cox(Loss):
     censored: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
-        if self.ties not in ("efron", "breslow"):
-            raise ValueError(f"Cox's ties is {self.ties!r}, and must be 'efron' or 'breslow'.")
+        if self.ties not in ("efron", "breslow", "efron_counts"):
+            raise ValueError(f"Cox's ties is {self.ties!r}, and must be 'efron_counts', 'efron' or 'breslow'.")
 
     @property
     def tie_rule(self) -> str:
@@ -50,6 +52,9 @@ class Cox(Loss):
 
     def __call__(self, y: Array, z: Array) -> NoReturn:
         raise ValueError("Cox's loss compares the rows, and has no value for one. Give it to a Model, or as a metric.")
+
+    def for_counts(self) -> Self:
+        return replaced(self, ties="efron_counts") if self.ties == "efron" else self
 
     def location(self, y: Array) -> Array:
         return xp.zeros(len(y))
