@@ -16,7 +16,7 @@ from ._cv.cv_variance import MEstimator, Variances
 from ._data.names import Names
 from ._data.status import Status
 from ._data.stored import RENAMED_FIELDS, jax_array
-from ._model.function import Function
+from ._model.function import Frozen, Function, Recording
 from ._model.links import (
     Decision,
     HazardRanking,
@@ -52,6 +52,7 @@ _PRIVATE = (
     *(Difference, Variances, Sum, Function, Names, BoundMetric, Diagnostics, Observations, VarianceComponents),
     *(Decision, Identity, Labels, Log, Logit, Margin, Ranking, Returned, Supplied, Undeclared),
     *(CumulativeLogit, Dispersed, HazardRanking, LogHazard, LogTime, OfWholeRow, OwnShared),
+    *(Frozen, Recording),
     *(jax_array, estimator_predictions, _call, _columns, _constant),
 )
 """What is stored but not exported. If one of these is renamed, its former name must stay in this module."""

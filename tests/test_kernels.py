@@ -1,5 +1,7 @@
 """Kernel models, against scikit-learn's kernels and refits."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 from reference import draw, extras, ridge
 from sklearn.gaussian_process import kernels as theirs
-from sklearn.metrics.pairwise import polynomial_kernel
+from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
 
 import alojax as aj
 from alojax import kernels, losses, penalties
@@ -109,3 +111,14 @@ def test_what_rounding_decides_is_withheld():
 def test_bad_kernels(make, message):
     with pytest.raises(ValueError, match=message):
         aj.fit(make(), *draw())
+
+
+def test_predictions_do_not_hold_the_matrix_of_all_new_rows():
+    rng = np.random.default_rng(0)
+    rows, labels, new = rng.normal(size=(200, 2)), rng.normal(size=200), rng.normal(size=(20_000, 2))
+    fit = aj.fit(aj.Model(losses.Squared(), penalties.Ridge(), kernel=kernels.Rbf()), rows, labels)
+    tracemalloc.start()
+    found, peak = fit.predict(new), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * len(new) * len(rows) / 4
+    assert np.allclose(found, rbf_kernel(new, rows, gamma=0.5) @ fit.coef + fit.intercept)

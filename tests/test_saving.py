@@ -247,6 +247,10 @@ NEW = {
         aj.fit(ridge(5.0, loss), X, y > 0)
         for loss in (losses.Logistic(), losses.Poisson(), losses.Hinge(), losses.Custom(squared, mean=abs))
     ],
+    "functions": lambda X, y: [
+        aj.fit(ridge(5.0, losses.Custom(exponential, mean=jnp.exp)), X, y > 0),
+        aj.fit(aj.Model(squared, penalties.Ridge(), kernel=laplacian), X, y),
+    ],
     "metric": lambda X, y: aj.alo(ridge(1.0, losses.Huber()), X, y, metric=metrics.absolute_error),
     "searches": lambda X, y: [aj.tune(ridge(), X, y), aj.path(ridge(), X, y), aj.grid([ridge(), lasso()], X, y)],
     "comparisons": lambda X, y: [aj.compare(ridge(), lasso(), X, y), aj.cv_variance(ridge(), X, y)],

@@ -4,7 +4,11 @@ Compiled code is found by what a function computes, and not by its identity. So 
 compiles nothing, and one that reads a changed global takes the new value.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,23 +17,29 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
 from .arrays import Array, Numeric, to_backend
-from .choice import in_jax, is_transforming, traces_of_call
+from .choice import in_jax, is_traced, is_transforming, traces_of_call
 from .compilation import split_arrays
 from .precision import working_dtype
 from .tree import Tree, static
 
+_TRACE_KEY = jax.make_user_context()
+"""Part of the key of JAX's caches of traces. Under a new value, every function is traced again."""
+_JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
 
+
+@dataclasses.dataclass(frozen=True)
 class Program:
-    """A trace whose constants are arguments. Two are equal if they and their derivatives compute the same."""
+    """A trace whose constants are arguments. Two are equal if they and their derivatives compute the same.
 
-    def __init__(self, jaxpr: Any, text: str) -> None:
-        self.jaxpr, self._text = jaxpr, text
+    Attributes
+    ----------
+    digest, callbacks
+        A hash of its text, and the Python functions that it calls at run time, which that text does not identify.
+    """
 
-    def __hash__(self) -> int:
-        return hash(self._text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._text == other._text
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    digest: str
+    callbacks: tuple[object, ...] = dataclasses.field(hash=False)
 
 
 class Snapshot(Tree):
@@ -49,10 +59,13 @@ class Snapshot(Tree):
 
     def __call__(self, *arguments: Numeric) -> jax.Array:
         inputs = (*self.constants, *self.parameters, *arguments)
-        typed = [
-            jnp.asarray(value, var.aval.dtype) for value, var in zip(inputs, self.program.jaxpr.invars, strict=True)
-        ]
+        typed = [_as_input(value, _dtype(var)) for value, var in zip(inputs, self.program.jaxpr.invars, strict=True)]
         return jax.core.eval_jaxpr(self.program.jaxpr, [], *typed)[0]
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Those of its arguments."""
+        return tuple(var.aval.shape for var in self.program.jaxpr.invars[len(self.constants) + len(self.parameters) :])
 
 
 def snapshot(fn: object, call: Callable[..., Array], *shapes: tuple[int, ...], order: int = 2) -> Snapshot:
@@ -65,17 +78,53 @@ def snapshot(fn: object, call: Callable[..., Array], *shapes: tuple[int, ...], o
     known = {} if is_transforming() else traces_of_call()
     if key not in known:
         arguments = [jax.ShapeDtypeStruct(shape, working_dtype()) for shape in shapes]
-        with in_jax(), jax.default_matmul_precision("highest"):
-            # The lambda is new, since JAX remembers the trace of a function that it has seen.
-            traced = jax.make_jaxpr(lambda own, *arrays: call(layout.filled(own), *arrays))(parameters, *arguments)
-            jaxpr, literals = _without_float_literals(traced.jaxpr)
-            known[key] = Program(jaxpr, _described(jaxpr, len(shapes), order)), [*literals, *traced.consts]
+        for context in (contextlib.nullcontext(), _TRACE_KEY(object())):
+            with context, in_jax(), jax.default_matmul_precision("highest"):
+                # The lambda is new, since JAX remembers the trace of a function that it has seen.
+                traced = jax.make_jaxpr(lambda own, *xs: call(layout.filled(own), *xs))(parameters, *arguments)
+                jaxpr, literals = _without_float_literals(traced.jaxpr)
+                known[key] = _as_program(jaxpr, len(shapes), order), [*literals, *traced.consts]
+            # A new key retraces every function of jax.numpy too, so it is used only where it may matter.
+            if not any(map(_may_be_stale, _steps(jaxpr))):
+                break
     program, constants = known[key]
     return Snapshot(parameters, to_backend([_as_array(each) for each in constants]), program)
 
 
-def _as_array(constant: object) -> Array:
-    return constant if isinstance(constant, jax.Array) else np.asarray(constant)
+def _may_be_stale(step: Any) -> bool:
+    """Whether a step may hold a cached trace of a user's function, as `lax.cond` and `jax.checkpoint` do."""
+    is_call = step.primitive.name in ("jit", "custom_jvp_call")
+    sources = [inner.debug_info.func_filename or "" for inner in jaxprs_in_params(step.params)]
+    return not all(is_call and source.startswith(_JAX_SOURCE) for source in sources)
+
+
+def _steps(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Its equations, and those of the functions within it."""
+    for step in jaxpr.eqns:
+        yield step
+        for inner in jaxprs_in_params(step.params):
+            yield from _steps(inner)
+
+
+def _as_array(constant: Any) -> Array:
+    """A random key, which NumPy cannot hold, becomes its bits."""
+    if not isinstance(constant, jax.Array):
+        return np.asarray(constant)
+    if not _is_key(constant.dtype):
+        return constant
+    with contextlib.nullcontext() if is_traced(constant) else jax.core.eval_context():
+        return jax.random.key_data(constant)
+
+
+def _as_input(value: Any, dtype: Any) -> Array:
+    """The inverse of `_as_array`."""
+    if _is_key(dtype):
+        return value if _is_key(value.dtype) else jax.random.wrap_key_data(value, dtype=dtype)
+    return jnp.asarray(value, dtype)
+
+
+def _is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _without_float_literals(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
@@ -98,34 +147,38 @@ def _dtype(atom: Any) -> Any:
     return atom.aval.dtype
 
 
-def _described(jaxpr: Any, arguments: int, order: int) -> str:
-    """The text of a trace. A custom rule for a derivative is not in it, so then that of the derivatives is added."""
-    text = f"{jaxpr}{_inner_constants(jaxpr)}"
-    if not order or ("custom_jvp" not in text and "custom_vjp" not in text):
-        return text
+def _as_program(jaxpr: Jaxpr, arguments: int, order: int) -> Program:
+    """The text of a trace leaves out custom rules for derivatives, and the arrays that inner functions close over."""
+    jaxprs, constants = [jaxpr], []
+    if order and any(step.primitive.name.startswith(("custom_jvp", "custom_vjp")) for step in _steps(jaxpr)):
+        derivative = _highest_derivative(jaxpr, arguments, order)
+        jaxprs.append(derivative.jaxpr)
+        constants += derivative.consts
+    steps = [step for each in jaxprs for step in _steps(each)]
+    constants += [each for step in steps for value in step.params.values() for each in getattr(value, "consts", ())]
+    text = "".join(map(str, [*jaxprs, _contents(constants)]))
+    callbacks = tuple(step.params["callback"] for step in steps if "callback" in step.params)
+    return Program(jaxpr, hashlib.sha256(text.encode()).hexdigest(), callbacks)
 
+
+def _highest_derivative(jaxpr: Any, arguments: int, order: int) -> Any:
     def total(own: Sequence[Array], constants: Sequence[Array]) -> Numeric:
         return jnp.sum(jax.core.eval_jaxpr(jaxpr, [], *constants, *own)[0])
 
     def gradient(own: Sequence[Array], constants: Sequence[Array]) -> Numeric:
         return sum(jnp.sum(part) for part in jax.grad(total)(own, constants))
 
-    shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+    shapes = [jax.ShapeDtypeStruct(var.aval.shape, _dtype(var)) for var in jaxpr.invars]
     highest = (
         gradient if order == 1 else lambda own, constants: jax.jvp(lambda x: gradient(x, constants), (own,), (own,))
     )
-    traced = jax.make_jaxpr(highest)(shapes[-arguments:], shapes[:-arguments])
-    return f"{text}{traced.jaxpr}{_contents(traced.consts)}{_inner_constants(traced.jaxpr)}"
+    return jax.make_jaxpr(highest)(shapes[-arguments:], shapes[:-arguments])
 
 
-def _inner_constants(jaxpr: Jaxpr) -> list[object]:
-    """The arrays that functions within it, such as a jitted one, have closed over. Its text leaves them out."""
-    found: list[object] = []
-    for step in jaxpr.eqns:
-        found += [_contents(getattr(value, "consts", ())) for value in step.params.values()]
-        found += [_inner_constants(inner) for inner in jaxprs_in_params(step.params)]
-    return found
+def _contents(constants: Iterable[Array]) -> list[int | str]:
+    return [id(each) if isinstance(each, jax.core.Tracer) else digest_of(each) for each in constants]
 
 
-def _contents(constants: Iterable[Array]) -> list[int]:
-    return [id(each) if isinstance(each, jax.core.Tracer) else hash(np.asarray(each).tobytes()) for each in constants]
+def digest_of(constant: Array) -> str:
+    """A hash of its bytes, which is the same in every process."""
+    return hashlib.sha256(np.asarray(_as_array(constant)).tobytes()).hexdigest()

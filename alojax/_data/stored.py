@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 import functools
+import pkgutil
+import sys
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import equinox as eqx
@@ -10,6 +13,8 @@ import jax
 import numpy as np
 
 M = TypeVar("M")
+
+_JAX = ("jax.numpy", "jax.nn", "jax.lax", "jax.scipy.special", "jax.numpy.linalg")
 
 UNROUNDED = "_unrounded"
 """The attribute, which is no field, under which a result that was rounded to float32 keeps its original."""
@@ -49,25 +54,38 @@ def jax_array(values: np.ndarray) -> jax.Array:
     return jax.device_put(values)
 
 
-class _PortableArray:
-    """Pickles as NumPy's array does. JAX's own pickles name a private function, which any release may move."""
+class _Portable:
+    """Pickles as a call that restores a value. JAX's own pickles name private functions, which any release may move."""
 
-    def __init__(self, array: jax.Array) -> None:
-        self._array = array
+    def __init__(self, value: Any, restore: Callable[[Any], object], argument: object) -> None:
+        self._value, self._call = value, (restore, (argument,))
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        """`functools.partial` takes only a callable."""
+        return self._value(*args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return jax_array, (np.asarray(self._array),)
+        return self._call
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> jax.Array:
-        return copy.deepcopy(self._array, memo)
+    def __deepcopy__(self, memo: dict[int, Any]) -> object:
+        return self._value if callable(self._value) else copy.deepcopy(self._value, memo)
+
+
+def _name_in_jax(fn: object) -> str | None:
+    """Such as ``jax.numpy:exp``. Pickle cannot find most of JAX's functions by itself, since they are wrapped."""
+    name = getattr(fn, "__name__", "")
+    modules = (sys.modules[module] for module in _JAX if module in sys.modules)
+    return next((f"{module.__name__}:{name}" for module in modules if vars(module).get(name) is fn), None)
 
 
 def _portable(value: Any) -> Any:
     """A field, as it is pickled. A module within it answers for itself, and a dict of results is NumPy's already."""
     if isinstance(value, jax.Array):
-        return _PortableArray(value)
+        return _Portable(value, jax_array, np.asarray(value))
+    if callable(value) and (name := _name_in_jax(value)):
+        return _Portable(value, pkgutil.resolve_name, name)
     if isinstance(value, tuple):
         return jax.tree.map(_portable, value, is_leaf=lambda part: part is not value)
     if type(value) is functools.partial:
-        return functools.partial(value.func, *_portable(value.args), **value.keywords)
+        return functools.partial(_portable(value.func), *_portable(value.args), **value.keywords)
     return value

@@ -1,15 +1,21 @@
 """A user's callable as a pytree whose leaves are its float arrays and nothing else."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._backend.arrays import Array, Numeric
-from .._backend.snapshot import Snapshot, snapshot
+from .._backend.choice import as_called, is_traced
+from .._backend.compilation import split_arrays
+from .._backend.precision import working_dtype
+from .._backend.snapshot import Program, Snapshot, digest_of, snapshot
 from .._data.domain import as_leaf
+from .._data.stored import Stored
 from .._data.types import JaxFunction
 
 R = TypeVar("R")
@@ -22,13 +28,88 @@ _LENGTHS = {
 }
 
 
-class Function(eqx.Module):
+class Function(Stored):
     """A plain function, held as static data."""
 
     fn: JaxFunction = eqx.field(static=True)
 
     def __call__(self, *args: Array) -> Numeric:
         return self.fn(*args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """A function's program in one precision, and copies of the constants that it had. A pickle keeps no jaxpr."""
+
+    dtype: str
+    shapes: tuple[tuple[int, ...], ...]
+    digest: str
+    contents: tuple[str, ...]
+    constants: tuple[np.ndarray, ...] = dataclasses.field(compare=False, repr=False)
+    program: Program | None = dataclasses.field(compare=False, repr=False, default=None)
+    finer: "Recording | None" = dataclasses.field(compare=False, repr=False, default=None)
+    """The same in float64, if the host computed in that for a caller in float32."""
+
+    @classmethod
+    def of(cls, taken: Snapshot, finer: "Recording | None" = None) -> "Recording":
+        constants = tuple(map(np.array, taken.constants))
+        contents, program = tuple(map(digest_of, constants)), taken.program
+        return cls(working_dtype().name, taken.shapes, program.digest, contents, constants, program, finer)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"program": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
+        return self
+
+
+class Frozen(Stored):
+    """A user's function that computes what it did when it was recorded, whatever its closure and globals hold now.
+
+    Its leaves are the function's own, so that Equinox files list the same arrays.
+    """
+
+    fn: JaxFunction
+    recording: Recording = eqx.field(static=True, repr=False)
+
+    def __call__(self, *args: Array) -> Numeric:
+        found = self.recording
+        found = found.finer if found.finer and working_dtype() == np.float64 else found
+        is_usable = np.can_cast(found.dtype, working_dtype())
+        if program := (is_usable and found.program) or self._traced_again(found):
+            taken = Snapshot(split_arrays(self.fn)[0], list(found.constants), program)
+            if taken.shapes == tuple(map(jnp.shape, args)):
+                return taken(*args).astype(working_dtype())
+        return self.fn(*args)
+
+    def _traced_again(self, found: Recording) -> Program | None:
+        """A program for the recorded constants, unless the function's code or JAX's has changed since."""
+        present = snapshot(self.fn, _as_floats, *found.shapes, order=0)
+        with jax.enable_x64(found.dtype == "float64"):
+            is_same = snapshot(self.fn, _as_floats, *found.shapes, order=0).program.digest == found.digest
+        return present.program if is_same and len(present.constants) == len(found.constants) else None
+
+
+def frozen(part: R, taken: R) -> R:
+    """For a result to keep: a part of a model, with each function `Frozen` that is a `Snapshot` in ``taken``."""
+
+    def freeze(seen: object, fn: Any) -> object:
+        if not isinstance(seen, Snapshot) or isinstance(fn, Snapshot | Frozen):
+            return fn
+        own, dtype = snapshot(fn, _as_floats, *seen.shapes, order=0), working_dtype()
+        if is_traced(own.constants):
+            return own  # Traced values can leave a transformation only as leaves.
+        recording = Recording.of(own)
+        with as_called():
+            if working_dtype() != dtype:
+                recording = Recording.of(snapshot(fn, _as_floats, *seen.shapes, order=0), recording)
+        return Frozen(fn, recording)
+
+    return jax.tree.map(freeze, taken, part, is_leaf=lambda node: isinstance(node, Snapshot))
+
+
+def _as_floats(fn: JaxFunction, *args: Array) -> Array:
+    return jnp.asarray(fn(*args), float)
 
 
 def as_pytree(fn: object) -> Callable[..., Any]:
@@ -48,7 +129,8 @@ def as_optional_pytree(fn: object) -> JaxFunction | None:
 
 def name_of(fn: object) -> str:
     """What the user would call ``fn``."""
-    fn = fn.fn if isinstance(fn, Function) else fn
+    while isinstance(fn, Function | Frozen):
+        fn = fn.fn
     return getattr(fn, "__name__", type(fn).__name__)
 
 

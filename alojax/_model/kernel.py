@@ -25,12 +25,16 @@ def kernel_snapshot(kernel: JaxFunction, columns: int) -> JaxFunction:
     return kernel if isinstance(kernel, Kernel) else snapshot(kernel, _of_pair, (columns,), (columns,), order=0)
 
 
-def kernel_matrix(kernel: JaxFunction, X: Array, rows: Array) -> Array:
-    """(len(X), len(rows)). It goes by blocks, since each entry may pass through a whole row's worth of numbers."""
+def kernel_matrix(kernel: JaxFunction, X: Array, rows: Array, times: Array | None = None) -> Array:
+    """(len(X), len(rows)), or its product with ``times``, for which the whole matrix is never held.
+
+    It goes by blocks, since each entry may pass through a whole row's worth of numbers.
+    """
 
     def against_all(index: Index) -> Array:
         own = X[index][:, None]
-        return kernel(own, rows) if isinstance(kernel, Kernel) else over_rows(_of_pair, kernel, own, rows, axes=(1, 1))
+        block = kernel(own, rows) if isinstance(kernel, Kernel) else over_rows(_of_pair, kernel, own, rows, axes=(1, 1))
+        return block if times is None else block @ times
 
     numbers = _CACHED_NUMBERS if on_host() else _BLOCK_NUMBERS
     return in_chunks(against_all, len(X), max(1, numbers // max(rows.size, 1)))

@@ -22,10 +22,11 @@ from .._inputs.checks import Data, as_design_matrix, as_offset, checked
 from .._inputs.entry import Call, Named, entry_point, result_method
 from .._inputs.sizes import is_sparse
 from .._linalg.kernel_features import KernelFeatures
+from .._model.function import frozen
 from .._model.kernel import kernel_matrix, kernel_snapshot
 from .._model.links import Link, joined, split
 from .._model.model import Model, loss_of
-from .._model.risk_sets import baseline_hazard
+from .._model.risk_sets import SAME_TIME, baseline_hazard
 from .._model.shared import LogTime
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
@@ -130,7 +131,11 @@ class Fit(Named):
         fit = replaced(self, columns=call.columns, _has_offset=call.has_offset)
         if call.model is None:
             return fit
-        return replaced(fit, _link=loss_of(call.model).link, _kernel=call.model.kernel)
+        loss, kernel = loss_of(call.model), call.model.kernel
+        if kernel is not None and self._rows is not None:
+            kernel = frozen(kernel, kernel_snapshot(kernel, self._rows.shape[-1]))
+        link = frozen(loss.link, loss.link.snapshot(self.intercept.shape[self.status.ndim :]))
+        return replaced(fit, _link=link, _kernel=kernel)
 
     def table(self) -> dict[str, np.ndarray]:
         """Each column's label and coefficient, and last the intercept, for ``pandas.DataFrame`` or the like."""
@@ -251,8 +256,8 @@ def _cancels(X: Any, coef: Array, z: Array) -> bool:
 
 @compiled
 def _linear(fit: Fit, X: Any, offset: Array) -> Array:
-    columns = X if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows)
-    return columns @ fit.coef + fit.intercept + offset
+    z = X @ fit.coef if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows, fit.coef)
+    return z + fit.intercept + offset
 
 
 def _mean(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Array:
@@ -270,7 +275,8 @@ def _survival(z: Array, scale: Array | None, baseline: Array | None, times: Arra
         assert scale is not None
         logs = xp.where(times > 0, (xp.log(xp.where(times > 0, times, 1)) - z) / scale[0], z - np.inf)
     else:
-        logs = z + xp.append(-np.inf, baseline[1])[xp.searchsorted(baseline[0], times, side="right")]
+        steps = xp.searchsorted(baseline[0], times * (1 + SAME_TIME), side="right")
+        logs = z + xp.append(-np.inf, baseline[1])[steps]
     return xp.exp(-xp.exp(logs))
 
 
