@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import statsmodels.api as sm
 from reference import approx, lasso, ridge
@@ -81,3 +82,16 @@ def test_a_category_with_no_successes_is_named():
     level = np.arange(60) < 5
     with pytest.warns(aj.ConvergenceWarning, match="separable from the rest by column 4"):
         aj.fit(aj.Model(losses.Binomial()), np.c_[X, level], np.where(level[:, None], [0, 3], outcomes))
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, lambda y: pd.DataFrame(y).to_records(index=False)])
+@pytest.mark.parametrize("loss", [losses.Binomial(), losses.Cox(), losses.Weibull()])
+def test_columns_with_the_documented_names_are_read_by_name(loss, table):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(40, 2)), np.c_[rng.integers(1, 9, 40), rng.random(40) < 0.7]
+    first, second = loss.label_columns.names
+    model, right = aj.Model(loss), np.asarray(aj.fit(aj.Model(loss), X, y).coef)
+    assert np.asarray(aj.fit(model, X, table({second: y[:, 1], first: y[:, 0]})).coef) == approx(right)
+    assert np.asarray(aj.fit(model, X, table({second: y[:, 0], "other": y[:, 1]})).coef) == approx(right)
+    spread = aj.shard_rows(X, table({second: y[:, 1], first: y[:, 0]}))
+    assert np.asarray(spread["y"][:40]) == approx(y)

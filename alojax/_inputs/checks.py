@@ -75,7 +75,7 @@ def checked(
     columns, loss = X.shape[1], loss_of(model)
     if columns == 0 and not model.intercept:
         raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
-    y = as_labels(y, loss.categorical)
+    y = as_labels(y if loss.label_columns is None else loss.label_columns.ordered(y), loss.categorical)
     outputs, several = _outputs_of(model, y)
     if probes and not (on_host() and allows_probes(model, outputs)):
         raise ValueError(

@@ -7,10 +7,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .._backend.arrays import Array
 from .._backend.sharding import active_mesh, automatic
-from .._data.arrays import as_matrix
+from .._data.arrays import as_array, as_labels, as_matrix
 from .._data.frames import require_same_order
 from .._data.types import ArrayLike, Numbers
+from .._model.risk_sets import SURVIVAL
+from ..losses import Binomial
 from .checks import checked_data
 
 
@@ -22,7 +25,7 @@ def shard_rows(
     offset: Numbers | None = None,
     mesh: Mesh | None = None,
 ) -> dict[str, jax.Array | None]:
-    """VarianceComponents rows over devices: ``alo(model, **shard_rows(X, y))``.
+    """Spread rows over devices: ``alo(model, **shard_rows(X, y))``.
 
     JAX needs as many rows on every device, so each process's rows are followed by copies of weight 0, which change no
     fit and no risk.
@@ -31,6 +34,7 @@ def shard_rows(
     ----------
     X, y, weights, offset
         Arrays on the host. With several processes, each passes its own rows, and they need not be equally many.
+        y may have several columns. Those named (time, event) or (successes, failures) are put in that order.
     mesh
         By default, that of ``jax.set_mesh``, or else all devices. Every process must have as many of its devices.
 
@@ -41,7 +45,9 @@ def shard_rows(
         unless one was given.
     """
     require_same_order(X=X, y=y, weights=weights, offset=offset)
-    data, active = checked_data(as_matrix(X), y, weights, offset)._asdict(), active_mesh()
+    y = as_labels(SURVIVAL.ordered(Binomial.label_columns.ordered(y)))
+    outputs = None if offset is None else _columns(as_array("offset", offset))
+    data, active = checked_data(as_matrix(X), y, weights, offset, outputs, bool(_columns(y)))._asdict(), active_mesh()
     if active is None:
         mesh = Mesh(np.array(jax.devices()), ("rows",)) if mesh is None else automatic(mesh)
     elif mesh is None or automatic(mesh) == automatic(active):
@@ -65,3 +71,8 @@ def shard_rows(
 
     found = {name: spread(name, np.asarray(array)) for name, array in data.items()}
     return {**found, "offset": None if offset is None else found["offset"]}
+
+
+def _columns(array: Array) -> int | None:
+    """How many it has, if several."""
+    return array.shape[1] if array.ndim == 2 and array.shape[1] > 1 else None

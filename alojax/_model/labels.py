@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._backend.arrays import Array
-from .._data.arrays import require
+from .._data.arrays import as_array, require
 from .._data.domain import Domain
+from .._data.names import in_order_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,12 @@ class LabelColumns:
             return y.__array_namespace__().stack(inside, axis=1).all(axis=1)
 
         return Domain(f"rows of {self}", contains)
+
+    def ordered(self, y: Any) -> Any:
+        """A data frame or a record array whose columns have just these names, in this order. Any other y as it is."""
+        if isinstance(y, np.ndarray) and sorted(y.dtype.names or ()) == sorted(self.names):
+            return np.stack([as_array(f"y's field {name!r}", y[name]) for name in self.names], axis=-1)
+        return in_order_of(self.names, y)
 
     def require_shape(self, y: Array, context: str) -> None:
         if y.shape[1:] != (len(self.names),):
