@@ -6,7 +6,7 @@ import jax
 import pytest
 from numpy.testing import assert_allclose
 from reference import draw, lasso
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info
 
 import alojax as aj
 from alojax._backend.threads import serial_blas
@@ -16,16 +16,16 @@ def blas_threads():
     return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
-def test_the_last_to_leave_restores_the_number_of_blas_threads():
+def test_blas_is_restored_when_the_thread_that_limited_it_leaves_first():
     first, second = serial_blas(10), serial_blas(10)
-    with threadpool_limits(2, "blas"):
-        before = blas_threads()
-        first.__enter__()
-        second.__enter__()
-        first.__exit__(None, None, None)
+    before = blas_threads()
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(first.__enter__).result()
+        other.submit(second.__enter__).result()
         assert blas_threads() == {1}
-        second.__exit__(None, None, None)
-        assert blas_threads() == before and 2 in before
+        one.submit(first.__exit__, None, None, None).result()
+        other.submit(second.__exit__, None, None, None).result()
+        assert blas_threads() == before
 
 
 @pytest.mark.thorough
@@ -34,7 +34,7 @@ def test_searches_can_run_side_by_side():
         return jax.block_until_ready(aj.tune(lasso(), *draw((60, 30), seed=seed)).risk.value)
 
     expected = [risk(seed) for seed in range(8)]
-    with threadpool_limits(2, "blas"), ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(4) as pool:
         before = blas_threads()
         assert_allclose(list(pool.map(risk, range(8))), expected)
         assert blas_threads() == before

@@ -1,8 +1,10 @@
-"""The number of BLAS threads, which is one setting for the whole process."""
+"""The process's threads: those of BLAS, whose number is one setting for all callers, and those of JAX."""
 
 import contextlib
 import functools
 import math
+import os
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -11,33 +13,23 @@ from threadpoolctl import ThreadpoolController
 from .choice import on_host
 
 _MODEST, _SMALL_WORK = 1500, 1e8
+_LIMITING = threading.Lock()
+_FORKED = threading.Event()
+"""Set in a process that was forked after JAX had started its threads."""
 
 
-class _SharedLimit:
-    """The first Python thread to enter sets the limit, and the last to leave restores what that one found.
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """One caller at a time sets the limit and restores it, and the others leave it as it is.
 
-    Were each to restore what it found itself, one that entered second and left last would restore the limit.
+    A second caller would find the limit and restore that. Nor can it restore the setting for the first, since
+    threadpoolctl ignores all threads but the one that made the change.
     """
-
-    def __init__(self) -> None:
-        self._lock, self._holders, self._restore = threading.Lock(), 0, contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._holders:
-                self._restore.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
-            self._holders += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    self._restore.close()
-
-
-_LIMIT = _SharedLimit()
+    with contextlib.ExitStack() as stack:
+        if _LIMITING.acquire(blocking=False):
+            stack.callback(_LIMITING.release)
+            stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+        yield
 
 
 def serial_blas(size: int) -> contextlib.AbstractContextManager[None]:
@@ -45,7 +37,7 @@ def serial_blas(size: int) -> contextlib.AbstractContextManager[None]:
 
     It is for solvers that take many small steps by both NumPy's BLAS and SciPy's, whose idle threads would compete.
     """
-    return _LIMIT.held() if size < _MODEST else contextlib.nullcontext()
+    return _one_blas_thread() if size < _MODEST else contextlib.nullcontext()
 
 
 def blas_for(X: object) -> contextlib.AbstractContextManager[None]:
@@ -58,3 +50,22 @@ def blas_for(X: object) -> contextlib.AbstractContextManager[None]:
 @functools.cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+def require_jax_threads() -> None:
+    """Raise where compiling or running a program would wait for ever, since a fork does not copy threads."""
+    if _FORKED.is_set():
+        raise RuntimeError(
+            "This process was forked after JAX had started, and JAX cannot compute in it. Start workers by 'spawn', "
+            "as multiprocessing.get_context('spawn').Pool() does, or use joblib or threads."
+        )
+
+
+def _note_fork() -> None:
+    # JAX has no public way to ask this without starting its backends.
+    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        _FORKED.set()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
