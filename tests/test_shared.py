@@ -76,7 +76,16 @@ def test_a_dispersion_matches_statsmodels_and_is_scored_by_the_likelihood():
 
 
 @pytest.mark.parametrize(
-    "y, mean, dispersion", [(0, 3, 1e-12), (3, 0.1, 0.09), (7, 900, 4), (2, 3, 0.11), (1e9, 1.0001e9, 1e-10)]
+    "y, mean, dispersion",
+    [
+        (0, 3, 1e-12),
+        (3, 0.1, 0.09),
+        (7, 900, 4),
+        (2, 3, 0.11),
+        (1e9, 1.0001e9, 1e-10),
+        (1e13, 3e12, 0.5),
+        (5e8, 9e9, 2),
+    ],
 )
 def test_the_negative_binomial_keeps_its_digits(y, mean, dispersion):
     with mpmath.workdps(50):
@@ -208,9 +217,20 @@ def test_searches_keep_the_shared_parameters():
 
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
-def test_a_search_names_the_class_that_a_refit_lacks():
+@pytest.mark.parametrize("loss", [losses.Ordinal(5), losses.Multinomial(5)])
+def test_a_search_names_the_class_that_a_refit_lacks(loss):
+    y = np.where(np.arange(60) == 7, 4, grades)
     with pytest.warns(aj.ConvergenceWarning, match="without row 7 failed.*no row of class 4"):
-        aj.tune(ridge(1.0, losses.Ordinal(5)), X, np.where(np.arange(60) == 7, 4, grades))
+        aj.tune(ridge(1.0, loss), X, y)
+    with pytest.raises(ValueError, match="would lack every row of class 4"):
+        aj.nested(ridge(1.0, loss), X, y)
+
+
+def test_huge_counts_are_fitted_as_gamma_amounts_are():
+    y = np.round(np.random.default_rng(0).gamma(2, np.exp(SIGNAL + 25)))
+    right = sm.GLM(y, sm.add_constant(X), sm.families.Gamma(sm.families.links.Log())).fit(tol=1e-13).params
+    risk = aj.loo(aj.Model(losses.NegativeBinomial(None)), X, y)
+    assert np.r_[risk.fit.intercept, risk.fit.coef] == approx(right, abs=1e-6) and risk.reliable
 
 
 @pytest.mark.parametrize("unit", [1.0, 1 / 365])

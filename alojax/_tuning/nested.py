@@ -10,7 +10,6 @@ from .._backend.arrays import Array, to_backend
 from .._backend.choice import is_transforming
 from .._backend.progress import progress
 from .._cv.estimator import as_estimator
-from .._data.domain import BINARY
 from .._data.frames import take_rows
 from .._data.rows import by_row
 from .._data.status import Status, quiet
@@ -96,7 +95,7 @@ def nested(
     inputs = bound.checked(model, X, y)
     data, loss, clusters = inputs.data, loss_of(inputs.model), as_groups(bound.groups, len(inputs.data.y))
     split = as_folds(listed_folds(folds, X, y, bound.groups), data.y, data.weights, clusters, key, loss.categorical)
-    require_rows(split, data.y, data.weights, bound.frequency, loss.labels is BINARY)
+    require_rows(split, data.y, data.weights, bound.frequency, loss.categorical)
 
     def tuned(weights: Array) -> tuple[Tuned, Array]:
         inner = bound.replace(weights=weights)

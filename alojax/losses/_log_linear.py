@@ -130,6 +130,10 @@ def _negative_binomial(y: Array, z: Array, dispersion: Array) -> Array:
     near = jnp.abs(change) < 0.02
     far = (jnp.log1p(dispersion * mean) - jnp.log(spread)) * spread / jnp.where(near, 1, dispersion)
     deviance = jnp.where(near, excess * _log1p_series(jnp.where(near, change, 0)), far) - y * (z - log_y)
+    # For y above the size those two terms cancel. There the same is written with (y, r) and (size, −r) exchanged.
+    large = spread > 2
+    size, r = 1 / jnp.where(large, dispersion, 1), jnp.where(large, z - log_y, 0)
+    deviance = jnp.where(large, (y + size) * jnp.log1p(jnp.expm1(-r) / spread) + size * r, deviance)
     counts = jnp.where(y > 0, y, 1)
     poisson = jnp.where(y > 0, jnp.log(2 * jnp.pi * counts) / 2 + _stirling_error(1 / counts), 0)
     errors = _stirling_error(dispersion[..., None] / jnp.stack([jnp.ones_like(spread), spread], axis=-1))

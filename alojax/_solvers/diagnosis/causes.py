@@ -39,6 +39,7 @@ def _first_cause(evidence: Evidence, status: Status, rounding: float) -> str:
     """Proofs come before signs, and what needs no solver before what does."""
     finders = [
         functions.overflow,
+        coupled.absent_class,
         coupled.without_minimum,
         separation,
         functions.kink_in_loss,

@@ -1,4 +1,4 @@
-"""Likelihoods that couple the rows, and have no minimum."""
+"""Likelihoods that have no minimum: those that lack a class, and those that couple the rows."""
 
 import numpy as np
 
@@ -11,6 +11,15 @@ from .case import Evidence, leading
 
 _FAR = 12.0
 """Predictions that spread over this range are taken to be running off."""
+
+
+def absent_class(evidence: Evidence) -> str | None:
+    """A refit may lack one that the full fit has. Its threshold or its intercept is then infinite."""
+    loss, y = evidence.problem.loss, evidence.problem.y
+    classes = loss.shared_count + 1 if loss.shared_count else (loss.outputs or 0) * evidence.problem.intercept
+    if loss.categorical and len(absent := np.setdiff1d(np.arange(classes), y)):
+        return f"It has no row of class {absent[0]}. Merge that class with a neighbor, or collect more of it."
+    return None
 
 
 def without_minimum(evidence: Evidence) -> str | None:
@@ -50,8 +59,6 @@ def _lacking_outcome(loss: Loss, y: Array) -> str | None:
     """A refit may lack one that the full fit has."""
     if loss.censored and not y[:, 1].any():
         return "Its rows have no events. Spread the events over several folds, or collect more of them."
-    if loss.categorical and len(absent := np.setdiff1d(np.arange(loss.shared_count + 1), y)):
-        return f"It has no row of class {absent[0]}. Merge that class with a neighbor, or collect more of it."
     if isinstance(loss, LogLinear) and not y.any():
         return "y is all 0, so the intercept grows without bound. Check y and the weights."
     return None
