@@ -13,6 +13,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import draw, lasso, ridge
+from scipy.sparse import coo_array
+from sklearn.model_selection import KFold
 from sklearn.neighbors import KNeighborsRegressor
 
 import alojax as aj
@@ -200,3 +202,15 @@ def test_every_result_keeps_the_names(call):
     assert result.columns == NAMES
     if hasattr(result, "predict"):
         assert_array_equal(result.predict(PLAIN.iloc[:, ::-1]), result.predict(PLAIN))
+
+
+def test_an_empty_file_says_so_whatever_types_its_columns_were_given():
+    frame = pl.read_csv(b"a,b\n")
+    with pytest.raises(ValueError, match="X has no rows"):
+        aj.tune(ridge(), frame[:, :1], frame["b"])
+
+
+def test_a_nested_search_gives_a_splitter_the_rows_of_a_sparse_matrix():
+    estimator = functools.partial(aj.kfold, folds=KFold(3))
+    dense, sparse = (aj.nested(ridge(), each, y, folds=2, estimator=estimator) for each in (X, coo_array(X)))
+    assert_allclose(sparse.value, dense.value)

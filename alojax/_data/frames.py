@@ -75,7 +75,9 @@ def take_columns(frame: Any, order: Sequence[int]) -> Any:
 
 
 def take_rows(value: Any, index: np.ndarray) -> Any:
-    """Some rows of a frame, a series or an array, as the same kind of thing. None stays None."""
+    """Some rows of a frame, a series, an array or a sparse matrix, as the same kind of thing. None stays None."""
+    if hasattr(value, "tocsr"):
+        return value.tocsr()[index]
     if columns_of(value) is not None or is_series(value):
         return nw.from_native(_readable(value), allow_series=True)[index].to_native()
     return None if value is None else np.asarray(value)[index]
@@ -105,6 +107,8 @@ def _from_column(name: str, column: nw.Series, classes: bool) -> np.ndarray:
             f"{name} is declared to hold categories, which are not amounts. Encode it, such as by one column of 0 and "
             "1 per category, or cast it to numbers if they are meant as such."
         )
+    if not len(column):
+        return np.zeros(0, np.float32)  # With no rows to infer it from, its type is arbitrary.
     values = column.to_numpy()
     if values.dtype.kind in "biuf" and values.ndim == 1:
         return values
