@@ -133,8 +133,8 @@ def test_a_function_of_jax_can_be_pickled_as_a_mean(mean):
 @pytest.mark.parametrize("x64", [True, False])
 def test_a_traced_fit_keeps_its_kernel_in_either_precision(x64, monkeypatch):
     with jax.enable_x64(x64):
-        fit = jax.jit(aj.fit)(with_kernel(rbf), X, y)
+        saved = pickle.dumps(fit := jax.jit(aj.fit)(with_kernel(rbf), X, y))
     monkeypatch.setattr(sys.modules[__name__], "GAMMA", 0.5)
     with jax.enable_x64(not x64):
-        found = fit.predict(NEW), jax.jit(lambda: fit.predict(NEW.astype(np.float32)))()
+        found = fit.predict(NEW), jax.jit(aj.Fit.predict)(pickle.loads(saved), NEW)
     assert_allclose(found, [kernel_ridge(0.05)] * 2, atol=1e-3)

@@ -316,6 +316,12 @@ def test_the_results_of_release_3_give_the_same_answers():
     assert all(map(repr, others.values()))
 
 
+def test_results_can_be_printed_in_the_encoding_of_windows():
+    results = pickle.loads((STORED / "0.3.pickle").read_bytes())[0]
+    for result in (*results, *NEW["searches"](*draw()), *NEW["bags"](*draw())):
+        assert repr(result).encode("cp1252")
+
+
 def exponential(y, z):
     return jnp.exp(z) - y * z
 
