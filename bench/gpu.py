@@ -1,180 +1,173 @@
-"""Check and time the default device beside the host backend and scikit-learn. Prints a Markdown table.
+"""Time the jobs that suit an accelerator, beside each peer that is installed. Prints a Markdown table.
 
-Every case runs from NumPy arrays to risks on the host, and needs no network. The script exits with 1 if a risk differs
-from the host's by more than is allowed, or if time runs out. Words on the command line pick cases.
+Every job starts from float32 NumPy arrays with default settings, and ends with a risk on fresh rows or an estimate of
+one. Each tool runs alone in a fresh process, twice. Words on the command line pick jobs. The script exits with 1 if
+alojax fails a job, or its risk is more than 1% above a peer's.
 """
 
 import argparse
+import importlib.util
+import json
 import os
+import subprocess
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
-from unittest import mock
 
-import batch
-import jax
+import gpu_peers as peers
 import numpy as np
-import sklearn
-from cases import CASES, Case, Population
-from sklearn import linear_model, model_selection, svm
 
-import alojax as aj
-from alojax import losses, penalties
-
-ROUNDING = {"float64": 1e-6, "float32": 1e-3}
-TWO_CHECKS = 0.02
-"""Searches try different strengths on the two backends, and each checks its choice to 1%."""
-RIDGE, LASSO = (aj.Model(losses.Squared(), penalty) for penalty in (penalties.Ridge(30.0), penalties.Lasso(35.0)))
-LOGISTIC = aj.Model(losses.Logistic(), penalties.Ridge(30.0))
+FRESH, FOLDS = 2000, 10
+"""Rows to judge a tuned model by, and the folds of `kfold`."""
 
 
 class Job(NamedTuple):
-    """``call(X, y)`` gives risks. The host and the peer do one in ``step`` of the problems or models."""
+    """``ours`` and each peer take (X, y). They return a function that predicts, or an estimate of the risk."""
 
-    data: Callable
-    call: Callable
-    peer: Callable | None = None
-    searches: bool = False
-    step: int = 1
-
-
-def one(case, shrink):
-    case = case._replace(**{name: max(getattr(case, name) // shrink, 8) for name in ("rows", "columns", "nonzero")})
-    return (data := Population(case, 0)).X, data.y
+    title: str
+    shape: tuple[int, int, int]
+    kind: str
+    ours: Callable
+    peers: dict[str, Callable]
 
 
-def many(case, shrink):
-    return batch.draw(case._replace(**{name: max(getattr(case, name) // shrink, 20) for name in case._fields[1:4]}))[:2]
+def draw(shape, kind):
+    """Neighbouring columns are correlated. Problems range from nearly all noise to nearly all signal."""
+    (rows, columns, problems), rng = shape, np.random.default_rng(0)
+    X = rng.standard_normal((rows + FRESH, columns), np.float32)
+    X += np.roll(X, 1, axis=1) + rng.standard_normal((len(X), 1), np.float32) / 2
+    coef = rng.standard_normal((columns, problems), np.float32)
+    if kind == "sparse":
+        coef[rng.permuted(np.tile(np.arange(columns)[:, None], problems), axis=0) > columns // 20] = 0
+    Z = X @ coef
+    Z *= np.geomspace(2, 0.3, problems, dtype=np.float32) / Z.std(axis=0)
+    noise = rng.logistic(size=Z.shape) if kind == "binary" else rng.standard_normal(Z.shape, np.float32)
+    Y = (Z + noise > 0 if kind == "binary" else Z + noise).astype(np.float32)
+    Y = Y[:, 0] if problems == 1 else Y
+    return X[:rows], Y[:rows], X[rows:], Y[rows:]
 
 
-def logistic_cv(**options):
-    return linear_model.LogisticRegressionCV(cv=10, scoring="neg_log_loss", **options)
+def model_of(kind, strength=1.0):
+    import alojax as aj
+
+    loss = aj.losses.Logistic() if kind == "binary" else aj.losses.Squared()
+    return aj.Model(loss, (aj.penalties.Lasso if kind == "sparse" else aj.penalties.Ridge)(strength))
 
 
-def each(name, problems, peer, step):
-    case = batch.CASES[name]._replace(problems=problems)
+def calling(name, kind, read, strength=1.0, **options):
+    """A public call by its name. alojax is imported only in its own process, since JAX reserves most of a GPU."""
 
-    def call(X, Y, step=1):
-        return aj.tune_each(batch.model_of(case.kind), X, Y[:, ::step]).risks
+    def call(X, y):
+        import alojax as aj
 
-    def by_peer(X, Y):
-        return peer.fit(X, Y[:, ::step]) if case.kind == "ridge" else [peer.fit(X, y) for y in Y.T[::step]]
+        model = model_of(kind, strength)
+        models = aj.product(model, strength=np.geomspace(1e4, 0.1, 256)) if name == "grid" else model
+        return read(getattr(aj, name)(models, X, y, **options))
 
-    label = f"`tune_each`, {problems} {name} {case.rows}×{case.columns}"
-    return label, Job(partial(many, case), call, by_peer, searches=True, step=step)
-
-
-def tuned(name, model, peer):
-    job = Job(partial(one, CASES[name]), lambda X, y: aj.tune(model, X, y).risk.value, peer.fit, searches=True)
-    return f"`tune`, {name}", job
+    return call
 
 
-def many_models():
-    strengths, case = np.geomspace(1e4, 1e-1, 256), Case(100_000, 1000, 300, True, False, 0, 0, 0)
-
-    def call(X, y, step=1):
-        return aj.grid(aj.product(LOGISTIC, strength=strengths[::step]), X, y, tol=None).risks
-
-    def fits_alone(X, y):
-        return [linear_model.LogisticRegression(C=1 / strength).fit(X, y) for strength in strengths[::128]]
-
-    return "`grid`, 256 ridge logistic 100000×1000", Job(partial(one, case), call, fits_alone, step=128)
+def tuned(name, kind):
+    return calling(name, kind, lambda found: found.predict)
 
 
-def jobs():
-    lasso, logistic = (partial(one, CASES[name]) for name in ("lasso 800x400", "ridge logistic 5000x500"))
-    margins, strengths = partial(one, Case(1000, 50, 20, True, False, 0, 0, 0)), np.geomspace(1e3, 3, 16)
-    folds, plain = model_selection.KFold(10), {"strengths": strengths, "tol": None}
-    machine = aj.Model(losses.Hinge(), penalties.Ridge())
-
-    def by_groups(X, y):
-        return aj.path(LOGISTIC, X, y, groups=np.arange(len(y)) // 5, **plain).risks
-
-    def bagged(X, y):
-        return aj.learning_curve(RIDGE, X, y, sizes=np.arange(1, 9) * len(y) // 10, bags=32, test=0.1).risks
-
-    searched = model_selection.GridSearchCV(svm.LinearSVC(loss="hinge"), {"C": 1 / strengths}, cv=10, n_jobs=-1)
-    return [
-        each("ridge", 2000, linear_model.RidgeCV(batch.ALPHAS, alpha_per_target=True), 1),
-        each("ridge logistic", 1000, logistic_cv(), 100),
-        each("lasso", 1000, linear_model.LassoCV(cv=10), 100),
-        many_models(),
-        tuned("ridge 10000x1000", RIDGE, linear_model.RidgeCV(batch.ALPHAS)),
-        tuned("ridge logistic 5000x500", LOGISTIC, logistic_cv(n_jobs=-1)),
-        tuned("lasso 800x400", LASSO, linear_model.LassoCV(cv=10, n_jobs=-1)),
-        ("`loo`, lasso 800x400", Job(lasso, lambda X, y: aj.loo(LASSO, X, y).value)),
-        (
-            "`kfold`, ridge logistic 5000x500",
-            Job(
-                logistic,
-                lambda X, y: aj.kfold(LOGISTIC, X, y, folds=folds).value,
-                partial(model_selection.cross_val_score, linear_model.LogisticRegression(C=1 / 30), cv=folds),
-            ),
-        ),
-        ("`path` by groups, ridge logistic 5000x500", Job(logistic, by_groups)),
-        (
-            "`path` by folds, SVM 1000x50",
-            Job(margins, lambda X, y: aj.path(machine, X, y, estimator=aj.kfold, **plain).risks, searched.fit),
-        ),
-        ("`learning_curve`, 32 bags of ridge 800x400", Job(lasso, bagged)),
-    ]
+def estimate(name, kind="binary", **options):
+    return calling(name, kind, lambda found: np.min(getattr(found, "value", getattr(found, "risks", None))), 30, **options)
 
 
-def timed(call, *arguments):
-    start = time.perf_counter()
-    found = jax.block_until_ready(call(*arguments))
-    return found, time.perf_counter() - start
+RIDGES = {"sklearn+torch": peers.ridge_cv, "himalaya+torch": peers.himalaya_ridge}
+LBFGS = {"torch": peers.logistic_cv}
+JOBS = {
+    "targets": Job("ridge targets", (3600, 2000, 20_000), "real", tuned("tune_each", "real"), RIDGES),
+    "labels": Job("logistic labels", (10_000, 200, 500), "binary", tuned("tune_each", "binary"), LBFGS),
+    "lassos": Job("lassos", (1000, 500, 1000), "sparse", tuned("tune_each", "sparse"), {"sklearn": peers.lasso_cv}),
+    "logistic": Job("`tune`, logistic", (100_000, 1000, 1), "binary", tuned("tune", "binary"), LBFGS),
+    "lasso": Job("`tune`, lasso", (20_000, 4000, 1), "sparse", tuned("tune", "sparse"), {"sklearn": peers.lasso_cv}),
+    "grid": Job("`grid`, 256 logistic", (100_000, 1000, 1), "binary", estimate("grid"), {}),
+    "kfold": Job("`kfold`, logistic", (100_000, 1000, 1), "binary", estimate("kfold", folds=FOLDS), {}),
+    "loo": Job("`loo`, logistic", (5000, 500, 1), "binary", estimate("loo"), {}),
+    "sizes": Job(
+        "`learning_curve`, 16 bags", (2000, 1000, 1), "real", estimate("learning_curve", "real", bags=16, test=0.1), {}
+    ),
+}
 
 
-def measure(job, options):
-    """The cells of a row, and whether its risks match the host's."""
-    data = job.data(options.shrink)
-    X, y = (array.astype(options.dtype, copy=False) for array in data)
-    with jax.enable_x64(options.dtype == "float64"), mock.patch.dict(os.environ, ALOJAX_STRATEGY="batched"):
-        (_, first), (risks, again) = timed(job.call, X, y), timed(job.call, X, y)
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        expected, on_host = timed(job.call, *data, *[job.step] * (job.step > 1))
-    start = time.perf_counter()
-    if job.peer is not None:
-        job.peer(*data)
-    peer = "" if job.peer is None else f"{job.step * (time.perf_counter() - start):.3g}"
-    difference = np.max(np.abs(np.ravel(risks)[:: job.step] / np.ravel(expected) - 1))
-    cells = [f"{again:.3g}", f"{first:.1f}", f"{job.step * on_host:.3g}", peer, f"{difference:.0e}"]
-    return cells, difference < (TWO_CHECKS if job.searches else ROUNDING[options.dtype])
+def shape_of(job, shrink):
+    rows, columns, problems = job.shape
+    return max(rows // shrink, 50), max(columns // shrink, 8), max(problems // shrink, min(problems, 4))
 
 
-def out_of_time():
-    print("Out of time. Name the missing cases on the command line.", file=sys.stderr, flush=True)
-    os._exit(1)
+def work(name, tool, shrink):
+    """In a process of its own: print the seconds of two calls, the risk, and the device."""
+    warnings.simplefilter("ignore")
+    job = JOBS[name]
+    X, y, X_new, y_new = draw(shape_of(job, shrink), job.kind)
+    call, seconds = job.peers.get(tool, job.ours), []
+    device = our_device() if tool == "alojax" else peers.start(tool)
+    for _ in range(2):
+        start = time.perf_counter()
+        found = call(X, y)
+        seconds.append(time.perf_counter() - start)
+        if seconds[0] > 10:
+            break
+    if callable(found):
+        z = np.asarray(found(X_new), float)
+        found = np.mean(np.logaddexp(0, z) - y_new * z if job.kind == "binary" else (y_new - z) ** 2)
+    print(json.dumps({"seconds": seconds, "risk": float(found), "device": device}))
+
+
+def our_device():
+    """Imports and the device's start-up are not timed, for any tool."""
+    import jax
+
+    import alojax  # noqa: F401
+
+    return next(iter(jax.device_put(0.0).block_until_ready().devices())).device_kind
+
+
+def measure(name, tool, shrink, limit):
+    """What `work` printed, or None if it failed or took more than ``limit`` seconds."""
+    command = [sys.executable, __file__, name, "--tool", tool, "--shrink", str(shrink)]
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, env=os.environ | {"SCIPY_ARRAY_API": "1"})
+    except subprocess.TimeoutExpired:
+        return None
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--dtype", choices=ROUNDING, default="float64")
+    parser.add_argument("names", nargs="*", help=f"among {', '.join(JOBS)}")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this, for a trial on a CPU")
     parser.add_argument("--minutes", type=float, default=7.5, help="stop after so long")
+    parser.add_argument("--tool", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    (deadline := threading.Timer(60 * options.minutes, out_of_time)).daemon = True
-    deadline.start()
+    if options.tool:
+        return work(options.names[0], options.tool, options.shrink)
 
-    versions = f"JAX {jax.__version__}, scikit-learn {sklearn.__version__}"
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores, {versions}, {options.dtype}\n")
-    print(
-        "| case | seconds | first call, s | on the host, s | scikit-learn, s | risks differ by |\n" + "|---" * 6 + "|"
-    )
-    wrong = []
-    for name, job in jobs():
-        if not options.words or any(word in name for word in options.words):
-            cells, matches = measure(job, options)
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
-            wrong += [name] * (not matches)
-    sys.exit(f"Beyond the tolerance: {'; '.join(wrong)}" if wrong else 0)
+    names, deadline, found = options.names or list(JOBS), time.monotonic() + 60 * options.minutes, {}
+    # Our own jobs go first, so that slow peers cannot use up their time.
+    runs = [(name, "alojax") for name in names] + [(name, tool) for name in names for tool in JOBS[name].peers]
+    for name, tool in runs:
+        installed = all(importlib.util.find_spec(package) for package in tool.split("+"))
+        if installed and (left := deadline - time.monotonic()) > 0:
+            found[name, tool] = measure(name, tool, options.shrink, min(left, 90))
+
+    print("| job | rows × columns × problems | tool | device | first call, s | second, s | risk |\n" + "|---" * 7 + "|")
+    short = []
+    for name in names:
+        job, ours = JOBS[name], found.get((name, "alojax"))
+        short += [name] * (ours is None)
+        for tool in (tool for tool in ("alojax", *job.peers) if (name, tool) in found):
+            cells = ["", "failed or ran out of time", "", ""]
+            if (own := found[name, tool]) is not None:
+                first, *second = (f"{seconds:.3g}" for seconds in own["seconds"])
+                cells = [own["device"], first, "".join(second), f"{own['risk']:.4f}"]
+                short += [name] * (ours is not None and ours["risk"] > 1.01 * own["risk"])
+            print(f"| {job.title} | {' × '.join(map(str, shape_of(job, options.shrink)))} | {tool} | {' | '.join(cells)} |")
+    sys.exit(f"Failed, or behind a peer's risk: {', '.join(short)}" if short else 0)
 
 
 if __name__ == "__main__":
