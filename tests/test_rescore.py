@@ -185,3 +185,8 @@ def test_rules_for_ties_are_different_metrics():
     a, b = (aj.alo(aj.Model(losses.Cox(ties), penalties.Ridge()), X, times) for ties in ("efron", "breslow"))
     with pytest.raises(ValueError, match=r"Cox\(efron\), and the other by Cox\(breslow\)"):
         aj.compare(a, b)
+
+
+def test_a_difference_prints_on_a_windows_console():
+    assert "a - b" in repr(aj.compare(RIDGE, RIDGE, X, y, X[:, :1])).encode("cp1252").decode("cp1252")
+    assert repr(aj.cv_variance(RIDGE, X, y)).encode("cp1252")

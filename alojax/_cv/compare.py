@@ -51,7 +51,7 @@ class Difference(Stored):
         return difference_interval(required(self._variance), self.value, level, target)
 
     def __repr__(self) -> str:
-        summary = f"Difference a − b: {float(self.value):.6g}"
+        summary = f"Difference a - b: {float(self.value):.6g}"
         if self._variance is not None:
             low, high = self.interval()
             summary += f"{self._variance.describe(self.value)}, 95% interval {float(low):.3g} to {float(high):.3g}"

@@ -66,8 +66,9 @@ class Variances(Stored):
 
     def __repr__(self) -> str:
         return (
-            f"Variances: σ₁² {self.sigma1_squared:.4g}, σ₂² {self.sigma2_squared:.4g}, ρ {self.rho:.4g}\n  one split "
-            f"{self.split_variance:.4g}, k-fold {self.kfold_variance:.4g}, which is {self.ratio:.3g} times less"
+            f"Variances: sigma1² {self.sigma1_squared:.4g}, sigma2² {self.sigma2_squared:.4g}, rho {self.rho:.4g}\n"
+            f"  one split {self.split_variance:.4g}, k-fold {self.kfold_variance:.4g}, which is {self.ratio:.3g} "
+            "times less"
         )
 
 
