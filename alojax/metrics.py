@@ -113,5 +113,9 @@ def concordance(y: Array, z: Array, weights: Array) -> Array:
 
 @functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
 def r2(y: Array, z: Array, weights: Array) -> Array:
-    """One minus the mean squared error over the variance of ``y``. Greater is better."""
-    return 1 - xp.mean(weights @ (y - z) ** 2 / (weights @ (y - weights @ y / weights.sum()) ** 2))
+    """One minus the mean squared error over the variance of ``y``. Greater is better.
+
+    A constant target has no R². It is left out of the mean over targets, and if none varies the result is NaN.
+    """
+    errors = weights @ (y - z) ** 2 / weights.sum()
+    return 1 - xp.sum(errors * _metric.r2_factors(y, weights))

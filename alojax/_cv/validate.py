@@ -3,13 +3,18 @@
 import numbers
 from typing import Any
 
+import numpy as np
+
+from .._backend.choice import is_traced
 from .._data.frames import columns_of
+from .._data.status import InsufficientData
 from .._data.types import ArrayLike, BlackBox, Folds, Key, MatrixLike, NeighborsLike, Numbers
-from .._inputs.checks import checked
+from .._inputs.checks import Data, checked
 from .._inputs.entry import entry_point
 from .._inputs.neighbors import groups_or_neighbors
+from .._inputs.sets import Sets
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
-from .._model.metric import MetricLike, as_metric
+from .._model.metric import MetricLike, as_metric, has_pairs, needs_pairs
 from .._model.model import Model, loss_of
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import completed, warn_if_unreliable
@@ -121,7 +126,8 @@ def holdout(
     Parameters
     ----------
     test
-        A share of the rows, drawn as a fold is, or a boolean mask.
+        A share of the rows, drawn as a fold is, or a boolean mask. For ``Cox``'s loss or the concordance, it must hold
+        an event and another row at risk at that time.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
     split = as_test_set(test, call.data.y, call.data.weights, call.groups, key, call.classes)
@@ -155,6 +161,8 @@ class _Call:
     def run(self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0) -> Risk:
         model, data, sets = self._model, self.data, split.sets.replace(rescale=rescale)
         require_rows(split, data.y, data.weights, self._frequency, self.classes)
+        if needs_pairs(loss_of(model) if self._metric is None else self._metric):
+            _require_tested_event(data, sets)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
             risk = completed(refitted_risk(model, data, plan, tolerance), plan.metric, sets)
@@ -168,3 +176,13 @@ class _Call:
             risk, split, Case(model, data, columns_of(self._given[0])) if isinstance(model, Model) else None
         )
         return risk
+
+
+def _require_tested_event(data: Data, sets: Sets) -> None:
+    if is_traced((data.y, data.weights, sets.labels)):
+        return
+    if not has_pairs(np.asarray(data.y), np.asarray(data.weights) * (np.asarray(sets.labels) < sets.count)):
+        raise InsufficientData(
+            "The test rows hold no event with another row at risk at its time, so every model would score alike. Test "
+            "on more events, or call kfold with a count of folds."
+        )

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, as_jax, total, xp
+from .._backend.arrays import Array, Boolean, as_jax, total, xp
 from .._backend.choice import backend_for, in_jax, is_traced, on_host, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_together
-from .._backend.precision import working_dtype
+from .._backend.precision import eps, working_dtype
 from .._backend.rows import over_rows
 from .._backend.snapshot import Snapshot
 from .._backend.tree import PlainMethods
@@ -29,7 +29,7 @@ from .labels import LabelColumns
 from .links import Decision, Identity, Labels, Link, Logit, Returned, Shared, Supplied, Undeclared, converted
 from .loss import Loss
 from .pooled import Pooled, pooled_value, require_of_one_row
-from .risk_sets import partial_likelihood
+from .risk_sets import SURVIVAL, partial_likelihood
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -346,7 +346,36 @@ def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Arra
     # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
     ignored = (weights == 0) & ~xp.isfinite(pointwise)
     counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, False, weights)[0]
-    return total(weights * xp.where(ignored, 0, counted)) / total(weights), pointwise
+    risk = total(weights * xp.where(ignored, 0, counted)) / total(weights)
+    return xp.where(has_pairs(y, weights), risk, np.nan) if needs_pairs(metric) else risk, pointwise
+
+
+def needs_pairs(metric: HeldMetric) -> bool:
+    """Whether it is Cox's loss or the concordance, which compare each event with the rows at risk at its time."""
+    metric = unbound(metric)
+    metric = metric.loss if isinstance(metric, OwnMetric) else metric
+    if isinstance(metric, Loss):
+        return metric.tie_rule is not None
+    return isinstance(metric, Metric) and metric.label_columns is SURVIVAL
+
+
+def has_pairs(y: Array, weights: Array) -> Boolean:
+    """Whether, among the rows that have weight, some event has another row at risk. ``y`` is (time, event)."""
+    time, event, counted = y[:, 0], y[:, 1] > 0, weights > 0
+    first_event = xp.where(counted & event, time, np.inf).min()
+    return xp.sum(counted & (time >= first_event)) > 1
+
+
+def r2_factors(y: Array, weights: Array) -> Array:
+    """The ``c`` in ``R² = 1 − Σₖ cₖ · MSEₖ``: ``1 / (K · var(yₖ))`` for the K targets that vary, and 0 for the others.
+
+    The variance of a constant is rounding noise, so its range decides.
+    """
+    counted = weights > 0
+    low, high = on_rows(counted, y, np.inf).min(axis=0), on_rows(counted, y, -np.inf).max(axis=0)
+    varies = high - low > 2 * eps() * xp.abs(high)
+    variances = weights @ (y - weights @ y / weights.sum()) ** 2 / weights.sum()
+    return varies / (xp.sum(varies) * xp.where(varies, variances, 1))
 
 
 def score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Array) -> Array:

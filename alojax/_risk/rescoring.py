@@ -23,7 +23,7 @@ from .._inputs.sets import in_time_blocks, single_rows
 from .._model.function import name_of
 from .._model.links import Identity
 from .._model.loss import Loss
-from .._model.metric import BoundMetric, HeldMetric, Metric, OwnMetric, as_metric, runs_on_host, score, unbound
+from .._model.metric import BoundMetric, HeldMetric, Metric, OwnMetric, as_metric, r2_factors, runs_on_host, score, unbound
 from .._model.pooled import Pooled
 from .observations import Observations
 from .scoring import Scorer
@@ -132,8 +132,7 @@ def _auc_influence(y: Array, z: Array, weights: Array) -> Array:
 def _r2_influence(y: Array, z: Array, weights: Array) -> Array:
     y, z, shares = y.reshape(len(y), -1), z.reshape(len(y), -1), weights / total(weights)
     errors, spreads = (y - z) ** 2, (y - shares @ y) ** 2
-    error, spread = shares @ errors, shares @ spreads
-    return xp.mean((error / spread * spreads - errors) / spread, axis=1)
+    return (ratio(shares @ errors, shares @ spreads) * spreads - errors) @ r2_factors(y, weights)
 
 
 def _jackknife(scorer: Scorer, risk_of: Callable[[Array], Array]) -> tuple[Array, float]:
