@@ -80,11 +80,50 @@ def test_a_least_squares_fit_to_classes_predicts_probabilities():
     assert_allclose(risk.score(metrics.auc), theirs.roc_auc_score(BINARY, risk.predictions))
 
 
+@pytest.mark.parametrize(
+    "loss, y, mean",
+    [
+        (poisson, COUNTS, np.exp),
+        (lambda y, z: y * jnp.exp(-z) + z, COUNTS + 1, np.exp),
+        (lambda y, z: jax.nn.softplus((1 - 2 * y) * z), BINARY, special.expit),
+        (lambda y, z: 0.9 * (y - z) + jax.nn.softplus(z - y), COUNTS, np.asarray),
+        (
+            losses.Custom(lambda y, z, s: s[0] + jnp.exp(-s[0]) * (jnp.log(y) - z) ** 2, shared=[0.0]),
+            COUNTS + 1,
+            np.exp,
+        ),
+    ],
+    ids=["poisson", "gamma", "logistic", "smoothed quantile", "shared"],
+)
+def test_the_mean_of_a_plain_function_follows_from_its_slope(loss, y, mean):
+    risk = pickle.loads(pickle.dumps(aj.kfold(ridge(3.0, loss), X, y, folds=3, metric=metrics.r2)))
+    assert_allclose(risk.value, theirs.r2_score(y, mean(risk.predictions)))
+    assert_allclose(risk.score(metrics.absolute_error), theirs.mean_absolute_error(y, mean(risk.predictions)))
+    assert_allclose(risk.fit.predict_mean(X), mean(risk.fit.predict(X)))
+
+
+def test_an_unknown_mean_is_asked_for():
+    risk = aj.alo(ridge(3.0, probit), X, BINARY)
+    assert_allclose(risk.score(metrics.error_rate), np.mean((risk.predictions > 0) != BINARY))
+    for call in (lambda: risk.score(metrics.r2), lambda: risk.fit.predict_mean(X)):
+        with pytest.raises(ValueError, match="mean of y is unknown"):
+            call()
+
+
 @thorough
-def test_a_users_loss_is_converted_only_if_it_declares_a_mean():
+def test_the_mean_of_a_plain_function_is_found_under_jit():
+    def explained(factor):
+        model = ridge(3.0, lambda y, z: factor * poisson(y, z))
+        return aj.alo(model, X, COUNTS, metric=metrics.r2, uncertainty=False).value
+
+    assert_allclose(jax.jit(explained)(1.0), aj.alo(POISSON, X, COUNTS, metric=metrics.r2).value)
+
+
+@thorough
+def test_a_users_loss_is_converted_by_its_mean():
     plain = aj.alo(ridge(3.0, logistic), X, BINARY)
     assert_allclose(plain.score(metrics.log_loss), plain.value)
-    assert_allclose(plain.fit.predict_mean(X), plain.fit.predict(X))
+    assert_allclose(plain.fit.predict_mean(X), special.expit(plain.fit.predict(X)))
     declared = aj.alo(ridge(3.0, losses.Custom(probit, mean=jax.scipy.stats.norm.cdf)), X, BINARY)
     assert_allclose(declared.score(metrics.log_loss), declared.value)
     assert_allclose(declared.fit.predict_mean(X), stats.norm.cdf(declared.fit.predict(X)))

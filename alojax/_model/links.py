@@ -152,7 +152,28 @@ class Labels(Identity):
 
 
 class Undeclared(Identity):
-    """That of a user's loss with no ``mean``. Whoever wrote it chose the metric too, so every metric gets ``z``."""
+    """That of a user's loss with no ``mean``, unless it is `Inferred`. Every metric gets ``z``."""
+
+
+class Inferred(Undeclared):
+    """That of a user's loss with no ``mean``, whose slope shows that ``z`` is not on the scale of ``y``.
+
+    Attributes
+    ----------
+    scale
+        The link that the slope agrees with, if any. Without one, only a metric that needs no mean can score ``z``.
+    """
+
+    scale: Log | Logit | None
+    holds: ClassVar[str] = "the linear predictions of its own loss"
+
+    def mean(self, z: Array) -> Array:
+        if self.scale is None:
+            raise ValueError(
+                "The loss is not least where y is z, exp(z) or sigmoid(z), so the mean of y is unknown. Declare it, as "
+                "in Custom(fn, mean=jax.nn.softplus), or with mean=lambda z: z to take z as it is."
+            )
+        return self.scale.mean(z)
 
 
 class Returned(Identity):
@@ -238,7 +259,11 @@ def converted(z: Array, source: Link, target: Link) -> Array:
     """Predictions on the ``source`` scale, on the ``target`` scale. Raises if nothing leads from one to the other."""
     if isinstance(source, Shared) and not (isinstance(target, Shared) and target.takes_as_is(source)):
         z, source = (source.ranking if isinstance(target, Ranking) else source.given)(*source.split(z))
-    if isinstance(source, Undeclared):
+    if isinstance(source, Inferred) and source.scale is not None:
+        source = source.scale
+    elif isinstance(source, Inferred) and type(target) is Identity:
+        return source.mean(z)
+    elif isinstance(source, Undeclared):
         return z
     if isinstance(source, LogHazard) and isinstance(target, HazardRanking):
         return source.ranking(z)
