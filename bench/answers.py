@@ -26,10 +26,6 @@ MODELS = {
         aj.Model(losses.Squared(), penalties.Lasso()),
         lambda strength, rows: linear_model.Lasso(strength / rows, precompute=True),
     ),
-    "Poisson ridge": (
-        aj.Model(losses.Poisson(), penalties.Ridge()),
-        lambda strength, rows: linear_model.PoissonRegressor(alpha=strength / rows),
-    ),
 }
 CASES = [
     ("diabetes", 300, "ridge"),
@@ -39,7 +35,6 @@ CASES = [
     ("houses", 200, "lasso"),
     ("houses", 1000, "ridge"),
     ("houses", 1000, "lasso"),
-    ("doctor visits", 1000, "Poisson ridge"),
 ]
 
 
@@ -52,17 +47,17 @@ def by_mapie(estimator, splitter, X, y, new):
     return conformal.predict_interval(new)[1][..., 0].T
 
 
-def measured(method, *arguments, truth, least):
-    """Percent covered, mean width and seconds. MAPIE's ends are clipped to the range of y too, so widths compare."""
+def measured(method, *arguments, truth):
+    """Percent covered, mean width and seconds."""
     start = time.process_time()
-    ends = method(*arguments)
-    seconds, (low, high) = time.process_time() - start, np.maximum(ends, least)
+    low, high = method(*arguments)
+    seconds = time.process_time() - start
     return 100 * np.mean((low <= truth) & (truth <= high)), np.mean(high - low), seconds
 
 
 def one_split(source, rows, kind, seed):
     (model, rival), (X, y) = MODELS[kind], load(source, rows + MOST_TESTED, seed)
-    arrays, scoring = (X[:rows], y[:rows], X[rows:]), {"truth": y[rows:], "least": model.loss.labels.low}
+    arrays, scoring = (X[:rows], y[:rows], X[rows:]), {"truth": y[rows:]}
     model = aj.tune(model, *arrays[:2], uncertainty=False).model
     strength, folds = float(model.penalty.strength), KFold(FOLDS, shuffle=True, random_state=seed)
     return X.shape[1], [

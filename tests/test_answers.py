@@ -11,6 +11,7 @@ from sklearn import linear_model
 
 import alojax as aj
 from alojax import kernels, losses, penalties
+from alojax._data.status import quiet
 from alojax._risk import held_out_fits
 
 ROWS = 39
@@ -19,6 +20,10 @@ GROUPS = np.array(list("qwertyuiopasd"))[np.random.default_rng(0).permutation(RO
 
 def ridge(strength=3.0, **options):
     return aj.Model(losses.Squared(), penalties.Ridge(strength), **options)
+
+
+def poisson(y, z):
+    return jnp.exp(z) - y * z
 
 
 def data(columns=6, rows=ROWS, labels="amounts", seed=0):
@@ -128,7 +133,7 @@ def test_a_training_row_moves_as_it_does_in_alo(name):
     many = aj.Model(losses.Squared(), penalties.GroupLasso(15.0, np.arange(500) // 2)), {"columns": 500}
     model, options = INEXACT.get(name, many)
     X, y, _ = data(**options)
-    risk, moves = aj.alo(model, X, y), np.asarray(aj.attribution(model, X, y, X))
+    risk, moves = aj.alo(model, X, y), np.asarray(aj.attribution(model, X, y, X, tol=None))
     assert moves[np.arange(ROWS), np.arange(ROWS)] == approx(
         np.asarray(risk.predictions - risk.fit.predict(X)), abs=1e-5
     )
@@ -142,7 +147,7 @@ def test_other_likelihoods(name, groups):
     X, y, new = data(**options)
     exact = aj.attribution(model, X, y, new, groups=groups, tol=0)
     assert np.asarray(exact) == approx(changes(model, X, y, new, groups=groups), abs=1e-5)
-    risk, moves = aj.alo(model, X, y, groups=groups), aj.attribution(model, X, y, X, groups=groups)
+    risk, moves = aj.alo(model, X, y, groups=groups), aj.attribution(model, X, y, X, groups=groups, tol=None)
     assert np.diagonal(moves) == approx(np.asarray(risk.predictions - risk.fit.predict(X)), abs=1e-6)
 
 
@@ -155,7 +160,8 @@ def test_each_held_out_mean_has_its_own_shared_parameters():
     (X, y, new), model = data(columns=2), aj.Model(loss, penalties.Ridge(1.0))
     y = np.exp(y / 2)
     means, own = refits(model, X, y, new, method="predict_mean")
-    right = np.array(jackknife_plus(means, abs(y - own), 36))
+    scales = np.exp([aj.fit(model, X[kept], y[kept]).shared[0] for kept in ~np.eye(ROWS, dtype=bool)])
+    right = np.array(jackknife_plus(means, abs(y - own) / (own * scales) * (means * scales), 36))
     assert np.array(aj.prediction_interval(model, X, y, new)) == approx(right, abs=1e-5)
 
 
@@ -164,14 +170,15 @@ def test_copies_of_a_column_share_its_change():
     X[:, 2], model = X[:, 0], aj.Model(losses.Squared(), penalties.Lasso(0.1))
     right = changes(model, X, y, new)
     assert np.asarray(aj.attribution(model, X, y, new, tol=0)) == approx(right, abs=1e-6)
-    assert np.median(abs(np.asarray(aj.attribution(model, X, y, new)) - right)) < 1e-8
+    assert np.median(abs(np.asarray(aj.attribution(model, X, y, new, tol=None)) - right)) < 1e-8
 
 
 def test_a_row_that_alone_holds_a_column_needs_a_refit():
     X, y, new = data()
     X[:, 2], model = np.arange(ROWS) == 7, aj.Model(losses.Squared())
     with pytest.warns(aj.ReliabilityWarning, match="no fit without row 7"):
-        assert np.isnan(aj.attribution(model, X, y, new)).any(axis=0).nonzero()[0].tolist() == [7]
+        assert np.isnan(aj.attribution(model, X, y, new, tol=None)).any(axis=0).nonzero()[0].tolist() == [7]
+    assert np.asarray(aj.attribution(model, X, y, new)) == approx(changes(model, X, y, new))
     with pytest.warns(aj.ReliabilityWarning, match="no fit without row 7"):
         assert np.isnan(aj.prediction_interval(model, X, y, new, tol=None)).all()
     means, own = refits(model, X, y, new)
@@ -183,13 +190,56 @@ def test_a_row_that_alone_holds_a_column_needs_a_refit():
 def test_failures_and_poor_steps_are_reported():
     X, y, new = data(columns=30, labels="binary")
     with pytest.warns(aj.ReliabilityWarning, match="off exact ones"):
-        aj.attribution(aj.Model(losses.Logistic(), penalties.Lasso(1e-3)), X, y, new)
+        aj.attribution(aj.Model(losses.Logistic(), penalties.Lasso(1e-3)), X, y, new, tol=None)
     with pytest.warns(aj.ConvergenceWarning):
         assert np.isnan(aj.attribution(aj.Model(losses.Logistic()), X, y, new)).all()
     X, y, new = data(labels="counts")
     X[:, 2], y[:3] = np.arange(ROWS) < 3, (2, 0, 0)
     with pytest.warns(aj.ConvergenceWarning, match="refit without row 0"):
         assert np.isnan(aj.prediction_interval(aj.Model(losses.Poisson()), X, y, new)).all()
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize("tol", ["auto", 0])
+def test_a_failed_refit_spoils_only_its_own_entries(tol, standardize):
+    X, y, new = data(labels="counts")
+    X[:, 2], y[:3], model = np.arange(ROWS) < 3, (2, 0, 0), aj.Model(losses.Poisson(), standardize=standardize)
+    with pytest.warns(aj.ConvergenceWarning, match="refit without row 0 failed"):
+        found = np.asarray(aj.attribution(model, X, y, new, tol=tol))
+    with pytest.warns(aj.ConvergenceWarning):
+        right = changes(model, X, y, new)
+    assert np.isnan(found[:, 0]).all() and found[:, 1:] == approx(right[:, 1:], rel=0.01, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lasso", "few positives", "standardized"])
+def test_entries_are_checked_by_default(name):
+    X, y, new = data(columns=30, rows=300, seed=2)
+    if name == "few positives":
+        y, model = 1.0 * (y > np.quantile(y, 0.9)), aj.Model(losses.Logistic(), penalties.Ridge(0.3))
+        rival = linear_model.LogisticRegression(C=1 / 0.3, solver="newton-cholesky", tol=1e-10)
+        right = [rival.fit(X[kept], y[kept]).decision_function(new) for kept in ~np.eye(301, 300, dtype=bool)]
+        right = np.transpose(right[:-1] - right[-1])
+    else:
+        model = aj.Model(losses.Squared(), penalties.Lasso(25.0), standardize=name == "standardized")
+        right = changes(model, X, y, new)
+    with quiet():
+        plain, found = (np.asarray(aj.attribution(model, X, y, new, **given)) for given in ({"tol": None}, {}))
+    off, left = (np.linalg.norm(each - right, axis=1) / np.linalg.norm(right, axis=1) for each in (plain, found))
+    assert left.max() < 0.05 < off.max() / 2
+    assert abs(found).argmax(axis=1).tolist() == abs(right).argmax(axis=1).tolist()
+
+
+def test_accurate_entries_take_few_refits(monkeypatch):
+    (X, y, new), refitted = data(columns=3, rows=2000, labels="binary"), []
+    refit = held_out_fits.Refitter.refit
+
+    def counted(refitter, sets, *accuracy):
+        refitted.extend(sets)
+        refit(refitter, sets, *accuracy)
+
+    monkeypatch.setattr(held_out_fits.Refitter, "refit", counted)
+    aj.attribution(aj.Model(losses.Logistic(), penalties.Ridge()), X, y, new)
+    assert 0 < len(refitted) < 100
 
 
 @pytest.mark.parametrize("name", cases(["wide", "kernel", "targets", "lasso", "support vectors", "quantile"]))
@@ -202,15 +252,55 @@ def test_intervals_are_those_of_exact_refits(name):
 
 
 def test_intervals_for_counts_are_on_their_scale_and_never_negative():
-    (X, y, new), offset, offset_new = data(labels="counts"), np.cos(np.arange(ROWS)), np.arange(5.0) - 2
+    (X, y, new), offset, offset_new = data(labels="counts"), np.cos(np.arange(ROWS)), 1.5 * np.arange(5) - 2
     model = INEXACT["poisson"][0]
     means, own = refits(model, X, y, new, offset=offset, offset_new=offset_new, method="predict_mean")
-    right = np.array(jackknife_plus(means, abs(y - own), 36))
+    right = np.array(jackknife_plus(means, abs(y - own) * np.sqrt(means / own), 36))
     assert (right[0] < 0).any() and (right[0] > 0).any()
-    by_hand = aj.Model(losses.Custom(lambda y, z: jnp.exp(z) - y * z, mean=jnp.exp), model.penalty)
-    for each in (model, by_hand):
-        found = aj.prediction_interval(each, X, y, new, offset=offset, offset_new=offset_new)
+    for loss in (model.loss, losses.Custom(poisson, mean=jnp.exp), poisson):
+        found = aj.prediction_interval(aj.Model(loss, model.penalty), X, y, new, offset=offset, offset_new=offset_new)
         assert np.array(found) == approx(np.maximum(right, 0), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "loss, variance",
+    [
+        (losses.Gamma(), lambda mean: mean**2),
+        (losses.Tweedie(1.3), lambda mean: mean**1.3),
+        (losses.NegativeBinomial(0.5), lambda mean: mean + mean**2 / 2),
+        (lambda y, z: (y - jnp.exp(z)) ** 2, np.ones_like),
+    ],
+    ids=["gamma", "tweedie", "negative binomial", "least squares of exp(z)"],
+)
+def test_residuals_are_scaled_by_the_variance_function(loss, variance):
+    (X, y, new), model = data(columns=2, labels="dispersed"), aj.Model(loss, penalties.Ridge(1.0))
+    means, own = refits(model, X, y + 1, new, method="predict_mean")
+    right = np.array(jackknife_plus(means, abs(y + 1 - own) * np.sqrt(variance(means) / variance(own)), 32))
+    assert np.array(aj.prediction_interval(model, X, y + 1, new, 0.8, tol=0)) == approx(np.maximum(right, 0), abs=1e-5)
+
+
+@pytest.mark.parametrize("level", [1.5, -3.0], ids=["large counts", "rare counts"])
+def test_the_rows_of_the_greatest_means_are_covered(level):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 2))
+    y, model = rng.poisson(np.exp(level + 0.6 * X[:, 0])), aj.Model(losses.Poisson(), penalties.Ridge())
+    top = 1000 + np.flatnonzero(X[1000:, 0] > 1.3)
+    low, high = aj.prediction_interval(model, X[:1000], y[:1000], X[top])
+    assert np.mean((low <= y[top]) & (y[top] <= high)) > 0.83
+
+
+@pytest.mark.parametrize("labels", ["amounts", "targets"])
+def test_weights_as_precisions(labels, monkeypatch):
+    (X, y, new), weights, weights_new = data(labels=labels), np.arange(ROWS) % 4 * 3.0, np.geomspace(0.1, 10, 5)
+    kept = weights > 0
+    means, own = refits(ridge(), X[kept], y[kept], new, weights=weights[kept])
+    ratios = np.sqrt(weights[kept] / weights_new[:, None]).reshape(5, -1, *[1] * (y.ndim - 1))
+    right = np.array(jackknife_plus(means, abs(y[kept] - own) * ratios, 27))  # 0.9 of 29 + 1 rows
+    monkeypatch.setattr(held_out_fits, "CHUNK_NUMBERS", 2 * y.size * y.ndim)
+    found = aj.prediction_interval(ridge(), X, y, new, weights=weights, weights_new=weights_new)
+    assert np.array(found) == approx(right)
+    found = aj.prediction_interval(ridge(), X, y, new, weights=weights, weights_new=1)
+    assert np.array(found)[:, 2] == approx(right[:, 2])
 
 
 @pytest.mark.thorough
@@ -271,6 +361,10 @@ X, y, new = data()
         ({"weights": 1 + 1e3 * (np.arange(ROWS) < 2)}, "needs at least 9 rows"),
         ({"level": 90}, "between 0 and 1"),
         ({"tol": 1}, "tol is 1"),
+        ({"weights_new": [1, 2]}, "weights_new has shape .* X_new has 5 rows"),
+        ({"weights_new": 0}, "weights_new must be"),
+        ({"weights_new": 1, "frequency": True}, "Leave one out"),
+        ({"model": aj.Model(lambda y, z: (y / 10 - z) ** 2)}, "mean of y is unknown"),
         ({"offset": y}, "offset_new"),
         ({"offset_new": [1, 2]}, "new rows, offset has shape"),
         ({"X_new": new[:, 1:]}, "X_new has 5 columns"),
@@ -312,16 +406,19 @@ def test_refits_and_vast_results_are_refused():
 def test_jit_agrees_with_the_host(name):
     model, options = (EXACT | INEXACT)[name]
     X, y, new = data(**options)
-    assert jax.jit(aj.attribution)(model, X, y, new) == approx(np.asarray(aj.attribution(model, X, y, new)), abs=1e-6)
+    plain = np.asarray(aj.attribution(model, X, y, new, tol=None))
+    assert jax.jit(aj.attribution)(model, X, y, new) == approx(plain, abs=1e-6)
 
 
 @pytest.mark.thorough
-def test_intervals_have_derivatives():
+@pytest.mark.parametrize("weights_new", [None, np.arange(1.0, 6)])
+def test_intervals_have_derivatives(weights_new):
     X, y, new = data(labels="counts")
 
     def width(strength):
         model, weights = aj.Model(losses.Poisson(), penalties.Ridge(strength)), 1 + np.arange(ROWS) % 3
-        low, high = aj.prediction_interval(model, X, y, new, 0.7, weights=weights, groups=GROUPS, tol=None)
+        given = {"weights": weights, "weights_new": weights_new, "groups": GROUPS, "tol": None}
+        low, high = aj.prediction_interval(model, X, y, new, 0.7, **given)
         return (high - low).sum()
 
     value, slope = jax.jit(jax.value_and_grad(width))(9.0)

@@ -1,5 +1,7 @@
 """The effect of each training row on each prediction."""
 
+from typing import Literal
+
 from .._backend.arrays import Array
 from .._backend.choice import is_transforming
 from .._backend.compilation import compiled
@@ -15,8 +17,9 @@ from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
 from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
 
-_COPIES = 3
-"""Of the result: in chunks, joined, and in JAX's memory."""
+_COPIES = 4
+"""Of the result: in chunks, joined, and two that the check of its entries holds."""
+_USUAL_TOLERANCE = 0.05
 
 
 @entry_point
@@ -30,13 +33,14 @@ def attribution(
     offset: Numbers | None = None,
     frequency: bool = False,
     groups: ArrayLike | None = None,
-    tol: float | None = None,
+    tol: float | Literal["auto"] | None = "auto",
 ) -> Array:
-    """How far each new row's linear prediction moves when each training row is dropped, from one fit.
+    """How far each new row's linear prediction moves when each training row is dropped.
 
-    Each held-out fit is ALO's Newton step, which makes these the rescaled influence functions of Rubinstein and Hopkins
-    (2025). They are exact for the squared loss with a quadratic penalty or none. Under an ℓ1 penalty they hold the
-    support fixed. Without a ``tol`` it works under ``jit``, ``vmap`` and ``grad``. Other arguments are those of `alo`.
+    Each held-out fit starts as ALO's Newton step, which gives the rescaled influence functions of Rubinstein and
+    Hopkins (2025). They are exact for the squared loss with a quadratic penalty or none. For other models, rows are
+    refitted until the entries are accurate. Under ``jit``, ``vmap`` and ``grad`` nothing is refitted, and an ℓ1
+    penalty's support is held fixed. Other arguments are those of `alo`.
 
     Parameters
     ----------
@@ -45,21 +49,23 @@ def attribution(
     groups
         A label per row. A row is then dropped with its group, so the rows of a group have equal entries.
     tol
-        Refit the rows that matter, as `loo` does for this tolerance, which is of the risk and not of each entry. 0
-        refits them all.
+        Refit until the estimated error of each new row's entries is within this share of their ℓ2 norm. 0 refits every
+        row, and None gives plain ALO. ``"auto"`` is 0.05 or, under a transformation, None.
 
     Returns
     -------
     Array
         (new rows, training rows): the prediction without the row, minus that with it. With K outputs it has a last axis
-        of length K.
+        of length K. A row whose refit fails has NaN.
 
     Warns
     -----
     ConvergenceWarning, ReliabilityWarning
-        If a fit failed, or `alo` would not be ``reliable``, unless the call is traced.
+        If a fit failed, or with ``tol=None`` if `alo` would not be ``reliable``, unless the call is traced.
     """
-    tolerance, concrete = as_tolerance(tol), not is_transforming()
+    concrete = not is_transforming()
+    usual = _USUAL_TOLERANCE if concrete else None
+    tolerance = usual if tol == "auto" else as_tolerance(tol)
     with backend_to_refit("attribution", tolerance):
         inputs = checked(model, X, y, weights, offset)
         data = inputs.data
@@ -78,5 +84,5 @@ def attribution(
 
 @compiled
 def _attribution(inputs: Inputs, new: NewRows, request: Request) -> tuple[Array, Outcome]:
-    fits = HeldOutFits(inputs, request)
-    return fits.over(new, lambda predictions, changes: changes), fits.outcome
+    fits = HeldOutFits(inputs, request, watched=new)
+    return fits.changes(new), fits.outcome

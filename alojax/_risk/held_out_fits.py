@@ -18,7 +18,7 @@ from .._backend.control import in_chunks
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS
 from .._data.rows import on_rows, row_sums
-from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, flag, void_unless_ok, warn
+from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, void_unless_ok, warn
 from .._inputs.checks import Inputs
 from .._inputs.new_rows import NewRows
 from .._inputs.sets import Sets, single_rows
@@ -35,7 +35,7 @@ from .._solvers.optimum import Solution, examine, revisit, solve
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .blocks import leave_sets_out
-from .check import is_exact
+from .check import is_exact, sample
 from .coupled import as_coupled_rows
 from .diagnostics import TOLERATED_ERROR
 from .error import error_of
@@ -51,6 +51,8 @@ R = TypeVar("R")
 
 _AFFORDABLE_REFITS = 128
 """Where there is no factor, so that each costs as much as the fit."""
+_BATCH = 32
+"""The least number of sets in each half of a round of `HeldOutFits._refit_for_changes`."""
 
 
 class Request(NamedTuple):
@@ -115,45 +117,49 @@ def backend_to_refit(name: str, tolerance: float | None) -> contextlib.AbstractC
 class HeldOutFits:
     """A fit and its held-out fits. Only the host can refit.
 
+    The request's tolerance bounds the error of the risk, and that of the changes in the predictions of any ``watched``
+    rows.
+
     Attributes
     ----------
     predictions
         Each row's held-out prediction, with any shared parameters.
     """
 
-    def __init__(self, inputs: Inputs, request: Request) -> None:
+    def __init__(self, inputs: Inputs, request: Request, watched: NewRows | None = None) -> None:
         self._prepared, self._options = prepare(inputs.model, inputs.data, request.options), request.options
         problem, groups = self._prepared.problem, request.groups
         self.scorer = Scorer(inputs.metric, problem.loss, problem.y, problem.weights, request.frequency, groups)
         self.sets = groups or single_rows(len(problem.y))
         self._solution: Solution[_Step] = solve(problem, lambda local: self._step(local, request), None, self._options)
         fit = self._prepared.fit(self._solution, differentiable=False, ties=False)
-        status = fit.status
+        self._status = status = fit.status
         self._theta = self._solution.theta
         if request.options.ties:
             self._theta = even_out(problem, self._theta, status == Status.OK)
 
         self._refitted: list[_Solutions] = []
+        self._watched = watched
+        self._failed: Array | None = None
         self.predictions, refits, error = self._solution.reading.rows.predictions, 0, self._solution.reading.error
         if on_host() and status == Status.OK:
             if request.tolerance is not None and not (inputs.model.standardize and request.tolerance == 0):
-                self.predictions, refits, error = self._refit(request.tolerance)
-            if inputs.model.standardize and refits == Status.OK:
+                self.predictions, refits, error = self._refit(request.tolerance, inputs.model.standardize)
+            if inputs.model.standardize and (refits == Status.OK or watched is not None):
                 rescaling = Rescaling(inputs.model, inputs.data, self.scorer, self.sets, fit.coef, self.predictions)
                 self.predictions, refits, added = self._rescale(rescaling, request.tolerance)
                 error += added
         undetermined = xp.isnan(row_sums(self.predictions)) & (problem.weights > 0)
+        self._failed = undetermined if on_host() and refits != Status.OK else None
         self.outcome = Outcome(status, xp.asarray(refits, np.int32), undetermined, xp.asarray(error))
 
-    def over(self, new: NewRows, reduce: Callable[[Array, Array], R]) -> R:
-        """``reduce(predictions, changes)`` for a few new rows at a time, joined along the first axis.
+    def over(self, new: NewRows, reduce: Callable[[Index, Array, Array], R]) -> R:
+        """``reduce(index, predictions, changes)`` for a few new rows at a time, joined along the first axis.
 
         ``changes`` is (new rows, rows), with a last axis for any outputs. It is NaN where a row has no held-out fit.
         """
         given = self._prepared.given
         width = CHUNK_NUMBERS // ((given.outputs or 1) * max(given.offset.size, given.coordinates))
-        failure = flag(self.outcome.refits != Status.OK, Status.NOT_CONVERGED, self.outcome.fit)
-
         needs_raw = any(each.raw for each in self._refitted)
 
         def read(local: LocalModel) -> R:
@@ -169,15 +175,21 @@ class HeldOutFits:
                     refitted = np.tensordot((raw_rows if raw else rows)[:, columns], theta, (1, 2))
                     changes[:, sets] = refitted - fitted[:, None]
                 changes = changes if self.sets.single else xp.take(changes, self.sets.labels, axis=1)
+                if self._failed is not None:
+                    changes[:, self._failed] = np.nan
                 if given.outputs is None:
                     fitted, changes = fitted[..., 0], changes[..., 0]
-                if not (on_host() and failure == Status.OK):
-                    changes = void_unless_ok(failure, changes)
-                return reduce(fitted + offset, changes)
+                if not (on_host() and self._status == Status.OK):
+                    changes = void_unless_ok(self._status, changes)
+                return reduce(chunk, fitted + offset, changes)
 
             return in_chunks(of_chunk, new.X.shape[0], max(width, 1))
 
         return read(self._local) if on_host() else revisit(self._prepared.problem, self._solution, read)
+
+    def changes(self, new: NewRows) -> Array:
+        """Those of `over`, for all the new rows."""
+        return self.over(new, lambda index, predictions, changes: changes)
 
     def _step(self, local: LocalModel, request: Request) -> _Step:
         problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
@@ -196,8 +208,11 @@ class HeldOutFits:
             error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
         return _Step(rows, slopes, levels, stop_gradient(error), local if on_host() else None)
 
-    def _refit(self, tolerance: float) -> tuple[Array, int, float]:
-        """The held-out predictions after the refits that matter, their status, and the error that they leave."""
+    def _refit(self, tolerance: float, provisional: bool) -> tuple[Array, int, float]:
+        """The held-out predictions after the refits that matter, their status, and the error that they leave.
+
+        They are ``provisional`` if `_rescale` follows.
+        """
         problem, (rows, _, _, error, _) = self._prepared.problem, self._solution.reading
         refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction)
         undetermined = np.isnan(row_sums(rows.predictions)) & (problem.weights > 0)
@@ -211,11 +226,13 @@ class HeldOutFits:
         refitter, left = Refitter(refits, rows.predictions, keep=keep), 0.0
         if refits.closed_form or not tolerance:
             wanted = undetermined if refits.closed_form else problem.weights > 0
-            refitter.refit(np.unique(self.sets.labels[wanted]))
+            self._refit_each(refitter, np.unique(self.sets.labels[wanted]))
         else:
             repair = Repair(refitter, self.scorer, rows)
             repair.until(tolerance, lambda: costly and refitter.done.sum() >= _AFFORDABLE_REFITS)
             left = repair.error if repair.error > tolerance else 0.0
+            if not provisional:
+                self._refit_for_changes(refitter, tolerance)
         return refitter.predictions, int(refitter.statuses.max()), left
 
     def _rescale(self, rescaling: Rescaling, tolerance: float | None) -> tuple[Array, int, float]:
@@ -225,9 +242,66 @@ class HeldOutFits:
         rescaling.keep = functools.partial(self._keep, raw=True)
         if tolerance:
             rescaling.until(tolerance / 2)
+            self._refit_for_changes(rescaling, tolerance)
         else:
-            rescaling.refit(np.unique(self.sets.labels[self.scorer.weights > 0]))
+            self._refit_each(rescaling, np.unique(self.sets.labels[self.scorer.weights > 0]))
         return rescaling.predictions, int(rescaling.statuses.max()), 0.0
+
+    def _refit_for_changes(self, refitter: Refitter | Rescaling, tolerance: float) -> None:
+        """Refit until each watched row's changes are estimated to be within a tolerance, relative to their norm.
+
+        A set's size is the greatest share that it has in any watched row's squared norm. Each round refits the largest
+        sets that are left, and a sample of the others. Both give an estimate of the squared error of the rest: the
+        first per unit of size, and the second by its sampling weights. Twice the greater one counts, since a sample
+        tends to miss the rare large errors.
+        """
+        if (watched := self._watched) is None:
+            return
+        members = np.unique(self.sets.labels, return_index=True)[1]
+
+        def by_set() -> np.ndarray:
+            return np.take(self.changes(watched), members, axis=1).reshape(len(watched.offset), len(members), -1)
+
+        pending = np.asarray(self.sets.sum(self.scorer.weights) > 0) & ~self._solved(refitter)
+        undetermined = self.sets.sum(1.0 * np.isnan(row_sums(refitter.predictions))) > 0
+        self._refit_each(refitter, np.flatnonzero(pending & undetermined))
+        changes = by_set()
+        squares = np.nan_to_num(np.vecdot(changes, changes))
+        sizes = ratio(squares, squares.sum(axis=1, keepdims=True)).max(axis=0)
+        sizes += sizes.mean() / 4 or 1  # ALO may give no change at all where a refit gives one
+        rest = np.argsort(-sizes, kind="stable")
+        rest, count = rest[(pending & ~undetermined)[rest]], _BATCH
+        while len(rest) > 2 * count:
+            largest, rest = rest[:count], rest[count:]
+            drawn, inflation = sample(sizes[rest], _BATCH)
+            sampled, rest = rest[drawn], np.delete(rest, drawn)
+            self._refit_each(refitter, np.union1d(largest, sampled))
+            before = changes[:, np.r_[largest, sampled]]
+            changes = by_set()
+            errors = np.nan_to_num(changes[:, np.r_[largest, sampled]] - before)
+            errors = np.vecdot(errors, errors)
+            by_size = errors[:, :count].sum(axis=1) * sizes[rest].sum() / sizes[largest].sum()
+            by_sample = errors[:, count:] @ inflation
+            if np.all(2 * np.maximum(by_size, by_sample) <= tolerance**2 * np.nansum(changes**2, axis=(1, 2))):
+                return
+            count += count // 2
+        self._refit_each(refitter, rest)
+
+    def _refit_each(self, refitter: Refitter | Rescaling, sets: np.ndarray) -> None:
+        """A `Refitter` stops at a failure. For watched rows, the changes from the other sets are still wanted."""
+        while len(sets):
+            failures = np.count_nonzero(refitter.statuses)
+            refitter.refit(sets)
+            if self._watched is None or np.count_nonzero(refitter.statuses) == failures:
+                return
+            sets = sets[~self._solved(refitter)[sets]]
+
+    def _solved(self, refitter: Refitter | Rescaling) -> np.ndarray:
+        """Which sets it has found a solution for, or failed on."""
+        solved = refitter.statuses != Status.OK
+        for each in self._refitted:
+            solved[each.sets] |= each.raw == isinstance(refitter, Rescaling)
+        return solved
 
     def _keep(self, sets: np.ndarray, theta: Array, raw: bool = False) -> None:
         columns = np.flatnonzero(theta.any(axis=(0, 1)))

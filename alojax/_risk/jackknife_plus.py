@@ -1,19 +1,24 @@
 """Prediction intervals by the jackknife+ of Barber, Candès, Ramdas and Tibshirani (2021)."""
 
+import dataclasses
 import math
 import numbers
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, stop_gradient, total, xp
+from .._backend.arrays import Array, Index, anywhere, stop_gradient, total, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.compilation import compiled
 from .._backend.precision import eps
+from .._backend.rows import over_rows
 from .._backend.sharding import whole
-from .._data.frames import columns_of
-from .._data.rows import on_rows
+from .._data.arrays import as_array, as_rows, require, to_working_precision
+from .._data.domain import POSITIVE
+from .._data.frames import columns_of, require_same_order
+from .._data.rows import by_row, on_rows
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
 from .._inputs.entry import entry_point, has_offset
@@ -22,13 +27,15 @@ from .._inputs.sets import Sets, removed_fraction
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
 from .._model.function import name_of
-from .._model.links import Identity, Supplied, beside
+from .._model.links import Identity, Inferred, Supplied, beside
 from .._model.loss import Loss
 from .._model.model import Model, loss_of
 from .._model.shared import OwnShared
 from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
 from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
+
+_PRECISIONS = dataclasses.replace(POSITIVE, remedy="A new row's precision is the inverse of its relative variance.")
 
 
 class _Rank(NamedTuple):
@@ -47,6 +54,7 @@ def prediction_interval(
     level: float = 0.9,
     *,
     weights: ArrayLike | None = None,
+    weights_new: Numbers | None = None,
     offset: Numbers | None = None,
     offset_new: Numbers | None = None,
     frequency: bool = False,
@@ -55,10 +63,13 @@ def prediction_interval(
 ) -> tuple[Array, Array]:
     """Intervals that hold the y of new rows, by the jackknife+, at about the cost of one fit.
 
-    Let ``mᵢ(x)`` be the mean that the fit without row i predicts, and ``rᵢ = |yᵢ − mᵢ(xᵢ)|``. Of n rows, the upper end
-    is the ``⌈level · (n + 1)⌉``-th least of ``mᵢ(x) + rᵢ``, and the lower end that greatest of ``mᵢ(x) − rᵢ``. With
-    exact refits, and new rows that are like the old, coverage is at least ``2 · level − 1``, and in practice is near
-    ``level`` (Barber, Candès, Ramdas and Tibshirani 2021). That is an average over new rows, and need not hold at each.
+    Let ``mᵢ(x)`` be the mean that the fit without row i predicts, ``sᵢ(x)`` the standard deviation that the loss
+    implies there, such as ``√mᵢ(x)`` for ``Poisson``, and ``rᵢ = |yᵢ − mᵢ(xᵢ)| / sᵢ(xᵢ)``. Of n rows, the upper end is
+    the ``⌈level · (n + 1)⌉``-th least of ``mᵢ(x) + rᵢ·sᵢ(x)``, and the lower end that greatest of ``mᵢ(x) − rᵢ·sᵢ(x)``.
+    With exact refits, and new rows that are like the old, coverage is at least ``2 · level − 1``, and in practice is
+    near ``level`` (Barber, Candès, Ramdas and Tibshirani 2021). That is an average over new rows.
+
+    Where many y are 0, as with rare counts, an interval includes 0 if its mean is within one standard deviation of it.
 
     It is for a y of amounts or counts, and not of classes. With ``tol=None`` it works under ``jit``, ``vmap`` and
     ``grad``. Other arguments are those of `alo`.
@@ -70,7 +81,10 @@ def prediction_interval(
     level
         The share of new rows to cover.
     weights
-        They weigh the fit, and the share that is covered.
+        They weigh the fit and, without ``weights_new``, the share that is covered.
+    weights_new
+        The weights of the new rows, or one for all. It marks the weights as precisions: a row's standard deviation is
+        proportional to ``1 / √weight``, and each row counts once in the share that is covered.
     offset_new
         The offset of the new rows, which is needed if there is an ``offset``.
     groups
@@ -107,36 +121,80 @@ def prediction_interval(
         sets = split and split.sets
         if sets is not None:
             require_memory(inputs.model, data.X, data.outputs, exact=True)
-        _require_enough(float(level), data.weights, bool(frequency), sets)
+        precisions = _as_precisions(weights_new, X_new, len(new.offset), bool(frequency))
+        shares = data.weights if precisions is None else (data.weights > 0).astype(data.weights.dtype)
+        _require_enough(float(level), shares, bool(frequency), sets)
         request = Request(bool(frequency), sets, tolerance, concrete, Options(exact=sets is not None, ties=concrete))
-        ends, outcome = _interval(inputs, new, np.asarray(level, data.y.dtype), request)
+        ends, outcome = _interval(inputs, new, shares, precisions, np.asarray(level, data.y.dtype), request)
         warn_if_doubtful(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
     return ends
 
 
 @compiled
-def _interval(inputs: Inputs, new: NewRows, level: Array, request: Request) -> tuple[tuple[Array, Array], Outcome]:
+def _interval(
+    inputs: Inputs, new: NewRows, shares: Array, precisions: Array | None, level: Array, request: Request
+) -> tuple[tuple[Array, Array], Outcome]:
+    """``shares`` weigh the rows in the coverage, and ``precisions`` are those of the new rows."""
     fits, loss, (_, y, weights, _) = HeldOutFits(inputs, request), loss_of(inputs.model), inputs.data
-    rank, counted = _rank(level, weights, request.frequency, request.groups), weights > 0
-    residuals = on_rows(counted, xp.abs(y - loss.link.mean(fits.predictions)))
-    shared = (
-        on_rows(counted, fits.predictions, fits.predictions[xp.argmax(weights)])[:, 1:] if loss.shared_count else None
-    )
+    rank, counted = _rank(level, shares, request.frequency, request.groups), weights > 0
+    held_out = on_rows(counted, fits.predictions, fits.predictions[xp.argmax(weights)])
+    mean, deviation = _moments(loss, held_out)
+    residuals = on_rows(counted, xp.abs(y - mean) / deviation)
+    if precisions is not None:
+        residuals *= by_row(xp.sqrt(xp.where(counted, weights, 1)), residuals)
+    least, greatest = _range_of(loss, y, counted)
+    # Where most y are 0, the quantile would leave out just the zeros of the greatest means. So an interval reaches 0
+    # from within one standard deviation, if a zero has been seen as far out.
+    root_dispersion = xp.sqrt(shares @ residuals**2 / total(shares))
+    reach = stop_gradient(xp.minimum(root_dispersion, xp.where(y == least, residuals, 0).max(axis=0)))
 
-    def means(z: Array, rows: slice) -> Array:
+    def moments(z: Array, rows: slice, index: Index) -> tuple[Array, Array | float]:
         """For (new rows, ``rows``) predictions, each with the shared parameters of its row's fit."""
-        joined = z if shared is None else beside(z, shared[rows])
-        return loss.link.mean(joined.reshape(-1, *fits.predictions.shape[1:])).reshape(z.shape)
+        joined = beside(z, held_out[rows, 1:]) if loss.shared_count else z
+        mean, deviation = _moments(loss, joined.reshape(-1, *held_out.shape[1:]))
+        deviation = deviation.reshape(z.shape) if np.ndim(deviation) else deviation
+        if precisions is not None:
+            deviation = deviation / xp.sqrt(xp.asarray(precisions)[index]).reshape(-1, *[1] * (z.ndim - 1))
+        return mean.reshape(z.shape), deviation
 
-    def ends(predictions: Array, changes: Array) -> tuple[Array, Array]:
-        centre = means(predictions[:, None], slice(1))[:, 0]
-        if not isinstance(loss.link, Identity):
-            changes = means(predictions[:, None] + changes, slice(None)) - centre[:, None]
-        return centre - _quantile(residuals - changes, rank), centre + _quantile(residuals + changes, rank)
+    def ends(index: Index, predictions: Array, changes: Array) -> tuple[Array, Array]:
+        centre, typical = moments(predictions[:, None], slice(1), index)
+        means, deviations = moments(predictions[:, None] + changes, slice(None), index)
+        # Quantiles of the distances from the centre vary less among new rows, which spares most of the sorting.
+        shifts, widths = (means - centre) / typical, residuals * (deviations / typical)
+        low = centre - typical * _quantile(widths - shifts, rank)[:, None]
+        high = centre + typical * _quantile(widths + shifts, rank)[:, None]
+        return xp.where(centre - reach * typical < least, least, low)[:, 0], high[:, 0]
 
     unknown = xp.where(anywhere(fits.outcome.undetermined) | (rank.needed > total(rank.masses)), np.nan, 1)
-    low, high = (xp.clip(unknown * end, *_range_of(loss, y, counted)) for end in fits.over(new, ends))
+    low, high = (xp.clip(unknown * end, least, greatest) for end in fits.over(new, ends))
     return (low, high), fits.outcome
+
+
+def _moments(loss: Loss, z: Array) -> tuple[Array, Array]:
+    """For each row's prediction, the mean of y and its standard deviation, up to a factor that all rows share."""
+    if type(loss.link) is Identity:  # The built-in losses of this link depend only on y − z.
+        return z, xp.ones(())
+    return loss.link.mean(z), over_rows(_deviation_of_row, loss, z, axes=(z.ndim - 1,))
+
+
+def _deviation_of_row(loss: Loss, z: Array) -> Array:
+    """``|dμ/dz| / √(∂²loss/∂z²)`` at ``y = μ``, which for a GLM is the root of its variance function.
+
+    A loss that has no curvature there, as at a kink, is taken to have the same noise in ``z`` everywhere.
+    """
+
+    def mean_at(z: Array) -> Array:
+        return loss.link.mean(z[None])[0]
+
+    mean = mean_at(z)
+    slope, curvature = jax.jacfwd(mean_at)(z), jax.hessian(loss.of_row, 1)(mean, z)
+    if loss.shared_count:
+        slope, curvature = slope[0], curvature[0, 0]
+    elif z.ndim:
+        slope, curvature = jnp.diag(slope), jnp.diag(curvature)
+    curvature = jnp.where((curvature > 0) & (curvature < jnp.inf) & (not loss.kinked), curvature, 1)
+    return jnp.maximum(jnp.abs(slope) / jnp.sqrt(curvature), jnp.finfo(z.dtype).tiny)
 
 
 def _rank(level: Array | float, weights: Array, frequency: bool, groups: Sets | None) -> _Rank:
@@ -174,12 +232,25 @@ def _range_of(loss: Loss, y: Array, counted: Array) -> tuple[Array, Array]:
     """That of the labels. A user's loss declares none, so that of its mean stands in, if it holds every y."""
     domain, link = loss.label_domain(), loss.link
     link = link.link if isinstance(link, OwnShared) and not link.whole else link
-    if not isinstance(link, Supplied) or y.ndim > 1:
+    if not isinstance(link, Supplied | Inferred) or y.ndim > 1:
         return xp.asarray(domain.low, y.dtype), xp.asarray(domain.high, y.dtype)
     limits = stop_gradient(link.mean(xp.asarray([-np.inf, np.inf], y.dtype)))
     low, high = limits.min(), limits.max()
     holds_low, holds_high = (xp.all(inside | ~counted) for inside in (y >= low, y <= high))
     return xp.where(holds_low, low, -np.inf), xp.where(holds_high, high, np.inf)
+
+
+def _as_precisions(weights_new: Numbers | None, X_new: MatrixLike, rows: int, frequency: bool) -> Array | None:
+    if weights_new is None:
+        return None
+    if frequency:
+        raise ValueError("weights_new marks the weights as precisions, and frequency as repeats. Leave one out.")
+    require_same_order(X_new=X_new, weights_new=weights_new)
+    given = as_array("weights_new", weights_new)
+    given = as_rows("weights_new", given, rows, "X_new") if given.ndim else given * np.ones(rows)
+    (precisions,) = to_working_precision(weights_new=given)
+    require("weights_new", precisions, _PRECISIONS)
+    return precisions
 
 
 def _require_amounts(inputs: Inputs, model: Model) -> None:
