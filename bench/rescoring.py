@@ -1,6 +1,10 @@
-"""How often the 95% intervals of `Risk.rescore`, and of `compare` on finished risks, hold the true value."""
+"""How often the 95% intervals of `Risk.rescore`, and of `compare` on finished risks, hold the true value.
+
+And how often a rescored risk is flagged, where ALO is far from leave-one-out by the new metric and where it is close.
+"""
 
 import argparse
+import itertools
 import warnings
 
 import jax
@@ -46,13 +50,42 @@ def coverage(metric, rows, columns, threshold, replicates):
     return 100 * np.mean(held, axis=0)
 
 
+def verdicts(seed):
+    """For a reliable ALO risk of a weakly penalized model: whether it was by the loss, the new error, the new flag."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_t(rng.choice([3, 30]), (rng.choice([60, 120, 300]), rng.choice([4, 10, 20, 50])))
+    z = X[:, :4].sum(axis=1) * rng.choice([0.3, 0.7, 1.5])
+    if seed % 3:
+        latent, loss, others = z + rng.logistic(size=len(z)), losses.Logistic(), (metrics.error_rate, metrics.brier)
+        y = latent > np.quantile(latent, rng.choice([0.5, 0.9]))
+    else:
+        y, loss = rng.poisson(np.exp(np.clip(1 + z / 2, -5, 6))), losses.Poisson()
+        others = metrics.squared_error, metrics.absolute_error
+    lasso, ridge = penalties.Lasso(10 ** rng.uniform(-0.5, 1.3)), penalties.Ridge(10 ** rng.uniform(-2, 1.7))
+    model = aj.Model(loss, lasso if rng.random() < 1 / 3 else ridge)
+    exact = aj.loo(model, X, y, uncertainty=False)
+    for old, new in itertools.permutations([metrics.deviance, *others], 2):
+        if (risk := aj.alo(model, X, y, metric=old, uncertainty=False)).reliable:
+            found = risk.rescore(new)
+            yield old is metrics.deviance, abs(found.value / exact.score(new) - 1), not found.reliable
+
+
+def print_flags(replicates):
+    by_loss, errors, flagged = np.array([each for seed in range(replicates) for each in verdicts(seed)], float).T
+    print("| estimated by | flagged, of errors above 10% | flagged, of errors below 2% |\n|---|---|---|")
+    for name, rows in (("the loss's own metric", by_loss == 1), ("another metric", by_loss == 0)):
+        cells = (flagged[rows & kind] for kind in (errors > 0.1, errors < 0.02))
+        print(f"| {name} | {' | '.join(f'{cell.sum():.0f} of {len(cell)}' for cell in cells)} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicates", type=int, default=300)
     replicates = parser.parse_args().replicates
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    print("| metric | rows × columns | rescore | compare |\n|---|---|---|---|")
+    print_flags(replicates)
+    print("\n| metric | rows × columns | rescore | compare |\n|---|---|---|---|")
     for name, (metric, rows, columns, threshold) in CASES.items():
         one, difference = coverage(metric, rows, columns, threshold, replicates)
         print(f"| {name} | {rows} × {columns} | {one:.0f} | {difference:.0f} |", flush=True)

@@ -14,6 +14,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 import alojax as aj
 from alojax import losses, metrics, penalties
+from alojax._data.status import quiet
 
 ROWS = 240
 rng = np.random.default_rng(0)
@@ -190,3 +191,55 @@ def test_rules_for_ties_are_different_metrics():
 def test_a_difference_prints_on_a_windows_console():
     assert "a - b" in repr(aj.compare(RIDGE, RIDGE, X, y, X[:, :1])).encode("cp1252").decode("cp1252")
     assert repr(aj.cv_variance(RIDGE, X, y)).encode("cp1252")
+
+
+def pinball(quantile):
+    return lambda y, z: (y - z) * (quantile - (y < z))
+
+
+def median_power(power):
+    return metrics.Pooled(lambda y, z: np.median(abs(y - z) ** power))
+
+
+@pytest.mark.parametrize(
+    "estimate",
+    [
+        lambda value: aj.alo(aj.Model(lambda y, z: value * (y - z) ** 2), X, y),
+        lambda value: aj.alo(RIDGE, X, y, metric=pinball(value)),
+        lambda value: aj.alo(RIDGE, X, y).rescore(pinball(value)),
+        lambda value: aj.alo(RIDGE, X, y, metric=median_power(value)),
+        lambda value: aj.kfold(linear_model.Ridge(), X, y, metric=pinball(value)),
+    ],
+    ids=["loss", "metric", "rescored", "pooled", "black box"],
+)
+def test_two_lambdas_are_one_metric_only_if_they_compute_the_same(estimate):
+    assert aj.compare(estimate(0.9), pickle.loads(pickle.dumps(estimate(0.9)))).value == 0
+    with pytest.raises(ValueError, match="two different functions"):
+        aj.compare(estimate(0.9), estimate(0.5))
+    assert aj.compare(estimate(0.9), estimate(0.5), metric=pinball(0.1)).value == approx(0)
+
+
+@pytest.mark.parametrize("checked_by", [metrics.error_rate, metrics.brier])
+def test_the_verdict_is_that_of_the_new_metric(checked_by):
+    model, missed, caught = aj.Model(losses.Logistic(), penalties.Ridge(0.01)), 0, 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = rng.standard_t(3, size=(100, 15))
+        y = X[:, :4].sum(axis=1) + rng.logistic(size=100) > 0
+        with quiet():
+            risk = aj.alo(model, X, y, metric=checked_by)
+            other = risk.rescore(metrics.log_loss)
+        if risk.reliable and abs(other.value / aj.loo(model, X, y).value - 1) > 0.1:
+            missed, caught, doubtful = missed + bool(other.reliable), caught + (not other.reliable), risk
+    assert caught and not missed
+    for method in (doubtful.score, doubtful.rescore):
+        with pytest.warns(aj.ReliabilityWarning, match="depends more on ALO's error"):
+            method(metrics.log_loss)
+
+
+def test_exact_predictions_are_reliable_by_any_metric():
+    few, labels = X[:20], y[:20] > 0
+    assert aj.alo(RIDGE, few, labels, metric=metrics.error_rate).rescore(metrics.squared_error).reliable
+    for estimate in (aj.loo, partial(aj.kfold, folds=4)):
+        assert estimate(LOGISTIC, few, labels, metric=metrics.error_rate).rescore(metrics.log_loss).reliable
+    assert aj.alo(LOGISTIC, X, y > 0, metric=metrics.error_rate).rescore(metrics.log_loss).reliable

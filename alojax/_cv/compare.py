@@ -18,7 +18,7 @@ from .._risk.alo import alo
 from .._risk.covariance import Detail
 from .._risk.interval import difference_interval, material_part
 from .._risk.observations import recorded
-from .._risk.rescoring import are_alike
+from .._risk.rescoring import are_alike, are_distinct
 from .._risk.risk import Risk, absolute_error_of, required, with_error_bars
 from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
@@ -76,7 +76,7 @@ def compare(
     """The risk of ``model_a`` minus that of ``model_b``, paired row by row, which makes its error far smaller.
 
     It also takes two finished `Risk`s of the same rows, and then no other argument but a ``metric`` to `Risk.rescore`
-    both by. Without that their metrics must be the same; of your own functions, only the names are checked.
+    both by. Without that their metrics must be the same; your own functions must have one name and code.
     Finished risks get error bars for a pooled metric too. Their pair term needs X, and is estimated without it, so
     ``se`` is only near that from the models. Other arguments are those of `alo`.
 
@@ -131,6 +131,8 @@ def _finished(a: object, b: object, metric: MetricLike | None) -> tuple[Risk, Ri
         a, b = to_backend(a.rescore(metric)), to_backend(b.rescore(metric))
     if not are_alike(a._metric, b._metric):
         raise ValueError(f"One risk is by {a._metric}, and the other by {b._metric}. Give compare one metric.")
+    if are_distinct(a._fingerprint, b._fingerprint):
+        raise ValueError(f"The risks are by two different functions, both named {a._metric}. Give compare one metric.")
     return _with_variance(a), _with_variance(b)
 
 

@@ -1,12 +1,17 @@
-"""The variance of any metric of held-out predictions, when the fit that made them is gone.
+"""Another metric of held-out predictions, when X is gone: its identity, its variance, and its exposure to ALO's error.
 
 A metric of one row has a term per row. The AUC and R² have influence functions, of which the first gives DeLong's
 variance. Any other pooled metric is jackknifed, a tenth of the observations at a time, since leaving out one at a time
 fails for a median (Shao and Wu 1989).
 """
 
+import functools
+import hashlib
+import inspect
 import math
+import sys
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -17,13 +22,24 @@ from .._backend.arrays import Array, gather, put, ratio, to_numpy, total, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_in_turn
+from .._backend.precision import working_dtype
 from .._data.rows import on_rows
 from .._data.stored import replaced
 from .._inputs.sets import in_time_blocks, single_rows
-from .._model.function import name_of
+from .._model.function import Function, name_of
 from .._model.links import Identity
 from .._model.loss import Loss
-from .._model.metric import BoundMetric, HeldMetric, Metric, OwnMetric, as_metric, r2_factors, runs_on_host, score, unbound
+from .._model.metric import (
+    BoundMetric,
+    HeldMetric,
+    Metric,
+    OwnMetric,
+    as_metric,
+    r2_factors,
+    runs_on_host,
+    score,
+    unbound,
+)
 from .._model.pooled import Pooled
 from .observations import Observations
 from .scoring import Scorer
@@ -37,6 +53,9 @@ _DEFAULTS: dict[type, Metric] = {
     losses.Logistic: metrics.log_loss,
     losses.Multinomial: metrics.log_loss,
 }
+
+Fingerprint: TypeAlias = tuple[str, str]
+"""The software and precision that a function was read in, and a hash of what it computes, which depends on those."""
 
 
 def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
@@ -61,6 +80,50 @@ def are_alike(a: Metric | str | None, b: Metric | str | None) -> bool:
     return a == b
 
 
+def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z: tuple[int, ...]) -> Fingerprint | None:
+    """For a user's function, of a row's ``y`` and ``z`` of these shapes, unless it holds traced values."""
+    given = unbound(as_metric(metric)) or loss
+    given = given.loss if isinstance(given, OwnMetric) else given
+    if given is None or (isinstance(given, Metric | Loss) and not isinstance(given, losses.Custom)):
+        return None
+    if isinstance(given, Pooled):
+        setting, parts = f"Python {sys.version_info[:2]}", jax.tree.leaves(_code_of(given.fn))
+    else:
+        taken: Any = BoundMetric(given, Identity()).snapshot(y, z).metric
+        taken = taken.fn if isinstance(taken, losses.Custom) else taken
+        setting, parts = (
+            f"JAX {jax.__version__}, {working_dtype()}",
+            [str(taken.program.jaxpr), *jax.tree.leaves(taken)],
+        )
+    if is_traced(parts):
+        return None
+    digest = hashlib.sha256()
+    for part in parts:
+        if eqx.is_inexact_array_like(part):
+            digest.update(np.asarray(part, np.float32).tobytes())  # to which a result's parameters may be rounded
+        elif eqx.is_array(part):
+            digest.update(np.asarray(part).tobytes())
+        else:
+            digest.update((repr(part) if isinstance(part, str | bytes | int) else name_of(part)).encode())
+    return setting, digest.hexdigest()
+
+
+def _code_of(fn: Any) -> object:
+    """A pooled metric may be in NumPy, and so has no trace. Its bytecode and the values that it reads stand in."""
+    fn = fn.fn if isinstance(fn, Function) else fn
+    if isinstance(fn, functools.partial):
+        return _code_of(fn.func), fn.args, fn.keywords
+    if not inspect.isfunction(fn):
+        return fn
+    code, read = fn.__code__, inspect.getclosurevars(fn)
+    return code.co_code, code.co_consts, code.co_names, fn.__defaults__, fn.__kwdefaults__, read.nonlocals, read.globals
+
+
+def are_distinct(a: Fingerprint | None, b: Fingerprint | None) -> bool:
+    """Whether two fingerprints show that their functions differ."""
+    return a is not None and b is not None and a[0] == b[0] and a[1] != b[1]
+
+
 def _with_parameters(metric: object) -> str:
     """Such as ``Pinball(0.9)`` or ``Cox(efron)``, if they are concrete."""
     if isinstance(metric, Loss) and metric.tie_rule is not None:
@@ -74,6 +137,14 @@ def _with_parameters(metric: object) -> str:
 def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Observations) -> Scorer:
     scorer = Scorer(metric, None, y, tested, observations.frequency, observations.groups(len(y)))
     return replaced(scorer, blocks=observations.blocks)
+
+
+@compiled
+def exposures(scorer: Scorer, z: Array, moves: Array, outputs: int) -> Array:
+    """The share of a risk that rests on each row's move of this length: ``‖∂metric/∂z‖ · move / Σ |metric|``."""
+    found = scorer.sensitivity(z, z)
+    slopes = found.slopes.reshape(len(z), -1)[:, :outputs]  # without those in any shared parameters
+    return ratio(xp.linalg.norm(slopes, axis=1) * moves, total(xp.abs(found.values)))
 
 
 def rescored_variance(scorer: Scorer, z: Array, known: VarianceComponents | None) -> VarianceComponents:

@@ -6,12 +6,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, to_numpy, xp
+from .. import metrics
+from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import map_together
 from .._data.rows import row_sums
-from .._data.status import Status, flag, void_unless_ok
+from .._data.status import ReliabilityWarning, Status, flag, void_unless_ok, warn
 from .._data.stored import replaced
 from .._inputs.checks import checked_metric
 from .._inputs.entry import Call, Result, result_method
@@ -25,6 +26,7 @@ from .._model.metric import (
     as_metric,
     bound,
     default_of,
+    is_pooled,
     ranks,
     runs_on_host,
     score,
@@ -37,6 +39,7 @@ from .._solvers.fit import Fit, is_single
 from ..losses import Custom
 from .diagnostics import (
     ROUNDED,
+    TOLERATED_ERROR,
     Diagnostics,
     explain_pooling,
     is_rounded,
@@ -45,9 +48,20 @@ from .diagnostics import (
 )
 from .interval import Sample, risk_interval
 from .observations import Observations, recorded
-from .rescoring import identity_of, rescored_variance, scorer_for, variance_of_values
+from .rescoring import (
+    Fingerprint,
+    exposures,
+    fingerprint_of,
+    identity_of,
+    rescored_variance,
+    scorer_for,
+    variance_of_values,
+)
 from .scoring import Scorer
 from .variance import VarianceComponents, standard_error
+
+_AFTER_LOSS, _MOST_GROWTH = 0.25, 10
+"""See `_error_by`. bench/rescoring.py measures how often the flags that follow from them are right."""
 
 
 class Risk(Result):
@@ -104,6 +118,7 @@ class Risk(Result):
     shared: Array | None = None
     _metric: Metric | str | None = eqx.field(static=True, default=None)
     _observations: Observations | None = eqx.field(static=True, default=None)
+    _fingerprint: Fingerprint | None = eqx.field(static=True, default=None)
 
     @property
     @result_method
@@ -137,13 +152,16 @@ class Risk(Result):
         Warns
         -----
         ReliabilityWarning
-            If it is an AUC or a concordance that pooling has biased.
+            If it is an AUC or a concordance that pooling has biased, or ALO may be too far off for this metric.
         PrecisionWarning
             If the predictions are held in float32, and that has rounded away their errors.
         """
         if as_metric(metric) is None and self._by_default and self.pointwise is not None:
             return _weighted_mean(self.pointwise, self._tested)
-        return rescored(self, self._checked(metric))
+        chosen = self._checked(metric)
+        if is_single(self):
+            _warn_if_doubtful(self, _error_by(self, chosen))
+        return rescored(self, chosen)
 
     @result_method
     def rescore(self, metric: MetricLike) -> "Risk":
@@ -151,7 +169,8 @@ class Risk(Result):
 
         Those allow for the groups, neighbors or time order that this risk had. They are DeLong's for `metrics.auc`, and
         a `metrics.Pooled` is evaluated up to 200 times for a jackknife. The pair term needs X, so it keeps the share of
-        the variance that it has in this risk. It warns as `score` does.
+        the variance that it has in this risk. ``reliable`` allows for ALO's error in the new metric, which without X is
+        a cautious estimate. It warns as `score` does.
         """
         if self.status.ndim:
             raise ValueError("These are several risks. Call jax.vmap(lambda risk: risk.rescore(metric)) on them.")
@@ -160,7 +179,13 @@ class Risk(Result):
         chosen, name = self._checked(metric), identity_of(metric, self._loss)
         if name is self._metric and self._variance is not None and isinstance(name, Metric):
             return self
-        return _by_metric(self, chosen, name)
+        found = _by_metric(self, chosen, name)
+        _warn_if_doubtful(self, found._diagnostics.error)
+        return replaced(found, _fingerprint=fingerprint_of(chosen, None, *self._row_shapes()))
+
+    def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those of one row's label and prediction."""
+        return self._y.shape[self._tested.ndim :], self.predictions.shape[self._tested.ndim :]
 
     def _checked(self, metric: MetricLike) -> BoundMetric:
         given = as_metric(metric)
@@ -184,7 +209,8 @@ class Risk(Result):
     def _made_by(self, call: Call) -> Self:
         loss, by_default = None if call.model is None else loss_of(call.model), as_metric(call.metric) is None
         observations = self._observations and self._observations.with_groups(call.groups, len(self._tested))
-        self = replaced(self, _metric=identity_of(call.metric, loss), _observations=observations)
+        name, fingerprint = identity_of(call.metric, loss), fingerprint_of(call.metric, loss, *self._row_shapes())
+        self = replaced(self, _metric=name, _fingerprint=fingerprint, _observations=observations)
         if loss is None:
             return self
         kept = None if by_default and isinstance(loss, Custom) else _as_constant(loss.without_start())
@@ -245,19 +271,64 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
     value, pointwise = (rescored(risk, metric), None) if scorer.pooled else compiled(Scorer.score)(scorer, z)
     undetermined = anywhere(xp.isnan(row_sums(z)) & (risk._tested > 0))
     status = xp.where(undetermined, risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
+    diagnostics = risk._diagnostics._replace(error=_error_by(risk, metric), scale=None)
     found = replaced(
         risk,
         value=void_unless_ok(status, value),
         pointwise=pointwise,
         status=status,
-        reliable=(status == Status.OK) & risk._diagnostics.dismissed(ranks(metric)),
-        _diagnostics=risk._diagnostics._replace(scale=None),
+        reliable=(status == Status.OK) & diagnostics.dismissed(ranks(metric)),
+        _diagnostics=diagnostics,
         _variance=rescored_variance(scorer, z, risk._variance),
         _metric=name,
         _by_default=False,
     )
     scatter = risk.monte_carlo_error
     return found if scatter is None else replaced(found, monte_carlo_error=scatter * _size(found) / _size(risk))
+
+
+def _error_by(risk: Risk, metric: BoundMetric) -> Array:
+    """ALO's relative error by another metric: the error that was measured, plus what that check could not see.
+
+    A check sees a row's error in proportion to the row's `exposures`. Where the new metric's exposure is greater, the
+    excess counts as an independent error of each row that was not refitted. The loss's own metric depends on every
+    row that moves the fit, so after a check by that, the excess counts for less. It is then at most a multiple of
+    the measured error, as it is for least squares, so that an exact risk stays exact.
+    """
+    error, loss = risk._diagnostics.error, risk._loss
+    if risk.influence is None or metric.metric is risk._metric:
+        return error
+    outputs = risk.predictions.shape[1] if risk.predictions.ndim > 1 else None
+    own = None if loss is None else checked_metric(default_of(risk._required_loss()), risk._y, outputs)
+    by_loss = risk._by_default or risk.pointwise is None  # which stands in for a pooled metric
+    link = (risk._link or Undeclared()).snapshot(risk._row_shapes()[1])
+    built_in = bound(risk._metric, link) if isinstance(risk._metric, Metric) else None
+    old, new = own if by_loss else built_in, own if is_pooled(metric) else metric
+    if metric.metric is metrics.r2:
+        new = bound(metrics.squared_error, link)
+    if new is None or new is old:
+        return error
+
+    z, moves = joined_predictions(risk), xp.where(risk.refitted | (risk._tested == 0), 0, risk.influence)
+
+    def exposed(metric: BoundMetric) -> Array:
+        return exposures(Scorer(metric, None, risk._y, risk._tested, False, None), z, moves, outputs or 1)
+
+    excess = stop_gradient(xp.linalg.norm(xp.maximum(exposed(new) - (0 if old is None else exposed(old)), 0)))
+    saw_loss = by_loss | anywhere(risk.refitted)  # Refits under a tolerance follow the loss too.
+    excess = xp.where(saw_loss, _AFTER_LOSS * excess, excess)
+    capped = saw_loss | (loss is not None and loss.quadratic)
+    return error + xp.where(capped, xp.minimum(excess, _MOST_GROWTH * error), excess).astype(error.dtype)
+
+
+def _warn_if_doubtful(risk: Risk, error: Array) -> None:
+    """If a reliable risk has this ``error`` by another metric."""
+    if not is_traced((risk, error)) and risk.reliable and not error < TOLERATED_ERROR:
+        warn(
+            "The score is unreliable: this metric depends more on ALO's error than the one that was checked, and may "
+            "be far off exact leave-one-out. Estimate the risk again with it as the metric, which checks it.",
+            ReliabilityWarning,
+        )
 
 
 def absolute_error_of(risk: Risk) -> Array:
