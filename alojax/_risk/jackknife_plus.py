@@ -12,7 +12,7 @@ import numpy as np
 from .._backend.arrays import Array, Index, anywhere, stop_gradient, total, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.compilation import compiled
-from .._backend.precision import eps
+from .._backend.precision import eps, working_dtype
 from .._backend.rows import over_rows
 from .._backend.sharding import whole
 from .._data.arrays import as_array, as_rows, require, to_working_precision
@@ -247,7 +247,7 @@ def _as_precisions(weights_new: Numbers | None, X_new: MatrixLike, rows: int, fr
         raise ValueError("weights_new marks the weights as precisions, and frequency as repeats. Leave one out.")
     require_same_order(X_new=X_new, weights_new=weights_new)
     given = as_array("weights_new", weights_new)
-    given = as_rows("weights_new", given, rows, "X_new") if given.ndim else given * np.ones(rows)
+    given = as_rows("weights_new", given, rows, "X_new") if given.ndim else xp.full(rows, given, working_dtype())
     (precisions,) = to_working_precision(weights_new=given)
     require("weights_new", precisions, _PRECISIONS)
     return precisions
