@@ -21,6 +21,7 @@ from ._model.links import (
     Decision,
     HazardRanking,
     Identity,
+    Inferred,
     Labels,
     Log,
     LogHazard,
@@ -52,7 +53,7 @@ _PRIVATE = (
     *(Difference, Variances, Sum, Function, Names, BoundMetric, Diagnostics, Observations, VarianceComponents),
     *(Decision, Identity, Labels, Log, Logit, Margin, Ranking, Returned, Supplied, Undeclared),
     *(CumulativeLogit, Dispersed, HazardRanking, LogHazard, LogTime, OfWholeRow, OwnShared),
-    *(Frozen, Recording),
+    *(Frozen, Inferred, Recording),
     *(jax_array, estimator_predictions, _call, _columns, _constant),
 )
 """What is stored but not exported. If one of these is renamed, its former name must stay in this module."""

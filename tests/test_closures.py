@@ -15,6 +15,7 @@ from reference import draw, ridge
 
 import alojax as aj
 from alojax import losses, penalties
+from alojax.sklearn import ALORegressor
 
 (X, y), NEW = draw(), draw(seed=1)[0][:5]
 GAMMA = 0.05
@@ -138,3 +139,34 @@ def test_a_traced_fit_keeps_its_kernel_in_either_precision(x64, monkeypatch):
     with jax.enable_x64(not x64):
         found = fit.predict(NEW), jax.jit(aj.Fit.predict)(pickle.loads(saved), NEW)
     assert_allclose(found, [kernel_ridge(0.05)] * 2, atol=1e-3)
+
+
+def test_a_risk_keeps_its_loss_and_its_mean():
+    scale = 2.0
+    loss = losses.Custom(lambda y, z: half_squared(y, scale * z), mean=lambda z: scale * z)
+    risk = aj.alo(ridge(1.0, loss), X, y, metric=aj.metrics.absolute_error)
+    scale = 5.0
+    errors = np.mean((y - 2 * risk.predictions) ** 2)
+    assert_allclose([risk.score(aj.metrics.squared_error), risk.score(aj.metrics.deviance)], [errors, errors / 2])
+
+
+class Jittered(eqx.Module):
+    key: jax.Array
+
+    def __call__(self, y, z):
+        return half_squared(y + jax.random.normal(self.key), z)
+
+
+def test_a_module_may_hold_a_random_key():
+    key = jax.random.key(0)
+    assert_allclose(
+        aj.alo(ridge(1.0, Jittered(key)), X, y).predictions,
+        aj.alo(ridge(1.0), X, y + jax.random.normal(key)).predictions,
+    )
+
+
+def test_a_regressor_keeps_its_mean():
+    scale = 2.0
+    regressor = ALORegressor(losses.Custom(half_squared, mean=lambda z: scale * z)).fit(X, y)
+    scale = 5.0
+    assert_allclose(regressor.predict(NEW), 2 * (NEW @ regressor.coef_ + regressor.intercept_))

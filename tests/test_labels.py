@@ -10,6 +10,7 @@ from reference import approx, lasso, ridge
 
 import alojax as aj
 from alojax import losses, metrics, penalties
+from alojax.sklearn import ALORegressor
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 4))
@@ -95,3 +96,11 @@ def test_columns_with_the_documented_names_are_read_by_name(loss, table):
     assert np.asarray(aj.fit(model, X, table({second: y[:, 0], "other": y[:, 1]})).coef) == approx(right)
     spread = aj.shard_rows(X, table({second: y[:, 1], first: y[:, 0]}))
     assert np.asarray(spread["y"][:40]) == approx(y)
+
+
+def test_the_regressor_and_the_concordance_read_them_by_name_too():
+    swapped = pd.DataFrame({"failures": trials - won, "successes": won})
+    named, plain = (ALORegressor(losses.Binomial()).fit(X, y) for y in (swapped, outcomes))
+    assert named.coef_ == approx(plain.coef_) and named.score(X, swapped) == approx(plain.score(X, outcomes))
+    swapped = pd.DataFrame({"event": won > 0, "time": trials})
+    assert metrics.concordance(swapped, X[:, 0]) == metrics.concordance(np.c_[trials, won > 0], X[:, 0])

@@ -397,6 +397,7 @@ def test_a_strength_per_target_is_each_ones_own(settings):
         {"scoring": "r2", "alpha_per_target": True, "rule": "1se"},
         {"scoring": get_scorer("r2"), "alpha_per_target": True},
         {"scoring": get_scorer("r2")},
+        {"scoring": "r2"},
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*limit")
@@ -406,7 +407,7 @@ def test_a_constant_target_changes_no_strength(settings, level):
     assert_array_equal(np.delete(np.broadcast_to(ours.alpha_, 4), 1), without.alpha_)
     theirs = lm.Ridge(ours.alpha_, fit_intercept=ours.fit_intercept).fit(X, targets)
     assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-9)
-    if settings["scoring"] == "r2":
+    if settings["scoring"] == "r2" and ours.alpha_per_target:
         assert_allclose(ours.risk_, np.insert(without.risk_, 1, np.nan))
         assert np.isnan(ours.risks_[:, 1]).all() and not ours.reliable_[1]
 
@@ -495,6 +496,19 @@ def test_ordered_classes_are_held_out_as_refits_are():
     strength = float(ours.model_.penalty.strength)
     chances = [ordinal_chances(X[train], GRADES[train], X[test], strength, factors) for train, test in folds]
     assert ours.risk_ == pytest.approx(log_loss(GRADES, np.concatenate(chances)), rel=1e-5)
+
+
+@pytest.mark.parametrize("rule", ["min", "1se"])
+def test_a_scorer_sees_the_held_out_thresholds(rule):
+    folds, scorer = (
+        list(KFold(3).split(X)),
+        make_scorer(log_loss, response_method="predict_proba", greater_is_better=False),
+    )
+    ours = ALOClassifier(losses.Ordinal(3), scoring=scorer, cv=folds, rule=rule).fit(X, GRADES)
+    strength = float(ours.model_.penalty.strength)
+    chances = [ordinal_chances(X[train], GRADES[train], X[test], strength) for train, test in folds]
+    assert ours.risk_ == pytest.approx(log_loss(GRADES, np.concatenate(chances)), rel=1e-5)
+    assert ours.score(X, GRADES) == pytest.approx(scorer(ours, X, GRADES))
 
 
 def test_a_bag_of_models_predicts_in_the_units_of_y():

@@ -318,3 +318,15 @@ def test_derivatives_for_counts_are_those_for_repeated_rows():
 
     ends = [aj.fit(ridge(20.0 + step, COX), X[repeated], y[repeated]).coef for step in (1e-3, -1e-3)]
     assert np.asarray(jax.jit(jax.jacrev(coef))(20.0)) == approx(np.subtract(*ends) / 2e-3, rel=1e-5)
+
+
+def test_a_table_of_counts_has_the_risk_of_its_repeated_rows():
+    model, given = ridge(2.0, COX), {"weights": counts, "frequency": True}
+    right, exact = aj.loo(model, X[repeated], y[repeated]), aj.loo(model, X, y, **given)
+    assert np.asarray(exact.predictions)[repeated] == approx(np.asarray(right.predictions), abs=1e-6)
+    assert exact.value == approx(right.value) and exact.score(COX) == approx(right.value)
+    risk = aj.alo(model, X, y, **given)
+    assert risk.value == approx(right.value, rel=1e-3) and risk.df == approx(aj.alo(model, X[repeated], y[repeated]).df)
+    best = aj.tune(model, X, y, **given)
+    refit = aj.fit(ridge(best.model.penalty.strength, COX), X[repeated], y[repeated])
+    assert np.asarray(best.fit.coef) == approx(np.asarray(refit.coef), abs=1e-6)

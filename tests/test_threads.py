@@ -1,11 +1,13 @@
 """Calls from several Python threads give their own answers, and leave the process as they found it."""
 
+import multiprocessing
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 from numpy.testing import assert_allclose
-from reference import draw, lasso
+from reference import draw, lasso, ridge
 from threadpoolctl import threadpool_info
 
 import alojax as aj
@@ -38,3 +40,17 @@ def test_searches_can_run_side_by_side():
         before = blas_threads()
         assert_allclose(list(pool.map(risk, range(8))), expected)
         assert blas_threads() == before
+
+
+def risk_by(loss):
+    return float(aj.alo(ridge(1.0, loss()), *draw()).value)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_answers_or_names_the_remedy():
+    expected = risk_by(aj.losses.Squared)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert_allclose(pool.apply_async(risk_by, [aj.losses.Squared]).get(60), expected)
+        with pytest.raises(RuntimeError, match="spawn"):
+            pool.apply_async(risk_by, [aj.losses.Huber]).get(60)

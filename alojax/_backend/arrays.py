@@ -34,8 +34,10 @@ xp: Any = _Namespace()
 
 
 def to_numpy(tree: R) -> R:
-    """The same with NumPy arrays. A user's module may have other leaves too."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, tree)
+    """The same with NumPy arrays. A user's module may have other leaves too, such as random keys."""
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) and isinstance(leaf.dtype, np.dtype) else leaf, tree
+    )
 
 
 def to_backend(tree: R) -> R:

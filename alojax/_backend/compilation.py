@@ -15,6 +15,7 @@ import numpy as np
 from .arrays import Array
 from .choice import accelerator, batches_problems, in_jax, on_host
 from .sharding import whole
+from .threads import require_jax_threads
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,6 +52,7 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if on_host() or _TRACING.get():
             return fn(*args, **kwargs)
+        require_jax_threads()
         arrays, layout = split_arrays((args, kwargs))
         shapes = tuple((array.shape, array.dtype) for array in arrays)
         found = _program(fn, layout, shapes, batches_problems())(arrays)

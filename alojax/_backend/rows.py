@@ -15,6 +15,7 @@ import numpy as np
 from .arrays import Array
 from .choice import in_jax, on_host
 from .compilation import Layout, split_arrays
+from .threads import require_jax_threads
 
 R = TypeVar("R")
 
@@ -58,6 +59,7 @@ def over_rows(
 def _in_blocks(
     fn: Callable[..., Any], given: object, arrays: Sequence[Array], leading: list[tuple[int, ...]], whole: bool
 ) -> Any:
+    require_jax_threads()
     batch = np.broadcast_shapes(*leading)
     shapes = tuple(np.shape(array)[len(shape) :] for array, shape in zip(arrays, leading, strict=True))
     block = _FEW if whole else max(_BLOCK // max(1, *map(math.prod, shapes)), _FEW)

@@ -25,7 +25,7 @@ from .._data.names import Columns, following_columns
 from .._data.stored import UNROUNDED, Stored, replaced
 from .._data.types import ArrayLike, Numbers
 from .._model.kernel import Kernel
-from .._model.loss import Loss
+from .._model.loss import Loss, with_counts
 from .._model.metric import HeldMetric
 from .._model.model import Model
 from ..penalties._base import Penalty
@@ -77,6 +77,8 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         given = getattr(bound.arguments.get("estimator"), "keywords", {})
         given = given | {name: value for name, value in bound.arguments.items() if value is not None}
         require_same_order(**{name: given.get(name) for name in _BY_ROW})
+        for name in given.keys() & {*_MODELS, "models", "metric"} if given.get("frequency") else ():
+            given[name] = bound.arguments[name] = with_counts(given[name])
         X, model = given.get("X"), given.get("model")
         columns = columns_of(X[0] if is_list_of_frames(X) else X)
         needs_jax = any(is_procedure(given.get(name)) for name in _MODELS)

@@ -67,6 +67,7 @@ class Metric:
 
     def __call__(self, y: Numbers, z: Numbers, weights: ArrayLike | None = None) -> Array:
         require_same_order(y=y, z=z, weights=weights)
+        y = y if self.label_columns is None else self.label_columns.ordered(y)
         y, z = as_labels(y, classes=self.labels is not REAL), as_array("z", z)
         outputs = z.shape[1] if y.ndim and z.ndim == 2 and z.shape[1] > 1 else None
         if self.label_columns is not None:
@@ -143,7 +144,7 @@ class BoundMetric(PlainMethods):
         loss = metric.loss if isinstance(metric, OwnMetric) else metric
         if isinstance(loss, Loss) and loss.tie_rule is not None:
             assert weights is not None
-            return partial_likelihood(y, self.read(z), weights, loss.tie_rule == "efron")
+            return partial_likelihood(y, self.read(z), weights, loss.tie_rule)
         if isinstance(metric, OwnMetric):
             values, g, _ = metric.loss.terms(y, z, z.shape[-1] if vector else None, curvature=False)
             scale = metric.loss.metric_scale / (targets if metric.loss.quadratic else 1)
@@ -293,7 +294,8 @@ def scale_read_by(metric: HeldMetric) -> Link | None:
     metric = unbound(metric)
     if isinstance(metric, Loss):
         return None if isinstance(metric.link, Undeclared | Supplied) else metric.link
-    return metric.reads if isinstance(metric, Metric) else None
+    # A scorer's pooled metric has a scale too if it needs the shared parameters.
+    return getattr(metric, "reads", None) if isinstance(metric, Metric | Pooled) else None
 
 
 def reads_labels(metric: HeldMetric) -> bool:

@@ -199,13 +199,13 @@ class RiskSets(Tree):
         return if_needed((z < top - _negligible()) & (z > -np.inf), stepped, lambda: xp.broadcast_to(top, z.shape))
 
 
-def partial_likelihood(y: Array, z: Array, weights: Array, efron: bool) -> tuple[Array, Array]:
+def partial_likelihood(y: Array, z: Array, weights: Array, rule: str) -> tuple[Array, Array]:
     """Each row's share of minus its logarithm, and its slope in the row's ``z``, both per unit of weight.
 
     A share is the row's influence on the whole: its own event, and its part in the risk sets of others, less the mean
     of those parts. So the shares scatter as independent terms would, and give a standard error.
     """
-    sets, known = RiskSets.of(y, "efron" if efron else "breslow"), xp.isfinite(z)
+    sets, known = RiskSets.of(y, rule), xp.isfinite(z)
     found = sets.hazards(xp.where(known, z, 0), weights := weights * known)
     own = sets.tie_means(found.logs, found.copies) + (1 - found.counted) * found.logs - sets.events * found.z
     expected = xp.exp(xp.minimum(found.z, _negligible())) * sets.cumulative(found)

@@ -20,6 +20,7 @@ from .._model.metric import (
     HeldMetric,
     ranks,
     runs_on_host,
+    scale_read_by,
     unbound,
 )
 from .._model.pooled import pooled_value
@@ -33,7 +34,7 @@ from .diagnostics import (
     rounding_error,
 )
 from .observations import Observations
-from .risk import Risk, explain, listed_rows
+from .risk import Risk, explain, joined_predictions, listed_rows
 from .rows import Replicates
 from .scoring import Scorer
 from .variance import variance_components
@@ -128,7 +129,8 @@ def completed(risk: Risk, metric: HeldMetric, sets: Sets | None = None) -> Risk:
         return risk
     # Under a transformation, only the rows of a single test set can be picked out.
     rows = sets.members[0][0] if sets is not None and sets.count == 1 else slice(None)
-    value = pooled_value(unbound(metric), risk._y[rows], risk.predictions[rows], risk._tested[rows])
+    z = risk.predictions if scale_read_by(metric) is None else joined_predictions(risk)
+    value = pooled_value(unbound(metric), risk._y[rows], z[rows], risk._tested[rows])
     status = first_failure(risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
     jumps = risk.value - stop_gradient(risk.value)  # which is 0, but has the derivative of any expected jumps
     value, reliable = void_unless_ok(status, value + jumps), risk.reliable & (status == Status.OK)

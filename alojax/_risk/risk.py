@@ -16,9 +16,9 @@ from .._data.status import ReliabilityWarning, Status, flag, void_unless_ok, war
 from .._data.stored import replaced
 from .._inputs.checks import checked_metric
 from .._inputs.entry import Call, Result, result_method
-from .._model.function import as_pytree
+from .._model.function import as_pytree, frozen
 from .._model.links import Labels, Link, Logit, Undeclared, joined
-from .._model.loss import Loss
+from .._model.loss import Loss, with_counts
 from .._model.metric import (
     BoundMetric,
     Metric,
@@ -188,7 +188,7 @@ class Risk(Result):
         return self._y.shape[self._tested.ndim :], self.predictions.shape[self._tested.ndim :]
 
     def _checked(self, metric: MetricLike) -> BoundMetric:
-        given = as_metric(metric)
+        given = as_metric(with_counts(metric) if self._observations and self._observations.frequency else metric)
         chosen = default_of(self._required_loss()) if given is None else bound(given, self._link or Undeclared())
         outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
         chosen.check_predictions(self.predictions)
@@ -213,10 +213,11 @@ class Risk(Result):
         self = replaced(self, _metric=name, _fingerprint=fingerprint, _observations=observations)
         if loss is None:
             return self
-        kept = None if by_default and isinstance(loss, Custom) else _as_constant(loss.without_start())
-        return replaced(
-            self, fit=self.fit and self.fit._made_by(call), _link=loss.link, _by_default=by_default, _loss=kept
-        )
+        fit, kept = self.fit and self.fit._made_by(call), None if by_default and isinstance(loss, Custom) else loss
+        if isinstance(kept, Custom) and fit is not None:
+            kept = frozen(kept, kept.snapshot(self._y.shape[1:], fit.intercept.shape))
+        kept, link = kept and _as_constant(kept.without_start()), loss.link if fit is None else fit._link
+        return replaced(self, fit=fit, _link=link, _by_default=by_default, _loss=kept)
 
     def __getstate__(self) -> dict[str, object]:
         # A user's loss may be a lambda, which must not keep the risk from being saved.
@@ -249,7 +250,7 @@ class Risk(Result):
 def rescored(risk: Risk, metric: BoundMetric) -> Array:
     """`Risk.score` without its checks."""
     if runs_on_host(metric):
-        return pooled_value(metric.metric, risk._y, risk.predictions, risk._tested)
+        return pooled_value(metric.metric, risk._y, metric.read(joined_predictions(risk)), risk._tested)
     return _rescore(metric, risk._y, joined_predictions(risk), risk._tested)
 
 

@@ -13,6 +13,7 @@ from .._data.stored import replaced
 from .._data.types import JaxFunction
 from .._model.final import final
 from .._model.function import Function, as_optional_pytree, as_pytree, call_for_scalar, call_on_row, snapshot_in_range
+from .._model.inferred_link import inferred_link
 from .._model.links import Link, Supplied, Undeclared
 from .._model.loss import Loss
 from .._model.shared import OfWholeRow, OwnShared
@@ -66,7 +67,8 @@ class Custom(Loss):
         For a convex loss with a kink: ``prox(y, v, t)`` is the ``z`` that minimizes ``t · fn(y, z) + (z − v)² / 2``.
     mean
         A JAX function from one row's ``z`` to the mean of ``y``, such as ``jnp.exp``, for ``predict_mean`` and the
-        built-in metrics. Without one, they take ``z`` as it is. It may be ``mean(z, shared)``.
+        built-in metrics. It may be ``mean(z, shared)``. Without one, the loss's slope shows whether the mean is ``z``,
+        ``exp(z)`` or ``sigmoid(z)``.
     """
 
     fn: JaxFunction = eqx.field(converter=as_pytree)
@@ -74,7 +76,12 @@ class Custom(Loss):
     prox: JaxFunction | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
     mean: JaxFunction | None = eqx.field(converter=_as_mean, default=None, kw_only=True)
     shared: Array | None = hyperparameter(REAL, axes=(1,), structural=True, default=None, kw_only=True)
+    _inferred: Link | None = eqx.field(static=True, default=None, init=False, repr=False)
+    """A snapshot's link, if there is no ``mean``. Compiled code could not infer it."""
     arbitrary_level: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._inferred = None
 
     def __check_init__(self) -> None:
         if self.outputs is not None:
@@ -108,8 +115,13 @@ class Custom(Loss):
 
     @property
     def link(self) -> Link:
-        link = Undeclared() if self.mean is None else Supplied(self.mean)
+        link = self._link_without_mean() if self.mean is None else Supplied(self.mean)
         return link if self.shared is None else OwnShared(self.shared_count, link, isinstance(self.mean, OfWholeRow))
+
+    def _link_without_mean(self) -> Link:
+        if self.outputs is not None:
+            return Undeclared()
+        return self._inferred or inferred_link(self.fn, _loss_of_row, self.shared_count)
 
     @property
     def shared_count(self) -> int:
@@ -138,7 +150,8 @@ class Custom(Loss):
             mean = self.mean.snapshot(self.shared_count)
         else:
             mean = self.mean and Supplied(self.mean).snapshot(predictions).fn
-        return replaced(self, fn=snapshot_in_range(self.fn, _loss_of_row, "loss", shapes), prox=prox, mean=mean)
+        fn = snapshot_in_range(self.fn, _loss_of_row, "loss", shapes)
+        return replaced(self, fn=fn, prox=prox, mean=mean, _inferred=None if mean else self._link_without_mean())
 
 
 def _loss_of_row(fn: JaxFunction, y: Array, z: Array, *shared: Array) -> Array:

@@ -111,7 +111,7 @@ class LinearALO(BaseEstimator):
     def _scored(self, metric: HeldMetric, y: ArrayLike, z: np.ndarray, sample_weight: Numbers | None) -> float:
         with jax.enable_x64(True):
             loss, given = loss_of(self.model_), as_metric(metric)
-            chosen = BoundMetric(OwnMetric(loss), loss.link) if given is None else bound(given, loss.link)
+            chosen = BoundMetric(OwnMetric(loss), loss.link) if given is None else bound(given, self._link())
             return signed_score(chosen, y, z, sample_weight)
 
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
@@ -122,6 +122,10 @@ class LinearALO(BaseEstimator):
             return np.asarray(X @ self.coef_.T + self.intercept_)
         with jax.enable_x64(True):
             return np.array(self._kernel_fit.predict(X, offset=0))
+
+    def _link(self) -> Link:
+        """The fit's where it is kept, since that holds a user's mean as it was when fitted."""
+        return (self._fit and self._fit._link) or loss_of(self.model_).link
 
     def _joined(self, z: np.ndarray) -> np.ndarray:
         """With any shared parameters."""

@@ -281,7 +281,8 @@ class ALORegressor(_Regressor):
             loss = losses.Squared() if self.loss is None else self.loss
             penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
             model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
-            y, own = from_records(y), loss_of(model)
+            own = loss_of(model)
+            y = from_records(y if own.label_columns is None else own.label_columns.ordered(y))
             several = not own.quadratic and len(shape := np.asarray(y).shape) == 2 and shape[1] > 1
             if own.label_columns is not None:
                 own.label_columns.require(np.asarray(as_array("y", y)), f" for the {type(own).__name__} loss")
@@ -293,7 +294,7 @@ class ALORegressor(_Regressor):
     def predict(self, X: MatrixLike, offset: Numbers | None = None) -> np.ndarray:
         """The predicted means of y or, for a loss that has none, such as ``Cox``, the linear predictions."""
         z = self._joined(self._with_offset(X, offset))
-        return self._means(loss_of(self.model_).link, z)
+        return self._means(self._link(), z)
 
     def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> np.ndarray:
         """(rows, times). As `alojax.Fit.survival`, for ``Cox`` and ``Weibull``."""
@@ -310,11 +311,12 @@ class ALORegressor(_Regressor):
         Without one it is R² or, for (time, event), the concordance. Other labels that are no amounts take the loss.
         """
         require_same_order(X=X, y=y, sample_weight=sample_weight)
-        z, y, loss = self._with_offset(X, offset), from_records(y), loss_of(self.model_)
+        z, loss = self._with_offset(X, offset), loss_of(self.model_)
+        y = from_records(y if loss.label_columns is None else loss.label_columns.ordered(y))
         amounts = np.shape(y)[1:] in ((), (1,)) and not (loss.categorical and loss.shared_count)
         if self.scoring is None and amounts:
             return float(r2_score(y, self.predict(X, offset), sample_weight=sample_weight))
-        metric = metrics.concordance if self.scoring is None and loss.censored else self._metric(loss.link)
+        metric = metrics.concordance if self.scoring is None and loss.censored else self._metric(self._link())
         return self._scored(metric, y, self._joined(z), sample_weight)
 
     def _means(self, link: Link, z: np.ndarray) -> np.ndarray:
