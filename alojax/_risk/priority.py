@@ -10,11 +10,9 @@ from .._data.rows import by_row
 from .._solvers.newton import cold_start
 from .._solvers.problem import Problem
 from ..penalties._forms import Nonsmooth, Sparse
+from .remainder import exposure_of, stretch
 from .rows import Rows
 from .scoring import Scorer
-
-_LONGEST = 50
-"""A step is taken to fall short by at most this factor."""
 
 
 def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Array:
@@ -28,16 +26,13 @@ def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Arra
 
 @compiled
 def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | None) -> tuple[Array, Array]:
-    """Each row's weighted metric, and how much that changes over ALO's step or over what the step may have missed.
-
-    Where the metric is flat, a step that falls short hides all of it. A row that nearly determines a coefficient
-    saturates along its step, which then falls short by a factor of up to ``1 / (1 − leverage)``.
-    """
+    """Each row's weighted metric at its held-out prediction, and the `exposure_of` that."""
     sensitivity, shift = scorer.sensitivity(rows.fitted, rows.predictions), rows.predictions - rows.fitted
-    stretch = 1 / xp.clip(1 - leaving_leverage(problem, rows.leverage, scorer.fraction), 1 / _LONGEST, 1 / 2)
-    ends = [rows.fitted + by_row(stretch, shift) * shift] + ([] if entering is None else [rows.predictions + entering])
-    changes = xp.abs(scorer.terms(xp.stack(ends), slopes=False, stacked=True)[0] - sensitivity.values)
-    return sensitivity.values, xp.maximum(sensitivity.gaps, changes.max(axis=0))
+    longest = rows.fitted + by_row(stretch(leaving_leverage(problem, rows.leverage, scorer.fraction)), shift) * shift
+    ends = [longest] + ([] if entering is None else [rows.predictions + entering])
+    far_values = scorer.terms(xp.stack(ends), slopes=False, stacked=True)[0]
+    # The gaps already hold the change from the full fit's metric.
+    return sensitivity.values, exposure_of(sensitivity.values, sensitivity.gaps, *far_values)
 
 
 def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array) -> np.ndarray | None:

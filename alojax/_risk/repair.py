@@ -17,13 +17,12 @@ from ..penalties._forms import Nonsmooth
 from .check import is_exact
 from .priority import entering_shifts, error_scale, exposure, leaving_leverage
 from .refitter import Refitter
+from .remainder import FIRST_BATCH, FIRST_SAMPLE, is_forced, next_count, queue_of, remaining_change
 from .rows import Rows
 from .scoring import Scorer
 
 ALL_SETS = 100
 """So few are all refitted, unless each takes the general solver for kinks."""
-_FIRST_BATCH, _FIRST_SAMPLE = 16, 48
-"""The second is for problems with kinks, where most refits change little and a few change much."""
 _TINY = 10_000
 """With so few entries in X as well, exact refits cost little more, and agree to rounding on every backend."""
 _ALONE = 0.999
@@ -53,21 +52,18 @@ class Repair:
         found = np.array([exposure(problem, each, rows, entering) for each in self._scorers], np.float64)
         before, exposures = (self._by_set(part) for part in found.swapaxes(0, 1))
         leverage = np.asarray(leaving_leverage(problem, rows.leverage, fraction))
-        first = ~np.isfinite(before + exposures).all(axis=0)
-        # A few rows that hold the fit between them say nothing of how the others would move it.
         influential = self._by_absent(1.0 * (leverage > 0.5)[None])[0] > 0
-        first |= influential & (not is_exact(problem)) & (influential.sum() <= min(_FIRST_SAMPLE, sets.count // 8))
+        first = is_forced(before, exposures, influential, is_exact(problem)).any(axis=0)
         self._before, self._exposures = before, np.where(first, 0, exposures)
         if (slopes := refitter.kinked_slopes) is not None:
             at_kink, squares = self._by_absent(np.array([np.asarray(rows.leverage) > 0.5, slopes**2]))
             first, self._exposures = _for_kinks(first | (at_kink > 0), self._exposures, squares)
         urgency = np.nan_to_num(self._exposures / self._exposures.sum(axis=1, keepdims=True)).sum(axis=0)
         alone = np.isnan(row_sums(rows.predictions)) | ((leverage > _ALONE) & (slopes is None))
-        self._first, self._exactly = np.flatnonzero(first), self._by_set(1.0 * alone[None])[0] > 0
-        self._order = np.argsort(-urgency, kind="stable")[: np.count_nonzero(urgency)]
-        self._order = self._order[:0] if refitter.refits.closed_form else self._order  # ALO is right where known
+        self._exactly = self._by_set(1.0 * alone[None])[0] > 0
+        self._queue = queue_of(first, urgency * (not refitter.refits.closed_form))  # ALO is right where known
         self._done, self.change, self.error, self.scale = 0, 0.0, np.inf, np.inf
-        if not first.any() and len(self._order) and slopes is None and sets.count > ALL_SETS:
+        if not first.any() and self._queue.length and slopes is None and sets.count > ALL_SETS:
             # With very many rows per coefficient, all that rests on leaving them out can be too little to matter.
             self.error = float(np.max(exposures.sum(axis=1) / self._scales(list(found[:, 0]))))
 
@@ -87,9 +83,8 @@ class Repair:
     def batches(self, tolerance: float, enough: Callable[[], bool]) -> Iterator[np.ndarray]:
         """The sets that `until` refits. The refitter must have each batch's predictions before the next is drawn."""
         while self.error > tolerance and not self.failed and not (self.refitter.done.any() and enough()):
-            batch = self._order[self._done : self._done + self._batch_size()]
-            wanted, self._first, self._done = np.concatenate([self._first, batch]), batch[:0], self._done + len(batch)
-            yield wanted
+            start, self._done = self._done, int(next_count(self._queue, self._done, self._first_batch()))
+            yield self._queue.order[start : self._done]
             self._assess()
 
     def estimate(self) -> tuple[float, float]:
@@ -102,14 +97,12 @@ class Repair:
     def _assess(self) -> None:
         values = [_values(each, self.refitter.predictions) for each in self._scorers]
         scales = self._scales(values)
-        changes, done, rest = self._by_set(np.array(values)) - self._before, self._done, self._order[self._done :]
-        self.change, self.error = float(np.nan_to_num(changes[0].sum() / scales[0], nan=np.inf)), 0.0
-        if len(rest):
-            seen, latest = self._order[:done], slice(max(0, min(done // 2, done - self._first_size() // 2)), None)
-            bounds = map(
-                remaining_change, changes[:, seen], self._exposures[:, seen], self._exposures[:, rest], [latest] * 2
-            )
-            self.error = float(np.nan_to_num(np.max(np.fromiter(bounds, float) / scales), nan=1.0))
+        changes, order = self._by_set(np.array(values)) - self._before, self._queue.order
+        left = remaining_change(
+            changes[:, order], self._exposures[:, order], self._queue, self._done, self._first_size()
+        )
+        self.change = float(np.nan_to_num(changes[0].sum() / scales[0], nan=np.inf))
+        self.error = float(np.nan_to_num(np.max(left / scales), nan=1.0)) if self._done < self._queue.length else 0.0
 
     def _scales(self, values: list[Array]) -> np.ndarray:
         pairs = zip(self._scorers, values, strict=True)
@@ -119,14 +112,12 @@ class Repair:
 
     def _first_size(self) -> int:
         loss, form = self._problem.loss, self._problem.form
-        return _FIRST_SAMPLE if loss.kinked or loss.partly_linear or isinstance(form, Nonsmooth) else _FIRST_BATCH
+        return FIRST_SAMPLE if loss.kinked or loss.partly_linear or isinstance(form, Nonsmooth) else FIRST_BATCH
 
-    def _batch_size(self) -> int:
+    def _first_batch(self) -> int:
         if self._sets.count <= ALL_SETS and (self.refitter.has_shortcut or not self._problem.nonsmooth):
             return ALL_SETS
-        if self._done:
-            return max(_FIRST_BATCH, self._done // 2)
-        return self._first_size() if self._problem.loss.kinked or self.refitter.has_shortcut else _FIRST_BATCH
+        return self._first_size() if self._problem.loss.kinked or self.refitter.has_shortcut else FIRST_BATCH
 
     def _by_set(self, values: np.ndarray) -> np.ndarray:
         """For each of several vectors over the rows."""
@@ -155,19 +146,3 @@ def _for_kinks(first: np.ndarray, exposures: np.ndarray, slopes: np.ndarray) -> 
     first = first | (exposures > 5 * typical).any(axis=0)
     sampled = np.where(first, 0, slopes) * np.random.default_rng(0).uniform(0.9, 1.1, len(slopes))
     return first, np.broadcast_to(sampled, exposures.shape)
-
-
-def remaining_change(changes: np.ndarray, exposures: np.ndarray, rest: np.ndarray, latest: slice) -> float:
-    """A bound on what sets of the exposures ``rest`` would change, if they did so at the rates of those seen."""
-    if not rest.any():
-        return 0.0
-    rates = changes / np.maximum(exposures, rest.mean())
-
-    def bound(rates: np.ndarray) -> float:
-        """Their mean change, the standard error of that mean, and twice their scatter."""
-        spread = np.sqrt(np.mean(rates**2))
-        return (abs(rates.mean()) + spread / np.sqrt(len(rates))) * rest.sum() + 2 * spread * np.linalg.norm(rest)
-
-    # All the rates give the surer mean, but the latest are more like the rest. And one more set may do as they did.
-    by_rates = max(min(bound(rates), bound(rates[latest])), abs(rates[latest].mean()) * rest.sum())
-    return by_rates + float(np.abs(changes[latest]).max())

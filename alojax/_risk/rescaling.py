@@ -27,7 +27,7 @@ from .._solvers.standardization import standardized
 from .diagnostics import TOLERATED_ERROR
 from .priority import error_scale
 from .refit import Refit, Refits, refit_one
-from .repair import remaining_change
+from .remainder import Queue, remaining_change
 from .risk import Risk, joined_predictions
 from .scoring import Scorer
 
@@ -106,9 +106,8 @@ class Rescaling:
         while self.error > tolerance and (done := int(self.done.sum())) < most and not self.statuses.any():
             self.refit(self._order[done : done + max(_BATCH, done // 2)])
             changes = np.asarray(self._sets.sum(self._scorer.values(self.predictions) - self._before))
-            seen, rest = np.split(self._order, [self.done.sum()])
-            latest = slice(len(seen) // 2, None)
-            left = remaining_change(changes[seen], self._exposures[seen], self._exposures[rest], latest)
+            order, queue = self._order, Queue(self._order, np.array(0), np.array(len(self._order)))
+            left = remaining_change(changes[order], self._exposures[order], queue, self.done.sum(), _BATCH)
             self.change, self.error = np.nan_to_num(np.array([changes.sum(), left]) / self._scale, nan=np.inf)
 
 
