@@ -3,6 +3,8 @@
 import warnings
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,6 +13,7 @@ from sklearn import linear_model, model_selection
 
 import alojax as aj
 from alojax import losses, metrics
+from alojax._risk import remainder
 
 CROWDED = (60, 120)
 
@@ -85,3 +88,22 @@ def test_a_repair_of_the_svm_keeps_its_tolerance(strength):
         X, y = draw((1000, 60), "binary", seed)
         exact, repaired = (aj.loo(ridge(strength, losses.Hinge()), X, y, tol=tol).value for tol in (0, 0.01))
         assert_allclose(repaired, exact, rtol=0.01)
+
+
+def test_the_bound_on_the_rest_holds_for_each_problem_of_a_batch():
+    rng = np.random.default_rng(0)
+    exposures = rng.exponential(size=(200, 300)) * (rng.random((200, 300)) > 0.2)
+    changes, forced = exposures * rng.normal(0.1, 0.3, exposures.shape), rng.random(exposures.shape) < 0.01
+
+    @jax.jit
+    def bound_and_truth(changes, exposures, forced):
+        queue = remainder.queue_of(forced, exposures)
+        done = remainder.next_count(queue, remainder.next_count(queue, 0))
+        changes, exposures = (jnp.take_along_axis(each, queue.order, -1) for each in (changes, exposures))
+        rest = jnp.where(jnp.arange(300) >= done[..., None], changes, 0).sum(axis=-1)
+        return remainder.remaining_change(changes, exposures, queue, done), rest, done
+
+    bound, rest, done = bound_and_truth(changes, exposures, forced)
+    assert (done == forced.sum(axis=1) + 32).all()
+    assert np.mean(bound > abs(rest)) > 0.9 and np.median(bound / abs(rest)) < 3
+    assert_allclose(bound_and_truth(changes[7], exposures[7], forced[7])[0], bound[7])

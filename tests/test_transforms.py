@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pytest import approx
-from reference import TALL, WIDE, draw, extras, ridge, ridge_solution
+from reference import TALL, WIDE, draw, extras, lasso, ridge, ridge_solution
 
 import alojax as aj
 from alojax import losses, penalties
@@ -156,3 +156,65 @@ def risk(strength):
 assert np.isfinite(jax.jit(jax.vmap(jax.grad(risk)))(np.linspace(1, 9, 32))).all()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
+
+
+def few_positives(rng):
+    X = rng.normal(size=(70, 8))
+    return ridge(0.3, losses.Logistic()), X, 1.0 * (np.argsort(np.argsort(X[:, 1] + rng.normal(size=70))) >= 65)
+
+
+def sparse_classifier(rng):
+    X = rng.normal(size=(120, 40))
+    return lasso(10 ** rng.uniform(-0.6, 0.8), losses.Logistic()), X, 1.0 * (X[:, :5].sum(1) > rng.logistic(size=120))
+
+
+def wide_with_heavy_tails(rng):
+    """Columns enter a refit through their outliers, and most lie outside the working set."""
+    X = rng.standard_t(2, size=(40, 400))
+    return lasso(10 ** rng.uniform(1.3, 2.6)), X, 2 * np.tanh(X[:, :2]).sum(axis=1) + rng.normal(size=40)
+
+
+def leaking_scales(rng):
+    X = rng.lognormal(0, rng.uniform(0.3, 2), (50, 12))
+    model = aj.Model(losses.Squared(), penalties.Ridge(30.0), standardize=True)
+    return model, X, np.log(X[:, :4]).sum(axis=1) + rng.normal(size=50) / 2
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize(
+    "kind, together",
+    [
+        (few_positives, 1),
+        (sparse_classifier, 1),
+        (leaking_scales, 1),
+        thorough(wide_with_heavy_tails, 1),
+        thorough(few_positives, 2),
+        thorough(leaking_scales, 2),
+    ],
+)
+def test_a_traced_flag_is_as_strict_as_an_ordinary_one(kind, together):
+    found = []
+    for seed in range(16):
+        model, X, y = kind(np.random.default_rng(seed))
+        options = {"uncertainty": False, "groups": np.arange(len(y)) // together if together > 1 else None}
+        if not seed:
+            traced = jax.jit(partial(aj.alo, **options))
+        risk, ordinary, exact = traced(model, X, y), aj.alo(model, X, y, **options), aj.loo(model, X, y, **options)
+        found.append((abs(risk.value / exact.value - 1), not risk.reliable, not ordinary.reliable))
+    error, flagged, flagged_ordinarily = np.array(found).T
+    assert (error > 0.1).any() and flagged[error > 0.1].all() and not flagged[error < 0.02].any()
+    assert (flagged != flagged_ordinarily).sum() <= 1
+
+
+@pytest.mark.thorough
+def test_the_check_of_scales_maps_and_leaves_the_gradient_alone():
+    (model, X, y), (_, other, _) = (leaking_scales(np.random.default_rng(seed)) for seed in (4, 3))
+
+    def risk(y, X):
+        found = aj.alo(model, X, y, uncertainty=False)
+        return found.value, found.reliable
+
+    slopes, flags = jax.jit(jax.vmap(jax.grad(risk, has_aux=True), (None, 0)))(y, np.stack([X, other]))
+    with pytest.warns(aj.ReliabilityWarning):
+        assert flags.tolist() == [bool(risk(y, each)[1]) for each in (X, other)]
+        assert slopes[0] @ y == approx(central_difference(lambda y: risk(y, X)[0], y, y))

@@ -1,18 +1,16 @@
 """The risk of a `Model` from refits without each of some sets of rows."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._backend.arrays import Array, to_numpy, xp
-from .._backend.choice import backend_for, is_traced, running_on
+from .._backend.arrays import Array, xp
+from .._backend.choice import on_host
 from .._backend.compilation import compiled
 from .._backend.control import accumulate
 from .._backend.memory import batch_size_for_fits
-from .._backend.precision import as_floats, in_float64
+from .._backend.precision import as_floats
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
 from .._inputs.checks import Data
@@ -34,16 +32,16 @@ from .._risk.covariance import (
 )
 from .._risk.leave_out import from_specialized, leave_out
 from .._risk.priority import likelihood_scale
-from .._risk.refit import Refit, Refits, refit_one
+from .._risk.refit import Refits, Unscaled, refit_one
 from .._risk.refitter import Refitter, refit_all
 from .._risk.repair import Repair
-from .._risk.rescaling import Rescaling, refit_at_own_scales
+from .._risk.rescaling import Rescaling
 from .._risk.result import HeldOut, as_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.local_model import LocalModel
-from .._solvers.optimum import Read, Solution, examine, from_scratch, revisit, solve
+from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve
 from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.specialized import specialized_for
@@ -74,12 +72,12 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     if model.standardize and not tolerance:
         return _at_own_scales(model, data, plan)
     base = _fit_all(model, data, plan)
-    if is_traced(base):
+    if not on_host():
         if tolerance:
             raise ValueError("loo adapts as it goes if tol is above 0, so it cannot run under jit, vmap or grad.")
         return _traced(base, plan)
 
-    refits, found = base.refits(plan.sets), to_numpy(base.solution.reading)
+    refits, found = base.refits(plan.sets), base.solution.reading
     refitter, labels = Refitter(refits, found.predictions), np.asarray(plan.sets.labels)
     error = 0.0
     if base.solution.status != Status.OK:
@@ -96,10 +94,8 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     done = refitter.done if tolerance else np.ones_like(refitter.done)
     predictions, statuses = refitter.predictions, refitter.statuses
     if model.standardize and base.solution.status == Status.OK and not statuses.any():
-        arguments = in_float64((model, data, base.scorer, plan.sets, base.coef(), predictions))
-        with running_on(backend_for(needs_host=True)):
-            (rescaling := Rescaling(*arguments)).until(tolerance / 2)
-        predictions, statuses, done = as_floats(rescaling.predictions), rescaling.statuses, done | rescaling.done
+        (rescaling := Rescaling(model, data, base.scorer, plan.sets, base.coef(), predictions)).until(tolerance / 2)
+        predictions, statuses, done = rescaling.predictions, rescaling.statuses, done | rescaling.refitter.done
         error += 0.0 if statuses.any() else rescaling.error
     scale = likelihood_scale(base.prepared.problem, base.scorer, predictions) if error else None
     return _finish(base, plan, predictions, statuses, done, error=as_floats(error), scale=scale)
@@ -144,10 +140,10 @@ def _traced(base: _FullFit, plan: Plan) -> Risk:
 def _at_own_scales(model: Model, data: Data, plan: Plan) -> Risk:
     """Each fit of a standardized model has its own design, so they share no work."""
     base, sets = _fit_all(model, data, plan), plan.sets
-    refit, problem = _refit_of(model, data, base, sets), base.prepared.problem
+    refits, problem = _refits_of(model, data, base, sets), base.prepared.problem
 
     def one(index: Array) -> tuple[Array, Array]:
-        found = refit(index, None)
+        found = refit_one(refits, index)
         return on_rows(sets.labels == index, found.z), found.status
 
     batch = batch_size_for_fits(sets.count, *data.X.shape)
@@ -155,15 +151,12 @@ def _at_own_scales(model: Model, data: Data, plan: Plan) -> Risk:
     return _finish(base, plan, predictions, statuses, xp.ones(sets.count, bool))
 
 
-def _refit_of(model: Model, data: Data, base: _FullFit, sets: Sets) -> Callable[[Array, Read[Any]], Refit]:
-    """What gives the fit without one set, and reads its local model."""
-    if model.standardize:
-        return functools.partial(refit_at_own_scales, model, data, sets, base.scorer.fraction, base.coef())
+def _refits_of(model: Model, data: Data, base: _FullFit, sets: Sets) -> Refits:
+    """At their own scales, if the model is standardized."""
     refits = base.refits(sets)
-    return functools.partial(refit_one, refits, specialized=specialized_for(refits.problem))
+    return refits.replace(unscaled=Unscaled(model, data, base.coef())) if model.standardize else refits
 
 
-@compiled
 def _finish(
     base: _FullFit,
     plan: Plan,
@@ -186,7 +179,7 @@ def _finish(
     if terms is None and plan.detail and not scorer.pooled:
         terms = revisit(problem, solution, read)
     if terms is not None and plan.few_folds and not plan.reads_folds:
-        # A fold's fit has a share of the rows, which raises each pair's term twice by that and thins the pairs once.
+        # With k folds each Dᵢⱼ grows by k/(k−1), and (k−1)/k of the pairs lie in different folds.
         gain = sets.count / (sets.count - 1)
         terms = terms._replace(pair=terms.pair * gain, pairs=None if terms.pairs is None else terms.pairs * gain**0.5)
     failures = xp.where(sets.sum(scorer.tested) > 0, statuses, np.int32(Status.OK))
@@ -208,8 +201,8 @@ def _finish(
 @compiled
 def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
     base, sets = _fit_all(model, data, plan), plan.sets
-    refits, scorer, fitted = base.refits(sets), base.scorer, base.solution.reading.fitted
-    refit, panel = _refit_of(model, data, base, sets), panel_of(sets) if plan.pairs_folds else None
+    refits, scorer, fitted = _refits_of(model, data, base, sets), base.scorer, base.solution.reading.fitted
+    panel = panel_of(sets) if plan.pairs_folds else None
 
     def one(index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
         own = sets.labels == index
@@ -220,7 +213,7 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
                 return xp.zeros_like(scorer.weights), moves
             return effect_on_risk(local, on_rows(own, scorer.terms(local.problem.joined(local.z, local.d))[1])), moves
 
-        z, status, (through, moves), _ = refit(index, read)
+        z, status, (through, moves), _ = refit_one(refits, index, read)
         return (on_rows(own, z), through, refits.without(index).weights), (status, moves)
 
     zeros = (xp.zeros_like(fitted), xp.zeros_like(scorer.weights), xp.zeros_like(scorer.weights))

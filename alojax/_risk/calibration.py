@@ -1,12 +1,10 @@
-"""The check of ALO where rows are many, each refit costs a fit, and leverages may be noisy. Host only.
+"""The check of ALO where rows are many, each refit costs a fit, and leverages may be noisy.
 
 Refitting the rows that matter most, as `Repair` does, would never be done. Here a random sample is refitted, and
 compared with the steps from its exact leverages. All steps are then stretched by the one factor that leaves the
 sample's estimate of the error at 0, which is the calibration estimator of survey sampling. What is left is its
 sampling error. Rows are drawn by priority sampling (Duffield, Lund and Thorup 2007), which is sure to take the largest.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +13,8 @@ from .._solvers.local_model import LocalModel
 from .leave_out import one_step
 from .priority import error_scale, exposure
 from .refitter import Refitter
+from .remainder import Queue
+from .repair import ROUGHEST, RefitLoop
 from .rows import Rows
 from .scoring import Scorer
 from .support_changes import SupportChanges
@@ -26,10 +26,9 @@ _ROUNDS = 4
 """The stretch is sought among these, and then so many times more closely."""
 _LEAST_SIZE = 0.1
 """As a share of the mean exposure: a row may be wrong though its step is short."""
-_ACCURACY = 0.02
 
 
-class Calibration:
+class Calibration(RefitLoop):
     """By the loss's own metric, which is smooth. ``rows`` have had the ``changes`` applied.
 
     Attributes
@@ -43,27 +42,16 @@ class Calibration:
     def __init__(
         self, refitter: Refitter, local: LocalModel, scorer: Scorer, rows: Rows, changes: SupportChanges
     ) -> None:
-        self.refitter, self._local, self._scorer, self._changes = refitter, local, scorer.by_default(), changes
+        self._local, self._scorer, self._changes = local, scorer.by_default(), changes
         sizes = np.asarray(exposure(refitter.refits.problem, self._scorer, rows, None)[1])
         known, tested = np.isfinite(sizes), np.asarray(scorer.tested) > 0
         floor = _LEAST_SIZE * sizes[known].sum() / tested.sum() or 1.0
         self._sizes = np.where(known, sizes + floor, np.inf) * np.where(tested, 1, np.nan)
         priorities = np.nan_to_num(self._sizes / np.random.default_rng(0).random(len(sizes)), posinf=np.inf)
-        self._order = np.argsort(-priorities)[: tested.sum()]
-        self._priorities = np.append(priorities[self._order], 0)
-        self._unknown, self._shifts = int(np.sum(tested & ~known)), np.zeros(len(sizes))
-        self.stretch, self.error = 1.0, np.inf
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.refitter.statuses.any())
-
-    def until(self, tolerance: float, enough: Callable[[], bool] = lambda: False) -> None:
-        """Enlarge the sample until the ``error`` is within a tolerance, or there is another reason to stop."""
-        for size in _SIZES:
-            self._take(min(self._unknown + size, len(self._order)))
-            if self.failed or self.error <= tolerance or enough():
-                return
+        order, unknown = np.argsort(-priorities)[: tested.sum()], np.sum(tested & ~known)
+        super().__init__(refitter, Queue(order, unknown, np.minimum(unknown + _SIZES[-1], len(order))))
+        self._priorities, self._shifts = np.append(priorities[order], 0), np.zeros(len(sizes))
+        self._has_shift, self.stretch = np.zeros(len(sizes), bool), 1.0
 
     def applied(self, rows: Rows) -> Rows:
         """With the steps stretched, and the refits in place of theirs."""
@@ -75,18 +63,25 @@ class Calibration:
         replicates = rows.replicates and rows.replicates._replace(predictions=calibrated(rows.replicates.predictions))
         return rows._replace(predictions=calibrated(rows.predictions), replicates=replicates)
 
-    def _take(self, count: int) -> None:
-        sample, scorer = self._order[:count], self._scorer
-        chances = np.minimum(self._sizes[sample] / self._priorities[count], 1)
-        new = ~self.refitter.done[sample]
-        self.refitter.refit(sample[new & (chances == 1)])
-        if not self.failed:
-            self.refitter.refit(uncertain := sample[new & (chances < 1)], _ACCURACY)
+    def _next_count(self) -> int:
+        size = next(size for size in _SIZES if self.queue.forced + size > self.count)
+        return int(min(self.queue.forced + size, self.queue.length))
+
+    def _chances(self, rows: Array) -> np.ndarray:
+        """With which these rows were drawn into the sample."""
+        return np.minimum(self._sizes[rows] / self._priorities[self.count], 1)
+
+    def _accuracies(self, batch: np.ndarray, tolerance: float) -> np.ndarray:
+        return np.where(self._chances(batch) == 1, 0, ROUGHEST)
+
+    def _assess(self) -> None:
         if self.failed:
             return
-        self._shifts[uncertain] = self._exact_shifts(uncertain)
+        sample, scorer = np.asarray(self.queue.order[: self.count]), self._scorer
+        sample = sample[self._chances(sample) < 1]
+        new, chances = sample[~self._has_shift[sample]], self._chances(sample)
+        self._shifts[new], self._has_shift[new] = self._exact_shifts(new), True
         refitted = scorer.values(self.refitter.predictions)
-        sample, chances = sample[chances < 1], chances[chances < 1]
 
         def errors(stretch: float) -> Array:
             """Over each row's chance. A step that its exact leverage leaves undetermined is taken to be none."""
@@ -103,7 +98,7 @@ class Calibration:
         for closer in range(_ROUNDS if len(sample) else 0):
             self.stretch = min(self.stretch * _STRETCHES ** (4.0**-closer), key=bias)
         # A small sample also understates its own scatter.
-        scatter = np.sqrt(errors(self.stretch) ** 2 @ (1 - chances)) * (1 + _SIZES[0] / 2 / count)
+        scatter = np.sqrt(errors(self.stretch) ** 2 @ (1 - chances)) * (1 + _SIZES[0] / 2 / self.count)
         scale = error_scale(self.refitter.refits.problem, scorer, refitted)
         self.error = float(np.nan_to_num((bias(self.stretch) + 2 * scatter) / scale, nan=np.inf))
 

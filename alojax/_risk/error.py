@@ -1,22 +1,30 @@
 """How far ALO is from leave-one-out: measured by refits where those are cheap, and otherwise estimated."""
 
 import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, Boolean, Numeric, total, xp
 from .._backend.choice import on_host
+from .._backend.control import opaque, while_loop
+from .._data.rows import on_rows
 from .._inputs.sets import single_rows
 from .._linalg.matrix_free import MatrixFreeFactor
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem
+from .._solvers.rough_refits import Near, solve_roughly
+from ..penalties._forms import LeastL1
 from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR
 from .priority import entering_shifts, error_scale
 from .refit import Refits
+from .refit_methods import are_cheap, on_own_rows
 from .refitter import Refitter, TooCostly
-from .repair import Repair
+from .remainder import FIRST_BATCH, next_count
+from .repair import ALL_SETS, RankedLoop, Ranking, Repair, ranking_of
 from .rows import Rows
 from .scoring import Scorer, Sensitivity
 
@@ -26,30 +34,95 @@ _ACCURACY, _MOST_SETS = 0.02, 128
 
 def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
     """A bound on ALO's error at a problem's solution, relative to the `error_scale`."""
-    if on_host() and not is_exact(problem) and not isinstance(local.factor, MatrixFreeFactor):
-        start = Start((local.support or local).theta, np.array(False), None if local.support else local.factor)
-        refits = Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
-        if not problem.nonsmooth and refits.are_cheap:
-            with contextlib.suppress(TooCostly):
-                return np.array(_measured(refits, scorer, rows) if local.factor.definite else np.inf)
+    if not (is_exact(problem) or problem.nonsmooth or isinstance(local.factor, MatrixFreeFactor)):
+        with contextlib.suppress(TooCostly):
+            return _by_refits(problem, local, rows, scorer)
     scale = error_scale(problem, scorer, sensitivity.values)
     error = estimated_error(local, rows, scorer, sensitivity, scale)
-    if on_host() and local.support is not None:
-        # A sample of the rows would miss the few that an inactive column throws far.
+    if local.support is not None:
+        # A sample of the rows would miss the few that an entering column moves far.
         shifts = entering_shifts(local.support.problem, local.support.theta, rows, scorer.fraction)
         if shifts is not None:
-            error += np.abs(scorer.values(rows.predictions + shifts) - sensitivity.values).sum() / scale
+            error += total(xp.abs(scorer.values(rows.predictions + shifts) - sensitivity.values)) / scale
     return error
 
 
-def _measured(refits: Refits, scorer: Scorer, rows: Rows) -> float:
-    """From as few refits as will decide whether the error is material."""
-    if np.isnan(rows.predictions).any():
-        return np.inf
+def _by_refits(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+    """Raises `TooCostly` unless a batch of refits is cheap."""
+    support = local.support
+    start = Start((support or local).theta, np.array(False), None if support else local.factor)
+    refits = Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
+    if not on_host():
+        if isinstance(problem.form, LeastL1) or (support is not None and support.index is None):
+            raise TooCostly  # no factor of the active columns is at hand
+        near = Near(start.theta, rows.fitted, local.d, local.factor, len(local.theta))
+        return xp.where(local.factor.definite, opaque(_by_rough_refits, refits, near, scorer, rows), np.inf)
+    if not are_cheap(refits):
+        raise TooCostly
+    if not local.factor.definite or np.isnan(rows.predictions).any():
+        return np.array(np.inf)
     repair = Repair(Refitter(refits, rows.predictions, thrifty=True), scorer, rows, by_loss_too=False)
+    return np.array(measured(repair, _MOST_SETS))
 
-    def is_decided() -> bool:
-        return np.abs(repair.change) - repair.error > TOLERATED_ERROR or repair.refitter.done.sum() >= _MOST_SETS
 
-    repair.until(_ACCURACY, is_decided)
-    return np.inf if repair.failed else np.abs(repair.change) + repair.error
+def _is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) -> Boolean:
+    return (xp.abs(change) - error > TOLERATED_ERROR) | (done >= most)
+
+
+def measured(loop: RankedLoop, most: int) -> float:
+    """A bound on the whole error, from as few refits as decide whether it is material, and about ``most`` at most."""
+    loop.until(_ACCURACY, lambda: bool(_is_decided(loop.change, loop.error, loop.count, most)))
+    return np.inf if loop.failed else abs(loop.change) + loop.error
+
+
+class _Progress(NamedTuple):
+    """The sets up to ``goal`` are to be refitted. ``doubt`` is the exposure that their refits left unresolved."""
+
+    predictions: Array
+    done: Array
+    goal: Array
+    doubt: Array
+    bound: Array
+
+
+def measured_in_trace(
+    ranking: Ranking, predictions: Array, refit: Callable[[Array], tuple[Array, Array]], size: int, most: int
+) -> Array:
+    """`measured` under a transformation, with the same order, schedule and bound, in batches of one fixed ``size``.
+
+    ``refit`` takes the numbers of some sets. It returns their refits' predictions of all rows, and for each the share
+    of its set's exposure that it leaves unresolved. No more than the set's whole metric counts as unresolved.
+    """
+    sets, queue = ranking.sets, ranking.queue
+
+    def advance(last: _Progress) -> _Progress:
+        places = xp.minimum(last.done + xp.arange(size), sets.count - 1)
+        indices, done = xp.asarray(queue.order)[places], xp.minimum(last.done + size, queue.length)
+        z, unresolved = refit(indices)
+        own = (sets.labels == indices[:, None]).any(axis=0)
+        predictions = on_rows(own, on_own_rows(sets, indices, z), last.predictions)
+        at_stake = xp.where(places < queue.forced, np.inf, ranking.exposures[0, places])
+        at_stake = xp.minimum(at_stake, xp.abs(ranking.before[0, places]))
+        doubt = last.doubt + total(xp.where(unresolved > 0, unresolved * at_stake, 0))
+        change, error, scale = ranking.assess(predictions, done)
+        # The host refits all of so few sets. Here that is done only while the flag depends on the rest.
+        undecided = (sets.count <= ALL_SETS) & (xp.abs(change) + error >= TOLERATED_ERROR)
+        more = (done >= last.goal) & ((error > _ACCURACY) | undecided) & ~_is_decided(change, error, done, most)
+        goal = xp.where(more, next_count(queue, done, ranking.first_batch), last.goal)
+        bound = xp.abs(change) + error + doubt / (scale * total(ranking.scorers[0].tested))
+        return _Progress(predictions, done, goal, doubt, bound)
+
+    scale = error_scale(ranking.problem, ranking.scorers[0], ranking.scorers[0].values(predictions))
+    bound = xp.where(queue.forced > 0, np.inf, total(ranking.exposures[0]) / scale)
+    none = xp.zeros_like(queue.length)
+    goal = xp.where(bound > _ACCURACY, next_count(queue, none, ranking.first_batch), none)
+    start = _Progress(predictions, none, goal, xp.zeros_like(bound), bound)
+    return while_loop(lambda state: state.done < state.goal, advance, start).bound
+
+
+def _by_rough_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows) -> Array:
+    def refit(indices: Array) -> tuple[Array, Array]:
+        return solve_roughly(refits.problem, refits.without(indices), near)
+
+    ranking, size = ranking_of(refits, [scorer], rows), min(FIRST_BATCH, refits.sets.count)
+    return measured_in_trace(ranking, rows.predictions, refit, size, _MOST_SETS)

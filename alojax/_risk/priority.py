@@ -1,12 +1,14 @@
 """How much of a risk ALO could have got wrong in each row. Refits go in that order."""
 
+from typing import Any
+
 import numpy as np
 
-from .._backend.arrays import Array, to_numpy, total, xp
-from .._backend.choice import backend_for, on_host, running_on
-from .._backend.compilation import compiled
+from .._backend.arrays import Array, total, xp
+from .._backend.choice import on_host
 from .._backend.precision import eps
 from .._data.rows import by_row
+from .._linalg.design import Design
 from .._solvers.newton import cold_start
 from .._solvers.problem import Problem
 from ..penalties._forms import Nonsmooth, Sparse
@@ -24,7 +26,6 @@ def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Arra
     return xp.clip(fraction * leverage / directions**0.5, 0, 1)
 
 
-@compiled
 def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | None) -> tuple[Array, Array]:
     """Each row's weighted metric at its held-out prediction, and the `exposure_of` that."""
     sensitivity, shift = scorer.sensitivity(rows.fitted, rows.predictions), rows.predictions - rows.fitted
@@ -35,33 +36,42 @@ def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | Non
     return sensitivity.values, exposure_of(sensitivity.values, sensitivity.gaps, *far_values)
 
 
-def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array) -> np.ndarray | None:
-    """How far each row would be thrown by an inactive column in which it is an outlier, and which enters without it.
+def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array) -> Array | None:
+    """How far each row's prediction would move by an inactive column in which it is an outlier, if that entered.
 
     ALO holds the support fixed, so nothing in its step shows this.
     """
     if not isinstance(problem.form, Nonsmooth) or problem.outputs is not None or problem.loss.kinked:
         return None
-    if not on_host():
-        problem, theta, rows, fraction = to_numpy((problem, theta, rows, fraction))
-    with running_on(backend_for(needs_host=True)):
-        index, columns, values = problem.design.outliers()
-        if not (inactive := theta[columns] == 0).any():
-            return None
-        index, columns, values = index[inactive], columns[inactive], values[inactive]
-        _, g, d = problem.terms(problem.linear(rows.fitted))
-        d = problem.diagonals(d)
-        gradient = problem.transposed_times(g)[columns]
-        # Under a penalty that has no bound per column, each is taken to be about to enter.
-        bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, Sparse) else np.abs(gradient)
-        gradient -= (fraction * problem.slopes(problem.linear(rows.predictions)))[index] * values
-        excess = gradient - np.clip(gradient, -bounds, bounds)
-        squares = problem.design.squares(np.abs(d))[columns]
-        others = np.maximum(squares - (fraction * np.abs(d))[index] * values**2, eps() * squares)
-        return np.asarray(problem.padded(np.bincount(index, np.nan_to_num(-values * excess / others), len(g))))
+    index, columns, values = _inactive_outliers(problem.design, theta)
+    if not values.size:
+        return None
+    _, g, d = problem.terms(problem.linear(rows.fitted))
+    d, gradient = xp.abs(problem.diagonals(d)), problem.transposed_times(g)[columns]
+    # Under a penalty that has no bound per column, each is taken to be about to enter.
+    bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, Sparse) else xp.abs(gradient)
+    gradient = gradient - (fraction * problem.slopes(problem.linear(rows.predictions)))[index] * values
+    excess = gradient - xp.clip(gradient, -bounds, bounds)
+    squares = problem.design.squares(d)[columns]
+    others = xp.maximum(squares - (fraction * d)[index] * values**2, eps() * squares)
+    shifts = xp.nan_to_num(-values * excess / others)
+    return problem.padded(np.bincount(index, shifts, len(g)) if on_host() else total(shifts.T))
 
 
-@compiled
+def _inactive_outliers(design: Design, theta: Array) -> tuple[Any, Any, Array]:
+    """The rows, columns and values of the `Design.outliers` in columns whose coefficient is 0.
+
+    A traced call gets the whole design, with 0 for other entries, and indices that broadcast against it.
+    """
+    if on_host():
+        index, columns, values = design.outliers()
+        inactive = theta[columns] == 0
+        return index[inactive], columns[inactive], values[inactive]
+    limits, whole = design.lengths() * max(25 / design.rows, 1 / 20) ** 0.5, design.written_out()
+    outlying = (xp.abs(whole) > limits[:, None]) & (theta[:, None] == 0)
+    return np.s_[None, :], np.s_[:, None], xp.where(outlying, whole, 0)
+
+
 def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
     """What the error in a sum of the rows' metrics is relative to.
 
@@ -78,9 +88,6 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
 
 def likelihood_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array | None:
     """The `error_scale` per unit of weight, if the risk's level is arbitrary and so does not tell it."""
-    return _mean_error_scale(problem, scorer, predictions) if scorer.records_scale else None
-
-
-@compiled
-def _mean_error_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array:
+    if not scorer.records_scale:
+        return None
     return error_scale(problem, scorer, scorer.values(predictions)) / total(scorer.tested)

@@ -7,21 +7,17 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from .._backend.arrays import Array, put, xp
-from .._backend.compilation import compiled
+from .._backend.arrays import Array, xp
 from .._backend.control import accumulate, in_any_element, opaque, scan
 from .._backend.derivatives import is_differentiated
-from .._backend.memory import batch_size, padded
 from .._backend.progress import progress
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
 from .._solvers.least_norm import may_have_ties
-from .._solvers.margin_path import Departures
-from .._solvers.simplex import is_linear_program
-from .._solvers.specialized import Specialized, specialized_for
-from .refit import RefitBatch, Refits, on_own_rows, refit_batch, refit_one, shared_by_paths
+from .._solvers.specialized import Specialized
+from .refit import Refits, refit_one
+from .refit_methods import Shortcut, shortcut_for
 
-_DEPARTURES, _VERTICES = 128, 64
 _THRIFT = 2e8
 """In operations of one Newton step, summed over the refits that are solved one by one."""
 
@@ -33,8 +29,8 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
     """
     sets = refits.sets
     pending = sets.sum(1 * xp.isnan(row_sums(known))) > 0
-    if refits.batch:
-        known, trusted = opaque(_all_batches, refits)
+    if (found := opaque(_all_batches, refits)) is not None:
+        known, trusted = found
         pending = ~trusted | (is_differentiated(refits.start.theta) > 0)
     needed = in_any_element(pending & (status == Status.OK))
 
@@ -52,20 +48,19 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
     return lax.cond(needed.any(), general, lambda: (known, xp.zeros(sets.count, np.int32)))
 
 
-def _all_batches(refits: Refits) -> tuple[Array, Array]:
-    count, shared = refits.sets.count, shared_by_paths(refits)
+def _all_batches(refits: Refits) -> tuple[Array, Array] | None:
+    """Each row's prediction and which sets are trusted, if there is a shortcut."""
+    if (shortcut := shortcut_for(refits)) is None:
+        return None
+    count, (size, run) = refits.sets.count, shortcut
 
     def add(predictions: Array, indices: Array) -> tuple[Array, Array]:
-        _, z, trusted = refit_batch(refits, shared, indices)
+        _, z, trusted = run(indices, 0.0)
         return on_rows(xp.isin(refits.sets.labels, indices), z, predictions), trusted
 
-    batches = xp.resize(xp.arange(count, dtype=np.int32), (-(-count // refits.batch), refits.batch))
+    batches = xp.resize(xp.arange(count, dtype=np.int32), (-(-count // size), size))
     predictions, trusted = scan(add, refits.problem.padded(xp.zeros_like(refits.problem.offset)), batches)
     return predictions, trusted.ravel()[:count]
-
-
-Shortcut = Callable[[np.ndarray, float], RefitBatch]
-"""Takes some sets, and an accuracy."""
 
 
 class TooCostly(Exception):
@@ -73,7 +68,7 @@ class TooCostly(Exception):
 
 
 class Refitter:
-    """Refits any sets on demand. In JAX it compiles the general solver only if it needs it.
+    """Refits any sets on demand, outside a transformation.
 
     A ``thrifty`` one is for work that can be done without. It raises `TooCostly` where the shortcuts keep failing.
     Solutions are not kept, but ``keep`` is called with the numbers of some sets and theirs.
@@ -94,8 +89,8 @@ class Refitter:
         thrifty: bool = False,
         keep: Callable[[np.ndarray, Array], None] | None = None,
     ) -> None:
-        self.refits, self._labels, self._given = refits, np.asarray(refits.sets.labels), specialized
-        self.predictions, self._allowed_alone, self._keep = np.array(predictions), np.inf, keep
+        self.refits = refits if specialized is None else refits.replace(specialized=specialized)
+        self.predictions, self._allowed_alone, self.keep = np.array(predictions), np.inf, keep
         if thrifty:
             design, active = refits.problem.design, np.count_nonzero(np.asarray(refits.start.theta))
             self._allowed_alone = max(_THRIFT // (design.rows * active**2 + 10 * design.entries), 2)
@@ -108,7 +103,11 @@ class Refitter:
         None if that fit has other solutions, among which such a row may decide.
         """
         problem, multipliers = self.refits.problem, self.refits.start.multipliers
-        if multipliers is None or not problem.loss.kinked or _tied(problem, self.refits.start.theta, multipliers):
+        if (
+            multipliers is None
+            or not problem.loss.kinked
+            or may_have_ties(problem, self.refits.start.theta, multipliers)
+        ):
             return None
         return np.asarray(problem.weights) * np.asarray(multipliers.rows)
 
@@ -119,67 +118,38 @@ class Refitter:
             self.done[indices[slopes[indices] == 0]], indices = True, indices[slopes[indices] != 0]
         if not len(indices):
             return
-        shortcut, size = self._shortcut
+        size = 1 if self._shortcut is None else self._shortcut.size
         with progress("refit", len(indices), "fits") as bar:
             for batch in np.split(indices, range(size, len(indices), size)):
                 trusted = np.zeros(len(batch), bool)
-                if shortcut is not None:
-                    theta, z, passed = shortcut(padded(batch, size).astype(np.int32), accuracy)
+                if self._shortcut is not None:
+                    theta, z, trusted = map(np.asarray, self._shortcut.run(batch.astype(np.int32), accuracy))
                     self._record(batch, z)
-                    trusted = np.asarray(passed)[: len(batch)]
-                    if self._keep:
-                        self._keep(batch[trusted], theta[: len(batch)][trusted])
+                    if self.keep:
+                        self.keep(batch[trusted], theta[trusted])
                 self._allowed_alone -= np.count_nonzero(~trusted)
                 if self._allowed_alone < 0:
                     raise TooCostly
                 for index in batch[~trusted]:
-                    found = _alone(self.refits, np.array(index, np.int32), None, self._specialized)
+                    found = refit_one(self.refits, np.array(index, np.int32))
                     self.statuses[index] = found.status
                     self._record(index, found.z)
                     if self.statuses[index] != Status.OK:
                         return
-                    if self._keep:
-                        self._keep(index[None], found.theta[None])
+                    if self.keep:
+                        self.keep(index[None], found.theta[None])
                 bar.update(len(batch))
 
     def _record(self, indices: Any, z: Array) -> None:
         self.done[indices] = True
-        rows = np.atleast_1d(indices) if self.refits.sets.single else np.isin(self._labels, indices)
+        sets = self.refits.sets
+        rows = np.atleast_1d(indices) if sets.single else np.isin(sets.labels, indices)
         self.predictions[rows] = np.asarray(z)[rows]
 
     @property
     def has_shortcut(self) -> bool:
-        return self._shortcut[0] is not None
+        return self._shortcut is not None
 
     @functools.cached_property
-    def _specialized(self) -> Specialized | None:
-        return self._given or specialized_for(self.refits.problem)
-
-    @functools.cached_property
-    def _shortcut(self) -> tuple[Shortcut | None, int]:
-        """The way to refit a batch, if there is one, and its size."""
-        refits = self.refits
-        if refits.batch:
-            return functools.partial(refit_batch, refits, shared_by_paths(refits)), refits.batch
-        applies = self._specialized and (refits.sets.single or is_linear_program(refits.problem))
-        found = self._specialized(refits.problem, refits.start) if self._specialized and applies else None
-        if found is not None and (simplex := found.simplex) is not None:
-
-            def by_simplex(indices: np.ndarray, accuracy: float) -> RefitBatch:
-                theta, z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
-                return RefitBatch(theta, on_own_rows(refits.sets, indices, z), trusted)
-
-            return by_simplex, batch_size(refits.sets.count, simplex.numbers_each, _VERTICES)
-        if found is None or found.margin is None:
-            return None, 1
-        margin, places, shares = found.margin
-        departures = Departures(margin)
-
-        def by_departures(rows: np.ndarray, accuracy: float) -> RefitBatch:
-            theta, z, trusted = departures.follow(places[rows], (np.asarray(refits.fraction) * shares)[rows])
-            return RefitBatch(theta, put(self.predictions, rows, z), trusted)
-
-        return by_departures, batch_size(refits.sets.count, departures.numbers_each, _DEPARTURES)
-
-
-_alone, _tied = compiled(refit_one), compiled(may_have_ties)
+    def _shortcut(self) -> Shortcut | None:
+        return shortcut_for(self.refits)

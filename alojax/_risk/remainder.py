@@ -98,7 +98,7 @@ def remaining_change(
     typical = ratio(exposed, queue.length - done)
     rates = xp.where(seen, ratio(changes, xp.maximum(exposures, typical[..., None])), 0)
     late_rates = xp.where(latest, rates, 0)
-    sums = totals(rates, rates**2, late_rates, late_rates**2)
+    sum_all, squares_all, sum_latest, squares_latest = totals(rates, rates**2, late_rates, late_rates**2)
 
     def bounds(sum_of_rates: Array, sum_of_squares: Array, count: Array) -> tuple[Array, Array]:
         """``|μ|·Σe``, and the whole bound."""
@@ -107,7 +107,8 @@ def remaining_change(
         return drift, drift + spread * (exposed / xp.sqrt(count) + 2 * xp.sqrt(squares))
 
     # All the rates give the surer mean, but the latest are more like the rest. One more set may change as they did.
-    (_, by_all), (drift, by_latest) = bounds(*sums[:2], sampled), bounds(*sums[2:], recent)
+    _, by_all = bounds(sum_all, squares_all, sampled)
+    drift, by_latest = bounds(sum_latest, squares_latest, recent)
     found = xp.maximum(xp.minimum(by_all, by_latest), drift) + greatest_of_each(xp.where(latest, xp.abs(changes), 0))
     found = xp.where((sampled == 0) | (exposed == 0), exposed, found)
     return xp.where(done < queue.forced, np.inf, found)

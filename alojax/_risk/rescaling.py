@@ -1,33 +1,37 @@
 """Held-out fits of a standardized model, whose columns are scaled by the rows that remain.
 
 ALO and the batched refits keep the scales of all rows. That is optimistic for a row that holds much of a column's
-variance: it has helped to tame the very column in which it is extreme, as no new row can. Such rows are refitted.
+variance: it has shrunk the very column in which it is extreme, as no new row can. Such rows are refitted by the repair
+loop, each at its own scales.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
-from .._backend.arrays import Array, stop_gradient, xp
-from .._backend.choice import backend_for, is_traced, running_on
-from .._backend.precision import in_float64
+from .._backend.arrays import Array, greatest, median_where, ratio, xp
+from .._backend.choice import on_host
+from .._backend.compilation import compiled
+from .._backend.control import opaque
 from .._backend.sharding import is_sharded
+from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
-from .._inputs.sets import Sets, single_rows, training_weights
+from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
 from .._model.model import Model, loss_of
-from .._solvers.optimum import Read, from_scratch
-from .._solvers.prepared import prepare
-from .._solvers.problem import pose
-from .._solvers.specialized import specialized_for
+from .._solvers.optimum import Start
+from .._solvers.problem import Problem, pose
 from .._solvers.standardization import standardized
 from .diagnostics import TOLERATED_ERROR
+from .error import measured, measured_in_trace
 from .priority import error_scale
-from .refit import Refit, Refits, refit_one
-from .remainder import Queue, remaining_change
+from .refit import Refits, Unscaled, refit_one
+from .refitter import Refitter
+from .remainder import queue_of
+from .repair import RankedLoop, Ranking
 from .risk import Risk, joined_predictions
 from .scoring import Scorer
 
@@ -35,120 +39,149 @@ _MATERIAL, _LEAST = 0.8, 1 / 50
 """A set counts if it leaves less than this share of a column's variance. A share is taken to be at least the second."""
 _CONSTANT = 1e-9
 """With less than this share, the column is constant without the set, and has no coefficient at any scale."""
-_BATCH, _MOST_TO_MEASURE, _ACCURACY = 8, 32, 0.02
+_BATCH, _MOST_TO_MEASURE = 8, 32
 
 
-def refit_at_own_scales(
-    model: Model, data: Data, sets: Sets, fraction: Array, coef: Array, index: Array, read: Read[Any] = None
-) -> Refit:
-    """The fit without a set. ``coef`` is that of the fit on all rows, from which it may start.
-
-    The result's ``theta`` has a row for each output: its coefficients in the units of X, and then its intercept.
-    """
-    model, data, scale = standardized(model, data, training_weights(sets, data.weights, fraction, index))
-    prepared = prepare(model, data)
-    problem = prepared.problem
-    start = from_scratch(problem)
-    if problem.regular and prepared.space is None:
-        theta = xp.concatenate([stop_gradient(xp.nan_to_num(coef) * scale), start.theta[len(coef) :]])
-        start = start._replace(theta=theta, cold=xp.array(False))
-    found = refit_one(Refits(problem, start, sets, fraction), index, read, specialized_for(problem))
-    theta = found.theta if prepared.space is None else prepared.space.lift(found.theta)
-    coef, intercept = prepared.coordinates.coefficients(theta.reshape(-1, prepared.given.design.size))
-    return found._replace(theta=xp.column_stack([coef / scale, intercept]))
-
-
-class Rescaling:
-    """On the host: corrects held-out predictions for the scales, a batch of sets at a time, as `Repair` does for ALO.
+class Leak(NamedTuple):
+    """How the scales of all rows depend on each set. It holds at every strength.
 
     Attributes
     ----------
-    predictions, done, statuses, keep
-        As in `Refitter`.
-    change, error
-        As in `Repair`.
+    problem, scale
+        The problem on the scaled columns, and what they were divided by.
+    gains
+        With X's shape, and sparse unless traced: each centred entry times the `_growth` of its set in its column.
     """
 
-    def __init__(self, model: Model, data: Data, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> None:
-        self._arguments, self._scorer, self._sets = (model, data, sets, scorer.fraction, coef), scorer, sets
-        self.predictions, self.change, self.error = np.array(predictions), 0.0, 0.0
-        self.done, self.statuses = np.zeros(sets.count, bool), np.zeros(sets.count, np.int32)
-        self.keep: Callable[[np.ndarray, Array], None] | None = None
-        self._before, self._order = scorer.values(predictions), np.zeros(0, int)
+    problem: Problem
+    scale: Array
+    gains: Any
 
+    @classmethod
+    def of(cls, model: Model, data: Data, sets: Sets, fraction: Array) -> "Leak":
         plain, scaled, scale = standardized(model, data, data.weights)
-        gains = _gains(scaled.X, data.weights, scorer.fraction, sets)
-        if gains.nnz:
-            problem = pose(plain, scaled)[0]
-            self._scale = float(error_scale(problem, scorer, self._before))
-            gradient = problem.transposed_times(problem.slopes(problem.linear(np.nan_to_num(predictions))))
-            shifts = _shifts(gains, (coef.T * scale).T, gradient.reshape(-1, problem.design.size)[:, : len(scale)].T)
-            ends = predictions + np.multiply.outer([1, -1], problem.padded(shifts))
-            changes = np.abs(scorer.terms(ends, slopes=False, stacked=True)[0] - self._before).max(axis=0)
-            self._exposures = np.asarray(sets.sum(np.minimum(np.nan_to_num(changes, nan=np.inf), self._scale)))
-            self._order = np.argsort(-self._exposures, kind="stable")[: np.count_nonzero(self._exposures)]
-            self.error = float(self._exposures.sum() / self._scale)
+        shares = data.weights / data.weights.sum()
+        leaving = shares * (fraction if sets.single else 1)
+        gains = (_sparse_gains if on_host() else _dense_gains)(scaled.X, shares, leaving, sets)
+        return cls(pose(plain, scaled)[0], scale, gains)
 
-    def refit(self, indices: np.ndarray) -> None:
-        for index in indices:
-            found, own = refit_at_own_scales(*self._arguments, np.array(index)), self._sets.labels == index
-            self.predictions[own], self.statuses[index], self.done[index] = found.z[own], found.status, True
-            if self.keep:
-                self.keep(index[None], found.theta[None])
+    def ranking(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> Ranking:
+        """A set's exposure is the change in its metric if its predictions move by their `_shifts`, either way."""
+        problem, before = self.problem, scorer.values(predictions)
+        gradient = problem.transposed_times(problem.slopes(problem.linear(xp.nan_to_num(predictions))))
+        gradient = gradient.reshape(-1, problem.design.size)[:, : len(self.scale)].T
+        shifts = problem.padded(_shifts(self.gains, (coef.T * self.scale).T, gradient))
+        ends = scorer.terms(xp.stack([predictions + shifts, predictions - shifts]), slopes=False, stacked=True)[0]
+        changes = xp.nan_to_num(xp.abs(ends - before).max(axis=0), nan=np.inf)
+        exposures = sets.sum(xp.minimum(changes, error_scale(problem, scorer, before)))
+        queue = queue_of(xp.zeros(sets.count, bool), exposures)
+        order = queue.order
+        return Ranking(problem, [scorer], sets, queue, sets.sum(before)[None, order], exposures[None, order], _BATCH)
+
+    def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array) -> Refits:
+        start = Start(xp.zeros(self.problem.coordinates), xp.array(True))
+        return Refits(self.problem, start, sets, fraction, unscaled)
+
+
+class Rescaling(RankedLoop):
+    """The loop that corrects held-out predictions for the scales. ``coef`` is that of the fit on all rows.
+
+    It can also stand in for its `Refitter`, whose ``predictions``, ``statuses``, ``keep`` and ``refit`` it exposes.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        scorer: Scorer,
+        sets: Sets,
+        coef: Array,
+        predictions: Array,
+        leak: Leak | None = None,
+    ) -> None:
+        leak = leak or Leak.of(model, data, sets, scorer.fraction)
+        refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction), predictions)
+        super().__init__(refitter, leak.ranking(scorer, sets, coef, predictions))
+        self.predictions, self.statuses, self.refit = refitter.predictions, refitter.statuses, refitter.refit
+        self._assess()
+
+    @property
+    def keep(self) -> Callable[[np.ndarray, Array], None] | None:
+        return self.refitter.keep
+
+    @keep.setter
+    def keep(self, keep: Callable[[np.ndarray, Array], None] | None) -> None:
+        self.refitter.keep = keep
 
     def measure(self) -> float:
-        """How far the predictions were off, from as few refits as will decide whether that is material."""
-        self.until(_ACCURACY, _MOST_TO_MEASURE)
-        return float(abs(self.change) + self.error)
-
-    def until(self, tolerance: float, most: float = np.inf) -> None:
-        """Refit until the ``error`` is within a tolerance, so many sets are done, or one fails."""
-        while self.error > tolerance and (done := int(self.done.sum())) < most and not self.statuses.any():
-            self.refit(self._order[done : done + max(_BATCH, done // 2)])
-            changes = np.asarray(self._sets.sum(self._scorer.values(self.predictions) - self._before))
-            order, queue = self._order, Queue(self._order, np.array(0), np.array(len(self._order)))
-            left = remaining_change(changes[order], self._exposures[order], queue, self.done.sum(), _BATCH)
-            self.change, self.error = np.nan_to_num(np.array([changes.sum(), left]) / self._scale, nan=np.inf)
+        """How far the predictions were off, from as few refits as decide whether that is material."""
+        return measured(self, _MOST_TO_MEASURE)
 
 
-def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Sets | None) -> tuple[Risk, float]:
-    """A concrete ALO risk whose error includes what the scales of a standardized model would change, and that part."""
-    if not inputs.model.standardize or is_traced(risk) or is_sharded(inputs.data.X) or risk.status or not risk.fit:
-        return risk, 0.0
-    with running_on(backend_for(needs_host=True)):
-        (model, data, metric), groups, coef, found = in_float64((inputs, groups, risk.fit.coef, risk))
-        predictions = joined_predictions(found)
-        scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
-        rescaling = Rescaling(model, data, scorer, groups or single_rows(len(data.y)), coef, predictions)
-        added = rescaling.measure()
+def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Sets | None) -> tuple[Risk, Array]:
+    """An ALO risk whose error includes what the scales of a standardized model would change, and that part."""
+    if not inputs.model.standardize or not risk.fit or (on_host() and (risk.status or is_sharded(inputs.data.X))):
+        return risk, xp.zeros(())
+    added = _error_of_scales(inputs, frequency, groups, risk.fit.coef, joined_predictions(risk))
     diagnostics = risk._diagnostics._replace(error=risk._diagnostics.error + added)
-    return replaced(
-        risk, _diagnostics=diagnostics, reliable=risk.reliable & (diagnostics.error < TOLERATED_ERROR)
-    ), added
+    reliable = risk.reliable & (diagnostics.error < TOLERATED_ERROR)
+    return replaced(risk, _diagnostics=diagnostics, reliable=reliable), added
 
 
-def _gains(X: Any, weights: Array, fraction: Array, sets: Sets) -> Any:
-    """Sparse, with X's shape: each centred entry times the factor by which its set's going could grow its coefficient.
+@compiled
+def _error_of_scales(inputs: Inputs, frequency: bool, groups: Sets | None, coef: Array, predictions: Array) -> Array:
+    (model, data, metric), sets = inputs, groups or single_rows(len(inputs.data.y))
+    scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
+    if on_host():
+        return np.array(Rescaling(model, data, scorer, sets, coef, predictions).measure())
+    return opaque(_measured_in_trace, Unscaled(model, data, coef), scorer, sets, predictions)
 
-    That is the growth if the penalty alone set the coefficient. Of a sparse X, only the stored entries are looked at.
+
+def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictions: Array) -> Array:
+    leak = Leak.of(unscaled.model, unscaled.data, sets, scorer.fraction)
+    refits = leak.refits(unscaled, sets, scorer.fraction)
+
+    def refit(indices: Array) -> tuple[Array, Array]:
+        found = refit_one(refits, indices[0])
+        return found.z[None], 1.0 * (found.status != Status.OK)[None]
+
+    return measured_in_trace(
+        leak.ranking(scorer, sets, unscaled.coef, predictions), predictions, refit, 1, _MOST_TO_MEASURE
+    )
+
+
+def _growth(squares: Array, sums: Array, remaining: Array) -> Array:
+    """By what share of itself a coefficient would grow without a set, if the penalty alone set it.
+
+    That is ``1/v − 1``, where v is the variance left in a column of mean 0 and variance 1. The set holds these weighted
+    ``squares`` and ``sums`` of the column, and leaves this share of the weight.
     """
-    shares = weights / weights.sum()
+    variance = (1 - squares) / remaining - (sums / remaining) ** 2
+    return xp.where((variance > _CONSTANT) & (variance < _MATERIAL), 1 / xp.maximum(variance, _LEAST) - 1, 0)
+
+
+def _dense_gains(X: Array, shares: Array, leaving: Array, sets: Sets) -> Array:
+    centred = X - shares @ X
+    squares, sums = (sets.sum_absent(leaving[:, None] * each) for each in (centred**2, centred))
+    return sets.to_rows(_growth(squares, sums, 1 - sets.sum_absent(leaving)[:, None])) * centred
+
+
+def _sparse_gains(X: Any, shares: Array, leaving: Array, sets: Sets) -> Any:
+    """Of a sparse X, only the stored entries are looked at."""
     if is_sparse(X):
         X = scipy.sparse.csr_array(X)
         centred = scipy.sparse.csr_array((X.data - (shares @ X)[X.indices], X.indices, X.indptr), X.shape)
     else:
         centred = X - shares @ X
-    leaving = _membership(sets) * (shares * (fraction if sets.single else 1))
-    remaining, squares = 1 - leaving.sum(axis=1), leaving @ (centred * centred)
+    by_set = _membership(sets) * leaving
+    remaining, squares = 1 - by_set.sum(axis=1), by_set @ (centred * centred)
     # Cauchy's inequality bounds what the move of the mean takes off the variance.
     index, columns = (squares * (1 / remaining / (1 - _MATERIAL * remaining))[:, None] > 1).nonzero()
     if not len(index):
         return scipy.sparse.csr_array(X.shape)
-    moved = (leaving @ centred)[index, columns] / remaining[index]
-    kept = (1 - squares[index, columns]) / remaining[index] - moved**2
-    growth = np.where((kept > _CONSTANT) & (kept < _MATERIAL), 1 / np.maximum(kept, _LEAST) - 1, 0)
-    by_set = scipy.sparse.csr_array((growth, (index, columns)), (sets.count, X.shape[1]))
-    return scipy.sparse.csr_array(by_set[np.asarray(sets.labels)] * centred)
+    growth = _growth(squares[index, columns], (by_set @ centred)[index, columns], remaining[index])
+    growth = scipy.sparse.csr_array((growth, (index, columns)), (sets.count, X.shape[1]))
+    return scipy.sparse.csr_array(growth[np.asarray(sets.labels)] * centred)
 
 
 def _membership(sets: Sets) -> Any:
@@ -160,10 +193,10 @@ def _membership(sets: Sets) -> Any:
     return scipy.sparse.csr_array((np.ones(len(listed)), listed, starts), (sets.count, rows + 1))[:, :rows]
 
 
-def _shifts(gains: Any, coef: Array, gradient: Array) -> np.ndarray:
-    """How far each row may be thrown. A column that is inactive, but not far from entering, counts as a typical one."""
-    each, active = coef.reshape(len(coef), -1), coef[coef != 0]
-    nearness = gradient / (np.abs(gradient).max() or 1)
-    each = np.where(each != 0, each, -np.median(np.abs(active) if active.size else 0) * nearness * np.abs(nearness))
+def _shifts(gains: Any, coef: Array, gradient: Array) -> Array:
+    """How far each prediction may move. An inactive column that is near entering counts as a typical active one."""
+    each, nearness = coef.reshape(len(coef), -1), ratio(gradient, greatest(xp.abs(gradient)))
+    typical = median_where(each != 0, xp.abs(each), 0)
+    each = xp.where(each != 0, each, -typical * nearness * xp.abs(nearness))
     # Columns are not let to cancel, but outputs keep their signs: a softmax ignores what is common to all.
-    return np.copysign(abs(gains) @ np.abs(each), gains @ each).reshape(-1, *coef.shape[1:])
+    return xp.copysign(abs(gains) @ xp.abs(each), gains @ each).reshape(-1, *coef.shape[1:])

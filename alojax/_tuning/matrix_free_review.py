@@ -18,6 +18,7 @@ from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.leave_out import leave_out
 from .._risk.priority import error_scale, likelihood_scale
 from .._risk.refit import Refits
+from .._risk.refit_methods import are_cheap
 from .._risk.refitter import Refitter, TooCostly
 from .._risk.result import HeldOut, finished_risk
 from .._risk.risk import Risk
@@ -57,14 +58,14 @@ class MatrixFreeReview:
         def has_lost(error: float) -> bool:
             return loses is not None and loses(*self._estimate(error))
 
-        trusted = tolerance if self._refits.are_cheap else max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance)
+        trusted = tolerance if are_cheap(self._refits) else max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance)
         doubted = np.isnan(self._rows.predictions).any() or self._change > trusted
         if doubted or (self._bound > trusted and not has_lost(self._bound)):
             calibration = self._calibration = self._calibrated(thrifty=False)
             calibration.until(tolerance, lambda: has_lost(calibration.error))
 
     def mend(self) -> None:
-        if self._refits.are_cheap and self._error >= TOLERATED_ERROR and not np.isnan(self._rows.predictions).any():
+        if are_cheap(self._refits) and self._error >= TOLERATED_ERROR and not np.isnan(self._rows.predictions).any():
             with contextlib.suppress(TooCostly):
                 (calibration := self._calibrated(thrifty=True)).until(TOLERATED_ERROR / 4)
                 self._calibration = calibration

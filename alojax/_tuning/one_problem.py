@@ -15,7 +15,7 @@ from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.leave_out import from_path_solutions, is_accurate, leave_out
 from .._risk.priority import likelihood_scale
-from .._risk.refit import Refits, refit_batch, shared_by_paths
+from .._risk.refit import Refits
 from .._risk.result import HeldOut, as_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
@@ -129,13 +129,6 @@ def refits_of(element: Element, strength: Array, start: Start) -> Refits:
             factor=opaque(factorize, problem, start.theta, problem.terms(problem.predict(start.theta)).d)
         )
     return Refits(problem, start, single_rows(problem.design.rows), element.scorer.fraction)
-
-
-def refit(element: Element, strength: Array, start: Start, rows: Array) -> tuple[Array, Array]:
-    """Some rows' exact held-out predictions, and whether all can be trusted."""
-    refits = refits_of(element, strength, start)
-    found = refit_batch(refits, shared_by_paths(refits), rows)
-    return found.z[rows], xp.all(found.trusted)
 
 
 def finish(

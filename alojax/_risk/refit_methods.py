@@ -1,0 +1,199 @@
+"""The methods that refit a batch of sets at once. The first in `METHODS` that applies is used.
+
+Each checks its own solutions. A set whose solution is not trusted is refitted alone, by `refit_one`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, overwrite, xp
+from .._backend.choice import batches_problems, on_host
+from .._backend.control import map_together
+from .._backend.memory import batch_size, batch_size_for_fits
+from .._data.rows import on_rows
+from .._data.status import Status
+from .._inputs.sets import Sets
+from .._linalg.factor import RootFactor
+from .._linalg.matrix_free import WIDTH, MatrixFreeFactor
+from .._solvers import row_path
+from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
+from .._solvers.margin import has_margin
+from .._solvers.margin_path import Departures
+from .._solvers.options import GENERAL, is_matrix_free
+from .._solvers.problem import Problem
+from .._solvers.simplex import is_linear_program
+from .._solvers.solution_set import touches_linear_part
+from .._solvers.stacked import can_be_stacked, solve_stacked
+from ..penalties._forms import Diagonal, Sparse
+from .refit import Refits, refit_one
+
+_SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
+"""In columns, and in operations."""
+_SWEPT_SUPPORT = 1024
+"""The limit where the loss couples the rows, since no refit's Hessian is then formed."""
+_CACHED_NUMBERS = 2**20
+_DEPARTURES, _VERTICES = 128, 64
+
+
+class RefitBatch(NamedTuple):
+    """The solutions for some sets, predictions that hold for those sets' rows, and which solutions are trusted."""
+
+    theta: Array
+    z: Array
+    trusted: Array
+
+
+class Shortcut(NamedTuple):
+    """``run(indices, accuracy)`` refits up to ``size`` sets. The accuracy is as in `batched_refits`, and 0 is exact."""
+
+    size: int
+    run: Callable[[Array, float], RefitBatch]
+
+
+class Method(NamedTuple):
+    """Where a method ``applies``, ``prepare`` does the work that all batches share. It may still give up, with None.
+
+    A method is ``cheap`` if some dozens of its refits cost about as much as the fit, so that `alo` can afford them.
+    """
+
+    applies: Callable[[Refits], bool]
+    prepare: Callable[[Refits], Shortcut | None]
+    cheap: bool
+
+
+def shortcut_for(refits: Refits) -> Shortcut | None:
+    """Refits at their own scales have none, since each has its own design."""
+    prepared = (method.prepare(refits) for method in METHODS if refits.unscaled is None and method.applies(refits))
+    return next(filter(None, prepared), None)
+
+
+def are_cheap(refits: Refits) -> bool:
+    return any(method.cheap and method.applies(refits) for method in METHODS)
+
+
+def on_own_rows(sets: Sets, indices: Array, z: Array) -> Array:
+    """From a batch of refits' predictions: each for the rows of its set, and 0 for other rows."""
+    own = sets.labels == indices[:, None]
+    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))])
+
+
+def _is_lasso_by_rows(refits: Refits) -> bool:
+    lasso = isinstance(refits.problem.form, Sparse) and refits.problem.quadratic
+    return lasso and refits.sets.single and not is_matrix_free(refits.problem, GENERAL)
+
+
+def _by_row_paths(refits: Refits) -> Shortcut:
+    problem, theta = refits.problem, refits.start.theta
+    shared = row_path.tabulate(problem, theta)
+
+    def run(rows: Array, accuracy: float) -> RefitBatch:
+        thetas, z, trusted = row_path.follow(problem, shared, rows, refits.fraction[rows])
+        return RefitBatch(thetas, overwrite(xp.zeros_like(problem.y), rows, z), trusted)
+
+    numbers = row_path.KNOTS * row_path.working_size(problem, theta) + 4 * (problem.design.size + problem.design.rows)
+    return Shortcut(batch_size(refits.sets.count, numbers, on_cpu=128 if on_host() else 32), run)
+
+
+def _has_small_support(refits: Refits) -> bool:
+    """Whether refits under an ℓ1 penalty are quicker side by side than in turn."""
+    problem = refits.problem
+    if not on_host() or not ((problem.regular and isinstance(problem.form, Sparse)) or can_be_stacked(problem)):
+        return False
+    active = int(np.count_nonzero(refits.start.theta))
+    if problem.coupling is not None:
+        return active <= _SWEPT_SUPPORT and problem.offset.size * active <= _SMALL_HESSIAN
+    return active <= _SMALL_SUPPORT and problem.offset.size * (active + 8) ** 2 <= _SMALL_HESSIAN
+
+
+def _on_own_supports(refits: Refits) -> Shortcut:
+    problem, theta = refits.problem, refits.start.theta
+    solve = solve_on_own_supports if problem.outputs is None else solve_stacked
+    side = int(np.count_nonzero(theta)) + 16
+    per_row = side if problem.coupling is None else (3 + problem.loss.shared_count) ** 2
+    numbers = 8 * (side**2 + per_row * problem.offset.size + problem.coordinates)
+    size = batch_size(refits.sets.count, numbers, on_cpu=128)
+    return _by_newton(refits, size, lambda batch, accuracy: solve(problem, batch, theta, accuracy))
+
+
+def _has_large_hessian(refits: Refits) -> bool:
+    """Whether solves with the full problem's matrix-free Hessian precondition those of the refits.
+
+    That pays for single rows, which change it little. Ridge on every column leaves none of them undetermined.
+    """
+    problem, form = refits.problem, refits.problem.form
+    if not (isinstance(refits.start.factor, MatrixFreeFactor) and isinstance(form, Diagonal) and refits.sets.single):
+        return False
+    return bool(problem.strength > 0 and form.l2[: problem.design.size - problem.intercept].all())
+
+
+def _has_root(refits: Refits) -> bool:
+    return isinstance(refits.start.factor, RootFactor) and not (refits.closed_form or refits.problem.shares_factor)
+
+
+def _with_shared_factor(refits: Refits) -> Shortcut:
+    problem, (theta, _, factor, _), count = refits.problem, refits.start, refits.sets.count
+    assert factor is not None
+    rows, columns, loss = problem.design.rows, problem.design.size, problem.loss
+    numbers = 16 * (columns + rows) * (problem.outputs or 1) ** (2 - loss.softmax)
+    numbers += 4 * rows * loss.couples_rows * (2 + loss.shared_count) ** 2
+    # Passes over the rows are quickest within the caches, but products with many columns want a wide batch.
+    on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + columns // 8, 32), 128)) if on_host() else 32
+    size = min(count, WIDTH) if isinstance(factor, MatrixFreeFactor) else batch_size(count, numbers, on_cpu)
+    return _by_newton(
+        refits, size, lambda batch, accuracy: solve_with_shared_factor(problem, batch, theta, factor, accuracy)
+    )
+
+
+def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tuple[Array, Array, Array]]) -> Shortcut:
+    def run(indices: Array, accuracy: float) -> RefitBatch:
+        theta, z, trusted = solve(batch := refits.without(indices), accuracy)
+        return RefitBatch(theta, on_own_rows(refits.sets, indices, z), trusted & ~touches_linear_part(batch, z))
+
+    return Shortcut(size, run)
+
+
+def _by_simplex(refits: Refits) -> Shortcut | None:
+    if (found := refits.solved()) is None or (simplex := found.simplex) is None:
+        return None
+
+    def run(indices: Array, accuracy: float) -> RefitBatch:
+        theta, z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
+        return RefitBatch(theta, on_own_rows(refits.sets, indices, z), trusted)
+
+    return Shortcut(batch_size(refits.sets.count, simplex.numbers_each, _VERTICES), run)
+
+
+def _by_margin_paths(refits: Refits) -> Shortcut | None:
+    if (found := refits.solved()) is None or found.margin is None:
+        return None
+    margin, places, shares = found.margin
+    paths, fraction = Departures(margin), np.asarray(refits.fraction) * shares
+
+    def run(rows: Array, accuracy: float) -> RefitBatch:
+        theta, z, trusted = paths.follow(places[rows], fraction[rows])
+        return RefitBatch(theta, overwrite(np.zeros(len(places)), rows, z), trusted)
+
+    return Shortcut(batch_size(refits.sets.count, paths.numbers_each, _DEPARTURES), run)
+
+
+def _side_by_side(refits: Refits) -> Shortcut:
+    """The general solver under ``vmap``, for a traced call on an accelerator."""
+
+    def run(indices: Array, accuracy: float) -> RefitBatch:
+        found = map_together(lambda index: refit_one(refits, index), indices)
+        return RefitBatch(found.theta, on_own_rows(refits.sets, indices, found.z), found.status == Status.OK)
+
+    return Shortcut(batch_size_for_fits(refits.sets.count, refits.problem.design.rows, refits.problem.coordinates), run)
+
+
+METHODS = (
+    Method(_is_lasso_by_rows, _by_row_paths, cheap=True),
+    Method(_has_small_support, _on_own_supports, cheap=True),
+    Method(_has_root, _with_shared_factor, cheap=True),
+    Method(_has_large_hessian, _with_shared_factor, cheap=False),
+    Method(lambda refits: on_host() and is_linear_program(refits.problem), _by_simplex, cheap=False),
+    Method(lambda refits: has_margin(refits.problem) and refits.sets.single, _by_margin_paths, cheap=False),
+    Method(lambda refits: batches_problems() and refits.start.factor is None, _side_by_side, cheap=False),
+)
