@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from .._backend.arrays import Array
-from .._backend.choice import on_host
-from .._backend.compilation import compiled
 from .._backend.precision import as_floats
+from .._backend.sharding import is_sharded
 from .._cv.estimator import Estimator
 from .._data.status import Status
+from .._inputs.checks import Inputs
 from .._inputs.sets import single_rows
 from .._linalg.factor import RootFactor
-from .._model.model import Model
+from .._model.model import Model, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
 from .._risk.diagnostics import TOLERATED_ERROR
@@ -24,7 +24,8 @@ from .._risk.error import error_of
 from .._risk.priority import likelihood_scale
 from .._risk.refit import Refits
 from .._risk.refitter import Refitter, TooCostly
-from .._risk.repair import Repair
+from .._risk.repair import RefitLoop, Repair
+from .._risk.rescaling import Leak, Rescaling
 from .._risk.result import HeldOut, finished_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
@@ -32,15 +33,22 @@ from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
+from .._solvers.options import GENERAL
 from .._solvers.problem import Problem
 from .sweeps import NewtonSweep, Solved
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
-CAUTION = 3.5
-"""Where each refit costs nearly a fit, an estimate of the error may stand that is so many times the tolerance. It is
-that much too cautious as a rule."""
+_ERROR_OVERESTIMATE = 3.5
+"""An error that is estimated without refits is usually so many times too large."""
 _AFFORDABLE_REFITS = 128
-"""For a strength that decides nothing. What they leave is reported as the error."""
+"""For a strength that decides nothing. The bound on the other rows is reported as the error."""
+_AFFORDABLE_FIT = 1e9
+"""In operations per Hessian. A standardized model may need hundreds of such fits, so larger ones are only flagged."""
+_SAME_SCALES = 0.5
+"""In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause."""
+
+Loses = Callable[[float, float], bool]
+"""Given a risk and how far it may be off, whether it is sure to lose."""
 
 
 class Entry(NamedTuple):
@@ -64,12 +72,12 @@ class Entry(NamedTuple):
 class Review(Protocol):
     """One model's risk, which can be brought nearer to leave-one-out."""
 
-    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
-        """Bring it within a relative tolerance, or until it ``loses``, given its value and how far that may be off."""
+    def check(self, tolerance: float, loses: Loses | None = None) -> None:
+        """Bring it within a relative tolerance, or until it ``loses``."""
         ...
 
     def mend(self) -> None:
-        """If it is not reliable, and cheap refits can make it so, let them."""
+        """Refit rows if the risk is not reliable, and cheap refits can make it so."""
         ...
 
     def for_comparison(self) -> Risk:
@@ -90,7 +98,7 @@ class EstimatorReview:
     def __init__(self, estimator: Estimator, arguments: tuple[Model, Any, Any], known: Risk | None = None) -> None:
         self._estimator, self._arguments, self._known = estimator, arguments, known
 
-    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
+    def check(self, tolerance: float, loses: Loses | None = None) -> None:
         risk = self.risk(Detail.NONE)
         if risk.fit is not None and risk.fit.status == Status.OK and not relative_error(risk) <= tolerance:
             self._estimator, self._known = self._estimator.by_refits(tolerance), None
@@ -114,68 +122,150 @@ def relative_error(risk: Risk) -> float:
     return float(np.nan_to_num(risk._diagnostics.error, nan=np.inf)) if risk.status == Status.OK else np.inf
 
 
+def tolerated_estimate(tolerance: float) -> float:
+    """Where each refit costs nearly a fit, none is made if the estimated error is at most this."""
+    return max(min(_ERROR_OVERESTIMATE * tolerance, TOLERATED_ERROR), tolerance)
+
+
+class Scales:
+    """For a standardized model: what the reviews of its strengths share. A sweep keeps the scales of all rows."""
+
+    def __init__(self, inputs: Inputs, scorer: Scorer) -> None:
+        (self._model, self._data, _), self._scorer = inputs, scorer
+        rows, columns = self._data.X.shape
+        self._sets, self.affordable = single_rows(rows), rows * columns * min(rows, columns) <= _AFFORDABLE_FIT
+        self._leak = Leak.of(self._model, self._data, self._sets, scorer.fraction)
+        self._rates: dict[float, float] = {}
+
+    @classmethod
+    def of(cls, inputs: Inputs, scorer: Scorer) -> "Scales | None":
+        """None unless the model is standardized, and some row holds much of a column's variance."""
+        if not inputs.model.standardize or is_sharded(inputs.data.X):
+            return None
+        scales = cls(inputs, scorer)
+        return scales if scales._leak.gains.count_nonzero() else None
+
+    def loop(self, strength: float, fit: Fit, predictions: Array) -> Rescaling:
+        model = with_strength(self._model, strength)
+        return Rescaling(model, self._data, self._scorer, self._sets, fit.coef, predictions, self._leak)
+
+    def error(self, strength: float, loop: Rescaling) -> float:
+        """The relative error that an unused loop would correct.
+
+        It is measured by refits, unless it has been at a near strength. Its ratio to the exposure is then that one's.
+        """
+        exposure, reach = loop.error, _SAME_SCALES if self.affordable else np.inf
+        position = float(np.log10(max(strength, np.finfo(float).tiny)))
+        nearest = min(self._rates, key=lambda other: abs(other - position), default=None)
+        if nearest is not None and abs(nearest - position) <= reach and exposure:
+            return self._rates[nearest] * exposure
+        error = loop.measure()
+        if loop.count and not loop.failed:
+            self._rates[position] = error / exposure
+        return error
+
+
 class SweepReview:
-    """From a solution that a sweep has found."""
+    """From a solution that a sweep has found. Its check repairs ALO's step, and then corrects for any ``scales``."""
 
-    def __init__(self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit) -> None:
-        (batch, error), self._fit = entry.pick((entry.solved.batch, entry.solved.errors)), fit
-        self._problem, self._sweep = sweep.problem.replace(strength=as_floats(entry.strength)), sweep
-        self._scorer, self._entry, self._batch, self._rows = scorer, entry, batch, batch.rows
+    def __init__(
+        self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit, scales: Scales | None = None
+    ) -> None:
+        self._batch = entry.pick(entry.solved.batch)
+        self._problem = sweep.problem.replace(strength=as_floats(entry.strength))
+        self._sweep, self._scorer, self._entry, self._fit, self._rows = sweep, scorer, entry, fit, self._batch.rows
         self._refitted, self._status = np.zeros(len(scorer.y), bool), np.int32(Status.OK)
-        self._sound = bool(self._fit.status == Status.OK)
-        self._error = None if self._sound and not is_exact(self._problem) else 0.0
-        if self._error is None and error is not None:
-            self._error = float(np.nan_to_num(error, nan=np.inf))
+        self._sound, self._scales, self._options = bool(fit.status == Status.OK), scales, GENERAL
+        # Bounds on the relative errors of ALO's step and of the scales, or None until they are needed.
+        self._step_error = None if self._sound and not is_exact(self._problem) else 0.0
+        self._scales_error = None if self._sound and scales else 0.0
 
-    @property
-    def error(self) -> float:
-        """A bound on the relative error."""
-        if self._error is None:
-            found = self._read(error_at, self._problem, self._rows, self._scorer)
-            self._error = float(np.nan_to_num(found, nan=np.inf))
-        return self._error
+    def check(self, tolerance: float, loses: Loses | None = None) -> None:
+        if not self._sound:
+            return
+        has_lost = self._check_step(tolerance, loses)
+        if self._scales is None or not self._scales.affordable or has_lost or (loop := self._rescaling()) is None:
+            return
 
-    def check(self, tolerance: float, loses: Callable[[float, float], bool] | None = None) -> None:
-        undetermined = np.isnan(self._rows.predictions).any()
-        if not self._sound or (is_exact(self._problem) and not undetermined):
-            return
-        refitter = self._refitter(thrifty=False)
-        costly = not (undetermined or is_small(self._problem) or refitter.has_shortcut)
-        if tolerance and costly and self.error <= max(min(CAUTION * tolerance, TOLERATED_ERROR), tolerance):
-            return
-        repair = Repair(refitter, self._scorer, self._rows)
-        repair.until(tolerance, lambda: loses is not None and loses(*repair.estimate()))
-        self._adopt(repair)
+        def enough() -> bool:
+            return loses is not None and loses(*loop.estimate())
+
+        if not tolerance:
+            loop.refit(np.flatnonzero(self._scorer.tested))
+            loop.error = 0.0
+        elif loop.error > tolerance and not enough():
+            loop.until(tolerance / 2, enough)
+        self._scales_error = self._adopt(loop)
 
     def mend(self) -> None:
         interpolates = np.isnan(self._rows.predictions).any() and not self._problem.loss.kinked
-        if not self._sound or is_exact(self._problem) or interpolates or (self._error or np.inf) < TOLERATED_ERROR:
+        known_reliable = (self._step_error or np.inf) < TOLERATED_ERROR
+        if not self._sound or is_exact(self._problem) or interpolates or known_reliable:
             return
         if (refitter := self._refitter(thrifty=True)).has_shortcut:
             with contextlib.suppress(TooCostly):
                 repair = Repair(refitter, self._scorer, self._rows, by_loss_too=False)
-                repair.until(TOLERATED_ERROR / 4, lambda: refitter.done.sum() >= _AFFORDABLE_REFITS)
-                if repair.failed or not (error := abs(repair.change) + repair.error) < TOLERATED_ERROR:
-                    self._adopt(repair)
-                else:
-                    self._error = error
-
-    def _refitter(self, thrifty: bool) -> Refitter:
-        solution, scorer = self._solution, self._scorer
-        start = Start(solution.theta, np.array(False), solution.factor, solution.multipliers)
-        refits = Refits(self._problem, start, single_rows(len(scorer.y)), scorer.fraction)
-        return Refitter(refits, self._rows.predictions, self._sweep.specialized, thrifty)
-
-    def _adopt(self, repair: Repair) -> None:
-        refitter = repair.refitter
-        self._rows = self._rows._replace(predictions=refitter.predictions)
-        self._refitted, self._status = refitter.done, refitter.statuses.max()
-        self._error = 0.0 if repair.failed else repair.error
+                repair.until(TOLERATED_ERROR / 4, lambda: repair.count >= _AFFORDABLE_REFITS)
+                error = abs(repair.change) + repair.error
+                self._step_error = error if error < TOLERATED_ERROR and not repair.failed else self._adopt(repair)
 
     def for_comparison(self) -> Risk:
-        return self.risk(Detail.NONE)
+        return self._risk(Detail.NONE)
 
     def risk(self, detail: Detail) -> Risk:
+        self._refine()
+        if self._scales is not None and self._scales_error is None:
+            loop = self._rescaling()
+            self._scales_error = 0.0 if loop is None else self._scales.error(self._entry.strength, loop)
+        return self._risk(detail)
+
+    def _check_step(self, tolerance: float, loses: Loses | None) -> bool:
+        """`check` at the scales of all rows. Returns whether it stopped short of the tolerance."""
+        undetermined = np.isnan(self._rows.predictions).any()
+        if is_exact(self._problem) and not undetermined:
+            return False
+        refitter = self._refitter(thrifty=False)
+        costly = not (undetermined or is_small(self._problem) or refitter.has_shortcut)
+        if tolerance and costly and self._error <= tolerated_estimate(tolerance):
+            return False
+        repair = Repair(refitter, self._scorer, self._rows)
+        repair.until(tolerance, lambda: loses is not None and loses(*repair.estimate()))
+        self._step_error = self._adopt(repair)
+        return self._step_error > tolerance
+
+    def _refine(self) -> None:
+        """Make the held-out predictions fit to be reported, where the sweep's were only fit to be compared."""
+
+    def _rescaling(self) -> Rescaling | None:
+        """None if the risk has failed in any case."""
+        self._refine()
+        failed = self._status != Status.OK or np.isnan(self._rows.predictions[self._scorer.tested > 0]).any()
+        if self._scales is None or failed:
+            return None
+        return self._scales.loop(self._entry.strength, self._fit, self._rows.predictions)
+
+    @property
+    def _error(self) -> float:
+        """A bound on the relative error of ALO's step."""
+        if self._step_error is None:
+            self._step_error = float(np.nan_to_num(self._estimated_error(), nan=np.inf))
+        return self._step_error
+
+    def _estimated_error(self) -> Array:
+        return error_at(self._local, self._problem, self._rows, self._scorer)
+
+    def _adopt(self, loop: RefitLoop) -> float:
+        """Take a loop's refits. Returns the error that it leaves."""
+        refitter, replicates = loop.refitter, self._rows.replicates
+        if replicates is not None:
+            replicates = replicates._replace(
+                predictions=np.where(refitter.done, refitter.predictions, replicates.predictions)
+            )
+        self._rows = self._rows._replace(predictions=refitter.predictions, replicates=replicates)
+        self._refitted, self._status = self._refitted | refitter.done, refitter.statuses.max()
+        return 0.0 if loop.failed else loop.error
+
+    def _risk(self, detail: Detail) -> Risk:
         rows, wanted = self._rows, detail and self._sound and not self._scorer.pooled
         held = HeldOut(
             rows.predictions,
@@ -183,12 +273,23 @@ class SweepReview:
             rows.leverage,
             self._refitted,
             self._status,
-            as_floats(self.error),
-            self._read(covariance_at, rows, self._scorer, detail) if wanted else None,
+            as_floats(self._error + (self._scales_error or 0.0)),
+            covariance_at(self._local, rows, self._scorer, detail) if wanted else None,
             curvature=mean_curvature(self._problem, rows.fitted),
+            replicates=rows.replicates,
             scale=likelihood_scale(self._problem, self._scorer, rows.predictions),
         )
         return finished_risk(self._scorer, self._fit, held, detail)
+
+    def _refitter(self, thrifty: bool) -> Refitter:
+        return Refitter(self._refits, self._rows.predictions, self._sweep.specialized, thrifty)
+
+    @functools.cached_property
+    def _refits(self) -> Refits:
+        return Refits(self._problem, self._start(), single_rows(len(self._scorer.y)), self._scorer.fraction)
+
+    def _start(self) -> Start:
+        return self._solution.as_start()
 
     @functools.cached_property
     def _solution(self) -> Solution[None]:
@@ -198,28 +299,16 @@ class SweepReview:
 
     @functools.cached_property
     def _local(self) -> LocalModel:
-        return revisit(self._problem, self._solution, lambda local: local)
-
-    def _read(self, read: Callable[..., Any], *arguments: Any) -> Any:
-        """The host keeps the local model. JAX cannot, since its size is not known outside compiled code."""
-        if on_host():
-            return read(self._local, *arguments)
-        return _revisit(self._problem, self._solution, read, arguments)
+        return revisit(self._problem, self._solution, lambda local: local, self._options)
 
 
-@compiled
 def mean_curvature(problem: Problem, z: Array) -> Array:
     return problem.mean_curvature(problem.terms(problem.linear(z)).d)
 
 
-@compiled
-def _revisit(problem: Problem, solution: Solution[None], read: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    return revisit(problem, solution, lambda local: read(local, *arguments))
-
-
 def error_at(local: LocalModel, problem: Problem, rows: Rows, scorer: Scorer) -> Array:
     if local.problem.loss.kinked:
-        # What a leverage at a kink lacks of 1 must be that of this envelope, whichever solver gave the rows.
+        # At a kink, 1 − leverage must be that of this envelope, whichever solver gave the rows.
         rows = rows._replace(leverage=local.d * local.row_variances())
     return error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
 
