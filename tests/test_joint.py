@@ -65,7 +65,7 @@ class Turned(eqx.Module):
 @contextlib.contextmanager
 def searching(model, over, X, y, **options):
     """The objective of a search on the host, and a position away from its origin."""
-    with running_on(backend_for(X)):
+    with running_on(backend_for()):
         estimator = as_estimator(aj.alo, X, y, **options)
         space = as_space(model, over, X.shape[1])
         position = 0.3 * np.random.default_rng(0).normal(size=len(space.zero()))

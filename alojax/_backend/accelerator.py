@@ -46,7 +46,7 @@ class Accelerator:
     def put(self, array: np.ndarray, split: bool = False) -> jax.Array:
         """A copy on every device or, if it may be ``split``, one of the `shares` of its first axis on each."""
         if self.mesh is None:
-            return jax.device_put(array, self.device)
+            return jax.device_put(array, self.device, may_alias=False)
         spec = PartitionSpec(self.mesh.axis_names) if split and self.shares > 1 else PartitionSpec()
         array = np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
         return jax.make_array_from_callback(array.shape, NamedSharding(self.mesh, spec), array.__getitem__)

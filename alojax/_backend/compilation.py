@@ -75,6 +75,7 @@ def program(fn: Callable[P, R]) -> Callable[P, R]:
         arrays, layout = split_arrays((args, kwargs))
         if not any(isinstance(array, jax.Array) for array in arrays):
             return fn(*args, **kwargs)
+        require_jax_threads()
         with in_jax():
             found = _small_program(fn, layout, tuple((array.shape, array.dtype) for array in arrays))(arrays)
         return found.layout.filled(found.arrays)

@@ -23,9 +23,11 @@ _DEVICE_NUMBERS, _FEWEST = 2**28, 16
 
 
 def available_memory(X: Any = None) -> float:
-    """The bytes that the device that holds X may use, or infinity if the system does not say."""
+    """The bytes that the device that holds X, or will, may use, or infinity if the system does not say."""
     if isinstance(X, jax.Array) and not is_traced(X):
         return device_memory(next(iter(X.sharding.addressable_devices)))
+    if (held := accelerator()) is not None and not hasattr(X, "tocsc"):
+        return device_memory(held.device)
     return host_memory() if on_host() else device_memory(default_device())
 
 
@@ -80,7 +82,7 @@ def device_batch_size(count: int, numbers_each: int, most: int = _DEVICE_BATCH) 
     assert held is not None
     numbers = min(_DEVICE_SHARE * device_memory(held.device) / 8, _DEVICE_NUMBERS)
     largest = 1 << int(math.log2(np.clip(numbers / numbers_each, 1, most)))
-    sizes = [size for size in (largest // 64, largest // 8) if 2 * size * held.shares >= count and size >= _FEWEST]
+    sizes = [size for size in (largest // 64, largest // 8) if size * held.shares >= count and size >= _FEWEST]
     return held.shares * min(sizes, default=largest)
 
 

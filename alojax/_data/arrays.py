@@ -8,7 +8,8 @@ import scipy  # its sparse, which is slow to import, loads on first use
 from jax.core import Tracer
 
 from .._backend.arrays import Array
-from .._backend.choice import on_host
+from .._backend.choice import accelerator, on_host
+from .._backend.compilation import fetch, program
 from .._backend.precision import working_dtype
 from .._backend.sharding import is_sharded, partitioned, whole
 from .domain import REAL, Domain
@@ -80,6 +81,30 @@ def as_matrix(X: MatrixLike) -> Array:
     if isinstance(X, np.ndarray) and X.size <= _REORDERED:
         return np.ascontiguousarray(X)
     return partitioned(X)
+
+
+def is_for_accelerator(X: object) -> bool:
+    """Whether X is a JAX matrix of real numbers that the call's accelerator can take without a visit to the host."""
+    return accelerator() is not None and isinstance(X, jax.Array) and X.ndim == 2 and X.dtype.kind not in KINDS
+
+
+def on_accelerator(X: Any) -> Any:
+    """A dense matrix on the call's accelerator, if it has one. It crosses in its own dtype, and is checked there."""
+    if (held := accelerator()) is None or hasattr(X, "tocsc") or not X.size:
+        return X
+    if isinstance(X, np.ndarray) and (X.dtype.itemsize > 8 or working_dtype() == np.float32):
+        (X,) = to_working_precision(X=X)
+    there = held.hold(X)
+    if not (finite := fetch(_finite_rows(there))).all():
+        if not is_sharded(there):
+            require("X", X, _MISSING)
+        raise ValueError(f"X must be {_MISSING.description}, but row {np.argmin(finite)} is not. {_MISSING.remedy}")
+    return there
+
+
+@program
+def _finite_rows(X: Array) -> Array:
+    return _is_finite(X).all(axis=1)
 
 
 def as_rows(name: str, value: Numbers, rows: int, of: str = "X") -> Any:

@@ -12,6 +12,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from .._backend.accelerator import host_device
+
 M = TypeVar("M")
 
 _JAX = ("jax.numpy", "jax.nn", "jax.lax", "jax.scipy.special", "jax.numpy.linalg")
@@ -51,7 +53,8 @@ def replaced(module: M, **fields: object) -> M:
 
 def jax_array(values: np.ndarray) -> jax.Array:
     """What a pickle calls to restore an array."""
-    return jax.device_put(values)
+    with jax.default_device(host_device()):
+        return jax.device_put(values)
 
 
 class _Portable:

@@ -8,10 +8,20 @@ from jax.core import Tracer
 
 from .._backend.arrays import Array, Index, to_backend, to_numpy
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
-from .._backend.compilation import compiled
-from .._backend.precision import working_dtype
+from .._backend.compilation import fetch
+from .._backend.precision import as_floats, working_dtype
 from .._backend.sharding import is_sharded
-from .._data.arrays import as_array, as_labels, as_matrix, as_rows, as_sparse_matrix, require, to_working_precision
+from .._data.arrays import (
+    as_array,
+    as_labels,
+    as_matrix,
+    as_rows,
+    as_sparse_matrix,
+    is_for_accelerator,
+    on_accelerator,
+    require,
+    to_working_precision,
+)
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._data.status import InsufficientData
 from .._data.types import ArrayLike, MatrixLike, Numbers
@@ -25,14 +35,15 @@ from ..losses import Custom
 from ..penalties import MinL1
 from ..penalties._base import Penalty
 from .prox import check_proxes
-from .sizes import allows_probes, is_better_dense, is_sparse, require_memory, shortfall
+from .sizes import allows_probes, is_better_dense, is_on_accelerator, is_sparse, require_memory, shortfall
 
 _WEIGHTS = dataclasses.replace(NONNEGATIVE, remedy="Give a row the weight 0 to leave it out.")
 
 
 class Data(NamedTuple):
-    """Checked data. ``X`` is (rows, columns), and on the host may be sparse; the others have one entry per row.
+    """Checked data. ``X`` is (rows, columns), and the others have one entry per row.
 
+    On the host X may be sparse, or a JAX array of any dtype on the call's accelerator.
     ``y`` may have a second axis. ``offset`` has one if the predictions do, and so always has their shape.
     """
 
@@ -46,7 +57,6 @@ class Data(NamedTuple):
         """How many predictions a row has, if they form a vector."""
         return self.offset.shape[1] if self.offset.ndim == 2 else None
 
-    @compiled
     def take(self, index: Index) -> "Data":
         """Some of the rows."""
         return Data(*(array[index] for array in self))
@@ -71,7 +81,7 @@ def checked(
 ) -> Inputs:
     """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""
     check_model(model)
-    X = as_design_matrix(X, dense=model.kernel is not None)
+    X = X if is_for_accelerator(X) else as_design_matrix(X, dense=model.kernel is not None)
     columns, loss = X.shape[1], loss_of(model)
     if columns == 0 and not model.intercept:
         raise ValueError("X has no columns and the model has no intercept, so there is nothing to fit. Add either.")
@@ -83,6 +93,7 @@ def checked(
             "or ElasticNet and no kernel, outside jit, vmap and grad and with no mesh. Leave it out."
         )
     require_memory(model, X, outputs, probes)
+    X = on_accelerator(X)
     data = checked_data(X, y, weights, offset, outputs, several)
     if (metric := as_metric(metric)) is not None:
         metric = checked_metric(bound(metric, loss.link), data.y, outputs)
@@ -94,7 +105,7 @@ def checked(
     _require_every_shared(loss_of(taken), data.y)
     check_proxes(loss_of(taken), taken.penalty, data.y, (columns,) if outputs is None else (columns, outputs))
     if taken.kernel is not None:
-        check_kernel(taken.kernel, name_of(model.kernel), data.X)
+        check_kernel(taken.kernel, name_of(model.kernel), as_floats(fetch(X)) if is_on_accelerator(X) else data.X)
     return Inputs(taken, data, metric)
 
 
@@ -116,7 +127,7 @@ def as_design_matrix(X: Any, dense: bool = False) -> Any:
         return X.toarray().astype(np.float32 if given.itemsize < 4 or given == np.float32 else np.float64, copy=False)
     if dense or not on_host():
         raise ValueError(
-            "A large sparse X is worked on by the host, so it cannot go with jit, vmap, grad, a mesh or a JAX black "
+            "A large sparse X is worked on by the host, so it cannot go with jit, vmap, grad or a JAX black "
             "box, and under a kernel it must fit in memory as an array. Pass X.toarray(), or leave those out."
         )
     return X
@@ -126,15 +137,18 @@ def checked_data(
     X: Any, y: Any, weights: ArrayLike | None, offset: Numbers | None, outputs: int | None = None, several: bool = False
 ) -> Data:
     """The part of `checked` that needs no model. A row has so many ``outputs``, and may have ``several`` labels."""
-    X, dtype = X if is_sparse(X) else as_matrix(X), working_dtype()
+    is_checked = is_sparse(X) or is_for_accelerator(X)
+    X, dtype = X if is_checked else as_matrix(X), working_dtype()
     rows = X.shape[0]
     if rows == 0:
         raise ValueError(f"X has no rows (its shape is {X.shape}). Check the filter or split that made it.")
-    arrays = {} if is_sparse(X) else {"X": X}
+    arrays = {} if is_checked else {"X": X}
     arrays["y"] = _as_table("y", y, (rows, np.shape(y)[1])) if several else as_rows("y", y, rows)
     arrays["weights"] = np.ones(rows, dtype) if weights is None else as_rows("weights", weights, rows)
     arrays["offset"] = as_offset(offset, rows, outputs)
-    data = Data(*([X] if is_sparse(X) else []), *to_working_precision(**arrays))
+    data = Data(*([X] if is_checked else []), *to_working_precision(**arrays))
+    # A result keeps the labels and weights, and must not change when the caller's arrays do.
+    data = data._replace(y=data.y.copy(), weights=data.weights.copy())
     require("weights", data.weights, _WEIGHTS, " (never negative)")
     if not isinstance(data.weights, Tracer) and not np.asarray(data.weights).any():
         raise ValueError("All weights are zero, which leaves no rows. Give at least one row a positive weight.")

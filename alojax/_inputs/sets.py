@@ -1,5 +1,6 @@
 """Which rows are held out together: single rows, groups, neighborhoods, folds or one test set."""
 
+from .._data.rows import on_rows
 import numpy as np
 
 from .._backend.arrays import Array, gather, overwrite, ratio, segment_sum, xp
@@ -66,6 +67,11 @@ class Sets(Tree):
     def to_rows(self, values: Array) -> Array:
         """From an entry per set to one per row, with 0 for the rows in no set."""
         return values if self.single else gather(values, self.labels)
+
+    def on_own_rows(self, indices: Array, z: Array) -> Array:
+        """From the predictions of the fits without some sets: each for the rows of its set, and 0 for other rows."""
+        own = self.labels == indices[:, None]
+        return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(self.labels))])
 
     def sum_absent(self, values: Array) -> Array:
         """`sum` over all of each set's members."""

@@ -139,7 +139,7 @@ def shortfall(X: Any, per_row: int, others: int) -> str | None:
     rows, sharing = X.shape[0], 1
     if is_traced(X):
         rows //= jax.typeof(X).sharding.mesh.size if is_sharded(X) else 1
-    elif isinstance(X, jax.Array):
+    elif is_sharded(X):
         rows = X.sharding.shard_shape(X.shape)[0]
         devices: Any = X.sharding.addressable_devices
         sharing = len(devices) if all(device.platform == "cpu" for device in devices) else 1

@@ -16,6 +16,7 @@ from .._backend.precision import eps
 from .._data.rows import on_rows, row_sums
 from .._data.stored import replaced
 from .._inputs.sets import Sets
+from .._linalg.device_design import DeviceDesign
 from .._linalg.factor import RootFactor
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
@@ -106,6 +107,8 @@ def at_full_fit(
         pairs = _counted(_products(local, scorer, index, metric, own), repeats, index)
     if pairs is not None and (problem.outputs is not None or len(pairs) == len(repeats) or (groups and groups.overlap)):
         pair = pair_term(pairs)
+    elif isinstance(problem.design, DeviceDesign) and groups is None and _has_plain_headings(local, scorer.fraction):
+        pair = _pair_term_by_gram(local, metric, own, scorer.fraction)
     else:
         rows, inflation = _rows_for_pair_term(
             local, xp.abs(metric * shift) * repeats**2 if groups is None else None, sampled
@@ -118,6 +121,22 @@ def at_full_fit(
         pair = pair_term(weighted @ right.T if len(left) < left.shape[1] else weighted.T @ right) - with_itself
     through, kept = effect_on_risk(local, sensitivity.fitted_slopes), pairs if detail == Detail.PAIRS else None
     return CovarianceTerms(through, scorer.weights, pair, kept, sensitivity.stepped)
+
+
+def _has_plain_headings(local: LocalModel, fraction: Array) -> bool:
+    """Whether each row's `_headings` is its whitened self over ``1 − leverage``."""
+    if not isinstance(local.factor, RootFactor):
+        return False
+    return bool(np.all(1 - fraction * local.d * local.row_variances() >= eps() ** (1 / 3)))
+
+
+def _pair_term_by_gram(local: LocalModel, metric: Array, own: Array, fraction: Array) -> Array:
+    """With no array of rows on the host: ``tr (WᵀCW)² − Σ (cᵢqᵢ)²``, for the whitened design W and a diagonal C."""
+    assert isinstance(local.factor, RootFactor)
+    q = local.row_variances()
+    c = metric * own / (1 - fraction * local.d * q)
+    gram = local.problem.design.in_basis(local.factor.root).gram(c / fraction)
+    return pair_term(gram) - total((c * q) ** 2 / fraction)
 
 
 def _by_single_rows(local: LocalModel, predictions: Array, scorer: Scorer) -> CovarianceTerms:

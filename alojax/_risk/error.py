@@ -21,14 +21,14 @@ from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR
 from .priority import entering_shifts, error_scale
 from .refit import Refits
-from .refit_methods import are_cheap, on_own_rows
+from .refit_methods import are_cheap
 from .refitter import Refitter, TooCostly
 from .remainder import FIRST_BATCH, next_count
 from .repair import ALL_SETS, RankedLoop, Ranking, Repair, ranking_of
 from .rows import Rows
 from .scoring import Scorer, Sensitivity
 
-_ACCURACY, _MOST_SETS = 0.02, 128
+FLAG_ACCURACY, MOST_SETS = 0.02, 128
 """To decide a flag, the error is measured this closely, or on so many sets."""
 
 
@@ -62,16 +62,16 @@ def _by_refits(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) 
     if not local.factor.definite or np.isnan(rows.predictions).any():
         return np.array(np.inf)
     repair = Repair(Refitter(refits, rows.predictions, thrifty=True), scorer, rows, by_loss_too=False)
-    return np.array(measured(repair, _MOST_SETS))
+    return np.array(measured(repair, MOST_SETS))
 
 
-def _is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) -> Boolean:
+def is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) -> Boolean:
     return (xp.abs(change) - error > TOLERATED_ERROR) | (done >= most)
 
 
 def measured(loop: RankedLoop, most: int) -> float:
     """A bound on the whole error, from as few refits as decide whether it is material, and about ``most`` at most."""
-    loop.until(_ACCURACY, lambda: bool(_is_decided(loop.change, loop.error, loop.count, most)))
+    loop.until(FLAG_ACCURACY, lambda: bool(is_decided(loop.change, loop.error, loop.count, most)))
     return np.inf if loop.failed else abs(loop.change) + loop.error
 
 
@@ -100,14 +100,14 @@ def measured_in_trace(
         indices, done = xp.asarray(queue.order)[places], xp.minimum(last.done + size, queue.length)
         z, unresolved = refit(indices)
         own = (sets.labels == indices[:, None]).any(axis=0)
-        predictions = on_rows(own, on_own_rows(sets, indices, z), last.predictions)
+        predictions = on_rows(own, sets.on_own_rows(indices, z), last.predictions)
         at_stake = xp.where(places < queue.forced, np.inf, ranking.exposures[0, places])
         at_stake = xp.minimum(at_stake, xp.abs(ranking.before[0, places]))
         doubt = last.doubt + total(xp.where(unresolved > 0, unresolved * at_stake, 0))
         change, error, scale = ranking.assess(predictions, done)
         # The host refits all of so few sets. Here that is done only while the flag depends on the rest.
         undecided = (sets.count <= ALL_SETS) & (xp.abs(change) + error >= TOLERATED_ERROR)
-        more = (done >= last.goal) & ((error > _ACCURACY) | undecided) & ~_is_decided(change, error, done, most)
+        more = (done >= last.goal) & ((error > FLAG_ACCURACY) | undecided) & ~is_decided(change, error, done, most)
         goal = xp.where(more, next_count(queue, done, ranking.first_batch), last.goal)
         bound = xp.abs(change) + error + doubt / (scale * total(ranking.scorers[0].tested))
         return _Progress(predictions, done, goal, doubt, bound)
@@ -115,7 +115,7 @@ def measured_in_trace(
     scale = error_scale(ranking.problem, ranking.scorers[0], ranking.scorers[0].values(predictions))
     bound = xp.where(queue.forced > 0, np.inf, total(ranking.exposures[0]) / scale)
     none = xp.zeros_like(queue.length)
-    goal = xp.where(bound > _ACCURACY, next_count(queue, none, ranking.first_batch), none)
+    goal = xp.where(bound > FLAG_ACCURACY, next_count(queue, none, ranking.first_batch), none)
     start = _Progress(predictions, none, goal, xp.zeros_like(bound), bound)
     return while_loop(lambda state: state.done < state.goal, advance, start).bound
 
@@ -125,4 +125,4 @@ def _by_rough_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows) -> 
         return solve_roughly(refits.problem, refits.without(indices), near)
 
     ranking, size = ranking_of(refits, [scorer], rows), min(FIRST_BATCH, refits.sets.count)
-    return measured_in_trace(ranking, rows.predictions, refit, size, _MOST_SETS)
+    return measured_in_trace(ranking, rows.predictions, refit, size, MOST_SETS)

@@ -36,6 +36,13 @@ def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | Non
     return sensitivity.values, exposure_of(sensitivity.values, sensitivity.gaps, *far_values)
 
 
+def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
+    """The predictions if each step is too long by the square of its row's leverage. A row with none keeps its fit."""
+    shares = 1 - leaving_leverage(problem, rows.leverage, fraction) ** 2
+    shares = shares if shares.ndim == rows.fitted.ndim else shares[..., None]
+    return xp.where(xp.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
+
+
 def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array) -> Array | None:
     """How far each row's prediction would move by an inactive column in which it is an outlier, if that entered.
 
@@ -78,12 +85,19 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
     That is its size, unless a likelihood's level is arbitrary. It is then at most its distance from the null model's,
     or its standard error if that is larger.
     """
-    size = xp.maximum(total(xp.abs(values)), np.finfo(values.dtype).tiny)
     if not problem.loss.arbitrary_level or not (scorer.metric is None or scorer.pooled):
+        return relative_to(values, scorer.tested, None)
+    return relative_to(values, scorer.tested, scorer.values(problem.joined(problem.predict(cold_start(problem)))))
+
+
+def relative_to(values: Array, weights: Array, null_values: Array | None) -> Array:
+    """The `error_scale`, over the last axis. ``null_values`` are the null model's, if the level is arbitrary."""
+    size = xp.maximum(total(xp.abs(values)), np.finfo(values.dtype).tiny)
+    if null_values is None:
         return size
-    gain = xp.abs(total(values - scorer.values(problem.joined(problem.predict(cold_start(problem))))))
-    spread = xp.sqrt(total((values - scorer.tested * total(values) / total(scorer.tested)) ** 2))
-    return xp.where(xp.maximum(gain, spread) > 0, xp.minimum(size, xp.maximum(gain, spread)), size)
+    spread = xp.sqrt(total((values - weights * (total(values) / total(weights))[..., None]) ** 2))
+    reference = xp.maximum(xp.abs(total(values - null_values)), spread)
+    return xp.where(reference > 0, xp.minimum(size, reference), size)
 
 
 def likelihood_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array | None:

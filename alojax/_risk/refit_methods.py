@@ -3,6 +3,9 @@
 Each checks its own solutions. A set whose solution is not trusted is refitted alone, by `refit_one`.
 """
 
+from .._linalg.device_design import DeviceDesign
+from .._solvers.batch import can_be_batched
+from .._solvers.device_refits import DeviceRefits
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -73,10 +76,16 @@ def are_cheap(refits: Refits) -> bool:
     return any(method.cheap and method.applies(refits) for method in METHODS)
 
 
-def on_own_rows(sets: Sets, indices: Array, z: Array) -> Array:
-    """From a batch of refits' predictions: each for the rows of its set, and 0 for other rows."""
-    own = sets.labels == indices[:, None]
-    return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(sets.labels))])
+def _is_on_device(refits: Refits) -> bool:
+    problem = refits.problem
+    if not (isinstance(problem.design, DeviceDesign) and can_be_batched(problem)) or is_matrix_free(problem, GENERAL):
+        return False
+    return isinstance(problem.form, Sparse) or _has_root(refits)
+
+
+def _on_device(refits: Refits) -> Shortcut:
+    batch = DeviceRefits(refits.problem, refits.start.theta, refits.start.factor, refits.sets, refits.fraction)
+    return Shortcut(batch.most, lambda indices, accuracy: RefitBatch(*batch.solve(np.asarray(indices), not accuracy)))
 
 
 def _is_lasso_by_rows(refits: Refits) -> bool:
@@ -149,7 +158,7 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
 def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tuple[Array, Array, Array]]) -> Shortcut:
     def run(indices: Array, accuracy: float) -> RefitBatch:
         theta, z, trusted = solve(batch := refits.without(indices), accuracy)
-        return RefitBatch(theta, on_own_rows(refits.sets, indices, z), trusted & ~touches_linear_part(batch, z))
+        return RefitBatch(theta, refits.sets.on_own_rows(indices, z), trusted & ~touches_linear_part(batch, z))
 
     return Shortcut(size, run)
 
@@ -160,7 +169,7 @@ def _by_simplex(refits: Refits) -> Shortcut | None:
 
     def run(indices: Array, accuracy: float) -> RefitBatch:
         theta, z, trusted = simplex.solve_batch(refits.without(indices), np.asarray(refits.start.theta))
-        return RefitBatch(theta, on_own_rows(refits.sets, indices, z), trusted)
+        return RefitBatch(theta, refits.sets.on_own_rows(indices, z), trusted)
 
     return Shortcut(batch_size(refits.sets.count, simplex.numbers_each, _VERTICES), run)
 
@@ -183,12 +192,13 @@ def _side_by_side(refits: Refits) -> Shortcut:
 
     def run(indices: Array, accuracy: float) -> RefitBatch:
         found = map_together(lambda index: refit_one(refits, index), indices)
-        return RefitBatch(found.theta, on_own_rows(refits.sets, indices, found.z), found.status == Status.OK)
+        return RefitBatch(found.theta, refits.sets.on_own_rows(indices, found.z), found.status == Status.OK)
 
     return Shortcut(batch_size_for_fits(refits.sets.count, refits.problem.design.rows, refits.problem.coordinates), run)
 
 
 METHODS = (
+    Method(_is_on_device, _on_device, cheap=True),
     Method(_is_lasso_by_rows, _by_row_paths, cheap=True),
     Method(_has_small_support, _on_own_supports, cheap=True),
     Method(_has_root, _with_shared_factor, cheap=True),

@@ -137,13 +137,14 @@ def as_batch(problem: Problem, float32: bool = False) -> Batch:
     return placed(batch) if isinstance(design.values, jax.Array) else batch
 
 
-def members_at_once(count: int, problem: Problem, factored: bool, on_cpu: int = 128) -> int:
+def members_at_once(count: int, problem: Problem, factored: bool, on_cpu: int = 128, own_designs: bool = False) -> int:
     """How many of ``count`` members like this problem to solve at once, if each has its Hessian ``factored`` or not."""
     rows, size = problem.design.rows, problem.design.size
-    numbers, width = 32 * (rows + size), min(size, rows + 1) * factored
+    width = factored * (min(size, rows + 1) if isinstance(problem.form, Sparse) else size)
+    numbers = 32 * (rows + size) + 6 * width**2 + 4 * rows * size * own_designs
     if accelerator() is None:
-        return batch_size(count, numbers + 6 * width**2, on_cpu)
-    return device_batch_size(count, numbers + 6 * width**2 + width * rows)
+        return batch_size(count, numbers, on_cpu)
+    return device_batch_size(count, numbers + width * rows)
 
 
 def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":

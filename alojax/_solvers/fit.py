@@ -8,10 +8,10 @@ import numpy as np
 
 from .._backend.arrays import Array, as_jax, xp
 from .._backend.choice import is_traced, on_host
-from .._backend.compilation import compiled, split_arrays
+from .._backend.compilation import compiled, fetch, program, split_arrays
 from .._backend.control import map_together
 from .._backend.precision import LOST_DIGITS
-from .._data.arrays import as_array, require, to_working_precision
+from .._data.arrays import as_array, is_for_accelerator, on_accelerator, require, to_working_precision
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, require_same_order
 from .._data.names import coefficient_table, in_fitted_order, largest_coefficients
@@ -114,7 +114,8 @@ class Fit(Named):
     def _predictions(self, X: MatrixLike, offset: Numbers | None) -> Array:
         self._require_offset(offset)
         require_same_order(X=X, offset=offset)
-        X = as_design_matrix(in_fitted_order(self.columns, X), dense=self._rows is not None)
+        stays = is_for_accelerator(X) and self._rows is None
+        X = on_accelerator(X) if stays else as_design_matrix(in_fitted_order(self.columns, X), self._rows is not None)
         columns = self.coef.shape[self.status.ndim] if self._rows is None else self._rows.shape[-1]
         if X.shape[1] != columns:
             raise ValueError(
@@ -123,7 +124,9 @@ class Fit(Named):
         outputs = self.intercept.shape[-1] if self.intercept.ndim > self.status.ndim else None
         offset = as_offset(offset, X.shape[0], outputs)
         X, offset = (
-            (X, *to_working_precision(offset=offset)) if is_sparse(X) else to_working_precision(X=X, offset=offset)
+            (X, *to_working_precision(offset=offset))
+            if is_sparse(X) or stays
+            else to_working_precision(X=X, offset=offset)
         )
         return _predict(replaced(self, columns=None, _link=None), X, offset)
 
@@ -239,6 +242,7 @@ def _predict(fit: Fit, X: Any, offset: Array) -> Array:
     if fit.status.ndim:
         return _for_each(lambda one: _predict(one, X, offset), fit)
     z = _linear(replaced(fit, _kernel=fit._kernel and kernel_snapshot(fit._kernel, X.shape[1])), X, offset)
+    z = fetch(z) if on_host() else z
     if on_host() and fit.coef.dtype == np.float32 and fit._rows is None and _cancels(X, fit.coef, z):
         warn(
             "The terms of these predictions cancel, and the fit holds its coefficients only in float32. Centre X, or "
@@ -251,9 +255,13 @@ def _predict(fit: Fit, X: Any, offset: Array) -> Array:
 def _cancels(X: Any, coef: Array, z: Array) -> bool:
     """Whether the predictions are far smaller than their terms."""
     sizes = np.abs(coef)
-    return bool(np.any(abs(X) @ sizes * LOST_DIGITS > np.abs(z).max(axis=0, initial=0) + sizes.max(initial=0)))
+    return bool(np.any(fetch(_terms(X, sizes)) * LOST_DIGITS > np.abs(z).max(axis=0, initial=0) + sizes.max(initial=0)))
 
 
+_terms = program(lambda X, sizes: abs(X) @ sizes)
+
+
+@program
 @compiled
 def _linear(fit: Fit, X: Any, offset: Array) -> Array:
     z = X @ fit.coef if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows, fit.coef)

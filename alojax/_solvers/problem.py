@@ -280,7 +280,7 @@ class Coordinates(Tree):
         """The coefficients and intercept. ``theta`` may have a leading axis."""
         coef, intercept = theta, xp.zeros(theta.shape[:-1], theta.dtype)
         if self.centre is not None:
-            coef, intercept = theta[..., :-1], theta[..., -1] - theta[..., :-1] @ self.centre
+            coef, intercept = theta[..., :-1], theta[..., -1] - xp.vecdot(theta[..., :-1], self.centre)
         return coef if self.scale is None else coef / self.scale, intercept
 
 

@@ -77,9 +77,9 @@ class Profile(Coupling):
         return product - _shares(d) * product.sum(axis=-1, keepdims=True)
 
     def gram(self, design: Design, d: Coupled) -> Array:
-        if self.absorbs_level and isinstance(design, DenseDesign):
+        if self.absorbs_level and design.fits_on_host:
             # Without an intercept the columns are not centred, and their means would cancel in the difference.
-            design = DenseDesign(_centred(self.seen(design.values, d.diagonal), d))
+            design = DenseDesign(_centred(self.seen(design.written_out(), d.diagonal), d))
         cross = design.transposed_times(d.parts.cross)
         return design.gram(d.diagonal) - d.share * cross.T @ d.parts.inverse @ cross
 

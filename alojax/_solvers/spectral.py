@@ -35,6 +35,11 @@ class Spectrum(NamedTuple):
 
 def decompose(problem: Problem, float32: bool) -> Spectrum:
     """The spectrum anchored at the problem's strength. If ``float32``, leverages alone are kept in that."""
+    return with_images(problem, float32)[0]
+
+
+def with_images(problem: Problem, float32: bool) -> tuple[Spectrum, Design]:
+    """The spectrum, and the design in its basis."""
     origin = cold_start(problem)
     d = problem.terms(problem.predict(origin)).d
     factor = factorize(problem, origin, d, GENERAL)
@@ -42,9 +47,9 @@ def decompose(problem: Problem, float32: bool) -> Spectrum:
     shares, vectors = eigh(problem.form.hessian_in(origin, factor.root))
     basis = vectors.T @ factor.root
     design, directions = (problem.design.in_float32(), basis.astype(np.float32)) if float32 else (problem.design, basis)
-    squares = design.in_basis(directions).squared()
-    spectrum = Spectrum(problem.strength, shares, basis, squares, origin, origin, factor.error, float32)
-    return for_labels(spectrum, problem)
+    images = design.in_basis(directions)
+    spectrum = Spectrum(problem.strength, shares, basis, images.squared(), origin, origin, factor.error, float32)
+    return for_labels(spectrum, problem), images
 
 
 def for_labels(spectrum: Spectrum, problem: Problem) -> Spectrum:

@@ -4,16 +4,18 @@ import jax
 import numpy as np
 
 from .._backend.arrays import Array, first, to_backend, xp
-from .._backend.choice import is_traced, on_host
-from .._backend.compilation import compiled
+from .._backend.choice import on_host, without_accelerator
+from .._backend.compilation import compiled, fetch
 from .._backend.control import accumulate, cond, in_any_element, map_together, opaque
 from .._backend.derivatives import is_differentiated
-from .._backend.memory import batch_size_for_fits, padded, rounded_up
+from .._backend.memory import batch_size_for_fits
+from .._backend.precision import as_floats
 from .._backend.threads import serial_blas
 from .._cv.validate import loo
 from .._data.status import Status, flag, quiet, void_unless_ok
 from .._data.stored import replaced
 from .._inputs.checks import Data
+from .._inputs.sizes import is_on_accelerator
 from .._linalg.kernel_features import KernelFeatures, kernel_features
 from .._model.metric import BoundMetric, default_of
 from .._model.model import Model, is_plain_ridge, loss_of
@@ -22,6 +24,7 @@ from .._solvers.fit import Fit, fit_checked
 from .._solvers.problem import pose
 from .._solvers.recursive_least_squares import Prefixes, solve_prefixes
 from .base import Base, Member, level_fit, prefix_weights
+from .device_prefixes import DevicePrefixes
 
 
 class ModelBase(Base):
@@ -40,9 +43,12 @@ class ModelBase(Base):
             )
         self.features: KernelFeatures | None = None
         if model.kernel is not None:
-            X, self.features = _kernel_features(model.kernel, data.X)
+            X, self.features = kernel_features(model.kernel, data.X)
             model, data = replaced(model, kernel=None), data._replace(X=X)
-        self.model, self._loss = model, loss_of(model)
+        self.model, self._loss, self._on_device = model, loss_of(model), None
+        if is_on_accelerator(data.X):
+            self._on_device = DevicePrefixes.of(model, data)
+            data = data._replace(X=as_floats(fetch(data.X)))
         super().__init__(data, default_of(self._loss) if metric is None else metric)
 
     @property
@@ -50,9 +56,18 @@ class ModelBase(Base):
         return not self.model.standardize and _has_exact_loo(self.model, self.data)
 
     def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
-        if len(orders) == 1:
-            return _predict(self._fits(orders[0], sizes), self.data.take(rows))[None]
-        return _side_by_side(self.model, self.data, orders, sizes, rows, self._passes(orders.shape[1], sizes))
+        def of_member(order: Array, sizes: np.ndarray) -> Array:
+            return _predict(self._fits(order, sizes), self.data.take(rows))
+
+        if self._on_device is None:
+            return xp.stack([of_member(order, sizes) for order in orders])
+        found = self._on_device.predictions(np.asarray(orders), sizes, np.asarray(rows))
+        for member in np.flatnonzero((failed := np.isnan(found).any(axis=2)).any(axis=1)):
+            found[member, failed[member]] = of_member(orders[member], sizes[failed[member]])
+        return found
+
+    def members_at_once(self, members: int, sizes: int) -> int:
+        return 1 if self._on_device is None else members
 
     def member(self, order: Array, size: int) -> Member:
         return Member(jax.tree.map(lambda array: array[0], self._fits(order, np.array([size]))))
@@ -90,12 +105,9 @@ class ModelBase(Base):
         return xp.asarray(np.take_along_axis(found, np.argsort(np.asarray(orders))[:, None], axis=2))
 
     def _held_out_by_refits(self, data: Data, size: int) -> np.ndarray:
-        # Only wide data has a closed form at a leverage of 1, so a small subset is not padded with all rows.
-        wide = data.X.shape[1] + self.model.intercept
-        padded_size = wide if size <= wide else len(data.y)
-        X, y, weights, offset = data.take(np.arange(len(data.y))[: size if on_host() else padded_size])
-        with quiet():
-            risk = loo(self.model, X, y, weights=prefix_weights(weights, size), offset=offset, uncertainty=False)
+        X, y, weights, offset = data.take(slice(size))
+        with quiet(), without_accelerator():
+            risk = loo(self.model, X, y, weights=weights, offset=offset, uncertainty=False)
         assert risk.fit is not None
         found = np.array(_predict(to_backend(risk.fit), data))
         found[:size] = np.asarray(risk.predictions)[:size]
@@ -109,26 +121,19 @@ class ModelBase(Base):
     def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
         order = order[: sizes[-1]] if on_host() else order
         data, passes = self.data.take(order), self._passes(len(order), sizes)
-        if is_traced((self.model, data)):
+        if not on_host():
             return _traced(self.model, data, sizes, passes)
+
         with serial_blas(min(data.X.shape)):
-            fits, trusted = jax.tree.map(
-                _writable, _pass(self.model, data, sizes) if passes else _unfitted(data, sizes)
-            )
-            pending = np.flatnonzero(~trusted)
-            batch = batch_size_for_fits(rounded_up(len(pending)), *data.X.shape)
-            for start in range(0, len(pending), batch):
-                slots = pending[start : start + batch]
-                found = _fit_prefixes(self.model, data, padded(sizes[slots], batch))
-                for whole, part in zip(jax.tree.leaves(fits), jax.device_get(jax.tree.leaves(found)), strict=True):
-                    whole[slots] = part[: len(slots)]
+            fits, trusted = _pass(self.model, data, sizes) if passes else _unfitted(data, sizes)
+            fits = jax.tree.map(_writable, fits)
+            for slot in np.flatnonzero(~trusted):
+                found = fit_prefix(self.model, data, sizes[slot])
+                for whole, part in zip(jax.tree.leaves(fits), jax.tree.leaves(found), strict=True):
+                    whole[slot] = part
         return fits
 
 
-_kernel_features = compiled(kernel_features)
-
-
-@compiled
 def _has_exact_loo(model: Model, data: Data) -> bool:
     return is_exact(pose(model, data)[0])
 
@@ -142,18 +147,10 @@ def is_worth_a_pass(rows: int, sizes: int) -> bool:
     return rows <= 2048 + 64 * sizes
 
 
-@compiled
 def fit_prefix(model: Model, data: Data, size: Array) -> Fit:
     """The fit on the first rows, by the general solver."""
     weighted = data._replace(weights=prefix_weights(data.weights, size))
     return fit_checked(model, Data(*(array[first(size)] for array in weighted)))
-
-
-@compiled
-def _fit_prefixes(model: Model, data: Data, sizes: Array) -> Fit:
-    if len(sizes) == 1:
-        return jax.tree.map(lambda array: xp.asarray(array)[None], fit_prefix(model, data, sizes[0]))
-    return jax.vmap(lambda size: fit_prefix(model, data, size))(sizes)
 
 
 def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> Prefixes:
@@ -163,7 +160,6 @@ def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> Prefix
     return found._replace(trusted=found.trusted & coordinates.valid)
 
 
-@compiled
 def _pass(model: Model, data: Data, sizes: Array) -> tuple[Fit, Array]:
     found = _prefixes(model, data, sizes, False)
     coefs, intercepts = found.coefficients()
@@ -171,7 +167,6 @@ def _pass(model: Model, data: Data, sizes: Array) -> tuple[Fit, Array]:
     return Fit(coefs, intercepts, status), found.trusted & (status == Status.OK)
 
 
-@compiled
 def _passes_leaving_out(model: Model, data: Data, orders: Array, sizes: Array) -> tuple[Array, Array]:
     return map_together(lambda order: _pass_leaving_out(model, data.take(order), sizes), orders)
 
@@ -184,7 +179,6 @@ def _pass_leaving_out(model: Model, data: Data, sizes: Array) -> tuple[Array, Ar
     return predictions, found.trusted & ~xp.isnan(predictions).any(axis=1)
 
 
-@compiled
 def _unfitted(data: Data, sizes: Array) -> tuple[Fit, Array]:
     count = len(sizes)
     return Fit(xp.zeros((count, data.X.shape[1])), xp.zeros(count), xp.zeros(count, xp.int32)), sizes < 0
@@ -206,19 +200,10 @@ def _traced(model: Model, data: Data, sizes: Array, passes: bool) -> Fit:
     return accumulate(one, None, len(sizes), batch_size_for_fits(len(sizes), *data.X.shape))[1]
 
 
-@compiled
-def _side_by_side(model: Model, data: Data, orders: Array, sizes: Array, rows: Array, passes: bool) -> Array:
-    return map_together(
-        lambda order: _predict(_traced(model, data.take(order), sizes, passes), data.take(rows)), orders
-    )
-
-
-@compiled
 def _predict(fits: Fit, data: Data) -> Array:
     return void_unless_ok(fits.status[..., None], fits.coef @ data.X.T + fits.intercept[..., None] + data.offset)
 
 
-@compiled
 def _least_at_y(model: Model, data: Data) -> Array:
     problem, step = pose(model, data)[0], 1e-2 * (data.y.std() + xp.abs(data.y).max() * 1e-2)
     here, *around = (problem.terms(data.y + shift, curvature=False).values for shift in (0, step, -step))

@@ -5,19 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from .._backend.arrays import Array, to_numpy
 from .._backend.choice import is_transforming
-from .._backend.mesh import as_mesh
 from .._backend.precision import working_dtype
 from .._backend.progress import progress
 from .._backend.threads import blas_for
-from .._cv.estimator import as_estimator
+from .._cv.estimator import Estimator, as_estimator
+from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of
-from .._data.names import following_columns
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .._data.stored import Stored
 from .._data.types import ArrayLike, MatrixLike, Numbers
@@ -29,9 +27,9 @@ from .._risk.alo import alo
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .contenders import check_contenders
-from .evaluators import FAILED, evaluator_for, summary_of
+from .evaluators import FAILED, summaries_at, summary_of
 from .leaves import leaves_of
-from .stack import unstack
+from .stack import Flat, by_all_but_strength, unstack
 
 _SHOWN = 5
 
@@ -94,8 +92,8 @@ def grid(
 ) -> Grid:
     """Estimate the risk of each of many models, on the same held-out rows.
 
-    On an accelerator or a mesh, models that differ only in their hyperparameters are batched. ALO is corrected by
-    refits wherever it could decide the choice, and elsewhere only flagged. It cannot be transformed. `path` is faster
+    Models that differ only in their strength are solved side by side, on an accelerator or a mesh too. ALO is corrected
+    by refits wherever it could decide the choice, and elsewhere only flagged. It cannot be transformed. `path` is faster
     if only the strength varies. Other arguments are those of `tune`.
 
     Parameters
@@ -115,46 +113,31 @@ def grid(
         raise ValueError(
             "grid runs from the host, so it cannot run under jit, vmap or grad. Use jax.vmap of alo there."
         )
-    listed = [following_columns(model, columns_of(X)) for model in unstack(models, as_design_matrix(X).shape[1])]
+    columns = X.shape[1] if len(getattr(X, "shape", ())) == 2 else as_design_matrix(X).shape[1]
+    listed = unstack(models, columns, columns_of(X))
     bound = as_estimator(
         estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
     sign = orientation(bound.metric)
 
-    # An invalid hyperparameter fails its own model, unless that leaves none.
-    valid = [index for index, model in enumerate(listed) if _is_valid(model)] or [0]
-    losses = [to_numpy(loss_of(listed[index])) for index in valid]
-    if bound.metric is None and not all(eqx.tree_equal(losses[0], loss) for loss in losses):
-        raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
-    kinds = collections.defaultdict(list)
-    for index in valid:
-        arrays, static = eqx.partition(listed[index], eqx.is_array)
-        shapes = tuple(array.shape for array in jax.tree.leaves(arrays))
-        kinds[jax.tree.structure(listed[index]), shapes, tuple(jax.tree.leaves(static))].append(index)
-
-    found = np.tile(FAILED, (len(listed), 1))
-    with blas_for(X), progress("grid", len(valid), "models") as bar:
-        for members in kinds.values():
-            evaluate, size = evaluator_for(bound, [listed[index] for index in members], X, y, as_mesh(mesh))
-            for chunk in np.split(members, range(size, len(members), size)):
-                found[chunk] = evaluate([listed[index] for index in chunk])
-                bar.update(len(chunk))
+    with blas_for(X):
+        found, standardized = _summaries(listed, bound, X, y)
 
     def check(index: int, least: float) -> tuple[float, float]:
         assert bound.tolerance is not None
-        found[index] = summary_of(bound.by_refits(bound.tolerance).quietly(listed[index], X, y, Detail.NONE))
+        found[index] = summary_of(bound.by_refits(bound.tolerance).quietly(listed[index].model, X, y, Detail.NONE))
         return float(np.nan_to_num(sign * found[index, 0], nan=np.inf, posinf=np.inf)), 0.0
 
     costs = np.where(np.isnan(found[:, 0]), np.inf, sign * found[:, 0])
     index = int(np.argmin(costs))
     if bound.tolerance is not None:
         # ALO keeps the scales of a standardized model's columns, so such a model cannot win unchecked.
-        unsettled = np.nextafter(bound.tolerance, 1) * np.array([model.standardize for model in listed])
+        unsettled = np.nextafter(bound.tolerance, 1) * standardized
         with blas_for(X):
             index = check_contenders(costs, np.maximum(found[:, 4], unsettled), sign, bound.tolerance, check)
 
     risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
-    best = listed[index]
+    best = listed[index].model
     if status.any():
         warn(
             f"{np.count_nonzero(status)} of {len(listed)} models failed and have NaN, the first being number "
@@ -170,19 +153,45 @@ def grid(
     return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)
 
 
+def _summaries(models: list[Flat], estimator: Estimator, X: MatrixLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The `summary_of` each model, and which standardize. An invalid hyperparameter fails its own model alone."""
+    found, standardized, families = np.tile(FAILED, (len(models), 1)), np.zeros(len(models), bool), []
+    for model, places, strengths in by_all_but_strength(models):
+        standardized[places] = model.standardize
+        if strengths is not None:
+            places, strengths = (each[NONNEGATIVE.contains(strengths)] for each in (places, strengths))
+        if len(places) and _is_valid(model := models[places[0]].model):
+            families.append((model, places, strengths))
+    if not families:
+        estimator.checked(models[0].model, X, y)  # which says what is wrong
+    losses = [loss_of(model) for model, _, _ in families]
+    if estimator.metric is None and not all(eqx.tree_equal(*to_numpy((losses[0], loss))) for loss in losses):
+        raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
+
+    inputs = None
+    with progress("grid", sum(len(places) for _, places, _ in families), "models") as bar:
+        for (model, places, strengths), loss in zip(families, losses, strict=True):
+            # A loss's hyperparameters may narrow its labels, as Tweedie's power does.
+            is_like_the_last = inputs is not None and type(loss) is type(loss_of(inputs.model))
+            if inputs is None or not is_like_the_last or loss.label_domain().contains(inputs.data.y).all():
+                inputs = estimator.checked(model, X, y)
+                found[places] = summaries_at(strengths, estimator, (model, X, y), inputs, bar.update)
+    return found, standardized
+
+
 def _is_valid(model: Model) -> bool:
     summands = () if model.penalty is None else model.penalty.summands
     return in_domains(model) and all(part.is_consistent() for part in summands)
 
 
-def _settings(models: list[Model]) -> dict[str, np.ndarray]:
+def _settings(models: list[Flat]) -> dict[str, np.ndarray]:
     """The hyperparameters that differ between models, by their shortest names, or else a description of each."""
-    if len({jax.tree.structure(model) for model in models}) > 1:
-        return {"model": np.array(list(map(repr, models)))}
-    leaves, flat, found = leaves_of(models[0]), [jax.tree.leaves(model) for model in models], {}
+    if len({each.structure for each in models}) > 1:
+        return {"model": np.array([repr(each.model) for each in models])}
+    leaves, found = leaves_of(models[0].model), {}
     ends = collections.Counter(leaf.name.split(".")[-1] for leaf in leaves) + collections.Counter(["risk", "df"])
     for leaf in leaves:
-        values, end = [each[leaf.position] for each in flat], leaf.name.split(".")[-1]
+        values, end = [each.leaves[leaf.position] for each in models], leaf.name.split(".")[-1]
         if len({value.tobytes() for value in values}) > 1:
             cells = (
                 [np.array2string(value.ravel(), threshold=6) for value in values]

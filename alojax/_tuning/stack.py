@@ -1,12 +1,17 @@
 """Many models at once: one `Model` whose leaves have a leading axis, or a list."""
 
-from collections.abc import Iterable
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .._backend.arrays import to_numpy
 from .._data.arrays import as_array
 from .._data.domain import as_leaf
+from .._data.frames import Columns
+from .._data.names import following_columns
 from .._data.status import ReliabilityWarning, warn
 from .._data.types import ArrayLike
 from .._model.model import Model
@@ -36,13 +41,28 @@ def product(model: Model, **axes: ArrayLike) -> Model:
     return with_leaves(model, {position: as_leaf(values) for position, values in stacked.items()})
 
 
-def unstack(models: Model | Iterable[Model], columns: int) -> list[Model]:
-    """The models one by one, with NumPy leaves."""
+class Flat(NamedTuple):
+    """A model as its NumPy leaves, which costs far less to make and to compare than the model does."""
+
+    structure: Any
+    leaves: list[Any]
+
+    @classmethod
+    def of(cls, model: Model) -> "Flat":
+        return cls(*jax.tree.flatten(model)[::-1])
+
+    @property
+    def model(self) -> Model:
+        return self.structure.unflatten(self.leaves)
+
+
+def unstack(models: Model | Iterable[Model], count: int, columns: Columns | None) -> list[Flat]:
+    """The models one by one, with named settings in the order of X's ``columns``, of which there are ``count``."""
     if not isinstance(models, Model):
         listed = list(models) if hasattr(models, "__iter__") else []
         if not listed or not all(isinstance(model, Model) for model in listed):
             raise ValueError("models must be a list of at least one Model, or a stacked one, such as product makes.")
-        return list(map(to_numpy, listed))
+        return [Flat.of(following_columns(to_numpy(model), columns)) for model in listed]
 
     leaves = leaves_of(models)
     known = [leaf for leaf in leaves if leaf.axes is not None and len(leaf.axes) == 1]
@@ -58,17 +78,37 @@ def unstack(models: Model | Iterable[Model], columns: int) -> list[Model]:
             "build the combinations with product."
         )
     for leaf in stacked:
-        if leaf.axes == (0, 1) and leaf.value.shape == (columns,):
+        if leaf.axes == (0, 1) and leaf.value.shape == (count,):
             warn(
                 f"{leaf.name} has as many values as X has columns, and is read as one per model. For one per column, "
                 "build the models with product, or list them.",
                 ReliabilityWarning,
             )
-    base, arrays = to_numpy(models), {leaf.position: np.asarray(leaf.value) for leaf in stacked}
-    return [
-        with_leaves(base, {position: array[index, ...] for position, array in arrays.items()})
+    (structure, common), positions = Flat.of(to_numpy(models)), {leaf.position for leaf in stacked}
+    each = [
+        Flat(structure, [leaf[index, ...] if at in positions else leaf for at, leaf in enumerate(common)])
         for index in range(counts.pop()[0])
     ]
+    has_names = following_columns(first := each[0].model, columns) is not first
+    return [Flat.of(following_columns(one.model, columns)) for one in each] if has_names else each
+
+
+def by_all_but_strength(models: list[Flat]) -> Iterator[tuple[Model, np.ndarray, np.ndarray | None]]:
+    """Each set of models that differ in their strength alone: one of them, their places, and their strengths if any."""
+    positions: dict[Any, int | None] = {}
+    families = collections.defaultdict(list)
+    for place, (structure, leaves) in enumerate(models):
+        if structure not in positions:
+            own = (leaf for leaf in leaves_of(models[place].model) if leaf.name == "penalty.strength")
+            positions[structure] = next((leaf.position for leaf in own), None)
+        strength = positions[structure]
+        others = [leaf for at, leaf in enumerate(leaves) if at != strength or np.ndim(leaf)]
+        contents = [(leaf.shape, leaf.tobytes()) if isinstance(leaf, np.ndarray) else leaf for leaf in others]
+        families[structure, *contents].append(place)
+    for (structure, *_), places in families.items():
+        strength, model = positions[structure], models[places[0]].model
+        varies = strength is not None and len(places) > 1 and not np.ndim(models[places[0]].leaves[strength])
+        yield model, np.array(places), np.array([models[at].leaves[strength] for at in places]) if varies else None
 
 
 def _named(leaves: list[Leaf], name: str) -> Leaf:

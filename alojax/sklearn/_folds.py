@@ -12,7 +12,6 @@ from .._backend.choice import backend_for, running_on
 from .._data.stored import replaced
 from .._data.types import ArrayLike, Folds, MatrixLike
 from .._inputs.entry import published
-from .._inputs.sizes import is_sparse
 from .._inputs.splits import listed_folds
 
 Splits = list[tuple[np.ndarray, np.ndarray]]
@@ -38,7 +37,7 @@ def repeated_kfold(model: Model, X: MatrixLike, y: ArrayLike, *, folds: Splits, 
     risks += [kfold(model, X, y, folds=each, **options) for each in others]
     if not others:
         return risks[0]
-    with running_on(backend_for(X, needs_host=is_sparse(X))):
+    with running_on(backend_for()):
         pooled = _pooled(to_backend(risks))
     return published(pooled)
 

@@ -1,0 +1,394 @@
+"""ALO and its repair for the members of a `Batch`, all at once. Arrays with an entry per row stay where the batch is.
+
+The formulas are those of one problem, applied to the rows of all members joined end to end.
+"""
+
+from .._model.metric import is_pooled
+from .repair import ALL_SETS
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, greatest_of_each, overwrite, ratio, total, totals, xp
+from .._backend.choice import accelerator
+from .._backend.compilation import fetch, placed, program
+from .._backend.control import map_together
+from .._backend.memory import padded_batch
+from .._backend.precision import as_floats
+from .._backend.tree import Tree, static
+from .._data.stored import replaced
+from .._linalg.design import Design
+from .._model.loss import Loss
+from .._model.metric import BoundMetric, orientation, ranks, runs_on_host, score_each, size_of
+from .._solvers.batch import Batch, Examined, can_be_batched, newton, solve_batch
+from .._solvers.newton import cold_start
+from .._solvers.newton import tolerance as optimality_tolerance
+from .._solvers.options import FLOAT32_ERROR, Options, is_matrix_free, tolerated_error
+from .._solvers.problem import Problem
+from ..penalties._forms import Sparse
+from .check import is_exact
+from .covariance import Detail
+from .error import FLAG_ACCURACY, MOST_SETS, is_decided
+from .leave_out import one_step
+from .priority import exposure, relative_to, shortened
+from .remainder import FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, next_count, queue_of, remaining_change
+from .result import HeldOut, as_risk
+from .risk import Risk
+from .rows import Rows
+from .scoring import Scorer
+
+ROUGH = 1e3
+"""A trial may guide a search with so many times the rounding error that is tolerated in a result's coefficients.
+
+So may a result's held-out prediction have, where a leverage near 1 magnifies it. That is still below `LOST_DIGITS`.
+"""
+_SMALL_HESSIAN = 2e7
+"""In operations."""
+
+
+class Scoring(Tree):
+    """What makes a `Scorer` of labels and weights. The metric is None for the loss's own."""
+
+    metric: BoundMetric | None
+    loss: Loss
+    frequency: bool = static()
+
+    @property
+    def pooled(self) -> bool:
+        return is_pooled(self.metric)
+
+    def of(self, y: Array, weights: Array) -> Scorer:
+        """For one member, or for the rows of several."""
+        return Scorer(self.metric, self.loss, y.ravel(), weights.ravel(), self.frequency, None)
+
+
+class Solved(NamedTuple):
+    """Some members at a strength each. On an accelerator ``rows`` has further members, which are padding.
+
+    Attributes
+    ----------
+    index, strengths, theta
+        Their places in the pool, and their solutions.
+    rows
+        Each array is (members, rows).
+    scores
+        As from `scores_of`.
+    usable, accurate
+        Whether a solution can guide a search, and whether it can be its result.
+    curvature
+        The mean second derivative of the loss, and the greatest weighted one: (members, 2).
+    """
+
+    index: np.ndarray
+    strengths: np.ndarray
+    theta: np.ndarray
+    rows: Rows
+    scores: np.ndarray
+    usable: np.ndarray
+    accurate: np.ndarray
+    curvature: np.ndarray
+
+
+class Repaired(NamedTuple):
+    """What refits made of a `Solved`.
+
+    Attributes
+    ----------
+    predictions, refitted
+        (members, rows), and padded as its ``rows`` are.
+    cost, loss, count, scale
+        The signed risk and the loss's own, how many rows were refitted, and what errors are relative to.
+    change, error
+        As in `Repair`. The error is infinite if a refit failed.
+    """
+
+    predictions: Array
+    refitted: Array
+    cost: np.ndarray
+    loss: np.ndarray
+    count: np.ndarray
+    scale: np.ndarray
+    change: np.ndarray
+    error: np.ndarray
+
+
+class Pool:
+    """Problems that are solved again and again, up to ``size`` at a time.
+
+    Parameters
+    ----------
+    batch
+        All of them. On an accelerator there must be ``size``, or one that stands for all.
+    design
+        That of them all, whose outliers an ℓ1 penalty needs.
+
+    Attributes
+    ----------
+    cold_starts
+        (size, coordinates).
+    """
+
+    def __init__(self, batch: Batch, scoring: Scoring, size: int, design: Design) -> None:
+        theta, self._null, inverse = _begin(batch, size)
+        self.batch, self.scoring, self.size, self.cold_starts = (
+            batch.replace(inverse=inverse),
+            scoring,
+            size,
+            fetch(theta),
+        )
+        self._design, self._cold = design, True
+
+    def members(self, index: np.ndarray, strengths: np.ndarray, without: np.ndarray | None = None) -> Batch:
+        """Some of the problems, each perhaps ``without`` one row, and padded to the size that programs take."""
+        without = np.full(len(index), -1) if without is None else without
+        given = (padded_batch(each, self.size) for each in (index, as_floats(strengths), without))
+        return _members(self.batch, self.scoring, *placed(tuple(given), split=True))
+
+    def solve(self, index: np.ndarray, strengths: np.ndarray, theta: np.ndarray) -> Solved:
+        """From nearby solutions. If float32 turns out to be too coarse for the Hessians, it is given up."""
+        members, count = self.members(index, strengths), len(index)
+        found = solve_batch(members, padded_batch(theta, self.size), self._cold)
+        rows, numbers, inverse = _read(
+            members, self.scoring, found._replace(optimal=None), self.batch.inverse, padded_batch(index, self.size)
+        )
+        solution, tied, (scores, rounding, curvature) = fetch((found.theta, found.tied, numbers))
+        allowed = tolerated_error() if members.rough is None else FLOAT32_ERROR
+        usable, accurate = found.optimal & (rounding < ROUGH * allowed), found.optimal & (rounding < allowed) & ~tied
+        if members.rough is not None and not (accurate | tied).all():
+            self.batch = self.batch.replace(rough=None)
+            return self.solve(index, strengths, theta)
+        self.batch, self._cold = self.batch.replace(inverse=inverse), False
+        scores = np.where(usable[:, None], scores, np.nan)
+        own = (array[:count] for array in (scores, usable, accurate, curvature))
+        return Solved(index, strengths, solution[:count], rows, *own)
+
+    def repair(
+        self, solved: Solved, tolerance: float, enough: Callable[[Repaired], np.ndarray], by_loss_too: bool = True
+    ) -> Repaired:
+        """`Repair.until` for the usable members. Each stops once it is within the tolerance, or has had ``enough``."""
+        members, count = self.members(solved.index, solved.strengths), len(solved.index)
+        first = FIRST_SAMPLE if isinstance(members.form, Sparse) or members.loss.partly_linear else FIRST_BATCH
+        which = padded_batch(solved.index, self.size)
+        ranked, predictions, refitted = _rank(members, self.scoring, solved.rows, self._outliers, by_loss_too)
+        queue = fetch(ranked.queue)
+        done, failed = np.zeros(len(which), int), np.zeros(count, bool)
+        while True:
+            numbers = fetch(_assess(members, self.scoring, ranked, predictions, done, first, self._null, which))
+            cost, loss, scale, change, error = (array[:count] for array in numbers)
+            found = Repaired(
+                predictions, refitted, cost, loss, done[:count], scale, change, np.where(failed, np.inf, error)
+            )
+            going = solved.usable & ~failed & (error > tolerance) & (done < queue.length)[:count]
+            if not (going := going & ~((done[:count] > 0) & enough(found))).any():
+                return found
+            until = np.where(going, next_count(queue, done, first)[:count], done[:count])
+            slots = np.repeat(np.arange(count), until - done[:count])
+            places = np.arange(len(slots)) - np.searchsorted(slots, slots) + done[slots]
+            for start in range(0, len(slots), self.size):
+                some = slots[start : start + self.size]
+                rows = queue.order[some, places[start : start + self.size]]
+                predictions, refitted, converged = self._refit(solved, some, rows, predictions, refitted)
+                failed[some[~converged]] = True
+            done = np.concatenate([until, done[count:]])
+
+    def measure(self, solved: Solved) -> np.ndarray:
+        """A bound on each member's relative error in ALO, from as few refits as will decide whether it is material."""
+        if is_exact(self.batch):
+            return np.zeros(len(solved.index))
+        found = self.repair(solved, FLAG_ACCURACY, lambda now: is_decided(now.change, now.error, now.count, MOST_SETS), False)
+        return np.abs(found.change) + found.error
+
+    def risks(self, solved: Solved, error: np.ndarray) -> Risk:
+        """The `stacked_risks` by ALO, whose relative ``error`` is known."""
+        which, error, curvature = (padded_batch(each, self.size) for each in (solved.index, error, solved.curvature))
+        y, weights = self.batch.y, self.batch.weights
+        return stacked_risks(self.scoring, y, weights, which, solved.rows, None, error, curvature[:, 0])
+
+    @functools.cached_property
+    def _outliers(self) -> np.ndarray:
+        """The rows that are refitted whatever their exposure, since an inactive column might enter without them."""
+        outliers = np.zeros(self._design.rows, bool)
+        if isinstance(self.batch.form, Sparse):
+            outliers[self._design.outliers()[0]] = True
+        return outliers
+
+    def _refit(
+        self, solved: Solved, slots: np.ndarray, rows: np.ndarray, predictions: Array, refitted: Array
+    ) -> tuple[Array, Array, np.ndarray]:
+        """Record the prediction of each row by its problem's fit without it. Also returns which fits converged."""
+        fewer = self.members(solved.index[slots], solved.strengths[slots], rows)
+        theta, count = padded_batch(solved.theta[slots], self.size), len(slots)
+        _, z, converged = newton(fewer, theta, np.array(False), as_floats(optimality_tolerance()))
+        slots, rows = padded_batch(slots, self.size), padded_batch(rows, self.size)
+        return *_recorded(predictions, refitted, slots, rows, z), fetch(converged)[:count]
+
+
+def is_worth_a_pool(problem: Problem, metric: BoundMetric | None, options: Options, at_any_size: bool = False) -> bool:
+    """Whether problems like this one, scored by a metric, can be solved side by side and are quicker so.
+
+    The host gains only where Python takes most of a fit's time, and has quicker ways for an ℓ1 penalty.
+    """
+    if not can_be_batched(problem) or is_matrix_free(problem, options) or ranks(metric) or runs_on_host(metric):
+        return False
+    is_small = at_any_size or problem.design.rows * problem.design.size**2 <= _SMALL_HESSIAN
+    return accelerator() is not None or (is_small and not isinstance(problem.form, Sparse))
+
+
+@program
+def stacked_risks(
+    scoring: Scoring,
+    y: Array,
+    weights: Array,
+    which: Array,
+    rows: Rows,
+    refitted: Array | None,
+    error: Array,
+    curvature: Array,
+) -> Risk:
+    """The `Risk` of each of the problems ``which``, with no fit and no standard error. Its arrays have a leading axis.
+
+    ``y`` and ``weights`` are those of all the problems, or of one that stands for all.
+    """
+
+    def one(own: tuple[Any, ...]) -> Risk:
+        y, weights, rows, refitted, error, curvature = own
+        refitted = False if refitted is None else refitted
+        held = HeldOut(rows.predictions, rows.fitted, rows.leverage, refitted, error=error, curvature=curvature)
+        return replaced(as_risk(scoring.of(y, weights), None, held, Detail.NONE), _link=None)
+
+    y, weights = (xp.atleast_2d(each)[xp.minimum(which, len(xp.atleast_2d(each)) - 1)] for each in (y, weights))
+    return map_together(one, (y, weights, rows, refitted, error, curvature))
+
+
+def scores_of(scoring: Scoring, y: Array, weights: Array, rows: Rows, floor: Array) -> Array:
+    """(members, 6). Each one's cost, loss, floor, training cost, training loss and degrees of freedom.
+
+    A cost is the risk, signed so that lower is better, and a loss is the risk by the default metric. ``floor`` holds the
+    predictions whose cost is the least that leave-one-out could have.
+    """
+    predictions = xp.stack([rows.predictions, floor, rows.fitted])
+    by_metric = _risks(scoring, y, weights, predictions)
+    by_loss = by_metric if scoring.metric is None else _risks(scoring.replace(metric=None), y, weights, predictions)
+    cost, least, training_cost = orientation(scoring.metric) * by_metric
+    df = total(rows.leverage)
+    return xp.stack([cost, by_loss[0], xp.minimum(cost, least), training_cost, by_loss[2], df], axis=1)
+
+
+def loses_to(to_beat: np.ndarray, scoring: Scoring) -> Callable[[Repaired], np.ndarray]:
+    """For `Pool.repair`: whether each cost is sure to exceed the one to beat."""
+    sign = orientation(scoring.metric)
+    return lambda found: found.cost - found.error * (size_of(found.cost, sign) if scoring.pooled else found.scale) > to_beat
+
+
+def _risks(scoring: Scoring, y: Array, weights: Array, predictions: Array) -> Array:
+    """(sets, members), from several sets of predictions."""
+    if (scorer := scoring.of(y, weights)).pooled:
+        each = (y, predictions.swapaxes(0, 1), weights)
+        return map_together(lambda own: score_each(scorer.metric, *own), each).T
+    return total(_values(scorer, predictions)) / total(weights)
+
+
+def _values(scorer: Scorer, predictions: Array) -> Array:
+    """Each row's weighted metric, for predictions of shape (sets, members, rows)."""
+    return scorer.terms(predictions.reshape(len(predictions), -1), slopes=False, stacked=True)[0].reshape(
+        predictions.shape
+    )
+
+
+def _joined(rows: Rows) -> Rows:
+    return Rows(rows.fitted.ravel(), rows.predictions.ravel(), rows.leverage.ravel())
+
+
+@program
+def _begin(pool: Batch, count: int) -> tuple[Array, Array | None, Array | None]:
+    """Cold starts, their predictions if errors are relative to those, and room for the inverse Hessians."""
+    members = pool.take(xp.arange(count)).with_room_for_inverses()
+    theta = cold_start(members)
+    return theta, members.predict(theta) if pool.loss.arbitrary_level else None, members.inverse
+
+
+@program
+def _members(pool: Batch, scoring: Scoring, which: Array, strengths: Array, without: Array) -> Batch:
+    members = pool.take(which)
+    fraction = scoring.of(members.y, members.weights).fraction.reshape(members.y.shape)
+    weights = members.weights * (1 - fraction * (without[:, None] == xp.arange(members.design.rows)))
+    return members.replace(weights=weights, ignored=weights == 0, strength=strengths)
+
+
+@program
+def _read(
+    members: Batch, scoring: Scoring, found: Examined, inverses: Array | None, which: Array
+) -> tuple[Rows, tuple[Array, Array, Array], Array | None]:
+    """ALO, with each member's scores, rounding error and curvatures. Also the pool's ``inverses``, brought up to date."""
+    fraction = scoring.of(members.y, members.weights).fraction
+    by_rows, leverage = fraction.reshape(members.y.shape), found.d * found.q
+    rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, by_rows), leverage)
+    floor = shortened(members, _joined(rows), fraction).reshape(members.y.shape)
+    rounding = found.error / xp.maximum(1 - greatest_of_each(by_rows * leverage), 0)
+    curvature = xp.stack([total(found.d) / total(members.weights), greatest_of_each(found.d)], axis=1)
+    numbers = (scores_of(scoring, members.y, members.weights, rows, floor), rounding, curvature)
+    return rows, numbers, None if inverses is None else overwrite(inverses, which, found.inverse)
+
+
+class _Ranked(NamedTuple):
+    """Each member's queue of rows. ``before`` and ``exposures`` are (metrics, members, rows), as in `Repair`."""
+
+    queue: Queue
+    before: Array
+    exposures: Array
+
+
+def _scorers(members: Batch, scoring: Scoring, both: bool) -> list[Scorer]:
+    scorer = scoring.of(members.y, members.weights)
+    return [scorer, scorer.by_default()] if both and scorer.metric is not None and not scorer.pooled else [scorer]
+
+
+@program
+def _rank(members: Batch, scoring: Scoring, rows: Rows, outliers: Array, both: bool) -> tuple[_Ranked, Array, Array]:
+    """Also the predictions that refits will replace, and a mask of those that they have replaced."""
+    scorers, shape = _scorers(members, scoring, both), members.y.shape
+    found = xp.stack([xp.stack(exposure(members, scorer, _joined(rows), None)) for scorer in scorers], axis=1)
+    before, exposures = found.reshape(2, len(scorers), *shape)
+    influential = scorers[0].fraction.reshape(shape) * rows.leverage > 0.5
+    forced = is_forced(before.sum(axis=0), exposures.sum(axis=0), influential)
+    forced |= (members.weights > 0) & (outliers | (shape[1] <= ALL_SETS))
+    exposures = xp.where(forced, 0, exposures)
+    queue = queue_of(forced, ratio(exposures, total(exposures)[..., None]).sum(axis=0))
+    return _Ranked(queue, before, exposures), xp.array(rows.predictions), xp.zeros(shape, bool)
+
+
+@program
+def _recorded(predictions: Array, refitted: Array, slots: Array, rows: Array, z: Array) -> tuple[Array, Array]:
+    return overwrite(predictions, (slots, rows), z[xp.arange(len(z)), rows]), overwrite(refitted, (slots, rows), True)
+
+
+@program
+def _assess(
+    members: Batch,
+    scoring: Scoring,
+    ranked: _Ranked,
+    predictions: Array,
+    done: Array,
+    first: int,
+    null: Array | None,
+    which: Array,
+) -> tuple[Array, ...]:
+    """The fields of `Repaired` from ``cost`` to ``error``, but for ``count``."""
+    (queue, before, exposures), weight = ranked, total(members.weights)
+    scorers = _scorers(members, scoring, len(before) > 1)
+    values = xp.concatenate([_values(scorer, predictions[None]) for scorer in scorers])
+    by_null = None if null is None else _values(scorers[-1], null[which][None])[0]
+    scales = xp.stack(
+        [
+            relative_to(own, members.weights, by_null if scorer.metric is None or scorer.pooled else None)
+            for scorer, own in zip(scorers, values, strict=True)
+        ]
+    )
+    changes = xp.where(xp.isfinite(before), values - before, 0)
+    in_order = xp.take_along_axis(xp.stack([changes, exposures]), queue.order[None, None], axis=-1)
+    error = (remaining_change(*in_order, queue, done, first) / scales).max(axis=0)
+    risks, change = totals(values, values - before)
+    cost = _risks(scoring, members.y, members.weights, predictions[None])[0] if scorers[0].pooled else risks[0] / weight
+    return orientation(scoring.metric) * cost, risks[-1] / weight, scales[0] / weight, change[0] / scales[0], error
