@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from .._backend.arrays import Array, greatest, median_where, ratio, xp
+from .._backend.arrays import Array, median_where, ratio, xp
 from .._backend.choice import on_host
 from .._backend.compilation import compiled
 from .._backend.control import opaque
@@ -25,6 +25,7 @@ from .._model.model import Model, loss_of
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem, pose
 from .._solvers.standardization import standardized
+from ..penalties._forms import Nonsmooth
 from .diagnostics import TOLERATED_ERROR
 from .error import measured, measured_in_trace
 from .priority import error_scale
@@ -36,10 +37,12 @@ from .risk import Risk, joined_predictions
 from .scoring import Scorer
 
 _MATERIAL, _LEAST = 0.8, 1 / 50
-"""A set counts if it leaves less than this share of a column's variance. A share is taken to be at least the second."""
+"""A set counts if it leaves a share v of a column's variance below the first. `_growth` floors v at the second."""
 _CONSTANT = 1e-9
 """With less than this share, the column is constant without the set, and has no coefficient at any scale."""
-_BATCH, _MOST_TO_MEASURE = 8, 32
+_BATCH, _SPARSE_BATCH = 8, 32
+"""Sets in the first batch. Under a penalty with kinks most refits change little, and a few change much."""
+_MOST_TO_MEASURE = 32
 
 
 class Leak(NamedTuple):
@@ -66,17 +69,21 @@ class Leak(NamedTuple):
         return cls(pose(plain, scaled)[0], scale, gains)
 
     def ranking(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> Ranking:
-        """A set's exposure is the change in its metric if its predictions move by their `_shifts`, either way."""
+        """By the change in a set's metric if its predictions move by their `_shifts`, either way.
+
+        That change is the exposure, up to the `error_scale` for each row.
+        """
         problem, before = self.problem, scorer.values(predictions)
-        gradient = problem.transposed_times(problem.slopes(problem.linear(xp.nan_to_num(predictions))))
-        gradient = gradient.reshape(-1, problem.design.size)[:, : len(self.scale)].T
-        shifts = problem.padded(_shifts(self.gains, (coef.T * self.scale).T, gradient))
+        _, g, d = problem.terms(problem.linear(xp.nan_to_num(predictions)))
+        gradient = problem.transposed_times(g).reshape(-1, problem.design.size)[:, : len(self.scale)].T
+        noise = ratio(xp.sqrt(xp.sum(g**2)), xp.sum(xp.abs(problem.diagonals(d))))
+        shifts = problem.padded(_shifts(self.gains, (coef.T * self.scale).T, gradient, noise))
         ends = scorer.terms(xp.stack([predictions + shifts, predictions - shifts]), slopes=False, stacked=True)[0]
         changes = xp.nan_to_num(xp.abs(ends - before).max(axis=0), nan=np.inf)
         exposures = sets.sum(xp.minimum(changes, error_scale(problem, scorer, before)))
-        queue = queue_of(xp.zeros(sets.count, bool), exposures)
-        order = queue.order
-        return Ranking(problem, [scorer], sets, queue, sets.sum(before)[None, order], exposures[None, order], _BATCH)
+        queue = queue_of(xp.zeros(sets.count, bool), sets.sum(changes))
+        order, batch = queue.order, _SPARSE_BATCH if isinstance(problem.form, Nonsmooth) else _BATCH
+        return Ranking(problem, [scorer], sets, queue, sets.sum(before)[None, order], exposures[None, order], batch)
 
     def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array) -> Refits:
         start = Start(xp.zeros(self.problem.coordinates), xp.array(True))
@@ -151,13 +158,14 @@ def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictio
 
 
 def _growth(squares: Array, sums: Array, remaining: Array) -> Array:
-    """By what share of itself a coefficient would grow without a set, if the penalty alone set it.
+    """By what share of itself a coefficient may grow without a set, which leaves a variance v of its column's 1.
 
-    That is ``1/v − 1``, where v is the variance left in a column of mean 0 and variance 1. The set holds these weighted
-    ``squares`` and ``sums`` of the column, and leaves this share of the weight.
+    It grows by the factor 1/v if the penalty alone sets it, and by 1/√v if it keeps its standardized size. The set
+    holds these weighted ``squares`` and ``sums`` of the centred column, and leaves this share of the weight.
     """
     variance = (1 - squares) / remaining - (sums / remaining) ** 2
-    return xp.where((variance > _CONSTANT) & (variance < _MATERIAL), 1 / xp.maximum(variance, _LEAST) - 1, 0)
+    factor = xp.maximum(1 / xp.maximum(variance, _LEAST), xp.maximum(variance, _CONSTANT) ** -0.5)
+    return xp.where((variance > _CONSTANT) & (variance < _MATERIAL), factor - 1, 0)
 
 
 def _dense_gains(X: Array, shares: Array, leaving: Array, sets: Sets) -> Array:
@@ -193,10 +201,12 @@ def _membership(sets: Sets) -> Any:
     return scipy.sparse.csr_array((np.ones(len(listed)), listed, starts), (sets.count, rows + 1))[:, :rows]
 
 
-def _shifts(gains: Any, coef: Array, gradient: Array) -> Array:
-    """How far each prediction may move. An inactive column that is near entering counts as a typical active one."""
-    each, nearness = coef.reshape(len(coef), -1), ratio(gradient, greatest(xp.abs(gradient)))
-    typical = median_where(each != 0, xp.abs(each), 0)
-    each = xp.where(each != 0, each, -typical * nearness * xp.abs(nearness))
+def _shifts(gains: Any, coef: Array, gradient: Array, noise: Array) -> Array:
+    """How far each prediction may move. ``noise`` is about the standard error of a coefficient.
+
+    Any inactive column may enter once it is scaled anew. It counts as a typical active one, or else as the noise.
+    """
+    each = coef.reshape(len(coef), -1)
+    each = xp.where(each != 0, each, -xp.sign(gradient) * median_where(each != 0, xp.abs(each), noise))
     # Columns are not let to cancel, but outputs keep their signs: a softmax ignores what is common to all.
     return xp.copysign(abs(gains) @ xp.abs(each), gains @ each).reshape(-1, *coef.shape[1:])
