@@ -78,14 +78,20 @@ def next_count(queue: Queue, done: Array | int, first_batch: int = FIRST_BATCH) 
 
 
 def remaining_change(
-    changes: Array, exposures: Array, queue: Queue, done: Array | int, first_batch: int = FIRST_BATCH
+    changes: Array,
+    exposures: Array,
+    queue: Queue,
+    done: Array | int,
+    first_batch: int = FIRST_BATCH,
+    rare: bool = False,
 ) -> Array:
     """A bound on the total change of the sets of a queue that come after the first ``done``.
 
     ``changes`` and ``exposures`` are in the queue's order, and only the first ``done`` changes are read. From k rates
     of mean μ and root mean square σ, and the exposures e of the rest, the bound is ``(|μ| + σ/√k)·Σe + 2σ·‖e‖``. The
     *latest* rates are the last half, and at least half a ``first_batch``. With no rate yet the bound is Σe, and it is
-    infinite until the forced sets are done.
+    infinite until the forced sets are done. If changes are ``rare``, the latest rates may all be 0 by chance, and are
+    not let to lower the bound.
     """
     place, done = xp.arange(exposures.shape[-1]), xp.asarray(done)
     sampled = xp.maximum(done - queue.forced, 0)
@@ -109,6 +115,7 @@ def remaining_change(
     # All the rates give the surer mean, but the latest are more like the rest. One more set may change as they did.
     _, by_all = bounds(sum_all, squares_all, sampled)
     drift, by_latest = bounds(sum_latest, squares_latest, recent)
-    found = xp.maximum(xp.minimum(by_all, by_latest), drift) + greatest_of_each(xp.where(latest, xp.abs(changes), 0))
+    found = xp.maximum(by_all if rare else xp.minimum(by_all, by_latest), drift)
+    found += greatest_of_each(xp.where(latest, xp.abs(changes), 0))
     found = xp.where((sampled == 0) | (exposed == 0), exposed, found)
     return xp.where(done < queue.forced, np.inf, found)

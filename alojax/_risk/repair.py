@@ -51,7 +51,7 @@ class Ranking(NamedTuple):
     ----------
     before, exposures
         (scorers, sets), in the order of the queue: each set's weighted metric before any refit, and its exposure.
-    first_batch
+    first_batch, rare
         As in `remaining_change`.
     """
 
@@ -62,13 +62,14 @@ class Ranking(NamedTuple):
     before: Array
     exposures: Array
     first_batch: int
+    rare: bool = False
 
     def assess(self, predictions: Array, done: Array | int) -> Assessment:
         """Once the first ``done`` sets of the queue are refitted. The change is by the first metric."""
         values = [scorer.values(predictions) for scorer in self.scorers]
         scales = xp.stack([error_scale(self.problem, *each) for each in zip(self.scorers, values, strict=True)])
         changes = _by_set(self.sets, values)[:, self.queue.order] - self.before
-        errors = remaining_change(changes, self.exposures, self.queue, done, self.first_batch) / scales
+        errors = remaining_change(changes, self.exposures, self.queue, done, self.first_batch, self.rare) / scales
         change, error = total(changes[0]) / scales[0], errors.max()
         return Assessment(
             change=xp.where(xp.isnan(change), np.inf, change),

@@ -82,8 +82,9 @@ class Leak(NamedTuple):
         changes = xp.nan_to_num(xp.abs(ends - before).max(axis=0), nan=np.inf)
         exposures = sets.sum(xp.minimum(changes, error_scale(problem, scorer, before)))
         queue = queue_of(xp.zeros(sets.count, bool), sets.sum(changes))
-        order, batch = queue.order, _SPARSE_BATCH if isinstance(problem.form, Nonsmooth) else _BATCH
-        return Ranking(problem, [scorer], sets, queue, sets.sum(before)[None, order], exposures[None, order], batch)
+        before, exposures = sets.sum(before)[None, queue.order], exposures[None, queue.order]
+        rare = isinstance(problem.form, Nonsmooth)
+        return Ranking(problem, [scorer], sets, queue, before, exposures, _SPARSE_BATCH if rare else _BATCH, rare)
 
     def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array) -> Refits:
         start = Start(xp.zeros(self.problem.coordinates), xp.array(True))
