@@ -2,7 +2,6 @@
 
 import math
 
-from .._backend.choice import on_host
 from .._cv.estimator import Estimator
 from .._inputs.splits import as_groups, by_row_or_group
 from .._risk.check import CROWDED
@@ -16,7 +15,7 @@ _MOST_PATHS = 1000
 
 def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
     """k-fold with ALO's arguments, if the loss is kinked, the choice is to be checked, and rows are costly to refit."""
-    by_paths = on_host() and has_margin(problem) and estimator.groups is None and len(problem.y) <= _MOST_PATHS
+    by_paths = has_margin(problem) and estimator.groups is None and len(problem.y) <= _MOST_PATHS
     if not problem.loss.kinked or estimator.tolerance is None or by_paths:
         return None
     split = by_row_or_group(as_groups(estimator.groups, len(problem.y)), len(problem.y))

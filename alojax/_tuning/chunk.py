@@ -1,6 +1,5 @@
 """A chunk of problems that are solved side by side, each at a strength of its own."""
 
-import abc
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,49 +14,90 @@ from .._risk.covariance import Detail
 from .._risk.refitter import Refitter
 from .._risk.repair import Repair
 from .._risk.risk import Risk
-from .._risk.scoring import Scorer
 from .._solvers.optimum import Start
-from .._solvers.problem import Problem
 from . import one_problem
+from .curves import Checked, Spacing, Traits
 from .one_problem import Element, Solved
 from .problems import Own, Shared, take
+from .risk_curve import scale_of
 
 STRONGEST, WEAKEST, BEST = range(3)
 
 
-class Chunk(abc.ABC):
-    """``index`` lists some of the problems, and other arguments and results have an entry for each of those.
+class Chunk:
+    """The `Curves` of smooth problems. A subclass shares the work of a search, and checks go one problem at a time.
 
     Three solutions are kept for each problem, to start from: at its strongest, its weakest and its best strength.
+
+    Attributes
+    ----------
+    kept
+        The solutions that a check has chosen.
     """
+
+    kept: Solved
 
     def __init__(self, shared: Shared, own: Own) -> None:
         self.shared, self.own, self.count, self.sign = shared, own, len(own.y), orientation(shared.metric)
+        self.element = functools.cache(lambda number: Element.of(shared, take(own, number)))
+        self.traits = Traits.of(self.element(0).prepared.problem, sparse=False)
+        self.spacing = Spacing.in_lockstep(self.traits)
+        self._last: tuple[np.ndarray, Solved] | None = None
 
-    @abc.abstractmethod
     def each(
         self, fn: Callable[..., Any], index: np.ndarray, *arguments: object, fixed: tuple[object, ...] = ()
     ) -> Any:
-        """``fn(element, strength, start, *more, *fixed)`` of `one_problem`, as NumPy arrays."""
+        """``fn(element, strength, start, *more, *fixed)`` of `one_problem`, stacked."""
+        return map_in_turn(lambda each: fn(self.element(each[0]), *each[1:], *fixed), (index, *arguments))
 
-    @abc.abstractmethod
-    def on_host(self, number: int) -> tuple[Problem, Scorer]:
-        """One problem, as the host needs it to decide what to check."""
+    def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        return np.pad(self.scores_at(index, strengths[:, 0]), ((0, 0), (0, 1)))[:, None]
 
-    @abc.abstractmethod
-    def refitter(self, number: int, solved: Solved) -> Refitter:
-        """For one problem."""
+    def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        return np.ones(len(index), bool)
 
-    @abc.abstractmethod
-    def repair(
-        self,
-        index: np.ndarray,
-        solved: Solved,
-        repairs: list[Repair],
-        tolerance: float,
-        enough: list[Callable[[], bool]],
-    ) -> np.ndarray:
-        """`Repair.until` for each. Returns which succeeded."""
+    def check(self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray) -> Checked:
+        scores, solved = self.solve(index, strengths)
+        cost, loss = np.where(solved.accurate, scores[:, :2].T, np.nan)
+        scale = np.zeros(len(index))
+        if tolerance is not None:
+            solved = jax.tree.map(np.array, solved)
+            for slot in np.flatnonzero(solved.accurate).tolist():
+                cost[slot], loss[slot], scale[slot] = self._repair(index[slot], solved, slot, tolerance, to_beat[slot])
+        if self._last is None:
+            whole = len(index) == self.count
+            self.kept = (
+                solved if whole else jax.tree.map(lambda a: np.zeros((self.count, *a.shape[1:]), a.dtype), solved)
+            )
+        self._last = (index, solved)
+        return Checked(np.pad(scores, ((0, 0), (0, 1))), cost, loss, np.sum(np.asarray(solved.refitted), axis=1), scale)
+
+    def keep(self, index: np.ndarray) -> None:
+        assert self._last is not None
+        checked, solved = self._last
+        if solved is not self.kept:
+            for whole, part in zip(jax.tree.leaves(self.kept), jax.tree.leaves(solved), strict=True):
+                whole[index] = part[np.searchsorted(checked, index)]
+
+    def _repair(
+        self, number: int, solved: Solved, slot: int, tolerance: float, to_beat: float
+    ) -> tuple[float, float, float]:
+        """Repair one slot of ``solved`` in place. Returns its cost, its loss and the scale of its errors."""
+        element, own = self.element(number), take(solved, slot)
+        refitter = Refitter(one_problem.refits_of(element, own.strength, own.start), own.rows.predictions)
+        repair, scorer = Repair(refitter, element.scorer, own.rows), element.scorer
+
+        def has_lost() -> bool:
+            value, error = repair.estimate()
+            return self.sign * value - error > to_beat
+
+        repair.until(tolerance, has_lost)
+        if repair.failed:
+            return np.nan, np.nan, 0.0
+        solved.rows.predictions[slot], solved.refitted[slot] = refitter.predictions, refitter.done
+        solved.error[slot], value = repair.error, scorer.risk(refitter.predictions)
+        scale = scale_of(element.prepared.problem, scorer, refitter.predictions, value)
+        return self.sign * value, scorer.by_default().risk(refitter.predictions), scale
 
     def landmarks(self) -> np.ndarray:
         """(problems, 4), as from `rough_landmarks`. It is called first."""
@@ -66,7 +106,7 @@ class Chunk(abc.ABC):
         self._strengths, self._least = np.tile(marks[:, 0], (3, 1)), np.full(self.count, np.inf)
         return marks
 
-    def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         """(problems, 6), as from `one_problem.scores`."""
         scores, starts = self._scores(index, as_floats(strengths), self._nearest(index, strengths))
         costs, kept = scores[:, 0], self._strengths[:, index]
@@ -84,9 +124,6 @@ class Chunk(abc.ABC):
         """The scores and the solutions."""
         return self.each(one_problem.visit, index, as_floats(strengths), self._nearest(index, strengths))
 
-    def solutions(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
-        return self.solve(index, strengths)[1]
-
     def risks(self, index: np.ndarray, solved: Solved, detail: Detail, checked: bool) -> Risk:
         """The results, stacked."""
         held = (solved.rows, solved.refitted, solved.error)
@@ -98,37 +135,5 @@ class Chunk(abc.ABC):
         return scores, solved.start
 
     def _nearest(self, index: np.ndarray, strengths: np.ndarray) -> Start:
-        slots = np.argmin(np.abs(np.log(self._strengths[:, index] / strengths)), axis=0)
+        slots = np.argmin(np.abs(np.log((self._strengths[:, index] + 1e-300) / (strengths + 1e-150))), axis=0)
         return jax.tree.map(lambda array: array[slots, index], self._starts)
-
-
-class HostChunk(Chunk):
-    """The host shares the work of a search, in a way that a subclass knows. It checks one problem after another."""
-
-    def __init__(self, shared: Shared, own: Own) -> None:
-        super().__init__(shared, own)
-        self.element = functools.cache(lambda number: Element.of(shared, take(own, number)))
-
-    def each(
-        self, fn: Callable[..., Any], index: np.ndarray, *arguments: object, fixed: tuple[object, ...] = ()
-    ) -> Any:
-        return map_in_turn(lambda each: fn(self.element(each[0]), *each[1:], *fixed), (index, *arguments))
-
-    def on_host(self, number: int) -> tuple[Problem, Scorer]:
-        return self.element(number).prepared.problem, self.element(number).scorer
-
-    def refitter(self, number: int, solved: Solved) -> Refitter:
-        refits = one_problem.refits_of(self.element(number), solved.strength, solved.start)
-        return Refitter(refits, solved.rows.predictions)
-
-    def repair(
-        self,
-        index: np.ndarray,
-        solved: Solved,
-        repairs: list[Repair],
-        tolerance: float,
-        enough: list[Callable[[], bool]],
-    ) -> np.ndarray:
-        for repair, is_enough in zip(repairs, enough, strict=True):
-            repair.until(tolerance, is_enough)
-        return np.array([not repair.failed for repair in repairs], bool)

@@ -1,15 +1,14 @@
-"""Check the strength that ALO chose by refits, and every other at which it could be hiding a lower risk."""
+"""Check by refits the strength that ALO chose, and every other at which ALO could be hiding a lower risk.
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+Problems go in lockstep: each round checks one strength for all that have one left. Only a checked strength can win. A
+difference of costs is *material* if it exceeds the tolerance times the winner's scale.
+"""
 
 import numpy as np
 
-from .._solvers.problem import Problem
-from .line_search import LineSearch, amend
-from .review import Review
-from .risk_curve import Point, RiskCurve
+from .search import Search
+from .stopping import least_strength
+from .trials import Trials
 
 _MOST_CREDIT = 0.1
 """Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
@@ -20,159 +19,211 @@ _FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
 """Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond so many."""
 
 
-class Check(NamedTuple):
-    """A strength's point before its check, and after."""
+class Choice:
+    """Each problem's best checked strength, whose result its curve has kept.
 
-    plain: Point
-    checked: Point
-
-    @property
-    def strength(self) -> float:
-        return self.plain.strength
-
-    @property
-    def correction(self) -> float:
-        """What the check added to ALO, if both are known."""
-        return float(np.nan_to_num(self.checked.cost - self.plain.cost, posinf=0, neginf=0))
-
-
-def confirm(curve: RiskCurve, search: LineSearch, tolerance: float) -> tuple[Point, Review]:
-    """The best of the strengths once they are checked, and what gives its full result."""
-    confirmation = Confirmation(curve.problem, search.points, tolerance, search.landmarks.sparse, search.small)
-    reviews: list[Review] = []
-
-    def check(strength: float) -> None:
-        point, entry = search.visit(strength)
-        (review := curve.review(entry)).check(tolerance, confirmation.test_for_losing(curve.sign))
-        risk = review.for_comparison()
-        if confirmation.record(point, curve.rescored(point, risk), lambda: curve.scale(risk)):
-            reviews[:] = [review]
-
-    by_refits = bool(search.best.refitted)
-    check(search.best.strength)
-    # Where refits had to stand in for ALO, every strength has had them already.
-    if not by_refits or search.small or confirmation.best.cost == math.inf:
-        while (strength := confirmation.wanted()) or search.explore():
-            if strength:
-                check(strength)
-    return confirmation.best, reviews[0]
-
-
-class Confirmation:
-    """Decides which strengths to check. Only a checked strength can win.
-
-    Parameters
+    Attributes
     ----------
-    points
-        Those of a search, strongest first. Checked ones take their places in this list.
-    sparse, small
-        As in `Landmarks` and `is_small`.
+    strength, cost, scale
+        One per problem, as in `Checked`. The strength is NaN for a problem that has not been checked.
     """
 
-    def __init__(self, problem: Problem, points: list[Point], tolerance: float, sparse: bool, small: bool) -> None:
-        self._problem, self._points, self._tolerance, self._small = problem, points, tolerance, small
-        self._jagged = jagged = sparse or problem.loss.kinked
+    def __init__(self, search: Search, tolerance: float | None) -> None:
+        self.search, self.tolerance, count = search, tolerance, search.curves.count
+        self.strength, self.cost, self.scale = np.full(count, np.nan), np.full(count, np.inf), np.zeros(count)
+
+    def check(self, index: np.ndarray, strengths: np.ndarray, to_beat: np.ndarray) -> np.ndarray:
+        """Check a strength of each problem, and choose it if its cost is below ``to_beat``. Returns the costs."""
+        found = self.search.curves.check(index, strengths, self.tolerance, to_beat)
+        cost, plain = (np.where(np.isfinite(each), each, np.inf) for each in (found.cost, found.plain[:, 0]))
+        scores = np.column_stack([cost, found.loss, cost, found.plain[:, 3:-1], found.refitted])
+        self.search.trials.add(index, strengths[:, None], scores[:, None], plain[:, None])
+        if (wins := (cost < to_beat) | np.isnan(self.strength[index])).any():
+            winners = index[wins]
+            self.strength[winners], self.cost[winners] = strengths[wins], cost[wins]
+            self.scale[winners] = np.where(cost < np.inf, found.scale, 0)[wins]
+            self.search.curves.keep(winners)
+        return cost
+
+
+def confirm(search: Search, tolerance: float | None, index: np.ndarray | None = None) -> Choice:
+    """The choices of all the problems, or of some. With no tolerance, each is the trial of least cost."""
+    choice, traits = Choice(search, tolerance), search.traits
+    if not (index := np.arange(search.curves.count) if index is None else index).size:
+        return choice
+    best = search.trials.best.take(index)
+    failed = choice.check(index, best.strength, choice.cost[index]) == np.inf
+    if tolerance is None:
+        return choice
+    # Where refits had to stand in for ALO, every strength has had them already.
+    index = index[np.where(failed, traits.patience > 0, (best.refitted == 0) | traits.small)]
+
+    while index.size:
+        some = index
+        while some.size and (wanted := ~np.isnan(strengths := _Candidates(choice, some).next())).any():
+            some = some[wanted]
+            failed = choice.check(some, strengths[wanted], choice.cost[some] - 1e-6 * choice.scale[some]) == np.inf
+            if traits.patience == 0:
+                index, some = np.setdiff1d(index, some[failed]), some[~failed]
+        index = search.explore(index)
+    return choice
+
+
+class _Candidates:
+    """The rules for what to check next. Each gives a strength per problem, or NaN."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, choice: Choice, index: np.ndarray) -> None:
+        search, traits = choice.search, choice.search.traits
+        self._traits, self._given, self._start = traits, search.given, search.landmarks.start[index]
+        self._least = least_strength(search.landmarks)[index]
+        self._trials = trials = search.trials.take(index)
+        self._place, self._scale = trials.place_of(choice.strength[index]), choice.scale[index]
+        self._best, self._material = trials.at(self._place), (choice.tolerance or 0) * self._scale
+        self._jagged = traits.sparse or traits.kinked
         # In decades: how far apart checks are, and how near they come around the best.
-        self._spacing, self._finest = (1 / 8, 1 / 32) if small else (1 / 4, 1 / 8) if jagged else (1 / 3, 1 / 3)
-        self._checks: list[Check] = []
-        self.best, self._scale = min(points, key=lambda point: point.cost), 0.0
+        wide = (1 / 4, 1 / 8) if self._jagged else (1 / 3, 1 / 3)
+        self._spacing, self._finest = (1 / 8, 1 / 32) if traits.small else wide
 
-    def wanted(self) -> float | None:
-        """The next strength to check, if there is one."""
-        return self._rival() or self._neighbour() or self._runner_up() if self._checks else self.best.strength
+        self._columns, self._checked = np.arange(trials.cost.shape[1]), trials.checked
+        self._positions = np.log10(np.maximum(trials.strength, np.finfo(float).tiny))
+        behind = (trials.cost - self._best.cost[:, None]) / self._scale[:, None]
+        self._behind = np.where(self._checked & (self._scale > 0)[:, None], behind, 0)
 
-    def test_for_losing(self, sign: float) -> Callable[[float, float], bool] | None:
-        """For `Review.check`, once there is a checked risk to beat."""
-        return (lambda value, error: sign * value - error > self.best.cost) if self._checks else None
+    @np.errstate(all="ignore")
+    def next(self) -> np.ndarray:
+        strengths = self._rival()
+        for rule in (self._stronger_neighbour, self._weaker_neighbour, self._above_top, self._below_null):
+            if (lacking := np.isnan(strengths)).any():
+                strengths = np.where(lacking, rule(), strengths)
+        return strengths
 
-    def record(self, plain: Point, checked: Point, scale: Callable[[], float]) -> bool:
-        """Returns whether it is the new best. Errors are then relative to its ``scale``."""
-        wins = not self._checks or checked.cost < self.best.cost - 1e-6 * self._scale
-        self._checks.append(Check(plain, checked))
-        amend(self._points, checked._replace(floor=checked.cost))
-        if wins:
-            self.best, self._scale = checked, scale()
-        return wins
+    def _rival(self) -> np.ndarray:
+        """The trial of least cost whose floor is materially below the best, unless it is covered or cut off."""
+        trials, floors = self._trials, self._floors()
+        rivals = (floors < (self._best.cost - self._material)[:, None]) & (trials.floor < np.inf) & ~self._checked
+        if rivals.any():
+            rivals &= ~self._covered() & ~self._cut_off(floors)
+        costs = np.where(rivals, trials.cost, np.inf)
+        # Trials at which ALO failed go by their floors.
+        floors = np.where(rivals & (costs == costs.min(axis=1, keepdims=True)), trials.floor, np.inf)
+        return np.where(rivals.any(axis=1), trials.at(floors.argmin(axis=1)).strength, np.nan)
 
-    def _rival(self) -> float | None:
-        """The most promising strength whose floor is materially below the best, and that no check speaks for."""
-        bar = self.best.cost - self._tolerance * self._scale
-        others = [point for point in self._points if point.floor < math.inf and not self._is_covered(point)]
-        rivals = [point for point in others if self._floor(point) < bar and not self._is_cut_off(point)]
-        return min(rivals, key=lambda point: (point.cost, point.floor)).strength if rivals else None
+    def _floors(self) -> np.ndarray:
+        """Each trial's floor, moved by the lesser of what the nearest checks on its two sides added to ALO."""
+        trials, traits, scale = self._trials, self._traits, self._scale[:, None]
+        corrections = np.where(self._checked, _correction(trials), np.nan)
+        above, below = _carried(corrections), _carried(corrections[:, ::-1])[:, ::-1]
+        least, floors = np.fmin(above, below), trials.floor
+        if (traits.rows > _STEADY_ROWS and not traits.kinked) or not (self._jagged or traits.small):
+            steady = (least > -self._material[:, None]) & (trials.cost < np.inf)
+            floors = np.where(steady, floors + _UNDERSTATED * (trials.cost - floors), floors)
+        credit = np.where(np.isnan(above + below), 0, np.minimum(least, _MOST_CREDIT * scale))
+        return np.where(least > 0, floors + credit, np.minimum(floors, trials.cost + least))
 
-    def _floor(self, point: Point) -> float:
-        """Allowing for what the nearest checks on both sides found."""
-        corrections = [found.correction for found in self._around(point.strength) if found is not None]
-        floor, least = point.floor, min(corrections, default=0)
-        problem = self._problem
-        steady = (problem.design.rows > _STEADY_ROWS and not problem.loss.kinked) or not (self._jagged or self._small)
-        if steady and least > -self._tolerance * self._scale and point.cost < math.inf:
-            floor += _UNDERSTATED * (point.cost - floor)
-        if least <= 0:
-            return min(floor, point.cost + least)
-        return floor + min(*corrections, _MOST_CREDIT * self._scale) * (len(corrections) > 1)
+    def _covered(self) -> np.ndarray:
+        """Trials within the spacing of a check, or up to four times as far from one that lost by much."""
+        positions = self._positions
+        reach = np.where(self._checked, 0.99 * self._spacing * (1 + np.minimum(8 * self._behind, 3)), np.nan)
+        from_above = np.fmin.accumulate(positions - reach, axis=1)
+        from_below = np.fmax.accumulate((positions + reach)[:, ::-1], axis=1)[:, ::-1]
+        return (positions > from_above) | (positions < from_below)
 
-    def _behind(self, check: Check) -> float:
-        """By what share of the risk a check lost."""
-        return (check.checked.cost - self.best.cost) / self._scale if self._scale else 0
-
-    def _is_covered(self, point: Point) -> bool:
-        """A check speaks for the strengths within the spacing, and up to four times as far if it lost by much."""
-        return any(
-            _decades(point.strength, check.strength) < 0.99 * self._spacing * (1 + min(8 * self._behind(check), 3))
-            for check in self._checks
-        )
-
-    def _is_cut_off(self, point: Point) -> bool:
-        """Whether checks between it and the best lost by far, and ALO has only risen from them."""
-        low, high = sorted((point.strength, self.best.strength))
-        between = [check for check in self._checks if low < check.strength < high and check.plain.cost <= point.cost]
-        losers = sum(self._behind(check) > _FAR_BEHIND for check in between)
-        if self._small:
+    def _cut_off(self, floors: np.ndarray) -> np.ndarray:
+        """Trials beyond a check that lost by far, if ALO is no lower than it was there."""
+        trials, best, columns = self._trials, self._place[:, None], self._columns
+        ranks, losers = (self._behind > _FAR_BEHIND).cumsum(axis=1), np.zeros(floors.shape, int)
+        for rank in range(ranks.max()):
+            place = (ranks <= rank).sum(axis=1)
+            between = (columns - place[:, None]) * (place[:, None] - best) > 0
+            losers += between & (trials.at(place).plain[:, None] <= trials.cost)
+        if self._traits.small:
             return losers >= _SMALL_PATIENCE
-        # Where ALO failed there is no floor to speak of, so those of the strengths on the way stand for it.
-        on_the_way = [other for other in self._points if low < other.strength < high and other.cost < math.inf]
-        bar = self.best.cost + _FAR_BEHIND * self._scale
-        return losers > 0 or (point.cost == math.inf and any(self._floor(other) > bar for other in on_the_way))
+        # Where ALO failed its floor means little, so a floor that is far behind on the way to it cuts it off.
+        high = (trials.cost < np.inf) & (floors > (self._best.cost + _FAR_BEHIND * self._scale)[:, None])
+        passed = high.cumsum(axis=1)
+        return (losers > 0) | ((trials.cost == np.inf) & (passed != np.take_along_axis(passed, best, axis=1)))
 
-    def _neighbour(self) -> float | None:
-        """If ALO was materially off at the best, so may its slope be: a strength beside it, until both sides rise."""
-        points, best, material = self._points, self.best, self._tolerance * self._scale
-        correction = next(check.correction for check in self._checks if check.checked is best)
-        if (
-            not best.refitted
-            or not (abs(correction) > (1 if self._jagged else 3) * material or self._small)
-            or best.cost == math.inf
-        ):
-            return None
-        finest = self._finest if points[-1].strength < best.strength < points[0].strength else self._spacing
-        for side, found in zip((1, -1), self._around(best.strength), strict=True):
-            distance = math.inf if found is None else _decades(found.strength, best.strength)
-            if distance > 2.01 * self._spacing:
-                strength = best.strength * 10 ** (side * self._spacing)
-                if points[-1].strength <= strength <= points[0].strength:
-                    return strength
-            elif found is not None and distance > 1.99 * finest and found.checked.cost - best.cost > material / 2:
-                return best.strength * 10 ** (side * distance / 2)
-        return None
+    def _stronger_neighbour(self) -> np.ndarray:
+        return self._neighbour(1)
 
-    def _runner_up(self) -> float | None:
-        """The check of a null model says nothing of ALO below it, where wide survival data have their small gain."""
-        null, *others = self._points
-        if not (
-            self._jagged and self._problem.coupling and len(self._checks) == 1 and self.best.strength == null.strength
-        ):
-            return None
-        close = [point for point in others if point.df > null.df and point.cost < null.cost + _FAR_BEHIND * self._scale]
-        return min(close, key=lambda point: point.cost).strength if close else None
+    def _weaker_neighbour(self) -> np.ndarray:
+        return self._neighbour(-1)
 
-    def _around(self, strength: float) -> tuple[Check | None, Check | None]:
-        """The nearest check at a greater strength, and at a lesser one."""
-        nearest_first = sorted(self._checks, key=lambda check: _decades(check.strength, strength))
-        above = next((check for check in nearest_first if check.strength > strength), None)
-        return above, next((check for check in nearest_first if check.strength < strength), None)
+    def _neighbour(self, side: int) -> np.ndarray:
+        """A strength beside the best, if ALO was materially off there or the problem is small, until the risk rises.
+
+        It lies within the range of the trials, unless it follows a checked risk that is still falling materially
+        at their weak end.
+        """
+        trials, best, material = self._trials, self._best, self._material
+        misled = np.abs(_correction(best)) > (1 if self._jagged else 3) * material
+        doubted = (best.refitted > 0) & (best.cost < np.inf) & (misled | self._traits.small)
+        if not doubted.any():
+            return np.full(len(doubted), np.nan)
+        found, strongest, weakest = self._nearest_check(side), trials.first.strength, trials.last.strength
+        distance = np.nan_to_num(np.abs(np.log10(found.strength / best.strength)), nan=np.inf, posinf=np.inf)
+        finest = np.where((weakest < best.strength) & (best.strength < strongest), self._finest, self._spacing)
+        far, steep = (
+            distance > 2.01 * self._spacing,
+            (distance > 1.99 * finest) & (found.cost - best.cost > material / 2),
+        )
+        strengths = best.strength * 10 ** (side * np.where(far, self._spacing, distance / 2))
+        if self._given:
+            return np.where(doubted & (far | steep), self._nearest_given(strengths, side, found), np.nan)
+        other = self._nearest_check(-side)
+        falling = (other.cost - best.cost > material) & (other.loss > best.loss) & (other.cost < np.inf)
+        allowed = (strengths <= strongest) & ((strengths >= weakest) | (falling & (strengths > self._least)))
+        return np.where(doubted & (far | steep) & allowed, strengths, np.nan)
+
+    def _nearest_check(self, side: int) -> Trials:
+        """To the best, among the stronger trials if ``side`` is 1, and among the weaker if it is −1."""
+        steps = side * (self._place[:, None] - self._columns)
+        nearest = np.where(self._checked & (steps > 0), steps, len(self._columns)).min(axis=1)
+        return self._trials.at(self._place - side * nearest)
+
+    def _nearest_given(self, strengths: np.ndarray, side: int, check: Trials) -> np.ndarray:
+        """The trial that is nearest to a strength, among those between the best and the next check on that side."""
+        given = side * self._trials.strength
+        between = (given > side * self._best.strength[:, None]) & ~(given >= side * check.strength[:, None])
+        targets = np.log10(np.maximum(strengths, np.finfo(float).tiny))
+        distances = np.where(between, np.abs(self._positions - targets[:, None]), np.inf)
+        return np.where(between.any(axis=1), self._trials.at(distances.argmin(axis=1)).strength, np.nan)
+
+    def _above_top(self) -> np.ndarray:
+        """Half a decade above the strongest trial, while the null model's ALO is below the best and checks differ.
+
+        At the top strength of all the rows, columns can enter the refits. Further up they cannot.
+        """
+        first, second = self._trials.first, self._trials.at(np.ones_like(self._place))
+        if self._given or not self._traits.sparse:
+            return np.full(len(first.cost), np.nan)
+        hopeful = np.where(first.checked, first.plain, first.cost) < self._best.cost - self._material / 2
+        same = first.checked & second.checked & ~(np.abs(first.cost - second.cost) > 1e-3 * self._material)
+        within = first.strength < 1e6 * self._start
+        return np.where(hopeful & within & ~(same & (first.strength > self._start)), 10**0.5 * first.strength, np.nan)
+
+    def _below_null(self) -> np.ndarray:
+        """If the rows are coupled and only the null model has been checked, the next best trial that is not far behind.
+
+        The null model's check says nothing of ALO's error below it, where wide survival data have their small gain.
+        """
+        trials, null = self._trials, self._trials.first
+        if not (self._jagged and self._traits.coupled):
+            return np.full(len(null.cost), np.nan)
+        others = trials.df > null.df[:, None] + 0.5
+        close = others & (trials.cost < (self._best.cost + _FAR_BEHIND * self._scale)[:, None])
+        wanted = close.any(axis=1) & ~(others & self._checked).any(axis=1)
+        return np.where(wanted, trials.at(np.where(close, trials.cost, np.inf).argmin(axis=1)).strength, np.nan)
 
 
-def _decades(a: float, b: float) -> float:
-    return abs(math.log10(a / b))
+def _correction(trials: Trials) -> np.ndarray:
+    """What a check added to ALO, or 0 unless both are known."""
+    correction = trials.cost - trials.plain
+    return np.where(np.isfinite(correction), correction, 0)
+
+
+def _carried(values: np.ndarray) -> np.ndarray:
+    """Each NaN replaced by the last number before it in its row, if there is one."""
+    places = np.maximum.accumulate(~np.isnan(values) * np.arange(values.shape[1]), axis=1)
+    return values[np.arange(len(values))[:, None], places]

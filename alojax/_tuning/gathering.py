@@ -14,8 +14,9 @@ from .._model.model import Model
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
 from .problems import take
+from .search import LIMITS
 from .tuned import Tuned
-from .tuned_each import LIMITS, TunedEach
+from .tuned_each import TunedEach
 
 HISTORY = ("strength", "risk", "df", "refitted")
 
@@ -66,7 +67,9 @@ class Gathering:
         if len(self._refused) == self._count:
             raise self._refused[0]
 
-    def result(self, model: Model, rows: Array | None, names: tuple[Hashable, ...] | None, rule: str) -> TunedEach:
+    def result(
+        self, model: Model, rows: Array | None, names: tuple[Hashable, ...] | None, rule: str, given: bool
+    ) -> TunedEach:
         """Under a kernel, ``rows`` is the X that they were trained on: one for all, or a stack."""
         assert self._common is not None
         common, risks = self._common, jax.tree.map_with_path(lambda path, _: self._arrays.get(path), self._common)
@@ -83,4 +86,6 @@ class Gathering:
         strengths = np.where(risks.status == Status.OK, self._strengths, np.nan)
         stacked = {"risk": risks, "limit": self._limits, "history": dict(zip(HISTORY, self._history, strict=True))}
         fit, outcome = (risks.fit.coef, risks.fit.intercept), (risks.status, risks.reliable)
-        return TunedEach(strengths, risks.value, se, risks.df, *fit, *outcome, model, common, stacked, names, rule)
+        return TunedEach(
+            strengths, risks.value, se, risks.df, *fit, *outcome, model, common, stacked, names, rule, given
+        )

@@ -1,80 +1,41 @@
 """Where on the axis of strengths a problem's behaviour changes, whatever the units of X and y."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from .._backend.arrays import Array, xp
-from .._backend.compilation import compiled
 from .._backend.precision import by_precision
 from .._solvers.hessian import loss_diagonal
 from .._solvers.newton import cold_start, point_at, safe_curvature
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse, Structured, coefficients_of
-from .risk_curve import RiskCurve
+from .sweeps import Sweep
 
 
-class Landmarks(NamedTuple):
-    """Landmarks for a search.
-
-    Attributes
-    ----------
-    start
-        Where to begin. For a sparse penalty, the weakest strength that keeps every penalized column out.
-    strong, weak
-        Beyond these, a stretch over which the fit does not change is taken to go on for ever.
-    full_df
-        The most degrees of freedom that a fit can have.
-    sparse
-        Whether the risk jumps as columns enter, and stays constant above ``start``.
-    exact_start
-        Whether it does so only there.
-    """
-
-    start: float
-    strong: float
-    weak: float
-    full_df: float
-    sparse: bool
-    exact_start: bool = False
+def has_top_strength(problem: Problem) -> bool:
+    """Whether the penalty has a kink that keeps the fit constant above some strength."""
+    if isinstance(problem.form, Structured):
+        return bool(_of_structured(problem)[0] < np.inf)
+    return isinstance(problem.form, Sparse) and bool(problem.form.l1.any())
 
 
-def measure(curve: RiskCurve) -> Landmarks:
-    """Compare each column's gradient and curvature with its penalty."""
-    problem = curve.problem
-    if isinstance(problem.form, Structured) and (marks := np.asarray(_of_structured(problem)))[0] < np.inf:
-        return _settled(curve, _named(marks, sparse=True))
-    if not (isinstance(problem.form, Sparse) and np.asarray(problem.form.l1).any()):
-        return _named(_of_smooth(problem), sparse=False)
+def measure(problem: Problem, sweep: Sweep) -> Array:
+    """The `Landmarks` of one problem, from each column's gradient and curvature beside its penalty."""
+    if not has_top_strength(problem):
+        return _of_smooth(problem)
+    if isinstance(problem.form, Structured):
+        return _of_structured(problem)
     # At a strength that nothing can overcome, only the free columns are fitted.
-    null = np.asarray(curve.sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted)[0]
-    return _named(_of_sparse(problem, problem.linear(null)), sparse=True)._replace(exact_start=True)
+    null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
+    return _of_sparse(problem, problem.linear(null))
 
 
 def rough_landmarks(problem: Problem) -> Array:
-    """The first four, without solving anything, so that it can be traced. A sparse penalty's start is then a guess."""
+    """The `Landmarks` of one problem, without solving anything. A sparse penalty's start is then a guess."""
     if isinstance(problem.form, Sparse):
         return _of_sparse(problem, problem.predict(cold_start(problem)))
     return _of_structured(problem) if isinstance(problem.form, Structured) else _of_smooth(problem)
 
 
-def _named(marks: Array, sparse: bool) -> Landmarks:
-    start, strong, weak, full_df = np.asarray(marks).tolist()
-    return Landmarks(start, strong, weak, full_df, sparse)
-
-
-def _settled(curve: RiskCurve, guess: Landmarks) -> Landmarks:
-    """No formula gives the strength from which any penalty's fit stays the same, so walk up until it does."""
-    before, start = None, guess.start
-    for _ in range(16):
-        fitted = np.asarray(curve.sweep.at(np.array([start])).batch.rows.fitted)[0]
-        if before is not None and xp.abs(fitted - before).max() <= by_precision(1e-6, 1e-3) * xp.abs(fitted).max():
-            break
-        before, start = fitted, 3 * start
-    return guess._replace(start=start / 3, strong=start / 3)
-
-
-@compiled
 def _of_structured(problem: Problem) -> Array:
     """From the strength that holds the coefficients back along the loss's gradient, or infinity under a constraint."""
     assert isinstance(problem.form, Structured)
@@ -87,7 +48,6 @@ def _of_structured(problem: Problem) -> Array:
     return xp.array([start, start, 1e-4 * start, full_df + _beside_columns(problem)])
 
 
-@compiled
 def _of_sparse(problem: Problem, z: Array) -> Array:
     """From the size of the loss's gradient at the null model's ``z``, and its standard deviation under no signal."""
     assert isinstance(problem.form, Sparse)
@@ -99,7 +59,6 @@ def _of_sparse(problem: Problem, z: Array) -> Array:
     return xp.array([start, start, weak, rank + _beside_columns(problem)])
 
 
-@compiled
 def _of_smooth(problem: Problem) -> Array:
     curvature, penalty = _curvatures(problem)
     outputs = 1 if problem.shares_factor else problem.outputs or 1

@@ -19,7 +19,7 @@ from .._solvers.optimum import Start
 from .._solvers.path_solutions import is_tolerated
 from .._solvers.spectral import gains_at
 from . import one_problem
-from .chunk import HostChunk
+from .chunk import Chunk
 from .one_problem import ROUGH, Solved
 from .problems import Own, Shared, take
 
@@ -56,7 +56,7 @@ class _Regressions(NamedTuple):
         return in_chunks(of_some, len(index), max(_CACHED_NUMBERS // len(shares), _FEWEST)).astype(np.float64)
 
 
-class LeastSquares(HostChunk):
+class LeastSquares(Chunk):
     """A strength's leverages serve every problem that tries it, and a held-out residual is ``residual / slack``."""
 
     def __init__(self, shared: Shared, own: Own) -> None:
@@ -81,7 +81,7 @@ class LeastSquares(HostChunk):
     def landmarks(self) -> np.ndarray:
         return np.tile(one_problem.begin(self.element(0))[0], (self.count, 1))
 
-    def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         if not self._by_squares:
             solved = self.solutions(index, strengths)
             return self.each(one_problem.scores, index, solved.rows, solved.usable)
@@ -122,6 +122,9 @@ class LeastSquares(HostChunk):
             fit=replaced(risks.fit, coef=coef, intercept=intercept),
             _y=y,
         )
+
+    def solve(self, index: np.ndarray, strengths: np.ndarray) -> tuple[np.ndarray, Solved]:
+        return self.scores_at(index, strengths), self.solutions(index, strengths)
 
     def solutions(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
         distinct, which = np.unique(strengths, return_inverse=True)

@@ -21,13 +21,13 @@ from .._solvers.options import is_matrix_free
 from .._solvers.problem import Problem
 from ..penalties._forms import Nonsmooth
 from .chunk import Chunk
-from .confirm_each import confirm_each
+from .confirmation import confirm
 from .gathering import Gathering
 from .landmarks import rough_landmarks
 from .least_squares import LeastSquares
 from .newton_chunk import NewtonChunk
 from .problems import Own, Problems, Shared, take
-from .search import Kind, Trials, search, try_all
+from .search import Search
 
 _SMALL_HESSIAN = 2e7
 """In operations. Beyond this the host's time goes to arithmetic, of which a search alone needs less."""
@@ -55,7 +55,7 @@ class Lockstep:
         self._shared, self._problem = shared, problem
         self._strengths, tolerance, self._detail, self._mesh = settings
         self._tolerance = None if is_exact(problem) else tolerance
-        self._kind = Kind(problem.design.rows, isinstance(problem.form, Nonsmooth), problem.loss.arbitrary_level)
+        self._sparse = isinstance(problem.form, Nonsmooth)
         self._by_spectrum = shared.prepared is not None and problem.regular and is_exact(problem)
 
     @property
@@ -64,19 +64,14 @@ class Lockstep:
         shared, problem, design = self._shared, self._problem, self._problem.design
         if problem.loss.kinked or problem.loss.couples_rows or shared.model.standardize:
             return False
-        # A check may go between given strengths.
-        if (
-            (self._strengths is not None and self._tolerance is not None)
-            or ranks(shared.metric)
-            or runs_on_host(shared.metric)
-        ):
+        if ranks(shared.metric) or runs_on_host(shared.metric):
             return False
         if not isinstance(design, DenseDesign) or is_sharded(design.values) or is_matrix_free(problem, shared.options):
             return False
         if self._by_spectrum:
             return True
         is_small = design.rows * design.size**2 <= _SMALL_HESSIAN
-        return is_small and shared.data.y.ndim == 1 and not self._kind.sparse and problem.form.quadratic
+        return is_small and shared.data.y.ndim == 1 and not self._sparse and problem.form.quadratic
 
     def run(self, problems: Problems, gathering: Gathering) -> Iterator[np.ndarray]:
         """After each chunk, the numbers of its problems that are done. A hard one is left for `tune` to take up."""
@@ -86,15 +81,18 @@ class Lockstep:
                 return
             chunk_of, size = self._chunks(anchor, count)
             for numbers in np.split(pending, range(size, count, size)):
-                chunk = chunk_of(problems.one(numbers))
-                trials, ended = (
-                    search(chunk, self._kind) if self._strengths is None else try_all(chunk, self._strengths)
-                )
-                done = self._conclude(chunk, numbers, trials, ended, gathering)
-                for nearer, some in _by_anchor(trials, ended & ~done) if self._by_spectrum else ():
-                    chunk = self._chunks(nearer, count)[0](problems.one(numbers[some]))
-                    chunk.landmarks()  # which sets its starts
-                    done[some] = self._conclude(chunk, numbers[some], take(trials, some), ended[some], gathering)
+                search = Search(chunk := chunk_of(problems.one(numbers)))
+                if self._strengths is None:
+                    search.run()
+                else:
+                    search.try_all(self._strengths)
+                ended, strengths = search.unhindered(), search.trials.best.strength
+                trials = search.trials.take(np.arange(len(numbers)))
+                done = self._conclude(search, chunk, numbers, np.flatnonzero(ended), gathering)
+                for nearer, some in _by_anchor(strengths, ended & ~done) if self._by_spectrum else ():
+                    again = Search(chunk := self._chunks(nearer, count)[0](problems.one(numbers[some])))
+                    again.trials, again.given = trials.take(some), search.given
+                    done[some] = self._conclude(again, chunk, numbers[some], np.arange(len(some)), gathering)
                 yield numbers[done]
                 pending = np.setdiff1d(pending, numbers[done], assume_unique=True)
 
@@ -111,35 +109,22 @@ class Lockstep:
         return lambda part: NewtonChunk(shared, part), batch_size(count, numbers, _NEWTONS)
 
     def _conclude(
-        self, chunk: Chunk, numbers: np.ndarray, trials: Trials, ended: np.ndarray, gathering: Gathering
+        self, search: Search, chunk: Chunk, numbers: np.ndarray, index: np.ndarray, gathering: Gathering
     ) -> np.ndarray:
-        """Check and gather the choices of the searches that have ``ended``. Returns which are done."""
-        done = ended.copy()
-        if not (index := np.flatnonzero(done)).size:
+        """Check and gather the choices of the problems in ``index``. Returns which of all are done."""
+        choice, done = confirm(search, self._tolerance, index), np.zeros(len(numbers), bool)
+        if not (index := np.flatnonzero(search.unhindered() & (choice.cost < np.inf))).size:
             return done
-        if self._tolerance is not None:
-            solved, points = confirm_each(chunk, trials, index, self._tolerance, self._kind.sparse)
-            trials, refitted = Trials.of(points)
-        else:
-            trials = take(trials, index)
-            solved, refitted = chunk.solutions(index, trials.best.strength), 0 * trials.cost
-        done[index] = solved.accurate
-        if not solved.accurate.all():
-            index, solved, trials, refitted = take((index, solved, trials, refitted), np.flatnonzero(solved.accurate))
-        if not index.size:
-            return done
-
+        solved = take(chunk.kept, index)
         risks = chunk.risks(index, solved, self._detail, checked=self._tolerance is not None)
         done[index] = risks.status == Status.OK
-        history = np.array([trials.strength, chunk.sign * trials.cost, trials.df, refitted])
-        limits = trials.limits(np.asarray(solved.strength), np.nansum(refitted, axis=1) > 0) * (self._strengths is None)
+        history, limits = search.trials.take(index).history(chunk.sign), search.limits(index, choice.strength[index])
         gathering.add(numbers[index], solved.strength, risks, history, limits)
         return done
 
 
-def _by_anchor(trials: Trials, wanted: np.ndarray) -> list[tuple[float, np.ndarray]]:
+def _by_anchor(strengths: np.ndarray, wanted: np.ndarray) -> list[tuple[float, np.ndarray]]:
     """Some strengths, each with the places of the ``wanted`` problems whose choices are near it."""
-    strengths = trials.best.strength
     places = np.flatnonzero(wanted & (strengths > 0))
     bands = np.round(np.log10(strengths[places]) / _DECADES_APART)
     return [(10 ** (_DECADES_APART * band), places[bands == band]) for band in np.unique(bands)]

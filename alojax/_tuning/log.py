@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._backend.arrays import to_numpy
 from .._cv.estimator import Estimator
 from .._data.status import quiet
 from .._data.types import ArrayLike, MatrixLike
@@ -44,7 +43,7 @@ class SearchLog:
             return self.check(position)
         assert model.penalty is not None
         with quiet():
-            tuned = to_numpy(tune_strength(model, *self._arguments, self._estimator, Detail.NONE))
+            tuned = tune_strength(model, *self._arguments, self._estimator, Detail.NONE)
         assert tuned.model.penalty is not None
         strengths, risks, best = tuned.history["strength"], tuned.history["risk"], float(tuned.model.penalty.strength)
         level = strengths[abs(risks - tuned.risk.value) <= 1e-2 * abs(float(tuned.risk.value))]
@@ -59,7 +58,7 @@ class SearchLog:
         """Move the best to the greatest overall strength that is within one standard error of it."""
         model = self._space.model(self.best.position)
         with quiet():
-            tuned = to_numpy(tune_strength(model, *self._arguments, self._estimator, Detail.NONE, rule="1se"))
+            tuned = tune_strength(model, *self._arguments, self._estimator, Detail.NONE, rule="1se")
         assert model.penalty is not None and tuned.model.penalty is not None
         shift = math.log(tuned.model.penalty.strength / model.penalty.strength)
         position = self.best.position + shift * self._space.scaling()

@@ -18,7 +18,7 @@ from .._solvers.options import tolerated_error
 from .._solvers.problem import Problem
 from ..penalties._forms import Form
 from . import one_problem
-from .chunk import HostChunk
+from .chunk import Chunk
 from .one_problem import ROUGH
 from .problems import Own, Shared, take
 
@@ -89,7 +89,7 @@ class _Batch(Problem):
         return by_loss + self.strength[:, None, None] * self.form.matrices
 
 
-class NewtonChunk(HostChunk):
+class NewtonChunk(Chunk):
     """For smooth losses under quadratic penalties. It only guides the search: a choice is solved again and tested."""
 
     def __init__(self, shared: Shared, own: Own) -> None:

@@ -3,13 +3,12 @@
 import math
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from .._data.status import quiet
 from .._model.metric import HeldMetric, unbound
-from .._risk.covariance import Detail
 from .._risk.risk import Risk
-from .line_search import LineSearch, amend
-from .review import Review
-from .risk_curve import Point, RiskCurve
+from .confirmation import Choice
 
 Rule: TypeAlias = Literal["min", "1se"]
 
@@ -34,36 +33,25 @@ def required_error(risk: Risk, metric: HeldMetric) -> float:
     return float(se)
 
 
-def within_one_se(
-    curve: RiskCurve, search: LineSearch, best: Point, review: Review, metric: HeldMetric
-) -> tuple[Point, Review]:
-    """The greatest strength whose checked risk is within the best one's standard error of it, and its review."""
-    bound = best.cost + required_error(review.risk(Detail.TOTALS), metric)
-    inside, checked = (best, review), set[float]()
+def within_one_se(choice: Choice, index: np.ndarray, errors: np.ndarray) -> None:
+    """Move some problems' choices to the greatest strengths whose checked costs are within these errors of theirs.
 
-    def is_inside(strength: float) -> bool:
-        """Checks a strength, and keeps it if so."""
-        nonlocal inside
-        point, entry = search.visit(strength)
-        review = curve.review(entry)
-        if curve.tolerance is not None:
-            review.check(curve.tolerance, lambda value, error: curve.sign * value - error > bound)
-            point = curve.rescored(point, review.for_comparison())
-            amend(search.points, point)
-        checked.add(strength)
-        inside = (point, review) if point.cost <= bound else inside
-        return point.cost <= bound
-
-    def stronger() -> list[Point]:
-        return [point for point in search.points if point.strength > inside[0].strength]
-
-    search.explore_to_the_strongest()
-    for point in stronger():
-        if point.cost <= bound and is_inside(point.strength):
-            break
-    # ALO may overstate the next ones.
-    while (rest := stronger()) and rest[-1].strength not in checked and rest[-1].floor <= bound:
-        is_inside(rest[-1].strength)
-    while (rest := stronger()) and rest[-1].strength > _RESOLUTION * inside[0].strength:
-        is_inside(math.sqrt(rest[-1].strength * inside[0].strength))
-    return inside
+    Each round checks the strongest trial whose cost is within the bound. Failing that, it checks the next stronger
+    trial if its floor is, or else halves the gap to that trial.
+    """
+    search, bounds = choice.search, np.nextafter(choice.cost[index] + errors, np.inf)
+    search.whole = True
+    search.explore(index)
+    while index.size:
+        trials, chosen = search.trials.take(index), choice.strength[index]
+        inside = (trials.strength > chosen[:, None]) & (trials.cost < bounds[:, None])
+        above = trials.at(trials.place_of(chosen) - 1)
+        has_gap = (above.strength > _RESOLUTION * chosen) & (not search.given)
+        strengths = np.select(
+            [inside.any(axis=1), above.floor < bounds, has_gap],
+            [trials.at(inside.argmax(axis=1)).strength, above.strength, np.sqrt(above.strength * chosen)],
+            np.nan,
+        )
+        index, strengths, bounds = (each[~np.isnan(strengths)] for each in (index, strengths, bounds))
+        if index.size:
+            choice.check(index, strengths, bounds)

@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .._backend.arrays import Array
+from .._backend.mesh import as_mesh
 from .._backend.precision import as_floats
 from .._backend.progress import progress
 from .._cv.estimator import as_estimator
@@ -21,10 +22,10 @@ from .._risk.alo import alo
 from .._risk.covariance import detail_of
 from .._risk.risk import Risk
 from .extent import useful_range
-from .line_search import LineSearch
 from .own_scales import at_own_scales
 from .path_risks import Found, PathRisks, standard_error_of
 from .risk_curve import RiskCurve
+from .search import Search
 
 
 class Path(Named):
@@ -126,6 +127,7 @@ def path(
         If some strengths failed, or the risk of the best is not ``reliable``.
     """
     wanted = _requested(strengths)
+    as_mesh(mesh)
     estimate = as_estimator(
         estimator,
         X,
@@ -139,7 +141,7 @@ def path(
         neighbors=neighbors,
     )
     with progress("path") as bar:
-        curve = RiskCurve("path", (model, X, y), estimate, bar, mesh)
+        curve = RiskCurve("path", (model, X, y), estimate, bar)
         values = _automatic(curve, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")
@@ -191,8 +193,8 @@ def as_strengths(strengths: ArrayLike) -> np.ndarray:
 
 
 def _automatic(curve: RiskCurve, count: int) -> np.ndarray:
-    search = LineSearch(curve, whole=True)
-    search.explore()
+    search = Search(curve, whole=True)
+    search.run(refines=False)
     return np.geomspace(*useful_range(search), count)
 
 

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array
-from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
 from .contenders import check_contenders
 from .review import Entry, Review, is_small, relative_error
-from .risk_curve import Point, RiskCurve, Verdict
+from .risk_curve import Point, RiskCurve
 
 _WHOLLY_CHECKED = 200
 """On up to so many rows, every strength is brought within the tolerance."""
@@ -51,7 +50,8 @@ class PathRisks:
         self._checked: set[int] = set()
         self.found: list[Found] = []
         while len(self.found) < len(strengths):
-            self._extend()
+            for point, entry in curve.visit(strengths[len(self.found) :]):
+                self._record(len(self.found), point, self._reviewed(entry))
 
         costs, errors = np.array([(each.cost, each.error) for each in self.found]).T
         if tolerance is None or self._everywhere:
@@ -66,22 +66,9 @@ class PathRisks:
         entry = self._curve.visit(self._strengths[self.best : self.best + 1])[0][1]
         return self._reviewed(entry, math.inf if self.best in self._checked else None).risk(detail)
 
-    def _extend(self) -> None:
-        """By as many strengths as the sweep takes at once."""
-        curve = self._curve
-        visited = curve.visit(self._strengths[len(self.found) :])
-        one_by_one = self._detail or (self._everywhere and not is_exact(curve.problem))
-        together = None if one_by_one else curve.risks(visited[0][1])
-        for point, entry in visited:
-            verdict = together and entry.pick(together)
-            if verdict and (verdict.reliable or curve.tolerance is None):
-                self.found.append(self._summary(point, entry, verdict))
-            else:
-                self._record(len(self.found), point, entry, self._reviewed(entry))
-
     def _check(self, index: int, least: float) -> tuple[float, float]:
         point, entry = self._curve.visit(self._strengths[index : index + 1])[0]
-        self._record(index, point, entry, self._reviewed(entry, least))
+        self._record(index, point, self._reviewed(entry, least))
         self._checked.add(index)
         return self.found[index].cost, self.found[index].error
 
@@ -95,18 +82,16 @@ class PathRisks:
             review.mend()
         return review
 
-    def _record(self, index: int, point: Point, entry: Entry, review: Review) -> None:
-        self.found[index : index + 1] = [self._summary(point, entry, review.risk(self._detail))]
+    def _record(self, index: int, point: Point, review: Review) -> None:
+        self.found[index : index + 1] = [self._summary(point, review.risk(self._detail))]
         if index == np.argmin([each.cost for each in self.found]):
             self._lowest = (index, review)
 
-    def _summary(self, point: Point, entry: Entry, risk: Risk | Verdict) -> Found:
-        fit, cost, error = entry.pick(entry.fits()), self._curve.sign * float(risk.value), 0.0
-        if self._curve.by_alo and point.floor < math.inf:
-            error = relative_error(risk) if isinstance(risk, Risk) else float(np.nan_to_num(risk.error, nan=np.inf))
-        if math.isnan(cost):
-            cost, error = math.inf, math.inf if self._curve.by_alo and point.floor < math.inf else 0.0
-        se = standard_error_of(risk) if isinstance(risk, Risk) else None
+    def _summary(self, point: Point, risk: Risk) -> Found:
+        fit, cost, se = risk.fit, self._curve.sign * float(risk.value), standard_error_of(risk)
+        assert fit is not None
+        cost = math.inf if math.isnan(cost) else cost
+        error = relative_error(risk) if self._curve.by_alo and point.floor < math.inf else 0.0
         numbers = (point.strength, cost, error, point.df, math.nan if se is None else se)
         return Found(*numbers, fit.coef, fit.intercept, fit.shared, risk.value, risk.status, risk.reliable)
 

@@ -1,19 +1,14 @@
 """A model's risk as a function of its strength, evaluated on demand."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from .._backend.arrays import Array, Numeric, to_numpy, xp
-from .._backend.choice import is_transforming, on_host
-from .._backend.compilation import compiled
-from .._backend.control import map_together
-from .._backend.mesh import as_mesh
-from .._backend.precision import as_floats
+from .._backend.arrays import Array, Numeric
+from .._backend.choice import is_transforming
+from .._backend.precision import as_floats, by_precision
 from .._cv.estimator import Estimator
 from .._data.frames import columns_of
 from .._data.rows import row_sums
@@ -23,17 +18,18 @@ from .._inputs.checks import Inputs
 from .._inputs.splits import as_groups, by_row_or_group
 from .._linalg.matrix_free import without_noise
 from .._model.function import name_of
-from .._model.metric import default_of, orientation, runs_on_host, size_of
+from .._model.metric import default_of, orientation, size_of
 from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.priority import error_scale, leaving_leverage
-from .._risk.result import HeldOut, as_risk, warn_if_unreliable
+from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, joined_predictions, rescored
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._risk.support_changes import support_changes
 from .._solvers.diagnosis.case import Case
+from .._solvers.diagnosis.separation import has_one_outcome
 from .._solvers.fit import Fit
 from .._solvers.margin import has_margin
 from .._solvers.optimum import Solution
@@ -42,14 +38,17 @@ from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
 from .._solvers.simplex import is_linear_program
 from .._solvers.stacked import can_be_stacked
+from ..penalties._forms import Sparse
 from .by_folds import needs_folds, stand_in
-from .evaluators import AtStrengths
+from .curves import SCORES, Checked, Spacing, Traits
+from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
-from .review import Entry, EstimatorReview, Review, SweepReview, mean_curvature, relative_error
-from .sweeps import Batch, NewtonSweep, Solved, sweep_for
+from .review import Entry, EstimatorReview, Review, SweepReview, is_small, relative_error
+from .score_test import hides_signal
+from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
 
-_SIDE_BY_SIDE = 16
-"""An accelerator takes up to so many strengths at once by an estimator."""
+_FAILED_DECADES = 2.0
+"""Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
 _FEW_UNDETERMINED = 0.05
 """A share of the rows."""
 _MOST_UNDETERMINED = 200
@@ -57,18 +56,10 @@ _MOST_UNDETERMINED = 200
 
 
 class Point(NamedTuple):
-    """One strength.
+    """One strength and its `SCORES`, of which the first three are infinite where the risk failed.
 
-    Attributes
-    ----------
-    cost, loss
-        The metric's risk, signed so that lower is better, and the default metric's. Infinite where the risk failed.
-    floor
-        How low the cost could be, if ALO overstates it.
-    df
-        NaN where the fit failed.
-    partial
-        Whether a few rows have no held-out prediction, and count with a stronger penalty's. That only guides a search.
+    It is ``partial`` if a few rows have no held-out prediction, and count with that of a stronger penalty. Such a cost
+    only guides a search.
     """
 
     strength: float
@@ -81,14 +72,9 @@ class Point(NamedTuple):
     refitted: int = 0
     partial: bool = False
 
-
-class Verdict(NamedTuple):
-    """The part of a `Risk` that a path keeps."""
-
-    value: Array
-    status: Array
-    reliable: Array
-    error: Array
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array(self[1 : 1 + len(SCORES)])
 
 
 class Posed(NamedTuple):
@@ -108,7 +94,7 @@ def require_searchable(name: str, model: Model) -> None:
 
 
 class RiskCurve:
-    """Evaluates strengths by the fastest sweep, which gives ALO by rows, or with that as a guide by another estimator.
+    """The `Curves` of one problem. The fastest sweep gives ALO by rows, and any other estimator is called besides.
 
     Parameters
     ----------
@@ -121,11 +107,16 @@ class RiskCurve:
     ----------
     problem
         The problem that is solved; for wide data under a ridge penalty, the narrow one.
-    batch
-        How many strengths one visit can take.
     by_alo, tolerance
         Whether the estimator is ALO, and the relative error that a choice may rest on, if it is to be checked.
+    kept
+        What gives the full result of the strength that a search has chosen.
+    partial
+        The strengths whose last `Point` was partial.
     """
+
+    count = 1
+    kept: Review
 
     def __init__(
         self,
@@ -133,70 +124,138 @@ class RiskCurve:
         arguments: tuple[Model, Any, Any],
         estimator: Estimator,
         bar: "tqdm[Any]",
-        mesh: Any = None,
         posed: Posed | None = None,
     ) -> None:
         inputs, options = posed.inputs if posed else estimator.checked(*arguments), Options(probing=estimator.probing)
         require_searchable(name, arguments[0])
         self._prepared = posed.prepared if posed else prepare_checked(inputs, options)
-        self._scorer = _scorer_of(inputs, estimator.frequency)
+        labels = (inputs.data.y, inputs.data.weights)
+        self._scorer = Scorer(inputs.metric, loss_of(inputs.model), *labels, estimator.frequency, None)
         self._arguments, self._inputs, self._estimator, self._bar = arguments, inputs, estimator, bar
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
         self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
-        self._is_linear_program = on_host() and is_linear_program(self.problem)
+        self._is_linear_program = is_linear_program(self.problem)
         self._carried: tuple[float, np.ndarray] | None = None
         self._swept = self.by_alo and estimator.groups is None
         self._by_folds = stand_in(estimator, self.problem)
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
         self.is_matrix_free = is_matrix_free(self.problem, options)
-        self._by_estimator = None if self._swept else AtStrengths(estimator, arguments, _SIDE_BY_SIDE, as_mesh(mesh))
-        most = math.inf if self._by_estimator is None else self._by_estimator.size
-        self.sweep = sweep_for(self._general, self._scorer if most > 1 else None, as_mesh(mesh))
-        self.batch, self._mesh = int(min(self.sweep.batch, most)), mesh
+        self._sweep = sweep_for(self._general)
+        self._batch = self._sweep.batch if self._swept else 1
+        self.partial: set[float] = set()
+        self._singles = 0
+        self._latest: list[tuple[Point, Entry]] = []
+        self._lowest: list[tuple[Point, Entry]] = []
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        problem = self.problem
+        traits = Traits.of(problem, has_top_strength(problem))
+        # Once a shared scale has shrunk to 0, it does so under every weaker penalty.
+        patience = _FAILED_DECADES / (20 if problem.loss.shared_count else 1)
+        return traits._replace(
+            small=traits.small and self.by_alo and self.refits_in_batches,
+            exact_start=traits.sparse and isinstance(problem.form, Sparse),
+            iterative=self.is_matrix_free,
+            patience=0.0 if has_one_outcome(problem) else patience,
+        )
+
+    @functools.cached_property
+    def spacing(self) -> Spacing:
+        return self._spacing(batched=self._batch > 1)
+
+    def landmarks(self) -> np.ndarray:
+        return np.asarray(measure(self.problem, self._sweep))[None]
+
+    def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        self._latest = self.visit(strengths[0])
+        self._lowest = [min(self._lowest + self._latest, key=lambda found: (found[0].cost, -found[0].strength))]
+        self.partial.update(point.strength for point, _ in self._latest if point.partial)
+        self._singles = self._singles + 1 if len(self._latest) == 1 < strengths.size else 0
+        if self._singles > 2 and not self.traits.small:
+            # The sweep has given way to the general solver, whose strengths cost far more.
+            self.spacing = self._spacing(batched=False)
+        return np.array([[point.scores for point, _ in self._latest]])
+
+    def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        entry = self._recall(strengths[0])[1]
+        batch, problem = entry.solved.batch, self.problem.replace(strength=as_floats(entry.strength))
+        return np.array([hides_signal(problem, *entry.pick((batch.theta, batch.rows.fitted)))])
+
+    def check(self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray) -> Checked:
+        plain, entry = self._recall(strengths[0])
+        review, point, scale, bar = self.review(entry), plain, 0.0, float(to_beat[0])
+        if tolerance is not None:
+            review.check(tolerance, None if bar == np.inf else lambda value, error: self.sign * value - error > bar)
+            point = self.rescored(plain, risk := review.for_comparison())
+            scale = self._scale(risk) if point.cost < bar else 0.0
+        self._reviewed = review
+        self.partial.discard(point.strength)
+        return Checked(plain.scores[None], *np.array([[point.cost], [point.loss], [point.refitted], [scale]]))
+
+    def keep(self, index: np.ndarray) -> None:
+        self.kept = self._reviewed
 
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
-        solved = self.sweep.at(strengths[: self.batch])
-        full = as_floats(np.resize(strengths, len(solved.batch.status)))
-        fits = functools.cache(lambda: to_numpy(_fits(self._prepared, solved.batch, full)))
+        solved = self._sweep.at(strengths[: self._batch])
         rows, partial = self._filled(solved, strengths)
-        table = self._scores(solved, rows, fits) * (self.sign, 1, self.sign, self.sign, 1, 1)
+        table = self._scores(solved, rows, strengths) * (self.sign, 1, self.sign, self.sign, 1, 1)
         table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
         table[:, 2] = table[:, [0, 2]].min(axis=1)
         self._bar.update(solved.size)
-        visited = [
-            (
-                Point(strength, *table[slot].tolist())._replace(partial=partial[slot]),
-                Entry(strength, solved, fits, slot),
+        visited = []
+        for slot, strength in enumerate(map(float, strengths[: solved.size])):
+            point = Point(strength, *table[slot].tolist())._replace(partial=partial[slot])
+            visited.append(
+                self._estimated(
+                    point, Entry(strength, solved, functools.partial(self._fit, solved, slot, strength), slot)
+                )
             )
-            for slot, strength in enumerate(map(float, strengths[: solved.size]))
-        ]
-        if self._by_estimator is not None:
-            pairs = zip(visited, self._by_estimator(strengths[: solved.size]), strict=True)
-            visited = [(self.rescored(point, risk), entry._replace(risk=risk)) for (point, entry), risk in pairs]
-        return visited if self._by_folds is None else self._by_refits(visited)
-
-    def _by_refits(self, visited: list[tuple[Point, Entry]]) -> list[tuple[Point, Entry]]:
-        """Where ALO says nothing: by refits of rows if those are cheap, and otherwise of folds."""
-        by_folds = []
-        for slot, (point, entry) in enumerate(visited):
-            if not needs_folds(self.problem, point.cost, point.df):
-                continue
-            if self._swept and on_host() and self._is_linear_program:
-                (review := self.review(entry)).mend()
-                if (risk := review.risk(Detail.NONE)).refitted.any():
-                    visited[slot] = (self.rescored(point, risk), entry)
-                    continue
-            by_folds.append(slot)
-        risks = self._folds_at(np.array([visited[slot][0].strength for slot in by_folds])) if by_folds else []
-        for slot, risk in zip(by_folds, risks, strict=True):
-            visited[slot] = (self.rescored(visited[slot][0], risk), visited[slot][1]._replace(folds=risk))
         return visited
 
-    @functools.cached_property
-    def _folds_at(self) -> AtStrengths:
-        assert self._by_folds is not None
-        return AtStrengths(self._by_folds, self._arguments, self.batch, self._mesh)
+    def _recall(self, strength: float) -> tuple[Point, Entry]:
+        """Only the latest strengths and the lowest so far are kept, since each holds a factor."""
+        known = (found for found in self._lowest + self._latest if found[0].strength == strength)
+        return next(known, None) or self.visit(np.array([strength]))[0]
+
+    def _spacing(self, batched: bool) -> Spacing:
+        """Finer where a strength costs less."""
+        problem, sparse, small = self.problem, self.traits.sparse, self.traits.small
+        closely = is_small(problem) or (is_exact(problem) and self.by_alo and batched)
+        precision = by_precision(1e-7, 1e-5) if closely else (self.tolerance or 0.01) / 20
+        batched = batched and (not small or has_knots(problem) or is_exact(problem))
+        if problem.loss.kinked:
+            # On a finer scale, the risk only jumps about as rows reach and leave the kink.
+            steps = (1 / 4, 1 / 10) if small else (1 / 3 if sparse else 1 / 2, 1 / 4)
+        elif batched:
+            steps = (1 / 25, 1 / 25) if sparse else (1 / 4, 1e-3)
+        elif small:
+            steps = (1 / 6, 1 / 32) if sparse else (1 / 2, 1e-3)
+        elif sparse:
+            # Groups of noise all enter at nearly one strength, and a stride past that is the costliest of a walk.
+            steps = (1 / 6 if problem.nonsmooth else 1 / 3, 1 / 16)
+        else:
+            steps = (1.0, 1 / 50)
+        return Spacing(*steps, precision, self._batch)
+
+    def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
+        """By the estimator, unless that is ALO by rows. Where ALO says nothing, by refits of rows or else of folds."""
+        if not self._swept:
+            entry = entry._replace(risk=(risk := self._estimator.quietly(*self._at(point.strength), Detail.NONE)))
+            point = self.rescored(point, risk)
+        if self._by_folds is None or not needs_folds(self.problem, point.cost, point.df):
+            return point, entry
+        if self._swept and self._is_linear_program:
+            (review := self.review(entry)).mend()
+            if (risk := review.risk(Detail.NONE)).refitted.any():
+                return self.rescored(point, risk), entry
+        risk = self._by_folds.quietly(*self._at(point.strength), Detail.NONE)
+        return self.rescored(point, risk), entry._replace(folds=risk)
+
+    def _fit(self, solved: Solved, slot: int, strength: float) -> Fit:
+        theta, status = solved.batch.theta[slot], solved.batch.status[slot, ...]
+        return fit_at(self._prepared, (theta, status, as_floats(strength)))
 
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""
@@ -213,22 +272,9 @@ class RiskCurve:
             cost=cost, loss=loss, floor=floor, partial=False, refitted=int(np.count_nonzero(risk.refitted))
         )
 
-    def risks(self, entry: Entry) -> Verdict | None:
-        """The risks of all of an entry's batch in one transfer, if its sweep has estimated ALO's errors."""
-        if (
-            entry.risk is not None
-            or self._by_folds is not None
-            or entry.solved.errors is None
-            or runs_on_host(self._scorer.metric)
-        ):
-            return None
-        return to_numpy(
-            _verdicts(self.problem, self._scorer, entry.fits(), entry.solved.batch.rows, entry.solved.errors)
-        )
-
     @property
     def refits_in_batches(self) -> bool:
-        """Whether the host does so for this kind of problem, so that a check costs little more than a flag."""
+        """Whether this kind of problem is refitted in batches, so that a check costs little more than a flag."""
         problem = self.problem
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
@@ -238,20 +284,13 @@ class RiskCurve:
             return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
         if not self._swept:
             return EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)
-        # JAX has compiled for the whole batch. The host would pay for each fit in it.
-        batch, features = entry.solved.batch, self._prepared.coordinates.features
-        theta, status = entry.pick((batch.theta, batch.status))
-        fit = (
-            fit_at(self._prepared, (theta, status, as_floats(entry.strength)))
-            if on_host()
-            else entry.pick(entry.fits())
-        )
-        fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=xp.array(features.rows))
+        fit, features = entry.fits(), self._prepared.coordinates.features
+        fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=np.array(features.rows))
         if self.is_matrix_free and fit.status == Status.OK:
             return MatrixFreeReview(self._general, self._scorer, entry, fit, corrects=self.tolerance is not None)
         return SweepReview(self._general, self._scorer, entry, fit)
 
-    def scale(self, risk: Risk) -> float:
+    def _scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""
         if risk.status != Status.OK:
             return 0.0
@@ -288,12 +327,14 @@ class RiskCurve:
                 self._carried = (strengths[slot], own)
         return rows._replace(predictions=predictions, leverage=leverage) if any(partial) else rows, partial
 
-    def _scores(self, solved: Solved, rows: Rows, fits: Callable[[], Fit]) -> np.ndarray:
+    def _scores(self, solved: Solved, rows: Rows, strengths: np.ndarray) -> np.ndarray:
         """For each strength: the columns of `Point`, with no sign."""
         prepared, scorers = self._prepared, (self._scorer, self._scorer.by_default())
-        failed = (
-            np.asarray(solved.batch.status if prepared.coordinates.features is None else fits().status) != Status.OK
-        )
+        failed = solved.batch.status[: solved.size] != Status.OK
+        if prepared.coordinates.features is not None:
+            failed = np.array(
+                [self._fit(solved, slot, strengths[slot]).status != Status.OK for slot in range(solved.size)]
+            )
         failed |= prepared.space is not None and not prepared.space.accurate
         if failed.all():
             return np.full((solved.size, 6), np.nan)
@@ -303,12 +344,11 @@ class RiskCurve:
         table = np.column_stack(
             [cost, loss, floor, training_cost, training_loss, np.asarray(solved.batch.rows.leverage).sum(axis=1)]
         )
-        return np.where(failed[:, None], np.nan, table.astype(np.float64))[: solved.size]
+        return np.where(failed[:, None], np.nan, table[: solved.size])
 
     @np.errstate(all="ignore")
     def _floors(self, rows: Rows) -> np.ndarray:
         """The risk of the `shortened` steps, unless too many rows have none."""
-        rows = to_numpy(rows)
         too_many = (
             np.isnan(rows.predictions).reshape(*rows.leverage.shape, -1).any(axis=2).sum(axis=1) > _MOST_UNDETERMINED
         )
@@ -322,19 +362,15 @@ def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeri
     if scorer.pooled:
         sign = orientation(scorer.metric)
         return float(np.nan_to_num(size_of(sign * value, sign)))
-    scale = error_scale(problem, scorer, _values(scorer, predictions))
+    scale = error_scale(problem, scorer, scorer.values(predictions))
     return float(np.nan_to_num(scale) / np.sum(np.asarray(scorer.tested)))
 
 
-@compiled
 def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
     """The predictions if each step is too long by the square of its row's leverage. A row with none keeps its fit."""
     shares = 1 - leaving_leverage(problem, rows.leverage, fraction) ** 2
     shares = shares if shares.ndim == rows.fitted.ndim else shares[..., None]
-    return xp.where(xp.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
-
-
-_values = compiled(Scorer.values)
+    return np.where(np.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
 
 
 def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -344,21 +380,10 @@ def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return held_out, training
 
 
-@compiled
 def prepare_checked(inputs: Inputs, options: Options) -> Prepared:
     """Nothing was traced, so everything is known to be valid."""
     prepared = prepare(inputs.model, inputs.data, options)
-    return prepared._replace(coordinates=prepared.coordinates.replace(valid=xp.array(True)))
-
-
-@compiled
-def _scorer_of(inputs: Inputs, frequency: bool) -> Scorer:
-    return Scorer(inputs.metric, loss_of(inputs.model), inputs.data.y, inputs.data.weights, frequency, None)
-
-
-@compiled
-def _fits(prepared: Prepared, batch: Batch, strengths: Array) -> Fit:
-    return map_together(functools.partial(fit_at, prepared), (batch.theta, batch.status, strengths))
+    return prepared._replace(coordinates=prepared.coordinates.replace(valid=np.array(True)))
 
 
 def fit_at(prepared: Prepared, solved: tuple[Array, Array, Array]) -> Fit:
@@ -366,15 +391,3 @@ def fit_at(prepared: Prepared, solved: tuple[Array, Array, Array]) -> Fit:
     theta, status, strength = solved
     here = prepared._replace(given=prepared.given.replace(strength=strength))
     return replaced(here.fit(Solution(theta, status, None), differentiable=False), _kernel=None, _rows=None)
-
-
-@compiled
-def _verdicts(problem: Problem, scorer: Scorer, fits: Fit, rows: Rows, errors: Array) -> Verdict:
-    def one(found: tuple[Fit, Rows, Array]) -> Verdict:
-        fit, rows, error = found
-        curvature = mean_curvature(problem, rows.fitted)
-        held = HeldOut(rows.predictions, rows.fitted, rows.leverage, error=error, curvature=curvature)
-        risk = as_risk(scorer, fit, held, Detail.NONE)
-        return Verdict(risk.value, risk.status, risk.reliable, error)
-
-    return map_together(one, (fits, rows, errors))

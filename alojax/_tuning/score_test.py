@@ -5,12 +5,11 @@ Columns of small scale, and columns that help only together, can be held back un
 
 import numpy as np
 
-from .._backend.arrays import Array, ratio, to_numpy
-from .._backend.choice import backend_for, on_host, running_on
+from .._backend.arrays import Array, ratio
 from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse, triangular_solve
 from .._backend.precision import eps
 from .._inputs.sizes import ALWAYS_FACTORED
-from .._linalg.design import DenseDesign, Design
+from .._linalg.design import Design
 from .._linalg.factor import equilibrate
 from .._solvers.active_set import support_of
 from .._solvers.newton import safe_curvature
@@ -32,17 +31,14 @@ def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
         return _shrunk_away(problem, z)
     if not isinstance(problem.form, Sparse):
         return False
-    if not on_host():
-        problem, theta, z = to_numpy((problem, theta, z))
-    with running_on(backend_for(needs_host=True)):
-        design, active = problem.design, np.asarray(support_of(problem, theta))
-        terms = problem.terms(z)
-        g, d = terms.g, safe_curvature(problem, z, terms)
-        if active.all():
-            return False
-        if design.size <= min(0.9 * np.count_nonzero(d), _MOST_COLUMNS):
-            return _jointly(design, active, g, d)
-        return _singly(design, active, g, d) or _held_back(problem, g)
+    design, active = problem.design, np.asarray(support_of(problem, theta))
+    terms = problem.terms(z)
+    g, d = terms.g, safe_curvature(problem, z, terms)
+    if active.all():
+        return False
+    if design.size <= min(0.9 * np.count_nonzero(d), _MOST_COLUMNS):
+        return _jointly(design, active, g, d)
+    return _singly(design, active, g, d) or _held_back(problem, g)
 
 
 def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
@@ -59,7 +55,7 @@ def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
 def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
     """Each column alone, less what the active ones explain of it if there are few enough to factor."""
     squares, count = design.squares(d), np.count_nonzero(active)
-    if isinstance(design, DenseDesign) and count <= ALWAYS_FACTORED:
+    if design.is_dense and count <= ALWAYS_FACTORED:
         columns = design.columns(np.flatnonzero(active))
         hessian, scale = equilibrate(columns.gram(d))
         basis = columns.times(triangular_inverse(cholesky(plus_diagonal(hessian, eps() ** 0.6))) * scale)
@@ -82,7 +78,7 @@ def _held_back(problem: Problem, g: Array) -> bool:
 
 
 def _shrunk_away(problem: Problem, z: Array) -> bool:
-    """Under ridge, on the host: the columns whose penalty outweighs their curvature, singly and together."""
+    """Under ridge: the columns whose penalty outweighs their curvature, singly and together."""
     assert isinstance(problem.form, Diagonal)
     terms = problem.terms(z)
     variances, curvatures = problem.design.squares(np.stack([terms.g**2, safe_curvature(problem, z, terms)]))

@@ -1,227 +1,241 @@
-"""The line search of many problems in lockstep: in each round, every one that is not done tries one strength.
+"""The search for a strength, for any number of problems in lockstep: each round tries one for all that are not done.
 
-A problem walks down until its risk has stopped falling and its fit has nothing left to gain, and up until its fit stops
-changing or can no longer win. Then it closes in on each dip that could be the lowest. Unlike `LineSearch`, this never
-stops short of the weak end, since a batch waits for its slowest member anyway. It gives a problem up at its first
-failure, unless that is at the weak end, where the fit has stopped changing or the risk has doubled.
+A problem walks down from a landmark and then up, until the rules in `stopping` end each walk. It then refines every
+local minimum that could be the lowest. Only values are used: under an ℓ1 penalty the risk jumps as columns enter, and
+its slope between jumps misleads.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
-from .._backend.precision import by_precision, eps
-from .chunk import Chunk
-from .problems import take
-from .risk_curve import Point
+from .curves import Curves, Landmarks, Spacing, Traits
+from .stopping import WeakEnd, at_ends, is_level, is_strong_enough
+from .trials import Trials
 
-_STEPS = 64
-"""Strengths lie on a lattice of so many to a decade, so that problems on one design often try the same ones."""
-_MOST_ROUNDS = 150
-_FEW_ROWS = 400
-"""On up to so many, a smooth risk can have dips that are only a decade apart."""
-_PRECISION = 2e-4
-"""A dip is resolved to this share of the gap between the held-out and the training risk."""
-_SAME_DF, _SAME_LOSS, _SAME_SPARSE_LOSS = 0.01, 1e-3, 1e-2
-"""As in `line_search`."""
-_CROWDED = 0.85
-"""ALO says nothing of a sparse fit with more columns per row."""
+LIMITS = (None, "strongest", "weakest")
+"""`Search.limits` gives places in this."""
+_MOST_REFINEMENTS = 40
+_FEW_COLUMNS = 10
+_LATTICE = 2.0**-30
+"""Positions, in decades from the start, are rounded to multiples of this, so that equal ones give equal strengths."""
 
 
-class Kind(NamedTuple):
-    """What the problems have in common."""
+class Search:
+    """The trials of some problems. One whose start is not a positive number gets none.
 
-    rows: int
-    sparse: bool
-    arbitrary_level: bool
+    Attributes
+    ----------
+    whole
+        Whether to walk up to the strongest useful penalty even where the best cannot be.
+    given
+        Whether the strengths were given, so that no others may be tried.
+    """
 
-    @property
-    def stride(self) -> int:
-        return _STEPS // (8 if self.sparse else 2 if self.rows <= _FEW_ROWS else 1)
+    def __init__(self, curves: Curves, whole: bool = False) -> None:
+        self.curves, self.traits, self.trials = curves, curves.traits, Trials.none(curves.count)
+        self.landmarks = Landmarks(*np.asarray(curves.landmarks(), np.float64).T)
+        self.whole, self.given = whole, False
+        # The degrees of freedom at which the score test last found a signal, and the strength at which it found none.
+        self._signal_df, self._cleared = np.zeros(curves.count), np.full(curves.count, np.nan)
+
+    def run(self, refines: bool = True) -> None:
+        start = self.landmarks.start
+        if (index := np.flatnonzero((start > 0) & (start < np.inf))).size:
+            self._walk(index, start[index], np.full(len(index), -self.curves.spacing.stride), self._may_end_down)
+            self.explore(index)
+        if refines:
+            self._refine(index)
+
+    def try_all(self, strengths: np.ndarray) -> None:
+        """In place of `run`: try these descending strengths for every problem."""
+        self.given, index = True, np.arange(self.curves.count)
+        while len(strengths):
+            offered = np.tile(strengths[: self.curves.spacing.batch], (len(index), 1))
+            scores = self.curves.scores(index, offered)
+            self.trials.add(index, offered[:, : scores.shape[1]], scores)
+            strengths = strengths[scores.shape[1] :]
+
+    def visit(self, index: np.ndarray, strengths: np.ndarray) -> None:
+        """Try one strength for each of some problems."""
+        self.trials.add(index, strengths[:, None], self.curves.scores(index, strengths[:, None]))
+
+    @np.errstate(all="ignore")
+    def explore(self, index: np.ndarray) -> np.ndarray:
+        """Walk down and then up, as far as the costs now call for. Returns the problems that had further to go."""
+        if self.given or not index.size:
+            return index[:0]
+        counts, some = self.trials.counts[index], index
+        while (some := some[~self._ends_down(some)]).size:
+            weakest, strides = self._next_down(self.trials.take(some))
+            self._walk(some, self._moved(some, weakest, strides), strides, self._may_end_down)
+
+        some = index[:0] if self.traits.exact_start else index
+        while some.size and (some := some[~self._ends_up(self.trials.take(some), some)]).size:
+            strides = np.full(len(some), 1 / 2 if self.traits.sparse else self.curves.spacing.stride)
+            self._walk(some, self._moved(some, self.trials.strength[some, 0], strides), strides, self._ends_up)
+        return index[self.trials.counts[index] > counts]
+
+    @np.errstate(all="ignore")
+    def unhindered(self) -> np.ndarray:
+        """Which problems no failure could have kept from their best strength. The others need a more careful solver."""
+        trials, counts = self.trials, self.trials.counts
+        failures = (trials.tried & (trials.cost == np.inf)).sum(axis=1)
+        sound, last = (counts > 0) & (failures == 0), trials.last
+        blocked = np.flatnonzero((failures == 1) & (last.cost == np.inf) & ~last.checked)
+        if blocked.size and not self.given:
+            marks = self._marks(blocked)
+            # Rounding ends a walk some decades above the weak landmark.
+            end = WeakEnd(trials.take(blocked).without_last(), marks._replace(weak=1e4 * marks.weak), self.traits)
+            sound[blocked] = end.is_near_enough()
+        return sound
+
+    @np.errstate(all="ignore")
+    def limits(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        """Which end of its range each chosen strength is at, as a place in `LIMITS`."""
+        trials = self.trials.take(index)
+        chosen = trials.at(trials.place_of(strengths))
+        if not self.given:
+            return np.select(list(at_ends(trials, chosen, self.traits)), [1, 2], 0)
+        is_choice = (trials.counts > 1) & (chosen.cost < np.inf) & (strengths > 0)
+        return is_choice * np.select([strengths == trials.first.strength, strengths == trials.last.strength], [1, 2], 0)
+
+    @np.errstate(all="ignore")
+    def _walk(
+        self,
+        index: np.ndarray,
+        starts: np.ndarray,
+        strides: np.ndarray,
+        ends: Callable[[Trials, np.ndarray], np.ndarray],
+    ) -> None:
+        """One round. Where it gives a problem several strengths, those past the first that ``ends`` it are dropped."""
+        strengths = starts[:, None] * 10 ** (strides[:, None] * np.arange(self.curves.spacing.batch))
+        scores = self.curves.scores(index, strengths)
+        strengths = strengths[:, : (size := scores.shape[1])]
+        if size > 1:
+            # Each prefix of the new strengths is judged as if it were a problem of its own.
+            repeated = np.repeat(index, size)
+            prefixes, leading = self.trials.take(repeated), np.where(np.tri(size), strengths[:, None], np.nan)
+            prefixes.add(np.arange(len(repeated)), leading.reshape(-1, size), np.repeat(scores, size, axis=0))
+            ended = ends(prefixes, repeated).reshape(-1, size)
+            strengths = np.where(ended.cumsum(axis=1) > ended, np.nan, strengths)
+        self.trials.add(index, strengths, scores)
+
+    def _next_down(self, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
+        """The weakest strengths, and the strides from them. One should let in at most 20 columns and a sixth more."""
+        spacing, last = self.curves.spacing, trials.last
+        if not self.traits.sparse:
+            return last.strength, np.full(len(last.df), -spacing.stride)
+        before = trials.at(trials.counts - 2)
+        per_column = np.log10(before.strength / last.strength) / (last.df - before.df)
+        strides = np.where(per_column > 0, per_column * (20 + last.df / 6), np.inf)
+        return last.strength, -np.clip(strides, spacing.resolution, spacing.stride)
+
+    def _verdicts(self, trials: Trials, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`WeakEnd.verdicts`. A signal that was found in a sparse fit counts until the support has grown by half."""
+        ends, unless_signal = WeakEnd(trials, self._marks(index), self.traits).verdicts()
+        if self.traits.sparse and unless_signal.any():
+            unless_signal &= trials.last.df > 1.5 * self._signal_df[index]
+        return ends, unless_signal
+
+    def _may_end_down(self, trials: Trials, index: np.ndarray) -> np.ndarray:
+        return np.logical_or(*self._verdicts(trials, index))
+
+    def _ends_down(self, index: np.ndarray) -> np.ndarray:
+        ends, unless_signal = self._verdicts(trials := self.trials.take(index), index)
+        if not unless_signal.any():
+            return ends
+        last = trials.last
+        if (untested := unless_signal & (last.strength != self._cleared[index])).any():
+            hides = np.zeros(len(index), bool)
+            hides[untested] = self.curves.hides_signal(index[untested], last.strength[untested])
+            self._signal_df[index[hides]] = last.df[hides]
+            unless_signal &= ~hides
+        self._cleared[index[unless_signal]] = last.strength[unless_signal]
+        return ends | unless_signal
+
+    def _ends_up(self, trials: Trials, index: np.ndarray) -> np.ndarray:
+        return is_strong_enough(trials, self._marks(index), self.traits, self.whole)
+
+    @np.errstate(all="ignore")
+    def _refine(self, index: np.ndarray) -> None:
+        for _ in range(_MOST_REFINEMENTS if index.size else 0):
+            trials, spacing = self.trials.take(index), self.curves.spacing
+            strengths, moves = _towards_minima(trials, self.traits, spacing)
+            if self.traits.sparse:
+                strengths, moves = np.where(np.isnan(moves), _below_null(trials, spacing), (strengths, moves))
+            wanted = ~np.isnan(moves)
+            if not (index := index[wanted]).size:
+                return
+            self.visit(index, self._moved(index, strengths[wanted], moves[wanted]))
+
+    def _marks(self, index: np.ndarray) -> Landmarks:
+        return Landmarks(*(mark[index] for mark in self.landmarks))
+
+    def _moved(self, index: np.ndarray, strengths: np.ndarray, decades: np.ndarray) -> np.ndarray:
+        start = self.landmarks.start[index]
+        return start * 10 ** (_LATTICE * np.round((np.log10(strengths / start) + decades) / _LATTICE))
 
 
-class Trials(NamedTuple):
-    """Each field of a `Point`, as (problems, trials): strongest first, and NaN after a problem's last."""
-
-    strength: np.ndarray
-    cost: np.ndarray
-    loss: np.ndarray
-    floor: np.ndarray
-    training_cost: np.ndarray
-    training_loss: np.ndarray
-    df: np.ndarray
-
-    @classmethod
-    def of(cls, points: list[list[Point]]) -> tuple["Trials", np.ndarray]:
-        """From each problem's points. Also how many rows were refitted at each."""
-        table = np.full((len(points), max(map(len, points)), len(cls._fields) + 1), np.nan)
-        for own, rows in zip(points, table, strict=True):
-            rows[: len(own)] = [point[: len(cls._fields) + 1] for point in own]
-        *fields, refitted = np.moveaxis(table, 2, 0)
-        return cls(*fields), refitted
-
-    @property
-    def counts(self) -> np.ndarray:
-        return np.count_nonzero(~np.isnan(self.strength), axis=1)
-
-    @property
-    def best(self) -> "Trials":
-        """Each problem's trial of least cost; among equals, the strongest."""
-        return self.at(np.argmin(np.nan_to_num(self.cost, nan=np.inf), axis=1))
-
-    def at(self, places: np.ndarray | int) -> "Trials":
-        """One trial of each problem."""
-        places = np.clip(places, 0, self.cost.shape[1] - 1)
-        return Trials(*(field[np.arange(len(field)), places] for field in self))
-
-    def points(self, number: int) -> list[Point]:
-        """Those of one problem."""
-        table = np.array([field[number] for field in self]).T
-        return [Point(*trial) for trial in table[~np.isnan(table[:, 0])].tolist()]
-
-    def limits(self, strengths: np.ndarray, refitted: np.ndarray) -> np.ndarray:
-        """`LineSearch.limit` of each problem's chosen strength, as a place in `LIMITS`."""
-        chosen, first = self.at(np.nanargmin(np.abs(self.strength - strengths[:, None]), axis=1)), self.at(0)
-
-        def is_at(end: Trials) -> np.ndarray:
-            tied = _is_level(chosen.cost, end.cost) | (np.abs(chosen.cost - end.cost) <= eps() * np.abs(first.cost))
-            tied |= refitted & (np.abs(chosen.training_loss - end.training_loss) <= 1e-4 * np.abs(end.training_loss))
-            return tied & (np.abs(chosen.df - end.df) < _SAME_DF)
-
-        return np.select([is_at(first), is_at(self.at(self.counts - 1))], [1, 2], 0)
+def _below_null(trials: Trials, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
+    """If the null model is best, halve the stride from it while that lets in many columns or fails."""
+    first = trials.first
+    is_null = np.abs(trials.training_loss - first.training_loss[:, None]) <= 1e-9 * np.abs(first.training_loss[:, None])
+    count = is_null.cumprod(axis=1).sum(axis=1)
+    null, below = trials.at(count - 1), trials.at(count)
+    gap = np.log10(null.strength / below.strength)
+    leapt = ~(below.df - null.df <= _FEW_COLUMNS) & (gap > 1.01 * spacing.resolution)
+    return null.strength, np.where((trials.cost.argmin(axis=1) < count) & leapt, -gap / 2, np.nan)
 
 
-@np.errstate(all="ignore")
-def search(chunk: Chunk, kind: Kind) -> tuple[Trials, np.ndarray]:
-    """The trials, and which problems came to an end."""
-    start, strong, weak, full_df = chunk.landmarks().astype(np.float64).T
-    table, sound = np.zeros((len(Trials._fields), chunk.count, 0)), (start > 0) & (start < np.inf)
-    wanted, down, blocked = np.where(sound, 0, np.nan), np.full(chunk.count, np.nan), np.zeros(chunk.count, bool)
-    for _ in range(_MOST_ROUNDS):
-        latest, failed = _tried(chunk, start * 10 ** (wanted / _STEPS))
-        blocked |= failed & (wanted == down)
-        sound &= ~failed | (wanted == down)
-        table = np.concatenate([table, latest[..., None]], axis=2)
-        trials = Trials(*np.take_along_axis(table, np.argsort(-table[:1], axis=2), axis=2))
+def _towards_minima(trials: Trials, traits: Traits, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
+    """Each problem's lowest local minimum that is worth refining, and the move from it in decades. NaN if none is.
 
-        positions = np.round(_STEPS * np.log10(trials.strength / start[:, None]))
-        down, up = np.fmin.reduce(positions, axis=1) - kind.stride, positions[:, 0] + kind.stride
-        weak_enough = _is_weak_enough(trials, kind, weak, full_df, blocked)
-        sound &= weak_enough | ~blocked
-        wanted = np.select([~weak_enough, ~_is_strong_enough(trials, kind, strong)], [down, up], np.nan)
-        if (walked := sound & np.isnan(wanted)).any():
-            wanted[walked] = _refinements(take(trials, walked), positions[walked], kind)
-        wanted[~sound] = np.nan
-        if np.isnan(wanted).all():
-            break
-    return trials, sound & np.isnan(wanted)
+    A minimum is worth it if a further fall of half its depth would make it the lowest, and that depth exceeds the
+    precision. Where the risk jumps or a neighbour failed, only the lowest is refined, by halving its wider gap.
+    """
+    cost, least = trials.cost, trials.cost.min(axis=1, keepdims=True)
+    problem, place = np.nonzero((cost[:, :-2] > cost[:, 1:-1]) & (cost[:, 1:-1] <= cost[:, 2:]) & trials.tried[:, 2:])
+    found, own = np.full((2, len(cost)), np.nan), trials.take(problem)
+    above, here, below = (own.at(place + shift) for shift in range(3))
+    up, down = np.log10(above.strength / here.strength), np.log10(here.strength / below.strength)
+    rim, precision = np.maximum(above.cost, below.cost), spacing.precision * np.abs(here.cost - here.training_cost)
+    worthwhile = (here.cost - (rim - here.cost) / 2 < least[problem, 0]) & (rim - here.cost > precision)
+    worthwhile &= (np.maximum(up, down) >= 1.01 * spacing.resolution) & ~is_level(here.cost, rim, own, traits)
+    worthwhile &= (rim < np.inf) | (traits.patience > 0)
 
-
-@np.errstate(all="ignore")
-def try_all(chunk: Chunk, strengths: np.ndarray) -> tuple[Trials, np.ndarray]:
-    """In place of a search: every problem's trials of these descending strengths, and which had no failure."""
-    chunk.landmarks()
-    trials, failed = zip(*(_tried(chunk, np.full(chunk.count, strength)) for strength in strengths), strict=True)
-    return Trials(*np.stack(trials, axis=2)), ~np.any(failed, axis=0)
+    moves = np.where(place + 1 == own.cost.argmin(axis=1), np.where(up > down + 1e-6, up, -down) / 2, np.nan)
+    if not traits.sparse:
+        moves = np.where(rim < np.inf, _by_cubics(own, here, (up, down), precision, spacing), moves)
+    lowest_last = np.argsort(-here.cost, kind="stable")
+    chosen = lowest_last[(worthwhile & ~np.isnan(moves))[lowest_last]]
+    found[:, problem[chosen]] = here.strength[chosen], moves[chosen]
+    return found[0], found[1]
 
 
-def _tried(chunk: Chunk, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A trial of each problem that has a strength, as a column of `Trials`, and which of them failed."""
-    index, latest = np.flatnonzero(~np.isnan(strengths)), np.full((len(Trials._fields), chunk.count), np.nan)
-    if index.size:
-        latest[:, index] = np.vstack([strengths[index], chunk.scores(index, strengths[index]).T])
-    succeeded = np.isfinite(latest).all(axis=0)
-    return np.where(succeeded, latest, np.nan), ~succeeded & ~np.isnan(strengths)
-
-
-def _is_weak_enough(
-    trials: Trials, kind: Kind, weak: np.ndarray, full_df: np.ndarray, blocked: np.ndarray
+def _by_cubics(
+    trials: Trials, here: Trials, gaps: tuple[np.ndarray, np.ndarray], precision: np.ndarray, spacing: Spacing
 ) -> np.ndarray:
-    """A problem is ``blocked`` if the next weaker strength has failed."""
-    counts = trials.counts
-    first, earlier, before, last = (trials.at(place) for place in (0, counts - 3, counts - 2, counts - 1))
-    falling = _is_falling(earlier.loss, before.loss, last.loss, last.training_loss, blocked)
-    falling |= _is_falling(earlier.cost, before.cost, last.cost, last.training_cost, blocked)
-    # A failure far above ``weak`` may come before a column of small scale has been let in.
-    faint = last.strength < weak * np.where(blocked, by_precision(1e4, 1e2), 1)
-    least = np.fmin.reduce(trials.loss, axis=1)
-    overfitted = blocked & (last.loss - least > np.abs(least))
+    """The move to the minimum of the cubic through the 4 nearest trials, or NaN if its gain is negligible."""
+    offsets = np.where(trials.cost < np.inf, np.log10(trials.strength / here.strength[:, None]), np.nan)
+    offsets, costs = (np.pad(each, ((0, 0), (0, 3)), constant_values=np.nan) for each in (offsets, trials.cost))
+    rows, nearest = np.arange(len(offsets)), np.argsort(np.abs(offsets), axis=1)[:, 1:4].T
+    x, slopes = offsets[rows, nearest], (costs[rows, nearest] - here.cost) / offsets[rows, nearest]
+    # By divided differences, the change over a move t is a·t + b·t² + c·t³. Three trials give a parabola.
+    second = (slopes[1:] - slopes[0]) / (x[1:] - x[0])
+    c = np.nan_to_num((second[1] - second[0]) / (x[2] - x[1]))
+    b = second[0] - c * (x[0] + x[1])
+    a = slopes[0] - second[0] * x[0] + c * x[0] * x[1]
 
-    left = last.training_loss / np.fmin(first.training_loss, least)
-    matched = (
-        (left >= 0) & (left < (_SAME_SPARSE_LOSS if kind.sparse else _SAME_LOSS)) & (faint | (not kind.arbitrary_level))
+    (up, down), step = gaps, spacing.resolution
+    stationary = np.nan_to_num(-1 / (b / a + np.sign(a) * np.sqrt((b / a) ** 2 - 3 * c / a)))
+    candidates = np.array([np.clip(stationary, -0.9 * down, 0.9 * up), -0.9 * down, 0.9 * up])
+    changes = candidates * (a + candidates * (b + candidates * c))
+    move = candidates[changes.argmin(axis=0), rows]
+    rounded = step * np.round(move / step)
+    gains = (
+        (-changes.min(axis=0) > precision) & (rounded != 0) & (rounded < up - step / 2) & (rounded > step / 2 - down)
     )
-    full = last.df > full_df - np.clip(full_df / 100, 0.05, 0.5)
-    crowded = kind.sparse & (last.df > _CROWDED * kind.rows)
-    moved = np.abs(last.training_loss - first.training_loss)
-    settled = faint & (np.abs(last.training_loss - before.training_loss) <= _SAME_LOSS * kind.stride / _STEPS * moved)
-    return (counts >= 3) & ~falling & (matched | full | crowded | settled | overfitted)
-
-
-def _is_falling(
-    earlier: np.ndarray, before: np.ndarray, last: np.ndarray, training: np.ndarray, blocked: np.ndarray
-) -> np.ndarray:
-    """Where it is ``blocked``, a fall that halves at each step is over if it has less to gain than `_PRECISION`."""
-    fall = before - last
-    fading = (2 * fall < earlier - before) & (fall < _PRECISION * np.abs(last - training))
-    return _is_below(last, before) & ~(blocked & fading)
-
-
-def _is_strong_enough(trials: Trials, kind: Kind, strong: np.ndarray) -> np.ndarray:
-    first, second = trials.at(0), trials.at(1)
-    # The training risk bounds the held-out risk from below, and only grows with the strength.
-    hopeless = (first.training_cost > trials.best.cost) & (first.cost > trials.best.cost)
-    same_loss = by_precision(1e-9, 1e-5) if kind.sparse else _SAME_LOSS
-    still = np.abs(first.training_loss - second.training_loss) <= same_loss * np.abs(first.training_loss)
-    still &= (np.abs(first.df - second.df) < _SAME_DF / 2) & (first.strength > strong)
-    return (trials.counts >= 4) & (hopeless | still)
-
-
-def _refinements(trials: Trials, positions: np.ndarray, kind: Kind) -> np.ndarray:
-    """For each problem, where to go in the lowest dip that is neither resolved nor hopeless. NaN if it has none."""
-    cost, least = trials.cost, trials.best.cost[:, None]
-    above, here, below = cost[:, :-2], cost[:, 1:-1], cost[:, 2:]
-    depth, precision = np.maximum(above, below) - here, _PRECISION * np.abs(cost - trials.training_cost)[:, 1:-1]
-    hopeful = here == least if kind.sparse else here - depth / 2 < least
-    problem, place = np.nonzero(
-        (above > here) & (here <= below) & hopeful & (depth > precision) & ~_is_level(here, here + depth)
-    )
-
-    offsets = positions[problem] - positions[problem, place + 1, None]
-    up, down = offsets[np.arange(len(place)), place], offsets[np.arange(len(place)), place + 2]
-    if kind.sparse:
-        moves = np.where(np.maximum(up, -down) > 2, np.where(up > -down, up, down) // 2, np.nan)
-    else:
-        moves, gains = _least_of_cubics(offsets, cost[problem], up, down, kind.stride)
-        # A curve through distant points can put its minimum here by chance.
-        nearby = np.where(np.minimum(up, -down) <= kind.stride // 8, np.nan, np.copysign(kind.stride // 8, moves))
-        moves = np.where(gains > precision[problem, place], moves, nearby)
-
-    wanted, lowest_last = np.full(len(cost), np.nan), np.argsort(-here[problem, place])
-    chosen = lowest_last[~np.isnan(moves[lowest_last])]
-    wanted[problem[chosen]] = (positions[problem, place + 1] + moves)[chosen]
-    return wanted
-
-
-def _least_of_cubics(
-    offsets: np.ndarray, costs: np.ndarray, up: np.ndarray, down: np.ndarray, stride: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Through the 4 trials nearest to each dip: the best move between its neighbours, and what that should gain."""
-    nearest = np.argsort(np.abs(offsets), axis=1)[:, :4]
-    offsets, costs = (np.take_along_axis(array, nearest, axis=1) for array in (offsets, costs))
-    powers, moves = np.arange(1, 4), np.arange(-stride, stride + 1)
-    cubics = np.linalg.solve((offsets[:, 1:, None] / stride) ** powers, (costs[:, 1:] - costs[:, :1])[..., None])[
-        ..., 0
-    ]
-    changes = np.where(
-        (moves > down[:, None]) & (moves < up[:, None]), cubics @ (moves / stride) ** powers[:, None], np.inf
-    )
-    return moves[np.argmin(changes, axis=1)], -changes.min(axis=1, initial=0)
-
-
-def _is_level(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.abs(a - b) <= by_precision(1e-5, 1e-4) * np.minimum(np.abs(a), np.abs(b))
-
-
-def _is_below(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (a < b) & ~_is_level(a, b)
+    # A curve through distant points can put its minimum here by chance, so a nearer one is tried.
+    distant = np.minimum(up, down) >= max(spacing.stride / 3, 2 * step)
+    return np.where(gains, rounded, np.where(distant, np.copysign(spacing.stride / 8, move), np.nan))

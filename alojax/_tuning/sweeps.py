@@ -3,46 +3,33 @@
 import collections
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from .._backend.arrays import Array, xp
-from .._backend.choice import batches_problems, on_host
-from .._backend.compilation import compiled
-from .._backend.memory import batch_size, padded
-from .._backend.mesh import Batched, device_count
+from .._backend.arrays import Array
 from .._backend.precision import as_floats
-from .._backend.sharding import is_sharded
 from .._backend.threads import serial_blas
 from .._data.status import Status
-from .._linalg.design import DenseDesign
 from .._linalg.factor import Factor
 from .._linalg.matrix_free import Probing
-from .._risk.batched import Element, alo_in_batch, element_numbers
 from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, leave_out
 from .._risk.refit import has_fast_path
 from .._risk.rows import Rows
-from .._risk.scoring import Scorer
 from .._solvers import spectral
-from .._solvers.active_set import support_sizes
 from .._solvers.envelope import Multipliers
 from .._solvers.homotopy import Homotopy
 from .._solvers.local_model import LocalModel
 from .._solvers.newton import cold_start, point_at
 from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
-from .._solvers.options import FAST, GENERAL, Options, is_matrix_free, uses_float32
+from .._solvers.options import FAST, Options, is_matrix_free, uses_float32
 from .._solvers.path_solutions import PathSolutions
 from .._solvers.problem import Problem
 from .._solvers.specialized import specialized_for
-from .._solvers.warm_start import warm_start
 from ..penalties._forms import Sparse
 
 _WARM = np.array(False)
-_FULL_LOAD = 4e11
-"""Products of about so many terms keep an accelerator busy. A larger batch would then be paid for in full."""
 _PATIENCE = 2
 """Weaker strengths are harder, so after so many failures a fast path is not tried below them."""
 
@@ -69,7 +56,7 @@ class Solved(NamedTuple):
 
 
 class Sweep(Protocol):
-    """A solver that remembers.
+    """A solver that reuses its work at other strengths.
 
     Attributes
     ----------
@@ -84,35 +71,19 @@ class Sweep(Protocol):
         ...
 
 
-def sweep_for(general: "NewtonSweep", scorer: Scorer | None = None, mesh: Mesh | None = None) -> Sweep:
-    """The fastest sweep that applies. Without a ``scorer``, strengths will be asked for one at a time."""
+def sweep_for(general: "NewtonSweep") -> Sweep:
+    """The fastest sweep that applies."""
     problem = general.problem
-    if not isinstance(problem.design, DenseDesign) or is_matrix_free(problem, general.options):
+    if not problem.design.is_dense or is_matrix_free(problem, general.options):
         return general
-    if is_sharded(problem.design.values):
-        if mesh is not None:
-            raise ValueError("The rows of X are spread over devices, so a mesh cannot spread models too. Drop either.")
-        return general
-    sparse = isinstance(problem.form, Sparse)
-    if problem.regular and problem.quadratic and not sparse:
+    if problem.regular and problem.quadratic and not isinstance(problem.form, Sparse):
         return SpectralSweep(general)
-    if scorer is not None and (mesh is not None or batches_problems()):
-        each = _strengths_each(problem, sparse, device_count(mesh))
-        if mesh is not None or sparse or each > 1:
-            return BatchedSweep(general, scorer, each, mesh)
-    return HomotopySweep(general) if on_host() and has_knots(problem) else general
+    return HomotopySweep(general) if has_knots(problem) and problem.design.fits_on_host else general
 
 
 def has_knots(problem: Problem) -> bool:
     """Whether the solution is piecewise linear in the strength."""
     return problem.regular and isinstance(problem.form, Sparse) and problem.quadratic and not problem.form.has_ridge
-
-
-def _strengths_each(problem: Problem, sparse: bool, devices: int) -> int:
-    """How many a device takes at once. A search has no use for more than a few decades at a time."""
-    side, wanted = (support_sizes(problem, GENERAL)[0], 32) if sparse else (problem.coordinates, 16)
-    useful = np.clip(_FULL_LOAD // (problem.design.rows * side**2), 1, -(-wanted // devices))
-    return batch_size(int(useful), element_numbers(problem.coordinates, problem.offset.size))
 
 
 class NewtonSweep:
@@ -134,7 +105,7 @@ class NewtonSweep:
     def _start_for(self, strength: float) -> Start:
         """The nearest solution, with the nearest of the few factors that are kept."""
         if not self._known:
-            return _from_scratch(self.problem)
+            return from_scratch(self.problem)
         start = self._known[min(self._known, key=lambda known: _distance(known, strength))]
         return start._replace(factor=min(self._factors, key=lambda known: _distance(known[0], strength))[1])
 
@@ -176,11 +147,13 @@ class SpectralSweep:
         self.batch = int(np.clip(problem.design.size, 8, 24))  # so that it is no larger than a few copies of the design
 
     def at(self, strengths: np.ndarray) -> Solved:
-        problem, full = self._general.problem, as_floats(padded(strengths, self.batch))
-        spectrum = self._spectrum = self._spectrum or _decompose(problem.replace(strength=full[0, ...]), self._float32)
-        batch, trusted = _from_spectrum(problem, spectrum, full, self._general.fraction)
-        if count := _leading(trusted, len(strengths)):
-            return Solved(batch, count, lambda strength: _factor_at(spectrum, as_floats(strength)), 0 * full)
+        problem, strengths = self._general.problem, as_floats(strengths)
+        if self._spectrum is None:
+            self._spectrum = spectral.decompose(problem.replace(strength=strengths[0, ...]), self._float32)
+        spectrum = self._spectrum
+        batch, trusted = _as_batch(spectral.evaluate(problem, spectrum, strengths), self._general.fraction)
+        if count := _leading(trusted):
+            return Solved(batch, count, lambda strength: spectral.factor_at(spectrum, as_floats(strength)))
         if not self._float32 and _distance(float(spectrum.anchor), strengths[0]) < np.log(30):
             return self._general.at(strengths)
         self._spectrum, self._float32 = None, False
@@ -188,7 +161,7 @@ class SpectralSweep:
 
 
 class HomotopySweep:
-    """On the host, for the lasso under a quadratic loss. From the first solution that fails its check on, it defers."""
+    """For the lasso under a quadratic loss. Below a solution that fails its check, the general sweep is used."""
 
     batch = 32
 
@@ -211,7 +184,7 @@ class HomotopySweep:
                 self._path = Homotopy(problem.design, *map(np.asarray, (z, g, d, problem.form.l1)))
             found = self._path.advance(strengths)
         batch, trusted = _as_batch(found._replace(theta=found.theta + origin), self._general.fraction)
-        if (count := _leading(trusted, len(trusted))) < len(trusted):
+        if (count := _leading(trusted)) < len(trusted):
             self._path = None
         if not count:
             return self._general.at(strengths)
@@ -221,67 +194,6 @@ class HomotopySweep:
         return Solved(batch, count)
 
 
-class BatchedSweep:
-    """Many strengths at once, for an accelerator or a mesh. Where the first of them fails, it defers."""
-
-    def __init__(self, general: NewtonSweep, scorer: Scorer, each: int, mesh: Mesh | None) -> None:
-        self._general, problem = general, general.problem
-        self._solve = Batched(_in_batch, (problem, scorer), each, mesh)
-        self._warm = self._solve.doing(_warmed) if problem.regular and isinstance(problem.form, Sparse) else None
-        self._known = {np.inf: np.asarray(_from_scratch(problem).theta)}
-        self._failures: list[float] = []
-        self.batch = self._solve.size
-
-    def at(self, strengths: np.ndarray) -> Solved:
-        if sum(failed >= strengths[0] for failed in self._failures) >= _PATIENCE:
-            return self._general.at(strengths)
-        start = self._known[min(self._known, key=lambda known: _distance(known, strengths[0]))]
-        if self._warm is None:
-            found = self._solve((as_floats(strengths), None), start)
-        else:
-            starts = np.asarray(self._warm(as_floats(strengths), start))
-            strengths = strengths[: self._alike(starts)]
-            found = self._solve((as_floats(strengths), starts[: len(strengths)]))
-        theta, trusted = jax.device_get((found.theta, found.trusted))
-        if not (count := _leading(trusted, len(strengths))):
-            self._failures.append(strengths[0])
-            return self._general.at(strengths)
-        self._known.update(zip(strengths[:count], theta, strict=False))
-
-        def factor(strength: float) -> Factor | None:
-            return jax.tree.map(lambda array: array[np.argmax(strengths == strength)], found.factor)
-
-        batch = Batch(theta, np.zeros(self.batch, np.int32), found.rows, found.multipliers)
-        return Solved(batch, count, factor, found.error)
-
-    def _alike(self, thetas: np.ndarray) -> int:
-        """How many fit the first one's padded size. The rest would cost far more, and a search may never want them."""
-        sizes, problem = np.count_nonzero(thetas, axis=1), self._general.problem
-        limits = [0.9 * limit for limit in (*support_sizes(problem, GENERAL)[:-1], len(problem.y))]
-        return _leading(sizes <= min([limit for limit in limits if limit >= sizes[0]], default=np.inf), len(sizes))
-
-
-def _warmed(shared: tuple[Problem, Scorer], theta: Array, strength: Array) -> Array:
-    return warm_start(shared[0].replace(strength=strength), theta).theta
-
-
-def _in_batch(shared: tuple[Problem, Scorer], theta: Any, element: tuple[Array, Array | None]) -> Element:
-    """From a ``theta`` that the batch shares, or from the element's own, which is near already."""
-    (problem, scorer), (strength, own) = shared, element
-    problem = problem.replace(strength=strength)
-    if own is not None:
-        return alo_in_batch(problem, scorer, Start(own, _WARM))
-    return alo_in_batch(problem, scorer, warm_start(problem, theta) if problem.regular else None)
-
-
-_from_scratch, _decompose, _factor_at = (
-    compiled(from_scratch),
-    compiled(spectral.decompose),
-    compiled(spectral.factor_at),
-)
-
-
-@compiled
 def _solve(problem: Problem, start: Start, fraction: Array, options: Options) -> tuple[Solution[Rows], Array]:
     """Also whether it can be trusted if it took the fast path."""
 
@@ -294,21 +206,14 @@ def _solve(problem: Problem, start: Start, fraction: Array, options: Options) ->
     return found._replace(reading=rows), accurate & (found.status == Status.OK)
 
 
-@compiled
-def _from_spectrum(
-    problem: Problem, spectrum: spectral.Spectrum, strengths: Array, fraction: Array
-) -> tuple[Batch, Array]:
-    return _as_batch(spectral.evaluate(problem, spectrum, strengths), fraction)
-
-
 def _as_batch(found: PathSolutions, fraction: Array) -> tuple[Batch, Array]:
     rows, trusted = from_path_solutions(found, fraction)
-    return Batch(found.theta, xp.zeros(len(trusted), np.int32), rows), trusted
+    return Batch(found.theta, np.zeros(len(trusted), np.int32), rows), trusted
 
 
-def _leading(mask: Array, limit: int) -> int:
-    """How many entries are true before the first false one, up to ``limit``."""
-    return int(np.argmin(np.append(np.asarray(mask)[:limit], False)))
+def _leading(mask: Array) -> int:
+    """How many entries are true before the first false one."""
+    return int(np.argmin(np.append(mask, False)))
 
 
 def _distance(a: float, b: float) -> float:

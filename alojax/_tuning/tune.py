@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from .._backend.mesh import as_mesh
 from .._cv.estimator import Estimator, as_estimator
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import entry_point
@@ -77,6 +78,7 @@ def tune(
     ConvergenceWarning
         If nothing could be fitted.
     """
+    as_mesh(mesh)
     bound = as_estimator(
         estimator,
         X,
@@ -89,7 +91,7 @@ def tune(
         groups=groups,
         neighbors=neighbors,
     )
-    tuned = search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), mesh, rule)
+    tuned = search(model, X, y, bound, over, optimizer, steps, detail_of(uncertainty), rule=rule)
     return with_parts(tuned, bound, X, y)
 
 
@@ -102,7 +104,7 @@ def search(
     optimizer: Any,
     steps: int,
     detail: Detail,
-    mesh: Mesh | None = None,
+    *,
     rule: Rule = "min",
 ) -> Tuned:
     """`tune` for a bound estimator."""
@@ -110,11 +112,6 @@ def search(
     if not isinstance(steps, numbers.Integral) or steps < 1:
         raise ValueError(f"steps is {steps!r}, and must be a whole number of at least 1.")
     if over is None and (optimizer is None or getattr(model, "penalty", None) is None):
-        return tune_strength(model, X, y, estimator, detail, mesh, rule)
-    if mesh is not None:
-        raise ValueError(
-            "With over or an optimizer, each trial follows from the last, so there is nothing to spread. Leave mesh "
-            "out, or give it to grid."
-        )
+        return tune_strength(model, X, y, estimator, detail, rule)
     over = "penalty.strength" if over is None else over
     return tune_jointly(model, X, y, estimator, over, optimizer, steps, detail, rule)

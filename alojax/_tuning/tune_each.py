@@ -1,6 +1,5 @@
 """Tune one strength for each of many problems."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -17,7 +16,6 @@ from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.risk import Risk
-from .among import tune_among
 from .gathering import Gathering
 from .lockstep import Lockstep, Settings
 from .one_se import Rule, require_rule
@@ -91,7 +89,6 @@ def _tune_each(
     shared, estimator = problems.checked(), problems.estimator
     example = shared.pose(Own(*shared.data)).prepared.problem
     lockstep = Lockstep(shared, example, Settings(strengths, estimator.tolerance, detail, mesh))
-    tune_one = tune_strength if strengths is None else functools.partial(tune_among, strengths)
     by_rows = estimator.abilities.one_step and estimator.groups is None and not estimator.options
     gathering = Gathering(problems.count, by_rows and problems.own.weights is None)
     done = np.zeros(problems.count, bool)
@@ -105,10 +102,13 @@ def _tune_each(
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
             try:
-                gathering.add_one(number, tune_one(problems.model, X, y, estimator, detail, None, rule, posed))
+                gathering.add_one(
+                    number, tune_strength(problems.model, X, y, estimator, detail, rule, posed, strengths)
+                )
             except InsufficientData as error:
                 gathering.refuse(number, error)
             bar.update()
 
     rows = shared.data.X if problems.own.X is None else problems.own.X
-    return gathering.result(problems.model, None if problems.model.kernel is None else rows, problems.names, rule)
+    rows = None if problems.model.kernel is None else rows
+    return gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)

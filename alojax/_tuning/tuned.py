@@ -23,8 +23,10 @@ _LIMITS = {
 _MANY = 10
 
 
-def describe_limit(limit: str, rule: str) -> str:
-    """What it means for the chosen strength to be at that end of its range."""
+def describe_limit(limit: str, rule: str, given: bool = False) -> str:
+    """What it means for the chosen strength to be at that end of its range, or of the ``given`` strengths."""
+    if given:
+        return f"it is the {limit} of the strengths given, and a better one may lie beyond them"
     return _LIMITS[limit] + ", by a standard error" * (rule == "1se" and limit == "strongest")
 
 
@@ -43,7 +45,8 @@ class Tuned(Result):
         order tried. Under the rule ``"min"``, a risk lower than the chosen one is a value of ALO that nearby refits did
         not bear out.
     limit
-        ``"strongest"`` or ``"weakest"`` if one strength was tuned and is at that end of its range, and otherwise None.
+        ``"strongest"`` or ``"weakest"`` if one strength was tuned and is at that end of its range, or of the strengths
+        that were given. Otherwise None.
     converged
         False if the optimizer was still gaining when it ran out of ``steps``.
     optimism
@@ -66,6 +69,8 @@ class Tuned(Result):
     optimism: Array | None = None
     rule: str = eqx.field(static=True, default="min")
     parts: dict[str, np.ndarray] | None = None
+    _given: bool = eqx.field(static=True, default=False)
+    """Whether it was chosen among given strengths."""
 
     @property
     def fit(self) -> Fit:
@@ -102,7 +107,7 @@ class Tuned(Result):
         if self.rule == "1se":
             lines.append("The penalty is the strongest whose risk is within one standard error of the least.")
         if self.limit is not None:
-            lines.append(f"At the {self.limit} limit: {describe_limit(self.limit, self.rule)}.")
+            lines.append(f"At the {self.limit} limit: {describe_limit(self.limit, self.rule, self._given)}.")
         if not self.converged:
             lines.append("The optimizer ran out of steps while it was still gaining.")
         return "\n  ".join([*lines, *self._on_optimism(count)])

@@ -21,10 +21,8 @@ from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
 from .problems import as_stack, by_problem, require_one_each, take
+from .search import LIMITS
 from .tuned import Tuned
-
-LIMITS = (None, "strongest", "weakest")
-"""A problem's `Tuned.limit` is stored as its place here."""
 
 
 class TunedEach(Named):
@@ -59,6 +57,8 @@ class TunedEach(Named):
     """With a leading axis, and on the host: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN."""
     names: tuple[Hashable, ...] | None = eqx.field(static=True)
     _rule: str = eqx.field(static=True)
+    _given: bool = eqx.field(static=True, default=False)
+    """Whether the strengths were chosen among given ones."""
 
     def __len__(self) -> int:
         return len(self.strengths)
@@ -77,7 +77,7 @@ class TunedEach(Named):
         history = {name: values[~np.isnan(history["strength"])] for name, values in history.items()}
         history["refitted"] = history["refitted"].astype(int)
         model = with_strength(self._model, float(self.strengths[problem]))
-        return Tuned(model, self._risk(problem), history, LIMITS[limit], rule=self._rule)
+        return Tuned(model, self._risk(problem), history, LIMITS[limit], rule=self._rule, _given=self._given)
 
     @result_method
     def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
@@ -114,11 +114,13 @@ class TunedEach(Named):
     def remarks(self) -> list[str]:
         """A sentence on each kind of problem whose result should not be taken at face value."""
         failed, limit = np.asarray(self.status) != Status.OK, self._stacked["limit"]
+        beyond = " of the given strengths, beyond which a better one may lie"
+        strongest, weakest = (beyond, beyond) if self._given else (", where the penalized columns do not help", "")
         kinds = {
             "failed, with NaN for a result": failed,
             "with a risk that is unreliable": ~failed & ~np.asarray(self.reliable),
-            "at the strongest limit, where the penalized columns do not help": limit == LIMITS.index("strongest"),
-            "at the weakest limit": limit == LIMITS.index("weakest"),
+            f"at the strongest limit{strongest}": limit == LIMITS.index("strongest"),
+            f"at the weakest limit{weakest}": limit == LIMITS.index("weakest"),
         }
         names = self.names or range(len(self))
         return [

@@ -1,0 +1,178 @@
+"""When a walk over the strengths may end, and whether a choice is at an end. Each rule gives a boolean per problem."""
+
+import functools
+
+import numpy as np
+
+from .._backend.precision import by_precision, eps
+from .curves import Landmarks, Traits
+from .trials import Trials
+
+_SAME_DF = 0.01
+"""Fits whose degrees of freedom differ by less are taken to be the same fit."""
+_SAME_LOSS = 1e-3
+"""A share of a training loss that is negligible."""
+_MOST_DF = 0.75
+"""A fit with this share of the greatest possible degrees of freedom has fitted most rows, and not only the largest."""
+_CROWDED, _FEW_ROWS = 0.25, 200
+"""On so few rows, ALO is too erratic to end a walk early once the best fit has so many degrees of freedom per row."""
+
+
+def is_level(a: np.ndarray, b: np.ndarray, trials: Trials, traits: Traits) -> np.ndarray:
+    """Whether two risks agree to 6 digits of their size or, at an arbitrary level, of the training loss's range."""
+    size = np.minimum(np.abs(a), np.abs(b))
+    if traits.arbitrary_level:
+        size = np.fmin(size, np.abs(trials.first.training_loss - trials.last.training_loss) + eps() ** 0.5 * size)
+    return np.abs(a - b) <= by_precision(1e-6, 1e-4) * size
+
+
+def least_strength(marks: Landmarks) -> np.ndarray:
+    """No search goes further down, though the risk of separable classes can fall for ever."""
+    return marks.weak * by_precision(1e-10, 1e-4)
+
+
+class WeakEnd:
+    """The rules of a walk towards weaker penalties."""
+
+    def __init__(self, trials: Trials, marks: Landmarks, traits: Traits) -> None:
+        self._trials, self._marks, self._traits, self._counts = trials, marks, traits, trials.counts
+        self._first, self._before, self._last = trials.first, trials.at(self._counts - 2), trials.at(self._counts - 1)
+        self._decade_ago = trials.at(trials.place_of(9.9 * self._last.strength) - 1)
+        self._faint = self._last.strength < marks.weak
+
+    def verdicts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where the walk ends, and where else it does unless the score test finds a signal."""
+        traits, last = self._traits, self._last
+        ends = (last.strength < least_strength(self._marks)) | self._has_failed()
+        rested = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
+        if not rested.any():
+            return ends, rested
+        at_limit, overfitted = rested & self._is_at_limit(), rested & self._is_overfitted()
+        if traits.iterative and not traits.sparse:
+            # Randomized degrees of freedom are too noisy to show that a few columns are still held back.
+            return ends, ~ends & (at_limit | overfitted)
+        return ends | at_limit, ~ends & ~at_limit & overfitted
+
+    def is_near_enough(self) -> np.ndarray:
+        """Whether the walk could end here if the next fit fails.
+
+        That is so if the risk's decrease is geometric with little left, and the fit is at its limit or the loss has
+        doubled.
+        """
+        earlier, before, last = self._trials.at(self._counts - 3), self._before, self._last
+        fall, least = before.cost - last.cost, self._trials.loss.min(axis=1)
+        fading = (2 * fall < earlier.cost - before.cost) & (fall < 2e-4 * np.abs(last.cost - last.training_cost))
+        rested = fading | ~self._is_falling() | self._is_level(before.cost, last.cost)
+        return (self._counts > 2) & rested & (self._is_at_limit() | (last.loss - least > np.abs(least)))
+
+    def _has_failed(self) -> np.ndarray:
+        """The last fits failed over the decades of `Traits.patience`, after a success or below the weak landmark."""
+        trials, patience = self._trials, self._traits.patience
+        if not (failed := np.isnan(self._last.df)).any():
+            return failed
+        after_success = (~np.isnan(trials.df) * np.arange(1, trials.df.shape[1] + 1)).max(axis=1)
+        long_enough = trials.at(after_success).strength >= 0.99 * 10**patience * self._last.strength
+        return failed & long_enough & ((trials.best.cost < np.inf) | self._faint | (patience == 0))
+
+    def _is_falling(self) -> np.ndarray:
+        """The loss or the cost fell at the last step, and is not level over the last decade.
+
+        Once the training rows are matched only the loss counts, since a ranking can go on improving for ever.
+        """
+        before, last, ago = self._before, self._last, self._decade_ago
+        by_loss = (last.loss < before.loss) & ~self._is_level(last.loss, ago.loss)
+        by_metric = (last.cost < before.cost) & ~self._is_level(last.cost, ago.cost)
+        return by_loss | (by_metric & ~self._is_matched)
+
+    @functools.cached_property
+    def _is_matched(self) -> np.ndarray:
+        """The training loss is negligible beside the least held-out loss, and the penalty is slight or the df are many.
+
+        The first alone also holds where a few huge rows make up the held-out loss, long before the others are fitted.
+        """
+        last, reference = self._last, np.fmin(self._first.training_loss, self._trials.loss.min(axis=1))
+        negligible = (last.training_loss >= 0) & (last.training_loss < _SAME_LOSS * reference)
+        if self._traits.arbitrary_level:
+            return negligible & self._faint
+        slight = self._faint if self._traits.sparse else last.strength < self._marks.weak * by_precision(1e4, 1)
+        return negligible & (slight | (last.df > _MOST_DF * self._marks.full_df))
+
+    def _is_at_limit(self) -> np.ndarray:
+        """The fit matches the training rows, has all its degrees of freedom, or has not changed for a decade."""
+        traits, last, ago, full_df = self._traits, self._last, self._decade_ago, self._marks.full_df
+        df = np.minimum(self._before.df, last.df) if traits.sparse else last.df
+        # A kinked loss can hold as many rows at a kink as it has coordinates at any strength.
+        full = (df > full_df - np.clip(full_df / 100, 0.05, 0.5)) & (not traits.kinked)
+        # A sparse fit with a column per row can still exchange columns.
+        exchanges = traits.sparse & (df >= traits.rows - 1) & ~_is_same_fit(last, ago, _SAME_LOSS)
+        moved = np.abs(last.training_loss - self._first.training_loss)
+        settled = np.abs(last.training_loss - ago.training_loss) < _SAME_LOSS * moved
+        return self._is_matched | np.where(full, ~exchanges, settled & (self._faint | (df > full_df - 0.5)))
+
+    def _is_overfitted(self) -> np.ndarray:
+        """The fit has 50% more degrees of freedom than the best, or 15% if the loss has clearly risen, and 20 more.
+
+        This early end is for sparse and iterative problems, most of whose cost lies past the best strength.
+        """
+        traits, trials, last = self._traits, self._trials, self._last
+        if traits.small or not (traits.sparse or traits.iterative):
+            return np.zeros(len(last.df), bool)
+        best, least = trials.best, trials.at(trials.loss.argmin(axis=1))
+        risen = last.loss - least.loss > 0.1 * np.abs(least.loss - least.training_loss)
+        margin = 20 + (0.02 if traits.sparse else 0.05) * self._marks.full_df
+        grown = last.df > np.where(risen, 1.15, 1.5) * np.maximum(least.df, best.df) + margin
+        crowded = np.minimum(last.df / 2, best.df) > _CROWDED * traits.rows * traits.outputs
+        # A likelihood of coupled rows that is worse than the null model's only rises further.
+        erratic = crowded & (traits.rows <= _FEW_ROWS) & ~(traits.coupled & (last.loss > self._first.loss))
+        return grown & ~erratic
+
+    def _is_level(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return is_level(a, b, self._trials, self._traits)
+
+
+def is_strong_enough(trials: Trials, marks: Landmarks, traits: Traits, whole: bool) -> np.ndarray:
+    """Whether a walk towards stronger penalties ends.
+
+    It does where the training cost exceeds the best held-out cost, unless it is to be ``whole``: that cost bounds the
+    held-out one from below, and grows with the strength. Past the strong landmark, it also ends where the fit has
+    stopped changing or the fits fail.
+    """
+    first, least = trials.first, trials.cost.min(axis=1)
+    beaten = (first.training_cost > least) & (first.cost > least) & (not whole)
+    reach, same_loss = (3, by_precision(1e-6, 1e-3)) if traits.sparse else (9.9, _SAME_LOSS)
+    still = _is_same_fit(first, trials.at(trials.place_of(first.strength / reach)), same_loss)
+    inner = trials.place_of(first.strength / (0.99 * 10**traits.patience))
+    failed = np.isnan(trials.df).cumprod(axis=1).sum(axis=1)
+    unfittable = (failed > inner) & (inner < trials.counts)
+    beyond = (first.strength > marks.strong) & (still | unfittable)
+    given_up = unfittable & (traits.patience == 0)
+    return beaten | beyond | given_up | (first.strength > marks.strong * by_precision(1e20, 1e8))
+
+
+def _is_same_fit(a: Trials, b: Trials, same_loss: float) -> np.ndarray:
+    close = np.abs(a.training_loss - b.training_loss) <= same_loss * np.abs(a.training_loss)
+    return close & (np.abs(a.df - b.df) < _SAME_DF / 2)
+
+
+def at_ends(trials: Trials, chosen: Trials, traits: Traits) -> tuple[np.ndarray, np.ndarray]:
+    """Whether the chosen trial cannot be told from the strongest fit, and from the weakest that has a risk.
+
+    Neither holds if some risks failed and all the others are of nearly the chosen fit, since nothing was compared.
+    """
+    valid, fitted = trials.cost < np.inf, ~np.isnan(trials.df)
+    strongest = trials.at(valid.argmax(axis=1))
+    weakest = trials.at(valid.shape[1] - 1 - valid[:, ::-1].argmax(axis=1))
+    differs = np.abs(trials.df - chosen.df[:, None]) > 0.5
+    compared = (chosen.cost < np.inf) & ((valid & differs).any(axis=1) | (valid == trials.tried).all(axis=1))
+
+    def is_at(end: Trials) -> np.ndarray:
+        # Noise-free data leave only rounding, which has no relative accuracy.
+        tied = is_level(chosen.cost, end.cost, trials, traits)
+        tied |= np.abs(chosen.cost - end.cost) <= eps() * np.abs(strongest.cost)
+        # A checked cost need not equal an unchecked one of the same fit.
+        same_loss = np.abs(chosen.training_loss - end.training_loss) <= 1e-4 * np.abs(end.training_loss)
+        tied |= ((chosen.refitted > 0) | (end.refitted > 0)) & same_loss
+        return compared & tied & (np.abs(chosen.df - end.df) < _SAME_DF)
+
+    is_null = np.abs(chosen.df - trials.at(fitted.argmax(axis=1)).df) < _SAME_DF
+    return is_at(strongest) & is_null, is_at(weakest)
