@@ -74,7 +74,9 @@ def tuned(name, kind):
 
 
 def estimate(name, kind="binary", **options):
-    return calling(name, kind, lambda found: np.min(getattr(found, "value", getattr(found, "risks", None))), 30, **options)
+    return calling(
+        name, kind, lambda found: np.min(getattr(found, "value", getattr(found, "risks", None))), 30, **options
+    )
 
 
 RIDGES = {"sklearn+torch": peers.ridge_cv, "himalaya+torch": peers.himalaya_ridge}
@@ -166,7 +168,9 @@ def main():
                 first, *second = (f"{seconds:.3g}" for seconds in own["seconds"])
                 cells = [own["device"], first, "".join(second), f"{own['risk']:.4f}"]
                 short += [name] * (ours is not None and ours["risk"] > 1.01 * own["risk"])
-            print(f"| {job.title} | {' × '.join(map(str, shape_of(job, options.shrink)))} | {tool} | {' | '.join(cells)} |")
+            print(
+                f"| {job.title} | {' × '.join(map(str, shape_of(job, options.shrink)))} | {tool} | {' | '.join(cells)} |"
+            )
     sys.exit(f"Failed, or behind a peer's risk: {', '.join(short)}" if short else 0)
 
 

@@ -370,6 +370,7 @@ TARGETS = np.c_[y, X[:, 5] + 0.1 * y, X[:, 0] + 3 * draw(seed=4)[1]]
 
 
 @pytest.mark.parametrize("settings", [{}, {"fit_intercept": False}, {"scoring": "neg_mean_absolute_error"}])
+@pytest.mark.filterwarnings("ignore:.*limit of the given strengths")
 def test_a_strength_per_target_from_a_grid(settings):
     alphas = np.geomspace(1e-2, 1e3, 11)
     ours, theirs = (kind(alphas, alpha_per_target=True, **settings).fit(X, TARGETS) for kind in (RidgeALO, lm.RidgeCV))

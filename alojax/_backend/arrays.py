@@ -108,7 +108,8 @@ def totals(*arrays: Array) -> tuple[Array, ...]:
 
 def total(array: Array) -> Array:
     """``array.sum(axis=-1)``, by `totals` unless adding so many terms in turn would lose digits."""
-    return array.sum(axis=-1) if on_host() or array.shape[-1] > _SHORT_SUM else totals(array)[0]
+    is_long = array.shape[-1] > _SHORT_SUM and array.dtype == np.float32
+    return array.sum(axis=-1) if is_long or on_host() else totals(array)[0]
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -90,7 +90,7 @@ def placed(tree: R, split: bool = False) -> R:
     return jax.tree.map(lambda leaf: held.put(leaf, split) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
-def fetch(tree: R) -> R:
+def fetch(tree: object) -> Any:
     """What a `program` returned, as NumPy arrays that must not be written to. Every process gets all of it."""
     return jax.tree.map(lambda leaf: np.asarray(whole(leaf)) if isinstance(leaf, jax.Array) else leaf, tree)
 

@@ -36,7 +36,7 @@ def batched_loop(unfinished: Callable[[S], Array], step: Callable[[S, R], S], st
             going = unfinished(state)
             return choose(going, step(state, given), state) if going.ndim else step(state, given)
 
-        return lax.while_loop(lambda state: unfinished(state).any(), masked, state)
+        return lax.while_loop(lambda state: anywhere(unfinished(state)), masked, state)
 
     while (going := unfinished(state)).size and going.all():
         state = step(state, given)

@@ -18,7 +18,7 @@ CHUNK_NUMBERS = 2**21
 _CPU_BATCH, _CPU_NUMBERS = 32, 2**24
 _DEVICE_BATCH, _DEVICE_SHARE = 1024, 1 / 4
 """On an accelerator. The compiler holds a few temporaries for each array that an estimate counts."""
-_DEVICE_NUMBERS, _FEWEST = 2**28, 16
+_DEVICE_NUMBERS, _FEWEST = 2**29, 16
 """A batch of so many numbers keeps an accelerator busy. One of fewer problems than that costs as much."""
 
 

@@ -128,8 +128,12 @@ def to_working_precision(**arrays: Array) -> list[Any]:
     with np.errstate(over="ignore"):
         cast = {name: array if array.dtype == dtype else array.astype(dtype) for name, array in arrays.items()}
     for name, array in cast.items():
-        require(name, array, _MISSING)
+        require_finite(name, array)
     return list(cast.values())
+
+
+def require_finite(name: str, array: Array) -> None:
+    require(name, array, _MISSING)
 
 
 def require(name: str, array: Array, domain: Domain, context: str = "", columns: Any = None) -> None:

@@ -24,7 +24,7 @@ from .._data.arrays import (
 )
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._data.status import InsufficientData
-from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._data.types import ArrayLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
 from .._model.links import beside
@@ -72,7 +72,7 @@ class Inputs(NamedTuple):
 
 def checked(
     model: Model,
-    X: MatrixLike,
+    X: Any,
     y: ArrayLike,
     weights: ArrayLike | None,
     offset: Numbers | None,

@@ -112,8 +112,15 @@ def result_method(method: Callable[..., R]) -> Callable[..., R]:
 
 
 def unrounded(result: R) -> R:
-    """For the active backend to compute with."""
-    return to_numpy(vars(result).get(UNROUNDED, result)) if on_host() else result
+    """For the active backend to compute with. Its tables, which are dicts, stay where they are."""
+    if not on_host():
+        return result
+
+    def is_table(node: object) -> bool:
+        return isinstance(node, dict)
+
+    original = vars(result).get(UNROUNDED, result)
+    return jax.tree.map(lambda leaf: leaf if is_table(leaf) else to_numpy(leaf), original, is_leaf=is_table)
 
 
 def published(tree: R) -> R:

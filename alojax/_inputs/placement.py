@@ -13,6 +13,7 @@ from .._backend.memory import device_memory
 from .._backend.sharding import is_sharded
 from .._model.model import Model, loss_of
 from ..penalties._separable import Ridge
+from .checks import Data
 from .sizes import DENSE_COPIES, is_sparse
 
 _WORTH_AN_ACCELERATOR = 3e11
@@ -51,6 +52,11 @@ def accelerator_holding(X: object) -> Accelerator | None:
     if isinstance(X, jax.Array) and (is_sharded(X) or any(device.platform != "cpu" for device in X.devices())):
         return Accelerator.holding(X)
     return None
+
+
+def is_worth_an_accelerator_alone(model: Model, data: Data) -> bool:
+    """Whether the search of one such problem is, or X is split between devices and so cannot leave them."""
+    return is_sharded(data.X) or operations("tune", {"model": model, "X": data.X}) >= _WORTH_AN_ACCELERATOR
 
 
 def operations(call: str, given: Mapping[str, Any]) -> float:

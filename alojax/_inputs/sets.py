@@ -1,10 +1,10 @@
 """Which rows are held out together: single rows, groups, neighborhoods, folds or one test set."""
 
-from .._data.rows import on_rows
 import numpy as np
 
 from .._backend.arrays import Array, gather, overwrite, ratio, segment_sum, xp
 from .._backend.tree import Tree, static
+from .._data.rows import on_rows
 
 _BUCKET_RATIO = 4
 """Sets are padded to a common size only with others at most this much larger."""

@@ -31,7 +31,7 @@ _TALL = 2**26
 """On the host, an array of this many entries and few columns is not copied."""
 DENSE_COPIES = 4
 """Of a dense X, in the working precision: as given, centred, in float32, and scaled within a product."""
-_UNCHECKED = 2**24
+UNCHECKED = 2**24
 """So few bytes are not worth the look-up of a limit."""
 
 
@@ -144,6 +144,6 @@ def shortfall(X: Any, per_row: int, others: int) -> str | None:
         devices: Any = X.sharding.addressable_devices
         sharing = len(devices) if all(device.platform == "cpu" for device in devices) else 1
     needed = working_dtype().itemsize * (rows * per_row + others) * sharing
-    if needed < _UNCHECKED or needed <= (available := available_memory(X)):
+    if needed < UNCHECKED or needed <= (available := available_memory(X)):
         return None
     return f"about {needed / 1e9:,.1f} GB of memory, but {available / 1e9:,.1f} GB is available"

@@ -91,6 +91,11 @@ class Design(Tree, abc.ABC):
     def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """On the host: the rows, columns and values of the entries whose size passes their column's limit."""
 
+    @property
+    def held(self) -> Array:
+        """`written_out`, but left on any device that holds it, for a `program` to read."""
+        return self.written_out()
+
     def in_basis(self, basis: Array) -> "Design":
         """``X·basisᵀ``: the design whose columns are the images of the rows of ``basis``."""
         return DenseDesign(self.times(basis))

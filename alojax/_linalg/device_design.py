@@ -29,7 +29,7 @@ _FEWEST_COLUMNS, _ROWS = 128, 256
 class DeviceDesign(Design):
     """The rows ``index`` of ``values``, which is (columns, rows) and may be sharded by rows. None stands for all."""
 
-    values: jax.Array
+    values: Array
     index: np.ndarray | None = None
 
     @property
@@ -47,6 +47,11 @@ class DeviceDesign(Design):
     @property
     def fits_on_host(self) -> bool:
         return not is_sharded(self.values)
+
+    @property
+    def held(self) -> Array:
+        assert self.index is None
+        return self.values
 
     def times(self, theta: Array) -> Array:
         return self._by_vectors(_times, self._scattered(theta))

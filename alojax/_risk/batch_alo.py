@@ -3,15 +3,13 @@
 The formulas are those of one problem, applied to the rows of all members joined end to end.
 """
 
-from .._model.metric import is_pooled
-from .repair import ALL_SETS
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, greatest_of_each, overwrite, ratio, total, totals, xp
+from .._backend.arrays import Array, Boolean, greatest_of_each, overwrite, ratio, total, totals, xp
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program
 from .._backend.control import map_together
@@ -21,7 +19,7 @@ from .._backend.tree import Tree, static
 from .._data.stored import replaced
 from .._linalg.design import Design
 from .._model.loss import Loss
-from .._model.metric import BoundMetric, orientation, ranks, runs_on_host, score_each, size_of
+from .._model.metric import BoundMetric, is_pooled, orientation, ranks, runs_on_host, score_each, size_of
 from .._solvers.batch import Batch, Examined, can_be_batched, newton, solve_batch
 from .._solvers.newton import cold_start
 from .._solvers.newton import tolerance as optimality_tolerance
@@ -34,6 +32,7 @@ from .error import FLAG_ACCURACY, MOST_SETS, is_decided
 from .leave_out import one_step
 from .priority import exposure, relative_to, shortened
 from .remainder import FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, next_count, queue_of, remaining_change
+from .repair import ALL_SETS
 from .result import HeldOut, as_risk
 from .risk import Risk
 from .rows import Rows
@@ -69,7 +68,7 @@ class Solved(NamedTuple):
 
     Attributes
     ----------
-    index, strengths, theta
+    places, strengths, theta
         Their places in the pool, and their solutions.
     rows
         Each array is (members, rows).
@@ -81,7 +80,7 @@ class Solved(NamedTuple):
         The mean second derivative of the loss, and the greatest weighted one: (members, 2).
     """
 
-    index: np.ndarray
+    places: np.ndarray
     strengths: np.ndarray
     theta: np.ndarray
     rows: Rows
@@ -98,7 +97,7 @@ class Repaired(NamedTuple):
     ----------
     predictions, refitted
         (members, rows), and padded as its ``rows`` are.
-    cost, loss, count, scale
+    cost, loss, done, scale
         The signed risk and the loss's own, how many rows were refitted, and what errors are relative to.
     change, error
         As in `Repair`. The error is infinite if a refit failed.
@@ -108,7 +107,7 @@ class Repaired(NamedTuple):
     refitted: Array
     cost: np.ndarray
     loss: np.ndarray
-    count: np.ndarray
+    done: np.ndarray
     scale: np.ndarray
     change: np.ndarray
     error: np.ndarray
@@ -150,9 +149,7 @@ class Pool:
         """From nearby solutions. If float32 turns out to be too coarse for the Hessians, it is given up."""
         members, count = self.members(index, strengths), len(index)
         found = solve_batch(members, padded_batch(theta, self.size), self._cold)
-        rows, numbers, inverse = _read(
-            members, self.scoring, found._replace(optimal=None), self.batch.inverse, padded_batch(index, self.size)
-        )
+        rows, numbers, inverse = _read(members, self.scoring, found, self.batch.inverse, padded_batch(index, self.size))
         solution, tied, (scores, rounding, curvature) = fetch((found.theta, found.tied, numbers))
         allowed = tolerated_error() if members.rough is None else FLOAT32_ERROR
         usable, accurate = found.optimal & (rounding < ROUGH * allowed), found.optimal & (rounding < allowed) & ~tied
@@ -165,12 +162,12 @@ class Pool:
         return Solved(index, strengths, solution[:count], rows, *own)
 
     def repair(
-        self, solved: Solved, tolerance: float, enough: Callable[[Repaired], np.ndarray], by_loss_too: bool = True
+        self, solved: Solved, tolerance: float, enough: Callable[[Repaired], Boolean], by_loss_too: bool = True
     ) -> Repaired:
         """`Repair.until` for the usable members. Each stops once it is within the tolerance, or has had ``enough``."""
-        members, count = self.members(solved.index, solved.strengths), len(solved.index)
+        members, count = self.members(solved.places, solved.strengths), len(solved.places)
         first = FIRST_SAMPLE if isinstance(members.form, Sparse) or members.loss.partly_linear else FIRST_BATCH
-        which = padded_batch(solved.index, self.size)
+        which = padded_batch(solved.places, self.size)
         ranked, predictions, refitted = _rank(members, self.scoring, solved.rows, self._outliers, by_loss_too)
         queue = fetch(ranked.queue)
         done, failed = np.zeros(len(which), int), np.zeros(count, bool)
@@ -196,13 +193,15 @@ class Pool:
     def measure(self, solved: Solved) -> np.ndarray:
         """A bound on each member's relative error in ALO, from as few refits as will decide whether it is material."""
         if is_exact(self.batch):
-            return np.zeros(len(solved.index))
-        found = self.repair(solved, FLAG_ACCURACY, lambda now: is_decided(now.change, now.error, now.count, MOST_SETS), False)
+            return np.zeros(len(solved.places))
+        found = self.repair(
+            solved, FLAG_ACCURACY, lambda now: is_decided(now.change, now.error, now.done, MOST_SETS), False
+        )
         return np.abs(found.change) + found.error
 
     def risks(self, solved: Solved, error: np.ndarray) -> Risk:
         """The `stacked_risks` by ALO, whose relative ``error`` is known."""
-        which, error, curvature = (padded_batch(each, self.size) for each in (solved.index, error, solved.curvature))
+        which, error, curvature = (padded_batch(each, self.size) for each in (solved.places, error, solved.curvature))
         y, weights = self.batch.y, self.batch.weights
         return stacked_risks(self.scoring, y, weights, which, solved.rows, None, error, curvature[:, 0])
 
@@ -218,9 +217,9 @@ class Pool:
         self, solved: Solved, slots: np.ndarray, rows: np.ndarray, predictions: Array, refitted: Array
     ) -> tuple[Array, Array, np.ndarray]:
         """Record the prediction of each row by its problem's fit without it. Also returns which fits converged."""
-        fewer = self.members(solved.index[slots], solved.strengths[slots], rows)
+        fewer = self.members(solved.places[slots], solved.strengths[slots], rows)
         theta, count = padded_batch(solved.theta[slots], self.size), len(slots)
-        _, z, converged = newton(fewer, theta, np.array(False), as_floats(optimality_tolerance()))
+        _, z, converged = newton(fewer, theta, as_floats(optimality_tolerance()))
         slots, rows = padded_batch(slots, self.size), padded_batch(rows, self.size)
         return *_recorded(predictions, refitted, slots, rows, z), fetch(converged)[:count]
 
@@ -276,18 +275,20 @@ def scores_of(scoring: Scoring, y: Array, weights: Array, rows: Rows, floor: Arr
     return xp.stack([cost, by_loss[0], xp.minimum(cost, least), training_cost, by_loss[2], df], axis=1)
 
 
-def loses_to(to_beat: np.ndarray, scoring: Scoring) -> Callable[[Repaired], np.ndarray]:
+def loses_to(to_beat: np.ndarray, scoring: Scoring) -> Callable[[Repaired], Boolean]:
     """For `Pool.repair`: whether each cost is sure to exceed the one to beat."""
     sign = orientation(scoring.metric)
-    return lambda found: found.cost - found.error * (size_of(found.cost, sign) if scoring.pooled else found.scale) > to_beat
+    return lambda found: (
+        found.cost - found.error * (size_of(found.cost, sign) if scoring.pooled else found.scale) > to_beat
+    )
 
 
 def _risks(scoring: Scoring, y: Array, weights: Array, predictions: Array) -> Array:
     """(sets, members), from several sets of predictions."""
-    if (scorer := scoring.of(y, weights)).pooled:
+    if (metric := scoring.metric) is not None and scoring.pooled:
         each = (y, predictions.swapaxes(0, 1), weights)
-        return map_together(lambda own: score_each(scorer.metric, *own), each).T
-    return total(_values(scorer, predictions)) / total(weights)
+        return map_together(lambda own: score_each(metric, *own), each).T
+    return total(_values(scoring.of(y, weights), predictions)) / total(weights)
 
 
 def _values(scorer: Scorer, predictions: Array) -> Array:
@@ -329,7 +330,11 @@ def _read(
     rounding = found.error / xp.maximum(1 - greatest_of_each(by_rows * leverage), 0)
     curvature = xp.stack([total(found.d) / total(members.weights), greatest_of_each(found.d)], axis=1)
     numbers = (scores_of(scoring, members.y, members.weights, rows, floor), rounding, curvature)
-    return rows, numbers, None if inverses is None else overwrite(inverses, which, found.inverse)
+    return (
+        rows,
+        numbers,
+        None if inverses is None or found.inverse is None else overwrite(inverses, which, found.inverse),
+    )
 
 
 class _Ranked(NamedTuple):
@@ -375,7 +380,7 @@ def _assess(
     null: Array | None,
     which: Array,
 ) -> tuple[Array, ...]:
-    """The fields of `Repaired` from ``cost`` to ``error``, but for ``count``."""
+    """The fields of `Repaired` from ``cost`` to ``error``, but for ``done``."""
     (queue, before, exposures), weight = ranked, total(members.weights)
     scorers = _scorers(members, scoring, len(before) > 1)
     values = xp.concatenate([_values(scorer, predictions[None]) for scorer in scorers])
@@ -388,7 +393,7 @@ def _assess(
     )
     changes = xp.where(xp.isfinite(before), values - before, 0)
     in_order = xp.take_along_axis(xp.stack([changes, exposures]), queue.order[None, None], axis=-1)
-    error = (remaining_change(*in_order, queue, done, first) / scales).max(axis=0)
+    error = (remaining_change(in_order[0], in_order[1], queue, done, first) / scales).max(axis=0)
     risks, change = totals(values, values - before)
     cost = _risks(scoring, members.y, members.weights, predictions[None])[0] if scorers[0].pooled else risks[0] / weight
     return orientation(scoring.metric) * cost, risks[-1] / weight, scales[0] / weight, change[0] / scales[0], error

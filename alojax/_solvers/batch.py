@@ -15,8 +15,8 @@ import numpy as np
 from .._backend.arrays import Array, dot, greatest_of_each, overwrite, ratio, total, totals, xp
 from .._backend.choice import accelerator, on_host
 from .._backend.compilation import fetch, placed, program
-from .._backend.control import in_chunks
-from .._backend.lapack import diagonal_of
+from .._backend.control import batched_loop, choose, in_chunks
+from .._backend.lapack import diagonal_of, plus_diagonal
 from .._backend.memory import CHUNK_NUMBERS, batch_size, device_batch_size
 from .._backend.precision import as_floats, by_precision, eps
 from .._backend.tree import Tree, static
@@ -26,15 +26,17 @@ from .._linalg.factor import by_cholesky, generic
 from .._model.loss import LossTerms
 from ..penalties._forms import Dense, Diagonal, Sparse
 from .active_set import TIE_MARGIN, ActiveSet, minimize_on
-from .newton import Step, Stopping, minimize, point_at, relative_size, tolerance
+from .newton import ARMIJO, relative_size, tolerance
 from .options import tie_tolerance
 from .problem import Problem
 from .smooth import FORCING
 
 _ATTEMPTS, _NARROWEST = 3, 128
 """A solve starts again from fresh factors up to so many times. Supports are padded to the second times a power of 4."""
-_STEPS, _PRODUCTS, _L1_PRODUCTS, _L1_SOLVES = 40, 40, 200, 16
-"""The most Newton steps, and products within one. Under an ℓ1 penalty the preconditioner is only the diagonal."""
+_STEPS, _PRODUCTS, _L1_PRODUCTS, _L1_SOLVES = 60, 40, 200, 16
+"""The most passes of `newton`, and products within one. Under an ℓ1 penalty the preconditioner is only the diagonal."""
+_ROUNDINGS = 64
+"""A sum over the rows is off by at most about so many units of rounding."""
 _WORST_CONDITION = (1e7, 1e2)
 """In float64 and float32: a Hessian is singular if its inverse lengthens a whitened vector by more."""
 
@@ -96,8 +98,9 @@ class Batch(Problem):
         return self.replace(**weighting)
 
     def terms(self, z: Array, curvature: bool = True) -> LossTerms:
-        flat = {name: getattr(self, name).ravel() for name in ("y", "weights", "offset", "ignored")}
-        found = Problem.terms(self.replace(**flat), z.reshape(*z.shape[:-2], self.y.size), curvature)
+        names = ("y", "weights", "offset", "ignored")
+        flat = {name: xp.broadcast_to(getattr(self, name), z.shape[-2:]).ravel() for name in names}
+        found = Problem.terms(self.replace(**flat), z.reshape(*z.shape[:-2], -1), curvature)
         return LossTerms(*(each.reshape(z.shape) for each in found))
 
     def take(self, which: Array) -> "Batch":
@@ -130,17 +133,17 @@ def can_be_batched(problem: Problem) -> bool:
 
 def as_batch(problem: Problem, float32: bool = False) -> Batch:
     """The batch of one problem. Its arrays are where the design is, and ``float32`` asks for a ``rough`` design."""
-    design: Any = problem.design
-    rough = DenseDesign(design.in_float32().values) if float32 else None
-    batch = Batch(**vars(problem.replace(design=DenseDesign(design.values))), rough=rough)
+    design = problem.design
+    rough = DenseDesign(design.in_float32().held) if float32 else None
+    batch = Batch(**vars(problem.replace(design=DenseDesign(design.held))), rough=rough)
     batch = batch.weighted(jax.tree.map(lambda array: np.asarray(array)[None], batch.weighting))
-    return placed(batch) if isinstance(design.values, jax.Array) else batch
+    return placed(batch) if isinstance(design.held, jax.Array) else batch
 
 
 def members_at_once(count: int, problem: Problem, factored: bool, on_cpu: int = 128, own_designs: bool = False) -> int:
     """How many of ``count`` members like this problem to solve at once, if each has its Hessian ``factored`` or not."""
     rows, size = problem.design.rows, problem.design.size
-    width = factored * (min(size, rows + 1) if isinstance(problem.form, Sparse) else size)
+    width = factored * (min(size, _NARROWEST) if isinstance(problem.form, Sparse) else size)
     numbers = 32 * (rows + size) + 6 * width**2 + 4 * rows * size * own_designs
     if accelerator() is None:
         return batch_size(count, numbers, on_cpu)
@@ -155,8 +158,8 @@ def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
     sparse, size = isinstance(batch.form, Sparse), theta.shape[1]
     if cold and not sparse:
         batch = batch.replace(inverse=examine(batch, theta, size).inverse)
-    for attempt in range(_ATTEMPTS):
-        theta, converged = fetch(newton(batch, theta, np.array(cold and not attempt), as_floats(tolerance()))[::2])
+    for _ in range(_ATTEMPTS):
+        theta, converged = fetch(newton(batch, theta, as_floats(tolerance()))[::2])
         found = examine(batch, theta, _width(batch, theta) if sparse else size)
         # Only the solver knows that no other column would enter.
         if (optimal := fetch(found.optimal) & (converged | (not sparse))).all():
@@ -168,18 +171,55 @@ def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
 def _width(batch: Batch, theta: np.ndarray) -> int:
     """One that holds every support, with its free coordinates: exactly on the host, and else one of a few."""
     assert isinstance(batch.form, Sparse)
-    needed = int(np.count_nonzero(np.nan_to_num(theta), axis=1).max()) + len(batch.form.rest.free)
+    needed = int(((theta > 0) | (theta < 0)).sum(axis=1).max()) + len(batch.form.rest.free)
     if accelerator() is not None:
         needed = _NARROWEST * 4 ** math.ceil(math.log(max(needed / _NARROWEST, 1), 4))
     return min(needed, theta.shape[1])
 
 
+class _Iterate(NamedTuple):
+    """The next point to try is ``theta + length · direction``. ``bound`` is the objective at theta, with its rounding."""
+
+    theta: Array
+    direction: Array
+    length: Array
+    bound: Array
+    slope: Array
+    converged: Array
+    steps: Array
+
+
 @program
-def newton(batch: Batch, theta: Array, cold: Array, goal: Array) -> tuple[Array, Array, Array]:
-    """From ``theta``: the solutions, their predictions, and which converged. ``goal`` is as in `Stopping`."""
-    propose = _propose_on_supports if isinstance(batch.form, Sparse) else _propose
-    end, _, converged = minimize(batch, point_at(batch, theta), cold, propose, None, Stopping(goal, _STEPS, 3))
-    return end.theta, end.z, converged
+def newton(whole: Batch, theta: Array, goal: Array) -> tuple[Array, Array, Array]:
+    """From ``theta``: the solutions, their predictions, and which converged.
+
+    Each pass evaluates one point. If that meets Armijo's condition it takes the next Newton step δ, and otherwise it
+    halves the last. The last step is one whose size ``√(δᵀHδ / Σ|d|)`` is within ``goal`` times the typical residual
+    ``Σ|g| / Σ|d|``. This one loop compiles in half the time of `minimize`, whose damping it lacks.
+    """
+    propose = _step_on_supports if isinstance(whole.form, Sparse) else _step
+
+    def iterate(last: _Iterate, weighting: Any) -> _Iterate:
+        batch, theta = whole.weighted(weighting), last.theta + last.length[:, None] * last.direction
+        values, g, d = batch.terms(z := batch.predict(theta))
+        loss, magnitude, slopes, curvatures, level = totals(values, abs(values), abs(g), abs(d), abs(d) * z**2)
+        penalty = batch.strength * batch.form.value(theta)
+        accepted = loss + penalty <= last.bound + ARMIJO * last.length * last.slope
+        gradient = xp.where(accepted[:, None], batch.gradient(theta, g), 0)
+        direction, slope, exact = propose(batch, theta, gradient, d)
+        small = -slope <= ratio((goal * slopes) ** 2, curvatures) + (_ROUNDINGS * eps()) ** 2 * level
+        bound = loss + penalty + _ROUNDINGS * eps() * (magnitude + xp.abs(penalty))
+        stepped = _Iterate(theta, direction, xp.ones_like(slope), bound, slope, small & exact, last.steps + 1)
+        return choose(accepted, stepped, last._replace(length=last.length / 2, steps=last.steps + 1))
+
+    def unfinished(state: _Iterate) -> Array:
+        return ~state.converged & (state.steps < _STEPS) & xp.isfinite(state.slope)
+
+    zeros = xp.zeros(len(theta))
+    start = _Iterate(theta, xp.zeros_like(theta), zeros, zeros + np.inf, zeros, zeros > 0, zeros)
+    end = batched_loop(unfinished, iterate, start, whole.weighting)
+    theta = xp.where(end.converged[:, None], end.theta + end.direction, end.theta)
+    return theta, whole.predict(theta), end.converged
 
 
 class _Hessians(Tree):
@@ -208,12 +248,12 @@ class _Hessians(Tree):
             return ratio(vector, self.diagonal)
         return vector @ inverse if inverse.ndim == 2 else (vector[:, None] @ inverse)[:, 0]
 
-    def solve_to(self, forcing: float, member: Array, vector: Array) -> tuple[Array, Array]:
-        """On the coordinates that are a ``member``. Also whether the residual shrank by ``forcing``."""
+    def solve_to(self, forcing: float, member: Array | None, vector: Array) -> tuple[Array, Array]:
+        """On the coordinates that are a ``member``, or on all. Also whether the residual shrank by ``forcing``."""
         return each_preconditioned(
-            lambda heading, given: given[1] * given[0].times(heading),
+            lambda heading, given: given[0].times(heading) * (1 if given[1] is None else given[1]),
             lambda residual, given: given[0].precondition(residual),
-            member * vector,
+            vector if member is None else member * vector,
             forcing,
             _L1_PRODUCTS if self.batch.inverse is None else _PRODUCTS,
             (self, member),
@@ -224,21 +264,24 @@ class _Hessians(Tree):
         return xp.where(solved[:, None], found, np.nan)
 
 
-def _propose(batch: Any, theta: Array, gradient: Array, d: Array, near: Array, memory: None) -> Step:
-    direction, solved = _Hessians.of(batch, d).solve_to(FORCING, xp.ones((len(theta), 1), bool), -gradient)
-    return Step(direction, batch.shift(direction), xp.zeros(len(theta)), solved, xp.zeros_like(solved), None)
+def _step(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
+    """Newton's step, the objective's slope along it, and whether it is exact, so that a small one proves optimality."""
+    direction, solved = _Hessians.of(batch, d).solve_to(FORCING, None, -gradient)
+    return direction, dot(gradient, direction), solved
 
 
-def _propose_on_supports(batch: Any, theta: Array, gradient: Array, d: Array, near: Array, memory: None) -> Step:
-    """The step of `solve_l1`. Columns enter if they violate their bound by a quarter as much as the worst does."""
+def _step_on_supports(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
+    """`_step` under an ℓ1 penalty, as in `solve_l1`. Columns enter that violate their bound a quarter as much as any."""
+    assert isinstance(batch.form, Sparse)
     l1, hessians = batch.strength[:, None] * batch.form.l1, _Hessians.of(batch, d)
     support, excess = (theta != 0) | (l1 == 0), xp.abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))
     urgency = xp.where(support, 0, ratio(excess, xp.sqrt(hessians.diagonal)))
     member = support | (urgency > greatest_of_each(urgency)[:, None] / 4)
     signs = xp.sign(xp.where(theta != 0, theta, -gradient)) * (member & (l1 > 0))
-    step, _, complete = minimize_on(ActiveSet(theta, member * (gradient + l1 * signs), signs, member), hessians)
-    changes, l1_slope = totals(1.0 * (signs * (theta != 0) != signs * (theta + step != 0)), l1 * signs * step)
-    return Step(step, batch.shift(step), l1_slope, complete & (changes == 0), ~xp.isfinite(l1_slope), None)
+    gradient = member * (gradient + l1 * signs)
+    step, _, complete = minimize_on(ActiveSet(theta, gradient, signs, member), hessians)
+    changes, slope = totals(1.0 * (signs * (theta != 0) != signs * (theta + step != 0)), gradient * step)
+    return step, slope, complete & (changes == 0)
 
 
 @program
@@ -248,7 +291,7 @@ def is_unique(batch: Batch, theta: Array, z: Array) -> Array:
     A singular Hessian shows as a system that has no solution, or a very long one, for a generic right-hand side.
     """
     _, g, d = batch.terms(z)
-    hessians, member, tied = _Hessians.of(batch, d), xp.ones(theta.shape, bool), False
+    hessians, member, tied = _Hessians.of(batch, d), xp.ones(theta.shape, bool), xp.zeros(len(theta), bool)
     if isinstance(batch.form, Sparse):
         member, tied = _support(batch, theta), _has_tie(batch, theta, batch.gradient(theta, g))
         scales = xp.sqrt(hessians.diagonal)
@@ -258,7 +301,7 @@ def is_unique(batch: Batch, theta: Array, z: Array) -> Array:
     probe = member * scales * generic(np.ones(theta.shape[1], bool))
     found, solved = hessians.solve_to(1e-3 / theta.shape[1] ** 0.5, member, probe)
     bounded = dot(found, probe) <= by_precision(*_WORST_CONDITION) * dot(hessians.precondition(probe), probe)
-    return solved & bounded & xp.logical_not(tied)
+    return solved & bounded & ~tied
 
 
 class Examined(NamedTuple):
@@ -295,42 +338,51 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
     z, form, every = batch.predict(theta), batch.form, xp.arange(len(theta))[:, None]
     _, g, d = batch.terms(z)
     gradient = batch.gradient(theta, g)
-    index, used, fits, tied = None, None, True, xp.zeros(len(theta), bool)
+    index, used, fits, tied = None, None, xp.array(True), xp.zeros(len(theta), bool)
     if isinstance(form, Sparse):
         used, tied, l2 = _support(batch, theta), _has_tie(batch, theta, gradient), form.rest.l2
         gradient = used * (gradient + batch.strength[:, None] * form.l1 * xp.sign(theta))
         if width < theta.shape[1]:
             index, fits = xp.argsort(~used, axis=1, stable=True)[:, :width], total(1 * used) <= width
             used, l2, gradient = (each[every, index] for each in (used, l2, gradient))
-        penalties = l2[:, None] * xp.eye(width)
+        penalties = batch.strength[:, None] * l2
     elif isinstance(form, Diagonal):
-        penalties = form.l2[:, None] * xp.eye(theta.shape[1])
+        penalties = batch.strength[:, None] * form.l2
     else:
-        penalties = form.hessian(theta)
+        penalties = batch.strength[:, None, None] * form.hessian(theta)
 
     values = batch.roughly().design.written_out()
-    penalties = batch.strength[:, None, None] * penalties
 
-    def factored(some: Any) -> tuple[Array, ...]:
+    def factored(some: Any) -> tuple[Any, ...]:
         columns = values[some] if values.ndim == 3 else values if index is None else values[index[some]]
-        hessians = (columns * d[some, None].astype(values.dtype)) @ columns.mT + penalties[some]
+        hessians = (columns * d[some, None].astype(values.dtype)) @ columns.mT
+        hessians = hessians.astype(z.dtype)
+        hessians = plus_diagonal(hessians, penalties[some]) if penalties.ndim == 2 else hessians + penalties[some]
         hessians = hessians if used is None else hessians * (used[some, None] & used[some, :, None])
         root, error, _ = by_cholesky(hessians, max(eps(), float(np.finfo(values.dtype).eps)))
         white = root.astype(values.dtype) @ columns
-        return root.mT @ root, xp.einsum("kji,kji->ki", white, white).astype(z.dtype), error, diagonal_of(hessians)
+        inverse = root.mT @ root
+        step = (gradient[some, None] @ inverse)[:, 0]
+        return (
+            step,
+            None if used is not None else inverse,
+            xp.einsum("kji,kji->ki", white, white).astype(z.dtype),
+            error,
+            diagonal_of(hessians),
+        )
 
-    # The host is quickest within its caches.
-    at_once = max(CHUNK_NUMBERS // 8 // (gradient.shape[1] * z.shape[1]), 1) if on_host() else len(theta)
-    inverse, q, error, diagonal = in_chunks(factored, len(theta), at_once)
-    step = (gradient[:, None] @ inverse)[:, 0]
+    # The host is quickest within its caches. A device's batch is sized for the narrowest supports.
+    at_once = len(theta) if not isinstance(form, Sparse) else int(len(theta) * min(_NARROWEST / width, 1) ** 2)
+    at_once = max(CHUNK_NUMBERS // 8 // (width * z.shape[1]) if on_host() else at_once, 1)
+    step, inverse, q, error, diagonal = in_chunks(factored, len(theta), at_once)
     step = step if index is None else overwrite(xp.zeros_like(theta), (every, index), step)
     shift = batch.shift(step)
     # The factor ignores a coordinate that has no curvature, which is right only if it has no slope either.
     ignores_slope = total(1 * ((diagonal == 0) & (gradient != 0))) > 0
     optimal = (relative_size(batch, z, g, d, shift) < tolerance()) & fits & ~ignores_slope
-    # Where a loss is concave the factor may fail, and the diagonal then preconditions the next solve.
-    jacobi = ratio(1, xp.abs(diagonal))[:, None] * xp.eye(width)
-    inverse = None if isinstance(form, Sparse) else xp.where(xp.isfinite(error)[:, None, None], inverse, jacobi)
+    if inverse is not None:
+        # Where a loss is concave the factor may fail, and the diagonal then preconditions the next solve.
+        inverse = xp.where(xp.isfinite(error)[:, None, None], inverse, ratio(1, abs(diagonal))[:, None] * xp.eye(width))
     return Examined(theta - step, z - shift, g - d * shift, d, q, inverse, optimal, error, tied)
 
 

@@ -17,7 +17,7 @@ from .coupling import Coupled, Curvature, is_settled
 from .problem import Problem, SoftmaxProblem, Weighting
 from .profile import has_collapsed, lacks_an_outcome, total_curvature
 
-_ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
+ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
 _SHORTEST_PROFILED = 1e-6
 """With shared parameters each trial is a search of its own, and a step that fails is damped instead."""
 
@@ -281,7 +281,7 @@ def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position,
         level = (here.value <= origin.value + eps() ** 0.5 * origin.magnitude) & (
             here.slope <= xp.abs(origin.slope) / 2
         )
-        lower = (here.value <= origin.value + _ARMIJO * length * origin.slope) | level
+        lower = (here.value <= origin.value + ARMIJO * length * origin.slope) | level
         return _Trial(point, length, here.value, xp.isfinite(here.value) & lower, trial.shortest)
 
     step = step._replace(memory=None)

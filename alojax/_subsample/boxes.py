@@ -22,7 +22,7 @@ from .._data.domain import BINARY
 from .._data.status import Status
 from .._data.types import ArrayLike, JaxFunction, Learner, MatrixLike, Numbers, SklearnEstimator
 from .._inputs.checks import Data, checked
-from .._inputs.sizes import is_sparse, shortfall
+from .._inputs.sizes import is_on_accelerator, is_sparse, shortfall
 from .._model.function import as_pytree, name_of
 from .._model.links import Labels
 from .._model.metric import as_metric
@@ -50,6 +50,8 @@ def as_base(
 
 def _as_arrays(data: Data) -> Data:
     """The backend's own, which a traced order can index."""
+    if is_on_accelerator(data.X):
+        return data
     if not is_sparse(data.X):
         return Data(*map(xp.asarray, data))
     if lack := shortfall(data.X, _COPIES * data.X.shape[1], 0):

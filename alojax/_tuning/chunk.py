@@ -1,139 +1,158 @@
-"""A chunk of problems that are solved side by side, each at a strength of its own."""
+"""A chunk of problems that are solved side by side, each at a strength of its own: what all ways to do so share."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import abc
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from .._backend.arrays import Array, overwrite
+from .._backend.compilation import fetch, program
 from .._backend.control import map_in_turn
+from .._backend.memory import padded_batch
 from .._backend.precision import as_floats
-from .._model.metric import orientation
-from .._risk.covariance import Detail
-from .._risk.refitter import Refitter
-from .._risk.repair import Repair
+from .._data.status import Status
+from .._data.stored import replaced
+from .._risk.batch_alo import Scoring, Solved, stacked_risks
+from .._risk.covariance import Detail, at_full_fit
 from .._risk.risk import Risk
-from .._solvers.optimum import Start
-from . import one_problem
+from .._risk.rows import Rows
+from .._risk.variance import VarianceComponents, variance_components
+from .._solvers.fit import Fit, in_kernel_terms
+from .._solvers.local_model import LocalModel
+from .._solvers.optimum import Solution, revisit
+from .._solvers.prepared import Prepared
+from .._solvers.problem import Coordinates, Problem
+from ..penalties._forms import Sparse
 from .curves import Checked, Spacing, Traits
-from .one_problem import Element, Solved
-from .problems import Own, Shared, take
-from .risk_curve import scale_of
 
-STRONGEST, WEAKEST, BEST = range(3)
+R = TypeVar("R")
 
 
-class Chunk:
-    """The `Curves` of smooth problems. A subclass shares the work of a search, and checks go one problem at a time.
+class Result(NamedTuple):
+    """Solutions as a check leaves them. ``refitted`` is shaped as the rows are, and ``error`` is as in `Repair`."""
 
-    Three solutions are kept for each problem, to start from: at its strongest, its weakest and its best strength.
+    solved: Solved
+    refitted: Array | None
+    error: np.ndarray
 
-    Attributes
-    ----------
-    kept
-        The solutions that a check has chosen.
-    """
 
-    kept: Solved
+class Chunk(abc.ABC):
+    """The `Curves` of ``count`` problems like the ``prepared`` one. On an accelerator they are padded to ``size``."""
 
-    def __init__(self, shared: Shared, own: Own) -> None:
-        self.shared, self.own, self.count, self.sign = shared, own, len(own.y), orientation(shared.metric)
-        self.element = functools.cache(lambda number: Element.of(shared, take(own, number)))
-        self.traits = Traits.of(self.element(0).prepared.problem, sparse=False)
+    def __init__(self, prepared: Prepared, scoring: Scoring, count: int, size: int) -> None:
+        self.prepared, self.scoring, self.count, self.size = prepared, scoring, count, size
+        self.traits = Traits.of(prepared.problem, isinstance(prepared.problem.form, Sparse))
         self.spacing = Spacing.in_lockstep(self.traits)
-        self._last: tuple[np.ndarray, Solved] | None = None
+        self._last: Result | None = None
+        self._kept: Result | None = None
 
-    def each(
-        self, fn: Callable[..., Any], index: np.ndarray, *arguments: object, fixed: tuple[object, ...] = ()
-    ) -> Any:
-        """``fn(element, strength, start, *more, *fixed)`` of `one_problem`, stacked."""
-        return map_in_turn(lambda each: fn(self.element(each[0]), *each[1:], *fixed), (index, *arguments))
+    @abc.abstractmethod
+    def landmarks(self) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        """As from `scores_of`, for one strength each. NaN where a solution is not usable."""
+
+    @abc.abstractmethod
+    def checked(
+        self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
+    ) -> tuple[Result, Checked]:
+        """`Curves.check`, with what it found."""
+
+    @abc.abstractmethod
+    def labels(self) -> tuple[Array, Array]:
+        """(size, rows). Each problem's labels and weights."""
+
+    @abc.abstractmethod
+    def problem(self, number: int) -> Problem:
+        """One of the problems, by itself."""
 
     def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        return np.pad(self.scores_at(index, strengths[:, 0]), ((0, 0), (0, 1)))[:, None]
+        return with_none_refitted(self.scores_at(index, as_floats(strengths[:, 0])))[:, None]
 
     def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         return np.ones(len(index), bool)
 
     def check(self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray) -> Checked:
-        scores, solved = self.solve(index, strengths)
-        cost, loss = np.where(solved.accurate, scores[:, :2].T, np.nan)
-        scale = np.zeros(len(index))
-        if tolerance is not None:
-            solved = jax.tree.map(np.array, solved)
-            for slot in np.flatnonzero(solved.accurate).tolist():
-                cost[slot], loss[slot], scale[slot] = self._repair(index[slot], solved, slot, tolerance, to_beat[slot])
-        if self._last is None:
-            whole = len(index) == self.count
-            self.kept = (
-                solved if whole else jax.tree.map(lambda a: np.zeros((self.count, *a.shape[1:]), a.dtype), solved)
-            )
-        self._last = (index, solved)
-        return Checked(np.pad(scores, ((0, 0), (0, 1))), cost, loss, np.sum(np.asarray(solved.refitted), axis=1), scale)
+        self._last, found = self.checked(index, as_floats(strengths), tolerance, to_beat)
+        sound = self._last.solved.accurate & np.isfinite(self._last.error)
+        if (features := self.prepared.coordinates.features) is not None:
+            sound &= features.resolves(strengths, self._last.solved.curvature[:, 1])
+        return found._replace(cost=np.where(sound, found.cost, np.nan))
 
     def keep(self, index: np.ndarray) -> None:
+        """The first check has every problem that will have a result, so later ones overwrite parts of it."""
         assert self._last is not None
-        checked, solved = self._last
-        if solved is not self.kept:
-            for whole, part in zip(jax.tree.leaves(self.kept), jax.tree.leaves(solved), strict=True):
-                whole[index] = part[np.searchsorted(checked, index)]
-
-    def _repair(
-        self, number: int, solved: Solved, slot: int, tolerance: float, to_beat: float
-    ) -> tuple[float, float, float]:
-        """Repair one slot of ``solved`` in place. Returns its cost, its loss and the scale of its errors."""
-        element, own = self.element(number), take(solved, slot)
-        refitter = Refitter(one_problem.refits_of(element, own.strength, own.start), own.rows.predictions)
-        repair, scorer = Repair(refitter, element.scorer, own.rows), element.scorer
-
-        def has_lost() -> bool:
-            value, error = repair.estimate()
-            return self.sign * value - error > to_beat
-
-        repair.until(tolerance, has_lost)
-        if repair.failed:
-            return np.nan, np.nan, 0.0
-        solved.rows.predictions[slot], solved.refitted[slot] = refitter.predictions, refitter.done
-        solved.error[slot], value = repair.error, scorer.risk(refitter.predictions)
-        scale = scale_of(element.prepared.problem, scorer, refitter.predictions, value)
-        return self.sign * value, scorer.by_default().risk(refitter.predictions), scale
-
-    def landmarks(self) -> np.ndarray:
-        """(problems, 4), as from `rough_landmarks`. It is called first."""
-        marks, cold = self.each(one_problem.begin, np.arange(self.count))
-        self._starts = jax.tree.map(lambda array: np.stack([array] * 3), cold)
-        self._strengths, self._least = np.tile(marks[:, 0], (3, 1)), np.full(self.count, np.inf)
-        return marks
-
-    def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        """(problems, 6), as from `one_problem.scores`."""
-        scores, starts = self._scores(index, as_floats(strengths), self._nearest(index, strengths))
-        costs, kept = scores[:, 0], self._strengths[:, index]
-        takes_over = np.array([strengths >= kept[STRONGEST], strengths <= kept[WEAKEST], costs < self._least[index]])
-        slots, places = np.nonzero(takes_over & np.isfinite(costs))
-        self._strengths[slots, index[places]], self._least[index] = (
-            strengths[places],
-            np.fmin(self._least[index], costs),
+        if self._kept is None:
+            self._kept = self._last
+            return
+        (kept, kept_rows), (last, last_rows) = map(_split, (self._kept, self._last))
+        kept = jax.tree.map(np.array, kept)
+        slots, places = (np.searchsorted(each.solved.places, index) for each in (kept, last))
+        for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(last), strict=True):
+            whole[slots] = part[places]
+        rows, refitted = _overwritten(
+            kept_rows, last_rows, *(padded_batch(each, self.size) for each in (slots, places))
         )
-        for whole, part in zip(jax.tree.leaves(self._starts), jax.tree.leaves(starts), strict=True):
-            whole[slots, index[places]] = part[places]
-        return scores
+        self._kept = Result(kept.solved._replace(rows=rows), refitted, kept.error)
 
-    def solve(self, index: np.ndarray, strengths: np.ndarray) -> tuple[np.ndarray, Solved]:
-        """The scores and the solutions."""
-        return self.each(one_problem.visit, index, as_floats(strengths), self._nearest(index, strengths))
+    def results(self, detail: Detail) -> tuple[np.ndarray, Risk]:
+        """The problems that have been kept, and their risks, stacked. On an accelerator, further ones are padding."""
+        assert self._kept is not None
+        solved = self._kept.solved
+        risks = self.risks(self._kept, detail)
+        if detail and not self.scoring.pooled:
+            risks = replaced(risks, _variance=self._variances(solved, detail))
+        return solved.places, replaced(risks, fit=self._fits(solved.places, solved.theta))
 
-    def risks(self, index: np.ndarray, solved: Solved, detail: Detail, checked: bool) -> Risk:
-        """The results, stacked."""
-        held = (solved.rows, solved.refitted, solved.error)
-        return self.each(one_problem.finish, index, solved.strength, solved.start, held, fixed=(detail, checked))
+    def risks(self, kept: Result, detail: Detail) -> Risk:
+        """With no fits and no standard errors."""
+        solved = kept.solved
+        which, error, curvature = (
+            padded_batch(each, self.size) for each in (solved.places, kept.error, solved.curvature)
+        )
+        return stacked_risks(self.scoring, *self.labels(), which, solved.rows, kept.refitted, error, curvature[:, 0])
 
-    def _scores(self, index: np.ndarray, strengths: np.ndarray, starts: Start) -> tuple[np.ndarray, Start]:
-        """The scores, and the solutions as starts."""
-        scores, solved = self.each(one_problem.visit, index, strengths, starts)
-        return scores, solved.start
+    def coordinates_of(self, index: np.ndarray) -> Coordinates:
+        """What links some of the problems to the user's terms."""
+        return self.prepared.coordinates
 
-    def _nearest(self, index: np.ndarray, strengths: np.ndarray) -> Start:
-        slots = np.argmin(np.abs(np.log((self._strengths[:, index] + 1e-300) / (strengths + 1e-150))), axis=0)
-        return jax.tree.map(lambda array: array[slots, index], self._starts)
+    def _fits(self, index: np.ndarray, theta: np.ndarray) -> Fit:
+        coordinates, space = self.coordinates_of(index), self.prepared.space
+        coef, intercept = coordinates.coefficients(theta if space is None else space.lift(theta))
+        fits = in_kernel_terms(Fit(coef, intercept, np.zeros(len(index), np.int32)), coordinates.features)
+        return replaced(fits, _kernel=None, _rows=None)
+
+    def _variances(self, solved: Solved, detail: Detail) -> VarianceComponents:
+        """Each needs its own factor again, so they go one by one."""
+
+        def of_one(own: tuple[np.ndarray, ...]) -> VarianceComponents:
+            number, strength, theta, fitted, predictions = own
+            problem = self.problem(int(number)).replace(strength=as_floats(strength))
+            scorer = self.scoring.of(problem.y, problem.weights)
+
+            def read(local: LocalModel) -> VarianceComponents:
+                terms = at_full_fit(local, predictions, scorer, scorer.sensitivity(fitted, predictions), detail, True)
+                return variance_components(scorer, predictions, terms)
+
+            return revisit(problem, Solution(theta, np.array(Status.OK, np.int32), None), read)
+
+        rows = (each[: len(solved.places)] for each in fetch(solved.rows[:2]))
+        return map_in_turn(of_one, (solved.places, solved.strengths, solved.theta, *rows))
+
+
+def with_none_refitted(scores: np.ndarray) -> np.ndarray:
+    """From the columns of `scores_of` to the `SCORES`."""
+    return np.pad(scores, ((0, 0), (0, 1)))
+
+
+def _split(result: Result) -> tuple[Result, tuple[Rows, Array | None]]:
+    """Its arrays that are on the host in any case, and those with an entry per row."""
+    solved, refitted, error = result
+    return Result(solved._replace(rows=None), None, error), (solved.rows, refitted)  # type: ignore[arg-type]
+
+
+@program
+def _overwritten(kept: R, last: R, slots: Array, places: Array) -> R:
+    return jax.tree.map(lambda whole, part: overwrite(whole, slots, part[places]), kept, last)

@@ -93,4 +93,4 @@ def _side_by_side(
         if coordinates.features is not None:
             sound &= coordinates.features.resolves(solved.strengths, solved.curvature[:, 1])
         found[places[sound]] = summaries[sound]
-        count_done(np.count_nonzero(sound))
+        count_done(int(sound.sum()))

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 
 from .._backend.arrays import Array
-from .._backend.choice import backend_for, running_on
+from .._backend.choice import accelerator
+from .._backend.compilation import fetch
+from .._backend.memory import device_memory
 from .._data.status import InsufficientData, Status
 from .._data.stored import replaced
 from .._model.model import Model
@@ -16,13 +18,15 @@ from .._risk.variance import standard_error
 from .problems import take
 from .search import LIMITS
 from .tuned import Tuned
-from .tuned_each import TunedEach
+from .tuned_each import BY_ROW, TunedEach, with_rows
 
 HISTORY = ("strength", "risk", "df", "refitted")
 
 
 class Gathering:
-    """Holds each array of a `Risk` with a leading axis over all the problems.
+    """Holds the arrays of a `Risk` with a leading axis over all the problems, but for those `BY_ROW`.
+
+    Those stay in the blocks that they came in, and so on the accelerator while it has room.
 
     Parameters
     ----------
@@ -35,20 +39,40 @@ class Gathering:
         self._strengths, self._limits = np.full(count, np.nan), np.zeros(count, np.int8)
         self._history = np.full((len(HISTORY), count, 0), np.nan)
         self._arrays: dict[tuple[Any, ...], np.ndarray] = {}
+        self._blocks: list[dict[str, Array]] = []
+        self._places = np.full((count, 2), -1)
+        self._room = _room_on_accelerator()
         self._common: Risk | None = None
+        self._leaves = 0
         self._refused: dict[int, InsufficientData] = {}
 
-    def add(self, index: np.ndarray, strengths: Array, risks: Risk, history: np.ndarray, limits: np.ndarray) -> None:
-        """``risks`` are stacked, and ``history`` is (`HISTORY`, problems, trials), padded with NaN."""
+    def add(
+        self,
+        index: np.ndarray,
+        slots: np.ndarray,
+        strengths: Array,
+        risks: Risk,
+        history: np.ndarray,
+        limits: np.ndarray,
+    ) -> None:
+        """``risks`` are stacked, with these problems' at ``slots``. ``history`` is (`HISTORY`, problems, trials)."""
         self._strengths[index], self._limits[index] = strengths, limits
         if (lack := history.shape[2] - self._history.shape[2]) > 0:
             self._history = np.pad(self._history, ((0, 0), (0, 0), (0, lack)), constant_values=np.nan)
         self._history[:, index, : history.shape[2]] = history
 
+        block = {name: array for name in BY_ROW if (array := getattr(risks, name)) is not None}
+        risks = take(fetch(replaced(risks, **dict.fromkeys(BY_ROW))), slots)
         # A risk that failed lacks some of the arrays.
-        if self._common is None or len(jax.tree.leaves(risks)) > len(jax.tree.leaves(self._common)):
-            self._common = jax.tree.map(np.array, take(risks, 0))
-        for path, leaf in jax.tree.leaves_with_path(replaced(risks, _tested=None) if self._tested_alike else risks):
+        if self._common is None or len(jax.tree.leaves(risks)) > self._leaves:
+            self._common, self._leaves = with_rows(take(risks, 0), block, slots[0]), len(jax.tree.leaves(risks))
+            self._common = jax.tree.map(np.array, self._common)
+        if self._tested_alike:
+            del block["_tested"]
+        self._room -= sum(array.nbytes for array in block.values())
+        self._places[index] = np.column_stack([np.full(len(index), len(self._blocks)), slots])
+        self._blocks.append(block if self._room > 0 else fetch(block))
+        for path, leaf in jax.tree.leaves_with_path(risks):
             if path not in self._arrays:
                 self._arrays[path] = np.zeros((self._count, *leaf.shape[1:]), leaf.dtype)
             self._arrays[path][index] = leaf
@@ -59,7 +83,9 @@ class Gathering:
         stacked = jax.tree.map(lambda array: np.asarray(array)[None], replaced(tuned.risk, fit=fit, _link=None))
         history = np.array([tuned.history[name] for name in HISTORY])[:, None]
         limit = np.array(LIMITS.index(tuned.limit))
-        self.add(np.array([number]), np.asarray(tuned.model.penalty.strength), stacked, history, limit)
+        self.add(
+            np.array([number]), np.zeros(1, int), np.asarray(tuned.model.penalty.strength), stacked, history, limit
+        )
 
     def refuse(self, number: int, reason: InsufficientData) -> None:
         """The problem counts as a failure. If all are refused, the first reason is raised."""
@@ -81,11 +107,17 @@ class Gathering:
             rows = np.array(rows, risks.value.dtype)
             common = replaced(common, fit=replaced(common.fit, _rows=rows[0] if rows.ndim == 3 else rows))
             risks = replaced(risks, fit=replaced(risks.fit, _rows=rows if rows.ndim == 3 else None))
-        with running_on(backend_for(needs_host=True)):
-            se = None if risks._variance is None else standard_error(risks._variance, risks.value, False)
+        se = None if risks._variance is None else standard_error(risks._variance, risks.value, False)
         strengths = np.where(risks.status == Status.OK, self._strengths, np.nan)
         stacked = {"risk": risks, "limit": self._limits, "history": dict(zip(HISTORY, self._history, strict=True))}
+        stacked |= {"blocks": self._blocks, "places": self._places}
         fit, outcome = (risks.fit.coef, risks.fit.intercept), (risks.status, risks.reliable)
         return TunedEach(
             strengths, risks.value, se, risks.df, *fit, *outcome, model, common, stacked, names, rule, given
         )
+
+
+def _room_on_accelerator() -> float:
+    """The bytes of results that may stay there. On a mesh none do, since reading them would take every process."""
+    held = accelerator()
+    return 0 if held is None or held.mesh is not None else device_memory(held.device) / 8

@@ -113,7 +113,7 @@ def grid(
         raise ValueError(
             "grid runs from the host, so it cannot run under jit, vmap or grad. Use jax.vmap of alo there."
         )
-    columns = X.shape[1] if len(getattr(X, "shape", ())) == 2 else as_design_matrix(X).shape[1]
+    columns = shape[1] if len(shape := getattr(X, "shape", ())) == 2 else as_design_matrix(X).shape[1]
     listed = unstack(models, columns, columns_of(X))
     bound = as_estimator(
         estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, total, xp
+from .._backend.compilation import fetch, program
 from .._backend.precision import by_precision
+from .._solvers.batch import Batch
 from .._solvers.hessian import loss_diagonal
 from .._solvers.newton import cold_start, point_at, safe_curvature
 from .._solvers.problem import Problem
@@ -21,19 +23,34 @@ def has_top_strength(problem: Problem) -> bool:
 def measure(problem: Problem, sweep: Sweep) -> Array:
     """The `Landmarks` of one problem, from each column's gradient and curvature beside its penalty."""
     if not has_top_strength(problem):
-        return _of_smooth(problem)
+        return smooth_landmarks(problem)
     if isinstance(problem.form, Structured):
         return _of_structured(problem)
     # At a strength that nothing can overcome, only the free columns are fitted.
     null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
-    return _of_sparse(problem, problem.linear(null))
+    return _of_sparse(problem, *_gradients(problem, problem.linear(null)))
 
 
-def rough_landmarks(problem: Problem) -> Array:
-    """The `Landmarks` of one problem, without solving anything. A sparse penalty's start is then a guess."""
-    if isinstance(problem.form, Sparse):
-        return _of_sparse(problem, problem.predict(cold_start(problem)))
-    return _of_structured(problem) if isinstance(problem.form, Structured) else _of_smooth(problem)
+def smooth_landmarks(problem: Problem) -> Array:
+    """`measure` for a penalty that has no top strength."""
+    return _of_smooth(problem, *_curvatures(problem))
+
+
+def batch_landmarks(batch: Batch, cold_starts: Array) -> np.ndarray:
+    """(members, 4), with nothing solved. A sparse penalty's start is therefore a guess."""
+    form, columns = fetch(batch.form), fetch(_by_column(batch, cold_starts))
+    if isinstance(form, Sparse):
+        return _of_sparse(batch.replace(form=form), *columns)
+    curvature, rows = columns
+    return _of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows)
+
+
+@program
+def _by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
+    z = batch.predict(cold_starts)
+    if isinstance(batch.form, Sparse):
+        return _gradients(batch, z)
+    return batch.design.squares(safe_curvature(batch, z, batch.terms(z))), total(1 * (batch.weights > 0))
 
 
 def _of_structured(problem: Problem) -> Array:
@@ -48,25 +65,29 @@ def _of_structured(problem: Problem) -> Array:
     return xp.array([start, start, 1e-4 * start, full_df + _beside_columns(problem)])
 
 
-def _of_sparse(problem: Problem, z: Array) -> Array:
-    """From the size of the loss's gradient at the null model's ``z``, and its standard deviation under no signal."""
+def _gradients(problem: Problem, z: Array) -> tuple[Array, Array, Array]:
+    """At the null model's ``z``: the loss's gradient, its variance under no signal, and how many rows have weight."""
+    g = problem.slopes(z)
+    return problem.transposed_times(g), problem.design.squares(g**2), total(1 * (problem.weights > 0))
+
+
+def _of_sparse(problem: Problem, gradient: Array, variance: Array, rows: Array) -> np.ndarray:
+    """From the `_gradients`, which may have a leading axis."""
     assert isinstance(problem.form, Sparse)
-    g, l1 = problem.slopes(z), problem.form.l1
-    noise = xp.sqrt(problem.design.squares(g**2))
-    start = xp.nanmax(_ratios(xp.abs(problem.transposed_times(g)), l1)) * (1 + by_precision(1e-9, 1e-5))
-    weak = 1e-3 * xp.minimum(start, xp.nanmin(_ratios(noise, l1)))
-    rank = xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(noise))
-    return xp.array([start, start, weak, rank + _beside_columns(problem)])
+    start = np.nanmax(_ratios(np.abs(gradient), problem.form.l1), axis=-1) * (1 + by_precision(1e-9, 1e-5))
+    weak = 1e-3 * np.minimum(start, np.nanmin(_ratios(np.sqrt(variance), problem.form.l1), axis=-1))
+    rank = np.minimum(rows, np.count_nonzero(variance, axis=-1))
+    return np.stack([start, start, weak, rank + _beside_columns(problem)], axis=-1)
 
 
-def _of_smooth(problem: Problem) -> Array:
-    curvature, penalty = _curvatures(problem)
+def _of_smooth(problem: Problem, curvature: Array, penalty: Array, rows: Array) -> np.ndarray:
+    """From the `_curvatures`, which may have a leading axis."""
     outputs = 1 if problem.shares_factor else problem.outputs or 1
-    rank = xp.minimum(xp.count_nonzero(problem.weights), xp.count_nonzero(curvature) // outputs)
+    rank = np.minimum(rows, np.count_nonzero(curvature, axis=-1) // outputs)
     ratios = _ratios(curvature, penalty)
-    middle, weak = xp.exp(xp.nanmean(xp.log(ratios))), xp.nanmin(ratios) * by_precision(1e-7, 1e-3)
+    middle, weak = np.exp(np.nanmean(np.log(ratios), axis=-1)), np.nanmin(ratios, axis=-1) * by_precision(1e-7, 1e-3)
     full_df = rank * (outputs - problem.loss.shift_invariant) + _beside_columns(problem)
-    return xp.array([middle, xp.nansum(ratios), weak, full_df])
+    return np.stack([middle, np.nansum(ratios, axis=-1), weak, full_df], axis=-1)
 
 
 def _beside_columns(problem: Problem) -> int:
@@ -76,12 +97,16 @@ def _beside_columns(problem: Problem) -> int:
 
 def _ratios(gradients: Array, penalties: Array) -> Array:
     """NaN for a coordinate that has none. If that is all of them, a single 1 stands in."""
-    usable = (gradients > 0) & (penalties > 0) & xp.isfinite(gradients) & xp.isfinite(penalties)
-    return xp.append(xp.where(usable, gradients / penalties, np.nan), xp.where(usable.any(), np.nan, 1.0))
+    usable = (gradients > 0) & (penalties > 0) & np.isfinite(gradients) & np.isfinite(penalties)
+    stand_in = np.where(usable.any(axis=-1, keepdims=True), np.nan, 1.0)
+    return np.concatenate([np.where(usable, gradients / penalties, np.nan), stand_in], axis=-1)
 
 
-def _curvatures(problem: Problem) -> tuple[Array, Array]:
-    """The diagonals of the loss's Hessian at the null model, and of the penalty's at coefficients of a likely size."""
+def _curvatures(problem: Problem) -> tuple[Array, Array, Array]:
+    """The diagonals of the loss's Hessian at the null model, and of the penalty's at coefficients of a likely size.
+
+    Also how many rows have weight.
+    """
     problem = problem.first_output() if problem.shares_factor else problem
     _, z, terms = point_at(problem, cold_start(problem))
     d = safe_curvature(problem, z, terms)
@@ -91,4 +116,4 @@ def _curvatures(problem: Problem) -> tuple[Array, Array]:
     if not problem.form.quadratic:
         # A penalty that has turned linear by then still has a slope, as a parabola through 0 might.
         penalty = xp.fmax(penalty, xp.abs(problem.form.gradient(likely)) / likely)
-    return curvature, penalty
+    return curvature, penalty, total(1 * (problem.weights > 0))

@@ -1,146 +1,227 @@
-"""On the host: many targets on one design under a quadratic penalty, from one spectrum and by matrix products."""
+"""Many targets on one design under a quadratic penalty, from one spectrum and by matrix products.
 
-from typing import NamedTuple
+At a strength with the gains γ, a target's residuals are ``r = y − Uᵀ(γ ⊙ U·W·y)``, where the rows of U are the images of
+the spectrum's basis. Its held-out residuals are ``r / (1 − leverage)``, and the leverages serve every target.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .. import metrics
-from .._backend.arrays import Index
+from .._backend.arrays import Array, total, xp
+from .._backend.choice import on_host
+from .._backend.compilation import fetch, placed, program
 from .._backend.control import in_chunks
-from .._backend.precision import eps
+from .._backend.memory import padded_batch
+from .._backend.precision import as_floats, eps, working_dtype
 from .._data.domain import BINARY
 from .._data.stored import replaced
+from .._linalg.design import DenseDesign
 from .._model.metric import unbound
+from .._risk.batch_alo import ROUGH, Scoring, Solved, scores_of, stacked_risks
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._risk.rows import Rows
-from .._solvers.optimum import Start
+from .._solvers import spectral
 from .._solvers.path_solutions import is_tolerated
-from .._solvers.spectral import gains_at
-from . import one_problem
-from .chunk import Chunk
-from .one_problem import ROUGH, Solved
-from .problems import Own, Shared, take
+from .._solvers.prepared import Prepared
+from .._solvers.problem import Problem
+from .chunk import Chunk, Result, with_none_refitted
+from .curves import Checked
+from .landmarks import smooth_landmarks
+from .problems import Own
 
 _CACHED_NUMBERS, _FEWEST = 2**19, 64
-"""Residuals are formed for so many numbers at a time, which stay in the cache, but for at least so many problems."""
+"""The host forms so many residuals at a time, which stay in the cache, but those of at least so many problems."""
+_STRENGTHS = 256
+"""A program takes so many distinct strengths."""
 _FLOAT32_LOSS = 1e4
-"""A search forms them in float32, unless that magnifies the variance of its rounding by more than this."""
+"""A search forms residuals in float32, unless that magnifies the variance of its rounding by more than this."""
 _ROUNDINGS = 8
 """A mean is off by at most about so many units of rounding."""
 
 
-class _Regressions(NamedTuple):
-    """Centred labels, their inner products with the ``images`` of the spectrum's basis, and those."""
+class Basis(NamedTuple):
+    """What all targets share, where the design is. ``images`` is U, and ``rough`` is U in float32."""
 
-    labels: np.ndarray
-    targets: np.ndarray
-    images: np.ndarray
+    spectrum: spectral.Spectrum
+    images: Array
+    rough: Array
+    weights: Array
+    fraction: Array
+    offset: Array
+    intercept: bool
 
-    def residuals(self, index: np.ndarray, gains: np.ndarray) -> np.ndarray:
-        moves = (gains * self.targets[index]).astype(self.images.dtype, copy=False) @ self.images
-        return np.subtract(self.labels[index], moves, out=moves)
+    @classmethod
+    def of(cls, problem: Problem, scoring: Scoring, anchor: float) -> "Basis":
+        """With a spectrum that is most accurate at the strength ``anchor``."""
+        spectrum, images = spectral.with_images(problem.replace(strength=as_floats(anchor)), float32=False)
+        spectrum = spectrum._replace(squares=DenseDesign(spectrum.squares.held))
+        by_rows = (problem.weights, scoring.of(problem.y, problem.weights).fraction, problem.offset)
+        return placed(cls(spectrum, images.held, images.in_float32().held, *by_rows, problem.intercept))
 
-    def mean_squares(
-        self, index: np.ndarray, gains: np.ndarray, which: np.ndarray, weights: np.ndarray, shares: np.ndarray
-    ) -> np.ndarray:
-        """(problems, 2). By the ``weights`` of the strength ``which`` each has, and by the rows' ``shares``."""
-        weights, shares = (array.astype(self.images.dtype) for array in (weights, shares))
 
-        def of_some(some: Index) -> np.ndarray:
-            squares = np.square(residuals := self.residuals(index[some], gains[which[some]]), out=residuals)
-            weighted = squares @ weights[0] if len(weights) == 1 else np.vecdot(squares, weights[which[some]])
-            return np.column_stack([weighted, squares @ shares])
+class _Targets(NamedTuple):
+    """Each problem's y; its labels less the offset and their mean, also in float32; ``U·W`` times those; and more."""
 
-        return in_chunks(of_some, len(index), max(_CACHED_NUMBERS // len(shares), _FEWEST)).astype(np.float64)
+    y: Array
+    labels: Array
+    rough: Array
+    products: Array
+    means: Array
+    variances: Array
 
 
 class LeastSquares(Chunk):
-    """A strength's leverages serve every problem that tries it, and a held-out residual is ``residual / slack``."""
+    """ALO is exact here, so a check only solves."""
 
-    def __init__(self, shared: Shared, own: Own) -> None:
-        super().__init__(shared, own)
-        assert shared.spectrum is not None
-        self._spectrum, (self._prepared, scorer, _) = shared.spectrum, self.element(0)
-        problem, self._fraction = self._prepared.problem, np.asarray(scorer.fraction)
-        self._weights = np.asarray(problem.weights)
-        self._shares = self._weights / self._weights.sum()
-        self._by_squares = unbound(shared.metric) in (None, metrics.squared_error)
-
-        labels = np.subtract(own.y, problem.offset if own.offset is None else own.offset)
-        self._means = labels @ self._shares * problem.intercept
-        labels -= self._means[:, None]
-        self._variances = np.einsum("ki,ki,i->k", labels, labels, self._shares)
-        # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
-        labels[np.sqrt(self._variances) < _ROUNDINGS * eps() * np.abs(self._means)] = 0
-        images = np.asarray(problem.design.times(self._spectrum.basis))
-        self._exact = _Regressions(labels, labels @ (images * self._weights).T, images)
-        self._rough = self._exact._replace(labels=labels.astype(np.float32), images=images.astype(np.float32))
+    def __init__(self, prepared: Prepared, scoring: Scoring, basis: Basis, own: Own, count: int, size: int) -> None:
+        super().__init__(prepared, scoring, count, size)
+        self._basis, (self._targets, may_rank), self._offsets = basis, _as_targets(basis, own.y, own.offset), own.offset
+        self._by_squares, self._may_rank = unbound(scoring.metric) in (None, metrics.squared_error), fetch(may_rank)
 
     def landmarks(self) -> np.ndarray:
-        return np.tile(one_problem.begin(self.element(0))[0], (self.count, 1))
+        problem = self.prepared.problem
+        return np.tile(smooth_landmarks(problem), (self.count, 1))
 
     def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         if not self._by_squares:
-            solved = self.solutions(index, strengths)
-            return self.each(one_problem.scores, index, solved.rows, solved.usable)
-        distinct, which = np.unique(strengths, return_inverse=True)
-        gains, leverages, slacks, usable, _ = self._at(distinct)
-        inflated = np.where(self._shares > 0, self._shares / slacks**2, 0)
+            return self._solve(index, strengths).scores
+        scores, resolved = self._mean_squares(index, strengths, float32=True)
+        if not resolved.all():
+            scores[~resolved] = self._mean_squares(index[~resolved], strengths[~resolved], float32=False)[0]
+        return scores
 
-        squares = self._rough.mean_squares(index, gains, which, inflated, self._shares)
-        in_range = np.abs(np.log10(self._variances[index])) < 20
-        resolved = self._variances[index] * inflated.sum(axis=1)[which] < _FLOAT32_LOSS * squares[:, 0]
-        if (again := ~(in_range & resolved & np.isfinite(squares[:, 0]))).any():
-            squares[again] = self._exact.mean_squares(index[again], gains, which[again], inflated, self._shares)
-        risk, training = squares.T
-        table = np.column_stack([risk, risk, risk, training, training, leverages.sum(axis=1)[which]])
-        return np.where(usable[which, None], table, np.nan)
-
-    def risks(self, index: np.ndarray, solved: Solved, detail: Detail, checked: bool) -> Risk:
-        """Where it can, it makes one result in full, and puts in what differs for the others all at once."""
-        (_, coordinates, space), y = self._prepared, self.own.y[index]
-        may_rank = BINARY.contains(y[:, :64]).all(axis=1).any()
-        if detail or not self._by_squares or coordinates.features is not None or may_rank:
-            return super().risks(index, solved, detail, checked)
-        first = super().risks(index[:1], take(solved, slice(1)), detail, checked)
-        risks = jax.tree.map(lambda array: np.broadcast_to(array, (len(index), *array.shape[1:])), first)
-        fitted, predictions, leverage, _ = solved.rows
-        coef, intercept = coordinates.coefficients(
-            solved.start.theta if space is None else space.lift(solved.start.theta)
+    def checked(
+        self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
+    ) -> tuple[Result, Checked]:
+        solved, none = self._solve(index, strengths), np.zeros(len(index))
+        return Result(solved, None, none), Checked(
+            with_none_refitted(solved.scores), solved.scores[:, 0], solved.scores[:, 1], none, none
         )
-        pointwise = np.square(errors := np.subtract(y, predictions), out=errors)
+
+    def labels(self) -> tuple[Array, Array]:
+        return self._targets.y, self._basis.weights
+
+    def problem(self, number: int) -> Problem:
+        problem = self.prepared.problem
+        offset = problem.offset if self._offsets is None else as_floats(fetch(self._offsets)[number])
+        return problem.replace(y=fetch(self._targets.y)[number], offset=offset)
+
+    def risks(self, kept: Result, detail: Detail) -> Risk:
+        """A plain mean square needs no pass over the rows: what follows from the residuals is left for `TunedEach`."""
+        solved, problem = kept.solved, self.prepared.problem
+        is_whole = np.array_equal(solved.places, np.arange(self.count))
+        if detail or not (self._by_squares and is_whole) or self._may_rank or working_dtype() == np.float32:
+            return super().risks(kept, detail)
+        y, zeros = problem.y[None], np.zeros(1)
+        blank = stacked_risks(
+            self.scoring, y, problem.weights, np.zeros(1, int), Rows(y, y, 0 * y), None, zeros, 1 + zeros
+        )
         return replaced(
-            risks,
-            value=pointwise @ self._shares,
-            predictions=predictions,
-            pointwise=pointwise,
-            influence=np.abs(shifts := np.subtract(predictions, fitted), out=shifts),
-            leverage=leverage,
-            df=leverage.sum(axis=1),
-            fit=replaced(risks.fit, coef=coef, intercept=intercept),
-            _y=y,
+            jax.tree.map(lambda array: np.broadcast_to(array, (self.count, *array.shape[1:])), blank),
+            value=solved.scores[:, 0],
+            df=solved.scores[:, 5],
+            predictions=solved.rows.predictions,
+            leverage=solved.rows.leverage,
+            pointwise=None,
+            influence=None,
+            _y=self._targets.y,
         )
 
-    def solve(self, index: np.ndarray, strengths: np.ndarray) -> tuple[np.ndarray, Solved]:
-        return self.scores_at(index, strengths), self.solutions(index, strengths)
-
-    def solutions(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
+    def _mean_squares(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The scores, and whether the precision resolves them."""
         distinct, which = np.unique(strengths, return_inverse=True)
-        gains, leverages, slacks, usable, accurate = (array[which] for array in self._at(distinct))
-        theta = (gains * self._exact.targets[index]) @ self._spectrum.basis
-        theta[:, -1] += self._means[index]
-        residuals, y = self._exact.residuals(index, gains), self.own.y[index]
-        predictions = np.subtract(y, np.divide(residuals, slacks, out=slacks), out=slacks)
-        rows = Rows(np.subtract(y, residuals, out=residuals), predictions, leverages)
-        start, none = Start(theta, np.zeros(len(index), bool)), np.zeros(y.shape, bool)
-        return Solved(strengths, start, rows, usable, accurate, none, np.zeros(len(index)))
+        scores, resolved = np.empty((len(index), 6)), np.empty(len(index), bool)
+        for start in range(0, len(distinct), _STRENGTHS):
+            some = np.flatnonzero((which >= start) & (which < start + _STRENGTHS))
+            problems = placed(tuple(padded_batch(each, self.size) for each in (index[some], which[some] - start)), True)
+            at = padded_batch(distinct[start : start + _STRENGTHS], _STRENGTHS)
+            found = fetch(_mean_squares(self._basis, self._targets, at, problems[0], problems[1], float32))
+            scores[some], resolved[some] = (each[: len(some)] for each in found)
+        return scores, resolved
 
-    def _at(self, strengths: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The gains, the leverages, what those that leave lack of 1, and ``usable`` and ``accurate`` of `Solved`."""
-        gains, q, error, reach = map(np.asarray, gains_at(self._spectrum, strengths))
-        leverages, space = self._weights * q, self._prepared.space
-        slacks = 1 - self._fraction * leverages
-        usable = np.asarray(is_tolerated(error / ROUGH, slacks, reach)) & (space is None or space.accurate)
-        return gains, leverages, slacks, usable, usable & (error < 1)
+    def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
+        # The host saves work on repeated strengths, where a program has one shape.
+        distinct, which = np.unique(strengths, return_inverse=True)
+        at, *problems = (padded_batch(each, self.size) for each in (distinct, index, which))
+        scoring = None if self._by_squares else self.scoring
+        rows, numbers = _solutions(self._basis, self._targets, scoring, at, *placed(tuple(problems), split=True))
+        theta, scores, usable, accurate = (each[: len(index)] for each in fetch(numbers))
+        curvature = np.tile([1, self.prepared.problem.weights.max()], (len(index), 1))
+        return Solved(index, strengths, theta, rows, scores, usable, accurate, curvature)
+
+
+@program
+def _as_targets(basis: Basis, y: Array, offset: Array | None) -> tuple[_Targets, Array]:
+    """Also whether any labels may be classes, whose pooled AUC a result must be ready to judge."""
+    y, shares = y.astype(working_dtype(), copy=False), basis.weights / total(basis.weights)
+    labels = y - (basis.offset if offset is None else offset)
+    means = labels @ shares * basis.intercept
+    labels -= means[:, None]
+    variances = xp.einsum("ki,ki,i->k", labels, labels, shares)
+    # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
+    labels *= ~(xp.sqrt(variances) < _ROUNDINGS * eps() * xp.abs(means))[:, None]
+    targets = _Targets(
+        y, labels, labels.astype(np.float32), labels @ (basis.images * basis.weights).T, means, variances
+    )
+    return targets, BINARY.contains(y[:, :64]).all(axis=1).any()
+
+
+def _at(basis: Basis, strengths: Array) -> tuple[Array, ...]:
+    """The gains, the leverages, what those that leave lack of 1, and ``usable`` and ``accurate`` of `Solved`."""
+    gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths)
+    leverages = basis.weights * q
+    slacks = 1 - basis.fraction * leverages
+    usable = is_tolerated(error / ROUGH, slacks, reach)
+    return gains, leverages, slacks, usable, usable & (error < 1)
+
+
+def _as_scores(risk: Array, training: Array, df: Array, usable: Array) -> Array:
+    return xp.where(usable[:, None], xp.stack([risk, risk, risk, training, training, df], axis=1), np.nan)
+
+
+@program
+def _mean_squares(
+    basis: Basis, targets: _Targets, strengths: Array, index: Array, which: Array, float32: bool
+) -> tuple[Array, Array]:
+    """The scores of the problems ``index``, each at the strength ``which``, and whether float32 resolves them."""
+    (gains, leverages, slacks, usable, _), shares = _at(basis, strengths), basis.weights / total(basis.weights)
+    inflated = xp.where(shares > 0, shares / slacks**2, 0)
+    labels, images = (targets.rough, basis.rough) if float32 else (targets.labels, basis.images)
+    weights, own_shares = inflated.astype(images.dtype), shares.astype(images.dtype)
+
+    def of_some(some: Any) -> Array:
+        squares = (gains[which[some]] * targets.products[index[some]]).astype(images.dtype) @ images
+        squares -= labels[index[some]]
+        squares *= squares
+        weighted = squares @ weights[0] if len(weights) == 1 else xp.vecdot(squares, weights[which[some]])
+        return xp.stack([weighted, squares @ own_shares]).T
+
+    at_once = max(_CACHED_NUMBERS // len(shares), _FEWEST) if on_host() else len(index)
+    risk, training = in_chunks(of_some, len(index), at_once).astype(shares.dtype).T
+    variances = targets.variances[index]
+    resolved = (variances * total(inflated)[which] < _FLOAT32_LOSS * risk) & xp.isfinite(risk)
+    scores = _as_scores(risk, training, total(leverages)[which], usable[which])
+    return scores, (resolved & (xp.abs(xp.log10(variances)) < 20)) | ~usable[which]
+
+
+@program
+def _solutions(
+    basis: Basis, targets: _Targets, scoring: Scoring | None, strengths: Array, index: Array, which: Array
+) -> tuple[Rows, tuple[Array, ...]]:
+    """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`. No scoring means the mean square."""
+    gains, leverages, slacks, usable, accurate = (each[which] for each in _at(basis, strengths))
+    steps, y, shares = gains * targets.products[index], targets.y[index], basis.weights / total(basis.weights)
+    theta = steps @ basis.spectrum.basis
+    theta += targets.means[index, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
+    residuals = targets.labels[index] - steps @ basis.images
+    held_out = residuals / slacks
+    rows = Rows(y - residuals, y - held_out, leverages)
+    if scoring is None:
+        risk, training = (xp.einsum("ki,ki,i->k", each, each, shares) for each in (held_out, residuals))
+        return rows, (theta, _as_scores(risk, training, total(leverages), usable), usable, accurate)
+    scores = scores_of(scoring, y, xp.broadcast_to(basis.weights, y.shape), rows, rows.predictions)
+    return rows, (theta, xp.where(usable[:, None], scores, np.nan), usable, accurate)

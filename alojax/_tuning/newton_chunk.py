@@ -1,134 +1,118 @@
-"""On the host: Newton's method for many small smooth problems at once, which spreads Python's overhead over them."""
+"""A chunk of problems with any smooth loss and a quadratic or ℓ1 penalty, solved as a `Batch`."""
 
-from typing import NamedTuple
+import functools
 
+import jax
 import numpy as np
 
-from .._backend.arrays import Array
-from .._backend.lapack import cholesky, cholesky_solve, gram
-from .._backend.precision import eps
-from .._linalg.design import DenseDesign
-from .._linalg.factor import by_cholesky
-from .._model.loss import LossTerms
-from .._risk.leave_out import one_step
-from .._risk.rows import Rows
-from .._solvers.newton import Step, Stopping, minimize, point_at
-from .._solvers.optimum import Start
-from .._solvers.options import tolerated_error
-from .._solvers.problem import Problem
-from ..penalties._forms import Form
-from . import one_problem
-from .chunk import Chunk
-from .one_problem import ROUGH
-from .problems import Own, Shared, take
+from .._backend.arrays import Array, xp
+from .._backend.compilation import fetch, program
+from .._backend.control import map_together
+from .._backend.memory import padded_batch
+from .._backend.precision import working_dtype
+from .._linalg.design import centred
+from .._risk.batch_alo import Pool, Scoring, Solved, loses_to
+from .._solvers.batch import Batch, StackedDesign, as_batch
+from .._solvers.options import FAST, uses_float32
+from .._solvers.prepared import Prepared
+from .._solvers.problem import Coordinates, Problem
+from .chunk import Chunk, Result, with_none_refitted
+from .curves import Checked
+from .landmarks import batch_landmarks
+from .problems import Own
+from .score_test import BatchScoreTest
 
-_STOPPING = Stopping(goal=2e-3, steps=60, patience=3)
-"""The step after one of that size passes the optimality test."""
-
-
-class _Quadratics(Form):
-    """``θᵀMθ/2`` for each of a batch of matrices."""
-
-    matrices: Array
-
-    def smooth(self, theta: Array) -> Array:
-        return np.vecdot(self.gradient(theta), theta) / 2
-
-    def gradient(self, theta: Array) -> Array:
-        return (self.matrices @ theta[..., None])[..., 0]
-
-    def hessian_times(self, theta: Array, directions: Array) -> Array:
-        return self.gradient(directions)
-
-
-class _Members(NamedTuple):
-    """In place of a `Weighting`: all that differs within a `_Batch`."""
-
-    weights: Array
-    ignored: Array
-    strength: Array
-    y: Array
-    offset: Array
-    form: _Quadratics
-    designs: Array | None
-
-
-class _Batch(Problem):
-    """Its arrays have a leading axis. ``designs`` is (problems, size, rows), unless they share the design."""
-
-    designs: Array | None = None
-
-    @property
-    def outputs(self) -> None:
-        return None
-
-    @property
-    def location(self) -> Array:
-        return self.loss.location(self.y.ravel()).reshape(self.y.shape)
-
-    @property
-    def weighting(self) -> _Members:  # type: ignore[override]
-        return _Members(*(getattr(self, name) for name in _Members._fields))
-
-    def design_of(self, member: int) -> Array:
-        return self.design.written_out() if self.designs is None else self.designs[member]
-
-    def shift(self, direction: Array) -> Array:
-        return super().shift(direction) if self.designs is None else (direction[:, None] @ self.designs)[:, 0]
-
-    def transposed_times(self, slopes: Array) -> Array:
-        return super().transposed_times(slopes) if self.designs is None else (self.designs @ slopes[..., None])[..., 0]
-
-    def terms(self, z: Array, curvature: bool = True) -> LossTerms:
-        flat = {name: getattr(self, name).ravel() for name in ("y", "weights", "offset", "ignored")}
-        return LossTerms(*(each.reshape(z.shape) for each in Problem.terms(self.replace(**flat), z.ravel(), curvature)))
-
-    def hessians(self, d: Array) -> np.ndarray:
-        assert isinstance(self.form, _Quadratics)
-        by_loss = np.array([gram(self.design_of(member), own) for member, own in enumerate(d)])
-        return by_loss + self.strength[:, None, None] * self.form.matrices
+STRONGEST, WEAKEST, BEST = range(3)
 
 
 class NewtonChunk(Chunk):
-    """For smooth losses under quadratic penalties. It only guides the search: a choice is solved again and tested."""
+    """Three solutions are kept for each problem, to start from: at its strongest, its weakest and its best strength."""
 
-    def __init__(self, shared: Shared, own: Own) -> None:
-        super().__init__(shared, own)
-        problems = [self.element(number).prepared.problem for number in range(self.count)]
-        zeros = np.zeros(problems[0].coordinates)
-        rows = {name: np.array([getattr(each, name) for each in problems]) for name in _Members._fields[:5]}
-        form = _Quadratics(np.array([each.form.hessian(zeros) for each in problems]))
-        designs = None if shared.prepared else np.array([each.design.written_out() for each in problems])
-        design = DenseDesign(np.ascontiguousarray(problems[0].design.written_out()))
-        self._all = _Batch(**vars(problems[0].replace(form=form, design=design, **rows)), designs=designs)
+    def __init__(self, prepared: Prepared, scoring: Scoring, own: Own, count: int, size: int) -> None:
+        problem = prepared.problem
+        batch, centres = _with_own(as_batch(problem, own.X is None and uses_float32(problem, FAST)), own)
+        if centres is not None:
+            prepared = prepared._replace(coordinates=prepared.coordinates.replace(centre=fetch(centres)[:count]))
+        super().__init__(prepared, scoring, count, size)
+        self._pool = Pool(batch, scoring, len(own.y), problem.design)
+        self._marks = batch_landmarks(batch, self._pool.cold_starts)[:count]
+        self._starts = np.tile(self._pool.cold_starts[:count], (3, 1, 1))
+        self._strengths, self._least = np.tile(self._marks[:, 0], (3, 1)), np.full(count, np.inf)
 
-    def _scores(self, index: np.ndarray, strengths: np.ndarray, starts: Start) -> tuple[np.ndarray, Start]:
-        batch = self._all.weighted(take(self._all.weighting, index)._replace(strength=strengths))  # type: ignore[arg-type]
-        assert isinstance(batch, _Batch)
-        memory = np.zeros((len(index), batch.design.size, batch.design.size))
-        end, hessians, converged = minimize(
-            batch, point_at(batch, starts.theta), np.array(starts.cold.all()), _propose, memory, _STOPPING
+    def landmarks(self) -> np.ndarray:
+        return self._marks
+
+    def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        return self._solve(index, strengths).scores
+
+    def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        solved = self._latest
+        slots = np.minimum(np.searchsorted(solved.places, index), len(solved.places) - 1)
+        if not (np.array_equal(solved.places[slots], index) and np.array_equal(solved.strengths[slots], strengths)):
+            solved, slots = self._solve(index, strengths), np.arange(len(index))
+        members, theta = self._pool.members(solved.places, solved.strengths), padded_batch(solved.theta, self.size)
+        return self._score_test.hides_signal(members, theta, solved.rows.fitted)[slots] | ~solved.usable[slots]
+
+    def checked(
+        self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
+    ) -> tuple[Result, Checked]:
+        solved = self._solve(index, strengths)
+        plain, none = with_none_refitted(solved.scores), np.zeros(len(index))
+        if tolerance is None:
+            return Result(solved, None, self._pool.measure(solved)), Checked(
+                plain, plain[:, 0], plain[:, 1], none, none
+            )
+        found = self._pool.repair(solved, tolerance, loses_to(to_beat, self.scoring))
+        solved = solved._replace(rows=solved.rows._replace(predictions=found.predictions))
+        return Result(solved, found.refitted, found.error), Checked(
+            plain, found.cost, found.loss, found.done, found.scale
         )
 
-        def scores(member: int, number: int) -> Array:
-            element, z, (_, g, d) = self.element(number), end.z[member], take(end.terms, member)
-            root, error, _ = by_cholesky(hessians[member], eps())
-            q = np.einsum("ji,ji->i", white := root @ batch.design_of(member), white)
-            usable = converged[member] & (
-                error < ROUGH * tolerated_error() * np.min(1 - element.scorer.fraction * d * q)
-            )
-            return one_problem.scores(element, Rows(z, z + one_step(g, d, q, element.scorer.fraction), d * q), usable)
+    def labels(self) -> tuple[Array, Array]:
+        return self._pool.batch.y, self._pool.batch.weights
 
-        return np.array([scores(*each) for each in enumerate(index)]), Start(end.theta, np.zeros(len(index), bool))
+    def problem(self, number: int) -> Problem:
+        own = self._on_host.member(number)
+        return (
+            own if isinstance(self._on_host.design, StackedDesign) else own.replace(design=self.prepared.problem.design)
+        )
+
+    def coordinates_of(self, index: np.ndarray) -> Coordinates:
+        coordinates = self.prepared.coordinates
+        centre = coordinates.centre
+        return coordinates if centre is None or centre.ndim == 1 else coordinates.replace(centre=centre[index])
+
+    @functools.cached_property
+    def _on_host(self) -> Batch:
+        batch = self._pool.batch.replace(inverse=None, rough=None)
+        return batch.weighted(fetch(batch.weighting))
+
+    @functools.cached_property
+    def _score_test(self) -> BatchScoreTest:
+        return BatchScoreTest(self.prepared.problem)
+
+    def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
+        """From the nearest solutions that are kept, which the new ones may then replace."""
+        kept = self._strengths[:, index]
+        nearest = np.argmin(np.abs(np.log((kept + 1e-300) / (strengths + 1e-150))), axis=0)
+        solved = self._latest = self._pool.solve(index, strengths, self._starts[nearest, index])
+        costs = solved.scores[:, 0]
+        replaces = np.array([strengths >= kept[STRONGEST], strengths <= kept[WEAKEST], costs < self._least[index]])
+        slots, places = np.nonzero(replaces & np.isfinite(costs))
+        self._strengths[slots, index[places]] = strengths[places]
+        self._starts[slots, index[places]] = solved.theta[places]
+        self._least[index] = np.fmin(self._least[index], costs)
+        return solved
 
 
-def _propose(batch: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: Array) -> Step:
-    """The exact Newton step. The last one's Hessians are near enough to the solution's to give the leverages."""
-    assert isinstance(batch, _Batch)
-    hessians = batch.hessians(d)
-    # A coordinate that nothing depends on, as a row space may have, stays at 0.
-    diagonals = np.einsum("kii->ki", hessians)
-    diagonals += (diagonals == 0) & (gradient == 0)
-    direction = -np.array([cholesky_solve(cholesky(each), own) for each, own in zip(hessians, gradient, strict=True)])
-    solved = np.isfinite(direction).all(axis=1)
-    return Step(direction, batch.shift(direction), np.zeros(len(theta)), solved, ~solved, hessians)
+@program
+def _with_own(one: Batch, own: Own) -> tuple[Batch, Array | None]:
+    """The batch of problems that have these data of their own. If X is among them, also its columns' means."""
+    X, *by_rows = jax.tree.map(lambda array: array.astype(working_dtype(), copy=False), own)
+    fields = {name: array for name, array in zip(Own._fields[1:], by_rows, strict=True) if array is not None}
+    batch = one.replace(**fields)
+    batch = batch.replace(ignored=batch.weights == 0)
+    if X is None or not one.intercept:
+        return batch if X is None else batch.replace(design=StackedDesign(X.mT)), None
+    designs, centres = map_together(lambda each: centred(*each), (X, xp.broadcast_to(batch.weights, batch.y.shape)))
+    return batch.replace(design=StackedDesign(designs.values)), centres

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from .._backend.accelerator import as_mesh
 from .._backend.arrays import Array
-from .._backend.mesh import as_mesh
 from .._backend.precision import as_floats
 from .._backend.progress import progress
 from .._cv.estimator import as_estimator

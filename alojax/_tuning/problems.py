@@ -7,25 +7,26 @@ import jax
 import numpy as np
 
 from .._backend.arrays import Array
+from .._backend.choice import accelerator
+from .._backend.compilation import placed
+from .._backend.memory import host_memory, padded_batch
 from .._backend.precision import working_dtype
 from .._backend.sharding import whole
 from .._backend.tree import Tree, static
 from .._cv.estimator import Estimator, as_estimator
-from .._data.arrays import as_array, from_records, require, to_working_precision
+from .._data.arrays import as_array, from_records, require, require_finite
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
 from .._data.status import InsufficientData
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Data, Inputs
-from .._inputs.sizes import is_sparse
+from .._inputs.sizes import UNCHECKED, is_sparse
 from .._model.metric import BoundMetric
 from .._model.model import Model, loss_of
 from .._risk.risk import Risk
-from .._risk.scoring import Scorer
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared
-from .._solvers.spectral import Spectrum
 from .risk_curve import Posed, prepare_checked
 
 R = TypeVar("R")
@@ -55,8 +56,6 @@ class Shared(Tree):
     prepared
         Its problem, if the others differ from it only in labels and offsets. They then have the very same design, and
         whatever that remembers, such as its Gram matrix.
-    spectrum
-        Its spectrum, if it is quadratic as well.
     """
 
     model: Model
@@ -65,7 +64,6 @@ class Shared(Tree):
     frequency: bool = static()
     options: Options = static()
     prepared: Prepared | None = None
-    spectrum: Spectrum | None = None
 
     def inputs_of(self, own: Own) -> Inputs:
         fields = (common if mine is None else mine for common, mine in zip(self.data, own, strict=True))
@@ -78,10 +76,6 @@ class Shared(Tree):
         (given, _, space), labels = self.prepared, {"y": inputs.data.y, "offset": inputs.data.offset}
         space = space and space.replace(narrow=space.narrow.replace(**labels))
         return Posed(inputs, self.prepared._replace(given=given.replace(**labels), space=space))
-
-    def scorer_of(self, own: Own) -> Scorer:
-        data = self.inputs_of(own).data
-        return Scorer(self.metric, loss_of(self.model), data.y, data.weights, self.frequency, None)
 
 
 class Problems:
@@ -137,6 +131,15 @@ class Problems:
         """The part of one problem or some, in the working precision."""
         return jax.tree.map(lambda array: np.ascontiguousarray(array[index], working_dtype()), self.own)
 
+    def batch(self, numbers: np.ndarray, size: int) -> Own:
+        """The part of some problems, for a chunk. On an accelerator it is padded to ``size``, and in the user's dtype."""
+        if accelerator() is None:
+            return self.one(numbers)
+        is_run = len(numbers) == size and numbers[-1] - numbers[0] == size - 1
+        return placed(
+            take(self.own, slice(numbers[0], numbers[-1] + 1) if is_run else padded_batch(numbers, size)), True
+        )
+
     def alone(self, index: int) -> tuple[MatrixLike, Array, Estimator]:
         """One problem as `tune` takes it: X, y, and the estimator with its weights and offset."""
         own_X, y, weights, offset = take(self.own, index)
@@ -149,9 +152,12 @@ class Problems:
         """Raise for an invalid value in any problem, and give what they share."""
         X, y, weights, offset = self.own
         given = {"y": y.swapaxes(0, 1), "weights": _transposed(weights), "offset": _transposed(offset)}
-        to_working_precision(**{name: array for name, array in given.items() if array is not None})
+        self._require_memory()
+        for name, array in given.items():
+            if array is not None:
+                require_finite(name, array)
         if X is not None and not (finite := np.isfinite(X).all(axis=(1, 2))).all():
-            to_working_precision(**{f"X[{np.argmin(finite)}]": X[np.argmin(finite)]})
+            require_finite(f"X[{np.argmin(finite)}]", X[np.argmin(finite)])
         if weights is not None:
             require("weights", weights.T, NONNEGATIVE, " (never negative)")
             if not (counted := weights.any(axis=1)).all():
@@ -168,6 +174,16 @@ class Problems:
         for index, labels in enumerate(y) if y.ndim == 3 else ():
             loss.require_labels(labels, f"{context} in problem {index}")
         return shared
+
+    def _require_memory(self) -> None:
+        """The result holds up to six arrays of the size of y, and each problem's coefficients twice."""
+        shape = np.shape(self._X) if self.own.X is None else self.own.X.shape
+        needed = 8 * (6 * self.own.y.size + 2 * self.count * shape[-1])
+        if needed > UNCHECKED and needed > (available := host_memory()):
+            raise ValueError(
+                f"The results of {self.count} problems need about {needed / 1e9:,.1f} GB of memory, but "
+                f"{available / 1e9:,.1f} GB is available. Call tune_each on fewer columns of y at a time."
+            )
 
     def shared(self) -> Shared:
         inputs, options = self._first_sufficient(), Options(probing=self.estimator.probing)

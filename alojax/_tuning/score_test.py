@@ -3,15 +3,19 @@
 Columns of small scale, and columns that help only together, can be held back until the rest have long been overfitted.
 """
 
+from typing import Any
+
 import numpy as np
 
-from .._backend.arrays import Array, ratio
+from .._backend.arrays import Array, greatest_of_each, ratio, total, xp
+from .._backend.compilation import fetch, placed, program
 from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse, triangular_solve
 from .._backend.precision import eps
 from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.design import Design
 from .._linalg.factor import equilibrate
 from .._solvers.active_set import support_of
+from .._solvers.batch import Batch
 from .._solvers.newton import safe_curvature
 from .._solvers.problem import Problem
 from ..penalties._forms import Diagonal, Sparse
@@ -39,6 +43,41 @@ def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
     if design.size <= min(0.9 * np.count_nonzero(d), _MOST_COLUMNS):
         return _jointly(design, active, g, d)
     return _singly(design, active, g, d) or _held_back(problem, g)
+
+
+class BatchScoreTest:
+    """The same for the members of a batch under an ℓ1 penalty, with no factor of their own.
+
+    Single scores are not adjusted for the active columns. The joint test takes all the columns, active ones too, and
+    one Gram matrix at each member's mean curvature. Both err towards finding a signal.
+    """
+
+    def __init__(self, pattern: Problem) -> None:
+        self._rows, self._root = int(np.count_nonzero(pattern.weights)), None
+        if pattern.design.size <= min(0.9 * self._rows, _MOST_COLUMNS):
+            gram, scale = equilibrate(pattern.design.gram(pattern.weights))
+            self._root = triangular_inverse(cholesky(plus_diagonal(gram, eps() ** 0.6))) * scale
+            self._root = placed(self._root)
+
+    def hides_signal(self, members: Batch, theta: Array, z: Array) -> np.ndarray:
+        return fetch(_in_batch(members, theta, z, self._root, self._rows))
+
+
+@program
+def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: int) -> Array:
+    assert isinstance(members.form, Sparse)
+    g, design, size = members.slopes(z), members.design, members.design.size
+    scores, noise, pearson = design.transposed_times(g), design.squares(g**2), total(ratio(g**2, members.weights))
+    # A column of few nonzeros has a score far from normal, so its own variance counts if that is larger.
+    variances = xp.maximum(design.squares(members.weights) * (pearson / rows)[:, None], noise)
+    inactive = (theta == 0) & (variances > 0)
+    hides = _has_outlier(inactive * ratio(scores**2, variances), total(1 * inactive))
+    if root is None:
+        held_back = inactive & (members.strength[:, None] * members.form.l1 > _CHANCE * xp.sqrt(noise))
+        return hides | _is_large(held_back * ratio(scores**2, noise), 0, total(1 * held_back))
+    white = (scores @ root.T) ** 2
+    dispersions = xp.maximum(pearson - total(white), eps() * pearson) / (rows - size)
+    return hides | _is_large(white / dispersions[:, None], size / (rows - size))
 
 
 def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
@@ -87,11 +126,13 @@ def _shrunk_away(problem: Problem, z: Array) -> bool:
     return _has_outlier(squares) or _is_large(squares, len(squares) / len(z))
 
 
-def _has_outlier(squares: Array) -> bool:
-    """Among squared scores."""
-    return bool(squares.max(initial=0) > (np.sqrt(2 * np.log(len(squares) + 1)) + _CHANCE / 2) ** 2)
+def _has_outlier(squares: Array, count: Any = None) -> Any:
+    """Among squared scores, on the last axis. If only ``count`` of them are tested, the others are 0."""
+    count = squares.shape[-1] if count is None else count
+    return greatest_of_each(squares) > (xp.sqrt(2 * xp.log(count + 1)) + _CHANCE / 2) ** 2
 
 
-def _is_large(squares: Array, per_row: float) -> bool:
-    """Of their sum. That also varies with the dispersion, if there are so many of them per row that estimates it."""
-    return bool(squares.sum() - len(squares) > _CHANCE * np.sqrt(2 * len(squares) * (1 + per_row)))
+def _is_large(squares: Array, per_row: float, count: Any = None) -> Any:
+    """Whether their sum is. It also varies with the dispersion, if there are so many per row that estimates that."""
+    count = squares.shape[-1] if count is None else count
+    return total(squares) - count > _CHANCE * xp.sqrt(2 * count * (1 + per_row))

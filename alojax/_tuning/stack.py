@@ -10,8 +10,7 @@ import numpy as np
 from .._backend.arrays import to_numpy
 from .._data.arrays import as_array
 from .._data.domain import as_leaf
-from .._data.frames import Columns
-from .._data.names import following_columns
+from .._data.names import Columns, following_columns
 from .._data.status import ReliabilityWarning, warn
 from .._data.types import ArrayLike
 from .._model.model import Model
@@ -107,8 +106,8 @@ def by_all_but_strength(models: list[Flat]) -> Iterator[tuple[Model, np.ndarray,
         families[structure, *contents].append(place)
     for (structure, *_), places in families.items():
         strength, model = positions[structure], models[places[0]].model
-        varies = strength is not None and len(places) > 1 and not np.ndim(models[places[0]].leaves[strength])
-        yield model, np.array(places), np.array([models[at].leaves[strength] for at in places]) if varies else None
+        strengths = [] if strength is None else [models[at].leaves[strength] for at in places]
+        yield model, np.array(places), np.array(strengths) if len(strengths) > 1 and not np.ndim(strengths[0]) else None
 
 
 def _named(leaves: list[Leaf], name: str) -> Leaf:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from .._backend.mesh import as_mesh
+from .._backend.accelerator import as_mesh
 from .._cv.estimator import Estimator, as_estimator
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import entry_point

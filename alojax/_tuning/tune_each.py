@@ -1,16 +1,19 @@
 """Tune one strength for each of many problems."""
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.mesh import as_mesh
+from .._backend.choice import accelerator, without_accelerator
+from .._backend.compilation import fetch
 from .._backend.progress import progress
 from .._data.status import ConvergenceWarning, InsufficientData, ReliabilityWarning, quiet, warn
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
+from .._inputs.placement import is_worth_an_accelerator_alone
 from .._model.metric import MetricLike
 from .._model.model import Model
 from .._risk.alo import alo
@@ -20,7 +23,7 @@ from .gathering import Gathering
 from .lockstep import Lockstep, Settings
 from .one_se import Rule, require_rule
 from .path import as_strengths
-from .problems import Own, Problems
+from .problems import Problems
 from .risk_curve import require_searchable
 from .strength import tune_strength
 from .tuned_each import TunedEach
@@ -76,28 +79,33 @@ def tune_each(
     require_searchable("tune_each", model)
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
     problems = Problems(model, X, y, estimator, tol, neighbors=neighbors, **given)
-    result = _tune_each(problems, values, rule, detail_of(uncertainty), as_mesh(mesh))
+    result = _tune_each(problems, values, rule, detail_of(uncertainty))
     if remarks := result.remarks():
         category = ConvergenceWarning if np.any(result.status) else ReliabilityWarning
         warn(f"{' '.join(remarks)} See table(), and call tune on one for the cause.", category)
     return result
 
 
-def _tune_each(
-    problems: Problems, strengths: np.ndarray | None, rule: Rule, detail: Detail, mesh: Mesh | None
-) -> TunedEach:
+def _tune_each(problems: Problems, strengths: np.ndarray | None, rule: Rule, detail: Detail) -> TunedEach:
     shared, estimator = problems.checked(), problems.estimator
-    example = shared.pose(Own(*shared.data)).prepared.problem
-    lockstep = Lockstep(shared, example, Settings(strengths, estimator.tolerance, detail, mesh))
     by_rows = estimator.abilities.one_step and estimator.groups is None and not estimator.options
     gathering = Gathering(problems.count, by_rows and problems.own.weights is None)
     done = np.zeros(problems.count, bool)
 
-    with progress("tune_each", problems.count, "problems") as bar, quiet():
-        if rule == "min" and by_rows and lockstep.applies:
-            for finished in lockstep.run(problems, gathering):
+    with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
+        settings = Settings(strengths, estimator.tolerance, detail)
+        if rule == "min" and by_rows and (lockstep := Lockstep(problems, shared, settings)).applies:
+            for finished in lockstep.run(gathering):
                 done[finished] = True
                 bar.update(len(finished))
+        # One at a time, problems may be too small for the accelerator that suited them all together.
+        if (
+            not done.all()
+            and accelerator() is not None
+            and not is_worth_an_accelerator_alone(problems.model, shared.data)
+        ):
+            stack.enter_context(without_accelerator())
+            shared = problems.shared()
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
@@ -110,5 +118,5 @@ def _tune_each(
             bar.update()
 
     rows = shared.data.X if problems.own.X is None else problems.own.X
-    rows = None if problems.model.kernel is None else rows
+    rows = None if problems.model.kernel is None else fetch(rows)
     return gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from .._backend.arrays import Array, to_backend, xp
+from .._backend.compilation import fetch
 from .._data.arrays import as_array
 from .._data.frames import is_list_of_frames
 from .._data.names import in_order_of
@@ -16,6 +17,7 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Named, result_method
+from .._inputs.sets import removed_fraction
 from .._model.model import Model, with_strength
 from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
@@ -23,6 +25,22 @@ from .._solvers.fit import Fit
 from .problems import as_stack, by_problem, require_one_each, take
 from .search import LIMITS
 from .tuned import Tuned
+
+BY_ROW = ("predictions", "pointwise", "influence", "leverage", "refitted", "shared", "_y", "_tested")
+"""The fields of a `Risk` that have an entry per row."""
+
+
+def with_rows(risk: Risk, block: dict[str, Array], slot: int) -> Risk:
+    """One problem's risk, with its arrays from a block of several problems'.
+
+    A block of plain mean squares has no ``pointwise`` and no ``influence``, which follow from the held-out residuals.
+    """
+    risk = replaced(risk, **{name: fetch(array)[slot] for name, array in block.items()})
+    if block.keys() & {"pointwise", "influence"} or risk.leverage is None or "leverage" not in block:
+        return risk
+    assert risk._observations is not None
+    residuals, fraction = risk._y - risk.predictions, removed_fraction(risk._tested, risk._observations.frequency)
+    return replaced(risk, pointwise=residuals**2, influence=np.abs(residuals * fraction * risk.leverage))
 
 
 class TunedEach(Named):
@@ -54,7 +72,11 @@ class TunedEach(Named):
     _common: Risk
     """One problem's. It gives the others whatever is None in the stacked ones."""
     _stacked: dict[str, Any]
-    """With a leading axis, and on the host: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN."""
+    """With a leading axis: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN.
+
+    The risks' arrays `BY_ROW` are in ``"blocks"``, where ``"places"`` gives each problem's block and slot. A problem that
+    was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``.
+    """
     names: tuple[Hashable, ...] | None = eqx.field(static=True)
     _rule: str = eqx.field(static=True)
     _given: bool = eqx.field(static=True, default=False)
@@ -142,7 +164,23 @@ class TunedEach(Named):
         return replaced(self, columns=call.columns, _common=common, _stacked=self._stacked | {"risk": stacked})
 
     def _risk(self, problem: int) -> Risk:
+        risk = self._without_rows(problem)
+        if "blocks" not in self._stacked:
+            return risk
+        block, slot = self._stacked["places"][problem]
+        if block >= 0:
+            return with_rows(risk, self._stacked["blocks"][block], slot)
+        blank = {name: array for name in BY_ROW[:-1] if (array := getattr(risk, name)) is not None}
+        return replaced(
+            risk, **{name: np.full_like(a, np.nan if a.dtype.kind == "f" else 0) for name, a in blank.items()}
+        )
+
+    def _without_rows(self, problem: int) -> Risk:
+        """Its arrays `BY_ROW` are another problem's."""
         return eqx.combine(take(self._stacked["risk"], problem), self._common)
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_stacked": fetch(self._stacked)}
 
     def _as_outputs(self, X: MatrixLike) -> Fit | None:
         """One fit with an output per problem, if X is one matrix and the fits differ only in their coefficients."""
@@ -159,7 +197,7 @@ class TunedEach(Named):
         # Data frames stay as they are, to be read by the names of their columns.
         each: Any = [X] * len(self) if stack is None else X if is_list_of_frames(X) else stack
         predictions = [
-            getattr(self._risk(at).fit, method)(each[at], offset if offsets is None else offsets[at])
+            getattr(self._without_rows(at).fit, method)(each[at], offset if offsets is None else offsets[at])
             for at in range(len(self))
         ]
         return xp.stack(to_backend(predictions), axis=1)

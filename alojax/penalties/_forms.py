@@ -231,7 +231,7 @@ class Sparse(Nonsmooth):
     has_ridge: bool = static()
 
     def value(self, theta: Array) -> Array:
-        return self.rest.smooth(theta) + xp.abs(theta) @ self.l1
+        return self.rest.smooth(theta) + dot(xp.abs(theta), self.l1)
 
 
 class LeastL1(Nonsmooth):
