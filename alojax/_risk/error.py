@@ -112,9 +112,7 @@ def measured_in_trace(
         bound = xp.abs(change) + error + doubt / (scale * total(ranking.scorers[0].tested))
         return _Progress(predictions, done, goal, doubt, bound)
 
-    scale = error_scale(ranking.problem, ranking.scorers[0], ranking.scorers[0].values(predictions))
-    bound = xp.where(queue.forced > 0, np.inf, total(ranking.exposures[0]) / scale)
-    none = xp.zeros_like(queue.length)
+    bound, none = ranking.at_first.error, xp.zeros_like(queue.length)
     goal = xp.where(bound > _ACCURACY, next_count(queue, none, ranking.first_batch), none)
     start = _Progress(predictions, none, goal, xp.zeros_like(bound), bound)
     return while_loop(lambda state: state.done < state.goal, advance, start).bound

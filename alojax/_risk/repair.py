@@ -51,6 +51,8 @@ class Ranking(NamedTuple):
     ----------
     before, exposures
         (scorers, sets), in the order of the queue: each set's weighted metric before any refit, and its exposure.
+    at_first
+        Before any refit, when the bound is the whole exposure.
     first_batch, rare
         As in `remaining_change`.
     """
@@ -61,13 +63,32 @@ class Ranking(NamedTuple):
     queue: Queue
     before: Array
     exposures: Array
+    at_first: Assessment
     first_batch: int
     rare: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        scorers: list[Scorer],
+        sets: Sets,
+        queue: Queue,
+        values: list[Array],
+        exposures: Array,
+        first_batch: int,
+    ) -> "Ranking":
+        """From each scorer's weighted metric by row, and its exposures by set."""
+        scales = _scales(problem, scorers, values)
+        error = xp.where(queue.forced > 0, np.inf, (total(exposures) / scales).max())
+        at_first = Assessment(xp.zeros_like(error), error, scales[0] / total(scorers[0].tested))
+        before = _by_set(sets, values)[:, queue.order]
+        return cls(problem, scorers, sets, queue, before, exposures[:, queue.order], at_first, first_batch)
 
     def assess(self, predictions: Array, done: Array | int) -> Assessment:
         """Once the first ``done`` sets of the queue are refitted. The change is by the first metric."""
         values = [scorer.values(predictions) for scorer in self.scorers]
-        scales = xp.stack([error_scale(self.problem, *each) for each in zip(self.scorers, values, strict=True)])
+        scales = _scales(self.problem, self.scorers, values)
         changes = _by_set(self.sets, values)[:, self.queue.order] - self.before
         errors = remaining_change(changes, self.exposures, self.queue, done, self.first_batch, self.rare) / scales
         change, error = total(changes[0]) / scales[0], errors.max()
@@ -83,9 +104,9 @@ def ranking_of(refits: Refits, scorers: list[Scorer], rows: Rows, kinked_slopes:
     problem, sets, fraction = refits.problem, refits.sets, refits.fraction
     entering = entering_shifts(problem, refits.start.theta, rows, fraction)
     found = [exposure(problem, scorer, rows, entering) for scorer in scorers]
-    before, exposures = (_by_set(sets, list(part)) for part in zip(*found, strict=True))
+    values, exposures = [each[0] for each in found], _by_set(sets, [each[1] for each in found])
     influential = sets.sum_absent(1.0 * (leaving_leverage(problem, rows.leverage, fraction) > 0.5)) > 0
-    forced = xp.any(is_forced(before, exposures, influential, is_exact(problem)), axis=0)
+    forced = xp.any(is_forced(_by_set(sets, values), exposures, influential, is_exact(problem)), axis=0)
     exposures = xp.where(forced, 0, exposures)
     if kinked_slopes is not None:
         at_kink = sets.sum_absent(1.0 * (rows.leverage > 0.5)) > 0
@@ -93,8 +114,11 @@ def ranking_of(refits: Refits, scorers: list[Scorer], rows: Rows, kinked_slopes:
     urgency = exposures[0] if len(scorers) == 1 else xp.nan_to_num(exposures / total(exposures)[:, None]).sum(axis=0)
     queue = queue_of(forced, urgency * (not refits.closed_form))  # the closed form is right wherever it is known
     has_kinks = problem.loss.kinked or problem.loss.partly_linear or isinstance(problem.form, Nonsmooth)
-    first_batch = FIRST_SAMPLE if has_kinks else FIRST_BATCH
-    return Ranking(problem, scorers, sets, queue, before[:, queue.order], exposures[:, queue.order], first_batch)
+    return Ranking.of(problem, scorers, sets, queue, values, exposures, FIRST_SAMPLE if has_kinks else FIRST_BATCH)
+
+
+def _scales(problem: Problem, scorers: list[Scorer], values: list[Array]) -> Array:
+    return xp.stack([error_scale(problem, scorer, own) for scorer, own in zip(scorers, values, strict=True)])
 
 
 def _by_set(sets: Sets, values: list[Array]) -> Array:
@@ -159,7 +183,8 @@ class RankedLoop(RefitLoop):
 
     def __init__(self, refitter: Refitter, ranking: Ranking) -> None:
         super().__init__(refitter, ranking.queue)
-        self.ranking, self.change, self.scale = ranking, 0.0, np.inf
+        self.ranking = ranking
+        self.change, self.error, self.scale = map(float, ranking.at_first)
 
     def estimate(self) -> tuple[float, float]:
         """The risk so far, and how far that may be off."""
@@ -190,8 +215,10 @@ class Repair(RankedLoop):
         if slopes is None:
             alone |= leaving_leverage(refits.problem, rows.leverage, refits.fraction) > _ALONE
         self._exactly = refits.sets.sum(1.0 * alone) > 0
-        if slopes is None and refits.sets.count > ALL_SETS and not self.queue.forced:
-            self._assess()  # with very many rows per coefficient, the whole exposure can be within the tolerance
+        # With very many rows per coefficient, the whole exposure can be within a tolerance. Few sets are refitted in
+        # any case, and under a kinked loss the exposures are only a sampling order.
+        if slopes is not None or refits.sets.count <= ALL_SETS or not self.queue.length or np.isnan(self.error):
+            self.error = np.inf
 
     def _next_count(self) -> int:
         problem = self.ranking.problem

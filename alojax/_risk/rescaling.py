@@ -6,7 +6,7 @@ loop, each at its own scales.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy
@@ -16,6 +16,7 @@ from .._backend.choice import on_host
 from .._backend.compilation import compiled
 from .._backend.control import opaque
 from .._backend.sharding import is_sharded
+from .._backend.tree import Tree, remembered
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
@@ -45,18 +46,19 @@ _BATCH, _SPARSE_BATCH = 8, 32
 _MOST_TO_MEASURE = 32
 
 
-class Leak(NamedTuple):
+class Leak(Tree):
     """How the scales of all rows depend on each set. It holds at every strength.
 
     Attributes
     ----------
-    problem, scale
-        The problem on the scaled columns, and what they were divided by.
+    model, data, scale
+        The plain model on the scaled columns, and what those were divided by.
     gains
         With X's shape, and sparse unless traced: each centred entry times the `_growth` of its set in its column.
     """
 
-    problem: Problem
+    model: Model
+    data: Data
     scale: Array
     gains: Any
 
@@ -66,14 +68,23 @@ class Leak(NamedTuple):
         shares = data.weights / data.weights.sum()
         leaving = shares * (fraction if sets.single else 1)
         gains = (_sparse_gains if on_host() else _dense_gains)(scaled.X, shares, leaving, sets)
-        return cls(pose(plain, scaled)[0], scale, gains)
+        return cls(plain, scaled, scale, gains)
+
+    @property
+    def is_material(self) -> bool:
+        """Outside a transformation, whether any set counts."""
+        return bool(self.gains.count_nonzero())
+
+    @remembered
+    def problem(self) -> Problem:
+        return pose(self.model, self.data)[0]
 
     def ranking(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> Ranking:
         """By the change in a set's metric if its predictions move by their `_shifts`, either way.
 
         That change is the exposure, up to the `error_scale` for each row.
         """
-        problem, before = self.problem, scorer.values(predictions)
+        problem, before = self.problem(), scorer.values(predictions)
         _, g, d = problem.terms(problem.linear(xp.nan_to_num(predictions)))
         gradient = problem.transposed_times(g).reshape(-1, problem.design.size)[:, : len(self.scale)].T
         noise = ratio(xp.sqrt(xp.sum(g**2)), xp.sum(xp.abs(problem.diagonals(d))))
@@ -82,13 +93,13 @@ class Leak(NamedTuple):
         changes = xp.nan_to_num(xp.abs(ends - before).max(axis=0), nan=np.inf)
         exposures = sets.sum(xp.minimum(changes, error_scale(problem, scorer, before)))
         queue = queue_of(xp.zeros(sets.count, bool), sets.sum(changes))
-        before, exposures = sets.sum(before)[None, queue.order], exposures[None, queue.order]
         rare = isinstance(problem.form, Nonsmooth)
-        return Ranking(problem, [scorer], sets, queue, before, exposures, _SPARSE_BATCH if rare else _BATCH, rare)
+        batch = _SPARSE_BATCH if rare else _BATCH
+        return Ranking.of(problem, [scorer], sets, queue, [before], exposures[None], batch)._replace(rare=rare)
 
     def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array) -> Refits:
-        start = Start(xp.zeros(self.problem.coordinates), xp.array(True))
-        return Refits(self.problem, start, sets, fraction, unscaled)
+        start = Start(xp.zeros(self.problem().coordinates), xp.array(True))
+        return Refits(self.problem(), start, sets, fraction, unscaled)
 
 
 class Rescaling(RankedLoop):
@@ -111,7 +122,6 @@ class Rescaling(RankedLoop):
         refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction), predictions)
         super().__init__(refitter, leak.ranking(scorer, sets, coef, predictions))
         self.predictions, self.statuses, self.refit = refitter.predictions, refitter.statuses, refitter.refit
-        self._assess()
 
     @property
     def keep(self) -> Callable[[np.ndarray, Array], None] | None:
@@ -140,9 +150,11 @@ def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Se
 def _error_of_scales(inputs: Inputs, frequency: bool, groups: Sets | None, coef: Array, predictions: Array) -> Array:
     (model, data, metric), sets = inputs, groups or single_rows(len(inputs.data.y))
     scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
-    if on_host():
-        return np.array(Rescaling(model, data, scorer, sets, coef, predictions).measure())
-    return opaque(_measured_in_trace, Unscaled(model, data, coef), scorer, sets, predictions)
+    if not on_host():
+        return opaque(_measured_in_trace, Unscaled(model, data, coef), scorer, sets, predictions)
+    if not (leak := Leak.of(model, data, sets, scorer.fraction)).is_material:
+        return np.zeros(())
+    return np.array(Rescaling(model, data, scorer, sets, coef, predictions, leak).measure())
 
 
 def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictions: Array) -> Array:

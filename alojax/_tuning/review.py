@@ -143,7 +143,7 @@ class Scales:
         if not inputs.model.standardize or is_sharded(inputs.data.X):
             return None
         scales = cls(inputs, scorer)
-        return scales if scales._leak.gains.count_nonzero() else None
+        return scales if scales._leak.is_material else None
 
     def loop(self, strength: float, fit: Fit, predictions: Array) -> Rescaling:
         model = with_strength(self._model, strength)
