@@ -175,7 +175,7 @@ def test_both_backends_agree_with_an_oracle(kind, strategy, monkeypatch):
     in_jax = traced.lower().compile()(case.data)
     monkeypatch.delenv("ALOJAX_STRATEGY")
 
-    assert "callback" not in str(traced.jaxpr)
+    assert "callback" not in traced.lower().as_text()
     for risk in (on_host, in_jax):
         fitted = risk.fit.predict(case.data["X"], case.data.get("offset"))
         assert_allclose(fitted, case.fitted, rtol=0, atol=case.tolerance)

@@ -3,9 +3,6 @@
 Each checks its own solutions. A set whose solution is not trusted is refitted alone, by `refit_one`.
 """
 
-from .._linalg.device_design import DeviceDesign
-from .._solvers.batch import can_be_batched
-from .._solvers.device_refits import DeviceRefits
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,13 +12,14 @@ from .._backend.arrays import Array, overwrite, xp
 from .._backend.choice import batches_problems, on_host
 from .._backend.control import map_together
 from .._backend.memory import batch_size, batch_size_for_fits
-from .._data.rows import on_rows
 from .._data.status import Status
-from .._inputs.sets import Sets
+from .._linalg.device_design import DeviceDesign
 from .._linalg.factor import RootFactor
 from .._linalg.matrix_free import WIDTH, MatrixFreeFactor
 from .._solvers import row_path
+from .._solvers.batch import can_be_batched
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
+from .._solvers.device_refits import DeviceRefits
 from .._solvers.margin import has_margin
 from .._solvers.margin_path import Departures
 from .._solvers.options import GENERAL, is_matrix_free
