@@ -1,11 +1,13 @@
 """On awkward data, flags, tolerances and choices hold against refits by scikit-learn, or by exact `loo`."""
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
 from pytest import approx
 from reference import draw, lasso, ridge
+from scipy import special
 from sklearn import datasets, linear_model, model_selection
 
 import alojax as aj
@@ -200,3 +202,92 @@ def test_levels_of_one_row_and_dependent_levels_neither_blind_nor_mislead_a_sear
     tuned = aj.tune(lasso(), X, y)
     assert tuned.risk.value < 1.01 * exact.risks.min()
     assert tuned.risk.value == approx(lasso_by_sklearn(float(tuned.model.penalty.strength), X, y), rel=0.01)
+
+
+def exact_risk(model, strength, X, y):
+    model = eqx.tree_at(lambda model: model.penalty.strength, model, np.asarray(strength, float))
+    return float(aj.loo(model, X, y, uncertainty=False).value)
+
+
+def huge_counts(rng, X):
+    return lasso(1.0, losses.Poisson()), X, rng.poisson(np.exp(X[:, :3] @ [4, 3, -2])), (0.3, 3, 30)
+
+
+def one_huge_row(rng, X):
+    X[0] *= 1000
+    return lasso(), X, X[:, :3] @ [4, 3, -2] + rng.normal(size=len(X)), (3, 10, 30)
+
+
+@unflagged
+@pytest.mark.parametrize("family, seed", [(huge_counts, 1), (huge_counts, 2), (one_huge_row, 0)])
+def test_a_row_that_dominates_the_risk_does_not_end_a_search(family, seed):
+    rng = np.random.default_rng(seed)
+    model, X, y, strengths = family(rng, rng.normal(size=(40, 80)))
+    least = min(exact_risk(model, strength, X, y) for strength in strengths)
+    assert aj.tune_each(model, X, y[:, None]).risks[0] < 1.1 * least
+    assert np.nanmin(aj.path(model, X, y, strengths=20).risks) < 1.3 * least
+
+
+@unflagged
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lasso_does_no_worse_than_the_mean_though_columns_enter_refits_at_its_top_strength(seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.normal(size=(25, 6)), rng.normal(size=25)
+    y -= 0.7 * linear_model.LinearRegression().fit(X, y).predict(X)
+    null = np.mean((y - (y.sum() - y) / 24) ** 2)
+    assert lasso_by_sklearn(abs(X.T @ (y - y.mean())).max(), X, y) > 1.02 * null
+    assert aj.tune(lasso(), X, y).risk.value < 1.005 * null
+    assert aj.path(lasso(), X, y, strengths=10).risks.min() < 1.005 * null
+
+
+def test_one_se_ignores_a_term_that_no_model_changes():
+    X, y = draw(kind="binary")
+    shifted = lasso(1.0, lambda y, z: jnp.logaddexp(0, z) - y * z + 30 * y)
+    plain = lasso(1.0, LOGISTIC)
+    for choose in (
+        lambda model: aj.tune(model, X, y, rule="1se").model,
+        lambda model: aj.tune_each(model, X, y[:, None], rule="1se")[0].model,
+        lambda model: aj.path(model, X, y, strengths=np.geomspace(10, 0.3, 25)).one_se,
+    ):
+        assert choose(shifted).penalty.strength == approx(float(choose(plain).penalty.strength), rel=0.08)
+
+
+@pytest.mark.parametrize("loss", [losses.Binomial(), losses.Weibull(), losses.Cox()], ids=str)
+def test_one_se_of_a_likelihood_is_that_of_its_deviance(loss):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 4))
+    time, event = 365 * rng.exponential(np.exp(X[:, 0])), rng.random(200) < 0.6
+    won = rng.binomial(trials := rng.integers(1, 200, 200), special.expit(X[:, 0]))
+    y = np.c_[won, trials - won] if isinstance(loss, losses.Binomial) else np.c_[time, event]
+    least, simple = (aj.tune(ridge(1.0, loss), X, y, rule=rule).risk for rule in ("min", "1se"))
+    z = np.asarray(least.predictions)
+    if isinstance(loss, losses.Binomial):
+        excess = special.rel_entr(y, trials[:, None] * special.expit(np.c_[z, -z])).sum(axis=1)
+    else:
+        at_risk = time >= time[:, None]
+        by_cox = np.exp(z) * ((event / (at_risk @ np.exp(z))) @ at_risk)
+        hazard = by_cox if least.shared is None else (time / np.exp(z)) ** (1 / least.shared[:, 0])
+        excess = special.kl_div(1.0 * event, hazard)
+    assert simple.value - least.value == approx(excess.std(ddof=1) / 200**0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("model", [ridge(), lasso()], ids=["ridge", "lasso"])
+def test_failures_are_not_taken_for_the_strongest_limit(model):
+    X, y = draw()
+    with pytest.warns(aj.ReliabilityWarning, match="compared with no other fit"):
+        tuned = aj.tune(model, X, y - y.mean(), metric=lambda y, z: jnp.where(abs(z) < 0.15, 1 + 0 * z, jnp.nan))
+    assert tuned.limit is None
+
+
+@pytest.mark.parametrize("model, kind", [(ridge(), "real"), (lasso(), "real"), (ridge(1.0, LOGISTIC), "binary")])
+def test_a_choice_among_given_strengths_is_checked_and_says_when_it_is_at_their_edge(model, kind):
+    X, y = draw(kind=kind)
+    X = np.c_[X, np.random.default_rng(1).normal(size=(60, 20))]
+    grid = np.geomspace(1e3, 1e-2, 11)
+    best = np.argmin([exact_risk(model, strength, X, y) for strength in grid])
+    inside = aj.tune_each(model, X, y[:, None], strengths=grid)[0]
+    assert inside.model.penalty.strength == grid[best] and inside.limit is None
+    for limit, some in (("weakest", grid[: best + 1]), ("strongest", grid[best:])):
+        with pytest.warns(aj.ReliabilityWarning, match=f"{limit} limit of the given strengths"):
+            found = aj.tune_each(model, X, y[:, None], strengths=some)
+        assert found.strengths[0] == grid[best] and found[0].limit == limit and "strengths given" in repr(found[0])

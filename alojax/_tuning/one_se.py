@@ -1,19 +1,32 @@
-"""The one-standard-error rule of Breiman, Friedman, Olshen and Stone (1984)."""
+"""The one-standard-error rule of Breiman, Friedman, Olshen and Stone (1984).
+
+A row's log-likelihood may hold a term that no model changes, such as the log of the unit of time. It cancels from every
+comparison of strengths, but would widen the standard error. So the rule takes that of the rows' deviances, ℓᵢ − min ℓᵢ.
+"""
 
 import math
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from .._data.rows import by_row, on_rows, row_sums
 from .._data.status import quiet
-from .._model.metric import HeldMetric, unbound
-from .._risk.risk import Risk
+from .._data.stored import replaced
+from .._model.links import Shared
+from .._model.loss import Loss
+from .._model.metric import HeldMetric, OwnMetric, unbound
+from .._risk.observations import recorded
+from .._risk.rescoring import variance_of_values
+from .._risk.risk import Risk, joined_predictions
+from .._risk.scoring import Scorer
+from .._risk.variance import standard_error
 from .confirmation import Choice
 
 Rule: TypeAlias = Literal["min", "1se"]
 
 _RESOLUTION = 10 ** (1 / 32)
 """The choice is within this factor of a strength that is too great."""
+_DESCENT_STEPS = 120
 
 
 def require_rule(rule: object) -> None:
@@ -31,6 +44,49 @@ def required_error(risk: Risk, metric: HeldMetric) -> float:
     if se is None or math.isnan(se):
         raise ValueError("rule='1se' needs a standard error, and this risk has none. Test on more rows or groups.")
     return float(se)
+
+
+def error_of_deviance(risk: Risk, scorer: Scorer) -> float | None:
+    """The rule's standard error, if the risk has one and its metric is a loss whose level is arbitrary."""
+    metric = unbound(scorer.metric or scorer.default)
+    loss = metric.loss if isinstance(metric, OwnMetric) else metric
+    if not (isinstance(loss, Loss) and loss.arbitrary_level) or risk._variance is None or np.isnan(risk.value):
+        return None
+    tested = np.asarray(risk._tested)
+    scorer, z = replaced(scorer, tested=tested), np.asarray(on_rows(tested > 0, joined_predictions(risk)))
+    if (excess := _excess_by_descent(scorer, z) if loss.tie_rule is None else _excess_of_cox(scorer, z)) is None:
+        return None
+    own = variance_of_values(excess / np.where(tested > 0, tested, 1), tested, recorded(risk._observations)).own
+    # The pair term rests on slopes alone, which no constant changes.
+    return float(standard_error(replaced(risk._variance, own=own), risk.value, False))
+
+
+def _excess_of_cox(scorer: Scorer, z: np.ndarray) -> np.ndarray:
+    """Half of each row's weighted squared deviance residual, Λ − δ − δ·log Λ. Its slope in z is Λ − δ."""
+    slopes, events = np.asarray(scorer.terms(z)[1]), np.asarray(scorer.tested * scorer.y[:, 1])
+    hazards = np.divide(slopes + events, events, out=np.ones(len(z)), where=events > 0)
+    return slopes - events * np.log(np.maximum(hazards, np.finfo(float).eps))
+
+
+@np.errstate(all="ignore")
+def _excess_by_descent(scorer: Scorer, z: np.ndarray) -> np.ndarray | None:
+    """How far each row's weighted metric is above its least value over z, with any shared parameters held fixed.
+
+    Each row steps against its gradient, doubling its step after a gain and quartering it otherwise. None if the gains
+    do not die away, as under a loss with no lower bound.
+    """
+    free = np.arange(z.shape[1]) == 0 if isinstance(scorer.link, Shared) else True
+    start, slopes = map(np.asarray, scorer.terms(z))
+    values, steps, gains = start, np.full(len(z), np.std(z * free) or 1.0), []
+    for _ in range(_DESCENT_STEPS):
+        lengths = np.sqrt(row_sums((slopes * free) ** 2))
+        moved = z - np.nan_to_num(by_row(steps / lengths, z) * slopes * free, posinf=0, neginf=0)
+        new_values, new_slopes = scorer.terms(moved)
+        gained = (new_values < values) & np.isfinite(new_values)
+        gains.append(np.sum((values - new_values)[gained]))
+        z, slopes = (np.where(by_row(gained, z), new, old) for new, old in ((moved, z), (new_slopes, slopes)))
+        values, steps = np.where(gained, new_values, values), steps * np.where(gained, 2, 1 / 4)
+    return start - values if sum(gains[-_DESCENT_STEPS // 4 :]) <= 1e-3 * sum(gains) else None
 
 
 def within_one_se(choice: Choice, index: np.ndarray, errors: np.ndarray) -> None:

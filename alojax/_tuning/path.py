@@ -21,11 +21,10 @@ from .._model.model import Model, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
 from .._risk.risk import Risk
-from .extent import useful_range
+from .extent import automatic_strengths
 from .own_scales import at_own_scales
 from .path_risks import Found, PathRisks, standard_error_of
 from .risk_curve import RiskCurve
-from .search import Search
 
 
 class Path(Named):
@@ -42,8 +41,8 @@ class Path(Named):
     best
         The model at the strength with the best risk; among equals, the strongest.
     one_se
-        The model at the greatest strength whose risk is within the best one's standard error of it. None if that has
-        no standard error.
+        The model at the greatest strength whose risk is within one standard error of the best, as under ``rule="1se"``
+        in `tune`. None if the best has no standard error.
     se
         Each risk's standard error; NaN where it was not computed. None if there is none.
     columns
@@ -117,7 +116,8 @@ def path(
     ----------
     strengths
         A sequence, all of which are computed and returned in the given order. Or a count, spread geometrically and
-        downward from where the fit starts to change to where it stops, or has long been overfitted.
+        downward from where the fit starts to change to where it stops, or has long been overfitted. If the null model
+        is best only at a greater strength, which keeps the columns out of the refits too, the first is that one.
     uncertainty
         True computes the standard error at the best strength only, and ``"all"`` at every one.
 
@@ -142,7 +142,7 @@ def path(
     )
     with progress("path") as bar:
         curve = RiskCurve("path", (model, X, y), estimate, bar)
-        values = _automatic(curve, wanted) if isinstance(wanted, int) else wanted
+        values = automatic_strengths(curve, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")
         risks = PathRisks(curve, values[order], detail_of(uncertainty == "all"))
@@ -150,12 +150,12 @@ def path(
 
     found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
     found[risks.best] = best._replace(se=np.nan if se is None else se)
+    bound = np.nan if se is None else best.cost + (curve.error_of_deviance(risk) or se)
     sound, risk = risk.reliable, at_own_scales(risk, estimate, (with_strength(model, best.strength), X, y))
     if sound and not risk.reliable:
         # What the scales of the columns hide at the best strength, they hide at the others too.
         found = [each._replace(reliable=np.array(False)) for each in found]
     given = dict(zip(Found._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
-    bound = np.nan if se is None else best.cost + se
     near = next((each.strength for each in found if each.cost <= bound), np.nan)
     result = Path(
         strengths=as_floats(values),
@@ -190,12 +190,6 @@ def as_strengths(strengths: ArrayLike) -> np.ndarray:
         )
     require("Each of the strengths", values, NONNEGATIVE, " (never negative)")
     return values.astype(np.float64)
-
-
-def _automatic(curve: RiskCurve, count: int) -> np.ndarray:
-    search = Search(curve, whole=True)
-    search.run(refines=False)
-    return np.geomspace(*useful_range(search), count)
 
 
 def _warn_of_failures(result: Path) -> None:

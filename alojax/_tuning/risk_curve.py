@@ -43,6 +43,7 @@ from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits
 from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
+from .one_se import error_of_deviance
 from .review import Entry, EstimatorReview, Review, SweepReview, is_small, relative_error
 from .score_test import hides_signal
 from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
@@ -289,6 +290,10 @@ class RiskCurve:
         if self.is_matrix_free and fit.status == Status.OK:
             return MatrixFreeReview(self._general, self._scorer, entry, fit, corrects=self.tolerance is not None)
         return SweepReview(self._general, self._scorer, entry, fit)
+
+    def error_of_deviance(self, risk: Risk) -> float | None:
+        """What the one-standard-error rule takes in place of the risk's own standard error, if anything."""
+        return error_of_deviance(risk, self._scorer)
 
     def _scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""

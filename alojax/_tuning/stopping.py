@@ -154,16 +154,22 @@ def _is_same_fit(a: Trials, b: Trials, same_loss: float) -> np.ndarray:
     return close & (np.abs(a.df - b.df) < _SAME_DF / 2)
 
 
+def lacks_comparison(strengths: np.ndarray, risks: np.ndarray, df: np.ndarray) -> np.ndarray:
+    """Whether some risks failed, and all the others are of fits within half a degree of freedom of each other."""
+    valid = np.isfinite(risks)
+    spread = df.max(axis=-1, where=valid, initial=-np.inf) - df.min(axis=-1, where=valid, initial=np.inf)
+    return (~valid & ~np.isnan(strengths)).any(axis=-1) & (spread < 0.5)
+
+
 def at_ends(trials: Trials, chosen: Trials, traits: Traits) -> tuple[np.ndarray, np.ndarray]:
     """Whether the chosen trial cannot be told from the strongest fit, and from the weakest that has a risk.
 
-    Neither holds if some risks failed and all the others are of nearly the chosen fit, since nothing was compared.
+    Neither holds for a problem that `lacks_comparison`.
     """
     valid, fitted = trials.cost < np.inf, ~np.isnan(trials.df)
     strongest = trials.at(valid.argmax(axis=1))
     weakest = trials.at(valid.shape[1] - 1 - valid[:, ::-1].argmax(axis=1))
-    differs = np.abs(trials.df - chosen.df[:, None]) > 0.5
-    compared = (chosen.cost < np.inf) & ((valid & differs).any(axis=1) | (valid == trials.tried).all(axis=1))
+    compared = (chosen.cost < np.inf) & ~lacks_comparison(trials.strength, trials.cost, trials.df)
 
     def is_at(end: Trials) -> np.ndarray:
         # Noise-free data leave only rounding, which has no relative accuracy.

@@ -14,6 +14,7 @@ from .one_se import Rule, required_error, within_one_se
 from .own_scales import at_own_scales
 from .risk_curve import Posed, RiskCurve
 from .search import LIMITS, Search
+from .stopping import lacks_comparison
 from .tuned import Tuned, describe_limit
 
 _ONLY = np.array([0])
@@ -39,7 +40,9 @@ def tune_strength(
             search.try_all(strengths)
         choice = confirm(search, curve.tolerance)
         if rule == "1se" and choice.cost[0] < np.inf:
-            within_one_se(choice, _ONLY, np.array([required_error(curve.kept.risk(Detail.TOTALS), estimator.metric)]))
+            least = curve.kept.risk(Detail.TOTALS)
+            error = curve.error_of_deviance(least) or required_error(least, estimator.metric)
+            within_one_se(choice, _ONLY, np.array([error]))
         best = float(choice.strength[0])
         risk = at_own_scales(curve.kept.risk(detail), estimator, (with_strength(model, best), X, y), detail)
 
@@ -53,6 +56,12 @@ def tune_strength(
         if failed.size:
             message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
         warn(message, ReliabilityWarning)
+    elif choice.cost[0] < np.inf and lacks_comparison(tried, risks, df):
+        warn(
+            f"The risk failed at {len(failed)} of {len(tried)} strengths, so the chosen {best:.3g} was compared with "
+            f"no other fit. Call loo at {failed[0]:.3g} for the cause.",
+            ReliabilityWarning,
+        )
     elif (beside := tried[np.isnan(df) & (best / 3 < tried) & (tried < 3 * best)]).size:
         warn(
             f"The fit failed at the strength {beside[0]:.3g}, so near the chosen {best:.3g} that a better one may be "

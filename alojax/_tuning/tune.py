@@ -57,7 +57,7 @@ def tune(
         the strength.
     rule
         ``"min"`` chooses the least risk. ``"1se"`` then raises the strength as far as the risk stays within one
-        standard error of that, for a simpler model.
+        standard error of that, for a simpler model. Under a likelihood, that error is of the rows' deviances.
     optimizer
         Any optax optimizer, in place of L-BFGS. It sees the risk over its first value, as a function of the logarithms
         of positive hyperparameters.
