@@ -8,9 +8,10 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from reference import ridge
+from reference import lasso, ridge
 
 import alojax as aj
+from alojax._risk import refitter
 
 ROWS = 70
 STRATEGIES = ["host", pytest.param("batched", marks=pytest.mark.thorough)]
@@ -80,3 +81,23 @@ def test_so_do_those_whose_risk_has_all_but_stopped_falling_where_rounding_ends_
     )
     found = aj.tune_each(ridge(), X, Y[:, 2:])
     assert_allclose(found.risks, [np.mean((y - held_out(X, y, 1e-18)) ** 2) for y in Y.T[2:]], rtol=1e-4)
+
+
+def one_hot_study(loss):
+    """Every level has its column. One has a single row, so that row's refit has solutions that predict it otherwise."""
+    rng = np.random.default_rng(0)
+    levels = (rng.integers(0, 2, 60), rng.integers(0, 4, 60), np.r_[2, rng.integers(0, 2, 59)])
+    X = np.hstack([np.eye(level.max() + 1)[level] for level in levels])
+    z = X[:, 0] - X[:, 2] + X[:, 6] + rng.logistic(size=60) / 2
+    labels = {"Cox": np.c_[np.exp(-z), rng.random(60) < 0.8], "Logistic": z > 0.7, "Poisson": rng.poisson(np.exp(z))}
+    return X, labels[type(loss).__name__]
+
+
+@pytest.mark.parametrize("loss", [aj.losses.Cox(), aj.losses.Logistic(), aj.losses.Poisson()], ids=str)
+def test_a_lasso_on_full_one_hot_columns_is_refitted_in_batches(loss, monkeypatch):
+    (X, y), model, alone, refit_one = one_hot_study(loss), lasso(0.3, loss), [], refitter.refit_one
+    monkeypatch.setattr(refitter, "refit_one", lambda *given: alone.append(given) or refit_one(*given))
+    found = aj.loo(model, X, y).predictions
+    assert len(alone) <= 3
+    for row in range(0, 60, 6):
+        assert_allclose(found[row], aj.fit(model, X, y, weights=np.arange(60) != row).predict(X)[row], atol=1e-6)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import scipy.linalg
 
 from .._backend.arrays import Array, Index, ratio, xp
 from .._backend.lapack import solve
@@ -35,7 +36,7 @@ _ITERATIONS, _PRODUCTS = 40, 40
 _ROUGH_FORCING, _FAR_FORCING = 0.05, 1e-3
 _SPARE_COLUMNS, _ENTERING, _ROUNDS = 64, 8, 4
 """A working set has so many inactive columns at first. So many enter in one step, and it may grow so many times."""
-_WORST_CONDITION, _TIE = 1e7, 1e-9
+_WORST_CONDITION, _TIE, _DEPENDENT = 1e7, 1e-9, 1e-11
 
 
 def solve_with_shared_factor(
@@ -78,11 +79,12 @@ def solve_with_shared_factor(
 
 
 def solve_on_own_supports(
-    full: Problem, batch: Problem, theta: Array, accuracy: float = 0.0
+    full: Problem, batch: Problem, theta: Array, accuracy: float = 0.0, unique: bool = False
 ) -> tuple[Array, Array, Array]:
-    """Likewise for ℓ1 problems, on the host. Each has its own active set, within a working set that they share.
+    """For ℓ1 problems on the host: their solutions, their predictions, and whether those can be trusted.
 
-    A refit is not trusted unless its solution is unique.
+    Each has its own active set, within a working set that they share. A refit is trusted only if all its solutions
+    predict alike on the rows of ``full`` or, with ``unique``, only if it has no other solution.
     """
     form, at_full = full.form, point_at(full, theta)
     assert isinstance(form, Sparse)
@@ -110,7 +112,8 @@ def solve_on_own_supports(
         shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * form.l1)
         outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
         again = outside.any(axis=1)
-        trusted[pending] = converged & ~again & _is_unique(part, end, shares, tableau)
+        solved = converged & ~again
+        trusted[pending] = solved & _is_determined(part, end, shares, index, tableau, solved & (not unique))
         if not again.any():
             break
         working |= outside.any(axis=0)
@@ -229,17 +232,50 @@ def _propose_on_supports(
     return Step(direction, problem.shift(direction), l1_slope, settled, ~np.isfinite(l1_slope), None)
 
 
-def _is_unique(problem: Problem, end: Position, shares: Array, tableau: Tableau | None) -> Array:
-    """Whether the active columns are independent, and none has a copy. ``shares`` are of each gradient in its bound."""
+def _is_determined(
+    problem: Problem, end: Position, shares: Array, index: np.ndarray, tableau: Tableau | None, lenient: Array
+) -> Array:
+    """Whether each refit's solution is unique or, where it is ``lenient``, whether all its solutions predict alike.
+
+    Solutions differ only in the columns that are active or tie with those. They predict alike if a basis of these
+    columns on all rows stays independent on the refit's rows. So one-hot columns that add up to the intercept pass,
+    unless the refit lacks a level.
+
+    ``shares`` are |gradient| / bound for all columns, of which ``problem`` has those in ``index``.
+    """
     assert isinstance(problem.form, Sparse)
-    support = (end.theta != 0) | (problem.strength[:, None] * problem.form.l1 == 0)
+    l1 = problem.strength[:, None] * problem.form.l1
+    support, ties = (end.theta != 0) | (l1 == 0), np.zeros(shares.shape, bool)
+    if not (problem.form.has_ridge and (problem.form.rest.l2[problem.form.l1 > 0] > 0).all()):
+        own = np.abs(problem.gradient(end.theta, end.terms.g)) / l1
+        least = np.min(own, axis=1, initial=1, where=support & (l1 > 0))
+        ties = np.isfinite(shares) & (shares > least[:, None] * (1 - _TIE))
+        ties[:, index] &= ~support
+    determined = ~ties.any(axis=1) & _are_independent(problem, support, end.terms.d, tableau)
+
+    doubtful = lenient & ~determined & (ties[:, index].sum(axis=1) == ties.sum(axis=1))
+    if doubtful.any() and not problem.loss.partly_linear:
+        support[doubtful] = _bases(problem, (support | ties[:, index])[doubtful])
+        determined |= doubtful & _are_independent(problem, support, end.terms.d, tableau)
+    return determined
+
+
+def _are_independent(problem: Problem, columns: Array, d: Any, tableau: Tableau | None) -> Array:
+    """Whether each refit's Hessian on its ``columns`` is well conditioned, by a solve with a generic vector."""
     closely = 0.1 / problem.design.size**0.5  # so that no direction of the probe goes unseen
-    _, member, hessians = _gathered(problem, 1.0 * support, support.sum(axis=1), end.terms.d, tableau, closely)
+    _, member, hessians = _gathered(problem, 1.0 * columns, columns.sum(axis=1), d, tableau, closely)
     roots, probe = np.sqrt(hessians.diagonal), member * generic(np.ones(member.shape[1], bool))
-    independent = np.abs(roots * hessians.solve(member, roots * probe)).max(axis=1, initial=0) < _WORST_CONDITION
-    if problem.form.has_ridge and (problem.form.rest.l2[problem.form.l1 > 0] > 0).all():
-        return independent
-    least = np.where(support & (problem.form.l1 > 0), np.abs(problem.gradient(end.theta, end.terms.g)), np.inf)
-    least = np.min(least / (problem.strength[:, None] * problem.form.l1), axis=1, initial=1, where=least < np.inf)
-    at_bound = np.sum(np.isfinite(shares) & (shares > least[:, None] * (1 - _TIE)), axis=1)
-    return independent & (at_bound <= np.sum(support & (problem.form.l1 > 0), axis=1))
+    return np.abs(roots * hessians.solve(member, roots * probe)).max(axis=1, initial=0) < _WORST_CONDITION
+
+
+def _bases(problem: Problem, columns: Array) -> np.ndarray:
+    """For each mask of columns, a subset that has the same span on all rows, by QR with column pivoting."""
+    used, values = np.flatnonzero(columns.any(axis=0)), np.asarray(problem.design.written_out())
+    values = values if problem.coupling is None else problem.coupling.seen(values, np.ones(values.shape[1]))
+    triangle = np.linalg.qr(ratio(values[used], np.linalg.norm(values[used], axis=1, keepdims=True)).T, mode="r")
+    masks, which = np.unique(columns, axis=0, return_inverse=True)
+    for mask in masks:
+        factor, order = scipy.linalg.qr(triangle[:, mask[used]], mode="r", pivoting=True)
+        rank = np.count_nonzero(np.abs(factor.diagonal()) > _DEPENDENT)
+        mask[np.flatnonzero(mask)[order[rank:]]] = False
+    return masks[which]
