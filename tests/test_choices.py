@@ -291,3 +291,17 @@ def test_a_choice_among_given_strengths_is_checked_and_says_when_it_is_at_their_
         with pytest.warns(aj.ReliabilityWarning, match=f"{limit} limit of the given strengths"):
             found = aj.tune_each(model, X, y[:, None], strengths=some)
         assert found.strengths[0] == grid[best] and found[0].limit == limit and "strengths given" in repr(found[0])
+
+
+@unflagged
+def test_a_cox_lasso_is_not_refitted_far_past_its_best_strength():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 40))
+    y, model = np.c_[rng.exponential(np.exp(-X[:, 0])), rng.random(50) < 0.7], lasso(1.0, losses.Cox())
+    path, tuned = aj.path(model, X, y, strengths=15), aj.tune(model, X, y)
+    exact = np.array([exact_risk(model, strength, X, y) for strength in path.strengths])
+    reliable = np.asarray(path.reliable)
+    assert np.asarray(path.risks)[reliable] == approx(exact[reliable], rel=0.01) and reliable[exact.argmin()]
+    assert not reliable[-1] and exact[~reliable].min() > 1.1 * exact.min()
+    assert tuned.risk.value < 1.01 * exact.min()
+    assert tuned.history["strength"][tuned.history["refitted"] > 0].min() > path.strengths[-1]

@@ -137,12 +137,10 @@ class _Candidates:
             place = (ranks <= rank).sum(axis=1)
             between = (columns - place[:, None]) * (place[:, None] - best) > 0
             losers += between & (trials.at(place).plain[:, None] <= trials.cost)
-        if self._traits.small:
-            return losers >= _SMALL_PATIENCE
-        # Where ALO failed its floor means little, so a floor that is far behind on the way to it cuts it off.
+        # Where ALO failed its floor means little, so the floors on the way to it count as checks.
         high = (trials.cost < np.inf) & (floors > (self._best.cost + _FAR_BEHIND * self._scale)[:, None])
-        passed = high.cumsum(axis=1)
-        return (losers > 0) | ((trials.cost == np.inf) & (passed != np.take_along_axis(passed, best, axis=1)))
+        passed = np.abs(high.cumsum(axis=1) - (high & (columns <= best)).sum(axis=1, keepdims=True))
+        return np.maximum(losers, passed * (trials.cost == np.inf)) >= (_SMALL_PATIENCE if self._traits.small else 1)
 
     def _stronger_neighbour(self) -> np.ndarray:
         return self._neighbour(1)

@@ -56,6 +56,9 @@ def _useful_range(search: Search) -> tuple[float, float]:
     count = int(is_null[:-1].cumprod().sum())
     strongest, weaker = strengths[count - 1], strengths[count]
     spent = ((losses >= 0) & (losses < _FITTED * null)) | (trials.cost[0, fitted] == np.inf)
+    if search.traits.coupled and sparse:
+        # Such a likelihood never nears 0, and only rises once it is surely worse than the null model's.
+        spent |= trials.floor[0, fitted] > trials.cost[0, fitted][0]
     # Only the plain lasso has a formula for the strength at which the first column enters.
     for _ in range(_BISECTIONS * (sparse and not search.traits.exact_start)):
         middle = math.sqrt(strongest * weaker)

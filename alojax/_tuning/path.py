@@ -108,9 +108,9 @@ def path(
 ) -> Path:
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
-    ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength. Elsewhere
-    it is made reliable if that is cheap, and otherwise flagged. It cannot be transformed by JAX. Other arguments are
-    those of `tune`.
+    ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength whose
+    refits are cheap. Elsewhere it is made reliable if that is cheap, and otherwise flagged. It cannot be transformed by
+    JAX. Other arguments are those of `tune`.
 
     Parameters
     ----------

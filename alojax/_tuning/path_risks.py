@@ -15,6 +15,9 @@ from .risk_curve import Point, RiskCurve
 
 _WHOLLY_CHECKED = 200
 """On up to so many rows, every strength is brought within the tolerance."""
+_FAR_BEHIND = 3
+"""Under a loss that couples the rows, refits slow down sharply as the fit nears interpolation. So once a strength has
+lost by so many times the best risk's scale, a weaker one whose floor is above that risk is only flagged."""
 
 
 class Found(NamedTuple):
@@ -48,10 +51,12 @@ class PathRisks:
         self._everywhere = tolerance is not None and few_rows and (curve.refits_in_batches or is_small(curve.problem))
         self._lowest: tuple[int, Review] | None = None
         self._checked: set[int] = set()
+        self._scale = 0.0
         self.found: list[Found] = []
         while len(self.found) < len(strengths):
             for point, entry in curve.visit(strengths[len(self.found) :]):
-                self._record(len(self.found), point, self._reviewed(entry))
+                review = self._unchecked(entry) if self._has_lost(point) else self._reviewed(entry)
+                self._record(len(self.found), point, review)
 
         costs, errors = np.array([(each.cost, each.error) for each in self.found]).T
         if tolerance is None or self._everywhere:
@@ -65,6 +70,18 @@ class PathRisks:
             return self._lowest[1].risk(detail)
         entry = self._curve.visit(self._strengths[self.best : self.best + 1])[0][1]
         return self._reviewed(entry, math.inf if self.best in self._checked else None).risk(detail)
+
+    def _has_lost(self, point: Point) -> bool:
+        """Whether the next strength is so far past the best that no refit is spent on it."""
+        if self._lowest is None or not self._scale or point.cost == math.inf:
+            return False
+        least = self.found[self._lowest[0]].cost
+        return point.floor > least and self.found[-1].cost - least > _FAR_BEHIND * self._scale
+
+    def _unchecked(self, entry: Entry) -> Review:
+        """Under an infinite tolerance, not even the estimate of ALO's error makes refits."""
+        (review := self._curve.review(entry)).check(math.inf)
+        return review
 
     def _check(self, index: int, least: float) -> tuple[float, float]:
         point, entry = self._curve.visit(self._strengths[index : index + 1])[0]
@@ -83,9 +100,11 @@ class PathRisks:
         return review
 
     def _record(self, index: int, point: Point, review: Review) -> None:
-        self.found[index : index + 1] = [self._summary(point, review.risk(self._detail))]
+        self.found[index : index + 1] = [self._summary(point, risk := review.risk(self._detail))]
         if index == np.argmin([each.cost for each in self.found]):
             self._lowest = (index, review)
+            if self._curve.problem.coupling is not None and self._curve.tolerance is not None:
+                self._scale = self._curve.scale(risk)
 
     def _summary(self, point: Point, risk: Risk) -> Found:
         fit, cost, se = risk.fit, self._curve.sign * float(risk.value), standard_error_of(risk)

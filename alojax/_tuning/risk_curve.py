@@ -189,7 +189,7 @@ class RiskCurve:
         if tolerance is not None:
             review.check(tolerance, None if bar == np.inf else lambda value, error: self.sign * value - error > bar)
             point = self.rescored(plain, risk := review.for_comparison())
-            scale = self._scale(risk) if point.cost < bar else 0.0
+            scale = self.scale(risk) if point.cost < bar else 0.0
         self._reviewed = review
         self.partial.discard(point.strength)
         return Checked(plain.scores[None], *np.array([[point.cost], [point.loss], [point.refitted], [scale]]))
@@ -295,7 +295,7 @@ class RiskCurve:
         """What the one-standard-error rule takes in place of the risk's own standard error, if anything."""
         return error_of_deviance(risk, self._scorer)
 
-    def _scale(self, risk: Risk) -> float:
+    def scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""
         if risk.status != Status.OK:
             return 0.0
