@@ -44,15 +44,11 @@ class Batch(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """A batch, how many of its entries count, and a smooth problem's factor at one of their strengths.
-
-    ``errors`` are ALO's estimated ones, if the sweep knows them.
-    """
+    """A batch, how many of its entries count, and a smooth problem's factor at one of their strengths."""
 
     batch: Batch
     size: int
     factor: Callable[[float], Factor | None] = lambda strength: None
-    errors: Array | None = None
 
 
 class Sweep(Protocol):
