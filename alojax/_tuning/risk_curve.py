@@ -43,6 +43,7 @@ from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits
 from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
+from .one_se import error_of_deviance
 from .review import Entry, EstimatorReview, Review, SweepReview, is_small, relative_error
 from .score_test import hides_signal
 from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
@@ -188,7 +189,7 @@ class RiskCurve:
         if tolerance is not None:
             review.check(tolerance, None if bar == np.inf else lambda value, error: self.sign * value - error > bar)
             point = self.rescored(plain, risk := review.for_comparison())
-            scale = self._scale(risk) if point.cost < bar else 0.0
+            scale = self.scale(risk) if point.cost < bar else 0.0
         self._reviewed = review
         self.partial.discard(point.strength)
         return Checked(plain.scores[None], *np.array([[point.cost], [point.loss], [point.refitted], [scale]]))
@@ -290,7 +291,11 @@ class RiskCurve:
             return MatrixFreeReview(self._general, self._scorer, entry, fit, corrects=self.tolerance is not None)
         return SweepReview(self._general, self._scorer, entry, fit)
 
-    def _scale(self, risk: Risk) -> float:
+    def error_of_deviance(self, risk: Risk) -> float | None:
+        """What the one-standard-error rule takes in place of the risk's own standard error, if anything."""
+        return error_of_deviance(risk, self._scorer)
+
+    def scale(self, risk: Risk) -> float:
         """What errors in a risk of this problem are relative to."""
         if risk.status != Status.OK:
             return 0.0
