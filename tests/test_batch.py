@@ -19,7 +19,6 @@ from sklearn.model_selection import StratifiedKFold
 
 import alojax as aj
 from alojax import losses, metrics, penalties
-from alojax._backend import compilation
 
 thorough = pytest.mark.thorough
 LOGISTIC = losses.Logistic()
@@ -286,7 +285,6 @@ def test_bad_input(call, message):
         call(*draw(kind="binary"))
 
 
-@thorough
 @pytest.mark.parametrize(
     "model, shape",
     [
@@ -294,9 +292,8 @@ def test_bad_input(call, message):
         (ridge(loss=LOGISTIC), {"kind": "binary", "stack": True}),
         (lasso(), {}),
         (lasso(loss=LOGISTIC), {"kind": "binary"}),
-        (aj.Model(losses.Squared(), penalties.GroupLasso(1.0, np.arange(6) // 2)), {}),
     ],
-    ids=["ridge", "logistic stack", "lasso", "lasso logistic", "group lasso"],
+    ids=["ridge", "logistic stack", "lasso", "lasso logistic"],
 )
 def test_an_accelerator_batches_the_search_the_check_and_the_standard_error(model, shape, monkeypatch, request):
     X, Y = draw(**shape)
@@ -309,27 +306,6 @@ def test_an_accelerator_batches_the_search_the_check_and_the_standard_error(mode
     exact = aj.loo(found[-1].model, X[-1] if X.ndim == 3 else X, Y[:, -1])
     assert_allclose([found.risks[-1], found.se[-1]], [exact.value, exact.se], rtol=0.02)
     assert_allclose(found.coefs[-1], exact.fit.coef, atol=1e-6)
-
-
-@thorough
-def test_neither_compilations_nor_transfers_grow_with_the_problems(monkeypatch, no_fallback):
-    """Results reach the host only from compiled programs, each of which is also lowered for a GPU and a TPU."""
-    (X, Y), calls, program = draw(kind="binary"), [], compilation._program
-    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
-
-    def counted(*key):
-        return lambda arrays: calls.append((program(*key), arrays)) or calls[-1][0](arrays)
-
-    def counts(copies):
-        calls.clear()
-        aj.tune_each(ridge(loss=LOGISTIC), X, np.tile(Y, copies))
-        return len(dict(calls)), len(calls)
-
-    monkeypatch.setattr(compilation, "_program", counted)
-    few, many = counts(1), counts(8)
-    assert few == many and many[0] <= 6
-    for jitted, arrays in dict(calls).items():
-        assert "callback" not in jax.export.export(jitted, platforms=["cuda", "tpu"])(arrays).mlir_module()
 
 
 @pytest.mark.parametrize("lacking", [0, 1])

@@ -120,8 +120,36 @@ def test_rows_that_set_a_scale_are_flagged_by_alo_and_refitted_by_a_search():
     assert aj.grid(aj.product(tuned.model, strength=[1e3, alpha]), COUNTS, TOPIC).risks[1] == approx(exact, rel=0.02)
     with pytest.warns(aj.ReliabilityWarning, match="Call loo"):
         assert aj.alo(tuned.model, COUNTS, TOPIC).value < 0.9 * exact
+    assert aj.path(tuned.model, COUNTS, TOPIC, strengths=[alpha]).risks[0] == approx(exact, rel=0.02)
     with pytest.warns(aj.ReliabilityWarning, match="Call loo"):
-        aj.path(tuned.model, COUNTS, TOPIC, strengths=[alpha])
+        aj.path(tuned.model, COUNTS, TOPIC, strengths=[alpha], tol=None)
+
+
+def ridge_risks(X, y, strengths):
+    """By brute force: each row is predicted by a ridge fit on the other rows, standardized by themselves."""
+    errors = []
+    for row in range(len(y)):
+        rest, labels = np.delete(X, row, axis=0), np.delete(y, row)
+        scaler = preprocessing.StandardScaler().fit(rest)
+        left, values, right = np.linalg.svd(scaler.transform(rest), full_matrices=False)
+        coefs = values / (values**2 + np.c_[strengths]) * (left.T @ labels) @ right
+        errors.append(coefs @ scaler.transform(X[[row]])[0] + labels.mean() - y[row])
+    return np.mean(np.square(errors), axis=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*limit:alojax.ReliabilityWarning")
+@pytest.mark.parametrize("rows, nonzero", [(60, 0.08), (60, 1.0), (220, 0.02)])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_choice_does_not_rest_on_scales_that_saw_the_held_out_row(rows, nonzero, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.lognormal(0, 1.6, (rows, 24)) * (rng.random((rows, 24)) < nonzero)
+    y = np.log1p(X[:, :4]).sum(axis=1) + 0.5 * rng.normal(size=rows)
+    model, strengths = standard(penalties.Ridge()), np.geomspace(1e6, 0.1, 22)
+    tuned, path = aj.tune(model, X, y), aj.path(model, X, y, strengths=strengths)
+    chosen = [tuned.model, path.best, aj.tune_each(model, X, y[:, None], strengths=strengths)[0].model]
+    found, least = ridge_risks(X, y, [each.penalty.strength for each in chosen]), ridge_risks(X, y, strengths)
+    assert (found < 1.05 * least.min()).all() and tuned.risk.value == approx(found[0], rel=0.02)
+    assert np.asarray(path.risks)[path.reliable] == approx(least[np.asarray(path.reliable)], rel=0.1)
 
 
 def test_a_search_corrects_for_the_scales_under_a_softmax():

@@ -22,7 +22,6 @@ from .._risk.alo import alo
 from .._risk.covariance import detail_of
 from .._risk.risk import Risk
 from .extent import automatic_strengths
-from .own_scales import at_own_scales
 from .path_risks import Found, PathRisks, standard_error_of
 from .risk_curve import RiskCurve
 
@@ -151,10 +150,6 @@ def path(
     found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
     found[risks.best] = best._replace(se=np.nan if se is None else se)
     bound = np.nan if se is None else best.cost + (curve.error_of_deviance(risk) or se)
-    sound, risk = risk.reliable, at_own_scales(risk, estimate, (with_strength(model, best.strength), X, y))
-    if sound and not risk.reliable:
-        # What the scales of the columns hide at the best strength, they hide at the others too.
-        found = [each._replace(reliable=np.array(False)) for each in found]
     given = dict(zip(Found._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
     near = next((each.strength for each in found if each.cost <= bound), np.nan)
     result = Path(

@@ -44,7 +44,7 @@ from .curves import SCORES, Checked, Spacing, Traits
 from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
 from .one_se import error_of_deviance
-from .review import Entry, EstimatorReview, Review, SweepReview, is_small, relative_error
+from .review import Entry, EstimatorReview, Review, Scales, SweepReview, is_small, relative_error
 from .score_test import hides_signal
 from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
 
@@ -138,6 +138,7 @@ class RiskCurve:
         self._is_linear_program = is_linear_program(self.problem)
         self._carried: tuple[float, np.ndarray] | None = None
         self._swept = self.by_alo and estimator.groups is None
+        self._scales = Scales.of(inputs, self._scorer) if self._swept else None
         self._by_folds = stand_in(estimator, self.problem)
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
         self.is_matrix_free = is_matrix_free(self.problem, options)
@@ -288,8 +289,8 @@ class RiskCurve:
         fit, features = entry.fits(), self._prepared.coordinates.features
         fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=np.array(features.rows))
         if self.is_matrix_free and fit.status == Status.OK:
-            return MatrixFreeReview(self._general, self._scorer, entry, fit, corrects=self.tolerance is not None)
-        return SweepReview(self._general, self._scorer, entry, fit)
+            return MatrixFreeReview(self._general, self._scorer, entry, fit, self.tolerance is not None, self._scales)
+        return SweepReview(self._general, self._scorer, entry, fit, self._scales)
 
     def error_of_deviance(self, risk: Risk) -> float | None:
         """What the one-standard-error rule takes in place of the risk's own standard error, if anything."""

@@ -11,7 +11,6 @@ from .._model.model import Model, with_strength
 from .._risk.covariance import Detail
 from .confirmation import confirm
 from .one_se import Rule, required_error, within_one_se
-from .own_scales import at_own_scales
 from .risk_curve import Posed, RiskCurve
 from .search import LIMITS, Search
 from .stopping import lacks_comparison
@@ -44,7 +43,7 @@ def tune_strength(
             error = curve.error_of_deviance(least) or required_error(least, estimator.metric)
             within_one_se(choice, _ONLY, np.array([error]))
         best = float(choice.strength[0])
-        risk = at_own_scales(curve.kept.risk(detail), estimator, (with_strength(model, best), X, y), detail)
+        risk = curve.kept.risk(detail)
 
     tried, risks, df, refitted = search.trials.history(curve.sign)[:, 0]
     failed, limit = tried[np.isnan(risks)], LIMITS[search.limits(_ONLY, choice.strength)[0]]
