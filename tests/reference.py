@@ -1,5 +1,9 @@
 """Data, and answers that owe nothing to alojax. Tests share a few shapes, since each new one is a compilation."""
 
+import contextlib
+import types
+
+import jax
 import mpmath
 import numpy as np
 import pytest
@@ -14,6 +18,21 @@ TALL, WIDE = (60, 8), (20, 50)
 def approx(expected, **tolerances):
     """pytest's, for JAX arrays too."""
     return pytest.approx(np.asarray(expected), **tolerances)
+
+
+@contextlib.contextmanager
+def counted():
+    """Counts the ``programs`` that JAX compiles within it, or takes from its cache on disk."""
+    counts = types.SimpleNamespace(programs=0)
+
+    def listen(event, seconds, **details):
+        counts.programs += "backend_compile" in event
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield counts
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def draw(shape=TALL, kind="real", seed=0):

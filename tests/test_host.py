@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import draw, lasso, ridge
+from reference import counted, draw, lasso, ridge
 from sklearn.linear_model import Ridge
 
 import alojax as aj
@@ -30,18 +30,9 @@ def default_backend(monkeypatch):
 
 @contextlib.contextmanager
 def nothing_compiled():
-    compiled = []
-
-    def listen(event, seconds, **details):
-        if "backend_compile" in event:
-            compiled.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with counted() as counts:
         yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
+    assert not counts.programs
 
 
 def log_cosh(y, z):

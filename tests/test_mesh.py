@@ -18,7 +18,7 @@ from reference import draw, extras, lasso, ridge
 
 import alojax as aj
 from alojax import losses
-from alojax._backend import mesh as on_devices
+from alojax._backend.accelerator import Accelerator
 
 STRENGTHS = np.geomspace(20, 0.5, 7)
 
@@ -53,20 +53,24 @@ def main(devices, names, process, port):
             address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
         )
     mesh = jax.make_mesh((jax.process_count(), devices), ("hosts", "models"))
-    on_mesh, used = on_devices._on_mesh, []
+    put, shares = Accelerator.put, set()
 
-    def counted(fn, shared, common, batch, mesh):
-        used.append(len({shard.index[0].start for shard in jax.tree.leaves(batch)[0].global_shards}))
-        return on_mesh(fn, shared, common, batch, mesh)
+    def counted(self, array, split=False):
+        shares.add(
+            len(
+                {shard.index[:1] and shard.index[0].start for shard in (found := put(self, array, split)).global_shards}
+            )
+        )
+        return found
 
-    on_devices._on_mesh = counted
+    Accelerator.put = counted
     found = results(names, mesh)
-    assert len(used) >= len(names) and set(used) == {mesh.size}
+    assert shares == {1, mesh.size}
     print(json.dumps(found))
 
 
-def check(strategy, devices, names, port=None):
-    environment = os.environ | {"ALOJAX_STRATEGY": strategy, "JAX_PLATFORMS": "cpu"}
+def check(devices, names, port=None):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     commands = [
         [sys.executable, __file__, json.dumps([devices, names, rank, port])] for rank in range(2 if port else 1)
     ]
@@ -84,12 +88,12 @@ def check(strategy, devices, names, port=None):
 
 
 def test_seven_models_on_three_devices():
-    check("serial", 3, ["grid"])
+    check(3, ["grid"])
 
 
 @pytest.mark.thorough
-def test_the_batched_strategy_on_three_devices():
-    check("batched", 3, ["grid", "grid of folds", "tune lasso", "tune_each"])
+def test_searches_and_folds_on_three_devices():
+    check(3, ["grid of folds", "tune lasso", "tune_each"])
 
 
 @pytest.mark.thorough
@@ -97,15 +101,13 @@ def test_two_processes_of_two_devices():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    check("serial", 2, ["grid", "path", "tune"], port)
+    check(2, ["grid", "path", "tune", "tune_each"], port)
 
 
 @pytest.mark.parametrize(
     "call, message",
     [
         (lambda mesh: aj.grid([ridge()], *draw(), mesh=jax.devices()), "must be a jax.sharding.Mesh"),
-        (lambda mesh: aj.grid([ridge()], *draw(), estimator=partial(aj.loo, tol=0.1), mesh=mesh), "tol=0"),
-        (lambda mesh: aj.path(ridge(), *draw(), estimator=partial(aj.loo, tol=0.1), mesh=mesh), "tol=0"),
         (lambda mesh: aj.tune(ridge(), *draw(), over=lambda model: model.penalty.strength, mesh=mesh), "to spread"),
     ],
 )

@@ -215,7 +215,8 @@ class Risk(Result):
             return self
         fit, kept = self.fit and self.fit._made_by(call), None if by_default and isinstance(loss, Custom) else loss
         if isinstance(kept, Custom) and fit is not None:
-            kept = frozen(kept, kept.snapshot(self._y.shape[1:], fit.intercept.shape))
+            taken = kept.snapshot(self._y.shape[1:], fit.intercept.shape)
+            kept = frozen(replaced(kept, _inferred=taken._inferred), taken)
         kept, link = kept and _as_constant(kept.without_start()), loss.link if fit is None else fit._link
         return replaced(self, fit=fit, _link=link, _by_default=by_default, _loss=kept)
 
