@@ -216,7 +216,7 @@ def test_x_crosses_in_its_own_dtype(both, dtype):
 @pytest.mark.parametrize(
     "model",
     [
-        aj.Model(lambda y, z: jnp.logaddexp(0, z) - y * z, penalties.ElasticNet(2.0)),
+        aj.Model(lambda y, z: jnp.logaddexp(0, z) - y * z, penalties.ElasticNet(6.0)),
         aj.Model(LOGISTIC, penalties.Ridge(), standardize=True),
         aj.Model(LOGISTIC, penalties.Ridge(), intercept=False),
         aj.Model(LOGISTIC, penalties.Ridge(), kernel=aj.kernels.Rbf(3.0)),

@@ -7,7 +7,7 @@ import numpy as np
 import scipy  # its sparse, which is slow to import, loads on first use
 from jax.core import Tracer
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, total
 from .._backend.choice import accelerator, on_host
 from .._backend.compilation import fetch, program
 from .._backend.precision import working_dtype
@@ -104,7 +104,7 @@ def on_accelerator(X: Any) -> Any:
 
 @program
 def _finite_rows(X: Array) -> Array:
-    return _is_finite(X).all(axis=1)
+    return total(1 * ~_is_finite(X)) == 0
 
 
 def as_rows(name: str, value: Numbers, rows: int, of: str = "X") -> Any:

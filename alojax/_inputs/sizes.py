@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._backend.choice import is_traced, on_host
+from .._backend.choice import accelerator, is_traced, on_host
 from .._backend.memory import available_memory
 from .._backend.precision import working_dtype
 from .._backend.sharding import is_sharded
@@ -103,7 +103,7 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     if is_sparse(X):
         others += (8 + 4 * model.standardize) * X.size
     else:
-        per_row += (1 if is_implicit(X) else DENSE_COPIES if on_host() else 5) * columns
+        per_row += (1 if is_implicit(X) and accelerator() is None else DENSE_COPIES if on_host() else 5) * columns
         per_row += 2 * columns * model.standardize
     if lack := shortfall(X, per_row, others):
         factorization = f"a {side}×{side} factorization and " * (side > 0)

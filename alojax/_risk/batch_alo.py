@@ -5,7 +5,7 @@ The formulas are those of one problem, applied to the rows of all members joined
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,27 +14,24 @@ from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program
 from .._backend.control import map_together
 from .._backend.memory import padded_batch
-from .._backend.precision import as_floats
+from .._backend.precision import as_floats, working_dtype
 from .._backend.tree import Tree, static
-from .._data.stored import replaced
 from .._linalg.design import Design
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, is_pooled, orientation, ranks, runs_on_host, score_each, size_of
-from .._solvers.batch import Batch, Examined, can_be_batched, newton, solve_batch
+from .._solvers.batch import Batch, Examined, can_be_batched, newton, of_members, solve_batch
 from .._solvers.newton import cold_start
 from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, Options, is_matrix_free, tolerated_error
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse
 from .check import is_exact
-from .covariance import Detail
+from .diagnostics import rounding_error
 from .error import FLAG_ACCURACY, MOST_SETS, is_decided
 from .leave_out import one_step
 from .priority import exposure, relative_to, shortened
 from .remainder import FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, next_count, queue_of, remaining_change
 from .repair import ALL_SETS
-from .result import HeldOut, as_risk
-from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer
 
@@ -199,12 +196,6 @@ class Pool:
         )
         return np.abs(found.change) + found.error
 
-    def risks(self, solved: Solved, error: np.ndarray) -> Risk:
-        """The `stacked_risks` by ALO, whose relative ``error`` is known."""
-        which, error, curvature = (padded_batch(each, self.size) for each in (solved.places, error, solved.curvature))
-        y, weights = self.batch.y, self.batch.weights
-        return stacked_risks(self.scoring, y, weights, which, solved.rows, None, error, curvature[:, 0])
-
     @functools.cached_property
     def _outliers(self) -> np.ndarray:
         """The rows that are refitted whatever their exposure, since an inactive column might enter without them."""
@@ -235,30 +226,18 @@ def is_worth_a_pool(problem: Problem, metric: BoundMetric | None, options: Optio
     return accelerator() is not None or (is_small and not isinstance(problem.form, Sparse))
 
 
+def rounding_errors(y: Array, weights: Array, solved: Solved) -> np.ndarray:
+    """Each member's `rounding_error`. ``y`` and ``weights`` are those of all the problems, as for `of_members`."""
+    if working_dtype() != np.float32:
+        return np.zeros(len(solved.places))
+    which = padded_batch(solved.places, len(solved.rows.predictions))
+    return fetch(_rounding_errors(y, weights, which, solved.rows.predictions))[: len(solved.places)]
+
+
 @program
-def stacked_risks(
-    scoring: Scoring,
-    y: Array,
-    weights: Array,
-    which: Array,
-    rows: Rows,
-    refitted: Array | None,
-    error: Array,
-    curvature: Array,
-) -> Risk:
-    """The `Risk` of each of the problems ``which``, with no fit and no standard error. Its arrays have a leading axis.
-
-    ``y`` and ``weights`` are those of all the problems, or of one that stands for all.
-    """
-
-    def one(own: tuple[Any, ...]) -> Risk:
-        y, weights, rows, refitted, error, curvature = own
-        refitted = False if refitted is None else refitted
-        held = HeldOut(rows.predictions, rows.fitted, rows.leverage, refitted, error=error, curvature=curvature)
-        return replaced(as_risk(scoring.of(y, weights), None, held, Detail.NONE), _link=None)
-
-    y, weights = (xp.atleast_2d(each)[xp.minimum(which, len(xp.atleast_2d(each)) - 1)] for each in (y, weights))
-    return map_together(one, (y, weights, rows, refitted, error, curvature))
+def _rounding_errors(y: Array, weights: Array, which: Array, predictions: Array) -> Array:
+    each = (of_members(y, which), predictions.astype(np.float32), of_members(weights, which))
+    return map_together(lambda own: rounding_error(*own), each)
 
 
 def scores_of(scoring: Scoring, y: Array, weights: Array, rows: Rows, floor: Array) -> Array:
@@ -384,7 +363,7 @@ def _assess(
     (queue, before, exposures), weight = ranked, total(members.weights)
     scorers = _scorers(members, scoring, len(before) > 1)
     values = xp.concatenate([_values(scorer, predictions[None]) for scorer in scorers])
-    by_null = None if null is None else _values(scorers[-1], null[which][None])[0]
+    by_null = None if null is None else _values(scorers[-1], of_members(null, which)[None])[0]
     scales = xp.stack(
         [
             relative_to(own, members.weights, by_null if scorer.metric is None or scorer.pooled else None)

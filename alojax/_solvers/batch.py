@@ -104,12 +104,12 @@ class Batch(Problem):
         return LossTerms(*(each.reshape(z.shape) for each in found))
 
     def take(self, which: Array) -> "Batch":
-        """Some of the members. An array whose leading axis has length 1 serves them all."""
-        return self.weighted(jax.tree.map(lambda array: array[xp.minimum(which, len(array) - 1)], self.weighting))
+        """Some of the members."""
+        return self.weighted(jax.tree.map(lambda array: of_members(array, which), self.weighting))
 
-    def member(self, number: Array | int) -> Problem:
+    def member(self, number: int) -> Problem:
         """One member, as a plain problem."""
-        own = vars(self) | jax.tree.map(lambda array: array[xp.minimum(number, len(array) - 1)], self.weighting)
+        own = vars(self) | jax.tree.map(lambda array: array[min(number, len(array) - 1)], self.weighting)
         own["design"] = DenseDesign(own["design"].values)
         return Problem(**{field.name: own[field.name] for field in dataclasses.fields(Problem)})
 
@@ -121,6 +121,11 @@ class Batch(Problem):
     def roughly(self) -> "Batch":
         """For products with the Hessian."""
         return self if self.rough is None else self.replace(design=self.rough)
+
+
+def of_members(array: Array, which: Array) -> Array:
+    """``array[which]``. An array whose leading axis has length 1 serves all members."""
+    return array[which] if len(array) > 1 else xp.broadcast_to(array, (len(which), *array.shape[1:]))
 
 
 def can_be_batched(problem: Problem) -> bool:

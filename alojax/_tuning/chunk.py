@@ -1,23 +1,27 @@
 """A chunk of problems that are solved side by side, each at a strength of its own: what all ways to do so share."""
 
 import abc
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, overwrite
+from .._backend.arrays import Array, overwrite, xp
 from .._backend.compilation import fetch, program
 from .._backend.control import map_in_turn
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats
 from .._data.status import Status
 from .._data.stored import replaced
-from .._risk.batch_alo import Scoring, Solved, stacked_risks
+from .._model.metric import orientation
+from .._risk.batch_alo import Scoring, Solved, rounding_errors
 from .._risk.covariance import Detail, at_full_fit
+from .._risk.diagnostics import TOLERATED_ERROR, Diagnostics
+from .._risk.observations import Observations
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.variance import VarianceComponents, variance_components
+from .._solvers.batch import of_members
 from .._solvers.fit import Fit, in_kernel_terms
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, revisit
@@ -30,7 +34,7 @@ R = TypeVar("R")
 
 
 class Result(NamedTuple):
-    """Solutions as a check leaves them. ``refitted`` is shaped as the rows are, and ``error`` is as in `Repair`."""
+    """Solutions with the predictions and cost that a check leaves, the rows that it refitted, and the error left."""
 
     solved: Solved
     refitted: Array | None
@@ -62,7 +66,7 @@ class Chunk(abc.ABC):
 
     @abc.abstractmethod
     def labels(self) -> tuple[Array, Array]:
-        """(size, rows). Each problem's labels and weights."""
+        """Each problem's labels and weights, as `of_members` reads them."""
 
     @abc.abstractmethod
     def problem(self, number: int) -> Problem:
@@ -97,22 +101,36 @@ class Chunk(abc.ABC):
         )
         self._kept = Result(kept.solved._replace(rows=rows), refitted, kept.error)
 
-    def results(self, detail: Detail) -> tuple[np.ndarray, Risk]:
-        """The problems that have been kept, and their risks, stacked. On an accelerator, further ones are padding."""
+    def results(self, detail: Detail) -> tuple[np.ndarray, Risk, dict[str, Array]]:
+        """The problems that have been kept, their stacked risks without the arrays `BY_ROW`, and a block of those."""
         assert self._kept is not None
-        solved = self._kept.solved
-        risks = self.risks(self._kept, detail)
-        if detail and not self.scoring.pooled:
-            risks = replaced(risks, _variance=self._variances(solved, detail))
-        return solved.places, replaced(risks, fit=self._fits(solved.places, solved.theta))
-
-    def risks(self, kept: Result, detail: Detail) -> Risk:
-        """With no fits and no standard errors."""
-        solved = kept.solved
-        which, error, curvature = (
-            padded_batch(each, self.size) for each in (solved.places, kept.error, solved.curvature)
+        (solved, refitted, error), frequency = self._kept, self.scoring.frequency
+        none: Any = None
+        error, status = error + rounding_errors(*self.labels(), solved), np.zeros(len(solved.places), np.int32)
+        risks = Risk(
+            value=orientation(self.scoring.metric) * solved.scores[:, 0],
+            predictions=none,
+            pointwise=None,
+            influence=None,
+            leverage=None,
+            df=solved.scores[:, 5],
+            refitted=none,
+            fit=self._fits(solved.places, solved.theta),
+            status=status,
+            reliable=error < TOLERATED_ERROR,
+            _y=none,
+            _tested=none,
+            _diagnostics=Diagnostics(error, np.zeros_like(error)),
+            _variance=self._variances(solved, detail) if detail and not self.scoring.pooled else None,
+            _observations=Observations(frequency, 0, False),
         )
-        return stacked_risks(self.scoring, *self.labels(), which, solved.rows, kept.refitted, error, curvature[:, 0])
+        block = {"predictions": solved.rows.predictions, "leverage": solved.rows.leverage, **self.by_row(solved)}
+        block |= {"curvature": solved.curvature[:, 0]} | ({} if refitted is None else {"refitted": refitted})
+        return solved.places, risks, block
+
+    def by_row(self, solved: Solved) -> dict[str, Array]:
+        """The labels and weights of the solved problems, each row's metric unless it is pooled, and its influence."""
+        return _by_row(self.scoring, *self.labels(), padded_batch(solved.places, self.size), solved.rows)
 
     def coordinates_of(self, index: np.ndarray) -> Coordinates:
         """What links some of the problems to the user's terms."""
@@ -156,3 +174,12 @@ def _split(result: Result) -> tuple[Result, tuple[Rows, Array | None]]:
 @program
 def _overwritten(kept: R, last: R, slots: Array, places: Array) -> R:
     return jax.tree.map(lambda whole, part: overwrite(whole, slots, part[places]), kept, last)
+
+
+@program
+def _by_row(scoring: Scoring, y: Array, weights: Array, which: Array, rows: Rows) -> dict[str, Array]:
+    y, weights = of_members(y, which), of_members(weights, which)
+    found = {"_y": y, "_tested": weights, "influence": xp.abs(rows.predictions - rows.fitted)}
+    if not scoring.pooled:
+        found["pointwise"] = scoring.of(y, xp.ones_like(y)).values(rows.predictions.ravel()).reshape(y.shape)
+    return found

@@ -4,21 +4,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._backend.compilation import fetch
 from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Inputs
+from .._model.metric import orientation
 from .._model.model import Model, with_strength
 from .._risk.alo import alo_checked
-from .._risk.batch_alo import Pool, Scoring, is_worth_a_pool
+from .._risk.batch_alo import Pool, Scoring, Solved, is_worth_a_pool, rounding_errors
 from .._risk.covariance import Detail
+from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.result import completed
 from .._risk.risk import Risk
 from .._solvers.batch import as_batch, members_at_once
 from .._solvers.options import FAST, Options, uses_float32
 from .._solvers.prepared import prepare
+from .._solvers.problem import Coordinates
 
 FAILED = (np.nan, np.nan, Status.NOT_FINITE, False, 0)
 """The `summary_of` a model that is not valid."""
@@ -26,71 +28,87 @@ _FEWEST = 4
 """Fewer strengths go in turn."""
 
 
-def summaries_at(
-    strengths: np.ndarray | None,
-    estimator: Estimator,
-    arguments: tuple[Model, MatrixLike, ArrayLike],
-    inputs: Inputs,
-    count_done: Callable[[int], object],
-) -> np.ndarray:
-    """The `summary_of` a model at each strength, or of the model as it is if there are none."""
-    (model, X, y), by_rows = arguments, estimator.abilities.one_step and estimator.groups is None
-    options = Options(probing=estimator.probing)
+class Family:
+    """A model at several ``strengths`` or, if those are None, as it is. Methods give a `summary_of` each risk."""
 
-    def alone(place: int) -> np.ndarray:
-        own = inputs.model if by_rows else model
-        own = own if strengths is None else with_strength(own, strengths[place])
-        if not by_rows:
-            return summary_of(estimator.quietly(own, X, y, Detail.NONE))
-        risk = alo_checked(own, inputs.data, inputs.metric, estimator.frequency, None, Detail.NONE, options)
-        return summary_of(completed(risk, inputs.metric))
+    def __init__(
+        self, arguments: tuple[Model, MatrixLike, ArrayLike], strengths: np.ndarray | None, estimator: Estimator
+    ) -> None:
+        self._arguments, self._strengths, self._estimator = arguments, strengths, estimator
+        self._by_rows = estimator.abilities.one_step and estimator.groups is None
+        self._options, self._in_pool = Options(probing=estimator.probing), np.zeros(np.size(strengths), bool)
 
-    found = np.full((1 if strengths is None else len(strengths), len(FAILED)), np.nan)
-    if by_rows and strengths is not None and len(strengths) >= _FEWEST:
-        _side_by_side(found, strengths, inputs, estimator.frequency, options, count_done)
-    for place in np.flatnonzero(np.isnan(found[:, 0])).tolist():
-        found[place] = alone(place)
-        count_done(1)
-    return found
+    def summaries(self, inputs: Inputs, count_done: Callable[[int], object]) -> np.ndarray:
+        """By the estimator, from the model's checked ``inputs``."""
+        found, strengths = np.full((len(self._in_pool), len(FAILED)), np.nan), self._strengths
+        if strengths is not None and (pooled := self._pool(inputs)) is not None:
+            # Each member of the pool takes a run of neighbouring strengths in turn.
+            (pool, _), descending = pooled, np.argsort(-strengths)
+            theta, runs = np.array(pool.cold_starts), -(-len(strengths) // pool.size)
+            for places in (descending[step::runs] for step in range(runs)):
+                solved = pool.solve(np.arange(len(places)), as_floats(strengths[places]), theta[: len(places)])
+                theta[: len(places)][solved.usable] = solved.theta[solved.usable]
+                found[places] = _of_members(*pooled, solved, solved.scores[:, 0], pool.measure(solved))
+                count_done(int(np.sum(~np.isnan(found[places, 0]))))
+        self._in_pool = ~np.isnan(found[:, 0])
+        for place in np.flatnonzero(~self._in_pool).tolist():
+            found[place] = summary_of(self._alone(place, inputs))
+            count_done(1)
+        return found
+
+    def checked(self, place: int) -> np.ndarray:
+        """By refits, to within the estimator's tolerance."""
+        (model, X, y), tolerance, strengths = self._arguments, self._estimator.tolerance, self._strengths
+        assert tolerance is not None
+        if (
+            self._in_pool[place]
+            and strengths is not None
+            and (pooled := self._pool(self._estimator.checked(model, X, y)))
+        ):
+            pool = pooled[0]
+            solved = pool.solve(np.zeros(1, int), as_floats(strengths[place : place + 1]), pool.cold_starts[:1])
+            repaired = pool.repair(solved, tolerance, lambda _: False)
+            if not np.isnan((summary := _of_members(*pooled, solved, repaired.cost, repaired.error)[0])[0]):
+                return summary
+        return summary_of(self._estimator.by_refits(tolerance).quietly(self._at(place, model), X, y, Detail.NONE))
+
+    def _at(self, place: int, model: Model) -> Model:
+        return model if self._strengths is None else with_strength(model, self._strengths[place])
+
+    def _alone(self, place: int, inputs: Inputs) -> Risk:
+        (model, X, y), estimator = self._arguments, self._estimator
+        if not self._by_rows:
+            return estimator.quietly(self._at(place, model), X, y, Detail.NONE)
+        own, data, metric = self._at(place, inputs.model), inputs.data, inputs.metric
+        return completed(alo_checked(own, data, metric, estimator.frequency, None, Detail.NONE, self._options), metric)
+
+    def _pool(self, inputs: Inputs) -> tuple[Pool, Coordinates] | None:
+        """If the strengths can go side by side. It is made anew for a check, since it holds a copy of X."""
+        if not self._by_rows or len(self._in_pool) < _FEWEST or inputs.model.standardize:
+            return None
+        prepared = prepare(inputs.model, inputs.data, self._options)
+        problem, (_, coordinates, space) = prepared.problem, prepared
+        if not is_worth_a_pool(problem, inputs.metric, self._options) or not (space is None or space.accurate):
+            return None
+        size = members_at_once(len(self._in_pool), problem, factored=True)
+        scoring = Scoring(inputs.metric, problem.loss, self._estimator.frequency)
+        return Pool(as_batch(problem, uses_float32(problem, FAST)), scoring, size, problem.design), coordinates
 
 
 def summary_of(risk: Risk) -> np.ndarray:
-    """Its value, df, status, reliability and relative error, on a last axis. The risk may be stacked.
-
-    Where the fit succeeded and the risk did not, the error is infinite.
-    """
-    value, df, status, reliable, error = fetch(
-        (risk.value, risk.df, risk.status, risk.reliable, risk._diagnostics.error)
-    )
-    fitted = risk.fit is None or risk.fit.status == Status.OK
-    error = np.where(fitted, np.where((status == Status.OK) & ~np.isnan(error), error, np.inf), 0)
-    return np.stack([value, np.nan * value if df is None else df, status, reliable, error], axis=-1)
+    """Its value, df, status, reliability and relative error, which is infinite if only the fit succeeded."""
+    fitted, error = risk.fit is not None and risk.fit.status == Status.OK, risk._diagnostics.error
+    error = np.where(fitted, np.where((risk.status == Status.OK) & ~np.isnan(error), error, np.inf), 0)
+    return np.array([risk.value, np.nan if risk.df is None else risk.df, risk.status, risk.reliable, error], float)
 
 
-def _side_by_side(
-    found: np.ndarray,
-    strengths: np.ndarray,
-    inputs: Inputs,
-    frequency: bool,
-    options: Options,
-    count_done: Callable[[int], object],
-) -> None:
-    """Fill in the summaries that a batch gets right. Each member takes a run of neighbouring strengths in turn."""
-    prepared = prepare(inputs.model, inputs.data, options)
-    problem, (_, coordinates, space) = prepared.problem, prepared
-    if not is_worth_a_pool(problem, inputs.metric, options) or not (space is None or space.accurate):
-        return
-    size, descending = members_at_once(len(strengths), problem, factored=True), np.argsort(-strengths)
-    scoring, runs = Scoring(inputs.metric, problem.loss, frequency), -(-len(strengths) // size)
-    pool = Pool(as_batch(problem, uses_float32(problem, FAST)), scoring, size, problem.design)
-    theta = np.array(pool.cold_starts)
-    for step in range(runs):
-        places = descending[step::runs]
-        solved = pool.solve(np.arange(len(places)), as_floats(strengths[places]), theta[: len(places)])
-        theta[: len(places)][solved.usable] = solved.theta[solved.usable]
-        summaries = summary_of(pool.risks(solved, pool.measure(solved)))[: len(places)]
-        sound = solved.accurate & np.isfinite(summaries[:, -1])
-        if coordinates.features is not None:
-            sound &= coordinates.features.resolves(solved.strengths, solved.curvature[:, 1])
-        found[places[sound]] = summaries[sound]
-        count_done(int(sound.sum()))
+def _of_members(
+    pool: Pool, coordinates: Coordinates, solved: Solved, cost: np.ndarray, error: np.ndarray
+) -> np.ndarray:
+    """Their summaries, or NaN for those that the general solver must take up."""
+    error = error + rounding_errors(pool.batch.y, pool.batch.weights, solved)
+    sound = solved.accurate & np.isfinite(cost + error)
+    if coordinates.features is not None:
+        sound &= coordinates.features.resolves(solved.strengths, solved.curvature[:, 1])
+    value, df = orientation(pool.scoring.metric) * cost, solved.scores[:, 5]
+    return np.where(sound, [value, df, np.full(len(df), Status.OK), error < TOLERATED_ERROR, error], np.nan).T

@@ -49,20 +49,19 @@ class Gathering:
     def add(
         self,
         index: np.ndarray,
-        slots: np.ndarray,
         strengths: Array,
         risks: Risk,
+        by_row: tuple[dict[str, Array], np.ndarray],
         history: np.ndarray,
         limits: np.ndarray,
     ) -> None:
-        """``risks`` are stacked, with these problems' at ``slots``. ``history`` is (`HISTORY`, problems, trials)."""
+        """``risks`` are stacked, and ``by_row`` is a block and their slots in it. ``history`` is as in `Trials`."""
         self._strengths[index], self._limits[index] = strengths, limits
         if (lack := history.shape[2] - self._history.shape[2]) > 0:
             self._history = np.pad(self._history, ((0, 0), (0, 0), (0, lack)), constant_values=np.nan)
         self._history[:, index, : history.shape[2]] = history
 
-        block = {name: array for name in BY_ROW if (array := getattr(risks, name)) is not None}
-        risks = take(fetch(replaced(risks, **dict.fromkeys(BY_ROW))), slots)
+        block, slots = by_row
         # A risk that failed lacks some of the arrays.
         if self._common is None or len(jax.tree.leaves(risks)) > self._leaves:
             self._common, self._leaves = with_rows(take(risks, 0), block, slots[0]), len(jax.tree.leaves(risks))
@@ -81,11 +80,10 @@ class Gathering:
         assert tuned.model.penalty is not None
         fit = replaced(tuned.fit, _link=None, _kernel=None, _rows=None)
         stacked = jax.tree.map(lambda array: np.asarray(array)[None], replaced(tuned.risk, fit=fit, _link=None))
-        history = np.array([tuned.history[name] for name in HISTORY])[:, None]
-        limit = np.array(LIMITS.index(tuned.limit))
-        self.add(
-            np.array([number]), np.zeros(1, int), np.asarray(tuned.model.penalty.strength), stacked, history, limit
-        )
+        block = {name: array for name in BY_ROW if (array := getattr(stacked, name)) is not None}
+        risks, strength = replaced(stacked, **dict.fromkeys(BY_ROW)), np.asarray(tuned.model.penalty.strength)
+        history, limit = np.array([tuned.history[name] for name in HISTORY])[:, None], LIMITS.index(tuned.limit)
+        self.add(np.array([number]), strength, risks, (block, np.zeros(1, int)), history, np.array(limit))
 
     def refuse(self, number: int, reason: InsufficientData) -> None:
         """The problem counts as a failure. If all are refused, the first reason is raised."""

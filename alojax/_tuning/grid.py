@@ -14,6 +14,7 @@ from .._backend.precision import working_dtype
 from .._backend.progress import progress
 from .._backend.threads import blas_for
 from .._cv.estimator import Estimator, as_estimator
+from .._data.arrays import is_for_accelerator
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
@@ -24,10 +25,9 @@ from .._inputs.entry import entry_point
 from .._model.metric import MetricLike, orientation
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
-from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .contenders import check_contenders
-from .evaluators import FAILED, summaries_at, summary_of
+from .evaluators import FAILED, Family
 from .leaves import leaves_of
 from .stack import Flat, by_all_but_strength, unstack
 
@@ -113,7 +113,7 @@ def grid(
         raise ValueError(
             "grid runs from the host, so it cannot run under jit, vmap or grad. Use jax.vmap of alo there."
         )
-    columns = shape[1] if len(shape := getattr(X, "shape", ())) == 2 else as_design_matrix(X).shape[1]
+    columns = X.shape[1] if is_for_accelerator(X) else as_design_matrix(X).shape[1]  # type: ignore[union-attr]
     listed = unstack(models, columns, columns_of(X))
     bound = as_estimator(
         estimator, X, y, tol, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
@@ -121,11 +121,11 @@ def grid(
     sign = orientation(bound.metric)
 
     with blas_for(X):
-        found, standardized = _summaries(listed, bound, X, y)
+        found, standardized, members = _summaries(listed, bound, X, y)
 
     def check(index: int, least: float) -> tuple[float, float]:
-        assert bound.tolerance is not None
-        found[index] = summary_of(bound.by_refits(bound.tolerance).quietly(listed[index].model, X, y, Detail.NONE))
+        family, place = members[index]
+        found[index] = family.checked(place)
         return float(np.nan_to_num(sign * found[index, 0], nan=np.inf, posinf=np.inf)), 0.0
 
     costs = np.where(np.isnan(found[:, 0]), np.inf, sign * found[:, 0])
@@ -153,11 +153,15 @@ def grid(
     return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)
 
 
-def _summaries(models: list[Flat], estimator: Estimator, X: MatrixLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The `summary_of` each model, and which standardize. An invalid hyperparameter fails its own model alone."""
+def _summaries(
+    models: list[Flat], estimator: Estimator, X: MatrixLike, y: ArrayLike
+) -> tuple[np.ndarray, np.ndarray, dict[int, tuple[Family, int]]]:
+    """The `summary_of` each model, which standardize, and each one's family and place in that.
+
+    An invalid hyperparameter fails its own model alone.
+    """
     found, standardized, families = np.tile(FAILED, (len(models), 1)), np.zeros(len(models), bool), []
     for model, places, strengths in by_all_but_strength(models):
-        standardized[places] = model.standardize
         if strengths is not None:
             places, strengths = (each[NONNEGATIVE.contains(strengths)] for each in (places, strengths))
         if len(places) and _is_valid(model := models[places[0]].model):
@@ -168,15 +172,16 @@ def _summaries(models: list[Flat], estimator: Estimator, X: MatrixLike, y: Array
     if estimator.metric is None and not all(eqx.tree_equal(*to_numpy((losses[0], loss))) for loss in losses):
         raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
 
-    inputs = None
+    inputs, members = None, {}
     with progress("grid", sum(len(places) for _, places, _ in families), "models") as bar:
         for (model, places, strengths), loss in zip(families, losses, strict=True):
             # A loss's hyperparameters may narrow its labels, as Tweedie's power does.
             is_like_the_last = inputs is not None and type(loss) is type(loss_of(inputs.model))
             if inputs is None or not is_like_the_last or loss.label_domain().contains(inputs.data.y).all():
-                inputs = estimator.checked(model, X, y)
-                found[places] = summaries_at(strengths, estimator, (model, X, y), inputs, bar.update)
-    return found, standardized
+                inputs, family = estimator.checked(model, X, y), Family((model, X, y), strengths, estimator)
+                found[places], standardized[places] = family.summaries(inputs, bar.update), model.standardize
+                members |= {index: (family, place) for place, index in enumerate(places.tolist())}
+    return found, standardized, members
 
 
 def _is_valid(model: Model) -> bool:

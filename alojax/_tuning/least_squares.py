@@ -6,7 +6,6 @@ the spectrum's basis. Its held-out residuals are ``r / (1 − leverage)``, and t
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from .. import metrics
@@ -16,13 +15,9 @@ from .._backend.compilation import fetch, placed, program
 from .._backend.control import in_chunks
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, eps, working_dtype
-from .._data.domain import BINARY
-from .._data.stored import replaced
 from .._linalg.design import DenseDesign
 from .._model.metric import unbound
-from .._risk.batch_alo import ROUGH, Scoring, Solved, scores_of, stacked_risks
-from .._risk.covariance import Detail
-from .._risk.risk import Risk
+from .._risk.batch_alo import ROUGH, Scoring, Solved, scores_of
 from .._risk.rows import Rows
 from .._solvers import spectral
 from .._solvers.path_solutions import is_tolerated
@@ -79,8 +74,8 @@ class LeastSquares(Chunk):
 
     def __init__(self, prepared: Prepared, scoring: Scoring, basis: Basis, own: Own, count: int, size: int) -> None:
         super().__init__(prepared, scoring, count, size)
-        self._basis, (self._targets, may_rank), self._offsets = basis, _as_targets(basis, own.y, own.offset), own.offset
-        self._by_squares, self._may_rank = unbound(scoring.metric) in (None, metrics.squared_error), fetch(may_rank)
+        self._basis, self._targets, self._offsets = basis, _as_targets(basis, own.y, own.offset), own.offset
+        self._by_squares = unbound(scoring.metric) in (None, metrics.squared_error)
 
     def landmarks(self) -> np.ndarray:
         problem = self.prepared.problem
@@ -98,38 +93,23 @@ class LeastSquares(Chunk):
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
     ) -> tuple[Result, Checked]:
         solved, none = self._solve(index, strengths), np.zeros(len(index))
-        return Result(solved, None, none), Checked(
-            with_none_refitted(solved.scores), solved.scores[:, 0], solved.scores[:, 1], none, none
-        )
+        plain = with_none_refitted(solved.scores)
+        return Result(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
 
     def labels(self) -> tuple[Array, Array]:
-        return self._targets.y, self._basis.weights
+        return self._targets.y, self.prepared.problem.weights[None]
 
     def problem(self, number: int) -> Problem:
         problem = self.prepared.problem
         offset = problem.offset if self._offsets is None else as_floats(fetch(self._offsets)[number])
         return problem.replace(y=fetch(self._targets.y)[number], offset=offset)
 
-    def risks(self, kept: Result, detail: Detail) -> Risk:
-        """A plain mean square needs no pass over the rows: what follows from the residuals is left for `TunedEach`."""
-        solved, problem = kept.solved, self.prepared.problem
-        is_whole = np.array_equal(solved.places, np.arange(self.count))
-        if detail or not (self._by_squares and is_whole) or self._may_rank or working_dtype() == np.float32:
-            return super().risks(kept, detail)
-        y, zeros = problem.y[None], np.zeros(1)
-        blank = stacked_risks(
-            self.scoring, y, problem.weights, np.zeros(1, int), Rows(y, y, 0 * y), None, zeros, 1 + zeros
-        )
-        return replaced(
-            jax.tree.map(lambda array: np.broadcast_to(array, (self.count, *array.shape[1:])), blank),
-            value=solved.scores[:, 0],
-            df=solved.scores[:, 5],
-            predictions=solved.rows.predictions,
-            leverage=solved.rows.leverage,
-            pointwise=None,
-            influence=None,
-            _y=self._targets.y,
-        )
+    def by_row(self, solved: Solved) -> dict[str, Array]:
+        """Under a plain mean square, the others follow from the residuals, and `with_rows` derives them when asked."""
+        if not (self._by_squares and len(solved.places) == self.count):
+            return super().by_row(solved)
+        weights = self.prepared.problem.weights
+        return {"_y": self._targets.y, "_tested": np.broadcast_to(weights, (self.count, len(weights)))}
 
     def _mean_squares(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, np.ndarray]:
         """The scores, and whether the precision resolves them."""
@@ -155,8 +135,7 @@ class LeastSquares(Chunk):
 
 
 @program
-def _as_targets(basis: Basis, y: Array, offset: Array | None) -> tuple[_Targets, Array]:
-    """Also whether any labels may be classes, whose pooled AUC a result must be ready to judge."""
+def _as_targets(basis: Basis, y: Array, offset: Array | None) -> _Targets:
     y, shares = y.astype(working_dtype(), copy=False), basis.weights / total(basis.weights)
     labels = y - (basis.offset if offset is None else offset)
     means = labels @ shares * basis.intercept
@@ -164,10 +143,8 @@ def _as_targets(basis: Basis, y: Array, offset: Array | None) -> tuple[_Targets,
     variances = xp.einsum("ki,ki,i->k", labels, labels, shares)
     # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
     labels *= ~(xp.sqrt(variances) < _ROUNDINGS * eps() * xp.abs(means))[:, None]
-    targets = _Targets(
-        y, labels, labels.astype(np.float32), labels @ (basis.images * basis.weights).T, means, variances
-    )
-    return targets, BINARY.contains(y[:, :64]).all(axis=1).any()
+    products = labels @ (basis.images * basis.weights).T
+    return _Targets(y, labels, labels.astype(np.float32), products, means, variances)
 
 
 def _at(basis: Basis, strengths: Array) -> tuple[Array, ...]:

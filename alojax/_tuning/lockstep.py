@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.choice import accelerator
-from .._backend.compilation import fetch
 from .._backend.memory import batch_size, device_batch_size
 from .._backend.precision import as_floats
-from .._data.status import Status
 from .._model.metric import orientation
 from .._risk.batch_alo import Scoring, is_worth_a_pool
 from .._risk.check import is_exact
@@ -23,7 +21,7 @@ from .gathering import Gathering
 from .landmarks import smooth_landmarks
 from .least_squares import Basis, LeastSquares
 from .newton_chunk import NewtonChunk
-from .problems import Problems, Shared
+from .problems import Problems, Shared, take
 from .search import Search
 
 _ANCHORS = (1.0, 1e-6)
@@ -112,12 +110,11 @@ class Lockstep:
         choice, done = confirm(search, self._tolerance, index), np.zeros(len(numbers), bool)
         if not (sound := search.unhindered() & (choice.cost < np.inf)).any():
             return done
-        kept, risks = chunk.results(self._detail)
-        slots = np.flatnonzero(sound[kept] & (fetch(risks.status)[: len(kept)] == Status.OK))
-        if (index := kept[slots]).size:
-            history = search.trials.take(index).history(orientation(self._scoring.metric))
-            limits = search.limits(index, choice.strength[index])
-            gathering.add(numbers[index], slots, choice.strength[index], risks, history, limits)
+        kept, risks, block = chunk.results(self._detail)
+        index = kept[slots := np.flatnonzero(sound[kept])]
+        history = search.trials.take(index).history(orientation(self._scoring.metric))
+        limits = search.limits(index, strengths := choice.strength[index])
+        gathering.add(numbers[index], strengths, take(risks, slots), (block, slots), history, limits)
         done[index] = True
         return done
 

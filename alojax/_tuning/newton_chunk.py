@@ -63,10 +63,9 @@ class NewtonChunk(Chunk):
                 plain, plain[:, 0], plain[:, 1], none, none
             )
         found = self._pool.repair(solved, tolerance, loses_to(to_beat, self.scoring))
-        solved = solved._replace(rows=solved.rows._replace(predictions=found.predictions))
-        return Result(solved, found.refitted, found.error), Checked(
-            plain, found.cost, found.loss, found.done, found.scale
-        )
+        rows, scores = solved.rows._replace(predictions=found.predictions), np.c_[found.cost, solved.scores[:, 1:]]
+        result = Result(solved._replace(rows=rows, scores=scores), found.refitted, found.error)
+        return result, Checked(plain, found.cost, found.loss, found.done, found.scale)
 
     def labels(self) -> tuple[Array, Array]:
         return self._pool.batch.y, self._pool.batch.weights

@@ -12,6 +12,7 @@ from .._backend.arrays import Array
 from .._backend.precision import as_floats
 from .._backend.threads import serial_blas
 from .._data.status import Status
+from .._linalg.device_design import DeviceDesign
 from .._linalg.factor import Factor
 from .._linalg.matrix_free import Probing
 from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, leave_out
@@ -74,7 +75,8 @@ def sweep_for(general: "NewtonSweep") -> Sweep:
         return general
     if problem.regular and problem.quadratic and not isinstance(problem.form, Sparse):
         return SpectralSweep(general)
-    return HomotopySweep(general) if has_knots(problem) and problem.design.fits_on_host else general
+    # The path has a step for each knot, and each would wait for a device. There Newton's method takes far fewer.
+    return HomotopySweep(general) if has_knots(problem) and not isinstance(problem.design, DeviceDesign) else general
 
 
 def has_knots(problem: Problem) -> bool:

@@ -17,11 +17,13 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Named, result_method
-from .._inputs.sets import removed_fraction
 from .._model.model import Model, with_strength
+from .._risk.diagnostics import pooling_bias
 from .._risk.risk import Risk
+from .._risk.scoring import Scorer
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
+from ..losses import Squared
 from .problems import as_stack, by_problem, require_one_each, take
 from .search import LIMITS
 from .tuned import Tuned
@@ -33,14 +35,22 @@ BY_ROW = ("predictions", "pointwise", "influence", "leverage", "refitted", "shar
 def with_rows(risk: Risk, block: dict[str, Array], slot: int) -> Risk:
     """One problem's risk, with its arrays from a block of several problems'.
 
-    A block of plain mean squares has no ``pointwise`` and no ``influence``, which follow from the held-out residuals.
+    A block from a batch has a ``"curvature"``, and leaves out what is cheap to derive: the bias that a pooled AUC would
+    have, a mask of no refits and, under a plain mean square, each row's metric and influence.
     """
-    risk = replaced(risk, **{name: fetch(array)[slot] for name, array in block.items()})
-    if block.keys() & {"pointwise", "influence"} or risk.leverage is None or "leverage" not in block:
-        return risk
+    own = {name: fetch(array)[slot, ...] for name, array in block.items()}
+    if (curvature := own.pop("curvature", None)) is None:
+        return replaced(risk, **own)
     assert risk._observations is not None
-    residuals, fraction = risk._y - risk.predictions, removed_fraction(risk._tested, risk._observations.frequency)
-    return replaced(risk, pointwise=residuals**2, influence=np.abs(residuals * fraction * risk.leverage))
+    y, predictions = own["_y"], own["predictions"]
+    rows = Scorer(None, Squared(), y, own.get("_tested", risk._tested), risk._observations.frequency, None)
+    if "influence" not in own:
+        own["pointwise"], own["influence"] = (
+            (y - predictions) ** 2,
+            abs((y - predictions) * rows.fraction * own["leverage"]),
+        )
+    diagnostics = risk._diagnostics._replace(bias=pooling_bias(rows, None, predictions, None, curvature))
+    return replaced(risk, **{"refitted": np.zeros(len(y), bool)} | own, _diagnostics=diagnostics)
 
 
 class TunedEach(Named):
