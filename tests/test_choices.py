@@ -210,7 +210,7 @@ def exact_risk(model, strength, X, y):
 
 
 def huge_counts(rng, X):
-    return lasso(1.0, losses.Poisson()), X, rng.poisson(np.exp(X[:, :3] @ [4, 3, -2])), (0.3, 3, 30)
+    return lasso(1.0, losses.Poisson()), X, rng.poisson(np.exp(X[:, :3] @ [4, 3, -2])), (0.03, 0.3, 3, 30)
 
 
 def one_huge_row(rng, X):

@@ -270,9 +270,11 @@ def _are_independent(problem: Problem, columns: Array, d: Any, tableau: Tableau 
 
 def _bases(problem: Problem, columns: Array) -> np.ndarray:
     """For each mask of columns, a subset that has the same span on all rows, by QR with column pivoting."""
-    used, values = np.flatnonzero(columns.any(axis=0)), np.asarray(problem.design.written_out())
-    values = values if problem.coupling is None else problem.coupling.seen(values, np.ones(values.shape[1]))
-    triangle = np.linalg.qr(ratio(values[used], np.linalg.norm(values[used], axis=1, keepdims=True)).T, mode="r")
+    used, values = np.flatnonzero(columns.any(axis=0)), problem.design.written_out()
+    if problem.coupling is not None:
+        values = problem.coupling.seen(values, np.ones(problem.design.rows))
+    units = np.asarray(ratio(values[used], np.linalg.norm(values[used], axis=1, keepdims=True)))
+    triangle = scipy.linalg.qr(units.T, mode="r")[0][: len(used)]
     masks, which = np.unique(columns, axis=0, return_inverse=True)
     for mask in masks:
         factor, order = scipy.linalg.qr(triangle[:, mask[used]], mode="r", pivoting=True)

@@ -10,8 +10,6 @@ from .search import Search
 from .stopping import least_strength
 from .trials import Trials
 
-_MOST_CREDIT = 0.1
-"""Checks on both sides of a strength raise its floor by what they both found, up to this share of the risk."""
 _UNDERSTATED, _STEADY_ROWS = 0.75, 400
 """ALO's error changes steadily with the strength under a smooth loss, if the penalty is smooth too or the rows are so
 many. Beside checks that did not lower ALO, a floor then rises this share of the way to it."""
@@ -110,16 +108,15 @@ class _Candidates:
         return np.where(rivals.any(axis=1), trials.at(floors.argmin(axis=1)).strength, np.nan)
 
     def _floors(self) -> np.ndarray:
-        """Each trial's floor, moved by the lesser of what the nearest checks on its two sides added to ALO."""
-        trials, traits, scale = self._trials, self._traits, self._scale[:, None]
+        """Each trial's floor, or if lower, its ALO plus the lesser correction of the nearest check on each side."""
+        trials, traits = self._trials, self._traits
         corrections = np.where(self._checked, _correction(trials), np.nan)
         above, below = _carried(corrections), _carried(corrections[:, ::-1])[:, ::-1]
         least, floors = np.fmin(above, below), trials.floor
         if (traits.rows > _STEADY_ROWS and not traits.kinked) or not (self._jagged or traits.small):
             steady = (least > -self._material[:, None]) & (trials.cost < np.inf)
             floors = np.where(steady, floors + _UNDERSTATED * (trials.cost - floors), floors)
-        credit = np.where(np.isnan(above + below), 0, np.minimum(least, _MOST_CREDIT * scale))
-        return np.where(least > 0, floors + credit, np.minimum(floors, trials.cost + least))
+        return np.minimum(floors, trials.cost + least)
 
     def _covered(self) -> np.ndarray:
         """Trials within the spacing of a check, or up to four times as far from one that lost by much."""

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from .._solvers.newton import cold_start
-from .._solvers.problem import Problem
 from .confirmation import confirm
+from .landmarks import is_dominated
 from .risk_curve import RiskCurve
 from .search import Search
 
@@ -15,14 +14,15 @@ _UNCHANGED = 1e-3
 _FITTED = 1e-2
 """One that has less than this share of the null model's loss left matches the training rows."""
 _SAME_FIT, _BISECTIONS = 1e-9, 6
-_DOMINANT_ROWS, _NEAR_NULL = 4, 0.15
+_NEAR_NULL = 0.15
+"""The null model may win if its ALO is within this share of the least."""
 
 
 def automatic_strengths(curve: RiskCurve, count: int) -> np.ndarray:
     """Descending ones. Where ALO alone may misplace the best strength beyond either end, refits find it first."""
     search = Search(curve, whole=True)
     search.run(refines=False)
-    dominated, null, best = _is_dominated(curve.problem), search.trials.first, search.trials.best
+    dominated, null, best = is_dominated(curve.problem), search.trials.first, search.trials.best
     near_null = search.traits.sparse and (null.cost - best.cost < _NEAR_NULL * np.abs(best.cost)).all()
     start, (strongest, weakest) = null.strength[0], _useful_range(search)
     if curve.tolerance is None or not (dominated or near_null):
@@ -32,13 +32,6 @@ def automatic_strengths(curve: RiskCurve, count: int) -> np.ndarray:
     if search.traits.sparse and chosen > start and count > 2:
         return np.r_[chosen, np.geomspace(strongest, weakest, count - 1)]
     return np.geomspace(strongest, weakest, count)
-
-
-def _is_dominated(problem: Problem) -> bool:
-    """Whether the null model's slopes g have only a few effective rows, (Σ g²)² / Σ g⁴."""
-    slopes = np.abs(problem.slopes(problem.predict(cold_start(problem))))
-    squares = (slopes / (slopes.max() or 1)) ** 2
-    return bool(squares.sum() ** 2 < _DOMINANT_ROWS * np.sum(squares**2))
 
 
 def _useful_range(search: Search) -> tuple[float, float]:

@@ -18,15 +18,25 @@ def has_top_strength(problem: Problem) -> bool:
     return isinstance(problem.form, Sparse) and bool(problem.form.l1.any())
 
 
+def is_dominated(problem: Problem) -> bool:
+    """Whether the null model's slopes g have fewer than 4 effective rows, (Σ g²)² / Σ g⁴, as with huge counts."""
+    slopes = xp.abs(problem.slopes(problem.predict(cold_start(problem))))
+    squares = (slopes / (slopes.max() or 1)) ** 2
+    return bool(squares.sum() ** 2 < 4 * xp.sum(squares**2))
+
+
 def measure(problem: Problem, sweep: Sweep) -> Array:
     """The `Landmarks` of one problem, from each column's gradient and curvature beside its penalty."""
     if not has_top_strength(problem):
-        return _of_smooth(problem)
-    if isinstance(problem.form, Structured):
-        return _of_structured(problem)
-    # At a strength that nothing can overcome, only the free columns are fitted.
-    null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
-    return _of_sparse(problem, problem.linear(null))
+        marks = _of_smooth(problem)
+    elif isinstance(problem.form, Structured):
+        marks = _of_structured(problem)
+    else:
+        # At a strength that nothing can overcome, only the free columns are fitted.
+        null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
+        marks = _of_sparse(problem, problem.linear(null))
+    # Landmarks that a few huge rows have set say little of where the other rows are fitted.
+    return marks * xp.array([1, 1, by_precision(1e-4, 1e-1) if is_dominated(problem) else 1, 1])
 
 
 def rough_landmarks(problem: Problem) -> Array:
