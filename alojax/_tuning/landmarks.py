@@ -69,7 +69,7 @@ def _has_few_rows(slopes: Array) -> Array:
 
 def _lowered(marks: Array, dominated: Array) -> np.ndarray:
     """A weak landmark that a few huge rows have set lies far above where the other rows are fitted."""
-    return marks * np.where(dominated[..., None], [1, 1, by_precision(1e-4, 1e-1), 1], 1)
+    return np.asarray(marks) * np.where(dominated[..., None], [1, 1, by_precision(1e-4, 1e-1), 1], 1)
 
 
 def _of_structured(problem: Problem) -> Array:
