@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._backend.arrays import Array, total, xp
+from .._backend.arrays import Array, ratio, total, xp
 from .._backend.compilation import fetch, program
 from .._backend.precision import by_precision
 from .._solvers.batch import Batch
@@ -20,15 +20,22 @@ def has_top_strength(problem: Problem) -> bool:
     return isinstance(problem.form, Sparse) and bool(problem.form.l1.any())
 
 
+def is_dominated(problem: Problem) -> bool:
+    """Whether a few rows make up the null model's loss, as with huge counts."""
+    return bool(_has_few_rows(problem.slopes(problem.predict(cold_start(problem))).ravel()))
+
+
 def measure(problem: Problem, sweep: Sweep) -> Array:
     """The `Landmarks` of one problem, from each column's gradient and curvature beside its penalty."""
     if not has_top_strength(problem):
-        return smooth_landmarks(problem)
-    if isinstance(problem.form, Structured):
-        return _of_structured(problem)
-    # At a strength that nothing can overcome, only the free columns are fitted.
-    null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
-    return _of_sparse(problem, *_gradients(problem, problem.linear(null)))
+        marks = smooth_landmarks(problem)
+    elif isinstance(problem.form, Structured):
+        marks = _of_structured(problem)
+    else:
+        # At a strength that nothing can overcome, only the free columns are fitted.
+        null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
+        marks = _of_sparse(problem, *_gradients(problem, problem.linear(null)))
+    return _lowered(marks, np.array(is_dominated(problem)))
 
 
 def smooth_landmarks(problem: Problem) -> Array:
@@ -38,19 +45,31 @@ def smooth_landmarks(problem: Problem) -> Array:
 
 def batch_landmarks(batch: Batch, cold_starts: Array) -> np.ndarray:
     """(members, 4), with nothing solved. A sparse penalty's start is therefore a guess."""
-    form, columns = fetch(batch.form), fetch(_by_column(batch, cold_starts))
+    form, (dominated, *columns) = fetch(batch.form), fetch(_by_column(batch, cold_starts))
     if isinstance(form, Sparse):
-        return _of_sparse(batch.replace(form=form), *columns)
+        return _lowered(_of_sparse(batch.replace(form=form), *columns), dominated)
     curvature, rows = columns
-    return _of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows)
+    return _lowered(_of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows), dominated)
 
 
 @program
 def _by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
     z = batch.predict(cold_starts)
+    dominated = _has_few_rows(batch.slopes(z))
     if isinstance(batch.form, Sparse):
-        return _gradients(batch, z)
-    return batch.design.squares(safe_curvature(batch, z, batch.terms(z))), total(1 * (batch.weights > 0))
+        return dominated, *_gradients(batch, z)
+    return dominated, batch.design.squares(safe_curvature(batch, z, batch.terms(z))), total(1 * (batch.weights > 0))
+
+
+def _has_few_rows(slopes: Array) -> Array:
+    """Whether the effective number of rows, (Σ g²)² / Σ g⁴ over the last axis, is below 4."""
+    squares = ratio(slopes, xp.abs(slopes).max(axis=-1, keepdims=True)) ** 2
+    return squares.sum(axis=-1) ** 2 < 4 * xp.sum(squares**2, axis=-1)
+
+
+def _lowered(marks: Array, dominated: Array) -> np.ndarray:
+    """A weak landmark that a few huge rows have set lies far above where the other rows are fitted."""
+    return np.asarray(marks) * np.where(dominated[..., None], [1, 1, by_precision(1e-4, 1e-1), 1], 1)
 
 
 def _of_structured(problem: Problem) -> Array:
