@@ -168,9 +168,8 @@ def main():
                 first, *second = (f"{seconds:.3g}" for seconds in own["seconds"])
                 cells = [own["device"], first, "".join(second), f"{own['risk']:.4f}"]
                 short += [name] * (ours is not None and ours["risk"] > 1.01 * own["risk"])
-            print(
-                f"| {job.title} | {' × '.join(map(str, shape_of(job, options.shrink)))} | {tool} | {' | '.join(cells)} |"
-            )
+            shape = " × ".join(map(str, shape_of(job, options.shrink)))
+            print(f"| {job.title} | {shape} | {tool} | {' | '.join(cells)} |")
     sys.exit(f"Failed, or behind a peer's risk: {', '.join(short)}" if short else 0)
 
 

@@ -158,7 +158,7 @@ JOBS = {
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_few_programs_do_the_arithmetic(name, monkeypatch):
-    """Counts what decides the time on a GPU: programs, calls in Python, and NumPy's memory. Each program is exported."""
+    """Counts what decides the time on a GPU: programs, calls in Python, and NumPy's memory. It exports each."""
     model, shape, call = JOBS[name]
     (X, Y), program, seen = many(*shape, binary=model.loss.categorical), compilation._small_program, {}
     expected = call(model, X, Y)

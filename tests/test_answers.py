@@ -173,6 +173,15 @@ def test_copies_of_a_column_share_its_change():
     assert np.median(abs(np.asarray(aj.attribution(model, X, y, new, tol=None)) - right)) < 1e-8
 
 
+def test_a_new_row_of_an_unseen_level_moves_as_the_fits_of_least_norm_do():
+    rng = np.random.default_rng(0)
+    X, new = np.c_[np.eye(2)[rng.integers(0, 2, 40)], np.eye(4)[rng.integers(0, 4, 40)]], np.eye(6)[[0, 3]]
+    y = rng.logistic(size=40) < X @ [2, 0, -2, -1, 1, 0]
+    model = aj.Model(losses.Logistic(), penalties.Lasso(1.01 * abs(X.T @ (y - y.mean())).max()))
+    fits = np.array([aj.fit(model, X, y, weights=np.arange(40) != row).predict(new) for row in range(41)])
+    assert np.asarray(aj.attribution(model, X, y, new, tol=0)) == approx((fits[:40] - fits[40]).T, abs=1e-6)
+
+
 def test_a_row_that_alone_holds_a_column_needs_a_refit():
     X, y, new = data()
     X[:, 2], model = np.arange(ROWS) == 7, aj.Model(losses.Squared())

@@ -56,11 +56,8 @@ def main(devices, names, process, port):
     put, shares = Accelerator.put, set()
 
     def counted(self, array, split=False):
-        shares.add(
-            len(
-                {shard.index[:1] and shard.index[0].start for shard in (found := put(self, array, split)).global_shards}
-            )
-        )
+        found = put(self, array, split)
+        shares.add(len({str(shard.index) for shard in found.global_shards}))
         return found
 
     Accelerator.put = counted

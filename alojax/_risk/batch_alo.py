@@ -237,14 +237,14 @@ def rounding_errors(y: Array, weights: Array, solved: Solved) -> np.ndarray:
 @program
 def _rounding_errors(y: Array, weights: Array, which: Array, predictions: Array) -> Array:
     each = (of_members(y, which), predictions.astype(np.float32), of_members(weights, which))
-    return map_together(lambda own: rounding_error(*own), each)
+    return map_together(lambda own: xp.asarray(rounding_error(*own)), each)
 
 
 def scores_of(scoring: Scoring, y: Array, weights: Array, rows: Rows, floor: Array) -> Array:
     """(members, 6). Each one's cost, loss, floor, training cost, training loss and degrees of freedom.
 
-    A cost is the risk, signed so that lower is better, and a loss is the risk by the default metric. ``floor`` holds the
-    predictions whose cost is the least that leave-one-out could have.
+    A cost is the risk, signed so that lower is better, and a loss is the risk by the default metric. ``floor`` holds
+    the predictions whose cost is the least that leave-one-out could have.
     """
     predictions = xp.stack([rows.predictions, floor, rows.fitted])
     by_metric = _risks(scoring, y, weights, predictions)
@@ -301,7 +301,7 @@ def _members(pool: Batch, scoring: Scoring, which: Array, strengths: Array, with
 def _read(
     members: Batch, scoring: Scoring, found: Examined, inverses: Array | None, which: Array
 ) -> tuple[Rows, tuple[Array, Array, Array], Array | None]:
-    """ALO, with each member's scores, rounding error and curvatures. Also the pool's ``inverses``, brought up to date."""
+    """ALO, with each member's scores, rounding error and curvatures. Also the pool's ``inverses``, updated."""
     fraction = scoring.of(members.y, members.weights).fraction
     by_rows, leverage = fraction.reshape(members.y.shape), found.d * found.q
     rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, by_rows), leverage)

@@ -214,7 +214,7 @@ class HeldOutFits:
         They are ``provisional`` if `_rescale` follows.
         """
         problem, (rows, _, _, error, _) = self._prepared.problem, self._solution.reading
-        refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction)
+        refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction, least_norm=True)
         undetermined = np.isnan(row_sums(rows.predictions)) & (problem.weights > 0)
         costly = isinstance(self._local.factor, MatrixFreeFactor)
         if not undetermined.any() and (refits.closed_form or (costly and tolerance and error < TOLERATED_ERROR)):

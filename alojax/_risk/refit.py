@@ -44,6 +44,8 @@ class Refits(Tree):
         If given, each refit standardizes the columns anew, by the rows that it has.
     specialized
         The problem's specialized solver, if one has been made already.
+    least_norm
+        Whether new rows will be predicted, which can tell apart solutions that the given rows cannot.
     """
 
     problem: Problem
@@ -52,6 +54,7 @@ class Refits(Tree):
     fraction: Array
     unscaled: Unscaled | None = None
     specialized: Specialized | None = static(default=None)
+    least_norm: bool = static(default=False)
 
     def without(self, index: Array) -> Problem:
         """For one set, or a batch of them."""

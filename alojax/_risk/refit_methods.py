@@ -121,7 +121,7 @@ def _on_own_supports(refits: Refits) -> Shortcut:
     per_row = side if problem.coupling is None else (3 + problem.loss.shared_count) ** 2
     numbers = 8 * (side**2 + per_row * problem.offset.size + problem.coordinates)
     size = batch_size(refits.sets.count, numbers, on_cpu=128)
-    return _by_newton(refits, size, lambda batch, accuracy: solve(problem, batch, theta, accuracy))
+    return _by_newton(refits, size, lambda batch, accuracy: solve(problem, batch, theta, accuracy, refits.least_norm))
 
 
 def _has_large_hessian(refits: Refits) -> bool:

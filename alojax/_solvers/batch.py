@@ -183,7 +183,7 @@ def _width(batch: Batch, theta: np.ndarray) -> int:
 
 
 class _Iterate(NamedTuple):
-    """The next point to try is ``theta + length · direction``. ``bound`` is the objective at theta, with its rounding."""
+    """The next point to try is ``theta + length · direction``. ``bound`` is the objective at theta, rounded up."""
 
     theta: Array
     direction: Array
@@ -207,7 +207,9 @@ def newton(whole: Batch, theta: Array, goal: Array) -> tuple[Array, Array, Array
     def iterate(last: _Iterate, weighting: Any) -> _Iterate:
         batch, theta = whole.weighted(weighting), last.theta + last.length[:, None] * last.direction
         values, g, d = batch.terms(z := batch.predict(theta))
-        loss, magnitude, slopes, curvatures, level = totals(values, abs(values), abs(g), abs(d), abs(d) * z**2)
+        loss, magnitude, slopes, curvatures, level = totals(
+            values, xp.abs(values), xp.abs(g), xp.abs(d), xp.abs(d) * z**2
+        )
         penalty = batch.strength * batch.form.value(theta)
         accepted = loss + penalty <= last.bound + ARMIJO * last.length * last.slope
         gradient = xp.where(accepted[:, None], batch.gradient(theta, g), 0)
@@ -276,7 +278,7 @@ def _step(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array,
 
 
 def _step_on_supports(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
-    """`_step` under an ℓ1 penalty, as in `solve_l1`. Columns enter that violate their bound a quarter as much as any."""
+    """`_step` under an ℓ1 penalty, as in `solve_l1`. A column enters if its violation is a quarter of the worst."""
     assert isinstance(batch.form, Sparse)
     l1, hessians = batch.strength[:, None] * batch.form.l1, _Hessians.of(batch, d)
     support, excess = (theta != 0) | (l1 == 0), xp.abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))

@@ -34,7 +34,9 @@ def can_be_stacked(problem: Problem) -> bool:
     return separable and problem.coordinates * problem.offset.size <= _MOST_ENTRIES
 
 
-def solve_stacked(full: Problem, batch: Problem, theta: Array, accuracy: float) -> tuple[Array, Array, Array]:
+def solve_stacked(
+    full: Problem, batch: Problem, theta: Array, accuracy: float, unique: bool
+) -> tuple[Array, Array, Array]:
     """`solve_on_own_supports`, for a problem that `can_be_stacked`."""
     form, outputs = full.form, full.outputs
     assert isinstance(form, Structured) and isinstance(form.term, Magnitudes) and outputs is not None
@@ -49,7 +51,7 @@ def solve_stacked(full: Problem, batch: Problem, theta: Array, accuracy: float) 
     stacked = StackedProblem(**vars(full.replace(design=DenseDesign(values[free]), form=sparse, offset=offset)))
     refits = stacked.weighted(batch.weighting)
     thetas = np.tile(theta, (len(batch.weights), 1))
-    thetas[:, free], z, trusted = solve_on_own_supports(stacked, refits, theta[free], accuracy)
+    thetas[:, free], z, trusted = solve_on_own_supports(stacked, refits, theta[free], accuracy, unique)
     if fixed:
         level = np.vecdot((z - full.offset).mean(axis=-1), batch.weights) / batch.weights.sum(axis=-1)
         z = z - level[:, None, None]

@@ -36,7 +36,8 @@ class Family:
     ) -> None:
         self._arguments, self._strengths, self._estimator = arguments, strengths, estimator
         self._by_rows = estimator.abilities.one_step and estimator.groups is None
-        self._options, self._in_pool = Options(probing=estimator.probing), np.zeros(np.size(strengths), bool)
+        self._options = Options(probing=estimator.probing)
+        self._in_pool = np.zeros(1 if strengths is None else len(strengths), bool)
 
     def summaries(self, inputs: Inputs, count_done: Callable[[int], object]) -> np.ndarray:
         """By the estimator, from the model's checked ``inputs``."""

@@ -93,8 +93,8 @@ def grid(
     """Estimate the risk of each of many models, on the same held-out rows.
 
     Models that differ only in their strength are solved side by side, on an accelerator or a mesh too. ALO is corrected
-    by refits wherever it could decide the choice, and elsewhere only flagged. It cannot be transformed. `path` is faster
-    if only the strength varies. Other arguments are those of `tune`.
+    by refits wherever it could decide the choice, and elsewhere only flagged. It cannot be transformed. On a CPU,
+    `path` is faster if only the strength varies. Other arguments are those of `tune`.
 
     Parameters
     ----------
@@ -172,7 +172,7 @@ def _summaries(
     if estimator.metric is None and not all(eqx.tree_equal(*to_numpy((losses[0], loss))) for loss in losses):
         raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
 
-    inputs, members = None, {}
+    inputs, members = None, dict[int, tuple[Family, int]]()
     with progress("grid", sum(len(places) for _, places, _ in families), "models") as bar:
         for (model, places, strengths), loss in zip(families, losses, strict=True):
             # A loss's hyperparameters may narrow its labels, as Tweedie's power does.

@@ -1,7 +1,7 @@
 """Many targets on one design under a quadratic penalty, from one spectrum and by matrix products.
 
-At a strength with the gains γ, a target's residuals are ``r = y − Uᵀ(γ ⊙ U·W·y)``, where the rows of U are the images of
-the spectrum's basis. Its held-out residuals are ``r / (1 − leverage)``, and the leverages serve every target.
+At a strength with the gains γ, a target's residuals are ``r = y − Uᵀ(γ ⊙ U·W·y)``, where the rows of U are the
+images of the spectrum's basis. Its held-out residuals are ``r / (1 − leverage)``, and the leverages serve every target.
 """
 
 from typing import Any, NamedTuple
@@ -189,7 +189,7 @@ def _mean_squares(
 def _solutions(
     basis: Basis, targets: _Targets, scoring: Scoring | None, strengths: Array, index: Array, which: Array
 ) -> tuple[Rows, tuple[Array, ...]]:
-    """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`. No scoring means the mean square."""
+    """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`. No scoring means mean squares."""
     gains, leverages, slacks, usable, accurate = (each[which] for each in _at(basis, strengths))
     steps, y, shares = gains * targets.products[index], targets.y[index], basis.weights / total(basis.weights)
     theta = steps @ basis.spectrum.basis

@@ -92,7 +92,7 @@ class Lockstep:
         return done
 
     def _chunks(self, anchor: float | None, count: int) -> tuple[Callable[[np.ndarray], Chunk], int]:
-        """What makes a chunk of some problems, with a spectrum at the ``anchor`` if any, and the most that one takes."""
+        """What makes a chunk of some problems, with a spectrum at the ``anchor`` if any, and its greatest size."""
         prepared, scoring, problems, problem = self._prepared, self._scoring, self._problems, self._prepared.problem
         if anchor is None:
             size = members_at_once(

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.accelerator import as_mesh
 from .._backend.arrays import Array
 from .._backend.precision import as_floats
 from .._backend.progress import progress
@@ -126,7 +125,6 @@ def path(
         If some strengths failed, or the risk of the best is not ``reliable``.
     """
     wanted = _requested(strengths)
-    as_mesh(mesh)
     estimate = as_estimator(
         estimator,
         X,

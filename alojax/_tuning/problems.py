@@ -132,7 +132,7 @@ class Problems:
         return jax.tree.map(lambda array: np.ascontiguousarray(array[index], working_dtype()), self.own)
 
     def batch(self, numbers: np.ndarray, size: int) -> Own:
-        """The part of some problems, for a chunk. On an accelerator it is padded to ``size``, and in the user's dtype."""
+        """The part of some problems, for a chunk. On an accelerator it is padded to ``size``, in its own dtype."""
         if accelerator() is None:
             return self.one(numbers)
         is_run = len(numbers) == size and numbers[-1] - numbers[0] == size - 1

@@ -22,7 +22,7 @@ from .._model.metric import default_of, orientation, size_of
 from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
-from .._risk.priority import error_scale, leaving_leverage
+from .._risk.priority import error_scale, shortened
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, joined_predictions, rescored
 from .._risk.rows import Rows
@@ -370,13 +370,6 @@ def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeri
         return float(np.nan_to_num(size_of(sign * value, sign)))
     scale = error_scale(problem, scorer, scorer.values(predictions))
     return float(np.nan_to_num(scale) / np.sum(np.asarray(scorer.tested)))
-
-
-def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
-    """The predictions if each step is too long by the square of its row's leverage. A row with none keeps its fit."""
-    shares = 1 - leaving_leverage(problem, rows.leverage, fraction) ** 2
-    shares = shares if shares.ndim == rows.fitted.ndim else shares[..., None]
-    return np.where(np.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
 
 
 def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from .._backend.accelerator import as_mesh
 from .._cv.estimator import Estimator, as_estimator
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import entry_point
@@ -78,7 +77,6 @@ def tune(
     ConvergenceWarning
         If nothing could be fitted.
     """
-    as_mesh(mesh)
     bound = as_estimator(
         estimator,
         X,

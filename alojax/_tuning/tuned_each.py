@@ -26,6 +26,7 @@ from .._solvers.fit import Fit
 from ..losses import Squared
 from .problems import as_stack, by_problem, require_one_each, take
 from .search import LIMITS
+from .stopping import lacks_comparison
 from .tuned import Tuned
 
 BY_ROW = ("predictions", "pointwise", "influence", "leverage", "refitted", "shared", "_y", "_tested")
@@ -84,8 +85,8 @@ class TunedEach(Named):
     _stacked: dict[str, Any]
     """With a leading axis: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN.
 
-    The risks' arrays `BY_ROW` are in ``"blocks"``, where ``"places"`` gives each problem's block and slot. A problem that
-    was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``.
+    The risks' arrays `BY_ROW` are in ``"blocks"``, where ``"places"`` gives each problem's block and slot. A problem
+    that was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``.
     """
     names: tuple[Hashable, ...] | None = eqx.field(static=True)
     _rule: str = eqx.field(static=True)
@@ -148,9 +149,12 @@ class TunedEach(Named):
         failed, limit = np.asarray(self.status) != Status.OK, self._stacked["limit"]
         beyond = " of the given strengths, beyond which a better one may lie"
         strongest, weakest = (beyond, beyond) if self._given else (", where the penalized columns do not help", "")
+        history = self._stacked["history"]
+        lone = ~failed & lacks_comparison(history["strength"], history["risk"], history["df"])
         kinds = {
             "failed, with NaN for a result": failed,
             "with a risk that is unreliable": ~failed & ~np.asarray(self.reliable),
+            "whose risk failed at every other fit, so that nothing was compared": lone,
             f"at the strongest limit{strongest}": limit == LIMITS.index("strongest"),
             f"at the weakest limit{weakest}": limit == LIMITS.index("weakest"),
         }

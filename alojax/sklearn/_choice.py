@@ -126,10 +126,13 @@ def _search(
         choice = _best_of(curve)
         if sample.rule == "min" or np.isnan(choice.risk):
             return choice
-        with quiet():
-            se = required_error(estimator(curve.best, X, y, **given), metric) if np.isnan(choice.se) else choice.se
         table = curve.table()
-        place = np.argmax(orientation(metric) * (table["risk"] - choice.risk) <= se)  # the strongest comes first
+        if curve.one_se is not None and curve.one_se.penalty is not None:
+            place = np.argmax(table["strength"] == curve.one_se.penalty.strength)
+        else:
+            with quiet():
+                se = required_error(estimator(curve.best, X, y, **given), metric)
+            place = np.argmax(orientation(metric) * (table["risk"] - choice.risk) <= se)  # the strongest comes first
         simpler = _search(with_strength(model, table["strength"][place]), sample, metric, None, False)
         return simpler._replace(df=float(table["df"][place]), strengths=choice.strengths, risks=choice.risks)
     if over is False and sample.splits is not None:
