@@ -223,6 +223,7 @@ def test_x_crosses_in_its_own_dtype(both, dtype):
     ],
     ids=["own loss", "standardized", "no intercept", "kernel"],
 )
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 def test_alo_and_the_answers(both, model):
     X, y = draw(kind="binary")
     found, expected = both(lambda: (aj.alo(model, X, y, **extras(60)), aj.attribution(model, X, y, X[:3], tol=0)))

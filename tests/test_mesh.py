@@ -36,6 +36,7 @@ def results(names, mesh):
         "grid of folds": lambda: aj.grid(models, X, y, estimator=partial(aj.kfold, folds=3), **given).risks,
         "path": lambda: aj.path(lasso(loss=logistic), X, y, strengths=STRENGTHS, **given).risks,
         "tune": lambda: tuned(ridge(loss=logistic)),
+        "by gradient": lambda: aj.tune(ridge(loss=logistic), X, y, over="strength", **given).risk.value,
         "tune lasso": lambda: tuned(lasso(loss=logistic)),
         "tune_each": lambda: (
             aj.tune_each(ridge(loss=logistic), X, np.c_[y, X[:, 4:] + y[:, None] > 1.5], **given).risks
@@ -90,7 +91,7 @@ def test_seven_models_on_three_devices():
 
 @pytest.mark.thorough
 def test_searches_and_folds_on_three_devices():
-    check(3, ["grid of folds", "tune lasso", "tune_each"])
+    check(3, ["grid of folds", "by gradient", "tune lasso", "tune_each"])
 
 
 @pytest.mark.thorough
@@ -101,16 +102,9 @@ def test_two_processes_of_two_devices():
     check(2, ["grid", "path", "tune", "tune_each"], port)
 
 
-@pytest.mark.parametrize(
-    "call, message",
-    [
-        (lambda mesh: aj.grid([ridge()], *draw(), mesh=jax.devices()), "must be a jax.sharding.Mesh"),
-        (lambda mesh: aj.tune(ridge(), *draw(), over=lambda model: model.penalty.strength, mesh=mesh), "to spread"),
-    ],
-)
-def test_what_cannot_be_spread_is_refused(call, message):
-    with pytest.raises(ValueError, match=message):
-        call(jax.make_mesh((1,), ("models",)))
+def test_a_list_of_devices_is_no_mesh():
+    with pytest.raises(ValueError, match=r"must be a jax\.sharding\.Mesh"):
+        aj.grid([ridge()], *draw(), mesh=jax.devices())
 
 
 if __name__ == "__main__":

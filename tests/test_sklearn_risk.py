@@ -176,6 +176,7 @@ def test_a_search_by_a_scorer_reports_that_of_refits(labels):
     ids=["name", "error", "score"],
 )
 @pytest.mark.parametrize("per_target", [False, True])
+@pytest.mark.filterwarnings("ignore:.*of the given strengths:alojax.ReliabilityWarning")
 def test_ridge_takes_a_scorer_as_ridgecv_does(scoring, sign, per_target):
     kinds, settings = (RidgeALO, lm.RidgeCV), {"scoring": scoring, "alpha_per_target": per_target}
     ours, theirs = (kind(ALPHAS, **settings).fit(X, TARGETS, 1 + COUNTS) for kind in kinds)

@@ -23,6 +23,7 @@ from .._backend.choice import backend_for, is_traced, is_transforming, running_o
 from .._backend.compilation import compiled
 from .._backend.control import map_in_turn
 from .._backend.precision import working_dtype
+from .._backend.snapshot import digest_of
 from .._data.rows import on_rows
 from .._data.stored import replaced
 from .._inputs.sets import in_time_blocks, single_rows
@@ -102,7 +103,7 @@ def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z:
         if eqx.is_inexact_array_like(part):
             digest.update(np.asarray(part, np.float32).tobytes())  # to which a result's parameters may be rounded
         elif eqx.is_array(part):
-            digest.update(np.asarray(part).tobytes())
+            digest.update(digest_of(part).encode())
         else:
             digest.update((repr(part) if isinstance(part, str | bytes | int) else name_of(part)).encode())
     return setting, digest.hexdigest()

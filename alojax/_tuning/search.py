@@ -216,10 +216,15 @@ def _towards_minima(trials: Trials, traits: Traits, spacing: Spacing) -> tuple[n
 def _by_cubics(
     trials: Trials, here: Trials, gaps: tuple[np.ndarray, np.ndarray], precision: np.ndarray, spacing: Spacing
 ) -> np.ndarray:
-    """The move to the minimum of the cubic through the 4 nearest trials, or NaN if its gain is negligible."""
+    """The move to the minimum of the cubic through a trial, its two neighbours and the next nearest.
+
+    It is NaN if the gain is negligible.
+    """
     offsets = np.where(trials.cost < np.inf, np.log10(trials.strength / here.strength[:, None]), np.nan)
     offsets, costs = (np.pad(each, ((0, 0), (0, 3)), constant_values=np.nan) for each in (offsets, trials.cost))
-    rows, nearest = np.arange(len(offsets)), np.argsort(np.abs(offsets), axis=1)[:, 1:4].T
+    # Without both neighbours the cubic would be extrapolated, and the search would creep across the wider gap.
+    between = (offsets <= gaps[0][:, None] * (1 + 1e-9)) & (offsets >= -gaps[1][:, None] * (1 + 1e-9))
+    rows, nearest = np.arange(len(offsets)), np.lexsort((np.abs(offsets), ~between))[:, 1:4].T
     x, slopes = offsets[rows, nearest], (costs[rows, nearest] - here.cost) / offsets[rows, nearest]
     # By divided differences, the change over a move t is a·t + b·t² + c·t³. Three trials give a parabola.
     second = (slopes[1:] - slopes[0]) / (x[1:] - x[0])

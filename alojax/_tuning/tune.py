@@ -67,8 +67,8 @@ def tune(
     tol
         The relative error allowed in the values of ALO that decide the choice, as for `loo`. None gives plain ALO.
     mesh
-        A ``jax.sharding.Mesh``, over all of whose devices the strengths are spread. Each holds a copy of X. If it spans
-        processes, every one must make the same call. It needs `alo` without ``groups`` or ``over``; `grid` takes any.
+        A ``jax.sharding.Mesh``, whose devices share out the rows of each Hessian, and the refits. Each holds a copy of
+        X. If it spans processes, every one must make the same call.
 
     Warns
     -----
