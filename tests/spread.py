@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import re
 import sys
 import warnings
@@ -54,6 +55,7 @@ def paths():
 
 
 def tuning():
+    os.environ["ALOJAX_STRATEGY"] = "batched"  # since the host's refits stop sooner than a device's
     found, expected = (aj.tune(ridge, **data) for data in (spread, given))
     assert_allclose(found.model.penalty.strength, expected.model.penalty.strength, rtol=1e-4)
     assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)

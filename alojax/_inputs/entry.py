@@ -14,6 +14,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from .._backend.accelerator import Accelerator
 from .._backend.arrays import as_jax, to_backend, to_numpy
 from .._backend.choice import backend_for, is_traced, on_host, running_on
 from .._backend.precision import working_dtype
@@ -93,7 +94,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
                 groups = groups_or_neighbors(given.get("groups"), given.get("neighbors"))
                 made = Call(columns, own, given.get("metric"), has_offset(given.get("offset")), groups)
                 result = result._made_by(made)
-        return published(result)
+        return published(result, backend.accelerator)
 
     return on_automatic_axes(call)
 
@@ -104,9 +105,9 @@ def result_method(method: Callable[..., R]) -> Callable[..., R]:
     @functools.wraps(method)
     def call(self: object, *args: object, **kwargs: object) -> R:
         X = next(iter(args), kwargs.get("X"))
-        with running_on(backend_for(needs_host=is_sparse(X), place=lambda: accelerator_holding(X))):
+        with running_on(backend := backend_for(needs_host=is_sparse(X), place=lambda: accelerator_holding(X))):
             found = method(unrounded(self), *args, **kwargs)
-        return published(found)
+        return published(found, backend.accelerator)
 
     return on_automatic_axes(call)
 
@@ -123,19 +124,28 @@ def unrounded(result: R) -> R:
     return jax.tree.map(lambda leaf: leaf if is_table(leaf) else to_numpy(leaf), original, is_leaf=is_table)
 
 
-def published(tree: R) -> R:
+def published(tree: R, held: Accelerator | None = None) -> R:
     """With JAX arrays of the caller's precision, but for those in dicts, which are tables.
 
-    If that rounds a result, it keeps the original beside its fields, for its methods to work from.
+    If that rounds a result, it keeps the original beside its fields, for its methods to work from. If the call
+    was ``held`` on the devices of several processes, its arrays are global ones, of which each process has a copy.
     """
 
     def stands_alone(node: object) -> bool:
         return node is not tree and isinstance(node, dict | Stored)
 
+    def in_jax(leaf: object) -> object:
+        is_global = held is not None and held.mesh is not None and held.mesh.is_multi_process
+        return (
+            held.put(np.asarray(leaf))
+            if held and is_global and isinstance(leaf, np.ndarray | np.generic)
+            else as_jax(leaf)
+        )
+
     leaves, structure = jax.tree.flatten(tree, is_leaf=stands_alone)
     rounds = working_dtype() == np.float32 and any(getattr(leaf, "dtype", None) == np.float64 for leaf in leaves)
     found = jax.tree.unflatten(
-        structure, [published(leaf) if isinstance(leaf, Stored) else as_jax(leaf) for leaf in leaves]
+        structure, [published(leaf, held) if isinstance(leaf, Stored) else in_jax(leaf) for leaf in leaves]
     )
     if rounds and isinstance(tree, Stored) and not isinstance(tree, Loss | Penalty | Kernel):
         vars(found)[UNROUNDED] = tree
