@@ -135,12 +135,9 @@ def published(tree: R, held: Accelerator | None = None) -> R:
         return node is not tree and isinstance(node, dict | Stored)
 
     def in_jax(leaf: object) -> object:
-        is_global = held is not None and held.mesh is not None and held.mesh.is_multi_process
-        return (
-            held.put(np.asarray(leaf))
-            if held and is_global and isinstance(leaf, np.ndarray | np.generic)
-            else as_jax(leaf)
-        )
+        if held is None or held.mesh is None or not held.mesh.is_multi_process:
+            return as_jax(leaf)
+        return held.put(np.asarray(leaf)) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
     leaves, structure = jax.tree.flatten(tree, is_leaf=stands_alone)
     rounds = working_dtype() == np.float32 and any(getattr(leaf, "dtype", None) == np.float64 for leaf in leaves)
