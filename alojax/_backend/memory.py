@@ -91,11 +91,6 @@ def batch_size_for_fits(count: int, rows: int, size: int) -> int:
     return batch_size(count, 4 * size * rows + 8 * min(size, 2 * rows) ** 2 + 1) if batches_problems() else 1
 
 
-def rounded_up(count: int) -> int:
-    """To a power of 2, so that batches of about one length share compiled code."""
-    return 1 << (count - 1).bit_length()
-
-
 def padded(array: np.ndarray, size: int) -> np.ndarray:
     """In JAX, lengthened by repeating its last entry, so that one compiled shape serves every batch."""
     return array if on_host() else array[np.minimum(np.arange(size), len(array) - 1)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.arrays import to_numpy
-from .._backend.choice import backend_for, is_transforming, running_on
+from .._backend.choice import is_transforming
 from .._backend.precision import as_floats
 from .._backend.sharding import whole
 from .._cv.estimator import Estimator
@@ -94,9 +94,8 @@ def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:
     """One in NumPy's arrays, for the rows that a risk tested and the observations that they make."""
     y, tested = (np.asarray(whole(array), np.float64) for array in (risk._y, risk._tested))
     metric, loss = to_numpy((inputs.metric, loss_of(inputs.model)))
-    with running_on(backend_for(needs_host=True)):
-        groups = as_groups(estimator.groups, len(y))
-        scorer = Scorer(metric, loss, y, tested, estimator.frequency, groups and groups.sets)
+    groups = as_groups(estimator.groups, len(y))
+    scorer = Scorer(metric, loss, y, tested, estimator.frequency, groups and groups.sets)
     return replaced(scorer, blocks=0 if risk._variance is None else risk._variance.blocks)
 
 

@@ -22,7 +22,7 @@ from .landmarks import batch_landmarks
 from .problems import Own
 from .score_test import BatchScoreTest
 
-STRONGEST, WEAKEST, BEST = range(3)
+STRONGEST, WEAKEST = 0, 1
 
 
 class NewtonChunk(Chunk):

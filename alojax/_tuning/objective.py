@@ -1,19 +1,18 @@
 """The risk as a function of a position in a `Space`, and the slope that a search should follow.
 
-The slope of ALO is taken at a solution that was found beforehand, so no solver is differentiated: by the adjoint on
-the host where that applies, and otherwise by JAX. Any other estimator is differentiated whole.
+The slope of ALO is taken at a solution that was found beforehand, so no solver is differentiated: by the adjoint
+where that applies, and otherwise by JAX. Any other estimator is differentiated whole.
 """
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from .._backend.arrays import Array, to_numpy, xp
-from .._backend.choice import in_jax, on_host
+from .._backend.choice import in_jax
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS, as_floats
 from .._cv.estimator import Estimator
@@ -27,7 +26,7 @@ from .._risk.leave_out import leave_out
 from .._risk.risk import joined_predictions
 from .._risk.rows import Rows
 from .._solvers.local_model import LocalModel
-from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
+from .._solvers.optimum import Solution, Start, examine, solve
 from .._solvers.options import GENERAL, Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem, pose
@@ -65,7 +64,7 @@ class Objective:
     Attributes
     ----------
     outline
-        The problem at the origin, for its kind and its sizes. In JAX it holds no values.
+        The problem at the origin, for its kind and its sizes.
     """
 
     space: Space
@@ -84,7 +83,7 @@ class Objective:
         quadratic_penalty = isinstance(self.outline.form, Diagonal | Dense)
         independent = self.outline.regular and self.outline.coupling is None
         in_metric = any(place >= len(jax.tree.leaves(estimator.model)) for each in estimator.places for place in each)
-        return on_host() and by_rows and independent and quadratic_penalty and not in_metric
+        return by_rows and independent and quadratic_penalty and not in_metric
 
     @property
     def needs_dense_matrix(self) -> bool:
@@ -126,7 +125,7 @@ class Objective:
         solved = _solve(estimator, near)
         if int(solved.status) != Status.OK:
             return None, solved.start
-        found = alo_gradient(estimator, *solved.local, tilt) if self.has_adjoint and solved.local else None
+        found = alo_gradient(estimator, *solved.local, tilt) if self.has_adjoint else None
         if found is None and not is_sparse(self.data.X):
             with in_jax():
                 found = to_numpy(_gradient_at(leaves, self.estimator, solved.start, tilt))
@@ -136,7 +135,7 @@ class Objective:
 def as_objective(space: Space, estimator: Estimator, data: Data) -> Objective:
     template = as_template(estimator, space.origin, space.positions, data.X, data.y)
     model = template.model if estimator.abilities.traceable else estimator.checked(space.origin, data.X, data.y).model
-    outline, _ = pose(model, data) if on_host() else eqx.filter_eval_shape(pose, model, data)
+    outline, _ = pose(model, data)
     return Objective(space, template, outline)
 
 
@@ -148,35 +147,21 @@ class _Solved(NamedTuple):
     start
         The solution, in terms that depend on no choice of a basis: see `_portable`.
     local
-        On the host, the problem and the local model of its solution.
+        The problem, and the local model of its solution.
     """
 
     start: Start
     status: Array
     fitted: Array
-    local: tuple[Prepared, LocalModel] | None
+    local: tuple[Prepared, LocalModel]
 
 
 def _solve(estimator: Template, near: Start | None) -> _Solved:
-    # JAX would compile the solver a second time for a call with no start.
-    return _solve_from(estimator, near if near is not None or on_host() else _cold_start(estimator))
-
-
-@compiled
-def _cold_start(estimator: Template) -> Start:
     prepared = prepare(estimator.model, estimator.data, _EXACT)
-    return _portable(prepared, from_scratch(prepared.problem))
-
-
-@compiled
-def _solve_from(estimator: Template, near: Start | None) -> _Solved:
-    prepared = prepare(estimator.model, estimator.data, _EXACT)
-    read = (lambda local: local) if on_host() else None
-    solution = solve(prepared.problem, read, near and _localized(prepared, near), _EXACT)
+    solution = solve(prepared.problem, lambda local: local, near and _localized(prepared, near), _EXACT)
     status = prepared.fit(solution, differentiable=False).status
     fitted = void_unless_ok(status, prepared.problem.joined(prepared.problem.predict(solution.theta)))
-    local = (prepared, solution.reading) if on_host() else None
-    return _Solved(_portable(prepared, solution.as_start()), status, fitted, local)
+    return _Solved(_portable(prepared, solution.as_start()), status, fitted, (prepared, solution.reading))
 
 
 def _portable(prepared: Prepared, start: Start) -> Start:
@@ -189,7 +174,7 @@ def _portable(prepared: Prepared, start: Start) -> Start:
         theta = prepared.space.lift(theta)
     if features is not None:
         theta = _with_features_mixed(prepared.given, theta, features.mixing)
-    keeps_factor = on_host() and prepared.space is None and features is None
+    keeps_factor = prepared.space is None and features is None
     return start._replace(theta=theta, factor=start.factor if keeps_factor else None)
 
 

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array
-from .._backend.choice import backend_for, running_on
 from .._backend.precision import by_precision
 from .._backend.progress import progress
 from .._data.rows import by_row, on_rows, row_sums
@@ -80,32 +79,28 @@ class _Rows:
 
     def slopes(self, z: np.ndarray) -> np.ndarray:
         """The risk's derivative in each prediction."""
-        with running_on(backend_for(needs_host=True)):
-            return np.asarray(risk_and_slopes(self.scorer, on_rows(self.scorer.tested > 0, z))[1])
+        return np.asarray(risk_and_slopes(self.scorer, on_rows(self.scorer.tested > 0, z))[1])
 
     def terms(self, shares: Array) -> np.ndarray:
         """From the rows' shares of a sum, an independent term of mean 0 for each observation."""
         sets, scales, weights = self._layout
-        with running_on(backend_for(needs_host=True)):
-            return np.asarray(sets.sum_absent(scales * (shares - weights * shares.sum())))
+        return np.asarray(sets.sum_absent(scales * (shares - weights * shares.sum())))
 
     def multipliers(self, rng: np.random.Generator) -> np.ndarray:
         """Those of the rows' shares that give each of `terms` a random sign."""
         sets, scales, weights = self._layout
-        with running_on(backend_for(needs_host=True)):
-            signs = scales * np.asarray(sets.covering(rng.choice([-1.0, 1.0], sets.count)))
+        signs = scales * np.asarray(sets.covering(rng.choice([-1.0, 1.0], sets.count)))
         return signs - weights @ signs
 
     @functools.cached_property
     def _layout(self) -> tuple[Sets, np.ndarray, np.ndarray]:
         """The observations, the scale that allows for each row's repeats or neighbors, and its share of the weight."""
         scorer = self.scorer
-        with running_on(backend_for(needs_host=True)):
-            sets = scorer.groups or single_rows(len(scorer.y))
-            scales = np.sqrt(scorer.fraction) * sets.shares()
-            if scorer.blocks:
-                labels = in_time_blocks(scorer.blocks, scorer.weights, scorer.tested, scorer.groups)
-                sets, scales = from_labels(np.unique(labels, return_inverse=True)[1])[0], np.ones_like(scales)
+        sets = scorer.groups or single_rows(len(scorer.y))
+        scales = np.sqrt(scorer.fraction) * sets.shares()
+        if scorer.blocks:
+            labels = in_time_blocks(scorer.blocks, scorer.weights, scorer.tested, scorer.groups)
+            sets, scales = from_labels(np.unique(labels, return_inverse=True)[1])[0], np.ones_like(scales)
         return sets, scales, np.asarray(scorer.tested / scorer.tested.sum())
 
 

@@ -7,7 +7,6 @@ With ``G`` the inverse Hessian, a column has the degrees of freedom on the diago
 import numpy as np
 
 from .._backend.arrays import Array, Index
-from .._backend.choice import backend_for, running_on
 from .._backend.control import in_chunks
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import in_float64
@@ -38,13 +37,12 @@ def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) 
     if penalty is None or sum(part.has_strength for part in penalty.summands) < 2 or tuned.fit.status != Status.OK:
         return tuned
     columns = len(tuned.fit.coef)
-    with running_on(backend_for(needs_host=True)):
-        df: Array = np.full(columns, np.nan)
-        if columns <= ALWAYS_FACTORED and not is_sharded(X):
-            model, data, _ = in_float64(estimator.checked(tuned.model, X, y))
-            df = _by_column(prepare(model, data, _EXACT))[:columns]
-        penalty = in_float64(penalty)
-        parts = [(part, _penalized_by(part, columns)) for part in penalty.summands if part.has_strength]
+    df: Array = np.full(columns, np.nan)
+    if columns <= ALWAYS_FACTORED and not is_sharded(X):
+        model, data, _ = in_float64(estimator.checked(tuned.model, X, y))
+        df = _by_column(prepare(model, data, _EXACT))[:columns]
+    penalty = in_float64(penalty)
+    parts = [(part, _penalized_by(part, columns)) for part in penalty.summands if part.has_strength]
     table = {
         "part": np.array([_describe(part, index, columns, columns_of(X)) for part, index in parts]),
         "strength": np.array([penalty.strength * part.strength for part, _ in parts]),
