@@ -1,8 +1,8 @@
-"""Compare risks in float32 with those in float64 on real data. Prints a Markdown table, and exits with 1 on a miss.
+"""Compare risks in float32 with those in float64 on real data, as a device without float64 computes them.
 
-Takes .npz files, or folders of them, with arrays ``X``, ``y`` and perhaps ``offset``. Each is tried as it is and
-standardized, with ridge and lasso penalties, at strengths that span the range that a search covers. A miss is a float32
-risk that is more than 0.1% off and yet ``reliable``.
+Prints a Markdown table, and exits with 1 on a miss. Takes .npz files, or folders of them, with arrays ``X``, ``y`` and
+perhaps ``offset``. Each is tried as it is and standardized, with ridge and lasso penalties, at strengths that span the
+range that a search covers. A miss is a float32 risk that is more than 0.1% off and yet ``reliable``.
 """
 
 import argparse
@@ -62,7 +62,8 @@ def compare(model, X, y, offset, calls):
         exact = {
             call: CALLS["path" if call != "kfold" else call](model, strengths, X, y, offset=offset) for call in calls
         }
-    with jax.enable_x64(False), mock.patch.dict(os.environ, ALOJAX_STRATEGY="batched"):
+    as_on_a_tpu = mock.patch("alojax._backend.choice.has_float64", lambda device: False)
+    with jax.enable_x64(False), mock.patch.dict(os.environ, ALOJAX_STRATEGY="batched"), as_on_a_tpu:
         for call in calls:
             risks, reliable = CALLS[call](model, strengths, X, y, offset=offset)
             for row in zip(strengths, abs(risks / exact[call][0] - 1), reliable == 0, exact[call][1] == 0, strict=True):
