@@ -336,3 +336,8 @@ def test_a_problem_that_lacks_an_outcome_spoils_no_other(case, lacking):
     assert repr(each[lacking])
     with pytest.raises(ValueError, match=r"no events|no row of class|would lack"):
         aj.tune_each(ridge(1.0, loss), X, Y[:, [lacking, lacking]], **options)
+
+
+def test_results_that_cannot_fit_in_memory_are_refused():
+    with pytest.raises(ValueError, match=r"1000000000 problems need about .* GB of memory.*fewer columns of y"):
+        aj.tune_each(ridge(), draw()[0], np.broadcast_to(1.0, (120, 10**9)))
