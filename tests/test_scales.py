@@ -102,6 +102,53 @@ def test_the_mean_of_a_plain_function_follows_from_its_slope(loss, y, mean):
     assert_allclose(risk.fit.predict_mean(X), mean(risk.fit.predict(X)))
 
 
+TARGETS = np.stack([COUNTS, COUNTS[::-1]], axis=1)
+
+
+def of_two(fn):
+    return ridge(3.0, losses.Custom(fn, outputs=2))
+
+
+def test_the_means_of_several_outputs_follow_from_their_slopes():
+    model = of_two(lambda y, z: poisson(y, z).sum())
+    risk = aj.alo(model, X, TARGETS, metric=metrics.r2)
+    assert_allclose(risk.value, theirs.r2_score(TARGETS, np.exp(risk.predictions)))
+    each = [aj.prediction_interval(ridge(3.0, losses.Poisson()), X, y, X[:9], tol=None) for y in TARGETS.T]
+    assert_allclose(aj.prediction_interval(model, X, TARGETS, X[:9], tol=None), np.stack(each, axis=-1), atol=1e-6)
+
+
+def test_correlated_errors_leave_z_on_the_scale_of_y():
+    risk = aj.alo(of_two(lambda y, z: (y - z) @ jnp.array([[9, -2.9], [-2.9, 1]]) @ (y - z)), X, TARGETS)
+    assert_allclose(risk.score(metrics.r2), theirs.r2_score(TARGETS, risk.predictions))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, z: (y[0] - z[0]) ** 2 + poisson(y[1], z[1]),
+        lambda y, z: -y @ jax.nn.log_softmax(z),
+        lambda y, z: (y[1] + 1) * (z[1] + (y[0] - z[0]) ** 2 * jnp.exp(-z[1])),
+    ],
+    ids=["two links", "softmax", "a mean and a variance"],
+)
+def test_unknown_means_of_several_outputs_are_asked_for(loss):
+    with pytest.raises(ValueError, match="mean of y is unknown"):
+        aj.alo(of_two(loss), X, TARGETS, metric=metrics.r2)
+    with pytest.raises(ValueError, match="mean of y is unknown"):
+        aj.prediction_interval(of_two(loss), X, TARGETS, X[:9], tol=None)
+
+
+def test_one_z_is_not_the_mean_of_several_labels():
+    def exposed(y, z):
+        assert y.shape == (2,)
+        return (1 + y[1]) * jnp.exp(z) - y[0] * z
+
+    with pytest.raises(ValueError, match="takes one label per row"):
+        aj.alo(ridge(3.0, exposed), X, TARGETS).score(metrics.r2)
+    with pytest.raises(ValueError, match="one output for each target"):
+        aj.prediction_interval(ridge(3.0, exposed), X, TARGETS, X[:9])
+
+
 def test_an_unknown_mean_is_asked_for():
     risk = aj.alo(ridge(3.0, probit), X, BINARY)
     assert_allclose(risk.score(metrics.error_rate), np.mean((risk.predictions > 0) != BINARY))

@@ -23,27 +23,36 @@ _STAND_IN = 0.7
 """For a traced parameter, whose value is hidden, and seldom changes the link."""
 
 
-def inferred_link(fn: JaxFunction, call: Callable[..., Array], shared: int) -> Link:
-    """For a loss of one output and so many shared parameters. ``call(fn, y, z, *shared)`` evaluates it on one row."""
+def inferred_link(fn: JaxFunction, call: Callable[..., Array], outputs: int | None, shared: int) -> Link:
+    """For a loss with a label for each output, and so many shared parameters. ``call(fn, y, z, *shared)`` is a row's.
+
+    Any other loss has no ``y`` to compare ``z`` with, so whatever reads a mean refuses it by its shapes.
+    """
+    shape = () if outputs is None else (outputs,)
     try:
-        taken = snapshot(fn, call, (), (), *[(shared,)] * (shared > 0))
-    except Exception:  # It takes several labels, or has a fault that the call's checks report.
+        taken = snapshot(fn, call, shape, shape, *[(shared,)] * (shared > 0))
+    except (ValueError, AssertionError, RuntimeError):  # It refuses labels of this shape.
         return Undeclared()
     taken = jax.tree.map(_concrete, taken)
+    # Unequal outputs move by unequal steps, so that no symmetry cancels their slopes.
+    direction = np.linspace(1, 2, outputs or 1)
+    z, steps = np.outer(_Z, direction), np.array([-_STEP, _STEP])[:, None, None] * direction
     with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
 
-        def slope(y: Array) -> Array:
-            start = [np.zeros(shared)] * (shared > 0)
-            return over_rows(_slope_of_row, to_numpy(taken), y, _Z, *start, axes=(0, 0, 1)[: 2 + len(start)])
+        def slopes(y: Array) -> Array:
+            rows = [each.reshape(*each.shape[:-1], *shape) for each in (y, z)] + [np.zeros(shared)] * (shared > 0)
+            found = over_rows(_slope_of_row, to_numpy(taken), *rows, axes=(len(shape), len(shape), 1)[: len(rows)])
+            return found.reshape(steps.shape[0], *z.shape)
 
-        steps = np.array([-_STEP, _STEP])[:, None]
-        if _is_centred(linear := slope(_Z + steps)):
+        if _is_centred((linear := slopes(z + steps)) @ direction):
             return Undeclared()
-        if _is_centred(logarithmic := slope(np.exp(_Z + steps))):
+        # A softmax is stationary at exp(z) too, but reads only the differences between its outputs.
+        is_relative = np.all(np.abs(linear.sum(axis=-1)) < _STEP * np.abs(linear).sum(axis=-1))
+        if _is_centred((logarithmic := slopes(np.exp(z + steps))) @ direction) and not is_relative:
             return Inferred(Log())
         # Between labels of 0 and 1, the expected slope is 0 where the probability of a 1 is g₀ / (g₀ − g₁).
-        at_zero, at_one = slope(np.array([[0.0], [1.0]]))
-        if np.allclose(at_zero / (at_zero - at_one), expit(_Z), rtol=_STEP):
+        at_zero, at_one = slopes(1.0 * (steps > 0))
+        if outputs is None and np.allclose(at_zero / (at_zero - at_one), expit(z), rtol=_STEP):
             return Inferred(Logit())
     # A loss that is undefined on these labels shows nothing.
     return Inferred(None) if np.isfinite([linear, logarithmic]).all() else Undeclared()

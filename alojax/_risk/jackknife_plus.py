@@ -232,11 +232,11 @@ def _range_of(loss: Loss, y: Array, counted: Array) -> tuple[Array, Array]:
     """That of the labels. A user's loss declares none, so that of its mean stands in, if it holds every y."""
     domain, link = loss.label_domain(), loss.link
     link = link.link if isinstance(link, OwnShared) and not link.whole else link
-    if not isinstance(link, Supplied | Inferred) or y.ndim > 1:
+    if not (isinstance(link, Inferred) or (isinstance(link, Supplied) and y.ndim == 1)):
         return xp.asarray(domain.low, y.dtype), xp.asarray(domain.high, y.dtype)
     limits = stop_gradient(link.mean(xp.asarray([-np.inf, np.inf], y.dtype)))
     low, high = limits.min(), limits.max()
-    holds_low, holds_high = (xp.all(inside | ~counted) for inside in (y >= low, y <= high))
+    holds_low, holds_high = (xp.all(inside | ~by_row(counted, y)) for inside in (y >= low, y <= high))
     return xp.where(holds_low, low, -np.inf), xp.where(holds_high, high, np.inf)
 
 

@@ -14,7 +14,7 @@ from .._data.types import JaxFunction
 from .._model.final import final
 from .._model.function import Function, as_optional_pytree, as_pytree, call_for_scalar, call_on_row, snapshot_in_range
 from .._model.inferred_link import inferred_link
-from .._model.links import Link, Supplied, Undeclared
+from .._model.links import Link, Supplied
 from .._model.loss import Loss
 from .._model.shared import OfWholeRow, OwnShared
 
@@ -68,7 +68,7 @@ class Custom(Loss):
     mean
         A JAX function from one row's ``z`` to the mean of ``y``, such as ``jnp.exp``, for ``predict_mean`` and the
         built-in metrics. It may be ``mean(z, shared)``. Without one, the loss's slope shows whether the mean is ``z``,
-        ``exp(z)`` or ``sigmoid(z)``.
+        ``exp(z)`` or, for one output, ``sigmoid(z)``.
     """
 
     fn: JaxFunction = eqx.field(converter=as_pytree)
@@ -119,9 +119,7 @@ class Custom(Loss):
         return link if self.shared is None else OwnShared(self.shared_count, link, isinstance(self.mean, OfWholeRow))
 
     def _link_without_mean(self) -> Link:
-        if self.outputs is not None:
-            return Undeclared()
-        return self._inferred or inferred_link(self.fn, _loss_of_row, self.shared_count)
+        return self._inferred or inferred_link(self.fn, _loss_of_row, self.outputs, self.shared_count)
 
     @property
     def shared_count(self) -> int:
