@@ -197,6 +197,16 @@ def pinball(quantile):
     return lambda y, z: (y - z) * (quantile - (y < z))
 
 
+def with_inner_jit(quantile):
+    quantiles = np.array([quantile, 0.5])
+    inner = jax.jit(lambda y, z: pinball(quantiles)(y[..., None], z[..., None]).sum(-1))
+    return lambda y, z: inner(y, z)
+
+
+def median_of(fn):
+    return metrics.Pooled(lambda y, z: np.median(fn(y, z)))
+
+
 def median_power(power):
     return metrics.Pooled(lambda y, z: np.median(abs(y - z) ** power))
 
@@ -209,8 +219,11 @@ def median_power(power):
         lambda value: aj.alo(RIDGE, X, y).rescore(pinball(value)),
         lambda value: aj.alo(RIDGE, X, y, metric=median_power(value)),
         lambda value: aj.kfold(linear_model.Ridge(), X, y, metric=pinball(value)),
+        lambda value: aj.alo(RIDGE, X, y, metric=with_inner_jit(value)),
+        lambda value: aj.alo(RIDGE, X, y, metric=median_of(pinball(value))),
+        lambda value: aj.alo(RIDGE, X, y, metric=median_of(with_inner_jit(value))),
     ],
-    ids=["loss", "metric", "rescored", "pooled", "black box"],
+    ids=["loss", "metric", "rescored", "pooled", "black box", "inner jit", "pooled call", "pooled jit"],
 )
 def test_two_lambdas_are_one_metric_only_if_they_compute_the_same(estimate):
     assert aj.compare(estimate(0.9), pickle.loads(pickle.dumps(estimate(0.9)))).value == 0

@@ -92,10 +92,7 @@ def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z:
     else:
         taken: Any = BoundMetric(given, Identity()).snapshot(y, z).metric
         taken = taken.fn if isinstance(taken, losses.Custom) else taken
-        setting, parts = (
-            f"JAX {jax.__version__}, {working_dtype()}",
-            [str(taken.program.jaxpr), *jax.tree.leaves(taken)],
-        )
+        setting, parts = f"JAX {jax.__version__}, {working_dtype()}", [taken.program.digest, *jax.tree.leaves(taken)]
     if is_traced(parts):
         return None
     digest = hashlib.sha256()
@@ -109,15 +106,22 @@ def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z:
     return setting, digest.hexdigest()
 
 
-def _code_of(fn: Any) -> object:
-    """A pooled metric may be in NumPy, and so has no trace. Its bytecode and the values that it reads stand in."""
-    fn = fn.fn if isinstance(fn, Function) else fn
+def _code_of(fn: Any, callers: tuple[Any, ...] = ()) -> object:
+    """A pooled metric may be in NumPy, and so has no trace. Its bytecode and the values that it reads stand in.
+
+    So do those of the functions that it calls, if they are of its own module.
+    """
+    fn = inspect.unwrap(fn.fn if isinstance(fn, Function) else fn) if callable(fn) else fn
     if isinstance(fn, functools.partial):
-        return _code_of(fn.func), fn.args, fn.keywords
-    if not inspect.isfunction(fn):
+        parts = fn.func, fn.args, fn.keywords
+    elif inspect.iscode(fn):
+        parts = fn.co_code, fn.co_consts, fn.co_names
+    elif inspect.isfunction(fn) and all(fn is not each and fn.__module__ == each.__module__ for each in callers):
+        read, callers = inspect.getclosurevars(fn), (*callers, fn)
+        parts = fn.__code__, (fn.__defaults__, fn.__kwdefaults__), (read.nonlocals, read.globals)
+    else:
         return fn
-    code, read = fn.__code__, inspect.getclosurevars(fn)
-    return code.co_code, code.co_consts, code.co_names, fn.__defaults__, fn.__kwdefaults__, read.nonlocals, read.globals
+    return jax.tree.map(lambda part: _code_of(part, callers), parts)
 
 
 def are_distinct(a: Fingerprint | None, b: Fingerprint | None) -> bool:
