@@ -1,5 +1,6 @@
 """What the estimators hold out, and how they weigh and score it, against scikit-learn's own cross-validation."""
 
+import jax
 import numpy as np
 import pytest
 import sklearn
@@ -203,3 +204,14 @@ def test_a_model_with_a_link_is_tuned_by_what_it_predicts():
     ours = ALORegressor(losses.Gamma(), scoring="neg_mean_squared_error", cv=FOLDS).fit(X, abs(y))
     theirs = lm.GammaRegressor(alpha=float(ours.model_.penalty.strength) / 45, **NEWTON)
     assert ours.risk_ == pytest.approx(np.mean((abs(y) - ms.cross_val_predict(theirs, X, abs(y), cv=FOLDS)) ** 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"cv": FOLDS}])
+def test_the_rule_of_one_standard_error_scores_by_the_inverse_link(options):
+    def loss(y, z):
+        return (y - jax.nn.softplus(z)) ** 2
+
+    options = options | {"scoring": "r2", "rule": "1se"}
+    found = ALORegressor(loss, inverse_link=jax.nn.softplus, **options).fit(X, COUNTS)
+    declared = ALORegressor(losses.Custom(loss, mean=jax.nn.softplus), **options).fit(X, COUNTS)
+    assert_allclose(found.predict(X), declared.predict(X))

@@ -307,7 +307,7 @@ def _error_by(risk: Risk, metric: BoundMetric) -> Array:
     built_in = bound(risk._metric, link) if isinstance(risk._metric, Metric) else None
     old, new = own if by_loss else built_in, own if is_pooled(metric) else metric
     if metric.metric is metrics.r2:
-        new = bound(metrics.squared_error, link)
+        new = bound(metrics.squared_error, metric.link)
     if new is None or new is old:
         return error
 

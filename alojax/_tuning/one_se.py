@@ -5,7 +5,7 @@ comparison of strengths, but would widen the standard error. So the rule takes t
 """
 
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .._data.status import quiet
 from .._data.stored import replaced
 from .._model.links import Shared
 from .._model.loss import Loss
-from .._model.metric import HeldMetric, OwnMetric, unbound
+from .._model.metric import OwnMetric, unbound
 from .._risk.observations import recorded
 from .._risk.rescoring import variance_of_values
 from .._risk.risk import Risk, joined_predictions
@@ -37,10 +37,10 @@ def require_rule(rule: object) -> None:
         )
 
 
-def required_error(risk: Risk, metric: HeldMetric) -> float:
-    """The standard error of the least risk, also if its metric is pooled."""
+def required_error(risk: Risk, metric: Any) -> float:
+    """The standard error of the least risk, also if its metric is pooled. One that is bound keeps its link."""
     with quiet():
-        se = (risk if metric is None or risk.se is not None else risk.rescore(unbound(metric))).se
+        se = (risk if metric is None or risk.se is not None else risk.rescore(metric)).se
     if se is None or math.isnan(se):
         raise ValueError("rule='1se' needs a standard error, and this risk has none. Test on more rows or groups.")
     return float(se)
