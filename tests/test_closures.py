@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from reference import draw, ridge
+from sklearn.base import clone
 
 import alojax as aj
 from alojax import losses, penalties
@@ -170,3 +171,14 @@ def test_a_regressor_keeps_its_mean():
     regressor = ALORegressor(losses.Custom(half_squared, mean=lambda z: scale * z)).fit(X, y)
     scale = 5.0
     assert_allclose(regressor.predict(NEW), 2 * (NEW @ regressor.coef_ + regressor.intercept_))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [lambda value: pickle.loads(pickle.dumps(value)), copy.copy, copy.deepcopy, clone]
+)
+def test_a_function_of_jax_can_be_a_regressors_setting(duplicate):
+    regressor = ALORegressor(kernel=jnp.dot, inverse_link=jnp.exp, over=False).fit(X, y)
+    same = duplicate(regressor)
+    assert same.inverse_link is regressor.inverse_link is jnp.exp
+    same = same.fit(X, y) if duplicate is clone else same
+    assert_allclose(same.predict(NEW), np.exp(ALORegressor(over=False).fit(X, y).predict(NEW)))

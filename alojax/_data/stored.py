@@ -29,7 +29,7 @@ class Stored(eqx.Module):
     """A module whose pickles keep loading as it gains fields. Those must have defaults, which hold no arrays."""
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: _portable(value) for name, value in vars(self).items()}
+        return {name: portable(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = (field for field in dataclasses.fields(self) if field.default is not dataclasses.MISSING)
@@ -81,14 +81,14 @@ def _name_in_jax(fn: object) -> str | None:
     return next((f"{module.__name__}:{name}" for module in modules if vars(module).get(name) is fn), None)
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     """A field, as it is pickled. A module within it answers for itself, and a dict of results is NumPy's already."""
     if isinstance(value, jax.Array):
         return _Portable(value, jax_array, np.asarray(value))
     if callable(value) and (name := _name_in_jax(value)):
         return _Portable(value, pkgutil.resolve_name, name)
     if isinstance(value, tuple):
-        return jax.tree.map(_portable, value, is_leaf=lambda part: part is not value)
+        return jax.tree.map(portable, value, is_leaf=lambda part: part is not value)
     if type(value) is functools.partial:
-        return functools.partial(_portable(value.func), *_portable(value.args), **value.keywords)
+        return functools.partial(portable(value.func), *portable(value.args), **value.keywords)
     return value

@@ -1,7 +1,7 @@
 """What the estimators share: checks, float64, the search, and linear predictions."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_series, require_same_order
 from .._data.names import following_columns
 from .._data.status import warn
+from .._data.stored import portable, replaced
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
 from .._model.links import Link, LogHazard, Margin, Shared, joined
@@ -41,6 +42,19 @@ class LinearALO(BaseEstimator):
     rule: Rule = "min"
     _fit: Fit | None = None
     """Kept by the estimators that take any loss, for its shared parameters and survival curves."""
+
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle cannot find a function of JAX's, such as ``jnp.exp``, by itself."""
+        return {name: portable(value) for name, value in super().__getstate__().items()}
+
+    def __sklearn_clone__(self) -> Self:
+        """A deep copy of such a function could not be found at all."""
+        settings = self.get_params(deep=False).items()
+        kept = {name: value for name, value in settings if callable(value) and portable(value) is not value}
+        return super().__sklearn_clone__().set_params(**kept)
+
+    def __copy__(self) -> Self:
+        return replaced(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
