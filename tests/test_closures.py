@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import pickle
 import sys
 
@@ -16,7 +17,7 @@ from sklearn.base import clone
 
 import alojax as aj
 from alojax import losses, penalties
-from alojax.sklearn import ALORegressor
+from alojax.sklearn import ALORegressor, MonotonizedRegressor
 
 (X, y), NEW = draw(), draw(seed=1)[0][:5]
 GAMMA = 0.05
@@ -171,6 +172,30 @@ def test_a_regressor_keeps_its_mean():
     regressor = ALORegressor(losses.Custom(half_squared, mean=lambda z: scale * z)).fit(X, y)
     scale = 5.0
     assert_allclose(regressor.predict(NEW), 2 * (NEW @ regressor.coef_ + regressor.intercept_))
+
+
+def test_a_regressor_keeps_its_inverse_link():
+    scale = 2.0
+    regressor = ALORegressor(inverse_link=lambda z: scale * z, scoring="neg_mean_squared_error").fit(X, y)
+    scale, means = 5.0, 2 * (X @ regressor.coef_ + regressor.intercept_)
+    assert_allclose(regressor.predict(X), means)
+    assert_allclose(regressor.score(X, y), -np.mean((y - means) ** 2))
+
+
+@pytest.mark.parametrize("inverse_link", [np.tanh, lambda z: np.array([math.tanh(each) for each in z])])
+def test_an_inverse_link_may_be_in_numpy(inverse_link):
+    regressor = ALORegressor(inverse_link=inverse_link).fit(X, y)
+    assert_allclose(regressor.predict(NEW), np.tanh(NEW @ regressor.coef_ + regressor.intercept_))
+
+
+def test_a_bag_keeps_its_mean():
+    scale = 2.0
+    plain, scaled = (
+        MonotonizedRegressor(ridge(1.0, losses.Custom(half_squared, mean=mean)), random_state=0).fit(X, y)
+        for mean in (None, lambda z: scale * z)
+    )
+    scale = 5.0
+    assert_allclose(scaled.predict(NEW), 2 * plain.predict(NEW))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from .._data.status import warn
 from .._data.stored import portable, replaced
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
+from .._model.function import frozen
 from .._model.links import Link, LogHazard, Margin, Shared, joined
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
@@ -155,6 +156,12 @@ def means_of(link: Link, z: np.ndarray) -> np.ndarray:
         return z
     with jax.enable_x64(True), running_on(backend_for()):
         return np.array(link.snapshot(z.shape[1:]).mean(z))
+
+
+def frozen_link(link: Link) -> Link:
+    """That of one output, with a user's mean as it is now."""
+    with jax.enable_x64(True), running_on(backend_for()):
+        return frozen(link, link.snapshot(()))
 
 
 def needs_positive_labels(loss: object) -> bool:

@@ -16,7 +16,7 @@ from .._data.types import ArrayLike, MatrixLike, Numbers, SklearnEstimator
 from .._model.links import Identity, Link
 from .._model.metric import MetricLike, as_metric, bound
 from .._model.model import Model, loss_of
-from ._base import means_of, needs_positive_labels, signed_score
+from ._base import frozen_link, means_of, needs_positive_labels, signed_score
 from ._scoring import PredictedValues, metric_of
 
 
@@ -44,6 +44,8 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
     curve_
         The `alojax.Curve` that the choice was made on, for `alojax.plot.learning_curve`. Its best risk is optimistic.
     """
+
+    _link: Link = Identity()
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         require_same_order(X=X, y=y, groups=groups)
         X, y = self._checked(X, reset=True), column_or_1d(y, warn=True)
+        self._link = frozen_link(loss_of(base).link) if isinstance(base, Model) else Identity()
         options = {name: getattr(self, name) for name in ("steps", "bags", "blocks", "sizes", "test")}
         key, metric = check_random_state(self.random_state).randint(2**31 - 1), self._metric()
         if metric is None and not isinstance(base, Model):
@@ -92,7 +95,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
 
     def predict(self, X: MatrixLike) -> np.ndarray:
         """The mean of the members' predictions. For a `Model`, the inverse link of their mean linear prediction."""
-        return means_of(self._link(), self._bagged(X))
+        return means_of(self._link, self._bagged(X))
 
     def score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None) -> float:
         """By ``scoring``, signed so that greater is better. Without one, R²."""
@@ -100,7 +103,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         if self.scoring is None:
             return super().score(X, y, sample_weight)
         with jax.enable_x64(True):
-            return signed_score(bound(as_metric(self._metric()), self._link()), y, self._bagged(X), sample_weight)
+            return signed_score(bound(as_metric(self._metric()), self._link), y, self._bagged(X), sample_weight)
 
     def _bagged(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self, "size_")
@@ -108,10 +111,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
             return np.array(self._bag.predict(self._checked(X, reset=False)))
 
     def _metric(self) -> MetricLike | None:
-        return metric_of(self.scoring, self._link(), lambda link, y, z: (PredictedValues(means_of(link, z)), y))
-
-    def _link(self) -> Link:
-        return loss_of(self.estimator).link if isinstance(self.estimator, Model) else Identity()
+        return metric_of(self.scoring, self._link, lambda link, y, z: (PredictedValues(means_of(link, z)), y))
 
     def _base(self) -> Any:
         return LinearRegression() if self.estimator is None else self.estimator

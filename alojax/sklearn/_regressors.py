@@ -1,5 +1,6 @@
 """Regressors that tune themselves."""
 
+import contextlib
 from typing import Literal, Self
 
 import jax
@@ -21,7 +22,7 @@ from .._model.model import Over, loss_of
 from .._model.shared import OwnShared
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
-from ._base import LinearALO, means_of, needs_positive_labels
+from ._base import LinearALO, frozen_link, means_of, needs_positive_labels
 from ._choice import as_strengths, elastic_nets, l1_ratio_of, on_grid
 from ._per_target import choose_per_target
 from ._scoring import PredictedValues, metric_of
@@ -234,6 +235,9 @@ class ALORegressor(_Regressor):
         The parameters that the rows share, or None if the loss has none.
     """
 
+    _supplied: Link | None = None
+    """``inverse_link`` as it was when fitted, if it is a JAX function of one number."""
+
     def __init__(
         self,
         loss: JaxFunction | None = None,
@@ -281,7 +285,10 @@ class ALORegressor(_Regressor):
             loss = losses.Squared() if self.loss is None else self.loss
             penalty = penalties.Ridge() if self.penalty is None else self.penalty or None
             model = Model(loss, penalty, intercept=self.fit_intercept, kernel=self.kernel)
-            own = loss_of(model)
+            own, self._supplied = loss_of(model), None
+            if self.inverse_link is not None and own.outputs is None:
+                with contextlib.suppress(ValueError):  # It is in NumPy, or needs all rows.
+                    self._supplied = frozen_link(Supplied(as_pytree(self.inverse_link)))
             y = from_records(y if own.label_columns is None else own.label_columns.ordered(y))
             several = not own.quadratic and len(shape := np.asarray(y).shape) == 2 and shape[1] > 1
             if own.label_columns is not None:
@@ -323,8 +330,9 @@ class ALORegressor(_Regressor):
         """From linear predictions that are `_joined`."""
         if self.inverse_link is None:
             return means_of(link, z)
+        z = z[:, 0] if isinstance(link, Shared) else z
         with jax.enable_x64(True):
-            return np.array(self.inverse_link(z[:, 0] if isinstance(link, Shared) else z))
+            return np.array(self.inverse_link(z)) if self._supplied is None else means_of(self._supplied, z)
 
     def _stand_in(self, link: Link, y: np.ndarray, z: np.ndarray) -> tuple[BaseEstimator, np.ndarray]:
         return PredictedValues(self._means(link, z)), y
@@ -341,5 +349,5 @@ class ALORegressor(_Regressor):
         metric = as_metric(super()._metric(link))
         if metric is None or self.inverse_link is None or isinstance(metric, metrics.Pooled):
             return metric
-        supplied = Supplied(as_pytree(self.inverse_link))
+        supplied = self._supplied or Supplied(as_pytree(self.inverse_link))
         return bound(metric, OwnShared(link.count, supplied, False) if isinstance(link, Shared) else supplied)
