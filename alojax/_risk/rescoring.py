@@ -113,7 +113,7 @@ def _code_of(fn: Any, callers: tuple[Any, ...] = ()) -> object:
     """
     fn = inspect.unwrap(fn.fn if isinstance(fn, Function) else fn) if callable(fn) else fn
     if isinstance(fn, functools.partial):
-        parts = fn.func, fn.args, fn.keywords
+        parts: object = fn.func, fn.args, fn.keywords
     elif inspect.iscode(fn):
         parts = fn.co_code, fn.co_consts, fn.co_names
     elif inspect.isfunction(fn) and all(fn is not each and fn.__module__ == each.__module__ for each in callers):
