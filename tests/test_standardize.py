@@ -152,6 +152,60 @@ def test_a_choice_does_not_rest_on_scales_that_saw_the_held_out_row(rows, nonzer
     assert np.asarray(path.risks)[path.reliable] == approx(least[np.asarray(path.reliable)], rel=0.1)
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("shape", [(50, 12), (30, 70), (140, 70)], ids=["small", "wide", "shared factor"])
+@pytest.mark.parametrize(
+    "penalty, loss",
+    [
+        (penalties.Ridge(0.01), losses.Squared()),
+        (penalties.Ridge(3.0), losses.Logistic()),
+        (penalties.Lasso(3.0), losses.Squared()),
+        (penalties.ElasticNet(2.0), losses.Logistic()),
+    ],
+)
+def test_batched_refits_are_fits_on_columns_scaled_by_hand(penalty, loss, shape, intercept):
+    rng, (rows, columns) = np.random.default_rng(0), shape
+    X, weights = rng.lognormal(0, 1.5, shape), rng.uniform(0.5, 2, rows)
+    X[:, 0] = 0.3 + 5 * (np.arange(rows) == 0)  # constant without its row
+    X[1, 1], X[2, 2] = 1e4, 1e7  # each holds nearly all of a variance
+    y = np.log(X[:, 3:6]).sum(axis=1) + rng.normal(size=rows)
+    y = 1.0 * (y > 0) if isinstance(loss, losses.Logistic) else y
+    model, plain = standard(penalty, loss, intercept=intercept), aj.Model(loss, penalty, intercept=intercept)
+    new, full = rng.lognormal(size=(3, columns)), aj.fit(model, X, y, weights=weights)
+    changes = np.asarray(aj.attribution(model, X, y, new, weights=weights, tol=0))
+    for row in range(6):
+        rest, labels, own = (np.delete(each, row, axis=0) for each in (X, y, weights))
+        scale = np.where(np.ptp(rest, axis=0) > 0, deviations(rest, own), 1)
+        expected = aj.fit(plain, rest / scale, labels, weights=own).predict(new / scale) - full.predict(new)
+        assert changes[:, row] == approx(np.asarray(expected), rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(60, 150), (2400, 700)])
+def test_a_search_poses_no_design_for_a_refit(shape, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.lognormal(0, 1.5, shape)
+    monkeypatch.delattr("alojax._risk.refit._at_own_scales")
+    tuned = aj.tune(standard(penalties.Ridge()), X, np.log(X[:, :5]).sum(axis=1) + rng.normal(size=len(X)))
+    assert tuned.risk.reliable and tuned.risk.refitted.any()
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize(
+    "alo", [aj.alo, pytest.param(jax.jit(aj.alo), marks=pytest.mark.thorough)], ids=["host", "jit"]
+)
+@pytest.mark.parametrize("penalty", [penalties.Ridge(30.0), penalties.Lasso(15.0)])
+def test_the_flag_sees_a_row_that_holds_nearly_all_of_a_variance(penalty, alo):
+    model, seen = standard(penalty), set()
+    for outlier in (0, 30, 1e3, 1e6):
+        columns = np.array(PLAIN)
+        columns[0, 0] += outlier
+        risk = alo(model, columns, y)
+        error = abs(float(risk.value / aj.loo(model, columns, y).value) - 1)
+        assert error < 0.1 if risk.reliable else error > 0.02
+        seen.add(bool(risk.reliable))
+    assert seen == {True, False}
+
+
 def test_a_search_corrects_for_the_scales_under_a_softmax():
     classes = np.digitize(TOPIC, [1, 3])
     tuned = aj.tune(standard(penalties.Ridge(), losses.Multinomial(3)), COUNTS, classes)

@@ -7,7 +7,7 @@ from .._backend.precision import LOST_DIGITS
 from .._data.frames import columns_of
 from .._data.stored import replaced
 from .._data.types import ArrayLike, Key, MatrixLike, NeighborsLike, Numbers
-from .._inputs.checks import Data, checked
+from .._inputs.checks import Data, Inputs, checked
 from .._inputs.entry import entry_point
 from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.sets import Sets
@@ -16,15 +16,17 @@ from .._inputs.splits import as_groups
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric, MetricLike
 from .._model.model import Model
+from .._solvers.active_set import may_outgrow
 from .._solvers.diagnosis.case import Case
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import GENERAL, Options
+from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import prepare
-from ..penalties._forms import Structured
+from ..penalties._forms import Sparse, Structured
 from .blocks import leave_sets_out
 from .covariance import Detail, at_full_fit, detail_of
-from .error import error_of
+from .error import error_of, traced_error
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
 from .priority import likelihood_scale
@@ -96,12 +98,14 @@ def alo(
     options = options._replace(ties=not is_transforming())
     if groups is not None and probes is not None:
         raise ValueError("probes cannot go with alo by groups or neighbors. Leave it out, or give those to loo.")
-    inputs = model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
+    model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
     if split := as_groups(groups, len(data.y)):
         require_memory(model, data.X, data.outputs, exact=True)
     sets, jumps = split and split.sets, bool(jumps) and is_transforming()
-    risk = alo_checked(model, data, bound, bool(frequency), sets, detail_of(uncertainty), options, jumps)
-    risk, _ = with_rescaling_error(completed(risk, bound), inputs, bool(frequency), sets)
+    risk = alo_checked(
+        model, data, bound, bool(frequency), sets, detail_of(uncertainty), options, jumps, model.standardize
+    )
+    risk = completed(risk, bound)
     warn_if_unreliable(risk, case=Case(model, data, columns_of(X)))
     return risk
 
@@ -116,20 +120,28 @@ def alo_checked(
     detail: Detail,
     options: Options = GENERAL,
     jumps: bool = False,
+    rescales: bool = False,
 ) -> Risk:
-    """`alo` without its checks and warnings."""
+    """`alo` without its checks and warnings. If it ``rescales``, its error includes that of standardized columns."""
     prepared = prepare(model, data, options)
     problem = prepared.problem
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
+    # Under a transformation one loop of refits measures both errors, since a second would double the compile time.
+    at_once = rescales and not on_host() and can_be_rescaled(problem)
+    at_once = at_once and not (isinstance(problem.form, Sparse) and may_outgrow(problem, options))
 
     def read(local: LocalModel) -> HeldOut:
         rows = leave_out(local, scorer.fraction) if groups is None else leave_sets_out(local, groups, LOST_DIGITS)
         sensitivity, wanted = scorer.sensitivity(rows.fitted, rows.predictions), detail and not scorer.pooled
+        if at_once:
+            error = traced_error(problem, local, rows, scorer, prepared.coordinates.scale)
+        else:
+            error = error_of(problem, local, rows, scorer, sensitivity)
         return HeldOut(
             rows.predictions,
             rows.fitted,
             rows.leverage,
-            error=stop_gradient(error_of(problem, local, rows, scorer, sensitivity)),
+            error=stop_gradient(error),
             covariance=at_full_fit(local, rows.predictions, scorer, sensitivity, detail) if wanted else None,
             curvature=problem.mean_curvature(local.d),
             replicates=rows.replicates,
@@ -139,6 +151,8 @@ def alo_checked(
     found = solve(problem, read, options=options)
     held = found.reading
     risk = as_risk(scorer, prepared.fit(found, ties=options.ties), held, detail)
+    if rescales and not at_once:
+        risk = with_rescaling_error(risk, Inputs(model, data, metric), frequency, groups)
     if not jumps:
         return risk
     if isinstance(problem.form, Structured):

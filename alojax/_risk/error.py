@@ -14,11 +14,13 @@ from .._inputs.sets import single_rows
 from .._linalg.matrix_free import MatrixFreeFactor
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Start
+from .._solvers.own_scales import traced_scale_ratios
 from .._solvers.problem import Problem
 from .._solvers.rough_refits import Near, solve_roughly
 from ..penalties._forms import LeastL1
 from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR
+from .leaks import gains_of, leaked_changes
 from .priority import entering_shifts, error_scale
 from .refit import Refits
 from .refit_methods import are_cheap
@@ -49,20 +51,21 @@ def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, se
 
 def _by_refits(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
     """Raises `TooCostly` unless a batch of refits is cheap."""
-    support = local.support
-    start = Start((support or local).theta, np.array(False), None if support else local.factor)
-    refits = Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
     if not on_host():
-        if isinstance(problem.form, LeastL1) or (support is not None and support.index is None):
+        if isinstance(problem.form, LeastL1) or (local.support is not None and local.support.index is None):
             raise TooCostly  # no factor of the active columns is at hand
-        near = Near(start.theta, rows.fitted, local.d, local.factor, len(local.theta))
-        return xp.where(local.factor.definite, opaque(_by_rough_refits, refits, near, scorer, rows), np.inf)
-    if not are_cheap(refits):
+        return traced_error(problem, local, rows, scorer)
+    if not are_cheap(refits := _refits_at(problem, local, scorer)):
         raise TooCostly
     if not local.factor.definite or np.isnan(rows.predictions).any():
         return np.array(np.inf)
     repair = Repair(Refitter(refits, rows.predictions, thrifty=True), scorer, rows, by_loss_too=False)
     return np.array(measured(repair, MOST_SETS))
+
+
+def _refits_at(problem: Problem, local: LocalModel, scorer: Scorer) -> Refits:
+    start = Start((local.support or local).theta, np.array(False), None if local.support else local.factor)
+    return Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
 
 
 def is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) -> Boolean:
@@ -118,9 +121,22 @@ def measured_in_trace(
     return while_loop(lambda state: state.done < state.goal, advance, start).bound
 
 
-def _by_rough_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows) -> Array:
-    def refit(indices: Array) -> tuple[Array, Array]:
-        return solve_roughly(refits.problem, refits.without(indices), near)
+def traced_error(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, scale: Array | None = None) -> Array:
+    """By rough refits. Given the ``scale`` of a standardized model's columns, each refit has its own scales too."""
+    refits = _refits_at(problem, local, scorer)
+    near = Near(refits.start.theta, rows.fitted, local.d, local.factor, len(local.theta))
+    return xp.where(local.factor.definite, opaque(_by_rough_refits, refits, near, scorer, rows, scale), np.inf)
 
-    ranking, size = ranking_of(refits, [scorer], rows), min(FIRST_BATCH, refits.sets.count)
+
+def _by_rough_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows, scale: Array | None) -> Array:
+    problem, sets, leaked = refits.problem, refits.sets, None
+    if scale is not None:
+        gains = gains_of(problem.design.written_out()[: len(scale)].T, problem.weights, sets, scorer.fraction)
+        leaked = sets.sum(leaked_changes(problem, scorer, gains, near.theta[: len(scale)], rows.predictions)[1])
+
+    def refit(indices: Array) -> tuple[Array, Array]:
+        batch = refits.without(indices)
+        return solve_roughly(problem, batch, near, None if scale is None else traced_scale_ratios(batch, scale))
+
+    ranking, size = ranking_of(refits, [scorer], rows, leaked=leaked), min(FIRST_BATCH, sets.count)
     return measured_in_trace(ranking, rows.predictions, refit, size, MOST_SETS)

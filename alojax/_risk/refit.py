@@ -16,7 +16,7 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine, from_scratch
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.prepared import prepare
-from .._solvers.problem import Problem
+from .._solvers.problem import Coordinates, Problem
 from .._solvers.refits import solve_again
 from .._solvers.specialized import Found, Specialized, specialized_for
 from .._solvers.standardization import standardized
@@ -28,11 +28,15 @@ _WORTH_A_FAST_PATH = 1e7
 
 
 class Unscaled(NamedTuple):
-    """A standardized model, its data before scaling, and the coefficients of its fit on all rows."""
+    """A standardized model, its data before scaling, and the coefficients of its fit on all rows.
+
+    Refits can be batched if they have the ``coordinates`` of their problem, which must then be the model's as posed.
+    """
 
     model: Model
     data: Data
     coef: Array
+    coordinates: Coordinates | None = None
 
 
 class Refits(Tree):
@@ -119,7 +123,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
 
 
 def _at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array, read: Read[Any]) -> Refit:
-    model, data, coef = unscaled
+    model, data, coef, _ = unscaled
     model, data, scale = standardized(model, data, training_weights(sets, data.weights, fraction, index))
     prepared = prepare(model, data)
     problem = prepared.problem

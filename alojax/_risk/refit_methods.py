@@ -20,9 +20,11 @@ from .._solvers import row_path
 from .._solvers.batch import can_be_batched
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
 from .._solvers.device_refits import DeviceRefits
+from .._solvers.hessian import factorize
 from .._solvers.margin import has_margin
 from .._solvers.margin_path import Departures
-from .._solvers.options import GENERAL, is_matrix_free
+from .._solvers.options import FAST, GENERAL, is_matrix_free
+from .._solvers.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_hessians
 from .._solvers.problem import Problem
 from .._solvers.simplex import is_linear_program
 from .._solvers.solution_set import touches_linear_part
@@ -34,6 +36,8 @@ _SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
 """In columns, and in operations."""
 _SWEPT_SUPPORT = 1024
 """The limit where the loss couples the rows, since no refit's Hessian is then formed."""
+_OWN_HESSIAN = 5e5
+"""Up to so many operations, a refit's own Hessian costs less than conjugate gradients with a shared one."""
 _CACHED_NUMBERS = 2**20
 _DEPARTURES, _VERTICES = 128, 64
 
@@ -65,9 +69,9 @@ class Method(NamedTuple):
 
 
 def shortcut_for(refits: Refits) -> Shortcut | None:
-    """Refits at their own scales have none, since each has its own design."""
-    prepared = (method.prepare(refits) for method in METHODS if refits.unscaled is None and method.applies(refits))
-    return next(filter(None, prepared), None)
+    if refits.unscaled is not None:
+        return _at_own_scales(refits)
+    return next(filter(None, (method.prepare(refits) for method in METHODS if method.applies(refits))), None)
 
 
 def are_cheap(refits: Refits) -> bool:
@@ -129,10 +133,12 @@ def _has_large_hessian(refits: Refits) -> bool:
 
     That pays for single rows, which change it little. Ridge on every column leaves none of them undetermined.
     """
-    problem, form = refits.problem, refits.problem.form
-    if not (isinstance(refits.start.factor, MatrixFreeFactor) and isinstance(form, Diagonal) and refits.sets.single):
-        return False
-    return bool(problem.strength > 0 and form.l2[: problem.design.size - problem.intercept].all())
+    return isinstance(refits.start.factor, MatrixFreeFactor) and refits.sets.single and _has_full_ridge(refits.problem)
+
+
+def _has_full_ridge(problem: Problem) -> bool:
+    form, columns = problem.form, problem.design.size - problem.intercept
+    return isinstance(form, Diagonal) and bool(problem.strength > 0 and form.l2[:columns].all())
 
 
 def _has_root(refits: Refits) -> bool:
@@ -155,10 +161,37 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
 
 def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tuple[Array, Array, Array]]) -> Shortcut:
     def run(indices: Array, accuracy: float) -> RefitBatch:
-        theta, z, trusted = solve(batch := refits.without(indices), accuracy)
+        batch = refits.without(indices)
+        if refits.unscaled is None:
+            theta, z, trusted = solve(batch, accuracy)
+        else:
+            _, data, _, coordinates = refits.unscaled
+            assert coordinates is not None and coordinates.scale is not None
+            ratios, accurate = scale_ratios(batch, data.X, coordinates.scale)
+            # Exactly, since a rough refit could stop before it sees a direction that has lost most of its curvature.
+            theta, z, trusted = solve(Rescaled.of(batch, ratios), 0.0)
+            theta, trusted = np.column_stack(coordinates.coefficients(theta))[:, None], trusted & accurate
         return RefitBatch(theta, refits.sets.on_own_rows(indices, z), trusted & ~touches_linear_part(batch, z))
 
     return Shortcut(size, run)
+
+
+def _at_own_scales(refits: Refits) -> Shortcut | None:
+    """For a standardized model, where each refit has its own penalty factors."""
+    problem, start, design = refits.problem, refits.start, refits.problem.design
+    if not can_be_rescaled(problem) or is_matrix_free(problem, GENERAL):
+        return None
+    if isinstance(problem.form, Sparse):
+        return None
+    wide, side = design.size >= design.rows, min(design.size, design.rows)
+    direct = problem.coupling is None and design.fits_on_host and _has_full_ridge(problem)
+    if direct and (wide or design.entries * side <= _OWN_HESSIAN):
+        size = batch_size(refits.sets.count, 4 * side * design.rows + 16 * design.size, on_cpu=128)
+        return _by_newton(refits, size, lambda batch, accuracy: solve_with_own_hessians(batch, start.theta))
+    if wide:
+        return None
+    factor = factorize(problem, start.theta, problem.terms(problem.predict(start.theta)).d, FAST)
+    return _with_shared_factor(refits.replace(start=start._replace(factor=factor))) if factor.definite else None
 
 
 def _by_simplex(refits: Refits) -> Shortcut | None:

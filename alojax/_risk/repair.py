@@ -99,8 +99,14 @@ class Ranking(NamedTuple):
         )
 
 
-def ranking_of(refits: Refits, scorers: list[Scorer], rows: Rows, kinked_slopes: np.ndarray | None = None) -> Ranking:
-    """By the exposure to ALO's error. ``kinked_slopes`` is as in `Refitter`."""
+def ranking_of(
+    refits: Refits,
+    scorers: list[Scorer],
+    rows: Rows,
+    kinked_slopes: np.ndarray | None = None,
+    leaked: Array | None = None,
+) -> Ranking:
+    """By the exposure to ALO's error, plus any ``leaked`` by scales. ``kinked_slopes`` is as in `Refitter`."""
     problem, sets, fraction = refits.problem, refits.sets, refits.fraction
     entering = entering_shifts(problem, refits.start.theta, rows, fraction)
     found = [exposure(problem, scorer, rows, entering) for scorer in scorers]
@@ -108,11 +114,14 @@ def ranking_of(refits: Refits, scorers: list[Scorer], rows: Rows, kinked_slopes:
     influential = sets.sum_absent(1.0 * (leaving_leverage(problem, rows.leverage, fraction) > 0.5)) > 0
     forced = xp.any(is_forced(_by_set(sets, values), exposures, influential, is_exact(problem)), axis=0)
     exposures = xp.where(forced, 0, exposures)
+    if leaked is not None:
+        exposures = leaked[None] if refits.closed_form else exposures + leaked
     if kinked_slopes is not None:
         at_kink = sets.sum_absent(1.0 * (rows.leverage > 0.5)) > 0
         forced, exposures = _for_kinks(forced | at_kink, exposures, sets.sum_absent(kinked_slopes**2))
     urgency = exposures[0] if len(scorers) == 1 else xp.nan_to_num(exposures / total(exposures)[:, None]).sum(axis=0)
-    queue = queue_of(forced, urgency * (not refits.closed_form))  # the closed form is right wherever it is known
+    # The closed form is right wherever it is known.
+    queue = queue_of(forced, urgency * (leaked is not None or not refits.closed_form))
     has_kinks = problem.loss.kinked or problem.loss.partly_linear or isinstance(problem.form, Nonsmooth)
     return Ranking.of(problem, scorers, sets, queue, values, exposures, FIRST_SAMPLE if has_kinks else FIRST_BATCH)
 

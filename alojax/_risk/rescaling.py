@@ -9,11 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy
 
-from .._backend.arrays import Array, median_where, ratio, xp
+from .._backend.arrays import Array, median_where, overwrite, xp
 from .._backend.choice import on_host
-from .._backend.compilation import compiled
 from .._backend.control import opaque
 from .._backend.sharding import is_sharded
 from .._backend.tree import Tree, remembered
@@ -21,15 +19,15 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
 from .._inputs.sets import Sets, single_rows
-from .._inputs.sizes import is_sparse
 from .._model.model import Model, loss_of
 from .._solvers.optimum import Start
-from .._solvers.problem import Problem, pose
+from .._solvers.own_scales import can_be_rescaled
+from .._solvers.problem import Coordinates, Problem, pose
 from .._solvers.standardization import standardized
 from ..penalties._forms import Nonsmooth
 from .diagnostics import TOLERATED_ERROR
 from .error import measured, measured_in_trace
-from .priority import error_scale
+from .leaks import gains_of, leaked_changes
 from .refit import Refits, Unscaled, refit_one
 from .refitter import Refitter
 from .remainder import queue_of
@@ -37,13 +35,11 @@ from .repair import RankedLoop, Ranking
 from .risk import Risk, joined_predictions
 from .scoring import Scorer
 
-_MATERIAL, _LEAST = 0.8, 1 / 50
-"""A set counts if it leaves a share v of a column's variance below the first. `_growth` floors v at the second."""
-_CONSTANT = 1e-9
-"""With less than this share, the column is constant without the set, and has no coefficient at any scale."""
 _BATCH, _SPARSE_BATCH = 8, 32
 """Sets in the first batch. Under a penalty with kinks most refits change little, and a few change much."""
 _MOST_TO_MEASURE = 32
+_AT_ONCE = 6e5
+"""All the sets that count are refitted in one batch if X has at most so many entries, summed over them."""
 
 
 class Leak(Tree):
@@ -54,7 +50,7 @@ class Leak(Tree):
     model, data, scale
         The plain model on the scaled columns, and what those were divided by.
     gains
-        With X's shape, and sparse unless traced: each centred entry times the `_growth` of its set in its column.
+        As from `gains_of`.
     """
 
     model: Model
@@ -65,10 +61,7 @@ class Leak(Tree):
     @classmethod
     def of(cls, model: Model, data: Data, sets: Sets, fraction: Array) -> "Leak":
         plain, scaled, scale = standardized(model, data, data.weights)
-        shares = data.weights / data.weights.sum()
-        leaving = shares * (fraction if sets.single else 1)
-        gains = (_sparse_gains if on_host() else _dense_gains)(scaled.X, shares, leaving, sets)
-        return cls(plain, scaled, scale, gains)
+        return cls(plain, scaled, scale, gains_of(scaled.X, data.weights, sets, fraction))
 
     @property
     def is_material(self) -> bool:
@@ -76,30 +69,31 @@ class Leak(Tree):
         return bool(self.gains.count_nonzero())
 
     @remembered
-    def problem(self) -> Problem:
-        return pose(self.model, self.data)[0]
+    def posed(self) -> tuple[Problem, Coordinates]:
+        return pose(self.model, self.data)
 
     def ranking(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> Ranking:
-        """By the change in a set's metric if its predictions move by their `_shifts`, either way.
-
-        That change is the exposure, up to the `error_scale` for each row.
-        """
-        problem, before = self.problem(), scorer.values(predictions)
-        _, g, d = problem.terms(problem.linear(xp.nan_to_num(predictions)))
-        gradient = problem.transposed_times(g).reshape(-1, problem.design.size)[:, : len(self.scale)].T
-        noise = ratio(xp.sqrt(xp.sum(g**2)), xp.sum(xp.abs(problem.diagonals(d))))
-        shifts = problem.padded(_shifts(self.gains, (coef.T * self.scale).T, gradient, noise))
-        ends = scorer.terms(xp.stack([predictions + shifts, predictions - shifts]), slopes=False, stacked=True)[0]
-        changes = xp.nan_to_num(xp.abs(ends - before).max(axis=0), nan=np.inf)
-        exposures = sets.sum(xp.minimum(changes, error_scale(problem, scorer, before)))
-        queue = queue_of(xp.zeros(sets.count, bool), sets.sum(changes))
+        problem, before = self.posed()[0], scorer.values(predictions)
+        changes, exposures = map(
+            sets.sum, leaked_changes(problem, scorer, self.gains, (coef.T * self.scale).T, predictions)
+        )
+        queue = queue_of(xp.zeros(sets.count, bool), changes)
         rare = isinstance(problem.form, Nonsmooth)
         batch = _SPARSE_BATCH if rare else _BATCH
         return Ranking.of(problem, [scorer], sets, queue, [before], exposures[None], batch)._replace(rare=rare)
 
-    def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array) -> Refits:
-        start = Start(xp.zeros(self.problem().coordinates), xp.array(True))
-        return Refits(self.problem(), start, sets, fraction, unscaled)
+    def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array, predictions: Array) -> Refits:
+        """At the strength of the ``unscaled`` model. Its median held-out prediction stands in for its intercept."""
+        (problem, coordinates), penalty = self.posed(), unscaled.model.penalty
+        problem = problem if penalty is None else problem.replace(strength=xp.asarray(penalty.strength))
+        theta = xp.zeros(problem.coordinates)
+        if can_be_rescaled(problem):
+            theta = overwrite(theta, slice(len(self.scale)), xp.nan_to_num(unscaled.coef) * self.scale)
+            rest = problem.linear(predictions) - problem.predict(theta)
+            level = median_where(xp.isfinite(rest) & (problem.weights > 0), rest, 0)
+            theta = overwrite(theta, slice(len(self.scale), None), level)
+        unscaled = unscaled._replace(coordinates=coordinates.replace(scale=self.scale))
+        return Refits(problem, Start(theta, xp.array(True)), sets, fraction, unscaled)
 
 
 class Rescaling(RankedLoop):
@@ -119,7 +113,7 @@ class Rescaling(RankedLoop):
         leak: Leak | None = None,
     ) -> None:
         leak = leak or Leak.of(model, data, sets, scorer.fraction)
-        refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction), predictions)
+        refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction, predictions), predictions)
         super().__init__(refitter, leak.ranking(scorer, sets, coef, predictions))
         self.predictions, self.statuses, self.refit = refitter.predictions, refitter.statuses, refitter.refit
 
@@ -135,18 +129,22 @@ class Rescaling(RankedLoop):
         """How far the predictions were off, from as few refits as decide whether that is material."""
         return measured(self, _MOST_TO_MEASURE)
 
+    def _next_count(self) -> int:
+        """On a small problem, a batch costs about the same whatever its size."""
+        is_small = self.ranking.problem.design.entries * self.queue.length <= _AT_ONCE
+        return int(self.queue.length) if is_small and self.refitter.has_shortcut else super()._next_count()
 
-def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Sets | None) -> tuple[Risk, Array]:
-    """An ALO risk whose error includes what the scales of a standardized model would change, and that part."""
-    if not inputs.model.standardize or not risk.fit or (on_host() and (risk.status or is_sharded(inputs.data.X))):
-        return risk, xp.zeros(())
+
+def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Sets | None) -> Risk:
+    """A standardized model's ALO risk, with an error that includes what its refits' own scales would change."""
+    if not risk.fit or (on_host() and (risk.status or is_sharded(inputs.data.X))):
+        return risk
     added = _error_of_scales(inputs, frequency, groups, risk.fit.coef, joined_predictions(risk))
     diagnostics = risk._diagnostics._replace(error=risk._diagnostics.error + added)
     reliable = risk.reliable & (diagnostics.error < TOLERATED_ERROR)
-    return replaced(risk, _diagnostics=diagnostics, reliable=reliable), added
+    return replaced(risk, _diagnostics=diagnostics, reliable=reliable)
 
 
-@compiled
 def _error_of_scales(inputs: Inputs, frequency: bool, groups: Sets | None, coef: Array, predictions: Array) -> Array:
     (model, data, metric), sets = inputs, groups or single_rows(len(inputs.data.y))
     scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
@@ -159,7 +157,7 @@ def _error_of_scales(inputs: Inputs, frequency: bool, groups: Sets | None, coef:
 
 def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictions: Array) -> Array:
     leak = Leak.of(unscaled.model, unscaled.data, sets, scorer.fraction)
-    refits = leak.refits(unscaled, sets, scorer.fraction)
+    refits = leak.refits(unscaled, sets, scorer.fraction, predictions)
 
     def refit(indices: Array) -> tuple[Array, Array]:
         found = refit_one(refits, indices[0])
@@ -168,58 +166,3 @@ def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictio
     return measured_in_trace(
         leak.ranking(scorer, sets, unscaled.coef, predictions), predictions, refit, 1, _MOST_TO_MEASURE
     )
-
-
-def _growth(squares: Array, sums: Array, remaining: Array) -> Array:
-    """By what share of itself a coefficient may grow without a set, which leaves a variance v of its column's 1.
-
-    It grows by the factor 1/v if the penalty alone sets it, and by 1/√v if it keeps its standardized size. The set
-    holds these weighted ``squares`` and ``sums`` of the centred column, and leaves this share of the weight.
-    """
-    variance = (1 - squares) / remaining - (sums / remaining) ** 2
-    factor = xp.maximum(1 / xp.maximum(variance, _LEAST), xp.maximum(variance, _CONSTANT) ** -0.5)
-    return xp.where((variance > _CONSTANT) & (variance < _MATERIAL), factor - 1, 0)
-
-
-def _dense_gains(X: Array, shares: Array, leaving: Array, sets: Sets) -> Array:
-    centred = X - shares @ X
-    squares, sums = (sets.sum_absent(leaving[:, None] * each) for each in (centred**2, centred))
-    return sets.to_rows(_growth(squares, sums, 1 - sets.sum_absent(leaving)[:, None])) * centred
-
-
-def _sparse_gains(X: Any, shares: Array, leaving: Array, sets: Sets) -> Any:
-    """Of a sparse X, only the stored entries are looked at."""
-    if is_sparse(X):
-        X = scipy.sparse.csr_array(X)
-        centred = scipy.sparse.csr_array((X.data - (shares @ X)[X.indices], X.indices, X.indptr), X.shape)
-    else:
-        centred = X - shares @ X
-    by_set = _membership(sets) * leaving
-    remaining, squares = 1 - by_set.sum(axis=1), by_set @ (centred * centred)
-    # Cauchy's inequality bounds what the move of the mean takes off the variance.
-    index, columns = (squares * (1 / remaining / (1 - _MATERIAL * remaining))[:, None] > 1).nonzero()
-    if not len(index):
-        return scipy.sparse.csr_array(X.shape)
-    growth = _growth(squares[index, columns], (by_set @ centred)[index, columns], remaining[index])
-    growth = scipy.sparse.csr_array((growth, (index, columns)), (sets.count, X.shape[1]))
-    return scipy.sparse.csr_array(growth[np.asarray(sets.labels)] * centred)
-
-
-def _membership(sets: Sets) -> Any:
-    """Sparse, (sets, rows). Which rows leave with each set."""
-    rows = len(sets.labels)
-    buckets = [np.asarray(bucket) for bucket in sets.members] or [np.arange(rows)[:, None]]
-    listed = np.concatenate([bucket.ravel() for bucket in buckets])
-    starts = np.cumsum([0, *(bucket.shape[1] for bucket in buckets for _ in bucket)])
-    return scipy.sparse.csr_array((np.ones(len(listed)), listed, starts), (sets.count, rows + 1))[:, :rows]
-
-
-def _shifts(gains: Any, coef: Array, gradient: Array, noise: Array) -> Array:
-    """How far each prediction may move. ``noise`` is about the standard error of a coefficient.
-
-    Any inactive column may enter once it is scaled anew. It counts as a typical active one, or else as the noise.
-    """
-    each = coef.reshape(len(coef), -1)
-    each = xp.where(each != 0, each, -xp.sign(gradient) * median_where(each != 0, xp.abs(each), noise))
-    # Columns are not let to cancel, but outputs keep their signs: a softmax ignores what is common to all.
-    return xp.copysign(abs(gains) @ xp.abs(each), gains @ each).reshape(-1, *coef.shape[1:])

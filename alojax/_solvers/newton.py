@@ -198,7 +198,7 @@ def minimize(
         raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
         next_damping = xp.where(step.trouble | ((length < 0.2) & ~near), raised, damping / 5 * ~near)
         idle = (state.idle + 1) * ~(gained & xp.isfinite(size))
-        if problem.loss.shared_count:
+        if has_shared:
             # While a shared scale is still shrinking, the profile is concave.
             shrinking = total_curvature(point.terms.d) > _SHRINKING * total_curvature(d)
             next_damping = xp.where(shrinking | step.trouble, 1.0, next_damping)
@@ -218,10 +218,11 @@ def minimize(
     def unfinished(state: _State) -> Array:
         return ~state.converged & (state.steps < stopping.steps) & (state.idle < stopping.patience)
 
-    first_curvature = total_curvature(start.terms.d).max() if whole.loss.shared_count else xp.zeros(())
+    has_shared = bool(whole.loss.shared_count)
+    first_curvature = total_curvature(start.terms.d).max() if has_shared else xp.zeros(())
     zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
     first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
-    if whole.loss.shared_count:
+    if has_shared:
         first = first._replace(idle=count + stopping.patience * lacks_an_outcome(whole.loss, whole.y, whole.weights))
     end = batched_loop(unfinished, iterate, first, whole.weighting)
     return end.point, end.memory, end.converged & is_settled(end.point.terms.d)

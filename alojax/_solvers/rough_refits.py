@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, dot, greatest_of_each, put, ratio, total, totals, xp
+from .._backend.arrays import Array, Numeric, anywhere, dot, greatest_of_each, put, ratio, total, totals, xp
 from .._backend.control import choose, while_loop
 from .._backend.precision import eps
 from .._linalg.factor import Factor
 from ..penalties._forms import Diagonal, Sparse
 from .active_set import support_of
 from .coupling import Curvature
+from .own_scales import Rescaled
 from .problem import Problem, SoftmaxProblem
 
 _STEPS, _GOAL = 100, 3e-3
@@ -53,30 +54,33 @@ class _Point(NamedTuple):
     step: Array
 
 
-def solve_roughly(full: Problem, batch: Problem, near: Near) -> tuple[Array, Array]:
+def solve_roughly(full: Problem, batch: Problem, near: Near, ratios: Array | None = None) -> tuple[Array, Array]:
     """The joined predictions of a batch of refits, and for each the share of its first gradient that is left.
 
-    That share is 0 for a refit that converged.
+    That share is 0 for a refit that converged. ``ratios`` are those of refits at their own scales. The factor may then
+    overrate a curvature by the least of them squared, and so underrate the gradient that is left.
     """
+    least = 1.0 if ratios is None else -greatest_of_each(-ratios, -1)
+    batch, goal = batch if ratios is None else Rescaled.of(batch, ratios), _GOAL * least
     batch = SoftmaxProblem(**vars(batch)) if batch.loss.softmax else batch.near(near.d)
     if isinstance(batch.form, Sparse):
-        predictions, energy, first_energy = _on_working_set(full, batch, near)
+        predictions, energy, first_energy = _on_working_set(full, batch, near, goal)
     else:
 
         def preconditioned(theta: Array, gradient: Array) -> tuple[Array, Array]:
             return gradient, near.factor.solve(gradient)
 
-        predictions, energy, first_energy = _descend(batch, near.theta, near.predictions, preconditioned)
-    left = xp.where(energy < np.inf, xp.minimum(xp.sqrt(ratio(energy, first_energy)), 1), 1)
+        predictions, energy, first_energy = _descend(batch, near.theta, near.predictions, preconditioned, goal)
+    left = xp.where(energy < np.inf, xp.minimum(xp.sqrt(ratio(energy, first_energy)), 1), 1) / least
     return predictions, xp.where(left > _GOAL, left, 0)
 
 
-def _on_working_set(full: Problem, batch: Problem, near: Near) -> tuple[Array, Array, Array]:
+def _on_working_set(full: Problem, batch: Problem, near: Near, goal: Numeric) -> tuple[Array, Array, Array]:
     """`_descend` on the support and the columns nearest to entering. The last energy counts the other columns too."""
-    form = full.form
-    assert isinstance(form, Sparse)
+    form = batch.form
+    assert isinstance(form, Sparse) and isinstance(full.form, Sparse)
     bounds, support = batch.strength[:, None] * form.l1, support_of(full, near.theta)
-    inverse_diagonal = ratio(1, full.design.squares(xp.abs(full.diagonals(near.d))) + full.strength * form.rest.l2)
+    inverse_diagonal = ratio(1, full.design.squares(xp.abs(full.diagonals(near.d))) + full.strength * full.form.rest.l2)
 
     def excess_at(predictions: Array) -> Array:
         """By how much each refit's gradient in each column passes its bound."""
@@ -99,16 +103,20 @@ def _on_working_set(full: Problem, batch: Problem, near: Near) -> tuple[Array, A
         solved = xp.pad(solved, ((0, 0), (0, len(index) - near.size)))
         return gradient, xp.where(kept, solved, inverse_diagonal[index] * gradient)
 
-    own = form.replace(rest=Diagonal(form.rest.l2[index]), l1=form.l1[index])
+    own = form.replace(rest=Diagonal(form.rest.l2[..., index]), l1=form.l1[..., index])
     part = batch.replace(design=full.design.columns(index), form=own)
-    predictions, energy, first_energy = _descend(part, start, near.predictions, preconditioned)
+    predictions, energy, first_energy = _descend(part, start, near.predictions, preconditioned, goal)
     if not is_whole:
         energy += total(xp.maximum(excess_at(predictions), 0) ** 2 * put(inverse_diagonal, index, 0))
     return predictions, energy, first_energy
 
 
 def _descend(
-    batch: Problem, theta: Array, predictions: Array, preconditioned: Callable[[Array, Array], tuple[Array, Array]]
+    batch: Problem,
+    theta: Array,
+    predictions: Array,
+    preconditioned: Callable[[Array, Array], tuple[Array, Array]],
+    goal: Numeric,
 ) -> tuple[Array, Array, Array]:
     """The last predictions, and the last and the first energy.
 
@@ -153,7 +161,7 @@ def _descend(
 
     def unfinished(state: tuple[_Point, Array, Array]) -> Array:
         point, first_energy, steps = state
-        return (steps == 0) | ((steps < _STEPS) & anywhere(point.energy > _GOAL**2 * first_energy))
+        return (steps == 0) | ((steps < _STEPS) & anywhere(point.energy > goal**2 * first_energy))
 
     theta, predictions = (xp.broadcast_to(each, (count, *each.shape)) for each in (theta, predictions))
     none, zero = xp.zeros_like(theta), xp.zeros(count, theta.dtype)

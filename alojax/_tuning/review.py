@@ -35,6 +35,7 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
 from .._solvers.options import GENERAL
 from .._solvers.problem import Problem
+from .._solvers.row_space import is_wide
 from .sweeps import NewtonSweep, Solved
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
@@ -42,8 +43,9 @@ _ERROR_OVERESTIMATE = 3.5
 """An error that is estimated without refits is usually so many times too large."""
 _AFFORDABLE_REFITS = 128
 """For a strength that decides nothing. The bound on the other rows is reported as the error."""
-_AFFORDABLE_FIT = 1e9
-"""In operations per Hessian. A standardized model may need hundreds of such fits, so larger ones are only flagged."""
+_AFFORDABLE_FIT, _AFFORDABLE_KERNEL = 1e9, 1e10
+"""In operations per Hessian. A standardized model may need hundreds of refits, so larger ones are only flagged, unless
+those are batched. The second holds for batched refits of wide data under ridge, which each form one n×n matrix."""
 _SAME_SCALES = 0.5
 """In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause."""
 
@@ -133,7 +135,7 @@ class Scales:
     def __init__(self, inputs: Inputs, scorer: Scorer) -> None:
         (self._model, self._data, _), self._scorer = inputs, scorer
         rows, columns = self._data.X.shape
-        self._sets, self.affordable = single_rows(rows), rows * columns * min(rows, columns) <= _AFFORDABLE_FIT
+        self._sets, self._operations = single_rows(rows), rows * columns * min(rows, columns)
         self._leak = Leak.of(self._model, self._data, self._sets, scorer.fraction)
         self._rates: dict[float, float] = {}
 
@@ -149,12 +151,19 @@ class Scales:
         model = with_strength(self._model, strength)
         return Rescaling(model, self._data, self._scorer, self._sets, fit.coef, predictions, self._leak)
 
+    def affords(self, loop: Rescaling) -> bool:
+        """Whether it may refit as many rows as a tolerance asks for."""
+        if self._operations <= _AFFORDABLE_FIT:
+            return True
+        too_wide = is_wide(loop.ranking.problem, GENERAL) and self._operations > _AFFORDABLE_KERNEL
+        return not too_wide and loop.refitter.has_shortcut
+
     def error(self, strength: float, loop: Rescaling) -> float:
         """The relative error that an unused loop would correct.
 
         It is measured by refits, unless it has been at a near strength. Its ratio to the exposure is then that one's.
         """
-        exposure, reach = loop.error, _SAME_SCALES if self.affordable else np.inf
+        exposure, reach = loop.error, _SAME_SCALES if self._operations <= _AFFORDABLE_FIT else np.inf
         position = float(np.log10(max(strength, np.finfo(float).tiny)))
         nearest = min(self._rates, key=lambda other: abs(other - position), default=None)
         if nearest is not None and abs(nearest - position) <= reach and exposure:
@@ -184,7 +193,7 @@ class SweepReview:
         if not self._sound:
             return
         has_lost = self._check_step(tolerance, loses)
-        if self._scales is None or not self._scales.affordable or has_lost or (loop := self._rescaling()) is None:
+        if self._scales is None or has_lost or (loop := self._rescaling()) is None or not self._scales.affords(loop):
             return
 
         def enough() -> bool:

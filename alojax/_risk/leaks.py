@@ -1,0 +1,115 @@
+"""How much of a standardized model's risk may rest on scales that saw the held-out rows. Refits go in that order."""
+
+from typing import Any
+
+import numpy as np
+import scipy
+
+from .._backend.arrays import Array, median_where, ratio, total, xp
+from .._backend.choice import on_host
+from .._inputs.sets import Sets
+from .._inputs.sizes import is_sparse
+from .._solvers.problem import Problem
+from ..penalties._forms import Nonsmooth
+from .priority import error_scale
+from .scoring import Scorer
+
+_MATERIAL, _LEAST = 0.8, 1 / 50
+"""A set counts if it leaves a share v of a column's variance below the first. `_growth` floors v at the second."""
+_RESOLVED = 1e-9
+"""A smaller v may be mostly rounding, and counts as this one."""
+
+
+def gains_of(X: Any, weights: Array, sets: Sets, fraction: Array) -> Any:
+    """For scaled columns: each centred entry times the `_growth` of its set in its column. Sparse unless traced."""
+    shares = weights / total(weights)
+    return (_sparse_gains if on_host() else _dense_gains)(X, shares, shares * (fraction if sets.single else 1), sets)
+
+
+def leaked_changes(
+    problem: Problem, scorer: Scorer, gains: Any, coef: Array, predictions: Array
+) -> tuple[Array, Array]:
+    """The change in each row's metric if its prediction moves by its `_shifts` either way, and its exposure.
+
+    That is the change, up to the `error_scale`. ``coef`` is on the scaled columns.
+    """
+    before, shifts = scorer.values(predictions), problem.padded(_shifts(problem, gains, coef, predictions))
+    ends = scorer.terms(xp.stack([predictions + shifts, predictions - shifts]), slopes=False, stacked=True)[0]
+    changes = xp.nan_to_num(xp.maximum(xp.abs(ends[0] - before), xp.abs(ends[1] - before)), nan=np.inf)
+    return changes, xp.minimum(changes, error_scale(problem, scorer, before))
+
+
+def _growth(squares: Array, sums: Array, remaining: Array, varies: Array) -> Array:
+    """By what share of itself a coefficient may grow without a set, which leaves a variance v of its column's 1.
+
+    It grows by the factor 1/v if the penalty alone sets it, and by 1/√v if it keeps its standardized size. The set
+    holds these weighted ``squares`` and ``sums`` of the centred column, and leaves this share of the weight. Unless the
+    column still ``varies``, it has no coefficient at any scale.
+    """
+    variance = (1 - squares) / remaining - (sums / remaining) ** 2
+    factor = xp.maximum(1 / xp.maximum(variance, _LEAST), xp.maximum(variance, _RESOLVED) ** -0.5)
+    return xp.where(varies & (variance < _MATERIAL), factor - 1, 0)
+
+
+def _unusual(X: Array, centred: Array, shares: Array) -> Array:
+    """The entries that count and differ from their column's most central one.
+
+    A set that holds them all leaves the column constant. The variance that it leaves cannot tell that from rounding.
+    """
+    counted = shares[:, None] > 0
+    central = xp.argmin(xp.where(counted, xp.abs(centred), np.inf), axis=0)
+    return 1.0 * (counted & (X[central, xp.arange(X.shape[1])] != X))
+
+
+def _dense_gains(X: Array, shares: Array, leaving: Array, sets: Sets) -> Array:
+    centred = X - shares @ X
+    unusual = _unusual(X, centred, shares)
+    squares, sums = (sets.sum_absent(leaving[:, None] * each) for each in (centred**2, centred))
+    varies = sets.sum_absent((leaving == shares)[:, None] * unusual) < total(unusual.T)
+    return sets.to_rows(_growth(squares, sums, 1 - sets.sum_absent(leaving)[:, None], varies)) * centred
+
+
+def _sparse_gains(X: Any, shares: Array, leaving: Array, sets: Sets) -> Any:
+    """Of a sparse X, only the stored entries are looked at."""
+    if is_sparse(X):
+        X = scipy.sparse.csr_array(X)
+        centred = scipy.sparse.csr_array((X.data - (shares @ X)[X.indices], X.indices, X.indptr), X.shape)
+    else:
+        centred = X - shares @ X
+    members = _membership(sets)
+    by_set = members * leaving
+    remaining, squares = 1 - by_set.sum(axis=1), by_set @ (centred * centred)
+    # Cauchy's inequality bounds what the move of the mean takes off the variance.
+    index, columns = (squares * (1 / remaining / (1 - _MATERIAL * remaining))[:, None] > 1).nonzero()
+    if not len(index):
+        return scipy.sparse.csr_array(X.shape)
+    unusual = (X != 0) * (1.0 * (shares[:, None] > 0)) if is_sparse(X) else _unusual(X, centred, shares)
+    varies = (members * (leaving == shares) @ unusual)[index, columns] < unusual.sum(axis=0)[columns]
+    growth = _growth(squares[index, columns], (by_set @ centred)[index, columns], remaining[index], varies)
+    growth = scipy.sparse.csr_array((growth, (index, columns)), (sets.count, X.shape[1]))
+    return scipy.sparse.csr_array(growth[np.asarray(sets.labels)] * centred)
+
+
+def _membership(sets: Sets) -> Any:
+    """Sparse, (sets, rows). Which rows leave with each set."""
+    rows = len(sets.labels)
+    buckets = [np.asarray(bucket) for bucket in sets.members] or [np.arange(rows)[:, None]]
+    listed = np.concatenate([bucket.ravel() for bucket in buckets])
+    starts = np.cumsum([0, *(bucket.shape[1] for bucket in buckets for _ in bucket)])
+    return scipy.sparse.csr_array((np.ones(len(listed)), listed, starts), (sets.count, rows + 1))[:, :rows]
+
+
+def _shifts(problem: Problem, gains: Any, coef: Array, predictions: Array) -> Array:
+    """How far each prediction may move.
+
+    Any inactive column may enter once it is scaled anew. It counts as a typical active one, or else as the noise, which
+    is about the standard error of a coefficient.
+    """
+    each = coef.reshape(len(coef), -1)
+    if isinstance(problem.form, Nonsmooth):
+        _, g, d = problem.terms(problem.linear(xp.nan_to_num(predictions)))
+        gradient = problem.transposed_times(g).reshape(-1, problem.design.size)[:, : len(coef)].T
+        noise = ratio(xp.sqrt(total(g.ravel() ** 2)), total(xp.abs(problem.diagonals(d)).ravel()))
+        each = xp.where(each != 0, each, -xp.sign(gradient) * median_where(each != 0, xp.abs(each), noise))
+    # Columns are not let to cancel, but outputs keep their signs: a softmax ignores what is common to all.
+    return xp.copysign(abs(gains) @ xp.abs(each), gains @ each).reshape(-1, *coef.shape[1:])
