@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, greatest, greatest_of_each, total, xp
+from .._backend.arrays import Array, anywhere, dot, greatest, greatest_of_each, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
@@ -186,12 +186,12 @@ def directions(
         unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible + LOST_DIGITS * xp.abs(values)
         negligible += unseen * (4 * eps() * turned**2 @ scale**-2)
     kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
-    basis = (vectors * xp.where(kept, xp.abs(values) ** -0.5, 1)).T @ rough
+    basis = xp.where(kept, xp.abs(values) ** -0.5, 1)[:, None] * turned
 
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
     squares = xp.where(kept[:, None], basis**2, 0)
-    by_penalty = 0 if penalty is None or kind == "stiff" else greatest(squares @ xp.abs(diagonal_of(penalty)))
-    error = eps() * (xp.sqrt(greatest(squares @ scale**-2, 1)) + by_penalty)
+    by_penalty = 0 if penalty is None or kind == "stiff" else greatest(dot(squares, xp.abs(diagonal_of(penalty))))
+    error = eps() * (xp.sqrt(greatest(dot(squares, scale**-2), 1)) + by_penalty)
     probe = generic(~kept) @ basis
     probe /= xp.where(anywhere(~kept), xp.sqrt(total((probe / scale) ** 2)), 1)
     return Directions(basis, kept, anywhere(kept & (values < 0)), error, scale, probe)

@@ -10,7 +10,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, greatest, greatest_of_each, overwrite, ratio, total, totals, xp
+from .._backend.arrays import Array, Index, anywhere, greatest, greatest_of_each, overwrite, ratio, total, totals, xp
+from .._backend.choice import on_host
 from .._backend.control import at_size, batched_loop, while_loop
 from .._backend.lapack import cholesky, cholesky_solve, plus_diagonal, solve
 from .._backend.memory import padded_sizes
@@ -47,6 +48,11 @@ def may_outgrow(problem: Problem, options: Options) -> bool:
     """Whether the support may be too large to gather. A ridge term lets it, and then allows the n×n form."""
     assert isinstance(problem.form, Sparse)
     return problem.form.has_ridge and support_sizes(problem, options)[-1] < problem.design.size
+
+
+def stays_in_place(problem: Problem, count: int) -> bool:
+    """Whether so many gathered columns would be all of them, in JAX. Masks then spare the sorts and the gathers."""
+    return not on_host() and count == problem.design.size
 
 
 def support_of(problem: Problem, theta: Array) -> Array:
@@ -153,10 +159,11 @@ def _solve_from(
         entering = xp.maximum(xp.minimum(xp.minimum(candidates, capacity) - present, batch), 0)
         size = present + entering
 
-        def on(index: Array, design: Design, system: _System) -> _Move:
+        def on(index: Index, design: Design, system: _System) -> _Move:
             own, slopes = theta[index], gradient[index]
             signs = xp.sign(xp.where(own != 0, own, -slopes)) * ~free[index]
-            slopes, member = slopes + l1[index] * signs, xp.arange(len(index)) < size
+            places = _ranks(urgency) if isinstance(index, slice) else xp.arange(len(index))
+            slopes, member = slopes + l1[index] * signs, places < size
             if problem.loss.partly_linear:
                 # Where the objective is flat, a gradient of mere rounding would give long steps without end.
                 slopes *= anywhere(member & ~(xp.abs(slopes) <= (bounds - l1)[index]))
@@ -168,6 +175,8 @@ def _solve_from(
             return _Move(direction, design.times(step), l1_slope, changes, hasty, complete)
 
         def gathered(count: int) -> _Move:
+            if stays_in_place(problem, count):
+                return on(slice(None), problem.design, _by_gram(problem, d, l2, size, False))
             part = problem.replace(design=problem.design.columns(index := order[:count]))
             if is_matrix_free(problem, options) and count > _FEW_FOR_SPARSE:
                 return on(index, part.design, _by_products(part.design, d, l2[index]))
@@ -192,6 +201,12 @@ def _solve_from(
     stopping = Stopping(by_precision(1e-5, 1e-4), 60, 3) if options.fast else stopping
     end, _, converged = minimize(problem, start, cold, propose, batch, stopping)
     return end.theta, converged
+
+
+def _ranks(scores: Array) -> Array:
+    """Each one's place in a stable sort from the greatest."""
+    earlier = xp.arange(len(scores)) < xp.arange(len(scores))[:, None]
+    return total(1 * xp.where(earlier, scores >= scores[:, None], scores > scores[:, None]))
 
 
 def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) -> _System:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, Numeric, dot, overwrite, total, totals, weighted_totals, xp
+from .._backend.choice import on_host
 from .._backend.control import batched_loop, choose, if_needed
 from .._backend.lapack import dominant
 from .._backend.precision import by_precision, eps
@@ -149,7 +150,7 @@ def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:
     if problem.coupling is not None:
         return xp.array(not problem.coupling.convex)
     flat = problem.diagonals(d) < 1e-3 * problem.diagonals(safe)
-    return xp.any(flat, axis=(-1,) if problem.outputs is None else (-2, -1))
+    return total(1 * (flat if problem.outputs is None else flat.any(axis=-1))) > 0
 
 
 def relative_size(problem: Problem, z: Array, g: Array, d: Curvature, shift: Array) -> Array:
@@ -262,10 +263,13 @@ class _Trial(NamedTuple):
 
 
 def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _Height:
-    loss, magnitude = totals(point.terms.values, xp.abs(point.terms.values))
+    values, g, _ = point.terms
+    if on_host() or values.shape != g.shape:
+        (loss, magnitude), slope = totals(values, xp.abs(values)), problem.inner(g, step.shift)
+    else:
+        loss, magnitude, slope = totals(values, xp.abs(values), g * step.shift)
     penalty = problem.strength * problem.form.smooth(point.theta)
-    slope = problem.inner(point.terms.g, step.shift) + step.l1_slope
-    slope += problem.strength * dot(problem.form.gradient(point.theta), step.direction)
+    slope = slope + step.l1_slope + problem.strength * dot(problem.form.gradient(point.theta), step.direction)
     return _Height(loss + penalty + length * step.l1_slope, slope, magnitude + xp.abs(penalty))
 
 

@@ -19,7 +19,7 @@ from .._data.status import Status, first_failure, flag
 from .._linalg.factor import Factor, RootFactor
 from .._linalg.matrix_free import MatrixFreeFactor
 from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
-from .active_set import may_outgrow, solve_l1, support_of, support_sizes
+from .active_set import may_outgrow, solve_l1, stays_in_place, support_of, support_sizes
 from .coupling import is_settled
 from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
 from .hessian import factorize, on_gauge
@@ -185,14 +185,14 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any
     order, count = xp.argsort(~support, stable=True), total(1 * support)
 
     def gathered(size: int) -> Solution[Any]:
-        index = order[:size]
+        index: Any = slice(None) if stays_in_place(problem, size) else order[:size]
         used = support[index]
         smooth = problem.replace(
             design=problem.design.columns(index, used),
             form=Diagonal(used * form.rest.l2[index], slope[index]),
             intercept=False,
         )
-        behind, restrict = Support(problem, theta, index), lambda rows: rows[:, index] * used
+        behind, restrict = Support(problem, theta, xp.arange(len(theta))[index]), lambda rows: rows[:, index] * used
         found = _certified(smooth, theta[index], converged, read, options, None, behind, restrict)
         whole = overwrite(xp.zeros_like(theta), index, xp.where(used, found.theta, 0))
         return Solution(whole, flag(count > size, Status.SINGULAR, found.status), found.reading)

@@ -7,7 +7,7 @@ one loop, which evaluates the loss in one place.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from .._backend.control import choose, while_loop
 from .._backend.precision import eps
 from .._linalg.factor import Factor
 from ..penalties._forms import Diagonal, Sparse
-from .active_set import support_of
+from .active_set import stays_in_place, support_of
 from .coupling import Curvature
 from .own_scales import Rescaled
 from .problem import Problem, SoftmaxProblem
@@ -32,7 +32,8 @@ _SPARE_COLUMNS = 256
 class Near(NamedTuple):
     """The fit on all rows: its solution, joined predictions and row curvatures, and the factor of its Hessian.
 
-    Under an ℓ1 penalty the factor is that of the first ``size`` columns, with the support moved to the front.
+    Under an ℓ1 penalty the factor is that of the first ``size`` columns, with the support moved to the front unless
+    that is all of them.
     """
 
     theta: Array
@@ -87,7 +88,10 @@ def _on_working_set(full: Problem, batch: Problem, near: Near, goal: Numeric) ->
         return xp.abs(batch.transposed_times(batch.slopes(batch.linear(predictions)))) - bounds
 
     is_whole = len(support) <= near.size + _SPARE_COLUMNS
-    if is_whole:
+    index: Any
+    if stays_in_place(full, near.size):
+        index = slice(None)
+    elif is_whole:
         index = xp.argsort(~support, stable=True)
     else:
         fitted = xp.broadcast_to(near.predictions, (len(bounds), *near.predictions.shape))
@@ -100,7 +104,7 @@ def _on_working_set(full: Problem, batch: Problem, near: Near, goal: Numeric) ->
         gradient = xp.where(theta == 0, gradient - xp.clip(gradient, -l1, l1), gradient + l1 * xp.sign(theta))
         kept = support[index] & ((theta != 0) | (l1 == 0))
         solved = near.factor.solve(xp.where(kept, gradient, 0)[:, : near.size])
-        solved = xp.pad(solved, ((0, 0), (0, len(index) - near.size)))
+        solved = xp.pad(solved, ((0, 0), (0, len(start) - near.size)))
         return gradient, xp.where(kept, solved, inverse_diagonal[index] * gradient)
 
     own = form.replace(rest=Diagonal(form.rest.l2[..., index]), l1=form.l1[..., index])
@@ -155,8 +159,9 @@ def _descend(
             step = xp.where(holds[:, None], held, stopped)
 
         point = _Point(theta, batch.joined(z, d), loss + penalty, gradient, energy, direction, step)
-        lower = point.objective <= last.objective + 64 * eps() * (magnitude + xp.abs(penalty))
-        point = choose(lower, point, last._replace(step=_BACKTRACK * last.step))
+        if not batch.quadratic:  # or the line search is exact, and every step descends
+            lower = point.objective <= last.objective + 64 * eps() * (magnitude + xp.abs(penalty))
+            point = choose(lower, point, last._replace(step=_BACKTRACK * last.step))
         return point, xp.where(steps == 0, energy, first_energy), steps + 1
 
     def unfinished(state: tuple[_Point, Array, Array]) -> Array:

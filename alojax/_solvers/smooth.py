@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, xp
+from .._backend.choice import on_host
 from .._backend.control import cond, if_needed
 from .._backend.precision import by_precision
 from .._linalg.cg import conjugate_gradients
@@ -17,7 +18,7 @@ from .options import Options, allows_flat, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
 from .stationarity import is_stationary
 
-_STEPS = 500
+_STEPS, _ALWAYS_FACTORED = 500, 32
 FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
 """Conjugate gradients stop once the residual has shrunk by this."""
 _FLOAT32_GOAL = 2e-4
@@ -56,16 +57,18 @@ def solve_smooth(
     float32 = uses_float32(problem.first_output() if problem.shares_factor else problem, options)
     rough = problem.replace(design=problem.design.in_float32()) if float32 else problem
     budget = min(20, 2 + len(theta) // 25)  # a factorization costs about as many products with the Hessian
+    # Traced, a small problem factors at every step, which spares compiling conjugate gradients.
+    always = not on_host() and not problem.quadratic and len(theta) <= _ALWAYS_FACTORED
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: _Memory) -> Step:
         # The last step is taken with a fresh factor, which both proves optimality and serves the leverages.
-        refresh = memory.stale if problem.quadratic else memory.stale | near
+        refresh = always or (memory.stale if problem.quadratic else memory.stale | near)
         factor = cond(refresh, lambda: factorize(problem, theta, d, options), lambda: memory.factor)
-        if problem.quadratic:
+        if problem.quadratic or always:
             direction, solved = -factor.solve(gradient), xp.array(True)
         else:
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
-        exact, trouble = refresh | problem.quadratic, refresh & ~factor.definite
+        exact, trouble = xp.asarray(refresh | problem.quadratic), refresh & ~factor.definite
         if allows_flat(problem, options):
             # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
             trouble &= if_needed(trouble, lambda: ~is_stationary(problem, theta), lambda: np.False_)
