@@ -43,9 +43,9 @@ _ERROR_OVERESTIMATE = 3.5
 """An error that is estimated without refits is usually so many times too large."""
 _AFFORDABLE_REFITS = 128
 """For a strength that decides nothing. The bound on the other rows is reported as the error."""
-_AFFORDABLE_FIT, _AFFORDABLE_KERNEL = 1e9, 1e10
-"""In operations per Hessian. A standardized model may need hundreds of refits, so larger ones are only flagged, unless
-those are batched. The second holds for batched refits of wide data under ridge, which each form one n×n matrix."""
+_AFFORDABLE_FIT = 1e9
+"""In operations per Hessian. A standardized model may need hundreds of refits. If each forms such a Hessian, a larger
+model is only flagged."""
 _SAME_SCALES = 0.5
 """In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause."""
 
@@ -155,8 +155,7 @@ class Scales:
         """Whether it may refit as many rows as a tolerance asks for."""
         if self._operations <= _AFFORDABLE_FIT:
             return True
-        too_wide = is_wide(loop.ranking.problem, GENERAL) and self._operations > _AFFORDABLE_KERNEL
-        return not too_wide and loop.refitter.has_shortcut
+        return not is_wide(loop.ranking.problem, GENERAL) and loop.refitter.has_shortcut
 
     def error(self, strength: float, loop: Rescaling) -> float:
         """The relative error that an unused loop would correct.
