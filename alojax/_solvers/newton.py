@@ -150,7 +150,7 @@ def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:
     if problem.coupling is not None:
         return xp.array(not problem.coupling.convex)
     flat = problem.diagonals(d) < 1e-3 * problem.diagonals(safe)
-    return total(1 * (flat if problem.outputs is None else flat.any(axis=-1))) > 0
+    return total(1 * (flat if problem.outputs is None else xp.any(flat, axis=-1))) > 0
 
 
 def relative_size(problem: Problem, z: Array, g: Array, d: Curvature, shift: Array) -> Array:
