@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, Numeric, dot, overwrite, total, totals, weighted_totals, xp
+from .._backend.choice import on_host
 from .._backend.control import batched_loop, choose, if_needed
 from .._backend.lapack import dominant
 from .._backend.precision import by_precision, eps
@@ -149,7 +150,7 @@ def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:
     if problem.coupling is not None:
         return xp.array(not problem.coupling.convex)
     flat = problem.diagonals(d) < 1e-3 * problem.diagonals(safe)
-    return xp.any(flat, axis=(-1,) if problem.outputs is None else (-2, -1))
+    return total(1 * (flat if problem.outputs is None else xp.any(flat, axis=-1))) > 0
 
 
 def relative_size(problem: Problem, z: Array, g: Array, d: Curvature, shift: Array) -> Array:
@@ -198,7 +199,7 @@ def minimize(
         raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
         next_damping = xp.where(step.trouble | ((length < 0.2) & ~near), raised, damping / 5 * ~near)
         idle = (state.idle + 1) * ~(gained & xp.isfinite(size))
-        if problem.loss.shared_count:
+        if has_shared:
             # While a shared scale is still shrinking, the profile is concave.
             shrinking = total_curvature(point.terms.d) > _SHRINKING * total_curvature(d)
             next_damping = xp.where(shrinking | step.trouble, 1.0, next_damping)
@@ -218,10 +219,11 @@ def minimize(
     def unfinished(state: _State) -> Array:
         return ~state.converged & (state.steps < stopping.steps) & (state.idle < stopping.patience)
 
-    first_curvature = total_curvature(start.terms.d).max() if whole.loss.shared_count else xp.zeros(())
+    has_shared = bool(whole.loss.shared_count)
+    first_curvature = total_curvature(start.terms.d).max() if has_shared else xp.zeros(())
     zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
     first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
-    if whole.loss.shared_count:
+    if has_shared:
         first = first._replace(idle=count + stopping.patience * lacks_an_outcome(whole.loss, whole.y, whole.weights))
     end = batched_loop(unfinished, iterate, first, whole.weighting)
     return end.point, end.memory, end.converged & is_settled(end.point.terms.d)
@@ -261,10 +263,13 @@ class _Trial(NamedTuple):
 
 
 def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _Height:
-    loss, magnitude = totals(point.terms.values, xp.abs(point.terms.values))
+    values, g, _ = point.terms
+    if on_host() or values.shape != g.shape:
+        (loss, magnitude), slope = totals(values, xp.abs(values)), problem.inner(g, step.shift)
+    else:
+        loss, magnitude, slope = totals(values, xp.abs(values), g * step.shift)
     penalty = problem.strength * problem.form.smooth(point.theta)
-    slope = problem.inner(point.terms.g, step.shift) + step.l1_slope
-    slope += problem.strength * dot(problem.form.gradient(point.theta), step.direction)
+    slope = slope + step.l1_slope + problem.strength * dot(problem.form.gradient(point.theta), step.direction)
     return _Height(loss + penalty + length * step.l1_slope, slope, magnitude + xp.abs(penalty))
 
 

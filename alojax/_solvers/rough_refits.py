@@ -7,17 +7,18 @@ one loop, which evaluates the loss in one place.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, dot, greatest_of_each, put, ratio, total, totals, xp
+from .._backend.arrays import Array, Numeric, anywhere, dot, greatest_of_each, put, ratio, total, totals, xp
 from .._backend.control import choose, while_loop
 from .._backend.precision import eps
 from .._linalg.factor import Factor
 from ..penalties._forms import Diagonal, Sparse
-from .active_set import support_of
+from .active_set import stays_in_place, support_of
 from .coupling import Curvature
+from .own_scales import Rescaled
 from .problem import Problem, SoftmaxProblem
 
 _STEPS, _GOAL = 100, 3e-3
@@ -31,7 +32,8 @@ _SPARE_COLUMNS = 256
 class Near(NamedTuple):
     """The fit on all rows: its solution, joined predictions and row curvatures, and the factor of its Hessian.
 
-    Under an ℓ1 penalty the factor is that of the first ``size`` columns, with the support moved to the front.
+    Under an ℓ1 penalty the factor is that of the first ``size`` columns, with the support moved to the front unless
+    that is all of them.
     """
 
     theta: Array
@@ -53,37 +55,43 @@ class _Point(NamedTuple):
     step: Array
 
 
-def solve_roughly(full: Problem, batch: Problem, near: Near) -> tuple[Array, Array]:
+def solve_roughly(full: Problem, batch: Problem, near: Near, ratios: Array | None = None) -> tuple[Array, Array]:
     """The joined predictions of a batch of refits, and for each the share of its first gradient that is left.
 
-    That share is 0 for a refit that converged.
+    That share is 0 for a refit that converged. ``ratios`` are those of refits at their own scales. The factor may then
+    overrate a curvature by the least of them squared, and so underrate the gradient that is left.
     """
+    least = 1.0 if ratios is None else -greatest_of_each(-ratios, -1)
+    batch, goal = batch if ratios is None else Rescaled.of(batch, ratios), _GOAL * least
     batch = SoftmaxProblem(**vars(batch)) if batch.loss.softmax else batch.near(near.d)
     if isinstance(batch.form, Sparse):
-        predictions, energy, first_energy = _on_working_set(full, batch, near)
+        predictions, energy, first_energy = _on_working_set(full, batch, near, goal)
     else:
 
         def preconditioned(theta: Array, gradient: Array) -> tuple[Array, Array]:
             return gradient, near.factor.solve(gradient)
 
-        predictions, energy, first_energy = _descend(batch, near.theta, near.predictions, preconditioned)
-    left = xp.where(energy < np.inf, xp.minimum(xp.sqrt(ratio(energy, first_energy)), 1), 1)
+        predictions, energy, first_energy = _descend(batch, near.theta, near.predictions, preconditioned, goal)
+    left = xp.where(energy < np.inf, xp.minimum(xp.sqrt(ratio(energy, first_energy)), 1), 1) / least
     return predictions, xp.where(left > _GOAL, left, 0)
 
 
-def _on_working_set(full: Problem, batch: Problem, near: Near) -> tuple[Array, Array, Array]:
+def _on_working_set(full: Problem, batch: Problem, near: Near, goal: Numeric) -> tuple[Array, Array, Array]:
     """`_descend` on the support and the columns nearest to entering. The last energy counts the other columns too."""
-    form = full.form
-    assert isinstance(form, Sparse)
+    form = batch.form
+    assert isinstance(form, Sparse) and isinstance(full.form, Sparse)
     bounds, support = batch.strength[:, None] * form.l1, support_of(full, near.theta)
-    inverse_diagonal = ratio(1, full.design.squares(xp.abs(full.diagonals(near.d))) + full.strength * form.rest.l2)
+    inverse_diagonal = ratio(1, full.design.squares(xp.abs(full.diagonals(near.d))) + full.strength * full.form.rest.l2)
 
     def excess_at(predictions: Array) -> Array:
         """By how much each refit's gradient in each column passes its bound."""
         return xp.abs(batch.transposed_times(batch.slopes(batch.linear(predictions)))) - bounds
 
     is_whole = len(support) <= near.size + _SPARE_COLUMNS
-    if is_whole:
+    index: Any
+    if stays_in_place(full, near.size):
+        index = slice(None)
+    elif is_whole:
         index = xp.argsort(~support, stable=True)
     else:
         fitted = xp.broadcast_to(near.predictions, (len(bounds), *near.predictions.shape))
@@ -96,19 +104,23 @@ def _on_working_set(full: Problem, batch: Problem, near: Near) -> tuple[Array, A
         gradient = xp.where(theta == 0, gradient - xp.clip(gradient, -l1, l1), gradient + l1 * xp.sign(theta))
         kept = support[index] & ((theta != 0) | (l1 == 0))
         solved = near.factor.solve(xp.where(kept, gradient, 0)[:, : near.size])
-        solved = xp.pad(solved, ((0, 0), (0, len(index) - near.size)))
+        solved = xp.pad(solved, ((0, 0), (0, len(start) - near.size)))
         return gradient, xp.where(kept, solved, inverse_diagonal[index] * gradient)
 
-    own = form.replace(rest=Diagonal(form.rest.l2[index]), l1=form.l1[index])
+    own = form.replace(rest=Diagonal(form.rest.l2[..., index]), l1=form.l1[..., index])
     part = batch.replace(design=full.design.columns(index), form=own)
-    predictions, energy, first_energy = _descend(part, start, near.predictions, preconditioned)
+    predictions, energy, first_energy = _descend(part, start, near.predictions, preconditioned, goal)
     if not is_whole:
         energy += total(xp.maximum(excess_at(predictions), 0) ** 2 * put(inverse_diagonal, index, 0))
     return predictions, energy, first_energy
 
 
 def _descend(
-    batch: Problem, theta: Array, predictions: Array, preconditioned: Callable[[Array, Array], tuple[Array, Array]]
+    batch: Problem,
+    theta: Array,
+    predictions: Array,
+    preconditioned: Callable[[Array, Array], tuple[Array, Array]],
+    goal: Numeric,
 ) -> tuple[Array, Array, Array]:
     """The last predictions, and the last and the first energy.
 
@@ -147,13 +159,14 @@ def _descend(
             step = xp.where(holds[:, None], held, stopped)
 
         point = _Point(theta, batch.joined(z, d), loss + penalty, gradient, energy, direction, step)
-        lower = point.objective <= last.objective + 64 * eps() * (magnitude + xp.abs(penalty))
-        point = choose(lower, point, last._replace(step=_BACKTRACK * last.step))
+        if not batch.quadratic:  # or the line search is exact, and every step descends
+            lower = point.objective <= last.objective + 64 * eps() * (magnitude + xp.abs(penalty))
+            point = choose(lower, point, last._replace(step=_BACKTRACK * last.step))
         return point, xp.where(steps == 0, energy, first_energy), steps + 1
 
     def unfinished(state: tuple[_Point, Array, Array]) -> Array:
         point, first_energy, steps = state
-        return (steps == 0) | ((steps < _STEPS) & anywhere(point.energy > _GOAL**2 * first_energy))
+        return (steps == 0) | ((steps < _STEPS) & anywhere(point.energy > goal**2 * first_energy))
 
     theta, predictions = (xp.broadcast_to(each, (count, *each.shape)) for each in (theta, predictions))
     none, zero = xp.zeros_like(theta), xp.zeros(count, theta.dtype)
