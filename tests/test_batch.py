@@ -341,3 +341,10 @@ def test_a_problem_that_lacks_an_outcome_spoils_no_other(case, lacking):
 def test_results_that_cannot_fit_in_memory_are_refused():
     with pytest.raises(ValueError, match=r"1000000000 problems need about .* GB of memory.*fewer columns of y"):
         aj.tune_each(ridge(), draw()[0], np.broadcast_to(1.0, (120, 10**9)))
+
+
+def test_predictions_have_the_callers_precision():
+    X, y = (np.float32(each) for each in draw())
+    with jax.enable_x64(False):
+        each = aj.tune_each(ridge(), X, np.column_stack([y, -y]))
+        assert each.predict(X).dtype == each.predict_mean(X).dtype == np.float32

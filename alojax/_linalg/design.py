@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, put, stop_gradient, total, where_true, xp
+from .._backend.arrays import Array, Index, overwrite, put, stop_gradient, total, where_true, xp
 from .._backend.choice import on_host
 from .._backend.control import in_chunks
 from .._backend.lapack import gram
@@ -219,6 +219,11 @@ def centred(X: Array, weights: Array, by_columns: bool = False) -> tuple[DenseDe
         values = xp.pad((X - anchor).T, ((0, 1), (0, 0)))
     means = values @ (weights / total(weights))
     values -= put(means, -1, -1)[:, None]
+    if on_host() and len(values) >= len(X):
+        # The row space of wide data takes what rounding left of the means for a direction of its own.
+        left = overwrite(values @ (weights / total(weights)), -1, 0)
+        values -= left[:, None]
+        means = means + left
     return DenseDesign(values), anchor + means[:-1]
 
 

@@ -182,7 +182,7 @@ def _at_own_scales(refits: Refits) -> Shortcut | None:
     if not can_be_rescaled(problem) or is_matrix_free(problem, GENERAL):
         return None
     if isinstance(problem.form, Sparse):
-        return None
+        return _on_own_supports(refits) if problem.coupling is None and _has_small_support(refits) else None
     wide, side = design.size >= design.rows, min(design.size, design.rows)
     direct = problem.coupling is None and design.fits_on_host and _has_full_ridge(problem)
     if direct and (wide or design.entries * side <= _OWN_HESSIAN):

@@ -98,9 +98,11 @@ def solve_on_own_supports(
     pending = np.arange(len(z))
     for _ in range(_ROUNDS):
         index, rest = np.flatnonzero(working), batch.weighted(_take(batch.weighting, pending))
+        own = rest.form  # which differs between refits at their own scales
+        assert isinstance(own, Sparse)
         part = rest.replace(
             design=DenseDesign(np.ascontiguousarray(full.design.columns(index).written_out())),
-            form=form.replace(rest=Diagonal(form.rest.l2[index]), l1=form.l1[index]),
+            form=own.replace(rest=Diagonal(own.rest.l2[..., index]), l1=own.l1[..., index]),
         )
         start = point._replace(theta=thetas[np.ix_(pending, index)])
         on_all_rows = part.weighted(full.weighting)
@@ -109,7 +111,7 @@ def solve_on_own_supports(
         end, _, converged = minimize(part, start, np.array(False), propose, None, stopping)
         thetas[np.ix_(pending, index)], z[pending] = end.theta, rest.joined(end.z, end.terms.d)
 
-        shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * form.l1)
+        shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * own.l1)
         outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
         again = outside.any(axis=1)
         solved = converged & ~again
@@ -206,7 +208,7 @@ def _gathered(
         diagonals = np.broadcast_to(tableau.diagonal, urgency.shape)
         return index, member, SweptHessians(d, problem.strength, diagonals, tableau, forcing, 4 * _ENTERING)
     index = np.argsort(-urgency, axis=1)[:, : size.max()]
-    l2 = problem.strength[:, None] * problem.form.rest.l2[index]
+    l2 = np.take_along_axis(problem.strength[:, None] * problem.form.rest.l2, index, axis=1)
     hessians = _Hessians.of(problem, index, d, l2)
     return index, np.arange(index.shape[1]) < size[:, None], hessians
 

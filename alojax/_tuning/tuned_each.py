@@ -122,7 +122,7 @@ class TunedEach(Named):
             return self._one_by_one("predict", X, offset)
         if offset is not None and np.ndim(offset) and np.shape(offset)[1:] in ((), (1,)):
             offset = np.repeat(np.reshape(as_array("offset", offset), (-1, 1)), len(self), axis=1)
-        return fit.predict(X, in_order_of(self.names, offset))
+        return to_backend(fit.predict(X, in_order_of(self.names, offset)))
 
     @result_method
     def predict_mean(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
