@@ -9,6 +9,7 @@ import sys
 import textwrap
 import tracemalloc
 import types
+import warnings
 from functools import partial
 from operator import attrgetter
 
@@ -206,11 +207,22 @@ def test_bad_values_are_found_on_the_device(monkeypatch):
             aj.fit(ridge(), given, y)
 
 
-@pytest.mark.parametrize("dtype", [bool, np.int8, np.int64, np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.int64, np.float16, np.float32, ">f4", np.longdouble])
 def test_x_crosses_in_its_own_dtype(both, dtype):
     X, y = draw()
     X = (X > 1).astype(dtype)
     assert_same(*both(lambda: aj.fit(ridge(), X, y)), "coef", "intercept", rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, ">f4"])
+def test_targets_that_the_device_cannot_hold_are_converted(dtype, monkeypatch):
+    X, Y = many(200, 8, 3, binary=False)
+    Y = (1e10 * Y).astype(dtype)
+    expected = aj.tune_each(ridge(), X, Y).risks
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    monkeypatch.setattr("alojax._backend.choice.has_float64", lambda device: False)
+    with jax.enable_x64(False), warnings.catch_warnings(action="ignore", category=aj.PrecisionWarning):
+        assert_allclose(aj.tune_each(ridge(), X, Y).risks, expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -344,7 +344,7 @@ def test_results_that_cannot_fit_in_memory_are_refused():
 
 
 def test_predictions_have_the_callers_precision():
-    X, y = (np.float32(each) for each in draw())
+    X, Y = (np.float32(each) for each in draw())
     with jax.enable_x64(False):
-        each = aj.tune_each(ridge(), X, np.column_stack([y, -y]))
+        each = aj.tune_each(ridge(), X, Y)
         assert each.predict(X).dtype == each.predict_mean(X).dtype == np.float32

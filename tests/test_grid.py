@@ -1,5 +1,6 @@
 """Grids, against one call per model."""
 
+import warnings
 from functools import partial
 
 import equinox as eqx
@@ -83,3 +84,13 @@ def test_a_users_loss_takes_each_models_parameters():
 def test_bad_grids(make, message):
     with pytest.raises(ValueError, match=message):
         aj.grid(make(), *draw())
+
+
+def test_a_loss_that_is_not_convex_gets_the_risk_of_its_own_fit():
+    rng, strengths = np.random.default_rng(19), np.array([1e-8, 1e-4, 0.01, 0.3, 3, 30])
+    X = rng.normal(size=(80, 8))
+    y = 3 * (X @ rng.normal(size=8) + rng.normal(size=80) + 20 * (rng.random(80) < 0.25))
+    model = aj.Model(lambda y, z: jax.numpy.log1p((y - z) ** 2), penalties.Ridge())
+    with warnings.catch_warnings(action="ignore"):
+        found = aj.grid(aj.product(model, strength=strengths), X, y, tol=None)
+        assert_allclose(found.risks, [aj.alo(ridge(each, model.loss), X, y).value for each in strengths], rtol=1e-6)

@@ -158,3 +158,11 @@ def test_float32_is_accurate_or_flagged(shape):
         assert reliable or closeness < 1e-2
         exact = precise_ridge_loo(X.astype(float), y.astype(float), 1e-12)
         assert not reliable or value == approx(np.mean((y - exact) ** 2), rel=2e-3)
+
+
+def test_ridge_on_wide_and_mostly_zero_columns():
+    rng = np.random.default_rng(0)
+    X, y = (rng.random((400, 1500)) < 0.03) * rng.lognormal(size=(400, 1500)), rng.normal(size=400)
+    A = X - X.mean(axis=0)
+    expected = A.T @ np.linalg.solve(A @ A.T + np.eye(400), y - y.mean())
+    np.testing.assert_allclose(aj.fit(ridge(), X, y).coef, expected, atol=1e-9)

@@ -4,7 +4,6 @@ import numpy as np
 
 from .._backend.arrays import Array, gather, overwrite, ratio, segment_sum, xp
 from .._backend.tree import Tree, static
-from .._data.rows import on_rows
 
 _BUCKET_RATIO = 4
 """Sets are padded to a common size only with others at most this much larger."""
@@ -71,7 +70,8 @@ class Sets(Tree):
     def on_own_rows(self, indices: Array, z: Array) -> Array:
         """From the predictions of the fits without some sets: each for the rows of its set, and 0 for other rows."""
         own = self.labels == indices[:, None]
-        return on_rows(own.any(axis=0), z[own.argmax(axis=0), xp.arange(len(self.labels))])
+        first = own & (xp.arange(len(indices))[:, None] == own.argmax(axis=0))  # a batch's padding repeats a set
+        return xp.where(first.T, xp.moveaxis(z, (0, 1), (-1, -2)), 0).sum(axis=-1).T
 
     def sum_absent(self, values: Array) -> Array:
         """`sum` over all of each set's members."""

@@ -74,7 +74,7 @@ class Solved(NamedTuple):
     usable, accurate
         Whether a solution can guide a search, and whether it can be its result.
     curvature
-        The mean second derivative of the loss, and the greatest weighted one: (members, 2).
+        The mean second derivative of the loss, and the greatest and the least weighted one: (members, 3).
     """
 
     places: np.ndarray
@@ -307,7 +307,8 @@ def _read(
     rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, by_rows), leverage)
     floor = shortened(members, _joined(rows), fraction).reshape(members.y.shape)
     rounding = found.error / xp.maximum(1 - greatest_of_each(by_rows * leverage), 0)
-    curvature = xp.stack([total(found.d) / total(members.weights), greatest_of_each(found.d)], axis=1)
+    extremes = greatest_of_each(found.d), -greatest_of_each(-found.d)
+    curvature = xp.stack([total(found.d) / total(members.weights), *extremes], axis=1)
     numbers = (scores_of(scoring, members.y, members.weights, rows, floor), rounding, curvature)
     return (
         rows,

@@ -104,8 +104,8 @@ def measured_in_trace(
         z, unresolved = refit(indices)
         own = (sets.labels == indices[:, None]).any(axis=0)
         predictions = on_rows(own, sets.on_own_rows(indices, z), last.predictions)
-        at_stake = xp.where(places < queue.forced, np.inf, ranking.exposures[0, places])
-        at_stake = xp.minimum(at_stake, xp.abs(ranking.before[0, places]))
+        at_stake = xp.where(places < queue.forced, np.inf, ranking.exposures[0, indices])
+        at_stake = xp.minimum(at_stake, xp.abs(ranking.before[0, indices]))
         doubt = last.doubt + total(xp.where(unresolved > 0, unresolved * at_stake, 0))
         change, error, scale = ranking.assess(predictions, done)
         # The host refits all of so few sets. Here that is done only while the flag depends on the rest.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, total, xp
+from .._backend.arrays import Array, put, total, xp
 from .._data.rows import row_sums
 from .._inputs.sets import Sets
 from .._model.metric import orientation, size_of
@@ -49,8 +49,10 @@ class Ranking(NamedTuple):
 
     Attributes
     ----------
+    places
+        Each set's place in the queue. Arrays keep the sets' own order, so that sharded ones stay where they are.
     before, exposures
-        (scorers, sets), in the order of the queue: each set's weighted metric before any refit, and its exposure.
+        (scorers, sets): each set's weighted metric before any refit, and its exposure.
     at_first
         Before any refit, when the bound is the whole exposure.
     first_batch, rare
@@ -61,6 +63,7 @@ class Ranking(NamedTuple):
     scorers: list[Scorer]
     sets: Sets
     queue: Queue
+    places: Array
     before: Array
     exposures: Array
     at_first: Assessment
@@ -82,16 +85,16 @@ class Ranking(NamedTuple):
         scales = _scales(problem, scorers, values)
         error = xp.where(queue.forced > 0, np.inf, (total(exposures) / scales).max())
         at_first = Assessment(xp.zeros_like(error), error, scales[0] / total(scorers[0].tested))
-        before = _by_set(sets, values)[:, queue.order]
-        return cls(problem, scorers, sets, queue, before, exposures[:, queue.order], at_first, first_batch)
+        places = put(xp.zeros_like(queue.order), queue.order, xp.arange(sets.count, dtype=queue.order.dtype))
+        return cls(problem, scorers, sets, queue, places, _by_set(sets, values), exposures, at_first, first_batch)
 
     def assess(self, predictions: Array, done: Array | int) -> Assessment:
         """Once the first ``done`` sets of the queue are refitted. The change is by the first metric."""
         values = [scorer.values(predictions) for scorer in self.scorers]
         scales = _scales(self.problem, self.scorers, values)
-        changes = _by_set(self.sets, values)[:, self.queue.order] - self.before
-        errors = remaining_change(changes, self.exposures, self.queue, done, self.first_batch, self.rare) / scales
-        change, error = total(changes[0]) / scales[0], errors.max()
+        changes = _by_set(self.sets, values) - self.before
+        bounds = remaining_change(changes, self.exposures, self.queue, done, self.first_batch, self.rare, self.places)
+        change, error = total(changes[0]) / scales[0], (bounds / scales).max()
         return Assessment(
             change=xp.where(xp.isnan(change), np.inf, change),
             error=xp.where(done >= self.queue.length, 0, xp.where(xp.isnan(error), np.inf, error)),

@@ -37,6 +37,9 @@ _STEPS, _PRODUCTS, _L1_PRODUCTS, _L1_SOLVES = 60, 40, 200, 16
 """The most passes of `newton`, and products within one. Under an ℓ1 penalty the preconditioner is only the diagonal."""
 _ROUNDINGS = 64
 """A sum over the rows is off by at most about so many units of rounding."""
+_FLOOR = (1e-9, 1e-5)
+"""In float64 and float32: under an ℓ1 penalty, this share of the diagonal is added to it. Where columns are dependent,
+the step then goes far along their null direction, until one of them leaves."""
 _WORST_CONDITION = (1e7, 1e2)
 """In float64 and float32: a Hessian is singular if its inverse lengthens a whitened vector by more."""
 
@@ -247,7 +250,8 @@ class _Hessians(Tree):
         return cls(batch.weighting, d, diagonal, batch)
 
     def times(self, vector: Array) -> Array:
-        return self.batch.weighted(self.weighting).hessian_times(vector, self.d, vector)
+        product = self.batch.weighted(self.weighting).hessian_times(vector, self.d, vector)
+        return product + by_precision(*_FLOOR) * self.diagonal * vector if self.batch.inverse is None else product
 
     def precondition(self, vector: Array) -> Array:
         inverse = self.weighting.get("inverse", self.batch.inverse)

@@ -200,6 +200,7 @@ def _traced(model: Model, data: Data, sizes: Array, passes: bool) -> Fit:
     return accumulate(one, None, len(sizes), batch_size_for_fits(len(sizes), *data.X.shape))[1]
 
 
+@compiled
 def _predict(fits: Fit, data: Data) -> Array:
     return void_unless_ok(fits.status[..., None], fits.coef @ data.X.T + fits.intercept[..., None] + data.offset)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._backend.precision import as_floats
+from .._backend.precision import as_floats, eps
 from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._data.types import ArrayLike, MatrixLike
@@ -108,7 +108,9 @@ def _of_members(
 ) -> np.ndarray:
     """Their summaries, or NaN for those that the general solver must take up."""
     error = error + rounding_errors(pool.batch.y, pool.batch.weights, solved)
-    sound = solved.accurate & np.isfinite(cost + error)
+    # Where the loss is not convex, `fit` may reach another local minimum than the batch did.
+    convex = solved.curvature[:, 2] > -(eps() ** 0.5) * solved.curvature[:, 1]
+    sound = solved.accurate & convex & np.isfinite(cost + error)
     if coordinates.features is not None:
         sound &= coordinates.features.resolves(solved.strengths, solved.curvature[:, 1])
     value, df = orientation(pool.scoring.metric) * cost, solved.scores[:, 5]

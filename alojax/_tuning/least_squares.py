@@ -130,7 +130,7 @@ class LeastSquares(Chunk):
         scoring = None if self._by_squares else self.scoring
         rows, numbers = _solutions(self._basis, self._targets, scoring, at, *placed(tuple(problems), split=True))
         theta, scores, usable, accurate = (each[: len(index)] for each in fetch(numbers))
-        curvature = np.tile([1, self.prepared.problem.weights.max()], (len(index), 1))
+        curvature = np.tile([1, self.prepared.problem.weights.max(), 0], (len(index), 1))
         return Solved(index, strengths, theta, rows, scores, usable, accurate, curvature)
 
 

@@ -10,11 +10,11 @@ from .._backend.arrays import Array
 from .._backend.choice import accelerator
 from .._backend.compilation import placed
 from .._backend.memory import host_memory, padded_batch
-from .._backend.precision import working_dtype
+from .._backend.precision import as_floats, working_dtype
 from .._backend.sharding import whole
 from .._backend.tree import Tree, static
 from .._cv.estimator import Estimator, as_estimator
-from .._data.arrays import as_array, from_records, require, require_finite
+from .._data.arrays import as_array, crosses_as_it_is, from_records, require, require_finite
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
@@ -136,9 +136,8 @@ class Problems:
         if accelerator() is None:
             return self.one(numbers)
         is_run = len(numbers) == size and numbers[-1] - numbers[0] == size - 1
-        return placed(
-            take(self.own, slice(numbers[0], numbers[-1] + 1) if is_run else padded_batch(numbers, size)), True
-        )
+        own = take(self.own, slice(numbers[0], numbers[-1] + 1) if is_run else padded_batch(numbers, size))
+        return placed(jax.tree.map(lambda each: each if crosses_as_it_is(each) else as_floats(each), own), split=True)
 
     def alone(self, index: int) -> tuple[MatrixLike, Array, Estimator]:
         """One problem as `tune` takes it: X, y, and the estimator with its weights and offset."""

@@ -14,6 +14,8 @@ _SAME_LOSS = 1e-3
 """A share of a training loss that is negligible."""
 _MOST_DF = 0.75
 """A fit with this share of the greatest possible degrees of freedom has fitted most rows, and not only the largest."""
+_DECADES_LEFT = 50
+"""No walk goes so much further."""
 _CROWDED, _FEW_ROWS = 0.25, 200
 """On so few rows, ALO is too erratic to end a walk early once the best fit has so many degrees of freedom per row."""
 
@@ -47,7 +49,7 @@ class WeakEnd:
         rested = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
         if not rested.any():
             return ends, rested
-        at_limit, overfitted = rested & self._is_at_limit(), rested & self._is_overfitted()
+        at_limit, overfitted = rested & self._is_at_limit, rested & self._is_overfitted()
         if traits.iterative and not traits.sparse:
             # Randomized degrees of freedom are too noisy to show that a few columns are still held back.
             return ends, ~ends & (at_limit | overfitted)
@@ -63,7 +65,7 @@ class WeakEnd:
         fall, least = before.cost - last.cost, self._trials.loss.min(axis=1)
         fading = (2 * fall < earlier.cost - before.cost) & (fall < 2e-4 * np.abs(last.cost - last.training_cost))
         rested = fading | ~self._is_falling() | self._is_level(before.cost, last.cost)
-        return (self._counts > 2) & rested & (self._is_at_limit() | (last.loss - least > np.abs(least)))
+        return (self._counts > 2) & rested & (self._is_at_limit | (last.loss - least > np.abs(least)))
 
     def _has_failed(self) -> np.ndarray:
         """The last fits failed over the decades of `Traits.patience`, after a success or below the weak landmark."""
@@ -77,12 +79,16 @@ class WeakEnd:
     def _is_falling(self) -> np.ndarray:
         """The loss or the cost fell at the last step, and is not level over the last decade.
 
-        Once the training rows are matched only the loss counts, since a ranking can go on improving for ever.
+        Once the training rows are matched only the loss counts, since a ranking can go on improving for ever. At the
+        fit's limit, a fall does not count if it is too slow to reach the least value so far.
         """
-        before, last, ago = self._before, self._last, self._decade_ago
-        by_loss = (last.loss < before.loss) & ~self._is_level(last.loss, ago.loss)
-        by_metric = (last.cost < before.cost) & ~self._is_level(last.cost, ago.cost)
-        return by_loss | (by_metric & ~self._is_matched)
+
+        def falls(values: np.ndarray, before: np.ndarray, last: np.ndarray, ago: np.ndarray) -> np.ndarray:
+            hopeless = _DECADES_LEFT * np.abs(ago - last) < last - values.min(axis=1)
+            return (last < before) & ~self._is_level(last, ago) & ~(hopeless & self._is_at_limit)
+
+        points = (self._trials, self._before, self._last, self._decade_ago)
+        return falls(*(each.loss for each in points)) | (falls(*(each.cost for each in points)) & ~self._is_matched)
 
     @functools.cached_property
     def _is_matched(self) -> np.ndarray:
@@ -97,6 +103,7 @@ class WeakEnd:
         slight = self._faint if self._traits.sparse else last.strength < self._marks.weak * by_precision(1e4, 1)
         return negligible & (slight | (last.df > _MOST_DF * self._marks.full_df))
 
+    @functools.cached_property
     def _is_at_limit(self) -> np.ndarray:
         """The fit matches the training rows, has all its degrees of freedom, or has not changed for a decade."""
         traits, last, ago, full_df = self._traits, self._last, self._decade_ago, self._marks.full_df
