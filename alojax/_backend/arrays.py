@@ -129,6 +129,11 @@ def greatest_of_each(array: Array, least: float = 0) -> Array:
     )
 
 
+def greatests(*arrays: Array) -> tuple[Array, ...]:
+    """`greatest_of_each` of several arrays, in one kernel."""
+    return tuple(map(greatest_of_each, arrays)) if on_host() else _reduced(arrays, jnp.maximum, (arrays[0].ndim - 1,))
+
+
 def anywhere(mask: Array) -> Array:
     """``mask.any()``, likewise."""
     return np.asarray(mask.any()) if on_host() else _reduced([mask], jnp.logical_or, range(mask.ndim))[0]

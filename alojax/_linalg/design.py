@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -209,19 +209,24 @@ def centred(X: Array, weights: Array, by_columns: bool = False) -> tuple[DenseDe
 
     The host keeps X's order in memory, unless the design is to be read ``by_columns``.
     """
+    return centred_by(X, weights / total(weights), xp.argmax(weights), by_columns)
+
+
+def centred_by(X: Array, shares: Array, row: Any, by_columns: bool = False) -> tuple[DenseDesign, Array]:
+    """`centred`, from weights that sum to 1 and a ``row`` that has some."""
     # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
-    anchor = stop_gradient(row_of(X, xp.argmax(weights)))
+    anchor = stop_gradient(row_of(X, row))
     if on_host():
         in_order = by_columns or X.strides[0] < X.strides[1]  # type: ignore[union-attr]
         values: np.ndarray = np.zeros((X.shape[1] + 1, len(X)), order="C" if in_order else "F")
         np.subtract(np.asarray(X), anchor, out=values[:-1].T)
     else:
         values = xp.pad((X - anchor).T, ((0, 1), (0, 0)))
-    means = values @ (weights / total(weights))
+    means = values @ shares
     values -= put(means, -1, -1)[:, None]
     if on_host() and len(values) >= len(X):
         # The row space of wide data takes what rounding left of the means for a direction of its own.
-        left = overwrite(values @ (weights / total(weights)), -1, 0)
+        left = overwrite(values @ shares, -1, 0)
         values -= left[:, None]
         means = means + left
     return DenseDesign(values), anchor + means[:-1]

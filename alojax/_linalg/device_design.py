@@ -18,7 +18,7 @@ from .._backend.compilation import fetch, placed, program
 from .._backend.precision import as_floats
 from .._backend.sharding import is_sharded
 from .._backend.tree import remembered
-from .design import DenseDesign, Design, centred
+from .design import DenseDesign, Design, centred, centred_by
 
 _VECTORS = (1, 32, 512)
 """Products take so many vectors at once."""
@@ -158,7 +158,7 @@ class DeviceDesign(Design):
 
 def device_design(X: jax.Array, weights: Array, intercept: bool) -> tuple[Design, Array | None]:
     """For X on an accelerator, in any dtype: the design, and the means taken off if there is an intercept."""
-    values, means = _posed(X, weights, intercept)
+    values, means = _posed(X, weights / weights.sum(), np.argmax(weights) if intercept else None)
     return DeviceDesign(values), fetch(means)
 
 
@@ -180,10 +180,11 @@ def _by_rows(values: Array, mesh: Any) -> Array:
 
 
 @program
-def _posed(X: Array, weights: Array, intercept: bool) -> tuple[Array, Array | None]:
-    if not intercept:
-        return X.T.astype(weights.dtype), None
-    design, means = centred(X.astype(weights.dtype), weights)
+def _posed(X: Array, shares: Array, row: np.integer | None) -> tuple[Array, Array | None]:
+    """As in `centred_by`, or without a ``row`` only transposed."""
+    if row is None:
+        return X.T.astype(shares.dtype), None
+    design, means = centred_by(X.astype(shares.dtype), shares, row)
     return design.values, means
 
 

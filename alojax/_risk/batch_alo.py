@@ -5,11 +5,11 @@ The formulas are those of one problem, applied to the rows of all members joined
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, Boolean, greatest_of_each, overwrite, ratio, total, totals, xp
+from .._backend.arrays import Array, Boolean, greatests, overwrite, ratio, total, totals, xp
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program
 from .._backend.control import map_together
@@ -110,6 +110,14 @@ class Repaired(NamedTuple):
     error: np.ndarray
 
 
+class ColdStarts(NamedTuple):
+    """The members' starts, their predictions if errors are relative to those, and room for the inverse Hessians."""
+
+    theta: Array
+    null: Array | None
+    inverse: Array | None
+
+
 class Pool:
     """Problems that are solved again and again, up to ``size`` at a time.
 
@@ -117,6 +125,8 @@ class Pool:
     ----------
     batch
         All of them. On an accelerator there must be ``size``, or one that stands for all.
+    cold
+        The `cold_starts` of ``size`` members.
     design
         That of them all, whose outliers an ℓ1 penalty needs.
 
@@ -126,14 +136,9 @@ class Pool:
         (size, coordinates).
     """
 
-    def __init__(self, batch: Batch, scoring: Scoring, size: int, design: Design) -> None:
-        theta, self._null, inverse = _begin(batch, size)
-        self.batch, self.scoring, self.size, self.cold_starts = (
-            batch.replace(inverse=inverse),
-            scoring,
-            size,
-            fetch(theta),
-        )
+    def __init__(self, batch: Batch, cold: ColdStarts, scoring: Scoring, design: Design) -> None:
+        self.batch, self.scoring, self._null = batch.replace(inverse=cold.inverse), scoring, cold.null
+        self.size, self.cold_starts = len(cold.theta), fetch(cold.theta)
         self._design, self._cold = design, True
 
     def members(self, index: np.ndarray, strengths: np.ndarray, without: np.ndarray | None = None) -> Batch:
@@ -147,7 +152,12 @@ class Pool:
         members, count = self.members(index, strengths), len(index)
         found = solve_batch(members, padded_batch(theta, self.size), self._cold)
         rows, numbers, inverse = _read(members, self.scoring, found, self.batch.inverse, padded_batch(index, self.size))
-        solution, tied, (scores, rounding, curvature) = fetch((found.theta, found.tied, numbers))
+        solution, tied, error, (scores, (curved, weight), (leverage, greatest, concave)) = fetch(
+            (found.theta, found.tied, found.error, numbers)
+        )
+        rounding = error / np.maximum(1 - leverage, 0)
+        curvature = np.column_stack([curved / weight, greatest, -concave])
+        tied = np.zeros(len(error), bool) if tied is None else tied
         allowed = tolerated_error() if members.rough is None else FLOAT32_ERROR
         usable, accurate = found.optimal & (rounding < ROUGH * allowed), found.optimal & (rounding < allowed) & ~tied
         if members.rough is not None and not (accurate | tied).all():
@@ -165,12 +175,12 @@ class Pool:
         members, count = self.members(solved.places, solved.strengths), len(solved.places)
         first = FIRST_SAMPLE if isinstance(members.form, Sparse) or members.loss.partly_linear else FIRST_BATCH
         which = padded_batch(solved.places, self.size)
-        ranked, predictions, refitted = _rank(members, self.scoring, solved.rows, self._outliers, by_loss_too)
-        queue = fetch(ranked.queue)
+        ranked, predictions = _rank(members, self.scoring, solved.rows, self._outliers, by_loss_too)
+        queue, refitted = fetch(ranked.queue), np.zeros(predictions.shape, bool)
         done, failed = np.zeros(len(which), int), np.zeros(count, bool)
         while True:
             numbers = fetch(_assess(members, self.scoring, ranked, predictions, done, first, self._null, which))
-            cost, loss, scale, change, error = (array[:count] for array in numbers)
+            cost, loss, scale, change, error = numbers[:, :count]
             found = Repaired(
                 predictions, refitted, cost, loss, done[:count], scale, change, np.where(failed, np.inf, error)
             )
@@ -183,8 +193,8 @@ class Pool:
             for start in range(0, len(slots), self.size):
                 some = slots[start : start + self.size]
                 rows = queue.order[some, places[start : start + self.size]]
-                predictions, refitted, converged = self._refit(solved, some, rows, predictions, refitted)
-                failed[some[~converged]] = True
+                predictions, converged = self._refit(solved, some, rows, predictions)
+                refitted[some, rows], failed[some[~converged]] = True, True
             done = np.concatenate([until, done[count:]])
 
     def measure(self, solved: Solved) -> np.ndarray:
@@ -204,15 +214,13 @@ class Pool:
             outliers[self._design.outliers()[0]] = True
         return outliers
 
-    def _refit(
-        self, solved: Solved, slots: np.ndarray, rows: np.ndarray, predictions: Array, refitted: Array
-    ) -> tuple[Array, Array, np.ndarray]:
+    def _refit(self, solved: Solved, slots: np.ndarray, rows: np.ndarray, predictions: Array) -> tuple[Array, Array]:
         """Record the prediction of each row by its problem's fit without it. Also returns which fits converged."""
-        fewer = self.members(solved.places[slots], solved.strengths[slots], rows)
-        theta, count = padded_batch(solved.theta[slots], self.size), len(slots)
-        _, z, converged = newton(fewer, theta, as_floats(optimality_tolerance()))
-        slots, rows = padded_batch(slots, self.size), padded_batch(rows, self.size)
-        return *_recorded(predictions, refitted, slots, rows, z), fetch(converged)[:count]
+        fewer, count = self.members(solved.places[slots], solved.strengths[slots], rows), len(slots)
+        slots, rows, width = padded_batch(slots, self.size), padded_batch(rows, self.size), predictions.shape[1]
+        _, z, converged = newton(fewer, solved.theta[slots], as_floats(optimality_tolerance()))
+        recorded = _copied(predictions, slots * width + rows, z, np.arange(len(rows)) * width + rows)
+        return recorded, fetch(converged)[:count]
 
 
 def is_worth_a_pool(problem: Problem, metric: BoundMetric | None, options: Options, at_any_size: bool = False) -> bool:
@@ -282,11 +290,10 @@ def _joined(rows: Rows) -> Rows:
 
 
 @program
-def _begin(pool: Batch, count: int) -> tuple[Array, Array | None, Array | None]:
-    """Cold starts, their predictions if errors are relative to those, and room for the inverse Hessians."""
+def cold_starts(pool: Batch, count: int) -> ColdStarts:
     members = pool.take(xp.arange(count)).with_room_for_inverses()
     theta = cold_start(members)
-    return theta, members.predict(theta) if pool.loss.arbitrary_level else None, members.inverse
+    return ColdStarts(theta, members.predict(theta) if pool.loss.arbitrary_level else None, members.inverse)
 
 
 @program
@@ -300,16 +307,17 @@ def _members(pool: Batch, scoring: Scoring, which: Array, strengths: Array, with
 @program
 def _read(
     members: Batch, scoring: Scoring, found: Examined, inverses: Array | None, which: Array
-) -> tuple[Rows, tuple[Array, Array, Array], Array | None]:
-    """ALO, with each member's scores, rounding error and curvatures. Also the pool's ``inverses``, updated."""
+) -> tuple[Rows, Any, Array | None]:
+    """ALO, some numbers for each member, and the pool's ``inverses``, updated.
+
+    The numbers are its scores; its total curvature and weight; and the greatest leverage that leaves, d and −d.
+    """
     fraction = scoring.of(members.y, members.weights).fraction
     by_rows, leverage = fraction.reshape(members.y.shape), found.d * found.q
     rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, by_rows), leverage)
     floor = shortened(members, _joined(rows), fraction).reshape(members.y.shape)
-    rounding = found.error / xp.maximum(1 - greatest_of_each(by_rows * leverage), 0)
-    extremes = greatest_of_each(found.d), -greatest_of_each(-found.d)
-    curvature = xp.stack([total(found.d) / total(members.weights), *extremes], axis=1)
-    numbers = (scores_of(scoring, members.y, members.weights, rows, floor), rounding, curvature)
+    extremes = greatests(by_rows * leverage, found.d, -found.d)
+    numbers = (scores_of(scoring, members.y, members.weights, rows, floor), totals(found.d, members.weights), extremes)
     return (
         rows,
         numbers,
@@ -331,8 +339,8 @@ def _scorers(members: Batch, scoring: Scoring, both: bool) -> list[Scorer]:
 
 
 @program
-def _rank(members: Batch, scoring: Scoring, rows: Rows, outliers: Array, both: bool) -> tuple[_Ranked, Array, Array]:
-    """Also the predictions that refits will replace, and a mask of those that they have replaced."""
+def _rank(members: Batch, scoring: Scoring, rows: Rows, outliers: Array, both: bool) -> tuple[_Ranked, Array]:
+    """Also the predictions that refits will replace."""
     scorers, shape = _scorers(members, scoring, both), members.y.shape
     found = xp.stack([xp.stack(exposure(members, scorer, _joined(rows), None)) for scorer in scorers], axis=1)
     before, exposures = found.reshape(2, len(scorers), *shape)
@@ -340,13 +348,15 @@ def _rank(members: Batch, scoring: Scoring, rows: Rows, outliers: Array, both: b
     forced = is_forced(before.sum(axis=0), exposures.sum(axis=0), influential)
     forced |= (members.weights > 0) & (outliers | (shape[1] <= ALL_SETS))
     exposures = xp.where(forced, 0, exposures)
-    queue = queue_of(forced, ratio(exposures, total(exposures)[..., None]).sum(axis=0))
-    return _Ranked(queue, before, exposures), xp.array(rows.predictions), xp.zeros(shape, bool)
+    urgency = exposures[0] if len(scorers) == 1 else ratio(exposures, total(exposures)[..., None]).sum(axis=0)
+    queue = queue_of(forced, urgency)
+    return _Ranked(queue, before, exposures), xp.array(rows.predictions)
 
 
 @program
-def _recorded(predictions: Array, refitted: Array, slots: Array, rows: Array, z: Array) -> tuple[Array, Array]:
-    return overwrite(predictions, (slots, rows), z[xp.arange(len(z)), rows]), overwrite(refitted, (slots, rows), True)
+def _copied(target: Array, places: Array, source: Array, origins: Array) -> Array:
+    """With some entries from another array. Both are indexed as if they were flat."""
+    return overwrite(target.ravel(), places, source.ravel()[origins]).reshape(target.shape)
 
 
 @program
@@ -359,9 +369,9 @@ def _assess(
     first: int,
     null: Array | None,
     which: Array,
-) -> tuple[Array, ...]:
+) -> Array:
     """The fields of `Repaired` from ``cost`` to ``error``, but for ``done``."""
-    (queue, before, exposures), weight = ranked, total(members.weights)
+    queue, before, exposures = ranked
     scorers = _scorers(members, scoring, len(before) > 1)
     values = xp.concatenate([_values(scorer, predictions[None]) for scorer in scorers])
     by_null = None if null is None else _values(scorers[-1], of_members(null, which)[None])[0]
@@ -374,6 +384,7 @@ def _assess(
     changes = xp.where(xp.isfinite(before), values - before, 0)
     in_order = xp.take_along_axis(xp.stack([changes, exposures]), queue.order[None, None], axis=-1)
     error = (remaining_change(in_order[0], in_order[1], queue, done, first) / scales).max(axis=0)
-    risks, change = totals(values, values - before)
+    risks, change, (weight, *_) = totals(values, values - before, members.weights)
     cost = _risks(scoring, members.y, members.weights, predictions[None])[0] if scorers[0].pooled else risks[0] / weight
-    return orientation(scoring.metric) * cost, risks[-1] / weight, scales[0] / weight, change[0] / scales[0], error
+    signed = orientation(scoring.metric) * cost
+    return xp.stack([signed, risks[-1] / weight, scales[0] / weight, change[0] / scales[0], error])

@@ -107,8 +107,12 @@ class Batch(Problem):
         return LossTerms(*(each.reshape(z.shape) for each in found))
 
     def take(self, which: Array) -> "Batch":
-        """Some of the members."""
-        return self.weighted(jax.tree.map(lambda array: of_members(array, which), self.weighting))
+        """Some of the members. A program broadcasts an offset or a form that they share, and needs no copies."""
+        own = self.weighting
+        for name in () if on_host() else own.keys() & {"offset", "form"}:
+            if all(len(array) == 1 for array in jax.tree.leaves(own[name])):
+                del own[name]
+        return self.weighted(jax.tree.map(lambda array: of_members(array, which), own))
 
     def member(self, number: int) -> Problem:
         """One member, as a plain problem."""
@@ -164,13 +168,12 @@ def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
     The result's arrays are where the batch's are, but for ``optimal``, which is on the host.
     """
     sparse, size = isinstance(batch.form, Sparse), theta.shape[1]
-    if cold and not sparse:
-        batch = batch.replace(inverse=examine(batch, theta, size).inverse)
-    for _ in range(_ATTEMPTS):
-        theta, converged = fetch(newton(batch, theta, as_floats(tolerance()))[::2])
+    for attempt in range(1 - (cold and not sparse), _ATTEMPTS + 1):
+        if attempt:
+            theta, converged = fetch(newton(batch, theta, as_floats(tolerance()))[::2])
         found = examine(batch, theta, _width(batch, theta) if sparse else size)
         # Only the solver knows that no other column would enter.
-        if (optimal := fetch(found.optimal) & (converged | (not sparse))).all():
+        if (optimal := fetch(found.optimal) & (converged if sparse else True)).all():
             break
         batch = batch.replace(inverse=found.inverse)
     return found._replace(optimal=optimal)
@@ -197,14 +200,19 @@ class _Iterate(NamedTuple):
     steps: Array
 
 
-@program
-def newton(whole: Batch, theta: Array, goal: Array) -> tuple[Array, Array, Array]:
+def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, Array]:
     """From ``theta``: the solutions, their predictions, and which converged.
 
     Each pass evaluates one point. If that meets Armijo's condition it takes the next Newton step δ, and otherwise it
     halves the last. The last step is one whose size ``√(δᵀHδ / Σ|d|)`` is within ``goal`` times the typical residual
     ``Σ|g| / Σ|d|``. This one loop compiles in half the time of `minimize`, whose damping it lacks.
     """
+    zeros = np.zeros(len(theta), theta.dtype)
+    return _iterate_from(batch, _Iterate(theta, theta, zeros, zeros + np.inf, zeros, zeros > 0, zeros), goal)
+
+
+@program
+def _iterate_from(whole: Batch, start: _Iterate, goal: Array) -> tuple[Array, Array, Array]:
     propose = _step_on_supports if isinstance(whole.form, Sparse) else _step
 
     def iterate(last: _Iterate, weighting: Any) -> _Iterate:
@@ -225,8 +233,6 @@ def newton(whole: Batch, theta: Array, goal: Array) -> tuple[Array, Array, Array
     def unfinished(state: _Iterate) -> Array:
         return ~state.converged & (state.steps < _STEPS) & xp.isfinite(state.slope)
 
-    zeros = xp.zeros(len(theta))
-    start = _Iterate(theta, xp.zeros_like(theta), zeros, zeros + np.inf, zeros, zeros > 0, zeros)
     end = batched_loop(unfinished, iterate, start, whole.weighting)
     theta = xp.where(end.converged[:, None], end.theta + end.direction, end.theta)
     return theta, whole.predict(theta), end.converged
@@ -329,7 +335,7 @@ class Examined(NamedTuple):
     error
         The estimated relative rounding error of the factor.
     tied
-        Whether a column at 0 ties with the support, so that there may be other solutions with the same predictions.
+        Under an ℓ1 penalty, whether a column at 0 ties with the support. Other solutions may then predict the same.
     """
 
     theta: Array
@@ -340,7 +346,7 @@ class Examined(NamedTuple):
     inverse: Array | None
     optimal: Array
     error: Array
-    tied: Array
+    tied: Array | None
 
 
 @program
@@ -349,13 +355,13 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
     z, form, every = batch.predict(theta), batch.form, xp.arange(len(theta))[:, None]
     _, g, d = batch.terms(z)
     gradient = batch.gradient(theta, g)
-    index, used, fits, tied = None, None, xp.array(True), xp.zeros(len(theta), bool)
+    index, used, fits, tied = None, None, xp.array(True), None
     if isinstance(form, Sparse):
         used, tied, l2 = _support(batch, theta), _has_tie(batch, theta, gradient), form.rest.l2
         gradient = used * (gradient + batch.strength[:, None] * form.l1 * xp.sign(theta))
         if width < theta.shape[1]:
             index, fits = xp.argsort(~used, axis=1, stable=True)[:, :width], total(1 * used) <= width
-            used, l2, gradient = (each[every, index] for each in (used, l2, gradient))
+            used, l2, gradient = (xp.take_along_axis(each, index, axis=1) for each in (used, l2, gradient))
         penalties = batch.strength[:, None] * l2
     elif isinstance(form, Diagonal):
         penalties = batch.strength[:, None] * form.l2

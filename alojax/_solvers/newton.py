@@ -109,9 +109,10 @@ def cold_start(problem: Problem) -> Array:
     if not problem.intercept or problem.outputs is not None:
         return xp.zeros((*problem.weights.shape[:-1], problem.coordinates))
     y, weights, offset = problem.location, problem.weights, problem.offset
-    mean = total(weights * (y - offset)) / total(weights)
+    weight, excess, counts, exposure = weighted_totals(weights, xp.ones_like(y), y - offset, y, xp.exp(offset))
+    mean = excess / weight
     if not problem.loss.quadratic:
-        means = xp.stack([xp.zeros_like(mean), mean, xp.log(total(weights * y) / total(weights * xp.exp(offset)))])
+        means = xp.stack([xp.zeros_like(mean), mean, xp.log(counts / exposure)])
         # Outliers can drag the mean to where a saturating loss is flat, so some rows stand as well.
         candidates = xp.concatenate([means, (y - offset).T[np.linspace(0, y.shape[-1] - 1, 9).astype(int)]])
         values = total(problem.terms(offset + candidates[..., None], curvature=False).values)

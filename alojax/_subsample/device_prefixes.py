@@ -41,7 +41,7 @@ class DevicePrefixes:
             members, theta = _on_prefixes(self._batch, *placed(tuple(given), split=True))
             examined = solve_batch(members, fetch(theta), cold=True)
             z, error, tied = fetch((examined.z, examined.error, examined.tied))
-            trusted = examined.optimal & (error < tolerated_error()) & ~tied
+            trusted = examined.optimal & (error < tolerated_error()) & (tied is None or ~tied)
             found[part] = np.where(trusted[:, None], z[:, rows], np.nan)[: len(found[part])]
         return found.reshape(len(orders), len(sizes), len(rows))
 

@@ -12,7 +12,7 @@ from .._inputs.checks import Inputs
 from .._model.metric import orientation
 from .._model.model import Model, with_strength
 from .._risk.alo import alo_checked
-from .._risk.batch_alo import Pool, Scoring, Solved, is_worth_a_pool, rounding_errors
+from .._risk.batch_alo import Pool, Scoring, Solved, cold_starts, is_worth_a_pool, rounding_errors
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.result import completed
@@ -93,7 +93,8 @@ class Family:
             return None
         size = members_at_once(len(self._in_pool), problem, factored=True)
         scoring = Scoring(inputs.metric, problem.loss, self._estimator.frequency)
-        return Pool(as_batch(problem, uses_float32(problem, FAST)), scoring, size, problem.design), coordinates
+        batch = as_batch(problem, uses_float32(problem, FAST))
+        return Pool(batch, cold_starts(batch, size), scoring, problem.design), coordinates
 
 
 def summary_of(risk: Risk) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._backend.arrays import Array, ratio, total, xp
-from .._backend.compilation import fetch, program
+from .._backend.arrays import Array, greatest_of_each, ratio, total, totals, xp
+from .._backend.compilation import fetch
 from .._backend.precision import by_precision
 from .._solvers.batch import Batch
 from .._solvers.hessian import loss_diagonal
@@ -43,17 +43,17 @@ def smooth_landmarks(problem: Problem) -> Array:
     return _of_smooth(problem, *_curvatures(problem))
 
 
-def batch_landmarks(batch: Batch, cold_starts: Array) -> np.ndarray:
-    """(members, 4), with nothing solved. A sparse penalty's start is therefore a guess."""
-    form, (dominated, *columns) = fetch(batch.form), fetch(_by_column(batch, cold_starts))
+def batch_landmarks(batch: Batch, cold_starts: Array, measured: tuple[Array, ...]) -> np.ndarray:
+    """(members, 4), from what `by_column` has ``measured``. A sparse penalty's start is only a guess."""
+    form, (dominated, *columns) = fetch(batch.form), fetch(measured)
     if isinstance(form, Sparse):
         return _lowered(_of_sparse(batch.replace(form=form), *columns), dominated)
     curvature, rows = columns
     return _lowered(_of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows), dominated)
 
 
-@program
-def _by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
+def by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
+    """The part of `batch_landmarks` that reads the rows."""
     z = batch.predict(cold_starts)
     dominated = _has_few_rows(batch.slopes(z))
     if isinstance(batch.form, Sparse):
@@ -63,8 +63,9 @@ def _by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
 
 def _has_few_rows(slopes: Array) -> Array:
     """Whether the effective number of rows, (Σ g²)² / Σ g⁴ over the last axis, is below 4."""
-    squares = ratio(slopes, xp.abs(slopes).max(axis=-1, keepdims=True)) ** 2
-    return squares.sum(axis=-1) ** 2 < 4 * xp.sum(squares**2, axis=-1)
+    squares = ratio(slopes, greatest_of_each(xp.abs(slopes))[..., None]) ** 2
+    second, fourth = totals(squares, squares**2)
+    return second**2 < 4 * fourth
 
 
 def _lowered(marks: Array, dominated: Array) -> np.ndarray:

@@ -11,14 +11,14 @@ from .._backend.control import map_together
 from .._backend.memory import padded_batch
 from .._backend.precision import working_dtype
 from .._linalg.design import centred
-from .._risk.batch_alo import Pool, Scoring, Solved, loses_to
+from .._risk.batch_alo import ColdStarts, Pool, Scoring, Solved, cold_starts, loses_to
 from .._solvers.batch import Batch, StackedDesign, as_batch
 from .._solvers.options import FAST, uses_float32
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
 from .chunk import Chunk, Result, with_none_refitted
 from .curves import Checked
-from .landmarks import batch_landmarks
+from .landmarks import batch_landmarks, by_column
 from .problems import Own
 from .score_test import BatchScoreTest
 
@@ -30,12 +30,13 @@ class NewtonChunk(Chunk):
 
     def __init__(self, prepared: Prepared, scoring: Scoring, own: Own, count: int, size: int) -> None:
         problem = prepared.problem
-        batch, centres = _with_own(as_batch(problem, own.X is None and uses_float32(problem, FAST)), own)
+        one = as_batch(problem, own.X is None and uses_float32(problem, FAST))
+        batch, centres, cold, measured = _begin(one, own)
         if centres is not None:
             prepared = prepared._replace(coordinates=prepared.coordinates.replace(centre=fetch(centres)[:count]))
         super().__init__(prepared, scoring, count, size)
-        self._pool = Pool(batch, scoring, len(own.y), problem.design)
-        self._marks = batch_landmarks(batch, self._pool.cold_starts)[:count]
+        self._pool = Pool(batch, cold, scoring, problem.design)
+        self._marks = batch_landmarks(batch, self._pool.cold_starts, measured)[:count]
         self._starts = np.tile(self._pool.cold_starts[:count], (3, 1, 1))
         self._strengths, self._least = np.tile(self._marks[:, 0], (3, 1)), np.full(count, np.inf)
 
@@ -105,6 +106,13 @@ class NewtonChunk(Chunk):
 
 
 @program
+def _begin(one: Batch, own: Own) -> tuple[Batch, Array | None, ColdStarts, tuple[Array, ...]]:
+    """All that a chunk needs before its first solve, in one program."""
+    batch, centres = _with_own(one, own)
+    cold = cold_starts(batch, len(own.y))
+    return batch, centres, cold, by_column(batch, cold.theta)
+
+
 def _with_own(one: Batch, own: Own) -> tuple[Batch, Array | None]:
     """The batch of problems that have these data of their own. If X is among them, also its columns' means."""
     X, *by_rows = jax.tree.map(lambda array: array.astype(working_dtype(), copy=False), own)
