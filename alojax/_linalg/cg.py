@@ -8,13 +8,14 @@ from .._backend.control import batched_loop
 
 
 class _State(NamedTuple):
+    """``left`` counts the steps left, and is −1 after one that met no positive curvature."""
+
     solution: Array
     residual: Array
     heading: Array
     energy: Array
     goal: Array
-    steps: Array
-    convex: Array
+    left: Array
 
 
 def conjugate_gradients(
@@ -47,20 +48,19 @@ def each_preconditioned(
         curvature = dot(state.heading, product)
         convex = curvature > 0
         # Without positive curvature, keep what has been found, or at first go downhill.
-        length = xp.where(convex, state.energy / curvature, state.steps == 0)[..., None]
+        length = xp.where(convex, state.energy / curvature, state.left == limit)[..., None]
         residual = state.residual - length * product
         smoothed = precondition(residual, given)
         energy = dot(residual, smoothed)
         heading = smoothed + (energy / state.energy)[..., None] * state.heading
         solution = state.solution + length * state.heading
-        return _State(solution, residual, heading, energy, state.goal, state.steps + 1, convex)
+        return _State(solution, residual, heading, energy, state.goal, xp.where(convex, state.left - 1, -1))
 
     def unfinished(state: _State) -> Array:
-        return state.convex & ~(state.energy <= state.goal) & (state.steps < limit)
+        return ~(state.energy <= state.goal) & (state.left > 0)
 
     heading = precondition(right, given)
     energy = dot(right, heading)
-    steps = xp.zeros(energy.shape, int)
-    start = _State(xp.zeros_like(right), right, heading, energy, forcing**2 * energy, steps, steps == 0)
+    start = _State(xp.zeros_like(right), right, heading, energy, forcing**2 * energy, xp.full(energy.shape, limit))
     end = batched_loop(unfinished, advance, start, given)
-    return end.solution, end.convex & (end.energy <= end.goal)
+    return end.solution, (end.left >= 0) & (end.energy <= end.goal)

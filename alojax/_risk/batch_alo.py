@@ -175,7 +175,8 @@ class Pool:
         members, count = self.members(solved.places, solved.strengths), len(solved.places)
         first = FIRST_SAMPLE if isinstance(members.form, Sparse) or members.loss.partly_linear else FIRST_BATCH
         which = padded_batch(solved.places, self.size)
-        ranked, predictions = _rank(members, self.scoring, solved.rows, self._outliers, by_loss_too)
+        both = by_loss_too and self.scoring.metric is not None and not self.scoring.pooled
+        ranked, predictions = _rank(members, self.scoring, solved.rows, self._outliers, both)
         queue, refitted = fetch(ranked.queue), np.zeros(predictions.shape, bool)
         done, failed = np.zeros(len(which), int), np.zeros(count, bool)
         while True:
@@ -219,8 +220,7 @@ class Pool:
         fewer, count = self.members(solved.places[slots], solved.strengths[slots], rows), len(slots)
         slots, rows, width = padded_batch(slots, self.size), padded_batch(rows, self.size), predictions.shape[1]
         _, z, converged = newton(fewer, solved.theta[slots], as_floats(optimality_tolerance()))
-        recorded = _copied(predictions, slots * width + rows, z, np.arange(len(rows)) * width + rows)
-        return recorded, fetch(converged)[:count]
+        return _copied(predictions, slots * width + rows, z, np.arange(len(rows)) * width + rows), converged[:count]
 
 
 def is_worth_a_pool(problem: Problem, metric: BoundMetric | None, options: Options, at_any_size: bool = False) -> bool:
@@ -335,7 +335,7 @@ class _Ranked(NamedTuple):
 
 def _scorers(members: Batch, scoring: Scoring, both: bool) -> list[Scorer]:
     scorer = scoring.of(members.y, members.weights)
-    return [scorer, scorer.by_default()] if both and scorer.metric is not None and not scorer.pooled else [scorer]
+    return [scorer, scorer.by_default()] if both else [scorer]
 
 
 @program

@@ -189,15 +189,17 @@ def _width(batch: Batch, theta: np.ndarray) -> int:
 
 
 class _Iterate(NamedTuple):
-    """The next point to try is ``theta + length · direction``. ``bound`` is the objective at theta, rounded up."""
+    """The next point to try is ``theta + length · direction``.
+
+    ``bound`` is the objective at theta, rounded up. ``left`` counts the passes left, and is −1 once it has converged.
+    """
 
     theta: Array
     direction: Array
     length: Array
     bound: Array
     slope: Array
-    converged: Array
-    steps: Array
+    left: Array
 
 
 def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, Array]:
@@ -208,7 +210,8 @@ def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, 
     ``Σ|g| / Σ|d|``. This one loop compiles in half the time of `minimize`, whose damping it lacks.
     """
     zeros = np.zeros(len(theta), theta.dtype)
-    return _iterate_from(batch, _Iterate(theta, theta, zeros, zeros + np.inf, zeros, zeros > 0, zeros), goal)
+    found, z, left = _iterate_from(batch, _Iterate(theta, theta, zeros, zeros + np.inf, zeros, zeros + _STEPS), goal)
+    return found, z, fetch(left) < 0
 
 
 @program
@@ -227,15 +230,16 @@ def _iterate_from(whole: Batch, start: _Iterate, goal: Array) -> tuple[Array, Ar
         direction, slope, exact = propose(batch, theta, gradient, d)
         small = -slope <= ratio((goal * slopes) ** 2, curvatures) + (_ROUNDINGS * eps()) ** 2 * level
         bound = loss + penalty + _ROUNDINGS * eps() * (magnitude + xp.abs(penalty))
-        stepped = _Iterate(theta, direction, xp.ones_like(slope), bound, slope, small & exact, last.steps + 1)
-        return choose(accepted, stepped, last._replace(length=last.length / 2, steps=last.steps + 1))
+        left = xp.where(small & exact, -1, last.left - 1)
+        stepped = _Iterate(theta, direction, xp.ones_like(slope), bound, slope, left)
+        return choose(accepted, stepped, last._replace(length=last.length / 2, left=last.left - 1))
 
     def unfinished(state: _Iterate) -> Array:
-        return ~state.converged & (state.steps < _STEPS) & xp.isfinite(state.slope)
+        return (state.left > 0) & xp.isfinite(state.slope)
 
     end = batched_loop(unfinished, iterate, start, whole.weighting)
-    theta = xp.where(end.converged[:, None], end.theta + end.direction, end.theta)
-    return theta, whole.predict(theta), end.converged
+    theta = xp.where(end.left[:, None] < 0, end.theta + end.direction, end.theta)
+    return theta, whole.predict(theta), end.left
 
 
 class _Hessians(Tree):

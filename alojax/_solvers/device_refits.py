@@ -35,7 +35,7 @@ class DeviceRefits:
         members, goal = _without(self._batch, self._sets, self._fraction, which), by_precision(1e-7, 1e-4)
         starts = np.broadcast_to(self._theta, (size, len(self._theta)))
         theta, z, trusted = newton(members, starts, as_floats(goal if exact else tolerance()))
-        trusted = fetch(trusted) & (fetch(is_unique(members, theta, z)) if exact else True)
+        trusted &= fetch(is_unique(members, theta, z)) if exact else True
         return fetch(theta)[: len(indices)], fetch(_held_out(self._sets, which, z)), trusted[: len(indices)]
 
 

@@ -10,7 +10,7 @@ from .._backend.arrays import Array, as_jax, xp
 from .._backend.choice import is_traced, on_host
 from .._backend.compilation import compiled, fetch, program, split_arrays
 from .._backend.control import map_together
-from .._backend.precision import LOST_DIGITS
+from .._backend.precision import LOST_DIGITS, working_dtype
 from .._data.arrays import as_array, is_for_accelerator, on_accelerator, require, to_working_precision
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, require_same_order
@@ -122,7 +122,7 @@ class Fit(Named):
                 f"X has {X.shape[1]} columns, but the model was fitted on {columns}. Give the same columns."
             )
         outputs = self.intercept.shape[-1] if self.intercept.ndim > self.status.ndim else None
-        offset = as_offset(offset, X.shape[0], outputs)
+        offset = np.zeros((), working_dtype()) if offset is None else as_offset(offset, X.shape[0], outputs)
         X, offset = (
             (X, *to_working_precision(offset=offset))
             if is_sparse(X) or stays
@@ -265,7 +265,8 @@ _terms = program(lambda X, sizes: abs(X) @ sizes)
 @compiled
 def _linear(fit: Fit, X: Any, offset: Array) -> Array:
     z = X @ fit.coef if fit._kernel is None or fit._rows is None else kernel_matrix(fit._kernel, X, fit._rows, fit.coef)
-    return z + fit.intercept + offset
+    z += fit.intercept + offset
+    return z
 
 
 def _mean(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Array:

@@ -21,7 +21,6 @@ from .._risk.observations import Observations
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.variance import VarianceComponents, variance_components
-from .._solvers.batch import of_members
 from .._solvers.fit import Fit, in_kernel_terms
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, revisit
@@ -128,9 +127,9 @@ class Chunk(abc.ABC):
         block |= {"curvature": solved.curvature[:, 0]} | ({} if refitted is None else {"refitted": refitted})
         return solved.places, risks, block
 
+    @abc.abstractmethod
     def by_row(self, solved: Solved) -> dict[str, Array]:
-        """The labels and weights of the solved problems, each row's metric unless it is pooled, and its influence."""
-        return _by_row(self.scoring, *self.labels(), padded_batch(solved.places, self.size), solved.rows)
+        """What `with_rows` needs of the solved problems, besides their predictions and leverages."""
 
     def coordinates_of(self, index: np.ndarray) -> Coordinates:
         """What links some of the problems to the user's terms."""
@@ -177,9 +176,8 @@ def _overwritten(kept: R, last: R, slots: Array, places: Array) -> R:
 
 
 @program
-def _by_row(scoring: Scoring, y: Array, weights: Array, which: Array, rows: Rows) -> dict[str, Array]:
-    y, weights = of_members(y, which), of_members(weights, which)
-    found = {"_y": y, "_tested": weights, "influence": xp.abs(rows.predictions - rows.fitted)}
-    if not scoring.pooled:
-        found["pointwise"] = scoring.of(y, xp.ones_like(y)).values(rows.predictions.ravel()).reshape(y.shape)
-    return found
+def pointwise_of(scoring: Scoring, y: Array, predictions: Array) -> dict[str, Array]:
+    """For a block: each row's metric, unless that is pooled."""
+    if scoring.pooled:
+        return {}
+    return {"pointwise": scoring.of(y, xp.ones_like(y)).values(predictions.ravel()).reshape(y.shape)}

@@ -23,7 +23,7 @@ from .._solvers import spectral
 from .._solvers.path_solutions import is_tolerated
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Problem
-from .chunk import Chunk, Result, with_none_refitted
+from .chunk import Chunk, Result, pointwise_of, with_none_refitted
 from .curves import Checked
 from .landmarks import smooth_landmarks
 from .problems import Own
@@ -105,11 +105,13 @@ class LeastSquares(Chunk):
         return problem.replace(y=fetch(self._targets.y)[number], offset=offset)
 
     def by_row(self, solved: Solved) -> dict[str, Array]:
-        """Under a plain mean square, the others follow from the residuals, and `with_rows` derives them when asked."""
-        if not (self._by_squares and len(solved.places) == self.count):
-            return super().by_row(solved)
-        weights = self.prepared.problem.weights
-        return {"_y": self._targets.y, "_tested": np.broadcast_to(weights, (self.count, len(weights)))}
+        """Under a plain mean square, each row's metric and its fitted value follow from the residuals."""
+        y, weights, rows = self._targets.y, self.prepared.problem.weights, solved.rows
+        y = y if len(solved.places) == self.count else placed(fetch(y)[padded_batch(solved.places, self.size)], True)
+        found = {"_y": y, "_tested": np.broadcast_to(weights, y.shape)}
+        if self._by_squares:
+            return found | {"squared": np.ones(len(y), bool)}
+        return found | {"fitted": rows.fitted} | pointwise_of(self.scoring, y, rows.predictions)
 
     def _mean_squares(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, np.ndarray]:
         """The scores, and whether the precision resolves them."""
@@ -194,11 +196,15 @@ def _solutions(
     steps, y, shares = gains * targets.products[index], targets.y[index], basis.weights / total(basis.weights)
     theta = steps @ basis.spectrum.basis
     theta += targets.means[index, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
-    residuals = targets.labels[index] - steps @ basis.images
-    held_out = residuals / slacks
-    rows = Rows(y - residuals, y - held_out, leverages)
+    # Each array of this size costs as much to allocate as to compute, so the errors become the predictions in place.
+    fitted = steps @ basis.images
+    fitted -= targets.labels[index]
+    predictions = fitted / slacks
+    risk, training = (xp.einsum("ki,ki,i->k", errors, errors, shares) for errors in (predictions, fitted))
+    fitted += y
+    predictions += y
+    rows = Rows(fitted, predictions, leverages)
     if scoring is None:
-        risk, training = (xp.einsum("ki,ki,i->k", each, each, shares) for each in (held_out, residuals))
         return rows, (theta, _as_scores(risk, training, total(leverages), usable), usable, accurate)
     scores = scores_of(scoring, y, xp.broadcast_to(basis.weights, y.shape), rows, rows.predictions)
     return rows, (theta, xp.where(usable[:, None], scores, np.nan), usable, accurate)

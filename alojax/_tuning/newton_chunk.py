@@ -16,7 +16,7 @@ from .._solvers.batch import Batch, StackedDesign, as_batch
 from .._solvers.options import FAST, uses_float32
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
-from .chunk import Chunk, Result, with_none_refitted
+from .chunk import Chunk, Result, pointwise_of, with_none_refitted
 from .curves import Checked
 from .landmarks import batch_landmarks, by_column
 from .problems import Own
@@ -70,6 +70,11 @@ class NewtonChunk(Chunk):
 
     def labels(self) -> tuple[Array, Array]:
         return self._pool.batch.y, self._pool.batch.weights
+
+    def by_row(self, solved: Solved) -> dict[str, Array]:
+        members, rows = self._pool.members(solved.places, solved.strengths), solved.rows
+        found = {"_y": members.y, "_tested": members.weights, "fitted": rows.fitted}
+        return found | pointwise_of(self.scoring, members.y, rows.predictions)
 
     def problem(self, number: int) -> Problem:
         own = self._on_host.member(number)

@@ -37,7 +37,8 @@ def with_rows(risk: Risk, block: dict[str, Array], slot: int) -> Risk:
     """One problem's risk, with its arrays from a block of several problems'.
 
     A block from a batch has a ``"curvature"``, and leaves out what is cheap to derive: the bias that a pooled AUC would
-    have, a mask of no refits and, under a plain mean square, each row's metric and influence.
+    have, a mask of no refits, and the influence, which is the distance from the ``"fitted"`` values. If it is marked
+    ``"squared"``, the metric is the squared residual, and ALO is that of least squares.
     """
     own = {name: fetch(array)[slot, ...] for name, array in block.items()}
     if (curvature := own.pop("curvature", None)) is None:
@@ -45,11 +46,10 @@ def with_rows(risk: Risk, block: dict[str, Array], slot: int) -> Risk:
     assert risk._observations is not None
     y, predictions = own["_y"], own["predictions"]
     rows = Scorer(None, Squared(), y, own.get("_tested", risk._tested), risk._observations.frequency, None)
-    if "influence" not in own:
-        own["pointwise"], own["influence"] = (
-            (y - predictions) ** 2,
-            abs((y - predictions) * rows.fraction * own["leverage"]),
-        )
+    if own.pop("squared", False):
+        own["pointwise"] = (y - predictions) ** 2
+    fitted = own.pop("fitted") if "fitted" in own else predictions + (y - predictions) * rows.fraction * own["leverage"]
+    own["influence"] = abs(predictions - fitted)
     diagnostics = risk._diagnostics._replace(bias=pooling_bias(rows, None, predictions, None, curvature))
     return replaced(risk, **{"refitted": np.zeros(len(y), bool)} | own, _diagnostics=diagnostics)
 
@@ -122,7 +122,7 @@ class TunedEach(Named):
             return self._one_by_one("predict", X, offset)
         if offset is not None and np.ndim(offset) and np.shape(offset)[1:] in ((), (1,)):
             offset = np.repeat(np.reshape(as_array("offset", offset), (-1, 1)), len(self), axis=1)
-        return to_backend(fit.predict(X, in_order_of(self.names, offset)))
+        return fit._predictions(X, in_order_of(self.names, offset))
 
     @result_method
     def predict_mean(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
