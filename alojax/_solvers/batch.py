@@ -202,7 +202,7 @@ class _Iterate(NamedTuple):
     left: Array
 
 
-def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, Array]:
+def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, np.ndarray]:
     """From ``theta``: the solutions, their predictions, and which converged.
 
     Each pass evaluates one point. If that meets Armijo's condition it takes the next Newton step δ, and otherwise it
