@@ -348,3 +348,14 @@ def test_predictions_have_the_callers_precision():
     with jax.enable_x64(False):
         each = aj.tune_each(ridge(), X, Y)
         assert each.predict(X).dtype == each.predict_mean(X).dtype == np.float32
+
+
+@pytest.mark.parametrize("strategy", ["serial", "batched"])
+def test_each_problem_has_its_own_total_weight(strategy, monkeypatch):
+    X, Y = draw(kind="binary")
+    weights = (np.random.default_rng(1).random(Y.shape) < 0.8) * np.array([1, 2, 0.5, 3])
+    with monkeypatch.context() as patch:
+        patch.setenv("ALOJAX_STRATEGY", strategy)
+        each = aj.tune_each(ridge(loss=LOGISTIC), X, Y, weights=weights)
+    exact = [aj.loo(tuned.model, X, Y[:, k], weights=weights[:, k]).value for k, tuned in enumerate(each)]
+    assert_allclose(each.risks, exact, rtol=0.01)

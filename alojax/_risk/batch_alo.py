@@ -384,7 +384,7 @@ def _assess(
     changes = xp.where(xp.isfinite(before), values - before, 0)
     in_order = xp.take_along_axis(xp.stack([changes, exposures]), queue.order[None, None], axis=-1)
     error = (remaining_change(in_order[0], in_order[1], queue, done, first) / scales).max(axis=0)
-    risks, change, (weight, *_) = totals(values, values - before, members.weights)
+    (risks, change), weight = totals(values, values - before), total(members.weights)
     cost = _risks(scoring, members.y, members.weights, predictions[None])[0] if scorers[0].pooled else risks[0] / weight
     signed = orientation(scoring.metric) * cost
     return xp.stack([signed, risks[-1] / weight, scales[0] / weight, change[0] / scales[0], error])
