@@ -27,6 +27,7 @@ __all__ = [
     "auc",
     "brier",
     "concordance",
+    "correlation",
     "deviance",
     "error_rate",
     "log_loss",
@@ -119,3 +120,15 @@ def r2(y: Array, z: Array, weights: Array) -> Array:
     """
     errors = weights @ (y - z) ** 2 / weights.sum()
     return 1 - xp.sum(errors * _metric.r2_factors(y, weights))
+
+
+@functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
+def correlation(y: Array, z: Array, weights: Array) -> Array:
+    """Pearson's, of ``y`` and the predicted mean. Greater is better.
+
+    A constant prediction has 0. Constant targets are left out, as for `r2`.
+    """
+    shares, factors = weights / weights.sum(), _metric.r2_factors(y, weights)
+    y, z = y - shares @ y, z - shares @ z
+    squares = (shares @ y**2) * (shares @ z**2)
+    return xp.sum(factors * (shares @ y**2) * (shares @ (y * z)) / xp.sqrt(xp.where(squares > 0, squares, 1)))

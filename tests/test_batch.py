@@ -129,8 +129,8 @@ def test_each_answer_is_checked_and_as_good_as_tunes(name, no_fallback):
     [
         (lasso(), {}),
         (ridge(loss=losses.Hinge()), {}),
-        (ridge(), {"groups": np.arange(120) // 3}),
-        (ridge(), {"rule": "1se"}),
+        (ridge(loss=LOGISTIC), {"groups": np.arange(120) // 3}),
+        (ridge(), {"rule": "1se", "estimator": partial(aj.kfold, folds=3)}),
         (ridge(loss=LOGISTIC), {"estimator": partial(aj.kfold, folds=StratifiedKFold(3)), "metric": metrics.auc}),
     ],
 )

@@ -7,18 +7,21 @@ import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._backend.arrays import to_backend
 from .._data.status import quiet
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
-from .._inputs.checks import Inputs, checked
+from .._inputs.checks import Data, Inputs, checked
 from .._inputs.neighbors import Neighbors, groups_or_neighbors
-from .._inputs.splits import listed_folds
+from .._inputs.splits import as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
+from .plan import Plan
 from .validate import holdout, kfold, loo
 
 
@@ -85,6 +88,23 @@ class Estimator:
         return (
             as_probing(self.options.get("probes"), self.options.get("key", 0)) if self.abilities.one_step else Probing()
         )
+
+    def plan(self, data: Data, detail: Detail) -> Plan | None:
+        """Which rows it leaves out together, if it is `alo`, `kfold` or `holdout` and y holds no classes."""
+        rows, folds = len(data.y), self.function in (kfold, holdout)
+        groups = as_groups(self.groups, rows)
+        if folds:
+            given = inspect.signature(self.function).bind_partial(**self.options)
+            given.apply_defaults()
+            make, name = (as_folds, "folds") if self.function is kfold else (as_test_set, "test")
+            split = make(given.arguments[name], np.full(rows, 0.5), data.weights, groups, given.arguments["key"], False)
+            split = split._replace(sets=split.sets.replace(rescale=bool(given.arguments["rescale"])))
+            require_rows(split, data.y, data.weights, self.frequency, False)
+        elif self.abilities.one_step and not self.options:
+            split = by_row_or_group(groups, rows)
+        else:
+            return None
+        return Plan(self.metric, self.frequency, groups and groups.sets, split.sets, folds, detail)
 
     def replace(self, **changes: Any) -> "Estimator":
         return dataclasses.replace(self, **changes)

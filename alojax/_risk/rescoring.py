@@ -189,6 +189,7 @@ def _of_metric(scorer: Scorer, z: Array) -> VarianceComponents:
     own, overlap = _jackknife(scorer, lambda kept: score(bound, y, z, kept)[0])
     found = variance_components(scorer, z, None, weights)
     least, greatest = (0.0, 1.0) if metric is metrics.concordance else (-math.inf, math.inf)
+    least, greatest = (-1.0, 1.0) if metric is metrics.correlation else (least, greatest)
     return replaced(found, own=own, frequency=False, overlap=overlap, least=least, greatest=greatest)
 
 

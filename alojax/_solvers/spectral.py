@@ -63,10 +63,14 @@ def factor_at(spectrum: Spectrum, strength: Array) -> RootFactor:
     return exact_factor(spectrum.basis * ((1 + (strength - spectrum.anchor) * spectrum.shares) ** -0.5)[:, None])
 
 
+def gains_of(spectrum: Spectrum, strengths: Array) -> Array:
+    """For each strength, the inverse Hessian's diagonal in the basis."""
+    return 1 / (1 + (strengths - spectrum.anchor)[:, None] * spectrum.shares)
+
+
 def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array, Array]:
-    """For each strength, the inverse Hessian's diagonal in the basis. Then ``q``, ``error`` and ``reach``."""
-    change = strengths - spectrum.anchor
-    gains = 1 / (1 + change[:, None] * spectrum.shares)
+    """`gains_of` the strengths, and then ``q``, ``error`` and ``reach`` as in `PathSolutions`."""
+    change, gains = strengths - spectrum.anchor, gains_of(spectrum, strengths)
     q = spectrum.squares.times(gains)
 
     largest = xp.abs(gains).max(axis=1, initial=1)

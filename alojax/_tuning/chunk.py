@@ -20,7 +20,8 @@ from .._risk.diagnostics import TOLERATED_ERROR, Diagnostics
 from .._risk.observations import Observations
 from .._risk.risk import Risk
 from .._risk.rows import Rows
-from .._risk.variance import VarianceComponents, variance_components
+from .._risk.scoring import Scorer
+from .._risk.variance import VarianceComponents, standard_error, variance_components
 from .._solvers.fit import Fit, in_kernel_terms
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, revisit
@@ -131,6 +132,16 @@ class Chunk(abc.ABC):
     def by_row(self, solved: Solved) -> dict[str, Array]:
         """What `with_rows` needs of the solved problems, besides their predictions and leverages."""
 
+    def scorer(self, problem: Problem) -> Scorer:
+        """That of one of the problems."""
+        return self.scoring.of(problem.y, problem.weights)
+
+    def standard_errors(self) -> tuple[np.ndarray, Array]:
+        """The problems that have been kept, and the standard errors of their risks."""
+        assert self._kept is not None
+        solved = self._kept.solved
+        return solved.places, standard_error(self._variances(solved, Detail.TOTALS), solved.scores[:, 0], False)
+
     def coordinates_of(self, index: np.ndarray) -> Coordinates:
         """What links some of the problems to the user's terms."""
         return self.prepared.coordinates
@@ -147,7 +158,7 @@ class Chunk(abc.ABC):
         def of_one(own: tuple[np.ndarray, ...]) -> VarianceComponents:
             number, strength, theta, fitted, predictions = own
             problem = self.problem(int(number)).replace(strength=as_floats(strength))
-            scorer = self.scoring.of(problem.y, problem.weights)
+            scorer = self.scorer(problem)
 
             def read(local: LocalModel) -> VarianceComponents:
                 terms = at_full_fit(local, predictions, scorer, scorer.sensitivity(fitted, predictions), detail, True)

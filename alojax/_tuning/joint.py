@@ -35,6 +35,8 @@ from .strength import tune_strength
 from .tuned import Tuned
 from .validated import validated_step
 
+STEPS = 200
+"""The default of ``tune(steps=)``."""
 _FEW = 4
 """So many hyperparameters can be searched by values alone."""
 _ROUNDS, _STILL = 3, 0.02

@@ -50,15 +50,18 @@ class Basis(NamedTuple):
     intercept: bool
 
     @classmethod
-    def of(cls, problem: Problem, scoring: Scoring, anchor: float) -> "Basis":
-        """With a spectrum that is most accurate at the strength ``anchor``."""
-        spectrum, images = spectral.with_images(problem.replace(strength=as_floats(anchor)), float32=False)
-        spectrum = spectrum._replace(squares=DenseDesign(spectrum.squares.held))
+    def of(cls, problem: Problem, scoring: Scoring, spectrum: spectral.Spectrum, images: Array) -> "Basis":
         by_rows = (problem.weights, scoring.of(problem.y, problem.weights).fraction, problem.offset)
-        return placed(cls(spectrum, images.held, images.in_float32().held, *by_rows, problem.intercept))
+        return placed(cls(spectrum, images, _in_float32(images), *by_rows, problem.intercept))
 
 
-class _Targets(NamedTuple):
+def spectrum_at(problem: Problem, anchor: float) -> tuple[spectral.Spectrum, Array]:
+    """For a `Basis`: a spectrum that is most accurate at the strength ``anchor``, and U."""
+    spectrum, images = spectral.with_images(problem.replace(strength=as_floats(anchor)), float32=False)
+    return spectrum._replace(squares=DenseDesign(spectrum.squares.held)), images.held
+
+
+class Targets(NamedTuple):
     """Each problem's y; its labels less the offset and their mean, also in float32; ``U·W`` times those; and more."""
 
     y: Array
@@ -132,12 +135,32 @@ class LeastSquares(Chunk):
         scoring = None if self._by_squares else self.scoring
         rows, numbers = _solutions(self._basis, self._targets, scoring, at, *placed(tuple(problems), split=True))
         theta, scores, usable, accurate = (each[: len(index)] for each in fetch(numbers))
+        return self._as_solved(index, strengths, theta, rows, scores, usable, accurate)
+
+    def _as_solved(self, index: np.ndarray, *fields: Any) -> Solved:
+        """From all its fields but the curvature."""
         curvature = np.tile([1, self.prepared.problem.weights.max(), 0], (len(index), 1))
-        return Solved(index, strengths, theta, rows, scores, usable, accurate, curvature)
+        return Solved._make([index, *fields, curvature])
+
+
+def coordinates_of(basis: Basis, steps: Array, means: Array) -> Array:
+    """The solutions, from ``γ ⊙ U·W·y`` and the means of y, which go to the intercept."""
+    theta = steps @ basis.spectrum.basis
+    return theta + means[:, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
+
+
+def is_resolved(variances: Array, inflation: Array, risks: Array) -> Array:
+    """Whether float32 suffices for mean squares, if leaving out multiplies the variance of errors by so much."""
+    return (variances * inflation < _FLOAT32_LOSS * risks) & xp.isfinite(risks) & (xp.abs(xp.log10(variances)) < 20)
 
 
 @program
-def _as_targets(basis: Basis, y: Array, offset: Array | None) -> _Targets:
+def _in_float32(images: Array) -> Array:
+    return images.astype(np.float32)
+
+
+@program
+def _as_targets(basis: Basis, y: Array, offset: Array | None) -> Targets:
     y, shares = y.astype(working_dtype(), copy=False), basis.weights / total(basis.weights)
     labels = y - (basis.offset if offset is None else offset)
     means = labels @ shares * basis.intercept
@@ -146,7 +169,7 @@ def _as_targets(basis: Basis, y: Array, offset: Array | None) -> _Targets:
     # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
     labels *= ~(xp.sqrt(variances) < _ROUNDINGS * eps() * xp.abs(means))[:, None]
     products = labels @ (basis.images * basis.weights).T
-    return _Targets(y, labels, labels.astype(np.float32), products, means, variances)
+    return Targets(y, labels, labels.astype(np.float32), products, means, variances)
 
 
 def _at(basis: Basis, strengths: Array) -> tuple[Array, ...]:
@@ -164,7 +187,7 @@ def _as_scores(risk: Array, training: Array, df: Array, usable: Array) -> Array:
 
 @program
 def _mean_squares(
-    basis: Basis, targets: _Targets, strengths: Array, index: Array, which: Array, float32: bool
+    basis: Basis, targets: Targets, strengths: Array, index: Array, which: Array, float32: bool
 ) -> tuple[Array, Array]:
     """The scores of the problems ``index``, each at the strength ``which``, and whether float32 resolves them."""
     (gains, leverages, slacks, usable, _), shares = _at(basis, strengths), basis.weights / total(basis.weights)
@@ -181,21 +204,18 @@ def _mean_squares(
 
     at_once = max(_CACHED_NUMBERS // len(shares), _FEWEST) if on_host() else len(index)
     risk, training = in_chunks(of_some, len(index), at_once).astype(shares.dtype).T
-    variances = targets.variances[index]
-    resolved = (variances * total(inflated)[which] < _FLOAT32_LOSS * risk) & xp.isfinite(risk)
     scores = _as_scores(risk, training, total(leverages)[which], usable[which])
-    return scores, (resolved & (xp.abs(xp.log10(variances)) < 20)) | ~usable[which]
+    return scores, is_resolved(targets.variances[index], total(inflated)[which], risk) | ~usable[which]
 
 
 @program
 def _solutions(
-    basis: Basis, targets: _Targets, scoring: Scoring | None, strengths: Array, index: Array, which: Array
+    basis: Basis, targets: Targets, scoring: Scoring | None, strengths: Array, index: Array, which: Array
 ) -> tuple[Rows, tuple[Array, ...]]:
     """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`. No scoring means mean squares."""
     gains, leverages, slacks, usable, accurate = (each[which] for each in _at(basis, strengths))
     steps, y, shares = gains * targets.products[index], targets.y[index], basis.weights / total(basis.weights)
-    theta = steps @ basis.spectrum.basis
-    theta += targets.means[index, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
+    theta = coordinates_of(basis, steps, targets.means[index])
     # Each array of this size costs as much to allocate as to compute, so the errors become the predictions in place.
     fitted = steps @ basis.images
     fitted -= targets.labels[index]

@@ -9,12 +9,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from .._backend.arrays import Array
 from .._data.rows import by_row, on_rows, row_sums
 from .._data.status import quiet
 from .._data.stored import replaced
 from .._model.links import Shared
 from .._model.loss import Loss
-from .._model.metric import OwnMetric, unbound
+from .._model.metric import BoundMetric, OwnMetric, unbound
 from .._risk.observations import recorded
 from .._risk.rescoring import variance_of_values
 from .._risk.risk import Risk, joined_predictions
@@ -46,11 +47,22 @@ def required_error(risk: Risk, metric: Any) -> float:
     return float(se)
 
 
+def has_arbitrary_level(metric: BoundMetric | None, loss: Loss) -> bool:
+    """Whether the risk is that of a loss, the model's or another, which holds a term that no model changes."""
+    scored = loss if metric is None else _loss_in(metric)
+    return scored is not None and scored.arbitrary_level
+
+
+def _loss_in(metric: BoundMetric | None) -> Loss | None:
+    own = unbound(metric)
+    own = own.loss if isinstance(own, OwnMetric) else own
+    return own if isinstance(own, Loss) else None
+
+
 def error_of_deviance(risk: Risk, scorer: Scorer) -> float | None:
     """The rule's standard error, if the risk has one and its metric is a loss whose level is arbitrary."""
-    metric = unbound(scorer.metric or scorer.default)
-    loss = metric.loss if isinstance(metric, OwnMetric) else metric
-    if not (isinstance(loss, Loss) and loss.arbitrary_level) or risk._variance is None or np.isnan(risk.value):
+    loss = _loss_in(scorer.metric or scorer.default)
+    if loss is None or not loss.arbitrary_level or risk._variance is None or np.isnan(risk.value):
         return None
     tested = np.asarray(risk._tested)
     scorer, z = replaced(scorer, tested=tested), np.asarray(on_rows(tested > 0, joined_predictions(risk)))
@@ -89,7 +101,7 @@ def _excess_by_descent(scorer: Scorer, z: np.ndarray) -> np.ndarray | None:
     return start - values if sum(gains[-_DESCENT_STEPS // 4 :]) <= 1e-3 * sum(gains) else None
 
 
-def within_one_se(choice: Choice, index: np.ndarray, errors: np.ndarray) -> None:
+def within_one_se(choice: Choice, index: np.ndarray, errors: Array) -> None:
     """Move some problems' choices to the greatest strengths whose checked costs are within these errors of theirs.
 
     Each round checks the strongest trial whose cost is within the bound. Failing that, it checks the next stronger

@@ -31,6 +31,9 @@ from .risk_curve import Posed, prepare_checked
 
 R = TypeVar("R")
 
+_GLANCE = 16
+"""So many labels rule out nearly every problem whose labels are not whole numbers."""
+
 
 class Own(NamedTuple):
     """The fields of `Data`, with a leading axis over problems, or one problem's part. None for what all share."""
@@ -120,6 +123,8 @@ class Problems:
         require_one_each(stack, self.count)
         for index, frame in enumerate(X) if is_list_of_frames(X) else ():
             require_same_order(**{f"X[{index}]": frame, "y": y})
+        if (weights := given["weights"]) is not None:
+            labels = _with_missing_filled(labels, _as_numpy("weights", in_order_of(self.names, weights)))
         self.estimator = self._bind(X if stack is None else stack[0], labels[:, 0])
         weights, offset = (
             by_problem(name, getattr(self.estimator, name), labels.shape[:2], self.names)
@@ -147,7 +152,14 @@ class Problems:
         estimator = self._bind(X, y) if self._has_splitter else self.estimator
         return X, y, estimator.replace(**{name: value for name, value in changes.items() if value is not None})
 
-    def checked(self) -> Shared:
+    def stratified(self) -> np.ndarray:
+        """Which problems have labels that could be classes, by which folds or a test set would be stratified."""
+        y = np.reshape(self.own.y, (self.count, -1))
+        found = (y[:, :_GLANCE] % 1 == 0).all(axis=1)
+        found[found] = (y[found] % 1 == 0).all(axis=1) & (y[found] != y[found, :1]).any(axis=1)
+        return found
+
+    def checked(self, prepares: bool) -> Shared:
         """Raise for an invalid value in any problem, and give what they share."""
         X, y, weights, offset = self.own
         given = {"y": y.swapaxes(0, 1), "weights": _transposed(weights), "offset": _transposed(offset)}
@@ -164,7 +176,7 @@ class Problems:
                     f"Column {np.argmin(counted)} of weights is all zero, which leaves that problem no rows."
                 )
 
-        shared = self.shared()
+        shared = self.shared(prepares)
         loss, context = loss_of(shared.model), f" for the {type(loss_of(self.model)).__name__} loss"
         if y.ndim == 2:
             require("y", y.T, loss.label_domain(), context)
@@ -184,13 +196,14 @@ class Problems:
                 f"{available / 1e9:,.1f} GB is available. Call tune_each on fewer columns of y at a time."
             )
 
-    def shared(self) -> Shared:
+    def shared(self, prepares: bool) -> Shared:
+        """With their one design, if they have it and the caller ``prepares`` it."""
         inputs, options = self._first_sufficient(), Options(probing=self.estimator.probing)
         if (outputs := inputs.data.outputs) is not None:
             raise ValueError(
                 f"tune_each takes a loss of one output, but {self.model} has {outputs} here. Call tune on each."
             )
-        shares_design = self.own.X is None and self.own.weights is None and inputs.data.y.ndim == 1
+        shares_design = prepares and self.own.X is None and self.own.weights is None and inputs.data.y.ndim == 1
         shares_design &= not loss_of(self.model).couples_rows
         prepared = prepare_checked(inputs, options) if shares_design else None
         return Shared(inputs.model, inputs.metric, inputs.data, self.estimator.frequency, options, prepared)
@@ -241,6 +254,17 @@ def by_problem(name: str, value: Numbers | None, shape: tuple[int, ...], names: 
             f"{name} has shape {array.shape}, and must have a number per row, or a column per problem: {shape}."
         )
     return array.T
+
+
+def _with_missing_filled(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A NaN of weight 0 becomes a copy of another row's label, which is sure to be valid for the loss."""
+    rows, count = labels.shape[:2]
+    if labels.dtype.kind != "f" or weights.shape not in ((rows,), (rows, 1), (rows, count)):
+        return labels
+    missing = np.isnan(labels).reshape(rows, count, -1).any(axis=2)
+    if not (ignored := missing & (weights.reshape(rows, -1) == 0)).any():
+        return labels
+    return np.where(ignored.T, labels[missing.argmin(axis=0), np.arange(count)].T[..., None], labels.T).T
 
 
 def _require_one_shape(name: str, value: Any) -> None:

@@ -65,6 +65,16 @@ class Space:
         """The picked leaves, flattened and joined."""
         return np.concatenate([leaf.ravel() for leaf in self.leaves(position)])
 
+    def values_in(self, model: Model) -> np.ndarray:
+        """Likewise those of a model of this space."""
+        leaves = jax.tree.leaves(model)
+        return np.concatenate([np.ravel(leaves[position]) for position in self.positions])
+
+    def by_name(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """From the `values` of many models to each picked leaf, with a leading axis over the models."""
+        parts = zip(self.names, np.split(values, np.cumsum(self.sizes)[:-1], axis=1), self._starts, strict=True)
+        return {name: part.reshape(len(values), *start.shape) for name, part, start in parts}
+
     def gradient(self, position: np.ndarray, by_leaf: Sequence[np.ndarray]) -> np.ndarray:
         """A function's gradient in the position, from its gradients in the picked leaves."""
         with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from .._model.model import Model, Over
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.risk import Risk
-from .joint import tune_jointly
+from .joint import STEPS, tune_jointly
 from .one_se import Rule, require_rule
 from .parts import with_parts
 from .strength import tune_strength
@@ -30,7 +30,7 @@ def tune(
     over: Over | None = None,
     rule: Rule = "min",
     optimizer: Any = None,
-    steps: int = 200,
+    steps: int = STEPS,
     weights: ArrayLike | None = None,
     offset: Numbers | None = None,
     metric: MetricLike | None = None,

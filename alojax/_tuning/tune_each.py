@@ -1,7 +1,7 @@
-"""Tune one strength for each of many problems."""
+"""Tune each of many problems."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jax.sharding import Mesh
@@ -15,16 +15,19 @@ from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
 from .._inputs.placement import is_worth_an_accelerator_alone
 from .._model.metric import MetricLike
-from .._model.model import Model
+from .._model.model import Model, Over
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.risk import Risk
+from .bands import BandedRidge, is_banded
 from .gathering import Gathering
+from .joint import STEPS, tune_jointly
 from .lockstep import Lockstep, Settings
 from .one_se import Rule, require_rule
 from .path import as_strengths
-from .problems import Problems
+from .problems import Problems, Shared
 from .risk_curve import require_searchable
+from .space import Space, as_space
 from .strength import tune_strength
 from .tuned_each import TunedEach
 
@@ -35,6 +38,7 @@ def tune_each(
     X: MatrixLike,
     y: ArrayLike,
     *,
+    over: Over | None = None,
     strengths: ArrayLike | None = None,
     rule: Rule = "min",
     weights: ArrayLike | None = None,
@@ -59,10 +63,13 @@ def tune_each(
         One matrix for all, or (problems, rows, columns).
     y
         (rows, problems). If a label has several columns, they are on a third axis.
+    over
+        As in `tune`, for each problem. With ``Ridge(groups=bands)`` and ``over="factors"`` it is banded ridge.
     strengths
         Values to choose from. By default, each problem is searched with no grid.
     weights, offset
-        One per row for all, or (rows, problems). Rows of weight 0 let problems have different rows.
+        One per row for all, or (rows, problems). Rows of weight 0 let problems have different rows, and their y
+        may be NaN.
     uncertainty
         Whether to compute standard errors, which cost more than the search.
     mesh
@@ -76,26 +83,34 @@ def tune_each(
     require_rule(rule)
     values = None if strengths is None else np.unique(as_strengths(strengths))[::-1]
     check_model(model)
-    require_searchable("tune_each", model)
+    if over is None:
+        require_searchable("tune_each", model)
+    elif strengths is not None:
+        raise ValueError("strengths gives values of one strength, so it cannot go with over. Leave one of them out.")
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
     problems = Problems(model, X, y, estimator, tol, neighbors=neighbors, **given)
-    result = _tune_each(problems, values, rule, detail_of(uncertainty))
+    result = _tune_each(problems, over, values, rule, detail_of(uncertainty))
     if remarks := result.remarks():
         category = ConvergenceWarning if np.any(result.status) else ReliabilityWarning
         warn(f"{' '.join(remarks)} See table(), and call tune on one for the cause.", category)
     return result
 
 
-def _tune_each(problems: Problems, strengths: np.ndarray | None, rule: Rule, detail: Detail) -> TunedEach:
-    shared, estimator = problems.checked(), problems.estimator
-    by_rows = estimator.abilities.one_step and estimator.groups is None and not estimator.options
-    gathering = Gathering(problems.count, by_rows and problems.own.weights is None)
+def _tune_each(
+    problems: Problems, over: Over | None, strengths: np.ndarray | None, rule: Rule, detail: Detail
+) -> TunedEach:
+    shared, estimator = problems.checked(prepares=over is None), problems.estimator
+    space = None if over is None else as_space(problems.model, over, shared.data.X.shape[1])
+    if space is not None and space.names == ("penalty.strength",):
+        return _tune_each(problems, None, strengths, rule, detail)
+    plan = estimator.plan(shared.data, detail)
+    gathering = Gathering(problems.count, plan is not None and not plan.folds and problems.own.weights is None, space)
     done = np.zeros(problems.count, bool)
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
-        settings = Settings(strengths, estimator.tolerance, detail)
-        if rule == "min" and by_rows and (lockstep := Lockstep(problems, shared, settings)).applies:
-            for finished in lockstep.run(gathering):
+        if plan is not None:
+            settings = Settings(strengths, estimator.tolerance, rule, plan)
+            for finished in _side_by_side(problems, shared, space, settings, gathering):
                 done[finished] = True
                 bar.update(len(finished))
         # One at a time, problems may be too small for the accelerator that suited them all together.
@@ -105,14 +120,16 @@ def _tune_each(problems: Problems, strengths: np.ndarray | None, rule: Rule, det
             and not is_worth_an_accelerator_alone(problems.model, shared.data)
         ):
             stack.enter_context(without_accelerator())
-            shared = problems.shared()
+            shared = problems.shared(prepares=over is None)
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
             try:
-                gathering.add_one(
-                    number, tune_strength(problems.model, X, y, estimator, detail, rule, posed, strengths)
-                )
+                if over is None:
+                    tuned = tune_strength(problems.model, X, y, estimator, detail, rule, posed, strengths)
+                else:
+                    tuned = tune_jointly(problems.model, X, y, estimator, over, None, STEPS, detail, rule)
+                gathering.add_one(number, tuned)
             except InsufficientData as error:
                 gathering.refuse(number, error)
             bar.update()
@@ -120,3 +137,16 @@ def _tune_each(problems: Problems, strengths: np.ndarray | None, rule: Rule, det
     rows = shared.data.X if problems.own.X is None else problems.own.X
     rows = None if problems.model.kernel is None else fetch(rows)
     return gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)
+
+
+def _side_by_side(
+    problems: Problems, shared: Shared, space: Space | None, settings: Settings, gathering: Gathering
+) -> Iterator[np.ndarray]:
+    """Tune the problems that can share their work, and yield those that are done."""
+    pending = np.flatnonzero(~problems.stratified()) if settings.plan.folds else np.arange(problems.count)
+    if space is None:
+        if (lockstep := Lockstep(problems, shared, settings)).applies:
+            yield from lockstep.run(gathering.add, pending)
+    elif pending.size and is_banded(problems, shared, space):
+        bands = BandedRidge(problems, shared, settings)
+        yield from bands.run(gathering, pending) if bands.applies else ()

@@ -24,6 +24,7 @@ from .._risk.scoring import Scorer
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
 from ..losses import Squared
+from .leaves import leaves_of, with_leaves
 from .problems import as_stack, by_problem, require_one_each, take
 from .search import LIMITS
 from .stopping import lacks_comparison
@@ -50,7 +51,8 @@ def with_rows(risk: Risk, block: dict[str, Array], slot: int) -> Risk:
         own["pointwise"] = (y - predictions) ** 2
     fitted = own.pop("fitted") if "fitted" in own else predictions + (y - predictions) * rows.fraction * own["leverage"]
     own["influence"] = abs(predictions - fitted)
-    diagnostics = risk._diagnostics._replace(bias=pooling_bias(rows, None, predictions, None, curvature))
+    groups = risk._observations.groups(len(y))
+    diagnostics = risk._diagnostics._replace(bias=pooling_bias(rows, groups, predictions, None, curvature))
     return replaced(risk, **{"refitted": np.zeros(len(y), bool)} | own, _diagnostics=diagnostics)
 
 
@@ -86,7 +88,8 @@ class TunedEach(Named):
     """With a leading axis: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN.
 
     The risks' arrays `BY_ROW` are in ``"blocks"``, where ``"places"`` gives each problem's block and slot. A problem
-    that was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``.
+    that was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``. With ``over``, ``"leaves"``
+    has each picked leaf by its name.
     """
     names: tuple[Hashable, ...] | None = eqx.field(static=True)
     _rule: str = eqx.field(static=True)
@@ -109,15 +112,23 @@ class TunedEach(Named):
         history, limit = take((self._stacked["history"], self._stacked["limit"]), problem)
         history = {name: values[~np.isnan(history["strength"])] for name, values in history.items()}
         history["refitted"] = history["refitted"].astype(int)
-        model = with_strength(self._model, float(self.strengths[problem]))
+        model = self._model if "leaves" in self._stacked else with_strength(self._model, float(self.strengths[problem]))
+        if picked := self._stacked.get("leaves"):
+            del history["strength"]
+            places = {leaf.position: picked[leaf.name][problem] for leaf in leaves_of(model) if leaf.name in picked}
+            model = with_leaves(model, places)
         return Tuned(model, self._risk(problem), history, LIMITS[limit], rule=self._rule, _given=self._given)
 
     @result_method
-    def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
+    def predict(self, X: MatrixLike, offset: Numbers | None = None, *, by_band: bool = False) -> Array:
         """(rows, problems). The linear predictions, before any link function.
 
         X is one matrix for all or (problems, rows, columns), and the offset is for all or has a column per problem.
+        With ``by_band`` the result is (bands, rows, problems): the columns of each of the penalty's ``groups``, times
+        their coefficients. Those parts, the ``intercepts`` and any offset sum to the predictions.
         """
+        if by_band:
+            return self._by_band(X)
         if (fit := self._as_outputs(X)) is None:
             return self._one_by_one("predict", X, offset)
         if offset is not None and np.ndim(offset) and np.shape(offset)[1:] in ((), (1,)):
@@ -136,6 +147,9 @@ class TunedEach(Named):
     def table(self) -> dict[str, np.ndarray]:
         """Columns for ``pandas.DataFrame`` or the like, with a row per problem."""
         numbers = {"strength": self.strengths, "risk": self.risks, "se": self.se, "df": self.df}
+        for name, leaf in self._stacked.get("leaves", {}).items():
+            name = name.removeprefix("penalty.")
+            numbers |= {name + (str(list(at)) if at else ""): leaf[:, *at] for at in np.ndindex(leaf.shape[1:])}
         return {
             "problem": np.arange(len(self)) if self.names is None else np.fromiter(self.names, object),
             **{name: np.asarray(column) for name, column in numbers.items() if column is not None},
@@ -203,6 +217,14 @@ class TunedEach(Named):
         if as_stack(X) is not None or jax.tree.leaves(replaced(stacked, coef=None, intercept=None, status=None)):
             return None
         return replaced(fit, coef=self.coefs.T, intercept=self.intercepts)
+
+    def _by_band(self, X: MatrixLike) -> Array:
+        bands, fit = getattr(self._model.penalty, "groups", None), self._as_outputs(X)
+        if bands is None or fit is None or fit._kernel is not None:
+            raise ValueError("by_band needs a penalty with groups=, one X for all the problems, and no kernel.")
+        fit = replaced(fit, intercept=xp.zeros_like(fit.intercept), _has_offset=False)
+        masks = np.equal.outer(np.unique(bands), bands)[..., None]
+        return xp.stack([replaced(fit, coef=fit.coef * mask)._predictions(X, None) for mask in masks])
 
     def _one_by_one(self, method: str, X: MatrixLike, offset: Numbers | None) -> Array:
         require_one_each(stack := as_stack(X), len(self))

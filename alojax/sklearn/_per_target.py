@@ -15,11 +15,12 @@ from ._sample import Sample
 def choose_per_target(model: Model, sample: Sample, metric: MetricLike | None, strengths: Strengths) -> Choice:
     """A choice whose numbers are arrays over the targets. Standard errors would cost more than the search.
 
-    A constant target has no R². It is then tuned by the squared error, and its risks are NaN.
+    A constant target has no R² or correlation. It is then tuned by the squared error, and its risks are NaN.
     """
     grid = None if strengths is None else np.unique(strengths)[::-1]
     targets = sample.y.shape[1]
-    unscored = _constant(sample.y[sample.weights > 0]) if metric is metrics.r2 else np.zeros(targets, bool)
+    needs_spread = metric is metrics.r2 or metric is metrics.correlation
+    unscored = _constant(sample.y[sample.weights > 0]) if needs_spread else np.zeros(targets, bool)
 
     coefs, reliable = np.zeros((targets, sample.X.shape[1])), np.zeros(targets, bool)
     chosen, intercepts, risk, se, df = np.full((5, targets), np.nan)
