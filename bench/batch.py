@@ -19,7 +19,7 @@ import real_data
 from sklearn import linear_model
 from threadpoolctl import threadpool_limits
 
-SAMPLED, FRESH_ROWS = 20, 2000
+SAMPLED, FRESH_ROWS, RUNS = 20, 2000, 10
 ALPHAS = np.logspace(0, 6, 25)
 
 
@@ -35,12 +35,20 @@ class Case(NamedTuple):
 
 CASES = {
     "ridge": Case("ridge", 2000, 300, 2000),
+    "ridge by runs": Case("runs", 2000, 300, 2000),
+    "two bands by runs": Case("bands", 1000, 300, 1000),
     "lasso": Case("lasso", 400, 200, 200),
     "ridge logistic": Case("logistic", 1000, 50, 200),
     "ridge, houses": Case("ridge", 2000, 265, 2000, "houses"),
     "ridge logistic, caravans": Case("logistic", 1000, 85, 200, "caravans"),
 }
 PEERS = {"ridge": ["RidgeCV", "himalaya"], "lasso": ["LassoCV"], "logistic": ["LogisticRegressionCV"]}
+PEERS |= {"runs": ["himalaya"], "bands": ["himalaya"]}
+
+
+def in_parts(count, parts):
+    """A label for each of so many rows or columns, in consecutive parts."""
+    return np.arange(count) * parts // count
 
 
 def draw(case, seed=0):
@@ -50,6 +58,8 @@ def draw(case, seed=0):
     coef = rng.normal(size=(X.shape[1], case.problems))
     if case.kind == "lasso":
         coef *= rng.random(coef.shape).argsort(axis=0) < len(coef) // 10
+    if case.kind == "bands":
+        coef *= rng.lognormal(size=(2, case.problems))[in_parts(len(coef), 2)]
     coef *= np.logspace(-0.7, 0.5, case.problems) / np.linalg.norm(coef, axis=0)
 
     def responses(X, coef):
@@ -66,11 +76,24 @@ def sampled(problems):
     return np.linspace(0, problems - 1, SAMPLED).astype(int)
 
 
-def model_of(kind):
+def tune_each(kind, X, Y):
     import alojax as aj
 
     loss = aj.losses.Logistic() if kind == "logistic" else aj.losses.Squared()
-    return aj.Model(loss, aj.penalties.Lasso() if kind == "lasso" else aj.penalties.Ridge())
+    bands = in_parts(X.shape[1], 2) if kind == "bands" else None
+    model = aj.Model(loss, aj.penalties.Lasso() if kind == "lasso" else aj.penalties.Ridge(groups=bands))
+    runs = in_parts(len(X), RUNS) if kind in ("runs", "bands") else None
+    found = aj.tune_each(model, X, Y, groups=runs, over="factors" if kind == "bands" else None)
+    return found.coefs, found.intercepts
+
+
+def banded_ridge(X, Y):
+    from himalaya.ridge import GroupRidgeCV
+
+    share = 1 / (1 + np.geomspace(1e-2, 1e2, 20))
+    options = {"n_iter": np.c_[share, 1 - share], "alphas": ALPHAS, "n_alphas_batch": 5, "progress_bar": False}
+    peer = GroupRidgeCV(in_parts(X.shape[1], 2), solver_params=options, fit_intercept=True, cv=RUNS).fit(X, Y)
+    return peer.coef_.T, peer.intercept_
 
 
 def tool_named(name, kind):
@@ -78,17 +101,21 @@ def tool_named(name, kind):
     if name == "alojax":
         import jax
 
-        import alojax as aj
+        import alojax  # noqa: F401
 
         jax.config.update("jax_enable_x64", True)
-        return lambda X, Y: ((found := aj.tune_each(model_of(kind), X, Y)).coefs, found.intercepts), False
+        return lambda X, Y: tune_each(kind, X, Y), False
     if name == "RidgeCV":
         peer = linear_model.RidgeCV(ALPHAS, alpha_per_target=True)
         return lambda X, Y: (peer.fit(X, Y).coef_, peer.intercept_), False
     if name == "himalaya":
         from himalaya.ridge import RidgeCV
 
-        peer = RidgeCV(ALPHAS, fit_intercept=True, cv=10, solver_params={"n_targets_batch": 1000, "n_alphas_batch": 5})
+        if kind == "bands":
+            return banded_ridge, False
+        peer = RidgeCV(
+            ALPHAS, fit_intercept=True, cv=RUNS, solver_params={"n_targets_batch": 1000, "n_alphas_batch": 5}
+        )
         return lambda X, Y: (peer.fit(X, Y).coef_.T, peer.intercept_), False
     logistic = linear_model.LogisticRegressionCV(cv=10, scoring="neg_log_loss")
     peer = linear_model.LassoCV(cv=10) if kind == "lasso" else logistic

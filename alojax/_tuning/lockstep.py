@@ -148,12 +148,7 @@ class Lockstep:
         return lambda some: kind(prepared, scoring, basis, problems.batch(some, size), len(some), size), size
 
     def _conclude(
-        self,
-        search: Search,
-        chunk: Chunk,
-        numbers: np.ndarray,
-        index: np.ndarray,
-        add: Receiver,
+        self, search: Search, chunk: Chunk, numbers: np.ndarray, index: np.ndarray, add: Receiver
     ) -> np.ndarray:
         """Check and gather the choices of the problems in ``index``. Returns which of all are done."""
         choice, done = confirm(search, self._tolerance, index), np.zeros(len(numbers), bool)
