@@ -130,5 +130,5 @@ def correlation(y: Array, z: Array, weights: Array) -> Array:
     """
     shares, factors = weights / weights.sum(), _metric.r2_factors(y, weights)
     y, z = y - shares @ y, z - shares @ z
-    squares = (shares @ y**2) * (shares @ z**2)
-    return xp.sum(factors * (shares @ y**2) * (shares @ (y * z)) / xp.sqrt(xp.where(squares > 0, squares, 1)))
+    by_y, by_z = (each / xp.sqrt(xp.where(shares @ each**2 > 0, shares @ each**2, 1)) for each in (y, z))
+    return xp.sum(factors * (shares @ y**2) * (shares @ (by_y * by_z)))

@@ -169,5 +169,6 @@ def test_a_missing_response_may_be_nan_where_its_weight_is_0():
     each = aj.tune_each(lasso(), X, np.where(present, Y, np.nan), weights=present)
     alone = aj.tune(lasso(), X[present[:, 2]], Y[present[:, 2], 2])
     assert_allclose(each.risks[2], alone.risk.value, rtol=0.01)
+    assert np.array_equal(np.isnan(each[2].risk.pointwise), ~present[:, 2])
     with pytest.raises(ValueError, match="nan"):
         aj.tune_each(lasso(), X, np.where(present, Y, np.nan), weights=np.ones(Y.shape))

@@ -64,30 +64,22 @@ class BandedRidge:
 
     def _search(self, numbers: np.ndarray) -> dict[Mix, np.ndarray]:
         """The problems for which each mix is best."""
-        start = (0.0,) * len(self._spectra.traces)
         costs: dict[Mix, np.ndarray] = collections.defaultdict(lambda: np.full(self._problems.count, np.nan))
-
-        def visit(wanted: dict[Mix, np.ndarray]) -> None:
-            for mix, some in wanted.items():
-                if (some := some[np.isnan(costs[mix][some])]).size:
-                    costs[mix][some] = self._lockstep(mix).least_costs(some)
-
-        def best() -> dict[Mix, np.ndarray]:
-            mixes, table = list(costs), np.nan_to_num([each[numbers] for each in costs.values()], nan=np.inf)
-            places = table.argmin(axis=0)
-            return {mixes[place]: numbers[places == place] for place in np.unique(places)}
-
-        visit({start: numbers})
+        self._visit(costs, [((0.0,) * len(self._spectra.traces), numbers)])
         going = numbers
         for stride in _STRIDES:
-            while True:
-                at = {mix: np.intersect1d(some, going) for mix, some in best().items()}
-                near = [(other, some) for mix, some in at.items() for other in _around(mix, stride)]
-                if not any(np.isnan(costs[other][some]).any() for other, some in near):
-                    break
-                visit(_grouped(near))
-            going = np.concatenate([some[_is_curved(costs, mix, stride, some)] for mix, some in at.items()])
-        return best()
+            while self._visit(costs, _proposals(_best(costs, going), stride)):
+                pass
+            curved = [some[_is_curved(costs, mix, stride, some)] for mix, some in _best(costs, going).items()]
+            going = np.concatenate([going[:0], *curved])
+        return _best(costs, numbers)
+
+    def _visit(self, costs: dict[Mix, np.ndarray], proposals: list[tuple[Mix, np.ndarray]]) -> bool:
+        """Fill in the least costs of some problems at some mixes. Returns whether any were not yet known."""
+        unknown = _grouped([(mix, some[np.isnan(costs[mix][some])]) for mix, some in proposals])
+        for mix, some in unknown.items():
+            costs[mix][some] = self._lockstep(mix).least_costs(some)
+        return bool(unknown)
 
     @functools.cached_property
     def _spectra(self) -> BandSpectra:
@@ -109,6 +101,17 @@ class BandedRidge:
         gathering.add(index, found._replace(strengths=self._penalty.strength, history=history, values=values))
 
 
+def _best(costs: dict[Mix, np.ndarray], numbers: np.ndarray) -> dict[Mix, np.ndarray]:
+    """Some problems, by the mix at which each has its least cost so far."""
+    mixes, table = list(costs), np.array([each[numbers] for each in costs.values()])
+    places = np.where(np.isnan(table), np.inf, table).argmin(axis=0)
+    return {mixes[place]: numbers[places == place] for place in np.unique(places)}
+
+
+def _proposals(best: dict[Mix, np.ndarray], stride: float) -> list[tuple[Mix, np.ndarray]]:
+    return [(other, some) for mix, some in best.items() for other in _around(mix, stride)]
+
+
 def _around(mix: Mix, stride: float) -> list[Mix]:
     """The mixes in which one band's factor is a stride greater or less."""
     moved = np.array(mix) + stride * np.vstack([np.eye(len(mix)), -np.eye(len(mix))])
@@ -126,5 +129,6 @@ def _grouped(proposals: list[tuple[Mix, np.ndarray]]) -> dict[Mix, np.ndarray]:
     """All the problems that propose each mix, in order."""
     found = collections.defaultdict(list)
     for mix, numbers in proposals:
-        found[mix].append(numbers)
+        if numbers.size:
+            found[mix].append(numbers)
     return {mix: np.unique(np.concatenate(parts)) for mix, parts in found.items()}

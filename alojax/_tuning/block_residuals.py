@@ -79,7 +79,7 @@ class BlockResiduals:
         widths = zip(layout.members, layout.predicted, strict=True)
         numbers = sum(members.size * min(predicted, 2 * rank) for members, predicted in widths)
         self._maps = functools.lru_cache(max(_KEPT_NUMBERS // numbers, 1))(
-            functools.partial(_maps_on_call, basis, self.layout)
+            functools.partial(_maps_on_call, basis, _by_row(basis.images), self.layout)
         )
 
     def held_out(self, residuals: Array, strengths: np.ndarray) -> tuple[Array, Accuracy]:
@@ -93,30 +93,42 @@ class BlockResiduals:
         return residuals, Accuracy(*(np.concatenate(field)[which] for field in zip(*accuracies, strict=True)))
 
 
-def _maps_on_call(basis: Basis, layout: Layout, strength: np.floating) -> tuple[list[list[Array]], Accuracy]:
-    maps, accuracy = _maps(basis, layout, np.array([strength]))
+@program
+def _by_row(images: Array) -> Array:
+    """Uᵀ, copied so that the rows of a set are quick to gather."""
+    return images.T.ravel().reshape(images.T.shape)
+
+
+def _maps_on_call(
+    basis: Basis, by_row: Array, layout: Layout, strength: np.floating
+) -> tuple[list[list[Array]], Accuracy]:
+    maps, accuracy = _maps(basis, by_row, layout, np.array([strength]))
     return maps, fetch(accuracy)
 
 
 @program
-def _maps(basis: Basis, layout: Layout, strength: Array) -> tuple[list[list[Array]], Accuracy]:
+def _maps(basis: Basis, by_row: Array, layout: Layout, strength: Array) -> tuple[list[list[Array]], Accuracy]:
     """For each array of members, a stack of matrices for the first form, or two stacks for Woodbury's."""
     gains, q, error, reach = spectral.gains_at(basis.spectrum, strength)
-    found = [_of_sets(basis.images, gains[0], *each) for each in zip(*layout[:3], strict=True)]
+    found = [_of_sets(by_row, gains[0], *each) for each in zip(*layout[:3], strict=True)]
     amplification = xp.concatenate([each for _, each in found]).max(keepdims=True)
     usable = is_tolerated(error / ROUGH, 1 / amplification[:, None], reach)
     return [maps for maps, _ in found], Accuracy(total(basis.weights * q), amplification, usable, usable & (error < 1))
 
 
-def _of_sets(images: Array, gains: Array, members: Array, weights: Array, predicted: int) -> tuple[list[Array], Array]:
+def _of_sets(by_row: Array, gains: Array, members: Array, weights: Array, predicted: int) -> tuple[list[Array], Array]:
     """The maps, which multiply row vectors from the right, and the largest entry of each inverse's symmetric form."""
-    rank, size = len(images), members.shape[1]
+    rank, size = by_row.shape[1], members.shape[1]
 
     def of_some(some: Index) -> tuple[list[Array], Array]:
-        own = images.T[members[some]]
-        scaled = own * weights[some][..., None] * gains
-        inverse = inverses(xp.eye(size) - scaled @ own.mT if size <= rank else xp.eye(rank) - own.mT @ scaled)
-        maps = [inverse[..., :predicted]] if size <= rank else [scaled, inverse @ own[:, :predicted].mT]
+        own, own_weights = by_row[members[some]], weights[some][..., None]
+        if size <= rank:
+            inverse = inverses(xp.eye(size) - own_weights * ((own * gains) @ own.mT))
+            maps = [inverse[..., :predicted]]
+        else:
+            scaled = own * own_weights * gains
+            inverse = inverses(xp.eye(rank) - own.mT @ scaled)
+            maps = [scaled, inverse @ own[:, :predicted].mT]
         return maps, xp.sqrt(xp.abs(inverse * inverse.mT).max(axis=(1, 2), initial=1))
 
     return in_chunks(of_some, len(members), 4 * CHUNK_NUMBERS // (size * rank))

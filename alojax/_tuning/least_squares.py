@@ -181,7 +181,8 @@ def _at(basis: Basis, strengths: Array) -> tuple[Array, ...]:
     return gains, leverages, slacks, usable, usable & (error < 1)
 
 
-def _as_scores(risk: Array, training: Array, df: Array, usable: Array) -> Array:
+def scores_by_squares(risk: Array, training: Array, df: Array, usable: Array) -> Array:
+    """As from `scores_of`, where the metric is the loss and the risk is exact."""
     return xp.where(usable[:, None], xp.stack([risk, risk, risk, training, training, df], axis=1), np.nan)
 
 
@@ -204,7 +205,7 @@ def _mean_squares(
 
     at_once = max(_CACHED_NUMBERS // len(shares), _FEWEST) if on_host() else len(index)
     risk, training = in_chunks(of_some, len(index), at_once).astype(shares.dtype).T
-    scores = _as_scores(risk, training, total(leverages)[which], usable[which])
+    scores = scores_by_squares(risk, training, total(leverages)[which], usable[which])
     return scores, is_resolved(targets.variances[index], total(inflated)[which], risk) | ~usable[which]
 
 
@@ -225,6 +226,6 @@ def _solutions(
     predictions += y
     rows = Rows(fitted, predictions, leverages)
     if scoring is None:
-        return rows, (theta, _as_scores(risk, training, total(leverages), usable), usable, accurate)
+        return rows, (theta, scores_by_squares(risk, training, total(leverages), usable), usable, accurate)
     scores = scores_of(scoring, y, xp.broadcast_to(basis.weights, y.shape), rows, rows.predictions)
     return rows, (theta, xp.where(usable[:, None], scores, np.nan), usable, accurate)

@@ -18,8 +18,8 @@ from .._risk.scoring import Scorer
 from .._solvers import spectral
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Problem
-from .block_residuals import BlockResiduals
-from .least_squares import Basis, LeastSquares, Targets, coordinates_of, is_resolved
+from .block_residuals import Accuracy, BlockResiduals
+from .least_squares import Basis, LeastSquares, Targets, coordinates_of, is_resolved, scores_by_squares
 from .problems import Own
 
 _RESOLUTION = 1 / 8
@@ -63,24 +63,30 @@ class LeastSquaresBySets(LeastSquares):
             block["refitted"] = np.broadcast_to(self._held_out, block.pop("leverage").shape)
         return places, replaced(risks, df=None if plan.folds else risks.df, _observations=observations), block
 
-    def _mean_squares(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, Any]:
+    def _mean_squares(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[Any, Any]:
         residuals = _residuals(self._basis, self._targets, *self._padded(index, strengths), float32)
-        training = _mean_square(residuals, self._tested)
-        held_out, (df, amplification, usable, _) = self._blocks.held_out(residuals, strengths)
-        risk, training = (each[: len(index)] for each in fetch((_mean_square(held_out, self._tested), training)))
-        scores = np.where(usable[:, None], np.column_stack([risk, risk, risk, training, training, df]), np.nan)
-        return scores, is_resolved(fetch(self._targets.variances)[index], amplification**2, risk) | ~usable
+        _, scores, accuracy = self._left_out(residuals, strengths)
+        variances = fetch(self._targets.variances)[index]
+        return scores, is_resolved(variances, accuracy.amplification**2, scores[:, 0]) | ~accuracy.usable
 
     def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
         padded = self._padded(index, strengths)
         residuals = _residuals(self._basis, self._targets, *padded, False)
         distinct, which = (padded_batch(each, self.size) for each in np.unique(strengths, return_inverse=True))
         theta, y, fitted, leverages = _fits(self._basis, self._targets, *padded, residuals, distinct, which)
-        held_out, (_, _, usable, accurate) = self._blocks.held_out(residuals, strengths)
-        rows, scores = _scored(self.scoring, y, self._tested, self._held_out, fitted, held_out, leverages)
-        theta, scores = (each[: len(index)] for each in fetch((theta, scores)))
-        scores = np.where(usable[:, None], scores, np.nan)
-        return self._as_solved(index, strengths, theta, rows, scores, usable, accurate)
+        residuals, scores, (_, _, usable, accurate) = self._left_out(residuals, strengths)
+        rows = Rows(fitted, _predictions(y, residuals, self._held_out), leverages)
+        if not self._by_squares:
+            by_metric = fetch(_scores(self.scoring, y, self._tested, rows))[: len(index)]
+            scores = np.where(usable[:, None], by_metric, np.nan)
+        return self._as_solved(index, strengths, fetch(theta)[: len(index)], rows, scores, usable, accurate)
+
+    def _left_out(self, residuals: Array, strengths: np.ndarray) -> tuple[Array, Array, Accuracy]:
+        """The held-out residuals, which may overwrite the fit's, and the scores by their mean squares."""
+        training = _mean_square(residuals, self._tested)
+        residuals, accuracy = self._blocks.held_out(residuals, strengths)
+        risk, training = (each[: len(strengths)] for each in fetch((_mean_square(residuals, self._tested), training)))
+        return residuals, scores_by_squares(risk, training, accuracy.df, accuracy.usable), accuracy
 
     def _padded(self, index: np.ndarray, strengths: np.ndarray) -> tuple[Array, Array]:
         return placed((padded_batch(index, self.size), padded_batch(strengths, self.size)), split=True)
@@ -90,7 +96,9 @@ class LeastSquaresBySets(LeastSquares):
 def _residuals(basis: Basis, targets: Targets, index: Array, strengths: Array, float32: bool) -> Array:
     labels, images = (targets.rough, basis.rough) if float32 else (targets.labels, basis.images)
     steps = spectral.gains_of(basis.spectrum, strengths) * targets.products[index]
-    return labels[index] - steps.astype(images.dtype) @ images
+    residuals = -steps.astype(images.dtype) @ images
+    residuals += labels[index]
+    return residuals
 
 
 @program
@@ -109,9 +117,10 @@ def _fits(
 
 
 @program
-def _scored(
-    scoring: Scoring, y: Array, tested: Array, is_held_out: Array, fitted: Array, residuals: Array, leverages: Array
-) -> tuple[Rows, Array]:
-    rows = Rows(fitted, y - residuals, leverages)
-    scores = scores_of(scoring, y, xp.broadcast_to(tested, y.shape), rows, rows.predictions)
-    return rows._replace(predictions=xp.where(is_held_out, rows.predictions, np.nan)), scores
+def _predictions(y: Array, residuals: Array, is_held_out: Array) -> Array:
+    return xp.where(is_held_out, y - residuals, np.nan)
+
+
+@program
+def _scores(scoring: Scoring, y: Array, tested: Array, rows: Rows) -> Array:
+    return scores_of(scoring, y, xp.broadcast_to(tested, y.shape), rows, rows.predictions)

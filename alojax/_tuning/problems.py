@@ -92,6 +92,8 @@ class Problems:
         As it is bound for the first problem.
     names
         The labels of y's columns, if it is a data frame.
+    missing
+        (problems, rows), if some labels of weight 0 were NaN. Others stand in for them.
     """
 
     def __init__(
@@ -123,8 +125,8 @@ class Problems:
         require_one_each(stack, self.count)
         for index, frame in enumerate(X) if is_list_of_frames(X) else ():
             require_same_order(**{f"X[{index}]": frame, "y": y})
-        if (weights := given["weights"]) is not None:
-            labels = _with_missing_filled(labels, _as_numpy("weights", in_order_of(self.names, weights)))
+        self.missing = _missing(labels, in_order_of(self.names, given["weights"]))
+        labels = labels if self.missing is None else _filled(labels, self.missing)
         self.estimator = self._bind(X if stack is None else stack[0], labels[:, 0])
         weights, offset = (
             by_problem(name, getattr(self.estimator, name), labels.shape[:2], self.names)
@@ -256,15 +258,19 @@ def by_problem(name: str, value: Numbers | None, shape: tuple[int, ...], names: 
     return array.T
 
 
-def _with_missing_filled(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A NaN of weight 0 becomes a copy of another row's label, which is sure to be valid for the loss."""
+def _missing(labels: np.ndarray, weights: Any) -> np.ndarray | None:
     rows, count = labels.shape[:2]
-    if labels.dtype.kind != "f" or weights.shape not in ((rows,), (rows, 1), (rows, count)):
-        return labels
-    missing = np.isnan(labels).reshape(rows, count, -1).any(axis=2)
-    if not (ignored := missing & (weights.reshape(rows, -1) == 0)).any():
-        return labels
-    return np.where(ignored.T, labels[missing.argmin(axis=0), np.arange(count)].T[..., None], labels.T).T
+    if labels.dtype.kind != "f" or np.shape(weights) not in ((rows,), (rows, 1), (rows, count)):
+        return None
+    ignored = _as_numpy("weights", weights).reshape(rows, -1) == 0
+    missing = np.isnan(labels).reshape(rows, count, -1).any(axis=2) & ignored
+    return missing.T if missing.any() else None
+
+
+def _filled(labels: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """With a copy of another row's label, which is sure to be valid for the loss."""
+    others = np.nan_to_num(labels[missing.argmin(axis=1), np.arange(len(missing))])
+    return np.where(missing, others.T[..., None], labels.T).T
 
 
 def _require_one_shape(name: str, value: Any) -> None:

@@ -10,6 +10,7 @@ from .._backend.choice import accelerator, without_accelerator
 from .._backend.compilation import fetch
 from .._backend.progress import progress
 from .._data.status import ConvergenceWarning, InsufficientData, ReliabilityWarning, quiet, warn
+from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
@@ -136,7 +137,8 @@ def _tune_each(
 
     rows = shared.data.X if problems.own.X is None else problems.own.X
     rows = None if problems.model.kernel is None else fetch(rows)
-    return gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)
+    result = gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)
+    return replaced(result, _stacked=result._stacked | {"missing": problems.missing})
 
 
 def _side_by_side(

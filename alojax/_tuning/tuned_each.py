@@ -89,7 +89,7 @@ class TunedEach(Named):
 
     The risks' arrays `BY_ROW` are in ``"blocks"``, where ``"places"`` gives each problem's block and slot. A problem
     that was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``. With ``over``, ``"leaves"``
-    has each picked leaf by its name.
+    has each picked leaf by its name. ``"missing"`` may mark the labels that were NaN.
     """
     names: tuple[Hashable, ...] | None = eqx.field(static=True)
     _rule: str = eqx.field(static=True)
@@ -124,10 +124,12 @@ class TunedEach(Named):
         """(rows, problems). The linear predictions, before any link function.
 
         X is one matrix for all or (problems, rows, columns), and the offset is for all or has a column per problem.
-        With ``by_band`` the result is (bands, rows, problems): the columns of each of the penalty's ``groups``, times
-        their coefficients. Those parts, the ``intercepts`` and any offset sum to the predictions.
+        With ``by_band`` the result is (bands, rows, problems): the columns of each of the penalty's ``groups``, in the
+        sorted order of their labels, times their coefficients. With the ``intercepts`` these sum to the predictions.
         """
         if by_band:
+            if offset is not None:
+                raise ValueError("An offset belongs to no band. Leave it out, and add it to the sum of the parts.")
             return self._by_band(X)
         if (fit := self._as_outputs(X)) is None:
             return self._one_by_one("predict", X, offset)
@@ -181,7 +183,8 @@ class TunedEach(Named):
 
     def __repr__(self) -> str:
         lines, tuned = [f"Tuned {len(self)} problem{'s' * (len(self) > 1)}"], np.asarray(self.status) == Status.OK
-        for name, values in (("strengths", self.strengths), ("risks", self.risks)) if tuned.any() else ():
+        chosen = self._stacked.get("leaves") or {"strengths": self.strengths}
+        for name, values in (chosen | {"risks": self.risks}).items() if tuned.any() else ():
             low, median, high = np.quantile(np.asarray(values)[tuned], [0, 0.5, 1])
             lines.append(f"{name} from {low:.4g} to {high:.4g}, median {median:.4g}")
         return "\n  ".join(lines + self.remarks())
@@ -197,7 +200,10 @@ class TunedEach(Named):
             return risk
         block, slot = self._stacked["places"][problem]
         if block >= 0:
-            return with_rows(risk, self._stacked["blocks"][block], slot)
+            risk, missing = with_rows(risk, self._stacked["blocks"][block], slot), self._stacked.get("missing")
+            if missing is None or risk.pointwise is None:
+                return risk
+            return replaced(risk, pointwise=np.where(missing[problem], np.nan, risk.pointwise))
         blank = {name: array for name in BY_ROW[:-1] if (array := getattr(risk, name)) is not None}
         return replaced(
             risk, **{name: np.full_like(a, np.nan if a.dtype.kind == "f" else 0) for name, a in blank.items()}
