@@ -149,7 +149,7 @@ class _Candidates:
         """A strength beside the best, if ALO was materially off there or the problem is small, until the risk rises.
 
         It lies within the range of the trials, unless it follows a checked risk that is still falling materially
-        at their weak end.
+        at their weak end. A rise there counts if it is over twice ALO's error at the best, and that error is moderate.
         """
         trials, best, material = self._trials, self._best, self._material
         misled = np.abs(_correction(best)) > (1 if self._jagged else 3) * material
@@ -168,6 +168,8 @@ class _Candidates:
             return np.where(doubted & (far | steep), self._nearest_given(strengths, side, found), np.nan)
         other = self._nearest_check(-side)
         falling = (other.cost - best.cost > material) & (other.loss > best.loss) & (other.cost < np.inf)
+        error, rise = np.abs(_correction(best)), trials.last.cost - best.cost
+        falling &= ~((error < _FAR_BEHIND * self._scale) & (2 * error < rise) & (rise < np.inf))
         allowed = (strengths <= strongest) & ((strengths >= weakest) | (falling & (strengths > self._least)))
         return np.where(doubted & (far | steep) & allowed, strengths, np.nan)
 
