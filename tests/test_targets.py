@@ -172,3 +172,20 @@ def test_a_missing_response_may_be_nan_where_its_weight_is_0():
     assert np.array_equal(np.isnan(each[2].risk.pointwise), ~present[:, 2])
     with pytest.raises(ValueError, match="nan"):
         aj.tune_each(lasso(), X, np.where(present, Y, np.nan), weights=np.ones(Y.shape))
+
+
+def test_a_target_with_no_test_rows_spoils_no_other():
+    (X, Y, _), test = draw(20, 2), RUNS == 5
+    by_test_set = partial(aj.holdout, test=test)
+    with pytest.warns(aj.ConvergenceWarning, match="1 of 2 failed"):
+        each = aj.tune_each(ridge(), X, Y, estimator=by_test_set, weights=np.c_[~test, np.ones(ROWS)])
+    assert np.isnan(each.risks[0])
+    assert_allclose(each.risks[1], by_test_set(each[1].model, X, Y[:, 1]).value)
+
+
+def test_targets_in_several_chunks_are_as_in_one(together, monkeypatch):
+    X, Y, bands = draw(20, 7, bands=2)
+    call = partial(aj.tune_each, aj.Model(losses.Squared(), penalties.Ridge(groups=bands)), X, Y, groups=RUNS)
+    whole = call(over="factors")
+    monkeypatch.setattr("alojax._tuning.lockstep._TARGETS", 2)
+    assert_allclose(call(over="factors").coefs, whole.coefs, atol=1e-9)

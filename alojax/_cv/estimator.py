@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.arrays import to_backend
-from .._data.status import quiet
+from .._data.status import InsufficientData, quiet
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.checks import Data, Inputs, checked
 from .._inputs.neighbors import Neighbors, groups_or_neighbors
@@ -99,7 +99,10 @@ class Estimator:
             make, name = (as_folds, "folds") if self.function is kfold else (as_test_set, "test")
             split = make(given.arguments[name], np.full(rows, 0.5), data.weights, groups, given.arguments["key"], False)
             split = split._replace(sets=split.sets.replace(rescale=bool(given.arguments["rescale"])))
-            require_rows(split, data.y, data.weights, self.frequency, False)
+            try:
+                require_rows(split, data.y, data.weights, self.frequency, False)
+            except InsufficientData:  # The estimator itself will say so.
+                return None
         elif self.abilities.one_step and not self.options:
             split = by_row_or_group(groups, rows)
         else:
