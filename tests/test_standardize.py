@@ -236,3 +236,14 @@ def test_jax_agrees_with_the_host_and_differentiates_the_scales(estimator):
     change = (risk(X + along_X, weights + along_weights) - risk(X - along_X, weights - along_weights)) / 2
     assert value == approx(float(risk(X, weights)))
     assert np.vdot(by_X, along_X) + by_weights @ along_weights == approx(float(change), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_a_large_wide_ridge_is_checked_at_its_own_scales(monkeypatch):
+    monkeypatch.setattr("alojax._tuning.review._AFFORDABLE_FIT", 0)
+    rng = np.random.default_rng(0)
+    X = (rng.random((60, 200)) < 0.1) * rng.lognormal(size=(60, 200))
+    y = X[:, :40] @ rng.normal(size=40) + rng.normal(size=60)
+    best = aj.tune(aj.Model(losses.Squared(), penalties.Ridge(), standardize=True), X, y)
+    assert best.risk.reliable
+    np.testing.assert_allclose(best.risk.value, aj.loo(best.model, X, y).value, rtol=0.01)

@@ -35,7 +35,6 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
 from .._solvers.options import GENERAL
 from .._solvers.problem import Problem
-from .._solvers.row_space import is_wide
 from .sweeps import NewtonSweep, Solved
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
@@ -153,9 +152,7 @@ class Scales:
 
     def affords(self, loop: Rescaling) -> bool:
         """Whether it may refit as many rows as a tolerance asks for."""
-        if self._operations <= _AFFORDABLE_FIT:
-            return True
-        return not is_wide(loop.ranking.problem, GENERAL) and loop.refitter.has_shortcut
+        return self._operations <= _AFFORDABLE_FIT or loop.refitter.has_shortcut
 
     def error(self, strength: float, loop: Rescaling) -> float:
         """The relative error that an unused loop would correct.
