@@ -53,7 +53,7 @@ def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
     leverage = (local.d if local.problem.has_blocks else local.d[:, None, None] * xp.eye(q.shape[1])) @ q
     inverse = inverses(xp.eye(q.shape[1]) - fraction[:, None, None] * leverage)
     shift = (q @ (inverse @ (fraction[:, None] * local.g)[..., None]))[..., 0]
-    known = local.factor.error * _amplification(inverse) < LOST_DIGITS
+    known = local.factor.error * amplification_of(inverse) < LOST_DIGITS
     return Rows(local.z, local.z + on_rows(known, shift, np.nan), xp.trace(leverage, axis1=1, axis2=2))
 
 
@@ -110,7 +110,7 @@ def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array
             found = (inverse @ (solved.mT @ right)).mT
         return Blocks(
             steps=found.reshape(len(own), -1),
-            amplification=_amplification(inverse),
+            amplification=amplification_of(inverse),
             shifts=(white @ found.mT).reshape(*own.shape, *slopes.shape[1:]).astype(slopes.dtype),
             leverage=xp.vecdot(curved, solved).reshape(*own.shape, outputs).sum(axis=2).astype(slopes.dtype),
         )
@@ -126,6 +126,6 @@ def _whitened(local: LocalModel, rows: Array) -> Array:
     return local.whiten(distinct)[places] if 2 * len(distinct) < len(rows) else local.whiten(rows)
 
 
-def _amplification(inverse: Array) -> Array:
+def amplification_of(inverse: Array) -> Array:
     """The largest entry of its symmetric form. That is off the diagonal if rounding has left the diagonal at 0."""
     return xp.sqrt(xp.abs(stop_gradient(inverse * inverse.mT)).max(axis=(1, 2), initial=1))

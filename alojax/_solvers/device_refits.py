@@ -8,7 +8,8 @@ from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, by_precision
 from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import Factor, RootFactor
-from .batch import Batch, as_batch, is_unique, members_at_once, newton
+from .batch import Batch, as_batch, members_at_once
+from .batch_newton import is_unique, newton
 from .newton import tolerance
 from .options import FAST, uses_float32
 from .problem import Problem

@@ -17,6 +17,7 @@ from .._backend.lapack import inverses
 from .._backend.memory import CHUNK_NUMBERS, padded_batch
 from .._inputs.sets import Sets
 from .._risk.batch_alo import ROUGH
+from .._risk.blocks import amplification_of
 from .._solvers import spectral
 from .._solvers.path_solutions import is_tolerated
 from .least_squares import Basis
@@ -117,7 +118,7 @@ def _maps(basis: Basis, by_row: Array, layout: Layout, strength: Array) -> tuple
 
 
 def _of_sets(by_row: Array, gains: Array, members: Array, weights: Array, predicted: int) -> tuple[list[Array], Array]:
-    """The maps, which multiply row vectors from the right, and the largest entry of each inverse's symmetric form."""
+    """The maps, which multiply row vectors from the right, and how much each amplifies errors."""
     rank, size = by_row.shape[1], members.shape[1]
 
     def of_some(some: Index) -> tuple[list[Array], Array]:
@@ -129,7 +130,7 @@ def _of_sets(by_row: Array, gains: Array, members: Array, weights: Array, predic
             scaled = own * own_weights * gains
             inverse = inverses(xp.eye(rank) - own.mT @ scaled)
             maps = [scaled, inverse @ own[:, :predicted].mT]
-        return maps, xp.sqrt(xp.abs(inverse * inverse.mT).max(axis=(1, 2), initial=1))
+        return maps, amplification_of(inverse)
 
     return in_chunks(of_some, len(members), 4 * CHUNK_NUMBERS // (size * rank))
 
