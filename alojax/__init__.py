@@ -3,6 +3,7 @@
 from . import _pickles, kernels, losses, metrics, penalties
 from ._cv.compare import compare
 from ._cv.cv_variance import MEstimator, cv_variance
+from ._cv.prediction_set import prediction_set
 from ._cv.validate import holdout, kfold, loo
 from ._data.status import ConvergenceWarning, PrecisionWarning, ReliabilityWarning, Status
 from ._inputs.shard_rows import shard_rows
@@ -60,6 +61,7 @@ __all__ = [
     "path",
     "penalties",
     "prediction_interval",
+    "prediction_set",
     "product",
     "shard_rows",
     "sure",

@@ -124,8 +124,13 @@ def coefficient_table(columns: Sequence[Hashable] | None, coef: Array, intercept
     labels = [str(label) for label in (range(len(coef)) if columns is None else columns)]
     labels.append("(intercept)" if "intercept" in labels else "intercept")
     coef = np.concatenate([np.asarray(coef), np.asarray(intercept)[None]])
-    values = {"coef": coef} if coef.ndim == 1 else {f"coef_{output}": each for output, each in enumerate(coef.T)}
-    return {"column": np.array(labels)} | values
+    return {"column": np.array(labels)} | numbered_columns("coef", coef)
+
+
+def numbered_columns(name: str, values: Array) -> dict[str, np.ndarray]:
+    """For a table: a vector under this name, or the columns of a matrix as ``name_0``, ``name_1`` and so on."""
+    values = np.asarray(values)
+    return {name: values} if values.ndim == 1 else {f"{name}_{index}": each for index, each in enumerate(values.T)}
 
 
 def largest_coefficients(columns: Sequence[Hashable] | None, coef: Array) -> str:

@@ -132,7 +132,7 @@ def published(tree: R, held: Accelerator | None = None) -> R:
     """
 
     def stands_alone(node: object) -> bool:
-        return node is not tree and isinstance(node, dict | Stored)
+        return isinstance(node, dict) or (node is not tree and isinstance(node, Stored))
 
     def in_jax(leaf: object) -> object:
         if held is None or held.mesh is None or not held.mesh.is_multi_process:

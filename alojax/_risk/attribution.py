@@ -69,7 +69,7 @@ def attribution(
     with backend_to_refit("attribution", tolerance):
         inputs = checked(model, X, y, weights, offset)
         data = inputs.data
-        new, split = checked_new_rows(X_new, None, X, data), as_groups(groups, len(data.y))
+        new, split = checked_new_rows(X_new, None, X, None, data), as_groups(groups, len(data.y))
         require_memory(inputs.model, data.X, data.outputs, exact=True)
         if lack := shortfall(new.X, _COPIES * data.offset.size, 0):
             raise ValueError(

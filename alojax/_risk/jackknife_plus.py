@@ -1,29 +1,24 @@
 """Prediction intervals by the jackknife+ of Barber, Candès, Ramdas and Tibshirani (2021)."""
 
 import dataclasses
-import math
-import numbers
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._backend.arrays import Array, Index, anywhere, stop_gradient, total, xp
-from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
+from .._backend.choice import is_transforming
 from .._backend.compilation import compiled
-from .._backend.precision import eps, working_dtype
+from .._backend.precision import working_dtype
 from .._backend.rows import over_rows
-from .._backend.sharding import whole
 from .._data.arrays import as_array, as_rows, require, to_working_precision
 from .._data.domain import POSITIVE
 from .._data.frames import columns_of, require_same_order
 from .._data.rows import by_row, on_rows
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
-from .._inputs.entry import entry_point, has_offset
+from .._inputs.entry import entry_point
 from .._inputs.new_rows import NewRows, checked_new_rows
-from .._inputs.sets import Sets, removed_fraction
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
 from .._model.function import name_of
@@ -33,16 +28,10 @@ from .._model.model import Model, loss_of
 from .._model.shared import OwnShared
 from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
+from .conformal import as_level, conformal_rank, quantile, require_enough
 from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
 
 _PRECISIONS = dataclasses.replace(POSITIVE, remedy="A new row's precision is the inverse of its relative variance.")
-
-
-class _Rank(NamedTuple):
-    """An end of an interval is the least value at which the rows' ``masses`` add up to what is ``needed``."""
-
-    masses: Array
-    needed: Array
 
 
 @entry_point
@@ -108,22 +97,18 @@ def prediction_interval(
     ConvergenceWarning, ReliabilityWarning
         If a fit failed, or the held-out fits may be far from exact ones, unless the call is traced.
     """
-    if not (isinstance(level, numbers.Real) and 0 < level < 1):
-        raise ValueError(f"level is {level!r}, and must be a plain number between 0 and 1, such as 0.9.")
-    if offset_new is None and has_offset(offset):
-        raise ValueError("There is an offset, and the new rows need one too. Give offset_new, which may be 0.")
-    tolerance, concrete = as_tolerance(tol), not is_transforming()
+    level, tolerance, concrete = as_level(level), as_tolerance(tol), not is_transforming()
     with backend_to_refit("prediction_interval", tolerance):
         inputs = checked(model, X, y, weights, offset)
         _require_amounts(inputs, model)
         data = inputs.data
-        new, split = checked_new_rows(X_new, offset_new, X, data), as_groups(groups, len(data.y))
+        new, split = checked_new_rows(X_new, offset_new, X, offset, data), as_groups(groups, len(data.y))
         sets = split and split.sets
         if sets is not None:
             require_memory(inputs.model, data.X, data.outputs, exact=True)
         precisions = _as_precisions(weights_new, X_new, len(new.offset), bool(frequency))
         shares = data.weights if precisions is None else (data.weights > 0).astype(data.weights.dtype)
-        _require_enough(float(level), shares, bool(frequency), sets)
+        require_enough(level, shares, bool(frequency), sets)
         request = Request(bool(frequency), sets, tolerance, concrete, Options(exact=sets is not None, ties=concrete))
         ends, outcome = _interval(inputs, new, shares, precisions, np.asarray(level, data.y.dtype), request)
         warn_if_doubtful(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
@@ -136,7 +121,7 @@ def _interval(
 ) -> tuple[tuple[Array, Array], Outcome]:
     """``shares`` weigh the rows in the coverage, and ``precisions`` are those of the new rows."""
     fits, loss, (_, y, weights, _) = HeldOutFits(inputs, request), loss_of(inputs.model), inputs.data
-    rank, counted = _rank(level, shares, request.frequency, request.groups), weights > 0
+    rank, counted = conformal_rank(level, shares, request.frequency, request.groups), weights > 0
     held_out = on_rows(counted, fits.predictions, fits.predictions[xp.argmax(weights)])
     mean, deviation = _moments(loss, held_out)
     residuals = on_rows(counted, xp.abs(y - mean) / deviation)
@@ -162,8 +147,8 @@ def _interval(
         means, deviations = moments(predictions[:, None] + changes, slice(None), index)
         # Quantiles of the distances from the centre vary less among new rows, which spares most of the sorting.
         shifts, widths = (means - centre) / typical, residuals * (deviations / typical)
-        low = centre - typical * _quantile(widths - shifts, rank)[:, None]
-        high = centre + typical * _quantile(widths + shifts, rank)[:, None]
+        low = centre - typical * quantile(widths - shifts, rank)[:, None]
+        high = centre + typical * quantile(widths + shifts, rank)[:, None]
         return xp.where(centre - reach * typical < least, least, low)[:, 0], high[:, 0]
 
     unknown = xp.where(anywhere(fits.outcome.undetermined) | (rank.needed > total(rank.masses)), np.nan, 1)
@@ -197,37 +182,6 @@ def _deviation_of_row(loss: Loss, z: Array) -> Array:
     return jnp.maximum(jnp.abs(slope) / jnp.sqrt(curvature), jnp.finfo(z.dtype).tiny)
 
 
-def _rank(level: Array | float, weights: Array, frequency: bool, groups: Sets | None) -> _Rank:
-    """A new observation counts as lying beyond all the others. It has the mass that a row's own has on average."""
-    masses = weights if frequency else weights / weights.max()  # so that counts, or equal weights, add up exactly
-    own = masses * removed_fraction(weights, frequency) if groups is None else groups.to_rows(groups.sum(masses))
-    # In floating point 0.9 · 100 might be just over 90, which would take one row too many.
-    return _Rank(masses, level * (total(masses) + total(masses * own) / total(masses)) * (1 - 8 * eps()))
-
-
-def _quantile(values: Array, rank: _Rank) -> Array:
-    """Along the second axis."""
-    values, (masses, needed) = xp.moveaxis(values, 1, -1), rank
-    if on_host():
-        # A row that is below the quantile for all of these new rows, or above it for all, need not be sorted.
-        flat = values.reshape(-1, len(masses))
-        least, most = np.nan_to_num(flat.min(axis=0), nan=-np.inf), np.nan_to_num(flat.max(axis=0), nan=np.inf)
-        below, above = most < _by_sorting(least, masses, needed), least > _by_sorting(most, masses, needed)
-        undecided = ~below & ~above & (masses > 0)
-        values, masses, needed = values[..., undecided], masses[undecided], needed - masses[below].sum()
-    return _by_sorting(values, masses, needed)
-
-
-def _by_sorting(values: Array, masses: Array, needed: Array) -> Array:
-    if on_host() and not np.ptp(masses):
-        place = int(np.clip(np.ceil(needed / masses[0]), 1, len(masses))) - 1
-        return np.partition(values, place, axis=-1)[..., place]
-    order = xp.argsort(values, axis=-1)
-    place = xp.sum(xp.cumsum(masses[order], axis=-1) < needed, axis=-1, keepdims=True)
-    row = xp.take_along_axis(order, xp.minimum(place, len(masses) - 1), axis=-1)
-    return xp.take_along_axis(values, row, axis=-1)[..., 0]
-
-
 def _range_of(loss: Loss, y: Array, counted: Array) -> tuple[Array, Array]:
     """That of the labels. A user's loss declares none, so that of its mean stands in, if it holds every y."""
     domain, link = loss.label_domain(), loss.link
@@ -256,9 +210,7 @@ def _as_precisions(weights_new: Numbers | None, X_new: MatrixLike, rows: int, fr
 def _require_amounts(inputs: Inputs, model: Model) -> None:
     loss, data = loss_of(inputs.model), inputs.data
     if loss.categorical:
-        raise ValueError(
-            f"{name_of(model.loss)} predicts classes, which have no interval. For their chances, call predict_mean."
-        )
+        raise ValueError(f"{name_of(model.loss)} predicts classes, which have no interval. Call prediction_set.")
     if loss.censored:
         raise ValueError(
             f"The times of {name_of(model.loss)} are censored, so its held-out errors are not known. For a range of "
@@ -268,18 +220,4 @@ def _require_amounts(inputs: Inputs, model: Model) -> None:
         raise ValueError(
             f"An interval is for a y that is compared with its mean, but {name_of(model.loss)} has y of shape "
             f"{data.y.shape} and predictions of shape {data.offset.shape}. Use a loss with one output for each target."
-        )
-
-
-def _require_enough(level: float, weights: Array, frequency: bool, groups: Sets | None) -> None:
-    if is_traced(weights):
-        return
-    with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
-        masses, needed = _rank(level, np.asarray(whole(weights), np.float64), frequency, groups)
-    if needed > (mass := masses.sum()):
-        count, noun = mass / (needed / level - mass), "rows" if groups is None else "groups"
-        greatest = math.floor(1000 * count / (count + 1)) / 1000
-        raise ValueError(
-            f"A level of {level:g} needs at least {math.ceil(round(level / (1 - level), 6))} {noun}, but with their "
-            f"weights these count as {count:.4g}. Collect more, or lower the level to {greatest:g}."
         )

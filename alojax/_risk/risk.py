@@ -35,7 +35,7 @@ from .._model.model import loss_of
 from .._model.pooled import pooled_value
 from .._solvers.diagnosis.case import Case, examined, listed
 from .._solvers.diagnosis.leverage import sole_determinant
-from .._solvers.fit import Fit, is_single
+from .._solvers.fit import Fit, is_single, mean_of
 from ..losses import Custom
 from .diagnostics import (
     ROUNDED,
@@ -58,6 +58,7 @@ from .rescoring import (
     variance_of_values,
 )
 from .scoring import Scorer
+from .table import has_mean, require_means, row_table
 from .variance import VarianceComponents, standard_error
 
 _AFTER_LOSS, _MOST_GROWTH = 0.25, 10
@@ -128,6 +129,36 @@ class Risk(Result):
         None for a pooled metric, or with ``uncertainty=False``. `rescore` then gives one.
         """
         return None if self._variance is None else standard_error(self._variance, self.value, False)
+
+    @property
+    @result_method
+    def means(self) -> Array:
+        """The held-out predictions on the scale of y, as `Fit.predict_mean` gives them for new rows.
+
+        That is a rate, an amount, the probability of a 1, or with several classes a row of probabilities.
+        """
+        return mean_of(require_means(self._link), self.predictions, self.shared, self.status.ndim)
+
+    @result_method
+    def table(self) -> dict[str, np.ndarray]:
+        """A row for each row of X, for ``pandas.DataFrame`` or the like. The greatest ``"metric"`` is the worst row.
+
+        The columns are ``"row"``, ``"y"``, the held-out ``"mean"``, ``"metric"`` and ``"leverage"``. A classifier has
+        the likeliest ``"class"`` too and, with several classes, the ``"probability"`` of y in place of the mean. A
+        loss that has no mean gives the linear ``"prediction"``. Under a pooled metric, ``"metric"`` is the loss's own.
+        Whatever was not computed is NaN.
+        """
+        if not is_single(self):
+            raise ValueError("table needs one concrete risk. Call it on one at a time, outside jit, vmap and grad.")
+        values, unknown = self.pointwise, np.full(len(self._tested), np.nan)
+        if values is None and self._loss is not None:
+            own = checked_metric(default_of(self._required_loss()), self._y, next(iter(self._row_shapes()[1]), None))
+            values = score(own, self._y, joined_predictions(self), self._tested)[1]
+        means = np.asarray(self.means) if has_mean(self._link) else None
+        return row_table(self._link, self._loss, np.asarray(self._y), np.asarray(self.predictions), means) | {
+            "metric": unknown if values is None else np.asarray(values),
+            "leverage": unknown if self.leverage is None else np.asarray(self.leverage),
+        }
 
     @result_method
     def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:

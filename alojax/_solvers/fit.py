@@ -87,7 +87,7 @@ class Fit(Named):
                 "This fit does not know its loss, as none that alojax 0.2 stored does. Apply the inverse link to the "
                 "result of predict, or fit the model again."
             )
-        return _mean(self._link, self._predictions(X, offset), self.shared, self.status.ndim)
+        return mean_of(self._link, self._predictions(X, offset), self.shared, self.status.ndim)
 
     @result_method
     def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> Array:
@@ -269,9 +269,10 @@ def _linear(fit: Fit, X: Any, offset: Array) -> Array:
     return z
 
 
-def _mean(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Array:
+def mean_of(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Array:
+    """The means of y at the linear predictions ``z``, for results that ``jax.vmap`` stacked so many times."""
     if stacked_axes:
-        return _for_each(lambda own: _mean(*own, stacked_axes - 1), (link, z, shared))
+        return _for_each(lambda own: mean_of(*own, stacked_axes - 1), (link, z, shared))
     return link.snapshot(z.shape[1:]).mean(joined(link, z, shared))
 
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from .._backend.arrays import Array
 from .._backend.precision import as_floats
 from .._backend.progress import progress
-from .._cv.estimator import as_estimator
+from .._cv.estimator import Estimator, as_estimator
 from .._data.arrays import as_array, require
 from .._data.domain import NONNEGATIVE
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
@@ -137,6 +137,13 @@ def path(
         groups=groups,
         neighbors=neighbors,
     )
+    return path_and_best_risk(model, X, y, wanted, estimate, uncertainty)[0]
+
+
+def path_and_best_risk(
+    model: Model, X: MatrixLike, y: ArrayLike, wanted: int | np.ndarray, estimate: Estimator, uncertainty: bool | str
+) -> tuple[Path, Risk]:
+    """`path` for checked strengths and options, with the whole `Risk` of its best strength."""
     with progress("path") as bar:
         curve = RiskCurve("path", (model, X, y), estimate, bar)
         values = automatic_strengths(curve, wanted) if isinstance(wanted, int) else wanted
@@ -165,7 +172,7 @@ def path(
     )
     curve.warn_if_unreliable(risk, best.strength)
     _warn_of_failures(result)
-    return result
+    return result, risk
 
 
 def _requested(strengths: Any) -> int | np.ndarray:

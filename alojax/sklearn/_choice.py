@@ -6,13 +6,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .. import Fit, Model, Path, Risk, Status, alo, loo, path, penalties, tune
+from .. import Fit, Model, Path, Risk, Status, alo, loo, penalties, tune
 from .._backend.arrays import Boolean, Numeric, to_numpy
+from .._cv.estimator import as_estimator
 from .._data.status import quiet
-from .._data.types import Numbers
+from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._inputs.entry import entry_point
 from .._model.metric import HeldMetric, as_metric, orientation
 from .._model.model import Over, loss_of, with_strength
 from .._tuning.one_se import required_error
+from .._tuning.path import path_and_best_risk
 from .._tuning.space import as_picker
 from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
@@ -25,7 +28,7 @@ Strengths: TypeAlias = int | np.integer | np.ndarray | None
 class Choice(NamedTuple):
     """A fitted model, its risk, and the strengths that were tried, strongest first, with theirs.
 
-    With a strength per target, each number is an array over the targets.
+    With a strength per target, each number is an array over the targets, and there is no ``held_out`` risk.
     """
 
     model: Model
@@ -36,6 +39,7 @@ class Choice(NamedTuple):
     reliable: Boolean
     strengths: np.ndarray | None = None
     risks: np.ndarray | None = None
+    held_out: Risk | None = None
 
 
 def elastic_net(strength: float, ratio: float) -> Penalty:
@@ -122,8 +126,8 @@ def _search(
     X, y, estimator = sample.X, sample.y, sample.estimator
     given: dict[str, Any] = {"metric": metric, **sample.by_row}
     if strengths is not None:
-        curve = path(model, X, y, strengths=strengths, estimator=estimator, tol=sample.tol, **given)
-        choice = _best_of(curve)
+        curve, best = path(model, X, y, strengths, estimator, sample.tol, **given)
+        choice = _best_of(curve)._replace(held_out=best)
         if sample.rule == "min" or np.isnan(choice.risk):
             return choice
         table = curve.table()
@@ -147,10 +151,30 @@ def _search(
     return choice._replace(strengths=history.get("strength"), risks=history["risk"])
 
 
+@entry_point
+def path(
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    strengths: int | np.integer | np.ndarray,
+    estimator: Callable[..., Risk],
+    tol: float | None,
+    metric: HeldMetric,
+    weights: ArrayLike,
+    frequency: bool,
+    groups: ArrayLike | None,
+    offset: Numbers | None,
+) -> tuple[Path, Risk]:
+    """`alojax.path`, and the risk of its best strength, whose held-out predictions a `Path` does not keep."""
+    by_row = {"weights": weights, "frequency": frequency, "groups": groups, "offset": offset}
+    wanted = strengths if isinstance(strengths, np.ndarray) else int(strengths)
+    return path_and_best_risk(model, X, y, wanted, as_estimator(estimator, X, y, tol, metric=metric, **by_row), True)
+
+
 def _as_choice(model: Model, risk: Risk) -> Choice:
     assert risk.fit is not None
     value, se, df = (np.nan if each is None else float(each) for each in (risk.value, risk.se, risk.df))
-    return Choice(model, risk.fit, value, se, df, bool(risk.reliable))
+    return Choice(model, risk.fit, value, se, df, bool(risk.reliable), held_out=risk)
 
 
 def _best_of(curve: Path) -> Choice:

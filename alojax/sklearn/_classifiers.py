@@ -13,12 +13,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .. import Model, losses, penalties
+from .._backend.arrays import to_numpy
 from .._backend.choice import backend_for, running_on
 from .._data.arrays import require
 from .._data.domain import BINARY, NONNEGATIVE
 from .._data.frames import require_same_order
 from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
-from .._model.links import Link, Logit, Shared, converted
+from .._model.links import Link, Logit, Shared, converted, joined
 from .._model.loss import Loss
 from .._model.metric import MetricLike
 from .._model.model import Over, loss_of
@@ -26,7 +27,7 @@ from .._model.shared import CumulativeLogit
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
-from ._choice import as_strengths, elastic_nets, l1_ratio_of, on_grid
+from ._choice import Choice, as_strengths, elastic_nets, l1_ratio_of, on_grid
 from ._sample import Sample
 from ._scoring import PredictedClasses
 
@@ -74,6 +75,16 @@ class Classifier(ClassifierMixin, LinearALO):
             return super().score(X, y, sample_weight)
         check_is_fitted(self, "model_")
         return self._score(X, self._encoded(y), sample_weight)
+
+    def _record(self, choice: Choice) -> Choice:
+        self.__dict__.pop("held_out_proba_", None)
+        if _is_logistic(self) and (risk := choice.held_out) is not None:
+            link = loss_of(choice.model).link
+            with running_on(backend_for(needs_host=True)):
+                z = np.asarray(joined(link, *to_numpy((risk.predictions, risk.shared))))
+            predicted = PredictedClasses(self.classes_, self._decisions(link, z), logistic=True, multilabel=False)
+            self.held_out_proba_ = predicted.predict_proba()
+        return super()._record(choice)
 
     def _encoded(self, y: Any) -> np.ndarray:
         """Labels as the loss takes them."""
@@ -177,6 +188,9 @@ class LogisticRegressionALO(Classifier):
         As in scikit-learn.
     risk_, risk_se_
         The leave-one-out risk, by default the log loss, and its standard error. For ``"accuracy"``, the error rate.
+    held_out_proba_
+        (rows, classes). Each training row's probabilities by the fit that left it out, in the order of ``classes_``.
+        With a ``cv`` that tests rows more than once, they are those of its first repeat.
     alphas_, Cs_, risks_
         The values tried, strongest first, and their risks.
     df_, reliable_, model_
@@ -233,7 +247,8 @@ class ALOClassifier(Classifier):
     """Classification under any loss and penalty, tuned by leave-one-out.
 
     It has the attributes of `LogisticRegressionALO`, but for the choices and the values tried: the
-    hyperparameters are in ``model_``. Its other parameters are those of that class and of `ALORegressor`.
+    hyperparameters are in ``model_``. It has ``held_out_proba_`` if it has `predict_proba`. Its other parameters are
+    those of that class and of `ALORegressor`.
 
     Parameters
     ----------

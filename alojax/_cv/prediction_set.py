@@ -1,0 +1,133 @@
+"""Conformal sets of classes, with the held-out probabilities in place of a calibration set."""
+
+import functools
+
+import numpy as np
+
+from .._backend.arrays import Array, running_max, total, xp
+from .._backend.choice import is_transforming
+from .._backend.compilation import compiled
+from .._data.arrays import require
+from .._data.domain import classes
+from .._data.types import ArrayLike, MatrixLike, Numbers
+from .._inputs.checks import checked
+from .._inputs.entry import entry_point, unrounded
+from .._inputs.new_rows import NewRows, checked_new_rows
+from .._inputs.sets import Sets
+from .._inputs.splits import as_groups
+from .._model.function import name_of
+from .._model.links import Link, Logit, Margin, converted, joined
+from .._model.model import Model, loss_of
+from .._model.shared import CumulativeLogit
+from .._risk.alo import alo
+from .._risk.conformal import as_level, conformal_rank, quantile, require_enough
+from .._risk.held_out_fits import as_tolerance
+from ..losses import Custom
+from .validate import loo
+
+
+@entry_point
+def prediction_set(
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    X_new: MatrixLike,
+    level: float = 0.9,
+    *,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    offset_new: Numbers | None = None,
+    frequency: bool = False,
+    groups: ArrayLike | None = None,
+    tol: float | None = 0.01,
+) -> Array:
+    """Sets of classes that hold the y of new rows, at about the cost of one fit.
+
+    Let ``pᵢ`` be the probability that the fit without row i gives to that row's class. Of n rows, the threshold is
+    the ``⌈level · (n + 1)⌉``-th greatest ``pᵢ``. A new row's set has the classes whose probability, by the fit on all
+    rows, reaches the threshold. Coverage is an average over new rows that are like the old. If the classifier's
+    accuracy is above ``level``, its least certain rows get an empty set.
+
+    The loss is ``Logistic``, ``Multinomial``, ``Ordinal`` or your own loss for classes. Under ``Ordinal`` each set is
+    a range of classes. With ``tol=None`` it works under ``jit`` and ``vmap``. The arguments are those of
+    `prediction_interval`.
+
+    Returns
+    -------
+    Array
+        Booleans, (new rows, classes). If the fit failed, every set has every class.
+
+    Raises
+    ------
+    ValueError
+        If there are too few rows or groups for the level. It takes ``level / (1 − level)``.
+
+    Warns
+    -----
+    ConvergenceWarning, ReliabilityWarning
+        As `loo` does, unless the call is traced. A row that has no held-out fit counts as not covered.
+    """
+    level, tolerance = as_level(level), as_tolerance(tol)
+    if tolerance is not None and is_transforming():
+        raise ValueError("prediction_set refits as it goes, so under jit or vmap it needs tol=None, or plain ALO.")
+    new, sets = _checked(model, X, y, X_new, level, weights, offset, offset_new, bool(frequency), groups)
+    estimator = alo if tolerance is None else functools.partial(loo, tol=tolerance)
+    risk = unrounded(
+        estimator(model, X, y, weights=weights, offset=offset, frequency=frequency, groups=groups, uncertainty=False)
+    )
+    fit, link = risk.fit, risk._link
+    assert fit is not None and link is not None
+    held_out = _scores(link, joined(link, risk.predictions, risk.shared))
+    require("y", risk._y, classes(held_out.shape[1]), " for a prediction set")
+    own = xp.take_along_axis(held_out, risk._y.astype(np.int32)[:, None], axis=1)[:, 0]
+    threshold = _threshold(own, risk._tested, xp.asarray(level, own.dtype), bool(frequency), sets)
+    scores = _scores(link, joined(link, fit._predictions(new.X, new.offset), fit.shared))
+    return ~(scores > threshold)  # true at NaN
+
+
+def _checked(
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    X_new: MatrixLike,
+    level: float,
+    weights: ArrayLike | None,
+    offset: Numbers | None,
+    offset_new: Numbers | None,
+    frequency: bool,
+    groups: ArrayLike | None,
+) -> tuple[NewRows, Sets | None]:
+    """The new rows and the groups. Bad arguments are refused before anything is fitted."""
+    data, loss = checked(model, X, y, weights, offset).data, loss_of(model)
+    if isinstance(loss.link, Margin):
+        raise ValueError(f"{name_of(model.loss)} gives no probabilities to make sets from. Fit Logistic().")
+    if data.y.ndim > 1 or not (loss.categorical or isinstance(loss, Custom)):
+        raise ValueError(
+            f"A prediction set needs one class per row, which {name_of(model.loss)} does not predict. Use Logistic, "
+            "Multinomial or Ordinal, or for amounts and counts call prediction_interval."
+        )
+    split = as_groups(groups, len(data.y))
+    require_enough(level, data.weights, frequency, split and split.sets)
+    return checked_new_rows(X_new, offset_new, X, offset, data), split and split.sets
+
+
+def _scores(link: Link, z: Array) -> Array:
+    """(rows, classes). The nonconformity ``−log p``, which keeps its digits where ``p`` is near 1.
+
+    Between two ordered classes no score exceeds both of theirs, so that every set is a range.
+    """
+    z = converted(z, link.snapshot(z.shape[1:]), Logit())
+    z = xp.stack([xp.zeros_like(z), z], axis=1) if z.ndim == 1 else z
+    relative, likeliest = z - z.max(axis=1, keepdims=True), xp.arange(z.shape[1]) == z.argmax(axis=1)[:, None]
+    logs = relative - xp.log1p(xp.where(likeliest, 0, xp.exp(relative)).sum(axis=1, keepdims=True))
+    if isinstance(link, CumulativeLogit):
+        logs = xp.minimum(running_max(logs.T), running_max(logs.T[::-1])[::-1]).T
+    return -logs
+
+
+@compiled
+def _threshold(scores: Array, weights: Array, level: Array, frequency: bool, groups: Sets | None) -> Array:
+    """The greatest score that a class in a set may have."""
+    rank = conformal_rank(level, weights, frequency, groups)
+    found = quantile(xp.where(xp.isnan(scores), np.inf, scores)[None], rank)[0]
+    return xp.where(rank.needed > total(rank.masses), np.inf, found)
