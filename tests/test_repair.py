@@ -101,7 +101,7 @@ def test_the_bound_on_the_rest_holds_for_each_problem_of_a_batch():
         done = remainder.next_count(queue, remainder.next_count(queue, 0))
         changes, exposures = (jnp.take_along_axis(each, queue.order, -1) for each in (changes, exposures))
         rest = jnp.where(jnp.arange(300) >= done[..., None], changes, 0).sum(axis=-1)
-        return remainder.remaining_change(changes, exposures, queue, done), rest, done
+        return remainder.remaining_change(changes, exposures, queue, jnp.arange(300), done, 16, False), rest, done
 
     bound, rest, done = bound_and_truth(changes, exposures, forced)
     assert (done == forced.sum(axis=1) + 32).all()

@@ -117,10 +117,14 @@ class Design(Tree, abc.ABC):
         """A design of these values, (size, rows), held where this one is."""
         return DenseDesign(values)
 
+    def outlier_limits(self) -> Array:
+        """An outlier is 5 standard deviations out, and holds a twentieth of its column's sum of squares."""
+        return self.lengths() * max(25 / self.rows, 1 / 20) ** 0.5
+
     @remembered
     def outliers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Those that are 5 standard deviations out, and hold a twentieth of their column's sum of squares."""
-        return self.entries_above(np.asarray(self.lengths()) * max(25 / self.rows, 1 / 20) ** 0.5)
+        """On the host: the `entries_above` the `outlier_limits`."""
+        return self.entries_above(np.asarray(self.outlier_limits()))
 
     def whole_gram(self, weights: Array) -> Array:
         """On the host: `gram`, not to be changed. It is kept, since under a quadratic loss it stays the same."""

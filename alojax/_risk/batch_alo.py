@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, Boolean, greatests, overwrite, ratio, total, totals, xp
+from .._backend.arrays import Array, Boolean, greatests, overwrite, total, totals, xp
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program
 from .._backend.control import map_together
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, working_dtype
 from .._backend.tree import Tree, static
+from .._inputs.sets import single_rows
 from .._linalg.design import Design
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, is_pooled, orientation, ranks, runs_on_host, score_each, size_of
@@ -30,9 +31,10 @@ from .check import is_exact
 from .diagnostics import rounding_error
 from .error import FLAG_ACCURACY, MOST_SETS, is_decided
 from .leave_out import one_step
-from .priority import exposure, relative_to, shortened
-from .remainder import FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, next_count, queue_of, remaining_change
-from .repair import ALL_SETS
+from .priority import shortened
+from .refit_order import Exposed, RefitOrder, scorers_for
+from .remainder import Queue, next_count
+from .repair import ALL_SETS, refit_until
 from .rows import Rows
 from .scoring import Scorer
 
@@ -112,10 +114,9 @@ class Repaired(NamedTuple):
 
 
 class ColdStarts(NamedTuple):
-    """The members' starts, their predictions if errors are relative to those, and room for the inverse Hessians."""
+    """The members' starts, and room for the inverse Hessians."""
 
     theta: Array
-    null: Array | None
     inverse: Array | None
 
 
@@ -138,7 +139,7 @@ class Pool:
     """
 
     def __init__(self, batch: Batch, cold: ColdStarts, scoring: Scoring, design: Design) -> None:
-        self.batch, self.scoring, self._null = batch.replace(inverse=cold.inverse), scoring, cold.null
+        self.batch, self.scoring = batch.replace(inverse=cold.inverse), scoring
         self.size, self.cold_starts = len(cold.theta), fetch(cold.theta)
         self._design, self._cold = design, True
 
@@ -174,30 +175,32 @@ class Pool:
     ) -> Repaired:
         """`Repair.until` for the usable members. Each stops once it is within the tolerance, or has had ``enough``."""
         members, count = self.members(solved.places, solved.strengths), len(solved.places)
-        first = FIRST_SAMPLE if isinstance(members.form, Sparse) or members.loss.partly_linear else FIRST_BATCH
-        which = padded_batch(solved.places, self.size)
-        both = by_loss_too and self.scoring.metric is not None and not self.scoring.pooled
-        ranked, predictions = _rank(members, self.scoring, solved.rows, self._outliers, both)
-        queue, refitted = fetch(ranked.queue), np.zeros(predictions.shape, bool)
-        done, failed = np.zeros(len(which), int), np.zeros(count, bool)
-        while True:
-            numbers = fetch(_assess(members, self.scoring, ranked, predictions, done, first, self._null, which))
-            cost, loss, scale, change, error = numbers[:, :count]
-            found = Repaired(
-                predictions, refitted, cost, loss, done[:count], scale, change, np.where(failed, np.inf, error)
-            )
-            going = solved.usable & ~failed & (error > tolerance) & (done < queue.length)[:count]
-            if not (going := going & ~((done[:count] > 0) & enough(found))).any():
-                return found
-            until = np.where(going, next_count(queue, done, first)[:count], done[:count])
-            slots = np.repeat(np.arange(count), until - done[:count])
+        order, predictions = _order(members, self.scoring, solved.rows, self._outliers, by_loss_too)
+        queue = Queue(*(each[:count] for each in fetch(order.queue)))
+        refitted, failed = np.zeros(predictions.shape, bool), np.zeros(count, bool)
+
+        def assessed(predictions: Array, done: Array) -> Repaired:
+            numbers = _assess(members, self.scoring, order, predictions, padded_batch(np.asarray(done), self.size))
+            cost, loss, scale, change, error = fetch(numbers)[:, :count]
+            error = np.where(failed, np.inf, error)
+            return Repaired(predictions, refitted, cost, loss, np.asarray(done), scale, change, error)
+
+        def refit(last: Repaired, done: Array, goal: Array) -> tuple[Repaired, Array]:
+            predictions, slots = last.predictions, np.repeat(np.arange(count), goal - done)
             places = np.arange(len(slots)) - np.searchsorted(slots, slots) + done[slots]
             for start in range(0, len(slots), self.size):
                 some = slots[start : start + self.size]
-                rows = queue.order[some, places[start : start + self.size]]
+                rows = np.asarray(queue.order)[some, places[start : start + self.size]]
                 predictions, converged = self._refit(solved, some, rows, predictions)
                 refitted[some, rows], failed[some[~converged]] = True, True
-            done = np.concatenate([until, done[count:]])
+            return assessed(predictions, goal), goal
+
+        def is_open(now: Repaired, done: Array) -> Boolean:
+            return solved.usable & ~failed & (now.error > tolerance) & ~((done > 0) & enough(now))
+
+        start = assessed(predictions, np.zeros(count, int))
+        goal_after = functools.partial(next_count, queue, first_batch=order.first_batch)
+        return refit_until(queue, start, start.done, refit, is_open, goal_after)[0]
 
     def measure(self, solved: Solved) -> np.ndarray:
         """A bound on each member's relative error in ALO, from as few refits as will decide whether it is material."""
@@ -293,8 +296,7 @@ def _joined(rows: Rows) -> Rows:
 @program
 def cold_starts(pool: Batch, count: int) -> ColdStarts:
     members = pool.take(xp.arange(count)).with_room_for_inverses()
-    theta = cold_start(members)
-    return ColdStarts(theta, members.predict(theta) if pool.loss.arbitrary_level else None, members.inverse)
+    return ColdStarts(cold_start(members), members.inverse)
 
 
 @program
@@ -326,32 +328,15 @@ def _read(
     )
 
 
-class _Ranked(NamedTuple):
-    """Each member's queue of rows. ``before`` and ``exposures`` are (metrics, members, rows), as in `Repair`."""
-
-    queue: Queue
-    before: Array
-    exposures: Array
-
-
-def _scorers(members: Batch, scoring: Scoring, both: bool) -> list[Scorer]:
-    scorer = scoring.of(members.y, members.weights)
-    return [scorer, scorer.by_default()] if both else [scorer]
-
-
 @program
-def _rank(members: Batch, scoring: Scoring, rows: Rows, outliers: Array, both: bool) -> tuple[_Ranked, Array]:
+def _order(
+    members: Batch, scoring: Scoring, rows: Rows, outliers: Array, by_loss_too: bool
+) -> tuple[RefitOrder, Array]:
     """Also the predictions that refits will replace."""
-    scorers, shape = _scorers(members, scoring, both), members.y.shape
-    found = xp.stack([xp.stack(exposure(members, scorer, _joined(rows), None)) for scorer in scorers], axis=1)
-    before, exposures = found.reshape(2, len(scorers), *shape)
-    influential = scorers[0].fraction.reshape(shape) * rows.leverage > 0.5
-    forced = is_forced(before.sum(axis=0), exposures.sum(axis=0), influential)
-    forced |= (members.weights > 0) & (outliers | (shape[1] <= ALL_SETS))
-    exposures = xp.where(forced, 0, exposures)
-    urgency = exposures[0] if len(scorers) == 1 else ratio(exposures, total(exposures)[..., None]).sum(axis=0)
-    queue = queue_of(forced, urgency)
-    return _Ranked(queue, before, exposures), xp.array(rows.predictions)
+    scorers, sets = scorers_for(scoring.of(members.y, members.weights), by_loss_too), single_rows(members.design.rows)
+    exposed = Exposed.of(members, scorers, sets, _joined(rows))
+    forced = exposed.forced | ((members.weights > 0) & (outliers | (sets.count <= ALL_SETS)))
+    return exposed._replace(forced=forced).in_order(members, scorers, sets), xp.array(rows.predictions)
 
 
 @program
@@ -361,31 +346,9 @@ def _copied(target: Array, places: Array, source: Array, origins: Array) -> Arra
 
 
 @program
-def _assess(
-    members: Batch,
-    scoring: Scoring,
-    ranked: _Ranked,
-    predictions: Array,
-    done: Array,
-    first: int,
-    null: Array | None,
-    which: Array,
-) -> Array:
+def _assess(members: Batch, scoring: Scoring, order: RefitOrder, predictions: Array, done: Array) -> Array:
     """The fields of `Repaired` from ``cost`` to ``error``, but for ``done``."""
-    queue, before, exposures = ranked
-    scorers = _scorers(members, scoring, len(before) > 1)
-    values = xp.concatenate([_values(scorer, predictions[None]) for scorer in scorers])
-    by_null = None if null is None else _values(scorers[-1], of_members(null, which)[None])[0]
-    scales = xp.stack(
-        [
-            relative_to(own, members.weights, by_null if scorer.metric is None or scorer.pooled else None)
-            for scorer, own in zip(scorers, values, strict=True)
-        ]
-    )
-    changes = xp.where(xp.isfinite(before), values - before, 0)
-    in_order = xp.take_along_axis(xp.stack([changes, exposures]), queue.order[None, None], axis=-1)
-    error = (remaining_change(in_order[0], in_order[1], queue, done, first) / scales).max(axis=0)
-    (risks, change), weight = totals(values, values - before), total(members.weights)
-    cost = _risks(scoring, members.y, members.weights, predictions[None])[0] if scorers[0].pooled else risks[0] / weight
-    signed = orientation(scoring.metric) * cost
-    return xp.stack([signed, risks[-1] / weight, scales[0] / weight, change[0] / scales[0], error])
+    scorers = scorers_for(scoring.of(members.y, members.weights), len(order.before) > 1)
+    found = order.assess(scorers, single_rows(members.design.rows), predictions.ravel(), done)
+    risk = _risks(scoring, members.y, members.weights, predictions[None])[0] if scoring.pooled else found.means[0]
+    return xp.stack([orientation(scoring.metric) * risk, found.means[-1], found.scale, found.change, found.error])

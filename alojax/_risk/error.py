@@ -8,9 +8,9 @@ import numpy as np
 
 from .._backend.arrays import Array, Boolean, Numeric, total, xp
 from .._backend.choice import on_host
-from .._backend.control import opaque, while_loop
+from .._backend.control import opaque
 from .._data.rows import on_rows
-from .._inputs.sets import single_rows
+from .._inputs.sets import Sets, single_rows
 from .._linalg.matrix_free import MatrixFreeFactor
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Start
@@ -24,9 +24,10 @@ from .leaks import gains_of, leaked_changes
 from .priority import entering_shifts, error_scale
 from .refit import Refits
 from .refit_methods import are_cheap
+from .refit_order import Assessment, RefitOrder, order_of
 from .refitter import Refitter, TooCostly
 from .remainder import FIRST_BATCH, next_count
-from .repair import ALL_SETS, RankedLoop, Ranking, Repair, ranking_of
+from .repair import ALL_SETS, OrderedLoop, Repair, refit_until
 from .rows import Rows
 from .scoring import Scorer, Sensitivity
 
@@ -72,53 +73,58 @@ def is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) ->
     return (xp.abs(change) - error > TOLERATED_ERROR) | (done >= most)
 
 
-def measured(loop: RankedLoop, most: int) -> float:
+def measured(loop: OrderedLoop, most: int) -> float:
     """A bound on the whole error, from as few refits as decide whether it is material, and about ``most`` at most."""
     loop.until(FLAG_ACCURACY, lambda: bool(is_decided(loop.change, loop.error, loop.count, most)))
     return np.inf if loop.failed else abs(loop.change) + loop.error
 
 
 class _Progress(NamedTuple):
-    """The sets up to ``goal`` are to be refitted. ``doubt`` is the exposure that their refits left unresolved."""
+    """``doubt`` is the exposure that the refits so far have left unresolved."""
 
     predictions: Array
-    done: Array
-    goal: Array
     doubt: Array
-    bound: Array
+    assessment: Assessment
 
 
 def measured_in_trace(
-    ranking: Ranking, predictions: Array, refit: Callable[[Array], tuple[Array, Array]], size: int, most: int
+    order: RefitOrder,
+    scorer: Scorer,
+    sets: Sets,
+    predictions: Array,
+    refit: Callable[[Array], tuple[Array, Array]],
+    size: int,
+    most: int,
 ) -> Array:
-    """`measured` under a transformation, with the same order, schedule and bound, in batches of one fixed ``size``.
+    """`measured` under a transformation, in batches of one fixed ``size``.
 
     ``refit`` takes the numbers of some sets. It returns their refits' predictions of all rows, and for each the share
     of its set's exposure that it leaves unresolved. No more than the set's whole metric counts as unresolved.
     """
-    sets, queue = ranking.sets, ranking.queue
+    queue = order.queue
 
-    def advance(last: _Progress) -> _Progress:
-        places = xp.minimum(last.done + xp.arange(size), sets.count - 1)
-        indices, done = xp.asarray(queue.order)[places], xp.minimum(last.done + size, queue.length)
+    def advance(last: _Progress, done: Array, goal: Array) -> tuple[_Progress, Array]:
+        places = xp.minimum(done + xp.arange(size), sets.count - 1)
+        indices, done = xp.asarray(queue.order)[places], xp.minimum(done + size, queue.length)
         z, unresolved = refit(indices)
         own = (sets.labels == indices[:, None]).any(axis=0)
         predictions = on_rows(own, sets.on_own_rows(indices, z), last.predictions)
-        at_stake = xp.where(places < queue.forced, np.inf, ranking.exposures[0, indices])
-        at_stake = xp.minimum(at_stake, xp.abs(ranking.before[0, indices]))
+        at_stake = xp.where(places < queue.forced, np.inf, order.exposures[0, indices])
+        at_stake = xp.minimum(at_stake, xp.abs(order.before[0, indices]))
         doubt = last.doubt + total(xp.where(unresolved > 0, unresolved * at_stake, 0))
-        change, error, scale = ranking.assess(predictions, done)
+        return _Progress(predictions, doubt, order.assess([scorer], sets, predictions, done)), done
+
+    def is_open(now: _Progress, done: Array) -> Array:
+        change, error, _, _ = now.assessment
         # The host refits all of so few sets. Here that is done only while the flag depends on the rest.
         undecided = (sets.count <= ALL_SETS) & (xp.abs(change) + error >= TOLERATED_ERROR)
-        more = (done >= last.goal) & ((error > FLAG_ACCURACY) | undecided) & ~is_decided(change, error, done, most)
-        goal = xp.where(more, next_count(queue, done, ranking.first_batch), last.goal)
-        bound = xp.abs(change) + error + doubt / (scale * total(ranking.scorers[0].tested))
-        return _Progress(predictions, done, goal, doubt, bound)
+        return ((error > FLAG_ACCURACY) | undecided) & ~xp.asarray(is_decided(change, error, done, most))
 
-    bound, none = ranking.at_first.error, xp.zeros_like(queue.length)
-    goal = xp.where(bound > FLAG_ACCURACY, next_count(queue, none, ranking.first_batch), none)
-    start = _Progress(predictions, none, goal, xp.zeros_like(bound), bound)
-    return while_loop(lambda state: state.done < state.goal, advance, start).bound
+    at_first, none = order.at_first([scorer], predictions), xp.zeros_like(queue.length)
+    start = _Progress(predictions, xp.zeros_like(at_first.error), at_first)
+    end, _ = refit_until(queue, start, none, advance, is_open, lambda done: next_count(queue, done, order.first_batch))
+    change, error, scale, _ = end.assessment
+    return xp.abs(change) + error + end.doubt / (scale * total(scorer.tested))
 
 
 def traced_error(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, scale: Array | None = None) -> Array:
@@ -138,5 +144,5 @@ def _by_rough_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows, sca
         batch = refits.without(indices)
         return solve_roughly(problem, batch, near, None if scale is None else traced_scale_ratios(batch, scale))
 
-    ranking, size = ranking_of(refits, [scorer], rows, leaked=leaked), min(FIRST_BATCH, sets.count)
-    return measured_in_trace(ranking, rows.predictions, refit, size, MOST_SETS)
+    order, size = order_of(refits, [scorer], rows, leaked=leaked), min(FIRST_BATCH, sets.count)
+    return measured_in_trace(order, scorer, sets, rows.predictions, refit, size, MOST_SETS)

@@ -74,8 +74,8 @@ def _inactive_outliers(design: Design, theta: Array) -> tuple[Any, Any, Array]:
         index, columns, values = design.outliers()
         inactive = theta[columns] == 0
         return index[inactive], columns[inactive], values[inactive]
-    limits, whole = design.lengths() * max(25 / design.rows, 1 / 20) ** 0.5, design.written_out()
-    outlying = (xp.abs(whole) > limits[:, None]) & (theta[:, None] == 0)
+    whole = design.written_out()
+    outlying = (xp.abs(whole) > design.outlier_limits()[:, None]) & (theta[:, None] == 0)
     return np.s_[None, :], np.s_[:, None], xp.where(outlying, whole, 0)
 
 
@@ -85,18 +85,24 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
     That is its size, unless a likelihood's level is arbitrary. It is then at most its distance from the null model's,
     or its standard error if that is larger.
     """
+    return relative_to(values, scorer.tested, null_values(problem, scorer))
+
+
+def null_values(problem: Problem, scorer: Scorer) -> Array | None:
+    """Each row's weighted metric under the null model, if the risk's level is arbitrary. A batch's has its axes."""
     if not problem.loss.arbitrary_level or not (scorer.metric is None or scorer.pooled):
-        return relative_to(values, scorer.tested, None)
-    return relative_to(values, scorer.tested, scorer.values(problem.joined(problem.predict(cold_start(problem)))))
+        return None
+    z, shape = problem.joined(problem.predict(cold_start(problem))), problem.weights.shape
+    return scorer.values(z.reshape(-1, *z.shape[len(shape) :])).reshape(shape)
 
 
-def relative_to(values: Array, weights: Array, null_values: Array | None) -> Array:
-    """The `error_scale`, over the last axis. ``null_values`` are the null model's, if the level is arbitrary."""
+def relative_to(values: Array, weights: Array, null: Array | None) -> Array:
+    """The `error_scale`, over the last axis. ``null`` is as from `null_values`."""
     size = xp.maximum(total(xp.abs(values)), np.finfo(values.dtype).tiny)
-    if null_values is None:
+    if null is None:
         return size
     spread = xp.sqrt(total((values - weights * (total(values) / total(weights))[..., None]) ** 2))
-    reference = xp.maximum(xp.abs(total(values - null_values)), spread)
+    reference = xp.maximum(xp.abs(total(values - null)), spread)
     return xp.where(reference > 0, xp.minimum(size, reference), size)
 
 

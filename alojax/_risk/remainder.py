@@ -78,23 +78,18 @@ def next_count(queue: Queue, done: Array | int, first_batch: int = FIRST_BATCH) 
 
 
 def remaining_change(
-    changes: Array,
-    exposures: Array,
-    queue: Queue,
-    done: Array | int,
-    first_batch: int = FIRST_BATCH,
-    rare: bool = False,
-    place: Array | None = None,
+    changes: Array, exposures: Array, queue: Queue, place: Array, done: Array | int, first_batch: int, rare: bool
 ) -> Array:
     """A bound on the total change of the sets of a queue that come after the first ``done``.
 
-    ``changes`` and ``exposures`` are in the queue's order, unless each set's ``place`` in it is given. Only the changes
-    of the first ``done`` are read. From k rates of mean μ and root mean square σ, and the exposures e of the rest, the
-    bound is ``(|μ| + σ/√k)·Σe + 2σ·‖e‖``. The *latest* rates are the last half, and at least half a ``first_batch``.
+    ``place`` is each set's in the queue. Only the changes of the first ``done`` are read.
+
+    From k rates of mean μ and root mean square σ, and the exposures e of the rest, the bound is
+    ``(|μ| + σ/√k)·Σe + 2σ·‖e‖``. The *latest* rates are the last half, and at least half a ``first_batch``.
     With no rate yet the bound is Σe, and it is infinite until the forced sets are done. If changes are ``rare``, the
     latest rates may all be 0 by chance, and are not let to lower the bound.
     """
-    place, done = xp.arange(exposures.shape[-1]) if place is None else place, xp.asarray(done)
+    done = xp.asarray(done)
     sampled = xp.maximum(done - queue.forced, 0)
     recent = xp.minimum(sampled, xp.maximum(sampled - sampled // 2, first_batch // 2))
     seen = (place >= (done - sampled)[..., None]) & (place < done[..., None])

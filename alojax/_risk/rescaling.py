@@ -29,9 +29,10 @@ from .diagnostics import TOLERATED_ERROR
 from .error import measured, measured_in_trace
 from .leaks import gains_of, leaked_changes
 from .refit import Refits, Unscaled, refit_one
+from .refit_order import RefitOrder
 from .refitter import Refitter
 from .remainder import queue_of
-from .repair import RankedLoop, Ranking
+from .repair import OrderedLoop
 from .risk import Risk, joined_predictions
 from .scoring import Scorer
 
@@ -72,15 +73,15 @@ class Leak(Tree):
     def posed(self) -> tuple[Problem, Coordinates]:
         return pose(self.model, self.data)
 
-    def ranking(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> Ranking:
+    def order(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> RefitOrder:
         problem, before = self.posed()[0], scorer.values(predictions)
         changes, exposures = map(
             sets.sum, leaked_changes(problem, scorer, self.gains, (coef.T * self.scale).T, predictions)
         )
         queue = queue_of(xp.zeros(sets.count, bool), changes)
         rare = isinstance(problem.form, Nonsmooth)
-        batch = _SPARSE_BATCH if rare else _BATCH
-        return Ranking.of(problem, [scorer], sets, queue, [before], exposures[None], batch)._replace(rare=rare)
+        order = RefitOrder.of(problem, [scorer], sets, queue, [before], exposures[None])
+        return order._replace(first_batch=_SPARSE_BATCH if rare else _BATCH, rare=rare)
 
     def refits(self, unscaled: Unscaled, sets: Sets, fraction: Array, predictions: Array) -> Refits:
         """At the strength of the ``unscaled`` model. Its median held-out prediction stands in for its intercept."""
@@ -96,7 +97,7 @@ class Leak(Tree):
         return Refits(problem, Start(theta, xp.array(True)), sets, fraction, unscaled)
 
 
-class Rescaling(RankedLoop):
+class Rescaling(OrderedLoop):
     """The loop that corrects held-out predictions for the scales. ``coef`` is that of the fit on all rows.
 
     It can also stand in for its `Refitter`, whose ``predictions``, ``statuses``, ``keep`` and ``refit`` it exposes.
@@ -114,7 +115,7 @@ class Rescaling(RankedLoop):
     ) -> None:
         leak = leak or Leak.of(model, data, sets, scorer.fraction)
         refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction, predictions), predictions)
-        super().__init__(refitter, leak.ranking(scorer, sets, coef, predictions))
+        super().__init__(refitter, [scorer], leak.order(scorer, sets, coef, predictions))
         self.predictions, self.statuses, self.refit = refitter.predictions, refitter.statuses, refitter.refit
 
     @property
@@ -131,7 +132,7 @@ class Rescaling(RankedLoop):
 
     def _next_count(self) -> int:
         """On a small problem, a batch costs about the same whatever its size."""
-        is_small = self.ranking.problem.design.entries * self.queue.length <= _AT_ONCE
+        is_small = self._problem.design.entries * self.queue.length <= _AT_ONCE
         return int(self.queue.length) if is_small and self.refitter.has_shortcut else super()._next_count()
 
 
@@ -163,6 +164,5 @@ def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictio
         found = refit_one(refits, indices[0])
         return found.z[None], 1.0 * (found.status != Status.OK)[None]
 
-    return measured_in_trace(
-        leak.ranking(scorer, sets, unscaled.coef, predictions), predictions, refit, 1, _MOST_TO_MEASURE
-    )
+    order = leak.order(scorer, sets, unscaled.coef, predictions)
+    return measured_in_trace(order, scorer, sets, predictions, refit, 1, _MOST_TO_MEASURE)
