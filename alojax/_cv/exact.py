@@ -41,7 +41,7 @@ from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._solvers.local_model import LocalModel
-from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve
+from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve_from
 from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.specialized import specialized_for
@@ -116,17 +116,18 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
         fitted = problem.joined(local.z, local.d)
         return Rows(fitted, xp.full_like(fitted, np.nan), xp.full(len(fitted), np.nan))
 
-    if (specialized := specialized_for(problem)) and (found := specialized(problem, from_scratch(problem))):
+    specialized = specialized_for(problem) if prepared.start is None or problem.loss.kinked else None
+    if specialized and (found := specialized(problem, from_scratch(problem))):
         rows = from_specialized(found, scorer.fraction) if sets.single else None
         solution = examine(problem, found.solution, read) if rows is None else found.solution._replace(reading=rows)
         if solution.status == Status.OK:
             return _FullFit(prepared, solution, scorer)
     # Folds need the factor only to precondition their own fits, and for the standard error.
     if plan.folds and not is_exact(problem) and uses_float32(problem, FAST):
-        solution = solve(problem, read, options=FAST)
+        solution = solve_from(problem, prepared.start, read, FAST)
         if solution.status == Status.OK:
             return _FullFit(prepared, solution, scorer)
-    return _FullFit(prepared, solve(problem, read), scorer)
+    return _FullFit(prepared, solve_from(problem, prepared.start, read), scorer)
 
 
 @compiled

@@ -14,12 +14,14 @@ from .._inputs.entry import entry_point
 from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.sets import Sets
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
+from .._inputs.start import with_start
 from .._model.metric import MetricLike, as_metric, has_pairs, needs_pairs
 from .._model.model import Model, loss_of
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import completed, warn_if_unreliable
 from .._risk.risk import Risk
 from .._solvers.diagnosis.case import Case
+from .._solvers.fit import Fit
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
 from .exact import refitted_risk
 from .plan import Plan
@@ -40,6 +42,7 @@ def loo(
     groups: ArrayLike | None = None,
     neighbors: NeighborsLike | None = None,
     uncertainty: bool = True,
+    start: Fit | None = None,
 ) -> Risk:
     """The leave-one-out risk, by refitting without each row, group or neighborhood.
 
@@ -54,6 +57,9 @@ def loo(
         Above 0, start from ALO and refit only the rows that matter, until the risk is estimated to be within this
         relative error; for a pooled metric, until the loss's own is. ``refitted`` marks them. A black box is always
         refitted in full.
+    start
+        As for `fit`. If the problem has several local minima, the refits stay in the one that it picks. A start that
+        was fitted to these rows thus leaks them into the risk.
 
     Warns
     -----
@@ -63,7 +69,7 @@ def loo(
     if not (isinstance(tol, numbers.Real) and 0 <= tol < 1):
         raise ValueError(f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01.")
     call = _Call(model, X, y, weights, offset, metric, frequency, groups_or_neighbors(groups, neighbors), uncertainty)
-    return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol))
+    return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol), start=start)
 
 
 @entry_point
@@ -81,6 +87,7 @@ def kfold(
     frequency: bool = False,
     groups: ArrayLike | None = None,
     uncertainty: bool = True,
+    start: Fit | None = None,
 ) -> Risk:
     """The k-fold risk, pooled over rows. It is that of models trained on all folds but one.
 
@@ -100,7 +107,7 @@ def kfold(
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
     split = as_folds(listed_folds(folds, X, y, groups), call.data.y, call.data.weights, call.groups, key, call.classes)
-    return call.run(split, folds=True, rescale=bool(rescale))
+    return call.run(split, folds=True, rescale=bool(rescale), start=start)
 
 
 @entry_point
@@ -118,6 +125,7 @@ def holdout(
     frequency: bool = False,
     groups: ArrayLike | None = None,
     uncertainty: bool = True,
+    start: Fit | None = None,
 ) -> Risk:
     """The risk on one test set of the model trained on the other rows, whose ``predictions`` are NaN.
 
@@ -131,7 +139,7 @@ def holdout(
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
     split = as_test_set(test, call.data.y, call.data.weights, call.groups, key, call.classes)
-    return call.run(split, folds=True, rescale=bool(rescale))
+    return call.run(split, folds=True, rescale=bool(rescale), start=start)
 
 
 class _Call:
@@ -158,14 +166,19 @@ class _Call:
         self._model, self._given = model, (X, y, weights is not None)
         self._metric, self._frequency, self._detail = as_metric(metric), bool(frequency), detail_of(wanted)
 
-    def run(self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0) -> Risk:
+    def run(
+        self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0, start: Fit | None = None
+    ) -> Risk:
         model, data, sets = self._model, self.data, split.sets.replace(rescale=rescale)
         require_rows(split, data.y, data.weights, self._frequency, self.classes)
         if needs_pairs(loss_of(model) if self._metric is None else self._metric):
             _require_tested_event(data, sets)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
+            model = with_start(model, data, self._given[0], start)
             risk = completed(refitted_risk(model, data, plan, tolerance), plan.metric, sets)
+        elif start is not None:
+            raise ValueError("A black box cannot begin at a Fit. Leave start out, or use a Model.")
         elif rescale:
             raise ValueError("A black box has no strength to rescale. Leave rescale out, or use a Model.")
         elif is_estimator(model):

@@ -13,13 +13,15 @@ from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.sets import Sets
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
+from .._inputs.start import with_start
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric, MetricLike
 from .._model.model import Model
 from .._solvers.active_set import may_outgrow
 from .._solvers.diagnosis.case import Case
+from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel
-from .._solvers.optimum import solve
+from .._solvers.optimum import solve_from
 from .._solvers.options import GENERAL, Options
 from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import prepare
@@ -53,6 +55,7 @@ def alo(
     jumps: bool = False,
     probes: int | None = None,
     key: Key = 0,
+    start: Fit | None = None,
 ) -> Risk:
     """Estimate the leave-one-out risk from one fit, by one Newton step per row.
 
@@ -63,7 +66,7 @@ def alo(
 
     Parameters
     ----------
-    X, y, weights, offset
+    X, y, weights, offset, start
         As for `fit`.
     metric
         One of `alojax.metrics` or a JAX function ``(y, z)`` of one row. By default, the loss's own.
@@ -99,6 +102,7 @@ def alo(
     if groups is not None and probes is not None:
         raise ValueError("probes cannot go with alo by groups or neighbors. Leave it out, or give those to loo.")
     model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
+    model = with_start(model, data, X, start)
     if split := as_groups(groups, len(data.y)):
         require_memory(model, data.X, data.outputs, exact=True)
     sets, jumps = split and split.sets, bool(jumps) and is_transforming()
@@ -148,7 +152,7 @@ def alo_checked(
             scale=likelihood_scale(problem, scorer, rows.predictions),
         )
 
-    found = solve(problem, read, options=options)
+    found = solve_from(problem, prepared.start, read, options)
     held = found.reading
     risk = as_risk(scorer, prepared.fit(found, ties=options.ties), held, detail)
     if rescales and not at_once:

@@ -21,6 +21,7 @@ from .._data.types import ArrayLike, JaxFunction, MatrixLike, Numbers
 from .._inputs.checks import Data, as_design_matrix, as_offset, checked
 from .._inputs.entry import Call, Named, entry_point, result_method
 from .._inputs.sizes import is_sparse
+from .._inputs.start import with_start
 from .._linalg.kernel_features import KernelFeatures
 from .._model.function import frozen
 from .._model.kernel import kernel_matrix, kernel_snapshot
@@ -32,7 +33,7 @@ from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
 from .least_norm import even_out
 from .newton import safe_curvature
-from .optimum import solve
+from .optimum import solve_from
 from .problem import Coordinates, Problem, pose
 
 R = TypeVar("R")
@@ -161,7 +162,13 @@ class Fit(Named):
 
 @entry_point
 def fit(
-    model: Model, X: MatrixLike, y: ArrayLike, *, weights: ArrayLike | None = None, offset: Numbers | None = None
+    model: Model,
+    X: MatrixLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    offset: Numbers | None = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Minimize ``Σ weights · loss(y, X·coef + intercept + offset) + penalty(coef)``.
 
@@ -174,6 +181,9 @@ def fit(
     y, weights, offset
         One number per row. Weights are at least 0, and are not normalized. The squared loss takes a column of y per
         target. The offset may be one number for all rows, and with several outputs has a column for each.
+    start
+        A `Fit` of any model on these columns, traced or not, at which the solver begins. That changes no convex
+        problem's answer, and picks the local minimum of any other. A start that failed is not used.
 
     Raises
     ------
@@ -186,6 +196,7 @@ def fit(
         If the fit failed, unless the call is traced.
     """
     model, data, _ = checked(model, X, y, weights, offset)
+    model = with_start(model, data, X, start)
     result = fit_checked(model, data)
     warn_if_failed(result, Case(model, data, columns_of(X)))
     return result
@@ -195,7 +206,7 @@ def fit(
 def fit_checked(model: Model, data: Data) -> Fit:
     """`fit` without its checks and warnings."""
     problem, coordinates = pose(model, data)
-    solution = solve(problem)
+    solution = solve_from(problem, coordinates.start)
     return as_fit(problem, coordinates, solution.theta, solution.status)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._backend.arrays import Array, anywhere, overwrite, stop_gradient, total, xp
 from .._backend.choice import on_host
-from .._backend.control import at_size, cond, if_needed, opaque
+from .._backend.control import at_size, choose, cond, if_needed, opaque, while_loop
 from .._backend.derivatives import implicit
 from .._data.status import Status, first_failure, flag
 from .._linalg.factor import Factor, RootFactor
@@ -24,7 +24,7 @@ from .coupling import is_settled
 from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
 from .hessian import factorize, on_gauge
 from .least_l1 import solve_least_l1
-from .least_norm import least_norm
+from .least_norm import least_norm, may_keep_its_start
 from .local_model import LocalModel, Restrict, Support, local_model, unrestricted
 from .newton import cold_start, relative_size, tolerance
 from .options import GENERAL, Options, allowed_error, allows_flat
@@ -85,6 +85,33 @@ def solve(
         return lifted(problem, space, solve(space.narrow, read, start, options))
     found = opaque(_find, problem, start, options)
     return examine(problem, found, read, options)
+
+
+def solve_from(
+    problem: Problem, theta: Array | None, read: Read[Any] = None, options: Options = GENERAL
+) -> Solution[Any]:
+    """`solve` from the user's start, if there is one. Where the solver fails from there, it starts from scratch."""
+    if theta is None or (problem.quadratic and not isinstance(problem.form, Sparse)):
+        return solve(problem, read, None, options)
+    if is_wide(problem, options):
+        space = row_space(problem)
+        return lifted(problem, space, solve_from(space.narrow, space.project(theta), read, options))
+    return examine(problem, opaque(_find_from, problem, theta, options), read, options)
+
+
+def _find_from(problem: Problem, theta: Array, options: Options) -> Solution[None]:
+    scratch, objective = from_scratch(problem), problem.objective(theta)
+    usable = xp.isfinite(objective) & ~may_keep_its_start(problem)
+    cold = objective > problem.objective(scratch.theta)
+    given = Start(theta, cold, None, scratch.multipliers and first_multipliers(problem, theta))
+
+    def attempt(state: tuple[Solution[None], Array]) -> tuple[Solution[None], Array]:
+        return _find(problem, choose(state[1] == 0, given, scratch._replace(factor=None)), options), state[1] + 1
+
+    # As a loop, both attempts share one compiled solver.
+    unsolved = Solution(scratch.theta, xp.array(Status.NOT_CONVERGED, np.int32), None, *scratch[2:])
+    first = (unsolved, xp.where(usable, 0, 1))
+    return while_loop(lambda state: (state[0].status != Status.OK) & (state[1] < 2), attempt, first)[0]
 
 
 def _find(problem: Problem, start: Start | None, options: Options) -> Solution[None]:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from .._backend.arrays import Array
 from .._inputs.checks import Data
 from .._model.model import Model
 from .fit import Fit, as_fit
@@ -22,6 +23,12 @@ class Prepared(NamedTuple):
     def problem(self) -> Problem:
         """The problem to solve."""
         return self.given if self.space is None else self.space.narrow
+
+    @property
+    def start(self) -> Array | None:
+        """The user's start in the coordinates of `problem`, if there is one."""
+        start = self.coordinates.start
+        return start if start is None or self.space is None else self.space.project(start)
 
     def fit(self, solution: Solution[Any], differentiable: bool = True, ties: bool = True) -> Fit:
         """A solution of `problem` in the user's terms."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, dot, ratio, total, xp
+from .._backend.arrays import Array, anywhere, dot, ratio, stop_gradient, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
 from .._backend.tree import Tree, remembered, static
@@ -13,6 +13,7 @@ from .._data.domain import NONNEGATIVE, hyperparameters
 from .._inputs.checks import Data
 from .._inputs.prox import proxes_pass
 from .._inputs.sizes import is_implicit, is_on_accelerator
+from .._inputs.start import StartedModel
 from .._linalg.design import DenseDesign, Design, centred
 from .._linalg.device_design import device_design
 from .._linalg.implicit_design import implicit_design
@@ -269,12 +270,15 @@ class Coordinates(Tree):
         Under a kernel, what the columns stand for.
     scale
         What the columns were divided by before they were centred, if the model standardizes them.
+    start
+        The user's start in these coordinates, if there is one.
     """
 
     centre: Array | None
     valid: Array
     features: KernelFeatures | None
     scale: Array | None = None
+    start: Array | None = None
 
     def coefficients(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients and intercept. ``theta`` may have a leading axis."""
@@ -293,7 +297,22 @@ def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
     design, centre = _design_of(X, weights, model.intercept, by_columns=isinstance(form, Nonsmooth))
     problem = Problem(loss, form, strength, design, y, weights, offset, weights == 0, model.intercept, bool(features))
     problem = problem.replace(coupling=_coupling_of(loss, y)) if loss.couples_rows else problem
-    return problem, Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features, scale)
+    coordinates = Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features, scale)
+    if isinstance(model, StartedModel):
+        coordinates = coordinates.replace(start=stop_gradient(_theta_of(*model.start, coordinates, strength)))
+    return problem, coordinates
+
+
+def _theta_of(coef: Array, intercept: Array, coordinates: Coordinates, strength: Array) -> Array:
+    """The inverse of `Coordinates.coefficients`, for a `StartedModel`."""
+    coef = coef.T
+    if (features := coordinates.features) is not None:
+        # Kernel ridge on the start's predictions, which may come from another kernel.
+        coef = coef @ features.mixing.T * ratio(features.values, features.values + strength)
+    coef = coef if coordinates.scale is None else coef * coordinates.scale
+    if coordinates.centre is None:
+        return coef.ravel()
+    return xp.concatenate([coef, (intercept + coef @ coordinates.centre)[..., None]], axis=-1).ravel()
 
 
 def _coupling_of(loss: Loss, y: Array) -> Coupling:
