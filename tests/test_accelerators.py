@@ -26,6 +26,7 @@ from alojax._backend import compilation
 from alojax._backend.control import accumulate, cond
 from alojax._backend.memory import batch_size
 from alojax._inputs import placement
+from alojax._linalg.device_design import DeviceDesign
 from alojax.sklearn import LogisticRegressionALO
 
 thorough = pytest.mark.thorough
@@ -189,6 +190,20 @@ def test_a_few_programs_do_the_arithmetic(name, monkeypatch):
         assert "callback" not in text and all("[HIGHEST, HIGHEST]" in line for line in products)
 
 
+@pytest.mark.parametrize(
+    "model, given",
+    [(ridge(loss=LOGISTIC), {"groups": np.arange(3000) // 10}), (ridge(loss=losses.Multinomial(2)), {})],
+    ids=["groups", "classes"],
+)
+def test_blocks_fetch_only_a_sample_of_the_rows(model, given, monkeypatch):
+    (X, Y), some_rows, fetched = many(3000, 8, 1, binary=True), DeviceDesign.some_rows, []
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    monkeypatch.setattr(DeviceDesign, "written_out", None)
+    monkeypatch.setattr(DeviceDesign, "some_rows", lambda *rows: fetched.append(some_rows(*rows)) or fetched[-1])
+    assert aj.alo(model, X, Y[:, 0], **given).se > 0
+    assert sum(part.rows for part in fetched) < len(X) / 2
+
+
 def test_a_result_that_is_kept_on_the_device_is_the_hosts(both):
     X, Y = many(120, 6, 5, binary=False)
     found, expected = both(lambda: aj.tune_each(ridge(), X, Y, weights=1 + np.arange(120) % 3, frequency=True))
@@ -242,6 +257,20 @@ def test_alo_and_the_answers(both, model):
     assert_same(found[0], expected[0], "value", "se", "predictions", "reliable")
     assert_allclose(found[0].fit.predict(X, offset=0), expected[0].fit.predict(X, offset=0), atol=1e-7)
     assert_allclose(found[1], expected[1], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model, given",
+    [
+        (lasso(loss=LOGISTIC), {"groups": np.minimum(np.arange(60) // 2, 20)}),
+        pytest.param(ridge(loss=LOGISTIC), {"neighbors": 2}, marks=thorough),
+        pytest.param(ridge(loss=losses.Multinomial(2)), {"groups": np.arange(60) // 3}, marks=thorough),
+    ],
+    ids=["groups of two sizes", "neighbors", "groups and outputs"],
+)
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_blocks_are_computed_where_x_is(both, model, given):
+    assert_same(*both(lambda: aj.alo(model, *draw(kind="binary"), **given)), "value", "se", "predictions", "leverage")
 
 
 def test_an_estimator(both):

@@ -69,6 +69,7 @@ def test_sums_of_squares_and_gram_matrices(pair):
 def test_parts(pair):
     design, matrix = pair
     assert_close(design.written_out(), matrix.T)
+    assert design.some_rows(slice(None)) is design
     assert_close(design.some_rows(np.array([9, 2, 149])).written_out(), matrix[[9, 2, 149]].T)
     limits = 4 * np.abs(matrix).mean(axis=0) + 3
     rows, columns, values = design.entries_above(limits)
@@ -124,10 +125,35 @@ def test_a_factor_inverts_the_hessian(whole, make, tolerance):
     factor, inverse = make(whole, l2), np.linalg.inv(MATRIX.T * WEIGHTS @ MATRIX + np.diag(l2))
     vectors = rng.normal(size=(2, COLUMNS + 1))
     assert_close(factor.solve(vectors), vectors @ inverse, tolerance)
-    white, q = factor.whiten_rows(whole.some_rows(np.arange(5)))[:, 0], np.sum(MATRIX @ inverse * MATRIX, axis=1)
+    white, q = factor.whiten_rows(whole, np.arange(5))[:, 0], np.sum(MATRIX @ inverse * MATRIX, axis=1)
     assert_close(np.vecdot(white, factor.finish(white)), q[:5], tolerance)
-    if isinstance(factor, RootFactor):
+    assert_close(factor.as_preconditioner().solve(vectors), vectors @ inverse, 100 * tolerance)
+    assert not factor.is_singular() and factor.is_rough == (tolerance == 1e-4)
+    if factor.is_explicit:
+        assert_close(factor.basis().T @ factor.basis(), inverse, tolerance)
+    if factor.probes() is None:
         assert_close(factor.row_variances(whole), q, tolerance)
+    else:
+        assert np.median(np.abs(factor.row_variances(whole) / q - 1)) < 0.05
+
+
+def test_a_factor_knows_its_null_space(whole):
+    copied = whole.in_basis(np.eye(whole.size)[[3, 3, 77]])
+    hessian = copied.gram(WEIGHTS)
+    factor = by_directions(copied, np.zeros(3))
+    assert factor.is_singular()
+    assert_close(factor.solve(hessian), np.linalg.pinv(hessian, hermitian=True) @ hessian, 1e-9)
+
+
+@pytest.mark.parametrize("float32", [False, True])
+def test_a_factor_of_several_outputs_gives_each_rows_block(pair, float32, monkeypatch):
+    monkeypatch.setattr("alojax._linalg.factor.CHUNK_NUMBERS", 2**9)  # so that the last chunk is padded
+    design, matrix = pair
+    root = rng.normal(size=(2 * design.size,) * 2)
+    blocks = RootFactor(np.zeros(()), np.True_, root, float32).block_variances(design, 2)
+    inverse = (root.T @ root).reshape(2, design.size, 2, design.size)
+    expected = np.einsum("ij,ajbk,ik->iab", matrix, inverse, matrix, optimize=True)
+    assert_close(blocks, expected, 1e-5 if float32 else 1e-11)
 
 
 def test_other_columns_and_vectors_compile_nothing(whole):

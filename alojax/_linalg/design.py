@@ -104,7 +104,7 @@ class Design(Tree, abc.ABC):
         """``‖basis·xᵢ‖²`` for each row. With a root of the inverse Hessian G for the basis, that is ``xᵢᵀGxᵢ``."""
 
         def of_rows(rows: slice) -> Array:
-            images = (self if rows == slice(None) else self.some_rows(rows)).times(basis)
+            images = self.some_rows(rows).times(basis)
             return xp.einsum("ji,ji->i", images, images)
 
         return in_chunks(of_rows, self.rows, max(CHUNK_NUMBERS // max(self.size, 1), self.size))  # type: ignore[arg-type]
@@ -172,7 +172,7 @@ class DenseDesign(Design):
         return DenseDesign(chosen if used is None or on_host() else chosen * used[:, None])
 
     def some_rows(self, index: Index) -> Design:
-        return DenseDesign(self.values[:, index])
+        return self if is_all(index) else DenseDesign(self.values[:, index])
 
     def written_out(self) -> Array:
         return self.values
@@ -234,6 +234,10 @@ def centred_by(X: Array, shares: Array, row: Any, by_columns: bool = False) -> t
         values -= left[:, None]
         means = means + left
     return DenseDesign(values), anchor + means[:-1]
+
+
+def is_all(index: Index) -> bool:
+    return isinstance(index, slice) and index == slice(None)
 
 
 def with_weight(design: Design, weights: Array) -> tuple[Design, Index]:

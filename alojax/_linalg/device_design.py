@@ -5,7 +5,7 @@ Each method is one small program. Arguments are padded with zeros to a few sizes
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._backend.arrays import Array, Index
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program
+from .._backend.control import in_chunks
 from .._backend.precision import as_floats
 from .._backend.sharding import is_sharded
 from .._backend.tree import remembered
-from .design import DenseDesign, Design, centred, centred_by
+from .design import DenseDesign, Design, centred, centred_by, is_all
 
+R = TypeVar("R")
+
+_WIDER = 16
+"""A device takes chunks so many times as large as those that suit the host's caches."""
 _VECTORS = (1, 32, 512)
 """Products take so many vectors at once."""
 _FEWEST_COLUMNS, _ROWS = 128, 256
@@ -63,6 +68,8 @@ class DeviceDesign(Design):
         return DeviceDesign(self.values, self._all[index])
 
     def some_rows(self, index: Index) -> Design:
+        if is_all(index):
+            return self
         rows = np.arange(self.rows)[index]
         parts = (fetch(_rows(self.values, np.resize(part, _ROWS)))[:, : len(part)] for part in _cut(rows, _ROWS))
         return DenseDesign(as_floats(np.hstack([np.zeros((self.size, 0)), *(part[self._own] for part in parts)])))
@@ -90,6 +97,14 @@ class DeviceDesign(Design):
 
     def row_norms(self, basis: Array) -> Array:
         return np.array(fetch(_row_norms(self.values, self._padded_basis(basis), _shared_mesh())), basis.dtype)
+
+    def row_images(self, basis: Array) -> Callable[[Index], Array]:
+        """From some rows to their products with a basis of shape (directions, outputs, size), left on the device.
+
+        They are (rows, outputs, directions), with the directions padded by zeros.
+        """
+        held = placed(self._padded_basis(basis))
+        return lambda rows: _row_images(self.values, held, np.arange(self.rows)[rows])
 
     def squared(self) -> Design:
         return self.replace(values=_squared(self.values))
@@ -140,8 +155,8 @@ class DeviceDesign(Design):
         return min(_FEWEST_COLUMNS * 4**powers, len(self.values))
 
     def _padded_basis(self, basis: Array) -> np.ndarray:
-        padded = np.zeros((self._padded(len(basis)), len(self.values)), self.values.dtype)
-        padded[: len(basis), self._own] = basis
+        padded = np.zeros((self._padded(len(basis)), *basis.shape[1:-1], len(self.values)), self.values.dtype)
+        padded[: len(basis), ..., self._own] = basis
         return padded
 
     def _by_vectors(self, product: Callable[[Array, Array], Array], vectors: Array) -> np.ndarray:
@@ -160,6 +175,20 @@ def device_design(X: jax.Array, weights: Array, intercept: bool) -> tuple[Design
     """For X on an accelerator, in any dtype: the design, and the means taken off if there is an intercept."""
     values, means = _posed(X, weights / weights.sum(), np.argmax(weights) if intercept else None)
     return DeviceDesign(values), fetch(means)
+
+
+def is_indexed_on_device(design: Design) -> TypeGuard[DeviceDesign]:
+    """Whether programs can gather its rows. That would bring sharded rows onto every device."""
+    return isinstance(design, DeviceDesign) and not is_sharded(design.values)
+
+
+def in_held_chunks(design: Design, read: Callable[[Index], R], count: int, width: int) -> R:
+    """`in_chunks` for a ``read`` that runs programs on a design's rows. Those get one size, and are fetched."""
+    if not is_indexed_on_device(design):
+        return in_chunks(read, count, width)
+    width = min(max(_WIDER * width, 1), count)
+    parts = [fetch(read(np.resize(part, width))) for part in _cut(np.arange(count), width)]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
 
 
 def _cut(index: np.ndarray, width: int) -> list[np.ndarray]:
@@ -233,6 +262,11 @@ def _in_basis(values: Array, basis: Array) -> Array:
 @program
 def _row_norms(values: Array, basis: Array, mesh: Any) -> Array:
     return jnp.sum((basis @ _by_rows(values, mesh)) ** 2, axis=0)
+
+
+@program
+def _row_images(values: Array, basis: Array, index: Array) -> Array:
+    return (basis @ values[:, index]).T
 
 
 @program

@@ -1,18 +1,32 @@
 """The inverse ``G`` of a Hessian, and its square root to the accuracy that the data allow."""
 
 import abc
+import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from .._backend.arrays import Array, anywhere, dot, greatest, greatest_of_each, total, xp
+from .._backend.arrays import Array, Index, anywhere, dot, greatest, greatest_of_each, total, xp
 from .._backend.choice import on_host
+from .._backend.compilation import program
 from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
-from .._backend.precision import LOST_DIGITS, eps
+from .._backend.memory import CHUNK_NUMBERS
+from .._backend.precision import LOST_DIGITS, as_floats, eps
 from .._backend.tree import Tree, remembered, static
 from .design import Design
+from .device_design import in_held_chunks, is_indexed_on_device
+
+
+class Probed(Protocol):
+    """Leverages that are estimated from so many random probes."""
+
+    count: int
+
+    def row_variances(self) -> Array:
+        """(1 + batches, rows). ``qᵢ`` from all the probes, and then without each batch."""
+        ...
 
 
 class Factor(Tree, abc.ABC):
@@ -41,8 +55,8 @@ class Factor(Tree, abc.ABC):
     def unwhiten(self, steps: Array) -> Array: ...
 
     @abc.abstractmethod
-    def whiten_rows(self, design: Design) -> Array:
-        """(rows, outputs, coordinates). `whiten` of each row of a design, for each output that the factor spans."""
+    def whiten_rows(self, design: Design, rows: Index) -> Array:
+        """(rows, outputs, coordinates). `whiten` of some rows of a design, for each output that the factor spans."""
 
     @abc.abstractmethod
     def variances(self) -> Array:
@@ -51,6 +65,65 @@ class Factor(Tree, abc.ABC):
     def solve(self, vectors: Array) -> Array:
         return self.unwhiten(self.finish(self.whiten(vectors)))
 
+    def whitener(self, design: Design) -> Callable[[Index], Array]:
+        """`whiten_rows` for a `program` to read: they stay on any device, and may have further coordinates of 0."""
+        return functools.partial(self.whiten_rows, design)
+
+    def row_variances(self, design: Design) -> Array:
+        """``qᵢ = xᵢᵀGxᵢ`` for each row of the Hessian's design, if the factor spans one output. It is a constant."""
+        return self.block_variances(design, 1)[:, 0, 0]
+
+    def block_variances(self, design: Design, outputs: int) -> Array:
+        """(rows, outputs, outputs). Each row's ``XᵢGXᵢᵀ``, if the factor spans several outputs. It is a constant."""
+        whitened = self.whitener(design)
+
+        def of_rows(rows: Index) -> Array:
+            white = whitened(rows)
+            return _inner_products(white, self.finish(white))
+
+        width = CHUNK_NUMBERS // 4 // max(outputs**2 * design.size, 1)
+        return as_floats(in_held_chunks(design, of_rows, design.rows, width))
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether it has a `basis`. A solve is then two matrix products, and otherwise an iteration of its own."""
+        return False
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether the Hessian was formed in float32, though the call computes in float64."""
+        return False
+
+    @property
+    def widest_batch(self) -> int | None:
+        """How many systems are best solved at once, if memory is not the limit."""
+        return None
+
+    def basis(self) -> Array:
+        """Directions, as the rows of B, for which ``G = BᵀB``. Those that are not 0 are orthonormal in the Hessian."""
+        raise TypeError(f"A {type(self).__name__} is not explicit, and has no basis.")
+
+    def is_singular(self) -> Array:
+        """Whether it is known to leave out a null space, so that its solutions are those of least norm."""
+        return xp.array(False)
+
+    def probes(self) -> Probed | None:
+        """The random probes, if `row_variances` come from those."""
+        return None
+
+    def as_preconditioner(self) -> Self:
+        """The same for solves that need few digits."""
+        return self
+
+    def on_support(self, active: Array) -> Self:
+        """The same, told which columns of X its coordinates are. Random probes are drawn by column of X."""
+        return self
+
+
+@program
+def _inner_products(left: Array, right: Array) -> Array:
+    return left @ right.mT
+
 
 class RootFactor(Factor):
     """``G = rootᵀ·root``. If the Hessian is singular, this is the inverse that gives solutions of least norm.
@@ -58,8 +131,7 @@ class RootFactor(Factor):
     Attributes
     ----------
     root
-        (coordinates, coordinates). Its nonzero rows are orthonormal in the Hessian's inner product. A longer vector
-        holds several outputs that share it.
+        (coordinates, coordinates), as from `basis`. A longer vector holds several outputs that share it.
     float32
         Whether the Hessian was formed in float32, so that products with the design may as well be.
     """
@@ -70,45 +142,67 @@ class RootFactor(Factor):
     def whiten(self, vectors: Array) -> Array:
         if vectors.shape == self.root.shape[1:]:
             return self.root @ vectors  # which XLA compiles far more quickly than a product with the transpose
-        return (self.by_output(vectors) @ self.root.T).reshape(vectors.shape)
+        return (by_output(vectors, len(self.root)) @ self.root.T).reshape(vectors.shape)
 
     def finish(self, white: Array) -> Array:
         return white
 
     def unwhiten(self, steps: Array) -> Array:
-        return (self.by_output(steps) @ self.root).reshape(steps.shape)
+        return (by_output(steps, len(self.root)) @ self.root).reshape(steps.shape)
 
-    def whiten_rows(self, design: Design) -> Array:
-        outputs = len(self.root) // design.size if design.size else 1
-        root = self._in_precision()
-        if on_host() and outputs > 1:
-            rows = design.written_out().T
-            return (rows @ self._by_column(outputs)).reshape(len(rows), outputs, len(root))
-        return design.times(root.reshape(len(root), outputs, design.size)).T
+    def whiten_rows(self, design: Design, rows: Index) -> Array:
+        design, root = self._in_precision(design).some_rows(rows), self._root_by_output(design)
+        if on_host() and root.shape[1] > 1:
+            return (design.written_out().T @ self._by_column(root.shape[1])).reshape(design.rows, *root.shape[1::-1])
+        return design.times(root).T
+
+    def whitener(self, design: Design) -> Callable[[Index], Array]:
+        held = self._in_precision(design)
+        return held.row_images(self._root_by_output(design)) if is_indexed_on_device(held) else super().whitener(design)
 
     def variances(self) -> Array:
         return xp.sum(self.root**2, axis=0)
 
     def row_variances(self, design: Design) -> Array:
-        """``xᵢᵀGxᵢ`` for each row of a design, if the factor spans one output. It is a constant."""
-        design = design.in_float32() if self.float32 else design
-        return design.row_norms(self._in_precision()).astype(self.root.dtype)
+        return self._in_precision(design).row_norms(self._rough_root()).astype(self.root.dtype)
+
+    @property
+    def is_explicit(self) -> bool:
+        return True
+
+    @property
+    def is_rough(self) -> bool:
+        return self.float32
+
+    def basis(self) -> Array:
+        return self.root
+
+    def is_singular(self) -> Array:
+        return ~xp.all(self.root.any(axis=1))
+
+    def _in_precision(self, design: Design) -> Design:
+        return design.in_float32() if self.float32 else design
 
     @remembered
-    def _in_precision(self) -> Array:
+    def _rough_root(self) -> Array:
         return self.root.astype(np.float32) if self.float32 else self.root
+
+    def _root_by_output(self, design: Design) -> Array:
+        """(coordinates, outputs, columns)."""
+        side = len(self.root)
+        return self._rough_root().reshape(side, side // design.size if design.size else 1, design.size)
 
     @remembered
     def _by_column(self, outputs: int) -> Array:
         """(columns, outputs · coordinates), so that a product with it leaves each row's numbers side by side."""
         side = len(self.root)
-        return self._in_precision().T.reshape(outputs, -1, side).swapaxes(0, 1).reshape(-1, outputs * side)
+        return self._rough_root().T.reshape(outputs, -1, side).swapaxes(0, 1).reshape(-1, outputs * side)
 
-    def by_output(self, vectors: Array) -> Array:
-        """A row for each application of the root."""
-        side = len(self.root)
-        is_one_output = vectors.ndim <= 2 and vectors.shape[-1] == side
-        return vectors if is_one_output or not side else vectors.reshape(-1, side)
+
+def by_output(vectors: Array, side: int) -> Array:
+    """As rows of length ``side``: one for each vector, and for each of the outputs that share a factor of that size."""
+    is_one_output = vectors.ndim <= 2 and vectors.shape[-1] == side
+    return vectors if is_one_output or not side else vectors.reshape(-1, side)
 
 
 def exact_factor(root: Array) -> RootFactor:
@@ -156,7 +250,7 @@ _FAINT = 100
 
 PenaltyKind = Literal["plain", "dense", "stiff"]
 """A ``dense`` penalty's null space shows only by cancellation, and may meet the design's, as a spline's constant does.
-A ``stiff`` one is an envelope's, whose directions of no curvature hold rounding."""
+A ``stiff`` one is an envelope's: its huge entries leave rounding noise in its null space."""
 
 
 def directions(

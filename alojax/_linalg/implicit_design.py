@@ -11,7 +11,7 @@ from .._backend.arrays import Array, Index
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.tree import remembered
 from .._inputs.sizes import is_better_dense
-from .design import DenseDesign, Design
+from .design import DenseDesign, Design, is_all
 
 _FULL, _FEW = 1 / 16, 100
 """A Gram matrix takes a row as dense if this share of it is nonzero, and more than so many entries."""
@@ -65,6 +65,8 @@ class ImplicitDesign(Design):
         return DenseDesign(values)
 
     def some_rows(self, index: Index) -> Design:
+        if is_all(index):
+            return self
         chosen = ImplicitDesign(self._indexed_by_rows()[index].T, self.centre)
         return chosen if self.is_sparse else DenseDesign(chosen.written_out())
 

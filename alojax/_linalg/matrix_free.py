@@ -7,11 +7,11 @@ leverage. What the noise adds to a risk is then extrapolated away, which is exac
 """
 
 import numbers
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, Index
 from .._backend.precision import eps
 from .._backend.random import as_key
 from .._backend.tree import remembered, static
@@ -89,15 +89,24 @@ class MatrixFreeFactor(Factor):
     def unwhiten(self, steps: Array) -> Array:
         return steps
 
-    def whiten_rows(self, design: Design) -> Array:
-        return design.written_out().T[:, None]
+    def whiten_rows(self, design: Design, rows: Index) -> Array:
+        return design.some_rows(rows).written_out().T[:, None]
+
+    @property
+    def widest_batch(self) -> int:
+        return WIDTH
+
+    def as_preconditioner(self) -> Self:
+        return self.replace(loose=True)
+
+    def on_support(self, active: Array) -> Self:
+        return self.replace(active=active)
 
     def variances(self) -> Array:
         sums = self.probes() or self._first_probes()
         return sums.squares / sums.count
 
-    def row_variances(self) -> Array:
-        """Each row's ``q = xᵀGx``."""
+    def row_variances(self, design: Design) -> Array:
         if (probes := self.probes()) is not None:
             return probes.row_variances()[0]
         assert self.hessian.cholesky is not None
@@ -141,7 +150,7 @@ def concave_rows(d: Array) -> int:
 
 
 class Probes:
-    """Sums of squares over the probes so far."""
+    """`Probed` leverages, from sums of squares over the probes so far."""
 
     def __init__(self, factor: MatrixFreeFactor) -> None:
         self._factor, design = factor, factor.hessian.design
@@ -164,7 +173,6 @@ class Probes:
             self.count += count
 
     def row_variances(self) -> Array:
-        """(1 + batches, rows). ``qᵢ`` from all the probes, and then without each batch."""
         moves, rests = (sums.sum(axis=0) - np.pad(sums, ((1, 0), (0, 0))) for sums in (self._moves, self._rests))
         counts = self.count - (np.arange(1 + BATCHES) > 0) * self.count // BATCHES
         moves *= 1 - 2 / counts[:, None]  # for a mean of 1
@@ -172,7 +180,7 @@ class Probes:
 
 
 def without_noise(estimates: Array, probes: int) -> tuple[Array, Array]:
-    """From estimates as in `Probes.row_variances`: their limit, and by the jackknife its standard error."""
+    """From estimates as in `Probed.row_variances`: their limit, and by the jackknife its standard error."""
     whole, parts = estimates[0], estimates[1:]
     noise, more = ((m - 1) / (m * (m - 4)) for m in (probes, probes * (1 - 1 / BATCHES)))
     return whole - noise * (parts.mean(axis=0) - whole) / (more - noise), np.sqrt(BATCHES - 1) * parts.std(axis=0)

@@ -4,31 +4,57 @@ With ``W`` the block's rows where the Hessian is the identity, the step is ``W�
 ``(I − WᵀDW)⁻¹Wᵀg``. Each block uses the smaller matrix.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .._backend.arrays import Array, Index, gather, overwrite, stop_gradient, xp
 from .._backend.choice import on_host
+from .._backend.compilation import program
 from .._backend.control import in_chunks
 from .._backend.lapack import inverses
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS
 from .._data.rows import on_rows
 from .._inputs.sets import Sets
-from .._solvers.block_model import KEPT_NUMBERS, BlockModel, block_model
+from .._linalg.device_design import in_held_chunks, is_indexed_on_device
+from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .coupled import as_coupled_rows
 from .rows import Rows
 
+R = TypeVar("R")
 
-class Blocks(NamedTuple):
-    """For each block: its step, how much that amplifies errors, and its members' shifts and leverages."""
 
-    steps: Array
-    amplification: Array
-    shifts: Array
-    leverage: Array
+class _Members(NamedTuple):
+    """The rows of some blocks, one block after another.
+
+    Attributes
+    ----------
+    white, solved
+        (rows, outputs, coordinates). W, and `LocalModel.solve` of it.
+    d
+        The rows' curvatures.
+    shares
+        (blocks, rows of each). The share of each row's weight that leaves.
+    right
+        (blocks, rows of each · outputs, sides). The slopes. Targets that share a factor are so many sides.
+    """
+
+    white: Array
+    solved: Array
+    d: Array
+    shares: Array
+    right: Array
+
+    def by_block(self, by_row: Array) -> Array:
+        return by_row.reshape(*self.right.shape[:2], by_row.shape[-1])
+
+    def curved(self) -> Array:
+        """``DW``."""
+        return self.d.astype(self.white.dtype) @ self.white if self.d.ndim == 3 else self.d[:, None, None] * self.white
 
 
 def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
@@ -39,17 +65,17 @@ def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
     rows = len(local.z)
     shift, leverage = xp.zeros((rows + 1, *local.z.shape[1:])), xp.zeros(rows + 1)
     for members in sets.members:
-        found = _in_blocks(local, members, local.g, xp.ones(rows))
-        known = local.factor.error * found.amplification < tolerance
-        own = np.s_[:, : 1 if sets.overlap else None]
-        shift = overwrite(shift, members[own], xp.where(known, found.shifts[own].T, np.nan).T)
-        leverage = overwrite(leverage, members[own], found.leverage[own])
+        shifts, leverages, amplification = _of_sets(_shifts, local, members, local.g, bool(sets.overlap))
+        known, own = local.factor.error * amplification < tolerance, np.s_[:, : 1 if sets.overlap else None]
+        shifts = shifts.reshape(*members.shape, *local.z.shape[1:])[own]
+        shift = overwrite(shift, members[own], xp.where(known, shifts.T, np.nan).T)
+        leverage = overwrite(leverage, members[own], leverages[own])
     return Rows(local.z, local.z + shift[:rows], leverage[:rows])
 
 
 def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
-    """Likewise for single rows that have several outputs."""
-    q = output_variances(local)
+    """The held-out predictions of single rows that have several outputs, or NaN where rounding swamps them."""
+    q = local.output_variances()
     leverage = (local.d if local.problem.has_blocks else local.d[:, None, None] * xp.eye(q.shape[1])) @ q
     inverse = inverses(xp.eye(q.shape[1]) - fraction[:, None, None] * leverage)
     shift = (q @ (inverse @ (fraction[:, None] * local.g)[..., None]))[..., 0]
@@ -63,69 +89,111 @@ def set_steps(local: LocalModel, sets: Sets, slopes: Array, of_metric: bool = Fa
     Those ``of_metric`` count only on the rows that the set predicts.
     """
     first_only = of_metric and bool(sets.overlap)
-    found = [_in_blocks(local, members, slopes, xp.ones(len(slopes)), first_only) for members in sets.members]
-    return xp.concatenate([each.steps for each in found]), xp.concatenate([each.amplification for each in found])
+    found = [_of_sets(_steps, local, members, slopes, bool(sets.overlap), first_only) for members in sets.members]
+    steps, amplification = map(xp.concatenate, zip(*found, strict=True))
+    return _flat(local, steps), amplification
+
+
+def set_gradients(local: LocalModel, sets: Sets, slopes: Array) -> Array:
+    """For each of some disjoint sets, the whitened gradient ``Wᵀg`` of slopes on its rows."""
+    return _flat(local, xp.concatenate([_of_sets(_gradients, local, members, slopes) for members in sets.members]))
 
 
 def row_steps(local: LocalModel, index: Array, slopes: Array, fraction: Array) -> Array:
-    """Likewise for some single rows, of which that ``fraction`` is gone."""
-    return _in_blocks(local, index[:, None], slopes, fraction).steps
+    """For each of a few rows, the step that its slopes cause once that ``fraction`` of it is gone."""
+
+    def of_chunk(chunk: Index) -> Array:
+        return _steps(_members(local, local.whiten, index[chunk][:, None], slopes, fraction))[0]
+
+    return _flat(local, in_chunks(of_chunk, len(index), _blocks_at_once(local, 1)))
 
 
-def output_variances(local: LocalModel) -> Array:
-    """Each row's ``q`` or, if one Hessian spans its outputs, its K×K matrix ``XᵢGXᵢᵀ``."""
-    if not local.problem.couples_outputs:
-        return local.row_variances()
+def _of_sets(
+    read: Callable[[_Members], R],
+    local: LocalModel,
+    members: Array,
+    slopes: Array,
+    overlap: bool = False,
+    first_only: bool = False,
+) -> R:
+    """``read`` of the sets whose rows are ``members``, where X is. Slopes may count on the ``first_only``."""
+    whitened, leaving = local.whitener(), xp.ones(len(slopes))
 
-    def of_rows(rows: Index) -> Array:
-        white = local.whiten(rows)
-        return (white @ local.solve(white).mT).astype(local.z.dtype)
+    def each_once(rows: Array) -> Array:
+        """Neighborhoods share most of their rows."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        return whitened(distinct)[places]
 
-    numbers = KEPT_NUMBERS if isinstance(local, BlockModel) else CHUNK_NUMBERS // 4
-    return in_chunks(of_rows, len(local.z), numbers // (local.z.shape[1] * max(len(local.theta), 1)))
+    shares_rows = overlap and on_host() and not is_indexed_on_device(local.problem.design)
 
+    def of_chunk(chunk: Index) -> R:
+        own = _members(local, each_once if shares_rows else whitened, xp.asarray(members)[chunk], slopes, leaving)
+        counted = np.arange(own.right.shape[1]) < own.white.shape[1]
+        return read(own._replace(right=own.right * counted[:, None]) if first_only else own)
 
-def _in_blocks(local: LocalModel, members: Array, slopes: Array, fraction: Array, first_only: bool = False) -> Blocks:
-    """``members`` is (blocks, rows), padded with the number of rows. The slopes may count on the ``first_only``."""
-    problem, (count, width) = local.problem, members.shape
-    outputs = local.z.shape[1] if problem.couples_outputs else 1
-    size = problem.coordinates if problem.couples_outputs else problem.design.size
-    # Targets that share a factor are so many right-hand sides.
-    sides = slopes.reshape(len(slopes), outputs, -1)
-
-    def of_chunk(chunk: Index) -> Blocks:
-        own = xp.asarray(members)[chunk]
-        flat, shape = own.ravel(), (len(own), width * outputs, size)
-        white, d = _whitened(local, xp.minimum(flat, len(slopes) - 1)), gather(local.d, flat)
-        white = xp.asarray(white.reshape(-1, outputs * size)).reshape(white.shape)  # in the order of its axes
-        curved = (d.astype(white.dtype) @ white if problem.has_blocks else d[:, None, None] * white).reshape(shape)
-        white, right = white.reshape(shape), gather(sides, flat).reshape(*shape[:2], -1)
-        right = right * (np.arange(width * outputs) < outputs)[:, None] if first_only else right
-        solved, shares = local.solve(white), xp.repeat(gather(fraction, own), outputs, axis=1)[..., None]
-        if width * outputs <= size:
-            inverse = inverses(xp.eye(width * outputs) - shares * (curved @ solved.mT))
-            found = (inverse @ right).astype(solved.dtype).mT @ solved
-        else:
-            inverse = inverses(xp.eye(size) - solved.mT @ (shares * curved))
-            found = (inverse @ (solved.mT @ right)).mT
-        return Blocks(
-            steps=found.reshape(len(own), -1),
-            amplification=amplification_of(inverse),
-            shifts=(white @ found.mT).reshape(*own.shape, *slopes.shape[1:]).astype(slopes.dtype),
-            leverage=xp.vecdot(curved, solved).reshape(*own.shape, outputs).sum(axis=2).astype(slopes.dtype),
-        )
-
-    return in_chunks(of_chunk, count, CHUNK_NUMBERS // max(width * outputs * size, 1))
+    return in_held_chunks(local.problem.design, of_chunk, len(members), _blocks_at_once(local, members.shape[1]))
 
 
-def _whitened(local: LocalModel, rows: Array) -> Array:
-    """Neighborhoods share their rows, which the host whitens once."""
-    if not on_host():
-        return local.whiten(rows)
-    distinct, places = np.unique(rows, return_inverse=True)
-    return local.whiten(distinct)[places] if 2 * len(distinct) < len(rows) else local.whiten(rows)
+def _shape_of_row(local: LocalModel) -> tuple[int, int]:
+    """The outputs and the coordinates of a whitened row."""
+    problem = local.problem
+    return (local.z.shape[1], problem.coordinates) if problem.couples_outputs else (1, problem.design.size)
+
+
+def _blocks_at_once(local: LocalModel, rows: int) -> int:
+    return CHUNK_NUMBERS // max(rows * math.prod(_shape_of_row(local)), 1)
+
+
+def _flat(local: LocalModel, by_side: Array) -> Array:
+    """From (blocks, sides, coordinates), which a device may have padded, to a row for each block."""
+    return by_side[..., : _shape_of_row(local)[1]].reshape(len(by_side), -1)
+
+
+def _members(
+    local: LocalModel, whitened: Callable[[Array], Array], members: Array, slopes: Array, fraction: Array
+) -> _Members:
+    """``members`` is (blocks, rows of each), padded with the number of rows."""
+    flat, outputs = members.ravel(), _shape_of_row(local)[0]
+    white = whitened(xp.minimum(flat, len(slopes) - 1))
+    white = np.ascontiguousarray(white) if outputs > 1 and isinstance(white, np.ndarray) else white
+    right = gather(slopes, flat).reshape(len(members), members.shape[1] * outputs, -1)
+    return _Members(white, local.solve(white), gather(local.d, flat), gather(fraction, members), right)
+
+
+def _solved(own: _Members, curved: Array) -> tuple[Array, Array]:
+    """`_steps`, given ``DW`` by block."""
+    solved, shares = own.by_block(own.solved), xp.repeat(own.shares, own.white.shape[1], axis=1)[..., None]
+    if solved.shape[1] <= solved.shape[2]:
+        inverse = inverses(xp.eye(solved.shape[1]) - shares * (curved @ solved.mT))
+        return (inverse @ own.right).astype(solved.dtype).mT @ solved, amplification_of(inverse)
+    inverse = inverses(xp.eye(solved.shape[2]) - solved.mT @ (shares * curved))
+    return (inverse @ (solved.mT @ own.right)).mT, amplification_of(inverse)
+
+
+@program
+def _steps(own: _Members) -> tuple[Array, Array]:
+    """Each block's steps, (blocks, sides, coordinates), and how much they amplify errors."""
+    return _solved(own, own.by_block(own.curved()))
+
+
+@program
+def _shifts(own: _Members) -> tuple[Array, Array, Array]:
+    """What each block's step does to its members' predictions, their leverages, and the step's amplification."""
+    curved = own.by_block(own.curved())
+    steps, amplification = _solved(own, curved)
+    leverage = xp.vecdot(curved, own.by_block(own.solved)).reshape(*own.shares.shape, -1).sum(axis=2)
+    return (own.by_block(own.white) @ steps.mT).astype(own.right.dtype), leverage.astype(own.right.dtype), amplification
+
+
+@program
+def _gradients(own: _Members) -> Array:
+    return own.right.mT @ own.by_block(own.white)
 
 
 def amplification_of(inverse: Array) -> Array:
     """The largest entry of its symmetric form. That is off the diagonal if rounding has left the diagonal at 0."""
     return xp.sqrt(xp.abs(stop_gradient(inverse * inverse.mT)).max(axis=(1, 2), initial=1))
+
+
+def output_variances(local: LocalModel) -> Array:
+    return local.output_variances()

@@ -15,7 +15,6 @@ from .._backend.control import in_chunks, map_together, opaque
 from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
 from .._linalg.design import with_weight
-from .._linalg.factor import RootFactor
 from .._solvers.block_model import block_model
 from .._solvers.envelope import SmoothedLoss, SmoothedPenalty, with_reach
 from .._solvers.local_model import LocalModel
@@ -75,8 +74,7 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
     by_group = groups and (set_steps(model, groups, model.g), set_steps(model, groups, of_metric, True))
     form = local.problem.form
     if isinstance(form, SmoothedPenalty):
-        assert isinstance(local.factor, RootFactor)
-        form = with_reach(local.problem, local.theta, local.d, local.factor.root)
+        form = with_reach(local.problem, local.theta, local.d, local.factor.basis())
 
     def of_chunk(chunk: Index) -> Array:
         own = 1.0 * (index[chunk][:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels))

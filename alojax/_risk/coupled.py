@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from .._backend.arrays import Array, ratio, stop_gradient, total, xp
-from .._linalg.factor import RootFactor
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .rows import Rows
@@ -25,7 +24,6 @@ def as_coupled_rows(local: LocalModel, rows: Rows, leaving: Leaving) -> Rows:
 
 def _centred_df(local: LocalModel) -> Array:
     """The share of the Hessian that is the likelihood's, of which the rows' blocks hold a little less."""
-    assert isinstance(local.factor, RootFactor)
-    problem, root = local.problem, local.factor.root
+    problem, root = local.problem, local.factor.basis()
     by_penalty = problem.strength * xp.vdot(problem.form.hessian_times(local.theta, root), root)
     return stop_gradient(xp.maximum(xp.sum(root.any(axis=1)) - 1 - by_penalty, 0))

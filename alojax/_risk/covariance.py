@@ -11,16 +11,15 @@ import numpy as np
 
 from .._backend.arrays import Array, Index, Numeric, stop_gradient, total, xp
 from .._backend.choice import on_host
-from .._backend.control import if_needed, map_in_turn
+from .._backend.control import if_needed
 from .._backend.precision import eps
 from .._data.rows import on_rows, row_sums
 from .._data.stored import replaced
 from .._inputs.sets import Sets
 from .._linalg.device_design import DeviceDesign
-from .._linalg.factor import RootFactor
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
-from .blocks import row_steps, set_steps
+from .blocks import row_steps, set_gradients, set_steps
 from .check import sample
 from .leave_out import leave_out
 from .scoring import Scorer, Sensitivity
@@ -103,7 +102,7 @@ def at_full_fit(
         pairs = _between_neighborhoods(local, groups, metric, own)
     elif detail == Detail.PAIRS or problem.outputs is not None or (groups is not None and groups.count <= PANEL):
         size = PANEL if problem.outputs is None else PANEL // 4
-        index = _panel(len(repeats), size if isinstance(local.factor, RootFactor) else _SAMPLE_WITHOUT_FACTOR)
+        index = _panel(len(repeats), size if local.factor.is_explicit else _SAMPLE_WITHOUT_FACTOR)
         pairs = _counted(_products(local, scorer, index, metric, own), repeats, index)
     if pairs is not None and (problem.outputs is not None or len(pairs) == len(repeats) or (groups and groups.overlap)):
         pair = pair_term(pairs)
@@ -125,17 +124,16 @@ def at_full_fit(
 
 def _has_plain_headings(local: LocalModel, fraction: Array) -> bool:
     """Whether each row's `_headings` is its whitened self over ``1 − leverage``."""
-    if not isinstance(local.factor, RootFactor):
+    if not local.factor.is_explicit:
         return False
     return bool(np.all(1 - fraction * local.d * local.row_variances() >= eps() ** (1 / 3)))
 
 
 def _pair_term_by_gram(local: LocalModel, metric: Array, own: Array, fraction: Array) -> Array:
     """With no array of rows on the host: ``tr (WᵀCW)² − Σ (cᵢqᵢ)²``, for the whitened design W and a diagonal C."""
-    assert isinstance(local.factor, RootFactor)
     q = local.row_variances()
     c = metric * own / (1 - fraction * local.d * q)
-    gram = local.problem.design.in_basis(local.factor.root).gram(c / fraction)
+    gram = local.problem.design.in_basis(local.factor.basis()).gram(c / fraction)
     return pair_term(gram) - total((c * q) ** 2 / fraction)
 
 
@@ -156,10 +154,7 @@ def effect_on_risk(local: LocalModel, slopes: Array) -> Array:
 
 def _rows_for_pair_term(local: LocalModel, sizes: Array | None, sampled: bool) -> tuple[Index, Numeric]:
     """All rows or groups, or a sample of the rows by their ``sizes``, and how many each stands for."""
-    (rows, size), factored = (
-        (local.problem.design.rows, local.problem.design.size),
-        isinstance(local.factor, RootFactor),
-    )
+    rows, size, factored = local.problem.design.rows, local.problem.design.size, local.factor.is_explicit
     count = _SAMPLE if factored else _SAMPLE_WITHOUT_FACTOR
     costly = not factored or rows * size > _MOST_NUMBERS or (sampled and rows * size**2 > _SEARCH_WORK)
     if sizes is None or not (on_host() and costly and rows > count):
@@ -183,11 +178,7 @@ def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Arra
     """For some rows or groups: the step that each one's metric causes once it is gone, and its whitened gradient."""
     problem, groups = local.problem, scorer.groups
     if groups is not None:
-        left = _metric_steps(local, groups, metric)[index]
-        if problem.outputs is None:
-            return left, groups.sum(local.whiten(slice(None))[:, 0] * own[:, None])[index]
-        gradients = map_in_turn(lambda group: problem.transposed_times(on_rows(groups.labels == group, own)), index)
-        return left, local.factor.whiten(gradients)
+        return _metric_steps(local, groups, metric)[index], set_gradients(local, groups, own)[index]
     white = local.whiten(index)
     if problem.couples_outputs:
         return row_steps(local, xp.arange(len(own))[index], metric, scorer.fraction), xp.sum(

@@ -23,8 +23,6 @@ from .._inputs.checks import Inputs
 from .._inputs.new_rows import NewRows
 from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
-from .._linalg.factor import RootFactor
-from .._linalg.matrix_free import MatrixFreeFactor
 from .._model.kernel import kernel_matrix
 from .._solvers.block_model import block_model
 from .._solvers.diagnosis.case import Case, listed
@@ -203,7 +201,7 @@ class HeldOutFits:
             levels = on_rows(counted, problem.linear(rows.predictions) - uncentred)
             levels = ratio(self.sets.sum(levels), self.sets.sum(1.0 * counted))
         error = xp.zeros(())
-        unchecked = request.tolerance is None or isinstance(local.factor, MatrixFreeFactor)
+        unchecked = request.tolerance is None or not local.factor.is_explicit
         if request.reported and unchecked and not is_exact(problem):
             error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
         return _Step(rows, slopes, levels, stop_gradient(error), local if on_host() else None)
@@ -216,7 +214,7 @@ class HeldOutFits:
         problem, (rows, _, _, error, _) = self._prepared.problem, self._solution.reading
         refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction, least_norm=True)
         undetermined = np.isnan(row_sums(rows.predictions)) & (problem.weights > 0)
-        costly = isinstance(self._local.factor, MatrixFreeFactor)
+        costly = not self._local.factor.is_explicit
         if not undetermined.any() and (refits.closed_form or (costly and tolerance and error < TOLERATED_ERROR)):
             return rows.predictions, Status.OK, float(error)
 
@@ -347,7 +345,7 @@ def _evened(local: LocalModel, theta: Array) -> Array:
     A shortcut gives one copy of a column all of the coefficient, which a new row may tell from the fit of least norm.
     """
     factor, index = local.factor, None if local.support is None else local.support.index
-    if index is None or not isinstance(factor, RootFactor) or factor.root.any(axis=1).all():
+    if index is None or not factor.is_singular():
         return theta
     seen = factor.solve(local.problem.hessian_times(local.theta, local.d, theta[:, index]))
     return put(theta, np.s_[:, index], seen)

@@ -10,7 +10,8 @@ import numpy as np
 from .._backend.arrays import Array, Numeric, largest, put, stop_gradient, xp
 from .._backend.control import if_any
 from .._backend.precision import LOST_DIGITS, eps
-from .._linalg.matrix_free import MatrixFreeFactor, Probes, without_noise
+from .._linalg.factor import Probed
+from .._linalg.matrix_free import without_noise
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .._solvers.options import allowed_error
@@ -44,11 +45,11 @@ def leave_out(local: LocalModel, fraction: Array) -> Rows:
     if local.problem.shares_factor:
         rows = leave_out(local.by_target(), fraction)
         return rows._replace(fitted=local.z, predictions=rows.predictions.T)
-    if local.probes is not None:
-        return _randomized(local, local.probes, fraction)
+    if (probes := local.factor.probes()) is not None:
+        return _randomized(local, probes, fraction)
     q = local.row_variances()
     shift, leaving = one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS), fraction * local.d * q
-    if isinstance(local.factor, MatrixFreeFactor):
+    if not local.factor.is_explicit:
         return Rows(local.z, local.z + shift, local.d * q)  # a line minimum would take a solve for each row
 
     def careful() -> Array:
@@ -85,7 +86,7 @@ def is_accurate(local: LocalModel, rows: Rows, fraction: Array) -> Array:
     return local.factor.error < allowed_error(local.factor, fast=True) * xp.min(1 - fraction * rows.leverage)
 
 
-def _randomized(local: LocalModel, probes: Probes, fraction: Array) -> Rows:
+def _randomized(local: LocalModel, probes: Probed, fraction: Array) -> Rows:
     q = probes.row_variances()
     predictions = local.z + one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS)
     leverage = np.clip(without_noise(local.d * q, probes.count)[0], 0, 1)

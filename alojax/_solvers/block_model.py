@@ -3,6 +3,7 @@
 ALO's formulas for blocks, and those of the standard error, then apply as they stand.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from .coupling import Blocks
 from .local_model import LocalModel
 from .problem import Problem
 
-KEPT_NUMBERS = 2**25
+_KEPT_NUMBERS = 2**25
 """The host keeps all the whitened rows if they are no more than so many numbers."""
 
 
@@ -43,9 +44,15 @@ class BlockModel(LocalModel):
     problem: BlockProblem
 
     def whiten(self, rows: Index) -> Array:
-        if self.z.size * len(self.theta) <= KEPT_NUMBERS or not on_host():
+        if self.z.size * len(self.theta) <= _KEPT_NUMBERS or not on_host():
             return self._whitened()[rows]
         return self._whitened_rows(rows)
+
+    def whitener(self) -> Callable[[Index], Array]:
+        return self.whiten
+
+    def output_variances(self) -> Array:
+        return self._by_whitened_rows(_KEPT_NUMBERS)
 
     @remembered
     def _whitened(self) -> Array:
@@ -53,8 +60,7 @@ class BlockModel(LocalModel):
 
     def _whitened_rows(self, rows: Index) -> Array:
         """A row's functions depend on the other rows, so each coordinate takes a pass over all."""
-        assert isinstance(self.factor, RootFactor)
-        root, count = self.factor.root, len(self.theta)
+        root, count = self.factor.basis(), len(self.theta)
         width = CHUNK_NUMBERS // 8 // self.z.size + 32 if on_host() else count
         white = in_chunks(lambda part: self.problem.shift(root[part])[:, rows], count, width)
         return np.ascontiguousarray(white.transpose(1, 2, 0)) if on_host() else white.transpose(1, 2, 0)
@@ -64,7 +70,7 @@ class BlockModel(LocalModel):
 def block_model(local: LocalModel) -> BlockModel:
     """For a problem that has a coupling."""
     problem, factor, size = local.problem, local.factor, len(local.theta)
-    assert problem.coupling is not None and isinstance(factor, RootFactor)
+    assert problem.coupling is not None
     blocks = problem.coupling.blocks(problem.sample, local.z, local.d)
     own, inner = len(blocks.inverse), local.solve
 
@@ -73,7 +79,7 @@ def block_model(local: LocalModel) -> BlockModel:
             return inner(white)
         return xp.concatenate([inner(white[..., :size]), white[..., size:] @ blocks.inverse], axis=-1)
 
-    root = xp.pad(factor.root, (0, own)) + xp.diag(1.0 * (xp.arange(size + own) >= size))
+    root = xp.pad(factor.basis(), (0, own)) + xp.diag(1.0 * (xp.arange(size + own) >= size))
     fields: dict[str, Any] = vars(problem) | {"offset": xp.zeros_like(blocks.z), "coupling": None, "blocks": blocks}
-    theta, factor = xp.pad(local.theta, (0, own)), factor.replace(root=root, float32=False)
+    theta, factor = xp.pad(local.theta, (0, own)), RootFactor(factor.error, factor.definite, root)
     return BlockModel(BlockProblem(**fields), theta, factor, blocks.z, blocks.g, blocks.d, solve)

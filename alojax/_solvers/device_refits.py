@@ -7,7 +7,7 @@ from .._backend.compilation import fetch, placed, program
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, by_precision
 from .._inputs.sets import Sets, training_weights
-from .._linalg.factor import Factor, RootFactor
+from .._linalg.factor import Factor
 from .batch import Batch, as_batch, members_at_once
 from .batch_newton import is_unique, newton
 from .newton import tolerance
@@ -19,7 +19,7 @@ class DeviceRefits:
     """From the solution ``theta`` on all rows. If that has a factor, it preconditions every refit."""
 
     def __init__(self, problem: Problem, theta: Array, factor: Factor | None, sets: Sets, fraction: Array) -> None:
-        inverse = factor.root.T @ factor.root if isinstance(factor, RootFactor) else None
+        inverse = factor.basis().T @ factor.basis() if factor is not None and factor.is_explicit else None
         self._batch = as_batch(problem, uses_float32(problem, FAST)).replace(inverse=placed(inverse))
         self._problem, self._theta, self._size = problem, theta, 0
         self._sets, self._fraction = placed((sets, fraction))

@@ -5,10 +5,11 @@ from typing import Any
 
 from .._backend.arrays import Array, Index, xp
 from .._backend.choice import on_host
+from .._backend.control import in_chunks
 from .._backend.derivatives import solver_for_identity
+from .._backend.memory import CHUNK_NUMBERS
 from .._backend.tree import Tree, remembered, static
-from .._linalg.factor import Factor, RootFactor
-from .._linalg.matrix_free import MatrixFreeFactor, Probes
+from .._linalg.factor import Factor, by_output
 from .hessian import loss_hessian, loss_hessian_in
 from .problem import Problem
 
@@ -58,9 +59,11 @@ class LocalModel(Tree):
 
     def whiten(self, rows: Index) -> Array:
         """(rows, outputs, coordinates). Some rows of the design, with one output if the outputs share a factor."""
-        float32 = isinstance(self.factor, RootFactor) and self.factor.float32
-        design = self.problem.design.in_float32() if float32 else self.problem.design
-        return self.factor.whiten_rows(design if _is_all(rows) else design.some_rows(rows))
+        return self.factor.whiten_rows(self.problem.design, rows)
+
+    def whitener(self) -> Callable[[Index], Array]:
+        """`whiten` for a `program` to read, as in `Factor.whitener`."""
+        return self.factor.whitener(self.problem.design)
 
     def step_for(self, slopes: Array) -> Array:
         """``G·Xᵀ·slopes``, as a step."""
@@ -75,21 +78,30 @@ class LocalModel(Tree):
         """The change that steps make in every row's prediction."""
         return self.problem.shift(self.factor.unwhiten(steps))
 
-    @property
-    def probes(self) -> Probes | None:
-        """The random probes, if leverages come from those."""
-        return self.factor.probes() if isinstance(self.factor, MatrixFreeFactor) else None
-
     @remembered
     def row_variances(self) -> Array:
         """Each row's ``q = xᵀGx``, where its outputs share a factor or there is one."""
-        if isinstance(self.factor, MatrixFreeFactor):
-            return self.factor.row_variances()
-
-        if on_host() and isinstance(self.factor, RootFactor):
+        if on_host():
             return self.factor.row_variances(self.problem.design)
         white = self.whiten(slice(None))[:, 0]  # which `solve` gives the derivatives of G
         return xp.einsum("ij,ij->i", white, self.solve(white))
+
+    def output_variances(self) -> Array:
+        """Each row's ``q`` or, if one Hessian spans its K outputs, its K×K matrix ``XᵢGXᵢᵀ``."""
+        if not self.problem.couples_outputs:
+            return self.row_variances()
+        if on_host():
+            return self.factor.block_variances(self.problem.design, self.z.shape[1])
+        return self._by_whitened_rows(CHUNK_NUMBERS // 4)
+
+    def _by_whitened_rows(self, numbers: int) -> Array:
+        """`output_variances` with their derivatives, from about so many ``numbers`` at a time."""
+
+        def of_rows(rows: Index) -> Array:
+            white = self.whiten(rows)
+            return (white @ self.solve(white).mT).astype(self.z.dtype)
+
+        return in_chunks(of_rows, len(self.z), numbers // (self.z.shape[1] * max(len(self.theta), 1)))
 
     def by_target(self) -> "LocalModel":
         """Where outputs share a factor: one's model, with a leading axis over them on ``theta``, ``z`` and ``g``."""
@@ -103,12 +115,13 @@ def local_model(
     """The model at a differentiable optimum."""
     z = problem.predict(theta)
     _, g, d = problem.terms(z)
-    if not isinstance(factor, RootFactor):
+    if on_host():
         return LocalModel(problem, theta, factor, z, g, d, factor.finish, support, restrict)
+
+    root = factor.basis()
 
     def whitened_hessian() -> Array:
         """Written out only for its derivatives, which then need no factorization of their own."""
-        root = factor.root
         own, at = (problem.first_output(), theta[: len(root)]) if problem.shares_factor else (problem, theta)
         by_loss = loss_hessian_in(own, d, root) if own.outputs is None else root @ loss_hessian(own, d) @ root.T
         return by_loss + own.strength * own.form.hessian_in(at, root)
@@ -116,10 +129,6 @@ def local_model(
     solve_each = solver_for_identity(whitened_hessian)
 
     def solve(white: Array) -> Array:
-        return white if on_host() else solve_each(factor.by_output(white)).reshape(white.shape)
+        return solve_each(by_output(white, len(root))).reshape(white.shape)
 
     return LocalModel(problem, theta, factor, z, g, d, solve, support, restrict)
-
-
-def _is_all(rows: Index) -> bool:
-    return isinstance(rows, slice) and rows == slice(None)

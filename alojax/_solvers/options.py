@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend.choice import on_host
 from .._backend.precision import LOST_DIGITS, by_precision
 from .._inputs.sizes import is_worth_factoring
-from .._linalg.factor import Factor, RootFactor
+from .._linalg.factor import Factor
 from .._linalg.matrix_free import Probing
 from ..penalties._forms import Diagonal, Sparse
 from .problem import Problem
@@ -50,9 +50,9 @@ def tie_tolerance() -> float:
 
 def allowed_error(factor: Factor, fast: bool) -> float:
     """The most that a factor's error may be."""
-    if not isinstance(factor, RootFactor):
-        return LOST_DIGITS
-    return FLOAT32_ERROR if factor.float32 else tolerated_error() if fast else LOST_DIGITS
+    if factor.is_rough:
+        return FLOAT32_ERROR
+    return tolerated_error() if fast and factor.is_explicit else LOST_DIGITS
 
 
 def uses_float32(problem: Problem, options: Options) -> bool:

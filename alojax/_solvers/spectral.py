@@ -8,7 +8,7 @@ from .._backend.arrays import Array, xp
 from .._backend.lapack import eigh
 from .._backend.precision import eps
 from .._linalg.design import Design
-from .._linalg.factor import RootFactor, exact_factor
+from .._linalg.factor import Factor, exact_factor
 from .hessian import factorize
 from .newton import cold_start
 from .options import FLOAT32_ERROR, GENERAL, tolerated_error
@@ -43,9 +43,8 @@ def with_images(problem: Problem, float32: bool) -> tuple[Spectrum, Design]:
     origin = cold_start(problem)
     d = problem.terms(problem.predict(origin)).d
     factor = factorize(problem, origin, d, GENERAL)
-    assert isinstance(factor, RootFactor)
-    shares, vectors = eigh(problem.form.hessian_in(origin, factor.root))
-    basis = vectors.T @ factor.root
+    shares, vectors = eigh(problem.form.hessian_in(origin, factor.basis()))
+    basis = vectors.T @ factor.basis()
     design, directions = (problem.design.in_float32(), basis.astype(np.float32)) if float32 else (problem.design, basis)
     images = design.in_basis(directions)
     spectrum = Spectrum(problem.strength, shares, basis, images.squared(), origin, origin, factor.error, float32)
@@ -59,7 +58,7 @@ def for_labels(spectrum: Spectrum, problem: Problem) -> Spectrum:
     return spectrum._replace(origin=origin, target=target)
 
 
-def factor_at(spectrum: Spectrum, strength: Array) -> RootFactor:
+def factor_at(spectrum: Spectrum, strength: Array) -> Factor:
     return exact_factor(spectrum.basis * ((1 + (strength - spectrum.anchor) * spectrum.shares) ** -0.5)[:, None])
 
 

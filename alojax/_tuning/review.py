@@ -15,7 +15,6 @@ from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._inputs.checks import Inputs
 from .._inputs.sets import single_rows
-from .._linalg.factor import RootFactor
 from .._model.model import Model, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
@@ -299,7 +298,7 @@ class SweepReview:
     @functools.cached_property
     def _solution(self) -> Solution[None]:
         factor = self._entry.solved.factor(self._entry.strength)
-        factor = factor if isinstance(factor, RootFactor) else None
+        factor = factor if factor is not None and factor.is_explicit else None
         return Solution(self._batch.theta, np.array(Status.OK, np.int32), None, factor, self._batch.multipliers)
 
     @functools.cached_property
