@@ -12,7 +12,7 @@ import pytest
 import scipy
 from numpy.testing import assert_allclose
 from reference import WIDE, draw, extras, lasso, ridge, ridge_solution, with_ones
-from sklearn.model_selection import KFold
+from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import alojax as aj
 from alojax import kernels, losses, metrics, penalties
@@ -63,10 +63,10 @@ class Turned(eqx.Module):
 
 
 @contextlib.contextmanager
-def searching(model, over, X, y, **options):
+def searching(model, over, X, y, estimator=aj.alo, **options):
     """The objective of a search on the host, and a position away from its origin."""
     with running_on(backend_for()):
-        estimator = as_estimator(aj.alo, X, y, **options)
+        estimator = as_estimator(estimator, X, y, **options)
         space = as_space(model, over, X.shape[1])
         position = 0.3 * np.random.default_rng(0).normal(size=len(space.zero()))
         yield objective.as_objective(space, estimator, estimator.checked(model, X, y).data), position
@@ -110,6 +110,40 @@ def test_the_gradient_on_the_host_is_the_risks(model, data, options, monkeypatch
     assert_allclose(sign * found.slope @ heading, (ahead - behind) / 2e-4, rtol=1e-5)
 
 
+def fold_cases():
+    """Those that the adjoint takes, and then those that JAX does."""
+    (X, y), thirds = draw(), partial(aj.kfold, folds=3)
+    yield from (
+        pytest.param(*case.values, thirds, id=case.id) for case in gradient_cases() if case.id != "interpolation"
+    )
+    scaled = aj.Model(losses.Squared(), banded().penalty, standardize=True)
+    yield pytest.param(scaled, (X, y), extras(60), partial(thirds, rescale=True), id="rescaled")
+    yield pytest.param(banded(), (X, y), {}, aj.holdout, id="holdout")
+    yield pytest.param(banded(), (X, y), {}, partial(aj.kfold, folds=TimeSeriesSplit(3, gap=2)), id="in time")
+    others = {
+        "lasso": (aj.Model(losses.Squared(), penalties.Lasso(5.0, [1.0, 2.0], groups=HALVES)), y),
+        "classes": (banded(loss=losses.Multinomial(3)), np.digitize(y, [-1, 1])),
+        "cox": (banded(loss=losses.Cox()), np.c_[np.exp(-y), np.arange(60) % 4 > 0]),
+        "weibull": (banded(loss=losses.Weibull()), np.c_[np.exp(-y), np.arange(60) % 4 > 0]),
+    }
+    for name, (model, labels) in others.items():
+        yield pytest.param(model, (X, labels), {}, thirds, id=name, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize("model, data, options, estimator", list(fold_cases()))
+def test_the_gradient_by_folds_is_the_risks(model, data, options, estimator, monkeypatch):
+    monkeypatch.delattr(objective, "_whole_gradient")
+    with searching(model, everything, *data, estimator, **options) as (risk, position):
+        found, heading = risk.at(position), np.random.default_rng(1).normal(size=len(position))
+        ahead, behind = (
+            estimator(risk.space.model(position + h * heading), *data, **options, uncertainty=False).value
+            for h in (1e-4, -1e-4)
+        )
+    sign = -1 if options.get("metric") is metrics.r2 else 1
+    assert_allclose(sign * found.trial.cost, (ahead + behind) / 2, rtol=1e-6)
+    assert_allclose(sign * found.slope @ heading, (ahead - behind) / 2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("model, data, options", [case for case in gradient_cases() if case.id != "interpolation"])
 @pytest.mark.thorough
 def test_the_gradient_on_the_host_is_jaxs(model, data, options):
@@ -146,22 +180,36 @@ def test_jax_differentiates_at_the_hosts_solution(model, data, options):
     assert_allclose(found.slope @ heading, (ahead - behind) / 2e-4, rtol=1e-5)
 
 
-def test_a_search_of_the_penalty_compiles_nothing_for_a_new_shape():
-    (X, y), compilations = draw(kind="binary"), []
-    model = ridge(loss=losses.Logistic())
-    aj.tune(model, X, y, over=factors, steps=3)
+@contextlib.contextmanager
+def counting_compilations():
+    compilations = []
 
     def listen(event, duration, **_):
         compilations.extend([event] * ("backend_compile" in event))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        aj.tune(model, X[:53, :7], y[:53], over=factors, steps=3)
-        aj.nested(model, X[:51, :6], y[:51], over=factors, steps=3, folds=2)
-        aj.grid(aj.product(model, strength=[1, 2]), X[:49, :5], y[:49])
+        yield compilations
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_search_of_the_penalty_compiles_nothing_for_a_new_shape():
+    (X, y), model = draw(kind="binary"), ridge(loss=losses.Logistic())
+    aj.tune(model, X, y, over=factors, steps=3)
+    with counting_compilations() as compilations:
+        aj.tune(model, X[:53, :7], y[:53], over=factors, steps=3)
+        aj.tune(model, X[:52, :7], y[:52], over=factors, steps=3, estimator=partial(aj.kfold, folds=3))
+        aj.nested(model, X[:51, :6], y[:51], over=factors, steps=3, folds=2)
+        aj.grid(aj.product(model, strength=[1, 2]), X[:49, :5], y[:49])
     assert not compilations
+
+
+def test_an_optimizer_is_compiled_once():
+    aj.tune(banded(), *draw(), over=factors)
+    with counting_compilations() as compilations:
+        tuned = aj.tune(banded(), *draw(), over=factors, optimizer=optax.adam(0.01), steps=30)
+    assert len(tuned.history["risk"]) > 30 and len(compilations) <= 2
 
 
 @pytest.mark.parametrize(
@@ -210,12 +258,12 @@ def test_another_estimator_can_be_descended():
     assert_allclose(tuned.risk.value, least(lambda values: float(folded(banded(values), X, y).value), 2), rtol=2e-4)
 
 
-def test_wide_data_keeps_a_free_column_and_is_told_of_its_optimism():
-    X, y = draw(WIDE)
-    tuned = aj.tune(aj.Model(losses.Squared(), penalties.Ridge(1.0, np.arange(50) > 0)), X, y, over=factors, steps=4)
-    assert factors(tuned.model)[0] == 0 and (factors(tuned.model)[1:] > 0).all() and not tuned.converged
-    assert_allclose(tuned.risk.value, closed_form(X, y, factors(tuned.model)), rtol=1e-6)
-    assert tuned.risk.value < 0.5 * tuned.history["risk"][0] and "FAR TOO OPTIMISTIC" in repr(tuned)
+def test_wide_data_keeps_a_free_column():
+    X = draw(WIDE)[0]
+    model, y = aj.Model(losses.Squared(), penalties.Ridge(1.0, np.arange(50) > 0)), X[:, 0] + 3 * X[:, 1]
+    tuned = aj.tune(model, X, y + np.random.default_rng(1).normal(size=20) / 10, over=factors, steps=2)
+    found = factors(tuned.model)
+    assert found[0] == 0 and (found[1:] > 0).all() and found[1] < found[2:].min() / 10 and not tuned.converged
 
 
 def test_a_losss_own_parameter_needs_a_fixed_metric():
@@ -299,6 +347,7 @@ def test_sparse_penalties_are_no_worse_on_fresh_rows_than_one_strength(penalty, 
         (banded(), {"over": lambda model: model.penalty.factors[0]}, "whole leaves"),
         (ridge(0.0), {"over": factors}, "strength is 0"),
         (banded(), {"over": factors, "optimizer": "adam"}, "from optax"),
+        (banded(), {"over": factors, "optimizer": optax.lookahead(optax.sgd(0.1), 5, 0.5)}, "plain vector"),
         (banded([1, 2, 3]), {}, "2 groups"),
         (ridge(), {"over": factors, "estimator": partial(aj.loo, tol=0.01)}, "no gradient"),
         (lasso(), {"steps": 0}, "steps"),
@@ -330,7 +379,10 @@ def test_nested_splits_each_training_set_anew():
 
 def test_nested_exposes_a_search_that_fits_noise():
     X, y = draw(WIDE)[0], np.random.default_rng(1).normal(size=20)
-    tuned, honest = aj.tune(ridge(), X, y, over=factors), aj.nested(ridge(), X, y, over=factors, folds=4)
+    search = {"over": factors, "optimizer": optax.adam(0.5), "steps": 45}
+    with pytest.warns(aj.ReliabilityWarning, match="unguarded"):
+        tuned = aj.tune(ridge(), X, y, **search)
+    honest = aj.nested(ridge(), X, y, **search, folds=4)
     assert tuned.risk.value < 0.5 * y.var() < y.var() < honest.value
 
 

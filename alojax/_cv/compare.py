@@ -23,6 +23,9 @@ from .._risk.risk import Risk, absolute_error_of, required, with_error_bars
 from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 
+_OPTIMISM_ERROR = 0.5
+"""The relative error of a search's optimism. bench/search.py measures the coverage that follows from it."""
+
 
 class Difference(Stored):
     """The risk of one model minus that of another.
@@ -30,7 +33,8 @@ class Difference(Stored):
     Attributes
     ----------
     value
-        Below 0 if the first model is better, for a metric where lower is.
+        Below 0 if the first model is better, for a metric where lower is. It includes the ``optimism`` of a risk
+        that `tune` found with many hyperparameters.
     reliable
         Whether both risks are.
     """
@@ -79,6 +83,9 @@ def compare(
     both by. Without that their metrics must be the same; your own functions must have one name and code.
     Finished risks get error bars for a pooled metric too. Their pair term needs X, and is estimated without it, so
     ``se`` is only near that from the models. Other arguments are those of `alo`.
+
+    After a search over many hyperparameters, give it ``tuned.risk``. That includes the search's ``optimism``, which the
+    model alone does not show.
 
     Parameters
     ----------
@@ -155,7 +162,12 @@ def _difference(a: Risk, b: Risk) -> Difference:
         if a._variance is None or b._variance is None
         else _of_difference(a._variance, b._variance, _bias(a, b), share)
     )
-    return Difference(a.value - b.value, a.reliable & b.reliable, variance)
+    if a._optimism is None and b._optimism is None:
+        return Difference(a.value - b.value, a.reliable & b.reliable, variance)
+    optimism = (0 if a._optimism is None else a._optimism) - (0 if b._optimism is None else b._optimism)
+    if variance is not None and variance.pair is not None:
+        variance = replaced(variance, pair=xp.maximum(variance.pair, 0) + (_OPTIMISM_ERROR * optimism) ** 2)
+    return Difference(a.value - b.value + optimism, a.reliable & b.reliable, variance)
 
 
 def _bias(a: Risk, b: Risk) -> Array:

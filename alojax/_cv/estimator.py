@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import to_backend
+from .._backend.arrays import Array, to_backend
 from .._data.status import InsufficientData, quiet
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.checks import Data, Inputs, checked
 from .._inputs.neighbors import Neighbors, groups_or_neighbors
-from .._inputs.splits import as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
+from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model
@@ -91,23 +91,34 @@ class Estimator:
 
     def plan(self, data: Data, detail: Detail) -> Plan | None:
         """Which rows it leaves out together, if it is `alo`, `kfold` or `holdout` and y holds no classes."""
-        rows, folds = len(data.y), self.function in (kfold, holdout)
-        groups = as_groups(self.groups, rows)
-        if folds:
-            given = inspect.signature(self.function).bind_partial(**self.options)
-            given.apply_defaults()
-            make, name = (as_folds, "folds") if self.function is kfold else (as_test_set, "test")
-            split = make(given.arguments[name], np.full(rows, 0.5), data.weights, groups, given.arguments["key"], False)
-            split = split._replace(sets=split.sets.replace(rescale=bool(given.arguments["rescale"])))
+        groups, split = as_groups(self.groups, len(data.y)), self.folds(np.full(len(data.y), 0.5), data.weights, False)
+        if folds := split is not None:
             try:
                 require_rows(split, data.y, data.weights, self.frequency, False)
             except InsufficientData:  # The estimator itself will say so.
                 return None
         elif self.abilities.one_step and not self.options:
-            split = by_row_or_group(groups, rows)
+            split = by_row_or_group(groups, len(data.y))
         else:
             return None
         return Plan(self.metric, self.frequency, groups and groups.sets, split.sets, folds, detail)
+
+    def folds(self, y: Array, weights: Array, classes: bool) -> Split | None:
+        """Those of `kfold`, or the test set of `holdout`. None for any other estimator."""
+        if self.function not in (kfold, holdout):
+            return None
+        bound = inspect.signature(self.function).bind_partial(**self.options)
+        bound.apply_defaults()
+        given, groups = bound.arguments, as_groups(self.groups, len(y))
+        make, name = (as_folds, "folds") if self.function is kfold else (as_test_set, "test")
+        split = make(given[name], y, weights, groups, given["key"], classes)
+        return split._replace(sets=split.sets.replace(rescale=bool(given["rescale"])))
+
+    @property
+    def has_given_folds(self) -> bool:
+        """Whether its folds are labels or splits of the user's, and not a count."""
+        folds = self.options.get("folds", 0)
+        return isinstance(folds, list | tuple) or np.ndim(folds) > 0
 
     def replace(self, **changes: Any) -> "Estimator":
         return dataclasses.replace(self, **changes)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .. import metrics
-from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, xp
+from .._backend.arrays import Array, anywhere, ratio, stop_gradient, to_numpy, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import map_together
@@ -27,6 +27,7 @@ from .._model.metric import (
     bound,
     default_of,
     is_pooled,
+    orientation,
     ranks,
     runs_on_host,
     score,
@@ -120,6 +121,10 @@ class Risk(Result):
     _metric: Metric | str | None = eqx.field(static=True, default=None)
     _observations: Observations | None = eqx.field(static=True, default=None)
     _fingerprint: Fingerprint | None = eqx.field(static=True, default=None)
+    _optimism: Array | None = None
+    """After a search over many hyperparameters, what to add to ``value`` for the true risk."""
+    _unguarded: bool = eqx.field(static=True, default=False)
+    """Whether that search could overfit, and nothing stopped it."""
 
     @property
     @result_method
@@ -310,14 +315,24 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
         value=void_unless_ok(status, value),
         pointwise=pointwise,
         status=status,
-        reliable=(status == Status.OK) & diagnostics.dismissed(ranks(metric)),
+        reliable=(status == Status.OK) & diagnostics.dismissed(ranks(metric)) & (not risk._unguarded),
         _diagnostics=diagnostics,
         _variance=rescored_variance(scorer, z, risk._variance),
         _metric=name,
         _by_default=False,
     )
-    scatter = risk.monte_carlo_error
-    return found if scatter is None else replaced(found, monte_carlo_error=scatter * _size(found) / _size(risk))
+    # These are taken to be the same share of the risk by any metric.
+    scatter, optimism, growth = risk.monte_carlo_error, risk._optimism, ratio(size_of(found), size_of(risk))
+    return replaced(
+        found,
+        monte_carlo_error=None if scatter is None else scatter * growth,
+        _optimism=None if optimism is None else orientation(metric) * xp.abs(optimism) * growth,
+    )
+
+
+def after_search(risk: Risk, optimism: Array | None, unguarded: bool) -> Risk:
+    """With what a search over many hyperparameters knows of its own effect on the risk."""
+    return replaced(risk, _optimism=optimism, _unguarded=unguarded, reliable=risk.reliable & (not unguarded))
 
 
 def _error_by(risk: Risk, metric: BoundMetric) -> Array:
@@ -366,10 +381,10 @@ def _warn_if_doubtful(risk: Risk, error: Array) -> None:
 
 def absolute_error_of(risk: Risk) -> Array:
     """How far it may be from the risk of exact refits."""
-    return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * _size(risk), np.inf)
+    return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * size_of(risk), np.inf)
 
 
-def _size(risk: Risk) -> Array:
+def size_of(risk: Risk) -> Array:
     """What errors are relative to. For a score such as the AUC, that is what it lacks of 1."""
     if risk._diagnostics.scale is not None:
         return risk._diagnostics.scale
@@ -421,6 +436,11 @@ def explain(risk: Risk, case: Case | None = None) -> str:
     if risk.status == Status.NOT_FINITE:
         where = "" if risk.pointwise is None else f" at {listed_rows(~np.isfinite(risk.pointwise) & tested)}"
         return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
+    if risk._unguarded:
+        return (
+            "an optimizer fitted many hyperparameters to these few rows, unguarded. The risk may be far too "
+            "optimistic, and the model worse than with one strength. Leave optimizer out, or call nested."
+        )
     if risk.pointwise is None and risk._diagnostics.dismissed(ranks=False):
         return explain_pooling(risk._y.ndim > 1)
     if is_rounded(risk._y, risk.predictions, risk._tested):

@@ -11,6 +11,8 @@ has these derivatives in each row's
 
 The solution moves so that the objective's gradient stays 0. So with ``v = G·Xᵀu``, the derivative in ``P`` is
 ``−M − sym(v·θᵀ)``, and that in a parameter of the loss is ``Σ (c − Xv)·∂g + b·∂d``.
+
+A fold's predictions are those of its fit, ``z``. That is the case ``a = b = c = 0``.
 """
 
 from collections.abc import Iterator
@@ -62,19 +64,19 @@ class Gradient(NamedTuple):
 
 
 class _Adjoints(NamedTuple):
-    """Named as at the top of this file. ``M`` and ``v`` are in the coordinates where the Hessian is the identity."""
+    """Named as at the top of this file. ``M``, or None for 0, and ``v`` are whitened: there the Hessian is ``I``."""
 
     a: Array
     b: Array
     c: Array
     u: Array
-    M: Array
+    M: Array | None
     v: Array
 
 
 def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, tilt: Array) -> Gradient | None:
     """None if the fit is too near an interpolation. ``tilt`` is as for `Objective.at`."""
-    model, scorer = estimator.model, estimator.scorer()
+    scorer = estimator.scorer()
     if not isinstance(local.factor, RootFactor):
         return None
     slack = _slack(local, scorer.fraction)
@@ -83,13 +85,23 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, til
     rows = leave_out(local, scorer.fraction)
     risk, slopes = risk_and_slopes(scorer, rows.predictions)
 
-    leaves, places = jax.tree.leaves(model), [place for each in estimator.places for place in each]
-    varied = {id(leaves[place]) for place in places}
+    adjoints = _adjoints(local, scorer.fraction, slack, rows, slopes + tilt, estimator.varies(estimator.model.loss))
+    by_leaf = _by_leaf(estimator, prepared, local, adjoints)
+    return None if by_leaf is None else Gradient(risk, rows.leverage.sum(), rows.predictions, by_leaf)
 
-    def varies(part: object) -> bool:
-        return any(id(leaf) in varied for leaf in jax.tree.leaves(part))
 
-    adjoints = _adjoints(local, scorer.fraction, slack, rows, slopes + tilt, needs_b=varies(model.loss))
+def fit_gradient(estimator: Template, prepared: Prepared, local: LocalModel, slopes: Array) -> list[np.ndarray] | None:
+    """The gradient of ``slopes·z`` in each leaf that varies. None as for `alo_gradient`."""
+    if not isinstance(local.factor, RootFactor):
+        return None
+    zeros = np.zeros_like(slopes)
+    return _by_leaf(estimator, prepared, local, _Adjoints(zeros, zeros, zeros, slopes, None, local.step_for(slopes)))
+
+
+def _by_leaf(
+    estimator: Template, prepared: Prepared, local: LocalModel, adjoints: _Adjoints
+) -> list[np.ndarray] | None:
+    model, varies = estimator.model, estimator.varies
     # A model whose leaves are their gradients. The parts that do not vary are left as they are.
     gradient = model
     if varies(model.loss):
@@ -106,8 +118,7 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, til
         with in_jax():
             gradient = replaced(gradient, kernel=to_numpy(_by_kernel(features.kernel, features.rows, by_entries)))
     found = jax.tree.leaves(gradient)
-    by_leaf = [np.sum([found[at] for at in each], axis=0) for each in estimator.places]
-    return Gradient(risk, rows.leverage.sum(), rows.predictions, by_leaf)
+    return [np.sum([found[at] for at in each], axis=0) for each in estimator.places]
 
 
 def risk_of_predictions(scorer: Scorer, z: Array) -> Array:
@@ -214,13 +225,14 @@ def _by_penalty_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoint
     factor, space = local.factor, prepared.space
     assert isinstance(factor, RootFactor)
     root, v, theta = factor.root, factor.unwhiten(adjoints.v), local.theta
-    half = adjoints.M @ root
+    half = None if adjoints.M is None else adjoints.M @ root
     if space is None:
-        return -root.T @ half - (np.outer(v, theta) + np.outer(theta, v)) / 2
+        return -(np.outer(v, theta) + np.outer(theta, v)) / 2 - (0 if half is None else root.T @ half)
     # Each Gx lies in the row space, and so do v and θ.
     diagonal = -space.lift(v) * space.lift(theta)
-    for part in _chunks(len(root), space.design.size):
-        diagonal -= np.einsum("ij,ij->j", space.lift(root[part]), space.lift(half[part]))
+    if half is not None:
+        for part in _chunks(len(root), space.design.size):
+            diagonal -= np.einsum("ij,ij->j", space.lift(root[part]), space.lift(half[part]))
     return diagonal
 
 

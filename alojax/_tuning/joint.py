@@ -1,6 +1,11 @@
-"""Tune any leaves together: start from the best single strength, pick a way to search, and check where it ends."""
+"""Tune any leaves together: start from the best single strength, pick a way to search, and check where it ends.
 
+Where the rows are few for so many hyperparameters, `guard.py` stops the search early.
+"""
+
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,31 +20,36 @@ from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Inputs
 from .._inputs.splits import as_groups
-from .._model.metric import HeldMetric, unbound
+from .._model.metric import HeldMetric, orientation, unbound
 from .._model.model import Model, Over, loss_of
 from .._model.pooled import Pooled, is_traceable, takes_weights
 from .._risk.covariance import Detail
 from .._risk.result import warn_if_unreliable
-from .._risk.risk import Risk
+from .._risk.risk import Risk, after_search, size_of
 from .._risk.scoring import Scorer
 from ..penalties._forms import Sparse
 from .coordinate_search import coordinate_search
-from .descent import descend
+from .descent import Descent, descend
+from .guard import can_overfit, choose_stage
 from .log import SearchLog
 from .objective import Objective, Trial, as_objective
 from .one_se import Rule
 from .optimism import search_optimism
+from .optimizers import FromOptax, Optimizer
 from .space import REACH, Space, as_space
 from .starts import suggestions
 from .strength import tune_strength
 from .tuned import Tuned
-from .validated import validated_step
 
 STEPS = 200
 """The default of ``tune(steps=)``."""
 _FEW = 4
 """So many hyperparameters can be searched by values alone."""
 _ROUNDS, _STILL = 3, 0.02
+_NO_SLOPE = (
+    "The search could not leave its start, where the risk has no slope. Use a metric without steps, such as log_loss, "
+    "and start the hyperparameters where they affect the fit."
+)
 
 
 def tune_jointly(
@@ -52,7 +62,9 @@ def tune_jointly(
     steps: int,
     detail: Detail,
     rule: Rule,
+    guarded: bool = True,
 ) -> Tuned:
+    """Unless ``guarded``, the search goes on to the least risk however few the rows are."""
     if is_transforming():
         raise ValueError("tune adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
     data = estimator.checked(model, X, y).data
@@ -62,34 +74,68 @@ def tune_jointly(
     _require_tunable(space, estimator.metric, rule)
 
     log, objective = SearchLog(space, (X, y), estimator), as_objective(space, estimator, data)
-    axes, converged = np.flatnonzero(space.mask("penalty.strength") == 0), True
-    few = len(axes) <= _FEW and optimizer is None
-    sparse = isinstance(objective.outline.form, Sparse)
+    few = len(space.axes()) <= _FEW and optimizer is None
     log.profiled(space.zero())
-    obstacle = _without_gradient(estimator, objective, log, by_folds=sparse and optimizer is None)
+    scorer = _host_scorer(estimator, estimator.checked(space.origin, X, y), log.risk(Detail.NONE))
+    overfits = len(space.axes()) > 0 and can_overfit(len(space.zero()), scorer)
+    guarded = guarded and overfits and optimizer is None
+    obstacle = _without_gradient(estimator, objective, log)
     if obstacle and not few:
         raise ValueError(f"An optimizer, or a search of more than {_FEW} hyperparameters, needs a gradient. {obstacle}")
     for name, position in suggestions(space, data):
         log.profiled(np.where(space.mask(name), position, log.best.position))
 
-    # The trials of a search by gradient, from its start.
-    descent: list[Trial] = []
-    if sparse and optimizer is None and not few:
-        descent = [log.best, log.check(validated_step(objective, log.best.position, estimator.groups))]
-    elif few and (sparse or objective.outline.nonsmooth or obstacle or log.best.cost == math.inf):
-        _search_axes(log, axes)
+    has_jumps = isinstance(objective.outline.form, Sparse) or objective.outline.nonsmooth
+    by_values = few and bool(has_jumps or obstacle or log.best.cost == math.inf)
+    excess, converged = None, True
+    if guarded and log.best.cost < math.inf:
+        excess, converged = _search_guarded(log, objective, scorer, by_values, steps)
+    elif by_values:
+        log.search_axes()
     else:
-        descent, converged = _descend_in_rounds(log, objective, axes, optimizer, steps)
+        method = None if optimizer is None else FromOptax(optimizer, objective, abs(log.best.cost) or 1)
+        descent, converged = _descend_in_rounds(log, objective, method, steps)
+        if descent and detail and rule == "min":
+            excess = search_optimism(objective, scorer, descent[0], log.best)
 
     if rule == "1se" and log.best.cost < math.inf:
         log.strengthen()
-    chosen, risk, optimism = space.model(log.best.position), log.risk(detail), None
-    if descent and detail and rule == "min":
-        scorer = _host_scorer(estimator, estimator.checked(chosen, X, y), risk)
-        found = search_optimism(objective, scorer, descent, log.best)
-        optimism = None if found is None else as_floats(found)
+    optimism = None if excess is None else as_floats(orientation(estimator.metric) * excess)
+    risk = after_search(log.risk(detail), optimism, unguarded=overfits and optimizer is not None)
     warn_if_unreliable(risk)
-    return Tuned(chosen, risk, log.history(), converged=converged, optimism=optimism, rule=rule)
+    chosen = space.model(log.best.position)
+    return Tuned(chosen, risk, log.history(), converged=converged, optimism=optimism if detail else None, rule=rule)
+
+
+def _search_guarded(
+    log: SearchLog, objective: Objective, scorer: Scorer, by_values: bool, steps: int
+) -> tuple[float | None, bool]:
+    """Search as far as `choose_stage` allows. Returns the optimism of the cost, and whether the steps were enough."""
+    first, start, size = log.best, log.interior, float(size_of(log.risk(Detail.NONE)))
+    whole = None if by_values else Descent(objective, start)
+    whole = whole if whole is not None and whole.has_slope else None
+    if whole is None and len(objective.space.axes()) > _FEW:
+        warn(_NO_SLOPE, ReliabilityWarning)
+        return None, True
+
+    def by_gradient(fold: Objective) -> Iterator[np.ndarray]:
+        for found in Descent(fold, start).stages(steps):
+            yield fold.predictions(found.trial.position, found.solution)
+
+    def along_axes(fold: Objective) -> Iterator[np.ndarray]:
+        own = log.with_weights(fold.data.weights)
+        own.profiled(first.position)
+        own.search_axes()
+        yield fold.predictions(own.best.position)
+
+    stop = choose_stage(objective, log.estimator, scorer, first.position, along_axes if whole is None else by_gradient)
+    if stop.stage and whole is not None:
+        *_, last = itertools.islice(whole.stages(steps), stop.stage)
+        log.confirm(whole.trials, last.trial.position)
+    elif stop.stage:
+        log.search_axes()
+    optimism = 0.0 if log.best is first else max(stop.true_cost(first.cost, size) - log.best.cost, 0.0)
+    return optimism, whole is None or whole.converged
 
 
 def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:
@@ -101,22 +147,22 @@ def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:
     return replaced(scorer, blocks=0 if risk._variance is None else risk._variance.blocks)
 
 
-def _without_gradient(estimator: Estimator, objective: Objective, log: SearchLog, by_folds: bool) -> str | None:
-    """Why the risk has no gradient, if that is so. A search ``by_folds`` gives some rows the weight 0."""
+def _without_gradient(estimator: Estimator, objective: Objective, log: SearchLog) -> str | None:
+    """Why the risk has no gradient, if that is so."""
     if estimator.abilities.adapts:
         return "loo with a tol has no gradient. Leave the estimator out: tune checks ALO by refits as it is."
     if objective.needs_dense_matrix:
         return "A large sparse X has one only for exact ALO by rows, with a smooth loss and Ridge. Pass X.toarray()."
     if isinstance(metric := unbound(estimator.metric), Pooled):
         risk = log.risk(Detail.NONE)
-        unequal = by_folds or np.ptp(np.asarray(risk._tested)) > 0
+        unequal = np.ptp(np.asarray(risk._tested)) > 0
         if not is_traceable(metric, risk._y, risk.predictions) or (unequal and not takes_weights(metric)):
             return f"{metric} has no gradient. Write it in jax.numpy, as fn(y, z, weights)."
     return None
 
 
 def _descend_in_rounds(
-    log: SearchLog, objective: Objective, axes: np.ndarray, optimizer: Any, steps: int
+    log: SearchLog, objective: Objective, optimizer: Optimizer | None, steps: int
 ) -> tuple[list[Trial], bool]:
     """Descend, search by values where that saw no slope or ran out of reach, and go on if that gains.
 
@@ -127,8 +173,8 @@ def _descend_in_rounds(
         at_limit = not np.array_equal(log.interior, log.best.position)
         trials, converged = descend(objective, log.interior, optimizer, steps)
         log.confirm(trials)
-        if all(trial.cost == trials[0].cost for trial in trials) and len(axes) <= _FEW:
-            _search_axes(log, axes)
+        if all(trial.cost == trials[0].cost for trial in trials) and len(space.axes()) <= _FEW:
+            log.search_axes()
             break
         descent += trials
         before, travel = log.best, abs(min(trials, key=lambda trial: trial.cost).position - trials[0].position)
@@ -139,20 +185,11 @@ def _descend_in_rounds(
             log.profiled(log.best.position)
         if not log.best.cost + 1e-3 * abs(log.best.cost) < before.cost:
             if len(trials) == 1 and before.cost < math.inf:
-                warn(
-                    "The search could not leave its start, where the risk has no slope. Use a metric without steps, "
-                    "such as log_loss, and start the hyperparameters where they affect the fit.",
-                    ReliabilityWarning,
-                )
+                warn(_NO_SLOPE, ReliabilityWarning)
             break
     else:
         return descent, False
     return descent, converged
-
-
-def _search_axes(log: SearchLog, axes: np.ndarray) -> None:
-    position = log.best.position
-    coordinate_search(log.profiled, log.best, (axes[:, None] == np.arange(len(position))).astype(position.dtype))
 
 
 def _require_tunable(space: Space, metric: HeldMetric, rule: Rule) -> None:

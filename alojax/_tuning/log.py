@@ -11,6 +11,7 @@ from .._data.types import ArrayLike, MatrixLike
 from .._model.metric import orientation
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
+from .coordinate_search import coordinate_search
 from .objective import Trial
 from .review import EstimatorReview
 from .space import Space
@@ -33,8 +34,17 @@ class SearchLog:
     interior: np.ndarray
 
     def __init__(self, space: Space, arguments: tuple[MatrixLike, ArrayLike], estimator: Estimator) -> None:
-        self._space, self._arguments, self._estimator = space, arguments, estimator
+        self._space, self._arguments, self.estimator = space, arguments, estimator
         self._sign, self._trials = orientation(estimator.metric), list[Trial]()
+
+    def with_weights(self, weights: ArrayLike) -> "SearchLog":
+        """An empty log, for a search of other rows."""
+        return SearchLog(self._space, self._arguments, self.estimator.replace(weights=weights))
+
+    def search_axes(self) -> None:
+        """Search by values along each coordinate, with the strength at its best."""
+        position = self.best.position
+        coordinate_search(self.profiled, self.best, np.eye(len(position), dtype=position.dtype)[self._space.axes()])
 
     def profiled(self, position: np.ndarray) -> Trial:
         """A checked trial, at the best overall strength if that may change."""
@@ -43,7 +53,7 @@ class SearchLog:
             return self.check(position)
         assert model.penalty is not None
         with quiet():
-            tuned = tune_strength(model, *self._arguments, self._estimator, Detail.NONE)
+            tuned = tune_strength(model, *self._arguments, self.estimator, Detail.NONE)
         assert tuned.model.penalty is not None
         strengths, risks, best = tuned.history["strength"], tuned.history["risk"], float(tuned.model.penalty.strength)
         level = strengths[abs(risks - tuned.risk.value) <= 1e-2 * abs(float(tuned.risk.value))]
@@ -58,7 +68,7 @@ class SearchLog:
         """Move the best to the greatest overall strength that is within one standard error of it."""
         model = self._space.model(self.best.position)
         with quiet():
-            tuned = tune_strength(model, *self._arguments, self._estimator, Detail.NONE, rule="1se")
+            tuned = tune_strength(model, *self._arguments, self.estimator, Detail.NONE, rule="1se")
         assert model.penalty is not None and tuned.model.penalty is not None
         shift = math.log(tuned.model.penalty.strength / model.penalty.strength)
         position = self.best.position + shift * self._space.scaling()
@@ -69,9 +79,10 @@ class SearchLog:
         risk = self._risk(position)[1]
         return self._record(position, risk(Detail.NONE), risk)
 
-    def confirm(self, trials: list[Trial]) -> None:
-        """Check the best of a descent. It may have followed ALO's error, so if that is large, look back along it."""
+    def confirm(self, trials: list[Trial], end: np.ndarray | None = None) -> None:
+        """Check the best of a descent, or its ``end``. If ALO's error is large there, check earlier trials too."""
         self._trials += trials[np.array_equal(trials[0].position, self.best.position) :]
+        trials = trials if end is None else [trial for trial in trials if trial.position is end]
         lows = np.minimum.accumulate([trial.cost for trial in trials])
         records, last = [trials[index] for index in np.unique(-lows, return_index=True)[1]], math.inf
         while records:
@@ -88,8 +99,8 @@ class SearchLog:
 
     def _risk(self, position: np.ndarray) -> tuple[bool, Callable[[Detail], Risk]]:
         """Whether ALO had to be repaired, and what gives the result."""
-        review = EstimatorReview(self._estimator, (self._space.model(position), *self._arguments))
-        if (tolerance := self._estimator.tolerance) is None:
+        review = EstimatorReview(self.estimator, (self._space.model(position), *self._arguments))
+        if (tolerance := self.estimator.tolerance) is None:
             return False, review.risk
         plain = review.risk(Detail.NONE)
         review.check(tolerance)

@@ -1,7 +1,7 @@
 """The risk as a function of a position in a `Space`, and the slope that a search should follow.
 
-The slope of ALO is taken at a solution that was found beforehand, so no solver is differentiated: by the adjoint
-where that applies, and otherwise by JAX. Any other estimator is differentiated whole.
+For ALO and for folds, the slope is taken at solutions that were found beforehand, so no solver is differentiated: by
+the adjoint where that applies, and otherwise by JAX. Any other estimator is differentiated whole.
 """
 
 import dataclasses
@@ -16,22 +16,25 @@ from .._backend.choice import in_jax
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS, as_floats
 from .._cv.estimator import Estimator
+from .._data.rows import on_rows
 from .._data.status import Status, void_unless_ok
 from .._inputs.checks import Data
+from .._inputs.sets import Sets
 from .._inputs.sizes import is_sparse
-from .._model.metric import orientation
+from .._model.metric import orientation, unbound
+from .._model.pooled import Pooled, takes_weights
 from .._risk.blocks import leave_sets_out
 from .._risk.jumps import with_expected_jumps
 from .._risk.leave_out import leave_out
 from .._risk.risk import joined_predictions
 from .._risk.rows import Rows
 from .._solvers.local_model import LocalModel
-from .._solvers.optimum import Solution, Start, examine, solve
+from .._solvers.optimum import Read, Solution, Start, examine, solve
 from .._solvers.options import GENERAL, Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem, pose
 from ..penalties._forms import Dense, Diagonal
-from .adjoint import Gradient, alo_gradient, risk_of_predictions
+from .adjoint import Gradient, alo_gradient, fit_gradient, risk_and_slopes, risk_of_predictions
 from .space import Space
 from .template import Template, as_template
 
@@ -65,11 +68,14 @@ class Objective:
     ----------
     outline
         The problem at the origin, for its kind and its sizes.
+    folds
+        Those of `kfold`, or the test set of `holdout`.
     """
 
     space: Space
     estimator: Template
     outline: Problem
+    folds: Sets | None
 
     @property
     def data(self) -> Data:
@@ -77,18 +83,26 @@ class Objective:
 
     @property
     def has_adjoint(self) -> bool:
-        """Whether `alo_gradient` applies."""
-        estimator = self.estimator
-        by_rows = estimator.abilities.one_step and estimator.groups is None
+        """Whether `alo_gradient` or `fit_gradient` applies."""
+        by_rows = self.estimator.abilities.one_step and self.estimator.groups is None
         quadratic_penalty = isinstance(self.outline.form, Diagonal | Dense)
         independent = self.outline.regular and self.outline.coupling is None
-        in_metric = any(place >= len(jax.tree.leaves(estimator.model)) for each in estimator.places for place in each)
-        return by_rows and independent and quadratic_penalty and not in_metric
+        return (by_rows or self.folds is not None) and independent and quadratic_penalty and self._has_fixed_metric
 
     @property
     def needs_dense_matrix(self) -> bool:
         """Whether X is sparse, which JAX cannot take, and the adjoint does not apply or needs too large a factor."""
         return is_sparse(self.data.X) and (not self.has_adjoint or is_matrix_free(self.outline, GENERAL))
+
+    @property
+    def _has_fixed_metric(self) -> bool:
+        estimator = self.estimator
+        return all(place < len(jax.tree.leaves(estimator.model)) for each in estimator.places for place in each)
+
+    def no_tilt(self) -> np.ndarray:
+        """Zeros, shaped as the predictions are."""
+        shared = self.outline.loss.shared_count
+        return as_floats(np.zeros(self.data.offset.shape + (1 + shared,) * bool(shared)))
 
     def at(self, position: np.ndarray, near: Start | None = None, tilt: np.ndarray | None = None) -> Evaluation:
         """The fit may start from a solution that is ``near``.
@@ -96,16 +110,16 @@ class Objective:
         With a ``tilt``, which has an entry for each held-out prediction, the slope is that of the risk plus their
         inner product.
         """
-        leaves = self.space.leaves(position)
-        shared = self.outline.loss.shared_count
-        tilt = as_floats(np.zeros(self.data.offset.shape + (1 + shared,) * bool(shared)) if tilt is None else tilt)
+        leaves, tilt = self.space.leaves(position), self.no_tilt() if tilt is None else as_floats(tilt)
         if not all(np.isfinite(leaf).all() for leaf in leaves):
             found, solution = None, near
-        elif not self.estimator.abilities.one_step:
+        elif self.estimator.abilities.one_step:
+            found, solution = self._of_alo(leaves, near, tilt)
+        elif self.folds is not None and self._has_fixed_metric:
+            found, solution = self._of_folds(self.folds, leaves, near, tilt)
+        else:
             with in_jax():
                 found, solution = to_numpy(_whole_gradient(leaves, self.estimator, tilt)), None
-        else:
-            found, solution = self._of_alo(leaves, near, tilt)
         if found is None:
             return Evaluation(Trial(position, np.inf, np.nan), np.full_like(position, np.nan), near)
         sign = orientation(self.estimator.metric)
@@ -113,55 +127,105 @@ class Objective:
         trial = Trial(position, cost if np.isfinite(cost + slope.sum()) else np.inf, float(found.df))
         return Evaluation(trial, slope, solution, found.predictions)
 
-    def predictions(self, position: np.ndarray, near: Start | None) -> np.ndarray:
+    def predictions(self, position: np.ndarray, near: Start | None = None) -> np.ndarray:
         """Those of the fit at a position, for all rows. They are NaN if it failed."""
-        return np.asarray(_solve(self.estimator.filled(self.space.leaves(position)), near).fitted)
+        estimator = self.estimator.filled(self.space.leaves(position))
+        return np.asarray(_solve(prepare(estimator.model, estimator.data, _EXACT), near).fitted)
 
     def with_weights(self, weights: Array) -> "Objective":
-        return dataclasses.replace(self, estimator=self.estimator.replace(data=self.data._replace(weights=weights)))
+        """For other rows. The loss stands in for a pooled metric that takes no weights."""
+        estimator, metric = (
+            self.estimator.replace(data=self.data._replace(weights=weights)),
+            unbound(self.estimator.metric),
+        )
+        if isinstance(metric, Pooled) and not takes_weights(metric):
+            estimator = estimator.replace(metric=None)
+        return dataclasses.replace(self, estimator=estimator)
 
     def _of_alo(self, leaves: list[np.ndarray], near: Start | None, tilt: Array) -> tuple[Gradient | None, Start]:
         estimator = self.estimator.filled(leaves)
-        solved = _solve(estimator, near)
+        solved = _solve(prepare(estimator.model, estimator.data, _EXACT), near)
         if int(solved.status) != Status.OK:
             return None, solved.start
-        found = alo_gradient(estimator, *solved.local, tilt) if self.has_adjoint else None
+        found = alo_gradient(estimator, solved.prepared, solved.local, tilt) if self.has_adjoint else None
         if found is None and not is_sparse(self.data.X):
             with in_jax():
                 found = to_numpy(_gradient_at(leaves, self.estimator, solved.start, tilt))
         return found, solved.start
+
+    def _of_folds(
+        self, folds: Sets, leaves: list[np.ndarray], near: Start | None, tilt: Array
+    ) -> tuple[Gradient | None, Start | None]:
+        estimator = self.estimator.filled(leaves)
+        scorer, fits = estimator.scorer(folds), []
+        z: Array = np.full_like(tilt, np.nan)
+        prepare_fold = _fold_problems(estimator)
+        for index in np.flatnonzero(folds.sum(scorer.tested)).tolist():
+            weights, own = self.data.weights * ~folds.absent(index), folds.labels == index
+            if folds.rescale:  # Larger weights are the same as a smaller strength.
+                weights = weights * (self.data.weights.sum() / weights.sum())
+            solved = _solve(prepare_fold(weights), near)
+            if int(solved.status) != Status.OK:
+                return None, near
+            fits.append((own, weights, solved))
+            z, near = on_rows(own, solved.fitted, z), solved.start
+
+        risk, slopes = risk_and_slopes(scorer, on_rows(scorer.tested > 0, z))
+        by_leaf = [np.zeros_like(leaf) for leaf in leaves]
+        for own, weights, solved in fits:
+            of_fold = on_rows(own, slopes + tilt)
+            found = fit_gradient(estimator, solved.prepared, solved.local, of_fold) if self.has_adjoint else None
+            if found is None and is_sparse(self.data.X):
+                return None, near
+            if found is None:
+                with in_jax():
+                    found = to_numpy(_fit_gradient_at(leaves, self.estimator, weights, solved.start, of_fold))
+            by_leaf = [total + part for total, part in zip(by_leaf, found, strict=True)]
+        return Gradient(risk, np.array(np.nan), z, by_leaf), near
 
 
 def as_objective(space: Space, estimator: Estimator, data: Data) -> Objective:
     template = as_template(estimator, space.origin, space.positions, data.X, data.y)
     model = template.model if estimator.abilities.traceable else estimator.checked(space.origin, data.X, data.y).model
     outline, _ = pose(model, data)
-    return Objective(space, template, outline)
+    split = estimator.folds(data.y, data.weights, outline.loss.categorical)
+    return Objective(space, template, outline, split and to_numpy(split.sets))
 
 
 class _Solved(NamedTuple):
-    """A fit, with its predictions for all rows.
+    """A fit, with its predictions for all rows, its problem and the local model of its solution.
 
     Attributes
     ----------
     start
         The solution, in terms that depend on no choice of a basis: see `_portable`.
-    local
-        The problem, and the local model of its solution.
     """
 
     start: Start
     status: Array
     fitted: Array
-    local: tuple[Prepared, LocalModel]
+    prepared: Prepared
+    local: LocalModel
 
 
-def _solve(estimator: Template, near: Start | None) -> _Solved:
-    prepared = prepare(estimator.model, estimator.data, _EXACT)
+def _solve(prepared: Prepared, near: Start | None) -> _Solved:
     solution = solve(prepared.problem, lambda local: local, near and _localized(prepared, near), _EXACT)
-    status = prepared.fit(solution, differentiable=False).status
+    status = prepared.fit(solution, differentiable=False, ties=False).status
     fitted = void_unless_ok(status, prepared.problem.joined(prepared.problem.predict(solution.theta)))
-    return _Solved(_portable(prepared, solution.as_start()), status, fitted, (prepared, solution.reading))
+    return _Solved(_portable(prepared, solution.as_start()), status, fitted, prepared, solution.reading)
+
+
+def _fold_problems(estimator: Template) -> Callable[[Array], Prepared]:
+    """From a fold's training weights to its problem. Unless standardized, all share their columns and row space."""
+    if estimator.model.standardize:
+        return lambda weights: prepare(estimator.model, estimator.data._replace(weights=weights), _EXACT)
+    given, coordinates, space = prepare(estimator.model, estimator.data, _EXACT)
+
+    def reweighted(weights: Array) -> Prepared:
+        own = space and space.replace(narrow=space.narrow.reweighted(weights, rescale=False))
+        return Prepared(given.reweighted(weights, rescale=False), coordinates, own)
+
+    return reweighted
 
 
 def _portable(prepared: Prepared, start: Start) -> Start:
@@ -206,13 +270,32 @@ def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start, 
                 return leave_out(local, scorer.fraction)
             return leave_sets_out(local, estimator.groups, LOST_DIGITS)
 
-        theta, _, factor, multipliers = _localized(prepared, solution)
-        found = examine(prepared.problem, Solution(theta, xp.int32(Status.OK), None, factor, multipliers), read)
+        found = _examined(prepared, solution, read)
         risk = void_unless_ok(found.status, risk_of_predictions(scorer, found.reading.predictions))
         risk = with_expected_jumps(risk, prepared.problem, scorer, found.theta, found.reading)
         return (risk, found.reading.predictions), found.reading.leverage.sum()
 
     return _tilted_gradient(risk_of, leaves, tilt)
+
+
+@compiled
+def _fit_gradient_at(
+    leaves: list[np.ndarray], template: Template, weights: Array, solution: Start, slopes: Array
+) -> list[np.ndarray]:
+    """`fit_gradient` by JAX, given a fold's training weights and its solution."""
+
+    def tilted(leaves: list[Array]) -> Array:
+        prepared = _fold_problems(template.filled(leaves))(weights)
+        theta = _examined(prepared, solution, None).theta
+        return xp.vdot(slopes, prepared.problem.joined(prepared.problem.predict(theta)))
+
+    return jax.grad(tilted)(leaves)
+
+
+def _examined(prepared: Prepared, solution: Start, read: Read[Any]) -> Solution[Any]:
+    """A solution that the host found, as a differentiable function of the problem."""
+    theta, _, factor, multipliers = _localized(prepared, solution)
+    return examine(prepared.problem, Solution(theta, xp.int32(Status.OK), None, factor, multipliers), read)
 
 
 @compiled

@@ -10,7 +10,6 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,46 +28,28 @@ from .space import REACH
 _PROBES, _DIRECTIONS = 6, 30
 """Each costs one gradient. With no more hyperparameters than directions, the sum is exact. With more, it is
 Hutchinson's estimate in the probes' block Krylov space, and scatters by about an eighth."""
-_CHECKPOINTS = (0.5, 0.75, 0.9)
-"""Shares of a search's gain."""
 _MISMATCH = 0.25
 """The relative error in a finite difference that shows it to have crossed a jump."""
 _DEPENDENT = 1e-6
 """A vector that keeps no more than this share of its length adds no direction."""
 
 
-def is_saturated(hyperparameters: int, tested: Array) -> bool:
-    """Whether there are so many that a search can go on to fit the errors of the ``tested`` rows themselves."""
-    return 2 * hyperparameters > int(np.count_nonzero(np.asarray(tested)))
+def search_optimism(objective: Objective, scorer: Scorer, first: Trial, end: Trial) -> float | None:
+    """What to add to the cost at the ``end`` of a search. None if the metric has no slope.
 
-
-def search_optimism(objective: Objective, scorer: Scorer, trials: Sequence[Trial], end: Trial) -> float | None:
-    """What to add to the risk at the ``end`` of a search that made these trials. None if the metric has no slope.
-
-    The ``scorer`` holds NumPy's arrays, on either backend.
-
-    As a saturated search drives the errors to 0, the correction vanishes with them. So it is then taken where it
-    peaks along the way, and all that was gained from there on counts as optimism.
+    With more than half as many hyperparameters as rows, a search can drive the errors to 0, and the correction vanishes
+    with them. So its whole gain then counts as optimism too.
     """
-    start, rows, points = objective.at(trials[0].position), _Rows(scorer), [end]
-    if is_saturated(len(end.position), scorer.tested) and math.isfinite(gain := trials[0].cost - end.cost):
-        bounds = (trials[0].cost - share * gain for share in _CHECKPOINTS)
-        reached = (next((trial for trial in trials if trial.cost <= bound), end) for bound in bounds)
-        points = list({trial.cost: trial for trial in (*reached, end)}.values())
-
-    peak, optimism = 0.0, math.nan
-    for point in points:
-        here = objective.at(point.position, start.solution)
-        if here.trial.cost == math.inf:
-            continue
-        if not rows.slopes(_held_out(here)).any():
-            return None
-        moved = not np.array_equal(point.position, start.trial.position)
-        correction = _correction(_Neighbourhood(objective, rows, here, start)) if moved else 0.0
-        if correction < peak:
-            break
-        peak, optimism = correction, correction + point.cost - end.cost
-    return orientation(scorer.metric) * optimism
+    start, rows = objective.at(first.position), _Rows(scorer)
+    here = objective.at(end.position, start.solution)
+    if here.trial.cost == math.inf:
+        return math.nan
+    if not rows.slopes(_held_out(here)).any():
+        return None
+    if np.array_equal(end.position, first.position):
+        return 0.0
+    saturated = 2 * len(end.position) > np.count_nonzero(scorer.tested)
+    return _correction(_Neighbourhood(objective, rows, here, start)) + saturated * max(first.cost - end.cost, 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """What proposes the steps of a descent: L-BFGS, or an optimizer of the user's from optax."""
 
 import collections
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -27,17 +29,22 @@ class Optimizer(Protocol):
 
 
 class Lbfgs:
-    """The two-loop recursion of Nocedal (1980). With nothing to remember, its step is the slope's opposite."""
+    """The two-loop recursion of Nocedal (1980). With nothing to remember, its step is down the slope."""
 
     is_quasi_newton = True
 
     def __init__(self) -> None:
+        self._scale = 1.0
         self._last: Evaluation | None = None
         self._pairs = collections.deque[tuple[np.ndarray, np.ndarray]](maxlen=_MEMORY)
 
     def reset(self) -> None:
         self._last = None
         self._pairs.clear()
+
+    def restart(self, scale: float) -> None:
+        """Keep the curvature for a slightly different objective. Without any, a step is ``−scale · slope``."""
+        self._last, self._scale = None, scale
 
     def step(self, here: Evaluation) -> np.ndarray:
         if self._last is not None:
@@ -54,25 +61,50 @@ class Lbfgs:
         if self._pairs:
             move, change = self._pairs[-1]
             direction *= move @ change / (change @ change)
+        else:
+            direction *= self._scale
         for (move, change), share in zip(self._pairs, reversed(shares), strict=True):
             direction += (share - change @ direction / (move @ change)) * move
         return direction.astype(here.slope.dtype)
 
 
-class FromOptax:
-    """It sees the risk in units of ``unit``.
+class _CallsTheRisk(Exception):
+    """An optimizer has a line search."""
 
-    It runs one operation at a time, so that a line search within it can call the objective, which is not traced.
+
+class FromOptax:
+    """An optimizer that sees the risk in units of ``unit``.
+
+    Its update is compiled once. One with a line search runs an operation at a time instead, since that calls the
+    objective, which cannot be traced.
     """
 
     def __init__(self, optimizer: Any, objective: Objective, unit: float) -> None:
         import optax  # slow to import
 
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise ValueError(f"optimizer is {optimizer!r}, and must be one from optax, such as optax.adam(0.1).")
         self._optimizer, self._objective, self._unit = optax.with_extra_args_support(optimizer), objective, unit
-        self._state: Any = None
+        position, self._compiled = (
+            as_jax(objective.space.zero()),
+            jax.jit(functools.partial(self._update, _untraceable)),
+        )
+        try:
+            # Weakly typed arrays in the first state would make the second step compile again.
+            self._first = jax.tree.map(np.asarray, jax.jit(self._optimizer.init)(position))
+            self._compiled.trace(position, as_floats(1), position, self._first)
+            self._searches = False
+        except _CallsTheRisk:
+            self._searches = True
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The optimizer cannot update a plain vector from its gradient and value ({error}). Give one that "
+                "can, such as optax.adam(0.1), or write a loop of your own around alo."
+            ) from error
+        self._state: Any = self._first
 
     def reset(self) -> None:
-        self._state = None
+        self._state = self._first
 
     @property
     def is_quasi_newton(self) -> bool:
@@ -84,9 +116,23 @@ class FromOptax:
         return any(map(is_memory, jax.tree.leaves(self._state, is_leaf=is_memory)))
 
     def step(self, here: Evaluation) -> np.ndarray:
+        given = (here.trial.position, *self._scaled(here), self._state)
+        if self._searches:
+            with jax.disable_jit():
+                update, self._state = self._update(self._risk_near(here), *jax.tree.map(as_jax, given))
+        else:
+            update, self._state = self._compiled(*given)
+        return np.asarray(update)
+
+    def _update(self, risk: Callable[[Array], Array], position: Array, value: Array, slope: Array, state: Any) -> Any:
+        return self._optimizer.update(slope, state, position, value=value, grad=slope, value_fn=risk)
+
+    def _risk_near(self, here: Evaluation) -> Callable[[Array], Array]:
+        """The objective as a function that JAX can differentiate at concrete positions."""
+
         def cost_and_slope(position: Array) -> tuple[jax.Array, jax.Array]:
             with jax.disable_jit(False), jax.core.eval_context():
-                return self._scaled(self._objective.at(np.asarray(position), here.solution))
+                return jax.tree.map(as_jax, self._scaled(self._objective.at(np.asarray(position), here.solution)))
 
         @jax.custom_jvp
         def cost(position: Array) -> jax.Array:
@@ -97,13 +143,11 @@ class FromOptax:
             value, slope = cost_and_slope(*positions)
             return value, jnp.vdot(slope, changes[0])
 
-        position, (value, slope) = as_jax(here.trial.position), self._scaled(here)
-        with jax.disable_jit():
-            state = self._optimizer.init(position) if self._state is None else self._state
-            update, self._state = self._optimizer.update(
-                slope, state, position, value=value, grad=slope, value_fn=lambda position: cost(position)
-            )
-        return np.asarray(update)
+        return lambda position: cost(position)
 
-    def _scaled(self, found: Evaluation) -> tuple[jax.Array, jax.Array]:
-        return as_jax(as_floats(found.trial.cost / self._unit)), as_jax(found.slope / self._unit)
+    def _scaled(self, found: Evaluation) -> tuple[np.ndarray, np.ndarray]:
+        return as_floats(found.trial.cost / self._unit), as_floats(found.slope / self._unit)
+
+
+def _untraceable(position: Array) -> Array:
+    raise _CallsTheRisk

@@ -44,6 +44,10 @@ class Space:
         """1 at the coordinates of one leaf, if it was picked."""
         return np.repeat([picked == name for picked in self.names], self.sizes).astype(working_dtype())
 
+    def axes(self) -> np.ndarray:
+        """The numbers of all coordinates but the strength's."""
+        return np.flatnonzero(self.mask("penalty.strength") == 0)
+
     def scaling(self) -> np.ndarray:
         """The direction that multiplies the whole penalty by e, or 0 if there is none."""
         summands = () if self.origin.penalty is None else self.origin.penalty.summands
@@ -52,6 +56,10 @@ class Space:
             if names and set(names) <= set(self.names):
                 return np.sum([self.mask(name) for name in names], axis=0)
         return self.zero()
+
+    def levels(self) -> list[np.ndarray]:
+        """Masks of the coordinates that make the fit smoother by rising together: strengths, and a kernel's lengths."""
+        return [mask > 0 for mask in (self.scaling(), self.mask("kernel.length")) if mask.any()]
 
     def leaves(self, position: np.ndarray) -> list[np.ndarray]:
         """The picked leaves at a position."""

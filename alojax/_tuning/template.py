@@ -72,8 +72,15 @@ class Template(Tree):
         model, metric = with_leaves((self.model, self.metric), changes)
         return self.replace(model=model, metric=metric)
 
-    def scorer(self) -> Scorer:
-        return Scorer(self.metric, loss_of(self.model), self.data.y, self.data.weights, self.frequency, self.groups)
+    def varies(self, part: object) -> bool:
+        """Whether a part of the model or the metric holds a leaf that varies."""
+        leaves = jax.tree.leaves((self.model, self.metric))
+        varied = {id(leaves[place]) for places in self.places for place in places}
+        return any(id(leaf) in varied for leaf in jax.tree.leaves(part))
+
+    def scorer(self, folds: Sets | None = None) -> Scorer:
+        y, weights = self.data.y, self.data.weights
+        return Scorer(self.metric, loss_of(self.model), y, weights, self.frequency, self.groups, folds)
 
     def risk(self, options: Options = GENERAL) -> Risk:
         """The risk without its uncertainty. The ``options`` are for ALO."""

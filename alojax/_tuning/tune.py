@@ -48,6 +48,9 @@ def tune(
     reports that checked risk. A strength that is searched for need not be given. The search runs from the host, and
     cannot be transformed by JAX. Other arguments are those of `alo`.
 
+    With fewer than 20 rows for each hyperparameter, the least risk would overfit. The search then goes from the best
+    single strength only as far as five folds of the whole search show a gain, and those folds give its ``optimism``.
+
     Parameters
     ----------
     over
@@ -58,10 +61,11 @@ def tune(
         ``"min"`` chooses the least risk. ``"1se"`` then raises the strength as far as the risk stays within one
         standard error of that, for a simpler model. Under a likelihood, that error is of the rows' deviances.
     optimizer
-        Any optax optimizer, in place of L-BFGS. It sees the risk over its first value, as a function of the logarithms
-        of positive hyperparameters.
+        An optax optimizer that can update a plain vector, in place of L-BFGS. It sees the risk over its first value, as
+        a function of the logarithms of positive hyperparameters. No folds stop it, so with fewer than 20 rows for each
+        hyperparameter its risk is not ``reliable``.
     steps
-        The most steps that the optimizer takes.
+        The most steps that the optimizer takes, or that each stage of a search with folds takes.
     estimator
         What to search by in place of `alo`: `loo`, `kfold` or `holdout`, configured by ``functools.partial``.
     tol

@@ -14,7 +14,6 @@ from .._inputs.entry import Call, Result
 from .._model.model import Model, loss_of
 from .._risk.risk import Risk
 from .._solvers.fit import Fit
-from .optimism import is_saturated
 
 _LIMITS = {
     "strongest": "none of the strengths tried predicts better than leaving the penalized columns out",
@@ -50,9 +49,9 @@ class Tuned(Result):
     converged
         False if the optimizer was still gaining when it ran out of ``steps``.
     optimism
-        After a search by gradient, an estimate of what to add to ``risk.value`` for the true risk of ``model``. It is
-        negative if greater is better. None after any other search, or with ``uncertainty=False``. With more than half
-        as many hyperparameters as rows it may be far too small, and `nested` is the one to trust.
+        After a search over many hyperparameters, an estimate of what to add to ``risk.value`` for the true risk of
+        ``model``. It is negative if greater is better, and 0 if the search kept its start. None for one strength, for
+        an unguarded search by values, or with ``uncertainty=False``.
     rule
         ``"min"`` or ``"1se"``, as given to `tune`.
     parts
@@ -121,11 +120,11 @@ class Tuned(Result):
         return [header, *(f"  {part:{width}}{strength:12.4g}{df:9.2f}" for part, strength, df in rows)]
 
     def _on_optimism(self, count: int) -> list[str]:
-        alarm = f"THE RISK MAY BE FAR TOO OPTIMISTIC: {count} values were fitted to it. Call nested instead."
         if self.optimism is None or math.isnan(self.optimism):
-            slight = "The risk is slightly optimistic, being the least of many. nested allows for that."
-            return [alarm] if count >= _MANY else [slight] * (self.rule == "min" and not self.risk.status)
-        size, corrected = abs(float(self.optimism)), float(self.risk.value) + float(self.optimism)
-        estimate = f"The search made the risk optimistic by about {size:.2g}. Corrected, it is {corrected:.6g}."
-        saturated = count >= _MANY and is_saturated(count, self.risk._tested)
-        return [estimate, f"EVEN SO, {alarm}"] if saturated else [estimate]
+            if count >= _MANY:
+                return [f"The risk is optimistic, since {count} values were fitted to it. nested allows for that."]
+        elif size := abs(float(self.optimism)):
+            corrected = float(self.risk.value) + float(self.optimism)
+            return [f"The search made the risk optimistic by about {size:.2g}. Corrected, it is {corrected:.6g}."]
+        slight = "The risk is slightly optimistic, being the least of many. nested allows for that."
+        return [slight] * (self.rule == "min" and not self.risk.status)

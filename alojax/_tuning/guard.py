@@ -1,0 +1,119 @@
+"""Early stopping for a search over many hyperparameters, by cross-validation of the whole search.
+
+A search yields a sequence of ever freer models, its *stages*, from the best single strength onwards. Its own risk falls
+at every stage, even where it only fits noise. So the search is repeated without each of five folds, and those folds'
+rows choose the stage. With ``F₀`` and ``F`` their risks at the start and at that stage, and ``R₀`` the start's
+leave-one-out risk, ``R₀ · F / F₀`` estimates the true risk of the stage.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, to_numpy
+from .._backend.progress import progress
+from .._cv.estimator import Estimator
+from .._data.rows import on_rows, row_sums
+from .._data.stored import replaced
+from .._inputs.sets import Sets, in_time_blocks
+from .._inputs.splits import as_folds, as_groups
+from .._model.metric import orientation
+from .._risk.scoring import Scorer
+from .._risk.variance import variance_components
+from .objective import Objective
+
+ROWS_EACH = 20
+"""With so many rows for each hyperparameter, a search overfits too little to need the guard."""
+_FOLDS, _PATIENCE = 5, 2
+_START_MARGIN, _MARGIN = 1.0, 0.5
+"""In standard errors of the difference. The start, or else the earliest stage, is chosen if it is so near the best."""
+
+Stages = Callable[[Objective], Iterator[np.ndarray]]
+"""A search: from the objective of some rows to the predictions of all rows, at each stage after the start."""
+
+
+class Stop(NamedTuple):
+    """The chosen stage, and the folds' costs at the start and there. Lower costs are better under any metric."""
+
+    stage: int
+    at_start: float = math.nan
+    at_stage: float = math.nan
+
+    def true_cost(self, start: float, size: float) -> float:
+        """From the start's cost, which is ``size`` above the least that the metric allows."""
+        least = start - size
+        if not self.at_start > least:
+            return start + self.at_stage - self.at_start
+        return least + size * max(self.at_stage - least, 0) / (self.at_start - least)
+
+
+def can_overfit(hyperparameters: int, scorer: Scorer) -> bool:
+    """Whether the rows that a risk tests are too few for so many."""
+    return bool(np.sum((scorer.tested > 0) / scorer.fraction) < ROWS_EACH * hyperparameters)
+
+
+def choose_stage(objective: Objective, estimator: Estimator, scorer: Scorer, start: np.ndarray, stages: Stages) -> Stop:
+    """The searches of all folds advance together, until `_PATIENCE` stages in a row have gained nothing."""
+    z: Array = np.full_like(objective.no_tilt(), np.nan)
+    searches = []
+    for own, absent in _folds(objective, estimator, scorer):
+        fold = objective.with_weights(objective.data.weights * ~absent)
+        # A fold is of no use if the other rows cannot be fitted or scored, as when it holds all of a rare class.
+        if not (own.any() and np.any(scorer.tested * ~absent)):
+            continue
+        if np.isfinite(first := fold.predictions(start))[own].all():
+            searches.append((own, stages(fold)))
+            z = on_rows(own, first, z)
+    if not searches:
+        return Stop(0)
+
+    scorer = replaced(scorer, tested=scorer.tested * ~np.isnan(row_sums(z)))
+    sign = 1.0 if scorer.pooled else orientation(scorer.metric)  # the loss stands in for a pooled metric
+    held_out, costs = [z], [sign * scorer.values(z)]
+    best = 0
+    with progress("tune", unit="stages") as bar:
+        while len(costs) <= best + _PATIENCE:
+            found = [(own, fitted) for own, search in searches if (fitted := next(search, None)) is not None]
+            if not found:
+                break
+            for own, fitted in found:
+                z = on_rows(own, fitted, z)
+            held_out.append(z)
+            costs.append(sign * scorer.values(z))
+            best = len(costs) - 1 if costs[-1].sum() < costs[best].sum() else best
+            bar.update()
+
+    def is_worse(stage: int, margin: float) -> bool:
+        excess = costs[stage] - costs[best]
+        error = np.linalg.norm(variance_components(scorer, z, None, excess).own)
+        return bool(excess.sum() / scorer.tested.sum() > margin * error)
+
+    if not is_worse(0, _START_MARGIN):
+        return Stop(0)
+    chosen = next(stage for stage in range(1, best + 1) if not is_worse(stage, _MARGIN))
+    return Stop(chosen, *(orientation(scorer.metric) * scorer.risk(held_out[stage]) for stage in (0, chosen)))
+
+
+def _folds(objective: Objective, estimator: Estimator, scorer: Scorer) -> list[tuple[Array, Array]]:
+    """For each fold, the rows that it tests, and the rows that its search may not see.
+
+    They keep together what the estimator does: groups, neighbors, given folds, and runs of rows in time order.
+    """
+    tested, given = scorer.tested > 0, objective.folds
+    if given is not None and given.count > 2 and estimator.has_given_folds:
+        return _merged(given, tested)
+    if scorer.blocks:
+        labels = in_time_blocks(_FOLDS, scorer.weights, scorer.tested, scorer.groups)
+        return [(own := tested & (labels == fold), own) for fold in range(_FOLDS)]
+    groups = as_groups(estimator.groups, len(tested))
+    count = min(_FOLDS, len(tested) if groups is None else groups.sets.count)
+    dealt = as_folds(count, scorer.y, scorer.tested, groups, 0, objective.outline.loss.categorical)
+    return [(own, absent & tested) for own, absent in _merged(to_numpy(dealt.sets), tested)]
+
+
+def _merged(sets: Sets, tested: Array) -> list[tuple[Array, Array]]:
+    """Likewise, from runs of consecutive sets."""
+    runs = np.array_split(np.arange(sets.count), min(_FOLDS, sets.count))
+    return [(tested & np.isin(sets.labels, run), np.asarray(sets.absent(run).any(axis=0))) for run in runs]
