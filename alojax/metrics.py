@@ -112,7 +112,19 @@ def concordance(y: Array, z: Array, weights: Array) -> Array:
     return concordance_of(y, z, weights)
 
 
-@functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
+def _r2_by_target(y: Array, z: Array, weights: Array) -> Array:
+    factors = _metric.r2_factors(y, weights)
+    return xp.where(factors > 0, 1 - weights @ (y - z) ** 2 / weights.sum() * factors * xp.sum(factors > 0), xp.nan)
+
+
+def _correlation_by_target(y: Array, z: Array, weights: Array) -> Array:
+    shares, varies = weights / weights.sum(), _metric.r2_factors(y, weights) > 0
+    y, z = y - shares @ y, z - shares @ z
+    by_y, by_z = (xp.sqrt(xp.where(squares > 0, squares, 1)) for squares in (shares @ y**2, shares @ z**2))
+    return xp.where(varies, shares @ (y * z) / by_y / by_z, xp.nan)
+
+
+@functools.partial(_metric.Metric, pooled=True, greater_is_better=True, by_target=_r2_by_target)
 def r2(y: Array, z: Array, weights: Array) -> Array:
     """One minus the mean squared error over the variance of ``y``. Greater is better.
 
@@ -122,13 +134,11 @@ def r2(y: Array, z: Array, weights: Array) -> Array:
     return 1 - xp.sum(errors * _metric.r2_factors(y, weights))
 
 
-@functools.partial(_metric.Metric, pooled=True, greater_is_better=True)
+@functools.partial(_metric.Metric, pooled=True, greater_is_better=True, by_target=_correlation_by_target)
 def correlation(y: Array, z: Array, weights: Array) -> Array:
     """Pearson's, of ``y`` and the predicted mean. Greater is better.
 
     A constant prediction has 0. Constant targets are left out, as for `r2`.
     """
-    shares, factors = weights / weights.sum(), _metric.r2_factors(y, weights)
-    y, z = y - shares @ y, z - shares @ z
-    by_y, by_z = (each / xp.sqrt(xp.where(shares @ each**2 > 0, shares @ each**2, 1)) for each in (y, z))
-    return xp.sum(factors * (shares @ y**2) * (shares @ (by_y * by_z)))
+    varies = _metric.r2_factors(y, weights) > 0
+    return xp.sum(xp.where(varies, _correlation_by_target(y, z, weights), 0)) / xp.sum(varies)

@@ -5,6 +5,8 @@ Each holds memory and mappings, hundreds for a large one, and a process that rea
 
 import contextvars
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -23,6 +25,7 @@ R = TypeVar("R")
 _PROGRAMS, _SMALL_PROGRAMS, _TRACES = 40, 128, 8
 QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Autotuning is most of a GPU's compile time, and gains little on plain matrix products."""
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _TRACING = contextvars.ContextVar("tracing", default=False)
 
 
@@ -41,8 +44,9 @@ class Layout(NamedTuple):
 
 def split_arrays(tree: object) -> tuple[list[Array], Layout]:
     leaves, structure = jax.tree.flatten(tree)
-    others = tuple((position, type(leaf), leaf) for position, leaf in enumerate(leaves) if not eqx.is_array(leaf))
-    return [leaf for leaf in leaves if eqx.is_array(leaf)] if others else leaves, Layout(structure, others)
+    marks = list(map(eqx.is_array, leaves))
+    others = tuple([(position, type(leaf), leaf) for position, leaf in enumerate(leaves) if not marks[position]])
+    return list(itertools.compress(leaves, marks)), Layout(structure, others)
 
 
 def compiled(fn: Callable[P, R]) -> Callable[P, R]:
@@ -54,7 +58,7 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
             return fn(*args, **kwargs)
         require_jax_threads()
         arrays, layout = split_arrays((args, kwargs))
-        shapes = tuple((array.shape, array.dtype) for array in arrays)
+        shapes = tuple(map(_SHAPE_AND_DTYPE, arrays))
         found = _program(fn, layout, shapes, batches_problems())(arrays)
         return found.layout.filled(found.arrays)
 
@@ -77,7 +81,7 @@ def program(fn: Callable[P, R]) -> Callable[P, R]:
             return fn(*args, **kwargs)
         require_jax_threads()
         with in_jax():
-            found = _small_program(fn, layout, tuple((array.shape, array.dtype) for array in arrays))(arrays)
+            found = _small_program(fn, layout, tuple(map(_SHAPE_AND_DTYPE, arrays)))(arrays)
         return found.layout.filled(found.arrays)
 
     return call
@@ -88,6 +92,11 @@ def placed(tree: R, split: bool = False) -> R:
     if (held := accelerator()) is None:
         return tree
     return jax.tree.map(lambda leaf: held.put(leaf, split) if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def shared_out(tree: R) -> R:
+    """Small arguments of a `program`, split between the devices of a mesh. To one device the program sends them."""
+    return tree if (held := accelerator()) is None or held.mesh is None else placed(tree, split=True)
 
 
 def fetch(tree: object) -> Any:

@@ -50,6 +50,8 @@ class Metric:
     """The greatest values of ``fn`` and of ``multiclass``, if they are of one row."""
     label_columns: LabelColumns | None = None
     """What the columns of ``y`` are, if it must have several."""
+    by_target: Callable[..., Array] | None = None
+    """For a pooled metric that is a mean over the columns of ``y``: its value for each, or NaN for one left out."""
 
     def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
@@ -174,6 +176,11 @@ class BoundMetric(PlainMethods):
         elif not isinstance(metric, Metric | Pooled):
             metric = snapshot_in_range(metric, _metric_of_row, "metric", {"y": labels, "z": predictions}, order=1)
         return BoundMetric(metric, self.link.snapshot(predictions))
+
+    @property
+    def by_target(self) -> Callable[..., Array] | None:
+        """As in `Metric`, if the predictions need no conversion."""
+        return self.metric.by_target if isinstance(self.metric, Metric) and self._takes_one_target() else None
 
     def _takes_one_target(self) -> bool:
         built_in = scale_read_by(self.metric) is not None and getattr(self.metric, "outputs", None) is None

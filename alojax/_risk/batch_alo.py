@@ -259,8 +259,8 @@ def scores_of(scoring: Scoring, y: Array, weights: Array, rows: Rows, floor: Arr
     the predictions whose cost is the least that leave-one-out could have.
     """
     predictions = xp.stack([rows.predictions, floor, rows.fitted])
-    by_metric = _risks(scoring, y, weights, predictions)
-    by_loss = by_metric if scoring.metric is None else _risks(scoring.replace(metric=None), y, weights, predictions)
+    by_metric = risks_of(scoring, y, weights, predictions)
+    by_loss = by_metric if scoring.metric is None else risks_of(scoring.replace(metric=None), y, weights, predictions)
     cost, least, training_cost = orientation(scoring.metric) * by_metric
     df = total(rows.leverage)
     return xp.stack([cost, by_loss[0], xp.minimum(cost, least), training_cost, by_loss[2], df], axis=1)
@@ -274,9 +274,13 @@ def loses_to(to_beat: np.ndarray, scoring: Scoring) -> Callable[[Repaired], Bool
     )
 
 
-def _risks(scoring: Scoring, y: Array, weights: Array, predictions: Array) -> Array:
-    """(sets, members), from several sets of predictions."""
-    if (metric := scoring.metric) is not None and scoring.pooled:
+def risks_of(scoring: Scoring, y: Array, weights: Array, predictions: Array) -> Array:
+    """(sets, members), from several sets of predictions. The weights may be one row for all members."""
+    metric = scoring.metric
+    if metric is not None and weights.ndim == 1 and (by_target := metric.by_target) is not None:
+        return xp.stack([by_target(y.T, xp.where(weights > 0, z, 0).T, weights) for z in predictions])
+    weights = xp.broadcast_to(weights, y.shape)
+    if metric is not None and scoring.pooled:
         each = (y, predictions.swapaxes(0, 1), weights)
         return map_together(lambda own: score_each(metric, *own), each).T
     return total(_values(scoring.of(y, weights), predictions)) / total(weights)
@@ -350,5 +354,5 @@ def _assess(members: Batch, scoring: Scoring, order: RefitOrder, predictions: Ar
     """The fields of `Repaired` from ``cost`` to ``error``, but for ``done``."""
     scorers = scorers_for(scoring.of(members.y, members.weights), len(order.before) > 1)
     found = order.assess(scorers, single_rows(members.design.rows), predictions.ravel(), done)
-    risk = _risks(scoring, members.y, members.weights, predictions[None])[0] if scoring.pooled else found.means[0]
+    risk = risks_of(scoring, members.y, members.weights, predictions[None])[0] if scoring.pooled else found.means[0]
     return xp.stack([orientation(scoring.metric) * risk, found.means[-1], found.scale, found.change, found.error])

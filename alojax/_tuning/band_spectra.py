@@ -1,58 +1,79 @@
-"""The spectrum of a ridge problem for any factors on its bands of columns, from Gram matrices that are formed once.
+"""A ridge problem for any factors on its bands of columns, from Gram matrices that are formed once.
 
 With the factors F, the weights W and the centred X, it decomposes ``F^-½·XᵀWX·F^-½`` or, if that is the smaller,
 ``W^½·X·F⁻¹·Xᵀ·W^½``, which is a sum over the bands. An eigenvalue λ has the share ``1 / (λ + anchor)`` in a `Spectrum`.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .._backend.arrays import Array, total, xp
-from .._backend.compilation import fetch, placed, program
-from .._backend.lapack import diagonal_of, eigh, gram
+from .._backend.compilation import placed, program
+from .._backend.lapack import diagonal_of, eigh, gram, inverses
 from .._backend.precision import as_floats, eps
 from .._linalg.design import DenseDesign
 from .._solvers.problem import Problem
 from .._solvers.spectral import Spectrum
 
 
-class BandSpectra:
-    """For a problem with a dense design and the band of each of its columns, numbered from 0.
+class BandedDesign(NamedTuple):
+    """A dense design whose columns are in bands, numbered from 0. Its arrays are where the design is.
 
     Attributes
     ----------
-    traces
-        The weighted sum of squares of each band's columns.
+    values
+        (columns, rows), followed by the intercept's ones if there is one.
+    labels, members
+        Each column's band, and each band's columns.
+    grams
+        One of all columns if they are fewer than the rows, and otherwise a stack: each band's, between the rows.
+    squares
+        Each column's weighted sum of squares.
     """
 
-    def __init__(self, problem: Problem, bands: np.ndarray) -> None:
-        self._values, self._weights, self._bands = problem.design.held, problem.weights, bands
-        self._grams = _grams(self._values, self._weights, tuple(bands.tolist()))
-        self.traces = np.bincount(bands, problem.design.squares(problem.weights)[: len(bands)])
+    values: Array
+    weights: Array
+    labels: Array
+    members: tuple[Array, ...]
+    grams: Array
+    squares: Array
 
-    def at(self, factors: np.ndarray, anchor: float) -> tuple[Spectrum, Array]:
-        """The spectrum, and the design in its basis. Both are where the design is."""
-        given = (as_floats(1 / factors), self._bands, as_floats(anchor))
-        shares, basis, images, squares, error = _spectrum(self._values, self._weights, self._grams, *given)
-        none = np.zeros(0, self._weights.dtype)
-        return placed(Spectrum(given[2], shares, basis, DenseDesign(squares), none, none, fetch(error), False)), images
+    @classmethod
+    def of(cls, problem: Problem, labels: np.ndarray) -> "BandedDesign":
+        members = tuple(np.flatnonzero(labels == band) for band in range(labels.max() + 1))
+        values, weights = problem.design.held, problem.weights
+        return placed(cls(values, weights, labels, members, *_grams(values, weights, members)))
+
+    def spectrum(self, factors: np.ndarray, anchor: float) -> tuple[Spectrum, Array]:
+        """The spectrum, and the design in its basis."""
+        return _spectrum(self, as_floats(1 / factors), as_floats(anchor))
+
+    def through_inverse(self, penalties: Array) -> Array:
+        """``X·G``, (rows, coordinates), for the inverse Hessian G under these strengths of the bands."""
+        columns = self.values[: len(self.labels)]
+        if self.grams.ndim == 2:
+            found = columns.T @ inverses((self.grams + xp.diag(penalties[self.labels]))[None])[0]
+        else:
+            by_rows = xp.eye(len(self.weights)) + xp.tensordot(1 / penalties, self.grams, 1) * self.weights
+            found = inverses(by_rows[None])[0] @ columns.T / penalties[self.labels]
+        return xp.hstack([found, self.values[len(self.labels) :].T / total(self.weights)])
 
 
 @program
-def _grams(values: Array, weights: Array, bands: tuple[int, ...]) -> Array:
-    """One of all columns if they are fewer than the rows, and otherwise a stack: each band's, between the rows."""
-    columns = values[: len(bands)]
+def _grams(values: Array, weights: Array, members: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Also the squares."""
+    columns = values[: sum(map(len, members))]
     if len(columns) < len(weights):
-        return gram(columns, weights)
-    own = (columns[np.flatnonzero(np.equal(bands, band))] for band in range(max(bands) + 1))
-    return xp.stack([each.T @ each for each in own])
+        return (found := gram(columns, weights)), diagonal_of(found)
+    return xp.stack([own.T @ own for own in (values[each] for each in members)]), columns**2 @ weights
 
 
 @program
-def _spectrum(
-    values: Array, weights: Array, grams: Array, reciprocals: Array, bands: Array, anchor: Array
-) -> tuple[Array, ...]:
-    """The shares, the basis, its images, their squares and the error. An intercept is the last of each."""
-    columns, roots, by_column = values[: len(bands)], xp.sqrt(weights), reciprocals[bands]
+def _spectrum(design: BandedDesign, reciprocals: Array, anchor: Array) -> tuple[Spectrum, Array]:
+    """An intercept is the last direction of the basis."""
+    values, weights, labels, _, grams, _ = design
+    columns, roots, by_column = values[: len(labels)], xp.sqrt(weights), reciprocals[labels]
     by_rows = xp.tensordot(reciprocals, grams, 1) if grams.ndim == 3 else None
     matrix = grams * xp.sqrt(by_column[:, None] * by_column) if by_rows is None else by_rows * roots[:, None] * roots
     eigenvalues, vectors = eigh(matrix)
@@ -64,8 +85,9 @@ def _spectrum(
     else:
         duals = vectors.T * roots * xp.where(eigenvalues > rounding, xp.sqrt(shares / eigenvalues), 0)[:, None]
         basis, images = (duals @ columns.T) * by_column, duals @ by_rows
-    if len(values) > len(bands):
+    if len(values) > len(labels):
         level = total(weights) ** -0.5
-        basis = xp.vstack([xp.pad(basis, ((0, 0), (0, 1))), level * (xp.arange(len(values)) == len(bands))])
+        basis = xp.vstack([xp.pad(basis, ((0, 0), (0, 1))), level * (xp.arange(len(values)) == len(labels))])
         shares, images = xp.pad(shares, (0, 1)), xp.vstack([images, level * values[-1]])
-    return shares, basis, images, images**2, rounding / anchor
+    none = xp.zeros(0, weights.dtype)
+    return Spectrum(anchor, shares, basis, DenseDesign(images**2), none, none, rounding / anchor, False), images

@@ -1,134 +1,195 @@
 """Banded ridge for many targets: each gets its own strength for each band of columns.
 
-A *mix* fixes the ratios of the bands' strengths, which leaves one strength to search. Each target makes a compass
-search over the mixes. Those lie on a lattice, so targets propose the same ones, and share one spectrum at each.
+A band's strength is its sum of squares times ``10^(level + mix)``. The *mix* has an entry for each band, the least of
+them 0, and one spectrum serves all the targets and all the *levels* at a mix. Each target first tries levels at
+the even mix. With two bands the mixes form a line, which is searched on a lattice, so that the targets share a few
+spectra. With more bands no few mixes suit every target, and each goes on by `band_descent`.
 """
 
-import collections
 import functools
 from collections.abc import Iterator
 
 import numpy as np
 
+from .._backend.arrays import Array
+from .._backend.compilation import fetch
 from .._backend.precision import as_floats
-from .._risk.check import is_exact
+from .._model.metric import orientation, size_of
 from .._solvers.prepared import Prepared
 from .._solvers.problem import pose
 from ..penalties import Ridge
-from .band_spectra import BandSpectra
+from .band_descent import BandDescent, with_equal_rows
+from .band_spectra import BandedDesign
 from .gathering import Gathering, Outcomes
 from .lockstep import Lockstep, Settings
 from .problems import Problems, Shared
+from .search import LIMITS
 from .space import Space
 
-_MOST_BANDS = 4
-"""With more, few targets propose the same mix, and a search by gradient for each is quicker."""
-_STRIDES, _REACH = (2.0, 1.0, 0.5), 6.0
-"""In decades: the steps of the compass search, and the greatest ratio between two bands of equal variance."""
-_LEVEL = 2e-3
-"""A search takes no shorter step if no neighbor's cost differs from the best by more than this share of it."""
+_MOST_BANDS = 20
+"""With more, the risk is easily overfitted, and each target gets the search of `tune`."""
+_STRIDES, _REACH = {(1.0, 2.0): 0.0, (0.5,): 1e-2, (0.25,): 4e-2}, 8.0
+"""In decades: the steps along the line of two bands' mixes, and its ends. A target takes the shorter steps only if its
+cost rose by the given share of it over the shortest before."""
+_SPACING, _RESOLUTION = 1 / 2, 1 / 8
+"""In decades: between the levels that are tried at a mix, and between those that may be chosen."""
+_FIRST_LEVELS = np.arange(3, -6.1, -_SPACING)
+"""Those that are tried at the even mix. At the first three, no band has more than 0.01 degrees of freedom."""
+_TIED = 5e-4
+"""Of costs that differ by less than this share, the one found first is chosen, whose mix more targets have."""
 
-Mix = tuple[float, ...]
-"""Each band's factor over its sum of squares, in decades above the least."""
 
-
-def is_banded(problems: Problems, shared: Shared, space: Space) -> bool:
-    """Whether a search is over the factors of a few bands, for targets that differ only in labels and offsets."""
-    model, own = shared.model, problems.own
-    if not isinstance(penalty := model.penalty, Ridge) or penalty.groups is None or penalty.free:
+def is_banded(problems: Problems, space: Space) -> bool:
+    """Whether a search is over the factors of a few bands, for least squares on one X."""
+    penalty = problems.model.penalty
+    if not problems.is_ridge or not isinstance(penalty, Ridge) or penalty.groups is None or penalty.free:
         return False
-    plain = model.kernel is None and not model.standardize and own.X is None and own.weights is None
-    return plain and space.names == ("penalty.factors",) and space.sizes[0] <= _MOST_BANDS and own.y.ndim == 2
+    by_factors = set(space.names) - {"penalty.strength"} == {"penalty.factors"}
+    return by_factors and max(penalty.groups) < _MOST_BANDS and bool(penalty.strength > 0)
+
+
+class Visits:
+    """The points that each of ``count`` problems has tried, in order. Arrays are (problems, visits), or with bands."""
+
+    def __init__(self, count: int, bands: int) -> None:
+        self._table, self._counts = np.full((count, 0, 3 + bands), np.nan), np.zeros(count, int)
+
+    def add(self, numbers: np.ndarray, levels: np.ndarray, mixes: np.ndarray, costs: Array, df: Array) -> None:
+        if self._counts[numbers].max() == self._table.shape[1]:
+            self._table = np.pad(self._table, ((0, 0), (0, 4), (0, 0)), constant_values=np.nan)
+        mixes = np.broadcast_to(mixes, (len(numbers), mixes.shape[-1]))
+        self._table[numbers, self._counts[numbers]] = np.column_stack([levels, costs, df, mixes])
+        self._counts[numbers] += 1
+
+    def of(self, numbers: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The levels, mixes, costs and df, padded with NaN."""
+        own = self._table[numbers, : self._counts[numbers].max()]
+        return own[..., 0], own[..., 3:], own[..., 1], own[..., 2]
 
 
 class BandedRidge:
-    """Tunes the problems for which `is_banded` holds, if this `applies`."""
+    """Tunes the problems for which `is_banded` holds and whose weights are the same, if this `applies`."""
 
-    def __init__(self, problems: Problems, shared: Shared, settings: Settings) -> None:
+    def __init__(self, problems: Problems, shared: Shared, settings: Settings, space: Space) -> None:
         penalty = shared.model.penalty
         assert isinstance(penalty, Ridge)
-        self._problems, self._shared, self._settings, self._penalty = problems, shared, settings, penalty
+        self._problems, self._rule, self._space, self._penalty = problems, settings.rule, space, penalty
         self._prepared, self._bands = Prepared(*pose(shared.model, shared.data), None), np.array(penalty.groups)
+        self._lockstep = Lockstep(problems, shared.replace(prepared=self._prepared), settings)
+        self._sign, self._visits = orientation(shared.metric), Visits(problems.count, self._bands.max() + 1)
 
     @property
     def applies(self) -> bool:
-        problem = self._prepared.problem
-        lockstep = Lockstep(self._problems, self._shared.replace(prepared=self._prepared), self._settings)
-        return is_exact(problem) and lockstep.applies and bool(self._spectra.traces.all())
+        return self._lockstep.by_spectrum and self._lockstep.applies
 
     def run(self, gathering: Gathering, pending: np.ndarray) -> Iterator[np.ndarray]:
         """As `Lockstep.run`."""
-        for mix, numbers in self._search(pending).items():
-            add = functools.partial(self._add, gathering, self._factors(mix) / self._penalty.strength)
-            yield from self._lockstep(mix).run(add, numbers)
+        even = np.zeros(len(self._traces))
+        self._visit(even, pending, np.tile(_FIRST_LEVELS, (len(pending), 1)))
+        if len(even) == 2:
+            self._search_line(pending)
+        elif len(even) > 2:
+            lockstep = self._lockstep
+            descent = BandDescent(self._problems, lockstep.common_rows, lockstep.scoring, self._design, self._traces)
+            levels, _, costs = self._best(pending)
+            descent.run(pending, levels, costs, self._record_points)
 
-    def _search(self, numbers: np.ndarray) -> dict[Mix, np.ndarray]:
-        """The problems for which each mix is best."""
-        costs: dict[Mix, np.ndarray] = collections.defaultdict(lambda: np.full(self._problems.count, np.nan))
-        self._visit(costs, [((0.0,) * len(self._spectra.traces), numbers)])
-        going = numbers
-        for stride in _STRIDES:
-            while self._visit(costs, _proposals(_best(costs, going), stride)):
+        levels, mixes, costs = self._best(pending, _TIED)
+        # The others get the whole search for one strength at their mix.
+        is_settled = (mixes.any(axis=1) | (levels > _FIRST_LEVELS[-1])) & (costs < np.inf) & (self._rule == "min")
+        for some in with_equal_rows(mixes):
+            mix, numbers = mixes[some[0]], pending[some]
+            lockstep, add = self._at(mix), functools.partial(self._add, gathering, mix)
+            if (settled := some[is_settled[some]]).size:
+                yield (done := lockstep.solve(add, pending[settled], 10 ** levels[settled], self._anchor))
+                numbers = np.setdiff1d(numbers, done, assume_unique=True)
+            yield from lockstep.run(add, numbers)
+
+    def _search_line(self, numbers: np.ndarray) -> None:
+        """A compass search over the difference between two bands' entries in the mix."""
+        rises = np.ones(len(numbers))
+        for strides, least_rise in _STRIDES.items():
+            if not (numbers := numbers[rises > least_rise]).size:
+                return
+            while self._step(numbers, np.outer(strides, [-1, 1]).ravel()):
                 pass
-            curved = [some[_is_curved(costs, mix, stride, some)] for mix, some in _best(costs, going).items()]
-            going = np.concatenate([going[:0], *curved])
-        return _best(costs, numbers)
+            (_, mixes, least), (_, tried, costs, _) = self._best(numbers, _TIED), self._visits.of(numbers)
+            is_next = np.abs(np.diff(tried)[..., 0] - np.diff(mixes)) == strides[0]
+            rises = (costs.max(axis=1, where=is_next, initial=-np.inf) - least) / size_of(least, self._sign)
 
-    def _visit(self, costs: dict[Mix, np.ndarray], proposals: list[tuple[Mix, np.ndarray]]) -> bool:
-        """Fill in the least costs of some problems at some mixes. Returns whether any were not yet known."""
-        unknown = _grouped([(mix, some[np.isnan(costs[mix][some])]) for mix, some in proposals])
-        for mix, some in unknown.items():
-            costs[mix][some] = self._lockstep(mix).least_costs(some)
-        return bool(unknown)
+    def _step(self, numbers: np.ndarray, steps: np.ndarray) -> bool:
+        """Visit the mixes at these steps from each problem's best. Returns whether any were new."""
+        (levels, mixes, _), tried = self._best(numbers, _TIED), self._visits.of(numbers)[1]
+        proposals = np.diff(mixes) + steps
+        wanted = (proposals[:, None] != np.diff(tried)).all(axis=1) & (np.abs(proposals) <= _REACH)
+        # As the bands' strengths part, the best level falls by between nothing and the whole step.
+        centres = np.minimum(levels[:, None] - (np.abs(proposals) - mixes.max(axis=1, keepdims=True)) / 2, -1)
+        windows = _SPACING * (np.round(centres / _SPACING)[..., None] - np.arange(-2, 3))
+        for difference in np.unique(proposals[wanted]):
+            some, side = np.nonzero(wanted & (proposals == difference))
+            self._visit(np.maximum([-difference, difference], 0), numbers[some], windows[some, side])
+        return bool(wanted.any())
+
+    def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> None:
+        """Try a row of descending levels for each problem, and record the minimum of the parabola through the best."""
+        scores = self._at(mix).scores(numbers, 10**levels, self._anchor)
+        costs, each = np.where(np.isfinite(scores[..., 0]), scores[..., 0], np.inf), np.arange(len(numbers))
+        best = costs.argmin(axis=1)
+        above, least, below = np.pad(costs, ((0, 0), (1, 1)), constant_values=np.nan)[
+            each, best + np.arange(3)[:, None]
+        ]
+        slope, curvature = (above - below) / 2, above + below - 2 * least
+        move = np.nan_to_num(np.round(-slope / curvature * _SPACING / _RESOLUTION)) * _RESOLUTION / _SPACING
+        least = np.where(move == 0, least, least + move * (slope + move * curvature / 2))
+        self._visits.add(numbers, levels[each, best] + move * _SPACING, mix, least, scores[each, best, 5])
+
+    def _record_points(self, numbers: np.ndarray, points: np.ndarray, costs: np.ndarray, df: np.ndarray) -> None:
+        levels = points.min(axis=1)
+        self._visits.add(numbers, levels, points - levels[:, None], costs, df)
+
+    def _best(self, numbers: np.ndarray, tied: float = 0.0) -> tuple[np.ndarray, ...]:
+        """For each problem, the level, mix and cost of its first visit within that share of its least cost."""
+        levels, mixes, costs, _ = self._visits.of(numbers)
+        least = np.fmin.reduce(costs, axis=1, keepdims=True)
+        places = (costs <= least + tied * size_of(least, self._sign)).argmax(axis=1)
+        return tuple(each[np.arange(len(numbers)), places] for each in (levels, mixes, costs))
 
     @functools.cached_property
-    def _spectra(self) -> BandSpectra:
-        return BandSpectra(self._prepared.problem, self._bands)
+    def _design(self) -> BandedDesign:
+        return BandedDesign.of(self._prepared.problem, self._bands)
 
-    def _factors(self, mix: Mix) -> np.ndarray:
-        return self._spectra.traces / self._spectra.traces.max() * 10 ** np.array(mix)
+    @functools.cached_property
+    def _traces(self) -> np.ndarray:
+        """Each band's sum of squares. Any number serves for a band of constant columns."""
+        traces = np.bincount(self._bands, fetch(self._design.squares))
+        return np.where(traces > 0, traces, traces.max() or 1)
 
-    def _lockstep(self, mix: Mix) -> Lockstep:
-        problem, factors = self._prepared.problem, self._factors(mix)
-        form = Ridge(factors=as_floats(factors), groups=self._bands).form(len(self._bands), problem.intercept)
-        shared = self._shared.replace(prepared=self._prepared._replace(given=problem.replace(form=form)))
-        return Lockstep(self._problems, shared, self._settings, functools.partial(self._spectra.at, factors))
+    @property
+    def _anchor(self) -> float:
+        """The strength, on the scale of ``10^level``, that is about the mean sum of squares of a column."""
+        return 1 / len(self._bands)
 
-    def _add(self, gathering: Gathering, factors: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
-        """The model keeps its strength, so the chosen one scales the ``factors``."""
-        history = np.concatenate([found.history, factors[:, None, None] * found.history[0]])
-        values = found.strengths[:, None] * factors
-        gathering.add(index, found._replace(strengths=self._penalty.strength, history=history, values=values))
+    def _at(self, mix: np.ndarray) -> Lockstep:
+        problem, factors = self._prepared.problem, self._traces * 10**mix
+        l2 = np.pad(factors[self._bands], (0, int(problem.intercept)))
+        form = problem.form.replace(l2=as_floats(l2))
+        return self._lockstep.with_form(form, functools.partial(self._design.spectrum, factors))
 
-
-def _best(costs: dict[Mix, np.ndarray], numbers: np.ndarray) -> dict[Mix, np.ndarray]:
-    """Some problems, by the mix at which each has its least cost so far."""
-    mixes, table = list(costs), np.array([each[numbers] for each in costs.values()])
-    places = np.where(np.isnan(table), np.inf, table).argmin(axis=0)
-    return {mixes[place]: numbers[places == place] for place in np.unique(places)}
-
-
-def _proposals(best: dict[Mix, np.ndarray], stride: float) -> list[tuple[Mix, np.ndarray]]:
-    return [(other, some) for mix, some in best.items() for other in _around(mix, stride)]
-
-
-def _around(mix: Mix, stride: float) -> list[Mix]:
-    """The mixes in which one band's factor is a stride greater or less."""
-    moved = np.array(mix) + stride * np.vstack([np.eye(len(mix)), -np.eye(len(mix))])
-    moved -= moved.min(axis=1, keepdims=True)
-    return sorted({tuple(each.tolist()) for each in moved if each.max() <= _REACH} - {mix})
-
-
-def _is_curved(costs: dict[Mix, np.ndarray], mix: Mix, stride: float, numbers: np.ndarray) -> np.ndarray:
-    """Whether each problem's cost rises enough around its best mix for a shorter step to gain."""
-    least, others = costs[mix][numbers], [costs[other][numbers] for other in _around(mix, stride)]
-    return np.max([least, *others], axis=0) - least > _LEVEL * np.abs(least)
-
-
-def _grouped(proposals: list[tuple[Mix, np.ndarray]]) -> dict[Mix, np.ndarray]:
-    """All the problems that propose each mix, in order."""
-    found = collections.defaultdict(list)
-    for mix, numbers in proposals:
-        if numbers.size:
-            found[mix].append(numbers)
-    return {mix: np.unique(np.concatenate(parts)) for mix, parts in found.items()}
+    def _add(self, gathering: Gathering, mix: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
+        """The model keeps its strength, so the level goes into its factors. The choice ends each history."""
+        limits = np.where(found.strengths >= 10 ** _FIRST_LEVELS[2], LIMITS.index("strongest"), found.limits)
+        chosen_df = np.full(len(index), np.nan) if found.risks.df is None else found.risks.df
+        self._visits.add(index, np.log10(found.strengths), mix, self._sign * found.risks.value, chosen_df)
+        levels, mixes, costs, df = self._visits.of(index)
+        tried, last = ~np.isnan(levels), (~np.isnan(levels)).sum(axis=1) - 1
+        leaves = {
+            "penalty.factors": self._traces * 10 ** (levels[..., None] + mixes) / self._penalty.strength,
+            "penalty.strength": np.where(tried, self._penalty.strength, np.nan)[..., None],
+        }
+        values = np.concatenate([leaves[name] for name in self._space.names], axis=2)
+        risks = np.where(np.isfinite(costs), self._sign * costs, np.nan)
+        history = np.concatenate([[10**levels, risks, df, np.where(tried, 0, np.nan)], values.transpose(2, 0, 1)])
+        found = found._replace(
+            strengths=self._penalty.strength, history=history, values=values[np.arange(len(index)), last]
+        )
+        gathering.add(index, found._replace(limits=limits))

@@ -1,152 +1,120 @@
 """The residuals of least squares without a set of rows S, from those of the fit on all rows.
 
-They are ``(I − H·W)⁻¹ r``, where ``H = Uᵀ·diag(γ)·U``, and the weights W and residuals r are those of the rows in S.
-U and the gains γ are as in `least_squares`. If S has more rows than U, Woodbury's identity gives the smaller form
-``r + Uᵀ(I − diag(γ)·U·W·Uᵀ)⁻¹ diag(γ)·U·W·r``. Either is a linear map that serves every target at one strength.
+They are ``(I − H·W)⁻¹ r``, where ``H = A·Bᵀ`` is the block of ``X·G·Xᵀ`` for the rows in S, G is the inverse Hessian,
+and W and r are those rows' weights and residuals. If S has more rows than A has columns, Woodbury's identity gives the
+smaller form ``r + B(I − Aᵀ·W·B)⁻¹ Aᵀ·W·r``. Either is a linear map that serves every target with that Hessian.
 """
 
-import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, overwrite, total, xp
-from .._backend.compilation import fetch, placed, program
+from .._backend.arrays import Array, Index, greatest, overwrite, xp
 from .._backend.control import in_chunks
 from .._backend.lapack import inverses
-from .._backend.memory import CHUNK_NUMBERS, padded_batch
+from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.sets import Sets
-from .._risk.batch_alo import ROUGH
 from .._risk.blocks import amplification_of
-from .._solvers import spectral
-from .._solvers.path_solutions import is_tolerated
-from .least_squares import Basis
 
-_KEPT_NUMBERS = 2**26
-"""The maps of the latest strengths are kept, up to so many numbers."""
+Maps: TypeAlias = list[Array]
+"""For sets of one size: a stack of matrices for the first form, or two for Woodbury's. They multiply row vectors."""
 
 
-class Layout(NamedTuple):
-    """The rows of the sets, in arrays of one shape.
+class Bucket(NamedTuple):
+    """Sets that are padded to one size.
 
     Attributes
     ----------
-    members
-        Arrays of shape (sets, size): the rows that leave, of which the first are predicted. Padding repeats a row.
-    weights
-        Likewise their weights, which are 0 in the padding.
+    members, weights
+        (sets, size). The rows that leave, and their weights. Padding repeats a row, with the weight 0.
     predicted
-        For each array, how many of a set's first members can be among those that it predicts.
-    places
-        Each row's place among all those, or 0 for a row that is never held out.
-    tested
-        Each row's weight if it is ever held out, and otherwise 0.
+        How many of a set's first members can be among those that it predicts.
     """
 
-    members: tuple[Array, ...]
-    weights: tuple[Array, ...]
-    predicted: tuple[int, ...]
+    members: Array
+    weights: Array
+    predicted: int
+
+    def map_shapes(self, rank: int) -> list[tuple[int, int, int]]:
+        sets, size = self.members.shape
+        return [(sets, size, self.predicted)] if size <= rank else [(sets, size, rank), (sets, rank, self.predicted)]
+
+    def maps(self, left: Array, right: Array) -> tuple[Maps, Array]:
+        """From the rows of A and B. Also how much the maps amplify errors at most."""
+        rank, size = left.shape[1], self.members.shape[1]
+
+        def of_some(some: Index) -> tuple[Maps, Array]:
+            weighted, own = left[self.members[some]] * self.weights[some][..., None], right[self.members[some]]
+            if size <= rank:
+                inverse = inverses(xp.eye(size) - weighted @ own.mT)
+                return [inverse[..., : self.predicted]], amplification_of(inverse)
+            inverse = inverses(xp.eye(rank) - own.mT @ weighted)
+            return [weighted, inverse @ own[:, : self.predicted].mT], amplification_of(inverse)
+
+        maps, amplification = in_chunks(of_some, len(self.members), 4 * CHUNK_NUMBERS // (size * rank))
+        return maps, greatest(amplification)
+
+    def of_members(self, values: Array) -> Array:
+        """From (targets, rows) to (sets, targets, size)."""
+        return xp.take(values, self.members, axis=1).swapaxes(0, 1)
+
+
+def mapped(residuals: Array, maps: Maps) -> Array:
+    """The held-out residuals of the predicted members, from `Bucket.of_members` of the fit's residuals."""
+    found = residuals @ maps[0].astype(residuals.dtype)
+    if len(maps) == 1:
+        return found
+    return residuals[..., : maps[1].shape[-1]] + found @ maps[1].astype(residuals.dtype)
+
+
+class Layout(NamedTuple):
+    """Which rows leave together.
+
+    Attributes
+    ----------
+    buckets
+        Empty if each row leaves alone.
+    places
+        Each row's place among the predicted members of all the sets, or 0 for a row that is never held out.
+    held_out, tested
+        Whether each row is ever held out, and its weight if so.
+    """
+
+    buckets: tuple[Bucket, ...]
     places: Array
+    held_out: Array
     tested: Array
 
     @classmethod
     def of(cls, sets: Sets, weights: np.ndarray) -> "Layout":
-        rows, members = len(weights), [np.asarray(bucket) for bucket in sets.members]
-        predicted = tuple(1 if sets.overlap else bucket.shape[1] for bucket in members)
-        listed = np.concatenate([bucket[:, :count].ravel() for bucket, count in zip(members, predicted, strict=True)])
-        places = overwrite(np.zeros(rows + 1, int), listed, np.arange(len(listed)))[:rows]
-        if sets.unused is not None:
-            unused = np.sort(np.where(sets.unused, np.arange(rows), rows))[:, : np.sum(sets.unused, axis=1).max()]
-            members = [np.hstack([bucket, unused[sets.labels[bucket[:, 0]]]]) for bucket in members]
-        own_weights = tuple(np.append(weights, 0).astype(weights.dtype)[bucket] for bucket in members)
-        members = [np.minimum(bucket, rows - 1) for bucket in members]
-        return cls(tuple(members), own_weights, predicted, places, weights * (sets.labels < sets.count))
+        rows, held_out = len(weights), np.asarray(sets.labels) < sets.count
+        unused = None if sets.unused is None else np.sort(np.where(sets.unused, np.arange(rows), rows))
+        buckets, listed = [], [np.zeros(0, int)]
+        for members in map(np.asarray, sets.members):
+            predicted = 1 if sets.overlap else members.shape[1]
+            listed.append(members[:, :predicted].ravel())
+            if unused is not None:
+                most = (unused < rows).sum(axis=1).max()
+                members = np.hstack([members, unused[sets.labels[members[:, 0]], :most]])
+            own_weights = np.append(weights, 0).astype(weights.dtype)[members]
+            buckets.append(Bucket(np.minimum(members, rows - 1), own_weights, predicted))
+        order = np.concatenate(listed)
+        places = overwrite(np.zeros(rows + 1, int), order, np.arange(len(order)))[:rows]
+        return cls(tuple(buckets), places, held_out, weights * held_out)
 
+    def by_row(self, parts: list[Array]) -> Array:
+        """From (sets, targets, predicted) for each bucket to (targets, rows)."""
+        joined = xp.hstack([part.swapaxes(0, 1).reshape(part.shape[1], -1) for part in parts])
+        return xp.take(joined, self.places, axis=1)
 
-class Accuracy(NamedTuple):
-    """Of one strength or several: the df, how much the maps amplify errors, and the flags of `Solved`."""
+    def left_out(self, residuals: Array, maps: list[Maps]) -> Array:
+        """The held-out residuals, from the fit's. Both are (targets, rows)."""
 
-    df: Array
-    amplification: Array
-    usable: Array
-    accurate: Array
+        def of_some(some: Index) -> Array:
+            own = residuals[some]
+            return self.by_row(
+                [mapped(each.of_members(own), its) for each, its in zip(self.buckets, maps, strict=True)]
+            )
 
-
-class BlockResiduals:
-    """Turns residuals into held-out ones, for all the targets of one `Basis`."""
-
-    def __init__(self, basis: Basis, layout: Layout) -> None:
-        self.layout, rank = placed(layout), len(basis.images)
-        widths = zip(layout.members, layout.predicted, strict=True)
-        numbers = sum(members.size * min(predicted, 2 * rank) for members, predicted in widths)
-        self._maps = functools.lru_cache(max(_KEPT_NUMBERS // numbers, 1))(
-            functools.partial(_maps_on_call, basis, _by_row(basis.images), self.layout)
-        )
-
-    def held_out(self, residuals: Array, strengths: np.ndarray) -> tuple[Array, Accuracy]:
-        """From (targets, rows), which it may overwrite, and the strength of each target that is not padding."""
-        (distinct, which), accuracies = np.unique(strengths, return_inverse=True), []
-        for place, strength in enumerate(distinct):
-            maps, accuracy = self._maps(strength)
-            slots = padded_batch(np.flatnonzero(which == place), len(residuals))
-            residuals = _mapped(residuals, slots, self.layout, maps)
-            accuracies.append(accuracy)
-        return residuals, Accuracy(*(np.concatenate(field)[which] for field in zip(*accuracies, strict=True)))
-
-
-@program
-def _by_row(images: Array) -> Array:
-    """Uᵀ, copied so that the rows of a set are quick to gather."""
-    return images.T.ravel().reshape(images.T.shape)
-
-
-def _maps_on_call(
-    basis: Basis, by_row: Array, layout: Layout, strength: np.floating
-) -> tuple[list[list[Array]], Accuracy]:
-    maps, accuracy = _maps(basis, by_row, layout, np.array([strength]))
-    return maps, fetch(accuracy)
-
-
-@program
-def _maps(basis: Basis, by_row: Array, layout: Layout, strength: Array) -> tuple[list[list[Array]], Accuracy]:
-    """For each array of members, a stack of matrices for the first form, or two stacks for Woodbury's."""
-    gains, q, error, reach = spectral.gains_at(basis.spectrum, strength)
-    found = [_of_sets(by_row, gains[0], *each) for each in zip(*layout[:3], strict=True)]
-    amplification = xp.concatenate([each for _, each in found]).max(keepdims=True)
-    usable = is_tolerated(error / ROUGH, 1 / amplification[:, None], reach)
-    return [maps for maps, _ in found], Accuracy(total(basis.weights * q), amplification, usable, usable & (error < 1))
-
-
-def _of_sets(by_row: Array, gains: Array, members: Array, weights: Array, predicted: int) -> tuple[list[Array], Array]:
-    """The maps, which multiply row vectors from the right, and how much each amplifies errors."""
-    rank, size = by_row.shape[1], members.shape[1]
-
-    def of_some(some: Index) -> tuple[list[Array], Array]:
-        own, own_weights = by_row[members[some]], weights[some][..., None]
-        if size <= rank:
-            inverse = inverses(xp.eye(size) - own_weights * ((own * gains) @ own.mT))
-            maps = [inverse[..., :predicted]]
-        else:
-            scaled = own * own_weights * gains
-            inverse = inverses(xp.eye(rank) - own.mT @ scaled)
-            maps = [scaled, inverse @ own[:, :predicted].mT]
-        return maps, amplification_of(inverse)
-
-    return in_chunks(of_some, len(members), 4 * CHUNK_NUMBERS // (size * rank))
-
-
-@program
-def _mapped(residuals: Array, slots: Array, layout: Layout, maps: list[list[Array]]) -> Array:
-    """With the held-out residuals in place of the residuals of some targets."""
-
-    def of_some(some: Index) -> Array:
-        by_row, parts = residuals[slots[some]], []
-        for members, predicted, (first, *second) in zip(layout.members, layout.predicted, maps, strict=True):
-            own = xp.take(by_row, members, axis=1).swapaxes(0, 1)
-            found = own @ first.astype(own.dtype)
-            found = own[..., :predicted] + found @ second[0].astype(own.dtype) if second else found
-            parts.append(found.swapaxes(0, 1).reshape(len(by_row), -1))
-        return xp.take(xp.hstack(parts), layout.places, axis=1)
-
-    listed = sum(members.size for members in layout.members)
-    return overwrite(residuals, slots, in_chunks(of_some, len(slots), 4 * CHUNK_NUMBERS // listed))
+        listed = sum(bucket.members.size for bucket in self.buckets)
+        return in_chunks(of_some, len(residuals), 4 * CHUNK_NUMBERS // listed)

@@ -11,6 +11,7 @@ from .._backend.compilation import fetch, program
 from .._backend.control import map_in_turn
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats
+from .._cv.plan import Plan
 from .._data.status import Status
 from .._data.stored import replaced
 from .._model.metric import orientation
@@ -29,6 +30,7 @@ from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
 from ..penalties._forms import Sparse
 from .curves import Checked, Spacing, Traits
+from .held_rows import ByRow
 
 R = TypeVar("R")
 
@@ -44,8 +46,8 @@ class Result(NamedTuple):
 class Chunk(abc.ABC):
     """The `Curves` of ``count`` problems like the ``prepared`` one. On an accelerator they are padded to ``size``."""
 
-    def __init__(self, prepared: Prepared, scoring: Scoring, count: int, size: int) -> None:
-        self.prepared, self.scoring, self.count, self.size = prepared, scoring, count, size
+    def __init__(self, prepared: Prepared, scoring: Scoring, plan: Plan, count: int, size: int) -> None:
+        self.prepared, self.scoring, self.plan, self.count, self.size = prepared, scoring, plan, count, size
         self.traits = Traits.of(prepared.problem, isinstance(prepared.problem.form, Sparse))
         self.spacing = Spacing.in_lockstep(self.traits)
         self._last: Result | None = None
@@ -101,10 +103,10 @@ class Chunk(abc.ABC):
         )
         self._kept = Result(kept.solved._replace(rows=rows), refitted, kept.error)
 
-    def results(self, detail: Detail) -> tuple[np.ndarray, Risk, dict[str, Array]]:
-        """The problems that have been kept, their stacked risks without the arrays `BY_ROW`, and a block of those."""
+    def results(self) -> tuple[np.ndarray, Risk, ByRow]:
+        """The problems that have been kept, their stacked risks without the arrays `BY_ROW`, and those arrays."""
         assert self._kept is not None
-        (solved, refitted, error), frequency = self._kept, self.scoring.frequency
+        (solved, _, error), plan, detail = self._kept, self.plan, self.plan.detail
         none: Any = None
         error, status = error + rounding_errors(*self.labels(), solved), np.zeros(len(solved.places), np.int32)
         risks = Risk(
@@ -113,7 +115,7 @@ class Chunk(abc.ABC):
             pointwise=None,
             influence=None,
             leverage=None,
-            df=solved.scores[:, 5],
+            df=None if plan.folds else solved.scores[:, 5],
             refitted=none,
             fit=self._fits(solved.places, solved.theta),
             status=status,
@@ -122,19 +124,20 @@ class Chunk(abc.ABC):
             _tested=none,
             _diagnostics=Diagnostics(error, np.zeros_like(error)),
             _variance=self._variances(solved, detail) if detail and not self.scoring.pooled else None,
-            _observations=Observations(frequency, 0, False),
+            _observations=Observations(
+                plan.frequency and plan.groups is None, plan.sets.blocks, plan.groups is not None
+            ),
         )
-        block = {"predictions": solved.rows.predictions, "leverage": solved.rows.leverage, **self.by_row(solved)}
-        block |= {"curvature": solved.curvature[:, 0]} | ({} if refitted is None else {"refitted": refitted})
-        return solved.places, risks, block
+        return solved.places, risks, self.by_row(self._kept)
 
     @abc.abstractmethod
-    def by_row(self, solved: Solved) -> dict[str, Array]:
-        """What `with_rows` needs of the solved problems, besides their predictions and leverages."""
+    def by_row(self, result: Result) -> ByRow:
+        """What `with_rows` needs of the problems that have a result."""
 
     def scorer(self, problem: Problem) -> Scorer:
         """That of one of the problems."""
-        return self.scoring.of(problem.y, problem.weights)
+        scoring, plan = self.scoring, self.plan
+        return Scorer(scoring.metric, scoring.loss, problem.y, problem.weights, plan.frequency, plan.groups, plan.sets)
 
     def standard_errors(self) -> tuple[np.ndarray, Array]:
         """The problems that have been kept, and the standard errors of their risks."""

@@ -9,17 +9,17 @@ import numpy as np
 from .._backend.arrays import Array
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch
-from .._backend.memory import device_memory
 from .._data.status import InsufficientData, Status
 from .._data.stored import replaced
 from .._model.model import Model
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
+from .held_rows import BY_ROW, ByRow, Distinct, HeldRows, with_rows
 from .problems import take
 from .search import LIMITS
 from .space import Space
 from .tuned import Tuned
-from .tuned_each import BY_ROW, TunedEach, with_rows
+from .tuned_each import TunedEach
 
 HISTORY = ("strength", "risk", "df", "refitted")
 
@@ -29,8 +29,8 @@ class Outcomes(NamedTuple):
 
     Attributes
     ----------
-    risks, block, slots
-        The stacked risks without the arrays `BY_ROW`, a block of those, and each problem's slot in it.
+    risks, by_row, slots
+        The stacked risks without the arrays `BY_ROW`, those arrays, and each problem's slot in them.
     history
         As in `Trials`. With ``over``, the values tried follow on its first axis.
     values
@@ -39,7 +39,7 @@ class Outcomes(NamedTuple):
 
     strengths: Array
     risks: Risk
-    block: dict[str, Array]
+    by_row: ByRow
     slots: np.ndarray
     history: np.ndarray
     limits: np.ndarray
@@ -47,48 +47,41 @@ class Outcomes(NamedTuple):
 
 
 class Gathering:
-    """Holds the arrays of a `Risk` with a leading axis over all the problems, but for those `BY_ROW`.
-
-    Those stay in the blocks that they came in, and so on the accelerator while it has room.
+    """Holds the arrays of a `Risk` with a leading axis over all the problems, and those `BY_ROW` as `HeldRows`.
 
     Parameters
     ----------
-    tested_alike
-        Whether all test the same rows with the same weights, of which one copy is then enough.
     space
         The leaves that ``over`` picked, if any.
+    design
+        X, if the result is to derive fitted values from it.
     """
 
-    def __init__(self, count: int, tested_alike: bool, space: Space | None) -> None:
-        self._count, self._tested_alike, self._space = count, tested_alike, space
+    def __init__(self, count: int, space: Space | None, design: Array | None) -> None:
+        self._count, self._space, self._design = count, space, design
         self._values = np.full((count, 0 if space is None else sum(space.sizes)), np.nan)
         self._strengths, self._limits = np.full(count, np.nan), np.zeros(count, np.int8)
         self._history = np.full((len(HISTORY) + self._values.shape[1], count, 0), np.nan)
         self._arrays: dict[tuple[Any, ...], np.ndarray] = {}
-        self._blocks: list[dict[str, Array]] = []
-        self._places = np.full((count, 2), -1)
-        self._room = _room_on_accelerator()
+        self._rows = HeldRows(count)
         self._common: Risk | None = None
         self._leaves = 0
         self._refused: dict[int, InsufficientData] = {}
 
     def add(self, index: np.ndarray, outcomes: Outcomes) -> None:
-        strengths, risks, block, slots, history, limits, values = outcomes
+        strengths, risks, by_row, slots, history, limits, values = outcomes
         self._strengths[index], self._limits[index], self._values[index] = strengths, limits, values
         if (lack := history.shape[2] - self._history.shape[2]) > 0:
             self._history = np.pad(self._history, ((0, 0), (0, 0), (0, lack)), constant_values=np.nan)
         self._history[:, index, : history.shape[2]] = history
 
         # A risk that failed lacks some of the arrays.
-        if self._common is None or len(jax.tree.leaves(risks)) > self._leaves:
-            self._common, self._leaves = with_rows(take(risks, 0), block, slots[0]), len(jax.tree.leaves(risks))
-            self._common = jax.tree.map(np.array, self._common)
-        if self._tested_alike:
-            del block["_tested"]
-        self._room -= sum(array.nbytes for array in block.values())
-        self._places[index] = np.column_stack([np.full(len(index), len(self._blocks)), slots])
-        self._blocks.append(block if self._room > 0 else fetch(block))
-        for path, leaf in jax.tree.leaves_with_path(risks):
+        arrays = jax.tree.leaves_with_path(risks)
+        if self._common is None or len(arrays) > self._leaves:
+            self._common = jax.tree.map(np.array, with_rows(take(risks, 0), by_row.of(slots[0]), self._design))
+            self._leaves = len(arrays)
+        self._rows.add(index, by_row, slots)
+        for path, leaf in arrays:
             if path not in self._arrays:
                 self._arrays[path] = np.zeros((self._count, *leaf.shape[1:]), leaf.dtype)
             self._arrays[path][index] = leaf
@@ -97,6 +90,7 @@ class Gathering:
         fit = replaced(tuned.fit, _link=None, _kernel=None, _rows=None)
         stacked = jax.tree.map(lambda array: np.asarray(array)[None], replaced(tuned.risk, fit=fit, _link=None))
         block = {name: array for name in BY_ROW if (array := getattr(stacked, name)) is not None}
+        by_row = ByRow(block, {"_tested": Distinct(block.pop("_tested"), np.zeros(1, int))})
         risks, penalty = replaced(stacked, **dict.fromkeys(BY_ROW)), tuned.model.penalty
         strength, tried, values = np.asarray(0.0 if penalty is None else penalty.strength), tuned.history, None
         history = np.array([tried.get(name, np.ones(len(tried["risk"]))) for name in HISTORY])
@@ -104,7 +98,7 @@ class Gathering:
             history, values = np.vstack([history, tried["values"].T]), self._space.values_in(tuned.model)
         limit = np.array(LIMITS.index(tuned.limit))
         self.add(
-            np.array([number]), Outcomes(strength, risks, block, np.zeros(1, int), history[:, None], limit, values)
+            np.array([number]), Outcomes(strength, risks, by_row, np.zeros(1, int), history[:, None], limit, values)
         )
 
     def refuse(self, number: int, reason: InsufficientData) -> None:
@@ -130,8 +124,9 @@ class Gathering:
         se = None if risks._variance is None else standard_error(risks._variance, risks.value, False)
         strengths = np.where(risks.status == Status.OK, self._strengths, np.nan)
         history = dict(zip(HISTORY, self._history[: len(HISTORY)], strict=True))
-        stacked: dict[str, Any] = {"risk": risks, "limit": self._limits, "history": history}
-        stacked |= {"blocks": self._blocks, "places": self._places}
+        stacked: dict[str, Any] = {"risk": replaced(risks, fit=replaced(risks.fit, coef=None))}
+        stacked |= {"limit": self._limits, "history": history, **self._rows.arrays()}
+        stacked |= {"design": _kept(self._design)} if "offset" in stacked["distinct"] else {}
         if (space := self._space) is not None:
             model, values = space.origin, np.where((risks.status == Status.OK)[:, None], self._values, np.nan)
             stacked |= {"leaves": space.by_name(values)}
@@ -142,7 +137,7 @@ class Gathering:
         )
 
 
-def _room_on_accelerator() -> float:
-    """The bytes of results that may stay there. On a mesh none do, since reading them would take every process."""
+def _kept(X: Array | None) -> Array:
+    """The caller may change a NumPy array, and reading one from a mesh would take every process."""
     held = accelerator()
-    return 0 if held is None or held.mesh is not None else device_memory(held.device) / 8
+    return X if isinstance(X, jax.Array) and held is not None and held.mesh is None else np.array(fetch(X))

@@ -1,64 +1,41 @@
-"""Many targets on one design under a quadratic penalty, from one spectrum and by matrix products.
+"""Many targets on one design under a quadratic penalty, by matrix products with one `Smoother`.
 
-At a strength with the gains γ, a target's residuals are ``r = y − Uᵀ(γ ⊙ U·W·y)``, where the rows of U are the
-images of the spectrum's basis. Its held-out residuals are ``r / (1 − leverage)``, and the leverages serve every target.
+The risks are exact, whether rows leave alone or in sets: groups, neighborhoods, folds or a test set.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .. import metrics
-from .._backend.arrays import Array, total, xp
-from .._backend.choice import on_host
-from .._backend.compilation import fetch, placed, program
+from .._backend.arrays import Array, Index, total, xp
+from .._backend.choice import accelerator, on_host
+from .._backend.compilation import fetch, placed, program, shared_out
 from .._backend.control import in_chunks
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, eps, working_dtype
-from .._linalg.design import DenseDesign
-from .._model.metric import unbound
-from .._risk.batch_alo import ROUGH, Scoring, Solved, scores_of
+from .._cv.plan import Plan
+from .._model.metric import Metric, orientation, unbound
+from .._risk.batch_alo import Scoring, Solved, risks_of
 from .._risk.rows import Rows
-from .._solvers import spectral
-from .._solvers.path_solutions import is_tolerated
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Problem
 from .chunk import Chunk, Result, pointwise_of, with_none_refitted
 from .curves import Checked
+from .held_rows import ByRow, Distinct
 from .landmarks import smooth_landmarks
-from .problems import Own
+from .problems import Problems
+from .smoother import Basis, CommonRows, Smoother, StrengthTable, left_out
 
 _CACHED_NUMBERS, _FEWEST = 2**19, 64
 """The host forms so many residuals at a time, which stay in the cache, but those of at least so many problems."""
-_STRENGTHS = 256
-"""A program takes so many distinct strengths."""
+_RESOLUTION_WITH_SETS = 1 / 8
+"""In decades. Each distinct strength costs an inverse for every set, so fewer are tried than when rows leave alone."""
 _FLOAT32_LOSS = 1e4
 """A search forms residuals in float32, unless that magnifies the variance of its rounding by more than this."""
 _ROUNDINGS = 8
 """A mean is off by at most about so many units of rounding."""
-
-
-class Basis(NamedTuple):
-    """What all targets share, where the design is. ``images`` is U, and ``rough`` is U in float32."""
-
-    spectrum: spectral.Spectrum
-    images: Array
-    rough: Array
-    weights: Array
-    fraction: Array
-    offset: Array
-    intercept: bool
-
-    @classmethod
-    def of(cls, problem: Problem, scoring: Scoring, spectrum: spectral.Spectrum, images: Array) -> "Basis":
-        by_rows = (problem.weights, scoring.of(problem.y, problem.weights).fraction, problem.offset)
-        return placed(cls(spectrum, images, _in_float32(images), *by_rows, problem.intercept))
-
-
-def spectrum_at(problem: Problem, anchor: float) -> tuple[spectral.Spectrum, Array]:
-    """For a `Basis`: a spectrum that is most accurate at the strength ``anchor``, and U."""
-    spectrum, images = spectral.with_images(problem.replace(strength=as_floats(anchor)), float32=False)
-    return spectrum._replace(squares=DenseDesign(spectrum.squares.held)), images.held
 
 
 class Targets(NamedTuple):
@@ -73,23 +50,32 @@ class Targets(NamedTuple):
 
 
 class LeastSquares(Chunk):
-    """ALO is exact here, so a check only solves."""
+    """The problems of these ``numbers``. A check only solves, and `scores_at` may be given a problem several times."""
 
-    def __init__(self, prepared: Prepared, scoring: Scoring, basis: Basis, own: Own, count: int, size: int) -> None:
-        super().__init__(prepared, scoring, count, size)
-        self._basis, self._targets, self._offsets = basis, _as_targets(basis, own.y, own.offset), own.offset
-        self._by_squares = unbound(scoring.metric) in (None, metrics.squared_error)
+    def __init__(
+        self,
+        prepared: Prepared,
+        scoring: Scoring,
+        plan: Plan,
+        smoother: Smoother,
+        problems: Problems,
+        numbers: np.ndarray,
+        size: int,
+    ) -> None:
+        super().__init__(prepared, scoring, plan, len(numbers), size)
+        own = problems.batch(numbers, size)
+        self._smoother, self._problems, self._offsets = smoother, problems, own.offset
+        self._targets = _as_targets(smoother.common, smoother.basis.images, own.y, own.offset)
+        if not plan.sets.single:
+            self.spacing = self.spacing._replace(resolution=_RESOLUTION_WITH_SETS)
 
     def landmarks(self) -> np.ndarray:
-        problem = self.prepared.problem
-        return np.tile(smooth_landmarks(problem), (self.count, 1))
+        return np.tile(smooth_landmarks(self.prepared.problem), (self.count, 1))
 
     def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        if not self._by_squares:
-            return self._solve(index, strengths).scores
-        scores, resolved = self._mean_squares(index, strengths, float32=True)
+        scores, resolved = self._scores(index, strengths, float32=is_by_squares(self.scoring))
         if not resolved.all():
-            scores[~resolved] = self._mean_squares(index[~resolved], strengths[~resolved], float32=False)[0]
+            scores[~resolved] = self._scores(index[~resolved], strengths[~resolved], float32=False)[0]
         return scores
 
     def checked(
@@ -100,132 +86,179 @@ class LeastSquares(Chunk):
         return Result(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
 
     def labels(self) -> tuple[Array, Array]:
-        return self._targets.y, self.prepared.problem.weights[None]
+        return self._targets.y, fetch(self._smoother.common.layout.tested)[None]
 
     def problem(self, number: int) -> Problem:
         problem = self.prepared.problem
         offset = problem.offset if self._offsets is None else as_floats(fetch(self._offsets)[number])
         return problem.replace(y=fetch(self._targets.y)[number], offset=offset)
 
-    def by_row(self, solved: Solved) -> dict[str, Array]:
-        """Under a plain mean square, each row's metric and its fitted value follow from the residuals."""
-        y, weights, rows = self._targets.y, self.prepared.problem.weights, solved.rows
-        y = y if len(solved.places) == self.count else placed(fetch(y)[padded_batch(solved.places, self.size)], True)
-        found = {"_y": y, "_tested": np.broadcast_to(weights, y.shape)}
-        if self._by_squares:
-            return found | {"squared": np.ones(len(y), bool)}
-        return found | {"fitted": rows.fitted} | pointwise_of(self.scoring, y, rows.predictions)
+    def by_row(self, result: Result) -> ByRow:
+        """The block has y and the held-out residuals, and more only if `with_rows` could not derive it."""
+        solved, problems, count = result.solved, self._problems, len(result.solved.places)
+        held_out, tested, offset = fetch((*self._smoother.common.layout[2:], self._smoother.common.offset))
+        repeated = {"_tested": tested, "curvature": np.ones(())}
+        repeated |= {"refitted": held_out} if self.plan.folds else {}
+        is_built_in = isinstance(unbound(self.scoring.metric), Metric | None)
+        repeated |= {"squared": np.array(True)} if is_built_in and not self.scoring.pooled else {}
+        from_design = not self.plan.sets.single and problems.holds_design
+        repeated |= {"offset": offset} if from_design else {}
+        found = {name: Distinct(array[None], np.zeros(count, int)) for name, array in repeated.items()}
+        if not self.plan.folds:
+            _, first, which = np.unique(solved.strengths, return_index=True, return_inverse=True)
+            found["leverage"] = Distinct(fetch(solved.rows.leverage)[first].astype(problems.precision), which)
+        fitted = None if self.plan.sets.single or from_design else solved.rows.fitted
+        places, scoring = padded_batch(solved.places, self.size), None if is_built_in else self.scoring
+        block = _block(self._targets.y, places, fitted, solved.rows.predictions, scoring, problems.precision.name)
+        return ByRow(block, found)
 
-    def _mean_squares(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The scores, and whether the precision resolves them."""
-        distinct, which = np.unique(strengths, return_inverse=True)
-        scores, resolved = np.empty((len(index), 6)), np.empty(len(index), bool)
-        for start in range(0, len(distinct), _STRENGTHS):
-            some = np.flatnonzero((which >= start) & (which < start + _STRENGTHS))
-            problems = placed(tuple(padded_batch(each, self.size) for each in (index[some], which[some] - start)), True)
-            at = padded_batch(distinct[start : start + _STRENGTHS], _STRENGTHS)
-            found = fetch(_mean_squares(self._basis, self._targets, at, problems[0], problems[1], float32))
-            scores[some], resolved[some] = (each[: len(some)] for each in found)
+    def _arguments(self, index: np.ndarray, slots: np.ndarray) -> tuple[Any, ...]:
+        """For a program, once the table holds these slots."""
+        smoother, scoring = self._smoother, None if is_by_squares(self.scoring) else self.scoring
+        given = shared_out((padded_batch(index, self.size), padded_batch(slots, self.size)))
+        return smoother.common, smoother.basis, smoother.table, self._targets, scoring, *given
+
+    def _scores(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Also whether the precision resolves them."""
+        scores, resolved = np.empty((len(index), 6)), np.ones(len(index), bool)
+        for some, slots in self._smoother.batches(strengths, self.size):
+            arguments = self._arguments(index[some], slots)
+            if accelerator() is None or float32:
+                scores[some], resolved[some] = (each[: len(some)] for each in fetch(_scores(float32, *arguments)))
+            else:  # by a program that is compiled in any case
+                scores[some] = fetch(_solutions(*arguments)[1][1])[: len(some)]
         return scores, resolved
 
     def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
-        # The host saves work on repeated strengths, where a program has one shape.
-        distinct, which = np.unique(strengths, return_inverse=True)
-        at, *problems = (padded_batch(each, self.size) for each in (distinct, index, which))
-        scoring = None if self._by_squares else self.scoring
-        rows, numbers = _solutions(self._basis, self._targets, scoring, at, *placed(tuple(problems), split=True))
+        parts, places = [], []
+        for some, slots in self._smoother.batches(strengths, self.size):
+            places.append(np.sort(some))
+            parts.append(_solutions(*self._arguments(index[places[-1]], slots[np.argsort(some)])))
+        rows, numbers = parts[0] if len(parts) == 1 else _merged(parts, places, self.size)
         theta, scores, usable, accurate = (each[: len(index)] for each in fetch(numbers))
-        return self._as_solved(index, strengths, theta, rows, scores, usable, accurate)
-
-    def _as_solved(self, index: np.ndarray, *fields: Any) -> Solved:
-        """From all its fields but the curvature."""
         curvature = np.tile([1, self.prepared.problem.weights.max(), 0], (len(index), 1))
-        return Solved._make([index, *fields, curvature])
+        return Solved(index, strengths, theta, rows, scores, usable, accurate, curvature)
 
 
-def coordinates_of(basis: Basis, steps: Array, means: Array) -> Array:
-    """The solutions, from ``γ ⊙ U·W·y`` and the means of y, which go to the intercept."""
-    theta = steps @ basis.spectrum.basis
-    return theta + means[:, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
+def is_by_squares(scoring: Scoring) -> bool:
+    """Whether the risk of the squared loss is the mean square of the residuals."""
+    return unbound(scoring.metric) in (None, metrics.squared_error)
 
 
-def is_resolved(variances: Array, inflation: Array, risks: Array) -> Array:
-    """Whether float32 suffices for mean squares, if leaving out multiplies the variance of errors by so much."""
-    return (variances * inflation < _FLOAT32_LOSS * risks) & xp.isfinite(risks) & (xp.abs(xp.log10(variances)) < 20)
+def mean_squares(residuals: Array, weights: Array) -> Array:
+    return (residuals**2 @ (weights / total(weights)).astype(residuals.dtype)).astype(weights.dtype)
+
+
+def _merged(parts: list[Any], places: list[np.ndarray], size: int) -> tuple[Rows, tuple[Array, ...]]:
+    """The `_solutions` of all problems in order, if a table could not hold all their strengths at once."""
+    order = padded_batch(np.argsort(np.concatenate(places)), size)
+
+    def joined(*arrays: np.ndarray) -> np.ndarray:
+        return np.concatenate([array[: len(some)] for array, some in zip(arrays, places, strict=True)])[order]
+
+    rows, numbers = jax.tree.map(joined, *fetch(parts))
+    return placed(rows, split=True), numbers
 
 
 @program
-def _in_float32(images: Array) -> Array:
-    return images.astype(np.float32)
-
-
-@program
-def _as_targets(basis: Basis, y: Array, offset: Array | None) -> Targets:
-    y, shares = y.astype(working_dtype(), copy=False), basis.weights / total(basis.weights)
-    labels = y - (basis.offset if offset is None else offset)
-    means = labels @ shares * basis.intercept
+def _as_targets(common: CommonRows, images: Array, y: Array, offset: Array | None) -> Targets:
+    y, shares = y.astype(working_dtype(), copy=False), common.weights / total(common.weights)
+    labels = y - (common.offset if offset is None else offset)
+    means = labels @ shares * common.intercept
     labels -= means[:, None]
     variances = xp.einsum("ki,ki,i->k", labels, labels, shares)
     # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
     labels *= ~(xp.sqrt(variances) < _ROUNDINGS * eps() * xp.abs(means))[:, None]
-    products = labels @ (basis.images * basis.weights).T
-    return Targets(y, labels, labels.astype(np.float32), products, means, variances)
+    return Targets(y, labels, labels.astype(np.float32), labels @ (images * common.weights).T, means, variances)
 
 
-def _at(basis: Basis, strengths: Array) -> tuple[Array, ...]:
-    """The gains, the leverages, what those that leave lack of 1, and ``usable`` and ``accurate`` of `Solved`."""
-    gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths)
-    leverages = basis.weights * q
-    slacks = 1 - basis.fraction * leverages
-    usable = is_tolerated(error / ROUGH, slacks, reach)
-    return gains, leverages, slacks, usable, usable & (error < 1)
+class _Evaluated(NamedTuple):
+    """``steps`` is ``γ ⊙ U·W·y``. ``scores`` are as from `scores_of`, and NaN where a strength is not usable."""
+
+    steps: Array
+    rows: Rows | None
+    scores: Array
 
 
-def scores_by_squares(risk: Array, training: Array, df: Array, usable: Array) -> Array:
-    """As from `scores_of`, where the metric is the loss and the risk is exact."""
-    return xp.where(usable[:, None], xp.stack([risk, risk, risk, training, training, df], axis=1), np.nan)
+def _evaluated(
+    common: CommonRows,
+    basis: Basis,
+    table: StrengthTable,
+    targets: Targets,
+    scoring: Scoring | None,
+    index: Array,
+    slots: Array,
+    float32: bool,
+    with_rows: bool,
+) -> _Evaluated:
+    """The problems ``index``, each at the strength in its slot. No scoring means mean squares."""
+    labels, images = (targets.rough, basis.rough) if float32 else (targets.labels, basis.images)
+    steps, tested, rows = table.gains[slots] * targets.products[index], common.layout.tested, None
+    errors = steps.astype(images.dtype, copy=False) @ images
+    errors -= labels[index]
+    training = mean_squares(errors, tested)
+    y = targets.y[index] if with_rows or scoring else None
+    fitted = None if y is None else y + errors
+    errors = left_out(common, table, errors, slots)
+    risk = mean_squares(errors, tested)
+    if y is not None and fitted is not None:
+        errors += y
+        rows = Rows(fitted, xp.where(common.layout.held_out, errors, np.nan), table.leverages[slots])
+    cost, training_cost = risk, training
+    if scoring is not None and rows is not None and y is not None:
+        predictions = xp.stack([rows.predictions, rows.fitted])
+        cost, training_cost = orientation(scoring.metric) * risks_of(scoring, y, tested, predictions)
+    scores = xp.stack([cost, risk, cost, training_cost, training, table.df[slots]], axis=1)
+    return _Evaluated(steps, rows, xp.where(table.usable[slots][:, None], scores, np.nan))
 
 
 @program
-def _mean_squares(
-    basis: Basis, targets: Targets, strengths: Array, index: Array, which: Array, float32: bool
+def _scores(
+    float32: bool,
+    common: CommonRows,
+    basis: Basis,
+    table: StrengthTable,
+    targets: Targets,
+    scoring: Scoring | None,
+    index: Array,
+    slots: Array,
 ) -> tuple[Array, Array]:
-    """The scores of the problems ``index``, each at the strength ``which``, and whether float32 resolves them."""
-    (gains, leverages, slacks, usable, _), shares = _at(basis, strengths), basis.weights / total(basis.weights)
-    inflated = xp.where(shares > 0, shares / slacks**2, 0)
-    labels, images = (targets.rough, basis.rough) if float32 else (targets.labels, basis.images)
-    weights, own_shares = inflated.astype(images.dtype), shares.astype(images.dtype)
+    """Also whether the precision resolves them."""
 
-    def of_some(some: Any) -> Array:
-        squares = (gains[which[some]] * targets.products[index[some]]).astype(images.dtype) @ images
-        squares -= labels[index[some]]
-        squares *= squares
-        weighted = squares @ weights[0] if len(weights) == 1 else xp.vecdot(squares, weights[which[some]])
-        return xp.stack([weighted, squares @ own_shares]).T
+    def of_some(some: Index) -> Array:
+        return _evaluated(common, basis, table, targets, scoring, index[some], slots[some], float32, False).scores
 
-    at_once = max(_CACHED_NUMBERS // len(shares), _FEWEST) if on_host() else len(index)
-    risk, training = in_chunks(of_some, len(index), at_once).astype(shares.dtype).T
-    scores = scores_by_squares(risk, training, total(leverages)[which], usable[which])
-    return scores, is_resolved(targets.variances[index], total(inflated)[which], risk) | ~usable[which]
+    at_once = max(_CACHED_NUMBERS // len(common.weights), _FEWEST) if on_host() else len(index)
+    scores = in_chunks(of_some, len(index), at_once)
+    risks, variances, inflation = scores[:, 0], targets.variances[index], table.inflation[slots]
+    in_range = xp.isfinite(risks) & (xp.abs(xp.log10(variances)) < 20)
+    return scores, (in_range & (variances * inflation < _FLOAT32_LOSS * risks)) | ~table.usable[slots] | (not float32)
 
 
 @program
 def _solutions(
-    basis: Basis, targets: Targets, scoring: Scoring | None, strengths: Array, index: Array, which: Array
+    common: CommonRows,
+    basis: Basis,
+    table: StrengthTable,
+    targets: Targets,
+    scoring: Scoring | None,
+    index: Array,
+    slots: Array,
 ) -> tuple[Rows, tuple[Array, ...]]:
-    """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`. No scoring means mean squares."""
-    gains, leverages, slacks, usable, accurate = (each[which] for each in _at(basis, strengths))
-    steps, y, shares = gains * targets.products[index], targets.y[index], basis.weights / total(basis.weights)
-    theta = coordinates_of(basis, steps, targets.means[index])
-    # Each array of this size costs as much to allocate as to compute, so the errors become the predictions in place.
-    fitted = steps @ basis.images
-    fitted -= targets.labels[index]
-    predictions = fitted / slacks
-    risk, training = (xp.einsum("ki,ki,i->k", errors, errors, shares) for errors in (predictions, fitted))
-    fitted += y
-    predictions += y
-    rows = Rows(fitted, predictions, leverages)
-    if scoring is None:
-        return rows, (theta, scores_by_squares(risk, training, total(leverages), usable), usable, accurate)
-    scores = scores_of(scoring, y, xp.broadcast_to(basis.weights, y.shape), rows, rows.predictions)
-    return rows, (theta, xp.where(usable[:, None], scores, np.nan), usable, accurate)
+    """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`."""
+    steps, rows, scores = _evaluated(common, basis, table, targets, scoring, index, slots, False, True)
+    assert rows is not None
+    theta = steps @ basis.spectrum.basis
+    theta += targets.means[index][:, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
+    return rows, (theta, scores, table.usable[slots], table.accurate[slots])
+
+
+@program
+def _block(
+    y: Array, places: Array, fitted: Array | None, predictions: Array, scoring: Scoring | None, precision: str
+) -> dict[str, Array]:
+    """Residuals keep their digits in the ``precision`` of y, where predictions far from 0 would not."""
+    y = y[places]
+    found = {"_y": y, "residuals": y - predictions} | ({} if fitted is None else {"fitted_residuals": y - fitted})
+    found |= {} if scoring is None else pointwise_of(scoring, y, predictions)
+    return {name: array.astype(precision, copy=False) for name, array in found.items()}

@@ -10,6 +10,7 @@ from .._backend.compilation import fetch, program
 from .._backend.control import map_together
 from .._backend.memory import padded_batch
 from .._backend.precision import working_dtype
+from .._cv.plan import Plan
 from .._linalg.design import centred
 from .._risk.batch_alo import ColdStarts, Pool, Scoring, Solved, cold_starts, loses_to
 from .._solvers.batch import Batch, StackedDesign, as_batch
@@ -18,6 +19,7 @@ from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
 from .chunk import Chunk, Result, pointwise_of, with_none_refitted
 from .curves import Checked
+from .held_rows import ByRow, Distinct
 from .landmarks import batch_landmarks, by_column
 from .problems import Own
 from .score_test import BatchScoreTest
@@ -28,13 +30,13 @@ STRONGEST, WEAKEST = 0, 1
 class NewtonChunk(Chunk):
     """Three solutions are kept for each problem, to start from: at its strongest, its weakest and its best strength."""
 
-    def __init__(self, prepared: Prepared, scoring: Scoring, own: Own, count: int, size: int) -> None:
+    def __init__(self, prepared: Prepared, scoring: Scoring, plan: Plan, own: Own, count: int, size: int) -> None:
         problem = prepared.problem
         one = as_batch(problem, own.X is None and uses_float32(problem, FAST))
         batch, centres, cold, measured = _begin(one, own)
         if centres is not None:
             prepared = prepared._replace(coordinates=prepared.coordinates.replace(centre=fetch(centres)[:count]))
-        super().__init__(prepared, scoring, count, size)
+        super().__init__(prepared, scoring, plan, count, size)
         self._pool = Pool(batch, cold, scoring, problem.design)
         self._marks = batch_landmarks(batch, self._pool.cold_starts, measured)[:count]
         self._starts = np.tile(self._pool.cold_starts[:count], (3, 1, 1))
@@ -71,10 +73,15 @@ class NewtonChunk(Chunk):
     def labels(self) -> tuple[Array, Array]:
         return self._pool.batch.y, self._pool.batch.weights
 
-    def by_row(self, solved: Solved) -> dict[str, Array]:
+    def by_row(self, result: Result) -> ByRow:
+        solved, refitted, _ = result
         members, rows = self._pool.members(solved.places, solved.strengths), solved.rows
-        found = {"_y": members.y, "_tested": members.weights, "fitted": rows.fitted}
-        return found | pointwise_of(self.scoring, members.y, rows.predictions)
+        block = {"_y": members.y, "curvature": solved.curvature[:, 0], **rows._asdict(), "refitted": refitted}
+        block = {name: array for name, array in block.items() if array is not None}
+        block |= pointwise_of(self.scoring, members.y, rows.predictions)
+        if len(weights := self._pool.batch.weights) > 1:
+            return ByRow(block | {"_tested": members.weights}, {})
+        return ByRow(block, {"_tested": Distinct(fetch(weights), np.zeros(len(solved.places), int))})
 
     def problem(self, number: int) -> Problem:
         own = self._on_host.member(number)

@@ -1,8 +1,11 @@
 """The data of many problems: what they share, and what each has of its own."""
 
+import collections
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -33,6 +36,8 @@ R = TypeVar("R")
 
 _GLANCE = 16
 """So many labels rule out nearly every problem whose labels are not whole numbers."""
+_AT_ONCE = 512
+"""The weights of so many problems are compared at a time."""
 
 
 class Own(NamedTuple):
@@ -94,6 +99,8 @@ class Problems:
         The labels of y's columns, if it is a data frame.
     missing
         (problems, rows), if some labels of weight 0 were NaN. Others stand in for them.
+    precision
+        That in which a result keeps y and its residuals: float32 if y was given so.
     """
 
     def __init__(
@@ -113,7 +120,7 @@ class Problems:
                 f"y has shape {labels.shape}, and must have shape (rows, problems). For one problem, call tune."
             )
         self.model, self._X, self.count, self.names = model, X, labels.shape[1], columns_of(y)
-        self._bind = lambda X, y: as_estimator(estimator, X, y, tol, **given)
+        self._estimator, self._tol, self._given = estimator, tol, given
         self._has_splitter = hasattr(getattr(estimator, "keywords", {}).get("folds"), "split")
         stack = as_stack(X)
         rows = np.shape(X)[:1] if stack is None else stack.shape[1:2]
@@ -133,6 +140,48 @@ class Problems:
             for name in ("weights", "offset")
         )
         self.own = Own(stack, labels.swapaxes(0, 1), weights, offset)
+        self.precision = np.dtype(np.float32 if labels.dtype in (np.float16, np.float32) else working_dtype())
+
+    def _bind(self, X: MatrixLike, y: Array) -> Estimator:
+        return as_estimator(self._estimator, X, y, self._tol, **self._given)
+
+    @property
+    def is_ridge(self) -> bool:
+        """Whether they are least squares on one X, under a penalty that has no kink and that no refit rescales."""
+        model = self.model
+        is_smooth = model.penalty is not None and not any(part.kink for part in model.penalty.summands)
+        return is_smooth and loss_of(model).quadratic and not model.standardize and self.own.X is None
+
+    @property
+    def holds_design(self) -> bool:
+        """Whether a result may keep X in place of fitted values, which would be larger, and determine X anyway."""
+        is_plain = self.own.X is None and self.own.offset is None and self.model.kernel is None
+        return is_plain and not is_sparse(self._X) and np.shape(self._X)[1] < self.count
+
+    def design(self, shared: Shared) -> Array | None:
+        """X, if it `holds_design`: on the accelerator if it is there, and otherwise in float32 if it was given so."""
+        if not self.holds_design:
+            return None
+        if isinstance(X := self._X, np.ndarray) and X.dtype == np.float32 and accelerator() is None:
+            return X
+        return shared.data.X
+
+    def by_weights(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """Some problems that have weights of their own, in groups whose weights are equal."""
+        assert self.own.weights is not None
+        groups = collections.defaultdict(list)
+        for some in np.split(numbers, range(_AT_ONCE, len(numbers), _AT_ONCE)):
+            for number, weights in zip(some, np.ascontiguousarray(self.own.weights[some]), strict=True):
+                groups[weights.tobytes()].append(number)
+        return [np.array(group) for group in groups.values()]
+
+    def weighted_as(self, number: int) -> "Problems":
+        """The same problems, as if all had the weights of one."""
+        assert self.own.weights is not None
+        alike, weights = copy.copy(self), self.own.weights[number]
+        alike.own, alike._given = self.own._replace(weights=None), self._given | {"weights": weights}
+        alike.estimator = self.estimator.replace(weights=weights)
+        return alike
 
     def one(self, index: int | np.ndarray) -> Own:
         """The part of one problem or some, in the working precision."""
@@ -154,11 +203,17 @@ class Problems:
         estimator = self._bind(X, y) if self._has_splitter else self.estimator
         return X, y, estimator.replace(**{name: value for name, value in changes.items() if value is not None})
 
-    def stratified(self) -> np.ndarray:
-        """Which problems have labels that could be classes, by which folds or a test set would be stratified."""
-        y = np.reshape(self.own.y, (self.count, -1))
-        found = (y[:, :_GLANCE] % 1 == 0).all(axis=1)
-        found[found] = (y[found] % 1 == 0).all(axis=1) & (y[found] != y[found, :1]).any(axis=1)
+    def with_own_folds(self) -> np.ndarray:
+        """Which problems' labels may be classes by which folds or a test set are stratified."""
+        options, found = self.estimator.options, np.zeros(self.count, bool)
+        given = options.get("folds", options.get("test", 0))
+        is_drawn = (np.isscalar(given) or getattr(given, "ndim", 1) == 0) and self.estimator.groups is None
+        y = self.own.y.reshape(self.count, -1)
+        for number in np.flatnonzero((y[:, :_GLANCE] % 1 == 0).all(axis=1)).tolist():
+            if self._has_splitter:
+                found[number] = not eqx.tree_equal(self.alone(number)[2].options["folds"], given)
+            elif is_drawn:
+                found[number] = loss_of(self.model).categorical or np.array_equal(np.unique(y[number]), [0, 1])
         return found
 
     def checked(self, prepares: bool) -> Shared:
@@ -183,15 +238,16 @@ class Problems:
         if y.ndim == 2:
             require("y", y.T, loss.label_domain(), context)
             if shared.metric is not None:
-                shared.metric.check(y.ravel(), None)
+                shared.metric.check(y.ravel("K"), None)
         for index, labels in enumerate(y) if y.ndim == 3 else ():
             loss.require_labels(labels, f"{context} in problem {index}")
         return shared
 
     def _require_memory(self) -> None:
-        """The result holds up to six arrays of the size of y, and each problem's coefficients twice."""
+        """A result holds up to three arrays like y for ridge, and otherwise six. Coefficients are briefly copied."""
         shape = np.shape(self._X) if self.own.X is None else self.own.X.shape
-        needed = 8 * (6 * self.own.y.size + 2 * self.count * shape[-1])
+        per_label = 3 * self.precision.itemsize if self.is_ridge else 6 * 8
+        needed = per_label * self.own.y.size + 2 * 8 * self.count * shape[-1]
         if needed > UNCHECKED and needed > (available := host_memory()):
             raise ValueError(
                 f"The results of {self.count} problems need about {needed / 1e9:,.1f} GB of memory, but "

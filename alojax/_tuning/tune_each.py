@@ -1,6 +1,7 @@
 """Tune each of many problems."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -31,6 +32,9 @@ from .risk_curve import require_searchable
 from .space import Space, as_space
 from .strength import tune_strength
 from .tuned_each import TunedEach
+
+_WORTH_A_SPECTRUM = 16
+"""So many problems are quicker with a spectrum of their own than by Newton's method beside the others."""
 
 
 @entry_point
@@ -105,7 +109,7 @@ def _tune_each(
     if space is not None and space.names == ("penalty.strength",):
         return _tune_each(problems, None, strengths, rule, detail)
     plan = estimator.plan(shared.data, detail)
-    gathering = Gathering(problems.count, plan is not None and not plan.folds and problems.own.weights is None, space)
+    gathering = Gathering(problems.count, space, problems.design(shared))
     done = np.zeros(problems.count, bool)
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
@@ -138,17 +142,43 @@ def _tune_each(
     rows = shared.data.X if problems.own.X is None else problems.own.X
     rows = None if problems.model.kernel is None else fetch(rows)
     result = gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)
-    return replaced(result, _stacked=result._stacked | {"missing": problems.missing})
+    missing = None if problems.missing is None else np.packbits(problems.missing, axis=1)
+    return replaced(result, _stacked=result._stacked | {"missing": missing})
 
 
 def _side_by_side(
     problems: Problems, shared: Shared, space: Space | None, settings: Settings, gathering: Gathering
 ) -> Iterator[np.ndarray]:
-    """Tune the problems that can share their work, and yield those that are done."""
-    pending = np.flatnonzero(~problems.stratified()) if settings.plan.folds else np.arange(problems.count)
+    """Tune the problems that can share their work, and yield those that are done.
+
+    Under ridge, problems with equal weights share a spectrum. If they are few, they may be batched with the others.
+    """
+    pending = np.flatnonzero(~problems.with_own_folds()) if settings.plan.folds else np.arange(problems.count)
+    together = _tuner(problems, shared, space, settings, gathering)
+    if problems.own.weights is not None and problems.is_ridge and (space is None or is_banded(problems, space)):
+        done = np.zeros(problems.count, bool)
+        for numbers in problems.by_weights(pending):
+            if together is not None and len(numbers) < _WORTH_A_SPECTRUM:
+                continue
+            alike = problems.weighted_as(numbers[0])
+            own = alike.shared(prepares=space is None)
+            plan = alike.estimator.plan(own.data, settings.plan.detail)
+            if plan is not None and (tuner := _tuner(alike, own, space, settings._replace(plan=plan), gathering)):
+                yield from tuner(numbers)
+                done[numbers] = True
+        pending = pending[~done[pending]]
+    if together is not None and pending.size:
+        yield from together(pending)
+
+
+def _tuner(
+    problems: Problems, shared: Shared, space: Space | None, settings: Settings, gathering: Gathering
+) -> Callable[[np.ndarray], Iterator[np.ndarray]] | None:
+    """What tunes some of the problems side by side, if anything can."""
     if space is None:
-        if (lockstep := Lockstep(problems, shared, settings)).applies:
-            yield from lockstep.run(gathering.add, pending)
-    elif pending.size and is_banded(problems, shared, space):
-        bands = BandedRidge(problems, shared, settings)
-        yield from bands.run(gathering, pending) if bands.applies else ()
+        lockstep = Lockstep(problems, shared, settings)
+        return functools.partial(lockstep.run, gathering.add) if lockstep.applies else None
+    if is_banded(problems, space) and problems.own.weights is None:
+        bands = BandedRidge(problems, shared, settings, space)
+        return functools.partial(bands.run, gathering) if bands.applies else None
+    return None

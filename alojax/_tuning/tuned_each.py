@@ -17,43 +17,17 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Named, result_method
+from .._model.metric import Metric, MetricLike
 from .._model.model import Model, with_strength
-from .._risk.diagnostics import pooling_bias
 from .._risk.risk import Risk
-from .._risk.scoring import Scorer
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
-from ..losses import Squared
+from .held_rows import BY_ROW, exact_predictions, rows_of, with_rows
 from .leaves import leaves_of, with_leaves
 from .problems import as_stack, by_problem, require_one_each, take
 from .search import LIMITS
 from .stopping import lacks_comparison
 from .tuned import Tuned
-
-BY_ROW = ("predictions", "pointwise", "influence", "leverage", "refitted", "shared", "_y", "_tested")
-"""The fields of a `Risk` that have an entry per row."""
-
-
-def with_rows(risk: Risk, block: dict[str, Array], slot: int) -> Risk:
-    """One problem's risk, with its arrays from a block of several problems'.
-
-    A block from a batch has a ``"curvature"``, and leaves out what is cheap to derive: the bias that a pooled AUC would
-    have, a mask of no refits, and the influence, which is the distance from the ``"fitted"`` values. If it is marked
-    ``"squared"``, the metric is the squared residual, and ALO is that of least squares.
-    """
-    own = {name: fetch(array)[slot, ...] for name, array in block.items()}
-    if (curvature := own.pop("curvature", None)) is None:
-        return replaced(risk, **own)
-    assert risk._observations is not None
-    y, predictions = own["_y"], own["predictions"]
-    rows = Scorer(None, Squared(), y, own.get("_tested", risk._tested), risk._observations.frequency, None)
-    if own.pop("squared", False):
-        own["pointwise"] = (y - predictions) ** 2
-    fitted = own.pop("fitted") if "fitted" in own else predictions + (y - predictions) * rows.fraction * own["leverage"]
-    own["influence"] = abs(predictions - fitted)
-    groups = risk._observations.groups(len(y))
-    diagnostics = risk._diagnostics._replace(bias=pooling_bias(rows, groups, predictions, None, curvature))
-    return replaced(risk, **{"refitted": np.zeros(len(y), bool)} | own, _diagnostics=diagnostics)
 
 
 class TunedEach(Named):
@@ -87,9 +61,9 @@ class TunedEach(Named):
     _stacked: dict[str, Any]
     """With a leading axis: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN.
 
-    The risks' arrays `BY_ROW` are in ``"blocks"``, where ``"places"`` gives each problem's block and slot. A problem
-    that was refused has the block −1. Release 0.3 stored those arrays in ``"risk"``. With ``over``, ``"leaves"``
-    has each picked leaf by its name. ``"missing"`` may mark the labels that were NaN.
+    The risks lack the ``coefs``, and their arrays `BY_ROW` are as `HeldRows` gives them, perhaps with a ``"design"``.
+    Release 0.3 stored both in ``"risk"``. With ``over``, ``"leaves"`` has each picked leaf by its name. ``"missing"``
+    may mark the labels that were NaN, in packed bits.
     """
     names: tuple[Hashable, ...] | None = eqx.field(static=True)
     _rule: str = eqx.field(static=True)
@@ -146,6 +120,23 @@ class TunedEach(Named):
         z = to_backend(self.predict(X, offset))
         return fit._link.snapshot(()).mean(z.ravel()).reshape(z.shape)
 
+    @result_method
+    def score(self, metric: MetricLike) -> Array:
+        """Each problem's `Risk.score`: the risk of its held-out predictions by a metric, such as `metrics.correlation`.
+
+        It is NaN for a problem that failed.
+        """
+        scores, pending = np.full(len(self), np.nan), np.asarray(self.status) == Status.OK
+        if isinstance(metric, Metric) and metric.by_target is not None:
+            for numbers, y, predictions, tested in exact_predictions(self._stacked):
+                scores[numbers], pending[numbers] = (
+                    metric.by_target(y, np.where(tested[:, None], predictions, 0), tested),
+                    False,
+                )
+        for problem in np.flatnonzero(pending).tolist():
+            scores[problem] = self._risk(problem).score(metric)
+        return scores
+
     def table(self) -> dict[str, np.ndarray]:
         """Columns for ``pandas.DataFrame`` or the like, with a row per problem."""
         numbers = {"strength": self.strengths, "risk": self.risks, "se": self.se, "df": self.df}
@@ -198,12 +189,12 @@ class TunedEach(Named):
         risk = self._without_rows(problem)
         if "blocks" not in self._stacked:
             return risk
-        block, slot = self._stacked["places"][problem]
-        if block >= 0:
-            risk, missing = with_rows(risk, self._stacked["blocks"][block], slot), self._stacked.get("missing")
+        if (own := rows_of(self._stacked, problem)) is not None:
+            risk, missing = with_rows(risk, own, self._stacked.get("design")), self._stacked.get("missing")
             if missing is None or risk.pointwise is None:
                 return risk
-            return replaced(risk, pointwise=np.where(missing[problem], np.nan, risk.pointwise))
+            is_missing = np.unpackbits(missing[problem], count=len(risk.pointwise))
+            return replaced(risk, pointwise=np.where(is_missing, np.nan, risk.pointwise))
         blank = {name: array for name in BY_ROW[:-1] if (array := getattr(risk, name)) is not None}
         return replaced(
             risk, **{name: np.full_like(a, np.nan if a.dtype.kind == "f" else 0) for name, a in blank.items()}
@@ -211,7 +202,8 @@ class TunedEach(Named):
 
     def _without_rows(self, problem: int) -> Risk:
         """Its arrays `BY_ROW` are another problem's."""
-        return eqx.combine(take(self._stacked["risk"], problem), self._common)
+        risk = eqx.combine(take(self._stacked["risk"], problem), self._common)
+        return replaced(risk, fit=replaced(risk.fit, coef=self.coefs[problem]))
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_stacked": fetch(self._stacked)}

@@ -1,0 +1,175 @@
+"""What all targets of least squares share at each strength, from one spectrum.
+
+At a strength with the gains γ, the fitted values are ``Uᵀ(γ ⊙ U·W·y)``, where the rows of U are the images of the
+spectrum's basis and W holds the weights. The held-out residuals are a linear map of the residuals: a row's own over
+``1 − leverage``, or for sets of rows that of `block_residuals`. The latest strengths' maps are kept in a table.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, greatest, overwrite, total, where_true, xp
+from .._backend.choice import on_host
+from .._backend.compilation import placed, program
+from .._backend.control import while_loop
+from .._backend.precision import as_floats
+from .._linalg.design import DenseDesign
+from .._risk.batch_alo import ROUGH
+from .._solvers import spectral
+from .._solvers.path_solutions import is_tolerated
+from .._solvers.problem import Problem
+from .block_residuals import Layout, Maps
+
+S = TypeVar("S")
+
+_TABLE_NUMBERS, _MOST_STRENGTHS, _MOST_WITH_SETS = 2**26, 512, 64
+"""A table holds up to so many numbers, and so many strengths."""
+
+
+class CommonRows(NamedTuple):
+    """The rows as all targets have them. ``fraction`` is the share of a row's weight that leaves with it."""
+
+    weights: Array
+    fraction: Array
+    offset: Array
+    intercept: bool
+    layout: Layout
+
+
+class Basis(NamedTuple):
+    """``images`` is U, and ``rough`` is U in float32. Sets of rows are gathered from ``by_row``, a copy of Uᵀ."""
+
+    spectrum: spectral.Spectrum
+    images: Array
+    rough: Array
+    by_row: Array | None
+
+
+class StrengthTable(NamedTuple):
+    """Each array has a leading axis over the slots, which hold one strength each.
+
+    Attributes
+    ----------
+    slacks
+        What the leverage that leaves with each row lacks of 1. With sets, the reciprocal of the maps' amplification.
+    inflation
+        The mean factor by which leaving rows out multiplies the variance of rounding errors.
+    usable, accurate
+        As in `Solved`.
+    maps
+        For each bucket of sets.
+    """
+
+    gains: Array
+    leverages: Array
+    df: Array
+    slacks: Array
+    inflation: Array
+    usable: Array
+    accurate: Array
+    maps: list[Maps]
+
+
+def spectrum_at(problem: Problem, anchor: float) -> tuple[spectral.Spectrum, Array]:
+    """A spectrum that is most accurate at the strength ``anchor``, and U."""
+    spectrum, images = spectral.with_images(problem.replace(strength=as_floats(anchor)), float32=False)
+    return placed((spectrum._replace(squares=DenseDesign(spectrum.squares.held)), images.held))
+
+
+class Smoother:
+    """A spectrum and its `StrengthTable`. All arrays are where the design is."""
+
+    def __init__(self, common: CommonRows, spectrum: spectral.Spectrum, images: Array) -> None:
+        (rank, rows), buckets = images.shape, common.layout.buckets
+        numbers = rank + 2 * rows + sum(np.prod(bucket.map_shapes(rank), axis=1).sum() for bucket in buckets)
+        self._capacity = int(np.clip(_TABLE_NUMBERS // numbers, 1, _MOST_WITH_SETS if buckets else _MOST_STRENGTHS))
+        rough, by_row, self.table = _prepared(images, common.layout, self._capacity)
+        self.common, self.basis = common, Basis(spectrum, images, rough, by_row)
+        self._strengths = as_floats(np.full(self._capacity, np.nan))
+
+    def batches(self, strengths: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The places of up to ``size`` strengths at a time, in ascending order, and their slots in `table`."""
+        order = np.argsort(strengths, kind="stable")
+        while len(order):
+            distinct, which = np.unique(strengths[order[:size]], return_inverse=True)
+            which = which[which < self._capacity]
+            yield order[: len(which)], self._slots_of(distinct[: self._capacity])[which]
+            order = order[len(which) :]
+
+    def _slots_of(self, distinct: np.ndarray) -> np.ndarray:
+        """New strengths go to the empty slots first, and then replace any that are not among these."""
+        found = distinct[:, None] == self._strengths
+        slots, is_new = found.argmax(axis=1), ~found.any(axis=1)
+        if is_new.any():
+            free = np.lexsort((~np.isnan(self._strengths), found.any(axis=0)))[: is_new.sum()]
+            slots[is_new], self._strengths[free] = free, distinct[is_new]
+            marked = overwrite(np.zeros(self._capacity, bool), free, True)
+            self.table = _filled(self.common, self.basis, self.table, self._strengths.copy(), marked)
+        return slots
+
+
+def left_out(common: CommonRows, table: StrengthTable, residuals: Array, slots: Array) -> Array:
+    """The held-out residuals of (targets, rows), each at the strength in its slot. It may overwrite the argument."""
+    if not common.layout.buckets:
+        is_uniform = on_host() and (slots == slots[0]).all()
+        residuals /= table.slacks[slots[:1] if is_uniform else slots].astype(residuals.dtype, copy=False)
+        return residuals
+
+    def at_slot(slot: Array, found: Array) -> Array:
+        some, maps = where_true(slots == slot), [[stack[slot] for stack in each] for each in table.maps]
+        new = common.layout.left_out(found[some], maps)
+        return overwrite(found, some, new) if on_host() else xp.where((slots == slot)[:, None], new, found)
+
+    return _for_each(slots, at_slot, residuals)
+
+
+def _for_each(slots: Array, step: Callable[[Array, S], S], state: S) -> S:
+    """The state after a ``step`` for each distinct one of the slots, but for −1."""
+
+    def advance(carried: tuple[Array, S]) -> tuple[Array, S]:
+        slot, state = carried
+        return greatest(xp.where(slots < slot, slots, -1), -1), step(slot, state)
+
+    return while_loop(lambda carried: carried[0] >= 0, advance, (greatest(slots, -1), state))[1]
+
+
+@program
+def _prepared(images: Array, layout: Layout, capacity: int) -> tuple[Array, Array | None, StrengthTable]:
+    """``rough`` and ``by_row`` of a `Basis`, and an empty table."""
+
+    def zeros(*shape: int, dtype: Any = images.dtype) -> Array:
+        return xp.zeros((capacity, *shape), dtype)
+
+    rank, rows = images.shape
+    maps = [[zeros(*shape) for shape in bucket.map_shapes(rank)] for bucket in layout.buckets]
+    slacks, flags = zeros(1 if maps else rows), (zeros(dtype=bool), zeros(dtype=bool))
+    table = StrengthTable(zeros(rank), zeros(rows), zeros(), slacks, zeros(), *flags, maps)
+    return images.astype(np.float32), images.T.ravel().reshape(rows, rank) if layout.buckets else None, table
+
+
+@program
+def _filled(common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array) -> StrengthTable:
+    """With the marked slots computed for their strengths. A program also repeats the cheap parts for the others."""
+    some, maps = where_true(marked), table.maps
+    gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths[some])
+    all_gains, leverages = overwrite(table.gains, some, gains), common.weights * q
+
+    def with_maps(slot: Array, state: tuple[list[Maps], Array]) -> tuple[list[Maps], Array]:
+        assert basis.by_row is not None
+        found = [bucket.maps(basis.by_row * all_gains[slot], basis.by_row) for bucket in common.layout.buckets]
+        own = [each for each, _ in found], 1 / greatest(xp.stack([amplification for _, amplification in found]))
+        return jax.tree.map(lambda whole, part: overwrite(whole, slot, part), state, own)
+
+    if common.layout.buckets:
+        maps, all_slacks = _for_each(xp.where(marked, xp.arange(len(marked)), -1), with_maps, (maps, table.slacks))
+    else:
+        all_slacks = overwrite(table.slacks, some, 1 - common.fraction * leverages)
+    slacks, shares = all_slacks[some], common.weights / total(common.weights)
+    usable = is_tolerated(error / ROUGH, slacks, reach)
+    new = {"leverages": leverages, "df": total(leverages), "usable": usable, "accurate": usable & (error < 1)}
+    new["inflation"] = total(xp.where(shares > 0, shares / slacks**2, 0))
+    new = {name: overwrite(getattr(table, name), some, values) for name, values in new.items()}
+    return StrengthTable(gains=all_gains, slacks=all_slacks, maps=maps, **new)
