@@ -26,7 +26,7 @@ from alojax._backend import compilation
 from alojax._backend.control import accumulate, cond
 from alojax._backend.memory import batch_size
 from alojax._inputs import placement
-from alojax._linalg.device_design import DeviceDesign
+from alojax._linalg.device_design import DeviceDesign, part_of
 from alojax.sklearn import LogisticRegressionALO
 
 thorough = pytest.mark.thorough
@@ -154,6 +154,11 @@ JOBS = {
         lambda model, X, Y: aj.grid(aj.product(model, strength=STRENGTHS[: Y.shape[1]]), X, Y[:, 0]).risks,
     ),
     "loo": (ridge(loss=LOGISTIC), (1000, 50, 1), lambda model, X, Y: aj.loo(model, X, Y[:, 0]).value),
+    "standardized": (
+        aj.Model(losses.Squared(), penalties.Ridge(), standardize=True),
+        (4000, 200, 1),
+        lambda model, X, Y: aj.alo(model, X, Y[:, 0]).value,
+    ),
     "sizes": (ridge(), (1000, 30, 1), lambda model, X, Y: aj.learning_curve(model, X, Y[:, 0], bags=3).risks),
 }
 
@@ -202,6 +207,28 @@ def test_blocks_fetch_only_a_sample_of_the_rows(model, given, monkeypatch):
     monkeypatch.setattr(DeviceDesign, "some_rows", lambda *rows: fetched.append(some_rows(*rows)) or fetched[-1])
     assert aj.alo(model, X, Y[:, 0], **given).se > 0
     assert sum(part.rows for part in fetched) < len(X) / 2
+
+
+def test_subsets_leave_x_on_the_device(monkeypatch):
+    """The host takes up the sizes that the batch cannot solve, from their rows alone."""
+    X, Y = many(3000, 8, 1, binary=False)
+    X[:, 1] = X[:, 0]  # so that the lasso has ties
+    call = partial(aj.learning_curve, lasso(), X, Y[:, 0], sizes=[20, 50], bags=2)
+    expected, fetched = call().risks, []
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    monkeypatch.setattr(
+        "alojax._subsample.models.part_of", lambda *X, axis: fetched.append(part_of(*X, axis)) or fetched[-1]
+    )
+    assert_allclose(call().risks, expected, rtol=1e-6)
+    assert 0 < max(map(len, fetched)) < len(X) / 2
+
+
+def test_an_outlier_of_a_standardized_model_is_found_on_the_device(both):
+    X, y = draw()
+    X[3, 2], model = 40, aj.Model(losses.Squared(), penalties.Ridge(30.0), standardize=True)
+    found, expected = both(lambda: aj.loo(model, X, y, tol=0.01))
+    assert found.refitted[3]
+    assert_same(found, expected, "value", "refitted")
 
 
 def test_a_result_that_is_kept_on_the_device_is_the_hosts(both):

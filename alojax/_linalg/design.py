@@ -195,9 +195,11 @@ class DenseDesign(Design):
         bands = np.array_split(basis, max(len(basis) // _BAND, 1))
         if len(bands) == 1 or bands[0][:, -1].any():
             return super().row_norms(basis)
-        widths = [len(np.trim_zeros(band.any(axis=0), "b")) for band in bands]
-        parts = (DenseDesign(self.values[:width]) for width in widths)
-        return np.sum([Design.row_norms(part, band[:, : part.size]) for part, band in zip(parts, bands, strict=True)], 0)
+        norms = np.zeros(self.rows, basis.dtype)
+        for band in bands:
+            width = np.flatnonzero(band.any(axis=0)).max(initial=0) + 1
+            norms += Design.row_norms(DenseDesign(self.values[:width]), band[:, :width])
+        return norms
 
     def gram(self, weights: Array) -> Array:
         return gram(self.values, weights).astype(weights.dtype, copy=False)

@@ -177,6 +177,15 @@ def device_design(X: jax.Array, weights: Array, intercept: bool) -> tuple[Design
     return DeviceDesign(values), fetch(means)
 
 
+def part_of(X: Array, index: Index, axis: int) -> np.ndarray:
+    """Some rows or columns of a matrix on an accelerator, fetched as floats. The rest stays, unless it is sharded."""
+    if is_all(index) or is_sharded(X):
+        return as_floats(fetch(X)[(slice(None),) * axis + (index,)])
+    index, width = np.arange(X.shape[axis])[index], _VECTORS[1] if axis else _ROWS
+    parts = [fetch(_taken(X, np.resize(part, width), axis)) for part in _cut(index, width) or [index]]
+    return as_floats(np.concatenate(parts, axis).take(np.arange(len(index)), axis))
+
+
 def is_indexed_on_device(design: Design) -> TypeGuard[DeviceDesign]:
     """Whether programs can gather its rows. That would bring sharded rows onto every device."""
     return isinstance(design, DeviceDesign) and not is_sharded(design.values)
@@ -273,6 +282,11 @@ def _row_images(values: Array, basis: Array, index: Array) -> Array:
 def _rows(values: Array, index: Array) -> Array:
     # Indexing would gather all the rows if they are spread over devices.
     return values @ (jnp.arange(values.shape[1])[:, None] == index) if is_sharded(values) else values[:, index]
+
+
+@program
+def _taken(X: Array, index: Array, axis: int) -> Array:
+    return jnp.take(X, index, axis, mode="clip")
 
 
 @program

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import scipy
 
-from .._backend.arrays import Array, median_where, ratio, total, xp
+from .._backend.arrays import Array, Numeric, median_where, ratio, total, xp
 from .._backend.choice import on_host
+from .._backend.compilation import fetch, program
 from .._inputs.sets import Sets
-from .._inputs.sizes import is_sparse
+from .._inputs.sizes import is_on_accelerator, is_sparse
+from .._linalg.device_design import part_of
 from .._solvers.problem import Problem
 from ..penalties._forms import Nonsmooth
 from .priority import error_scale
@@ -20,10 +22,38 @@ _RESOLVED = 1e-9
 """A smaller v may be mostly rounding, and counts as this one."""
 
 
-def gains_of(X: Any, weights: Array, sets: Sets, fraction: Array) -> Any:
-    """For scaled columns: each centred entry times the `_growth` of its set in its column. Sparse unless traced."""
+def gains_of(X: Any, weights: Array, sets: Sets, fraction: Array, scale: Numeric = 1.0) -> Any:
+    """For the columns over their ``scale``: each centred entry times the `_growth` of its set in its column.
+
+    The result is sparse unless it is traced. Of a dense X, only the columns in which a set may count are then read.
+    """
     shares = weights / total(weights)
-    return (_sparse_gains if on_host() else _dense_gains)(X, shares, shares * (fraction if sets.single else 1), sets)
+    leaving, scale = shares * (fraction if sets.single else 1), xp.broadcast_to(scale, X.shape[1:])
+    if not on_host():
+        return _dense_gains(X / scale, shares, leaving, sets)
+    if is_sparse(X):
+        return _sparse_gains(X / scale, shares, leaving, sets)
+    # A set's squares are at most its share of the weight times its column's largest square.
+    worst = sets.sum_absent(leaving).max()
+    index = np.flatnonzero(_may_count(worst * (fetch(_extents(X, shares)) / scale) ** 2, 1 - worst))
+    columns = part_of(X, index, axis=1) if is_on_accelerator(X) else X[:, index]
+    found = _sparse_gains(columns / scale[index], shares, leaving, sets)
+    return scipy.sparse.csr_array((found.data, index[found.indices], found.indptr), X.shape)
+
+
+@program
+def _extents(X: Array, shares: Array) -> Array:
+    """Each column's greatest distance from its mean."""
+    means = shares @ X.astype(shares.dtype, copy=False)
+    return xp.maximum(X.max(axis=0) - means, means - X.min(axis=0))
+
+
+def _may_count(squares: Any, remaining: Array) -> Any:
+    """Whether a set with these weighted squares of a scaled column could leave less than a `_MATERIAL` variance.
+
+    Cauchy's inequality bounds what the move of the mean takes off the variance.
+    """
+    return squares * (1 / remaining / (1 - _MATERIAL * remaining)) > 1
 
 
 def leaked_changes(
@@ -79,8 +109,7 @@ def _sparse_gains(X: Any, shares: Array, leaving: Array, sets: Sets) -> Any:
     members = _membership(sets)
     by_set = members * leaving
     remaining, squares = 1 - by_set.sum(axis=1), by_set @ (centred * centred)
-    # Cauchy's inequality bounds what the move of the mean takes off the variance.
-    index, columns = (squares * (1 / remaining / (1 - _MATERIAL * remaining))[:, None] > 1).nonzero()
+    index, columns = _may_count(squares, remaining[:, None]).nonzero()
     if not len(index):
         return scipy.sparse.csr_array(X.shape)
     unusual = (X != 0) * (1.0 * (shares[:, None] > 0)) if is_sparse(X) else _unusual(X, centred, shares)

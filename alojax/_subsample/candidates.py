@@ -93,7 +93,7 @@ def _with_null(null: Array, predictions: Array) -> Array:
 
 def _near_interpolation(base: ModelBase, sizes: np.ndarray) -> np.ndarray:
     """The sizes within √p of p, where leave-one-out residuals are so dependent that they can all be small by chance."""
-    X, model = np.asarray(base.data.X)[np.asarray(base.data.weights) > 0], base.model
+    X, model = base.take(np.flatnonzero(base.data.weights)).X, base.model
     X = X - X[0] * model.intercept
     lengths = np.linalg.norm(X, axis=0)
     X = X[:, lengths > 0]

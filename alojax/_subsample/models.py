@@ -3,19 +3,19 @@
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, first, to_backend, xp
+from .._backend.arrays import Array, Index, first, to_backend, xp
 from .._backend.choice import on_host, without_accelerator
-from .._backend.compilation import compiled, fetch
+from .._backend.compilation import compiled
 from .._backend.control import accumulate, cond, in_any_element, map_together, opaque
 from .._backend.derivatives import is_differentiated
 from .._backend.memory import batch_size_for_fits
-from .._backend.precision import as_floats
 from .._backend.threads import serial_blas
 from .._cv.validate import loo
 from .._data.status import Status, flag, quiet, void_unless_ok
 from .._data.stored import replaced
 from .._inputs.checks import Data
 from .._inputs.sizes import is_on_accelerator
+from .._linalg.device_design import part_of
 from .._linalg.kernel_features import KernelFeatures, kernel_features
 from .._model.metric import BoundMetric, default_of
 from .._model.model import Model, is_plain_ridge, loss_of
@@ -48,16 +48,24 @@ class ModelBase(Base):
         self.model, self._loss, self._on_device = model, loss_of(model), None
         if is_on_accelerator(data.X):
             self._on_device = DevicePrefixes.of(model, data)
-            data = data._replace(X=as_floats(fetch(data.X)))
+            if self._on_device is None:  # The host makes every fit.
+                data = data._replace(X=part_of(data.X, slice(None), axis=0))
         super().__init__(data, default_of(self._loss) if metric is None else metric)
 
     @property
     def has_exact_loo(self) -> bool:
         return not self.model.standardize and _has_exact_loo(self.model, self.data)
 
+    def take(self, index: Index) -> Data:
+        """Some rows, for the host's solvers. An accelerator gives up only those."""
+        X, *others = self.data
+        if not is_on_accelerator(X):
+            return self.data.take(index)
+        return Data(part_of(X, index, axis=0), *(array[index] for array in others))
+
     def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
         def of_member(order: Array, sizes: np.ndarray) -> Array:
-            return _predict(self._fits(order, sizes), self.data.take(rows))
+            return _predict(self._fits(order, sizes), self.take(rows))
 
         if self._on_device is None:
             return xp.stack([of_member(order, sizes) for order in orders])
@@ -80,7 +88,7 @@ class ModelBase(Base):
 
     def constant(self, pool: Array) -> Array:
         """The fit of the intercept alone."""
-        data = self.data._replace(X=self.data.X[:, :0]).take(pool)
+        data = self.data._replace(X=xp.zeros((len(self.data.y), 0))).take(pool)
         if not self.model.intercept:
             return xp.zeros(())
         if self._loss.quadratic:
@@ -90,18 +98,18 @@ class ModelBase(Base):
     def is_nested(self, order: Array) -> bool:
         sizes = np.array([len(order)])
         with serial_blas(min(self.data.X.shape)):
-            return self._passes(len(order), sizes) and bool(_pass(self.model, self.data.take(order), sizes)[1].all())
+            return self._passes(len(order), sizes) and bool(_pass(self.model, self.take(order), sizes)[1].all())
 
     def held_out(self, orders: Array, sizes: np.ndarray) -> Array:
         """(members, sizes, all rows). Each row's prediction from the rest of the subset. An order has every row."""
         shape = (len(orders), len(sizes), orders.shape[1])
         if self._passes(orders.shape[1], sizes):
             with serial_blas(min(self.data.X.shape)):
-                found, trusted = map(_writable, _passes_leaving_out(self.model, self.data, orders, sizes))
+                found, trusted = map(_writable, _passes_leaving_out(self.model, self.take(slice(None)), orders, sizes))
         else:
             found, trusted = np.zeros(shape, self.data.y.dtype), np.zeros(shape[:2], bool)
         for member, slot in np.argwhere(~trusted):
-            found[member, slot] = self._held_out_by_refits(self.data.take(orders[member]), sizes[slot])
+            found[member, slot] = self._held_out_by_refits(self.take(orders[member]), sizes[slot])
         return xp.asarray(np.take_along_axis(found, np.argsort(np.asarray(orders))[:, None], axis=2))
 
     def _held_out_by_refits(self, data: Data, size: int) -> np.ndarray:
@@ -120,7 +128,7 @@ class ModelBase(Base):
 
     def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
         order = order[: sizes[-1]] if on_host() else order
-        data, passes = self.data.take(order), self._passes(len(order), sizes)
+        data, passes = self.take(order), self._passes(len(order), sizes)
         if not on_host():
             return _traced(self.model, data, sizes, passes)
 

@@ -7,6 +7,8 @@ from .._backend.compilation import compiled
 from .._backend.control import opaque
 from .._backend.threads import serial_blas
 from .._inputs.checks import Data
+from .._inputs.sizes import is_on_accelerator
+from .._linalg.device_design import part_of
 from .._model.model import Model
 from .._solvers.fit import Fit
 from .._solvers.recursive_least_squares import solve_prefixes
@@ -18,6 +20,8 @@ class Correction:
     """The second stage. It takes its rows from the end of an order whose beginning the base takes."""
 
     def __init__(self, data: Data, intercept: bool) -> None:
+        if is_on_accelerator(data.X):  # One pass takes every row in turn, which is work for the host.
+            data = data._replace(X=part_of(data.X, slice(None), axis=0))
         self._data, self._model = data, Model(Squared(), intercept=intercept)
 
     def predictions(self, first: Array, order: Array, sizes: np.ndarray, rows: Array) -> Array:
