@@ -17,7 +17,7 @@ from .._inputs.checks import Data
 from .._inputs.sets import Sets
 from .._inputs.sizes import is_worth_factoring
 from .._linalg.factor import RootFactor
-from .._model.model import Model, loss_of
+from .._model.model import Model, loss_of, refits_share_scales
 from .._risk.blocks import leave_sets_out
 from .._risk.check import is_exact
 from .._risk.covariance import (
@@ -69,7 +69,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     plan = plan._replace(tall=tall, vector=data.offset.ndim == 2 or loss_of(model).couples_rows)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
-    if model.standardize and not tolerance:
+    if (refits_share_scales(model) if on_host() else model.standardize) and not tolerance:
         return _at_own_scales(model, data, plan)
     base = _fit_all(model, data, plan)
     if not on_host():
@@ -93,7 +93,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
     predictions, statuses = refitter.predictions, refitter.statuses
-    if model.standardize and base.solution.status == Status.OK and not statuses.any():
+    if refits_share_scales(model) and base.solution.status == Status.OK and not statuses.any():
         (rescaling := Rescaling(model, data, base.scorer, plan.sets, base.coef(), predictions)).until(tolerance / 2)
         predictions, statuses, done = rescaling.predictions, rescaling.statuses, done | rescaling.refitter.done
         error += 0.0 if statuses.any() else rescaling.error

@@ -10,7 +10,7 @@ from .._backend.precision import as_floats, by_precision
 from .._model.loss import Loss
 from ..penalties import Custom
 from ..penalties._base import Penalty
-from ..penalties._terms import Supplied, Term
+from ..penalties._terms import Term
 
 _FAULTS = (
     "returns NaN or infinity. Guard any division by a norm that may be 0.",
@@ -20,6 +20,7 @@ _FAULTS = (
     "on: finish it with a step in closed form.",
     "has a derivative that is not symmetric with eigenvalues from 0 to 1, so it is not the prox of a convex function.",
 )
+_IF_CONCAVE = " If fn is not convex, give Custom a concavity c so large that fn(b) + c·‖b‖²/2 is."
 _STEPS, _LABELS = np.array([0.03, 0.3, 1.7, 30.0]), 32
 
 
@@ -43,7 +44,10 @@ def check_proxes(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int
     """Raise, saying what is wrong, if a supplied prox fails at some probes. ``shape`` is that of the coefficients."""
     for role, probed in _supplied(loss, penalty, y, shape).items():
         if not is_traced(found := _faults(*probed)) and (faults := np.asarray(found)).any():
-            raise ValueError(f"The {role}'s prox {_FAULTS[int(np.argmax(faults))]}")
+            fault = int(np.argmax(faults))
+            raise ValueError(
+                f"The {role}'s prox {_FAULTS[fault]}" + _IF_CONCAVE * (role == "penalty" and fault in (0, 1, 4))
+            )
 
 
 def proxes_pass(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, ...]) -> list[Array]:
@@ -71,7 +75,7 @@ def _supplied(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, .
         found["loss"] = _SummedLoss(loss, labels), loss.location(labels)
     for part in () if penalty is None else penalty.summands:
         if isinstance(part, Custom) and part.prox is not None:
-            found["penalty"] = Supplied(part.fn, part.prox, shape), as_floats(np.zeros((*shape, 1)[:2]))
+            found["penalty"] = part.term(shape), as_floats(np.zeros((*shape, 1)[:2]))
     return found
 
 

@@ -84,7 +84,7 @@ def factor_cost(side: int, other: int, entries: int) -> float:
 def allows_probes(model: Model, outputs: int | None) -> bool:
     """Whether leverages can be randomized, and the fit found by products alone."""
     parts = () if model.penalty is None else model.penalty.summands
-    separable = all(isinstance(part, Separable) and part.has_strength for part in parts)
+    separable = all(isinstance(part, Separable) and part.has_strength and part.convex for part in parts)
     loss = loss_of(model)
     return separable and model.kernel is None and outputs is None and not (loss.kinked or loss.couples_rows)
 

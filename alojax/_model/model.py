@@ -75,6 +75,11 @@ class Model(eqx.Module):
                 f"{_describe(self.penalty)} cannot go with the kernel {name_of(kernel)}, whose features are not the "
                 "columns of X. Use Ridge without factors, and weigh columns by the kernel's lengths."
             )
+        if self.penalty is not None and not self.penalty.convex and loss_of(self).kinked:
+            raise ValueError(
+                f"{_describe(self.penalty)} is not convex, so it needs a smooth loss, and {name_of(loss)} has a kink. "
+                "Use a smooth loss such as Huber, or a convex penalty."
+            )
         if isinstance(penalty, penalties.MinL1) and not loss_of(self).quadratic:
             raise ValueError(
                 f"MinL1 chooses among least-squares solutions, so it cannot go with {name_of(loss)}. Use Squared(), or "
@@ -93,6 +98,11 @@ class Model(eqx.Module):
 def is_plain_ridge(penalty: Penalty | None) -> bool:
     """Whether the penalty is a multiple of the squared norm, if only 0 times it."""
     return penalty is None or (isinstance(penalty, penalties.Ridge) and penalty.factors is None)
+
+
+def refits_share_scales(model: Model) -> bool:
+    """Whether it standardizes, and batches of refits keep the scales of all rows, which a second pass must correct."""
+    return model.standardize and (model.penalty is None or model.penalty.convex)
 
 
 def loss_of(model: Model) -> Loss:

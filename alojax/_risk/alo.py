@@ -16,7 +16,7 @@ from .._inputs.splits import as_groups
 from .._inputs.start import with_start
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric, MetricLike
-from .._model.model import Model
+from .._model.model import Model, refits_share_scales
 from .._solvers.active_set import may_outgrow
 from .._solvers.diagnosis.case import Case
 from .._solvers.fit import Fit
@@ -107,7 +107,7 @@ def alo(
         require_memory(model, data.X, data.outputs, exact=True)
     sets, jumps = split and split.sets, bool(jumps) and is_transforming()
     risk = alo_checked(
-        model, data, bound, bool(frequency), sets, detail_of(uncertainty), options, jumps, model.standardize
+        model, data, bound, bool(frequency), sets, detail_of(uncertainty), options, jumps, refits_share_scales(model)
     )
     risk = completed(risk, bound)
     warn_if_unreliable(risk, case=Case(model, data, columns_of(X)))
@@ -159,7 +159,7 @@ def alo_checked(
         risk = with_rescaling_error(risk, Inputs(model, data, metric), frequency, groups)
     if not jumps:
         return risk
-    if isinstance(problem.form, Structured):
+    if isinstance(problem.form, Structured) or problem.nonconvex:
         raise ValueError(
             "jumps are known only for Lasso and ElasticNet, with a smooth loss of one output. Leave them out, and "
             "choose the strength by tune or path."

@@ -12,7 +12,9 @@ from .._backend.control import opaque
 from .._data.rows import on_rows
 from .._inputs.sets import Sets, single_rows
 from .._linalg.matrix_free import MatrixFreeFactor
+from .._solvers.continuation import refit_by_paths
 from .._solvers.local_model import LocalModel
+from .._solvers.newton import cold_start
 from .._solvers.optimum import Start
 from .._solvers.own_scales import traced_scale_ratios
 from .._solvers.problem import Problem
@@ -37,6 +39,8 @@ FLAG_ACCURACY, MOST_SETS = 0.02, 128
 
 def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
     """A bound on ALO's error at a problem's solution, relative to the `error_scale`."""
+    if problem.nonconvex:
+        return _by_own_paths(problem, local, rows, scorer)
     if not (is_exact(problem) or problem.nonsmooth or isinstance(local.factor, MatrixFreeFactor)):
         with contextlib.suppress(TooCostly):
             return _by_refits(problem, local, rows, scorer)
@@ -48,6 +52,28 @@ def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, se
         if shifts is not None:
             error += total(xp.abs(scorer.values(rows.predictions + shifts) - sensitivity.values)) / scale
     return error
+
+
+def _by_own_paths(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+    """Only refits from scratch can show that leaving a row out leads to another local minimum."""
+    if not on_host():
+        return xp.where(local.factor.definite, opaque(_by_traced_paths, problem, rows, scorer), np.inf)
+    if not local.factor.definite or np.isnan(rows.predictions).any():
+        return np.array(np.inf)
+    refitter = Refitter(_refits_at(problem, local, scorer), rows.predictions)
+    return np.array(measured(Repair(refitter, scorer, rows, by_loss_too=False), MOST_SETS))
+
+
+def _by_traced_paths(problem: Problem, rows: Rows, scorer: Scorer) -> Array:
+    start = Start(cold_start(problem), xp.array(True))
+    refits = Refits(problem, start, scorer.groups or single_rows(len(rows.fitted)), scorer.fraction)
+
+    def refit(indices: Array) -> tuple[Array, Array]:
+        theta, converged = refit_by_paths(batch := refits.without(indices), start.theta)[:2]
+        return xp.where(converged[0], batch.joined(batch.predict(theta)), np.nan), xp.zeros(1)
+
+    order = order_of(refits, [scorer], rows)
+    return measured_in_trace(order, scorer, refits.sets, rows.predictions, refit, 1, MOST_SETS)
 
 
 def _by_refits(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) -> Array:

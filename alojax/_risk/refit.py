@@ -21,6 +21,7 @@ from .._solvers.refits import solve_again
 from .._solvers.specialized import Found, Specialized, specialized_for
 from .._solvers.standardization import standardized
 from ..penalties._forms import LeastL1, Sparse, Structured
+from ..penalties._weakly_convex import WeaklyConvex
 from .check import is_exact
 
 _WORTH_A_FAST_PATH = 1e7
@@ -96,7 +97,7 @@ class Refit(NamedTuple):
 
 def has_fast_path(problem: Problem) -> bool:
     """Whether it pays to try the solvers without their fallbacks first."""
-    if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1):
+    if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1 | WeaklyConvex):
         return False
     return on_host() if problem.regular else problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
 

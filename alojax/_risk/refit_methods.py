@@ -12,6 +12,7 @@ from .._backend.arrays import Array, overwrite, xp
 from .._backend.choice import batches_problems, on_host
 from .._backend.control import map_together
 from .._backend.memory import batch_size, batch_size_for_fits
+from .._data.rows import on_rows
 from .._data.status import Status
 from .._linalg.device_design import DeviceDesign
 from .._linalg.factor import RootFactor
@@ -19,10 +20,12 @@ from .._linalg.matrix_free import WIDTH, MatrixFreeFactor
 from .._solvers import row_path
 from .._solvers.batch import can_be_batched
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
+from .._solvers.continuation import determine_free_columns, refit_by_paths
 from .._solvers.device_refits import DeviceRefits
 from .._solvers.hessian import factorize
 from .._solvers.margin import has_margin
 from .._solvers.margin_path import Departures
+from .._solvers.newton import cold_start
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_hessians
 from .._solvers.problem import Problem
@@ -30,6 +33,7 @@ from .._solvers.simplex import is_linear_program
 from .._solvers.solution_set import touches_linear_part
 from .._solvers.stacked import can_be_stacked, solve_stacked
 from ..penalties._forms import Diagonal, Sparse
+from ..penalties._weakly_convex import WeaklyConvex
 from .refit import Refits, refit_one
 
 _SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
@@ -43,7 +47,10 @@ _DEPARTURES, _VERTICES = 128, 64
 
 
 class RefitBatch(NamedTuple):
-    """The solutions for some sets, predictions that hold for those sets' rows, and which solutions are trusted."""
+    """The solutions for some sets, predictions that hold for those sets' rows, and which solutions are trusted.
+
+    A trusted solution that is NaN is known not to converge.
+    """
 
     theta: Array
     z: Array
@@ -76,6 +83,27 @@ def shortcut_for(refits: Refits) -> Shortcut | None:
 
 def are_cheap(refits: Refits) -> bool:
     return any(method.cheap and method.applies(refits) for method in METHODS)
+
+
+def _by_continuation(refits: Refits) -> Shortcut:
+    """Each refit follows its own path from the null model. Traced, they go one at a time."""
+    problem, first = refits.problem, cold_start(refits.problem)
+    assert isinstance(problem.form, WeaklyConvex)
+    by_active_sets = problem.form.as_sparse() is not None
+
+    def run(indices: Array, accuracy: float) -> RefitBatch:
+        theta, converged, _ = refit_by_paths(batch := refits.without(indices), first)
+        theta, z = on_rows(converged, theta, np.nan), batch.joined(batch.predict(theta))
+        z = xp.where(converged, z.T, np.nan).T
+        # Alone, an active-set method would only fail again in the same way.
+        trusted = (converged | (on_host() and by_active_sets)) & determine_free_columns(batch)
+        return RefitBatch(theta, refits.sets.on_own_rows(indices, z), trusted)
+
+    if not on_host():
+        return Shortcut(1, run)
+    side = 2 * int(np.count_nonzero(refits.start.theta)) + 16
+    numbers = 4 * side * (problem.offset.size + side) + 8 * problem.coordinates
+    return Shortcut(batch_size(refits.sets.count, numbers, on_cpu=128), run)
 
 
 def _is_on_device(refits: Refits) -> bool:
@@ -229,6 +257,7 @@ def _side_by_side(refits: Refits) -> Shortcut:
 
 
 METHODS = (
+    Method(lambda refits: refits.problem.nonconvex, _by_continuation, cheap=True),
     Method(_is_on_device, _on_device, cheap=True),
     Method(_is_lasso_by_rows, _by_row_paths, cheap=True),
     Method(_has_small_support, _on_own_supports, cheap=True),

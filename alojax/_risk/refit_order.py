@@ -45,6 +45,8 @@ class RefitOrder(NamedTuple):
         Each scorer's `null_values`.
     first_batch, rare
         As in `remaining_change`.
+    unbounded
+        Whether a change may exceed its exposure by any factor, so that nothing is known before the first refits.
     """
 
     queue: Queue
@@ -54,6 +56,7 @@ class RefitOrder(NamedTuple):
     nulls: list[Array | None]
     first_batch: int
     rare: bool = False
+    unbounded: bool = False
 
     @classmethod
     def of(
@@ -63,14 +66,17 @@ class RefitOrder(NamedTuple):
         order, nulls = queue.order, [null_values(problem, scorer) for scorer in scorers]
         has_kinks = problem.loss.kinked or problem.loss.partly_linear or isinstance(problem.form, Nonsmooth)
         first_batch = FIRST_SAMPLE if has_kinks else FIRST_BATCH
-        return cls(queue, xp.argsort(order), _by_set(sets, order, values), exposures, nulls, first_batch)
+        before = _by_set(sets, order, values)
+        return cls(
+            queue, xp.argsort(order), before, exposures, nulls, first_batch, problem.nonconvex, problem.nonconvex
+        )
 
     def at_first(self, scorers: list[Scorer], predictions: Array) -> Assessment:
         """`assess` before any refit, when the bound is the whole exposure. This is far less to compile."""
         order, values = self.queue.order, [scorer.values(predictions) for scorer in scorers]
         scales, weight = _scales(scorers, order, values, self.nulls), total(_by_member(order, scorers[0].tested))
         sums, exposed = totals(self.before, self.exposures)
-        error = _bound(self.queue, 0, xp.where(self.queue.forced > 0, np.inf, exposed / scales))
+        error = _bound(self.queue, 0, xp.where((self.queue.forced > 0) | self.unbounded, np.inf, exposed / scales))
         return Assessment(xp.zeros_like(error), error, scales[0] / weight, sums / weight)
 
     def assess(self, scorers: list[Scorer], sets: Sets, predictions: Array, done: Array | int) -> Assessment:
@@ -147,6 +153,9 @@ def order_of(
     problem, sets = refits.problem, refits.sets
     entering = entering_shifts(problem, refits.start.theta, rows, refits.fraction)
     values, exposures, forced = Exposed.of(problem, scorers, sets, rows, entering)
+    if problem.nonconvex:
+        # A refit may reach another minimum, even if ALO's step is 0.
+        exposures = exposures + xp.abs(_by_set(sets, problem.weights, values)) / sets.count
     if leaked is not None:
         exposures = leaked[None] if refits.closed_form else exposures + leaked
     if kinked_slopes is not None:

@@ -125,6 +125,9 @@ class Refitter:
                 if self._shortcut is not None:
                     theta, z, trusted = map(np.asarray, self._shortcut.run(batch.astype(np.int32), accuracy))
                     self._record(batch, z)
+                    if (failed := trusted & np.isnan(theta).reshape(len(batch), -1).all(axis=1)).any():
+                        self.statuses[batch[failed]] = Status.NOT_CONVERGED
+                        return
                     if self.keep:
                         self.keep(batch[trusted], theta[trusted])
                 self._allowed_alone -= np.count_nonzero(~trusted)

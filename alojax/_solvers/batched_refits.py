@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 
 from .._backend.arrays import Array, Index, ratio, xp
-from .._backend.lapack import solve
+from .._backend.lapack import diagonal_of, plus_diagonal, solve
 from .._backend.precision import by_precision, eps
 from .._backend.tree import Tree, static
 from .._linalg.design import DenseDesign
@@ -159,25 +159,27 @@ def _stopping(full: Problem, at_full: Position, accuracy: float) -> Stopping:
     return stopping_for(FAST, _ITERATIONS)._replace(goal=accuracy, size=share_of_move)
 
 
-class _Hessians(Tree):
+class Hessians(Tree):
     """A `System` for each element of a batch. ``scaled`` has a unit diagonal."""
 
-    scaled: np.ndarray
-    diagonal: np.ndarray
+    scaled: Array
+    diagonal: Array
     solves: int = static(default=4 * _ENTERING)
 
     @classmethod
-    def of(cls, problem: Problem, index: np.ndarray, d: Array, l2: Array) -> "_Hessians":
+    def of(cls, problem: Problem, index: np.ndarray, d: Array, l2: Array) -> "Hessians":
         columns = np.asarray(problem.design.written_out())[index]
         if problem.has_blocks:
             by_row = columns.reshape(*index.shape, *problem.offset.shape).swapaxes(1, 2)
             curved = (by_row @ d).swapaxes(1, 2).reshape(columns.shape)
         else:
             curved = columns * (d if problem.outputs is None else np.repeat(d, problem.outputs, axis=1))[:, None, :]
-        matrices = curved @ columns.mT
-        diagonals = np.einsum("bii->bi", matrices)
-        diagonals += l2
-        diagonal = np.where(diagonals > 0, diagonals, 1)
+        return cls.scaling(plus_diagonal(curved @ columns.mT, l2))
+
+    @classmethod
+    def scaling(cls, matrices: Array) -> "Hessians":
+        """From matrices that are not read again."""
+        diagonal = xp.where(diagonal_of(matrices) > 0, diagonal_of(matrices), 1)
         scale = diagonal**-0.5
         matrices *= scale[:, :, None] * scale[:, None, :]
         return cls(matrices, diagonal)
@@ -185,11 +187,11 @@ class _Hessians(Tree):
     def solve(self, member: Array, vector: Array) -> Array:
         scale, matrices = member * self.diagonal**-0.5, self.scaled * (member[:, :, None] & member[:, None, :])
         # With this shift, dependent columns give a long step along their null vector, until one leaves.
-        np.einsum("bii->bi", matrices)[:] += np.where(member, 4 * eps() * member.shape[1], 1)
+        matrices = plus_diagonal(matrices, xp.where(member, 4 * eps() * member.shape[1], 1))
         return scale * solve(matrices, (scale * vector)[..., None])[..., 0]
 
     def times(self, vector: Array) -> Array:
-        roots = np.sqrt(self.diagonal)
+        roots = xp.sqrt(self.diagonal)
         return roots * (self.scaled @ (roots * vector)[..., None])[..., 0]
 
 
@@ -209,7 +211,7 @@ def _gathered(
         return index, member, SweptHessians(d, problem.strength, diagonals, tableau, forcing, 4 * _ENTERING)
     index = np.argsort(-urgency, axis=1)[:, : size.max()]
     l2 = np.take_along_axis(problem.strength[:, None] * problem.form.rest.l2, index, axis=1)
-    hessians = _Hessians.of(problem, index, d, l2)
+    hessians = Hessians.of(problem, index, d, l2)
     return index, np.arange(index.shape[1]) < size[:, None], hessians
 
 

@@ -19,7 +19,9 @@ from .._data.status import Status, first_failure, flag
 from .._linalg.factor import Factor, RootFactor
 from .._linalg.matrix_free import MatrixFreeFactor
 from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
+from ..penalties._weakly_convex import WeaklyConvex
 from .active_set import may_outgrow, solve_l1, stays_in_place, support_of, support_sizes
+from .continuation import follow_path
 from .coupling import is_settled
 from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
 from .hessian import factorize, on_gauge
@@ -91,7 +93,7 @@ def solve_from(
     problem: Problem, theta: Array | None, read: Read[Any] = None, options: Options = GENERAL
 ) -> Solution[Any]:
     """`solve` from the user's start, if there is one. Where the solver fails from there, it starts from scratch."""
-    if theta is None or (problem.quadratic and not isinstance(problem.form, Sparse)):
+    if theta is None or problem.nonconvex or (problem.quadratic and not isinstance(problem.form, Sparse)):
         return solve(problem, read, None, options)
     if is_wide(problem, options):
         space = row_space(problem)
@@ -117,6 +119,8 @@ def _find_from(problem: Problem, theta: Array, options: Options) -> Solution[Non
 def _find(problem: Problem, start: Start | None, options: Options) -> Solution[None]:
     """By the solver for the problem's form. The status says only whether it converged."""
     factor = multipliers = None
+    if problem.nonconvex:
+        return _by_continuation(problem, options)
     if isinstance(problem.form, LeastL1):
         theta, converged = solve_least_l1(problem)
     elif problem.nonsmooth:
@@ -136,6 +140,22 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
     if problem.nonsmooth:
         return with_ties_broken(problem, found)
     return _where_flat(problem, found, options) if allows_flat(problem, options) else found
+
+
+def _by_continuation(problem: Problem, options: Options) -> Solution[None]:
+    """Proximal steps only come near the minimum, so the method of multipliers finishes their work."""
+    assert isinstance(problem.form, WeaklyConvex)
+    theta, converged, _ = follow_path(problem, cold_start(problem))
+    if problem.form.as_sparse() is None:
+        theta, _, converged = solve_nonsmooth(_near(problem, theta), theta, None, xp.array(False), options)
+    return Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, None, Multipliers(None, None))
+
+
+def _near(problem: Problem, theta: Array) -> Problem:
+    """The problem that equals a `nonconvex` one near a point, and has a form that other solvers know."""
+    assert isinstance(problem.form, WeaklyConvex)
+    form, strength = problem.form.near(theta, problem.strength, problem.weights)
+    return problem.replace(form=form, strength=strength)
 
 
 def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
@@ -176,6 +196,7 @@ def _without_unseen(problem: Problem, theta: Array, d: Array, factor: Factor) ->
 def examine(problem: Problem, found: Solution[Any], read: Read[Any], options: Options = GENERAL) -> Solution[Any]:
     """Test a point that any solver has found for a problem that is not wide, and ``read`` its local model."""
     theta, converged, factor, multipliers = stop_gradient((found.theta, found.status == Status.OK, *found[3:]))
+    problem = _near(problem, theta) if problem.nonconvex else problem
     if problem.nonsmooth:
         assert multipliers is not None
         return _on_structure(resolved(problem, least_strength(problem)), theta, multipliers, converged, read, options)

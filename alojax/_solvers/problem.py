@@ -23,6 +23,7 @@ from .._model.loss import Loss, LossTerms
 from .._model.model import Model, loss_of, parts_of
 from .._model.risk_sets import RiskSets
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
+from ..penalties._weakly_convex import WeaklyConvex
 from .coupling import Coupled, Coupling, Curvature, Sample
 from .partial_likelihood import PartialLikelihood
 from .profile import Profile
@@ -80,8 +81,13 @@ class Problem(Tree):
 
     @property
     def nonsmooth(self) -> bool:
-        """Whether the loss or the penalty is used through its prox."""
-        return self.loss.kinked or isinstance(self.form, Structured)
+        """Whether the loss or the penalty is used through its prox, or the penalty is `nonconvex`."""
+        return self.loss.kinked or isinstance(self.form, Structured | WeaklyConvex)
+
+    @property
+    def nonconvex(self) -> bool:
+        """Whether the penalty is only weakly convex, so that a refit may reach another local minimum."""
+        return isinstance(self.form, WeaklyConvex)
 
     @property
     def shares_factor(self) -> bool:
@@ -123,7 +129,9 @@ class Problem(Tree):
     def reweighted(self, weights: Array, rescale: bool) -> "Problem":
         """The problem on fewer rows. With ``rescale``, the strength shrinks with their share of the weight."""
         share = weights.sum(axis=-1) / self.weights.sum() if rescale else xp.ones(weights.shape[:-1])
-        return self.weighted(Weighting(weights, weights == 0, self.strength * share))
+        fewer = self.weighted(Weighting(weights, weights == 0, self.strength * share))
+        # The whole penalty shrinks, so one that depends on the total weight takes that of the remaining rows.
+        return fewer.replace(form=self.form.replace(weight=None)) if rescale and self.nonconvex else fewer
 
     def first_output(self) -> "Problem":
         """The first output's own problem, under a `Repeated` form. Only its design and penalty count."""
@@ -300,16 +308,18 @@ def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
     coordinates = Coordinates(centre, np.array(True) if on_host() else _is_valid(model, data), features, scale)
     if isinstance(model, StartedModel):
         coordinates = coordinates.replace(start=stop_gradient(_theta_of(*model.start, coordinates, strength)))
+    if isinstance(form, WeaklyConvex):
+        form = form.replace(weight=total(weights), standardized=scale is not None, start=coordinates.start)
+        problem = problem.replace(form=form)
     return problem, coordinates
 
 
 def _theta_of(coef: Array, intercept: Array, coordinates: Coordinates, strength: Array) -> Array:
-    """The inverse of `Coordinates.coefficients`, for a `StartedModel`."""
+    """The inverse of `Coordinates.coefficients`, for a `StartedModel` on scaled columns."""
     coef = coef.T
     if (features := coordinates.features) is not None:
         # Kernel ridge on the start's predictions, which may come from another kernel.
         coef = coef @ features.mixing.T * ratio(features.values, features.values + strength)
-    coef = coef if coordinates.scale is None else coef * coordinates.scale
     if coordinates.centre is None:
         return coef.ravel()
     return xp.concatenate([coef, (intercept + coef @ coordinates.centre)[..., None]], axis=-1).ravel()

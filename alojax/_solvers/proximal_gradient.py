@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, dot, xp
 from .._backend.control import choose, while_loop
 from .._backend.precision import by_precision
 from ..penalties._forms import Structured
@@ -19,7 +19,7 @@ _ITERATIONS, _WORTHWHILE = 1000, 100
 
 
 class Iterate(NamedTuple):
-    """The point and the extrapolated one ahead of it, each with its predictions.
+    """The point and the extrapolated one ahead of it, each with its predictions. They may be a batch.
 
     Attributes
     ----------
@@ -41,22 +41,22 @@ class Iterate(NamedTuple):
 
 
 def at_rest(problem: Problem, theta: Array) -> Iterate:
-    z = problem.predict(theta)
-    return Iterate(theta, z, theta, z, xp.zeros(()), xp.ones(()), xp.full((), np.inf))
+    z, zero = problem.predict(theta), xp.zeros(theta.shape[:-1])
+    return Iterate(theta, z, theta, z, zero, zero + 1, zero + np.inf)
 
 
 def advance(problem: Problem, now: Iterate, curvatures: Array, prox: Callable[[Array, Array], Array]) -> Iterate:
     """Take a step or, if it is too long, shorten the next. ``prox`` takes a point and each coordinate's step length."""
-    g, metric = problem.slopes(now.z_ahead), now.lipschitz * xp.where(curvatures > 0, curvatures, 1)
+    g, metric = problem.slopes(now.z_ahead), now.lipschitz[..., None] * xp.where(curvatures > 0, curvatures, 1)
     theta = prox(now.ahead - problem.gradient(now.ahead, g) / metric, 1 / metric)
     z, move = problem.predict(theta), theta - now.ahead
     # The curvature met is measured by slopes, since differences of the objective drown in rounding.
     met = problem.inner(problem.slopes(z) - g, z - now.z_ahead)
-    met += problem.strength * (problem.form.gradient(theta) - problem.form.gradient(now.ahead)) @ move
-    energy = metric @ move**2
-    age = xp.where((metric * move) @ (theta - now.theta) < 0, 0, now.age + 1)
-    momentum = age / (age + 3)
-    ahead = theta + momentum * (theta - now.theta), z + momentum * (z - now.z)
+    met += problem.strength * dot(problem.form.gradient(theta) - problem.form.gradient(now.ahead), move)
+    energy = dot(metric, move**2)
+    age = xp.where(dot(metric * move, theta - now.theta) < 0, 0, now.age + 1)
+    momentum = (age / (age + 3))[..., None]
+    ahead = theta + momentum * (theta - now.theta), z + problem.by_row(momentum) * (z - now.z)
     taken = Iterate(theta, z, *ahead, age, 0.95 * now.lipschitz, energy)
     return choose((met <= energy) | (energy == 0), taken, now._replace(lipschitz=2 * now.lipschitz))
 

@@ -5,6 +5,7 @@ from typing import Any
 from .._backend.arrays import put, stop_gradient, xp
 from .._backend.control import choose, if_needed, opaque
 from ..penalties._forms import Sparse, Structured
+from ..penalties._weakly_convex import WeaklyConvex
 from .least_norm import may_keep_its_start
 from .optimum import Read, Solution, Start, from_scratch, solve
 from .options import Options
@@ -14,13 +15,19 @@ from .problem import Problem
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:
     """By the general solver, with the result that a cold start on those rows would give."""
     start = stop_gradient(start)
+    if isinstance(fewer.form, WeaklyConvex):
+        start = start._replace(theta=xp.zeros(fewer.coordinates) if fewer.form.start is None else fewer.form.start)
     theta, centre = start.theta.reshape(-1, fewer.design.size), xp.zeros(fewer.design.size - 1)
     if fewer.intercept and not options.fast:
         design, centre = fewer.design.recentred(fewer.weights)
         fewer = fewer.replace(design=design)
     level = theta[:, -1] + theta[:, :-1] @ centre
     # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
-    if isinstance(fewer.form, Sparse):
+    if isinstance(fewer.form, WeaklyConvex):
+        if fewer.form.start is not None:  # Without the user's start, it follows its own path from the null model.
+            moved = put(theta, (slice(None), -1), level) if fewer.intercept else theta
+            fewer = fewer.replace(form=fewer.form.replace(start=moved.ravel()))
+    elif isinstance(fewer.form, Sparse):
         theta = xp.where(fewer.strength * (fewer.form.l1 + fewer.form.rest.l2) > 0, theta, 0)
     elif fewer.nonsmooth:
         held = fewer.strength * fewer.form.value(start.theta) > 0

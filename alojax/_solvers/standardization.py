@@ -11,6 +11,7 @@ from .._backend.sharding import row_of
 from .._data.stored import replaced
 from .._inputs.checks import Data
 from .._inputs.sizes import is_on_accelerator, is_sparse
+from .._inputs.start import StartedModel
 from .._model.model import Model
 
 
@@ -19,6 +20,8 @@ def standardized(model: Model, data: Data, weights: Array) -> tuple[Model, Data,
     X, scale = _scaled(data.X, weights)
     scale = fetch(scale) if is_on_accelerator(X) else scale
     penalty = None if model.penalty is None else model.penalty.for_scaled_columns(scale)
+    if isinstance(model, StartedModel):
+        model = replaced(model, start=((model.start[0].T * scale).T, model.start[1]))
     return replaced(model, penalty=penalty, standardize=False), data._replace(X=X), scale
 
 

@@ -43,6 +43,8 @@ class Traits(NamedTuple):
     patience
         Over how many decades fits must fail to end a walk. With 0, a problem's search ends at its first failure, which
         suits a solver that has a more careful one to fall back on.
+    nonconvex
+        Whether the penalty is only weakly convex.
     """
 
     rows: int
@@ -55,6 +57,7 @@ class Traits(NamedTuple):
     exact_start: bool = False
     iterative: bool = False
     patience: float = 0.0
+    nonconvex: bool = False
 
     @classmethod
     def of(cls, problem: Problem, sparse: bool) -> "Traits":

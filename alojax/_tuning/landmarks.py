@@ -6,6 +6,7 @@ from .._backend.arrays import Array, greatest_of_each, ratio, total, totals, xp
 from .._backend.compilation import fetch
 from .._backend.precision import by_precision
 from .._solvers.batch import Batch
+from .._solvers.continuation import follow_path
 from .._solvers.hessian import loss_diagonal
 from .._solvers.newton import cold_start, point_at, safe_curvature
 from .._solvers.problem import Problem
@@ -15,6 +16,8 @@ from .sweeps import Sweep
 
 def has_top_strength(problem: Problem) -> bool:
     """Whether the penalty has a kink that keeps the fit constant above some strength."""
+    if problem.nonconvex:
+        return True
     if isinstance(problem.form, Structured):
         return bool(_of_structured(problem)[0] < np.inf)
     return isinstance(problem.form, Sparse) and bool(problem.form.l1.any())
@@ -27,7 +30,9 @@ def is_dominated(problem: Problem) -> bool:
 
 def measure(problem: Problem, sweep: Sweep) -> Array:
     """The `Landmarks` of one problem, from each column's gradient and curvature beside its penalty."""
-    if not has_top_strength(problem):
+    if problem.nonconvex:
+        marks = _of_nonconvex(problem)
+    elif not has_top_strength(problem):
         marks = smooth_landmarks(problem)
     elif isinstance(problem.form, Structured):
         marks = _of_structured(problem)
@@ -81,8 +86,19 @@ def _of_structured(problem: Problem) -> Array:
     sizes = (problem.form.term.value(problem.form.arguments(each)) for each in (gradients, -gradients))
     guess = 1.5 * xp.sum(own**2) / xp.maximum(*sizes)
     start = xp.where(guess > 0, guess, xp.inf)
-    full_df = xp.minimum(problem.coordinates, xp.count_nonzero(problem.weights) * (problem.outputs or 1))
-    return xp.array([start, start, 1e-4 * start, full_df + _beside_columns(problem)])
+    return xp.array([start, start, 1e-4 * start, _full_df(problem)])
+
+
+def _of_nonconvex(problem: Problem) -> Array:
+    """From the top of its path. A search begins above that, where columns stay out of the refits too."""
+    top = float(follow_path(problem.replace(strength=xp.asarray(1e90)), cold_start(problem)).top)
+    top = top if 0 < top < np.inf else 1.0
+    return xp.array([1.25 * top, top, 1e-5 * top, _full_df(problem)])
+
+
+def _full_df(problem: Problem) -> Array:
+    rank = xp.minimum(problem.coordinates, xp.count_nonzero(problem.weights) * (problem.outputs or 1))
+    return rank + _beside_columns(problem)
 
 
 def _gradients(problem: Problem, z: Array) -> tuple[Array, Array, Array]:

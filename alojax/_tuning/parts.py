@@ -25,6 +25,7 @@ from .._solvers.prepared import Prepared, prepare
 from ..penalties._base import Penalty
 from ..penalties._forms import Dense, Diagonal, Sparse, Structured
 from ..penalties._separable import Separable
+from ..penalties._weakly_convex import WeaklyConvex
 from .tuned import Tuned
 
 _EXACT = Options(exact=True)
@@ -73,6 +74,7 @@ def _penalized_by(part: Penalty, columns: int) -> np.ndarray:
     if isinstance(part, Separable) and part.by_output:
         part = replaced(part, factors=np.sum(np.asarray(part.factors), axis=1))
     form, sizes = part.form(columns, intercept=False), np.ones(columns)
+    form = form.rest if isinstance(form, WeaklyConvex) else form
     if isinstance(form, Diagonal | Dense):
         sizes = np.asarray(form.diagonal(sizes))
     elif isinstance(form, Sparse):

@@ -20,6 +20,7 @@ from .._model.model import Model, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
 from .._risk.risk import Risk
+from .._solvers.continuation import remembering_paths
 from .extent import automatic_strengths
 from .path_risks import Found, PathRisks, standard_error_of
 from .risk_curve import RiskCurve
@@ -144,7 +145,7 @@ def path_and_best_risk(
     model: Model, X: MatrixLike, y: ArrayLike, wanted: int | np.ndarray, estimate: Estimator, uncertainty: bool | str
 ) -> tuple[Path, Risk]:
     """`path` for checked strengths and options, with the whole `Risk` of its best strength."""
-    with progress("path") as bar:
+    with progress("path") as bar, remembering_paths():
         curve = RiskCurve("path", (model, X, y), estimate, bar)
         values = automatic_strengths(curve, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)

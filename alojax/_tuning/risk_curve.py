@@ -153,12 +153,13 @@ class RiskCurve:
     def traits(self) -> Traits:
         problem = self.problem
         traits = Traits.of(problem, has_top_strength(problem))
-        # Once a shared scale has shrunk to 0, it does so under every weaker penalty.
-        patience = _FAILED_DECADES / (20 if problem.loss.shared_count else 1)
+        # Once a shared scale has shrunk to 0, or a path has run off to infinity, so it does under every weaker penalty.
+        patience = _FAILED_DECADES / (20 if problem.loss.shared_count or problem.nonconvex else 1)
         return traits._replace(
-            small=traits.small and self.by_alo and self.refits_in_batches,
+            small=traits.small and self.by_alo and self.refits_in_batches and not problem.nonconvex,
             exact_start=traits.sparse and isinstance(problem.form, Sparse),
             iterative=self.is_matrix_free,
+            nonconvex=problem.nonconvex,
             patience=0.0 if has_one_outcome(problem) else patience,
         )
 
@@ -230,6 +231,8 @@ class RiskCurve:
         if problem.loss.kinked:
             # On a finer scale, the risk only jumps about as rows reach and leave the kink.
             steps = (1 / 4, 1 / 10) if small else (1 / 3 if sparse else 1 / 2, 1 / 4)
+        elif problem.nonconvex:
+            steps = (1 / 10, 1 / 20)  # The risk can have a narrow valley, and paths are followed only once.
         elif batched:
             steps = (1 / 25, 1 / 25) if sparse else (1 / 4, 1e-3)
         elif small:
@@ -243,7 +246,7 @@ class RiskCurve:
 
     def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
         """By the estimator, unless that is ALO by rows. Where ALO says nothing, by refits of rows or else of folds."""
-        if not self._swept:
+        if not self._swept and not (self.problem.nonconvex and self._by_folds):
             entry = entry._replace(risk=(risk := self._estimator.quietly(*self._at(point.strength), Detail.NONE)))
             point = self.rescored(point, risk)
         if self._by_folds is None or not needs_folds(self.problem, point.cost, point.df):
@@ -278,6 +281,8 @@ class RiskCurve:
     def refits_in_batches(self) -> bool:
         """Whether this kind of problem is refitted in batches, so that a check costs little more than a flag."""
         problem = self.problem
+        if problem.nonconvex:
+            return True
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:

@@ -19,6 +19,7 @@ from .._solvers.batch import Batch
 from .._solvers.newton import safe_curvature
 from .._solvers.problem import Problem
 from ..penalties._forms import Diagonal, Sparse
+from ..penalties._weakly_convex import WeaklyConvex
 
 _CHANCE = 4
 """In standard deviations."""
@@ -31,6 +32,7 @@ _MOST_COLUMNS = 4000
 def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
     """Whether they explain the rows' slopes beyond chance, given the active columns: one, or all of them together."""
     z = problem.linear(z)
+    problem = problem.replace(form=problem.form.rest) if isinstance(problem.form, WeaklyConvex) else problem
     if isinstance(problem.form, Diagonal):
         return _shrunk_away(problem, z)
     if not isinstance(problem.form, Sparse):

@@ -108,8 +108,9 @@ class WeakEnd:
         """The fit matches the training rows, has all its degrees of freedom, or has not changed for a decade."""
         traits, last, ago, full_df = self._traits, self._last, self._decade_ago, self._marks.full_df
         df = np.minimum(self._before.df, last.df) if traits.sparse else last.df
-        # A kinked loss can hold as many rows at a kink as it has coordinates at any strength.
-        full = (df > full_df - np.clip(full_df / 100, 0.05, 0.5)) & (not traits.kinked)
+        # A kinked loss can hold as many rows at a kink as it has coordinates at any strength. Where a penalty is
+        # concave, a coefficient has more than one degree of freedom.
+        full = (df > full_df - np.clip(full_df / 100, 0.05, 0.5)) & (not (traits.kinked or traits.nonconvex))
         # A sparse fit with a column per row can still exchange columns.
         exchanges = traits.sparse & (df >= traits.rows - 1) & ~_is_same_fit(last, ago, _SAME_LOSS)
         moved = np.abs(last.training_loss - self._first.training_loss)

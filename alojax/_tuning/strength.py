@@ -9,6 +9,7 @@ from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
 from .._model.model import Model, with_strength
 from .._risk.covariance import Detail
+from .._solvers.continuation import remembering_paths
 from .confirmation import confirm
 from .one_se import Rule, required_error, within_one_se
 from .risk_curve import Posed, RiskCurve
@@ -30,7 +31,7 @@ def tune_strength(
     strengths: np.ndarray | None = None,
 ) -> Tuned:
     """Search the strengths, or try the given descending ones, and confirm the best. It is a batch of one problem."""
-    with progress("tune") as bar:
+    with progress("tune") as bar, remembering_paths():
         curve = RiskCurve("tune", (model, X, y), estimator, bar, posed)
         search = Search(curve, whole=curve.traits.small)
         if strengths is None:
@@ -61,7 +62,7 @@ def tune_strength(
             f"no other fit. Call loo at {failed[0]:.3g} for the cause.",
             ReliabilityWarning,
         )
-    elif (beside := tried[np.isnan(df) & (best / 3 < tried) & (tried < 3 * best)]).size:
+    elif (beside := tried[np.isnan(df) & (best / 3 < tried) & (tried < 3 * best)]).size and not curve.problem.nonconvex:
         warn(
             f"The fit failed at the strength {beside[0]:.3g}, so near the chosen {best:.3g} that a better one may be "
             "hidden. Call fit there for the cause.",

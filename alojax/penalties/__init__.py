@@ -6,6 +6,7 @@ smooth ones, and `Lasso` or `ElasticNet` with `GroupLasso`, `GeneralizedLasso`, 
 """
 
 from . import _sum  # noqa: F401  (lets penalties be added)
+from ._folded import Mcp, Scad
 from ._separable import ElasticNet, Lasso, MinL1, Ridge
 from ._smooth import Custom, Quadratic
 from ._structured import Box, FusedLasso, GeneralizedLasso, GroupLasso, MaxNorm, NuclearNorm, Slope
@@ -19,9 +20,11 @@ __all__ = [
     "GroupLasso",
     "Lasso",
     "MaxNorm",
+    "Mcp",
     "MinL1",
     "NuclearNorm",
     "Quadratic",
     "Ridge",
+    "Scad",
     "Slope",
 ]

@@ -32,6 +32,11 @@ class Penalty(Stored):
         return None
 
     @property
+    def convex(self) -> bool:
+        """False if it declares that it is only weakly convex."""
+        return all(part is self or part.convex for part in self.summands)
+
+    @property
     def selects(self) -> bool:
         """Whether it is a norm that sets coefficients to 0, with no ridge mixed in."""
         return False

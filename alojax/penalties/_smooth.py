@@ -1,5 +1,6 @@
 """Penalties from a matrix or a function that the user supplies."""
 
+import numbers
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .._backend.arrays import Array, put, xp
 from .._backend.snapshot import snapshot
-from .._data.domain import SEMIDEFINITE, hyperparameter
+from .._data.domain import NONNEGATIVE, SEMIDEFINITE, hyperparameter
 from .._data.frames import index_of
 from .._data.names import Columns, Names, PerColumn, names_in
 from .._data.stored import replaced
@@ -18,7 +19,8 @@ from .._model.final import final
 from .._model.function import as_optional_pytree, as_pytree, call_for_scalar, traced_call
 from ._base import Penalty
 from ._forms import Dense, Form, General, structured
-from ._terms import Supplied
+from ._terms import Supplied, Term
+from ._weakly_convex import Convexified, WeaklyConvex
 
 
 @final
@@ -110,17 +112,28 @@ class Custom(Penalty):
         A JAX function of the coefficients, or an Equinox module that is called so. Without a ``prox`` it must be twice
         differentiable.
     prox
-        For a convex ``fn`` with kinks: ``prox(v, t)`` is the ``b`` that minimizes ``t · fn(b) + ‖b − v‖² / 2``. JAX
+        For an ``fn`` with kinks: ``prox(v, t)`` is the ``b`` that minimizes ``t · fn(b) + ‖b − v‖² / 2``. JAX
         must be able to differentiate it. For a constraint, give the projection, and an ``fn`` that returns 0.
+    concavity
+        If such an ``fn`` is not convex, a number c for which ``fn(b) + c·‖b‖²/2`` is. The prox is then called only with
+        ``t < 1/c``, and the fit is the local minimum that the path from the null model reaches.
     """
 
     fn: JaxFunction = eqx.field(converter=as_pytree, kw_only=True)
     prox: JaxFunction | None = eqx.field(converter=as_optional_pytree, default=None, kw_only=True)
+    concavity: Array | None = hyperparameter(NONNEGATIVE, structural=True, default=None, kw_only=True)
 
-    def __init__(self, strength: Any = 1.0, fn: Any = None, *, prox: Any = None) -> None:
+    def __init__(self, strength: Any = 1.0, fn: Any = None, *, prox: Any = None, concavity: Any = None) -> None:
         if fn is None:
             raise ValueError("Custom got no function. Write Custom(strength, fn).")
+        if concavity is not None and prox is None:
+            raise ValueError("Custom got a concavity but no prox. Give the prox too or, if fn is smooth, neither.")
         self.strength, self.fn, self.prox = strength, fn, prox
+        self.concavity = None if isinstance(concavity, numbers.Real) and concavity == 0 else concavity
+
+    @property
+    def convex(self) -> bool:
+        return self.concavity is None
 
     @property
     def kink(self) -> str | None:
@@ -129,8 +142,17 @@ class Custom(Penalty):
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if self.prox is None:
             return General(self.fn, columns)
-        shape = (columns,) if outputs is None else (columns, outputs)
-        return structured(Supplied(self.fn, self.prox, shape), columns, intercept)
+        convex = structured(self.term((columns,) if outputs is None else (columns, outputs)), columns, intercept)
+        if self.concavity is None:
+            return convex
+        curvature = xp.pad(xp.full(columns, self.concavity), (0, int(intercept)))
+        return WeaklyConvex(convex, curvature, xp.zeros(()), xp.full((), np.inf), columns, dilates=False)
+
+    def term(self, shape: tuple[int, ...]) -> Term:
+        """The function with its prox, made convex, for coefficients of this shape."""
+        assert self.prox is not None
+        supplied = Supplied(self.fn, self.prox, shape)
+        return supplied if self.concavity is None else Convexified(supplied, self.concavity)
 
     def snapshot(self, shape: tuple[int, ...]) -> Self:
         prox = self.prox and snapshot(self.prox, _prox, shape, (), order=1)

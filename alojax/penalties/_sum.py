@@ -13,6 +13,7 @@ from ._base import Penalty
 from ._forms import Added, Dense, Diagonal, Form, Sparse, Structured, without_shortcuts
 from ._smooth import Custom
 from ._terms import Chain, Magnitudes
+from ._weakly_convex import WeaklyConvex
 
 _SOLVABLE = [{"l1"}, {"l1", "groups"}, {"l1", "bounds"}, {"l1", "matrix"}, {"matrix"}]
 """The pairs of non-smooth terms whose sum still has a prox, or is one generalized lasso."""
@@ -32,29 +33,14 @@ class Sum(Penalty):
         return any(part.selects for part in self.parts)
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        weights, forms = (
-            [part.strength for part in self.parts],
-            [part.form(columns, intercept, outputs) for part in self.parts],
-        )
-        if all(isinstance(form, Diagonal | Sparse) for form in forms):
-            return _separable(weights, forms)
-        forms = [without_shortcuts(form, columns) for form in forms]
-        rest = _smooth(
-            weights, [form.rest if isinstance(form, Structured) else form for form in forms], columns + intercept
-        )
-        kinked = [(weight, form) for weight, form in zip(weights, forms, strict=True) if isinstance(form, Structured)]
-        if not kinked:
-            return rest
-        if all(form.matrix is None for _, form in kinked):
-            kinked.sort(key=lambda pair: not isinstance(pair[1].term, Magnitudes))
-            return Structured(
-                rest, Chain(*zip(*((weight, form.term) for weight, form in kinked), strict=True)), None, columns
-            )
-        matrix = xp.concatenate([xp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
-        bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
-        if any(each.ndim == 2 for each in bounds):
-            bounds = [each.reshape(len(each), -1) * xp.ones(outputs) for each in bounds]
-        return Structured(rest, Magnitudes(xp.concatenate(bounds)), matrix, columns)
+        weights = [part.strength for part in self.parts]
+        forms = [part.form(columns, intercept, outputs) for part in self.parts]
+        parts = [form.rest if isinstance(form, WeaklyConvex) else form for form in forms]
+        convex = _convex(weights, parts, columns, intercept, outputs)
+        for weight, form in zip(weights, forms, strict=True):
+            if isinstance(form, WeaklyConvex):
+                return form.added_to_smooth(weight, convex)
+        return convex
 
     def for_scaled_columns(self, scale: Array) -> Self:
         return replaced(self, parts=tuple(part.for_scaled_columns(scale) for part in self.parts))
@@ -85,6 +71,28 @@ def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
     if not isinstance(penalty, Sum):
         return (penalty,)
     return tuple(eqx.tree_at(lambda x: x.strength, part, part.strength * penalty.strength) for part in penalty.parts)
+
+
+def _convex(weights: list[Array], forms: list[Form], columns: int, intercept: bool, outputs: int | None) -> Form:
+    if all(isinstance(form, Diagonal | Sparse) for form in forms):
+        return _separable(weights, forms)
+    forms = [without_shortcuts(form, columns) for form in forms]
+    rest = _smooth(
+        weights, [form.rest if isinstance(form, Structured) else form for form in forms], columns + intercept
+    )
+    kinked = [(weight, form) for weight, form in zip(weights, forms, strict=True) if isinstance(form, Structured)]
+    if not kinked:
+        return rest
+    if all(form.matrix is None for _, form in kinked):
+        kinked.sort(key=lambda pair: not isinstance(pair[1].term, Magnitudes))
+        return Structured(
+            rest, Chain(*zip(*((weight, form.term) for weight, form in kinked), strict=True)), None, columns
+        )
+    matrix = xp.concatenate([xp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
+    bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
+    if any(each.ndim == 2 for each in bounds):
+        bounds = [each.reshape(len(each), -1) * xp.ones(outputs) for each in bounds]
+    return Structured(rest, Magnitudes(xp.concatenate(bounds)), matrix, columns)
 
 
 def _separable(weights: list[Array], forms: list[Any]) -> Form:

@@ -289,23 +289,26 @@ class Supplied(Term):
         return over_rows(_value, self.fn, b.reshape(self.shape), axes=(len(self.shape),), whole=True)
 
     def prox(self, v: Array, t: Array) -> Array:
-        return self._linearized(v, t, v)[0]
+        """``v`` may have a leading axis, and ``t`` then has the shape (count, 1, 1)."""
+        own, t = v.reshape(*v.shape[:-2], *self.shape), xp.reshape(t, v.shape[:-2])
+        return over_rows(_prox, self.proximal, own, t, axes=(len(self.shape), 0), whole=True).reshape(v.shape)
 
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
-        return directions - self._linearized(v, t, directions)[1]
-
-    def _linearized(self, v: Array, t: Array, directions: Array) -> list[Array]:
         own, along = v.reshape(self.shape), directions.reshape(*directions.shape[:-2], *self.shape)
         found = over_rows(_prox_along, self.proximal, own, t, along, axes=(own.ndim, 0, own.ndim), whole=True)
-        return [array.reshape(directions.shape) for array in found]
+        return directions - xp.asarray(found).reshape(directions.shape)
 
 
 def _value(fn: Callable[..., Array], b: Array) -> Array:
     return fn(b)
 
 
-def _prox_along(prox: JaxFunction, v: Array, t: Array, direction: Array) -> tuple[Array, Array]:
-    return jax.jvp(lambda v: prox(v, t), (jnp.asarray(v),), (jnp.asarray(direction),))
+def _prox(prox: JaxFunction, v: Array, t: Array) -> Array:
+    return prox(v, t)
+
+
+def _prox_along(prox: JaxFunction, v: Array, t: Array, direction: Array) -> Array:
+    return jax.jvp(lambda v: prox(v, t), (jnp.asarray(v),), (jnp.asarray(direction),))[1]
 
 
 class Chain(Term):
