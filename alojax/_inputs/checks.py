@@ -8,7 +8,7 @@ from jax.core import Tracer
 
 from .._backend.arrays import Array, Index, to_backend, to_numpy
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
-from .._backend.compilation import fetch
+from .._backend.compilation import fetch, program
 from .._backend.precision import as_floats, working_dtype
 from .._backend.sharding import is_sharded
 from .._data.arrays import (
@@ -24,6 +24,7 @@ from .._data.arrays import (
 )
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._data.status import InsufficientData
+from .._data.stored import replaced
 from .._data.types import ArrayLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
@@ -101,12 +102,25 @@ def checked(
     _require_outcomes(loss, data)
     for part in () if model.penalty is None else model.penalty.summands:
         part.check_shape(columns, outputs or 1)
+    if model.penalty is not None and (is_traced(left_out := model.penalty.left_out()) or np.any(left_out)):
+        model, data = (
+            replaced(model, penalty=model.penalty.with_finite_factors()),
+            data._replace(X=zeroed(data.X, left_out)),
+        )
     taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
     _require_every_shared(loss_of(taken), data.y)
     check_proxes(loss_of(taken), taken.penalty, data.y, (columns,) if outputs is None else (columns, outputs))
     if taken.kernel is not None:
         check_kernel(taken.kernel, name_of(model.kernel), as_floats(fetch(X)) if is_on_accelerator(X) else data.X)
     return Inputs(taken, data, metric)
+
+
+@program
+def zeroed(X: Any, columns: Any) -> Any:
+    """X with zeros in the columns of a mask. A sparse X is CSC."""
+    if not is_sparse(X):
+        return X * ~columns
+    return type(X)((X.data * np.repeat(~columns, np.diff(X.indptr)), X.indices, X.indptr), X.shape)
 
 
 def checked_metric(metric: BoundMetric, y: Array, outputs: int | None) -> BoundMetric:

@@ -92,7 +92,8 @@ def _of_structured(problem: Problem) -> Array:
 def _of_nonconvex(problem: Problem) -> Array:
     """From the top of its path. A search begins above that, where columns stay out of the refits too."""
     top = float(follow_path(problem.replace(strength=xp.asarray(1e90)), cold_start(problem)).top)
-    top = top if 0 < top < np.inf else 1.0
+    if not 0 < top < np.inf:  # No column can enter.
+        return xp.array([1.0, 1.0, 1.0, 0.0])
     return xp.array([1.25 * top, top, 1e-5 * top, _full_df(problem)])
 
 

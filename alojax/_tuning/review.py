@@ -15,7 +15,7 @@ from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._inputs.checks import Inputs
 from .._inputs.sets import single_rows
-from .._model.model import Model, with_strength
+from .._model.model import Model, refits_share_scales, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
 from .._risk.diagnostics import TOLERATED_ERROR
@@ -140,7 +140,7 @@ class Scales:
     @classmethod
     def of(cls, inputs: Inputs, scorer: Scorer) -> "Scales | None":
         """None unless the model is standardized, and some row holds much of a column's variance."""
-        if not inputs.model.standardize or is_sharded(inputs.data.X):
+        if not refits_share_scales(inputs.model) or is_sharded(inputs.data.X):
             return None
         scales = cls(inputs, scorer)
         return scales if scales._leak.is_material else None

@@ -110,7 +110,8 @@ class WeakEnd:
         df = np.minimum(self._before.df, last.df) if traits.sparse else last.df
         # A kinked loss can hold as many rows at a kink as it has coordinates at any strength. Where a penalty is
         # concave, a coefficient has more than one degree of freedom.
-        full = (df > full_df - np.clip(full_df / 100, 0.05, 0.5)) & (not (traits.kinked or traits.nonconvex))
+        full = (df > full_df - np.clip(full_df / 100, 0.05, 0.5)) & (not traits.kinked)
+        full &= (full_df == 0) | (not traits.nonconvex)
         # A sparse fit with a column per row can still exchange columns.
         exchanges = traits.sparse & (df >= traits.rows - 1) & ~_is_same_fit(last, ago, _SAME_LOSS)
         moved = np.abs(last.training_loss - self._first.training_loss)

@@ -70,6 +70,14 @@ class Penalty(Stored):
         """The penalty on the coefficients of X's columns divided by these scales. Only bounds have units to convert."""
         return self
 
+    def left_out(self) -> Boolean:
+        """Which columns have an infinite factor, for every output."""
+        return False
+
+    def with_finite_factors(self) -> Self:
+        """The same penalty where the columns that are `left_out` hold only zeros, so that any factor serves them."""
+        return self
+
     def check(self) -> None:
         """Raise for concrete values that the hyperparameters' domains alone do not rule out."""
 

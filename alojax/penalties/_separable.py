@@ -1,25 +1,31 @@
 """Penalties that are a sum over the coefficients."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, xp
-from .._data.domain import NONNEGATIVE, UNIT_INTERVAL, hyperparameter
+from .._backend.arrays import Array, Boolean, greatest, stop_gradient, xp
+from .._backend.choice import is_traced
+from .._data.domain import UNIT_INTERVAL, Domain, hyperparameter
 from .._data.frames import columns_of, index_of
 from .._data.names import Names, PerColumn, names_in, positions, values_in
+from .._data.stored import replaced
 from .._data.types import Numbers, PerColumnLike
 from .._model.final import final
 from ._base import Penalty, as_column_groups
 from ._forms import Diagonal, Form, LeastL1, Sparse
 
+_FACTORS = Domain("at least 0 (never negative)", lambda x: x >= 0, low=0)
+_ENDLESS = 1e16
+"""Where a column cannot be made 0 instead, an infinite factor is this multiple of the greatest other."""
+
 
 class Separable(Penalty, PerColumn):
     """A sum over the coefficients, each with a factor. Wide data needs no p×p matrix under one."""
 
-    factors: Array | None = hyperparameter(NONNEGATIVE, axes=(1,))
+    factors: Array | None = hyperparameter(_FACTORS, axes=(1,))
     free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
     groups: tuple[int, ...] | None = eqx.field(static=True, repr=False, kw_only=True)
 
@@ -40,19 +46,46 @@ class Separable(Penalty, PerColumn):
         """Whether each output has its own factors."""
         return self.factors is not None and self.factors.ndim == 2
 
-    def _ridge(self, columns: int, intercept: bool, outputs: int | None) -> Diagonal:
-        name, factors = type(self).__name__, xp.ones(columns) if self.factors is None else self.factors
+    def left_out(self) -> Boolean:
+        if self.factors is None:
+            return False
+        return self._infinite() if self.groups is None else self._infinite()[np.array(self.groups)]
+
+    def with_finite_factors(self) -> Self:
+        if self.factors is None:
+            return self
+        factors = self.factors if is_traced(self.factors) else np.asarray(self.factors)
+        where = (jax.numpy if is_traced(factors) else np).where
+        return replaced(self, factors=where(self._infinite(), 1, factors.T).T)
+
+    def _infinite(self) -> Array:
+        """For each column or group. It is NumPy's unless the factors are traced."""
+        assert self.factors is not None
+        factors = self.factors if is_traced(self.factors) else np.asarray(self.factors)
+        return (factors == np.inf).reshape(len(factors), -1).all(axis=1)
+
+    def check_shape(self, columns: int, outputs: int) -> None:
+        self._require_shape(columns, outputs if outputs > 1 else None)
+
+    def _require_shape(self, columns: int, outputs: int | None) -> None:
+        name, shape = type(self).__name__, (columns,) if self.factors is None else self.factors.shape
         if self.groups is not None and len(self.groups) != columns:
             raise ValueError(f"{name} has {len(self.groups)} group labels, but X has {columns} columns. Give one each.")
         count, unit = (max(self.groups) + 1, "group") if self.groups else (columns, "column")
-        if factors.shape not in ((count,), (count, outputs)):
+        if shape not in ((count,), (count, outputs)):
             raise ValueError(
-                f"{name}'s factors have shape {factors.shape}, but X has {count} {unit}s. "
+                f"{name}'s factors have shape {shape}, but X has {count} {unit}s. "
                 f"Give one factor per {unit}, and none for the intercept."
                 + f" For each output to have its own, give the shape {(count, outputs)}."
                 * bool(outputs)
             )
-        free = self.free
+
+    def _ridge(self, columns: int, intercept: bool, outputs: int | None) -> Diagonal:
+        self._require_shape(columns, outputs)
+        factors, free = xp.ones(columns) if self.factors is None else self.factors, self.free
+        if self.factors is not None:
+            endless = _ENDLESS * stop_gradient(greatest(xp.where(factors < np.inf, factors, 0), 1))
+            factors = xp.where(factors == np.inf, endless, factors)
         if self.groups:
             factors, free = factors[np.array(self.groups)], tuple(np.flatnonzero(np.isin(self.groups, free)).tolist())
         if self.by_output:
@@ -69,8 +102,9 @@ class Ridge(Separable):
     strength
         scikit-learn's ``alpha`` for ``Ridge``, and ``1 / C`` for ``LogisticRegression``.
     factors
-        One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free. A dict or a pandas series
-        is matched to a data frame's columns by name. With K outputs it may be (columns, K), which gives each its own.
+        One ``fⱼ ≥ 0`` per column, all 1 by default. A factor of 0 leaves its column free, and one of infinity leaves it
+        out, at any strength. A dict or a pandas series is matched to a data frame's columns by name. With K outputs it
+        may be (columns, K), which gives each its own.
     groups
         A label per column. ``factors`` then has one entry per distinct label, in sorted order or by name.
     """

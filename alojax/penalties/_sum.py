@@ -1,16 +1,19 @@
 """Sums of penalties."""
 
+import functools
 import itertools
+import operator
 from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, Boolean, xp
 from .._data.stored import replaced
 from .._data.types import JaxFunction
 from ._base import Penalty
 from ._forms import Added, Dense, Diagonal, Form, Sparse, Structured, without_shortcuts
+from ._separable import Separable
 from ._smooth import Custom
 from ._terms import Chain, Magnitudes
 from ._weakly_convex import WeaklyConvex
@@ -41,6 +44,15 @@ class Sum(Penalty):
             if isinstance(form, WeaklyConvex):
                 return form.added_to_smooth(weight, convex)
         return convex
+
+    def left_out(self) -> Boolean:
+        return functools.reduce(operator.or_, [part.left_out() for part in self.parts])
+
+    def with_finite_factors(self) -> Self:
+        """Unless a part could pull such a coefficient away from 0, as one that ties it to others does."""
+        if not all(isinstance(part, Separable) or part.kink in ("groups", "sorted", "bounds") for part in self.parts):
+            return self
+        return replaced(self, parts=tuple(part.with_finite_factors() for part in self.parts))
 
     def for_scaled_columns(self, scale: Array) -> Self:
         return replaced(self, parts=tuple(part.for_scaled_columns(scale) for part in self.parts))

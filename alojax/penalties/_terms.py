@@ -296,7 +296,7 @@ class Supplied(Term):
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
         own, along = v.reshape(self.shape), directions.reshape(*directions.shape[:-2], *self.shape)
         found = over_rows(_prox_along, self.proximal, own, t, along, axes=(own.ndim, 0, own.ndim), whole=True)
-        return directions - xp.asarray(found).reshape(directions.shape)
+        return directions - found.reshape(directions.shape)
 
 
 def _value(fn: Callable[..., Array], b: Array) -> Array:
@@ -304,7 +304,7 @@ def _value(fn: Callable[..., Array], b: Array) -> Array:
 
 
 def _prox(prox: JaxFunction, v: Array, t: Array) -> Array:
-    return prox(v, t)
+    return jnp.asarray(prox(v, t))
 
 
 def _prox_along(prox: JaxFunction, v: Array, t: Array, direction: Array) -> Array:

@@ -1,0 +1,132 @@
+"""Infinite factors, which leave columns out, and models that are built from each fold's rows."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import alojax as aj
+from alojax import losses, penalties
+
+FACTORS = np.array([1, np.inf, 0, 2, np.inf, 0.5])
+KEPT = np.inf > FACTORS
+
+
+def data(rows=50):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 6)) * rng.uniform(0.5, 2, 6) + 1
+    return X, X @ np.array([1, 2, -1, 0.5, -2, 0]) + rng.normal(size=rows)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "loss", "standardize"),
+    [
+        (lambda f: penalties.Ridge(2.0, f), losses.Squared(), True),
+        (lambda f: penalties.Ridge(0.0, f), losses.Squared(), False),
+        (lambda f: penalties.Lasso(2.0, f), losses.Huber(), False),
+        (lambda f: penalties.Lasso(2.0, f), losses.Pinball(0.4), False),
+        (lambda f: penalties.ElasticNet(2.0, 0.5, f), losses.Squared(), False),
+        (lambda f: penalties.Scad(9.0, factors=f), losses.Squared(), False),
+        (lambda f: penalties.Lasso(2.0, f) + penalties.Box(-0.5), losses.Squared(), False),
+    ],
+)
+def test_an_infinite_factor_is_the_model_without_that_column(penalty, loss, standardize):
+    X, y = data()
+    ours = aj.loo(aj.Model(loss, penalty(FACTORS), standardize=standardize), X, y)
+    right = aj.loo(aj.Model(loss, penalty(FACTORS[KEPT]), standardize=standardize), X[:, KEPT], y)
+    np.testing.assert_allclose(ours.predictions, right.predictions, atol=1e-6)
+    np.testing.assert_allclose(ours.fit.coef[KEPT], right.fit.coef, atol=1e-6)
+    assert not ours.fit.coef[~KEPT].any()
+
+
+@pytest.mark.parametrize("kind", [penalties.Ridge, penalties.Lasso])
+def test_a_search_ignores_columns_that_are_left_out(kind):
+    X, y = data()
+    ours = aj.tune(aj.Model(losses.Squared(), kind(1.0, [1, np.inf, 2], groups=[0, 1, 0, 2, 1, 2])), X, y)
+    right = aj.tune(aj.Model(losses.Squared(), kind(1.0, [1, 1, 2, 2])), X[:, KEPT], y)
+    assert ours.risk.value == pytest.approx(float(right.risk.value), rel=1e-4)
+    assert ours.model.penalty.factors[1] == np.inf
+
+
+def test_a_column_stays_out_of_a_penalty_that_ties_it_to_others():
+    (X, y), matrix = data(), np.diff(np.eye(6), axis=0).T @ np.diff(np.eye(6), axis=0)
+    for kind in (penalties.Ridge, penalties.Lasso):
+        ours = aj.fit(aj.Model(losses.Squared(), kind(1.0, FACTORS) + penalties.Quadratic(9.0, matrix)), X, y)
+        fewer = kind(1.0, FACTORS[KEPT]) + penalties.Quadratic(9.0, matrix[np.ix_(KEPT, KEPT)])
+        np.testing.assert_allclose(ours.coef[KEPT], aj.fit(aj.Model(losses.Squared(), fewer), X[:, KEPT], y).coef, 1e-6)
+        np.testing.assert_allclose(ours.coef[~KEPT], 0, atol=1e-12)
+
+
+def test_a_column_can_be_left_out_of_one_output():
+    X, y = data()
+    for kind in (penalties.Ridge, penalties.Lasso):
+        both = aj.fit(aj.Model(losses.Squared(), kind(2.0, np.c_[FACTORS, np.ones(6)])), X, np.c_[y, y])
+        each = [aj.fit(aj.Model(losses.Squared(), kind(2.0, own)), X, y).coef for own in (FACTORS, None)]
+        np.testing.assert_allclose(both.coef.T, each, atol=1e-6)
+
+
+def test_a_large_sparse_design_loses_those_columns_too():
+    X = scipy.sparse.random(1100, 1000, 0.01, random_state=0, format="csc")
+    y, kept = X @ np.ones(1000), np.arange(1000) < 20
+    ours = aj.fit(aj.Model(losses.Squared(), penalties.Lasso(0.1, np.where(kept, 1, np.inf))), X, y)
+    right = aj.fit(aj.Model(losses.Squared(), penalties.Lasso(0.1)), X[:, :20], y)
+    np.testing.assert_allclose(ours.coef, np.pad(right.coef, (0, 980)), atol=1e-8)
+
+
+def adaptive(X, y):
+    first = aj.fit(aj.Model(losses.Squared(), penalties.Lasso(4.0)), X, y)
+    with np.errstate(divide="ignore"):
+        return aj.Model(losses.Squared(), penalties.Lasso(factors=1 / np.abs(first.coef)))
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_a_model_that_is_built_in_each_fold_has_an_honest_risk_on_noise():
+    rng = np.random.default_rng(0)
+    X, y, labels = rng.normal(size=(48, 100)), rng.normal(size=48), np.arange(48) % 3
+    honest = aj.nested(adaptive, X, y, folds=labels)
+    for fold in range(3):
+        rest = labels != fold
+        by_hand = aj.tune(adaptive(X[rest], y[rest]), X[rest], y[rest]).predict(X[~rest])
+        np.testing.assert_allclose(honest.predictions[~rest], by_hand, atol=0.05)
+    assert aj.tune(adaptive(X, y), X, y).risk.value < 0.6 * y.var() < y.var() < honest.value
+    np.testing.assert_allclose(honest.fit.predict_mean(X), aj.fit(honest.model, X, y).predict(X), atol=1e-8)
+    assert pickle.loads(pickle.dumps(honest)).value == honest.value
+
+
+def test_a_builder_gets_the_rows_that_have_weight_as_they_were_given():
+    (X, y), seen = data(), []
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+
+    def build(X, y):
+        seen.append((list(X.index), list(y.index)))
+        return aj.Model(losses.Squared(), penalties.Ridge(factors=dict.fromkeys("fedcb", np.inf) | {"a": 1}))
+
+    found = aj.nested(build, frame, pd.Series(y), folds=np.arange(50) % 2, weights=np.arange(50) > 1)
+    rows = [list(range(2, 50)), list(range(3, 50, 2)), list(range(2, 50, 2))]
+    assert seen == [(each, each) for each in rows]
+    assert np.flatnonzero(found.fits[0].coef).tolist() == [0]
+    with pytest.raises(ValueError, match="Return its attribute model"):
+        aj.nested(lambda X, y: aj.tune(aj.Model(losses.Squared(), penalties.Ridge()), X, y), X, y)
+
+
+@pytest.mark.parametrize("kind", [penalties.Ridge, penalties.Lasso, penalties.Mcp])
+def test_a_builder_may_leave_every_column_out(kind):
+    (X, y), labels = data(), np.arange(50) % 2
+    found = aj.nested(lambda X, y: aj.Model(losses.Squared(), kind(factors=np.full(6, np.inf))), X, y, folds=labels)
+    np.testing.assert_allclose(found.predictions, np.where(labels, y[::2].mean(), y[1::2].mean()))
+
+
+@pytest.mark.thorough
+def test_traced_factors_may_be_infinite():
+    X, y = data()
+
+    def risk(factors, X):
+        return aj.alo(aj.Model(losses.Squared(), penalties.Ridge(2.0, factors + 1)), X, y).value
+
+    ours, right = (jax.jit(jax.grad(risk))(jnp.array(FACTORS[own]), X[:, own]) for own in (slice(None), KEPT))
+    np.testing.assert_allclose(ours[KEPT], right, rtol=1e-6)
+    assert not ours[~KEPT].any()
