@@ -11,7 +11,7 @@ from reference import ridge
 from sklearn.model_selection import TimeSeriesSplit
 
 import alojax as aj
-from alojax import losses, metrics
+from alojax import kernels, losses, metrics, penalties
 from alojax._tuning import joint
 
 
@@ -103,3 +103,20 @@ def test_a_fold_that_holds_a_whole_class_is_left_out():
     y, model = X[:, 0] > np.sort(X[:, 0])[-4], ridge(loss=losses.Logistic())
     tuned = aj.tune(model, X, y, over="factors", estimator=partial(aj.holdout, test=0.4))
     assert np.isfinite(tuned.risk.value + tuned.optimism)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_lengths_per_column_come_near_a_gaussian_process():
+    from sklearn.gaussian_process import GaussianProcessRegressor
+    from sklearn.gaussian_process.kernels import RBF, WhiteKernel
+
+    found = []
+    for rng in map(np.random.default_rng, range(4)):
+        X = rng.uniform(-2, 2, size=(2120, 10))
+        y = np.sin(2 * X[:, 0]) + X[:, 1] ** 2 / 2 + 0.3 * rng.normal(size=2120)
+        model = aj.Model(losses.Squared(), penalties.Ridge(), kernel=kernels.Rbf(np.ones(10)))
+        ours = aj.tune(model, X[:120], y[:120], over=["strength", "length"])
+        theirs = GaussianProcessRegressor(1.0 * RBF(np.ones(10)) + WhiteKernel()).fit(X[:120], y[:120])
+        found.append([np.mean((each.predict(X[120:]) - y[120:]) ** 2) for each in (ours, theirs)])
+    assert np.divide(*np.mean(found, axis=0)) < 1.5

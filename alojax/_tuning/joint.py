@@ -37,7 +37,7 @@ from .one_se import Rule
 from .optimism import search_optimism
 from .optimizers import FromOptax, Optimizer
 from .space import REACH, Space, as_space
-from .starts import suggestions
+from .starts import suggestions, with_short_lengths
 from .strength import tune_strength
 from .tuned import Tuned
 
@@ -84,6 +84,8 @@ def tune_jointly(
         raise ValueError(f"An optimizer, or a search of more than {_FEW} hyperparameters, needs a gradient. {obstacle}")
     for name, position in suggestions(space, data):
         log.profiled(np.where(space.mask(name), position, log.best.position))
+    if (short := with_short_lengths(space, data, log.best.position)) is not None:
+        log.descend_from(short)
 
     has_jumps = isinstance(objective.outline.form, Sparse) or objective.outline.nonsmooth
     by_values = few and bool(has_jumps or obstacle or log.best.cost == math.inf)

@@ -26,7 +26,7 @@ class SearchLog:
     best, risk
         The best trial whose risk has been checked, and what gives its full result.
     interior
-        Its position, but off any plateau at a limit of the strengths, where nothing has a slope.
+        Where a descent begins: at the best, but off any plateau at a limit of the strengths, where nothing has a slope.
     """
 
     best: Trial
@@ -48,9 +48,18 @@ class SearchLog:
 
     def profiled(self, position: np.ndarray) -> Trial:
         """A checked trial, at the best overall strength if that may change."""
+        trial, interior = self._profiled(position)
+        self.interior = interior if trial is self.best else self.interior
+        return trial
+
+    def descend_from(self, position: np.ndarray) -> None:
+        """Likewise, and let the next descent begin there even if it is not the best."""
+        self.interior = self._profiled(position)[1]
+
+    def _profiled(self, position: np.ndarray) -> tuple[Trial, np.ndarray]:
         model, scaling = self._space.model(position), self._space.scaling()
         if not scaling.any():
-            return self.check(position)
+            return self.check(position), position
         assert model.penalty is not None
         with quiet():
             tuned = tune_strength(model, *self._arguments, self.estimator, Detail.NONE)
@@ -60,9 +69,7 @@ class SearchLog:
         inner = best if tuned.limit is None or not level.size else level[np.argmax(abs(np.log(level / best)))]
         shifts = np.nan_to_num(np.log(np.array([best, inner]) / float(model.penalty.strength)))
         position, interior = (position + shifts[:, None] * scaling).astype(position.dtype)
-        trial = self._record(position, tuned.risk, lambda detail: self._risk(position)[1](detail))
-        self.interior = interior if trial is self.best else self.interior
-        return trial
+        return self._record(position, tuned.risk, lambda detail: self._risk(position)[1](detail)), interior
 
     def strengthen(self) -> None:
         """Move the best to the greatest overall strength that is within one standard error of it."""

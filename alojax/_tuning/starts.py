@@ -13,7 +13,7 @@ from ..penalties import Lasso
 from ..penalties._separable import Separable
 from .space import Space
 
-_LENGTHS = (1 / 9, 1 / 3, 1.0, 3.0)
+_LENGTHS, _SHORT = (1 / 9, 1 / 3, 1.0, 3.0), 1 / 5
 """In units of the distance between two rows."""
 
 
@@ -22,10 +22,8 @@ def suggestions(space: Space, data: Data) -> Iterator[tuple[str, np.ndarray]]:
     model, X = space.origin, data.X
     y, weights, offset = map(np.asarray, data[1:])
     if "kernel.length" in space.names and isinstance(model.kernel, Rbf | Matern):
-        variances = _variances(X, weights)
-        typical = variances * len(variances) if model.kernel.length.ndim else variances.sum()
         for share in _LENGTHS:
-            yield _towards(space, "kernel.length", share * np.sqrt(2 * typical), model.kernel.length)
+            yield _with_lengths(space, data, share)
     if "penalty.factors" in space.names and isinstance(model.penalty, Separable) and not model.standardize:
         variances, groups = _variances(X, weights), model.penalty.groups or range(X.shape[1])
         sizes = np.bincount(groups, variances) / np.bincount(groups)
@@ -36,6 +34,28 @@ def suggestions(space: Space, data: Data) -> Iterator[tuple[str, np.ndarray]]:
     if "loss.delta" in space.names and isinstance(model.loss, Huber):
         residuals = (y - offset)[weights > 0]
         yield _towards(space, "loss.delta", np.median(abs(residuals - np.median(residuals))), model.loss.delta)
+
+
+def with_short_lengths(space: Space, data: Data, best: np.ndarray) -> np.ndarray | None:
+    """Where a descent in a length per column should begin, if all of the ``best`` start's lengths are longer.
+
+    With many irrelevant columns, the best common length is so long that the fit is nearly linear. A column of a purely
+    nonlinear effect then has no slope, and a descent would never shorten its length.
+    """
+    kernel, mask = space.origin.kernel, space.mask("kernel.length") > 0
+    if mask.sum() < 2 or not isinstance(kernel, Rbf | Matern):
+        return None
+    _, short = _with_lengths(space, data, _SHORT)
+    varying = _variances(data.X, np.asarray(data.weights)) > 0
+    return np.where(mask, short, best) if (best > short)[mask][varying].all() else None
+
+
+def _with_lengths(space: Space, data: Data, share: float) -> tuple[str, np.ndarray]:
+    kernel = space.origin.kernel
+    assert isinstance(kernel, Rbf | Matern)
+    variances = _variances(data.X, np.asarray(data.weights))
+    typical = variances * len(variances) if kernel.length.ndim else variances.sum()
+    return _towards(space, "kernel.length", share * np.sqrt(2 * typical), kernel.length)
 
 
 def _variances(X: Any, weights: np.ndarray) -> np.ndarray:
