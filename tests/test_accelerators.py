@@ -502,6 +502,27 @@ def test_float32_is_accurate_or_flagged(model, call, has_float64, monkeypatch):
     assert_allclose(risks[reliable], expected[reliable], rtol=1e-3)
 
 
+@pytest.fixture
+def without_float64(monkeypatch):
+    """Gives a call's result as on a TPU."""
+
+    def run(call):
+        with monkeypatch.context() as patch:
+            patch.setenv("ALOJAX_STRATEGY", "batched")
+            patch.setattr("alojax._backend.choice.has_float64", lambda device: False)
+            return call()
+
+    return run
+
+
+@thorough
+def test_refits_in_float32_do_not_trust_an_inverse_that_rounding_has_spoilt(without_float64):
+    x = np.linspace(-9, -3, 60)
+    X, y = np.float32(x[:, None] ** np.arange(1, 9)), np.sin(2 * x) > 0
+    for model in (ridge(strength, LOGISTIC) for strength in np.geomspace(250, 500, 6)):
+        assert_allclose(without_float64(partial(aj.loo, model, X, y)).value, aj.loo(model, X, y).value, rtol=2e-3)
+
+
 @thorough
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from .._data.status import Status
 from .._inputs.checks import Data
 from .._inputs.sets import Sets
 from .._inputs.sizes import is_worth_factoring
-from .._linalg.factor import RootFactor
 from .._model.model import Model, loss_of, refits_share_scales
 from .._risk.blocks import leave_sets_out
 from .._risk.check import is_exact
@@ -111,7 +110,7 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
     def read(local: LocalModel) -> Rows:
         if sets.single:
             return leave_out(local, scorer.fraction)
-        if (closed_form or not plan.folds) and isinstance(local.factor, RootFactor):
+        if (closed_form or not plan.folds) and local.factor.is_explicit:
             return leave_sets_out(local, sets, tolerated_error())
         fitted = problem.joined(local.z, local.d)
         return Rows(fitted, xp.full_like(fitted, np.nan), xp.full(len(fitted), np.nan))
@@ -173,7 +172,7 @@ def _finish(
     fitted, _, leverage, _ = solution.reading
 
     def read(local: LocalModel) -> CovarianceTerms | None:
-        if scorer.groups is not None and not isinstance(local.factor, RootFactor):
+        if scorer.groups is not None and not local.factor.is_explicit:
             return None  # A group's term would take a solve for each of its rows.
         return at_full_fit(local, predictions, scorer, scorer.sensitivity(fitted, predictions), plan.detail)
 

@@ -11,7 +11,6 @@ from .._backend.choice import on_host
 from .._backend.control import opaque
 from .._data.rows import on_rows
 from .._inputs.sets import Sets, single_rows
-from .._linalg.matrix_free import MatrixFreeFactor
 from .._solvers.continuation import refit_by_paths
 from .._solvers.local_model import LocalModel
 from .._solvers.newton import cold_start
@@ -41,7 +40,7 @@ def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, se
     """A bound on ALO's error at a problem's solution, relative to the `error_scale`."""
     if problem.nonconvex:
         return _by_own_paths(problem, local, rows, scorer)
-    if not (is_exact(problem) or problem.nonsmooth or isinstance(local.factor, MatrixFreeFactor)):
+    if not (is_exact(problem) or problem.nonsmooth or not local.factor.is_explicit):
         with contextlib.suppress(TooCostly):
             return _by_refits(problem, local, rows, scorer)
     scale = error_scale(problem, scorer, sensitivity.values)

@@ -15,13 +15,11 @@ from .._backend.memory import batch_size, batch_size_for_fits
 from .._data.rows import on_rows
 from .._data.status import Status
 from .._linalg.device_design import DeviceDesign
-from .._linalg.factor import RootFactor
-from .._linalg.matrix_free import WIDTH, MatrixFreeFactor
 from .._solvers import row_path
 from .._solvers.batch import can_be_batched
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
 from .._solvers.continuation import determine_free_columns, refit_by_paths
-from .._solvers.device_refits import DeviceRefits
+from .._solvers.device_refits import DeviceRefits, has_accurate_inverse
 from .._solvers.hessian import factorize
 from .._solvers.margin import has_margin
 from .._solvers.margin_path import Departures
@@ -110,7 +108,7 @@ def _is_on_device(refits: Refits) -> bool:
     problem = refits.problem
     if not (isinstance(problem.design, DeviceDesign) and can_be_batched(problem)) or is_matrix_free(problem, GENERAL):
         return False
-    return isinstance(problem.form, Sparse) or _has_root(refits)
+    return isinstance(problem.form, Sparse) or (_has_root(refits) and has_accurate_inverse(refits.start.factor))
 
 
 def _on_device(refits: Refits) -> Shortcut:
@@ -161,7 +159,8 @@ def _has_large_hessian(refits: Refits) -> bool:
 
     That pays for single rows, which change it little. Ridge on every column leaves none of them undetermined.
     """
-    return isinstance(refits.start.factor, MatrixFreeFactor) and refits.sets.single and _has_full_ridge(refits.problem)
+    factor = refits.start.factor
+    return factor is not None and not factor.is_explicit and refits.sets.single and _has_full_ridge(refits.problem)
 
 
 def _has_full_ridge(problem: Problem) -> bool:
@@ -170,7 +169,8 @@ def _has_full_ridge(problem: Problem) -> bool:
 
 
 def _has_root(refits: Refits) -> bool:
-    return isinstance(refits.start.factor, RootFactor) and not (refits.closed_form or refits.problem.shares_factor)
+    factor = refits.start.factor
+    return factor is not None and factor.is_explicit and not (refits.closed_form or refits.problem.shares_factor)
 
 
 def _with_shared_factor(refits: Refits) -> Shortcut:
@@ -181,7 +181,7 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
     numbers += 4 * rows * loss.couples_rows * (2 + loss.shared_count) ** 2
     # Passes over the rows are quickest within the caches, but products with many columns want a wide batch.
     on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + columns // 8, 32), 128)) if on_host() else 32
-    size = min(count, WIDTH) if isinstance(factor, MatrixFreeFactor) else batch_size(count, numbers, on_cpu)
+    size = min(count, factor.widest_batch) if factor.widest_batch else batch_size(count, numbers, on_cpu)
     return _by_newton(
         refits, size, lambda batch, accuracy: solve_with_shared_factor(problem, batch, theta, factor, accuracy)
     )

@@ -23,7 +23,7 @@ from .._model.model import Model, loss_of
 from .._solvers.optimum import Start
 from .._solvers.own_scales import can_be_rescaled
 from .._solvers.problem import Coordinates, Problem, pose
-from .._solvers.standardization import standardized
+from .._solvers.standardization import scales_of
 from ..penalties._forms import Nonsmooth
 from .diagnostics import TOLERATED_ERROR
 from .error import measured, measured_in_trace
@@ -49,7 +49,7 @@ class Leak(Tree):
     Attributes
     ----------
     model, data, scale
-        The plain model on the scaled columns, and what those were divided by.
+        The standardized model, its data as they were given, and the columns' scales.
     gains
         As from `gains_of`.
     """
@@ -61,8 +61,8 @@ class Leak(Tree):
 
     @classmethod
     def of(cls, model: Model, data: Data, sets: Sets, fraction: Array) -> "Leak":
-        plain, scaled, scale = standardized(model, data, data.weights)
-        return cls(plain, scaled, scale, gains_of(scaled.X, data.weights, sets, fraction))
+        scale = scales_of(data)
+        return cls(model, data, scale, gains_of(data.X, data.weights, sets, fraction, scale))
 
     @property
     def is_material(self) -> bool:
@@ -93,7 +93,7 @@ class Leak(Tree):
             rest = problem.linear(predictions) - problem.predict(theta)
             level = median_where(xp.isfinite(rest) & (problem.weights > 0), rest, 0)
             theta = overwrite(theta, slice(len(self.scale), None), level)
-        unscaled = unscaled._replace(coordinates=coordinates.replace(scale=self.scale))
+        unscaled = unscaled._replace(coordinates=coordinates)
         return Refits(problem, Start(theta, xp.array(True)), sets, fraction, unscaled)
 
 

@@ -16,8 +16,7 @@ from .._backend.lapack import diagonal_of, plus_diagonal, solve
 from .._backend.precision import by_precision, eps
 from .._backend.tree import Tree, static
 from .._linalg.design import DenseDesign
-from .._linalg.factor import Factor, RootFactor, generic
-from .._linalg.matrix_free import MatrixFreeFactor
+from .._linalg.factor import Factor, generic
 from .._model.loss import LossTerms
 from ..penalties._forms import Diagonal, Sparse
 from .active_set import TIE_MARGIN, ActiveSet, System, minimize_on, support_of
@@ -46,8 +45,7 @@ def solve_with_shared_factor(
 
     The full problem's factor is the only one used, so all the work is in matrix products.
     """
-    if isinstance(factor, MatrixFreeFactor):
-        factor = factor.replace(loose=True)
+    factor = factor.as_preconditioner()
     if full.loss.softmax:
         full, batch = (SoftmaxProblem(**vars(each)) for each in (full, batch))
     at_full = point_at(full, theta)
@@ -66,12 +64,12 @@ def solve_with_shared_factor(
     z = batch.joined(end.z, end.terms.d)
     if accuracy:
         return end.theta, z, converged  # ALO would have been NaN for a set that leaves a direction open
-    if not isinstance(factor, RootFactor):
+    if not factor.is_explicit:
         return end.theta, z, converged  # this is asked for only where the penalty leaves none open
 
     # A direction that only the missing rows determined would keep its start. It shows as a system that has no
     # solution, or a very long one, for a right-hand side with a part in every direction.
-    probe = full.hessian_times(theta, at_full.terms.d, generic(xp.any(factor.root, axis=1)) @ factor.root)
+    probe = full.hessian_times(theta, at_full.terms.d, factor.unwhiten(generic(np.ones(len(theta), bool))))
     probes = xp.tile(probe / xp.linalg.norm(factor.whiten(probe)), (len(end.z), 1))
     closely = 1e-3 / len(theta) ** 0.5
     found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, closely, gauge)

@@ -5,7 +5,7 @@ import numpy as np
 from .._backend.arrays import Array, total, xp
 from .._backend.compilation import fetch, placed, program
 from .._backend.memory import padded_batch
-from .._backend.precision import as_floats, by_precision
+from .._backend.precision import as_floats, by_precision, eps
 from .._inputs.sets import Sets, training_weights
 from .._linalg.factor import Factor
 from .batch import Batch, as_batch, members_at_once
@@ -13,6 +13,14 @@ from .batch_newton import is_unique, newton
 from .newton import tolerance
 from .options import FAST, uses_float32
 from .problem import Problem
+
+
+def has_accurate_inverse(factor: Factor | None) -> bool:
+    """Whether ``G``, written out, keeps two digits. Otherwise a step that it makes small would prove nothing.
+
+    Its rounding is ε·κ for a condition number κ, and the factor's own error is at least ε·√κ.
+    """
+    return factor is not None and (factor.is_rough or bool(factor.error**2 < 1e-2 * eps()))
 
 
 class DeviceRefits:

@@ -16,8 +16,7 @@ from .._backend.choice import on_host
 from .._backend.control import at_size, choose, cond, if_needed, opaque, while_loop
 from .._backend.derivatives import implicit
 from .._data.status import Status, first_failure, flag
-from .._linalg.factor import Factor, RootFactor
-from .._linalg.matrix_free import MatrixFreeFactor
+from .._linalg.factor import Factor
 from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
 from ..penalties._weakly_convex import WeaklyConvex
 from .active_set import may_outgrow, solve_l1, stays_in_place, support_of, support_sizes
@@ -135,7 +134,7 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
         theta, cold, factor, _ = start or from_scratch(problem)
         (theta, _, terms), factor, converged = solve_smooth(problem, theta, factor, cold, options)
         if start is not None and not allows_flat(problem, options):
-            theta = _without_unseen(problem, theta, terms.d, factor)
+            theta = _project_out_null_space(problem, theta, terms.d, factor)
     found = Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, factor, multipliers)
     if problem.nonsmooth:
         return with_ties_broken(problem, found)
@@ -166,8 +165,8 @@ def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
 
 def _where_flat(problem: Problem, found: Solution[None], options: Options) -> Solution[None]:
     """Likewise under a partly linear loss. Where that is flat, Newton's method cannot tell that it has arrived."""
-    if on_host() and found.status == Status.OK and isinstance(found.factor, RootFactor):
-        regular = found.factor.definite and found.factor.root.any(axis=1).all()
+    if on_host() and found.status == Status.OK and found.factor is not None and found.factor.is_explicit:
+        regular = found.factor.definite and not found.factor.is_singular()
         if regular and not touches_linear_part(problem, problem.predict(found.theta)):
             return found
     arrived, failed = is_stationary(problem, found.theta), found.status != Status.OK
@@ -184,11 +183,9 @@ def _where_flat(problem: Problem, found: Solution[None], options: Options) -> So
     return Solution(theta, flag(arrived, Status.OK, found.status), None, factor)
 
 
-def _without_unseen(problem: Problem, theta: Array, d: Array, factor: Factor) -> Array:
-    """No step changes what a start holds in directions that this problem does not see, so take that out."""
-    if not isinstance(factor, RootFactor):
-        return theta
-    singular = ~xp.all(factor.root.any(axis=1))
+def _project_out_null_space(problem: Problem, theta: Array, d: Array, factor: Factor) -> Array:
+    """Remove a warm start's part in the Hessian's null space, which no Newton step changes."""
+    singular = factor.is_singular()
     seen = if_needed(singular, lambda: factor.solve(problem.hessian_times(theta, d, theta)), lambda: theta)
     return xp.where(singular, seen, theta)
 
@@ -284,8 +281,8 @@ def _certified(
     theta, factor, status, ignored = opaque(_test_optimality, problem, theta, converged, factor, options)
     problem = problem.replace(ignored=ignored)
     theta = implicit(functools.partial(_gradient, problem), theta, factor.solve)
-    if isinstance(factor, MatrixFreeFactor) and support is not None:
-        factor = factor.replace(active=support_of(support.problem, support.theta))
+    if support is not None:
+        factor = factor.on_support(support_of(support.problem, support.theta))
     return Solution(theta, status, read and read(local_model(problem, theta, factor, support, restrict)), factor)
 
 
@@ -311,7 +308,7 @@ def _test_optimality(
         inaccurate = factor.error > allowed_error(factor, fast=False)
         status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
         determined = factor.definite
-        if allows_flat(problem, options) and isinstance(factor, RootFactor):
+        if allows_flat(problem, options) and factor.is_explicit:
             # The fit stands where the objective is flat, but no Newton step from it means anything.
             determined |= is_negligible(problem, gradient, z, g, tolerance())
             factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))

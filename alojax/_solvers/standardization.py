@@ -25,6 +25,17 @@ def standardized(model: Model, data: Data, weights: Array) -> tuple[Model, Data,
     return replaced(model, penalty=penalty, standardize=False), data._replace(X=X), scale
 
 
+def scales_of(data: Data) -> Array:
+    """Those of `standardized` for all rows, with no scaled copy of X."""
+    scale = _scales(data.X, data.weights)
+    return fetch(scale) if is_on_accelerator(data.X) else scale
+
+
+@program
+def _scales(X: Any, weights: Array) -> Array:
+    return column_scales(X.astype(weights.dtype, copy=False), weights)
+
+
 @program
 def _scaled(X: Any, weights: Array) -> tuple[Any, Array]:
     if not is_sparse(X):

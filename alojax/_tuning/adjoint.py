@@ -31,7 +31,6 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._backend.rows import over_rows
 from .._data.stored import replaced
 from .._data.types import JaxFunction
-from .._linalg.factor import RootFactor
 from .._linalg.kernel_features import KernelFeatures
 from .._model.kernel import kernel_matrix
 from .._model.loss import Loss
@@ -77,7 +76,7 @@ class _Adjoints(NamedTuple):
 def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, tilt: Array) -> Gradient | None:
     """None if the fit is too near an interpolation. ``tilt`` is as for `Objective.at`."""
     scorer = estimator.scorer()
-    if not isinstance(local.factor, RootFactor):
+    if not local.factor.is_explicit:
         return None
     slack = _slack(local, scorer.fraction)
     if not np.all(np.abs(slack) > _NO_SLACK):
@@ -92,7 +91,7 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, til
 
 def fit_gradient(estimator: Template, prepared: Prepared, local: LocalModel, slopes: Array) -> list[np.ndarray] | None:
     """The gradient of ``slopes·z`` in each leaf that varies. None as for `alo_gradient`."""
-    if not isinstance(local.factor, RootFactor):
+    if not local.factor.is_explicit:
         return None
     zeros = np.zeros_like(slopes)
     return _by_leaf(estimator, prepared, local, _Adjoints(zeros, zeros, zeros, slopes, None, local.step_for(slopes)))
@@ -223,8 +222,7 @@ def _by_loss_of_row(loss: Loss, y: Array, z: Array, by_g: Array, by_d: Array) ->
 def _by_penalty_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoints) -> Array:
     """The derivative in ``P``. For wide data it is only the diagonal, since ``P`` is diagonal and may be huge."""
     factor, space = local.factor, prepared.space
-    assert isinstance(factor, RootFactor)
-    root, v, theta = factor.root, factor.unwhiten(adjoints.v), local.theta
+    root, v, theta = factor.basis(), factor.unwhiten(adjoints.v), local.theta
     half = None if adjoints.M is None else adjoints.M @ root
     if space is None:
         return -(np.outer(v, theta) + np.outer(theta, v)) / 2 - (0 if half is None else root.T @ half)
