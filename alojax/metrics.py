@@ -19,7 +19,7 @@ from ._model import links as _links
 from ._model import metric as _metric
 from ._model.concordance import concordance_of
 from ._model.pooled import Pooled
-from ._model.risk_sets import SURVIVAL
+from ._model.survival_labels import ANY_SURVIVAL, Spells
 
 __all__ = [
     "Pooled",
@@ -100,7 +100,7 @@ def auc(y: Array, z: Array, weights: Array) -> Array:
     pooled=True,
     greater_is_better=True,
     ranks=True,
-    label_columns=SURVIVAL,
+    label_columns=ANY_SURVIVAL,
 )
 def concordance(y: Array, z: Array, weights: Array) -> Array:
     """Harrell's C of all rows together, for a ``y`` of (time, event), in O(n log n). Greater is better.
@@ -108,8 +108,11 @@ def concordance(y: Array, z: Array, weights: Array) -> Array:
     It is the share of the pairs, of an event and a row known to outlast it, in which the event has the higher hazard.
     Ties count half, and a pair has the product of its weights. ``z`` rises with the hazard, as `Cox`'s does. For a loss
     that has a mean, such as `Weibull`, a longer predicted time is a lower hazard.
+
+    With (start, stop, event), an event is paired with the rows at risk at its time. Under ``Cox(strata=True)`` pairs
+    are within strata. A direct call takes strata from a fourth column, or from one that is called "stratum".
     """
-    return concordance_of(y, z, weights)
+    return concordance_of(Spells.of(y), z, weights)
 
 
 def _r2_by_target(y: Array, z: Array, weights: Array) -> Array:

@@ -19,6 +19,8 @@ def _from_r(package, name, response, dropped=(), labels=np.asarray):
     return pd.get_dummies(frame.drop(columns=response), drop_first=True).to_numpy(float), labels(frame[response])
 
 
+_CUTS = ["Fair", "Good", "Very Good", "Premium", "Ideal"]
+
 SOURCES = {
     "breast cancer": lambda: _from_sklearn("breast_cancer"),
     "diabetes": lambda: _from_sklearn("diabetes"),
@@ -26,6 +28,7 @@ SOURCES = {
     "wine": lambda: _from_sklearn("wine"),
     "caravans": lambda: _from_r("ISLR", "Caravan", "Purchase", labels=lambda y: y == "Yes"),
     "cell lines": lambda: _from_r("ISLR", "NCI60", "labs", labels=lambda y: y.isin(["RENAL", "NSCLC", "OVARIAN"])),
+    "diamond cuts": lambda: _from_r("ggplot2", "diamonds", "cut", labels=lambda y: y.map(_CUTS.index)),
     "doctor visits": lambda: _from_r("AER", "DoctorVisits", "visits"),
     "houses": lambda: _from_r("modeldata", "ames", "Sale_Price", labels=np.log),
     "meats": lambda: _from_r("modeldata", "meats", "fat", ["water", "protein"]),

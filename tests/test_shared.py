@@ -17,12 +17,14 @@ from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import alojax as aj
 from alojax import losses, metrics, penalties
+from alojax._data.status import quiet
 from alojax._solvers import profile
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 4))
 SIGNAL = X @ [0.8, -0.5, 0, 0.3]
 grades = np.digitize(SIGNAL + rng.logistic(size=60), [-1, 0.3, 1.5])
+MANY = np.digitize(SIGNAL + np.cos(np.arange(60) ** 2) * 2, np.linspace(-1.6, 1.6, 7))
 counts = rng.negative_binomial(2, 2 / (2 + np.exp(SIGNAL + 1)))
 floored = np.maximum(SIGNAL + rng.normal(size=60), 0)
 life, end = rng.weibull(1.5, 60) * np.exp(SIGNAL), rng.exponential(3, 60)
@@ -301,10 +303,11 @@ def test_a_likelihood_without_a_maximum_is_explained(loss, columns, y, message):
 
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:The risk is unreliable")  # one late event is an outlier
-def test_transformations_agree_with_the_host():
+@pytest.mark.parametrize("loss, y", [(losses.Weibull(), times), (losses.Ordinal(8), MANY)], ids=["weibull", "ordinal"])
+def test_transformations_agree_with_the_host(loss, y):
     def risk(strength, weights):
-        found = aj.alo(ridge(strength, losses.Weibull()), X, times, weights=weights, uncertainty=False)
-        return found.value + found.fit.shared[0]
+        found = aj.alo(ridge(strength, loss), X, y, weights=weights, uncertainty=False)
+        return found.value + found.fit.shared[-1]
 
     given, change = weights * (np.arange(60) > 0), 1e-5 * np.cos(np.arange(60)) * (np.arange(60) > 0)
     values, (by_strength, by_weights) = jax.jit(jax.vmap(jax.value_and_grad(risk, (0, 1)), (0, None)))(
@@ -313,3 +316,41 @@ def test_transformations_agree_with_the_host():
     assert values[1] == approx(float(risk(20.0, given)))
     assert by_strength[1] == approx(float(risk(20.001, given) - risk(19.999, given)) / 0.002, rel=1e-5)
     assert by_weights[0] @ change == approx(float(risk(1.0, given + change) - risk(1.0, given - change)) / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "estimator, options",
+    [
+        (aj.alo, {"weights": weights}),
+        (aj.alo, {"groups": np.arange(60) // 2}),
+        (aj.alo, {"neighbors": 1}),
+        (aj.jackknife, {}),
+    ],
+    ids=["rows", "groups", "neighbors", "jackknife"],
+)
+def test_two_thresholds_per_row_give_what_all_of_them_do(estimator, options, monkeypatch):
+    """The Brier score reads every threshold. The two Newton steps differ only in the curvature that leaves."""
+
+    def estimate():
+        with quiet():
+            return estimator(ridge(3.0, losses.Ordinal(8)), X, MANY, metric=metrics.brier, **options)
+
+    risk = estimate()
+    monkeypatch.setattr(losses.Ordinal, "window_starts", lambda self, y: None)
+    monkeypatch.setattr(losses.Ordinal, "of_window", property(lambda self: self))
+    right, closeness = estimate(), 1e-6 if estimator is aj.jackknife else 0.05
+    assert np.asarray(risk.fit.shared) == approx(right.fit.shared, abs=1e-7)
+    assert np.linalg.norm(risk.shared - right.shared) < closeness * np.linalg.norm(right.shared - right.fit.shared)
+    assert risk.value == approx(right.value, rel=closeness / 20) and risk.se == approx(right.se, rel=0.02)
+
+
+def test_many_ordered_classes_match_statsmodels_and_refits():
+    right = OrderedModel(MANY, X, distr="logit")
+    found, fit = right.fit(method="newton", disp=0).params, aj.fit(aj.Model(losses.Ordinal(8)), X, MANY)
+    assert np.r_[fit.coef, fit.shared] == approx(
+        np.r_[found[:4], right.transform_threshold_params(found)[1:-1]], abs=1e-4
+    )
+    model = ridge(3.0, losses.Ordinal(8))
+    exact, risk, without = aj.loo(model, X, MANY), aj.alo(model, X, MANY), aj.fit(model, X[1:], MANY[1:])
+    assert np.asarray(exact.shared[0]) == approx(without.shared, abs=1e-6)
+    assert np.linalg.norm(risk.shared - exact.shared) < 0.15 * np.linalg.norm(exact.shared - exact.fit.shared)

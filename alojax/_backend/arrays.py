@@ -80,6 +80,15 @@ def segment_sum(values: Array, labels: Array, count: int) -> Array:
     return np.bincount(cells, values.ravel(), count * width)[: count * width].reshape(count, *values.shape[1:])
 
 
+def segment_max(values: Array, labels: Array, count: int) -> Array:
+    """The greatest entry of a vector for each label below ``count``, or −∞ if there is none."""
+    if not on_host():
+        return jax.ops.segment_max(values, labels, count)
+    found = np.full(count, -np.inf)
+    np.maximum.at(found, labels, values)
+    return found
+
+
 def running_max(values: Array) -> Array:
     return np.maximum.accumulate(values) if on_host() else jax.lax.cummax(jnp.asarray(values))
 

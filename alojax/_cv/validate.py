@@ -15,8 +15,11 @@ from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.sets import Sets
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
 from .._inputs.start import with_start
-from .._model.metric import MetricLike, as_metric, has_pairs, needs_pairs
+from .._model.links import has_strata
+from .._model.metric import MetricLike, as_metric, needs_pairs
 from .._model.model import Model, loss_of
+from .._model.risk_sets import has_pairs
+from .._model.survival_labels import Spells
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import completed, warn_if_unreliable
 from .._risk.risk import Risk
@@ -106,7 +109,9 @@ def kfold(
         Except on large, tall data, the standard error needs a factorization per fold. Without it, all share one.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
-    split = as_folds(listed_folds(folds, X, y, groups), call.data.y, call.data.weights, call.groups, key, call.classes)
+    split = as_folds(
+        listed_folds(folds, X, y, groups), call.outcomes, call.data.weights, call.groups, key, call.classes
+    )
     return call.run(split, folds=True, rescale=bool(rescale), start=start)
 
 
@@ -138,7 +143,7 @@ def holdout(
         an event and another row at risk at that time.
     """
     call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
-    split = as_test_set(test, call.data.y, call.data.weights, call.groups, key, call.classes)
+    split = as_test_set(test, call.outcomes, call.data.weights, call.groups, key, call.classes)
     return call.run(split, folds=True, rescale=bool(rescale), start=start)
 
 
@@ -163,6 +168,7 @@ class _Call:
             self.data = checked_for_box(model, X, y, weights, offset, metric)
         self.groups = as_groups(groups, len(self.data.y))
         self.classes = loss_of(model).categorical if isinstance(model, Model) else holds_classes(model)
+        self.outcomes = loss_of(model).outcomes(self.data.y) if isinstance(model, Model) else self.data.y
         self._model, self._given = model, (X, y, weights is not None)
         self._metric, self._frequency, self._detail = as_metric(metric), bool(frequency), detail_of(wanted)
 
@@ -172,7 +178,7 @@ class _Call:
         model, data, sets = self._model, self.data, split.sets.replace(rescale=rescale)
         require_rows(split, data.y, data.weights, self._frequency, self.classes)
         if needs_pairs(loss_of(model) if self._metric is None else self._metric):
-            _require_tested_event(data, sets)
+            _require_tested_event(model, data, sets)
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
             model = with_start(model, data, self._given[0], start)
@@ -191,11 +197,12 @@ class _Call:
         return risk
 
 
-def _require_tested_event(data: Data, sets: Sets) -> None:
+def _require_tested_event(model: Any, data: Data, sets: Sets) -> None:
     if is_traced((data.y, data.weights, sets.labels)):
         return
-    if not has_pairs(np.asarray(data.y), np.asarray(data.weights) * (np.asarray(sets.labels) < sets.count)):
+    spells = Spells.of(np.asarray(data.y), isinstance(model, Model) and has_strata(loss_of(model).link))
+    if not has_pairs(spells, np.asarray(data.weights) * (np.asarray(sets.labels) < sets.count)):
         raise InsufficientData(
             "The test rows hold no event with another row at risk at its time, so every model would score alike. Test "
-            "on more events, or call kfold with a count of folds."
+            "on more events or, if strata are small, on whole strata as groups, or call kfold with a count of folds."
         )

@@ -69,6 +69,12 @@ def from_objects(name: str, cells: np.ndarray) -> np.ndarray:
     return cells.astype(np.float64)
 
 
+def is_missing(label: object) -> bool:
+    """None, or not equal to itself: NaN is unequal, and the NA of pandas does not answer with a boolean."""
+    same = label == label
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
 def take_columns(frame: Any, order: Sequence[int]) -> Any:
     """The same kind of frame, with the columns at these positions."""
     return nw.from_native(_readable(frame))[:, list(order)].to_native()

@@ -32,6 +32,7 @@ from .._model.links import beside
 from .._model.loss import LogLinear, Loss
 from .._model.metric import BoundMetric, HeldMetric, as_metric, bound
 from .._model.model import Model, loss_of, parts_of, snapshot_of
+from .._model.risk_sets import has_pairs
 from ..losses import Custom
 from ..penalties import MinL1
 from ..penalties._base import Penalty
@@ -205,7 +206,7 @@ def _require_outcomes(loss: Loss, data: Data) -> None:
     if loss.categorical and (data.outputs or loss.shared_count):
         _require_every_class(data, data.outputs or loss.shared_count + 1)
     if loss.censored:
-        _require_an_event(data)
+        _require_an_event(loss, data)
     elif isinstance(loss, LogLinear) and loss.shared_count:
         _require_a_count(data)
 
@@ -220,13 +221,21 @@ def _require_every_class(data: Data, count: int) -> None:
             )
 
 
-def _require_an_event(data: Data) -> None:
-    if is_traced(data) or np.asarray(data.weights) @ np.asarray(data.y)[:, 1]:
+def _require_an_event(loss: Loss, data: Data) -> None:
+    if is_traced(data):
         return
-    raise InsufficientData(
-        "y has no events among the rows that have weight: every time is censored, so there is nothing to fit. Check "
-        "that its columns are (time, event), with 1 for an event."
-    )
+    y, weights = np.asarray(data.y), np.asarray(data.weights)
+    if not weights @ loss.spells(y).event:
+        raise InsufficientData(
+            "y has no events among the rows that have weight: every time is censored, so there is nothing to fit. "
+            "Check the order of its columns, and that an event is 1."
+        )
+    with running_on(backend_for(needs_host=True)):
+        if y.shape[1] > 2 and not is_transforming() and not has_pairs(loss.spells(y), weights):
+            raise InsufficientData(
+                "No event has another row of its stratum at risk at its time, so there is nothing to compare. Check "
+                "the times of entry, and that the strata are not as many as the rows."
+            )
 
 
 def _require_a_count(data: Data) -> None:

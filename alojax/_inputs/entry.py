@@ -26,9 +26,11 @@ from .._data.names import Columns, following_columns
 from .._data.stored import UNROUNDED, Stored, replaced
 from .._data.types import ArrayLike, Numbers
 from .._model.kernel import Kernel
+from .._model.links import has_strata
 from .._model.loss import Loss, with_counts
 from .._model.metric import HeldMetric
-from .._model.model import Model
+from .._model.model import Model, loss_of
+from .._model.survival_labels import stratum_names
 from ..penalties._base import Penalty
 from .neighbors import Neighbors, groups_or_neighbors
 from .placement import accelerator_for, accelerator_holding
@@ -49,6 +51,8 @@ class Call(NamedTuple):
     metric: HeldMetric = None
     has_offset: bool = False
     groups: ArrayLike | Neighbors | None = None
+    strata: tuple[str, ...] | None = None
+    """The names of those in y, if they are not numbers."""
 
 
 class Result(Stored):
@@ -92,7 +96,8 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
             if isinstance(result, Result):
                 own = model if isinstance(model, Model) else None
                 groups = groups_or_neighbors(given.get("groups"), given.get("neighbors"))
-                made = Call(columns, own, given.get("metric"), has_offset(given.get("offset")), groups)
+                strata = stratum_names(given.get("y")) if own and has_strata(loss_of(own).link) else None
+                made = Call(columns, own, given.get("metric"), has_offset(given.get("offset")), groups, strata)
                 result = result._made_by(made)
         return published(result, backend.accelerator)
 

@@ -12,7 +12,7 @@ from .._backend.sharding import active_mesh, automatic
 from .._data.arrays import as_array, as_labels, as_matrix
 from .._data.frames import require_same_order
 from .._data.types import ArrayLike, Numbers
-from .._model.risk_sets import SURVIVAL
+from .._model.survival_labels import LAYOUTS
 from ..losses import Binomial
 from .checks import checked_data
 
@@ -34,7 +34,7 @@ def shard_rows(
     ----------
     X, y, weights, offset
         Arrays on the host. With several processes, each passes its own rows, and they need not be equally many.
-        y may have several columns. Those named (time, event) or (successes, failures) are put in that order.
+        y may have several columns. Those named as `Cox` or `Binomial` names them are put in that loss's order.
     mesh
         By default, that of ``jax.set_mesh``, or else all devices. Every process must have as many of its devices.
 
@@ -45,7 +45,9 @@ def shard_rows(
         unless one was given.
     """
     require_same_order(X=X, y=y, weights=weights, offset=offset)
-    y = as_labels(SURVIVAL.ordered(Binomial.label_columns.ordered(y)))
+    for columns in (*LAYOUTS, Binomial.label_columns):
+        y = columns.ordered(y)
+    y = as_labels(y)
     outputs = None if offset is None else _columns(as_array("offset", offset))
     data, active = checked_data(as_matrix(X), y, weights, offset, outputs, bool(_columns(y)))._asdict(), active_mesh()
     if active is None:

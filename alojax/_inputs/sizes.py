@@ -99,7 +99,7 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
         factor = max(10 * ALWAYS_FACTORED**2, min(int(_MOST_ASPECT * side), _MOST_FACTORED) ** 2)
         side, per_row, others = 0, 100, 100 * columns + factor * (not probes)
     if (loss := loss_of(model)).couples_rows:
-        per_row += 6 * (3 + loss.shared_count) ** 2  # each row's curvatures, and what ALO makes of them
+        per_row += 6 * loss.coupled_numbers  # each row's curvatures, and what ALO makes of them
     if is_sparse(X):
         others += (8 + 4 * model.standardize) * X.size
     else:

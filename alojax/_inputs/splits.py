@@ -12,6 +12,7 @@ from jax.core import Tracer
 from .._backend.arrays import Array, put, xp
 from .._backend.compilation import compiled
 from .._backend.random import as_key, permutation, random_bits
+from .._data.frames import is_missing
 from .._data.status import InsufficientData
 from .._data.types import ArrayLike, Key, MatrixLike, Numbers
 from .neighbors import Neighbors, in_local_order, neighborhoods
@@ -138,7 +139,7 @@ def _by_label(name: str, noun: str, given: ArrayLike, rows: int) -> Split:
     labels = concrete(name, given)
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} has shape {labels.shape}, but X has {rows} rows. Give one label per row.")
-    if missing := [row for row, label in enumerate(np.asarray(given, object).ravel()) if _is_missing(label)]:
+    if missing := [row for row, label in enumerate(np.asarray(given, object).ravel()) if is_missing(label)]:
         raise ValueError(f"{name} has a missing label at row {missing[0]}. Give every row a {noun}, or drop the row.")
     names, codes = _numbered(labels.ravel())
     if len(names) < 2:
@@ -154,12 +155,6 @@ def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     names = sorted(set(labels), key=lambda name: (0, name) if isinstance(name, numbers.Real) else (1, str(name)))
     place = {name: at for at, name in enumerate(names)}
     return np.fromiter(names, object, len(names)), np.array([place[label] for label in labels])
-
-
-def _is_missing(label: object) -> bool:
-    """None, or not equal to itself: NaN is unequal, and the NA of pandas does not answer with a boolean."""
-    same = label == label
-    return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
 def _named(labels: np.ndarray, unused: np.ndarray | None = None, in_time_order: bool = False) -> Split:

@@ -4,23 +4,31 @@ import numpy as np
 
 from .._backend.arrays import Array, overwrite, xp
 from .._backend.control import scan
-from .risk_sets import RiskSets
+from .ranges import running_sums
+from .risk_sets import Timeline
+from .survival_labels import Spells
 
 
-def concordance_of(y: Array, z: Array, weights: Array) -> Array:
-    """The weighted share of the comparable pairs in which the earlier event has the greater ``z``."""
-    sets = RiskSets.of(y)
-    ranks, weights = sets.sorted(xp.searchsorted(xp.sort(z), z)), sets.sorted(weights)
-    later = _between(weights, sets.stop, xp.full_like(sets.stop, len(z)))
-    lower, equal = _counts_from(ranks, weights, sets.stop)
-    events = weights * sets.events
-    return xp.where(xp.isnan(z).any(), np.nan, events @ (lower + equal / 2) / (events @ later))
+def concordance_of(spells: Spells, z: Array, weights: Array) -> Array:
+    """The weighted share of the comparable pairs in which the event has the greater ``z``.
+
+    An event is compared with the rows that come after its ties, less those of them that enter after it.
+    """
+    line = Timeline.of(spells)
+    ranks, weights = xp.searchsorted(xp.sort(z), z)[line.order], xp.asarray(weights)[line.order]
+    counts = _counts_from(ranks, weights, line.stop, ranks)
+    if line.entries is not None:
+        by_entry = xp.argsort(line.entries)
+        late = xp.searchsorted(line.entries[by_entry], line.start, side="right")
+        counts -= _counts_from(ranks[by_entry], weights[by_entry], late, ranks)
+    lower, equal, pairs = counts @ (weights * line.events)
+    return xp.where(xp.isnan(z).any(), np.nan, (lower + equal / 2) / pairs)
 
 
-def _counts_from(ranks: Array, weights: Array, first: Array) -> tuple[Array, Array]:
-    """For each entry, the weight of those from its place ``first`` on whose rank is lower, and whose rank is equal.
+def _counts_from(ranks: Array, weights: Array, first: Array, own: Array) -> Array:
+    """For each rank in ``own``, the weight of the entries from its place ``first`` on: lower ones, equal ones, and all.
 
-    Each pass moves the entries whose next bit is 0 to the front, in order. Those that agree with an entry in all bits
+    Each pass moves the entries whose next bit is 0 to the front, in order. Those that agree with a rank in all bits
     so far then stay within one range, which is followed.
     """
     count = len(ranks)
@@ -28,7 +36,7 @@ def _counts_from(ranks: Array, weights: Array, first: Array) -> tuple[Array, Arr
 
     def partition(state: tuple[Array, ...], bit: Array) -> tuple[tuple[Array, ...], None]:
         moved_ranks, moved_weights, low, high, lower = state
-        zero, own_zero = ((each >> bit) & 1 == 0 for each in (moved_ranks, ranks))
+        zero, own_zero = ((each >> bit) & 1 == 0 for each in (moved_ranks, own))
         zeros = xp.pad(xp.cumsum(zero), (1, 0))
 
         def moved(place: Array, to_front: Array) -> Array:
@@ -40,9 +48,9 @@ def _counts_from(ranks: Array, weights: Array, first: Array) -> tuple[Array, Arr
 
     start: tuple[Array, ...] = (ranks, weights, first, xp.full_like(first, count), xp.zeros_like(weights))
     (_, moved_weights, low, high, lower), _ = scan(partition, start, xp.arange(count.bit_length())[::-1])
-    return lower, _between(moved_weights, low, high)
+    return xp.stack([lower, _between(moved_weights, low, high), _between(weights, first, start[3])])
 
 
 def _between(values: Array, low: Array, high: Array) -> Array:
-    sums = xp.pad(xp.cumsum(values), (1, 0))
+    sums = running_sums(values)
     return sums[high] - sums[low]

@@ -31,6 +31,10 @@ class LabelColumns:
 
         return Domain(f"rows of {self}", contains)
 
+    def layout_of(self, y: Array) -> "LabelColumns":
+        """The columns that ``y`` is read as."""
+        return self
+
     def ordered(self, y: Any) -> Any:
         """A data frame or a record array whose columns have just these names, in this order. Any other y as it is."""
         if isinstance(y, np.ndarray) and sorted(y.dtype.names or ()) == sorted(self.names):

@@ -120,8 +120,9 @@ class Ranking(Identity):
 
 
 class LogHazard(Link):
-    """The logarithm of a hazard, up to a baseline that all rows share."""
+    """The logarithm of a hazard, up to a baseline that all rows share or, with ``strata``, those of each stratum."""
 
+    strata: bool = eqx.field(static=True, default=False)
     holds: ClassVar[str] = "log relative hazards"
 
     def mean(self, z: Array) -> Array:
@@ -133,6 +134,10 @@ class LogHazard(Link):
     def ranking(self, z: Array) -> Array:
         """Every fit of the null model predicts 0, up to a solver's noise, which must not put the rows in an order."""
         return xp.where(xp.abs(z) < by_precision(1e-6, 1e-4), 0, z)
+
+
+def has_strata(link: Link | None) -> bool:
+    return isinstance(link, LogHazard) and link.strata
 
 
 class HazardRanking(Ranking):
@@ -225,6 +230,14 @@ class Shared(Link):
     def ranking(self, z: Array, shared: Array) -> tuple[Array, Link]:
         """Likewise for a metric that reads only the order of the rows."""
         return z, Identity()
+
+    def window(self, free: Array, starts: Array) -> tuple[Array, Array]:
+        """For a loss that has `Loss.window_starts`: the windows' own unconstrained forms, and their Jacobians."""
+        raise NotImplementedError
+
+    def window_curvature(self, jacobians: Array, slopes: Array) -> Array:
+        """The Hessian in ``free`` of ``Σ slopes · window``, summed over the windows that have these Jacobians."""
+        raise NotImplementedError
 
     def joined(self, z: Array, shared: Array) -> Array:
         return beside(z, self.free(shared))

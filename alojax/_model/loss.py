@@ -16,7 +16,8 @@ from .._data.arrays import require
 from .._data.domain import BINARY, REAL, Domain
 from .._data.stored import Stored
 from .labels import LabelColumns, first_label
-from .links import Identity, Link, Log, Shared
+from .links import Identity, Link, Log, Shared, has_strata
+from .survival_labels import Spells
 
 
 class LossTerms(NamedTuple):
@@ -48,7 +49,7 @@ class Loss(PlainMethods, Stored):
     arbitrary_level: ClassVar[bool] = False
     """Whether it may hold a constant, as a log-likelihood does, so that its size says nothing about the fit."""
     censored: ClassVar[bool] = False
-    """Whether ``y`` is (time, event)."""
+    """Whether ``y`` holds times to an event, as `spells`."""
     intercept: ClassVar[bool | None] = None
     """Whether its fits have one, unless that is the model's to say."""
     metric_scale: ClassVar[float] = 1.0
@@ -95,6 +96,11 @@ class Loss(PlainMethods, Stored):
         return self.shared_count > 0 or self.tie_rule is not None
 
     @property
+    def coupled_numbers(self) -> int:
+        """If it `couples_rows`, about how many numbers a row's derivatives take."""
+        return (3 + self.of_window.shared_count) ** 2 + 3 * self.shared_count
+
+    @property
     def takes_any_labels(self) -> bool:
         """Whether ``y`` may have any number of columns."""
         return self.quadratic
@@ -116,6 +122,23 @@ class Loss(PlainMethods, Stored):
         """Where to look for the best shared parameters. The predictions and weights may have leading axes."""
         raise NotImplementedError
 
+    def window_starts(self, y: Array) -> Array | None:
+        """If each row's loss reads only a few adjacent shared parameters, the place of the first of them."""
+        return None
+
+    @property
+    def of_window(self) -> "Loss":
+        """The same loss, as a function of those few."""
+        return self
+
+    def spells(self, y: Array) -> Spells:
+        """The columns of a ``y`` that is ``censored``."""
+        return Spells.of(y, has_strata(self.link))
+
+    def outcomes(self, y: Array) -> Array:
+        """What folds are stratified by, if it holds classes."""
+        return self.spells(y).event if self.censored else y
+
     def without_start(self) -> Self:
         """For scoring alone: with no array that only a fit needs."""
         return self
@@ -130,6 +153,14 @@ class Loss(PlainMethods, Stored):
         Autodiff gives them. The commonest losses write them out as well, which on the host takes a third of the time
         and compiles nothing.
         """
+        if not curvature and (starts := self.window_starts(y)) is not None:
+            link = self.link
+            assert isinstance(link, Shared)
+            window, jacobian = link.window(z[..., 1:], starts)
+            narrow = xp.concatenate([z[..., :1], window], axis=-1)
+            values, g, _ = self.of_window.terms(y, narrow, narrow.shape[-1], False)
+            g = xp.concatenate([g[..., :1], xp.einsum("...m,...mk->...k", g[..., 1:], jacobian)], axis=-1)
+            return LossTerms(values, g, g)
         # The host compiles one function for both uses, unless the second derivatives are those of outputs.
         of_row = _with_curvature if curvature or (on_host() and (outputs is None or self.shared_count)) else _with_slope
         return over_rows(of_row, self, y, z, axes=(y.ndim - 1, int(outputs is not None)))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, Boolean, as_jax, total, xp
+from .._backend.arrays import Array, as_jax, total, xp
 from .._backend.choice import backend_for, in_jax, is_traced, on_host, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_together
@@ -26,10 +26,23 @@ from .._data.rows import on_rows
 from .._data.types import ArrayLike, JaxFunction, Numbers
 from .function import as_pytree, call_on_row, name_of, snapshot_in_range
 from .labels import LabelColumns
-from .links import Decision, Identity, Labels, Link, Logit, Returned, Shared, Supplied, Undeclared, converted
+from .links import (
+    Decision,
+    Identity,
+    Labels,
+    Link,
+    Logit,
+    Returned,
+    Shared,
+    Supplied,
+    Undeclared,
+    converted,
+    has_strata,
+)
 from .loss import Loss
 from .pooled import Pooled, pooled_value, require_of_one_row
-from .risk_sets import SURVIVAL, partial_likelihood
+from .risk_sets import has_pairs, partial_likelihood
+from .survival_labels import ANY_SURVIVAL, Spells
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -146,7 +159,7 @@ class BoundMetric(PlainMethods):
         loss = metric.loss if isinstance(metric, OwnMetric) else metric
         if isinstance(loss, Loss) and loss.tie_rule is not None:
             assert weights is not None
-            return partial_likelihood(y, self.read(z), weights, loss.tie_rule)
+            return partial_likelihood(loss.spells(y), self.read(z), weights, loss.tie_rule)
         if isinstance(metric, OwnMetric):
             values, g, _ = metric.loss.terms(y, z, z.shape[-1] if vector else None, curvature=False)
             scale = metric.loss.metric_scale / (targets if metric.loss.quadratic else 1)
@@ -186,6 +199,10 @@ class BoundMetric(PlainMethods):
         built_in = scale_read_by(self.metric) is not None and getattr(self.metric, "outputs", None) is None
         return built_in and type(self.link) is type(scale_read_by(self.metric)) is Identity
 
+    def labels(self, y: Array) -> Array:
+        """Labels as a built-in metric takes them. The concordance knows strata only as a fourth column."""
+        return Spells.of(y, True).completed() if has_strata(self.link) and needs_pairs(self.metric) else y
+
     def read(self, z: Array) -> Array:
         """Predictions as the metric takes them."""
         target = scale_read_by(self.metric)
@@ -212,7 +229,7 @@ class BoundMetric(PlainMethods):
             )
         outputs = None if isinstance(target, Shared) else self._outputs_read(outputs)
         if isinstance(metric, Metric):
-            metric.check(y, outputs)
+            metric.check(self.labels(y), outputs)
         elif isinstance(metric, Loss):
             if metric.outputs != outputs and y.shape[1:] != (outputs,):
                 raise ValueError(
@@ -349,14 +366,17 @@ def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Arra
     if runs_on_host(metric):
         return pooled_value(metric.metric, y, metric.read(z), weights), None
     if is_pooled(metric):
-        return metric.metric.fn(y, metric.read(on_rows(weights > 0, z)), weights), None
+        return metric.metric.fn(metric.labels(y), metric.read(on_rows(weights > 0, z)), weights), None
 
     pointwise, _ = metric.terms(y, z, z.ndim == 2, False, weights)
     # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
     ignored = (weights == 0) & ~xp.isfinite(pointwise)
     counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, False, weights)[0]
     risk = total(weights * xp.where(ignored, 0, counted)) / total(weights)
-    return xp.where(has_pairs(y, weights), risk, np.nan) if needs_pairs(metric) else risk, pointwise
+    if needs_pairs(metric):
+        loss = metric.metric.loss if isinstance(metric.metric, OwnMetric) else metric.metric
+        risk = xp.where(has_pairs(loss.spells(y), weights), risk, np.nan)
+    return risk, pointwise
 
 
 def needs_pairs(metric: HeldMetric) -> bool:
@@ -365,14 +385,7 @@ def needs_pairs(metric: HeldMetric) -> bool:
     metric = metric.loss if isinstance(metric, OwnMetric) else metric
     if isinstance(metric, Loss):
         return metric.tie_rule is not None
-    return isinstance(metric, Metric) and metric.label_columns is SURVIVAL
-
-
-def has_pairs(y: Array, weights: Array) -> Boolean:
-    """Whether, among the rows that have weight, some event has another row at risk. ``y`` is (time, event)."""
-    time, event, counted = y[:, 0], y[:, 1] > 0, weights > 0
-    first_event = xp.where(counted & event, time, np.inf).min()
-    return xp.sum(counted & (time >= first_event)) > 1
+    return isinstance(metric, Metric) and metric.label_columns is ANY_SURVIVAL
 
 
 def r2_factors(y: Array, weights: Array) -> Array:

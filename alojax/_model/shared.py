@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._backend.arrays import Array, Numeric, square_root, xp
 from .._backend.rows import over_rows
@@ -28,6 +29,19 @@ class CumulativeLogit(Shared):
 
     def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
         return log_probabilities(z, shared), Logit()
+
+    def window(self, free: Array, starts: Array) -> tuple[Array, Array]:
+        """A window is one threshold, and the log of the gap to the next."""
+        places = xp.arange(self.count)
+        is_below, is_next = places <= starts[..., None], places == starts[..., None] + 1
+        of_threshold = xp.where(places == 0, 1, xp.exp(xp.where(is_below & (places > 0), free, -np.inf)))
+        threshold = free[..., 0] + of_threshold[..., 1:].sum(axis=-1)
+        values = xp.stack([threshold, xp.where(is_next, free, 0).sum(axis=-1)], axis=-1)
+        return values, xp.stack([of_threshold, is_next + xp.zeros_like(of_threshold)], axis=-2)
+
+    def window_curvature(self, jacobians: Array, slopes: Array) -> Array:
+        diagonal = xp.sum(slopes[..., :1] * jacobians[..., 0, :], axis=-2) * (xp.arange(self.count) > 0)
+        return diagonal[..., None] * xp.eye(self.count)
 
 
 def log_probabilities(z: Array, thresholds: Array) -> Array:

@@ -22,7 +22,7 @@ from .._inputs.sets import Sets
 from .._linalg.device_design import in_held_chunks, is_indexed_on_device
 from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
-from .coupled import as_coupled_rows
+from .coupled import as_coupled_rows, leaving_in
 from .rows import Rows
 
 R = TypeVar("R")
@@ -60,8 +60,10 @@ class _Members(NamedTuple):
 def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
     """Every row's held-out prediction, or NaN where its rounding error may exceed ``tolerance``."""
     if local.problem.coupling is not None:
-        found_rows = leave_sets_out(block_model(local), sets, tolerance)
-        return as_coupled_rows(local, found_rows, lambda own: sets.to_rows(sets.sum_absent(own)))
+        model = block_model(local, sets)
+        found = leave_sets_out(model, sets, tolerance)
+        steps = (lambda: sets.to_rows(set_steps(model, sets, model.g)[0])) if sets.overlap else None
+        return as_coupled_rows(local, model, found, leaving_in(sets, xp.ones(len(local.z))), steps)
     rows = len(local.z)
     shift, leverage = xp.zeros((rows + 1, *local.z.shape[1:])), xp.zeros(rows + 1)
     for members in sets.members:

@@ -15,7 +15,7 @@ from .._backend.control import in_chunks, map_together, opaque
 from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
 from .._linalg.design import with_weight
-from .._solvers.block_model import block_model
+from .._solvers.block_model import BlockModel, block_model
 from .._solvers.envelope import SmoothedLoss, SmoothedPenalty, with_reach
 from .._solvers.local_model import LocalModel
 from .._solvers.problem import Problem
@@ -69,8 +69,7 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
     index, inflation = sample(sensitivity.gaps if groups is None else groups.sum(sensitivity.gaps), _SAMPLE)
     model, of_metric = local, sensitivity.slopes
     if local.problem.coupling is not None:
-        model = block_model(local)
-        of_metric = model.problem.blocks.padded(of_metric)
+        model, of_metric = block_model(local, groups).with_slopes(of_metric)
     by_group = groups and (set_steps(model, groups, model.g), set_steps(model, groups, of_metric, True))
     form = local.problem.form
     if isinstance(form, SmoothedPenalty):
@@ -81,11 +80,12 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
         gone = own if groups is None else 1.0 * groups.absent(index[chunk])
         kept = 1 - gone * scorer.fraction
         by_loss, both = None, by_group and [each[index[chunk]] for each, _ in by_group]
-        if model is not local:
+        if isinstance(model, BlockModel):
             sides = (scorer.fraction[:, None] * model.g, of_metric)
             steps, adjoints = both or [row_steps(model, index[chunk], each, scorer.fraction) for each in sides]
-            found = _respond_coupled(local, steps, kept, gone[..., None] * sides[0])
-            step, adjoint = found.response, _respond_coupled(local, adjoints, kept, own[..., None] * of_metric).response
+            found = _respond_coupled(local, model, steps, kept, gone[..., None] * sides[0])
+            step = found.response
+            adjoint = _respond_coupled(local, model, adjoints, kept, own[..., None] * of_metric).response
             by_loss = _by_coupled_loss(local, found, adjoint.z, kept, own, sensitivity.slopes)
         elif both:
             steps, adjoints = both
@@ -129,16 +129,18 @@ def _respond(local: LocalModel, steps: Array, kept: Array, gone: Array, slopes: 
     return _Response(theta, z, local.support.problem.transposed_times(kept * local.d * z - gone * slopes))
 
 
-def _respond_coupled(local: LocalModel, steps: Array, kept: Array, slopes: Array) -> _CoupledResponse:
+def _respond_coupled(
+    local: LocalModel, model: BlockModel, steps: Array, kept: Array, slopes: Array
+) -> _CoupledResponse:
     """To steps of the `block_model`, and the slopes that cause them."""
-    model = block_model(local)
     theta = model.factor.unwhiten(steps)
     moved, blocks = model.problem.shift(theta), model.problem.blocks
     lost, _ = blocks.collected(slopes + (1 - kept)[..., None] * xp.einsum("ijk,sik->sij", model.d, moved))
     change = local.problem.curvature_times(local.d, moved[..., 0]) - lost
     gradient = local.support and local.support.problem.transposed_times(change)
     response = _Response(theta[:, : len(local.theta)], moved[..., 0], gradient)
-    return _CoupledResponse(response, change, blocks.predictions(model.z + moved), model.problem.inner(slopes, moved))
+    predictions = blocks.predictions(moved[..., 0], theta[:, len(local.theta) :])
+    return _CoupledResponse(response, change, predictions, model.problem.inner(slopes, moved))
 
 
 def _by_coupled_loss(

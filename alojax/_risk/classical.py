@@ -1,5 +1,6 @@
 """The classical estimates from one fit: generalized cross-validation, the infinitesimal jackknife and SURE."""
 
+import functools
 from collections.abc import Callable
 
 from .. import metrics
@@ -18,7 +19,7 @@ from .._inputs.sizes import require_memory
 from .._model.function import name_of
 from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
-from .._solvers.block_model import block_model
+from .._solvers.block_model import BlockModel, block_model
 from .._solvers.diagnosis.case import Case
 from .._solvers.fit import as_fit
 from .._solvers.local_model import LocalModel
@@ -26,7 +27,7 @@ from .._solvers.optimum import solve
 from .._solvers.options import Options
 from .._solvers.problem import pose
 from .blocks import output_variances
-from .coupled import as_coupled_rows
+from .coupled import as_coupled_rows, leaving_in
 from .covariance import Detail, at_full_fit, detail_of
 from .leave_out import leave_out
 from .result import HeldOut, as_risk, completed, warn_if_unreliable
@@ -133,8 +134,9 @@ def _classical(
             z = predict(local, rows, scorer, *([] if variance is None else [variance]))
         else:
             model = block_model(local)
-            in_blocks = Rows(model.z, predict(model, rows, scorer), rows.leverage)
-            z = as_coupled_rows(local, in_blocks, lambda own: scorer.fraction * own).predictions
+            found = Rows(model.z, predict(model, rows, scorer), rows.leverage)
+            steps = functools.partial(_steps_behind, model, found.predictions - model.z)
+            z = as_coupled_rows(local, model, found, leaving_in(None, scorer.fraction), steps).predictions
         if detail and not scorer.pooled:
             terms = at_full_fit(local, z, scorer, scorer.sensitivity(rows.fitted, z), detail)
         gap = xp.abs(scorer.values(z).sum() / scorer.values(rows.predictions).sum() - 1)
@@ -146,6 +148,13 @@ def _classical(
     risk = as_risk(scorer, fit, held, detail)
     diagnostics = risk._diagnostics._replace(gap=gap if variance is None else None)
     return replaced(risk, reliable=risk.reliable & diagnostics.dismissed(ranks=False), _diagnostics=diagnostics)
+
+
+def _steps_behind(model: BlockModel, shift: Array) -> Array:
+    """For each row, the shortest step that gives it this shift. A function that no step can move has none."""
+    q = model.output_variances()
+    is_fixed = xp.diagonal(q, axis1=1, axis2=2) == 0
+    return model.steps_for(_times(inverses(q + is_fixed[..., None] * xp.eye(q.shape[1])), shift))
 
 
 def _times(q: Array, g: Array) -> Array:

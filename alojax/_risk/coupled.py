@@ -3,17 +3,38 @@
 from collections.abc import Callable
 
 from .._backend.arrays import Array, ratio, stop_gradient, total, xp
-from .._solvers.block_model import block_model
+from .._data.rows import by_row
+from .._inputs.sets import Sets
+from .._solvers.block_model import BlockModel
 from .._solvers.local_model import LocalModel
 from .rows import Rows
 
 Leaving = Callable[[Array], Array]
-"""From a number per row to each row's total over what leaves with it."""
+"""From an entry per row to each row's total over what leaves with it."""
 
 
-def as_coupled_rows(local: LocalModel, rows: Rows, leaving: Leaving) -> Rows:
-    problem, blocks = local.problem, block_model(local).problem.blocks
-    fitted, predictions = blocks.predictions(rows.fitted), blocks.predictions(rows.predictions)
+def leaving_in(sets: Sets | None, fraction: Array) -> Leaving:
+    """For these sets or for single rows, of each of which that ``fraction`` leaves."""
+
+    def leaving(own: Array) -> Array:
+        gone = by_row(fraction, own) * own
+        return gone if sets is None else sets.to_rows(sets.sum_absent(gone))
+
+    return leaving
+
+
+def as_coupled_rows(
+    local: LocalModel, model: BlockModel, rows: Rows, leaving: Leaving, steps: Callable[[], Array] | None = None
+) -> Rows:
+    """``steps`` gives the step of each row's held-out fit. By default that is ALO's, for sets that are disjoint."""
+
+    def by_alo() -> Array:
+        return leaving(model.steps_for(model.g + model.problem.curvature_times(model.d, rows.predictions - model.z)))
+
+    problem, fitted = local.problem, local.problem.joined(local.z, local.d)
+    predictions = model.problem.blocks.held_out(
+        rows.predictions, problem.design, lambda: model.factor.unwhiten((steps or by_alo)())
+    )
     if problem.coupling is None or not problem.coupling.centres:
         return Rows(fitted, predictions, rows.leverage)
     # A step keeps the mean over all rows at 0, but a held-out fit is centred on the rows that remain.

@@ -80,15 +80,16 @@ def at_full_fit(
     sampled: bool = False,
 ) -> CovarianceTerms:
     """For leaving out one row or one group at a time. ``D`` is then minus a product of two thin matrices."""
-    if local.problem.coupling is not None:
-        local = block_model(local)
-        blocks = local.problem.blocks
-        predictions = local.z + blocks.padded(predictions - blocks.predictions(local.z))
-        slopes, fitted_slopes = blocks.padded(sensitivity.slopes), blocks.padded(sensitivity.fitted_slopes)
-        sensitivity = sensitivity._replace(slopes=slopes, fitted_slopes=fitted_slopes)
-    problem, groups = local.problem, scorer.groups
-    if groups is not None and problem.loss.kinked:
+    groups = scorer.groups
+    if groups is not None and local.problem.loss.kinked:
         return _by_single_rows(local, predictions, replaced(scorer, groups=None))
+    through = effect_on_risk(local, sensitivity.fitted_slopes, groups)
+    if local.problem.coupling is not None:
+        fitted = local.problem.joined(local.z, local.d)
+        model, slopes = block_model(local, groups).with_slopes(sensitivity.slopes)
+        local, sensitivity = model, sensitivity._replace(slopes=slopes)
+        predictions = model.z + model.problem.blocks.changes(predictions - fitted)
+    problem = local.problem
     shift = on_rows(scorer.tested > 0, predictions - local.z)
     # The slope that each row has once it is held out, and that of its metric.
     own, metric = (
@@ -118,7 +119,7 @@ def at_full_fit(
         # A row is paired with each of its own other repeats, but not with itself.
         with_itself = total(xp.vecdot(left, right) ** 2 * counts * (counts - repeats[rows] + 1))
         pair = pair_term(weighted @ right.T if len(left) < left.shape[1] else weighted.T @ right) - with_itself
-    through, kept = effect_on_risk(local, sensitivity.fitted_slopes), pairs if detail == Detail.PAIRS else None
+    kept = pairs if detail == Detail.PAIRS else None
     return CovarianceTerms(through, scorer.weights, pair, kept, sensitivity.stepped)
 
 
@@ -144,11 +145,10 @@ def _by_single_rows(local: LocalModel, predictions: Array, scorer: Scorer) -> Co
     return at_full_fit(local, by_rows, scorer, scorer.sensitivity(local.z, by_rows), Detail.TOTALS)
 
 
-def effect_on_risk(local: LocalModel, slopes: Array) -> Array:
+def effect_on_risk(local: LocalModel, slopes: Array, groups: Sets | None = None) -> Array:
     """Each row's ``φ``, given the weighted slopes of the metric."""
     if local.problem.coupling is not None:
-        local = block_model(local)
-        slopes = local.problem.blocks.padded(slopes)
+        local, slopes = block_model(local, groups).with_slopes(slopes)
     return -row_sums(local.g * local.move(local.step_for(slopes)))
 
 

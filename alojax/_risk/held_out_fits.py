@@ -24,7 +24,7 @@ from .._inputs.new_rows import NewRows
 from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
 from .._model.kernel import kernel_matrix
-from .._solvers.block_model import block_model
+from .._solvers.block_model import BlockModel, block_model
 from .._solvers.diagnosis.case import Case, listed
 from .._solvers.diagnosis.causes import cause_of
 from .._solvers.least_norm import even_out
@@ -34,7 +34,7 @@ from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .blocks import leave_sets_out
 from .check import is_exact, sample
-from .coupled import as_coupled_rows
+from .coupled import as_coupled_rows, leaving_in
 from .diagnostics import TOLERATED_ERROR
 from .error import error_of
 from .leave_out import leave_out
@@ -191,13 +191,13 @@ class HeldOutFits:
 
     def _step(self, local: LocalModel, request: Request) -> _Step:
         problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
-        apart, counted, levels = _with_independent_rows(local), problem.weights > 0, None
+        apart, counted, levels = _with_independent_rows(local, groups), problem.weights > 0, None
         rows = leave_out(apart, scorer.fraction) if groups is None else leave_sets_out(apart, groups, LOST_DIGITS)
         shift = on_rows(counted, rows.predictions - apart.z)
         slopes = apart.problem.by_row(scorer.fraction) * (apart.g + apart.problem.curvature_times(apart.d, shift))
-        if problem.coupling is not None:
+        if isinstance(apart, BlockModel):
             uncentred = rows.predictions[:, 0]
-            rows = as_coupled_rows(local, rows, lambda own: self.sets.to_rows(self.sets.sum(scorer.fraction * own)))
+            rows = as_coupled_rows(local, apart, rows, leaving_in(self.sets, scorer.fraction))
             levels = on_rows(counted, problem.linear(rows.predictions) - uncentred)
             levels = ratio(self.sets.sum(levels), self.sets.sum(1.0 * counted))
         error = xp.zeros(())
@@ -335,8 +335,8 @@ class HeldOutFits:
         return self.sets.sum(changes.swapaxes(0, 1)).swapaxes(0, 1)
 
 
-def _with_independent_rows(local: LocalModel) -> LocalModel:
-    return local if local.problem.coupling is None else block_model(local)
+def _with_independent_rows(local: LocalModel, groups: Sets | None = None) -> LocalModel:
+    return local if local.problem.coupling is None else block_model(local, groups)
 
 
 def _evened(local: LocalModel, theta: Array) -> Array:

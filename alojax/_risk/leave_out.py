@@ -18,7 +18,7 @@ from .._solvers.options import allowed_error
 from .._solvers.path_solutions import PathSolutions, is_tolerated
 from .._solvers.specialized import Found
 from .blocks import leave_rows_out
-from .coupled import as_coupled_rows
+from .coupled import as_coupled_rows, leaving_in
 from .rows import Replicates, Rows
 
 _NEAR_ONE = 0.9
@@ -39,7 +39,8 @@ def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric
 def leave_out(local: LocalModel, fraction: Array) -> Rows:
     """Every row's held-out prediction."""
     if local.problem.coupling is not None:
-        return as_coupled_rows(local, leave_rows_out(block_model(local), fraction), lambda own: fraction * own)
+        model = block_model(local)
+        return as_coupled_rows(local, model, leave_rows_out(model, fraction), leaving_in(None, fraction))
     if local.problem.couples_outputs:
         return leave_rows_out(local, fraction)
     if local.problem.shares_factor:

@@ -40,7 +40,7 @@ def row_table(
     rows, missing = np.arange(len(y)), np.isnan(z.reshape(len(z), -1)).any(axis=1)
     labels = numbered_columns("y", y)
     if loss is not None and loss.label_columns is not None:
-        labels = dict(zip(loss.label_columns.names, labels.values(), strict=True))
+        labels = dict(zip(loss.label_columns.layout_of(y).names, labels.values(), strict=True))
     predicted = numbered_columns("prediction", z) if means is None else numbered_columns("mean", means)
 
     if means is not None and are_class_probabilities(y, means):

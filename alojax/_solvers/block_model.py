@@ -13,6 +13,7 @@ from .._backend.choice import on_host
 from .._backend.control import in_chunks
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.tree import remembered
+from .._inputs.sets import Sets
 from .._linalg.factor import RootFactor
 from .coupling import Blocks
 from .local_model import LocalModel
@@ -54,6 +55,25 @@ class BlockModel(LocalModel):
     def output_variances(self) -> Array:
         return self._by_whitened_rows(_KEPT_NUMBERS)
 
+    def with_slopes(self, slopes: Array) -> tuple["BlockModel", Array]:
+        """As `Blocks.with_slopes`."""
+        blocks, slopes = self.problem.blocks.with_slopes(slopes)
+        return self.with_blocks(blocks), slopes
+
+    def with_blocks(self, blocks: Blocks) -> "BlockModel":
+        if blocks is self.problem.blocks:
+            return self
+        problem = self.problem.replace(offset=xp.zeros_like(blocks.z), blocks=blocks)
+        return self.replace(problem=problem, z=blocks.z, g=blocks.g, d=blocks.d)
+
+    def steps_for(self, slopes: Array) -> Array:
+        """(rows, coordinates). `step_for` each row's slopes alone."""
+
+        def of_rows(rows: Index) -> Array:
+            return self.solve((slopes[rows][:, None] @ self.whiten(rows))[:, 0])
+
+        return in_chunks(of_rows, len(slopes), _KEPT_NUMBERS // (slopes.shape[1] * len(self.theta)))
+
     @remembered
     def _whitened(self) -> Array:
         return self._whitened_rows(slice(None))
@@ -66,9 +86,14 @@ class BlockModel(LocalModel):
         return np.ascontiguousarray(white.transpose(1, 2, 0)) if on_host() else white.transpose(1, 2, 0)
 
 
+def block_model(local: LocalModel, sets: Sets | None = None) -> BlockModel:
+    """For a problem that has a coupling, and whose rows leave singly or in these ``sets``."""
+    model = _of_single_rows(local)
+    return model if sets is None else model.with_blocks(model.problem.blocks.leaving_in(sets.labels))
+
+
 @remembered
-def block_model(local: LocalModel) -> BlockModel:
-    """For a problem that has a coupling."""
+def _of_single_rows(local: LocalModel) -> BlockModel:
     problem, factor, size = local.problem, local.factor, len(local.theta)
     assert problem.coupling is not None
     blocks = problem.coupling.blocks(problem.sample, local.z, local.d)

@@ -6,6 +6,7 @@ are those of any other problem. Only the Hessian in ``z`` differs: it is a diago
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -76,13 +77,25 @@ class Blocks(Tree, abc.ABC):
     def collected(self, slopes: Array) -> tuple[Array, Array]:
         """The transpose of `extended`."""
 
-    def predictions(self, moved: Array) -> Array:
-        """From the rows' functions, what a metric reads."""
-        return moved
+    @abc.abstractmethod
+    def predictions(self, shift: Array, own: Array) -> Array:
+        """What a metric reads after such a change."""
 
-    def padded(self, values: Array) -> Array:
-        """The transpose of `predictions`."""
-        return values
+    @abc.abstractmethod
+    def held_out(self, moved: Array, design: Design, steps: Callable[[], Array]) -> Array:
+        """Likewise after each row's own step, from its ``moved`` functions or else from the ``steps`` themselves."""
+
+    @abc.abstractmethod
+    def changes(self, shift: Array) -> Array:
+        """Of the rows' functions, for a ``shift`` of what a metric reads."""
+
+    @abc.abstractmethod
+    def with_slopes(self, slopes: Array) -> tuple["Blocks", Array]:
+        """Blocks in whose functions a metric of these slopes is linear, and its slopes in those."""
+
+    def leaving_in(self, labels: Array) -> "Blocks":
+        """The same for rows that leave together if they have the same label."""
+        return self
 
 
 class Coupling(Tree, abc.ABC):

@@ -23,11 +23,11 @@ from .._inputs.entry import Call, Named, entry_point, result_method
 from .._inputs.sizes import is_sparse
 from .._inputs.start import with_start
 from .._linalg.kernel_features import KernelFeatures
+from .._model.baseline import baseline_hazard, checked_strata, log_cumulative_hazard
 from .._model.function import frozen
 from .._model.kernel import kernel_matrix, kernel_snapshot
 from .._model.links import Link, joined, split
 from .._model.model import Model, loss_of
-from .._model.risk_sets import SAME_TIME, baseline_hazard
 from .._model.shared import LogTime
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
@@ -66,6 +66,8 @@ class Fit(Named):
     _has_offset: bool = eqx.field(static=True, default=False)
     shared: Array | None = None
     _baseline: Array | None = None
+    _strata: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    """Their names, if they are not numbers. The baseline holds their places among these."""
 
     @property
     def converged(self) -> Array:
@@ -91,11 +93,12 @@ class Fit(Named):
         return mean_of(self._link, self._predictions(X, offset), self.shared, self.status.ndim)
 
     @result_method
-    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> Array:
+    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None, *, strata: Any = None) -> Array:
         """(rows, times). The chance of no event up to and at each time, under ``Cox`` or ``Weibull``.
 
         Cox's curves are steps, from Breslow's estimate of the baseline hazard, and stay level after the last event. For
-        a single time, the result has one number per row.
+        a single time, the result has one number per row. A fit of ``Cox(strata=True)`` needs the ``strata`` of the
+        rows, or one for all.
         """
         if self._baseline is None and not isinstance(self._link, LogTime):
             raise ValueError("survival needs a fit of the loss Cox() or Weibull(). For others, call predict_mean.")
@@ -103,7 +106,9 @@ class Fit(Named):
         if times.ndim > 1:
             raise ValueError(f"times has shape {times.shape}, and must be one number or a list of them.")
         require("times", times, NONNEGATIVE, " (never negative)")
-        return _survival(self._predictions(X, offset), self.shared, self._baseline, times)
+        require_same_order(X=X, strata=strata)
+        z = self._predictions(X, offset)
+        return _survival(z, self.shared, self._baseline, times, checked_strata(strata, self._strata, self._baseline, z))
 
     def _require_offset(self, offset: Numbers | None) -> None:
         if offset is None and self._has_offset:
@@ -132,7 +137,7 @@ class Fit(Named):
         return _predict(replaced(self, columns=None, _link=None), X, offset)
 
     def _made_by(self, call: Call) -> Self:
-        fit = replaced(self, columns=call.columns, _has_offset=call.has_offset)
+        fit = replaced(self, columns=call.columns, _has_offset=call.has_offset, _strata=call.strata)
         if call.model is None:
             return fit
         loss, kernel = loss_of(call.model), call.model.kernel
@@ -233,7 +238,7 @@ def _beside_coefficients(problem: Problem, theta: Array, status: Array) -> tuple
         return None, None
     z = problem.predict(theta)
     if problem.loss.tie_rule is not None:
-        return None, baseline_hazard(problem.y, z, problem.weights)
+        return None, baseline_hazard(problem.loss.spells(problem.y), z, problem.weights)
     _, shared = split(problem.loss.link, problem.joined(z)[0])
     assert shared is not None
     return void_unless_ok(status, shared), None
@@ -288,16 +293,15 @@ def mean_of(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Ar
 
 
 @compiled
-def _survival(z: Array, scale: Array | None, baseline: Array | None, times: Array) -> Array:
+def _survival(z: Array, scale: Array | None, baseline: Array | None, times: Array, strata: Array | None) -> Array:
     if z.ndim > 1:
-        return map_together(lambda own: _survival(own[0], own[1], own[2], times), (z, scale, baseline))
+        return map_together(lambda own: _survival(own[0], own[1], own[2], times, strata), (z, scale, baseline))
     z = z.reshape(z.shape + (1,) * times.ndim)
     if baseline is None:
         assert scale is not None
         logs = xp.where(times > 0, (xp.log(xp.where(times > 0, times, 1)) - z) / scale[0], z - np.inf)
     else:
-        steps = xp.searchsorted(baseline[0], times * (1 + SAME_TIME), side="right")
-        logs = z + xp.append(-np.inf, baseline[1])[steps]
+        logs = z + log_cumulative_hazard(baseline, times, None if strata is None else strata.reshape(z.shape))
     return xp.exp(-xp.exp(logs))
 
 

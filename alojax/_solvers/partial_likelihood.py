@@ -5,12 +5,18 @@ then ``diag(μ) − Σₖ cₖ·pₖpₖᵀ``. The likelihood does not see the l
 added, which the intercept brings to 0. Every fit and refit is thus centred on its own rows.
 """
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from .._backend.arrays import Array, ratio, xp
+import numpy as np
+
+from .._backend.arrays import Array, ratio, segment_max, xp
 from .._backend.compilation import traced_once
+from .._backend.control import if_needed
 from .._backend.precision import by_precision
+from .._linalg.design import Design
 from .._model.loss import LossTerms
+from .._model.ranges import Prefixes
 from .._model.risk_sets import Hazards, RiskSets
 from .coupling import Blocks, Coupled, Coupling, Sample
 
@@ -30,7 +36,7 @@ class PartialLikelihood(Coupling):
     @traced_once
     def terms(self, sample: Sample, z: Array) -> LossTerms:
         sets, weights = self.sets, sample.weights
-        found, events = sets.hazards(z, weights), weights * sample.y[:, 1]
+        found, events = sets.hazards(z, weights), weights * sets.unsorted(sets.events)
         values = sets.unsorted(found.events * found.logs - sets.sorted(events) * found.z)
         expected = sets.unsorted(found.scores * sets.cumulative(found))
 
@@ -64,7 +70,7 @@ class PartialLikelihood(Coupling):
         in_others = ratio(variance > least * expected, variance)
         in_own = weights * own * ratio(1 - own > least, 1 - own)
         zeros, unsorted = xp.zeros_like(z), sets.unsorted
-        g = xp.stack([zeros, unsorted(others * in_others), -sample.weights * sample.y[:, 1]], axis=-1)
+        g = xp.stack([zeros, unsorted(others * in_others), -unsorted(weights * sets.events)], axis=-1)
         curvatures = xp.stack([zeros, unsorted(in_others), unsorted(in_own)], axis=-1)[..., None] * xp.eye(3)
         functions = xp.stack([z, zeros, zeros], axis=-1)
         return _ContrastBlocks(functions, g, curvatures, xp.zeros((0, 0)), sets, found, expected, weights * own)
@@ -101,11 +107,40 @@ class _ContrastBlocks(Blocks):
         ordered = self.expected * at_others + at_own - _spread(sets, found, by_means)
         return slopes[..., 0] + sets.unsorted(ordered), slopes[..., 0, :0]
 
-    def predictions(self, moved: Array) -> Array:
-        return moved[..., 0]
+    def predictions(self, shift: Array, own: Array) -> Array:
+        return self.z[:, 0] + shift
 
-    def padded(self, values: Array) -> Array:
-        return values[..., None] * (xp.arange(3) == 0)
+    def held_out(self, moved: Array, design: Design, steps: Callable[[], Array]) -> Array:
+        return moved[:, 0]
+
+    def changes(self, shift: Array) -> Array:
+        return shift[..., None] * (xp.arange(3) == 0)
+
+    def with_slopes(self, slopes: Array) -> tuple[Blocks, Array]:
+        return self, self.changes(slopes)
+
+    def leaving_in(self, labels: Array) -> Blocks:
+        """A stratum that leaves whole takes its own terms of the likelihood, and changes no other risk set.
+
+        Its rows' usual blocks would count a small risk set twice: a matched pair once for each of its rows.
+        """
+        sets, counted = self.sets, self.hazards.scores > 0
+        if isinstance(sets.ranges, Prefixes):
+            return self
+        ordered = 1.0 * sets.sorted(labels)
+        high, low = (
+            segment_max(xp.where(counted, sign * ordered, -np.inf), sets.strata, len(labels)) for sign in (1, -1)
+        )
+        is_whole = sets.unsorted((high == -low)[sets.strata])[:, None]
+
+        def of_strata() -> Blocks:
+            others = self.expected - self.own
+            in_others = ratio(others > by_precision(1e-10, 1e-5) * self.expected, others)
+            curvatures = sets.unsorted(xp.stack([0 * others, in_others, self.own])).T[..., None] * xp.eye(3)
+            g = xp.where(is_whole & (xp.arange(3) == 1), 0, self.g)
+            return self.replace(g=g, d=xp.where(is_whole[..., None], curvatures, self.d))
+
+        return if_needed(is_whole, of_strata, lambda: self)
 
 
 def _means(sets: RiskSets, found: Hazards, values: Array) -> Array:

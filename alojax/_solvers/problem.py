@@ -328,7 +328,7 @@ def _theta_of(coef: Array, intercept: Array, coordinates: Coordinates, strength:
 def _coupling_of(loss: Loss, y: Array) -> Coupling:
     if loss.tie_rule is None:
         return Profile(absorbs_level=loss.intercept is False)
-    return PartialLikelihood(RiskSets.of(y, loss.tie_rule))
+    return PartialLikelihood(RiskSets.of(loss.spells(y), loss.tie_rule))
 
 
 def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Array]:

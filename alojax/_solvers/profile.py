@@ -4,6 +4,7 @@ With ``C`` the rows' mixed second derivatives and ``S`` the Hessian in those par
 ``diag(d) − CᵀS⁻¹C``. This is variable projection (Golub and Pereyra 1973).
 """
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from .._linalg.design import DenseDesign, Design
 from .._model.links import Shared, beside
 from .._model.loss import LogLinear, Loss, LossTerms
 from .coupling import Blocks, Coupled, Coupling, Sample
+from .windows import RowParameters, row_parameters
 
 _STEPS, _STEPS_FROM_NEAR = 100, 7
 COLLAPSE = 1e6
@@ -55,15 +57,18 @@ class Profile(Coupling):
         shared, settled = opaque(_minimum, sample, z, None if self.start is None else self.start + level)
 
         def gradient(shared: Array) -> Array:
-            return _row_terms(sample, z, shared, curvature=False).g[..., 1:].sum(axis=-2)
+            (_, g, _), parameters = _row_terms(sample, z, shared, curvature=False)
+            return parameters.gradient(g[..., 1:])
 
         def solve(vector: Array) -> Array:
-            return _times(_inverse(stop_gradient(_row_terms(sample, z, found).d), settled), vector)
+            return _times(_inverse(stop_gradient(_hessian(*_row_terms(sample, z, found))), settled), vector)
 
         found = shared
         shared = implicit(gradient, found, solve)
-        values, g, d = _row_terms(sample, z, shared)
-        parts = _Parts(shared, level, d[..., 0, 1:].mT, _inverse(d, settled))
+        terms, parameters = _row_terms(sample, z, shared)
+        values, g, d = terms
+        cross, inverse = parameters.in_whole(d[..., 0, 1:]).mT, _inverse(_hessian(terms, parameters), settled)
+        parts = _Parts(shared, level, cross, inverse)
         return LossTerms(values, g[..., 0], Coupled(d[..., 0, 0], parts, xp.ones(settled.shape), settled))
 
     def coupled_times(self, parts: _Parts, shift: Array) -> Array:
@@ -85,8 +90,9 @@ class Profile(Coupling):
 
     def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
         shared, _, cross, inverse = d.parts
-        _, g, curvatures = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
-        return _SharedBlocks(self.predictions(sample, z, d), g, curvatures, inverse, inverse @ cross)
+        (_, g, curvatures), parameters = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
+        functions = beside(z, parameters.of_rows())
+        return _SharedBlocks(functions, g, curvatures, inverse, inverse @ cross, shared, parameters.jacobians())
 
     def predictions(self, sample: Sample, z: Array, d: Coupled | None) -> Array:
         return beside(z, (d or self.terms(sample, z).d).parts.shared[..., None, :])
@@ -132,7 +138,7 @@ def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:
 def lacks_an_outcome(loss: Loss, y: Array, weights: Array) -> Array:
     """Whether the rows have no event, no count or no row of some class, as a refit's may. There is then no minimum."""
     if loss.censored:
-        outcomes = y[:, 1:]
+        outcomes = loss.spells(y).event[:, None]
     elif loss.categorical:
         outcomes = 1.0 * (y[:, None] == xp.arange(loss.shared_count + 1))
     else:
@@ -141,33 +147,73 @@ def lacks_an_outcome(loss: Loss, y: Array, weights: Array) -> Array:
 
 
 class _SharedBlocks(Blocks):
-    """A row's functions are its ``z`` and the shared parameters. Those follow a change of ``z`` by the ``response``."""
+    """A row's functions are its ``z`` and the shared parameters that it reads.
+
+    Attributes
+    ----------
+    response
+        ``S⁻¹C``. The ``shared`` parameters follow a change of ``z`` by minus this times it.
+    jacobians
+        (rows, functions after the first, parameters), or None if each row reads them all.
+    """
 
     response: Array
+    shared: Array
+    jacobians: Array | None
 
     def extended(self, shift: Array, own: Array) -> Array:
-        return beside(shift, (own - shift @ self.response.T)[..., None, :])
+        change = own - shift @ self.response.T
+        return beside(shift, change[..., None, :] if self.jacobians is None else xp.inner(change, self.jacobians))
 
     def collected(self, slopes: Array) -> tuple[Array, Array]:
-        own = slopes[..., 1:].sum(axis=-2)
+        own = slopes[..., 1:].sum(axis=-2) if self.jacobians is None else xp.tensordot(slopes[..., 1:], self.jacobians)
         return slopes[..., 0] - own @ self.response, own
 
+    def predictions(self, shift: Array, own: Array) -> Array:
+        return beside(self.z[:, 0] + shift, (self.shared + own - shift @ self.response.T)[..., None, :])
 
-def _row_terms(sample: Sample, z: Array, shared: Array, curvature: bool = True) -> LossTerms:
-    """Each row's weighted loss, and its derivatives in its ``z`` and the shared parameters."""
+    def held_out(self, moved: Array, design: Design, steps: Callable[[], Array]) -> Array:
+        if self.jacobians is None:
+            return moved
+        by_columns, own = xp.split(steps(), [design.size], axis=1)
+        return beside(moved[:, 0], self.shared + own - by_columns @ design.transposed_times(self.response).T)
+
+    def changes(self, shift: Array) -> Array:
+        if self.jacobians is None:
+            return shift
+        return beside(shift[:, 0], xp.einsum("imk,ik->im", self.jacobians, shift[:, 1:]))
+
+    def with_slopes(self, slopes: Array) -> tuple[Blocks, Array]:
+        """A metric may read parameters that its row's loss does not. Its slope along them becomes one more function."""
+        if self.jacobians is None:
+            return self, slopes
+        z, g = (xp.pad(each, ((0, 0), (0, 1))) for each in (self.z, self.g))
+        jacobians = xp.concatenate([self.jacobians, slopes[:, None, 1:]], axis=1)
+        wider = self.replace(z=z, g=g, d=xp.pad(self.d, ((0, 0), (0, 1), (0, 1))), jacobians=jacobians)
+        return wider, beside(slopes[:, 0], xp.eye(jacobians.shape[1])[-1])
+
+
+def _row_terms(sample: Sample, z: Array, shared: Array, curvature: bool = True) -> tuple[LossTerms, RowParameters]:
+    """Each row's weighted loss, its derivatives in its ``z`` and the shared parameters that it reads, and those."""
     loss, y, weights, ignored = sample
+    parameters = row_parameters(loss, y, shared)
 
     def weighted(array: Array) -> Array:
         spread = (..., *(None,) * (array.ndim - z.ndim))
         return weights[spread] * if_needed(ignored, lambda: xp.where(ignored[spread], 0, array), lambda: array)
 
-    found = loss.terms(y, beside(z, shared[..., None, :]), 1 + shared.shape[-1], curvature)
-    return LossTerms(*map(weighted, found))
+    joined = beside(z, parameters.of_rows())
+    return LossTerms(*map(weighted, loss.of_window.terms(y, joined, joined.shape[-1], curvature))), parameters
 
 
-def _inverse(d: Array, settled: Array) -> Array:
+def _hessian(terms: LossTerms, parameters: RowParameters) -> Array:
+    """``S``."""
+    return parameters.hessian(terms.g[..., 1:], terms.d[..., 1:, 1:])
+
+
+def _inverse(hessian: Array, settled: Array) -> Array:
     """``S⁻¹``. Parameters that have no minimum are held where they are."""
-    hessian, known = d[..., 1:, 1:].sum(axis=-3), settled[..., None, None]
+    known = settled[..., None, None]
     return known * _inverses(xp.where(known, hessian, xp.eye(hessian.shape[-1])))
 
 
@@ -216,10 +262,11 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
     def advance(last: _Search, given: tuple[Array, Array, Array]) -> _Search:
         weights, ignored, z = given
         point = last.point + last.length[..., None] * last.direction
-        values, g, d = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
-        value, size = values.sum(axis=-1), xp.abs(values).sum(axis=-1)
+        terms, parameters = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
+        value, size = terms.values.sum(axis=-1), xp.abs(terms.values).sum(axis=-1)
         reach = xp.maximum(size, weights.sum(axis=-1))  # the most that a raised step may promise
-        direction, decrement, definite = _newton_step(g[..., 1:].sum(axis=-2), d[..., 1:, 1:].sum(axis=-3), reach)
+        gradient = parameters.gradient(terms.g[..., 1:])
+        direction, decrement, definite = _newton_step(gradient, _hessian(terms, parameters), reach)
         # On the way to a minimum that is infinitely far, the decrement shrinks only by a factor of e each time.
         settled = definite & (decrement <= small * size) & (decrement <= last.decrement / 4)
         # Down an exponential, whole steps are all alike: they fall far short, or else lead on for ever to no gain.

@@ -109,7 +109,8 @@ def _folds(objective: Objective, estimator: Estimator, scorer: Scorer) -> list[t
         return [(own := tested & (labels == fold), own) for fold in range(_FOLDS)]
     groups = as_groups(estimator.groups, len(tested))
     count = min(_FOLDS, len(tested) if groups is None else groups.sets.count)
-    dealt = as_folds(count, scorer.y, scorer.tested, groups, 0, objective.outline.loss.categorical)
+    loss = objective.outline.loss
+    dealt = as_folds(count, loss.outcomes(scorer.y), scorer.tested, groups, 0, loss.categorical)
     return [(own, absent & tested) for own, absent in _merged(to_numpy(dealt.sets), tested)]
 
 

@@ -140,7 +140,8 @@ def nested(
     # A checked X has zeros in the columns that its model leaves out, and another fold's model may need them.
     matrix = inputs.data.X if builder is None else as_design_matrix(X)
     data, loss, clusters = inputs.data, loss_of(inputs.model), as_groups(bound.groups, len(inputs.data.y))
-    split = as_folds(listed_folds(folds, X, y, bound.groups), data.y, data.weights, clusters, key, loss.categorical)
+    folds = listed_folds(folds, X, y, bound.groups)
+    split = as_folds(folds, loss.outcomes(data.y), data.weights, clusters, key, loss.categorical)
     require_rows(split, data.y, data.weights, bound.frequency, loss.categorical)
 
     def tuned(model: Model, weights: Array) -> tuple[Tuned, Array]:

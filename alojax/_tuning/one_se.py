@@ -66,16 +66,16 @@ def error_of_deviance(risk: Risk, scorer: Scorer) -> float | None:
         return None
     tested = np.asarray(risk._tested)
     scorer, z = replaced(scorer, tested=tested), np.asarray(on_rows(tested > 0, joined_predictions(risk)))
-    if (excess := _excess_by_descent(scorer, z) if loss.tie_rule is None else _excess_of_cox(scorer, z)) is None:
+    if (excess := _excess_by_descent(scorer, z) if loss.tie_rule is None else _excess_of_cox(loss, scorer, z)) is None:
         return None
     own = variance_of_values(excess / np.where(tested > 0, tested, 1), tested, recorded(risk._observations)).own
     # The pair term rests on slopes alone, which no constant changes.
     return float(standard_error(replaced(risk._variance, own=own), risk.value, False))
 
 
-def _excess_of_cox(scorer: Scorer, z: np.ndarray) -> np.ndarray:
+def _excess_of_cox(loss: Loss, scorer: Scorer, z: np.ndarray) -> np.ndarray:
     """Half of each row's weighted squared deviance residual, Λ − δ − δ·log Λ. Its slope in z is Λ − δ."""
-    slopes, events = np.asarray(scorer.terms(z)[1]), np.asarray(scorer.tested * scorer.y[:, 1])
+    slopes, events = np.asarray(scorer.terms(z)[1]), np.asarray(scorer.tested * loss.spells(scorer.y).event)
     hazards = np.divide(slopes + events, events, out=np.ones(len(z)), where=events > 0)
     return slopes - events * np.log(np.maximum(hazards, np.finfo(float).eps))
 

@@ -85,9 +85,9 @@ class Tuned(Result):
         """The means of y that ``fit`` predicts, such as rates or probabilities."""
         return self.fit.predict_mean(X, offset)
 
-    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> Array:
+    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None, *, strata: Any = None) -> Array:
         """(rows, times). The curves of ``fit``, under ``Cox`` or ``Weibull``."""
-        return self.fit.survival(X, times, offset)
+        return self.fit.survival(X, times, offset, strata=strata)
 
     def _made_by(self, call: Call) -> Self:
         # The search may have changed the model that the call was given.

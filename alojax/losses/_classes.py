@@ -6,6 +6,7 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._backend.arrays import Array, overwrite, stop_gradient, xp
 from .._backend.choice import in_jax
@@ -150,6 +151,13 @@ class Ordinal(Loss):
         with in_jax():
             return -jnp.where(own, log_probabilities(jnp.asarray(z), jnp.asarray(shared)), 0).sum(axis=-1)
 
+    def window_starts(self, y: Array) -> Array | None:
+        return None if self.classes <= 3 else xp.clip(y - 1, 0, self.classes - 3).astype(np.int32)
+
+    @property
+    def of_window(self) -> Loss:
+        return self if self.classes <= 3 else _BetweenThresholds(np.array(self.classes - 1, np.int32))
+
     def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
         shares = weights / weights.sum(axis=-1, keepdims=True)
         # A class that has no weight keeps a sliver, so that the thresholds differ.
@@ -161,6 +169,19 @@ class Ordinal(Loss):
 
     def label_domain(self) -> Domain:
         return classes(self.classes)
+
+
+class _BetweenThresholds(Loss):
+    """`Ordinal`, given only the two thresholds around a row's class, or the nearest two for the first and ``last``."""
+
+    last: Array
+
+    @property
+    def link(self) -> Link:
+        return CumulativeLogit(2)
+
+    def __call__(self, y: Array, z: Array, shared: Array) -> Array:  # type: ignore[override]
+        return Ordinal(3)(jnp.where(y == self.last, 2, jnp.minimum(y, 1)), z, shared)
 
 
 @final

@@ -4,6 +4,7 @@ from typing import ClassVar, NoReturn, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 
 from .._backend.arrays import Array, xp
 from .._backend.precision import eps
@@ -12,17 +13,21 @@ from .._model.final import final
 from .._model.labels import LabelColumns
 from .._model.links import Link, LogHazard
 from .._model.loss import Loss
-from .._model.risk_sets import POSITIVE_SURVIVAL, SURVIVAL
 from .._model.shared import LogTime
+from .._model.survival_labels import POSITIVE_SURVIVAL, STRATIFIED_SURVIVAL, SURVIVAL
 
 
 @final
 class Cox(Loss):
     """Cox's proportional hazards: minus the log of the partial likelihood, in which ``z`` is the log relative hazard.
 
-    ``y`` has the columns (time, event), where the event is 1, or 0 if the time is censored. The level of ``z`` is
-    arbitrary, so every fit sets its intercept to give ``z`` a weighted mean of 0 on its own training rows. The default
-    metric is this loss of all the held-out predictions together, per unit of weight. `Fit.survival` gives curves.
+    ``y`` has the columns (time, event), where the event is 1, or 0 if the time is censored. For delayed entry or
+    columns that change in time it has (start, stop, event), and a row is at risk in ``(start, stop]``. The rows of one
+    subject then leave together if they are given as ``groups``.
+
+    The level of ``z`` is arbitrary, so every fit sets its intercept to give ``z`` a weighted mean of 0 on its own
+    training rows. The default metric is this loss of all the held-out predictions together, per unit of weight.
+    `Fit.survival` gives curves.
 
     Parameters
     ----------
@@ -30,10 +35,13 @@ class Cox(Loss):
         The rule for events at one time: ``"efron"`` or ``"breslow"``. Under Efron's, each takes the mean of their
         weights, as in R's ``coxph``. ``"efron_counts"`` is Efron's rule where a weight of 2 is a repeated row, and
         replaces ``"efron"`` in a call with ``frequency=True``. Times within a relative 1.5e-8 are tied.
+    strata
+        Whether ``y`` has a last column that names each row's stratum: numbers or, in a data frame, text too. Each
+        stratum has its own baseline hazard, and its rows are compared only with each other.
     """
 
     ties: str = eqx.field(static=True, default="efron")
-    label_columns: ClassVar[LabelColumns] = SURVIVAL
+    strata: bool = eqx.field(static=True, default=False)
     intercept: ClassVar[bool] = True
     arbitrary_level: ClassVar[bool] = True
     censored: ClassVar[bool] = True
@@ -41,6 +49,12 @@ class Cox(Loss):
     def __check_init__(self) -> None:
         if self.ties not in ("efron", "breslow", "efron_counts"):
             raise ValueError(f"Cox's ties is {self.ties!r}, and must be 'efron_counts', 'efron' or 'breslow'.")
+        if not isinstance(self.strata, bool | np.bool_):
+            raise ValueError("Cox's strata must be True or False. Give the strata themselves as the last column of y.")
+
+    @property
+    def label_columns(self) -> LabelColumns:  # type: ignore[override]
+        return STRATIFIED_SURVIVAL if self.strata else SURVIVAL
 
     @property
     def tie_rule(self) -> str:
@@ -48,7 +62,7 @@ class Cox(Loss):
 
     @property
     def link(self) -> Link:
-        return LogHazard()
+        return LogHazard(bool(self.strata))
 
     def __call__(self, y: Array, z: Array) -> NoReturn:
         raise ValueError("Cox's loss compares the rows, and has no value for one. Give it to a Model, or as a metric.")

@@ -63,9 +63,9 @@ class LinearALO(BaseEstimator):
         return tags
 
     def _sample(
-        self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, censored: bool = False, **options: Any
+        self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, events: Any = None, **options: Any
     ) -> Sample:
-        """Folds are stratified by class or, if ``y`` is ``censored``, by event."""
+        """Folds are stratified by class or, if ``y`` is censored, by its ``events``."""
         require_rule(self.rule)
         require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
         _name_bad_columns(X)
@@ -74,8 +74,11 @@ class LinearALO(BaseEstimator):
         checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
         rows, labels = checked[0], checked[1].toarray() if sparse.issparse(checked[1]) else checked[1]
         # A splitter sees a frame or a series as it was given, since it may read the index.
-        strata = labels[:, 1] if censored else y if is_series(y) or columns_of(y) is not None else labels
-        splits, columns = as_splits(self.cv, X, strata, groups, censored or is_classifier(self)), columns_of(X)
+        strata = events if events is not None else y if is_series(y) or columns_of(y) is not None else labels
+        splits, columns = (
+            as_splits(self.cv, X, strata, groups, events is not None or is_classifier(self)),
+            columns_of(X),
+        )
         X, y = rows, labels
         weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
         if groups is not None and np.array_equal(groups, np.arange(len(y))):

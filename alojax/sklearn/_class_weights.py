@@ -62,6 +62,13 @@ class ClassWeighted(Loss):
     def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
         return self._loss.shared_start(y, z, self._factor(y) * weights)
 
+    def window_starts(self, y: Array) -> Array | None:
+        return self._loss.window_starts(y)
+
+    @property
+    def of_window(self) -> Loss:
+        return replaced(self, plain=self._loss.of_window)
+
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
         return self._loss.proximal(y, v, self._factor(y) * t)
 

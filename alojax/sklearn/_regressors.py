@@ -1,7 +1,7 @@
 """Regressors that tune themselves."""
 
 import contextlib
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -13,13 +13,15 @@ from .. import Model, losses, metrics, penalties
 from .._backend.choice import backend_for, running_on
 from .._data.arrays import as_array, from_records, to_working_precision
 from .._data.frames import require_same_order
+from .._data.stored import replaced
 from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
 from .._inputs.checks import as_offset
 from .._model.function import as_pytree
-from .._model.links import Identity, Link, Shared, Supplied
+from .._model.links import Identity, Link, Shared, Supplied, has_strata
 from .._model.metric import HeldMetric, MetricLike, as_metric, bound
 from .._model.model import Over, loss_of
 from .._model.shared import OwnShared
+from .._model.survival_labels import stratum_names
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO, frozen_link, means_of, needs_positive_labels
@@ -289,12 +291,15 @@ class ALORegressor(_Regressor):
             if self.inverse_link is not None and own.outputs is None:
                 with contextlib.suppress(ValueError):  # It is in NumPy, or needs all rows.
                     self._supplied = frozen_link(Supplied(as_pytree(self.inverse_link)))
+            strata, events = stratum_names(y) if has_strata(own.link) else None, None
             y = from_records(y if own.label_columns is None else own.label_columns.ordered(y))
             several = not own.quadratic and len(shape := np.asarray(y).shape) == 2 and shape[1] > 1
             if own.label_columns is not None:
-                own.label_columns.require(np.asarray(as_array("y", y)), f" for the {type(own).__name__} loss")
-            sample = self._sample(X, y, sample_weight, groups, own.censored, y_numeric=True, multi_output=several)
-            self._fit = self._choose([model], sample._replace(offset=offset), over=self.over).fit
+                own.label_columns.require(labels := np.asarray(as_array("y", y)), f" for the {type(own).__name__} loss")
+                events = own.spells(labels).event if own.censored else None
+            sample = self._sample(X, y, sample_weight, groups, events, y_numeric=True, multi_output=several)
+            fit = self._choose([model], sample._replace(offset=offset), over=self.over).fit
+        self._fit = replaced(fit, _strata=strata)
         self.shared_ = None if self._fit.shared is None else np.array(self._fit.shared)
         return self
 
@@ -303,12 +308,14 @@ class ALORegressor(_Regressor):
         z = self._joined(self._with_offset(X, offset))
         return self._means(self._link(), z)
 
-    def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None) -> np.ndarray:
+    def survival(
+        self, X: MatrixLike, times: Numbers, offset: Numbers | None = None, *, strata: Any = None
+    ) -> np.ndarray:
         """(rows, times). As `alojax.Fit.survival`, for ``Cox`` and ``Weibull``."""
         self._with_offset(X, offset)  # for scikit-learn's checks of the columns
         assert self._fit is not None
         with jax.enable_x64(True):
-            return np.array(self._fit.survival(X, times, offset))
+            return np.array(self._fit.survival(X, times, offset, strata=strata))
 
     def score(
         self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, offset: Numbers | None = None

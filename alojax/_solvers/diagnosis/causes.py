@@ -40,6 +40,7 @@ def _first_cause(evidence: Evidence, status: Status, rounding: float) -> str:
     finders = [
         functions.overflow,
         coupled.absent_class,
+        coupled.absorbed_columns,
         coupled.without_minimum,
         separation,
         functions.kink_in_loss,

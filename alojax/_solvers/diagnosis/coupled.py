@@ -5,12 +5,15 @@ import numpy as np
 from ..._backend.arrays import Array
 from ..._model.links import split
 from ..._model.loss import LogLinear, Loss
+from ...penalties._forms import Sparse
 from ..newton import cold_start
 from ..profile import COLLAPSE, total_curvature
 from .case import Evidence, leading
 
 _FAR = 12.0
 """Predictions that spread over this range are taken to be running off."""
+_ABSORBED = 1e-12
+"""A direction whose curvature is below this, per unit of its variance, changes no risk set."""
 
 
 def absent_class(evidence: Evidence) -> str | None:
@@ -20,6 +23,30 @@ def absent_class(evidence: Evidence) -> str | None:
     if loss.categorical and len(absent := np.setdiff1d(np.arange(classes), y)):
         return f"It has no row of class {absent[0]}. Merge that class with a neighbor, or collect more of it."
     return None
+
+
+def absorbed_columns(evidence: Evidence) -> str | None:
+    """Cox's baseline takes up any combination of columns that is the same for all the rows of each risk set."""
+    problem, count = evidence.problem, evidence.problem.design.size - 1
+    if problem.loss.tie_rule is None or problem.y.shape[1] == 2 or not evidence.has_columns:
+        return None
+    selected = np.isfinite(evidence.last_point[:count]) & (evidence.last_point[:count] != 0)
+    columns = np.union1d(evidence.unpenalized, np.flatnonzero(selected & isinstance(problem.form, Sparse)))
+    columns = columns[problem.design.lengths()[columns] > 0]
+    if not 0 < len(columns) < len(evidence.rows) or evidence.values(columns) is None:
+        return None
+    design, d = problem.design.columns(columns), problem.terms(np.zeros(len(evidence.rows))).d
+    whole = design.gram(problem.weights)
+    sizes = np.sqrt(np.outer(whole.diagonal(), whole.diagonal()))
+    values, vectors = np.linalg.eigh(problem.gram(design, d) / sizes)
+    directions = vectors[:, values < _ABSORBED]
+    if not np.any(np.diagonal(directions.T @ (whole / sizes) @ directions) > _ABSORBED**0.5):
+        return None
+    named = evidence.named(columns[leading(np.linalg.norm(directions, axis=1), 0.05)])
+    return (
+        f"The baseline hazard absorbs {named}, or a combination of them, as it does whatever is constant within each "
+        "stratum or depends only on time. Drop such a column, or add a ridge."
+    )
 
 
 def without_minimum(evidence: Evidence) -> str | None:
@@ -57,7 +84,7 @@ def without_minimum(evidence: Evidence) -> str | None:
 
 def _lacking_outcome(loss: Loss, y: Array) -> str | None:
     """A refit may lack one that the full fit has."""
-    if loss.censored and not y[:, 1].any():
+    if loss.censored and not loss.spells(y).event.any():
         return "Its rows have no events. Spread the events over several folds, or collect more of them."
     if isinstance(loss, LogLinear) and not y.any():
         return "y is all 0, so the intercept grows without bound. Check y and the weights."
