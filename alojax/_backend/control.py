@@ -145,6 +145,11 @@ def in_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
     return jax.tree.map(lambda array: array.reshape(chunks.size, *array.shape[2:])[:count], found)
 
 
+def in_cached_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
+    """`in_chunks` where they only suit the host's caches. JAX takes all at once, and so compiles no loop."""
+    return in_chunks(read, count, width if on_host() else count)
+
+
 def accumulate(fn: Callable[[Array], tuple[Any, R]], zeros: Any, count: int, batch: int = 1) -> tuple[Any, R]:
     """For the indices below ``count``, so many at a time: the sum of ``fn``'s first results, and all its second."""
     fn = fn if on_host() else jax.checkpoint(fn)

@@ -56,9 +56,9 @@ def stays_in_place(problem: Problem, count: int) -> bool:
 
 
 def support_of(problem: Problem, theta: Array) -> Array:
-    """The coordinates that are free to move."""
+    """The coordinates that are free to move, for one problem or a batch."""
     assert isinstance(problem.form, Sparse)
-    return (theta != 0) | (problem.strength * problem.form.l1 == 0)
+    return (theta != 0) | (problem.strength[..., None] * problem.form.l1 == 0)
 
 
 class ActiveSet(NamedTuple):

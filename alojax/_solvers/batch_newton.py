@@ -21,7 +21,7 @@ from .._backend.tree import Tree, static
 from .._linalg.cg import each_preconditioned
 from .._linalg.factor import by_cholesky, generic
 from ..penalties._forms import Diagonal, Sparse
-from .active_set import TIE_MARGIN, ActiveSet, minimize_on
+from .active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
 from .batch import NARROWEST, Batch
 from .newton import ARMIJO, relative_size, tolerance
 from .options import tie_tolerance
@@ -192,7 +192,7 @@ def is_unique(batch: Batch, theta: Array, z: Array) -> Array:
     _, g, d = batch.terms(z)
     hessians, member, tied = _Hessians.of(batch, d), xp.ones(theta.shape, bool), xp.zeros(len(theta), bool)
     if isinstance(batch.form, Sparse):
-        member, tied = _support(batch, theta), _has_tie(batch, theta, batch.gradient(theta, g))
+        member, tied = support_of(batch, theta), _has_tie(batch, theta, batch.gradient(theta, g))
         scales = xp.sqrt(hessians.diagonal)
     else:
         assert batch.inverse is not None
@@ -239,7 +239,7 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
     gradient = batch.gradient(theta, g)
     index, used, fits, tied = None, None, xp.array(True), None
     if isinstance(form, Sparse):
-        used, tied, l2 = _support(batch, theta), _has_tie(batch, theta, gradient), form.rest.l2
+        used, tied, l2 = support_of(batch, theta), _has_tie(batch, theta, gradient), form.rest.l2
         gradient = used * (gradient + batch.strength[:, None] * form.l1 * xp.sign(theta))
         if width < theta.shape[1]:
             index, fits = xp.argsort(~used, axis=1, stable=True)[:, :width], total(1 * used) <= width
@@ -283,11 +283,6 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
         # Where a loss is concave the factor may fail, and the diagonal then preconditions the next solve.
         inverse = xp.where(xp.isfinite(error)[:, None, None], inverse, ratio(1, abs(diagonal))[:, None] * xp.eye(width))
     return Examined(theta - step, z - shift, g - d * shift, d, q, inverse, optimal, error, tied)
-
-
-def _support(batch: Batch, theta: Array) -> Array:
-    assert isinstance(batch.form, Sparse)
-    return (theta != 0) | (batch.strength[:, None] * batch.form.l1 == 0)
 
 
 def _has_tie(batch: Batch, theta: Array, gradient: Array) -> Array:

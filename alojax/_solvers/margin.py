@@ -5,16 +5,16 @@ gives up where they are dependent, or leave the intercept open.
 """
 
 import contextlib
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Boolean, Index
+from .._backend.arrays import Boolean, Index, ratio
 from ..penalties._forms import Dense, Diagonal
 from .envelope import spread_of
 from .interior_point import DualSystem, Program, forward, iterates
 from .options import tolerated_error
 from .problem import Problem
-from .whitening import Whitening
 
 _EPS, _ROUNDING = float(np.finfo(np.float64).eps), 1e-7
 _CANCELLATION = 1e-4
@@ -28,6 +28,46 @@ _NEAR, _STEADY, _SPENT = 1e-3, 1e-6, 1e-16
 def has_margin(problem: Problem) -> bool:
     """Whether `Margins` applies."""
     return problem.loss.piecewise_linear and isinstance(problem.form, Diagonal | Dense)
+
+
+class Whitening:
+    """Coordinates in which a quadratic penalty is a plain ridge.
+
+    Attributes
+    ----------
+    design
+        In the new coordinates, without columns that nothing depends on.
+    free
+        How many of them have no penalty. They come first, and are as large as the largest other.
+    """
+
+    def __init__(self, form: Diagonal | Dense, design: np.ndarray) -> None:
+        assert form.slope is None or not np.asarray(form.slope).any()
+        penalty = np.asarray(form.l2 if isinstance(form, Diagonal) else form.matrix)
+        self._kept, self._turn = design.any(axis=1), None
+        if penalty.ndim == 1:
+            values, design = penalty[self._kept].astype(np.float64), design[self._kept]
+        else:
+            self._kept |= penalty.any(axis=1)
+            block = penalty[self._kept][:, self._kept].astype(np.float64)
+            scale = np.where(block.diagonal() > 0, block.diagonal(), 1) ** -0.5
+            values, vectors = np.linalg.eigh(block * scale * scale[:, None])
+            values = np.where(values > 8 * np.finfo(penalty.dtype).eps * values.max(initial=0), values, 0)
+            self._turn = vectors.T * scale
+            design = self._turn @ design[self._kept]
+        penalized, squares = values > 0, np.einsum("ji,ji->j", design, design)
+        self._order, self.free = np.argsort(penalized, kind="stable"), int(np.count_nonzero(~penalized))
+        largest = np.max(squares[penalized] / values[penalized], initial=0) or 1
+        self._scale = np.where(penalized, values, np.where(squares > 0, squares, 1) / largest) ** -0.5
+        self.design = design[self._order]
+        self.design *= self._scale[self._order, None]
+
+    def back(self, white: np.ndarray) -> np.ndarray:
+        """The original coordinates. There may be a leading axis."""
+        turned = white[..., np.argsort(self._order)] * self._scale
+        theta = np.zeros((*white.shape[:-1], self._kept.size))
+        theta[..., self._kept] = turned if self._turn is None else turned @ self._turn
+        return theta
 
 
 class Margins:
@@ -174,3 +214,39 @@ class Margin:
 def pick(table: np.ndarray, index: np.ndarray) -> np.ndarray:
     """One entry of each column."""
     return table[index, np.arange(table.shape[1])]
+
+
+class MergedMargin(NamedTuple):
+    """A `Margin` of merged rows, with each given row's place among them, and its share of their weight."""
+
+    margin: Margin
+    places: np.ndarray
+    shares: np.ndarray
+
+    @property
+    def leverage(self) -> np.ndarray:
+        return self.margin.at_kink[self.places] * self.shares
+
+    def shifts(self, fraction: np.ndarray) -> np.ndarray:
+        """ALO. A row stays at its kink while a copy of it is left."""
+        whole, leaving = self.margin.shifts(np.ones(len(self.margin.g)))[self.places], fraction * self.shares
+        return np.where(self.margin.at_kink[self.places] & (leaving < 1), 0, leaving * whole)
+
+
+class MergedMargins:
+    """`Margins` with each set of copies of a row as one row, since copies are dependent at a kink."""
+
+    def __init__(self, problem: Problem) -> None:
+        table = np.ascontiguousarray(np.column_stack([problem.design.written_out().T, problem.y, problem.offset]))
+        whole_rows = table.view(np.dtype((np.void, table[0].nbytes))).ravel()
+        _, first, places = np.unique(whole_rows, return_index=True, return_inverse=True)
+        kept, self._places = np.sort(first), np.argsort(np.argsort(first))[places]
+        weights = np.bincount(self._places, problem.weights)
+        merged = problem.replace(design=problem.design.some_rows(kept), y=problem.y[kept], offset=problem.offset[kept])
+        self._margins = Margins(merged.replace(weights=weights, ignored=weights == 0))
+
+    def solve(self, strength: float, weights: np.ndarray) -> MergedMargin | None:
+        merged = np.bincount(self._places, weights)
+        if (margin := self._margins.solve(strength, merged)) is None:
+            return None
+        return MergedMargin(margin, self._places, np.asarray(ratio(weights, merged[self._places])))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._backend.arrays import Array, overwrite, put, ratio, stop_gradient, xp
+from .._backend.arrays import Array, Index, overwrite, put, ratio, stop_gradient, xp
 from .._backend.choice import on_host
-from .._backend.control import in_chunks, opaque
+from .._backend.control import in_cached_chunks, opaque
 from .._backend.lapack import diagonal_of, gram
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS, eps
@@ -110,8 +110,12 @@ def row_space(problem: Problem, active: Array | None = None) -> RowSpace:
 
 def _row_gram_times(design: Design, weights: Array, vectors: Array) -> Array:
     """By way of the design, which keeps digits that its Gram matrix has lost."""
-    width = max(8 * CHUNK_NUMBERS // max(design.size, 1), 1) if on_host() else len(vectors)
-    return in_chunks(lambda index: design.times(weights * design.transposed_times(vectors[index])), len(vectors), width)
+    width = max(8 * CHUNK_NUMBERS // max(design.size, 1), 1)
+
+    def of_chunk(index: Index) -> Array:
+        return design.times(weights * design.transposed_times(vectors[index]))
+
+    return in_cached_chunks(of_chunk, len(vectors), width)
 
 
 def _row_gram_in(design: Design, weights: Array, basis: Array) -> Array:

@@ -12,8 +12,7 @@ from .._backend.threads import serial_blas
 from .._data.status import Status
 from .envelope import Multipliers
 from .group_newton import GroupNewton, has_groups
-from .margin import has_margin
-from .merged_rows import MergedMargin, MergedMargins
+from .margin import MergedMargin, MergedMargins, has_margin
 from .optimum import Solution, Start, with_ties_broken
 from .path_solutions import PathSolutions
 from .problem import Problem

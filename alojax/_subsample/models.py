@@ -127,7 +127,7 @@ class ModelBase(Base):
         return plain and is_worth_a_pass(rows, len(sizes))
 
     def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
-        order = order[: sizes[-1]] if on_host() else order
+        order = order[first(sizes[-1])]
         data, passes = self.take(order), self._passes(len(order), sizes)
         if not on_host():
             return _traced(self.model, data, sizes, passes)

@@ -10,9 +10,9 @@ import numpy as np
 
 from .. import metrics
 from .._backend.arrays import Array, Index, total, xp
-from .._backend.choice import accelerator, on_host
+from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program, shared_out
-from .._backend.control import in_chunks
+from .._backend.control import in_cached_chunks
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, eps, working_dtype
 from .._cv.plan import Plan
@@ -228,8 +228,8 @@ def _scores(
     def of_some(some: Index) -> Array:
         return _evaluated(common, basis, table, targets, scoring, index[some], slots[some], float32, False).scores
 
-    at_once = max(_CACHED_NUMBERS // len(common.weights), _FEWEST) if on_host() else len(index)
-    scores = in_chunks(of_some, len(index), at_once)
+    at_once = max(_CACHED_NUMBERS // len(common.weights), _FEWEST)
+    scores = in_cached_chunks(of_some, len(index), at_once)
     risks, variances, inflation = scores[:, 0], targets.variances[index], table.inflation[slots]
     in_range = xp.isfinite(risks) & (xp.abs(xp.log10(variances)) < 20)
     return scores, (in_range & (variances * inflation < _FLOAT32_LOSS * risks)) | ~table.usable[slots] | (not float32)
