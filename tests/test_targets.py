@@ -4,11 +4,13 @@ import pickle
 import sys
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from reference import lasso, ridge
-from sklearn.model_selection import KFold, TimeSeriesSplit
+from scipy.optimize import minimize
+from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit
 
 import alojax as aj
 from alojax import losses, metrics, penalties
@@ -57,20 +59,29 @@ LEAVING = {
 }
 
 
-def assert_as_alone(each, X, Y, given):
+def banded(bands, factors=None):
+    return aj.Model(losses.Squared(), penalties.Ridge(1.0, factors, groups=bands))
+
+
+def as_estimator(given):
+    """From arguments of `tune_each` to the estimator and its own."""
     given = dict(given)
-    estimator = given.pop("estimator", aj.alo)
     if "neighbors" in given:  # as a search hands them to kfold
         given["groups"] = Neighbors(given.pop("neighbors"))
+    return given.pop("estimator", aj.alo), given
+
+
+def assert_as_alone(each, X, Y, given, atol=1e-7):
+    estimator, given = as_estimator(given)
     for tuned, y in zip(each, Y.T, strict=True):
         expected = estimator(tuned.model, X, y, **given)
         for field in ("value", "predictions", "pointwise", "influence", "leverage", "df", "refitted", "reliable"):
             found, wanted = getattr(tuned.risk, field), getattr(expected, field)
             assert (found is None) == (wanted is None), field
             if found is not None:
-                assert_allclose(found, wanted, rtol=1e-6, atol=1e-7, err_msg=field)
-        assert_allclose(tuned.predict(X, 0), expected.fit.predict(X, 0), atol=1e-7)
-        assert_allclose(tuned.risk.score(metrics.r2), expected.score(metrics.r2), atol=1e-7)
+                assert_allclose(found, wanted, rtol=1e-6, atol=atol, err_msg=field)
+        assert_allclose(tuned.predict(X, 0), expected.fit.predict(X, 0), atol=atol)
+        assert_allclose(tuned.risk.score(metrics.r2), expected.score(metrics.r2), atol=atol)
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
@@ -189,3 +200,154 @@ def test_targets_in_several_chunks_are_as_in_one(together, monkeypatch):
     whole = call(over="factors")
     monkeypatch.setattr("alojax._tuning.lockstep._TARGETS", 2)
     assert_allclose(call(over="factors").coefs, whole.coefs, atol=1e-9)
+
+
+def least_risk(X, y, bands, start):
+    """By SciPy, over the logarithms of the bands' strengths, from refits."""
+
+    def risk(logs):
+        return np.mean((y - by_runs(X, y, np.exp(logs)[bands])) ** 2)
+
+    return minimize(risk, np.log(start), method="L-BFGS-B", bounds=[(-8, 20)] * len(start), options={"ftol": 1e-4}).fun
+
+
+@pytest.mark.parametrize("columns, count, strategy", [(40, 20, "serial"), (130, 4, "serial"), (12, 3, "batched")])
+def test_many_bands_reach_each_targets_own_optimum(columns, count, strategy, together, monkeypatch):
+    X, Y, bands = draw(columns, 2, bands=count)
+    with monkeypatch.context() as patch:
+        patch.setenv("ALOJAX_STRATEGY", strategy)
+        each = aj.tune_each(banded(bands), X, Y, groups=RUNS, over="factors")
+    assert_as_alone(each, X, Y, {"groups": RUNS})
+    single = float(aj.tune(ridge(), X, Y[:, 1], groups=RUNS, uncertainty=False).model.penalty.strength)
+    assert each.risks[1] < 1.015 * least_risk(X, Y[:, 1], bands, np.full(count, single))
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("name", [*LEAVING, "frequency", "correlation"])
+def test_no_change_of_one_band_gains_much(name, together):
+    X, Y, bands = draw(18, 2, bands=3)
+    others = {
+        "frequency": {"weights": 1 + np.arange(ROWS) % 3, "frequency": True},
+        "correlation": {"groups": RUNS, "metric": metrics.correlation},
+    }
+    given = (LEAVING | others)[name]
+    each = aj.tune_each(banded(bands), X, Y, over="factors", **given)
+    assert_as_alone(each, X, Y, given)
+    estimator, given = as_estimator(given)
+    sign = -1 if getattr(given.get("metric"), "greater_is_better", False) else 1
+    for change in 3.0 ** np.vstack([np.eye(3), -np.eye(3)]):
+        other = estimator(banded(bands, each[0].model.penalty.factors * change), X, Y[:, 0], uncertainty=False, **given)
+        assert sign * (each.risks[0] - other.value) < 0.005 * abs(other.value)
+
+
+def test_bands_keep_their_labels_and_may_be_constant(together):
+    X, Y, bands = draw(18, 2, bands=3)
+    X[:, bands == 2] = 7
+    each = aj.tune_each(banded(np.array(["words", "motion", "none"])[bands]), X, Y, over=["factors", "strength"])
+    assert each.table()["factors[words]"][1] == each[1].model.penalty.factors[2]
+    two = aj.tune_each(banded(bands[bands < 2]), X[:, bands < 2], Y, over="factors")
+    assert_allclose(each.risks, two.risks, rtol=0.005)
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("given", [{}, {"groups": RUNS}, LEAVING["a splitter"], {"groups": RUNS, "over": "factors"}])
+def test_a_result_holds_y_and_one_array_of_its_size(given, together):
+    rng, given = np.random.default_rng(0), dict(given)
+    X, _, bands = draw(6, bands=2)
+    Y = np.float32(1000 + X @ rng.normal(size=(6, 3000)) + rng.normal(size=(ROWS, 3000)))
+    each = aj.tune_each(banded(bands), X, Y, **given)
+    arrays = jax.tree.leaves([each._stacked[name] for name in ("blocks", "distinct")])
+    assert sum(array.nbytes for array in arrays) < 2.25 * Y.nbytes
+    given.pop("over", None)
+    assert_as_alone(map(pickle.loads(pickle.dumps(each)).__getitem__, [5, 2999]), X, Y[:, [5, 2999]], given, 1e-5)
+    for metric in (metrics.correlation, metrics.r2):
+        assert_allclose(each.score(metric)[2999], each[2999].risk.score(metric), rtol=1e-9)
+
+
+@pytest.mark.parametrize("strategy", ["serial", "batched"])
+def test_strengths_beyond_what_a_table_holds(strategy, together, monkeypatch):
+    X, Y, _ = draw(20, 5)
+    expected = aj.tune_each(ridge(), X, Y, groups=RUNS)
+    with monkeypatch.context() as patch:
+        patch.setattr("alojax._tuning.smoother._MOST_WITH_SETS", 2)
+        patch.setenv("ALOJAX_STRATEGY", strategy)
+        each = aj.tune_each(ridge(), X, Y, groups=RUNS)
+    assert_allclose(each.risks, expected.risks, rtol=1e-6)
+    assert_as_alone(each, X, Y, {"groups": RUNS})
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("over", [None, "factors"])
+def test_targets_that_miss_different_runs(over, together):
+    X, Y, bands = draw(20, 20, bands=2)
+    present = RUNS[:, None] != np.maximum(np.arange(20) - 15, 1)
+    each = aj.tune_each(banded(bands), X, np.where(present, Y, np.nan), weights=present, groups=RUNS, over=over)
+    for target in (0, 19):
+        rows = present[:, target]
+        alone = aj.alo(each[target].model, X[rows], Y[rows, target], groups=RUNS[rows])
+        assert_allclose(each.risks[target], alone.value, rtol=1e-6)
+        assert_allclose(each.score(metrics.r2)[target], alone.score(metrics.r2), rtol=1e-6)
+        assert np.array_equal(np.isnan(each[target].risk.pointwise), ~rows)
+
+
+LOGISTIC = aj.Model(losses.Logistic(), penalties.Ridge())
+STANDARD = aj.Model(losses.Squared(), penalties.Ridge(), standardize=True)
+REFITTED = {
+    "groups": (LOGISTIC, {"groups": RUNS}),
+    "stratified folds": (LOGISTIC, {"estimator": partial(aj.kfold, folds=4), "metric": metrics.auc}),
+    "a stratifying splitter": (LOGISTIC, {"estimator": partial(aj.kfold, folds=StratifiedKFold(3))}),
+    "a stratified test set": (LOGISTIC, {"estimator": aj.holdout}),
+    "time order": (LOGISTIC, LEAVING["time order"]),
+    "ridge on stratified folds": (ridge(), LEAVING["folds"]),
+    "a rescaled strength": (ridge(), {"estimator": partial(aj.kfold, folds=KFold(3), rescale=True)}),
+    "own scales": (STANDARD, LEAVING["a splitter"]),
+    "own scales of groups": (STANDARD, {"groups": RUNS}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("name", REFITTED)
+def test_sets_are_refitted_side_by_side(name, together):
+    (X, Y, _), (model, given) = draw(6, 2), REFITTED[name]
+    Y = 1.0 * (Y > 5)
+    each = aj.tune_each(model, X, Y, **given)
+    assert_as_alone(each, X, Y, {"estimator": aj.loo} | given, 1e-5)
+    best = aj.tune(model, X, Y[:, 1], uncertainty=False, **given)
+    assert_allclose(each.risks[1], best.risk.value, rtol=0.012)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("standardize", [False, True])
+def test_lassos_are_refitted_on_an_accelerator(standardize, together, monkeypatch):
+    (X, Y, _), given = draw(12, 3), LEAVING["folds"]
+    model = aj.Model(losses.Squared(), penalties.Lasso(), standardize=standardize)
+    with monkeypatch.context() as patch:
+        patch.setenv("ALOJAX_STRATEGY", "batched")
+        each = aj.tune_each(model, X, Y, **given)
+    assert_as_alone(each, X, Y, given, 1e-5)
+    assert_allclose(each.risks[1], aj.tune(model, X, Y[:, 1], **given).risk.value, rtol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize(
+    "model, given",
+    [
+        (STANDARD, {}),
+        (LOGISTIC, {"metric": metrics.auc}),
+        (ridge(), {"metric": metrics.Pooled(lambda y, z: np.mean((y - z) ** 2) ** 0.5), "groups": RUNS}),
+        (ridge(), LEAVING["folds"] | {"rule": "1se"}),
+        (ridge(), {"metric": metrics.r2, "rule": "1se"}),
+    ],
+    ids=["standardized", "auc", "pooled", "folds by one se", "r2 by one se"],
+)
+def test_other_settings_go_side_by_side(model, given, together):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(ROWS, 8)) * np.geomspace(0.3, 3, 8)
+    Y = np.round(X @ rng.normal(size=(8, 2)) + 2 * rng.normal(size=(ROWS, 2)))
+    Y = Y > 0 if model is LOGISTIC else Y
+    each, alone = aj.tune_each(model, X, Y, uncertainty=True, **given), aj.tune(model, X, Y[:, 1], **given)
+    assert_allclose(each.risks[1], alone.risk.value, rtol=0.015)
+    assert each.reliable[1] == alone.risk.reliable and (each.se is None) == (alone.risk.se is None)
+    if each.se is not None:
+        assert_allclose(each.se[1], alone.risk.se, rtol=0.03)

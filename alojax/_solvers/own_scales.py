@@ -35,17 +35,19 @@ class Rescaled(Problem):
 
     @classmethod
     def of(cls, batch: Problem, ratios: Array) -> "Rescaled":
-        form = batch.form
-        if isinstance(form, Sparse):
-            form = form.replace(rest=form.rest.replace(l2=form.rest.l2 * ratios**2), l1=form.l1 * ratios)
-        else:
-            assert isinstance(form, Diagonal)
-            form = form.replace(l2=form.l2 * ratios**2)
-        return cls(**vars(batch.replace(form=form)))
+        return cls(**vars(batch.replace(form=rescaled_form(batch.form, ratios))))
 
     @property
     def weighting(self) -> Any:
         return _Weighting(self.weights, self.ignored, self.strength, self.form)
+
+
+def rescaled_form(form: Form, ratios: Array) -> Form:
+    """The penalty of refits whose columns' scales have these ratios to the design's."""
+    if isinstance(form, Sparse):
+        return form.replace(rest=form.rest.replace(l2=form.rest.l2 * ratios**2), l1=form.l1 * ratios)
+    assert isinstance(form, Diagonal)
+    return form.replace(l2=form.l2 * ratios**2)
 
 
 def can_be_rescaled(problem: Problem) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from .._backend.arrays import Array
 from .._backend.compilation import fetch
 from .._backend.precision import as_floats
+from .._data.stored import replaced
 from .._model.metric import orientation, size_of
 from .._solvers.prepared import Prepared
 from .._solvers.problem import pose
@@ -45,7 +46,8 @@ def is_banded(problems: Problems, space: Space) -> bool:
     if not problems.is_ridge or not isinstance(penalty, Ridge) or penalty.groups is None or penalty.free:
         return False
     by_factors = set(space.names) - {"penalty.strength"} == {"penalty.factors"}
-    return by_factors and max(penalty.groups) < _MOST_BANDS and bool(penalty.strength > 0)
+    is_finite = penalty.factors is not None and not penalty.by_output and np.isfinite(penalty.factors).all()
+    return by_factors and max(penalty.groups) < _MOST_BANDS and bool(is_finite and penalty.strength > 0)
 
 
 class Visits:
@@ -170,10 +172,9 @@ class BandedRidge:
         return 1 / len(self._bands)
 
     def _at(self, mix: np.ndarray) -> Lockstep:
-        problem, factors = self._prepared.problem, self._traces * 10**mix
-        l2 = np.pad(factors[self._bands], (0, int(problem.intercept)))
-        form = problem.form.replace(l2=as_floats(l2))
-        return self._lockstep.with_form(form, functools.partial(self._design.spectrum, factors))
+        factors = as_floats(self._traces * 10**mix)
+        model = replaced(self._problems.model, penalty=replaced(self._penalty, factors=factors))
+        return self._lockstep.with_model(model, functools.partial(self._design.spectrum, factors))
 
     def _add(self, gathering: Gathering, mix: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
         """The model keeps its strength, so the level goes into its factors. The choice ends each history."""

@@ -14,10 +14,11 @@ from .._backend.precision import as_floats
 from .._cv.plan import Plan
 from .._data.status import Status
 from .._data.stored import replaced
-from .._model.metric import orientation
+from .._inputs.sets import Sets
+from .._model.metric import orientation, ranks
 from .._risk.batch_alo import Scoring, Solved, rounding_errors
 from .._risk.covariance import Detail, at_full_fit
-from .._risk.diagnostics import TOLERATED_ERROR, Diagnostics
+from .._risk.diagnostics import Diagnostics, pooling_bias
 from .._risk.observations import Observations
 from .._risk.risk import Risk
 from .._risk.rows import Rows
@@ -104,11 +105,16 @@ class Chunk(abc.ABC):
         self._kept = Result(kept.solved._replace(rows=rows), refitted, kept.error)
 
     def results(self) -> tuple[np.ndarray, Risk, ByRow]:
-        """The problems that have been kept, their stacked risks without the arrays `BY_ROW`, and those arrays."""
+        """The problems that have been kept, their stacked risks without the arrays `BY_ROW`, and those arrays.
+
+        The risks of folds lack their variances.
+        """
         assert self._kept is not None
         (solved, _, error), plan, detail = self._kept, self.plan, self.plan.detail
         none: Any = None
         error, status = error + rounding_errors(*self.labels(), solved), np.zeros(len(solved.places), np.int32)
+        biases = self._biases(solved) if self.has_own_bias() else np.zeros_like(error)
+        diagnostics, has_variance = Diagnostics(error, biases), detail and not (self.scoring.pooled or plan.folds)
         risks = Risk(
             value=orientation(self.scoring.metric) * solved.scores[:, 0],
             predictions=none,
@@ -119,11 +125,11 @@ class Chunk(abc.ABC):
             refitted=none,
             fit=self._fits(solved.places, solved.theta),
             status=status,
-            reliable=error < TOLERATED_ERROR,
+            reliable=diagnostics.dismissed(ranks(self.scoring.metric)),
             _y=none,
             _tested=none,
-            _diagnostics=Diagnostics(error, np.zeros_like(error)),
-            _variance=self._variances(solved, detail) if detail and not self.scoring.pooled else None,
+            _diagnostics=diagnostics,
+            _variance=self._variances(solved, detail) if has_variance else None,
             _observations=Observations(
                 plan.frequency and plan.groups is None, plan.sets.blocks, plan.groups is not None
             ),
@@ -134,10 +140,18 @@ class Chunk(abc.ABC):
     def by_row(self, result: Result) -> ByRow:
         """What `with_rows` needs of the problems that have a result."""
 
-    def scorer(self, problem: Problem) -> Scorer:
+    def sets_of(self, number: int) -> Sets:
+        """Those in which one of the problems' rows leave."""
+        return self.plan.sets
+
+    def has_own_bias(self) -> bool:
+        """Whether the risks need their `pooling_bias` now. Otherwise it is derived with their rows."""
+        return ranks(self.scoring.metric)
+
+    def scorer(self, problem: Problem, number: int) -> Scorer:
         """That of one of the problems."""
-        scoring, plan = self.scoring, self.plan
-        return Scorer(scoring.metric, scoring.loss, problem.y, problem.weights, plan.frequency, plan.groups, plan.sets)
+        scoring, plan, labels = self.scoring, self.plan, (problem.y, problem.weights)
+        return Scorer(scoring.metric, scoring.loss, *labels, plan.frequency, plan.groups, self.sets_of(number))
 
     def standard_errors(self) -> tuple[np.ndarray, Array]:
         """The problems that have been kept, and the standard errors of their risks."""
@@ -155,13 +169,22 @@ class Chunk(abc.ABC):
         fits = in_kernel_terms(Fit(coef, intercept, np.zeros(len(index), np.int32)), coordinates.features)
         return replaced(fits, _kernel=None, _rows=None)
 
+    def _biases(self, solved: Solved) -> np.ndarray:
+        each = zip(solved.places.tolist(), fetch(solved.rows.predictions), solved.curvature[:, 0], strict=False)
+        return np.array(
+            [
+                pooling_bias(self.scorer(self.problem(number), number), self.sets_of(number), z, None, curvature)
+                for number, z, curvature in each
+            ]
+        )
+
     def _variances(self, solved: Solved, detail: Detail) -> VarianceComponents:
         """Each needs its own factor again, so they go one by one."""
 
         def of_one(own: tuple[np.ndarray, ...]) -> VarianceComponents:
             number, strength, theta, fitted, predictions = own
             problem = self.problem(int(number)).replace(strength=as_floats(strength))
-            scorer = self.scorer(problem)
+            scorer = self.scorer(problem, int(number))
 
             def read(local: LocalModel) -> VarianceComponents:
                 terms = at_full_fit(local, predictions, scorer, scorer.sensitivity(fitted, predictions), detail, True)

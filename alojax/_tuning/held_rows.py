@@ -151,7 +151,9 @@ def with_rows(risk: Risk, own: dict[str, np.ndarray], design: Array | None = Non
             own["pointwise"] = np.asarray(score(bound(metric, Identity()), y, predictions, tested)[1])
     rows = Scorer(None, Squared(), y, tested, risk._observations.frequency, None)
     own["influence"] = abs(predictions - _fitted(risk, own, rows.fraction, design))
-    bias = pooling_bias(rows, risk._observations.groups(len(y)), predictions, None, own["curvature"])
+    bias, curvature = risk._diagnostics.bias, own["curvature"]
+    if not np.isnan(curvature):
+        bias = pooling_bias(rows, risk._observations.groups(len(y)), predictions, None, curvature)
     fields = {"refitted": np.zeros(len(y), bool)} | {name: own[name] for name in BY_ROW if name in own}
     return replaced(risk, **fields, _diagnostics=risk._diagnostics._replace(bias=bias))
 

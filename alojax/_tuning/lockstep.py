@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
 from .._backend.arrays import Array
@@ -12,23 +13,33 @@ from .._backend.choice import accelerator
 from .._backend.compilation import placed
 from .._backend.memory import batch_size, device_batch_size
 from .._backend.precision import as_floats
+from .._backend.sharding import is_sharded
 from .._cv.plan import Plan
-from .._model.metric import orientation
+from .._data.status import Status
+from .._data.stored import replaced
+from .._model.metric import orientation, runs_on_host
+from .._model.model import Model, with_strength
 from .._risk.batch_alo import Scoring, is_worth_a_pool
 from .._risk.check import is_exact
+from .._risk.covariance import Detail
+from .._risk.rescaling import Leak
+from .._risk.risk import Risk
 from .._solvers.batch import members_at_once
+from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.spectral import Spectrum
-from ..penalties._forms import Form, Sparse
+from ..penalties._forms import Sparse
 from .block_residuals import Layout
 from .chunk import Chunk
 from .confirmation import confirm
 from .gathering import Outcomes
+from .held_rows import ByRow
 from .landmarks import smooth_landmarks
 from .least_squares import LeastSquares
 from .newton_chunk import NewtonChunk
-from .one_se import Rule, has_arbitrary_level, within_one_se
+from .one_se import Rule, error_of_deviance, has_arbitrary_level, required_error, within_one_se
 from .problems import Problems, Shared, take
+from .refit_chunk import RefitChunk
 from .search import Search
 from .smoother import CommonRows, Smoother, spectrum_at
 
@@ -38,6 +49,8 @@ _DECADES_APART = 4
 """Of the spectra from which choices are solved again, if they are too far from the search's to be accurate."""
 _TARGETS, _NEWTONS, _TARGETS_ON_DEVICE = 512, 128, 2048
 """The most problems in a chunk: on the host of least squares and of any other model, and on an accelerator."""
+_MOST_GROUPS = 24
+"""So many groups are refitted side by side at every strength. With more, ALO for each problem is quicker."""
 Receiver: TypeAlias = Callable[[np.ndarray, Outcomes], None]
 """It takes the numbers of some problems, and their outcomes."""
 
@@ -52,7 +65,7 @@ class Settings(NamedTuple):
 
 
 class Lockstep:
-    """Tunes problems side by side, if this `applies`.
+    """Tunes problems side by side, if this `applies`. With ``own_folds``, each may have folds of its own.
 
     Attributes
     ----------
@@ -60,20 +73,23 @@ class Lockstep:
         Whether the problems are of least squares, and share one spectrum.
     """
 
-    def __init__(self, problems: Problems, shared: Shared, settings: Settings) -> None:
-        self._problems, self._shared = problems, shared
+    def __init__(self, problems: Problems, shared: Shared, settings: Settings, own_folds: bool = False) -> None:
+        self._problems, self._shared, self._model = problems, shared, problems.model
         self._strengths, tolerance, self._rule, self._plan = settings
         self._prepared = _pattern(problems, shared)
         problem = self._prepared.problem
         self.scoring = Scoring(shared.metric, problem.loss, self._plan.frequency and self._plan.sets.single)
-        self._tolerance = None if is_exact(problem) else tolerance
-        self.by_spectrum = shared.prepared is not None and is_exact(problem)
+        self._tolerance = tolerance
+        is_one_penalty = not (self._plan.sets.rescale or self._needs_own_scales)
+        self.by_spectrum = shared.prepared is not None and is_exact(problem) and is_one_penalty and not own_folds
         self._spectra = functools.partial(spectrum_at, problem)
 
-    def with_form(self, form: Form, spectra: Callable[[float], tuple[Spectrum, Array]]) -> "Lockstep":
-        """The same problems under another penalty, with a quicker way to `spectrum_at` an anchor."""
-        other = copy.copy(self)
-        other._prepared = self._prepared._replace(given=self._prepared.given.replace(form=form))
+    def with_model(self, model: Model, spectra: Callable[[float], tuple[Spectrum, Array]]) -> "Lockstep":
+        """The same problems under other factors, with a quicker way to `spectrum_at` an anchor."""
+        assert model.penalty is not None
+        other, given = copy.copy(self), self._prepared.given
+        form = model.penalty.form(given.design.size - given.intercept, given.intercept)
+        other._model, other._prepared = model, self._prepared._replace(given=given.replace(form=form))
         other._spectra, other.common_rows, other._size = functools.partial(spectra), self.common_rows, self._size
         return other
 
@@ -86,23 +102,34 @@ class Lockstep:
         )
         return placed(CommonRows(problem.weights, fraction, problem.offset, problem.intercept, layout))
 
+    @functools.cached_property
+    def _needs_own_scales(self) -> bool:
+        """Under ``standardize``, folds do. ALO does not if no set holds much of a column's variance, as in `tune`."""
+        model, data, sets = self._shared.model, self._shared.data, self._plan.sets
+        if not model.standardize or self._plan.folds:
+            return model.standardize
+        fraction = self.scoring.of(data.y, data.weights).fraction
+        return is_sharded(data.X) or Leak.of(model, data, sets, fraction).is_material
+
     @property
     def applies(self) -> bool:
-        """It takes a smooth loss of independent rows, and a metric that can be compiled and does not rank them."""
-        shared, problem, space = self._shared, self._prepared.problem, self._prepared.space
-        if shared.model.standardize or not (space is None or space.accurate):
+        """It takes a smooth loss of independent rows. Without a spectrum, rows leave alone or in a few sets."""
+        shared, problem, space, plan = self._shared, self._prepared.problem, self._prepared.space, self._plan
+        if not (space is None or space.accurate) or (runs_on_host(shared.metric) and accelerator() is not None):
             return False
-        plan, by_se = self._plan, self._rule == "1se"
-        if not plan.sets.single and (not self.by_spectrum or plan.sets.rescale):
+        if shared.model.standardize and shared.prepared is None:
             return False
-        # The standard error of folds needs their Hessians, and the rule needs one of the rows' deviances.
-        if (plan.folds and (plan.detail or by_se)) or (by_se and not _has_plain_error(self.scoring)):
+        if self._needs_own_scales and (plan.sets.single or is_sharded(shared.data.X) or not can_be_rescaled(problem)):
+            return False
+        # Without a tolerance, `alo` is to give its own values, and not those of refits.
+        are_few = not plan.sets.overlap and plan.sets.count <= _MOST_GROUPS and self._tolerance is not None
+        if not (self.by_spectrum or plan.sets.single or plan.folds or are_few):
             return False
         if self._problems.own.X is not None:
             is_wide = problem.design.size > 2 * problem.design.rows
             if shared.model.kernel is not None or isinstance(problem.form, Sparse) or is_wide:
                 return False
-        return is_worth_a_pool(problem, shared.metric, shared.options, at_any_size=self.by_spectrum)
+        return is_worth_a_pool(problem, None, shared.options, at_any_size=self.by_spectrum)
 
     def run(self, add: Receiver, pending: np.ndarray) -> Iterator[np.ndarray]:
         """Give ``add`` the outcomes of the ``pending`` problems, and yield after each chunk those that are done.
@@ -133,7 +160,7 @@ class Lockstep:
             sound = np.flatnonzero(np.isfinite(chunk.check(index, own, None, np.full(len(some), np.inf)).cost))
             if sound.size:
                 chunk.keep(index)
-                _, risks, by_row = chunk.results()
+                _, risks, by_row = self._results(chunk, some, own)
                 history, limits = np.zeros((4, len(sound), 0)), np.zeros(len(sound), int)
                 add(some[sound], Outcomes(own[sound], take(risks, sound), by_row, sound, history, limits))
             done.append(some[sound])
@@ -169,6 +196,8 @@ class Lockstep:
     def _chunk_maker(self, anchor: float | None) -> Callable[[np.ndarray], Chunk]:
         """What makes a chunk of some problems, with a spectrum at the ``anchor`` if any."""
         problems, size, shared = self._problems, self._size, (self._prepared, self.scoring, self._plan)
+        if anchor is None and not self._plan.sets.single:
+            return lambda some: RefitChunk(*shared, problems, some, size, self._shared.data.X)
         if anchor is None:
             return lambda some: NewtonChunk(*shared, problems.batch(some, size), len(some), size)
         smoother = Smoother(self.common_rows, *self._spectra(anchor))
@@ -190,14 +219,20 @@ class Lockstep:
         self, search: Search, chunk: Chunk, numbers: np.ndarray, index: np.ndarray, add: Receiver
     ) -> np.ndarray:
         """Check and gather the choices of the problems in ``index``. Returns which of all are done."""
-        choice, done = confirm(search, self._tolerance, index), np.zeros(len(numbers), bool)
+        needs_refits = self._plan.sets.single and not is_exact(self._prepared.problem)
+        choice, done = confirm(search, self._tolerance if needs_refits else None, index), np.zeros(len(numbers), bool)
         if not (sound := search.unhindered() & (choice.cost < np.inf)).any():
             return done
         if self._rule == "1se":
-            kept, errors = chunk.standard_errors()
-            sound[kept] &= np.isfinite(errors)
-            within_one_se(choice, kept[sound[kept]], errors[sound[kept]])
-        kept, risks, by_row = chunk.results()
+            errors = np.full(len(numbers), np.nan)
+            if self._plan.folds or self.scoring.pooled or has_arbitrary_level(self.scoring.metric, self.scoring.loss):
+                for place in np.flatnonzero(sound).tolist():
+                    errors[place] = self._error_alone(chunk, place, numbers[place], choice.strength[place])
+            else:
+                kept, errors[kept] = chunk.standard_errors()
+            sound &= np.isfinite(errors)
+            within_one_se(choice, np.flatnonzero(sound), errors[sound])
+        kept, risks, by_row = self._results(chunk, numbers, choice.strength)
         index = kept[slots := np.flatnonzero(sound[kept])]
         history = search.trials.take(index).history(orientation(self.scoring.metric))
         limits = search.limits(index, strengths := choice.strength[index])
@@ -205,10 +240,28 @@ class Lockstep:
         done[index] = True
         return done
 
+    def _results(self, chunk: Chunk, numbers: np.ndarray, strengths: np.ndarray) -> tuple[np.ndarray, Risk, ByRow]:
+        """`Chunk.results`, with any variances of folds. Each takes the Hessians of one problem's folds."""
+        kept, risks, by_row = chunk.results()
+        if not (self._plan.folds and self._plan.detail) or self.scoring.pooled:
+            return kept, risks, by_row
+        sound = np.isfinite(risks.value) & (strengths[kept] > 0)
+        each = [self._alone(numbers[place], strengths[place])._variance for place in kept[sound]]
+        if not each:
+            return kept, risks, by_row
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays)[np.cumsum(sound) - 1], *each)
+        return kept, replaced(risks, _variance=stacked), by_row
 
-def _has_plain_error(scoring: Scoring) -> bool:
-    """Whether the one-standard-error rule takes that of the risk itself."""
-    return not scoring.pooled and not has_arbitrary_level(scoring.metric, scoring.loss)
+    def _error_alone(self, chunk: Chunk, place: int, number: int, strength: float) -> float:
+        """The standard error that the rule takes, as in `tune`, for the problem at this place in a chunk."""
+        if (risk := self._alone(number, strength)).status != Status.OK:
+            return np.nan
+        scorer = chunk.scorer(chunk.problem(place), place)
+        return error_of_deviance(risk, scorer) or required_error(risk, self._problems.estimator.metric)
+
+    def _alone(self, number: int, strength: float) -> Risk:
+        X, y, estimator = self._problems.alone(number)
+        return estimator.quietly(with_strength(self._model, strength), X, y, Detail.TOTALS)
 
 
 def _pattern(problems: Problems, shared: Shared) -> Prepared:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,14 +18,17 @@ from .._backend.precision import as_floats, working_dtype
 from .._backend.sharding import whole
 from .._backend.tree import Tree, static
 from .._cv.estimator import Estimator, as_estimator
-from .._data.arrays import as_array, crosses_as_it_is, from_records, require, require_finite
+from .._cv.plan import Plan
+from .._data.arrays import as_array, as_rows, crosses_as_it_is, from_records, require, require_finite
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
 from .._data.status import InsufficientData
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Data, Inputs
+from .._inputs.sets import Sets
 from .._inputs.sizes import UNCHECKED, is_sparse
+from .._inputs.splits import Split, require_rows
 from .._model.metric import BoundMetric
 from .._model.model import Model, loss_of
 from .._risk.risk import Risk
@@ -147,10 +151,10 @@ class Problems:
 
     @property
     def is_ridge(self) -> bool:
-        """Whether they are least squares on one X, under a penalty that has no kink and that no refit rescales."""
+        """Whether they are least squares on one X, under a penalty that has no kink."""
         model = self.model
         is_smooth = model.penalty is not None and not any(part.kink for part in model.penalty.summands)
-        return is_smooth and loss_of(model).quadratic and not model.standardize and self.own.X is None
+        return is_smooth and loss_of(model).quadratic and self.own.X is None
 
     @property
     def holds_design(self) -> bool:
@@ -203,7 +207,8 @@ class Problems:
         estimator = self._bind(X, y) if self._has_splitter else self.estimator
         return X, y, estimator.replace(**{name: value for name, value in changes.items() if value is not None})
 
-    def with_own_folds(self) -> np.ndarray:
+    @functools.cached_property
+    def own_folds(self) -> np.ndarray:
         """Which problems' labels may be classes by which folds or a test set are stratified."""
         options, found = self.estimator.options, np.zeros(self.count, bool)
         given = options.get("folds", options.get("test", 0))
@@ -215,6 +220,21 @@ class Problems:
             elif is_drawn:
                 found[number] = loss_of(self.model).categorical or np.array_equal(np.unique(y[number]), [0, 1])
         return found
+
+    def sets_of(self, number: int, plan: Plan) -> Sets | None:
+        """Those that one problem's rows leave in. None if they differ in kind from the plan's or cannot be fitted."""
+        classes, split = loss_of(self.model).categorical, Split(plan.sets, "set", np.arange(plan.sets.count))
+        y, given = as_floats(self.own.y[number]), self.estimator.weights
+        given = given if self.own.weights is None else self.own.weights[number]
+        weights = as_floats(np.ones(len(y)) if given is None else as_rows("weights", given, len(y)))
+        if plan.folds and (self.own.weights is not None or self.own_folds[number]):
+            split = self.alone(number)[2].folds(y, weights, classes) or split
+        try:
+            require_rows(split, y, weights, plan.frequency, classes)
+        except InsufficientData:
+            return None
+        kinds = [(sets.count, sets.blocks, sets.unused) for sets in (split.sets, plan.sets)]
+        return split.sets if split.sets is plan.sets or eqx.tree_equal(*kinds) else None
 
     def checked(self, prepares: bool) -> Shared:
         """Raise for an invalid value in any problem, and give what they share."""

@@ -126,6 +126,7 @@ def _tune_each(
         ):
             stack.enter_context(without_accelerator())
             shared = problems.shared(prepares=over is None)
+        guarded = space is None or not is_banded(problems, space)
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))
@@ -133,7 +134,7 @@ def _tune_each(
                 if over is None:
                     tuned = tune_strength(problems.model, X, y, estimator, detail, rule, posed, strengths)
                 else:
-                    tuned = tune_jointly(problems.model, X, y, estimator, over, None, STEPS, detail, rule)
+                    tuned = tune_jointly(problems.model, X, y, estimator, over, None, STEPS, detail, rule, guarded)
                 gathering.add_one(number, tuned)
             except InsufficientData as error:
                 gathering.refuse(number, error)
@@ -153,7 +154,11 @@ def _side_by_side(
 
     Under ridge, problems with equal weights share a spectrum. If they are few, they may be batched with the others.
     """
-    pending = np.flatnonzero(~problems.with_own_folds()) if settings.plan.folds else np.arange(problems.count)
+    has_own_folds = problems.own_folds if settings.plan.folds and problems.is_ridge else np.zeros(problems.count, bool)
+    if has_own_folds.any() and space is None and (apart := Lockstep(problems, shared, settings, True)).applies:
+        yield from apart.run(gathering.add, np.flatnonzero(has_own_folds))
+    if not (pending := np.flatnonzero(~has_own_folds)).size:
+        return
     together = _tuner(problems, shared, space, settings, gathering)
     if problems.own.weights is not None and problems.is_ridge and (space is None or is_banded(problems, space)):
         done = np.zeros(problems.count, bool)

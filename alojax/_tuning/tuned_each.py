@@ -138,11 +138,16 @@ class TunedEach(Named):
         return scores
 
     def table(self) -> dict[str, np.ndarray]:
-        """Columns for ``pandas.DataFrame`` or the like, with a row per problem."""
+        """Columns for ``pandas.DataFrame`` or the like, with a row per problem.
+
+        With ``over`` there is one for each value that was tuned, such as ``factors[motion]`` for a band of that label.
+        """
         numbers = {"strength": self.strengths, "risk": self.risks, "se": self.se, "df": self.df}
         for name, leaf in self._stacked.get("leaves", {}).items():
-            name = name.removeprefix("penalty.")
-            numbers |= {name + (str(list(at)) if at else ""): leaf[:, *at] for at in np.ndindex(leaf.shape[1:])}
+            labels = getattr(self._model.penalty, "labels", None) if name == "penalty.factors" else None
+            for at in np.ndindex(leaf.shape[1:]):
+                place = f"[{labels[at[0]]}]" if labels else str(list(at)) * bool(at)
+                numbers[name.removeprefix("penalty.") + place] = leaf[:, *at]
         return {
             "problem": np.arange(len(self)) if self.names is None else np.fromiter(self.names, object),
             **{name: np.asarray(column) for name, column in numbers.items() if column is not None},

@@ -1,5 +1,6 @@
 """Penalties that are a sum over the coefficients."""
 
+from collections.abc import Hashable
 from typing import Any, Self
 
 import equinox as eqx
@@ -28,9 +29,13 @@ class Separable(Penalty, PerColumn):
     factors: Array | None = hyperparameter(_FACTORS, axes=(1,))
     free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
     groups: tuple[int, ...] | None = eqx.field(static=True, repr=False, kw_only=True)
+    labels: tuple[Hashable, ...] | None = eqx.field(static=True, repr=False, kw_only=True, default=None)
+    """Those of the groups in sorted order, unless they are 0, 1, 2 and so on."""
 
     def __init__(self, strength: Any, factors: Any, groups: Any = None) -> None:
         self.groups = None if groups is None else as_column_groups(groups)
+        labels = () if groups is None else tuple(np.unique(values_in(groups)).tolist())
+        self.labels = None if labels == tuple(range(len(labels))) else labels
         self.names = _names_of(factors) if groups is None else names_in(groups=groups)
         factors = values_in(factors) if groups is None else _per_group(type(self).__name__, factors, groups)
         self.strength, self.factors, self.free = strength, factors, _zeros_of(factors)
@@ -40,6 +45,9 @@ class Separable(Penalty, PerColumn):
         if setting == "factors" and self.by_output:
             return {"factors": self.factors[order]}  # type: ignore[index]
         return super().reordered(setting, order) | {"free": free}
+
+    def snapshot(self, shape: tuple[int, ...]) -> Self:
+        return self if self.labels is None else replaced(self, labels=None)  # which would make JAX compile anew
 
     @property
     def by_output(self) -> bool:
