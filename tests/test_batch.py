@@ -15,7 +15,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import lasso, ridge
 from scipy import sparse, special
 from sklearn import linear_model as lm
-from sklearn.model_selection import StratifiedKFold
 
 import alojax as aj
 from alojax import losses, metrics, penalties
@@ -130,8 +129,7 @@ def test_each_answer_is_checked_and_as_good_as_tunes(name, no_fallback):
         (lasso(), {}),
         (ridge(loss=losses.Hinge()), {}),
         (ridge(loss=LOGISTIC), {"groups": np.arange(120) // 3}),
-        (ridge(), {"rule": "1se", "estimator": partial(aj.kfold, folds=3)}),
-        (ridge(loss=LOGISTIC), {"estimator": partial(aj.kfold, folds=StratifiedKFold(3)), "metric": metrics.auc}),
+        (ridge(loss=LOGISTIC), {"neighbors": 1}),
     ],
 )
 def test_what_is_not_batched_is_tuned_in_turn(model, given):

@@ -1,5 +1,6 @@
 """A factor for each column and output, against one fit per target and against a penalty written as a function."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,3 +60,55 @@ def test_each_target_is_tuned_to_its_own_strength():
 def test_a_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"shape \(5, 3\).*\(5, 2\)"):
         aj.fit(aj.Model(losses.Squared(), penalties.Ridge(1.0, np.ones((5, 3)))), X[:, :5], Y)
+
+
+MANY = np.random.default_rng(1)
+TARGETS, BY_TARGET = X[:, :3] @ MANY.normal(size=(3, 6)) + MANY.normal(size=(40, 6)), MANY.lognormal(size=(200, 6))
+
+
+@pytest.mark.parametrize(
+    "estimator, given",
+    [(aj.alo, {}), (aj.alo, {"groups": np.arange(40) // 4}), (aj.kfold, {"folds": 3, "metric": aj.metrics.r2})],
+)
+def test_many_targets_are_solved_in_turn_as_they_would_be_together(estimator, given, monkeypatch):
+    factors, given = BY_TARGET[:12] * (BY_TARGET[:12] > 0.2), given | {"weights": 1 + np.arange(40) % 2}
+    model = aj.Model(losses.Squared(), penalties.Ridge(3.0, factors))
+    together = estimator(model, X[:, :12], TARGETS, **given)
+    monkeypatch.setattr("alojax._model.targets._MOST_TOGETHER", 0)
+    found = estimator(model, X[:, :12], TARGETS, **given)
+    for field in ("value", "predictions", "pointwise", "influence", "leverage", "df", "refitted", "reliable"):
+        if getattr(together, field) is None:
+            assert getattr(found, field) is None
+        else:
+            np.testing.assert_allclose(getattr(found, field), getattr(together, field), rtol=1e-6, err_msg=field)
+    np.testing.assert_allclose(found.fit.predict(X[:, :12]), together.fit.predict(X[:, :12]), atol=1e-8)
+    assert together.se is None or float(found.se) == pytest.approx(float(together.se), rel=0.03)
+
+
+@pytest.mark.parametrize("penalty", [penalties.Ridge, penalties.Lasso])
+def test_many_wide_targets_are_fitted_in_turn(penalty):
+    coef = aj.fit(aj.Model(losses.Squared(), penalty(3.0, BY_TARGET)), X, TARGETS).coef
+    alone = aj.fit(aj.Model(losses.Squared(), penalty(3.0, BY_TARGET[:, 4])), X, TARGETS[:, 4]).coef
+    np.testing.assert_allclose(coef[:, 4], alone, atol=1e-9)
+
+
+def test_many_targets_are_tuned_in_turn(monkeypatch):
+    model = aj.Model(losses.Squared(), penalties.Ridge(1.0, BY_TARGET[:2], groups=np.arange(12) > 2))
+    together = aj.tune(model, X[:, :12], TARGETS)
+    monkeypatch.setattr("alojax._model.targets._MOST_TOGETHER", 0)
+    assert float(aj.tune(model, X[:, :12], TARGETS).risk.value) == pytest.approx(float(together.risk.value), rel=1e-3)
+    own = aj.tune(model, X[:, :12], TARGETS, over="factors")
+    each = aj.tune_each(
+        aj.Model(losses.Squared(), penalties.Ridge(groups=np.arange(12) > 2)), X[:, :12], TARGETS, over="factors"
+    )
+    assert own.model.penalty.factors.shape == (2, 6) and own.risk.value == approx(float(np.mean(each.risks)))
+
+
+@pytest.mark.thorough
+def test_targets_in_turn_can_be_differentiated(monkeypatch):
+    def risk(factors):
+        return aj.alo(aj.Model(losses.Squared(), penalties.Ridge(3.0, factors)), X[:, :4], TARGETS).value
+
+    together = jax.grad(risk)(BY_TARGET[:4])
+    monkeypatch.setattr("alojax._model.targets._MOST_TOGETHER", 0)
+    np.testing.assert_allclose(jax.jit(jax.grad(risk))(BY_TARGET[:4]), together, rtol=1e-6)

@@ -6,15 +6,21 @@ from functools import partial
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from reference import lasso, ridge
 from scipy.optimize import minimize
+from sklearn.base import clone
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import alojax as aj
 from alojax import losses, metrics, penalties
 from alojax._inputs.neighbors import Neighbors
+from alojax.sklearn import RidgeALO
 
 RUNS = np.repeat(np.arange(6), [2, 8, 20, 30, 25, 35])
 ROWS = len(RUNS)
@@ -351,3 +357,61 @@ def test_other_settings_go_side_by_side(model, given, together):
     assert each.reliable[1] == alone.risk.reliable and (each.se is None) == (alone.risk.se is None)
     if each.se is not None:
         assert_allclose(each.se[1], alone.risk.se, rtol=0.03)
+
+
+CALLS = {
+    "fit": lambda *data, **given: aj.fit(ridge(), *data, **given).coef,
+    "alo": lambda *data, **given: aj.alo(LOGISTIC, *data, **given).se,
+    "loo": lambda *data, **given: aj.loo(lasso(), *data, **given).value,
+    "holdout": lambda *data, **given: aj.holdout(LOGISTIC, *data, metric=metrics.auc, **given).value,
+    "a black box": lambda *data, **given: aj.kfold(Ridge(), *data, metric=metrics.r2, **given).value,
+    "tune": lambda *data, **given: aj.tune(ridge(), *data, **given).risk.value,
+    "path": lambda *data, **given: aj.path(ridge(), *data, strengths=[1, 10], **given).risks,
+    "nested": lambda *data, **given: aj.nested(ridge(), *data, folds=2, **given).value,
+    "compare": lambda *data, **given: aj.compare(ridge(), lasso(), *data, **given).value,
+    "learning_curve": lambda *data, **given: aj.learning_curve(ridge(), *data, bags=2, **given).risks,
+    "intervals": lambda X, y, **given: aj.prediction_interval(ridge(), X, y, X[:2], **given),
+    "jit": lambda *data, weights: jax.jit(lambda X, y, w: aj.fit(ridge(), X, y, weights=w).coef)(*data, weights),
+}
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("name", CALLS)
+def test_every_call_takes_nan_at_a_weight_of_0(name):
+    X, Y, _ = draw(4, 1)
+    y, weights = 1.0 * (Y[:, 0] > 5), np.arange(ROWS) % 5
+    found = CALLS[name](X, np.where(weights > 0, y, np.nan), weights=weights)
+    assert_allclose(found, CALLS[name](X, y, weights=weights), rtol=1e-6)
+
+
+def test_no_number_is_reported_for_a_missing_label():
+    X, Y, _ = draw(4, 1)
+    weights = np.arange(ROWS) % 5
+    risk = aj.alo(ridge(), X, pd.Series(Y[:, 0]).where(weights > 0), weights=weights)
+    for values in (risk.pointwise, risk.rescore(metrics.absolute_error).pointwise, risk.table()["y"]):
+        assert np.array_equal(np.isnan(values), weights == 0)
+    assert np.isfinite([*risk.predictions, *risk.interval(), risk.score(metrics.r2)]).all()
+    with pytest.raises(ValueError, match="nan at row 1"):
+        aj.fit(ridge(), X, np.where(weights != 1, Y[:, 0], np.nan), weights=weights)
+
+
+@pytest.mark.parametrize("cv", [None, 3])
+def test_the_estimator_takes_bands_in_a_pipeline(cv, together):
+    X, Y, bands = draw(20, 3, bands=2)
+    frame = pd.DataFrame(X).add_prefix("x")
+    by_name = dict(zip(frame.columns[::-1], np.array(["a", "b"])[bands[::-1]], strict=True))
+    estimator = RidgeALO(bands=by_name, alpha_per_target=True, cv=cv)
+    pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), clone(estimator))
+    fitted, X = pipeline.fit(frame, Y, ridgealo__groups=RUNS)[-1], pipeline[0].transform(frame).to_numpy()
+    alone = aj.fit(banded(bands, fitted.alpha_[:, 2]), X, Y[:, 2])
+    assert_allclose(pipeline.predict(frame)[:, 2], alone.predict(X), atol=1e-8)
+    plain = RidgeALO(alpha_per_target=True, cv=cv).fit(X, Y, groups=RUNS)
+    assert np.all(fitted.risk_ < 1.001 * plain.risk_) and np.any(fitted.risk_ < 0.95 * plain.risk_)
+
+
+def test_the_estimator_takes_bands_for_one_target():
+    X, Y, bands = draw(8, 1, bands=2)
+    fitted = RidgeALO(bands=bands).fit(X, Y[:, 0])
+    assert_allclose(fitted.coef_, aj.fit(banded(bands, fitted.alpha_), X, Y[:, 0]).coef, atol=1e-8)
+    with pytest.raises(ValueError, match="cannot go with bands"):
+        RidgeALO([1.0], bands=bands).fit(X, Y)

@@ -109,6 +109,8 @@ class Clones:
 
         self._estimator, self._keyword = estimator, _weights_keyword(estimator) if weighted else None
         self._y = np.ravel(as_array("y", y, classes=True))
+        if self._y.dtype.kind == "f" and (missing := np.isnan(self._y)).any():  # at rows of weight 0
+            self._y = np.where(missing, self._y[missing.argmin()], self._y)
         (self._X,) = indexable(np.asarray(X) if isinstance(X, jax.Array) else X)
         self._pairwise = (tags := _tags(estimator)) is not None and tags.input_tags.pairwise
         if self._pairwise and np.shape(X) != (len(self._y),) * 2:

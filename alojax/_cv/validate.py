@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from .._backend.choice import is_traced
-from .._data.frames import columns_of
 from .._data.status import InsufficientData
 from .._data.types import ArrayLike, BlackBox, Folds, Key, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import Data, checked
@@ -20,11 +19,13 @@ from .._model.metric import MetricLike, as_metric, needs_pairs
 from .._model.model import Model, loss_of
 from .._model.risk_sets import has_pairs
 from .._model.survival_labels import Spells
+from .._model.targets import is_by_target
+from .._risk.by_target import risk_by_target
 from .._risk.covariance import Detail, detail_of
 from .._risk.result import completed, warn_if_unreliable
 from .._risk.risk import Risk
-from .._solvers.diagnosis.case import Case
-from .._solvers.fit import Fit
+from .._risk.scoring import Scorer
+from .._solvers.fit import Fit, case_of
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator
 from .exact import refitted_risk
 from .plan import Plan
@@ -163,7 +164,7 @@ class _Call:
         wanted: bool | Detail,
     ) -> None:
         if isinstance(model, Model):
-            model, self.data, metric = checked(model, X, y, weights, offset, metric)
+            model, self.data, metric = checked(model, X, y, weights, offset, metric, in_turn=True)
         else:
             self.data = checked_for_box(model, X, y, weights, offset, metric)
         self.groups = as_groups(groups, len(self.data.y))
@@ -182,7 +183,7 @@ class _Call:
         plan = Plan(self._metric, self._frequency, self.groups and self.groups.sets, sets, folds, self._detail)
         if isinstance(model, Model):
             model = with_start(model, data, self._given[0], start)
-            risk = completed(refitted_risk(model, data, plan, tolerance), plan.metric, sets)
+            risk = completed(_of_model(model, data, plan, tolerance), plan.metric, sets)
         elif start is not None:
             raise ValueError("A black box cannot begin at a Fit. Leave start out, or use a Model.")
         elif rescale:
@@ -191,10 +192,19 @@ class _Call:
             risk = estimator_risk(Clones(model, *self._given, plan.metric), data, plan)
         else:
             risk = procedure_risk(checked_procedure(model, data, plan.metric), data, plan)
-        warn_if_unreliable(
-            risk, split, Case(model, data, columns_of(self._given[0])) if isinstance(model, Model) else None
-        )
+        warn_if_unreliable(risk, split, case_of(model, data, self._given[0]) if isinstance(model, Model) else None)
         return risk
+
+
+def _of_model(model: Model, data: Data, plan: Plan, tolerance: float) -> Risk:
+    if not is_by_target(model):
+        return refitted_risk(model, data, plan, tolerance)
+    scorer = Scorer(plan.metric, loss_of(model), data.y, data.weights, plan.frequency, plan.groups, plan.sets)
+
+    def estimate(model: Model, data: Data, detail: Detail) -> Risk:
+        return refitted_risk(model, data, plan._replace(metric=None, detail=detail), tolerance)
+
+    return risk_by_target(estimate, model, data, scorer, plan.sets, plan.detail)
 
 
 def _require_tested_event(model: Any, data: Data, sets: Sets) -> None:

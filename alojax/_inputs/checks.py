@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.core import Tracer
 
-from .._backend.arrays import Array, Index, to_backend, to_numpy
+from .._backend.arrays import Array, Index, to_backend, to_numpy, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
 from .._backend.compilation import fetch, program
 from .._backend.precision import as_floats, working_dtype
@@ -23,6 +23,7 @@ from .._data.arrays import (
     to_working_precision,
 )
 from .._data.domain import NONNEGATIVE, hyperparameters
+from .._data.missing import with_stand_ins
 from .._data.status import InsufficientData
 from .._data.stored import replaced
 from .._data.types import ArrayLike, Numbers
@@ -33,6 +34,7 @@ from .._model.loss import LogLinear, Loss
 from .._model.metric import BoundMetric, HeldMetric, as_metric, bound
 from .._model.model import Model, loss_of, parts_of, snapshot_of
 from .._model.risk_sets import has_pairs
+from .._model.targets import is_by_target, of_target
 from ..losses import Custom
 from ..penalties import MinL1
 from ..penalties._base import Penalty
@@ -59,6 +61,10 @@ class Data(NamedTuple):
         """How many predictions a row has, if they form a vector."""
         return self.offset.shape[1] if self.offset.ndim == 2 else None
 
+    def of_target(self, target: Array | int) -> "Data":
+        """With one column of y."""
+        return self._replace(y=xp.asarray(self.y)[:, target], offset=xp.asarray(self.offset)[:, target])
+
     def take(self, index: Index) -> "Data":
         """Some of the rows."""
         return Data(*(array[index] for array in self))
@@ -80,8 +86,12 @@ def checked(
     offset: Numbers | None,
     metric: HeldMetric = None,
     probes: bool = False,
+    in_turn: bool = False,
 ) -> Inputs:
-    """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced."""
+    """Convert the data, and raise ``ValueError`` for anything wrong with it or the model that is not traced.
+
+    ``in_turn`` says that the caller solves the targets of a model that `is_by_target` one at a time.
+    """
     check_model(model)
     X = X if is_for_accelerator(X) else as_design_matrix(X, dense=model.kernel is not None)
     columns, loss = X.shape[1], loss_of(model)
@@ -94,7 +104,10 @@ def checked(
             "probes needs a smooth loss of one output that is not Cox and has no shared parameters, with Ridge, Lasso "
             "or ElasticNet and no kernel, outside jit, vmap and grad and with no mesh. Leave it out."
         )
-    require_memory(model, X, outputs, probes)
+    if in_turn and is_by_target(model):
+        require_memory(of_target(model, 0), X, None)
+    else:
+        require_memory(model, X, outputs, probes)
     X = on_accelerator(X)
     data = checked_data(X, y, weights, offset, outputs, several)
     if (metric := as_metric(metric)) is not None:
@@ -160,6 +173,7 @@ def checked_data(
     arrays = {} if is_checked else {"X": X}
     arrays["y"] = _as_table("y", y, (rows, np.shape(y)[1])) if several else as_rows("y", y, rows)
     arrays["weights"] = np.ones(rows, dtype) if weights is None else as_rows("weights", weights, rows)
+    arrays["y"] = with_stand_ins(arrays["y"], arrays["weights"])
     arrays["offset"] = as_offset(offset, rows, outputs)
     data = Data(*([X] if is_checked else []), *to_working_precision(**arrays))
     # A result keeps the labels and weights, and must not change when the caller's arrays do.

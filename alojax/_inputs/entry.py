@@ -15,13 +15,14 @@ import jax
 import numpy as np
 
 from .._backend.accelerator import Accelerator
-from .._backend.arrays import as_jax, to_backend, to_numpy
+from .._backend.arrays import Array, as_jax, to_backend, to_numpy
 from .._backend.choice import backend_for, is_traced, on_host, running_on
 from .._backend.precision import working_dtype
 from .._backend.sharding import on_automatic_axes, whole
 from .._backend.threads import blas_for
 from .._data.arrays import as_array
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
+from .._data.missing import missing_rows
 from .._data.names import Columns, following_columns
 from .._data.stored import UNROUNDED, Stored, replaced
 from .._data.types import ArrayLike, Numbers
@@ -53,6 +54,8 @@ class Call(NamedTuple):
     groups: ArrayLike | Neighbors | None = None
     strata: tuple[str, ...] | None = None
     """The names of those in y, if they are not numbers."""
+    missing: Array | None = None
+    """The `missing_rows`."""
 
 
 class Result(Stored):
@@ -98,7 +101,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
                 groups = groups_or_neighbors(given.get("groups"), given.get("neighbors"))
                 strata = stratum_names(given.get("y")) if own and has_strata(loss_of(own).link) else None
                 made = Call(columns, own, given.get("metric"), has_offset(given.get("offset")), groups, strata)
-                result = result._made_by(made)
+                result = result._made_by(made._replace(missing=missing_rows(given.get("y"), given.get("weights"))))
         return published(result, backend.accelerator)
 
     return on_automatic_axes(call)

@@ -4,7 +4,6 @@ from .._backend.arrays import stop_gradient
 from .._backend.choice import is_transforming, on_host
 from .._backend.compilation import compiled
 from .._backend.precision import LOST_DIGITS
-from .._data.frames import columns_of
 from .._data.stored import replaced
 from .._data.types import ArrayLike, Key, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import Data, Inputs, checked
@@ -16,10 +15,10 @@ from .._inputs.splits import as_groups
 from .._inputs.start import with_start
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric, MetricLike
-from .._model.model import Model, refits_share_scales
+from .._model.model import Model, loss_of, refits_share_scales
+from .._model.targets import is_by_target
 from .._solvers.active_set import may_outgrow
-from .._solvers.diagnosis.case import Case
-from .._solvers.fit import Fit
+from .._solvers.fit import Fit, case_of
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve_from
 from .._solvers.options import GENERAL, Options
@@ -27,6 +26,7 @@ from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import prepare
 from ..penalties._forms import Sparse, Structured
 from .blocks import leave_sets_out
+from .by_target import risk_by_target
 from .covariance import Detail, at_full_fit, detail_of
 from .error import error_of, traced_error
 from .jumps import with_expected_jumps
@@ -101,16 +101,26 @@ def alo(
     options = options._replace(ties=not is_transforming())
     if groups is not None and probes is not None:
         raise ValueError("probes cannot go with alo by groups or neighbors. Leave it out, or give those to loo.")
-    model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None)
-    model = with_start(model, data, X, start)
-    if split := as_groups(groups, len(data.y)):
-        require_memory(model, data.X, data.outputs, exact=True)
+    model, data, bound = checked(model, X, y, weights, offset, metric, probes is not None, in_turn=True)
+    model, split, detail = with_start(model, data, X, start), as_groups(groups, len(data.y)), detail_of(uncertainty)
     sets, jumps = split and split.sets, bool(jumps) and is_transforming()
-    risk = alo_checked(
-        model, data, bound, bool(frequency), sets, detail_of(uncertainty), options, jumps, refits_share_scales(model)
-    )
+
+    def estimate(model: Model, data: Data, detail: Detail, metric: BoundMetric | None = None) -> Risk:
+        if split:
+            require_memory(model, data.X, data.outputs, exact=True)
+        return alo_checked(
+            model, data, metric, bool(frequency), sets, detail, options, jumps, refits_share_scales(model)
+        )
+
+    if is_by_target(model) and jumps:
+        raise ValueError("jumps are known only for one output. Leave them out, or call alo on each column of y.")
+    if is_by_target(model):
+        scorer = Scorer(bound, loss_of(model), data.y, data.weights, bool(frequency), sets)
+        risk = risk_by_target(estimate, model, data, scorer, None, detail)
+    else:
+        risk = estimate(model, data, detail, bound)
     risk = completed(risk, bound)
-    warn_if_unreliable(risk, case=Case(model, data, columns_of(X)))
+    warn_if_unreliable(risk, case=case_of(model, data, X))
     return risk
 
 

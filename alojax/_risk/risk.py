@@ -11,6 +11,7 @@ from .._backend.arrays import Array, anywhere, ratio, stop_gradient, to_numpy, x
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import map_together
+from .._data.missing import masked
 from .._data.rows import row_sums
 from .._data.status import ReliabilityWarning, Status, flag, void_unless_ok, warn
 from .._data.stored import replaced
@@ -59,7 +60,7 @@ from .rescoring import (
     variance_of_values,
 )
 from .scoring import Scorer
-from .table import has_mean, require_means, row_table
+from .table import has_mean, reads_label, require_means, row_table
 from .variance import VarianceComponents, standard_error
 
 _AFTER_LOSS, _MOST_GROWTH = 0.25, 10
@@ -125,6 +126,8 @@ class Risk(Result):
     """After a search over many hyperparameters, what to add to ``value`` for the true risk."""
     _unguarded: bool = eqx.field(static=True, default=False)
     """Whether that search could overfit, and nothing stopped it."""
+    _missing: Array | None = None
+    """The rows whose labels were NaN. In ``_y`` others stand in for them."""
 
     @property
     @result_method
@@ -151,7 +154,7 @@ class Risk(Result):
         The columns are ``"row"``, ``"y"``, the held-out ``"mean"``, ``"metric"`` and ``"leverage"``. A classifier has
         the likeliest ``"class"`` too and, with several classes, the ``"probability"`` of y in place of the mean. A
         loss that has no mean gives the linear ``"prediction"``. Under a pooled metric, ``"metric"`` is the loss's own.
-        Whatever was not computed is NaN.
+        Whatever was not computed is NaN, as is all that depends on a missing label.
         """
         if not is_single(self):
             raise ValueError("table needs one concrete risk. Call it on one at a time, outside jit, vmap and grad.")
@@ -160,10 +163,11 @@ class Risk(Result):
             own = checked_metric(default_of(self._required_loss()), self._y, next(iter(self._row_shapes()[1]), None))
             values = score(own, self._y, joined_predictions(self), self._tested)[1]
         means = np.asarray(self.means) if has_mean(self._link) else None
-        return row_table(self._link, self._loss, np.asarray(self._y), np.asarray(self.predictions), means) | {
+        table = row_table(self._link, self._loss, np.asarray(self._y), np.asarray(self.predictions), means) | {
             "metric": unknown if values is None else np.asarray(values),
             "leverage": unknown if self.leverage is None else np.asarray(self.leverage),
         }
+        return {name: masked(column, self._missing) if reads_label(name) else column for name, column in table.items()}
 
     @result_method
     def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
@@ -247,6 +251,10 @@ class Risk(Result):
         observations = self._observations and self._observations.with_groups(call.groups, len(self._tested))
         name, fingerprint = identity_of(call.metric, loss), fingerprint_of(call.metric, loss, *self._row_shapes())
         self = replaced(self, _metric=name, _fingerprint=fingerprint, _observations=observations)
+        if (missing := call.missing) is not None:
+            self = replaced(
+                self, pointwise=masked(self.pointwise, missing), _missing=None if is_traced(missing) else missing
+            )
         if loss is None:
             return self
         fit, kept = self.fit and self.fit._made_by(call), None if by_default and isinstance(loss, Custom) else loss
@@ -313,7 +321,7 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
     found = replaced(
         risk,
         value=void_unless_ok(status, value),
-        pointwise=pointwise,
+        pointwise=masked(pointwise, risk._missing),
         status=status,
         reliable=(status == Status.OK) & diagnostics.dismissed(ranks(metric)) & (not risk._unguarded),
         _diagnostics=diagnostics,

@@ -33,6 +33,11 @@ def are_class_probabilities(y: Array, means: Array) -> bool:
     return not (np.any(means < 0) or np.any(np.abs(means.sum(axis=1) - 1) > 1e-4))
 
 
+def reads_label(column: str) -> bool:
+    """Whether this column of `Risk.table` depends on the row's own label."""
+    return not column.startswith(("row", "mean", "prediction", "class", "leverage"))
+
+
 def row_table(
     link: Link | None, loss: Loss | None, y: np.ndarray, z: np.ndarray, means: np.ndarray | None
 ) -> dict[str, np.ndarray]:

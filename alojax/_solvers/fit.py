@@ -9,7 +9,7 @@ import numpy as np
 from .._backend.arrays import Array, as_jax, xp
 from .._backend.choice import is_traced, on_host
 from .._backend.compilation import compiled, fetch, program, split_arrays
-from .._backend.control import map_together
+from .._backend.control import map_in_turn, map_together
 from .._backend.precision import LOST_DIGITS, working_dtype
 from .._data.arrays import as_array, is_for_accelerator, on_accelerator, require, to_working_precision
 from .._data.domain import NONNEGATIVE
@@ -29,6 +29,7 @@ from .._model.kernel import kernel_matrix, kernel_snapshot
 from .._model.links import Link, joined, split
 from .._model.model import Model, loss_of
 from .._model.shared import LogTime
+from .._model.targets import is_by_target, of_target
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
 from .least_norm import even_out
@@ -184,7 +185,8 @@ def fit(
     X
         (rows, columns): an array, nested lists, a numeric data frame or a SciPy sparse matrix.
     y, weights, offset
-        One number per row. Weights are at least 0, and are not normalized. The squared loss takes a column of y per
+        One number per row. Weights are at least 0, and are not normalized. Where one is 0, y may be NaN.
+        The squared loss takes a column of y per
         target. The offset may be one number for all rows, and with several outputs has a column for each.
     start
         A `Fit` of any model on these columns, traced or not, at which the solver begins. That changes no convex
@@ -200,10 +202,11 @@ def fit(
     ConvergenceWarning
         If the fit failed, unless the call is traced.
     """
-    model, data, _ = checked(model, X, y, weights, offset)
+    model, data, _ = checked(model, X, y, weights, offset, in_turn=True)
     model = with_start(model, data, X, start)
-    result = fit_checked(model, data)
-    warn_if_failed(result, Case(model, data, columns_of(X)))
+    in_turn = is_by_target(model)
+    result = joined_fits(for_each_target(fit_checked, model, data)) if in_turn else fit_checked(model, data)
+    warn_if_failed(result, case_of(model, data, X))
     return result
 
 
@@ -213,6 +216,22 @@ def fit_checked(model: Model, data: Data) -> Fit:
     problem, coordinates = pose(model, data)
     solution = solve_from(problem, coordinates.start)
     return as_fit(problem, coordinates, solution.theta, solution.status)
+
+
+def for_each_target(solve: Callable[[Model, Data], R], model: Model, data: Data) -> R:
+    """The results for the targets of a model that `is_by_target`, with a leading axis over them."""
+    return map_in_turn(lambda target: solve(of_target(model, target), data.of_target(target)), xp.arange(data.outputs))
+
+
+def joined_fits(each: Fit) -> Fit:
+    """From the fits `for_each_target` to one of several outputs, which fails if any did."""
+    status = each.status[xp.argmax(each.status != Status.OK)]
+    return Fit(void_unless_ok(status, each.coef.T), void_unless_ok(status, each.intercept), xp.asarray(status))
+
+
+def case_of(model: Model, data: Data, X: MatrixLike) -> Case | None:
+    """What shows the cause of a failure. There is none for targets that are too many to examine together."""
+    return None if is_by_target(model) else Case(model, data, columns_of(X))
 
 
 def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Array, ties: bool = True) -> Fit:

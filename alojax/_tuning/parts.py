@@ -18,6 +18,7 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike
 from .._inputs.sizes import ALWAYS_FACTORED
+from .._model.targets import is_by_target
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import Options
@@ -39,7 +40,7 @@ def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) 
         return tuned
     columns = len(tuned.fit.coef)
     df: Array = np.full(columns, np.nan)
-    if columns <= ALWAYS_FACTORED and not is_sharded(X):
+    if columns <= ALWAYS_FACTORED and not is_sharded(X) and not is_by_target(tuned.model):
         model, data, _ = in_float64(estimator.checked(tuned.model, X, y))
         df = _by_column(prepare(model, data, _EXACT))[:columns]
     penalty = in_float64(penalty)

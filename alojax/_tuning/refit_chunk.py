@@ -59,7 +59,9 @@ class RefitChunk(NewtonChunk):
                 ratios, accurate = scale_ratios(
                     prepared.problem.reweighted(prepared.problem.weights * ~absent, False), X, scale
                 )
-                self._ratios[index] = placed(ratios if is_alike else padded_batch(ratios, size), split=not is_alike)
+                self._ratios[index] = placed(
+                    ratios if is_alike else padded_batch(np.asarray(ratios), size), split=not is_alike
+                )
                 self._has_sets &= accurate
 
     def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:

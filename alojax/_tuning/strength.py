@@ -8,6 +8,7 @@ from .._backend.progress import progress
 from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
 from .._model.model import Model, with_strength
+from .._model.targets import is_by_target
 from .._risk.covariance import Detail
 from .._solvers.continuation import remembering_paths
 from .confirmation import confirm
@@ -15,6 +16,7 @@ from .one_se import Rule, required_error, within_one_se
 from .risk_curve import Posed, RiskCurve
 from .search import LIMITS, Search
 from .stopping import lacks_comparison
+from .targets_curve import TargetsCurve
 from .tuned import Tuned, describe_limit
 
 _ONLY = np.array([0])
@@ -32,7 +34,12 @@ def tune_strength(
 ) -> Tuned:
     """Search the strengths, or try the given descending ones, and confirm the best. It is a batch of one problem."""
     with progress("tune") as bar, remembering_paths():
-        curve = RiskCurve("tune", (model, X, y), estimator, bar, posed)
+        arguments = (model, X, y)
+        curve = (
+            TargetsCurve(arguments, estimator)
+            if is_by_target(model)
+            else RiskCurve("tune", arguments, estimator, bar, posed)
+        )
         search = Search(curve, whole=curve.traits.small)
         if strengths is None:
             search.run()

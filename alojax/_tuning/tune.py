@@ -1,23 +1,33 @@
 """Find the hyperparameters with the least risk."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from .._cv.estimator import Estimator, as_estimator
+from .._data.status import quiet
+from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import entry_point
 from .._model.metric import MetricLike
 from .._model.model import Model, Over
+from .._model.targets import is_by_target, of_target
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
+from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk
+from ..penalties._separable import Separable
 from .joint import STEPS, tune_jointly
 from .one_se import Rule, require_rule
 from .parts import with_parts
+from .review import EstimatorReview
+from .space import as_space
 from .strength import tune_strength
+from .tune_each import tune_each
 from .tuned import Tuned
 
 
@@ -116,4 +126,35 @@ def search(
     if over is None and (optimizer is None or getattr(model, "penalty", None) is None):
         return tune_strength(model, X, y, estimator, detail, rule)
     over = "penalty.strength" if over is None else over
+    if is_by_target(model) and optimizer is None:
+        return _by_target(model, X, y, estimator, over, detail, rule)
     return tune_jointly(model, X, y, estimator, over, optimizer, steps, detail, rule)
+
+
+def _by_target(
+    model: Model, X: MatrixLike, y: ArrayLike, estimator: Estimator, over: Over, detail: Detail, rule: Rule
+) -> Tuned:
+    """Each target's factors affect only its own risk, so `tune_each` finds them."""
+    first = of_target(model, 0)
+    names, penalty = as_space(first, over, np.shape(X)[1]).names, model.penalty
+    if names == ("penalty.strength",):
+        return tune_strength(model, X, y, estimator, detail, rule)
+    start = np.asarray(penalty.factors if isinstance(penalty, Separable) else 0)
+    if names != ("penalty.factors",) or not np.all((start > 0) & (start < np.inf)):
+        raise ValueError(
+            "With so many factors by target, over may pick the strength, or factors that are positive and finite. For "
+            "anything else, give tune_each a model of one target."
+        )
+    given = {name: getattr(estimator, name) for name in ("weights", "offset", "metric", "frequency", "groups")}
+    function = functools.partial(estimator.function, **estimator.options)
+    with quiet():
+        each = tune_each(first, X, y, over=over, rule=rule, estimator=function, tol=estimator.tolerance, **given)
+    factors = np.asarray(each._stacked["leaves"]["penalty.factors"]).T
+    factors = np.where(np.isnan(factors), start, factors)  # as given, for a target that has no risk
+    review = EstimatorReview(estimator, (chosen := replaced(model, penalty=replaced(penalty, factors=factors)), X, y))
+    if estimator.tolerance is not None:
+        review.check(estimator.tolerance)
+    warn_if_unreliable(risk := review.risk(detail))
+    found = {"values": factors.ravel(), "risk": risk.value, "df": np.nan if risk.df is None else risk.df}
+    history = {name: np.array([value]) for name, value in (found | {"refitted": np.sum(risk.refitted)}).items()}
+    return Tuned(chosen, risk, history, rule=rule)

@@ -12,6 +12,7 @@ from .._backend.arrays import Array, to_backend, xp
 from .._backend.compilation import fetch
 from .._data.arrays import as_array
 from .._data.frames import is_list_of_frames
+from .._data.missing import masked
 from .._data.names import in_order_of
 from .._data.status import Status
 from .._data.stored import replaced
@@ -186,7 +187,10 @@ class TunedEach(Named):
         return "\n  ".join(lines + self.remarks())
 
     def _made_by(self, call: Call) -> Self:
-        common, arrays = self._common._made_by(call), dict(jax.tree.leaves_with_path(self._stacked["risk"]))
+        common, arrays = (
+            self._common._made_by(call._replace(missing=None)),
+            dict(jax.tree.leaves_with_path(self._stacked["risk"])),
+        )
         stacked = jax.tree.map_with_path(lambda path, _: arrays.get(path), common)
         return replaced(self, columns=call.columns, _common=common, _stacked=self._stacked | {"risk": stacked})
 
@@ -196,10 +200,10 @@ class TunedEach(Named):
             return risk
         if (own := rows_of(self._stacked, problem)) is not None:
             risk, missing = with_rows(risk, own, self._stacked.get("design")), self._stacked.get("missing")
-            if missing is None or risk.pointwise is None:
+            if missing is None:
                 return risk
-            is_missing = np.unpackbits(missing[problem], count=len(risk.pointwise))
-            return replaced(risk, pointwise=np.where(is_missing, np.nan, risk.pointwise))
+            own_missing = np.unpackbits(missing[problem], count=len(risk._tested)).astype(bool)
+            return replaced(risk, pointwise=masked(risk.pointwise, own_missing), _missing=own_missing)
         blank = {name: array for name in BY_ROW[:-1] if (array := getattr(risk, name)) is not None}
         return replaced(
             risk, **{name: np.full_like(a, np.nan if a.dtype.kind == "f" else 0) for name, a in blank.items()}

@@ -29,14 +29,17 @@ def as_splits(
     return listed_folds(check_cv(cv, y, classifier=classifier), X, y, groups)
 
 
+def is_repeated(splits: Splits, rows: int) -> bool:
+    """Whether some row is tested twice."""
+    return len(_repeats(splits, rows)) > 1
+
+
 def repeated_kfold(model: Model, X: MatrixLike, y: ArrayLike, *, folds: Splits, **options: Any) -> Risk:
     """`kfold`, pooled over repeats. Repeats reuse the rows, so the standard error is that of the first."""
     first, *others = _repeats(folds, len(y))
     risks = [kfold(model, X, y, folds=first, **options)]
     options["uncertainty"] = False
     risks += [kfold(model, X, y, folds=each, **options) for each in others]
-    if not others:
-        return risks[0]
     with running_on(backend_for()):
         pooled = _pooled(to_backend(risks))
     return published(pooled)

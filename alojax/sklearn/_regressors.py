@@ -14,7 +14,7 @@ from .._backend.choice import backend_for, running_on
 from .._data.arrays import as_array, from_records, to_working_precision
 from .._data.frames import require_same_order
 from .._data.stored import replaced
-from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
+from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers, PerColumnLike
 from .._inputs.checks import as_offset
 from .._model.function import as_pytree
 from .._model.links import Identity, Link, Shared, Supplied, has_strata
@@ -42,6 +42,7 @@ class _LeastSquares(_Regressor):
     fit_intercept: bool
     positive: bool = False
     alpha_per_target: bool = False
+    bands: PerColumnLike | None = None
 
     def fit(
         self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None = None, groups: ArrayLike | None = None
@@ -55,6 +56,8 @@ class _LeastSquares(_Regressor):
         groups
             A label per row. The rows of a group leave together.
         """
+        if self.bands is not None and self.alphas is not None:
+            raise ValueError("alphas lists values of one strength, so it cannot go with bands. Leave one of them out.")
         ridge = isinstance(self, RidgeALO)
         sample = self._sample(X, y, sample_weight, groups, y_numeric=True, multi_output=ridge)
         sample = sample._replace(rescale=not ridge)
@@ -63,15 +66,21 @@ class _LeastSquares(_Regressor):
         strengths = as_strengths("alphas", grid, lambda alphas: scale * alphas)
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
+            mixes = mixes if self.bands is None else [penalties.Ridge(groups=self.bands)]
             mixes = [mix + penalties.Box(lower=0) if self.positive else mix for mix in mixes]
             models = [Model(losses.Squared(), mix, intercept=self.fit_intercept) for mix in mixes]
+            over = None if self.bands is None else "factors"
             if self.alpha_per_target and sample.y.shape[1:] > (1,):
                 metric = metric_of(self.scoring, Identity(), self._stand_in)
-                choice = self._record(choose_per_target(models[0], sample, metric, strengths))
+                choice = self._record(choose_per_target(models[0], sample, metric, strengths, over))
             else:
-                choice = self._choose(models, sample, strengths)
+                choice = self._choose(models, sample, strengths, over)
         assert choice.model.penalty is not None
         alpha = on_grid(np.asarray(choice.model.penalty.strength) / scale, grid)
+        if over is not None:
+            banded = choice.model.penalty.summands[0]
+            assert isinstance(banded, penalties.Ridge)
+            alpha = alpha * np.asarray(banded.factors)
         self.alpha_ = alpha if alpha.ndim else float(alpha)
         self.alphas_ = None if choice.strengths is None else on_grid(choice.strengths / scale, grid)
         if isinstance(self, ElasticNetALO):
@@ -102,6 +111,9 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
     alpha_per_target
         Whether each column of y gets its own strength, by `alojax.tune_each`. ``alpha_``, ``risk_``, ``df_`` and
         ``reliable_`` are then arrays, and ``risk_se_`` is NaN. ``risks_`` is (alphas, targets), or None with no grid.
+    bands
+        A label for each column, or a dict from a data frame's column names to labels. Each band of columns then gets
+        its own strength. ``alpha_`` is (bands,) in the sorted order of the labels, or (bands, targets).
     scoring
         What to tune and `score` by: any of scikit-learn's names, such as ``"r2"``, a scorer from ``make_scorer``, or a
         metric as for `alojax.alo`.
@@ -136,6 +148,7 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         fit_intercept: bool = True,
         positive: bool = False,
         alpha_per_target: bool = False,
+        bands: PerColumnLike | None = None,
         scoring: str | MetricLike | None = None,
         cv: Folds | None = None,
         frequency: bool = False,
@@ -144,7 +157,7 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
     ) -> None:
         self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
         self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.alpha_per_target, self.tol, self.rule = alpha_per_target, tol, rule
+        self.alpha_per_target, self.bands, self.tol, self.rule = alpha_per_target, bands, tol, rule
 
 
 class LassoALO(_LeastSquares):

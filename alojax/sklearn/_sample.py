@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import Risk, alo
+from .. import Risk, alo, kfold
 from .._data.names import Columns
 from .._data.types import ArrayLike, Numbers
 from .._tuning.one_se import Rule
-from ._folds import Splits, repeated_kfold
+from ._folds import Splits, is_repeated, repeated_kfold
 
 
 class Sample(NamedTuple):
@@ -50,9 +50,10 @@ class Sample(NamedTuple):
     @property
     def estimator(self) -> Callable[..., Risk]:
         """What holds the rows out."""
-        return (
-            alo if self.splits is None else functools.partial(repeated_kfold, folds=self.splits, rescale=self.rescale)
-        )
+        if self.splits is None:
+            return alo
+        function = repeated_kfold if is_repeated(self.splits, len(self.y)) else kfold
+        return functools.partial(function, folds=self.splits, rescale=self.rescale)
 
     @property
     def by_row(self) -> dict[str, Any]:
