@@ -27,7 +27,7 @@ from alojax._backend.control import accumulate, cond
 from alojax._backend.memory import batch_size
 from alojax._inputs import placement
 from alojax._linalg.device_design import DeviceDesign, part_of
-from alojax.sklearn import LogisticRegressionALO
+from alojax.sklearn import LogisticRegressionALO, RidgeALO
 
 thorough = pytest.mark.thorough
 LOGISTIC = losses.Logistic()
@@ -302,6 +302,21 @@ def test_blocks_are_computed_where_x_is(both, model, given):
 
 def test_an_estimator(both):
     assert_same(*both(lambda: LogisticRegressionALO().fit(*draw(kind="binary"))), "C_", "coef_", rtol=1e-5)
+
+
+def test_an_estimator_makes_no_copy_of_x(monkeypatch):
+    X, Y = many(4000, 300, 1, binary=False)
+    expected = RidgeALO().fit(np.float64(X), Y[:, 0]).predict(np.float64(X))
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    monkeypatch.setattr("alojax.sklearn._base.CHUNK_NUMBERS", 2**16)
+    monkeypatch.setattr("alojax.sklearn._base.accelerator_holding", lambda X: isinstance(X, jax.Array) or None)
+    for given in (X, jnp.asarray(X)):
+        assert_allclose(RidgeALO().fit(given, Y[:, 0]).predict(given), expected, atol=1e-4)
+    tracemalloc.start()
+    RidgeALO().fit(X, Y[:, 0]).predict(X)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * X.nbytes  # which a copy in float64 alone would take
 
 
 def test_chunks_are_sized_from_memory(monkeypatch):

@@ -195,7 +195,3 @@ def _gradients(own: _Members) -> Array:
 def amplification_of(inverse: Array) -> Array:
     """The largest entry of its symmetric form. That is off the diagonal if rounding has left the diagonal at 0."""
     return xp.sqrt(xp.abs(stop_gradient(inverse * inverse.mT)).max(axis=(1, 2), initial=1))
-
-
-def output_variances(local: LocalModel) -> Array:
-    return local.output_variances()

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend.arrays import Array, Index, Numeric, ratio, total, totals, xp
 from .._backend.choice import on_host
-from .._backend.control import in_chunks, map_together, opaque
+from .._backend.control import in_cached_chunks, map_together, opaque
 from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
 from .._linalg.design import with_weight
@@ -98,8 +98,8 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
             causes += [_by_leaving(local, step, adjoint), _by_entering(local, step, adjoint, kept)]
         return xp.stack(causes, axis=1)
 
-    width = CHUNK_NUMBERS // (model.d.size + design.size) if on_host() else len(index)
-    errors = in_chunks(of_chunk, len(index), width) * inflation[:, None]
+    width = CHUNK_NUMBERS // (model.d.size + design.size)
+    errors = in_cached_chunks(of_chunk, len(index), width) * inflation[:, None]
     errors /= scale
     net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
     # A linear effect understates more where a step passes a structured penalty's kinks.

@@ -26,7 +26,6 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import Options
 from .._solvers.problem import pose
-from .blocks import output_variances
 from .coupled import as_coupled_rows, leaving_in
 from .covariance import Detail, at_full_fit, detail_of
 from .leave_out import leave_out
@@ -162,11 +161,11 @@ def _times(q: Array, g: Array) -> Array:
 
 
 def _by_derivative(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
-    return local.z + _times(output_variances(local), by_row(scorer.fraction, local.g) * local.g)
+    return local.z + _times(local.output_variances(), by_row(scorer.fraction, local.g) * local.g)
 
 
 def _by_mean_leverage(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
-    counts, q = (scorer.weights > 0) / scorer.fraction, output_variances(local)
+    counts, q = (scorer.weights > 0) / scorer.fraction, local.output_variances()
     mean, slopes = xp.tensordot(counts, q, 1) / counts.sum(), by_row(scorer.fraction, local.g) * local.g
     if q.ndim == 1:
         slack = 1 - rows.leverage.sum() / counts.sum()
@@ -176,7 +175,7 @@ def _by_mean_leverage(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
 
 
 def _by_stein(local: LocalModel, rows: Rows, scorer: Scorer, variance: Array) -> Array:
-    residuals, q = scorer.y - local.z, output_variances(local)
+    residuals, q = scorer.y - local.z, local.output_variances()
     own = by_row(scorer.fraction * local.d, residuals) * (
         by_row(q, residuals) if q.ndim == 1 else xp.diagonal(q, 0, 1, 2)
     )

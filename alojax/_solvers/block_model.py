@@ -10,7 +10,7 @@ import numpy as np
 
 from .._backend.arrays import Array, Index, xp
 from .._backend.choice import on_host
-from .._backend.control import in_chunks
+from .._backend.control import in_cached_chunks, in_chunks
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.tree import remembered
 from .._inputs.sets import Sets
@@ -81,8 +81,8 @@ class BlockModel(LocalModel):
     def _whitened_rows(self, rows: Index) -> Array:
         """A row's functions depend on the other rows, so each coordinate takes a pass over all."""
         root, count = self.factor.basis(), len(self.theta)
-        width = CHUNK_NUMBERS // 8 // self.z.size + 32 if on_host() else count
-        white = in_chunks(lambda part: self.problem.shift(root[part])[:, rows], count, width)
+        width = CHUNK_NUMBERS // 8 // self.z.size + 32
+        white = in_cached_chunks(lambda part: self.problem.shift(root[part])[:, rows], count, width)
         return np.ascontiguousarray(white.transpose(1, 2, 0)) if on_host() else white.transpose(1, 2, 0)
 
 

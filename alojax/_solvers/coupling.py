@@ -12,8 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from .._backend.arrays import Array, Index
-from .._backend.choice import on_host
-from .._backend.control import in_chunks
+from .._backend.control import in_cached_chunks
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.tree import Tree
 from .._linalg.design import Design
@@ -138,6 +137,6 @@ class Coupling(Tree, abc.ABC):
             part = design if width >= design.size else design.columns(columns[index])
             return design.transposed_times(self.times(d, part.written_out()))
 
-        columns, width = np.arange(design.size), CHUNK_NUMBERS // 8 // design.rows + 32 if on_host() else design.size
-        product = in_chunks(of_columns, design.size, width)
+        columns, width = np.arange(design.size), CHUNK_NUMBERS // 8 // design.rows + 32
+        product = in_cached_chunks(of_columns, design.size, width)
         return (product + product.T) / 2

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import Fit, Model, ReliabilityWarning
 from .._backend.choice import backend_for, running_on
+from .._backend.memory import CHUNK_NUMBERS
 from .._data.arrays import as_array, as_matrix, as_rows, require
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_series, require_same_order
@@ -20,6 +21,7 @@ from .._data.status import warn
 from .._data.stored import portable, replaced
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.checks import checked_data, checked_metric
+from .._inputs.placement import accelerator_holding
 from .._model.function import frozen
 from .._model.links import Link, LogHazard, Margin, Shared, joined
 from .._model.loss import Loss
@@ -30,6 +32,9 @@ from ._choice import Choice, Strengths, choose
 from ._folds import as_splits
 from ._sample import Sample
 from ._scoring import metric_of
+
+_AS_GIVEN: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+"""scikit-learn's checks then make no copy of an array of floats."""
 
 
 class LinearALO(BaseEstimator):
@@ -71,8 +76,9 @@ class LinearALO(BaseEstimator):
         _name_bad_columns(X)
         if not is_classifier(self):
             _name_bad_columns(y, "y")
-        checked = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2, **options)
-        rows, labels = checked[0], checked[1].toarray() if sparse.issparse(checked[1]) else checked[1]
+        checked = validate_data(self, _on_host(X), y, ensure_min_samples=2, **_AS_GIVEN, **options)
+        rows = X if _is_held(X) else checked[0]
+        labels = checked[1].toarray() if sparse.issparse(checked[1]) else checked[1]
         # A splitter sees a frame or a series as it was given, since it may read the index.
         strata = events if events is not None else y if is_series(y) or columns_of(y) is not None else labels
         splits, columns = (
@@ -135,11 +141,12 @@ class LinearALO(BaseEstimator):
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self, "model_")
         _name_bad_columns(X)
-        X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
-        if self._kernel_fit is None:
-            return np.asarray(X @ self.coef_.T + self.intercept_)
+        rows = validate_data(self, _on_host(X), reset=False, **_AS_GIVEN)
+        if self._kernel_fit is None and not _is_held(X):
+            return _linear(rows, self.coef_.T) + self.intercept_
         with jax.enable_x64(True):
-            return np.array(self._kernel_fit.predict(X, offset=0))
+            fit = self._kernel_fit or Fit(self.coef_.T, np.asarray(self.intercept_), np.zeros((), np.int32))
+            return np.array(fit.predict(X if _is_held(X) else rows, offset=0))
 
     def _link(self) -> Link:
         """The fit's where it is kept, since that holds a user's mean as it was when fitted."""
@@ -151,6 +158,23 @@ class LinearALO(BaseEstimator):
             return z
         with running_on(backend_for(needs_host=True)):
             return np.asarray(joined(loss_of(self.model_).link, z, self._fit.shared))
+
+
+def _is_held(X: object) -> bool:
+    """Whether X is a matrix on an accelerator. It stays there, and its values are checked there."""
+    return accelerator_holding(X) is not None and np.ndim(X) == 2  # type: ignore[arg-type]
+
+
+def _on_host(X: MatrixLike) -> MatrixLike:
+    """What scikit-learn is to check: X or, if that is on an accelerator, zeros of its shape that take no memory."""
+    return np.broadcast_to(0.0, np.shape(X)) if _is_held(X) else X  # type: ignore[arg-type]
+
+
+def _linear(X: Any, coef: np.ndarray) -> np.ndarray:
+    """``X @ coef`` in float64. A dense X of float32 is converted by blocks of rows."""
+    if sparse.issparse(X) or X.dtype == np.float64:
+        return np.asarray(X @ coef)
+    return np.concatenate([block @ coef for block in np.array_split(X, 1 + X.size // CHUNK_NUMBERS)])
 
 
 def means_of(link: Link, z: np.ndarray) -> np.ndarray:
