@@ -340,6 +340,7 @@ def test_two_thresholds_per_row_give_what_all_of_them_do(estimator, options, mon
     monkeypatch.setattr(losses.Ordinal, "of_window", property(lambda self: self))
     right, closeness = estimate(), 1e-6 if estimator is aj.jackknife else 0.05
     assert np.asarray(risk.fit.shared) == approx(right.fit.shared, abs=1e-7)
+    assert risk.df == approx(right.df) and np.all(risk.leverage > 0)
     assert np.linalg.norm(risk.shared - right.shared) < closeness * np.linalg.norm(right.shared - right.fit.shared)
     assert risk.value == approx(right.value, rel=closeness / 20) and risk.se == approx(right.se, rel=0.02)
 

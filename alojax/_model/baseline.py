@@ -65,6 +65,8 @@ def checked_strata(strata: Any, names: tuple[str, ...] | None, baseline: Array |
     numbers = as_array("strata", given) if names is None else stratum_numbers(names, given)
     numbers = as_rows("strata", numbers, z.shape[-1]) if numbers.ndim else xp.full(z.shape[-1], numbers)
     numbers = numbers.astype(baseline.dtype)
+    if baseline.dtype == np.float32 and not is_traced(numbers) and np.any(np.abs(np.asarray(numbers)) >= 2**24):
+        raise ValueError("This fit holds its strata in float32, which confuses numbers this large. Recode them.")
     if not is_traced((numbers, baseline)) and not (known := np.isin(numbers, np.asarray(baseline)[..., 2, :])).all():
         unknown = np.ravel(given).tolist()[np.argmin(known)]
         raise ValueError(f"The fit has no rows of the stratum {unknown!r}, and so no baseline for it. Give one it has.")

@@ -239,6 +239,10 @@ class Shared(Link):
         """The Hessian in ``free`` of ``Σ slopes · window``, summed over the windows that have these Jacobians."""
         raise NotImplementedError
 
+    def window_bends(self, slopes: Array) -> Array:
+        """The diagonal matrix that a window's unconstrained form adds to a Hessian in its `natural` form."""
+        raise NotImplementedError
+
     def joined(self, z: Array, shared: Array) -> Array:
         return beside(z, self.free(shared))
 

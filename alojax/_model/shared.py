@@ -43,6 +43,9 @@ class CumulativeLogit(Shared):
         diagonal = xp.sum(slopes[..., :1] * jacobians[..., 0, :], axis=-2) * (xp.arange(self.count) > 0)
         return diagonal[..., None] * xp.eye(self.count)
 
+    def window_bends(self, slopes: Array) -> Array:
+        return slopes * (xp.arange(2) > 0)
+
 
 def log_probabilities(z: Array, thresholds: Array) -> Array:
     """Of each ordered class. A difference of sigmoids is written as a product, which cancels in neither tail."""

@@ -7,6 +7,7 @@ from .._data.rows import by_row
 from .._inputs.sets import Sets
 from .._solvers.block_model import BlockModel
 from .._solvers.local_model import LocalModel
+from .._solvers.profile import SharedBlocks
 from .rows import Rows
 
 Leaving = Callable[[Array], Array]
@@ -31,12 +32,10 @@ def as_coupled_rows(
     def by_alo() -> Array:
         return leaving(model.steps_for(model.g + model.problem.curvature_times(model.d, rows.predictions - model.z)))
 
-    problem, fitted = local.problem, local.problem.joined(local.z, local.d)
-    predictions = model.problem.blocks.held_out(
-        rows.predictions, problem.design, lambda: model.factor.unwhiten((steps or by_alo)())
-    )
-    if problem.coupling is None or not problem.coupling.centres:
-        return Rows(fitted, predictions, rows.leverage)
+    problem, blocks, fitted = local.problem, model.problem.blocks, local.problem.joined(local.z, local.d)
+    predictions = blocks.held_out(rows.predictions, problem.design, lambda: model.factor.unwhiten((steps or by_alo)()))
+    if isinstance(blocks, SharedBlocks):
+        return Rows(fitted, predictions, blocks.leverage(rows.leverage, model.output_variances))
     # A step keeps the mean over all rows at 0, but a held-out fit is centred on the rows that remain.
     weights = problem.weights
     level = leaving(weights * xp.where(weights > 0, predictions, 0)) / (total(weights) - leaving(weights))

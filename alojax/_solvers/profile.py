@@ -92,7 +92,8 @@ class Profile(Coupling):
         shared, _, cross, inverse = d.parts
         (_, g, curvatures), parameters = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
         functions = beside(z, parameters.of_rows())
-        return _SharedBlocks(functions, g, curvatures, inverse, inverse @ cross, shared, parameters.jacobians())
+        jacobians, bends = parameters.jacobians(), parameters.bends(g[:, 1:])
+        return SharedBlocks(functions, g, curvatures, inverse, inverse @ cross, shared, jacobians, bends)
 
     def predictions(self, sample: Sample, z: Array, d: Coupled | None) -> Array:
         return beside(z, (d or self.terms(sample, z).d).parts.shared[..., None, :])
@@ -146,7 +147,7 @@ def lacks_an_outcome(loss: Loss, y: Array, weights: Array) -> Array:
     return (weights @ outcomes == 0).any(axis=-1)
 
 
-class _SharedBlocks(Blocks):
+class SharedBlocks(Blocks):
     """A row's functions are its ``z`` and the shared parameters that it reads.
 
     Attributes
@@ -155,11 +156,14 @@ class _SharedBlocks(Blocks):
         ``S⁻¹C``. The ``shared`` parameters follow a change of ``z`` by minus this times it.
     jacobians
         (rows, functions after the first, parameters), or None if each row reads them all.
+    bends
+        As in `RowParameters`.
     """
 
     response: Array
     shared: Array
     jacobians: Array | None
+    bends: Array | None
 
     def extended(self, shift: Array, own: Array) -> Array:
         change = own - shift @ self.response.T
@@ -177,6 +181,15 @@ class _SharedBlocks(Blocks):
             return moved
         by_columns, own = xp.split(steps(), [design.size], axis=1)
         return beside(moved[:, 0], self.shared + own - by_columns @ design.transposed_times(self.response).T)
+
+    def leverage(self, of_blocks: Array, variances: Callable[[], Array]) -> Array:
+        """The windows' Hessians add up to the whole only in their natural form, so leverages are taken in that.
+
+        ``variances`` gives the covariance matrix of each row's functions.
+        """
+        if self.bends is None:
+            return of_blocks
+        return of_blocks - xp.vecdot(self.bends, xp.diagonal(variances(), axis1=1, axis2=2)[:, 1:])
 
     def changes(self, shift: Array) -> Array:
         if self.jacobians is None:

@@ -24,6 +24,10 @@ class RowParameters(Tree):
         """Each row's ``A``, or None for the identity."""
         return None
 
+    def bends(self, g: Array) -> Array | None:
+        """For windows, each row's `Shared.window_bends`."""
+        return None
+
     def in_whole(self, g: Array) -> Array:
         """Each row's ``Aᵀg``."""
         return g
@@ -50,6 +54,9 @@ class _Windows(RowParameters):
 
     def jacobians(self) -> Array:
         return xp.take(self.jacobian, self.starts, axis=-3, mode="clip")
+
+    def bends(self, g: Array) -> Array:
+        return self.link.window_bends(g)
 
     def in_whole(self, g: Array) -> Array:
         return xp.einsum("...im,...imk->...ik", g, self.jacobians())
