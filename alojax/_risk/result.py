@@ -33,8 +33,9 @@ from .diagnostics import (
     pooling_bias,
     rounding_error,
 )
+from .explanation import explain, listed_rows
 from .observations import Observations
-from .risk import Risk, explain, joined_predictions, listed_rows
+from .risk import Risk, joined_predictions
 from .rows import Replicates
 from .scoring import Scorer
 from .variance import variance_components

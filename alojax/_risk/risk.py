@@ -6,19 +6,18 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .. import metrics
-from .._backend.arrays import Array, anywhere, ratio, stop_gradient, to_numpy, xp
+from .._backend.arrays import Array, anywhere, ratio, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import map_together
 from .._data.missing import masked
 from .._data.rows import row_sums
-from .._data.status import ReliabilityWarning, Status, flag, void_unless_ok, warn
+from .._data.status import Status, flag, void_unless_ok
 from .._data.stored import replaced
 from .._inputs.checks import checked_metric
-from .._inputs.entry import Call, Result, result_method
-from .._model.function import as_pytree, frozen
-from .._model.links import Labels, Link, Logit, Undeclared, joined
+from .._inputs.entry import Call, result_method
+from .._model.function import frozen
+from .._model.links import Labels, Logit, Undeclared, joined
 from .._model.loss import Loss, with_counts
 from .._model.metric import (
     BoundMetric,
@@ -27,7 +26,6 @@ from .._model.metric import (
     as_metric,
     bound,
     default_of,
-    is_pooled,
     orientation,
     ranks,
     runs_on_host,
@@ -35,39 +33,30 @@ from .._model.metric import (
 )
 from .._model.model import loss_of
 from .._model.pooled import pooled_value
-from .._solvers.diagnosis.case import Case, examined, listed
-from .._solvers.diagnosis.leverage import sole_determinant
-from .._solvers.fit import Fit, is_single, mean_of
+from .._solvers.fit import is_single, mean_of
 from ..losses import Custom
 from .diagnostics import (
-    ROUNDED,
-    TOLERATED_ERROR,
-    Diagnostics,
-    explain_pooling,
-    is_rounded,
     warn_if_pooling_misleads,
     warn_if_rounded,
 )
+from .error_by_metric import error_by, warn_if_doubtful
+from .explanation import summary
 from .interval import Sample, risk_interval
-from .observations import Observations, recorded
+from .observations import recorded
 from .rescoring import (
-    Fingerprint,
-    exposures,
     fingerprint_of,
     identity_of,
     rescored_variance,
     scorer_for,
     variance_of_values,
 )
+from .risk_fields import RiskFields
 from .scoring import Scorer
 from .table import has_mean, reads_label, require_means, row_table
 from .variance import VarianceComponents, standard_error
 
-_AFTER_LOSS, _MOST_GROWTH = 0.25, 10
-"""See `_error_by`. bench/rescoring.py measures how often the flags that follow from them are right."""
 
-
-class Risk(Result):
+class Risk(RiskFields):
     """An estimate of how well a model predicts new rows.
 
     Attributes
@@ -98,36 +87,6 @@ class Risk(Result):
         If leverages were randomized, the standard error that this adds to ``value``, and otherwise None. ``value`` is
         then corrected for their noise, and ``predictions``, ``pointwise`` and ``score`` are not.
     """
-
-    value: Array
-    predictions: Array
-    pointwise: Array | None
-    influence: Array | None
-    leverage: Array | None
-    df: Array | None
-    refitted: Array
-    fit: Fit | None
-    status: Array
-    reliable: Array
-    _y: Array
-    _tested: Array
-    _diagnostics: Diagnostics
-    _variance: VarianceComponents | None
-    monte_carlo_error: Array | None = None
-    _link: Link | None = None
-    _by_default: bool = eqx.field(static=True, default=False)
-    _loss: Loss | None = eqx.field(static=True, default=None)
-    """For the deviance, after another metric. It is static, since Equinox files list a risk's arrays in order."""
-    shared: Array | None = None
-    _metric: Metric | str | None = eqx.field(static=True, default=None)
-    _observations: Observations | None = eqx.field(static=True, default=None)
-    _fingerprint: Fingerprint | None = eqx.field(static=True, default=None)
-    _optimism: Array | None = None
-    """After a search over many hyperparameters, what to add to ``value`` for the true risk."""
-    _unguarded: bool = eqx.field(static=True, default=False)
-    """Whether that search could overfit, and nothing stopped it."""
-    _missing: Array | None = None
-    """The rows whose labels were NaN. In ``_y`` others stand in for them."""
 
     @property
     @result_method
@@ -200,7 +159,7 @@ class Risk(Result):
             return _weighted_mean(self.pointwise, self._tested)
         chosen = self._checked(metric)
         if is_single(self):
-            _warn_if_doubtful(self, _error_by(self, chosen))
+            warn_if_doubtful(self, error_by(self, chosen))
         return rescored(self, chosen)
 
     @result_method
@@ -220,12 +179,8 @@ class Risk(Result):
         if name is self._metric and self._variance is not None and isinstance(name, Metric):
             return self
         found = _by_metric(self, chosen, name)
-        _warn_if_doubtful(self, found._diagnostics.error)
+        warn_if_doubtful(self, found._diagnostics.error)
         return replaced(found, _fingerprint=fingerprint_of(chosen, None, *self._row_shapes()))
-
-    def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Those of one row's label and prediction."""
-        return self._y.shape[self._tested.ndim :], self.predictions.shape[self._tested.ndim :]
 
     def _checked(self, metric: MetricLike) -> BoundMetric:
         given = as_metric(with_counts(metric) if self._observations and self._observations.frequency else metric)
@@ -237,14 +192,6 @@ class Risk(Result):
         if ranks(chosen):
             warn_if_pooling_misleads(self._diagnostics, self._y.ndim > self._tested.ndim)
         return chosen
-
-    def _required_loss(self) -> Any:
-        if self._loss is None:
-            raise ValueError(
-                "This risk has no loss to take the deviance of: it is a black box's, or was stored without its loss, "
-                "or that had traced parameters. Give the loss itself, or estimate the risk with metrics.deviance."
-            )
-        return as_pytree(self._loss)
 
     def _made_by(self, call: Call) -> Self:
         loss, by_default = None if call.model is None else loss_of(call.model), as_metric(call.metric) is None
@@ -274,22 +221,7 @@ class Risk(Result):
         super().__setstate__({"_link": links[state.pop("_log_odds", None)]} | state)
 
     def __repr__(self) -> str:
-        if not is_single(self):
-            return eqx.tree_pformat(self)
-        self = to_numpy(self)
-        if self.status != Status.OK:
-            return f"Risk: failed ({Status(int(self.status)).name})"
-        summary = (
-            f"Risk: {float(self.value):.6g}{'' if self._variance is None else self._variance.describe(self.value)}"
-        )
-        summary += f" on {int((self._tested > 0).sum())} rows" + (
-            "" if self.df is None else f", df {float(self.df):.4g}"
-        )
-        if self.monte_carlo_error is not None:
-            summary += f", Monte Carlo error {float(self.monte_carlo_error):.2g}"
-        if self.refitted.any() and self.df is not None:
-            summary += f", {int((self.refitted & (self._tested > 0)).sum())} rows refitted"
-        return summary if self.reliable else f"{summary}\n  unreliable: {explain(self)}"
+        return summary(self) if is_single(self) else eqx.tree_pformat(self)
 
 
 def rescored(risk: Risk, metric: BoundMetric) -> Array:
@@ -317,7 +249,7 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
     value, pointwise = (rescored(risk, metric), None) if scorer.pooled else compiled(Scorer.score)(scorer, z)
     undetermined = anywhere(xp.isnan(row_sums(z)) & (risk._tested > 0))
     status = xp.where(undetermined, risk.status, flag(~xp.isfinite(value), Status.NOT_FINITE))
-    diagnostics = risk._diagnostics._replace(error=_error_by(risk, metric), scale=None)
+    diagnostics = risk._diagnostics._replace(error=error_by(risk, metric), scale=None)
     found = replaced(
         risk,
         value=void_unless_ok(status, value),
@@ -341,50 +273,6 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
 def after_search(risk: Risk, optimism: Array | None, unguarded: bool) -> Risk:
     """With what a search over many hyperparameters knows of its own effect on the risk."""
     return replaced(risk, _optimism=optimism, _unguarded=unguarded, reliable=risk.reliable & (not unguarded))
-
-
-def _error_by(risk: Risk, metric: BoundMetric) -> Array:
-    """ALO's relative error by another metric: the error that was measured, plus what that check could not see.
-
-    A check sees a row's error in proportion to the row's `exposures`. Where the new metric's exposure is greater, the
-    excess counts as an independent error of each row that was not refitted. The loss's own metric depends on every
-    row that moves the fit, so after a check by that, the excess counts for less. It is then at most a multiple of
-    the measured error, as it is for least squares, so that an exact risk stays exact.
-    """
-    error, loss = risk._diagnostics.error, risk._loss
-    if risk.influence is None or metric.metric is risk._metric:
-        return error
-    outputs = risk.predictions.shape[1] if risk.predictions.ndim > 1 else None
-    own = None if loss is None else checked_metric(default_of(risk._required_loss()), risk._y, outputs)
-    by_loss = risk._by_default or risk.pointwise is None  # which stands in for a pooled metric
-    link = (risk._link or Undeclared()).snapshot(risk._row_shapes()[1])
-    built_in = bound(risk._metric, link) if isinstance(risk._metric, Metric) else None
-    old, new = own if by_loss else built_in, own if is_pooled(metric) else metric
-    if metric.metric is metrics.r2:
-        new = bound(metrics.squared_error, metric.link)
-    if new is None or new is old:
-        return error
-
-    z, moves = joined_predictions(risk), xp.where(risk.refitted | (risk._tested == 0), 0, risk.influence)
-
-    def exposed(metric: BoundMetric) -> Array:
-        return exposures(Scorer(metric, None, risk._y, risk._tested, False, None), z, moves, outputs or 1)
-
-    excess = stop_gradient(xp.linalg.norm(xp.maximum(exposed(new) - (0 if old is None else exposed(old)), 0)))
-    saw_loss = by_loss | anywhere(risk.refitted)  # Refits under a tolerance follow the loss too.
-    excess = xp.where(saw_loss, _AFTER_LOSS * excess, excess)
-    capped = saw_loss | (loss is not None and loss.quadratic)
-    return error + xp.where(capped, xp.minimum(excess, _MOST_GROWTH * error), excess).astype(error.dtype)
-
-
-def _warn_if_doubtful(risk: Risk, error: Array) -> None:
-    """If a reliable risk has this ``error`` by another metric."""
-    if not is_traced((risk, error)) and risk.reliable and not error < TOLERATED_ERROR:
-        warn(
-            "The score is unreliable: this metric depends more on ALO's error than the one that was checked, and may "
-            "be far off exact leave-one-out. Estimate the risk again with it as the metric, which checks it.",
-            ReliabilityWarning,
-        )
 
 
 def absolute_error_of(risk: Risk) -> Array:
@@ -427,49 +315,3 @@ def _rescore(metric: BoundMetric, y: Array, predictions: Array, weights: Array) 
     if weights.ndim > 1:
         return map_together(lambda each: _rescore(metric, *each), (y, predictions, weights))
     return score(metric, y, predictions, weights)[0]
-
-
-def explain(risk: Risk, case: Case | None = None) -> str:
-    """Why a concrete risk, whose fits succeeded, is not reliable. Only its ``case`` can show a column to blame."""
-    risk = to_numpy(risk)
-    tested = risk._tested > 0
-    if risk.status == Status.SINGULAR:
-        rows, coef = np.isnan(row_sums(risk.predictions)) & tested, np.asarray(risk.fit.coef if risk.fit else ())
-        cause = examined(case, lambda evidence: sole_determinant(evidence, rows, coef))
-        cause = cause or "Such a row or group alone determines a coefficient, or is at a kink (quantile regression)."
-        return (
-            f"no held-out prediction can be computed for {listed_rows(rows)}, whose leverage is 1 to working "
-            f"precision. {cause} Or call loo, which refits."
-        )
-    if risk.status == Status.NOT_FINITE:
-        where = "" if risk.pointwise is None else f" at {listed_rows(~np.isfinite(risk.pointwise) & tested)}"
-        return f"the metric is NaN or infinite{where}. Check it for overflow, and that y varies if the metric needs it."
-    if risk._unguarded:
-        return (
-            "an optimizer fitted many hyperparameters to these few rows, unguarded. The risk may be far too "
-            "optimistic, and the model worse than with one strength. Leave optimizer out, or call nested."
-        )
-    if risk.pointwise is None and risk._diagnostics.dismissed(ranks=False):
-        return explain_pooling(risk._y.ndim > 1)
-    if is_rounded(risk._y, risk.predictions, risk._tested):
-        return ROUNDED
-    if risk._diagnostics.gap is not None:
-        return (
-            "it is far from ALO, or ALO fails here. The jackknife needs far more rows than degrees of freedom, and GCV "
-            "needs rows of like leverage. Call alo or loo."
-        )
-    error = float(risk._diagnostics.error)
-    if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * xp.abs(risk.value):
-        return "its Monte Carlo error is large, since a few rows carry much of it. Give alo more probes, or call kfold."
-    # A share of a risk whose level is arbitrary would mean nothing.
-    amount = f"{error:.0%}" if risk._diagnostics.scale is None else f"{float(absolute_error_of(risk)):.2g}"
-    return (
-        f"ALO may be {amount if error < 1 else 'far'} off exact leave-one-out. Leaving a row out changes the "
-        "fit by more than one Newton step can follow, as it does with many degrees of freedom per row, nearly "
-        "separable classes, extreme rows, or nearly as many rows on a loss's kink as there are "
-        "coefficients. Call loo(model, X, y, tol=0.01), which refits the rows that matter."
-    )
-
-
-def listed_rows(mask: Array) -> str:
-    return listed("row", np.flatnonzero(mask).tolist())
