@@ -40,7 +40,7 @@ def calibration(risk: Risk, *, ax: Axes | None = None, bins: int = 10, output: i
 
     ends = [min(predicted.min(), observed.min()), max(predicted.max(), observed.max())]
     ax.plot(ends, ends, ls="--", lw=1, color="0.5", label="calibrated")
-    ax.vlines(predicted, observed - 2 * errors, observed + 2 * errors, color=BLUE, lw=1)
+    ax.vlines(predicted, *np.clip([observed - 2 * errors, observed + 2 * errors], y.min(), y.max()), color=BLUE, lw=1)
     ax.plot(predicted, observed, marker="o", ms=4, lw=1.3, color=BLUE, label="held out")
     ax.set(xlabel=x_label, ylabel=y_label)
     legend(ax)
