@@ -120,6 +120,15 @@ def test_a_builder_may_leave_every_column_out(kind):
     np.testing.assert_allclose(found.predictions, np.where(labels, y[::2].mean(), y[1::2].mean()))
 
 
+@pytest.mark.parametrize("kind", [penalties.Ridge, penalties.Lasso])
+def test_a_search_of_the_factors_keeps_the_infinite_ones(kind):
+    X, y = data(rows=200)
+    ours = aj.tune(aj.Model(losses.Squared(), kind(1.0, FACTORS)), X * [1, 1, 9, 1, 1, 1], y, over="factors")
+    assert (np.isinf(ours.model.penalty.factors) == ~KEPT).all() and not ours.fit.coef[~KEPT].any()
+    right = aj.tune(aj.Model(losses.Squared(), kind(1.0, FACTORS[KEPT])), X[:, KEPT] * [1, 9, 1, 1], y, over="factors")
+    assert ours.risk.value == pytest.approx(float(right.risk.value), rel=0.005)
+
+
 @pytest.mark.thorough
 def test_traced_factors_may_be_infinite():
     X, y = data()

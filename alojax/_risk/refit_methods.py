@@ -18,6 +18,7 @@ from .._linalg.device_design import DeviceDesign
 from .._solvers import row_path
 from .._solvers.batch import can_be_batched
 from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
+from .._solvers.condensed_rows import may_condense
 from .._solvers.continuation import determine_free_columns, refit_by_paths
 from .._solvers.device_refits import DeviceRefits, has_accurate_inverse
 from .._solvers.hessian import factorize
@@ -100,7 +101,8 @@ def _by_continuation(refits: Refits) -> Shortcut:
     if not on_host():
         return Shortcut(1, run)
     side = 2 * int(np.count_nonzero(refits.start.theta)) + 16
-    numbers = 4 * side * (problem.offset.size + side) + 8 * problem.coordinates
+    rows = min(problem.offset.size, 24 * problem.design.size) if may_condense(problem) else problem.offset.size
+    numbers = 4 * side * (rows + side) + 8 * (problem.coordinates + problem.offset.size)
     return Shortcut(batch_size(refits.sets.count, numbers, on_cpu=128), run)
 
 

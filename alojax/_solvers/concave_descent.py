@@ -74,10 +74,12 @@ class Entering(NamedTuple):
 
     Attributes
     ----------
-    strength, by_coordinate
-        The strength below which a coordinate at 0 would move: the greatest, and each one's if they are known.
+    strength
+        The greatest at which a coordinate that is 0 would move.
     steady
         Whether the solution stays as it is down to that strength.
+    by_coordinate
+        Under an ℓ1 term, the size of each coordinate's gradient over its weight.
     """
 
     strength: Array
@@ -151,19 +153,21 @@ class ByActiveSets:
         noise = eps() * (4 * xp.sqrt(slopes) + 16 * xp.sqrt(levels / z[0].size))
         lengths = members.per_ratio(xp.tile(members.design.lengths(), members.outputs or 1))
         excess = xp.abs(members.transposed_times(g)) - noise[:, None] * lengths
-        strengths = excess * (theta == 0) * ratio(1, sparse.l1)
+        strengths = excess * ratio(1, sparse.l1)
         is_flat = (theta == 0) | (sparse.l1 == 0) | (xp.abs(theta) >= members.concave().high)
-        return Entering(greatest_of_each(strengths), is_flat.all(axis=1) & ~sparse.rest.l2.any(), strengths)
+        steady = is_flat.all(axis=1) & ~sparse.rest.l2.any()
+        return Entering(greatest_of_each(strengths * (theta == 0)), steady, strengths)
 
     def descend(
         self, members: Members, theta: Array, entering: Entering, is_null: Array, exact: Array
     ) -> tuple[Array, Array]:
-        assert entering.by_coordinate is not None
+        by_coordinate = entering.by_coordinate
+        assert by_coordinate is not None
         sparse, goal = _sparse(members), by_precision(1e-7, 1e-4)
         support = (theta != 0) | (sparse.l1 == 0)
-        violates = entering.by_coordinate > members.strength[:, None] * (1 + by_precision(*TIE_MARGIN))
+        violates = by_coordinate > members.strength[:, None] * (1 + by_precision(*TIE_MARGIN))
         # In float32, copies of a column tie whatever their rounding, and so keep their order.
-        shares = (entering.by_coordinate * ratio(1, entering.strength)[:, None]).astype(np.float32)
+        shares = (by_coordinate * ratio(1, entering.strength)[:, None]).astype(np.float32)
         urgency = xp.where(support, np.float32(2), violates * shares)
         present, candidates = totals(1 * support, 1 * (urgency > 0))
         sizes = padded_sizes(min(theta.shape[1], 2 * members.offset.size + _ENTERING))
@@ -172,9 +176,10 @@ class ByActiveSets:
 
         def within(count: int) -> tuple[Array, Array]:
             index = order[:, :count]
-            ranked = urgency[each, index]
-            # Copies that entered together would stay equal, at a saddle point.
-            is_copy = (ranked < 2) & (ranked > (1 - 1e-6) * xp.roll(ranked, 1, axis=1)) & (xp.arange(count) > 0)
+            # A copy of an earlier column has the same slope. If it entered, the two could stop at a saddle point.
+            own = by_coordinate[each, index]
+            ties = xp.abs(own[:, :, None] - own[:, None]) < by_precision(1e-7, 1e-5) * own[:, :, None]
+            is_copy = (ties & np.tri(count, k=-1, dtype=bool)).any(axis=2) & ~support[each, index]
             used = (xp.arange(count) < wanted[:, None]) & ~is_copy
             part = _gathered(members, sparse, index, used, xp.where(exact, 1, goal / _ROUGH))
             start = point_at(part, theta[each, index])

@@ -8,7 +8,6 @@ does not depend on which other strengths a search has tried.
 
 import contextlib
 import contextvars
-import functools
 import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -16,21 +15,22 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, total, xp
+from .._backend.arrays import Array, dot, total, xp
 from .._backend.choice import on_host
-from .._backend.control import batched_loop, map_together
+from .._backend.control import batched_loop
 from .._backend.precision import by_precision, eps
 from .._linalg.factor import by_cholesky, generic
 from ..penalties._weakly_convex import WeaklyConvex
 from .active_set import TIE_MARGIN
 from .concave_descent import ByActiveSets, ByProximalSteps, Entering, Members, MemberWeighting
-from .hessian import on_gauge
+from .condensed_rows import condensed, may_condense
 from .problem import Problem
 
 _PER_DECADE, _LEVELS = 20, 200
 """The path has so many strengths in a decade, and so many at most."""
 _ROUNDS = 60
 """A strength is given up after so many calls of the local solver."""
+_BATCHES = 5
 _CANCELLED = 1e-13
 """A variance below this share of the mean square is rounding."""
 
@@ -75,11 +75,11 @@ class _State(NamedTuple):
 def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End:
     """Solve a batch of problems that differ from ``full`` in their weights, strengths and columns' scales.
 
-    ``first`` is a cold start for them all.
+    ``first`` is a cold start for them all. It is 0 but for an intercept, and is moved into the offset.
     """
     form, count = full.form, len(weighting.weights)
     assert isinstance(form, WeaklyConvex)
-    whole = Members(**vars(full)).weighted(weighting)
+    whole = Members(**vars(full.replace(offset=full.predict(first)))).weighted(weighting)
     solver: LocalSolver = ByProximalSteps() if form.as_sparse() is None else ByActiveSets()
     memory = _MEMORY.get() if on_host() and form.start is None else None
 
@@ -118,12 +118,18 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End
 
     ratios = 1 if weighting.ratios is None else weighting.ratios
     zero, started = xp.zeros(count, int), xp.array(form.start is not None and xp.isfinite(form.start).all())
-    theta = xp.tile(first if form.start is None else xp.where(started, form.start, first), (count, 1)) * ratios
+    theta = xp.tile(0 * first if form.start is None else xp.where(started, form.start - first, 0), (count, 1)) * ratios
     state = _State(theta, xp.ones(count), zero, started | (zero > 0), zero > 0, zero, zero > 0, zero)
-    state = moved_on(state if memory is None else memory.recall(whole, state), weighting)
-    end = batched_loop(lambda state: ~state.finished & (state.rounds <= _ROUNDS), advance, state, weighting)
-    theta = end.theta / ratios
-    theta = map_together(functools.partial(on_gauge, full), theta) if full.loss.shift_invariant else theta
+    state = state if memory is None else memory.recall(whole, state)
+    if may_condense(whole):
+        whole = whole.replace(**(condensed(whole) if memory is None else memory.condensed(whole, state)))
+    state = moved_on(state, whole.weighting)
+    end = batched_loop(lambda state: ~state.finished & (state.rounds <= _ROUNDS), advance, state, whole.weighting)
+    theta = first + end.theta / ratios
+    if full.loss.shift_invariant and full.intercept:
+        # Only differences between outputs count, so the predictions are given a mean of 0.
+        level = dot(weighting.weights, full.shift(theta).mean(axis=-1)) / total(weighting.weights)
+        theta -= level[:, None] * (xp.arange(full.coordinates) % full.design.size == form.columns)
     return End(theta, end.finished, end.top)
 
 
@@ -180,6 +186,7 @@ class _Memory:
         self._numbers: dict[bytes, int] = {}
         self._paths: dict[int, dict[int, _Point]] = {}
         self._failed_at: dict[int, Array] = {}
+        self._condensed: dict[bytes, dict[str, object]] = {}
 
     def recall(self, members: Members, state: _State) -> _State:
         """Each member at the last known point of its path that lies above its strength."""
@@ -198,6 +205,13 @@ class _Memory:
                 state.theta[member] = 0
                 state.theta[member, index], state.level[member], state.converged[member] = values, level, True
         return state
+
+    def condensed(self, members: Members, state: _State) -> dict[str, object]:
+        """`condensed`, which is kept for the last few batches."""
+        key = state.record.tobytes()
+        found = self._condensed.pop(key) if key in self._condensed else condensed(members)
+        self._condensed = dict(list(self._condensed.items())[-_BATCHES:]) | {key: found}
+        return found
 
     def record(self, state: _State, solved: Array) -> None:
         """Keep the points that are ``solved``, and the strengths at which paths have ended."""

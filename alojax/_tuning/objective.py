@@ -111,7 +111,7 @@ class Objective:
         inner product.
         """
         leaves, tilt = self.space.leaves(position), self.no_tilt() if tilt is None else as_floats(tilt)
-        if not all(np.isfinite(leaf).all() for leaf in leaves):
+        if self.space.overflows(leaves):
             found, solution = None, near
         elif self.estimator.abilities.one_step:
             found, solution = self._of_alo(leaves, near, tilt)

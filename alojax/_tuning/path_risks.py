@@ -10,11 +10,9 @@ from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
 from .contenders import check_contenders
-from .review import Entry, Review, is_small, relative_error
+from .review import FEW_ROWS, Entry, Review, is_small, relative_error
 from .risk_curve import Point, RiskCurve
 
-_WHOLLY_CHECKED = 200
-"""On up to so many rows, every strength is brought within the tolerance."""
 _FAR_BEHIND = 3
 """Under a loss that couples the rows, refits slow down sharply as the fit nears interpolation. So once a strength has
 lost by so many times the best risk's scale, a weaker one whose floor is above that risk is only flagged."""
@@ -47,7 +45,7 @@ class PathRisks:
 
     def __init__(self, curve: RiskCurve, strengths: np.ndarray, detail: Detail) -> None:
         self._curve, self._strengths, self._detail, tolerance = curve, strengths, detail, curve.tolerance
-        few_rows = curve.problem.design.rows <= _WHOLLY_CHECKED
+        few_rows = curve.problem.design.rows <= FEW_ROWS
         self._everywhere = tolerance is not None and few_rows and (curve.refits_in_batches or is_small(curve.problem))
         self._lowest: tuple[int, Review] | None = None
         self._checked: set[int] = set()

@@ -29,6 +29,7 @@ from .._risk.result import HeldOut, finished_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
+from .._solvers.condensed_rows import may_condense
 from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
@@ -44,6 +45,10 @@ _AFFORDABLE_REFITS = 128
 _AFFORDABLE_FIT = 1e9
 """In operations per Hessian. A standardized model may need hundreds of refits. If each forms such a Hessian, a larger
 model is only flagged."""
+FEW_ROWS = 200
+"""On up to so many rows, `path` checks every strength, and no check is cut short for its cost."""
+_PATHS_BUDGET = 2e9
+"""In operations of one Newton step, summed over the paths of a check."""
 _SAME_SCALES = 0.5
 """In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause."""
 
@@ -90,6 +95,15 @@ class Review(Protocol):
 def is_small(problem: Problem) -> bool:
     """Whether refitting every row costs next to nothing."""
     return problem.design.rows <= _SMALL_ROWS and problem.design.rows * problem.coordinates <= _SMALL_ENTRIES
+
+
+def affordable_paths(problem: Problem, theta: Array) -> float:
+    """How many refits a check may make. They are limited only if each follows its own path from the null model."""
+    design, active = problem.design, np.count_nonzero(theta)
+    if not problem.nonconvex or design.rows <= FEW_ROWS:
+        return np.inf
+    rows, entries = (4 * design.size, 4 * design.size**2) if may_condense(problem) else (design.rows, design.entries)
+    return _PATHS_BUDGET / ((problem.outputs or 1) * (rows * active**2 + 10 * entries) + 10 * active**3)
 
 
 class EstimatorReview:
@@ -233,7 +247,8 @@ class SweepReview:
         if tolerance and costly and self._error <= tolerated_estimate(tolerance):
             return False
         repair = Repair(refitter, self._scorer, self._rows)
-        repair.until(tolerance, lambda: loses is not None and loses(*repair.estimate()))
+        most = affordable_paths(self._problem, self._batch.theta) if tolerance else np.inf
+        repair.until(tolerance, lambda: repair.count >= most or (loses is not None and loses(*repair.estimate())))
         self._step_error = self._adopt(repair)
         return self._step_error > tolerance
 

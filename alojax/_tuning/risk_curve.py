@@ -22,7 +22,9 @@ from .._model.metric import default_of, orientation, size_of
 from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
+from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.priority import error_scale, shortened
+from .._risk.remainder import FIRST_SAMPLE
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, joined_predictions, rescored
 from .._risk.rows import Rows
@@ -44,7 +46,17 @@ from .curves import SCORES, Checked, Spacing, Traits
 from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
 from .one_se import error_of_deviance
-from .review import Entry, EstimatorReview, Review, Scales, SweepReview, is_small, relative_error
+from .review import (
+    Entry,
+    EstimatorReview,
+    Loses,
+    Review,
+    Scales,
+    SweepReview,
+    affordable_paths,
+    is_small,
+    relative_error,
+)
 from .score_test import hides_signal
 from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
 
@@ -189,12 +201,24 @@ class RiskCurve:
         plain, entry = self._recall(strengths[0])
         review, point, scale, bar = self.review(entry), plain, 0.0, float(to_beat[0])
         if tolerance is not None:
-            review.check(tolerance, None if bar == np.inf else lambda value, error: self.sign * value - error > bar)
+            loses = None if bar == np.inf else lambda value, error: self.sign * value - error > bar
+            review = self._checked(review, entry, tolerance, loses)
             point = self.rescored(plain, risk := review.for_comparison())
             scale = self.scale(risk) if point.cost < bar else 0.0
         self._reviewed = review
         self.partial.discard(point.strength)
         return Checked(plain.scores[None], *np.array([[point.cost], [point.loss], [point.refitted], [scale]]))
+
+    def _checked(self, review: Review, entry: Entry, tolerance: float, loses: Loses | None) -> Review:
+        """Under a penalty that is not convex, the folds stand if too few refits can be afforded for a reliable risk."""
+        if not (self.problem.nonconvex and tolerance and entry.folds is not None):
+            review.check(tolerance, loses)
+            return review
+        if affordable_paths(self.problem, entry.pick(entry.solved.batch.theta)) >= FIRST_SAMPLE:
+            review.check(tolerance)
+            if not relative_error(risk := review.for_comparison()) > TOLERATED_ERROR / 2 or risk.status != Status.OK:
+                return review
+        return self.review(entry, as_visited=True)
 
     def keep(self, index: np.ndarray) -> None:
         self.kept = self._reviewed

@@ -66,6 +66,11 @@ class Space:
         with np.errstate(all="ignore"):
             return [as_floats(_moved(*each)) for each in self._by_leaf(position)]
 
+    def overflows(self, leaves: list[np.ndarray]) -> bool:
+        """Whether these picked leaves are NaN anywhere, or infinite where the origin's are not."""
+        pairs = zip(leaves, self._starts, strict=True)
+        return not all((np.isfinite(leaf) | (leaf == start)).all() for leaf, start in pairs)
+
     def model(self, position: np.ndarray) -> Model:
         return with_leaves(self.origin, dict(zip(self.positions, self.leaves(position), strict=True)))
 
@@ -186,7 +191,7 @@ def _meant_by(part: object) -> list[Leaf]:
 
 
 def _inside(leaf: Leaf, domain: Domain) -> np.ndarray:
-    """A 0 among factors stays, since it leaves a column free."""
+    """Factors of 0 and of infinity stay, since they leave a column free or out."""
     value = np.asarray(leaf.value)
     return as_floats(
         value if value.ndim else value + _INSIDE * (value == domain.low) - _INSIDE * (value == domain.high)
@@ -213,7 +218,7 @@ def _by_move(start: np.ndarray, move: np.ndarray, domain: Domain, outer: np.ndar
     if high < math.inf:
         return outer * (moved - low) * (high - moved) / (high - low)
     if low > -math.inf:
-        return outer * (moved - low)
+        return outer * np.where(moved < math.inf, moved - low, 0)
     return outer * _unit(start)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._data.domain import POSITIVE
 from .._inputs.checks import Data
 from .._inputs.sizes import is_sparse
 from ..kernels import Matern, Rbf
@@ -67,6 +68,6 @@ def _variances(X: Any, weights: np.ndarray) -> np.ndarray:
 
 
 def _towards(space: Space, name: str, wanted: np.ndarray, given: Any) -> tuple[str, np.ndarray]:
-    position, usable = space.zero(), (wanted > 0) & (np.asarray(given) > 0)
+    position, usable = space.zero(), (wanted > 0) & POSITIVE.contains(np.asarray(given))
     position[space.mask(name) > 0] = np.log(np.where(usable, wanted, 1) / np.where(usable, given, 1)).ravel()
     return name, position

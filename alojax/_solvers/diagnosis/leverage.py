@@ -19,6 +19,8 @@ def sole_determinant(evidence: Evidence, undetermined: np.ndarray, coef: np.ndar
     X = evidence.values(used)
     if X is not None and not own.all() and (cause := _by_one_column(evidence, used, X, own)):
         return cause
+    if problem.nonconvex:
+        return "Without such a row, the concave penalty leaves no local minimum near the fit."
     if problem.loss.kinked:
         return (
             "The rows at the loss's kink fix the fit, or leave it open, so one Newton step cannot release them. "
