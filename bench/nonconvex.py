@@ -4,7 +4,7 @@ speed: a tuned MCP beside skglm with 10 folds. Each tool runs in a fresh process
 seconds, without imports. skglm goes down 50 strengths with warm starts, to 5% of the largest on wide data and 0.5% on
 tall data, and then follows that path on all rows. Real data are split anew for each seed, with a third to test on.
 
-honesty: the risks that are reported, beside refits from scratch by `fit` and beside fresh rows.
+honesty: the risks that are reported, beside refits from scratch by `fit`, in units of the variance of y.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import real_data
 FOLDS, STRENGTHS, GAMMA = 10, 50, 3.0
 SIMULATED = {"wide": (200, 400, 8), "large": (1000, 2000, 20), "tall": (20000, 100, 20), "noise": (100, 300, 0)}
 """Rows, columns, and how many of those matter."""
-CASES = ["wide", "large", "tall", "wide, logistic", "houses", "meats"]
+CASES = ["wide", "large", "tall", "wide, logistic", "houses"]
 
 
 def draw(case, seed):
@@ -115,13 +115,13 @@ def speed(cases, seeds, tools):
             print(f"| {label} | {tool} | {seconds[0]:.2f} | {later:.2f} | {risks.mean():.4g} |", flush=True)
 
 
-def from_scratch(strength, X, y, is_binary):
+def from_scratch(strength, X, y):
     """Leave-one-out by `fit`. Without a row, this gamma gives the same penalty as the full data's."""
     import alojax as aj
 
-    model = our_model(is_binary, strength, GAMMA * (len(y) - 1) / len(y))
+    model = our_model(False, strength, GAMMA * (len(y) - 1) / len(y))
     fits = (aj.fit(model, np.delete(X, row, 0), np.delete(y, row)) for row in range(len(y)))
-    return risk_of(y, np.array([fit.predict(X[[row]])[0] for row, fit in enumerate(fits)]), is_binary)
+    return np.mean((y - [fit.predict(X[[row]])[0] for row, fit in enumerate(fits)]) ** 2)
 
 
 def honesty(seeds):
@@ -130,22 +130,20 @@ def honesty(seeds):
     import alojax as aj
 
     jax.config.update("jax_enable_x64", True)
-    print("| data | strength | one step of ALO | reliable | checked | refits from scratch | fresh rows |")
-    print("|---|---|---|---|---|---|---|")
-    for case in ("noise", "wide", "cell lines"):
-        is_binary, found = case == "cell lines", []
+    print("| data | strength | `alo` | `reliable` | checked | from scratch |\n|---|---|---|---|---|---|")
+    for case in ("noise", "salaries"):
+        found = []
         for seed in range(seeds):
             X, y, rows = draw(case, seed)
-            (X, X_new), (y, y_new) = np.split(X, [rows]), np.split(y, [rows])
-            tuned = aj.tune(our_model(is_binary), X, y)
+            X, y = X[:rows], y[:rows] / y[:rows].std()
+            tuned = aj.tune(our_model(False), X, y)
             best = float(tuned.model.penalty.strength)
-            for strength in (best, best / (1.2 if is_binary else 2)):
-                step = aj.alo(model := our_model(is_binary, strength), X, y)
+            for strength in (best, best / 2):
+                step = aj.alo(model := our_model(False, strength), X, y)
                 checked = tuned.risk if strength == best else aj.loo(model, X, y, tol=0.01)
-                fresh = risk_of(y_new, np.asarray(step.fit.predict(X_new)), is_binary)
-                found.append([step.value, step.reliable, checked.value, from_scratch(strength, X, y, is_binary), fresh])
+                found.append([step.value, step.reliable, checked.value, from_scratch(strength, X, y)])
         means = np.nanmean(np.array(found, float).reshape(seeds, 2, -1), axis=0)
-        for label, (step, reliable, *risks) in zip(("tuned", "weaker"), means, strict=True):
+        for label, (step, reliable, *risks) in zip(("tuned", "half of that"), means, strict=True):
             cells = [f"{case}, {rows}×{X.shape[1]}" * (label == "tuned"), label, f"{step:.3f}", f"{reliable:.0%}"]
             print("|", " | ".join(cells + [f"{risk:.3f}" for risk in risks]), "|", flush=True)
 

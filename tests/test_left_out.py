@@ -92,7 +92,8 @@ def test_a_model_that_is_built_in_each_fold_has_an_honest_risk_on_noise():
         rest = labels != fold
         by_hand = aj.tune(adaptive(X[rest], y[rest]), X[rest], y[rest]).predict(X[~rest])
         np.testing.assert_allclose(honest.predictions[~rest], by_hand, atol=0.05)
-    assert aj.tune(adaptive(X, y), X, y).risk.value < 0.6 * y.var() < y.var() < honest.value
+    assert "if the factors were computed from y" in repr(tuned := aj.tune(adaptive(X, y), X, y))
+    assert tuned.risk.value < 0.6 * y.var() < y.var() < honest.value
     np.testing.assert_allclose(honest.fit.predict_mean(X), aj.fit(honest.model, X, y).predict(X), atol=1e-8)
     assert pickle.loads(pickle.dumps(honest)).value == honest.value
 

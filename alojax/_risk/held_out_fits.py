@@ -24,6 +24,7 @@ from .._inputs.new_rows import NewRows
 from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
 from .._model.kernel import kernel_matrix
+from .._model.model import refits_share_scales
 from .._solvers.block_model import BlockModel, block_model
 from .._solvers.diagnosis.case import Case, listed
 from .._solvers.diagnosis.causes import cause_of
@@ -141,9 +142,9 @@ class HeldOutFits:
         self._failed: Array | None = None
         self.predictions, refits, error = self._solution.reading.rows.predictions, 0, self._solution.reading.error
         if on_host() and status == Status.OK:
-            if request.tolerance is not None and not (inputs.model.standardize and request.tolerance == 0):
-                self.predictions, refits, error = self._refit(request.tolerance, inputs.model.standardize)
-            if inputs.model.standardize and (refits == Status.OK or watched is not None):
+            if request.tolerance is not None and not (refits_share_scales(inputs.model) and request.tolerance == 0):
+                self.predictions, refits, error = self._refit(request.tolerance, refits_share_scales(inputs.model))
+            if refits_share_scales(inputs.model) and (refits == Status.OK or watched is not None):
                 rescaling = Rescaling(inputs.model, inputs.data, self.scorer, self.sets, fit.coef, self.predictions)
                 self.predictions, refits, added = self._rescale(rescaling, request.tolerance)
                 error += added

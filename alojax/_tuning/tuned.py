@@ -119,7 +119,18 @@ class Tuned(Result):
         header = f"  {'part':{width}}{'strength':>12}{'df':>9}"
         return [header, *(f"  {part:{width}}{strength:12.4g}{df:9.2f}" for part, strength, df in rows)]
 
+    def _has_given_factors(self, count: int) -> bool:
+        """Whether factors differ, and are more than the ``count`` of values that were tuned. They may have seen y."""
+        parts = () if self.model.penalty is None else self.model.penalty.summands
+        factors = [np.asarray(each) for part in parts if (each := getattr(part, "factors", None)) is not None]
+        return any(each.size > count and (each != each.flat[0]).any() for each in factors)
+
     def _on_optimism(self, count: int) -> list[str]:
+        if self._has_given_factors(count) and not self.risk.status:
+            return [
+                "The risk is optimistic, and far more so if the factors were computed from y. In that case, give "
+                "nested a function that builds the model."
+            ]
         if self.optimism is None or math.isnan(self.optimism):
             if count >= _MANY:
                 return [f"The risk is optimistic, since {count} values were fitted to it. nested allows for that."]
