@@ -41,6 +41,7 @@ nav:
       - models.md
       - likelihoods.md
       - additive.md
+      - nonconvex.md
       - extending.md
       - data.md
   - Scoring and tuning:

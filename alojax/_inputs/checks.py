@@ -25,7 +25,6 @@ from .._data.arrays import (
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._data.missing import with_stand_ins
 from .._data.status import InsufficientData
-from .._data.stored import replaced
 from .._data.types import ArrayLike, Numbers
 from .._model.function import name_of
 from .._model.kernel import check_kernel
@@ -117,10 +116,7 @@ def checked(
     for part in () if model.penalty is None else model.penalty.summands:
         part.check_shape(columns, outputs or 1)
     if model.penalty is not None and (is_traced(left_out := model.penalty.left_out()) or np.any(left_out)):
-        model, data = (
-            replaced(model, penalty=model.penalty.with_finite_factors()),
-            data._replace(X=zeroed(data.X, left_out)),
-        )
+        data = data._replace(X=zeroed(data.X, left_out))
     taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
     _require_every_shared(loss_of(taken), data.y)
     check_proxes(loss_of(taken), taken.penalty, data.y, (columns,) if outputs is None else (columns, outputs))

@@ -28,6 +28,7 @@ from .._solvers.options import Options
 from .._solvers.problem import pose
 from .coupled import as_coupled_rows, leaving_in
 from .covariance import Detail, at_full_fit, detail_of
+from .error import error_of
 from .leave_out import leave_out
 from .result import HeldOut, as_risk, completed, warn_if_unreliable
 from .risk import Risk
@@ -140,6 +141,9 @@ def _classical(
             terms = at_full_fit(local, z, scorer, scorer.sensitivity(rows.fitted, z), detail)
         gap = xp.abs(scorer.values(z).sum() / scorer.values(rows.predictions).sum() - 1)
         held = HeldOut(z, rows.fitted, rows.leverage, covariance=terms, curvature=problem.mean_curvature(local.d))
+        if problem.nonconvex:  # Like ALO, these estimates are blind to a change of local minimum.
+            error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
+            held = held._replace(error=stop_gradient(error))
         return held, stop_gradient(gap)
 
     found = solve(problem, read, options=Options(exact=True))

@@ -333,7 +333,8 @@ def _coupling_of(loss: Loss, y: Array) -> Coupling:
 
 def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Array]:
     form: Form = Diagonal(xp.pad(xp.ones(columns), (0, int(model.intercept))), free=(columns,) * model.intercept)
-    form = form if model.penalty is None else model.penalty.form(columns, model.intercept, outputs)
+    if model.penalty is not None:
+        form = model.penalty.with_finite_factors().form(columns, model.intercept, outputs)
     form = without_shortcuts(form, columns) if loss_of(model).kinked or outputs else form
     strength = xp.zeros(()) if model.penalty is None else xp.asarray(model.penalty.strength)
     return form.widened(outputs) if outputs else form, strength

@@ -134,7 +134,8 @@ class Search:
     def _verdicts(self, trials: Trials, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`WeakEnd.verdicts`. A signal that was found in a sparse fit counts until the support has grown by half."""
         ends, unless_signal = WeakEnd(trials, self._marks(index), self.traits).verdicts()
-        if self.traits.sparse and unless_signal.any():
+        # Under a penalty that is not convex, a test costs far less than a further strength.
+        if self.traits.sparse and not self.traits.nonconvex and unless_signal.any():
             unless_signal &= trials.last.df > 1.5 * self._signal_df[index]
         return ends, unless_signal
 
