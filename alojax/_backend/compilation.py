@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from .arrays import Array
-from .choice import accelerator, batches_problems, in_jax, on_host
+from .choice import accelerator, batches_problems, in_jax, is_transforming, on_host
 from .sharding import whole
 from .threads import require_jax_threads
 
@@ -101,6 +101,8 @@ def shared_out(tree: R) -> R:
 
 def fetch(tree: object) -> Any:
     """What a `program` returned, as NumPy arrays that must not be written to. Every process gets all of it."""
+    if is_transforming():
+        return tree
     return jax.tree.map(lambda leaf: np.asarray(whole(leaf)) if isinstance(leaf, jax.Array) else leaf, tree)
 
 

@@ -13,9 +13,11 @@ from .._backend.memory import batch_size_for_fits
 from .._backend.precision import as_floats
 from .._data.rows import on_rows, row_sums
 from .._data.status import Status
-from .._inputs.checks import Data
+from .._inputs.checks import Data, Inputs
 from .._inputs.sets import Sets
-from .._inputs.sizes import is_worth_factoring
+from .._inputs.sizes import is_hessian_free, is_worth_factoring
+from .._linalg.matrix_free import Probing
+from .._model.metric import bound
 from .._model.model import Model, loss_of, refits_share_scales
 from .._risk.blocks import leave_sets_out
 from .._risk.check import is_exact
@@ -29,6 +31,7 @@ from .._risk.covariance import (
     panel_of,
     within_fold,
 )
+from .._risk.hessian_free_loo import HessianFreeLoo, hessian_free_risk
 from .._risk.leave_out import from_specialized, leave_out
 from .._risk.priority import likelihood_scale
 from .._risk.refit import Refits, Unscaled, refit_one
@@ -39,11 +42,13 @@ from .._risk.result import HeldOut, as_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
+from .._solvers.hessian_free import HessianFree
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve_from
 from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.specialized import specialized_for
+from .._solvers.truncated_newton import IterativeFactor
 from .plan import Plan
 
 
@@ -66,6 +71,9 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     rows, columns = data.X.shape
     tall = (rows >= 8 * columns and rows * columns**2 > 1e8) or not is_worth_factoring(rows, columns, data.X.size)
     plan = plan._replace(tall=tall, vector=data.offset.ndim == 2 or loss_of(model).couples_rows)
+    if on_host() and not plan.folds and is_hessian_free(model, data.X.shape, data.outputs):
+        inputs = Inputs(model, data, None if plan.metric is None else bound(plan.metric, loss_of(model).link))
+        return hessian_free_risk(inputs, plan.frequency, plan.groups, plan.detail, tolerance, Probing().seed)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
     if (refits_share_scales(model) if on_host() else model.standardize) and not tolerance:
@@ -108,7 +116,7 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
     closed_form = is_exact(problem) and sets.plain and not plan.reads_folds
 
     def read(local: LocalModel) -> Rows:
-        if sets.single:
+        if sets.single and not isinstance(problem, HessianFree):
             return leave_out(local, scorer.fraction)
         if (closed_form or not plan.folds) and local.factor.is_explicit:
             return leave_sets_out(local, sets, tolerated_error())
@@ -177,7 +185,12 @@ def _finish(
         return at_full_fit(local, predictions, scorer, scorer.sensitivity(fitted, predictions), plan.detail)
 
     if terms is None and plan.detail and not scorer.pooled:
-        terms = revisit(problem, solution, read)
+        if isinstance(solution.factor, IterativeFactor):
+            terms = HessianFreeLoo.of(
+                solution.factor.problem, solution.theta, solution.status, scorer, None
+            ).covariance(predictions)
+        else:
+            terms = revisit(problem, solution, read)
     if terms is not None and plan.few_folds and not plan.reads_folds:
         # With k folds each Dᵢⱼ grows by k/(k−1), and (k−1)/k of the pairs lie in different folds.
         gain = sets.count / (sets.count - 1)
@@ -186,7 +199,7 @@ def _finish(
     held = HeldOut(
         predictions,
         fitted,
-        None if plan.folds else leverage,
+        None if plan.folds or isinstance(problem, HessianFree) else leverage,
         sets.to_rows(done),
         failures[xp.argmax(failures != Status.OK)],
         error,

@@ -12,7 +12,7 @@ from .._backend.precision import working_dtype
 from .._backend.sharding import is_sharded
 from .._model.model import Model, loss_of
 from ..penalties._forms import WORKING_COLUMNS
-from ..penalties._separable import Separable
+from ..penalties._separable import ElasticNet, Lasso, Ridge, Separable
 
 ALWAYS_FACTORED = 2000
 """A Hessian is factored if its coordinates or the rows are at most this many."""
@@ -26,6 +26,11 @@ _PER_NONZERO, _PER_ENTRY, _PER_PASS = 40, 5, 5
 number of a sparse X or a dense one, in float32. Passing over X at all costs as much as so many more vectors."""
 _PER_PAIR, _PER_CELL = 150, 1000
 """Likewise for a sparse Gram matrix: for each pair of nonzeros that meet, and for each of its cells."""
+_PRODUCTS_PER_HESSIAN, _FEW_COORDINATES, _FEW_TRACED = 1000, 256, 4096
+"""The Hessian of several outputs is formed if that takes fewer operations than so many products with it, or if it has
+so few coordinates. A transformation allows more, since the derivatives of ALO are exact only with a Hessian."""
+MOST_AXES = 4096
+"""The principal axes of more columns than this cost more than they save a preconditioner."""
 _SMALL, _DENSITY = 2**20, 1 / 8
 _TALL = 2**26
 """On the host, an array of this many entries and few columns is not copied."""
@@ -89,6 +94,22 @@ def allows_probes(model: Model, outputs: int | None) -> bool:
     return separable and model.kernel is None and outputs is None and not (loss.kinked or loss.couples_rows)
 
 
+def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None) -> bool:
+    """Whether the Hessian of several outputs is only multiplied by, and leave-one-out goes by thin folds."""
+    loss, (rows, columns) = loss_of(model), shape
+    if outputs is None or model.penalty is None or loss.quadratic or loss.kinked or loss.couples_rows:
+        return False
+    parts = model.penalty.summands
+    if not all(isinstance(part, Ridge | Lasso | ElasticNet) for part in parts):
+        return False
+    columns = columns if model.kernel is None else rows
+    side = outputs * min(rows, columns)
+    if any(part.kink or part.by_output for part in parts if isinstance(part, Separable)):
+        side = outputs * columns
+    few = _FEW_COORDINATES if on_host() else _FEW_TRACED
+    return side > few and side * (1 + side / rows) > _PRODUCTS_PER_HESSIAN
+
+
 def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = False, exact: bool = False) -> None:
     """Refuse work that would run out of memory: a few copies of X, and about 10 of the matrix to be factored."""
     rows, columns = X.shape
@@ -98,6 +119,9 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     if may_probe and (probes or not is_worth_factoring(rows, columns, X.size)):
         factor = max(10 * ALWAYS_FACTORED**2, min(int(_MOST_ASPECT * side), _MOST_FACTORED) ** 2)
         side, per_row, others = 0, 100, 100 * columns + factor * (not probes)
+    if outputs and not exact and is_hessian_free(model, X.shape, outputs):
+        side = rows if model.kernel is not None else min(rows, columns, MOST_AXES)
+        per_row, others = 12 * outputs + side * (not is_sparse(X)), 16 * outputs * columns + 10 * side**2
     if (loss := loss_of(model)).couples_rows:
         per_row += 6 * loss.coupled_numbers  # each row's curvatures, and what ALO makes of them
     if is_sparse(X):

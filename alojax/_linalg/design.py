@@ -188,6 +188,8 @@ class DenseDesign(Design):
         return xp.sum(self.values**2 * weights[..., None, :], axis=-1)
 
     def row_squares(self, weights: Array) -> Array:
+        if weights.ndim > 1:
+            return _product(weights, self.values**2)
         return xp.einsum("ji,ji,j->i", self.values, self.values, weights)
 
     def row_norms(self, basis: Array) -> Array:

@@ -87,9 +87,9 @@ class ImplicitDesign(Design):
 
     def row_squares(self, weights: Array) -> Array:
         if not self.is_sparse:
-            return np.concatenate([block.row_squares(weights) for _, block in self._blocks()])
+            return np.concatenate([block.row_squares(weights) for _, block in self._blocks()], axis=-1)
         weighted = weights * self.centre
-        return np.maximum(self._squared().T @ weights - 2 * self.times(weighted) - weighted @ self.centre, 0)
+        return np.maximum(weights @ self._squared() - 2 * self.times(weighted) - (weighted @ self.centre)[..., None], 0)
 
     def gram(self, weights: Array) -> Array:
         if not self.is_sparse:

@@ -10,8 +10,8 @@ from .._inputs.checks import Data, Inputs, checked
 from .._inputs.entry import entry_point
 from .._inputs.neighbors import groups_or_neighbors
 from .._inputs.sets import Sets
-from .._inputs.sizes import require_memory
-from .._inputs.splits import as_groups
+from .._inputs.sizes import is_hessian_free, require_memory
+from .._inputs.splits import as_groups, by_row_or_group, require_rows
 from .._inputs.start import with_start
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric, MetricLike
@@ -29,6 +29,7 @@ from .blocks import leave_sets_out
 from .by_target import risk_by_target
 from .covariance import Detail, at_full_fit, detail_of
 from .error import error_of, traced_error
+from .hessian_free_loo import ALO_TOLERANCE, hessian_free_risk
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
 from .priority import likelihood_scale
@@ -37,6 +38,11 @@ from .result import HeldOut, as_risk, completed, warn_if_unreliable
 from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer
+
+_NO_JUMPS = (
+    "jumps are known only for Lasso and ElasticNet, with a smooth loss of one output. Leave them out, and "
+    "choose the strength by tune or path."
+)
 
 
 @entry_point
@@ -106,7 +112,10 @@ def alo(
     sets, jumps = split and split.sets, bool(jumps) and is_transforming()
 
     def estimate(model: Model, data: Data, detail: Detail, metric: BoundMetric | None = None) -> Risk:
-        if split:
+        if is_hessian_free(model, data.X.shape, data.outputs):
+            leaving = by_row_or_group(split, len(data.y))
+            require_rows(leaving, data.y, data.weights, bool(frequency), loss_of(model).categorical)
+        elif split:
             require_memory(model, data.X, data.outputs, exact=True)
         return alo_checked(
             model, data, metric, bool(frequency), sets, detail, options, jumps, refits_share_scales(model)
@@ -137,6 +146,12 @@ def alo_checked(
     rescales: bool = False,
 ) -> Risk:
     """`alo` without its checks and warnings. If it ``rescales``, its error includes that of standardized columns."""
+    if is_hessian_free(model, data.X.shape, data.outputs):
+        if jumps and model.penalty is not None and any(part.kink for part in model.penalty.summands):
+            raise ValueError(_NO_JUMPS)
+        return hessian_free_risk(
+            Inputs(model, data, metric), frequency, groups, detail, ALO_TOLERANCE, options.probing.seed
+        )
     prepared = prepare(model, data, options)
     problem = prepared.problem
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
@@ -170,9 +185,6 @@ def alo_checked(
     if not jumps:
         return risk
     if isinstance(problem.form, Structured) or problem.nonconvex:
-        raise ValueError(
-            "jumps are known only for Lasso and ElasticNet, with a smooth loss of one output. Leave them out, and "
-            "choose the strength by tune or path."
-        )
+        raise ValueError(_NO_JUMPS)
     rows = Rows(held.fitted, held.predictions, held.leverage)
     return replaced(risk, value=with_expected_jumps(risk.value, problem, scorer, found.theta, rows))

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, stop_gradient, xp
+from .._backend.arrays import Array, put, stop_gradient, xp
 from .._backend.choice import on_host
 from .._backend.tree import Tree, remembered, static
 from .._data.status import Status, void_unless_ok
 from .._inputs.checks import Data
 from .._inputs.sets import Sets, training_weights
 from .._model.model import Model
+from .._solvers.hessian_free import HessianFree
 from .._solvers.least_norm import even_out, ties_only_in_coefficients
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine, from_scratch
@@ -99,13 +100,15 @@ def has_fast_path(problem: Problem) -> bool:
     """Whether it pays to try the solvers without their fallbacks first."""
     if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1 | WeaklyConvex):
         return False
+    if isinstance(problem, HessianFree):
+        return False
     return on_host() if problem.regular else problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
 
 
 def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
     """The fit without the set of this number. ``read`` is applied to its local model."""
     if refits.unscaled is not None:
-        return _at_own_scales(refits.unscaled, refits.sets, refits.fraction, index, read)
+        return refit_at_own_scales(refits.unscaled, refits.sets, refits.fraction, index, read)
 
     def with_predictions(local: LocalModel) -> tuple[Array, Any]:
         return local.z, read and read(local)
@@ -126,14 +129,15 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
     return Refit(void_unless_ok(status, fewer.joined(z)), status, reading, theta)
 
 
-def _at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array, read: Read[Any]) -> Refit:
+def refit_at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array, read: Read[Any] = None) -> Refit:
     model, data, coef, _ = unscaled
     model, data, scale = standardized(model, data, training_weights(sets, data.weights, fraction, index))
     prepared = prepare(model, data)
     problem = prepared.problem
     start = from_scratch(problem)
-    if problem.regular and prepared.space is None:
-        theta = xp.concatenate([stop_gradient(xp.nan_to_num(coef) * scale), start.theta[len(coef) :]])
+    if (problem.regular or isinstance(problem, HessianFree)) and prepared.space is None:
+        each = start.theta.reshape(-1, problem.design.size)
+        theta = put(each, np.s_[:, : len(coef)], stop_gradient(xp.nan_to_num(coef).T * scale)).ravel()
         start = start._replace(theta=theta, cold=xp.array(False))
     found = refit_one(Refits(problem, start, sets, fraction), index, read)
     theta = found.theta if prepared.space is None else prepared.space.lift(found.theta)

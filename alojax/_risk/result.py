@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, total, xp
+from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, total, weighted_totals, xp
 from .._backend.choice import backend_for, running_on
 from .._backend.compilation import compiled
 from .._backend.sharding import whole
@@ -60,6 +60,8 @@ class HeldOut(NamedTuple):
         If leverages were randomized, what tells their noise.
     scale
         What the ``error`` is relative to, if the risk's level is arbitrary.
+    pointwise
+        Each row's metric, if that is known already.
     """
 
     predictions: Array
@@ -73,13 +75,18 @@ class HeldOut(NamedTuple):
     curvature: ArrayLike = 1.0
     replicates: Replicates | None = None
     scale: Array | None = None
+    pointwise: Array | None = None
 
 
 def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
     """Score held-out predictions."""
     fitting = xp.int32(Status.OK) if fit is None else fit.status
     predictions = void_unless_ok(fitting, held.predictions)
-    value, pointwise = scorer.score(predictions)
+    if held.pointwise is None:
+        value, pointwise = scorer.score(predictions)
+    else:
+        pointwise = void_unless_ok(fitting, held.pointwise)
+        value = weighted_totals(scorer.tested, pointwise)[0] / total(scorer.tested)
     linear, shared = split(scorer.link, predictions)
     error, scatter = held.error + rounding_error(scorer.y, linear, scorer.tested), None
     if held.replicates is not None and not runs_on_host(scorer.metric):

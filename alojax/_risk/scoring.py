@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, stop_gradient, xp
+from .._backend.arrays import Array, Index, stop_gradient, xp
 from .._backend.control import if_needed, map_together
 from .._backend.precision import as_floats
 from .._backend.tree import PlainMethods
@@ -123,6 +123,10 @@ class Scorer(PlainMethods):
     def by_default(self) -> "Scorer":
         """The same with the loss's own metric."""
         return self if self.metric is None else replaced(self, metric=None)
+
+    def of_rows(self, index: Index) -> "Scorer":
+        """For the `terms` of some rows, under a metric of one row."""
+        return replaced(self, y=self.y[index], tested=self.tested[index])
 
     def terms(self, z: Array, slopes: bool = True, stacked: bool = False) -> tuple[Array, Array]:
         """Each row's weighted metric and its slope. The loss's own stands in for a pooled one.

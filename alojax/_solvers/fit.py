@@ -32,6 +32,7 @@ from .._model.shared import LogTime
 from .._model.targets import is_by_target, of_target
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
+from .hessian_free import by_cost
 from .least_norm import even_out
 from .newton import safe_curvature
 from .optimum import solve_from
@@ -214,6 +215,7 @@ def fit(
 def fit_checked(model: Model, data: Data) -> Fit:
     """`fit` without its checks and warnings."""
     problem, coordinates = pose(model, data)
+    problem = by_cost(problem, model, data)
     solution = solve_from(problem, coordinates.start)
     return as_fit(problem, coordinates, solution.theta, solution.status)
 

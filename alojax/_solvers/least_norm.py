@@ -21,6 +21,7 @@ from .._linalg.projection import Limits, project
 from ..penalties._forms import Sparse, Structured
 from .active_set import support_sizes
 from .envelope import Multipliers
+from .hessian_free import HessianFree
 from .options import Options, tie_tolerance
 from .problem import Problem
 from .solution_set import Range, SolutionSet, solution_set
@@ -77,7 +78,7 @@ def _is_singular(gram: Array) -> Array:
 
 def ties_only_in_coefficients(problem: Problem) -> bool:
     """Whether it is a lasso whose solutions all predict alike on its own rows."""
-    return isinstance(problem.form, Sparse) and not problem.loss.partly_linear
+    return isinstance(problem.form, Sparse) and not isinstance(problem, HessianFree) and not problem.loss.partly_linear
 
 
 def even_out(problem: Problem, theta: Array, solved: Array) -> Array:
@@ -85,6 +86,8 @@ def even_out(problem: Problem, theta: Array, solved: Array) -> Array:
 
     Solvers and ALO are quicker on independent columns, so this is left until coefficients or new rows are wanted.
     """
+    if isinstance(problem, HessianFree):
+        return problem.slid(theta, least_norm=True)
     if not ties_only_in_coefficients(problem):
         return theta
     choice = opaque(_chosen, problem, theta, None, solved)

@@ -24,6 +24,7 @@ from .continuation import follow_path
 from .coupling import is_settled
 from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
 from .hessian import factorize, on_gauge
+from .hessian_free import HessianFree, ready
 from .least_l1 import solve_least_l1
 from .least_norm import least_norm, may_keep_its_start
 from .local_model import LocalModel, Restrict, Support, local_model, unrestricted
@@ -36,6 +37,7 @@ from .simplex import solve_linear_program
 from .smooth import no_factor, solve_smooth
 from .solution_set import touches_linear_part
 from .stationarity import hides_penalty, is_negligible, is_stationary
+from .truncated_newton import IterativeFactor, active_in, alone, optimality, solve_each
 from .working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
 
 R = TypeVar("R")
@@ -73,7 +75,8 @@ def from_scratch(problem: Problem) -> Start:
     theta, cold = cold_start(problem), xp.array(True)
     if problem.nonsmooth:
         return Start(theta, cold, None, first_multipliers(problem, theta))
-    return Start(theta, cold, None if on_host() or isinstance(problem.form, Nonsmooth) else no_factor(problem))
+    needs_none = on_host() or isinstance(problem.form, Nonsmooth) or isinstance(problem, HessianFree)
+    return Start(theta, cold, None if needs_none else no_factor(problem))
 
 
 def solve(
@@ -84,6 +87,8 @@ def solve(
         space = row_space(problem)
         start = start and Start(space.project(start.theta), xp.array(True), None, start.multipliers)
         return lifted(problem, space, solve(space.narrow, read, start, options))
+    if isinstance(problem, HessianFree):
+        return _without_hessian(problem, read, start or from_scratch(problem))
     found = opaque(_find, problem, start, options)
     return examine(problem, found, read, options)
 
@@ -97,6 +102,9 @@ def solve_from(
     if is_wide(problem, options):
         space = row_space(problem)
         return lifted(problem, space, solve_from(space.narrow, space.project(theta), read, options))
+    if isinstance(problem, HessianFree):
+        usable = xp.isfinite(theta).all() & (problem.strength > 0)
+        return solve(problem, read, Start(xp.where(usable, theta, 0), xp.array(False)), options)
     return examine(problem, opaque(_find_from, problem, theta, options), read, options)
 
 
@@ -155,6 +163,29 @@ def _near(problem: Problem, theta: Array) -> Problem:
     assert isinstance(problem.form, WeaklyConvex)
     form, strength = problem.form.near(theta, problem.strength, problem.weights)
     return problem.replace(form=form, strength=strength)
+
+
+def _without_hessian(problem: HessianFree, read: Read[Any], start: Start) -> Solution[Any]:
+    """The solver's last step is the test of optimality. The principal axes are taken from the start, if it has any."""
+    constant = stop_gradient(problem)
+    held = (
+        start.factor.problem.weighted(constant.weighting)
+        if isinstance(start.factor, IterativeFactor)
+        else ready(constant)
+    )
+    found = opaque(solve_each, held, alone(constant), start.theta)
+    theta, converged = problem.centred(found.theta[0]), found.converged[0]
+    factor = IterativeFactor(xp.zeros(()), converged, held, theta)
+    if not on_host():
+        problem = problem.replace(ignored=_overflowing(constant, found.z[0]))
+    theta = implicit(
+        functools.partial(optimality, problem, active_in(constant, theta), xp.sign(theta)), theta, factor.solve
+    )
+    reading = None
+    if read is not None:
+        _, g, d = problem.terms(z := problem.predict(theta))
+        reading = read(LocalModel(problem, theta, factor, z, g, d, factor.finish))
+    return Solution(theta, flag(~converged, Status.NOT_CONVERGED), reading, factor)
 
 
 def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
@@ -321,8 +352,11 @@ def _test_optimality(
     status = flag(~xp.isfinite(size + total(values)), Status.NOT_FINITE, status)
     ignored = problem.ignored
     if not on_host() and problem.loss.tie_rule is None:
-        # The derivative in a row's weight is wanted even at 0, so from here on a row is ignored only if it must be.
-        joined = problem.joined(z, d)
-        outputs = joined.shape[1] if joined.ndim == 2 else None
-        ignored &= ~xp.isfinite(problem.loss.terms(problem.y, joined, outputs, False).values)
+        ignored = _overflowing(problem, problem.joined(z, d))
     return on_gauge(problem, theta), factor, status, ignored
+
+
+def _overflowing(problem: Problem, joined: Array) -> Array:
+    """The rows that must stay ignored. The derivative in any other row's weight is wanted even at 0."""
+    outputs = joined.shape[1] if joined.ndim == 2 else None
+    return problem.ignored & ~xp.isfinite(problem.loss.terms(problem.y, joined, outputs, False).values)

@@ -6,6 +6,7 @@ from .._backend.arrays import Array
 from .._inputs.checks import Data
 from .._model.model import Model
 from .fit import Fit, as_fit
+from .hessian_free import by_cost
 from .optimum import Solution, lifted
 from .options import GENERAL, Options
 from .problem import Coordinates, Problem, pose
@@ -39,4 +40,5 @@ class Prepared(NamedTuple):
 def prepare(model: Model, data: Data, options: Options = GENERAL) -> Prepared:
     """Join a checked model to its data."""
     problem, coordinates = pose(model, data)
+    problem = problem if options.exact else by_cost(problem, model, data)
     return Prepared(problem, coordinates, row_space(problem) if is_wide(problem, options) else None)

@@ -6,6 +6,7 @@ from .._backend.arrays import put, stop_gradient, xp
 from .._backend.control import choose, if_needed, opaque
 from ..penalties._forms import Sparse, Structured
 from ..penalties._weakly_convex import WeaklyConvex
+from .hessian_free import HessianFree
 from .least_norm import may_keep_its_start
 from .optimum import Read, Solution, Start, from_scratch, solve
 from .options import Options
@@ -15,6 +16,8 @@ from .problem import Problem
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:
     """By the general solver, with the result that a cold start on those rows would give."""
     start = stop_gradient(start)
+    if isinstance(fewer, HessianFree):
+        return solve(fewer, read, start, options)
     if isinstance(fewer.form, WeaklyConvex):
         start = start._replace(theta=xp.zeros(fewer.coordinates) if fewer.form.start is None else fewer.form.start)
     theta, centre = start.theta.reshape(-1, fewer.design.size), xp.zeros(fewer.design.size - 1)

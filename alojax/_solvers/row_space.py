@@ -9,9 +9,11 @@ from .._backend.lapack import diagonal_of, gram
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS, eps
 from .._backend.tree import Tree, static
+from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.design import Design, with_weight
 from .._linalg.factor import directions
 from ..penalties._forms import Dense, Diagonal, Repeated
+from .hessian_free import HessianFree
 from .options import Options, is_matrix_free
 from .problem import Problem
 
@@ -76,6 +78,7 @@ def is_wide(problem: Problem, options: Options) -> bool:
     form = problem.form.each if isinstance(problem.form, Repeated) else problem.form
     alike = isinstance(form, Diagonal) and (problem.outputs is None or form is not problem.form)  # in all outputs
     applies = alike and not problem.interpolates and not is_matrix_free(problem, options)
+    applies = applies and (not isinstance(problem, HessianFree) or problem.design.rows <= ALWAYS_FACTORED)
     return applies and problem.design.size >= problem.design.rows
 
 

@@ -12,7 +12,7 @@ from .._backend.precision import by_precision
 from .._linalg.cg import conjugate_gradients
 from .._linalg.factor import Factor, RootFactor, exact_factor
 from .._linalg.hessian_solver import Hessian
-from .hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor
+from .hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor, on_gauge
 from .newton import Position, Step, Stopping, minimize, point_at, tolerance
 from .options import Options, allows_flat, is_matrix_free, uses_float32
 from .problem import Problem, Weighting
@@ -68,6 +68,9 @@ def solve_smooth(
             direction, solved = -factor.solve(gradient), xp.array(True)
         else:
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
+        if problem.loss.shift_invariant:
+            # A damped step moves all outputs together, which the `gauge_curvatures` would undo only very slowly.
+            direction = on_gauge(problem, theta + direction) - theta
         exact, trouble = xp.asarray(refresh | problem.quadratic), refresh & ~factor.definite
         if allows_flat(problem, options):
             # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.

@@ -45,7 +45,7 @@ def measure(problem: Problem, sweep: Sweep) -> Array:
 
 def smooth_landmarks(problem: Problem) -> Array:
     """`measure` for a penalty that has no top strength."""
-    return _of_smooth(problem, *_curvatures(problem))
+    return of_smooth(problem, *_curvatures(problem))
 
 
 def batch_landmarks(batch: Batch, cold_starts: Array, measured: tuple[Array, ...]) -> np.ndarray:
@@ -54,7 +54,7 @@ def batch_landmarks(batch: Batch, cold_starts: Array, measured: tuple[Array, ...
     if isinstance(form, Sparse):
         return _lowered(_of_sparse(batch.replace(form=form), *columns), dominated)
     curvature, rows = columns
-    return _lowered(_of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows), dominated)
+    return _lowered(of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows), dominated)
 
 
 def by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
@@ -117,7 +117,7 @@ def _of_sparse(problem: Problem, gradient: Array, variance: Array, rows: Array) 
     return np.stack([start, start, weak, rank + _beside_columns(problem)], axis=-1)
 
 
-def _of_smooth(problem: Problem, curvature: Array, penalty: Array, rows: Array) -> np.ndarray:
+def of_smooth(problem: Problem, curvature: Array, penalty: Array, rows: Array) -> np.ndarray:
     """From the `_curvatures`, which may have a leading axis."""
     outputs = 1 if problem.shares_factor else problem.outputs or 1
     rank = np.minimum(rows, np.count_nonzero(curvature, axis=-1) // outputs)

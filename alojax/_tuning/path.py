@@ -22,8 +22,8 @@ from .._risk.covariance import detail_of
 from .._risk.risk import Risk
 from .._solvers.continuation import remembering_paths
 from .extent import automatic_strengths
+from .hessian_free_curve import curve_for
 from .path_risks import Found, PathRisks, standard_error_of
-from .risk_curve import RiskCurve
 
 
 class Path(Named):
@@ -146,7 +146,7 @@ def path_and_best_risk(
 ) -> tuple[Path, Risk]:
     """`path` for checked strengths and options, with the whole `Risk` of its best strength."""
     with progress("path") as bar, remembering_paths():
-        curve = RiskCurve("path", (model, X, y), estimate, bar)
+        curve = curve_for("path", (model, X, y), estimate, bar)
         values = automatic_strengths(curve, wanted) if isinstance(wanted, int) else wanted
         bar.total = bar.n + len(values)
         order = np.argsort(-values, kind="stable")

@@ -73,7 +73,7 @@ def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: 
     # A column of few nonzeros has a score far from normal, so its own variance counts if that is larger.
     variances = xp.maximum(design.squares(members.weights) * (pearson / rows)[:, None], noise)
     inactive = (theta == 0) & (variances > 0)
-    hides = _has_outlier(inactive * ratio(scores**2, variances), total(1 * inactive))
+    hides = has_outlier(inactive * ratio(scores**2, variances), total(1 * inactive))
     if root is None:
         held_back = inactive & (members.strength[:, None] * members.form.l1 > _CHANCE * xp.sqrt(noise))
         return hides | _is_large(held_back * ratio(scores**2, noise), 0, total(1 * held_back))
@@ -90,7 +90,7 @@ def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
     white = triangular_solve(lower, scale * design.transposed_times(g)[order])
     dispersion = (np.sum(ratio(g**2, d)) - white @ white) / (np.count_nonzero(d) - design.size)
     own = white[np.count_nonzero(active) :] ** 2 / max(dispersion, eps() * np.mean(ratio(g**2, d)))
-    return _has_outlier(own) or _is_large(own, len(own) / (np.count_nonzero(d) - design.size))
+    return has_outlier(own) or _is_large(own, len(own) / (np.count_nonzero(d) - design.size))
 
 
 def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
@@ -107,7 +107,7 @@ def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
     dispersions = np.maximum(np.sum(g**2) / np.sum(d), ratio(design.squares(g**2), design.squares(d)))
     own = design.transposed_times(g)[tested] ** 2 / (dispersions * squares)[tested]
     # An overfitted model misjudges the dispersion, so the scores' own median sets it, as in genomic control.
-    return _has_outlier(own / max(np.median(own) / _MEDIAN_SQUARE, 1)) if own.size else False
+    return has_outlier(own / max(np.median(own) / _MEDIAN_SQUARE, 1)) if own.size else False
 
 
 def _held_back(problem: Problem, g: Array) -> bool:
@@ -125,10 +125,10 @@ def _shrunk_away(problem: Problem, z: Array) -> bool:
     variances, curvatures = problem.design.squares(np.stack([terms.g**2, safe_curvature(problem, z, terms)]))
     tested = (variances > 0) & (problem.strength * problem.form.l2 > curvatures)
     squares = problem.transposed_times(terms.g)[tested] ** 2 / variances[tested]
-    return _has_outlier(squares) or _is_large(squares, len(squares) / len(z))
+    return has_outlier(squares) or _is_large(squares, len(squares) / len(z))
 
 
-def _has_outlier(squares: Array, count: Any = None) -> Any:
+def has_outlier(squares: Array, count: Any = None) -> Any:
     """Among squared scores, on the last axis. If only ``count`` of them are tested, the others are 0."""
     count = squares.shape[-1] if count is None else count
     return greatest_of_each(squares) > (xp.sqrt(2 * xp.log(count + 1)) + _CHANCE / 2) ** 2

@@ -12,8 +12,9 @@ from .._model.targets import is_by_target
 from .._risk.covariance import Detail
 from .._solvers.continuation import remembering_paths
 from .confirmation import confirm
+from .hessian_free_curve import curve_for
 from .one_se import Rule, required_error, within_one_se
-from .risk_curve import Posed, RiskCurve
+from .risk_curve import Posed
 from .search import LIMITS, Search
 from .stopping import lacks_comparison
 from .targets_curve import TargetsCurve
@@ -38,7 +39,7 @@ def tune_strength(
         curve = (
             TargetsCurve(arguments, estimator)
             if is_by_target(model)
-            else RiskCurve("tune", arguments, estimator, bar, posed)
+            else curve_for("tune", arguments, estimator, bar, posed)
         )
         search = Search(curve, whole=curve.traits.small)
         if strengths is None:

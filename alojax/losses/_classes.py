@@ -1,6 +1,7 @@
 """Losses for labels that are classes."""
 
 import dataclasses
+import functools
 from typing import ClassVar
 
 import equinox as eqx
@@ -80,12 +81,9 @@ class Binomial(Loss):
 class Multinomial(Loss):
     """Cross-entropy, ``logsumexp(z) − z[y]``, with one ``z`` per class and ``y`` in 0, ..., ``classes`` − 1."""
 
-    classes: int = eqx.field(static=True)
+    classes: int = eqx.field(static=True, converter=functools.partial(require_count, "Multinomial's classes", least=2))
     shift_invariant: ClassVar[bool] = True
     softmax: ClassVar[bool] = True
-
-    def __check_init__(self) -> None:
-        require_count("Multinomial's classes", self.classes, 2)
 
     @property
     def outputs(self) -> int:
@@ -105,17 +103,15 @@ class Multinomial(Loss):
 
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
         # Sums over the other classes are formed as such, and not by subtraction, so that a confident row keeps digits.
-        own = 1.0 * (xp.arange(self.classes)[:, None] == y).T
-        relative = z - stop_gradient(z.max(axis=-1, keepdims=True))
-        odds = xp.exp(relative)
-        rivals = odds * (1 - own)
-        own_z, own_odds, others = (each.sum(axis=-1) for each in (own * relative, own * odds, rivals))
+        own, top = (xp.arange(self.classes)[:, None] == y).T, stop_gradient(z.max(axis=-1))
+        own_z, rivals = xp.where(own, z, 0).sum(axis=-1) - top, xp.exp(xp.where(own, -xp.inf, z - top[..., None]))
+        own_odds, others = xp.exp(own_z), rivals.sum(axis=-1)
         likeliest, whole = own_z == 0, own_odds + others
         values = xp.where(likeliest, xp.log1p(others / xp.where(likeliest, own_odds, 1)), xp.log(whole) - own_z)
-        g = (rivals - own * others[..., None]) / whole[..., None]
+        g = xp.where(own, -others[..., None], rivals) / whole[..., None]
         if not curvature:
             return LossTerms(values, g, g)
-        chances, classes = odds / whole[..., None], xp.arange(self.classes)
+        chances, classes = xp.where(own, own_odds[..., None], rivals) / whole[..., None], xp.arange(self.classes)
         variances = chances * (chances @ (1 - xp.eye(self.classes)))
         d = overwrite(-chances[..., None] * chances[..., None, :], (..., classes, classes), variances)
         return LossTerms(values, g, d)
@@ -132,11 +128,8 @@ class Ordinal(Loss):
     probabilities, and the loss is minus the log of the true class's.
     """
 
-    classes: int = eqx.field(static=True)
+    classes: int = eqx.field(static=True, converter=functools.partial(require_count, "Ordinal's classes", least=2))
     intercept: ClassVar[bool] = False
-
-    def __check_init__(self) -> None:
-        require_count("Ordinal's classes", self.classes, 2)
 
     @property
     def categorical(self) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._backend.precision import eps, working_dtype
 from ..._data.status import Status
+from ..._inputs.sizes import is_hessian_free
 from . import conditioning, coupled, functions
 from .case import Case, Evidence, examined
 from .separation import separation
@@ -21,6 +22,10 @@ _UNEXAMINED = {
     Status.NOT_FINITE: "The loss or the penalty may overflow.",
 }
 """For a call that has no one model and data to examine."""
+_WITHOUT_HESSIAN = (
+    "With this many outputs the solver uses conjugate gradients, which need a penalty that is not tiny, and a smooth "
+    "loss that does not overflow. Strengthen the penalty, or add a ridge."
+)
 _NOTHING_FOUND = (
     "No separation, kink, overflow or collinearity was found, so the problem is too ill-conditioned for the solver. "
     "Strengthen the penalty, or add a ridge."
@@ -37,6 +42,8 @@ def cause_of(status: Status, case: Case | None = None) -> str:
 
 def _first_cause(evidence: Evidence, status: Status, rounding: float) -> str:
     """Proofs come before signs, and what needs no solver before what does."""
+    if is_hessian_free(evidence.model, evidence.data.X.shape, evidence.data.outputs):
+        return separation(evidence) or _WITHOUT_HESSIAN
     finders = [
         functions.overflow,
         coupled.absent_class,

@@ -1,0 +1,112 @@
+"""Approximate leave-one-out steps for a `HessianFree` problem, at the cost of a few gradients.
+
+Without row i, its prediction moves by ``Qᵢgᵢ``, where ``Qᵢ = XᵢH₋ᵢ⁻¹Xᵢᵀ``. The cavity method (Obuchi and Kabashima
+2018) takes ``Qᵢ`` to be diagonal, and finds it from a Hessian in which each row's curvature d is lowered to
+``d / (1 + dq)``. Here that Hessian is a `BlockDiagonal`. These steps are too long or too short by a factor that depends
+on the data, which `thin_folds` measures.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, dot, ratio, total, totals, xp
+from .._backend.compilation import fetch, program
+from .._backend.control import scan
+from .._data.rows import on_rows
+from .._solvers.hessian_free import HessianFree
+from .._solvers.truncated_newton import ROUGH_FORCING, active_in, inverse_times
+from .covariance import CovarianceTerms
+from .rows import Rows
+from .scoring import Scorer
+
+_ROUNDS = 2
+"""Of the fixed-point iteration. More change the steps' length, but hardly their proportions."""
+_PROBED_NUMBERS, _MOST_PROBES = 2**17, 16
+"""A larger problem gets fewer probes. Its pair term sums more terms of like size, so each probe is more accurate."""
+
+
+class Cavity(NamedTuple):
+    """The steps of a solution.
+
+    Attributes
+    ----------
+    q
+        The diagonals of the ``Qᵢ``, times the share of each row that leaves.
+    unusual
+        Each row's leverage if all had the mean curvature. A row that alone fits a column has almost no slope, and so
+        almost no step, though its held-out prediction may be far off.
+    """
+
+    rows: Rows
+    q: Array
+    unusual: Array
+
+
+@program
+def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
+    """For the solution of a `ready` problem."""
+    z, rough, active = problem.predict(theta), problem.along_axes(), active_in(problem, theta)
+    d, fraction = rough.diagonals(rough.curvature_at(z)).astype(np.float32), fraction.astype(np.float32)[:, None]
+
+    def improved(q: Array, _: Array) -> tuple[Array, None]:
+        inverse = problem.approximate_inverse(d / (1 + q * d))
+        inverse = inverse if active is None else inverse.restricted(problem.by_output(active))
+        return fraction * inverse.row_variances().T, None
+
+    q, _ = scan(improved, xp.zeros_like(d), xp.arange(_ROUNDS))
+    leverage, curvature = (each.astype(z.dtype) for each in totals(q * d / (1 + q * d) / fraction, d / (1 + q * d)))
+    mean = (problem.weights * (total(curvature) / total(problem.weights) / z.shape[1])).astype(np.float32)
+    l2 = rough.strength * problem.by_output(rough.form.diagonal(theta))[0]
+    unusual = mean * rough.design.row_squares(ratio(1, rough.design.squares(mean) + l2))
+    return Cavity(Rows(z, z + q * problem.slopes(z), leverage), q, unusual)
+
+
+def probed_covariance(
+    problem: HessianFree, theta: Array, cavity: Cavity, predictions: Array, scorer: Scorer
+) -> CovarianceTerms:
+    """`at_full_fit` by a few solves. ``Dᵢⱼ = −aᵢᵀXᵢH⁻¹Xⱼᵀbⱼ``, where a row has the slopes a and b once it is held out.
+
+    Those of its metric, m, give ``a = m + DQm``, and those of its loss ``b = g + DQg``. The pair term is Hutchinson's
+    estimate of ``4·tr(D_AB·D_BA)``, for random halves A and B of the rows or groups.
+    """
+    groups, count = scorer.groups, int(np.clip(_PROBED_NUMBERS // (predictions.size + len(theta)), 1, _MOST_PROBES))
+    draws = np.random.default_rng(0).choice([-1.0, 0, 0, 1], (len(scorer.y) if groups is None else groups.count, count))
+    probes = (draws if groups is None else groups.to_rows(draws)).T
+    # A row's repeats count as so many observations.
+    slopes, sides, stepped = _sides(
+        problem, cavity.rows.fitted, cavity.q, predictions, scorer, probes * scorer.fraction**0.5
+    )
+    sides = fetch(sides) if (active := active_in(problem, theta)) is None else fetch(sides) * active
+    solved = xp.nan_to_num(inverse_times(problem, theta, sides, ROUGH_FORCING))
+    forth, back, through = fetch(_along_slopes(problem, slopes, solved))
+    forth = forth if groups is None else groups.to_rows(groups.sum(forth.T)).T
+    pair = 4 * xp.sum((probes == 0) * scorer.fraction * forth * back) / count
+    return CovarianceTerms(-through, scorer.weights, pair, None, fetch(stepped))
+
+
+@program
+def _sides(
+    problem: HessianFree, z: Array, q: Array, predictions: Array, scorer: Scorer, probes: Array
+) -> tuple[tuple[Array, Array, Array], Array, Array]:
+    """The slopes a, b and g, the right-hand sides of the solves, and whether the metric has no slope."""
+    rough, tested = problem.along_axes(), scorer.tested > 0
+    g, d, shift = (
+        each.astype(np.float32) for each in (problem.slopes(z), rough.curvature_at(z), on_rows(tested, predictions - z))
+    )
+    stretch = ratio(*totals(tested * dot(g, shift), tested * dot(g, q * g))).astype(np.float32)
+    m = scorer.terms(on_rows(tested, predictions))[1].astype(np.float32)
+    at_fit = problem.loss.metric_scale * on_rows(tested, g) if scorer.metric is None else scorer.terms(z)[1]
+    a, b = m + rough.curvature_times(d, stretch * q * m), g + rough.curvature_times(d, shift)
+    sides = [problem.transposed_times(probes[..., None] * each) for each in (a, b)] + [
+        problem.transposed_times(at_fit[None])
+    ]
+    return (a, b, g), xp.concatenate(sides), total(dot(m, m)) == 0
+
+
+@program
+def _along_slopes(
+    problem: HessianFree, slopes: tuple[Array, Array, Array], solved: Array
+) -> tuple[Array, Array, Array]:
+    (a, b, g), moves, count = slopes, problem.shift(solved), len(solved) // 2
+    return dot(a, moves[count:-1]), dot(b, moves[:count]), dot(g, moves[-1])

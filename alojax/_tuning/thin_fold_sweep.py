@@ -1,0 +1,166 @@
+"""The `Sweep` and the `Review` of a `HessianFree` problem. Its predictions may stay on an accelerator throughout."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backend.arrays import Array, ratio
+from .._backend.compilation import fetch
+from .._backend.precision import as_floats
+from .._data.status import Status, flag
+from .._model.model import with_strength
+from .._risk.covariance import Detail
+from .._risk.diagnostics import TOLERATED_ERROR
+from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
+from .._risk.refit import Unscaled
+from .._risk.risk import Risk
+from .._risk.scoring import Scorer
+from .._risk.thin_folds import THICKEST
+from .._solvers.fit import Fit
+from .._solvers.hessian_free import HessianFree, ready
+from .._solvers.truncated_newton import alone, evaluated, solve_each
+from ..penalties._forms import Sparse
+from .landmarks import of_smooth
+from .review import Loses
+from .score_test import has_outlier
+
+_ACCURACY = 0.1
+"""A trial stops after a step of this share of its move from the start."""
+_SAMPLE, _MOST_FOLDS = 100, 8
+"""Each trial refits so many rows, or so many folds."""
+_INEFFICIENT = 1.5
+"""Rows are drawn anew once the old sample would have so many times the variance of a new one."""
+_ROWS_FOR_CURVATURE = 64
+_FAR_BACK = 4
+"""In standard deviations of a coordinate's score."""
+
+
+class ThinFoldSweep:
+    """One strength at a time, from a start that is extrapolated from the nearest solutions.
+
+    Parameters
+    ----------
+    unscaled
+        A standardized model and its data, if some row holds much of a column's variance.
+    refits
+        Whether trials measure their risk. Otherwise another estimator will.
+    """
+
+    def __init__(
+        self, problem: HessianFree, scorer: Scorer, unscaled: Unscaled | None, refits: bool, seed: tuple[int, ...]
+    ) -> None:
+        self.problem, self.scorer, self.unscaled, self.refits, self.seed = (
+            ready(problem),
+            scorer,
+            unscaled,
+            refits,
+            seed,
+        )
+        self._given, self._known = problem, dict[float, Array]()
+        self._sizes: Array | None = None
+        self._squares = problem.design.squares(problem.weights)
+
+    def sizes_like(self, sizes: Array) -> Array:
+        """Those of earlier trials if they will do, so that strengths have the same folds and share their error."""
+        if self._sizes is None or not np.sum(ratio(sizes**2, self._sizes)) < _INEFFICIENT:
+            self._sizes = sizes
+        return self._sizes
+
+    def solve(self, strength: float, accuracy: float) -> tuple[HessianFree, Array, Array]:
+        """The problem, its solution and the status."""
+        problem = self.problem.replace(strength=as_floats(strength))
+        found = solve_each(
+            problem, alone(self._given.replace(strength=problem.strength)), self._start(strength), accuracy
+        )
+        if found.converged[0] and strength > 0:
+            self._known[math.log(strength)] = found.theta[0]
+        return problem, found.theta[0], flag(~found.converged[0], Status.NOT_CONVERGED)
+
+    def _start(self, strength: float) -> Array:
+        if not self._known:
+            return np.zeros(self.problem.coordinates)
+        position = math.log(strength + 1e-300)
+        first, *others = sorted(self._known, key=lambda known: abs(known - position))
+        if not others or isinstance(self.problem.form, Sparse):
+            return self._known[first]
+        share = np.clip((position - first) / (others[0] - first), -1, 1)
+        return self._known[first] + share * (self._known[others[0]] - self._known[first])
+
+    def scores(self, problem: HessianFree, theta: Array) -> tuple[Array, Array]:
+        """The loss's gradient, and its variance under no signal if the rows' slopes were alike in size."""
+        found = evaluated(problem.weighted(alone(problem)), theta[None])
+        gradient, squares = fetch((found.gradient, found.squares))
+        outputs = problem.outputs or 1
+        return gradient[0], np.tile(squares[0] / outputs / problem.weights.sum() * self._squares, outputs)
+
+    def landmarks(self) -> np.ndarray:
+        """As `measure` gives them. The mean curvature of a few rows stands for that of each."""
+        given, rows = self._given, np.flatnonzero(self._given.weights)
+        few = rows[:: max(len(rows) // _ROWS_FOR_CURVATURE, 1)]
+        some = given.replace(**{name: getattr(given, name)[few] for name in ("y", "weights", "offset", "ignored")})
+        curvature = some.diagonals(some.terms(some.offset).d).mean() / some.weights.mean()
+        curvatures = np.tile(curvature * self._squares, given.outputs or 1)
+        marks = of_smooth(given, curvatures, given.form.diagonal(np.zeros(given.coordinates)), np.array(len(rows)))
+        if not (isinstance(given.form, Sparse) and given.form.l1.any()):
+            return marks
+        # At a strength that nothing can overcome, only the free coordinates are fitted.
+        problem, null, _ = self.solve(1e25, 0.0)
+        top = ratio(np.abs(self.scores(problem, null)[0]), given.form.l1).max() * (1 + 1e-6)
+        return np.array([top, top, 1e-4 * top, marks[-1]])
+
+
+class ThinFoldTrial:
+    """The `Review` of one strength. ``fit_of`` takes a solution and its status to the user's terms."""
+
+    def __init__(self, sweep: ThinFoldSweep, strength: float, fit_of: Callable[[Array, Array], Fit]) -> None:
+        self._sweep, self._strength, self._fit_of, self._scorer = sweep, strength, fit_of, sweep.scorer
+        self._problem, self.theta, self.status = sweep.solve(strength, _ACCURACY)
+        self._is_exact, unscaled = False, sweep.unscaled
+        if unscaled is not None:
+            unscaled = Unscaled(with_strength(unscaled.model, strength), unscaled.data, self.fit().coef)
+        self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer, unscaled)
+        self._folds = folds = self._loo.folds(sweep.sizes_like(self._loo.sizes()), THICKEST, sweep.seed)
+        self._estimate = folds.start()
+        if sweep.refits and self.status == Status.OK:
+            self._estimate = folds.until(lambda last: last.refitted.sum() >= _SAMPLE or last.folds >= _MOST_FOLDS)
+
+    def scores(self) -> np.ndarray:
+        """The columns of `Point`, with no sign. The floor is the cost, since strengths share most of their error."""
+        scorer, steps, estimate = self._scorer, self._loo.steps, self._estimate
+        if self.status != Status.OK:
+            return np.full(6, np.nan)
+        loss, training_loss = (np.sum(each) / np.sum(scorer.tested) for each in (estimate.values[0], steps.training))
+        training_cost = training_loss if scorer.metric is None else scorer.risk(fetch(steps.rows.fitted))
+        cost = self._folds.value(estimate)
+        return np.array([cost, loss, cost, training_cost, training_loss, np.sum(steps.rows.leverage)])
+
+    def hides_signal(self) -> bool:
+        """Rao's score test of the coordinates that the penalty holds far back, each by itself."""
+        form, theta = self._problem.form, self.theta
+        gradient, variances = self._sweep.scores(self._problem, theta)
+        bounds = self._strength * (form.l1 if isinstance(form, Sparse) else 0)
+        is_held = (bounds > _FAR_BACK * np.sqrt(variances)) | (
+            self._strength * form.diagonal(theta) > _FAR_BACK**2 * variances
+        )
+        tested = is_held & (variances > 0)
+        return bool(has_outlier(gradient[tested] ** 2 / variances[tested]))
+
+    def check(self, tolerance: float, loses: Loses | None = None) -> None:
+        if self.status == Status.OK and not self._estimate.error <= tolerance:
+            self._estimate = self._loo.folds_for(tolerance, self._sweep.seed).within(tolerance, loses)
+
+    def mend(self) -> None:
+        if not self._estimate.error < TOLERATED_ERROR:
+            self.check(ALO_TOLERANCE)
+
+    def for_comparison(self) -> Risk:
+        return self._loo.risk(self._estimate, self.fit(), Detail.NONE)
+
+    def risk(self, detail: Detail) -> Risk:
+        if not self._is_exact:
+            (_, self.theta, self.status), self._is_exact = self._sweep.solve(self._strength, 0.0), True
+        return self._loo.risk(self._estimate, self.fit(), detail)
+
+    def fit(self) -> Fit:
+        return self._fit_of(self.theta, self.status)
