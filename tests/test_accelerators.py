@@ -530,6 +530,17 @@ def without_float64(monkeypatch):
     return run
 
 
+def test_a_search_in_float32_warns_of_fits_that_it_cannot_reach(without_float64):
+    """The signal is in the difference of nearly equal columns. One-hot columns, which are dependent, hide nothing."""
+    Z = np.random.default_rng(0).standard_normal((60, 8), np.float32)
+    X, y = Z[:, :1] + 1e-5 * Z, Z[:, 0] + Z[:, 1]
+    with pytest.warns(aj.ReliabilityWarning, match="so nearly dependent"):
+        found = without_float64(lambda: aj.tune(ridge(), X, y))
+    assert found.risk.value > 10 * aj.alo(ridge(1e-12), X, y).value
+    X = np.float32(np.c_[np.eye(4)[np.arange(60) % 4], Z[:, 1:5] + 50])
+    assert_allclose(without_float64(lambda: aj.tune(ridge(), X, y)).risk.value, aj.tune(ridge(), X, y).risk.value, 1e-3)
+
+
 @thorough
 def test_refits_in_float32_do_not_trust_an_inverse_that_rounding_has_spoilt(without_float64):
     x = np.linspace(-9, -3, 60)

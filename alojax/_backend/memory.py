@@ -68,9 +68,10 @@ def cgroup_limit(membership: Path, mount: Path) -> float:
 def batch_size(count: int, numbers_each: int, on_cpu: int = _CPU_BATCH) -> int:
     """How many of ``count`` problems to work on at once, if each needs arrays of so many numbers.
 
-    A CPU is quickest within its caches, and an accelerator with all that its memory holds.
+    A CPU is quickest within its caches, and an accelerator with all that its memory holds. The host takes at most
+    ``on_cpu``. A traced batch runs as long as its slowest element, so on a CPU it is kept small.
     """
-    most = min(on_cpu, _CPU_NUMBERS // numbers_each)
+    most = min(on_cpu if on_host() else _CPU_BATCH, _CPU_NUMBERS // numbers_each)
     if batches_problems():
         most = int(min(_DEVICE_BATCH, _DEVICE_SHARE * available_memory() / (8 * numbers_each)))
     return -(-count // -(-count // max(most, 1)))

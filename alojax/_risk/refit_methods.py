@@ -132,7 +132,7 @@ def _by_row_paths(refits: Refits) -> Shortcut:
         return RefitBatch(thetas, overwrite(xp.zeros_like(problem.y), rows, z), trusted)
 
     numbers = row_path.KNOTS * row_path.working_size(problem, theta) + 4 * (problem.design.size + problem.design.rows)
-    return Shortcut(batch_size(refits.sets.count, numbers, on_cpu=128 if on_host() else 32), run)
+    return Shortcut(batch_size(refits.sets.count, numbers, on_cpu=128), run)
 
 
 def _has_small_support(refits: Refits) -> bool:
@@ -182,7 +182,7 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
     numbers = 16 * (columns + rows) * (problem.outputs or 1) ** (2 - loss.softmax)
     numbers += 4 * rows * loss.couples_rows * (2 + loss.shared_count) ** 2
     # Passes over the rows are quickest within the caches, but products with many columns want a wide batch.
-    on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + columns // 8, 32), 128)) if on_host() else 32
+    on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + columns // 8, 32), 128))
     size = min(count, factor.widest_batch) if factor.widest_batch else batch_size(count, numbers, on_cpu)
     return _by_newton(
         refits, size, lambda batch, accuracy: solve_with_shared_factor(problem, batch, theta, factor, accuracy)

@@ -4,8 +4,11 @@ Problems go in lockstep: each round checks one strength for all that have one le
 difference of costs is *material* if it exceeds the tolerance times the winner's scale.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
+from .._model.metric import size_of
 from .search import Search
 from .stopping import least_strength
 from .trials import Trials
@@ -65,6 +68,41 @@ def confirm(search: Search, tolerance: float | None, index: np.ndarray | None = 
                 index, some = np.setdiff1d(index, some[failed]), some[~failed]
         index = search.explore(index)
     return choice
+
+
+@np.errstate(invalid="ignore")
+def check_contenders(
+    costs: np.ndarray,
+    errors: np.ndarray,
+    sign: float,
+    tolerance: float,
+    check: Callable[[int, float], tuple[float, float]],
+) -> int:
+    """The index of the least cost, among those that are within the tolerance. The first of equals wins.
+
+    This is `confirm` for candidates that each have a bound on their error, so that no rule need guess it from their
+    neighbours. They need not lie on an axis of strengths.
+
+    Parameters
+    ----------
+    costs, errors
+        Risks, signed so that lower is better and infinite if they failed, and bounds on their relative errors. An
+        infinite error calls for a check in any case, and a failure with a finite one for none.
+    sign
+        That of the metric.
+    check
+        From an index and the cost to beat, to that cost and error anew. It may stop once the cost is sure to lose.
+    """
+    floors = np.where(np.isinf(errors), -np.inf, costs - np.where(np.isinf(costs), 0, errors * size_of(costs, sign)))
+    costs, settled = np.array(costs), errors <= tolerance
+    for index in np.argsort(costs, kind="stable").tolist():
+        least = costs[settled].min(initial=np.inf)
+        # An error within the tolerance does not count, unless it would decide the choice.
+        bar = least - tolerance * size_of(least, sign) if least < np.inf else least
+        if not settled[index] and (floors[index] < bar or costs[index] <= least):
+            costs[index], error = check(index, least)
+            settled[index] = error <= tolerance or costs[index] <= least
+    return int(np.argmin(np.where(settled, costs, np.inf)))
 
 
 class _Candidates:

@@ -26,7 +26,7 @@ from .._model.metric import MetricLike, orientation
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.risk import Risk
-from .contenders import check_contenders
+from .confirmation import check_contenders
 from .evaluators import FAILED, Family
 from .leaves import leaves_of
 from .stack import Flat, by_all_but_strength, unstack

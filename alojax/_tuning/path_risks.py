@@ -9,7 +9,7 @@ from .._backend.arrays import Array
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
-from .contenders import check_contenders
+from .confirmation import check_contenders
 from .review import FEW_ROWS, Entry, Review, is_small, relative_error
 from .risk_curve import Point, RiskCurve
 

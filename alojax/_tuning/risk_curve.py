@@ -43,6 +43,7 @@ from .._solvers.stacked import can_be_stacked
 from ..penalties._forms import Sparse
 from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits
+from .float32_reach import warn_if_out_of_reach
 from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
 from .one_se import error_of_deviance
@@ -157,7 +158,7 @@ class RiskCurve:
         self._sweep = sweep_for(self._general)
         self._batch = self._sweep.batch if self._swept else 1
         self.partial: set[float] = set()
-        self._singles = 0
+        self._singles, self._searched_df = 0, list[float]()
         self._latest: list[tuple[Point, Entry]] = []
         self._lowest: list[tuple[Point, Entry]] = []
 
@@ -185,6 +186,7 @@ class RiskCurve:
     def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         self._latest = self.visit(strengths[0])
         self._lowest = [min(self._lowest + self._latest, key=lambda found: (found[0].cost, -found[0].strength))]
+        self._searched_df += [point.df for point, _ in self._latest]
         self.partial.update(point.strength for point, _ in self._latest if point.partial)
         self._singles = self._singles + 1 if len(self._latest) == 1 < strengths.size else 0
         if self._singles > 2 and not self.traits.small:
@@ -332,6 +334,8 @@ class RiskCurve:
         return scale_of(self.problem, self._scorer, joined_predictions(risk), risk.value)
 
     def warn_if_unreliable(self, risk: Risk, strength: float) -> None:
+        if self._searched_df:
+            warn_if_out_of_reach(self.problem, np.array(self._searched_df))
         if not risk.reliable:
             (model, data, _), groups = self._inputs, self._estimator.groups
             split = by_row_or_group(as_groups(groups, len(data.y)), len(data.y)) if self.by_alo else None
