@@ -150,7 +150,7 @@ def _on_own_supports(refits: Refits) -> Shortcut:
     problem, theta = refits.problem, refits.start.theta
     solve = solve_on_own_supports if problem.outputs is None else solve_stacked
     side = int(np.count_nonzero(theta)) + 16
-    per_row = side if problem.coupling is None else (3 + problem.loss.shared_count) ** 2
+    per_row = side if problem.coupling is None else problem.loss.coupled_numbers
     numbers = 8 * (side**2 + per_row * problem.offset.size + problem.coordinates)
     size = batch_size(refits.sets.count, numbers, on_cpu=128)
     return _by_newton(refits, size, lambda batch, accuracy: solve(problem, batch, theta, accuracy, refits.least_norm))
@@ -180,7 +180,7 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
     assert factor is not None
     rows, columns, loss = problem.design.rows, problem.design.size, problem.loss
     numbers = 16 * (columns + rows) * (problem.outputs or 1) ** (2 - loss.softmax)
-    numbers += 4 * rows * loss.couples_rows * (2 + loss.shared_count) ** 2
+    numbers += 2 * rows * loss.couples_rows * loss.coupled_numbers
     # Passes over the rows are quickest within the caches, but products with many columns want a wide batch.
     on_cpu = int(np.clip(_CACHED_NUMBERS // numbers, min(1 + columns // 8, 32), 128))
     size = min(count, factor.widest_batch) if factor.widest_batch else batch_size(count, numbers, on_cpu)
