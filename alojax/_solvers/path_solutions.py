@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, greatest_of_each
 
 
 class PathSolutions(NamedTuple):
@@ -34,4 +34,4 @@ def is_tolerated(error: Array, slacks: Array, reach: Array | float) -> Array:
 
     A slack is what the leverage that leaves with a row lacks of 1.
     """
-    return (error < 1) & (error < (slacks / reach).min(axis=1))
+    return error < -greatest_of_each(-slacks / reach, -1)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, xp
+from .._backend.arrays import Array, greatest, greatest_of_each, xp
 from .._backend.lapack import eigh
 from .._backend.precision import eps
 from .._linalg.design import Design
@@ -72,8 +72,8 @@ def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array,
     change, gains = strengths - spectrum.anchor, gains_of(spectrum, strengths)
     q = spectrum.squares.times(gains)
 
-    largest = xp.abs(gains).max(axis=1, initial=1)
-    rounding = (spectrum.error + eps() * xp.abs(change) * spectrum.shares.max()) * largest
+    largest = greatest_of_each(xp.abs(gains), 1)
+    rounding = (spectrum.error + eps() * xp.abs(change) * greatest(spectrum.shares)) * largest
     error = rounding / tolerated_error()
     if not spectrum.float32:
         return gains, q, error, _reach(spectrum, strengths, gains, q, largest[:, None])
@@ -88,7 +88,7 @@ def _reach(spectrum: Spectrum, strengths: Array, gains: Array, q: Array, largest
     The ``largest`` gain is often far above both. Under one-hot columns it is that of a direction which no row has.
     """
     fitted_share = xp.abs(1 - strengths[:, None] * spectrum.shares * gains)
-    by_labels = (xp.abs(gains) * fitted_share).max(axis=1, initial=1, keepdims=True) / largest
+    by_labels = greatest_of_each(xp.abs(gains) * fitted_share, 1)[:, None] / largest
     by_rows = spectrum.squares.times(gains * (gains / largest)) / xp.where(q > 0, q, 1)
     return xp.minimum(xp.sqrt(xp.maximum(by_rows, 1 / largest) * by_labels), 1)
 

@@ -183,14 +183,14 @@ def _expansion(
     errors, moves = (_by_sets if point.maps else _by_rows)(common, design, point, theta, residuals)
     errors, moves = xp.where(tested > 0, errors, 0), xp.where(tested > 0, moves, 0) * point.penalties[:, None]
     if scoring is None:
-        weighted = moves * (2 * tested / total(tested))
+        weighted = moves * (2 * common.test_shares)
         cost, gradient, hessian = (
-            mean_squares(errors, tested),
+            mean_squares(errors, common),
             -xp.vecdot(weighted, errors[:, None]),
             weighted @ moves.mT,
         )
     else:
-        cost, gradient, hessian = _by_differences(scoring, y, tested, errors, moves)
+        cost, gradient, hessian = _by_differences(scoring, y, common, errors, moves)
     df = xp.broadcast_to(total(point.leverages), cost.shape)
     return Expansion(cost, df, xp.broadcast_to(point.shares, gradient.shape), gradient, hessian)
 
@@ -229,14 +229,14 @@ def _by_sets(
     return found[0], found[1:].swapaxes(0, 1)
 
 
-def _by_differences(scoring: Scoring, y: Array, tested: Array, errors: Array, moves: Array) -> tuple[Array, ...]:
+def _by_differences(scoring: Scoring, y: Array, common: CommonRows, errors: Array, moves: Array) -> tuple[Array, ...]:
     """The cost by any metric, its gradient, and the multiple of the moves' Gram matrix that has its mean curvature."""
-    shares, z = tested / total(tested), y - errors
+    tested, shares, z = common.layout.tested, common.test_shares, y - errors
     if unbound(scoring.metric) is metrics.correlation:  # which no change of level or of scale affects
         centred, moves = z - (z @ shares)[:, None], moves - (moves @ shares)[..., None]
         along = ratio(xp.vecdot(moves, (centred * shares)[:, None]), (centred**2 @ shares)[:, None])
         moves, errors = moves - along[..., None] * centred[:, None], centred
-    gram, reach = (moves * shares) @ moves.mT, _SECANT**2 * mean_squares(errors, tested)
+    gram, reach = (moves * shares) @ moves.mT, _SECANT**2 * mean_squares(errors, common)
     lengths = xp.sqrt(ratio(reach[:, None], xp.diagonal(gram, axis1=1, axis2=2)))
     changes = (moves * lengths[..., None]).swapaxes(0, 1)
     costs = orientation(scoring.metric) * risks_of(

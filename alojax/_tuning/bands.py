@@ -174,7 +174,9 @@ class BandedRidge:
     def _at(self, mix: np.ndarray) -> Lockstep:
         factors = as_floats(self._traces * 10**mix)
         model = replaced(self._problems.model, penalty=replaced(self._penalty, factors=factors))
-        return self._lockstep.with_model(model, functools.partial(self._design.spectrum, factors))
+        problem = self._prepared.problem
+        form = problem.form.replace(l2=np.pad(factors[self._bands], (0, int(problem.intercept))))
+        return self._lockstep.with_model(model, form, functools.partial(self._design.spectrum, factors))
 
     def _add(self, gathering: Gathering, mix: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
         """The model keeps its strength, so the level goes into its factors. The choice ends each history."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .. import metrics
-from .._backend.arrays import Array, Index, total, xp
+from .._backend.arrays import Array, Index, xp
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch, placed, program, shared_out
 from .._backend.control import in_cached_chunks
@@ -26,7 +26,7 @@ from .curves import Checked
 from .held_rows import ByRow, Distinct
 from .landmarks import smooth_landmarks
 from .problems import Problems
-from .smoother import Basis, CommonRows, Smoother, StrengthTable, left_out
+from .smoother import Basis, CommonRows, Smoother, StrengthTable, Summaries, left_out
 
 _CACHED_NUMBERS, _FEWEST = 2**19, 64
 """The host forms so many residuals at a time, which stay in the cache, but those of at least so many problems."""
@@ -73,8 +73,8 @@ class LeastSquares(Chunk):
         return np.tile(smooth_landmarks(self.prepared.problem), (self.count, 1))
 
     def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        scores, resolved = self._scores(index, strengths, float32=is_by_squares(self.scoring))
-        if not resolved.all():
+        scores, resolved = self._scores(index, strengths, float32 := is_by_squares(self.scoring))
+        if float32 and not resolved.all():
             scores[~resolved] = self._scores(index[~resolved], strengths[~resolved], float32=False)[0]
         return scores
 
@@ -119,23 +119,29 @@ class LeastSquares(Chunk):
         return smoother.common, smoother.basis, smoother.table, self._targets, scoring, *given
 
     def _scores(self, index: np.ndarray, strengths: np.ndarray, float32: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Also whether the precision resolves them."""
-        scores, resolved = np.empty((len(index), 6)), np.ones(len(index), bool)
+        """Also whether float32 resolves them."""
+        scores, inflation = np.empty((len(index), 6)), np.empty(len(index))
         for some, slots in self._smoother.batches(strengths, self.size):
-            arguments = self._arguments(index[some], slots)
-            if accelerator() is None or float32:
-                scores[some], resolved[some] = (each[: len(some)] for each in fetch(_scores(float32, *arguments)))
-            else:  # by a program that is compiled in any case
-                scores[some] = fetch(_solutions(*arguments)[1][1])[: len(some)]
-        return scores, resolved
+            arguments, summaries = self._arguments(index[some], slots), self._smoother.summaries(slots)
+            # On an accelerator, the program that a result needs serves for float64 too.
+            costs = _costs(float32, *arguments) if float32 or accelerator() is None else _solutions(*arguments)[2]
+            scores[some], inflation[some] = (
+                _as_scores(fetch(costs), summaries),
+                np.where(summaries.usable, summaries.inflation, 0),
+            )
+        risks, variances = scores[:, 0], fetch(self._targets.variances)[index]
+        in_range = np.isfinite(risks) & (np.abs(np.log10(variances)) < 20)
+        return scores, (in_range & (variances * inflation < _FLOAT32_LOSS * risks)) | (inflation == 0)
 
     def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
         parts, places = [], []
         for some, slots in self._smoother.batches(strengths, self.size):
-            places.append(np.sort(some))
-            parts.append(_solutions(*self._arguments(index[places[-1]], slots[np.argsort(some)])))
-        rows, numbers = parts[0] if len(parts) == 1 else _merged(parts, places, self.size)
-        theta, scores, usable, accurate = (each[: len(index)] for each in fetch(numbers))
+            some, slots = np.sort(some), slots[np.argsort(some)]
+            rows, *numbers = _solutions(*self._arguments(index[some], slots))
+            (theta, costs), summaries = fetch(numbers), self._smoother.summaries(slots)
+            parts.append((rows, theta[: len(some)], _as_scores(costs, summaries), summaries.usable, summaries.accurate))
+            places.append(some)
+        rows, theta, scores, usable, accurate = parts[0] if len(parts) == 1 else _merged(parts, places, self.size)
         curvature = np.tile([1, self.prepared.problem.weights.max(), 0], (len(index), 1))
         return Solved(index, strengths, theta, rows, scores, usable, accurate, curvature)
 
@@ -145,39 +151,46 @@ def is_by_squares(scoring: Scoring) -> bool:
     return unbound(scoring.metric) in (None, metrics.squared_error)
 
 
-def mean_squares(residuals: Array, weights: Array) -> Array:
-    return (residuals**2 @ (weights / total(weights)).astype(residuals.dtype)).astype(weights.dtype)
+def mean_squares(residuals: Array, common: CommonRows) -> Array:
+    return (residuals**2 @ common.test_shares.astype(residuals.dtype)).astype(common.weights.dtype)
 
 
-def _merged(parts: list[Any], places: list[np.ndarray], size: int) -> tuple[Rows, tuple[Array, ...]]:
-    """The `_solutions` of all problems in order, if a table could not hold all their strengths at once."""
-    order = padded_batch(np.argsort(np.concatenate(places)), size)
+def _as_scores(costs: np.ndarray, summaries: Summaries) -> np.ndarray:
+    """As from `scores_of`, and NaN where a strength is not usable. An exact cost is its own floor."""
+    cost, loss, training_cost, training_loss = costs[: len(summaries.df)].T
+    scores = np.array([cost, loss, cost, training_cost, training_loss, summaries.df]).T
+    return np.where(summaries.usable[:, None], scores, np.nan)
+
+
+def _merged(parts: list[Any], places: list[np.ndarray], size: int) -> tuple[Any, ...]:
+    """The parts of a solve in the order of the problems, if a table could not hold all their strengths at once."""
+    order = np.argsort(np.concatenate(places))
 
     def joined(*arrays: np.ndarray) -> np.ndarray:
         return np.concatenate([array[: len(some)] for array, some in zip(arrays, places, strict=True)])[order]
 
-    rows, numbers = jax.tree.map(joined, *fetch(parts))
-    return placed(rows, split=True), numbers
+    rows, *numbers = jax.tree.map(joined, *fetch(parts))
+    return placed(jax.tree.map(lambda array: padded_batch(array, size), rows), split=True), *numbers
 
 
 @program
 def _as_targets(common: CommonRows, images: Array, y: Array, offset: Array | None) -> Targets:
-    y, shares = y.astype(working_dtype(), copy=False), common.weights / total(common.weights)
+    y, shares = y.astype(working_dtype(), copy=False), common.shares
     labels = y - (common.offset if offset is None else offset)
     means = labels @ shares * common.intercept
     labels -= means[:, None]
-    variances = xp.einsum("ki,ki,i->k", labels, labels, shares)
+    variances = labels**2 @ shares
     # All that centring leaves of a constant target is the rounding of its mean, which a search would chase.
     labels *= ~(xp.sqrt(variances) < _ROUNDINGS * eps() * xp.abs(means))[:, None]
     return Targets(y, labels, labels.astype(np.float32), labels @ (images * common.weights).T, means, variances)
 
 
 class _Evaluated(NamedTuple):
-    """``steps`` is ``γ ⊙ U·W·y``. ``scores`` are as from `scores_of`, and NaN where a strength is not usable."""
+    """``steps`` is ``γ ⊙ U·W·y``. ``costs`` are each problem's held-out cost and loss, and then its training ones."""
 
     steps: Array
     rows: Rows | None
-    scores: Array
+    costs: Array
 
 
 def _evaluated(
@@ -196,11 +209,11 @@ def _evaluated(
     steps, tested, rows = table.gains[slots] * targets.products[index], common.layout.tested, None
     errors = steps.astype(images.dtype, copy=False) @ images
     errors -= labels[index]
-    training = mean_squares(errors, tested)
+    training = mean_squares(errors, common)
     y = targets.y[index] if with_rows or scoring else None
     fitted = None if y is None else y + errors
     errors = left_out(common, table, errors, slots)
-    risk = mean_squares(errors, tested)
+    risk = mean_squares(errors, common)
     if y is not None and fitted is not None:
         errors += y
         rows = Rows(fitted, xp.where(common.layout.held_out, errors, np.nan), table.leverages[slots])
@@ -208,12 +221,11 @@ def _evaluated(
     if scoring is not None and rows is not None and y is not None:
         predictions = xp.stack([rows.predictions, rows.fitted])
         cost, training_cost = orientation(scoring.metric) * risks_of(scoring, y, tested, predictions)
-    scores = xp.stack([cost, risk, cost, training_cost, training, table.df[slots]], axis=1)
-    return _Evaluated(steps, rows, xp.where(table.usable[slots][:, None], scores, np.nan))
+    return _Evaluated(steps, rows, xp.stack([cost, risk, training_cost, training], axis=1))
 
 
 @program
-def _scores(
+def _costs(
     float32: bool,
     common: CommonRows,
     basis: Basis,
@@ -222,17 +234,11 @@ def _scores(
     scoring: Scoring | None,
     index: Array,
     slots: Array,
-) -> tuple[Array, Array]:
-    """Also whether the precision resolves them."""
-
+) -> Array:
     def of_some(some: Index) -> Array:
-        return _evaluated(common, basis, table, targets, scoring, index[some], slots[some], float32, False).scores
+        return _evaluated(common, basis, table, targets, scoring, index[some], slots[some], float32, False).costs
 
-    at_once = max(_CACHED_NUMBERS // len(common.weights), _FEWEST)
-    scores = in_cached_chunks(of_some, len(index), at_once)
-    risks, variances, inflation = scores[:, 0], targets.variances[index], table.inflation[slots]
-    in_range = xp.isfinite(risks) & (xp.abs(xp.log10(variances)) < 20)
-    return scores, (in_range & (variances * inflation < _FLOAT32_LOSS * risks)) | ~table.usable[slots] | (not float32)
+    return in_cached_chunks(of_some, len(index), max(_CACHED_NUMBERS // len(common.weights), _FEWEST))
 
 
 @program
@@ -244,13 +250,13 @@ def _solutions(
     scoring: Scoring | None,
     index: Array,
     slots: Array,
-) -> tuple[Rows, tuple[Array, ...]]:
-    """The rows, and ``theta``, ``scores``, ``usable`` and ``accurate`` of `Solved`."""
-    steps, rows, scores = _evaluated(common, basis, table, targets, scoring, index, slots, False, True)
+) -> tuple[Rows, Array, Array]:
+    """The rows, the solutions and the costs."""
+    steps, rows, costs = _evaluated(common, basis, table, targets, scoring, index, slots, False, True)
     assert rows is not None
     theta = steps @ basis.spectrum.basis
     theta += targets.means[index][:, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
-    return rows, (theta, scores, table.usable[slots], table.accurate[slots])
+    return rows, theta, costs
 
 
 @program

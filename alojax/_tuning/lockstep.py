@@ -28,7 +28,7 @@ from .._solvers.batch import members_at_once
 from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.spectral import Spectrum
-from ..penalties._forms import Sparse
+from ..penalties._forms import Form, Sparse
 from .block_residuals import Layout
 from .chunk import Chunk
 from .confirmation import confirm
@@ -84,23 +84,20 @@ class Lockstep:
         self.by_spectrum = shared.prepared is not None and is_exact(problem) and is_one_penalty and not own_folds
         self._spectra = functools.partial(spectrum_at, problem)
 
-    def with_model(self, model: Model, spectra: Callable[[float], tuple[Spectrum, Array]]) -> "Lockstep":
-        """The same problems under other factors, with a quicker way to `spectrum_at` an anchor."""
-        assert model.penalty is not None
-        other, given = copy.copy(self), self._prepared.given
-        form = model.penalty.form(given.design.size - given.intercept, given.intercept)
-        other._model, other._prepared = model, self._prepared._replace(given=given.replace(form=form))
+    def with_model(self, model: Model, form: Form, spectra: Callable[[float], tuple[Spectrum, Array]]) -> "Lockstep":
+        """The same problems under another penalty, with its form and a quicker way to `spectrum_at` an anchor."""
+        other = copy.copy(self)
+        other._model, other._prepared = model, self._prepared._replace(given=self._prepared.given.replace(form=form))
         other._spectra, other.common_rows, other._size = functools.partial(spectra), self.common_rows, self._size
         return other
 
     @functools.cached_property
     def common_rows(self) -> CommonRows:
         problem = self._prepared.problem
-        fraction, layout = (
-            self.scoring.of(problem.y, problem.weights).fraction,
-            Layout.of(self._plan.sets, np.asarray(problem.weights)),
-        )
-        return placed(CommonRows(problem.weights, fraction, problem.offset, problem.intercept, layout))
+        weights, fraction = np.asarray(problem.weights), self.scoring.of(problem.y, problem.weights).fraction
+        layout = Layout.of(self._plan.sets, weights)
+        shares = weights / weights.sum(), layout.tested / layout.tested.sum()
+        return placed(CommonRows(weights, *shares, fraction, problem.offset, problem.intercept, layout))
 
     @functools.cached_property
     def _needs_own_scales(self) -> bool:

@@ -6,14 +6,14 @@ spectrum's basis and W holds the weights. The held-out residuals are a linear ma
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, greatest, overwrite, total, where_true, xp
+from .._backend.arrays import Array, greatest, overwrite, totals, where_true, xp
 from .._backend.choice import on_host
-from .._backend.compilation import placed, program
+from .._backend.compilation import fetch, placed, program
 from .._backend.control import while_loop
 from .._backend.precision import as_floats
 from .._linalg.design import DenseDesign
@@ -30,9 +30,19 @@ _TABLE_NUMBERS, _MOST_STRENGTHS, _MOST_WITH_SETS = 2**26, 512, 64
 
 
 class CommonRows(NamedTuple):
-    """The rows as all targets have them. ``fraction`` is the share of a row's weight that leaves with it."""
+    """The rows as all targets have them.
+
+    Attributes
+    ----------
+    shares, test_shares
+        Each row's share of the weight, and of the weight that is ever held out.
+    fraction
+        The share of a row's weight that leaves with it.
+    """
 
     weights: Array
+    shares: Array
+    test_shares: Array
     fraction: Array
     offset: Array
     intercept: bool
@@ -55,22 +65,31 @@ class StrengthTable(NamedTuple):
     ----------
     slacks
         What the leverage that leaves with each row lacks of 1. With sets, the reciprocal of the maps' amplification.
-    inflation
-        The mean factor by which leaving rows out multiplies the variance of rounding errors.
-    usable, accurate
-        As in `Solved`.
     maps
         For each bucket of sets.
     """
 
     gains: Array
     leverages: Array
-    df: Array
     slacks: Array
+    maps: list[Maps]
+
+
+class Summaries(NamedTuple):
+    """The numbers that the host keeps for each slot.
+
+    Attributes
+    ----------
+    inflation
+        The mean factor by which leaving rows out multiplies the variance of rounding errors.
+    usable, accurate
+        As in `Solved`.
+    """
+
+    df: Array
     inflation: Array
     usable: Array
     accurate: Array
-    maps: list[Maps]
 
 
 def spectrum_at(problem: Problem, anchor: float) -> tuple[spectral.Spectrum, Array]:
@@ -89,6 +108,10 @@ class Smoother:
         rough, by_row, self.table = _prepared(images, common.layout, self._capacity)
         self.common, self.basis = common, Basis(spectrum, images, rough, by_row)
         self._strengths = as_floats(np.full(self._capacity, np.nan))
+        self._summaries = Summaries(*np.zeros((2, self._capacity)), *np.zeros((2, self._capacity), bool))
+
+    def summaries(self, slots: np.ndarray) -> Summaries:
+        return Summaries(*[field[slots] for field in self._summaries])
 
     def batches(self, strengths: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The places of up to ``size`` strengths at a time, in ascending order, and their slots in `table`."""
@@ -107,7 +130,9 @@ class Smoother:
             free = np.lexsort((~np.isnan(self._strengths), found.any(axis=0)))[: is_new.sum()]
             slots[is_new], self._strengths[free] = free, distinct[is_new]
             marked = overwrite(np.zeros(self._capacity, bool), free, True)
-            self.table = _filled(self.common, self.basis, self.table, self._strengths.copy(), marked)
+            self.table, found = _filled(self.common, self.basis, self.table, self._strengths.copy(), marked)
+            for whole, new in zip(self._summaries, fetch(found), strict=True):
+                overwrite(whole, marked, new[marked] if len(new) == len(marked) else new)
         return slots
 
 
@@ -140,19 +165,18 @@ def _for_each(slots: Array, step: Callable[[Array, S], S], state: S) -> S:
 def _prepared(images: Array, layout: Layout, capacity: int) -> tuple[Array, Array | None, StrengthTable]:
     """``rough`` and ``by_row`` of a `Basis`, and an empty table."""
 
-    def zeros(*shape: int, dtype: Any = images.dtype) -> Array:
-        return xp.zeros((capacity, *shape), dtype)
-
     rank, rows = images.shape
-    maps = [[zeros(*shape) for shape in bucket.map_shapes(rank)] for bucket in layout.buckets]
-    slacks, flags = zeros(1 if maps else rows), (zeros(dtype=bool), zeros(dtype=bool))
-    table = StrengthTable(zeros(rank), zeros(rows), zeros(), slacks, zeros(), *flags, maps)
+    maps = [[xp.zeros((capacity, *shape), images.dtype) for shape in each.map_shapes(rank)] for each in layout.buckets]
+    gains, leverages, slacks = (xp.zeros((capacity, size), images.dtype) for size in (rank, rows, 1 if maps else rows))
+    table = StrengthTable(gains, leverages, slacks, maps)
     return images.astype(np.float32), images.T.ravel().reshape(rows, rank) if layout.buckets else None, table
 
 
 @program
-def _filled(common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array) -> StrengthTable:
-    """With the marked slots computed for their strengths. A program also repeats the cheap parts for the others."""
+def _filled(
+    common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array
+) -> tuple[StrengthTable, Summaries]:
+    """With the marked slots computed, and their summaries. A program repeats all but the maps for the others too."""
     some, maps = where_true(marked), table.maps
     gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths[some])
     all_gains, leverages = overwrite(table.gains, some, gains), common.weights * q
@@ -167,9 +191,8 @@ def _filled(common: CommonRows, basis: Basis, table: StrengthTable, strengths: A
         maps, all_slacks = _for_each(xp.where(marked, xp.arange(len(marked)), -1), with_maps, (maps, table.slacks))
     else:
         all_slacks = overwrite(table.slacks, some, 1 - common.fraction * leverages)
-    slacks, shares = all_slacks[some], common.weights / total(common.weights)
+    slacks, shares = all_slacks[some], common.shares
     usable = is_tolerated(error / ROUGH, slacks, reach)
-    new = {"leverages": leverages, "df": total(leverages), "usable": usable, "accurate": usable & (error < 1)}
-    new["inflation"] = total(xp.where(shares > 0, shares / slacks**2, 0))
-    new = {name: overwrite(getattr(table, name), some, values) for name, values in new.items()}
-    return StrengthTable(gains=all_gains, slacks=all_slacks, maps=maps, **new)
+    df, inflation = totals(leverages, xp.where(shares > 0, shares / slacks**2, 0))
+    table = StrengthTable(all_gains, overwrite(table.leverages, some, leverages), all_slacks, maps)
+    return table, Summaries(df, inflation, usable, usable & (error < 1))
