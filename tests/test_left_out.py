@@ -52,6 +52,14 @@ def test_a_search_ignores_columns_that_are_left_out(kind):
     assert ours.model.penalty.factors[1] == np.inf
 
 
+def test_many_problems_leave_the_columns_out():
+    (X, y), model = data(), aj.Model(losses.Squared(), penalties.Ridge(1.0, [1, np.inf, 2], groups=[0, 1, 0, 2, 1, 2]))
+    labels = np.c_[y, y + X[:, 0]]
+    for each in (aj.tune_each(model, np.stack([X, X + 1]), labels), aj.tune_each(model, X, labels, over="factors")):
+        assert not each[0].fit.coef[~KEPT].any() and each[0].model.penalty.factors[1] == np.inf
+        assert each[0].risk.value == pytest.approx(float(aj.loo(each[0].model, X, y).value))
+
+
 def test_a_column_stays_out_of_a_penalty_that_ties_it_to_others():
     (X, y), matrix = data(), np.diff(np.eye(6), axis=0).T @ np.diff(np.eye(6), axis=0)
     for kind in (penalties.Ridge, penalties.Lasso):

@@ -160,6 +160,15 @@ def test_a_large_sparse_design_gives_the_dense_fit():
     np.testing.assert_allclose(aj.fit(model, X, y).coef, aj.fit(model, X.toarray(), y).coef, atol=1e-9)
 
 
+@pytest.mark.thorough
+def test_an_accelerator_gives_the_same_refits(monkeypatch):
+    X, y = data()
+    right = aj.kfold(mcp(5.0, standardize=True), X, y, uncertainty=False)
+    monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
+    ours = aj.kfold(mcp(5.0, standardize=True), X, y, uncertainty=False)
+    np.testing.assert_allclose(ours.predictions, right.predictions, atol=1e-8)
+
+
 def test_separable_classes_fail_since_the_penalty_is_bounded():
     X, _ = data()
     with pytest.warns(aj.ConvergenceWarning, match="separable"):

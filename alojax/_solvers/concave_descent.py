@@ -13,6 +13,7 @@ from .._backend.control import at_size, batched_loop, if_any, while_loop
 from .._backend.lapack import cholesky, diagonal_of, plus_diagonal
 from .._backend.memory import padded_sizes
 from .._backend.precision import by_precision, eps
+from .._linalg.design import DenseDesign
 from ..penalties._forms import Form, Sparse, Structured
 from ..penalties._weakly_convex import Concave, WeaklyConvex
 from .active_set import TIE_MARGIN, ActiveSet, minimize_on
@@ -200,7 +201,11 @@ def _sparse(members: Members) -> Sparse:
 
 def _gathered(members: Members, sparse: Sparse, index: Array, used: Array, leniency: Array) -> _Gathered:
     size, each = members.design.size, xp.arange(len(index))[:, None]
-    images = members.design.columns(index.ravel() % size).written_out().reshape(*index.shape, -1)
+    if isinstance(members.design, DenseDesign):
+        images = members.design.values[index % size]
+    else:
+        distinct, places = np.unique(index % size, return_inverse=True)
+        images = members.design.columns(distinct).written_out()[places.reshape(index.shape)]
     images = images * (used if members.ratios is None else used / members.ratios[each, index])[..., None]
     if members.outputs is not None:
         in_output = index[..., None] // size == xp.arange(members.outputs)

@@ -151,10 +151,14 @@ class Problems:
 
     @property
     def is_ridge(self) -> bool:
-        """Whether they are least squares on one X, under a penalty that has no kink."""
+        """Whether they are least squares on one X, under a penalty that has no kink and no infinite factor."""
         model = self.model
         is_smooth = model.penalty is not None and not any(part.kink for part in model.penalty.summands)
-        return is_smooth and loss_of(model).quadratic and self.own.X is None
+        return is_smooth and not np.any(self._left_out) and loss_of(model).quadratic and self.own.X is None
+
+    @property
+    def _left_out(self) -> Any:
+        return self.model.penalty is not None and self.model.penalty.left_out()
 
     @property
     def holds_design(self) -> bool:
@@ -254,6 +258,8 @@ class Problems:
                 )
 
         shared = self.shared(prepares)
+        if X is not None and np.any(self._left_out):
+            self.own = self.own._replace(X=X * ~self._left_out)
         loss, context = loss_of(shared.model), f" for the {type(loss_of(self.model)).__name__} loss"
         if y.ndim == 2:
             require("y", y.T, loss.label_domain(), context)
