@@ -9,14 +9,18 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from ._backend.arrays import Array, xp
+from ._backend.arrays import Array, stop_gradient, xp
 from ._backend.choice import on_host
+from ._backend.control import if_any
 from ._data import domain as _domain
 from ._data.names import Names, PerColumn, names_in
 from ._model.final import final
 from ._model.kernel import Kernel
 
 __all__ = ["Matern", "Polynomial", "Rbf"]
+
+_FAR = 128.0
+"""A squared distance from the mean, in lengths, at which a difference of products loses two digits."""
 
 
 @final
@@ -87,5 +91,21 @@ def _squared_distance(kernel: Any, a: Array, b: Array) -> Array:
             f"{type(kernel).__name__}'s length has shape {kernel.length.shape}, but X has {a.shape[-1]} columns. "
             "Give one length, or one per column."
         )
-    differences = (a - b) * (1 / kernel.length)
-    return xp.einsum("...j,...j->...", differences, differences) if on_host() else xp.sum(differences**2, axis=-1)
+
+    def by_differences() -> Array:
+        differences = (a - b) * (1 / kernel.length)
+        return xp.einsum("...j,...j->...", differences, differences) if on_host() else xp.sum(differences**2, axis=-1)
+
+    if on_host() or b.ndim != 2 or getattr(kernel, "nu", 1) < 1:
+        return by_differences()
+    # ‖a‖² + ‖b‖² − 2a·b is a matrix product, whose derivatives take a tenth of the time. It cancels far from the mean,
+    # and near a distance of 0, which only the roughest Matérn kernel resolves.
+    centre = stop_gradient(b.mean(axis=0))
+    first, second = (a - centre) / kernel.length, (b - centre) / kernel.length
+    norms = xp.sum(first**2, axis=-1) + xp.sum(second**2, axis=-1)
+
+    def by_products() -> Array:
+        squared = norms - 2 * xp.einsum("...j,...j->...", first, second)
+        return squared - stop_gradient(xp.minimum(squared, 0))
+
+    return if_any(~(norms < _FAR), jax.checkpoint(by_differences), by_products)

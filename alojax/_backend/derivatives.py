@@ -30,13 +30,23 @@ def with_derivative(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], 
     return decorate
 
 
-def implicit(gradient: Callable[[Array], Array], theta: Array, solve: Callable[[Array], Array]) -> Array:
-    """``theta``, with the derivatives of all orders that follow from the gradient's staying 0 there."""
+def implicit(
+    gradient: Callable[[Array], Array],
+    theta: Array,
+    solve: Callable[[Array], Array],
+    transposed: Callable[[Array], Array] | None = None,
+) -> Array:
+    """``theta``, with the derivatives of all orders that follow from the gradient's staying 0 there.
+
+    ``solve`` applies the inverse of the gradient's Jacobian. If that is not symmetric, ``transposed`` is needed too.
+    """
     if on_host():
         return theta
 
-    def solve_linear(hessian: Callable[[Array], Array], vector: Array) -> Array:
-        return lax.custom_linear_solve(hessian, vector, lambda _, right: solve(right), symmetric=True)
+    def solve_linear(jacobian: Callable[[Array], Array], vector: Array) -> Array:
+        if transposed is None:
+            return lax.custom_linear_solve(jacobian, vector, lambda _, right: solve(right), symmetric=True)
+        return lax.custom_linear_solve(jacobian, vector, lambda _, v: solve(v), lambda _, v: transposed(v))
 
     return lax.custom_root(gradient, theta, lambda _, found: found, solve_linear)
 

@@ -28,6 +28,7 @@ from ..penalties._forms import Sparse, Structured
 from .blocks import leave_sets_out
 from .by_target import risk_by_target
 from .covariance import Detail, at_full_fit, detail_of
+from .dual import has_dual_form, in_dual_form
 from .error import error_of, traced_error
 from .hessian_free_loo import ALO_TOLERANCE, hessian_free_risk
 from .jumps import with_expected_jumps
@@ -178,8 +179,10 @@ def alo_checked(
         )
 
     found = solve_from(problem, prepared.start, read, options)
-    held = found.reading
-    risk = as_risk(scorer, prepared.fit(found, ties=options.ties), held, detail)
+    fit, held = prepared.fit(found, ties=options.ties), found.reading
+    if groups is None and has_dual_form(prepared):
+        fit, held = in_dual_form(model, data, options, prepared, scorer.fraction, held)
+    risk = as_risk(scorer, fit, held, detail)
     if rescales and not at_once:
         risk = with_rescaling_error(risk, Inputs(model, data, metric), frequency, groups)
     if not jumps:
