@@ -11,7 +11,7 @@ import optax
 import pytest
 import scipy
 from numpy.testing import assert_allclose
-from reference import WIDE, draw, extras, lasso, ridge, ridge_solution, with_ones
+from reference import WIDE, counted, draw, extras, lasso, ridge, ridge_solution, with_ones
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import alojax as aj
@@ -180,36 +180,22 @@ def test_jax_differentiates_at_the_hosts_solution(model, data, options):
     assert_allclose(found.slope @ heading, (ahead - behind) / 2e-4, rtol=1e-5)
 
 
-@contextlib.contextmanager
-def counting_compilations():
-    compilations = []
-
-    def listen(event, duration, **_):
-        compilations.extend([event] * ("backend_compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield compilations
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_a_search_of_the_penalty_compiles_nothing_for_a_new_shape():
     (X, y), model = draw(kind="binary"), ridge(loss=losses.Logistic())
     aj.tune(model, X, y, over=factors, steps=3)
-    with counting_compilations() as compilations:
+    with counted() as counts:
         aj.tune(model, X[:53, :7], y[:53], over=factors, steps=3)
         aj.tune(model, X[:52, :7], y[:52], over=factors, steps=3, estimator=partial(aj.kfold, folds=3))
         aj.nested(model, X[:51, :6], y[:51], over=factors, steps=3, folds=2)
         aj.grid(aj.product(model, strength=[1, 2]), X[:49, :5], y[:49])
-    assert not compilations
+    assert not counts.programs
 
 
 def test_an_optimizer_is_compiled_once():
     aj.tune(banded(), *draw(), over=factors)
-    with counting_compilations() as compilations:
+    with counted() as counts:
         tuned = aj.tune(banded(), *draw(), over=factors, optimizer=optax.adam(0.01), steps=30)
-    assert len(tuned.history["risk"]) > 30 and len(compilations) <= 2
+    assert len(tuned.history["risk"]) > 30 and counts.programs <= 2
 
 
 @pytest.mark.parametrize(

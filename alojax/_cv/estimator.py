@@ -128,6 +128,10 @@ class Estimator:
         options = {"tol": tolerance}
         return self.replace(function=loo, abilities=_abilities_of(loo, options), options=options, tolerance=None)
 
+    def by_alo(self) -> "Estimator":
+        """Plain ALO on the same rows."""
+        return self.replace(function=alo, abilities=_ABILITIES[alo], options={}, tolerance=None)
+
     def by_folds(self, count: int) -> "Estimator":
         """k-fold on the same rows."""
         return self.replace(function=kfold, abilities=_ABILITIES[kfold], options={"folds": count}, tolerance=None)

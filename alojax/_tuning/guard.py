@@ -88,11 +88,13 @@ def choose_stage(objective: Objective, estimator: Estimator, scorer: Scorer, sta
     def is_worse(stage: int, margin: float) -> bool:
         excess = costs[stage] - costs[best]
         error = np.linalg.norm(variance_components(scorer, z, None, excess).own)
-        return bool(excess.sum() / scorer.tested.sum() > margin * error)
+        return bool(np.isnan(excess).any() or excess.sum() / scorer.tested.sum() > margin * error)
 
     if not is_worse(0, _START_MARGIN):
         return Stop(0)
-    chosen = next(stage for stage in range(1, best + 1) if not is_worse(stage, _MARGIN))
+    # With about as many hyperparameters as rows, a stage too far can fit the noise exactly.
+    margin = _START_MARGIN if 2 * len(start) > np.count_nonzero(scorer.tested) else _MARGIN
+    chosen = next(stage for stage in range(1, best + 1) if not is_worse(stage, margin))
     return Stop(chosen, *(orientation(scorer.metric) * scorer.risk(held_out[stage]) for stage in (0, chosen)))
 
 

@@ -89,7 +89,8 @@ def tune_jointly(
 
     has_jumps = isinstance(objective.outline.form, Sparse) or objective.outline.nonsmooth
     by_values = few and bool(has_jumps or obstacle or log.best.cost == math.inf)
-    excess, converged = None, True
+    excess: float | None = None
+    converged = True
     if guarded and log.best.cost < math.inf:
         excess, converged = _search_guarded(log, objective, scorer, by_values, steps)
     elif by_values:
@@ -102,7 +103,7 @@ def tune_jointly(
 
     if rule == "1se" and log.best.cost < math.inf:
         log.strengthen()
-    optimism = None if excess is None else as_floats(orientation(estimator.metric) * excess)
+    optimism = None if excess is None else as_floats(orientation(estimator.metric) * excess or 0.0)
     risk = after_search(log.risk(detail), optimism, unguarded=overfits and optimizer is not None)
     warn_if_unreliable(risk)
     chosen = space.model(log.best.position)
@@ -111,14 +112,14 @@ def tune_jointly(
 
 def _search_guarded(
     log: SearchLog, objective: Objective, scorer: Scorer, by_values: bool, steps: int
-) -> tuple[float | None, bool]:
+) -> tuple[float, bool]:
     """Search as far as `choose_stage` allows. Returns the optimism of the cost, and whether the steps were enough."""
     first, start, size = log.best, log.interior, float(size_of(log.risk(Detail.NONE)))
     whole = None if by_values else Descent(objective, start)
     whole = whole if whole is not None and whole.has_slope else None
     if whole is None and len(objective.space.axes()) > _FEW:
         warn(_NO_SLOPE, ReliabilityWarning)
-        return None, True
+        return 0.0, True
 
     def by_gradient(fold: Objective) -> Iterator[np.ndarray]:
         for found in Descent(fold, start).stages(steps):
@@ -130,7 +131,8 @@ def _search_guarded(
         own.search_axes()
         yield fold.predictions(own.best.position)
 
-    stop = choose_stage(objective, log.estimator, scorer, first.position, along_axes if whole is None else by_gradient)
+    stages, searched = (along_axes, objective) if whole is None else (by_gradient, _for_folds(objective, log.estimator))
+    stop = choose_stage(searched, log.estimator, scorer, first.position, stages)
     if stop.stage and whole is not None:
         *_, last = itertools.islice(whole.stages(steps), stop.stage)
         log.confirm(whole.trials, last.trial.position)
@@ -138,6 +140,14 @@ def _search_guarded(
         log.search_axes()
     optimism = 0.0 if log.best is first else max(stop.true_cost(first.cost, size) - log.best.cost, 0.0)
     return optimism, whole is None or whole.converged
+
+
+def _for_folds(objective: Objective, estimator: Estimator) -> Objective:
+    """What the guard's folds search by. ALO stands in for random folds if its gradient costs only one fit."""
+    if objective.folds is None or not objective.folds.complete or estimator.has_given_folds:
+        return objective
+    by_alo = as_objective(objective.space, estimator.by_alo(), objective.data)
+    return by_alo if by_alo.has_adjoint else objective
 
 
 def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:

@@ -38,8 +38,8 @@ class SearchLog:
         self._sign, self._trials = orientation(estimator.metric), list[Trial]()
 
     def with_weights(self, weights: ArrayLike) -> "SearchLog":
-        """An empty log, for a search of other rows."""
-        return SearchLog(self._space, self._arguments, self.estimator.replace(weights=weights))
+        """An empty log, for a search of other rows whose choices no refits check."""
+        return SearchLog(self._space, self._arguments, self.estimator.replace(weights=weights, tolerance=None))
 
     def search_axes(self) -> None:
         """Search by values along each coordinate, with the strength at its best."""

@@ -90,8 +90,7 @@ class FromOptax:
             jax.jit(functools.partial(self._update, _untraceable)),
         )
         try:
-            # Weakly typed arrays in the first state would make the second step compile again.
-            self._first = jax.tree.map(np.asarray, jax.jit(self._optimizer.init)(position))
+            self._first = jax.jit(self._optimizer.init)(position)
             self._compiled.trace(position, as_floats(1), position, self._first)
             self._searches = False
         except _CallsTheRisk:

@@ -92,7 +92,8 @@ class TunedEach(Named):
             del history["strength"]
             places = {leaf.position: picked[leaf.name][problem] for leaf in leaves_of(model) if leaf.name in picked}
             model = with_leaves(model, places)
-        return Tuned(model, self._risk(problem), history, LIMITS[limit], rule=self._rule, _given=self._given)
+        risk = self._risk(problem)
+        return Tuned(model, risk, history, LIMITS[limit], optimism=risk._optimism, rule=self._rule, _given=self._given)
 
     @result_method
     def predict(self, X: MatrixLike, offset: Numbers | None = None, *, by_band: bool = False) -> Array:
