@@ -28,7 +28,6 @@ from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, after_search, size_of
 from .._risk.scoring import Scorer
 from ..penalties._forms import Sparse
-from .coordinate_search import coordinate_search
 from .descent import Descent, descend
 from .guard import can_overfit, choose_stage
 from .log import SearchLog
@@ -192,7 +191,7 @@ def _descend_in_rounds(
         before, travel = log.best, abs(min(trials, key=lambda trial: trial.cost).position - trials[0].position)
         leaves = [space.mask(name) for name in space.names if name not in ("penalty.strength", "penalty.factors")]
         if still := [mask for mask in leaves if (mask * travel).max() < _STILL]:
-            coordinate_search(log.profiled, before, np.array(still))
+            log.search_axes(np.array(still))
         if converged and (at_limit or travel.max() > 0.99 * REACH):
             log.profiled(log.best.position)
         if not log.best.cost + 1e-3 * abs(log.best.cost) < before.cost:

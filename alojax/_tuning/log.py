@@ -1,5 +1,6 @@
-"""What a joint search has tried, and the best of what it has checked."""
+"""What a joint search has tried, the best of what it has checked, and the search by values alone."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -11,11 +12,12 @@ from .._data.types import ArrayLike, MatrixLike
 from .._model.metric import orientation
 from .._risk.covariance import Detail
 from .._risk.risk import Risk
-from .coordinate_search import coordinate_search
 from .objective import Trial
 from .review import EstimatorReview
-from .space import Space
+from .space import REACH, Space
 from .strength import tune_strength
+
+_STRIDES, _GAIN = (2.0, 1.0, 0.5), 1e-4
 
 
 class SearchLog:
@@ -41,10 +43,27 @@ class SearchLog:
         """An empty log, for a search of other rows whose choices no refits check."""
         return SearchLog(self._space, self._arguments, self.estimator.replace(weights=weights, tolerance=None))
 
-    def search_axes(self) -> None:
-        """Search by values along each coordinate, with the strength at its best."""
-        position = self.best.position
-        coordinate_search(self.profiled, self.best, np.eye(len(position), dtype=position.dtype)[self._space.axes()])
+    def search_axes(self, directions: np.ndarray | None = None) -> None:
+        """Search by values alone, for a risk that jumps or has no slope. By default, along each coordinate.
+
+        It goes both ways along each direction while the risk falls, in ever shorter strides.
+        """
+        best = start = self.best
+        if directions is None:
+            directions = np.eye(len(start.position), dtype=start.position.dtype)[self._space.axes()]
+        for stride, direction in itertools.product(_STRIDES, directions):
+            origin, is_first = best, stride == _STRIDES[0]
+            for sign in (1, -1):
+                last, misses = origin, 0
+                # The first pass looks past one rise and over any plateau, since it is the only one that goes far.
+                for _ in range(int(REACH / stride)):
+                    before, last = last, self.profiled(last.position + sign * stride * direction)
+                    if last.cost + _GAIN * abs(last.cost) < best.cost:
+                        best, misses = last, 0
+                    elif not (is_first and abs(last.cost - before.cost) <= _GAIN * abs(start.cost) < np.inf):
+                        misses += 1
+                    if misses == 1 + is_first:
+                        break
 
     def profiled(self, position: np.ndarray) -> Trial:
         """A checked trial, at the best overall strength if that may change."""
