@@ -24,7 +24,7 @@ from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 
 _OPTIMISM_ERROR = 0.5
-"""The relative error of a search's optimism. bench/search.py measures the coverage that follows from it."""
+"""The relative error allowed for in a search's optimism. bench/search.py counts the wrong verdicts that remain."""
 
 
 class Difference(Stored):
