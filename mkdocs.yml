@@ -39,6 +39,7 @@ nav:
   - index.md
   - Writing a model:
       - models.md
+      - classes.md
       - likelihoods.md
       - additive.md
       - nonconvex.md

@@ -61,6 +61,14 @@ def tuning():
     assert_allclose(found.risk.value, expected.risk.value, rtol=1e-6)
 
 
+def standardized():
+    """A row holds nearly all of a column's variance, so the scales of all rows would leak."""
+    model, extreme = aj.Model(losses.Logistic(), penalties.Ridge(3.0), standardize=True), given | {"X": X.copy()}
+    extreme["X"][7, 0] = 300
+    found, expected = aj.tune(model, **aj.shard_rows(**extreme)), aj.tune(model, **extreme)
+    assert_allclose([found.risk.value, expected.risk.value], aj.loo(expected.model, **extreme).value, rtol=0.01)
+
+
 def refits():
     folds = (np.cumsum(real) - 1) % 3
     assert_same(aj.kfold(ridge, **spread, folds=folds), aj.kfold(ridge, **given, folds=folds[real]))

@@ -129,7 +129,17 @@ def test_exact_leave_one_out_equals_refits(standardize):
         scale = X[others].std(axis=0) if standardize else 1
         peer = LogisticRegression(C=0.2, tol=1e-10, solver="newton-cg").fit(X[others] / scale, y[others])
         assert_allclose(found.predictions[row], peer.decision_function(X[[row]] / scale)[0], atol=1e-4)
-    assert found.refitted.all() and found.monte_carlo_error == 0
+    assert found.refitted.all() and found.monte_carlo_error is None
+
+
+def test_a_standardized_model_is_checked_at_each_refits_scales():
+    X, y = classes(80, 10, 4)
+    X[:, 5:] *= np.random.default_rng(0).random((80, 5)) < 0.05
+    best = aj.tune(softmax(penalties.Ridge(), 4, standardize=True), X, y)
+    with with_hessians():
+        exact = aj.loo(best.model, X, y)
+    assert best.risk.reliable
+    assert_allclose(best.risk.value, exact.value, rtol=0.01)
 
 
 def test_a_row_that_alone_fits_a_column_is_refitted():

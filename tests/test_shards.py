@@ -42,7 +42,7 @@ def test_x_never_crosses_devices():
 
 @pytest.mark.thorough
 def test_refits_on_four_devices_agree_with_one():
-    run("refits", 1)
+    run("refits,standardized", 1)
 
 
 @pytest.mark.thorough

@@ -71,13 +71,13 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     rows, columns = data.X.shape
     tall = (rows >= 8 * columns and rows * columns**2 > 1e8) or not is_worth_factoring(rows, columns, data.X.size)
     plan = plan._replace(tall=tall, vector=data.offset.ndim == 2 or loss_of(model).couples_rows)
-    if on_host() and not plan.folds and is_hessian_free(model, data.X.shape, data.outputs):
-        inputs = Inputs(model, data, None if plan.metric is None else bound(plan.metric, loss_of(model).link))
-        return hessian_free_risk(inputs, plan.frequency, plan.groups, plan.detail, tolerance, Probing().seed)
     if plan.reads_folds:
         return _with_fold_hessians(model, data, plan)
     if (refits_share_scales(model) if on_host() else model.standardize) and not tolerance:
         return _at_own_scales(model, data, plan)
+    if on_host() and not plan.folds and is_hessian_free(model, data.X.shape, data.outputs):
+        inputs = Inputs(model, data, None if plan.metric is None else bound(plan.metric, loss_of(model).link))
+        return hessian_free_risk(inputs, plan.frequency, plan.groups, plan.detail, tolerance, Probing().seed)
     base = _fit_all(model, data, plan)
     if not on_host():
         if tolerance:
@@ -186,9 +186,9 @@ def _finish(
 
     if terms is None and plan.detail and not scorer.pooled:
         if isinstance(solution.factor, IterativeFactor):
-            terms = HessianFreeLoo.of(
-                solution.factor.problem, solution.theta, solution.status, scorer, None
-            ).covariance(predictions)
+            terms = HessianFreeLoo.of(solution.factor.problem, solution.theta, solution.status, scorer).covariance(
+                predictions
+            )
         else:
             terms = revisit(problem, solution, read)
     if terms is not None and plan.few_folds and not plan.reads_folds:

@@ -30,7 +30,7 @@ from .by_target import risk_by_target
 from .covariance import Detail, at_full_fit, detail_of
 from .dual import has_dual_form, in_dual_form
 from .error import error_of, traced_error
-from .hessian_free_loo import ALO_TOLERANCE, hessian_free_risk
+from .hessian_free_loo import hessian_free_risk
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
 from .priority import likelihood_scale
@@ -96,7 +96,7 @@ def alo(
         Estimate the leverages from so many random solves, after Nobel, LeJeune and Candès (2024), and report the
         ``monte_carlo_error``. By default that is done only where X's shape and nonzeros make a factor too costly.
     key
-        A JAX key or an integer, for the probes.
+        A JAX key or an integer, for the probes, or for the rows that are refitted where there are many classes.
 
     Warns
     -----
@@ -150,9 +150,9 @@ def alo_checked(
     if is_hessian_free(model, data.X.shape, data.outputs):
         if jumps and model.penalty is not None and any(part.kink for part in model.penalty.summands):
             raise ValueError(_NO_JUMPS)
-        return hessian_free_risk(
-            Inputs(model, data, metric), frequency, groups, detail, ALO_TOLERANCE, options.probing.seed
-        )
+        inputs = Inputs(model, data, metric)
+        risk = hessian_free_risk(inputs, frequency, groups, detail, None, options.probing.seed)
+        return with_rescaling_error(risk, inputs, frequency, groups) if rescales else risk
     prepared = prepare(model, data, options)
     problem = prepared.problem
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)

@@ -62,7 +62,8 @@ def explain(risk: RiskFields, case: Case | None = None) -> str:
         )
     error = float(risk._diagnostics.error)
     if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * xp.abs(risk.value):
-        return "its Monte Carlo error is large, since a few rows carry much of it. Give alo more probes, or call kfold."
+        remedy = "Give alo more probes" if risk.predictions.ndim == 1 else "Call loo with a tol"
+        return f"its Monte Carlo error is large, since a few rows carry much of it. {remedy}, or call kfold."
     # A share of a risk whose level is arbitrary would mean nothing.
     scale = risk._diagnostics.scale
     amount = f"{error:.0%}" if scale is None else f"{error * float(scale):.2g}"

@@ -10,6 +10,7 @@ from .._backend.choice import on_host
 from .._backend.compilation import fetch, program
 from .._backend.control import opaque
 from .._backend.tree import Tree
+from .._data.rows import on_rows
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Inputs
@@ -22,13 +23,12 @@ from .._solvers.problem import Weighting
 from .._solvers.truncated_newton import IterativeFactor, at_once, solve_each
 from .cavity import Cavity, cavity_of, probed_covariance
 from .covariance import CovarianceTerms, Detail
-from .refit import Unscaled
-from .rescaling import Leak
+from .rescaling import Rescaling
 from .result import HeldOut, as_risk, completed
 from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer
-from .thin_folds import Estimate, Steps, ThinFolds, at_own_scales, dealt, merged, sizes_of, thickness_for
+from .thin_folds import Estimate, Steps, ThinFolds, dealt, metrics_of, sizes_of, thickness_for
 from .variance import variance_components
 
 ALO_TOLERANCE = 0.04
@@ -38,10 +38,7 @@ _ACCURACY = 0.06
 
 
 class HessianFreeLoo(Tree):
-    """A `ready` problem, its solution and the steps from there.
-
-    Given the ``unscaled`` model, each refit standardizes the columns anew.
-    """
+    """A `ready` problem, its solution and the steps from there."""
 
     problem: HessianFree
     theta: Array
@@ -50,15 +47,14 @@ class HessianFreeLoo(Tree):
     steps: Steps
     scorer: Scorer
     sets: Sets
-    unscaled: Unscaled | None
 
     @classmethod
-    def of(cls, problem: HessianFree, theta: Array, status: Array, scorer: Scorer, unscaled: Unscaled | None) -> Self:
+    def of(cls, problem: HessianFree, theta: Array, status: Array, scorer: Scorer) -> Self:
         cavity, sets = cavity_of(problem, theta, scorer.fraction), scorer.groups or single_rows(len(scorer.y))
         rows = cavity.rows._replace(leverage=fetch(cavity.rows.leverage))
         null = xp.broadcast_to(problem.offset, rows.fitted.shape) if problem.loss.arbitrary_level else None
         steps = Steps.of(rows, scorer, fetch(cavity.unusual), null)
-        return cls(problem, theta, status == Status.OK, cavity, steps, scorer, sets, unscaled)
+        return cls(problem, theta, status == Status.OK, cavity, steps, scorer, sets)
 
     def covariance(self, predictions: Array) -> CovarianceTerms:
         return probed_covariance(*stop_gradient((self.problem, self.theta, self.cavity, predictions, self.scorer)))
@@ -69,8 +65,6 @@ class HessianFreeLoo(Tree):
     def folds(self, sizes: Array, thickness: Numeric, seed: tuple[int, ...], exact: bool = False) -> ThinFolds:
         problem, scorer = self.problem, self.scorer
         deal = dealt(sizes, thickness, scorer, self.sets, problem.outputs if problem.loss.categorical else None, seed)
-        if self.unscaled is not None:
-            return ThinFolds(self.steps, scorer, self.sets, deal, at_own_scales(self.unscaled, scorer.fraction), 1)
         refit = functools.partial(_refit, problem, self.theta, scorer, 0.0 if exact else _ACCURACY)
         return ThinFolds(self.steps, scorer, self.sets, deal, refit, at_once(problem))
 
@@ -101,28 +95,30 @@ class HessianFreeLoo(Tree):
 
 
 def hessian_free_risk(
-    inputs: Inputs, frequency: bool, groups: Sets | None, detail: Detail, tolerance: float, seed: tuple[int, ...]
+    inputs: Inputs, frequency: bool, groups: Sets | None, detail: Detail, tolerance: float | None, seed: tuple[int, ...]
 ) -> Risk:
-    """Leave-one-out to within a tolerance, for a model that `is_hessian_free`."""
+    """For a model that `is_hessian_free`: leave-one-out within a tolerance or, if that is None, as `alo` gives it."""
     (model, data, metric), prepared = inputs, prepare(inputs.model, inputs.data)
     solution, problem = solve_from(prepared.problem, prepared.start), prepared.problem
-    assert isinstance(solution.factor, IterativeFactor)
+    assert isinstance(solution.factor, IterativeFactor) and isinstance(problem, HessianFree)
     fit, scorer = prepared.fit(solution), Scorer(metric, problem.loss, data.y, data.weights, frequency, groups)
     # Only the preconditioner's arrays are constants, so that derivatives pass through all else.
-    held = solution.factor.problem
-    assert isinstance(problem, HessianFree)
-    held = held if on_host() else problem.replace(axes=held.axes)
-    rescales = model.standardize and (not tolerance or has_leak(inputs, scorer))
-    loo = HessianFreeLoo.of(
-        held, solution.theta, solution.status, scorer, Unscaled(model, data, fit.coef) if rescales else None
-    )
-    return loo.risk(loo.within(tolerance, seed), fit, detail)
-
-
-def has_leak(inputs: Inputs, scorer: Scorer) -> bool:
-    """Whether some set may hold so much of a standardized column's variance that refits need their own scales."""
-    sets = scorer.groups or single_rows(len(scorer.y))
-    return not on_host() or Leak.of(inputs.model, inputs.data, sets, scorer.fraction).is_material
+    held = solution.factor.problem if on_host() else problem.replace(axes=solution.factor.problem.axes)
+    loo = HessianFreeLoo.of(held, solution.theta, solution.status, scorer)
+    estimate = loo.within(ALO_TOLERANCE if tolerance is None else tolerance, seed)
+    if tolerance and model.standardize and fit.status == Status.OK and estimate.succeeded:
+        estimate = fetch(estimate)
+        loop = Rescaling(model, data, scorer, loo.sets, fit.coef, estimate.predictions(fetch(loo.steps.rows)))
+        loop.until(tolerance / 2)
+        estimate = estimate._replace(
+            succeeded=np.array(not loop.failed),
+            known=loop.predictions,
+            refitted=estimate.refitted | loo.sets.to_rows(loop.refitter.done),
+            values=np.stack([each.values(loop.predictions) for each in metrics_of(scorer)]),
+            error=estimate.error + loop.error,
+        )
+    risk = loo.risk(estimate, fit, detail)
+    return replaced(risk, monte_carlo_error=None) if tolerance == 0 else risk
 
 
 @program
@@ -140,4 +136,11 @@ def _refit(
     weights = scorer.weights * (1 - absent * scorer.fraction)
     strengths = xp.full(len(weights), problem.strength)
     found = solve_each(problem, Weighting(weights, weights == 0, strengths), theta, accuracy)
-    return merged(known, found.z, own, found.converged), xp.all(found.converged)
+    return _merged(known, found.z, own, found.converged), xp.all(found.converged)
+
+
+@program
+def _merged(known: Array, z: Array, own: Array, converged: Array) -> Array:
+    """With each fold's predictions on its ``own`` rows, or NaN if its refit failed."""
+    fold, rows = xp.argmax(own, axis=0), xp.arange(own.shape[1])
+    return on_rows(xp.any(own, axis=0), on_rows(converged[fold], z[0] if len(z) == 1 else z[fold, rows], np.nan), known)

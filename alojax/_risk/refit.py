@@ -108,7 +108,7 @@ def has_fast_path(problem: Problem) -> bool:
 def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
     """The fit without the set of this number. ``read`` is applied to its local model."""
     if refits.unscaled is not None:
-        return refit_at_own_scales(refits.unscaled, refits.sets, refits.fraction, index, read)
+        return _at_own_scales(refits.unscaled, refits.sets, refits.fraction, index, read)
 
     def with_predictions(local: LocalModel) -> tuple[Array, Any]:
         return local.z, read and read(local)
@@ -129,7 +129,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
     return Refit(void_unless_ok(status, fewer.joined(z)), status, reading, theta)
 
 
-def refit_at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array, read: Read[Any] = None) -> Refit:
+def _at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array, read: Read[Any]) -> Refit:
     model, data, coef, _ = unscaled
     model, data, scale = standardized(model, data, training_weights(sets, data.weights, fraction, index))
     prepared = prepare(model, data)

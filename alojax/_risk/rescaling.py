@@ -19,7 +19,7 @@ from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
 from .._inputs.sets import Sets, single_rows
 from .._model.model import Model, loss_of
-from .._solvers.newton import cold_start
+from .._solvers.hessian_free import by_cost
 from .._solvers.optimum import Start
 from .._solvers.own_scales import can_be_rescaled
 from .._solvers.problem import Coordinates, Problem, pose
@@ -34,9 +34,7 @@ from .refitter import Refitter
 from .remainder import queue_of
 from .repair import OrderedLoop
 from .risk import Risk, joined_predictions
-from .rows import Rows
 from .scoring import Scorer
-from .thin_folds import Estimate, Steps, ThinFolds, at_own_scales, dealt, sizes_of, thickness_for
 
 _BATCH, _SPARSE_BATCH = 8, 32
 """Sets in the first batch. Under a penalty with kinks most refits change little, and a few change much."""
@@ -73,7 +71,8 @@ class Leak(Tree):
 
     @remembered
     def posed(self) -> tuple[Problem, Coordinates]:
-        return pose(self.model, self.data)
+        problem, coordinates = pose(self.model, self.data)
+        return by_cost(problem, self.model, self.data), coordinates
 
     def order(self, scorer: Scorer, sets: Sets, coef: Array, predictions: Array) -> RefitOrder:
         problem, before = self.posed()[0], scorer.values(predictions)
@@ -116,8 +115,7 @@ class Rescaling(OrderedLoop):
         leak: Leak | None = None,
     ) -> None:
         leak = leak or Leak.of(model, data, sets, scorer.fraction)
-        self.unscaled = Unscaled(model, data, coef)
-        refitter = Refitter(leak.refits(self.unscaled, sets, scorer.fraction, predictions), predictions)
+        refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction, predictions), predictions)
         super().__init__(refitter, [scorer], leak.order(scorer, sets, coef, predictions))
         self.predictions, self.statuses, self.refit = refitter.predictions, refitter.statuses, refitter.refit
 
@@ -128,24 +126,6 @@ class Rescaling(OrderedLoop):
     @keep.setter
     def keep(self, keep: Callable[[np.ndarray, Array], None] | None) -> None:
         self.refitter.keep = keep
-
-    def by_thin_folds(
-        self, rows: Rows, tolerance: float, loses: Callable[[float, float], bool] | None
-    ) -> tuple[Array, Estimate]:
-        """In place of the loop, where it would take hundreds of costly fits: the predictions, and their `Estimate`.
-
-        Half of the sample is drawn by the rows' exposure to the scales.
-        """
-        scorer, sets, loss = self._scorers[0], self._sets, self._problem.loss
-        null = self._problem.predict(cold_start(self._problem)) if loss.arbitrary_level else None
-        steps, exposures = Steps.of(rows, scorer, rows.leverage, null), self._order.exposures[0]
-        sizes = (sizes_of(steps, scorer, sets) + exposures / exposures.sum()) / 2
-        classes = (loss.outputs or 2) if loss.categorical else None
-        deal = dealt(sizes, thickness_for(tolerance, steps, scorer, sets), scorer, sets, classes, (0, 0))
-        found = ThinFolds(steps, scorer, sets, deal, at_own_scales(self.unscaled, scorer.fraction), 1).within(
-            tolerance, loses
-        )
-        return found.predictions(rows), found
 
     def measure(self) -> float:
         """How far the predictions were off, from as few refits as decide whether that is material."""

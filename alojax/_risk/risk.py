@@ -84,8 +84,9 @@ class Risk(RiskFields):
     reliable
         False if ``value`` may be far from what it estimates.
     monte_carlo_error
-        If leverages were randomized, the standard error that this adds to ``value``, and otherwise None. ``value`` is
-        then corrected for their noise, and ``predictions``, ``pointwise`` and ``score`` are not.
+        The standard error that sampling adds to ``value``: of the refitted rows if there are many classes, or of random
+        leverages. Otherwise None. ``value`` is corrected for the noise of leverages, and ``predictions``, ``pointwise``
+        and ``score`` are not.
     """
 
     @property

@@ -38,7 +38,6 @@ from .._data.status import Status, flag
 from .._inputs.sets import Sets
 from .._model.metric import orientation, size_of
 from .priority import relative_to
-from .refit import Unscaled, refit_at_own_scales
 from .rows import Rows
 from .scoring import Scorer
 
@@ -182,7 +181,7 @@ class ThinFolds:
     def start(self) -> Estimate:
         """Before any refit."""
         steps, unknown = self._steps, xp.full((), np.inf)
-        values = xp.stack([steps.stepped] * len(_metrics_of(self._scorer)))
+        values = xp.stack([steps.stepped] * len(metrics_of(self._scorer)))
         none, nowhere = xp.zeros((), int), xp.zeros(len(steps.stepped), bool)
         return Estimate(none, xp.array(True), steps.rows.predictions, nowhere, xp.ones(()), values, unknown, unknown)
 
@@ -265,7 +264,7 @@ class ThinFolds:
         return ratio(total(done * self._sizes * (by_fold[self._folds] - self._absent)), total(done * self._sizes))
 
 
-def _metrics_of(scorer: Scorer) -> list[Scorer]:
+def metrics_of(scorer: Scorer) -> list[Scorer]:
     return [scorer.by_default()] + [scorer] * (scorer.metric is not None and not scorer.pooled)
 
 
@@ -281,24 +280,7 @@ def _along_steps(scorer: Scorer, start: Array, end: Array, stretch: Numeric, row
 def _metrics_along(scorer: Scorer, start: Array, end: Array, stretch: Array, rows: Array) -> tuple[Array, Array]:
     index = slice(None) if on_host() and rows.all() else where_true(rows)
     shifts = end[index] - start[index]
-    found = [each.of_rows(index).terms(start[index] + stretch * shifts) for each in _metrics_of(scorer)]
+    found = [each.of_rows(index).terms(start[index] + stretch * shifts) for each in metrics_of(scorer)]
     values = xp.stack([row_sums(found[0][1] * shifts), *(values for values, _ in found)])
     values = xp.where(rows, put(xp.zeros((len(values), len(rows))), (slice(None), index), values), 0)
     return values[1:], values[0]
-
-
-@program
-def merged(known: Array, z: Array, own: Array, converged: Array) -> Array:
-    """With each fold's predictions on its ``own`` rows, or NaN if its refit failed."""
-    fold, rows = xp.argmax(own, axis=0), xp.arange(own.shape[1])
-    return on_rows(xp.any(own, axis=0), on_rows(converged[fold], z[0] if len(z) == 1 else z[fold, rows], np.nan), known)
-
-
-def at_own_scales(unscaled: Unscaled, fraction: Array) -> RefitFolds:
-    """For a standardized model, one fold at a time."""
-
-    def refit(absent: Array, own: Array, known: Array) -> tuple[Array, Array]:
-        found = refit_at_own_scales(unscaled, Sets(1 - absent[0], (), 1), fraction, xp.zeros((), np.int32))
-        return merged(known, found.z[None], own, (found.status == Status.OK)[None]), found.status == Status.OK
-
-    return refit

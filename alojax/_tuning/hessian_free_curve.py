@@ -1,26 +1,20 @@
 """The `RiskCurve` of a `HessianFree` problem, and the choice between the two."""
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from .._backend.arrays import Array
-from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
-from .._data.stored import replaced
 from .._inputs.splits import as_groups, by_row_or_group, require_rows
 from .._model.model import Model
-from .._risk.hessian_free_loo import has_leak
-from .._risk.refit import Unscaled
 from .._risk.scoring import Scorer
-from .._solvers.fit import Fit
 from .._solvers.hessian_free import HessianFree
 from .._solvers.options import Options
 from .curves import Spacing, Traits
-from .review import Entry, Review
-from .risk_curve import Point, Posed, RiskCurve, fit_at, prepare_checked, require_searchable
+from .review import Entry, EstimatorReview, Review
+from .risk_curve import Point, Posed, RiskCurve, prepare_checked, require_searchable
 from .thin_fold_sweep import ThinFoldSweep, ThinFoldTrial
 
 
@@ -32,16 +26,14 @@ def curve_for(
     require_searchable(name, arguments[0])
     posed = posed or Posed(inputs, prepare_checked(inputs, Options(probing=estimator.probing)))
     kind = HessianFreeCurve if isinstance(posed.prepared.problem, HessianFree) else RiskCurve
-    return kind(name, arguments, estimator, bar, posed)
+    return kind(arguments, estimator, bar, posed)
 
 
 class HessianFreeCurve(RiskCurve):
     """Each strength is a `ThinFoldTrial`, which also serves groups."""
 
-    def __init__(
-        self, name: str, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed
-    ) -> None:
-        super().__init__(name, arguments, estimator, bar, posed)
+    def __init__(self, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed) -> None:
+        super().__init__(arguments, estimator, bar, posed)
         (model, data, metric), problem = posed.inputs, self.problem
         assert isinstance(problem, HessianFree)
         groups = as_groups(estimator.groups, len(data.y))
@@ -49,8 +41,9 @@ class HessianFreeCurve(RiskCurve):
             split = by_row_or_group(groups, len(data.y))
             require_rows(split, data.y, data.weights, estimator.frequency, problem.loss.categorical)
         scorer = Scorer(metric, problem.loss, data.y, data.weights, estimator.frequency, groups and groups.sets)
-        unscaled = Unscaled(model, data, np.zeros(0)) if model.standardize and has_leak(posed.inputs, scorer) else None
-        self._folds = ThinFoldSweep(problem, scorer, unscaled, self.by_alo, estimator.probing.seed)
+        self._folds = ThinFoldSweep(problem, scorer, self.by_alo, estimator.probing.seed)
+        # A trial keeps the scales of all rows. Where that may leak, the public calls check it.
+        self._checks = self.by_alo and not (model.standardize and (groups is not None or self._scales is not None))
         self._swept = self.by_alo
 
     @functools.cached_property
@@ -72,19 +65,9 @@ class HessianFreeCurve(RiskCurve):
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         strength = float(strengths[0])
         trial = ThinFoldTrial(self._folds, strength, functools.partial(self._fit_of, strength))
-        scores = trial.scores() * (self.sign, 1, self.sign, self.sign, 1, 1)
-        scores[:3] = np.where(np.isfinite(scores[:3]), scores[:3], np.inf)
-        point = Point(strength, *scores.tolist())
-        self._bar.update(1)
-        return [self._estimated(point, Entry(strength, cast(Any, trial), trial.fit, 0))]
+        (point,) = self._points([strength], trial.scores()[None])
+        return [self._estimated(point, Entry(strength, trial, trial.fit, 0))]
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:
         assert isinstance(entry.solved, ThinFoldTrial)
-        return entry.solved if self.by_alo else super().review(entry)
-
-    def _fit_of(self, strength: float, theta: Array, status: Array) -> Fit:
-        fit, features = (
-            fit_at(self._prepared, (theta, status, as_floats(strength))),
-            self._prepared.coordinates.features,
-        )
-        return fit if features is None else replaced(fit, _kernel=features.kernel, _rows=np.array(features.rows))
+        return entry.solved if self._checks else EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)

@@ -10,7 +10,6 @@ import numpy as np
 
 from .._backend.arrays import Array
 from .._backend.precision import as_floats
-from .._backend.sharding import is_sharded
 from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._inputs.checks import Inputs
@@ -35,22 +34,20 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
 from .._solvers.options import GENERAL
 from .._solvers.problem import Problem
-from .sweeps import NewtonSweep, Solved
+from .sweeps import NewtonSweep
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
 _ERROR_OVERESTIMATE = 3.5
 """An error that is estimated without refits is usually so many times too large."""
 _AFFORDABLE_REFITS = 128
 """For a strength that decides nothing. The bound on the other rows is reported as the error."""
-_AFFORDABLE_FIT = 1e9
-"""In operations per Hessian. A standardized model may need hundreds of refits. If each forms such a Hessian, a larger
-model is only flagged."""
 FEW_ROWS = 200
 """On up to so many rows, `path` checks every strength, and no check is cut short for its cost."""
 _PATHS_BUDGET = 2e9
 """In operations of one Newton step, summed over the paths of a check."""
-_SAME_SCALES = 0.5
-"""In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause."""
+_SAME_SCALES, _COSTLY_FIT = 0.5, 1e9
+"""In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause.
+All strengths do, if a Hessian takes more than so many operations."""
 
 Loses = Callable[[float, float], bool]
 """Given a risk and how far it may be off, whether it is sure to lose."""
@@ -59,11 +56,12 @@ Loses = Callable[[float, float], bool]
 class Entry(NamedTuple):
     """Where a strength's results are: at ``slot`` in a sweep's batch, and in ``risk`` if an estimator was called.
 
-    ``fits`` gives those of the whole batch in the user's terms. ``folds`` is the k-fold risk, if that stood in for ALO.
+    ``solved`` is a `Solved`, or the trial of a sweep that has no batches. ``fits`` gives the fit in the user's
+    terms. ``folds`` is the k-fold risk, if that stood in for ALO.
     """
 
     strength: float
-    solved: Solved
+    solved: Any
     fits: Callable[[], Fit]
     slot: int
     risk: Risk | None = None
@@ -154,7 +152,7 @@ class Scales:
     @classmethod
     def of(cls, inputs: Inputs, scorer: Scorer) -> "Scales | None":
         """None unless the model is standardized, and some row holds much of a column's variance."""
-        if not refits_share_scales(inputs.model) or is_sharded(inputs.data.X):
+        if not refits_share_scales(inputs.model):
             return None
         scales = cls(inputs, scorer)
         return scales if scales._leak.is_material else None
@@ -163,16 +161,12 @@ class Scales:
         model = with_strength(self._model, strength)
         return Rescaling(model, self._data, self._scorer, self._sets, fit.coef, predictions, self._leak)
 
-    def affords(self, loop: Rescaling) -> bool:
-        """Whether it may refit as many rows as a tolerance asks for."""
-        return self._operations <= _AFFORDABLE_FIT or loop.refitter.has_shortcut
-
     def error(self, strength: float, loop: Rescaling) -> float:
         """The relative error that an unused loop would correct.
 
         It is measured by refits, unless it has been at a near strength. Its ratio to the exposure is then that one's.
         """
-        exposure, reach = loop.error, _SAME_SCALES if self._operations <= _AFFORDABLE_FIT else np.inf
+        exposure, reach = loop.error, _SAME_SCALES if self._operations <= _COSTLY_FIT else np.inf
         position = float(np.log10(max(strength, np.finfo(float).tiny)))
         nearest = min(self._rates, key=lambda other: abs(other - position), default=None)
         if nearest is not None and abs(nearest - position) <= reach and exposure:
@@ -202,7 +196,7 @@ class SweepReview:
         if not self._sound:
             return
         has_lost = self._check_step(tolerance, loses)
-        if self._scales is None or has_lost or (loop := self._rescaling()) is None or not self._scales.affords(loop):
+        if self._scales is None or has_lost or (loop := self._rescaling()) is None:
             return
 
         def enough() -> bool:

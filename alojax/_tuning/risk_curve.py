@@ -110,13 +110,6 @@ def require_searchable(name: str, model: Model) -> None:
 class RiskCurve:
     """The `Curves` of one problem. The fastest sweep gives ALO by rows, and any other estimator is called besides.
 
-    Parameters
-    ----------
-    name
-        The public call, for messages.
-    posed
-        The arguments, if they have been checked and posed already.
-
     Attributes
     ----------
     problem
@@ -134,15 +127,12 @@ class RiskCurve:
 
     def __init__(
         self,
-        name: str,
         arguments: tuple[Model, Any, Any],
         estimator: Estimator,
         bar: "tqdm[Any]",
-        posed: Posed | None = None,
+        posed: Posed,
     ) -> None:
-        inputs, options = posed.inputs if posed else estimator.checked(*arguments), Options(probing=estimator.probing)
-        require_searchable(name, arguments[0])
-        self._prepared = posed.prepared if posed else prepare_checked(inputs, options)
+        (inputs, self._prepared), options = posed, Options(probing=estimator.probing)
         labels = (inputs.data.y, inputs.data.weights)
         self._scorer = Scorer(inputs.metric, loss_of(inputs.model), *labels, estimator.frequency, None)
         self._arguments, self._inputs, self._estimator, self._bar = arguments, inputs, estimator, bar
@@ -229,19 +219,22 @@ class RiskCurve:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         solved = self._sweep.at(strengths[: self._batch])
         rows, partial = self._filled(solved, strengths)
-        table = self._scores(solved, rows, strengths) * (self.sign, 1, self.sign, self.sign, 1, 1)
-        table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
-        table[:, 2] = table[:, [0, 2]].min(axis=1)
-        self._bar.update(solved.size)
+        points = self._points(strengths[: solved.size].tolist(), self._scores(solved, rows, strengths))
         visited = []
-        for slot, strength in enumerate(map(float, strengths[: solved.size])):
-            point = Point(strength, *table[slot].tolist())._replace(partial=partial[slot])
+        for slot, point in enumerate(points):
+            fit = functools.partial(self._fit, solved, slot, point.strength)
             visited.append(
-                self._estimated(
-                    point, Entry(strength, solved, functools.partial(self._fit, solved, slot, strength), slot)
-                )
+                self._estimated(point._replace(partial=partial[slot]), Entry(point.strength, solved, fit, slot))
             )
         return visited
+
+    def _points(self, strengths: list[float], table: np.ndarray) -> list[Point]:
+        """From the columns of `Point`, with no sign."""
+        table = table * (self.sign, 1, self.sign, self.sign, 1, 1)
+        table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
+        table[:, 2] = table[:, [0, 2]].min(axis=1)
+        self._bar.update(len(strengths))
+        return [Point(strength, *scores) for strength, scores in zip(strengths, table.tolist(), strict=True)]
 
     def _recall(self, strength: float) -> tuple[Point, Entry]:
         """Only the latest strengths and the lowest so far are kept, since each holds a factor."""
@@ -285,8 +278,14 @@ class RiskCurve:
         return self.rescored(point, risk), entry._replace(folds=risk)
 
     def _fit(self, solved: Solved, slot: int, strength: float) -> Fit:
-        theta, status = solved.batch.theta[slot], solved.batch.status[slot, ...]
-        return fit_at(self._prepared, (theta, status, as_floats(strength)))
+        return self._fit_of(strength, solved.batch.theta[slot], solved.batch.status[slot, ...])
+
+    def _fit_of(self, strength: float, theta: Array, status: Array) -> Fit:
+        fit, features = (
+            fit_at(self._prepared, (theta, status, as_floats(strength))),
+            self._prepared.coordinates.features,
+        )
+        return fit if features is None else replaced(fit, _kernel=features.kernel, _rows=np.array(features.rows))
 
     def rescored(self, point: Point, risk: Risk) -> Point:
         """A point with another estimate of its risk."""
@@ -317,8 +316,7 @@ class RiskCurve:
             return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
         if not self._swept:
             return EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)
-        fit, features = entry.fits(), self._prepared.coordinates.features
-        fit = fit if features is None else replaced(fit, _kernel=features.kernel, _rows=np.array(features.rows))
+        fit = entry.fits()
         if self.is_matrix_free and fit.status == Status.OK:
             return MatrixFreeReview(self._general, self._scorer, entry, fit, self.tolerance is not None, self._scales)
         return SweepReview(self._general, self._scorer, entry, fit, self._scales)
@@ -331,6 +329,8 @@ class RiskCurve:
         """What errors in a risk of this problem are relative to."""
         if risk.status != Status.OK:
             return 0.0
+        if risk.pointwise is not None and not self.problem.loss.arbitrary_level:
+            return float(np.average(np.abs(np.nan_to_num(risk.pointwise)), weights=risk._tested))
         return scale_of(self.problem, self._scorer, joined_predictions(risk), risk.value)
 
     def warn_if_unreliable(self, risk: Risk, strength: float) -> None:

@@ -127,7 +127,10 @@ class WeakEnd:
         if traits.small or not (traits.sparse or traits.iterative):
             return np.zeros(len(last.df), bool)
         best, least = trials.best, trials.at(trials.loss.argmin(axis=1))
-        risen = last.loss - least.loss > 0.1 * np.abs(least.loss - least.training_loss)
+        rise = (last.loss - least.loss) / np.abs(least.loss - least.training_loss)
+        if traits.iterative and traits.outputs > 1:
+            return rise > 0.03  # Most outputs of a row have next to no curvature, so the df hardly grow.
+        risen = rise > 0.1
         margin = 20 + (0.02 if traits.sparse else 0.05) * self._marks.full_df
         grown = last.df > np.where(risen, 1.15, 1.5) * np.maximum(least.df, best.df) + margin
         crowded = np.minimum(last.df / 2, best.df) > _CROWDED * traits.rows * traits.outputs

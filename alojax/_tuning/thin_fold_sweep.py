@@ -9,11 +9,9 @@ from .._backend.arrays import Array, ratio
 from .._backend.compilation import fetch
 from .._backend.precision import as_floats
 from .._data.status import Status, flag
-from .._model.model import with_strength
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
-from .._risk.refit import Unscaled
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._risk.thin_folds import THICKEST
@@ -41,22 +39,12 @@ class ThinFoldSweep:
 
     Parameters
     ----------
-    unscaled
-        A standardized model and its data, if some row holds much of a column's variance.
     refits
         Whether trials measure their risk. Otherwise another estimator will.
     """
 
-    def __init__(
-        self, problem: HessianFree, scorer: Scorer, unscaled: Unscaled | None, refits: bool, seed: tuple[int, ...]
-    ) -> None:
-        self.problem, self.scorer, self.unscaled, self.refits, self.seed = (
-            ready(problem),
-            scorer,
-            unscaled,
-            refits,
-            seed,
-        )
+    def __init__(self, problem: HessianFree, scorer: Scorer, refits: bool, seed: tuple[int, ...]) -> None:
+        self.problem, self.scorer, self.refits, self.seed = ready(problem), scorer, refits, seed
         self._given, self._known = problem, dict[float, Array]()
         self._sizes: Array | None = None
         self._squares = problem.design.squares(problem.weights)
@@ -116,10 +104,8 @@ class ThinFoldTrial:
     def __init__(self, sweep: ThinFoldSweep, strength: float, fit_of: Callable[[Array, Array], Fit]) -> None:
         self._sweep, self._strength, self._fit_of, self._scorer = sweep, strength, fit_of, sweep.scorer
         self._problem, self.theta, self.status = sweep.solve(strength, _ACCURACY)
-        self._is_exact, unscaled = False, sweep.unscaled
-        if unscaled is not None:
-            unscaled = Unscaled(with_strength(unscaled.model, strength), unscaled.data, self.fit().coef)
-        self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer, unscaled)
+        self._is_exact = False
+        self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
         self._folds = folds = self._loo.folds(sweep.sizes_like(self._loo.sizes()), THICKEST, sweep.seed)
         self._estimate = folds.start()
         if sweep.refits and self.status == Status.OK:
