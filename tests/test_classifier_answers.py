@@ -14,6 +14,8 @@ from sklearn import datasets, linear_model, model_selection
 
 import alojax as aj
 from alojax import losses, metrics, penalties, plot
+from alojax._cv import prediction_set
+from alojax._inputs import sizes
 from alojax.sklearn import ALOClassifier, LogisticRegressionALO
 
 ROWS = 59
@@ -124,6 +126,25 @@ def test_sets_cover_fresh_rows_of_real_data():
     features, y = features[order] / 16, y[order] % 2
     found = aj.prediction_set(ridge(losses.Logistic()), features[:900], y[:900], features[900:], 0.95)
     assert np.asarray(found)[np.arange(897), y[900:]].mean() == approx(0.95, abs=0.02)
+
+
+def test_rows_near_the_threshold_are_refitted_if_their_steps_are_approximate(monkeypatch):
+    rng = np.random.default_rng(0)
+    y = np.arange(400) % 8
+    features = rng.normal(size=(8, 60))[y] / 3 + rng.normal(size=(400, 60))
+    model, found = aj.Model(losses.Multinomial(8), penalties.Ridge(20.0)), []
+
+    def recorded(*arguments, **options):
+        found.append(aj.kfold(*arguments, **options))
+        return found[0]
+
+    for name in ("_FEW_COORDINATES", "_PRODUCTS_PER_HESSIAN"):
+        monkeypatch.setattr(sizes, name, 0)
+    monkeypatch.setattr(prediction_set, "kfold", recorded)
+    aj.prediction_set(model, features, y, features[:1], 0.8, tol=0.05)
+    approximate = np.asarray(aj.loo(model, features, y, tol=0.05).pointwise)
+    ranks = np.argsort(np.argsort(approximate))[~np.isnan(found[0].pointwise)] / 400
+    assert 10 < len(ranks) <= 41 and np.all(abs(ranks - 0.8) < 0.055)
 
 
 def test_a_failed_fit_excludes_no_class():

@@ -174,7 +174,8 @@ def test_labels_are_read_by_name_and_strata_may_be_text(tmp_path):
     assert estimator.survival(X, 1, strata="west") == approx(np.asarray(fit.survival(X, 1, strata=-5)))
 
 
-@pytest.mark.parametrize("penalized", [ridge, pytest.param(lasso, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("penalized", [ridge, lasso])
 def test_searches_find_the_least_exact_risk(penalized):
     model, groups = penalized(1.0, STRATIFIED), np.arange(ROWS) // 2
     best = aj.tune(model, X, y[:, 1:], groups=groups)

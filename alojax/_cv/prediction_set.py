@@ -1,6 +1,8 @@
 """Conformal sets of classes, with the held-out probabilities in place of a calibration set."""
 
 import functools
+import math
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from .._backend.choice import is_transforming
 from .._backend.compilation import compiled
 from .._data.arrays import require
 from .._data.domain import classes
+from .._data.status import Status
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import checked
 from .._inputs.entry import entry_point, unrounded
@@ -22,8 +25,12 @@ from .._model.shared import CumulativeLogit
 from .._risk.alo import alo
 from .._risk.conformal import as_level, conformal_rank, quantile, require_enough
 from .._risk.held_out_fits import as_tolerance
+from .._risk.risk import Risk
 from ..losses import Custom
-from .validate import loo
+from .validate import kfold, loo
+
+_NEAR, _THIN = 0.05, 0.02
+"""The share of the rows on each side of the threshold that may be refitted, and the greatest share in one fold."""
 
 
 @entry_point
@@ -75,11 +82,12 @@ def prediction_set(
     risk = unrounded(
         estimator(model, X, y, weights=weights, offset=offset, frequency=frequency, groups=groups, uncertainty=False)
     )
-    fit, link = risk.fit, risk._link
+    fit, link, own = risk.fit, risk._link, _own_scores(risk)
     assert fit is not None and link is not None
-    held_out = _scores(link, joined(link, risk.predictions, risk.shared))
-    require("y", risk._y, classes(held_out.shape[1]), " for a prediction set")
-    own = xp.take_along_axis(held_out, risk._y.astype(np.int32)[:, None], axis=1)[:, 0]
+    if tolerance is not None and sets is None and not frequency and (folds := _folds_near_threshold(risk, own, level)):
+        given: dict[str, Any] = {"weights": weights, "offset": offset, "start": fit, "uncertainty": False}
+        refitted = unrounded(kfold(model, X, y, folds=folds, **given))
+        own = np.where(refitted._tested > 0, _own_scores(refitted), own)
     threshold = _threshold(own, risk._tested, xp.asarray(level, own.dtype), bool(frequency), sets)
     scores = _scores(link, joined(link, fit._predictions(new.X, new.offset), fit.shared))
     return ~(scores > threshold)  # true at NaN
@@ -109,6 +117,33 @@ def _checked(
     split = as_groups(groups, len(data.y))
     require_enough(level, data.weights, frequency, split and split.sets)
     return checked_new_rows(X_new, offset_new, X, offset, data), split and split.sets
+
+
+def _own_scores(risk: Risk) -> Array:
+    """Each row's held-out score of its own class."""
+    assert risk._link is not None
+    scores = _scores(risk._link, joined(risk._link, risk.predictions, risk.shared))
+    require("y", risk._y, classes(scores.shape[1]), " for a prediction set")
+    return xp.take_along_axis(scores, risk._y.astype(np.int32)[:, None], axis=1)[:, 0]
+
+
+def _folds_near_threshold(risk: Risk, scores: Array, level: float) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Splits that test the rows whose approximate ``scores`` could be on the wrong side of the threshold.
+
+    A risk that rests on a sample has steps that are right on average, but are too short in the tail of the scores.
+    That matters only if the steps are long beside the spread of the scores near the threshold.
+    """
+    if risk.monte_carlo_error is None or risk.influence is None or risk.status != Status.OK:
+        return []
+    weights, ends = np.asarray(risk._tested), np.clip([level - _NEAR, level + _NEAR], 0, 1)
+    low, high = np.quantile(scores[weights > 0], ends, weights=weights[weights > 0], method="inverted_cdf")
+    rows = np.flatnonzero((scores >= low) & (scores <= high) & (weights > 0) & ~np.asarray(risk.refitted))
+    if len(rows) < 2 or np.median(risk.influence[rows]) < (high - low) / 4:
+        return []
+    # Dealt in order of class, no fold takes all the rows of one.
+    rows, count = rows[np.argsort(risk._y[rows], kind="stable")], math.ceil(len(rows) / len(scores) / _THIN)
+    count = min(max(count, 2), len(rows))
+    return [(np.delete(np.arange(len(scores)), rows[fold::count]), rows[fold::count]) for fold in range(count)]
 
 
 def _scores(link: Link, z: Array) -> Array:
