@@ -1,4 +1,4 @@
-"""Time `tune_each` beside scikit-learn and himalaya, with peak memory. Words on the command line pick cases.
+"""Time `tune_each` beside scikit-learn and himalaya, with peak memory. Patterns on the command line pick cases.
 
 Each tool runs in a fresh process, so ours is a first call. A peer gets the faster of one BLAS thread and all. One that
 loops is timed on 20 problems spread over the batch, and scaled up. Risks are on fresh rows, for those 20 problems.
@@ -7,6 +7,7 @@ Memory is how far the process's peak rises above what it held with the data load
 
 import argparse
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -31,12 +32,14 @@ class Case(NamedTuple):
     columns: int
     problems: int
     source: str | None = None
+    bands: int = 0
 
 
 CASES = {
     "ridge": Case("ridge", 2000, 300, 2000),
     "ridge by runs": Case("runs", 2000, 300, 2000),
-    "two bands by runs": Case("bands", 1000, 300, 1000),
+    "two bands by runs": Case("bands", 1000, 300, 1000, bands=2),
+    "ten bands by runs": Case("bands", 500, 100, 300, bands=10),
     "lasso": Case("lasso", 400, 200, 200),
     "ridge logistic": Case("logistic", 1000, 50, 200),
     "ridge, houses": Case("ridge", 2000, 265, 2000, "houses"),
@@ -59,7 +62,7 @@ def draw(case, seed=0):
     if case.kind == "lasso":
         coef *= rng.random(coef.shape).argsort(axis=0) < len(coef) // 10
     if case.kind == "bands":
-        coef *= rng.lognormal(size=(2, case.problems))[in_parts(len(coef), 2)]
+        coef *= rng.lognormal(size=(case.bands, case.problems))[in_parts(len(coef), case.bands)]
     coef *= np.logspace(-0.7, 0.5, case.problems) / np.linalg.norm(coef, axis=0)
 
     def responses(X, coef):
@@ -76,35 +79,40 @@ def sampled(problems):
     return np.linspace(0, problems - 1, SAMPLED).astype(int)
 
 
-def tune_each(kind, X, Y):
+def tune_each(case, X, Y):
     import alojax as aj
 
+    kind = case.kind
     loss = aj.losses.Logistic() if kind == "logistic" else aj.losses.Squared()
-    bands = in_parts(X.shape[1], 2) if kind == "bands" else None
+    bands = in_parts(X.shape[1], case.bands) if kind == "bands" else None
     model = aj.Model(loss, aj.penalties.Lasso() if kind == "lasso" else aj.penalties.Ridge(groups=bands))
     runs = in_parts(len(X), RUNS) if kind in ("runs", "bands") else None
     found = aj.tune_each(model, X, Y, groups=runs, over="factors" if kind == "bands" else None)
     return found.coefs, found.intercepts
 
 
-def banded_ridge(X, Y):
+def banded_ridge(bands, X, Y):
+    """With 20 ratios of two bands, or its default of 100 random mixes of more."""
     from himalaya.ridge import GroupRidgeCV
 
     share = 1 / (1 + np.geomspace(1e-2, 1e2, 20))
-    options = {"n_iter": np.c_[share, 1 - share], "alphas": ALPHAS, "n_alphas_batch": 5, "progress_bar": False}
-    peer = GroupRidgeCV(in_parts(X.shape[1], 2), solver_params=options, fit_intercept=True, cv=RUNS).fit(X, Y)
+    mixes = np.c_[share, 1 - share] if bands == 2 else 100
+    options = {"n_iter": mixes, "alphas": ALPHAS, "n_alphas_batch": 5, "progress_bar": False}
+    groups = in_parts(X.shape[1], bands)
+    peer = GroupRidgeCV(groups, solver_params=options, fit_intercept=True, cv=RUNS, random_state=0).fit(X, Y)
     return peer.coef_.T, peer.intercept_
 
 
-def tool_named(name, kind):
+def tool_named(name, case):
     """A function from X and Y to coefficients and intercepts, and whether it is a loop."""
+    kind = case.kind
     if name == "alojax":
         import jax
 
         import alojax  # noqa: F401
 
         jax.config.update("jax_enable_x64", True)
-        return lambda X, Y: tune_each(kind, X, Y), False
+        return lambda X, Y: tune_each(case, X, Y), False
     if name == "RidgeCV":
         peer = linear_model.RidgeCV(ALPHAS, alpha_per_target=True)
         return lambda X, Y: (peer.fit(X, Y).coef_, peer.intercept_), False
@@ -112,7 +120,7 @@ def tool_named(name, kind):
         from himalaya.ridge import RidgeCV
 
         if kind == "bands":
-            return banded_ridge, False
+            return lambda X, Y: banded_ridge(case.bands, X, Y), False
         peer = RidgeCV(
             ALPHAS, fit_intercept=True, cv=RUNS, solver_params={"n_targets_batch": 1000, "n_alphas_batch": 5}
         )
@@ -133,7 +141,7 @@ def peak_megabytes():
 
 def measure(case, name, threads):
     warnings.simplefilter("ignore")
-    (X, Y, new, fresh), (tool, loops), some = draw(case), tool_named(name, case.kind), sampled(case.problems)
+    (X, Y, new, fresh), (tool, loops), some = draw(case), tool_named(name, case), sampled(case.problems)
     held, start = peak_megabytes(), time.perf_counter()
     with threadpool_limits(threads):
         coefs, intercepts = (np.asarray(part) for part in tool(X, Y[:, some] if loops else Y))
@@ -151,16 +159,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--times", type=int, default=1, help="multiply the number of problems")
+    parser.add_argument("--tools", nargs="+", help="run only these, such as alojax")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
         return print(json.dumps(measure(Case(*options.job[0]), *options.job[1:])))
     print("| case | problems | tool | seconds | peak MB | fresh risk |\n" + "|---" * 6 + "|")
     for name, case in CASES.items():
-        if options.words and not any(word in name for word in options.words):
+        if options.words and not any(re.search(word, name) for word in options.words):
             continue
         case = case._replace(problems=case.problems * options.times)
         for tool in ("alojax", *PEERS[case.kind]):
+            if options.tools and tool not in options.tools:
+                continue
             runs = [in_a_process(case, tool, threads) for threads in ([None] if tool == "alojax" else [1, None])]
             seconds, megabytes, risk = min(runs)
             label = f"{name}, {case.rows}×{case.columns} | {case.problems}" if tool == "alojax" else " |"

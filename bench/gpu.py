@@ -6,9 +6,11 @@ alojax fails a job, or its risk is more than 1% above a peer's.
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -41,6 +43,8 @@ def draw(shape, kind):
     coef = rng.standard_normal((columns, problems), np.float32)
     if kind == "sparse":
         coef[rng.permuted(np.tile(np.arange(columns)[:, None], problems), axis=0) > columns // 20] = 0
+    if kind == "bands":
+        coef *= rng.lognormal(size=(2, problems))[peers.bands_of(X)]
     Z = X @ coef
     Z *= np.geomspace(2, 0.3, problems, dtype=np.float32) / Z.std(axis=0)
     noise = rng.logistic(size=Z.shape) if kind == "binary" else rng.standard_normal(Z.shape, np.float32)
@@ -73,6 +77,14 @@ def tuned(name, kind):
     return calling(name, kind, lambda found: found.predict)
 
 
+def by_runs(X, Y, banded=False):
+    import alojax as aj
+
+    model = aj.Model(aj.losses.Squared(), aj.penalties.Ridge(groups=peers.bands_of(X) if banded else None))
+    runs = np.arange(len(X)) * peers.RUNS // len(X)
+    return aj.tune_each(model, X, Y, groups=runs, over="factors" if banded else None).predict
+
+
 def estimate(name, kind="binary", **options):
     return calling(
         name, kind, lambda found: np.min(getattr(found, "value", getattr(found, "risks", None))), 30, **options
@@ -83,6 +95,16 @@ RIDGES = {"sklearn+torch": peers.ridge_cv, "himalaya+torch": peers.himalaya_ridg
 LBFGS = {"torch": peers.logistic_cv}
 JOBS = {
     "targets": Job("ridge targets", (3600, 2000, 20_000), "real", tuned("tune_each", "real"), RIDGES),
+    "runs": Job(
+        "ridge targets, by runs", (3600, 2000, 20_000), "real", by_runs, {"himalaya+torch": peers.himalaya_runs}
+    ),
+    "bands": Job(
+        "two bands, by runs",
+        (3600, 6000, 6849),
+        "bands",
+        functools.partial(by_runs, banded=True),
+        {"himalaya+torch": peers.himalaya_bands},
+    ),
     "labels": Job("logistic labels", (10_000, 200, 500), "binary", tuned("tune_each", "binary"), LBFGS),
     "lassos": Job("lassos", (1000, 500, 1000), "sparse", tuned("tune_each", "sparse"), {"sklearn": peers.lasso_cv}),
     "logistic": Job("`tune`, logistic", (100_000, 1000, 1), "binary", tuned("tune", "binary"), LBFGS),
@@ -96,16 +118,17 @@ JOBS = {
 }
 
 
-def shape_of(job, shrink):
+def shape_of(job, shrink, times):
     rows, columns, problems = job.shape
+    problems *= times if problems > 1 else 1
     return max(rows // shrink, 50), max(columns // shrink, 8), max(problems // shrink, min(problems, 4))
 
 
-def work(name, tool, shrink):
-    """In a process of its own: print the seconds of two calls, the risk, and the device."""
+def work(name, tool, shrink, times):
+    """In a process of its own: print the seconds of two calls, the risk, the device and its peak memory."""
     warnings.simplefilter("ignore")
     job = JOBS[name]
-    X, y, X_new, y_new = draw(shape_of(job, shrink), job.kind)
+    X, y, X_new, y_new = draw(shape_of(job, shrink, times), job.kind)
     call, seconds = job.peers.get(tool, job.ours), []
     device = our_device() if tool == "alojax" else peers.start(tool)
     for _ in range(2):
@@ -117,7 +140,16 @@ def work(name, tool, shrink):
     if callable(found):
         z = np.asarray(found(X_new), float)
         found = np.mean(np.logaddexp(0, z) - y_new * z if job.kind == "binary" else (y_new - z) ** 2)
-    print(json.dumps({"seconds": seconds, "risk": float(found), "device": device}))
+    print(json.dumps({"seconds": seconds, "risk": float(found), "device": device, "peak": peak_bytes(tool, device)}))
+
+
+def peak_bytes(tool, device):
+    """On an accelerator, the most that the tool had in use there. On a CPU, that of the process, with the data."""
+    if device == "cpu":
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if tool == "alojax":
+        return importlib.import_module("jax").devices()[0].memory_stats()["peak_bytes_in_use"]
+    return importlib.import_module("torch").cuda.max_memory_allocated()
 
 
 def our_device():
@@ -129,9 +161,9 @@ def our_device():
     return next(iter(jax.device_put(0.0).block_until_ready().devices())).device_kind
 
 
-def measure(name, tool, shrink, limit):
+def measure(name, tool, shrink, times, limit):
     """What `work` printed, or None if it failed or took more than ``limit`` seconds."""
-    command = [sys.executable, __file__, name, "--tool", tool, "--shrink", str(shrink)]
+    command = [sys.executable, __file__, name, "--tool", tool, "--shrink", str(shrink), "--times", str(times)]
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, env=os.environ | {"SCIPY_ARRAY_API": "1"})
     except subprocess.TimeoutExpired:
@@ -143,11 +175,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"among {', '.join(JOBS)}")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this, for a trial on a CPU")
+    parser.add_argument("--times", type=int, default=1, help="multiply the number of problems, where there are many")
     parser.add_argument("--minutes", type=float, default=7.5, help="stop after so long")
     parser.add_argument("--tool", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.tool:
-        return work(options.names[0], options.tool, options.shrink)
+        return work(options.names[0], options.tool, options.shrink, options.times)
 
     names, deadline, found = options.names or list(JOBS), time.monotonic() + 60 * options.minutes, {}
     # Our own jobs go first, so that slow peers cannot use up their time.
@@ -155,20 +188,24 @@ def main():
     for name, tool in runs:
         installed = all(importlib.util.find_spec(package) for package in tool.split("+"))
         if installed and (left := deadline - time.monotonic()) > 0:
-            found[name, tool] = measure(name, tool, options.shrink, min(left, 90))
+            found[name, tool] = measure(name, tool, options.shrink, options.times, min(left, 90))
 
-    print("| job | rows × columns × problems | tool | device | first call, s | second, s | risk |\n" + "|---" * 7 + "|")
+    print(
+        "| job | rows × columns × problems | tool | device | first call, s | second, s | peak GB | risk |\n"
+        + "|---" * 8
+        + "|"
+    )
     short = []
     for name in names:
         job, ours = JOBS[name], found.get((name, "alojax"))
         short += [name] * (ours is None)
         for tool in (tool for tool in ("alojax", *job.peers) if (name, tool) in found):
-            cells = ["", "failed or ran out of time", "", ""]
+            cells = ["", "failed or ran out of time", "", "", ""]
             if (own := found[name, tool]) is not None:
                 first, *second = (f"{seconds:.3g}" for seconds in own["seconds"])
-                cells = [own["device"], first, "".join(second), f"{own['risk']:.4f}"]
+                cells = [own["device"], first, "".join(second), f"{own['peak'] / 1e9:.2g}", f"{own['risk']:.4f}"]
                 short += [name] * (ours is not None and ours["risk"] > 1.01 * own["risk"])
-            shape = " × ".join(map(str, shape_of(job, options.shrink)))
+            shape = " × ".join(map(str, shape_of(job, options.shrink, options.times)))
             print(f"| {job.title} | {shape} | {tool} | {' | '.join(cells)} |")
     sys.exit(f"Failed, or behind a peer's risk: {', '.join(short)}" if short else 0)
 

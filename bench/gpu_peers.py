@@ -8,6 +8,12 @@ import importlib
 import numpy as np
 
 ALPHAS = np.geomspace(1e6, 1, 25)
+RUNS = 12
+
+
+def bands_of(X):
+    """The first third of the columns, and the others."""
+    return 1 * (np.arange(X.shape[1]) >= X.shape[1] // 3)
 
 
 def start(tool):
@@ -41,13 +47,33 @@ def ridge_cv(X, Y):
     return linear(fitted.coef_.T, fitted.intercept_)
 
 
-def himalaya_ridge(X, Y):
+def himalaya_ridge(X, Y, folds=5):
     from himalaya.backend import set_backend
     from himalaya.ridge import RidgeCV
 
     set_backend("torch_cuda" if tensor(np.zeros(1)).is_cuda else "torch")
-    fitted = RidgeCV(ALPHAS, fit_intercept=True, cv=5, solver_params={"n_alphas_batch": 5}).fit(X, Y)
+    fitted = RidgeCV(ALPHAS, fit_intercept=True, cv=folds, solver_params={"n_alphas_batch": 5}).fit(X, Y)
     return linear(fitted.coef_, fitted.intercept_)
+
+
+def himalaya_runs(X, Y):
+    """Its folds are consecutive rows, and so are the runs."""
+    return himalaya_ridge(X, Y, RUNS)
+
+
+def himalaya_bands(X, Y):
+    """A linear kernel for each band, at 20 ratios."""
+    import torch
+    from himalaya.backend import set_backend
+    from himalaya.kernel_ridge import solve_multiple_kernel_ridge_random_search as search
+
+    set_backend("torch_cuda" if tensor(np.zeros(1)).is_cuda else "torch")
+    X, Y, bands, share = tensor(X), tensor(Y), bands_of(X), 1 / (1 + np.geomspace(1e-2, 1e2, 20))
+    parts, mixes = [(X - X.mean(0))[:, bands == band] for band in (0, 1)], np.float32([share, 1 - share]).T
+    options = {"cv": RUNS, "n_alphas_batch": 5, "return_weights": "dual", "progress_bar": False}
+    logs, dual, _ = search(torch.stack([A @ A.T for A in parts]), Y - Y.mean(0), mixes, alphas=ALPHAS, **options)
+    coef = torch.cat([A.T @ tensor(dual) * tensor(log).exp() for A, log in zip(parts, logs, strict=True)])
+    return linear(coef, Y.mean(0) - X.mean(0) @ coef)
 
 
 def lasso_cv(X, Y):
