@@ -79,7 +79,7 @@ def backend_for(
     ``place`` chooses the accelerator of an outermost call on the host.
     """
     outer = _ACTIVE.get()
-    host = not is_transforming() and (needs_host or (not needs_jax and (outer is None or outer.host)))
+    host = (needs_host or (not needs_jax and (outer is None or outer.host))) and not is_transforming()
     if outer is not None:
         return dataclasses.replace(outer, host=host)
     return Backend(host, bool(jax.enable_x64.value), jax.default_device.value, {}, place() if host else None)

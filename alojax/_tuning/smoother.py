@@ -115,7 +115,9 @@ class Smoother:
 
     def batches(self, strengths: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The places of up to ``size`` strengths at a time, in ascending order, and their slots in `table`."""
-        order = np.argsort(strengths, kind="stable")
+        order, every = np.argsort(strengths, kind="stable"), np.unique(strengths)
+        if len(order) > size and len(every) <= self._capacity:
+            self._slots_of(every)  # by one program
         while len(order):
             distinct, which = np.unique(strengths[order[:size]], return_inverse=True)
             which = which[which < self._capacity]
