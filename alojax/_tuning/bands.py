@@ -18,6 +18,7 @@ from .._data.stored import replaced
 from .._model.metric import orientation, size_of
 from .._solvers.prepared import Prepared
 from .._solvers.problem import pose
+from .._solvers.spectral import Spectrum
 from ..penalties import Ridge
 from .band_descent import BandDescent, with_equal_rows
 from .band_spectra import BandedDesign
@@ -36,6 +37,7 @@ _SPACING, _RESOLUTION = 1 / 2, 1 / 8
 """In decades: between the levels that are tried at a mix, and between those that may be chosen."""
 _FIRST_LEVELS = np.arange(3, -6.1, -_SPACING)
 """Those that are tried at the even mix. At the first three, no band has more than 0.01 degrees of freedom."""
+_KEPT_NUMBERS = 2**25
 _TIED = 5e-4
 """Of costs that differ by less than this share, the one found first is chosen, whose mix more targets have."""
 
@@ -79,6 +81,7 @@ class BandedRidge:
         self._prepared, self._bands = Prepared(*pose(shared.model, shared.data), None), np.array(penalty.groups)
         self._lockstep = Lockstep(problems, shared.replace(prepared=self._prepared), settings)
         self._sign, self._visits = orientation(shared.metric), Visits(problems.count, self._bands.max() + 1)
+        self._spectra: dict[tuple[bytes, float], tuple[Spectrum, Array]] = {}
 
     @property
     def applies(self) -> bool:
@@ -176,7 +179,17 @@ class BandedRidge:
         model = replaced(self._problems.model, penalty=replaced(self._penalty, factors=factors))
         problem = self._prepared.problem
         form = problem.form.replace(l2=np.pad(factors[self._bands], (0, int(problem.intercept))))
-        return self._lockstep.with_model(model, form, functools.partial(self._design.spectrum, factors))
+        return self._lockstep.with_model(model, form, functools.partial(self._spectrum, factors))
+
+    def _spectrum(self, factors: np.ndarray, anchor: float) -> tuple[Spectrum, Array]:
+        """Those of wide data are most of the cost, so the first few are kept for the results to use again."""
+        if (key := (factors.tobytes(), anchor)) in self._spectra:
+            return self._spectra[key]
+        spectrum, images = found = self._design.spectrum(factors, anchor)
+        numbers = (len(self._spectra) + 1) * (spectrum.basis.size + 2 * images.size)
+        if self._design.grams.ndim == 3 and len(factors) == 2 and numbers <= _KEPT_NUMBERS:
+            self._spectra[key] = found
+        return found
 
     def _add(self, gathering: Gathering, mix: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
         """The model keeps its strength, so the level goes into its factors. The choice ends each history."""
