@@ -536,6 +536,8 @@ def test_a_search_in_float32_warns_of_fits_that_it_cannot_reach(without_float64)
     X, y = Z[:, :1] + 1e-5 * Z, Z[:, 0] + Z[:, 1]
     with pytest.warns(aj.ReliabilityWarning, match="so nearly dependent"):
         found = without_float64(lambda: aj.tune(ridge(), X, y))
+    with pytest.warns(aj.ReliabilityWarning, match="so nearly dependent"):
+        without_float64(lambda: aj.tune_each(ridge(), X, np.c_[y, -y]))
     assert found.risk.value > 10 * aj.alo(ridge(1e-12), X, y).value
     X = np.float32(np.c_[np.eye(4)[np.arange(60) % 4], Z[:, 1:5] + 50])
     assert_allclose(without_float64(lambda: aj.tune(ridge(), X, y)).risk.value, aj.tune(ridge(), X, y).risk.value, 1e-3)

@@ -6,6 +6,7 @@ float32 a walk ends some decades above that if c is tiny, since the fits there f
 
 import numpy as np
 
+from .._backend.arrays import Array
 from .._backend.precision import working_dtype
 from .._data.status import ReliabilityWarning, warn
 from .._linalg.factor import by_cholesky, directions
@@ -15,7 +16,7 @@ _MOST_INFLATION = 5e4
 """A search in float32 reaches every direction if no column's variance inflation factor is greater."""
 
 
-def warn_if_out_of_reach(problem: Problem, df: np.ndarray) -> None:
+def warn_if_out_of_reach(problem: Problem, df: Array) -> None:
     """After a search whose fits had these degrees of freedom. Exact dependence, as of one-hot columns, is harmless."""
     design, weights = problem.design, problem.weights
     if working_dtype() != np.float32 or problem.interpolates or design.size >= design.rows:
@@ -25,7 +26,7 @@ def warn_if_out_of_reach(problem: Problem, df: np.ndarray) -> None:
         return
     found = directions(gram, lambda basis: design.in_basis(basis).gram(weights))
     inflation = np.sum((found.basis[found.kept] / found.scale) ** 2, axis=0).max(initial=1)
-    reached = np.nanmax(df, initial=0) / ((problem.outputs or 1) - problem.loss.shift_invariant)
+    reached = np.nanmax(np.asarray(df), initial=0) / ((problem.outputs or 1) - problem.loss.shift_invariant)
     if inflation >= _MOST_INFLATION and reached < np.count_nonzero(found.kept) - 0.5:
         warn(
             f"The columns of X are so nearly dependent (a variance inflation of {inflation:.0e}) that this device, "

@@ -22,6 +22,7 @@ from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.risk import Risk
 from .bands import BandedRidge, is_banded
+from .float32_reach import warn_if_out_of_reach
 from .gathering import Gathering
 from .joint import STEPS, tune_jointly
 from .lockstep import Lockstep, Settings
@@ -110,7 +111,7 @@ def _tune_each(
         return _tune_each(problems, None, strengths, rule, detail)
     plan = estimator.plan(shared.data, detail)
     gathering = Gathering(problems.count, space, problems.design(shared))
-    done = np.zeros(problems.count, bool)
+    done, prepared = np.zeros(problems.count, bool), shared.prepared
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
         if plan is not None:
@@ -143,6 +144,8 @@ def _tune_each(
     rows = shared.data.X if problems.own.X is None else problems.own.X
     rows = None if problems.model.kernel is None else fetch(rows)
     result = gathering.result(problems.model, rows, problems.names, rule, given=strengths is not None)
+    if prepared and strengths is None and result.df is not None:
+        warn_if_out_of_reach(prepared.problem, result.df)
     missing = None if problems.missing is None else np.packbits(problems.missing, axis=1)
     return replaced(result, _stacked=result._stacked | {"missing": missing})
 
