@@ -324,8 +324,11 @@ def test_a_problem_that_lacks_an_outcome_spoils_no_other(case, lacking):
     with pytest.warns(aj.ConvergenceWarning, match=f"1 of 2 failed.*problem {lacking}"):
         each = aj.tune_each(ridge(1.0, loss), X, Y, uncertainty=True, **options)
     alone, good = aj.tune(ridge(1.0, loss), X, Y[:, 1 - lacking], **options), 1 - lacking
-    assert_allclose([each.risks[good], each.se[good]], [alone.risk.value, alone.risk.se])
-    assert_allclose(each.predict(X)[:, good], alone.predict(X))
+    assert_allclose(each.risks[good], alone.risk.value, rtol=1e-3)
+    # A batch may choose a neighboring strength.
+    same = options["estimator"](each[good].model, X, Y[:, good]) if options else alone.risk
+    assert_allclose([each.risks[good], each.se[good]], [same.value, same.se])
+    assert_allclose(each.predict(X)[:, good], same.fit.predict(X))
     assert each.status[lacking] == each[lacking].risk.status == aj.Status.NOT_FINITE
     assert not each.reliable[lacking]
     assert np.isnan(
