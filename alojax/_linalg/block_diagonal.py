@@ -104,6 +104,12 @@ class BlockDiagonal(Tree):
         q = images.row_squares(self.inverse) - images.times(2 * shrunk) + dot(shrunk, self.means)[:, None]
         return xp.maximum(q, 0)
 
+    def row_covariances(self, output: int, rows: np.ndarray) -> Array:
+        """On the host: the matrix among some rows whose diagonal `row_variances` gives for one output."""
+        images, means, inverse = self.axes.images.some_rows(rows), self.means[output], self.inverse[output]
+        cross = images.times(means * inverse) - means**2 @ inverse / 2
+        return images.row_gram(inverse) - cross - cross[:, None]
+
 
 def _rows_times(vectors: Array, matrix: Array) -> Array:
     """As one matrix product."""

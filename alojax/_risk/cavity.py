@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, dot, ratio, total, totals, xp
+from .._backend.choice import on_host
 from .._backend.compilation import fetch, program
 from .._backend.control import scan
 from .._data.rows import on_rows
@@ -22,6 +23,9 @@ from .scoring import Scorer
 
 _ROUNDS = 2
 """Of the fixed-point iteration. More change the steps' length, but hardly their proportions."""
+_RIVALS = 0.4
+"""Under a softmax the wrong classes' curvatures largely cancel, which shortens their steps to about this share."""
+_MOST_OWN_ROWS = 512
 _PROBED_NUMBERS, _MOST_PROBES = 2**17, 16
 """A larger problem gets fewer probes. Its pair term sums more terms of like size, so each probe is more accurate."""
 
@@ -55,11 +59,35 @@ def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
         return fraction * inverse.row_variances().T, None
 
     q, _ = scan(improved, xp.zeros_like(d), xp.arange(_ROUNDS))
+    if problem.loss.softmax and on_host():
+        q = _with_own_classes(problem, d, q, active, fraction[:, 0])
     leverage, curvature = (each.astype(z.dtype) for each in totals(q * d / (1 + q * d) / fraction, d / (1 + q * d)))
     mean = (problem.weights * (total(curvature) / total(problem.weights) / z.shape[1])).astype(np.float32)
     l2 = rough.strength * problem.by_output(rough.form.diagonal(theta))[0]
     unusual = mean * rough.design.row_squares(ratio(1, rough.design.squares(mean) + l2))
-    return Cavity(Rows(z, z + q * problem.slopes(z), leverage), q, unusual)
+    g = problem.slopes(z)
+    shifts = q * (xp.where(g > 0, _RIVALS * g, g) if problem.loss.softmax else g)
+    return Cavity(Rows(z, z + shifts, leverage), q, unusual)
+
+
+def _with_own_classes(problem: HessianFree, d: Array, q: Array, active: Array | None, fraction: Array) -> Array:
+    """``q`` with a better entry for each row's own class, which about halves the rows that must be refitted.
+
+    Most of a class's curvature is on its own rows, and they are too few for a diagonal to stand for them. So only the
+    other rows are approximated. If those give the covariances C among the own rows, the fit on all has
+    ``V = (C⁻¹ + D)⁻¹``, and ``qᵢ = Vᵢᵢ / (1 − dᵢVᵢᵢ)``.
+    """
+    is_own = np.arange(d.shape[1]) == problem.y[:, None]
+    others = problem.approximate_inverse(np.where(is_own, 0, d / (1 + q * d)))
+    others = others if active is None else others.restricted(problem.by_output(active))
+    for label, own in enumerate(is_own.T):
+        if len(rows := np.flatnonzero(own & (d[:, label] > 0))) <= _MOST_OWN_ROWS:
+            covariances, roots = others.row_covariances(label, rows), np.sqrt(d[rows, label], dtype=float)
+            inverse = np.linalg.inv(np.eye(len(rows)) + roots * covariances * roots[:, None])
+            variances = np.einsum("ij,ji->i", inverse, roots[:, None] * covariances) / roots
+            slack = 1 - fraction[rows] * roots**2 * variances
+            q[rows, label] = np.where((variances > 0) & (slack > 0), fraction[rows] * variances / slack, q[rows, label])
+    return q
 
 
 def probed_covariance(

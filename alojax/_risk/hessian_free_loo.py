@@ -53,7 +53,8 @@ class HessianFreeLoo(Tree):
         cavity, sets = cavity_of(problem, theta, scorer.fraction), scorer.groups or single_rows(len(scorer.y))
         rows = cavity.rows._replace(leverage=fetch(cavity.rows.leverage))
         null = xp.broadcast_to(problem.offset, rows.fitted.shape) if problem.loss.arbitrary_level else None
-        steps = Steps.of(rows, scorer, fetch(cavity.unusual), null)
+        penalty = problem.loss.metric_scale * problem.strength * problem.form.value(theta)
+        steps = Steps.of(rows, scorer, fetch(cavity.unusual), penalty, null)
         return cls(problem, theta, status == Status.OK, cavity, steps, scorer, sets)
 
     def covariance(self, predictions: Array) -> CovarianceTerms:

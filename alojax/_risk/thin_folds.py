@@ -7,7 +7,8 @@ the calibration estimator of survey sampling. With R the risk and ``γ = (R − 
 
 - The sampling error, which the scatter of the sample about its stretched steps measures.
 - A bias. A fold that holds the share f of the steps' sizes raises R by about ``f·γR/2``, since ``γ/2`` is the slope of
-  a well-specified model's learning curve on logarithmic axes.
+  a well-specified model's learning curve on logarithmic axes. The penalty's value stands in for ``γR/2`` if it is
+  larger, since fewer rows also make the penalty stronger.
 - The noise that the rows of a fold cause in each other. Its variance is f times the pair term of `covariance`, which is
   about γ times the variance of R.
 """
@@ -41,13 +42,15 @@ from .priority import relative_to
 from .rows import Rows
 from .scoring import Scorer
 
+_FAR = 2.5
+"""A step may be too short by this factor, which can take a confident row from no loss to a large one."""
 _EVERY_ROW, _UNUSUAL = 0.1, 0.2
-"""A row's size is its share of the risk's rise over the training risk. These shares of the total are added: the first
+"""A row's size is its share of the rise in the risk along such steps. These shares of the total are added: the first
 evenly, and the second by squared leverage."""
-THICKEST, _FOR_THICKNESS = 0.05, 0.6
-"""The greatest share of a fold, and the share of a tolerance that its thickness may use up."""
-_DEVIATIONS = 2.2
-"""A bound is at so many standard errors."""
+_THICKEST, _FOR_THICKNESS = 2.0, 0.6
+"""In units of the tolerance: the greatest share of a fold, and the error that its thickness may cause."""
+_DEVIATIONS, _FEW_SETS = 2.2, 600
+"""A bound is at so many standard errors, and twice that among so few sets, where one that was not drawn can matter."""
 _FEW = 8
 """A sample of so many understates its scatter by about half."""
 _NEWTON_STEPS, _SETTLED, _LONGEST = 6, 0.03, 64.0
@@ -62,28 +65,33 @@ class Steps(NamedTuple):
 
     Attributes
     ----------
-    training, stepped, null
-        The weighted default metric: in the fit, after the step and, if its level is arbitrary, with no coefficients.
+    training, stepped, far, null
+        The weighted default metric: in the fit, after the step, after a far longer one and, if its level is arbitrary,
+        with no coefficients.
     leverage
         How unusual each row's x is.
+    penalty
+        The fit's, in the units of the metric.
     """
 
     rows: Rows
     training: Array
     stepped: Array
+    far: Array
     null: Array | None
     leverage: Array
+    penalty: Array
 
     @classmethod
-    def of(cls, rows: Rows, scorer: Scorer, leverage: Array, null: Array | None) -> "Steps":
+    def of(cls, rows: Rows, scorer: Scorer, leverage: Array, penalty: Array, null: Array | None) -> "Steps":
         """``null`` has the predictions of no coefficients, if the metric's level is arbitrary."""
         everywhere = xp.ones(len(leverage), bool)
 
         def values(predictions: Array, stretch: float) -> Array:
             return _along_steps(scorer, rows.fitted, predictions, stretch, everywhere)[0][0]
 
-        ends = values(rows.predictions, 0.0), values(rows.predictions, 1.0)
-        return cls(rows, *ends, None if null is None else values(null, 1.0), leverage)
+        training, stepped, far = (values(rows.predictions, stretch) for stretch in (0.0, 1.0, _FAR))
+        return cls(rows, training, stepped, far, None if null is None else values(null, 1.0), leverage, penalty)
 
 
 class Estimate(NamedTuple):
@@ -128,7 +136,7 @@ class Deal(NamedTuple):
 
 def sizes_of(steps: Steps, scorer: Scorer, sets: Sets) -> Array:
     """What each set's chance of being drawn is in proportion to."""
-    rises, tested = xp.abs(steps.stepped - steps.training), scorer.tested
+    rises, tested = xp.abs(steps.far - steps.training), scorer.tested
     parts = ((1, rises), (_EVERY_ROW, tested), (_UNUSUAL, (tested > 0) * steps.leverage**2))
     sizes = sets.sum(xp.stack([share * ratio(part, total(part)) for share, part in parts]).sum(axis=0))
     return sizes / total(sizes)
@@ -137,8 +145,12 @@ def sizes_of(steps: Steps, scorer: Scorer, sets: Sets) -> Array:
 def thickness_for(tolerance: float, steps: Steps, scorer: Scorer, sets: Sets) -> Array:
     """The f at which the bias and the noise use up their share of a tolerance: the root of a quadratic."""
     (bias, noise), allowed = _errors_per_thickness(steps, scorer, sets), _FOR_THICKNESS * tolerance
-    half = _DEVIATIONS**2 * noise / 2
-    return xp.minimum(allowed**2 / (half + xp.hypot(half, allowed * bias) + 1e-30), THICKEST)
+    half = _deviations(sets) ** 2 * noise / 2
+    return xp.minimum(allowed**2 / (half + xp.hypot(half, allowed * bias) + 1e-30), _THICKEST * tolerance)
+
+
+def _deviations(sets: Sets) -> float:
+    return _DEVIATIONS * min(1 + _FEW_SETS / sets.count, 2)
 
 
 def _errors_per_thickness(steps: Steps, scorer: Scorer, sets: Sets) -> tuple[Array, Array]:
@@ -147,7 +159,9 @@ def _errors_per_thickness(steps: Steps, scorer: Scorer, sets: Sets) -> tuple[Arr
     scale = relative_to(steps.stepped, tested, steps.null)
     optimism = xp.minimum(total(xp.abs(steps.stepped - steps.training)) / scale, 1)
     centred = sets.sum(steps.stepped - tested * (total(steps.stepped) / total(tested)))
-    return optimism / 2, optimism * total(centred**2 * (scorer.fraction if sets.single else 1)) / scale**2
+    return xp.maximum(optimism / 2, steps.penalty / scale), optimism * total(
+        centred**2 * (scorer.fraction if sets.single else 1)
+    ) / scale**2
 
 
 def dealt(
@@ -159,8 +173,8 @@ def dealt(
     """
     priorities = sizes / np.random.default_rng(seed).random(sets.count)
     order, widths = xp.argsort(-priorities), xp.minimum(sizes * max(sets.overlap, 1) / xp.maximum(thickness, 1e-30), 1)
-    middles = xp.cumsum(widths[order]) - widths[order] / 2
-    folds, drawn = put(xp.zeros_like(order), order, xp.floor(middles).astype(order.dtype)), sizes > 0
+    places = xp.floor(xp.cumsum(widths[order]) - widths[order] / 2)
+    folds, drawn = put(xp.zeros_like(order), order, places.astype(order.dtype)), sizes > 0
     if classes is not None:
         of_rows, labels = sets.to_rows(folds), xp.where(scorer.weights > 0, scorer.y.astype(folds.dtype), classes)
         any_fold = put(xp.zeros(classes + 1, folds.dtype), labels, of_rows)
@@ -233,9 +247,9 @@ class ThinFolds:
             relative_to(own, self._scorer.tested, null)
             for own, null in zip(values, (self._steps.null, None), strict=False)
         ]
-        sampling = (xp.hypot(total(residuals * others), _DEVIATIONS * scatter) / xp.stack(scales)).max()
+        sampling = (xp.hypot(total(residuals * others), _deviations(sets) * scatter) / xp.stack(scales)).max()
         thickness = self._thickness(done)
-        error = xp.sqrt(sampling**2 + (thickness * self._bias) ** 2 + _DEVIATIONS**2 * thickness * self._noise)
+        error = xp.sqrt(sampling**2 + (thickness * self._bias) ** 2 + _deviations(sets) ** 2 * thickness * self._noise)
         scatter = xp.hypot(scatter[-1], scales[-1] * xp.sqrt(thickness * self._noise)) / total(self._scorer.tested)
         return Estimate(count, succeeded, known, refitted, stretch, values, scatter, error)
 

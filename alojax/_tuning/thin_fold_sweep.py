@@ -14,7 +14,6 @@ from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
-from .._risk.thin_folds import THICKEST
 from .._solvers.fit import Fit
 from .._solvers.hessian_free import HessianFree, ready
 from .._solvers.truncated_newton import alone, evaluated, solve_each
@@ -25,8 +24,8 @@ from .score_test import has_outlier
 
 _ACCURACY = 0.1
 """A trial stops after a step of this share of its move from the start."""
-_SAMPLE, _MOST_FOLDS = 100, 8
-"""Each trial refits so many rows, or so many folds."""
+_SAMPLE, _MOST_FOLDS, _THICKNESS = 100, 8, 0.05
+"""Each trial refits so many rows, or so many folds of this share."""
 _INEFFICIENT = 1.5
 """Rows are drawn anew once the old sample would have so many times the variance of a new one."""
 _ROWS_FOR_CURVATURE = 64
@@ -106,7 +105,7 @@ class ThinFoldTrial:
         self._problem, self.theta, self.status = sweep.solve(strength, _ACCURACY)
         self._is_exact = False
         self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
-        self._folds = folds = self._loo.folds(sweep.sizes_like(self._loo.sizes()), THICKEST, sweep.seed)
+        self._folds = folds = self._loo.folds(sweep.sizes_like(self._loo.sizes()), _THICKNESS, sweep.seed)
         self._estimate = folds.start()
         if sweep.refits and self.status == Status.OK:
             self._estimate = folds.until(lambda last: last.refitted.sum() >= _SAMPLE or last.folds >= _MOST_FOLDS)
