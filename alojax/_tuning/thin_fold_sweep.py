@@ -24,7 +24,7 @@ from .score_test import has_outlier
 
 _ACCURACY = 0.1
 """A trial stops after a step of this share of its move from the start."""
-_SAMPLE, _MOST_FOLDS, _THICKNESS = 100, 8, 0.05
+_SAMPLE, _MOST_FOLDS, _THICKNESS = 100, 24, 0.05
 """Each trial refits so many rows, or so many folds of this share."""
 _INEFFICIENT = 1.5
 """Rows are drawn anew once the old sample would have so many times the variance of a new one."""
