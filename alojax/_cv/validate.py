@@ -72,7 +72,9 @@ def loo(
     """
     if not (isinstance(tol, numbers.Real) and 0 <= tol < 1):
         raise ValueError(f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01.")
-    call = _Call(model, X, y, weights, offset, metric, frequency, groups_or_neighbors(groups, neighbors), uncertainty)
+    call = _Arguments(
+        model, X, y, weights, offset, metric, frequency, groups_or_neighbors(groups, neighbors), uncertainty
+    )
     return call.run(by_row_or_group(call.groups, len(call.data.y)), folds=False, tolerance=float(tol), start=start)
 
 
@@ -109,7 +111,7 @@ def kfold(
     uncertainty
         Except on large, tall data, the standard error needs a factorization per fold. Without it, all share one.
     """
-    call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
+    call = _Arguments(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
     split = as_folds(
         listed_folds(folds, X, y, groups), call.outcomes, call.data.weights, call.groups, key, call.classes
     )
@@ -143,12 +145,12 @@ def holdout(
         A share of the rows, drawn as a fold is, or a boolean mask. For ``Cox``'s loss or the concordance, it must hold
         an event and another row at risk at that time.
     """
-    call = _Call(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
+    call = _Arguments(model, X, y, weights, offset, metric, frequency, groups, uncertainty)
     split = as_test_set(test, call.outcomes, call.data.weights, call.groups, key, call.classes)
     return call.run(split, folds=True, rescale=bool(rescale), start=start)
 
 
-class _Call:
+class _Arguments:
     """The checked arguments that the three have in common."""
 
     def __init__(

@@ -7,7 +7,7 @@ from .._backend.arrays import Array, dot, xp
 from .._backend.control import batched_loop
 
 
-class _State(NamedTuple):
+class _CgState(NamedTuple):
     """``left`` counts the steps left, and is −1 after one that met no positive curvature."""
 
     solution: Array
@@ -43,7 +43,7 @@ def each_preconditioned(
 ) -> tuple[Array, Array]:
     """Likewise where the preconditioner differs between the systems too."""
 
-    def advance(state: _State, given: Any) -> _State:
+    def advance(state: _CgState, given: Any) -> _CgState:
         product = multiply(state.heading, given)
         curvature = dot(state.heading, product)
         convex = curvature > 0
@@ -54,13 +54,13 @@ def each_preconditioned(
         energy = dot(residual, smoothed)
         heading = smoothed + (energy / state.energy)[..., None] * state.heading
         solution = state.solution + length * state.heading
-        return _State(solution, residual, heading, energy, state.goal, xp.where(convex, state.left - 1, -1))
+        return _CgState(solution, residual, heading, energy, state.goal, xp.where(convex, state.left - 1, -1))
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _CgState) -> Array:
         return ~(state.energy <= state.goal) & (state.left > 0)
 
     heading = precondition(right, given)
     energy = dot(right, heading)
-    start = _State(xp.zeros_like(right), right, heading, energy, forcing**2 * energy, xp.full(energy.shape, limit))
+    start = _CgState(xp.zeros_like(right), right, heading, energy, forcing**2 * energy, xp.full(energy.shape, limit))
     end = batched_loop(unfinished, advance, start, given)
     return end.solution, (end.left >= 0) & (end.energy <= end.goal)

@@ -44,7 +44,7 @@ class Projection(NamedTuple):
     multipliers: Array
 
 
-class _State(NamedTuple):
+class _ProjectionState(NamedTuple):
     """``entering`` is the limit being taken on. Its ``multiplier`` is the multiplier that it has gathered so far."""
 
     projection: Projection
@@ -68,7 +68,7 @@ def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Ar
         parts = [limits.normals @ (1.0 * (edge + xp.arange(len(limits.low)) == index)) for limits, edge in pairs]
         return sum(parts[1:], parts[0])
 
-    def advance(state: _State) -> _State:
+    def advance(state: _ProjectionState) -> _ProjectionState:
         point, along, across, held, signs, multipliers = state.projection
         values = xp.concatenate([point @ limits.normals for limits in polyhedron])
         breaches = xp.maximum(low - values, values - high)
@@ -100,13 +100,15 @@ def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Ar
         )
         inside = (state.multiplier == 0) & (distances[index] == 0)
         projection = choose(inside, state.projection, moved)
-        return _State(projection, index, xp.where(enters, 0, multiplier), state.steps + 1, inside, ~xp.isfinite(length))
+        return _ProjectionState(
+            projection, index, xp.where(enters, 0, multiplier), state.steps + 1, inside, ~xp.isfinite(length)
+        )
 
     zeros, zero, no = xp.zeros(size), xp.zeros((), int), xp.array(False)
     free = Projection(target, xp.eye(size), xp.zeros((size, size)), xp.zeros(size, int), zeros, zeros)
     end = while_loop(
         lambda state: ~state.inside & ~state.stuck & (state.steps < 100 + 20 * size),
         advance,
-        _State(free, zero, xp.zeros(()), zero, no, no),
+        _ProjectionState(free, zero, xp.zeros(()), zero, no, no),
     )
     return end.projection, end.inside

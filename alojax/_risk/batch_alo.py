@@ -63,7 +63,7 @@ class Scoring(Tree):
         return Scorer(self.metric, self.loss, y.ravel(), weights.ravel(), self.frequency, None)
 
 
-class Solved(NamedTuple):
+class SolvedMembers(NamedTuple):
     """Some members at a strength each. On an accelerator ``rows`` has further members, which are padding.
 
     Attributes
@@ -91,7 +91,7 @@ class Solved(NamedTuple):
 
 
 class Repaired(NamedTuple):
-    """What refits made of a `Solved`.
+    """What refits made of a `SolvedMembers`.
 
     Attributes
     ----------
@@ -149,7 +149,7 @@ class Pool:
         given = (padded_batch(each, self.size) for each in (index, as_floats(strengths), without))
         return _members(self.batch, self.scoring, *placed(tuple(given), split=True))
 
-    def solve(self, index: np.ndarray, strengths: np.ndarray, theta: np.ndarray) -> Solved:
+    def solve(self, index: np.ndarray, strengths: np.ndarray, theta: np.ndarray) -> SolvedMembers:
         """From nearby solutions. If float32 turns out to be too coarse for the Hessians, it is given up."""
         members, count = self.members(index, strengths), len(index)
         found = solve_batch(members, padded_batch(theta, self.size), self._cold)
@@ -168,10 +168,10 @@ class Pool:
         self.batch, self._cold = self.batch.replace(inverse=inverse), False
         scores = np.where(usable[:, None], scores, np.nan)
         own = (array[:count] for array in (scores, usable, accurate, curvature))
-        return Solved(index, strengths, solution[:count], rows, *own)
+        return SolvedMembers(index, strengths, solution[:count], rows, *own)
 
     def repair(
-        self, solved: Solved, tolerance: float, enough: Callable[[Repaired], Boolean], by_loss_too: bool = True
+        self, solved: SolvedMembers, tolerance: float, enough: Callable[[Repaired], Boolean], by_loss_too: bool = True
     ) -> Repaired:
         """`Repair.until` for the usable members. Each stops once it is within the tolerance, or has had ``enough``."""
         members, count = self.members(solved.places, solved.strengths), len(solved.places)
@@ -202,7 +202,7 @@ class Pool:
         goal_after = functools.partial(next_count, queue, first_batch=order.first_batch)
         return refit_until(queue, start, start.done, refit, is_open, goal_after)[0]
 
-    def measure(self, solved: Solved) -> np.ndarray:
+    def measure(self, solved: SolvedMembers) -> np.ndarray:
         """A bound on each member's relative error in ALO, from as few refits as will decide whether it is material."""
         if is_exact(self.batch):
             return np.zeros(len(solved.places))
@@ -219,7 +219,9 @@ class Pool:
             outliers[self._design.outliers()[0]] = True
         return outliers
 
-    def _refit(self, solved: Solved, slots: np.ndarray, rows: np.ndarray, predictions: Array) -> tuple[Array, Array]:
+    def _refit(
+        self, solved: SolvedMembers, slots: np.ndarray, rows: np.ndarray, predictions: Array
+    ) -> tuple[Array, Array]:
         """Record the prediction of each row by its problem's fit without it. Also returns which fits converged."""
         fewer, count = self.members(solved.places[slots], solved.strengths[slots], rows), len(slots)
         slots, rows, width = padded_batch(slots, self.size), padded_batch(rows, self.size), predictions.shape[1]
@@ -238,7 +240,7 @@ def is_worth_a_pool(problem: Problem, metric: BoundMetric | None, options: Optio
     return accelerator() is not None or (is_small and not isinstance(problem.form, Sparse))
 
 
-def rounding_errors(y: Array, weights: Array, solved: Solved) -> np.ndarray:
+def rounding_errors(y: Array, weights: Array, solved: SolvedMembers) -> np.ndarray:
     """Each member's `rounding_error`. ``y`` and ``weights`` are those of all the problems, as for `of_members`."""
     if working_dtype() != np.float32:
         return np.zeros(len(solved.places))

@@ -28,7 +28,7 @@ from .rows import Rows
 R = TypeVar("R")
 
 
-class _Members(NamedTuple):
+class _BlockRows(NamedTuple):
     """The rows of some blocks, one block after another.
 
     Attributes
@@ -111,7 +111,7 @@ def row_steps(local: LocalModel, index: Array, slopes: Array, fraction: Array) -
 
 
 def _of_sets(
-    read: Callable[[_Members], R],
+    read: Callable[[_BlockRows], R],
     local: LocalModel,
     members: Array,
     slopes: Array,
@@ -153,16 +153,16 @@ def _flat(local: LocalModel, by_side: Array) -> Array:
 
 def _members(
     local: LocalModel, whitened: Callable[[Array], Array], members: Array, slopes: Array, fraction: Array
-) -> _Members:
+) -> _BlockRows:
     """``members`` is (blocks, rows of each), padded with the number of rows."""
     flat, outputs = members.ravel(), _shape_of_row(local)[0]
     white = whitened(xp.minimum(flat, len(slopes) - 1))
     white = np.ascontiguousarray(white) if outputs > 1 and isinstance(white, np.ndarray) else white
     right = gather(slopes, flat).reshape(len(members), members.shape[1] * outputs, -1)
-    return _Members(white, local.solve(white), gather(local.d, flat), gather(fraction, members), right)
+    return _BlockRows(white, local.solve(white), gather(local.d, flat), gather(fraction, members), right)
 
 
-def _solved(own: _Members, curved: Array) -> tuple[Array, Array]:
+def _solved(own: _BlockRows, curved: Array) -> tuple[Array, Array]:
     """`_steps`, given ``DW`` by block."""
     solved, shares = own.by_block(own.solved), xp.repeat(own.shares, own.white.shape[1], axis=1)[..., None]
     if solved.shape[1] <= solved.shape[2]:
@@ -173,13 +173,13 @@ def _solved(own: _Members, curved: Array) -> tuple[Array, Array]:
 
 
 @program
-def _steps(own: _Members) -> tuple[Array, Array]:
+def _steps(own: _BlockRows) -> tuple[Array, Array]:
     """Each block's steps, (blocks, sides, coordinates), and how much they amplify errors."""
     return _solved(own, own.by_block(own.curved()))
 
 
 @program
-def _shifts(own: _Members) -> tuple[Array, Array, Array]:
+def _shifts(own: _BlockRows) -> tuple[Array, Array, Array]:
     """What each block's step does to its members' predictions, their leverages, and the step's amplification."""
     curved = own.by_block(own.curved())
     steps, amplification = _solved(own, curved)
@@ -188,7 +188,7 @@ def _shifts(own: _Members) -> tuple[Array, Array, Array]:
 
 
 @program
-def _gradients(own: _Members) -> Array:
+def _gradients(own: _BlockRows) -> Array:
     return own.right.mT @ own.by_block(own.white)
 
 

@@ -45,7 +45,7 @@ _LEAST_ROWS = 64
 _STEPS, _PATIENCE = 50, 3
 
 
-class _Found(NamedTuple):
+class _DualSolution(NamedTuple):
     """What either route gives."""
 
     fit: Fit
@@ -89,7 +89,7 @@ def in_dual_form(
     solution, inverse, ignored, accurate = opaque(_solve, problem, _start_of(model, prepared))
     problem = problem.replace(ignored=ignored)
 
-    def dual() -> _Found:
+    def dual() -> _DualSolution:
         theta = implicit(
             lambda theta: _residual(problem, theta), solution, lambda v: inverse @ v, lambda v: inverse.T @ v
         )
@@ -99,16 +99,16 @@ def in_dual_form(
         q, slack = xp.sum(design.values * own, axis=0), problem.strength * diagonal_of(own[: design.rows])
         # Near an interpolation g is mostly rounding, and so is 1 − d·q. Neither −λα nor the slack is.
         shift = by_row(-fraction * q * problem.strength / (1 - fraction + fraction * slack), z) * alpha
-        return _Found(_as_fit(prepared, theta), z + shift, z, d * q, problem.mean_curvature(d))
+        return _DualSolution(_as_fit(prepared, theta), z + shift, z, d * q, problem.mean_curvature(d))
 
-    def general() -> _Found:
+    def general() -> _DualSolution:
         def read(local: LocalModel) -> tuple[Array, ...]:
             rows = leave_out(local, fraction)
             return rows.predictions, rows.fitted, rows.leverage, own.problem.mean_curvature(local.d)
 
         own = prepare(model, data, options)
         found = solve_from(own.problem, own.start, read, options)
-        return _Found(own.fit(found, ties=options.ties), *found.reading)
+        return _DualSolution(own.fit(found, ties=options.ties), *found.reading)
 
     # Reverse mode fills the intermediate arrays of the branch not taken with zeros. So that branch keeps only those
     # of its `opaque` calls, and computes the rest again.

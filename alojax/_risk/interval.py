@@ -25,7 +25,7 @@ _FREEDOMS = np.append(np.inf, np.arange(256.0, 0, -1))
 """Student's quantiles are tabulated for these, since the number of observations may be traced."""
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     """Each row's metric, unless that is pooled, its weight as a test row, and the risk's distance from exact refits."""
 
     pointwise: Array | None
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 
 
 def risk_interval(
-    variance: VarianceComponents, value: Array, sample: Sample, level: float, target: str
+    variance: VarianceComponents, value: Array, sample: MetricSample, level: float, target: str
 ) -> tuple[Array, Array]:
     """Hall's interval, widened by ALO's error and kept within the metric's range."""
     _check(variance, level, target)
@@ -72,7 +72,7 @@ def _check(variance: VarianceComponents, level: float, target: str) -> None:
 
 @compiled
 def _risk_ends(
-    variance: VarianceComponents, value: Array, sample: Sample, tail: Array, table: Array, average: bool
+    variance: VarianceComponents, value: Array, sample: MetricSample, tail: Array, table: Array, average: bool
 ) -> tuple[Array, Array]:
     fraction = removed_fraction(sample.tested, variance.frequency)
     count = xp.minimum(_clusters(variance), xp.sum((sample.tested > 0) / fraction, axis=-1))
@@ -117,7 +117,7 @@ def _inverse_of_hall(quantile: Array, skewness: Array) -> Array:
     return 3 * shifted / (root**2 + root + 1)  # which is (root − 1) / a, but also holds where a is 0
 
 
-def _range(variance: VarianceComponents, value: Array, sample: Sample) -> tuple[Array, Array]:
+def _range(variance: VarianceComponents, value: Array, sample: MetricSample) -> tuple[Array, Array]:
     """A metric is taken to keep a sign that it has on every test row, as the built-in metrics and losses all do."""
     if sample.pointwise is None:
         return xp.asarray(variance.least), xp.asarray(variance.greatest)

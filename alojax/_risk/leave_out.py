@@ -16,7 +16,7 @@ from .._solvers.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .._solvers.options import allowed_error
 from .._solvers.path_solutions import PathSolutions, is_tolerated
-from .._solvers.specialized import Found
+from .._solvers.specialized import SpecializedSolution
 from .blocks import leave_rows_out
 from .coupled import as_coupled_rows, leaving_in
 from .rows import Replicates, Rows
@@ -70,7 +70,7 @@ def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Ar
     return rows, is_tolerated(found.error, 1 - fraction * leverage, found.reach)
 
 
-def from_specialized(found: Found, fraction: Array) -> Rows | None:
+def from_specialized(found: SpecializedSolution, fraction: Array) -> Rows | None:
     """The held-out predictions that a specialized solver can give, if they are accurate."""
     if found.margin is not None:
         return Rows(found.z, found.z + found.margin.shifts(np.asarray(fraction)), found.margin.leverage)

@@ -19,7 +19,7 @@ from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.prepared import prepare
 from .._solvers.problem import Coordinates, Problem
 from .._solvers.refits import solve_again
-from .._solvers.specialized import Found, Specialized, specialized_for
+from .._solvers.specialized import Specialized, SpecializedSolution, specialized_for
 from .._solvers.standardization import standardized
 from ..penalties._forms import LeastL1, Sparse, Structured
 from ..penalties._weakly_convex import WeaklyConvex
@@ -78,7 +78,7 @@ class Refits(Tree):
         return self.specialized or specialized_for(self.problem)
 
     @remembered
-    def solved(self) -> Found | None:
+    def solved(self) -> SpecializedSolution | None:
         """What the specialized solver finds on all rows."""
         solver = self.solver()
         return None if solver is None else solver(self.problem, self.start)

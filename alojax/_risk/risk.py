@@ -41,7 +41,7 @@ from .diagnostics import (
 )
 from .error_by_metric import error_by, warn_if_doubtful
 from .explanation import summary
-from .interval import Sample, risk_interval
+from .interval import MetricSample, risk_interval
 from .observations import recorded
 from .rescoring import (
     fingerprint_of,
@@ -142,7 +142,7 @@ class Risk(RiskFields):
             ``"fitted"`` for the risk of the models that were trained here, or ``"average"`` for its mean over
             training sets of this size.
         """
-        sample = Sample(self.pointwise, self._tested, absolute_error_of(self))
+        sample = MetricSample(self.pointwise, self._tested, absolute_error_of(self))
         return risk_interval(required(self._variance), self.value, sample, level, target)
 
     @result_method

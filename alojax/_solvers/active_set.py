@@ -86,7 +86,7 @@ class System(Protocol):
     def times(self) -> Callable[[Array], Array]: ...
 
 
-class _System(NamedTuple):
+class _ActiveSetSystem(NamedTuple):
     solve: Callable[[Array, Array], Array]
     times: Callable[[Array], Array]
     diagonal: Array
@@ -159,7 +159,7 @@ def _solve_from(
         entering = xp.maximum(xp.minimum(xp.minimum(candidates, capacity) - present, batch), 0)
         size = present + entering
 
-        def on(index: Index, design: Design, system: _System) -> _Move:
+        def on(index: Index, design: Design, system: _ActiveSetSystem) -> _Move:
             own, slopes = theta[index], gradient[index]
             signs = xp.sign(xp.where(own != 0, own, -slopes)) * ~free[index]
             places = _ranks(urgency) if isinstance(index, slice) else xp.arange(len(index))
@@ -209,7 +209,7 @@ def _ranks(scores: Array) -> Array:
     return total(1 * xp.where(earlier, scores >= scores[:, None], scores > scores[:, None]))
 
 
-def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) -> _System:
+def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) -> _ActiveSetSystem:
     hessian = plus_diagonal(problem.gram(problem.design.in_float32() if float32 else problem.design, d), l2)
     scaled, scale = equilibrate(hessian)
     # With this shift, dependent columns give a long step along their null vector, until one leaves.
@@ -219,10 +219,10 @@ def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) 
         lower = cholesky(plus_diagonal(shifted * (member & member[:, None]), ~member))
         return scale * cholesky_solve(lower, xp.where(member, scale * vector, 0))
 
-    return _System(solve, lambda vector: hessian @ vector, scale**-2)
+    return _ActiveSetSystem(solve, lambda vector: hessian @ vector, scale**-2)
 
 
-def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: Array) -> _System:
+def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: Array) -> _ActiveSetSystem:
     """For any number of columns, from an n×n system for the change in the rows' slopes."""
     assert isinstance(problem.form, Sparse)
     free = np.array(problem.form.rest.free, int)
@@ -245,19 +245,19 @@ def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: A
         slopes, free_step = xp.split(solve(matrix, right), [design.rows])
         return inverse * (vector - design.transposed_times(slopes)) + free_step @ places
 
-    return _System(by_rows, lambda v: design.transposed_times(curved(design.times(v))) + l2 * v, diagonal)
+    return _ActiveSetSystem(by_rows, lambda v: design.transposed_times(curved(design.times(v))) + l2 * v, diagonal)
 
 
-def _by_products(design: Design, d: Array, l2: Array) -> _System:
+def _by_products(design: Design, d: Array, l2: Array) -> _ActiveSetSystem:
     hessian, limit = Hessian(design, d, l2 + _FLOOR * (l2 == 0) * design.squares(d)), 100 + design.size // 10
 
     def solve(member: Array, vector: Array) -> Array:
         return hessian.solve_among(member, vector * member, _FORCING, limit)[0]
 
-    return _System(solve, hessian.times, hessian.diagonal, _MATRIX_FREE_SOLVES)
+    return _ActiveSetSystem(solve, hessian.times, hessian.diagonal, _MATRIX_FREE_SOLVES)
 
 
-class _Descent(NamedTuple):
+class _ActiveSetState(NamedTuple):
     step: Array
     member: Array
     careful: Array
@@ -273,7 +273,7 @@ def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]
     the step, whether it had to, and whether it reached that minimum. On the host the arguments may be a batch.
     """
 
-    def descend(state: _Descent, given: tuple[ActiveSet, System, Array]) -> _Descent:
+    def descend(state: _ActiveSetState, given: tuple[ActiveSet, System, Array]) -> _ActiveSetState:
         (theta, gradient, signs, members), system, assured = given
         leaving = xp.where(state.member, 0, -theta)
         target = leaving - system.solve(state.member, gradient + system.times(leaving))
@@ -287,7 +287,7 @@ def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]
         feasible = first == np.inf
         again = feasible & ~state.careful & (left > 0) & (-change < assured)
         step = xp.where(feasible[..., None], target, xp.where(careful, partial, 0))
-        return _Descent(
+        return _ActiveSetState(
             step=xp.where(again[..., None], 0, step),
             member=xp.where(again[..., None], members, state.member & ~dropped),
             careful=state.careful | again,
@@ -297,6 +297,6 @@ def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]
 
     gains = xp.where(active.member & (active.theta == 0), active.gradient**2 / system.diagonal, 0)
     assured, none = greatest_of_each(gains) / 4, xp.zeros(gains.shape[:-1], int)
-    start, limit = _Descent(xp.zeros_like(active.theta), active.member, none > 0, none > 0, none), system.solves
+    start, limit = _ActiveSetState(xp.zeros_like(active.theta), active.member, none > 0, none > 0, none), system.solves
     end = batched_loop(lambda state: ~state.done & (state.solves < limit), descend, start, (active, system, assured))
     return end.step, end.careful, end.done

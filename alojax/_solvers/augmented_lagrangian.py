@@ -38,7 +38,7 @@ from .proximal_gradient import accelerate, is_worth_accelerating
 _WARM_SMOOTHING, _PATIENCE = 1e-2, 8
 
 
-class _State(NamedTuple):
+class _MultiplierState(NamedTuple):
     """``breach`` is the energy of the last change of the multipliers, and ``inner`` counts the steps since.
 
     ``envelope`` has the subgradient and the smoothing that ``theta`` was found with. Its prox is on the same kinks as
@@ -75,9 +75,11 @@ def solve_by_multipliers(
     subgradient = subgradient if subgradient is None else xp.where(cold, 0, subgradient)
     zero, damping, unknown = xp.zeros((), int), xp.where(cold, 1e-4, 1e-8), xp.full((), np.inf)
     envelope = subgradient, smoothing
-    start = _State(theta, multipliers.rows, *envelope, unknown, zero, damping, zero, xp.array(False), envelope)
+    start = _MultiplierState(
+        theta, multipliers.rows, *envelope, unknown, zero, damping, zero, xp.array(False), envelope
+    )
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _MultiplierState) -> Array:
         going = ~state.converged & (state.steps < 500 + 4 * problem.coordinates) & (state.damping < 1e12)
         if first is None:
             return going
@@ -102,7 +104,7 @@ def _tight_enough(problem: Problem) -> float:
     return least_smoothing() if problem.loss.kinked else by_precision(1e-4, 1e-2)
 
 
-def _following(problem: Problem, units: Units, start: _State, state: _State) -> Units:
+def _following(problem: Problem, units: Units, start: _MultiplierState, state: _MultiplierState) -> Units:
     """Under a kinked loss the units follow the multipliers, which a weak penalty can make tiny."""
     if not problem.loss.kinked:
         return units
@@ -111,7 +113,7 @@ def _following(problem: Problem, units: Units, start: _State, state: _State) -> 
     return Units(units.width / ratio, ratio * (units.curvatures - penalty) + penalty, ratio * units.energy)
 
 
-def _iterate(problem: Problem, units: Units, state: _State) -> _State:
+def _iterate(problem: Problem, units: Units, state: _MultiplierState) -> _MultiplierState:
     """One Newton step and, if that solves the smoothed problem well enough, new multipliers."""
     smooth = smoothed(problem, state.rows, state.subgradient, units, state.smoothing)
     theta, remaining, factored = _newton_step(smooth, state.theta, state.damping * units.curvatures)

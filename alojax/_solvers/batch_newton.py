@@ -66,7 +66,7 @@ def _width(batch: Batch, theta: np.ndarray) -> int:
     return min(needed, theta.shape[1])
 
 
-class _Iterate(NamedTuple):
+class _BatchState(NamedTuple):
     """The next point to try is ``theta + length · direction``.
 
     ``bound`` is the objective at theta, rounded up. ``left`` counts the passes left, and is −1 once it has converged.
@@ -88,15 +88,15 @@ def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, 
     ``Σ|g| / Σ|d|``. This one loop compiles in half the time of `minimize`, whose damping it lacks.
     """
     zeros = np.zeros(len(theta), theta.dtype)
-    found, z, left = _iterate_from(batch, _Iterate(theta, theta, zeros, zeros + np.inf, zeros, zeros + _STEPS), goal)
+    found, z, left = _iterate_from(batch, _BatchState(theta, theta, zeros, zeros + np.inf, zeros, zeros + _STEPS), goal)
     return found, z, fetch(left) < 0
 
 
 @program
-def _iterate_from(whole: Batch, start: _Iterate, goal: Array) -> tuple[Array, Array, Array]:
+def _iterate_from(whole: Batch, start: _BatchState, goal: Array) -> tuple[Array, Array, Array]:
     propose = _step_on_supports if isinstance(whole.form, Sparse) else _step
 
-    def iterate(last: _Iterate, weighting: Any) -> _Iterate:
+    def iterate(last: _BatchState, weighting: Any) -> _BatchState:
         batch, theta = whole.weighted(weighting), last.theta + last.length[:, None] * last.direction
         values, g, d = batch.terms(z := batch.predict(theta))
         loss, magnitude, slopes, curvatures, level = totals(
@@ -109,10 +109,10 @@ def _iterate_from(whole: Batch, start: _Iterate, goal: Array) -> tuple[Array, Ar
         small = -slope <= ratio((goal * slopes) ** 2, curvatures) + (_ROUNDINGS * eps()) ** 2 * level
         bound = loss + penalty + _ROUNDINGS * eps() * (magnitude + xp.abs(penalty))
         left = xp.where(small & exact, -1, last.left - 1)
-        stepped = _Iterate(theta, direction, xp.ones_like(slope), bound, slope, left)
+        stepped = _BatchState(theta, direction, xp.ones_like(slope), bound, slope, left)
         return choose(accepted, stepped, last._replace(length=last.length / 2, left=last.left - 1))
 
-    def unfinished(state: _Iterate) -> Array:
+    def unfinished(state: _BatchState) -> Array:
         return (state.left > 0) & xp.isfinite(state.slope)
 
     end = batched_loop(unfinished, iterate, start, whole.weighting)
@@ -120,7 +120,7 @@ def _iterate_from(whole: Batch, start: _Iterate, goal: Array) -> tuple[Array, Ar
     return theta, whole.predict(theta), end.left
 
 
-class _Hessians(Tree):
+class _MemberHessians(Tree):
     """Each member's Hessian, as a `System` that is solved by conjugate gradients."""
 
     weighting: Any
@@ -130,7 +130,7 @@ class _Hessians(Tree):
     solves: int = static(default=_L1_SOLVES)
 
     @classmethod
-    def of(cls, batch: Batch, d: Array) -> "_Hessians":
+    def of(cls, batch: Batch, d: Array) -> "_MemberHessians":
         batch = batch.roughly()
         diagonal = d[:, :0]
         if isinstance(batch.form, Sparse):
@@ -165,14 +165,14 @@ class _Hessians(Tree):
 
 def _step(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
     """Newton's step, the objective's slope along it, and whether it is exact, so that a small one proves optimality."""
-    direction, solved = _Hessians.of(batch, d).solve_to(FORCING, None, -gradient)
+    direction, solved = _MemberHessians.of(batch, d).solve_to(FORCING, None, -gradient)
     return direction, dot(gradient, direction), solved
 
 
 def _step_on_supports(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
     """`_step` under an ℓ1 penalty, as in `solve_l1`. A column enters if its violation is a quarter of the worst."""
     assert isinstance(batch.form, Sparse)
-    l1, hessians = batch.strength[:, None] * batch.form.l1, _Hessians.of(batch, d)
+    l1, hessians = batch.strength[:, None] * batch.form.l1, _MemberHessians.of(batch, d)
     support, excess = (theta != 0) | (l1 == 0), xp.abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))
     urgency = xp.where(support, 0, ratio(excess, xp.sqrt(hessians.diagonal)))
     member = support | (urgency > greatest_of_each(urgency)[:, None] / 4)
@@ -190,7 +190,7 @@ def is_unique(batch: Batch, theta: Array, z: Array) -> Array:
     A singular Hessian shows as a system that has no solution, or a very long one, for a generic right-hand side.
     """
     _, g, d = batch.terms(z)
-    hessians, member, tied = _Hessians.of(batch, d), xp.ones(theta.shape, bool), xp.zeros(len(theta), bool)
+    hessians, member, tied = _MemberHessians.of(batch, d), xp.ones(theta.shape, bool), xp.zeros(len(theta), bool)
     if isinstance(batch.form, Sparse):
         member, tied = support_of(batch, theta), _has_tie(batch, theta, batch.gradient(theta, g))
         scales = xp.sqrt(hessians.diagonal)

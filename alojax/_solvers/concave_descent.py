@@ -20,7 +20,7 @@ from .active_set import TIE_MARGIN, ActiveSet, minimize_on
 from .batched_refits import Hessians
 from .newton import Step, Stopping, minimize, point_at, relative_size, safe_curvature
 from .problem import Problem
-from .proximal_gradient import Iterate, advance, at_rest
+from .proximal_gradient import FistaState, advance, at_rest
 
 _ENTERING = 8
 """So many columns, and a quarter as many as are active, may enter in one round."""
@@ -290,7 +290,7 @@ class ByProximalSteps:
         convex, curvatures = _structured(members), _curvatures(members, theta)
         penalized = convex.transposed(xp.ones_like(convex.arguments(theta[0])), theta.shape[1]) > 0
 
-        def step(state: tuple[Iterate, Array], given: Any) -> tuple[Iterate, Array]:
+        def step(state: tuple[FistaState, Array], given: Any) -> tuple[FistaState, Array]:
             own = members.weighted(given[0])
             strength = xp.where(given[2], 0, own.strength)
             smooth = _Smooth(convex.rest, strength, members.form.concave_at(strength, own.weights))

@@ -47,7 +47,7 @@ class LocalSolver(Protocol):
         ...
 
 
-class End(NamedTuple):
+class PathEnd(NamedTuple):
     """For each member: the solution, whether it was reached, and the top strength."""
 
     theta: Array
@@ -55,7 +55,7 @@ class End(NamedTuple):
     top: Array
 
 
-class _State(NamedTuple):
+class _PathState(NamedTuple):
     """Each member is at the k-th strength of its path, with k its ``level``, or else at the ``last`` one.
 
     At level 0 it fits the null model. ``converged`` is as in `LocalSolver.descend`.
@@ -72,7 +72,7 @@ class _State(NamedTuple):
     entering: Entering | None = None
 
 
-def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End:
+def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> PathEnd:
     """Solve a batch of problems that differ from ``full`` in their weights, strengths and columns' scales.
 
     ``first`` is a cold start for them all. It is 0 but for an intercept, and is moved into the offset.
@@ -83,12 +83,12 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End
     solver: LocalSolver = ByProximalSteps() if form.as_sparse() is None else ByActiveSets()
     memory = _MEMORY.get() if on_host() and form.start is None else None
 
-    def at_own_strengths(state: _State, given: MemberWeighting) -> tuple[Members, Array]:
+    def at_own_strengths(state: _PathState, given: MemberWeighting) -> tuple[Members, Array]:
         is_null = (state.level == 0) & ~state.last
         on_path = xp.where(is_null, by_precision(1e100, 1e18), _strength_at(state.top, state.level))
         return whole.weighted(given._replace(strength=xp.where(state.last, given.strength, on_path))), is_null
 
-    def moved_on(state: _State, given: MemberWeighting) -> _State:
+    def moved_on(state: _PathState, given: MemberWeighting) -> _PathState:
         """To the next strength at which the solution can change, if this one is solved."""
         members, is_null = at_own_strengths(state, given)
         entering = solver.entering(members, state.theta, is_null)
@@ -109,7 +109,7 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End
             entering=entering,
         )
 
-    def advance(state: _State, given: MemberWeighting) -> _State:
+    def advance(state: _PathState, given: MemberWeighting) -> _PathState:
         assert state.entering is not None
         members, is_null = at_own_strengths(state, given)
         theta, converged = solver.descend(members, state.theta, state.entering, is_null, state.last)
@@ -119,7 +119,7 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End
     ratios = 1 if weighting.ratios is None else weighting.ratios
     zero, started = xp.zeros(count, int), xp.array(form.start is not None and xp.isfinite(form.start).all())
     theta = xp.tile(0 * first if form.start is None else xp.where(started, form.start - first, 0), (count, 1)) * ratios
-    state = _State(theta, xp.ones(count), zero, started | (zero > 0), zero > 0, zero, zero > 0, zero)
+    state = _PathState(theta, xp.ones(count), zero, started | (zero > 0), zero > 0, zero, zero > 0, zero)
     state = state if memory is None else memory.recall(whole, state)
     if may_condense(whole):
         whole = whole.replace(**(condensed(whole) if memory is None else memory.condensed(whole, state)))
@@ -130,16 +130,16 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> End
         # Only differences between outputs count, so the predictions are given a mean of 0.
         level = dot(weighting.weights, full.shift(theta).mean(axis=-1)) / total(weighting.weights)
         theta -= level[:, None] * (xp.arange(full.coordinates) % full.design.size == form.columns)
-    return End(theta, end.finished, end.top)
+    return PathEnd(theta, end.finished, end.top)
 
 
-def follow_path(problem: Problem, first: Array) -> End:
+def follow_path(problem: Problem, first: Array) -> PathEnd:
     """`follow_paths` for one problem."""
     weighting = MemberWeighting(problem.weights[None], problem.ignored[None], problem.strength[None], None)
-    return End(*(each[0] for each in follow_paths(problem, weighting, first)))
+    return PathEnd(*(each[0] for each in follow_paths(problem, weighting, first)))
 
 
-def refit_by_paths(batch: Problem, first: Array) -> End:
+def refit_by_paths(batch: Problem, first: Array) -> PathEnd:
     """`follow_paths` for a batch of refits.
 
     Those of a standardized model take their scales from their own rows.
@@ -171,7 +171,7 @@ def _strength_at(top: Array, level: Array | int) -> Array:
     return top * 10 ** (-level / _PER_DECADE)
 
 
-class _Point(NamedTuple):
+class _PathSolution(NamedTuple):
     """A solution on a path, by its nonzero coordinates."""
 
     top: Array
@@ -179,16 +179,16 @@ class _Point(NamedTuple):
     values: Array
 
 
-class _Memory:
+class _PathCache:
     """The points of the paths that have been followed, by level. A path is known by a digest of its problem."""
 
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
-        self._paths: dict[int, dict[int, _Point]] = {}
+        self._paths: dict[int, dict[int, _PathSolution]] = {}
         self._failed_at: dict[int, Array] = {}
         self._condensed: dict[bytes, dict[str, object]] = {}
 
-    def recall(self, members: Members, state: _State) -> _State:
+    def recall(self, members: Members, state: _PathState) -> _PathState:
         """Each member at the last known point of its path that lies above its strength."""
         shared = hashlib.blake2b(type(members.loss).__name__.encode() + bytes(members.ratios is None))
         of_design = members.design.transposed_times(generic(np.ones(members.design.rows, bool)))
@@ -206,31 +206,31 @@ class _Memory:
                 state.theta[member, index], state.level[member], state.converged[member] = values, level, True
         return state
 
-    def condensed(self, members: Members, state: _State) -> dict[str, object]:
+    def condensed(self, members: Members, state: _PathState) -> dict[str, object]:
         """`condensed`, which is kept for the last few batches."""
         key = state.record.tobytes()
         found = self._condensed.pop(key) if key in self._condensed else condensed(members)
         self._condensed = dict(list(self._condensed.items())[-_BATCHES:]) | {key: found}
         return found
 
-    def record(self, state: _State, solved: Array) -> None:
+    def record(self, state: _PathState, solved: Array) -> None:
         """Keep the points that are ``solved``, and the strengths at which paths have ended."""
         for member in np.flatnonzero(~state.converged & ~state.last & (state.level > 0)):
             self._failed_at.setdefault(int(state.record[member]), _strength_at(state.top[member], state.level[member]))
         for member in np.flatnonzero(solved):
             index = np.flatnonzero(theta := state.theta[member])
-            self._paths[int(state.record[member])][int(state.level[member])] = _Point(
+            self._paths[int(state.record[member])][int(state.level[member])] = _PathSolution(
                 state.top[member], index, theta[index]
             )
 
 
-_MEMORY = contextvars.ContextVar[_Memory | None]("paths", default=None)
+_MEMORY = contextvars.ContextVar[_PathCache | None]("paths", default=None)
 
 
 @contextlib.contextmanager
 def remembering_paths() -> Iterator[None]:
     """Within this, fits and refits at several strengths follow each path only once. No result changes."""
-    token = _MEMORY.set(_MEMORY.get() or _Memory())
+    token = _MEMORY.set(_MEMORY.get() or _PathCache())
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ import scipy.linalg
 _ITERATIONS, _TO_BOUNDARY = 60, 0.995
 
 
-class Program(NamedTuple):
+class QuadraticProgram(NamedTuple):
     """``minimize Σ lossᵢ((θ @ design)ᵢ) + strength · |θ[free:]|² / 2``.
 
     Attributes
@@ -38,10 +38,10 @@ class Program(NamedTuple):
         """A block of the kernel."""
         return self.design[:, left].T @ self.design[:, right] if self.kernel is None else self.kernel[left][:, right]
 
-    def of_rows(self, rows: np.ndarray) -> "Program":
+    def of_rows(self, rows: np.ndarray) -> "QuadraticProgram":
         kernel = None if self.kernel is None else self.products(rows, rows)
         design, kinks, slopes = (array[:, rows] for array in (self.design, self.kinks, self.slopes))
-        return Program(design, kernel, self.free, kinks, slopes, self.strength)
+        return QuadraticProgram(design, kernel, self.free, kinks, slopes, self.strength)
 
 
 class DualSystem:
@@ -60,7 +60,9 @@ class DualSystem:
         If the rows are dependent, or do not determine the free coordinates.
     """
 
-    def __init__(self, program: Program, design: np.ndarray, kernel: np.ndarray, inverse_curvature: np.ndarray | float):
+    def __init__(
+        self, program: QuadraticProgram, design: np.ndarray, kernel: np.ndarray, inverse_curvature: np.ndarray | float
+    ):
         self._design, self._free, self._strength = design, program.free, program.strength
         matrix = kernel / program.strength
         np.einsum("ii->i", matrix)[:] += inverse_curvature
@@ -78,7 +80,7 @@ class DualSystem:
         return change, slopes
 
 
-class Iterate(NamedTuple):
+class InteriorIterate(NamedTuple):
     """A point on the way. ``stages`` count the kinks that each row is over twice, and any that it is at once."""
 
     theta: np.ndarray
@@ -87,7 +89,7 @@ class Iterate(NamedTuple):
     gap: float
 
 
-def iterates(program: Program, width: float) -> Iterator[Iterate]:
+def iterates(program: QuadraticProgram, width: float) -> Iterator[InteriorIterate]:
     """Ever better points. ``width`` is a typical distance from a kink.
 
     The first axis of ``shares`` holds a share and what it lacks of 1; of ``gaps``, how far under and over its kink the
@@ -101,7 +103,7 @@ def iterates(program: Program, width: float) -> Iterator[Iterate]:
     for _ in range(_ITERATIONS):
         g, products = slopes[0] + np.sum(jumps * shares[0], axis=0), shares * gaps
         clear = gaps > width * shares
-        yield Iterate(theta, g, np.sum(1 + clear[1] - clear[0], axis=0), products.mean() / width)
+        yield InteriorIterate(theta, g, np.sum(1 + clear[1] - clear[0], axis=0), products.mean() / width)
 
         gradient, defect = program.gradient(theta, g), theta @ design - kinks + gaps[0] - gaps[1]
         curvature = 1 / np.sum(gaps / shares, axis=0)
@@ -119,7 +121,9 @@ def iterates(program: Program, width: float) -> Iterator[Iterate]:
         theta, (shares, gaps) = theta + length * change, ahead
 
 
-def _newton(program: Program, d: np.ndarray) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+def _newton(
+    program: QuadraticProgram, d: np.ndarray
+) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """From a gradient and slopes on the rows to the changes in the coordinates and the predictions."""
     design = program.design
     if program.kernel is not None:

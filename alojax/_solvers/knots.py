@@ -16,7 +16,7 @@ from .._backend.control import while_loop
 from .._backend.precision import eps
 
 
-class Tableau(NamedTuple):
+class KnotTableau(NamedTuple):
     """A solution and its responses, scaled so that the matrix had a unit diagonal before any sweep.
 
     Attributes
@@ -35,7 +35,7 @@ class Tableau(NamedTuple):
     swept: Array
 
 
-class End(NamedTuple):
+class LastKnot(NamedTuple):
     """Where each path has come to. ``condition`` is the inverse of the least pivot on the way."""
 
     values: Array
@@ -59,7 +59,7 @@ class _Paths(NamedTuple):
     condition: Array
 
 
-class _State(NamedTuple):
+class _KnotState(NamedTuple):
     """``changes`` is (knots, paths, coordinates), and ``inverse_pivots`` (knots, paths)."""
 
     paths: _Paths
@@ -68,7 +68,7 @@ class _State(NamedTuple):
     knots: Array
 
 
-def follow_paths(tableau: Tableau, rates: Array, total: Array, q: Array, lost: Array, room: int) -> End:
+def follow_paths(tableau: KnotTableau, rates: Array, total: Array, q: Array, lost: Array, room: int) -> LastKnot:
     """Grow each linear term, which moves the values at these ``rates``, to its ``total``, in at most ``room`` knots.
 
     The prediction that it acts on moves by ``q`` per unit, and the total that is needed grows by ``lost`` times that.
@@ -77,27 +77,27 @@ def follow_paths(tableau: Tableau, rates: Array, total: Array, q: Array, lost: A
     values, top, bottom, stages = (xp.tile(array, (count, 1)) for array in (tableau.values, *limits, tableau.stages))
     negligible = eps() ** 0.6 * xp.abs(rates).max(axis=1, keepdims=True)
     paths = _Paths(values, rates, top, bottom, stages, q, lost, negligible, total, xp.ones(count))
-    end = _follow(tableau, _State(paths, xp.zeros((room, count, size)), xp.zeros((room, count)), xp.zeros((), int)))
-    return End(end.values, end.stages, end.condition, end.remaining == 0)
+    end = _follow(tableau, _KnotState(paths, xp.zeros((room, count, size)), xp.zeros((room, count)), xp.zeros((), int)))
+    return LastKnot(end.values, end.stages, end.condition, end.remaining == 0)
 
 
-def _follow(tableau: Tableau, state: _State) -> _Paths:
+def _follow(tableau: KnotTableau, state: _KnotState) -> _Paths:
     """A path that has ended stands still. The host drops those once they are a third of all."""
     room, count = state.inverse_pivots.shape
     least = 2 * count // 3 if on_host() else 0
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _KnotState) -> Array:
         return (state.knots == 0) | (((state.paths.remaining > 0).sum() > least) & (state.knots < room))
 
     paths, changes, inverse_pivots, knots = while_loop(unfinished, functools.partial(_advance, tableau), state)
     if not on_host() or knots == room or not len(live := np.flatnonzero(paths.remaining > 0)):
         return paths
     kept = overwrite(np.empty((room, len(live), changes.shape[2])), first(knots), changes[first(knots), live])
-    rest = _follow(tableau, _State(_Paths(*(array[live] for array in paths)), kept, inverse_pivots[:, live], knots))
+    rest = _follow(tableau, _KnotState(_Paths(*(array[live] for array in paths)), kept, inverse_pivots[:, live], knots))
     return _Paths(*(put(whole, live, part) for whole, part in zip(paths, rest, strict=True)))
 
 
-def _advance(tableau: Tableau, state: _State) -> _State:
+def _advance(tableau: KnotTableau, state: _KnotState) -> _KnotState:
     """Each path to its next knot, or to its end."""
     values, rates, top, bottom, stages, q, lost, negligible, remaining, condition = state.paths
     each, slack, touching = xp.arange(len(q)), 1 - lost * q, eps() ** 4
@@ -135,4 +135,4 @@ def _advance(tableau: Tableau, state: _State) -> _State:
         condition=xp.maximum(condition, xp.where(turns, 1 / xp.abs(pivot), 1 / xp.abs(slack))),
     )
     changes = overwrite(state.changes, state.knots, change)
-    return _State(moved, changes, overwrite(state.inverse_pivots, state.knots, 1 / pivot), state.knots + 1)
+    return _KnotState(moved, changes, overwrite(state.inverse_pivots, state.knots, 1 / pivot), state.knots + 1)

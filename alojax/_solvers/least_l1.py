@@ -13,7 +13,7 @@ from .._backend.precision import by_precision, eps
 from .problem import Problem
 
 
-class _State(NamedTuple):
+class _DualSimplexState(NamedTuple):
     """``tableau`` is the basis's inverse times ``[A I b]``, and ``duals`` is ``u`` times the same."""
 
     tableau: Array
@@ -45,7 +45,7 @@ def _basis_pursuit(A: Array, b: Array, costs: Array) -> tuple[Array, Array]:
     (rows, columns), give = A.shape, by_precision(1e-11, 1e-5)
     negligible = give * xp.linalg.norm(b)
 
-    def pivot(state: _State) -> _State:
+    def pivot(state: _DualSimplexState) -> _DualSimplexState:
         tableau, duals, basis, pivots, _ = state
         values = tableau[:, -1]
         wrong = ((basis >= columns) | (values * duals[basis] < 0)) & (xp.abs(values) > negligible)
@@ -61,10 +61,12 @@ def _basis_pursuit(A: Array, b: Array, costs: Array) -> tuple[Array, Array]:
             duals + room[column] / xp.abs(rates[column]) * heading,
             put(basis, row, column),
         )
-        return _State(*choose(wrong.any(), pivoted, (tableau, duals, basis)), pivots + 1, ~wrong.any())
+        return _DualSimplexState(*choose(wrong.any(), pivoted, (tableau, duals, basis)), pivots + 1, ~wrong.any())
 
     tableau = xp.column_stack([A, xp.eye(rows), b])
-    start = _State(tableau, xp.zeros(tableau.shape[1]), columns + xp.arange(rows), xp.array(0), xp.array(False))
+    start = _DualSimplexState(
+        tableau, xp.zeros(tableau.shape[1]), columns + xp.arange(rows), xp.array(0), xp.array(False)
+    )
     end = while_loop(lambda state: ~state.optimal & (state.pivots < 100 + 50 * rows), pivot, start)
 
     values, u = end.tableau[:, -1], end.duals[columns:-1]

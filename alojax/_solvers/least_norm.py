@@ -97,7 +97,7 @@ def even_out(problem: Problem, theta: Array, solved: Array) -> Array:
     return choice.theta + put(change, choice.places, change[choice.places] + change[choice.places] @ choice.response)
 
 
-class _Choice(NamedTuple):
+class _TieBreak(NamedTuple):
     """In JAX, ``response`` is the derivative of the move in the first solution, for the coordinates at ``places``."""
 
     theta: Array
@@ -156,12 +156,12 @@ class _Movable(NamedTuple):
     sizes: list[int]
 
 
-def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array) -> _Choice:
+def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array) -> _TieBreak:
     movable = _movable(problem, theta, multipliers)
     padded = 0 if on_host() else movable.sizes[-1]
-    same = _Choice(theta, movable.order[:padded], xp.zeros((padded, padded)))
+    same = _TieBreak(theta, movable.order[:padded], xp.zeros((padded, padded)))
 
-    def projected(size: int) -> _Choice:
+    def projected(size: int) -> _TieBreak:
         choice = _projected(problem, theta, movable.solutions, _equations(problem, theta, movable, size))
         return choice._replace(theta=_with_middle_intercept(problem, theta, choice.theta, movable.solutions.rows))
 
@@ -231,7 +231,7 @@ def _equations(problem: Problem, theta: Array, movable: _Movable, count: int) ->
     return _Equations(index, used, design, rows, coupling, terms, fused, hessian)
 
 
-def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations: _Equations) -> _Choice:
+def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations: _Equations) -> _TieBreak:
     """The solution nearest to 0, or ``theta`` if rounding has spoilt that."""
     index, size = equations.places, problem.design.size
     own, intercepts = theta[index], problem.intercept & (index % size == size - 1)
@@ -240,7 +240,7 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     # The intercept's move counts, since a projection needs a norm, but too little to sway the coefficients.
     metric = xp.where(intercepts, by_precision(1e-4, 3e-2) / xp.where(widest > 0, widest, 1), 1)
     if not len(basis := _null_basis(equations, metric)):
-        return _Choice(theta, index, xp.zeros((0, 0)))  # on the host, columns that were only nearly dependent
+        return _TieBreak(theta, index, xp.zeros((0, 0)))  # on the host, columns that were only nearly dependent
 
     level = by_precision(1e-11, 1e-5) * greatest(xp.abs(theta).reshape(-1, size) @ problem.design.lengths())
     level = (level + eps() * greatest(xp.abs(problem.y))) / problem.design.rows**0.5
@@ -262,7 +262,7 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     if not on_host():
         bounded = (projection.held == xp.arange(len(index))[:, None]) * projection.signs
         response = xp.where(found, (to_target.T @ projection.along - bounded @ projection.across) @ basis, 0)
-    return _Choice(xp.where(found, moved, theta), index, response)
+    return _TieBreak(xp.where(found, moved, theta), index, response)
 
 
 def _limits(normals: Array, allowed: Range, give: Array) -> Limits:

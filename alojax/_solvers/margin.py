@@ -12,7 +12,7 @@ import numpy as np
 from .._backend.arrays import Boolean, Index, ratio
 from ..penalties._forms import Dense, Diagonal
 from .envelope import spread_of
-from .interior_point import DualSystem, Program, forward, iterates
+from .interior_point import DualSystem, QuadraticProgram, forward, iterates
 from .options import tolerated_error
 from .problem import Problem
 
@@ -93,10 +93,12 @@ class Margins:
         self.whitening = Whitening(problem.form, design)
         design = self.whitening.design
         kernel = design.T @ design if 2 * len(design) > design.shape[1] else None
-        self._program = Program(design, kernel, self.whitening.free, kinks - self.offset, self.unit_slopes, 0.0)
+        self._program = QuadraticProgram(
+            design, kernel, self.whitening.free, kinks - self.offset, self.unit_slopes, 0.0
+        )
         self.width = float(spread_of(self._program.kinks, np.broadcast_to(self._weights > 0, kinks.shape)))
 
-    def solve(self, strength: float, weights: np.ndarray) -> "Margin | None":
+    def solve(self, strength: float, weights: np.ndarray) -> "MarginSolution | None":
         whole, rows = self._program._replace(slopes=weights * self.unit_slopes, strength=strength), weights > 0
         if not strength > 0 or whole.free == len(whole.design):
             return None
@@ -113,14 +115,16 @@ class Margins:
                     break
         return None
 
-    def _if_optimal(self, program: Program, stages: np.ndarray, theta: np.ndarray, g: np.ndarray) -> "Margin | None":
+    def _if_optimal(
+        self, program: QuadraticProgram, stages: np.ndarray, theta: np.ndarray, g: np.ndarray
+    ) -> "MarginSolution | None":
         if program.free <= np.count_nonzero(stages % 2) <= len(theta):
             with contextlib.suppress(np.linalg.LinAlgError):
-                return found if (found := Margin(self, program, stages, theta, g)).is_optimal() else None
+                return found if (found := MarginSolution(self, program, stages, theta, g)).is_optimal() else None
         return None
 
 
-class Margin:
+class MarginSolution:
     """The solution if each row is at the given stage of its loss: on a linear piece if even, and at a kink if odd.
 
     Attributes
@@ -133,7 +137,9 @@ class Margin:
         How far a unit of slope would move each row if no row were at a kink.
     """
 
-    def __init__(self, source: Margins, program: Program, stages: np.ndarray, white: np.ndarray, g: np.ndarray):
+    def __init__(
+        self, source: Margins, program: QuadraticProgram, stages: np.ndarray, white: np.ndarray, g: np.ndarray
+    ):
         self.source, self.program, self.stages, self.at_kink = source, program, stages, stages % 2 == 1
         self.index = index = np.flatnonzero(self.at_kink)
         design, kinks = program.design[:, index], pick(program.kinks[:, index], stages[index] // 2)
@@ -217,9 +223,9 @@ def pick(table: np.ndarray, index: np.ndarray) -> np.ndarray:
 
 
 class MergedMargin(NamedTuple):
-    """A `Margin` of merged rows, with each given row's place among them, and its share of their weight."""
+    """A `MarginSolution` of merged rows, with each given row's place among them, and its share of their weight."""
 
-    margin: Margin
+    margin: MarginSolution
     places: np.ndarray
     shares: np.ndarray
 

@@ -1,4 +1,4 @@
-"""The exact fit without one row, from a `Margin`, as in Cauwenberghs and Poggio (2001).
+"""The exact fit without one row, from a `MarginSolution`, as in Cauwenberghs and Poggio (2001).
 
 Taking a row away is the same as adding a linear term in its prediction that cancels the slope that it ends with. For
 `knots`, a row's value is minus its slope if it is at a kink, and minus its prediction if not.
@@ -6,8 +6,8 @@ Taking a row away is the same as adding a linear term in its prediction that can
 
 import numpy as np
 
-from .knots import Tableau, follow_paths
-from .margin import Margin, pick
+from .knots import KnotTableau, follow_paths
+from .margin import MarginSolution, pick
 from .options import tolerated_error
 
 _SPARE_ROWS, _KNOTS = 384, 256
@@ -17,7 +17,7 @@ _SPARE_ROWS, _KNOTS = 384, 256
 class Departures:
     """What all rows' paths share. Values are in units in which a unit of slope would move a lone row by 1."""
 
-    def __init__(self, margin: Margin) -> None:
+    def __init__(self, margin: MarginSolution) -> None:
         self._margin, program, free, held = margin, margin.program, margin.program.free, len(margin.index)
         distances = abs(program.kinks - margin.moved).min(axis=0) / np.sqrt(margin.reach)
         distances = np.where(margin.at_kink, -1, np.where(program.slopes.any(axis=0), distances, np.inf))
@@ -32,7 +32,7 @@ class Departures:
         kernel[:held], kernel[:, :held] = 0, 0
         matrix = kernel / program.strength - self._inner.T @ self._inner + self._outer.T @ self._outer
         values = -np.where(swept, g, margin.white @ design)
-        self._tableau = Tableau(matrix * scale * scale[:, None], values * scale, self._limits(), stages, swept)
+        self._tableau = KnotTableau(matrix * scale * scale[:, None], values * scale, self._limits(), stages, swept)
         self.numbers_each = _KNOTS // 4 * len(matrix) + 16 * len(margin.g)
 
     def follow(self, rows: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -88,7 +88,7 @@ class Position(NamedTuple):
     terms: LossTerms
 
 
-class _State(NamedTuple):
+class _NewtonState(NamedTuple):
     point: Position
     damping: Array
     size: Array
@@ -178,7 +178,7 @@ def minimize(
 ) -> tuple[Position, Any, Array]:
     """Iterate from ``start``. Returns the last point, the solver's memory, and whether the iteration converged."""
 
-    def iterate(state: _State, weighting: Weighting) -> _State:
+    def iterate(state: _NewtonState, weighting: Weighting) -> _NewtonState:
         problem, (theta, z, (_, g, d)) = whole.weighted(weighting), state.point
         damping, curvature = _damped(problem, state, cold & (state.steps == 0))
         step = propose(problem, theta, problem.gradient(theta, g), curvature, state.near, state.memory)
@@ -206,7 +206,7 @@ def minimize(
             next_damping = xp.where(shrinking | step.trouble, 1.0, next_damping)
             stuck = ~point.terms.d.settled & (length * size < 100 * tolerance()) & ~step.trouble
             idle = xp.where(stuck | has_collapsed(point.theta, point.terms.d, first_curvature), stopping.patience, idle)
-        return _State(
+        return _NewtonState(
             point=point,
             damping=next_damping,
             size=size,
@@ -217,20 +217,20 @@ def minimize(
             memory=step.memory,
         )
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _NewtonState) -> Array:
         return ~state.converged & (state.steps < stopping.steps) & (state.idle < stopping.patience)
 
     has_shared = bool(whole.loss.shared_count)
     first_curvature = total_curvature(start.terms.d).max() if has_shared else xp.zeros(())
     zero, count = xp.zeros(start.theta.shape[:-1]), xp.zeros(start.theta.shape[:-1], int)
-    first = _State(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
+    first = _NewtonState(start, zero, zero + np.inf, count > 0, count, count, count > 0, memory)
     if has_shared:
         first = first._replace(idle=count + stopping.patience * lacks_an_outcome(whole.loss, whole.y, whole.weights))
     end = batched_loop(unfinished, iterate, first, whole.weighting)
     return end.point, end.memory, end.converged & is_settled(end.point.terms.d)
 
 
-def _damped(problem: Problem, state: _State, first: Array) -> tuple[Array, Any]:
+def _damped(problem: Problem, state: _NewtonState, first: Array) -> tuple[Array, Any]:
     """The damping, and the rows' curvatures moved that share of the way to `safe_curvature`."""
     _, z, terms = state.point
 
@@ -255,7 +255,7 @@ class _Height(NamedTuple):
     magnitude: Array
 
 
-class _Trial(NamedTuple):
+class _TrialStep(NamedTuple):
     point: Position
     length: Array
     value: Array
@@ -277,7 +277,7 @@ def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _
 def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, Array, Array]:
     """A point that lowers the objective or else the start, its step's length, and whether it beat rounding."""
 
-    def halve(trial: _Trial, given: tuple[Weighting, Array, Array, Step, _Height]) -> _Trial:
+    def halve(trial: _TrialStep, given: tuple[Weighting, Array, Array, Step, _Height]) -> _TrialStep:
         weighting, theta, z, step, origin = given
         problem, length = whole.weighted(weighting), trial.length / 2
         z = z + problem.by_row(length[..., None]) * step.shift
@@ -288,13 +288,13 @@ def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position,
             here.slope <= xp.abs(origin.slope) / 2
         )
         lower = (here.value <= origin.value + ARMIJO * length * origin.slope) | level
-        return _Trial(point, length, here.value, xp.isfinite(here.value) & lower, trial.shortest)
+        return _TrialStep(point, length, here.value, xp.isfinite(here.value) & lower, trial.shortest)
 
     step = step._replace(memory=None)
     origin = _height(whole, start, step, 0)
     # No halving will mend a step that does not go downhill.
     shortest = xp.where(origin.slope < 0, _SHORTEST_PROFILED if whole.loss.shared_count else _SHORTEST, 0.1)
-    first = _Trial(start, xp.full(shortest.shape, 2.0), origin.value, xp.zeros(shortest.shape, bool), shortest)
+    first = _TrialStep(start, xp.full(shortest.shape, 2.0), origin.value, xp.zeros(shortest.shape, bool), shortest)
     given = (whole.weighting, start.theta, start.z, step, origin)
     end = batched_loop(lambda trial: ~trial.accepted & (trial.length > trial.shortest), halve, first, given)
     # Without a penalty, a loss that falls towards 0 for ever has stopped gaining once it is below rounding.

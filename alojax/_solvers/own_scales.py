@@ -23,7 +23,7 @@ _CANCELLED = 1e-6
 _STEPS = 40
 
 
-class _Weighting(NamedTuple):
+class _ScaledWeighting(NamedTuple):
     weights: Array
     ignored: Array
     strength: Array
@@ -39,7 +39,7 @@ class Rescaled(Problem):
 
     @property
     def weighting(self) -> Any:
-        return _Weighting(self.weights, self.ignored, self.strength, self.form)
+        return _ScaledWeighting(self.weights, self.ignored, self.strength, self.form)
 
 
 def rescaled_form(form: Form, ratios: Array) -> Form:

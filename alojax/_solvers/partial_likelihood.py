@@ -21,7 +21,7 @@ from .._model.risk_sets import Hazards, RiskSets
 from .coupling import Blocks, Coupled, Coupling, Sample
 
 
-class _Parts(NamedTuple):
+class _CoxTerms(NamedTuple):
     """The parabola is ``(centring·z)² / 2``."""
 
     hazards: Hazards
@@ -43,10 +43,10 @@ class PartialLikelihood(Coupling):
         shares = xp.broadcast_to(weights / weights.sum(axis=-1, keepdims=True), expected.shape)
         centring = shares * xp.sqrt(events.sum(axis=-1, keepdims=True))
         level, whole = xp.vecdot(centring, z)[..., None], xp.ones(expected.shape[:-1])
-        d = Coupled(expected, _Parts(found, centring), whole, whole > 0)
+        d = Coupled(expected, _CoxTerms(found, centring), whole, whole > 0)
         return LossTerms(values + shares * level**2 / 2, expected - events + centring * level, d)
 
-    def coupled_times(self, parts: _Parts, shift: Array) -> Array:
+    def coupled_times(self, parts: _CoxTerms, shift: Array) -> Array:
         sets, found, ordered = self.sets, parts.hazards, self.sets.sorted(shift)
         means = _means(sets, found, ordered)
         coupled = _spread(sets, found, found.events * means)

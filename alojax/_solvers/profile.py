@@ -28,7 +28,7 @@ COLLAPSE = 1e6
 """The rows' curvatures grow by this factor if a scale shrinks a thousandfold."""
 
 
-class _Parts(NamedTuple):
+class _ProfileTerms(NamedTuple):
     """The shared parameters in their unconstrained form, the part of them that is `_level`, ``C`` and ``S⁻¹``."""
 
     shared: Array
@@ -68,10 +68,10 @@ class Profile(Coupling):
         terms, parameters = _row_terms(sample, z, shared)
         values, g, d = terms
         cross, inverse = parameters.in_whole(d[..., 0, 1:]).mT, _inverse(_hessian(terms, parameters), settled)
-        parts = _Parts(shared, level, cross, inverse)
+        parts = _ProfileTerms(shared, level, cross, inverse)
         return LossTerms(values, g[..., 0], Coupled(d[..., 0, 0], parts, xp.ones(settled.shape), settled))
 
-    def coupled_times(self, parts: _Parts, shift: Array) -> Array:
+    def coupled_times(self, parts: _ProfileTerms, shift: Array) -> Array:
         return _times(parts.cross.mT, _times(parts.inverse, _times(parts.cross, shift)))
 
     def times(self, d: Coupled, shift: Array) -> Array:
@@ -240,7 +240,7 @@ def _times(matrices: Array, vectors: Array) -> Array:
     return vectors @ matrices.T if matrices.ndim == 2 else (matrices @ vectors[..., None])[..., 0]
 
 
-class _Search(NamedTuple):
+class _LineSearchState(NamedTuple):
     """The best point so far, and the next trial, which is so long a step along ``direction``.
 
     ``decrement`` is twice the gain that a whole step promises, and ``size`` that of the loss's terms.
@@ -272,7 +272,7 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
     """By Newton's method, with one evaluation per turn of the loop."""
     small = by_precision(1e-12, 1e-6)
 
-    def advance(last: _Search, given: tuple[Array, Array, Array]) -> _Search:
+    def advance(last: _LineSearchState, given: tuple[Array, Array, Array]) -> _LineSearchState:
         weights, ignored, z = given
         point = last.point + last.length[..., None] * last.direction
         terms, parameters = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
@@ -290,7 +290,7 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
         length = xp.minimum(length, radius / greatest_of_each(xp.abs(direction)))
         length *= ~(alike & definite & (decrement < small**0.5 * size))
         point = xp.where(settled[..., None], point + direction, point)
-        taken = _Search(point, direction, length, value, decrement, size, settled, last.steps + 1)
+        taken = _LineSearchState(point, direction, length, value, decrement, size, settled, last.steps + 1)
         # A steep demand keeps a step from passing the minimum into a region where the loss is level.
         promised = xp.where(
             last.steps > 0, xp.minimum(last.length, 1) * last.decrement / 10 - eps() ** 0.5 * last.size, 0
@@ -298,13 +298,13 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
         lower = xp.isfinite(value + decrement) & (value <= last.value - promised)
         return choose(lower, taken, last._replace(length=last.length / 4 * (last.steps > 0), steps=last.steps + 1))
 
-    def unfinished(search: _Search) -> Array:
+    def unfinished(search: _LineSearchState) -> Array:
         promising = (search.length > 0) & (search.length * search.decrement > small / 30 * search.size)
         return ~search.settled & promising & (search.steps < limit)
 
     zero = xp.zeros(z.shape[:-1])
     length = xp.where(lacks_an_outcome(sample.loss, sample.y, sample.weights), zero, 1)
-    first = _Search(start, 0 * start, length, zero + np.inf, zero + np.inf, zero, zero > 0, zero.astype(int))
+    first = _LineSearchState(start, 0 * start, length, zero + np.inf, zero + np.inf, zero, zero > 0, zero.astype(int))
     end = batched_loop(unfinished, advance, first, (sample.weights, sample.ignored, z))
     return end.point, end.settled
 

@@ -18,7 +18,7 @@ from .problem import Problem
 _ITERATIONS, _WORTHWHILE = 1000, 100
 
 
-class Iterate(NamedTuple):
+class FistaState(NamedTuple):
     """The point and the extrapolated one ahead of it, each with its predictions. They may be a batch.
 
     Attributes
@@ -40,12 +40,12 @@ class Iterate(NamedTuple):
     energy: Array
 
 
-def at_rest(problem: Problem, theta: Array) -> Iterate:
+def at_rest(problem: Problem, theta: Array) -> FistaState:
     z, zero = problem.predict(theta), xp.zeros(theta.shape[:-1])
-    return Iterate(theta, z, theta, z, zero, zero + 1, zero + np.inf)
+    return FistaState(theta, z, theta, z, zero, zero + 1, zero + np.inf)
 
 
-def advance(problem: Problem, now: Iterate, curvatures: Array, prox: Callable[[Array, Array], Array]) -> Iterate:
+def advance(problem: Problem, now: FistaState, curvatures: Array, prox: Callable[[Array, Array], Array]) -> FistaState:
     """Take a step or, if it is too long, shorten the next. ``prox`` takes a point and each coordinate's step length."""
     g, metric = problem.slopes(now.z_ahead), now.lipschitz[..., None] * xp.where(curvatures > 0, curvatures, 1)
     theta = prox(now.ahead - problem.gradient(now.ahead, g) / metric, 1 / metric)
@@ -57,7 +57,7 @@ def advance(problem: Problem, now: Iterate, curvatures: Array, prox: Callable[[A
     age = xp.where(dot(metric * move, theta - now.theta) < 0, 0, now.age + 1)
     momentum = (age / (age + 3))[..., None]
     ahead = theta + momentum * (theta - now.theta), z + problem.by_row(momentum) * (z - now.z)
-    taken = Iterate(theta, z, *ahead, age, 0.95 * now.lipschitz, energy)
+    taken = FistaState(theta, z, *ahead, age, 0.95 * now.lipschitz, energy)
     return choose((met <= energy) | (energy == 0), taken, now._replace(lipschitz=2 * now.lipschitz))
 
 
@@ -79,7 +79,7 @@ def accelerate(problem: Problem, theta: Array) -> tuple[Array, Array]:
         coef = form.term.prox(form.arguments(v), steps[0] * problem.strength)
         return xp.where(penalized, form.transposed(coef, len(v)), v)
 
-    def settled(now: Iterate) -> Array:
+    def settled(now: FistaState) -> Array:
         return now.lipschitz * now.energy <= by_precision(1e-16, 1e-10) * units.energy
 
     end, _ = while_loop(

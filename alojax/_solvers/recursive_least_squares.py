@@ -21,7 +21,7 @@ _MOST_CANCELLATION = 10
 """A Cholesky factor is used only up to a row whose variance the rows before it have cut by this factor."""
 
 
-class Prefixes(NamedTuple):
+class PrefixSolutions(NamedTuple):
     """Solutions for several sizes and targets.
 
     Attributes
@@ -80,7 +80,7 @@ class _Updates(NamedTuple):
     reach: Array
 
 
-class _Steps(NamedTuple):
+class _RowUpdates(NamedTuple):
     """For each row of a block: the move per unit of its residual, its weight in the sum of squares, the condition."""
 
     gains: Array
@@ -108,7 +108,7 @@ class _Pass(NamedTuple):
 
 def solve_prefixes(
     X: Array, targets: Array, weights: Array, strength: Array, intercept: bool, sizes: Array, leave_out: bool = False
-) -> Prefixes:
+) -> PrefixSolutions:
     """``targets`` is (rows, targets), and ``sizes`` are distinct. The first row must have weight."""
     rows, anchor, level, basis = len(X), X[0] * intercept, targets[0] * intercept, None
     roots = xp.sqrt(weights)[:, None]
@@ -152,7 +152,7 @@ def solve_prefixes(
 
     levels = level + unit * thetas[..., columns:].sum(axis=-1)
     trusted = eps() * conditions < by_precision(1e-6, 1e-2)
-    return Prefixes(
+    return PrefixSolutions(
         thetas[..., :columns], levels, anchor, basis, trusted, residuals[0] / roots.T if leave_out else None
     )
 
@@ -162,7 +162,7 @@ def _in_blocks(array: Array, fill: int) -> Array:
     return xp.pad(array, padding, constant_values=fill).reshape(-1, _BLOCK, *array.shape[1:])
 
 
-def _absorb(geometry: _Geometry, x: Array, scale: Array) -> tuple[_Geometry, _Steps]:
+def _absorb(geometry: _Geometry, x: Array, scale: Array) -> tuple[_Geometry, _RowUpdates]:
     """Take in a block of rows in turn, but put off the updates of the large matrices until the end."""
     root, null, unseen, condition = geometry
     outside = cond(unseen > 0, lambda: x @ null @ null, lambda: xp.zeros_like(x))
@@ -176,7 +176,7 @@ def _absorb(geometry: _Geometry, x: Array, scale: Array) -> tuple[_Geometry, _St
     lefts = _forward(damped @ rights.T, reach[:, None] * opened + damped @ root.T)
     gains = lefts * xp.where(opens, 1, 1 + 1 / deviation)[:, None]
     conditions = xp.maximum(condition, running_max(scale * deviation * reach))
-    steps = _Steps(gains, ~opens / variance, conditions)
+    steps = _RowUpdates(gains, ~opens / variance, conditions)
     return _Geometry(root - lefts.T @ rights, null, unseen - opens.sum(), conditions[-1]), steps
 
 
@@ -262,7 +262,7 @@ def _close(opened: Array, null: Array) -> tuple[Array, Array]:
     return opened, null - opened.T @ opened
 
 
-def _innovations(x: Array, steps: _Steps, residuals: Array) -> Array:
+def _innovations(x: Array, steps: _RowUpdates, residuals: Array) -> Array:
     """From residuals before a block, to each row's residual once the rows before it have been taken in."""
     return _forward(x @ steps.gains.T, residuals)
 
@@ -272,7 +272,14 @@ def _forward(lower: Array, right: Array) -> Array:
 
 
 def _leave_out(
-    before: _Influence, x: Array, index: Array, steps: _Steps, own: Array, thetas: Array, penalized: Array, ridge: Array
+    before: _Influence,
+    x: Array,
+    index: Array,
+    steps: _RowUpdates,
+    own: Array,
+    thetas: Array,
+    penalized: Array,
+    ridge: Array,
 ) -> tuple[_Influence, Array]:
     """Every row's leave-one-out residual after each row of a block.
 

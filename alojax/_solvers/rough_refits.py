@@ -43,7 +43,7 @@ class Near(NamedTuple):
     size: int
 
 
-class _Point(NamedTuple):
+class _RefitState(NamedTuple):
     """The last accepted point of each refit, and its next step. ``energy`` is ``gradientᵀ·G·gradient``."""
 
     theta: Array
@@ -128,7 +128,7 @@ def _descend(
     """
     form, count = batch.form, len(batch.weights)
 
-    def advance(state: tuple[_Point, Array, Array]) -> tuple[_Point, Array, Array]:
+    def advance(state: tuple[_RefitState, Array, Array]) -> tuple[_RefitState, Array, Array]:
         last, first_energy, steps = state
         theta, z = last.theta + last.step, batch.linear(last.predictions) + batch.shift(last.step)
         values, g, d = batch.terms(z)
@@ -158,18 +158,18 @@ def _descend(
             holds = dot(gradient, held) + curvature_along(held) / 2 < slope * length * share * (1 - share / 2)
             step = xp.where(holds[:, None], held, stopped)
 
-        point = _Point(theta, batch.joined(z, d), loss + penalty, gradient, energy, direction, step)
+        point = _RefitState(theta, batch.joined(z, d), loss + penalty, gradient, energy, direction, step)
         if not batch.quadratic:  # or the line search is exact, and every step descends
             lower = point.objective <= last.objective + 64 * eps() * (magnitude + xp.abs(penalty))
             point = choose(lower, point, last._replace(step=_BACKTRACK * last.step))
         return point, xp.where(steps == 0, energy, first_energy), steps + 1
 
-    def unfinished(state: tuple[_Point, Array, Array]) -> Array:
+    def unfinished(state: tuple[_RefitState, Array, Array]) -> Array:
         point, first_energy, steps = state
         return (steps == 0) | ((steps < _STEPS) & anywhere(point.energy > goal**2 * first_energy))
 
     theta, predictions = (xp.broadcast_to(each, (count, *each.shape)) for each in (theta, predictions))
     none, zero = xp.zeros_like(theta), xp.zeros(count, theta.dtype)
-    start = _Point(theta, predictions, zero + np.inf, none, zero + np.inf, none, none)
+    start = _RefitState(theta, predictions, zero + np.inf, none, zero + np.inf, none, none)
     end, first_energy, _ = while_loop(unfinished, advance, (start, zero, xp.zeros((), int)))
     return end.predictions, end.energy, first_energy

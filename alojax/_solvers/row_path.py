@@ -20,7 +20,7 @@ from .._linalg.design import Design
 from .._linalg.factor import equilibrate
 from ..penalties._forms import Sparse
 from .active_set import support_of
-from .knots import Tableau, follow_paths
+from .knots import KnotTableau, follow_paths
 from .options import tie_tolerance, tolerated_error
 from .problem import Problem
 
@@ -31,7 +31,7 @@ _DEPENDENT = 1e-11
 """An eigenvalue of the active columns' correlations that is taken for 0."""
 
 
-class Shared(NamedTuple):
+class WorkingColumns(NamedTuple):
     """The ``columns`` that are active or nearest to entering, scaled by ``scale`` to a curvature of 1.
 
     Attributes
@@ -49,7 +49,7 @@ class Shared(NamedTuple):
     columns: Array
     design: Design
     scale: Array
-    tableau: Tableau
+    tableau: KnotTableau
     cross: Array
     root: Array
     z: Array
@@ -63,7 +63,7 @@ def working_size(problem: Problem, theta: Array) -> int:
     )
 
 
-def tabulate(problem: Problem, theta: Array) -> Shared:
+def tabulate(problem: Problem, theta: Array) -> WorkingColumns:
     """What all rows share, from the solution on all of them. The host first drops columns that are dependent."""
     shared = _tabulate(problem, theta)
     if on_host() and not np.sum(shared.root**2, axis=0).max(initial=1) < 1 / _DEPENDENT:
@@ -89,7 +89,7 @@ def _on_independent_columns(problem: Problem, theta: Array) -> Array:
     return put(theta, index, own * scale)
 
 
-def _tabulate(problem: Problem, theta: Array) -> Shared:
+def _tabulate(problem: Problem, theta: Array) -> WorkingColumns:
     assert isinstance(problem.form, Sparse)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
     z = problem.predict(theta)
@@ -114,10 +114,12 @@ def _tabulate(problem: Problem, theta: Array) -> Shared:
     bounds, turn, far = l1[index] * scale, xp.where(l1[index] > 0, 0, np.inf), xp.full(len(index), np.inf)
     limits = xp.array([[far, bounds, turn], [-turn, -bounds, -far]])
     stages = xp.where(active, xp.where(values > 0, 0, 2), 1).astype(np.int32)
-    return Shared(index, design, scale, Tableau(matrix, values, limits, stages, active), cross, root, z, squares)
+    return WorkingColumns(
+        index, design, scale, KnotTableau(matrix, values, limits, stages, active), cross, root, z, squares
+    )
 
 
-def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tuple[Array, Array, Array]:
+def follow(problem: Problem, shared: WorkingColumns, rows: Array, fraction: Array) -> tuple[Array, Array, Array]:
     """The fit once ``fraction`` of each row's weight is gone, its prediction of that row, and whether it is optimal."""
     columns, design, scale, tableau, cross, root, fitted, squares = shared
     _, g, d = problem.terms(fitted)
@@ -138,7 +140,9 @@ def follow(problem: Problem, shared: Shared, rows: Array, fraction: Array) -> tu
     return theta, z[xp.arange(len(rows)), rows], trusted
 
 
-def _may_be_open(problem: Problem, shared: Shared, rows: Array, theta: Array, gradient: Array, found: Array) -> Array:
+def _may_be_open(
+    problem: Problem, shared: WorkingColumns, rows: Array, theta: Array, gradient: Array, found: Array
+) -> Array:
     """Whether a refit may have other solutions that predict its row otherwise.
 
     That takes a column at 0 that ties with the support, and a combination of those columns that only this row sees.

@@ -69,7 +69,7 @@ class _Release(NamedTuple):
     wanted: np.ndarray
 
 
-class _Descent(NamedTuple):
+class _SimplexState(NamedTuple):
     vertex: _Vertex
     residuals: np.ndarray
     release: _Release
@@ -143,7 +143,7 @@ class Simplex:
         vertex = _Vertex(*(np.repeat(array, len(costs.jumps), axis=0) for array in self._vertex_at(start)))
         residuals = _times(vertex.inverse, kinks[vertex.basis]) @ self._matrix.T - kinks
         steps, most = np.zeros(len(residuals), int), 200 + 30 * problem.coordinates
-        first = _Descent(vertex, residuals, self._release(vertex, costs), steps == 0, steps)
+        first = _SimplexState(vertex, residuals, self._release(vertex, costs), steps == 0, steps)
         end = batched_loop(lambda now: now.release.wanted & now.bounded & (now.steps < most), self._step, first, costs)
         found = self._tested(end.vertex, costs)
         return found._replace(optimal=found.optimal & end.bounded & ~end.release.wanted)
@@ -178,7 +178,7 @@ class Simplex:
         at = (np.arange(len(gains)), place := np.where(descends, urgency.argmax(axis=1), limits.argmin(axis=1)))
         return _Release(place, multipliers[at] > limits[at] / 2, gains[at], descends | (limits[at] == 0))
 
-    def _step(self, now: _Descent, costs: _Costs) -> _Descent:
+    def _step(self, now: _SimplexState, costs: _Costs) -> _SimplexState:
         """It changes the arrays of ``now`` in place."""
         (basis, inverse, over), (place, rising, gain, _) = now.vertex, now.release
         each, residuals = np.arange(len(basis)), now.residuals
@@ -200,7 +200,7 @@ class Simplex:
         column = edge / row[each, place, None]
         inverse -= column[:, :, None] * row[:, None]
         inverse[each, :, place] = column
-        return _Descent(now.vertex, residuals, self._release(now.vertex, costs), bounded, now.steps + 1)
+        return _SimplexState(now.vertex, residuals, self._release(now.vertex, costs), bounded, now.steps + 1)
 
     def _tested(self, vertex: _Vertex, costs: _Costs) -> _Tested:
         """By the optimality conditions, computed afresh."""

@@ -25,7 +25,7 @@ _FLOAT32_GOAL = 2e-4
 """The last factor need be no nearer the optimum than it is accurate."""
 
 
-class _Memory(NamedTuple):
+class _FactorCache(NamedTuple):
     factor: Factor
     stale: Array
 
@@ -60,7 +60,7 @@ def solve_smooth(
     # Traced, a small problem factors at every step, which spares compiling conjugate gradients.
     always = not on_host() and not problem.quadratic and len(theta) <= _ALWAYS_FACTORED
 
-    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: _Memory) -> Step:
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: _FactorCache) -> Step:
         # The last step is taken with a fresh factor, which both proves optimality and serves the leverages.
         refresh = always or (memory.stale if problem.quadratic else memory.stale | near)
         factor = cond(refresh, lambda: factorize(problem, theta, d, options), lambda: memory.factor)
@@ -76,12 +76,12 @@ def solve_smooth(
             # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
             trouble &= if_needed(trouble, lambda: ~is_stationary(problem, theta), lambda: np.False_)
             exact &= ~trouble
-        return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _Memory(factor, ~solved))
+        return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _FactorCache(factor, ~solved))
 
     stale = cold | problem.quadratic | (factor is None)
     factor = factor or no_factor(problem)
     stopping = stopping._replace(goal=_FLOAT32_GOAL) if float32 and not problem.quadratic else stopping
-    end, memory, converged = minimize(problem, start, cold, propose, _Memory(factor, stale), stopping)
+    end, memory, converged = minimize(problem, start, cold, propose, _FactorCache(factor, stale), stopping)
     return end, memory.factor, converged
 
 

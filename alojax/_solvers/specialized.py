@@ -20,7 +20,7 @@ from .resolution import is_faint, least_strength, resolved
 from .simplex import Simplex, is_linear_program
 
 
-class Found(NamedTuple):
+class SpecializedSolution(NamedTuple):
     """A solution and its predictions, with what gives its leverages if the solver has that.
 
     A ``simplex`` has just solved it, and can refit it in batches.
@@ -33,7 +33,7 @@ class Found(NamedTuple):
     simplex: Simplex | None = None
 
 
-Specialized = Callable[[Problem, Start], Found | None]
+Specialized = Callable[[Problem, Start], SpecializedSolution | None]
 """Takes the problem that it was made for, at any weights and strength."""
 
 
@@ -48,25 +48,29 @@ def specialized_for(problem: Problem) -> Specialized | None:
     return functools.partial(_by_groups, GroupNewton(problem)) if has_groups(problem) else None
 
 
-def _by_margin(solver: MergedMargins, problem: Problem, start: Start) -> Found | None:
+def _by_margin(solver: MergedMargins, problem: Problem, start: Start) -> SpecializedSolution | None:
     with serial_blas(min(problem.design.rows, problem.design.size)):
         merged = solver.solve(float(problem.strength), np.asarray(problem.weights))
     if merged is None:
         return None
     margin, places, _ = merged
-    return Found(_solved(margin.theta, Multipliers(margin.unit_slopes[places], None)), margin.z[places], merged)
+    return SpecializedSolution(
+        _solved(margin.theta, Multipliers(margin.unit_slopes[places], None)), margin.z[places], merged
+    )
 
 
-def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: Start) -> Found | None:
+def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: Start) -> SpecializedSolution | None:
     given, problem = problem.strength, resolved(problem, least)
     if not is_linear_program(problem) or (found := solver.solve(problem, np.asarray(start.theta))) is None:
         return None
     solution = _solved(found.theta, found.multipliers)
     solution = solution if found.unique else with_ties_broken(problem, solution)
-    return Found(solution, problem.predict(solution.theta), simplex=solver if problem.strength == given else None)
+    return SpecializedSolution(
+        solution, problem.predict(solution.theta), simplex=solver if problem.strength == given else None
+    )
 
 
-def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | None:
+def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> SpecializedSolution | None:
     if is_faint(problem):
         return None
     with serial_blas(min(problem.design.rows, problem.design.size)):
@@ -77,8 +81,8 @@ def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> Found | N
     if problem.loss.partly_linear or solver.has_lone_columns:
         solution = with_ties_broken(problem, solution)
         if not np.array_equal(solution.theta, path.theta[0]):
-            return Found(solution, problem.predict(solution.theta))
-    return Found(solution, path.z[0], path=path)
+            return SpecializedSolution(solution, problem.predict(solution.theta))
+    return SpecializedSolution(solution, path.z[0], path=path)
 
 
 def _solved(theta: Array, multipliers: Multipliers) -> Solution[None]:

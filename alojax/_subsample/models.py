@@ -22,7 +22,7 @@ from .._model.model import Model, is_plain_ridge, loss_of
 from .._risk.check import is_exact
 from .._solvers.fit import Fit, fit_checked
 from .._solvers.problem import pose
-from .._solvers.recursive_least_squares import Prefixes, solve_prefixes
+from .._solvers.recursive_least_squares import PrefixSolutions, solve_prefixes
 from .base import Base, Member, level_fit, prefix_weights
 from .device_prefixes import DevicePrefixes
 
@@ -161,7 +161,7 @@ def fit_prefix(model: Model, data: Data, size: Array) -> Fit:
     return fit_checked(model, Data(*(array[first(size)] for array in weighted)))
 
 
-def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> Prefixes:
+def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> PrefixSolutions:
     problem, coordinates = pose(model, data)
     targets = (data.y - data.offset)[:, None]
     found = opaque(solve_prefixes, data.X, targets, data.weights, problem.strength, model.intercept, sizes, leave_out)

@@ -24,7 +24,7 @@ from .band_descent import BandDescent, with_equal_rows
 from .band_spectra import BandedDesign
 from .gathering import Gathering, Outcomes
 from .lockstep import Lockstep, Settings
-from .problems import Problems, Shared
+from .problems import CommonData, Problems
 from .search import LIMITS
 from .space import Space
 
@@ -74,7 +74,7 @@ class Visits:
 class BandedRidge:
     """Tunes the problems for which `is_banded` holds and whose weights are the same, if this `applies`."""
 
-    def __init__(self, problems: Problems, shared: Shared, settings: Settings, space: Space) -> None:
+    def __init__(self, problems: Problems, shared: CommonData, settings: Settings, space: Space) -> None:
         penalty = shared.model.penalty
         assert isinstance(penalty, Ridge)
         self._problems, self._rule, self._space, self._penalty = problems, settings.rule, space, penalty

@@ -67,7 +67,7 @@ def mapped(residuals: Array, maps: Maps) -> Array:
     return residuals[..., : maps[1].shape[-1]] + found @ maps[1].astype(residuals.dtype)
 
 
-class Layout(NamedTuple):
+class SetLayout(NamedTuple):
     """Which rows leave together.
 
     Attributes
@@ -86,7 +86,7 @@ class Layout(NamedTuple):
     tested: Array
 
     @classmethod
-    def of(cls, sets: Sets, weights: np.ndarray) -> "Layout":
+    def of(cls, sets: Sets, weights: np.ndarray) -> "SetLayout":
         rows, held_out = len(weights), np.asarray(sets.labels) < sets.count
         unused = None if sets.unused is None else np.sort(np.where(sets.unused, np.arange(rows), rows))
         buckets, listed = [], [np.zeros(0, int)]

@@ -16,7 +16,7 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.sets import Sets
 from .._model.metric import orientation, ranks
-from .._risk.batch_alo import Scoring, Solved, rounding_errors
+from .._risk.batch_alo import Scoring, SolvedMembers, rounding_errors
 from .._risk.covariance import Detail, at_full_fit
 from .._risk.diagnostics import Diagnostics, pooling_bias
 from .._risk.observations import Observations
@@ -36,10 +36,10 @@ from .held_rows import ByRow
 R = TypeVar("R")
 
 
-class Result(NamedTuple):
+class CheckedFits(NamedTuple):
     """Solutions with the predictions and cost that a check leaves, the rows that it refitted, and the error left."""
 
-    solved: Solved
+    solved: SolvedMembers
     refitted: Array | None
     error: np.ndarray
 
@@ -51,8 +51,8 @@ class Chunk(abc.ABC):
         self.prepared, self.scoring, self.plan, self.count, self.size = prepared, scoring, plan, count, size
         self.traits = Traits.of(prepared.problem, isinstance(prepared.problem.form, Sparse))
         self.spacing = Spacing.in_lockstep(self.traits)
-        self._last: Result | None = None
-        self._kept: Result | None = None
+        self._last: CheckedFits | None = None
+        self._kept: CheckedFits | None = None
 
     @abc.abstractmethod
     def landmarks(self) -> np.ndarray: ...
@@ -64,7 +64,7 @@ class Chunk(abc.ABC):
     @abc.abstractmethod
     def checked(
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
-    ) -> tuple[Result, Checked]:
+    ) -> tuple[CheckedFits, Checked]:
         """`Curves.check`, with what it found."""
 
     @abc.abstractmethod
@@ -102,7 +102,7 @@ class Chunk(abc.ABC):
         rows, refitted = _overwritten(
             kept_rows, last_rows, *(padded_batch(each, self.size) for each in (slots, places))
         )
-        self._kept = Result(kept.solved._replace(rows=rows), refitted, kept.error)
+        self._kept = CheckedFits(kept.solved._replace(rows=rows), refitted, kept.error)
 
     def results(self) -> tuple[np.ndarray, Risk, ByRow]:
         """The problems that have been kept, their stacked risks without the arrays `BY_ROW`, and those arrays.
@@ -137,7 +137,7 @@ class Chunk(abc.ABC):
         return solved.places, risks, self.by_row(self._kept)
 
     @abc.abstractmethod
-    def by_row(self, result: Result) -> ByRow:
+    def by_row(self, result: CheckedFits) -> ByRow:
         """What `with_rows` needs of the problems that have a result."""
 
     def sets_of(self, number: int) -> Sets:
@@ -169,7 +169,7 @@ class Chunk(abc.ABC):
         fits = in_kernel_terms(Fit(coef, intercept, np.zeros(len(index), np.int32)), coordinates.features)
         return replaced(fits, _kernel=None, _rows=None)
 
-    def _biases(self, solved: Solved) -> np.ndarray:
+    def _biases(self, solved: SolvedMembers) -> np.ndarray:
         each = zip(solved.places.tolist(), fetch(solved.rows.predictions), solved.curvature[:, 0], strict=False)
         return np.array(
             [
@@ -178,7 +178,7 @@ class Chunk(abc.ABC):
             ]
         )
 
-    def _variances(self, solved: Solved, detail: Detail) -> VarianceComponents:
+    def _variances(self, solved: SolvedMembers, detail: Detail) -> VarianceComponents:
         """Each needs its own factor again, so they go one by one."""
 
         def of_one(own: tuple[np.ndarray, ...]) -> VarianceComponents:
@@ -201,10 +201,10 @@ def with_none_refitted(scores: np.ndarray) -> np.ndarray:
     return np.pad(scores, ((0, 0), (0, 1)))
 
 
-def _split(result: Result) -> tuple[Result, tuple[Rows, Array | None]]:
+def _split(result: CheckedFits) -> tuple[CheckedFits, tuple[Rows, Array | None]]:
     """Its arrays that are on the host in any case, and those with an entry per row."""
     solved, refitted, error = result
-    return Result(solved._replace(rows=None), None, error), (solved.rows, refitted)  # type: ignore[arg-type]
+    return CheckedFits(solved._replace(rows=None), None, error), (solved.rows, refitted)  # type: ignore[arg-type]
 
 
 @program

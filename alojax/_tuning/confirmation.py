@@ -61,7 +61,7 @@ def confirm(search: Search, tolerance: float | None, index: np.ndarray | None = 
 
     while index.size:
         some = index
-        while some.size and (wanted := ~np.isnan(strengths := _Candidates(choice, some).next())).any():
+        while some.size and (wanted := ~np.isnan(strengths := _CheckRules(choice, some).next())).any():
             some = some[wanted]
             failed = choice.check(some, strengths[wanted], choice.cost[some] - 1e-6 * choice.scale[some]) == np.inf
             if traits.patience == 0:
@@ -105,7 +105,7 @@ def check_contenders(
     return int(np.argmin(np.where(settled, costs, np.inf)))
 
 
-class _Candidates:
+class _CheckRules:
     """The rules for what to check next. Each gives a strength per problem, or NaN."""
 
     @np.errstate(all="ignore")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._backend.progress import progress
-from .objective import Evaluation, Objective, Trial
+from .objective import Objective, Trial, TrialWithSlope
 from .optimizers import Lbfgs, Optimizer
 from .space import REACH
 
@@ -83,7 +83,7 @@ class Descent:
     def has_slope(self) -> bool:
         return bool(self.here.trial.cost < math.inf and self.here.slope.any())
 
-    def stages(self, steps: int) -> Iterator[Evaluation]:
+    def stages(self, steps: int) -> Iterator[TrialWithSlope]:
         """The minima under ever less shrinkage, each found from the one before in at most so many steps."""
         method, steepest = Lbfgs(), float(abs(self.here.slope).max())
         if not self.has_slope:
@@ -144,7 +144,7 @@ class Descent:
         self.here = there if there.trial.cost < bound else self.here
         return there is self.here
 
-    def _shrunk(self, found: Evaluation, shrinkage: float) -> Evaluation:
+    def _shrunk(self, found: TrialWithSlope, shrinkage: float) -> TrialWithSlope:
         distance, slope = _distance(found.trial.position - self._start, self._levels)
         trial = found.trial._replace(cost=found.trial.cost + shrinkage * distance)
         return found._replace(trial=trial, slope=found.slope + shrinkage * slope)

@@ -12,7 +12,7 @@ from .._inputs.checks import Inputs
 from .._model.metric import orientation
 from .._model.model import Model, with_strength
 from .._risk.alo import alo_checked
-from .._risk.batch_alo import Pool, Scoring, Solved, cold_starts, is_worth_a_pool, rounding_errors
+from .._risk.batch_alo import Pool, Scoring, SolvedMembers, cold_starts, is_worth_a_pool, rounding_errors
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.result import completed
@@ -105,7 +105,7 @@ def summary_of(risk: Risk) -> np.ndarray:
 
 
 def _of_members(
-    pool: Pool, coordinates: Coordinates, solved: Solved, cost: np.ndarray, error: np.ndarray
+    pool: Pool, coordinates: Coordinates, solved: SolvedMembers, cost: np.ndarray, error: np.ndarray
 ) -> np.ndarray:
     """Their summaries, or NaN for those that the general solver must take up."""
     error = error + rounding_errors(pool.batch.y, pool.batch.weights, solved)

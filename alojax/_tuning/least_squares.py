@@ -17,11 +17,11 @@ from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, eps, working_dtype
 from .._cv.plan import Plan
 from .._model.metric import Metric, orientation, unbound
-from .._risk.batch_alo import Scoring, Solved, risks_of
+from .._risk.batch_alo import Scoring, SolvedMembers, risks_of
 from .._risk.rows import Rows
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Problem
-from .chunk import Chunk, Result, pointwise_of, with_none_refitted
+from .chunk import CheckedFits, Chunk, pointwise_of, with_none_refitted
 from .curves import Checked
 from .held_rows import ByRow, Distinct
 from .landmarks import smooth_landmarks
@@ -80,10 +80,10 @@ class LeastSquares(Chunk):
 
     def checked(
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
-    ) -> tuple[Result, Checked]:
+    ) -> tuple[CheckedFits, Checked]:
         solved, none = self._solve(index, strengths), np.zeros(len(index))
         plain = with_none_refitted(solved.scores)
-        return Result(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
+        return CheckedFits(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
 
     def labels(self) -> tuple[Array, Array]:
         return self._targets.y, fetch(self._smoother.common.layout.tested)[None]
@@ -93,7 +93,7 @@ class LeastSquares(Chunk):
         offset = problem.offset if self._offsets is None else as_floats(fetch(self._offsets)[number])
         return problem.replace(y=fetch(self._targets.y)[number], offset=offset)
 
-    def by_row(self, result: Result) -> ByRow:
+    def by_row(self, result: CheckedFits) -> ByRow:
         """The block has y and the held-out residuals, and more only if `with_rows` could not derive it."""
         solved, problems, count = result.solved, self._problems, len(result.solved.places)
         held_out, tested, offset = fetch((*self._smoother.common.layout[2:], self._smoother.common.offset))
@@ -133,7 +133,7 @@ class LeastSquares(Chunk):
         in_range = np.isfinite(risks) & (np.abs(np.log10(variances)) < 20)
         return scores, (in_range & (variances * inflation < _FLOAT32_LOSS * risks)) | (inflation == 0)
 
-    def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
+    def _solve(self, index: np.ndarray, strengths: np.ndarray) -> SolvedMembers:
         parts, places = [], []
         for some, slots in self._smoother.batches(strengths, self.size):
             some, slots = np.sort(some), slots[np.argsort(some)]
@@ -143,7 +143,7 @@ class LeastSquares(Chunk):
             places.append(some)
         rows, theta, scores, usable, accurate = parts[0] if len(parts) == 1 else _merged(parts, places, self.size)
         curvature = np.tile([1, self.prepared.problem.weights.max(), 0], (len(index), 1))
-        return Solved(index, strengths, theta, rows, scores, usable, accurate, curvature)
+        return SolvedMembers(index, strengths, theta, rows, scores, usable, accurate, curvature)
 
 
 def is_by_squares(scoring: Scoring) -> bool:

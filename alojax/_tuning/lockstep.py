@@ -29,7 +29,7 @@ from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.spectral import Spectrum
 from ..penalties._forms import Form, Sparse
-from .block_residuals import Layout
+from .block_residuals import SetLayout
 from .chunk import Chunk
 from .confirmation import confirm
 from .gathering import Outcomes
@@ -38,7 +38,7 @@ from .landmarks import smooth_landmarks
 from .least_squares import LeastSquares
 from .newton_chunk import NewtonChunk
 from .one_se import Rule, error_of_deviance, has_arbitrary_level, required_error, within_one_se
-from .problems import Problems, Shared, take
+from .problems import CommonData, Problems, take
 from .refit_chunk import RefitChunk
 from .search import Search
 from .smoother import CommonRows, Smoother, spectrum_at
@@ -73,7 +73,7 @@ class Lockstep:
         Whether the problems are of least squares, and share one spectrum.
     """
 
-    def __init__(self, problems: Problems, shared: Shared, settings: Settings, own_folds: bool = False) -> None:
+    def __init__(self, problems: Problems, shared: CommonData, settings: Settings, own_folds: bool = False) -> None:
         self._problems, self._shared, self._model = problems, shared, problems.model
         self._strengths, tolerance, self._rule, self._plan = settings
         self._prepared = _pattern(problems, shared)
@@ -95,7 +95,7 @@ class Lockstep:
     def common_rows(self) -> CommonRows:
         problem = self._prepared.problem
         weights, fraction = np.asarray(problem.weights), self.scoring.of(problem.y, problem.weights).fraction
-        layout = Layout.of(self._plan.sets, weights)
+        layout = SetLayout.of(self._plan.sets, weights)
         shares = weights / weights.sum(), layout.tested / layout.tested.sum()
         return placed(CommonRows(weights, *shares, fraction, problem.offset, problem.intercept, layout))
 
@@ -261,7 +261,7 @@ class Lockstep:
         return estimator.quietly(with_strength(self._model, strength), X, y, Detail.TOTALS)
 
 
-def _pattern(problems: Problems, shared: Shared) -> Prepared:
+def _pattern(problems: Problems, shared: CommonData) -> Prepared:
     """A problem whose design and penalty serve all, or whose shapes do if each has its own X."""
     if shared.prepared is not None:
         return shared.prepared

@@ -12,12 +12,12 @@ from .._backend.memory import padded_batch
 from .._backend.precision import working_dtype
 from .._cv.plan import Plan
 from .._linalg.design import centred
-from .._risk.batch_alo import ColdStarts, Pool, Scoring, Solved, cold_starts, loses_to
+from .._risk.batch_alo import ColdStarts, Pool, Scoring, SolvedMembers, cold_starts, loses_to
 from .._solvers.batch import Batch, StackedDesign, as_batch
 from .._solvers.options import FAST, uses_float32
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
-from .chunk import Chunk, Result, pointwise_of, with_none_refitted
+from .chunk import CheckedFits, Chunk, pointwise_of, with_none_refitted
 from .curves import Checked
 from .held_rows import ByRow, Distinct
 from .landmarks import batch_landmarks, by_column
@@ -58,22 +58,22 @@ class NewtonChunk(Chunk):
 
     def checked(
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
-    ) -> tuple[Result, Checked]:
+    ) -> tuple[CheckedFits, Checked]:
         solved = self._solve(index, strengths)
         plain, none = with_none_refitted(solved.scores), np.zeros(len(index))
         if tolerance is None:
-            return Result(solved, None, self._pool.measure(solved)), Checked(
+            return CheckedFits(solved, None, self._pool.measure(solved)), Checked(
                 plain, plain[:, 0], plain[:, 1], none, none
             )
         found = self._pool.repair(solved, tolerance, loses_to(to_beat, self.scoring))
         rows, scores = solved.rows._replace(predictions=found.predictions), np.c_[found.cost, solved.scores[:, 1:]]
-        result = Result(solved._replace(rows=rows, scores=scores), found.refitted, found.error)
+        result = CheckedFits(solved._replace(rows=rows, scores=scores), found.refitted, found.error)
         return result, Checked(plain, found.cost, found.loss, found.done, found.scale)
 
     def labels(self) -> tuple[Array, Array]:
         return self._pool.batch.y, self._pool.batch.weights
 
-    def by_row(self, result: Result) -> ByRow:
+    def by_row(self, result: CheckedFits) -> ByRow:
         solved, refitted, _ = result
         members, rows = self._pool.members(solved.places, solved.strengths), solved.rows
         block = {"_y": members.y, "curvature": solved.curvature[:, 0], **rows._asdict(), "refitted": refitted}
@@ -103,7 +103,7 @@ class NewtonChunk(Chunk):
     def _score_test(self) -> BatchScoreTest:
         return BatchScoreTest(self.prepared.problem)
 
-    def _solve(self, index: np.ndarray, strengths: np.ndarray) -> Solved:
+    def _solve(self, index: np.ndarray, strengths: np.ndarray) -> SolvedMembers:
         """From the nearest solutions that are kept, which the new ones may then replace."""
         kept = self._strengths[:, index]
         nearest = np.argmin(np.abs(np.log((kept + 1e-300) / (strengths + 1e-150))), axis=0)

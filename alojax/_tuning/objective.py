@@ -51,7 +51,7 @@ class Trial(NamedTuple):
     refitted: int = 0
 
 
-class Evaluation(NamedTuple):
+class TrialWithSlope(NamedTuple):
     """A trial, its slope, the solution from which the fit of a nearby model may start, and the held-out predictions."""
 
     trial: Trial
@@ -104,7 +104,7 @@ class Objective:
         shared = self.outline.loss.shared_count
         return as_floats(np.zeros(self.data.offset.shape + (1 + shared,) * bool(shared)))
 
-    def at(self, position: np.ndarray, near: Start | None = None, tilt: np.ndarray | None = None) -> Evaluation:
+    def at(self, position: np.ndarray, near: Start | None = None, tilt: np.ndarray | None = None) -> TrialWithSlope:
         """The fit may start from a solution that is ``near``.
 
         With a ``tilt``, which has an entry for each held-out prediction, the slope is that of the risk plus their
@@ -121,11 +121,11 @@ class Objective:
             with in_jax():
                 found, solution = to_numpy(_whole_gradient(leaves, self.estimator, tilt)), None
         if found is None:
-            return Evaluation(Trial(position, np.inf, np.nan), np.full_like(position, np.nan), near)
+            return TrialWithSlope(Trial(position, np.inf, np.nan), np.full_like(position, np.nan), near)
         sign = orientation(self.estimator.metric)
         cost, slope = sign * float(found.risk), sign * self.space.gradient(position, found.by_leaf)
         trial = Trial(position, cost if np.isfinite(cost + slope.sum()) else np.inf, float(found.df))
-        return Evaluation(trial, slope, solution, found.predictions)
+        return TrialWithSlope(trial, slope, solution, found.predictions)
 
     def predictions(self, position: np.ndarray, near: Start | None = None) -> np.ndarray:
         """Those of the fit at a position, for all rows. They are NaN if it failed."""
@@ -192,7 +192,7 @@ def as_objective(space: Space, estimator: Estimator, data: Data) -> Objective:
     return Objective(space, template, outline, split and to_numpy(split.sets))
 
 
-class _Solved(NamedTuple):
+class _SolvedModel(NamedTuple):
     """A fit, with its predictions for all rows, its problem and the local model of its solution.
 
     Attributes
@@ -208,11 +208,11 @@ class _Solved(NamedTuple):
     local: LocalModel
 
 
-def _solve(prepared: Prepared, near: Start | None) -> _Solved:
+def _solve(prepared: Prepared, near: Start | None) -> _SolvedModel:
     solution = solve(prepared.problem, lambda local: local, near and _localized(prepared, near), _EXACT)
     status = prepared.fit(solution, differentiable=False, ties=False).status
     fitted = void_unless_ok(status, prepared.problem.joined(prepared.problem.predict(solution.theta)))
-    return _Solved(_portable(prepared, solution.as_start()), status, fitted, prepared, solution.reading)
+    return _SolvedModel(_portable(prepared, solution.as_start()), status, fitted, prepared, solution.reading)
 
 
 def _fold_problems(estimator: Template) -> Callable[[Array], Prepared]:

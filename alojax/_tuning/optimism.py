@@ -22,7 +22,7 @@ from .._inputs.sets import Sets, from_labels, in_time_blocks, single_rows
 from .._model.metric import orientation
 from .._risk.scoring import Scorer
 from .adjoint import risk_and_slopes
-from .objective import Evaluation, Objective, Trial
+from .objective import Objective, Trial, TrialWithSlope
 from .space import REACH
 
 _PROBES, _DIRECTIONS = 6, 30
@@ -40,7 +40,7 @@ def search_optimism(objective: Objective, scorer: Scorer, first: Trial, end: Tri
     With more than half as many hyperparameters as rows, a search can drive the errors to 0, and the correction vanishes
     with them. So its whole gain then counts as optimism too.
     """
-    start, rows = objective.at(first.position), _Rows(scorer)
+    start, rows = objective.at(first.position), _RiskOfRows(scorer)
     here = objective.at(end.position, start.solution)
     if here.trial.cost == math.inf:
         return math.nan
@@ -53,7 +53,7 @@ def search_optimism(objective: Objective, scorer: Scorer, first: Trial, end: Tri
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rows:
+class _RiskOfRows:
     """How the risk depends on the held-out predictions, and which rows make one observation. It works in NumPy."""
 
     scorer: Scorer
@@ -110,7 +110,7 @@ class _Neighbourhood:
         (probes, hyperparameters). Each is ``Σ ±gᵢ``, with random signs.
     """
 
-    def __init__(self, objective: Objective, rows: _Rows, here: Evaluation, start: Evaluation) -> None:
+    def __init__(self, objective: Objective, rows: _RiskOfRows, here: TrialWithSlope, start: TrialWithSlope) -> None:
         self._objective, self._here, self._z = objective, here, _held_out(here)
         self._sign = orientation(rows.scorer.metric)
         self.rows, self.slopes, self.size = rows, rows.slopes(self._z), len(here.slope)
@@ -196,7 +196,7 @@ def _krylov(near: _Neighbourhood, seeds: np.ndarray, count: int) -> list[_Deriva
     return found
 
 
-def _held_out(evaluation: Evaluation) -> np.ndarray:
+def _held_out(evaluation: TrialWithSlope) -> np.ndarray:
     """The predictions, with 0 for a row that is not tested and has none."""
     z = np.asarray(evaluation.held_out, np.float64)
     return np.where(np.isfinite(z), z, 0)

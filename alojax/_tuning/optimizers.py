@@ -11,13 +11,13 @@ import numpy as np
 
 from .._backend.arrays import Array, as_jax
 from .._backend.precision import as_floats
-from .objective import Evaluation, Objective
+from .objective import Objective, TrialWithSlope
 
 _MEMORY = 10
 
 
 class Optimizer(Protocol):
-    def step(self, here: Evaluation) -> np.ndarray:
+    def step(self, here: TrialWithSlope) -> np.ndarray:
         """The step to try next."""
 
     def reset(self) -> None:
@@ -35,7 +35,7 @@ class Lbfgs:
 
     def __init__(self) -> None:
         self._scale = 1.0
-        self._last: Evaluation | None = None
+        self._last: TrialWithSlope | None = None
         self._pairs = collections.deque[tuple[np.ndarray, np.ndarray]](maxlen=_MEMORY)
 
     def reset(self) -> None:
@@ -46,7 +46,7 @@ class Lbfgs:
         """Keep the curvature for a slightly different objective. Without any, a step is ``−scale · slope``."""
         self._last, self._scale = None, scale
 
-    def step(self, here: Evaluation) -> np.ndarray:
+    def step(self, here: TrialWithSlope) -> np.ndarray:
         if self._last is not None:
             move, change = here.trial.position - self._last.trial.position, here.slope - self._last.slope
             # Scaling both changes nothing below, and keeps the products of a tiny risk's slopes from underflowing.
@@ -114,7 +114,7 @@ class FromOptax:
 
         return any(map(is_memory, jax.tree.leaves(self._state, is_leaf=is_memory)))
 
-    def step(self, here: Evaluation) -> np.ndarray:
+    def step(self, here: TrialWithSlope) -> np.ndarray:
         given = (here.trial.position, *self._scaled(here), self._state)
         if self._searches:
             with jax.disable_jit():
@@ -126,7 +126,7 @@ class FromOptax:
     def _update(self, risk: Callable[[Array], Array], position: Array, value: Array, slope: Array, state: Any) -> Any:
         return self._optimizer.update(slope, state, position, value=value, grad=slope, value_fn=risk)
 
-    def _risk_near(self, here: Evaluation) -> Callable[[Array], Array]:
+    def _risk_near(self, here: TrialWithSlope) -> Callable[[Array], Array]:
         """The objective as a function that JAX can differentiate at concrete positions."""
 
         def cost_and_slope(position: Array) -> tuple[jax.Array, jax.Array]:
@@ -144,7 +144,7 @@ class FromOptax:
 
         return lambda position: cost(position)
 
-    def _scaled(self, found: Evaluation) -> tuple[np.ndarray, np.ndarray]:
+    def _scaled(self, found: TrialWithSlope) -> tuple[np.ndarray, np.ndarray]:
         return as_floats(found.trial.cost / self._unit), as_floats(found.slope / self._unit)
 
 

@@ -58,7 +58,7 @@ def take(batch: R, index: int | slice | np.ndarray) -> R:
     return jax.tree.map(lambda array: array[index, ...], batch)
 
 
-class Shared(Tree):
+class CommonData(Tree):
     """What poses any of the problems, given its `Own` data.
 
     Attributes
@@ -166,7 +166,7 @@ class Problems:
         is_plain = self.own.X is None and self.own.offset is None and self.model.kernel is None
         return is_plain and not is_sparse(self._X) and np.shape(self._X)[1] < self.count
 
-    def design(self, shared: Shared) -> Array | None:
+    def design(self, shared: CommonData) -> Array | None:
         """X, if it `holds_design`: on the accelerator if it is there, and otherwise in float32 if it was given so."""
         if not self.holds_design:
             return None
@@ -240,7 +240,7 @@ class Problems:
         kinds = [(sets.count, sets.blocks, sets.unused) for sets in (split.sets, plan.sets)]
         return split.sets if split.sets is plan.sets or eqx.tree_equal(*kinds) else None
 
-    def checked(self, prepares: bool) -> Shared:
+    def checked(self, prepares: bool) -> CommonData:
         """Raise for an invalid value in any problem, and give what they share."""
         X, y, weights, offset = self.own
         given = {"y": y.swapaxes(0, 1), "weights": _transposed(weights), "offset": _transposed(offset)}
@@ -280,7 +280,7 @@ class Problems:
                 f"{available / 1e9:,.1f} GB is available. Call tune_each on fewer columns of y at a time."
             )
 
-    def shared(self, prepares: bool) -> Shared:
+    def shared(self, prepares: bool) -> CommonData:
         """With their one design, if they have it and the caller ``prepares`` it."""
         inputs, options = self._first_sufficient(), Options(probing=self.estimator.probing)
         if (outputs := inputs.data.outputs) is not None:
@@ -290,7 +290,7 @@ class Problems:
         shares_design = prepares and self.own.X is None and self.own.weights is None and inputs.data.y.ndim == 1
         shares_design &= not loss_of(self.model).couples_rows
         prepared = prepare_checked(inputs, options) if shares_design else None
-        return Shared(inputs.model, inputs.metric, inputs.data, self.estimator.frequency, options, prepared)
+        return CommonData(inputs.model, inputs.metric, inputs.data, self.estimator.frequency, options, prepared)
 
     def _first_sufficient(self) -> Inputs:
         """The first problem that passes the checks of `tune`."""

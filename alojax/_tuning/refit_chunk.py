@@ -14,7 +14,7 @@ from .._backend.memory import padded_batch
 from .._backend.precision import as_floats
 from .._cv.plan import Plan
 from .._inputs.sets import Sets
-from .._risk.batch_alo import Scoring, Solved, scores_of
+from .._risk.batch_alo import Scoring, SolvedMembers, scores_of
 from .._risk.rows import Rows
 from .._solvers.batch import Batch, of_members
 from .._solvers.batch_newton import newton, solve_batch
@@ -22,7 +22,7 @@ from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, tolerated_error
 from .._solvers.own_scales import rescaled_form, scale_ratios
 from .._solvers.prepared import Prepared
-from .chunk import Result, with_none_refitted
+from .chunk import CheckedFits, with_none_refitted
 from .curves import Checked
 from .held_rows import ByRow
 from .newton_chunk import NewtonChunk
@@ -69,10 +69,10 @@ class RefitChunk(NewtonChunk):
 
     def checked(
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
-    ) -> tuple[Result, Checked]:
+    ) -> tuple[CheckedFits, Checked]:
         solved, none = self._refitted(self._solve(index, strengths), tested=True), np.zeros(len(index))
         plain = with_none_refitted(solved.scores)
-        return Result(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
+        return CheckedFits(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
 
     def labels(self) -> tuple[Array, Array]:
         y, weights = super().labels()
@@ -84,7 +84,7 @@ class RefitChunk(NewtonChunk):
     def has_own_bias(self) -> bool:
         return True
 
-    def by_row(self, result: Result) -> ByRow:
+    def by_row(self, result: CheckedFits) -> ByRow:
         """A curvature of NaN keeps the bias that the risks have."""
         (block, _), places = super().by_row(result), result.solved.places
         held_out = fetch(self._labels) < self.plan.sets.count
@@ -96,7 +96,7 @@ class RefitChunk(NewtonChunk):
         sets = self.plan.sets
         return np.zeros(len(sets.labels), bool) if sets.unused is None else np.asarray(sets.unused[index])
 
-    def _refitted(self, solved: Solved, tested: bool) -> Solved:
+    def _refitted(self, solved: SolvedMembers, tested: bool) -> SolvedMembers:
         """With the refits' predictions and scores. Their solutions are ``tested`` only for a result."""
         members, count = self._pool.members(solved.places, solved.strengths), len(solved.places)
         which, theta = shared_out(padded_batch(solved.places, self.size)), padded_batch(solved.theta, self.size)

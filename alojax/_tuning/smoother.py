@@ -21,7 +21,7 @@ from .._risk.batch_alo import ROUGH
 from .._solvers import spectral
 from .._solvers.path_solutions import is_tolerated
 from .._solvers.problem import Problem
-from .block_residuals import Layout, Maps
+from .block_residuals import Maps, SetLayout
 
 S = TypeVar("S")
 
@@ -46,7 +46,7 @@ class CommonRows(NamedTuple):
     fraction: Array
     offset: Array
     intercept: bool
-    layout: Layout
+    layout: SetLayout
 
 
 class Basis(NamedTuple):
@@ -164,7 +164,7 @@ def _for_each(slots: Array, step: Callable[[Array, S], S], state: S) -> S:
 
 
 @program
-def _prepared(images: Array, layout: Layout, capacity: int) -> tuple[Array, Array | None, StrengthTable]:
+def _prepared(images: Array, layout: SetLayout, capacity: int) -> tuple[Array, Array | None, StrengthTable]:
     """``rough`` and ``by_row`` of a `Basis`, and an empty table."""
 
     rank, rows = images.shape

@@ -35,7 +35,7 @@ _PATIENCE = 2
 """Weaker strengths are harder, so after so many failures a fast path is not tried below them."""
 
 
-class Batch(NamedTuple):
+class SweepFits(NamedTuple):
     """Solutions and their held-out predictions, with one leading axis."""
 
     theta: Array
@@ -47,7 +47,7 @@ class Batch(NamedTuple):
 class Solved(NamedTuple):
     """A batch, how many of its entries count, and a smooth problem's factor at one of their strengths."""
 
-    batch: Batch
+    batch: SweepFits
     size: int
     factor: Callable[[float], Factor | None] = lambda strength: None
 
@@ -112,7 +112,7 @@ class NewtonSweep:
         problem, start = self.problem.replace(strength=as_floats(strength)), self._start_for(strength)
         found = self._by_specialized(problem, start) or self._by_fast_path(problem, start)
         found = found or _solve(problem, start, self.fraction, self.options)[0]
-        batch = Batch(found.theta, found.status, found.reading, found.multipliers)
+        batch = SweepFits(found.theta, found.status, found.reading, found.multipliers)
         batch = jax.tree.map(lambda array: np.asarray(array)[None], batch)
         if batch.status[0] == Status.OK:
             self.remember(strength, Start(found.theta, _WARM, found.factor, found.multipliers))
@@ -204,9 +204,9 @@ def _solve(problem: Problem, start: Start, fraction: Array, options: Options) ->
     return found._replace(reading=rows), accurate & (found.status == Status.OK)
 
 
-def _as_batch(found: PathSolutions, fraction: Array) -> tuple[Batch, Array]:
+def _as_batch(found: PathSolutions, fraction: Array) -> tuple[SweepFits, Array]:
     rows, trusted = from_path_solutions(found, fraction)
-    return Batch(found.theta, np.zeros(len(trusted), np.int32), rows), trusted
+    return SweepFits(found.theta, np.zeros(len(trusted), np.int32), rows), trusted
 
 
 def _leading(mask: Array) -> int:

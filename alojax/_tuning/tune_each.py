@@ -28,7 +28,7 @@ from .joint import STEPS, tune_jointly
 from .lockstep import Lockstep, Settings
 from .one_se import Rule, require_rule
 from .path import as_strengths
-from .problems import Problems, Shared
+from .problems import CommonData, Problems
 from .risk_curve import require_searchable
 from .space import Space, as_space
 from .strength import tune_strength
@@ -151,7 +151,7 @@ def _tune_each(
 
 
 def _side_by_side(
-    problems: Problems, shared: Shared, space: Space | None, settings: Settings, gathering: Gathering
+    problems: Problems, shared: CommonData, space: Space | None, settings: Settings, gathering: Gathering
 ) -> Iterator[np.ndarray]:
     """Tune the problems that can share their work, and yield those that are done.
 
@@ -180,7 +180,7 @@ def _side_by_side(
 
 
 def _tuner(
-    problems: Problems, shared: Shared, space: Space | None, settings: Settings, gathering: Gathering
+    problems: Problems, shared: CommonData, space: Space | None, settings: Settings, gathering: Gathering
 ) -> Callable[[np.ndarray], Iterator[np.ndarray]] | None:
     """What tunes some of the problems side by side, if anything can."""
     if space is None:

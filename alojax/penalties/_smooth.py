@@ -19,7 +19,7 @@ from .._model.final import final
 from .._model.function import as_optional_pytree, as_pytree, call_for_scalar, traced_call
 from ._base import Penalty
 from ._forms import Dense, Form, General, structured
-from ._terms import Supplied, Term
+from ._terms import SuppliedTerm, Term
 from ._weakly_convex import Convexified, WeaklyConvex
 
 
@@ -151,7 +151,7 @@ class Custom(Penalty):
     def term(self, shape: tuple[int, ...]) -> Term:
         """The function with its prox, made convex, for coefficients of this shape."""
         assert self.prox is not None
-        supplied = Supplied(self.fn, self.prox, shape)
+        supplied = SuppliedTerm(self.fn, self.prox, shape)
         return supplied if self.concavity is None else Convexified(supplied, self.concavity)
 
     def snapshot(self, shape: tuple[int, ...]) -> Self:

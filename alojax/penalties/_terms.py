@@ -274,7 +274,7 @@ class Bounds(Term):
         return xp.ones(shape, bool)
 
 
-class Supplied(Term):
+class SuppliedTerm(Term):
     """The user's function and prox, which take the coefficients in the ``shape`` that the user knows."""
 
     fn: JaxFunction

@@ -15,7 +15,7 @@ _NAMES = {"min": "best", "1se": "one-SE choice"}
 _CAUTIOUS = CHOSEN | {"marker": "D", "ms": 6.5, "color": "white", "mew": 1.2, "zorder": 4}
 
 
-class _Choice(NamedTuple):
+class _MarkedStrength(NamedTuple):
     """A strength to mark."""
 
     name: str
@@ -23,7 +23,7 @@ class _Choice(NamedTuple):
     reliable: bool
 
 
-class _Curve(NamedTuple):
+class _PlottedRisks(NamedTuple):
     """What `risk` draws. The arrays have an entry per strength, and are NaN where nothing is known."""
 
     strengths: np.ndarray
@@ -31,7 +31,7 @@ class _Curve(NamedTuple):
     se: np.ndarray
     df: np.ndarray
     reliable: np.ndarray
-    choices: list[_Choice]
+    choices: list[_MarkedStrength]
     label: str = _STRENGTH
 
 
@@ -68,20 +68,25 @@ def risk(path: Path | Tuned | SklearnEstimator, *, ax: Axes | None = None) -> Ax
     return ax
 
 
-def _of_path(path: Path) -> _Curve:
+def _of_path(path: Path) -> _PlottedRisks:
     table = path.table()
     chosen = {_NAMES["min"]: _strength_of(path.best), _NAMES["1se"]: _strength_of(path.one_se)}
-    choices = [_Choice(name, at, table["reliable"][table["strength"] == at].all()) for name, at in chosen.items()]
-    return _Curve(table["strength"], table["risk"], table["se"], table["df"], table["reliable"], choices)
+    choices = [
+        _MarkedStrength(name, at, table["reliable"][table["strength"] == at].all()) for name, at in chosen.items()
+    ]
+    return _PlottedRisks(table["strength"], table["risk"], table["se"], table["df"], table["reliable"], choices)
 
 
-def _of_tuned(tuned: Tuned) -> _Curve:
-    choice, tried = _Choice(_NAMES[tuned.rule], _strength_of(tuned.model), bool(tuned.risk.reliable)), tuned.history
+def _of_tuned(tuned: Tuned) -> _PlottedRisks:
+    choice, tried = (
+        _MarkedStrength(_NAMES[tuned.rule], _strength_of(tuned.model), bool(tuned.risk.reliable)),
+        tuned.history,
+    )
     se = np.nan if tuned.risk.se is None else float(tuned.risk.se)
     return _with_choice(tried["strength"], tried["risk"], choice, float(tuned.risk.value), se)._replace(df=tried["df"])
 
 
-def _of_estimator(estimator: Any) -> _Curve:
+def _of_estimator(estimator: Any) -> _PlottedRisks:
     """In scikit-learn's scaling, if the estimator has an ``alpha_``."""
     while hasattr(estimator, "steps"):
         estimator = estimator[-1]
@@ -93,17 +98,19 @@ def _of_estimator(estimator: Any) -> _Curve:
             "alojax.sklearn that tuned one strength."
         )
     chosen = estimator.alpha_ if in_alphas else _strength_of(estimator.model_)
-    choice = _Choice(_NAMES[estimator.rule], chosen, estimator.reliable_)
+    choice = _MarkedStrength(_NAMES[estimator.rule], chosen, estimator.reliable_)
     curve = _with_choice(strengths, estimator.risks_, choice, estimator.risk_, estimator.risk_se_)
     return curve._replace(label="alpha") if in_alphas else curve
 
 
-def _with_choice(strengths: np.ndarray, risks: np.ndarray, choice: _Choice, value: float, se: float) -> _Curve:
+def _with_choice(
+    strengths: np.ndarray, risks: np.ndarray, choice: _MarkedStrength, value: float, se: float
+) -> _PlottedRisks:
     """The curve of a search, which has a standard error and a verdict only at its choice."""
     here = np.isclose(strengths, choice.strength, rtol=1e-6, atol=0)
     strengths, risks = np.where(here, choice.strength, strengths), np.where(here, value, risks)
     unknown = np.full(len(here), np.nan)
-    return _Curve(strengths, risks, np.where(here, se, np.nan), unknown, ~here | choice.reliable, [choice])
+    return _PlottedRisks(strengths, risks, np.where(here, se, np.nan), unknown, ~here | choice.reliable, [choice])
 
 
 def coefficients(path: Path, *, ax: Axes | None = None, labelled: int = 6) -> Axes:

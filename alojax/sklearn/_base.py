@@ -28,9 +28,9 @@ from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
 from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule, require_rule
-from ._choice import Choice, Strengths, choose
+from ._choice import Selection, Strengths, choose
 from ._folds import as_splits
-from ._sample import Sample
+from ._sample import TrainingData
 from ._scoring import metric_of
 
 _AS_GIVEN: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
@@ -69,7 +69,7 @@ class LinearALO(BaseEstimator):
 
     def _sample(
         self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, events: Any = None, **options: Any
-    ) -> Sample:
+    ) -> TrainingData:
         """Folds are stratified by class or, if ``y`` is censored, by its ``events``."""
         require_rule(self.rule)
         require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
@@ -95,22 +95,22 @@ class LinearALO(BaseEstimator):
                 "predict itself, which makes risk_ optimistic. For weights of importance, leave frequency out.",
                 ReliabilityWarning,
             )
-        return Sample(X, y, weights, frequency, groups, splits, columns, self.tol, self.rule)
+        return TrainingData(X, y, weights, frequency, groups, splits, columns, self.tol, self.rule)
 
     def _choose(
         self,
         models: Sequence[Model],
-        sample: Sample,
+        sample: TrainingData,
         strengths: Strengths = None,
         over: Over | Literal[False] | None = None,
-    ) -> Choice:
+    ) -> Selection:
         """Search, and `_record` the outcome."""
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
         models = [following_columns(model, sample.columns) for model in models]
         return self._record(choose(models, sample, self._metric(loss_of(models[0]).link), strengths, over))
 
-    def _record(self, choice: Choice) -> Choice:
+    def _record(self, choice: Selection) -> Selection:
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
         self.df_, self.reliable_, self.intercept_ = choice.df, choice.reliable, np.array(choice.fit.intercept)[()]
         self.strengths_, self.risks_ = choice.strengths, choice.risks

@@ -19,13 +19,13 @@ from .._tuning.path import path_and_best_risk
 from .._tuning.space import as_picker
 from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
-from ._sample import Sample
+from ._sample import TrainingData
 
 Strengths: TypeAlias = int | np.integer | np.ndarray | None
 """None to search, or how many strengths to try, or which."""
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """A fitted model, its risk, and the strengths that were tried, strongest first, with theirs.
 
     With a strength per target, each number is an array over the targets, and there is no ``held_out`` risk.
@@ -90,11 +90,11 @@ def on_grid(values: Any, grid: Numbers | None) -> Any:
 
 def choose(
     models: Sequence[Model],
-    sample: Sample,
+    sample: TrainingData,
     metric: HeldMetric,
     strengths: Strengths = None,
     over: Over | Literal[False] | None = None,
-) -> Choice:
+) -> Selection:
     """The best of the models, each at its best strength. ``over=False`` tunes nothing."""
     if sample.class_weights is not None:
         metric = loss_of(models[0]) if as_metric(metric) is None else metric
@@ -121,8 +121,8 @@ def _of_plain_model(over: Over, model: Model) -> object:
 
 
 def _search(
-    model: Model, sample: Sample, metric: HeldMetric, strengths: Strengths, over: Over | Literal[False] | None
-) -> Choice:
+    model: Model, sample: TrainingData, metric: HeldMetric, strengths: Strengths, over: Over | Literal[False] | None
+) -> Selection:
     X, y, estimator = sample.X, sample.y, sample.estimator
     given: dict[str, Any] = {"metric": metric, **sample.by_row}
     if strengths is not None:
@@ -171,16 +171,16 @@ def path(
     return path_and_best_risk(model, X, y, wanted, as_estimator(estimator, X, y, tol, metric=metric, **by_row), True)
 
 
-def _as_choice(model: Model, risk: Risk) -> Choice:
+def _as_choice(model: Model, risk: Risk) -> Selection:
     assert risk.fit is not None
     value, se, df = (np.nan if each is None else float(each) for each in (risk.value, risk.se, risk.df))
-    return Choice(model, risk.fit, value, se, df, bool(risk.reliable), held_out=risk)
+    return Selection(model, risk.fit, value, se, df, bool(risk.reliable), held_out=risk)
 
 
-def _best_of(curve: Path) -> Choice:
+def _best_of(curve: Path) -> Selection:
     strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), to_numpy(curve)
     assert curve.best.penalty is not None
     best = np.argmax(strengths == curve.best.penalty.strength)
     fit = Fit(curve.coefs[best], curve.intercepts[best, ...], curve.status[best, ...])
     value, se, df = (np.nan if each is None else float(each[best]) for each in (risks, curve.se, curve.df))
-    return Choice(curve.best, fit, value, se, df, bool(curve.reliable[best]), strengths, risks)
+    return Selection(curve.best, fit, value, se, df, bool(curve.reliable[best]), strengths, risks)

@@ -27,8 +27,8 @@ from .._model.shared import CumulativeLogit
 from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
-from ._choice import Choice, as_strengths, elastic_nets, l1_ratio_of, on_grid
-from ._sample import Sample
+from ._choice import Selection, as_strengths, elastic_nets, l1_ratio_of, on_grid
+from ._sample import TrainingData
 from ._scoring import PredictedClasses
 
 
@@ -76,7 +76,7 @@ class Classifier(ClassifierMixin, LinearALO):
         check_is_fitted(self, "model_")
         return self._score(X, self._encoded(y), sample_weight)
 
-    def _record(self, choice: Choice) -> Choice:
+    def _record(self, choice: Selection) -> Selection:
         self.__dict__.pop("held_out_proba_", None)
         if _is_logistic(self) and (risk := choice.held_out) is not None:
             link = loss_of(choice.model).link
@@ -122,7 +122,7 @@ class Classifier(ClassifierMixin, LinearALO):
         positions = np.argsort(np.arange(len(classes))[self._codes])
         return predicted, classes[positions[y.astype(int)]]
 
-    def _sample(self, *data: Any, **options: Any) -> Sample:
+    def _sample(self, *data: Any, **options: Any) -> TrainingData:
         if self.scoring in ("neg_mean_squared_error", "neg_mean_absolute_error", "r2"):
             raise ValueError(
                 f"scoring={self.scoring!r} is for regression, and would take the classes for amounts. "
@@ -132,7 +132,7 @@ class Classifier(ClassifierMixin, LinearALO):
         check_classification_targets(sample.y)
         return sample
 
-    def _coded(self, sample: Sample, class_weight: Mapping[Any, float] | str | None) -> Sample:
+    def _coded(self, sample: TrainingData, class_weight: Mapping[Any, float] | str | None) -> TrainingData:
         """The data with its classes numbered. A class with no weight is not among them."""
         y, weights = sample.y, sample.weights
         factors = np.ones(len(present := np.unique(y[weights > 0])))

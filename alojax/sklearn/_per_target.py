@@ -10,13 +10,13 @@ from .._data.stored import replaced
 from .._model.metric import MetricLike
 from .._model.model import with_strength
 from .._tuning.leaves import leaves_of, with_leaves
-from ._choice import Choice, Strengths
-from ._sample import Sample
+from ._choice import Selection, Strengths
+from ._sample import TrainingData
 
 
 def choose_per_target(
-    model: Model, sample: Sample, metric: MetricLike | None, strengths: Strengths, over: str | None = None
-) -> Choice:
+    model: Model, sample: TrainingData, metric: MetricLike | None, strengths: Strengths, over: str | None = None
+) -> Selection:
     """A choice whose numbers are arrays over the targets. Standard errors would cost more than the search.
 
     A constant target has no R² or correlation. It is then tuned by the squared error, and its risks are NaN.
@@ -46,7 +46,7 @@ def choose_per_target(
                 warn(" ".join(remarks), ReliabilityWarning)
     fit = Fit(coefs.T, intercepts, np.array(Status.OK, np.int32))
     places = {leaf.position: factors[leaf.name] for leaf in leaves_of(model) if leaf.name in factors}
-    return Choice(
+    return Selection(
         with_strength(model, chosen) if over is None else with_leaves(model, places),
         fit,
         risk,
@@ -65,7 +65,7 @@ def _constant(y: np.ndarray) -> np.ndarray:
 
 def _tuned(
     model: Model,
-    sample: Sample,
+    sample: TrainingData,
     which: np.ndarray,
     metric: MetricLike | None,
     grid: np.ndarray | None,

@@ -37,7 +37,7 @@ class _Regressor(RegressorMixin, LinearALO):
         return super().score(X, y, sample_weight) if self.scoring is None else self._score(X, y, sample_weight)
 
 
-class _LeastSquares(_Regressor):
+class _SquaredLossRegressor(_Regressor):
     alphas: Numbers | None
     fit_intercept: bool
     positive: bool = False
@@ -97,7 +97,7 @@ class _LeastSquares(_Regressor):
         return PredictedValues(np.where(exact, y, z)), y
 
 
-class RidgeALO(MultiOutputMixin, _LeastSquares):
+class RidgeALO(MultiOutputMixin, _SquaredLossRegressor):
     """Ridge regression, ``‖y − Xw‖² + alpha·‖w‖²``, tuned by exact leave-one-out. It stands in for ``RidgeCV``.
 
     Parameters
@@ -160,7 +160,7 @@ class RidgeALO(MultiOutputMixin, _LeastSquares):
         self.alpha_per_target, self.bands, self.tol, self.rule = alpha_per_target, bands, tol, rule
 
 
-class LassoALO(_LeastSquares):
+class LassoALO(_SquaredLossRegressor):
     """The lasso, ``‖y − Xw‖² / 2n + alpha·‖w‖₁``, tuned by leave-one-out. It stands in for ``LassoCV``.
 
     Its parameters and attributes are those of `RidgeALO` for one target. A whole number for ``alphas`` is a count.
@@ -183,7 +183,7 @@ class LassoALO(_LeastSquares):
         self.tol, self.rule = tol, rule
 
 
-class ElasticNetALO(_LeastSquares):
+class ElasticNetALO(_SquaredLossRegressor):
     """The elastic net, scaled as scikit-learn's is and tuned by leave-one-out. It stands in for ``ElasticNetCV``.
 
     Its other parameters and attributes are those of `LassoALO`.

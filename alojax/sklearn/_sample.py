@@ -13,7 +13,7 @@ from .._tuning.one_se import Rule
 from ._folds import Splits, is_repeated, repeated_kfold
 
 
-class Sample(NamedTuple):
+class TrainingData(NamedTuple):
     """Checked data, and how its rows are to be held out.
 
     Attributes
