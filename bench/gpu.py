@@ -41,6 +41,10 @@ def draw(shape, kind):
     X = rng.standard_normal((rows + FRESH, columns), np.float32)
     X += np.roll(X, 1, axis=1) + rng.standard_normal((len(X), 1), np.float32) / 2
     coef = rng.standard_normal((columns, problems), np.float32)
+    if kind == "classes":
+        y = rng.permutation(len(X)) % problems
+        X += coef.T[y] * np.float32(4 / columns**0.5)
+        return X[:rows], y[:rows], X[rows:], y[rows:]
     if kind == "sparse":
         coef[rng.permuted(np.tile(np.arange(columns)[:, None], problems), axis=0) > columns // 20] = 0
     if kind == "bands":
@@ -85,6 +89,12 @@ def by_runs(X, Y, banded=False):
     return aj.tune_each(model, X, Y, groups=runs, over="factors" if banded else None).predict
 
 
+def probe(X, y):
+    import alojax as aj
+
+    return aj.tune(aj.Model(aj.losses.Multinomial(y.max() + 1), aj.penalties.Ridge()), X, y).predict
+
+
 def estimate(name, kind="binary", **options):
     return calling(
         name, kind, lambda found: np.min(getattr(found, "value", getattr(found, "risks", None))), 30, **options
@@ -107,6 +117,8 @@ JOBS = {
     ),
     "labels": Job("logistic labels", (10_000, 200, 500), "binary", tuned("tune_each", "binary"), LBFGS),
     "lassos": Job("lassos", (1000, 500, 1000), "sparse", tuned("tune_each", "sparse"), {"sklearn": peers.lasso_cv}),
+    "probe": Job("100 classes", (50_000, 768, 100), "classes", probe, {"torch": peers.softmax_cv}),
+    "large-probe": Job("1000 classes", (200_000, 768, 1000), "classes", probe, {"torch": peers.softmax_cv}),
     "logistic": Job("`tune`, logistic", (100_000, 1000, 1), "binary", tuned("tune", "binary"), LBFGS),
     "lasso": Job("`tune`, lasso", (20_000, 4000, 1), "sparse", tuned("tune", "sparse"), {"sklearn": peers.lasso_cv}),
     "grid": Job("`grid`, 256 logistic", (100_000, 1000, 1), "binary", estimate("grid"), {}),
@@ -138,9 +150,14 @@ def work(name, tool, shrink, times):
         if seconds[0] > 10:
             break
     if callable(found):
-        z = np.asarray(found(X_new), float)
-        found = np.mean(np.logaddexp(0, z) - y_new * z if job.kind == "binary" else (y_new - z) ** 2)
+        found = np.mean(losses_of(job.kind, y_new, np.asarray(found(X_new), float)))
     print(json.dumps({"seconds": seconds, "risk": float(found), "device": device, "peak": peak_bytes(tool, device)}))
+
+
+def losses_of(kind, y, z):
+    if kind == "classes":
+        return np.logaddexp.reduce(z, axis=1) - z[np.arange(len(y)), y]
+    return np.logaddexp(0, z) - y * z if kind == "binary" else (y - z) ** 2
 
 
 def peak_bytes(tool, device):

@@ -3,6 +3,7 @@
 Libraries are imported on use, so that only those that are installed are needed. PyTorch takes a GPU if it finds one.
 """
 
+import functools
 import importlib
 
 import numpy as np
@@ -88,14 +89,31 @@ def lasso_cv(X, Y):
 
 
 def logistic_cv(X, y):
-    """Five folds of L-BFGS with warm starts over ten strengths, for all the labels at once."""
+    """For all the labels at once, each with its own strength."""
+    from torch.nn.functional import binary_cross_entropy_with_logits
+
+    Y = tensor(y).reshape(len(y), -1)
+    theta = _lbfgs_cv(tensor(X), Y, Y.shape[1], functools.partial(binary_cross_entropy_with_logits, reduction="none"))
+    return linear(theta[:-1].reshape(-1, *y.shape[1:]), theta[-1].reshape(y.shape[1:]))
+
+
+def softmax_cv(X, y):
+    from torch.nn.functional import cross_entropy
+
+    theta = _lbfgs_cv(
+        tensor(X), tensor(y).long(), y.max() + 1, lambda z, y: cross_entropy(z, y, reduction="none")[:, None]
+    )
+    return linear(theta[:-1], theta[-1])
+
+
+def _lbfgs_cv(X, Y, outputs, loss):
+    """Five folds of L-BFGS with warm starts over ten strengths. The loss has a column for each choice."""
     import torch
 
-    X, Y, strengths = tensor(X), tensor(y).reshape(len(y), -1), np.geomspace(1e4, 0.3, 10)
-    folds = torch.arange(len(X), device=X.device) % 5
+    strengths, folds = np.geomspace(1e4, 0.3, 10), torch.arange(len(X), device=X.device) % 5
 
     def losses(X, Y, theta):
-        return torch.nn.functional.binary_cross_entropy_with_logits(X @ theta[:-1] + theta[-1], Y, reduction="none")
+        return loss(X @ theta[:-1] + theta[-1], Y)
 
     def solve(X, Y, theta, strength):
         optimizer = torch.optim.LBFGS([theta], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
@@ -110,12 +128,11 @@ def logistic_cv(X, y):
         return theta.detach()
 
     def zeros():
-        return torch.zeros(X.shape[1] + 1, Y.shape[1], device=X.device, requires_grad=True)
+        return torch.zeros(X.shape[1] + 1, outputs, device=X.device, requires_grad=True)
 
-    risks = torch.zeros(len(strengths), Y.shape[1], device=X.device)
+    risks = torch.zeros(len(strengths), outputs, device=X.device)
     for fold in range(5):
         train, test, theta = (X[folds != fold], Y[folds != fold]), (X[folds == fold], Y[folds == fold]), zeros()
         for place, strength in enumerate(strengths):
             risks[place] += losses(*test, solve(*train, theta, strength)).sum(dim=0)
-    theta = solve(X, Y, zeros(), tensor(strengths.copy())[risks.argmin(dim=0)]).reshape(-1, *y.shape[1:])
-    return linear(theta[:-1], theta[-1])
+    return solve(X, Y, zeros(), tensor(strengths.copy())[risks.argmin(dim=0)])

@@ -72,7 +72,8 @@ def shaped(*shape):
         ("tune", {"model": ridge(), "X": shaped(50, 3)}, False),
         ("tune", {"model": ridge(loss=LOGISTIC), "X": shaped(5000, 500)}, False),
         ("tune", {"model": ridge(loss=LOGISTIC), "X": shaped(100_000, 1000)}, True),
-        ("tune", {"model": ridge(loss=losses.Multinomial(10)), "X": shaped(5000, 500)}, True),
+        ("tune", {"model": ridge(loss=losses.Multinomial(10)), "X": shaped(1500, 400)}, False),
+        ("tune", {"model": ridge(loss=losses.Multinomial(100)), "X": shaped(5000, 500)}, True),
         ("tune", {"model": ridge(loss=LOGISTIC), "X": shaped(10**7, 1000)}, False),  # it would not fit
         ("tune_each", {"model": ridge(), "X": shaped(3600, 2000), "y": shaped(3600, 10)}, False),
         ("tune_each", {"model": ridge(), "X": shaped(3600, 2000), "y": shaped(3600, 20_000)}, True),

@@ -14,11 +14,13 @@ from .._backend.sharding import is_sharded
 from .._model.model import Model, loss_of
 from ..penalties._separable import Ridge
 from .checks import Data
-from .sizes import DENSE_COPIES, is_sparse
+from .sizes import DENSE_COPIES, is_hessian_free, is_sparse
 
 _WORTH_AN_ACCELERATOR = 3e11
 """So many operations take a CPU about as long as an accelerator takes to compile its few programs."""
 _HESSIANS_PER_FIT, _FITS_PER_SEARCH, _PRODUCTS_PER_REFIT = 3, 10, 60
+_PRODUCTS_WITHOUT_HESSIAN = 200
+"""For a fit and its thin folds."""
 _LEAST_PER_FIT = 1e8
 """The host's Python takes as long for any fit as so many operations would."""
 _SEARCHES = ("tune", "path", "tune_each", "nested", "learning_curve", "monotonize")
@@ -70,7 +72,10 @@ def operations(call: str, given: Mapping[str, Any]) -> float:
         is_ridge = loss.quadratic and isinstance(model.penalty, Ridge | None)
 
     product = 2.0 * rows * columns * outputs
-    fit = max(_HESSIANS_PER_FIT * product * min(rows, columns) * outputs / 2, _LEAST_PER_FIT)
+    products = _HESSIANS_PER_FIT * min(rows, columns) * outputs / 2
+    if isinstance(model, Model) and is_hessian_free(model, (rows, columns), loss.outputs):
+        products = _PRODUCTS_WITHOUT_HESSIAN
+    fit = max(products * product, _LEAST_PER_FIT)
     fits = _FITS_PER_SEARCH if call in _SEARCHES else 1
     fits *= _count(given.get("models")) * (bags if isinstance(bags := given.get("bags"), int) else 1)
     if is_ridge and len(_shape(given["X"])) == 2:
