@@ -129,7 +129,7 @@ def test_a_builder_may_leave_every_column_out(kind):
     np.testing.assert_allclose(found.predictions, np.where(labels, y[::2].mean(), y[1::2].mean()))
 
 
-@pytest.mark.parametrize("kind", [penalties.Ridge, penalties.Lasso])
+@pytest.mark.parametrize("kind", [penalties.Ridge, pytest.param(penalties.Lasso, marks=pytest.mark.thorough)])
 def test_a_search_of_the_factors_keeps_the_infinite_ones(kind):
     X, y = data(rows=200)
     ours = aj.tune(aj.Model(losses.Squared(), kind(1.0, FACTORS)), X * [1, 1, 9, 1, 1, 1], y, over="factors")

@@ -11,6 +11,7 @@ from sklearn.datasets import load_breast_cancer
 
 import alojax as aj
 from alojax import losses, penalties
+from alojax._tuning import nonconvex_curve
 
 
 def data(rows=40, columns=20, seed=0, active=4):
@@ -107,7 +108,13 @@ def cases():
     }
 
 
-@pytest.mark.parametrize("name", cases())
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("standardized", "copies", "logistic", "classes"),
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in ("unscaled", "targets", "cox", "custom")),
+    ],
+)
 def test_refits_are_those_from_scratch(name):
     model_for, X, y = cases()[name]
     risk = aj.loo(model_for(1), X, y)
@@ -131,6 +138,7 @@ def test_on_noise_alo_is_flagged_and_checked_risks_are_those_from_scratch():
     assert aj.path(mcp(1.0), X, y, strengths=[7.0, 30.0, 11.0]).risks[0] == pytest.approx(right)
 
 
+@pytest.mark.thorough
 def test_a_search_reports_the_fit_and_the_risk_of_its_model():
     X, y = load_breast_cancer(return_X_y=True)
     X, y = X[::8], y[::8]
@@ -139,6 +147,71 @@ def test_a_search_reports_the_fit_and_the_risk_of_its_model():
     assert tuned.risk.value == pytest.approx(float(aj.loo(tuned.model, X, y).value))
     assert tuned.model.penalty.gamma == 30 and tuned.risk.value < 0.66 / 2  # the null model's
     np.testing.assert_array_equal(aj.fit(pickle.loads(pickle.dumps(tuned)).model, X, y).coef != 0, tuned.fit.coef != 0)
+
+
+def test_folds_that_stand_in_for_leave_one_out_say_so(monkeypatch):
+    X, y = data(210, 6, active=2)
+    monkeypatch.setattr(nonconvex_curve, "_BUDGET", 1)
+    tuned, path = aj.tune(mcp(1.0), X, y), aj.path(mcp(1.0), X, y, strengths=[60.0, 20.0])
+    folds = aj.kfold(tuned.model, X, y, rescale=True)
+    assert tuned.by_folds and "by 10 folds in place of leave-one-out" in repr(pickle.loads(pickle.dumps(tuned)))
+    right = [folds.value, folds.se, aj.alo(tuned.model, X, y).df]
+    np.testing.assert_allclose([tuned.risk.value, tuned.risk.se, tuned.risk.df], right)
+    assert path.by_folds.all() and "by folds" in repr(path)
+    assert path.risks[1] == pytest.approx(float(aj.kfold(mcp(20.0), X, y, rescale=True).value))
+
+
+@pytest.mark.thorough
+def test_a_lower_tolerance_is_met_whatever_it_costs(monkeypatch):
+    monkeypatch.setattr(nonconvex_curve, "_BUDGET", 1)
+    X, y = data(210, 6, active=2)
+    closer = aj.tune(mcp(1.0), X, y, tol=0.001)
+    assert not closer.by_folds
+    assert closer.risk.value == pytest.approx(float(aj.loo(closer.model, X, y).value), rel=0.001)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_among_many_problems_folds_may_stand_in_for_some(monkeypatch, order):
+    X, y = data(210, 12, active=1)
+    Y = np.c_[y, y + X[:, :8].sum(axis=1)][:, order]
+    monkeypatch.setattr(nonconvex_curve, "_BUDGET", 2e6)
+    each = aj.tune_each(mcp(1.0), X, Y, uncertainty=True)
+    assert [tuned.by_folds for tuned in each] == [bool(at) for at in order]
+    for at, labels in enumerate(Y.T):
+        right = aj.tune(mcp(1.0), X, labels).risk
+        np.testing.assert_allclose([each.risks[at], each.se[at], each.df[at]], [right.value, right.se, right.df])
+
+
+@pytest.mark.thorough
+def test_a_search_of_the_factors_keeps_the_best_strength_if_no_coefficient_is_shrunk():
+    X, y = data(80, 10)
+    with pytest.warns(aj.ReliabilityWarning, match="Tune only its strength"):
+        many = aj.tune(mcp(1.0), X, y, over="factors")
+    np.testing.assert_allclose(many.fit.coef, aj.tune(mcp(1.0), X, y).fit.coef, atol=1e-9)
+    assert many.risk.value == pytest.approx(float(aj.loo(many.model, X, y).value), rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:The best strength")
+def test_counts_are_tuned_as_the_repeated_rows_are():
+    (X, y), counts = data(12, 8), np.full(12, 4)
+    tuned = aj.tune(mcp(1.0), X, y, weights=counts, frequency=True)
+    path = aj.path(mcp(1.0), np.repeat(X, 4, axis=0), np.repeat(y, 4), strengths=np.geomspace(30, 0.3, 5))
+    assert tuned.risk.value < 1.02 * path.risks.min()
+
+
+def test_alo_says_where_a_row_alone_keeps_the_minimum():
+    x = np.r_[4.0, np.resize([1.0, -1.0], 11)]  # Its squares sum to 27, or 11 without row 0. The penalty takes away 12.
+    with pytest.warns(aj.ReliabilityWarning, match=r"for row 0\. Without such a row.*no local minimum"):
+        risk = aj.alo(mcp(18.0, 1.001, intercept=False), x[:, None], x)
+    assert np.isnan(risk.value) and risk.fit.coef[0] == pytest.approx((27 - 18) / (27 - 12 / 1.001))
+
+
+def test_a_start_does_not_bring_back_a_column_that_is_left_out():
+    X, y = data(40, 3, active=3)
+    start = aj.fit(aj.Model(losses.Squared()), X, y)
+    fit = aj.fit(aj.Model(losses.Squared(), penalties.Mcp(0.4, factors=[np.inf, 1, 1])), X, y, start=start)
+    np.testing.assert_allclose(fit.coef, [0, *aj.fit(aj.Model(losses.Squared()), X[:, 1:], y).coef], atol=1e-9)
 
 
 def test_a_start_picks_the_minimum_for_the_fit_and_the_refits():

@@ -6,7 +6,7 @@ from .._backend.arrays import Array, to_numpy, xp
 from .._data.rows import row_sums
 from .._data.status import Status
 from .._solvers.diagnosis.case import Case, examined, listed
-from .._solvers.diagnosis.leverage import sole_determinant
+from .._solvers.diagnosis.leverage import NO_MINIMUM, sole_determinant
 from .diagnostics import (
     ROUNDED,
     explain_pooling,
@@ -26,7 +26,9 @@ def summary(risk: RiskFields) -> str:
         text += f", df {float(risk.df):.4g}"
     if risk.monte_carlo_error is not None:
         text += f", Monte Carlo error {float(risk.monte_carlo_error):.2g}"
-    if risk.refitted.any() and risk.df is not None:
+    if risk._folds:
+        text += f", by {int(risk._folds)} folds in place of leave-one-out"
+    elif risk.refitted.any() and risk.df is not None:
         text += f", {int((risk.refitted & tested).sum())} rows refitted"
     return text if risk.reliable else f"{text}\n  unreliable: {explain(risk)}"
 
@@ -38,6 +40,8 @@ def explain(risk: RiskFields, case: Case | None = None) -> str:
     if risk.status == Status.SINGULAR:
         rows, coef = np.isnan(row_sums(risk.predictions)) & tested, np.asarray(risk.fit.coef if risk.fit else ())
         cause = examined(case, lambda evidence: sole_determinant(evidence, rows, coef))
+        if cause == NO_MINIMUM:
+            return f"no held-out prediction can be computed for {listed_rows(rows)}. {cause} Call loo, which refits."
         cause = cause or "Such a row or group alone determines a coefficient, or is at a kink (quantile regression)."
         return (
             f"no held-out prediction can be computed for {listed_rows(rows)}, whose leverage is 1 to working "

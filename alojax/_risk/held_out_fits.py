@@ -375,7 +375,7 @@ def warn_if_doubtful(outcome: Outcome, case: Case, tolerance: float | None) -> N
         warn(f"The refit without {rows} failed. {cause_of(Status(int(refits)), None)}", ConvergenceWarning)
     elif undetermined.any():
         warn(
-            f"One Newton step gives no fit without {rows}, whose leverage is 1 to working precision, so what rests on "
+            f"One Newton step gives no fit without {rows}, whose leverage is 1 or more, so what rests on "
             "that fit is NaN. Give tol=0.01, which refits.",
             ReliabilityWarning,
         )

@@ -55,6 +55,8 @@ class RiskFields(Result):
     """Whether that search could overfit, and nothing stopped it."""
     _missing: Array | None = None
     """The rows whose labels were NaN. In ``_y`` others stand in for them."""
+    _folds: Array | None = None
+    """If a search reports so many folds in place of leave-one-out. None or 0 if it does not."""
 
     def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Those of one row's label and prediction."""

@@ -309,7 +309,10 @@ def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
     if isinstance(model, StartedModel):
         coordinates = coordinates.replace(start=stop_gradient(_theta_of(*model.start, coordinates, strength)))
     if isinstance(form, WeaklyConvex):
-        form = form.replace(weight=total(weights), standardized=scale is not None, start=coordinates.start)
+        if (start := coordinates.start) is not None:
+            # Where the penalty is flat, nothing would move the coefficient of a column of zeros, as one left out is.
+            start = start * xp.tile(design.lengths() > 0, data.outputs or 1)
+        form = form.replace(weight=total(weights), standardized=scale is not None, start=start)
         problem = problem.replace(form=form)
     return problem, coordinates
 

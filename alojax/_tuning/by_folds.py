@@ -1,7 +1,6 @@
-"""Where ALO cannot rank the strengths, a search goes by folds. It still checks its choice by leave-one-out.
+"""Where a kinked loss holds most rows at a kink, ALO cannot rank the strengths, and a search goes by folds.
 
-That is so where a kinked loss holds most rows at a kink, and under a penalty that is not convex. There ALO misses the
-effect of each row on the choice of columns, and keeps falling as more of them enter.
+It still checks its choice by leave-one-out.
 """
 
 import math
@@ -17,17 +16,21 @@ _MOST_PATHS = 1000
 """On up to so many rows, following each row's path costs less than the folds do."""
 
 
+def folds_like(estimator: Estimator, rows: int) -> Estimator:
+    """k-fold with ALO's arguments."""
+    split = by_row_or_group(as_groups(estimator.groups, rows), rows)
+    return estimator.by_folds(min(_FOLDS, split.sets.count))
+
+
 def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
-    """k-fold with ALO's arguments, if it may be needed and the choice is to be checked."""
+    """Those folds, if they may be needed and the choice is to be checked."""
     by_paths = has_margin(problem) and estimator.groups is None and len(problem.y) <= _MOST_PATHS
-    if not (problem.loss.kinked or problem.nonconvex) or estimator.tolerance is None or by_paths:
+    if not problem.loss.kinked or estimator.tolerance is None or by_paths:
         return None
-    split = by_row_or_group(as_groups(estimator.groups, len(problem.y)), len(problem.y))
-    folds = estimator.by_folds(min(_FOLDS, split.sets.count))
-    return folds.replace(options=folds.options | {"rescale": True}) if problem.nonconvex else folds
+    return folds_like(estimator, len(problem.y))
 
 
 def needs_folds(problem: Problem, cost: float, df: float) -> bool:
-    """Whether a fit succeeded, but its penalty is not convex or the rows at a kink leave it next to no freedom."""
+    """Whether a fit succeeded, but the rows at a kink leave it next to no freedom."""
     crowded = df >= CROWDED * problem.coordinates and not problem.interpolates
-    return not math.isnan(df) and (problem.nonconvex or cost == math.inf or crowded)
+    return not math.isnan(df) and (cost == math.inf or crowded)

@@ -1,4 +1,4 @@
-"""The `RiskCurve` of a `HessianFree` problem, and the choice between the two."""
+"""The `RiskCurve` of a `HessianFree` problem, and the choice among the kinds of curve."""
 
 import functools
 from typing import Any
@@ -13,6 +13,7 @@ from .._risk.scoring import Scorer
 from .._solvers.hessian_free import HessianFree
 from .._solvers.options import Options
 from .curves import Spacing, Traits
+from .nonconvex_curve import NonconvexCurve
 from .review import Entry, EstimatorReview, Review
 from .risk_curve import Point, Posed, RiskCurve, prepare_checked, require_searchable
 from .thin_fold_sweep import ThinFoldSweep, ThinFoldTrial
@@ -25,7 +26,8 @@ def curve_for(
     inputs = posed.inputs if posed else estimator.checked(*arguments)
     require_searchable(name, arguments[0])
     posed = posed or Posed(inputs, prepare_checked(inputs, Options(probing=estimator.probing)))
-    kind = HessianFreeCurve if isinstance(posed.prepared.problem, HessianFree) else RiskCurve
+    problem = posed.prepared.problem
+    kind = HessianFreeCurve if isinstance(problem, HessianFree) else NonconvexCurve if problem.nonconvex else RiskCurve
     return kind(arguments, estimator, bar, posed)
 
 

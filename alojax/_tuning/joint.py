@@ -45,10 +45,6 @@ STEPS = 200
 _FEW = 4
 """So many hyperparameters can be searched by values alone."""
 _ROUNDS, _STILL = 3, 0.02
-_NO_SLOPE = (
-    "The search could not leave its start, where the risk has no slope. Use a metric without steps, such as log_loss, "
-    "and start the hyperparameters where they affect the fit."
-)
 
 
 def tune_jointly(
@@ -117,7 +113,7 @@ def _search_guarded(
     whole = None if by_values else Descent(objective, start)
     whole = whole if whole is not None and whole.has_slope else None
     if whole is None and len(objective.space.axes()) > _FEW:
-        warn(_NO_SLOPE, ReliabilityWarning)
+        _warn_of_no_slope(objective)
         return 0.0, True
 
     def by_gradient(fold: Objective) -> Iterator[np.ndarray]:
@@ -196,11 +192,18 @@ def _descend_in_rounds(
             log.profiled(log.best.position)
         if not log.best.cost + 1e-3 * abs(log.best.cost) < before.cost:
             if len(trials) == 1 and before.cost < math.inf:
-                warn(_NO_SLOPE, ReliabilityWarning)
+                _warn_of_no_slope(objective)
             break
     else:
         return descent, False
     return descent, converged
+
+
+def _warn_of_no_slope(objective: Objective) -> None:
+    remedy = "Use a metric without steps, such as log_loss, and start the hyperparameters where they affect the fit."
+    if objective.outline.nonconvex:
+        remedy = "A concave penalty gives none at a coefficient that is 0 or unshrunk. Tune only its strength."
+    warn(f"The search could not leave its start, where the risk has no slope. {remedy}", ReliabilityWarning)
 
 
 def _require_tunable(space: Space, metric: HeldMetric, rule: Rule) -> None:

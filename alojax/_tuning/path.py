@@ -44,6 +44,8 @@ class Path(Named):
         in `tune`. None if the best has no standard error.
     se
         Each risk's standard error; NaN where it was not computed. None if there is none.
+    by_folds
+        Which risks are those of 10 folds, in place of leave-one-out. None if none is.
     columns
         The labels of X's columns, if it was a data frame.
     """
@@ -59,6 +61,7 @@ class Path(Named):
     one_se: Model | None
     se: Array | None = None
     shared: Array | None = None
+    by_folds: Array | None = None
 
     def table(self) -> dict[str, np.ndarray]:
         """A row per strength, for ``pandas.DataFrame`` or the like. ``"nonzero"`` counts coefficients."""
@@ -71,7 +74,7 @@ class Path(Named):
             "nonzero": np.count_nonzero(np.nan_to_num(coefs), axis=tuple(range(1, coefs.ndim))),
             "status": np.array([Status(code).name for code in np.asarray(self.status)]),
             "reliable": np.asarray(self.reliable),
-        }
+        } | ({} if self.by_folds is None else {"by_folds": np.asarray(self.by_folds)})
 
     def __repr__(self) -> str:
         strengths, risks, df, status, reliable = map(
@@ -82,7 +85,8 @@ class Path(Named):
         lines = [f"Path of {len(strengths)} strengths", f"{'strength':>12}{'risk':>12}{'df':>9}"]
         for index in np.union1d(np.linspace(0, len(strengths) - 1, 7).round().astype(int), best):
             doubt = Status(status[index]).name if status[index] else "" if reliable[index] else "unreliable"
-            notes = ", ".join(filter(None, ["best" * (index in best), doubt]))
+            by_folds = self.by_folds is not None and bool(np.asarray(self.by_folds)[index])
+            notes = ", ".join(filter(None, ["best" * (index in best), "by folds" * by_folds, doubt]))
             lines.append(f"{strengths[index]:12.4g}{risks[index]:12.6g}{df[index]:9.2f}  {notes}".rstrip())
         return "\n".join(lines)
 
@@ -108,7 +112,8 @@ def path(
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
     ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength whose
-    refits are cheap. Elsewhere it is made reliable if that is cheap, and otherwise flagged. It cannot be transformed by
+    refits are cheap. Elsewhere it is made reliable if that is cheap, and otherwise flagged. Where ALO cannot rank the
+    strengths, as under `Mcp` beyond 200 rows, 10 folds take its place: see ``by_folds``. It cannot be transformed by
     JAX. Other arguments are those of `tune`.
 
     Parameters
@@ -170,6 +175,7 @@ def path_and_best_risk(
         one_se=None if np.isnan(bound) else with_strength(model, near),
         se=None if se is None else as_floats(given["se"]),
         shared=None if best.shared is None else as_floats(given["shared"]),
+        by_folds=np.array(given["by_folds"]) if any(given["by_folds"]) else None,
     )
     curve.warn_if_unreliable(risk, best.strength)
     _warn_of_failures(result)

@@ -10,9 +10,11 @@ from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._risk.variance import standard_error
 from .confirmation import check_contenders
-from .review import FEW_ROWS, Entry, Review, is_small, relative_error
+from .review import Entry, Review, is_small, relative_error
 from .risk_curve import Point, RiskCurve
 
+_FEW_ROWS = 200
+"""On up to so many rows, every strength whose refits are cheap is checked."""
 _FAR_BEHIND = 3
 """Under a loss that couples the rows, refits slow down sharply as the fit nears interpolation. So once a strength has
 lost by so many times the best risk's scale, a weaker one whose floor is above that risk is only flagged."""
@@ -32,6 +34,7 @@ class Found(NamedTuple):
     risk: Array
     status: Array
     reliable: Array
+    by_folds: bool
 
 
 class PathRisks:
@@ -45,7 +48,7 @@ class PathRisks:
 
     def __init__(self, curve: RiskCurve, strengths: np.ndarray, detail: Detail) -> None:
         self._curve, self._strengths, self._detail, tolerance = curve, strengths, detail, curve.tolerance
-        few_rows = curve.problem.design.rows <= FEW_ROWS
+        few_rows = curve.problem.design.rows <= _FEW_ROWS
         self._everywhere = tolerance is not None and few_rows and (curve.refits_in_batches or is_small(curve.problem))
         self._lowest: tuple[int, Review] | None = None
         self._checked: set[int] = set()
@@ -78,7 +81,7 @@ class PathRisks:
 
     def _unchecked(self, entry: Entry) -> Review:
         """Under an infinite tolerance, not even the estimate of ALO's error makes refits."""
-        (review := self._curve.review(entry)).check(math.inf)
+        (review := self._curve.review(entry, as_visited=True)).check(math.inf)
         return review
 
     def _check(self, index: int, least: float) -> tuple[float, float]:
@@ -110,7 +113,8 @@ class PathRisks:
         cost = math.inf if math.isnan(cost) else cost
         error = relative_error(risk) if self._curve.by_alo and point.floor < math.inf else 0.0
         numbers = (point.strength, cost, error, point.df, math.nan if se is None else se)
-        return Found(*numbers, fit.coef, fit.intercept, fit.shared, risk.value, risk.status, risk.reliable)
+        outcome = (risk.value, risk.status, risk.reliable, bool(risk._folds))
+        return Found(*numbers, fit.coef, fit.intercept, fit.shared, *outcome)
 
 
 def standard_error_of(risk: Risk) -> float | None:

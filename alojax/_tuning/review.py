@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from .._backend.arrays import Array
+from .._backend.arrays import Array, total
 from .._backend.precision import as_floats
 from .._cv.estimator import Estimator
 from .._data.status import Status
+from .._data.stored import replaced
 from .._inputs.checks import Inputs
 from .._inputs.sets import single_rows
 from .._model.model import Model, refits_share_scales, with_strength
@@ -28,7 +29,6 @@ from .._risk.result import HeldOut, finished_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
-from .._solvers.condensed_rows import may_condense
 from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, Start, revisit
@@ -41,10 +41,6 @@ _ERROR_OVERESTIMATE = 3.5
 """An error that is estimated without refits is usually so many times too large."""
 _AFFORDABLE_REFITS = 128
 """For a strength that decides nothing. The bound on the other rows is reported as the error."""
-FEW_ROWS = 200
-"""On up to so many rows, `path` checks every strength, and no check is cut short for its cost."""
-_PATHS_BUDGET = 2e9
-"""In operations of one Newton step, summed over the paths of a check."""
 _SAME_SCALES, _COSTLY_FIT = 0.5, 1e9
 """In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause.
 All strengths do, if a Hessian takes more than so many operations."""
@@ -95,15 +91,6 @@ def is_small(problem: Problem) -> bool:
     return problem.design.rows <= _SMALL_ROWS and problem.design.rows * problem.coordinates <= _SMALL_ENTRIES
 
 
-def affordable_paths(problem: Problem, theta: Array) -> float:
-    """How many refits a check may make. They are limited only if each follows its own path from the null model."""
-    design, active = problem.design, np.count_nonzero(theta)
-    if not problem.nonconvex or design.rows <= FEW_ROWS:
-        return np.inf
-    rows, entries = (4 * design.size, 4 * design.size**2) if may_condense(problem) else (design.rows, design.entries)
-    return _PATHS_BUDGET / ((problem.outputs or 1) * (rows * active**2 + 10 * entries) + 10 * active**3)
-
-
 class EstimatorReview:
     """By public calls, for a model, X and y."""
 
@@ -127,6 +114,18 @@ class EstimatorReview:
             return self._estimator.quietly(*self._arguments, detail)
         self._known = self._known or self._estimator.quietly(*self._arguments, detail)
         return self._known
+
+
+class FoldsReview(EstimatorReview):
+    """Of the folds that stood in for ALO at a strength. Its risk says so, and has the leverages of the sweep's fit."""
+
+    def __init__(self, folds: Estimator, arguments: tuple[Model, Any, Any], entry: Entry) -> None:
+        super().__init__(folds, arguments, entry.folds)
+        self._leverage = entry.pick(entry.solved.batch.rows.leverage)
+
+    def risk(self, detail: Detail) -> Risk:
+        count = np.array(self._estimator.options["folds"], np.int32)
+        return replaced(super().risk(detail), leverage=self._leverage, df=total(self._leverage), _folds=count)
 
 
 def relative_error(risk: Risk) -> float:
@@ -178,12 +177,21 @@ class Scales:
 
 
 class SweepReview:
-    """From a solution that a sweep has found. Its check repairs ALO's step, and then corrects for any ``scales``."""
+    """From a solution that a sweep has found. Its check repairs ALO's step, and then corrects for any ``scales``.
+
+    The repair stops short of its tolerance after the batch that reaches ``most_refits``.
+    """
 
     def __init__(
-        self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit, scales: Scales | None = None
+        self,
+        sweep: NewtonSweep,
+        scorer: Scorer,
+        entry: Entry,
+        fit: Fit,
+        scales: Scales | None = None,
+        most_refits: float = np.inf,
     ) -> None:
-        self._batch = entry.pick(entry.solved.batch)
+        self._batch, self._most_refits = entry.pick(entry.solved.batch), most_refits
         self._problem = sweep.problem.replace(strength=as_floats(entry.strength))
         self._sweep, self._scorer, self._entry, self._fit, self._rows = sweep, scorer, entry, fit, self._batch.rows
         self._refitted, self._status = np.zeros(len(scorer.y), bool), np.int32(Status.OK)
@@ -240,8 +248,7 @@ class SweepReview:
         costly = not (undetermined or is_small(self._problem) or refitter.has_shortcut)
         if tolerance and costly and self._error <= tolerated_estimate(tolerance):
             return False
-        repair = Repair(refitter, self._scorer, self._rows)
-        most = affordable_paths(self._problem, self._batch.theta) if tolerance else np.inf
+        repair, most = Repair(refitter, self._scorer, self._rows), self._most_refits
         repair.until(tolerance, lambda: repair.count >= most or (loses is not None and loses(*repair.estimate())))
         self._step_error = self._adopt(repair)
         return self._step_error > tolerance

@@ -11,25 +11,19 @@ from .._backend.choice import is_transforming
 from .._backend.precision import as_floats, by_precision
 from .._cv.estimator import Estimator
 from .._data.frames import columns_of
-from .._data.rows import row_sums
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Inputs
 from .._inputs.splits import as_groups, by_row_or_group
-from .._linalg.matrix_free import without_noise
 from .._model.function import name_of
 from .._model.metric import default_of, orientation, size_of
 from .._model.model import Model, loss_of, with_strength
 from .._risk.check import is_exact
 from .._risk.covariance import Detail
-from .._risk.diagnostics import TOLERATED_ERROR
-from .._risk.priority import error_scale, shortened
-from .._risk.remainder import FIRST_SAMPLE
+from .._risk.priority import error_scale
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, joined_predictions, rescored
-from .._risk.rows import Rows
 from .._risk.scoring import Scorer
-from .._risk.support_changes import support_changes
 from .._solvers.diagnosis.case import Case
 from .._solvers.diagnosis.separation import has_one_outcome
 from .._solvers.fit import Fit
@@ -47,26 +41,13 @@ from .float32_reach import warn_if_out_of_reach
 from .landmarks import has_top_strength, measure
 from .matrix_free_review import MatrixFreeReview
 from .one_se import error_of_deviance
-from .review import (
-    Entry,
-    EstimatorReview,
-    Loses,
-    Review,
-    Scales,
-    SweepReview,
-    affordable_paths,
-    is_small,
-    relative_error,
-)
+from .review import Entry, EstimatorReview, FoldsReview, Loses, Review, Scales, SweepReview, is_small, relative_error
 from .score_test import hides_signal
+from .sweep_scores import SweepScores
 from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
 
 _FAILED_DECADES = 2.0
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
-_FEW_UNDETERMINED = 0.05
-"""A share of the rows."""
-_MOST_UNDETERMINED = 200
-"""A fit with a leverage of 1 at more rows than this interpolates. Its neighbours tell its risk far more cheaply."""
 
 
 class Point(NamedTuple):
@@ -139,13 +120,13 @@ class RiskCurve:
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
         self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
         self._is_linear_program = is_linear_program(self.problem)
-        self._carried: tuple[float, np.ndarray] | None = None
         self._swept = self.by_alo and estimator.groups is None
         self._scales = Scales.of(inputs, self._scorer) if self._swept else None
         self._by_folds = stand_in(estimator, self.problem)
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
         self.is_matrix_free = is_matrix_free(self.problem, options)
         self._sweep = sweep_for(self._general)
+        self._sweep_scores = SweepScores(self.problem, self._scorer, self.tolerance is not None, self.is_matrix_free)
         self._batch = self._sweep.batch if self._swept else 1
         self.partial: set[float] = set()
         self._singles, self._searched_df = 0, list[float]()
@@ -156,13 +137,12 @@ class RiskCurve:
     def traits(self) -> Traits:
         problem = self.problem
         traits = Traits.of(problem, has_top_strength(problem))
-        # Once a shared scale has shrunk to 0, or a path has run off to infinity, so it does under every weaker penalty.
-        patience = _FAILED_DECADES / (20 if problem.loss.shared_count or problem.nonconvex else 1)
+        # Once a shared scale has shrunk to 0, so it does under every weaker penalty.
+        patience = _FAILED_DECADES / (20 if problem.loss.shared_count else 1)
         return traits._replace(
-            small=traits.small and self.by_alo and self.refits_in_batches and not problem.nonconvex,
+            small=traits.small and self.by_alo and self.refits_in_batches,
             exact_start=traits.sparse and isinstance(problem.form, Sparse),
             iterative=self.is_matrix_free,
-            nonconvex=problem.nonconvex,
             patience=0.0 if has_one_outcome(problem) else patience,
         )
 
@@ -185,9 +165,14 @@ class RiskCurve:
         return np.array([[point.scores for point, _ in self._latest]])
 
     def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        entry = self._recall(strengths[0])[1]
+        point, entry = self._recall(strengths[0])
         batch, problem = entry.solved.batch, self.problem.replace(strength=as_floats(entry.strength))
-        return np.array([hides_signal(problem, *entry.pick((batch.theta, batch.rows.fitted)))])
+        theta, fitted = entry.pick((batch.theta, batch.rows.fitted))
+        return np.array([hides_signal(problem, theta, fitted, self._least_gain(point))])
+
+    def _least_gain(self, point: Point) -> float:
+        """By how much hidden columns must be able to lower the mean loss at a point, for a search to go past it."""
+        return 0.0
 
     def check(self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray) -> Checked:
         plain, entry = self._recall(strengths[0])
@@ -202,15 +187,9 @@ class RiskCurve:
         return Checked(plain.scores[None], *np.array([[point.cost], [point.loss], [point.refitted], [scale]]))
 
     def _checked(self, review: Review, entry: Entry, tolerance: float, loses: Loses | None) -> Review:
-        """Under a penalty that is not convex, the folds stand if too few refits can be afforded for a reliable risk."""
-        if not (self.problem.nonconvex and tolerance and entry.folds is not None):
-            review.check(tolerance, loses)
-            return review
-        if affordable_paths(self.problem, entry.pick(entry.solved.batch.theta)) >= FIRST_SAMPLE:
-            review.check(tolerance)
-            if not relative_error(risk := review.for_comparison()) > TOLERATED_ERROR / 2 or risk.status != Status.OK:
-                return review
-        return self.review(entry, as_visited=True)
+        """The review that gives the strength's result."""
+        review.check(tolerance, loses)
+        return review
 
     def keep(self, index: np.ndarray) -> None:
         self.kept = self._reviewed
@@ -218,8 +197,8 @@ class RiskCurve:
     def visit(self, strengths: np.ndarray) -> list[tuple[Point, Entry]]:
         """Evaluate the first of the strengths, and as many of the next as come cheaply with it."""
         solved = self._sweep.at(strengths[: self._batch])
-        rows, partial = self._filled(solved, strengths)
-        points = self._points(strengths[: solved.size].tolist(), self._scores(solved, rows, strengths))
+        table, partial = self._sweep_scores.of(solved, strengths, self._failed(solved, strengths))
+        points = self._points(strengths[: solved.size].tolist(), table)
         visited = []
         for slot, point in enumerate(points):
             fit = functools.partial(self._fit, solved, slot, point.strength)
@@ -250,8 +229,6 @@ class RiskCurve:
         if problem.loss.kinked:
             # On a finer scale, the risk only jumps about as rows reach and leave the kink.
             steps = (1 / 4, 1 / 10) if small else (1 / 3 if sparse else 1 / 2, 1 / 4)
-        elif problem.nonconvex:
-            steps = (1 / 10, 1 / 20)  # The risk can have a narrow valley, and paths are followed only once.
         elif batched:
             steps = (1 / 25, 1 / 25) if sparse else (1 / 4, 1e-3)
         elif small:
@@ -265,7 +242,7 @@ class RiskCurve:
 
     def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
         """By the estimator, unless that is ALO by rows. Where ALO says nothing, by refits of rows or else of folds."""
-        if not self._swept and not (self.problem.nonconvex and self._by_folds):
+        if not self._swept:
             entry = entry._replace(risk=(risk := self._estimator.quietly(*self._at(point.strength), Detail.NONE)))
             point = self.rescored(point, risk)
         if self._by_folds is None or not needs_folds(self.problem, point.cost, point.df):
@@ -274,7 +251,10 @@ class RiskCurve:
             (review := self.review(entry)).mend()
             if (risk := review.risk(Detail.NONE)).refitted.any():
                 return self.rescored(point, risk), entry
-        risk = self._by_folds.quietly(*self._at(point.strength), Detail.NONE)
+        return self._on_folds(self._by_folds, point, entry)
+
+    def _on_folds(self, folds: Estimator, point: Point, entry: Entry) -> tuple[Point, Entry]:
+        risk = folds.quietly(*self._at(point.strength), Detail.NONE)
         return self.rescored(point, risk), entry._replace(folds=risk)
 
     def _fit(self, solved: Solved, slot: int, strength: float) -> Fit:
@@ -306,20 +286,22 @@ class RiskCurve:
     def refits_in_batches(self) -> bool:
         """Whether this kind of problem is refitted in batches, so that a check costs little more than a flag."""
         problem = self.problem
-        if problem.nonconvex:
-            return True
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:
         """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in."""
         if as_visited and self._by_folds is not None and entry.folds is not None:
-            return EstimatorReview(self._by_folds, self._at(entry.strength), entry.folds)
+            return FoldsReview(self._by_folds, self._at(entry.strength), entry)
         if not self._swept:
             return EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)
         fit = entry.fits()
         if self.is_matrix_free and fit.status == Status.OK:
             return MatrixFreeReview(self._general, self._scorer, entry, fit, self.tolerance is not None, self._scales)
-        return SweepReview(self._general, self._scorer, entry, fit, self._scales)
+        return SweepReview(self._general, self._scorer, entry, fit, self._scales, self._most_refits(entry))
+
+    def _most_refits(self, entry: Entry) -> float:
+        """A check stops short of its tolerance after about so many."""
+        return np.inf
 
     def error_of_deviance(self, risk: Risk) -> float | None:
         """What the one-standard-error rule takes in place of the risk's own standard error, if anything."""
@@ -345,55 +327,12 @@ class RiskCurve:
         model, X, y = self._arguments
         return with_strength(model, strength), X, y
 
-    def _filled(self, solved: Solved, strengths: np.ndarray) -> tuple[Rows, list[bool]]:
-        """If a check will follow, a few rows that alone hold a column, as rare levels do, need not blind a search.
-
-        Each keeps its held-out prediction from the weakest strength at which it had one. On a large sparse X,
-        the `support_changes` are allowed for first.
-        """
-        rows, partial = solved.batch.rows, [False] * solved.size
-        if self.tolerance is None or self.problem.loss.kinked:
-            return rows, partial
-        if self.is_matrix_free and solved.batch.status[0] == Status.OK:
-            problem = self.problem.replace(strength=as_floats(strengths[0]))
-            rows = support_changes(problem, solved.batch.theta[0], self._scorer.fraction).applied(rows)
-        predictions, leverage = np.array(rows.predictions), np.array(rows.leverage)
-        for slot, own in enumerate(predictions[: solved.size]):
-            unknown = np.isnan(row_sums(own))
-            if self._carried is not None and 0 < unknown.mean() <= _FEW_UNDETERMINED:
-                own[unknown], leverage[slot, unknown], partial[slot] = self._carried[1][unknown], 0, True
-            if not np.isnan(own).any() and (self._carried is None or strengths[slot] < self._carried[0]):
-                self._carried = (strengths[slot], own)
-        return rows._replace(predictions=predictions, leverage=leverage) if any(partial) else rows, partial
-
-    def _scores(self, solved: Solved, rows: Rows, strengths: np.ndarray) -> np.ndarray:
-        """For each strength: the columns of `Point`, with no sign."""
-        prepared, scorers = self._prepared, (self._scorer, self._scorer.by_default())
-        failed = solved.batch.status[: solved.size] != Status.OK
+    def _failed(self, solved: Solved, strengths: np.ndarray) -> np.ndarray:
+        """Which of a sweep's fits cannot be used."""
+        prepared, statuses = self._prepared, solved.batch.status[: solved.size]
         if prepared.coordinates.features is not None:
-            failed = np.array(
-                [self._fit(solved, slot, strengths[slot]).status != Status.OK for slot in range(solved.size)]
-            )
-        failed |= prepared.space is not None and not prepared.space.accurate
-        if failed.all():
-            return np.full((solved.size, 6), np.nan)
-        by_metric, *others = (_scores_by(scorer, rows) for scorer in scorers[: 1 + (self._scorer.metric is not None)])
-        (cost, training_cost), (loss, training_loss) = by_metric, others[0] if others else by_metric
-        floor = cost if is_exact(self.problem) and np.isfinite(cost).all() else self._floors(rows)
-        table = np.column_stack(
-            [cost, loss, floor, training_cost, training_loss, np.asarray(solved.batch.rows.leverage).sum(axis=1)]
-        )
-        return np.where(failed[:, None], np.nan, table[: solved.size])
-
-    @np.errstate(all="ignore")
-    def _floors(self, rows: Rows) -> np.ndarray:
-        """The risk of the `shortened` steps, unless too many rows have none."""
-        too_many = (
-            np.isnan(rows.predictions).reshape(*rows.leverage.shape, -1).any(axis=2).sum(axis=1) > _MOST_UNDETERMINED
-        )
-        return np.where(
-            too_many, np.nan, np.asarray(self._scorer.risks(shortened(self.problem, rows, self._scorer.fraction)))
-        )
+            statuses = np.array([self._fit(solved, slot, strengths[slot]).status for slot in range(solved.size)])
+        return np.asarray(statuses != Status.OK) | (prepared.space is not None and not prepared.space.accurate)
 
 
 def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeric) -> float:
@@ -403,13 +342,6 @@ def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeri
         return float(np.nan_to_num(size_of(sign * value, sign)))
     scale = error_scale(problem, scorer, scorer.values(predictions))
     return float(np.nan_to_num(scale) / np.sum(np.asarray(scorer.tested)))
-
-
-def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    held_out, training = (np.array(scorer.risks(z)) for z in (rows.predictions, rows.fitted))
-    if rows.replicates is not None:
-        held_out[0], _ = without_noise(scorer.risks(rows.replicates.predictions[0]), int(rows.replicates.probes[0]))
-    return held_out, training
 
 
 def prepare_checked(inputs: Inputs, options: Options) -> Prepared:

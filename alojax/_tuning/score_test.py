@@ -29,8 +29,11 @@ _MOST_COLUMNS = 4000
 """So many are tested jointly, if the rows are more."""
 
 
-def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
-    """Whether they explain the rows' slopes beyond chance, given the active columns: one, or all of them together."""
+def hides_signal(problem: Problem, theta: Array, z: Array, least_gain: float = 0.0) -> bool:
+    """Whether they explain the rows' slopes beyond chance, given the active columns: one, or all of them together.
+
+    Where they are tested jointly, they must also be able to lower the mean loss by ``least_gain``.
+    """
     z = problem.linear(z)
     problem = problem.replace(form=problem.form.rest) if isinstance(problem.form, WeaklyConvex) else problem
     if isinstance(problem.form, Diagonal):
@@ -43,7 +46,7 @@ def hides_signal(problem: Problem, theta: Array, z: Array) -> bool:
     if active.all():
         return False
     if design.size <= min(0.9 * np.count_nonzero(d), _MOST_COLUMNS):
-        return _jointly(design, active, g, d)
+        return _jointly(design, active, g, d, least_gain * float(total(problem.weights)))
     return _singly(design, active, g, d) or _held_back(problem, g)
 
 
@@ -82,12 +85,15 @@ def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: 
     return hides | _is_large(white / dispersions[:, None], size / (rows - size))
 
 
-def _jointly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
+def _jointly(design: Design, active: np.ndarray, g: Array, d: Array, least_gain: float) -> bool:
     """By a Cholesky factor with the active columns first, which whitens the others' scores."""
     order = np.argsort(~active, stable=True)
     hessian, scale = equilibrate(design.whole_gram(d)[np.ix_(order, order)])
     lower = cholesky(plus_diagonal(hessian, eps() ** 0.6))
     white = triangular_solve(lower, scale * design.transposed_times(g)[order])
+    # A Newton step in all the columns gains half of this. The default metric may be twice the loss.
+    if white @ white < least_gain:
+        return False
     dispersion = (np.sum(ratio(g**2, d)) - white @ white) / (np.count_nonzero(d) - design.size)
     own = white[np.count_nonzero(active) :] ** 2 / max(dispersion, eps() * np.mean(ratio(g**2, d)))
     return has_outlier(own) or _is_large(own, len(own) / (np.count_nonzero(d) - design.size))

@@ -80,6 +80,7 @@ def tune(
         What to search by in place of `alo`: `loo`, `kfold` or `holdout`, configured by ``functools.partial``.
     tol
         The relative error allowed in the values of ALO that decide the choice, as for `loo`. None gives plain ALO.
+        Under a penalty that is not convex, see `Tuned.by_folds`.
     mesh
         A ``jax.sharding.Mesh``, whose devices share out the rows of each Hessian, and the refits. Each holds a copy of
         X. If it spans processes, every one must make the same call.

@@ -77,6 +77,11 @@ class Tuned(Result):
         assert self.risk.fit is not None
         return self.risk.fit
 
+    @property
+    def by_folds(self) -> bool:
+        """Whether ``risk`` is that of 10 folds, because leave-one-out cost too much under a penalty such as `Mcp`."""
+        return bool(self.risk._folds)
+
     def predict(self, X: MatrixLike, offset: Numbers | None = None) -> Array:
         """The linear predictions of ``fit``, before any link function."""
         return self.fit.predict(X, offset)

@@ -6,6 +6,7 @@ from ...penalties._forms import Nonsmooth
 from .case import Evidence, leading
 
 _MOST_COLUMNS = 2000
+NO_MINIMUM = "Without such a row or its group, the concave penalty leaves no local minimum near the fit."
 
 
 def sole_determinant(evidence: Evidence, undetermined: np.ndarray, coef: np.ndarray) -> str:
@@ -20,7 +21,7 @@ def sole_determinant(evidence: Evidence, undetermined: np.ndarray, coef: np.ndar
     if X is not None and not own.all() and (cause := _by_one_column(evidence, used, X, own)):
         return cause
     if problem.nonconvex:
-        return "Without such a row, the concave penalty leaves no local minimum near the fit."
+        return NO_MINIMUM
     if problem.loss.kinked:
         return (
             "The rows at the loss's kink fix the fit, or leave it open, so one Newton step cannot release them. "
