@@ -35,6 +35,8 @@ class Cavity(NamedTuple):
 
     Attributes
     ----------
+    g, d
+        As in `LossTerms`, in float32.
     q
         The diagonals of the ``Qᵢ``, times the share of each row that leaves.
     unusual
@@ -43,6 +45,8 @@ class Cavity(NamedTuple):
     """
 
     rows: Rows
+    g: Array
+    d: Array
     q: Array
     unusual: Array
 
@@ -51,7 +55,9 @@ class Cavity(NamedTuple):
 def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
     """For the solution of a `ready` problem."""
     z, rough, active = problem.predict(theta), problem.along_axes(), active_in(problem, theta)
-    d, fraction = rough.diagonals(rough.curvature_at(z)).astype(np.float32), fraction.astype(np.float32)[:, None]
+    g = problem.slopes(z).astype(np.float32)
+    curvatures = rough.curvature_given(z, g)
+    d, fraction = rough.diagonals(curvatures).astype(np.float32), fraction.astype(np.float32)[:, None]
 
     def improved(q: Array, _: Array) -> tuple[Array, None]:
         inverse = problem.approximate_inverse(d / (1 + q * d))
@@ -65,9 +71,8 @@ def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
     mean = (problem.weights * (total(curvature) / total(problem.weights) / z.shape[1])).astype(np.float32)
     l2 = rough.strength * problem.by_output(rough.form.diagonal(theta))[0]
     unusual = mean * rough.design.row_squares(ratio(1, rough.design.squares(mean) + l2))
-    g = problem.slopes(z)
     shifts = q * (xp.where(g > 0, _RIVALS * g, g) if problem.loss.softmax else g)
-    return Cavity(Rows(z, z + shifts, leverage), q, unusual)
+    return Cavity(Rows(z, z + shifts, leverage), g, curvatures, q, unusual)
 
 
 def _with_own_classes(problem: HessianFree, d: Array, q: Array, active: Array | None, fraction: Array) -> Array:
@@ -102,9 +107,7 @@ def probed_covariance(
     draws = np.random.default_rng(0).choice([-1.0, 0, 0, 1], (len(scorer.y) if groups is None else groups.count, count))
     probes = (draws if groups is None else groups.to_rows(draws)).T
     # A row's repeats count as so many observations.
-    slopes, sides, stepped = _sides(
-        problem, cavity.rows.fitted, cavity.q, predictions, scorer, probes * scorer.fraction**0.5
-    )
+    slopes, sides, stepped = _sides(problem, cavity, predictions, scorer, probes * scorer.fraction**0.5)
     sides = fetch(sides) if (active := active_in(problem, theta)) is None else fetch(sides) * active
     solved = xp.nan_to_num(inverse_times(problem, theta, sides, ROUGH_FORCING))
     forth, back, through = fetch(_along_slopes(problem, slopes, solved))
@@ -115,13 +118,12 @@ def probed_covariance(
 
 @program
 def _sides(
-    problem: HessianFree, z: Array, q: Array, predictions: Array, scorer: Scorer, probes: Array
+    problem: HessianFree, cavity: Cavity, predictions: Array, scorer: Scorer, probes: Array
 ) -> tuple[tuple[Array, Array, Array], Array, Array]:
     """The slopes a, b and g, the right-hand sides of the solves, and whether the metric has no slope."""
     rough, tested = problem.along_axes(), scorer.tested > 0
-    g, d, shift = (
-        each.astype(np.float32) for each in (problem.slopes(z), rough.curvature_at(z), on_rows(tested, predictions - z))
-    )
+    (z, *_), g, d, q, _ = cavity
+    shift = on_rows(tested, predictions - z).astype(np.float32)
     stretch = ratio(*totals(tested * dot(g, shift), tested * dot(g, q * g))).astype(np.float32)
     m = scorer.terms(on_rows(tested, predictions))[1].astype(np.float32)
     at_fit = problem.loss.metric_scale * on_rows(tested, g) if scorer.metric is None else scorer.terms(z)[1]

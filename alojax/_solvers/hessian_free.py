@@ -54,6 +54,12 @@ class HessianFree(SoftmaxProblem):
         odds = xp.exp(xp.maximum((z - z.max(axis=-1, keepdims=True)).astype(self.weights.dtype), _LEAST_LOG_ODDS))
         return odds * (self.weights / odds.sum(axis=-1))[..., None]
 
+    def curvature_given(self, z: Array, g: Array) -> Array:
+        """The same where the slopes are known, which spares a softmax."""
+        if not self.loss.softmax:
+            return z
+        return g + xp.where(xp.arange(g.shape[1])[:, None] == self.y, self.weights, 0).T
+
     def curvature_times(self, d: Any, shift: Array) -> Array:
         if self.loss.softmax:
             weighted = d * shift

@@ -156,6 +156,7 @@ def _solve(
 ) -> _Solve:
     """``H⁻¹(right − H·start)`` for each element of a batch, at its predictions and on its ``active`` coordinates."""
     # In units of its own size, a gradient near the optimum does not underflow.
+    right = problem.centred(right)
     size = greatest_of_each(xp.abs(right))[:, None]
     if active is not None:
         start = (xp.zeros_like(right) if start is None else ratio(start, size)).astype(np.float32)
@@ -178,7 +179,7 @@ def _inverse_times(
 
     def precondition(vectors: Array, given: tuple[Weighting, Array, Array | None]) -> Array:
         own = inverse if given[2] is None else inverse.restricted(problem.by_output(given[2]))
-        return problem.centred(own.solve(problem.by_output(problem.centred(vectors))).reshape(vectors.shape))
+        return problem.centred(own.solve(problem.by_output(vectors)).reshape(vectors.shape))
 
     given = (rough.weighting, d, active)
     right = inverse.axes.along(right) if active is None or start is None else active * right - multiply(start, given)
