@@ -53,7 +53,9 @@ def solve_with_shared_factor(
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, travelled: Array) -> Step:
         # Far from the full fit its factor overrates some curvatures by far, and a loose solve would skip those.
-        forcing = xp.where(travelled > 2 * reach, _FAR_FORCING, _ROUGH_FORCING if accuracy else FORCING)
+        # The residual understates them in proportion to the distance.
+        far = _FAR_FORCING / xp.clip(travelled / (20 * reach), 1, _FAR_FORCING / eps() ** 0.5 + 1)
+        forcing = xp.where(travelled > 2 * reach, far, _ROUGH_FORCING if accuracy else FORCING)
         direction, solved = newton_step(problem, theta, gradient, d, factor, _PRODUCTS, forcing, gauge)
         shift = problem.shift(direction)
         travelled = travelled + xp.abs(shift).max(axis=tuple(range(1, shift.ndim)))
