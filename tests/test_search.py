@@ -183,6 +183,13 @@ def test_tune_says_when_the_best_is_at_a_limit(model):
         assert tuned.limit == limit and limit in repr(tuned)
 
 
+def test_an_interior_minimum_of_a_flat_risk_is_at_no_limit():
+    rng = np.random.default_rng(0)
+    X, coef = rng.normal(size=(50_000, 10)), np.full(10, 0.3)
+    tuned = aj.tune(ridge(), X, X @ coef + rng.normal(size=len(X)))
+    assert tuned.limit is None and tuned.model.penalty.strength == approx(10 / (coef @ coef), rel=0.5)
+
+
 def test_searches_obey_a_metric_where_greater_is_better():
     X, y = draw()
     by_error, by_r2 = aj.tune(ridge(), X, y), aj.tune(ridge(), X, y, metric=metrics.r2)

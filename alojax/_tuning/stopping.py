@@ -183,9 +183,9 @@ def at_ends(trials: Trials, chosen: Trials, traits: Traits) -> tuple[np.ndarray,
     weakest = trials.at(valid.shape[1] - 1 - valid[:, ::-1].argmax(axis=1))
     compared = (chosen.cost < np.inf) & ~lacks_comparison(trials.strength, trials.cost, trials.df)
 
-    def is_at(end: Trials) -> np.ndarray:
+    def is_at(end: Trials, rises: np.ndarray | np.bool_ = np.False_) -> np.ndarray:
+        tied = is_level(chosen.cost, end.cost, trials, traits) & ~rises
         # Noise-free data leave only rounding, which has no relative accuracy.
-        tied = is_level(chosen.cost, end.cost, trials, traits)
         tied |= np.abs(chosen.cost - end.cost) <= eps() * np.abs(strongest.cost)
         # A checked cost need not equal an unchecked one of the same fit.
         same_loss = np.abs(chosen.training_loss - end.training_loss) <= 1e-4 * np.abs(end.training_loss)
@@ -193,4 +193,6 @@ def at_ends(trials: Trials, chosen: Trials, traits: Traits) -> tuple[np.ndarray,
         return compared & tied & (np.abs(chosen.df - end.df) < _SAME_DF)
 
     is_null = np.abs(chosen.df - trials.at(fitted.argmax(axis=1)).df) < _SAME_DF
-    return is_at(strongest) & is_null, is_at(weakest)
+    # On many rows the best penalty gains very little, but any rise beyond rounding shows an interior minimum.
+    rises = weakest.cost - chosen.cost > by_precision(1e-10, 1e-4) * np.abs(chosen.cost)
+    return is_at(strongest) & is_null, is_at(weakest, rises)
