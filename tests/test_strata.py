@@ -1,6 +1,7 @@
 """Cox's model with strata, delayed entry and start-stop rows, against statsmodels, definitions and refits."""
 
 import pickle
+import tracemalloc
 
 import equinox as eqx
 import jax
@@ -251,3 +252,27 @@ def test_transformations_agree_with_the_host():
     assert np.array(values)[:, 1] == approx(np.array(risk(5.0, X, y)))
     expected = (risk(5.0, X + change, y)[0] - risk(5.0, X - change, y)[0]) / 2
     assert np.vdot(gradients[1], change) == approx(float(expected), rel=1e-4)
+
+
+def test_the_refit_of_a_row_with_a_huge_value_meets_the_tolerance():
+    rng = np.random.default_rng(5)
+    X, entry = rng.standard_t(1, (150, 3)), rng.uniform(0, 1, 150)
+    life, end = np.maximum(rng.exponential(np.exp(-np.clip(X[:, 0], -20, 20) / 2)), 1e-5), rng.exponential(3, 150)
+    y = np.c_[entry, entry + np.minimum(life, end), life < end, rng.integers(3, size=150)]
+    row, model = np.abs(X).max(axis=1).argmax(), ridge(1.0, STRATIFIED)
+    without = aj.fit(model, np.delete(X, row, axis=0), np.delete(y, row, axis=0))
+    assert abs(X[row]).max() > 2e5
+    assert aj.loo(model, X, y, tol=0.01).predictions[row] == pytest.approx(float(without.predict(X)[row]), rel=1e-3)
+
+
+def test_a_call_is_refused_if_its_risk_sets_exceed_the_memory(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, times = rng.normal(size=(20_000, 2)), np.sort(rng.exponential(size=(20_000, 2)), axis=1)
+    arguments = ridge(1.0, losses.Cox()), X, np.c_[times, rng.random(len(X)) < 0.8]
+    tracemalloc.start()
+    aj.fit(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    monkeypatch.setattr("alojax._inputs.sizes.available_memory", lambda X: 0.9 * peak)
+    with pytest.raises(ValueError, match="GB of memory"):
+        aj.fit(*arguments)

@@ -36,6 +36,8 @@ _TALL = 2**26
 """On the host, an array of this many entries and few columns is not copied."""
 DENSE_COPIES = 4
 """Of a dense X, in the working precision: as given, centred, in float32, and scaled within a product."""
+_RISK_SET_NUMBERS = 270
+"""What Cox's likelihood holds for each row at its peak. About 60 are for the segment tree of strata or entry times."""
 UNCHECKED = 2**24
 """So few bytes are not worth the look-up of a limit."""
 
@@ -124,6 +126,7 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
         per_row, others = 12 * outputs + side * (not is_sparse(X)), 16 * outputs * columns + 10 * side**2
     if (loss := loss_of(model)).couples_rows:
         per_row += 6 * loss.coupled_numbers  # each row's curvatures, and what ALO makes of them
+        per_row += _RISK_SET_NUMBERS * (loss.tie_rule is not None)
     if is_sparse(X):
         others += (8 + 4 * model.standardize) * X.size
     else:
