@@ -37,30 +37,33 @@ plugins:
 
 nav:
   - index.md
-  - Writing a model:
+  - Fit many models, on a GPU:
+      - batch.md
+      - accelerators.md
+  - Use your own loss or penalty:
+      - extending.md
+  - Tune hyperparameters:
+      - search.md
+      - gradients.md
+  - Choose a model:
       - models.md
       - classes.md
       - likelihoods.md
       - additive.md
       - nonconvex.md
-      - extending.md
       - data.md
-  - Scoring and tuning:
+      - sklearn.md
+  - Estimate its error:
       - validation.md
       - metrics.md
-      - search.md
-      - batch.md
-      - gradients.md
-      - subsets.md
       - reliability.md
-  - Using the result:
+      - subsets.md
+  - Use the result:
       - answers.md
       - plots.md
-      - sklearn.md
-  - Running it:
-      - precision.md
-      - accelerators.md
+  - Run large jobs:
       - scale.md
+      - precision.md
       - benchmarks.md
   - How it works:
       - methods.md
