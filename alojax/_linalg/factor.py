@@ -32,7 +32,7 @@ class Probed(Protocol):
 class Factor(Tree, abc.ABC):
     """``G`` in three stages: ``G·v = unwhiten(finish(whiten(v)))``, where `unwhiten` is the transpose of `whiten`.
 
-    With a square root of ``G`` the middle stage does nothing. Without one, it does all.
+    With a square root of ``G``, `finish` is the identity. Without one, it is the whole solve.
 
     Attributes
     ----------
@@ -112,11 +112,11 @@ class Factor(Tree, abc.ABC):
         return None
 
     def as_preconditioner(self) -> Self:
-        """The same for solves that need few digits."""
+        """This factor, for solves that need few digits."""
         return self
 
     def on_support(self, active: Array) -> Self:
-        """The same, told which columns of X its coordinates are. Random probes are drawn by column of X."""
+        """This factor, recording which columns of X its coordinates are. Random probes are drawn by column of X."""
         return self
 
 
@@ -206,7 +206,7 @@ def by_output(vectors: Array, side: int) -> Array:
 
 
 def exact_factor(root: Array) -> RootFactor:
-    """From a root whose accuracy has been seen to."""
+    """The factor of a root whose error the caller has already checked."""
     return RootFactor(xp.zeros(()), xp.array(True), root)
 
 
@@ -232,7 +232,7 @@ def by_cholesky(matrix: Array, rounding: float) -> tuple[Array, Array, Array]:
 
 
 class Directions(NamedTuple):
-    """The rows of ``basis`` diagonalize a matrix. Those ``kept`` have curvature ±1; the others have none to speak of.
+    """The rows of ``basis`` diagonalize a matrix. Those ``kept`` have curvature ±1; that of the others is negligible.
 
     ``probe`` is a generic combination of the others, of length 1 in units of ``scale``, or 0 if there are none.
     """
@@ -246,7 +246,7 @@ class Directions(NamedTuple):
 
 
 _FAINT = 100
-"""A curvature is faint if it is less than so many times what rounding leaves of none."""
+"""An eigenvalue is faint if it is less than this multiple of the rounding error in the eigenvalues."""
 
 PenaltyKind = Literal["plain", "dense", "stiff"]
 """A ``dense`` penalty's null space shows only by cancellation, and may meet the design's, as a spline's constant does.
@@ -292,9 +292,9 @@ def directions(
 
 
 def _without_faint(by_design: Array, by_penalty: Array, faint: Array) -> Array:
-    """Their sum, less the ``faint`` directions that the design does not see, such as one-hot columns leave.
+    """The sum of both matrices, without the ``faint`` directions in the design's null space, as of one-hot columns.
 
-    A step along one would be the gradient's rounding over the penalty. `least_norm_root` gives what the penalty would.
+    A step along one would be rounding error divided by a tiny penalty. `least_norm_root` treats them exactly instead.
     """
     unseen = xp.abs(diagonal_of(by_design)) <= 32 * eps() + LOST_DIGITS**2 * diagonal_of(by_penalty)
     kept = ~(faint & unseen)
@@ -329,5 +329,5 @@ def through_root(matrix: Array, basis: Array) -> Array:
 
 
 def generic(mask: Array) -> Array:
-    """Numbers on ``mask`` with no pattern that data could share."""
+    """A fixed pseudo-random vector on ``mask``, which is unlikely to be orthogonal to any direction of the data."""
     return xp.where(mask, np.cos(np.arange(len(mask))), 0)

@@ -27,7 +27,7 @@ from .problem import Problem
 TIE_MARGIN = (1e-10, 1e-5)
 """In float64 and float32: keeps out a column that only ties with an active one, such as its copy."""
 _RESOLVED = (1e6, 30.0)
-"""Likewise: by how much a strength must exceed the gradient's rounding to choose a support."""
+"""In float64 and float32: by how much a strength must exceed the gradient's rounding to choose a support."""
 _FIRST_BATCH, _BALANCED = 16, 1e-3
 _FORCING, _FLOOR, _MATRIX_FREE_SOLVES = 1e-3, 1e-11, 16
 """For conjugate gradients. The floor is a curvature, relative to the diagonal, that keeps dependent columns finite."""
@@ -62,7 +62,7 @@ def support_of(problem: Problem, theta: Array) -> Array:
 
 
 class ActiveSet(NamedTuple):
-    """The coordinates in play: their values, the gradient with the ℓ1 term, their signs (0 if either will do)."""
+    """The active coordinates: their values, the gradient with the ℓ1 term, their signs (0 if either will do)."""
 
     theta: Array
     gradient: Array
@@ -114,8 +114,8 @@ class _Stage(NamedTuple):
 def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> tuple[Array, Array]:
     """The optimum, and whether it converged.
 
-    A strength that is lost in the gradient's rounding cannot tell which columns to take, and would keep those of the
-    start. So the support is first found at a strength that can, and the solution then follows it down.
+    If the strength is below the gradient's rounding error, the optimality conditions cannot select columns. The problem
+    is then first solved at a larger strength, whose solution is the warm start.
     """
     assert isinstance(problem.form, Sparse)
     factors, lengths = problem.form.l1, problem.design.lengths()
@@ -126,7 +126,7 @@ def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> t
         resolved = by_precision(*_RESOLVED) * greatest(ratio(rounding, factors))
         raised = (stage.number == 0) & (problem.strength > 0) & (problem.strength < resolved)
         own = problem.replace(strength=xp.where(raised, resolved, problem.strength))
-        # On the way down, the first step is on the support alone.
+        # In the second stage, no column may enter in the first step.
         batch = xp.where(stage.number == 0, xp.maximum(_FIRST_BATCH, total(1 * (stage.theta != 0))), 0)
         theta, converged = _solve_from(own, point, cold & (stage.number == 0), batch, rounding, options)
         return _Stage(theta, converged, raised & converged, stage.number + 1)
@@ -165,7 +165,7 @@ def _solve_from(
             places = _ranks(urgency) if isinstance(index, slice) else xp.arange(len(index))
             slopes, member = slopes + l1[index] * signs, places < size
             if problem.loss.partly_linear:
-                # Where the objective is flat, a gradient of mere rounding would give long steps without end.
+                # Where the objective is flat, rounding error in the gradient would give endless long steps.
                 slopes *= anywhere(member & ~(xp.abs(slopes) <= (bounds - l1)[index]))
             step, hasty, complete = minimize_on(ActiveSet(own, slopes, signs, member), system)
             changes, l1_slope = totals(
@@ -226,7 +226,7 @@ def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: A
     """For any number of columns, from an n×n system for the change in the rows' slopes."""
     assert isinstance(problem.form, Sparse)
     free = np.array(problem.form.rest.free, int)
-    # (free, active): where each coordinate that may have no ridge is, if it is in play.
+    # (free, active): the position in the active set of each coordinate that may have no ridge.
     places, columns = 1.0 * (index == free[:, None]), problem.design.columns(free).written_out()
     diagonal = design.squares(xp.abs(problem.diagonals(d))) + l2
     curved = functools.partial(problem.curvature_times, d)
@@ -270,7 +270,7 @@ def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]
 
     It first drops every coordinate that would change sign, which usually takes two or three solves. If that gains less
     than moving one coordinate would, it starts again and stops at each sign change, which always descends. Returns
-    the step, whether it had to, and whether it reached that minimum. On the host the arguments may be a batch.
+    the step, whether it restarted, and whether it reached that minimum. On the host the arguments may be a batch.
     """
 
     def descend(state: _ActiveSetState, given: tuple[ActiveSet, System, Array]) -> _ActiveSetState:

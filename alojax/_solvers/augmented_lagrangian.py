@@ -39,7 +39,7 @@ _WARM_SMOOTHING, _PATIENCE = 1e-2, 8
 
 
 class _MultiplierState(NamedTuple):
-    """``breach`` is the energy of the last change of the multipliers, and ``inner`` counts the steps since.
+    """``breach`` is ``t·|Δu|²`` for the last update Δu of the multipliers, and ``inner`` counts the steps since.
 
     ``envelope`` has the subgradient and the smoothing that ``theta`` was found with. Its prox is on the same kinks as
     the subgradient that followed.
@@ -99,8 +99,11 @@ def solve_by_multipliers(
 
 
 def _tight_enough(problem: Problem) -> float:
-    """Less smoothing would round away the weak directions of ill-conditioned data. A row, though, must end on its
-    kink as closely as the envelope that ALO uses can tell."""
+    """The smoothing at which the iteration may end.
+
+    Less would lose the small curvatures of ill-conditioned data to rounding. A kinked loss needs `least_smoothing`,
+    or ALO would not find its rows at their kinks.
+    """
     return least_smoothing() if problem.loss.kinked else by_precision(1e-4, 1e-2)
 
 
@@ -120,7 +123,7 @@ def _iterate(problem: Problem, units: Units, state: _MultiplierState) -> _Multip
     rows, subgradient, breach, noise = _updated_multipliers(smooth, theta)
 
     enough, tightest = _tight_enough(problem), by_precision(1e-13, 1e-5)
-    # Rounding that is not accounted for shows as steps, or as less smoothing, that no longer help.
+    # If more steps or less smoothing no longer help, rounding exceeds its estimate, so relax the goal.
     stuck = (state.inner >= _PATIENCE) | (state.smoothing <= tightest)
     share = xp.where(stuck, by_precision(1e-14, 1e-8), by_precision(1e-19, 1e-11))
     goal = share * units.energy + noise + (4 * eps()) ** 2 * units.curvatures @ theta**2
@@ -141,7 +144,7 @@ def _iterate(problem: Problem, units: Units, state: _MultiplierState) -> _Multip
 
 
 def _newton_step(smooth: Problem, theta: Array, damping: Array) -> tuple[Array, Array, Array]:
-    """The next point, the energy that another step could gain, and whether the Hessian could be factored."""
+    """The next point, its Newton decrement ``gᵀH⁻¹g``, and whether the Hessian could be factored."""
     z = smooth.predict(theta)
     g, d = _derivatives(smooth, z)
     hessian = plus_diagonal(smooth.form.added_to(_loss_hessian(smooth, d), theta, smooth.strength), damping)
@@ -199,8 +202,10 @@ class _Bracket(NamedTuple):
 
 
 def _where_level(slope_at: Callable[[Array], Array], initial: Array) -> Array:
-    """A length up to 1 at which the slope has nearly risen to 0. Halving until the objective falls would step over
-    the narrow range in which an envelope curves, again and again."""
+    """A nearly exact line search: a length up to 1 at which the slope is within 5% of 0, relative to the ``initial``.
+
+    Backtracking would repeatedly step over the narrow range in which an envelope has curvature.
+    """
 
     def narrow(bracket: _Bracket) -> _Bracket:
         low, falling, high, rising, _, trials, _ = bracket
@@ -219,7 +224,7 @@ def _where_level(slope_at: Callable[[Array], Array], initial: Array) -> Array:
 
 
 def _updated_multipliers(smooth: Problem, theta: Array) -> tuple[Array | None, Array | None, Array, Array]:
-    """The envelopes' slopes, the energy of their change, and how much of that rounding may explain."""
+    """The new multipliers u of the rows and of the penalty, ``t·|Δu|²``, and the rounding error in that."""
     rows = subgradient = None
     breach, size = xp.zeros(()), xp.zeros(())
     if isinstance(smooth, SmoothedLoss):

@@ -1,8 +1,8 @@
 """A problem with its kinks smoothed: each non-smooth term is replaced by its Moreau envelope.
 
-The envelope is shifted by the term's multiplier. With the right multipliers the solution is the same however much the
-kinks are smoothed. With little smoothing, so are its derivatives and its ALO: the envelope's curvature holds a row on
-its margin, a group at 0 or two coefficients together. So all that is written for smooth problems serves the others.
+A term f with the multiplier u is replaced by ``min_v f(v) + |x + t·u − v|² / 2t``. At the optimal u, the solution is
+the same for every smoothing t. For small t its derivatives and its ALO agree too, since the curvature 1/t enforces the
+active constraints: a row on its margin, a group at 0, two equal coefficients. Code for smooth problems then applies.
 """
 
 import functools
@@ -24,12 +24,12 @@ from .problem import Problem
 
 
 def least_smoothing() -> float:
-    """The smoothing at which a solution is read, which is also the relative error that it leaves in ALO."""
+    """The smoothing used for derivatives and ALO, which is also the relative error that it leaves in ALO."""
     return by_precision(1e-7, 2e-4)
 
 
 class Multipliers(NamedTuple):
-    """Those that a solution does not reveal.
+    """The dual variables that cannot be computed from the coefficients.
 
     Attributes
     ----------
@@ -44,7 +44,7 @@ class Multipliers(NamedTuple):
 
 
 class Units(NamedTuple):
-    """What a smoothing of 1 is measured by.
+    """The problem's scales, which make the smoothing parameter dimensionless.
 
     Attributes
     ----------
@@ -60,7 +60,7 @@ class Units(NamedTuple):
 
 
 class SmoothedLoss(Problem):
-    """A problem whose kinked loss gives way to its envelope of this ``width``, shifted by ``multipliers``."""
+    """A problem whose kinked loss is replaced by its envelope of this ``width``, shifted by ``multipliers``."""
 
     multipliers: Array
     width: Array
@@ -87,7 +87,7 @@ class SmoothedLoss(Problem):
         return LossTerms(super().terms(z, False).values, self.weights * g, self.weights * d)
 
     def remainders(self, z: Array, moves: Array, reach: Array) -> Array:
-        """The slopes that mend a step's passing of kinks, if a unit of slope moves each row by its ``reach``."""
+        """The correction to ``g + d·moves`` where a step crosses a kink. ``reach`` is each row's ``|∂z/∂g|``."""
         slopes, curvatures = self.unit_terms(z)
         width, foreseen = reach * self.weights, slopes + curvatures * moves
         actual, _ = self._envelope()(z + moves + width * foreseen, xp.where(width > 0, width, 1))
@@ -155,7 +155,7 @@ class SmoothedPenalty(Form):
         return rest + self._projected(directions) / self.step
 
     def held(self, theta: Array) -> Array:
-        """In about how many directions the envelope holds the solution."""
+        """About the number of active constraints: ``step`` times the trace of the envelope's Hessian."""
         return self.step * xp.trace(self.hessian(theta) - self.strength * self.whole.hessian(theta))
 
     def remainder(self, theta: Array, step: Array) -> Array:
@@ -164,10 +164,10 @@ class SmoothedPenalty(Form):
         return self.strength * self.whole.rest.remainder(theta, step) + self.imbalance(theta, step, foreseen)
 
     def imbalance(self, theta: Array, step: Array, subgradient: Array) -> Array:
-        """What stands for the gradient at the end of a step, if the term should have this subgradient there.
+        """The prox residual after a step, as a gradient, if the term is predicted to have this subgradient there.
 
-        It frees what is pressed too hard, and stops what has crossed a kink. A tight envelope would overdo both, and
-        magnify rounding, so the prox is taken at the scale of the problem.
+        It is nonzero where the subgradient leaves its bounds or an argument crosses a kink. The prox is taken at the
+        step ``reach``, because the envelope's own tiny step would exaggerate both and magnify rounding.
         """
         here = self.whole.arguments(theta)
         v = here + self.whole.arguments(step) + self.reach * subgradient
@@ -191,14 +191,14 @@ def _by_output(rows: Array, values: Array) -> Array:
 
 
 def with_reach(smooth: Problem, theta: Array, d: Array, root: Array) -> SmoothedPenalty:
-    """The form, with how far a unit of gradient really moves its arguments: much further on correlated columns."""
+    """The form with ``reach`` taken from the inverse Hessian, which is much larger on correlated columns."""
     form = smooth.form
     assert isinstance(form, SmoothedPenalty)
     shape, count = form.multipliers.shape, form.multipliers.size
     variances = xp.sum(form.whole.arguments(root) ** 2, axis=0)
     if form.mixing is None:
         return form.replace(reach=xp.fmax(median_where(variances > 30 * form.step, variances, 0), form.reach))
-    # A fused term, once released, opens against the curvature that the other coordinates cannot take up.
+    # If a fused term becomes nonzero, its curvature is the Schur complement given the other coordinates.
     openings = form.whole.transposed(form.mixed(xp.eye(count).reshape(count, *shape)), len(theta))
     gradients = smooth.replace(form=form.whole, strength=form.strength).hessian_times(theta, d, openings)
     whole = xp.sum(gradients * openings, axis=1)
@@ -218,14 +218,14 @@ def first_multipliers(problem: Problem, theta: Array) -> Multipliers:
 
 
 def slopes_of(problem: Problem, theta: Array, multipliers: Multipliers | None) -> Array:
-    """``g``, which at a kink only the multipliers tell."""
+    """The rows' slopes ``g``. For a kinked loss they come from the multipliers."""
     if multipliers is not None and problem.loss.kinked:
         return problem.weights * multipliers.rows
     return problem.slopes(problem.predict(theta))
 
 
 def subgradient_of(problem: Problem, theta: Array, multipliers: Multipliers) -> Array | None:
-    """That of the penalty's term, at its strength. Without a matrix, it balances the rest of the gradient."""
+    """The subgradient of the penalty's term, times the strength. With no matrix it is minus the smooth gradient."""
     if not isinstance(problem.form, Structured):
         return None
     if multipliers.terms is not None:
@@ -240,7 +240,7 @@ def steepest(problem: Problem, rows: Array) -> Array:
 
 
 def spread_of(values: Array, counted: Array) -> Array:
-    """By medians, since a kinked loss is often chosen for data with outliers."""
+    """The median absolute deviation, since a kinked loss is often chosen for data with outliers."""
     deviations = xp.abs(values - median_where(counted, values, 0))
     return median_where(counted & (deviations > 0), deviations, 1)
 
@@ -274,7 +274,7 @@ def smoothed(
 
 
 def tightened(problem: Problem, theta: Array, multipliers: Multipliers) -> Problem:
-    """The smooth problem that stands for a solved one."""
+    """The smoothed problem at `least_smoothing`, with the multipliers of a solution."""
     subgradient, units = opaque(
         lambda *solved: (subgradient_of(*solved), units_of(*solved)), problem, theta, multipliers
     )
@@ -286,7 +286,7 @@ def tightened(problem: Problem, theta: Array, multipliers: Multipliers) -> Probl
 
 
 def gradient_at(smooth: Problem, theta: Array, g: Array) -> Array:
-    """The gradient of a smooth problem, or of a tightened one at the solution that it stands for."""
+    """The gradient of a smooth problem, or of a `tightened` one at the original problem's solution."""
     if isinstance(form := smooth.form, SmoothedPenalty) and form.mixing is None:
         rest = smooth.transposed_times(g) + form.strength * form.whole.gradient(theta)
         own = form.whole.transposed(form.multipliers, len(theta))
@@ -295,7 +295,10 @@ def gradient_at(smooth: Problem, theta: Array, g: Array) -> Array:
 
 
 def _evened(form: SmoothedPenalty, theta: Array) -> tuple[Array, Array]:
-    """Equal curvature in all fused directions. One per term would barely stop a long run from bending slowly."""
+    """The ``mixing`` that gives all fused directions equal curvature, and the multipliers to go with it.
+
+    With equal curvature per term, the low-frequency directions of a long fused run would have almost none.
+    """
     matrix, term, multipliers = form.whole.matrix, form.whole.term, form.multipliers
     assert matrix is not None
     v = form.whole.arguments(theta) + form.step * multipliers
@@ -314,7 +317,7 @@ def _evened(form: SmoothedPenalty, theta: Array) -> tuple[Array, Array]:
 
 
 def on_structure(smooth: Problem, theta: Array) -> Array:
-    """A solution of a tightened problem, with the zeros and ties exact that its envelope holds to within rounding."""
+    """A solution of a `tightened` problem, with its approximate zeros and ties made exact."""
     if not isinstance(form := smooth.form, SmoothedPenalty):
         return theta
     whole, arguments = form.whole, form.whole.arguments(theta)

@@ -1,8 +1,8 @@
 """Of many solutions, the one that a vanishing ridge would leave: that whose coefficients have the least norm.
 
-If that leaves the intercept a range, it is the middle, as the median of an even count is. The rule reads only the rows
-that count, so a refit can start from the full fit and still not see its row. A problem with one solution pays for one
-small Cholesky factor.
+If that leaves the intercept a range, it is the middle, as the median of an even count is. The rule uses only rows of
+positive weight, so a refit that starts from the full fit does not depend on its held-out row. If the solution is
+unique, the cost is one small Cholesky factorization.
 """
 
 from typing import NamedTuple
@@ -40,13 +40,13 @@ def least_norm(
         return _chosen(problem, last, multipliers, solved).theta, greatest(xp.abs(last)), rounds + 1
 
     def has_shrunk(state: tuple[Array, Array, Array]) -> Array:
-        """A solver can drift far along a flat direction, and the way back then loses digits."""
+        """Whether the projection shrank the solution so much that it lost digits, and should be repeated."""
         return (state[1] > _DRIFT * greatest(xp.abs(state[0]))) & (state[2] < _ROUNDS)
 
     theta = while_loop(has_shrunk, again, (theta, xp.full((), np.inf), xp.zeros((), int)))[0]
     if multipliers is None or multipliers.terms is None:
         return theta, multipliers
-    # A term that has just opened must have its full slope, or it would be taken for fused.
+    # A term that has become nonzero needs its subgradient at the bound, or it would be treated as fused.
     form = problem.form
     assert isinstance(form, Structured)
     full = form.term.excess(2 * multipliers.terms, xp.ones(()))
@@ -72,7 +72,7 @@ def may_keep_its_start(problem: Problem) -> Array:
 
 
 def _is_singular(gram: Array) -> Array:
-    """Or so nearly that a Cholesky factor cannot tell."""
+    """Whether it is singular, or too ill-conditioned for a Cholesky factorization to rule that out."""
     return anywhere(diagonal_of(gram) == 0) | ~(by_cholesky(gram, eps())[1] < by_precision(1e-6, 1e-3))
 
 
@@ -106,14 +106,14 @@ class _TieBreak(NamedTuple):
 
 
 class _Equations(NamedTuple):
-    """What a change of the coordinates at ``places`` must leave as it is. Those not ``used`` are padding.
+    """The equality constraints on a change of the coordinates at ``places``. Those not ``used`` are padding.
 
     Attributes
     ----------
     design, rows
         Those coordinates' columns, and 1 for each row whose prediction is fixed.
     coupling
-        With several outputs, the part of a change in one that counts against another.
+        With several outputs, the projection that removes a common shift of all of them, if the loss ignores that.
     terms, fused
         (coordinates, terms), for a generalized lasso, and 1 for each term that is fixed.
     hessian
@@ -140,7 +140,7 @@ class _Equations(NamedTuple):
         return moves @ moves.T
 
     def by_penalty(self) -> Array:
-        """With padding held too."""
+        """The Gram matrix of the penalty's constraints, with the identity on padded coordinates."""
         matrix = xp.diag(1.0 * ~self.used)
         if self.terms is not None and self.fused is not None:
             matrix += (self.terms * self.fused) @ self.terms.T
@@ -237,7 +237,7 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     own, intercepts = theta[index], problem.intercept & (index % size == size - 1)
     spreads = xp.sqrt(equations.design.squares(problem.weights) / total(problem.weights))
     widest = greatest(spreads * ~intercepts)
-    # The intercept's move counts, since a projection needs a norm, but too little to sway the coefficients.
+    # The norm must be definite, so the intercept gets a weight, too small to affect the coefficients.
     metric = xp.where(intercepts, by_precision(1e-4, 3e-2) / xp.where(widest > 0, widest, 1), 1)
     if not len(basis := _null_basis(equations, metric)):
         return _TieBreak(theta, index, xp.zeros((0, 0)))  # on the host, columns that were only nearly dependent
@@ -282,7 +282,7 @@ def _null_basis(equations: _Equations, metric: Array) -> Array:
 
 
 def _costs_no_more(problem: Problem, theta: Array, moved: Array, solutions: SolutionSet) -> Array:
-    """It would if slopes that are all but lost in rounding had been taken for tied."""
+    """Whether the objective at ``moved`` is no higher. It is higher if rounding made unequal slopes look tied."""
     before, after, of_move = (problem.strength * problem.form.value(each) for each in (theta, moved, moved - theta))
     rounding = by_precision(1e-9, 1e-5)
     rise, allowed = after - before, 2 * tie_tolerance() * xp.abs(of_move) + rounding * xp.abs(before)
@@ -296,7 +296,7 @@ def _costs_no_more(problem: Problem, theta: Array, moved: Array, solutions: Solu
 
 
 def _with_middle_intercept(problem: Problem, theta: Array, moved: Array, rows: Range | None) -> Array:
-    """In the middle of the range that the rows leave it, or at its end if it has only one."""
+    """``moved``, with the intercept in the middle of its optimal interval, or at the finite end of a half-line."""
     if rows is None or not problem.intercept:
         return moved
     shift = problem.shift(moved - theta)

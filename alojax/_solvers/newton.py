@@ -20,7 +20,7 @@ from .profile import has_collapsed, lacks_an_outcome, total_curvature
 
 ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
 _SHORTEST_PROFILED = 1e-6
-"""With shared parameters each trial is a search of its own, and a step that fails is damped instead."""
+"""With shared parameters each trial needs an inner minimization, so the line search gives up sooner."""
 
 
 def tolerance() -> float:
@@ -37,12 +37,12 @@ class Stopping(NamedTuple):
     Attributes
     ----------
     goal
-        A step of this `relative_size` calls for the last one.
+        After a step below this `relative_size`, one more is taken.
     steps, patience
         How many steps may be taken in all, and in a row with no gain, as when the objective has no minimum.
     size
-        Another measure of a step, with the arguments of `relative_size`. The last is then one below the goal, and
-        below half of the one before.
+        Another measure of a step, with the arguments of `relative_size`. The iteration then ends at a step that is
+        below the goal and less than half the previous one.
     """
 
     goal: float
@@ -113,7 +113,7 @@ def cold_start(problem: Problem) -> Array:
     mean = excess / weight
     if not problem.loss.quadratic:
         means = xp.stack([xp.zeros_like(mean), mean, xp.log(counts / exposure)])
-        # Outliers can drag the mean to where a saturating loss is flat, so some rows stand as well.
+        # Outliers can move the mean to where a saturating loss is flat, so nine rows' labels are tried as well.
         candidates = xp.concatenate([means, (y - offset).T[np.linspace(0, y.shape[-1] - 1, 9).astype(int)]])
         values = total(problem.terms(offset + candidates[..., None], curvature=False).values)
         best = xp.argmin(xp.where(xp.isfinite(values + candidates), values, np.inf), axis=0)
@@ -124,7 +124,7 @@ def cold_start(problem: Problem) -> Array:
 def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
     """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares.
 
-    It has no coupling, which could only lower it.
+    Any coupling between rows is left out, since it could only lower the curvature.
     """
     if problem.loss.quadratic or isinstance(problem, SoftmaxProblem):
         return terms.d
@@ -147,7 +147,7 @@ def _safe_blocks(problem: Problem, terms: LossTerms) -> Array:
 
 
 def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:
-    """Whether the loss is flat or concave on some row. Far from the optimum it then says little of where to go."""
+    """Whether the loss is flat or concave on some row. An undamped step from a cold start is then unreliable."""
     if problem.coupling is not None:
         return xp.array(not problem.coupling.convex)
     flat = problem.diagonals(d) < 1e-3 * problem.diagonals(safe)
@@ -189,7 +189,7 @@ def minimize(
         near = (size < stopping.goal) | ((size < tolerance()) & stalled)
         enough = (size < tolerance()) & (near | state.near)
         if stopping.size:
-            # Where a loss saturates, steps of one length follow each other for a long way.
+            # On a saturating loss, small steps of constant length do not mean convergence.
             enough = near & ((size < state.size / 2) | (size < stopping.goal**2))
         if problem.quadratic:
             moved = z + step.shift
@@ -275,7 +275,7 @@ def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _
 
 
 def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, Array, Array]:
-    """A point that lowers the objective or else the start, its step's length, and whether it beat rounding."""
+    """A point that lowers the objective or else the start, its step's length, and whether the gain exceeds rounding."""
 
     def halve(trial: _TrialStep, given: tuple[Weighting, Array, Array, Step, _Height]) -> _TrialStep:
         weighting, theta, z, step, origin = given
@@ -283,7 +283,7 @@ def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position,
         z = z + problem.by_row(length[..., None]) * step.shift
         point = Position(theta + length[..., None] * step.direction, z, problem.terms(z))
         here = _height(problem, point, step, length)
-        # Close to the optimum the decrease drowns in rounding, but the slope still shows that it did not overshoot.
+        # Near the optimum the decrease is below rounding, so a step is also accepted by its final slope.
         level = (here.value <= origin.value + eps() ** 0.5 * origin.magnitude) & (
             here.slope <= xp.abs(origin.slope) / 2
         )
@@ -292,12 +292,12 @@ def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position,
 
     step = step._replace(memory=None)
     origin = _height(whole, start, step, 0)
-    # No halving will mend a step that does not go downhill.
+    # Backtracking cannot help if this is not a descent direction.
     shortest = xp.where(origin.slope < 0, _SHORTEST_PROFILED if whole.loss.shared_count else _SHORTEST, 0.1)
     first = _TrialStep(start, xp.full(shortest.shape, 2.0), origin.value, xp.zeros(shortest.shape, bool), shortest)
     given = (whole.weighting, start.theta, start.z, step, origin)
     end = batched_loop(lambda trial: ~trial.accepted & (trial.length > trial.shortest), halve, first, given)
-    # Without a penalty, a loss that falls towards 0 for ever has stopped gaining once it is below rounding.
+    # Without a penalty the loss may tend to 0 with no minimum, so gains also have an absolute floor.
     floor = eps() * xp.maximum(origin.magnitude, eps() * whole.design.rows * (whole.strength == 0))
     point = if_needed(~end.accepted, lambda: choose(end.accepted, end.point, start), lambda: end.point)
     return point, end.length * end.accepted, end.accepted & (origin.value - end.value > floor)

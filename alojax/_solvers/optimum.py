@@ -42,7 +42,7 @@ from .working_set import columns_needed, solve_nonsmooth, working_set, working_s
 
 R = TypeVar("R")
 Read = Callable[[LocalModel], R] | None
-"""What to compute from the local model. In JAX its size is padded and varies, so the result may not depend on that."""
+"""What to compute from the local model. In JAX its size is padded and varies, so the result must not depend on it."""
 _WORTH_TWO_SIZES = 1e9
 """In operations per Hessian. Below this, reading at a second padded size saves far less than it takes to compile."""
 
@@ -150,7 +150,7 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
 
 
 def _by_continuation(problem: Problem, options: Options) -> Solution[None]:
-    """Proximal steps only come near the minimum, so the method of multipliers finishes their work."""
+    """Solve a nonconvex problem along its path. The method of multipliers refines a result of proximal steps."""
     assert isinstance(problem.form, WeaklyConvex)
     theta, converged, _ = follow_path(problem, cold_start(problem))
     if problem.form.as_sparse() is None:
@@ -159,7 +159,7 @@ def _by_continuation(problem: Problem, options: Options) -> Solution[None]:
 
 
 def _near(problem: Problem, theta: Array) -> Problem:
-    """The problem that equals a `nonconvex` one near a point, and has a form that other solvers know."""
+    """The problem that equals a `nonconvex` one near a point, with a form that the convex solvers accept."""
     assert isinstance(problem.form, WeaklyConvex)
     form, strength = problem.form.near(theta, problem.strength, problem.weights)
     return problem.replace(form=form, strength=strength)
@@ -189,13 +189,13 @@ def _without_hessian(problem: HessianFree, read: Read[Any], start: Start) -> Sol
 
 
 def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
-    """From any solution of a nonsmooth problem to that of least norm. A lasso's ties wait for `even_out`."""
+    """From any solution of a nonsmooth problem to that of least norm. For a lasso, `even_out` does this later."""
     theta, multipliers = least_norm(problem, found.theta, found.multipliers, found.status == Status.OK)
     return found._replace(theta=theta, multipliers=multipliers)
 
 
 def _where_flat(problem: Problem, found: Solution[None], options: Options) -> Solution[None]:
-    """Likewise under a partly linear loss. Where that is flat, Newton's method cannot tell that it has arrived."""
+    """The solution of least norm under a partly linear loss. Its Hessian may be singular, so test the gradient."""
     if on_host() and found.status == Status.OK and found.factor is not None and found.factor.is_explicit:
         regular = found.factor.definite and not found.factor.is_singular()
         if regular and not touches_linear_part(problem, problem.predict(found.theta)):
@@ -253,7 +253,7 @@ def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable
 
 def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any], options: Options) -> Solution[Any]:
     if isinstance(problem.form, LeastL1):
-        # A strength that tells the support from the free coordinates, and is too small to move anything.
+        # A negligible but positive strength, so that `support_of` can tell penalized coordinates from free ones.
         problem = problem.replace(form=problem.form.rest, strength=xp.asarray(1e4 * np.finfo(theta.dtype).tiny))
     form = problem.form
     assert isinstance(form, Sparse)
@@ -340,7 +340,7 @@ def _test_optimality(
         status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
         determined = factor.definite
         if allows_flat(problem, options) and factor.is_explicit:
-            # The fit stands where the objective is flat, but no Newton step from it means anything.
+            # Where the objective is flat the fit is valid, but ALO is not: mark the factor as inaccurate.
             determined |= is_negligible(problem, gradient, z, g, tolerance())
             factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
         status = flag((converged & ~determined) | inaccurate, Status.SINGULAR, status)
@@ -348,7 +348,7 @@ def _test_optimality(
             # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
             status = flag(~converged, Status.NOT_CONVERGED, status)
     if problem.loss.shared_count:
-        factor = factor.replace(definite=factor.definite & converged)  # or its check would refit in vain
+        factor = factor.replace(definite=factor.definite & converged)  # spares ALO's check its refits
     status = flag(~xp.isfinite(size + total(values)), Status.NOT_FINITE, status)
     ignored = problem.ignored
     if not on_host() and problem.loss.tie_rule is None:
@@ -357,6 +357,6 @@ def _test_optimality(
 
 
 def _overflowing(problem: Problem, joined: Array) -> Array:
-    """The rows that must stay ignored. The derivative in any other row's weight is wanted even at 0."""
+    """The ignored rows whose loss is not finite. Only they stay masked, so other weights of 0 have derivatives."""
     outputs = joined.shape[1] if joined.ndim == 2 else None
     return problem.ignored & ~xp.isfinite(problem.loss.terms(problem.y, joined, outputs, False).values)

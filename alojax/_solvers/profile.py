@@ -77,7 +77,7 @@ class Profile(Coupling):
     def times(self, d: Coupled, shift: Array) -> Array:
         if not self.absorbs_level:
             return Coupling.times(self, d, shift)
-        # Damping must not resist a change of level, which the loss does not see.
+        # The loss is invariant to adding a constant to z, so that direction is projected out of the damping.
         product = Coupling.times(self, d, _centred(shift, d))
         return product - _shares(d) * product.sum(axis=-1, keepdims=True)
 
@@ -108,7 +108,7 @@ class Profile(Coupling):
         return self.replace(start=starts.reshape(-1, starts.shape[-1])[0])
 
     def _level(self, sample: Sample, z: Array) -> Array:
-        """What the shared parameters take up of the mean of ``z``. Columns that are not centred move it by far."""
+        """The mean of ``z``, for a parameter that absorbs it, and otherwise 0. Uncentred columns make it large."""
         takes_up = self.absorbs_level & (xp.arange(sample.loss.shared_count) == 0)
         return xp.where(takes_up, z.mean(axis=-1, keepdims=True), 0)
 
@@ -127,9 +127,9 @@ def _centred(values: Array, d: Coupled) -> Array:
 
 
 def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:
-    """Whether a shared scale is on its way to 0, by how the `total_curvature` has grown from ``before``.
+    """Whether a shared scale is tending to 0, judged by how the `total_curvature` has grown from ``before``.
 
-    With as many coefficients as rows that count, it would reach rounding only after many costly steps.
+    The threshold is lower if the fit can interpolate, where reaching rounding would take many costly steps.
     """
     curvature = total_curvature(d)
     interpolates = xp.count_nonzero(theta, axis=-1) * xp.vecdot(d.diagonal, d.diagonal) >= curvature**2
@@ -241,9 +241,9 @@ def _times(matrices: Array, vectors: Array) -> Array:
 
 
 class _LineSearchState(NamedTuple):
-    """The best point so far, and the next trial, which is so long a step along ``direction``.
+    """The best point so far, and the next trial, which is ``point + length · direction``.
 
-    ``decrement`` is twice the gain that a whole step promises, and ``size`` that of the loss's terms.
+    ``decrement`` is the Newton decrement ``gᵀS⁻¹g``, and ``size`` that of the loss's terms.
     """
 
     point: Array
@@ -277,21 +277,21 @@ def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array,
         point = last.point + last.length[..., None] * last.direction
         terms, parameters = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
         value, size = terms.values.sum(axis=-1), xp.abs(terms.values).sum(axis=-1)
-        reach = xp.maximum(size, weights.sum(axis=-1))  # the most that a raised step may promise
+        reach = xp.maximum(size, weights.sum(axis=-1))  # bounds the decrement of a damped step
         gradient = parameters.gradient(terms.g[..., 1:])
         direction, decrement, definite = _newton_step(gradient, _hessian(terms, parameters), reach)
         # On the way to a minimum that is infinitely far, the decrement shrinks only by a factor of e each time.
         settled = definite & (decrement <= small * size) & (decrement <= last.decrement / 4)
-        # Down an exponential, whole steps are all alike: they fall far short, or else lead on for ever to no gain.
+        # On an exponential tail Newton steps have constant length. Double them while they gain, and otherwise stop.
         alike = (last.steps > 0) & (xp.vecdot(direction - 0.8 * last.direction, last.direction) > 0)
         length = xp.where(alike & (decrement > size / 100), xp.maximum(2 * last.length, 1), 1)
-        # Far out, a user's loss may be all rounding. So steps grow only by doubling.
+        # A trust region that at most doubles, since a user's loss may be inaccurate at extreme values.
         radius = xp.maximum(2 * greatest_of_each(xp.abs(point - last.point)), 2)
         length = xp.minimum(length, radius / greatest_of_each(xp.abs(direction)))
         length *= ~(alike & definite & (decrement < small**0.5 * size))
         point = xp.where(settled[..., None], point + direction, point)
         taken = _LineSearchState(point, direction, length, value, decrement, size, settled, last.steps + 1)
-        # A steep demand keeps a step from passing the minimum into a region where the loss is level.
+        # A large Armijo constant, 0.1, rejects steps that overshoot into a region where the loss is flat.
         promised = xp.where(
             last.steps > 0, xp.minimum(last.length, 1) * last.decrement / 10 - eps() ** 0.5 * last.size, 0
         )
