@@ -10,6 +10,7 @@ import pytest
 from pytest import approx
 from reference import TALL, WIDE, draw, extras, lasso, lasso_violation, precise_ridge_loo, ridge
 from scipy.special import expit
+from sklearn.datasets import load_breast_cancer
 
 import alojax as aj
 from alojax import losses, metrics, penalties
@@ -188,6 +189,21 @@ def test_an_interior_minimum_of_a_flat_risk_is_at_no_limit():
     X, coef = rng.normal(size=(50_000, 10)), np.full(10, 0.3)
     tuned = aj.tune(ridge(), X, X @ coef + rng.normal(size=len(X)))
     assert tuned.limit is None and tuned.model.penalty.strength == approx(10 / (coef @ coef), rel=0.5)
+
+
+def test_a_choice_that_separated_classes_mislead_is_not_reliable():
+    X, y = load_breast_cancer(return_X_y=True)
+    order = np.random.default_rng(100).permutation(len(y))
+    X, y, model = ((X - X.mean(axis=0)) / X.std(axis=0))[order], y[order], aj.Model(LOGISTIC, penalties.Ridge())
+    with pytest.warns(aj.ReliabilityWarning, match="hardly any held-out row"):
+        tuned = aj.tune(model, X[:150], y[:150])
+    assert not tuned.risk.reliable and "hardly any" in repr(tuned)
+    assert LOGISTIC(y[150:], tuned.predict(X[150:])).mean() > 10 * tuned.risk.interval()[1]
+
+    flipped = np.where(np.arange(150) < 5, 1 - y[:150], y[:150])
+    with pytest.warns(aj.ReliabilityWarning, match="1 of 2 with a risk that is unreliable"):
+        each = aj.tune_each(model, X[:150], np.c_[y[:150], flipped])
+    assert each.reliable.tolist() == [bool(one.risk.reliable) for one in each] == [False, True]
 
 
 def test_searches_obey_a_metric_where_greater_is_better():

@@ -7,9 +7,11 @@ import numpy as np
 from .._backend.progress import progress
 from .._cv.estimator import Estimator
 from .._data.status import ReliabilityWarning, warn
+from .._data.stored import replaced
 from .._model.model import Model, with_strength
 from .._model.targets import is_by_target
 from .._risk.covariance import Detail
+from .._risk.separation import SEPARATED, is_misled
 from .._solvers.continuation import remembering_paths
 from .confirmation import confirm
 from .hessian_free_curve import curve_for
@@ -57,13 +59,17 @@ def tune_strength(
     tried, risks, df, refitted = search.trials.history(curve.sign)[:, 0]
     failed, limit = tried[np.isnan(risks)], LIMITS[search.limits(_ONLY, choice.strength)[0]]
     curve.warn_if_unreliable(risk, best)
+    doubt = f"The risk is unreliable: {SEPARATED}" * is_misled(risk, estimator.metric)
+    risk = replaced(risk, reliable=risk.reliable & (not doubt))
     if limit is not None:
         message = (
             f"The best strength, {best:.3g}, is at the {limit} limit: {describe_limit(limit, rule, search.given)}."
         )
         if failed.size:
             message += f" The risk failed at {len(failed)} others; call alo at {failed[0]:.3g} for the cause."
-        warn(message, ReliabilityWarning)
+        warn(f"{message} {doubt}".strip(), ReliabilityWarning)
+    elif doubt:
+        warn(doubt, ReliabilityWarning)
     elif choice.cost[0] < np.inf and lacks_comparison(tried, risks, df):
         warn(
             f"The risk failed at {len(failed)} of {len(tried)} strengths, so the chosen {best:.3g} was compared with "

@@ -16,11 +16,13 @@ from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
 from .._inputs.placement import is_worth_an_accelerator_alone
+from .._model.links import Logit
 from .._model.metric import MetricLike
-from .._model.model import Model, Over
+from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.risk import Risk
+from .._risk.separation import LEAST_TOTAL, is_misled
 from .bands import BandedRidge, is_banded
 from .float32_reach import warn_if_out_of_reach
 from .gathering import Gathering
@@ -96,6 +98,10 @@ def tune_each(
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
     problems = Problems(model, X, y, estimator, tol, neighbors=neighbors, **given)
     result = _tune_each(problems, over, values, rule, detail_of(uncertainty))
+    if type(link := loss_of(model).link) is Logit:
+        for number in np.flatnonzero(result.reliable & (result.risks * len(y) < LEAST_TOTAL)).tolist():
+            risk = replaced(result[number].risk, _link=link)
+            result.reliable[number] = not is_misled(risk, problems.estimator.metric)
     if remarks := result.remarks():
         category = ConvergenceWarning if np.any(result.status) else ReliabilityWarning
         warn(f"{' '.join(remarks)} See table(), and call tune on one for the cause.", category)
