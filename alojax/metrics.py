@@ -15,8 +15,8 @@ import jax
 from . import losses
 from ._backend.arrays import Array, xp
 from ._data import domain as _domain
+from ._model import builtin_metric as _metric
 from ._model import links as _links
-from ._model import metric as _metric
 from ._model.concordance import concordance_of
 from ._model.pooled import Pooled
 from ._model.survival_labels import ANY_SURVIVAL, Spells

@@ -12,7 +12,8 @@ from .._data.status import quiet
 from .._data.stored import Stored, replaced
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method, unrounded
-from .._model.metric import Metric, MetricLike
+from .._model.builtin_metric import Metric
+from .._model.metric import MetricLike
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail

@@ -5,14 +5,9 @@ from .._backend.arrays import Array, anywhere, stop_gradient, xp
 from .._backend.choice import is_traced
 from .._data.status import ReliabilityWarning, warn
 from .._inputs.checks import checked_metric
+from .._model.builtin_metric import Metric
 from .._model.links import Undeclared, joined
-from .._model.metric import (
-    BoundMetric,
-    Metric,
-    bound,
-    default_of,
-    is_pooled,
-)
+from .._model.metric import BoundMetric, bound, default_of, is_pooled
 from .diagnostics import (
     TOLERATED_ERROR,
 )

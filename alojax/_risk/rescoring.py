@@ -27,20 +27,11 @@ from .._backend.snapshot import digest_of
 from .._data.rows import on_rows
 from .._data.stored import replaced
 from .._inputs.sets import in_time_blocks, single_rows
+from .._model.builtin_metric import Metric, r2_factors
 from .._model.function import Function, name_of
 from .._model.links import Identity
 from .._model.loss import Loss
-from .._model.metric import (
-    BoundMetric,
-    HeldMetric,
-    Metric,
-    OwnMetric,
-    as_metric,
-    r2_factors,
-    runs_on_host,
-    score,
-    unbound,
-)
+from .._model.metric import BoundMetric, HeldMetric, OwnMetric, as_metric, runs_on_host, score, unbound
 from .._model.pooled import Pooled
 from .observations import Observations
 from .scoring import Scorer

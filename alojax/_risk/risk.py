@@ -16,12 +16,12 @@ from .._data.status import Status, flag, void_unless_ok
 from .._data.stored import replaced
 from .._inputs.checks import checked_metric
 from .._inputs.entry import Call, result_method
+from .._model.builtin_metric import Metric
 from .._model.function import frozen
 from .._model.links import Labels, Logit, Undeclared, joined
 from .._model.loss import Loss, with_counts
 from .._model.metric import (
     BoundMetric,
-    Metric,
     MetricLike,
     as_metric,
     bound,

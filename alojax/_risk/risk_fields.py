@@ -6,12 +6,10 @@ import equinox as eqx
 
 from .._backend.arrays import Array
 from .._inputs.entry import Result
+from .._model.builtin_metric import Metric
 from .._model.function import as_pytree
 from .._model.links import Link
 from .._model.loss import Loss
-from .._model.metric import (
-    Metric,
-)
 from .._solvers.fit import Fit
 from .diagnostics import (
     Diagnostics,

@@ -17,8 +17,9 @@ from .._backend.compilation import fetch, program
 from .._backend.memory import device_memory, padded_batch
 from .._backend.precision import as_floats
 from .._data.stored import replaced
+from .._model.builtin_metric import Metric
 from .._model.links import Identity
-from .._model.metric import Metric, bound, score
+from .._model.metric import bound, score
 from .._risk.diagnostics import pooling_bias
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer

@@ -16,7 +16,8 @@ from .._backend.control import in_cached_chunks
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, eps, working_dtype
 from .._cv.plan import Plan
-from .._model.metric import Metric, orientation, unbound
+from .._model.builtin_metric import Metric
+from .._model.metric import orientation, unbound
 from .._risk.batch_alo import Scoring, SolvedMembers, risks_of
 from .._risk.rows import Rows
 from .._solvers.prepared import Prepared

@@ -18,7 +18,8 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Named, result_method
-from .._model.metric import Metric, MetricLike
+from .._model.builtin_metric import Metric
+from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
 from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
