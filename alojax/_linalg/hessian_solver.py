@@ -80,12 +80,12 @@ class Hessian:
     def solve_among(
         self, among: Array | bool, right: Array, forcing: float, limit: int = _PRODUCTS
     ) -> tuple[Array, Array]:
-        """Likewise on some of the coordinates, by plain conjugate gradients with Jacobi's preconditioner."""
+        """`solve` on some of the coordinates, by plain conjugate gradients with Jacobi's preconditioner."""
         inverse = ratio(among, self.diagonal)
         return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)
 
     def _iterate(self, right: np.ndarray, forcing: float) -> np.ndarray | None:
-        """For no longer than a factor would take, and not at all once the solves so far have cost twice that."""
+        """Iterate for at most the cost of factoring, and not at all once earlier solves have cost twice that."""
         if self.cholesky is not None or self._spent > 2 * self._factor_cost:
             return None
         design, splitting = self.design, self._splitting
@@ -113,7 +113,7 @@ class Hessian:
 
     @property
     def _factor_cost(self) -> float:
-        """Infinite if there is to be no factor, or no other."""
+        """The operations needed to factor, or infinity if that is not allowed or has already been tried."""
         rows, size = self.design.rows, self.design.size
         if not self._may_factor:
             return math.inf

@@ -58,7 +58,7 @@ def _kept(values: Array) -> Array:
 
 
 def _without_rotation(found: tuple[Array, Array], _: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
-    """No fit depends on a rotation of the features, so take the change that has none. Eigenvectors' may be infinite."""
+    """The derivative with no rotation of the features, which no fit depends on. Eigenvectors' can be infinite."""
     mixing, values = found
     return -(mixing @ changes[0] @ mixing.T @ mixing) / 2, xp.zeros_like(values)
 

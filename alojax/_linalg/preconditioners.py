@@ -35,7 +35,7 @@ class ByColumns(NamedTuple):
 
     @property
     def amplification(self) -> float:
-        """Of rounding, beyond what the condition of ``H`` causes."""
+        """The factor by which rounding errors grow, beyond the condition number of ``H``."""
         return 1.0
 
     def in_float32(self) -> "ByColumns":
@@ -97,7 +97,7 @@ class ByRows(NamedTuple):
 
     @property
     def amplification(self) -> float:
-        """Of rounding. The solution is a difference of terms that are about ``Δ`` times its size."""
+        """The growth of rounding errors: the solution is a difference of terms about ``Δ`` times its size."""
         return float(np.sqrt(np.mean(self.diagonal**2)))
 
     def in_float32(self) -> "ByRows":
@@ -119,7 +119,7 @@ class ByRows(NamedTuple):
         return -self._light_part(0, vectors)[1]
 
     def errors(self, residuals: np.ndarray, preconditioned: np.ndarray) -> np.ndarray:
-        """Of the part that the heavy columns cannot take up. It bounds the error in the norm of ``H``."""
+        """The residual's norm with the heavy columns projected out. It bounds the error in the norm of ``H``."""
         left = self.diagonal * preconditioned
         return np.einsum("ij,ij->j", left, left)
 

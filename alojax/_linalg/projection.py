@@ -1,6 +1,6 @@
 """The nearest point of a polyhedron, by the dual active-set method of Goldfarb and Idnani (1983).
 
-It starts at the target and takes on the most violated limit, letting go of any that no longer presses. Unlike a primal
+It starts at the target and adds the most violated constraint, dropping any whose multiplier reaches 0. Unlike a primal
 method it is not slowed where many limits meet. Each step changes two matrices by rank one, and factors nothing.
 """
 
@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A point, and the limits that hold it. Each of those has a slot, of which there are as many as dimensions.
+    """A point, and its active limits. Each of those has a slot, of which there are as many as dimensions.
 
     Attributes
     ----------
@@ -45,7 +45,7 @@ class Projection(NamedTuple):
 
 
 class _ProjectionState(NamedTuple):
-    """``entering`` is the limit being taken on. Its ``multiplier`` is the multiplier that it has gathered so far."""
+    """``entering`` is the constraint that is being added, and ``multiplier`` its Lagrange multiplier so far."""
 
     projection: Projection
     entering: Array

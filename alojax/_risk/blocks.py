@@ -76,7 +76,7 @@ def leave_sets_out(local: LocalModel, sets: Sets, tolerance: float) -> Rows:
 
 
 def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
-    """The held-out predictions of single rows that have several outputs, or NaN where rounding swamps them."""
+    """The held-out predictions of single rows that have several outputs, or NaN where rounding dominates."""
     q = local.output_variances()
     leverage = (local.d if local.problem.has_blocks else local.d[:, None, None] * xp.eye(q.shape[1])) @ q
     inverse = inverses(xp.eye(q.shape[1]) - fraction[:, None, None] * leverage)
@@ -86,7 +86,7 @@ def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
 
 
 def set_steps(local: LocalModel, sets: Sets, slopes: Array, of_metric: bool = False) -> tuple[Array, Array]:
-    """For each set, the step that slopes on its rows cause once it is gone, and how much that amplifies errors.
+    """For each set, the step ``(I − WᵀDW)⁻¹Wᵀg`` for slopes g on its rows, and how much it amplifies errors.
 
     Those ``of_metric`` count only on the rows that the set predicts.
     """
@@ -102,7 +102,7 @@ def set_gradients(local: LocalModel, sets: Sets, slopes: Array) -> Array:
 
 
 def row_steps(local: LocalModel, index: Array, slopes: Array, fraction: Array) -> Array:
-    """For each of a few rows, the step that its slopes cause once that ``fraction`` of it is gone."""
+    """For each of a few rows, the Newton step for its slopes, with that ``fraction`` of its weight removed."""
 
     def of_chunk(chunk: Index) -> Array:
         return _steps(_members(local, local.whiten, index[chunk][:, None], slopes, fraction))[0]
@@ -180,7 +180,7 @@ def _steps(own: _BlockRows) -> tuple[Array, Array]:
 
 @program
 def _shifts(own: _BlockRows) -> tuple[Array, Array, Array]:
-    """What each block's step does to its members' predictions, their leverages, and the step's amplification."""
+    """The change in each block's predictions, its rows' leverages, and the step's amplification of errors."""
     curved = own.by_block(own.curved())
     steps, amplification = _solved(own, curved)
     leverage = xp.vecdot(curved, own.by_block(own.solved)).reshape(*own.shares.shape, -1).sum(axis=2)

@@ -1,6 +1,6 @@
 """The check of ALO where rows are many, each refit costs a fit, and leverages may be noisy.
 
-Refitting the rows that matter most, as `Repair` does, would never be done. Here a random sample is refitted, and
+Refitting the rows that matter most, as `Repair` does, would take too long. Here a random sample is refitted, and
 compared with the steps from its exact leverages. All steps are then stretched by the one factor that leaves the
 sample's estimate of the error at 0, which is the calibration estimator of survey sampling. What is left is its
 sampling error. Rows are drawn by priority sampling (Duffield, Lund and Thorup 2007), which is sure to take the largest.
@@ -20,7 +20,7 @@ from .scoring import Scorer
 from .support_changes import SupportChanges
 
 _SIZES = (16, 32, 64, 128)
-"""Of the sample, as it grows. Rows that have no step are refitted besides."""
+"""The sample's successive sizes. Rows whose ALO step is undefined are refitted in addition."""
 _STRETCHES = np.geomspace(1 / 4, 4, 9)
 _ROUNDS = 4
 """The stretch is sought among these, and then so many times more closely."""
@@ -68,7 +68,7 @@ class Calibration(RefitLoop):
         return int(min(self.queue.forced + size, self.queue.length))
 
     def _chances(self, rows: Array) -> np.ndarray:
-        """With which these rows were drawn into the sample."""
+        """These rows' probabilities of inclusion in the sample."""
         return np.minimum(self._sizes[rows] / self._priorities[self.count], 1)
 
     def _accuracies(self, batch: np.ndarray, tolerance: float) -> np.ndarray:
@@ -84,12 +84,12 @@ class Calibration(RefitLoop):
         refitted = scorer.values(self.refitter.predictions)
 
         def errors(stretch: float) -> Array:
-            """Over each row's chance. A step that its exact leverage leaves undetermined is taken to be none."""
+            """Each row's error divided by its inclusion probability. An undefined step counts as 0."""
             stepped = scorer.values(self._local.z + stretch * np.nan_to_num(self._shifts))
             return (refitted - stepped)[sample] / chances
 
         def bias(stretch: float) -> float:
-            """That of the rows outside the sample. Among equals, the least stretch wins."""
+            """The estimated bias of the rows outside the sample. Ties go to the smallest stretch."""
             return float(
                 np.nan_to_num(abs(errors(stretch) @ (1 - chances)), nan=np.inf) * (1 + 1e-9 * abs(stretch - 1))
             )

@@ -109,7 +109,7 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
 def _row_responses(
     local: LocalModel, index: Array, kept: Array, gone: Array, fraction: Array, slopes: Array
 ) -> list[_Response]:
-    """To some single rows' own slopes, and to those of their metric."""
+    """The responses to some single rows' loss slopes, and to their metric slopes."""
     both = (local.problem.by_row(fraction) * local.g, slopes)
     if local.problem.outputs is not None:
         return [_respond(local, row_steps(local, index, each, fraction), kept, gone, each) for each in both]
@@ -132,7 +132,7 @@ def _respond(local: LocalModel, steps: Array, kept: Array, gone: Array, slopes: 
 def _respond_coupled(
     local: LocalModel, model: BlockModel, steps: Array, kept: Array, slopes: Array
 ) -> _CoupledResponse:
-    """To steps of the `block_model`, and the slopes that cause them."""
+    """The response to steps of the `block_model`, and to the slopes that cause them."""
     theta = model.factor.unwhiten(steps)
     moved, blocks = model.problem.shift(theta), model.problem.blocks
     lost, _ = blocks.collected(slopes + (1 - kept)[..., None] * xp.einsum("ijk,sik->sij", model.d, moved))
@@ -146,19 +146,19 @@ def _respond_coupled(
 def _by_coupled_loss(
     local: LocalModel, step: _CoupledResponse, effects: Array, kept: Array, own: Array, of_metric: Array
 ) -> Array:
-    """As `_by_loss`, where a set's going changes the slopes of all rows, and any shared parameters."""
+    """As `_by_loss`, where removing a set changes the slopes of all rows, and any shared parameters."""
     moves = step.response.z
     fewer = local.problem.near(local.d).reweighted(kept * local.problem.weights, rescale=False)
     _, next_g, next_d = fewer.terms(local.z + moves)
     remainders = next_g - local.g - step.slopes
-    # The mean curvature along a step has lost about half of what its end has.
+    # The curvature at the end of a step has changed about twice as much as its mean along the step.
     left = xp.clip(1 + 2 * ratio(xp.vecdot(moves, remainders), xp.abs(step.work)), 0.1, 1)
     missed = xp.where(of_metric == 0, 0, of_metric * (fewer.joined(local.z + moves, next_d) - step.predictions))
     return xp.vecdot(own, missed.reshape(*own.shape, -1).sum(axis=-1)) - xp.vecdot(effects, remainders) / left
 
 
 def _is_unfit(local: LocalModel, rows: Rows) -> Array:
-    """Whether the rows at a kink leave the fit no freedom, or JAX misjudges a user's prox at the solution."""
+    """Whether ALO is invalid: rows at a kink determine the fit, or a user's prox has a wrong derivative there."""
     problem, form, unfit = local.problem, local.problem.form, xp.array(False)
     if isinstance(problem, SmoothedLoss) and not problem.interpolates:
         held = form.held(local.theta) if isinstance(form, SmoothedPenalty) else 0
@@ -199,7 +199,7 @@ def _by_loss(local: LocalModel, moves: Array, effects: Array, kept: Array) -> Ar
     _, next_g, next_d = problem.terms(local.z + moves)
     foreseen, effects = problem.curvature_times(local.d, moves), kept * effects
     remainders = xp.where(effects == 0, 0, effects * (next_g - local.g - foreseen))
-    # Where the rows that held the step back have saturated by its end, the second step meets that much less curvature.
+    # If the rows' losses have flattened by the end of the first step, the second step is longer in proportion.
     own = (1 - kept) * moves * local.g
     lost = xp.where(kept == 0, 0, kept * (foreseen - problem.curvature_times(next_d, moves)) * moves)
     remainders, curvature, lost = totals(*(each.reshape(len(moves), -1) for each in (remainders, own, lost)))
@@ -236,7 +236,7 @@ def _by_entering(local: LocalModel, step: _Response, adjoint: _Response, kept: A
     direction = excess / xp.where(squares > 0, squares, 1)
     moves = design.times(direction)
     slopes = kept * local.problem.curvature_times(local.d, moves)
-    # The active columns move too, and take up what they can of the change.
+    # The active coefficients adjust too, so the curvature is the Schur complement given them.
     curvature = xp.vecdot(slopes, moves) - local.energy(slopes) + direction**2 @ l2
     floor = 1e-3 * xp.vecdot(excess, direction)
     length = 1e3 * floor / xp.where(floor > 0, xp.maximum(curvature, floor), 1)

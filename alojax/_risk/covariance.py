@@ -25,7 +25,7 @@ from .leave_out import leave_out
 from .scoring import Scorer, Sensitivity
 
 PANEL = 2048
-"""Where ``D`` is written out, it is for at most this many rows, which then stand for all."""
+"""Where ``D`` is written out, it is for at most this many rows, and is scaled up to all."""
 _SAMPLE, _SAMPLE_WITHOUT_FACTOR = 512, 128
 _SEARCH_WORK, _MOST_NUMBERS = 5e8, 2**25
 """The host sums the pair term over a sample: in a search if all rows would take more than so many operations, and
@@ -124,7 +124,7 @@ def at_full_fit(
 
 
 def _has_plain_headings(local: LocalModel, fraction: Array) -> bool:
-    """Whether each row's `_headings` is its whitened self over ``1 − leverage``."""
+    """Whether each row's `_headings` is ``wᵢ / (1 − hᵢ)``, for its whitened row wᵢ and leverage hᵢ."""
     if not local.factor.is_explicit:
         return False
     return bool(np.all(1 - fraction * local.d * local.row_variances() >= eps() ** (1 / 3)))
@@ -139,7 +139,7 @@ def _pair_term_by_gram(local: LocalModel, metric: Array, own: Array, fraction: A
 
 
 def _by_single_rows(local: LocalModel, predictions: Array, scorer: Scorer) -> CovarianceTerms:
-    """A set can take most of the rows at a kink with it, and its step then means nothing. Those of rows stand in."""
+    """The terms of single rows, used for sets under a kinked loss, where a set may hold most rows at a kink."""
     by_rows = leave_out(local, scorer.fraction).predictions
     by_rows = xp.where(xp.isnan(by_rows), predictions, by_rows)
     return at_full_fit(local, by_rows, scorer, scorer.sensitivity(local.z, by_rows), Detail.TOTALS)
@@ -189,7 +189,7 @@ def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Arra
 
 
 def _metric_steps(local: LocalModel, groups: Sets, metric: Array) -> Array:
-    """A group that alone determines a direction has no step. Short of that, its own term may swamp the others'."""
+    """The steps for the metric's slopes. That of a group which alone determines a direction is undefined."""
     steps, amplification = set_steps(local, groups, metric, of_metric=True)
     return xp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), steps, 0)
 
@@ -207,14 +207,14 @@ def _between_neighborhoods(local: LocalModel, sets: Sets, metric: Array, own: Ar
 
 
 def _headings(local: LocalModel, white: Array, d: Array, fraction: Array) -> Array:
-    """The step that a unit slope on a row causes once that row is gone."""
+    """``H₋ᵢ⁻¹xᵢ`` in whitened coordinates, where ``H₋ᵢ`` is the Hessian without row i."""
     solved = local.solve(white)
     slack = 1 - fraction * d * xp.vecdot(white, solved)
     alone = slack < eps() ** (1 / 3)
     headings = solved * xp.where(alone, 0, 1 / xp.where(alone, 1, slack))[:, None]
 
     def near_interpolation() -> Array:
-        # There the other rows' moves vanish with the slack. Their ratio is set by the penalty alone.
+        # The other rows' moves and 1 − leverage both tend to 0 here. Their ratio depends only on the penalty.
         at = local.theta.reshape(-1, local.theta.shape[-1])[0]
         curved = local.factor.whiten(local.problem.form.hessian_times(at, local.factor.unwhiten(solved)))
         curvature = d * xp.vecdot(curved, solved)
@@ -246,7 +246,7 @@ def within_fold(local: LocalModel, panel: Array, fold: Array, fraction: Array) -
     white = local.whiten(rows)[:, 0]
     solved = local.solve(white)
     slack = 1 - (fraction * local.d)[rows] * xp.sum(white * solved, axis=1)
-    # A row that the fit interpolates has no residual to go by, and is left out.
+    # A row that the fit interpolates has no usable residual, and is left out.
     usable = slack > eps() ** (2 / 3)
     slopes = xp.where(usable, (fraction * local.g)[rows] / xp.where(usable, slack, 1), 0)
     return solved.reshape(*panel.shape, white.shape[1])[fold] @ (white.T * slopes)

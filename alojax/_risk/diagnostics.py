@@ -1,4 +1,4 @@
-"""Why a risk may not be taken at face value, and what to say about it."""
+"""The reasons for which a risk may be unreliable, and their messages."""
 
 from typing import Any, NamedTuple
 
@@ -38,9 +38,9 @@ class Diagnostics(NamedTuple):
     error
         ALO's estimated error, relative to the ``scale`` or, without one, to the size of the risk.
     bias
-        That which a pooled AUC or concordance would have.
+        The bias that a pooled AUC or concordance would have.
     gap
-        From a classical estimate to ALO.
+        The distance from a classical estimate to ALO.
     """
 
     error: Array
@@ -49,7 +49,7 @@ class Diagnostics(NamedTuple):
     scale: Array | None = None
 
     def dismissed(self, ranks: bool) -> Array:
-        """Whether none is material, for a metric that ``ranks`` the rows or not."""
+        """Whether all are within their limits. The bias counts only for a metric that ``ranks`` the rows."""
         close = (self.error < TOLERATED_ERROR) & (self.gap is None or self.gap < _TOLERATED_GAP)
         return close & ~(self.bias > _TOLERATED_BIAS) if ranks else close
 
@@ -67,7 +67,7 @@ def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, fitted: 
 
 
 def _bias_by_level(scorer: Scorer, predictions: Array, curvature: Any) -> Array:
-    """Of a concordance. A row moves a likelihood's intercept by about its share over √curvature."""
+    """A concordance's bias from the intercept, which a row moves by about its share of the weight / √curvature."""
     weights, share = scorer.weights, scorer.tested / total(scorer.tested)
     z = xp.where(share > 0, predictions, 0)
     spread = total(share * (z - total(share * z)) ** 2)
@@ -75,7 +75,7 @@ def _bias_by_level(scorer: Scorer, predictions: Array, curvature: Any) -> Array:
 
 
 def _bias_by_ties(scorer: Scorer, sets: Sets | None, predictions: Array, fitted: Array) -> Array:
-    """Of a concordance. Of two rows that the full fit ties, the one with the earlier event is held out lower.
+    """A concordance's bias from ties: of two tied rows, the earlier event gets the lower held-out hazard.
 
     If ``m`` rows leave together, a row's shift has a correlation of at most ``1 / √m`` with its own slope. Such a pair
     is then discordant with a chance of ``1/2 + arcsin(1 / √m) / π`` (Sheppard 1899), where it would have counted half.
@@ -95,7 +95,7 @@ def _share_of_tied_pairs(z: Array, weights: Array) -> Array:
 
 
 def _bias_of_auc(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
-    """A fit that lacks positive rows predicts lower for all rows."""
+    """A pooled AUC's bias, which arises because leaving out positive rows lowers all of a fit's predictions."""
     y, weights, share = scorer.y, scorer.weights, scorer.tested / total(scorer.tested)
     gone, positives = (
         scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum_absent(array))

@@ -201,7 +201,7 @@ def _by_newton(problem: Problem, start: Array | None) -> Array:
 
     theta, cold = cold_start(problem), xp.array(True)
     if start is not None:
-        # The coefficients of another kernel mean nothing here. So take Newton's step from the start's predictions.
+        # The start's coefficients may belong to another kernel, so take a Newton step from its predictions instead.
         _, g, d = problem.terms(start)
         linearized = _residual(problem, xp.zeros_like(theta), g + d * (problem.offset - start))
         warm = -solve(_jacobian(problem, d), linearized)

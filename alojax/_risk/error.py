@@ -33,7 +33,7 @@ from .rows import Rows
 from .scoring import Scorer, Sensitivity
 
 FLAG_ACCURACY, MOST_SETS = 0.02, 128
-"""To decide a flag, the error is measured this closely, or on so many sets."""
+"""To decide `reliable`, refits stop at this accuracy or at this many sets."""
 
 
 def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
@@ -99,7 +99,7 @@ def is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) ->
 
 
 def measured(loop: OrderedLoop, most: int) -> float:
-    """A bound on the whole error, from as few refits as decide whether it is material, and about ``most`` at most."""
+    """A bound on the whole error, from just enough refits to decide `reliable`, and at most about ``most``."""
     loop.until(FLAG_ACCURACY, lambda: bool(is_decided(loop.change, loop.error, loop.count, most)))
     return np.inf if loop.failed else abs(loop.change) + loop.error
 

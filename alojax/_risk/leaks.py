@@ -1,4 +1,4 @@
-"""How much of a standardized model's risk may rest on scales that saw the held-out rows. Refits go in that order."""
+"""How much each set's held-out metric may change if the columns are scaled without it. That orders the refits."""
 
 from typing import Any
 
@@ -70,7 +70,7 @@ def leaked_changes(
 
 
 def _growth(squares: Array, sums: Array, remaining: Array, varies: Array) -> Array:
-    """By what share of itself a coefficient may grow without a set, which leaves a variance v of its column's 1.
+    """The relative growth of a coefficient if leaving out a set lowers its column's variance from 1 to v.
 
     It grows by the factor 1/v if the penalty alone sets it, and by 1/√v if it keeps its standardized size. The set
     holds these weighted ``squares`` and ``sums`` of the centred column, and leaves this share of the weight. Unless the
@@ -140,5 +140,5 @@ def _shifts(problem: Problem, gains: Any, coef: Array, predictions: Array) -> Ar
         gradient = problem.transposed_times(g).reshape(-1, problem.design.size)[:, : len(coef)].T
         noise = ratio(xp.sqrt(total(g.ravel() ** 2)), total(xp.abs(problem.diagonals(d)).ravel()))
         each = xp.where(each != 0, each, -xp.sign(gradient) * median_where(each != 0, xp.abs(each), noise))
-    # Columns are not let to cancel, but outputs keep their signs: a softmax ignores what is common to all.
+    # Sum absolute values over columns, but keep each output's sign, since a softmax ignores a common shift.
     return xp.copysign(abs(gains) @ xp.abs(each), gains @ each).reshape(-1, *coef.shape[1:])

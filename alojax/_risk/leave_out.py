@@ -24,9 +24,9 @@ from .rows import Replicates, Rows
 _NEAR_ONE = 0.9
 """From this leverage on, subtracting it from 1 is avoided."""
 _NOISE_MARGIN = 1e4
-"""A curvature is taken for rounding unless it is so many times the estimate of that."""
+"""A curvature counts as 0 unless it is this many times its estimated rounding error."""
 _CAREFUL_ROWS = 32
-"""In JAX, how many such rows are looked after when rows far outnumber coordinates. Every row at a kink is one."""
+"""In JAX, how many rows above `_NEAR_ONE` get `_line_minimum` when rows far outnumber coordinates. Every row at a kink is one."""
 
 
 def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric = 0) -> Array:
@@ -81,7 +81,7 @@ def from_specialized(found: SpecializedSolution, fraction: Array) -> Rows | None
 
 
 def is_accurate(local: LocalModel, rows: Rows, fraction: Array) -> Array:
-    """Whether the held-out predictions from a fast path's factor can stand."""
+    """Whether the held-out predictions from a fast path's factor are accurate enough."""
     if not local.problem.regular or local.problem.coupling or local.problem.loss.kinked or local.problem.form.stiff:
         return xp.isfinite(rows.predictions).all()
     return local.factor.error < allowed_error(local.factor, fast=True) * xp.min(1 - fraction * rows.leverage)
@@ -104,7 +104,7 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
     steps = local.factor.unwhiten(local.solve(local.whiten(index)[:, 0]))
     at = theta.reshape(-1, theta.shape[-1])[0]
     if problem.interpolates:
-        # Only the penalty resists a step that moves no row, so a weak one magnifies the rounding of the row itself.
+        # In the design's null space only the penalty has curvature, so a weak one magnifies rounding in Gxᵢ.
         steps -= _correction(local, index, at, steps)
     moves = problem.shift(steps)
     unit_slope = (steps @ problem.form.gradient(theta).T).T
@@ -123,7 +123,7 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
     known_slope = own * slope_noise <= LOST_DIGITS * (own * xp.abs(slope) + residual * curvature)
     known = (curvature_noise < LOST_DIGITS * curvature) & known_slope
     if problem.interpolates:
-        # Where no other row feels the step, the penalty alone sets its length, and its strength cancels, even if 0.
+        # If the step moves no other row, its length depends only on the penalty, whose strength cancels even at 0.
         alone = xp.abs(by_loss) <= _NOISE_MARGIN * curvature_noise
         slope, curvature = xp.where(alone, unit_slope, slope), xp.where(alone, unit_curvature, curvature)
         # That fails for a row that a free column fits by itself, where the penalized part of the step is rounding.

@@ -1,4 +1,4 @@
-"""What a finished risk remembers of how its rows depend on each other, for the standard error of another metric."""
+"""The dependence between rows, stored in a `Risk` so that `rescore` can compute a standard error."""
 
 import numbers
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""How much of a risk ALO could have got wrong in each row. Refits go in that order."""
+"""Each row's *exposure*: a bound on the error of its metric under ALO. Refits go in that order."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from .scoring import Scorer
 def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Array:
     """The part of each row's leverage that leaves with it, from 0 to 1.
 
-    Where outputs are coupled a leverage sums theirs, which differ, so the largest is put between its two bounds.
+    With K coupled outputs the leverage h is a trace. The largest eigenvalue, between h/K and h, is taken as h/√K.
     """
     directions = (problem.outputs or 1) - problem.loss.shift_invariant if problem.couples_outputs else 1
     return xp.clip(fraction * leverage / directions**0.5, 0, 1)
@@ -37,7 +37,7 @@ def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | Non
 
 
 def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
-    """The predictions if each step is too long by the square of its row's leverage. A row with none keeps its fit."""
+    """The predictions with each of ALO's steps multiplied by ``1 − leverage²``. An undefined step counts as 0."""
     shares = 1 - leaving_leverage(problem, rows.leverage, fraction) ** 2
     shares = shares if shares.ndim == rows.fitted.ndim else shares[..., None]
     return xp.where(xp.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
@@ -82,8 +82,8 @@ def _inactive_outliers(design: Design, theta: Array) -> tuple[Any, Any, Array]:
 def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
     """What the error in a sum of the rows' metrics is relative to.
 
-    That is its size, unless a likelihood's level is arbitrary. It is then at most its distance from the null model's,
-    or its standard error if that is larger.
+    That is ``Σ|mᵢ|``. If the loss holds an arbitrary constant, it is ``min(Σ|mᵢ|, max(|Σ(mᵢ − nullᵢ)|, se))``, with
+    the null model's metrics and the standard error of the sum.
     """
     return relative_to(values, scorer.tested, null_values(problem, scorer))
 

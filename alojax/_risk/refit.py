@@ -114,7 +114,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
         return local.z, read and read(local)
 
     fewer, specialized, found = refits.without(index), refits.solver(), None
-    # Only the general solver notices a free column that the remaining rows leave undetermined.
+    # Only the general solver detects a free column that the remaining rows leave undetermined.
     if specialized and (fewer.loss.kinked or _all_penalized(fewer)) and (quick := specialized(fewer, refits.start)):
         found = quick.solution._replace(reading=(quick.z, None))
         found = examine(fewer, found, with_predictions) if read else found
@@ -150,7 +150,7 @@ def _succeeded(found: Solution[Any] | None) -> bool:
 
 
 def _all_penalized(problem: Problem) -> bool:
-    """Whether the penalty holds every coordinate but the intercept, as far as its form shows."""
+    """Whether every coordinate but the intercept is known to be penalized."""
     form, columns = problem.form, problem.design.size - problem.intercept
     if isinstance(form, Sparse):
         return bool(problem.strength > 0 and (form.l1 + form.rest.l2)[:columns].all())

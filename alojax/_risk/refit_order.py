@@ -127,7 +127,7 @@ class Exposed(NamedTuple):
     def of(
         cls, problem: Problem, scorers: list[Scorer], sets: Sets, rows: Rows, entering: Array | None = None
     ) -> "Exposed":
-        """To ALO's error. ``entering`` is as from `entering_shifts`."""
+        """The exposures to ALO's error. ``entering`` is as from `entering_shifts`."""
         found, like = [exposure(problem, scorer, rows, entering) for scorer in scorers], problem.weights
         values, exposures = [each[0] for each in found], _by_set(sets, like, [each[1] for each in found])
         high = leaving_leverage(problem, rows.leverage, scorers[0].fraction) > 0.5

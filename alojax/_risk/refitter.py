@@ -19,7 +19,7 @@ from .refit import Refits, refit_one
 from .refit_methods import Shortcut, shortcut_for
 
 _THRIFT = 2e8
-"""In operations of one Newton step, summed over the refits that are solved one by one."""
+"""A thrifty `Refitter`'s budget: the operations of one Newton step, summed over the refits solved one by one."""
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
@@ -70,7 +70,7 @@ class TooCostly(Exception):
 class Refitter:
     """Refits any sets on demand, outside a transformation.
 
-    A ``thrifty`` one is for work that can be done without. It raises `TooCostly` where the shortcuts keep failing.
+    A ``thrifty`` one has a budget, for optional work. It raises `TooCostly` where the shortcuts keep failing.
     Solutions are not kept, but ``keep`` is called with the numbers of some sets and theirs.
 
     Attributes
@@ -98,7 +98,7 @@ class Refitter:
 
     @functools.cached_property
     def kinked_slopes(self) -> np.ndarray | None:
-        """Under a kinked loss, each row's slope in the fit on all rows. Without one, leaving it out changes nothing.
+        """Under a kinked loss, each row's slope in the fit on all rows. A row of slope 0 does not affect the fit.
 
         None if that fit has other solutions, among which such a row may decide.
         """

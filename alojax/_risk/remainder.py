@@ -87,7 +87,7 @@ def remaining_change(
     From k rates of mean μ and root mean square σ, and the exposures e of the rest, the bound is
     ``(|μ| + σ/√k)·Σe + 2σ·‖e‖``. The *latest* rates are the last half, and at least half a ``first_batch``.
     With no rate yet the bound is Σe, and it is infinite until the forced sets are done. If changes are ``rare``, the
-    latest rates may all be 0 by chance, and are not let to lower the bound.
+    latest rates may all be 0 by chance, and so may not lower the bound.
     """
     done = xp.asarray(done)
     sampled = xp.maximum(done - queue.forced, 0)

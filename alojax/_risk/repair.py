@@ -1,4 +1,4 @@
-"""From ALO towards exact leave-one-out, by refitting the sets that matter until the others cannot.
+"""From ALO towards exact leave-one-out, by refitting sets until the remaining error is within a tolerance.
 
 This both measures ALO's error and removes it. `refit_until` is the loop, `refit_order` gives its order, and `remainder`
 has its arithmetic.
@@ -28,7 +28,7 @@ ALL_SETS = 100
 _TINY = 10_000
 """If X also has at most so many entries, exact refits cost little more than rough ones."""
 _ALONE = 0.999
-"""A row of this leverage may leave a direction undetermined, or nearly so, which only an exact refit notices."""
+"""A row of this leverage may leave a direction undetermined, or nearly so, which only an exact refit detects."""
 ROUGHEST = 0.02
 """A refit that stops at a step of this share of its move is off by about a thousandth of the move."""
 

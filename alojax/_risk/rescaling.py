@@ -128,7 +128,7 @@ class Rescaling(OrderedLoop):
         self.refitter.keep = keep
 
     def measure(self) -> float:
-        """How far the predictions were off, from as few refits as decide whether that is material."""
+        """The relative error from using the scales of all rows, from just enough refits to decide `reliable`."""
         return measured(self, _MOST_TO_MEASURE)
 
     def _next_count(self) -> int:

@@ -54,10 +54,10 @@ def support_changes(problem: Problem, theta: Array, fraction: Array) -> SupportC
 
     rows, columns, x = (each[inside] for each in entries)
     curvatures, odds = _cavity_curvatures(rows, columns, d[rows] * x**2, np.asarray(l2), count)
-    force = fraction * g / (1 + (1 - fraction) * odds)  # what remains of the row resists the step
+    force = fraction * g / (1 + (1 - fraction) * odds)  # the row's remaining weight adds curvature
     linear, signs = x * force[rows] / curvatures, np.sign(theta)[columns]
     overshoot = -signs * (theta[columns] + linear)
-    beyond = np.maximum(overshoot - 2 * l1[columns] / curvatures, 0)  # it rests at 0 until its slope has turned round
+    beyond = np.maximum(overshoot - 2 * l1[columns] / curvatures, 0)  # soft thresholding at 0
     moves = np.where(overshoot > 0, -signs * beyond - theta[columns], linear)
     whole, stopped = np.bincount(rows, x * linear, count), np.bincount(rows, x * moves, count)
     # A row that alone determines a free coefficient has no held-out prediction, and ALO says so.

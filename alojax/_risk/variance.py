@@ -104,7 +104,7 @@ def variance_components(
     if covariance is None:
         return found
     through, _ = terms_of(covariance.through, covariance.trained)
-    # In time order no two rows are each trained on for the other, so there are no pairs.
+    # In time order Dᵢⱼ·Dⱼᵢ = 0, since a later row never trains an earlier one's fit.
     scale = (0 if blocks else 1) / weight
     pair, pairs = covariance.pair * scale**2, None if covariance.pairs is None else covariance.pairs * scale
     return replaced(found, through=through / weight, pair=pair, pairs=pairs, stepped=covariance.stepped)
