@@ -26,7 +26,7 @@ _NEAR_ONE = 0.9
 _NOISE_MARGIN = 1e4
 """A curvature counts as 0 unless it is this many times its estimated rounding error."""
 _CAREFUL_ROWS = 32
-"""In JAX, how many rows above `_NEAR_ONE` get `_line_minimum` when rows far outnumber coordinates. Every row at a kink is one."""
+"""In JAX, the most rows that get `_line_minimum` on tall data. Every row at a kink needs it."""
 
 
 def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric = 0) -> Array:
