@@ -31,7 +31,7 @@ R = TypeVar("R")
 
 
 _ITERATIONS, _PRODUCTS = 40, 40
-"""Beyond so many Newton steps, or products within one, a factor of the problem's own is the better buy."""
+"""Beyond this many Newton steps, or products within one, it is cheaper to factor the refit's own Hessian."""
 _ROUGH_FORCING, _FAR_FORCING = 0.05, 1e-3
 _SPARE_COLUMNS, _ENTERING, _ROUNDS = 64, 8, 4
 """A working set has so many inactive columns at first. So many enter in one step, and it may grow so many times."""
@@ -52,7 +52,7 @@ def solve_with_shared_factor(
     gauge, reach = gauge_curvatures(full, at_full.terms.d) if full.loss.shift_invariant else None, _reach(full, at_full)
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, travelled: Array) -> Step:
-        # Far from the full fit its factor overrates some curvatures by far, and a loose solve would skip those.
+        # Far from the full fit, its factor greatly overestimates some curvatures, which a loose solve would miss.
         # The residual understates them in proportion to the distance.
         far = _FAR_FORCING / xp.clip(travelled / (20 * reach), 1, _FAR_FORCING / eps() ** 0.5 + 1)
         forcing = xp.where(travelled > 2 * reach, far, _ROUGH_FORCING if accuracy else FORCING)

@@ -88,7 +88,7 @@ def _loss_at(problem: Problem, z: np.ndarray) -> tuple[float, np.ndarray, np.nda
 
 
 def _worth_trying(groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """The support, and about as many again of the coordinates that press hardest."""
+    """The support, and about as many other coordinates, those nearest to entering."""
     support, pressure = groups.support(theta), groups.pressure(theta, gradient)
     least = np.sort(pressure)[::-1][: max(_FIRST_BATCH, np.count_nonzero(support))][-1]
     return support | ((pressure > 1) & (pressure >= least))
@@ -117,7 +117,7 @@ def _minimize(hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradie
         )
         if not np.isfinite(newton).all():
             break
-        # A group that changes by much has left the range in which its length is quadratic.
+        # The quadratic model of a group's norm holds only for a small relative change.
         turned = groups.bounds * groups.lengths(newton) > groups.bounds * groups.lengths(point) / 2
         if not turned.any() and not (groups.l1 * point * (point + newton) < 0).any():
             return point - theta + newton
@@ -127,7 +127,7 @@ def _minimize(hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradie
 def _by_proximal_steps(
     hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradient: np.ndarray
 ) -> tuple[np.ndarray, bool]:
-    """As in `proximal_gradient`, with a step length for each group. The point, and whether the steps have died down."""
+    """As in `proximal_gradient`, with a step length for each group. The point, and whether it has converged."""
     curvatures, stiffness, age = np.zeros(len(groups.bounds)), 2.0, 0
     np.maximum.at(curvatures, groups.labels, hessian.diagonal)
     point, slopes, ahead, slopes_ahead = theta, gradient, theta, gradient

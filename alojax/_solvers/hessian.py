@@ -60,7 +60,7 @@ def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> 
 
 
 def _seen(problem: Problem, direction: Array) -> Array:
-    """The change in the predictions, less any that shared parameters would take up."""
+    """The change in the predictions, less any constant that shared parameters absorb."""
     shift = problem.shift(direction)
     return shift if problem.coupling is None else problem.coupling.seen(shift, problem.weights)
 
@@ -110,7 +110,7 @@ def loss_hessian(problem: Problem, d: Array) -> Array:
 
 
 def gauge_curvatures(problem: Problem, d: Array) -> Array:
-    """For each column, a curvature for adding one number to all its outputs, where no gradient ever points that way.
+    """For each column, a curvature for adding one number to all its outputs, where the gradient is always 0.
 
     It changes no step, but spares the factor a direction that is flat or nearly so.
     """
@@ -139,7 +139,7 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
             return part.gram(part.design.in_basis(basis), d)
         rotated = part.shift(basis)
         if part.loss.shift_invariant:
-            rotated -= rotated.mean(axis=-1, keepdims=True)  # or the rounding of d would pass for a curvature
+            rotated -= rotated.mean(axis=-1, keepdims=True)  # or rounding in d would look like curvature
         return xp.tensordot(part.curvature_times(d, rotated), rotated, ((1, 2), (1, 2)))
 
     def of_chunk(number: Array) -> tuple[Array, None]:

@@ -53,7 +53,7 @@ def _basis_pursuit(A: Array, b: Array, costs: Array) -> tuple[Array, Array]:
         heading = xp.sign(values[row]) * tableau[row]
         rates = heading[:columns]
         room = xp.maximum(costs - xp.sign(rates) * duals[:columns], 0)
-        # With a little give in each bound, the largest of tied pivots wins and rounding's never does.
+        # Each bound is relaxed a little, so the ratio test picks the largest tied pivot, never a tiny one.
         column = xp.argmin((room + give * costs) / xp.abs(rates))
         unit = tableau[row] / tableau[row, column]
         pivoted = (

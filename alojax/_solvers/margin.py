@@ -18,11 +18,11 @@ from .problem import Problem
 
 _EPS, _ROUNDING = float(np.finfo(np.float64).eps), 1e-7
 _CANCELLATION = 1e-4
-"""A weak ridge divides the rounding of the gradient. That befalls any solver, so more of it is tolerated."""
+"""The gradient's rounding error is divided by the strength, in any solver. So this tolerance is loose."""
 _SLACK = 1e-9
 """By how much of its scale a prediction or a slope may pass its limit."""
 _NEAR, _STEADY, _SPENT = 1e-3, 1e-6, 1e-16
-"""Duality gaps per row. From the first on a margin is tried if it has stopped changing, and from the second anyway."""
+"""Duality gaps per row. Below the first, a margin is tried once it stops changing; below the second, always."""
 
 
 def has_margin(problem: Problem) -> bool:
@@ -178,7 +178,7 @@ class MarginSolution:
         return bool(accurate and optimal and self.is_pinned(self.stages, self.g))
 
     def breach(self, stages: np.ndarray, moved: np.ndarray, g: np.ndarray) -> np.ndarray:
-        """The most by which a row is off its stage. The arrays may have a leading axis."""
+        """The largest violation of the rows' optimality conditions. The arrays may have a leading axis."""
         edges = np.pad(self.program.kinks, ((1, 1), (0, 0)), constant_values=(-np.inf, np.inf))
         below, above = stages // 2, (stages + 1) // 2
         by_z = np.maximum(pick(edges, above) - moved, moved - pick(edges, below + 1)) / self.source.width

@@ -1,4 +1,4 @@
-"""The least strength of a structured penalty that solvers can tell from 0.
+"""The least strength of a structured penalty that solvers can distinguish from 0.
 
 Below it, they would stop at any point that minimizes the loss alone, and a refit at its start. As the strength falls to
 0 the solution has a limit, which that at the least strength matches to about as many digits as it is small.
@@ -32,7 +32,7 @@ def resolved(problem: Problem, least: Array | None) -> Problem:
 
 
 def is_faint(problem: Problem) -> bool:
-    """On the host: whether a structured penalty has little say in the predictions, but may still choose among fits."""
+    """On the host: whether a structured penalty barely affects the predictions, but may still break ties."""
     return bool(problem.design.size >= problem.design.rows and problem.strength < _FAINT * _unit(problem))
 
 
