@@ -181,7 +181,7 @@ def _absorb(geometry: _Geometry, x: Array, scale: Array) -> tuple[_Geometry, _Ro
 
 
 def _is_new(length: Array, variance: Array, scale: Array) -> Array:
-    """Whether a row's unseen part exceeds its rounding: that of a combination, of length ‖f‖, of earlier rows."""
+    """Whether a row's part outside the span of earlier rows exceeds its rounding error, which grows with ‖f‖."""
     return length > by_precision(64, 4) * eps() * scale * xp.sqrt(variance)
 
 
@@ -210,7 +210,7 @@ def _row_by_row(inside: Array, outside: Array, unseen: Array, scale: Array) -> _
 
 
 def _run_by_run(inside: Array, outside: Array, unseen: Array, scale: Array) -> _Updates:
-    """The same on the host, where a step per row is slow: rows that all open a direction, or none, go together."""
+    """`_row_by_row` for the host, in blocks of consecutive rows that all raise the rank, or all do not."""
     runs: list[_Updates] = []
     while len(inside):
         lengths = np.linalg.norm(outside, axis=1) if unseen else np.zeros(len(inside))
@@ -239,7 +239,7 @@ def _opening_run(inside: Array, outside: Array, unseen: int, scale: Array) -> tu
 
 
 def _shrinking_run(inside: Array, lengths: Array, scale: Array) -> tuple[_Updates, Array]:
-    """Likewise those that open none, by the Cholesky factor of their covariance (Andrews 1968)."""
+    """The leading rows that add no new direction, by the Cholesky factor of their covariance (Andrews 1968)."""
     covariance, size = np.eye(len(inside)) + inside @ inside.T, len(inside)
     while np.isnan(lower := cholesky(covariance[:size, :size])).any() and size > 1:
         size //= 2

@@ -145,7 +145,7 @@ def _may_be_open(
 ) -> Array:
     """Whether a refit may have other solutions that predict its row otherwise.
 
-    That takes a column at 0 that ties with the support, and a combination of those columns that only this row sees.
+    That takes a column at 0 that ties with the support, and a combination of those columns that is nonzero only in this row.
     One factor, on the columns of all such refits, rules it out for a row whose leverage there is below 1.
     """
     assert isinstance(problem.form, Sparse)
@@ -179,5 +179,5 @@ def _breach(problem: Problem, theta: Array, gradient: Array, g: Array, d: Array,
 
 
 def l1_violation(theta: Array, gradient: Array, l1: Array) -> Array:
-    """How far the smooth part's gradient is from what the ℓ1 term can cancel, in each coordinate."""
+    """In each coordinate, the distance from minus the gradient to the ℓ1 term's subdifferential."""
     return xp.where(theta == 0, xp.abs(gradient) - l1, xp.abs(gradient + l1 * xp.sign(theta)))

@@ -133,7 +133,7 @@ def _row_gram_in(design: Design, weights: Array, basis: Array) -> Array:
 
 
 def _mixing(design: Design, inverse: Array, weights: Array) -> tuple[Array, Array]:
-    """The host leaves out the rows of no weight, in whose directions only a weak penalty would hold rounding back.
+    """The host omits rows of weight 0: their directions have only the penalty's curvature, which may be tiny.
 
     JAX keeps them, for the derivatives in their weights.
     """

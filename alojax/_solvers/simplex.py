@@ -134,7 +134,7 @@ class Simplex:
         return Optimum(theta, Multipliers(rows, terms), bool(found.unique[0]))
 
     def solve_batch(self, batch: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Likewise for a batch of weights: the solutions, their predictions, and which are the only solution."""
+        """`solve` for a batch of weights: the solutions, their predictions, and which are the only solution."""
         found = self._solved(batch, start)
         return found.theta, np.asarray(batch.predict(found.theta)), found.optimal & found.unique
 
@@ -165,7 +165,7 @@ class Simplex:
         return next(reversed(self._known.values()))
 
     def _multipliers(self, vertex: _Vertex, costs: _Costs) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the hinges in the basis, and the jumps that they must stay below."""
+        """The multipliers of the hinges in the basis, and the jumps that they must stay below."""
         gradient = costs.linear + (costs.jumps * vertex.over) @ self._matrix
         return -_times(vertex.inverse.mT, gradient), costs.jumps[np.arange(len(gradient))[:, None], vertex.basis]
 
@@ -203,7 +203,7 @@ class Simplex:
         return _SimplexState(now.vertex, residuals, self._release(now.vertex, costs), bounded, now.steps + 1)
 
     def _tested(self, vertex: _Vertex, costs: _Costs) -> _Tested:
-        """By the optimality conditions, computed afresh."""
+        """Test a vertex by the optimality conditions, recomputed from the data."""
         (basis, _, over), counted = vertex, costs.jumps > 0
         inverse, in_basis = np.asarray(inverses(self._matrix[basis])), (np.arange(len(basis))[:, None], basis)
         scaled = _times(inverse, self._kinks[basis])

@@ -1,4 +1,4 @@
-"""Newton's method for smooth problems. A factor is kept as the preconditioner for as long as it serves."""
+"""Newton's method for smooth problems. A factor is kept as the preconditioner while it is effective."""
 
 import functools
 from typing import NamedTuple
@@ -35,7 +35,7 @@ def stopping_for(options: Options, steps: int) -> Stopping:
 
 
 def no_factor(problem: Problem) -> RootFactor:
-    """What takes the place of a factor until there is one."""
+    """A placeholder for the factor, before the first factorization."""
     side = problem.design.size if problem.shares_factor else problem.coordinates
     return exact_factor(xp.zeros((side, side)))
 
@@ -49,7 +49,7 @@ def solve_smooth(
     """
     stopping, start = stopping_for(options, _STEPS), point_at(problem, theta)
     if is_matrix_free(problem, options):
-        # The optimality test takes one more step, which leaves next to nothing of a step as small as its tolerance.
+        # The optimality test takes one more step, which squares the remaining error.
         by_products, stopping = functools.partial(_propose_matrix_free, options), stopping._replace(goal=tolerance())
         end, hessian, converged = minimize(problem, start, cold, by_products, None, stopping)
         return end, matrix_free_factor(problem, end.terms.d, options, hessian), converged

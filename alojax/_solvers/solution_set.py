@@ -126,7 +126,7 @@ def _rows_of_kinked(problem: Problem, z: Array, slopes: Array, spread: Array, sh
         low = xp.where(pieces[:-1] < slopes - slack, kinks, -np.inf).max(axis=0)
         high = xp.where(pieces[1:] > slopes + slack, kinks, np.inf).min(axis=0)
         return _around(z, low, high, least_smoothing() * spread)
-    # With a long step, the prox runs down a slight tilt to the next kink.
+    # With a long step and a slightly perturbed slope, the prox returns the next kink.
     far = _FAR * spread
     step = far / slack
     y, ends = problem.y, z + step * slopes + xp.stack([-far, far])[:, None]
@@ -148,7 +148,7 @@ def _coordinates_of(problem: Problem, form: Structured, theta: Array, subgradien
 
 
 def _range_of_term(form: Structured, strength: Array, theta: Array, subgradient: Array, noise: Array) -> Range:
-    """By a prox with a vast step, which runs down a slight tilt to the next kink or else out of reach.
+    """Each argument's range, by the prox at a huge step and a perturbed slope, which returns the next kink.
 
     Arguments that the term ties to others, as it does those of a group, are held where they are.
     """
