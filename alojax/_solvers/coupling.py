@@ -82,7 +82,7 @@ class Blocks(Tree, abc.ABC):
 
     @abc.abstractmethod
     def held_out(self, moved: Array, design: Design, steps: Callable[[], Array]) -> Array:
-        """Likewise after each row's own step, from its ``moved`` functions or else from the ``steps`` themselves."""
+        """`predictions` after each row's own step, from its ``moved`` functions or else from the ``steps`` themselves."""
 
     @abc.abstractmethod
     def changes(self, shift: Array) -> Array:
@@ -93,7 +93,7 @@ class Blocks(Tree, abc.ABC):
         """Blocks in whose functions a metric of these slopes is linear, and its slopes in those."""
 
     def leaving_in(self, labels: Array) -> "Blocks":
-        """The same for rows that leave together if they have the same label."""
+        """These blocks, for rows that leave together if they have the same label."""
         return self
 
 
@@ -114,7 +114,7 @@ class Coupling(Tree, abc.ABC):
 
     @abc.abstractmethod
     def coupled_times(self, parts: Any, shift: Array) -> Array:
-        """The product with what the Hessian lacks of its diagonal."""
+        """``(diag(d) − H)·shift``, where H is the Hessian in ``z``."""
 
     @abc.abstractmethod
     def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks: ...
@@ -124,7 +124,7 @@ class Coupling(Tree, abc.ABC):
         return z
 
     def near(self, d: Coupled) -> Self:
-        """The same, made ready for predictions near those at which ``d`` was found."""
+        """This coupling, with a warm start for predictions near those at which ``d`` was found."""
         return self
 
     def times(self, d: Coupled, shift: Array) -> Array:

@@ -114,7 +114,7 @@ def _by_columns(batch: Problem, l2: Array) -> Callable[[Array, Array, Array], Ar
 
 
 def _by_rows(batch: Problem, l2: Array) -> Callable[[Array, Array, Array], Array]:
-    """Likewise for wide data.
+    """`_by_columns` for wide data.
 
     With Λ the penalty's Hessian and ``K = XΛ⁻¹Xᵀ``, the step for a gradient v is ``−Λ⁻¹(v − Xᵀs)``, and ``−c`` in the
     intercept, where ``(I + DK)s − Dc = DXΛ⁻¹v`` and ``Σs`` is the intercept's entry of v.

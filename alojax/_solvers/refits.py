@@ -25,7 +25,7 @@ def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options)
         design, centre = fewer.design.recentred(fewer.weights)
         fewer = fewer.replace(design=design)
     level = theta[:, -1] + theta[:, :-1] @ centre
-    # If the remaining rows did not determine a free coefficient, its start would leak the others into the fit.
+    # If the remaining rows did not determine a free coefficient, its start would leak the held-out rows.
     if isinstance(fewer.form, WeaklyConvex):
         if fewer.form.start is not None:  # Without the user's start, it follows its own path from the null model.
             moved = put(theta, (slice(None), -1), level) if fewer.intercept else theta

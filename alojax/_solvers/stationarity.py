@@ -11,7 +11,7 @@ _SHARE = (1e-8, 1e-4)
 
 
 def is_stationary(problem: Problem, theta: Array) -> Array:
-    """Whether they hold. That proves a point optimal only if the loss is piecewise quadratic, as Huber's is."""
+    """Whether the first-order conditions hold. That proves a point optimal only if the loss is piecewise quadratic, as Huber's is."""
     g = problem.slopes(z := problem.predict(theta))
     gradient = problem.gradient(theta, g)
     if isinstance(problem.form, Sparse):
@@ -28,7 +28,7 @@ def hides_penalty(problem: Problem, theta: Array) -> Array:
 
 
 def is_negligible(problem: Problem, gradient: Array, z: Array, g: Array, share: float) -> Array:
-    """Whether the rows' slopes cancel in a gradient, but for this share of them."""
+    """Whether the gradient is below this ``share`` of the size of the rows' slopes."""
     worst = greatest(ratio(xp.abs(gradient), problem.design.lengths()))
     slopes, levels = totals(g**2, (problem.weights * z) ** 2)
     return worst <= share * xp.sqrt(slopes) + 16 * eps() * xp.sqrt(levels)

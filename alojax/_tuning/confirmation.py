@@ -1,7 +1,8 @@
 """Check by refits the strength that ALO chose, and every other at which ALO could be hiding a lower risk.
 
 Problems go in lockstep: each round checks one strength for all that have one left. Only a checked strength can win. A
-difference of costs is *material* if it exceeds the tolerance times the winner's scale.
+*cost* is a risk, signed so that lower is better. A trial's *floor* is a lower estimate of its exact cost: ALO with
+each step shortened. A difference of costs is *material* if it exceeds the tolerance times the winner's scale.
 """
 
 from collections.abc import Callable
@@ -15,9 +16,9 @@ from .trials import Trials
 
 _UNDERSTATED, _STEADY_ROWS = 0.75, 400
 """ALO's error changes steadily with the strength under a smooth loss, if the penalty is smooth too or the rows are so
-many. Beside checks that did not lower ALO, a floor then rises this share of the way to it."""
+many. If the nearest checks did not lower ALO, a floor is then raised by this share of (ALO − floor)."""
 _FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
-"""Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond so many."""
+"""Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond this many."""
 
 
 class Choice:
@@ -135,7 +136,7 @@ class _CheckRules:
         return strengths
 
     def _rival(self) -> np.ndarray:
-        """The trial of least cost whose floor is materially below the best, unless it is covered or cut off."""
+        """The trial of least cost whose floor is materially below the best, unless `_covered` or `_cut_off`."""
         trials, floors = self._trials, self._floors()
         rivals = (floors < (self._best.cost - self._material)[:, None]) & (trials.floor < np.inf) & ~self._checked
         if rivals.any():
@@ -146,7 +147,7 @@ class _CheckRules:
         return np.where(rivals.any(axis=1), trials.at(floors.argmin(axis=1)).strength, np.nan)
 
     def _floors(self) -> np.ndarray:
-        """Each trial's floor, or if lower, its ALO plus the lesser correction of the nearest check on each side."""
+        """``min(floor, ALO + c)`` for each trial, where c is the lower `_correction` of its two nearest checks."""
         trials, traits = self._trials, self._traits
         corrections = np.where(self._checked, _correction(trials), np.nan)
         above, below = _carried(corrections), _carried(corrections[:, ::-1])[:, ::-1]
@@ -157,7 +158,7 @@ class _CheckRules:
         return np.minimum(floors, trials.cost + least)
 
     def _covered(self) -> np.ndarray:
-        """Trials within the spacing of a check, or up to four times as far from one that lost by much."""
+        """Trials to skip: within ``spacing · min(1 + 8b, 4)`` decades of a check whose relative excess cost is b."""
         positions = self._positions
         reach = np.where(self._checked, 0.99 * self._spacing * (1 + np.minimum(8 * self._behind, 3)), np.nan)
         from_above = np.fmin.accumulate(positions - reach, axis=1)
@@ -165,7 +166,7 @@ class _CheckRules:
         return (positions > from_above) | (positions < from_below)
 
     def _cut_off(self, floors: np.ndarray) -> np.ndarray:
-        """Trials beyond a check that lost by far, if ALO is no lower than it was there."""
+        """Trials to skip: beyond a check that is `_FAR_BEHIND` the best, with an ALO no lower than that check's."""
         trials, best, columns = self._trials, self._place[:, None], self._columns
         ranks, losers = (self._behind > _FAR_BEHIND).cumsum(axis=1), np.zeros(floors.shape, int)
         for rank in range(ranks.max()):
@@ -212,7 +213,7 @@ class _CheckRules:
         return np.where(doubted & (far | steep) & allowed, strengths, np.nan)
 
     def _nearest_check(self, side: int) -> Trials:
-        """To the best, among the stronger trials if ``side`` is 1, and among the weaker if it is −1."""
+        """The check nearest to the best, among the stronger trials if ``side`` is 1, and among the weaker if it is −1."""
         steps = side * (self._place[:, None] - self._columns)
         nearest = np.where(self._checked & (steps > 0), steps, len(self._columns)).min(axis=1)
         return self._trials.at(self._place - side * nearest)
