@@ -27,7 +27,7 @@ _SMOOTHING = 0.3
 def descend(
     objective: Objective, start: np.ndarray, optimizer: Optimizer | None, steps: int
 ) -> tuple[list[Trial], bool]:
-    """The trials, and whether they stopped gaining. With no optimizer, L-BFGS takes only steps that go down."""
+    """The trials, and whether they stopped gaining. With no optimizer, L-BFGS takes only descent steps."""
     strict, window = optimizer is None, 3 if optimizer is None else 25
     run, method = Descent(objective, start), optimizer or Lbfgs()
     if not run.has_slope:
@@ -84,7 +84,7 @@ class Descent:
         return bool(self.here.trial.cost < math.inf and self.here.slope.any())
 
     def stages(self, steps: int) -> Iterator[TrialWithSlope]:
-        """The minima under ever less shrinkage, each found from the one before in at most so many steps."""
+        """The minima under ever less shrinkage, each found from the one before in at most this many steps."""
         method, steepest = Lbfgs(), float(abs(self.here.slope).max())
         if not self.has_slope:
             return
@@ -98,7 +98,7 @@ class Descent:
                 return
 
     def advance(self, step: np.ndarray, downhill: bool, shortest: float = _SHORTEST_STEP) -> bool:
-        """Take as much of a step as can be fitted and, if so asked, goes down."""
+        """Backtrack along a step until the fit succeeds and, if that is required, the objective falls."""
         trial, slope = self.here.trial, self.here.slope
         while not self._move(step, trial.cost + 1e-4 * min(slope @ step, 0) if downhill else np.inf):
             if not abs(step).max() > shortest:
@@ -121,7 +121,7 @@ class Descent:
         )
 
     def _minimize(self, method: Lbfgs, steps: int) -> bool:
-        """Roughly, by L-BFGS. Returns whether so many steps were enough."""
+        """Roughly, by L-BFGS. Returns whether this many steps were enough."""
         costs, fresh = [self.here.trial.cost], False
         for _ in range(steps):
             slope, step = self.here.slope, method.step(self.here)

@@ -37,7 +37,7 @@ def measure(problem: Problem, sweep: Sweep) -> Array:
     elif isinstance(problem.form, Structured):
         marks = _of_structured(problem)
     else:
-        # At a strength that nothing can overcome, only the free columns are fitted.
+        # At a practically infinite strength, only the unpenalized columns are fitted.
         null = sweep.at(np.array([by_precision(1e280, 1e28)])).batch.rows.fitted[0]
         marks = _of_sparse(problem, *_gradients(problem, problem.linear(null)))
     return _lowered(marks, np.array(is_dominated(problem)))
@@ -74,7 +74,7 @@ def _has_few_rows(slopes: Array) -> Array:
 
 
 def _lowered(marks: Array, dominated: Array) -> np.ndarray:
-    """A weak landmark that a few huge rows have set lies far above where the other rows are fitted."""
+    """Lower the weak landmark if a few rows dominate the loss, since the others are fitted only far below it."""
     return np.asarray(marks) * np.where(dominated[..., None], [1, 1, by_precision(1e-4, 1e-1), 1], 1)
 
 
@@ -151,6 +151,6 @@ def _curvatures(problem: Problem) -> tuple[Array, Array, Array]:
     likely = xp.where(curvature > 0, xp.abs(terms.g).sum() / xp.sqrt(xp.abs(d).sum() * curvature), 1)
     penalty = problem.form.diagonal(likely)
     if not problem.form.quadratic:
-        # A penalty that has turned linear by then still has a slope, as a parabola through 0 might.
+        # Where the penalty is linear its curvature is 0, so use the secant |slope| / |coefficient| if larger.
         penalty = xp.fmax(penalty, xp.abs(problem.form.gradient(likely)) / likely)
     return curvature, penalty, total(1 * (problem.weights > 0))

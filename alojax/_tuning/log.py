@@ -72,7 +72,7 @@ class SearchLog:
         return trial
 
     def descend_from(self, position: np.ndarray) -> None:
-        """Likewise, and let the next descent begin there even if it is not the best."""
+        """As `profiled`, and let the next descent begin there even if it is not the best."""
         self.interior = self._profiled(position)[1]
 
     def _profiled(self, position: np.ndarray) -> tuple[Trial, np.ndarray]:

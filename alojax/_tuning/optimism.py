@@ -138,7 +138,7 @@ class _Neighbourhood:
         return None
 
     def _is_smooth(self, direction: np.ndarray, change: np.ndarray) -> bool:
-        """Whether the probes bear out a difference. A search often ends beside a jump, as at Huber's ``delta``."""
+        """Whether a finite difference agrees with the probes. A search often ends beside a jump, as at Huber's ``delta``."""
         found, expected = self._sign * self._tilts.reshape(_PROBES, -1) @ change.ravel(), self.probes @ direction
         tolerance = _MISMATCH * (np.linalg.norm(expected) + np.linalg.norm(self.probes) / self.size)
         return bool(np.linalg.norm(found - expected) <= tolerance)
@@ -172,9 +172,9 @@ def _correction(near: _Neighbourhood) -> float:
 
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     variances = np.sum((gradients @ axes) ** 2, axis=0)
-    # A search that stopped on a slope is like one that a quadratic penalty on its distance brought to rest there.
+    # Stopping early acts as a ridge of strength ‖gradient‖ / distance on the move from the start.
     curvatures = np.abs(curvatures) + near.steepness / near.distance
-    # And where the risk is flat, noise can move it no further than it may go.
+    # Where the risk is flat, the move that noise causes is still bounded by `REACH`.
     curvatures = np.maximum(curvatures, np.sqrt(variances) / REACH)
     return float(np.sum(variances[variances > 0] / curvatures[variances > 0]))
 

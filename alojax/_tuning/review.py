@@ -38,15 +38,15 @@ from .sweeps import NewtonSweep
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
 _ERROR_OVERESTIMATE = 3.5
-"""An error that is estimated without refits is usually so many times too large."""
+"""An error that is estimated without refits is usually this many times too large."""
 _AFFORDABLE_REFITS = 128
 """For a strength that decides nothing. The bound on the other rows is reported as the error."""
 _SAME_SCALES, _COSTLY_FIT = 0.5, 1e9
 """In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause.
-All strengths do, if a Hessian takes more than so many operations."""
+All strengths do, if a Hessian takes more than this many operations."""
 
 Loses = Callable[[float, float], bool]
-"""Given a risk and how far it may be off, whether it is sure to lose."""
+"""From a risk and a bound on its error: whether it is certainly worse than the best."""
 
 
 class Entry(NamedTuple):
@@ -129,7 +129,7 @@ class FoldsReview(EstimatorReview):
 
 
 def relative_error(risk: Risk) -> float:
-    """How far it may be from leave-one-out. A failure may be any distance."""
+    """A bound on the risk's relative distance from leave-one-out, which is infinite if it failed."""
     return float(np.nan_to_num(risk._diagnostics.error, nan=np.inf)) if risk.status == Status.OK else np.inf
 
 
@@ -254,7 +254,7 @@ class SweepReview:
         return self._step_error > tolerance
 
     def _refine(self) -> None:
-        """Make the held-out predictions fit to be reported, where the sweep's were only fit to be compared."""
+        """Recompute the held-out predictions at full accuracy, if the sweep's were rough."""
 
     def _rescaling(self) -> Rescaling | None:
         """None if the risk has failed in any case."""

@@ -26,7 +26,7 @@ _CHANCE = 4
 _MEDIAN_SQUARE = 0.455
 """Of a standard normal variable."""
 _MOST_COLUMNS = 4000
-"""So many are tested jointly, if the rows are more."""
+"""This many are tested jointly, if the rows are more."""
 
 
 def hides_signal(problem: Problem, theta: Array, z: Array, least_gain: float = 0.0) -> bool:
@@ -117,7 +117,7 @@ def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
 
 
 def _held_back(problem: Problem, g: Array) -> bool:
-    """All the columns whose bounds are so far above their scores' noise that the penalty has not yet sorted them."""
+    """The test for columns whose ℓ1 bound is far above the standard deviation of their score."""
     assert isinstance(problem.form, Sparse)
     variances = problem.design.squares(g**2)
     tested = (variances > 0) & (problem.strength * problem.form.l1 > _CHANCE * np.sqrt(variances))
@@ -141,6 +141,6 @@ def has_outlier(squares: Array, count: Any = None) -> Any:
 
 
 def _is_large(squares: Array, per_row: float, count: Any = None) -> Any:
-    """Whether their sum is. It also varies with the dispersion, if there are so many per row that estimates that."""
+    """Whether the sum of the squared scores is significant, allowing for an estimated dispersion."""
     count = squares.shape[-1] if count is None else count
     return total(squares) - count > _CHANCE * xp.sqrt(2 * count * (1 + per_row))
