@@ -137,7 +137,7 @@ class RiskCurve:
     def traits(self) -> Traits:
         problem = self.problem
         traits = Traits.of(problem, has_top_strength(problem))
-        # Once a shared scale has shrunk to 0, so it does under every weaker penalty.
+        # If a shared scale shrinks to 0 at one strength, it does at every weaker one.
         patience = _FAILED_DECADES / (20 if problem.loss.shared_count else 1)
         return traits._replace(
             small=traits.small and self.by_alo and self.refits_in_batches,
@@ -160,7 +160,7 @@ class RiskCurve:
         self.partial.update(point.strength for point, _ in self._latest if point.partial)
         self._singles = self._singles + 1 if len(self._latest) == 1 < strengths.size else 0
         if self._singles > 2 and not self.traits.small:
-            # The sweep has given way to the general solver, whose strengths cost far more.
+            # The sweep has fallen back on the general solver, whose strengths cost far more.
             self.spacing = self._spacing(batched=False)
         return np.array([[point.scores for point, _ in self._latest]])
 
@@ -241,7 +241,7 @@ class RiskCurve:
         return Spacing(*steps, precision, self._batch)
 
     def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
-        """By the estimator, unless that is ALO by rows. Where ALO says nothing, by refits of rows or else of folds."""
+        """The point by the estimator, unless that is ALO by rows. Where ALO fails, by refits of rows or of folds."""
         if not self._swept:
             entry = entry._replace(risk=(risk := self._estimator.quietly(*self._at(point.strength), Detail.NONE)))
             point = self.rescored(point, risk)
@@ -300,7 +300,7 @@ class RiskCurve:
         return SweepReview(self._general, self._scorer, entry, fit, self._scales, self._most_refits(entry))
 
     def _most_refits(self, entry: Entry) -> float:
-        """A check stops short of its tolerance after about so many."""
+        """A check stops short of its tolerance after about this many."""
         return np.inf
 
     def error_of_deviance(self, risk: Risk) -> float | None:
