@@ -76,7 +76,7 @@ class Outcome(NamedTuple):
     error: Array
 
 
-class _Step(NamedTuple):
+class _AloStep(NamedTuple):
     """ALO, with the slopes ``s``, and the ``levels`` that centre Cox's fits. Only the host can keep the local model."""
 
     rows: Rows
@@ -86,7 +86,7 @@ class _Step(NamedTuple):
     local: LocalModel | None
 
 
-class _Solutions(NamedTuple):
+class _RefittedCoefs(NamedTuple):
     """Those of some refitted sets, as (sets, outputs, columns) for the columns that any of them uses.
 
     They are for the prepared design or, if ``raw``, for X itself beside a column of ones.
@@ -130,14 +130,16 @@ class HeldOutFits:
         problem, groups = self._prepared.problem, request.groups
         self.scorer = Scorer(inputs.metric, problem.loss, problem.y, problem.weights, request.frequency, groups)
         self.sets = groups or single_rows(len(problem.y))
-        self._solution: Solution[_Step] = solve(problem, lambda local: self._step(local, request), None, self._options)
+        self._solution: Solution[_AloStep] = solve(
+            problem, lambda local: self._step(local, request), None, self._options
+        )
         fit = self._prepared.fit(self._solution, differentiable=False, ties=False)
         self._status = status = fit.status
         self._theta = self._solution.theta
         if request.options.ties:
             self._theta = even_out(problem, self._theta, status == Status.OK)
 
-        self._refitted: list[_Solutions] = []
+        self._refitted: list[_RefittedCoefs] = []
         self._watched = watched
         self._failed: Array | None = None
         self.predictions, refits, error = self._solution.reading.rows.predictions, 0, self._solution.reading.error
@@ -190,7 +192,7 @@ class HeldOutFits:
         """Those of `over`, for all the new rows."""
         return self.over(new, lambda index, predictions, changes: changes)
 
-    def _step(self, local: LocalModel, request: Request) -> _Step:
+    def _step(self, local: LocalModel, request: Request) -> _AloStep:
         problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
         apart, counted, levels = _with_independent_rows(local, groups), problem.weights > 0, None
         rows = leave_out(apart, scorer.fraction) if groups is None else leave_sets_out(apart, groups, LOST_DIGITS)
@@ -205,7 +207,7 @@ class HeldOutFits:
         unchecked = request.tolerance is None or not local.factor.is_explicit
         if request.reported and unchecked and not is_exact(problem):
             error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
-        return _Step(rows, slopes, levels, stop_gradient(error), local if on_host() else None)
+        return _AloStep(rows, slopes, levels, stop_gradient(error), local if on_host() else None)
 
     def _refit(self, tolerance: float, provisional: bool) -> tuple[Array, int, float]:
         """The held-out predictions after the refits that matter, their status, and the error that they leave.
@@ -304,7 +306,7 @@ class HeldOutFits:
 
     def _keep(self, sets: np.ndarray, theta: Array, raw: bool = False) -> None:
         columns = np.flatnonzero(theta.any(axis=(0, 1)))
-        self._refitted.append(_Solutions(sets, columns, theta[..., columns], raw))
+        self._refitted.append(_RefittedCoefs(sets, columns, theta[..., columns], raw))
 
     @functools.cached_property
     def _local(self) -> LocalModel:

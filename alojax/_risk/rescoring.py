@@ -156,7 +156,7 @@ def rescored_variance(scorer: Scorer, z: Array, known: VarianceComponents | None
 
 
 def variance_of_values(pointwise: Array, tested: Array, observations: Observations) -> VarianceComponents:
-    """That of the mean of each row's metric, with no pair term."""
+    """The variance of the mean of the rows' metrics, with no pair term."""
     scorer = scorer_for(BoundMetric(None, Identity()), tested, tested, observations)
     return variance_components(scorer, pointwise, None, tested * on_rows(tested > 0, pointwise))
 
@@ -169,7 +169,7 @@ def _of_metric(scorer: Scorer, z: Array) -> VarianceComponents:
     counted = on_rows(weights > 0, z)
     if metric is metrics.auc:
         found = variance_components(scorer, z, None, weights * _auc_influence(y, scorer.metric.read(counted), weights))
-        # The rarer class limits what is known.
+        # The effective sample size is that of the rarer class.
         rarer = xp.minimum(*(total((weights * each > 0) / scorer.fraction) for each in (y, 1 - y))).round()
         limit = (scorer.blocks or np.inf) if found.clusters is None else found.clusters
         return replaced(found, clusters=xp.minimum(rarer, limit).astype(np.int32), least=0.0, greatest=1.0)
@@ -185,7 +185,7 @@ def _of_metric(scorer: Scorer, z: Array) -> VarianceComponents:
 
 
 def _auc_influence(y: Array, z: Array, weights: Array) -> Array:
-    """The share of the other class that each row is rightly ranked against, from its mean, over its class's share."""
+    """``(Vᵢ − AUC) / πᵢ``: Vᵢ is the share of row i's pairs that are ranked rightly, and πᵢ its class's share."""
     order, shares = xp.argsort(z), weights / total(weights)
     sides = [xp.searchsorted(z[order], z, side=side) for side in ("left", "right")]
 

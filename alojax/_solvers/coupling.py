@@ -40,7 +40,7 @@ def is_settled(d: Curvature) -> Array | bool:
     return d.settled if isinstance(d, Coupled) else True
 
 
-class Sample(NamedTuple):
+class CouplingData(NamedTuple):
     """What a coupling reads of a problem. The weights, and the rows that are ``ignored``, may have a leading axis."""
 
     loss: Loss
@@ -82,7 +82,7 @@ class Blocks(Tree, abc.ABC):
 
     @abc.abstractmethod
     def held_out(self, moved: Array, design: Design, steps: Callable[[], Array]) -> Array:
-        """`predictions` after each row's own step, from its ``moved`` functions or else from the ``steps`` themselves."""
+        """`predictions` after each row's own step, from its ``moved`` functions or else from the ``steps``."""
 
     @abc.abstractmethod
     def changes(self, shift: Array) -> Array:
@@ -109,7 +109,7 @@ class Coupling(Tree, abc.ABC):
         return shift
 
     @abc.abstractmethod
-    def terms(self, sample: Sample, z: Array) -> LossTerms:
+    def terms(self, sample: CouplingData, z: Array) -> LossTerms:
         """Weighted values that add up to the loss, its gradient in ``z``, and its `Coupled` Hessian."""
 
     @abc.abstractmethod
@@ -117,9 +117,9 @@ class Coupling(Tree, abc.ABC):
         """``(diag(d) − H)·shift``, where H is the Hessian in ``z``."""
 
     @abc.abstractmethod
-    def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks: ...
+    def blocks(self, sample: CouplingData, z: Array, d: Coupled) -> Blocks: ...
 
-    def predictions(self, sample: Sample, z: Array, d: Coupled | None) -> Array:
+    def predictions(self, sample: CouplingData, z: Array, d: Coupled | None) -> Array:
         """What a metric reads. ``d`` is the Hessian there, if that is known."""
         return z
 

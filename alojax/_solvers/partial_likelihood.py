@@ -18,7 +18,7 @@ from .._linalg.design import Design
 from .._model.loss import LossTerms
 from .._model.ranges import Prefixes
 from .._model.risk_sets import Hazards, RiskSets
-from .coupling import Blocks, Coupled, Coupling, Sample
+from .coupling import Blocks, Coupled, Coupling, CouplingData
 
 
 class _CoxTerms(NamedTuple):
@@ -34,7 +34,7 @@ class PartialLikelihood(Coupling):
     centres: ClassVar[bool] = True
 
     @traced_once
-    def terms(self, sample: Sample, z: Array) -> LossTerms:
+    def terms(self, sample: CouplingData, z: Array) -> LossTerms:
         sets, weights = self.sets, sample.weights
         found, events = sets.hazards(z, weights), weights * sets.unsorted(sets.events)
         values = sets.unsorted(found.events * found.logs - sets.sorted(events) * found.z)
@@ -57,7 +57,7 @@ class PartialLikelihood(Coupling):
             coupled += tau * sets.tie_sums(along) - _spread(sets, found, along)
         return sets.unsorted(coupled) - parts.centring * xp.vecdot(parts.centring, shift)[..., None]
 
-    def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
+    def blocks(self, sample: CouplingData, z: Array, d: Coupled) -> Blocks:
         sets, found = self.sets, d.parts.hazards
         weights, expected = sets.sorted(sample.weights), sets.sorted(d.diagonal)
         own = found.scores * sets.tie_means((1 - found.removed) * found.inverses, found.copies)

@@ -24,7 +24,7 @@ from .._model.model import Model, loss_of, parts_of
 from .._model.risk_sets import RiskSets
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
 from ..penalties._weakly_convex import WeaklyConvex
-from .coupling import Coupled, Coupling, Curvature, Sample
+from .coupling import Coupled, Coupling, CouplingData, Curvature
 from .partial_likelihood import PartialLikelihood
 from .profile import Profile
 from .standardization import standardized
@@ -114,8 +114,8 @@ class Problem(Tree):
         return self.loss.location(self.y)
 
     @property
-    def sample(self) -> Sample:
-        return Sample(self.loss, self.y, self.weights, self.ignored)
+    def sample(self) -> CouplingData:
+        return CouplingData(self.loss, self.y, self.weights, self.ignored)
 
     @property
     def weighting(self) -> Weighting:

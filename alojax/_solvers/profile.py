@@ -20,7 +20,7 @@ from .._backend.tree import static
 from .._linalg.design import DenseDesign, Design
 from .._model.links import Shared, beside
 from .._model.loss import LogLinear, Loss, LossTerms
-from .coupling import Blocks, Coupled, Coupling, Sample
+from .coupling import Blocks, Coupled, Coupling, CouplingData
 from .windows import RowParameters, row_parameters
 
 _STEPS, _STEPS_FROM_NEAR = 100, 7
@@ -51,7 +51,7 @@ class Profile(Coupling):
     convex: ClassVar[bool] = False
 
     @traced_once
-    def terms(self, sample: Sample, z: Array) -> LossTerms:
+    def terms(self, sample: CouplingData, z: Array) -> LossTerms:
         z = xp.where(sample.ignored, 0, z)
         level = self._level(sample, z)
         shared, settled = opaque(_minimum, sample, z, None if self.start is None else self.start + level)
@@ -88,14 +88,14 @@ class Profile(Coupling):
         cross = design.transposed_times(d.parts.cross)
         return design.gram(d.diagonal) - d.share * cross.T @ d.parts.inverse @ cross
 
-    def blocks(self, sample: Sample, z: Array, d: Coupled) -> Blocks:
+    def blocks(self, sample: CouplingData, z: Array, d: Coupled) -> Blocks:
         shared, _, cross, inverse = d.parts
         (_, g, curvatures), parameters = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
         functions = beside(z, parameters.of_rows())
         jacobians, bends = parameters.jacobians(), parameters.bends(g[:, 1:])
         return SharedBlocks(functions, g, curvatures, inverse, inverse @ cross, shared, jacobians, bends)
 
-    def predictions(self, sample: Sample, z: Array, d: Coupled | None) -> Array:
+    def predictions(self, sample: CouplingData, z: Array, d: Coupled | None) -> Array:
         return beside(z, (d or self.terms(sample, z).d).parts.shared[..., None, :])
 
     def seen(self, shift: Array, weights: Array) -> Array:
@@ -107,7 +107,7 @@ class Profile(Coupling):
         starts = d.parts.shared - d.parts.level
         return self.replace(start=starts.reshape(-1, starts.shape[-1])[0])
 
-    def _level(self, sample: Sample, z: Array) -> Array:
+    def _level(self, sample: CouplingData, z: Array) -> Array:
         """The mean of ``z``, for a parameter that absorbs it, and otherwise 0. Uncentred columns make it large."""
         takes_up = self.absorbs_level & (xp.arange(sample.loss.shared_count) == 0)
         return xp.where(takes_up, z.mean(axis=-1, keepdims=True), 0)
@@ -206,7 +206,9 @@ class SharedBlocks(Blocks):
         return wider, beside(slopes[:, 0], xp.eye(jacobians.shape[1])[-1])
 
 
-def _row_terms(sample: Sample, z: Array, shared: Array, curvature: bool = True) -> tuple[LossTerms, RowParameters]:
+def _row_terms(
+    sample: CouplingData, z: Array, shared: Array, curvature: bool = True
+) -> tuple[LossTerms, RowParameters]:
     """Each row's weighted loss, its derivatives in its ``z`` and the shared parameters that it reads, and those."""
     loss, y, weights, ignored = sample
     parameters = row_parameters(loss, y, shared)
@@ -256,7 +258,7 @@ class _LineSearchState(NamedTuple):
     steps: Array
 
 
-def _minimum(sample: Sample, z: Array, near: Array | None) -> tuple[Array, Array]:
+def _minimum(sample: CouplingData, z: Array, near: Array | None) -> tuple[Array, Array]:
     """The shared parameters, and whether they are at a minimum. A start that is ``near`` may not find one."""
     link = sample.loss.link
     assert isinstance(link, Shared)
@@ -268,7 +270,7 @@ def _minimum(sample: Sample, z: Array, near: Array | None) -> tuple[Array, Array
     return _descend(sample, z, xp.broadcast_to(start, shape), _STEPS)
 
 
-def _descend(sample: Sample, z: Array, start: Array, limit: int) -> tuple[Array, Array]:
+def _descend(sample: CouplingData, z: Array, start: Array, limit: int) -> tuple[Array, Array]:
     """By Newton's method, with one evaluation per turn of the loop."""
     small = by_precision(1e-12, 1e-6)
 

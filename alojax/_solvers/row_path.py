@@ -145,7 +145,7 @@ def _may_be_open(
 ) -> Array:
     """Whether a refit may have other solutions that predict its row otherwise.
 
-    That takes a column at 0 that ties with the support, and a combination of those columns that is nonzero only in this row.
+    That takes a column at 0 that ties with the support, and a combination of those columns that is 0 in all other rows.
     One factor, on the columns of all such refits, rules it out for a row whose leverage there is below 1.
     """
     assert isinstance(problem.form, Sparse)

@@ -11,7 +11,7 @@ _SHARE = (1e-8, 1e-4)
 
 
 def is_stationary(problem: Problem, theta: Array) -> Array:
-    """Whether the first-order conditions hold. That proves a point optimal only if the loss is piecewise quadratic, as Huber's is."""
+    """Whether the first-order conditions hold. That proves optimality only for a piecewise quadratic loss."""
     g = problem.slopes(z := problem.predict(theta))
     gradient = problem.gradient(theta, g)
     if isinstance(problem.form, Sparse):

@@ -213,7 +213,7 @@ class _CheckRules:
         return np.where(doubted & (far | steep) & allowed, strengths, np.nan)
 
     def _nearest_check(self, side: int) -> Trials:
-        """The check nearest to the best, among the stronger trials if ``side`` is 1, and among the weaker if it is −1."""
+        """The check nearest to the best, among the stronger trials if ``side`` is 1, and the weaker if it is −1."""
         steps = side * (self._place[:, None] - self._columns)
         nearest = np.where(self._checked & (steps > 0), steps, len(self._columns)).min(axis=1)
         return self._trials.at(self._place - side * nearest)

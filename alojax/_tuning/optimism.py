@@ -138,7 +138,7 @@ class _Neighbourhood:
         return None
 
     def _is_smooth(self, direction: np.ndarray, change: np.ndarray) -> bool:
-        """Whether a finite difference agrees with the probes. A search often ends beside a jump, as at Huber's ``delta``."""
+        """Whether a finite difference agrees with the probes. A search often ends beside a jump in ALO."""
         found, expected = self._sign * self._tilts.reshape(_PROBES, -1) @ change.ravel(), self.probes @ direction
         tolerance = _MISMATCH * (np.linalg.norm(expected) + np.linalg.norm(self.probes) / self.size)
         return bool(np.linalg.norm(found - expected) <= tolerance)

@@ -23,7 +23,7 @@ from .._risk.risk import Risk
 from .._solvers.continuation import remembering_paths
 from .extent import automatic_strengths
 from .hessian_free_curve import curve_for
-from .path_risks import Found, PathRisks, standard_error_of
+from .path_risks import PathEntry, PathRisks, standard_error_of
 
 
 class Path(Named):
@@ -161,7 +161,7 @@ def path_and_best_risk(
     found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
     found[risks.best] = best._replace(se=np.nan if se is None else se)
     bound = np.nan if se is None else best.cost + (curve.error_of_deviance(risk) or se)
-    given = dict(zip(Found._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
+    given = dict(zip(PathEntry._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
     near = next((each.strength for each in found if each.cost <= bound), np.nan)
     result = Path(
         strengths=as_floats(values),

@@ -20,7 +20,7 @@ _FAR_BEHIND = 3
 lost by so many times the best risk's scale, a weaker one whose floor is above that risk is only flagged."""
 
 
-class Found(NamedTuple):
+class PathEntry(NamedTuple):
     """What is kept of one strength. ``cost`` is as in `Point`, and ``error`` is a bound on its relative error."""
 
     strength: float
@@ -53,7 +53,7 @@ class PathRisks:
         self._lowest: tuple[int, Review] | None = None
         self._checked: set[int] = set()
         self._scale = 0.0
-        self.found: list[Found] = []
+        self.found: list[PathEntry] = []
         while len(self.found) < len(strengths):
             for point, entry in curve.visit(strengths[len(self.found) :]):
                 review = self._unchecked(entry) if self._has_lost(point) else self._reviewed(entry)
@@ -107,14 +107,14 @@ class PathRisks:
             if self._curve.problem.coupling is not None and self._curve.tolerance is not None:
                 self._scale = self._curve.scale(risk)
 
-    def _summary(self, point: Point, risk: Risk) -> Found:
+    def _summary(self, point: Point, risk: Risk) -> PathEntry:
         fit, cost, se = risk.fit, self._curve.sign * float(risk.value), standard_error_of(risk)
         assert fit is not None
         cost = math.inf if math.isnan(cost) else cost
         error = relative_error(risk) if self._curve.by_alo and point.floor < math.inf else 0.0
         numbers = (point.strength, cost, error, point.df, math.nan if se is None else se)
         outcome = (risk.value, risk.status, risk.reliable, bool(risk._folds))
-        return Found(*numbers, fit.coef, fit.intercept, fit.shared, *outcome)
+        return PathEntry(*numbers, fit.coef, fit.intercept, fit.shared, *outcome)
 
 
 def standard_error_of(risk: Risk) -> float | None:

@@ -44,7 +44,7 @@ from .one_se import error_of_deviance
 from .review import Entry, EstimatorReview, FoldsReview, Loses, Review, Scales, SweepReview, is_small, relative_error
 from .score_test import hides_signal
 from .sweep_scores import SweepScores
-from .sweeps import NewtonSweep, Solved, has_knots, sweep_for
+from .sweeps import NewtonSweep, SolvedStrengths, has_knots, sweep_for
 
 _FAILED_DECADES = 2.0
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
@@ -257,7 +257,7 @@ class RiskCurve:
         risk = folds.quietly(*self._at(point.strength), Detail.NONE)
         return self.rescored(point, risk), entry._replace(folds=risk)
 
-    def _fit(self, solved: Solved, slot: int, strength: float) -> Fit:
+    def _fit(self, solved: SolvedStrengths, slot: int, strength: float) -> Fit:
         return self._fit_of(strength, solved.batch.theta[slot], solved.batch.status[slot, ...])
 
     def _fit_of(self, strength: float, theta: Array, status: Array) -> Fit:
@@ -327,7 +327,7 @@ class RiskCurve:
         model, X, y = self._arguments
         return with_strength(model, strength), X, y
 
-    def _failed(self, solved: Solved, strengths: np.ndarray) -> np.ndarray:
+    def _failed(self, solved: SolvedStrengths, strengths: np.ndarray) -> np.ndarray:
         """Which of a sweep's fits cannot be used."""
         prepared, statuses = self._prepared, solved.batch.status[: solved.size]
         if prepared.coordinates.features is not None:

@@ -12,7 +12,7 @@ from .._risk.rows import Rows
 from .._risk.scoring import Scorer
 from .._risk.support_changes import support_changes
 from .._solvers.problem import Problem
-from .sweeps import Solved
+from .sweeps import SolvedStrengths
 
 _FEW_UNDETERMINED = 0.05
 """A share of the rows."""
@@ -27,7 +27,7 @@ class SweepScores:
         self._problem, self._scorer, self._checked, self._is_matrix_free = problem, scorer, checked, is_matrix_free
         self._carried: tuple[float, np.ndarray] | None = None
 
-    def of(self, solved: Solved, strengths: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, list[bool]]:
+    def of(self, solved: SolvedStrengths, strengths: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, list[bool]]:
         """For each strength: the scores of a `Point`, unsigned and NaN where it ``failed``, and if it is partial."""
         rows, partial = self._filled(solved, strengths)
         if failed.all():
@@ -39,7 +39,7 @@ class SweepScores:
         table = np.column_stack([cost, loss, floor, training_cost, training_loss, df])
         return np.where(failed[:, None], np.nan, table[: solved.size]), partial
 
-    def _filled(self, solved: Solved, strengths: np.ndarray) -> tuple[Rows, list[bool]]:
+    def _filled(self, solved: SolvedStrengths, strengths: np.ndarray) -> tuple[Rows, list[bool]]:
         """If a check will follow, a search goes on though a few rows have no prediction, as with rare levels.
 
         Each keeps its held-out prediction from the weakest strength at which it had one. On a large sparse X,

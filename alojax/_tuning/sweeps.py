@@ -44,7 +44,7 @@ class SweepFits(NamedTuple):
     multipliers: Multipliers | None = None
 
 
-class Solved(NamedTuple):
+class SolvedStrengths(NamedTuple):
     """A batch, how many of its entries count, and a smooth problem's factor at one of their strengths."""
 
     batch: SweepFits
@@ -63,7 +63,7 @@ class Sweep(Protocol):
 
     batch: int
 
-    def at(self, strengths: np.ndarray) -> Solved:
+    def at(self, strengths: np.ndarray) -> SolvedStrengths:
         """Solve at the first strength and perhaps some that follow."""
         ...
 
@@ -107,7 +107,7 @@ class NewtonSweep:
         start = self._known[min(self._known, key=lambda known: _distance(known, strength))]
         return start._replace(factor=min(self._factors, key=lambda known: _distance(known[0], strength))[1])
 
-    def at(self, strengths: np.ndarray) -> Solved:
+    def at(self, strengths: np.ndarray) -> SolvedStrengths:
         strength = float(strengths[0])
         problem, start = self.problem.replace(strength=as_floats(strength)), self._start_for(strength)
         found = self._by_specialized(problem, start) or self._by_fast_path(problem, start)
@@ -116,7 +116,7 @@ class NewtonSweep:
         batch = jax.tree.map(lambda array: np.asarray(array)[None], batch)
         if batch.status[0] == Status.OK:
             self.remember(strength, Start(found.theta, _WARM, found.factor, found.multipliers))
-        return Solved(batch, 1, lambda _: found.factor)
+        return SolvedStrengths(batch, 1, lambda _: found.factor)
 
     def _by_specialized(self, problem: Problem, start: Start) -> Solution[Rows] | None:
         if self.specialized is None or (found := self.specialized(problem, start)) is None:
@@ -144,14 +144,14 @@ class SpectralSweep:
         self._spectrum: spectral.Spectrum | None = None
         self.batch = int(np.clip(problem.design.size, 8, 24))  # so that it is no larger than a few copies of the design
 
-    def at(self, strengths: np.ndarray) -> Solved:
+    def at(self, strengths: np.ndarray) -> SolvedStrengths:
         problem, strengths = self._general.problem, as_floats(strengths)
         if self._spectrum is None:
             self._spectrum = spectral.decompose(problem.replace(strength=strengths[0, ...]), self._float32)
         spectrum = self._spectrum
         batch, trusted = _as_batch(spectral.evaluate(problem, spectrum, strengths), self._general.fraction)
         if count := _leading(trusted):
-            return Solved(batch, count, lambda strength: spectral.factor_at(spectrum, as_floats(strength)))
+            return SolvedStrengths(batch, count, lambda strength: spectral.factor_at(spectrum, as_floats(strength)))
         if not self._float32 and _distance(float(spectrum.anchor), strengths[0]) < np.log(30):
             return self._general.at(strengths)
         self._spectrum, self._float32 = None, False
@@ -168,7 +168,7 @@ class HomotopySweep:
         self._path: Homotopy | None = None
         self._lowest = -np.inf
 
-    def at(self, strengths: np.ndarray) -> Solved:
+    def at(self, strengths: np.ndarray) -> SolvedStrengths:
         problem, (origin, z, (_, g, d)) = self._general.problem, self._origin
         assert isinstance(problem.form, Sparse)
         if strengths[0] >= self._lowest > -np.inf and len(strengths) == 1:
@@ -189,7 +189,7 @@ class HomotopySweep:
         self._lowest = strengths[count - 1]
         for strength, theta in zip(strengths[:count].tolist(), batch.theta, strict=False):
             self._general.remember(strength, Start(theta, _WARM))
-        return Solved(batch, count)
+        return SolvedStrengths(batch, count)
 
 
 def _solve(problem: Problem, start: Start, fraction: Array, options: Options) -> tuple[Solution[Rows], Array]:
