@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from reference import lasso, ridge
 from scipy.optimize import minimize
 from sklearn.base import clone
+from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -226,6 +227,29 @@ def test_many_bands_reach_each_targets_own_optimum(columns, count, strategy, tog
     assert_as_alone(each, X, Y, {"groups": RUNS})
     single = float(aj.tune(ridge(), X, Y[:, 1], groups=RUNS, uncertainty=False).model.penalty.strength)
     assert each.risks[1] < 1.015 * least_risk(X, Y[:, 1], bands, np.full(count, single))
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("count", [2, 3])
+def test_bands_whose_columns_differ_in_scale(count, together):
+    """The variances within a band span ten decades, so its best strength is far below its sum of squares."""
+    table = load_breast_cancer().data[:ROWS]
+    X, Y, bands = table[:, 3:], table[:, :3], np.minimum(np.arange(3, 30) // 10, count - 1)
+    each = aj.tune_each(banded(bands), X, Y, groups=RUNS, over="factors")
+    for tuned, y in zip(each, Y.T, strict=True):
+        held_out = by_runs(X, y, np.asarray(tuned.model.penalty.factors)[bands])
+        assert_allclose(tuned.risk.value, np.mean((y - held_out) ** 2), rtol=1e-6)
+        single = min(np.geomspace(1e-8, 1e3, 23), key=lambda a: np.mean((y - by_runs(X, y, np.full(27, a))) ** 2))
+        assert tuned.risk.value < 1.015 * least_risk(X, y, bands, np.full(count, single))
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_bands_are_no_worse_than_one_strength(together):
+    X, Y, bands = draw(30, 40, bands=3)
+    X, Y = X * np.array([1, 30, 0.03])[bands], Y + 4 * np.random.default_rng(1).normal(size=Y.shape)
+    each = aj.tune_each(banded(bands), X, Y, groups=RUNS, over="factors")
+    single = [((Y - by_runs(X, Y, np.full(30, a))) ** 2).mean(axis=0) for a in np.geomspace(1e-3, 1e8, 45)]
+    assert np.all(each.risks < 1.002 * np.min(single, axis=0))
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")

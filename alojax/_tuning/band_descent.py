@@ -88,10 +88,10 @@ class BandDescent:
         sized = batch_size if accelerator() is None else device_batch_size
         self._size = sized(problems.count, numbers, _TARGETS)
 
-    def run(self, numbers: np.ndarray, levels: np.ndarray, to_beat: np.ndarray, record: Callable[..., None]) -> None:
-        """From points at which all bands have one level. ``record`` takes some numbers, their points, costs and df."""
-        weakest = by_precision(-7, -3)
-        points = np.repeat(np.clip(np.round(2 * levels) / 2, weakest, 0)[:, None], len(self._traces), axis=1)
+    def run(self, numbers: np.ndarray, starts: np.ndarray, to_beat: np.ndarray, record: Callable[..., None]) -> None:
+        """From points near the ``starts``. ``record`` takes some numbers, their points, costs and df."""
+        weakest = weakest_point(self._design, self._traces)
+        points = np.clip(np.round(2 * starts) / 2, weakest, 0)
         here, radii = self._expand(numbers, points), np.full(len(numbers), _WIDEST)
         record(numbers, points, here.cost, here.df)
         for share in [_FIRST_GAIN] + [_LEAST_GAIN] * _MOST_STEPS:
@@ -126,6 +126,13 @@ class BandDescent:
                 parts.append([field[: len(some)] for field in fetch(found)])
         order = np.argsort(np.concatenate(groups))
         return Expansion(*(np.concatenate(field, dtype=np.float64)[order] for field in zip(*parts, strict=True)))
+
+
+def weakest_point(design: BandedDesign, traces: np.ndarray) -> np.ndarray:
+    """It is lower in a band by as many decades, up to 6, as the least sum of squares of a column is below the mean."""
+    squares, members = fetch((design.squares, design.members))
+    least = [np.min(own, where=own > 0, initial=np.inf) * len(own) for own in (squares[each] for each in members)]
+    return by_precision(-7, -3) + np.round(np.log10(np.clip(least / traces, by_precision(1e-6, 1), 1)))
 
 
 def with_equal_rows(table: np.ndarray) -> list[np.ndarray]:

@@ -1,9 +1,10 @@
 """Banded ridge for many targets: each gets its own strength for each band of columns.
 
 A band's strength is its sum of squares times ``10^(level + mix)``. The *mix* has an entry for each band, the least of
-them 0, and one spectrum serves all the targets and all the *levels* at a mix. Each target first tries levels at
-the even mix. With two bands the mixes form a line, which is searched on a lattice, so that the targets share a few
-spectra. With more bands no few mixes suit every target, and each goes on by `band_descent`.
+them 0, and one spectrum serves all the targets and all the *levels* at a mix. The risk may have several local
+minima, so there are two starts: the even mix, and that of the model's own factors. With two bands the mixes form a
+line, which is searched on a lattice, so that the targets share a few spectra. With more bands no few mixes suit every
+target, and each goes on by `band_descent`. So does one of two bands whose level is too weak for those spectra.
 """
 
 import functools
@@ -20,7 +21,7 @@ from .._solvers.prepared import Prepared
 from .._solvers.problem import pose
 from .._solvers.spectral import Spectrum
 from ..penalties import Ridge
-from .band_descent import BandDescent, with_equal_rows
+from .band_descent import BandDescent, weakest_point, with_equal_rows
 from .band_spectra import BandedDesign
 from .gathering import Gathering, Outcomes
 from .lockstep import Lockstep, Settings
@@ -35,8 +36,9 @@ _STRIDES, _REACH = {(1.0, 2.0): 0.0, (0.5,): 1e-2, (0.25,): 4e-2}, 8.0
 cost rose by the given share of it over the shortest before."""
 _SPACING, _RESOLUTION = 1 / 2, 1 / 8
 """In decades: between the levels that are tried at a mix, and between those that may be chosen."""
-_FIRST_LEVELS = np.arange(3, -6.1, -_SPACING)
-"""Those that are tried at the even mix. At the first three, no band has more than 0.01 degrees of freedom."""
+_TOP, _NULL, _WEAK = 3.0, 2.0, -6.0
+"""Levels: the first that is tried, one at which no band has 0.01 degrees of freedom, and one at which rounding starts
+to limit the spectra."""
 _KEPT_NUMBERS = 2**25
 _TIED = 5e-4
 """Of costs that differ by less than this share, the one found first is chosen, whose mix more targets have."""
@@ -89,26 +91,46 @@ class BandedRidge:
 
     def run(self, gathering: Gathering, pending: np.ndarray) -> Iterator[np.ndarray]:
         """As `Lockstep.run`."""
-        even = np.zeros(len(self._traces))
-        self._visit(even, pending, np.tile(_FIRST_LEVELS, (len(pending), 1)))
-        if len(even) == 2:
-            self._search_line(pending)
-        elif len(even) > 2:
-            lockstep = self._lockstep
-            descent = BandDescent(self._problems, lockstep.common_rows, lockstep.scoring, self._design, self._traces)
-            levels, _, costs = self._best(pending)
-            descent.run(pending, levels, costs, self._record_points)
-
+        self._search(pending)
         levels, mixes, costs = self._best(pending, _TIED)
         # The others get the whole search for one strength at their mix.
-        is_settled = (mixes.any(axis=1) | (levels > _FIRST_LEVELS[-1])) & (costs < np.inf) & (self._rule == "min")
+        is_settled = (mixes.any(axis=1) | (levels > _WEAK)) & (costs < np.inf) & (self._rule == "min")
         for some in with_equal_rows(mixes):
             mix, numbers = mixes[some[0]], pending[some]
-            lockstep, add = self._at(mix), functools.partial(self._add, gathering, mix)
+            add = functools.partial(self._add, gathering, mix)
             if (settled := some[is_settled[some]]).size:
-                yield (done := lockstep.solve(add, pending[settled], 10 ** levels[settled], self._anchor))
+                yield (done := self._at(mix).solve(add, pending[settled], 10 ** levels[settled], self._anchor))
                 numbers = np.setdiff1d(numbers, done, assume_unique=True)
-            yield from lockstep.run(add, numbers)
+            if numbers.size:
+                yield from self._at(mix, at_any_scale=True).run(add, numbers)
+
+    def _search(self, numbers: np.ndarray) -> None:
+        given = np.log10(self._penalty.factors / self._traces)
+        given, even = given - given.min(), self._start(np.zeros(len(given)), numbers)
+        if len(given) == 2:
+            if given.max() > 2:  # beyond the first strides
+                self._start(np.round(given), numbers)
+            self._search_line(numbers)
+            levels, mixes, costs = self._best(numbers)
+            weak = levels <= _WEAK
+            self._descend(numbers[weak], (levels[:, None] + mixes)[weak], costs[weak])
+        elif len(given) > 2:
+            self._descend(numbers, *even)
+            if given.max() > _SPACING / 2:
+                self._descend(numbers, *self._start(given, numbers))
+
+    def _start(self, mix: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Try the whole range of levels at a mix. Returns each problem's best point, and its cost."""
+        lowest = min((weakest_point(self._design, self._traces) + 1 - mix).min(), _WEAK)
+        tried = np.arange(_TOP, lowest - _SPACING / 2, -_SPACING)
+        levels, costs = self._visit(mix, numbers, np.tile(tried, (len(numbers), 1)))
+        return levels[:, None] + mix, costs
+
+    def _descend(self, numbers: np.ndarray, starts: np.ndarray, costs: np.ndarray) -> None:
+        if numbers.size:
+            common, scoring = self._lockstep.common_rows, self._lockstep.scoring
+            descent = BandDescent(self._problems, common, scoring, self._design, self._traces)
+            descent.run(numbers, starts, costs, self._record_points)
 
     def _search_line(self, numbers: np.ndarray) -> None:
         """A compass search over the difference between two bands' entries in the mix."""
@@ -135,7 +157,7 @@ class BandedRidge:
             self._visit(np.maximum([-difference, difference], 0), numbers[some], windows[some, side])
         return bool(wanted.any())
 
-    def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> None:
+    def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Try a row of descending levels for each problem, and record the minimum of the parabola through the best."""
         scores = self._at(mix).scores(numbers, 10**levels, self._anchor)
         costs, each = np.where(np.isfinite(scores[..., 0]), scores[..., 0], np.inf), np.arange(len(numbers))
@@ -146,7 +168,9 @@ class BandedRidge:
         slope, curvature = (above - below) / 2, above + below - 2 * least
         move = np.nan_to_num(np.round(-slope / curvature * _SPACING / _RESOLUTION)) * _RESOLUTION / _SPACING
         least = np.where(move == 0, least, least + move * (slope + move * curvature / 2))
-        self._visits.add(numbers, levels[each, best] + move * _SPACING, mix, least, scores[each, best, 5])
+        found = levels[each, best] + move * _SPACING
+        self._visits.add(numbers, found, mix, least, scores[each, best, 5])
+        return found, least
 
     def _record_points(self, numbers: np.ndarray, points: np.ndarray, costs: np.ndarray, df: np.ndarray) -> None:
         levels = points.min(axis=1)
@@ -174,12 +198,14 @@ class BandedRidge:
         """The strength, on the scale of ``10^level``, that is about the mean sum of squares of a column."""
         return 1 / len(self._bands)
 
-    def _at(self, mix: np.ndarray) -> Lockstep:
+    def _at(self, mix: np.ndarray, at_any_scale: bool = False) -> Lockstep:
+        """The spectra of a `BandedDesign` are quicker than the usual ones, but lose a tall X's smallest columns."""
         factors = as_floats(self._traces * 10**mix)
         model = replaced(self._problems.model, penalty=replaced(self._penalty, factors=factors))
         problem = self._prepared.problem
         form = problem.form.replace(l2=np.pad(factors[self._bands], (0, int(problem.intercept))))
-        return self._lockstep.with_model(model, form, functools.partial(self._spectrum, factors))
+        is_usual = at_any_scale and self._design.grams.ndim == 2
+        return self._lockstep.with_model(model, form, None if is_usual else functools.partial(self._spectrum, factors))
 
     def _spectrum(self, factors: np.ndarray, anchor: float) -> tuple[Spectrum, Array]:
         """Those of wide data are most of the cost, so the first few are kept for the results to use again."""
@@ -193,7 +219,7 @@ class BandedRidge:
 
     def _add(self, gathering: Gathering, mix: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
         """The model keeps its strength, so the level goes into its factors. The choice ends each history."""
-        limits = np.where(found.strengths >= 10 ** _FIRST_LEVELS[2], LIMITS.index("strongest"), found.limits)
+        limits = np.where(found.strengths >= 10**_NULL, LIMITS.index("strongest"), found.limits)
         chosen_df = np.full(len(index), np.nan) if found.risks.df is None else found.risks.df
         self._visits.add(index, np.log10(found.strengths), mix, self._sign * found.risks.value, chosen_df)
         levels, mixes, costs, df = self._visits.of(index)

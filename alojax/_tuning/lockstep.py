@@ -53,6 +53,8 @@ _MOST_GROUPS = 24
 """So many groups are refitted side by side at every strength. With more, ALO for each problem is quicker."""
 Receiver: TypeAlias = Callable[[np.ndarray, Outcomes], None]
 """It takes the numbers of some problems, and their outcomes."""
+Spectra: TypeAlias = Callable[[float], tuple[Spectrum, Array]]
+"""From an anchor to what `spectrum_at` gives."""
 
 
 class Settings(NamedTuple):
@@ -82,13 +84,14 @@ class Lockstep:
         self._tolerance = tolerance
         is_one_penalty = not (self._plan.sets.rescale or self._needs_own_scales)
         self.by_spectrum = shared.prepared is not None and is_exact(problem) and is_one_penalty and not own_folds
-        self._spectra = functools.partial(spectrum_at, problem)
+        self._spectra: Spectra = functools.partial(spectrum_at, problem)
 
-    def with_model(self, model: Model, form: Form, spectra: Callable[[float], tuple[Spectrum, Array]]) -> "Lockstep":
-        """The same problems under another penalty, with its form and a quicker way to `spectrum_at` an anchor."""
+    def with_model(self, model: Model, form: Form, spectra: Spectra | None) -> "Lockstep":
+        """The same problems under another penalty, with its form and perhaps a quicker way to its spectra."""
         other = copy.copy(self)
         other._model, other._prepared = model, self._prepared._replace(given=self._prepared.given.replace(form=form))
-        other._spectra, other.common_rows, other._size = functools.partial(spectra), self.common_rows, self._size
+        other._spectra = spectra or functools.partial(spectrum_at, other._prepared.problem)
+        other.common_rows, other._size = self.common_rows, self._size
         return other
 
     @functools.cached_property
