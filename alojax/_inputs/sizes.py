@@ -38,6 +38,8 @@ DENSE_COPIES = 4
 """Of a dense X, in the working precision: as given, centred, in float32, and scaled within a product."""
 _RISK_SET_NUMBERS = 270
 """What Cox's likelihood holds for each row at its peak. About 60 are for the segment tree of strata or entry times."""
+_CURVATURE_COPIES = 6
+"""Of the rows' matrices of outputs × outputs, where a Hessian is formed."""
 UNCHECKED = 2**24
 """So few bytes are not worth the look-up of a limit."""
 
@@ -96,8 +98,11 @@ def allows_probes(model: Model, outputs: int | None) -> bool:
     return separable and model.kernel is None and outputs is None and not (loss.kinked or loss.couples_rows)
 
 
-def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None) -> bool:
-    """Whether the Hessian of several outputs is only multiplied by, and leave-one-out goes by thin folds."""
+def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None, differentiated: bool = False) -> bool:
+    """Whether the Hessian of several outputs is only multiplied by, and leave-one-out goes by thin folds.
+
+    Forming it also takes a matrix of outputs × outputs for each row, however few the columns are.
+    """
     loss, (rows, columns) = loss_of(model), shape
     if outputs is None or model.penalty is None or loss.quadratic or loss.kinked or loss.couples_rows:
         return False
@@ -108,23 +113,26 @@ def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None) -
     side = outputs * min(rows, columns)
     if any(part.kink or part.by_output for part in parts if isinstance(part, Separable)):
         side = outputs * columns
-    few = _FEW_COORDINATES if on_host() else _FEW_TRACED
-    return side > few and side * (1 + side / rows) > _PRODUCTS_PER_HESSIAN
+    few = _FEW_COORDINATES if on_host() and not differentiated else _FEW_TRACED
+    return max(side, outputs**2) > few and max(side * (1 + side / rows), outputs**2) > _PRODUCTS_PER_HESSIAN
 
 
 def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = False, exact: bool = False) -> None:
     """Refuse work that would run out of memory: a few copies of X, and about 10 of the matrix to be factored."""
-    rows, columns = X.shape
+    (rows, columns), loss = X.shape, loss_of(model)
     side = _factored_side(model, rows, columns, outputs)
     may_probe = on_host() and not exact and allows_probes(model, outputs)
     per_row, others = 16 * (outputs or 1) * (side // min(side or 1, max(rows, columns, 1))), 10 * side**2
     if may_probe and (probes or not is_worth_factoring(rows, columns, X.size)):
         factor = max(10 * ALWAYS_FACTORED**2, min(int(_MOST_ASPECT * side), _MOST_FACTORED) ** 2)
         side, per_row, others = 0, 100, 100 * columns + factor * (not probes)
-    if outputs and not exact and is_hessian_free(model, X.shape, outputs):
+    hessian_free = not exact and is_hessian_free(model, X.shape, outputs)
+    if outputs and hessian_free:
         side = rows if model.kernel is not None else min(rows, columns, MOST_AXES)
         per_row, others = 12 * outputs + side * (not is_sparse(X)), 16 * outputs * columns + 10 * side**2
-    if (loss := loss_of(model)).couples_rows:
+    elif outputs and not loss.quadratic:
+        per_row += _CURVATURE_COPIES * outputs**2
+    if loss.couples_rows:
         per_row += 6 * loss.coupled_numbers  # each row's curvatures, and what ALO makes of them
         per_row += _RISK_SET_NUMBERS * (loss.tie_rule is not None)
     if is_sparse(X):
@@ -137,6 +145,8 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
         remedy = ", or random features in place of the kernel" * (model.kernel is not None)
         remedy += ", or alo with probes, which needs no factorization" * (may_probe and side > 0)
         remedy += ", or shard_rows" * (model.kernel is None and not is_sparse(X))
+        if outputs and not loss.quadratic and not hessian_free:
+            remedy += ". Under Ridge, Lasso or ElasticNet, fit, alo, loo, kfold and tune need no such factorization"
         raise ValueError(
             f"X of shape {(rows, columns)} needs {factorization}{lack}. "
             f"Use fewer rows{', outputs' * bool(outputs)} or columns{remedy}."

@@ -19,6 +19,7 @@ from .links import Inferred, Link, Log, Logit, Undeclared
 _Z = np.array([0.3, 0.8, 1.7])
 """Positive, since a loss on the scale of y may take the logarithm of z."""
 _STEP = 1e-3
+_SIZES, _ROUNDING = np.geomspace(0.1, 10, 32), 100
 _STAND_IN = 0.7
 """For a traced parameter, whose value is hidden, and seldom changes the link."""
 
@@ -56,6 +57,20 @@ def inferred_link(fn: JaxFunction, call: Callable[..., Array], outputs: int | No
             return Inferred(Logit())
     # A loss that is undefined on these labels shows nothing.
     return Inferred(None) if np.isfinite([linear, logarithmic]).all() else Undeclared()
+
+
+def is_shift_invariant(taken: JaxFunction, labels: tuple[int, ...], outputs: int) -> bool:
+    """Whether the slopes of a loss's snapshot sum to 0 over the outputs, as a softmax's do.
+
+    That is tried for every class, or for random labels of another shape, and at predictions of many sizes.
+    """
+    rng, rows = np.random.default_rng(0), max(outputs, len(_SIZES))
+    y = rng.random((rows, *labels)) if labels else 1.0 * (np.arange(rows) % outputs)
+    z = np.resize(_SIZES, rows)[:, None] * (rng.normal(size=(rows, outputs)) + rng.normal(size=(rows, 1)))
+    with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
+        g = over_rows(_slope_of_row, to_numpy(jax.tree.map(_concrete, taken)), y, z, axes=(len(labels), 1))
+    sizes = np.abs(g).sum(axis=1)
+    return bool(np.all(np.abs(g.sum(axis=1)) < _ROUNDING * np.finfo(g.dtype).eps * (sizes + np.median(sizes))))
 
 
 def _is_centred(slopes: Array) -> bool:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, Index, stop_gradient, xp
-from .._backend.control import if_needed, map_together
+from .._backend.arrays import Array, Index, put, stop_gradient, xp
+from .._backend.control import if_needed, map_in_turn
 from .._backend.precision import as_floats
 from .._backend.tree import PlainMethods
 from .._data.rows import on_rows, row_sums
@@ -15,6 +15,8 @@ from .._inputs.sets import Sets, removed_fraction
 from .._model.links import Link
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, bound, default_of, is_pooled, runs_on_host, score, score_each
+
+_MOST_SECANTS = 16
 
 
 class Sensitivity(NamedTuple):
@@ -160,12 +162,19 @@ class Scorer(PlainMethods):
         return Sensitivity(values, slopes, fitted_slopes, gaps, stepped)
 
     def _secants(self, z: Array) -> Array:
-        """Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change."""
+        """Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change.
+
+        Of many outputs, only each row's greatest and that of its class get one, so that the cost is linear in them.
+        """
         share = self.tested / self.tested.sum()
         width = stop_gradient(xp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)
 
         def rise(step: Array) -> Array:
             return self.values(z + step) - self.values(z - step)
 
-        rises = rise(width) if z.ndim == 1 else map_together(rise, xp.diag(width)).T
-        return rises / xp.where(width > 0, 2 * width, 1)
+        if z.ndim == 1:
+            return rise(width) / xp.where(width > 0, 2 * width, 1)
+        outputs = xp.arange(z.shape[1])
+        chosen = xp.argsort(xp.where(outputs == self.y[:, None], -xp.inf, -stop_gradient(z)))[:, :_MOST_SECANTS]
+        rises = map_in_turn(lambda output: rise(width * (outputs == output[:, None])), chosen.T).T
+        return put(xp.zeros_like(z), (xp.arange(len(z))[:, None], chosen), rises) / xp.where(width > 0, 2 * width, 1)

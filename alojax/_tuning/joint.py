@@ -19,6 +19,7 @@ from .._data.status import ReliabilityWarning, warn
 from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Inputs
+from .._inputs.sizes import is_hessian_free, require_memory
 from .._inputs.splits import as_groups
 from .._model.metric import HeldMetric, orientation, unbound
 from .._model.model import Model, Over, loss_of
@@ -45,6 +46,11 @@ STEPS = 200
 _FEW = 4
 """So many hyperparameters can be searched by values alone."""
 _ROUNDS, _STILL = 3, 0.02
+_NEEDS_GRADIENT = f"An optimizer, or a search of more than {_FEW} hyperparameters, needs a gradient."
+_NO_HESSIAN = (
+    "With this many outputs, the Hessian that it takes is too large. Tune fewer hyperparameters, or differentiate "
+    "kfold or holdout yourself."
+)
 
 
 def tune_jointly(
@@ -70,13 +76,18 @@ def tune_jointly(
 
     log, objective = SearchLog(space, (X, y), estimator), as_objective(space, estimator, data)
     few = len(space.axes()) <= _FEW and optimizer is None
+    too_large = is_hessian_free(model, data.X.shape, data.outputs, differentiated=True)
+    if too_large and not few:
+        raise ValueError(f"{_NEEDS_GRADIENT} {_NO_HESSIAN}")
     log.profiled(space.zero())
     scorer = _host_scorer(estimator, estimator.checked(space.origin, X, y), log.risk(Detail.NONE))
     overfits = len(space.axes()) > 0 and can_overfit(len(space.zero()), scorer)
     guarded = guarded and overfits and optimizer is None
-    obstacle = _without_gradient(estimator, objective, log)
+    obstacle = _NO_HESSIAN if too_large else _without_gradient(estimator, objective, log)
     if obstacle and not few:
-        raise ValueError(f"An optimizer, or a search of more than {_FEW} hyperparameters, needs a gradient. {obstacle}")
+        raise ValueError(f"{_NEEDS_GRADIENT} {obstacle}")
+    if is_hessian_free(model, data.X.shape, data.outputs) and (guarded or not obstacle):
+        require_memory(model, data.X, data.outputs, exact=True)
     for name, position in suggestions(space, data):
         log.profiled(np.where(space.mask(name), position, log.best.position))
     if (short := with_short_lengths(space, data, log.best.position)) is not None:

@@ -13,7 +13,7 @@ from .._data.stored import replaced
 from .._data.types import JaxFunction
 from .._model.final import final
 from .._model.function import Function, as_optional_pytree, as_pytree, call_for_scalar, call_on_row, snapshot_in_range
-from .._model.inferred_link import inferred_link
+from .._model.inferred_link import inferred_link, is_shift_invariant
 from .._model.links import Link, Supplied
 from .._model.loss import Loss
 from .._model.shared import OfWholeRow, OwnShared
@@ -78,10 +78,12 @@ class Custom(Loss):
     shared: Array | None = hyperparameter(REAL, axes=(1,), structural=True, default=None, kw_only=True)
     _inferred: Link | None = eqx.field(static=True, default=None, init=False, repr=False)
     """A snapshot's link, if there is no ``mean``. Compiled code could not infer it."""
+    _shift_invariant: bool = eqx.field(static=True, default=False, init=False, repr=False)
+    """A snapshot's, likewise."""
     arbitrary_level: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        self._inferred = None
+        self._inferred, self._shift_invariant = None, False
 
     def __check_init__(self) -> None:
         if self.outputs is not None:
@@ -104,6 +106,10 @@ class Custom(Loss):
     @property
     def takes_any_labels(self) -> bool:
         return True
+
+    @property
+    def shift_invariant(self) -> bool:  # type: ignore[override]
+        return self._shift_invariant
 
     @property
     def kinked(self) -> bool:
@@ -149,7 +155,9 @@ class Custom(Loss):
         else:
             mean = self.mean and Supplied(self.mean).snapshot(predictions).fn
         fn = snapshot_in_range(self.fn, _loss_of_row, "loss", shapes)
-        return replaced(self, fn=fn, prox=prox, mean=mean, _inferred=None if mean else self._link_without_mean())
+        outputs, inferred = self.outputs or 1, None if mean else self._link_without_mean()
+        invariant = self._shift_invariant or (outputs > 1 and is_shift_invariant(fn, labels, outputs))
+        return replaced(self, fn=fn, prox=prox, mean=mean, _inferred=inferred, _shift_invariant=invariant)
 
 
 def _loss_of_row(fn: JaxFunction, y: Array, z: Array, *shared: Array) -> Array:

@@ -1,5 +1,6 @@
 """Classifiers that tune themselves."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,6 +19,7 @@ from .._backend.choice import backend_for, running_on
 from .._data.arrays import require
 from .._data.domain import BINARY, NONNEGATIVE
 from .._data.frames import require_same_order
+from .._data.status import InsufficientData
 from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
 from .._model.links import Link, Logit, Shared, converted, joined
 from .._model.loss import Loss
@@ -75,6 +77,14 @@ class Classifier(ClassifierMixin, LinearALO):
             return super().score(X, y, sample_weight)
         check_is_fitted(self, "model_")
         return self._score(X, self._encoded(y), sample_weight)
+
+    def _choose(self, *arguments: Any, **options: Any) -> Selection:
+        try:
+            return super()._choose(*arguments, **options)
+        except InsufficientData as error:  # It knows a class only by its number.
+            labels = self.classes_[np.argsort(np.arange(len(self.classes_))[self._codes])].tolist()
+            named = re.sub(r"(?<=class )\d+", lambda number: repr(labels[int(number[0])]), str(error))
+            raise InsufficientData(named) from None
 
     def _record(self, choice: Selection) -> Selection:
         self.__dict__.pop("held_out_proba_", None)
