@@ -52,6 +52,7 @@ def test_a_search_that_needs_too_large_a_hessian_is_refused():
         aj.tune(softmax(100, penalties.Ridge(1.0, np.ones(384))), *classes(1200, 384, 100), over="factors")
 
 
+@pytest.mark.thorough
 def test_few_hyperparameters_are_searched_without_a_hessian(monkeypatch):
     (X, y), useful = classes(120, 12, 4), np.arange(12) < 2
     X[:, 2:] = np.random.default_rng(1).normal(size=(120, 10))
@@ -74,7 +75,7 @@ def test_the_error_rate_needs_secants_of_few_classes():
 
 
 def test_a_classifier_names_a_class_of_one_row_by_its_label():
-    X, y = classes(60, 4, 3)
+    X, y = classes(120, 100, 3)
     with pytest.raises(ValueError, match=r"row 0.*class 'rare'"):
         LogisticRegressionALO().fit(X, np.r_[["rare"], np.array(["a", "b", "z"])[y[1:]]])
 

@@ -57,7 +57,7 @@ def principal_basis(gram: Array, l2: Array, intercept: bool) -> Array:
     columns = len(l2) - intercept
     gram, l2 = gram[:columns, :columns], l2[:columns]
     squares = xp.diagonal(gram)
-    least = _FREE * ratio(squares, ratio(squares, l2).max())
+    least = _FREE * ratio(squares, ratio(squares, l2).max(initial=0))
     scale = xp.where(l2 > 0, l2, xp.where(least > 0, least, 1)) ** -0.5
     basis = eigh(gram * scale * scale[:, None])[1].T * scale
     return (overwrite(xp.pad(basis, (0, 1)), (-1, -1), 1) if intercept else basis).astype(np.float32)
