@@ -276,3 +276,11 @@ def test_a_call_is_refused_if_its_risk_sets_exceed_the_memory(monkeypatch):
     monkeypatch.setattr("alojax._inputs.sizes.available_memory", lambda X: 0.9 * peak)
     with pytest.raises(ValueError, match="GB of memory"):
         aj.fit(*arguments)
+
+
+def test_timestamps_in_seconds_stay_distinct():
+    epoch, times, model = 1.7e9, np.array([0.6, 1.5, 3]), ridge(1.0, STRATIFIED)
+    plain, shifted = (aj.fit(model, X, y + np.array([shift, shift, 0, 0])) for shift in (0, epoch))
+    assert np.asarray(shifted.coef) == approx(np.asarray(plain.coef))
+    curves = np.asarray(plain.survival(X, times, strata=stratum))
+    assert np.asarray(shifted.survival(X, times + epoch, strata=stratum)) == approx(curves)

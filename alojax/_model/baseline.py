@@ -9,7 +9,7 @@ from .._backend.choice import is_traced
 from .._backend.control import scan
 from .._data.arrays import as_array, as_rows
 from .ranges import running_sums
-from .risk_sets import SAME_TIME, RiskSets
+from .risk_sets import RiskSets, tie_width
 from .survival_labels import Spells, stratum_numbers
 
 
@@ -40,13 +40,14 @@ def baseline_hazard(spells: Spells, z: Array, weights: Array) -> Array:
 def log_cumulative_hazard(baseline: Array, times: Array, strata: Array | None) -> Array:
     """At each of the times, for ``strata`` that broadcast against them. It is NaN for a stratum that has no steps."""
     count = baseline.shape[1]
-    begin, end = 0, count
+    begin, end, last = 0, count, baseline[0].max()
+    reached = times + tie_width(times, last - xp.where(baseline[0] > 0, baseline[0], last).min())
     if strata is not None:
         begin, end = (xp.searchsorted(baseline[2], strata, side=side) for side in ("left", "right"))
 
     def bisect(passed: Array, bit: Array) -> tuple[Array, None]:
         further = passed + (1 << bit)
-        is_passed = (further <= end) & (baseline[0][xp.minimum(further, count) - 1] <= times * (1 + SAME_TIME))
+        is_passed = (further <= end) & (baseline[0][xp.minimum(further, count) - 1] <= reached)
         return xp.where(is_passed, further, passed), None
 
     passed, _ = scan(bisect, begin + xp.zeros(times.shape, int), xp.arange(count.bit_length())[::-1])

@@ -21,8 +21,8 @@ from .._backend.tree import Tree, remembered, static
 from .ranges import Intervals, Prefixes, Ranges, at, running_sums
 from .survival_labels import Spells
 
-SAME_TIME = 2.0**-26
-"""Times within this relative distance are tied. It is the tolerance of R's ``coxph``."""
+_SAME_TIME, _ROUNDING = 2.0**-26, 2.0**-40
+"""The first is the tolerance of R's ``coxph``."""
 _RAISED, _BERNOULLI = 12, {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66}
 
 
@@ -79,7 +79,7 @@ class Timeline(NamedTuple):
         stop, event = xp.asarray(spells.stop), xp.asarray(spells.event)
         times = stop if spells.start is None else xp.concatenate([stop, spells.start])
         labels = None if spells.stratum is None else xp.tile(spells.stratum, len(times) // len(stop))
-        ranks = _ranks(times, labels)
+        ranks = _ranks(times, labels, stop.max() - stop.min())
         order = xp.lexsort((-event, ranks[: len(stop)]))
         exits, events = ranks[order], event[order]
         start, end = (xp.searchsorted(exits, exits, side=side) for side in ("left", "right"))
@@ -108,10 +108,18 @@ class Timeline(NamedTuple):
         return Intervals(xp.where(self.events > 0, before[self.start], -1), low, high, longest.bit_length())
 
 
-def _ranks(times: Array, strata: Array | None) -> Array:
+def tie_width(times: Array, span: Array) -> Array:
+    """The distance within which others tie with each time. It is relative to the time or, if less, the ``span`` of all.
+
+    So timestamps, which are far from 0, stay distinct.
+    """
+    return xp.maximum(_SAME_TIME * xp.minimum(xp.abs(times), span), _ROUNDING * xp.abs(times))
+
+
+def _ranks(times: Array, strata: Array | None, span: Array) -> Array:
     """Numbers that rise with the stratum and then with the time, and are equal for ties."""
     order = xp.argsort(times) if strata is None else xp.lexsort((times, strata))
-    is_new = xp.diff(times[order], prepend=times[order[:1]]) > SAME_TIME * xp.abs(times[order])
+    is_new = xp.diff(times[order], prepend=times[order[:1]]) > tie_width(times[order], span)
     if strata is not None:
         is_new |= xp.diff(strata[order], prepend=strata[order[:1]]) > 0
     return overwrite(xp.zeros_like(order), order, xp.cumsum(is_new, dtype=order.dtype))

@@ -34,7 +34,7 @@ class Cox(Loss):
     ties
         The rule for events at one time: ``"efron"`` or ``"breslow"``. Under Efron's, each takes the mean of their
         weights, as in R's ``coxph``. ``"efron_counts"`` is Efron's rule where a weight of 2 is a repeated row, and
-        replaces ``"efron"`` in a call with ``frequency=True``. Times within a relative 1.5e-8 are tied.
+        replaces ``"efron"`` in a call with ``frequency=True``. Times that differ only by rounding are tied.
     strata
         Whether ``y`` has a last column that names each row's stratum: numbers or, in a data frame, text too. Each
         stratum has its own baseline hazard, and its rows are compared only with each other.
