@@ -35,7 +35,8 @@ from .tuned import Tuned
 class TunedEach(Named):
     """The outcome of `tune_each`. ``result[k]`` is the `Tuned` of problem k, and iteration gives each in turn.
 
-    k is a position or, if it is text, the label of a column of y.
+    k is a position or, if it is text, the label of a column of y. The result holds y and, if rows left in groups or
+    folds and the problems outnumber the columns, it may hold a copy of X.
 
     Attributes
     ----------
