@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
@@ -74,6 +75,20 @@ def test_the_error_rate_needs_secants_of_few_classes():
     assert_allclose(scorer.sensitivity(z, z).slopes, expected.T, rtol=1e-4)
 
 
+def test_a_large_sparse_x_gives_the_risk_of_a_dense_one():
+    X, y = classes(2100, 600, 6)
+    X *= np.random.default_rng(1).random(X.shape) < 0.01
+    found, dense = (aj.alo(softmax(6, penalties.Ridge(5.0)), each, y) for each in (scipy.sparse.csr_array(X), X))
+    assert_allclose(found.value, dense.value, rtol=0.04)
+
+
+@pytest.mark.thorough
+def test_a_traced_alo_takes_a_metric():
+    (X, y), model = classes(350, 8, 70), softmax(70)
+    found = jax.jit(lambda X: aj.alo(model, X, y, metric=metrics.brier))(X)
+    assert_allclose(found.value, aj.loo(model, X, y, metric=metrics.brier).value, rtol=0.04)
+
+
 def test_a_classifier_names_a_class_of_one_row_by_its_label():
     X, y = classes(120, 100, 3)
     with pytest.raises(ValueError, match=r"row 0.*class 'rare'"):
@@ -92,6 +107,14 @@ def test_an_own_softmax_equals_multinomial(labels, penalty):
     model = aj.Model(losses.Custom(OWN_SOFTMAX[labels], outputs=3), penalty)
     found, expected = aj.alo(model, X, y if labels == "classes" else np.eye(3)[y]), aj.alo(softmax(3, penalty), X, y)
     assert_allclose(found.predictions, expected.predictions, atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_an_own_softmax_is_recognized_under_jit():
+    X, y = classes(60, 4, 3)
+    with jax.enable_x64(False):
+        model = aj.Model(losses.Custom(OWN_SOFTMAX["columns"], outputs=3), penalties.Ridge())
+        assert_allclose(jax.jit(aj.fit)(model, X, np.eye(3)[y]).coef, aj.fit(softmax(3), X, y).coef, atol=1e-3)
 
 
 def test_a_slight_pull_on_the_outputs_level_is_not_ignored():

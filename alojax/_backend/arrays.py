@@ -170,7 +170,9 @@ def _reduced(
 
 
 def stop_gradient(tree: R) -> R:
-    return tree if on_host() else jax.lax.stop_gradient(tree)
+    if on_host():
+        return tree
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array_like(leaf) else leaf, tree)
 
 
 def ratio(top: Numeric, bottom: Numeric) -> Array:

@@ -162,7 +162,7 @@ def _centred_gram(matrix: Any, weights: Array, left: Array, right: Array) -> np.
     bands = [slice(start, start + width) for start in range(0, side, width)]
 
     part = matrix[thin]
-    weighted = part.T.multiply(weights[thin]).tocsr()
+    weighted = part.T.multiply(weights[thin].astype(found.dtype)).tocsr()
     for band in bands:
         (weighted[band] @ part).toarray(out=found[band])
     for start in range(0, len(full), width):

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backend.arrays import Array, expit, to_numpy
 from .._backend.choice import backend_for, running_on
+from .._backend.precision import eps
 from .._backend.rows import over_rows
 from .._backend.snapshot import snapshot
 from .._data.types import JaxFunction
@@ -70,7 +71,7 @@ def is_shift_invariant(taken: JaxFunction, labels: tuple[int, ...], outputs: int
     with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
         g = over_rows(_slope_of_row, to_numpy(jax.tree.map(_concrete, taken)), y, z, axes=(len(labels), 1))
     sizes = np.abs(g).sum(axis=1)
-    return bool(np.all(np.abs(g.sum(axis=1)) < _ROUNDING * np.finfo(g.dtype).eps * (sizes + np.median(sizes))))
+    return bool(np.all(np.abs(g.sum(axis=1)) < _ROUNDING * eps() * (sizes + np.median(sizes))))
 
 
 def _is_centred(slopes: Array) -> bool:
