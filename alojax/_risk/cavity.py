@@ -16,10 +16,11 @@ from .._backend.compilation import fetch, program
 from .._backend.control import scan
 from .._data.rows import on_rows
 from .._solvers.hessian_free import HessianFree
-from .._solvers.truncated_newton import ROUGH_FORCING, active_in, inverse_times
+from .._solvers.truncated_newton import ROUGH_FORCING, active_in, evaluated_alone, inverse_times
 from .covariance import CovarianceTerms
 from .rows import Rows
 from .scoring import Scorer
+from .thin_folds import metric_slopes
 
 _ROUNDS = 2
 """Of the fixed-point iteration. More change the steps' length, but hardly their proportions."""
@@ -51,11 +52,15 @@ class Cavity(NamedTuple):
     unusual: Array
 
 
-@program
 def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
     """For the solution of a `ready` problem."""
-    z, rough, active = problem.predict(theta), problem.along_axes(), active_in(problem, theta)
-    g = problem.slopes(z).astype(np.float32)
+    found = evaluated_alone(problem, theta)
+    return _cavity(problem, theta, found.z, found.g, fraction)
+
+
+@program
+def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Array) -> Cavity:
+    z, g, rough, active = z[0], g[0].astype(np.float32), problem.along_axes(), active_in(problem, theta)
     curvatures = rough.curvature_given(z, g)
     d, fraction = rough.diagonals(curvatures).astype(np.float32), fraction.astype(np.float32)[:, None]
 
@@ -107,31 +112,38 @@ def probed_covariance(
     draws = np.random.default_rng(0).choice([-1.0, 0, 0, 1], (len(scorer.y) if groups is None else groups.count, count))
     probes = (draws if groups is None else groups.to_rows(draws)).T
     # A row's repeats count as so many observations.
-    slopes, sides, stepped = _sides(problem, cavity, predictions, scorer, probes * scorer.fraction**0.5)
+    rows = cavity.rows
+    m = metric_slopes(scorer, rows.fitted, predictions)
+    at_fit = None if scorer.metric is None else metric_slopes(scorer, rows.fitted, rows.fitted)
+    slopes, sides = _sides(problem, cavity, predictions, m, at_fit, scorer, probes * scorer.fraction**0.5)
     sides = fetch(sides) if (active := active_in(problem, theta)) is None else fetch(sides) * active
     solved = xp.nan_to_num(inverse_times(problem, theta, sides, ROUGH_FORCING))
     forth, back, through = fetch(_along_slopes(problem, slopes, solved))
     forth = forth if groups is None else groups.to_rows(groups.sum(forth.T)).T
     pair = 4 * xp.sum((probes == 0) * scorer.fraction * forth * back) / count
-    return CovarianceTerms(-through, scorer.weights, pair, None, fetch(stepped))
+    return CovarianceTerms(-through, scorer.weights, pair, None, ~xp.any(fetch(sides)[:count]))
 
 
 @program
 def _sides(
-    problem: HessianFree, cavity: Cavity, predictions: Array, scorer: Scorer, probes: Array
-) -> tuple[tuple[Array, Array, Array], Array, Array]:
-    """The slopes a, b and g, the right-hand sides of the solves, and whether the metric has no slope."""
-    rough, tested = problem.along_axes(), scorer.tested > 0
+    problem: HessianFree,
+    cavity: Cavity,
+    predictions: Array,
+    m: Array,
+    at_fit: Array | None,
+    scorer: Scorer,
+    probes: Array,
+) -> tuple[tuple[Array, Array, Array], Array]:
+    """The slopes a, b and g, and the right-hand sides. ``at_fit`` is m in the full fit, or None for the loss's."""
     (z, *_), g, d, q, _ = cavity
+    rough, tested, m = problem.along_axes(), scorer.tested > 0, m.astype(np.float32)
     shift = on_rows(tested, predictions - z).astype(np.float32)
-    stretch = ratio(*totals(tested * dot(g, shift), tested * dot(g, q * g))).astype(np.float32)
-    m = scorer.terms(on_rows(tested, predictions))[1].astype(np.float32)
-    at_fit = problem.loss.metric_scale * on_rows(tested, g) if scorer.metric is None else scorer.terms(z)[1]
+    stretch = ratio(*totals(*(tested * each for each in totals(g * shift, g * q * g)))).astype(np.float32)
     a, b = m + rough.curvature_times(d, stretch * q * m), g + rough.curvature_times(d, shift)
-    sides = [problem.transposed_times(probes[..., None] * each) for each in (a, b)] + [
-        problem.transposed_times(at_fit[None])
-    ]
-    return (a, b, g), xp.concatenate(sides), total(dot(m, m)) == 0
+    at_fit = problem.loss.metric_scale * on_rows(tested, g) if at_fit is None else at_fit.astype(np.float32)
+    probes = probes.astype(np.float32)[..., None]
+    sides = problem.transposed_times(xp.concatenate([probes * a, probes * b, at_fit[None]]))
+    return (a, b, g), sides.astype(z.dtype)
 
 
 @program

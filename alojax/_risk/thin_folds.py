@@ -287,14 +287,19 @@ def _along_steps(scorer: Scorer, start: Array, end: Array, stretch: Numeric, row
 
     They are 0 outside a mask of ``rows``.
     """
-    return fetch(_metrics_along(scorer, start, end, xp.asarray(stretch, scorer.tested.dtype), rows))
+    return fetch(_metrics_along(scorer, start, end, xp.asarray(stretch, scorer.tested.dtype), rows)[:2])
+
+
+def metric_slopes(scorer: Scorer, start: Array, end: Array) -> Array:
+    """The weighted slopes of the last of the `metrics_of` at ``end``, by the same program."""
+    return _metrics_along(scorer, start, end, xp.ones((), scorer.tested.dtype), xp.ones(len(scorer.y), bool))[2]
 
 
 @program
-def _metrics_along(scorer: Scorer, start: Array, end: Array, stretch: Array, rows: Array) -> tuple[Array, Array]:
+def _metrics_along(scorer: Scorer, start: Array, end: Array, stretch: Array, rows: Array) -> tuple[Array, ...]:
     index = slice(None) if on_host() and rows.all() else where_true(rows)
     shifts = end[index] - start[index]
     found = [each.of_rows(index).terms(start[index] + stretch * shifts) for each in metrics_of(scorer)]
     values = xp.stack([row_sums(found[0][1] * shifts), *(values for values, _ in found)])
     values = xp.where(rows, put(xp.zeros((len(values), len(rows))), (slice(None), index), values), 0)
-    return values[1:], values[0]
+    return values[1:], values[0], found[-1][1]

@@ -163,8 +163,8 @@ def ready(problem: HessianFree) -> HessianFree:
         return problem
     design, is_constant = problem.design, isinstance(problem.offset, np.ndarray) and not problem.offset.any()
     rotates = design.size <= MOST_AXES and isinstance(problem.form, Repeated) and not design.is_sparse
-    l2 = problem.ridge()
-    basis = opaque(principal_basis, design.gram(problem.weights), l2[0], problem.intercept) if rotates else None
+    l2, gram = problem.ridge(), design.whole_gram if on_host() else design.gram
+    basis = opaque(principal_basis, gram(problem.weights), l2[0], problem.intercept) if rotates else None
     problem = problem.replace(offset=np.array(problem.offset[:1])) if is_constant else problem
     if on_host() and isinstance(problem.form, Repeated):
         problem = problem.replace(form=Repeated(Diagonal(l2[0]), problem.form.outputs))  # a row space's is `Dense`

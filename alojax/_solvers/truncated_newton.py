@@ -47,12 +47,13 @@ class Solutions(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """For a batch: the sums of the positive and of the negative losses, their gradient, ``Σ g²`` and ``z``."""
+    """For a batch: the sums of the positive and of the negative losses, their gradient, ``Σ g²``, z and g."""
 
     sums: Array
     gradient: Array
     squares: Array
     z: Array
+    g: Array
 
 
 class _Decrements(NamedTuple):
@@ -130,7 +131,12 @@ def alone(problem: Problem) -> Weighting:
 def evaluated(problem: HessianFree, theta: Array) -> Evaluation:
     values, g, _ = problem.terms(z := problem.predict(theta), curvature=False)
     *sums, squares = totals(xp.maximum(values, 0), xp.minimum(values, 0), xp.einsum("bik,bik->bi", g, g))
-    return Evaluation(xp.stack(sums, axis=-1), problem.transposed_times(g), squares, z)
+    return Evaluation(xp.stack(sums, axis=-1), problem.transposed_times(g), squares, z, g)
+
+
+def evaluated_alone(problem: HessianFree, theta: Array) -> Evaluation:
+    """At a problem's own weighting, as a batch of one."""
+    return evaluated(problem.weighted(alone(problem)), theta[None])
 
 
 def _propose(accuracy: float, batch: Any, theta: Array, gradient: Array, z: Array, _: Array, past: _Decrements) -> Step:
@@ -256,7 +262,7 @@ class IterativeFactor(Factor):
 def inverse_times(problem: HessianFree, theta: Array, vectors: Array, forcing: Numeric) -> Array:
     """The solves of an `IterativeFactor`."""
     flat, active, one = vectors.reshape(-1, len(theta)), active_in(problem, theta), alone(problem)
-    z = evaluated(problem.weighted(one), theta[None]).z
+    z = evaluated_alone(problem, theta).z
 
     def of_some(index: Index) -> Array:
         def repeated(array: Array) -> Array:

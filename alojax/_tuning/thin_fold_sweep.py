@@ -16,7 +16,7 @@ from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
 from .._solvers.hessian_free import HessianFree, ready
-from .._solvers.truncated_newton import alone, evaluated, solve_each
+from .._solvers.truncated_newton import alone, evaluated_alone, solve_each
 from ..penalties._forms import Sparse
 from .landmarks import of_smooth
 from .review import Loses
@@ -46,7 +46,8 @@ class ThinFoldSweep:
         self.problem, self.scorer, self.refits, self.seed = ready(problem), scorer, refits, seed
         self._given, self._known = problem, dict[float, Array]()
         self._sizes: Array | None = None
-        self._squares = problem.design.squares(problem.weights)
+        design, is_rotated = problem.design, self.problem.axes is not None and self.problem.axes.basis is not None
+        self._squares = design.whole_gram(problem.weights).diagonal() if is_rotated else design.squares(problem.weights)
 
     def sizes_like(self, sizes: Array) -> Array:
         """Those of earlier trials if they will do, so that strengths have the same folds and share their error."""
@@ -76,7 +77,7 @@ class ThinFoldSweep:
 
     def scores(self, problem: HessianFree, theta: Array) -> tuple[Array, Array]:
         """The loss's gradient, and its variance under no signal if the rows' slopes were alike in size."""
-        found = evaluated(problem.weighted(alone(problem)), theta[None])
+        found = evaluated_alone(problem, theta)
         gradient, squares = fetch((found.gradient, found.squares))
         outputs = problem.outputs or 1
         return gradient[0], np.tile(squares[0] / outputs / problem.weights.sum() * self._squares, outputs)
