@@ -22,8 +22,9 @@ from .rows import Rows
 from .scoring import Scorer
 from .thin_folds import metric_slopes
 
-_ROUNDS = 2
-"""Of the fixed-point iteration. More change the steps' length, but hardly their proportions."""
+_ROUNDS, _TRACED_ROUNDS = 2, 8
+"""Of the fixed-point iteration. More change the steps' length, but hardly their proportions. A derivative
+holds the stretch fixed, so it needs the length to be right: it takes more rounds, and no `_RIVALS`."""
 _RIVALS = 0.4
 """Under a softmax the wrong classes' curvatures largely cancel, which shortens their steps to about this share."""
 _MOST_OWN_ROWS = 512
@@ -55,11 +56,11 @@ class Cavity(NamedTuple):
 def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
     """For the solution of a `ready` problem."""
     found = evaluated_alone(problem, theta)
-    return _cavity(problem, theta, found.z, found.g, fraction)
+    return _cavity(problem, theta, found.z, found.g, fraction, traced=not on_host())
 
 
 @program
-def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Array) -> Cavity:
+def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Array, traced: bool) -> Cavity:
     z, g, rough, active = z[0], g[0].astype(np.float32), problem.along_axes(), active_in(problem, theta)
     curvatures = rough.curvature_given(z, g)
     d, fraction = rough.diagonals(curvatures).astype(np.float32), fraction.astype(np.float32)[:, None]
@@ -69,14 +70,14 @@ def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Ar
         inverse = inverse if active is None else inverse.restricted(problem.by_output(active))
         return fraction * inverse.row_variances().T, None
 
-    q, _ = scan(improved, xp.zeros_like(d), xp.arange(_ROUNDS))
+    q, _ = scan(improved, xp.zeros_like(d), xp.arange(_TRACED_ROUNDS if traced else _ROUNDS))
     if problem.loss.softmax and on_host():
         q = _with_own_classes(problem, d, q, active, fraction[:, 0])
     leverage, curvature = (each.astype(z.dtype) for each in totals(q * d / (1 + q * d) / fraction, d / (1 + q * d)))
     mean = (problem.weights * (total(curvature) / total(problem.weights) / z.shape[1])).astype(np.float32)
     l2 = rough.strength * problem.by_output(rough.form.diagonal(theta))[0]
     unusual = mean * rough.design.row_squares(ratio(1, rough.design.squares(mean) + l2))
-    shifts = q * (xp.where(g > 0, _RIVALS * g, g) if problem.loss.softmax else g)
+    shifts = q * (xp.where(g > 0, _RIVALS * g, g) if problem.loss.softmax and not traced else g)
     return Cavity(Rows(z, z + shifts, leverage), g, curvatures, q, unusual)
 
 
