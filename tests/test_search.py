@@ -191,6 +191,7 @@ def test_an_interior_minimum_of_a_flat_risk_is_at_no_limit():
     assert tuned.limit is None and tuned.model.penalty.strength == approx(10 / (coef @ coef), rel=0.5)
 
 
+@pytest.mark.thorough
 def test_a_choice_that_separated_classes_mislead_is_not_reliable():
     X, y = load_breast_cancer(return_X_y=True)
     order = np.random.default_rng(100).permutation(len(y))
@@ -199,6 +200,9 @@ def test_a_choice_that_separated_classes_mislead_is_not_reliable():
         tuned = aj.tune(model, X[:150], y[:150])
     assert not tuned.risk.reliable and "hardly any" in repr(tuned)
     assert LOGISTIC(y[150:], tuned.predict(X[150:])).mean() > 10 * tuned.risk.interval()[1]
+    halves = aj.Model(LOGISTIC, penalties.Ridge(groups=np.arange(30) // 15))
+    with pytest.warns(aj.ReliabilityWarning, match="hardly any held-out row"):
+        assert not aj.tune(halves, X[:150], y[:150], over="factors", uncertainty=False).risk.reliable
 
     flipped = np.where(np.arange(150) < 5, 1 - y[:150], y[:150])
     with pytest.warns(aj.ReliabilityWarning, match="1 of 2 with a risk that is unreliable"):

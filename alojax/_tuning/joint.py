@@ -28,6 +28,7 @@ from .._risk.covariance import Detail
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, after_search, size_of
 from .._risk.scoring import Scorer
+from .._risk.separation import is_misled
 from ..penalties._forms import Sparse
 from .descent import Descent, descend
 from .guard import can_overfit, choose_stage
@@ -111,6 +112,7 @@ def tune_jointly(
         log.strengthen()
     optimism = None if excess is None else as_floats(orientation(estimator.metric) * excess or 0.0)
     risk = after_search(log.risk(detail), optimism, unguarded=overfits and optimizer is not None)
+    risk = replaced(risk, reliable=risk.reliable & (not is_misled(risk, estimator.metric)))
     warn_if_unreliable(risk)
     chosen = space.model(log.best.position)
     return Tuned(chosen, risk, log.history(), converged=converged, optimism=optimism if detail else None, rule=rule)
