@@ -43,7 +43,7 @@ class WeakEnd:
         self._faint = self._last.strength < marks.weak
 
     def verdicts(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where the walk ends, and where else it does unless the score test finds a signal."""
+        """Two masks: the problems whose walk ends, and those whose walk ends unless the score test finds a signal."""
         traits, last = self._traits, self._last
         ends = (last.strength < least_strength(self._marks)) | self._has_failed()
         rested = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
