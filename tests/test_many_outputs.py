@@ -89,6 +89,12 @@ def test_a_traced_alo_takes_a_metric():
     assert_allclose(found.value, aj.loo(model, X, y, metric=metrics.brier).value, rtol=0.04)
 
 
+@pytest.mark.thorough
+def test_the_error_rate_of_few_rows_in_each_class():
+    arguments, given = (softmax(70), *classes(350, 8, 70)), {"metric": metrics.error_rate, "uncertainty": False}
+    assert_allclose(aj.alo(*arguments, **given).value, aj.loo(*arguments, **given).value, rtol=0.03)
+
+
 def test_a_classifier_names_a_class_of_one_row_by_its_label():
     X, y = classes(120, 100, 3)
     with pytest.raises(ValueError, match=r"row 0.*class 'rare'"):

@@ -33,6 +33,8 @@ from .variance import variance_components
 
 ALO_TOLERANCE = 0.04
 """The relative error to which `alo` refits."""
+_FOR_STEPS = 0.01
+"""Folds are as thin as for this tolerance if the metric has steps, which the rows of a fold push each other across."""
 _ACCURACY = 0.06
 """A refit stops after a step that is this share of its whole move. The remainder lowers the risk by about 0.1%."""
 
@@ -71,6 +73,9 @@ class HessianFreeLoo(Tree):
 
     def folds_for(self, tolerance: float, seed: tuple[int, ...]) -> ThinFolds:
         thickness = thickness_for(tolerance, self.steps, self.scorer, self.sets)
+        if self.scorer.metric is not None and tolerance > _FOR_STEPS:
+            has_slope = self.scorer.terms(self.steps.rows.predictions)[1].any()
+            thickness = xp.where(has_slope, thickness, thickness_for(_FOR_STEPS, self.steps, self.scorer, self.sets))
         return self.folds(self.sizes(), thickness, seed, exact=tolerance < _ACCURACY / 10)
 
     def within(self, tolerance: float, seed: tuple[int, ...]) -> Estimate:
