@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._backend.choice import accelerator, is_traced, on_host
+from .._backend.choice import accelerator, is_traced, is_transforming, on_host
 from .._backend.memory import available_memory
 from .._backend.precision import working_dtype
 from .._backend.sharding import is_sharded
@@ -113,7 +113,7 @@ def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None, d
     side = outputs * min(rows, columns)
     if any(part.kink or part.by_output for part in parts if isinstance(part, Separable)):
         side = outputs * columns
-    few = _FEW_COORDINATES if on_host() and not differentiated else _FEW_TRACED
+    few = _FEW_TRACED if differentiated or is_transforming() else _FEW_COORDINATES
     return max(side, outputs**2) > few and max(side * (1 + side / rows), outputs**2) > _PRODUCTS_PER_HESSIAN
 
 

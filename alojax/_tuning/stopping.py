@@ -194,5 +194,7 @@ def at_ends(trials: Trials, chosen: Trials, traits: Traits) -> tuple[np.ndarray,
 
     is_null = np.abs(chosen.df - trials.at(fitted.argmax(axis=1)).df) < _SAME_DF
     # On many rows the best penalty gains very little, but any rise beyond rounding shows an interior minimum.
+    # Between fits of the same degrees of freedom, a rise can only be rounding.
     rises = weakest.cost - chosen.cost > by_precision(1e-10, 1e-4) * np.abs(chosen.cost)
+    rises &= weakest.df - chosen.df > 1e-5
     return is_at(strongest) & is_null, is_at(weakest, rises)
