@@ -82,7 +82,8 @@ def tune_jointly(
         raise ValueError(f"{_NEEDS_GRADIENT} {_NO_HESSIAN}")
     log.profiled(space.zero())
     scorer = _host_scorer(estimator, estimator.checked(space.origin, X, y), log.risk(Detail.NONE))
-    overfits = len(space.axes()) > 0 and can_overfit(len(space.zero()), scorer)
+    # A kernel's risk has many local minima, so each of its hyperparameters overfits as much as two others.
+    overfits = len(space.axes()) > 0 and can_overfit(len(space.zero()) * (1 if model.kernel is None else 2), scorer)
     guarded = guarded and overfits and optimizer is None
     obstacle = _NO_HESSIAN if too_large else _without_gradient(estimator, objective, log)
     if obstacle and not few:

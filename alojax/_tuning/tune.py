@@ -58,8 +58,9 @@ def tune(
     reports that checked risk. A strength that is searched for need not be given. The search runs from the host, and
     cannot be transformed by JAX. Other arguments are those of `alo`.
 
-    With fewer than 20 rows for each hyperparameter, the least risk would overfit. The search then goes from the best
-    single strength only as far as five folds of the whole search show a gain, and those folds give its ``optimism``.
+    With fewer than 20 rows for each hyperparameter, or 40 under a kernel, the least risk would overfit. The search then
+    goes from the best single strength only as far as five folds of the whole search show a gain, and those folds give
+    its ``optimism``.
 
     Parameters
     ----------
