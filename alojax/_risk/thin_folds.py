@@ -127,7 +127,7 @@ class Estimate(NamedTuple):
 
 
 class Deal(NamedTuple):
-    """For each set: its size, which sum to 1, its priority, and its fold. One that is never drawn has a size of 0."""
+    """Each set's size, priority and fold. The sizes sum to 1, and are 0 for a set that is never drawn."""
 
     sizes: Array
     priorities: Array
@@ -159,9 +159,8 @@ def _errors_per_thickness(steps: Steps, scorer: Scorer, sets: Sets) -> tuple[Arr
     scale = relative_to(steps.stepped, tested, steps.null)
     optimism = xp.minimum(total(xp.abs(steps.stepped - steps.training)) / scale, 1)
     centred = sets.sum(steps.stepped - tested * (total(steps.stepped) / total(tested)))
-    return xp.maximum(optimism / 2, steps.penalty / scale), optimism * total(
-        centred**2 * (scorer.fraction if sets.single else 1)
-    ) / scale**2
+    variance = total(centred**2 * (scorer.fraction if sets.single else 1)) / scale**2
+    return xp.maximum(optimism / 2, steps.penalty / scale), optimism * variance
 
 
 def dealt(

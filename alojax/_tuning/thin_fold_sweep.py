@@ -22,8 +22,8 @@ from .landmarks import of_smooth
 from .review import Loses
 from .score_test import has_outlier
 
-_ACCURACY = 0.1
-"""A trial stops after a step of this share of its move from the start."""
+_ACCURACY, _COLD_ACCURACY = 0.1, 0.005
+"""A trial stops after a step of this share of its move from the start. The first move, from 0, is far the longest."""
 _SAMPLE, _MOST_FOLDS, _THICKNESS = 100, 24, 0.05
 """Each trial refits so many rows, or so many folds of this share."""
 _INEFFICIENT = 1.5
@@ -45,22 +45,23 @@ class ThinFoldSweep:
     def __init__(self, problem: HessianFree, scorer: Scorer, refits: bool, seed: tuple[int, ...]) -> None:
         self.problem, self.scorer, self.refits, self.seed = ready(problem), scorer, refits, seed
         self._given, self._known = problem, dict[float, Array]()
-        self._sizes: Array | None = None
+        self._sizes: list[Array] = []
         design, is_rotated = problem.design, self.problem.axes is not None and self.problem.axes.basis is not None
         self._squares = design.whole_gram(problem.weights).diagonal() if is_rotated else design.squares(problem.weights)
 
     def sizes_like(self, sizes: Array) -> Array:
         """Those of earlier trials if they will do, so that strengths have the same folds and share their error."""
-        if self._sizes is None or not np.sum(ratio(sizes**2, self._sizes)) < _INEFFICIENT:
-            self._sizes = sizes
-        return self._sizes
+        for earlier in self._sizes:
+            if np.sum(ratio(sizes**2, earlier)) < _INEFFICIENT:
+                return earlier
+        self._sizes.append(sizes)
+        return sizes
 
     def solve(self, strength: float, accuracy: float) -> tuple[HessianFree, Array, Array]:
         """The problem, its solution and the status."""
         problem = self.problem.replace(strength=as_floats(strength))
-        found = solve_each(
-            problem, alone(self._given.replace(strength=problem.strength)), self._start(strength), accuracy
-        )
+        accuracy = accuracy if self._known else min(accuracy, _COLD_ACCURACY)
+        found = solve_each(problem, alone(problem), self._start(strength), accuracy)
         if found.converged[0] and strength > 0:
             self._known[math.log(strength)] = found.theta[0]
         return problem, found.theta[0], flag(~found.converged[0], Status.NOT_CONVERGED)
@@ -126,14 +127,16 @@ class ThinFoldTrial:
         form, theta = self._problem.form, self.theta
         gradient, variances = self._sweep.scores(self._problem, theta)
         bounds = self._strength * (form.l1 if isinstance(form, Sparse) else 0)
-        is_held = (bounds > _FAR_BACK * np.sqrt(variances)) | (
-            self._strength * form.diagonal(theta) > _FAR_BACK**2 * variances
-        )
-        tested = is_held & (variances > 0)
+        by_l1 = bounds > _FAR_BACK * np.sqrt(variances)
+        by_ridge = self._strength * form.diagonal(theta) > _FAR_BACK**2 * variances
+        tested = (by_l1 | by_ridge) & (variances > 0)
         return bool(has_outlier(gradient[tested] ** 2 / variances[tested]))
 
     def check(self, tolerance: float, loses: Loses | None = None) -> None:
         if self.status == Status.OK and not self._estimate.error <= tolerance:
+            # The steps from a rough fit scatter more, and would need more refits.
+            self._finish_fit()
+            self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
             self._estimate = self._loo.folds_for(tolerance, self._sweep.seed).within(tolerance, loses)
 
     def mend(self) -> None:
@@ -144,9 +147,12 @@ class ThinFoldTrial:
         return self._loo.risk(self._estimate, self.fit(), Detail.NONE)
 
     def risk(self, detail: Detail) -> Risk:
+        self._finish_fit()
+        return self._loo.risk(self._estimate, self.fit(), detail)
+
+    def _finish_fit(self) -> None:
         if not self._is_exact:
             (_, self.theta, self.status), self._is_exact = self._sweep.solve(self._strength, 0.0), True
-        return self._loo.risk(self._estimate, self.fit(), detail)
 
     def fit(self) -> Fit:
         return self._fit_of(self.theta, self.status)
