@@ -1,4 +1,4 @@
-"""The `RiskCurve` of a `HessianFree` problem, and the choice among the kinds of curve."""
+"""The `RiskCurve` of a `HessianFree` problem."""
 
 import functools
 from typing import Any
@@ -11,24 +11,10 @@ from .._inputs.splits import as_groups, by_row_or_group, require_rows
 from .._model.model import Model
 from .._risk.scoring import Scorer
 from .._solvers.hessian_free import HessianFree
-from .._solvers.options import Options
 from .curves import Spacing, Traits
-from .nonconvex_curve import NonconvexCurve
 from .review import Entry, EstimatorReview, Review
-from .risk_curve import Point, Posed, RiskCurve, prepare_checked, require_searchable
+from .risk_curve import Point, Posed, RiskCurve
 from .thin_fold_sweep import ThinFoldSweep, ThinFoldTrial
-
-
-def curve_for(
-    name: str, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed | None = None
-) -> RiskCurve:
-    """For the public call of this name. The arguments may have been checked and ``posed`` already."""
-    inputs = posed.inputs if posed else estimator.checked(*arguments)
-    require_searchable(name, arguments[0])
-    posed = posed or Posed(inputs, prepare_checked(inputs, Options(probing=estimator.probing)))
-    problem = posed.prepared.problem
-    kind = HessianFreeCurve if isinstance(problem, HessianFree) else NonconvexCurve if problem.nonconvex else RiskCurve
-    return kind(arguments, estimator, bar, posed)
 
 
 class HessianFreeCurve(RiskCurve):

@@ -22,8 +22,8 @@ from .._risk.covariance import detail_of
 from .._risk.risk import Risk
 from .._solvers.continuation import remembering_paths
 from .extent import automatic_strengths
-from .hessian_free_curve import curve_for
 from .path_risks import PathEntry, PathRisks, standard_error_of
+from .strength import curve_for
 
 
 class Path(Named):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from .._backend.progress import progress
 from .._cv.estimator import Estimator
@@ -13,10 +14,13 @@ from .._model.targets import is_by_target
 from .._risk.covariance import Detail
 from .._risk.separation import SEPARATED, is_misled
 from .._solvers.continuation import remembering_paths
+from .._solvers.hessian_free import HessianFree
+from .._solvers.options import Options
 from .confirmation import confirm
-from .hessian_free_curve import curve_for
+from .hessian_free_curve import HessianFreeCurve
+from .nonconvex_curve import NonconvexCurve
 from .one_se import Rule, required_error, within_one_se
-from .risk_curve import Posed
+from .risk_curve import Posed, RiskCurve, prepare_checked, require_searchable
 from .search import LIMITS, Search
 from .stopping import lacks_comparison
 from .targets_curve import TargetsCurve
@@ -86,3 +90,15 @@ def tune_strength(
     history = {"strength": tried, "risk": risks, "df": df, "refitted": refitted.astype(int)}
     chosen = with_strength(model, best if choice.cost[0] < np.inf else np.nan)
     return Tuned(chosen, risk, history, limit, rule=rule, _given=search.given)
+
+
+def curve_for(
+    name: str, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed | None = None
+) -> RiskCurve:
+    """For the public call of this name. The arguments may have been checked and ``posed`` already."""
+    inputs = posed.inputs if posed else estimator.checked(*arguments)
+    require_searchable(name, arguments[0])
+    posed = posed or Posed(inputs, prepare_checked(inputs, Options(probing=estimator.probing)))
+    problem = posed.prepared.problem
+    kind = HessianFreeCurve if isinstance(problem, HessianFree) else NonconvexCurve if problem.nonconvex else RiskCurve
+    return kind(arguments, estimator, bar, posed)
