@@ -96,7 +96,7 @@ def test_the_error_rate_of_few_rows_in_each_class():
 
 
 def test_a_classifier_names_a_class_of_one_row_by_its_label():
-    X, y = classes(120, 100, 3)
+    X, y = classes(120, 150, 3)
     with pytest.raises(ValueError, match=r"row 0.*class 'rare'"):
         LogisticRegressionALO().fit(X, np.r_[["rare"], np.array(["a", "b", "z"])[y[1:]]])
 

@@ -26,7 +26,7 @@ _PER_NONZERO, _PER_ENTRY, _PER_PASS = 40, 5, 5
 number of a sparse X or a dense one, in float32. Passing over X at all costs as much as so many more vectors."""
 _PER_PAIR, _PER_CELL = 150, 1000
 """Likewise for a sparse Gram matrix: for each pair of nonzeros that meet, and for each of its cells."""
-_PRODUCTS_PER_HESSIAN, _FEW_COORDINATES, _FEW_TRACED = 1000, 256, 4096
+_PRODUCTS_PER_HESSIAN, _FEW_COORDINATES, _FEW_TRACED = 1000, 400, 4096
 """The Hessian of several outputs is formed if that takes fewer operations than so many products with it, or if it has
 so few coordinates. A transformation allows more, since the derivatives of ALO are exact only with a Hessian."""
 MOST_AXES = 4096
