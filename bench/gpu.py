@@ -43,7 +43,7 @@ def draw(shape, kind):
     coef = rng.standard_normal((columns, problems), np.float32)
     if kind == "classes":
         y = rng.permutation(len(X)) % problems
-        X += coef.T[y] * np.float32(4 / columns**0.5)
+        X += (coef.T + np.roll(coef.T, 1, axis=1))[y] * np.float32(2.5 / columns**0.5)
         return X[:rows], y[:rows], X[rows:], y[rows:]
     if kind == "sparse":
         coef[rng.permuted(np.tile(np.arange(columns)[:, None], problems), axis=0) > columns // 20] = 0
