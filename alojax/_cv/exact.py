@@ -42,13 +42,13 @@ from .._risk.result import HeldOut, as_risk
 from .._risk.risk import Risk
 from .._risk.rows import Rows
 from .._risk.scoring import Scorer
-from .._solvers.hessian_free import HessianFree
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve_from
 from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
+from .._solvers.smooth.hessian_free import HessianFree
+from .._solvers.smooth.truncated_newton import IterativeFactor
 from .._solvers.specialized import specialized_for
-from .._solvers.truncated_newton import IterativeFactor
 from .plan import Plan
 
 

@@ -17,12 +17,12 @@ from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import BoundMetric, MetricLike
 from .._model.model import Model, loss_of, refits_share_scales
 from .._model.targets import is_by_target
-from .._solvers.active_set import may_outgrow
+from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.fit import Fit, case_of
+from .._solvers.l1.active_set import may_outgrow
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve_from
 from .._solvers.options import GENERAL, Options
-from .._solvers.own_scales import can_be_rescaled
 from .._solvers.prepared import prepare
 from ..penalties._forms import Sparse, Structured
 from .blocks import leave_sets_out

@@ -20,8 +20,8 @@ from .._inputs.sets import single_rows
 from .._linalg.design import Design
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, is_pooled, orientation, ranks, runs_on_host, score_each, size_of
-from .._solvers.batch import Batch, can_be_batched, of_members
-from .._solvers.batch_newton import Examined, newton, solve_batch
+from .._solvers.batched.batch import Batch, can_be_batched, of_members
+from .._solvers.batched.batch_newton import Examined, newton, solve_batch
 from .._solvers.newton import cold_start
 from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, Options, is_matrix_free, tolerated_error

@@ -20,7 +20,7 @@ from .._backend.precision import LOST_DIGITS
 from .._data.rows import on_rows
 from .._inputs.sets import Sets
 from .._linalg.device_design import in_held_chunks, is_indexed_on_device
-from .._solvers.block_model import block_model
+from .._solvers.coupled.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .coupled import as_coupled_rows, leaving_in
 from .rows import Rows

@@ -15,8 +15,8 @@ from .._backend.choice import on_host
 from .._backend.compilation import fetch, program
 from .._backend.control import scan
 from .._data.rows import on_rows
-from .._solvers.hessian_free import HessianFree
-from .._solvers.truncated_newton import ROUGH_FORCING, active_in, evaluated_alone, inverse_times
+from .._solvers.smooth.hessian_free import HessianFree
+from .._solvers.smooth.truncated_newton import ROUGH_FORCING, active_in, evaluated_alone, inverse_times
 from .covariance import CovarianceTerms
 from .rows import Rows
 from .scoring import Scorer

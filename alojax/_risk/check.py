@@ -15,8 +15,8 @@ from .._backend.control import in_cached_chunks, map_together, opaque
 from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
 from .._linalg.design import with_weight
-from .._solvers.block_model import BlockModel, block_model
-from .._solvers.envelope import SmoothedLoss, SmoothedPenalty, with_reach
+from .._solvers.coupled.block_model import BlockModel, block_model
+from .._solvers.kinked.envelope import SmoothedLoss, SmoothedPenalty, with_reach
 from .._solvers.local_model import LocalModel
 from .._solvers.problem import Problem
 from ..penalties._forms import Form, Sparse

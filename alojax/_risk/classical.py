@@ -19,7 +19,7 @@ from .._inputs.sizes import require_memory
 from .._model.function import name_of
 from .._model.metric import MetricLike, as_metric
 from .._model.model import Model, loss_of
-from .._solvers.block_model import BlockModel, block_model
+from .._solvers.coupled.block_model import BlockModel, block_model
 from .._solvers.diagnosis.case import Case
 from .._solvers.fit import as_fit
 from .._solvers.local_model import LocalModel

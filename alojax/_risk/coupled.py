@@ -5,9 +5,9 @@ from collections.abc import Callable
 from .._backend.arrays import Array, ratio, stop_gradient, total, xp
 from .._data.rows import by_row
 from .._inputs.sets import Sets
-from .._solvers.block_model import BlockModel
+from .._solvers.coupled.block_model import BlockModel
+from .._solvers.coupled.profile import SharedBlocks
 from .._solvers.local_model import LocalModel
-from .._solvers.profile import SharedBlocks
 from .rows import Rows
 
 Leaving = Callable[[Array], Array]

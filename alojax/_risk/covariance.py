@@ -17,7 +17,7 @@ from .._data.rows import on_rows, row_sums
 from .._data.stored import replaced
 from .._inputs.sets import Sets
 from .._linalg.device_design import DeviceDesign
-from .._solvers.block_model import block_model
+from .._solvers.coupled.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .blocks import row_steps, set_gradients, set_steps
 from .check import sample

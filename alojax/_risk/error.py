@@ -11,13 +11,13 @@ from .._backend.choice import on_host
 from .._backend.control import opaque
 from .._data.rows import on_rows
 from .._inputs.sets import Sets, single_rows
-from .._solvers.continuation import refit_by_paths
+from .._solvers.batched.own_scales import traced_scale_ratios
+from .._solvers.batched.rough_refits import Near, solve_roughly
 from .._solvers.local_model import LocalModel
 from .._solvers.newton import cold_start
+from .._solvers.nonconvex.continuation import refit_by_paths
 from .._solvers.optimum import Start
-from .._solvers.own_scales import traced_scale_ratios
 from .._solvers.problem import Problem
-from .._solvers.rough_refits import Near, solve_roughly
 from ..penalties._forms import LeastL1
 from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR

@@ -25,7 +25,7 @@ from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
 from .._model.kernel import kernel_matrix
 from .._model.model import refits_share_scales
-from .._solvers.block_model import BlockModel, block_model
+from .._solvers.coupled.block_model import BlockModel, block_model
 from .._solvers.diagnosis.case import Case, listed
 from .._solvers.diagnosis.causes import cause_of
 from .._solvers.least_norm import even_out

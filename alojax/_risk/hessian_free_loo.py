@@ -16,11 +16,11 @@ from .._data.stored import replaced
 from .._inputs.checks import Inputs
 from .._inputs.sets import Sets, single_rows
 from .._solvers.fit import Fit
-from .._solvers.hessian_free import HessianFree
 from .._solvers.optimum import solve_from
 from .._solvers.prepared import prepare
 from .._solvers.problem import Weighting
-from .._solvers.truncated_newton import IterativeFactor, at_once, solve_each
+from .._solvers.smooth.hessian_free import HessianFree
+from .._solvers.smooth.truncated_newton import IterativeFactor, at_once, solve_each
 from .cavity import Cavity, cavity_of, probed_covariance
 from .covariance import CovarianceTerms, Detail
 from .rescaling import Rescaling

@@ -12,7 +12,7 @@ from .._backend.control import if_any
 from .._backend.precision import LOST_DIGITS, eps
 from .._linalg.factor import Probed
 from .._linalg.matrix_free import without_noise
-from .._solvers.block_model import block_model
+from .._solvers.coupled.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .._solvers.options import allowed_error
 from .._solvers.path_solutions import PathSolutions, is_tolerated

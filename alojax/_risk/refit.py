@@ -11,7 +11,6 @@ from .._data.status import Status, void_unless_ok
 from .._inputs.checks import Data
 from .._inputs.sets import Sets, training_weights
 from .._model.model import Model
-from .._solvers.hessian_free import HessianFree
 from .._solvers.least_norm import even_out, ties_only_in_coefficients
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine, from_scratch
@@ -19,6 +18,7 @@ from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.prepared import prepare
 from .._solvers.problem import Coordinates, Problem
 from .._solvers.refits import solve_again
+from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.specialized import Specialized, SpecializedSolution, specialized_for
 from .._solvers.standardization import standardized
 from ..penalties._forms import LeastL1, Sparse, Structured

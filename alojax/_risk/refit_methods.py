@@ -15,22 +15,22 @@ from .._backend.memory import batch_size, batch_size_for_fits
 from .._data.rows import on_rows
 from .._data.status import Status
 from .._linalg.device_design import DeviceDesign
-from .._solvers import row_path
-from .._solvers.batch import can_be_batched
-from .._solvers.batched_refits import solve_on_own_supports, solve_with_shared_factor
-from .._solvers.condensed_rows import may_condense
-from .._solvers.continuation import determine_free_columns, refit_by_paths
-from .._solvers.device_refits import DeviceRefits, has_accurate_inverse
+from .._solvers.batched.batch import can_be_batched
+from .._solvers.batched.batched_refits import solve_on_own_supports, solve_with_shared_factor
+from .._solvers.batched.device_refits import DeviceRefits, has_accurate_inverse
+from .._solvers.batched.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_hessians
 from .._solvers.hessian import factorize
-from .._solvers.margin import has_margin
-from .._solvers.margin_path import Departures
+from .._solvers.kinked.margin import has_margin
+from .._solvers.kinked.margin_path import Departures
+from .._solvers.kinked.simplex import is_linear_program
+from .._solvers.l1 import row_path
+from .._solvers.l1.stacked import can_be_stacked, solve_stacked
 from .._solvers.newton import cold_start
+from .._solvers.nonconvex.condensed_rows import may_condense
+from .._solvers.nonconvex.continuation import determine_free_columns, refit_by_paths
 from .._solvers.options import FAST, GENERAL, is_matrix_free
-from .._solvers.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_hessians
 from .._solvers.problem import Problem
-from .._solvers.simplex import is_linear_program
 from .._solvers.solution_set import touches_linear_part
-from .._solvers.stacked import can_be_stacked, solve_stacked
 from ..penalties._forms import Diagonal, Sparse
 from ..penalties._weakly_convex import WeaklyConvex
 from .refit import Refits, refit_one

@@ -19,10 +19,10 @@ from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
 from .._inputs.sets import Sets, single_rows
 from .._model.model import Model, loss_of
-from .._solvers.hessian_free import by_cost
+from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.optimum import Start
-from .._solvers.own_scales import can_be_rescaled
 from .._solvers.problem import Coordinates, Problem, pose
+from .._solvers.smooth.hessian_free import by_cost
 from .._solvers.standardization import scales_of
 from ..penalties._forms import Nonsmooth
 from .diagnostics import TOLERATED_ERROR

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._backend.arrays import Array, ratio
 from .._backend.precision import eps
-from .._solvers.active_set import support_of
+from .._solvers.l1.active_set import support_of
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse
 from .rows import Rows

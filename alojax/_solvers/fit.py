@@ -32,11 +32,11 @@ from .._model.shared import LogTime
 from .._model.targets import is_by_target, of_target
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
-from .hessian_free import by_cost
 from .least_norm import even_out
 from .newton import safe_curvature
 from .optimum import solve_from
 from .problem import Coordinates, Problem, pose
+from .smooth.hessian_free import by_cost
 
 R = TypeVar("R")
 

@@ -19,13 +19,13 @@ from .._linalg.design import Design
 from .._linalg.factor import by_cholesky, directions
 from .._linalg.projection import Limits, project
 from ..penalties._forms import Sparse, Structured
-from .active_set import support_sizes
-from .envelope import Multipliers
-from .hessian_free import HessianFree
+from .kinked.envelope import Multipliers
+from .kinked.working_set import working_sizes
+from .l1.active_set import support_sizes
 from .options import Options, tie_tolerance
 from .problem import Problem
+from .smooth.hessian_free import HessianFree
 from .solution_set import Range, SolutionSet, solution_set
-from .working_set import working_sizes
 
 _DRIFT, _ROUNDS = 10, 3
 

@@ -14,9 +14,9 @@ from .._backend.control import batched_loop, choose, if_needed
 from .._backend.lapack import dominant
 from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
-from .coupling import Coupled, Curvature, is_settled
+from .coupled.coupling import Coupled, Curvature, is_settled
+from .coupled.profile import has_collapsed, lacks_an_outcome, total_curvature
 from .problem import Problem, SoftmaxProblem, Weighting
-from .profile import has_collapsed, lacks_an_outcome, total_curvature
 
 ARMIJO, _SHORTEST, _SHRINKING = 1e-4, 1e-30, 1.5
 _SHORTEST_PROFILED = 1e-6

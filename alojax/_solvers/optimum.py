@@ -19,26 +19,26 @@ from .._data.status import Status, first_failure, flag
 from .._linalg.factor import Factor
 from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
 from ..penalties._weakly_convex import WeaklyConvex
-from .active_set import may_outgrow, solve_l1, stays_in_place, support_of, support_sizes
-from .continuation import follow_path
-from .coupling import is_settled
-from .envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
+from .coupled.coupling import is_settled
 from .hessian import factorize, on_gauge
-from .hessian_free import HessianFree, ready
-from .least_l1 import solve_least_l1
+from .kinked.envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
+from .kinked.resolution import least_strength, resolved
+from .kinked.simplex import solve_linear_program
+from .kinked.working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
+from .l1.active_set import may_outgrow, solve_l1, stays_in_place, support_of, support_sizes
+from .l1.least_l1 import solve_least_l1
 from .least_norm import least_norm, may_keep_its_start
 from .local_model import LocalModel, Restrict, Support, local_model, unrestricted
 from .newton import cold_start, relative_size, tolerance
+from .nonconvex.continuation import follow_path
 from .options import GENERAL, Options, allowed_error, allows_flat
 from .problem import Problem
-from .resolution import least_strength, resolved
-from .row_space import RowSpace, is_wide, row_space
-from .simplex import solve_linear_program
-from .smooth import no_factor, solve_smooth
+from .smooth.hessian_free import HessianFree, ready
+from .smooth.newton_cg import no_factor, solve_smooth
+from .smooth.row_space import RowSpace, is_wide, row_space
+from .smooth.truncated_newton import IterativeFactor, active_in, alone, optimality, solve_each
 from .solution_set import touches_linear_part
 from .stationarity import hides_penalty, is_negligible, is_stationary
-from .truncated_newton import IterativeFactor, active_in, alone, optimality, solve_each
-from .working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
 
 R = TypeVar("R")
 Read = Callable[[LocalModel], R] | None

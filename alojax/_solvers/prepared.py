@@ -6,11 +6,11 @@ from .._backend.arrays import Array
 from .._inputs.checks import Data
 from .._model.model import Model
 from .fit import Fit, as_fit
-from .hessian_free import by_cost
 from .optimum import Solution, lifted
 from .options import GENERAL, Options
 from .problem import Coordinates, Problem, pose
-from .row_space import RowSpace, is_wide, row_space
+from .smooth.hessian_free import by_cost
+from .smooth.row_space import RowSpace, is_wide, row_space
 
 
 class Prepared(NamedTuple):

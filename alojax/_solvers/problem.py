@@ -24,9 +24,9 @@ from .._model.model import Model, loss_of, parts_of
 from .._model.risk_sets import RiskSets
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
 from ..penalties._weakly_convex import WeaklyConvex
-from .coupling import Coupled, Coupling, CouplingData, Curvature
-from .partial_likelihood import PartialLikelihood
-from .profile import Profile
+from .coupled.coupling import Coupled, Coupling, CouplingData, Curvature
+from .coupled.partial_likelihood import PartialLikelihood
+from .coupled.profile import Profile
 from .standardization import standardized
 
 

@@ -6,11 +6,11 @@ from .._backend.arrays import put, stop_gradient, xp
 from .._backend.control import choose, if_needed, opaque
 from ..penalties._forms import Sparse, Structured
 from ..penalties._weakly_convex import WeaklyConvex
-from .hessian_free import HessianFree
 from .least_norm import may_keep_its_start
 from .optimum import Read, Solution, Start, from_scratch, solve
 from .options import Options
 from .problem import Problem
+from .smooth.hessian_free import HessianFree
 
 
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:

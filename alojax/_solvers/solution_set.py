@@ -14,8 +14,8 @@ from .._backend.precision import by_precision, eps
 from .._backend.rows import over_rows
 from .._model.loss import Loss
 from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
-from .active_set import slope_rounding
-from .envelope import Multipliers, least_smoothing, spread_of, steepest
+from .kinked.envelope import Multipliers, least_smoothing, spread_of, steepest
+from .l1.active_set import slope_rounding
 from .options import tie_tolerance
 from .problem import Problem
 

@@ -10,14 +10,14 @@ from .._backend.arrays import Array
 from .._backend.choice import on_host
 from .._backend.threads import serial_blas
 from .._data.status import Status
-from .envelope import Multipliers
-from .group_newton import GroupNewton, has_groups
-from .margin import MergedMargin, MergedMargins, has_margin
+from .kinked.envelope import Multipliers
+from .kinked.group_newton import GroupNewton, has_groups
+from .kinked.margin import MergedMargin, MergedMargins, has_margin
+from .kinked.resolution import is_faint, least_strength, resolved
+from .kinked.simplex import Simplex, is_linear_program
 from .optimum import Solution, Start, with_ties_broken
 from .path_solutions import PathSolutions
 from .problem import Problem
-from .resolution import is_faint, least_strength, resolved
-from .simplex import Simplex, is_linear_program
 
 
 class SpecializedSolution(NamedTuple):

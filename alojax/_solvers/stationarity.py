@@ -3,8 +3,8 @@
 from .._backend.arrays import Array, anywhere, greatest, ratio, totals, xp
 from .._backend.precision import by_precision, eps
 from ..penalties._forms import Sparse
+from .l1.row_path import l1_violation
 from .problem import Problem
-from .row_path import l1_violation
 
 _SHARE = (1e-8, 1e-4)
 """In float64 and float32: how much of the rows' slopes may be left in a gradient."""

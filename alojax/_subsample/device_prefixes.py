@@ -7,8 +7,8 @@ from .._backend.compilation import fetch, placed, program
 from .._backend.memory import padded_batch
 from .._inputs.checks import Data
 from .._model.model import Model
-from .._solvers.batch import Batch, as_batch, can_be_batched, members_at_once
-from .._solvers.batch_newton import solve_batch
+from .._solvers.batched.batch import Batch, as_batch, can_be_batched, members_at_once
+from .._solvers.batched.batch_newton import solve_batch
 from .._solvers.newton import cold_start
 from .._solvers.options import GENERAL, is_matrix_free, tolerated_error
 from .._solvers.prepared import prepare

@@ -22,7 +22,7 @@ from .._model.model import Model, is_plain_ridge, loss_of
 from .._risk.check import is_exact
 from .._solvers.fit import Fit, fit_checked
 from .._solvers.problem import pose
-from .._solvers.recursive_least_squares import PrefixSolutions, solve_prefixes
+from .._solvers.smooth.recursive_least_squares import PrefixSolutions, solve_prefixes
 from .base import Base, Member, level_fit, prefix_weights
 from .device_prefixes import DevicePrefixes
 

@@ -11,7 +11,7 @@ from .._inputs.sizes import is_on_accelerator
 from .._linalg.device_design import part_of
 from .._model.model import Model
 from .._solvers.fit import Fit
-from .._solvers.recursive_least_squares import solve_prefixes
+from .._solvers.smooth.recursive_least_squares import solve_prefixes
 from ..losses import Squared
 from .models import ModelBase, is_worth_a_pass
 

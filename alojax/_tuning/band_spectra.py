@@ -14,7 +14,7 @@ from .._backend.lapack import diagonal_of, eigh, gram, inverses
 from .._backend.precision import as_floats, eps
 from .._linalg.design import DenseDesign
 from .._solvers.problem import Problem
-from .._solvers.spectral import Spectrum
+from .._solvers.smooth.spectral import Spectrum
 
 
 class BandedDesign(NamedTuple):

@@ -19,7 +19,7 @@ from .._data.stored import replaced
 from .._model.metric import orientation, size_of
 from .._solvers.prepared import Prepared
 from .._solvers.problem import pose
-from .._solvers.spectral import Spectrum
+from .._solvers.smooth.spectral import Spectrum
 from ..penalties import Ridge
 from .band_descent import BandDescent, weakest_point, with_equal_rows
 from .band_spectra import BandedDesign

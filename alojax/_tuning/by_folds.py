@@ -8,7 +8,7 @@ import math
 from .._cv.estimator import Estimator
 from .._inputs.splits import as_groups, by_row_or_group
 from .._risk.check import CROWDED
-from .._solvers.margin import has_margin
+from .._solvers.kinked.margin import has_margin
 from .._solvers.problem import Problem
 
 _FOLDS = 10

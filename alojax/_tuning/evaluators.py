@@ -17,7 +17,7 @@ from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.result import completed
 from .._risk.risk import Risk
-from .._solvers.batch import as_batch, members_at_once
+from .._solvers.batched.batch import as_batch, members_at_once
 from .._solvers.options import FAST, Options, uses_float32
 from .._solvers.prepared import prepare
 from .._solvers.problem import Coordinates

@@ -10,7 +10,7 @@ from .._cv.estimator import Estimator
 from .._inputs.splits import as_groups, by_row_or_group, require_rows
 from .._model.model import Model
 from .._risk.scoring import Scorer
-from .._solvers.hessian_free import HessianFree
+from .._solvers.smooth.hessian_free import HessianFree
 from .curves import Spacing, Traits
 from .review import Entry, EstimatorReview, Review
 from .risk_curve import Point, Posed, RiskCurve

@@ -5,10 +5,10 @@ import numpy as np
 from .._backend.arrays import Array, greatest_of_each, ratio, total, totals, xp
 from .._backend.compilation import fetch
 from .._backend.precision import by_precision
-from .._solvers.batch import Batch
-from .._solvers.continuation import follow_path
+from .._solvers.batched.batch import Batch
 from .._solvers.hessian import loss_diagonal
 from .._solvers.newton import cold_start, point_at, safe_curvature
+from .._solvers.nonconvex.continuation import follow_path
 from .._solvers.problem import Problem
 from ..penalties._forms import Sparse, Structured, coefficients_of
 from .sweeps import Sweep

@@ -24,10 +24,10 @@ from .._risk.check import is_exact
 from .._risk.covariance import Detail
 from .._risk.rescaling import Leak
 from .._risk.risk import Risk
-from .._solvers.batch import members_at_once
-from .._solvers.own_scales import can_be_rescaled
+from .._solvers.batched.batch import members_at_once
+from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.prepared import Prepared, prepare
-from .._solvers.spectral import Spectrum
+from .._solvers.smooth.spectral import Spectrum
 from ..penalties._forms import Form, Sparse
 from .block_residuals import SetLayout
 from .chunk import Chunk

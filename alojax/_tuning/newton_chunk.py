@@ -13,7 +13,7 @@ from .._backend.precision import working_dtype
 from .._cv.plan import Plan
 from .._linalg.design import centred
 from .._risk.batch_alo import ColdStarts, Pool, Scoring, SolvedMembers, cold_starts, loses_to
-from .._solvers.batch import Batch, StackedDesign, as_batch
+from .._solvers.batched.batch import Batch, StackedDesign, as_batch
 from .._solvers.options import FAST, uses_float32
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem

@@ -20,7 +20,7 @@ from .._model.model import Model, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
 from .._risk.risk import Risk
-from .._solvers.continuation import remembering_paths
+from .._solvers.nonconvex.continuation import remembering_paths
 from .extent import automatic_strengths
 from .path_risks import PathEntry, PathRisks, standard_error_of
 from .strength import curve_for

@@ -16,11 +16,11 @@ from .._cv.plan import Plan
 from .._inputs.sets import Sets
 from .._risk.batch_alo import Scoring, SolvedMembers, scores_of
 from .._risk.rows import Rows
-from .._solvers.batch import Batch, of_members
-from .._solvers.batch_newton import newton, solve_batch
+from .._solvers.batched.batch import Batch, of_members
+from .._solvers.batched.batch_newton import newton, solve_batch
+from .._solvers.batched.own_scales import rescaled_form, scale_ratios
 from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, tolerated_error
-from .._solvers.own_scales import rescaled_form, scale_ratios
 from .._solvers.prepared import Prepared
 from .chunk import CheckedFits, with_none_refitted
 from .curves import Checked

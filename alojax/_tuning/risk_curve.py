@@ -27,13 +27,13 @@ from .._risk.scoring import Scorer
 from .._solvers.diagnosis.case import Case
 from .._solvers.diagnosis.separation import has_one_outcome
 from .._solvers.fit import Fit
-from .._solvers.margin import has_margin
+from .._solvers.kinked.margin import has_margin
+from .._solvers.kinked.simplex import is_linear_program
+from .._solvers.l1.stacked import can_be_stacked
 from .._solvers.optimum import Solution
 from .._solvers.options import Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
-from .._solvers.simplex import is_linear_program
-from .._solvers.stacked import can_be_stacked
 from ..penalties._forms import Sparse
 from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits

@@ -14,8 +14,8 @@ from .._backend.precision import eps
 from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.design import Design
 from .._linalg.factor import equilibrate
-from .._solvers.active_set import support_of
-from .._solvers.batch import Batch
+from .._solvers.batched.batch import Batch
+from .._solvers.l1.active_set import support_of
 from .._solvers.newton import safe_curvature
 from .._solvers.problem import Problem
 from ..penalties._forms import Diagonal, Sparse

@@ -13,9 +13,9 @@ from .._model.model import Model, with_strength
 from .._model.targets import is_by_target
 from .._risk.covariance import Detail
 from .._risk.separation import SEPARATED, is_misled
-from .._solvers.continuation import remembering_paths
-from .._solvers.hessian_free import HessianFree
+from .._solvers.nonconvex.continuation import remembering_paths
 from .._solvers.options import Options
+from .._solvers.smooth.hessian_free import HessianFree
 from .confirmation import confirm
 from .hessian_free_curve import HessianFreeCurve
 from .nonconvex_curve import NonconvexCurve

@@ -18,15 +18,15 @@ from .._linalg.matrix_free import Probing
 from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, leave_out
 from .._risk.refit import has_fast_path
 from .._risk.rows import Rows
-from .._solvers import spectral
-from .._solvers.envelope import Multipliers
-from .._solvers.homotopy import Homotopy
+from .._solvers.kinked.envelope import Multipliers
+from .._solvers.l1.homotopy import Homotopy
 from .._solvers.local_model import LocalModel
 from .._solvers.newton import cold_start, point_at
 from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
 from .._solvers.options import FAST, Options, is_matrix_free, uses_float32
 from .._solvers.path_solutions import PathSolutions
 from .._solvers.problem import Problem
+from .._solvers.smooth import spectral
 from .._solvers.specialized import specialized_for
 from ..penalties._forms import Sparse
 

@@ -15,8 +15,8 @@ from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
-from .._solvers.hessian_free import HessianFree, ready
-from .._solvers.truncated_newton import alone, evaluated_alone, solve_each
+from .._solvers.smooth.hessian_free import HessianFree, ready
+from .._solvers.smooth.truncated_newton import alone, evaluated_alone, solve_each
 from ..penalties._forms import Sparse
 from .landmarks import of_smooth
 from .review import Loses

@@ -6,8 +6,8 @@ from ..._backend.arrays import Array
 from ..._model.links import split
 from ..._model.loss import LogLinear, Loss
 from ...penalties._forms import Sparse
+from ..coupled.profile import COLLAPSE, total_curvature
 from ..newton import cold_start
-from ..profile import COLLAPSE, total_curvature
 from .case import Evidence, leading
 
 _FAR = 12.0

@@ -8,7 +8,7 @@ from ..._backend.arrays import Array
 from ..._linalg.factor import generic
 from ...losses import Custom
 from ...penalties._forms import Nonsmooth
-from ..envelope import spread_of
+from ..kinked.envelope import spread_of
 from ..newton import cold_start
 from .case import Evidence
 

@@ -1,0 +1,1 @@
+"""Many problems, or many refits of one, side by side."""

@@ -1,0 +1,133 @@
+"""Refits of a standardized model at their own column scales, on the design of all rows.
+
+Let ``rⱼ`` be a refit's scale of column j over that of all rows. A separable penalty on its rescaled columns is the same
+penalty on the shared ones, with the factors ``l2ⱼ·rⱼ²`` and ``l1ⱼ·rⱼ``.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._backend.arrays import Array, ratio, total, totals, xp
+from ..._backend.lapack import plus_diagonal, solve
+from ..._inputs.sizes import is_sparse
+from ...penalties._forms import Diagonal, Form, Sparse
+from ..newton import Position, Step, minimize
+from ..options import FAST
+from ..problem import Problem
+from ..smooth.newton_cg import stopping_for
+
+_CANCELLED = 1e-6
+"""A variance that is less than this share of the mean square has lost too many digits."""
+_STEPS = 40
+
+
+class _ScaledWeighting(NamedTuple):
+    weights: Array
+    ignored: Array
+    strength: Array
+    form: Form
+
+
+class Rescaled(Problem):
+    """A batch of refits whose form has a leading axis too."""
+
+    @classmethod
+    def of(cls, batch: Problem, ratios: Array) -> "Rescaled":
+        return cls(**vars(batch.replace(form=rescaled_form(batch.form, ratios))))
+
+    @property
+    def weighting(self) -> Any:
+        return _ScaledWeighting(self.weights, self.ignored, self.strength, self.form)
+
+
+def rescaled_form(form: Form, ratios: Array) -> Form:
+    """The penalty of refits whose columns' scales have these ratios to the design's."""
+    if isinstance(form, Sparse):
+        return form.replace(rest=form.rest.replace(l2=form.rest.l2 * ratios**2), l1=form.l1 * ratios)
+    assert isinstance(form, Diagonal)
+    return form.replace(l2=form.l2 * ratios**2)
+
+
+def can_be_rescaled(problem: Problem) -> bool:
+    form = problem.form.rest if isinstance(problem.form, Sparse) else problem.form
+    return problem.regular and isinstance(form, Diagonal) and form.slope is None and problem.design.is_dense
+
+
+def scale_ratios(batch: Problem, X: Any, scale: Array) -> tuple[Array, Array]:
+    """On the host: each refit's r, and whether it is accurate. The design is that of ``X`` divided by ``scale``."""
+    shares, design = batch.weights / total(batch.weights)[:, None], batch.design
+    squares = design.squares(shares)
+    variances = squares - design.transposed_times(shares) ** 2
+    variances[:, len(scale) :] = 1  # the intercept needs no test
+    lost = variances <= _CANCELLED * squares
+    ratios = _ratios(batch, np.where(lost, 0, variances), scale)
+    if lost.any() and (isinstance(X, np.ndarray) or is_sparse(X)):
+        for column in np.flatnonzero(lost.any(axis=0)):
+            values, which = X[:, [column]].toarray()[:, 0] if is_sparse(X) else X[:, column], lost[:, column]
+            kept = shares[which] > 0
+            lost[which, column] = (kept & (values != values[kept.argmax(axis=1), None])).any(axis=1)
+    return ratios, total(lost) == 0
+
+
+def traced_scale_ratios(batch: Problem, scale: Array) -> Array:
+    """In one fused pass. Measured from a row that remains, no variance cancels, and a constant column's is 0."""
+    shares, values = (batch.weights / total(batch.weights)[:, None])[:, None], batch.design.written_out()
+    apart = values - values.T[xp.argmax(batch.weights, axis=1), :, None]
+    means, squares = totals(shares * apart, shares * apart**2)
+    return _ratios(batch, squares - means**2, scale)
+
+
+def _ratios(batch: Problem, variances: Array, scale: Array) -> Array:
+    """A constant column keeps the units of X. Beside an intercept its coefficient is 0 at any scale."""
+    return xp.where(variances > 0, xp.sqrt(xp.abs(variances)), 1 if batch.intercept else 1 / scale)
+
+
+def solve_with_own_hessians(batch: Problem, theta: Array) -> tuple[Array, Array, Array]:
+    """With ridge on every column: the solutions, their predictions, and which converged. Each step is exact."""
+    assert isinstance(batch.form, Diagonal)
+    l2 = batch.strength[:, None] * batch.form.l2
+    step_for = (_by_columns if batch.design.size < batch.design.rows else _by_rows)(batch, l2)
+
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, which: Array) -> Step:
+        direction = step_for(which, gradient, d)
+        descends = np.vecdot(direction, gradient) <= 0
+        return Step(direction, problem.shift(direction), np.zeros(len(theta)), descends, ~descends, which)
+
+    thetas = np.tile(theta, (len(l2), 1))
+    start = Position(thetas, z := batch.predict(thetas), batch.terms(z))
+    end, _, converged = minimize(batch, start, np.array(False), propose, np.arange(len(z)), stopping_for(FAST, _STEPS))
+    # Where a loss is concave, the point might be a saddle.
+    return end.theta, end.z, converged & (end.terms.d >= 0).all(axis=1)
+
+
+def _by_columns(batch: Problem, l2: Array) -> Callable[[Array, Array, Array], Array]:
+    """The Newton steps of some of the refits, from their gradients and row curvatures."""
+    values = batch.design.written_out()
+
+    def step_for(which: Array, gradient: Array, d: Array) -> Array:
+        hessians = plus_diagonal((values * d[:, None]) @ values.T, l2[which])
+        return -solve(hessians, gradient[..., None])[..., 0]
+
+    return step_for
+
+
+def _by_rows(batch: Problem, l2: Array) -> Callable[[Array, Array, Array], Array]:
+    """`_by_columns` for wide data.
+
+    With Λ the penalty's Hessian and ``K = XΛ⁻¹Xᵀ``, the step for a gradient v is ``−Λ⁻¹(v − Xᵀs)``, and ``−c`` in the
+    intercept, where ``(I + DK)s − Dc = DXΛ⁻¹v`` and ``Σs`` is the intercept's entry of v.
+    """
+    values, inverse = batch.design.written_out(), ratio(1, l2)
+    kernels = np.array([(scaled := values * root[:, None]).T @ scaled for root in np.sqrt(inverse)])
+
+    def step_for(which: Array, gradient: Array, d: Array) -> Array:
+        sides = np.stack([d * batch.shift(inverse[which] * gradient), d], axis=-1)
+        by_gradient, by_level = solve(plus_diagonal(d[..., None] * kernels[which], 1), sides).transpose(2, 0, 1)
+        level = batch.intercept * (gradient[:, -1] - total(by_gradient)) / total(by_level)
+        direction = inverse[which] * (batch.transposed_times(by_gradient + level[:, None] * by_level) - gradient)
+        direction[:, -1] -= level
+        return direction
+
+    return step_for

@@ -1,0 +1,1 @@
+"""Losses that couple the rows: shared parameters, and Cox's partial likelihood."""

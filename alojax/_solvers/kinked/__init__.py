@@ -1,0 +1,1 @@
+"""Losses with a kink, and structured penalties that have a prox."""

@@ -1,0 +1,148 @@
+"""The (sparse) group lasso on the host, by the proximal Newton method at the exact size of its support.
+
+Each quadratic model is minimized by proximal gradient steps, which find its groups, and then by Newton's method on
+those. It gives up on negative curvature and on ill-conditioning.
+"""
+
+import numpy as np
+
+from ..._backend.precision import eps
+from ...penalties._forms import WORKING_COLUMNS, Diagonal, Structured
+from ..newton import relative_size
+from ..path_solutions import PathSolutions
+from ..problem import Problem
+from .group_hessian import SupportHessian, times
+from .group_penalty import Groups, groups_of, is_grouped
+
+_ITERATIONS, _ROUNDS, _STEPS = 40, 8, 200
+"""Quadratic models per fit, Newton steps per model, and proximal steps before each of those."""
+_FIRST_BATCH, _SETTLED = 256, 1e-6
+
+
+def has_groups(problem: Problem) -> bool:
+    """Whether `GroupNewton` applies."""
+    form, smooth = problem.form, problem.outputs is None and problem.coupling is None and not problem.loss.kinked
+    return smooth and isinstance(form, Structured) and isinstance(form.rest, Diagonal) and is_grouped(form)
+
+
+class GroupNewton:
+    """Solves one problem at any strength and weights, from a nearby solution."""
+
+    def __init__(self, problem: Problem) -> None:
+        form = problem.form
+        assert isinstance(form, Structured) and isinstance(form.rest, Diagonal)
+        self._groups, self._seen = groups_of(form, problem.intercept), problem.design.squares(problem.weights) > 0
+        self._design, self._offset, self._l2 = map(
+            np.asarray, (problem.design.written_out(), problem.offset, form.rest.l2)
+        )
+
+    @property
+    def has_lone_columns(self) -> bool:
+        """Whether some group is of one column, and so can tie with others as a lasso's columns do."""
+        labels, bounds, _ = self._groups
+        return bool(((np.bincount(labels, minlength=len(bounds)) == 1) & (bounds > 0)).any())
+
+    def solve(self, problem: Problem, start: np.ndarray) -> PathSolutions | None:
+        """The solution, with a leading axis of 1, or None."""
+        strength = float(problem.strength)
+        theta, l2, whole = (
+            np.where(self._seen, np.float64(start), 0),
+            strength * self._l2,
+            self._groups.scaled(strength),
+        )
+        z = self._offset + times(self._design[theta != 0].T, theta[theta != 0])
+        value, g, d = _loss_at(problem, z)
+        inside, hessian = np.zeros(len(theta), bool), None
+        for _ in range(_ITERATIONS):
+            gradient = times(self._design, g) + l2 * theta
+            wanted = _worth_trying(whole, theta, gradient) & self._seen
+            if not 0 < np.count_nonzero(wanted) <= WORKING_COLUMNS or not (d >= 0).all():
+                return None
+            if hessian is None or not problem.loss.quadratic or (wanted & ~inside).any():
+                inside, columns = wanted, self._design[wanted]
+                hessian, groups = SupportHessian(columns, d, l2[inside]), whole.restricted(inside)
+
+            point, slopes = theta[inside], gradient[inside]
+            if (step := _minimize(hessian, groups, point, slopes)) is None:
+                return None
+            shift, promised = times(columns.T, step), slopes @ step + groups.rise(point, step)
+            for length in 0.5 ** np.arange(30):
+                moved = point + length * step
+                trial, next_g, next_d = _loss_at(problem, z + length * shift)
+                penalty = groups.rise(point, length * step) + (l2[inside] * (point + moved) / 2) @ (moved - point)
+                if trial + penalty <= value + 1e-4 * length * promised + 1e3 * eps() * abs(value):
+                    break
+            else:
+                return None
+            theta[inside], z, value, g, d = moved, z + length * shift, trial, next_g, next_d
+            small = relative_size(problem, z, g, d, shift) < hessian.goal
+            if small and np.array_equal(groups.support(moved), groups.support(point)):
+                q, error = _on_support(hessian, groups, moved).variances(int(groups.support(moved).sum()))
+                return PathSolutions(theta[None], z[None], g[None], d[None], q[None], np.array([error]))
+        return None
+
+
+def _loss_at(problem: Problem, z: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    values, g, d = map(np.asarray, problem.terms(z))
+    return values.sum(), g, d
+
+
+def _worth_trying(groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The support, and about as many other coordinates, those nearest to entering."""
+    support, pressure = groups.support(theta), groups.pressure(theta, gradient)
+    least = np.sort(pressure)[::-1][: max(_FIRST_BATCH, np.count_nonzero(support))][-1]
+    return support | ((pressure > 1) & (pressure >= least))
+
+
+def _on_support(hessian: SupportHessian, groups: Groups, theta: np.ndarray) -> SupportHessian:
+    member = groups.support(theta)
+    return hessian.plus(member, *groups.restricted(member).curvature(theta[member]))
+
+
+def _minimize(hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray | None:
+    """The step that minimizes a quadratic model plus the penalty.
+
+    Unless it changes the support, it ends with a Newton step that passes no kink, and so its size can be trusted.
+    """
+    point, slopes = theta, gradient
+    for attempt in range(_ROUNDS):
+        if attempt or (groups.pressure(theta, gradient) > 1).any():
+            point, settled = _by_proximal_steps(hessian, groups, point, slopes)
+            if settled and not np.array_equal(groups.support(point), groups.support(theta)):
+                return point - theta
+            slopes = gradient + hessian.multiply(point - theta)
+        member, newton = groups.support(point), np.zeros(len(theta))
+        newton[member] = -_on_support(hessian, groups, point).solve(
+            member[member], (slopes + groups.gradient(point))[member]
+        )
+        if not np.isfinite(newton).all():
+            break
+        # The quadratic model of a group's norm holds only for a small relative change.
+        turned = groups.bounds * groups.lengths(newton) > groups.bounds * groups.lengths(point) / 2
+        if not turned.any() and not (groups.l1 * point * (point + newton) < 0).any():
+            return point - theta + newton
+    return None
+
+
+def _by_proximal_steps(
+    hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradient: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """As in `proximal_gradient`, with a step length for each group. The point, and whether it has converged."""
+    curvatures, stiffness, age = np.zeros(len(groups.bounds)), 2.0, 0
+    np.maximum.at(curvatures, groups.labels, hessian.diagonal)
+    point, slopes, ahead, slopes_ahead = theta, gradient, theta, gradient
+    for _ in range(_STEPS):
+        metric = stiffness * curvatures[groups.labels]
+        trial = groups.prox(ahead - slopes_ahead / metric, 1 / (stiffness * curvatures))
+        bent = hessian.multiply_roughly(move := trial - ahead)
+        energy = metric @ move**2
+        if move @ bent > energy:
+            stiffness *= 2
+            continue
+        age = 0 if (metric * move) @ (trial - point) < 0 else age + 1
+        push, bent = age / (age + 3), slopes_ahead + bent
+        point, slopes, ahead, slopes_ahead = trial, bent, trial + push * (trial - point), bent + push * (bent - slopes)
+        stiffness *= 0.95
+        if energy <= _SETTLED**2 * (metric @ (point - theta) ** 2):
+            return point, True
+    return point, False

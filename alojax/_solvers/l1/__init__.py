@@ -1,0 +1,1 @@
+"""A smooth loss under an ℓ1 penalty."""

@@ -1,0 +1,1 @@
+"""Weakly convex penalties, whose fits are local minima."""

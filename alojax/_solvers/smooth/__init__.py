@@ -1,0 +1,1 @@
+"""A smooth loss under a smooth penalty."""

@@ -1,0 +1,193 @@
+"""A problem of so many outputs that its Hessian is only multiplied by. No array is larger than (rows, outputs)."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from ..._backend.arrays import Array, ratio, totals, xp
+from ..._backend.choice import on_host
+from ..._backend.compilation import placed, program
+from ..._backend.control import opaque
+from ..._backend.rows import over_rows
+from ..._backend.tree import remembered
+from ..._inputs.checks import Data
+from ..._inputs.sizes import MOST_AXES, is_hessian_free
+from ..._linalg.block_diagonal import Axes, BlockDiagonal, principal_basis
+from ..._linalg.design import DenseDesign
+from ..._linalg.device_design import DeviceDesign
+from ..._model.loss import Loss, LossTerms
+from ..._model.model import Model
+from ...penalties._forms import Diagonal, Form, Repeated, Sparse, Structured
+from ...penalties._terms import Magnitudes
+from ..problem import Problem, SoftmaxProblem, Weighting
+
+_TIE, _LEAST_LOG_ODDS = 1e-5, -50
+_COLOURS = 32
+"""The diagonal of a row's curvature is read from at most so many products with it."""
+
+
+class HessianFree(SoftmaxProblem):
+    """``d`` is shaped as the predictions are. It holds a softmax's weighted probabilities, and otherwise ``z`` itself.
+
+    An ℓ1 penalty is a `Sparse` form of all the coordinates.
+
+    Attributes
+    ----------
+    axes
+        Once it is `ready`, the basis in which conjugate gradients run.
+    """
+
+    axes: Axes | None = None
+
+    def weighted(self, weighting: Weighting) -> Self:
+        return self.replace(**weighting._asdict())
+
+    def terms(self, z: Array, curvature: bool = True) -> LossTerms:
+        values, g, _ = Problem.terms(self, z, curvature=False)
+        return LossTerms(values, g, self.curvature_at(z) if curvature else g)
+
+    def curvature_at(self, z: Array) -> Array:
+        """``d``, in the precision of the weights. The floor avoids subnormal numbers, on which a CPU is slow."""
+        if not self.loss.softmax:
+            return z
+        odds = xp.exp(xp.maximum((z - z.max(axis=-1, keepdims=True)).astype(self.weights.dtype), _LEAST_LOG_ODDS))
+        return odds * (self.weights / odds.sum(axis=-1))[..., None]
+
+    def curvature_given(self, z: Array, g: Array) -> Array:
+        """The same where the slopes are known, which spares a softmax."""
+        if not self.loss.softmax:
+            return z
+        return g + xp.where(xp.arange(g.shape[1])[:, None] == self.y, self.weights, 0).T
+
+    def curvature_times(self, d: Any, shift: Array) -> Array:
+        if self.loss.softmax:
+            weighted = d * shift
+            return weighted - d * ratio(weighted.sum(axis=-1), self.weights)[..., None]
+        return self._weighted(over_rows(_curvature_times, self.loss, self.y, d, shift, axes=(self.y.ndim - 1, 1, 1)))
+
+    def diagonals(self, d: Any) -> Array:
+        if self.loss.softmax:
+            return xp.maximum(super().diagonals(d), 0)
+        return xp.abs(self._weighted(over_rows(_diagonal, self.loss, self.y, d, axes=(self.y.ndim - 1, 1))))
+
+    def noise(self, z: Array, diagonals: Array) -> Array:
+        """About ``Σ g²/d``, the size of a Newton decrement for the rows' noise. For a softmax, that is ``Σ d``."""
+        (curvature,) = totals(diagonals.sum(axis=-1))
+        return curvature if self.loss.softmax else ratio(xp.abs(self.slopes(z)).sum(axis=(-2, -1)) ** 2, curvature)
+
+    def by_output(self, theta: Array) -> Array:
+        """(..., outputs, size)."""
+        return theta.reshape(*theta.shape[:-1], self.offset.shape[1], self.design.size)
+
+    def along_axes(self) -> "HessianFree":
+        """The smooth part in the coordinates of the ``axes`` and in float32, for products with the Hessian."""
+        assert self.axes is not None
+        l2, weights, strength = self.axes.l2, _in_float32(self.weights), _in_float32(xp.asarray(self.strength))
+        form = Diagonal(xp.broadcast_to(l2, (self.offset.shape[1], l2.shape[1])).ravel())
+        return self.replace(design=self.axes.images, form=form, weights=weights, strength=strength)
+
+    def approximate_inverse(self, diagonals: Array) -> BlockDiagonal:
+        """Of the Hessian at which the rows' curvatures have these `diagonals`. A batch shares that of its mean."""
+        assert self.axes is not None
+        d = diagonals.mT.reshape(-1, *diagonals.mT.shape[-2:])
+        return BlockDiagonal.of(
+            self.axes, d[0] if len(d) == 1 else d.mean(axis=0), xp.mean(self.strength) * self.axes.l2
+        )
+
+    def centred(self, theta: Array) -> Array:
+        """Less the mean over the outputs, in the coordinates where that is 0 at the optimum by symmetry."""
+        if not self.loss.shift_invariant:
+            return theta
+        each, symmetric = self.by_output(theta), isinstance(self.form, Repeated) or ~self._is_penalized()
+        return (each - symmetric * each.mean(axis=-2, keepdims=True)).reshape(theta.shape)
+
+    def sliding_columns(self) -> Array:
+        """Those where adding one number to all the outputs changes the ℓ1 term, and nothing else."""
+        return self.loss.shift_invariant & self._is_penalized() & ~self.ridge().any(axis=0)
+
+    def slid(self, theta: Array, least_norm: bool = False) -> Array:
+        """With the `sliding_columns` moved by their weighted median, which minimizes the ℓ1 term.
+
+        Where two medians tie, either leaves a coefficient at 0. The ``least_norm`` lies between the two.
+        """
+        if not (isinstance(self.form, Sparse) and self.loss.shift_invariant):
+            return theta
+        each = self.by_output(theta)
+        order = xp.argsort(each, axis=-2)
+        ascending = xp.take_along_axis(each, order, -2)
+        below = xp.take_along_axis(xp.broadcast_to(self.by_output(self.form.l1), each.shape), order, -2).cumsum(axis=-2)
+        low, high = (
+            xp.take_along_axis(ascending, xp.argmax(below > half * below[..., -1:, :], axis=-2, keepdims=True), -2)
+            for half in (0.5 - _TIE, 0.5 + _TIE)
+        )
+        nearer = xp.where(xp.abs(low) <= xp.abs(high), low, high)
+        median = xp.clip(each.mean(axis=-2, keepdims=True), low, high) if least_norm else nearer
+        return (each - self.sliding_columns() * median).reshape(theta.shape)
+
+    @remembered
+    def _is_penalized(self) -> Array:
+        """For each column, in any output."""
+        l1 = self.by_output(self.form.l1) if isinstance(self.form, Sparse) else 0
+        return xp.any(self.ridge() + l1, axis=0)
+
+    def ridge(self) -> Array:
+        """The diagonal of the penalty's Hessian: (outputs, size), or one row if the outputs share it."""
+        if isinstance(self.form, Repeated):
+            return self.form.each.diagonal(xp.zeros(self.design.size))[None]
+        return self.by_output(self.form.diagonal(xp.zeros(self.coordinates)))
+
+    def _weighted(self, values: Array) -> Array:
+        return xp.where(self.ignored[..., None], 0, self.weights[..., None] * values).astype(self.weights.dtype)
+
+
+def by_cost(problem: Problem, model: Model, data: Data) -> Problem:
+    """A model's problem as posed, or as a `HessianFree` one if that is the cheaper."""
+    if not is_hessian_free(model, data.X.shape, data.outputs):
+        return problem
+    return HessianFree(**vars(problem.replace(form=_flattened(problem.form, problem))))
+
+
+def _flattened(form: Form, problem: Problem) -> Form:
+    if not isinstance(form, Structured):
+        return form
+    assert isinstance(form.term, Magnitudes)
+    l1 = xp.broadcast_to(form.term.by_output, (form.columns, problem.outputs))
+    l1 = xp.pad(l1.T, ((0, 0), (0, int(problem.intercept)))).ravel()
+    return Sparse(Diagonal(form.rest.diagonal(xp.zeros_like(l1))), l1, has_ridge=False)
+
+
+def ready(problem: HessianFree) -> HessianFree:
+    """For the programs that solve it: with its ``axes``, and its arrays where the design is."""
+    if problem.axes is not None:
+        return problem
+    design, is_constant = problem.design, isinstance(problem.offset, np.ndarray) and not problem.offset.any()
+    rotates = design.size <= MOST_AXES and isinstance(problem.form, Repeated) and not design.is_sparse
+    l2, gram = problem.ridge(), design.whole_gram if on_host() else design.gram
+    basis = opaque(principal_basis, gram(problem.weights), l2[0], problem.intercept) if rotates else None
+    problem = problem.replace(offset=np.array(problem.offset[:1])) if is_constant else problem
+    if on_host() and isinstance(problem.form, Repeated):
+        problem = problem.replace(form=Repeated(Diagonal(l2[0]), problem.form.outputs))  # a row space's is `Dense`
+    if design.is_dense:
+        problem = problem.replace(design=DenseDesign(design.held))
+    if isinstance(design, DeviceDesign):
+        problem, basis = problem.replace(y=placed(problem.y), offset=placed(problem.offset)), placed(basis)
+    return problem.replace(axes=_axes_of(problem.design, basis, l2, problem.intercept))
+
+
+_axes_of = program(Axes.of)
+
+
+def _in_float32(array: Array) -> Array:
+    return array.astype(np.float32)
+
+
+def _curvature_times(loss: Loss, y: Array, z: Array, shift: Array) -> Array:
+    return jax.jvp(lambda z: jax.grad(loss.of_row, 1)(y, z), (z,), (shift.astype(z.dtype),))[1]
+
+
+def _diagonal(loss: Loss, y: Array, z: Array) -> Array:
+    """By probing (Bekas et al. 2007). Beyond `_COLOURS` outputs, they share probes, with random signs."""
+    colours = np.arange(len(z)) % _COLOURS == np.arange(min(len(z), _COLOURS))[:, None]
+    probes = colours * np.random.default_rng(0).choice([-1.0, 1.0], len(z))
+    return (probes * jax.vmap(lambda probe: _curvature_times(loss, y, z, probe))(probes)).sum(axis=0)
