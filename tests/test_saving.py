@@ -206,7 +206,8 @@ def test_every_part_of_a_model_that_a_release_saved_is_the_same():
 def test_the_searches_of_a_release_still_work():
     stored, (X, y) = stored_searches(), draw()
     grid, fresh = stored["grid"], aj.grid(aj.product(ridge(), strength=[1.0, 10.0]), X, y)
-    assert repr(grid) == repr(fresh) and eqx.tree_equal(grid.best, fresh.best)
+    # That release did not record the metric's name.
+    assert repr(grid) == repr(fresh).replace(" by squared_error", "") and eqx.tree_equal(grid.best, fresh.best)
     tuned, risk = stored["tuned"], aj.alo(stored["tuned"].model, X, y)
     assert_allclose([tuned.risk.value, tuned.risk.se], [risk.value, risk.se])
     assert_allclose(tuned.fit.predict_mean(X), risk.fit.predict(X))

@@ -19,7 +19,7 @@ from .._risk.alo import alo
 from .._risk.covariance import Detail
 from .._risk.interval import difference_interval, material_part
 from .._risk.observations import recorded
-from .._risk.rescoring import are_alike, are_distinct
+from .._risk.rescoring import are_alike, are_distinct, by_metric
 from .._risk.risk import Risk, absolute_error_of, required, with_error_bars
 from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
@@ -43,6 +43,7 @@ class Difference(Stored):
     value: Array
     reliable: Array
     _variance: VarianceComponents | None
+    _metric: Metric | str | None = eqx.field(static=True, default=None)
 
     @property
     @result_method
@@ -56,10 +57,11 @@ class Difference(Stored):
         return difference_interval(required(self._variance), self.value, level, target)
 
     def __repr__(self) -> str:
-        summary = f"Difference a - b: {float(self.value):.6g}"
+        error_bar = "" if self._variance is None else self._variance.describe(self.value)
+        summary = f"Difference a - b: {float(self.value):.6g}{error_bar}{by_metric(self._metric)}"
         if self._variance is not None:
             low, high = self.interval()
-            summary += f"{self._variance.describe(self.value)}, 95% interval {float(low):.3g} to {float(high):.3g}"
+            summary += f", 95% interval {float(low):.3g} to {float(high):.3g}"
         return summary if self.reliable else f"{summary}\n  unreliable, since one of the risks is"
 
 
@@ -163,12 +165,13 @@ def _difference(a: Risk, b: Risk) -> Difference:
         if a._variance is None or b._variance is None
         else _of_difference(a._variance, b._variance, _bias(a, b), share)
     )
-    if a._optimism is None and b._optimism is None:
-        return Difference(a.value - b.value, a.reliable & b.reliable, variance)
-    optimism = (0 if a._optimism is None else a._optimism) - (0 if b._optimism is None else b._optimism)
-    if variance is not None and variance.pair is not None:
-        variance = replaced(variance, pair=xp.maximum(variance.pair, 0) + (_OPTIMISM_ERROR * optimism) ** 2)
-    return Difference(a.value - b.value + optimism, a.reliable & b.reliable, variance)
+    value = a.value - b.value
+    if a._optimism is not None or b._optimism is not None:
+        optimism = (0 if a._optimism is None else a._optimism) - (0 if b._optimism is None else b._optimism)
+        value = value + optimism
+        if variance is not None and variance.pair is not None:
+            variance = replaced(variance, pair=xp.maximum(variance.pair, 0) + (_OPTIMISM_ERROR * optimism) ** 2)
+    return Difference(value, a.reliable & b.reliable, variance, a._metric)
 
 
 def _bias(a: Risk, b: Risk) -> Array:

@@ -12,6 +12,7 @@ from .diagnostics import (
     explain_pooling,
     is_rounded,
 )
+from .rescoring import by_metric
 from .risk_fields import RiskFields
 from .separation import SEPARATED, is_separated
 
@@ -22,7 +23,7 @@ def summary(risk: RiskFields) -> str:
     if risk.status != Status.OK:
         return f"Risk: failed ({Status(int(risk.status)).name})"
     tested, error_bar = risk._tested > 0, "" if risk._variance is None else risk._variance.describe(risk.value)
-    text = f"Risk: {float(risk.value):.6g}{error_bar} on {int(tested.sum())} rows"
+    text = f"Risk: {float(risk.value):.6g}{error_bar}{by_metric(risk._metric)} on {int(tested.sum())} rows"
     if risk.df is not None:
         text += f", df {float(risk.df):.4g}"
     if risk.monte_carlo_error is not None:

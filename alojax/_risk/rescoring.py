@@ -65,6 +65,11 @@ def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
     return repr(given) if isinstance(given, Pooled) else _with_parameters(given)
 
 
+def by_metric(identity: Metric | str | None) -> str:
+    """The words that name a metric in a printed result. Empty for a stored result that did not record its metric."""
+    return "" if identity is None else f" by {identity}"
+
+
 def are_alike(a: Metric | str | None, b: Metric | str | None) -> bool:
     """Whether two identities may be of one metric. Parameters count only if both have theirs."""
     if isinstance(a, str) and isinstance(b, str) and ("(" in a) != ("(" in b):

@@ -14,6 +14,7 @@ from .._data.status import Status
 from .._data.types import MatrixLike
 from .._inputs.checks import Data
 from .._inputs.sets import Sets
+from .._model.builtin_metric import Metric
 from .._model.metric import BoundMetric, orientation, score_each
 from .._solvers.fit import Fit
 from .whole_groups import at_rounded
@@ -46,6 +47,7 @@ class Base(abc.ABC):
 
     outputs: int | None = None
     groups: Sets | None = None
+    metric_name: Metric | str | None = None
 
     def __init__(self, data: Data, metric: BoundMetric, classes: Array | None = None) -> None:
         self.data, self.metric, self.classes = data, metric, classes

@@ -25,8 +25,9 @@ from .._inputs.checks import Data, checked
 from .._inputs.sizes import is_on_accelerator, is_sparse, shortfall
 from .._model.function import as_pytree, name_of
 from .._model.links import Labels
-from .._model.metric import as_metric
-from .._model.model import Model
+from .._model.metric import HeldMetric, as_metric
+from .._model.model import Model, loss_of
+from .._risk.rescoring import identity_of
 from .._solvers.fit import Fit
 from .base import Base, Member, level_fit, prefix_weights
 from .models import ModelBase
@@ -39,13 +40,18 @@ def as_base(
     model: Any, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, offset: Numbers | None, metric: Any
 ) -> Base:
     """Check the arguments, and join the base to its data."""
+    base: Base
     if isinstance(model, Model):
-        model, data, metric = checked(model, X, y, weights, offset, metric)
-        return ModelBase(model, _as_arrays(data), metric)
-    data, metric = _as_arrays(checked_for_box(model, X, y, weights, offset, metric)), as_metric(metric)
-    if is_estimator(model):
-        return _EstimatorBase(model, Clones(model, X, y, weights is not None, metric), data)
-    return _ProcedureBase(model, data, metric)
+        checked_model, data, bound = checked(model, X, y, weights, offset, metric)
+        base = ModelBase(checked_model, _as_arrays(data), bound)
+    else:
+        data = _as_arrays(checked_for_box(model, X, y, weights, offset, metric))
+        if is_estimator(model):
+            base = _EstimatorBase(model, Clones(model, X, y, weights is not None, as_metric(metric)), data)
+        else:
+            base = _ProcedureBase(model, data, as_metric(metric))
+    base.metric_name = identity_of(metric, loss_of(model) if isinstance(model, Model) else None)
+    return base
 
 
 def _as_arrays(data: Data) -> Data:
@@ -65,7 +71,7 @@ def _as_arrays(data: Data) -> Data:
 class _ProcedureBase(Base):
     """The procedure never sees a test row. The training rows beyond a size have weight 0."""
 
-    def __init__(self, learn: Learner, data: Data, metric: JaxFunction) -> None:
+    def __init__(self, learn: Learner, data: Data, metric: HeldMetric) -> None:
         procedure = checked_procedure(learn, data, metric)
         super().__init__(data, procedure.metric)
         self._learn, self._given_metric, self._blank = as_pytree(learn), metric, procedure.blank

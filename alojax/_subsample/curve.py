@@ -15,9 +15,11 @@ from .._data.stored import Stored
 from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method
 from .._inputs.splits import as_groups
+from .._model.builtin_metric import Metric
 from .._model.links import Identity
 from .._model.metric import MetricLike, OwnMetric, orientation
 from .._model.model import Model
+from .._risk.rescoring import by_metric
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base
@@ -46,6 +48,7 @@ class Curve(Stored):
     _single: Array | None
     _bags: int = eqx.field(static=True)
     greater_is_better: bool = eqx.field(static=True, default=False)
+    _metric: Metric | str | None = eqx.field(static=True, default=None)
 
     @result_method
     def extrapolate(self, bags: float = np.inf) -> Array:
@@ -63,7 +66,8 @@ class Curve(Stored):
         ranked = np.argsort(risks)[: np.count_nonzero(~np.isnan(risks))]
         shown = np.concatenate([np.linspace(0, len(sizes) - 1, 7).round().astype(int), ranked[:1], ranked[-1:]])
         failed = f", of which {len(risks) - len(ranked)} failed" * (len(ranked) < len(risks))
-        lines = [f"Curve of {len(sizes)} sizes{failed}, bags of {self._bags}", f"{'size':>10}{'risk':>12}"]
+        title = f"Curve of {len(sizes)} sizes{by_metric(self._metric)}{failed}, bags of {self._bags}"
+        lines = [title, f"{'size':>10}{'risk':>12}"]
         for index in np.unique(shown):
             se = "" if self.se is None else f" ± {np.asarray(self.se)[index]:.2g}"
             lines.append(f"{sizes[index]:10d}{risks[index]:12.6g}{se}")
@@ -80,7 +84,9 @@ def extrapolates(base: Base, blocks: int) -> bool:
 
 def as_curve(sizes: np.ndarray, scores: Scores, base: Base, bags: int, blocks: int = 1) -> Curve:
     single = scores.single if extrapolates(base, blocks) else None
-    return Curve(xp.asarray(sizes), scores.bagged, scores.se, single, bags, orientation(base.metric) < 0)
+    return Curve(
+        xp.asarray(sizes), scores.bagged, scores.se, single, bags, orientation(base.metric) < 0, base.metric_name
+    )
 
 
 @entry_point

@@ -22,9 +22,11 @@ from .._data.stored import Stored
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import as_design_matrix, in_domains
 from .._inputs.entry import entry_point
+from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike, orientation
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
+from .._risk.rescoring import by_metric, identity_of
 from .._risk.risk import Risk
 from .confirmation import check_contenders
 from .evaluators import FAILED, Family
@@ -52,6 +54,7 @@ class Grid(Stored):
     best: Model | None
     _settings: dict[str, np.ndarray]
     _sign: float = eqx.field(static=True)
+    _metric: Metric | str | None = eqx.field(static=True, default=None)
 
     @property
     def best_index(self) -> int | None:
@@ -71,7 +74,8 @@ class Grid(Stored):
             for name, column in ({"index": np.arange(len(order))} | self.table()).items()
         ]
         padded = [[cell.rjust(max(map(len, column)) + 2) for cell in column] for column in columns]
-        title = f"Grid of {len(order)} models{f', of which {failed} failed' * bool(failed)}. The best:"
+        failures = f", of which {failed} failed" if failed else ""
+        title = f"Grid of {len(order)} models{failures}. The best{by_metric(self._metric)}:"
         return "\n".join([title, *map("".join, zip(*padded, strict=True))])
 
 
@@ -150,7 +154,8 @@ def grid(
             f"The risk of the best model, {best}, is unreliable. Call {bound.abilities.name} on it for the cause.",
             ReliabilityWarning,
         )
-    return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign)
+    name = identity_of(bound.metric, loss_of(best))
+    return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign, name)
 
 
 def _summaries(

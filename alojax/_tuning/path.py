@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 from jax.sharding import Mesh
 
@@ -15,10 +16,12 @@ from .._data.domain import NONNEGATIVE
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import Named, entry_point
+from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike
-from .._model.model import Model, with_strength
+from .._model.model import Model, loss_of, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
+from .._risk.rescoring import by_metric, identity_of
 from .._risk.risk import Risk
 from .._solvers.nonconvex.continuation import remembering_paths
 from .extent import automatic_strengths
@@ -62,6 +65,7 @@ class Path(Named):
     se: Array | None = None
     shared: Array | None = None
     by_folds: Array | None = None
+    _metric: Metric | str | None = eqx.field(static=True, default=None)
 
     def table(self) -> dict[str, np.ndarray]:
         """A row per strength, for ``pandas.DataFrame`` or the like. ``"nonzero"`` counts coefficients."""
@@ -82,7 +86,8 @@ class Path(Named):
         )
         assert self.best.penalty is not None
         best = np.flatnonzero(strengths == np.asarray(self.best.penalty.strength))[:1]
-        lines = [f"Path of {len(strengths)} strengths", f"{'strength':>12}{'risk':>12}{'df':>9}"]
+        title = f"Path of {len(strengths)} strengths{by_metric(self._metric)}"
+        lines = [title, f"{'strength':>12}{'risk':>12}{'df':>9}"]
         for index in np.union1d(np.linspace(0, len(strengths) - 1, 7).round().astype(int), best):
             doubt = Status(status[index]).name if status[index] else "" if reliable[index] else "unreliable"
             by_folds = self.by_folds is not None and bool(np.asarray(self.by_folds)[index])
@@ -176,6 +181,7 @@ def path_and_best_risk(
         se=None if se is None else as_floats(given["se"]),
         shared=None if best.shared is None else as_floats(given["shared"]),
         by_folds=np.array(given["by_folds"]) if any(given["by_folds"]) else None,
+        _metric=identity_of(estimate.metric, loss_of(model)),
     )
     curve.warn_if_unreliable(risk, best.strength)
     _warn_of_failures(result)

@@ -21,6 +21,7 @@ from .._inputs.entry import Call, Named, result_method
 from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
+from .._risk.rescoring import by_metric
 from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
@@ -184,7 +185,9 @@ class TunedEach(Named):
     def __repr__(self) -> str:
         lines, tuned = [f"Tuned {len(self)} problem{'s' * (len(self) > 1)}"], np.asarray(self.status) == Status.OK
         chosen = self._stacked.get("leaves") or {"strengths": self.strengths}
-        for name, values in (chosen | {"risks": self.risks}).items() if tuned.any() else ():
+        for name, values in (
+            (chosen | {f"risks{by_metric(self._common._metric)}": self.risks}).items() if tuned.any() else ()
+        ):
             low, median, high = np.quantile(np.asarray(values)[tuned], [0, 0.5, 1])
             lines.append(f"{name} from {low:.4g} to {high:.4g}, median {median:.4g}")
         return "\n  ".join(lines + self.remarks())

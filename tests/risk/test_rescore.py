@@ -188,6 +188,17 @@ def test_rules_for_ties_are_different_metrics():
         aj.compare(a, b)
 
 
+@pytest.mark.parametrize(("metric", "name"), [(None, "squared_error"), (metrics.absolute_error, "absolute_error")])
+def test_a_printed_result_names_its_metric(metric, name):
+    calls = (aj.alo, aj.tune, aj.path, aj.learning_curve, aj.monotonize)
+    results = [call(RIDGE, X, y, metric=metric) for call in calls]
+    results += [aj.grid([RIDGE], X, y, metric=metric), aj.compare(RIDGE, RIDGE, X, y, X[:, :1], metric=metric)]
+    results += [aj.tune_each(RIDGE, X, np.c_[y, -y], metric=metric)]
+    for result in results:
+        assert f" by {name}" in repr(result) and repr(pickle.loads(pickle.dumps(result))) == repr(result)
+    assert " by r2 " in repr(results[0].rescore(metrics.r2))
+
+
 def test_a_difference_prints_on_a_windows_console():
     assert "a - b" in repr(aj.compare(RIDGE, RIDGE, X, y, X[:, :1])).encode("cp1252").decode("cp1252")
     assert repr(aj.cv_variance(RIDGE, X, y)).encode("cp1252")
