@@ -14,7 +14,7 @@ from ._backend.choice import on_host
 from ._backend.control import if_any
 from ._data import domain as _domain
 from ._data.names import Names, PerColumn, names_in
-from ._model.final import final
+from ._data.stored import final
 from ._model.kernel import Kernel
 
 __all__ = ["Matern", "Polynomial", "Rbf"]

@@ -180,7 +180,7 @@ def plus_diagonal(matrix: Array, diagonal: Numeric) -> Array:
     return matrix
 
 
-def dominant(matrices: Array, least: Array) -> Array:
+def diagonally_dominant(matrices: Array, least: Array) -> Array:
     """With each diagonal set to ``least``, and raised from there until it dominates, whatever the units."""
     apart = matrices * (1 - (identity := xp.eye(matrices.shape[-1])))
     roots = xp.where(least > 0, least**-0.5, 0)

@@ -36,7 +36,7 @@ class PlainMethods(eqx.Module):
         __getattribute__ = object.__getattribute__
 
 
-def remembered(method: Callable[..., R]) -> Callable[..., R]:
+def memoized(method: Callable[..., R]) -> Callable[..., R]:
     """Keep the result of a method on the host. In JAX it may be traced, and must not outlive its trace."""
 
     @functools.wraps(method)

@@ -14,8 +14,7 @@ from .._data.domain import classes
 from .._data.status import Status
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import checked
-from .._inputs.entry import entry_point, unrounded
-from .._inputs.new_rows import NewRows, checked_new_rows
+from .._inputs.entry import NewRows, checked_new_rows, entry_point, unrounded
 from .._inputs.sets import Sets
 from .._inputs.splits import as_groups
 from .._model.function import name_of

@@ -88,7 +88,7 @@ def is_for_accelerator(X: object) -> bool:
     return accelerator() is not None and isinstance(X, jax.Array) and X.ndim == 2 and X.dtype.kind not in KINDS
 
 
-def crosses_as_it_is(array: np.ndarray) -> bool:
+def keeps_dtype_in_jax(array: np.ndarray) -> bool:
     """Whether JAX takes its dtype unchanged. Without float64, it would wrap an int64 to 32 bits."""
     return array.dtype.isnative and array.dtype.itemsize <= np.dtype(working_dtype()).itemsize
 
@@ -97,7 +97,7 @@ def on_accelerator(X: Any) -> Any:
     """A dense matrix on the call's accelerator, if it has one. It crosses in its own dtype, and is checked there."""
     if (held := accelerator()) is None or hasattr(X, "tocsc") or not X.size:
         return X
-    if isinstance(X, np.ndarray) and not crosses_as_it_is(X):
+    if isinstance(X, np.ndarray) and not keeps_dtype_in_jax(X):
         (X,) = to_working_precision(X=X)
     there = held.hold(X)
     if not (finite := fetch(_finite_rows(there))).all():

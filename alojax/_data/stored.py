@@ -6,7 +6,7 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -23,6 +23,7 @@ UNROUNDED = "_unrounded"
 
 RENAMED_FIELDS: dict[type, dict[str, str]] = {}
 """For a class, the present name of each field that a release stored under another. `_pickles` fills it."""
+C = TypeVar("C", bound=type)
 
 
 class Stored(eqx.Module):
@@ -92,3 +93,20 @@ def portable(value: Any) -> Any:
     if type(value) is functools.partial:
         return functools.partial(portable(value.func), *portable(value.args), **value.keywords)
     return value
+
+
+def final(finished: C) -> C:
+    """Refuse subclasses of a built-in loss, penalty or kernel.
+
+    Solvers rely on what such a class declares, such as its prox or that it is quadratic. A subclass would inherit
+    those claims whether or not they held for it, and get a wrong fit.
+    """
+
+    def refuse(subclass: type) -> NoReturn:
+        raise TypeError(
+            f"{subclass.__name__} cannot inherit from {finished.__name__}, whose properties it may not have. Write it "
+            "as a function or an Equinox module, which may call the built-in one, and give any prox to Custom."
+        )
+
+    finished.__init_subclass__ = classmethod(refuse)  # type: ignore[assignment,method-assign]
+    return finished

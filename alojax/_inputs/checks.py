@@ -23,7 +23,7 @@ from .._data.arrays import (
     to_working_precision,
 )
 from .._data.domain import NONNEGATIVE, hyperparameters
-from .._data.missing import with_stand_ins
+from .._data.rows import with_placeholder_labels
 from .._data.status import InsufficientData
 from .._data.types import ArrayLike, Numbers
 from .._model.function import name_of
@@ -116,7 +116,7 @@ def checked(
     for part in () if model.penalty is None else model.penalty.summands:
         part.check_shape(columns, outputs or 1)
     if model.penalty is not None and (is_traced(left_out := model.penalty.left_out()) or np.any(left_out)):
-        data = data._replace(X=zeroed(data.X, left_out))
+        data = data._replace(X=with_zero_columns(data.X, left_out))
     taken = snapshot_of(model, columns, data.y.shape[1:], outputs)
     _require_every_shared(loss_of(taken), data.y)
     check_proxes(loss_of(taken), taken.penalty, data.y, (columns,) if outputs is None else (columns, outputs))
@@ -126,7 +126,7 @@ def checked(
 
 
 @program
-def zeroed(X: Any, columns: Any) -> Any:
+def with_zero_columns(X: Any, columns: Any) -> Any:
     """X with zeros in the columns of a mask. A sparse X is CSC."""
     if not is_sparse(X):
         return X * ~columns
@@ -169,7 +169,7 @@ def checked_data(
     arrays = {} if is_checked else {"X": X}
     arrays["y"] = _as_table("y", y, (rows, np.shape(y)[1])) if several else as_rows("y", y, rows)
     arrays["weights"] = np.ones(rows, dtype) if weights is None else as_rows("weights", weights, rows)
-    arrays["y"] = with_stand_ins(arrays["y"], arrays["weights"])
+    arrays["y"] = with_placeholder_labels(arrays["y"], arrays["weights"])
     arrays["offset"] = as_offset(offset, rows, outputs)
     data = Data(*([X] if is_checked else []), *to_working_precision(**arrays))
     # A result keeps the labels and weights, and must not change when the caller's arrays do.

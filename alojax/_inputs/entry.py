@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -20,12 +20,12 @@ from .._backend.choice import backend_for, is_traced, on_host, running_on
 from .._backend.precision import working_dtype
 from .._backend.sharding import on_automatic_axes, whole
 from .._backend.threads import blas_for
-from .._data.arrays import as_array
+from .._data.arrays import as_array, to_working_precision
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
-from .._data.missing import missing_rows
-from .._data.names import Columns, following_columns
+from .._data.names import Columns, following_columns, in_fitted_order
+from .._data.rows import missing_rows
 from .._data.stored import UNROUNDED, Stored, replaced
-from .._data.types import ArrayLike, Numbers
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.kernel import Kernel
 from .._model.links import has_strata
 from .._model.loss import Loss, with_counts
@@ -33,6 +33,7 @@ from .._model.metric import HeldMetric
 from .._model.model import Model, loss_of
 from .._model.survival_labels import stratum_names
 from ..penalties._base import Penalty
+from .checks import Data, as_design_matrix, as_offset
 from .neighbors import Neighbors, groups_or_neighbors
 from .placement import accelerator_for, accelerator_holding
 from .sizes import is_sparse
@@ -165,3 +166,30 @@ def is_procedure(model: object) -> bool:
 def has_offset(offset: Numbers | None) -> bool:
     """Whether an offset may be other than 0."""
     return offset is not None and (is_traced(offset) or bool(np.any(np.asarray(whole(as_array("offset", offset))))))
+
+
+class NewRows(NamedTuple):
+    """As in `Data`. A sparse ``X`` is in CSR form."""
+
+    X: Any
+    offset: Array
+
+
+def checked_new_rows(
+    X_new: MatrixLike, offset_new: Numbers | None, X: MatrixLike, offset: Numbers | None, data: Data
+) -> NewRows:
+    """With the columns of X, as it was given and as it is in ``data``."""
+    if offset_new is None and has_offset(offset):
+        raise ValueError("There is an offset, and the new rows need one too. Give offset_new, which may be 0.")
+    require_same_order(X_new=X_new, offset_new=offset_new)
+    try:
+        rows = as_design_matrix(in_fitted_order(columns_of(X), X_new))
+        rows = rows.tocsr() if is_sparse(rows) else to_working_precision(X=rows)[0]
+        (offsets,) = to_working_precision(offset=as_offset(offset_new, rows.shape[0], data.outputs))
+    except ValueError as error:
+        raise ValueError(f"Among the new rows, {error}") from error
+    if rows.shape[1] != data.X.shape[1]:
+        raise ValueError(f"X_new has {rows.shape[1]} columns, but X has {data.X.shape[1]}. Give the same columns.")
+    if not rows.shape[0]:
+        raise ValueError(f"X_new has no rows (its shape is {rows.shape}). Check the filter or split that made it.")
+    return NewRows(rows, offsets)

@@ -12,7 +12,7 @@ from .._backend.control import in_chunks
 from .._backend.lapack import gram
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.sharding import row_of
-from .._backend.tree import Tree, remembered
+from .._backend.tree import Tree, memoized
 
 _FEW_VECTORS = 4
 _BAND = 96
@@ -123,7 +123,7 @@ class Design(Tree, abc.ABC):
         """An outlier is 5 standard deviations out, and holds a twentieth of its column's sum of squares."""
         return self.lengths() * max(25 / self.rows, 1 / 20) ** 0.5
 
-    @remembered
+    @memoized
     def outliers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """On the host: the `entries_above` the `outlier_limits`."""
         return self.entries_above(np.asarray(self.outlier_limits()))
@@ -139,7 +139,7 @@ class Design(Tree, abc.ABC):
         """The same for products that need few digits, at twice the speed if that can be had."""
         return self
 
-    @remembered
+    @memoized
     def lengths(self) -> Array:
         return xp.sqrt(xp.maximum(self.squares(xp.ones(self.rows)), 0))
 
@@ -218,7 +218,7 @@ class DenseDesign(Design):
         places, rows = np.nonzero(abs(values[some]) > limits[some, None])
         return rows, some[places], values[some[places], rows]
 
-    @remembered
+    @memoized
     def in_float32(self) -> Self:
         return self.replace(values=self.values.astype(np.float32))
 

@@ -18,7 +18,7 @@ from .._backend.compilation import fetch, placed, program
 from .._backend.control import in_chunks
 from .._backend.precision import as_floats
 from .._backend.sharding import is_sharded
-from .._backend.tree import remembered
+from .._backend.tree import memoized
 from .design import DenseDesign, Design, centred, centred_by, is_all
 
 R = TypeVar("R")
@@ -127,7 +127,7 @@ class DeviceDesign(Design):
         rows, columns, values = map(np.concatenate, zip(*found, strict=True))
         return rows, columns, values
 
-    @remembered
+    @memoized
     def in_float32(self) -> Self:
         # The columns of an active set change at every step, and a copy of all the others would cost more than it saves.
         return self if self.index is not None else self.replace(values=_in_float32(self.values))

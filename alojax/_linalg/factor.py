@@ -14,7 +14,7 @@ from .._backend.control import if_needed
 from .._backend.lapack import cholesky, diagonal_of, eigh, plus_diagonal, triangular_inverse
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS, as_floats, eps
-from .._backend.tree import Tree, remembered, static
+from .._backend.tree import Tree, memoized, static
 from .design import Design
 from .device_design import in_held_chunks, is_indexed_on_device
 
@@ -183,7 +183,7 @@ class RootFactor(Factor):
     def _in_precision(self, design: Design) -> Design:
         return design.in_float32() if self.float32 else design
 
-    @remembered
+    @memoized
     def _rough_root(self) -> Array:
         return self.root.astype(np.float32) if self.float32 else self.root
 
@@ -192,7 +192,7 @@ class RootFactor(Factor):
         side = len(self.root)
         return self._rough_root().reshape(side, side // design.size if design.size else 1, design.size)
 
-    @remembered
+    @memoized
     def _by_column(self, outputs: int) -> Array:
         """(columns, outputs · coordinates), so that a product with it leaves each row's numbers side by side."""
         side = len(self.root)
@@ -286,7 +286,7 @@ def directions(
     squares = xp.where(kept[:, None], basis**2, 0)
     by_penalty = 0 if penalty is None or kind == "stiff" else greatest(dot(squares, xp.abs(diagonal_of(penalty))))
     error = eps() * (xp.sqrt(greatest(dot(squares, scale**-2), 1)) + by_penalty)
-    probe = generic(~kept) @ basis
+    probe = generic_vector(~kept) @ basis
     probe /= xp.where(anywhere(~kept), xp.sqrt(total((probe / scale) ** 2)), 1)
     return Directions(basis, kept, anywhere(kept & (values < 0)), error, scale, probe)
 
@@ -328,6 +328,6 @@ def through_root(matrix: Array, basis: Array) -> Array:
     return (turned * xp.where(xp.abs(values) <= rounding, 0, values)) @ turned.T
 
 
-def generic(mask: Array) -> Array:
+def generic_vector(mask: Array) -> Array:
     """A fixed pseudo-random vector on ``mask``, which is unlikely to be orthogonal to any direction of the data."""
     return xp.where(mask, np.cos(np.arange(len(mask))), 0)

@@ -13,7 +13,7 @@ from .._backend.arrays import Array, ratio
 from .._inputs.sizes import factor_cost, product_cost
 from .cg import conjugate_gradients
 from .design import Design
-from .factor import generic
+from .factor import generic_vector
 from .large_cholesky import ColumnCholesky, RowCholesky
 from .preconditioners import ByColumns, ByRows
 
@@ -69,7 +69,7 @@ class Hessian:
                 return quick
         flat = np.atleast_2d(right)
         sizes = self._sizes(flat)[:, None]
-        unit, mixture = np.asarray(flat * ratio(1, sizes)), generic(sizes[:, 0] > 0)
+        unit, mixture = np.asarray(flat * ratio(1, sizes)), generic_vector(sizes[:, 0] > 0)
         for method in (self._iterate, self._by_factor) if np.isfinite(sizes).all() else ():
             if (found := method(unit, forcing)) is not None:
                 residual = self._sizes(mixture @ unit - self.times(mixture @ found))
@@ -82,7 +82,7 @@ class Hessian:
     ) -> tuple[Array, Array]:
         """`solve` on some of the coordinates, by plain conjugate gradients with Jacobi's preconditioner."""
         inverse = ratio(among, self.diagonal)
-        return conjugate_gradients(lambda v, _: self.times(v), lambda v: inverse * v, right, forcing, limit)
+        return conjugate_gradients(lambda v, _: self.times(v), lambda v, _: inverse * v, right, forcing, limit)
 
     def _iterate(self, right: np.ndarray, forcing: float) -> np.ndarray | None:
         """Iterate for at most the cost of factoring, and not at all once earlier solves have cost twice that."""

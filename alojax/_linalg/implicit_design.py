@@ -9,7 +9,7 @@ import scipy  # its sparse, which is slow to import, loads on first use
 
 from .._backend.arrays import Array, Index
 from .._backend.memory import CHUNK_NUMBERS
-from .._backend.tree import remembered
+from .._backend.tree import memoized
 from .._inputs.sizes import is_better_dense
 from .design import DenseDesign, Design, is_all
 
@@ -125,25 +125,25 @@ class ImplicitDesign(Design):
         large = abs(centred) > limits[stored.row]
         return stored.col[large], stored.row[large], centred[large]
 
-    @remembered
+    @memoized
     def in_float32(self) -> Self:
         if not self.is_sparse:
             return self
         return self.replace(matrix=self.matrix.astype(np.float32), centre=self.centre.astype(np.float32))
 
-    @remembered
+    @memoized
     def _by_rows(self) -> Any:
         return self.matrix.T
 
-    @remembered
+    @memoized
     def _by_columns(self) -> Any:
         return self.matrix.tocsr()
 
-    @remembered
+    @memoized
     def _indexed_by_rows(self) -> Any:
         return self.matrix.T.tocsr() if self.is_sparse else self.matrix.T
 
-    @remembered
+    @memoized
     def _squared(self) -> Any:
         matrix = self._by_columns()  # whose indices are shared, where SciPy's power would copy them
         return scipy.sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)

@@ -14,7 +14,7 @@ import numpy as np
 from .._backend.arrays import Array, Index
 from .._backend.precision import eps
 from .._backend.random import as_key
-from .._backend.tree import remembered, static
+from .._backend.tree import memoized, static
 from .._data.types import Key
 from .design import Design
 from .factor import Factor
@@ -81,7 +81,7 @@ class MatrixFreeFactor(Factor):
         solution, converged = self.hessian.solve(white, forcing)
         return np.where(converged[..., None], solution, np.nan)
 
-    @remembered
+    @memoized
     def _forcing(self) -> float:
         """For solves that give leverages, whose error need only be small beside the root of ``1 − leverage``."""
         return max(FORCING, _LOOSEST * self.hessian.least_slack() ** 0.5)
@@ -112,7 +112,7 @@ class MatrixFreeFactor(Factor):
         assert self.hessian.cholesky is not None
         return self.hessian.cholesky.row_variances()
 
-    @remembered
+    @memoized
     def probes(self) -> "Probes | None":
         """None if the Hessian has been factored, since that cost less."""
         if self.concave_rows:
@@ -128,7 +128,7 @@ class MatrixFreeFactor(Factor):
         (found := self._first_probes()).extend(self._probes_wanted())
         return found
 
-    @remembered
+    @memoized
     def _first_probes(self) -> "Probes":
         found = Probes(self)
         found.extend(WIDTH)

@@ -239,7 +239,7 @@ class Shared(Link):
         """The Hessian in ``free`` of ``Σ slopes · window``, summed over the windows that have these Jacobians."""
         raise NotImplementedError
 
-    def window_bends(self, slopes: Array) -> Array:
+    def window_correction(self, slopes: Array) -> Array:
         """The diagonal matrix that a window's unconstrained form adds to a Hessian in its `natural` form."""
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ import scipy  # its sparse, which is slow to import, loads on first use
 from .._backend.arrays import Array, gather, running_max, segment_max, segment_sum, xp
 from .._backend.choice import on_host
 from .._backend.control import scan
-from .._backend.tree import Tree, remembered, static
+from .._backend.tree import Tree, memoized, static
 
 
 class Ranges(Tree, abc.ABC):
@@ -117,7 +117,7 @@ class Intervals(Ranges):
         right = xp.where((low < high) & (high & 1 == 1), high - 1, none)
         return xp.where(self.leaves < 0, none, self.leaves >> level), left, right
 
-    @remembered
+    @memoized
     def _matrices(self) -> tuple[Any, Any]:
         """``P`` and ``Nᵀ``, with the nodes of all levels numbered in turn."""
         widths = (self.leaves.max(initial=0) >> np.arange(self.depth)) + 1

@@ -17,7 +17,7 @@ from .._backend.arrays import Array, Boolean, overwrite, ratio, segment_max, seg
 from .._backend.choice import on_host
 from .._backend.control import if_any, map_in_turn
 from .._backend.precision import by_precision, eps
-from .._backend.tree import Tree, remembered, static
+from .._backend.tree import Tree, memoized, static
 from .ranges import Intervals, Prefixes, Ranges, at, running_sums
 from .survival_labels import Spells
 
@@ -185,7 +185,7 @@ class RiskSets(Tree):
             return at(np.add.reduceat(values, firsts, axis=-1), runs)
         return at(segment_sum(values.T, self.start, len(self.start)).T, self.start)
 
-    @remembered
+    @memoized
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
         """The first place of each run of tied rows, and the run of each place."""
         return np.unique(self.start, return_inverse=True)

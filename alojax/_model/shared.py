@@ -43,7 +43,7 @@ class CumulativeLogit(Shared):
         diagonal = xp.sum(slopes[..., :1] * jacobians[..., 0, :], axis=-2) * (xp.arange(self.count) > 0)
         return diagonal[..., None] * xp.eye(self.count)
 
-    def window_bends(self, slopes: Array) -> Array:
+    def window_correction(self, slopes: Array) -> Array:
         return slopes * (xp.arange(2) > 0)
 
 

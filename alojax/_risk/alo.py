@@ -19,12 +19,12 @@ from .._model.model import Model, loss_of, refits_share_scales
 from .._model.targets import is_by_target
 from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.fit import Fit, case_of
-from .._solvers.l1.active_set import may_outgrow
+from .._solvers.l1.active_set import may_need_row_space
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve_from
 from .._solvers.options import GENERAL, Options
 from .._solvers.prepared import prepare
-from ..penalties._forms import Sparse, Structured
+from ..penalties._forms import L1, Structured
 from .blocks import leave_sets_out
 from .by_target import risk_by_target
 from .covariance import Detail, at_full_fit, detail_of
@@ -158,7 +158,7 @@ def alo_checked(
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
     # Under a transformation one loop of refits measures both errors, since a second would double the compile time.
     at_once = rescales and not on_host() and can_be_rescaled(problem)
-    at_once = at_once and not (isinstance(problem.form, Sparse) and may_outgrow(problem, options))
+    at_once = at_once and not (isinstance(problem.form, L1) and may_need_row_space(problem, options))
 
     def read(local: LocalModel) -> HeldOut:
         rows = leave_out(local, scorer.fraction) if groups is None else leave_sets_out(local, groups, LOST_DIGITS)

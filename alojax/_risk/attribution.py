@@ -8,8 +8,7 @@ from .._backend.compilation import compiled
 from .._data.frames import columns_of
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
-from .._inputs.entry import entry_point
-from .._inputs.new_rows import NewRows, checked_new_rows
+from .._inputs.entry import NewRows, checked_new_rows, entry_point
 from .._inputs.sizes import require_memory, shortfall
 from .._inputs.splits import as_groups
 from .._model.model import Model

@@ -26,7 +26,7 @@ from .._solvers.newton import cold_start
 from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, Options, is_matrix_free, tolerated_error
 from .._solvers.problem import Problem
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .check import is_exact
 from .diagnostics import rounding_error
 from .error import FLAG_ACCURACY, MOST_SETS, is_decided
@@ -215,7 +215,7 @@ class Pool:
     def _outliers(self) -> np.ndarray:
         """The rows that are refitted whatever their exposure, since an inactive column might enter without them."""
         outliers = np.zeros(self._design.rows, bool)
-        if isinstance(self.batch.form, Sparse):
+        if isinstance(self.batch.form, L1):
             outliers[self._design.outliers()[0]] = True
         return outliers
 
@@ -237,7 +237,7 @@ def is_worth_a_pool(problem: Problem, metric: BoundMetric | None, options: Optio
     if not can_be_batched(problem) or is_matrix_free(problem, options) or ranks(metric) or runs_on_host(metric):
         return False
     is_small = at_any_size or problem.design.rows * problem.design.size**2 <= _SMALL_HESSIAN
-    return accelerator() is not None or (is_small and not isinstance(problem.form, Sparse))
+    return accelerator() is not None or (is_small and not isinstance(problem.form, L1))
 
 
 def rounding_errors(y: Array, weights: Array, solved: SolvedMembers) -> np.ndarray:

@@ -16,10 +16,10 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
 from .._linalg.design import with_weight
 from .._solvers.coupled.block_model import BlockModel, block_model
-from .._solvers.kinked.envelope import SmoothedLoss, SmoothedPenalty, with_reach
+from .._solvers.kinked.envelope import SmoothedLoss, SmoothedPenalty, with_prox_step
 from .._solvers.local_model import LocalModel
 from .._solvers.problem import Problem
-from ..penalties._forms import Form, Sparse
+from ..penalties._forms import L1, Form
 from .blocks import row_steps, set_steps
 from .rows import Rows
 from .scoring import Scorer, Sensitivity
@@ -48,7 +48,7 @@ class _CoupledResponse(NamedTuple):
 
 def is_exact(problem: Problem) -> bool:
     """Whether one Newton step reaches the refit."""
-    return problem.quadratic and not isinstance(problem.form, Sparse)
+    return problem.quadratic and not isinstance(problem.form, L1)
 
 
 def sample(sizes: Array, count: int) -> tuple[Array, Array]:
@@ -73,7 +73,7 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
     by_group = groups and (set_steps(model, groups, model.g), set_steps(model, groups, of_metric, True))
     form = local.problem.form
     if isinstance(form, SmoothedPenalty):
-        form = with_reach(local.problem, local.theta, local.d, local.factor.basis())
+        form = with_prox_step(local.problem, local.theta, local.d, local.factor.basis())
 
     def of_chunk(chunk: Index) -> Array:
         own = 1.0 * (index[chunk][:, None] == (xp.arange(len(local.z)) if groups is None else groups.labels))
@@ -209,7 +209,7 @@ def _by_loss(local: LocalModel, moves: Array, effects: Array, kept: Array) -> Ar
 def _by_leaving(local: LocalModel, step: _Response, adjoint: _Response) -> Array:
     """The change in the metric from stopping at 0 each coefficient that the step takes through it."""
     support = local.support
-    assert support is not None and isinstance(support.problem.form, Sparse)
+    assert support is not None and isinstance(support.problem.form, L1)
     l1, l2 = (support.problem.strength * part for part in (support.problem.form.l1, support.problem.form.rest.l2))
     if support.index is None:
         # With far more active columns than rows, each one's curvature is nearly its penalty's alone.
@@ -225,7 +225,7 @@ def _by_leaving(local: LocalModel, step: _Response, adjoint: _Response) -> Array
 def _by_entering(local: LocalModel, step: _Response, adjoint: _Response, kept: Array) -> Array:
     """The change in the metric from one step of steepest descent in the columns whose gradient passes its bound."""
     support = local.support
-    assert support is not None and isinstance(support.problem.form, Sparse)
+    assert support is not None and isinstance(support.problem.form, L1)
     form, strength = support.problem.form, support.problem.strength
     bounds = xp.where((support.theta == 0) & (strength * form.l1 > 0), strength * form.l1, np.inf)
     gradient = support.problem.transposed_times(local.g) + step.gradient

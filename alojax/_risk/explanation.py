@@ -5,7 +5,7 @@ import numpy as np
 from .._backend.arrays import Array, to_numpy, xp
 from .._data.rows import row_sums
 from .._data.status import Status
-from .._solvers.diagnosis.case import Case, examined, listed
+from .._solvers.diagnosis.case import Case, diagnose, listed
 from .._solvers.diagnosis.leverage import NO_MINIMUM, sole_determinant
 from .diagnostics import (
     ROUNDED,
@@ -41,7 +41,7 @@ def explain(risk: RiskFields, case: Case | None = None) -> str:
     tested = risk._tested > 0
     if risk.status == Status.SINGULAR:
         rows, coef = np.isnan(row_sums(risk.predictions)) & tested, np.asarray(risk.fit.coef if risk.fit else ())
-        cause = examined(case, lambda evidence: sole_determinant(evidence, rows, coef))
+        cause = diagnose(case, lambda evidence: sole_determinant(evidence, rows, coef))
         if cause == NO_MINIMUM:
             return f"no held-out prediction can be computed for {listed_rows(rows)}. {cause} Call loo, which refits."
         cause = cause or "Such a row or group alone determines a coefficient, or is at a kink (quantile regression)."

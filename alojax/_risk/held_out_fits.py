@@ -20,7 +20,7 @@ from .._backend.precision import LOST_DIGITS
 from .._data.rows import on_rows, row_sums
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, void_unless_ok, warn
 from .._inputs.checks import Inputs
-from .._inputs.new_rows import NewRows
+from .._inputs.entry import NewRows
 from .._inputs.sets import Sets, single_rows
 from .._inputs.sizes import is_sparse
 from .._model.kernel import kernel_matrix
@@ -28,7 +28,7 @@ from .._model.model import refits_share_scales
 from .._solvers.coupled.block_model import BlockModel, block_model
 from .._solvers.diagnosis.case import Case, listed
 from .._solvers.diagnosis.causes import cause_of
-from .._solvers.least_norm import even_out
+from .._solvers.least_norm import break_l1_ties
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, revisit, solve
 from .._solvers.options import Options
@@ -137,7 +137,7 @@ class HeldOutFits:
         self._status = status = fit.status
         self._theta = self._solution.theta
         if request.options.ties:
-            self._theta = even_out(problem, self._theta, status == Status.OK)
+            self._theta = break_l1_ties(problem, self._theta, status == Status.OK)
 
         self._refitted: list[_RefittedCoefs] = []
         self._watched = watched

@@ -17,8 +17,7 @@ from .._data.frames import columns_of, require_same_order
 from .._data.rows import by_row, on_rows
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import Inputs, checked
-from .._inputs.entry import entry_point
-from .._inputs.new_rows import NewRows, checked_new_rows
+from .._inputs.entry import NewRows, checked_new_rows, entry_point
 from .._inputs.sizes import require_memory
 from .._inputs.splits import as_groups
 from .._model.function import name_of

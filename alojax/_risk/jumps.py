@@ -14,7 +14,7 @@ from .._backend.arrays import Array, stop_gradient
 from .._data.rows import on_rows
 from .._model.metric import orientation, score
 from .._solvers.problem import Problem
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .rows import Rows
 from .scoring import Scorer
 
@@ -24,7 +24,7 @@ _BLUR = 0.5
 
 def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
     """The same value. Under an ℓ1 penalty, its derivatives include the jumps."""
-    if not isinstance(problem.form, Sparse):
+    if not isinstance(problem.form, L1):
         return risk
     jumps = _expected_jumps(problem, scorer, theta, rows)
     return risk + jnp.where(jnp.isfinite(jumps), jumps - stop_gradient(jumps), 0)
@@ -32,7 +32,7 @@ def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Ar
 
 def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
     """A term to add to the risk that JAX differentiates. Its value means nothing."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     columns = problem.design.size - problem.intercept
     bounds = problem.strength * problem.form.l1[:columns]
     ridge = stop_gradient(problem.strength * problem.form.rest.l2[:columns])

@@ -13,9 +13,8 @@ from .._backend.precision import LOST_DIGITS, eps
 from .._linalg.factor import Probed
 from .._linalg.matrix_free import without_noise
 from .._solvers.coupled.block_model import block_model
-from .._solvers.local_model import LocalModel
+from .._solvers.local_model import LocalModel, PathSolutions, is_tolerated
 from .._solvers.options import allowed_error
-from .._solvers.path_solutions import PathSolutions, is_tolerated
 from .._solvers.specialized import SpecializedSolution
 from .blocks import leave_rows_out
 from .coupled import as_coupled_rows, leaving_in

@@ -11,7 +11,7 @@ from .._data.rows import by_row
 from .._linalg.design import Design
 from .._solvers.newton import cold_start
 from .._solvers.problem import Problem
-from ..penalties._forms import Nonsmooth, Sparse
+from ..penalties._forms import L1, Nonsmooth
 from .remainder import exposure_of, stretch
 from .rows import Rows
 from .scoring import Scorer
@@ -56,7 +56,7 @@ def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array)
     _, g, d = problem.terms(problem.linear(rows.fitted))
     d, gradient = xp.abs(problem.diagonals(d)), problem.transposed_times(g)[columns]
     # Under a penalty that has no bound per column, each is taken to be about to enter.
-    bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, Sparse) else xp.abs(gradient)
+    bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, L1) else xp.abs(gradient)
     gradient = gradient - (fraction * problem.slopes(problem.linear(rows.predictions)))[index] * values
     excess = gradient - xp.clip(gradient, -bounds, bounds)
     squares = problem.design.squares(d)[columns]

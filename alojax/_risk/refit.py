@@ -6,22 +6,21 @@ import numpy as np
 
 from .._backend.arrays import Array, put, stop_gradient, xp
 from .._backend.choice import on_host
-from .._backend.tree import Tree, remembered, static
+from .._backend.tree import Tree, memoized, static
 from .._data.status import Status, void_unless_ok
 from .._inputs.checks import Data
 from .._inputs.sets import Sets, training_weights
 from .._model.model import Model
-from .._solvers.least_norm import even_out, ties_only_in_coefficients
+from .._solvers.least_norm import break_l1_ties, ties_only_in_coefficients
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine, from_scratch
 from .._solvers.options import FAST, GENERAL, is_matrix_free
-from .._solvers.prepared import prepare
+from .._solvers.prepared import prepare, solve_again
 from .._solvers.problem import Coordinates, Problem
-from .._solvers.refits import solve_again
 from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.specialized import Specialized, SpecializedSolution, specialized_for
 from .._solvers.standardization import standardized
-from ..penalties._forms import LeastL1, Sparse, Structured
+from ..penalties._forms import L1, LeastL1, Structured
 from ..penalties._weakly_convex import WeaklyConvex
 from .check import is_exact
 
@@ -72,12 +71,12 @@ class Refits(Tree):
         """Whether the Newton step has given every prediction that a shortcut could."""
         return is_exact(self.problem) and self.sets.plain and not is_matrix_free(self.problem, GENERAL)
 
-    @remembered
+    @memoized
     def solver(self) -> Specialized | None:
         """The specialized solver that applies, if any."""
         return self.specialized or specialized_for(self.problem)
 
-    @remembered
+    @memoized
     def solved(self) -> SpecializedSolution | None:
         """What the specialized solver finds on all rows."""
         solver = self.solver()
@@ -124,7 +123,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
         found = solve_again(fewer, refits.start, with_predictions, GENERAL)
     theta, status, (z, reading) = found.theta, found.status, found.reading
     if ties_only_in_coefficients(fewer):
-        theta = even_out(fewer, theta, status == Status.OK)
+        theta = break_l1_ties(fewer, theta, status == Status.OK)
         z += fewer.shift(theta - found.theta)
     return Refit(void_unless_ok(status, fewer.joined(z)), status, reading, theta)
 
@@ -152,7 +151,7 @@ def _succeeded(found: Solution[Any] | None) -> bool:
 def _all_penalized(problem: Problem) -> bool:
     """Whether every coordinate but the intercept is known to be penalized."""
     form, columns = problem.form, problem.design.size - problem.intercept
-    if isinstance(form, Sparse):
+    if isinstance(form, L1):
         return bool(problem.strength > 0 and (form.l1 + form.rest.l2)[:columns].all())
     if not isinstance(form, Structured) or form.matrix is not None or not form.term.sparse:
         return False

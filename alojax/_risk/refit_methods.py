@@ -21,17 +21,16 @@ from .._solvers.batched.device_refits import DeviceRefits, has_accurate_inverse
 from .._solvers.batched.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_hessians
 from .._solvers.hessian import factorize
 from .._solvers.kinked.margin import has_margin
-from .._solvers.kinked.margin_path import Departures
+from .._solvers.kinked.margin_path import MarginPaths
 from .._solvers.kinked.simplex import is_linear_program
 from .._solvers.l1 import row_path
 from .._solvers.l1.stacked import can_be_stacked, solve_stacked
 from .._solvers.newton import cold_start
-from .._solvers.nonconvex.condensed_rows import may_condense
-from .._solvers.nonconvex.continuation import determine_free_columns, refit_by_paths
+from .._solvers.nonconvex.continuation import determine_free_columns, may_condense, refit_by_paths
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.problem import Problem
 from .._solvers.solution_set import touches_linear_part
-from ..penalties._forms import Diagonal, Sparse
+from ..penalties._forms import L1, Diagonal
 from ..penalties._weakly_convex import WeaklyConvex
 from .refit import Refits, refit_one
 
@@ -110,7 +109,7 @@ def _is_on_device(refits: Refits) -> bool:
     problem = refits.problem
     if not (isinstance(problem.design, DeviceDesign) and can_be_batched(problem)) or is_matrix_free(problem, GENERAL):
         return False
-    return isinstance(problem.form, Sparse) or (_has_root(refits) and has_accurate_inverse(refits.start.factor))
+    return isinstance(problem.form, L1) or (_has_root(refits) and has_accurate_inverse(refits.start.factor))
 
 
 def _on_device(refits: Refits) -> Shortcut:
@@ -119,7 +118,7 @@ def _on_device(refits: Refits) -> Shortcut:
 
 
 def _is_lasso_by_rows(refits: Refits) -> bool:
-    lasso = isinstance(refits.problem.form, Sparse) and refits.problem.quadratic
+    lasso = isinstance(refits.problem.form, L1) and refits.problem.quadratic
     return lasso and refits.sets.single and not is_matrix_free(refits.problem, GENERAL)
 
 
@@ -138,7 +137,7 @@ def _by_row_paths(refits: Refits) -> Shortcut:
 def _has_small_support(refits: Refits) -> bool:
     """Whether refits under an ℓ1 penalty are quicker side by side than in turn."""
     problem = refits.problem
-    if not on_host() or not ((problem.regular and isinstance(problem.form, Sparse)) or can_be_stacked(problem)):
+    if not on_host() or not ((problem.regular and isinstance(problem.form, L1)) or can_be_stacked(problem)):
         return False
     active = int(np.count_nonzero(refits.start.theta))
     if problem.coupling is not None:
@@ -211,7 +210,7 @@ def _at_own_scales(refits: Refits) -> Shortcut | None:
     problem, start, design = refits.problem, refits.start, refits.problem.design
     if not can_be_rescaled(problem) or is_matrix_free(problem, GENERAL):
         return None
-    if isinstance(problem.form, Sparse):
+    if isinstance(problem.form, L1):
         return _on_own_supports(refits) if problem.coupling is None and _has_small_support(refits) else None
     wide, side = design.size >= design.rows, min(design.size, design.rows)
     direct = problem.coupling is None and design.fits_on_host and _has_full_ridge(problem)
@@ -239,7 +238,7 @@ def _by_margin_paths(refits: Refits) -> Shortcut | None:
     if (found := refits.solved()) is None or found.margin is None:
         return None
     margin, places, shares = found.margin
-    paths, fraction = Departures(margin), np.asarray(refits.fraction) * shares
+    paths, fraction = MarginPaths(margin), np.asarray(refits.fraction) * shares
 
     def run(rows: Array, accuracy: float) -> RefitBatch:
         theta, z, trusted = paths.follow(places[rows], fraction[rows])

@@ -13,7 +13,7 @@ import numpy as np
 from .._backend.arrays import Array, median_where, overwrite, xp
 from .._backend.choice import on_host
 from .._backend.control import opaque
-from .._backend.tree import Tree, remembered
+from .._backend.tree import Tree, memoized
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
@@ -69,7 +69,7 @@ class Leak(Tree):
         """Outside a transformation, whether any set counts."""
         return bool(self.gains.count_nonzero())
 
-    @remembered
+    @memoized
     def posed(self) -> tuple[Problem, Coordinates]:
         problem, coordinates = pose(self.model, self.data)
         return by_cost(problem, self.model, self.data), coordinates

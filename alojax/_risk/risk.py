@@ -10,8 +10,7 @@ from .._backend.arrays import Array, anywhere, ratio, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._backend.control import map_together
-from .._data.missing import masked
-from .._data.rows import row_sums
+from .._data.rows import masked, row_sums
 from .._data.status import Status, flag, void_unless_ok
 from .._data.stored import replaced
 from .._inputs.checks import checked_metric

@@ -15,7 +15,7 @@ from .._backend.arrays import Array, ratio
 from .._backend.precision import eps
 from .._solvers.l1.active_set import support_of
 from .._solvers.problem import Problem
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .rows import Rows
 
 _SWEEPS = 4
@@ -43,7 +43,7 @@ class SupportChanges(NamedTuple):
 def support_changes(problem: Problem, theta: Array, fraction: Array) -> SupportChanges:
     """At a solution. They are none unless the penalty is ℓ1 and the design is sparse."""
     design, form, count = problem.design, problem.form, problem.design.rows
-    if not isinstance(form, Sparse) or not design.is_sparse:
+    if not isinstance(form, L1) or not design.is_sparse:
         return SupportChanges(np.ones(count), np.zeros(count))
     _, g, d = problem.terms(problem.predict(theta))
     l1, l2, d = problem.strength * form.l1, problem.strength * form.rest.l2, np.maximum(d, 0)

@@ -32,7 +32,7 @@ from .._model.shared import LogTime
 from .._model.targets import is_by_target, of_target
 from .diagnosis.case import Case
 from .diagnosis.causes import cause_of
-from .least_norm import even_out
+from .least_norm import break_l1_ties
 from .newton import safe_curvature
 from .optimum import solve_from
 from .problem import Coordinates, Problem, pose
@@ -246,7 +246,7 @@ def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Arr
             status, flag(~coordinates.features.resolves(problem.strength, curvature), Status.SINGULAR)
         )
     status = flag(~coordinates.valid, Status.NOT_FINITE, status)
-    theta = even_out(problem, theta, status == Status.OK) if ties else theta
+    theta = break_l1_ties(problem, theta, status == Status.OK) if ties else theta
     shared, baseline = _beside_coefficients(problem, theta, status)
     theta = void_unless_ok(status, theta).reshape(*problem.offset.shape[1:], problem.design.size)
     found = in_kernel_terms(Fit(*coordinates.coefficients(theta), status), coordinates.features)

@@ -10,7 +10,7 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS, by_precision, eps, working_dtype
 from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.device_design import DeviceDesign
-from .._linalg.factor import Factor, PenaltyKind, RootFactor, by_cholesky, directions, generic, least_norm_root
+from .._linalg.factor import Factor, PenaltyKind, RootFactor, by_cholesky, directions, generic_vector, least_norm_root
 from .._linalg.hessian_solver import Hessian
 from .._linalg.matrix_free import FORCING, MatrixFreeFactor, concave_rows
 from ..penalties._forms import Diagonal, Repeated
@@ -33,7 +33,7 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
     # if its terms underflow.
     def hides_a_column() -> Array:
-        return anywhere((_seen(problem, generic(empty)) != 0) & problem.by_row(problem.weights > 0))
+        return anywhere((_seen(problem, generic_vector(empty)) != 0) & problem.by_row(problem.weights > 0))
 
     empty = diagonal_of(hessian) == 0
     sound = ~(if_needed(empty, hides_a_column, lambda: np.False_) | anywhere(scale**-2 < limits.tiny / limits.eps))

@@ -18,7 +18,7 @@ from .._inputs.sizes import ALWAYS_FACTORED, is_worth_factoring
 from .._linalg.design import Design
 from .._linalg.factor import by_cholesky, directions
 from .._linalg.projection import Limits, project
-from ..penalties._forms import Sparse, Structured
+from ..penalties._forms import L1, Structured
 from .kinked.envelope import Multipliers
 from .kinked.working_set import working_sizes
 from .l1.active_set import support_sizes
@@ -60,7 +60,7 @@ def may_have_ties(problem: Problem, theta: Array, multipliers: Multipliers | Non
     return _are_open(problem, theta, _movable(problem, theta, multipliers))
 
 
-def may_keep_its_start(problem: Problem) -> Array:
+def may_have_hidden_ties(problem: Problem) -> Array:
     """Whether there may be ties that `least_norm` cannot see, since the penalty does not declare where it is linear."""
     form = problem.form
     if not isinstance(form, Structured) or form.term.separable((form.columns, form.outputs or 1)) is not None:
@@ -78,10 +78,10 @@ def _is_singular(gram: Array) -> Array:
 
 def ties_only_in_coefficients(problem: Problem) -> bool:
     """Whether it is a lasso whose solutions all predict alike on its own rows."""
-    return isinstance(problem.form, Sparse) and not isinstance(problem, HessianFree) and not problem.loss.partly_linear
+    return isinstance(problem.form, L1) and not isinstance(problem, HessianFree) and not problem.loss.partly_linear
 
 
-def even_out(problem: Problem, theta: Array, solved: Array) -> Array:
+def break_l1_ties(problem: Problem, theta: Array, solved: Array) -> Array:
     """`least_norm` with its derivatives, if the problem `ties_only_in_coefficients`.
 
     Solvers and ALO are quicker on independent columns, so this is left until coefficients or new rows are wanted.
@@ -197,7 +197,7 @@ def _movable(problem: Problem, theta: Array, multipliers: Multipliers | None) ->
 def _sizes(problem: Problem) -> list[int]:
     """The sizes at which movable coordinates are gathered. Beyond the last, ties are left as the solver left them."""
     rows, size = problem.design.rows, problem.design.size
-    if isinstance(problem.form, Sparse):
+    if isinstance(problem.form, L1):
         sizes = support_sizes(problem, Options(exact=True))
     elif problem.nonsmooth:
         sizes = [(columns + problem.intercept) * (problem.outputs or 1) for columns in working_sizes(problem)]

@@ -1,14 +1,14 @@
 """The quadratic model of a problem at its optimum. ALO, its check and the standard error start from this alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, Index, xp
+from .._backend.arrays import Array, Index, greatest_of_each, xp
 from .._backend.choice import on_host
 from .._backend.control import in_chunks
 from .._backend.derivatives import solver_for_identity
 from .._backend.memory import CHUNK_NUMBERS
-from .._backend.tree import Tree, remembered, static
+from .._backend.tree import Tree, memoized, static
 from .._linalg.factor import Factor, by_output
 from .hessian import loss_hessian, loss_hessian_in
 from .problem import Problem
@@ -78,7 +78,7 @@ class LocalModel(Tree):
         """The change that steps make in every row's prediction."""
         return self.problem.shift(self.factor.unwhiten(steps))
 
-    @remembered
+    @memoized
     def row_variances(self) -> Array:
         """Each row's ``q = xᵀGx``, where its outputs share a factor or there is one."""
         if on_host():
@@ -132,3 +132,35 @@ def local_model(
         return solve_each(by_output(white, len(root))).reshape(white.shape)
 
     return LocalModel(problem, theta, factor, z, g, d, solve, support, restrict)
+
+
+class PathSolutions(NamedTuple):
+    """Solutions at some strengths, with a leading axis over those.
+
+    Attributes
+    ----------
+    theta, z
+        The coordinates and the predictions.
+    g, d, q
+        Each row's weighted first and second derivatives of the loss, and ``xᵢᵀGxᵢ``.
+    error
+        The estimated rounding error over what is tolerated, and infinite if the solution is not optimal.
+    reach
+        The share of that error which can reach each row's leverage and prediction.
+    """
+
+    theta: Array
+    z: Array
+    g: Array
+    d: Array
+    q: Array
+    error: Array
+    reach: Array | float = 1.0
+
+
+def is_tolerated(error: Array, slacks: Array, reach: Array | float) -> Array:
+    """For each strength, whether its ``error`` is tolerated, also where the rows' ``slacks`` magnify it.
+
+    A slack is what the leverage that leaves with a row lacks of 1.
+    """
+    return error < -greatest_of_each(-slacks / reach, -1)

@@ -11,7 +11,7 @@ import numpy as np
 from .._backend.arrays import Array, Numeric, dot, overwrite, total, totals, weighted_totals, xp
 from .._backend.choice import on_host
 from .._backend.control import batched_loop, choose, if_needed
-from .._backend.lapack import dominant
+from .._backend.lapack import diagonally_dominant
 from .._backend.precision import by_precision, eps
 from .._model.loss import LossTerms
 from .coupled.coupling import Coupled, Curvature, is_settled
@@ -143,7 +143,7 @@ def _safe_blocks(problem: Problem, terms: LossTerms) -> Array:
     (values, g, d), weights = terms, problem.weights
     values = xp.abs(values)
     spread = (values + weights * (values.sum(axis=-1) / weights.sum(axis=-1))[..., None])[..., None]
-    return dominant(d, xp.maximum(xp.abs(problem.diagonals(d)), xp.where(spread > 0, g**2 / spread, 0)))
+    return diagonally_dominant(d, xp.maximum(xp.abs(problem.diagonals(d)), xp.where(spread > 0, g**2 / spread, 0)))
 
 
 def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:

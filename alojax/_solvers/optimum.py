@@ -17,28 +17,27 @@ from .._backend.control import at_size, choose, cond, if_needed, opaque, while_l
 from .._backend.derivatives import implicit
 from .._data.status import Status, first_failure, flag
 from .._linalg.factor import Factor
-from ..penalties._forms import Diagonal, LeastL1, Nonsmooth, Sparse
+from ..penalties._forms import L1, Diagonal, LeastL1, Nonsmooth
 from ..penalties._weakly_convex import WeaklyConvex
 from .coupled.coupling import is_settled
 from .hessian import factorize, on_gauge
-from .kinked.envelope import Multipliers, first_multipliers, gradient_at, on_structure, slopes_of, tightened
+from .kinked.envelope import Multipliers, first_multipliers, gradient_at, slopes_of, tightened, with_exact_structure
 from .kinked.resolution import least_strength, resolved
 from .kinked.simplex import solve_linear_program
 from .kinked.working_set import columns_needed, solve_nonsmooth, working_set, working_sizes
-from .l1.active_set import may_outgrow, solve_l1, stays_in_place, support_of, support_sizes
+from .l1.active_set import may_need_row_space, solve_l1, support_of, support_sizes, uses_all_columns
 from .l1.least_l1 import solve_least_l1
-from .least_norm import least_norm, may_keep_its_start
+from .least_norm import least_norm, may_have_hidden_ties
 from .local_model import LocalModel, Restrict, Support, local_model, unrestricted
 from .newton import cold_start, relative_size, tolerance
 from .nonconvex.continuation import follow_path
 from .options import GENERAL, Options, allowed_error, allows_flat
 from .problem import Problem
 from .smooth.hessian_free import HessianFree, ready
-from .smooth.newton_cg import no_factor, solve_smooth
+from .smooth.newton_cg import is_l1_negligible, is_negligible, is_stationary, no_factor, solve_smooth
 from .smooth.row_space import RowSpace, is_wide, row_space
 from .smooth.truncated_newton import IterativeFactor, active_in, alone, optimality, solve_each
 from .solution_set import touches_linear_part
-from .stationarity import hides_penalty, is_negligible, is_stationary
 
 R = TypeVar("R")
 Read = Callable[[LocalModel], R] | None
@@ -97,7 +96,7 @@ def solve_from(
     problem: Problem, theta: Array | None, read: Read[Any] = None, options: Options = GENERAL
 ) -> Solution[Any]:
     """`solve` from the user's start, if there is one. Where the solver fails from there, it starts from scratch."""
-    if theta is None or problem.nonconvex or (problem.quadratic and not isinstance(problem.form, Sparse)):
+    if theta is None or problem.nonconvex or (problem.quadratic and not isinstance(problem.form, L1)):
         return solve(problem, read, None, options)
     if is_wide(problem, options):
         space = row_space(problem)
@@ -110,7 +109,7 @@ def solve_from(
 
 def _find_from(problem: Problem, theta: Array, options: Options) -> Solution[None]:
     scratch, objective = from_scratch(problem), problem.objective(theta)
-    usable = xp.isfinite(objective) & ~may_keep_its_start(problem)
+    usable = xp.isfinite(objective) & ~may_have_hidden_ties(problem)
     cold = objective > problem.objective(scratch.theta)
     given = Start(theta, cold, None, scratch.multipliers and first_multipliers(problem, theta))
 
@@ -136,7 +135,7 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
         theta, multipliers, converged = solve_nonsmooth(problem, theta, multipliers, cold, options)
         if on_host() and not converged and (vertex := solve_linear_program(problem)):
             theta, multipliers, converged = vertex.theta, vertex.multipliers, np.array(True)
-    elif isinstance(problem.form, Sparse):
+    elif isinstance(problem.form, L1):
         theta, converged = solve_l1(problem, *(start or from_scratch(problem))[:2], options)
     else:
         theta, cold, factor, _ = start or from_scratch(problem)
@@ -189,7 +188,7 @@ def _without_hessian(problem: HessianFree, read: Read[Any], start: Start) -> Sol
 
 
 def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
-    """From any solution of a nonsmooth problem to that of least norm. For a lasso, `even_out` does this later."""
+    """From any solution of a nonsmooth problem to that of least norm. For a lasso, `break_l1_ties` does this later."""
     theta, multipliers = least_norm(problem, found.theta, found.multipliers, found.status == Status.OK)
     return found._replace(theta=theta, multipliers=multipliers)
 
@@ -201,7 +200,7 @@ def _where_flat(problem: Problem, found: Solution[None], options: Options) -> So
         if regular and not touches_linear_part(problem, problem.predict(found.theta)):
             return found
     arrived, failed = is_stationary(problem, found.theta), found.status != Status.OK
-    arrived &= ~if_needed(failed, lambda: failed & hides_penalty(problem, found.theta), lambda: failed)
+    arrived &= ~if_needed(failed, lambda: failed & is_l1_negligible(problem, found.theta), lambda: failed)
     theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
     if on_host() and arrived and factor is not None and not is_stationary(problem, theta):
         # A step along a flat direction went so far that it lost digits, which a second solve from here restores.
@@ -228,7 +227,7 @@ def examine(problem: Problem, found: Solution[Any], read: Read[Any], options: Op
     if problem.nonsmooth:
         assert multipliers is not None
         return _on_structure(resolved(problem, least_strength(problem)), theta, multipliers, converged, read, options)
-    if isinstance(problem.form, Sparse | LeastL1):
+    if isinstance(problem.form, L1 | LeastL1):
         return _on_support(problem, theta, converged, read, options)
     return _certified(problem, theta, converged, read, options, factor)
 
@@ -256,12 +255,12 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any
         # A negligible but positive strength, so that `support_of` can tell penalized coordinates from free ones.
         problem = problem.replace(form=problem.form.rest, strength=xp.asarray(1e4 * np.finfo(theta.dtype).tiny))
     form = problem.form
-    assert isinstance(form, Sparse)
+    assert isinstance(form, L1)
     support, slope = support_of(problem, theta), form.l1 * xp.sign(theta)  # the signs make the ℓ1 term linear
     order, count = xp.argsort(~support, stable=True), total(1 * support)
 
     def gathered(size: int) -> Solution[Any]:
-        index: Any = slice(None) if stays_in_place(problem, size) else order[:size]
+        index: Any = slice(None) if uses_all_columns(problem, size) else order[:size]
         used = support[index]
         smooth = problem.replace(
             design=problem.design.columns(index, used),
@@ -282,7 +281,7 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any
     sizes = support_sizes(problem, options)
     if not options.fast and problem.design.rows * sizes[-1] ** 2 < _WORTH_TWO_SIZES:
         sizes = sizes[-1:]
-    return at_size(count, sizes, gathered, spanned if may_outgrow(problem, options) else None)
+    return at_size(count, sizes, gathered, spanned if may_need_row_space(problem, options) else None)
 
 
 def _on_structure(
@@ -293,7 +292,7 @@ def _on_structure(
         near = columns.take(theta)
         smooth = tightened(columns.problem, near, multipliers)
         found = _certified(smooth, near, converged, read, options, restrict=columns.restrict)
-        exact = opaque(on_structure, smooth, found.theta) + (found.theta - stop_gradient(found.theta))
+        exact = opaque(with_exact_structure, smooth, found.theta) + (found.theta - stop_gradient(found.theta))
         return Solution(columns.put(exact), found.status, found.reading, None, multipliers)
 
     return at_size(columns_needed(problem, theta, room=1 / 8), working_sizes(problem), within)

@@ -7,7 +7,7 @@ from .._backend.precision import LOST_DIGITS, by_precision
 from .._inputs.sizes import is_worth_factoring
 from .._linalg.factor import Factor
 from .._linalg.matrix_free import Probing
-from ..penalties._forms import Diagonal, Sparse
+from ..penalties._forms import L1, Diagonal
 from .problem import Problem
 
 FLOAT32_ERROR = 3e-5
@@ -70,7 +70,7 @@ def allows_flat(problem: Problem, options: Options) -> bool:
 
 def can_be_matrix_free(problem: Problem) -> bool:
     by_rows = problem.outputs is None and problem.coupling is None and not problem.loss.kinked
-    return by_rows and isinstance(problem.form, Diagonal | Sparse)
+    return by_rows and isinstance(problem.form, Diagonal | L1)
 
 
 def is_matrix_free(problem: Problem, options: Options) -> bool:

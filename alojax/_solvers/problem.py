@@ -8,7 +8,7 @@ import numpy as np
 from .._backend.arrays import Array, anywhere, dot, ratio, stop_gradient, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
-from .._backend.tree import Tree, remembered, static
+from .._backend.tree import Tree, memoized, static
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._inputs.checks import Data
 from .._inputs.prox import proxes_pass
@@ -22,7 +22,7 @@ from .._model.links import beside
 from .._model.loss import Loss, LossTerms
 from .._model.model import Model, loss_of, parts_of
 from .._model.risk_sets import RiskSets
-from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
+from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, as_structured
 from ..penalties._weakly_convex import WeaklyConvex
 from .coupled.coupling import Coupled, Coupling, CouplingData, Curvature
 from .coupled.partial_likelihood import PartialLikelihood
@@ -260,7 +260,7 @@ class SoftmaxProblem(Problem):
     def diagonals(self, d: Any) -> Array:
         return d - d * d * ratio(1, self.weights)[..., None]
 
-    @remembered
+    @memoized
     def _labels(self) -> Array:
         return 1.0 * (xp.arange(self.offset.shape[1])[:, None] == self.y).T
 
@@ -338,9 +338,9 @@ def _form_of(model: Model, columns: int, outputs: int | None) -> tuple[Form, Arr
     form: Form = Diagonal(xp.pad(xp.ones(columns), (0, int(model.intercept))), free=(columns,) * model.intercept)
     if model.penalty is not None:
         form = model.penalty.with_finite_factors().form(columns, model.intercept, outputs)
-    form = without_shortcuts(form, columns) if loss_of(model).kinked or outputs else form
+    form = as_structured(form, columns) if loss_of(model).kinked or outputs else form
     strength = xp.zeros(()) if model.penalty is None else xp.asarray(model.penalty.strength)
-    return form.widened(outputs) if outputs else form, strength
+    return form.for_outputs(outputs) if outputs else form, strength
 
 
 def _design_of(X: Any, weights: Array, intercept: bool, by_columns: bool) -> tuple[Design, Array | None]:

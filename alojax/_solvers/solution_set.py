@@ -13,8 +13,8 @@ from .._backend.arrays import Array, greatest, median_where, total, xp
 from .._backend.precision import by_precision, eps
 from .._backend.rows import over_rows
 from .._model.loss import Loss
-from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, without_shortcuts
-from .kinked.envelope import Multipliers, least_smoothing, spread_of, steepest
+from ..penalties._forms import Diagonal, Form, Nonsmooth, Repeated, Structured, as_structured
+from .kinked.envelope import Multipliers, least_smoothing, max_slope, median_deviation
 from .l1.active_set import slope_rounding
 from .options import tie_tolerance
 from .problem import Problem
@@ -63,7 +63,7 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
     if problem.loss.kinked:
         assert multipliers is not None
         g = problem.weights * multipliers.rows
-        spread = spread_of(problem.location - problem.offset, problem.weights > 0)
+        spread = median_deviation(problem.location - problem.offset, problem.weights > 0)
         # An envelope's slope is a residual over its width, so predictions far from 0 leave it fewer digits.
         rounding = 2 * eps() * median_where(problem.weights > 0, xp.abs(z), 0) / (least_smoothing() * spread)
         rounding = xp.minimum(rounding, _MOST_ROUNDING)
@@ -79,7 +79,7 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
         counted = problem.weights > 0
         rows = Range(xp.where(counted, rows.low, -np.inf), xp.where(counted, rows.high, np.inf))
 
-    form = without_shortcuts(problem.form, problem.design.size - problem.intercept)
+    form = as_structured(problem.form, problem.design.size - problem.intercept)
     coordinates, terms = Range(xp.full(len(theta), -np.inf), xp.full(len(theta), np.inf)), None
     if isinstance(form, Structured):
         noise = xp.tile(noise * problem.design.lengths(), problem.outputs or 1)
@@ -120,7 +120,7 @@ def _around(values: Array, low: Array, high: Array, margin: Array | float = np.i
 
 def _rows_of_kinked(problem: Problem, z: Array, slopes: Array, spread: Array, share: Array) -> Range:
     """Slopes tie to a ``share`` of the steepest, since a weak penalty on separable rows makes them all tiny."""
-    slack = share * steepest(problem, slopes)
+    slack = share * max_slope(problem, slopes)
     if problem.loss.piecewise_linear:
         kinks, pieces = problem.loss.pieces(problem.y)
         low = xp.where(pieces[:-1] < slopes - slack, kinks, -np.inf).max(axis=0)

@@ -13,10 +13,10 @@ from .._data.status import Status
 from .kinked.envelope import Multipliers
 from .kinked.group_newton import GroupNewton, has_groups
 from .kinked.margin import MergedMargin, MergedMargins, has_margin
-from .kinked.resolution import is_faint, least_strength, resolved
+from .kinked.resolution import is_negligible_strength, least_strength, resolved
 from .kinked.simplex import Simplex, is_linear_program
+from .local_model import PathSolutions
 from .optimum import Solution, Start, with_ties_broken
-from .path_solutions import PathSolutions
 from .problem import Problem
 
 
@@ -71,7 +71,7 @@ def _by_simplex(solver: Simplex, least: Array | None, problem: Problem, start: S
 
 
 def _by_groups(solver: GroupNewton, problem: Problem, start: Start) -> SpecializedSolution | None:
-    if is_faint(problem):
+    if is_negligible_strength(problem):
         return None
     with serial_blas(min(problem.design.rows, problem.design.size)):
         path = solver.solve(problem, np.asarray(start.theta))

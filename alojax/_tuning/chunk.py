@@ -29,7 +29,7 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, revisit
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .curves import Checked, Spacing, Traits
 from .held_rows import ByRow
 
@@ -49,7 +49,7 @@ class Chunk(abc.ABC):
 
     def __init__(self, prepared: Prepared, scoring: Scoring, plan: Plan, count: int, size: int) -> None:
         self.prepared, self.scoring, self.plan, self.count, self.size = prepared, scoring, plan, count, size
-        self.traits = Traits.of(prepared.problem, isinstance(prepared.problem.form, Sparse))
+        self.traits = Traits.of(prepared.problem, isinstance(prepared.problem.form, L1))
         self.spacing = Spacing.in_lockstep(self.traits)
         self._last: CheckedFits | None = None
         self._kept: CheckedFits | None = None

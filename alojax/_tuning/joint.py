@@ -29,7 +29,7 @@ from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, after_search, size_of
 from .._risk.scoring import Scorer
 from .._risk.separation import is_misled
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .descent import Descent, descend
 from .guard import can_overfit, choose_stage
 from .log import SearchLog
@@ -95,7 +95,7 @@ def tune_jointly(
     if (short := with_short_lengths(space, data, log.best.position)) is not None:
         log.descend_from(short)
 
-    has_jumps = isinstance(objective.outline.form, Sparse) or objective.outline.nonsmooth
+    has_jumps = isinstance(objective.outline.form, L1) or objective.outline.nonsmooth
     by_values = few and bool(has_jumps or obstacle or log.best.cost == math.inf)
     excess: float | None = None
     converged = True

@@ -10,7 +10,7 @@ from .._solvers.hessian import loss_diagonal
 from .._solvers.newton import cold_start, point_at, safe_curvature
 from .._solvers.nonconvex.continuation import follow_path
 from .._solvers.problem import Problem
-from ..penalties._forms import Sparse, Structured, coefficients_of
+from ..penalties._forms import L1, Structured, coefficients_of
 from .sweeps import Sweep
 
 
@@ -20,7 +20,7 @@ def has_top_strength(problem: Problem) -> bool:
         return True
     if isinstance(problem.form, Structured):
         return bool(_of_structured(problem)[0] < np.inf)
-    return isinstance(problem.form, Sparse) and bool(problem.form.l1.any())
+    return isinstance(problem.form, L1) and bool(problem.form.l1.any())
 
 
 def is_dominated(problem: Problem) -> bool:
@@ -51,7 +51,7 @@ def smooth_landmarks(problem: Problem) -> Array:
 def batch_landmarks(batch: Batch, cold_starts: Array, measured: tuple[Array, ...]) -> np.ndarray:
     """(members, 4), from what `by_column` has ``measured``. A sparse penalty's start is only a guess."""
     form, (dominated, *columns) = fetch(batch.form), fetch(measured)
-    if isinstance(form, Sparse):
+    if isinstance(form, L1):
         return _lowered(_of_sparse(batch.replace(form=form), *columns), dominated)
     curvature, rows = columns
     return _lowered(of_smooth(batch, curvature, form.diagonal(cold_starts[0]), rows), dominated)
@@ -61,7 +61,7 @@ def by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
     """The part of `batch_landmarks` that reads the rows."""
     z = batch.predict(cold_starts)
     dominated = _has_few_rows(batch.slopes(z))
-    if isinstance(batch.form, Sparse):
+    if isinstance(batch.form, L1):
         return dominated, *_gradients(batch, z)
     return dominated, batch.design.squares(safe_curvature(batch, z, batch.terms(z))), total(1 * (batch.weights > 0))
 
@@ -110,7 +110,7 @@ def _gradients(problem: Problem, z: Array) -> tuple[Array, Array, Array]:
 
 def _of_sparse(problem: Problem, gradient: Array, variance: Array, rows: Array) -> np.ndarray:
     """From the `_gradients`, which may have a leading axis."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     start = np.nanmax(_ratios(np.abs(gradient), problem.form.l1), axis=-1) * (1 + by_precision(1e-9, 1e-5))
     weak = 1e-3 * np.minimum(start, np.nanmin(_ratios(np.sqrt(variance), problem.form.l1), axis=-1))
     rank = np.minimum(rows, np.count_nonzero(variance, axis=-1))

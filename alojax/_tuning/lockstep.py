@@ -28,7 +28,7 @@ from .._solvers.batched.batch import members_at_once
 from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.smooth.spectral import Spectrum
-from ..penalties._forms import Form, Sparse
+from ..penalties._forms import L1, Form
 from .block_residuals import SetLayout
 from .chunk import Chunk
 from .confirmation import confirm
@@ -127,7 +127,7 @@ class Lockstep:
             return False
         if self._problems.own.X is not None:
             is_wide = problem.design.size > 2 * problem.design.rows
-            if shared.model.kernel is not None or isinstance(problem.form, Sparse) or is_wide:
+            if shared.model.kernel is not None or isinstance(problem.form, L1) or is_wide:
                 return False
         return is_worth_a_pool(problem, None, shared.options, at_any_size=self.by_spectrum)
 

@@ -15,7 +15,7 @@ from .._cv.estimator import Estimator
 from .._data.status import Status
 from .._model.model import Model
 from .._risk.remainder import FIRST_SAMPLE
-from .._solvers.nonconvex.condensed_rows import may_condense
+from .._solvers.nonconvex.continuation import may_condense
 from .by_folds import folds_like
 from .curves import Spacing, Traits
 from .review import Entry, Loses, Review, relative_error, tolerated_estimate

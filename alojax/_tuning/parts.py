@@ -24,7 +24,7 @@ from .._solvers.optimum import solve
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from ..penalties._base import Penalty
-from ..penalties._forms import Dense, Diagonal, Sparse, Structured
+from ..penalties._forms import L1, Dense, Diagonal, Structured
 from ..penalties._separable import Separable
 from ..penalties._weakly_convex import WeaklyConvex
 from .tuned import Tuned
@@ -78,7 +78,7 @@ def _penalized_by(part: Penalty, columns: int) -> np.ndarray:
     form = form.rest if isinstance(form, WeaklyConvex) else form
     if isinstance(form, Diagonal | Dense):
         sizes = np.asarray(form.diagonal(sizes))
-    elif isinstance(form, Sparse):
+    elif isinstance(form, L1):
         sizes = np.asarray(form.l1 + form.rest.l2)
     elif isinstance(form, Structured) and form.matrix is not None:
         sizes = np.abs(form.matrix).sum(axis=0)

@@ -19,7 +19,7 @@ from .._backend.sharding import whole
 from .._backend.tree import Tree, static
 from .._cv.estimator import Estimator, as_estimator
 from .._cv.plan import Plan
-from .._data.arrays import as_array, as_rows, crosses_as_it_is, from_records, require, require_finite
+from .._data.arrays import as_array, as_rows, from_records, keeps_dtype_in_jax, require, require_finite
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
@@ -201,7 +201,7 @@ class Problems:
             return self.one(numbers)
         is_run = len(numbers) == size and numbers[-1] - numbers[0] == size - 1
         own = take(self.own, slice(numbers[0], numbers[-1] + 1) if is_run else padded_batch(numbers, size))
-        return placed(jax.tree.map(lambda each: each if crosses_as_it_is(each) else as_floats(each), own), split=True)
+        return placed(jax.tree.map(lambda each: each if keeps_dtype_in_jax(each) else as_floats(each), own), split=True)
 
     def alone(self, index: int) -> tuple[MatrixLike, Array, Estimator]:
         """One problem as `tune` takes it: X, y, and the estimator with its weights and offset."""

@@ -34,7 +34,7 @@ from .._solvers.optimum import Solution
 from .._solvers.options import Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits
 from .float32_reach import warn_if_out_of_reach
@@ -141,7 +141,7 @@ class RiskCurve:
         patience = _FAILED_DECADES / (20 if problem.loss.shared_count else 1)
         return traits._replace(
             small=traits.small and self.by_alo and self.refits_in_batches,
-            exact_start=traits.sparse and isinstance(problem.form, Sparse),
+            exact_start=traits.sparse and isinstance(problem.form, L1),
             iterative=self.is_matrix_free,
             patience=0.0 if has_one_outcome(problem) else patience,
         )

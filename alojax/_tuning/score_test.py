@@ -18,7 +18,7 @@ from .._solvers.batched.batch import Batch
 from .._solvers.l1.active_set import support_of
 from .._solvers.newton import safe_curvature
 from .._solvers.problem import Problem
-from ..penalties._forms import Diagonal, Sparse
+from ..penalties._forms import L1, Diagonal
 from ..penalties._weakly_convex import WeaklyConvex
 
 _CHANCE = 4
@@ -38,7 +38,7 @@ def hides_signal(problem: Problem, theta: Array, z: Array, least_gain: float = 0
     problem = problem.replace(form=problem.form.rest) if isinstance(problem.form, WeaklyConvex) else problem
     if isinstance(problem.form, Diagonal):
         return _shrunk_away(problem, z)
-    if not isinstance(problem.form, Sparse):
+    if not isinstance(problem.form, L1):
         return False
     design, active = problem.design, np.asarray(support_of(problem, theta))
     terms = problem.terms(z)
@@ -70,7 +70,7 @@ class BatchScoreTest:
 
 @program
 def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: int) -> Array:
-    assert isinstance(members.form, Sparse)
+    assert isinstance(members.form, L1)
     g, design, size = members.slopes(z), members.design, members.design.size
     scores, noise, pearson = design.transposed_times(g), design.squares(g**2), total(ratio(g**2, members.weights))
     # A column of few nonzeros has a score far from normal, so its own variance counts if that is larger.
@@ -118,7 +118,7 @@ def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
 
 def _held_back(problem: Problem, g: Array) -> bool:
     """The test for columns whose ℓ1 bound is far above the standard deviation of their score."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     variances = problem.design.squares(g**2)
     tested = (variances > 0) & (problem.strength * problem.form.l1 > _CHANCE * np.sqrt(variances))
     return _is_large(problem.transposed_times(g)[tested] ** 2 / variances[tested], 0)

@@ -18,7 +18,7 @@ from .._backend.control import while_loop
 from .._backend.precision import as_floats
 from .._linalg.design import DenseDesign
 from .._risk.batch_alo import ROUGH
-from .._solvers.path_solutions import is_tolerated
+from .._solvers.local_model import is_tolerated
 from .._solvers.problem import Problem
 from .._solvers.smooth import spectral
 from .block_residuals import Maps, SetLayout

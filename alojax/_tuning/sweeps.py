@@ -20,15 +20,14 @@ from .._risk.refit import has_fast_path
 from .._risk.rows import Rows
 from .._solvers.kinked.envelope import Multipliers
 from .._solvers.l1.homotopy import Homotopy
-from .._solvers.local_model import LocalModel
+from .._solvers.local_model import LocalModel, PathSolutions
 from .._solvers.newton import cold_start, point_at
 from .._solvers.optimum import Solution, Start, examine, from_scratch, solve
 from .._solvers.options import FAST, Options, is_matrix_free, uses_float32
-from .._solvers.path_solutions import PathSolutions
 from .._solvers.problem import Problem
 from .._solvers.smooth import spectral
 from .._solvers.specialized import specialized_for
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 
 _WARM = np.array(False)
 _PATIENCE = 2
@@ -73,7 +72,7 @@ def sweep_for(general: "NewtonSweep") -> Sweep:
     problem = general.problem
     if not problem.design.is_dense or is_matrix_free(problem, general.options):
         return general
-    if problem.regular and problem.quadratic and not isinstance(problem.form, Sparse):
+    if problem.regular and problem.quadratic and not isinstance(problem.form, L1):
         return SpectralSweep(general)
     # The path has a step for each knot, and each would wait for a device. There Newton's method takes far fewer.
     return HomotopySweep(general) if has_knots(problem) and not isinstance(problem.design, DeviceDesign) else general
@@ -81,7 +80,7 @@ def sweep_for(general: "NewtonSweep") -> Sweep:
 
 def has_knots(problem: Problem) -> bool:
     """Whether the solution is piecewise linear in the strength."""
-    return problem.regular and isinstance(problem.form, Sparse) and problem.quadratic and not problem.form.has_ridge
+    return problem.regular and isinstance(problem.form, L1) and problem.quadratic and not problem.form.has_ridge
 
 
 class NewtonSweep:
@@ -170,7 +169,7 @@ class HomotopySweep:
 
     def at(self, strengths: np.ndarray) -> SolvedStrengths:
         problem, (origin, z, (_, g, d)) = self._general.problem, self._origin
-        assert isinstance(problem.form, Sparse)
+        assert isinstance(problem.form, L1)
         if strengths[0] >= self._lowest > -np.inf and len(strengths) == 1:
             return self._general.at(strengths)
         restart, self._lowest = strengths[0] > self._lowest, strengths[0]

@@ -17,7 +17,7 @@ from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
 from .._solvers.smooth.hessian_free import HessianFree, ready
 from .._solvers.smooth.truncated_newton import alone, evaluated_alone, solve_each
-from ..penalties._forms import Sparse
+from ..penalties._forms import L1
 from .landmarks import of_smooth
 from .review import Loses
 from .score_test import has_outlier
@@ -71,7 +71,7 @@ class ThinFoldSweep:
             return np.zeros(self.problem.coordinates)
         position = math.log(strength + 1e-300)
         first, *others = sorted(self._known, key=lambda known: abs(known - position))
-        if not others or isinstance(self.problem.form, Sparse):
+        if not others or isinstance(self.problem.form, L1):
             return self._known[first]
         share = np.clip((position - first) / (others[0] - first), -1, 1)
         return self._known[first] + share * (self._known[others[0]] - self._known[first])
@@ -91,7 +91,7 @@ class ThinFoldSweep:
         curvature = some.diagonals(some.terms(some.offset).d).mean() / some.weights.mean()
         curvatures = np.tile(curvature * self._squares, given.outputs or 1)
         marks = of_smooth(given, curvatures, given.form.diagonal(np.zeros(given.coordinates)), np.array(len(rows)))
-        if not (isinstance(given.form, Sparse) and given.form.l1.any()):
+        if not (isinstance(given.form, L1) and given.form.l1.any()):
             return marks
         # At a strength that nothing can overcome, only the free coordinates are fitted.
         problem, null, _ = self.solve(1e25, 0.0)
@@ -126,7 +126,7 @@ class ThinFoldTrial:
         """Rao's score test of the coordinates that the penalty holds far back, each by itself."""
         form, theta = self._problem.form, self.theta
         gradient, variances = self._sweep.scores(self._problem, theta)
-        bounds = self._strength * (form.l1 if isinstance(form, Sparse) else 0)
+        bounds = self._strength * (form.l1 if isinstance(form, L1) else 0)
         by_l1 = bounds > _FAR_BACK * np.sqrt(variances)
         by_ridge = self._strength * form.diagonal(theta) > _FAR_BACK**2 * variances
         tested = (by_l1 | by_ridge) & (variances > 0)

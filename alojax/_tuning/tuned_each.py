@@ -12,8 +12,8 @@ from .._backend.arrays import Array, to_backend, xp
 from .._backend.compilation import fetch
 from .._data.arrays import as_array
 from .._data.frames import is_list_of_frames
-from .._data.missing import masked
 from .._data.names import in_order_of
+from .._data.rows import masked
 from .._data.status import Status
 from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers

@@ -12,7 +12,7 @@ import numpy as np
 from .._backend.arrays import Array, overwrite, stop_gradient, xp
 from .._backend.choice import in_jax
 from .._data.domain import BINARY, NONNEGATIVE, Domain, classes, require_count
-from .._model.final import final
+from .._data.stored import final
 from .._model.labels import LabelColumns
 from .._model.links import Link, Logit, Margin
 from .._model.loss import Kinked, Loss, LossTerms, as_pieces, half_line

@@ -9,9 +9,8 @@ import numpy as np
 from .._backend.arrays import Array
 from .._backend.snapshot import snapshot
 from .._data.domain import REAL, hyperparameter, require_count
-from .._data.stored import replaced
+from .._data.stored import final, replaced
 from .._data.types import JaxFunction
-from .._model.final import final
 from .._model.function import Function, as_optional_pytree, as_pytree, call_for_scalar, call_on_row, snapshot_in_range
 from .._model.inferred_link import inferred_link, is_shift_invariant
 from .._model.links import Link, Supplied

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._backend.arrays import Array, xp
 from .._data.domain import NONNEGATIVE, POSITIVE, Domain, hyperparameter
-from .._model.final import final
+from .._data.stored import final
 from .._model.links import Link, Log
 from .._model.loss import LogLinear, LossTerms
 from .._model.shared import Dispersed

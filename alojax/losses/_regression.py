@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from .._backend.arrays import Array, xp
 from .._data.domain import NONNEGATIVE, POSITIVE, Domain, hyperparameter
-from .._model.final import final
+from .._data.stored import final
 from .._model.loss import Kinked, Loss, LossTerms, as_pieces, half_line
 
 _QUANTILES = Domain("above 0 and below 1", lambda x: (x > 0) & (x < 1), low=0, high=1)

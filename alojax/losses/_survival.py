@@ -8,8 +8,7 @@ import numpy as np
 
 from .._backend.arrays import Array, xp
 from .._backend.precision import eps
-from .._data.stored import replaced
-from .._model.final import final
+from .._data.stored import final, replaced
 from .._model.labels import LabelColumns
 from .._model.links import Link, LogHazard
 from .._model.loss import Loss

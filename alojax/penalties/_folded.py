@@ -7,9 +7,9 @@ import numpy as np
 
 from .._backend.arrays import Array, xp
 from .._data.domain import Domain, hyperparameter
+from .._data.stored import final
 from .._data.types import Numbers, PerColumnLike
-from .._model.final import final
-from ._forms import Diagonal, Form, Sparse
+from ._forms import L1, Diagonal, Form
 from ._separable import Separable
 from ._weakly_convex import WeaklyConvex
 
@@ -41,7 +41,7 @@ class FoldedConcave(Separable):
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         factors = self._ridge(columns, intercept, outputs).l2
-        lasso = Sparse(Diagonal(xp.zeros_like(factors)), factors, has_ridge=False)
+        lasso = L1(Diagonal(xp.zeros_like(factors)), factors, has_ridge=False)
         curvature = factors / (self.gamma - self.knot)
         return WeaklyConvex(lasso, curvature, xp.asarray(self.knot), self.gamma, columns, dilates=True)
 

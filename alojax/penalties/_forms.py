@@ -15,7 +15,7 @@ from .._backend.arrays import Array, dot, xp
 from .._backend.lapack import plus_diagonal
 from .._backend.rows import over_rows
 from .._backend.tree import Tree, static
-from ._terms import Magnitudes, Term
+from ._terms import L1Norm, Term
 
 WORKING_COLUMNS = 4096
 """The most columns that can be nonzero under a group or sorted penalty."""
@@ -66,7 +66,7 @@ class Form(Tree, abc.ABC):
         """The gradient at the end of a step, less what the Hessian at its start foresees."""
         return self.gradient(theta + step) - self.gradient(theta) - self.hessian_times(theta, step)
 
-    def widened(self, outputs: int) -> "Form":
+    def for_outputs(self, outputs: int) -> "Form":
         """The same penalty on the coefficients of several outputs."""
         return Repeated(self, outputs)
 
@@ -74,7 +74,7 @@ class Form(Tree, abc.ABC):
 class Diagonal(Form):
     """``Σ l2·θ²/2 + slope·θ``. ``free`` lists the coordinates at which ``l2`` may be 0 for every strength.
 
-    Until it is `widened`, ``l2`` may have a row for each output, as a `Sparse` form's ``l1`` may.
+    Until it is `for_outputs`, ``l2`` may have a row for each output, as an `L1` form's ``l1`` may.
     """
 
     l2: Array
@@ -97,7 +97,7 @@ class Diagonal(Form):
     def diagonal(self, theta: Array) -> Array:
         return self.l2
 
-    def widened(self, outputs: int) -> Form:
+    def for_outputs(self, outputs: int) -> Form:
         return Diagonal(self.l2.ravel()) if self.l2.ndim == 2 else Repeated(self, outputs)
 
 
@@ -141,7 +141,7 @@ class General(Form):
     def hessian_times(self, theta: Array, directions: Array) -> Array:
         return over_rows(_expansion, self, theta, directions, axes=(1, 1), whole=True)[2]
 
-    def widened(self, outputs: int) -> Form:
+    def for_outputs(self, outputs: int) -> Form:
         return General(self.fn, self.columns, outputs)
 
 
@@ -173,8 +173,8 @@ class Added(Form):
     def hessian_times(self, theta: Array, directions: Array) -> Array:
         return self._sum([part.hessian_times(theta, directions) for part in self.parts])
 
-    def widened(self, outputs: int) -> Form:
-        return Added(self.weights, tuple(part.widened(outputs) for part in self.parts))
+    def for_outputs(self, outputs: int) -> Form:
+        return Added(self.weights, tuple(part.for_outputs(outputs) for part in self.parts))
 
     def _sum(self, terms: list[Array]) -> Array:
         return xp.stack(terms, axis=-1) @ xp.stack(self.weights)
@@ -223,7 +223,7 @@ class Nonsmooth(Form):
         return self.rest.diagonal(theta)
 
 
-class Sparse(Nonsmooth):
+class L1(Nonsmooth):
     """``Σ l1·|θ|`` plus a diagonal quadratic, which is 0 unless ``has_ridge``."""
 
     rest: Diagonal
@@ -237,7 +237,7 @@ class Sparse(Nonsmooth):
 class LeastL1(Nonsmooth):
     """The limit of a lasso as its strength falls to 0."""
 
-    rest: Sparse
+    rest: L1
 
     @property
     def quadratic(self) -> bool:
@@ -273,8 +273,8 @@ class Structured(Nonsmooth):
     def value(self, theta: Array) -> Array:
         return self.rest.smooth(theta) + self.term.value(self.arguments(theta))
 
-    def widened(self, outputs: int) -> Form:
-        return Structured(self.rest.widened(outputs), self.term, self.matrix, self.columns, outputs)
+    def for_outputs(self, outputs: int) -> Form:
+        return Structured(self.rest.for_outputs(outputs), self.term, self.matrix, self.columns, outputs)
 
 
 def structured(term: Term, columns: int, intercept: bool, matrix: Array | None = None) -> Structured:
@@ -282,11 +282,11 @@ def structured(term: Term, columns: int, intercept: bool, matrix: Array | None =
     return Structured(Diagonal(xp.zeros(columns + intercept)), term, matrix, columns)
 
 
-def without_shortcuts(form: Form, columns: int) -> Form:
+def as_structured(form: Form, columns: int) -> Form:
     """An ℓ1 penalty as any other that has a prox."""
-    if not isinstance(form, Sparse):
+    if not isinstance(form, L1):
         return form
-    return Structured(form.rest, Magnitudes(form.l1.T[:columns]), None, columns)
+    return Structured(form.rest, L1Norm(form.l1.T[:columns]), None, columns)
 
 
 def coefficients_of(theta: Array, columns: int, outputs: int | None) -> Array:

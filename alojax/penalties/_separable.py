@@ -12,11 +12,10 @@ from .._backend.choice import is_traced
 from .._data.domain import UNIT_INTERVAL, Domain, hyperparameter
 from .._data.frames import columns_of, index_of
 from .._data.names import Names, PerColumn, names_in, positions, values_in
-from .._data.stored import replaced
+from .._data.stored import final, replaced
 from .._data.types import Numbers, PerColumnLike
-from .._model.final import final
 from ._base import Penalty, as_column_groups
-from ._forms import Diagonal, Form, LeastL1, Sparse
+from ._forms import L1, Diagonal, Form, LeastL1
 
 _FACTORS = Domain("at least 0 (never negative)", lambda x: x >= 0, low=0)
 _ENDLESS = 1e16
@@ -151,9 +150,9 @@ class Lasso(Separable):
     def selects(self) -> bool:
         return True
 
-    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Sparse:
+    def form(self, columns: int, intercept: bool, outputs: int | None = None) -> L1:
         factors = self._ridge(columns, intercept, outputs).l2
-        return Sparse(Diagonal(xp.zeros_like(factors)), factors, has_ridge=False)
+        return L1(Diagonal(xp.zeros_like(factors)), factors, has_ridge=False)
 
 
 @final
@@ -194,7 +193,7 @@ class ElasticNet(Separable):
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         whole = self._ridge(columns, intercept, outputs)
         ridge = Diagonal((1 - self.l1_ratio) * whole.l2, free=whole.free)
-        return Sparse(ridge, self.l1_ratio * whole.l2, has_ridge=True)
+        return L1(ridge, self.l1_ratio * whole.l2, has_ridge=True)
 
 
 @final

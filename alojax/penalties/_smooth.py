@@ -13,9 +13,8 @@ from .._backend.snapshot import snapshot
 from .._data.domain import NONNEGATIVE, SEMIDEFINITE, hyperparameter
 from .._data.frames import index_of
 from .._data.names import Columns, Names, PerColumn, names_in
-from .._data.stored import replaced
+from .._data.stored import final, replaced
 from .._data.types import JaxFunction
-from .._model.final import final
 from .._model.function import as_optional_pytree, as_pytree, call_for_scalar, traced_call
 from ._base import Penalty
 from ._forms import Dense, Form, General, structured

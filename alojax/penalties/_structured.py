@@ -11,11 +11,10 @@ from .._backend.arrays import Array, Boolean, xp
 from .._backend.choice import is_traced
 from .._data.domain import NONNEGATIVE, REAL, UNIT_INTERVAL, Domain, hyperparameter
 from .._data.names import PerColumn, names_in
-from .._data.stored import replaced
-from .._model.final import final
+from .._data.stored import final, replaced
 from ._base import Penalty, as_column_groups
 from ._forms import Form, structured
-from ._terms import Bounds, Chain, Largest, Lengths, Magnitudes, SingularValues, Sorted
+from ._terms import Bounds, Chain, GroupNorms, L1Norm, MaxAbs, SingularValues, SortedL1
 
 R = TypeVar("R")
 
@@ -57,8 +56,8 @@ class GroupLasso(Penalty, PerColumn):
             raise ValueError(
                 f"GroupLasso has {len(self.groups)} group labels, but X has {columns} columns. Give one each."
             )
-        lengths = Lengths(xp.sqrt(xp.asarray(np.bincount(self.groups), float)), xp.asarray(self.groups))
-        term = Chain((self.l1_ratio, 1 - self.l1_ratio), (Magnitudes(xp.ones(columns)), lengths))
+        lengths = GroupNorms(xp.sqrt(xp.asarray(np.bincount(self.groups), float)), xp.asarray(self.groups))
+        term = Chain((self.l1_ratio, 1 - self.l1_ratio), (L1Norm(xp.ones(columns)), lengths))
         return structured(term, columns, intercept)
 
 
@@ -132,7 +131,7 @@ class Slope(Penalty):
         return True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        return structured(Sorted(self.sequence), columns, intercept)
+        return structured(SortedL1(self.sequence), columns, intercept)
 
     def check_shape(self, columns: int, outputs: int) -> None:
         if self.sequence.shape != (columns * outputs,):
@@ -161,7 +160,7 @@ class MaxNorm(Penalty):
         return "sorted"
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        return structured(Largest(), columns, intercept)
+        return structured(MaxAbs(), columns, intercept)
 
 
 @final
@@ -258,4 +257,4 @@ def _of_matrix(matrix: Array, intercept: bool) -> Form:
     """With rows of length 1, so that one step suits them all."""
     squares = xp.sum(matrix**2, axis=1)
     lengths = xp.sqrt(xp.where(squares > 0, squares, 1))
-    return structured(Magnitudes(lengths), matrix.shape[1], intercept, matrix / lengths[:, None])
+    return structured(L1Norm(lengths), matrix.shape[1], intercept, matrix / lengths[:, None])

@@ -12,10 +12,10 @@ from .._backend.arrays import Array, Boolean, xp
 from .._data.stored import replaced
 from .._data.types import JaxFunction
 from ._base import Penalty
-from ._forms import Added, Dense, Diagonal, Form, Sparse, Structured, without_shortcuts
+from ._forms import L1, Added, Dense, Diagonal, Form, Structured, as_structured
 from ._separable import Separable
 from ._smooth import Custom
-from ._terms import Chain, Magnitudes
+from ._terms import Chain, L1Norm
 from ._weakly_convex import WeaklyConvex
 
 _SOLVABLE = [{"l1"}, {"l1", "groups"}, {"l1", "bounds"}, {"l1", "matrix"}, {"matrix"}]
@@ -86,9 +86,9 @@ def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
 
 
 def _convex(weights: list[Array], forms: list[Form], columns: int, intercept: bool, outputs: int | None) -> Form:
-    if all(isinstance(form, Diagonal | Sparse) for form in forms):
+    if all(isinstance(form, Diagonal | L1) for form in forms):
         return _separable(weights, forms)
-    forms = [without_shortcuts(form, columns) for form in forms]
+    forms = [as_structured(form, columns) for form in forms]
     rest = _smooth(
         weights, [form.rest if isinstance(form, Structured) else form for form in forms], columns + intercept
     )
@@ -96,24 +96,24 @@ def _convex(weights: list[Array], forms: list[Form], columns: int, intercept: bo
     if not kinked:
         return rest
     if all(form.matrix is None for _, form in kinked):
-        kinked.sort(key=lambda pair: not isinstance(pair[1].term, Magnitudes))
+        kinked.sort(key=lambda pair: not isinstance(pair[1].term, L1Norm))
         return Structured(
             rest, Chain(*zip(*((weight, form.term) for weight, form in kinked), strict=True)), None, columns
         )
     matrix = xp.concatenate([xp.eye(columns) if form.matrix is None else form.matrix for _, form in kinked])
-    bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, Magnitudes)]
+    bounds = [weight * form.term.weights for weight, form in kinked if isinstance(form.term, L1Norm)]
     if any(each.ndim == 2 for each in bounds):
         bounds = [each.reshape(len(each), -1) * xp.ones(outputs) for each in bounds]
-    return Structured(rest, Magnitudes(xp.concatenate(bounds)), matrix, columns)
+    return Structured(rest, L1Norm(xp.concatenate(bounds)), matrix, columns)
 
 
 def _separable(weights: list[Array], forms: list[Any]) -> Form:
     ridges = [(w, f if isinstance(f, Diagonal) else f.rest) for w, f in zip(weights, forms, strict=True)]
     free = tuple(sorted({column for _, ridge in ridges for column in ridge.free}))
     ridge = Diagonal(_added([weight * each.l2 for weight, each in ridges]), free=free)
-    l1 = [weight * form.l1 for weight, form in zip(weights, forms, strict=True) if isinstance(form, Sparse)]
+    l1 = [weight * form.l1 for weight, form in zip(weights, forms, strict=True) if isinstance(form, L1)]
     has_ridge = any(isinstance(form, Diagonal) or form.has_ridge for form in forms)
-    return Sparse(ridge, _added(l1), has_ridge) if l1 else ridge
+    return L1(ridge, _added(l1), has_ridge) if l1 else ridge
 
 
 def _added(diagonals: list[Array]) -> Array:

@@ -57,7 +57,7 @@ class Term(Tree, abc.ABC):
         return None
 
 
-class Magnitudes(Term):
+class L1Norm(Term):
     """``Σ weights·|b|``, with a weight for each term, or for each term and output."""
 
     weights: Array
@@ -81,13 +81,13 @@ class Magnitudes(Term):
         return directions * (xp.abs(v) < t * self.by_output)
 
     def restricted(self, index: Array) -> Term:
-        return Magnitudes(self.weights[index])
+        return L1Norm(self.weights[index])
 
     def separable(self, shape: tuple[int, ...]) -> Array | None:
         return xp.ones(shape, bool)
 
 
-class Lengths(Term):
+class GroupNorms(Term):
     """``Σ weights·‖b_g‖`` over the groups of columns that ``labels`` numbers."""
 
     weights: Array
@@ -111,7 +111,7 @@ class Lengths(Term):
         return self._shares(lengths, t) * (directions - along[..., None] * unit)
 
     def restricted(self, index: Array) -> Term:
-        return Lengths(self.weights, self.labels[index])
+        return GroupNorms(self.weights, self.labels[index])
 
     def separable(self, shape: tuple[int, ...]) -> Array | None:
         sizes = segment_sum(xp.full(shape[0], 1.0 * shape[1]), self.labels, len(self.weights))
@@ -125,7 +125,7 @@ class Lengths(Term):
         return xp.where(lengths < bounds, 1, bounds / xp.where(lengths > 0, lengths, 1))[self.labels, None]
 
 
-class Sorted(Term):
+class SortedL1(Term):
     """``Σ sequence·|b|`` with the magnitudes in descending order. ``sequence`` may be longer than ``b``."""
 
     sequence: Array
@@ -164,7 +164,7 @@ class Sorted(Term):
         return signs, size, cut, clusters
 
 
-class Largest(Term):
+class MaxAbs(Term):
     """``max |b|``."""
 
     def value(self, b: Array) -> Array:
@@ -179,8 +179,8 @@ class Largest(Term):
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
         return self._sorted(v).excess_along(v, t, directions)
 
-    def _sorted(self, b: Array) -> Sorted:
-        return Sorted(1.0 * (xp.arange(b.size) == 0))
+    def _sorted(self, b: Array) -> SortedL1:
+        return SortedL1(1.0 * (xp.arange(b.size) == 0))
 
 
 def _means(values: Array, clusters: Array) -> Array:

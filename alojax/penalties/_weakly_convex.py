@@ -2,8 +2,8 @@
 
 from .._backend.arrays import Array, ratio, total, xp
 from .._backend.tree import static
-from ._forms import Added, Diagonal, Form, Nonsmooth, Repeated, Sparse, Structured, without_shortcuts
-from ._terms import Magnitudes, Term
+from ._forms import L1, Added, Diagonal, Form, Nonsmooth, Repeated, Structured, as_structured
+from ._terms import L1Norm, Term
 
 
 class Concave(Form):
@@ -78,7 +78,7 @@ class WeaklyConvex(Nonsmooth):
         The user's start, which takes the place of the path from the null model.
     """
 
-    rest: Sparse | Structured
+    rest: L1 | Structured
     curvature: Array
     low: Array
     high: Array
@@ -106,20 +106,20 @@ class WeaklyConvex(Nonsmooth):
             return self.replace(rest=convex, low=share * self.low, high=share * self.high)
         return self.replace(rest=convex, curvature=share * self.curvature)
 
-    def widened(self, outputs: int) -> Form:
+    def for_outputs(self, outputs: int) -> Form:
         curvature = xp.broadcast_to(self.curvature, (outputs, self.curvature.shape[-1])).ravel()
-        return self.replace(rest=without_shortcuts(self.rest, self.columns).widened(outputs), curvature=curvature)
+        return self.replace(rest=as_structured(self.rest, self.columns).for_outputs(outputs), curvature=curvature)
 
-    def as_sparse(self) -> Sparse | None:
+    def as_sparse(self) -> L1 | None:
         """The convex part with a weight for each coordinate of each output, if it is ℓ1 plus a ridge."""
         rest = self.rest
-        if isinstance(rest, Sparse):
+        if isinstance(rest, L1):
             return rest
         ridge = rest.rest.each if isinstance(rest.rest, Repeated) else rest.rest
-        if not (isinstance(rest.term, Magnitudes) and isinstance(ridge, Diagonal)):
+        if not (isinstance(rest.term, L1Norm) and isinstance(ridge, Diagonal)):
             return None
         l1 = rest.transposed(rest.term.by_output * xp.ones(rest.outputs or 1), len(self.curvature))
-        return Sparse(Diagonal(rest.diagonal(l1)), l1, has_ridge=True)
+        return L1(Diagonal(rest.diagonal(l1)), l1, has_ridge=True)
 
     def near(self, theta: Array, strength: Array, weights: Array) -> tuple[Form, Array]:
         """A form and a strength that equal this penalty near ``theta``, but for a constant.
@@ -135,7 +135,7 @@ class WeaklyConvex(Nonsmooth):
             return self.rest.replace(rest=smooth), strength
         l1 = xp.maximum(strength * sparse.l1 + xp.sign(theta) * slope, 0)
         l2 = strength * sparse.rest.l2 + (theta != 0) * l2
-        if isinstance(self.rest, Sparse) or (outputs := self.rest.outputs) is None:
-            return Sparse(Diagonal(l2), l1, has_ridge=False), xp.ones(())
-        by_output = Sparse(Diagonal(l2.reshape(outputs, -1)), l1.reshape(outputs, -1), has_ridge=False)
-        return without_shortcuts(by_output, self.columns).widened(outputs), xp.ones(())
+        if isinstance(self.rest, L1) or (outputs := self.rest.outputs) is None:
+            return L1(Diagonal(l2), l1, has_ridge=False), xp.ones(())
+        by_output = L1(Diagonal(l2.reshape(outputs, -1)), l1.reshape(outputs, -1), has_ridge=False)
+        return as_structured(by_output, self.columns).for_outputs(outputs), xp.ones(())

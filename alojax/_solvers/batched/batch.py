@@ -15,7 +15,7 @@ from ..._backend.compilation import placed
 from ..._backend.memory import batch_size, device_batch_size
 from ..._linalg.design import DenseDesign, Design
 from ..._model.loss import LossTerms
-from ...penalties._forms import Dense, Diagonal, Sparse
+from ...penalties._forms import L1, Dense, Diagonal
 from ..problem import Problem
 
 NARROWEST = 128
@@ -101,7 +101,7 @@ class Batch(Problem):
     def with_room_for_inverses(self) -> "Batch":
         """With one of zeros for each member, so that a cold batch and a warm one share their programs."""
         size = self.design.size
-        return self if isinstance(self.form, Sparse) else self.replace(inverse=xp.zeros((len(self.y), size, size)))
+        return self if isinstance(self.form, L1) else self.replace(inverse=xp.zeros((len(self.y), size, size)))
 
     def roughly(self) -> "Batch":
         """For products with the Hessian."""
@@ -115,7 +115,7 @@ def of_members(array: Array, which: Array) -> Array:
 
 def can_be_batched(problem: Problem) -> bool:
     """Whether problems like this one can be the members of a `Batch`."""
-    form = problem.form.rest if isinstance(problem.form, Sparse) else problem.form
+    form = problem.form.rest if isinstance(problem.form, L1) else problem.form
     by_rows = problem.regular and problem.coupling is None and problem.y.ndim == 1
     is_quadratic = isinstance(form, Dense) or (isinstance(form, Diagonal) and form.slope is None)
     return by_rows and is_quadratic and problem.design.is_dense
@@ -133,7 +133,7 @@ def as_batch(problem: Problem, float32: bool = False) -> Batch:
 def members_at_once(count: int, problem: Problem, factored: bool, on_cpu: int = 128, own_designs: bool = False) -> int:
     """How many of ``count`` members like this problem to solve at once, if each has its Hessian ``factored`` or not."""
     rows, size = problem.design.rows, problem.design.size
-    width = factored * (min(size, NARROWEST) if isinstance(problem.form, Sparse) else size)
+    width = factored * (min(size, NARROWEST) if isinstance(problem.form, L1) else size)
     numbers = 32 * (rows + size) + 6 * width**2 + 4 * rows * size * own_designs
     if accelerator() is None:
         return batch_size(count, numbers, on_cpu)

@@ -18,9 +18,9 @@ from ..._backend.lapack import diagonal_of, plus_diagonal
 from ..._backend.memory import CHUNK_NUMBERS
 from ..._backend.precision import as_floats, by_precision, eps
 from ..._backend.tree import Tree, static
-from ..._linalg.cg import each_preconditioned
-from ..._linalg.factor import by_cholesky, generic
-from ...penalties._forms import Diagonal, Sparse
+from ..._linalg.cg import conjugate_gradients
+from ..._linalg.factor import by_cholesky, generic_vector
+from ...penalties._forms import L1, Diagonal
 from ..l1.active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
 from ..newton import ARMIJO, relative_size, tolerance
 from ..options import tie_tolerance
@@ -45,7 +45,7 @@ def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
 
     The result's arrays are where the batch's are, but for ``optimal``, which is on the host.
     """
-    sparse, size = isinstance(batch.form, Sparse), theta.shape[1]
+    sparse, size = isinstance(batch.form, L1), theta.shape[1]
     for attempt in range(1 - (cold and not sparse), _ATTEMPTS + 1):
         if attempt:
             theta, converged = fetch(newton(batch, theta, as_floats(tolerance()))[::2])
@@ -59,7 +59,7 @@ def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
 
 def _width(batch: Batch, theta: np.ndarray) -> int:
     """One that holds every support, with its free coordinates: exactly on the host, and else one of a few."""
-    assert isinstance(batch.form, Sparse)
+    assert isinstance(batch.form, L1)
     needed = int(((theta > 0) | (theta < 0)).sum(axis=1).max()) + len(batch.form.rest.free)
     if accelerator() is not None:
         needed = NARROWEST * 4 ** math.ceil(math.log(max(needed / NARROWEST, 1), 4))
@@ -94,7 +94,7 @@ def newton(batch: Batch, theta: np.ndarray, goal: Array) -> tuple[Array, Array, 
 
 @program
 def _iterate_from(whole: Batch, start: _BatchState, goal: Array) -> tuple[Array, Array, Array]:
-    propose = _step_on_supports if isinstance(whole.form, Sparse) else _step
+    propose = _step_on_supports if isinstance(whole.form, L1) else _step
 
     def iterate(last: _BatchState, weighting: Any) -> _BatchState:
         batch, theta = whole.weighted(weighting), last.theta + last.length[:, None] * last.direction
@@ -133,7 +133,7 @@ class _MemberHessians(Tree):
     def of(cls, batch: Batch, d: Array) -> "_MemberHessians":
         batch = batch.roughly()
         diagonal = d[:, :0]
-        if isinstance(batch.form, Sparse):
+        if isinstance(batch.form, L1):
             diagonal = batch.design.squares(xp.abs(d)) + batch.strength[:, None] * batch.form.rest.l2
         return cls(batch.weighting, d, diagonal, batch)
 
@@ -149,7 +149,7 @@ class _MemberHessians(Tree):
 
     def solve_to(self, forcing: float, member: Array | None, vector: Array) -> tuple[Array, Array]:
         """On the coordinates that are a ``member``, or on all. Also whether the residual shrank by ``forcing``."""
-        return each_preconditioned(
+        return conjugate_gradients(
             lambda heading, given: given[0].times(heading) * (1 if given[1] is None else given[1]),
             lambda residual, given: given[0].precondition(residual),
             vector if member is None else member * vector,
@@ -171,7 +171,7 @@ def _step(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array,
 
 def _step_on_supports(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
     """`_step` under an ℓ1 penalty, as in `solve_l1`. A column enters if its violation is a quarter of the worst."""
-    assert isinstance(batch.form, Sparse)
+    assert isinstance(batch.form, L1)
     l1, hessians = batch.strength[:, None] * batch.form.l1, _MemberHessians.of(batch, d)
     support, excess = (theta != 0) | (l1 == 0), xp.abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))
     urgency = xp.where(support, 0, ratio(excess, xp.sqrt(hessians.diagonal)))
@@ -191,13 +191,13 @@ def is_unique(batch: Batch, theta: Array, z: Array) -> Array:
     """
     _, g, d = batch.terms(z)
     hessians, member, tied = _MemberHessians.of(batch, d), xp.ones(theta.shape, bool), xp.zeros(len(theta), bool)
-    if isinstance(batch.form, Sparse):
+    if isinstance(batch.form, L1):
         member, tied = support_of(batch, theta), _has_tie(batch, theta, batch.gradient(theta, g))
         scales = xp.sqrt(hessians.diagonal)
     else:
         assert batch.inverse is not None
         scales = ratio(1, xp.sqrt(diagonal_of(batch.inverse)))
-    probe = member * scales * generic(np.ones(theta.shape[1], bool))
+    probe = member * scales * generic_vector(np.ones(theta.shape[1], bool))
     found, solved = hessians.solve_to(1e-3 / theta.shape[1] ** 0.5, member, probe)
     bounded = dot(found, probe) <= by_precision(*_WORST_CONDITION) * dot(hessians.precondition(probe), probe)
     return solved & bounded & ~tied
@@ -238,7 +238,7 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
     _, g, d = batch.terms(z)
     gradient = batch.gradient(theta, g)
     index, used, fits, tied = None, None, xp.array(True), None
-    if isinstance(form, Sparse):
+    if isinstance(form, L1):
         used, tied, l2 = support_of(batch, theta), _has_tie(batch, theta, gradient), form.rest.l2
         gradient = used * (gradient + batch.strength[:, None] * form.l1 * xp.sign(theta))
         if width < theta.shape[1]:
@@ -271,7 +271,7 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
         )
 
     # The host is quickest within its caches. A device's batch is sized for the narrowest supports.
-    at_once = len(theta) if not isinstance(form, Sparse) else int(len(theta) * min(NARROWEST / width, 1) ** 2)
+    at_once = len(theta) if not isinstance(form, L1) else int(len(theta) * min(NARROWEST / width, 1) ** 2)
     at_once = max(CHUNK_NUMBERS // 8 // (width * z.shape[1]) if on_host() else at_once, 1)
     step, inverse, q, error, diagonal = in_chunks(factored, len(theta), at_once)
     step = step if index is None else overwrite(xp.zeros_like(theta), (every, index), step)
@@ -287,7 +287,7 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
 
 def _has_tie(batch: Batch, theta: Array, gradient: Array) -> Array:
     """Ties that the ridge term breaks do not count, nor do those at the strength where the first column enters."""
-    assert isinstance(batch.form, Sparse)
+    assert isinstance(batch.form, L1)
     l1 = batch.strength[:, None] * batch.form.l1
     ties = (theta == 0) & (l1 > 0) & (batch.form.rest.l2 == 0) & (xp.abs(gradient) > l1 * (1 - tie_tolerance()))
     tied, active = totals(1 * ties, 1 * ((theta != 0) & (l1 > 0)))

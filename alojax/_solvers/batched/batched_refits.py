@@ -16,9 +16,9 @@ from ..._backend.lapack import diagonal_of, plus_diagonal, solve
 from ..._backend.precision import by_precision, eps
 from ..._backend.tree import Tree, static
 from ..._linalg.design import DenseDesign
-from ..._linalg.factor import Factor, generic
+from ..._linalg.factor import Factor, generic_vector
 from ..._model.loss import LossTerms
-from ...penalties._forms import Diagonal, Sparse
+from ...penalties._forms import L1, Diagonal
 from ..hessian import gauge_curvatures
 from ..l1.active_set import TIE_MARGIN, ActiveSet, System, minimize_on, support_of
 from ..l1.swept_hessian import SweptHessians, Tableau
@@ -71,7 +71,7 @@ def solve_with_shared_factor(
 
     # A direction that only the missing rows determined would keep its start. It shows as a system that has no
     # solution, or a very long one, for a right-hand side with a part in every direction.
-    probe = full.hessian_times(theta, at_full.terms.d, factor.unwhiten(generic(np.ones(len(theta), bool))))
+    probe = full.hessian_times(theta, at_full.terms.d, factor.unwhiten(generic_vector(np.ones(len(theta), bool))))
     probes = xp.tile(probe / xp.linalg.norm(factor.whiten(probe)), (len(end.z), 1))
     closely = 1e-3 / len(theta) ** 0.5
     found, determined = newton_step(batch, end.theta, probes, end.terms.d, factor, _PRODUCTS, closely, gauge)
@@ -87,7 +87,7 @@ def solve_on_own_supports(
     predict alike on the rows of ``full`` or, with ``unique``, only if it has no other solution.
     """
     form, at_full = full.form, point_at(full, theta)
-    assert isinstance(form, Sparse)
+    assert isinstance(form, L1)
     point, stopping = _start(full, batch, at_full), _stopping(full, at_full, accuracy)
     room = (full.strength * form.l1 - np.abs(full.gradient(theta, at_full.terms.g))) / full.design.lengths()
     working = support_of(full, theta)
@@ -99,7 +99,7 @@ def solve_on_own_supports(
     for _ in range(_ROUNDS):
         index, rest = np.flatnonzero(working), batch.weighted(_take(batch.weighting, pending))
         own = rest.form  # which differs between refits at their own scales
-        assert isinstance(own, Sparse)
+        assert isinstance(own, L1)
         part = rest.replace(
             design=DenseDesign(np.ascontiguousarray(full.design.columns(index).written_out())),
             form=own.replace(rest=Diagonal(own.rest.l2[..., index]), l1=own.l1[..., index]),
@@ -202,7 +202,7 @@ def _gathered(
 
     With a ``tableau``, they stay where they are among all the columns.
     """
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     if tableau is not None:
         index = np.broadcast_to(np.arange(urgency.shape[1]), urgency.shape)
         member = np.zeros(urgency.shape, bool)
@@ -219,7 +219,7 @@ def _propose_on_supports(
     tableau: Tableau | None, forcing: float, problem: Problem, theta: Array, gradient: Array, d: Any, *unused: object
 ) -> Step:
     """The step of `solve_l1`, for a batch."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     l1 = problem.strength[:, None] * problem.form.l1
     support, excess = (theta != 0) | (l1 == 0), np.abs(gradient) - l1 * (1 + TIE_MARGIN[0])
     urgency = np.where(support, np.inf, np.where(excess > 0, excess / problem.design.lengths(), 0))
@@ -247,7 +247,7 @@ def _is_determined(
 
     ``shares`` are |gradient| / bound for all columns, of which ``problem`` has those in ``index``.
     """
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     l1 = problem.strength[:, None] * problem.form.l1
     support, ties = (end.theta != 0) | (l1 == 0), np.zeros(shares.shape, bool)
     if not (problem.form.has_ridge and (problem.form.rest.l2[problem.form.l1 > 0] > 0).all()):
@@ -268,7 +268,7 @@ def _are_independent(problem: Problem, columns: Array, d: Any, tableau: Tableau 
     """Whether each refit's Hessian on its ``columns`` is well conditioned, by a solve with a generic vector."""
     closely = 0.1 / problem.design.size**0.5  # so that no direction of the probe goes unseen
     _, member, hessians = _gathered(problem, 1.0 * columns, columns.sum(axis=1), d, tableau, closely)
-    roots, probe = np.sqrt(hessians.diagonal), member * generic(np.ones(member.shape[1], bool))
+    roots, probe = np.sqrt(hessians.diagonal), member * generic_vector(np.ones(member.shape[1], bool))
     return np.abs(roots * hessians.solve(member, roots * probe)).max(axis=1, initial=0) < _WORST_CONDITION
 
 

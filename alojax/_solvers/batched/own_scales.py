@@ -12,7 +12,7 @@ import numpy as np
 from ..._backend.arrays import Array, ratio, total, totals, xp
 from ..._backend.lapack import plus_diagonal, solve
 from ..._inputs.sizes import is_sparse
-from ...penalties._forms import Diagonal, Form, Sparse
+from ...penalties._forms import L1, Diagonal, Form
 from ..newton import Position, Step, minimize
 from ..options import FAST
 from ..problem import Problem
@@ -44,14 +44,14 @@ class Rescaled(Problem):
 
 def rescaled_form(form: Form, ratios: Array) -> Form:
     """The penalty of refits whose columns' scales have these ratios to the design's."""
-    if isinstance(form, Sparse):
+    if isinstance(form, L1):
         return form.replace(rest=form.rest.replace(l2=form.rest.l2 * ratios**2), l1=form.l1 * ratios)
     assert isinstance(form, Diagonal)
     return form.replace(l2=form.l2 * ratios**2)
 
 
 def can_be_rescaled(problem: Problem) -> bool:
-    form = problem.form.rest if isinstance(problem.form, Sparse) else problem.form
+    form = problem.form.rest if isinstance(problem.form, L1) else problem.form
     return problem.regular and isinstance(form, Diagonal) and form.slope is None and problem.design.is_dense
 
 

@@ -15,9 +15,9 @@ from ..._backend.arrays import Array, Numeric, anywhere, dot, greatest_of_each, 
 from ..._backend.control import choose, while_loop
 from ..._backend.precision import eps
 from ..._linalg.factor import Factor
-from ...penalties._forms import Diagonal, Sparse
+from ...penalties._forms import L1, Diagonal
 from ..coupled.coupling import Curvature
-from ..l1.active_set import stays_in_place, support_of
+from ..l1.active_set import support_of, uses_all_columns
 from ..problem import Problem, SoftmaxProblem
 from .own_scales import Rescaled
 
@@ -64,7 +64,7 @@ def solve_roughly(full: Problem, batch: Problem, near: Near, ratios: Array | Non
     least = 1.0 if ratios is None else -greatest_of_each(-ratios, -1)
     batch, goal = batch if ratios is None else Rescaled.of(batch, ratios), _GOAL * least
     batch = SoftmaxProblem(**vars(batch)) if batch.loss.softmax else batch.near(near.d)
-    if isinstance(batch.form, Sparse):
+    if isinstance(batch.form, L1):
         predictions, energy, first_energy = _on_working_set(full, batch, near, goal)
     else:
 
@@ -79,7 +79,7 @@ def solve_roughly(full: Problem, batch: Problem, near: Near, ratios: Array | Non
 def _on_working_set(full: Problem, batch: Problem, near: Near, goal: Numeric) -> tuple[Array, Array, Array]:
     """`_descend` on the support and the columns nearest to entering. The last energy counts the other columns too."""
     form = batch.form
-    assert isinstance(form, Sparse) and isinstance(full.form, Sparse)
+    assert isinstance(form, L1) and isinstance(full.form, L1)
     bounds, support = batch.strength[:, None] * form.l1, support_of(full, near.theta)
     inverse_diagonal = ratio(1, full.design.squares(xp.abs(full.diagonals(near.d))) + full.strength * full.form.rest.l2)
 
@@ -89,7 +89,7 @@ def _on_working_set(full: Problem, batch: Problem, near: Near, goal: Numeric) ->
 
     is_whole = len(support) <= near.size + _SPARE_COLUMNS
     index: Any
-    if stays_in_place(full, near.size):
+    if uses_all_columns(full, near.size):
         index = slice(None)
     elif is_whole:
         index = xp.argsort(~support, stable=True)
@@ -135,7 +135,7 @@ def _descend(
         loss, magnitude = totals(values, xp.abs(values))
         penalty = batch.strength * form.value(theta)
         gradient, solved = preconditioned(theta, batch.gradient(theta, g))
-        previous = xp.where(theta == 0, 0, last.direction) if isinstance(form, Sparse) else last.direction
+        previous = xp.where(theta == 0, 0, last.direction) if isinstance(form, L1) else last.direction
 
         energy, overlap, uphill = totals(gradient * solved, last.gradient * solved, gradient * previous)
         momentum = xp.maximum(ratio(energy - overlap, last.energy), 0)
@@ -149,7 +149,7 @@ def _descend(
 
         length = ratio(-slope, xp.maximum(xp.abs(curvature_along(direction)), -slope / _LONGEST))
         step = length[:, None] * direction
-        if isinstance(form, Sparse):
+        if isinstance(form, L1):
             # Either stop at the first coefficient that reaches 0, or hold at 0 all that would cross it.
             reach = xp.where((batch.strength[:, None] * form.l1 > 0) & (theta * step < 0), -theta / step, np.inf)
             share = -greatest_of_each(-reach, -1)

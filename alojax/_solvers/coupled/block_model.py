@@ -12,7 +12,7 @@ from ..._backend.arrays import Array, Index, xp
 from ..._backend.choice import on_host
 from ..._backend.control import in_cached_chunks, in_chunks
 from ..._backend.memory import CHUNK_NUMBERS
-from ..._backend.tree import remembered
+from ..._backend.tree import memoized
 from ..._inputs.sets import Sets
 from ..._linalg.factor import RootFactor
 from ..local_model import LocalModel
@@ -74,7 +74,7 @@ class BlockModel(LocalModel):
 
         return in_chunks(of_rows, len(slopes), _KEPT_NUMBERS // (slopes.shape[1] * len(self.theta)))
 
-    @remembered
+    @memoized
     def _whitened(self) -> Array:
         return self._whitened_rows(slice(None))
 
@@ -92,7 +92,7 @@ def block_model(local: LocalModel, sets: Sets | None = None) -> BlockModel:
     return model if sets is None else model.with_blocks(model.problem.blocks.leaving_in(sets.labels))
 
 
-@remembered
+@memoized
 def _of_single_rows(local: LocalModel) -> BlockModel:
     problem, factor, size = local.problem, local.factor, len(local.theta)
     assert problem.coupling is not None

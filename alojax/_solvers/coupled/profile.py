@@ -14,7 +14,7 @@ from ..._backend.choice import on_host
 from ..._backend.compilation import traced_once
 from ..._backend.control import batched_loop, choose, if_needed, opaque
 from ..._backend.derivatives import implicit
-from ..._backend.lapack import dominant, inverses
+from ..._backend.lapack import diagonally_dominant, inverses
 from ..._backend.precision import by_precision, eps
 from ..._backend.tree import static
 from ..._linalg.design import DenseDesign, Design
@@ -320,7 +320,7 @@ def _newton_step(gradient: Array, hessian: Array, reach: Array) -> tuple[Array, 
 
     def raised() -> Array:
         own = xp.maximum(xp.abs(diagonal), ratio(gradient**2, reach[..., None]))
-        downhill = -_times(_inverses(dominant(hessian, xp.where(own > 0, own, 1))), gradient)
+        downhill = -_times(_inverses(diagonally_dominant(hessian, xp.where(own > 0, own, 1))), gradient)
         return xp.where(definite[..., None], direction, downhill)
 
     step = if_needed(~definite, raised, lambda: direction)

@@ -25,7 +25,7 @@ class RowParameters(Tree):
         return None
 
     def bends(self, g: Array) -> Array | None:
-        """For windows, each row's `Shared.window_bends`."""
+        """For windows, each row's `Shared.window_correction`."""
         return None
 
     def in_whole(self, g: Array) -> Array:
@@ -56,7 +56,7 @@ class _Windows(RowParameters):
         return xp.take(self.jacobian, self.starts, axis=-3, mode="clip")
 
     def bends(self, g: Array) -> Array:
-        return self.link.window_bends(g)
+        return self.link.window_correction(g)
 
     def in_whole(self, g: Array) -> Array:
         return xp.einsum("...im,...imk->...ik", g, self.jacobians())

@@ -15,7 +15,7 @@ from ..._data.status import is_quiet
 from ..._inputs.checks import Data
 from ..._inputs.sizes import is_sparse
 from ..._model.model import Model
-from ...penalties._forms import Nonsmooth, Structured, without_shortcuts
+from ...penalties._forms import Nonsmooth, Structured, as_structured
 from ..optimum import solve
 from ..problem import Problem, pose
 
@@ -56,7 +56,7 @@ class Evidence:
     def unpenalized(self) -> np.ndarray:
         """The columns whose coefficients can grow at no cost."""
         problem, count = self.problem, self.problem.design.size - self.problem.intercept
-        form = without_shortcuts(problem.form, count)
+        form = as_structured(problem.form, count)
         if not self.has_columns or problem.strength == 0:
             return np.arange(count * self.has_columns)
         smooth = form.rest if isinstance(form, Nonsmooth) else form
@@ -89,7 +89,7 @@ class Evidence:
         return listed("row", self.rows[np.asarray(mask)].tolist())
 
 
-def examined(case: Case | None, find: Callable[[Evidence], str | None]) -> str | None:
+def diagnose(case: Case | None, find: Callable[[Evidence], str | None]) -> str | None:
     """What ``find`` makes of a case, if that can be had and anyone will read it."""
     if case is None or is_quiet() or is_sharded(case.data.X):
         return None

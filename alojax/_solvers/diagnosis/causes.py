@@ -8,7 +8,7 @@ from ..._backend.precision import eps, working_dtype
 from ..._data.status import Status
 from ..._inputs.sizes import is_hessian_free
 from . import conditioning, coupled, functions
-from .case import Case, Evidence, examined
+from .case import Case, Evidence, diagnose
 from .separation import separation
 
 _HEADLINES = {
@@ -34,7 +34,7 @@ _NOTHING_FOUND = (
 
 def cause_of(status: Status, case: Case | None = None) -> str:
     """Why a fit failed, and what to do."""
-    cause = examined(case, functools.partial(_first_cause, status=status, rounding=eps()))
+    cause = diagnose(case, functools.partial(_first_cause, status=status, rounding=eps()))
     cause = cause or f"{_UNEXAMINED[status]} Call fit with this model, whose warning names the cause."
     single = " Float64 may help: jax.config.update('jax_enable_x64', True)." * (working_dtype() == np.float32)
     return f"{_HEADLINES[status]} {cause}{single}"

@@ -5,7 +5,7 @@ import numpy as np
 from ..._backend.arrays import Array
 from ..._model.links import split
 from ..._model.loss import LogLinear, Loss
-from ...penalties._forms import Sparse
+from ...penalties._forms import L1
 from ..coupled.profile import COLLAPSE, total_curvature
 from ..newton import cold_start
 from .case import Evidence, leading
@@ -31,7 +31,7 @@ def absorbed_columns(evidence: Evidence) -> str | None:
     if problem.loss.tie_rule is None or problem.y.shape[1] == 2 or not evidence.has_columns:
         return None
     selected = np.isfinite(evidence.last_point[:count]) & (evidence.last_point[:count] != 0)
-    columns = np.union1d(evidence.unpenalized, np.flatnonzero(selected & isinstance(problem.form, Sparse)))
+    columns = np.union1d(evidence.unpenalized, np.flatnonzero(selected & isinstance(problem.form, L1)))
     columns = columns[problem.design.lengths()[columns] > 0]
     if not 0 < len(columns) < len(evidence.rows) or evidence.values(columns) is None:
         return None

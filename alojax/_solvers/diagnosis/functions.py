@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._backend.arrays import Array
-from ..._linalg.factor import generic
+from ..._linalg.factor import generic_vector
 from ...losses import Custom
 from ...penalties._forms import Nonsmooth
-from ..kinked.envelope import spread_of
+from ..kinked.envelope import median_deviation
 from ..newton import cold_start
 from .case import Evidence
 
@@ -63,7 +63,7 @@ def kink_in_loss(evidence: Evidence) -> str | None:
     if not isinstance(problem.loss, Custom) or problem.loss.kinked or problem.outputs or problem.coupling:
         return None
     y = problem.location
-    reach = 1.37 * max(float(spread_of(y, problem.weights > 0)), 2 * (np.abs(y).max() <= 1))
+    reach = 1.37 * max(float(median_deviation(y, problem.weights > 0)), 2 * (np.abs(y).max() <= 1))
     places, jumps = _jumps(lambda z: problem.terms(z)[1:], y - 1.1 * reach, y + reach)
     if not jumps.any():
         return None
@@ -81,7 +81,7 @@ def kink_in_penalty(evidence: Evidence) -> str | None:
     if form.quadratic or problem.strength == 0:
         return None
     last = np.nan_to_num(evidence.last_point)
-    line = (abs(last).max() or 1) * generic(np.ones(len(last), bool))
+    line = (abs(last).max() or 1) * generic_vector(np.ones(len(last), bool))
     for origin in (0 * last, last):
 
         def derivatives(t: Array, origin: Array = origin) -> tuple[Array, Array]:

@@ -27,11 +27,11 @@ from .envelope import (
     Units,
     first_multipliers,
     least_smoothing,
-    on_structure,
+    max_slope,
     smoothed,
-    steepest,
     subgradient_of,
     units_of,
+    with_exact_structure,
 )
 from .proximal_gradient import accelerate, is_worth_accelerating
 
@@ -95,7 +95,7 @@ def solve_by_multipliers(
         return end.theta, Multipliers(end.rows, terms), end.converged
     subgradient, smoothing = end.envelope
     last = smoothed(problem, end.rows, subgradient, _following(problem, units, start, end), smoothing)
-    return on_structure(last, end.theta), Multipliers(end.rows, None), end.converged
+    return with_exact_structure(last, end.theta), Multipliers(end.rows, None), end.converged
 
 
 def _tight_enough(problem: Problem) -> float:
@@ -111,7 +111,7 @@ def _following(problem: Problem, units: Units, start: _MultiplierState, state: _
     """Under a kinked loss the units follow the multipliers, which a weak penalty can make tiny."""
     if not problem.loss.kinked:
         return units
-    ratio = steepest(problem, state.rows) / steepest(problem, start.rows)
+    ratio = max_slope(problem, state.rows) / max_slope(problem, start.rows)
     penalty = xp.abs(problem.strength * problem.form.diagonal(start.theta))
     return Units(units.width / ratio, ratio * (units.curvatures - penalty) + penalty, ratio * units.energy)
 

@@ -15,7 +15,7 @@ from ..._backend.arrays import Array, Numeric, median_where, overwrite, put, run
 from ..._backend.control import map_in_turn, opaque
 from ..._backend.lapack import svd
 from ..._backend.precision import by_precision, eps
-from ..._backend.tree import remembered
+from ..._backend.tree import memoized
 from ..._model.loss import LossTerms, envelope_of_pieces
 from ...penalties._forms import Form, Structured, coefficients_of
 from ..hessian import loss_diagonal
@@ -73,7 +73,7 @@ class SmoothedLoss(Problem):
         """The envelope's slope and curvature, per unit of weight."""
         return self._envelope()(z + self.width * self.multipliers, self.width)
 
-    @remembered
+    @memoized
     def _envelope(self) -> Callable[[Array, Array], tuple[Array, Array]]:
         if self.loss.piecewise_linear:
             return functools.partial(envelope_of_pieces, *self.loss.pieces(self.y))
@@ -190,7 +190,7 @@ def _by_output(rows: Array, values: Array) -> Array:
     return xp.moveaxis(each @ rows.mT @ rows, 0, -1).reshape(values.shape)
 
 
-def with_reach(smooth: Problem, theta: Array, d: Array, root: Array) -> SmoothedPenalty:
+def with_prox_step(smooth: Problem, theta: Array, d: Array, root: Array) -> SmoothedPenalty:
     """The form with ``reach`` taken from the inverse Hessian, which is much larger on correlated columns."""
     form = smooth.form
     assert isinstance(form, SmoothedPenalty)
@@ -233,13 +233,13 @@ def subgradient_of(problem: Problem, theta: Array, multipliers: Multipliers) -> 
     return -problem.form.arguments(problem.gradient(theta, slopes_of(problem, theta, multipliers)))
 
 
-def steepest(problem: Problem, rows: Array) -> Array:
+def max_slope(problem: Problem, rows: Array) -> Array:
     """The greatest of a kinked loss's multipliers."""
     slope = xp.max(xp.abs(rows) * (problem.weights > 0))
     return xp.where(slope > 0, xp.maximum(slope, eps() ** 0.5), 1)
 
 
-def spread_of(values: Array, counted: Array) -> Array:
+def median_deviation(values: Array, counted: Array) -> Array:
     """The median absolute deviation, since a kinked loss is often chosen for data with outliers."""
     deviations = xp.abs(values - median_where(counted, values, 0))
     return median_where(counted & (deviations > 0), deviations, 1)
@@ -248,7 +248,7 @@ def spread_of(values: Array, counted: Array) -> Array:
 def units_of(problem: Problem, theta: Array, multipliers: Multipliers) -> Units:
     weights, width = problem.weights, xp.ones(())
     if problem.loss.kinked:
-        width = spread_of(problem.location - problem.offset, weights > 0) / steepest(problem, multipliers.rows)
+        width = median_deviation(problem.location - problem.offset, weights > 0) / max_slope(problem, multipliers.rows)
         g, d = weights * multipliers.rows, weights / width
     else:
         terms = problem.terms(z := problem.predict(theta))
@@ -316,7 +316,7 @@ def _evened(form: SmoothedPenalty, theta: Array) -> tuple[Array, Array]:
     return map_in_turn(for_output, fused.T), shifts
 
 
-def on_structure(smooth: Problem, theta: Array) -> Array:
+def with_exact_structure(smooth: Problem, theta: Array) -> Array:
     """A solution of a `tightened` problem, with its approximate zeros and ties made exact."""
     if not isinstance(form := smooth.form, SmoothedPenalty):
         return theta

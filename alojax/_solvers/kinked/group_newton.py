@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._backend.precision import eps
 from ...penalties._forms import WORKING_COLUMNS, Diagonal, Structured
+from ..local_model import PathSolutions
 from ..newton import relative_size
-from ..path_solutions import PathSolutions
 from ..problem import Problem
 from .group_hessian import SupportHessian, times
 from .group_penalty import Groups, groups_of, is_grouped

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ...penalties._forms import Structured
-from ...penalties._terms import Chain, Lengths, Magnitudes, Term
+from ...penalties._terms import Chain, GroupNorms, L1Norm, Term
 from ..l1.active_set import TIE_MARGIN
 
 
@@ -71,16 +71,16 @@ class Groups(NamedTuple):
 def is_grouped(form: Structured) -> bool:
     """Whether the term is one set of groups, and any ℓ1 terms."""
     terms = jax.tree.leaves(form.term, is_leaf=lambda node: isinstance(node, Term) and not isinstance(node, Chain))
-    return [type(term) for term in terms if isinstance(term, Term) and not isinstance(term, Magnitudes)] == [Lengths]
+    return [type(term) for term in terms if isinstance(term, Term) and not isinstance(term, L1Norm)] == [GroupNorms]
 
 
 def groups_of(form: Structured, intercept: bool) -> Groups:
     """An intercept is a group of no weight."""
     leaves = _leaves(form.term)
-    ((weight, lengths),) = (leaf for leaf in leaves if isinstance(leaf[1], Lengths))
-    assert isinstance(lengths, Lengths)
+    ((weight, lengths),) = (leaf for leaf in leaves if isinstance(leaf[1], GroupNorms))
+    assert isinstance(lengths, GroupNorms)
     l1 = np.zeros(form.columns + intercept)
-    l1[: form.columns] = sum(share * np.asarray(term.weights) for share, term in leaves if isinstance(term, Magnitudes))
+    l1[: form.columns] = sum(share * np.asarray(term.weights) for share, term in leaves if isinstance(term, L1Norm))
     labels = np.append(lengths.labels, np.full(int(intercept), len(lengths.weights)))
     return Groups(labels, np.append(weight * np.asarray(lengths.weights, np.float64), 0), l1)
 

@@ -13,7 +13,7 @@ from ..._backend.arrays import Boolean, Index, ratio
 from ...penalties._forms import Dense, Diagonal
 from ..options import tolerated_error
 from ..problem import Problem
-from .envelope import spread_of
+from .envelope import median_deviation
 from .interior_point import DualSystem, QuadraticProgram, forward, iterates
 
 _EPS, _ROUNDING = float(np.finfo(np.float64).eps), 1e-7
@@ -96,7 +96,7 @@ class Margins:
         self._program = QuadraticProgram(
             design, kernel, self.whitening.free, kinks - self.offset, self.unit_slopes, 0.0
         )
-        self.width = float(spread_of(self._program.kinks, np.broadcast_to(self._weights > 0, kinks.shape)))
+        self.width = float(median_deviation(self._program.kinks, np.broadcast_to(self._weights > 0, kinks.shape)))
 
     def solve(self, strength: float, weights: np.ndarray) -> "MarginSolution | None":
         whole, rows = self._program._replace(slopes=weights * self.unit_slopes, strength=strength), weights > 0

@@ -14,7 +14,7 @@ _SPARE_ROWS, _KNOTS = 384, 256
 """A path is given up if it meets a row that was not among the nearest to a kink, or has more knots than this."""
 
 
-class Departures:
+class MarginPaths:
     """What all rows' paths share. Values are in units in which a unit of slope would move a lone row by 1."""
 
     def __init__(self, margin: MarginSolution) -> None:

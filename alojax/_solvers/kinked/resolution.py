@@ -31,7 +31,7 @@ def resolved(problem: Problem, least: Array | None) -> Problem:
     )
 
 
-def is_faint(problem: Problem) -> bool:
+def is_negligible_strength(problem: Problem) -> bool:
     """On the host: whether a structured penalty barely affects the predictions, but may still break ties."""
     return bool(problem.design.size >= problem.design.rows and problem.strength < _FAINT * _unit(problem))
 

@@ -13,10 +13,10 @@ import numpy as np
 from ..._backend.control import batched_loop
 from ..._backend.lapack import inverses
 from ...penalties._forms import Diagonal, Structured
-from ...penalties._terms import Magnitudes
+from ...penalties._terms import L1Norm
 from ..options import tie_tolerance
 from ..problem import Problem
-from .envelope import Multipliers, spread_of
+from .envelope import Multipliers, median_deviation
 
 _MOST_COORDINATES, _REMEMBERED = 500, 16
 _SLACK = 1e-9
@@ -31,10 +31,10 @@ def is_linear_program(problem: Problem) -> bool:
         return False
     if not isinstance(form, Structured):
         return isinstance(form, Diagonal) and bool(problem.strength == 0)
-    return isinstance(form.term, Magnitudes) and isinstance(form.rest, Diagonal) and not form.rest.l2.any()
+    return isinstance(form.term, L1Norm) and isinstance(form.rest, Diagonal) and not form.rest.l2.any()
 
 
-class Optimum(NamedTuple):
+class OptimalVertex(NamedTuple):
     """An optimal vertex. It is ``unique`` if no hinge could leave its kink at no cost, and otherwise may not be."""
 
     theta: np.ndarray
@@ -98,7 +98,7 @@ class Simplex:
         kinks, self._slopes = map(np.asarray, problem.loss.pieces(problem.y))
         size, form = problem.coordinates, problem.form
         terms, self._l1 = np.zeros((0, size)), np.zeros(0)
-        if isinstance(form, Structured) and isinstance(form.term, Magnitudes):
+        if isinstance(form, Structured) and isinstance(form.term, L1Norm):
             terms, self._l1 = np.asarray(form.arguments(np.eye(size)))[..., 0].T, np.asarray(form.term.weights)
         lengths = np.asarray(problem.design.lengths())
         self._scale, self._terms = 1 / np.where(lengths > 0, lengths, 1), slice(kinks.size, kinks.size + len(terms))
@@ -106,7 +106,7 @@ class Simplex:
         self._matrix = np.vstack([rows * self._scale, terms * self._scale, np.eye(size)])
         self._sizes, self._unit_jumps = abs(self._matrix), np.diff(self._slopes, axis=0)
         self._kinks = np.concatenate([(kinks - problem.offset).ravel(), np.zeros(len(terms) + size)])
-        self._width = float(spread_of(problem.y - problem.offset, problem.weights > 0))
+        self._width = float(median_deviation(problem.y - problem.offset, problem.weights > 0))
         self._plain = isinstance(form, Structured) and form.matrix is None
         self._known: collections.OrderedDict[bytes, _Vertex] = collections.OrderedDict()
 
@@ -116,7 +116,7 @@ class Simplex:
         hinges, size = self._matrix.shape
         return 12 * hinges + 4 * size**2
 
-    def solve(self, problem: Problem, start: np.ndarray) -> Optimum | None:
+    def solve(self, problem: Problem, start: np.ndarray) -> OptimalVertex | None:
         """From the vertex at ``start``, or else the latest. None if the rows leave a direction open."""
         found = self._solved(problem, start)
         if not found.optimal[0]:
@@ -131,7 +131,7 @@ class Simplex:
         rows = self._slopes[0] + np.sum(jumps * shares[: jumps.size].reshape(jumps.shape), axis=0)
         has_matrix = isinstance(problem.form, Structured) and not self._plain
         terms = (self._l1 * (2 * shares[self._terms] - 1))[:, None] if has_matrix else None
-        return Optimum(theta, Multipliers(rows, terms), bool(found.unique[0]))
+        return OptimalVertex(theta, Multipliers(rows, terms), bool(found.unique[0]))
 
     def solve_batch(self, batch: Problem, start: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`solve` for a batch of weights: the solutions, their predictions, and which are the only solution."""
@@ -224,7 +224,7 @@ def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return (matrices @ vectors[..., None])[..., 0]
 
 
-def solve_linear_program(problem: Problem) -> Optimum | None:
+def solve_linear_program(problem: Problem) -> OptimalVertex | None:
     """From the origin, if the method applies."""
     applies = problem.design.fits_on_host and is_linear_program(problem)
     return Simplex(problem).solve(problem, np.zeros(problem.coordinates)) if applies else None

@@ -67,7 +67,7 @@ def working_set(problem: Problem, theta: Array, multipliers: Multipliers, count:
     assert isinstance(ridge, Diagonal)
     l2 = ridge.l2 if problem.outputs is None or isinstance(form.rest, Repeated) else ridge.l2.reshape(-1, size)
     fewer: Form = Structured(Diagonal(l2[..., index]), form.term.restricted(order), None, count)
-    fewer = fewer if problem.outputs is None else fewer.widened(problem.outputs)
+    fewer = fewer if problem.outputs is None else fewer.for_outputs(problem.outputs)
     return WorkingSet(problem.replace(design=problem.design.columns(index), form=fewer), index, size)
 
 

@@ -19,7 +19,7 @@ from ..._backend.precision import by_precision, eps
 from ..._linalg.design import Design
 from ..._linalg.factor import equilibrate
 from ..._linalg.hessian_solver import Hessian
-from ...penalties._forms import Sparse
+from ...penalties._forms import L1
 from ..newton import Position, Step, Stopping, minimize, point_at
 from ..options import Options, is_matrix_free, uses_float32
 from ..problem import Problem
@@ -37,27 +37,27 @@ _FEW_FOR_SPARSE = 400
 
 def support_sizes(problem: Problem, options: Options) -> list[int]:
     """The sizes at which active columns are gathered. The largest leaves room for columns that are about to leave."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     size, rows = problem.design.size, problem.design.rows
     if problem.form.has_ridge and is_matrix_free(problem, options):
         return [size]
     return padded_sizes(min(size, rows + min(rows, 1024) + 1))
 
 
-def may_outgrow(problem: Problem, options: Options) -> bool:
+def may_need_row_space(problem: Problem, options: Options) -> bool:
     """Whether the support may be too large to gather. A ridge term lets it, and then allows the n×n form."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     return problem.form.has_ridge and support_sizes(problem, options)[-1] < problem.design.size
 
 
-def stays_in_place(problem: Problem, count: int) -> bool:
+def uses_all_columns(problem: Problem, count: int) -> bool:
     """Whether so many gathered columns would be all of them, in JAX. Masks then spare the sorts and the gathers."""
     return not on_host() and count == problem.design.size
 
 
 def support_of(problem: Problem, theta: Array) -> Array:
     """The coordinates that are free to move, for one problem or a batch."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     return (theta != 0) | (problem.strength[..., None] * problem.form.l1 == 0)
 
 
@@ -117,7 +117,7 @@ def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> t
     If the strength is below the gradient's rounding error, the optimality conditions cannot select columns. The problem
     is then first solved at a larger strength, whose solution is the warm start.
     """
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     factors, lengths = problem.form.l1, problem.design.lengths()
 
     def advance(stage: _Stage) -> _Stage:
@@ -145,10 +145,10 @@ def slope_rounding(z: Array, g: Array, d: Array) -> Array:
 def _solve_from(
     problem: Problem, start: Position, cold: Array, batch: Array, rounding: Array, options: Options
 ) -> tuple[Array, Array]:
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
     bounds, free, lengths = l1 * (1 + by_precision(*TIE_MARGIN)) + rounding, l1 == 0, problem.design.lengths()
-    sizes, outgrows = support_sizes(problem, options), may_outgrow(problem, options)
+    sizes, outgrows = support_sizes(problem, options), may_need_row_space(problem, options)
     capacity = xp.where(outgrows & anywhere(l2 > 0), len(l1), sizes[-1])
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, batch: Array) -> Step:
@@ -175,7 +175,7 @@ def _solve_from(
             return _Move(direction, design.times(step), l1_slope, changes, hasty, complete)
 
         def gathered(count: int) -> _Move:
-            if stays_in_place(problem, count):
+            if uses_all_columns(problem, count):
                 return on(slice(None), problem.design, _by_gram(problem, d, l2, size, False))
             part = problem.replace(design=problem.design.columns(index := order[:count]))
             if is_matrix_free(problem, options) and count > _FEW_FOR_SPARSE:
@@ -224,7 +224,7 @@ def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) 
 
 def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: Array) -> _ActiveSetSystem:
     """For any number of columns, from an n×n system for the change in the rows' slopes."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     free = np.array(problem.form.rest.free, int)
     # (free, active): the position in the active set of each coordinate that may have no ridge.
     places, columns = 1.0 * (index == free[:, None]), problem.design.columns(free).written_out()

@@ -13,8 +13,8 @@ import math
 import numpy as np
 
 from ..._linalg.design import Design
+from ..local_model import PathSolutions
 from ..options import tolerated_error
-from ..path_solutions import PathSolutions
 from .row_path import l1_violation
 
 _LOOKAHEAD = 48

@@ -18,7 +18,7 @@ from ..._backend.lapack import cholesky, eigh, plus_diagonal, triangular_inverse
 from ..._backend.precision import by_precision, eps
 from ..._linalg.design import Design
 from ..._linalg.factor import equilibrate
-from ...penalties._forms import Sparse
+from ...penalties._forms import L1
 from ..options import tie_tolerance, tolerated_error
 from ..problem import Problem
 from .active_set import support_of
@@ -73,7 +73,7 @@ def tabulate(problem: Problem, theta: Array) -> WorkingColumns:
 
 def _on_independent_columns(problem: Problem, theta: Array) -> Array:
     """Another solution, reached by moving along each null vector of the support until a coefficient is 0."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     index = np.flatnonzero(support_of(problem, theta))
     ridge, penalized = problem.strength * problem.form.rest.l2[index], problem.form.l1[index] > 0
     gram, scale = equilibrate(plus_diagonal(problem.design.columns(index).gram(problem.weights), ridge))
@@ -90,7 +90,7 @@ def _on_independent_columns(problem: Problem, theta: Array) -> Array:
 
 
 def _tabulate(problem: Problem, theta: Array) -> WorkingColumns:
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
     z = problem.predict(theta)
     _, g, d = problem.terms(z)
@@ -148,7 +148,7 @@ def _may_be_open(
     That takes a column at 0 that ties with the support, and a combination of those columns that is 0 in all other rows.
     One factor, on the columns of all such refits, rules it out for a row whose leverage there is below 1.
     """
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     l1, no_ridge = problem.strength * problem.form.l1, problem.form.rest.l2 == 0
     ties = (theta == 0) & (xp.abs(gradient) > l1 * (1 - tie_tolerance())) & no_ridge & (l1 > 0) & found[:, None]
     tied = ties.any(axis=1)
@@ -173,7 +173,7 @@ def _may_be_open(
 
 def _breach(problem: Problem, theta: Array, gradient: Array, g: Array, d: Array, squares: Array) -> Array:
     """The largest violation of the optimality conditions over all columns, relative to the size of the residuals."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     excess = l1_violation(theta, gradient, problem.strength * problem.form.l1)
     return xp.max(excess * ratio(1, xp.sqrt(squares)), axis=1) / xp.sqrt(g**2 @ ratio(1, d))
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from ..._backend.arrays import Array
 from ..._linalg.design import DenseDesign
-from ...penalties._forms import Diagonal, Repeated, Sparse, Structured
-from ...penalties._terms import Magnitudes
+from ...penalties._forms import L1, Diagonal, Repeated, Structured
+from ...penalties._terms import L1Norm
 from ..batched.batched_refits import solve_on_own_supports
 from ..problem import Problem
 
@@ -30,7 +30,7 @@ def can_be_stacked(problem: Problem) -> bool:
     form = problem.form
     if problem.outputs is None or not isinstance(form, Structured) or form.matrix is not None:
         return False
-    separable = isinstance(form.term, Magnitudes) and isinstance(form.rest, Repeated | Diagonal)
+    separable = isinstance(form.term, L1Norm) and isinstance(form.rest, Repeated | Diagonal)
     return separable and problem.coordinates * problem.offset.size <= _MOST_ENTRIES
 
 
@@ -39,7 +39,7 @@ def solve_stacked(
 ) -> tuple[Array, Array, Array]:
     """`solve_on_own_supports`, for a problem that `can_be_stacked`."""
     form, outputs = full.form, full.outputs
-    assert isinstance(form, Structured) and isinstance(form.term, Magnitudes) and outputs is not None
+    assert isinstance(form, Structured) and isinstance(form.term, L1Norm) and outputs is not None
     l1 = np.pad(form.term.by_output * np.ones(outputs), ((0, int(full.intercept)), (0, 0))).T.ravel()
     l2 = form.diagonal(theta)
     values, offset = full.shift(np.eye(len(theta))).reshape(len(theta), -1), full.offset
@@ -47,7 +47,7 @@ def solve_stacked(
     if fixed := full.loss.shift_invariant and full.intercept:
         offset = offset + theta[-1] * values[-1].reshape(offset.shape)
     free = slice(len(theta) - fixed)
-    sparse = Sparse(Diagonal(l2[free]), l1[free], has_ridge=bool(l2.any()))
+    sparse = L1(Diagonal(l2[free]), l1[free], has_ridge=bool(l2.any()))
     stacked = StackedProblem(**vars(full.replace(design=DenseDesign(values[free]), form=sparse, offset=offset)))
     refits = stacked.weighted(batch.weighting)
     thetas = np.tile(theta, (len(batch.weights), 1))

@@ -12,9 +12,9 @@ from ..._backend.arrays import Array
 from ..._backend.lapack import inverses, plus_diagonal
 from ..._backend.precision import eps
 from ..._backend.tree import Tree, static
-from ..._linalg.cg import each_preconditioned
+from ..._linalg.cg import conjugate_gradients
 from ..._linalg.factor import by_cholesky
-from ...penalties._forms import Sparse
+from ...penalties._forms import L1
 from ..coupled.coupling import Coupled
 from ..problem import Problem
 
@@ -33,7 +33,7 @@ class Tableau:
     """
 
     def __init__(self, problem: Problem, support: np.ndarray, d: Coupled) -> None:
-        assert isinstance(problem.form, Sparse) and problem.coupling is not None
+        assert isinstance(problem.form, L1) and problem.coupling is not None
         self.problem, self.support, self.l2 = problem, support, problem.form.rest.l2
         # With its coupling, a profile need not be convex off the support.
         uncoupled = d._replace(diagonal=np.maximum(d.diagonal, 0), share=np.zeros(()))
@@ -87,7 +87,7 @@ class SweptHessians(Tree):
             return self.tableau.solve(vectors, *given[1:])
 
         given = (self, member, self.tableau.changes(member))
-        found, solved = each_preconditioned(multiply, precondition, member * vector, self.forcing, _PRODUCTS, given)
+        found, solved = conjugate_gradients(multiply, precondition, member * vector, self.forcing, _PRODUCTS, given)
         return np.where(solved[:, None], found, np.nan)
 
     def times(self, vector: Array) -> Array:

@@ -14,7 +14,7 @@ from ..._backend.lapack import cholesky, diagonal_of, plus_diagonal
 from ..._backend.memory import padded_sizes
 from ..._backend.precision import by_precision, eps
 from ..._linalg.design import DenseDesign
-from ...penalties._forms import Form, Sparse, Structured
+from ...penalties._forms import L1, Form, Structured
 from ...penalties._weakly_convex import Concave, WeaklyConvex
 from ..batched.batched_refits import Hessians
 from ..kinked.proximal_gradient import FistaState, advance, at_rest
@@ -193,13 +193,13 @@ class ByActiveSets:
         return at_size(xp.maximum(wanted.max(), 1), sizes, within)
 
 
-def _sparse(members: Members) -> Sparse:
+def _sparse(members: Members) -> L1:
     sparse = members.form.as_sparse()
     assert sparse is not None
     return sparse
 
 
-def _gathered(members: Members, sparse: Sparse, index: Array, used: Array, leniency: Array) -> _Gathered:
+def _gathered(members: Members, sparse: L1, index: Array, used: Array, leniency: Array) -> _Gathered:
     size, each = members.design.size, xp.arange(len(index))[:, None]
     if isinstance(members.design, DenseDesign):
         images = members.design.values[index % size]

@@ -15,16 +15,17 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from ..._backend.arrays import Array, dot, total, xp
+from ..._backend.arrays import Array, dot, ratio, total, xp
 from ..._backend.choice import on_host
 from ..._backend.control import batched_loop
+from ..._backend.lapack import eigh, gram
 from ..._backend.precision import by_precision, eps
-from ..._linalg.factor import by_cholesky, generic
+from ..._linalg.design import DenseDesign
+from ..._linalg.factor import by_cholesky, equilibrate, generic_vector
 from ...penalties._weakly_convex import WeaklyConvex
 from ..l1.active_set import TIE_MARGIN
 from ..problem import Problem
 from .concave_descent import ByActiveSets, ByProximalSteps, Entering, Members, MemberWeighting
-from .condensed_rows import condensed, may_condense
 
 _PER_DECADE, _LEVELS = 20, 200
 """The path has so many strengths in a decade, and so many at most."""
@@ -33,6 +34,7 @@ _ROUNDS = 60
 _BATCHES = 5
 _CANCELLED = 1e-13
 """A variance below this share of the mean square is rounding."""
+_MOST_COLUMNS = 500
 
 
 class LocalSolver(Protocol):
@@ -191,7 +193,7 @@ class _PathCache:
     def recall(self, members: Members, state: _PathState) -> _PathState:
         """Each member at the last known point of its path that lies above its strength."""
         shared = hashlib.blake2b(type(members.loss).__name__.encode() + bytes(members.ratios is None))
-        of_design = members.design.transposed_times(generic(np.ones(members.design.rows, bool)))
+        of_design = members.design.transposed_times(generic_vector(np.ones(members.design.rows, bool)))
         for leaf in jax.tree.leaves((members.loss, members.form, members.y, members.offset, of_design)):
             shared.update(np.asarray(leaf).tobytes() if isinstance(leaf, np.ndarray | np.generic) else b"")
         state = jax.tree.map(np.array, state)
@@ -235,3 +237,39 @@ def remembering_paths() -> Iterator[None]:
         yield
     finally:
         _MEMORY.reset(token)
+
+
+def may_condense(problem: Problem) -> bool:
+    design, is_least_squares = problem.design, problem.loss.quadratic and problem.outputs is None
+    is_tall = design.size <= _MOST_COLUMNS and design.rows >= 4 * design.size + 400
+    return on_host() and is_least_squares and is_tall and type(design) is DenseDesign
+
+
+def condensed(batch: Problem) -> dict[str, object]:
+    """The fields of the batch that change, if that at least halves its rows. Each member keeps its total weight."""
+    values, most = np.asarray(batch.design.written_out()), batch.weights.max(axis=0)
+    shares, side = ratio(batch.weights, most), len(values) + 1
+    patterns = np.sum(generic_vector(np.ones(len(shares), bool))[:, None] * shares, axis=0).astype(np.float32)
+    _, groups, sizes = np.unique(patterns, return_inverse=True, return_counts=True)
+    if 2 * np.minimum(sizes, side).sum() > len(groups):
+        return {}
+
+    joined = np.vstack([values, batch.y - batch.offset])
+    alone = sizes[groups] <= side
+    blocks, weights = [joined[:, alone]], [batch.weights[:, alone]]
+    for group in np.flatnonzero(sizes > side):
+        rows = np.flatnonzero(groups == group)
+        if not np.allclose(shares[:, rows], shares[:, rows[:1]], rtol=1e-14, atol=0):
+            return {}
+        each = most[rows].sum() / side
+        blocks.append(_root(gram(joined[:, rows], ratio(most[rows], each))))
+        weights.append(np.repeat(each * shares[:, rows[:1]], side, axis=1))
+    fewer, own = np.hstack(blocks), np.hstack(weights)
+    design = DenseDesign(fewer[:-1])
+    return {"design": design, "y": fewer[-1], "offset": np.zeros(design.rows), "weights": own, "ignored": own == 0}
+
+
+def _root(matrix: Array) -> np.ndarray:
+    """An R for which ``R·Rᵀ`` is this positive semidefinite matrix, in whatever units its columns have."""
+    values, vectors = eigh(equilibrate(matrix)[0])
+    return np.asarray(np.sqrt(matrix.diagonal())[:, None] * vectors * np.sqrt(np.maximum(values, 0)))

@@ -10,7 +10,7 @@ from ..._backend.choice import on_host
 from ..._backend.compilation import placed, program
 from ..._backend.control import opaque
 from ..._backend.rows import over_rows
-from ..._backend.tree import remembered
+from ..._backend.tree import memoized
 from ..._inputs.checks import Data
 from ..._inputs.sizes import MOST_AXES, is_hessian_free
 from ..._linalg.block_diagonal import Axes, BlockDiagonal, principal_basis
@@ -18,8 +18,8 @@ from ..._linalg.design import DenseDesign
 from ..._linalg.device_design import DeviceDesign
 from ..._model.loss import Loss, LossTerms
 from ..._model.model import Model
-from ...penalties._forms import Diagonal, Form, Repeated, Sparse, Structured
-from ...penalties._terms import Magnitudes
+from ...penalties._forms import L1, Diagonal, Form, Repeated, Structured
+from ...penalties._terms import L1Norm
 from ..problem import Problem, SoftmaxProblem, Weighting
 
 _TIE, _LEAST_LOG_ODDS = 1e-5, -50
@@ -30,7 +30,7 @@ _COLOURS = 32
 class HessianFree(SoftmaxProblem):
     """``d`` is shaped as the predictions are. It holds a softmax's weighted probabilities, and otherwise ``z`` itself.
 
-    An ℓ1 penalty is a `Sparse` form of all the coordinates.
+    An ℓ1 penalty is an `L1` form of all the coordinates.
 
     Attributes
     ----------
@@ -111,7 +111,7 @@ class HessianFree(SoftmaxProblem):
 
         Where two medians tie, either leaves a coefficient at 0. The ``least_norm`` lies between the two.
         """
-        if not (isinstance(self.form, Sparse) and self.loss.shift_invariant):
+        if not (isinstance(self.form, L1) and self.loss.shift_invariant):
             return theta
         each = self.by_output(theta)
         order = xp.argsort(each, axis=-2)
@@ -125,10 +125,10 @@ class HessianFree(SoftmaxProblem):
         median = xp.clip(each.mean(axis=-2, keepdims=True), low, high) if least_norm else nearer
         return (each - self.sliding_columns() * median).reshape(theta.shape)
 
-    @remembered
+    @memoized
     def _is_penalized(self) -> Array:
         """For each column, in any output."""
-        l1 = self.by_output(self.form.l1) if isinstance(self.form, Sparse) else 0
+        l1 = self.by_output(self.form.l1) if isinstance(self.form, L1) else 0
         return xp.any(self.ridge() + l1, axis=0)
 
     def ridge(self) -> Array:
@@ -151,10 +151,10 @@ def by_cost(problem: Problem, model: Model, data: Data) -> Problem:
 def _flattened(form: Form, problem: Problem) -> Form:
     if not isinstance(form, Structured):
         return form
-    assert isinstance(form.term, Magnitudes)
+    assert isinstance(form.term, L1Norm)
     l1 = xp.broadcast_to(form.term.by_output, (form.columns, problem.outputs))
     l1 = xp.pad(l1.T, ((0, 0), (0, int(problem.intercept)))).ravel()
-    return Sparse(Diagonal(form.rest.diagonal(xp.zeros_like(l1))), l1, has_ridge=False)
+    return L1(Diagonal(form.rest.diagonal(xp.zeros_like(l1))), l1, has_ridge=False)
 
 
 def ready(problem: HessianFree) -> HessianFree:

@@ -5,24 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend.arrays import Array, xp
+from ..._backend.arrays import Array, anywhere, greatest, ratio, totals, xp
 from ..._backend.choice import on_host
 from ..._backend.control import cond, if_needed
-from ..._backend.precision import by_precision
+from ..._backend.precision import by_precision, eps
 from ..._linalg.cg import conjugate_gradients
 from ..._linalg.factor import Factor, RootFactor, exact_factor
 from ..._linalg.hessian_solver import Hessian
+from ...penalties._forms import L1
 from ..hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor, on_gauge
+from ..l1.row_path import l1_violation
 from ..newton import Position, Step, Stopping, minimize, point_at, tolerance
 from ..options import Options, allows_flat, is_matrix_free, uses_float32
 from ..problem import Problem, Weighting
-from ..stationarity import is_stationary
 
 _STEPS, _ALWAYS_FACTORED = 500, 32
 FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
 """Conjugate gradients stop once the residual has shrunk by this."""
 _FLOAT32_GOAL = 2e-4
 """The last factor need be no nearer the optimum than it is accurate."""
+_SHARE = (1e-8, 1e-4)
+"""In float64 and float32: how much of the rows' slopes may be left in a gradient."""
 
 
 class _FactorCache(NamedTuple):
@@ -111,7 +114,7 @@ def newton_step(
         return product + xp.tile(gauge * common, whole.outputs)
 
     given = (whole.weighting, theta, d)
-    direction, solved = conjugate_gradients(multiply, factor.solve, -gradient, forcing, budget, given)
+    direction, solved = conjugate_gradients(multiply, lambda v, _: factor.solve(v), -gradient, forcing, budget, given)
     return direction, solved & factor.definite
 
 
@@ -122,3 +125,27 @@ def _propose_matrix_free(
     direction, solved = hessian.solve(-gradient, _MATRIX_FREE_FORCING)
     flat = ((hessian.diagonal <= 0) & (gradient != 0)).any()
     return Step(direction, problem.shift(direction), xp.zeros(()), solved & ~flat, flat | ~solved, hessian)
+
+
+def is_stationary(problem: Problem, theta: Array) -> Array:
+    """Whether the first-order conditions hold. That proves optimality only for a piecewise quadratic loss."""
+    g = problem.slopes(z := problem.predict(theta))
+    gradient = problem.gradient(theta, g)
+    if isinstance(problem.form, L1):
+        gradient = xp.maximum(l1_violation(theta, gradient, problem.strength * problem.form.l1), 0)
+    return is_negligible(problem, gradient, z, g, by_precision(*_SHARE))
+
+
+def is_l1_negligible(problem: Problem, theta: Array) -> Array:
+    """Whether an ℓ1 term is so weak that `is_stationary` cannot tell if it is balanced."""
+    if not isinstance(problem.form, L1):
+        return xp.array(False)
+    l1, g = problem.strength * problem.form.l1, problem.slopes(z := problem.predict(theta))
+    return anywhere(l1 > 0) & is_negligible(problem, l1, z, g, by_precision(*_SHARE))
+
+
+def is_negligible(problem: Problem, gradient: Array, z: Array, g: Array, share: float) -> Array:
+    """Whether the gradient is below this ``share`` of the size of the rows' slopes."""
+    worst = greatest(ratio(xp.abs(gradient), problem.design.lengths()))
+    slopes, levels = totals(g**2, (problem.weights * z) ** 2)
+    return worst <= share * xp.sqrt(slopes) + 16 * eps() * xp.sqrt(levels)

@@ -86,7 +86,7 @@ def row_space(problem: Problem, active: Array | None = None) -> RowSpace:
     """Restrict a problem with a `Diagonal` penalty to its row space. Coordinates not ``active`` are held at 0."""
     if problem.outputs is not None:
         space = row_space(problem.first_output(), active)
-        form = space.narrow.form.widened(problem.outputs)
+        form = space.narrow.form.for_outputs(problem.outputs)
         return space.replace(narrow=space.narrow.replace(form=form, y=problem.y, offset=problem.offset))
     form, design = problem.form, problem.design
     assert isinstance(form, Diagonal)

@@ -10,9 +10,9 @@ from ..._backend.precision import eps
 from ..._linalg.design import Design
 from ..._linalg.factor import Factor, exact_factor
 from ..hessian import factorize
+from ..local_model import PathSolutions
 from ..newton import cold_start
 from ..options import FLOAT32_ERROR, GENERAL, tolerated_error
-from ..path_solutions import PathSolutions
 from ..problem import Problem
 
 

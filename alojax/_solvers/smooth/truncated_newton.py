@@ -17,11 +17,11 @@ from ..._backend.choice import accelerator, on_host
 from ..._backend.compilation import fetch, program
 from ..._backend.control import choose, in_chunks, while_loop
 from ..._backend.precision import by_precision
-from ..._linalg.cg import each_preconditioned
+from ..._linalg.cg import conjugate_gradients
 from ..._linalg.design import Design
 from ..._linalg.factor import Factor
 from ..._model.loss import LossTerms
-from ...penalties._forms import Sparse
+from ...penalties._forms import L1
 from ..newton import Position, Step, Stopping, minimize
 from ..problem import Problem, SoftmaxProblem, Weighting
 from .hessian_free import HessianFree
@@ -141,7 +141,7 @@ def evaluated_alone(problem: HessianFree, theta: Array) -> Evaluation:
 
 def _propose(accuracy: float, batch: Any, theta: Array, gradient: Array, z: Array, _: Array, past: _Decrements) -> Step:
     problem, forcing = batch.of_rows(), xp.where(past.last < _NEAR, ROUGH_FORCING, _FORCING)
-    if isinstance(problem.form, Sparse):
+    if isinstance(problem.form, L1):
         (direction, solved, scale, _), l1_slope = _within_orthant(problem, theta, gradient, z, forcing)
     else:
         (direction, solved, scale, _), l1_slope = _solve(problem, z, -gradient, forcing), xp.zeros(len(theta))
@@ -189,7 +189,7 @@ def _inverse_times(
 
     given = (rough.weighting, d, active)
     right = inverse.axes.along(right) if active is None or start is None else active * right - multiply(start, given)
-    found, solved = each_preconditioned(multiply, precondition, right, forcing, _PRODUCTS, given)
+    found, solved = conjugate_gradients(multiply, precondition, right, forcing, _PRODUCTS, given)
     return _Solve(inverse.axes.back(found), solved, problem.noise(z, diagonals), inverse.inverse.ravel())
 
 
@@ -197,7 +197,7 @@ def _within_orthant(
     problem: HessianFree, theta: Array, gradient: Array, z: Array, forcing: Array
 ) -> tuple[_Solve, Array]:
     """A step, which is ``solved`` if it is Newton's own, and the change in the ℓ1 term."""
-    assert isinstance(problem.form, Sparse)
+    assert isinstance(problem.form, L1)
     l1 = problem.strength[:, None] * problem.form.l1
     active = (theta != 0) | (xp.abs(gradient) > l1) | (l1 == 0)
     # The Hessian is singular where a sliding column is active in all outputs, so the least urgent of those waits.
@@ -278,12 +278,12 @@ def inverse_times(problem: HessianFree, theta: Array, vectors: Array, forcing: N
 
 def active_in(problem: HessianFree, theta: Array) -> Array | None:
     """The coordinates that are free to move, or None if all are."""
-    return (theta != 0) | (problem.strength * problem.form.l1 == 0) if isinstance(problem.form, Sparse) else None
+    return (theta != 0) | (problem.strength * problem.form.l1 == 0) if isinstance(problem.form, L1) else None
 
 
 def optimality(problem: HessianFree, support: Array | None, signs: Array, theta: Array) -> Array:
     """What stays 0 as the problem changes: the objective's gradient on the support, and the coefficients off it."""
     gradient = problem.gradient(theta, problem.slopes(problem.predict(theta)))
-    if not isinstance(problem.form, Sparse):
+    if not isinstance(problem.form, L1):
         return gradient
     return xp.where(support, gradient + problem.strength * problem.form.l1 * signs, theta)
