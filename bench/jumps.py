@@ -1,4 +1,4 @@
-"""Descent on a lasso's strength, with and without ``jumps``, beside `tune`: the table in docs/gradients.md."""
+"""Descent on a lasso's strength, with and without ``jumps``, beside `tune`, for docs/gradients.md."""
 
 import jax
 import jax.numpy as jnp

@@ -1,6 +1,6 @@
 """Ordinal by its classes, and Cox with strata and delayed entry by its rows and on real data. Needs statsmodels.
 
-It prints tables of docs/likelihoods.md. Times are the least CPU seconds of two calls, after one on other data, so run
+It prints figures of docs/likelihoods.md. Times are the least CPU seconds of two calls, after one on other data, so run
 it with one thread: ``OMP_NUM_THREADS=1 python bench/likelihoods.py``.
 """
 

@@ -1,4 +1,4 @@
-"""Print the tables in docs/nonconvex.md.
+"""Print the figures of docs/nonconvex.md.
 
 speed: a tuned MCP beside skglm with 10 folds. Each tool runs in a fresh process on one thread, and is timed by its CPU
 seconds, without imports. skglm goes down 50 strengths with warm starts, to 5% of the largest on wide data and 0.5% on
