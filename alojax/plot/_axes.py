@@ -52,7 +52,7 @@ def mark(ax: Axes, x: np.ndarray, y: np.ndarray, where: np.ndarray, label: str, 
 
 
 def mark_failures(ax: Axes, x: np.ndarray, values: np.ndarray) -> None:
-    """A cross on the floor of the axes wherever there is no value to draw."""
+    """Draw a cross at the bottom of the axes wherever a value is NaN."""
     style = {"marker": "x", "ls": "", "color": RED, "transform": ax.get_xaxis_transform()}
     mark(ax, x, np.full(len(x), 0.03), np.isnan(values), "failed", style)
 

@@ -1,4 +1,4 @@
-"""Held-out means against what was observed."""
+"""The calibration plot: observed means of y against the held-out predicted means."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -82,7 +82,7 @@ def _compared(risk: Risk, output: int | None) -> tuple[np.ndarray, np.ndarray, n
 
 
 def _edges(means: np.ndarray, weights: np.ndarray, bins: int, reach: float) -> np.ndarray:
-    """Between the bins: near each quantile, the middle of the widest gap in the means that is within ``reach`` of it.
+    """The edges of the bins. Each is the middle of the widest gap in the means that is within ``reach`` of a quantile.
 
     Among rows with the same X, a greater y has a slightly lower held-out mean. An edge among them would sort them by y.
     """

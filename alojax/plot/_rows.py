@@ -1,4 +1,4 @@
-"""How a result depends on its rows: which ones, and how many."""
+"""Plots of each row's influence, and of the risk against the number of rows."""
 
 from collections.abc import Iterable
 from typing import Any

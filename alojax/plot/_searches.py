@@ -1,4 +1,4 @@
-"""What a grid or a search tried."""
+"""Plots of the models that a grid or a search tried."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -37,7 +37,7 @@ def grid(grid: Grid, *, x: str | None = None, y: str | None = None, ax: Axes | N
     (across, columns), (up, rows) = (np.unique(table[name], return_inverse=True) for name in (x, y))
     risks, best = table["risk"], grid.best_index
 
-    # Each cell shows the model nearest the best, whichever way the metric points.
+    # Each cell shows the best of its models: that whose risk is nearest to the best of all.
     order = np.argsort(abs(risks - risks[best or 0]), kind="stable")
     shown = order[np.unique((rows * len(across) + columns)[order], return_index=True)[1]]
     cells = np.full((len(up), len(across)), np.nan)
@@ -91,6 +91,7 @@ def history(tuned: Tuned, *, ax: Axes | None = None) -> Axes:
 
 
 def _two_names(varied: list[str], x: str | None, y: str | None) -> tuple[str, str]:
+    """The hyperparameters for the two axes. One that is not given is the first that varies and is not taken."""
     others = (name for name in varied if name not in (x, y))
     x, y = x or next(others, ""), y or next(others, "")
     if x == y or not {x, y} <= set(varied):

@@ -12,7 +12,7 @@ from ._searches import history
 
 _DF_TICKS, _STRENGTH = 6, "penalty strength"
 _NAMES = {"min": "best", "1se": "one-SE choice"}
-_CAUTIOUS = CHOSEN | {"marker": "D", "ms": 6.5, "color": "white", "mew": 1.2, "zorder": 4}
+_ONE_SE = CHOSEN | {"marker": "D", "ms": 6.5, "color": "white", "mew": 1.2, "zorder": 4}
 
 
 class _MarkedStrength(NamedTuple):
@@ -60,7 +60,7 @@ def risk(path: Path | Tuned | SklearnEstimator, *, ax: Axes | None = None) -> Ax
     mark_failures(ax, strengths, risks)
     for name, strength, sound in curve.choices:
         label = f"{name}: {short(strength)}{'' if sound else ', unreliable'}"
-        mark(ax, strengths, risks, strengths == strength, label, CHOSEN if name == _NAMES["min"] else _CAUTIOUS)
+        mark(ax, strengths, risks, strengths == strength, label, CHOSEN if name == _NAMES["min"] else _ONE_SE)
 
     _strength_axes(ax, strengths, df, curve.label)
     risk_axis(ax, risks)
@@ -87,7 +87,7 @@ def _of_tuned(tuned: Tuned) -> _PlottedRisks:
 
 
 def _of_estimator(estimator: Any) -> _PlottedRisks:
-    """In scikit-learn's scaling, if the estimator has an ``alpha_``."""
+    """The risks of a fitted estimator or pipeline, against scikit-learn's ``alpha`` if it has one."""
     while hasattr(estimator, "steps"):
         estimator = estimator[-1]
     in_alphas = hasattr(estimator, "alphas_")
@@ -106,7 +106,7 @@ def _of_estimator(estimator: Any) -> _PlottedRisks:
 def _with_choice(
     strengths: np.ndarray, risks: np.ndarray, choice: _MarkedStrength, value: float, se: float
 ) -> _PlottedRisks:
-    """The curve of a search, which has a standard error and a verdict only at its choice."""
+    """The risks of a search. Only the chosen strength has a standard error and a flag of reliability."""
     here = np.isclose(strengths, choice.strength, rtol=1e-6, atol=0)
     strengths, risks = np.where(here, choice.strength, strengths), np.where(here, value, risks)
     unknown = np.full(len(here), np.nan)

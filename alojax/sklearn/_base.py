@@ -1,6 +1,7 @@
-"""What the estimators share: checks, float64, the search, and linear predictions."""
+"""The base class of the estimators: input checks, the search in float64, and linear predictions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import jax
@@ -29,32 +30,36 @@ from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_m
 from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule, require_rule
 from ._choice import Selection, Strengths, choose
-from ._folds import as_splits
-from ._sample import TrainingData
+from ._sample import TrainingData, as_splits
 from ._scoring import metric_of
 
 _AS_GIVEN: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
-"""scikit-learn's checks then make no copy of an array of floats."""
+"""Options with which scikit-learn's checks make no copy of an array of floats."""
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class LinearALO(BaseEstimator):
-    """A model of a linear prediction z, chosen by its leave-one-out risk."""
+    """A model of a linear prediction z, chosen by its leave-one-out risk.
 
-    scoring: str | MetricLike | None
-    # Estimators that were stored without these settings take them from the class.
+    The estimators are dataclasses, whose fields are their parameters. One that was pickled before a parameter existed
+    reads that parameter's default from its class.
+    """
+
+    fit_intercept: bool = True
+    scoring: str | MetricLike | None = None
     cv: Folds | None = None
     frequency: bool = False
     tol: float | None = 0.01
     rule: Rule = "min"
-    _fit: Fit | None = None
+    _fit: Fit | None = field(default=None, init=False)
     """Kept by the estimators that take any loss, for its shared parameters and survival curves."""
 
     def __getstate__(self) -> dict[str, object]:
-        """Pickle cannot find a function of JAX's, such as ``jnp.exp``, by itself."""
+        """Store JAX's functions, such as ``jnp.exp``, by name, since pickle cannot locate them."""
         return {name: portable(value) for name, value in super().__getstate__().items()}
 
     def __sklearn_clone__(self) -> Self:
-        """A deep copy of such a function could not be found at all."""
+        """Share JAX's functions with the clone, since pickle could not locate deep copies of them."""
         settings = self.get_params(deep=False).items()
         kept = {name: value for name, value in settings if callable(value) and portable(value) is not value}
         return super().__sklearn_clone__().set_params(**kept)
@@ -70,14 +75,14 @@ class LinearALO(BaseEstimator):
     def _sample(
         self, X: MatrixLike, y: Any, sample_weight: Numbers | None, groups: Any, events: Any = None, **options: Any
     ) -> TrainingData:
-        """Folds are stratified by class or, if ``y`` is censored, by its ``events``."""
+        """Check the arguments of ``fit``. Folds are stratified by class or, for censored times, by ``events``."""
         require_rule(self.rule)
         require_same_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
-        _name_bad_columns(X)
+        _require_numeric(X)
         if not is_classifier(self):
-            _name_bad_columns(y, "y")
-        checked = validate_data(self, _on_host(X), y, ensure_min_samples=2, **_AS_GIVEN, **options)
-        rows = X if _is_held(X) else checked[0]
+            _require_numeric(y, "y")
+        checked = validate_data(self, _for_validation(X), y, ensure_min_samples=2, **_AS_GIVEN, **options)
+        rows = X if _is_on_accelerator(X) else checked[0]
         labels = checked[1].toarray() if sparse.issparse(checked[1]) else checked[1]
         # A splitter sees a frame or a series as it was given, since it may read the index.
         strata = events if events is not None else y if is_series(y) or columns_of(y) is not None else labels
@@ -104,13 +109,14 @@ class LinearALO(BaseEstimator):
         strengths: Strengths = None,
         over: Over | Literal[False] | None = None,
     ) -> Selection:
-        """Search, and `_record` the outcome."""
+        """Choose the best of the models and its hyperparameters, and set the fitted attributes."""
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
         models = [following_columns(model, sample.columns) for model in models]
         return self._record(choose(models, sample, self._metric(loss_of(models[0]).link), strengths, over))
 
     def _record(self, choice: Selection) -> Selection:
+        """Set the fitted attributes."""
         self.model_, self.risk_, self.risk_se_ = choice.model, choice.risk, choice.se
         self.df_, self.reliable_, self.intercept_ = choice.df, choice.reliable, np.array(choice.fit.intercept)[()]
         self.strengths_, self.risks_ = choice.strengths, choice.risks
@@ -128,7 +134,7 @@ class LinearALO(BaseEstimator):
         raise NotImplementedError
 
     def _score(self, X: MatrixLike, y: ArrayLike, sample_weight: Numbers | None) -> float:
-        """By ``scoring``, for numeric labels."""
+        """`score` by the metric that ``scoring`` names. Classes in ``y`` must be numbered already."""
         z = self._joined(self._linear_predictions(X))
         return self._scored(self._metric(loss_of(self.model_).link), y, z, sample_weight)
 
@@ -140,34 +146,34 @@ class LinearALO(BaseEstimator):
 
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self, "model_")
-        _name_bad_columns(X)
-        rows = validate_data(self, _on_host(X), reset=False, **_AS_GIVEN)
-        if self._kernel_fit is None and not _is_held(X):
+        _require_numeric(X)
+        rows = validate_data(self, _for_validation(X), reset=False, **_AS_GIVEN)
+        if self._kernel_fit is None and not _is_on_accelerator(X):
             return _linear(rows, self.coef_.T) + self.intercept_
         with jax.enable_x64(True):
             fit = self._kernel_fit or Fit(self.coef_.T, np.asarray(self.intercept_), np.zeros((), np.int32))
-            return np.array(fit.predict(X if _is_held(X) else rows, offset=0))
+            return np.array(fit.predict(X if _is_on_accelerator(X) else rows, offset=0))
 
     def _link(self) -> Link:
-        """The fit's where it is kept, since that holds a user's mean as it was when fitted."""
+        """The inverse link. That of the kept fit is preferred, since it froze a user's function when fitted."""
         return (self._fit and self._fit._link) or loss_of(self.model_).link
 
     def _joined(self, z: np.ndarray) -> np.ndarray:
-        """With any shared parameters."""
+        """``z`` with the fit's shared parameters, if any, as further columns. Links and metrics take that form."""
         if self._fit is None:
             return z
         with running_on(backend_for(needs_host=True)):
             return np.asarray(joined(loss_of(self.model_).link, z, self._fit.shared))
 
 
-def _is_held(X: object) -> bool:
-    """Whether X is a matrix on an accelerator. It stays there, and its values are checked there."""
+def _is_on_accelerator(X: object) -> bool:
+    """Whether X is a matrix on an accelerator. Such a matrix is never copied to the host, even to be checked."""
     return accelerator_holding(X) is not None and np.ndim(X) == 2  # type: ignore[arg-type]
 
 
-def _on_host(X: MatrixLike) -> MatrixLike:
+def _for_validation(X: MatrixLike) -> MatrixLike:
     """What scikit-learn is to check: X or, if that is on an accelerator, zeros of its shape that take no memory."""
-    return np.broadcast_to(0.0, np.shape(X)) if _is_held(X) else X  # type: ignore[arg-type]
+    return np.broadcast_to(0.0, np.shape(X)) if _is_on_accelerator(X) else X  # type: ignore[arg-type]
 
 
 def _linear(X: Any, coef: np.ndarray) -> np.ndarray:
@@ -186,7 +192,7 @@ def means_of(link: Link, z: np.ndarray) -> np.ndarray:
 
 
 def frozen_link(link: Link) -> Link:
-    """That of one output, with a user's mean as it is now."""
+    """A link of one output, whose user-written mean no longer follows later changes to its globals."""
     with jax.enable_x64(True), running_on(backend_for()):
         return frozen(link, link.snapshot(()))
 
@@ -206,8 +212,11 @@ def signed_score(metric: BoundMetric, y: ArrayLike, z: np.ndarray, sample_weight
     return -orientation(metric) * np.asarray(risks).item()
 
 
-def _name_bad_columns(value: MatrixLike, name: str = "X") -> None:
-    """scikit-learn's own checks would take categories and some text for numbers, and not say where the rest is."""
+def _require_numeric(value: MatrixLike, name: str = "X") -> None:
+    """Raise on columns of text or categories, and name them.
+
+    scikit-learn's own checks would convert some of those to numbers, and not say where the others are.
+    """
     if columns_of(value) is not None and name == "X":
         as_matrix(value)
     elif columns_of(value) is not None or is_series(value) or _holds_text(value):

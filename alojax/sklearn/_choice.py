@@ -1,4 +1,4 @@
-"""From candidate models to the best one's fit and risk, as NumPy arrays. Call these where float64 is on."""
+"""Choose among candidate models, and return the best one's fit and risk in NumPy. Call these with float64 enabled."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,14 +6,31 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .. import Fit, Model, Path, Risk, Status, alo, loo, penalties, tune
+from .. import (
+    Fit,
+    Model,
+    Path,
+    ReliabilityWarning,
+    Risk,
+    Status,
+    TunedEach,
+    alo,
+    loo,
+    metrics,
+    penalties,
+    tune,
+    tune_each,
+)
 from .._backend.arrays import Boolean, Numeric, to_numpy
 from .._cv.estimator import as_estimator
-from .._data.status import quiet
+from .._data.names import following_columns
+from .._data.status import quiet, warn
+from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.entry import entry_point
-from .._model.metric import HeldMetric, as_metric, orientation
+from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
 from .._model.model import Over, loss_of, with_strength
+from .._tuning.leaves import leaves_of, with_leaves
 from .._tuning.one_se import required_error
 from .._tuning.path import path_and_best_risk
 from .._tuning.space import as_picker
@@ -43,14 +60,14 @@ class Selection(NamedTuple):
 
 
 def elastic_net(strength: float, ratio: float) -> Penalty:
-    """The penalty of one mix. The ends are ridge and the lasso, which have faster paths."""
+    """The elastic net of this ℓ1 ratio. The ratios 0 and 1 give ridge and the lasso, which have faster solvers."""
     if ratio in (0, 1):
         return penalties.Lasso(strength) if ratio else penalties.Ridge(strength)
     return penalties.ElasticNet(strength, ratio)
 
 
 def elastic_nets(name: str, ratios: Numbers) -> list[Penalty]:
-    """A penalty for each mix that the setting ``name`` lists."""
+    """An `elastic_net` for each of the ℓ1 ratios. ``name`` is that of the parameter, for the error message."""
     values = np.atleast_1d(np.asarray(ratios, float))
     if values.ndim != 1 or not values.size or not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"{name} is {ratios!r}, and must be a number from 0 to 1, or a list of them.")
@@ -58,14 +75,14 @@ def elastic_nets(name: str, ratios: Numbers) -> list[Penalty]:
 
 
 def l1_ratio_of(model: Model) -> float:
-    """The mix of an `elastic_net`."""
+    """The ℓ1 ratio of a model whose penalty is an `elastic_net`."""
     assert model.penalty is not None
     mix = model.penalty.summands[0]
     return float(getattr(mix, "l1_ratio", isinstance(mix, penalties.Lasso)))
 
 
 def as_strengths(name: str, values: Numbers | None, convert: Callable[[np.ndarray], np.ndarray]) -> Strengths:
-    """None, a count, or scikit-learn's values in alojax's scaling."""
+    """Check a grid such as ``alphas``. Listed values are converted to strengths, and sorted largest first."""
     if values is None or (isinstance(values, int | np.integer) and values > 0):
         return values
     array = np.atleast_1d(np.asarray(values, float))
@@ -117,28 +134,18 @@ def choose(
 
 
 def _of_plain_model(over: Over, model: Model) -> object:
+    """Apply ``over`` to the model as the user gave it, without the wrapper for class weights."""
     return as_picker(over)(without_class_weights(model))
 
 
 def _search(
     model: Model, sample: TrainingData, metric: HeldMetric, strengths: Strengths, over: Over | Literal[False] | None
 ) -> Selection:
+    """Tune one model: among the ``strengths`` if there are any, and otherwise by a search over ``over``."""
+    if strengths is not None:
+        return _on_path(model, sample, metric, strengths)
     X, y, estimator = sample.X, sample.y, sample.estimator
     given: dict[str, Any] = {"metric": metric, **sample.by_row}
-    if strengths is not None:
-        curve, best = path(model, X, y, strengths, estimator, sample.tol, **given)
-        choice = _best_of(curve)._replace(held_out=best)
-        if sample.rule == "min" or np.isnan(choice.risk):
-            return choice
-        table = curve.table()
-        if curve.one_se is not None and curve.one_se.penalty is not None:
-            place = np.argmax(table["strength"] == curve.one_se.penalty.strength)
-        else:
-            with quiet():
-                se = required_error(estimator(curve.best, X, y, **given), metric)
-            place = np.argmax(orientation(metric) * (table["risk"] - choice.risk) <= se)  # the strongest comes first
-        simpler = _search(with_strength(model, table["strength"][place]), sample, metric, None, False)
-        return simpler._replace(df=float(table["df"][place]), strengths=choice.strengths, risks=choice.risks)
     if over is False and sample.splits is not None:
         return _as_choice(model, estimator(model, X, y, **given))
     if over is False:
@@ -149,6 +156,30 @@ def _search(
     if np.isnan(choice.df) and (tried := history["risk"] == choice.risk).any():
         choice = choice._replace(df=float(history["df"][tried][0]))
     return choice._replace(strengths=history.get("strength"), risks=history["risk"])
+
+
+def _on_path(
+    model: Model, sample: TrainingData, metric: HeldMetric, strengths: int | np.integer | np.ndarray
+) -> Selection:
+    """Choose by the sample's rule among given strengths, largest first, or among so many."""
+    given: dict[str, Any] = {"metric": metric, **sample.by_row}
+    curve, best = path(model, sample.X, sample.y, strengths, sample.estimator, sample.tol, **given)
+    table, choice = curve.table(), _as_choice(curve.best, best)
+
+    def place_of(model: Model) -> np.intp:
+        assert model.penalty is not None
+        return np.argmax(table["strength"] == model.penalty.strength)
+
+    place = place_of(curve.best)
+    if sample.rule == "1se" and not np.isnan(choice.risk):
+        if curve.one_se is not None:
+            place = place_of(curve.one_se)
+        else:  # A path has no standard error for a pooled metric.
+            with quiet():
+                se = required_error(sample.estimator(curve.best, sample.X, sample.y, **given), metric)
+            place = np.argmax(orientation(metric) * (table["risk"] - choice.risk) <= se)
+        choice = _search(with_strength(model, table["strength"][place]), sample, metric, None, False)
+    return choice._replace(df=float(table["df"][place]), strengths=table["strength"], risks=table["risk"])
 
 
 @entry_point
@@ -177,10 +208,63 @@ def _as_choice(model: Model, risk: Risk) -> Selection:
     return Selection(model, risk.fit, value, se, df, bool(risk.reliable), held_out=risk)
 
 
-def _best_of(curve: Path) -> Selection:
-    strengths, risks, curve = np.asarray(curve.strengths), np.asarray(curve.risks), to_numpy(curve)
-    assert curve.best.penalty is not None
-    best = np.argmax(strengths == curve.best.penalty.strength)
-    fit = Fit(curve.coefs[best], curve.intercepts[best, ...], curve.status[best, ...])
-    value, se, df = (np.nan if each is None else float(each[best]) for each in (risks, curve.se, curve.df))
-    return Selection(curve.best, fit, value, se, df, bool(curve.reliable[best]), strengths, risks)
+def choose_per_target(
+    model: Model, sample: TrainingData, metric: MetricLike | None, strengths: Strengths, over: str | None = None
+) -> Selection:
+    """Tune each column of y by `tune_each`. Standard errors are NaN, since they would cost more than the search.
+
+    A constant target has no R² or correlation. It is then tuned by the squared error, and its risks are NaN.
+    With ``over="factors"``, the model gets a column of factors for each target.
+    """
+    grid = None if strengths is None else np.unique(strengths)[::-1]
+    model, targets, factors = following_columns(model, sample.columns), sample.y.shape[1], dict[str, np.ndarray]()
+    needs_spread = metric is metrics.r2 or metric is metrics.correlation
+    unscored = _constant(sample.y[sample.weights > 0]) if needs_spread else np.zeros(targets, bool)
+
+    coefs, reliable = np.zeros((targets, sample.X.shape[1])), np.zeros(targets, bool)
+    chosen, intercepts, risk, se, df = np.full((5, targets), np.nan)
+    risks = None if grid is None else np.full((len(grid), targets), np.nan)
+    for scored, which in ((True, ~unscored), (False, unscored)):
+        if not which.any():
+            continue
+        tuned = _tuned(model, sample, which, metric if scored else None, grid, over)
+        for name, leaf in tuned._stacked.get("leaves", {}).items():
+            factors.setdefault(name, np.empty((leaf.shape[1], targets)))[:, which] = leaf.T
+        coefs[which], intercepts[which], chosen[which] = tuned.coefs, tuned.intercepts, tuned.strengths
+        df[which] = np.nan if tuned.df is None else tuned.df
+        if scored:
+            risk[which], reliable[which] = tuned.risks, tuned.reliable
+            if risks is not None:
+                risks[:, which] = tuned._stacked["history"]["risk"].T
+            if remarks := tuned.remarks():
+                warn(" ".join(remarks), ReliabilityWarning)
+    fit = Fit(coefs.T, intercepts, np.array(Status.OK, np.int32))
+    places = {leaf.position: factors[leaf.name] for leaf in leaves_of(model) if leaf.name in factors}
+    model = with_strength(model, chosen) if over is None else with_leaves(model, places)
+    return Selection(model, fit, risk, se, df, reliable, grid, risks)
+
+
+def _constant(y: np.ndarray) -> np.ndarray:
+    """Which columns are constant up to rounding."""
+    return np.ptp(y, axis=0) <= 4 * np.spacing(np.abs(y).max(axis=0))
+
+
+def _tuned(
+    model: Model,
+    sample: TrainingData,
+    which: np.ndarray,
+    metric: MetricLike | None,
+    grid: np.ndarray | None,
+    over: str | None,
+) -> TunedEach:
+    """Tune the targets that ``which`` marks. Messages name each by its column in the whole y."""
+    settings = {"estimator": sample.estimator, "tol": sample.tol, "rule": sample.rule, **sample.by_row}
+    y = sample.y if which.all() else sample.y[:, which]
+    with quiet():
+        tuned = to_numpy(tune_each(model, sample.X, y, over=over, strengths=grid, metric=metric, **settings))
+    tuned = replaced(tuned, names=tuple(np.flatnonzero(which).tolist()))
+    if tuned.status.any():
+        raise ValueError(
+            f"{model} could not be tuned for every target. {tuned.remarks()[0]} Fit one alone for the cause."
+        )
+    return tuned

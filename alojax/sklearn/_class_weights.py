@@ -1,4 +1,4 @@
-"""Class weights as part of the loss, where they shape the fit and leave the weights of the score alone."""
+"""Class weights as part of the loss, so that they weigh the fit and not the risk."""
 
 from typing import Self
 
@@ -15,7 +15,7 @@ from .._model.loss import Loss
 
 
 class ClassWeighted(Loss):
-    """A model's loss, times the factor of each row's class."""
+    """``factors[y] · plain(y, z)``. Every other property is that of the ``plain`` loss."""
 
     plain: JaxFunction
     factors: Array = eqx.field(converter=as_leaf)

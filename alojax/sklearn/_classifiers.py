@@ -1,7 +1,8 @@
-"""Classifiers that tune themselves."""
+"""Classifiers that choose their hyperparameters by leave-one-out."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -20,13 +21,11 @@ from .._data.arrays import require
 from .._data.domain import BINARY, NONNEGATIVE
 from .._data.frames import require_same_order
 from .._data.status import InsufficientData
-from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers
+from .._data.types import ArrayLike, JaxFunction, MatrixLike, Numbers
 from .._model.links import Link, Logit, Shared, converted, joined
 from .._model.loss import Loss
-from .._model.metric import MetricLike
 from .._model.model import Over, loss_of
 from .._model.shared import CumulativeLogit
-from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO
 from ._choice import Selection, as_strengths, elastic_nets, l1_ratio_of, on_grid
@@ -40,13 +39,13 @@ def _is_logistic(classifier: "Classifier") -> bool:
 
 
 class Classifier(ClassifierMixin, LinearALO):
-    """What the classifiers share."""
+    """The base class of the classifiers: it numbers the labels, and turns linear predictions into classes."""
 
     class_weight: Mapping[Any, float] | str | None
     _own_loss: ClassVar[Loss | None] = None
-    """That of a class with no ``loss`` parameter, unless it is logistic."""
+    """The loss of a subclass that has no ``loss`` parameter. None means logistic."""
     _codes: np.ndarray | slice = slice(None)
-    """The number by which the loss knows each of ``classes_``, as an index. By default, its position."""
+    """The number that the loss sees for each of ``classes_``. The default slice gives each its position."""
     _multilabel = False
 
     def decision_function(self, X: MatrixLike) -> np.ndarray:
@@ -81,7 +80,7 @@ class Classifier(ClassifierMixin, LinearALO):
     def _choose(self, *arguments: Any, **options: Any) -> Selection:
         try:
             return super()._choose(*arguments, **options)
-        except InsufficientData as error:  # It knows a class only by its number.
+        except InsufficientData as error:  # Its message has a class's number, which is replaced by the label.
             labels = self.classes_[np.argsort(np.arange(len(self.classes_))[self._codes])].tolist()
             named = re.sub(r"(?<=class )\d+", lambda number: repr(labels[int(number[0])]), str(error))
             raise InsufficientData(named) from None
@@ -97,13 +96,13 @@ class Classifier(ClassifierMixin, LinearALO):
         return super()._record(choice)
 
     def _encoded(self, y: Any) -> np.ndarray:
-        """Labels as the loss takes them."""
+        """The labels, converted to the numbers that the loss sees."""
         if not (known := np.isin(y := column_or_1d(y), self.classes_)).all():
             raise ValueError(f"y has the class {y[~known].tolist()[0]!r}, but the fit has only {self.classes_}.")
         return np.arange(len(self.classes_))[self._codes][np.searchsorted(self.classes_, y)]
 
     def _linear_predictions(self, X: MatrixLike) -> np.ndarray:
-        """As the loss takes them: ``coef_`` has a row even where the loss has one output."""
+        """A vector if the loss has one output, although ``coef_`` then has the shape (1, columns)."""
         z = super()._linear_predictions(X)
         return z.ravel() if z.shape[1:] == (1,) else z
 
@@ -114,7 +113,7 @@ class Classifier(ClassifierMixin, LinearALO):
         )
 
     def _decisions(self, link: Link, z: np.ndarray) -> np.ndarray:
-        """`decision_function`, from linear predictions that are `_joined`."""
+        """`decision_function`, from linear predictions with any shared parameters as further columns."""
         if isinstance(link, CumulativeLogit):
             with running_on(backend_for(needs_host=True)):
                 z = np.asarray(converted(z, link, Logit()))[:, self._codes]
@@ -143,7 +142,7 @@ class Classifier(ClassifierMixin, LinearALO):
         return sample
 
     def _coded(self, sample: TrainingData, class_weight: Mapping[Any, float] | str | None) -> TrainingData:
-        """The data with its classes numbered. A class with no weight is not among them."""
+        """Set ``classes_``, and return the data with the classes numbered. A class with no weight is left out."""
         y, weights = sample.y, sample.weights
         factors = np.ones(len(present := np.unique(y[weights > 0])))
         if class_weight is not None:
@@ -162,14 +161,16 @@ class Classifier(ClassifierMixin, LinearALO):
         return losses.Logistic() if len(self.classes_) == 2 else losses.Multinomial(len(self.classes_))
 
     def _as_rows_of_classes(self) -> None:
+        """Give ``coef_`` and ``intercept_`` scikit-learn's shapes, which have a leading axis of classes."""
         self.intercept_ = np.atleast_1d(self.intercept_)
         if isinstance(self.model_.loss, losses.Multinomial):
-            # A shift of all classes changes no probability, and under an ℓ1 penalty the core does not centre it.
+            # A shift of all intercepts changes no probability, and the ℓ1 solvers do not centre them.
             self.intercept_ -= self.intercept_.mean()
         if hasattr(self, "coef_"):
             self.coef_: np.ndarray = np.atleast_2d(self.coef_)
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class LogisticRegressionALO(Classifier):
     """Logistic regression, multinomial for more than two classes, tuned by leave-one-out.
 
@@ -207,27 +208,14 @@ class LogisticRegressionALO(Classifier):
         As for `RidgeALO`.
     """
 
-    def __init__(
-        self,
-        *,
-        alphas: Numbers | None = None,
-        Cs: Numbers | None = None,
-        l1_ratios: Numbers = 0.0,
-        fit_intercept: bool = True,
-        class_weight: Mapping[Any, float] | str | None = None,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.alphas, self.Cs, self.l1_ratios, self.fit_intercept = alphas, Cs, l1_ratios, fit_intercept
-        self.class_weight, self.scoring, self.cv, self.frequency = class_weight, scoring, cv, frequency
-        self.tol, self.rule = tol, rule
+    alphas: Numbers | None = None
+    Cs: Numbers | None = None
+    l1_ratios: Numbers = 0.0
+    class_weight: Mapping[Any, float] | str | None = None
 
     @property
     def penalty(self) -> Penalty | None:
-        """The penalty of ``model_``, by which ``SelectFromModel`` knows a lasso."""
+        """The penalty of ``model_``. ``SelectFromModel`` reads this attribute to detect an ℓ1 penalty."""
         return self.model_.penalty
 
     def fit(
@@ -253,6 +241,7 @@ class LogisticRegressionALO(Classifier):
         return self
 
 
+@dataclass(repr=False, eq=False)
 class ALOClassifier(Classifier):
     """Classification under any loss and penalty, tuned by leave-one-out.
 
@@ -273,25 +262,12 @@ class ALOClassifier(Classifier):
         The parameters that the rows share, such as the thresholds of ``Ordinal``, or None if the loss has none.
     """
 
-    def __init__(
-        self,
-        loss: JaxFunction | None = None,
-        penalty: Penalty | JaxFunction | None = None,
-        *,
-        kernel: JaxFunction | None = None,
-        over: Over | Literal[False] | None = None,
-        fit_intercept: bool = True,
-        class_weight: Mapping[Any, float] | str | None = None,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
-        self.fit_intercept, self.class_weight, self.scoring = fit_intercept, class_weight, scoring
-        self.cv, self.frequency = cv, frequency
-        self.tol, self.rule = tol, rule
+    loss: JaxFunction | None = None
+    penalty: Penalty | JaxFunction | None = None
+    _: KW_ONLY
+    kernel: JaxFunction | None = None
+    over: Over | Literal[False] | None = None
+    class_weight: Mapping[Any, float] | str | None = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -305,7 +281,7 @@ class ALOClassifier(Classifier):
         sample = self._coded(self._sample(X, y, sample_weight, groups), self.class_weight)
         with jax.enable_x64(True):
             loss = self._logistic_loss() if self.loss is None else self.loss
-            _require_fitting(loss, len(self.classes_))
+            _require_loss_for(loss, len(self.classes_))
             if isinstance(loss, losses.Ordinal):
                 self._codes = _ranks(self.classes_, y)
                 factors = None if sample.class_weights is None else sample.class_weights[np.argsort(self._codes)]
@@ -337,7 +313,8 @@ def _classes_of(loss: Any) -> int | None:
     return loss.classes if isinstance(loss, losses.Ordinal) else getattr(loss, "outputs", None)
 
 
-def _require_fitting(loss: Any, classes: int) -> None:
+def _require_loss_for(loss: Any, classes: int) -> None:
+    """Raise unless this is a loss for classification into so many classes."""
     declared, built_in = _classes_of(loss), isinstance(loss, Loss) and not isinstance(loss, losses.Custom)
     if built_in and declared is None and loss.labels is not BINARY:
         raise ValueError(

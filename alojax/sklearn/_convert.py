@@ -23,7 +23,8 @@ _UNDERSTOOD = """
     n_alphas n_jobs precompute probability random_state scoring selection shrinking solver_options store_cv_results tol
     verbose warm_start
 """.split()  # noqa: SIM905
-"""The settings that are converted, and then those that leave the solution as it is. No other may be ignored."""
+"""The parameters that are converted, and then those that do not affect the solution. Any other must be at its
+default."""
 
 
 def from_sklearn(
@@ -65,14 +66,14 @@ def from_sklearn(
 
 
 class _Source:
-    """An estimator's settings, and what they need to know of the data."""
+    """A scikit-learn estimator's parameters, with the data on which some of their meanings depend."""
 
     def __init__(self, estimator: Any, X: MatrixLike | None, y: ArrayLike | None, weights: Numbers | None) -> None:
         self._estimator, self._X, self._y, self._weights = estimator, X, y, weights
         self.name = type(estimator).__name__
 
     def get(self, setting: str, default: Any = None) -> Any:
-        """A setting or, for an estimator that tunes it, its choice."""
+        """A parameter or, for an estimator such as ``RidgeCV`` that tunes it, the chosen value."""
         chosen = getattr(self._estimator, f"{setting}_", None) if self.name.endswith("CV") else None
         return getattr(self._estimator, setting, default) if chosen is None else chosen
 
@@ -92,7 +93,7 @@ class _Source:
         return self._X
 
     def summed_alpha(self) -> float:
-        """``alpha``, for the sum of the loss in place of its mean."""
+        """``alpha · Σ weights``: the strength for a summed loss, where scikit-learn's is for a mean."""
         alpha, rows = self.number("alpha"), np.shape(self.X("alpha is per row"))[0]
         return alpha * as_weights(self._weights, rows).sum()
 
@@ -148,12 +149,12 @@ def _kernel_ridge(source: _Source) -> Model:
     return Model(losses.Squared(), penalties.Ridge(source.number("alpha") / scale), intercept=False, kernel=kernel)
 
 
-def _machine(source: _Source, loss: Loss) -> Model:
+def _svm(source: _Source, loss: Loss) -> Model:
     kernel, scale = _kernel(source)
     return source.model(loss, penalties.Ridge(1 / source.number("C") / scale), kernel)
 
 
-def _linear_machine(source: _Source) -> Model:
+def _linear_svm(source: _Source) -> Model:
     source.refuse("fit_intercept", source.get("fit_intercept"), "It is penalized. Use SVC(kernel='linear'), or False.")
     source.refuse("multi_class", source.get("multi_class") != "ovr", "Use 'ovr'.")
     loss = _binary(source, losses.Hinge() if source.get("loss") == "hinge" else losses.SquaredHinge())
@@ -167,7 +168,7 @@ def _binary(source: _Source, loss: Loss) -> Loss:
 
 
 def _kernel(source: _Source) -> tuple[JaxFunction | None, float]:
-    """A kernel, and the factor by which scikit-learn's is larger."""
+    """The equivalent kernel k, or None for the linear one, and the c for which scikit-learn's kernel is ``c·k``."""
     kind, gamma = source.get("kernel"), source.get("gamma")
     source.refuse("kernel", kind not in ("linear", "rbf", "poly", "polynomial"), "Write it as a function of two rows.")
     if kind == "linear":
@@ -199,7 +200,7 @@ _CONVERTERS: dict[type, Callable[[_Source], Model]] = {
     linear_model.TweedieRegressor: _tweedie,
     linear_model.QuantileRegressor: _quantile,
     kernel_ridge.KernelRidge: _kernel_ridge,
-    svm.SVC: lambda source: _machine(source, _binary(source, losses.Hinge())),
-    svm.SVR: lambda source: _machine(source, losses.EpsilonInsensitive(source.number("epsilon"))),
-    svm.LinearSVC: _linear_machine,
+    svm.SVC: lambda source: _svm(source, _binary(source, losses.Hinge())),
+    svm.SVR: lambda source: _svm(source, losses.EpsilonInsensitive(source.number("epsilon"))),
+    svm.LinearSVC: _linear_svm,
 }

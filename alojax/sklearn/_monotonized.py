@@ -1,4 +1,4 @@
-"""Any regressor, trained on the number of rows that suits it."""
+"""`alojax.monotonize` as a scikit-learn regressor."""
 
 from typing import Any, Self
 
@@ -106,6 +106,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
             return signed_score(bound(as_metric(self._metric()), self._link), y, self._bagged(X), sample_weight)
 
     def _bagged(self, X: MatrixLike) -> np.ndarray:
+        """The members' mean prediction, before any inverse link."""
         check_is_fitted(self, "size_")
         with jax.enable_x64(True):
             return np.array(self._bag.predict(self._checked(X, reset=False)))
@@ -117,7 +118,7 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         return LinearRegression() if self.estimator is None else self.estimator
 
     def _checked(self, X: MatrixLike, reset: bool) -> MatrixLike:
-        """A frame may hold text, which a pipeline encodes, so its values are left to the estimator."""
+        """Validate X. A data frame's values are not checked, since a pipeline may encode its text."""
         if columns_of(X) is not None:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         tags = get_tags(self).input_tags

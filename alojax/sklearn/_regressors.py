@@ -1,6 +1,7 @@
-"""Regressors that tune themselves."""
+"""Regressors that choose their hyperparameters by leave-one-out."""
 
 import contextlib
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self
 
 import jax
@@ -14,19 +15,17 @@ from .._backend.choice import backend_for, running_on
 from .._data.arrays import as_array, from_records, to_working_precision
 from .._data.frames import require_same_order
 from .._data.stored import replaced
-from .._data.types import ArrayLike, Folds, JaxFunction, MatrixLike, Numbers, PerColumnLike
+from .._data.types import ArrayLike, JaxFunction, MatrixLike, Numbers, PerColumnLike
 from .._inputs.checks import as_offset
 from .._model.function import as_pytree
 from .._model.links import Identity, Link, Shared, Supplied, has_strata
-from .._model.metric import HeldMetric, MetricLike, as_metric, bound
+from .._model.metric import HeldMetric, as_metric, bound
 from .._model.model import Over, loss_of
 from .._model.shared import OwnShared
 from .._model.survival_labels import stratum_names
-from .._tuning.one_se import Rule
 from ..penalties._base import Penalty
 from ._base import LinearALO, frozen_link, means_of, needs_positive_labels
-from ._choice import as_strengths, elastic_nets, l1_ratio_of, on_grid
-from ._per_target import choose_per_target
+from ._choice import as_strengths, choose_per_target, elastic_nets, l1_ratio_of, on_grid
 from ._scoring import PredictedValues, metric_of
 
 
@@ -38,8 +37,9 @@ class _Regressor(RegressorMixin, LinearALO):
 
 
 class _SquaredLossRegressor(_Regressor):
+    """Ridge, the lasso and the elastic net. scikit-learn's ``alpha`` is per unit of weight for the last two."""
+
     alphas: Numbers | None
-    fit_intercept: bool
     positive: bool = False
     alpha_per_target: bool = False
     bands: PerColumnLike | None = None
@@ -97,6 +97,7 @@ class _SquaredLossRegressor(_Regressor):
         return PredictedValues(np.where(exact, y, z)), y
 
 
+@dataclass(repr=False, eq=False)
 class RidgeALO(MultiOutputMixin, _SquaredLossRegressor):
     """Ridge regression, ``‖y − Xw‖² + alpha·‖w‖²``, tuned by exact leave-one-out. It stands in for ``RidgeCV``.
 
@@ -141,48 +142,25 @@ class RidgeALO(MultiOutputMixin, _SquaredLossRegressor):
         The chosen `alojax.Model`.
     """
 
-    def __init__(
-        self,
-        alphas: Numbers | None = None,
-        *,
-        fit_intercept: bool = True,
-        positive: bool = False,
-        alpha_per_target: bool = False,
-        bands: PerColumnLike | None = None,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
-        self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.alpha_per_target, self.bands, self.tol, self.rule = alpha_per_target, bands, tol, rule
+    alphas: Numbers | None = None
+    _: KW_ONLY
+    positive: bool = False
+    alpha_per_target: bool = False
+    bands: PerColumnLike | None = None
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class LassoALO(_SquaredLossRegressor):
     """The lasso, ``‖y − Xw‖² / 2n + alpha·‖w‖₁``, tuned by leave-one-out. It stands in for ``LassoCV``.
 
     Its parameters and attributes are those of `RidgeALO` for one target. A whole number for ``alphas`` is a count.
     """
 
-    def __init__(
-        self,
-        *,
-        alphas: Numbers | None = None,
-        fit_intercept: bool = True,
-        positive: bool = False,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
-        self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.tol, self.rule = tol, rule
+    alphas: Numbers | None = None
+    positive: bool = False
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class ElasticNetALO(_SquaredLossRegressor):
     """The elastic net, scaled as scikit-learn's is and tuned by leave-one-out. It stands in for ``ElasticNetCV``.
 
@@ -199,30 +177,17 @@ class ElasticNetALO(_SquaredLossRegressor):
         The chosen mix. ``alphas_`` and ``risks_`` are for it.
     """
 
-    def __init__(
-        self,
-        *,
-        l1_ratio: Numbers = 0.5,
-        alphas: Numbers | None = None,
-        fit_intercept: bool = True,
-        positive: bool = False,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.l1_ratio = l1_ratio
-        self.alphas, self.fit_intercept, self.positive = alphas, fit_intercept, positive
-        self.scoring, self.cv, self.frequency = scoring, cv, frequency
-        self.tol, self.rule = tol, rule
+    l1_ratio: Numbers = 0.5
+    alphas: Numbers | None = None
+    positive: bool = False
 
     @property
     def penalty(self) -> Penalty | None:
-        """The penalty of ``model_``, by which ``SelectFromModel`` knows a lasso."""
+        """The penalty of ``model_``. ``SelectFromModel`` reads this attribute to detect an ℓ1 penalty."""
         return self.model_.penalty
 
 
+@dataclass(repr=False, eq=False)
 class ALORegressor(_Regressor):
     """Regression under any loss and penalty, tuned by leave-one-out.
 
@@ -250,28 +215,14 @@ class ALORegressor(_Regressor):
         The parameters that the rows share, or None if the loss has none.
     """
 
-    _supplied: Link | None = None
+    loss: JaxFunction | None = None
+    penalty: Penalty | JaxFunction | None = None
+    _: KW_ONLY
+    kernel: JaxFunction | None = None
+    over: Over | Literal[False] | None = None
+    inverse_link: JaxFunction | None = None
+    _supplied: Link | None = field(default=None, init=False)
     """``inverse_link`` as it was when fitted, if it is a JAX function of one number."""
-
-    def __init__(
-        self,
-        loss: JaxFunction | None = None,
-        penalty: Penalty | JaxFunction | None = None,
-        *,
-        kernel: JaxFunction | None = None,
-        over: Over | Literal[False] | None = None,
-        inverse_link: JaxFunction | None = None,
-        fit_intercept: bool = True,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.loss, self.penalty, self.kernel, self.over = loss, penalty, kernel, over
-        self.inverse_link, self.fit_intercept, self.scoring = inverse_link, fit_intercept, scoring
-        self.cv, self.frequency = cv, frequency
-        self.tol, self.rule = tol, rule
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -335,7 +286,8 @@ class ALORegressor(_Regressor):
     ) -> float:
         """By ``scoring``, signed so that greater is better.
 
-        Without one it is R² or, for (time, event), the concordance. Other labels that are no amounts take the loss.
+        Without one it is R² or, for (time, event), the concordance.
+        For other labels that R² cannot score, it is the loss.
         """
         require_same_order(X=X, y=y, sample_weight=sample_weight)
         z, loss = self._with_offset(X, offset), loss_of(self.model_)
@@ -347,7 +299,7 @@ class ALORegressor(_Regressor):
         return self._scored(metric, y, self._joined(z), sample_weight)
 
     def _means(self, link: Link, z: np.ndarray) -> np.ndarray:
-        """From linear predictions that are `_joined`."""
+        """The predicted means, from linear predictions with any shared parameters as further columns."""
         if self.inverse_link is None:
             return means_of(link, z)
         z = z[:, 0] if isinstance(link, Shared) else z
@@ -358,6 +310,7 @@ class ALORegressor(_Regressor):
         return PredictedValues(self._means(link, z)), y
 
     def _with_offset(self, X: MatrixLike, offset: Numbers | None) -> np.ndarray:
+        """The linear predictions, with the offset added."""
         z = self._linear_predictions(X)
         require_same_order(X=X, offset=offset)
         if self._fit is not None:

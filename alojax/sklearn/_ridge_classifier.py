@@ -1,6 +1,7 @@
 """Classification by ridge regression on labels of ±1."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import jax
@@ -17,10 +18,9 @@ from .. import Model, losses, metrics, penalties
 from .._backend.arrays import Array
 from .._data.arrays import require
 from .._data.domain import NONNEGATIVE
-from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
+from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.links import Link
-from .._model.metric import HeldMetric, MetricLike
-from .._tuning.one_se import Rule
+from .._model.metric import HeldMetric
 from ._choice import as_strengths
 from ._classifiers import Classifier
 
@@ -46,10 +46,11 @@ def _indicators(y: Any) -> np.ndarray:
 
 
 def _auc(signs: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:
-    """Of each class against the rest, averaged."""
+    """The mean over the classes of the AUC of each against the rest."""
     return float(roc_auc_score(signs > 0, z, sample_weight=weights))
 
 
+@dataclass(repr=False, eq=False)
 class RidgeClassifierALO(Classifier):
     """Ridge regression on ±1 for each class, tuned by exact leave-one-out. It stands in for ``RidgeClassifierCV``.
 
@@ -66,22 +67,11 @@ class RidgeClassifierALO(Classifier):
         it tunes by the squared error, and `score` is the accuracy.
     """
 
-    _own_loss = losses.Squared()
+    alphas: Numbers | None = None
+    _: KW_ONLY
+    class_weight: Mapping[Any, float] | str | None = None
 
-    def __init__(
-        self,
-        alphas: Numbers | None = None,
-        *,
-        fit_intercept: bool = True,
-        class_weight: Mapping[Any, float] | str | None = None,
-        scoring: str | MetricLike | None = None,
-        cv: Folds | None = None,
-        frequency: bool = False,
-        tol: float | None = 0.01,
-        rule: Rule = "min",
-    ) -> None:
-        self.alphas, self.fit_intercept, self.class_weight, self.scoring = alphas, fit_intercept, class_weight, scoring
-        self.cv, self.frequency, self.tol, self.rule = cv, frequency, tol, rule
+    _own_loss = losses.Squared()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -116,7 +106,7 @@ class RidgeClassifierALO(Classifier):
         return self
 
     def _signs(self, codes: np.ndarray) -> np.ndarray:
-        """A column per class or label, or for two classes one vector."""
+        """The regression's targets: ±1, in a column per class or label. Two classes take one vector."""
         if self._multilabel:
             return 2.0 * codes - 1
         signs = np.where(codes[:, None] == np.arange(len(self.classes_)), 1.0, -1.0)

@@ -75,7 +75,10 @@ class PredictedClasses(ClassifierMixin, BaseEstimator):
 
 
 class _OfScorer(metrics.Pooled):
-    """A scorer's metric. If the rows share parameters, it ``reads`` those beside each linear prediction."""
+    """A scorer as a pooled metric.
+
+    If ``reads`` is a link with shared parameters, ``z`` has those as further columns.
+    """
 
     reads: Link | None = None
 
@@ -95,7 +98,10 @@ def metric_of(scoring: str | MetricLike | None, link: Link, stand_in: StandIn) -
 
 
 def _is_scorer(scoring: object) -> bool:
-    """A scorer needs three arguments, and a metric two. A loss may take shared parameters as a third."""
+    """Whether it is a function ``(estimator, X, y)``, and not a metric ``(y, z)``.
+
+    A loss is never one, though it may take shared parameters as a third argument.
+    """
     if not callable(scoring) or isinstance(scoring, Loss | type):
         return False
     try:
@@ -108,6 +114,7 @@ def _is_scorer(scoring: object) -> bool:
 
 
 def _pooled(scorer: Any, link: Link, stand_in: StandIn) -> metrics.Pooled:
+    """A pooled metric that calls the scorer on a stand-in for the estimator."""
     # make_scorer negates an error, and a risk is never negated. Only the repr makes that setting public.
     negated = "greater_is_better=False" in repr(scorer)
 
