@@ -20,9 +20,8 @@ from .._model.model import Model, loss_of
 from .._model.risk_sets import has_pairs
 from .._model.survival_labels import Spells
 from .._model.targets import is_by_target
-from .._risk.by_target import risk_by_target
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import completed, warn_if_unreliable
+from .._risk.result import completed, risk_by_target, warn_if_unreliable
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit, case_of

@@ -26,7 +26,6 @@ from .._solvers.options import GENERAL, Options
 from .._solvers.prepared import prepare
 from ..penalties._forms import L1, Structured
 from .blocks import leave_sets_out
-from .by_target import risk_by_target
 from .covariance import Detail, at_full_fit, detail_of
 from .dual import has_dual_form, in_dual_form
 from .error import error_of, traced_error
@@ -35,7 +34,7 @@ from .jumps import with_expected_jumps
 from .leave_out import leave_out
 from .priority import likelihood_scale
 from .rescaling import with_rescaling_error
-from .result import HeldOut, as_risk, completed, warn_if_unreliable
+from .result import HeldOut, as_risk, completed, risk_by_target, warn_if_unreliable
 from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer

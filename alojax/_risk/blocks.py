@@ -10,22 +10,24 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from .._backend.arrays import Array, Index, gather, overwrite, stop_gradient, xp
+from .._backend.arrays import Array, Index, gather, overwrite, ratio, stop_gradient, total, xp
 from .._backend.choice import on_host
 from .._backend.compilation import program
 from .._backend.control import in_chunks
 from .._backend.lapack import inverses
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS
-from .._data.rows import on_rows
+from .._data.rows import by_row, on_rows
 from .._inputs.sets import Sets
 from .._linalg.device_design import in_held_chunks, is_indexed_on_device
-from .._solvers.coupled.block_model import block_model
+from .._solvers.coupled.block_model import BlockModel, block_model
+from .._solvers.coupled.profile import SharedBlocks
 from .._solvers.local_model import LocalModel
-from .coupled import as_coupled_rows, leaving_in
 from .rows import Rows
 
 R = TypeVar("R")
+Leaving = Callable[[Array], Array]
+"""From an entry per row to each row's total over what leaves with it."""
 
 
 class _BlockRows(NamedTuple):
@@ -195,3 +197,38 @@ def _gradients(own: _BlockRows) -> Array:
 def amplification_of(inverse: Array) -> Array:
     """The largest entry of its symmetric form. That is off the diagonal if rounding has left the diagonal at 0."""
     return xp.sqrt(xp.abs(stop_gradient(inverse * inverse.mT)).max(axis=(1, 2), initial=1))
+
+
+def leaving_in(sets: Sets | None, fraction: Array) -> Leaving:
+    """For these sets or for single rows, of each of which that ``fraction`` leaves."""
+
+    def leaving(own: Array) -> Array:
+        gone = by_row(fraction, own) * own
+        return gone if sets is None else sets.to_rows(sets.sum_absent(gone))
+
+    return leaving
+
+
+def as_coupled_rows(
+    local: LocalModel, model: BlockModel, rows: Rows, leaving: Leaving, steps: Callable[[], Array] | None = None
+) -> Rows:
+    """``steps`` gives the step of each row's held-out fit. By default that is ALO's, for sets that are disjoint."""
+
+    def by_alo() -> Array:
+        return leaving(model.steps_for(model.g + model.problem.curvature_times(model.d, rows.predictions - model.z)))
+
+    problem, blocks, fitted = local.problem, model.problem.blocks, local.problem.joined(local.z, local.d)
+    predictions = blocks.held_out(rows.predictions, problem.design, lambda: model.factor.unwhiten((steps or by_alo)()))
+    if isinstance(blocks, SharedBlocks):
+        return Rows(fitted, predictions, blocks.leverage(rows.leverage, model.output_variances))
+    # A step keeps the mean over all rows at 0, but a held-out fit is centred on the rows that remain.
+    weights = problem.weights
+    level = leaving(weights * xp.where(weights > 0, predictions, 0)) / (total(weights) - leaving(weights))
+    return Rows(fitted, predictions + level, rows.leverage * ratio(_centred_df(local), total(rows.leverage)))
+
+
+def _centred_df(local: LocalModel) -> Array:
+    """The share of the Hessian that is the likelihood's, of which the rows' blocks hold a little less."""
+    problem, root = local.problem, local.factor.basis()
+    by_penalty = problem.strength * xp.vdot(problem.form.hessian_times(local.theta, root), root)
+    return stop_gradient(xp.maximum(xp.sum(root.any(axis=1)) - 1 - by_penalty, 0))

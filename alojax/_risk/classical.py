@@ -26,7 +26,7 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import solve
 from .._solvers.options import Options
 from .._solvers.problem import pose
-from .coupled import as_coupled_rows, leaving_in
+from .blocks import as_coupled_rows, leaving_in
 from .covariance import Detail, at_full_fit, detail_of
 from .error import error_of
 from .leave_out import leave_out
@@ -150,7 +150,7 @@ def _classical(
     (held, gap), fit = found.reading, as_fit(problem, coordinates, found.theta, found.status)
     risk = as_risk(scorer, fit, held, detail)
     diagnostics = risk._diagnostics._replace(gap=gap if variance is None else None)
-    return replaced(risk, reliable=risk.reliable & diagnostics.dismissed(ranks=False), _diagnostics=diagnostics)
+    return replaced(risk, reliable=risk.reliable & diagnostics.is_reliable(ranks=False), _diagnostics=diagnostics)
 
 
 def _steps_behind(model: BlockModel, shift: Array) -> Array:

@@ -48,7 +48,7 @@ class Diagnostics(NamedTuple):
     gap: Array | None = None
     scale: Array | None = None
 
-    def dismissed(self, ranks: bool) -> Array:
+    def is_reliable(self, ranks: bool) -> Array:
         """Whether all are within their limits. The bias counts only for a metric that ``ranks`` the rows."""
         close = (self.error < TOLERATED_ERROR) & (self.gap is None or self.gap < _TOLERATED_GAP)
         return close & ~(self.bias > _TOLERATED_BIAS) if ranks else close

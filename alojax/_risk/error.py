@@ -85,7 +85,7 @@ def _by_refits(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) 
         raise TooCostly
     if not local.factor.definite or np.isnan(rows.predictions).any():
         return np.array(np.inf)
-    repair = Repair(Refitter(refits, rows.predictions, thrifty=True), scorer, rows, by_loss_too=False)
+    repair = Repair(Refitter(refits, rows.predictions, budgeted=True), scorer, rows, by_loss_too=False)
     return np.array(measured(repair, MOST_SETS))
 
 

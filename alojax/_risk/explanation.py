@@ -57,9 +57,9 @@ def explain(risk: RiskFields, case: Case | None = None) -> str:
             "an optimizer fitted many hyperparameters to these few rows, unguarded. The risk may be far too "
             "optimistic, and the model worse than with one strength. Leave optimizer out, or call nested."
         )
-    if risk.pointwise is not None and risk._diagnostics.dismissed(ranks=False) and is_separated(risk):
+    if risk.pointwise is not None and risk._diagnostics.is_reliable(ranks=False) and is_separated(risk):
         return SEPARATED
-    if risk.pointwise is None and risk._diagnostics.dismissed(ranks=False):
+    if risk.pointwise is None and risk._diagnostics.is_reliable(ranks=False):
         return explain_pooling(risk._y.ndim > 1)
     if is_rounded(risk._y, risk.predictions, risk._tested):
         return ROUNDED

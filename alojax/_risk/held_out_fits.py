@@ -33,9 +33,8 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, revisit, solve
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
-from .blocks import leave_sets_out
+from .blocks import as_coupled_rows, leave_sets_out, leaving_in
 from .check import is_exact, sample
-from .coupled import as_coupled_rows, leaving_in
 from .diagnostics import TOLERATED_ERROR
 from .error import error_of
 from .leave_out import leave_out

@@ -16,8 +16,7 @@ from .._solvers.coupled.block_model import block_model
 from .._solvers.local_model import LocalModel, PathSolutions, is_tolerated
 from .._solvers.options import allowed_error
 from .._solvers.specialized import SpecializedSolution
-from .blocks import leave_rows_out
-from .coupled import as_coupled_rows, leaving_in
+from .blocks import as_coupled_rows, leave_rows_out, leaving_in
 from .rows import Replicates, Rows
 
 _NEAR_ONE = 0.9

@@ -19,7 +19,7 @@ from .refit import Refits, refit_one
 from .refit_methods import Shortcut, shortcut_for
 
 _THRIFT = 2e8
-"""A thrifty `Refitter`'s budget: the operations of one Newton step, summed over the refits solved one by one."""
+"""A budgeted `Refitter`'s budget: the operations of one Newton step, summed over the refits solved one by one."""
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
@@ -64,13 +64,13 @@ def _all_batches(refits: Refits) -> tuple[Array, Array] | None:
 
 
 class TooCostly(Exception):
-    """More refits would have to be solved one by one than a thrifty `Refitter` allows."""
+    """More refits would have to be solved one by one than a budgeted `Refitter` allows."""
 
 
 class Refitter:
     """Refits any sets on demand, outside a transformation.
 
-    A ``thrifty`` one has a budget, for optional work. It raises `TooCostly` where the shortcuts keep failing.
+    A ``budgeted`` one has a budget, for optional work. It raises `TooCostly` where the shortcuts keep failing.
     Solutions are not kept, but ``keep`` is called with the numbers of some sets and theirs.
 
     Attributes
@@ -86,12 +86,12 @@ class Refitter:
         refits: Refits,
         predictions: Array,
         specialized: Specialized | None = None,
-        thrifty: bool = False,
+        budgeted: bool = False,
         keep: Callable[[np.ndarray, Array], None] | None = None,
     ) -> None:
         self.refits = refits if specialized is None else refits.replace(specialized=specialized)
         self.predictions, self._allowed_alone, self.keep = np.array(predictions), np.inf, keep
-        if thrifty:
+        if budgeted:
             design, active = refits.problem.design, np.count_nonzero(np.asarray(refits.start.theta))
             self._allowed_alone = max(_THRIFT // (design.rows * active**2 + 10 * design.entries), 2)
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)

@@ -1,17 +1,19 @@
 """From held-out predictions to a `Risk`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._backend.arrays import Array, anywhere, stop_gradient, to_numpy, total, weighted_totals, xp
+from .._backend.arrays import Array, anywhere, ratio, stop_gradient, to_numpy, total, weighted_totals, xp
 from .._backend.choice import backend_for, running_on
 from .._backend.compilation import compiled
 from .._backend.sharding import whole
 from .._data.rows import row_sums
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, first_failure, flag, void_unless_ok, warn
 from .._data.stored import replaced
+from .._inputs.checks import Data
 from .._inputs.sets import Sets, training_weights
 from .._inputs.splits import Split
 from .._linalg.matrix_free import without_noise
@@ -23,11 +25,13 @@ from .._model.metric import (
     scale_read_by,
     unbound,
 )
+from .._model.model import Model
 from .._model.pooled import pooled_value
 from .._solvers.diagnosis.case import Case
 from .._solvers.diagnosis.causes import cause_of
-from .._solvers.fit import Fit, is_single, warn_if_failed
-from .covariance import CovarianceTerms, Detail
+from .._solvers.fit import Fit, for_each_target, is_single, joined_fits, warn_if_failed
+from ..metrics import squared_error
+from .covariance import CovarianceTerms, Detail, pair_term
 from .diagnostics import (
     Diagnostics,
     pooling_bias,
@@ -39,6 +43,9 @@ from .risk import Risk, joined_predictions
 from .rows import Replicates
 from .scoring import Scorer
 from .variance import variance_components
+
+_FEW_GROUPS = 32
+"""With up to so many, each target's matrix of pairs is kept."""
 
 
 class HeldOut(NamedTuple):
@@ -111,7 +118,7 @@ def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> R
         xp.zeros(len(predictions), bool) | held.refitted,
         fit,
         status,
-        (status == Status.OK) & diagnostics.dismissed(ranks(scorer.metric)),
+        (status == Status.OK) & diagnostics.is_reliable(ranks(scorer.metric)),
         scorer.y,
         scorer.tested,
         diagnostics,
@@ -177,3 +184,33 @@ def _without(case: Case, sets: Sets, index: int) -> Case | None:
     with running_on(backend_for(needs_host=True)):
         weights = training_weights(to_numpy(sets), np.asarray(whole(case.data.weights)), np.ones(()), np.array(index))
     return case._replace(data=case.data._replace(weights=weights)) if weights.any() else None
+
+
+def risk_by_target(
+    estimate: Callable[..., Risk], model: Model, data: Data, scorer: Scorer, sets: Sets | None, detail: Detail
+) -> Risk:
+    """``estimate(model, data, detail)`` gives one target's risk by the squared error. The scorer scores them all."""
+    is_mean = unbound(scorer.metric) in (None, squared_error)
+    has_pairs = is_mean and scorer.groups is not None and scorer.groups.count <= _FEW_GROUPS
+    own_detail = detail and (Detail.PAIRS if has_pairs else Detail.TOTALS)
+    each = for_each_target(lambda *own: estimate(*own, own_detail), model, data)
+    assert each.fit is not None and each.influence is not None
+    held = HeldOut(
+        each.predictions.T,
+        leverage=None if each.leverage is None else each.leverage.sum(axis=0),
+        refitted=each.refitted.all(axis=0),
+        status=each.status[xp.argmax(each.status != Status.OK)],
+        error=ratio(total(each._diagnostics.error * each.value), total(each.value)),
+        sets=sets,
+    )
+    risk = replaced(
+        as_risk(scorer, joined_fits(each.fit), held, detail), influence=xp.linalg.norm(each.influence, axis=0)
+    )
+    if (joint := risk._variance) is None or (own := each._variance) is None or own.pair is None or own.through is None:
+        return risk
+    if own.pairs is not None:
+        pair = pair_term(own.pairs.mean(axis=0))
+    else:  # The terms between targets would take a large matrix for each, so the share of those within them stands in.
+        pair = total(own.pair) * ratio(total(joint.own**2), xp.sum(own.own**2))
+    through = own.through.mean(axis=0) if is_mean else None
+    return replaced(risk, _variance=replaced(joint, pair=pair, through=through))

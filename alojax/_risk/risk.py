@@ -255,7 +255,7 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
         value=void_unless_ok(status, value),
         pointwise=masked(pointwise, risk._missing),
         status=status,
-        reliable=(status == Status.OK) & diagnostics.dismissed(ranks(metric)) & (not risk._unguarded),
+        reliable=(status == Status.OK) & diagnostics.is_reliable(ranks(metric)) & (not risk._unguarded),
         _diagnostics=diagnostics,
         _variance=rescored_variance(scorer, z, risk._variance),
         _metric=name,

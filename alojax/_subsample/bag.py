@@ -20,7 +20,7 @@ from .._inputs.splits import shuffled
 from .._model.metric import BoundMetric, is_pooled, score_each
 from .._risk.variance import centred_terms
 from .base import Base, ballots, elected
-from .whole_groups import group_orders
+from .sizes import group_orders
 
 _Totals = tuple[Array, Array]
 """Sums over members: of their `ballots`, and of their risks on each block."""

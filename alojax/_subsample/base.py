@@ -17,7 +17,7 @@ from .._inputs.sets import Sets
 from .._model.builtin_metric import Metric
 from .._model.metric import BoundMetric, orientation, score_each
 from .._solvers.fit import Fit
-from .whole_groups import at_rounded
+from .sizes import at_rounded
 
 Predict = Callable[[MatrixLike], Array]
 

@@ -5,10 +5,10 @@ import numpy as np
 
 from .._backend.arrays import Array, Index, first, to_backend, xp
 from .._backend.choice import on_host, without_accelerator
-from .._backend.compilation import compiled
+from .._backend.compilation import compiled, fetch, placed, program
 from .._backend.control import accumulate, cond, in_any_element, map_together, opaque
 from .._backend.derivatives import is_differentiated
-from .._backend.memory import batch_size_for_fits
+from .._backend.memory import batch_size_for_fits, padded_batch
 from .._backend.threads import serial_blas
 from .._cv.validate import loo
 from .._data.status import Status, flag, quiet, void_unless_ok
@@ -20,11 +20,15 @@ from .._linalg.kernel_features import KernelFeatures, kernel_features
 from .._model.metric import BoundMetric, default_of
 from .._model.model import Model, is_plain_ridge, loss_of
 from .._risk.check import is_exact
+from .._solvers.batched.batch import Batch, as_batch, can_be_batched, members_at_once
+from .._solvers.batched.batch_newton import solve_batch
 from .._solvers.fit import Fit, fit_checked
-from .._solvers.problem import pose
+from .._solvers.newton import cold_start
+from .._solvers.options import GENERAL, is_matrix_free, tolerated_error
+from .._solvers.prepared import prepare
+from .._solvers.problem import Problem, pose
 from .._solvers.smooth.recursive_least_squares import PrefixSolutions, solve_prefixes
 from .base import Base, Member, level_fit, prefix_weights
-from .device_prefixes import DevicePrefixes
 
 
 class ModelBase(Base):
@@ -217,3 +221,44 @@ def _least_at_y(model: Model, data: Data) -> Array:
     problem, step = pose(model, data)[0], 1e-2 * (data.y.std() + xp.abs(data.y).max() * 1e-2)
     here, *around = (problem.terms(data.y + shift, curvature=False).values for shift in (0, step, -step))
     return (here <= xp.minimum(*around)).all()
+
+
+class DevicePrefixes:
+    """For a problem whose design is on the accelerator."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._batch = problem, as_batch(problem)
+
+    @classmethod
+    def of(cls, model: Model, data: Data) -> "DevicePrefixes | None":
+        """None unless it applies. Without a penalty a small subset needs the rule of least norm, which the host has."""
+        if model.standardize or model.penalty is None or not model.penalty.strength > 0:
+            return None
+        prepared = prepare(model, data)
+        applies = can_be_batched(prepared.problem) and not is_matrix_free(prepared.problem, GENERAL)
+        return cls(prepared.problem) if applies and (prepared.space is None or prepared.space.accurate) else None
+
+    def predictions(self, orders: np.ndarray, sizes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """(orders, sizes, rows). NaN where a fit failed, or may not be the only one."""
+        ranks = np.full((len(orders), self._problem.design.rows), orders.shape[1], np.int32)
+        np.put_along_axis(ranks, orders, np.arange(orders.shape[1]), axis=1)
+        which, lengths = np.repeat(np.arange(len(orders)), len(sizes)), np.tile(sizes, len(orders))
+        found, size = np.empty((len(which), len(rows))), members_at_once(len(which), self._problem, factored=True)
+        for start in range(0, len(which), size):
+            part = slice(start, start + size)
+            given = (padded_batch(each, size) for each in (ranks[which[part]], lengths[part]))
+            members, theta = _on_prefixes(self._batch, *placed(tuple(given), split=True))
+            examined = solve_batch(members, fetch(theta), cold=True)
+            z, error, tied = fetch((examined.z, examined.error, examined.tied))
+            trusted = examined.optimal & (error < tolerated_error()) & (tied is None or ~tied)
+            found[part] = np.where(trusted[:, None], z[:, rows], np.nan)[: len(found[part])]
+        return found.reshape(len(orders), len(sizes), len(rows))
+
+
+@program
+def _on_prefixes(one: Batch, ranks: Array, lengths: Array) -> tuple[Batch, Array]:
+    """The members that keep the rows of lower rank than their lengths, and their cold starts."""
+    members = one.take(xp.zeros(len(lengths), int))
+    weights = members.weights * (ranks < lengths[:, None])
+    members = members.replace(weights=weights, ignored=weights == 0).with_room_for_inverses()
+    return members, cold_start(members)

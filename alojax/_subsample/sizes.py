@@ -1,18 +1,21 @@
 """Which rows are tested on, and which sizes are tried."""
 
 import math
+from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from .._backend.arrays import Array, xp
-from .._backend.choice import is_traced
+from .._backend.choice import backend_for, is_traced, running_on
 from .._backend.compilation import compiled
 from .._backend.memory import available_memory
 from .._backend.precision import working_dtype
+from .._backend.random import fold_in
 from .._data.types import ArrayLike, Numbers
 from .._inputs.checks import Data
 from .._inputs.sets import Sets
-from .._inputs.splits import Split, as_test_set, concrete, require_rows
+from .._inputs.splits import Split, as_test_set, concrete, require_rows, shuffled
 
 _MOST_SIZES = 40
 
@@ -85,3 +88,31 @@ def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
 @compiled
 def _pool(labels: Array, count: int) -> Array:
     return xp.argsort(labels == 0, stable=True)[:count]
+
+
+def group_orders(groups: Sets, pool: np.ndarray, y: Array, bags: int, key: Array, classes: bool) -> np.ndarray:
+    """(bags, pool). If y holds ``classes`` and is not traced, a group is stratified by the class of its first row."""
+    key, (_, first, places) = concrete("With groups, key", key), np.unique(groups.labels[pool], True, True)
+    strata = np.asarray(y)[pool[first]] if classes and not is_traced(y) else np.zeros(len(first))
+    with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
+        keys = (fold_in(key, np.array(1 + member)) for member in range(bags))
+        ranks = [np.argsort(shuffled(own, strata, np.ones(len(first)), classes)) for own in keys]
+    return np.array([pool[np.argsort(rank[places], kind="stable")] for rank in ranks])
+
+
+def rounded(groups: Sets | None, order: Array, sizes: np.ndarray) -> np.ndarray:
+    """The nearest sizes at which an order's first rows are whole groups. Only 0 becomes 0."""
+    if groups is None:
+        return sizes
+    ends = np.append(np.flatnonzero(np.diff(np.asarray(groups.labels)[order])) + 1, len(order))
+    return np.where(sizes > 0, ends[np.searchsorted((ends[:-1] + ends[1:]) / 2, sizes)], 0)
+
+
+def at_rounded(
+    groups: Sets | None, order: Array, sizes: np.ndarray, at: Callable[[np.ndarray], Array], axis: int = 0
+) -> Array:
+    """``at`` takes distinct, ascending sizes, and has this axis for them."""
+    if groups is None:
+        return at(sizes)
+    distinct, places = np.unique(rounded(groups, order, sizes), return_inverse=True)
+    return xp.take(at(distinct), places, axis=axis)

@@ -125,7 +125,7 @@ class Chunk(abc.ABC):
             refitted=none,
             fit=self._fits(solved.places, solved.theta),
             status=status,
-            reliable=diagnostics.dismissed(ranks(self.scoring.metric)),
+            reliable=diagnostics.is_reliable(ranks(self.scoring.metric)),
             _y=none,
             _tested=none,
             _diagnostics=diagnostics,

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 from .._model.metric import size_of
+from .curves import Trials
 from .search import Search
 from .stopping import least_strength
-from .trials import Trials
 
 _UNDERSTATED, _STEADY_ROWS = 0.75, 400
 """ALO's error changes steadily with the strength under a smooth loss, if the penalty is smooth too or the rows are so

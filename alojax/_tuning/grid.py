@@ -1,4 +1,4 @@
-"""The risk of each of many models."""
+"""`grid`: the risk of each of many models. Those that differ only in their strength are solved as one batch."""
 
 import collections
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from .._backend.arrays import Array, to_numpy
 from .._backend.choice import is_transforming
-from .._backend.precision import working_dtype
+from .._backend.precision import as_floats, eps, working_dtype
 from .._backend.progress import progress
 from .._backend.threads import blas_for
 from .._cv.estimator import Estimator, as_estimator
@@ -20,20 +20,34 @@ from .._data.frames import columns_of
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
 from .._data.stored import Stored
 from .._data.types import ArrayLike, MatrixLike, Numbers
-from .._inputs.checks import as_design_matrix, in_domains
+from .._inputs.checks import Inputs, as_design_matrix, in_domains
 from .._inputs.entry import entry_point
 from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike, orientation
-from .._model.model import Model, loss_of
-from .._risk.alo import alo
+from .._model.model import Model, loss_of, with_strength
+from .._risk.alo import alo, alo_checked
+from .._risk.batch_alo import Pool, Scoring, SolvedMembers, cold_starts, is_worth_a_pool, rounding_errors
+from .._risk.covariance import Detail
+from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.rescoring import by_metric, identity_of
+from .._risk.result import completed
 from .._risk.risk import Risk
+from .._solvers.batched.batch import as_batch, members_at_once
+from .._solvers.options import FAST, Options, uses_float32
+from .._solvers.prepared import prepare
+from .._solvers.problem import Coordinates
 from .confirmation import check_contenders
-from .evaluators import FAILED, Family
 from .leaves import leaves_of
+from .review import relative_error
 from .stack import Flat, by_all_but_strength, unstack
 
 _SHOWN = 5
+_SUMMARY = np.dtype([("risk", float), ("df", float), ("status", np.int32), ("reliable", bool), ("error", float)])
+"""What is kept of each model's risk. ``error`` bounds its relative distance from exact refits."""
+_INVALID = (np.nan, np.nan, Status.NOT_FINITE, False, 0)
+"""The summary of a model whose hyperparameters are not valid."""
+_FEWEST = 4
+"""Fewer strengths than this are solved one at a time."""
 
 
 class Grid(Stored):
@@ -130,17 +144,18 @@ def grid(
     def check(index: int, least: float) -> tuple[float, float]:
         family, place = members[index]
         found[index] = family.checked(place)
-        return float(np.nan_to_num(sign * found[index, 0], nan=np.inf, posinf=np.inf)), 0.0
+        return float(np.nan_to_num(sign * found["risk"][index], nan=np.inf, posinf=np.inf)), 0.0
 
-    costs = np.where(np.isnan(found[:, 0]), np.inf, sign * found[:, 0])
+    costs = np.where(np.isnan(found["risk"]), np.inf, sign * found["risk"])
     index = int(np.argmin(costs))
     if bound.tolerance is not None:
-        # ALO keeps the scales of a standardized model's columns, so such a model cannot win unchecked.
+        # ALO does not standardize anew without each row, so a standardized model must be checked to win.
         unsettled = np.nextafter(bound.tolerance, 1) * standardized
         with blas_for(X):
-            index = check_contenders(costs, np.maximum(found[:, 4], unsettled), sign, bound.tolerance, check)
+            index = check_contenders(costs, np.maximum(found["error"], unsettled), sign, bound.tolerance, check)
 
-    risks, df, status, reliable = *found.T[:2].astype(working_dtype()), found[:, 2].astype(np.int32), found[:, 3] > 0
+    risks, df = (found[name].astype(working_dtype()) for name in ("risk", "df"))
+    status, reliable = found["status"].copy(), found["reliable"].copy()
     best = listed[index].model
     if status.any():
         warn(
@@ -158,21 +173,110 @@ def grid(
     return Grid(risks, df, status, reliable, None if status[index] else best, _settings(listed), sign, name)
 
 
+class Family:
+    """One model at several ``strengths``, or as it is if those are None. Its methods return `_SUMMARY` records."""
+
+    def __init__(
+        self, arguments: tuple[Model, MatrixLike, ArrayLike], strengths: np.ndarray | None, estimator: Estimator
+    ) -> None:
+        self._arguments, self._strengths, self._estimator = arguments, strengths, estimator
+        self._by_rows = estimator.abilities.one_step and estimator.groups is None
+        self._options = Options(probing=estimator.probing)
+        self._in_pool = np.zeros(1 if strengths is None else len(strengths), bool)
+
+    def summaries(self, inputs: Inputs, count_done: Callable[[int], object]) -> np.ndarray:
+        """One for each strength, from the model's checked ``inputs``. ``count_done`` advances a progress bar."""
+        found, strengths = np.array([_INVALID] * len(self._in_pool), _SUMMARY), self._strengths
+        if strengths is not None and (pooled := self._pool(inputs)) is not None:
+            # Each member of the batch takes a run of neighbouring strengths, each from the last solution.
+            (pool, _), descending = pooled, np.argsort(-strengths)
+            theta, runs = np.array(pool.cold_starts), -(-len(strengths) // pool.size)
+            for places in (descending[step::runs] for step in range(runs)):
+                solved = pool.solve(np.arange(len(places)), as_floats(strengths[places]), theta[: len(places)])
+                theta[: len(places)][solved.usable] = solved.theta[solved.usable]
+                found[places] = _of_members(*pooled, solved, solved.scores[:, 0], pool.measure(solved))
+                count_done(int(np.sum(~np.isnan(found["risk"][places]))))
+        self._in_pool = ~np.isnan(found["risk"])
+        for place in np.flatnonzero(~self._in_pool).tolist():
+            found[place] = _summary_of(self._alone(place, inputs))
+            count_done(1)
+        return found
+
+    def checked(self, place: int) -> np.ndarray:
+        """The summary of one strength, corrected by refits to within the estimator's tolerance."""
+        (model, X, y), tolerance, strengths = self._arguments, self._estimator.tolerance, self._strengths
+        assert tolerance is not None
+        pooled = self._in_pool[place] and self._pool(self._estimator.checked(model, X, y))
+        if pooled and strengths is not None:
+            pool = pooled[0]
+            solved = pool.solve(np.zeros(1, int), as_floats(strengths[place : place + 1]), pool.cold_starts[:1])
+            repaired = pool.repair(solved, tolerance, lambda _: False)
+            summary = _of_members(*pooled, solved, repaired.cost, repaired.error)[0]
+            if not np.isnan(summary["risk"]):
+                return summary
+        return _summary_of(self._estimator.by_refits(tolerance).quietly(self._at(place, model), X, y, Detail.NONE))
+
+    def _at(self, place: int, model: Model) -> Model:
+        return model if self._strengths is None else with_strength(model, self._strengths[place])
+
+    def _alone(self, place: int, inputs: Inputs) -> Risk:
+        (model, X, y), estimator = self._arguments, self._estimator
+        if not self._by_rows:
+            return estimator.quietly(self._at(place, model), X, y, Detail.NONE)
+        own, data, metric = self._at(place, inputs.model), inputs.data, inputs.metric
+        return completed(alo_checked(own, data, metric, estimator.frequency, None, Detail.NONE, self._options), metric)
+
+    def _pool(self, inputs: Inputs) -> tuple[Pool, Coordinates] | None:
+        """A batch for the strengths, if one applies. It holds a copy of X, so it is not kept between calls."""
+        if not self._by_rows or len(self._in_pool) < _FEWEST or inputs.model.standardize:
+            return None
+        prepared = prepare(inputs.model, inputs.data, self._options)
+        problem, (_, coordinates, space) = prepared.problem, prepared
+        if not is_worth_a_pool(problem, inputs.metric, self._options) or not (space is None or space.accurate):
+            return None
+        size = members_at_once(len(self._in_pool), problem, factored=True)
+        scoring = Scoring(inputs.metric, problem.loss, self._estimator.frequency)
+        batch = as_batch(problem, uses_float32(problem, FAST))
+        return Pool(batch, cold_starts(batch, size), scoring, problem.design), coordinates
+
+
+def _summary_of(risk: Risk) -> np.ndarray:
+    """The error is infinite if only the fit succeeded, so that refits are tried, and 0 if even the fit failed."""
+    fitted = risk.fit is not None and risk.fit.status == Status.OK
+    df, error = np.nan if risk.df is None else risk.df, relative_error(risk) if fitted else 0
+    return np.array((risk.value, df, risk.status, risk.reliable, error), _SUMMARY)
+
+
+def _of_members(
+    pool: Pool, coordinates: Coordinates, solved: SolvedMembers, cost: np.ndarray, error: np.ndarray
+) -> np.ndarray:
+    """The summaries of a batch. The risk is NaN for a member that must be solved again alone."""
+    error = error + rounding_errors(pool.batch.y, pool.batch.weights, solved)
+    # Where the loss is not convex, `fit` may reach another local minimum than the batch did.
+    convex = solved.curvature[:, 2] > -(eps() ** 0.5) * solved.curvature[:, 1]
+    sound = solved.accurate & convex & np.isfinite(cost + error)
+    if coordinates.features is not None:
+        sound &= coordinates.features.resolves(solved.strengths, solved.curvature[:, 1])
+    risks = np.where(sound, orientation(pool.scoring.metric) * cost, np.nan)
+    columns = (risks, solved.scores[:, 5], np.full(len(risks), Status.OK), error < TOLERATED_ERROR, error)
+    return np.array(list(zip(*columns, strict=True)), _SUMMARY)
+
+
 def _summaries(
     models: list[Flat], estimator: Estimator, X: MatrixLike, y: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray, dict[int, tuple[Family, int]]]:
-    """The `summary_of` each model, which standardize, and each one's family and place in that.
+    """For each model: its summary, whether it is standardized, and its family with its place in that.
 
     An invalid hyperparameter fails its own model alone.
     """
-    found, standardized, families = np.tile(FAILED, (len(models), 1)), np.zeros(len(models), bool), []
+    found, standardized, families = np.array([_INVALID] * len(models), _SUMMARY), np.zeros(len(models), bool), []
     for model, places, strengths in by_all_but_strength(models):
         if strengths is not None:
             places, strengths = (each[NONNEGATIVE.contains(strengths)] for each in (places, strengths))
         if len(places) and _is_valid(model := models[places[0]].model):
             families.append((model, places, strengths))
     if not families:
-        estimator.checked(models[0].model, X, y)  # which says what is wrong
+        estimator.checked(models[0].model, X, y)  # raises, and names the invalid hyperparameter
     losses = [loss_of(model) for model, _, _ in families]
     if estimator.metric is None and not all(eqx.tree_equal(*to_numpy((losses[0], loss))) for loss in losses):
         raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
@@ -180,7 +284,7 @@ def _summaries(
     inputs, members = None, dict[int, tuple[Family, int]]()
     with progress("grid", sum(len(places) for _, places, _ in families), "models") as bar:
         for (model, places, strengths), loss in zip(families, losses, strict=True):
-            # A loss's hyperparameters may narrow its labels, as Tweedie's power does.
+            # A loss's hyperparameters may restrict y, as Tweedie's power does. Such a model fails alone.
             is_like_the_last = inputs is not None and type(loss) is type(loss_of(inputs.model))
             if inputs is None or not is_like_the_last or loss.label_domain().contains(inputs.data.y).all():
                 inputs, family = estimator.checked(model, X, y), Family((model, X, y), strengths, estimator)

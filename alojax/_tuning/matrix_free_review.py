@@ -47,23 +47,23 @@ class MatrixFreeReview(SweepReview):
             self._changes = support_changes(self._problem, self._batch.theta, scorer.fraction)
         self._rows = self._changes.applied(self._plain)
 
-    def mend(self) -> None:
+    def repair_if_cheap(self) -> None:
         if are_cheap(self._refits) and self._error >= TOLERATED_ERROR and not np.isnan(self._rows.predictions).any():
             with contextlib.suppress(TooCostly):
-                self._calibrate(TOLERATED_ERROR / 4, None, thrifty=True)
+                self._calibrate(TOLERATED_ERROR / 4, None, budgeted=True)
 
     def _check_step(self, tolerance: float, loses: Loses | None) -> bool:
         trusted = tolerance if are_cheap(self._refits) else tolerated_estimate(tolerance)
         doubted = np.isnan(self._rows.predictions).any() or self._change > trusted
         if doubted or (self._error > trusted and not self._loses(loses, self._rows, self._error)):
-            self._calibrate(tolerance, loses, thrifty=False)
+            self._calibrate(tolerance, loses, budgeted=False)
         return self._error > trusted and self._loses(loses, self._rows, self._error)
 
-    def _calibrate(self, tolerance: float, loses: Loses | None, thrifty: bool) -> None:
+    def _calibrate(self, tolerance: float, loses: Loses | None, budgeted: bool) -> None:
         # With few probes, the rows drawn would be those whose noise is highest, and the rest would be too low.
         self._refine()
         stepped = self._rows
-        calibration = Calibration(self._refitter(thrifty), self._local, self._scorer, stepped, self._changes)
+        calibration = Calibration(self._refitter(budgeted), self._local, self._scorer, stepped, self._changes)
         calibration.until(tolerance, lambda: self._loses(loses, calibration.applied(stepped), calibration.error))
         self._step_error, self._rows = self._adopt(calibration), calibration.applied(stepped)
 

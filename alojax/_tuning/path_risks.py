@@ -97,7 +97,7 @@ class PathRisks:
         if curve.tolerance is not None and to_beat is not None:
             review.check(curve.tolerance, lambda value, error: curve.sign * value - error > to_beat)
         elif curve.tolerance is not None:
-            review.mend()
+            review.repair_if_cheap()
         return review
 
     def _record(self, index: int, point: Point, review: Review) -> None:

@@ -75,7 +75,7 @@ class Review(Protocol):
         """Bring it within a relative tolerance, or until it ``loses``."""
         ...
 
-    def mend(self) -> None:
+    def repair_if_cheap(self) -> None:
         """Refit rows if the risk is not reliable, and cheap refits can make it so."""
         ...
 
@@ -102,7 +102,7 @@ class EstimatorReview:
         if risk.fit is not None and risk.fit.status == Status.OK and not relative_error(risk) <= tolerance:
             self._estimator, self._known = self._estimator.by_refits(tolerance), None
 
-    def mend(self) -> None:
+    def repair_if_cheap(self) -> None:
         if not relative_error(self.risk(Detail.NONE)) < TOLERATED_ERROR:
             self.check(TOLERATED_ERROR / 4)
 
@@ -217,12 +217,12 @@ class SweepReview:
             loop.until(tolerance / 2, enough)
         self._scales_error = self._adopt(loop)
 
-    def mend(self) -> None:
+    def repair_if_cheap(self) -> None:
         interpolates = np.isnan(self._rows.predictions).any() and not self._problem.loss.kinked
         known_reliable = (self._step_error or np.inf) < TOLERATED_ERROR
         if not self._sound or is_exact(self._problem) or interpolates or known_reliable:
             return
-        if (refitter := self._refitter(thrifty=True)).has_shortcut:
+        if (refitter := self._refitter(budgeted=True)).has_shortcut:
             with contextlib.suppress(TooCostly):
                 repair = Repair(refitter, self._scorer, self._rows, by_loss_too=False)
                 repair.until(TOLERATED_ERROR / 4, lambda: repair.count >= _AFFORDABLE_REFITS)
@@ -244,7 +244,7 @@ class SweepReview:
         undetermined = np.isnan(self._rows.predictions).any()
         if is_exact(self._problem) and not undetermined:
             return False
-        refitter = self._refitter(thrifty=False)
+        refitter = self._refitter(budgeted=False)
         costly = not (undetermined or is_small(self._problem) or refitter.has_shortcut)
         if tolerance and costly and self._error <= tolerated_estimate(tolerance):
             return False
@@ -301,8 +301,8 @@ class SweepReview:
         )
         return finished_risk(self._scorer, self._fit, held, detail)
 
-    def _refitter(self, thrifty: bool) -> Refitter:
-        return Refitter(self._refits, self._rows.predictions, self._sweep.specialized, thrifty)
+    def _refitter(self, budgeted: bool) -> Refitter:
+        return Refitter(self._refits, self._rows.predictions, self._sweep.specialized, budgeted)
 
     @functools.cached_property
     def _refits(self) -> Refits:

@@ -43,8 +43,7 @@ from .matrix_free_review import MatrixFreeReview
 from .one_se import error_of_deviance
 from .review import Entry, EstimatorReview, FoldsReview, Loses, Review, Scales, SweepReview, is_small, relative_error
 from .score_test import hides_signal
-from .sweep_scores import SweepScores
-from .sweeps import NewtonSweep, SolvedStrengths, has_knots, sweep_for
+from .sweeps import NewtonSweep, SolvedStrengths, SweepScores, has_knots, sweep_for
 
 _FAILED_DECADES = 2.0
 """Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
@@ -248,7 +247,7 @@ class RiskCurve:
         if self._by_folds is None or not needs_folds(self.problem, point.cost, point.df):
             return point, entry
         if self._swept and self._is_linear_program:
-            (review := self.review(entry)).mend()
+            (review := self.review(entry)).repair_if_cheap()
             if (risk := review.risk(Detail.NONE)).refitted.any():
                 return self.rescored(point, risk), entry
         return self._on_folds(self._by_folds, point, entry)

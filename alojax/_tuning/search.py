@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .curves import Curves, Landmarks, Spacing, Traits
+from .curves import Curves, Landmarks, Spacing, Traits, Trials
 from .stopping import WeakEnd, at_ends, is_level, is_strong_enough
-from .trials import Trials
 
 LIMITS = (None, "strongest", "weakest")
 """`Search.limits` gives places in this."""

@@ -5,8 +5,7 @@ import functools
 import numpy as np
 
 from .._backend.precision import by_precision, eps
-from .curves import Landmarks, Traits
-from .trials import Trials
+from .curves import Landmarks, Traits, Trials
 
 _SAME_DF = 0.01
 """Fits whose degrees of freedom differ by less are taken to be the same fit."""

@@ -139,7 +139,7 @@ class ThinFoldTrial:
             self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
             self._estimate = self._loo.folds_for(tolerance, self._sweep.seed).within(tolerance, loses)
 
-    def mend(self) -> None:
+    def repair_if_cheap(self) -> None:
         if not self._estimate.error < TOLERATED_ERROR:
             self.check(ALO_TOLERANCE)
 
