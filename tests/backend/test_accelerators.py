@@ -203,10 +203,11 @@ def test_a_few_programs_do_the_arithmetic(name, monkeypatch):
 )
 def test_blocks_fetch_only_a_sample_of_the_rows(model, given, monkeypatch):
     (X, Y), some_rows, fetched = many(3000, 8, 1, binary=True), DeviceDesign.some_rows, []
+    on_host = aj.alo(model, X, Y[:, 0], **given)
     monkeypatch.setenv("ALOJAX_STRATEGY", "batched")
     monkeypatch.setattr(DeviceDesign, "written_out", None)
     monkeypatch.setattr(DeviceDesign, "some_rows", lambda *rows: fetched.append(some_rows(*rows)) or fetched[-1])
-    assert aj.alo(model, X, Y[:, 0], **given).se > 0
+    assert_same(aj.alo(model, X, Y[:, 0], **given), on_host, "value", "se", rtol=1e-4)
     assert sum(part.rows for part in fetched) < len(X) / 2
 
 
@@ -394,7 +395,8 @@ def test_a_path_falls_back_where_cholesky_cannot_serve(both):
     strengths = [10, 1, 1e-9, 1e-10, 1e-11, 0]
     found, expected = both(lambda: aj.path(ridge(loss=LOGISTIC), X, y, strengths=strengths, **extras(60)))
     assert_same(found, expected, "risks", "df", rtol=1e-5)
-    assert np.isfinite(found.risks).all()
+    assert_allclose(found.risks[0], aj.loo(ridge(10.0, LOGISTIC), X, y, **extras(60)).value, rtol=0.01)
+    assert (found.status == aj.Status.OK).all()
 
 
 @thorough

@@ -108,7 +108,8 @@ def test_a_bad_element_gives_nan_and_a_status_and_spoils_no_other():
     bad, diverged = aj.Status.NOT_FINITE, aj.Status.NOT_CONVERGED
     assert risks.status.tolist() == [aj.Status.OK, bad, bad, diverged, bad]
     assert risks.value[0] == approx(float(risk(1.0, y)[0]))
-    assert np.isfinite(slopes[0]) and np.isnan(slopes[1:]).all()
+    assert slopes[0] == approx(float(risk(1.001, y)[0] - risk(0.999, y)[0]) / 0.002, rel=1e-4)
+    assert np.isnan(slopes[1:]).all()
     assert np.isnan(risks.value[1:]).all() and np.isnan(risks.fit.coef[1:]).all() and not risks.reliable[1:].any()
     assert repr(risks).startswith("Risk(")
 
@@ -153,7 +154,8 @@ X, y = rng.normal(size=(200, 100)), rng.integers(0, 2, 200)
 def risk(strength):
     models = [aj.Model(aj.losses.Logistic(), aj.penalties.Ridge(s)) for s in (strength, 2 * strength)]
     return sum(aj.alo(model, X, y).value for model in models)
-assert np.isfinite(jax.jit(jax.vmap(jax.grad(risk)))(np.linspace(1, 9, 32))).all()
+slopes = jax.jit(jax.vmap(jax.grad(risk)))(np.linspace(1, 9, 32))
+np.testing.assert_allclose(slopes[-1], (risk(9.01) - risk(8.99)) / 0.02, rtol=1e-3)
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
 

@@ -155,7 +155,9 @@ def test_a_crowded_lasso_is_unreliable():
         risk = aj.alo(lasso(1.0), *draw(WIDE))
     assert risk.status == aj.Status.OK and not risk.reliable and "unreliable" in repr(risk)
     # Under grad the value is traced and the status is not, so there is no message to compose.
-    assert np.isfinite(jax.grad(lambda model: aj.alo(model, *draw(WIDE)).value)(lasso(1.0)).penalty.strength)
+    slope = jax.grad(lambda model: aj.alo(model, *draw(WIDE)).value)(lasso(1.0)).penalty.strength
+    with pytest.warns(aj.ReliabilityWarning):
+        assert slope == pytest.approx(float(aj.alo(lasso(1.000001), *draw(WIDE)).value - risk.value) / 1e-6, rel=1e-3)
     assert aj.alo(lasso(50.0), *draw(WIDE), weights=np.full(20, 50), frequency=True).reliable
 
 

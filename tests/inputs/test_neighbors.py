@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import standard_errors
 from pytest import approx
 from scipy import signal, sparse
 from sklearn import linear_model
@@ -36,8 +37,9 @@ def test_alo_is_exact_for_ridge(labels):
     weights = np.arange(ROWS) % 3
     for near, given in ((WINDOW, 3), (NEAR, sparse.coo_matrix(NEAR))):
         risk = aj.alo(RIDGE, X, labels, weights=weights, neighbors=given)
-        assert np.asarray(risk.predictions) == approx(by_refits(RIDGE, labels, near, weights))
-        assert risk.reliable and risk.se > 0
+        expected = by_refits(RIDGE, labels, near, weights)
+        assert risk.reliable and np.asarray(risk.predictions) == approx(expected)
+        assert risk.se == approx(standard_errors.of_squared_error(X, expected - labels, 2.0, weights, near))
 
 
 @pytest.mark.parametrize(

@@ -120,10 +120,12 @@ def test_where_a_factor_costs_less_than_probes_the_leverages_are_exact(kind, mon
 
 
 def test_probes_are_used_where_they_cost_less_or_are_asked_for():
-    X = scattered(2000, 2000, 5)
-    assert aj.alo(aj.Model(SQUARED, penalties.Ridge(30.0)), X, labels(X), uncertainty=False).monte_carlo_error > 0
-    model, X = FACTORED["wide"]
-    assert aj.alo(model, X, labels(X), probes=2048, uncertainty=False).monte_carlo_error > 0
+    for X, probes in ((scattered(2000, 2000, 5), None), (FACTORED["wide"][1], 2048)):
+        found = aj.alo(aj.Model(SQUARED, penalties.Ridge(30.0)), X, labels(X), probes=probes, uncertainty=False)
+        # In the space of the rows, a large constant in the kernel stands for the intercept.
+        inverse = np.linalg.inv((X @ X.T).toarray() + 1e4 + 30 * np.eye(X.shape[0]))
+        exact = np.mean((inverse @ labels(X) / inverse.diagonal()) ** 2)
+        assert abs(found.value - exact) < 3 * found.monte_carlo_error < 3 * 0.005 * exact
 
 
 SEARCHES = {

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sklearn.metrics
+import standard_errors
 from reference import TALL, WIDE, approx, draw, extras, lasso, ridge, ridge_solution, with_ones
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, MultiTaskLasso
@@ -63,7 +64,12 @@ def test_alo_is_one_newton_step(loss, data, size):
     labels = np.arange(len(y)) // size
     risk = aj.alo(ridge(20.0, loss), X, y, weights=weights, offset=offset, groups=labels if size > 1 else None)
     expected = newton_predictions(loss, X, y, risk.fit, 20.0, weights, offset, labels)
-    assert risk.predictions == approx(expected, abs=1e-7) and risk.se > 0
+    assert risk.predictions == approx(expected, abs=1e-7)
+
+    outputs, fitted = np.eye(loss.outputs), risk.fit.predict(X, offset)
+    A, penalty = np.kron(with_ones(X)[:, None], outputs), np.kron(np.diag([20.0] * X.shape[1] + [0]), outputs)
+    se = standard_errors.of_loss(loss, y, A, fitted, expected, penalty, weights, labels == labels[:, None])
+    assert risk.se == approx(se, rel=1e-6 if size == 1 else 2e-3)
 
 
 def test_multinomial_matches_scikit_learn():

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import standard_errors
 import statsmodels.api as sm
 from reference import approx, lasso, ridge
 from scipy import optimize, special, stats
@@ -170,8 +171,24 @@ def test_refits_hold_the_shared_parameters_out(name, model):
     for risk, kept in ((folds, np.arange(60) % 3 != 1), (exact, np.arange(60) != 1)):
         fit = aj.fit(model, X[kept], y[kept], weights=weights[kept], offset=offset[kept])
         expected = np.r_[fit.predict(X, offset)[1], fit.shared]
-        assert np.r_[risk.predictions[1], risk.shared[1]] == approx(expected, abs=1e-6) and risk.se > 0
+        assert np.r_[risk.predictions[1], risk.shared[1]] == approx(expected, abs=1e-6)
     assert aj.loo(model, X, y, tol=0.01, **given).value == approx(float(exact.value), abs=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The risk is unreliable")
+@pytest.mark.parametrize("estimator, rel", [(aj.alo, 1e-6), (aj.loo, 1e-6), (aj.kfold, 0.1)])
+def test_the_standard_error_counts_the_shared_parameters(estimator, rel):
+    """The reference has the pair term of leave-one-out, which is only near that of folds."""
+
+    def weibull(y, v):
+        residual = (jnp.log(y[0]) - v[0]) * jnp.exp(-v[1])
+        return jnp.exp(residual) + y[1] * (v[1] + jnp.log(y[0]) - residual)
+
+    risk = estimator(ridge(2.0, losses.Weibull()), X, times, weights=weights)
+    A, penalty = np.array([[[*x, 1, 0], [0, 0, 0, 0, 0, 1]] for x in X]), np.diag([2.0, 2, 2, 2, 0, 0])
+    fitted = np.c_[risk.fit.predict(X), np.full(60, np.log(risk.fit.shared[0]))]
+    held_out = np.c_[risk.predictions, np.log(risk.shared)]
+    assert risk.se == approx(standard_errors.of_loss(weibull, times, A, fitted, held_out, penalty, weights), rel=rel)
 
 
 def test_other_metrics_read_the_held_out_thresholds():

@@ -148,8 +148,11 @@ def test_folds_are_stratified_by_event_and_a_test_set_is_scored_alone():
     for key in range(3):
         risk = aj.holdout(ridge(3.0, COX), X, few, test=0.2, key=key)
         tested = 1.0 * ~np.isnan(risk.predictions)
-        assert tested @ few[:, 1] == 2 and risk.se > 0
+        assert tested @ few[:, 1] == 2
         assert risk.value == approx(by_definition(few, risk.predictions, tested) / 16)
+        nudged = tested + 1e-6 * np.eye(80)[tested > 0]
+        influences = [(by_definition(few, risk.predictions, w) / w.sum() - risk.value) / 1e-6 for w in nudged]
+        assert risk.se == approx(16**0.5 * np.std(influences, ddof=1), rel=1e-4)
 
 
 def test_the_standard_error_is_the_spread_over_samples():

@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import standard_errors
 from pytest import approx
 from scipy import sparse
 from sklearn import linear_model, model_selection, pipeline, preprocessing
@@ -106,8 +107,13 @@ def test_refits_take_the_scales_from_their_own_rows(columns):
     wide, groups = np.c_[COUNTS, np.random.default_rng(1).poisson(0.05, (90, columns - 40))], np.arange(90) // 9
     model, by_group = standard(penalties.Ridge(60.0)), model_selection.LeaveOneGroupOut()
     expected = by_pipeline(60.0, wide, TOPIC, by_group, groups)
-    for risk in (aj.loo(model, wide, TOPIC, groups=groups), aj.kfold(model, wide, TOPIC, folds=groups)):
-        assert np.asarray(risk.predictions) == approx(expected) and risk.se > 0
+    by_groups, by_folds = aj.loo(model, wide, TOPIC, groups=groups), aj.kfold(model, wide, TOPIC, folds=groups)
+    assert np.asarray(by_groups.predictions) == approx(expected) and np.asarray(by_folds.predictions) == approx(
+        expected
+    )
+    unscaled = wide, expected - TOPIC, 60 * wide.var(axis=0)
+    assert by_groups.se == approx(standard_errors.of_squared_error(*unscaled, near=groups == groups[:, None]))
+    assert by_folds.se == approx(standard_errors.of_squared_error(*unscaled), rel=0.02)
     assert aj.loo(model, wide, TOPIC, groups=groups, tol=0.01).value == approx(np.mean((expected - TOPIC) ** 2), 0.03)
 
 

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import standard_errors
 from convex import GROUPS, LOSSES, PENALTIES, SEQUENCE, SHAPE, convex_fit, shrink, total
 from reference import approx, draw, extras
 
 import alojax as aj
 from alojax import losses, penalties
-from alojax.penalties._terms import Lengths, SingularValues, Sorted
+from alojax.penalties._terms import GroupNorms, SingularValues, SortedL1
 
 pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable")
 thorough = pytest.mark.thorough
@@ -83,9 +84,9 @@ def test_the_structure_is_exact():
 @pytest.mark.parametrize(
     ("term", "v"),
     [
-        (Lengths(np.ones(2), np.array([0, 0, 1, 1])), [0, 0, 3, 4.0]),
-        (Sorted(np.array([1, 1, 0.5, 0.5])), [3, -3, 2, 0.0]),
-        (Sorted(np.array([2, 1, 0.5, 0.5])), [3, -3, 1, 1.0]),
+        (GroupNorms(np.ones(2), np.array([0, 0, 1, 1])), [0, 0, 3, 4.0]),
+        (SortedL1(np.array([1, 1, 0.5, 0.5])), [3, -3, 2, 0.0]),
+        (SortedL1(np.array([2, 1, 0.5, 0.5])), [3, -3, 1, 1.0]),
         (SingularValues((3, 2)), (np.linalg.qr(np.arange(6).reshape(3, 2))[0] * 3).ravel()),
         (SingularValues((2, 3)), [3, 0, 0, 0, 0, 0.0]),
     ],
@@ -153,8 +154,12 @@ def test_tune_finds_the_least_risk_of_a_path(penalty):
     X, y = draw(SHAPE)
     model = model_of("squared", penalty, 1.0)
     best, path = aj.tune(model, X, y), aj.path(model, X, y, strengths=np.geomspace(100, 0.1, 12))
-    assert best.risk.reliable and best.risk.se > 0 and best.risk.value < 1.02 * path.risks.min()
-    assert best.risk.value == approx(aj.loo(best.model, X, y, uncertainty=False).value, rel=0.02)
+    assert best.risk.reliable and best.risk.value < 1.02 * path.risks.min()
+    exact = aj.loo(best.model, X, y, uncertainty=False)
+    assert best.risk.value == approx(exact.value, rel=0.02)
+    # The pair term lies between 0 and that of least squares, which has more degrees of freedom.
+    residuals = np.asarray(exact.predictions) - y
+    assert np.std(residuals**2) / len(y) ** 0.5 < best.risk.se < standard_errors.of_squared_error(X, residuals, 0.0)
     assert path.coefs[5] == approx(convex_fit("squared", penalty, float(path.strengths[5]), X, y)[0], abs=2e-3)
 
 

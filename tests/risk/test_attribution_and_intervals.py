@@ -398,7 +398,9 @@ def test_a_search_is_not_its_model():
 
 
 def test_the_least_number_of_rows_is_enough():
-    assert np.isfinite(aj.prediction_interval(ridge(), X[:9], y[:9], new, 0.9)).all()
+    means, own = refits(ridge(), X[:9], y[:9], new)
+    expected = np.array(jackknife_plus(means, abs(y[:9] - own), 9))
+    assert np.array(aj.prediction_interval(ridge(), X[:9], y[:9], new, 0.9)) == approx(expected)
 
 
 def test_refits_and_vast_results_are_refused():

@@ -123,7 +123,8 @@ def test_blocks_follow_the_rows_whatever_the_order_of_the_folds_and_the_names_of
     for options in ({}, {"groups": names}, {"weights": np.ones(60), "frequency": True}):
         found = aj.kfold(ridge(), X, y, folds=backwards, **options)
         assert_allclose([found.se, *found.interval()], [risk.se, *risk.interval()])
-        assert np.isfinite(found.interval(target="average")).all()
+        if "groups" not in options:  # with them, the effects of the training rows are summed by group
+            assert_allclose(found.interval(target="average"), risk.interval(target="average"))
 
 
 def test_rows_of_no_weight_make_no_block_and_few_rows_are_their_own():

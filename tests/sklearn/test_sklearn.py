@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import standard_errors
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import draw
 from scipy import sparse
@@ -86,7 +87,9 @@ def test_ridge_chooses_as_ridgecv_does():
     assert ours.alpha_ == theirs.alpha_ and ours.risk_ == pytest.approx(-theirs.best_score_, rel=1e-12)
     assert_allclose(ours.risks_[::-1], theirs.cv_results_.mean(axis=0), rtol=1e-12)
     assert_same_fit(ours, theirs, 1e-12)
-    assert RidgeALO().fit(X, y).risk_ <= ours.risk_ and 0 < ours.risk_se_ < ours.risk_
+    assert RidgeALO().fit(X, y).risk_ <= ours.risk_
+    residuals = cross_val_predict(lm.Ridge(ours.alpha_), X, y, cv=len(y)) - y
+    assert_allclose(ours.risk_se_, standard_errors.of_squared_error(X, residuals, ours.alpha_))
 
 
 def test_the_lasso_has_scikit_learns_scaling():

@@ -33,6 +33,12 @@ class Spy(LinearRegression):
         return super().predict(X)
 
 
+class ClassSpy(LogisticRegression):
+    def fit(self, X, y):
+        Spy.trained.append(np.round(1e6 * X[:, 0]).astype(int))
+        return super().fit(X, y)
+
+
 def are_whole(rows):
     return len(rows) == np.isin(GROUPS, GROUPS[rows]).sum()
 
@@ -55,12 +61,15 @@ def test_default_sizes_and_weights():
     weights = np.arange(ROWS) % 5
     assert aj.learning_curve(RIDGE, X, y, weights=weights).risks[-1] < 0.3
     assert aj.learning_curve(RIDGE, X, y, weights=weights, groups=GROUPS).risks.min() > 0.5
-    assert np.isfinite(aj.learning_curve(RIDGE, X, y, sizes=[ROWS - 20], groups=GROUPS).risks).all()
+    options = {"sizes": [ROWS - 20], "groups": GROUPS, "metric": metrics.squared_error}
+    ours, theirs = (aj.learning_curve(model, X, y, **options) for model in (RIDGE, Ridge(0.1)))
+    assert np.asarray(ours.risks) == approx(np.asarray(theirs.risks))
 
 
 def test_groups_of_one_class_are_stratified():
-    curve = aj.learning_curve(LogisticRegression(), X, y > 0.8, sizes=[18], bags=8, groups=GROUPS, metric=metrics.brier)
-    assert np.isfinite(curve.risks).all()
+    Spy.trained.clear()
+    aj.learning_curve(ClassSpy(), X, y > 0.8, sizes=[18], bags=8, groups=GROUPS, metric=metrics.brier)
+    assert len(Spy.trained) == 8 and all(are_whole(rows) and set(y[rows] > 0.8) == {0, 1} for rows in Spy.trained)
 
 
 @pytest.mark.parametrize("options", [{}, {"steps": 1, "bags": 2}, {"blocks": 3}])

@@ -75,8 +75,9 @@ def test_its_folds_keep_together_what_the_risk_does(options):
 def test_it_is_skipped_at_twenty_rows_each(monkeypatch):
     monkeypatch.delattr(joint, "choose_stage")
     X, y, _ = problem(100, 5, 2)
-    assert aj.tune(ridge(), X, y, over="factors").optimism > 0
-    assert aj.tune(ridge(), X[:50], y[:50], over="factors", weights=np.full(50, 2), frequency=True).optimism > 0
+    repeated = aj.tune(ridge(), X[:50].repeat(2, axis=0), y[:50].repeat(2), over="factors")
+    counted = aj.tune(ridge(), X[:50], y[:50], over="factors", weights=np.full(50, 2), frequency=True)
+    assert_allclose([counted.risk.value, counted.optimism], [repeated.risk.value, repeated.optimism], rtol=0.01)
     with pytest.raises(NameError, match="choose_stage"):
         aj.tune(ridge(), X, y, over="factors", weights=np.arange(100) > 0)
 
@@ -102,7 +103,9 @@ def test_a_fold_that_holds_a_whole_class_is_left_out():
     X = problem(40, 6, 1)[0]
     y, model = X[:, 0] > np.sort(X[:, 0])[-4], ridge(loss=losses.Logistic())
     tuned = aj.tune(model, X, y, over="factors", estimator=partial(aj.holdout, test=0.4))
-    assert np.isfinite(tuned.risk.value + tuned.optimism)
+    assert_allclose(tuned.risk.value, aj.holdout(tuned.model, X, y, test=0.4).value)
+    one = aj.tune(model, X, y, estimator=partial(aj.holdout, test=0.4))
+    assert tuned.risk.value <= tuned.risk.value + tuned.optimism <= 1.001 * one.risk.value
 
 
 @pytest.mark.thorough

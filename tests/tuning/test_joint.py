@@ -352,7 +352,8 @@ def test_nested_tunes_without_each_fold_of_whole_groups():
         expected[test] = with_ones(X[test]) @ ridge_solution(X[~test], y[~test], strength * np.eye(8))
     risk = aj.nested(ridge(), X, y, folds=folds, groups=groups)
     assert_allclose(risk.predictions, expected, atol=2e-3)
-    assert risk.se > 0
+    by_group = np.mean((expected - y).reshape(30, 2) ** 2, axis=1)
+    assert_allclose(risk.se, by_group.std(ddof=1) / 30**0.5, rtol=2e-3)
 
 
 def test_nested_splits_each_training_set_anew():

@@ -414,7 +414,9 @@ def test_no_number_is_reported_for_a_missing_label():
     risk = aj.alo(ridge(), X, pd.Series(Y[:, 0]).where(weights > 0), weights=weights)
     for values in (risk.pointwise, risk.rescore(metrics.absolute_error).pointwise, risk.table()["y"]):
         assert np.array_equal(np.isnan(values), weights == 0)
-    assert np.isfinite([*risk.predictions, *risk.interval(), risk.score(metrics.r2)]).all()
+    kept = aj.alo(ridge(), X[weights > 0], Y[weights > 0, 0], weights=weights[weights > 0])
+    assert_allclose([*risk.interval(), risk.score(metrics.r2)], [*kept.interval(), kept.score(metrics.r2)])
+    assert_allclose(risk.predictions[weights == 0], kept.fit.predict(X[weights == 0]))
     with pytest.raises(ValueError, match="nan at row 1"):
         aj.fit(ridge(), X, np.where(weights != 1, Y[:, 0], np.nan), weights=weights)
 

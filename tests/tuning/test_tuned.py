@@ -7,9 +7,10 @@ import equinox as eqx
 import numpy as np
 import pandas as pd
 import pytest
+import standard_errors
 from matplotlib.figure import Figure
 from pytest import approx
-from sklearn import linear_model
+from sklearn import linear_model, model_selection
 from sklearn.pipeline import make_pipeline
 
 import alojax as aj
@@ -116,7 +117,9 @@ def test_the_estimators_take_the_rule():
     best = LassoALO(alphas=listed.alphas_).fit(X, y)
     assert listed.alpha_ == approx(listed.alphas_[listed.risks_ <= best.risk_ + best.risk_se_].max())
     assert listed.coef_ == approx(linear_model.Lasso(listed.alpha_, tol=1e-12).fit(X, y).coef_, abs=1e-8)
-    assert listed.risk_se_ > 0 and listed.df_ < best.df_ and simple.alpha_ > least.alpha_
+    assert listed.df_ < best.df_ and simple.alpha_ > least.alpha_
+    residuals = model_selection.cross_val_predict(linear_model.Lasso(listed.alpha_ * 120 / 119), X, y, cv=120) - y
+    assert listed.risk_se_ == approx(standard_errors.of_squared_error(X[:, listed.coef_ != 0], residuals, 0), rel=0.01)
 
 
 def test_names_pick_what_a_function_does():
