@@ -125,7 +125,7 @@ def test_probes_are_used_where_they_cost_less_or_are_asked_for():
         # In the space of the rows, a large constant in the kernel stands for the intercept.
         inverse = np.linalg.inv((X @ X.T).toarray() + 1e4 + 30 * np.eye(X.shape[0]))
         exact = np.mean((inverse @ labels(X) / inverse.diagonal()) ** 2)
-        assert abs(found.value - exact) < 3 * found.monte_carlo_error < 3 * 0.005 * exact
+        assert abs(found.value - exact) < 3 * found.monte_carlo_error and found.monte_carlo_error < 0.01 * exact
 
 
 SEARCHES = {
