@@ -20,7 +20,7 @@ from ._model.kernel import Kernel
 __all__ = ["Matern", "Polynomial", "Rbf"]
 
 _FAR = 128.0
-"""A squared distance from the mean, in lengths, at which a difference of products loses two digits."""
+"""The squared distance from the mean, in length scales, at which ``‖a‖² + ‖b‖² − 2a·b`` loses two digits."""
 
 
 @final
@@ -58,7 +58,7 @@ class Matern(Kernel, PerColumn):
 
     def __call__(self, a: Array, b: Array) -> Array:
         squared = 2 * self.nu * _squared_distance(self, a, b)
-        # The square root has no derivative at 0, where a row meets itself.
+        # Mask the square root at a distance of 0, where it has no derivative.
         r = xp.sqrt(xp.where(squared > 0, squared, 1))
         return xp.where(squared == 0, 1, xp.exp(-r) * (1 + r * (self.nu > 1) + squared / 3 * (self.nu > 2)))
 
@@ -79,7 +79,7 @@ class Polynomial(Kernel):
 
 
 def _names_of(length: object, kept: tuple[Names, ...]) -> tuple[Names, ...]:
-    """``dataclasses.replace`` passes on the names of the old lengths. They hold for a JAX array of that shape."""
+    """The labels of ``length``. Those ``kept`` by ``dataclasses.replace`` still apply to a JAX array of their size."""
     if kept and isinstance(length, jax.Array) and length.shape == (len(kept[0].labels),):
         return kept
     return names_in(length=length)
@@ -98,8 +98,8 @@ def _squared_distance(kernel: Any, a: Array, b: Array) -> Array:
 
     if on_host() or b.ndim != 2 or getattr(kernel, "nu", 1) < 1:
         return by_differences()
-    # ‖a‖² + ‖b‖² − 2a·b is a matrix product, whose derivatives take a tenth of the time. It cancels far from the mean,
-    # and near a distance of 0, which only the roughest Matérn kernel resolves.
+    # ‖a‖² + ‖b‖² − 2a·b is a matrix product, and ten times as fast to differentiate. It cancels far from the mean, and
+    # at distances near 0, to which only the Matérn kernel with nu = 0.5 is sensitive.
     centre = stop_gradient(b.mean(axis=0))
     first, second = (a - centre) / kernel.length, (b - centre) / kernel.length
     norms = xp.sum(first**2, axis=-1) + xp.sum(second**2, axis=-1)

@@ -1,4 +1,8 @@
-"""The active backend's array namespace, and the operations that NumPy and JAX spell differently."""
+"""The active backend's array namespace, and the operations that NumPy and JAX spell differently.
+
+`total`, `greatest`, `anywhere` and their variants are ``sum``, ``max`` and ``any`` in a form that XLA compiles to one
+CPU kernel instead of three. That shortens the compilation of a traced fit.
+"""
 
 import math
 import operator
@@ -34,14 +38,14 @@ xp: Any = _Namespace()
 
 
 def to_numpy(tree: R) -> R:
-    """The same with NumPy arrays. A user's module may have other leaves too, such as random keys."""
+    """The pytree with its arrays converted to NumPy's. Other leaves, such as random keys, are kept."""
     return jax.tree.map(
         lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) and isinstance(leaf.dtype, np.dtype) else leaf, tree
     )
 
 
 def to_backend(tree: R) -> R:
-    """The same, with arrays that the active backend can compute with."""
+    """The pytree with arrays that the active backend can compute with."""
     return to_numpy(tree) if on_host() else tree
 
 
@@ -55,7 +59,7 @@ def put(array: Array, index: Subscript, values: Numeric) -> Array:
 
 
 def overwrite(array: Array, index: Subscript, values: Numeric) -> Array:
-    """`put` for an array that is not read again, which the host need not copy."""
+    """`put`, but in place on the host. The caller must not read ``array`` again."""
     if not on_host():
         return put(array, index, values)
     array[index] = values
@@ -101,56 +105,51 @@ def largest(scores: Array, least: float, capacity: int) -> Array:
 
 
 def first(count: Array) -> slice:
-    """The first ``count`` entries of an array that is 0 beyond them. JAX takes all."""
+    """A slice of the first ``count`` entries. In JAX it takes all, so the array must be 0 beyond them."""
     return slice(int(count)) if on_host() else slice(None)
 
 
 def totals(*arrays: Array) -> tuple[Array, ...]:
-    """The sum of each of several arrays over its last axis.
-
-    On a CPU JAX compiles this to one kernel where each ``sum`` takes three, and kernels are what compiling costs.
-    """
+    """``array.sum(axis=-1)`` of each array, in one kernel."""
     if on_host():
         return tuple(array.sum(axis=-1) for array in arrays)
     return _summed_together(*jnp.broadcast_arrays(*arrays))
 
 
 def total(array: Array) -> Array:
-    """``array.sum(axis=-1)``, by `totals` unless adding so many terms in turn would lose digits."""
+    """``array.sum(axis=-1)``. A long float32 sum avoids `totals`, whose sequential additions would lose digits."""
     is_long = array.shape[-1] > _SHORT_SUM and array.dtype == np.float32
     return array.sum(axis=-1) if is_long or on_host() else totals(array)[0]
 
 
 def dot(a: Array, b: Array) -> Array:
-    """``vecdot``, likewise."""
+    """The inner product over the last axis."""
     return np.vecdot(a, b) if on_host() else total(a * b)
 
 
 def greatest(array: Array, least: float = 0) -> Array:
-    """``array.max(initial=least)``, likewise."""
+    """``array.max(initial=least)``."""
     return array.max(initial=least) if on_host() else _reduced([array], jnp.maximum, range(array.ndim), least)[0]
 
 
 def greatest_of_each(array: Array, least: float = 0) -> Array:
-    """The same over the last axis alone."""
-    return (
-        array.max(axis=-1, initial=least) if on_host() else _reduced([array], jnp.maximum, (array.ndim - 1,), least)[0]
-    )
+    """``array.max(axis=-1, initial=least)``."""
+    return array.max(axis=-1, initial=least) if on_host() else _reduced([array], jnp.maximum, [-1], least)[0]
 
 
 def greatests(*arrays: Array) -> tuple[Array, ...]:
     """`greatest_of_each` of several arrays, in one kernel."""
-    return tuple(map(greatest_of_each, arrays)) if on_host() else _reduced(arrays, jnp.maximum, (arrays[0].ndim - 1,))
+    return tuple(map(greatest_of_each, arrays)) if on_host() else _reduced(arrays, jnp.maximum, [-1])
 
 
 def anywhere(mask: Array) -> Array:
-    """``mask.any()``, likewise."""
+    """``mask.any()``."""
     return np.asarray(mask.any()) if on_host() else _reduced([mask], jnp.logical_or, range(mask.ndim))[0]
 
 
 @jax.custom_jvp
 def _summed_together(*arrays: Array) -> tuple[Array, ...]:
-    return _reduced(arrays, operator.add, (arrays[0].ndim - 1,))
+    return _reduced(arrays, operator.add, [-1])
 
 
 @_summed_together.defjvp
@@ -161,11 +160,12 @@ def _(arrays: Sequence[Array], changes: Sequence[Array]) -> tuple[tuple[Array, .
 def _reduced(
     arrays: Sequence[Array], combine: Callable[..., Array], axes: Sequence[int], initial: float = 0
 ) -> tuple[Array, ...]:
-    """XLA makes a tree of kernels of a reduction only if it has one operand."""
+    """Reduce the arrays together. XLA emits one kernel for several operands, but a tree of kernels for one."""
     starts = tuple(np.array(initial, array.dtype) for array in arrays)
+    axes = [axis % arrays[0].ndim for axis in axes]
     if len(arrays) > 1:
         return jax.lax.reduce(tuple(arrays), starts, lambda a, b: tuple(map(combine, a, b)), axes)
-    # So a lone one is given twice. The copies are equal throughout, and are crossed so that neither looks unused.
+    # Pass a single operand twice. Each copy's result depends on the other, so XLA cannot remove either.
     return jax.lax.reduce(2 * tuple(arrays), 2 * starts, lambda a, b: tuple(map(combine, a, b[::-1])), axes)[:1]
 
 
@@ -181,25 +181,25 @@ def ratio(top: Numeric, bottom: Numeric) -> Array:
 
 
 def square_root(squares: Array) -> Array:
-    """With the derivative 0 at 0, where it has none."""
+    """``√squares``, with the derivative 0 instead of infinity at 0."""
     return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
 
 def weighted_totals(weights: Array, *arrays: Array) -> tuple[Array, ...]:
-    """`totals` with weights. An entry of no weight does not count, even if it has overflowed."""
+    """``Σ weights·array`` over the last axis, for each array. Entries of weight 0 are skipped, even if not finite."""
     if on_host() and np.isfinite(sum(found := tuple(np.vecdot(weights, array) for array in arrays))).all():
         return found
     return totals(*(xp.where(weights > 0, weights * array, 0) for array in arrays))
 
 
 def median_where(mask: Array, values: Array, otherwise: Numeric) -> Array:
-    """The median of the values in a mask, if there are any."""
+    """The median of ``values[mask]``, or ``otherwise`` if the mask is empty."""
     ascending, count = xp.sort(xp.where(mask, values, np.inf).ravel()), mask.sum()
     return xp.where(count > 0, (ascending[(count - 1) // 2] + ascending[count // 2]) / 2, otherwise)
 
 
 def where_true(mask: Array) -> Index:
-    """On the host, the indices of a mask. JAX takes all, so work on the others must change nothing."""
+    """The indices at which ``mask`` holds. In JAX it selects every entry, so the others must have no effect."""
     return np.flatnonzero(mask) if on_host() else slice(None)
 
 

@@ -1,6 +1,6 @@
-"""Who runs a call's loops, and where its large arrays are.
+"""The choice of backend: whether Python or JAX runs a call's loops, and where its large arrays are.
 
-Python drives every ordinary call, *on the host*, whether its large arrays are NumPy's or are on an `Accelerator`. JAX
+An ordinary call runs *on the host*: Python runs its loops, and its large arrays are NumPy's or on an `Accelerator`. JAX
 runs the loops only under a transformation, for a JAX black box, and inside a `program`.
 """
 
@@ -27,9 +27,9 @@ class Backend:
     x64, device
         The caller's settings in JAX, which the host backend overrides while it works.
     traces
-        What the user's functions were traced to in this call, which is not done twice.
+        A cache of the traces of the user's functions, which lasts for this call.
     accelerator
-        What holds the large arrays, if the host does not.
+        The device or mesh that holds the large arrays, or None if they are NumPy's.
     """
 
     host: bool
@@ -49,7 +49,7 @@ def on_host() -> bool:
 
 
 def accelerator() -> Accelerator | None:
-    """What holds the large arrays of a call that the host drives, if anything."""
+    """The accelerator of the current call on the host, or None."""
     active = _ACTIVE.get()
     return active.accelerator if active is not None and active.host else None
 
@@ -60,21 +60,21 @@ def traces_of_call() -> dict[Any, Any]:
 
 
 def is_transforming() -> bool:
-    """Whether ``jit``, ``vmap``, ``grad`` or the like is active, even if no argument shows it."""
+    """Whether ``jit``, ``vmap``, ``grad`` or another transformation is active, even if no argument is traced."""
     with jax.core.eval_context():
         untransformed = get_opaque_trace_state()
     return get_opaque_trace_state() != untransformed
 
 
 def is_traced(tree: object) -> bool:
-    """Whether any of the values is hidden by a transformation."""
+    """Whether any leaf is a tracer, and so has no concrete value."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def backend_for(
     *, needs_jax: bool = False, needs_host: bool = False, place: Callable[[], Accelerator | None] = lambda: None
 ) -> Backend:
-    """The host, unless there is a reason for JAX. A call within another keeps its backend where it can.
+    """The host, unless ``needs_jax`` or a transformation is active. A nested call inherits the outer call's backend.
 
     ``place`` chooses the accelerator of an outermost call on the host.
     """
@@ -87,9 +87,9 @@ def backend_for(
 
 @contextlib.contextmanager
 def running_on(backend: Backend) -> Iterator[None]:
-    """On the host, JAX evaluates small things on the CPU, and in float64 unless a device in use has none.
+    """Make ``backend`` the active one, in this thread.
 
-    Those settings are the thread's own.
+    On the host, JAX's default device becomes the CPU, and float64 is enabled unless a device in use lacks it.
     """
     with contextlib.ExitStack() as stack:
         stack.callback(_ACTIVE.reset, _ACTIVE.set(backend))
@@ -98,23 +98,23 @@ def running_on(backend: Backend) -> Iterator[None]:
             devices = [host_device()] + ([backend.accelerator.device] if backend.accelerator else [])
             stack.enter_context(jax.enable_x64(all(map(has_float64, devices))))
             stack.enter_context(jax.default_device(devices[0]))
-            stack.enter_context(np.errstate(all="ignore"))  # a failure is NaN with a status, as it is in JAX
+            stack.enter_context(np.errstate(all="ignore"))  # failures are reported as NaN with a status
         yield
 
 
 def in_jax() -> contextlib.AbstractContextManager[None]:
-    """For a part of a call that JAX must do, such as to trace a function. The host's precision and device stay."""
+    """Switch `xp` and the loops to JAX, as tracing a function requires. The precision and device do not change."""
     return running_on(backend_for(needs_jax=True))
 
 
 def without_accelerator() -> contextlib.AbstractContextManager[None]:
-    """For a part of a call on the host that is too small for the accelerator, or has too many shapes."""
+    """Switch to NumPy arrays, for work that is too small for the accelerator or has too many shapes."""
     return running_on(dataclasses.replace(backend_for(), accelerator=None))
 
 
 @contextlib.contextmanager
 def as_called() -> Iterator[None]:
-    """For a user's code that is not a JAX function, such as an estimator's ``fit``: the caller's own settings."""
+    """Restore the caller's JAX settings, to run user code that is not traced, such as an estimator's ``fit``."""
     active = _ACTIVE.get()
     with contextlib.ExitStack() as stack:
         if active is not None:
@@ -125,14 +125,14 @@ def as_called() -> Iterator[None]:
 
 
 def batches_problems() -> bool:
-    """Whether JAX solves problems side by side, as suits a GPU or TPU, or in turn, as suits a CPU."""
+    """Whether traced problems are solved as one batch, as suits a GPU or TPU, and not one at a time."""
     if on_host():
         return False
     return strategy() == "batched" if strategy() else default_device().platform != "cpu"
 
 
 def strategy() -> str | None:
-    """What the environment forces, if anything."""
+    """The value of the environment variable ``ALOJAX_STRATEGY``, if it is set."""
     forced = os.environ.get("ALOJAX_STRATEGY")
     if forced and forced not in ("batched", "serial"):
         raise ValueError(f"ALOJAX_STRATEGY is {forced!r}, and must be 'batched' or 'serial'. Unset it for the default.")

@@ -26,9 +26,9 @@ def while_loop(unfinished: Callable[[S], Boolean], step: Callable[[S], S], state
 
 
 def batched_loop(unfinished: Callable[[S], Array], step: Callable[[S, R], S], state: S, given: R) -> S:
-    """A `while_loop` for each element of a batch, which is the leading axis of ``state`` and ``given``, if any.
+    """A `while_loop` for each element of a batch. The batch is the leading axis of ``state`` and ``given``, if any.
 
-    The host drops the elements that have finished, and JAX masks them.
+    Finished elements are dropped on the host, and masked in JAX.
     """
     if not on_host():
 
@@ -59,17 +59,17 @@ def choose(holds: Array, then: R, otherwise: R) -> R:
 
 
 def switch(index: Array, branches: Sequence[Callable[[], R]]) -> R:
-    """``lax.switch``, except that a batch of problems runs only the branches that one of them takes.
+    """``lax.switch``, except that under ``vmap`` it runs only the branches that some element takes.
 
-    Under a ``vmap``, JAX's own would run them all, and give each element a copy of the data that they share. Here an
-    element may still compute a branch and discard it, so if derivatives are taken, each branch's must be finite.
+    ``lax.switch`` would run all branches, and copy shared data for each element. Here an element may still compute a
+    branch and discard the result, so every branch must have finite derivatives.
     """
     if on_host() or len(branches) == 1:
         return branches[0 if len(branches) == 1 else min(int(index), len(branches) - 1)]()
     if not batches_problems():
         return lax.switch(index, branches)
     index = jnp.clip(index, 0, len(branches) - 1)
-    jitted = [jax.jit(branch) for branch in branches]  # so that asking for the shapes traces nothing twice
+    jitted = [jax.jit(branch) for branch in branches]  # so that eval_shape shares their trace
 
     def take(number: int, found: R) -> R:
         return choose(index == number, jitted[number](), found)
@@ -81,30 +81,33 @@ def switch(index: Array, branches: Sequence[Callable[[], R]]) -> R:
 
 
 def cond(holds: Any, then: Callable[[], R], otherwise: Callable[[], R]) -> R:
-    """``lax.cond``, likewise."""
+    """``then() if holds else otherwise()``. In JAX it is a `switch`."""
     if on_host() or isinstance(holds, bool):
         return then() if holds else otherwise()
     return switch(holds.astype(np.int32), [otherwise, then])
 
 
 def if_any(holds: Array, then: Callable[[], R], otherwise: Callable[[], R]) -> R:
-    """A `cond` whose first branch is right in any case, so that a ``vmap`` can take it for all or for none."""
+    """``then()`` if any entry of ``holds`` is true, and else ``otherwise()``.
+
+    Under ``vmap`` all elements take the same branch, so ``then`` must also be correct where nothing holds.
+    """
     if on_host():
         return then() if holds.any() else otherwise()
     return lax.cond(in_any_element(anywhere(holds)), then, otherwise)
 
 
 def if_needed(needed: Array, then: Callable[[], R], otherwise: Callable[[], R]) -> R:
-    """Likewise for a first branch so cheap that only the host gains by skipping it."""
+    """`if_any` for a cheap ``then``, which JAX always runs in order to compile no branch."""
     return otherwise() if on_host() and not needed.any() else then()
 
 
 def at_size(
     needed: Array, padded_sizes: Sequence[int], fn: Callable[[int], R], beyond: Callable[[], R] | None = None
 ) -> R:
-    """``fn`` of a size that holds what is ``needed``: exactly that on the host, and in JAX one of a few.
+    """``fn(size)`` for a size of at least ``needed``: exactly that on the host, and one of ``padded_sizes`` in JAX.
 
-    Past the largest it is ``beyond()`` or, without that, ``fn`` of the largest.
+    If ``needed`` exceeds the largest, the result is ``beyond()`` or, without that, ``fn`` of the largest.
     """
     if on_host():
         return beyond() if beyond and needed > padded_sizes[-1] else fn(int(min(needed, padded_sizes[-1])))
@@ -128,12 +131,12 @@ def map_in_turn(fn: Callable[[Any], R], inputs: Any) -> R:
 
 
 def map_together(fn: Callable[[Any], R], inputs: Any) -> R:
-    """``jax.vmap``. The host goes in turn, so what must be quick there takes a leading axis itself."""
+    """``jax.vmap``. On the host it is a Python loop, so code that must be fast there takes a batch axis itself."""
     return map_in_turn(fn, inputs) if on_host() else jax.vmap(fn)(inputs)
 
 
 def in_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
-    """``read`` of all the indices below ``count``, about ``width`` at a time, joined along the first axis."""
+    """Apply ``read`` to the indices below ``count``, about ``width`` at a time, and concatenate the results."""
     if width >= count:
         return read(slice(None))
     width = -(-count // -(-count // max(width, 1)))
@@ -146,12 +149,12 @@ def in_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
 
 
 def in_cached_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
-    """`in_chunks` where they only suit the host's caches. JAX takes all at once, and so compiles no loop."""
+    """`in_chunks` on the host, where chunks fit the CPU's caches. In JAX one call takes all indices."""
     return in_chunks(read, count, width if on_host() else count)
 
 
 def accumulate(fn: Callable[[Array], tuple[Any, R]], zeros: Any, count: int, batch: int = 1) -> tuple[Any, R]:
-    """For the indices below ``count``, so many at a time: the sum of ``fn``'s first results, and all its second."""
+    """Map ``fn`` over ``range(count)``, ``batch`` at a time. Sum its first results, and stack its second."""
     fn = fn if on_host() else jax.checkpoint(fn)
 
     def add(total: Any, indices: Array) -> tuple[Any, R]:
@@ -167,11 +170,11 @@ def accumulate(fn: Callable[[Array], tuple[Any, R]], zeros: Any, count: int, bat
 
 
 def opaque(fn: Callable[..., R], *args: object) -> R:
-    """Call ``fn`` out of sight of differentiation and, on a CPU, one element of a ``vmap`` at a time.
+    """Call ``fn`` with no derivatives and, on a CPU, for one element of a ``vmap`` at a time.
 
-    Every loop and factorization runs under this. One by one, each loop stops when its own problem is solved and each
-    branch is taken only if needed. It also keeps LAPACK unbatched, without which JAX 0.10 can deadlock. Every traced
-    value must be among the arguments.
+    Every loop and factorization runs under this. Each element's loops then stop at its own convergence, and only its
+    own branches run. LAPACK also stays unbatched, which avoids a deadlock in JAX 0.10. Every traced value that ``fn``
+    reads must be among ``args``.
     """
     if on_host():
         return fn(*args)

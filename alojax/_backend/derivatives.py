@@ -13,14 +13,14 @@ from .choice import on_host
 
 
 def with_derivative(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorate a function of arrays with ``rule(value, arguments, changes)``, which gives the change of its value."""
+    """A decorator that defines a function's JVP as ``rule(value, arguments, tangents)``."""
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         ruled = jax.custom_jvp(fn)
 
         @ruled.defjvp
         def _(arguments: Any, changes: Any) -> Any:
-            # A rule is traced late, where the caller's precision no longer holds.
+            # JAX traces a rule later, outside the caller's context for the precision of products.
             with jax.default_matmul_precision("highest"):
                 value = ruled(*arguments)
                 return value, rule(value, arguments, changes)
@@ -36,9 +36,9 @@ def implicit(
     solve: Callable[[Array], Array],
     transposed: Callable[[Array], Array] | None = None,
 ) -> Array:
-    """``theta``, with the derivatives of all orders that follow from the gradient's staying 0 there.
+    """``theta``, differentiated as the root of ``gradient`` by the implicit function theorem, to any order.
 
-    ``solve`` applies the inverse of the gradient's Jacobian. If that is not symmetric, ``transposed`` is needed too.
+    ``solve`` applies the inverse of the Jacobian of ``gradient``, and ``transposed`` its transpose if that differs.
     """
     if on_host():
         return theta
@@ -52,9 +52,9 @@ def implicit(
 
 
 def solver_for_identity(matrix: Callable[[], Array]) -> Callable[[Array], Array]:
-    """For a symmetric matrix that is the identity here: a solve that changes no value, but has its derivatives.
+    """``v ↦ A⁻¹v`` for a symmetric ``A = matrix()`` that equals the identity at this point.
 
-    The compiler discards the matrix if none is taken.
+    It returns v unchanged, but has the derivative ``dv − dA·v``. If no derivative is taken, XLA never forms A.
     """
     if on_host():
         return lambda vectors: vectors

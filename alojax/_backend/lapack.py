@@ -1,7 +1,7 @@
-"""Factorizations that give NaN where they fail, as JAX's do.
+"""Dense factorizations and solves for both backends. A failure gives NaN, as in JAX, and raises nothing.
 
-NumPy and SciPy each bring a BLAS, whose idle threads would compete. So large work stays with NumPy's, and SciPy is
-given only what it does in one thread.
+NumPy and SciPy each load their own BLAS, whose thread pools compete for cores. So large matrices go to NumPy, and SciPy
+gets only work that it does in one thread.
 """
 
 import functools
@@ -29,7 +29,7 @@ _ONE_THREAD = 96
 """Up to this size, a factorization is too small for LAPACK to start threads."""
 _CACHED_NUMBERS, _ROW_BLOCK, _BANDS = 2**20, 2048, 4
 _WORTH_SENDING = 768
-"""From this size, an accelerator compiles and runs an eigendecomposition sooner than a CPU runs one."""
+"""From this size, an eigendecomposition is faster on an accelerator, compilation included."""
 _TINY = 16
 """Up to this size, elimination in JAX is quicker than a call to LAPACK."""
 
@@ -65,7 +65,7 @@ def cholesky_solve(lower: Array, right: Array) -> Array:
 
 
 def triangular_inverse(lower: Array) -> Array:
-    """``lower`` may have a leading axis."""
+    """The inverse of a lower triangular matrix, or of each of a stack."""
     size, half = lower.shape[-1], lower.shape[-1] // 2
     if not on_host():
         return triangular_solve(lower, jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape))
@@ -100,7 +100,7 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 def solve(matrix: Array, right: Array) -> Array:
-    """By LU."""
+    """``matrix⁻¹ · right``, by LU factorization."""
     if not on_host():
         return jnp.linalg.solve(matrix, right)
     return _or_nan(lambda matrix: np.linalg.solve(matrix, right), matrix, lambda: right * np.nan)
@@ -126,7 +126,7 @@ def gram(matrix: Array, weights: Array) -> Array:
 
 
 def _host_gram(matrix: Array, weights: Array) -> Array:
-    """For an array times its own transpose, NumPy does half the work."""
+    """As ``B·Bᵀ`` for ``B = matrix·√|weights|``, which NumPy computes with half the operations of a general product."""
     if np.count_nonzero(weights < 0) > np.count_nonzero(weights > 0):
         return -_host_gram(matrix, -weights)
     size, rows = matrix.shape
@@ -144,8 +144,10 @@ def _host_gram(matrix: Array, weights: Array) -> Array:
 
 
 def _jax_gram(matrix: Array, weights: Array) -> Array:
-    """Large ones go by blocks of rows, which spares a scaled copy, and skip most of the upper triangle, as XLA has no
-    symmetric product. Rows that are sharded do not, since cutting a block would gather them."""
+    """A large product goes by blocks of rows, to avoid a scaled copy, and skips most of the upper triangle.
+
+    Sharded rows take one plain product, because slicing them would gather them on one device.
+    """
     size, rows = matrix.shape
     if size <= 256 or rows <= _ROW_BLOCK or is_sharded(matrix):
         return (matrix * weights) @ matrix.T
@@ -165,7 +167,7 @@ def _jax_gram(matrix: Array, weights: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    """Over the last two axes. In JAX it is a strided slice, which fuses with its neighbours."""
+    """The diagonal over the last two axes. In JAX it is a strided slice, which XLA can fuse."""
     if on_host():
         return matrix.diagonal(0, -2, -1)
     side = matrix.shape[-1]
@@ -173,7 +175,7 @@ def diagonal_of(matrix: Array) -> Array:
 
 
 def plus_diagonal(matrix: Array, diagonal: Numeric) -> Array:
-    """For a matrix that is not read again. Both may have leading axes."""
+    """``matrix + diag(diagonal)``, in place on the host. Both may have leading axes."""
     if not on_host():
         return matrix + (jnp.asarray(diagonal)[..., None] * jnp.eye(matrix.shape[-1])).astype(matrix.dtype)
     np.einsum("...ii->...i", matrix)[:] += diagonal
@@ -181,7 +183,11 @@ def plus_diagonal(matrix: Array, diagonal: Numeric) -> Array:
 
 
 def diagonally_dominant(matrices: Array, least: Array) -> Array:
-    """With each diagonal set to ``least``, and raised from there until it dominates, whatever the units."""
+    """The matrices with a new diagonal, at least ``least``, that makes them positive definite.
+
+    After rows and columns are divided by ``√least``, each diagonal entry exceeds the absolute sum of the rest of its
+    row.
+    """
     apart = matrices * (1 - (identity := xp.eye(matrices.shape[-1])))
     roots = xp.where(least > 0, least**-0.5, 0)
     others = xp.sum(xp.abs(apart) * roots[..., None, :], axis=-1) * roots
@@ -189,7 +195,7 @@ def diagonally_dominant(matrices: Array, least: Array) -> Array:
 
 
 def _by_elimination(matrix: Array) -> Array:
-    """The inverse by Gauss–Jordan elimination. LAPACK in a batch can deadlock."""
+    """The inverse by Gauss–Jordan elimination, which unlike LAPACK is safe under ``vmap`` in JAX 0.10."""
     places = jnp.arange(len(matrix))
 
     def eliminate(table: jax.Array, column: jax.Array) -> tuple[jax.Array, None]:

@@ -1,4 +1,4 @@
-"""How much memory there is, and how much work is taken at once."""
+"""The memory that is available, and the sizes of batches that fit in it."""
 
 import math
 import os
@@ -12,18 +12,18 @@ from .accelerator import default_device
 from .choice import accelerator, batches_problems, is_traced, on_host
 
 _CGROUP_FILES = {"": "memory.max", "memory": "memory/memory.limit_in_bytes"}
-"""The limit's place under a control group's mount, by controller: for version 2 and for version 1."""
+"""The file that holds a control group's memory limit, by controller name, in cgroup v2 and v1."""
 CHUNK_NUMBERS = 2**21
-"""Work that goes by chunks holds arrays of about so many numbers."""
+"""About how many entries an array has in work that is done in chunks."""
 _CPU_BATCH, _CPU_NUMBERS = 32, 2**24
 _DEVICE_BATCH, _DEVICE_SHARE = 1024, 1 / 4
-"""On an accelerator. The compiler holds a few temporaries for each array that an estimate counts."""
+"""An accelerator's largest batch, and the share of its memory for one, which leaves room for XLA's temporaries."""
 _DEVICE_NUMBERS, _FEWEST = 2**29, 16
-"""A batch of so many numbers keeps an accelerator busy. One of fewer problems than that costs as much."""
+"""The array entries that saturate an accelerator, and the batch size below which it gets no faster."""
 
 
 def available_memory(X: Any = None) -> float:
-    """The bytes that the device that holds X, or will, may use, or infinity if the system does not say."""
+    """The memory limit in bytes of the device that holds X or will hold it, or infinity if that is unknown."""
     if isinstance(X, jax.Array) and not is_traced(X):
         return device_memory(next(iter(X.sharding.addressable_devices)))
     if (held := accelerator()) is not None and not hasattr(X, "tocsc"):
@@ -45,7 +45,7 @@ def host_memory() -> float:
 def _address_space_left() -> float:
     if not (sizes := Path("/proc/self/statm")).exists():
         return math.inf
-    import resource  # Linux has it, and alone enforces the limit
+    import resource  # Unix only; and only Linux enforces this limit
 
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     mapped = int(sizes.read_text().split()[0]) * resource.getpagesize()
@@ -66,10 +66,10 @@ def cgroup_limit(membership: Path, mount: Path) -> float:
 
 
 def batch_size(count: int, numbers_each: int, on_cpu: int = _CPU_BATCH) -> int:
-    """How many of ``count`` problems to work on at once, if each needs arrays of so many numbers.
+    """How many of ``count`` problems to solve at once, if each needs ``numbers_each`` array entries.
 
-    A CPU is quickest within its caches, and an accelerator with all that its memory holds. The host takes at most
-    ``on_cpu``. A traced batch runs as long as its slowest element, so on a CPU it is kept small.
+    On a CPU a batch is kept small, to fit the caches and because a traced batch runs as long as its slowest element. On
+    the host it is at most ``on_cpu``. On an accelerator it is as large as memory allows.
     """
     most = min(on_cpu if on_host() else _CPU_BATCH, _CPU_NUMBERS // numbers_each)
     if batches_problems():
@@ -78,7 +78,7 @@ def batch_size(count: int, numbers_each: int, on_cpu: int = _CPU_BATCH) -> int:
 
 
 def device_batch_size(count: int, numbers_each: int, most: int = _DEVICE_BATCH) -> int:
-    """Likewise for the programs of the call's accelerator. It is one of three sizes, so that few are ever compiled."""
+    """The batch size for programs on the call's accelerator. It takes one of three values, to limit compilation."""
     held = accelerator()
     assert held is not None
     numbers = min(_DEVICE_SHARE * device_memory(held.device) / 8, _DEVICE_NUMBERS)
@@ -88,20 +88,20 @@ def device_batch_size(count: int, numbers_each: int, most: int = _DEVICE_BATCH) 
 
 
 def batch_size_for_fits(count: int, rows: int, size: int) -> int:
-    """How many fits by the general solver to run at once, on designs of this shape."""
+    """How many fits the general solver runs at once, on designs of ``rows`` rows and ``size`` columns."""
     return batch_size(count, 4 * size * rows + 8 * min(size, 2 * rows) ** 2 + 1) if batches_problems() else 1
 
 
 def padded(array: np.ndarray, size: int) -> np.ndarray:
-    """In JAX, lengthened by repeating its last entry, so that one compiled shape serves every batch."""
+    """In JAX, the array extended to ``size`` by repeating its last entry, so that all batches have one shape."""
     return array if on_host() else array[np.minimum(np.arange(size), len(array) - 1)]
 
 
 def padded_batch(array: np.ndarray, size: int) -> np.ndarray:
-    """For the programs of an accelerator, lengthened by repeating its last entry. The host takes any length."""
+    """The array extended to ``size`` by repeating its last entry, if the call has an accelerator."""
     return array if accelerator() is None else array[np.minimum(np.arange(size), len(array) - 1)]
 
 
 def padded_sizes(largest: int) -> list[int]:
-    """The sizes up to ``largest`` at which JAX works on a set of traced size. Each is compiled, so at most two."""
+    """The sizes to which JAX pads a set of up to ``largest`` members. Each is compiled, so there are one or two."""
     return [largest] if largest <= 420 else [min(max(largest // 4, 160), 768), largest]

@@ -34,7 +34,7 @@ def eps() -> float:
 
 
 def in_float64(tree: R) -> R:
-    """With NumPy's arrays, and those of floats in float64: for the host to work on what either backend made."""
+    """The pytree with NumPy arrays, and its floats in float64."""
 
     def converted(leaf: object) -> object:
         if not isinstance(leaf, np.ndarray | jax.Array):

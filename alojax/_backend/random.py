@@ -1,4 +1,4 @@
-"""Random orders that are the same on both backends. The host has JAX's generator in NumPy, and so compiles nothing."""
+"""JAX's random generator, with a NumPy version that draws the same numbers and compiles nothing."""
 
 import math
 import numbers
@@ -27,7 +27,7 @@ def as_key(key: object) -> Array:
 
 
 def fold_in(key: Array, number: int | Array) -> Array:
-    """Another key for each number."""
+    """A new key derived from ``key`` and ``number``, as by ``jax.random.fold_in``."""
     return xp.concatenate(_threefry(key, xp.asarray(number, np.uint32).reshape(1)))
 
 
@@ -37,7 +37,7 @@ def random_bits(key: Array, count: int) -> Array:
 
 
 def permutation(key: Array, count: int) -> Array:
-    """As ``jax.random.permutation``, which sorts by random bits so often that no tie is likely to be left."""
+    """``jax.random.permutation(key, count)``: sorts by random bits, repeated until a tie is unlikely."""
     order = xp.arange(count)
     for _ in range(math.ceil(3 * math.log(max(count, 1)) / math.log(2**32 - 1))):
         key, draws = fold_in(key, 0), random_bits(fold_in(key, 1), count)

@@ -21,9 +21,9 @@ R = TypeVar("R")
 
 
 _BLOCK = 2048
-"""In numbers. A call takes about as long to start as to evaluate a loss on so many."""
+"""The array entries in a block. At this size, a call's overhead about equals the time to evaluate a loss."""
 _FEW = 8
-"""The block for a function of a whole vector of coefficients."""
+"""The rows in a block if each is a whole vector of coefficients, and the fewest in any block."""
 _KERNELS = 128
 
 
@@ -35,11 +35,11 @@ def over_rows(
     Parameters
     ----------
     fn
-        A function at the top of a module, since compiled code is found by it. ``given`` is a pytree, such as a loss.
+        A module-level function, because compiled code is cached by its identity. ``given`` is a pytree, such as a loss.
     axes
         How many of each array's last axes belong to one row. By default, none.
     whole
-        Whether a row is a whole vector of coefficients. There are then few, and each may call LAPACK.
+        Whether a row is a whole vector of coefficients. Rows are then mapped in sequence, so ``fn`` may call LAPACK.
     """
     axes = axes or (0,) * len(arrays)
     leading = [np.shape(array)[: np.ndim(array) - own] for array, own in zip(arrays, axes, strict=True)]
@@ -70,7 +70,7 @@ def _in_blocks(
     for array, shape in zip(arrays, shapes, strict=True):
         rows = np.empty((blocks * block, *shape))
         rows[:count].reshape(batch + shape)[...] = array
-        rows[count:] = rows[0] if count else 0  # a real row is one that the function can take
+        rows[count:] = rows[0] if count else 0  # pad with a row that is in the domain of fn
         padded.append(rows.reshape(blocks, block, *shape))
 
     parameters, layout = split_arrays(given)

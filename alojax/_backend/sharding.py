@@ -1,4 +1,4 @@
-"""An X whose rows are spread over devices. The compiler partitions the work; this keeps X from being gathered."""
+"""Support for an X whose rows are sharded over devices. XLA partitions the work, and X is never gathered."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 
 def is_sharded(array: object) -> bool:
-    """Whether an array is split between devices or, if it is traced and that cannot be seen, may be."""
+    """Whether an array is split between devices. For a tracer, whether its mesh allows that."""
     if isinstance(array, jax.core.Tracer):
         mesh = jax.typeof(array).sharding.mesh
         return mesh.size > 1 and not mesh.manual_axes
@@ -23,7 +23,7 @@ def is_sharded(array: object) -> bool:
 
 
 def partitioned(X: Any) -> Any:
-    """X where it lies, on a mesh whose axes leave the partitioning of the work to the compiler."""
+    """A sharded X on the same devices, with Auto mesh axes so that XLA chooses the partitioning."""
     if not is_sharded(X):
         return X
     if isinstance(X, jax.core.Tracer):
@@ -39,9 +39,9 @@ def partitioned(X: Any) -> Any:
 
 
 def on_automatic_axes(function: Callable[P, R]) -> Callable[P, R]:
-    """Let a function be called inside ``jax.set_mesh`` of explicit axes, which would leave the compiler no freedom.
+    """A decorator that lets a function be called inside ``jax.set_mesh`` of a mesh with Explicit axes.
 
-    It runs on the same devices with automatic axes, and its arrays come back whole on the caller's mesh.
+    The function runs on the same devices with Auto axes. Its results are replicated on the caller's mesh.
     """
 
     @functools.wraps(function)
@@ -58,7 +58,7 @@ def on_automatic_axes(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def active_mesh() -> Mesh | None:
-    """That of ``jax.set_mesh``. Under a transformation there is none to be had."""
+    """The mesh of ``jax.set_mesh``, or None if there is none or a transformation is active."""
     try:
         mesh = jax.sharding.get_mesh()
     except ValueError:
@@ -67,7 +67,7 @@ def active_mesh() -> Mesh | None:
 
 
 def _moved(tree: R, mesh: Mesh, whole: bool) -> R:
-    """The arrays that are on a mesh of these devices, on this one."""
+    """Move to ``mesh`` each array that is on the same devices. If ``whole``, replicate it."""
 
     def move(leaf: Any) -> Any:
         sharding = getattr(leaf, "sharding", None)
@@ -79,7 +79,7 @@ def _moved(tree: R, mesh: Mesh, whole: bool) -> R:
 
 
 def row_of(array: jax.Array | np.ndarray, index: jax.Array) -> jax.Array | np.ndarray:
-    """``array[index]``, for which the compiler would gather all the rows if they are spread."""
+    """``array[index]``. For sharded rows it is a masked sum, because indexing would gather them."""
     if not is_sharded(array):
         return array[index]
     return jnp.where(jnp.arange(len(array)) == index, array.T, 0).sum(axis=-1).T

@@ -1,7 +1,7 @@
-"""A user's JAX function as it is at the start of a call.
+"""Snapshots: a user's JAX function, traced at the start of a call.
 
-Compiled code is found by what a function computes, and not by its identity. So a new lambda with the same code
-compiles nothing, and one that reads a changed global takes the new value.
+Compiled code is cached by the text of the trace, not by the function's identity. So a new lambda with the same code
+compiles nothing, and a function that reads a changed global sees the new value.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A trace whose constants are arguments. Two are equal if they and their derivatives compute the same.
+    """A jaxpr whose constants are arguments. Two are equal if they and their derivatives compute the same.
 
     Attributes
     ----------
@@ -43,14 +43,14 @@ class Program:
 
 
 class Snapshot(Tree):
-    """Stands for a function that returns one array, at the shapes that it was traced for.
+    """A traced function that returns one array. It can be called only with the shapes that it was traced for.
 
     Attributes
     ----------
     parameters
-        The arrays of the user's module, which are the very leaves that it had.
+        The array leaves of the user's module.
     constants
-        What it closed over, traced values included, and the floats in its code.
+        The values that the function closed over, which may be tracers, and the float literals in its code.
     """
 
     parameters: list[Array]
@@ -64,7 +64,7 @@ class Snapshot(Tree):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Those of its arguments."""
+        """The shapes of its arguments."""
         return tuple(var.aval.shape for var in self.program.jaxpr.invars[len(self.constants) + len(self.parameters) :])
 
 
@@ -80,11 +80,11 @@ def snapshot(fn: object, call: Callable[..., Array], *shapes: tuple[int, ...], o
         arguments = [jax.ShapeDtypeStruct(shape, working_dtype()) for shape in shapes]
         for context in (contextlib.nullcontext(), _TRACE_KEY(object())):
             with context, in_jax(), jax.default_matmul_precision("highest"):
-                # The lambda is new, since JAX remembers the trace of a function that it has seen.
+                # A new lambda bypasses JAX's cache of traces.
                 traced = jax.make_jaxpr(lambda own, *xs: call(layout.filled(own), *xs))(parameters, *arguments)
                 jaxpr, literals = _without_float_literals(traced.jaxpr)
                 known[key] = _as_program(jaxpr, len(shapes), order), [*literals, *traced.consts]
-            # A new key retraces every function of jax.numpy too, so it is used only where it may matter.
+            # A new key also retraces all of jax.numpy, so it is used only if an inner trace may be stale.
             if not any(map(_may_be_stale, _steps(jaxpr))):
                 break
     program, constants = known[key]
@@ -92,14 +92,14 @@ def snapshot(fn: object, call: Callable[..., Array], *shapes: tuple[int, ...], o
 
 
 def _may_be_stale(step: Any) -> bool:
-    """Whether a step may hold a cached trace of a user's function, as `lax.cond` and `jax.checkpoint` do."""
+    """Whether an equation may hold a cached trace of a user's function, as `lax.cond` and `jax.checkpoint` do."""
     is_call = step.primitive.name in ("jit", "custom_jvp_call")
     sources = [inner.debug_info.func_filename or "" for inner in jaxprs_in_params(step.params)]
     return not all(is_call and source.startswith(_JAX_SOURCE) for source in sources)
 
 
 def _steps(jaxpr: Jaxpr) -> Iterator[Any]:
-    """Its equations, and those of the functions within it."""
+    """The equations of a jaxpr, and of all jaxprs nested in it."""
     for step in jaxpr.eqns:
         yield step
         for inner in jaxprs_in_params(step.params):
@@ -107,7 +107,7 @@ def _steps(jaxpr: Jaxpr) -> Iterator[Any]:
 
 
 def _as_array(constant: Any) -> Array:
-    """A random key, which NumPy cannot hold, becomes its bits."""
+    """A constant as an array. A typed random key, which NumPy cannot hold, is replaced by its raw data."""
     if not isinstance(constant, jax.Array):
         return np.asarray(constant)
     if not _is_key(constant.dtype):
@@ -128,7 +128,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _without_float_literals(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
-    """The same, taking those numbers and then its constants before its arguments."""
+    """A jaxpr whose arguments are (float literals, constants, original arguments), and the literals' values."""
     variables, values = [], []
 
     def hoisted(atom: Any) -> Any:
@@ -148,7 +148,7 @@ def _dtype(atom: Any) -> Any:
 
 
 def _as_program(jaxpr: Jaxpr, arguments: int, order: int) -> Program:
-    """The text of a trace leaves out custom rules for derivatives, and the arrays that inner functions close over."""
+    """The digest covers the jaxpr's text, and what that omits: custom derivative rules and inner constants."""
     jaxprs, constants = [jaxpr], []
     if order and any(step.primitive.name.startswith(("custom_jvp", "custom_vjp")) for step in _steps(jaxpr)):
         derivative = _highest_derivative(jaxpr, arguments, order)
@@ -180,5 +180,5 @@ def _contents(constants: Iterable[Array]) -> list[int | str]:
 
 
 def digest_of(constant: Array) -> str:
-    """A hash of its bytes, which is the same in every process."""
+    """A hash of an array's bytes, which is the same in every process."""
     return hashlib.sha256(np.asarray(_as_array(constant)).tobytes()).hexdigest()

@@ -1,4 +1,4 @@
-"""The process's threads: those of BLAS, whose number is one setting for all callers, and those of JAX."""
+"""Control of BLAS's thread count, and a check that JAX's threads are alive."""
 
 import contextlib
 import functools
@@ -20,10 +20,9 @@ _FORKED = threading.Event()
 
 @contextlib.contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    """One caller at a time sets the limit and restores it, and the others leave it as it is.
+    """Limit BLAS to one thread, unless another caller already has.
 
-    A second caller would find the limit and restore that. Nor can it restore the setting for the first, since
-    threadpoolctl ignores all threads but the one that made the change.
+    The limit is global to the process. If two callers set and restored it, the second would restore the first's limit.
     """
     with contextlib.ExitStack() as stack:
         if _LIMITING.acquire(blocking=False):
@@ -33,15 +32,15 @@ def _one_blas_thread() -> Iterator[None]:
 
 
 def serial_blas(size: int) -> contextlib.AbstractContextManager[None]:
-    """Within this, work on matrices of a modest size uses one BLAS thread.
+    """A context in which BLAS uses one thread, if matrices have a side ``size`` below `_MODEST`.
 
-    It is for solvers that take many small steps by both NumPy's BLAS and SciPy's, whose idle threads would compete.
+    It is for solvers that alternate between NumPy's BLAS and SciPy's, whose thread pools would compete for cores.
     """
     return _one_blas_thread() if size < _MODEST else contextlib.nullcontext()
 
 
 def blas_for(X: object) -> contextlib.AbstractContextManager[None]:
-    """For a whole call. Threads take longer to wake than a small product does, and would take cores from JAX's own."""
+    """The thread limit for a whole call on X. For small products, waking threads costs more than it saves."""
     shape = getattr(X, "shape", None) or (0, 0)
     is_large = math.prod(shape) * min(shape) > _SMALL_WORK
     return contextlib.nullcontext() if on_host() and is_large else serial_blas(min(shape))
@@ -53,7 +52,7 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def require_jax_threads() -> None:
-    """Raise where compiling or running a program would wait for ever, since a fork does not copy threads."""
+    """Raise in a forked child, where JAX would hang because a fork does not copy its threads."""
     if _FORKED.is_set():
         raise RuntimeError(
             "This process was forked after JAX had started, and JAX cannot compute in it. Start workers by 'spawn', "

@@ -1,4 +1,4 @@
-"""The engine's own pytrees."""
+"""Lightweight pytrees for internal use."""
 
 import dataclasses
 import functools
@@ -14,13 +14,13 @@ R = TypeVar("R")
 
 
 def static(**options: Any) -> Any:
-    """A field that is no array, and that compiled code is specialized to."""
+    """Declare a field that is part of the pytree's structure, so that compiled code is specialized to its value."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class Tree:
-    """A frozen dataclass that is a pytree. The host's loops make too many for an Equinox module, which checks each."""
+    """A frozen dataclass that is a pytree. It is cheaper to create than an Equinox module, which matters in loops."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False, repr=False))  # type: ignore[call-overload]
@@ -30,20 +30,20 @@ class Tree:
 
 
 class PlainMethods(eqx.Module):
-    """A module whose methods the host calls in its loops. Equinox would make a pytree of each, which costs more."""
+    """An Equinox module whose bound methods are plain Python ones. Equinox's are pytrees, and slower to look up."""
 
     if not TYPE_CHECKING:
         __getattribute__ = object.__getattribute__
 
 
 def memoized(method: Callable[..., R]) -> Callable[..., R]:
-    """Keep the result of a method on the host. In JAX it may be traced, and must not outlive its trace."""
+    """Cache a method's result on the instance, but only on the host: a cached tracer would leak."""
 
     @functools.wraps(method)
     def call(self: object, *arguments: int) -> R:
         if not on_host():
             return method(self, *arguments)
-        if (name := f"_remembered_{method.__name__}{arguments}") not in vars(self):
+        if (name := f"_memoized_{method.__name__}{arguments}") not in vars(self):
             vars(self)[name] = method(self, *arguments)
         return vars(self)[name]
 

@@ -1,1 +1,1 @@
-"""Data as users hold it: arrays, frames and their labels, the domains of values, and how a computation ended."""
+"""Conversion of users' arrays and data frames, the domains of values, and status codes."""

@@ -1,4 +1,4 @@
-"""From data as users hold it to float arrays, or to an error that names the cause."""
+"""Conversion of users' data to finite float arrays, with errors that name the cause."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from .status import PrecisionWarning, warn
 from .types import MatrixLike, Numbers
 
 _REORDERED = 2**20
-"""An X of at most so many entries is put in row order, so that an array and a data frame round alike."""
+"""An X of at most this many entries is copied to row-major order, so that an array and a data frame round alike."""
 
 
 def _is_finite(array: Array) -> Array:
@@ -29,7 +29,7 @@ _MISSING = Domain(REAL.description, _is_finite, "Drop or impute the missing (NaN
 
 
 def as_array(name: str, value: Any, classes: bool = False) -> Array:
-    """A real NumPy or JAX array, without copying one. A frame's categories are taken only as ``classes``."""
+    """``value`` as a real NumPy or JAX array, without a copy. Categorical columns are accepted only if ``classes``."""
     if isinstance(value, jax.Array):
         array: Any = np.asarray(whole(value)) if on_host() else value
     elif hasattr(value, "toarray"):
@@ -61,7 +61,7 @@ def as_labels(y: Any, classes: bool = False) -> Array:
 
 
 def from_records(y: Any) -> Any:
-    """The fields of a record array as columns, flags last, so that scikit-survival's labels become (time, event)."""
+    """A record array as a matrix with boolean fields last, so scikit-survival's labels become (time, event)."""
     if not (isinstance(y, np.ndarray) and y.dtype.names):
         return y
     names = sorted(y.dtype.names, key=lambda name: y.dtype[name].kind == "b")
@@ -84,7 +84,7 @@ def as_matrix(X: MatrixLike) -> Array:
 
 
 def is_for_accelerator(X: object) -> bool:
-    """Whether X is a JAX matrix of real numbers that the call's accelerator can take without a visit to the host."""
+    """Whether X is a real JAX matrix that can move to the call's accelerator without a copy to the host."""
     return accelerator() is not None and isinstance(X, jax.Array) and X.ndim == 2 and X.dtype.kind not in KINDS
 
 
@@ -94,7 +94,7 @@ def keeps_dtype_in_jax(array: np.ndarray) -> bool:
 
 
 def on_accelerator(X: Any) -> Any:
-    """A dense matrix on the call's accelerator, if it has one. It crosses in its own dtype, and is checked there."""
+    """A dense X on the call's accelerator, if there is one. It is sent in its own dtype, and checked there."""
     if (held := accelerator()) is None or hasattr(X, "tocsc") or not X.size:
         return X
     if isinstance(X, np.ndarray) and not keeps_dtype_in_jax(X):
@@ -142,7 +142,7 @@ def require_finite(name: str, array: Array) -> None:
 
 
 def require(name: str, array: Array, domain: Domain, context: str = "", columns: Any = None) -> None:
-    """Raise unless the array lies in ``domain``. Traced values pass: the core gives them a status."""
+    """Raise unless the array lies in ``domain``. Tracers are not checked here, and get a status from the solver."""
     if isinstance(array, Tracer):
         return
     if is_sharded(array) and array.ndim == 2:

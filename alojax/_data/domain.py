@@ -39,7 +39,7 @@ BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1), "Recode the two classes
 
 
 def classes(count: int) -> Domain:
-    """The labels of so many classes."""
+    """The domain ``{0, …, count − 1}``."""
     return Domain(
         f"a whole number from 0 to {count - 1}",
         lambda x: (x >= 0) & (x < count) & (x % 1 == 0),
@@ -48,14 +48,14 @@ def classes(count: int) -> Domain:
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:
-    """A whole number, or an error."""
+    """``value`` as an int. Raises unless it is a whole number of at least ``least``."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r}, and must be a whole number of at least {least}.")
     return int(value)
 
 
 def as_leaf(value: object) -> Array | None:
-    """A strongly typed float array, so that no new value of a hyperparameter recompiles anything."""
+    """A hyperparameter as a strongly typed float array, so that a new value causes no recompilation."""
     if value is None:
         return None
     values = values_in(value)
@@ -63,9 +63,9 @@ def as_leaf(value: object) -> Array | None:
 
 
 def hyperparameter(domain: Domain, *, axes: tuple[int, ...] = (0,), structural: bool = False, **options: Any) -> Any:
-    """Declare a module's field to be a float array with values in ``domain``, and how many axes it may have.
+    """Declare a module's field as a float array with values in ``domain``, whose ``ndim`` is one of ``axes``.
 
-    A ``structural`` one says what the module is, as a matrix or a bound does, and is tuned only if picked by itself.
+    A ``structural`` field, such as a matrix or a bound, is tuned only if it is selected explicitly.
     """
     return eqx.field(converter=as_leaf, metadata={"domain": domain, "axes": axes, "structural": structural}, **options)
 

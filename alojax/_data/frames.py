@@ -24,7 +24,7 @@ def columns_of(value: Any) -> tuple[Hashable, ...] | None:
 
 
 def is_list_of_frames(value: Any) -> TypeGuard[Sequence[Any]]:
-    """As X may be where there are many problems."""
+    """Whether ``value`` is a list of data frames, as X may be in `tune_each`."""
     return isinstance(value, list | tuple) and len(value) > 0 and columns_of(value[0]) is not None
 
 
@@ -34,7 +34,7 @@ def is_series(value: object) -> bool:
 
 
 def index_of(value: Any) -> Any:
-    """The labels of the rows, which pandas alone has, or None."""
+    """The row labels of a pandas frame or series, or None for anything else."""
     has_index = dependencies.is_pandas_like_dataframe(value) or dependencies.is_pandas_like_series(value)
     return value.index if has_index else None
 
@@ -55,7 +55,7 @@ def from_frame(name: str, native: Any, classes: bool = False) -> np.ndarray:
 
 
 def from_series(name: str, native: Any, classes: bool = False) -> np.ndarray:
-    """Likewise for one column."""
+    """A series as real numbers, with NaN where a value is missing."""
     series = nw.from_native(native, series_only=True)
     return _from_column(name if series.name in (None, "") else f"{name}'s column {series.name!r}", series, classes)
 
@@ -70,7 +70,7 @@ def from_objects(name: str, cells: np.ndarray) -> np.ndarray:
 
 
 def is_missing(label: object) -> bool:
-    """None, or not equal to itself: NaN is unequal, and the NA of pandas does not answer with a boolean."""
+    """Whether a label is None, NaN or pandas' NA, whose comparison with itself is not a boolean."""
     same = label == label
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
@@ -102,7 +102,7 @@ def require_same_order(**inputs: object) -> None:
 
 
 def _readable(value: Any) -> Any:
-    """Arrow's record batch, which narwhals does not take for a frame, as a table. Anything else stays as it is."""
+    """An Arrow record batch as a table, which narwhals can read. Anything else is returned unchanged."""
     arrow = sys.modules.get("pyarrow")
     return arrow.Table.from_batches([value]) if arrow is not None and isinstance(value, arrow.RecordBatch) else value
 

@@ -19,7 +19,7 @@ _SHOWN = 3
 
 
 class Names(NamedTuple):
-    """The labels that a setting came with. Unless it is ``ordered``, as a dict is not, it has no positions."""
+    """The column labels of a setting. If ``ordered``, as a series is and a dict is not, it also has positions."""
 
     setting: str
     labels: Columns
@@ -37,7 +37,7 @@ class PerColumn(Stored):
         return {setting: tuple(value[at] for at in order) if isinstance(value, tuple) else value[..., order]}
 
     def following(self, columns: Columns | None) -> Self:
-        """The same, with each named setting in the order of X's columns."""
+        """A copy with each named setting in the order of X's columns."""
         changed, kept = replaced(self), []
         for names in self.names:
             order = positions(names._replace(setting=f"{type(self).__name__}'s {names.setting}"), columns)
@@ -70,14 +70,14 @@ def values_in(setting: Any) -> Any:
 
 
 def positions(names: Names, wanted: Columns | None, owner: str = "X's columns") -> np.ndarray | None:
-    """Where each wanted label is among a setting's, or None if its values stand as they are."""
+    """The index in ``names.labels`` of each wanted label, or None if the setting is to be matched by position."""
     labels = names.labels
     if names.ordered and (wanted is None or wanted == labels):
         return None
     wanted = tuple(range(len(labels))) if wanted is None else wanted
     if (order := _permutation(labels, wanted)) is not None:
         return order
-    # Numbers on one side and names on the other have nothing to say about each other.
+    # Integer labels cannot be compared with text labels, so match by position.
     if names.ordered and (_are_positions(labels) or _are_numbers(labels) != _are_numbers(wanted)):
         return None
     raise ValueError(
@@ -98,7 +98,7 @@ def following_columns(model: R, columns: Columns | None) -> R:
 
 
 def in_fitted_order(fitted: Columns | None, X: MatrixLike) -> MatrixLike:
-    """X with its columns in the order that was fitted on. Labels 0, 1, 2, … alone say nothing."""
+    """X with its columns in the ``fitted`` order. Columns labelled 0, 1, 2, … are matched to names by position."""
     given = columns_of(X)
     if fitted is None or given is None or fitted == given:
         return X
@@ -113,14 +113,14 @@ def in_fitted_order(fitted: Columns | None, X: MatrixLike) -> MatrixLike:
 
 
 def in_order_of(wanted: Columns | None, value: Any) -> Any:
-    """A data frame with its columns in the wanted order, if it has just those. Anything else stays as it is."""
+    """A data frame with its columns reordered, if they are exactly the ``wanted`` ones. Otherwise ``value`` itself."""
     if wanted is None or (given := columns_of(value)) is None or (order := _permutation(given, wanted)) is None:
         return value
     return take_columns(value, order.tolist())
 
 
 def coefficient_table(columns: Sequence[Hashable] | None, coef: Array, intercept: Array) -> dict[str, np.ndarray]:
-    """``"column"`` and ``"coef"`` or, for several outputs, ``"coef_0"``, ``"coef_1"`` and so on."""
+    """A table with the keys ``"column"`` and ``"coef"``, or ``"coef_0"``, ``"coef_1"``, … for several outputs."""
     labels = [str(label) for label in (range(len(coef)) if columns is None else columns)]
     labels.append("(intercept)" if "intercept" in labels else "intercept")
     coef = np.concatenate([np.asarray(coef), np.asarray(intercept)[None]])
@@ -134,7 +134,7 @@ def numbered_columns(name: str, values: Array) -> dict[str, np.ndarray]:
 
 
 def largest_coefficients(columns: Sequence[Hashable] | None, coef: Array) -> str:
-    """The end of a summary: the columns with the largest coefficients, if they have names."""
+    """Text for a repr that lists the columns with the largest coefficients, if the columns have names."""
     if columns is None or not np.any(coef):
         return ""
     rows = np.asarray(coef).reshape(len(columns), -1)

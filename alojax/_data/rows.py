@@ -1,4 +1,4 @@
-"""Arrays with an entry per row, which may have an axis of outputs."""
+"""Arrays with an entry per row, which may have an axis of outputs, and labels that are missing at rows of weight 0."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def by_row(values: Array, like: Array) -> Array:
 
 
 def on_rows(mask: Array, values: Array, otherwise: Numeric = 0) -> Array:
-    """``values`` on the rows of ``mask``."""
+    """``values`` on the rows of ``mask``, and ``otherwise`` on the rest."""
     return xp.where(by_row(mask, values), values, otherwise)
 
 
@@ -26,7 +26,7 @@ def row_sums(values: Array) -> Array:
 
 
 def missing_rows(y: Any, weights: Any) -> Array | None:
-    """Which rows have the weight 0 and a NaN in y. None if none can, or if the weights are not one per row."""
+    """A mask of the rows that have weight 0 and a NaN in y. None if there are none, or if the shapes do not match."""
     if y is None or weights is None or is_sharded(y) or is_sharded(weights):
         return None
     weights = as_array("weights", weights)
@@ -40,7 +40,7 @@ def missing_rows(y: Any, weights: Any) -> Array | None:
 
 
 def with_placeholder_labels(y: Array, weights: Array) -> Array:
-    """With the label of the row of greatest weight at each of the `missing_rows`. That is valid for any loss."""
+    """``y`` with each of the `missing_rows` given the label of the heaviest row, which is in the loss's domain."""
     if (missing := missing_rows(y, weights)) is None:
         return y
     space = xp if is_traced(missing) else np
@@ -48,5 +48,5 @@ def with_placeholder_labels(y: Array, weights: Array) -> Array:
 
 
 def masked(values: Any, missing: Array | None) -> Any:
-    """An entry per row, or None, with NaN at the ``missing`` rows."""
+    """``values``, which has an entry per row or is None, with NaN at the ``missing`` rows."""
     return values if values is None or missing is None else xp.where(missing, np.nan, values)

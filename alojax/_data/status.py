@@ -50,18 +50,18 @@ def flag(failed: ArrayLike, status: Status, otherwise: ArrayLike = Status.OK) ->
 
 
 def first_failure(earlier: Array, later: Array) -> Array:
-    """The status of two stages, of which the later rests on the earlier."""
+    """The status of two consecutive stages: ``earlier`` if it failed, and otherwise ``later``."""
     return xp.where(earlier == Status.OK, later, earlier)
 
 
 def void_unless_ok(status: Array, value: ArrayLike) -> Array:
-    """NaN after a failure. A product, since ``where`` would leave a plausible derivative of 0."""
+    """``value``, or NaN after a failure. It multiplies by NaN, because ``where`` would leave a derivative of 0."""
     return xp.where(status == Status.OK, 1.0, xp.nan) * value
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Within this, `warn` is silent. A search speaks of its outcome, not of each trial."""
+    """Silence `warn`. A search uses this to warn only about its final result, and not about each trial."""
     token = _QUIET.set(True)
     try:
         yield
@@ -70,7 +70,7 @@ def quiet() -> Iterator[None]:
 
 
 def is_quiet() -> bool:
-    """Whether `warn` is silent, so that no message is worth working out."""
+    """Whether `warn` is silent, so that the work of composing a message can be skipped."""
     return _QUIET.get()
 
 

@@ -1,4 +1,4 @@
-"""Modules whose pickles outlast a release of this package, and one of JAX."""
+"""The base of modules whose pickles load in later releases of this package and of JAX, and the `final` decorator."""
 
 import copy
 import dataclasses
@@ -19,15 +19,15 @@ M = TypeVar("M")
 _JAX = ("jax.numpy", "jax.nn", "jax.lax", "jax.scipy.special", "jax.numpy.linalg")
 
 UNROUNDED = "_unrounded"
-"""The attribute, which is no field, under which a result that was rounded to float32 keeps its original."""
+"""The name of the attribute, not a field, in which a result that was rounded to float32 keeps its float64 original."""
 
 RENAMED_FIELDS: dict[type, dict[str, str]] = {}
-"""For a class, the present name of each field that a release stored under another. `_pickles` fills it."""
+"""For each class, a map from former field names to present ones. `_pickles` fills it."""
 C = TypeVar("C", bound=type)
 
 
 class Stored(eqx.Module):
-    """A module whose pickles keep loading as it gains fields. Those must have defaults, which hold no arrays."""
+    """A module whose old pickles still load after it gains fields. New fields need defaults that hold no arrays."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: portable(value) for name, value in vars(self).items()}
@@ -39,33 +39,33 @@ class Stored(eqx.Module):
         vars(self).update({renamed.get(name, name): value for name, value in state.items()})
 
     def __copy__(self) -> Self:
-        # The default would hand the result of __getstate__ to __setstate__ without a pickle in between.
+        # The default would pass the _Portable wrappers of __getstate__ straight to __setstate__.
         same = object.__new__(type(self))
         vars(same).update(vars(self))
         return same
 
 
 def replaced(module: M, **fields: object) -> M:
-    """A copy of a module with other fields, which are neither converted nor checked."""
+    """A copy of a module with some fields replaced. Converters and checks are not run."""
     changed = object.__new__(type(module))
     vars(changed).update({name: value for name, value in vars(module).items() if name != UNROUNDED} | fields)
     return changed
 
 
 def jax_array(values: np.ndarray) -> jax.Array:
-    """What a pickle calls to restore an array."""
+    """Restore an array from a pickle."""
     with jax.default_device(host_device()):
         return jax.device_put(values)
 
 
 class _Portable:
-    """Pickles as a call that restores a value. JAX's own pickles name private functions, which any release may move."""
+    """Pickles ``value`` as ``restore(argument)``, since JAX's own pickles name private functions that may move."""
 
     def __init__(self, value: Any, restore: Callable[[Any], object], argument: object) -> None:
         self._value, self._call = value, (restore, (argument,))
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        """`functools.partial` takes only a callable."""
+        """Defined because `functools.partial` accepts only callables."""
         return self._value(*args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -76,14 +76,14 @@ class _Portable:
 
 
 def _name_in_jax(fn: object) -> str | None:
-    """Such as ``jax.numpy:exp``. Pickle cannot find most of JAX's functions by itself, since they are wrapped."""
+    """The public name of a JAX function, such as ``jax.numpy:exp``, which pickle often cannot find itself."""
     name = getattr(fn, "__name__", "")
     modules = (sys.modules[module] for module in _JAX if module in sys.modules)
     return next((f"{module.__name__}:{name}" for module in modules if vars(module).get(name) is fn), None)
 
 
 def portable(value: Any) -> Any:
-    """A field, as it is pickled. A module within it answers for itself, and a dict of results is NumPy's already."""
+    """A field as it is pickled. Nested modules convert their own fields, and dicts hold NumPy arrays already."""
     if isinstance(value, jax.Array):
         return _Portable(value, jax_array, np.asarray(value))
     if callable(value) and (name := _name_in_jax(value)):
@@ -96,10 +96,10 @@ def portable(value: Any) -> Any:
 
 
 def final(finished: C) -> C:
-    """Refuse subclasses of a built-in loss, penalty or kernel.
+    """A class decorator that forbids subclasses of a built-in loss, penalty or kernel.
 
-    Solvers rely on what such a class declares, such as its prox or that it is quadratic. A subclass would inherit
-    those claims whether or not they held for it, and get a wrong fit.
+    Solvers rely on what such a class declares, such as its prox or that it is quadratic. A subclass would inherit those
+    declarations even if they were false for it, and get a wrong fit.
     """
 
     def refuse(subclass: type) -> NoReturn:

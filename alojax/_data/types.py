@@ -1,4 +1,4 @@
-"""What the arguments of public calls may be. Types cannot tell shapes or values, which each call checks itself."""
+"""Type aliases for the arguments of public calls. Shapes and values are checked at run time."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -69,4 +69,4 @@ Learner: TypeAlias = Callable[..., JaxFunction]
 """A JAX procedure ``(X, y, weights) -> predict``."""
 
 BlackBox: TypeAlias = Learner | SklearnEstimator
-"""What can be trained, but is no `Model`."""
+"""A trainable predictor that is not a `Model`."""

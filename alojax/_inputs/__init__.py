@@ -1,1 +1,1 @@
-"""What a public call does before its work: checks, conversions and sets of rows."""
+"""The checks and conversions that precede a public call's work, and the sets of rows to hold out."""

@@ -44,10 +44,10 @@ _WEIGHTS = dataclasses.replace(NONNEGATIVE, remedy="Give a row the weight 0 to l
 
 
 class Data(NamedTuple):
-    """Checked data. ``X`` is (rows, columns), and the others have one entry per row.
+    """Checked data. ``X`` is (rows, columns), and the other fields have one entry per row.
 
-    On the host X may be sparse, or a JAX array of any dtype on the call's accelerator.
-    ``y`` may have a second axis. ``offset`` has one if the predictions do, and so always has their shape.
+    On the host, X may be sparse, or a JAX array of any dtype on the call's accelerator. ``y`` may have a second axis.
+    ``offset`` always has the shape of the predictions.
     """
 
     X: Any
@@ -57,11 +57,11 @@ class Data(NamedTuple):
 
     @property
     def outputs(self) -> int | None:
-        """How many predictions a row has, if they form a vector."""
+        """The number of predictions per row, or None if a row's prediction is a scalar."""
         return self.offset.shape[1] if self.offset.ndim == 2 else None
 
     def of_target(self, target: Array | int) -> "Data":
-        """With one column of y."""
+        """The data with only one column of y."""
         return self._replace(y=xp.asarray(self.y)[:, target], offset=xp.asarray(self.offset)[:, target])
 
     def take(self, index: Index) -> "Data":
@@ -70,7 +70,7 @@ class Data(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """Checked arguments, with a `snapshot` of each function of the user's. The metric is None for the loss's own."""
+    """Checked arguments, with a `snapshot` of each user function. A ``metric`` of None means the loss's default."""
 
     model: Model
     data: Data
@@ -134,7 +134,7 @@ def with_zero_columns(X: Any, columns: Any) -> Any:
 
 
 def checked_metric(metric: BoundMetric, y: Array, outputs: int | None) -> BoundMetric:
-    """Its `snapshot`, if it can score these labels against predictions of so many outputs."""
+    """A `snapshot` of the metric. Raises if it cannot score ``y`` against predictions with this many outputs."""
     metric.check(y, outputs)
     return to_backend(metric).snapshot(y.shape[1:], () if outputs is None else (outputs,))
 
@@ -160,7 +160,7 @@ def as_design_matrix(X: Any, dense: bool = False) -> Any:
 def checked_data(
     X: Any, y: Any, weights: ArrayLike | None, offset: Numbers | None, outputs: int | None = None, several: bool = False
 ) -> Data:
-    """The part of `checked` that needs no model. A row has so many ``outputs``, and may have ``several`` labels."""
+    """The checks of `checked` that need no model. ``several`` says whether y has several columns."""
     is_checked = is_sparse(X) or is_for_accelerator(X)
     X, dtype = X if is_checked else as_matrix(X), working_dtype()
     rows = X.shape[0]
@@ -172,7 +172,7 @@ def checked_data(
     arrays["y"] = with_placeholder_labels(arrays["y"], arrays["weights"])
     arrays["offset"] = as_offset(offset, rows, outputs)
     data = Data(*([X] if is_checked else []), *to_working_precision(**arrays))
-    # A result keeps the labels and weights, and must not change when the caller's arrays do.
+    # Copy these, because a result keeps them and must not change when the caller's arrays do.
     data = data._replace(y=data.y.copy(), weights=data.weights.copy())
     require("weights", data.weights, _WEIGHTS, " (never negative)")
     if not isinstance(data.weights, Tracer) and not np.asarray(data.weights).any():
@@ -181,7 +181,7 @@ def checked_data(
 
 
 def as_offset(offset: Numbers | None, rows: int, outputs: int | None) -> Array:
-    """With the shape of the predictions. One number serves for all."""
+    """The offset in the shape of the predictions. A single number is used for every row."""
     zeros = np.zeros(rows if outputs is None else (rows, outputs), working_dtype())
     if offset is None:
         return zeros
@@ -198,7 +198,7 @@ def _as_table(name: str, value: Numbers, shape: tuple[int, int]) -> Array:
 
 
 def _outputs_of(model: Model, y: Array) -> tuple[int | None, bool]:
-    """How many predictions a row has if they form a vector, and whether its labels do."""
+    """The number of predictions per row, or None for a scalar, and whether y has several columns."""
     loss = loss_of(model)
     if loss.label_columns is not None:
         loss.label_columns.require_shape(y, f" for the {type(loss).__name__} loss")
@@ -254,7 +254,7 @@ def _require_a_count(data: Data) -> None:
 
 
 def _require_every_shared(loss: Loss, y: Array) -> None:
-    """A start that is too long leaves entries on which the loss does not depend, at the start or beside it."""
+    """Raise if a `Custom` loss has zero slope in a shared parameter at and near the start, so does not use it."""
     if not isinstance(loss, Custom) or loss.shared is None or is_transforming() or is_sharded(y):
         return
     loss, y = to_numpy((loss, y))

@@ -1,6 +1,6 @@
-"""What every public call does before its work and after it: labels, the choice of backend, and the result's arrays.
+"""The wrapper of public calls. It aligns labelled inputs, chooses the backend, and converts the result's arrays.
 
-The engine sees neither names nor what is recorded here, so no new name recompiles it.
+Column names are attached to the result here and never reach compiled code, so new names cause no recompilation.
 """
 
 import abc
@@ -46,7 +46,7 @@ _MODELS = ("model", "model_a", "model_b")
 
 
 class Call(NamedTuple):
-    """What a result needs to know of the call that made it. A black box is no ``model``."""
+    """The facts about a call that its result keeps. ``model`` is None for a black box."""
 
     columns: Columns | None = None
     model: Model | None = None
@@ -54,9 +54,9 @@ class Call(NamedTuple):
     has_offset: bool = False
     groups: ArrayLike | Neighbors | None = None
     strata: tuple[str, ...] | None = None
-    """The names of those in y, if they are not numbers."""
+    """The names of the strata in y, if they are not numbers."""
     missing: Array | None = None
-    """The `missing_rows`."""
+    """The rows whose label is missing, from `missing_rows`."""
 
 
 class Result(Stored):
@@ -64,11 +64,11 @@ class Result(Stored):
 
     @abc.abstractmethod
     def _made_by(self, call: Call) -> Self:
-        """The same result, with what it keeps of the call."""
+        """A copy of this result with the facts that it needs from ``call``."""
 
 
 class Named(Result):
-    """A result that remembers the labels of X's columns, if X was a data frame."""
+    """A result that keeps the labels of X's columns, if X was a data frame."""
 
     columns: Columns | None = eqx.field(static=True, default=None, kw_only=True)
 
@@ -77,7 +77,7 @@ class Named(Result):
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function of ``X`` and other arguments by row, and perhaps of a ``model``."""
+    """The decorator of public functions, which take ``X``, other arrays by row, and perhaps a ``model``."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -109,7 +109,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def result_method(method: Callable[..., R]) -> Callable[..., R]:
-    """For a result's method that computes. It works on an accelerator if its first argument is on one."""
+    """The decorator of a result's methods that compute. They use an accelerator if their first argument is on one."""
 
     @functools.wraps(method)
     def call(self: object, *args: object, **kwargs: object) -> R:
@@ -122,7 +122,7 @@ def result_method(method: Callable[..., R]) -> Callable[..., R]:
 
 
 def unrounded(result: R) -> R:
-    """For the active backend to compute with. Its tables, which are dicts, stay where they are."""
+    """The result as it was before rounding to float32, with arrays of the active backend. Dicts are left unchanged."""
     if not on_host():
         return result
 
@@ -134,10 +134,10 @@ def unrounded(result: R) -> R:
 
 
 def published(tree: R, held: Accelerator | None = None) -> R:
-    """With JAX arrays of the caller's precision, but for those in dicts, which are tables.
+    """Convert a result's arrays to JAX arrays in the caller's precision. Dicts, which are tables, are left unchanged.
 
-    If that rounds a result, it keeps the original beside its fields, for its methods to work from. If the call
-    was ``held`` on the devices of several processes, its arrays are global ones, of which each process has a copy.
+    If that rounds the result, it keeps the original for its methods to compute with. If ``held`` spans several
+    processes, the arrays are global and replicated.
     """
 
     def stands_alone(node: object) -> bool:
@@ -159,7 +159,7 @@ def published(tree: R, held: Accelerator | None = None) -> R:
 
 
 def is_procedure(model: object) -> bool:
-    """Whether it is a black box that is a JAX function."""
+    """Whether ``model`` is a black box in the form of a JAX function."""
     return callable(model) and not hasattr(model, "fit")
 
 
@@ -169,7 +169,7 @@ def has_offset(offset: Numbers | None) -> bool:
 
 
 class NewRows(NamedTuple):
-    """As in `Data`. A sparse ``X`` is in CSR form."""
+    """Checked rows to predict, and their offsets. A sparse ``X`` is in CSR form."""
 
     X: Any
     offset: Array
@@ -178,7 +178,7 @@ class NewRows(NamedTuple):
 def checked_new_rows(
     X_new: MatrixLike, offset_new: Numbers | None, X: MatrixLike, offset: Numbers | None, data: Data
 ) -> NewRows:
-    """With the columns of X, as it was given and as it is in ``data``."""
+    """Check rows to predict against the training data: ``X`` and ``offset`` as the user gave them, and ``data``."""
     if offset_new is None and has_offset(offset):
         raise ValueError("There is an offset, and the new rows need one too. Give offset_new, which may be 0.")
     require_same_order(X_new=X_new, offset_new=offset_new)

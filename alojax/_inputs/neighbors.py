@@ -1,4 +1,4 @@
-"""From ``neighbors`` as users give them to `Sets` that overlap."""
+"""Conversion of the argument ``neighbors`` to overlapping `Sets`."""
 
 import dataclasses
 from typing import Any
@@ -13,18 +13,18 @@ from .sets import Sets, from_neighborhoods
 from .sizes import is_sparse
 
 _BYTES_EACH = 64
-"""For each neighbor of each row, while they are listed and summed over."""
+"""The peak memory for each pair of a row and a neighbor."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Neighbors:
-    """What the user gave. Within the package it stands in for ``groups``, as both say which rows leave together."""
+    """The argument ``neighbors``. It is passed on as ``groups``, since both say which rows are held out together."""
 
     given: NeighborsLike
 
 
 def groups_or_neighbors(groups: ArrayLike | Neighbors | None, neighbors: NeighborsLike | None) -> Any:
-    """Whichever was given, if either."""
+    """``groups``, or ``neighbors`` wrapped in `Neighbors`, or None. Raises if both are given."""
     if neighbors is None:
         return groups
     if groups is not None:
@@ -51,26 +51,26 @@ def neighborhoods(neighbors: Neighbors, rows: int) -> tuple[Sets, np.ndarray]:
 
 
 def pairs_of(sets: Sets) -> tuple[np.ndarray, np.ndarray]:
-    """Each row once for every member of its neighborhood, and that member."""
+    """All pairs (row, member of that row's neighborhood), as two arrays."""
     owners = np.concatenate([np.repeat(bucket[:, 0], bucket.shape[1]) for bucket in sets.members])
     members = np.concatenate([bucket.ravel() for bucket in sets.members])
     return owners[members < sets.count], members[members < sets.count]
 
 
 def matrix_of(owners: np.ndarray, members: np.ndarray, rows: int) -> SparseMatrix:
-    """The matrix that marks those pairs."""
+    """The sparse boolean matrix that is true at each pair (owner, member)."""
     return scipy.sparse.csr_array((np.ones(len(owners), bool), (owners, members)), (rows, rows))
 
 
 def in_local_order(sets: Sets) -> np.ndarray:
-    """The rows in an order that keeps neighbors near each other: their own, or that of Cuthill and McKee."""
+    """An order of the rows that keeps neighbors close: the better of the given order and reverse Cuthill–McKee."""
     owners, members = pairs_of(sets)
     orders = np.arange(sets.count), scipy.sparse.csgraph.reverse_cuthill_mckee(matrix_of(owners, members, sets.count))
     return min(orders, key=lambda order: np.abs((places := np.argsort(order))[owners] - places[members]).sum())
 
 
 def _in_window(width: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where each row's neighborhood starts in a list of them all, and that list."""
+    """The neighborhoods of ``width`` rows on each side, as the ``indptr`` and ``indices`` of a CSR matrix."""
     if np.asarray(width).dtype.kind not in "iu" or width < 0:
         raise ValueError(
             f"neighbors is {width!r}, and must be a whole number of rows on each side, or a sparse boolean matrix."
@@ -84,7 +84,7 @@ def _in_window(width: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _in_matrix(matrix: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Likewise. A row is its own neighbor, whatever the diagonal says."""
+    """The neighborhoods that a matrix marks, as CSR ``indptr`` and ``indices``. Every row is its own neighbor."""
     matrix = matrix if is_sparse(matrix) else np.asarray(matrix)
     if matrix.shape != (rows, rows):
         raise ValueError(

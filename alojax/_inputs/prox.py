@@ -1,4 +1,4 @@
-"""Whether a prox that the user supplied is the prox of its function, and whether JAX differentiates it rightly."""
+"""Numerical checks that a user's prox belongs to its function, and that JAX differentiates it correctly."""
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class _SummedLoss(Term):
 
 
 def check_proxes(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, ...]) -> None:
-    """Raise, saying what is wrong, if a supplied prox fails at some probes. ``shape`` is that of the coefficients."""
+    """Raise, naming the fault, if a user's prox fails at random test points. ``shape`` is that of the coefficients."""
     for role, probed in _supplied(loss, penalty, y, shape).items():
         if not is_traced(found := _faults(*probed)) and (faults := np.asarray(found)).any():
             fault = int(np.argmax(faults))
@@ -51,24 +51,27 @@ def check_proxes(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int
 
 
 def proxes_pass(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, ...]) -> list[Array]:
-    """The same checks, for traced values."""
+    """For each prox of the user's, whether it passes the tests of `check_proxes`. This works on tracers."""
     return [~xp.any(opaque(_faults, *probed)) for probed in _supplied(loss, penalty, y, shape).values()]
 
 
 def derivative_faults(term: Term, v: Array, t: Array, scale: Array) -> Array:
-    """The last three of the faults, at one point around which the prox changes over lengths of ``scale``."""
+    """Flags for the prox's Jacobian J at ``v``: not finite, unlike finite differences, and not ``0 ⪯ J = Jᵀ ⪯ I``.
+
+    ``scale`` is a typical size of ``v``, which sets the step of the finite differences.
+    """
     a, b = both = xp.asarray(np.random.default_rng(1).normal(size=(2, *v.shape)), v.dtype)
     here, (along_a, along_b) = term.prox(v, t), both - term.excess_along(v, t, both)
     margin, steps = by_precision(1e-4, 3e-2) * xp.sum(a**2) ** 0.5, by_precision(1e-7, 1e-3) * scale * xp.array([1, -1])
     differences = map_in_turn(lambda step: (term.prox(v + step * a, t) - here) / step, steps)
-    # A kink may lie just to one side of an entry.
+    # Accept either one-sided difference, since a kink may lie on the other side.
     mismatch = xp.abs(differences - along_a).min(axis=0)
     proper = (xp.abs(xp.sum(a * along_b - b * along_a)) < margin) & (xp.sum(along_a * (along_a - a)) < margin)
     return ~xp.stack([xp.isfinite(along_a + along_b).all(), xp.sum(mismatch**2) ** 0.5 < margin, proper])
 
 
 def _supplied(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, ...]) -> dict[str, tuple[Term, Array]]:
-    """Each function whose prox is the user's, and a point around which to probe it."""
+    """By role, each function whose prox is the user's, and a point around which to test it."""
     found: dict[str, tuple[Term, Array]] = {}
     if loss.supplied_prox:
         labels = y[np.linspace(0, len(y) - 1, _LABELS).astype(int)]
@@ -84,14 +87,14 @@ def _faults(term: Term, centre: Array) -> Array:
     def at(probe: tuple[Array, Array]) -> Array:
         v, t = centre + probe[0], probe[1]
         b = term.prox(v, t)
-        # Other values of the prox are feasible, even if the function is a constraint.
+        # Compare with other values of the prox, which are feasible even if the function is a constraint.
         starts = xp.stack([v] * 5 + [b + 0.1 * (v - b), 0.9 * b])
         steps = t * xp.array([1.0, 0.5, 0.9, 1.1, 2.0, 0.001, 0.001])
-        rivals = map_in_turn(lambda pair: term.prox(*pair), (starts, steps))
-        costs = map_in_turn(lambda rival: t * term.value(rival) + xp.sum((rival - v) ** 2) / 2, rivals)
-        beaten = (costs < costs[0] - by_precision(1e-7, 1e-3) * xp.abs(costs[0])).any()
+        candidates = map_in_turn(lambda pair: term.prox(*pair), (starts, steps))
+        costs = map_in_turn(lambda rival: t * term.value(rival) + xp.sum((rival - v) ** 2) / 2, candidates)
+        suboptimal = (costs < costs[0] - by_precision(1e-7, 1e-3) * xp.abs(costs[0])).any()
         by_derivative = derivative_faults(term, v, t, 1 + xp.abs(centre).max())
-        return xp.concatenate([xp.stack([~xp.isfinite(b).all(), beaten]), by_derivative])
+        return xp.concatenate([xp.stack([~xp.isfinite(b).all(), suboptimal]), by_derivative])
 
     draws = np.random.default_rng(0).normal(size=(len(_STEPS), *centre.shape))
     return xp.any(map_in_turn(at, (as_floats(draws), as_floats(_STEPS))), axis=0)

@@ -17,8 +17,8 @@ class Sets(Tree):
     labels
         Each row's set, or ``count`` for a row that is never held out.
     members
-        The rows of each set, in an order unrelated to the data's: arrays of shape (sets, size), padded with the number
-        of rows, that list the sets in order. Empty if every row is a set.
+        The rows of each set, shuffled. Sets of similar size share a *bucket*: an array of shape (sets, size), padded
+        with the number of rows. The buckets list the sets in order. Empty if every row is a set.
     unused
         (sets, rows). Rows outside a set that are not trained on either, if there are any.
     complete
@@ -26,11 +26,12 @@ class Sets(Tree):
     rescale
         Whether the strength shrinks with the share of the weight that is trained on.
     blocks
-        If each set's fit sees only earlier rows, the rows are taken to be in time order, where neighbours' errors are
-        dependent. So many runs of consecutive test rows are then the observations of a standard error. Otherwise 0.
+        Nonzero if each set's fit sees only earlier rows. The rows are then taken to be a time series with dependent
+        errors, and the standard error is computed from this many blocks of consecutive test rows.
     overlap
-        0 if the sets are disjoint. Otherwise they are neighborhoods, of this mean size. Each row then has a set of its
-        own, and is the first of its ``members``. The others leave with it, but are predicted by their own sets.
+        0 if the sets are disjoint, and otherwise their mean size. They are then neighborhoods: each row has its own
+        set, in which it is the first member. The other members are held out with it, but predicted by their own sets'
+        fits.
     """
 
     labels: Array
@@ -53,34 +54,34 @@ class Sets(Tree):
         return self.unused is None and not self.rescale
 
     def absent(self, index: Array | int) -> Array:
-        """The rows that the fit for a set, or for each of several, does not see."""
+        """A mask of the rows that are left out of the fit for set ``index``, which may be an array."""
         if self.overlap:
             return self._neighbors_of(xp.asarray(index))
         own = self.labels == xp.asarray(index)[..., None]
         return own if self.unused is None else own | xp.asarray(self.unused)[index]
 
     def sum(self, values: Array) -> Array:
-        """From an entry per row to a total per set, over the rows that it predicts."""
+        """For each set, the sum of ``values`` over the rows that it predicts."""
         return values if self.single else segment_sum(values, self.labels, self.count)
 
     def to_rows(self, values: Array) -> Array:
-        """From an entry per set to one per row, with 0 for the rows in no set."""
+        """For each row, its set's entry of ``values``, or 0 if it is in no set."""
         return values if self.single else gather(values, self.labels)
 
     def on_own_rows(self, indices: Array, z: Array) -> Array:
-        """From the predictions of the fits without some sets: each for the rows of its set, and 0 for other rows."""
+        """From the predictions ``z`` of the fits for the sets ``indices``: each row's held-out one, or else 0."""
         own = self.labels == indices[:, None]
         first = own & (xp.arange(len(indices))[:, None] == own.argmax(axis=0))  # a batch's padding repeats a set
         return xp.where(first.T, xp.moveaxis(z, (0, 1), (-1, -2)), 0).sum(axis=-1).T
 
     def sum_absent(self, values: Array) -> Array:
-        """`sum` over all of each set's members."""
+        """For each set, the sum of ``values`` over all its members. It equals `sum` unless sets overlap."""
         if not self.overlap:
             return self.sum(values)
         return xp.concatenate([gather(values, bucket).sum(axis=1) for bucket in self.members])
 
     def covering(self, values: Array) -> Array:
-        """From a number per set to each row's total over the sets that it is a member of."""
+        """For each row, the sum of ``values`` over the sets that contain it. This is the transpose of `sum_absent`."""
         if not self.overlap:
             return self.to_rows(values)
         widths = np.repeat([bucket.shape[1] for bucket in self.members], [len(bucket) for bucket in self.members])
@@ -88,7 +89,7 @@ class Sets(Tree):
         return segment_sum(xp.repeat(values, widths), members, len(self.labels))
 
     def shares(self) -> Array | float:
-        """The factor on a row's value with which the squares of `sum_absent` count that row once."""
+        """``1/√m`` for a row in m sets. With this factor, a sum of squares over the sets counts each row once."""
         return self.covering(xp.ones(self.count)) ** -0.5 if self.overlap else 1.0
 
     def _neighbors_of(self, index: Array) -> Array:
@@ -127,7 +128,7 @@ def from_labels(labels: np.ndarray, unused: np.ndarray | None = None) -> tuple[S
 
 
 def from_neighborhoods(starts: np.ndarray, listed: np.ndarray) -> tuple[Sets, np.ndarray]:
-    """Row i leaves with ``listed[starts[i]:starts[i + 1]]``, which holds i too. Also returns the row of each set."""
+    """Sets in which row i is held out with ``listed[starts[i]:starts[i + 1]]``, and the row of each set."""
     rows, sizes = len(starts) - 1, np.diff(starts)
     own = np.flatnonzero(listed == np.repeat(np.arange(rows), sizes))
     listed = np.array(listed)
@@ -142,7 +143,7 @@ def _bucket_of(sizes: np.ndarray) -> np.ndarray:
 
 
 def _in_buckets(listed: np.ndarray, starts: np.ndarray, sizes: np.ndarray, rows: int) -> tuple[Array, ...]:
-    """`Sets.members`, for sets that are in the order of their buckets and begin at ``starts`` in a list of rows."""
+    """`Sets.members`, for the sets ``listed[start : start + size]``, which must be sorted by bucket."""
     members, buckets = [], _bucket_of(sizes)
     for bucket in np.unique(buckets)[:, None] == buckets:
         places = np.arange(sizes[bucket].max())
@@ -152,9 +153,9 @@ def _in_buckets(listed: np.ndarray, starts: np.ndarray, sizes: np.ndarray, rows:
 
 
 def in_time_blocks(blocks: int, weights: Array, tested: Array, groups: Sets | None) -> Array:
-    """Each row's block. The first ``blocks`` share out the test rows, or their groups, evenly and in order.
+    """Each row's block of time. The test rows, or their groups, are split in order into ``blocks`` equal blocks.
 
-    The rows that are only trained on fill further blocks, which are at least as long.
+    Rows that are only trained on go into further blocks, which are at least as long.
     """
     if groups is None:
         return _consecutive(blocks, weights > 0, tested > 0)
@@ -174,10 +175,10 @@ def _consecutive(blocks: int, present: Array, tested: Array) -> Array:
 
 
 def removed_fraction(weights: Array, frequency: bool) -> Array:
-    """How much of each row's weight counts as one observation: all, or one repeat's worth."""
+    """The share of each row's weight w that is one observation: 1 or, for frequency weights, ``min(1, 1/w)``."""
     return 1 / xp.where(weights > 1, weights, 1) if frequency else xp.ones_like(weights)
 
 
 def training_weights(sets: Sets, weights: Array, fraction: Array, index: Array) -> Array:
-    """The weights of the fit for a set. Repeats of a row leave one at a time only if sets are single rows."""
+    """The weights of the fit for set ``index``. A single row loses ``fraction`` of its weight, and a larger set all."""
     return weights * (1 - sets.absent(index) * (fraction if sets.single else 1))

@@ -1,4 +1,4 @@
-"""From arrays on each host to rows spread over devices."""
+"""Sharding of each process's rows over devices."""
 
 from typing import Any
 
@@ -76,5 +76,5 @@ def shard_rows(
 
 
 def _columns(array: Array) -> int | None:
-    """How many it has, if several."""
+    """The number of columns, or None unless there are several."""
     return array.shape[1] if array.ndim == 2 and array.shape[1] > 1 else None

@@ -1,4 +1,4 @@
-"""What the size of X decides: how it is held, whether leverages are exact, and whether the work is refused."""
+"""What the size of X decides: its storage, exact or randomized leverages, and refusal for lack of memory."""
 
 import math
 from typing import Any
@@ -15,33 +15,33 @@ from ..penalties._forms import WORKING_COLUMNS
 from ..penalties._separable import ElasticNet, Lasso, Ridge, Separable
 
 ALWAYS_FACTORED = 2000
-"""A Hessian is factored if its coordinates or the rows are at most this many."""
+"""The Hessian is always factored if ``min(rows, columns)`` is at most this."""
 _PRODUCTS_PER_FACTOR = 12_000
-"""A larger one is too, if that takes fewer operations than so many products with a square part of X."""
+"""A larger Hessian is factored if that costs less than this many products with a square block of X."""
 _MOST_FACTORED, _MOST_ASPECT = 10_000, 1.25
-"""Beyond that, a Hessian of up to this side may still be factored in place, if its solves turn out to cost more.
-That side of X may be so much longer than the other."""
+"""An iterative solver may switch to an in-place factorization of the Gram matrix on one side of X. These are the most
+that this side may be, and its greatest ratio to the other side."""
 _PER_NONZERO, _PER_ENTRY, _PER_PASS = 40, 5, 5
-"""Costs are in operations of a dense matrix product. A product with X and back takes so many for each vector and stored
-number of a sparse X or a dense one, in float32. Passing over X at all costs as much as so many more vectors."""
+"""The cost of ``Xᵀ(Xv)`` in float32, in flops of a dense matrix product: per vector and nonzero of a sparse X, and per
+vector and entry of a dense X. Reading X costs as much as `_PER_PASS` more vectors."""
 _PER_PAIR, _PER_CELL = 150, 1000
-"""Likewise for a sparse Gram matrix: for each pair of nonzeros that meet, and for each of its cells."""
+"""The cost of a sparse Gram matrix, in the same units: per product of two nonzeros, and per entry of the result."""
 _PRODUCTS_PER_HESSIAN, _FEW_COORDINATES, _FEW_TRACED = 1000, 400, 4096
-"""The Hessian of several outputs is formed if that takes fewer operations than so many products with it, or if it has
-so few coordinates. A transformation allows more, since the derivatives of ALO are exact only with a Hessian."""
+"""The Hessian of several outputs is formed if that costs less than this many Hessian–vector products, or if it has at
+most `_FEW_COORDINATES`. Under a transformation it is `_FEW_TRACED`, since exact derivatives of ALO need the Hessian."""
 MOST_AXES = 4096
-"""The principal axes of more columns than this cost more than they save a preconditioner."""
+"""The most columns for which a preconditioner is worth an eigendecomposition of ``XᵀX``."""
 _SMALL, _DENSITY = 2**20, 1 / 8
 _TALL = 2**26
 """On the host, an array of this many entries and few columns is not copied."""
 DENSE_COPIES = 4
-"""Of a dense X, in the working precision: as given, centred, in float32, and scaled within a product."""
+"""The copies of a dense X at the peak: as given, centred, in float32, and scaled within a product."""
 _RISK_SET_NUMBERS = 270
-"""What Cox's likelihood holds for each row at its peak. About 60 are for the segment tree of strata or entry times."""
+"""The peak array entries per row of Cox's likelihood. About 60 are for the segment tree of strata or entry times."""
 _CURVATURE_COPIES = 6
-"""Of the rows' matrices of outputs × outputs, where a Hessian is formed."""
+"""The copies of each row's K×K Hessian that are held while the Hessian of K outputs is formed."""
 UNCHECKED = 2**24
-"""So few bytes are not worth the look-up of a limit."""
+"""Below this many bytes, the memory limit is not looked up."""
 
 
 def is_sparse(X: object) -> bool:
@@ -49,7 +49,7 @@ def is_sparse(X: object) -> bool:
 
 
 def is_on_accelerator(X: object) -> bool:
-    """Whether the host drives the call, but does not hold X."""
+    """Whether Python runs the loops while X is on an accelerator."""
     return on_host() and isinstance(X, jax.Array)
 
 
@@ -59,16 +59,16 @@ def is_better_dense(matrix: Any) -> bool:
 
 
 def is_implicit(X: Any) -> bool:
-    """Whether X is used where it lies, and centred only as it is multiplied by."""
+    """Whether X is used without a copy, and centred only within products, as an `ImplicitDesign`."""
     return is_sparse(X) or (
         on_host() and isinstance(X, np.ndarray) and X.size >= _TALL and X.shape[1] < ALWAYS_FACTORED
     )
 
 
 def is_worth_factoring(rows: int, columns: int, entries: int) -> bool:
-    """Whether the Hessian is factored from the start. Free memory has no say, so that it changes no result.
+    """Whether the Hessian is factored from the start. This ignores free memory, so that results do not depend on it.
 
-    A wide sparse X is not: its row space takes as many products as it has rows, several times over.
+    A large, wide, sparse X is never factored, since forming its row space takes several products per row.
     """
     side = min(rows, columns)
     if side <= ALWAYS_FACTORED + 1:
@@ -78,13 +78,13 @@ def is_worth_factoring(rows: int, columns: int, entries: int) -> bool:
 
 
 def product_cost(rows: int, columns: int, entries: int, vectors: int, float32: bool) -> float:
-    """That of multiplying some vectors by the Hessian, by way of X."""
+    """The cost of multiplying ``vectors`` vectors by ``XᵀDX``, for an X that stores ``entries`` numbers."""
     each = _PER_NONZERO * (entries + rows + columns) if entries < rows * columns * _DENSITY else _PER_ENTRY * entries
     return each * (vectors * (1 if float32 else 2) + _PER_PASS)
 
 
 def factor_cost(side: int, other: int, entries: int) -> float:
-    """That of a Gram matrix of one side of X, its factor and that's inverse. Infinite if it is too large to be held."""
+    """The cost of forming, factoring and inverting a ``side``×``side`` Gram matrix. Infinite if it is too large."""
     if side > min(_MOST_FACTORED, _MOST_ASPECT * other):
         return math.inf
     return 2 / 3 * side**3 + _PER_CELL * side**2 + min(side**2 * other, _PER_PAIR * entries**2 / other)
@@ -99,9 +99,9 @@ def allows_probes(model: Model, outputs: int | None) -> bool:
 
 
 def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None, differentiated: bool = False) -> bool:
-    """Whether the Hessian of several outputs is only multiplied by, and leave-one-out goes by thin folds.
+    """Whether a model of K outputs is solved by Hessian–vector products alone, without forming the Hessian.
 
-    Forming it also takes a matrix of outputs × outputs for each row, however few the columns are.
+    Forming it also takes a K×K matrix for each row, however few the columns are.
     """
     loss, (rows, columns) = loss_of(model), shape
     if outputs is None or model.penalty is None or loss.quadratic or loss.kinked or loss.couples_rows:
@@ -172,7 +172,7 @@ def _factored_side(model: Model, rows: int, columns: int, outputs: int | None) -
 
 
 def shortfall(X: Any, per_row: int, others: int) -> str | None:
-    """What is needed and what there is, if a device cannot hold so many numbers for each of its rows, and others."""
+    """Text that compares needed with available memory, if ``rows · per_row + others`` numbers do not fit. Else None."""
     rows, sharing = X.shape[0], 1
     if is_traced(X):
         rows //= jax.typeof(X).sharding.mesh.size if is_sharded(X) else 1

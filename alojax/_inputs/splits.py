@@ -1,4 +1,4 @@
-"""From groups, folds and test sets as users give them to `Sets`, or to an error that names the cause."""
+"""Conversion of the arguments ``groups``, ``folds`` and ``test`` to `Sets`, with errors that name the cause."""
 
 import heapq
 import numbers
@@ -19,11 +19,11 @@ from .neighbors import Neighbors, in_local_order, neighborhoods
 from .sets import Sets, from_labels, single_rows
 
 _BLOCKS = 10
-"""Fewer blocks of time would make a standard error noisier, and more would be less independent of each other."""
+"""The blocks of time in a standard error. Fewer would make it noisier, and more would be more correlated."""
 
 
 class Split(NamedTuple):
-    """Sets, and what the user calls them."""
+    """Sets, with the noun and the names by which messages refer to them."""
 
     sets: Sets
     noun: str
@@ -34,7 +34,7 @@ class Split(NamedTuple):
 
 
 def by_row_or_group(groups: Split | None, rows: int) -> Split:
-    """The split of leave-one-out."""
+    """The split that leaves out one group at a time or, without groups, one row."""
     return groups or Split(single_rows(rows), "row", np.arange(rows))
 
 
@@ -60,12 +60,12 @@ def as_folds(folds: Any, y: Array, weights: Array, groups: Split | None, key: Ke
 
 
 def is_splitter(folds: object) -> bool:
-    """Whether it follows scikit-learn's interface for one."""
+    """Whether ``folds`` has the interface of a scikit-learn splitter."""
     return hasattr(folds, "split") and not isinstance(folds, str | type)
 
 
 def listed_folds(folds: Any, X: MatrixLike, y: Any, groups: Any) -> Any:
-    """``folds`` that can be read more than once. A splitter sees X, y and the groups as the user gave them."""
+    """``folds``, with a splitter or an iterator expanded to a list. A splitter gets X, y and the groups unconverted."""
     if is_splitter(folds):
         groups = None if isinstance(groups, Neighbors) else groups
         y, groups = (np.ravel(each) if np.shape(each)[1:] == (1,) else each for each in (_unless_traced(y), groups))
@@ -102,11 +102,11 @@ def as_test_set(test: Numbers, y: Array, weights: Array, groups: Split | None, k
     if rows < 2:
         raise ValueError("X has 1 row, which cannot be split. Give at least 2.")
     size = int(np.clip(np.ceil(round(float(given) * rows, 6)), 1, rows - 1))
-    return Split(_spaced(as_key(key), y, weights, size, classes), "fold", np.arange(1))
+    return Split(_stratified_test_set(as_key(key), y, weights, size, classes), "fold", np.arange(1))
 
 
 def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classes: bool) -> None:
-    """Raise if no weight is tested, or a set takes all of it or, if y holds ``classes``, all of a class."""
+    """Raise if no test row has weight, or if a fit would have no weighted row, or none of one of the ``classes``."""
     if any(isinstance(array, Tracer) for array in (y, weights, split.sets.labels)):
         return
     sets, y, weights = split.sets, np.asarray(y), np.asarray(weights)
@@ -129,7 +129,7 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
 
 
 def concrete(name: str, value: object) -> np.ndarray:
-    """``value``, unless it is traced."""
+    """``value`` as a NumPy array. Raises if it is traced."""
     if isinstance(value, Tracer):
         raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead of passing it in.")
     return np.asarray(value)
@@ -149,7 +149,7 @@ def _by_label(name: str, noun: str, given: ArrayLike, rows: int) -> Split:
 
 
 def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels in order, and each row's place among them. Objects of unlike types have no order."""
+    """``np.unique(labels, return_inverse=True)``, also for objects of mixed types, which NumPy cannot sort."""
     if labels.dtype != object:
         return np.unique(labels, return_inverse=True)
     names = sorted(set(labels), key=lambda name: (0, name) if isinstance(name, numbers.Real) else (1, str(name)))
@@ -207,7 +207,7 @@ def _by_count(folds: object, y: Array, weights: Array, groups: Split | None, key
         )
     count = int(given)
     if groups is None:
-        return Split(_dealt(as_key(key), y, weights, count, classes), "fold", np.arange(count))
+        return Split(_stratified_folds(as_key(key), y, weights, count, classes), "fold", np.arange(count))
     if groups.sets.overlap:
         return _keeping_groups(_named(np.argsort(in_local_order(groups.sets)) * count // most), groups)
     # Largest first, each group joins the fold that has fewest rows.
@@ -221,7 +221,7 @@ def _by_count(folds: object, y: Array, weights: Array, groups: Split | None, key
 
 
 def _keeping_groups(split: Split, groups: Split | None) -> Split:
-    """A fold must hold whole groups. It cannot hold whole neighborhoods, so its rows' neighbors are not trained on."""
+    """Raise if a group spans two folds. For neighborhoods, drop the test rows' neighbors from each training set."""
     if groups is not None and groups.sets.overlap:
         own = np.asarray(split.sets.labels) == np.arange(split.sets.count)[:, None]
         near = np.zeros((len(own), own.shape[1] + 1), bool)
@@ -249,35 +249,38 @@ def _shuffled_groups(groups: Split, key: Key) -> tuple[np.ndarray, np.ndarray]:
 
 @compiled
 def shuffled(key: Array, y: Array, weights: Array, classes: bool) -> Array:
-    """The rows in a random order whose every beginning has the classes in proportion. Those of no weight are last."""
-    order = _lined_up(key, y, weights, classes)
+    """A random order of the rows in which every prefix has the classes in proportion. Rows of weight 0 come last."""
+    order = _shuffled_by_stratum(key, y, weights, classes)
     strata = _strata(y, weights, classes)[order]
     start, end = (xp.searchsorted(strata, strata, side=side) for side in ("left", "right"))
     return order[xp.argsort(xp.where(strata < xp.inf, (xp.arange(len(y)) - start) / (end - start), 1), stable=True)]
 
 
 def _strata(y: Array, weights: Array, classes: bool) -> Array:
-    """Labels of 0 and 1 are classes. Of several, only a second column is, beside a first that is not: (time, event)."""
+    """Each row's stratum for sampling: its class or event indicator, 0 if y has neither, and infinity at weight 0.
+
+    A y of only 0 and 1 counts as classes. Two columns count as (time, event) unless the first is only 0 and 1.
+    """
     if y.ndim == 2:
         y = y[:, 1] * ((y[:, 0] != 0) & (y[:, 0] != 1)).any() if y.shape[1] == 2 else xp.zeros(len(y))
     return xp.where(weights > 0, xp.where(classes | ((y == 0) | (y == 1)).all(), y, 0), xp.inf)
 
 
-def _lined_up(key: Array, y: Array, weights: Array, classes: bool) -> Array:
+def _shuffled_by_stratum(key: Array, y: Array, weights: Array, classes: bool) -> Array:
     """The rows in random order within each class, and those of no weight last."""
     draws = random_bits(key, len(y))
     return xp.lexsort((draws, _strata(y, weights, classes))).astype(xp.int32)
 
 
 @compiled
-def _dealt(key: Array, y: Array, weights: Array, count: int, classes: bool) -> Sets:
-    order, rows = _lined_up(key, y, weights, classes), len(y)
+def _stratified_folds(key: Array, y: Array, weights: Array, count: int, classes: bool) -> Sets:
+    order, rows = _shuffled_by_stratum(key, y, weights, classes), len(y)
     labels = put(xp.zeros(rows, np.int32), order, np.arange(rows, dtype=np.int32) % count)
     members = xp.pad(order, (0, -rows % count), constant_values=rows).reshape(-1, count).T
     return Sets(labels, (members[:, np.random.default_rng(0).permutation(members.shape[1])],), count)
 
 
 @compiled
-def _spaced(key: Array, y: Array, weights: Array, size: int, classes: bool) -> Sets:
-    members = _lined_up(key, y, weights, classes)[((np.arange(size) + 0.5) * len(y) / size).astype(int)]
+def _stratified_test_set(key: Array, y: Array, weights: Array, size: int, classes: bool) -> Sets:
+    members = _shuffled_by_stratum(key, y, weights, classes)[((np.arange(size) + 0.5) * len(y) / size).astype(int)]
     return Sets(put(xp.ones(len(y), np.int32), members, 0), (members[None],), 1, complete=False)

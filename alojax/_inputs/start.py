@@ -1,4 +1,4 @@
-"""A fit that the user gives as ``start``, checked against the model and the data."""
+"""Checks and conversion of the argument ``start``."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,7 +16,7 @@ from .entry import unrounded
 
 @runtime_checkable
 class Fitted(Protocol):
-    """What is read of a `Fit`."""
+    """The attributes of `Fit` that a start needs. `Fit` itself is defined on a higher floor."""
 
     coef: Array
     intercept: Array
@@ -60,7 +60,7 @@ def with_start(model: Model, data: Data, X: MatrixLike, start: Any) -> Model:
 
 
 def _coefficients(start: Fitted, data: Data, X: MatrixLike) -> Array:
-    """In the order of X's columns."""
+    """The start's coefficients, in the order of X's columns."""
     if start._rows is not None:
         raise ValueError("start is a kernel's fit, which has no coefficient per column. Give a fit without a kernel.")
     if len(start.coef) != data.X.shape[1]:

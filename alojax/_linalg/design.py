@@ -1,4 +1,4 @@
-"""X as solvers see it: with centred columns and a last column of ones, if there is an intercept."""
+"""The design matrix that solvers use: X with centred columns and a last column of ones, if there is an intercept."""
 
 import abc
 import math
@@ -32,7 +32,7 @@ class Design(Tree, abc.ABC):
 
     @property
     def entries(self) -> int:
-        """How many numbers a product passes over."""
+        """The number of stored entries."""
         return self.rows * self.size
 
     @property
@@ -47,7 +47,7 @@ class Design(Tree, abc.ABC):
 
     @property
     def fits_on_host(self) -> bool:
-        """Whether a solver that runs on the CPU alone may take it `written_out`."""
+        """Whether `written_out` is affordable, as the solvers that run only on the CPU require."""
         return self.is_dense
 
     @abc.abstractmethod
@@ -60,7 +60,7 @@ class Design(Tree, abc.ABC):
 
     @abc.abstractmethod
     def columns(self, index: Array, used: Array | None = None) -> "Design":
-        """Some of the columns. In JAX those not ``used`` are padding, and are made 0."""
+        """The columns at ``index``. In JAX, those not ``used`` are padding and are set to 0."""
 
     @abc.abstractmethod
     def some_rows(self, index: Index) -> "Design": ...
@@ -71,11 +71,11 @@ class Design(Tree, abc.ABC):
 
     @abc.abstractmethod
     def squares(self, weights: Array) -> Array:
-        """Each column's weighted sum of squares."""
+        """``Σᵢ weightsᵢ·Xᵢⱼ²`` for each column j."""
 
     @abc.abstractmethod
     def row_squares(self, weights: Array) -> Array:
-        """Each row's weighted sum of squares."""
+        """``Σⱼ weightsⱼ·Xᵢⱼ²`` for each row i."""
 
     @abc.abstractmethod
     def gram(self, weights: Array) -> Array:
@@ -87,11 +87,11 @@ class Design(Tree, abc.ABC):
 
     @abc.abstractmethod
     def recentred(self, weights: Array) -> tuple["Design", Array]:
-        """If the last column is of ones: the design centred for other weights, and what that took off the others."""
+        """For a design with an intercept: the design centred with other weights, and the means that were subtracted."""
 
     @abc.abstractmethod
     def entries_above(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """On the host: the rows, columns and values of the entries whose size passes their column's limit."""
+        """On the host: the rows, columns and values of the entries with ``|Xᵢⱼ| > limitsⱼ``."""
 
     @property
     def held(self) -> Array:
@@ -112,15 +112,15 @@ class Design(Tree, abc.ABC):
         return in_chunks(of_rows, self.rows, max(CHUNK_NUMBERS // max(self.size, 1), self.size))  # type: ignore[arg-type]
 
     def squared(self) -> "Design":
-        """With each entry squared."""
+        """The design with each entry squared."""
         return DenseDesign(self.written_out() ** 2)
 
     def beside(self, values: Array) -> "Design":
-        """A design of these values, (size, rows), held where this one is."""
+        """A design whose transpose is ``values``, on the same device as this one."""
         return DenseDesign(values)
 
     def outlier_limits(self) -> Array:
-        """An outlier is 5 standard deviations out, and holds a twentieth of its column's sum of squares."""
+        """For each column, the size above which an entry is 5 standard deviations and 1/20 of the sum of squares."""
         return self.lengths() * max(25 / self.rows, 1 / 20) ** 0.5
 
     @memoized
@@ -129,18 +129,19 @@ class Design(Tree, abc.ABC):
         return self.entries_above(np.asarray(self.outlier_limits()))
 
     def whole_gram(self, weights: Array) -> Array:
-        """On the host: `gram`, not to be changed. It is kept, since under a quadratic loss it stays the same."""
+        """On the host: `gram`, cached for the last weights, which a quadratic loss never changes. Do not modify it."""
         known = vars(self).get("_whole_gram")
         if known is None or not np.array_equal(known[0], weights):
             known = vars(self)["_whole_gram"] = (weights, self.gram(weights))
         return known[1]
 
     def in_float32(self) -> Self:
-        """The same for products that need few digits, at twice the speed if that can be had."""
+        """A float32 copy for products that need few digits, or the design itself if a copy would not be faster."""
         return self
 
     @memoized
     def lengths(self) -> Array:
+        """The Euclidean norm of each column."""
         return xp.sqrt(xp.maximum(self.squares(xp.ones(self.rows)), 0))
 
 
@@ -148,6 +149,7 @@ class DenseDesign(Design):
     """``values`` is (size, rows). In JAX its rows may be sharded."""
 
     values: Array
+    is_dense = True
 
     @property
     def rows(self) -> int:
@@ -156,10 +158,6 @@ class DenseDesign(Design):
     @property
     def size(self) -> int:
         return len(self.values)
-
-    @property
-    def is_dense(self) -> bool:
-        return True
 
     def times(self, theta: Array) -> Array:
         return _product(theta, self.values)
@@ -182,7 +180,7 @@ class DenseDesign(Design):
     def squares(self, weights: Array) -> Array:
         if weights.ndim > 1 and math.prod(weights.shape[:-1]) > _FEW_VECTORS:
             return _product(weights, (self.values**2).T)
-        # Neither of these squares all of the design first.
+        # Neither form makes a squared copy of the design.
         if on_host():
             return np.einsum("ji,ji,...i->...j", self.values, self.values, weights)
         return xp.sum(self.values**2 * weights[..., None, :], axis=-1)
@@ -193,7 +191,7 @@ class DenseDesign(Design):
         return xp.einsum("ji,ji,j->i", self.values, self.values, weights)
 
     def row_norms(self, basis: Array) -> Array:
-        """A band of the basis skips its last columns if they are 0, which spares a triangular root 40% of the work."""
+        """Skips the zero blocks of a lower triangular ``basis``, which saves 40% of the work."""
         bands = np.array_split(basis, max(len(basis) // _BAND, 1))
         if len(bands) == 1 or bands[0][:, -1].any():
             return super().row_norms(basis)
@@ -224,16 +222,16 @@ class DenseDesign(Design):
 
 
 def centred(X: Array, weights: Array, by_columns: bool = False) -> tuple[DenseDesign, Array]:
-    """The design of centred columns and a column of ones, and the means taken off.
+    """The design of X's centred columns and a column of ones, and the weighted means that were subtracted.
 
-    The host keeps X's order in memory, unless the design is to be read ``by_columns``.
+    On the host it has X's memory layout, or is contiguous by columns if ``by_columns``.
     """
     return centred_by(X, weights / total(weights), xp.argmax(weights), by_columns)
 
 
 def centred_by(X: Array, shares: Array, row: Any, by_columns: bool = False) -> tuple[DenseDesign, Array]:
-    """`centred`, from weights that sum to 1 and a ``row`` that has some."""
-    # Measured from a row that counts, a constant column centres to exactly 0 and its rounding is not fitted.
+    """`centred`, for weights ``shares`` that sum to 1. ``row`` is the index of a row of positive weight."""
+    # Subtracting a row of positive weight first makes a constant column exactly 0, with no rounding error to fit.
     anchor = stop_gradient(row_of(X, row))
     if on_host():
         in_order = by_columns or X.strides[0] < X.strides[1]  # type: ignore[union-attr]
@@ -244,7 +242,7 @@ def centred_by(X: Array, shares: Array, row: Any, by_columns: bool = False) -> t
     means = values @ shares
     values -= put(means, -1, -1)[:, None]
     if on_host() and len(values) >= len(X):
-        # The row space of wide data takes what rounding left of the means for a direction of its own.
+        # Centre wide data twice, or the means' rounding error would add a spurious direction to the row space.
         left = overwrite(values @ shares, -1, 0)
         values -= left[:, None]
         means = means + left
@@ -256,7 +254,7 @@ def is_all(index: Index) -> bool:
 
 
 def with_weight(design: Design, weights: Array) -> tuple[Design, Index]:
-    """On the host only the columns that have weight, and their indices."""
+    """The columns whose weight is not 0, and their indices. In JAX all columns are kept."""
     index = where_true(weights != 0)
     return (
         (design, slice(None))
@@ -266,7 +264,7 @@ def with_weight(design: Design, weights: Array) -> tuple[Design, Index]:
 
 
 def _product(vectors: Array, matrix: Array) -> Array:
-    """As one matrix product, in the matrix's precision."""
+    """``vectors @ matrix`` as one matrix product, computed in the matrix's precision."""
     flat = vectors if vectors.ndim <= 2 else vectors.reshape(np.prod(vectors.shape[:-1]), len(matrix))
     found = flat.astype(matrix.dtype, copy=False) @ matrix
     return found.astype(vectors.dtype, copy=False).reshape(*vectors.shape[:-1], matrix.shape[1])

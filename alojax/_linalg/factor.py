@@ -1,4 +1,4 @@
-"""The inverse ``G`` of a Hessian, and its square root to the accuracy that the data allow."""
+"""Representations of ``G``, the inverse of a Hessian, and the computation of its square root."""
 
 import abc
 import functools
@@ -20,7 +20,7 @@ from .device_design import in_held_chunks, is_indexed_on_device
 
 
 class Probed(Protocol):
-    """Leverages that are estimated from so many random probes."""
+    """Estimates of ``qᵢ = xᵢᵀGxᵢ`` from ``count`` random probes."""
 
     count: int
 
@@ -30,9 +30,10 @@ class Probed(Protocol):
 
 
 class Factor(Tree, abc.ABC):
-    """``G`` in three stages: ``G·v = unwhiten(finish(whiten(v)))``, where `unwhiten` is the transpose of `whiten`.
+    """``G`` as a product of three maps: ``G·v = unwhiten(finish(whiten(v)))``. `unwhiten` is the transpose of `whiten`.
 
-    With a square root of ``G``, `finish` is the identity. Without one, it is the whole solve.
+    If ``G = BᵀB`` is known, `whiten` multiplies by B and `finish` is the identity. Otherwise `finish` is the whole
+    solve.
 
     Attributes
     ----------
@@ -66,15 +67,15 @@ class Factor(Tree, abc.ABC):
         return self.unwhiten(self.finish(self.whiten(vectors)))
 
     def whitener(self, design: Design) -> Callable[[Index], Array]:
-        """`whiten_rows` for a `program` to read: they stay on any device, and may have further coordinates of 0."""
+        """`whiten_rows` for a `program` to call. The result stays on the device, and may be zero-padded."""
         return functools.partial(self.whiten_rows, design)
 
     def row_variances(self, design: Design) -> Array:
-        """``qᵢ = xᵢᵀGxᵢ`` for each row of the Hessian's design, if the factor spans one output. It is a constant."""
+        """``qᵢ = xᵢᵀGxᵢ`` for each row of the design, for a Hessian of one output. It has no derivatives."""
         return self.block_variances(design, 1)[:, 0, 0]
 
     def block_variances(self, design: Design, outputs: int) -> Array:
-        """(rows, outputs, outputs). Each row's ``XᵢGXᵢᵀ``, if the factor spans several outputs. It is a constant."""
+        """(rows, K, K). ``XᵢGXᵢᵀ`` for each row, for a Hessian of K outputs. It has no derivatives."""
         whitened = self.whitener(design)
 
         def of_rows(rows: Index) -> Array:
@@ -86,7 +87,7 @@ class Factor(Tree, abc.ABC):
 
     @property
     def is_explicit(self) -> bool:
-        """Whether it has a `basis`. A solve is then two matrix products, and otherwise an iteration of its own."""
+        """Whether it has a `basis`. A solve is then two matrix products, and otherwise iterative."""
         return False
 
     @property
@@ -100,11 +101,11 @@ class Factor(Tree, abc.ABC):
         return None
 
     def basis(self) -> Array:
-        """Directions, as the rows of B, for which ``G = BᵀB``. Those that are not 0 are orthonormal in the Hessian."""
+        """A matrix B with ``G = BᵀB``. Its nonzero rows are orthonormal in the inner product of the Hessian."""
         raise TypeError(f"A {type(self).__name__} is not explicit, and has no basis.")
 
     def is_singular(self) -> Array:
-        """Whether it is known to leave out a null space, so that its solutions are those of least norm."""
+        """Whether the Hessian is known to be singular, so that `solve` returns the solution of least norm."""
         return xp.array(False)
 
     def probes(self) -> Probed | None:
@@ -116,7 +117,7 @@ class Factor(Tree, abc.ABC):
         return self
 
     def on_support(self, active: Array) -> Self:
-        """This factor, recording which columns of X its coordinates are. Random probes are drawn by column of X."""
+        """This factor, with a mask of the columns of X that it covers. Random probes are drawn per column of X."""
         return self
 
 
@@ -131,9 +132,9 @@ class RootFactor(Factor):
     Attributes
     ----------
     root
-        (coordinates, coordinates), as from `basis`. A longer vector holds several outputs that share it.
+        (coordinates, coordinates). A vector of K times that length holds K outputs that share this factor.
     float32
-        Whether the Hessian was formed in float32, so that products with the design may as well be.
+        Whether the Hessian was formed in float32. Products with the design then use float32 too.
     """
 
     root: Array
@@ -141,7 +142,7 @@ class RootFactor(Factor):
 
     def whiten(self, vectors: Array) -> Array:
         if vectors.shape == self.root.shape[1:]:
-            return self.root @ vectors  # which XLA compiles far more quickly than a product with the transpose
+            return self.root @ vectors  # XLA compiles this much faster than a product with the transpose
         return (by_output(vectors, len(self.root)) @ self.root.T).reshape(vectors.shape)
 
     def finish(self, white: Array) -> Array:
@@ -188,19 +189,19 @@ class RootFactor(Factor):
         return self.root.astype(np.float32) if self.float32 else self.root
 
     def _root_by_output(self, design: Design) -> Array:
-        """(coordinates, outputs, columns)."""
+        """The root, reshaped to (coordinates, outputs, columns)."""
         side = len(self.root)
         return self._rough_root().reshape(side, side // design.size if design.size else 1, design.size)
 
     @memoized
     def _by_column(self, outputs: int) -> Array:
-        """(columns, outputs · coordinates), so that a product with it leaves each row's numbers side by side."""
+        """The root as (columns, outputs · coordinates), so that ``X @`` it is contiguous for each row."""
         side = len(self.root)
         return self._rough_root().T.reshape(outputs, -1, side).swapaxes(0, 1).reshape(-1, outputs * side)
 
 
 def by_output(vectors: Array, side: int) -> Array:
-    """As rows of length ``side``: one for each vector, and for each of the outputs that share a factor of that size."""
+    """``vectors`` reshaped to rows of length ``side``: one for each vector and each output that shares a factor."""
     is_one_output = vectors.ndim <= 2 and vectors.shape[-1] == side
     return vectors if is_one_output or not side else vectors.reshape(-1, side)
 
@@ -220,9 +221,9 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
 
 
 def by_cholesky(matrix: Array, rounding: float) -> tuple[Array, Array, Array]:
-    """The root, its error if the matrix has this relative ``rounding``, and the scales of `equilibrate`.
+    """A root B with ``BᵀB = matrix⁻¹``, its relative error, and the scales of `equilibrate`.
 
-    The matrix may have a leading axis.
+    The error is ``rounding · maxⱼ matrixⱼⱼ·(matrix⁻¹)ⱼⱼ``. Zero rows are skipped. The matrix may have a leading axis.
     """
     empty = diagonal_of(matrix) == 0
     scaled, scale = equilibrate(matrix)
@@ -232,9 +233,16 @@ def by_cholesky(matrix: Array, rounding: float) -> tuple[Array, Array, Array]:
 
 
 class Directions(NamedTuple):
-    """The rows of ``basis`` diagonalize a matrix. Those ``kept`` have curvature ±1; that of the others is negligible.
+    """A basis that diagonalizes a symmetric matrix H.
 
-    ``probe`` is a generic combination of the others, of length 1 in units of ``scale``, or 0 if there are none.
+    Attributes
+    ----------
+    basis, kept
+        Rows b with ``bᵀHb = ±1`` where ``kept``. The other rows span the numerical null space.
+    negative, error
+        Whether H has a negative eigenvalue, and the estimated relative rounding error.
+    scale, probe
+        The scales of `equilibrate`, and a generic null vector with ``‖probe / scale‖ = 1``, or 0 if there is none.
     """
 
     basis: Array
@@ -245,21 +253,22 @@ class Directions(NamedTuple):
     probe: Array
 
 
-_FAINT = 100
-"""An eigenvalue is faint if it is less than this multiple of the rounding error in the eigenvalues."""
+_NEAR_ROUNDING = 100
+"""An eigenvalue below this multiple of the eigenvalues' rounding error counts as tiny."""
 
 PenaltyKind = Literal["plain", "dense", "stiff"]
-"""A ``dense`` penalty's null space shows only by cancellation, and may meet the design's, as a spline's constant does.
-A ``stiff`` one is an envelope's: its huge entries leave rounding noise in its null space."""
+"""How rounding affects a penalty's Hessian. ``"plain"`` is diagonal. The null space of a ``"dense"`` one arises by
+cancellation, and may intersect the design's. ``"stiff"`` is a Moreau envelope, whose huge entries leave noise in its
+null space."""
 
 
 def directions(
     matrix: Array, formed_in: Callable[[Array], Array], penalty: Array | None = None, kind: PenaltyKind = "plain"
 ) -> Directions:
-    """Diagonalize a Gram matrix as accurately as an SVD of its design would, for weights of any sign.
+    """Diagonalize ``matrix = XᵀDX + penalty`` as accurately as an SVD of the design would, for D of any sign.
 
-    The eigenvectors of the matrix as formed resolve curvatures down to eps. Forming it again in that basis, from the
-    design itself, resolves them down to eps². ``formed_in`` does that for all of it but a ``penalty``.
+    A first eigendecomposition resolves eigenvalues down to eps, and gives a rough basis B. ``formed_in(B)`` recomputes
+    ``(XBᵀ)ᵀD(XBᵀ)`` from the design, and a second eigendecomposition then resolves them down to eps².
     """
     scaled, scale = equilibrate(matrix)
     values, vectors = eigh(scaled)
@@ -268,19 +277,19 @@ def directions(
 
     whole = by_design = formed_in(rough)
     if penalty is not None and kind == "plain":
-        whole = _without_faint(by_design, rough @ penalty @ rough.T, xp.abs(values) < _FAINT * floor)
+        whole = _without_null_space(by_design, rough @ penalty @ rough.T, xp.abs(values) < _NEAR_ROUNDING * floor)
     elif penalty is not None:
         whole = by_design + through_root(penalty, rough)
     values, vectors = eigh(whole)
-    turned, negligible = vectors.T @ rough, 32 * eps() * len(values) ** 0.5
+    rotated, negligible = vectors.T @ rough, 32 * eps() * len(values) ** 0.5
     if kind == "dense":
         assert penalty is not None
-        negligible += LOST_DIGITS * eps() * turned**2 @ xp.abs(diagonal_of(penalty))
+        negligible += LOST_DIGITS * eps() * rotated**2 @ xp.abs(diagonal_of(penalty))
     elif kind == "stiff":
-        unseen = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible + LOST_DIGITS * xp.abs(values)
-        negligible += unseen * (4 * eps() * turned**2 @ scale**-2)
-    kept = ~(xp.abs(values) <= negligible)  # so that NaN is kept, and shows
-    basis = xp.where(kept, xp.abs(values) ** -0.5, 1)[:, None] * turned
+        in_null_space = xp.abs(xp.vecdot(vectors.T @ by_design, vectors.T)) <= negligible + LOST_DIGITS * xp.abs(values)
+        negligible += in_null_space * (4 * eps() * rotated**2 @ scale**-2)
+    kept = ~(xp.abs(values) <= negligible)  # keeps NaN, so that a failure propagates
+    basis = xp.where(kept, xp.abs(values) ** -0.5, 1)[:, None] * rotated
 
     # The design's rounding enters through its singular values, but a dense penalty's through its eigenvalues.
     squares = xp.where(kept[:, None], basis**2, 0)
@@ -291,23 +300,23 @@ def directions(
     return Directions(basis, kept, anywhere(kept & (values < 0)), error, scale, probe)
 
 
-def _without_faint(by_design: Array, by_penalty: Array, faint: Array) -> Array:
-    """The sum of both matrices, without the ``faint`` directions in the design's null space, as of one-hot columns.
+def _without_null_space(by_design: Array, by_penalty: Array, tiny: Array) -> Array:
+    """``by_design + by_penalty``, less the ``tiny`` directions in the design's null space, as one-hot columns have.
 
     A step along one would be rounding error divided by a tiny penalty. `least_norm_root` treats them exactly instead.
     """
-    unseen = xp.abs(diagonal_of(by_design)) <= 32 * eps() + LOST_DIGITS**2 * diagonal_of(by_penalty)
-    kept = ~(faint & unseen)
+    in_null_space = xp.abs(diagonal_of(by_design)) <= 32 * eps() + LOST_DIGITS**2 * diagonal_of(by_penalty)
+    kept = ~(tiny & in_null_space)
     return xp.where(kept & kept[:, None], by_design + by_penalty, 0)
 
 
 def least_norm_root(found: Directions, weights: Array) -> Array:
-    """The kept directions, made orthogonal to the others in the weighted norm that a vanishing penalty would leave."""
+    """The root whose solutions minimize ``Σ weights·θ²``: the kept directions, made orthogonal to the null space."""
 
     def projected() -> Array:
         least = -greatest(xp.where(weights > 0, -weights, -np.inf), -1)
         metric = xp.sqrt(xp.where(weights > 0, weights, least * eps() ** 0.5))
-        # A column that takes no part in a null direction holds rounding there, which a small scale would magnify.
+        # Zero the entries of null vectors that are only rounding error, which a small scale would magnify.
         parts = xp.abs(found.basis / found.scale)
         real = found.kept[:, None] | (parts > eps() ** 0.75 * parts.max(axis=1, keepdims=True, initial=0))
         # With the null directions first, the leading columns of Q span them.
@@ -320,12 +329,12 @@ def least_norm_root(found: Directions, weights: Array) -> Array:
 
 
 def through_root(matrix: Array, basis: Array) -> Array:
-    """``basis @ matrix @ basis.T`` by way of a square root, so that rounding leaves the matrix's null space alone."""
+    """``basis @ matrix @ basis.T``, by an eigendecomposition whose negligible eigenvalues are set to exactly 0."""
     scaled, scale = equilibrate(matrix)
     values, vectors = eigh((scaled + scaled.T) / 2)
-    turned = (basis / scale * (diagonal_of(matrix) != 0)) @ vectors
+    rotated = (basis / scale * (diagonal_of(matrix) != 0)) @ vectors
     rounding = 8 * eps() * len(values) ** 0.5 * xp.abs(values).max()
-    return (turned * xp.where(xp.abs(values) <= rounding, 0, values)) @ turned.T
+    return (rotated * xp.where(xp.abs(values) <= rounding, 0, values)) @ rotated.T
 
 
 def generic_vector(mask: Array) -> Array:

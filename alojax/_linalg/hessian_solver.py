@@ -1,7 +1,7 @@
-"""Solves with a large ``Xᵀ·diag(d)·X + diag(l2)``: by conjugate gradients, until a factor is the cheaper. Host only.
+"""Solves with a large ``H = Xᵀ·diag(d)·X + diag(l2)``, by conjugate gradients until factoring is cheaper. Host only.
 
-How many steps they take cannot be told from the shape of X, so the cost of a solve is counted as it goes. It is counted
-in operations, so that neither the clock nor free memory changes a result.
+The number of iterations cannot be predicted from the shape of X, so the cost of solves is tracked as they run. It is
+counted in operations, so that results depend on neither timing nor free memory.
 """
 
 import functools
@@ -18,19 +18,19 @@ from .large_cholesky import ColumnCholesky, RowCholesky
 from .preconditioners import ByColumns, ByRows
 
 _PRODUCTS, _FEW_PRODUCTS = 2000, 25
-"""The most steps of a solve, and the most that cost less than to set up a better preconditioner than the diagonal."""
+"""The most iterations of a solve, and the most for which Jacobi's preconditioner beats setting up a better one."""
 _SLACK = 10
-"""The check of a solve allows so many times the forcing, since a solver may measure its error in another norm."""
+"""A solution is accepted up to this multiple of the requested residual, since solvers measure it in different norms."""
 _FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 class Hessian:
-    """Negative curvature is left out. Vectors may have a leading axis.
+    """H, with negative entries of ``d`` replaced by 0. Vectors may have a leading axis.
 
     Attributes
     ----------
     cholesky
-        The factor, once it has paid to make one. That is never done unless it ``may_factor``.
+        The factor, once iterating has become the more expensive. It stays None unless ``may_factor``.
     is_easy
         Whether single systems have so far been solved in a few steps, with the diagonal alone as preconditioner.
     """
@@ -46,21 +46,22 @@ class Hessian:
         return self.design.transposed_times(self.d * self.design.times(vectors)) + self.l2 * vectors
 
     def least_slack(self) -> float:
-        """About the least that one minus a leverage can be. It is 0 if a row could hold a free column alone."""
+        """An approximate lower bound on ``1 − leverage``. It is 0 if one row could determine an unpenalized column."""
         free = np.flatnonzero((self.l2 == 0) & (self.diagonal > 0))
         if len(free) > 1 or not self.design.columns(free).written_out().all():
             return 0.0
         return float(1 / (1 + np.max(self.d * self.design.row_squares(ratio(1, self.l2)))))
 
     def expect(self, solves: int) -> None:
-        """Factor, if that costs less than so many more solves like the last."""
+        """Factor now, if that costs less than ``solves`` more solves like the last."""
         if solves * self._cost_each > self._factor_cost:
             self._factorize()
 
     def solve(self, right: Array, forcing: float) -> tuple[Array, Array]:
-        """The solutions, and whether their residuals have shrunk by ``forcing``.
+        """The solutions, and whether their residuals have shrunk by the factor ``forcing``.
 
-        Each quick way may lose digits, so the residual of a combination of its solutions is formed anew.
+        Block iteration and the factor may both lose digits, so each is checked by the residual of a generic combination
+        of its solutions. If both fail, plain conjugate gradients are used.
         """
         if right.ndim == 1 and self.is_easy:
             quick = self.solve_among(True, right, forcing, _FEW_PRODUCTS)
@@ -80,7 +81,7 @@ class Hessian:
     def solve_among(
         self, among: Array | bool, right: Array, forcing: float, limit: int = _PRODUCTS
     ) -> tuple[Array, Array]:
-        """`solve` on some of the coordinates, by plain conjugate gradients with Jacobi's preconditioner."""
+        """`solve` on the coordinates in the mask ``among``, by conjugate gradients with Jacobi's preconditioner."""
         inverse = ratio(among, self.diagonal)
         return conjugate_gradients(lambda v, _: self.times(v), lambda v, _: inverse * v, right, forcing, limit)
 

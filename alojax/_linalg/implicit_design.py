@@ -1,4 +1,4 @@
-"""A design that is centred only as it is used: a SciPy sparse matrix, or an array too large to copy. Host only."""
+"""A design that is centred only within products: a SciPy sparse matrix, or an array too large to copy. Host only."""
 
 import math
 from collections.abc import Iterator
@@ -14,13 +14,14 @@ from .._inputs.sizes import is_better_dense
 from .design import DenseDesign, Design, is_all
 
 _FULL, _FEW = 1 / 16, 100
-"""A Gram matrix takes a row as dense if this share of it is nonzero, and more than so many entries."""
+"""In a Gram matrix, a row is treated as dense if its nonzeros exceed both this share and this count."""
 
 
 class ImplicitDesign(Design):
-    """Stands for ``(matrix − centre[:, None])ᵀ``, which is never formed.
+    """The design ``(matrix − centre[:, None])ᵀ``, which is never formed.
 
-    An intercept has the ``centre`` −1, and in ``matrix`` an empty row or, if that is an array, none.
+    The intercept's column has ``centre = −1``. Its row of a sparse ``matrix`` is empty, and a dense ``matrix`` omits
+    it.
     """
 
     matrix: Any
@@ -108,7 +109,7 @@ class ImplicitDesign(Design):
         means = np.zeros(self.size)
         means[: self.matrix.shape[0]] = self.matrix @ (weights / weights.sum())
         if self.is_sparse:
-            # A column that is constant on the rows that count must centre to exactly 0 there.
+            # A column that is constant on the rows of positive weight must centre to exactly 0 there.
             full = np.flatnonzero(np.diff(self._by_columns().indptr) >= np.count_nonzero(weights > 0))
             counted = self._by_columns()[full][:, weights > 0].toarray()
             means[full] = np.where(counted.min(axis=1) == counted.max(axis=1), counted[:, 0], means[full])
@@ -145,7 +146,7 @@ class ImplicitDesign(Design):
 
     @memoized
     def _squared(self) -> Any:
-        matrix = self._by_columns()  # whose indices are shared, where SciPy's power would copy them
+        matrix = self._by_columns()  # share its indices, which SciPy's power would copy
         return scipy.sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
 
     def _blocks(self) -> Iterator[tuple[slice, Design]]:
@@ -178,13 +179,14 @@ def _centred_gram(matrix: Any, weights: Array, left: Array, right: Array) -> np.
 
 
 def implicit_design(X: Any, weights: Array, intercept: bool) -> tuple[Design, Array | None]:
-    """For an array or a canonical CSC matrix: the design, and the means taken off if there is an intercept."""
+    """The design of an array or a canonical CSC matrix, and the means that were subtracted if there is an intercept."""
     (rows, columns), matrix = X.shape, X.T
     if not intercept:
         return ImplicitDesign(matrix, np.zeros(columns)), None
     shift = np.zeros(columns)
     if not isinstance(X, np.ndarray):
-        # Centring by a correction loses digits if a column is far from 0. Such a column is full, so can be moved.
+        # Implicit centring loses digits if a column is far from 0. Such a column is mostly nonzero, so shift it
+        # explicitly.
         counted = weights > 0
         for column in np.flatnonzero(np.diff(matrix.indptr) > counted.sum() / 2):
             shift[column] = np.median(matrix[[column]].toarray()[0, counted])

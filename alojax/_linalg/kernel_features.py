@@ -1,4 +1,4 @@
-"""A kernel model as ridge on as many features as there are rows, whose inner products are the kernel's."""
+"""A kernel model as ridge on n features Φ of its n rows, with ``ΦΦᵀ`` equal to the kernel matrix K."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class KernelFeatures(NamedTuple):
     Attributes
     ----------
     values
-        The kernel matrix's eigenvalues, ascending. ``mixing`` is 0 for those that rounding cannot tell from 0.
+        The eigenvalues of K, ascending. ``mixing`` has a row of zeros for each that is below rounding error.
     """
 
     kernel: JaxFunction
@@ -30,9 +30,9 @@ class KernelFeatures(NamedTuple):
     values: Array
 
     def resolves(self, strength: Array, curvature: Array) -> Array:
-        """Whether the matrix's rounding leaves three digits of a fit whose loss has at most this curvature."""
+        """Whether K's rounding leaves a fit three digits, if the loss's second derivative is at most ``curvature``."""
         kept = _kept(self.values)
-        # A direction that was dropped may not be exactly empty, and only a penalty makes that harmless.
+        # A dropped eigenvalue may not be exactly 0, which is harmless only under a penalty.
         least = xp.where(kept.all() | (strength == 0), xp.where(kept, self.values, np.inf).min(), 0)
         return ~(eps() * self.values[-1] * curvature > LOST_DIGITS * (strength + curvature * least))
 
@@ -58,13 +58,16 @@ def _kept(values: Array) -> Array:
 
 
 def _without_rotation(found: tuple[Array, Array], _: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
-    """The derivative with no rotation of the features, which no fit depends on. Eigenvectors' can be infinite."""
+    """``dM = −M·dK·MᵀM / 2``, which keeps ``MKMᵀ = I``.
+
+    It omits the rotation of the eigenvectors, which changes no fit and is infinite at repeated eigenvalues.
+    """
     mixing, values = found
     return -(mixing @ changes[0] @ mixing.T @ mixing) / 2, xp.zeros_like(values)
 
 
 @with_derivative(_without_rotation)
 def _whiten(matrix: Array) -> tuple[Array, Array]:
-    """A ``mixing`` for which ``mixing @ matrix @ mixing.T`` is the identity, and the eigenvalues as constants."""
+    """A matrix M with ``M·matrix·Mᵀ = I``, and the eigenvalues, whose derivatives are taken to be 0."""
     values, vectors = opaque(eigh, matrix)
     return (vectors * xp.where(_kept(values), values**-0.5, 0)).T, values

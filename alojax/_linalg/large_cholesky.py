@@ -1,7 +1,7 @@
-"""A Cholesky factor of ``H = AᵀA + Λ`` on its lesser side, made in place. Host only.
+"""In-place Cholesky factors for solving with ``H = AᵀA + Λ``, of size p×p or n×n, whichever is smaller. Host only.
 
-It stands in for conjugate gradients where those would cost more, and then gives exact leverages. The notation is that
-of `preconditioners`. Unlike `RootFactor` it holds a single square matrix, and cannot cope with a singular one.
+They replace conjugate gradients where those would cost more, and give exact leverages. The notation is that of
+`preconditioners`. Unlike `RootFactor` they hold only one square matrix, and fail if it is singular.
 """
 
 from typing import NamedTuple
@@ -18,9 +18,10 @@ from .preconditioners import ByRows
 
 _MOST_ERROR = LOST_DIGITS**2
 _FLOOR = 1e-8
-"""Every row is given about this leverage at least. It changes nothing, and a flat row's ``q`` follows from it."""
+"""Curvatures d are raised so that each leverage is at least about this. Then ``q = leverage / d`` is defined at d = 0.
+"""
 _BAND = 128
-"""So many rows of a root are multiplied by the design at once."""
+"""How many rows of a root are multiplied by the design at once."""
 
 
 class ColumnCholesky(NamedTuple):
@@ -31,7 +32,7 @@ class ColumnCholesky(NamedTuple):
 
     @classmethod
     def of(cls, design: Design, d: Array, l2: Array) -> "ColumnCholesky | None":
-        """None if it would lose too many digits."""
+        """The factor, or None if it would lose too many digits."""
         root = _inverse_root(np.asarray(plus_diagonal(design.gram(d), l2)))
         return None if root is None else cls(design, root)
 
@@ -47,7 +48,7 @@ class ColumnCholesky(NamedTuple):
 
 
 class RowCholesky(NamedTuple):
-    """As `ByRows`, with the whole of ``S = I + AΛ⁻¹Aᵀ`` over the light columns in place of its diagonal ``Δ``.
+    """Woodbury's identity as in `ByRows`, with ``S = I + AΛ⁻¹Aᵀ`` over the light columns in place of its diagonal Δ.
 
     Attributes
     ----------
@@ -67,7 +68,7 @@ class RowCholesky(NamedTuple):
 
     @classmethod
     def of(cls, splitting: ByRows, d: Array, l2: Array, diagonal: Array) -> "RowCholesky | None":
-        """None if it would lose too many digits."""
+        """The factor, or None if it would lose too many digits."""
         design, heavy, inverse = splitting.design, splitting.heavy, splitting.inverse[:, 0]
         sizes = design.row_squares(np.where(inverse > 0, inverse, ratio(1, diagonal)))
         roots = np.sqrt(np.maximum(d, _FLOOR / np.maximum(sizes, max(sizes.mean(), 1 / d.mean()))))
@@ -97,7 +98,7 @@ class RowCholesky(NamedTuple):
 
 
 def _inverse_root(matrix: np.ndarray) -> np.ndarray | None:
-    """As `by_cholesky`, in the memory of the symmetric ``matrix``."""
+    """A root B with ``BᵀB = matrix⁻¹``, which overwrites ``matrix``. None if it would lose too many digits."""
     diagonal = matrix.diagonal().copy()
     plus_diagonal(matrix, diagonal == 0)
     potrf, trtri = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))

@@ -1,9 +1,10 @@
-"""A Hessian ``Xᵀ·diag(d)·X + diag(l2)`` that is only multiplied by, and its randomized leverages. Host only.
+"""A matrix-free factor of ``H = Xᵀ·diag(d)·X + diag(l2)``, with randomized leverages. Host only.
 
-The leverages follow Nobel, LeJeune and Candès (2024). For normal ``w`` and ``v``, ``u = G(Xᵀ√d·w + √l2·v)`` has
-covariance ``G``. So ``xᵢᵀu`` has variance ``qᵢ``, and ``wᵢ − √dᵢ·xᵢᵀu`` has variance ``1 − dᵢqᵢ`` and is independent of
-it. Estimating both keeps each leverage between 0 and 1, and gives each row's step times an F variable, whatever its
-leverage. What the noise adds to a risk is then extrapolated away, which is exact for a squared error.
+The leverages follow Nobel, LeJeune and Candès (2024). With ``G = H⁻¹`` and standard normal w and v, the probe
+``u = G(Xᵀ√d·w + √l2·v)`` has covariance G. So ``xᵢᵀu`` has variance ``qᵢ = xᵢᵀGxᵢ``, and ``wᵢ − √dᵢ·xᵢᵀu`` is
+independent of it with variance ``1 − dᵢqᵢ``. Estimating both keeps each leverage in (0, 1), and makes the estimate of
+``qᵢ / (1 − dᵢqᵢ)`` the true value times an F variable. The bias that this noise adds to a risk is removed by
+extrapolation, exactly so for the squared error.
 """
 
 import numbers
@@ -21,20 +22,20 @@ from .factor import Factor
 from .hessian_solver import Hessian
 
 BATCHES = 8
-"""Probes come in so many equal batches, which are left out in turn to find the bias and the scatter."""
+"""The probes form this many equal batches, for a jackknife estimate of bias and standard error."""
 FORCING, _LOOSEST, _PRECONDITIONING = 1e-4, 4e-3, 2e-2
-"""By how much a residual must shrink: as a rule, at most for leverages, and in a preconditioner."""
+"""The relative residuals of solves: the default, the loosest for leverages, and that for a preconditioner."""
 WIDTH = 16
-"""So many systems are solved at once. More would only fall out of the caches."""
+"""How many systems are solved at once. More would exceed the CPU's caches."""
 _LEAST, _MOST = 48, 2048
 _BUDGET, _HIGH = 1.2e7, 0.6
 """The Monte Carlo error is about ``14 · leverage / √(probes · rows)``. This keeps it near 0.4% or below."""
 _ROUGH_BUDGET = 1.3e5
-"""Probes times rows, for comparing strengths. They share their probes, and so most of their error."""
+"""Probes times rows, when strengths are only compared. They use the same probes, so most of the error cancels."""
 
 
 class Probing(NamedTuple):
-    """How many probes to use, or None for only as needed, and their seed. If ``rough``, the fewest will do."""
+    """The number of probes, or None to choose it automatically, and their seed. If ``rough``, that number is small."""
 
     probes: int | None = None
     seed: tuple[int, ...] = (0, 0)
@@ -48,12 +49,12 @@ def as_probing(probes: int | None, key: Key) -> Probing:
 
 
 class MatrixFreeFactor(Factor):
-    """Solves that do not converge give NaN.
+    """Solves by conjugate gradients. A solve that does not converge gives NaN.
 
     Attributes
     ----------
     active
-        A mask of its coordinates among all of X's, by which each keeps its probes as an active set changes.
+        A mask of its coordinates among X's columns, so that a column keeps its random draws as the active set changes.
     loose
         Whether it serves only as a preconditioner, and needs few digits.
     """
@@ -83,7 +84,7 @@ class MatrixFreeFactor(Factor):
 
     @memoized
     def _forcing(self) -> float:
-        """For solves that give leverages, whose error need only be small beside the root of ``1 − leverage``."""
+        """The relative residual of solves for leverages, which need only be small beside ``√(1 − leverage)``."""
         return max(FORCING, _LOOSEST * self.hessian.least_slack() ** 0.5)
 
     def unwhiten(self, steps: Array) -> Array:
@@ -114,13 +115,13 @@ class MatrixFreeFactor(Factor):
 
     @memoized
     def probes(self) -> "Probes | None":
-        """None if the Hessian has been factored, since that cost less."""
+        """The probes, or None if factoring the Hessian was cheaper and the leverages are exact."""
         if self.concave_rows:
             raise ValueError(
                 f"The loss is concave at {self.concave_rows} rows, but randomized leverages need a convex one, such as "
                 "Huber. Or call kfold with uncertainty=False."
             )
-        if not self.probing.rough:  # a search keeps to probes, since a strength without their error would stand out
+        if not self.probing.rough:  # a search always probes, so that all strengths have the same error
             if self.hessian.cholesky is None:
                 self.hessian.expect(self._probes_wanted() - self._first_probes().count)
             if self.hessian.cholesky is not None:
@@ -150,11 +151,11 @@ def concave_rows(d: Array) -> int:
 
 
 class Probes:
-    """`Probed` leverages, from sums of squares over the probes so far."""
+    """Running sums of squares over the probes, which implement `Probed`."""
 
     def __init__(self, factor: MatrixFreeFactor) -> None:
         self._factor, design = factor, factor.hessian.design
-        self._moves, self._rests = np.zeros((2, BATCHES, design.rows))
+        self._shift_squares, self._residual_squares = np.zeros((2, BATCHES, design.rows))
         self.squares, self.count = np.zeros(design.size), 0
         self._random = np.random.default_rng(factor.probing.seed)
 
@@ -166,21 +167,23 @@ class Probes:
             draws = self._random.standard_normal((design.rows + len(active), count), np.float32)
             w, v = draws[: design.rows].T, draws[design.rows :][active].T
             u = factor.solve(design.transposed_times(np.sqrt(d) * w) + np.sqrt(l2) * v)
-            moves, member = design.times(u), np.tile(np.eye(BATCHES), count // BATCHES)
-            self._moves += member @ moves**2
-            self._rests += member @ (w - np.sqrt(d) * moves) ** 2
+            shifts, member = design.times(u), np.tile(np.eye(BATCHES), count // BATCHES)
+            self._shift_squares += member @ shifts**2
+            self._residual_squares += member @ (w - np.sqrt(d) * shifts) ** 2
             self.squares += np.sum(u**2, axis=0)
             self.count += count
 
     def row_variances(self) -> Array:
-        moves, rests = (sums.sum(axis=0) - np.pad(sums, ((1, 0), (0, 0))) for sums in (self._moves, self._rests))
+        shifts, residuals = (
+            sums.sum(axis=0) - np.pad(sums, ((1, 0), (0, 0))) for sums in (self._shift_squares, self._residual_squares)
+        )
         counts = self.count - (np.arange(1 + BATCHES) > 0) * self.count // BATCHES
-        moves *= 1 - 2 / counts[:, None]  # for a mean of 1
-        return moves / (self._factor.hessian.d * moves + rests)
+        shifts *= 1 - 2 / counts[:, None]  # an F(m, m) variable has the mean m / (m − 2)
+        return shifts / (self._factor.hessian.d * shifts + residuals)
 
 
 def without_noise(estimates: Array, probes: int) -> tuple[Array, Array]:
-    """From estimates as in `Probed.row_variances`: their limit, and by the jackknife its standard error."""
+    """The limit for infinitely many probes, and its standard error, from estimates as in `Probed.row_variances`."""
     whole, parts = estimates[0], estimates[1:]
     noise, more = ((m - 1) / (m * (m - 4)) for m in (probes, probes * (1 - 1 / BATCHES)))
     return whole - noise * (parts.mean(axis=0) - whole) / (more - noise), np.sqrt(BATCHES - 1) * parts.std(axis=0)

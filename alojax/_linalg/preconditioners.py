@@ -1,10 +1,11 @@
-"""Two ways to solve with ``H = AᵀA + Λ``, where ``A = √d·X`` and ``Λ`` is diagonal, by products alone. Host only.
+"""Block conjugate gradients for ``H = AᵀA + Λ``, where ``A = √d·X`` and Λ is diagonal. Host only.
 
-A tall design is solved for its coefficients. A wide one is solved for the rows' moves, since there ``H`` has the small
-eigenvalues of ``Λ`` alone, and any scaling of the columns would spread them. Vectors are columns.
+The iteration's matrix is split as ``M + N``, and M is the preconditioner. `ByColumns` solves the p×p system of a tall
+design. `ByRows` solves the n×n system of a wide one, because there H has p − n eigenvalues as small as Λ, which any
+scaling of the columns would spread apart. Vectors are columns.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from .design import Design
 from .factor import by_cholesky
 
 _WIDE = 1.1
-"""A design is wide if it has so many columns per row. Near 1 the two ways take equally many steps."""
+"""A design is wide if it has this many columns per row. Near 1, both systems take equally many steps."""
 _MOST_HEAVY, _HEAVY_PER_NONZERO = 256, 2
-"""How many columns may be factored: in all, and for each nonzero of a row, so that they cost less than a product."""
+"""The most heavy columns in all, and per nonzero of a row, so that their factor costs less than a product with X."""
 
 
 class ByColumns(NamedTuple):
-    """The `Splitting` of ``H`` by its diagonal (Jacobi), in the precision of its arrays."""
+    """The splitting of H in which M is its diagonal (Jacobi). It computes in the precision of its arrays."""
 
     design: Design
     d: np.ndarray
@@ -44,21 +45,24 @@ class ByColumns(NamedTuple):
         return block_conjugate_gradients(self, right.astype(self.d.dtype, order="C"), goal, limit)
 
     def precondition(self, vectors: np.ndarray) -> np.ndarray:
+        """``M⁻¹·vectors``."""
         return self.inverse * vectors
 
     def remainder(self, vectors: np.ndarray) -> np.ndarray:
+        """``N·vectors``."""
         return _transposed_times(self.design, self.d * _times(self.design, vectors)) - self.squares * vectors
 
     def errors(self, residuals: np.ndarray, preconditioned: np.ndarray) -> np.ndarray:
+        """``rᵀM⁻¹r`` for each residual r."""
         return np.einsum("ij,ij->j", residuals, preconditioned)
 
 
 class ByRows(NamedTuple):
-    """The `Splitting` of ``I + AΛ⁻¹Aᵀ``, which gives ``H⁻¹`` by Woodbury's identity.
+    """A splitting of ``I + AΛ⁻¹Aᵀ``, whose inverse gives ``H⁻¹`` by Woodbury's identity.
 
-    A few *heavy* columns ``B``, such as frequent words and all that have no penalty, are kept whole. Of the others only
-    the diagonal ``Δ`` is kept, which evens out long and short rows. So ``M = Δ + BΛ⁻¹Bᵀ``, whose inverse is
-    ``Δ⁻¹ − Δ⁻¹B·C⁻¹·BᵀΔ⁻¹`` with ``C = Λ + BᵀΔ⁻¹B``, also where ``Λ`` is 0.
+    A few *heavy* columns B, such as frequent words and all unpenalized columns, enter M exactly. The other, *light*
+    columns and I enter only by their diagonal Δ. So ``M = Δ + BΛ⁻¹Bᵀ`` and ``M⁻¹ = Δ⁻¹ − Δ⁻¹B·C⁻¹·BᵀΔ⁻¹`` with
+    ``C = Λ + BᵀΔ⁻¹B``, which also holds where Λ is 0.
 
     Attributes
     ----------
@@ -78,20 +82,20 @@ class ByRows(NamedTuple):
 
     @classmethod
     def of(cls, design: Design, d: Array, l2: Array, diagonal: Array) -> "ByRows | None":
-        """None unless the design is wide, and its heavy columns are few and independent."""
+        """The splitting, or None unless the design is wide and its heavy columns are few and independent."""
         rows, loads = int(np.count_nonzero(d)), np.where(diagonal > l2, (diagonal - l2) / l2, 0)
         if not 0 < rows < np.count_nonzero(loads) / _WIDE or np.isinf(loads).sum() > _MOST_HEAVY or np.any(l2 < 0):
             return None
         heavy = _heavy_columns(loads, rows, min(_HEAVY_PER_NONZERO * design.entries // design.rows, _MOST_HEAVY))
         inverse = np.array(ratio(1, l2))
         inverse[heavy] = 0
-        by_row, roots = 1 + d * design.row_squares(inverse), np.sqrt(d)
-        scaled = np.asarray(design.columns(heavy).written_out() * (roots / by_row))
-        root, error, _ = by_cholesky(plus_diagonal(gram(scaled, by_row), l2[heavy]), eps())
+        delta, roots = 1 + d * design.row_squares(inverse), np.sqrt(d)
+        scaled = np.asarray(design.columns(heavy).written_out() * (roots / delta))
+        root, error, _ = by_cholesky(plus_diagonal(gram(scaled, delta), l2[heavy]), eps())
         if not error < LOST_DIGITS**3:
             return None
         return cls(
-            design, heavy, roots[:, None], inverse[:, None], np.asarray(by_row)[:, None], scaled, np.asarray(root)
+            design, heavy, roots[:, None], inverse[:, None], np.asarray(delta)[:, None], scaled, np.asarray(root)
         )
 
     @property
@@ -103,7 +107,7 @@ class ByRows(NamedTuple):
         return ByRows(self.design.in_float32(), self.heavy, *(each.astype(np.float32) for each in self[2:]))
 
     def solve(self, right: np.ndarray, goal: float, limit: int) -> tuple[np.ndarray, int]:
-        """The moves ``Au`` are those that the heavy part of ``right`` asks for, and a correction."""
+        """Solve ``Hu = right`` by iterating on ``Au``, starting from ``Δ⁻¹B·C⁻¹·right[heavy]``."""
         right = right.astype(self.root.dtype, order="C")
         moves = self.scaled.T @ self._by_root(right[self.heavy])
         correction, steps = block_conjugate_gradients(self, self._light_part(right, moves)[1], goal, limit)
@@ -123,7 +127,7 @@ class ByRows(NamedTuple):
         return np.einsum("ij,ij->j", left, left)
 
     def _light_part(self, right: np.ndarray | int, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The other columns' coefficients if the rows make these moves, and ``AΛ⁻¹·right − N·moves``."""
+        """The light coefficients ``Λ⁻¹(right − Aᵀ·moves)`` if ``Au = moves``, and ``AΛ⁻¹·right − N·moves``."""
         light = _transposed_times(self.design, -self.roots * moves)
         light += right
         light *= self.inverse
@@ -134,13 +138,13 @@ class ByRows(NamedTuple):
 
 
 def _heavy_columns(loads: np.ndarray, rows: int, most: int) -> np.ndarray:
-    """Those whose load ``‖Aⱼ‖² / Λⱼ`` would be an eigenvalue above the mean of what lighter ones leave."""
+    """The unpenalized columns, and those whose load ``‖Aⱼ‖² / Λⱼ`` exceeds the mean eigenvalue of the lighter ones."""
     order = np.argsort(-loads)
     free = int(np.isinf(loads).sum())
     descending = loads[order[free:]]
     lighter = np.cumsum(descending[::-1])[::-1] - descending
-    standing_out = np.flatnonzero((descending > 1 + lighter / rows)[: min(most, rows // 4)])
-    return order[: free + standing_out.max(initial=-1) + 1]
+    outlying = np.flatnonzero((descending > 1 + lighter / rows)[: min(most, rows // 4)])
+    return order[: free + outlying.max(initial=-1) + 1]
 
 
 def _times(design: Design, vectors: np.ndarray) -> np.ndarray:
@@ -151,50 +155,37 @@ def _transposed_times(design: Design, vectors: np.ndarray) -> np.ndarray:
     return np.asarray(design.transposed_times(vectors.T)).T
 
 
-class Splitting(Protocol):
-    """A positive definite matrix ``M + N``, whose part ``M`` is easy to invert. Vectors are columns."""
+def block_conjugate_gradients(
+    matrix: ByColumns | ByRows, right: np.ndarray, goal: float, limit: int
+) -> tuple[np.ndarray, int]:
+    """Solve for many right-hand sides (O'Leary 1980). Returns the solutions, unchecked, and the number of steps.
 
-    def precondition(self, vectors: np.ndarray) -> np.ndarray:
-        """``M⁻¹·vectors``."""
-        ...
-
-    def remainder(self, vectors: np.ndarray) -> np.ndarray:
-        """``N·vectors``."""
-        ...
-
-    def errors(self, residuals: np.ndarray, preconditioned: np.ndarray) -> np.ndarray:
-        """The squared size of each residual."""
-        ...
-
-
-def block_conjugate_gradients(matrix: Splitting, right: np.ndarray, goal: float, limit: int) -> tuple[np.ndarray, int]:
-    """The solutions once every error is within ``goal``, and the steps taken. The caller must check them.
-
-    Nothing is multiplied by ``M``, since that product follows from the residuals (Eisenstat 1981).
+    It stops once all ``matrix.errors`` are at most ``goal``. The systems share their search directions, so a few large
+    eigenvalues cost one step in all and not one each. Products with M follow from the residuals (Eisenstat 1981).
     """
     solution, residual = np.zeros_like(right), right.copy()
-    heading = preconditioned = matrix.precondition(residual)
-    by_easy_part = residual.copy()
+    directions = preconditioned = matrix.precondition(residual)
+    m_directions = residual.copy()
     steps = 0
     while steps < limit and matrix.errors(residual, preconditioned).max() > goal:
         steps += 1
-        product = matrix.remainder(heading)
-        product += by_easy_part
-        inverse = _pseudo_inverse(heading.T @ product)
+        product = matrix.remainder(directions)
+        product += m_directions
+        inverse = _pseudo_inverse(directions.T @ product)
         if not inverse.any():
             break
-        lengths = inverse @ (heading.T @ residual)
-        solution += np.dot(heading, lengths)
+        lengths = inverse @ (directions.T @ residual)
+        solution += np.dot(directions, lengths)
         residual -= np.dot(product, lengths)
         preconditioned = matrix.precondition(residual)
         overlaps = inverse @ (product.T @ preconditioned)
-        heading = preconditioned - np.dot(heading, overlaps)
-        by_easy_part = residual - np.dot(by_easy_part, overlaps)
+        directions = preconditioned - np.dot(directions, overlaps)
+        m_directions = residual - np.dot(m_directions, overlaps)
     return solution, steps
 
 
 def _pseudo_inverse(curvatures: np.ndarray) -> np.ndarray:
-    """Directions that the others span are dropped, so that the iteration cannot break down (Ji and Li 2017)."""
+    """The pseudo-inverse of ``PᵀHP``. Dropping dependent search directions P prevents breakdown (Ji and Li 2017)."""
     diagonal = curvatures.diagonal().astype(np.float64)
     scale = np.where(diagonal > 0, diagonal, np.inf) ** -0.5
     values, vectors = eigh((curvatures + curvatures.T) / 2 * scale * scale[:, None])

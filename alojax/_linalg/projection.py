@@ -1,7 +1,7 @@
-"""The nearest point of a polyhedron, by the dual active-set method of Goldfarb and Idnani (1983).
+"""Euclidean projection on a polyhedron, by the dual active-set method of Goldfarb and Idnani (1983).
 
 It starts at the target and adds the most violated constraint, dropping any whose multiplier reaches 0. Unlike a primal
-method it is not slowed where many limits meet. Each step changes two matrices by rank one, and factors nothing.
+method, it is not slowed by degenerate vertices. Each step updates two matrices by rank one, with no factorization.
 """
 
 from collections.abc import Sequence
@@ -15,25 +15,26 @@ from .._backend.precision import by_precision
 
 
 class Limits(NamedTuple):
-    """``low ≤ point @ normals ≤ high``, which may be passed by ``give``. The normals are (dimensions, limits)."""
+    """The constraints ``low ≤ point @ normals ≤ high``, up to ``tolerance``. Each normal is a column."""
 
     normals: Array
     low: Array
     high: Array
-    give: Array
+    tolerance: Array
 
 
 class Projection(NamedTuple):
-    """A point, and its active limits. Each of those has a slot, of which there are as many as dimensions.
+    """A point and its active constraints. Each of those takes a slot, and there are as many slots as dimensions.
 
     Attributes
     ----------
     along
-        The projector on the directions that those limits leave open.
+        The projector on the null space of the active normals.
     across
-        (slots, dimensions). The move that takes the point a unit inside one limit, and keeps it on the others.
+        (slots, dimensions). The pseudo-inverse of the active normals, which are oriented to point inwards.
     held, signs
-        Each slot's limit, counted through all the `Limits`, and 1 for its low end, −1 for its high one or 0 for none.
+        Each slot's constraint, numbered through all the `Limits`, and 1 for its lower bound, −1 for its upper or 0 if
+        unused.
     """
 
     point: Array
@@ -58,12 +59,12 @@ class _ProjectionState(NamedTuple):
 def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Array]:
     """The projection of ``target``, and whether it was found."""
     size, negligible = len(target), by_precision(1e-10, 1e-4)
-    low, high, give = (xp.concatenate(parts) for parts in list(zip(*polyhedron, strict=True))[1:])
+    low, high, tolerance = (xp.concatenate(parts) for parts in list(zip(*polyhedron, strict=True))[1:])
     lengths = xp.sqrt(xp.concatenate([xp.sum(limits.normals**2, axis=0) for limits in polyhedron]))
     edges = np.cumsum([0] + [len(limits.low) for limits in polyhedron])
 
     def normal_of(index: Array) -> Array:
-        """By products, which leave sharded normals where they are."""
+        """The normal of one constraint, by a product with a unit vector so that sharded normals are not gathered."""
         pairs = zip(polyhedron, edges, strict=False)
         parts = [limits.normals @ (1.0 * (edge + xp.arange(len(limits.low)) == index)) for limits, edge in pairs]
         return sum(parts[1:], parts[0])
@@ -71,32 +72,32 @@ def project(target: Array, polyhedron: Sequence[Limits]) -> tuple[Projection, Ar
     def advance(state: _ProjectionState) -> _ProjectionState:
         point, along, across, held, signs, multipliers = state.projection
         values = xp.concatenate([point @ limits.normals for limits in polyhedron])
-        breaches = xp.maximum(low - values, values - high)
-        distances = ratio(xp.maximum(breaches - give, 0), lengths)
+        violations = xp.maximum(low - values, values - high)
+        distances = ratio(xp.maximum(violations - tolerance, 0), lengths)
         index = xp.where(state.multiplier > 0, state.entering, xp.argmax(distances))
         sign = xp.where(values[index] < low[index], 1.0, -1.0)
         normal = sign * normal_of(index)
 
-        direction, relief = along @ (along @ normal), across @ normal
+        direction, dual_step = along @ (along @ normal), across @ normal
         square, whole = totals(direction**2, normal**2)
         independent = square > negligible**2 * whole
-        to_limit = xp.where(independent, breaches[index] / square, np.inf)
-        relieved = (signs != 0) & (relief * lengths[held] > negligible * lengths[index])
-        to_release = xp.where(relieved, multipliers / relief, np.inf)
-        enters = to_limit <= to_release.min()
-        length = xp.minimum(to_limit, to_release.min())
-        slot = xp.argmin(xp.where(enters, xp.abs(signs), to_release))
+        full_step = xp.where(independent, violations[index] / square, np.inf)
+        blocking = (signs != 0) & (dual_step * lengths[held] > negligible * lengths[index])
+        partial_step = xp.where(blocking, multipliers / dual_step, np.inf)
+        enters = full_step <= partial_step.min()
+        length = xp.minimum(full_step, partial_step.min())
+        slot = xp.argmin(xp.where(enters, xp.abs(signs), partial_step))
 
-        turned = xp.where(enters, direction, across[slot])
-        dual = turned / (turned @ turned)
+        update = xp.where(enters, direction, across[slot])
+        dual = update / (update @ update)
         multiplier = state.multiplier + length
         moved = Projection(
             point=point + length * independent * direction,
-            along=along + xp.where(enters, -turned, turned)[:, None] * dual,
-            across=put(across - xp.where(enters, relief, across @ turned)[:, None] * dual, slot, enters * dual),
+            along=along + xp.where(enters, -update, update)[:, None] * dual,
+            across=put(across - xp.where(enters, dual_step, across @ update)[:, None] * dual, slot, enters * dual),
             held=put(held, slot, index),
             signs=put(signs, slot, enters * sign),
-            multipliers=put(xp.maximum(multipliers - length * relief, 0), slot, enters * multiplier),
+            multipliers=put(xp.maximum(multipliers - length * dual_step, 0), slot, enters * multiplier),
         )
         inside = (state.multiplier == 0) & (distances[index] == 0)
         projection = choose(inside, state.projection, moved)

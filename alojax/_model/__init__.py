@@ -1,1 +1,1 @@
-"""What the engine asks of what users supply: losses, metrics, links and kernels, and the `Model` that joins them."""
+"""The interfaces of losses, metrics, links and kernels, and the `Model` that joins a loss to a penalty."""

@@ -14,11 +14,10 @@ from .survival_labels import Spells, stratum_numbers
 
 
 def baseline_hazard(spells: Spells, z: Array, weights: Array) -> Array:
-    """(2, rows): the distinct times of events, and the log cumulative hazard there for a ``z`` of 0.
+    """(2, rows): the distinct event times, and the log cumulative hazard at each for ``z = 0``.
 
-    With strata it is (3, rows), in the order of a third row that holds each step's stratum. A stratum that does not
-    begin with an event begins with a step of no height. The last step is repeated to fill the shape, so no censored
-    time is kept.
+    With strata a third row holds each step's stratum, by which the steps are sorted first. A stratum whose first row is
+    not an event begins with a step of height 0. The last step is repeated as padding, so no censored time is stored.
     """
     sets = RiskSets.of(spells)
     found = sets.hazards(z, weights)
@@ -38,7 +37,7 @@ def baseline_hazard(spells: Spells, z: Array, weights: Array) -> Array:
 
 
 def log_cumulative_hazard(baseline: Array, times: Array, strata: Array | None) -> Array:
-    """At each of the times, for ``strata`` that broadcast against them. It is NaN for a stratum that has no steps."""
+    """The baseline's value at ``times``, in ``strata`` that broadcast against them. NaN for an unknown stratum."""
     count = baseline.shape[1]
     begin, end, last = 0, count, baseline[0].max()
     reached = times + tie_width(times, last - xp.where(baseline[0] > 0, baseline[0], last).min())
@@ -55,7 +54,7 @@ def log_cumulative_hazard(baseline: Array, times: Array, strata: Array | None) -
 
 
 def checked_strata(strata: Any, names: tuple[str, ...] | None, baseline: Array | None, z: Array) -> Array | None:
-    """The strata of the new rows whose predictions are ``z``, as the baseline has them."""
+    """The strata of the new rows whose predictions are ``z``, coded as in ``baseline``."""
     if baseline is None or baseline.shape[-2] == 2:
         if strata is not None:
             raise ValueError("strata is given, but the fit has none. Leave it out, or fit Cox(strata=True).")
@@ -75,13 +74,13 @@ def checked_strata(strata: Any, names: tuple[str, ...] | None, baseline: Array |
 
 
 def _is_first(marked: Array, starts: Array) -> Array:
-    """Whether a place is the first that is marked in its run, which begins at its entry of ``starts``."""
+    """Whether each entry is the first ``marked`` one of its run. ``starts`` has the index at which its run begins."""
     before = running_sums(marked.astype(starts.dtype))
     return marked & (before[:-1] == before[starts])
 
 
 def _accumulated(logs: Array, strata: Array) -> Array:
-    """The running ``logaddexp`` within each stratum. Each pass doubles the number of terms in every sum."""
+    """The cumulative ``logaddexp`` within each stratum, by a prefix scan of log₂ n passes."""
 
     def double(logs: Array, bit: Array) -> tuple[Array, None]:
         earlier = xp.arange(len(logs)) - (1 << bit)

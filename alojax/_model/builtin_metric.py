@@ -27,7 +27,7 @@ from .links import (
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Metric:
-    """A built-in metric: of one row or, if ``pooled``, of the labels, predictions and weights of all rows."""
+    """A built-in metric. ``fn`` takes one row's ``(y, z)`` or, if ``pooled``, all rows' ``(y, z, weights)``."""
 
     fn: Callable[..., Array]
     reads: Link = dataclasses.field(default_factory=Identity)
@@ -36,15 +36,15 @@ class Metric:
     pooled: bool = False
     greater_is_better: bool = False
     ranks: bool = False
-    """Whether it compares the predictions of different rows, which different fits have made."""
+    """Whether it compares the predictions of different rows, which come from different held-out fits."""
     multiclass: Callable[..., Array] | None = None
-    """What it is for one row that has a ``z`` per class."""
+    """The function that replaces ``fn`` if a row has one ``z`` per class."""
     greatest: tuple[float, float] = (math.inf, math.inf)
-    """The greatest values of ``fn`` and of ``multiclass``, if they are of one row."""
+    """Upper bounds on ``fn`` and on ``multiclass`` for one row."""
     label_columns: LabelColumns | None = None
     """What the columns of ``y`` are, if it must have several."""
     by_target: Callable[..., Array] | None = None
-    """For a pooled metric that is a mean over the columns of ``y``: its value for each, or NaN for one left out."""
+    """For a pooled metric that is a mean over the columns of ``y``: the value for each column, or NaN if undefined."""
 
     def check(self, y: Array, outputs: int | None) -> None:
         """Raise unless this can score these labels against predictions of so many outputs."""
@@ -78,7 +78,7 @@ class Metric:
             return self.fn(y, z, jnp.ones(len(y)) if weights is None else jnp.asarray(weights, dtype=float))
 
     def _of_table(self, y: Array, z: Array, weights: ArrayLike | None) -> Array:
-        """For labels of several columns. The host compiles nothing, and rounds no two times into one."""
+        """The value for a y of several columns, computed on the host in float64 so that no times round to ties."""
         with running_on(backend_for(needs_host=True)):
             by_row = {"z": z, "weights": np.ones(len(y)) if weights is None else weights}
             arrays = [y, *(as_rows(name, each, len(y), "y") for name, each in by_row.items())]
@@ -86,7 +86,7 @@ class Metric:
         return as_jax(value)
 
     def of_row(self, y: Array, z: Array) -> Array:
-        """With several targets, the mean over them."""
+        """The value for one row. With several targets it is their mean."""
         return self.multiclass(y, z) if self.multiclass and z.ndim > y.ndim else self.fn(y, z).mean()
 
     @property
@@ -121,7 +121,7 @@ def require_one_label(metric: object, y: Array) -> None:
 def r2_factors(y: Array, weights: Array) -> Array:
     """The ``c`` in ``R² = 1 − Σₖ cₖ · MSEₖ``: ``1 / (K · var(yₖ))`` for the K targets that vary, and 0 for the others.
 
-    The variance of a constant is rounding noise, so its range decides.
+    Whether a target varies is judged by its range, because the computed variance of a constant is rounding noise.
     """
     counted = weights > 0
     low, high = on_rows(counted, y, np.inf).min(axis=0), on_rows(counted, y, -np.inf).max(axis=0)

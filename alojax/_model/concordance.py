@@ -10,9 +10,9 @@ from .survival_labels import Spells
 
 
 def concordance_of(spells: Spells, z: Array, weights: Array) -> Array:
-    """The weighted share of the comparable pairs in which the event has the greater ``z``.
+    """The weighted share of comparable pairs in which the event has the greater ``z``, with ties counting half.
 
-    An event is compared with the rows that come after its ties, less those of them that enter after it.
+    An event is comparable with the rows that follow it and its tied events in time order, unless they enter after it.
     """
     line = Timeline.of(spells)
     ranks, weights = xp.searchsorted(xp.sort(z), z)[line.order], xp.asarray(weights)[line.order]
@@ -26,10 +26,10 @@ def concordance_of(spells: Spells, z: Array, weights: Array) -> Array:
 
 
 def _counts_from(ranks: Array, weights: Array, first: Array, own: Array) -> Array:
-    """For each rank in ``own``, the weight of the entries from its place ``first`` on: lower ones, equal ones, and all.
+    """For each query k, the total weight at positions ``≥ first[k]`` of ranks below ``own[k]``, equal to it, and all.
 
-    Each pass moves the entries whose next bit is 0 to the front, in order. Those that agree with a rank in all bits
-    so far then stay within one range, which is followed.
+    Each pass stably partitions the entries by one bit of their rank, from the highest. The entries that match a query
+    in all bits so far stay in one range ``[low, high)``.
     """
     count = len(ranks)
     places = xp.arange(count)

@@ -1,4 +1,4 @@
-"""A user's callable as a pytree whose leaves are its float arrays and nothing else."""
+"""Users' callables as pytrees whose only leaves are their float arrays, and their tracing with helpful errors."""
 
 import dataclasses
 from collections.abc import Callable
@@ -39,7 +39,7 @@ class Function(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """A function's program in one precision, and copies of the constants that it had. A pickle keeps no jaxpr."""
+    """A function's trace in one precision, with copies of its constants. The jaxpr is not pickled."""
 
     dtype: str
     shapes: tuple[tuple[int, ...], ...]
@@ -48,7 +48,7 @@ class Recording:
     constants: tuple[np.ndarray, ...] = dataclasses.field(compare=False, repr=False)
     program: Program | None = dataclasses.field(compare=False, repr=False, default=None)
     finer: "Recording | None" = dataclasses.field(compare=False, repr=False, default=None)
-    """The same in float64, if the host computed in that for a caller in float32."""
+    """The recording in float64, if the host computed in float64 for a caller who uses float32."""
 
     @classmethod
     def of(cls, taken: Snapshot, finer: "Recording | None" = None) -> "Recording":
@@ -64,9 +64,9 @@ class Recording:
 
 
 class Frozen(Stored):
-    """A user's function that computes what it did when it was recorded, whatever its closure and globals hold now.
+    """A user's function with the closure and globals that it had when it was recorded.
 
-    Its leaves are the function's own, so that Equinox files list the same arrays.
+    Its leaves are those of the function, so Equinox serializes the same arrays.
     """
 
     fn: JaxFunction
@@ -83,7 +83,7 @@ class Frozen(Stored):
         return self.fn(*args)
 
     def _traced_again(self, found: Recording) -> Program | None:
-        """A program for the recorded constants, unless the function's code or JAX's has changed since."""
+        """A new trace to use with the recorded constants, or None if the function's code or JAX's has changed."""
         present = snapshot(self.fn, _as_floats, *found.shapes, order=0)
         with jax.enable_x64(found.dtype == "float64"):
             is_same = snapshot(self.fn, _as_floats, *found.shapes, order=0).program.digest == found.digest
@@ -91,14 +91,14 @@ class Frozen(Stored):
 
 
 def frozen(part: R, taken: R) -> R:
-    """For a result to keep: a part of a model, with each function `Frozen` that is a `Snapshot` in ``taken``."""
+    """``part`` of a model, with each function `Frozen` that is a `Snapshot` in ``taken``. Results store this."""
 
     def freeze(seen: object, fn: Any) -> object:
         if not isinstance(seen, Snapshot) or isinstance(fn, Snapshot | Frozen):
             return fn
         own, dtype = snapshot(fn, _as_floats, *seen.shapes, order=0), working_dtype()
         if is_traced(own.constants):
-            return own  # Traced values can leave a transformation only as leaves.
+            return own  # Tracers can leave a transformation only as leaves, not as static data.
         recording = Recording.of(own)
         with as_called():
             if working_dtype() != dtype:
@@ -113,7 +113,7 @@ def _as_floats(fn: JaxFunction, *args: Array) -> Array:
 
 
 def as_pytree(fn: object) -> Callable[..., Any]:
-    """Keep a callable pytree, with its floats as arrays; make any other callable static."""
+    """A callable as a pytree: its Python floats become arrays, and a plain function becomes a `Function`."""
     if isinstance(fn, type):
         raise ValueError(f"Got the class {fn.__name__}, and expected an instance of it. Write {fn.__name__}(...).")
     if not callable(fn):
@@ -128,14 +128,14 @@ def as_optional_pytree(fn: object) -> JaxFunction | None:
 
 
 def name_of(fn: object) -> str:
-    """What the user would call ``fn``."""
+    """The name of ``fn`` for messages."""
     while isinstance(fn, Function | Frozen):
         fn = fn.fn
     return getattr(fn, "__name__", type(fn).__name__)
 
 
 def traced_call(fn: Callable[..., R], role: str, remedy: str, *args: Array) -> R:
-    """Call a user's function. This runs while tracing, so it raises under any transformation."""
+    """Call a user's function while tracing, and turn JAX's errors into a ``ValueError`` that gives the ``remedy``."""
     try:
         return fn(*args)
     except ValueError as error:
@@ -151,7 +151,7 @@ def traced_call(fn: Callable[..., R], role: str, remedy: str, *args: Array) -> R
 
 
 def call_for_scalar(fn: JaxFunction, role: str, remedy: str, *args: Array) -> Array:
-    """`traced_call` for a float scalar."""
+    """`traced_call`, which also requires the result to be a scalar."""
     value = traced_call(fn, role, remedy, *args)
     if value is None or isinstance(value, tuple | list | dict):
         raise ValueError(f"The {role} returned {type(value).__name__}, and must return a scalar. {remedy}")
@@ -161,7 +161,7 @@ def call_for_scalar(fn: JaxFunction, role: str, remedy: str, *args: Array) -> Ar
 
 
 def call_on_row(fn: JaxFunction, role: str, y: Array, z: Array, *shared: Array) -> Array:
-    """`call_for_scalar` for a loss or a metric."""
+    """Call a loss or a metric on one row, and require a scalar."""
     takes = f"y of shape {jnp.shape(y)} and z of shape {jnp.shape(z)}"
     takes = takes if jnp.ndim(y) or jnp.ndim(z) else "the scalars y and z"
     takes += "".join(f", and then shared, whose start has the shape {jnp.shape(each)}" for each in shared)
@@ -171,9 +171,10 @@ def call_on_row(fn: JaxFunction, role: str, y: Array, z: Array, *shared: Array) 
 def snapshot_in_range(
     fn: object, call: Callable[..., Array], role: str, shapes: dict[str, tuple[int, ...]], order: int = 2
 ) -> Snapshot:
-    """A `snapshot` for arguments of these names and shapes, unless the function reads past the end of one.
+    """A `snapshot` for arguments of these names and shapes. Raises if the function indexes past the end of one.
 
-    JAX would give it the last entry. It traces such an index as a dynamic slice, which a longer vector does not need.
+    JAX would silently clamp such an index. It is traced as a ``dynamic_slice``, which disappears if the vector is
+    longer.
     """
 
     def dynamic_slices(taken: Snapshot) -> int:
@@ -185,7 +186,7 @@ def snapshot_in_range(
         try:
             longer = snapshot(fn, call, *(shapes | {name: (length + _FURTHER,)}).values(), order=0)
         except ValueError:
-            continue  # It needs this length.
+            continue  # The function accepts only this length.
         if dynamic_slices(longer) < dynamic_slices(taken):
             raise ValueError(f"The {role} reads past the end of {name}, which has length {length}. {_LENGTHS[name]}")
     return taken

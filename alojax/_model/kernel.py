@@ -1,4 +1,4 @@
-"""The matrix of a kernel's values."""
+"""Evaluation and checks of kernel matrices."""
 
 import numpy as np
 
@@ -26,9 +26,9 @@ def kernel_snapshot(kernel: JaxFunction, columns: int) -> JaxFunction:
 
 
 def kernel_matrix(kernel: JaxFunction, X: Array, rows: Array, times: Array | None = None) -> Array:
-    """(len(X), len(rows)), or its product with ``times``, for which the whole matrix is never held.
+    """The matrix ``kernel(X[i], rows[j])`` or, without holding all of it, its product with ``times``.
 
-    It goes by blocks, since each entry may pass through a whole row's worth of numbers.
+    It is computed in blocks, since each entry may need a temporary as long as a row of X.
     """
 
     def against_all(index: Index) -> Array:
@@ -41,7 +41,7 @@ def kernel_matrix(kernel: JaxFunction, X: Array, rows: Array, times: Array | Non
 
 
 def check_kernel(kernel: JaxFunction, name: str, X: Array) -> None:
-    """Raise if some of the rows show that this is no kernel."""
+    """Raise unless the kernel matrix of a sample of the rows is symmetric and positive semidefinite."""
     passed = _passes(kernel, X[np.linspace(0, len(X) - 1, min(len(X), _CHECKED_ROWS)).astype(int)])
     if not is_traced(passed) and not passed:
         raise ValueError(
@@ -51,7 +51,7 @@ def check_kernel(kernel: JaxFunction, name: str, X: Array) -> None:
 
 
 def is_semidefinite(matrix: Array, values: Array) -> Array:
-    """Given its ascending eigenvalues."""
+    """Whether ``matrix``, whose ascending eigenvalues are ``values``, is symmetric and semidefinite up to rounding."""
     margin = eps() ** 0.5 * values[-1]
     return (values[0] >= -margin) & (xp.abs(matrix - matrix.T).max() <= margin)
 

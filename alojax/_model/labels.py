@@ -23,7 +23,7 @@ class LabelColumns:
 
     @property
     def domain(self) -> Domain:
-        """That of whole rows."""
+        """The domain of a whole row of y."""
 
         def contains(y: Any) -> Any:
             inside = [domain.contains(y[:, column]) for column, domain in enumerate(self.domains)]
@@ -36,7 +36,7 @@ class LabelColumns:
         return self
 
     def ordered(self, y: Any) -> Any:
-        """A data frame or a record array whose columns have just these names, in this order. Any other y as it is."""
+        """``y`` with its columns in the order of ``names``, if it is a frame or record array with exactly those."""
         if isinstance(y, np.ndarray) and sorted(y.dtype.names or ()) == sorted(self.names):
             return np.stack([as_array(f"y's field {name!r}", y[name]) for name in self.names], axis=-1)
         return in_order_of(self.names, y)
@@ -49,13 +49,8 @@ class LabelColumns:
             )
 
     def require(self, y: Array, context: str) -> None:
-        """Raise, naming the column, unless ``y`` is a table of these. Traced values pass."""
+        """Raise, naming the column, unless ``y`` has these columns in their domains. Tracers are not checked."""
         self.require_shape(y, context)
-        # From the last, since a column of flags is the one that shows them to be in the wrong order.
+        # Check the last first, since an invalid event flag best reveals that the columns are in the wrong order.
         for column in reversed(range(len(self.names))):
             require(self.names[column], y[:, column], self.domains[column], f"{context}, whose y is {self}")
-
-
-def first_label(y: Array) -> Array:
-    """One number per row, from which to guess the scale of the predictions."""
-    return y if np.ndim(y) == 1 else y[:, 0]

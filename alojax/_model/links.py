@@ -1,4 +1,4 @@
-"""Scales of predictions. A loss or a black box predicts on one, a metric reads one, and `converted` joins the two."""
+"""Link functions. A model predicts on one scale, a metric expects another, and `converted` maps between them."""
 
 import abc
 from typing import ClassVar, Self
@@ -16,18 +16,18 @@ from .._data.types import JaxFunction
 from .function import traced_call
 
 _LEAST_PROBABILITY = float(np.finfo(np.float64).eps)
-"""As in scikit-learn's ``log_loss``, a probability that was given as 0 or 1 is taken to be this far from it."""
+"""Probabilities are clipped to this distance from 0 and 1, as in scikit-learn's ``log_loss``."""
 GREATEST_LOG_ODDS = -float(np.log(_LEAST_PROBABILITY))
 _ROUNDING = 1e-5
 
 
 class Link(eqx.Module):
-    """How predictions ``z`` stand for the mean of ``y``. They are (rows,), or (rows, outputs).
+    """The scale of predictions ``z``, which relates them to the mean of ``y``. They are (rows,) or (rows, outputs).
 
     Attributes
     ----------
     of_classifier
-        Whether they are one of the several responses of a scikit-learn classifier.
+        Whether they come from a scikit-learn classifier, whose methods predict on different scales.
     """
 
     of_classifier: bool = eqx.field(static=True, default=False, kw_only=True)
@@ -39,22 +39,22 @@ class Link(eqx.Module):
         """The inverse link."""
 
     def of_mean(self, mean: Array) -> Array:
-        """The link itself."""
+        """The link function, from the mean to ``z``."""
         raise ValueError(f"It needs {self.holds}, which do not follow from a mean.")
 
     def snapshot(self, shape: tuple[int, ...]) -> Self:
-        """With a `snapshot` of any function of the user's, for a ``z`` of this shape."""
+        """A copy with a `snapshot` of any user function, for a ``z`` of this shape."""
         return self
 
     def takes_as_is(self, source: "Link") -> bool:
-        """Whether predictions on that scale are on this one too."""
+        """Whether predictions on the ``source`` scale can be used on this one without conversion."""
         return type(source) is type(self)
 
 
 class Identity(Link):
     """The scale of ``y``. For labels of 0 and 1, that is the probability of a 1."""
 
-    holds: ClassVar[str] = "values on the scale of y"
+    holds = "values on the scale of y"
 
     def mean(self, z: Array) -> Array:
         return z
@@ -66,7 +66,7 @@ class Identity(Link):
 class Log(Link):
     """The logarithm of a rate or an amount."""
 
-    holds: ClassVar[str] = "logarithms of the mean"
+    holds = "logarithms of the mean"
 
     def mean(self, z: Array) -> Array:
         return xp.exp(z)
@@ -78,7 +78,7 @@ class Log(Link):
 class Logit(Link):
     """The log-odds of class 1 or, with an output per class, their log-probabilities up to a constant."""
 
-    holds: ClassVar[str] = "log-odds"
+    holds = "log-odds"
 
     def mean(self, z: Array) -> Array:
         if z.ndim == 1:
@@ -92,9 +92,9 @@ class Logit(Link):
 
 
 class Margin(Link):
-    """A signed distance from the boundary between two classes, which says nothing of their probabilities."""
+    """A signed distance from the boundary between two classes. It does not give their probabilities."""
 
-    holds: ClassVar[str] = "margins"
+    holds = "margins"
 
     def mean(self, z: Array) -> Array:
         raise ValueError(
@@ -123,7 +123,7 @@ class LogHazard(Link):
     """The logarithm of a hazard, up to a baseline that all rows share or, with ``strata``, those of each stratum."""
 
     strata: bool = eqx.field(static=True, default=False)
-    holds: ClassVar[str] = "log relative hazards"
+    holds = "log relative hazards"
 
     def mean(self, z: Array) -> Array:
         raise ValueError(
@@ -132,7 +132,7 @@ class LogHazard(Link):
         )
 
     def ranking(self, z: Array) -> Array:
-        """Every fit of the null model predicts 0, up to a solver's noise, which must not put the rows in an order."""
+        """``z`` with values near 0 set to 0, so that solver noise in null models does not rank the rows."""
         return xp.where(xp.abs(z) < by_precision(1e-6, 1e-4), 0, z)
 
 
@@ -153,24 +153,24 @@ class HazardRanking(Ranking):
 class Labels(Identity):
     """The classes that a black box predicts."""
 
-    holds: ClassVar[str] = "labels"
+    holds = "labels"
 
 
 class Undeclared(Identity):
-    """That of a user's loss with no ``mean``, unless it is `Inferred`. Every metric gets ``z``."""
+    """The link of a user's loss with no ``mean``. Every metric gets ``z`` unconverted."""
 
 
 class Inferred(Undeclared):
-    """That of a user's loss with no ``mean``, whose slope shows that ``z`` is not on the scale of ``y``.
+    """The link of a user's loss with no ``mean``, whose slope shows that ``z`` is not on the scale of ``y``.
 
     Attributes
     ----------
     scale
-        The link that the slope agrees with, if any. Without one, only a metric that needs no mean can score ``z``.
+        The link that matches the slope. If None, only metrics that need no mean can score ``z``.
     """
 
     scale: Log | Logit | None
-    holds: ClassVar[str] = "the linear predictions of its own loss"
+    holds = "the linear predictions of its own loss"
 
     def mean(self, z: Array) -> Array:
         if self.scale is None:
@@ -182,10 +182,10 @@ class Inferred(Undeclared):
 
 
 class Returned(Identity):
-    """What a JAX black box returns, which is to be on the scale of ``y``."""
+    """The predictions of a JAX black box, which are taken to be on the scale of ``y``."""
 
     def are_probabilities(self, z: Array | np.ndarray) -> Boolean:
-        """False where a value cannot be one, as with log-odds. NaN passes."""
+        """Whether each value is in [0, 1] up to rounding, or is NaN."""
         return ~((z < -_ROUNDING) | (z > 1 + _ROUNDING))
 
 
@@ -193,24 +193,25 @@ class Supplied(Link):
     """A user's function from one row's ``z`` to its mean."""
 
     fn: JaxFunction
-    holds: ClassVar[str] = "the linear predictions of its own loss"
+    holds = "the linear predictions of its own loss"
 
     def mean(self, z: Array) -> Array:
-        return over_rows(_mean_of_row, self.fn, z, axes=(z.ndim - 1,))
+        return over_rows(mean_of_row, self.fn, z, axes=(z.ndim - 1,))
 
     def snapshot(self, shape: tuple[int, ...]) -> Self:
-        return replaced(self, fn=snapshot(self.fn, _mean_of_row, shape, order=1))
+        return replaced(self, fn=snapshot(self.fn, mean_of_row, shape, order=1))
 
 
-def _mean_of_row(fn: JaxFunction, z: Array) -> Array:
-    return jnp.asarray(traced_call(fn, "mean", "It takes one row's z.", z), float)
+def mean_of_row(fn: JaxFunction, z: Array, *shared: Array) -> Array:
+    remedy = "It takes one row's z, and may take shared." if shared else "It takes one row's z."
+    return jnp.asarray(traced_call(fn, "mean", remedy, z, *shared), float)
 
 
 class Shared(Link):
-    """That of a loss whose rows share ``count`` parameters.
+    """The link of a loss whose rows share ``count`` parameters, such as thresholds or a scale.
 
-    Its predictions are `joined`: each row's ``z``, followed by those parameters in the unconstrained form in which they
-    are solved for. So they are held out, and reach a metric, as further outputs would.
+    Its predictions are `joined`: each row's ``z``, followed by the shared parameters in the unconstrained form that
+    solvers use. So each held-out prediction carries the shared parameters of its own held-out fit.
     """
 
     count: int = eqx.field(static=True)
@@ -225,14 +226,14 @@ class Shared(Link):
 
     @abc.abstractmethod
     def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
-        """Predictions that allow for the parameters, and their scale."""
+        """Predictions that combine ``z`` with the shared parameters, and their link."""
 
     def ranking(self, z: Array, shared: Array) -> tuple[Array, Link]:
-        """Likewise for a metric that reads only the order of the rows."""
+        """Predictions for a metric that uses only the order of the rows, and their link."""
         return z, Identity()
 
     def window(self, free: Array, starts: Array) -> tuple[Array, Array]:
-        """For a loss that has `Loss.window_starts`: the windows' own unconstrained forms, and their Jacobians."""
+        """The unconstrained parameters of the windows at `Loss.window_starts`, and their Jacobians in ``free``."""
         raise NotImplementedError
 
     def window_curvature(self, jacobians: Array, slopes: Array) -> Array:
@@ -240,7 +241,7 @@ class Shared(Link):
         raise NotImplementedError
 
     def window_correction(self, slopes: Array) -> Array:
-        """The diagonal matrix that a window's unconstrained form adds to a Hessian in its `natural` form."""
+        """The diagonal term by which a window's Hessian in unconstrained form exceeds that of its `natural` form."""
         raise NotImplementedError
 
     def joined(self, z: Array, shared: Array) -> Array:
@@ -258,12 +259,12 @@ class Shared(Link):
 
 
 def beside(z: Array, others: Array) -> Array:
-    """Each entry of ``z``, followed by a vector."""
+    """``z[..., None]`` concatenated with ``others`` along the last axis."""
     return xp.concatenate([z[..., None], xp.broadcast_to(others, (*z.shape, others.shape[-1]))], axis=-1)
 
 
 def joined(link: Link | None, z: Array, shared: Array | None) -> Array:
-    """Predictions as any link takes them."""
+    """``z`` followed by the shared parameters, if the link has any."""
     return link.joined(z, shared) if isinstance(link, Shared) and shared is not None else z
 
 

@@ -1,4 +1,4 @@
-"""What the engine asks of a loss."""
+"""The interface of a loss."""
 
 import abc
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .._backend.tree import PlainMethods
 from .._data.arrays import require
 from .._data.domain import BINARY, REAL, Domain
 from .._data.stored import Stored
-from .labels import LabelColumns, first_label
+from .labels import LabelColumns
 from .links import Identity, Link, Log, Shared, has_strata
 from .survival_labels import Spells
 
@@ -23,8 +23,8 @@ from .survival_labels import Spells
 class LossTerms(NamedTuple):
     """Each row's loss, and its first and second derivatives in ``z``.
 
-    With K outputs ``g`` has an axis over them and ``d`` two, unless the loss is quadratic and so curves alike in all.
-    Where a loss couples the rows, a problem's ``d`` is no array, and is used only through that problem's methods.
+    With K outputs, ``g`` is (rows, K) and ``d`` is (rows, K, K), except that a quadratic loss has one ``d`` per row. If
+    the loss couples the rows, `Problem.terms` gives a `Coupled` object as ``d``, which only `Problem`'s methods read.
     """
 
     values: Array
@@ -43,21 +43,21 @@ class Loss(PlainMethods, Stored):
     shift_invariant: ClassVar[bool] = False
     """Whether adding one number to all outputs changes nothing."""
     partly_linear: ClassVar[bool] = False
-    """Whether it is smooth and convex, but linear over a `linear_range`, so that a fit may have many solutions."""
+    """Whether it is smooth and convex, but linear over a `linear_range`, so that the solution may not be unique."""
     softmax: ClassVar[bool] = False
     """Whether a row's curvature is ``diag(p) − ppᵀ``, where ``p`` is its slope with 1 added at its label."""
     arbitrary_level: ClassVar[bool] = False
-    """Whether it may hold a constant, as a log-likelihood does, so that its size says nothing about the fit."""
+    """Whether it may include an additive constant, as a log-likelihood does, so that its size is meaningless."""
     censored: ClassVar[bool] = False
     """Whether ``y`` holds times to an event, as `spells`."""
     intercept: ClassVar[bool | None] = None
-    """Whether its fits have one, unless that is the model's to say."""
+    """Whether its fits must have an intercept or must not, or None to follow ``Model.intercept``."""
     metric_scale: ClassVar[float] = 1.0
     """The default metric is this multiple of the loss."""
 
     @property
     def link(self) -> Link:
-        """How ``z`` stands for the mean of ``y``."""
+        """The scale of ``z``."""
         return Identity()
 
     @property
@@ -67,7 +67,7 @@ class Loss(PlainMethods, Stored):
 
     @property
     def piecewise_linear(self) -> bool:
-        """Whether it is kinked, and also knows its `pieces`."""
+        """Whether it is piecewise linear in ``z``, and implements `pieces`."""
         return False
 
     @property
@@ -87,17 +87,17 @@ class Loss(PlainMethods, Stored):
 
     @property
     def tie_rule(self) -> str | None:
-        """For a partial likelihood, which has no value for one row: its rule for events at one time."""
+        """For a partial likelihood, its rule for tied event times. None for a loss that is a sum over rows."""
         return None
 
     @property
     def couples_rows(self) -> bool:
-        """Whether one row's prediction changes the slopes of others, once any shared parameters have followed it."""
+        """Whether one row's prediction affects other rows' slopes, through risk sets or profiled shared parameters."""
         return self.shared_count > 0 or self.tie_rule is not None
 
     @property
     def coupled_numbers(self) -> int:
-        """If it `couples_rows`, about how many numbers a row's derivatives take."""
+        """If it `couples_rows`, about how many array entries one row's derivatives take."""
         return (3 + self.of_window.shared_count) ** 2 + 3 * self.shared_count
 
     @property
@@ -114,21 +114,21 @@ class Loss(PlainMethods, Stored):
     def __call__(self, y: Array, z: Array) -> Array: ...
 
     def of_row(self, y: Array, z: Array) -> Array:
-        """Its value for a prediction as the link has it."""
+        """The loss of one row, for a ``z`` that is `joined` to any shared parameters."""
         call: Callable[..., Array] = self
         return call(y, *link.split(z)) if isinstance(link := self.link, Shared) else call(y, z)
 
     def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
-        """Where to look for the best shared parameters. The predictions and weights may have leading axes."""
+        """Starting values for the shared parameters. The predictions and weights may have leading axes."""
         raise NotImplementedError
 
     def window_starts(self, y: Array) -> Array | None:
-        """If each row's loss reads only a few adjacent shared parameters, the place of the first of them."""
+        """If each row's loss reads only a *window* of adjacent shared parameters, the index of each row's first."""
         return None
 
     @property
     def of_window(self) -> "Loss":
-        """The same loss, as a function of those few."""
+        """The loss as a function of a row's window of the shared parameters."""
         return self
 
     def spells(self, y: Array) -> Spells:
@@ -136,22 +136,22 @@ class Loss(PlainMethods, Stored):
         return Spells.of(y, has_strata(self.link))
 
     def outcomes(self, y: Array) -> Array:
-        """What folds are stratified by, if it holds classes."""
+        """The labels by which folds are stratified."""
         return self.spells(y).event if self.censored else y
 
     def without_start(self) -> Self:
-        """For scoring alone: with no array that only a fit needs."""
+        """A copy for scoring only, without the starting values of the shared parameters."""
         return self
 
     def for_counts(self) -> Self:
-        """The same, where a weight is a number of repeated rows. A sum over rows needs no change."""
+        """The loss to use if weights count repeated rows. Only a loss that is not a sum over rows changes."""
         return self
 
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
-        """For all rows. ``z`` may have leading axes. Without ``curvature``, ``d`` means nothing.
+        """The losses and derivatives of all rows. ``z`` may have leading axes. Without ``curvature``, ignore ``d``.
 
-        Autodiff gives them. The commonest losses write them out as well, which on the host takes a third of the time
-        and compiles nothing.
+        They come from autodiff. Common losses override this with closed forms, which on the host are three times as
+        fast and compile nothing.
         """
         if not curvature and (starts := self.window_starts(y)) is not None:
             link = self.link
@@ -161,7 +161,7 @@ class Loss(PlainMethods, Stored):
             values, g, _ = self.of_window.terms(y, narrow, narrow.shape[-1], False)
             g = xp.concatenate([g[..., :1], xp.einsum("...m,...mk->...k", g[..., 1:], jacobian)], axis=-1)
             return LossTerms(values, g, g)
-        # The host compiles one function for both uses, unless the second derivatives are those of outputs.
+        # On the host the cheap second derivatives are always computed, so that only one function is compiled.
         of_row = _with_curvature if curvature or (on_host() and (outputs is None or self.shared_count)) else _with_slope
         return over_rows(of_row, self, y, z, axes=(y.ndim - 1, int(outputs is not None)))
 
@@ -172,7 +172,7 @@ class Loss(PlainMethods, Stored):
         return over_rows(_envelope_by_prox, self, y, v, width, axes=(y.ndim - 1, 0, 0))
 
     def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> Self:
-        """With a `snapshot` of each function of the user's, for a row's ``y`` and ``z`` of these shapes."""
+        """A copy with a `snapshot` of each user function, for a row's ``y`` and ``z`` of these shapes."""
         return self
 
     def proximal(self, y: Array, v: Array, t: Array) -> Array:
@@ -184,27 +184,27 @@ class Loss(PlainMethods, Stored):
         raise NotImplementedError
 
     def linear_range(self, y: Array, z: Array) -> tuple[Array, Array]:
-        """For all rows: the ends of the linear part that ``z`` is in or all but touches, and otherwise ``z`` twice."""
+        """For each row, the ends of the interval around ``z`` on which the loss is linear, or ``(z, z)``."""
         raise NotImplementedError
 
     def label_domain(self) -> Domain:
-        """``labels``, narrowed by concrete hyperparameters where they matter."""
+        """The valid labels, which may depend on hyperparameters that are not traced."""
         return self.labels if self.label_columns is None else self.label_columns.domain
 
     def require_labels(self, y: Array, context: str) -> None:
-        """Raise unless they are in the `label_domain`. Traced values pass."""
+        """Raise unless ``y`` is in the `label_domain`. Tracers are not checked."""
         if self.label_columns is None:
             require("y", y, self.label_domain(), context)
         else:
             self.label_columns.require(y, context)
 
     def location(self, y: Array) -> Array:
-        """For all rows: a number that stands for the label, by which solvers guess the scale of ``z``."""
-        return first_label(y)
+        """For each row, a number on the scale of ``z`` that represents its label. Solvers take scales from it."""
+        return y if y.ndim == 1 else y[:, 0]
 
 
 def with_counts(value: Any) -> Any:
-    """A model, a list of them or a metric, with each loss as it is `for_counts`."""
+    """A model, a list of models or a metric, with each loss replaced by its `Loss.for_counts`."""
 
     def is_loss(part: object) -> bool:
         return isinstance(part, Loss)
@@ -215,12 +215,15 @@ def with_counts(value: Any) -> Any:
 
 
 def envelope_of_pieces(kinks: Array, slopes: Array, v: Array, width: Array) -> tuple[Array, Array]:
-    """`Loss.envelope`, from `Loss.pieces`."""
+    """The slope and curvature at ``v`` of the Moreau envelope of a piecewise linear loss."""
     slope, at_kink = slopes[0], xp.zeros(v.shape, bool)
     for piece in range(len(kinks)):
-        pressed = (v - kinks[piece]) / width
-        under, over = pressed < slopes[piece], pressed > slopes[piece + 1]
-        slope, at_kink = xp.where(under, slope, xp.where(over, slopes[piece + 1], pressed)), at_kink | ~(under | over)
+        envelope_slope = (v - kinks[piece]) / width
+        under, over = envelope_slope < slopes[piece], envelope_slope > slopes[piece + 1]
+        slope, at_kink = (
+            xp.where(under, slope, xp.where(over, slopes[piece + 1], envelope_slope)),
+            at_kink | ~(under | over),
+        )
     return slope, at_kink / width
 
 
@@ -240,9 +243,9 @@ def _with_curvature(loss: Loss, y: Array, z: Array) -> LossTerms:
 def _envelope_by_prox(loss: Loss, y: Array, v: Array, width: Array) -> tuple[Array, Array]:
     def slope(v: Array) -> Array:
         nearest = loss.proximal(y, v, width)
-        pressed, own = (v - nearest) / width, jax.grad(loss, 1)(y, nearest)
-        # Away from a kink the two agree, and the loss's own slope has not been through a subtraction.
-        return jnp.where(jnp.abs(pressed - own) * width <= 2 * eps() * jnp.abs(v), own, pressed)
+        envelope_slope, own = (v - nearest) / width, jax.grad(loss, 1)(y, nearest)
+        # Away from a kink the two are equal, and the loss's own slope has no cancellation error.
+        return jnp.where(jnp.abs(envelope_slope - own) * width <= 2 * eps() * jnp.abs(v), own, envelope_slope)
 
     return jax.jvp(slope, (v,), (jnp.ones_like(v),))
 
@@ -250,13 +253,8 @@ def _envelope_by_prox(loss: Loss, y: Array, v: Array, width: Array) -> tuple[Arr
 class Kinked(Loss):
     """A loss that is piecewise linear in ``z``."""
 
-    @property
-    def kinked(self) -> bool:
-        return True
-
-    @property
-    def piecewise_linear(self) -> bool:
-        return True
+    kinked = True
+    piecewise_linear = True
 
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
         kinks, slopes = self.pieces(y)
@@ -281,8 +279,8 @@ def as_pieces(kinks: list[Array], slopes: list[Numeric]) -> tuple[Array, Array]:
     return xp.stack(kinks), xp.stack([xp.zeros_like(kinks[0]) + slope for slope in slopes])
 
 
-def half_line(edge: Array, way: Array, z: Array) -> tuple[Array, Array]:
-    """The half-line from ``edge`` where ``z`` has come all the ``way`` to it, which is ±1, and elsewhere ``z``."""
+def half_line(edge: Array, side: Array, z: Array) -> tuple[Array, Array]:
+    """The interval ``[edge, ∞)`` where ``side ≥ 1``, ``(−∞, edge]`` where ``side ≤ −1``, and ``[z, z]`` elsewhere."""
     reached = 1 - by_precision(1e-6, 3e-4)
-    low = xp.where(way > reached, edge, xp.where(way < -reached, -xp.inf, z))
-    return low, xp.where(way > reached, xp.inf, xp.where(way < -reached, edge, z))
+    low = xp.where(side > reached, edge, xp.where(side < -reached, -xp.inf, z))
+    return low, xp.where(side > reached, xp.inf, xp.where(side < -reached, edge, z))

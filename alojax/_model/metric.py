@@ -1,4 +1,4 @@
-"""What the engine asks of a metric, and the one place where predictions become a risk."""
+"""The interface of a metric, and `score`, which turns predictions into a risk."""
 
 import math
 from collections.abc import Callable
@@ -41,13 +41,13 @@ from .survival_labels import ANY_SURVIVAL, Spells
 
 
 class OwnMetric(eqx.Module):
-    """A loss's default metric: a multiple of it, or of its mean over several targets."""
+    """A loss's default metric: the loss times its ``metric_scale``, averaged over any targets."""
 
     loss: Loss
 
 
 class BoundMetric(PlainMethods):
-    """A metric, joined to the scale of the predictions that it is to score.
+    """A metric together with the link of the predictions that it scores.
 
     Attributes
     ----------
@@ -61,9 +61,10 @@ class BoundMetric(PlainMethods):
     def terms(
         self, y: Array, z: Array, vector: bool, slopes: bool = True, weights: Array | None = None
     ) -> tuple[Array, Array]:
-        """Each row's value and its derivative in ``z``, which may have leading axes, and a last one if a ``vector``.
+        """Each row's value and its derivative in ``z``. Without ``slopes``, ignore the derivative.
 
-        Without ``slopes``, the second result means nothing. Only a partial likelihood needs the ``weights``.
+        ``z`` may have leading axes and, if ``vector``, a last axis of outputs. Only a partial likelihood needs
+        ``weights``.
         """
         metric, targets = self.metric, y.shape[1] if vector and y.ndim == 2 else 1
         loss = metric.loss if isinstance(metric, OwnMetric) else metric
@@ -74,7 +75,7 @@ class BoundMetric(PlainMethods):
             values, g, _ = metric.loss.terms(y, z, z.shape[-1] if vector else None, curvature=False)
             scale = metric.loss.metric_scale / (targets if metric.loss.quadratic else 1)
             return scale * values, scale * g
-        # The host compiles one function for both uses, and one for any number of targets.
+        # On the host slopes are always computed, and targets are scored one by one, so that one function is compiled.
         of_row = _value_and_slope if slopes or on_host() else _value_alone
         if vector and y.ndim == 2 and self._takes_one_target():
             values, g = over_rows(of_row, self, y, z)
@@ -90,7 +91,7 @@ class BoundMetric(PlainMethods):
         return metric.of_row(y, z).mean() if isinstance(metric, Loss) else _metric_of_row(metric, y, z)
 
     def snapshot(self, labels: tuple[int, ...], predictions: tuple[int, ...]) -> "BoundMetric":
-        """With a `snapshot` of each function of the user's, for a row's ``y`` and ``z`` of these shapes."""
+        """A copy with a `snapshot` of each user function, for a row's ``y`` and ``z`` of these shapes."""
         metric = self.metric
         if isinstance(metric, OwnMetric):
             metric = OwnMetric(metric.loss.snapshot(labels, predictions))
@@ -102,7 +103,7 @@ class BoundMetric(PlainMethods):
 
     @property
     def by_target(self) -> Callable[..., Array] | None:
-        """As in `Metric`, if the predictions need no conversion."""
+        """`Metric.by_target`, or None if the predictions would need converting first."""
         return self.metric.by_target if isinstance(self.metric, Metric) and self._takes_one_target() else None
 
     def _takes_one_target(self) -> bool:
@@ -110,11 +111,11 @@ class BoundMetric(PlainMethods):
         return built_in and type(self.link) is type(scale_read_by(self.metric)) is Identity
 
     def labels(self, y: Array) -> Array:
-        """Labels as a built-in metric takes them. The concordance knows strata only as a fourth column."""
+        """``y`` as a built-in metric expects it. The concordance needs any strata in a fourth column."""
         return Spells.of(y, True).completed() if has_strata(self.link) and needs_pairs(self.metric) else y
 
     def read(self, z: Array) -> Array:
-        """Predictions as the metric takes them."""
+        """The predictions, converted to the metric's scale."""
         target = scale_read_by(self.metric)
         if target is None:
             return z[..., 0] if isinstance(self.link, Shared) else z
@@ -202,12 +203,12 @@ def as_metric(metric: HeldMetric) -> JaxFunction | BoundMetric | None:
 
 
 def bound(metric: HeldMetric, link: Link) -> BoundMetric:
-    """One that is bound already stays as it is."""
+    """The metric as a `BoundMetric` with this link, unless it is one already."""
     return metric if isinstance(metric, BoundMetric) else BoundMetric(metric, link)
 
 
 def default_of(loss: Loss) -> BoundMetric:
-    """The loss's own metric."""
+    """The loss's default metric."""
     return BoundMetric(OwnMetric(loss), Undeclared())
 
 
@@ -216,7 +217,7 @@ def unbound(metric: HeldMetric) -> Any:
 
 
 def scale_read_by(metric: HeldMetric) -> Link | None:
-    """None for a user's own metric, which gets predictions as they are."""
+    """The scale on which the metric expects predictions. None for a user's metric, which gets them unconverted."""
     metric = unbound(metric)
     if isinstance(metric, Loss):
         return None if isinstance(metric.link, Undeclared | Supplied) else metric.link
@@ -225,7 +226,7 @@ def scale_read_by(metric: HeldMetric) -> Link | None:
 
 
 def reads_labels(metric: HeldMetric) -> bool:
-    """Whether a classifier's ``predict`` is what the metric wants of it."""
+    """Whether the metric should be given a classifier's ``predict``, and not its scores."""
     target = scale_read_by(metric)
     return target is None or type(target) in (Identity, Decision)
 
@@ -236,7 +237,7 @@ def reads_mean(metric: HeldMetric) -> bool:
 
 
 def is_pooled(metric: HeldMetric) -> bool:
-    """Whether the metric is one of all rows together, with no value per row."""
+    """Whether the metric is a function of all rows together, with no value per row."""
     metric = unbound(metric)
     return isinstance(metric, Pooled) or (isinstance(metric, Metric) and metric.pooled)
 
@@ -258,7 +259,7 @@ def orientation(metric: HeldMetric) -> float:
 
 
 def greatest_value(metric: HeldMetric, y: Array, z: Array) -> float:
-    """The most that the metric can be for a row of predictions like these, which is infinite unless it is known."""
+    """An upper bound on the metric of one row, or infinity if none is known."""
     metric = unbound(metric)
     return metric.greatest[z.ndim > y.ndim] if isinstance(metric, Metric) else math.inf
 
@@ -271,7 +272,7 @@ def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Arra
         return metric.metric.fn(metric.labels(y), metric.read(on_rows(weights > 0, z)), weights), None
 
     pointwise, _ = metric.terms(y, z, z.ndim == 2, False, weights)
-    # A row of no weight may overflow, and must spoil neither the mean nor its derivative.
+    # The metric may overflow at a row of weight 0, which must not affect the mean or its derivative.
     ignored = (weights == 0) & ~xp.isfinite(pointwise)
     counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, False, weights)[0]
     risk = total(weights * xp.where(ignored, 0, counted)) / total(weights)
@@ -306,5 +307,5 @@ def _score_each(metric: BoundMetric, y: Array, predictions: Array, weights: Arra
 
 
 def size_of(cost: Any, sign: float) -> Any:
-    """What an error in a signed risk is relative to. For a score such as R² or the AUC, that is what it lacks of 1."""
+    """The scale for relative errors in ``cost = sign · risk``: ``1 − risk`` for a score such as R², else ``|risk|``."""
     return np.where((sign < 0) & (cost >= -1), 1 + cost, np.abs(cost))

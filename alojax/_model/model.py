@@ -101,7 +101,7 @@ def is_plain_ridge(penalty: Penalty | None) -> bool:
 
 
 def refits_share_scales(model: Model) -> bool:
-    """Whether it standardizes, and batches of refits keep the scales of all rows, which a second pass must correct."""
+    """Whether the model standardizes, and its batched refits first use the full data's scales and need correcting."""
     return model.standardize and (model.penalty is None or model.penalty.convex)
 
 
@@ -111,7 +111,7 @@ def loss_of(model: Model) -> Loss:
 
 
 Over: TypeAlias = str | Sequence[str] | Callable[[Any], object]
-"""Names or picks the leaves of a `Model` to tune. It reads attributes that only this model's loss and penalty have."""
+"""The names of a `Model`'s leaves to tune, or a function that selects them."""
 
 
 def parts_of(model: Model) -> list[object]:
@@ -126,7 +126,7 @@ def with_strength(model: Model, strength: Numeric) -> Model:
 
 
 def snapshot_of(model: Model, columns: int, labels: tuple[int, ...], outputs: int | None) -> Model:
-    """The model for the engine: in the working precision, with a `snapshot` of each of the user's functions."""
+    """The model as solvers take it: in the working precision, with a `snapshot` of each user function."""
 
     def cast(leaf: Any) -> Any:
         return leaf.astype(working_dtype()) if eqx.is_inexact_array(leaf) and leaf.dtype != working_dtype() else leaf

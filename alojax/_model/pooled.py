@@ -1,4 +1,4 @@
-"""A user's metric of whole vectors, and how to tell one from a metric of one row."""
+"""Users' metrics of whole vectors, and the check that a metric passed as one of a single row is not such a one."""
 
 import inspect
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class Pooled(eqx.Module):
 
 
 def pooled_value(metric: Pooled, y: Array, z: Array, weights: Array) -> Array:
-    """Its value on the rows that have weight. All three may have leading axes."""
+    """The metric on the rows of positive weight. The three arrays may have leading axes."""
     if is_traced((y, z, weights)):
         of_one = jax.vmap(pooled_value, (None, 0, 0, 0)) if weights.ndim > 1 else _traced_value
         return of_one(metric, y, z, weights)
@@ -86,7 +86,7 @@ def is_traceable(metric: Pooled, y: Array, z: Array) -> bool:
 
 
 def _traced_value(metric: Pooled, y: Array, z: Array, weights: Array) -> Array:
-    """No row can be dropped here, so a function that takes no weights gives NaN unless they are equal."""
+    """`pooled_value` for tracers. Rows cannot be dropped, so a function without weights gives NaN if they differ."""
     remedy = "Or use it outside jit, vmap and grad, where any function of y and z will do."
     counted = jnp.where(weights > 0, z.T, 0).T
     value = call_for_scalar(_with_weights(metric), "pooled metric", remedy, y, counted, weights)
@@ -102,7 +102,7 @@ def _with_weights(metric: Pooled) -> Callable[[Array, Array, Array], Numeric]:
 
 
 def _weights_parameter(metric: Pooled) -> inspect.Parameter | None:
-    """The one that is named for weights, or else a third that must be given."""
+    """The function's parameter for weights: one with a name in `_WEIGHTS`, or else a required third one."""
     parameters = inspect.signature(_unwrapped(metric)).parameters
     named = [parameters[name] for name in _WEIGHTS if name in parameters]
     third = [
@@ -124,7 +124,7 @@ def require_of_one_row(fn: JaxFunction, labels: Array, outputs: int | None) -> N
         try:
             differs = not _is_elementwise(fn, y[0], z[0]) and _differs_on_vectors(fn, y, z)
         except jax.errors.UnexpectedTracerError:
-            return  # It closes over traced values, and has no value to compare.
+            return  # The function closes over tracers, so it has no concrete value to compare.
     if not is_traced(differs) and differs:
         raise ValueError(
             f"The metric {name_of(fn)} gives one answer for whole vectors, and another when it is averaged over single "
@@ -134,7 +134,7 @@ def require_of_one_row(fn: JaxFunction, labels: Array, outputs: int | None) -> N
 
 
 def _probes(given: Array, outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """(kinds, rows, ...). Classes and scores, amounts and amounts, and classes and classes: a metric suits some."""
+    """Test values of y and z, (kinds, rows, ...). The kinds are (class, score), (amount, amount) and (class, class)."""
     rng, rows = np.random.default_rng(0), _PROBE_ROWS + (outputs == _PROBE_ROWS)
     labels, predictions = (rows, *given.shape[1:]), (rows,) if outputs is None else (rows, outputs)
     y = [rng.integers(2, size=labels), rng.uniform(0.1, 3, labels), rng.integers(2, size=labels)]
@@ -148,7 +148,7 @@ def _probes(given: Array, outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_elementwise(fn: JaxFunction, y: np.ndarray, z: np.ndarray) -> bool:
-    """Whether its trace on vectors shows that it never mixes rows, which spares compiling it."""
+    """Whether the function's trace on vectors never combines rows. That is known without compiling it."""
 
     def keeps_rows(jaxpr: Any) -> bool:
         for step in jaxpr.eqns:
@@ -178,7 +178,7 @@ def _differs_on_vectors(fn: JaxFunction, y: Array, z: Array) -> Boolean:
         whole = jax.vmap(lambda y, z: jnp.asarray(fn(y, z), float))(y, z)
         doubled = jax.vmap(lambda y, z: jnp.asarray(fn(y, z), float))(jnp.hstack([y, y]), jnp.hstack([z, z]))
     except (TypeError, ValueError, IndexError):
-        return False  # It takes one row only.
+        return False  # The function accepts only one row.
     rows = jax.vmap(jax.vmap(of_row))(y, z)
 
     # Rounding is relative to the rows' values, whose mean may cancel to nothing.
@@ -192,6 +192,6 @@ def _differs_on_vectors(fn: JaxFunction, y: Array, z: Array) -> Boolean:
         return whole.shape == rows.shape and not has_vectors and (jnp.isfinite(whole) & ~same(whole, rows)).any()
     differs = jnp.isfinite(whole) & ~same(whole, rows.mean(axis=1))
     if has_vectors:
-        # A sum, norm or extreme over a row's own vector spans the rows too, by accident. Only an average is suspect.
+        # A sum, norm or maximum over one row's vector also reduces over rows when given many. So flag only averages.
         differs &= same(whole, doubled) & ~same(whole, rows.max(axis=1)) & ~same(whole, rows.min(axis=1))
     return differs.any()

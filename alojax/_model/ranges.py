@@ -1,7 +1,7 @@
-"""Products with the matrix ``A`` whose entry ``Aₖᵢ`` is 1 if place ``k`` lies in row ``i``'s range of places.
+"""Products with the matrix ``A`` that has ``Aₖᵢ = 1`` if position k lies in row i's range of positions, and else 0.
 
-The difference of two running sums would give them too, but it cancels where a row outside a place's sum dwarfs those
-within it. Nothing here subtracts. Arrays may have leading axes.
+A difference of two cumulative sums would give them too, but cancels if a term outside the range is much larger than
+those inside. So nothing here subtracts. Arrays may have leading axes.
 """
 
 import abc
@@ -17,29 +17,29 @@ from .._backend.tree import Tree, memoized, static
 
 
 class Ranges(Tree, abc.ABC):
-    """A range for each row. There are as many places as rows."""
+    """A range of positions for each row. There are as many positions as rows."""
 
     @abc.abstractmethod
     def covering(self, values: Array) -> Array:
-        """``A·values``: at each place, the sum over the rows whose range covers it."""
+        """``A·values``: at each position, the sum over the rows whose range covers it."""
 
     @abc.abstractmethod
     def totals(self, values: Array) -> Array:
-        """``Aᵀ·values``: for each row, the sum over the places in its range."""
+        """``Aᵀ·values``: for each row, the sum over the positions in its range."""
 
     @abc.abstractmethod
     def greatest(self, values: Array) -> Array:
-        """`covering` of one vector, with the maximum for the sum."""
+        """At each position, the maximum of a vector over the rows whose range covers it."""
 
 
 class Prefixes(Ranges):
-    """Ranges that all begin at the first place, in order of length. They take one running sum.
+    """Ranges that all begin at position 0, sorted by length. A product is one cumulative sum.
 
     Attributes
     ----------
     ends, firsts
-        Where each row's range ends, and the first row whose range covers each place. None stands for ranges that each
-        end with the row's own place.
+        The end of each row's range, and the first row whose range covers each position. None if row i's range is
+        ``[0, i]``.
     """
 
     ends: Array | None = None
@@ -58,19 +58,19 @@ class Prefixes(Ranges):
 
 
 class Intervals(Ranges):
-    """Any ranges, on a segment tree. Its node ``j`` of level ``l`` stands for the leaves ``[j·2ˡ, (j + 1)·2ˡ)``.
+    """Arbitrary ranges, on a segment tree. Node ``j`` of level ``l`` spans the leaves ``[j·2ˡ, (j + 1)·2ˡ)``.
 
-    A range is the disjoint union of at most two nodes of each level, and a leaf lies in one node of each. So
-    ``A = P·N``, where ``N`` marks each range's nodes and ``P`` each place's.
+    A range is the disjoint union of at most two nodes per level, and a leaf lies in one node per level. So ``A = P·N``,
+    where ``N`` marks each range's nodes and ``P`` each position's.
 
     Attributes
     ----------
     leaves
-        Each place's leaf, or −1 if no sum is wanted there. Several places may share one.
+        Each position's leaf, or −1 if no sum is needed there. Several positions may share a leaf.
     low, high
         Each row's range is of the leaves ``[low, high)``.
     depth
-        The number of levels, which is that of the bits of the longest range's length.
+        The number of levels: the bit length of the longest range's length.
     """
 
     leaves: Array
@@ -111,7 +111,7 @@ class Intervals(Ranges):
         return scan(widen, xp.full_like(values, -np.inf), xp.arange(self.depth))[0]
 
     def _nodes(self, level: Array | int) -> tuple[Array, Array, Array]:
-        """On one level: each place's node, and those at each range's two ends. None is the number of places."""
+        """On one level: each position's node, and the nodes at each range's ends. ``len(leaves)`` means no node."""
         low, high, none = -(-self.low >> level), self.high >> level, len(self.leaves)
         left = xp.where((low < high) & (low & 1 == 1), low, none)
         right = xp.where((low < high) & (high & 1 == 1), high - 1, none)
@@ -133,7 +133,7 @@ class Intervals(Ranges):
 
 
 def _product(outer: Any, inner: Any, values: Array) -> Array:
-    """Of two sparse matrices with each vector along the last axis."""
+    """``outer @ inner @ v`` for each vector v along the last axis."""
     return (outer @ (inner @ values.reshape(-1, values.shape[-1]).T)).T.reshape(values.shape)
 
 
@@ -143,5 +143,5 @@ def at(values: Array, index: Array) -> Array:
 
 
 def running_sums(values: Array) -> Array:
-    """The sum before each place, and then the whole."""
+    """The cumulative sums along the last axis, with a leading 0."""
     return xp.concatenate([xp.zeros_like(values[..., :1]), xp.cumsum(values, axis=-1)], axis=-1)

@@ -1,12 +1,12 @@
-"""Sums over the rows that are at risk at each event, and Cox's partial likelihood from them.
+"""Sums over the rows at risk at each event, and Cox's partial likelihood.
 
-Rows are put in order of stratum and time, events first. Event ``k`` has the denominator ``Rₖ = Σᵢ Aₖᵢ·wᵢ·exp(zᵢ)``,
-where ``Aₖᵢ`` is 1 if row ``i`` is of its stratum and at risk at its time. So each row is in the risk sets of a range of
-consecutive events, and `Ranges` gives the products with ``A``. Under Efron's (1977) rule, the events that tie with
-event ``k`` count only ``1 − φₖ``. Arrays may have leading axes.
+Rows are sorted by stratum and time, events first. Event k has the denominator ``Rₖ = Σᵢ Aₖᵢ·wᵢ·exp(zᵢ)``, where ``Aₖᵢ``
+is 1 if row i is in k's stratum and at risk at k's time. Each row is at risk for a range of consecutive events, so
+`Ranges` gives the products with A. Under Efron's (1977) rule, the j-th of m tied events has ``φₖ = j/m`` for j = 0, …,
+m − 1, and ``Aₖᵢ = 1 − φₖ`` for the events i tied with it. Arrays may have leading axes.
 
-Where weights are counts, a row stands for ``n`` tied events, each with its own ``φ``. They act as one event whose
-``1 / R`` is the mean of theirs, with a correction to the value and one to the Hessian.
+If weights are counts, a row is n tied *copies* of an event, each with its own φ. They are treated as one event whose
+``1 / R`` is the mean of theirs, with one correction to the value and one to the Hessian.
 """
 
 from typing import NamedTuple
@@ -22,25 +22,25 @@ from .ranges import Intervals, Prefixes, Ranges, at, running_sums
 from .survival_labels import Spells
 
 _SAME_TIME, _ROUNDING = 2.0**-26, 2.0**-40
-"""The first is the tolerance of R's ``coxph``."""
+"""Relative tolerances for tied times. The first is that of R's ``coxph``."""
 _RAISED, _BERNOULLI = 12, {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66}
 
 
 class Hazards(NamedTuple):
-    """The parts of the partial likelihood, in order of time.
+    """The quantities in the partial likelihood, in sorted order.
 
     Attributes
     ----------
     z, level
-        For each event: its prediction less the level of its risk set, and that level. Levels keep exponentials finite.
+        For each event: ``z − level``, and the constant ``level`` that is subtracted in its risk set to avoid overflow.
     relative, scores
-        ``exp(z)`` at the row's own level, and that times its weight.
+        ``exp(z − the row's level)``, and that times the row's weight.
     counted, copies
-        1 for an event that has weight, and how many events it stands for.
+        1 for an event of positive weight, and its number of copies.
     events, removed, inverses
         For each event: the weight of its ``log R``, its ``φ``, and ``1 / R``.
     logs, scatter
-        Over its copies: the mean of ``log R``, and the variance of ``1 / R`` over its squared mean.
+        The mean of ``log R`` over an event's copies, and ``var(1/R) / mean(1/R)²`` over them.
     """
 
     z: Array
@@ -57,14 +57,14 @@ class Hazards(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """The order of some rows by stratum and time, events first. The other fields are in that order.
+    """The order that sorts rows by stratum and time, events first. The other fields are in that order.
 
     Attributes
     ----------
     start, stop
-        For each place, the range of the events that have its stratum and time.
+        For each position, the range of positions of the events with the same stratum and time.
     strata, entries
-        The first place of its stratum, and the first at whose time its row is at risk. None if those are all 0.
+        The first position of the row's stratum, and the first at whose time the row is at risk. None if all are 0.
     """
 
     order: Array
@@ -96,7 +96,7 @@ class Timeline(NamedTuple):
         return cls(order, events, start, start + before[end] - before[start], strata, entries)
 
     def ranges(self, tied: bool, own_ties: bool) -> Ranges:
-        """The events at which each row is at risk. Without ``own_ties``, an event's range stops short of its time."""
+        """The events at which each row is at risk. Without ``own_ties``, an event's range omits its own time."""
         ends = self.stop if own_ties else xp.where(self.events > 0, self.start, self.stop)
         if self.entries is None:
             return Prefixes(ends, self.start if own_ties else self.stop) if tied else Prefixes()
@@ -109,15 +109,15 @@ class Timeline(NamedTuple):
 
 
 def tie_width(times: Array, span: Array) -> Array:
-    """The distance within which others tie with each time. It is relative to the time or, if less, the ``span`` of all.
+    """The distance within which another time is tied with each of ``times``.
 
-    So timestamps, which are far from 0, stay distinct.
+    It is relative to the smaller of the time and the ``span`` of all times, so that large timestamps stay distinct.
     """
     return xp.maximum(_SAME_TIME * xp.minimum(xp.abs(times), span), _ROUNDING * xp.abs(times))
 
 
 def _ranks(times: Array, strata: Array | None, span: Array) -> Array:
-    """Numbers that rise with the stratum and then with the time, and are equal for ties."""
+    """Dense ranks by stratum and then by time, which are equal for tied times."""
     order = xp.argsort(times) if strata is None else xp.lexsort((times, strata))
     is_new = xp.diff(times[order], prepend=times[order[:1]]) > tie_width(times[order], span)
     if strata is not None:
@@ -133,13 +133,13 @@ class RiskSets(Tree):
     order, events, start, stop, strata
         As in `Timeline`.
     places
-        Each row's place in that order.
+        Each row's position in that order.
     ranges
-        Under Efron's rule they leave out an event's own ties, which count only in part.
+        The matrix A. Under Efron's rule it omits the entries between tied events, which are added separately.
     tied
-        False if no two events are known to have one time.
+        False if it is known that no two events are tied.
     efron, counts
-        Whether ties follow Efron's rule, and whether a weight above 1 is then so many tied events.
+        Whether ties follow Efron's rule, and whether a weight above 1 then counts tied events.
     """
 
     order: Array
@@ -169,35 +169,35 @@ class RiskSets(Tree):
         return at(values, self.places)
 
     def at_risk(self, values: Array, removed: Array) -> Array:
-        """``A·values``, at the places of events."""
+        """``A·values``, which is valid at the positions of events."""
         whole = self.ranges.covering(values)
         return whole + (1 - removed) * self.tie_sums(self.events * values) if self.efron else whole
 
     def accumulated(self, values: Array, removed: Array) -> Array:
-        """``Aᵀ·values``, for values that are 0 but at events."""
+        """``Aᵀ·values``, for values that are nonzero only at events."""
         whole = self.ranges.totals(values)
         return whole + self.events * self.tie_sums((1 - removed) * values) if self.efron else whole
 
     def tie_sums(self, values: Array) -> Array:
-        """For each row, the sum over those at its time."""
-        if on_host():  # where this is up to three times as quick
+        """For each row, the sum of ``values`` over the rows with its stratum and time."""
+        if on_host():  # up to three times as fast as segment_sum
             firsts, runs = self._runs()
             return at(np.add.reduceat(values, firsts, axis=-1), runs)
         return at(segment_sum(values.T, self.start, len(self.start)).T, self.start)
 
     @memoized
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first place of each run of tied rows, and the run of each place."""
+        """The first position of each run of tied rows, and the run of each position."""
         return np.unique(self.start, return_inverse=True)
 
     def tie_means(self, values: Array, copies: Array) -> Array:
-        """For each event that has ``copies``, the mean over all those at its time. For other rows, 0."""
+        """For each event, the mean of ``values`` over its tied events, weighted by ``copies``. 0 for other rows."""
         if not self.tied:
             return copies * values
         return (copies > 0) * ratio(self.tie_sums(copies * values), self.tie_sums(copies))
 
     def hazards(self, z: Array, weights: Array) -> Hazards:
-        """A row of no weight is in no risk set, and does not count among ties."""
+        """The `Hazards` at ``z``. A row of weight 0 is in no risk set, and is not counted among ties."""
         z, weights = xp.broadcast_arrays(self.sorted(z), self.sorted(weights))
         of_rows, level = self._levels(stop_gradient(xp.where(weights > 0, z, -np.inf)))
         relative = xp.exp(xp.minimum(z - of_rows, _negligible()))
@@ -218,10 +218,10 @@ class RiskSets(Tree):
         return Hazards(z - level, level, relative, scores, counted, copies, events, removed, inverses, logs, scatter)
 
     def _over_copies(self, scores: Array, copies: Array, tied: Array, following: Array) -> tuple[Array, Array, Array]:
-        """The ``φ`` that gives the mean ``1 / R`` of a row's copies, their mean ``log R`` less its, and `scatter`.
+        """For each row: the φ whose ``1/R`` is its copies' mean, their mean ``log R`` less that φ's, and ``scatter``.
 
-        There are so many ``tied`` events at the row's time, some ``following`` its own. In units of their mean score,
-        its copies have ``R = later + following + i`` for ``i = 1, …, n``, where ``later`` is from the other rows.
+        There are ``tied`` events at the row's time, of which ``following`` come after its own. In units of their mean
+        score, its copies have ``R = later + following + i`` for i = 1, …, n, where ``later`` is due to the other rows.
         """
         counted = copies > 0
         n, tied, following = (
@@ -230,21 +230,21 @@ class RiskSets(Tree):
             counted * xp.maximum(following, 0),
         )
         others, own = self.ranges.covering(scores), self.tie_sums(counted * scores)
-        # Tied events whose share of the risk set is less than √eps change nothing by leaving it, and must not overflow.
+        # Cap `later` to avoid overflow. Tied events with less than √eps of the risk set have a negligible effect.
         later = tied * ratio(others, xp.maximum(own, eps() ** 0.5 * others))
         logs, inverses, squares = _progression_means(later + following, n)
         removed = 1 - (1 / inverses - later) / tied
         return counted * removed, counted * (logs + xp.log(inverses)), counted * (squares / inverses**2 - 1)
 
     def cumulative(self, found: Hazards) -> Array:
-        """The baseline hazard that each row has met."""
+        """The cumulative baseline hazard over the time for which each row is at risk."""
         return self.accumulated(found.events * found.inverses, found.removed)
 
     def _levels(self, z: Array) -> tuple[Array, Array]:
-        """What is taken off each row's ``z``, and off that of each event's risk set. Usually it is the greatest ``z``.
+        """The constants subtracted from ``z`` before ``exp``: for each row, and for each event's risk set.
 
-        Where the greatest ``z`` of the risk sets are further apart than `_negligible`, the level steps down with them.
-        That changes no ratio within a risk set, but for those that are negligible either way.
+        Usually both are ``max z``. If the risk sets' maxima have a gap wider than `_negligible`, the levels below it
+        are lowered to narrow the gap. Only negligible terms of a risk set are changed by that.
         """
         top = xp.broadcast_to(z.max(axis=-1, keepdims=True), z.shape)
 
@@ -252,9 +252,11 @@ class RiskSets(Tree):
             tied = segment_max(xp.where(self.events > 0, z, -np.inf), self.start, len(z))[self.start]
             tops = xp.where(self.events > 0, xp.maximum(self.ranges.greatest(z), tied), -np.inf)
             tops = xp.where(tops > -np.inf, tops, xp.where(tops.max() > -np.inf, tops.max(), 0))
-            ladder = -xp.sort(-tops)
-            levels = ladder[0] - xp.cumsum(xp.maximum(-xp.diff(ladder, prepend=ladder[:1]) - _negligible(), 0))
-            rows, sets = (levels[xp.maximum(xp.searchsorted(-ladder, -each, "right") - 1, 0)] for each in (z, tops))
+            descending = -xp.sort(-tops)
+            levels = descending[0] - xp.cumsum(
+                xp.maximum(-xp.diff(descending, prepend=descending[:1]) - _negligible(), 0)
+            )
+            rows, sets = (levels[xp.maximum(xp.searchsorted(-descending, -each, "right") - 1, 0)] for each in (z, tops))
             return xp.where(z > -np.inf, rows, sets), sets
 
         def for_each() -> tuple[Array, Array]:
@@ -277,10 +279,10 @@ def has_pairs(spells: Spells, weights: Array) -> Boolean:
 
 
 def partial_likelihood(spells: Spells, z: Array, weights: Array, rule: str) -> tuple[Array, Array]:
-    """Each row's share of minus its logarithm, and its slope in the row's ``z``, both per unit of weight.
+    """Each row's share of minus the log partial likelihood, and the slope in its ``z``, per unit of weight.
 
-    A share is the row's influence on the whole: its own event, and its part in the risk sets of others, less the mean
-    of those parts. So the shares scatter as independent terms would, and give a standard error.
+    Row i's share is its influence on the total: ``δᵢ·(log Rᵢ − zᵢ) + exp(zᵢ)·Λᵢ``, less the mean of the second term,
+    with δ the event indicator and Λ the cumulative hazard. The variance of the shares gives a standard error.
     """
     sets, known = RiskSets.of(spells, rule), xp.isfinite(z)
     found = sets.hazards(xp.where(known, z, 0), weights := weights * known)
@@ -295,7 +297,8 @@ def _progression_means(x: Array, n: Array) -> tuple[Array, Array, Array]:
     """The means of ``log(x + i)``, ``1 / (x + i)`` and ``1 / (x + i)²`` over ``i = 1, …, n``, for any real ``n ≥ 1``.
 
     The sums are differences of ``log Γ`` and of its derivatives, which cancel for ``x ≫ n``. So both arguments are
-    raised by the recurrence, to ``p`` and ``q``, and Stirling's leading terms are subtracted in closed form.
+    shifted up by the recurrence, to ``p`` and ``q``, and the leading terms of Stirling's series are subtracted in
+    closed form.
     """
     low, high = (each[..., None] + xp.arange(1, _RAISED + 1, dtype=x.dtype) for each in (x, x + n))
     p, q = x + _RAISED + 1, x + n + _RAISED + 1
@@ -312,5 +315,5 @@ def _progression_means(x: Array, n: Array) -> tuple[Array, Array, Array]:
 
 
 def _negligible() -> float:
-    """A row whose ``z`` is so far below another's adds nothing to a sum with it."""
+    """A gap in ``z`` at which the smaller ``exp(z)`` is lost to rounding in a sum with the larger."""
     return by_precision(60.0, 25.0)

@@ -1,10 +1,9 @@
 """The links of losses whose rows share parameters."""
 
-from typing import ClassVar, Self
+from typing import Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._backend.arrays import Array, Numeric, square_root, xp
@@ -12,14 +11,13 @@ from .._backend.rows import over_rows
 from .._backend.snapshot import snapshot
 from .._data.stored import replaced
 from .._data.types import JaxFunction
-from .function import traced_call
-from .links import Link, Log, Logit, Shared
+from .links import Link, Log, Logit, Shared, mean_of_row
 
 
 class CumulativeLogit(Shared):
-    """``P(y ≤ k) = sigmoid(thresholdₖ − z)``. The thresholds are solved for as the first, and the log of each gap."""
+    """``P(y ≤ k) = sigmoid(thresholdₖ − z)``. The unconstrained form is the first threshold and the log of each gap."""
 
-    holds: ClassVar[str] = "cumulative log-odds"
+    holds = "cumulative log-odds"
 
     def natural(self, free: Array) -> Array:
         return xp.cumsum(xp.concatenate([free[..., :1], xp.exp(free[..., 1:])], axis=-1), axis=-1)
@@ -48,7 +46,7 @@ class CumulativeLogit(Shared):
 
 
 def log_probabilities(z: Array, thresholds: Array) -> Array:
-    """Of each ordered class. A difference of sigmoids is written as a product, which cancels in neither tail."""
+    """``log P(y = k)`` for each class. The difference of sigmoids is written as a product, to avoid cancellation."""
     margins = thresholds - z[..., None]
     none, ends = xp.zeros_like(margins[..., :1]), xp.zeros_like(thresholds[..., :1])
     not_above = xp.concatenate([-xp.logaddexp(0, -margins), none], axis=-1)
@@ -58,9 +56,9 @@ def log_probabilities(z: Array, thresholds: Array) -> Array:
 
 
 class Dispersed(Shared):
-    """The log of the mean, with a dispersion. That is solved for by its root, so that it can come to rest at 0."""
+    """A log link with a dispersion, whose unconstrained form is its square root so that it can reach 0."""
 
-    holds: ClassVar[str] = Log.holds
+    holds = Log.holds
 
     def natural(self, free: Array) -> Array:
         return free**2
@@ -75,7 +73,7 @@ class Dispersed(Shared):
 class LogTime(Shared):
     """``log(time) = z + scale · noise``, where the noise is the log of a standard exponential variable."""
 
-    holds: ClassVar[str] = "logarithms of Weibull times"
+    holds = "logarithms of Weibull times"
 
     def natural(self, free: Array) -> Array:
         return xp.exp(free)
@@ -92,11 +90,11 @@ def _log_gamma(_: None, x: Array) -> Array:
 
 
 class OwnShared(Shared):
-    """That of a user's loss. Its ``link`` reads ``z`` alone or, if ``whole``, all of a row's vector."""
+    """The link of a user's loss with shared parameters. ``link`` reads ``z`` or, if ``whole``, the joined vector."""
 
     link: Link
     whole: bool = eqx.field(static=True)
-    holds: ClassVar[str] = "the linear predictions of its own loss"
+    holds = "the linear predictions of its own loss"
 
     def given(self, z: Array, shared: Array) -> tuple[Array, Link]:
         return self.joined(z, shared) if self.whole else z, self.link
@@ -109,7 +107,7 @@ class OwnShared(Shared):
 
 
 class OfWholeRow(eqx.Module):
-    """A user's ``fn(z, shared)``, as a function of the engine's vector."""
+    """A user's ``fn(z, shared)``, as a function of the joined vector ``(z, *shared)``."""
 
     fn: JaxFunction
 
@@ -117,8 +115,4 @@ class OfWholeRow(eqx.Module):
         return self.fn(row[0], row[1:])
 
     def snapshot(self, count: int) -> Self:
-        return replaced(self, fn=snapshot(self.fn, _mean_of_row, (), (count,), order=1))
-
-
-def _mean_of_row(fn: JaxFunction, z: Array, shared: Array) -> Array:
-    return jnp.asarray(traced_call(fn, "mean", "It takes one row's z, and may take shared.", z, shared), float)
+        return replaced(self, fn=snapshot(self.fn, mean_of_row, (), (count,), order=1))

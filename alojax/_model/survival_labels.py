@@ -27,7 +27,7 @@ _LENGTH = dataclasses.replace(
 
 
 class Spells(NamedTuple):
-    """The columns of y. A row is at risk in ``(start, stop]``, beside the other rows of its stratum."""
+    """The columns of y. A row is at risk in ``(start, stop]``, and is compared only with rows of its stratum."""
 
     start: Array | None
     stop: Array
@@ -36,13 +36,13 @@ class Spells(NamedTuple):
 
     @classmethod
     def of(cls, y: Array, strata: bool = False) -> "Spells":
-        """Only a y of three columns needs to be told whether it has ``strata``."""
+        """Split y into columns. ``strata`` matters only for three columns, which are otherwise (start, stop, event)."""
         columns = [y[:, column] for column in range(y.shape[1])]
         stratum = columns.pop() if strata or len(columns) == 4 else None
         return cls(columns[0] if len(columns) == 3 else None, columns[-2], columns[-1], stratum)
 
     def completed(self) -> Array:
-        """As (start, stop, event, stratum), which needs no telling."""
+        """y as (start, stop, event, stratum), which is unambiguous."""
         start = xp.full_like(self.stop, _BEFORE_ANY_TIME) if self.start is None else self.start
         stratum = xp.zeros_like(self.stop) if self.stratum is None else self.stratum
         return xp.stack([start, self.stop, self.event, stratum], axis=1)
@@ -50,12 +50,12 @@ class Spells(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SurvivalColumns(LabelColumns):
-    """The columns that a loss or a metric reads, and ``others`` that it takes too, each of another width.
+    """The columns that a loss or a metric reads, and ``others`` that it also accepts, each of a different width.
 
     Attributes
     ----------
     remedy
-        For a y that has more columns than any of them.
+        The advice in the error for a y that has too many columns.
     """
 
     others: tuple[LabelColumns, ...] = ()
@@ -75,7 +75,7 @@ class SurvivalColumns(LabelColumns):
         return next((other for other in self.others if y.shape[1:] == (len(other.names),)), own)
 
     def ordered(self, y: Any) -> Any:
-        """Strata that are not numbers become their places in `stratum_names`."""
+        """``y`` with its columns in order, and any text strata replaced by their indices in `stratum_names`."""
         if "stratum" in self.names and (parts := _split_off_strata(y)) is not None:
             times, strata = as_labels(SURVIVAL.ordered(parts[0])), parts[1]
             names = _names_of(strata)
@@ -122,7 +122,7 @@ SURVIVAL = SurvivalColumns(
 STRATIFIED_SURVIVAL = SurvivalColumns(_WITH_STRATA.names, _WITH_STRATA.domains, (_COMPLETE,))
 ANY_SURVIVAL = _AnySurvival(("time", "event"), (_TIME, _EVENT), (_WITH_START, _COMPLETE))
 LAYOUTS = SURVIVAL, _WITH_STRATA, _COMPLETE
-"""They order a table of numbers by its names alone."""
+"""The layouts by which a numeric table's columns can be ordered from their names alone."""
 POSITIVE_SURVIVAL = SurvivalColumns(
     ("time", "event"),
     (dataclasses.replace(POSITIVE, remedy=_FROM_THE_START), _EVENT),
@@ -131,20 +131,20 @@ POSITIVE_SURVIVAL = SurvivalColumns(
 
 
 def stratum_names(y: Any) -> tuple[str, ...] | None:
-    """For a y that has strata: their sorted names, unless they are numbers."""
+    """The sorted names of the strata in y, or None if they are numbers."""
     parts = _split_off_strata(y)
     return None if parts is None else _names_of(parts[1])
 
 
 def stratum_numbers(names: tuple[str, ...], strata: np.ndarray) -> np.ndarray:
-    """The place of each stratum among the sorted ``names``, or NaN."""
+    """The index of each stratum in the sorted ``names``, or NaN if it is not there."""
     given, known = strata.astype(str), np.array(names)
     places = np.minimum(np.searchsorted(known, given), len(known) - 1)
     return np.where(known[places] == given, places, np.nan)
 
 
 def _names_of(strata: np.ndarray) -> tuple[str, ...] | None:
-    """A missing stratum has no name."""
+    """The sorted distinct strata as text, without missing ones. None if they are all numbers."""
     if strata.dtype.kind in "biuf":
         return None
     if all(isinstance(stratum, numbers.Real) for stratum in strata):

@@ -1,4 +1,4 @@
-"""Least squares with penalty factors for each target, which is a separate problem for each."""
+"""Least squares with penalty factors for each target, which splits into one problem per target."""
 
 import numpy as np
 
@@ -10,11 +10,11 @@ from ..penalties._base import Penalty
 from .model import Model, loss_of
 
 _MOST_TOGETHER = 1000
-"""Up to so many coefficients in all, the targets are solved as one problem, which every call takes."""
+"""Up to this many coefficients in all, the targets are solved as one problem, which all calls support."""
 
 
 def is_by_target(model: Model) -> bool:
-    """Whether `fit`, the estimators and `tune` solve the model's targets in turn."""
+    """Whether `fit`, the estimators and `tune` solve the model's targets one at a time."""
     if not isinstance(model, Model) or model.penalty is None or not loss_of(model).quadratic:
         return False
     sizes = [0]
@@ -27,7 +27,7 @@ def is_by_target(model: Model) -> bool:
 
 
 def of_target(model: Model, target: Array | int) -> Model:
-    """The model of one target, for one that `is_by_target`. It is convex, so it needs no start."""
+    """The model for one target of a model that `is_by_target`. Any start is dropped, since it is convex."""
 
     def own(part: Penalty) -> Penalty:
         if len(part.summands) > 1:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -28,14 +27,11 @@ _FAILURES = dataclasses.replace(NONNEGATIVE, remedy="The failures are the trials
 class Logistic(Loss):
     """Logistic regression, ``softplus(z) − y·z`` for ``y`` in {0, 1}."""
 
-    labels: ClassVar[Domain] = BINARY
-
-    @property
-    def link(self) -> Link:
-        return Logit()
+    labels = BINARY
+    link = Logit()
 
     def __call__(self, y: Array, z: Array) -> Array:
-        # Written with the margin, a confident and correct row keeps the digits of its tiny slope.
+        # This form, unlike softplus(z) − y·z, keeps the tiny slope of a confident and correct row accurate.
         return jax.nn.softplus((1 - 2 * y) * z)
 
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
@@ -59,12 +55,9 @@ class Binomial(Loss):
     leaves with all its trials, and the mean is the probability of a success.
     """
 
-    label_columns: ClassVar[LabelColumns] = LabelColumns(("successes", "failures"), (NONNEGATIVE, _FAILURES))
-    arbitrary_level: ClassVar[bool] = True
-
-    @property
-    def link(self) -> Link:
-        return Logit()
+    label_columns = LabelColumns(("successes", "failures"), (NONNEGATIVE, _FAILURES))
+    arbitrary_level = True
+    link = Logit()
 
     def __call__(self, y: Array, z: Array) -> Array:
         return y[..., 0] * jax.nn.softplus(-z) + y[..., 1] * jax.nn.softplus(z)
@@ -82,38 +75,35 @@ class Multinomial(Loss):
     """Cross-entropy, ``logsumexp(z) − z[y]``, with one ``z`` per class and ``y`` in 0, ..., ``classes`` − 1."""
 
     classes: int = eqx.field(static=True, converter=functools.partial(require_count, "Multinomial's classes", least=2))
-    shift_invariant: ClassVar[bool] = True
-    softmax: ClassVar[bool] = True
+    shift_invariant = True
+    softmax = True
+    categorical = True
+    link = Logit()
 
     @property
     def outputs(self) -> int:
         return int(self.classes)
-
-    @property
-    def categorical(self) -> bool:
-        return True
-
-    @property
-    def link(self) -> Link:
-        return Logit()
 
     def __call__(self, y: Array, z: Array) -> Array:
         own = jnp.where(jnp.arange(self.classes) == jnp.expand_dims(y, -1), z, 0).sum(axis=-1, keepdims=True)
         return jax.nn.logsumexp(z - own, axis=-1)
 
     def terms(self, y: Array, z: Array, outputs: int | None, curvature: bool = True) -> LossTerms:
-        # Sums over the other classes are formed as such, and not by subtraction, so that a confident row keeps digits.
+        # Sum the other classes directly, not as 1 − p, so that a confident row's terms stay accurate.
         own, top = (xp.arange(self.classes)[:, None] == y).T, stop_gradient(z.max(axis=-1))
-        own_z, rivals = xp.where(own, z, 0).sum(axis=-1) - top, xp.exp(xp.where(own, -xp.inf, z - top[..., None]))
-        own_odds, others = xp.exp(own_z), rivals.sum(axis=-1)
+        own_z, other_odds = xp.where(own, z, 0).sum(axis=-1) - top, xp.exp(xp.where(own, -xp.inf, z - top[..., None]))
+        own_odds, others = xp.exp(own_z), other_odds.sum(axis=-1)
         likeliest, whole = own_z == 0, own_odds + others
         values = xp.where(likeliest, xp.log1p(others / xp.where(likeliest, own_odds, 1)), xp.log(whole) - own_z)
-        g = xp.where(own, -others[..., None], rivals) / whole[..., None]
+        g = xp.where(own, -others[..., None], other_odds) / whole[..., None]
         if not curvature:
             return LossTerms(values, g, g)
-        chances, classes = xp.where(own, own_odds[..., None], rivals) / whole[..., None], xp.arange(self.classes)
-        variances = chances * (chances @ (1 - xp.eye(self.classes)))
-        d = overwrite(-chances[..., None] * chances[..., None, :], (..., classes, classes), variances)
+        probabilities, classes = (
+            xp.where(own, own_odds[..., None], other_odds) / whole[..., None],
+            xp.arange(self.classes),
+        )
+        variances = probabilities * (probabilities @ (1 - xp.eye(self.classes)))
+        d = overwrite(-probabilities[..., None] * probabilities[..., None, :], (..., classes, classes), variances)
         return LossTerms(values, g, d)
 
     def label_domain(self) -> Domain:
@@ -129,11 +119,8 @@ class Ordinal(Loss):
     """
 
     classes: int = eqx.field(static=True, converter=functools.partial(require_count, "Ordinal's classes", least=2))
-    intercept: ClassVar[bool] = False
-
-    @property
-    def categorical(self) -> bool:
-        return True
+    intercept = False
+    categorical = True
 
     @property
     def link(self) -> Link:
@@ -153,7 +140,7 @@ class Ordinal(Loss):
 
     def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
         shares = weights / weights.sum(axis=-1, keepdims=True)
-        # A class that has no weight keeps a sliver, so that the thresholds differ.
+        # Add a small constant, so that the thresholds differ even if a class has no weight.
         of_classes = shares @ (1.0 * (y[:, None] == xp.arange(self.classes))) + 1e-3 / len(y)
         below, mean = xp.cumsum(of_classes, axis=-1), xp.vecdot(shares, z)[..., None]
         logits = xp.log(below[..., :-1] / (below[..., -1:] - below[..., :-1]))
@@ -165,13 +152,10 @@ class Ordinal(Loss):
 
 
 class _BetweenThresholds(Loss):
-    """`Ordinal`, given only the two thresholds around a row's class, or the nearest two for the first and ``last``."""
+    """`Ordinal` as a function of two thresholds: those around the row's class, or nearest to class 0 or ``last``."""
 
     last: Array
-
-    @property
-    def link(self) -> Link:
-        return CumulativeLogit(2)
+    link = CumulativeLogit(2)
 
     def __call__(self, y: Array, z: Array, shared: Array) -> Array:  # type: ignore[override]
         return Ordinal(3)(jnp.where(y == self.last, 2, jnp.minimum(y, 1)), z, shared)
@@ -181,11 +165,8 @@ class _BetweenThresholds(Loss):
 class Hinge(Kinked):
     """The support vector machine, ``max(0, 1 − t·z)`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
 
-    labels: ClassVar[Domain] = BINARY
-
-    @property
-    def link(self) -> Link:
-        return Margin()
+    labels = BINARY
+    link = Margin()
 
     def __call__(self, y: Array, z: Array) -> Array:
         return jax.nn.relu(1 - (2 * y - 1) * z)
@@ -198,12 +179,9 @@ class Hinge(Kinked):
 class SquaredHinge(Loss):
     """The squared-loss support vector machine, ``max(0, 1 − t·z)²`` with ``t = 2y − 1``, for ``y`` in {0, 1}."""
 
-    labels: ClassVar[Domain] = BINARY
-    partly_linear: ClassVar[bool] = True
-
-    @property
-    def link(self) -> Link:
-        return Margin()
+    labels = BINARY
+    partly_linear = True
+    link = Margin()
 
     def __call__(self, y: Array, z: Array) -> Array:
         return jax.nn.relu(1 - (2 * y - 1) * z) ** 2

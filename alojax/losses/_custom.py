@@ -1,7 +1,7 @@
 """The user's own loss."""
 
 import inspect
-from typing import ClassVar, Self
+from typing import Self
 
 import equinox as eqx
 import numpy as np
@@ -19,14 +19,14 @@ from .._model.shared import OfWholeRow, OwnShared
 
 
 def _as_mean(fn: object) -> JaxFunction | None:
-    """One that needs two arguments takes the shared parameters as its second."""
+    """The argument ``mean`` as a function of one vector. One of two arguments is wrapped in `OfWholeRow`."""
     if (mean := as_optional_pytree(fn)) is None:
         return None
     return mean if _takes(mean, 1) else OfWholeRow(mean)
 
 
 def _takes(fn: JaxFunction, count: int) -> bool:
-    """Whether it can be called with so many arguments, as far as its signature shows."""
+    """Whether the signature of ``fn`` allows ``count`` positional arguments."""
     try:
         inspect.signature(fn.fn if isinstance(fn, Function) else fn).bind(*range(count))
     except TypeError:
@@ -76,10 +76,11 @@ class Custom(Loss):
     mean: JaxFunction | None = eqx.field(converter=_as_mean, default=None, kw_only=True)
     shared: Array | None = hyperparameter(REAL, axes=(1,), structural=True, default=None, kw_only=True)
     _inferred: Link | None = eqx.field(static=True, default=None, init=False, repr=False)
-    """A snapshot's link, if there is no ``mean``. Compiled code could not infer it."""
+    """In a snapshot, the link that was inferred if there is no ``mean``. It cannot be inferred while tracing."""
     _shift_invariant: bool = eqx.field(static=True, default=False, init=False, repr=False)
-    """A snapshot's, likewise."""
-    arbitrary_level: ClassVar[bool] = True
+    """In a snapshot, the result of `is_shift_invariant`."""
+    arbitrary_level = True
+    takes_any_labels = True
 
     def __post_init__(self) -> None:
         self._inferred, self._shift_invariant = None, False
@@ -101,10 +102,6 @@ class Custom(Loss):
                 "Custom got shared with outputs or a prox, but shared parameters need a smooth loss of one output. "
                 "Make each a further output, and give that output large factors in the penalty."
             )
-
-    @property
-    def takes_any_labels(self) -> bool:
-        return True
 
     @property
     def shift_invariant(self) -> bool:  # type: ignore[override]

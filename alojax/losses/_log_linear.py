@@ -1,7 +1,6 @@
 """Likelihoods of counts and amounts, whose mean is ``exp(z)``."""
 
 import dataclasses
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +21,10 @@ _TWEEDIE_POWERS = Domain("finite and at least 1", lambda x: (x >= 1) & (x < jnp.
 class Poisson(LogLinear):
     """Half the Poisson deviance with mean ``exp(z)``, for ``y ≥ 0``. The default metric is the deviance."""
 
-    labels: ClassVar[Domain] = _COUNTS
+    labels = _COUNTS
 
     def __call__(self, y: Array, z: Array) -> Array:
-        # Like the other deviances, in terms of log(mean / y): the textbook terms cancel for large counts.
+        # In terms of r = log(mean / y), because the textbook terms cancel for large counts.
         r = z - _log_or_zero(y)
         return jnp.where(y > 0, y * (jnp.expm1(r) - r), jnp.exp(z))
 
@@ -40,7 +39,7 @@ class Poisson(LogLinear):
 class Gamma(LogLinear):
     """Half the gamma deviance with mean ``exp(z)``, for ``y > 0``. The default metric is the deviance."""
 
-    labels: ClassVar[Domain] = _AMOUNTS
+    labels = _AMOUNTS
 
     def __call__(self, y: Array, z: Array) -> Array:
         log_ratio = jnp.log(y) - z
@@ -59,7 +58,7 @@ class Tweedie(LogLinear):
     """
 
     power: Array = hyperparameter(_TWEEDIE_POWERS, default=1.5)
-    labels: ClassVar[Domain] = _COUNTS
+    labels = _COUNTS
 
     def __call__(self, y: Array, z: Array) -> Array:
         # The textbook form divides by 1 − power and 2 − power. This one is smooth in the power through both.
@@ -86,7 +85,7 @@ class NegativeBinomial(LogLinear):
     """
 
     dispersion: Array | None = hyperparameter(POSITIVE, default=1.0)
-    labels: ClassVar[Domain] = _COUNTS
+    labels = _COUNTS
 
     @property
     def link(self) -> Link:
@@ -101,7 +100,7 @@ class NegativeBinomial(LogLinear):
         return 1.0 if self.dispersion is None else 2.0
 
     def shared_start(self, y: Array, z: Array, weights: Array) -> Array:
-        """By moments, but clear of 0, where the slope in its root vanishes."""
+        """The moment estimate, kept away from 0, where the slope in the dispersion's square root vanishes."""
         mean = xp.exp(z)
         excess, squares = xp.vecdot(weights, (y - mean) ** 2 - y), xp.vecdot(weights, mean**2)
         return xp.clip(excess / squares, 0.1 / (1 + xp.vecdot(weights, y) / weights.sum(axis=-1)), 10)[..., None]
@@ -110,7 +109,7 @@ class NegativeBinomial(LogLinear):
         if self.dispersion is None:
             assert shared is not None
             return _negative_binomial(y, z, shared[..., 0])
-        # The deviance is symmetric in (y, r) and (size, −r). The side with the lesser count does not cancel.
+        # The deviance is symmetric under (y, r) ↔ (size, −r). The form with the smaller count does not cancel.
         size, r = 1 / self.dispersion, z - _log_or_zero(y)
         lesser, r = jnp.where(y < size, y, size), jnp.where(y < size, r, -r)
         positive = (y + size) * jnp.log1p(lesser / (y + size) * jnp.expm1(r)) - lesser * r
@@ -120,8 +119,8 @@ class NegativeBinomial(LogLinear):
 def _negative_binomial(y: Array, z: Array, dispersion: Array) -> Array:
     """Minus the log-likelihood, in a form that is smooth down to Poisson's at a dispersion of 0.
 
-    With ``size = 1 / dispersion``, it is the deviance plus what Stirling's formula gives for the gamma functions at
-    ``mean = y``. Written so, nothing cancels for large counts or a large size.
+    It is the half deviance plus the value at ``mean = y``, in which Stirling's series replaces the gamma functions.
+    Nothing then cancels for large counts or a large ``size = 1 / dispersion``.
     """
     mean, log_y, spread = jnp.exp(z), _log_or_zero(y), 1 + dispersion * y
     excess = jnp.where(y > 0, y * jnp.expm1(z - log_y), mean)
@@ -130,7 +129,7 @@ def _negative_binomial(y: Array, z: Array, dispersion: Array) -> Array:
     near = jnp.abs(change) < 0.02
     far = (jnp.log1p(dispersion * mean) - jnp.log(spread)) * spread / jnp.where(near, 1, dispersion)
     deviance = jnp.where(near, excess * _log1p_series(jnp.where(near, change, 0)), far) - y * (z - log_y)
-    # For y above the size those two terms cancel. There the same is written with (y, r) and (size, −r) exchanged.
+    # For y > size those two terms cancel, so use the form with (y, r) and (size, −r) exchanged.
     large = spread > 2
     size, r = 1 / jnp.where(large, dispersion, 1), jnp.where(large, z - log_y, 0)
     deviance = jnp.where(large, (y + size) * jnp.log1p(jnp.expm1(-r) / spread) + size * r, deviance)
@@ -141,9 +140,9 @@ def _negative_binomial(y: Array, z: Array, dispersion: Array) -> Array:
 
 
 def _stirling_error(inverse: Array) -> Array:
-    """What Stirling's formula lacks of ``log Γ(x)``, given ``1 / x``.
+    """``log Γ(x) − (x − ½)·log x + x − log(2π)/2``, given ``inverse = 1 / x``.
 
-    A small ``x`` is raised by 10 through the recurrence. The derivatives of ``gammaln`` take far longer to compile.
+    An x below 10 is shifted up by 10 through the recurrence. The derivatives of ``gammaln`` take far longer to compile.
     """
     large = inverse < 0.1
     x = 1 / jnp.where(large, 1, inverse)
@@ -161,7 +160,7 @@ def _log1p_series(x: Array) -> Array:
 
 
 def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
-    """With the constant term first."""
+    """``Σₖ coefficients[k]·xᵏ``, by Horner's rule."""
     value = coefficients[-1] * x
     for coefficient in coefficients[-2:0:-1]:
         value = (value + coefficient) * x

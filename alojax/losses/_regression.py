@@ -1,7 +1,5 @@
 """Losses of the residual ``y − z``."""
 
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 
@@ -20,8 +18,8 @@ class Squared(Loss):
     ``y`` may have a column per target. The losses then add up, and the default metric is their mean.
     """
 
-    quadratic: ClassVar[bool] = True
-    metric_scale: ClassVar[float] = 2.0
+    quadratic = True
+    metric_scale = 2.0
 
     def __call__(self, y: Array, z: Array) -> Array:
         return (y - z) ** 2 / 2
@@ -36,7 +34,7 @@ class Huber(Loss):
     """Half the squared residual up to ``delta``, in the units of ``y``, and linear beyond."""
 
     delta: Array = hyperparameter(POSITIVE, default=1.0)
-    partly_linear: ClassVar[bool] = True
+    partly_linear = True
 
     def __call__(self, y: Array, z: Array) -> Array:
         r = y - z

@@ -1,6 +1,6 @@
 """Losses for times to an event, some of which are censored."""
 
-from typing import ClassVar, NoReturn, Self
+from typing import NoReturn, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -41,9 +41,9 @@ class Cox(Loss):
 
     ties: str = eqx.field(static=True, default="efron")
     strata: bool = eqx.field(static=True, default=False)
-    intercept: ClassVar[bool] = True
-    arbitrary_level: ClassVar[bool] = True
-    censored: ClassVar[bool] = True
+    intercept = True
+    arbitrary_level = True
+    censored = True
 
     def __check_init__(self) -> None:
         if self.ties not in ("efron", "breslow", "efron_counts"):
@@ -81,13 +81,10 @@ class Weibull(Loss):
     greater ``z`` is a longer life. `Fit.shared` holds the fitted scale, and `Fit.survival` gives curves.
     """
 
-    label_columns: ClassVar[LabelColumns] = POSITIVE_SURVIVAL
-    arbitrary_level: ClassVar[bool] = True
-    censored: ClassVar[bool] = True
-
-    @property
-    def link(self) -> Link:
-        return LogTime(1)
+    label_columns = POSITIVE_SURVIVAL
+    link = LogTime(1)
+    arbitrary_level = True
+    censored = True
 
     def __call__(self, y: Array, z: Array, shared: Array) -> Array:  # type: ignore[override]
         log_time, event, scale = jnp.log(y[..., 0]), y[..., 1], shared[..., 0]

@@ -1,4 +1,4 @@
-"""What the engine asks of a penalty: its strength, and the form of its ``R``."""
+"""The interface of a penalty: its strength, and the `Form` of its ``R``."""
 
 import abc
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Penalty(Stored):
 
     strength: Array = hyperparameter(NONNEGATIVE)
     add: ClassVar[Callable[["Penalty", "Penalty | JaxFunction"], "Penalty"]]
-    """Supplied by the module of sums, which is built on this one."""
+    """Set by `_sum`, which imports this module."""
 
     @property
     def has_strength(self) -> bool:
@@ -47,7 +47,7 @@ class Penalty(Stored):
         return (self,)
 
     def __eq__(self, other: object) -> Any:
-        # SelectFromModel keeps every nonzero coefficient of an estimator if its penalty == "l1", and else only half.
+        # scikit-learn's SelectFromModel keeps every nonzero coefficient only if the estimator's penalty == "l1".
         return other == "l1" and self.selects if isinstance(other, str) else super().__eq__(other)
 
     __hash__ = Stored.__hash__
@@ -63,11 +63,11 @@ class Penalty(Stored):
         """``R`` for one output of a design with this many columns. Raises if it was made for another number."""
 
     def snapshot(self, shape: tuple[int, ...]) -> Self:
-        """With a `snapshot` of each function of the user's, for coefficients of this shape."""
+        """A copy with a `snapshot` of each user function, for coefficients of this shape."""
         return self
 
     def for_scaled_columns(self, scale: Array) -> Self:
-        """The penalty on the coefficients of X's columns divided by these scales. Only bounds have units to convert."""
+        """The penalty to use once X's columns are divided by ``scale``. Only bounds need converting."""
         return self
 
     def left_out(self) -> Boolean:
@@ -75,14 +75,14 @@ class Penalty(Stored):
         return False
 
     def with_finite_factors(self) -> Self:
-        """The same penalty where the columns that are `left_out` hold only zeros, so that any factor serves them."""
+        """A copy with each infinite factor replaced by 1, for an X whose `left_out` columns have been set to 0."""
         return self
 
     def check(self) -> None:
-        """Raise for concrete values that the hyperparameters' domains alone do not rule out."""
+        """Raise if concrete hyperparameters are invalid in a way that their domains do not cover."""
 
     def is_consistent(self) -> Boolean:
-        """The same check, for traced values."""
+        """Whether `check` would pass. This works on tracers."""
         return True
 
     def check_shape(self, columns: int, outputs: int) -> None:

@@ -1,7 +1,6 @@
 """The folded concave penalties: the lasso near 0, and constant for large coefficients, which they do not shrink."""
 
-import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,22 +21,10 @@ class FoldedConcave(Separable):
     """``n · Σ fⱼ P(|bⱼ|)``. With ``λ = strength / n``, P′ is λ up to ``knot·λ``, and falls to 0 at ``gamma·λ``."""
 
     gamma: Array = hyperparameter(_above(1), structural=True, kw_only=True)
-
-    @property
-    @abc.abstractmethod
-    def knot(self) -> float: ...
-
-    @property
-    def kink(self) -> str:
-        return "concave"
-
-    @property
-    def convex(self) -> bool:
-        return False
-
-    @property
-    def selects(self) -> bool:
-        return True
+    knot: ClassVar[float]
+    kink = "concave"
+    convex = False
+    selects = True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         factors = self._ridge(columns, intercept, outputs).l2
@@ -64,6 +51,8 @@ class Mcp(FoldedConcave):
         As for `Ridge`.
     """
 
+    knot = 0.0
+
     def __init__(
         self,
         strength: Numbers = 1.0,
@@ -75,10 +64,6 @@ class Mcp(FoldedConcave):
         Separable.__init__(self, strength, factors, groups)
         self.gamma = gamma
 
-    @property
-    def knot(self) -> float:
-        return 0.0
-
 
 @final
 class Scad(FoldedConcave):
@@ -88,6 +73,7 @@ class Scad(FoldedConcave):
     """
 
     gamma: Array = hyperparameter(_above(2), structural=True, kw_only=True)
+    knot = 1.0
 
     def __init__(
         self,
@@ -99,7 +85,3 @@ class Scad(FoldedConcave):
     ) -> None:
         Separable.__init__(self, strength, factors, groups)
         self.gamma = gamma
-
-    @property
-    def knot(self) -> float:
-        return 1.0

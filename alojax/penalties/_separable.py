@@ -18,8 +18,8 @@ from ._base import Penalty, as_column_groups
 from ._forms import L1, Diagonal, Form, LeastL1
 
 _FACTORS = Domain("at least 0 (never negative)", lambda x: x >= 0, low=0)
-_ENDLESS = 1e16
-"""Where a column cannot be made 0 instead, an infinite factor is this multiple of the greatest other."""
+_HUGE = 1e16
+"""If a column cannot be set to 0 instead, its infinite factor becomes this multiple of the largest finite one."""
 
 
 class Separable(Penalty, PerColumn):
@@ -29,7 +29,7 @@ class Separable(Penalty, PerColumn):
     free: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
     groups: tuple[int, ...] | None = eqx.field(static=True, repr=False, kw_only=True)
     labels: tuple[Hashable, ...] | None = eqx.field(static=True, repr=False, kw_only=True, default=None)
-    """Those of the groups in sorted order, unless they are 0, 1, 2 and so on."""
+    """The groups' labels in sorted order, or None if they are 0, 1, 2 and so on."""
 
     def __init__(self, strength: Any, factors: Any, groups: Any = None) -> None:
         self.groups = None if groups is None else as_column_groups(groups)
@@ -46,7 +46,7 @@ class Separable(Penalty, PerColumn):
         return super().reordered(setting, order) | {"free": free}
 
     def snapshot(self, shape: tuple[int, ...]) -> Self:
-        return self if self.labels is None else replaced(self, labels=None)  # which would make JAX compile anew
+        return self if self.labels is None else replaced(self, labels=None)  # new labels would cause recompilation
 
     @property
     def by_output(self) -> bool:
@@ -66,7 +66,7 @@ class Separable(Penalty, PerColumn):
         return replaced(self, factors=where(self._infinite(), 1, factors.T).T)
 
     def _infinite(self) -> Array:
-        """For each column or group. It is NumPy's unless the factors are traced."""
+        """Whether each column's or group's factor is infinite for all outputs."""
         assert self.factors is not None
         factors = self.factors if is_traced(self.factors) else np.asarray(self.factors)
         return (factors == np.inf).reshape(len(factors), -1).all(axis=1)
@@ -91,8 +91,8 @@ class Separable(Penalty, PerColumn):
         self._require_shape(columns, outputs)
         factors, free = xp.ones(columns) if self.factors is None else self.factors, self.free
         if self.factors is not None:
-            endless = _ENDLESS * stop_gradient(greatest(xp.where(factors < np.inf, factors, 0), 1))
-            factors = xp.where(factors == np.inf, endless, factors)
+            huge = _HUGE * stop_gradient(greatest(xp.where(factors < np.inf, factors, 0), 1))
+            factors = xp.where(factors == np.inf, huge, factors)
         if self.groups:
             factors, free = factors[np.array(self.groups)], tuple(np.flatnonzero(np.isin(self.groups, free)).tolist())
         if self.by_output:
@@ -137,18 +137,13 @@ class Lasso(Separable):
         As for `Ridge`.
     """
 
+    kink = "l1"
+    selects = True
+
     def __init__(
         self, strength: Numbers = 1.0, factors: PerColumnLike | None = None, *, groups: PerColumnLike | None = None
     ) -> None:
         super().__init__(strength, factors, groups)
-
-    @property
-    def kink(self) -> str:
-        return "l1"
-
-    @property
-    def selects(self) -> bool:
-        return True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> L1:
         factors = self._ridge(columns, intercept, outputs).l2
@@ -170,6 +165,7 @@ class ElasticNet(Separable):
     """
 
     l1_ratio: Array = hyperparameter(UNIT_INTERVAL, kw_only=True)
+    kink = "l1"
 
     def __init__(
         self,
@@ -181,10 +177,6 @@ class ElasticNet(Separable):
     ) -> None:
         super().__init__(strength, factors, groups)
         self.l1_ratio = l1_ratio
-
-    @property
-    def kink(self) -> str:
-        return "l1"
 
     @property
     def selects(self) -> bool:
@@ -200,27 +192,19 @@ class ElasticNet(Separable):
 class MinL1(Separable):
     """Among the least-squares solutions, that of least ``Σ |bⱼ|``: basis pursuit. It has no strength to tune."""
 
+    has_strength = False
+    kink = "limit"
+    selects = True
+
     def __init__(self) -> None:
         super().__init__(0.0, None)
-
-    @property
-    def has_strength(self) -> bool:
-        return False
-
-    @property
-    def kink(self) -> str:
-        return "limit"
-
-    @property
-    def selects(self) -> bool:
-        return True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return LeastL1(Lasso().form(columns, intercept))
 
 
 def _per_group(kind: str, factors: Any, groups: Any) -> Any:
-    """Factors in the sorted order of the groups' labels, which they may name."""
+    """One factor per group, in the sorted order of the groups' labels. Named factors are matched to those."""
     labels = tuple(np.unique(values_in(groups)).tolist())
     if factors is None:
         return np.ones(len(labels))
@@ -231,14 +215,14 @@ def _per_group(kind: str, factors: Any, groups: Any) -> Any:
 
 
 def _names_of(factors: Any) -> tuple[Names, ...]:
-    """A data frame has a row per column of X, and a column per output."""
+    """The column labels of ``factors``. A data frame has them as its index, and a column per output."""
     if columns_of(factors) is None:
         return names_in(factors=factors)
     return () if (rows := index_of(factors)) is None else (Names("factors", tuple(rows), True),)
 
 
 def _zeros_of(factors: Any) -> tuple[int, ...]:
-    """The free columns or groups. They fix shapes on wide data, so traced factors declare none."""
+    """The columns or groups whose factor is 0. They determine array shapes, so traced factors are assumed nonzero."""
     if factors is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(factors)):
         return ()
     return tuple(np.flatnonzero((np.atleast_2d(factors) == 0).any(axis=0)).tolist())

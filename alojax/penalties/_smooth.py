@@ -68,7 +68,7 @@ class Quadratic(Penalty, PerColumn):
 
     @property
     def block(self) -> tuple[slice | np.ndarray, ...]:
-        """Where the matrix lies in that of all the coefficients."""
+        """The index of the matrix's block within the matrix over all coefficients."""
         return (slice(len(self.matrix)),) * 2 if self.columns is None else np.ix_(self.columns, self.columns)
 
     def reordered(self, setting: str, order: np.ndarray) -> dict[str, object]:
@@ -159,7 +159,7 @@ class Custom(Penalty):
 
 
 def _as_selection(columns: Iterable[Hashable]) -> tuple[Any, ...]:
-    """Distinct positions or labels."""
+    """The argument ``columns`` as a tuple of distinct positions or labels."""
     listed = columns if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
     chosen = tuple(each.item() if getattr(each, "shape", None) == () else each for each in listed)  # type: ignore[attr-defined]
     if chosen and all(isinstance(each, bool) for each in chosen):
@@ -174,7 +174,7 @@ def _as_selection(columns: Iterable[Hashable]) -> tuple[Any, ...]:
 
 
 def _marked_labels(mask: Any) -> tuple[Names, ...]:
-    """Those that a boolean series marks, if its index has labels that are not whole numbers."""
+    """The labels at which a boolean series is true, if its index does not hold integers."""
     labels = index_of(mask)
     if labels is None or mask.dtype.kind != "b" or labels.dtype.kind in "iu":
         return ()

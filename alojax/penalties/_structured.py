@@ -14,7 +14,7 @@ from .._data.names import PerColumn, names_in
 from .._data.stored import final, replaced
 from ._base import Penalty, as_column_groups
 from ._forms import Form, structured
-from ._terms import Bounds, Chain, GroupNorms, L1Norm, MaxAbs, SingularValues, SortedL1
+from ._terms import Bounds, Chain, GroupNorms, L1Norm, SingularValues, SortedL1
 
 R = TypeVar("R")
 
@@ -38,18 +38,12 @@ class GroupLasso(Penalty, PerColumn):
 
     groups: tuple[int, ...] = eqx.field(static=True, repr=False, kw_only=True)
     l1_ratio: Array = hyperparameter(UNIT_INTERVAL, kw_only=True)
+    kink = "groups"
+    selects = True
 
     def __init__(self, strength: Any = 1.0, groups: Any = None, l1_ratio: Any = 0.0) -> None:
         self.strength, self.groups, self.l1_ratio = strength, as_column_groups(_given(self, "groups", groups)), l1_ratio
         self.names = names_in(groups=groups)
-
-    @property
-    def kink(self) -> str:
-        return "groups"
-
-    @property
-    def selects(self) -> bool:
-        return True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if len(self.groups) != columns:
@@ -72,14 +66,10 @@ class GeneralizedLasso(Penalty, PerColumn):
     """
 
     matrix: Array = hyperparameter(REAL, axes=(2,), structural=True)
+    kink = "matrix"
 
     def __init__(self, strength: Any = 1.0, matrix: Any = None) -> None:
-        matrix, self.names = _given(self, "matrix", matrix), names_in(matrix=matrix)
-        self.strength, self.matrix = strength, matrix.toarray() if hasattr(matrix, "toarray") else matrix
-
-    @property
-    def kink(self) -> str:
-        return "matrix"
+        self.strength, self.matrix, self.names = strength, _given(self, "matrix", matrix), names_in(matrix=matrix)
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if self.matrix.ndim != 2 or self.matrix.shape[1] != columns or not len(self.matrix):
@@ -94,12 +84,10 @@ class GeneralizedLasso(Penalty, PerColumn):
 class FusedLasso(Penalty):
     """``strength · Σ |bⱼ₊₁ − bⱼ|``, which makes runs of neighbouring coefficients equal."""
 
+    kink = "matrix"
+
     def __init__(self, strength: Any = 1.0) -> None:
         self.strength = strength
-
-    @property
-    def kink(self) -> str:
-        return "matrix"
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         if columns < 2:
@@ -118,17 +106,11 @@ class Slope(Penalty):
     """
 
     sequence: Array = hyperparameter(_SEQUENCE, axes=(1,), structural=True)
+    kink = "sorted"
+    selects = True
 
     def __init__(self, strength: Any = 1.0, sequence: Any = None) -> None:
         self.strength, self.sequence = strength, _given(self, "sequence", sequence)
-
-    @property
-    def kink(self) -> str:
-        return "sorted"
-
-    @property
-    def selects(self) -> bool:
-        return True
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return structured(SortedL1(self.sequence), columns, intercept)
@@ -152,15 +134,14 @@ class Slope(Penalty):
 class MaxNorm(Penalty):
     """``strength · max |bⱼ|``."""
 
+    kink = "sorted"
+
     def __init__(self, strength: Any = 1.0) -> None:
         self.strength = strength
 
-    @property
-    def kink(self) -> str:
-        return "sorted"
-
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
-        return structured(MaxAbs(), columns, intercept)
+        largest_only = 1.0 * (xp.arange(columns * (outputs or 1)) == 0)
+        return structured(SortedL1(largest_only, sparse=False), columns, intercept)
 
 
 @final
@@ -174,16 +155,13 @@ class NuclearNorm(Penalty):
     """
 
     shape: tuple[int, int] = eqx.field(static=True, kw_only=True)
+    kink = "rank"
 
     def __init__(self, strength: Any = 1.0, shape: Sequence[int] | None = None) -> None:
         sides = np.asarray(_given(self, "shape", shape))
         if sides.shape != (2,) or sides.dtype.kind not in "iu" or (sides < 1).any():
             raise ValueError(f"NuclearNorm's shape is {shape!r}, and must be two positive whole numbers.")
         self.strength, self.shape = strength, (int(sides[0]), int(sides[1]))
-
-    @property
-    def kink(self) -> str:
-        return "rank"
 
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return structured(SingularValues(self.shape), columns, intercept)
@@ -208,25 +186,19 @@ class Box(Penalty, PerColumn):
 
     lower: Array = hyperparameter(_LOWER, axes=(0, 1), structural=True, kw_only=True)
     upper: Array = hyperparameter(_UPPER, axes=(0, 1), structural=True, kw_only=True)
+    kink = "bounds"
+    has_strength = False
 
     def __init__(self, lower: Any = None, upper: Any = None) -> None:
         self.strength, self.names = np.ones(()), names_in(lower=lower, upper=upper)
         self.lower = np.array(-np.inf) if lower is None else lower
         self.upper = np.array(np.inf) if upper is None else upper
 
-    @property
-    def kink(self) -> str:
-        return "bounds"
-
-    @property
-    def has_strength(self) -> bool:
-        return False
-
     def form(self, columns: int, intercept: bool, outputs: int | None = None) -> Form:
         return structured(Bounds(*self._by_column(columns)), columns, intercept)
 
     def for_scaled_columns(self, scale: Array) -> Self:
-        # An infinite bound must not meet the scale, whose derivative it would make NaN.
+        # Leave infinite bounds unscaled, or the derivative in the scale would be NaN.
         lower, upper = (bound * xp.where(xp.isinf(bound), 1, scale) for bound in self._by_column(len(scale)))
         return replaced(self, lower=lower, upper=upper)
 
@@ -254,7 +226,7 @@ def _given(penalty: Penalty, name: str, value: R | None) -> R:
 
 
 def _of_matrix(matrix: Array, intercept: bool) -> Form:
-    """With rows of length 1, so that one step suits them all."""
+    """The form of ``‖matrix @ b‖₁``. The rows are normalized, so that one prox step length suits them all."""
     squares = xp.sum(matrix**2, axis=1)
     lengths = xp.sqrt(xp.where(squares > 0, squares, 1))
     return structured(L1Norm(lengths), matrix.shape[1], intercept, matrix / lengths[:, None])

@@ -49,7 +49,7 @@ class Sum(Penalty):
         return functools.reduce(operator.or_, [part.left_out() for part in self.parts])
 
     def with_finite_factors(self) -> Self:
-        """Unless a part could pull such a coefficient away from 0, as one that ties it to others does."""
+        """Factors stay infinite if a part could move such a coefficient from 0, as one that couples columns can."""
         if not all(isinstance(part, Separable) or part.kink in ("groups", "sorted", "bounds") for part in self.parts):
             return self
         return replaced(self, parts=tuple(part.with_finite_factors() for part in self.parts))
@@ -62,7 +62,7 @@ class Sum(Penalty):
 
 
 def add(left: Penalty, right: Penalty | JaxFunction) -> Sum:
-    """Raises, naming two parts, if the sum cannot be solved."""
+    """The sum of two penalties. Raises, naming two parts, if it has no known prox."""
     if not isinstance(right, Penalty) and not callable(right):
         raise ValueError(f"Got {right!r} to add to a penalty, and expected another penalty or a function.")
     parts = _parts_of(left) + _parts_of(right if isinstance(right, Penalty) else Custom(1.0, right))

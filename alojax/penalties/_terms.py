@@ -1,6 +1,6 @@
-"""Convex functions that are known by their prox. They take arguments of shape (terms, outputs).
+"""Convex functions that solvers use through their prox. Their arguments have the shape (terms, outputs).
 
-ALO reads a solution's structure off the derivative of the prox, which each gives in closed form.
+ALO gets a solution's structure, such as its zeros and ties, from the Jacobian of the prox, which is in closed form.
 """
 
 import abc
@@ -25,7 +25,7 @@ class Term(Tree, abc.ABC):
 
     @property
     def sparse(self) -> bool:
-        """Whether it sets whole columns to 0, and has a `restricted` form."""
+        """Whether it sets whole columns to 0, and implements `restricted`."""
         return False
 
     @property
@@ -53,7 +53,7 @@ class Term(Tree, abc.ABC):
         raise NotImplementedError
 
     def separable(self, shape: tuple[int, ...]) -> Array | None:
-        """Which arguments of this shape add a piecewise linear function of their own, if any can."""
+        """A mask of the arguments in which it is separable and piecewise linear, or None if there can be none."""
         return None
 
 
@@ -61,10 +61,7 @@ class L1Norm(Term):
     """``Σ weights·|b|``, with a weight for each term, or for each term and output."""
 
     weights: Array
-
-    @property
-    def sparse(self) -> bool:
-        return True
+    sparse = True
 
     @property
     def by_output(self) -> Array:
@@ -92,10 +89,7 @@ class GroupNorms(Term):
 
     weights: Array
     labels: Array
-
-    @property
-    def sparse(self) -> bool:
-        return True
+    sparse = True
 
     def value(self, b: Array) -> Array:
         return self.weights @ self._lengths(b)
@@ -104,7 +98,7 @@ class GroupNorms(Term):
         return v * self._shares(self._lengths(v), t)
 
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
-        # A group that is not 0 loses a fixed length, so its excess changes only across its direction.
+        # For a nonzero group the excess has constant norm, so it changes only orthogonally to v.
         lengths = self._lengths(v)
         unit = v * ratio(lengths >= t * self.weights, lengths)[self.labels, None]
         along = segment_sum(xp.sum(directions * unit, axis=-1).T, self.labels, len(self.weights))[self.labels].T
@@ -129,10 +123,7 @@ class SortedL1(Term):
     """``Σ sequence·|b|`` with the magnitudes in descending order. ``sequence`` may be longer than ``b``."""
 
     sequence: Array
-
-    @property
-    def sparse(self) -> bool:
-        return True
+    sparse: bool = static(default=True)
 
     def value(self, b: Array) -> Array:
         return self.sequence[: b.size] @ -xp.sort(-xp.abs(b).ravel())
@@ -154,7 +145,7 @@ class SortedL1(Term):
         return self
 
     def _pooled(self, v: Array, t: Array) -> tuple[Array, Array, Array, Array]:
-        """Each entry's sign, the mean magnitude of its cluster, the mean of what is taken off that, and the cluster."""
+        """For each entry: its sign, its cluster's mean of ``|v|`` and of ``t·sequence``, and its cluster."""
         signs = xp.where(v < 0, -1.0, 1.0)
         sizes, cuts = (signs * v).ravel(), t * self.sequence[: v.size]
         order = xp.argsort(-stop_gradient(sizes), stable=True)
@@ -164,25 +155,6 @@ class SortedL1(Term):
         return signs, size, cut, clusters
 
 
-class MaxAbs(Term):
-    """``max |b|``."""
-
-    def value(self, b: Array) -> Array:
-        return xp.abs(b).max()
-
-    def prox(self, v: Array, t: Array) -> Array:
-        return self._sorted(v).prox(v, t)
-
-    def excess(self, v: Array, t: Array) -> Array:
-        return self._sorted(v).excess(v, t)
-
-    def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
-        return self._sorted(v).excess_along(v, t, directions)
-
-    def _sorted(self, b: Array) -> SortedL1:
-        return SortedL1(1.0 * (xp.arange(b.size) == 0))
-
-
 def _means(values: Array, clusters: Array) -> Array:
     """For (entries, columns): the mean over each entry's cluster."""
     counts = segment_sum(xp.ones(len(values)), clusters, len(values))
@@ -190,11 +162,11 @@ def _means(values: Array, clusters: Array) -> Array:
 
 
 def _clusters(values: Array) -> Array:
-    """Pool adjacent violators of a descending order, all at once in each round. Ties alone are not pooled."""
+    """Cluster labels from isotonic regression by pooling adjacent violators, all of them at once in each round."""
 
     def pool(state: tuple[Array, Array]) -> tuple[Array, Array]:
         means = _means(values[:, None], xp.cumsum(state[0]))[:, 0]
-        # Below 0 the order does not matter, since all are cut to 0.
+        # Violations below 0 do not matter, since the prox clips those entries to 0.
         rising = state[0] & xp.append(False, (means[1:] > means[:-1]) & (means[1:] > 0))
         return state[0] & ~rising, rising.any()
 
@@ -203,7 +175,7 @@ def _clusters(values: Array) -> Array:
 
 
 class SingularValues(Term):
-    """Their sum, for ``b`` as a matrix of this shape."""
+    """The nuclear norm of ``b`` as a matrix of this shape."""
 
     shape: tuple[int, int] = static()
 
@@ -229,7 +201,7 @@ class SingularValues(Term):
 
 
 def _change_of_capped(_: Array | None, arguments: tuple[Array, Array], changes: tuple[Array, Numeric]) -> Array:
-    """By divided differences. The derivative of the SVD itself is NaN, or finite and wrong, at repeated values."""
+    """The JVP of `_capped`, by divided differences. That of the SVD is NaN or wrong at repeated singular values."""
     (matrix, t), (change, rise) = arguments, changes
     left, values, right = svd(matrix)
     below = values < t
@@ -249,7 +221,7 @@ def _change_of_capped(_: Array | None, arguments: tuple[Array, Array], changes: 
 
 @with_derivative(_change_of_capped)
 def _capped(matrix: Array, t: Array) -> Array:
-    """A tall matrix with its singular values cut down to ``t``."""
+    """A tall matrix with each singular value σ replaced by ``min(σ, t)``."""
     left, values, right = svd(matrix)
     return (left * xp.minimum(values, t)) @ right
 
@@ -275,23 +247,20 @@ class Bounds(Term):
 
 
 class SuppliedTerm(Term):
-    """The user's function and prox, which take the coefficients in the ``shape`` that the user knows."""
+    """The user's function and prox, which take coefficients of this ``shape``."""
 
     fn: JaxFunction
     proximal: JaxFunction
     shape: tuple[int, ...] = static()
-
-    @property
-    def supplied(self) -> bool:
-        return True
+    supplied = True
 
     def value(self, b: Array) -> Array:
-        return over_rows(_value, self.fn, b.reshape(self.shape), axes=(len(self.shape),), whole=True)
+        return over_rows(_call, self.fn, b.reshape(self.shape), axes=(len(self.shape),), whole=True)
 
     def prox(self, v: Array, t: Array) -> Array:
         """``v`` may have a leading axis, and ``t`` then has the shape (count, 1, 1)."""
         own, t = v.reshape(*v.shape[:-2], *self.shape), xp.reshape(t, v.shape[:-2])
-        return over_rows(_prox, self.proximal, own, t, axes=(len(self.shape), 0), whole=True).reshape(v.shape)
+        return over_rows(_call, self.proximal, own, t, axes=(len(self.shape), 0), whole=True).reshape(v.shape)
 
     def excess_along(self, v: Array, t: Array, directions: Array) -> Array:
         own, along = v.reshape(self.shape), directions.reshape(*directions.shape[:-2], *self.shape)
@@ -299,12 +268,8 @@ class SuppliedTerm(Term):
         return directions - found.reshape(directions.shape)
 
 
-def _value(fn: Callable[..., Array], b: Array) -> Array:
-    return fn(b)
-
-
-def _prox(prox: JaxFunction, v: Array, t: Array) -> Array:
-    return jnp.asarray(prox(v, t))
+def _call(fn: Callable[..., Array], *arguments: Array) -> Array:
+    return fn(*arguments)
 
 
 def _prox_along(prox: JaxFunction, v: Array, t: Array, direction: Array) -> Array:
@@ -312,7 +277,7 @@ def _prox_along(prox: JaxFunction, v: Array, t: Array, direction: Array) -> Arra
 
 
 class Chain(Term):
-    """A weighted sum whose prox is that of each term in turn, as when a lasso comes before groups or bounds."""
+    """A weighted sum whose prox is the composition of the terms' proxes, as for ℓ1 followed by groups or bounds."""
 
     weights: tuple[Array, ...]
     terms: tuple[Term, ...]

@@ -15,10 +15,7 @@ class Concave(Form):
     curvature: Array
     low: Array
     high: Array
-
-    @property
-    def quadratic(self) -> bool:
-        return False
+    quadratic = False
 
     def smooth(self, theta: Array) -> Array:
         depth = self._depth(theta)
@@ -61,21 +58,21 @@ class Convexified(Term):
 
 
 class WeaklyConvex(Nonsmooth):
-    """The convex form ``rest``, plus a `Concave` one. That part is not among its derivatives: see `concave_at`.
+    """The convex form ``rest`` plus a `Concave` one. The inherited methods omit the latter, which `concave_at` gives.
 
     Attributes
     ----------
     curvature, low, high
-        Those of the concave part, at strength 1 and a total weight of 1. Only the first has an entry per coordinate.
+        The fields of the concave part at strength 1 and total weight 1. Only ``curvature`` has an entry per coordinate.
     dilates
         Whether the strength s moves the knots. With n the total weight, the penalty is then ``n·λ²·R(θ/λ)`` for
         ``λ = s/n``, in place of ``s·R(θ)``.
     weight
-        That n, if refits hold it fixed.
+        That n, held fixed in refits, or None to use the weight of the current rows.
     standardized
         Whether refits scale the columns by their own rows.
     start
-        The user's start, which takes the place of the path from the null model.
+        The user's start, which replaces the path from the null model.
     """
 
     rest: L1 | Structured
@@ -87,10 +84,7 @@ class WeaklyConvex(Nonsmooth):
     weight: Array | None = None
     standardized: bool = static(default=False)
     start: Array | None = None
-
-    @property
-    def quadratic(self) -> bool:
-        return False
+    quadratic = False
 
     def concave_at(self, strength: Array, weights: Array) -> Concave:
         """The concave part of the whole penalty. The strength and the rows' weights may have a leading axis."""
@@ -101,7 +95,7 @@ class WeaklyConvex(Nonsmooth):
         return Concave(weight * self.curvature, strength / weight * self.low, strength / weight * self.high)
 
     def added_to_smooth(self, share: Array, convex: Form) -> "WeaklyConvex":
-        """The form of a sum with smooth penalties. It has this ``share`` of this one, and that ``convex`` part."""
+        """The form of ``share · self`` plus smooth penalties, given the ``convex`` part of that sum."""
         if self.dilates:
             return self.replace(rest=convex, low=share * self.low, high=share * self.high)
         return self.replace(rest=convex, curvature=share * self.curvature)
@@ -111,7 +105,7 @@ class WeaklyConvex(Nonsmooth):
         return self.replace(rest=as_structured(self.rest, self.columns).for_outputs(outputs), curvature=curvature)
 
     def as_sparse(self) -> L1 | None:
-        """The convex part with a weight for each coordinate of each output, if it is ℓ1 plus a ridge."""
+        """The convex part as an `L1` form over all outputs' coordinates, or None if it is not ℓ1 plus a ridge."""
         rest = self.rest
         if isinstance(rest, L1):
             return rest
@@ -122,9 +116,9 @@ class WeaklyConvex(Nonsmooth):
         return L1(Diagonal(rest.diagonal(l1)), l1, has_ridge=True)
 
     def near(self, theta: Array, strength: Array, weights: Array) -> tuple[Form, Array]:
-        """A form and a strength that equal this penalty near ``theta``, but for a constant.
+        """A form and a strength that equal this penalty near ``theta``, up to a constant.
 
-        The concave part is quadratic there, so it joins the convex part's ridge with a negative sign.
+        The concave part is quadratic there, so it is added to the convex part's ridge with a negative sign.
         """
         concave = self.concave_at(strength, weights)
         l2 = concave.diagonal(theta)
