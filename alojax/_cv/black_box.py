@@ -1,4 +1,7 @@
-"""What the two kinds of black box share, and the risk of one kind: a scikit-learn estimator."""
+"""The risk of a scikit-learn estimator, and the checks and scoring that it shares with `procedure.py`.
+
+A *black box* is anything but a `Model`: such an estimator, or a JAX function ``(X, y, weights) -> predict``.
+"""
 
 import inspect
 import zlib
@@ -36,7 +39,7 @@ def is_estimator(box: object) -> bool:
 
 
 def holds_classes(box: object) -> bool:
-    """Whether a black box is a classifier: by its tag or, if it has none, by what it offers."""
+    """Whether a black box is a classifier: by its scikit-learn tag or, without one, by its methods."""
     if not is_estimator(box):
         return False
     from sklearn.base import ClassifierMixin
@@ -48,7 +51,7 @@ def holds_classes(box: object) -> bool:
 
 
 def _tags(estimator: Any) -> Any:
-    """None for an estimator that does not inherit them from ``BaseEstimator``."""
+    """scikit-learn's tags, or None for an estimator that does not inherit from ``BaseEstimator``."""
     from sklearn.utils import get_tags
 
     try:
@@ -60,7 +63,7 @@ def _tags(estimator: Any) -> Any:
 def checked_for_box(
     box: BlackBox, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, offset: Numbers | None, metric: HeldMetric
 ) -> Data:
-    """Convert the data. An estimator reads X by its own rules, so that is only counted."""
+    """Check and convert the data. An estimator validates X itself, so it gets an X with no columns here."""
     if isinstance(box, type | Loss) or not (callable(box) or is_estimator(box)):
         raise ValueError(
             f"model is {box!r}, and must be a Model, a JAX function (X, y, weights) -> predict, or an instance of a "
@@ -82,7 +85,7 @@ def checked_for_box(
 
 
 def box_scorer(data: Data, plan: Plan) -> Scorer:
-    """For a plan whose metric is bound."""
+    """The scorer of a black box's predictions. The plan's metric must be a `BoundMetric`."""
     return Scorer(plan.metric, None, data.y, data.weights, plan.frequency, plan.groups, plan.sets)
 
 
@@ -92,16 +95,16 @@ def box_risk(data: Data, predictions: Array, plan: Plan) -> Risk:
 
 
 class Clones:
-    """Fits clones of a scikit-learn estimator to some of the rows, which it reads by its own rules.
+    """Fits clones of a scikit-learn estimator to subsets of the rows. X is passed on as it was given.
 
     Attributes
     ----------
     metric
-        Bound to the scale of what `estimator_predictions` gives.
+        The metric, bound to the scale of the `estimator_predictions`: labels, margins, log-odds or means.
     checked_metric
-        Its snapshot, to score by.
+        The same metric, checked against y and traced, which is the one to score by.
     outputs
-        The number of classes, if that has a column for each.
+        The number of classes, if the predictions have a column for each.
     """
 
     def __init__(self, estimator: Any, X: MatrixLike, y: ArrayLike, weighted: bool, metric: HeldMetric) -> None:
@@ -129,7 +132,7 @@ class Clones:
         return _safe_indexing(self._X, index)
 
     def fit(self, index: np.ndarray, weights: np.ndarray) -> Any:
-        """On those of the rows ``index`` that have weight."""
+        """A new clone, fitted on those of the rows ``index`` whose weight is not 0."""
         from sklearn.base import clone
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import FunctionTransformer
@@ -137,7 +140,7 @@ class Clones:
         index = index[weights[index] > 0]
         options = {} if self._keyword is None else {self._keyword: weights[index]}
         fresh = clone(self._estimator)
-        # The rows, which the key chose, seed whatever the user has not.
+        # A random_state left at None is seeded from the row numbers, so that the result depends only on the key.
         unseeded = [
             name for name, value in fresh.get_params().items() if name.endswith("random_state") and value is None
         ]
@@ -151,13 +154,13 @@ class Clones:
 
 
 def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
-    """By fitting a clone to the rows that remain."""
+    """The risk of a scikit-learn estimator, by fitting a clone without each set."""
     sets, scorer = plan.sets, box_scorer(data, plan._replace(metric=clones.checked_metric))
     labels, links = np.asarray(sets.labels), []
     predictions = np.full((len(labels),) if clones.outputs is None else (len(labels), clones.outputs), np.nan)
     with progress("refit", sets.count, "fits") as bar:
         for index in range(sets.count):
-            weights = np.asarray(_training_weights(sets, scorer.weights, scorer.fraction, np.array(index, np.int32)))
+            weights = np.asarray(training_weights(sets, scorer.weights, scorer.fraction, np.array(index, np.int32)))
             fitted, test = clones.fit(np.arange(len(labels)), weights), np.flatnonzero(labels == index)
             predictions[test], link = _response(fitted, clones.metric, clones.rows(test), clones.outputs)
             links.append(link)
@@ -169,18 +172,19 @@ def estimator_risk(clones: Clones, data: Data, plan: Plan) -> Risk:
 
 
 def estimator_predictions(fitted: Any, metric: HeldMetric, X: MatrixLike, outputs: int | None = None) -> np.ndarray:
-    """What the metric needs of a fitted estimator, as a member of a bag."""
+    """What a fitted member of a bag predicts, on the scale that the metric needs."""
     found, link = _response(fitted, metric, X, outputs)
     if isinstance(link, Logit) and not isinstance(scale_read_by(metric), Margin | Ranking):
-        # Or one member that is certain would outweigh all the others in the bag's average.
+        # Unclipped, one member's infinite log-odds would outweigh all others in the bag's mean.
         return np.clip(found, -GREATEST_LOG_ODDS, GREATEST_LOG_ODDS)
     return found
 
 
 def _link_for(estimator: Any, metric: HeldMetric, has_mean: bool) -> Link:
-    """The scale that the metric asks of the estimator.
+    """The scale on which the metric needs an estimator's predictions: means, labels, margins or log-odds.
 
-    A classifier has several to choose from. It ``has_mean`` if it gives the probability of a y that is 0 or 1.
+    A classifier ``has_mean`` if y is 0 or 1 and it has ``predict_proba``. A regression metric then scores that
+    probability.
     """
     if not holds_classes(estimator):
         return Identity()
@@ -190,7 +194,11 @@ def _link_for(estimator: Any, metric: HeldMetric, has_mean: bool) -> Link:
 
 
 def _response(fitted: Any, metric: HeldMetric, X: MatrixLike, outputs: int | None) -> tuple[np.ndarray, Link]:
-    """Predictions, and their scale. Where margins are the log-odds they serve, since no rounding has tied them."""
+    """A fitted estimator's predictions for a metric, and their scale.
+
+    If ``decision_function`` is the log-odds, it is preferred to ``predict_proba``, whose values tie when rounded to 0
+    or 1.
+    """
     has_mean = isinstance(metric, BoundMetric) and isinstance(metric.link, Logit)
     wanted = _link_for(fitted, metric, has_mean)
     if isinstance(wanted, Identity):
@@ -227,7 +235,7 @@ def _per_row(name: str, method: Callable[[MatrixLike], ArrayLike], X: MatrixLike
 
 
 def _probabilities(fitted: Any, X: MatrixLike, count: int) -> np.ndarray:
-    """A column per class, which is 0 for a class that the fit never saw."""
+    """``predict_proba`` with a column for each of ``count`` classes, which is 0 for a class that the fit never saw."""
     found = np.zeros((np.shape(X)[0], count))
     with as_called():
         found[:, np.asarray(getattr(fitted, "classes_", range(count)), int)] = fitted.predict_proba(X)
@@ -256,15 +264,12 @@ def _columns(kernel: Any, index: np.ndarray) -> Any:
     return (kernel.tocsr() if hasattr(kernel, "tocsr") else np.asarray(kernel))[:, index]
 
 
-_training_weights = compiled(training_weights)
-
-
 @compiled
 def _scored(data: Data, predictions: Array, plan: Plan) -> Risk:
     scorer, tested = box_scorer(data, plan), plan.sets.labels < plan.sets.count
     predictions = on_rows(tested, predictions, xp.nan)
     status = flag((xp.isnan(row_sums(predictions)) & (scorer.tested > 0)).any(), Status.NOT_FINITE)
-    # Where predictions vary little, the probability changes with the log-odds at the rate p(1 − p).
+    # For `pooling_bias`, the curvature of the log loss is p(1 − p), which is near var(y) for a weak model.
     rate = xp.var(data.y) if isinstance(scorer.link, Logit) else 1.0
     held = HeldOut(predictions, refitted=tested, status=status, sets=plan.sets, curvature=rate)
     return as_risk(scorer, None, held, plan.detail)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, ratio, to_backend, to_numpy, xp
+from .._backend.arrays import Array, ratio, to_backend, xp
 from .._backend.choice import is_traced
 from .._backend.compilation import compiled
 from .._data.status import quiet
@@ -14,7 +14,7 @@ from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method, unrounded
 from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike
-from .._model.model import Model, loss_of
+from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail
 from .._risk.interval import difference_interval, material_part
@@ -25,7 +25,7 @@ from .._risk.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 
 _OPTIMISM_ERROR = 0.5
-"""The relative error allowed for in a search's optimism. bench/search.py counts the wrong verdicts that remain."""
+"""The relative standard error assumed for a search's optimism. bench/search.py counts the wrong verdicts."""
 
 
 class Difference(Stored):
@@ -108,13 +108,8 @@ def compare(
     estimate = as_estimator(
         estimator, X, y, weights=weights, offset=offset, metric=metric, frequency=frequency, groups=groups
     )
-    if (
-        isinstance(model_a, Model)
-        and isinstance(model_b, Model)
-        and estimate.metric is None
-        and not eqx.tree_equal(to_numpy(loss_of(model_a)), to_numpy(loss_of(model_b)))
-    ):
-        raise ValueError("The two models have different losses, and so different default metrics. Give one metric.")
+    if isinstance(model_a, Model) and isinstance(model_b, Model):
+        estimate.require_one_metric([model_a, model_b])
     if X_b is not None and np.shape(X_b)[:1] != np.shape(X)[:1]:
         raise ValueError(f"X_b has shape {np.shape(X_b)}, but X has {np.shape(X)}. Give columns for the same rows.")
     a = estimate(model_a, X, y, Detail.PAIRS)
@@ -125,7 +120,7 @@ def compare(
 
 
 def _finished(a: object, b: object, metric: MetricLike | None) -> tuple[Risk, Risk]:
-    """Two risks that can be subtracted, with error bars if they can be had."""
+    """Check that two finished risks are of the same rows and metric, and give each its variance if it can have one."""
     if not (isinstance(a, Risk) and isinstance(b, Risk)):
         raise ValueError(f"compare got a {type(a).__name__} and a {type(b).__name__}. Give two Risks, or two models.")
     a, b = unrounded(a), unrounded(b)
@@ -147,11 +142,12 @@ def _finished(a: object, b: object, metric: MetricLike | None) -> tuple[Risk, Ri
 
 
 def _are_equal(a: Array, b: Array) -> bool:
-    """As far as float32, to which either may have been rounded, and any transformation let it be seen."""
+    """Whether two arrays agree in float32, to which either may have been rounded. Traced ones need only one shape."""
     return a.shape == b.shape and (is_traced((a, b)) or np.array_equal(*np.array([a, b], np.float32)))
 
 
 def _with_variance(risk: Risk) -> Risk:
+    """The risk with its variance, if it was made without one or its metric is a pooled built-in."""
     if risk._variance is None and risk.pointwise is None and isinstance(risk._metric, Metric):
         with quiet():  # Its estimator has warned already.
             return to_backend(risk.rescore(risk._metric))
@@ -159,6 +155,7 @@ def _with_variance(risk: Risk) -> Risk:
 
 
 def _difference(a: Risk, b: Risk) -> Difference:
+    """``a − b``, with the optimism of any search added to each."""
     share = _unshared(a.leverage, b.leverage, a._tested)
     variance = (
         None
@@ -175,16 +172,17 @@ def _difference(a: Risk, b: Risk) -> Difference:
 
 
 def _bias(a: Risk, b: Risk) -> Array:
-    """ALO errs in the same direction for like models, so only the difference of its errors is left."""
+    """ALO's error in ``a − b``. It has the same sign in the two risks of similar models, so their errors subtract."""
     first, second = absolute_error_of(a), absolute_error_of(b)
     return xp.where(xp.isinf(first), first, xp.abs(first - second))
 
 
 @compiled
 def _unshared(a: Array | None, b: Array | None, tested: Array) -> Array:
-    """From two fits' leverages, the share of their pair terms that does not cancel in a difference.
+    """The share of two risks' pair terms that does not cancel in their difference: ``var(a − b) / (var a + var b)``.
 
-    A pair term goes with the squared norm of the hat matrix, and for Gaussian rows so does its diagonal's variance.
+    ``a`` and ``b`` are the fits' leverages. A pair term is proportional to the squared norm of the hat matrix, and for
+    Gaussian rows so is the variance of that matrix's diagonal.
     """
     if a is None or b is None:
         return xp.zeros(())
@@ -195,11 +193,12 @@ def _unshared(a: Array | None, b: Array | None, tested: Array) -> Array:
 
 @compiled
 def _of_difference(a: VarianceComponents, b: VarianceComponents, bias: Array, unshared: Array) -> VarianceComponents:
+    """The variance of ``a − b``, with the square of any material part of ALO's ``bias`` added to its pair term."""
     variance = a.minus(b)
     if variance.pair is None or a.pair is None or b.pair is None:
         return variance
     if a.pairs is None or b.pairs is None:
-        # Between nested models the rows' own terms can all be small by chance, which the leverages cannot.
+        # Between nested models the rows' differences can all be small by chance, so the leverages give a floor.
         variance = replaced(variance, pair=xp.maximum(variance.pair, unshared * (a.pair + b.pair)))
     excess = material_part(bias, standard_error(variance, bias, False))
     return replaced(variance, pair=xp.maximum(variance.pair, 0) + excess**2)

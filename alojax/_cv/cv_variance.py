@@ -112,12 +112,15 @@ def cv_variance(
 
 
 def _variances(own: Array, through: Array, count: Array, folds: int) -> Variances:
+    """From each row's term as a test row and as a training row, as in `VarianceComponents`, and the number of rows."""
     first, second, cross = (xp.sum(a * b) for a, b in ((own, own), (through, through), (own, through)))
     split, kfold = folds * first + folds / (folds - 1) * second, first + second + 2 * cross
     return Variances(count * first, count * second, count * cross, split, kfold, split / kfold)
 
 
 def _as_parameters(start: Any) -> Any:
+    """A pytree of arrays, in which a list of numbers counts as one array."""
+
     def is_array(node: object) -> bool:
         return isinstance(node, list) and all(isinstance(entry, numbers.Number) for entry in node)
 
@@ -137,12 +140,12 @@ class _RowLoss:
         return over_rows(_value_and_gradient, self._loss, theta, *self._rows, axes=self._axes)
 
     def mean(self, theta: Array) -> tuple[float, Array]:
-        """The value and gradient of the mean, where an overflow counts as a value to retreat from."""
+        """The weighted mean and its gradient. An overflow gives infinity, so that the optimizer shortens its step."""
         value, gradient = (self._share @ array for array in self.terms(theta))
         return float(value) if np.isfinite(value) else np.inf, _finite(gradient)
 
     def hessian(self, theta: Array) -> Array:
-        """That of the mean."""
+        """The Hessian of the weighted mean."""
         total, width = np.zeros((len(theta),) * 2), max(CHUNK_NUMBERS // len(theta) ** 2, 1)
         for start in range(0, len(self._share), width):
             share, *rows = (array[start : start + width] for array in (self._share, *self._rows))
@@ -153,7 +156,11 @@ class _RowLoss:
 def _m_estimator_terms(
     model: MEstimator, X: MatrixLike, y: ArrayLike | None, weights: ArrayLike | None, frequency: bool
 ) -> tuple[Array, Array, Array]:
-    """The terms of `VarianceComponents`, and the number of observations."""
+    """The terms ``own`` and ``through`` of `VarianceComponents`, and the number of observations.
+
+    With gᵢ the gradient of row i's training loss and H the Hessian of the mean, leaving the row out moves the
+    parameters by its share of ``H⁻¹gᵢ``. Its effect on the risk is ``−H⁻¹gᵢ`` times the mean gradient of the test loss.
+    """
     X = as_array("X", X)
     flat, labels = X.reshape(len(X), -1), np.zeros(len(X), working_dtype()) if y is None else y
     data = checked_data(flat, labels, weights, None)
@@ -171,7 +178,7 @@ def _m_estimator_terms(
     own, count = centred_terms(share * values, data.weights, fraction, None)
     through, _ = centred_terms(share * effects, data.weights, fraction, None)
 
-    # The Newton step that remains is negligible beside the step of a typical row.
+    # At a minimum, the Newton decrement of the mean gradient is negligible beside that of a typical row.
     remaining, typical = (share @ steps) @ (share @ gradients), share @ xp.sum(steps * gradients, axis=1)
     if remaining <= by_precision(1e-10, 1e-6) * typical:
         return own, through, count

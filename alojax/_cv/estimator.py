@@ -1,15 +1,15 @@
-"""An ``estimator`` argument, ready to be called for one model after another on the same held-out rows."""
+"""The argument ``estimator`` of a search, bound to its options, so that every model is scored on the same rows."""
 
 import dataclasses
 import functools
 import inspect
-import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import numpy as np
 
-from .._backend.arrays import Array, to_backend
+from .._backend.arrays import Array, to_backend, to_numpy
 from .._data.status import InsufficientData, quiet
 from .._data.types import ArrayLike, BlackBox, MatrixLike, Numbers
 from .._inputs.checks import Data, Inputs, checked
@@ -17,16 +17,17 @@ from .._inputs.neighbors import Neighbors, groups_or_neighbors
 from .._inputs.splits import Split, as_folds, as_groups, as_test_set, by_row_or_group, listed_folds, require_rows
 from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import HeldMetric, as_metric
-from .._model.model import Model
+from .._model.model import Model, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail
+from .._risk.held_out_fits import as_tolerance
 from .._risk.risk import Risk
 from .plan import Plan
 from .validate import holdout, kfold, loo
 
 
 class Abilities(NamedTuple):
-    """What a search may assume of an estimator. Of the user's own it assumes nothing.
+    """What a search may assume of an estimator. The defaults, for a user's own function, assume nothing.
 
     Attributes
     ----------
@@ -35,29 +36,29 @@ class Abilities(NamedTuple):
     traceable
         Whether it is known to work under ``jit``, ``vmap`` and ``grad``.
     adapts
-        Whether it is known not to.
-    fits
-        About how many fits it takes, or None for one per row.
+        Whether it is known not to work under them, since it adapts its refits to their results.
     """
 
     name: str = "the estimator"
     one_step: bool = False
     traceable: bool = False
     adapts: bool = False
-    fits: int | None = 1
 
 
 _ABILITIES: dict[Callable[..., Risk], Abilities] = {
     alo: Abilities("alo", one_step=True, traceable=True),
-    loo: Abilities("loo", traceable=True, fits=None),
-    kfold: Abilities("kfold", traceable=True, fits=32),
+    loo: Abilities("loo", traceable=True),
+    kfold: Abilities("kfold", traceable=True),
     holdout: Abilities("holdout", traceable=True),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimator:
-    """A function with the signature of `alo`, and its arguments. ``options`` are those that not all estimators take."""
+    """A function with the signature of `alo`, and its arguments.
+
+    ``options`` holds those such as ``folds`` or ``tol``.
+    """
 
     function: Callable[..., Risk]
     abilities: Abilities
@@ -76,7 +77,7 @@ class Estimator:
         return to_backend(self.function(model, X, y, **self.options, **common, uncertainty=uncertainty))
 
     def quietly(self, model: Model | BlackBox, X: MatrixLike, y: ArrayLike, detail: Detail) -> Risk:
-        """For one trial of a search."""
+        """The risk with no warnings, for one trial of a search."""
         with quiet():
             return self(model, X, y, bool(detail))
 
@@ -90,12 +91,12 @@ class Estimator:
         )
 
     def plan(self, data: Data, detail: Detail) -> Plan | None:
-        """Which rows it leaves out together, if it is `alo`, `kfold` or `holdout` and y holds no classes."""
+        """The `Plan` of plain `alo`, `kfold` or `holdout`, with folds that are not stratified. Otherwise None."""
         groups, split = as_groups(self.groups, len(data.y)), self.folds(np.full(len(data.y), 0.5), data.weights, False)
         if folds := split is not None:
             try:
                 require_rows(split, data.y, data.weights, self.frequency, False)
-            except InsufficientData:  # The estimator itself will say so.
+            except InsufficientData:  # The estimator raises this again when it is called.
                 return None
         elif self.abilities.one_step and not self.options:
             split = by_row_or_group(groups, len(data.y))
@@ -104,7 +105,7 @@ class Estimator:
         return Plan(self.metric, self.frequency, groups and groups.sets, split.sets, folds, detail)
 
     def folds(self, y: Array, weights: Array, classes: bool) -> Split | None:
-        """Those of `kfold`, or the test set of `holdout`. None for any other estimator."""
+        """The folds of `kfold`, or the test set of `holdout`. None for any other estimator."""
         if self.function not in (kfold, holdout):
             return None
         bound = inspect.signature(self.function).bind_partial(**self.options)
@@ -120,20 +121,26 @@ class Estimator:
         folds = self.options.get("folds", 0)
         return isinstance(folds, list | tuple) or np.ndim(folds) > 0
 
+    def require_one_metric(self, models: Sequence[Model]) -> None:
+        """Raise if the models would be scored by different metrics, because none is given and their losses differ."""
+        first, *others = to_numpy([loss_of(model) for model in models])
+        if self.metric is None and not all(eqx.tree_equal(first, loss) for loss in others):
+            raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
+
     def replace(self, **changes: Any) -> "Estimator":
         return dataclasses.replace(self, **changes)
 
     def by_refits(self, tolerance: float) -> "Estimator":
-        """Leave-one-out to within a tolerance, on the same rows."""
+        """`loo` to within a tolerance, with the same weights, metric and groups."""
         options = {"tol": tolerance}
         return self.replace(function=loo, abilities=_abilities_of(loo, options), options=options, tolerance=None)
 
     def by_alo(self) -> "Estimator":
-        """Plain ALO on the same rows."""
+        """`alo`, with the same weights, metric and groups."""
         return self.replace(function=alo, abilities=_ABILITIES[alo], options={}, tolerance=None)
 
     def by_folds(self, count: int) -> "Estimator":
-        """k-fold on the same rows."""
+        """`kfold` with this many folds, and the same weights, metric and groups."""
         return self.replace(function=kfold, abilities=_ABILITIES[kfold], options={"folds": count}, tolerance=None)
 
 
@@ -143,16 +150,16 @@ _COMMON = ("weights", "offset", "metric", "frequency", "groups")
 def as_estimator(
     estimator: Callable[..., Risk], X: MatrixLike, y: ArrayLike, tol: float | None = None, **given: object
 ) -> Estimator:
-    """From a function or a partial one, and the call's own arguments, which prevail if they are set."""
+    """Bind a function, or a ``functools.partial`` of one, to a call's arguments.
+
+    Those that are set override its own.
+    """
     if not callable(estimator):
         raise ValueError(
             f"estimator is {estimator!r}, and must be a function with alo's signature, such as loo or "
             "functools.partial(kfold, folds=5)."
         )
-    if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < 1):
-        raise ValueError(
-            f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01, or None for plain ALO."
-        )
+    tolerance = as_tolerance(tol)
     whole = functools.partial(estimator, **{name: value for name, value in given.items() if _is_set(value)})
     options = {name: value for name, value in whole.keywords.items() if name not in (*_COMMON, "uncertainty")}
     neighbors = options.pop("neighbors", None)
@@ -164,15 +171,14 @@ def as_estimator(
         options["folds"] = listed_folds(options["folds"], X, y, common["groups"])
     function = functools.partial(whole.func, *whole.args) if whole.args else whole.func
     abilities = _abilities_of(function, options)
-    tolerance = float(tol) if tol is not None and abilities.one_step else None
-    return Estimator(function, abilities, options, **common, tolerance=tolerance)
+    return Estimator(function, abilities, options, **common, tolerance=tolerance if abilities.one_step else None)
 
 
 def _abilities_of(function: Callable[..., Risk], options: dict[str, Any]) -> Abilities:
     known = _ABILITIES.get(function) if isinstance(function, Hashable) else None
     if known is None:
         return Abilities()
-    inspect.signature(function).bind_partial(**options)  # a search may never call it, and so never notice a wrong one
+    inspect.signature(function).bind_partial(**options)  # raises on a wrong option, since a search may never call it
     return known._replace(traceable=False, adapts=True) if options.get("tol") else known
 
 

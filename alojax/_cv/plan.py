@@ -1,4 +1,4 @@
-"""What a set of refits is to compute."""
+"""`Plan`: the rows that a cross-validation holds out, its metric, and how its standard error is computed."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,24 @@ from .._model.metric import HeldMetric, is_pooled
 from .._risk.covariance import Detail
 
 _FEW_FOLDS = 32
-"""Up to this many folds, the pair term comes from each fold's own Hessian. With more, the full fit's is as good."""
+"""With up to so many folds, the pair term (see `covariance.py`) allows for the folds' size."""
 
 
 class Plan(NamedTuple):
-    """Without ``folds``, single rows or the groups leave one at a time.
+    """What a cross-validation is to compute.
 
-    Data is ``tall`` if it is large, and has so many rows per column that a fold only scales the Hessian. It is taken
-    to be so if the predictions are ``vector``s, too.
+    Attributes
+    ----------
+    groups
+        The clusters of dependent rows, for the standard error.
+    sets
+        The rows that are held out together.
+    folds
+        True for `kfold` and `holdout`. False if single rows, groups or neighborhoods leave one at a time.
+    tall
+        Whether X is large, with so many rows per column that leaving a fold out only scales the Hessian.
+    vector
+        Whether a row's prediction has several entries.
     """
 
     metric: HeldMetric
@@ -38,4 +48,5 @@ class Plan(NamedTuple):
 
     @property
     def pairs_folds(self) -> bool:
+        """Whether the pair term comes from each fold's own Hessian. Otherwise it comes from the full fit's."""
         return self.few_folds and not self.vector and not (self.tall and self.sets.count >= 5)

@@ -14,7 +14,7 @@ from .._data.domain import classes
 from .._data.status import Status
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.checks import checked
-from .._inputs.entry import NewRows, checked_new_rows, entry_point, unrounded
+from .._inputs.entry import checked_new_rows, entry_point, unrounded
 from .._inputs.sets import Sets
 from .._inputs.splits import as_groups
 from .._model.function import name_of
@@ -76,7 +76,13 @@ def prediction_set(
     level, tolerance = as_level(level), as_tolerance(tol)
     if tolerance is not None and is_transforming():
         raise ValueError("prediction_set refits as it goes, so under jit or vmap it needs tol=None, or plain ALO.")
-    new, sets = _checked(model, X, y, X_new, level, weights, offset, offset_new, bool(frequency), groups)
+    data = checked(model, X, y, weights, offset).data
+    _require_classes(model, data.y)
+    split = as_groups(groups, len(data.y))
+    sets = split and split.sets
+    require_enough(level, data.weights, bool(frequency), sets)
+    new = checked_new_rows(X_new, offset_new, X, offset, data)
+
     estimator = alo if tolerance is None else functools.partial(loo, tol=tolerance)
     risk = unrounded(
         estimator(model, X, y, weights=weights, offset=offset, frequency=frequency, groups=groups, uncertainty=False)
@@ -92,30 +98,15 @@ def prediction_set(
     return ~(scores > threshold)  # true at NaN
 
 
-def _checked(
-    model: Model,
-    X: MatrixLike,
-    y: ArrayLike,
-    X_new: MatrixLike,
-    level: float,
-    weights: ArrayLike | None,
-    offset: Numbers | None,
-    offset_new: Numbers | None,
-    frequency: bool,
-    groups: ArrayLike | None,
-) -> tuple[NewRows, Sets | None]:
-    """The new rows and the groups. Bad arguments are refused before anything is fitted."""
-    data, loss = checked(model, X, y, weights, offset).data, loss_of(model)
+def _require_classes(model: Model, y: Array) -> None:
+    loss = loss_of(model)
     if isinstance(loss.link, Margin):
         raise ValueError(f"{name_of(model.loss)} gives no probabilities to make sets from. Fit Logistic().")
-    if data.y.ndim > 1 or not (loss.categorical or isinstance(loss, Custom)):
+    if y.ndim > 1 or not (loss.categorical or isinstance(loss, Custom)):
         raise ValueError(
             f"A prediction set needs one class per row, which {name_of(model.loss)} does not predict. Use Logistic, "
             "Multinomial or Ordinal, or for amounts and counts call prediction_interval."
         )
-    split = as_groups(groups, len(data.y))
-    require_enough(level, data.weights, frequency, split and split.sets)
-    return checked_new_rows(X_new, offset_new, X, offset, data), split and split.sets
 
 
 def _own_scores(risk: Risk) -> Array:
@@ -127,10 +118,11 @@ def _own_scores(risk: Risk) -> Array:
 
 
 def _folds_near_threshold(risk: Risk, scores: Array, level: float) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Splits that test the rows whose approximate ``scores`` could be on the wrong side of the threshold.
+    """(train, test) pairs that refit the rows whose approximate ``scores`` could be on the wrong side of the threshold.
 
-    A risk that rests on a sample has steps that are right on average, but are too short in the tail of the scores.
-    That matters only if the steps are long beside the spread of the scores near the threshold.
+    With many classes only a sample of the rows is refitted. The others' ALO steps are right on average, but too short
+    in the tail of the scores. That matters only if the steps are long beside the spread of the scores near the
+    threshold.
     """
     if risk.monte_carlo_error is None or risk.influence is None or risk.status != Status.OK:
         return []
@@ -139,7 +131,7 @@ def _folds_near_threshold(risk: Risk, scores: Array, level: float) -> list[tuple
     rows = np.flatnonzero((scores >= low) & (scores <= high) & (weights > 0) & ~np.asarray(risk.refitted))
     if len(rows) < 2 or np.median(risk.influence[rows]) < (high - low) / 4:
         return []
-    # Dealt in order of class, no fold takes all the rows of one.
+    # The rows are dealt to the folds in order of class, so that no fold takes a whole class.
     rows, count = rows[np.argsort(risk._y[rows], kind="stable")], math.ceil(len(rows) / len(scores) / _THIN)
     count = min(max(count, 2), len(rows))
     return [(np.delete(np.arange(len(scores)), rows[fold::count]), rows[fold::count]) for fold in range(count)]
@@ -148,7 +140,7 @@ def _folds_near_threshold(risk: Risk, scores: Array, level: float) -> list[tuple
 def _scores(link: Link, z: Array) -> Array:
     """(rows, classes). The nonconformity ``−log p``, which keeps its digits where ``p`` is near 1.
 
-    Between two ordered classes no score exceeds both of theirs, so that every set is a range.
+    For ordered classes the scores are lowered until they fall and then rise, so that every set is a range.
     """
     z = converted(z, link.snapshot(z.shape[1:]), Logit())
     z = xp.stack([xp.zeros_like(z), z], axis=1) if z.ndim == 1 else z

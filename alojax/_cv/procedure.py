@@ -27,6 +27,7 @@ from .black_box import box_risk, box_scorer
 from .plan import Plan
 
 _SPAN = 10
+"""The least number of refits in one compiled call."""
 _PROBED_SHARE = 0.2
 
 
@@ -36,11 +37,12 @@ class Procedure(NamedTuple):
     Attributes
     ----------
     learn
-        Its `procedure_snapshot`, for training on all rows and predicting them.
+        The `procedure_snapshot` that trains on all rows, some at weight 0, and predicts all rows.
     metric
-        Bound to the scale of its predictions.
+        The metric, bound to the scale of the procedure's predictions.
     blank
-        Zeros in the shape of one row's prediction; NaN if it is traced and does not ignore the rows of weight 0.
+        Zeros in the shape of one row's prediction, which are added to the results. They are NaN if the procedure reads
+        the rows of weight 0 and the call is traced, so that no error can be raised.
     """
 
     learn: Snapshot
@@ -49,7 +51,7 @@ class Procedure(NamedTuple):
 
 
 def checked_procedure(learn: Learner, data: Data, metric: HeldMetric) -> Procedure:
-    """Train it twice, to see that it ignores the rows of weight 0 and predicts what the metric can score."""
+    """Train a procedure twice, to check that it ignores rows of weight 0 and that the metric can score it."""
     rows, columns = data.X.shape
     taken = procedure_snapshot(as_pytree(learn), rows, columns, rows)
     predictions, leaks = _probe(taken, data)
@@ -66,7 +68,7 @@ def checked_procedure(learn: Learner, data: Data, metric: HeldMetric) -> Procedu
 
 
 def procedure_snapshot(learn: Learner, rows: int, columns: int, new_rows: int) -> Snapshot:
-    """The function ``(X, y, weights, X_new) -> predictions``, as the procedure is now."""
+    """The function ``(X, y, weights, X_new) -> predictions`` for these shapes, traced with its current globals."""
     return snapshot(learn, _train_and_predict, (rows, columns), (rows,), (rows,), (new_rows, columns), order=0)
 
 
@@ -75,9 +77,9 @@ def _train_and_predict(learn: Learner, X: Array, y: Array, weights: Array, X_new
 
 
 def procedure_risk(procedure: Procedure, data: Data, plan: Plan) -> Risk:
-    """By calling ``learn(X, y, weights)(X)`` with the weights of each set's rows at 0."""
+    """The risk of a procedure, by calling ``learn(X, y, weights)(X)`` with each set's weights at 0."""
     plan, count = plan._replace(metric=procedure.metric), plan.sets.count
-    # A running program cannot be stopped, so from the host the sets go in spans.
+    # A compiled program cannot be interrupted, so outside a transformation each call takes a span of sets.
     span = min(count, max(_SPAN, batch_size_for_fits(count, *data.X.shape)))
     predictions = _held_out(procedure, data, plan, np.array(0, np.int32), span)
     if is_traced(predictions):
@@ -100,7 +102,7 @@ def train(learn: Learner, X: Array, y: Array, weights: Array) -> JaxFunction:
 
 
 def procedure_predictions(predict: JaxFunction, X: Array) -> Array:
-    """By what a JAX procedure returned: one number per row, or a row of class probabilities."""
+    """Call what a procedure returned, and check that it gives one number or one row of probabilities per row."""
     if not callable(predict):
         raise ValueError(
             f"The black box returned {type(predict).__name__}, and must return a function from X to predictions."
@@ -113,7 +115,7 @@ def procedure_predictions(predict: JaxFunction, X: Array) -> Array:
 
 @compiled
 def _probe(learn: Snapshot, data: Data) -> tuple[Array, Array]:
-    """Its predictions with some rows at weight 0, and whether they move when those rows are made extreme."""
+    """The predictions with a fifth of the rows at weight 0, and whether they change when those rows become outliers."""
     X, y, weights, _ = jax.lax.stop_gradient(data)
     dropped = np.random.default_rng(0).permutation(len(y)) < _PROBED_SHARE * len(y)
     squares = jnp.where(weights > 0, (y - jnp.average(y, weights=weights)) ** 2, 0)

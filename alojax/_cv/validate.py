@@ -150,7 +150,7 @@ def holdout(
 
 
 class _Arguments:
-    """The checked arguments that the three have in common."""
+    """The checked arguments that `loo`, `kfold` and `holdout` have in common."""
 
     def __init__(
         self,
@@ -177,6 +177,7 @@ class _Arguments:
     def run(
         self, split: Split, folds: bool, rescale: bool = False, tolerance: float = 0.0, start: Fit | None = None
     ) -> Risk:
+        """Refit without each set of the ``split``, and score the held-out predictions."""
         model, data, sets = self._model, self.data, split.sets.replace(rescale=rescale)
         require_rows(split, data.y, data.weights, self._frequency, self.classes)
         if needs_pairs(loss_of(model) if self._metric is None else self._metric):
@@ -198,6 +199,7 @@ class _Arguments:
 
 
 def _of_model(model: Model, data: Data, plan: Plan, tolerance: float) -> Risk:
+    """The risk of a `Model`. One with a column of factors per target is refitted target by target."""
     if not is_by_target(model):
         return refitted_risk(model, data, plan, tolerance)
     scorer = Scorer(plan.metric, loss_of(model), data.y, data.weights, plan.frequency, plan.groups, plan.sets)
@@ -209,6 +211,7 @@ def _of_model(model: Model, data: Data, plan: Plan, tolerance: float) -> Risk:
 
 
 def _require_tested_event(model: Any, data: Data, sets: Sets) -> None:
+    """Raise unless the test rows hold a pair that Cox's loss or the concordance can compare."""
     if is_traced((data.y, data.weights, sets.labels)):
         return
     spells = Spells.of(np.asarray(data.y), isinstance(model, Model) and has_strata(loss_of(model).link))

@@ -1,4 +1,4 @@
-"""The risks of a bag: members trained on random orders of the rows, whose predictions are pooled."""
+"""The held-out risk of a bag, whose prediction is the mean or the majority vote of its members'."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,7 +27,7 @@ _Totals = tuple[Array, Array]
 
 
 class Scores(NamedTuple):
-    """For each candidate: the bag's risk, the mean risk of its members, and the first one's standard error."""
+    """For each candidate size: the risk of the bag, the mean risk of its members, and the bag's standard error."""
 
     bagged: Array
     single: Array
@@ -35,7 +35,7 @@ class Scores(NamedTuple):
 
 
 def orders(base: Base, pool: Array, bags: int, key: Array, classes: bool) -> Array:
-    """(bags, pool). A member's order depends on the key and its number alone."""
+    """(bags, rows): a permutation of the rows ``pool`` for each member. It depends only on the key and the member."""
     if base.groups is not None:
         return group_orders(base.groups, np.asarray(pool), base.data.y, bags, key, classes)
     return _orders(key, pool, base.data.y, base.data.weights, bags, classes)
@@ -50,7 +50,10 @@ def score_bag(
     blocks: int = 1,
     uncertainty: bool = True,
 ) -> Scores:
-    """Score ``predict(orders)``, which is (members, candidates, rows), by the median of its risks on blocks of rows."""
+    """Score a bag on the test ``rows``. With several ``blocks``, a risk is the median of the risks on so many blocks.
+
+    ``predict`` takes some of the ``orders``, and returns their (members, candidates, rows) predictions.
+    """
     y, weights = base.data.y[rows], base.data.weights[rows]
     groups = base.groups and from_labels(np.unique(np.asarray(base.groups.labels)[rows], return_inverse=True)[1])[0]
     dealt = _dealt(weights, blocks, groups)
@@ -79,7 +82,10 @@ def score_bag(
 
 
 def extrapolated(bagged: Array, single: Array, members: int, bags: float) -> Array:
-    """The squared error of another number of members, in which it is linear in the reciprocal (Du et al. 2024)."""
+    """The mean squared error R of a bag of ``bags`` members, from that of ``members`` and that of one.
+
+    It is linear in the reciprocal of the count M: ``R(M) = R(∞) + (R(1) − R(∞)) / M`` (Du et al. 2024).
+    """
     limit = (members * bagged - single) / (members - 1)
     return limit + (single - limit) / bags
 
@@ -93,7 +99,7 @@ def _orders(key: Array, pool: Array, y: Array, weights: Array, bags: int, classe
 
 
 def _block_risks(metric: BoundMetric, y: Array, predictions: Array, dealt: list[Array]) -> Array:
-    """(candidates, blocks)."""
+    """(candidates, blocks): each candidate's risk under each block's weights."""
     return xp.stack([score_each(metric, y, predictions, each) for each in dealt], axis=1)
 
 
@@ -106,7 +112,7 @@ def _dealt(weights: Array, blocks: int, groups: Sets | None) -> list[Array]:
 
 @compiled
 def _added(totals: _Totals, predictions: Array, risks: Array, counted: Array, classes: Array | None) -> _Totals:
-    """With a batch of members, of which those not ``counted`` are padding."""
+    """The totals with a batch of members added. Those that are not ``counted`` are padding."""
     terms = (ballots(predictions, classes), risks.reshape(*predictions.shape[:2], -1))
     votes, sums = (xp.where(counted, term.T, 0).sum(axis=-1).T for term in terms)
     return totals[0] + votes, totals[1] + sums
@@ -120,13 +126,15 @@ def _pooled(totals: _Totals, members: Array, classes: Array | None) -> tuple[Arr
 
 @compiled
 def _over_blocks(risks: Array) -> Array:
+    """The median over the blocks."""
     return risks[:, 0] if risks.shape[1] == 1 else xp.median(risks, axis=1)
 
 
 @compiled
 def _standard_errors(metric: BoundMetric, y: Array, predictions: Array, weights: Array, groups: Sets | None) -> Array:
+    """Of each candidate's risk, over the test rows or their groups."""
     counted, vector = weights > 0, predictions.ndim == 3
-    # A row of no weight may overflow, and must spoil neither a sum nor its derivative.
+    # A row of weight 0 may overflow, which would make the sum or its derivative NaN.
     values, _ = metric.terms(y, xp.where(by_row(counted, predictions[0]), predictions, 0), vector, slopes=False)
 
     def standard_error(weighted: Array) -> Array:

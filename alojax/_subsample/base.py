@@ -1,4 +1,8 @@
-"""A procedure that can be trained on the first rows of an order. Subsets of different sizes are nested."""
+"""The *base procedure* that `learning_curve` and `monotonize` train on subsets of the rows.
+
+A *bag* is an ensemble of its fits, the *members*. Each member has an *order*, a random permutation of the training
+rows, and its subset of size k is the first k rows of that. So a member's subsets are nested.
+"""
 
 import abc
 import functools
@@ -14,6 +18,7 @@ from .._data.status import Status
 from .._data.types import MatrixLike
 from .._inputs.checks import Data
 from .._inputs.sets import Sets
+from .._inputs.splits import Split
 from .._model.builtin_metric import Metric
 from .._model.metric import BoundMetric, orientation, score_each
 from .._solvers.fit import Fit
@@ -23,7 +28,10 @@ Predict = Callable[[MatrixLike], Array]
 
 
 class Member(NamedTuple):
-    """A trained procedure, whose prediction is the sum of the parts that it has. ``other`` may equal a ``summary``."""
+    """One trained member of a bag. It predicts ``linear.predict(X) + other(X)``, where either part may be None.
+
+    ``summary`` holds the coefficients of ``other``, if that is a linear scikit-learn estimator.
+    """
 
     linear: Fit | None = None
     other: Predict | None = None
@@ -31,7 +39,7 @@ class Member(NamedTuple):
 
 
 class Base(abc.ABC):
-    """Rows are given by their numbers. An ``order`` is as long as the largest size, so that shapes stay the same.
+    """A base procedure with its data. An ``order`` is an array of row numbers, as long as the largest size.
 
     Attributes
     ----------
@@ -41,23 +49,29 @@ class Base(abc.ABC):
         The labels, if predictions are labels. A bag then votes, where it would otherwise average.
     outputs
         The number of classes, if a prediction has an entry for each.
-    groups
-        The rows that are trained on together or not at all, if any.
+    clusters
+        The groups of rows that are trained on together or not at all, if any.
+    metric_name
+        For printing the results.
     """
 
     outputs: int | None = None
-    groups: Sets | None = None
+    clusters: Split | None = None
     metric_name: Metric | str | None = None
 
     def __init__(self, data: Data, metric: BoundMetric, classes: Array | None = None) -> None:
         self.data, self.metric, self.classes = data, metric, classes
 
+    @property
+    def groups(self) -> Sets | None:
+        return self.clusters and self.clusters.sets
+
     @abc.abstractmethod
     def predictions(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
-        """(members, sizes, rows). NaN where a fit failed. ``sizes`` are distinct and ascending."""
+        """(members, sizes, rows), and NaN where a fit failed. ``sizes`` are distinct and ascending."""
 
     def on_subsets(self, orders: Array, sizes: np.ndarray, rows: Array) -> Array:
-        """`predictions` for whole orders. With groups, each member has its own `rounded` sizes."""
+        """`predictions` for orders of all training rows. With groups, each member's sizes are `rounded`."""
         if self.groups is None:
             return self.predictions(orders[:, : sizes[-1]], sizes, rows)
 
@@ -76,10 +90,10 @@ class Base(abc.ABC):
 
     @abc.abstractmethod
     def why_no_residuals(self) -> str | None:
-        """Why y minus a prediction means nothing, if that is so."""
+        """Why the residual y − prediction is meaningless for this procedure, or None if it has a meaning."""
 
     def constant(self, pool: Array) -> Array:
-        """The null predictor: of a few constants that suit the usual metrics, the best on these rows."""
+        """The null predictor: the constant with the best risk on the rows ``pool``, among a few candidates."""
         y, weights = self.data.y[pool], self.data.weights[pool]
         if self.outputs is not None:
             shares = segment_sum(weights, y.astype(int), self.outputs) / weights.sum()
@@ -104,17 +118,17 @@ class Base(abc.ABC):
         return self.data.X
 
     def is_nested(self, order: Array) -> bool:
-        """Whether a further size costs next to nothing."""
+        """Whether one pass over the rows gives the fits at all sizes, so that a further size is nearly free."""
         return False
 
 
 def prefix_weights(weights: Array, size: Array | int) -> Array:
-    """With 0 beyond the first rows."""
+    """The weights of the first ``size`` rows, and 0 for the others."""
     return weights * (xp.arange(len(weights)) < size)
 
 
 def level_fit(level: Array, columns: int) -> Fit:
-    """A constant, as a linear fit."""
+    """The `Fit` that predicts a constant."""
     return Fit(xp.zeros(columns), level, xp.asarray(Status.OK, np.int32))
 
 
@@ -123,7 +137,7 @@ def _constant(level: Array, X: MatrixLike) -> Array:
 
 
 def ballots(predictions: Array, classes: Array | None) -> Array:
-    """What a bag averages."""
+    """What a bag averages: the predictions or, if they are labels, a one-hot vote. ``0 · x`` keeps a NaN."""
     return predictions if classes is None else (predictions[..., None] == classes) + 0 * predictions[..., None]
 
 
@@ -134,5 +148,6 @@ def elected(mean: Array, classes: Array | None) -> Array:
 
 @compiled
 def _usual_constants(y: Array, weights: Array) -> Array:
+    """The mean of y, its logit and its logarithm, and 21 quantiles. One is nearly best under most metrics."""
     mean, quantiles = xp.average(y, weights=weights), xp.quantile(y, np.linspace(0, 1, 21))
     return xp.concatenate([xp.stack([mean, xp.log(mean / (1 - mean)), xp.log(mean)]), quantiles])

@@ -1,4 +1,4 @@
-"""A JAX procedure or a scikit-learn estimator as the base, and the choice between those and a `Model`."""
+"""A black box as the base procedure: a JAX function or a scikit-learn estimator. `as_base` picks the kind of base."""
 
 import functools
 from typing import Any
@@ -23,6 +23,7 @@ from .._data.status import Status
 from .._data.types import ArrayLike, JaxFunction, Learner, MatrixLike, Numbers, SklearnEstimator
 from .._inputs.checks import Data, checked
 from .._inputs.sizes import is_on_accelerator, is_sparse, shortfall
+from .._inputs.splits import as_groups
 from .._model.function import as_pytree, name_of
 from .._model.links import Labels
 from .._model.metric import HeldMetric, as_metric
@@ -33,11 +34,17 @@ from .base import Base, Member, level_fit, prefix_weights
 from .models import ModelBase
 
 _COPIES = 6
-"""Of X: as it is, in a member's order, and those that a fit makes."""
+"""How many copies of X are held at once: X itself, X in a member's order, and those that a fit makes."""
 
 
 def as_base(
-    model: Any, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, offset: Numbers | None, metric: Any
+    model: Any,
+    X: MatrixLike,
+    y: ArrayLike,
+    weights: ArrayLike | None,
+    offset: Numbers | None,
+    metric: Any,
+    groups: ArrayLike | None = None,
 ) -> Base:
     """Check the arguments, and join the base to its data."""
     base: Base
@@ -50,12 +57,13 @@ def as_base(
             base = _EstimatorBase(model, Clones(model, X, y, weights is not None, as_metric(metric)), data)
         else:
             base = _ProcedureBase(model, data, as_metric(metric))
+    base.clusters = as_groups(groups, len(data.y))
     base.metric_name = identity_of(metric, loss_of(model) if isinstance(model, Model) else None)
     return base
 
 
 def _as_arrays(data: Data) -> Data:
-    """The backend's own, which a traced order can index."""
+    """The data as dense arrays of the active backend, so that a traced order can index them."""
     if is_on_accelerator(data.X):
         return data
     if not is_sparse(data.X):
@@ -69,7 +77,7 @@ def _as_arrays(data: Data) -> Data:
 
 
 class _ProcedureBase(Base):
-    """The procedure never sees a test row. The training rows beyond a size have weight 0."""
+    """A JAX function ``(X, y, weights) -> predict``. It gets a whole order, with weight 0 beyond the size."""
 
     def __init__(self, learn: Learner, data: Data, metric: HeldMetric) -> None:
         procedure = checked_procedure(learn, data, metric)
@@ -100,6 +108,8 @@ def _call(predict: JaxFunction, X: MatrixLike) -> Array:
 
 @compiled
 def _at_sizes(learn: Snapshot, data: Data, orders: Array, sizes: Array, rows: Array) -> Array:
+    """(members, sizes, rows): the procedure's predictions."""
+
     def of_member(order: Array) -> Array:
         X, y, weights, _ = data.take(order)
         one = jax.checkpoint(lambda size: learn(X, y, prefix_weights(weights, size), data.X[rows]))
@@ -111,6 +121,8 @@ def _at_sizes(learn: Snapshot, data: Data, orders: Array, sizes: Array, rows: Ar
 
 
 class _EstimatorBase(Base):
+    """A scikit-learn estimator, of which a clone is fitted for each member and size."""
+
     def __init__(self, estimator: SklearnEstimator, clones: Clones, data: Data) -> None:
         classes = np.unique(data.y) if isinstance(clones.metric.link, Labels) else None
         super().__init__(data, clones.checked_metric, classes)
@@ -129,14 +141,14 @@ class _EstimatorBase(Base):
                 fitted = self._fit(order, sizes[slot])
                 found[slot] = estimator_predictions(fitted, self._clones.metric, X, self.outputs)
             except ValueError:
-                # Too few rows for its neighbours or its folds; but an error at the largest size is the user's to see.
+                # A small subset may have too few rows for the estimator. At the largest size, the error is real.
                 if slot == len(sizes) - 1:
                     raise
         return xp.asarray(found)[None]
 
     def member(self, order: Array, size: int) -> Member:
         fitted = self._fit(order, size)
-        # The metric picks among a classifier's responses. A regressor has only one, so its bag is pickled without it.
+        # The metric selects a classifier's method. A regressor has one, so the bag need not store the metric.
         metric = self._clones.metric if holds_classes(fitted) else None
         predict = functools.partial(estimator_predictions, fitted, metric, outputs=self.outputs)
         linear = isinstance(getattr(fitted, "coef_", 0), np.ndarray) and np.size(getattr(fitted, "intercept_", ())) == 1

@@ -1,4 +1,8 @@
-"""What `monotonize` chooses among, and how each candidate is scored and trained."""
+"""The candidates that `monotonize` chooses among, with how each is scored and trained.
+
+A *zero-step* candidate is the base procedure at one size. A *one-step* candidate adds the least-norm least-squares fit
+to its residuals on a second, disjoint subset (Patil, Kuchibhotla, Wei and Rinaldo 2022).
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,11 +28,11 @@ from .models import ModelBase, is_worth_a_pass
 from .sizes import at_rounded, rounded
 
 _BAND_STRENGTH = 0.25
-"""In units of a column's variance: the least curvature that Gaussian rows have at the edge of the band."""
+"""A ridge stronger than this, times a column's variance, removes the peak in risk at n = p."""
 
 
 class Candidates(NamedTuple):
-    """Pairs of sizes, for the base and for its correction. Both lists begin with 0.
+    """Pairs of sizes: ``first`` for the base, and ``second`` for its correction. Both begin with 0, for none.
 
     Attributes
     ----------
@@ -48,7 +52,7 @@ class Candidates(NamedTuple):
 
 
 def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Candidates:
-    """The base at each size, and the null predictor."""
+    """The null predictor and the base at each size, trained on rows of the ``pool`` and scored on ``tested``."""
     level = base.constant(pool)
 
     def predict(orders: Array) -> Array:
@@ -64,7 +68,7 @@ def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Cand
 
 
 def left_out(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
-    """The same, where a member predicts each of its own rows by leave-one-out. All rows are scored."""
+    """The zero-step candidates, scored on all rows. A member predicts its own rows by exact leave-one-out."""
     (_, y, weights, offset), plain = base.data, zero_step(base, pool, sizes, pool)
     terms = weights * (y - offset)
     null = base.model.intercept * (terms.sum() - terms) / (weights.sum() - weights) + offset
@@ -73,7 +77,7 @@ def left_out(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
 
 
 def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.ndarray, tested: Array) -> Candidates:
-    """Each of those corrected at each second size, where the two subsets are disjoint."""
+    """Each zero-step candidate with a correction of each ``second`` size, if the two subsets can be disjoint."""
     plain, second = zero_step(base, pool, sizes, xp.arange(len(X))), np.append(0, second)
     correction = Correction(base.data._replace(X=X), base.model.intercept if isinstance(base, ModelBase) else True)
 
@@ -96,7 +100,7 @@ def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.nd
 
 
 def _with_null(null: Array, predictions: Array) -> Array:
-    """As each member's first candidate."""
+    """(members, 1 + sizes, rows): the null predictor's predictions, and then the others."""
     return xp.concatenate([xp.broadcast_to(null, predictions[:, :1].shape), predictions], axis=1)
 
 
@@ -117,15 +121,21 @@ def _near_interpolation(base: ModelBase, sizes: np.ndarray) -> np.ndarray:
 
 
 class Correction:
-    """The second stage. It takes its rows from the end of an order whose beginning the base takes."""
+    """The least-norm fit to a member's residuals.
+
+    It takes rows from the end of the order, and the base from the start.
+    """
 
     def __init__(self, data: Data, intercept: bool) -> None:
-        if is_on_accelerator(data.X):  # One pass takes every row in turn, which is work for the host.
+        if is_on_accelerator(data.X):  # Recursive least squares is sequential, so it runs on the host.
             data = data._replace(X=part_of(data.X, slice(None), axis=0))
         self._data, self._model = data, Model(Squared(), intercept=intercept)
 
     def predictions(self, first: Array, order: Array, sizes: np.ndarray, rows: Array) -> Array:
-        """(first sizes, ``sizes``, rows), from the first stage's predictions of all rows. ``sizes`` begin with 0."""
+        """(first sizes, ``sizes``, rows): the corrected predictions. ``sizes`` begin with 0.
+
+        ``first`` is (first sizes, all rows), and holds the base's predictions.
+        """
         back, sizes = order[::-1], sizes[1:]
         found, trusted = np.zeros((len(first), len(sizes), len(rows)), first.dtype), np.zeros(len(sizes), bool)
         if is_worth_a_pass(len(back), len(first) * len(sizes)):
@@ -136,16 +146,18 @@ class Correction:
         return first[:, None, rows] + np.pad(found, ((0, 0), (1, 0), (0, 0)))
 
     def fit(self, first: Array, order: Array, size: int) -> Fit | None:
-        """At one size, from the first stage's predictions of all rows."""
+        """The correction of one size, to a base whose predictions of all rows are ``first``."""
         return self._on(first).member(order[::-1], size).linear
 
     def _on(self, first: Array) -> ModelBase:
+        """Least squares on the residuals ``y − first``, as a base procedure."""
         data = self._data
         return ModelBase(self._model, data._replace(y=data.y - first, offset=xp.zeros_like(first)), None)
 
 
 @compiled
 def _pass(data: Data, first: Array, back: Array, sizes: Array, rows: Array, intercept: bool) -> tuple[Array, Array]:
+    """The corrections' predictions at all sizes by recursive least squares, and which sizes are accurate."""
     X, y, weights, _ = data.take(back)
     found = opaque(solve_prefixes, X, (y - first[:, back]).T, weights, xp.zeros(()), intercept, sizes)
     return found.predict(data.X[rows]).swapaxes(0, 1), found.trusted

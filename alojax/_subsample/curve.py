@@ -1,5 +1,7 @@
 """The risk as a function of the number of training rows."""
 
+import functools
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -14,7 +16,6 @@ from .._data.status import ConvergenceWarning, warn
 from .._data.stored import Stored
 from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import entry_point, result_method
-from .._inputs.splits import as_groups
 from .._model.builtin_metric import Metric
 from .._model.links import Identity
 from .._model.metric import MetricLike, OwnMetric, orientation
@@ -23,7 +24,7 @@ from .._risk.rescoring import by_metric
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base
-from .sizes import as_sizes, grid, require_room, split
+from .sizes import as_sizes, default_sizes, require_room, train_and_test_rows
 
 
 class Curve(Stored):
@@ -75,7 +76,7 @@ class Curve(Stored):
 
 
 def extrapolates(base: Base, blocks: int) -> bool:
-    """Whether the risk is the mean squared error of a mean, and so linear in the reciprocal of the number of bags."""
+    """Whether `extrapolated` holds: the risk is the mean squared error of the members' mean."""
     averages_means = isinstance(base.metric.link, Identity) and base.classes is None
     metric = base.metric.metric
     is_squared = metric.loss.quadratic if isinstance(metric, OwnMetric) else metric is metrics.squared_error
@@ -128,25 +129,17 @@ def learning_curve(
     ConvergenceWarning
         If the risk is NaN at some sizes, unless the call is traced.
     """
-    base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
+    base, wanted, key = as_base(model, X, y, weights, offset, metric, groups), as_sizes(sizes), as_key(key)
     bags, rows, classes = require_count("bags", bags), len(base.data.y), holds_classes(model)
-    clusters = as_groups(groups, rows)
-    base.groups, (pool, tested) = clusters and clusters.sets, split(base.data, test, wanted, key, classes, clusters)
+    pool, tested = train_and_test_rows(base.data, test, wanted, key, classes, base.clusters)
     room = len(pool) if is_traced((base.data.weights, pool)) else int(xp.count_nonzero(base.data.weights[pool]))
-    wanted = grid(rows, room, base.groups) if wanted is None else wanted
+    wanted = default_sizes(rows, room, base.groups) if wanted is None else wanted
     require_room(wanted, room, rows, len(tested))
 
     distinct, position = np.unique(wanted, return_inverse=True)
     members = orders(base, pool, bags, key, classes)
-    scores = score_bag(
-        base,
-        lambda orders: base.on_subsets(orders, distinct, tested),
-        members,
-        tested,
-        len(distinct),
-        1,
-        bool(uncertainty),
-    )
+    predict = functools.partial(base.on_subsets, sizes=distinct, rows=tested)
+    scores = score_bag(base, predict, members, tested, len(distinct), uncertainty=bool(uncertainty))
     scores = jax.tree.map(lambda array: array[position], scores)
     if not is_traced(scores) and (failed := wanted[np.isnan(scores.bagged)]).size:
         warn(

@@ -17,7 +17,6 @@ from .._data.status import ConvergenceWarning, ReliabilityWarning, warn
 from .._data.stored import replaced
 from .._data.types import ArrayLike, BlackBox, Key, MatrixLike, Numbers
 from .._inputs.entry import Call, Named, entry_point, result_method
-from .._inputs.splits import as_groups
 from .._model.metric import MetricLike, orientation
 from .._model.model import Model
 from .._solvers.fit import Fit, in_kernel_terms, warn_if_failed
@@ -27,10 +26,10 @@ from .boxes import as_base
 from .candidates import Candidates, left_out, one_step, zero_step
 from .curve import Curve, as_curve, extrapolates
 from .models import ModelBase
-from .sizes import as_sizes, grid, require_room, split, usual_test_size
+from .sizes import as_sizes, default_sizes, require_room, train_and_test_rows, usual_test_size
 
 _EVERY_SIZE = 2048
-"""Up to so many rows, a base that nests is tried at every size."""
+"""On up to so many rows every size is tried, if one pass gives them all."""
 
 
 class Monotonized(Named):
@@ -74,7 +73,7 @@ class Monotonized(Named):
         return sum(parts[1:], parts[0])
 
     def _made_by(self, call: Call) -> Self:
-        # Its predictions are z, and a link that is a lambda would keep the bag from being pickled.
+        # The bag predicts z and needs no link, which may be a lambda that cannot be pickled.
         linear = self._linear and replaced(self._linear._made_by(call), columns=None, _link=None)
         return replaced(self, columns=call.columns, _linear=linear)
 
@@ -130,19 +129,17 @@ def monotonize(
     ReliabilityWarning
         If ``sizes`` leave few rows to test on, or copies of rows would favour interpolation.
     """
-    base, wanted, key = as_base(model, X, y, weights, offset, metric), as_sizes(sizes), as_key(key)
+    base, wanted, key = as_base(model, X, y, weights, offset, metric, groups), as_sizes(sizes), as_key(key)
     if is_traced((model, base.data, key)):
         raise ValueError("monotonize adapts as it goes, so it cannot run under jit, vmap or grad. Use learning_curve.")
     bags, blocks, rows = require_count("bags", bags), require_count("blocks", blocks), len(base.data.y)
     scored = bags if pilot is None else min(require_count("pilot", pilot, 2), bags)
     if pilot is not None and not extrapolates(base, blocks):
         raise ValueError("pilot needs a regression's mean squared error, with no link function and blocks=1.")
-    clusters = as_groups(groups, rows)
-    base.groups = clusters and clusters.sets
-    select = _selection(base, select, steps, blocks, test)
+    select, clusters = _selection(base, select, steps, blocks, test), base.clusters
 
     classes, counted = holds_classes(model), np.asarray(base.data.weights) > 0
-    pool, tested = split(base.data, test, None if select == "loo" else wanted, key, classes, clusters)
+    pool, tested = train_and_test_rows(base.data, test, None if select == "loo" else wanted, key, classes, clusters)
     pool, tested = (xp.arange(rows),) * 2 if select == "loo" else (pool[counted[pool]], tested)
     labels, noun = (np.arange(rows), "rows") if clusters is None else (np.asarray(clusters.sets.labels), "groups")
     if blocks > (count := len(np.unique(labels[tested][counted[tested]]))):
@@ -152,8 +149,10 @@ def monotonize(
         )
     members, room = orders(base, pool, bags, key, classes), int(counted[pool].sum())
     if wanted is None:
-        wanted = grid(rows, room, base.groups, every=not steps and rows <= _EVERY_SIZE and base.is_nested(members[0]))
-    wanted, second = np.unique(wanted), grid(rows, room, base.groups)
+        wanted = default_sizes(
+            rows, room, base.groups, every=not steps and rows <= _EVERY_SIZE and base.is_nested(members[0])
+        )
+    wanted, second = np.unique(wanted), default_sizes(rows, room, base.groups)
     require_room(wanted, room, rows, max(len(tested) * len(second), rows) if steps else len(tested))
     _warn_of_poor_test_rows(base, len(tested) if test is None else rows, labels)
 
@@ -183,6 +182,7 @@ def monotonize(
 
 
 def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Numbers | None) -> str:
+    """Check ``steps`` and ``select``, and return ``"loo"`` or ``"holdout"``."""
     if steps not in (0, 1):
         raise ValueError(f"steps is {steps!r}, and must be 0 or 1.")
     if select not in (None, "loo", "holdout"):
@@ -199,7 +199,10 @@ def _selection(base: Base, select: str | None, steps: int, blocks: int, test: Nu
 
 
 def _warn_of_poor_test_rows(base: Base, tested: int, labels: np.ndarray) -> None:
-    """``labels`` are those of the groups, or else the rows' numbers. Copies within a group do no harm."""
+    """Warn if few rows are ``tested``, or if many rows are copies, which can fall on both sides of the split.
+
+    ``labels`` gives each row's group, or its own number. Copies within one group stay together, and are harmless.
+    """
     X, y, weights, _ = map(np.asarray, base.data)
     if tested < min(usual_test_size(len(y)) / 2, 30):
         warn(
@@ -218,7 +221,10 @@ def _warn_of_poor_test_rows(base: Base, tested: int, labels: np.ndarray) -> None
 
 
 def _choose(candidates: Candidates, costs: np.ndarray) -> tuple[int, int, np.ndarray]:
-    """The best pair of sizes, and the position of each first size's best pair. Among equals, the smallest."""
+    """The pair of sizes of least cost, and for each first size the flat index of its best pair.
+
+    Among equal costs the smallest sizes are chosen.
+    """
     costs = np.where(np.isfinite(costs), costs, np.inf).reshape(candidates.allowed.shape)
     if np.isinf(costs[1:]).all():
         warn(
@@ -233,7 +239,7 @@ def _choose(candidates: Candidates, costs: np.ndarray) -> tuple[int, int, np.nda
 
 
 def _pooled(members: list[Member]) -> tuple[Array | None, Array | None, Fit | None, tuple[Predict, ...]]:
-    """The bag's coefficients and intercept, its linear part and its other parts."""
+    """The members as one bag: its coefficients and intercept if it is linear, its linear part, and its other parts."""
     linear, summary = _mean([member.linear for member in members]), _mean([member.summary for member in members])
     others = tuple(member.other for member in members if member.other is not None)
     if others and summary is None:
@@ -244,6 +250,7 @@ def _pooled(members: list[Member]) -> tuple[Array | None, Array | None, Fit | No
 
 
 def _mean(fits: list[Fit | None]) -> Fit | None:
+    """The fit with the mean coefficients, or None if a member has no fit."""
     if any(fit is None for fit in fits):
         return None
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *fits)

@@ -1,4 +1,7 @@
-"""Which rows are tested on, and which sizes are tried."""
+"""Which rows are tested on, and which sizes are tried.
+
+With groups, an order keeps each group's rows together, and a size is rounded to the end of a group.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,7 +24,7 @@ _MOST_SIZES = 40
 
 
 def as_sizes(sizes: ArrayLike | None) -> np.ndarray | None:
-    """Numbers of rows as the user gave them, if any."""
+    """Check the argument ``sizes``, and convert it to integers."""
     if sizes is None:
         return None
     given = concrete("sizes", sizes)
@@ -35,12 +38,12 @@ def as_sizes(sizes: ArrayLike | None) -> np.ndarray | None:
     return np.minimum(given.astype(np.float64), 2.0**62).astype(np.int64)
 
 
-def split(
+def train_and_test_rows(
     data: Data, test: Numbers | None, sizes: np.ndarray | None, key: Array, classes: bool, groups: Split | None
 ) -> tuple[Array, Array]:
-    """The rows to draw subsets from, and those to test on.
+    """The numbers of the rows to draw subsets from, and of those to test on.
 
-    By default those are n / log n of the rows or groups, or fewer if ``sizes`` need them.
+    By default, n / log n of the n rows or groups are tested on, or fewer if ``sizes`` need the others.
     """
     rows = len(data.y)
     if rows < 4:
@@ -54,22 +57,26 @@ def split(
     if groups is not None:
         counted = True if is_traced(data.weights) else np.asarray(data.weights) > 0
         return np.flatnonzero((found.sets.labels > 0) & counted), found.sets.members[0][0]
-    return _pool(found.sets.labels, rows - found.sets.members[0].size), found.sets.members[0][0]
+    return _training_rows(found.sets.labels, rows - found.sets.members[0].size), found.sets.members[0][0]
 
 
 def usual_test_size(rows: int) -> int:
     return min(math.ceil(rows / math.log(rows)), rows // 2)
 
 
-def grid(rows: int, pool: int, groups: Sets | None, every: bool = False, most: int = _MOST_SIZES) -> np.ndarray:
-    """Sizes from √rows to ``pool``: all, or in steps of √rows, or ``most`` in equal ratios if those would be more.
+def default_sizes(rows: int, pool: int, groups: Sets | None, every: bool = False) -> np.ndarray:
+    """Sizes from √rows to ``pool``: ``every`` one, or in steps of √rows. If those are too many, a geometric series.
 
     With groups, √rows is rounded up to a multiple of their mean size.
     """
     unit = 1 if groups is None else rows / groups.count
     least, every = min(round(math.ceil(rows**0.5 / unit) * unit), pool), every and groups is None
     sizes = np.arange(pool, least - 1, -1 if every else -least)[::-1]
-    return sizes if every or len(sizes) <= most else np.unique(np.geomspace(least, pool, most).round().astype(int))
+    return (
+        sizes
+        if every or len(sizes) <= _MOST_SIZES
+        else np.unique(np.geomspace(least, pool, _MOST_SIZES).round().astype(int))
+    )
 
 
 def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
@@ -86,12 +93,15 @@ def require_room(sizes: np.ndarray, pool: int, rows: int, tested: int) -> None:
 
 
 @compiled
-def _pool(labels: Array, count: int) -> Array:
+def _training_rows(labels: Array, count: int) -> Array:
     return xp.argsort(labels == 0, stable=True)[:count]
 
 
 def group_orders(groups: Sets, pool: np.ndarray, y: Array, bags: int, key: Array, classes: bool) -> np.ndarray:
-    """(bags, pool). If y holds ``classes`` and is not traced, a group is stratified by the class of its first row."""
+    """(bags, rows): for each member, the rows ``pool`` with their groups in a random order.
+
+    If y holds ``classes`` and is not traced, the order is stratified by the class of each group's first row.
+    """
     key, (_, first, places) = concrete("With groups, key", key), np.unique(groups.labels[pool], True, True)
     strata = np.asarray(y)[pool[first]] if classes and not is_traced(y) else np.zeros(len(first))
     with jax.core.eval_context(), running_on(backend_for(needs_host=True)):
@@ -111,7 +121,10 @@ def rounded(groups: Sets | None, order: Array, sizes: np.ndarray) -> np.ndarray:
 def at_rounded(
     groups: Sets | None, order: Array, sizes: np.ndarray, at: Callable[[np.ndarray], Array], axis: int = 0
 ) -> Array:
-    """``at`` takes distinct, ascending sizes, and has this axis for them."""
+    """``at(sizes)`` at the `rounded` sizes, of which several may coincide.
+
+    ``at`` is called with distinct, ascending sizes, and its result has this ``axis`` for them.
+    """
     if groups is None:
         return at(sizes)
     distinct, places = np.unique(rounded(groups, order, sizes), return_inverse=True)

@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from jax.sharding import Mesh
 
-from .._backend.arrays import Array, to_numpy
+from .._backend.arrays import Array
 from .._backend.choice import is_transforming
 from .._backend.precision import as_floats, eps, working_dtype
 from .._backend.progress import progress
@@ -277,13 +277,12 @@ def _summaries(
             families.append((model, places, strengths))
     if not families:
         estimator.checked(models[0].model, X, y)  # raises, and names the invalid hyperparameter
-    losses = [loss_of(model) for model, _, _ in families]
-    if estimator.metric is None and not all(eqx.tree_equal(*to_numpy((losses[0], loss))) for loss in losses):
-        raise ValueError("The models have different losses, and so different default metrics. Give one metric.")
+    estimator.require_one_metric([model for model, _, _ in families])
 
     inputs, members = None, dict[int, tuple[Family, int]]()
     with progress("grid", sum(len(places) for _, places, _ in families), "models") as bar:
-        for (model, places, strengths), loss in zip(families, losses, strict=True):
+        for model, places, strengths in families:
+            loss = loss_of(model)
             # A loss's hyperparameters may restrict y, as Tweedie's power does. Such a model fails alone.
             is_like_the_last = inputs is not None and type(loss) is type(loss_of(inputs.model))
             if inputs is None or not is_like_the_last or loss.label_domain().contains(inputs.data.y).all():
