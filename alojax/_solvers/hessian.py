@@ -42,17 +42,20 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     return cond(
         sound & (error < by_precision(1e-10, 3e-5)),
         lambda: RootFactor(error, xp.array(True), root),
-        lambda: _by_directions(problem, theta, d, hessian),
+        lambda: _by_directions(problem, theta, d, hessian, options.ties),
     )
 
 
-def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array) -> RootFactor:
+def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array, ties: bool) -> RootFactor:
+    """Its solves have the least norm, unless this is the support of an ℓ1 problem whose ``ties`` stay unbroken."""
     penalty = problem.strength * problem.form.hessian(theta)
     found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, _kind_of_penalty(problem))
     largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)
     moved = _seen(problem, found.probe)
     moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
     flat = total((problem.by_row(problem.weights) * moved**2).ravel()) > eps() * largest
+    if not ties and isinstance(problem.form, Diagonal) and problem.form.slope is not None:
+        return RootFactor(found.error, ~flat & ~found.negative, xp.where(found.kept[:, None], found.basis, 0))
     weights = diagonal_of(penalty) if problem.form.stiff else problem.form.diagonal(theta)
     if problem.form.stiff:
         weights = xp.where(weights * found.scale**2 > 64 * eps(), weights, 0)  # the rest is rounding

@@ -196,7 +196,7 @@ def minimize(
             point, length = Position(theta + step.direction, moved, problem.terms(moved)), xp.ones(())
             gained = ~(enough & step.exact)  # near interpolation, a change of support barely moves the predictions
         else:
-            point, length, gained = _line_search(problem.near(d), state.point, step)
+            point, length, gained = line_search(problem.near(d), state.point, step)
         raised = xp.minimum(xp.maximum(25 * damping, 1e-2), 1)
         next_damping = xp.where(step.trouble | ((length < 0.2) & ~near), raised, damping / 5 * ~near)
         idle = (state.idle + 1) * ~(gained & xp.isfinite(size))
@@ -274,7 +274,7 @@ def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _
     return _Height(loss + penalty + length * step.l1_slope, slope, magnitude + xp.abs(penalty))
 
 
-def _line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, Array, Array]:
+def line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, Array, Array]:
     """A point that lowers the objective or else the start, its step's length, and whether the gain exceeds rounding."""
 
     def halve(trial: _TrialStep, given: tuple[Weighting, Array, Array, Step, _Height]) -> _TrialStep:

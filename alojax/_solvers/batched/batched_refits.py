@@ -20,7 +20,7 @@ from ..._linalg.factor import Factor, generic_vector
 from ..._model.loss import LossTerms
 from ...penalties._forms import L1, Diagonal
 from ..hessian import gauge_curvatures
-from ..l1.active_set import TIE_MARGIN, ActiveSet, System, minimize_on, support_of
+from ..l1.active_set import TIE_MARGIN, System, l1_step, support_of, urgencies
 from ..l1.swept_hessian import SweptHessians, Tableau
 from ..newton import Position, Step, Stopping, minimize, point_at, tolerance
 from ..options import FAST
@@ -218,22 +218,18 @@ def _gathered(
 def _propose_on_supports(
     tableau: Tableau | None, forcing: float, problem: Problem, theta: Array, gradient: Array, d: Any, *unused: object
 ) -> Step:
-    """The step of `solve_l1`, for a batch."""
+    """The `l1_step` of each refit, on its support and its most urgent other columns."""
     assert isinstance(problem.form, L1)
     l1 = problem.strength[:, None] * problem.form.l1
     support, excess = (theta != 0) | (l1 == 0), np.abs(gradient) - l1 * (1 + TIE_MARGIN[0])
-    urgency = np.where(support, np.inf, np.where(excess > 0, excess / problem.design.lengths(), 0))
-    present, candidates = support.sum(axis=1), (urgency > 0).sum(axis=1)
+    urgency, present, candidates = urgencies(support, excess, problem.design.lengths())
     size = np.minimum(candidates, present + (_ENTERING if tableau is None else _ENTERING + present // 8))
     index, member, hessians = _gathered(problem, urgency, size, d, tableau, forcing)
 
     own, slopes, bounds = (np.take_along_axis(each, index, axis=1) for each in (theta, gradient, l1))
-    signs = np.sign(np.where(own != 0, own, -slopes)) * (bounds > 0)
-    step, _, complete = minimize_on(ActiveSet(own, slopes + bounds * signs, signs, member), hessians)
-    direction, l1_slope = np.zeros_like(theta), np.sum(bounds * signs * step, axis=1)
-    np.put_along_axis(direction, index, step, axis=1)
-    settled = complete & (signs * (own != 0) == signs * (own + step != 0)).all(axis=1)
-    return Step(direction, problem.shift(direction), l1_slope, settled, ~np.isfinite(l1_slope), None)
+    step, direction = l1_step(own, slopes, bounds, member, hessians), np.zeros_like(theta)
+    np.put_along_axis(direction, index, step.direction, axis=1)
+    return Step(direction, problem.shift(direction), step.l1_slope, step.exact, ~np.isfinite(step.l1_slope), None)
 
 
 def _is_determined(

@@ -6,10 +6,10 @@ those. It gives up on negative curvature and on ill-conditioning.
 
 import numpy as np
 
-from ..._backend.precision import eps
+from ..._backend.arrays import put
 from ...penalties._forms import WORKING_COLUMNS, Diagonal, Structured
 from ..local_model import PathSolutions
-from ..newton import relative_size
+from ..newton import Position, Step, line_search, relative_size
 from ..problem import Problem
 from .group_hessian import SupportHessian, times
 from .group_penalty import Groups, groups_of, is_grouped
@@ -51,8 +51,8 @@ class GroupNewton:
             self._groups.scaled(strength),
         )
         z = self._offset + times(self._design[theta != 0].T, theta[theta != 0])
-        value, g, d = _loss_at(problem, z)
-        inside, hessian = np.zeros(len(theta), bool), None
+        smooth, terms = problem.replace(form=Diagonal(self._l2)), problem.terms(z)
+        inside, hessian, (_, g, d) = np.zeros(len(theta), bool), None, map(np.asarray, terms)
         for _ in range(_ITERATIONS):
             gradient = times(self._design, g) + l2 * theta
             wanted = _worth_trying(whole, theta, gradient) & self._seen
@@ -65,26 +65,19 @@ class GroupNewton:
             point, slopes = theta[inside], gradient[inside]
             if (step := _minimize(hessian, groups, point, slopes)) is None:
                 return None
-            shift, promised = times(columns.T, step), slopes @ step + groups.rise(point, step)
-            for length in 0.5 ** np.arange(30):
-                moved = point + length * step
-                trial, next_g, next_d = _loss_at(problem, z + length * shift)
-                penalty = groups.rise(point, length * step) + (l2[inside] * (point + moved) / 2) @ (moved - point)
-                if trial + penalty <= value + 1e-4 * length * promised + 1e3 * eps() * abs(value):
-                    break
-            else:
-                return None
-            theta[inside], z, value, g, d = moved, z + length * shift, trial, next_g, next_d
+            direction, shift = put(np.zeros(len(theta)), inside, step), times(columns.T, step)
+            # By convexity, the penalty at a share of the step is at most that share of its rise.
+            proposed = Step(direction, shift, np.array(groups.rise(point, step)), np.array(True), np.array(False), None)
+            reached, length, _ = line_search(smooth, Position(theta, z, terms), proposed)
+            theta, z, terms = np.asarray(reached.theta), np.asarray(reached.z), reached.terms
+            moved, (_, g, d) = theta[inside], map(np.asarray, terms)
             small = relative_size(problem, z, g, d, shift) < hessian.goal
+            if not (small or length):
+                return None
             if small and np.array_equal(groups.support(moved), groups.support(point)):
                 q, error = _on_support(hessian, groups, moved).variances(int(groups.support(moved).sum()))
                 return PathSolutions(theta[None], z[None], g[None], d[None], q[None], np.array([error]))
         return None
-
-
-def _loss_at(problem: Problem, z: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    values, g, d = map(np.asarray, problem.terms(z))
-    return values.sum(), g, d
 
 
 def _worth_trying(groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:

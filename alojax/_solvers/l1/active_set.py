@@ -93,15 +93,21 @@ class _ActiveSetSystem(NamedTuple):
     solves: int = 2**30
 
 
-class _Move(NamedTuple):
-    """``hasty`` if too many columns entered at once, and ``complete`` if it is the minimum on those that stayed."""
+class L1Step(NamedTuple):
+    """A step, and the change that it makes in the ℓ1 term.
+
+    Attributes
+    ----------
+    exact
+        Whether it is the minimum of the quadratic model, and no coordinate enters or leaves.
+    restarted
+        Whether too many columns entered at once, so that `minimize_on` had to start again.
+    """
 
     direction: Array
-    shift: Array
     l1_slope: Array
-    changes: Array
-    hasty: Array
-    complete: Array
+    exact: Array
+    restarted: Array
 
 
 class _Stage(NamedTuple):
@@ -152,29 +158,20 @@ def _solve_from(
     capacity = xp.where(outgrows & anywhere(l2 > 0), len(l1), sizes[-1])
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, batch: Array) -> Step:
-        support, excess = (theta != 0) | free, xp.abs(gradient) - bounds
-        urgency = xp.where(support, np.inf, xp.where(excess > 0, excess / lengths, 0))
+        urgency, present, candidates = urgencies((theta != 0) | free, xp.abs(gradient) - bounds, lengths)
         order = xp.argsort(-urgency, stable=True)
-        present, candidates = totals(support.astype(int), (urgency > 0).astype(int))
         entering = xp.maximum(xp.minimum(xp.minimum(candidates, capacity) - present, batch), 0)
         size = present + entering
 
-        def on(index: Index, design: Design, system: _ActiveSetSystem) -> _Move:
-            own, slopes = theta[index], gradient[index]
-            signs = xp.sign(xp.where(own != 0, own, -slopes)) * ~free[index]
+        def on(index: Index, design: Design, system: _ActiveSetSystem) -> tuple[L1Step, Array]:
+            """The step in all coordinates, and the change in the predictions."""
             places = _ranks(urgency) if isinstance(index, slice) else xp.arange(len(index))
-            slopes, member = slopes + l1[index] * signs, places < size
-            if problem.loss.partly_linear:
-                # Where the objective is flat, rounding error in the gradient would give endless long steps.
-                slopes *= anywhere(member & ~(xp.abs(slopes) <= (bounds - l1)[index]))
-            step, hasty, complete = minimize_on(ActiveSet(own, slopes, signs, member), system)
-            changes, l1_slope = totals(
-                1.0 * (signs * (own != 0) != signs * (own + step != 0)), l1[index] * signs * step
-            )
-            direction = overwrite(xp.zeros_like(theta), index, step)
-            return _Move(direction, design.times(step), l1_slope, changes, hasty, complete)
+            noise = (bounds - l1)[index] if problem.loss.partly_linear else None
+            own = l1_step(theta[index], gradient[index], l1[index], places < size, system, noise)
+            whole = own._replace(direction=overwrite(xp.zeros_like(theta), index, own.direction))
+            return whole, design.times(own.direction)
 
-        def gathered(count: int) -> _Move:
+        def gathered(count: int) -> tuple[L1Step, Array]:
             if uses_all_columns(problem, count):
                 return on(slice(None), problem.design, _by_gram(problem, d, l2, size, False))
             part = problem.replace(design=problem.design.columns(index := order[:count]))
@@ -183,24 +180,34 @@ def _solve_from(
             float32 = uses_float32(part, options)
             return on(index, part.design, _by_gram(part, d, l2[index], size, float32))
 
-        def by_rows(count: int) -> _Move:
+        def by_rows(count: int) -> tuple[L1Step, Array]:
             design = problem.design.columns(index := order[:count])
             return on(index, design, _by_row_gram(problem, design, index, d, l2[index]))
 
         beyond = functools.partial(at_size, size, [len(theta)], by_rows) if outgrows else None
-        move = at_size(size, sizes, gathered, beyond)
-        settled = move.complete & (move.changes == 0) & ((entering > 0) | (candidates == present))
+        move, shift = at_size(size, sizes, gathered, beyond)
+        settled = move.exact & ((entering > 0) | (candidates == present))
         # Under a weak penalty, a step too small to count still changes which columns would enter.
         settled &= near | ~anywhere((theta != 0) & ~free & (xp.abs(gradient + l1 * xp.sign(theta)) > _BALANCED * l1))
-        batch = xp.where(move.hasty, entering // 4, xp.maximum(batch, 2 * entering))
+        batch = xp.where(move.restarted, entering // 4, xp.maximum(batch, 2 * entering))
         batch = xp.maximum(batch, 1)
-        return Step(move.direction, move.shift, move.l1_slope, settled, ~xp.isfinite(move.l1_slope), batch)
+        return Step(move.direction, shift, move.l1_slope, settled, ~xp.isfinite(move.l1_slope), batch)
 
     # The optimality test takes one more Newton step, which squares what is left.
     stopping = Stopping(by_precision(1e-9, 1e-4), 500 + 20 * sizes[-1], 25)
     stopping = Stopping(by_precision(1e-5, 1e-4), 60, 3) if options.fast else stopping
     end, _, converged = minimize(problem, start, cold, propose, batch, stopping)
     return end.theta, converged
+
+
+def urgencies(support: Array, excess: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """Each column's priority for the active set, the size of the support, and the number of positive priorities.
+
+    The priority is ∞ on the support. Off it, it is the ``excess`` of the gradient over its bound, per unit of length.
+    """
+    urgency = xp.where(support, np.inf, xp.where(excess > 0, excess / lengths, 0))
+    present, candidates = totals(support.astype(int), (urgency > 0).astype(int))
+    return urgency, present, candidates
 
 
 def _ranks(scores: Array) -> Array:
@@ -255,6 +262,24 @@ def _by_products(design: Design, d: Array, l2: Array) -> _ActiveSetSystem:
         return hessian.solve_among(member, vector * member, _FORCING, limit)[0]
 
     return _ActiveSetSystem(solve, hessian.times, hessian.diagonal, _MATRIX_FREE_SOLVES)
+
+
+def l1_step(
+    theta: Array, gradient: Array, l1: Array, member: Array, system: System, noise: Array | None = None
+) -> L1Step:
+    """The Newton step on the coordinates that are a ``member``, for one problem or a batch.
+
+    ``gradient`` is that of the smooth part, and ``l1`` holds the ℓ1 term's weights. A coordinate at 0 gets the sign in
+    which it descends. The step is 0 if every subgradient is within its ``noise``, which would otherwise give long
+    steps along a flat direction.
+    """
+    signs = xp.sign(xp.where(theta != 0, theta, -gradient)) * (l1 > 0)
+    subgradient = gradient + l1 * signs
+    if noise is not None:
+        subgradient *= anywhere(member & ~(xp.abs(subgradient) <= noise))
+    step, restarted, complete = minimize_on(ActiveSet(theta, subgradient, signs, member), system)
+    changes, l1_slope = totals(1.0 * (signs * (theta != 0) != signs * (theta + step != 0)), l1 * signs * step)
+    return L1Step(step, l1_slope, complete & (changes == 0), restarted)
 
 
 class _ActiveSetState(NamedTuple):

@@ -18,7 +18,7 @@ from ...penalties._forms import L1, Form, Structured
 from ...penalties._weakly_convex import Concave, WeaklyConvex
 from ..batched.batched_refits import Hessians
 from ..kinked.proximal_gradient import FistaState, advance, at_rest
-from ..l1.active_set import TIE_MARGIN, ActiveSet, minimize_on
+from ..l1.active_set import TIE_MARGIN, l1_step
 from ..newton import Step, Stopping, minimize, point_at, relative_size, safe_curvature
 from ..problem import Problem
 
@@ -237,13 +237,10 @@ def _propose(problem: Any, theta: Array, gradient: Array, d: Any, *unused: objec
     floor = by_precision(*_FLOOR) * problem.loss.shift_invariant
     hessians = convex.replace(scaled=plus_diagonal(convex.scaled, share[:, None] * bending + floor))
 
-    signs = xp.sign(xp.where(theta != 0, theta, -gradient)) * (l1 > 0)
-    step, _, complete = minimize_on(ActiveSet(theta, gradient + l1 * signs, signs, member), hessians)
-    sound = definite & xp.isfinite(total(step))
-    step = xp.where(sound[:, None], step, 0)
-    same_signs = (signs * (theta != 0) == signs * (theta + step != 0)).all(axis=1)
-    exact = sound & complete & same_signs & (share == 1)
-    return Step(step, problem.shift(step), total(l1 * signs * step), exact, ~sound, None)
+    step, l1_slope, exact, _ = l1_step(theta, gradient, l1, member, hessians)
+    sound = definite & xp.isfinite(l1_slope)
+    step, l1_slope = xp.where(sound[:, None], step, 0), xp.where(sound, l1_slope, 0)
+    return Step(step, problem.shift(step), l1_slope, sound & exact & (share == 1), ~sound, None)
 
 
 def _definite_share(convex: Array, bending: Array, member: Array) -> tuple[Array, Array]:
