@@ -102,7 +102,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     predictions, statuses = refitter.predictions, refitter.statuses
     if refits_share_scales(model) and base.solution.status == Status.OK and not statuses.any():
         (rescaling := Rescaling(model, data, base.scorer, plan.sets, base.coef(), predictions)).until(tolerance / 2)
-        predictions, statuses, done = rescaling.predictions, rescaling.statuses, done | rescaling.refitter.done
+        predictions, statuses, done = rescaling.predictions, rescaling.refitter.statuses, done | rescaling.refitter.done
         error += 0.0 if statuses.any() else rescaling.error
     scale = likelihood_scale(base.prepared.problem, base.scorer, predictions) if error else None
     return _finish(base, plan, predictions, statuses, done, error=as_floats(error), scale=scale)

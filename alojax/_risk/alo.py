@@ -28,7 +28,7 @@ from ..penalties._forms import L1, Structured
 from .blocks import leave_sets_out
 from .covariance import Detail, at_full_fit, detail_of
 from .dual import has_dual_form, in_dual_form
-from .error import error_of, traced_error
+from .error import error_of
 from .hessian_free_loo import hessian_free_risk
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
@@ -162,10 +162,7 @@ def alo_checked(
     def read(local: LocalModel) -> HeldOut:
         rows = leave_out(local, scorer.fraction) if groups is None else leave_sets_out(local, groups, LOST_DIGITS)
         sensitivity, wanted = scorer.sensitivity(rows.fitted, rows.predictions), detail and not scorer.pooled
-        if at_once:
-            error = traced_error(problem, local, rows, scorer, prepared.coordinates.scale)
-        else:
-            error = error_of(problem, local, rows, scorer, sensitivity)
+        error = error_of(problem, local, rows, scorer, sensitivity, prepared.coordinates.scale if at_once else None)
         return HeldOut(
             rows.predictions,
             rows.fitted,

@@ -33,8 +33,8 @@ from .error import FLAG_ACCURACY, MOST_SETS, is_decided
 from .leave_out import one_step
 from .priority import shortened
 from .refit_order import Exposed, RefitOrder, scorers_for
-from .remainder import Queue, next_count
-from .repair import ALL_SETS, refit_until
+from .remainder import ALL_SETS, Queue, next_count
+from .repair import refit_until
 from .rows import Rows
 from .scoring import Scorer
 

@@ -1,4 +1,8 @@
-"""How far ALO is from leave-one-out: measured by refits where those are cheap, and otherwise estimated."""
+"""The check of ALO: a bound on its distance from leave-one-out, which decides ``reliable``.
+
+Sets are refitted in a `RefitOrder` until the flag is decided. `measured` is that loop, for ordinary and traced calls
+alike, and only the `Refitting` differs. Where refits cost too much, a second Newton step estimates the error instead.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -8,14 +12,14 @@ import numpy as np
 
 from .._backend.arrays import Array, Boolean, Numeric, total, xp
 from .._backend.choice import on_host
-from .._backend.control import opaque
+from .._backend.control import if_needed, opaque
 from .._data.rows import on_rows
+from .._data.status import Status
 from .._inputs.sets import Sets, single_rows
 from .._solvers.batched.own_scales import traced_scale_ratios
 from .._solvers.batched.rough_refits import Near, solve_roughly
 from .._solvers.local_model import LocalModel
 from .._solvers.newton import cold_start
-from .._solvers.nonconvex.continuation import refit_by_paths
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem
 from ..penalties._forms import LeastL1
@@ -23,12 +27,12 @@ from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR
 from .leaks import gains_of, leaked_changes
 from .priority import entering_shifts, error_scale
-from .refit import Refits
-from .refit_methods import are_cheap
+from .refit import Refits, refit_one
+from .refit_methods import are_cheap, shortcut_for
 from .refit_order import Assessment, RefitOrder, order_of
 from .refitter import Refitter, TooCostly
-from .remainder import FIRST_BATCH, next_count
-from .repair import ALL_SETS, OrderedLoop, Repair, refit_until
+from .remainder import ALL_SETS, FIRST_BATCH, next_count
+from .repair import ROUGHEST, needs_exact_refit, refit_until
 from .rows import Rows
 from .scoring import Scorer, Sensitivity
 
@@ -36,72 +40,126 @@ FLAG_ACCURACY, MOST_SETS = 0.02, 128
 """To decide `reliable`, refits stop at this accuracy or at this many sets."""
 
 
-def error_of(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity) -> Array:
-    """A bound on ALO's error at a problem's solution, relative to the `error_scale`."""
-    if problem.nonconvex:
-        return _by_own_paths(problem, local, rows, scorer)
-    if not (is_exact(problem) or problem.nonsmooth or not local.factor.is_explicit):
+def error_of(
+    problem: Problem,
+    local: LocalModel,
+    rows: Rows,
+    scorer: Scorer,
+    sensitivity: Sensitivity,
+    scale: Array | None = None,
+) -> Array:
+    """A bound on ALO's error at a problem's solution, relative to the `error_scale`.
+
+    A traced call may give the ``scale`` of a standardized model's columns. Each refit then has its own scales.
+    """
+    theta = (local.support or local).theta
+    theta = theta if len(theta) == problem.coordinates else cold_start(problem)  # in place of a working set's
+    start = Start(theta, np.array(False), None if local.support else local.factor)
+    refits = Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
+    if scale is not None or _can_afford(refits, local):
+        near = Near(start.theta, rows.fitted, local.d, local.factor, len(local.theta))
+        is_known = local.factor.definite & ~xp.isnan(total(rows.predictions.ravel()))
         with contextlib.suppress(TooCostly):
-            return _by_refits(problem, local, rows, scorer)
-    scale = error_scale(problem, scorer, sensitivity.values)
-    error = estimated_error(local, rows, scorer, sensitivity, scale)
+            error = if_needed(is_known, lambda: opaque(_by_refits, refits, near, scorer, rows, scale), lambda: np.inf)
+            return xp.where(is_known, error, np.inf)
+    size = error_scale(problem, scorer, sensitivity.values)
+    error = estimated_error(local, rows, scorer, sensitivity, size)
     if local.support is not None:
         # A sample of the rows would miss the few that an entering column moves far.
         shifts = entering_shifts(local.support.problem, local.support.theta, rows, scorer.fraction)
         if shifts is not None:
-            error += total(xp.abs(scorer.values(rows.predictions + shifts) - sensitivity.values)) / scale
+            error += total(xp.abs(scorer.values(rows.predictions + shifts) - sensitivity.values)) / size
     return error
 
 
-def _by_own_paths(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
-    """Only refits from scratch can show that leaving a row out leads to another local minimum."""
-    if not on_host():
-        return xp.where(local.factor.definite, opaque(_by_traced_paths, problem, rows, scorer), np.inf)
-    if not local.factor.definite or np.isnan(rows.predictions).any():
-        return np.array(np.inf)
-    refitter = Refitter(_refits_at(problem, local, scorer), rows.predictions)
-    return np.array(measured(Repair(refitter, scorer, rows, by_loss_too=False), MOST_SETS))
+def _can_afford(refits: Refits, local: LocalModel) -> bool:
+    """Whether the check is by refits. Only those can show that a nonconvex problem reaches another local minimum."""
+    problem = refits.problem
+    if problem.nonconvex:
+        return True
+    if is_exact(problem) or problem.nonsmooth or not local.factor.is_explicit:
+        return False
+    if on_host():
+        return are_cheap(refits)
+    # Rough refits need the factor of the active columns.
+    return not isinstance(problem.form, LeastL1) and (local.support is None or local.support.index is not None)
 
 
-def _by_traced_paths(problem: Problem, rows: Rows, scorer: Scorer) -> Array:
-    start = Start(cold_start(problem), xp.array(True))
-    refits = Refits(problem, start, scorer.groups or single_rows(len(rows.fitted)), scorer.fraction)
+class Refitting(NamedTuple):
+    """A way to refit, for `measured`.
 
-    def refit(indices: Array) -> tuple[Array, Array]:
-        theta, converged = refit_by_paths(batch := refits.without(indices), start.theta)[:2]
-        return xp.where(converged[0], batch.joined(batch.predict(theta)), np.nan), xp.zeros(1)
+    Attributes
+    ----------
+    run
+        From the numbers of some sets and all rows' predictions, to those predictions after the refits. It also gives
+        the share of each set's exposure that its refit leaves unresolved.
+    size
+        The number of sets in every batch, if that is fixed.
+    takes_all
+        Whether one batch of all the sets costs about as much as a small one.
+    """
 
-    order = order_of(refits, [scorer], rows)
-    return measured_in_trace(order, scorer, refits.sets, rows.predictions, refit, 1, MOST_SETS)
-
-
-def _by_refits(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
-    """Raises `TooCostly` unless a batch of refits is cheap."""
-    if not on_host():
-        if isinstance(problem.form, LeastL1) or (local.support is not None and local.support.index is None):
-            raise TooCostly  # no factor of the active columns is at hand
-        return traced_error(problem, local, rows, scorer)
-    if not are_cheap(refits := _refits_at(problem, local, scorer)):
-        raise TooCostly
-    if not local.factor.definite or np.isnan(rows.predictions).any():
-        return np.array(np.inf)
-    repair = Repair(Refitter(refits, rows.predictions, budgeted=True), scorer, rows, by_loss_too=False)
-    return np.array(measured(repair, MOST_SETS))
+    run: Callable[[Array, Array], tuple[Array, Numeric]]
+    size: int | None = None
+    takes_all: bool = False
 
 
-def _refits_at(problem: Problem, local: LocalModel, scorer: Scorer) -> Refits:
-    start = Start((local.support or local).theta, np.array(False), None if local.support else local.factor)
-    return Refits(problem, start, scorer.groups or single_rows(len(local.z)), scorer.fraction)
+def by_refitter(refitter: Refitter, order: RefitOrder, accuracy: np.ndarray | float = 0.0) -> Refitting:
+    """Outside a transformation. The ``accuracy`` may be given by set."""
+    accuracies = np.broadcast_to(accuracy, refitter.done.shape)
+
+    def run(indices: Array, _: Array) -> tuple[Array, Numeric]:
+        refitter.refit(np.asarray(indices), accuracies[indices])
+        return refitter.predictions, np.inf if refitter.statuses.any() else 0.0
+
+    return Refitting(run, takes_all=refitter.takes_all(order.queue))
+
+
+def one_by_one(refits: Refits) -> Refitting:
+    """Exact refits, under a transformation."""
+
+    def run(indices: Array, predictions: Array) -> tuple[Array, Numeric]:
+        if refits.unscaled is None and (shortcut := shortcut_for(refits)) is not None:
+            return _merged(refits.sets, indices, shortcut.run(indices, 0.0).z, predictions), 0.0
+        found = refit_one(refits, indices[0])
+        return _merged(refits.sets, indices, found.z, predictions), 1.0 * (found.status != Status.OK)
+
+    return Refitting(run, 1)
+
+
+def _roughly(refits: Refits, near: Near, scale: Array | None) -> Refitting:
+    """Under a transformation, where these take far less time to compile."""
+
+    def run(indices: Array, predictions: Array) -> tuple[Array, Numeric]:
+        batch = refits.without(indices)
+        ratios = None if scale is None else traced_scale_ratios(batch, scale)
+        z, unresolved = solve_roughly(refits.problem, batch, near, ratios)
+        return _merged(refits.sets, indices, refits.sets.on_own_rows(indices, z), predictions), unresolved
+
+    return Refitting(run, min(FIRST_BATCH, refits.sets.count))
+
+
+def _merged(sets: Sets, indices: Array, z: Array, predictions: Array) -> Array:
+    return on_rows((sets.labels == indices[:, None]).any(axis=0), z, predictions)
+
+
+def _by_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows, scale: Array | None) -> Array:
+    problem, sets, leaked = refits.problem, refits.sets, None
+    if scale is not None:
+        gains = gains_of(problem.design.written_out()[: len(scale)].T, problem.weights, sets, scorer.fraction)
+        leaked = sets.sum(leaked_changes(problem, scorer, gains, near.theta[: len(scale)], rows.predictions)[1])
+    order = order_of(refits, [scorer], rows, leaked=leaked)
+    if on_host():
+        refitter = Refitter(refits, rows.predictions, budgeted=not problem.nonconvex)
+        refitting = by_refitter(refitter, order, np.where(needs_exact_refit(refits, rows), 0, ROUGHEST))
+    else:
+        refitting = one_by_one(refits) if problem.nonconvex else _roughly(refits, near, scale)
+    return measured(order, scorer, sets, rows.predictions, refitting, MOST_SETS)
 
 
 def is_decided(change: Numeric, error: Numeric, done: Array | int, most: int) -> Boolean:
+    """Whether the risk is unreliable whatever the other sets do, or the ``most`` sets are done."""
     return (xp.abs(change) - error > TOLERATED_ERROR) | (done >= most)
-
-
-def measured(loop: OrderedLoop, most: int) -> float:
-    """A bound on the whole error, from just enough refits to decide `reliable`, and at most about ``most``."""
-    loop.until(FLAG_ACCURACY, lambda: bool(is_decided(loop.change, loop.error, loop.count, most)))
-    return np.inf if loop.failed else abs(loop.change) + loop.error
 
 
 class _Progress(NamedTuple):
@@ -112,28 +170,21 @@ class _Progress(NamedTuple):
     assessment: Assessment
 
 
-def measured_in_trace(
-    order: RefitOrder,
-    scorer: Scorer,
-    sets: Sets,
-    predictions: Array,
-    refit: Callable[[Array], tuple[Array, Array]],
-    size: int,
-    most: int,
+def measured(
+    order: RefitOrder, scorer: Scorer, sets: Sets, predictions: Array, refitting: Refitting, most: int
 ) -> Array:
-    """`measured` under a transformation, in batches of one fixed ``size``.
+    """A bound on the whole relative error, from just enough refits to decide `reliable`, and at most about ``most``.
 
-    ``refit`` takes the numbers of some sets. It returns their refits' predictions of all rows, and for each the share
-    of its set's exposure that it leaves unresolved. No more than the set's whole metric counts as unresolved.
+    It is ``|change| + error + doubt``: what the refits changed, the bound for the other sets, and what the refits left
+    unresolved, which is at most those sets' whole metric.
     """
     queue = order.queue
 
     def advance(last: _Progress, done: Array, goal: Array) -> tuple[_Progress, Array]:
+        size = refitting.size or int(goal - done)
         places = xp.minimum(done + xp.arange(size), sets.count - 1)
         indices, done = xp.asarray(queue.order)[places], xp.minimum(done + size, queue.length)
-        z, unresolved = refit(indices)
-        own = (sets.labels == indices[:, None]).any(axis=0)
-        predictions = on_rows(own, sets.on_own_rows(indices, z), last.predictions)
+        predictions, unresolved = refitting.run(indices, last.predictions)
         at_stake = xp.where(places < queue.forced, np.inf, order.exposures[0, indices])
         at_stake = xp.minimum(at_stake, xp.abs(order.before[0, indices]))
         doubt = last.doubt + total(xp.where(unresolved > 0, unresolved * at_stake, 0))
@@ -141,33 +192,17 @@ def measured_in_trace(
 
     def is_open(now: _Progress, done: Array) -> Array:
         change, error, _, _ = now.assessment
-        # The host refits all of so few sets. Here that is done only while the flag depends on the rest.
+        # Of few sets, all are refitted on which the flag depends.
         undecided = (sets.count <= ALL_SETS) & (xp.abs(change) + error >= TOLERATED_ERROR)
-        return ((error > FLAG_ACCURACY) | undecided) & ~xp.asarray(is_decided(change, error, done, most))
+        is_over = ~xp.isfinite(change + now.doubt) | is_decided(change, error, done, most)
+        return ((error > FLAG_ACCURACY) | undecided) & ~is_over
 
-    at_first, none = order.at_first([scorer], predictions), xp.zeros_like(queue.length)
+    def goal_after(done: Array) -> Array:
+        return queue.length if refitting.takes_all else next_count(queue, done, order.first_batch)
+
+    at_first = order.at_first([scorer], predictions)
     start = _Progress(predictions, xp.zeros_like(at_first.error), at_first)
-    end, _ = refit_until(queue, start, none, advance, is_open, lambda done: next_count(queue, done, order.first_batch))
+    end, _ = refit_until(queue, start, xp.zeros_like(queue.length), advance, is_open, goal_after)
     change, error, scale, _ = end.assessment
-    return xp.abs(change) + error + end.doubt / (scale * total(scorer.tested))
-
-
-def traced_error(problem: Problem, local: LocalModel, rows: Rows, scorer: Scorer, scale: Array | None = None) -> Array:
-    """By rough refits. Given the ``scale`` of a standardized model's columns, each refit has its own scales too."""
-    refits = _refits_at(problem, local, scorer)
-    near = Near(refits.start.theta, rows.fitted, local.d, local.factor, len(local.theta))
-    return xp.where(local.factor.definite, opaque(_by_rough_refits, refits, near, scorer, rows, scale), np.inf)
-
-
-def _by_rough_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows, scale: Array | None) -> Array:
-    problem, sets, leaked = refits.problem, refits.sets, None
-    if scale is not None:
-        gains = gains_of(problem.design.written_out()[: len(scale)].T, problem.weights, sets, scorer.fraction)
-        leaked = sets.sum(leaked_changes(problem, scorer, gains, near.theta[: len(scale)], rows.predictions)[1])
-
-    def refit(indices: Array) -> tuple[Array, Array]:
-        batch = refits.without(indices)
-        return solve_roughly(problem, batch, near, None if scale is None else traced_scale_ratios(batch, scale))
-
-    order, size = order_of(refits, [scorer], rows, leaked=leaked), min(FIRST_BATCH, sets.count)
-    return measured_in_trace(order, scorer, sets, rows.predictions, refit, size, MOST_SETS)
+    bound = xp.abs(change) + error + end.doubt / (scale * total(scorer.tested))
+    return xp.where(xp.isnan(bound), np.inf, bound)

@@ -239,15 +239,16 @@ class HeldOutFits:
         """Likewise for the scales of standardized columns, which so far are those of all rows."""
         if tolerance is None:
             return self.predictions, Status.OK, 0.0 if np.isnan(self.predictions).any() else rescaling.measure()
-        rescaling.keep = functools.partial(self._keep, raw=True)
+        refitter = rescaling.refitter
+        refitter.keep = functools.partial(self._keep, raw=True)
         if tolerance:
             rescaling.until(tolerance / 2)
-            self._refit_for_changes(rescaling, tolerance)
+            self._refit_for_changes(refitter, tolerance)
         else:
-            self._refit_each(rescaling, np.unique(self.sets.labels[self.scorer.weights > 0]))
-        return rescaling.predictions, int(rescaling.statuses.max()), 0.0
+            self._refit_each(refitter, np.unique(self.sets.labels[self.scorer.weights > 0]))
+        return refitter.predictions, int(refitter.statuses.max()), 0.0
 
-    def _refit_for_changes(self, refitter: Refitter | Rescaling, tolerance: float) -> None:
+    def _refit_for_changes(self, refitter: Refitter, tolerance: float) -> None:
         """Refit until each watched row's changes are estimated to be within a tolerance, relative to their norm.
 
         A set's size is the greatest share that it has in any watched row's squared norm. Each round refits the largest
@@ -287,7 +288,7 @@ class HeldOutFits:
             count += count // 2
         self._refit_each(refitter, rest)
 
-    def _refit_each(self, refitter: Refitter | Rescaling, sets: np.ndarray) -> None:
+    def _refit_each(self, refitter: Refitter, sets: np.ndarray) -> None:
         """A `Refitter` stops at a failure. For watched rows, the changes from the other sets are still wanted."""
         while len(sets):
             failures = np.count_nonzero(refitter.statuses)
@@ -296,11 +297,11 @@ class HeldOutFits:
                 return
             sets = sets[~self._solved(refitter)[sets]]
 
-    def _solved(self, refitter: Refitter | Rescaling) -> np.ndarray:
+    def _solved(self, refitter: Refitter) -> np.ndarray:
         """Which sets it has found a solution for, or failed on."""
         solved = refitter.statuses != Status.OK
         for each in self._refitted:
-            solved[each.sets] |= each.raw == isinstance(refitter, Rescaling)
+            solved[each.sets] |= each.raw == (refitter.refits.unscaled is not None)
         return solved
 
     def _keep(self, sets: np.ndarray, theta: Array, raw: bool = False) -> None:

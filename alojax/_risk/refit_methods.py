@@ -18,7 +18,7 @@ from .._linalg.device_design import DeviceDesign
 from .._solvers.batched.batch import can_be_batched
 from .._solvers.batched.batched_refits import solve_on_own_supports, solve_with_shared_factor
 from .._solvers.batched.device_refits import DeviceRefits, has_accurate_inverse
-from .._solvers.batched.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_hessians
+from .._solvers.batched.own_scales import Rescaled, can_be_rescaled, scale_ratios, solve_with_own_kernels
 from .._solvers.hessian import factorize
 from .._solvers.kinked.margin import has_margin
 from .._solvers.kinked.margin_path import MarginPaths
@@ -38,8 +38,6 @@ _SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
 """In columns, and in operations."""
 _SWEPT_SUPPORT = 1024
 """The limit where the loss couples the rows, since no refit's Hessian is then formed."""
-_OWN_HESSIAN = 5e5
-"""Up to so many operations, a refit's own Hessian costs less than conjugate gradients with a shared one."""
 _CACHED_NUMBERS = 2**20
 _DEPARTURES, _VERTICES = 128, 64
 
@@ -212,13 +210,11 @@ def _at_own_scales(refits: Refits) -> Shortcut | None:
         return None
     if isinstance(problem.form, L1):
         return _on_own_supports(refits) if problem.coupling is None and _has_small_support(refits) else None
-    wide, side = design.size >= design.rows, min(design.size, design.rows)
-    direct = problem.coupling is None and design.fits_on_host and _has_full_ridge(problem)
-    if direct and (wide or design.entries * side <= _OWN_HESSIAN):
-        size = batch_size(refits.sets.count, 4 * side * design.rows + 16 * design.size, on_cpu=128)
-        return _by_newton(refits, size, lambda batch, accuracy: solve_with_own_hessians(batch, start.theta))
-    if wide:
-        return None
+    if design.size >= design.rows:
+        if not (problem.coupling is None and design.fits_on_host and _has_full_ridge(problem)):
+            return None
+        size = batch_size(refits.sets.count, 4 * design.rows**2 + 16 * design.size, on_cpu=128)
+        return _by_newton(refits, size, lambda batch, accuracy: solve_with_own_kernels(batch, start.theta))
     factor = factorize(problem, start.theta, problem.terms(problem.predict(start.theta)).d, FAST)
     return _with_shared_factor(refits.replace(start=start._replace(factor=factor))) if factor.definite else None
 

@@ -15,7 +15,7 @@ from ..penalties._forms import Nonsmooth
 from .check import is_exact
 from .priority import entering_shifts, exposure, leaving_leverage, null_values, relative_to
 from .refit import Refits
-from .remainder import FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, queue_of, remaining_change
+from .remainder import ALL_SETS, FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, queue_of, remaining_change
 from .rows import Rows
 from .scoring import Scorer
 
@@ -164,7 +164,10 @@ def order_of(
         forced, exposures = _for_kinks(forced | at_kink, np.where(forced, 0, exposures), squared_slopes)
     # The closed form is right wherever it is known.
     wanted = leaked is not None or not refits.closed_form
-    return Exposed(values, exposures, forced).in_order(problem, scorers, sets, wanted)
+    order = Exposed(values, exposures, forced).in_order(problem, scorers, sets, wanted)
+    # With very many rows per coefficient, the whole exposure can be within a tolerance. Few sets are refitted in any
+    # case, and under a kinked loss the exposures are only a sampling order.
+    return order._replace(unbounded=order.unbounded or kinked_slopes is not None or sets.count <= ALL_SETS)
 
 
 def _for_kinks(forced: Array, exposures: Array, squared_slopes: Array) -> tuple[Array, Array]:

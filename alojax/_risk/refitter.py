@@ -17,9 +17,12 @@ from .._solvers.least_norm import may_have_ties
 from .._solvers.specialized import Specialized
 from .refit import Refits, refit_one
 from .refit_methods import Shortcut, shortcut_for
+from .remainder import ALL_SETS, Queue
 
 _THRIFT = 2e8
 """A budgeted `Refitter`'s budget: the operations of one Newton step, summed over the refits solved one by one."""
+_AT_ONCE = 6e5
+"""Refits at their own scales make one batch if X has at most so many entries, summed over them."""
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
@@ -111,8 +114,24 @@ class Refitter:
             return None
         return np.asarray(problem.weights) * np.asarray(multipliers.rows)
 
-    def refit(self, indices: np.ndarray, accuracy: float = 0.0) -> None:
-        """Replace the predictions of these sets, stopping at the first that fails. See `batched_refits`."""
+    def takes_all(self, queue: Queue) -> bool:
+        """Whether refitting a whole queue costs about as much as a small batch does."""
+        problem = self.refits.problem
+        if self.refits.unscaled is not None:
+            return bool(problem.design.entries * queue.length <= _AT_ONCE) and self.has_shortcut
+        return self.refits.sets.count <= ALL_SETS and (not problem.nonsmooth or self.has_shortcut)
+
+    def refit(self, indices: np.ndarray, accuracy: np.ndarray | float = 0.0) -> None:
+        """Replace the predictions of these sets, stopping at the first that fails.
+
+        The ``accuracy`` is as in `batched_refits`, and may be given for each. The most accurate go first.
+        """
+        accuracies, failures = np.broadcast_to(accuracy, indices.shape), np.count_nonzero(self.statuses)
+        for each in np.unique(accuracies).tolist():
+            if np.count_nonzero(self.statuses) == failures:
+                self._refit(indices[accuracies == each], each)
+
+    def _refit(self, indices: np.ndarray, accuracy: float) -> None:
         slopes = self.kinked_slopes
         if slopes is not None and self.refits.sets.single and np.isfinite(self.predictions).all():
             self.done[indices[slopes[indices] == 0]], indices = True, indices[slopes[indices] != 0]

@@ -15,18 +15,17 @@ from .._backend.control import if_needed, while_loop
 from .._data.rows import row_sums
 from .._model.metric import orientation, size_of
 from .priority import leaving_leverage
+from .refit import Refits
 from .refit_order import RefitOrder, order_of, scorers_for
 from .refitter import Refitter
-from .remainder import FIRST_BATCH, Queue, next_count
+from .remainder import ALL_SETS, FIRST_BATCH, Queue, next_count
 from .rows import Rows
 from .scoring import Scorer
 
 S = TypeVar("S")
 
-ALL_SETS = 100
-"""Up to so many sets are all refitted, unless each takes the general solver for kinks."""
 _TINY = 10_000
-"""If X also has at most so many entries, exact refits cost little more than rough ones."""
+"""If the sets are few and X has at most so many entries, exact refits cost little more than rough ones."""
 _ALONE = 0.999
 """A row of this leverage may leave a direction undetermined, or nearly so, which only an exact refit detects."""
 ROUGHEST = 0.02
@@ -87,10 +86,7 @@ class RefitLoop(abc.ABC):
 
         def refit(state: None, done: Array, goal: Array) -> tuple[None, Array]:
             self.count, batch = int(goal), np.asarray(self.queue.order[int(done) : int(goal)])
-            accuracies = self._accuracies(batch, tolerance)
-            for accuracy in np.unique(accuracies).tolist():
-                if not self.failed:
-                    self.refitter.refit(batch[accuracies == accuracy], accuracy)
+            self.refitter.refit(batch, self._accuracies(batch, tolerance))
             self._assess()
             return None, goal
 
@@ -105,7 +101,7 @@ class RefitLoop(abc.ABC):
 
     @abc.abstractmethod
     def _accuracies(self, batch: np.ndarray, tolerance: float) -> np.ndarray:
-        """For each set of a batch, as in `batched_refits`. Exact refits, of accuracy 0, go first."""
+        """For each set of a batch, as in `batched_refits`."""
 
     @abc.abstractmethod
     def _assess(self) -> None:
@@ -128,6 +124,8 @@ class OrderedLoop(RefitLoop):
         return value, self.error * float(size_of(sign * value, sign) if scorer.pooled else self.scale)
 
     def _next_count(self) -> int:
+        if self.refitter.takes_all(self.queue):
+            return int(self.queue.length)
         return int(next_count(self.queue, self.count, self._order.first_batch))
 
     def _accuracies(self, batch: np.ndarray, tolerance: float) -> np.ndarray:
@@ -138,26 +136,25 @@ class OrderedLoop(RefitLoop):
         self.change, self.error, self.scale = map(float, found[:3])
 
 
+def needs_exact_refit(refits: Refits, rows: Rows, by_leverage: bool = True) -> np.ndarray:
+    """The sets that may leave a direction undetermined: those with no ALO, or with a leverage near 1."""
+    alone = np.isnan(row_sums(rows.predictions))
+    if by_leverage:
+        alone |= leaving_leverage(refits.problem, rows.leverage, refits.fraction) > _ALONE
+    return np.asarray(refits.sets.sum(1.0 * alone) > 0)
+
+
 class Repair(OrderedLoop):
     """The loop for ALO's error, in the risk by the scorer's metric and, if ``by_loss_too``, by the loss's own."""
 
     def __init__(self, refitter: Refitter, scorer: Scorer, rows: Rows, by_loss_too: bool = True) -> None:
         refits, slopes, scorers = refitter.refits, refitter.kinked_slopes, scorers_for(scorer, by_loss_too)
         super().__init__(refitter, scorers, order_of(refits, scorers, rows, slopes))
-        alone = np.isnan(row_sums(rows.predictions))
-        if slopes is None:
-            alone |= leaving_leverage(refits.problem, rows.leverage, refits.fraction) > _ALONE
-        self._exactly = refits.sets.sum(1.0 * alone) > 0
-        # With very many rows per coefficient, the whole exposure can be within a tolerance. Few sets are refitted in
-        # any case, and under a kinked loss the exposures are only a sampling order.
-        if self.queue.length and (slopes is not None or refits.sets.count <= ALL_SETS):
-            self.error = np.inf
+        self._exactly = needs_exact_refit(refits, rows, by_leverage=slopes is None)
 
     def _next_count(self) -> int:
-        problem = self._problem
-        if self._sets.count <= ALL_SETS and (not problem.nonsmooth or self.refitter.has_shortcut):
-            return int(self.queue.length)
-        if problem.loss.kinked or self.refitter.has_shortcut:
+        """Refits that go one by one come in small batches, unless they only sample a kinked loss."""
+        if self._problem.loss.kinked or self.refitter.has_shortcut or self.refitter.takes_all(self.queue):
             return super()._next_count()
         return int(next_count(self.queue, self.count, FIRST_BATCH))
 

@@ -5,14 +5,13 @@ variance: it has shrunk the very column in which it is extreme, as no new row ca
 loop, each at its own scales.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._backend.arrays import Array, median_where, overwrite, xp
 from .._backend.choice import on_host
-from .._backend.control import opaque
+from .._backend.control import if_needed, opaque
 from .._backend.tree import Tree, memoized
 from .._data.status import Status
 from .._data.stored import replaced
@@ -26,9 +25,9 @@ from .._solvers.smooth.hessian_free import by_cost
 from .._solvers.standardization import scales_of
 from ..penalties._forms import Nonsmooth
 from .diagnostics import TOLERATED_ERROR
-from .error import measured, measured_in_trace
+from .error import by_refitter, measured, one_by_one
 from .leaks import gains_of, leaked_changes
-from .refit import Refits, Unscaled, refit_one
+from .refit import Refits, Unscaled
 from .refit_order import RefitOrder
 from .refitter import Refitter
 from .remainder import queue_of
@@ -39,8 +38,6 @@ from .scoring import Scorer
 _BATCH, _SPARSE_BATCH = 8, 32
 """Sets in the first batch. Under a penalty with kinks most refits change little, and a few change much."""
 _MOST_TO_MEASURE = 32
-_AT_ONCE = 6e5
-"""All the sets that count are refitted in one batch if X has at most so many entries, summed over them."""
 
 
 class Leak(Tree):
@@ -99,10 +96,7 @@ class Leak(Tree):
 
 
 class Rescaling(OrderedLoop):
-    """The loop that corrects held-out predictions for the scales. ``coef`` is that of the fit on all rows.
-
-    It can also stand in for its `Refitter`, whose ``predictions``, ``statuses``, ``keep`` and ``refit`` it exposes.
-    """
+    """The loop that corrects held-out predictions for the scales. ``coef`` is that of the fit on all rows."""
 
     def __init__(
         self,
@@ -117,53 +111,32 @@ class Rescaling(OrderedLoop):
         leak = leak or Leak.of(model, data, sets, scorer.fraction)
         refitter = Refitter(leak.refits(Unscaled(model, data, coef), sets, scorer.fraction, predictions), predictions)
         super().__init__(refitter, [scorer], leak.order(scorer, sets, coef, predictions))
-        self.predictions, self.statuses, self.refit = refitter.predictions, refitter.statuses, refitter.refit
-
-    @property
-    def keep(self) -> Callable[[np.ndarray, Array], None] | None:
-        return self.refitter.keep
-
-    @keep.setter
-    def keep(self, keep: Callable[[np.ndarray, Array], None] | None) -> None:
-        self.refitter.keep = keep
+        self.predictions = refitter.predictions
 
     def measure(self) -> float:
         """The relative error from using the scales of all rows, from just enough refits to decide `reliable`."""
-        return measured(self, _MOST_TO_MEASURE)
-
-    def _next_count(self) -> int:
-        """On a small problem, a batch costs about the same whatever its size."""
-        is_small = self._problem.design.entries * self.queue.length <= _AT_ONCE
-        return int(self.queue.length) if is_small and self.refitter.has_shortcut else super()._next_count()
+        refitting = by_refitter(self.refitter, self._order)
+        return float(measured(self._order, self._scorers[0], self._sets, self.predictions, refitting, _MOST_TO_MEASURE))
 
 
 def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Sets | None) -> Risk:
     """A standardized model's ALO risk, with an error that includes what its refits' own scales would change."""
-    if not risk.fit or (on_host() and risk.status):
+    if not risk.fit:
         return risk
-    added = _error_of_scales(inputs, frequency, groups, risk.fit.coef, joined_predictions(risk))
+    (model, data, metric), sets = inputs, groups or single_rows(len(inputs.data.y))
+    scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
+    given = (Unscaled(model, data, risk.fit.coef), scorer, sets, joined_predictions(risk))
+    added = if_needed(risk.status == Status.OK, lambda: opaque(_error_of_scales, *given), lambda: np.zeros(()))
     diagnostics = risk._diagnostics._replace(error=risk._diagnostics.error + added)
     reliable = risk.reliable & (diagnostics.error < TOLERATED_ERROR)
     return replaced(risk, _diagnostics=diagnostics, reliable=reliable)
 
 
-def _error_of_scales(inputs: Inputs, frequency: bool, groups: Sets | None, coef: Array, predictions: Array) -> Array:
-    (model, data, metric), sets = inputs, groups or single_rows(len(inputs.data.y))
-    scorer = Scorer(metric, loss_of(model), data.y, data.weights, frequency, groups)
-    if not on_host():
-        return opaque(_measured_in_trace, Unscaled(model, data, coef), scorer, sets, predictions)
-    if not (leak := Leak.of(model, data, sets, scorer.fraction)).is_material:
-        return np.zeros(())
-    return np.array(Rescaling(model, data, scorer, sets, coef, predictions, leak).measure())
-
-
-def _measured_in_trace(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictions: Array) -> Array:
+def _error_of_scales(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictions: Array) -> Array:
     leak = Leak.of(unscaled.model, unscaled.data, sets, scorer.fraction)
+    if on_host() and not leak.is_material:
+        return np.zeros(())
     refits = leak.refits(unscaled, sets, scorer.fraction, predictions)
-
-    def refit(indices: Array) -> tuple[Array, Array]:
-        found = refit_one(refits, indices[0])
-        return found.z[None], 1.0 * (found.status != Status.OK)[None]
-
     order = leak.order(scorer, sets, unscaled.coef, predictions)
-    return measured_in_trace(order, scorer, sets, predictions, refit, 1, _MOST_TO_MEASURE)
+    refitting = by_refitter(Refitter(refits, predictions), order) if on_host() else one_by_one(refits)
+    return measured(order, scorer, sets, predictions, refitting, _MOST_TO_MEASURE)

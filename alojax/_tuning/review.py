@@ -171,7 +171,7 @@ class Scales:
         if nearest is not None and abs(nearest - position) <= reach and exposure:
             return self._rates[nearest] * exposure
         error = loop.measure()
-        if loop.count and not loop.failed:
+        if loop.refitter.done.any() and not loop.failed:
             self._rates[position] = error / exposure
         return error
 
@@ -211,7 +211,7 @@ class SweepReview:
             return loses is not None and loses(*loop.estimate())
 
         if not tolerance:
-            loop.refit(np.flatnonzero(self._scorer.tested))
+            loop.refitter.refit(np.flatnonzero(self._scorer.tested))
             loop.error = 0.0
         elif loop.error > tolerance and not enough():
             loop.until(tolerance / 2, enough)

@@ -51,6 +51,26 @@ def test_large_errors_are_flagged_and_repaired(model, data, strengths):
     assert share.min() == 1 if len(y) <= 100 else share[error < 0.02].mean() < 0.5
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_traced_flag_is_as_strict_as_an_ordinary_one(standardize):
+    """With few positives, heavy tails and a copied column."""
+    model = aj.Model(losses.Logistic(), aj.penalties.Lasso(0.4), standardize=standardize)
+    traced, errors = jax.jit(aj.alo), []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = rng.standard_t(3, size=(80, 6))[:, [0, 0, 1, 2, 3, 4, 5]]
+        y = 1.0 * ((X[:, 0] + rng.logistic(size=80) / 2).argsort().argsort() >= 72)
+        with warnings.catch_warnings(action="ignore", category=aj.ReliabilityWarning):
+            ordinary, risk, exact = (estimate(model, X, y) for estimate in (aj.alo, traced, aj.loo))
+        assert_allclose(risk.value, ordinary.value, rtol=1e-6)
+        errors.append(abs(risk.value / exact.value - 1))
+        # At its own scales an ordinary call adds two errors, which may cancel in a traced one.
+        assert risk.reliable == ordinary.reliable or (standardize and errors[-1] < 0.1)
+        assert not risk.reliable or errors[-1] < 0.1
+    assert min(errors) < 0.02 and max(errors) > 0.1
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_tune_reports_a_checked_risk_near_the_least(seed):
     X, y = draw(CROWDED, seed=seed)

@@ -4,7 +4,6 @@ Let ``rⱼ`` be a refit's scale of column j over that of all rows. A separable p
 penalty on the shared ones, with the factors ``l2ⱼ·rⱼ²`` and ``l1ⱼ·rⱼ``.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,50 +83,27 @@ def _ratios(batch: Problem, variances: Array, scale: Array) -> Array:
     return xp.where(variances > 0, xp.sqrt(xp.abs(variances)), 1 if batch.intercept else 1 / scale)
 
 
-def solve_with_own_hessians(batch: Problem, theta: Array) -> tuple[Array, Array, Array]:
-    """With ridge on every column: the solutions, their predictions, and which converged. Each step is exact."""
-    assert isinstance(batch.form, Diagonal)
-    l2 = batch.strength[:, None] * batch.form.l2
-    step_for = (_by_columns if batch.design.size < batch.design.rows else _by_rows)(batch, l2)
+def solve_with_own_kernels(batch: Problem, theta: Array) -> tuple[Array, Array, Array]:
+    """For wide data with ridge on every column: the solutions, their predictions, and which converged.
 
-    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, which: Array) -> Step:
-        direction = step_for(which, gradient, d)
-        descends = np.vecdot(direction, gradient) <= 0
-        return Step(direction, problem.shift(direction), np.zeros(len(theta)), descends, ~descends, which)
-
-    thetas = np.tile(theta, (len(l2), 1))
-    start = Position(thetas, z := batch.predict(thetas), batch.terms(z))
-    end, _, converged = minimize(batch, start, np.array(False), propose, np.arange(len(z)), stopping_for(FAST, _STEPS))
-    # Where a loss is concave, the point might be a saddle.
-    return end.theta, end.z, converged & (end.terms.d >= 0).all(axis=1)
-
-
-def _by_columns(batch: Problem, l2: Array) -> Callable[[Array, Array, Array], Array]:
-    """The Newton steps of some of the refits, from their gradients and row curvatures."""
-    values = batch.design.written_out()
-
-    def step_for(which: Array, gradient: Array, d: Array) -> Array:
-        hessians = plus_diagonal((values * d[:, None]) @ values.T, l2[which])
-        return -solve(hessians, gradient[..., None])[..., 0]
-
-    return step_for
-
-
-def _by_rows(batch: Problem, l2: Array) -> Callable[[Array, Array, Array], Array]:
-    """`_by_columns` for wide data.
-
-    With Λ the penalty's Hessian and ``K = XΛ⁻¹Xᵀ``, the step for a gradient v is ``−Λ⁻¹(v − Xᵀs)``, and ``−c`` in the
-    intercept, where ``(I + DK)s − Dc = DXΛ⁻¹v`` and ``Σs`` is the intercept's entry of v.
+    With Λ the penalty's Hessian and ``K = XΛ⁻¹Xᵀ``, the Newton step for a gradient v is ``−Λ⁻¹(v − Xᵀs)``, and ``−c``
+    in the intercept, where ``(I + DK)s − Dc = DXΛ⁻¹v`` and ``Σs`` is the intercept's entry of v.
     """
-    values, inverse = batch.design.written_out(), ratio(1, l2)
+    assert isinstance(batch.form, Diagonal)
+    values, inverse = batch.design.written_out(), ratio(1, batch.strength[:, None] * batch.form.l2)
     kernels = np.array([(scaled := values * root[:, None]).T @ scaled for root in np.sqrt(inverse)])
 
-    def step_for(which: Array, gradient: Array, d: Array) -> Array:
+    def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, which: Array) -> Step:
         sides = np.stack([d * batch.shift(inverse[which] * gradient), d], axis=-1)
         by_gradient, by_level = solve(plus_diagonal(d[..., None] * kernels[which], 1), sides).transpose(2, 0, 1)
         level = batch.intercept * (gradient[:, -1] - total(by_gradient)) / total(by_level)
         direction = inverse[which] * (batch.transposed_times(by_gradient + level[:, None] * by_level) - gradient)
         direction[:, -1] -= level
-        return direction
+        descends = np.vecdot(direction, gradient) <= 0
+        return Step(direction, problem.shift(direction), np.zeros(len(theta)), descends, ~descends, which)
 
-    return step_for
+    thetas = np.tile(theta, (len(inverse), 1))
+    start = Position(thetas, z := batch.predict(thetas), batch.terms(z))
+    end, _, converged = minimize(batch, start, np.array(False), propose, np.arange(len(z)), stopping_for(FAST, _STEPS))
+    # Where a loss is concave, the point might be a saddle.
+    return end.theta, end.z, converged & (end.terms.d >= 0).all(axis=1)
