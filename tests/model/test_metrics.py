@@ -1,3 +1,5 @@
+"""The built-in metrics, against scikit-learn's."""
+
 import jax
 import numpy as np
 import pytest

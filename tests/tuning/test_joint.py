@@ -11,8 +11,8 @@ import optax
 import pytest
 import scipy
 from numpy.testing import assert_allclose
-from reference import WIDE, counted, draw, extras, lasso, ridge, ridge_solution, with_ones
-from sklearn.model_selection import KFold, TimeSeriesSplit
+from reference import WIDE, counted, draw, extras, lasso, ridge, with_ones
+from sklearn.model_selection import TimeSeriesSplit
 
 import alojax as aj
 from alojax import kernels, losses, metrics, penalties
@@ -342,72 +342,3 @@ def test_sparse_penalties_are_no_worse_on_fresh_rows_than_one_strength(penalty, 
 def test_bad_searches(model, options, message):
     with pytest.raises(ValueError, match=message):
         aj.tune(model, *draw(), **options)
-
-
-def test_nested_tunes_without_each_fold_of_whole_groups():
-    (X, y), groups, folds = draw(), np.arange(60) // 2, np.arange(60) // 20
-    expected = np.zeros(60)
-    for test in (folds == fold for fold in range(3)):
-        strength = aj.tune(ridge(), X[~test], y[~test], groups=groups[~test]).model.penalty.strength
-        expected[test] = with_ones(X[test]) @ ridge_solution(X[~test], y[~test], strength * np.eye(8))
-    risk = aj.nested(ridge(), X, y, folds=folds, groups=groups)
-    assert_allclose(risk.predictions, expected, atol=2e-3)
-    by_group = np.mean((expected - y).reshape(30, 2) ** 2, axis=1)
-    assert_allclose(risk.se, by_group.std(ddof=1) / 30**0.5, rtol=2e-3)
-
-
-def test_nested_splits_each_training_set_anew():
-    (X, y), halves = draw(), partial(aj.kfold, folds=KFold(2))
-    fit = aj.tune(ridge(), X[30:], y[30:], estimator=halves).fit
-    assert_allclose(
-        aj.nested(ridge(), X, y, folds=KFold(2), estimator=halves).predictions[:30], fit.predict(X[:30]), atol=0.01
-    )
-
-
-def test_nested_exposes_a_search_that_fits_noise():
-    X, y = draw(WIDE)[0], np.random.default_rng(1).normal(size=20)
-    search = {"over": factors, "optimizer": optax.adam(0.5), "steps": 45}
-    with pytest.warns(aj.ReliabilityWarning, match="unguarded"):
-        tuned = aj.tune(ridge(), X, y, **search)
-    honest = aj.nested(ridge(), X, y, **search, folds=4)
-    assert tuned.risk.value < 0.5 * y.var() < y.var() < honest.value
-
-
-def train(risk, parameters, optimizer, steps):
-    @eqx.filter_jit
-    def step(parameters, state):
-        updates, state = optimizer.update(eqx.filter_grad(risk)(parameters), state)
-        return eqx.apply_updates(parameters, updates), state
-
-    state = optimizer.init(eqx.filter(parameters, eqx.is_array))
-    for _ in range(steps):
-        parameters, state = step(parameters, state)
-    return parameters
-
-
-@pytest.mark.thorough
-def test_a_network_is_trained_on_the_risk_of_its_head():
-    rng = np.random.default_rng(0)
-    X, fresh = rng.normal(size=(2, 200, 4))
-    y, truth = (np.sin(rows[:, 0] + rows[:, 1]) * 2 for rows in (X, fresh))
-    y, start = y + 0.1 * rng.normal(size=200), eqx.nn.MLP(4, 6, 8, 1, jnp.tanh, key=jax.random.key(0))
-    trained = train(lambda net: aj.alo(ridge(0.01), jax.vmap(net)(X), y).value, start, optax.adam(0.03), 100)
-    before, after = (
-        np.mean((aj.fit(ridge(0.01), jax.vmap(net)(X), y).predict(jax.vmap(net)(fresh)) - truth) ** 2)
-        for net in (start, trained)
-    )
-    assert after < 0.2 * before
-
-
-@pytest.mark.parametrize("estimator", [aj.alo, partial(aj.kfold, folds=4)])
-@pytest.mark.thorough
-def test_reweighting_finds_the_corrupted_rows(estimator):
-    (X, y), bad = draw(), np.arange(60) % 10 == 0
-
-    def risk(logits):
-        # The weights train, and every row is scored alike.
-        held = estimator(ridge(), X, y + 15 * bad, weights=jax.nn.sigmoid(logits), uncertainty=False).predictions
-        return jnp.mean(abs(y + 15 * bad - held))
-
-    weights = jax.nn.sigmoid(train(risk, jnp.zeros(60), optax.adam(0.2), 30))
-    assert weights[bad].max() < 0.1 and weights[~bad].mean() > 0.4

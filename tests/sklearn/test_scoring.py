@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import sklearn
+from estimator_cases import COUNTS, NEWTON, TARGETS, THREE, TIGHT, YES_NO, X, assert_same_fit, logistic, y
 from numpy.testing import assert_allclose
 from sklearn import linear_model as lm
 from sklearn import metrics as sm
@@ -12,7 +13,6 @@ from sklearn import svm
 from sklearn.metrics import get_scorer, hinge_loss, log_loss, make_scorer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from test_sklearn import COUNTS, NEWTON, TARGETS, THREE, TIGHT, YES_NO, X, assert_same_fit, float32, logistic, y  # noqa: F401
 
 import alojax as aj
 from alojax import losses, penalties
