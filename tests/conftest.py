@@ -1,4 +1,8 @@
+import gc
 import os
+
+# Workers already fill the cores, so BLAS's own threads would only wait for them. NumPy reads this as it is imported.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
@@ -12,6 +16,11 @@ if jax.__version_info__ < (0, 11):
 else:
     QUICK += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter=true,xla_cpu_disable_new_fusion_emitters=true"
 os.environ.setdefault("XLA_FLAGS", QUICK)
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise spend a tenth of the time scanning the imported modules."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

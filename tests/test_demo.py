@@ -13,6 +13,7 @@ from alojax.__main__ import main
 
 def test_the_demonstration_runs_without_warnings(tmp_path):
     command, default = [sys.executable, "-m", "alojax", "--plot", tmp_path / "risk.png"], os.environ | {"XLA_FLAGS": ""}
+    default.pop("OPENBLAS_NUM_THREADS")
     run = subprocess.run(command, capture_output=True, text=True, check=True, env=default)
     risks = [float(value) for value in re.findall(r"Risk: (\S+)", run.stdout)]
     assert len(risks) == 2 and all(0.06 < risk < 0.1 for risk in risks)

@@ -489,22 +489,28 @@ def test_derivatives_of_elements_that_take_different_branches(under_each_strateg
     assert_allclose(*under_each_strategy(slopes), rtol=1e-3)
 
 
+def by_path(model, X, y, strengths):
+    return aj.path(model, X, y, strengths=strengths)
+
+
+def by_grid(model, X, y, strengths):
+    return aj.grid(aj.product(model, strength=strengths), X, y)
+
+
 @pytest.mark.parametrize(
-    "model, call",
+    "model, call, has_float64",
     [
-        (lasso(), lambda model, X, y, strengths: aj.path(model, X, y, strengths=strengths)),
-        (ridge(), lambda model, X, y, strengths: aj.path(model, X, y, strengths=strengths)),
-        (ridge(), lambda model, X, y, strengths: aj.grid(aj.product(model, strength=strengths), X, y)),
+        pytest.param(lasso, by_path, True, marks=thorough),
+        (lasso, by_path, False),
+        *((ridge, call, has_float64) for call in (by_path, by_grid) for has_float64 in (True, False)),
     ],
-    ids=["lasso", "ridge", "grid"],
 )
-@pytest.mark.parametrize("has_float64", [True, False])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_float32_is_accurate_or_flagged(model, call, has_float64, monkeypatch):
     """Polynomial columns, with JAX's default settings. A device that has no float64 must not be given any."""
     x, program, dtypes = np.linspace(-9, -3, 60), compilation._small_program, set()
     X, y = np.float32(x[:, None] ** np.arange(1, 9)), np.float32(np.sin(2 * x) + 0.01 * draw()[1])
-    strengths = np.geomspace(1e7, 1e-3, 21)
+    model, strengths = model(), np.geomspace(1e7, 1e-3, 21)
     expected = np.asarray(call(model, X, y, strengths).risks)
 
     def recorded(*key):

@@ -8,13 +8,6 @@ import pytest
 import alojax as aj
 from alojax import kernels, losses, penalties
 from alojax._backend import memory
-from alojax._inputs import sizes
-
-
-@pytest.fixture(autouse=True)
-def keep_small_matrices_sparse(monkeypatch):
-    monkeypatch.setattr(sizes, "_SMALL", 0)
-    monkeypatch.setattr(sizes, "_DENSITY", np.inf)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,16 @@ import jax
 import pytest
 from numpy.testing import assert_allclose
 from reference import draw, lasso, ridge
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import alojax as aj
 from alojax._backend.threads import serial_blas
+
+
+@pytest.fixture(autouse=True)
+def several_blas_threads():
+    with threadpool_limits(2, "blas"):
+        yield
 
 
 def blas_threads():
@@ -27,7 +33,7 @@ def test_blas_is_restored_when_the_thread_that_limited_it_leaves_first():
         assert blas_threads() == {1}
         one.submit(first.__exit__, None, None, None).result()
         other.submit(second.__exit__, None, None, None).result()
-        assert blas_threads() == before
+        assert blas_threads() == before == {2}
 
 
 @pytest.mark.thorough

@@ -102,10 +102,11 @@ def test_fit_is_optimal_and_alo_is_one_newton_step(loss, kind):
     ],
     ids=["log cosh", "Huber", "Poisson", "Gamma"],
 )
-def test_cold_starts_converge_at_any_scale_of_y(loss, kind, scales):
+@pytest.mark.parametrize("checked", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_cold_starts_converge_at_any_scale_of_y(loss, kind, scales, checked):
     X, y = draw(kind=kind)
     for scale in scales:
-        fit = aj.alo(ridge(1e-7, loss), X, scale * y).fit
+        fit = aj.alo(ridge(1e-7, loss), X, scale * y).fit if checked else aj.fit(ridge(1e-7, loss), X, scale * y)
         g = np.asarray(jax.vmap(jax.grad(loss, 1))(scale * y, fit.predict(X)))
         assert abs(X.T @ g + 1e-7 * fit.coef).max() < 1e-7 * abs(g).sum()
 

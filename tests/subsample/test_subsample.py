@@ -107,18 +107,18 @@ def ridge_procedure(X, y, weights):
     return lambda rows: (rows - centre) @ coef + level
 
 
-def test_every_kind_of_base_gives_the_same_curve_and_the_same_bag():
+@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=pytest.mark.thorough)])
+def test_every_kind_of_base_gives_the_same_curve_and_the_same_bag(steps):
     (X, y), weights = draw(SHAPE), extras(70)["weights"] * (np.arange(70) % 11 > 0)
     general = aj.Model(losses.Squared(), penalties.Ridge(2.0, factors=np.ones(20)))
     bases, given = [linear_model.Ridge(2.0), ridge(2.0), general, ridge_procedure], {"bags": 3, "weights": weights}
     curves = [aj.learning_curve(base, X, y, sizes=[40, 5, 20, 5], **given, **SQUARED) for base in bases]
-    for steps in (0, 1):
-        options = {"steps": steps, "select": "holdout", "sizes": [5, 20, 40], **given, **SQUARED}
-        bags = [aj.monotonize(base, pd.DataFrame(X), y, **options) for base in bases]
-        for curve, bag in zip(curves, bags, strict=True):
-            assert_allclose([curve.risks, curve.se], [curves[0].risks, curves[0].se])
-            assert_allclose(bag.curve.risks, bags[0].curve.risks)
-            assert_allclose(bag.predict(X), X @ bags[0].coef + bags[0].intercept)
+    options = {"steps": steps, "select": "holdout", "sizes": [5, 20, 40], **given, **SQUARED}
+    bags = [aj.monotonize(base, pd.DataFrame(X), y, **options) for base in bases]
+    for curve, bag in zip(curves, bags, strict=True):
+        assert_allclose([curve.risks, curve.se], [curves[0].risks, curves[0].se])
+        assert_allclose(bag.curve.risks, bags[0].curve.risks)
+        assert_allclose(bag.predict(X), X @ bags[0].coef + bags[0].intercept)
     assert curves[0].sizes.tolist() == [40, 5, 20, 5] and bags[-1].coef is None
 
 

@@ -203,7 +203,7 @@ def test_an_optimizer_is_compiled_once():
     [
         None,
         optax.adam(0.3),
-        optax.lbfgs(),
+        pytest.param(optax.lbfgs(), marks=pytest.mark.thorough),
         optax.adam(optax.warmup_constant_schedule(0, 0.3, 10)),
         optax.adam(optax.linear_schedule(0, 0.3, 1, transition_begin=40)),
         optax.MultiSteps(optax.adam(0.3), 2),

@@ -15,6 +15,12 @@ from sklearn.model_selection import KFold
 import alojax as aj
 from alojax import losses, penalties
 
+rng = np.random.default_rng(0)
+X = rng.standard_t(5, size=(120, 20))
+y = X[:, :3].sum(axis=1) + rng.standard_t(4, 120)
+FRAME = pd.DataFrame(X).add_prefix("x")
+LASSO = aj.Model(losses.Squared(), penalties.Lasso())
+
 
 def factors(model):
     return model.penalty.factors
@@ -47,13 +53,6 @@ def test_nested_exposes_a_search_that_fits_noise():
         tuned = aj.tune(ridge(), X, y, **search)
     honest = aj.nested(ridge(), X, y, **search, folds=4)
     assert tuned.risk.value < 0.5 * y.var() < y.var() < honest.value
-
-
-rng = np.random.default_rng(0)
-X = rng.standard_t(5, size=(120, 20))
-y = X[:, :3].sum(axis=1) + rng.standard_t(4, 120)
-FRAME = pd.DataFrame(X).add_prefix("x")
-LASSO = aj.Model(losses.Squared(), penalties.Lasso())
 
 
 def test_nested_keeps_what_each_fold_chose():
