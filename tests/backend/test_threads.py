@@ -2,29 +2,25 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 from numpy.testing import assert_allclose
 from reference import draw, lasso, ridge
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info
 
 import alojax as aj
 from alojax._backend.threads import serial_blas
-
-
-@pytest.fixture(autouse=True)
-def several_blas_threads():
-    with threadpool_limits(2, "blas"):
-        yield
 
 
 def blas_threads():
     return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
-def test_blas_is_restored_when_the_thread_that_limited_it_leaves_first():
+def leave_in_the_order_of_entering():
     first, second = serial_blas(10), serial_blas(10)
     before = blas_threads()
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
@@ -33,11 +29,10 @@ def test_blas_is_restored_when_the_thread_that_limited_it_leaves_first():
         assert blas_threads() == {1}
         one.submit(first.__exit__, None, None, None).result()
         other.submit(second.__exit__, None, None, None).result()
-        assert blas_threads() == before == {2}
+        assert blas_threads() == before
 
 
-@pytest.mark.thorough
-def test_searches_can_run_side_by_side():
+def search_side_by_side():
     def risk(seed):
         return jax.block_until_ready(aj.tune(lasso(), *draw((60, 30), seed=seed)).risk.value)
 
@@ -46,6 +41,16 @@ def test_searches_can_run_side_by_side():
         before = blas_threads()
         assert_allclose(list(pool.map(risk, range(8))), expected)
         assert blas_threads() == before
+
+
+@pytest.mark.parametrize(
+    "check", [leave_in_the_order_of_entering, pytest.param(search_side_by_side, marks=pytest.mark.thorough)]
+)
+def test_threads_restore_the_number_of_blas_threads(check):
+    """In a process of its own, since the suite has only one BLAS thread."""
+    settings = {"OPENBLAS_NUM_THREADS": "2", "JAX_ENABLE_X64": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    code = f"import test_threads; test_threads.{check.__name__}()"
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | settings, timeout=300)
 
 
 def risk_by(loss):
