@@ -1,1 +1,1 @@
-"""From a problem to its optimum, and to the `LocalModel` around it."""
+"""The solvers, the optimality test, and the `LocalModel` around a solution."""

@@ -69,7 +69,7 @@ class Fit(Named):
     shared: Array | None = None
     _baseline: Array | None = None
     _strata: tuple[str, ...] | None = eqx.field(static=True, default=None)
-    """Their names, if they are not numbers. The baseline holds their places among these."""
+    """The names of the strata, if they are not numbers. ``_baseline`` holds indices into these."""
 
     @property
     def converged(self) -> Array:
@@ -186,9 +186,9 @@ def fit(
     X
         (rows, columns): an array, nested lists, a numeric data frame or a SciPy sparse matrix.
     y, weights, offset
-        One number per row. Weights are at least 0, and are not normalized. Where one is 0, y may be NaN.
-        The squared loss takes a column of y per
-        target. The offset may be one number for all rows, and with several outputs has a column for each.
+        One number per row. Weights are at least 0, and are not normalized. Where one is 0, y may be NaN. The squared
+        loss takes a column of y per target. The offset may be one number for all rows, and with several outputs has a
+        column for each.
     start
         A `Fit` of any model on these columns, traced or not, at which the solver begins. That changes no convex
         problem's answer, and picks the local minimum of any other. A start that failed is not used.
@@ -221,23 +221,23 @@ def fit_checked(model: Model, data: Data) -> Fit:
 
 
 def for_each_target(solve: Callable[[Model, Data], R], model: Model, data: Data) -> R:
-    """The results for the targets of a model that `is_by_target`, with a leading axis over them."""
+    """``solve`` for each target of a model that `is_by_target`, stacked along a leading axis."""
     return map_in_turn(lambda target: solve(of_target(model, target), data.of_target(target)), xp.arange(data.outputs))
 
 
 def joined_fits(each: Fit) -> Fit:
-    """From the fits `for_each_target` to one of several outputs, which fails if any did."""
+    """One fit of several outputs, from the stacked fits of `for_each_target`. It fails if any of them did."""
     status = each.status[xp.argmax(each.status != Status.OK)]
     return Fit(void_unless_ok(status, each.coef.T), void_unless_ok(status, each.intercept), xp.asarray(status))
 
 
 def case_of(model: Model, data: Data, X: MatrixLike) -> Case | None:
-    """What shows the cause of a failure. There is none for targets that are too many to examine together."""
+    """The input for diagnosing a failure, or None if the targets are too many to examine together."""
     return None if is_by_target(model) else Case(model, data, columns_of(X))
 
 
 def as_fit(problem: Problem, coordinates: Coordinates, theta: Array, status: Array, ties: bool = True) -> Fit:
-    """A solution in the user's terms. ``ties`` is as in `Options`."""
+    """A `Fit` from a solution in the solver's coordinates. ``ties`` is as in `Options`."""
     if coordinates.features is not None:
         terms = problem.terms(z := problem.predict(theta))
         curvature = problem.diagonals(terms.d).max()
@@ -266,7 +266,7 @@ def _beside_coefficients(problem: Problem, theta: Array, status: Array) -> tuple
 
 
 def in_kernel_terms(fit: Fit, features: KernelFeatures | None) -> Fit:
-    """From a fit on a kernel's features, if there is one, to a fit that can predict new rows."""
+    """Convert coefficients of a kernel's features to one coefficient per training row. Without a kernel, ``fit``."""
     if features is None:
         return fit
     return Fit(_times(fit.coef, features.mixing), fit.intercept, fit.status, features.kernel, xp.array(features.rows))
@@ -290,7 +290,7 @@ def _predict(fit: Fit, X: Any, offset: Array) -> Array:
 
 
 def _cancels(X: Any, coef: Array, z: Array) -> bool:
-    """Whether the predictions are far smaller than their terms."""
+    """Whether the predictions are so much smaller than ``|X|·|coef|`` that they have lost digits."""
     sizes = np.abs(coef)
     return bool(np.any(fetch(_terms(X, sizes)) * LOST_DIGITS > np.abs(z).max(axis=0, initial=0) + sizes.max(initial=0)))
 
@@ -307,7 +307,7 @@ def _linear(fit: Fit, X: Any, offset: Array) -> Array:
 
 
 def mean_of(link: Link, z: Array, shared: Array | None, stacked_axes: int) -> Array:
-    """The means of y at the linear predictions ``z``, for results that ``jax.vmap`` stacked so many times."""
+    """The means of y at the linear predictions ``z``, which have ``stacked_axes`` leading axes from ``jax.vmap``."""
     if stacked_axes:
         return _for_each(lambda own: mean_of(*own, stacked_axes - 1), (link, z, shared))
     return link.snapshot(z.shape[1:]).mean(joined(link, z, shared))
@@ -327,7 +327,7 @@ def _survival(z: Array, scale: Array | None, baseline: Array | None, times: Arra
 
 
 def _for_each(fn: Callable[[R], Array], stacked: R) -> Array:
-    """Along the leading axis that ``jax.vmap`` gave to every array of a result."""
+    """Map ``fn`` over the leading axis that ``jax.vmap`` gave to every array of a result."""
     arrays, layout = split_arrays(stacked)
     return map_together(lambda own: fn(layout.filled(own)), arrays)
 
@@ -340,6 +340,6 @@ def is_single(result: Any) -> bool:
 
 
 def warn_if_failed(result: Fit, case: Case | None = None) -> None:
-    """Say why a concrete fit failed. Only its ``case`` can show the cause."""
+    """Warn if a concrete fit failed. The specific cause is diagnosed only if a ``case`` is given."""
     if is_single(result) and int(result.status) != Status.OK:
         warn(cause_of(Status(int(result.status)), case), ConvergenceWarning)

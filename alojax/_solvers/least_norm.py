@@ -1,8 +1,8 @@
-"""Of many solutions, the one that a vanishing ridge would leave: that whose coefficients have the least norm.
+"""The rule for ties: of many solutions, choose the one of least ``‖coef‖``, which is the limit of a vanishing ridge.
 
-If that leaves the intercept a range, it is the middle, as the median of an even count is. The rule uses only rows of
-positive weight, so a refit that starts from the full fit does not depend on its held-out row. If the solution is
-unique, the cost is one small Cholesky factorization.
+If an interval of intercepts remains, its midpoint is chosen, as for the median of an even count. The rule uses only
+rows of positive weight, so a refit that starts from the full fit does not depend on its held-out rows. If the solution
+is unique, the cost is one small Cholesky factorization.
 """
 
 from typing import NamedTuple
@@ -33,7 +33,7 @@ _DRIFT, _ROUNDS = 10, 3
 def least_norm(
     problem: Problem, theta: Array, multipliers: Multipliers | None, solved: Array
 ) -> tuple[Array, Multipliers | None]:
-    """From any solution, if the problem is ``solved``. It has no derivatives."""
+    """The solution of least norm, from any solution ``theta``. It changes nothing unless ``solved``."""
 
     def again(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         last, _, rounds = state
@@ -50,18 +50,18 @@ def least_norm(
     form = problem.form
     assert isinstance(form, Structured)
     full = form.term.excess(2 * multipliers.terms, xp.ones(()))
-    opened = xp.abs(form.arguments(theta)) > by_precision(1e-9, 1e-4) * greatest(xp.abs(theta))
+    nonzero = xp.abs(form.arguments(theta)) > by_precision(1e-9, 1e-4) * greatest(xp.abs(theta))
     tied = xp.abs(full - multipliers.terms) <= tie_tolerance() * xp.abs(full)
-    return theta, multipliers._replace(terms=xp.where(opened & tied, full, multipliers.terms))
+    return theta, multipliers._replace(terms=xp.where(nonzero & tied, full, multipliers.terms))
 
 
 def may_have_ties(problem: Problem, theta: Array, multipliers: Multipliers | None) -> Array:
     """False if this is the only solution, as far as the penalty declares where it is linear."""
-    return _are_open(problem, theta, _movable(problem, theta, multipliers))
+    return _has_null_space(problem, theta, _movable(problem, theta, multipliers))
 
 
 def may_have_hidden_ties(problem: Problem) -> Array:
-    """Whether there may be ties that `least_norm` cannot see, since the penalty does not declare where it is linear."""
+    """Whether there may be ties that `least_norm` cannot detect, since the penalty does not say where it is linear."""
     form = problem.form
     if not isinstance(form, Structured) or form.term.separable((form.columns, form.outputs or 1)) is not None:
         return xp.array(False)
@@ -77,14 +77,14 @@ def _is_singular(gram: Array) -> Array:
 
 
 def ties_only_in_coefficients(problem: Problem) -> bool:
-    """Whether it is a lasso whose solutions all predict alike on its own rows."""
+    """Whether it is an ℓ1 problem whose solutions all have the same predictions on the training rows."""
     return isinstance(problem.form, L1) and not isinstance(problem, HessianFree) and not problem.loss.partly_linear
 
 
 def break_l1_ties(problem: Problem, theta: Array, solved: Array) -> Array:
-    """`least_norm` with its derivatives, if the problem `ties_only_in_coefficients`.
+    """`least_norm` with its derivatives, for a problem that has `ties_only_in_coefficients`.
 
-    Solvers and ALO are quicker on independent columns, so this is left until coefficients or new rows are wanted.
+    Solvers and ALO are faster on independent columns, so this is deferred until coefficients or new rows are needed.
     """
     if isinstance(problem, HessianFree):
         return problem.slid(theta, least_norm=True)
@@ -98,7 +98,7 @@ def break_l1_ties(problem: Problem, theta: Array, solved: Array) -> Array:
 
 
 class _TieBreak(NamedTuple):
-    """In JAX, ``response`` is the derivative of the move in the first solution, for the coordinates at ``places``."""
+    """The chosen solution and, in JAX, the Jacobian of its move on the coordinates ``places``."""
 
     theta: Array
     places: Array
@@ -111,13 +111,14 @@ class _Equations(NamedTuple):
     Attributes
     ----------
     design, rows
-        Those coordinates' columns, and 1 for each row whose prediction is fixed.
+        The columns of those coordinates, and 1 for each row whose prediction must not change.
     coupling
         With several outputs, the projection that removes a common shift of all of them, if the loss ignores that.
     terms, fused
-        (coordinates, terms), for a generalized lasso, and 1 for each term that is fixed.
+        For a generalized lasso: its matrix as (coordinates, terms), and a positive weight for each term that must not
+        change.
     hessian
-        Of a penalty that is not diagonal, in the units of the design.
+        The Hessian of a smooth penalty that is not diagonal, scaled to the size of the design's Gram matrix.
     """
 
     places: Array
@@ -134,7 +135,7 @@ class _Equations(NamedTuple):
         return gram if self.coupling is None else gram * (self.coupling @ self.coupling.T)
 
     def by_rows_in(self, basis: Array) -> Array:
-        """`by_rows` in the directions that are the rows of ``basis``, formed afresh to keep the design's digits."""
+        """``B·by_rows·Bᵀ`` for ``B = basis``. It is formed from ``XBᵀ``, which is more accurate."""
         parts = basis[:, None] if self.coupling is None else basis[:, None] * self.coupling.T
         moves = (self.design.times(parts) * self.rows).reshape(len(basis), -1)
         return moves @ moves.T
@@ -148,7 +149,7 @@ class _Equations(NamedTuple):
 
 
 class _Movable(NamedTuple):
-    """The coordinates that have a range are the first ``number`` in ``order``, to be gathered at one of ``sizes``."""
+    """The coordinates that may change are the first ``number`` in ``order``. JAX pads them to one of ``sizes``."""
 
     solutions: SolutionSet
     order: Array
@@ -165,12 +166,12 @@ def _chosen(problem: Problem, theta: Array, multipliers: Multipliers | None, sol
         choice = _projected(problem, theta, movable.solutions, _equations(problem, theta, movable, size))
         return choice._replace(theta=_with_middle_intercept(problem, theta, choice.theta, movable.solutions.rows))
 
-    tied = if_needed(solved, lambda: solved & _are_open(problem, theta, movable), lambda: solved)
+    tied = if_needed(solved, lambda: solved & _has_null_space(problem, theta, movable), lambda: solved)
     return cond(tied, lambda: at_size(movable.number, movable.sizes[-1:], projected), lambda: same)
 
 
-def _are_open(problem: Problem, theta: Array, movable: _Movable) -> Array:
-    """Whether the equations allow a change. The ranges may still forbid it."""
+def _has_null_space(problem: Problem, theta: Array, movable: _Movable) -> Array:
+    """Whether the equality constraints allow a change. The inequality constraints may still forbid it."""
 
     def are_dependent(size: int) -> Array:
         equations = _equations(problem, theta, movable, size)
@@ -188,14 +189,16 @@ def _movable(problem: Problem, theta: Array, multipliers: Multipliers | None) ->
     if problem.loss.shift_invariant and problem.intercept:
         movable = overwrite(movable, -1, False)  # a shift of all the intercepts is settled by `on_gauge`
     if solutions.quadratic is not None and solutions.terms is None:
-        # A row space has coordinates that nothing depends on, which would always look like ties.
-        seen = xp.tile(problem.design.lengths() > 0, problem.outputs or 1) | (solutions.quadratic.diagonal(theta) != 0)
-        movable &= seen | (theta != 0)
+        # A `RowSpace` has coordinates that affect nothing, which must not count as ties.
+        matters = xp.tile(problem.design.lengths() > 0, problem.outputs or 1) | (
+            solutions.quadratic.diagonal(theta) != 0
+        )
+        movable &= matters | (theta != 0)
     return _Movable(solutions, xp.argsort(~movable, stable=True), total(1 * movable), _sizes(problem))
 
 
 def _sizes(problem: Problem) -> list[int]:
-    """The sizes at which movable coordinates are gathered. Beyond the last, ties are left as the solver left them."""
+    """The sizes to which the movable coordinates are padded. If there are more than the last, ties are not broken."""
     rows, size = problem.design.rows, problem.design.size
     if isinstance(problem.form, L1):
         sizes = support_sizes(problem, Options(exact=True))
@@ -232,7 +235,7 @@ def _equations(problem: Problem, theta: Array, movable: _Movable, count: int) ->
 
 
 def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations: _Equations) -> _TieBreak:
-    """The solution nearest to 0, or ``theta`` if rounding has spoilt that."""
+    """The solution of least norm, or ``theta`` if rounding error makes that one suboptimal."""
     index, size = equations.places, problem.design.size
     own, intercepts = theta[index], problem.intercept & (index % size == size - 1)
     spreads = xp.sqrt(equations.design.squares(problem.weights) / total(problem.weights))
@@ -240,22 +243,22 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     # The norm must be definite, so the intercept gets a weight, too small to affect the coefficients.
     metric = xp.where(intercepts, by_precision(1e-4, 3e-2) / xp.where(widest > 0, widest, 1), 1)
     if not len(basis := _null_basis(equations, metric)):
-        return _TieBreak(theta, index, xp.zeros((0, 0)))  # on the host, columns that were only nearly dependent
+        return _TieBreak(theta, index, xp.zeros((0, 0)))  # the columns were only nearly dependent
 
     level = by_precision(1e-11, 1e-5) * greatest(xp.abs(theta).reshape(-1, size) @ problem.design.lengths())
     level = (level + eps() * greatest(xp.abs(problem.y))) / problem.design.rows**0.5
     low, high = (end[index] for end in solutions.coordinates)
-    give = level / xp.where(spreads > 0, spreads, xp.where(widest > 0, widest, 1))
-    polyhedron = [Limits(basis, low, high, give)]
+    tolerance = level / xp.where(spreads > 0, spreads, xp.where(widest > 0, widest, 1))
+    polyhedron = [Limits(basis, low, high, tolerance)]
     if solutions.rows is not None:
         polyhedron.append(_limits(equations.design.times(basis), solutions.rows, level))
     if solutions.terms is not None and equations.terms is not None:
-        polyhedron.append(_limits(basis @ equations.terms, solutions.terms, greatest(give * ~intercepts)))
+        polyhedron.append(_limits(basis @ equations.terms, solutions.terms, greatest(tolerance * ~intercepts)))
     to_target = -basis * ~intercepts
     projection, found = project(to_target @ own, polyhedron)
 
     move = projection.point @ basis
-    move = xp.where(move < low + give, low, xp.where(move > high - give, high, move))  # so that a 0 is exact
+    move = xp.where(move < low + tolerance, low, xp.where(move > high - tolerance, high, move))  # so that a 0 is exact
     moved = put(theta, index, own + move)
     found &= _costs_no_more(problem, theta, moved, solutions)
     response = xp.zeros((0, 0))
@@ -265,9 +268,9 @@ def _projected(problem: Problem, theta: Array, solutions: SolutionSet, equations
     return _TieBreak(xp.where(found, moved, theta), index, response)
 
 
-def _limits(normals: Array, allowed: Range, give: Array) -> Limits:
-    """Without the values that are fixed, which the basis already leaves alone."""
-    return Limits(normals * ~allowed.fixed, allowed.low, allowed.high, xp.full(len(allowed.low), give))
+def _limits(normals: Array, allowed: Range, tolerance: Array) -> Limits:
+    """The inequality constraints. Fixed values get a normal of 0, since the null basis already keeps them fixed."""
+    return Limits(normals * ~allowed.fixed, allowed.low, allowed.high, xp.full(len(allowed.low), tolerance))
 
 
 def _null_basis(equations: _Equations, metric: Array) -> Array:

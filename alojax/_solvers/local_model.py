@@ -1,4 +1,4 @@
-"""The quadratic model of a problem at its optimum. ALO, its check and the standard error start from this alone."""
+"""The quadratic model of a problem at its optimum, from which ALO, its check and the standard error are computed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ def unrestricted(rows: Array) -> Array:
 
 
 class Support(Tree):
-    """The ℓ1 problem behind a smooth one, whose coordinates are those at ``index`` or, if that is None, a row space."""
+    """The ℓ1 problem that a smooth one restricts: to the coordinates ``index`` or, if None, to its row space."""
 
     problem: Problem
     theta: Array
@@ -38,13 +38,14 @@ class LocalModel(Tree):
     problem, theta
         The smooth problem, on the active subspace, and its differentiable solution.
     factor
-        Of the Hessian there. It is a constant.
+        The inverse G of the Hessian there. It has no derivatives.
     z, g, d
         Each row's prediction, and its weighted first and second derivatives of the loss.
     solve
-        From whitened gradients to the steps that cancel them, but for the sign. It carries the Hessian's derivatives.
+        `Factor.finish`, but with the derivatives of the Hessian. It maps whitened gradients to minus their Newton
+        steps.
     restrict
-        From new rows, (rows, columns) in the coordinates of the problem that was solved, to those of this one.
+        Maps a matrix of new rows from the coordinates of the original problem to those of this one.
     """
 
     problem: Problem
@@ -58,7 +59,7 @@ class LocalModel(Tree):
     restrict: Restrict = static(default=unrestricted)
 
     def whiten(self, rows: Index) -> Array:
-        """(rows, outputs, coordinates). Some rows of the design, with one output if the outputs share a factor."""
+        """(rows, outputs, coordinates). `Factor.whiten_rows` for some rows of the design."""
         return self.factor.whiten_rows(self.problem.design, rows)
 
     def whitener(self) -> Callable[[Index], Array]:
@@ -80,10 +81,10 @@ class LocalModel(Tree):
 
     @memoized
     def row_variances(self) -> Array:
-        """Each row's ``q = xᵀGx``, where its outputs share a factor or there is one."""
+        """``q = xᵀGx`` for each row, if there is one output or all outputs share a factor."""
         if on_host():
             return self.factor.row_variances(self.problem.design)
-        white = self.whiten(slice(None))[:, 0]  # which `solve` gives the derivatives of G
+        white = self.whiten(slice(None))[:, 0]  # `solve` supplies the derivatives of G
         return xp.einsum("ij,ij->i", white, self.solve(white))
 
     def output_variances(self) -> Array:
@@ -95,7 +96,7 @@ class LocalModel(Tree):
         return self._by_whitened_rows(CHUNK_NUMBERS // 4)
 
     def _by_whitened_rows(self, numbers: int) -> Array:
-        """`output_variances` with their derivatives, from about so many ``numbers`` at a time."""
+        """`output_variances` with derivatives, in chunks of about ``numbers`` array entries."""
 
         def of_rows(rows: Index) -> Array:
             white = self.whiten(rows)
@@ -104,7 +105,7 @@ class LocalModel(Tree):
         return in_chunks(of_rows, len(self.z), numbers // (self.z.shape[1] * max(len(self.theta), 1)))
 
     def by_target(self) -> "LocalModel":
-        """Where outputs share a factor: one's model, with a leading axis over them on ``theta``, ``z`` and ``g``."""
+        """For outputs that share a factor: one's model, with a leading axis of outputs on theta, z and g."""
         thetas = self.theta.reshape(self.problem.outputs or 1, -1)
         return self.replace(problem=self.problem.first_output(), theta=thetas, z=self.z.T, g=self.g.T)
 
@@ -121,7 +122,7 @@ def local_model(
     root = factor.basis()
 
     def whitened_hessian() -> Array:
-        """Written out only for its derivatives, which then need no factorization of their own."""
+        """``root·H·rootᵀ``, which is the identity. It is formed only for its derivatives."""
         own, at = (problem.first_output(), theta[: len(root)]) if problem.shares_factor else (problem, theta)
         by_loss = loss_hessian_in(own, d, root) if own.outputs is None else root @ loss_hessian(own, d) @ root.T
         return by_loss + own.strength * own.form.hessian_in(at, root)
@@ -144,9 +145,9 @@ class PathSolutions(NamedTuple):
     g, d, q
         Each row's weighted first and second derivatives of the loss, and ``xᵢᵀGxᵢ``.
     error
-        The estimated rounding error over what is tolerated, and infinite if the solution is not optimal.
+        The estimated rounding error divided by its tolerance, or infinity if the solution is not optimal.
     reach
-        The share of that error which can reach each row's leverage and prediction.
+        The fraction of that error that can affect each row's leverage and prediction.
     """
 
     theta: Array
@@ -159,8 +160,5 @@ class PathSolutions(NamedTuple):
 
 
 def is_tolerated(error: Array, slacks: Array, reach: Array | float) -> Array:
-    """For each strength, whether its ``error`` is tolerated, also where the rows' ``slacks`` magnify it.
-
-    A slack is what the leverage that leaves with a row lacks of 1.
-    """
+    """For each strength, whether ``error · reach / slack < 1`` in all rows, where a slack is ``1 − leverage``."""
     return error < -greatest_of_each(-slacks / reach, -1)

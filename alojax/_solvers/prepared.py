@@ -1,4 +1,4 @@
-"""A problem made ready to be solved many times."""
+"""Solving one problem many times: the shared setup, and refits from a warm start."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from .smooth.row_space import RowSpace, is_wide, row_space
 
 
 class Prepared(NamedTuple):
-    """The problem as given and, for wide data under a ridge penalty, its row space. That holds every refit too."""
+    """A problem and, for wide data under a ridge penalty, its row space, which contains every refit's solution too."""
 
     given: Problem
     coordinates: Coordinates
@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
         return start if start is None or self.space is None else self.space.project(start)
 
     def fit(self, solution: Solution[Any], differentiable: bool = True, ties: bool = True) -> Fit:
-        """A solution of `problem` in the user's terms."""
+        """The `Fit` for a solution of `problem`."""
         whole = solution if self.space is None else lifted(self.given, self.space, solution, differentiable)
         return as_fit(self.given, self.coordinates, whole.theta, whole.status, ties)
 
@@ -49,7 +49,7 @@ def prepare(model: Model, data: Data, options: Options = GENERAL) -> Prepared:
 
 
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:
-    """By the general solver, with the result that a cold start on those rows would give."""
+    """Refit on ``fewer`` rows by the general solver, from a warm start but with the result of a cold one."""
     start = stop_gradient(start)
     if isinstance(fewer, HessianFree):
         return solve(fewer, read, start, options)
@@ -62,20 +62,20 @@ def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options)
     level = theta[:, -1] + theta[:, :-1] @ centre
     # If the remaining rows did not determine a free coefficient, its start would leak the held-out rows.
     if isinstance(fewer.form, WeaklyConvex):
-        if fewer.form.start is not None:  # Without the user's start, it follows its own path from the null model.
+        if fewer.form.start is not None:  # otherwise it follows its own path from the null model
             moved = put(theta, (slice(None), -1), level) if fewer.intercept else theta
             fewer = fewer.replace(form=fewer.form.replace(start=moved.ravel()))
     elif isinstance(fewer.form, L1):
         theta = xp.where(fewer.strength * (fewer.form.l1 + fewer.form.rest.l2) > 0, theta, 0)
     elif fewer.nonsmooth:
-        held = fewer.strength * fewer.form.value(start.theta) > 0
-        theta = xp.where(held & (fewer.design.squares(fewer.weights) > 0), theta, 0)
-        start = start._replace(cold=~held)
+        penalized = fewer.strength * fewer.form.value(start.theta) > 0
+        theta = xp.where(penalized & (fewer.design.squares(fewer.weights) > 0), theta, 0)
+        start = start._replace(cold=~penalized)
     theta = put(theta, (slice(None), -1), level) if fewer.intercept else theta
     start = start._replace(theta=theta.ravel())
     if isinstance(fewer.form, Structured) and start.multipliers is not None:
-        blind = opaque(may_have_hidden_ties, fewer)
-        start = if_needed(blind, lambda: choose(blind, stop_gradient(from_scratch(fewer)), start), lambda: start)
+        hidden = opaque(may_have_hidden_ties, fewer)
+        start = if_needed(hidden, lambda: choose(hidden, stop_gradient(from_scratch(fewer)), start), lambda: start)
     found = solve(fewer, read, start, options)
     theta = found.theta.reshape(theta.shape)
     return found._replace(theta=put(theta, (slice(None), -1), theta[:, -1] - theta[:, :-1] @ centre).ravel())

@@ -1,8 +1,8 @@
-"""All the solutions of a problem, from any one of them and its multipliers.
+"""The set of all solutions of a convex problem, from any one of them and its multipliers.
 
-The solutions of a convex problem share their multipliers. So each row's prediction, and each argument of the penalty,
-can move only over the range on which its term keeps the slope that it has. That is a single point, unless the term is
-linear there. Together the ranges bound a polyhedron.
+All solutions have the same multipliers. So each row's prediction, and each argument of the penalty, can move only
+within the interval on which its term has the same subgradient. That is a single point unless the term is linear there.
+Together the intervals define a polyhedron.
 """
 
 from typing import NamedTuple
@@ -20,12 +20,12 @@ from .options import tie_tolerance
 from .problem import Problem
 
 _FAR = 1e3
-"""In spreads of the labels: how far the range of a user's kinked loss is looked for."""
+"""How far to search for the next kink of a user's loss, in units of the labels' `median_deviation`."""
 _MOST_ROUNDING = 1e-2
 
 
 class Range(NamedTuple):
-    """By how much each of some values may change."""
+    """Bounds on the changes of some values."""
 
     low: Array
     high: Array
@@ -36,16 +36,16 @@ class Range(NamedTuple):
 
 
 class SolutionSet(NamedTuple):
-    """The changes that lead from one solution to another.
+    """Bounds on the changes that lead from one solution to another.
 
     Attributes
     ----------
     rows
-        Of the predictions, or None if the loss is strictly convex and fixes them all.
+        The bounds for the predictions, or None if the loss is strictly convex and they cannot change.
     coordinates
-        Of ``theta``.
+        The bounds for ``theta``.
     terms
-        Of the terms of a generalized lasso, flattened.
+        The bounds for the terms of a generalized lasso, flattened.
     quadratic
         The penalty's smooth part, unless that is diagonal. Changes must lie in the null space of its Hessian.
     """
@@ -59,7 +59,7 @@ class SolutionSet(NamedTuple):
 def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None) -> SolutionSet:
     z = problem.predict(theta)
     rows: Range | None
-    # A gradient is known only to some ``noise`` per unit of a column's length, and a subgradient no better.
+    # `noise` is the rounding error of the gradient in a column of norm 1.
     if problem.loss.kinked:
         assert multipliers is not None
         g = problem.weights * multipliers.rows
@@ -74,7 +74,7 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
         noise = slope_rounding(z, g, problem.diagonals(d))
         rows = _around(z, *problem.loss.linear_range(problem.y, z)) if problem.loss.partly_linear else None
     if problem.nonsmooth:
-        noise += by_precision(1e-10, 1e-6) * xp.sqrt(total(g.ravel() ** 2))  # where the method of multipliers stops
+        noise += by_precision(1e-10, 1e-6) * xp.sqrt(total(g.ravel() ** 2))  # the method of multipliers' tolerance
     if rows is not None:
         counted = problem.weights > 0
         rows = Range(xp.where(counted, rows.low, -np.inf), xp.where(counted, rows.high, np.inf))
@@ -98,7 +98,7 @@ def solution_set(problem: Problem, theta: Array, multipliers: Multipliers | None
 
 
 def touches_linear_part(problem: Problem, z: Array) -> Array:
-    """Whether a row is at the edge of its loss's curved part. The Hessian may then hide that there are other solutions.
+    """Whether some row is where its loss turns from curved to linear. A regular Hessian then does not prove uniqueness.
 
     The weights and ``z`` may have a leading axis.
     """
@@ -111,7 +111,7 @@ def touches_linear_part(problem: Problem, z: Array) -> Array:
 
 
 def _around(values: Array, low: Array, high: Array, margin: Array | float = np.inf) -> Range:
-    """A range that is a point stays one. Any other is widened to hold a value that is outside by less than a margin."""
+    """``[low, high] − values``. An interval is widened to include 0 if it misses it by less than ``margin``."""
     below, above = low - values, high - values
     below = xp.where(below < margin, xp.minimum(below, 0), below)
     above = xp.where(-above < margin, xp.maximum(above, 0), above)
@@ -119,7 +119,7 @@ def _around(values: Array, low: Array, high: Array, margin: Array | float = np.i
 
 
 def _rows_of_kinked(problem: Problem, z: Array, slopes: Array, spread: Array, share: Array) -> Range:
-    """Slopes tie to a ``share`` of the steepest, since a weak penalty on separable rows makes them all tiny."""
+    """The rows' ranges. Slopes count as equal within ``share`` of the largest, since a weak penalty makes all tiny."""
     slack = share * max_slope(problem, slopes)
     if problem.loss.piecewise_linear:
         kinks, pieces = problem.loss.pieces(problem.y)
@@ -140,7 +140,7 @@ def _proximal(loss: Loss, y: Array, v: Array, step: Array) -> Array:
 
 
 def _coordinates_of(problem: Problem, form: Structured, theta: Array, subgradient: Array, noise: Array) -> Range:
-    """For a term of the coefficients themselves. It leaves the intercepts free."""
+    """The coordinates' ranges under a term with no matrix. The intercepts are unbounded."""
     found = _range_of_term(form, problem.strength, theta, form.arguments(subgradient), form.arguments(noise))
     intercepts = xp.where(form.transposed(xp.ones_like(found.low), len(theta)) == 0, np.inf, 0)
     low, high = (form.transposed(end, len(theta)) for end in found)
@@ -148,15 +148,15 @@ def _coordinates_of(problem: Problem, form: Structured, theta: Array, subgradien
 
 
 def _range_of_term(form: Structured, strength: Array, theta: Array, subgradient: Array, noise: Array) -> Range:
-    """Each argument's range, by the prox at a huge step and a perturbed slope, which returns the next kink.
+    """Each argument's range, from the prox at a huge step and a perturbed slope, which returns the next kink.
 
-    Arguments that the term ties to others, as it does those of a group, are held where they are.
+    Arguments in which the term is not separable, such as those of a group, are held fixed.
     """
     arguments, slack = form.arguments(theta), tie_tolerance() * xp.abs(subgradient) + noise
     if (separable := form.term.separable(arguments.shape)) is None:
         return Range(xp.zeros_like(arguments), xp.zeros_like(arguments))
     scale = greatest(xp.abs(subgradient) + slack) + strength
     step = by_precision(1e100, 1e18) / xp.where(scale > 0, scale, 1)
-    reach = step * slack + by_precision(1e30, 1e6)  # the tilt, which must not vanish with the gradient
-    low, high = (form.term.prox(step * subgradient + tilt, step * strength) for tilt in (-reach, reach))
+    reach = step * slack + by_precision(1e30, 1e6)  # the perturbation, nonzero even if the gradient is 0
+    low, high = (form.term.prox(step * subgradient + perturbation, step * strength) for perturbation in (-reach, reach))
     return _around(arguments, low, xp.where(separable, high, low))

@@ -1,4 +1,4 @@
-"""The host's solvers for special kinds of problem. Each is quicker than the general one, but may give up."""
+"""The host's solvers for special problems. Each is faster than the general one, but returns None if it fails."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .._backend.threads import serial_blas
 from .._data.status import Status
 from .kinked.envelope import Multipliers
 from .kinked.group_newton import GroupNewton, has_groups
-from .kinked.margin import MergedMargin, MergedMargins, has_margin
+from .kinked.margin import Margins, MergedMargin, has_margin
 from .kinked.resolution import is_negligible_strength, least_strength, resolved
 from .kinked.simplex import Simplex, is_linear_program
 from .local_model import PathSolutions
@@ -21,10 +21,7 @@ from .problem import Problem
 
 
 class SpecializedSolution(NamedTuple):
-    """A solution and its predictions, with what gives its leverages if the solver has that.
-
-    A ``simplex`` has just solved it, and can refit it in batches.
-    """
+    """A solution and its predictions. ``margin`` or ``path`` gives its leverages, and ``simplex`` its refits."""
 
     solution: Solution[Any]
     z: Array
@@ -34,21 +31,21 @@ class SpecializedSolution(NamedTuple):
 
 
 Specialized = Callable[[Problem, Start], SpecializedSolution | None]
-"""Takes the problem that it was made for, at any weights and strength."""
+"""A solver for one problem, at any weights and strength."""
 
 
 def specialized_for(problem: Problem) -> Specialized | None:
-    """The one that applies, if any."""
+    """The specialized solver that applies, if any."""
     if not on_host() or not problem.design.fits_on_host:
         return None
     if is_linear_program(problem):
         return functools.partial(_by_simplex, Simplex(problem), least_strength(problem))
     if has_margin(problem):
-        return functools.partial(_by_margin, MergedMargins(problem))
+        return functools.partial(_by_margin, Margins(problem))
     return functools.partial(_by_groups, GroupNewton(problem)) if has_groups(problem) else None
 
 
-def _by_margin(solver: MergedMargins, problem: Problem, start: Start) -> SpecializedSolution | None:
+def _by_margin(solver: Margins, problem: Problem, start: Start) -> SpecializedSolution | None:
     with serial_blas(min(problem.design.rows, problem.design.size)):
         merged = solver.solve(float(problem.strength), np.asarray(problem.weights))
     if merged is None:

@@ -16,7 +16,7 @@ from .._model.model import Model
 
 
 def standardized(model: Model, data: Data, weights: Array) -> tuple[Model, Data, Array]:
-    """The plain model on scaled columns that these weights make of a standardized one, and the scales."""
+    """The equivalent model with ``standardize=False``, the data scaled for these weights, and the scales."""
     X, scale = _scaled(data.X, weights)
     scale = fetch(scale) if is_on_accelerator(X) else scale
     penalty = None if model.penalty is None else model.penalty.for_scaled_columns(scale)
@@ -26,7 +26,7 @@ def standardized(model: Model, data: Data, weights: Array) -> tuple[Model, Data,
 
 
 def scales_of(data: Data) -> Array:
-    """Those of `standardized` for all rows, with no scaled copy of X."""
+    """The columns' scales over all rows, without a scaled copy of X."""
     scale = _scales(data.X, data.weights)
     return fetch(scale) if is_on_accelerator(data.X) else scale
 
@@ -53,7 +53,7 @@ def column_scales(X: Any, weights: Array) -> Array:
 
 
 def _moments(X: Array, shares: Array) -> tuple[Array, Array]:
-    # Measured from a row that counts, a constant column is exactly 0. In units of its size, no square overflows.
+    # Subtracting a row of positive weight makes a constant column exactly 0. Dividing by `size` prevents overflow.
     level = stop_gradient(row_of(X, xp.argmax(shares)))
     centred = X - level
     size = stop_gradient(shares @ xp.abs(centred))
@@ -71,7 +71,7 @@ def _sparse_moments(X: Any, shares: np.ndarray) -> tuple[Array, Array]:
     means = sums(stored * X.data)
     full = sums(stored > 0) == np.count_nonzero(shares)
     of_zeros = np.where(full, 0, np.maximum(1 - sums(stored), 0))
-    # The second term takes the rounding of the mean out of the variance.
+    # The second term corrects for the rounding error in the mean.
     centred = X.data - means[columns]
     variances = sums(stored * centred**2) - full * sums(stored * centred) ** 2 + of_zeros * means**2
     return means, np.sqrt(np.maximum(variances, 0))

@@ -1,6 +1,6 @@
-"""The local model of a loss that couples the rows, as one whose rows have several outputs and are independent.
+"""The local model of a coupled loss, rewritten as one of independent rows with several outputs each.
 
-ALO's formulas for blocks, and those of the standard error, then apply as they stand.
+The formulas of ALO and of the standard error for several outputs then apply unchanged.
 """
 
 from collections.abc import Callable
@@ -20,11 +20,11 @@ from ..problem import Problem
 from .coupling import Blocks
 
 _KEPT_NUMBERS = 2**25
-"""The host keeps all the whitened rows if they are no more than so many numbers."""
+"""On the host, the whitened rows are cached if they have at most this many entries."""
 
 
 class BlockProblem(Problem):
-    """Its coordinates are those of the coupled problem, followed by the own ones of its `Blocks`. It is not solved."""
+    """The problem that a `Blocks` defines, with its ``own`` coordinates after the coefficients. It is never solved."""
 
     blocks: Blocks
 
@@ -56,7 +56,7 @@ class BlockModel(LocalModel):
         return self._by_whitened_rows(_KEPT_NUMBERS)
 
     def with_slopes(self, slopes: Array) -> tuple["BlockModel", Array]:
-        """As `Blocks.with_slopes`."""
+        """This model, with the blocks and slopes of `Blocks.with_slopes`."""
         blocks, slopes = self.problem.blocks.with_slopes(slopes)
         return self.with_blocks(blocks), slopes
 
@@ -67,7 +67,7 @@ class BlockModel(LocalModel):
         return self.replace(problem=problem, z=blocks.z, g=blocks.g, d=blocks.d)
 
     def steps_for(self, slopes: Array) -> Array:
-        """(rows, coordinates). `step_for` each row's slopes alone."""
+        """(rows, coordinates). For each row, `step_for` its slopes with those of all other rows set to 0."""
 
         def of_rows(rows: Index) -> Array:
             return self.solve((slopes[rows][:, None] @ self.whiten(rows))[:, 0])
@@ -79,7 +79,7 @@ class BlockModel(LocalModel):
         return self._whitened_rows(slice(None))
 
     def _whitened_rows(self, rows: Index) -> Array:
-        """A row's functions depend on the other rows, so each coordinate takes a pass over all."""
+        """A row's outputs depend on the other rows, so each coordinate needs a pass over all the rows."""
         root, count = self.factor.basis(), len(self.theta)
         width = CHUNK_NUMBERS // 8 // self.z.size + 32
         white = in_cached_chunks(lambda part: self.problem.shift(root[part])[:, rows], count, width)
@@ -87,7 +87,7 @@ class BlockModel(LocalModel):
 
 
 def block_model(local: LocalModel, sets: Sets | None = None) -> BlockModel:
-    """For a problem that has a coupling, and whose rows leave singly or in these ``sets``."""
+    """The `BlockModel` of a coupled problem, for holding out single rows or these ``sets``."""
     model = _of_single_rows(local)
     return model if sets is None else model.with_blocks(model.problem.blocks.leaving_in(sets.labels))
 

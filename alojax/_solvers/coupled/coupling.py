@@ -1,8 +1,8 @@
-"""Losses that couple the rows, and what solvers and ALO ask of them.
+"""The interface of losses that couple the rows.
 
-Once the parameters that rows share are at their best for given predictions, the loss is a function of all of ``z``
-together. So is Cox's, whose shared parameter is the baseline hazard. The coordinates, and so every penalty and solver,
-are those of any other problem. Only the Hessian in ``z`` differs: it is a diagonal, less a matrix never formed.
+Minimizing over shared parameters at given predictions leaves a loss that is a function of all of ``z`` together. Cox's
+is of this kind, with the baseline hazard as its shared parameter. Coordinates, penalties and solvers are those of any
+other problem. Only the Hessian in ``z`` differs: it is ``diag(d) − K``, for a matrix K that is never formed.
 """
 
 import abc
@@ -20,9 +20,9 @@ from ..._model.loss import Loss, LossTerms
 
 
 class Coupled(NamedTuple):
-    """A Hessian in ``z``: the ``diagonal``, less this ``share`` of the matrix that the ``parts`` stand for.
+    """The Hessian ``diag(diagonal) − share·K`` in ``z``, where the coupling computes products with K from ``parts``.
 
-    A share below 1 damps a step. Unless ``settled``, the shared parameters have no minimum at these predictions.
+    A ``share`` below 1 damps a step. ``settled`` says whether the shared parameters reached a minimum.
     """
 
     diagonal: Array
@@ -32,7 +32,7 @@ class Coupled(NamedTuple):
 
 
 Curvature: TypeAlias = Array | Coupled
-"""An array has the rows' own second derivatives, and no coupling."""
+"""A Hessian in ``z``. An array holds the second derivatives of independent rows."""
 
 
 def is_settled(d: Curvature) -> Array | bool:
@@ -41,7 +41,7 @@ def is_settled(d: Curvature) -> Array | bool:
 
 
 class CouplingData(NamedTuple):
-    """What a coupling reads of a problem. The weights, and the rows that are ``ignored``, may have a leading axis."""
+    """The fields of a problem that a coupling needs. ``weights`` and ``ignored`` may have a leading axis."""
 
     loss: Loss
     y: Array
@@ -50,17 +50,17 @@ class CouplingData(NamedTuple):
 
 
 class Blocks(Tree, abc.ABC):
-    """A coupled loss at a solution, as a sum over rows that each depend on a few linear functions of the fit.
+    """A coupled loss near a solution, as a sum over rows that each depend on a few linear *functions* of the fit.
 
-    That is the form in which rows of several outputs are left out. The fit's change is that of ``z``, with a further
-    change of some ``own`` coordinates. Their Hessian is apart from the coefficients'.
+    Those act as a row's outputs in ALO. A change of the fit is a ``shift`` of ``z`` and a change of some further
+    coordinates, ``own``, which are chosen so that the Hessian has no cross terms between the two.
 
     Attributes
     ----------
     z, g, d
-        Each row's functions, the first of which is its ``z``, and its weighted derivatives in them.
+        The values of each row's functions, of which the first is its prediction, and its weighted derivatives in them.
     inverse
-        That of the Hessian in the own coordinates.
+        The inverse of the Hessian in the ``own`` coordinates.
     """
 
     z: Array
@@ -70,7 +70,7 @@ class Blocks(Tree, abc.ABC):
 
     @abc.abstractmethod
     def extended(self, shift: Array, own: Array) -> Array:
-        """(..., rows, functions). Their change."""
+        """(..., rows, functions). The change of the rows' functions under a change of the fit."""
 
     @abc.abstractmethod
     def collected(self, slopes: Array) -> tuple[Array, Array]:
@@ -78,34 +78,34 @@ class Blocks(Tree, abc.ABC):
 
     @abc.abstractmethod
     def predictions(self, shift: Array, own: Array) -> Array:
-        """What a metric reads after such a change."""
+        """The predictions, joined to any shared parameters, after a change of the fit."""
 
     @abc.abstractmethod
     def held_out(self, moved: Array, design: Design, steps: Callable[[], Array]) -> Array:
-        """`predictions` after each row's own step, from its ``moved`` functions or else from the ``steps``."""
+        """Each row's `predictions` after its own ALO step, from its ``moved`` functions or from the ``steps``."""
 
     @abc.abstractmethod
     def changes(self, shift: Array) -> Array:
-        """Of the rows' functions, for a ``shift`` of what a metric reads."""
+        """The change of the rows' functions, for a ``shift`` of the `predictions`."""
 
     @abc.abstractmethod
     def with_slopes(self, slopes: Array) -> tuple["Blocks", Array]:
-        """Blocks in whose functions a metric of these slopes is linear, and its slopes in those."""
+        """Blocks whose functions span a metric's ``slopes`` in the `predictions`, and its slopes in those functions."""
 
     def leaving_in(self, labels: Array) -> "Blocks":
-        """These blocks, for rows that leave together if they have the same label."""
+        """The blocks to use if rows with the same label are held out together."""
         return self
 
 
 class Coupling(Tree, abc.ABC):
-    """How a loss couples the rows. Predictions may have leading axes."""
+    """Evaluates a coupled loss and multiplies by its Hessian. Predictions may have leading axes."""
 
     convex: ClassVar[bool]
     centres: ClassVar[bool] = False
     """Whether the intercept is not fitted, but gives ``z`` a weighted mean of 0."""
 
     def seen(self, shift: Array, weights: Array) -> Array:
-        """What the loss can tell of a change in ``z``."""
+        """A change in ``z``, less any constant that the shared parameters absorb."""
         return shift
 
     @abc.abstractmethod
@@ -114,13 +114,13 @@ class Coupling(Tree, abc.ABC):
 
     @abc.abstractmethod
     def coupled_times(self, parts: Any, shift: Array) -> Array:
-        """``(diag(d) − H)·shift``, where H is the Hessian in ``z``."""
+        """``K·shift``."""
 
     @abc.abstractmethod
     def blocks(self, sample: CouplingData, z: Array, d: Coupled) -> Blocks: ...
 
     def predictions(self, sample: CouplingData, z: Array, d: Coupled | None) -> Array:
-        """What a metric reads. ``d`` is the Hessian there, if that is known."""
+        """``z`` joined to any shared parameters. Passing the Hessian ``d`` at ``z`` saves recomputing them."""
         return z
 
     def near(self, d: Coupled) -> Self:

@@ -1,8 +1,8 @@
-"""Cox's partial likelihood as a coupling of the rows. `risk_sets` has the symbols.
+"""Cox's partial likelihood as a `Coupling`. The notation is that of `risk_sets`.
 
-Let ``pₖᵢ = Aₖᵢ·wᵢ·exp(zᵢ) / Rₖ``, ``cₖ`` be the weight of event ``k``, and ``μᵢ = Σₖ cₖ·pₖᵢ``. The Hessian in ``z`` is
-then ``diag(μ) − Σₖ cₖ·pₖpₖᵀ``. The likelihood does not see the level of ``z``, so a parabola in its weighted mean is
-added, which the intercept brings to 0. Every fit and refit is thus centred on its own rows.
+Let ``pₖᵢ = Aₖᵢ·wᵢ·exp(zᵢ) / Rₖ``, ``cₖ`` be the weight of event k, and ``μᵢ = Σₖ cₖ·pₖᵢ``. The Hessian in ``z`` is
+``diag(μ) − Σₖ cₖ·pₖpₖᵀ``. The likelihood is invariant to adding a constant to ``z``, so a multiple of the squared
+weighted mean of ``z`` is added to it. The intercept then centres every fit and refit on its own rows.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from .coupling import Blocks, Coupled, Coupling, CouplingData
 
 
 class _CoxTerms(NamedTuple):
-    """The parabola is ``(centring·z)² / 2``."""
+    """The hazards, and the vector in the added term ``(centring·z)² / 2``."""
 
     hazards: Hazards
     centring: Array
@@ -49,19 +49,20 @@ class PartialLikelihood(Coupling):
     def coupled_times(self, parts: _CoxTerms, shift: Array) -> Array:
         sets, found, ordered = self.sets, parts.hazards, self.sets.sorted(shift)
         means = _means(sets, found, ordered)
-        coupled = _spread(sets, found, found.events * means)
+        coupled = _transposed_means(sets, found, found.events * means)
         if sets.counts:
-            # The copies' p scatter along τ − p, where τ is the distribution of the scores among the tied events.
+            # The p of a row's copies differ along τ − p, where τ is the distribution of the scores among the tied
+            # events.
             tau = ratio(found.counted * found.scores, sets.tie_sums(found.counted * found.scores))
             along = found.events * found.scatter * (sets.tie_sums(tau * ordered) - means)
-            coupled += tau * sets.tie_sums(along) - _spread(sets, found, along)
+            coupled += tau * sets.tie_sums(along) - _transposed_means(sets, found, along)
         return sets.unsorted(coupled) - parts.centring * xp.vecdot(parts.centring, shift)[..., None]
 
     def blocks(self, sample: CouplingData, z: Array, d: Coupled) -> Blocks:
         sets, found = self.sets, d.parts.hazards
         weights, expected = sets.sorted(sample.weights), sets.sorted(d.diagonal)
         own = found.scores * sets.tie_means((1 - found.removed) * found.inverses, found.copies)
-        # A twice-taken share (1 − φ)² is 1 − φ·(2 − φ).
+        # Squaring A turns 1 − φ into (1 − φ)² = 1 − φ·(2 − φ).
         squares = sets.accumulated(found.events * found.inverses**2, found.removed * (2 - found.removed))
         others = expected - weights * own
         variance = others - (found.scores**2 * squares - weights * own**2)
@@ -77,13 +78,14 @@ class PartialLikelihood(Coupling):
 
 
 class _ContrastBlocks(Blocks):
-    """A row counts by two contrasts with the mean ``mₖ = pₖ·z`` of a risk set.
+    """Blocks in which row i has two functions besides ``zᵢ``, both contrasts with the risk sets' means ``mₖ = pₖ·z``.
 
-    One is ``Σₖ cₖ·pₖᵢ·(zᵢ − mₖ)`` over the events of others, and one is ``zᵢ − mₖ`` at its own event. A set that loses
-    the row loses a gradient of ``p / (1 − p)`` times the contrast. So does its Hessian, times the contrast again, and
-    taking the sum over sets as one term understates that. What is left of the Hessian therefore stays semidefinite.
+    They are ``Σₖ cₖ·pₖᵢ·(zᵢ − mₖ)`` over other rows' events, and ``zᵢ − mₖ`` at its own event. Removing row i from risk
+    set k lowers the gradient by ``pₖᵢ / (1 − pₖᵢ)`` times the contrast's gradient, and the Hessian by that times the
+    same gradient again. Merging the sum over k into one term of rank one understates this, so the Hessian stays
+    semidefinite.
 
-    ``expected`` is ``μ``, and ``own`` the part of it from the row's own event, both in order of time.
+    ``expected`` is ``μ``, and ``own`` is the part of it due to the row's own event. Both are in sorted order.
     """
 
     sets: RiskSets
@@ -95,7 +97,7 @@ class _ContrastBlocks(Blocks):
         sets, found, ordered = self.sets, self.hazards, self.sets.sorted(shift)
         means = _means(sets, found, ordered)
         at_own = found.counted * ordered - sets.tie_means(means, found.copies)
-        at_others = self.expected * ordered - _spread(sets, found, found.events * means) - self.own * at_own
+        at_others = self.expected * ordered - _transposed_means(sets, found, found.events * means) - self.own * at_own
         return xp.stack([shift, sets.unsorted(at_others), sets.unsorted(at_own)], axis=-1)
 
     def collected(self, slopes: Array) -> tuple[Array, Array]:
@@ -104,7 +106,7 @@ class _ContrastBlocks(Blocks):
         at_own = found.counted * sets.sorted(slopes[..., 2]) - self.own * at_others
         shared = sets.tie_means(ratio(at_own, found.copies), found.copies)
         by_means = found.events * _means(sets, found, at_others) + found.copies * shared
-        ordered = self.expected * at_others + at_own - _spread(sets, found, by_means)
+        ordered = self.expected * at_others + at_own - _transposed_means(sets, found, by_means)
         return slopes[..., 0] + sets.unsorted(ordered), slopes[..., 0, :0]
 
     def predictions(self, shift: Array, own: Array) -> Array:
@@ -120,9 +122,9 @@ class _ContrastBlocks(Blocks):
         return self, self.changes(slopes)
 
     def leaving_in(self, labels: Array) -> Blocks:
-        """A stratum that leaves whole takes its own terms of the likelihood, and changes no other risk set.
+        """If a whole stratum is held out, exactly its terms of the likelihood go, and no other risk set changes.
 
-        Its rows' usual blocks would count a small risk set twice: a matched pair once for each of its rows.
+        The blocks for single rows would count a small risk set more than once, as they would a matched pair twice.
         """
         sets, counted = self.sets, self.hazards.scores > 0
         if isinstance(sets.ranges, Prefixes):
@@ -148,6 +150,6 @@ def _means(sets: RiskSets, found: Hazards, values: Array) -> Array:
     return sets.at_risk(found.scores * values, found.removed) * found.inverses
 
 
-def _spread(sets: RiskSets, found: Hazards, values: Array) -> Array:
+def _transposed_means(sets: RiskSets, found: Hazards, values: Array) -> Array:
     """The transpose of `_means`."""
     return found.scores * sets.accumulated(values * found.inverses, found.removed)

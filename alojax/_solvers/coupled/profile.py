@@ -1,7 +1,7 @@
-"""Parameters that all rows share, profiled out: each evaluation of the loss first minimizes over them.
+"""Shared parameters, profiled out: each evaluation of the loss first minimizes over them.
 
-With ``C`` the rows' mixed second derivatives and ``S`` the Hessian in those parameters, the Hessian in ``z`` is then
-``diag(d) − CᵀS⁻¹C``. This is variable projection (Golub and Pereyra 1973).
+Let C hold the rows' mixed second derivatives in those parameters and ``z``, and S be the Hessian in the parameters. The
+Hessian in ``z`` is then ``diag(d) − CᵀS⁻¹C``. This is variable projection (Golub and Pereyra 1973).
 """
 
 from collections.abc import Callable
@@ -25,11 +25,11 @@ from .windows import RowParameters, row_parameters
 
 _STEPS, _STEPS_FROM_NEAR = 100, 7
 COLLAPSE = 1e6
-"""The rows' curvatures grow by this factor if a scale shrinks a thousandfold."""
+"""The growth of the rows' curvatures that indicates a scale tending to 0. It means a thousandfold smaller scale."""
 
 
 class _ProfileTerms(NamedTuple):
-    """The shared parameters in their unconstrained form, the part of them that is `_level`, ``C`` and ``S⁻¹``."""
+    """The unconstrained shared parameters, the `Profile._level` included in them, ``C`` and ``S⁻¹``."""
 
     shared: Array
     level: Array
@@ -38,12 +38,14 @@ class _ProfileTerms(NamedTuple):
 
 
 class Profile(Coupling):
-    """Attributes
+    """The coupling of a loss with shared parameters.
+
+    Attributes
     ----------
     absorbs_level
-        Whether the first shared parameter takes up any constant that is added to ``z``, as a threshold does.
+        Whether the first shared parameter absorbs any constant that is added to ``z``, as a threshold does.
     start
-        On the host, their values at predictions nearby, less the `_level` of those.
+        On the host, a warm start: the shared parameters at nearby predictions, less their `_level`.
     """
 
     absorbs_level: bool = static()
@@ -92,8 +94,8 @@ class Profile(Coupling):
         shared, _, cross, inverse = d.parts
         (_, g, curvatures), parameters = _row_terms(sample, xp.where(sample.ignored, 0, z), shared)
         functions = beside(z, parameters.of_rows())
-        jacobians, bends = parameters.jacobians(), parameters.bends(g[:, 1:])
-        return SharedBlocks(functions, g, curvatures, inverse, inverse @ cross, shared, jacobians, bends)
+        jacobians, corrections = parameters.jacobians(), parameters.corrections(g[:, 1:])
+        return SharedBlocks(functions, g, curvatures, inverse, inverse @ cross, shared, jacobians, corrections)
 
     def predictions(self, sample: CouplingData, z: Array, d: Coupled | None) -> Array:
         return beside(z, (d or self.terms(sample, z).d).parts.shared[..., None, :])
@@ -108,7 +110,7 @@ class Profile(Coupling):
         return self.replace(start=starts.reshape(-1, starts.shape[-1])[0])
 
     def _level(self, sample: CouplingData, z: Array) -> Array:
-        """The mean of ``z``, for a parameter that absorbs it, and otherwise 0. Uncentred columns make it large."""
+        """The mean of ``z`` for the parameter that absorbs it, and 0 for the others."""
         takes_up = self.absorbs_level & (xp.arange(sample.loss.shared_count) == 0)
         return xp.where(takes_up, z.mean(axis=-1, keepdims=True), 0)
 
@@ -122,14 +124,15 @@ def _shares(d: Coupled) -> Array:
 
 
 def _centred(values: Array, d: Coupled) -> Array:
-    """Less their mean over the rows, weighted by curvature."""
+    """``values`` less their mean over the rows, weighted by curvature."""
     return values - xp.vecdot(_shares(d), values)[..., None]
 
 
 def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:
     """Whether a shared scale is tending to 0, judged by how the `total_curvature` has grown from ``before``.
 
-    The threshold is lower if the fit can interpolate, where reaching rounding would take many costly steps.
+    The threshold is lower if the fit can interpolate, since it would then take many costly steps to reach rounding
+    error.
     """
     curvature = total_curvature(d)
     interpolates = xp.count_nonzero(theta, axis=-1) * xp.vecdot(d.diagonal, d.diagonal) >= curvature**2
@@ -153,17 +156,17 @@ class SharedBlocks(Blocks):
     Attributes
     ----------
     response
-        ``S⁻¹C``. The ``shared`` parameters follow a change of ``z`` by minus this times it.
+        ``S⁻¹C``. A change Δz moves the optimal ``shared`` parameters by ``−S⁻¹C·Δz``.
     jacobians
         (rows, functions after the first, parameters), or None if each row reads them all.
-    bends
-        As in `RowParameters`.
+    corrections
+        Each row's `Shared.window_correction`, or None without windows.
     """
 
     response: Array
     shared: Array
     jacobians: Array | None
-    bends: Array | None
+    corrections: Array | None
 
     def extended(self, shift: Array, own: Array) -> Array:
         change = own - shift @ self.response.T
@@ -183,13 +186,13 @@ class SharedBlocks(Blocks):
         return beside(moved[:, 0], self.shared + own - by_columns @ design.transposed_times(self.response).T)
 
     def leverage(self, of_blocks: Array, variances: Callable[[], Array]) -> Array:
-        """The windows' Hessians add up to the whole only in their natural form, so leverages are taken in that.
+        """The leverages ``of_blocks``, corrected to the windows' natural form, in which the rows' Hessians add up.
 
-        ``variances`` gives the covariance matrix of each row's functions.
+        ``variances()`` is the covariance matrix of each row's functions.
         """
-        if self.bends is None:
+        if self.corrections is None:
             return of_blocks
-        return of_blocks - xp.vecdot(self.bends, xp.diagonal(variances(), axis1=1, axis2=2)[:, 1:])
+        return of_blocks - xp.vecdot(self.corrections, xp.diagonal(variances(), axis1=1, axis2=2)[:, 1:])
 
     def changes(self, shift: Array) -> Array:
         if self.jacobians is None:
@@ -197,7 +200,7 @@ class SharedBlocks(Blocks):
         return beside(shift[:, 0], xp.einsum("imk,ik->im", self.jacobians, shift[:, 1:]))
 
     def with_slopes(self, slopes: Array) -> tuple[Blocks, Array]:
-        """A metric may read parameters that its row's loss does not. Its slope along them becomes one more function."""
+        """A metric may depend on parameters outside the row's window, so its gradient is added as one more function."""
         if self.jacobians is None:
             return self, slopes
         z, g = (xp.pad(each, ((0, 0), (0, 1))) for each in (self.z, self.g))
@@ -209,7 +212,7 @@ class SharedBlocks(Blocks):
 def _row_terms(
     sample: CouplingData, z: Array, shared: Array, curvature: bool = True
 ) -> tuple[LossTerms, RowParameters]:
-    """Each row's weighted loss, its derivatives in its ``z`` and the shared parameters that it reads, and those."""
+    """Each row's weighted loss and derivatives in its ``z`` and its shared parameters, and the `RowParameters`."""
     loss, y, weights, ignored = sample
     parameters = row_parameters(loss, y, shared)
 
@@ -227,7 +230,7 @@ def _hessian(terms: LossTerms, parameters: RowParameters) -> Array:
 
 
 def _inverse(hessian: Array, settled: Array) -> Array:
-    """``S⁻¹``. Parameters that have no minimum are held where they are."""
+    """``S⁻¹``, or 0 where the parameters have no minimum, which holds them fixed."""
     known = settled[..., None, None]
     return known * _inverses(xp.where(known, hessian, xp.eye(hessian.shape[-1])))
 
@@ -259,7 +262,7 @@ class _LineSearchState(NamedTuple):
 
 
 def _minimum(sample: CouplingData, z: Array, near: Array | None) -> tuple[Array, Array]:
-    """The shared parameters, and whether they are at a minimum. A start that is ``near`` may not find one."""
+    """The optimal shared parameters, and whether they were found. The warm start ``near`` is tried first."""
     link = sample.loss.link
     assert isinstance(link, Shared)
     weights, ignored = (xp.broadcast_to(each, z.shape) for each in (sample.weights, sample.ignored))

@@ -1,8 +1,8 @@
-"""The shared parameters as the rows' losses read them: all of them, or a window of a few adjacent ones each.
+"""The shared parameters that each row's loss reads: all of them, or a *window* of a few adjacent ones.
 
-With ``A`` the Jacobian of a window in the whole vector, a row's gradient ``g`` and Hessian ``d`` in its window are
-``Aᵀg`` and ``AᵀdA + g·∂A`` in the whole. Rows that have the same window are summed first, so the work per row does not
-grow with the number of parameters.
+Let A be the Jacobian of a window in the whole vector. A row's gradient g and Hessian d in its window become ``Aᵀg`` and
+``AᵀdA + g·∂A`` in the whole vector. Rows with the same window are summed first, so the work per row does not grow with
+the number of parameters.
 """
 
 from ..._backend.arrays import Array, segment_sum, xp
@@ -17,14 +17,14 @@ class RowParameters(Tree):
     shared: Array
 
     def of_rows(self) -> Array:
-        """What each row reads, up to broadcasting."""
+        """The parameters that each row reads, in a shape that broadcasts over the rows."""
         return self.shared[..., None, :]
 
     def jacobians(self) -> Array | None:
         """Each row's ``A``, or None for the identity."""
         return None
 
-    def bends(self, g: Array) -> Array | None:
+    def corrections(self, g: Array) -> Array | None:
         """For windows, each row's `Shared.window_correction`."""
         return None
 
@@ -33,11 +33,11 @@ class RowParameters(Tree):
         return g
 
     def gradient(self, g: Array) -> Array:
-        """That of the sum of the rows' losses."""
+        """The gradient of the summed loss in ``shared``."""
         return g.sum(axis=-2)
 
     def hessian(self, g: Array, d: Array) -> Array:
-        """Likewise."""
+        """The Hessian of the summed loss in ``shared``."""
         return d.sum(axis=-3)
 
 
@@ -55,7 +55,7 @@ class _Windows(RowParameters):
     def jacobians(self) -> Array:
         return xp.take(self.jacobian, self.starts, axis=-3, mode="clip")
 
-    def bends(self, g: Array) -> Array:
+    def corrections(self, g: Array) -> Array:
         return self.link.window_correction(g)
 
     def in_whole(self, g: Array) -> Array:
@@ -74,7 +74,7 @@ class _Windows(RowParameters):
 
 
 def row_parameters(loss: Loss, y: Array, shared: Array) -> RowParameters:
-    """For a loss's shared parameters in their unconstrained form, which may have leading axes."""
+    """The `RowParameters` for a loss's unconstrained shared parameters, which may have leading axes."""
     link, starts = loss.link, loss.window_starts(y)
     if starts is None:
         return RowParameters(shared)

@@ -1,1 +1,1 @@
-"""Why a fit failed, found by looking at its data again on the host. Only warnings use this."""
+"""Diagnosis of a failed fit from its data, on the host, for the text of a warning."""

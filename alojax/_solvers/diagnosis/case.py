@@ -1,4 +1,4 @@
-"""A model and its data as a diagnosis sees them, and the words for their rows and columns."""
+"""The inputs of a diagnosis, and the naming of rows and columns in its message."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,12 +20,12 @@ from ..optimum import solve
 from ..problem import Problem, pose
 
 MOST_ENTRIES = 4 * 10**6
-"""No larger part of X is written out or factored for the sake of a message."""
+"""The most entries of X that a diagnosis may copy or factor."""
 _LISTED = 5
 
 
 class Case(NamedTuple):
-    """The checked arguments of a call, and the labels of X's columns if it had any. No result keeps one."""
+    """The checked arguments of a call, and the labels of X's columns if it had any."""
 
     model: Model
     data: Data
@@ -33,12 +33,12 @@ class Case(NamedTuple):
 
 
 class Evidence:
-    """A case in float64, on the rows that have weight.
+    """A case in float64, restricted to the rows of positive weight.
 
     Attributes
     ----------
     rows
-        Their numbers in the data.
+        The indices of those rows in the original data.
     """
 
     def __init__(self, case: Case) -> None:
@@ -52,45 +52,50 @@ class Evidence:
         """Whether the coordinates are X's columns, and not a kernel's features."""
         return self.model.kernel is None
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """The norm of each centred column."""
+        return np.asarray(self.problem.design.lengths())[: self.problem.design.size - self.problem.intercept]
+
     @functools.cached_property
     def unpenalized(self) -> np.ndarray:
-        """The columns whose coefficients can grow at no cost."""
+        """The columns whose coefficients can grow without bound at no cost in the penalty."""
         problem, count = self.problem, self.problem.design.size - self.problem.intercept
         form = as_structured(problem.form, count)
         if not self.has_columns or problem.strength == 0:
             return np.arange(count * self.has_columns)
         smooth = form.rest if isinstance(form, Nonsmooth) else form
-        held = np.asarray(smooth.diagonal(np.zeros(problem.coordinates)))[:count] != 0
+        penalized = np.asarray(smooth.diagonal(np.zeros(problem.coordinates)))[:count] != 0
         if isinstance(form, Structured) and form.matrix is not None:
-            held |= np.asarray(form.matrix).any(axis=0)
+            penalized |= np.asarray(form.matrix).any(axis=0)
         elif isinstance(form, Structured):
-            held |= np.asarray(form.term.excess(np.full((count, form.outputs or 1), 1e6), np.ones(()))).any(axis=1)
-        return np.flatnonzero(~held)
+            penalized |= np.asarray(form.term.excess(np.full((count, form.outputs or 1), 1e6), np.ones(()))).any(axis=1)
+        return np.flatnonzero(~penalized)
 
     @functools.cached_property
     def last_point(self) -> np.ndarray:
-        """Where the general solver stops."""
+        """The coordinates at which the general solver stops."""
         return np.asarray(solve(self.problem).theta)
 
     def values(self, columns: np.ndarray) -> np.ndarray | None:
-        """(rows, columns). Some of X's columns, unless that would be too large."""
+        """``X[:, columns]`` as a dense array, or None if that would be too large."""
         if len(columns) * len(self.rows) > MOST_ENTRIES:
             return None
         part = self.data.X[:, columns]
         return part.toarray() if is_sparse(part) else part
 
     def named(self, columns: int | np.integer | Sequence[int] | Array) -> str:
-        """Such as ``columns 'age', 'dose'``, or their numbers if they have no names."""
+        """Text such as ``columns 'age', 'dose'``, with numbers if the columns have no names."""
         index = np.atleast_1d(columns).tolist()
         return listed("column", index if self._columns is None else [repr(self._columns[at]) for at in index])
 
     def numbered(self, mask: Array) -> str:
-        """Such as ``rows 3, 8``, for a mask over the rows that have weight."""
+        """Text such as ``rows 3, 8``, for a mask over the rows of positive weight."""
         return listed("row", self.rows[np.asarray(mask)].tolist())
 
 
 def diagnose(case: Case | None, find: Callable[[Evidence], str | None]) -> str | None:
-    """What ``find`` makes of a case, if that can be had and anyone will read it."""
+    """``find(Evidence(case))``, or None if there is no case, X is sharded, or warnings are silenced."""
     if case is None or is_quiet() or is_sharded(case.data.X):
         return None
     with running_on(backend_for(needs_host=True)):
@@ -103,6 +108,6 @@ def listed(noun: str, items: Sequence[object]) -> str:
 
 
 def leading(sizes: np.ndarray, share: float) -> np.ndarray:
-    """The places of the entries above a share of the largest, the largest first but equal ones in order."""
+    """The indices of the entries whose size exceeds ``share`` times the largest, in descending order of size."""
     relative = np.round(abs(sizes) / abs(sizes).max(), 3)
     return np.argsort(-relative, kind="stable")[: np.count_nonzero(relative > share)]

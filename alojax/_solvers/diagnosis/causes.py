@@ -1,4 +1,4 @@
-"""The message for a fit that failed: the first cause that the evidence bears out."""
+"""The message for a failed fit. Each check returns a cause and its remedy, or None, and the first cause is reported."""
 
 import functools
 
@@ -21,7 +21,7 @@ _UNEXAMINED = {
     Status.SINGULAR: "Columns may be nearly collinear, or a kernel too smooth.",
     Status.NOT_FINITE: "The loss or the penalty may overflow.",
 }
-"""For a call that has no one model and data to examine."""
+"""Generic causes, for a call that has no single model and data set to examine."""
 _WITHOUT_HESSIAN = (
     "With this many outputs the solver uses conjugate gradients, which need a penalty that is not tiny, and a smooth "
     "loss that does not overflow. Strengthen the penalty, or add a ridge."
@@ -41,7 +41,7 @@ def cause_of(status: Status, case: Case | None = None) -> str:
 
 
 def _first_cause(evidence: Evidence, status: Status, rounding: float) -> str:
-    """Proofs come before signs, and what needs no solver before what does."""
+    """Conclusive checks come before heuristic ones, and cheap ones before those that run the solver."""
     if is_hessian_free(evidence.model, evidence.data.X.shape, evidence.data.outputs):
         return separation(evidence) or _WITHOUT_HESSIAN
     finders = [

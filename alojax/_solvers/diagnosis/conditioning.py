@@ -1,4 +1,4 @@
-"""Fits that rounding or a flat objective leaves open."""
+"""Causes of failure in ill-conditioning, or in a flat or unbounded objective."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def too_many_columns(evidence: Evidence) -> str | None:
 
 
 def runaway(evidence: Evidence) -> str | None:
-    """The solver's last point shows an objective that is flat, concave or unbounded along some columns."""
+    """Check whether the objective is flat, concave or unbounded along some columns at the solver's last point."""
     problem, theta = evidence.problem, evidence.last_point
     if problem.loss.kinked or problem.loss.quadratic or not evidence.has_columns or not np.isfinite(theta).all():
         return None
@@ -60,12 +60,12 @@ def runaway(evidence: Evidence) -> str | None:
 
 
 def collinearity(evidence: Evidence, rounding: float) -> str | None:
-    """By the weakest combination of the columns, each scaled to a length of 1.
+    """Check the smallest singular values of the normalized columns, and name the columns in the singular vector.
 
-    An exact dependency is usually harmless, and is named only if there is no near one.
+    An exact dependency is usually harmless, so it is reported only if there is no approximate one.
     """
     problem = evidence.problem
-    columns = np.flatnonzero(problem.design.lengths()[: problem.design.size - problem.intercept])
+    columns = np.flatnonzero(evidence.lengths)
     if not 1 < len(columns) < min(len(evidence.rows), _MOST_COLUMNS) or evidence.values(columns) is None:
         return None
     X = np.asarray(problem.design.columns(columns).written_out()).T * np.sqrt(problem.weights)[:, None]
@@ -80,9 +80,8 @@ def collinearity(evidence: Evidence, rounding: float) -> str | None:
 
 
 def scales(evidence: Evidence) -> str | None:
-    problem = evidence.problem
-    lengths = np.asarray(problem.design.lengths())[: problem.design.size - problem.intercept]
-    used = np.flatnonzero(lengths)
+    """Check whether the columns' norms differ by many orders of magnitude."""
+    lengths, used = evidence.lengths, np.flatnonzero(evidence.lengths)
     if not len(used) or lengths.max() < _FAR_APART * lengths[used].min():
         return None
     longest, shortest = lengths.argmax(), used[lengths[used].argmin()]

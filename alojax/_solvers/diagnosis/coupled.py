@@ -1,4 +1,4 @@
-"""Likelihoods that have no minimum: those that lack a class, and those that couple the rows."""
+"""Causes for a likelihood to have no minimum: an absent class, or shared parameters or a baseline that degenerate."""
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from ..newton import cold_start
 from .case import Evidence, leading
 
 _FAR = 12.0
-"""Predictions that spread over this range are taken to be running off."""
+"""Predictions whose range exceeds this are taken to be diverging."""
 _ABSORBED = 1e-12
-"""A direction whose curvature is below this, per unit of its variance, changes no risk set."""
+"""A direction whose curvature per unit of variance is below this is constant within every risk set."""
 
 
 def absent_class(evidence: Evidence) -> str | None:
-    """A refit may lack one that the full fit has. Its threshold or its intercept is then infinite."""
+    """Check for a class with no rows, as in a refit. Its threshold or intercept is then infinite."""
     loss, y = evidence.problem.loss, evidence.problem.y
     classes = loss.shared_count + 1 if loss.shared_count else (loss.outputs or 0) * evidence.problem.intercept
     if loss.categorical and len(absent := np.setdiff1d(np.arange(classes), y)):
@@ -26,7 +26,7 @@ def absent_class(evidence: Evidence) -> str | None:
 
 
 def absorbed_columns(evidence: Evidence) -> str | None:
-    """Cox's baseline takes up any combination of columns that is the same for all the rows of each risk set."""
+    """Check for a combination of columns that is constant within each risk set, which Cox's baseline absorbs."""
     problem, count = evidence.problem, evidence.problem.design.size - 1
     if problem.loss.tie_rule is None or problem.y.shape[1] == 2 or not evidence.has_columns:
         return None
@@ -50,7 +50,7 @@ def absorbed_columns(evidence: Evidence) -> str | None:
 
 
 def without_minimum(evidence: Evidence) -> str | None:
-    """By what has happened at the solver's last point."""
+    """Check a coupled loss for diverging coefficients or shared parameters at the solver's last point."""
     problem = evidence.problem
     if problem.coupling is None:
         return None
@@ -83,7 +83,7 @@ def without_minimum(evidence: Evidence) -> str | None:
 
 
 def _lacking_outcome(loss: Loss, y: Array) -> str | None:
-    """A refit may lack one that the full fit has."""
+    """Check for rows with no event or no count at all, as in a refit."""
     if loss.censored and not loss.spells(y).event.any():
         return "Its rows have no events. Spread the events over several folds, or collect more of them."
     if isinstance(loss, LogLinear) and not y.any():

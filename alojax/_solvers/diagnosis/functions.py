@@ -1,4 +1,4 @@
-"""What can be wrong with a loss or a penalty itself: values that are not finite, and kinks that have no prox."""
+"""Causes of failure in the loss or the penalty itself: values that are not finite, and kinks that have no prox."""
 
 from collections.abc import Callable
 
@@ -17,9 +17,8 @@ _WITH_A_PROX = "Give it to {}.Custom with a prox."
 
 
 def overflow(evidence: Evidence) -> str | None:
-    """In a column's squares, or in the loss or the penalty where the solver starts."""
-    problem = evidence.problem
-    lengths = np.asarray(problem.design.lengths())[: problem.design.size - problem.intercept]
+    """Check for overflow in the columns' norms, or in the loss or the penalty at the solver's start."""
+    problem, lengths = evidence.problem, evidence.lengths
     if evidence.has_columns and not np.isfinite(lengths).all():
         return f"The squares of {evidence.named(np.flatnonzero(~np.isfinite(lengths)))} overflow. Rescale X."
     theta = cold_start(problem)
@@ -31,7 +30,7 @@ def overflow(evidence: Evidence) -> str | None:
 
 
 def overflow_on_the_way(evidence: Evidence) -> str | None:
-    """In the loss, where the solver stops."""
+    """Check for overflow in the loss at the solver's last point."""
     theta = evidence.last_point
     return _loss_overflow(evidence, theta) if np.isfinite(theta).all() else None
 
@@ -58,7 +57,7 @@ def _loss_overflow(evidence: Evidence, theta: Array) -> str | None:
 
 
 def kink_in_loss(evidence: Evidence) -> str | None:
-    """Looked for around each row's label."""
+    """Search for a jump in a user's loss's slope, at predictions around each row's label."""
     problem = evidence.problem
     if not isinstance(problem.loss, Custom) or problem.loss.kinked or problem.outputs or problem.coupling:
         return None
@@ -75,7 +74,7 @@ def kink_in_loss(evidence: Evidence) -> str | None:
 
 
 def kink_in_penalty(evidence: Evidence) -> str | None:
-    """Looked for on a line through 0, and on one through the solver's last point."""
+    """Search for a jump in the penalty's gradient, on a line through 0 and on one through the solver's last point."""
     problem = evidence.problem
     form = problem.form.rest if isinstance(problem.form, Nonsmooth) else problem.form
     if form.quadratic or problem.strength == 0:
@@ -93,9 +92,9 @@ def kink_in_penalty(evidence: Evidence) -> str | None:
 
 
 def _jumps(derivatives: Callable[[Array], tuple[Array, ...]], low: Array, high: Array) -> tuple[Array, Array]:
-    """For each interval, a place and whether the slope jumps there.
+    """For each interval ``[low, high]``: the likeliest point for a jump in the slope, and whether there is one.
 
-    Each halving keeps the half in which the curvature explains less of the slope's change.
+    Bisection keeps the half in which the slope's change differs more from the integral of the curvature.
     """
     left, right = (np.array([end, *derivatives(end)]) for end in (low, high))
     scale = np.maximum(abs(left[1]), abs(right[1]))

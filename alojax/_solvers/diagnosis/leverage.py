@@ -1,4 +1,4 @@
-"""Why ALO has no prediction for some rows: what they alone determine."""
+"""Causes of a leverage of 1, at which ALO has no prediction for a row."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ NO_MINIMUM = "Without such a row or its group, the concave penalty leaves no loc
 
 
 def sole_determinant(evidence: Evidence, undetermined: np.ndarray, coef: np.ndarray) -> str:
-    """For a mask over all the rows of the data, and the coefficients of the fit."""
+    """Why the rows in the mask ``undetermined`` have no ALO prediction. ``coef`` holds the fit's coefficients."""
     problem, own = evidence.problem, undetermined[evidence.rows]
     if not own.any():
         return "The fit is not determined to enough digits."
@@ -37,7 +37,7 @@ def sole_determinant(evidence: Evidence, undetermined: np.ndarray, coef: np.ndar
 
 
 def _by_one_column(evidence: Evidence, used: np.ndarray, X: np.ndarray, own: np.ndarray) -> str | None:
-    """One that is constant on the other rows."""
+    """Check for a column that is constant on all rows but those in the mask ``own``."""
     level = X[~own][0] * evidence.problem.intercept
     differs = level != X
     if not (alone := np.flatnonzero(differs.any(axis=0) & ~differs[~own].any(axis=0))).size:
@@ -51,7 +51,7 @@ def _by_one_column(evidence: Evidence, used: np.ndarray, X: np.ndarray, own: np.
 
 
 def _by_several_columns(evidence: Evidence, used: np.ndarray, X: np.ndarray, own: np.ndarray) -> str | None:
-    """A combination that is, as where a row is the only member of the category that has no column."""
+    """Check for a combination of columns that is constant but for one row, as for a lone reference category."""
     first = np.arange(len(own)) == own.argmax()
     X, target = (each - evidence.problem.intercept * each.mean(axis=0) for each in (X, 1.0 * first))
     X = X / np.where(X.any(axis=0), np.linalg.norm(X, axis=0), 1)

@@ -39,17 +39,17 @@ _WARM_SMOOTHING, _PATIENCE = 1e-2, 8
 
 
 class _MultiplierState(NamedTuple):
-    """``breach`` is ``t·|Δu|²`` for the last update Δu of the multipliers, and ``inner`` counts the steps since.
+    """``violation`` is ``t·‖Δu‖²`` for the last update Δu of the multipliers, and ``inner`` counts the steps since.
 
-    ``envelope`` has the subgradient and the smoothing that ``theta`` was found with. Its prox is on the same kinks as
-    the subgradient that followed.
+    ``envelope`` holds the subgradient and the smoothing with which ``theta`` was computed. Its prox gives the exact
+    zeros.
     """
 
     theta: Array
     rows: Any
     subgradient: Array | None
     smoothing: Array
-    breach: Array
+    violation: Array
     inner: Array
     damping: Array
     steps: Array
@@ -69,7 +69,7 @@ def solve_by_multipliers(
         theta, settled = accelerate(problem, theta)
         if options.fast:
             return theta, multipliers, settled
-        smoothing, cold = xp.where(settled, _tight_enough(problem), _WARM_SMOOTHING), xp.array(False)
+        smoothing, cold = xp.where(settled, _final_smoothing(problem), _WARM_SMOOTHING), xp.array(False)
 
     units, subgradient = units_of(problem, theta, multipliers), subgradient_of(problem, theta, multipliers)
     subgradient = subgradient if subgradient is None else xp.where(cold, 0, subgradient)
@@ -88,27 +88,27 @@ def solve_by_multipliers(
         )
 
     end = while_loop(
-        unfinished, lambda state: _iterate(problem, _following(problem, units, start, state), state), start
+        unfinished, lambda state: _iterate(problem, _rescaled_units(problem, units, start, state), state), start
     )
     if multipliers.terms is not None:
         terms = end.subgradient / xp.where(problem.strength > 0, problem.strength, 1)
         return end.theta, Multipliers(end.rows, terms), end.converged
     subgradient, smoothing = end.envelope
-    last = smoothed(problem, end.rows, subgradient, _following(problem, units, start, end), smoothing)
+    last = smoothed(problem, end.rows, subgradient, _rescaled_units(problem, units, start, end), smoothing)
     return with_exact_structure(last, end.theta), Multipliers(end.rows, None), end.converged
 
 
-def _tight_enough(problem: Problem) -> float:
+def _final_smoothing(problem: Problem) -> float:
     """The smoothing at which the iteration may end.
 
-    Less would lose the small curvatures of ill-conditioned data to rounding. A kinked loss needs `least_smoothing`,
-    or ALO would not find its rows at their kinks.
+    A smaller one would lose the small curvatures of ill-conditioned data to rounding. A kinked loss needs
+    `least_smoothing`, or ALO could not identify the rows that are at a kink.
     """
     return least_smoothing() if problem.loss.kinked else by_precision(1e-4, 1e-2)
 
 
-def _following(problem: Problem, units: Units, start: _MultiplierState, state: _MultiplierState) -> Units:
-    """Under a kinked loss the units follow the multipliers, which a weak penalty can make tiny."""
+def _rescaled_units(problem: Problem, units: Units, start: _MultiplierState, state: _MultiplierState) -> Units:
+    """For a kinked loss, the units rescaled to the current multipliers, which a weak penalty can make tiny."""
     if not problem.loss.kinked:
         return units
     ratio = max_slope(problem, state.rows) / max_slope(problem, start.rows)
@@ -120,26 +120,31 @@ def _iterate(problem: Problem, units: Units, state: _MultiplierState) -> _Multip
     """One Newton step and, if that solves the smoothed problem well enough, new multipliers."""
     smooth = smoothed(problem, state.rows, state.subgradient, units, state.smoothing)
     theta, remaining, factored = _newton_step(smooth, state.theta, state.damping * units.curvatures)
-    rows, subgradient, breach, noise = _updated_multipliers(smooth, theta)
+    rows, subgradient, violation, noise = _updated_multipliers(smooth, theta)
 
-    enough, tightest = _tight_enough(problem), by_precision(1e-13, 1e-5)
+    enough, tightest = _final_smoothing(problem), by_precision(1e-13, 1e-5)
     # If more steps or less smoothing no longer help, rounding exceeds its estimate, so relax the goal.
     stuck = (state.inner >= _PATIENCE) | (state.smoothing <= tightest)
     share = xp.where(stuck, by_precision(1e-14, 1e-8), by_precision(1e-19, 1e-11))
     goal = share * units.energy + noise + (4 * eps()) ** 2 * units.curvatures @ theta**2
-    solved = factored & (remaining <= 0.01 * breach + goal)
+    solved = factored & (remaining <= 0.01 * violation + goal)
 
-    floor = xp.where(breach > 0.1 * state.breach, tightest, xp.minimum(enough, state.smoothing))
+    floor = xp.where(violation > 0.1 * state.violation, tightest, xp.minimum(enough, state.smoothing))
     shrinking = xp.where(state.inner == 0, 0.02, xp.where(state.inner < 6, 0.1, 0.3))
     lowered = xp.maximum(state.smoothing * shrinking, xp.where(state.smoothing > enough, enough, floor))
-    taken = state._replace(rows=rows, subgradient=subgradient, smoothing=lowered, breach=breach, inner=0 * state.inner)
+    taken = state._replace(
+        rows=rows, subgradient=subgradient, smoothing=lowered, violation=violation, inner=0 * state.inner
+    )
     relaxed = xp.maximum(state.damping / 8, by_precision(1e-14, 1e-7))
     return choose(solved, taken, state._replace(inner=state.inner + 1))._replace(
         theta=theta,
         damping=xp.where(factored, relaxed, xp.maximum(64 * state.damping, by_precision(1e-10, 1e-5))),
         steps=state.steps + 1,
         envelope=(state.subgradient, state.smoothing),
-        converged=solved & (remaining + breach <= goal) & (state.smoothing <= 1.01 * enough) & (state.damping < 1e-3),
+        converged=solved
+        & (remaining + violation <= goal)
+        & (state.smoothing <= 1.01 * enough)
+        & (state.damping < 1e-3),
     )
 
 
@@ -177,7 +182,7 @@ def _derivatives(smooth: Problem, z: Array) -> tuple[Array, ...]:
 
 
 def _loss_hessian(smooth: Problem, d: Array) -> Array:
-    """Once a kinked loss is little smoothed, few rows have any curvature. The host skips the others anyway."""
+    """At a small smoothing few rows of a kinked loss have curvature, so JAX gathers those, as the host always does."""
     few = 2 * smooth.design.size
     if on_host() or not smooth.loss.kinked or len(d) < 3 * few:
         return loss_hessian(smooth, d)
@@ -226,16 +231,16 @@ def _where_level(slope_at: Callable[[Array], Array], initial: Array) -> Array:
 def _updated_multipliers(smooth: Problem, theta: Array) -> tuple[Array | None, Array | None, Array, Array]:
     """The new multipliers u of the rows and of the penalty, ``t·|Δu|²``, and the rounding error in that."""
     rows = subgradient = None
-    breach, size = xp.zeros(()), xp.zeros(())
+    violation, size = xp.zeros(()), xp.zeros(())
     if isinstance(smooth, SmoothedLoss):
         z, weights = smooth.predict(theta), smooth.weights
         squared_level = weights @ (z - smooth.offset) ** 2 / weights.sum()
         rows, curvatures = smooth.unit_terms(z)
-        breach += smooth.width * weights @ (rows - smooth.multipliers) ** 2
+        violation += smooth.width * weights @ (rows - smooth.multipliers) ** 2
         size += weights @ (curvatures * (z**2 + squared_level))
     if isinstance(form := smooth.form, SmoothedPenalty):
         subgradient = form.term_gradient(form.whole.arguments(theta))
-        breach += form.step * xp.sum((subgradient - form.multipliers) ** 2)
+        violation += form.step * xp.sum((subgradient - form.multipliers) ** 2)
         coef = coefficients_of(theta, form.whole.columns, form.whole.outputs)
         size += xp.sum(coef**2) / form.step + form.step * xp.sum(subgradient**2)
-    return rows, subgradient, breach, (4 * eps()) ** 2 * size
+    return rows, subgradient, violation, (4 * eps()) ** 2 * size

@@ -1,8 +1,8 @@
 """A problem with its kinks smoothed: each non-smooth term is replaced by its Moreau envelope.
 
-A term f with the multiplier u is replaced by ``min_v f(v) + |x + t·u − v|² / 2t``. At the optimal u, the solution is
+A term f with the multiplier u is replaced by ``min_v f(v) + ‖x + t·u − v‖² / 2t``. At the optimal u, the solution is
 the same for every smoothing t. For small t its derivatives and its ALO agree too, since the curvature 1/t enforces the
-active constraints: a row on its margin, a group at 0, two equal coefficients. Code for smooth problems then applies.
+active constraints: a row at its kink, a group at 0, two equal coefficients. Code for smooth problems then applies.
 """
 
 import functools
@@ -49,9 +49,9 @@ class Units(NamedTuple):
     Attributes
     ----------
     width
-        For a kinked loss, the spread of the labels over the greatest slope.
+        For a kinked loss, the labels' `median_deviation` divided by the largest slope.
     curvatures, energy
-        The diagonal of a typical Hessian, and the size of the loss's changes.
+        The diagonal of a typical Hessian, and ``(Σ|g|)² / Σd``, which is a typical change of the loss.
     """
 
     width: Array
@@ -64,10 +64,7 @@ class SmoothedLoss(Problem):
 
     multipliers: Array
     width: Array
-
-    @property
-    def nonsmooth(self) -> bool:
-        return False
+    nonsmooth = False
 
     def unit_terms(self, z: Array) -> tuple[Array, Array]:
         """The envelope's slope and curvature, per unit of weight."""
@@ -89,9 +86,9 @@ class SmoothedLoss(Problem):
     def remainders(self, z: Array, moves: Array, reach: Array) -> Array:
         """The correction to ``g + d·moves`` where a step crosses a kink. ``reach`` is each row's ``|∂z/∂g|``."""
         slopes, curvatures = self.unit_terms(z)
-        width, foreseen = reach * self.weights, slopes + curvatures * moves
-        actual, _ = self._envelope()(z + moves + width * foreseen, xp.where(width > 0, width, 1))
-        return (self.weights * curvatures + xp.where(width > 0, 1 / reach, 0)) * width * (actual - foreseen)
+        width, predicted = reach * self.weights, slopes + curvatures * moves
+        actual, _ = self._envelope()(z + moves + width * predicted, xp.where(width > 0, width, 1))
+        return (self.weights * curvatures + xp.where(width > 0, 1 / reach, 0)) * width * (actual - predicted)
 
 
 class SmoothedPenalty(Form):
@@ -100,10 +97,11 @@ class SmoothedPenalty(Form):
     Attributes
     ----------
     reach
-        How far a unit of gradient typically moves each of the term's arguments.
+        A typical change of each of the term's arguments per unit of gradient. It is the step of the prox in
+        `imbalance`.
     mixing
-        (outputs, combinations, terms). If given, the envelope curves in these combinations of the arguments, which are
-        orthonormal in the coefficients.
+        (outputs, combinations, terms). For a generalized lasso: combinations of the fused terms for which the rows of
+        ``mixing @ matrix`` are orthonormal. If given, the envelope has the curvature ``1 / step`` along each.
     """
 
     whole: Structured
@@ -112,14 +110,8 @@ class SmoothedPenalty(Form):
     multipliers: Array
     reach: Array
     mixing: Array | None = None
-
-    @property
-    def quadratic(self) -> bool:
-        return False
-
-    @property
-    def stiff(self) -> bool:
-        return True
+    quadratic = False
+    stiff = True
 
     def term_gradient(self, arguments: Array) -> Array:
         if self.mixing is None:
@@ -155,13 +147,13 @@ class SmoothedPenalty(Form):
         return rest + self._projected(directions) / self.step
 
     def held(self, theta: Array) -> Array:
-        """About the number of active constraints: ``step`` times the trace of the envelope's Hessian."""
+        """The approximate number of active constraints: ``step`` times the trace of the envelope's Hessian."""
         return self.step * xp.trace(self.hessian(theta) - self.strength * self.whole.hessian(theta))
 
     def remainder(self, theta: Array, step: Array) -> Array:
         here, change = self.whole.arguments(theta), self.whole.arguments(step)
-        foreseen = self.term_gradient(here) + self.term_hessian_times(here, change)
-        return self.strength * self.whole.rest.remainder(theta, step) + self.imbalance(theta, step, foreseen)
+        predicted = self.term_gradient(here) + self.term_hessian_times(here, change)
+        return self.strength * self.whole.rest.remainder(theta, step) + self.imbalance(theta, step, predicted)
 
     def imbalance(self, theta: Array, step: Array, subgradient: Array) -> Array:
         """The prox residual after a step, as a gradient, if the term is predicted to have this subgradient there.
@@ -178,7 +170,7 @@ class SmoothedPenalty(Form):
         return self.whole.term.excess(v, self.step * self.strength)
 
     def _projected(self, theta: Array) -> Array:
-        """Through the orthonormal rows themselves, so that the large entries of the mixing add no rounding."""
+        """The projection on the fused directions. Forming ``mixing @ matrix`` first limits rounding error."""
         assert self.mixing is not None and self.whole.matrix is not None
         plain = self.whole.replace(matrix=None)
         return plain.transposed(_by_output(self.mixing @ self.whole.matrix, plain.arguments(theta)), theta.shape[-1])
@@ -191,7 +183,7 @@ def _by_output(rows: Array, values: Array) -> Array:
 
 
 def with_prox_step(smooth: Problem, theta: Array, d: Array, root: Array) -> SmoothedPenalty:
-    """The form with ``reach`` taken from the inverse Hessian, which is much larger on correlated columns."""
+    """The form with its ``reach`` from the inverse Hessian ``rootᵀ·root``, which allows for correlated columns."""
     form = smooth.form
     assert isinstance(form, SmoothedPenalty)
     shape, count = form.multipliers.shape, form.multipliers.size
@@ -199,16 +191,16 @@ def with_prox_step(smooth: Problem, theta: Array, d: Array, root: Array) -> Smoo
     if form.mixing is None:
         return form.replace(reach=xp.fmax(median_where(variances > 30 * form.step, variances, 0), form.reach))
     # If a fused term becomes nonzero, its curvature is the Schur complement given the other coordinates.
-    openings = form.whole.transposed(form.mixed(xp.eye(count).reshape(count, *shape)), len(theta))
-    gradients = smooth.replace(form=form.whole, strength=form.strength).hessian_times(theta, d, openings)
-    whole = xp.sum(gradients * openings, axis=1)
+    unfusing = form.whole.transposed(form.mixed(xp.eye(count).reshape(count, *shape)), len(theta))
+    gradients = smooth.replace(form=form.whole, strength=form.strength).hessian_times(theta, d, unfusing)
+    whole = xp.sum(gradients * unfusing, axis=1)
     curvatures = xp.maximum(whole - xp.sum((gradients @ root.T) ** 2, axis=1), eps() ** 0.75 * whole).reshape(shape)
     fused = xp.any(form.mixing != 0, axis=1).T & (curvatures > 0)
     return form.replace(reach=xp.where(fused, 1 / curvatures, xp.maximum(variances, form.step)))
 
 
 def first_multipliers(problem: Problem, theta: Array) -> Multipliers:
-    """A guess from the solution alone."""
+    """Initial multipliers: the loss's slopes at ``theta``, and 0 for the terms of a generalized lasso."""
     form, rows, terms = problem.form, None, None
     if problem.loss.kinked:
         rows = xp.nan_to_num(problem.loss.terms(problem.y, problem.predict(theta), None, False).g)
@@ -234,13 +226,13 @@ def subgradient_of(problem: Problem, theta: Array, multipliers: Multipliers) -> 
 
 
 def max_slope(problem: Problem, rows: Array) -> Array:
-    """The greatest of a kinked loss's multipliers."""
+    """The largest absolute multiplier of a kinked loss, over the rows of positive weight."""
     slope = xp.max(xp.abs(rows) * (problem.weights > 0))
     return xp.where(slope > 0, xp.maximum(slope, eps() ** 0.5), 1)
 
 
 def median_deviation(values: Array, counted: Array) -> Array:
-    """The median absolute deviation, since a kinked loss is often chosen for data with outliers."""
+    """The median of the nonzero absolute deviations from the median. It is a scale that outliers do not affect."""
     deviations = xp.abs(values - median_where(counted, values, 0))
     return median_where(counted & (deviations > 0), deviations, 1)
 
@@ -280,7 +272,7 @@ def tightened(problem: Problem, theta: Array, multipliers: Multipliers) -> Probl
     )
     smooth = smoothed(problem, multipliers.rows, subgradient, units, least_smoothing())
     if isinstance(form := smooth.form, SmoothedPenalty) and form.whole.matrix is not None:
-        mixing, shifts = opaque(_evened, form, theta)
+        mixing, shifts = opaque(_orthonormal_mixing, form, theta)
         smooth = smooth.replace(form=form.replace(mixing=mixing, multipliers=shifts))
     return smooth
 
@@ -294,7 +286,7 @@ def gradient_at(smooth: Problem, theta: Array, g: Array) -> Array:
     return smooth.gradient(theta, g)
 
 
-def _evened(form: SmoothedPenalty, theta: Array) -> tuple[Array, Array]:
+def _orthonormal_mixing(form: SmoothedPenalty, theta: Array) -> tuple[Array, Array]:
     """The ``mixing`` that gives all fused directions equal curvature, and the multipliers to go with it.
 
     With equal curvature per term, the low-frequency directions of a long fused run would have almost none.
@@ -311,7 +303,7 @@ def _evened(form: SmoothedPenalty, theta: Array) -> tuple[Array, Array]:
         kept = values > 8 * eps() * len(values) ** 0.5 * values[0]
         return (left * fused[:, None] * xp.where(kept, 1 / values, 0)).T
 
-    # A term that is not 0 keeps its full slope, whatever the strength becomes.
+    # Move a nonzero term's multiplier past its bound, so that it keeps its full slope at any nearby strength.
     shifts = xp.where(fused, multipliers * (1 - 16 * eps()), 2 * multipliers + v / form.step)
     return map_in_turn(for_output, fused.T), shifts
 
@@ -325,12 +317,12 @@ def with_exact_structure(smooth: Problem, theta: Array) -> Array:
     if whole.matrix is None:
         exact = whole.term.prox(arguments + form.step * form.multipliers, form.step * form.strength)
     else:
-        exact = _tied(coef - whole.matrix.T @ form.mixed(arguments), xp.abs(coef).max())
+        exact = _with_exact_ties(coef - whole.matrix.T @ form.mixed(arguments), xp.abs(coef).max())
     return put(theta.reshape(-1, smooth.design.size), np.s_[:, : whole.columns], exact.T).ravel()
 
 
-def _tied(coef: Array, size: Array) -> Array:
-    """With the values that differ only by rounding made equal, or 0."""
+def _with_exact_ties(coef: Array, size: Array) -> Array:
+    """``coef`` with values that differ from each other, or from 0, only by rounding made equal."""
     margin, order = by_precision(1e-12, 2e-6) * size, xp.argsort(coef.ravel())
     ascending = xp.where(xp.abs(coef) <= margin, 0, coef).ravel()[order]
     first = running_max(xp.where(xp.diff(ascending, prepend=-np.inf) > margin, xp.arange(coef.size), 0))

@@ -1,14 +1,17 @@
 """Mehrotra's (1992) interior-point method for a piecewise linear loss under a quadratic penalty, in NumPy.
 
-Each kink of a row's loss adds a *share* in [0, 1] of its jump to the row's slope. The share is 0 while the prediction
-is under the kink and 1 once it is over. The method takes about 15 factorizations, whatever the strength or the start.
+A row's slope is its lowest slope plus a *share* in [0, 1] of the jump at each kink. The share is 0 if the prediction is
+below the kink, and 1 if it is above. The method takes about 15 factorizations, whatever the strength or the start.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
+
+from ..._backend.arrays import Array
+from ..._backend.lapack import cholesky_solve, plus_diagonal, triangular_solve
 
 _ITERATIONS, _TO_BOUNDARY = 60, 0.995
 
@@ -19,7 +22,7 @@ class QuadraticProgram(NamedTuple):
     Attributes
     ----------
     kernel
-        ``designᵀ · design``, if there are so few rows that it is the matrix to factor.
+        ``designᵀ · design`` if the rows are few enough for the n×n system to be the cheaper, and otherwise None.
     kinks, slopes
         (k, rows), ascending, and the (k + 1, rows) weighted slopes around them.
     """
@@ -45,43 +48,41 @@ class QuadraticProgram(NamedTuple):
 
 
 class DualSystem:
-    """The Newton system with the rows' slopes as its unknowns. A row of ``inverse_curvature`` 0 is a constraint.
+    """The n×n Newton system, whose unknowns are the rows' slopes. A row of ``inverse_curvature`` 0 is a constraint.
 
-    The free coordinates count as penalized, which keeps the matrix definite, and a multiplier then frees them.
+    The unpenalized coordinates are given the ridge too, to keep the matrix definite, and a bordered system undoes that.
 
     Attributes
     ----------
     lower, border, corner
-        The matrix's Cholesky factor, the free columns solved by it, and the factor of their Gram matrix.
+        The matrix's Cholesky factor L, ``B = L⁻¹·(unpenalized columns)``, and the Cholesky factor of ``BᵀB``.
 
     Raises
     ------
     LinAlgError
-        If the rows are dependent, or do not determine the free coordinates.
+        If the rows are dependent, or do not determine the unpenalized coordinates.
     """
 
     def __init__(
         self, program: QuadraticProgram, design: np.ndarray, kernel: np.ndarray, inverse_curvature: np.ndarray | float
     ):
         self._design, self._free, self._strength = design, program.free, program.strength
-        matrix = kernel / program.strength
-        np.einsum("ii->i", matrix)[:] += inverse_curvature
-        self.lower = _cholesky(matrix)
-        self.border = forward(self.lower, design[: program.free].T)
+        self.lower = _cholesky(plus_diagonal(kernel / program.strength, inverse_curvature))
+        self.border = triangular_solve(self.lower, design[: program.free].T)
         self.corner = _cholesky(self.border.T @ self.border)
 
-    def step(self, gradient: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The changes in the coordinates and the slopes that cancel a gradient, and move the rows' targets so far."""
-        white = forward(self.lower, -moves - gradient @ self._design / self._strength)
-        level = -_solve(self.corner, white @ self.border + gradient[: self._free])
-        slopes = forward(self.lower, white + self.border @ level, transposed=True)
+    def step(self, gradient: np.ndarray, moves: np.ndarray) -> tuple[Array, Array]:
+        """The changes in θ and in the slopes that cancel ``gradient`` and shift the predictions by ``moves``."""
+        white = triangular_solve(self.lower, -moves - gradient @ self._design / self._strength)
+        level = -cholesky_solve(self.corner, white @ self.border + gradient[: self._free])
+        slopes = triangular_solve(self.lower, white + self.border @ level, transposed=True)
         change = -(gradient + self._design @ slopes) / self._strength
         change[: self._free] += level
         return change, slopes
 
 
 class InteriorIterate(NamedTuple):
-    """A point on the way. ``stages`` count the kinks that each row is over twice, and any that it is at once."""
+    """An iterate. A row's *stage* is 2k on the k-th linear piece of its loss, and 2k + 1 at the kink above it."""
 
     theta: np.ndarray
     g: np.ndarray
@@ -90,10 +91,10 @@ class InteriorIterate(NamedTuple):
 
 
 def iterates(program: QuadraticProgram, width: float) -> Iterator[InteriorIterate]:
-    """Ever better points. ``width`` is a typical distance from a kink.
+    """The iterates of the predictor–corrector method. ``width`` is a typical distance from a kink.
 
-    The first axis of ``shares`` holds a share and what it lacks of 1; of ``gaps``, how far under and over its kink the
-    row is. Their products go to 0.
+    ``shares`` holds s and 1 − s for each share s, and ``gaps`` the distances of the prediction below and above the
+    kink. Complementary slackness drives ``shares · gaps`` to 0.
     """
     design, _, free, kinks, slopes, _ = program
     jumps, theta = np.diff(slopes, axis=0), np.zeros(len(design))
@@ -121,40 +122,28 @@ def iterates(program: QuadraticProgram, width: float) -> Iterator[InteriorIterat
         theta, (shares, gaps) = theta + length * change, ahead
 
 
-def _newton(
-    program: QuadraticProgram, d: np.ndarray
-) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """From a gradient and slopes on the rows to the changes in the coordinates and the predictions."""
+def _newton(program: QuadraticProgram, d: np.ndarray) -> Callable[[np.ndarray, np.ndarray], tuple[Any, Any]]:
+    """The Newton solve at curvatures ``d``: from a gradient and rows' slopes to the changes in θ and in ``z``."""
     design = program.design
     if program.kernel is not None:
         system = DualSystem(program, design, program.kernel, 1 / d)
 
-        def by_rows(gradient: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def by_rows(gradient: np.ndarray, slopes: np.ndarray) -> tuple[Array, Array]:
             change, found = system.step(gradient, -slopes / d)
             return change, (found - slopes) / d
 
         return by_rows
 
     weighted = design * np.sqrt(d)
-    hessian = weighted @ weighted.T
-    np.einsum("ii->i", hessian)[program.free :] += program.strength
-    lower = _cholesky(hessian)
+    lower = _cholesky(plus_diagonal(weighted @ weighted.T, program.strength * (np.arange(len(design)) >= program.free)))
 
-    def by_columns(gradient: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        change = -_solve(lower, gradient + design @ slopes)
+    def by_columns(gradient: np.ndarray, slopes: np.ndarray) -> tuple[Array, Array]:
+        change = -cholesky_solve(lower, gradient + design @ slopes)
         return change, change @ design
 
     return by_columns
 
 
-def forward(lower: np.ndarray, right: np.ndarray, transposed: bool = False) -> np.ndarray:
-    """Solve by a triangular factor, which may be empty."""
-    return scipy.linalg.lapack.dtrtrs(lower, right, lower=True, trans=transposed)[0] if right.size else right
-
-
-def _solve(lower: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return forward(lower, forward(lower, right), transposed=True)
-
-
-def _cholesky(matrix: np.ndarray) -> np.ndarray:
+def _cholesky(matrix: Array) -> np.ndarray:
+    """In place. Unlike `lapack.cholesky`, it raises ``LinAlgError`` on failure."""
     return scipy.linalg.cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)

@@ -1,34 +1,35 @@
 """The exact fit without one row, from a `MarginSolution`, as in Cauwenberghs and Poggio (2001).
 
-Taking a row away is the same as adding a linear term in its prediction that cancels the slope that it ends with. For
-`knots`, a row's value is minus its slope if it is at a kink, and minus its prediction if not.
+Removing a row is equivalent to adding a linear term in its prediction that cancels its final slope. `knots` follows the
+solution as that term grows. There, a row's *value* is minus its slope if it is at a kink, and else minus its
+prediction.
 """
 
 import numpy as np
 
-from ..l1.knots import KnotTableau, follow_paths
+from ..l1.knots import KnotTableau, follow_knots
 from ..options import tolerated_error
 from .margin import MarginSolution, pick
 
 _SPARE_ROWS, _KNOTS = 384, 256
-"""A path is given up if it meets a row that was not among the nearest to a kink, or has more knots than this."""
+"""A path uses only the rows nearest to a kink, this many more than the coordinates, and at most this many knots."""
 
 
 class MarginPaths:
-    """What all rows' paths share. Values are in units in which a unit of slope would move a lone row by 1."""
+    """The tableau that all rows' paths share. Rows are scaled so that their `MarginSolution.reach` is 1."""
 
     def __init__(self, margin: MarginSolution) -> None:
         self._margin, program, free, held = margin, margin.program, margin.program.free, len(margin.index)
         distances = abs(program.kinks - margin.moved).min(axis=0) / np.sqrt(margin.reach)
         distances = np.where(margin.at_kink, -1, np.where(program.slopes.any(axis=0), distances, np.inf))
         self._rows = rows = np.argsort(distances, kind="stable")[: len(program.design) + _SPARE_ROWS]
-        # A free coordinate is read off as the prediction of a row that has no kink.
+        # Represent each unpenalized coordinate as the prediction of an extra row that has no kink.
         design = np.hstack([program.design[:, rows], np.eye(len(program.design), free)])
         stages, g = np.pad(margin.stages[rows], (0, free)).astype(np.int32), np.pad(margin.g[rows], (0, free))
         kernel, swept = design.T @ design, stages % 2 == 1
         self._root = _root(kernel.diagonal() / program.strength)
         self._scale = scale = np.where(swept, self._root, 1 / self._root)
-        self._loose, (self._inner, self._outer) = design * ~swept, margin.cross(kernel[:held], design, slice(held))
+        self._off_margin, (self._inner, self._outer) = design * ~swept, margin.cross(kernel[:held], design, slice(held))
         kernel[:held], kernel[:, :held] = 0, 0
         matrix = kernel / program.strength - self._inner.T @ self._inner + self._outer.T @ self._outer
         values = -np.where(swept, g, margin.white @ design)
@@ -41,18 +42,20 @@ class MarginPaths:
         own, g, root = program.design[:, rows], margin.g[rows], _root(margin.reach[rows])
         linear = -fraction * pick(program.slopes[:, rows], (margin.stages[rows] + (g > 0)) // 2) * (g != 0)
         inner, outer = margin.cross(program.products(margin.index, rows), own)
-        rates = (own.T @ self._loose / program.strength - inner.T @ self._inner + outer.T @ self._outer) * self._scale
+        rates = (
+            own.T @ self._off_margin / program.strength - inner.T @ self._inner + outer.T @ self._outer
+        ) * self._scale
         rates *= (np.sign(linear) / root)[:, None]
-        end = follow_paths(self._tableau, rates, abs(linear) * root, 0 * linear, 0 * linear, _KNOTS)
+        end = follow_knots(self._tableau, rates, abs(linear) * root, 0 * linear, 0 * linear, _KNOTS)
         values, each = np.asarray(end.values, np.float64), np.arange(len(rows))
-        white, stages, slopes, moved, breach = self._afresh(values, np.asarray(end.stages), (linear * own).T)
-        accurate = np.sqrt(np.maximum(end.condition, margin.condition)) * breach < tolerated_error()
-        stages[each, rows] = 0  # the row that leaves pins nothing
-        trusted = accurate & np.asarray(end.finished) & margin.is_pinned(stages, slopes)
+        white, stages, slopes, moved, violation = self._recomputed(values, np.asarray(end.stages), (linear * own).T)
+        accurate = np.sqrt(np.maximum(end.condition, margin.condition)) * violation < tolerated_error()
+        stages[each, rows] = 0  # the removed row constrains nothing
+        trusted = accurate & np.asarray(end.finished) & margin.fixes_free_coordinates(stages, slopes)
         return margin.source.whitening.back(white), moved[each, rows] + margin.source.offset[rows], trusted
 
     def _limits(self) -> np.ndarray:
-        """A row of no weight has none."""
+        """`KnotTableau.limits`. They are infinite for a row of weight 0."""
         program, count = self._margin.program, len(self._rows)
         kinks = -program.kinks[:, self._rows] / self._root[:count]
         slopes = -program.slopes[:, self._rows] * self._root[:count]
@@ -62,13 +65,13 @@ class MarginPaths:
         top[1::2, counted], bottom[1::2, counted] = slopes[:-1, counted], slopes[1:, counted]
         return np.stack([top, bottom])
 
-    def _afresh(self, values: np.ndarray, reached: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, ...]:
-        """From the paths' slopes alone: the fit, each row's stage, slope and prediction, and any breach."""
+    def _recomputed(self, values: np.ndarray, reached: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, ...]:
+        """From the paths' final slopes: the fit, each row's stage, slope and prediction, and the KKT violation."""
         margin, program, count = self._margin, self._margin.program, len(self._rows)
         stages, g = (np.tile(array, (len(values), 1)) for array in (margin.stages, margin.g))
         stages[:, self._rows] = reached = reached[:, :count]
-        pressed, on_piece = -values[:, :count] / self._root[:count], pick(program.slopes[:, self._rows], reached // 2)
-        g[:, self._rows] = np.where(reached % 2, pressed, on_piece)
+        at_kink, on_piece = -values[:, :count] / self._root[:count], pick(program.slopes[:, self._rows], reached // 2)
+        g[:, self._rows] = np.where(reached % 2, at_kink, on_piece)
         gradient = gradient + (g - margin.g)[:, self._rows] @ program.design[:, self._rows].T
         white = margin.white - gradient / program.strength
         white[:, : program.free] = -values[:, count:] * self._root[count:]
@@ -76,8 +79,8 @@ class MarginPaths:
         imbalance = abs(gradient[:, : program.free]) / abs(program.design[: program.free] * margin.g).max(
             axis=1, initial=0
         )
-        breach = np.maximum(margin.breach(stages, moved, g), imbalance.max(axis=1, initial=0))
-        return white, stages, g, moved, breach
+        violation = np.maximum(margin.violation(stages, moved, g), imbalance.max(axis=1, initial=0))
+        return white, stages, g, moved, violation
 
 
 def _root(reach: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The accelerated proximal gradient method (Beck and Teboulle 2009), with restarts (O'Donoghue and Candès 2015).
 
-On a large, well-conditioned problem it finds the structure for less than a few factorizations cost.
+On a large, well-conditioned problem it identifies the zeros and ties for less than the cost of a few factorizations.
 """
 
 from collections.abc import Callable
@@ -19,16 +19,16 @@ _ITERATIONS, _WORTHWHILE = 1000, 100
 
 
 class FistaState(NamedTuple):
-    """The point and the extrapolated one ahead of it, each with its predictions. They may be a batch.
+    """The iterate ``theta`` and the extrapolated point ``ahead``, each with its predictions. They may be a batch.
 
     Attributes
     ----------
     age
-        How many steps ago the momentum was dropped.
+        The number of steps since the momentum was restarted.
     lipschitz
-        The multiple of each coordinate's own curvature that a step assumes.
+        The estimate L of the Lipschitz constant. A coordinate's step length is ``1 / (L · its curvature)``.
     energy
-        The size of the last step that was taken, in that metric.
+        ``Σ L · curvature · Δθ²`` for the last accepted step.
     """
 
     theta: Array
@@ -46,19 +46,19 @@ def at_rest(problem: Problem, theta: Array) -> FistaState:
 
 
 def advance(problem: Problem, now: FistaState, curvatures: Array, prox: Callable[[Array, Array], Array]) -> FistaState:
-    """Take a step or, if it is too long, shorten the next. ``prox`` takes a point and each coordinate's step length."""
+    """One step, or a doubling of L if it is too long. ``prox`` takes a point and each coordinate's step length."""
     g, metric = problem.slopes(now.z_ahead), now.lipschitz[..., None] * xp.where(curvatures > 0, curvatures, 1)
     theta = prox(now.ahead - problem.gradient(now.ahead, g) / metric, 1 / metric)
     z, move = problem.predict(theta), theta - now.ahead
-    # The curvature met is measured by slopes, since differences of the objective drown in rounding.
-    met = problem.inner(problem.slopes(z) - g, z - now.z_ahead)
-    met += problem.strength * dot(problem.form.gradient(theta) - problem.form.gradient(now.ahead), move)
+    # Measure the curvature along the step by gradients, since differences of the objective are lost to rounding.
+    along_step = problem.inner(problem.slopes(z) - g, z - now.z_ahead)
+    along_step += problem.strength * dot(problem.form.gradient(theta) - problem.form.gradient(now.ahead), move)
     energy = dot(metric, move**2)
     age = xp.where(dot(metric * move, theta - now.theta) < 0, 0, now.age + 1)
     momentum = (age / (age + 3))[..., None]
     ahead = theta + momentum * (theta - now.theta), z + problem.by_row(momentum) * (z - now.z)
     taken = FistaState(theta, z, *ahead, age, 0.95 * now.lipschitz, energy)
-    return choose((met <= energy) | (energy == 0), taken, now._replace(lipschitz=2 * now.lipschitz))
+    return choose((along_step <= energy) | (energy == 0), taken, now._replace(lipschitz=2 * now.lipschitz))
 
 
 def is_worth_accelerating(problem: Problem) -> bool:
@@ -68,7 +68,7 @@ def is_worth_accelerating(problem: Problem) -> bool:
 
 
 def accelerate(problem: Problem, theta: Array) -> tuple[Array, Array]:
-    """A better point, and whether the steps have become negligible, which on ill-conditioned data proves nothing."""
+    """A better point, and whether the steps became negligible, which does not prove it optimal."""
     form, units = problem.form, units_of(problem, theta, Multipliers(None, None))
     assert isinstance(form, Structured)
     # The prox takes one step length for all coefficients, but the intercept may have its own.

@@ -1,7 +1,7 @@
 """The least strength of a structured penalty that solvers can distinguish from 0.
 
-Below it, they would stop at any point that minimizes the loss alone, and a refit at its start. As the strength falls to
-0 the solution has a limit, which that at the least strength matches to about as many digits as it is small.
+Below it, a solver would stop at any minimizer of the loss alone, and a refit at its start. The solution has a limit as
+the strength tends to 0, and at ε times `_unit` it is within about ε of that limit.
 """
 
 from ..._backend.arrays import Array, greatest, ratio, stop_gradient, total, xp
@@ -10,19 +10,19 @@ from ..._backend.precision import by_precision
 from ...penalties._forms import Structured
 from ..problem import Problem
 
-_FAINT = 1e-5
-"""Below this share of the unit, a solver that stops when its steps are small may stop too soon."""
+_NEGLIGIBLE = 1e-5
+"""Below this multiple of `_unit`, a solver that stops at small steps may stop too soon."""
 
 
 def least_strength(problem: Problem) -> Array | None:
-    """None for a likelihood, whose solution may have no limit, and for a penalty that is not structured."""
+    """The least strength. None if the penalty is not structured, or for a likelihood, where there may be no limit."""
     if not isinstance(problem.form, Structured) or not (problem.loss.kinked or problem.loss.quadratic):
         return None
     return by_precision(1e-7, 1e-5) * _unit(stop_gradient(problem))
 
 
 def resolved(problem: Problem, least: Array | None) -> Problem:
-    """With a strength above 0 raised to the `least_strength`."""
+    """The problem with a positive strength raised to at least ``least``."""
     if least is None:
         return problem
     raised = (problem.strength > 0) & (problem.strength < least)
@@ -33,7 +33,7 @@ def resolved(problem: Problem, least: Array | None) -> Problem:
 
 def is_negligible_strength(problem: Problem) -> bool:
     """On the host: whether a structured penalty barely affects the predictions, but may still break ties."""
-    return bool(problem.design.size >= problem.design.rows and problem.strength < _FAINT * _unit(problem))
+    return bool(problem.design.size >= problem.design.rows and problem.strength < _NEGLIGIBLE * _unit(problem))
 
 
 def _unit(problem: Problem) -> Array:

@@ -1,8 +1,8 @@
 """A piecewise linear loss under an ℓ1 penalty or none, by the simplex method of Barrodale and Roberts (1973).
 
-Every kink, of a row's loss or of the penalty, is a *hinge* ``jump · max(a·θ − kink, 0)``, and a vertex has as many
-hinges at their kinks as there are coordinates. A step releases one of those, and goes past as many others as pays.
-From a nearby vertex, as in a refit, a few steps suffice, and a batch of refits takes them side by side.
+The objective is a linear function plus *hinges* ``jump · max(a·θ − kink, 0)``, one for each kink of a row's loss or of
+the penalty. At a vertex, a *basis* of as many hinges as coordinates are at their kinks. A step releases one of them,
+and crosses other kinks while the objective still decreases. A refit starts at a nearby vertex, so it needs few steps.
 """
 
 import collections
@@ -20,7 +20,7 @@ from .envelope import Multipliers, median_deviation
 
 _MOST_COORDINATES, _REMEMBERED = 500, 16
 _SLACK = 1e-9
-"""By how much of its scale a residual or a multiplier may pass its limit."""
+"""The relative tolerance of the optimality conditions."""
 _WORST_CONDITION = 1e9
 
 
@@ -43,7 +43,7 @@ class OptimalVertex(NamedTuple):
 
 
 class _Vertex(NamedTuple):
-    """The hinges that are at their kinks, the inverse of their matrix, and which of the others are over theirs.
+    """The basis, the inverse of the matrix of its vectors a, and which other hinges have ``a·θ > kink``.
 
     This and the types below have a leading axis over a batch.
     """
@@ -54,14 +54,14 @@ class _Vertex(NamedTuple):
 
 
 class _Costs(NamedTuple):
-    """The hinges' jumps, and the objective's gradient where none is over its kink."""
+    """The hinges' jumps, and the gradient of the objective's linear part."""
 
     jumps: np.ndarray
     linear: np.ndarray
 
 
 class _Release(NamedTuple):
-    """The ``place`` in the basis of the hinge to release, whether upwards, and how fast the objective then falls."""
+    """The index in the basis of the hinge to release, its direction, the rate of decrease, and whether to do so."""
 
     place: np.ndarray
     rising: np.ndarray
@@ -78,7 +78,7 @@ class _SimplexState(NamedTuple):
 
 
 class _Tested(NamedTuple):
-    """``shares`` are of each hinge's jump in its slope."""
+    """A tested vertex. Each hinge contributes ``share · jump`` to the subgradient, with a share in [0, 1]."""
 
     theta: np.ndarray
     shares: np.ndarray
@@ -90,8 +90,8 @@ class _Tested(NamedTuple):
 class Simplex:
     """Solves one problem at any strength and weights.
 
-    The hinges are those of the rows, then those of the penalty, and then one of no jump for each coordinate. Those
-    last make a first vertex at the origin, and must all leave.
+    The hinges are those of the rows, then those of the penalty, and then an artificial one with no jump for each
+    coordinate. The artificial ones form the first basis, at the origin, and must all leave it.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -112,12 +112,12 @@ class Simplex:
 
     @property
     def numbers_each(self) -> int:
-        """About how many an element of a batch holds."""
+        """About how many array entries each element of a batch needs."""
         hinges, size = self._matrix.shape
         return 12 * hinges + 4 * size**2
 
     def solve(self, problem: Problem, start: np.ndarray) -> OptimalVertex | None:
-        """From the vertex at ``start``, or else the latest. None if the rows leave a direction open."""
+        """Start at the cached vertex for ``start``, or else the latest. None if the solution is undetermined."""
         found = self._solved(problem, start)
         if not found.optimal[0]:
             return None
@@ -170,28 +170,28 @@ class Simplex:
         return -_times(vertex.inverse.mT, gradient), costs.jumps[np.arange(len(gradient))[:, None], vertex.basis]
 
     def _release(self, vertex: _Vertex, costs: _Costs) -> _Release:
-        """By the steepest edge. Once none descends, a hinge of no jump must still not decide the solution."""
+        """Choose by the steepest edge. If no edge descends, release any hinge in the basis that has no jump."""
         multipliers, limits = self._multipliers(vertex, costs)
         gains = np.maximum(-multipliers, multipliers - limits)
-        urgency = (gains - _SLACK * limits) / np.sqrt(np.einsum("bij,bij->bj", vertex.inverse, vertex.inverse))
-        descends = urgency.max(axis=1) > 0
-        at = (np.arange(len(gains)), place := np.where(descends, urgency.argmax(axis=1), limits.argmin(axis=1)))
+        steepness = (gains - _SLACK * limits) / np.sqrt(np.einsum("bij,bij->bj", vertex.inverse, vertex.inverse))
+        descends = steepness.max(axis=1) > 0
+        at = (np.arange(len(gains)), place := np.where(descends, steepness.argmax(axis=1), limits.argmin(axis=1)))
         return _Release(place, multipliers[at] > limits[at] / 2, gains[at], descends | (limits[at] == 0))
 
     def _step(self, now: _SimplexState, costs: _Costs) -> _SimplexState:
-        """It changes the arrays of ``now`` in place."""
+        """One pivot. It changes the arrays of ``now`` in place."""
         (basis, inverse, over), (place, rising, gain, _) = now.vertex, now.release
         each, residuals = np.arange(len(basis)), now.residuals
         edge = inverse[each, :, place]
         rates = (edge * np.where(rising, 1, -1)[:, None]) @ self._matrix.T
         speeds = abs(rates)
-        met = (over != (rates > 0)) & (speeds > _SLACK * speeds.max(axis=1, keepdims=True)) & (costs.jumps > 0)
-        met[each[:, None], basis] = False
-        order = np.where(met, -residuals / rates, np.inf).argsort(axis=1)[:, : max(met.sum(axis=1).max(), 1)]
+        crossed = (over != (rates > 0)) & (speeds > _SLACK * speeds.max(axis=1, keepdims=True)) & (costs.jumps > 0)
+        crossed[each[:, None], basis] = False
+        order = np.where(crossed, -residuals / rates, np.inf).argsort(axis=1)[:, : max(crossed.sum(axis=1).max(), 1)]
         in_order = (each[:, None], order)
-        passed = (costs.jumps * speeds * met)[in_order].cumsum(axis=1) < (gain * (1 - _SLACK))[:, None]
+        passed = (costs.jumps * speeds * crossed)[in_order].cumsum(axis=1) < (gain * (1 - _SLACK))[:, None]
         entering = order[each, passed.argmin(axis=1)]
-        bounded = met[each, entering] & ~passed[:, -1]
+        bounded = crossed[each, entering] & ~passed[:, -1]
 
         residuals -= (residuals[each, entering] / rates[each, entering])[:, None] * rates
         over[in_order] ^= passed
@@ -225,6 +225,6 @@ def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 def solve_linear_program(problem: Problem) -> OptimalVertex | None:
-    """From the origin, if the method applies."""
+    """Solve from the origin by `Simplex`. None if it does not apply or fails."""
     applies = problem.design.fits_on_host and is_linear_program(problem)
     return Simplex(problem).solve(problem, np.zeros(problem.coordinates)) if applies else None

@@ -1,4 +1,4 @@
-"""Wide data under a penalty that drops whole columns: solve on the likeliest columns, until no other would enter."""
+"""Working sets, for a penalty that drops whole columns: solve on a subset, and add columns until none would enter."""
 
 import dataclasses
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class WorkingSet:
         return theta if self.index is None else theta.reshape(-1, self.size)[:, self.index].ravel()
 
     def restrict(self, rows: Array) -> Array:
-        """Those columns of some rows."""
+        """The working columns of a matrix of rows."""
         return rows if self.index is None else rows[:, self.index]
 
     def put(self, theta: Array) -> Array:
@@ -50,13 +50,13 @@ def working_sizes(problem: Problem) -> list[int]:
 
 
 def columns_needed(problem: Problem, theta: Array, room: float) -> Array:
-    """How many columns are nonzero, and that share more for some to enter."""
+    """The number of nonzero columns times ``1 + room``, and at least the smallest working size."""
     used = xp.sum(theta.reshape(-1, problem.design.size).any(axis=0))
     return xp.maximum(used + (room * used).astype(int), working_sizes(problem)[0])
 
 
 def working_set(problem: Problem, theta: Array, multipliers: Multipliers, count: int) -> WorkingSet:
-    """The columns that are nonzero, then those that would enter, then those that are nearest to it."""
+    """The problem on ``count`` columns: the nonzero ones, then those that would enter, then the nearest to entering."""
     form, size = problem.form, problem.design.size
     if count == size - problem.intercept:
         return WorkingSet(problem, None, size)
@@ -95,10 +95,10 @@ def solve_nonsmooth(
             return part.put(theta), multipliers, converged, part.put(xp.ones_like(theta))[:columns] > 0
 
         theta, multipliers, converged, inside = at_size(columns_needed(problem, last.theta, 1 / 2), sizes, within)
-        # Columns that only rounding keeps from 0 are dropped.
-        pressed = _after_proximal_step(problem, theta, multipliers, (1.0,))[0] > 0
-        kept = xp.append(pressed, xp.ones(int(problem.intercept), bool))
-        theta, more = (theta.reshape(-1, len(kept)) * kept).ravel(), xp.any(pressed & ~inside)
+        # Drop the columns that are nonzero only through rounding.
+        nonzero = _after_proximal_step(problem, theta, multipliers, (1.0,))[0] > 0
+        kept = xp.append(nonzero, xp.ones(int(problem.intercept), bool))
+        theta, more = (theta.reshape(-1, len(kept)) * kept).ravel(), xp.any(nonzero & ~inside)
         full = more & (columns_needed(problem, theta, 1 / 8) > sizes[-1])
         return _Round(theta, multipliers, converged & ~full, more, last.number + 1)
 
@@ -115,7 +115,7 @@ def _ridge_of(form: Structured) -> Form:
 def _after_proximal_step(
     problem: Problem, theta: Array, multipliers: Multipliers, shares: tuple[float, ...]
 ) -> list[Array]:
-    """Each column's size after a step of the proximal gradient method, at some shares of the strength."""
+    """Each column's ℓ1 norm after one proximal gradient step, at each of these ``shares`` of the strength."""
     form, subgradient = problem.form, subgradient_of(problem, theta, multipliers)
     assert isinstance(form, Structured) and subgradient is not None
     step = 1 / units_of(problem, theta, multipliers).curvatures.max()

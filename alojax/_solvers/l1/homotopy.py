@@ -4,8 +4,7 @@ At each knot one column enters or leaves, and the inverse Gram matrix ``G`` of t
 ``G`` is never formed: a table keeps ``u`` and ``Hu`` for each knot, with ``H`` the Gram matrix of all columns. A knot
 costs one pass over the table so far, and leverages come from one matrix product for many knots.
 
-This runs on the host. It is a long chain of small steps on growing arrays, which compiled code of fixed
-shapes does at half the speed on a CPU, and which gives an accelerator nothing to do in parallel.
+It runs only on the host, because its many small steps on growing arrays suit neither fixed shapes nor an accelerator.
 """
 
 import math
@@ -18,7 +17,7 @@ from ..options import tolerated_error
 from .row_path import l1_violation
 
 _LOOKAHEAD = 48
-"""How many rows of a large ``H`` are computed at once, for the columns next in line."""
+"""How many rows of a large ``H`` are computed at once, for the columns that will enter soonest."""
 _SMALL = 512
 """Up to this many columns, all of ``H`` is computed at once."""
 _KNOTS_PER_CALL = 48
@@ -28,9 +27,9 @@ _EPS = float(np.finfo(np.float64).eps)
 class Homotopy:
     """Follows ``minimize Σ g·δ + d·δ²/2 + strength · Σ l1·|θ|``, with ``δ = θ @ design``, from infinite strength down.
 
-    Each knot has a slot, and a column is known by the slot at which it last entered. A row of the table is ``Hu`` by
-    column, followed by ``u`` by slot. So are the two ``lines``: the first minus the strength times the second is the
-    gradient of the loss, followed by the solution.
+    Each knot has a *slot*, and an active column is indexed by the slot at which it last entered. A row of ``_table``
+    holds ``Hu`` by column, followed by ``u`` by slot. ``_lines[0] − strength · _lines[1]`` has the same layout, and
+    holds the gradient of the loss, followed by the solution.
     """
 
     def __init__(self, whole: Design, z: np.ndarray, g: np.ndarray, d: np.ndarray, l1: np.ndarray) -> None:
@@ -45,7 +44,8 @@ class Homotopy:
         self._count, self._size = 0, size
         self._table, self._lines = np.empty((capacity, size + capacity)), np.zeros((2, size + capacity))
         self._lines[0, :size] = self._gradient = design @ g
-        # By slot: its sign in G, its column, that column's values, and minus its gradient over its signed l1.
+        # For each slot: the sign of its term in G, its column and that column's values, and in `_loads` minus the
+        # column's initial gradient and minus its signed l1.
         self._parity, self._column = np.zeros(capacity), np.zeros(capacity, int)
         self._images, self._loads = np.empty((capacity, rows)), np.zeros((2, capacity))
         self._active = np.zeros(capacity, bool)
@@ -106,7 +106,7 @@ class Homotopy:
         row[:size] += self._gram_row(column)
         row[-1], self._bounds[column] = 1, np.inf
         if not row[column] > 1e-10 * self._diagonal[column]:
-            # A column in the span of the active ones, such as a copy, ties with them and has nothing to add.
+            # Skip a column in the span of the active ones, such as a copy. It ties with them and would add nothing.
             self._dependent.append(column)
             return
         self._column[slot], self._active[slot], self._images[slot] = column, True, self._design[column]
@@ -124,7 +124,7 @@ class Homotopy:
         self._dependent = []
 
     def _combination(self, entry: int) -> np.ndarray:
-        """The table's next row, filled with the sum of the others, each weighted by one of its own entries."""
+        """Fill the table's next row with ``Σ parityₛ · table[s, entry] · table[s]`` over the earlier slots s."""
         slot, width = self._count, self._size + self._count
         row, above = self._table[slot], self._table[:slot, :width]
         np.matmul(self._parity[:slot] * above[:, entry], above, out=row[:width])
@@ -150,11 +150,11 @@ class Homotopy:
         return self._gram_rows[column]
 
     def _error(self, strengths: np.ndarray, theta: np.ndarray, g: np.ndarray) -> np.ndarray:
-        """Rounding, judged by conditioning and by the optimality conditions computed afresh from the data."""
+        """The rounding error over its tolerance, from the condition number and the recomputed optimality conditions."""
         gradient, l1 = g @ self._design.T, strengths[:, None] * self._l1
         excess = l1_violation(theta, gradient, l1)
         worst = (excess / np.sqrt(np.where(self._diagonal > 0, self._diagonal, 1))).max(axis=1)
         residual = np.sqrt(g**2 @ np.where(self._d > 0, 1 / self._d, 0))
-        # The variances, G's diagonal, leave out what was taken off again, since its rounding stays.
+        # Use G's diagonal without the subtracted terms, since subtracting them does not undo their rounding error.
         condition = (self._variance * self._diagonal[self._column]).max(initial=1)
         return np.maximum(_EPS * condition, np.sqrt(condition) * worst / residual) / tolerated_error()

@@ -1,8 +1,9 @@
-"""The piecewise linear response of a quadratic program to a growing linear term, for a batch of such terms.
+"""The piecewise linear path of a quadratic program's solution as a linear term grows, for a batch of such terms.
 
-Each coordinate has a position and a slope, which lie on a staircase: at each *stage* one is fixed and the other, its
-*value*, moves. The state is kept in the form of Beaton's sweep operator, where one symmetric matrix gives each value's
-response. The batch shares that, and each element keeps the change of rank one from each of its knots.
+Each coordinate has a primal and a dual variable. At each *stage* of the coordinate one of them is fixed, and the other,
+its *value*, moves between two limits. At a *knot* a value reaches a limit and its stage changes. One symmetric matrix,
+in the form of Beaton's sweep operator, gives the values' response. The batch shares that matrix, and each path stores
+the rank-one update from each of its knots.
 """
 
 import functools
@@ -17,13 +18,13 @@ from ..._backend.precision import eps
 
 
 class KnotTableau(NamedTuple):
-    """A solution and its responses, scaled so that the matrix had a unit diagonal before any sweep.
+    """A solution and its response matrix, scaled so that the matrix had a unit diagonal before any sweep.
 
     Attributes
     ----------
     limits
-        (2, stages, coordinates). A value that rises past the first goes a stage down, and starts there at the second.
-        One that falls past the second goes a stage up.
+        (2, stages, coordinates). The upper and lower limits of each value. One that rises past its upper limit goes to
+        the stage below, at that stage's lower limit. One that falls past its lower limit goes to the stage above.
     swept
         Whether the matrix has been swept on a coordinate. That changes at each stage.
     """
@@ -36,7 +37,7 @@ class KnotTableau(NamedTuple):
 
 
 class LastKnot(NamedTuple):
-    """Where each path has come to. ``condition`` is the inverse of the least pivot on the way."""
+    """The end of each path. ``condition`` is the reciprocal of the smallest pivot along it."""
 
     values: Array
     stages: Array
@@ -44,8 +45,8 @@ class LastKnot(NamedTuple):
     finished: Array
 
 
-class _Paths(NamedTuple):
-    """Each array has a leading axis over the paths."""
+class _KnotPaths(NamedTuple):
+    """The state of each path. ``remaining`` is the growth of the linear term that is still to come."""
 
     values: Array
     rates: Array
@@ -62,27 +63,28 @@ class _Paths(NamedTuple):
 class _KnotState(NamedTuple):
     """``changes`` is (knots, paths, coordinates), and ``inverse_pivots`` (knots, paths)."""
 
-    paths: _Paths
+    paths: _KnotPaths
     changes: Array
     inverse_pivots: Array
     knots: Array
 
 
-def follow_paths(tableau: KnotTableau, rates: Array, total: Array, q: Array, lost: Array, room: int) -> LastKnot:
-    """Grow each linear term, which moves the values at these ``rates``, to its ``total``, in at most ``room`` knots.
+def follow_knots(tableau: KnotTableau, rates: Array, total: Array, q: Array, lost: Array, room: int) -> LastKnot:
+    """Grow each linear term to its ``total``, with at most ``room`` knots. It moves the values at these ``rates``.
 
-    The prediction that it acts on moves by ``q`` per unit, and the total that is needed grows by ``lost`` times that.
+    Per unit, it moves the prediction that it acts on by ``q``. That raises the required total by ``lost · q``, where
+    ``lost`` is the curvature of the removed row.
     """
     (count, size), limits = rates.shape, tableau.limits[:, tableau.stages, xp.arange(rates.shape[1])]
     values, top, bottom, stages = (xp.tile(array, (count, 1)) for array in (tableau.values, *limits, tableau.stages))
     negligible = eps() ** 0.6 * xp.abs(rates).max(axis=1, keepdims=True)
-    paths = _Paths(values, rates, top, bottom, stages, q, lost, negligible, total, xp.ones(count))
+    paths = _KnotPaths(values, rates, top, bottom, stages, q, lost, negligible, total, xp.ones(count))
     end = _follow(tableau, _KnotState(paths, xp.zeros((room, count, size)), xp.zeros((room, count)), xp.zeros((), int)))
     return LastKnot(end.values, end.stages, end.condition, end.remaining == 0)
 
 
-def _follow(tableau: KnotTableau, state: _KnotState) -> _Paths:
-    """A path that has ended stands still. The host drops those once they are a third of all."""
+def _follow(tableau: KnotTableau, state: _KnotState) -> _KnotPaths:
+    """Advance all paths. Finished ones do not move, and the host drops them once they are a third of the batch."""
     room, count = state.inverse_pivots.shape
     least = 2 * count // 3 if on_host() else 0
 
@@ -93,16 +95,18 @@ def _follow(tableau: KnotTableau, state: _KnotState) -> _Paths:
     if not on_host() or knots == room or not len(live := np.flatnonzero(paths.remaining > 0)):
         return paths
     kept = overwrite(np.empty((room, len(live), changes.shape[2])), first(knots), changes[first(knots), live])
-    rest = _follow(tableau, _KnotState(_Paths(*(array[live] for array in paths)), kept, inverse_pivots[:, live], knots))
-    return _Paths(*(put(whole, live, part) for whole, part in zip(paths, rest, strict=True)))
+    rest = _follow(
+        tableau, _KnotState(_KnotPaths(*(array[live] for array in paths)), kept, inverse_pivots[:, live], knots)
+    )
+    return _KnotPaths(*(put(whole, live, part) for whole, part in zip(paths, rest, strict=True)))
 
 
 def _advance(tableau: KnotTableau, state: _KnotState) -> _KnotState:
-    """Each path to its next knot, or to its end."""
+    """Advance each path to its next knot, or to its end."""
     values, rates, top, bottom, stages, q, lost, negligible, remaining, condition = state.paths
-    each, slack, touching = xp.arange(len(q)), 1 - lost * q, eps() ** 4
-    rising = (rates - negligible) / xp.maximum(top - values, touching)
-    falling = (rates + negligible) / xp.minimum(bottom - values, -touching)
+    each, slack, tiny = xp.arange(len(q)), 1 - lost * q, eps() ** 4
+    rising = (rates - negligible) / xp.maximum(top - values, tiny)
+    falling = (rates + negligible) / xp.minimum(bottom - values, -tiny)
     column = xp.argmax(speeds := xp.maximum(rising, falling), axis=1)
     at = (each, column)
     rate, stage = rates[at], stages[at]
@@ -111,7 +115,7 @@ def _advance(tableau: KnotTableau, state: _KnotState) -> _KnotState:
     turns = (speeds[at] > 0) & (reach < whole)
     step = xp.where(turns, reach, whole)
 
-    def turning(array: Array, value: Array) -> Array:
+    def at_knot(array: Array, value: Array) -> Array:
         return overwrite(array, at, xp.where(turns, value, array[at]))
 
     earlier, inverse_pivots = state.changes[first(state.knots)], state.inverse_pivots[first(state.knots)]
@@ -119,15 +123,15 @@ def _advance(tableau: KnotTableau, state: _KnotState) -> _KnotState:
     response = tableau.matrix[column] - (multiples[:, None] @ earlier.swapaxes(0, 1))[:, 0]
     swept = tableau.swept[column] ^ ((stage - tableau.stages[column]) % 2 == 1)
     pivot = xp.where(turns, response[at] - 2 * (1.0 * swept - tableau.swept[column]), np.inf)
-    change = turning(response, pivot - xp.where(swept, -1, 1))
+    change = at_knot(response, pivot - xp.where(swept, -1, 1))
     stage = xp.where(turns, xp.where(rate > 0, stage - 1, stage + 1), stage)
     next_top, next_bottom = tableau.limits[:, stage, column]
-    moved = _Paths(
-        values=turning(values + step[:, None] * rates, xp.where(rate > 0, next_bottom, next_top)),
+    moved = _KnotPaths(
+        values=at_knot(values + step[:, None] * rates, xp.where(rate > 0, next_bottom, next_top)),
         rates=rates - change * (rate / pivot)[:, None],
-        top=turning(top, next_top),
-        bottom=turning(bottom, next_bottom),
-        stages=turning(stages, stage),
+        top=at_knot(top, next_top),
+        bottom=at_knot(bottom, next_bottom),
+        stages=at_knot(stages, stage),
         q=q + rate**2 / pivot,
         lost=lost,
         negligible=negligible,

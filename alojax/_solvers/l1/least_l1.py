@@ -34,31 +34,33 @@ def solve_least_l1(problem: Problem) -> tuple[Array, Array]:
     left, values, right = svd(problem.design.written_out()[:columns].T * costs * xp.sqrt(weights)[:, None])
     kept = values > 8 * eps() * values.max(initial=0)
     b = xp.where(kept, (xp.sqrt(weights) * (target - level)) @ left / xp.where(kept, values, 1), 0)
-    tilt = 1 + by_precision(1e-8, 1e-4) * xp.sqrt(xp.arange(columns) / max(columns, 1))  # ties go to earlier columns
-    scaled, proved = _basis_pursuit(right * kept[:, None], b, costs * tilt) if columns else (costs, xp.array(True))
+    tie_break = 1 + by_precision(1e-8, 1e-4) * xp.sqrt(
+        xp.arange(columns) / max(columns, 1)
+    )  # ties go to earlier columns
+    scaled, proved = _basis_pursuit(right * kept[:, None], b, costs * tie_break) if columns else (costs, xp.array(True))
     unique = kept.sum() == columns
     scaled, proved = xp.where(unique, b @ right, scaled), proved | unique
     return xp.append(scaled * costs, xp.full(int(problem.intercept), level)), proved
 
 
 def _basis_pursuit(A: Array, b: Array, costs: Array) -> tuple[Array, Array]:
-    (rows, columns), give = A.shape, by_precision(1e-11, 1e-5)
-    negligible = give * xp.linalg.norm(b)
+    (rows, columns), tolerance = A.shape, by_precision(1e-11, 1e-5)
+    negligible = tolerance * xp.linalg.norm(b)
 
     def pivot(state: _DualSimplexState) -> _DualSimplexState:
         tableau, duals, basis, pivots, _ = state
         values = tableau[:, -1]
         wrong = ((basis >= columns) | (values * duals[basis] < 0)) & (xp.abs(values) > negligible)
         row = xp.argmax(wrong * values**2 / xp.sum(tableau[:, columns:-1] ** 2, axis=1))  # the steepest edge
-        heading = xp.sign(values[row]) * tableau[row]
-        rates = heading[:columns]
+        direction = xp.sign(values[row]) * tableau[row]
+        rates = direction[:columns]
         room = xp.maximum(costs - xp.sign(rates) * duals[:columns], 0)
         # Each bound is relaxed a little, so the ratio test picks the largest tied pivot, never a tiny one.
-        column = xp.argmin((room + give * costs) / xp.abs(rates))
+        column = xp.argmin((room + tolerance * costs) / xp.abs(rates))
         unit = tableau[row] / tableau[row, column]
         pivoted = (
             overwrite(tableau - tableau[:, column, None] * unit, row, unit),
-            duals + room[column] / xp.abs(rates[column]) * heading,
+            duals + room[column] / xp.abs(rates[column]) * direction,
             put(basis, row, column),
         )
         return _DualSimplexState(*choose(wrong.any(), pivoted, (tableau, duals, basis)), pivots + 1, ~wrong.any())

@@ -1,10 +1,10 @@
 """The exact fit without one row, under a quadratic loss and an ℓ1 penalty, for many rows at once.
 
-Taking a row away is the same as adding a linear term in its prediction that cancels its slope. The solution is
-piecewise linear in that term, with a knot wherever a column enters or leaves; with no knot the result is ALO.
+Removing a row is equivalent to adding a linear term in its prediction that cancels its slope. The solution is piecewise
+linear in that term, with a knot wherever a column enters or leaves. With no knot the result is ALO.
 
-For `knots`, a coordinate's value is minus its coefficient if it is active, and its gradient if not. The matrix gives
-each value's response to a gradient on an active coordinate, or to a move of an inactive one.
+In `knots`, a coordinate's *value* is minus its coefficient if it is active, and its gradient if not. The matrix gives
+the values' response to a gradient on an active coordinate, or to a change in an inactive one.
 """
 
 from typing import NamedTuple
@@ -22,13 +22,13 @@ from ...penalties._forms import L1
 from ..options import tie_tolerance, tolerated_error
 from ..problem import Problem
 from .active_set import support_of
-from .knots import KnotTableau, follow_paths
+from .knots import KnotTableau, follow_knots
 
 KNOTS = 96
-"""A row whose path has more knots is given up."""
+"""The most knots on a path. A row that needs more is left to another method."""
 _LEAST_COLUMNS = 512
 _DEPENDENT = 1e-11
-"""An eigenvalue of the active columns' correlations that is taken for 0."""
+"""An eigenvalue of the active columns' correlation matrix below this counts as 0."""
 
 
 class WorkingColumns(NamedTuple):
@@ -37,9 +37,9 @@ class WorkingColumns(NamedTuple):
     Attributes
     ----------
     design
-        Those columns.
+        Those columns, unscaled.
     tableau
-        Its matrix is the inactive columns' Hessian less ``crossᵀ·cross``.
+        Its matrix is ``H − crossᵀ·cross``, where H is the Hessian with the active rows and columns set to 0.
     root
         The inverse square root of the active columns' Hessian. They come first.
     z, squares
@@ -64,7 +64,7 @@ def working_size(problem: Problem, theta: Array) -> int:
 
 
 def tabulate(problem: Problem, theta: Array) -> WorkingColumns:
-    """What all rows share, from the solution on all of them. The host first drops columns that are dependent."""
+    """The tableau that all rows' paths share, from the full fit. The host first drops dependent active columns."""
     shared = _tabulate(problem, theta)
     if on_host() and not np.sum(shared.root**2, axis=0).max(initial=1) < 1 / _DEPENDENT:
         return _tabulate(problem, _on_independent_columns(problem, theta))
@@ -110,7 +110,7 @@ def _tabulate(problem: Problem, theta: Array) -> WorkingColumns:
     cross = xp.where(active, -xp.pad(root, ((0, 0), (0, len(index) - lead))), root @ hessian[:lead])
     matrix = xp.where(active | active[:, None], 0, hessian) - cross.T @ cross
     values = xp.where(active, -theta[index] / scale, gradient[index] * scale)
-    # The stages are a negative coefficient, 0 and a positive one. A free coordinate stays at the one that it has.
+    # The three stages are a negative coefficient, 0, and a positive one. An unpenalized coordinate never changes stage.
     bounds, turn, far = l1[index] * scale, xp.where(l1[index] > 0, 0, np.inf), xp.full(len(index), np.inf)
     limits = xp.array([[far, bounds, turn], [-turn, -bounds, -far]])
     stages = xp.where(active, xp.where(values > 0, 0, 2), 1).astype(np.int32)
@@ -126,7 +126,7 @@ def follow(problem: Problem, shared: WorkingColumns, rows: Array, fraction: Arra
     own = design.some_rows(rows).written_out().T * scale
     white = own[:, : len(root)] @ root.T
     rates = xp.sign(g[rows])[:, None] * (white @ cross - xp.where(tableau.swept, 0, own))
-    end = follow_paths(tableau, rates, fraction * xp.abs(g[rows]), xp.sum(white**2, axis=1), fraction * d[rows], KNOTS)
+    end = follow_knots(tableau, rates, fraction * xp.abs(g[rows]), xp.sum(white**2, axis=1), fraction * d[rows], KNOTS)
     condition = xp.maximum(end.condition, xp.sum(root**2, axis=0).max(initial=1))
     coef = -end.values * (end.stages != 1) * scale
     theta = overwrite(xp.zeros((len(rows), problem.design.size)), np.s_[:, columns], coef)
@@ -134,19 +134,20 @@ def follow(problem: Problem, shared: WorkingColumns, rows: Array, fraction: Arra
     kept = 1 - fraction[:, None] * (rows[:, None] == xp.arange(len(g)))
     slopes = kept * (g + d * (z - fitted))
     gradient = problem.gradient(theta, slopes)
-    breach = _breach(problem, theta, gradient, slopes, d, squares)
-    trusted = xp.maximum(eps() * condition, xp.sqrt(condition) * breach) < tolerated_error()
-    trusted &= ~_may_be_open(problem, shared, rows, theta, gradient, trusted)
+    violation = _violation(problem, theta, gradient, slopes, d, squares)
+    trusted = xp.maximum(eps() * condition, xp.sqrt(condition) * violation) < tolerated_error()
+    trusted &= ~_may_be_undetermined(problem, shared, rows, theta, gradient, trusted)
     return theta, z[xp.arange(len(rows)), rows], trusted
 
 
-def _may_be_open(
+def _may_be_undetermined(
     problem: Problem, shared: WorkingColumns, rows: Array, theta: Array, gradient: Array, found: Array
 ) -> Array:
-    """Whether a refit may have other solutions that predict its row otherwise.
+    """Whether a refit may have other solutions that predict its held-out row differently.
 
-    That takes a column at 0 that ties with the support, and a combination of those columns that is 0 in all other rows.
-    One factor, on the columns of all such refits, rules it out for a row whose leverage there is below 1.
+    That needs an inactive column whose gradient is at its bound, and a combination of it and the support that is 0 in
+    all other rows. The row then has leverage 1 on those columns. One factor, on the union over the refits, tests for
+    that.
     """
     assert isinstance(problem.form, L1)
     l1, no_ridge = problem.strength * problem.form.l1, problem.form.rest.l2 == 0
@@ -164,14 +165,14 @@ def _may_be_open(
 
     doubtful = if_any(tied, by_leverage, lambda: tied)
     if on_host() and len(rows) > 1:
-        # A row's own column may be among those of the other refits alone.
+        # The union includes other refits' columns, so test each doubtful row again on its own.
         for place in np.flatnonzero(doubtful).tolist():
             own = (array[place : place + 1] for array in (rows, theta, gradient, found))
-            doubtful = overwrite(doubtful, place, _may_be_open(problem, shared, *own)[0])
+            doubtful = overwrite(doubtful, place, _may_be_undetermined(problem, shared, *own)[0])
     return doubtful
 
 
-def _breach(problem: Problem, theta: Array, gradient: Array, g: Array, d: Array, squares: Array) -> Array:
+def _violation(problem: Problem, theta: Array, gradient: Array, g: Array, d: Array, squares: Array) -> Array:
     """The largest violation of the optimality conditions over all columns, relative to the size of the residuals."""
     assert isinstance(problem.form, L1)
     excess = l1_violation(theta, gradient, problem.strength * problem.form.l1)

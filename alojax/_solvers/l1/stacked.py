@@ -1,4 +1,4 @@
-"""A small ℓ1 problem of several outputs, written as one whose design has a row for each row and output."""
+"""A small ℓ1 problem of several outputs, rewritten with one design row for each pair of a row and an output."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _MOST_ENTRIES = 2**22
 
 
 class StackedProblem(Problem):
-    """Its design is (coordinates, rows · outputs), so that any of the coordinates can be picked as columns are."""
+    """The design is (coordinates, rows · outputs), so any subset of the coordinates is a subset of its columns."""
 
     @property
     def coordinates(self) -> int:
@@ -43,7 +43,7 @@ def solve_stacked(
     l1 = np.pad(form.term.by_output * np.ones(outputs), ((0, int(full.intercept)), (0, 0))).T.ravel()
     l2 = form.diagonal(theta)
     values, offset = full.shift(np.eye(len(theta))).reshape(len(theta), -1), full.offset
-    # If only differences between outputs count, the last intercept stays where it is.
+    # A shift-invariant loss leaves one intercept undetermined, so hold the last one fixed.
     if fixed := full.loss.shift_invariant and full.intercept:
         offset = offset + theta[-1] * values[-1].reshape(offset.shape)
     free = slice(len(theta) - fixed)

@@ -1,7 +1,7 @@
-"""The Hessians of a batch of ℓ1 refits, each on its own active set, without forming any. Host only.
+"""Solves with the Hessians of a batch of ℓ1 refits, each on its own active set, without forming them. Host only.
 
-The full fit's Hessian is swept on its support (Goodnight 1979). An active set that differs from that support in a few
-columns then needs a solve in only those, which preconditions conjugate gradients on the refit's own Hessian.
+The full fit's Hessian is swept on its support (Goodnight 1979). Its inverse on an active set that differs from the
+support in k columns then needs only a k×k solve. That preconditions conjugate gradients on the refit's own Hessian.
 """
 
 from typing import Any
@@ -19,23 +19,23 @@ from ..coupled.coupling import Coupled
 from ..problem import Problem
 
 _PRODUCTS, _FLOOR = 30, 1e-11
-"""The floor is a curvature, relative to the diagonal, that keeps the steps of dependent columns finite."""
+"""The most iterations, and a ridge relative to the diagonal that keeps the steps of dependent columns finite."""
 
 
 class Tableau:
-    """For a problem on a working set, and the rows' curvatures ``d`` at its solution.
+    """The swept Hessian of a problem on a working set, at the curvatures ``d`` of its solution.
 
     Attributes
     ----------
     matrix
-        From gradients on the ``support`` and steps off it, to steps on the support and gradients off it. It is in units
-        in which the Hessian's ``diagonal`` is 1.
+        Maps gradients on the ``support`` and steps off it to steps on the support and gradients off it. It is scaled so
+        that the Hessian has a unit diagonal.
     """
 
     def __init__(self, problem: Problem, support: np.ndarray, d: Coupled) -> None:
         assert isinstance(problem.form, L1) and problem.coupling is not None
         self.problem, self.support, self.l2 = problem, support, problem.form.rest.l2
-        # With its coupling, a profile need not be convex off the support.
+        # A profile likelihood need not be convex off the support, so its coupling is dropped.
         uncoupled = d._replace(diagonal=np.maximum(d.diagonal, 0), share=np.zeros(()))
         hessian = problem.gram(problem.design, d if problem.coupling.convex else uncoupled)
         hessian = plus_diagonal(hessian, problem.strength * self.l2)
@@ -52,7 +52,7 @@ class Tableau:
         self.matrix[np.ix_(~support, ~support)] = hessian[np.ix_(~support, ~support)] - white.T @ white
 
     def changes(self, member: Array) -> tuple[Array, Array, Array]:
-        """For each active set: the columns in which it differs, which of those are no padding, and their inverse."""
+        """For each active set: its changed columns, padded; a mask of the real ones; their block's inverse."""
         differs = member != self.support
         index = np.argsort(~differs, axis=1, stable=True)[:, : differs.sum(axis=1).max()]
         used = np.take_along_axis(differs, index, axis=1)
@@ -60,10 +60,10 @@ class Tableau:
         return index, used, inverses(np.where(used[:, :, None] & used[:, None, :], blocks, np.eye(index.shape[1])))
 
     def solve(self, vectors: Array, member: Array, changes: tuple[Array, Array, Array]) -> Array:
-        """By the full fit's Hessian on each active set."""
+        """Solve with the full fit's Hessian on each active set."""
         (index, used, inverse), right = changes, self.scale * member * vectors
         at, known = (np.arange(len(right))[:, None], index), right * self.support
-        # A column that has left takes the gradient that holds it at 0. One that has entered takes the step it needs.
+        # Solve for the gradient that holds each removed column at 0, and for the step of each added column.
         lacking = used * ((right - known)[at] - (known @ self.matrix.T)[at])
         known[at] += (inverse @ lacking[..., None])[..., 0]
         return self.scale * member * np.where(self.support, known @ self.matrix.T, known)

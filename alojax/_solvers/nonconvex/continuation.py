@@ -1,8 +1,8 @@
 """Continuation in the strength, which defines the fit under a weakly convex penalty.
 
-The path begins at the null model, whose *top* strength is the least that keeps it optimal. It visits the strengths
-``top · 10^(−k/20)`` in turn, each from the solution at the one before, and ends at the strength that was asked for.
-Those depend only on the rows that have weight. So a refit inherits nothing from the rows that it leaves out, and a fit
+The path begins at the null model. The *top* strength is the least at which that is optimal. The path visits the
+strengths ``top · 10^(−k/20)`` at *levels* k = 1, 2, …, each from the previous solution, and ends at the requested
+strength. It depends only on the rows of positive weight. So a refit inherits nothing from its held-out rows, and a fit
 does not depend on which other strengths a search has tried.
 """
 
@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import hashlib
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -28,25 +28,13 @@ from ..problem import Problem
 from .concave_descent import ByActiveSets, ByProximalSteps, Entering, Members, MemberWeighting
 
 _PER_DECADE, _LEVELS = 20, 200
-"""The path has so many strengths in a decade, and so many at most."""
+"""The levels per decade of strength, and the most levels."""
 _ROUNDS = 60
-"""A strength is given up after so many calls of the local solver."""
+"""The most calls of the local solver at one strength."""
 _BATCHES = 5
 _CANCELLED = 1e-13
-"""A variance below this share of the mean square is rounding."""
+"""A variance below this share of the mean square is rounding error."""
 _MOST_COLUMNS = 500
-
-
-class LocalSolver(Protocol):
-    """Finds a nearby local minimum for each member of a batch."""
-
-    def entering(self, members: Members, theta: Array, is_null: Array) -> Entering: ...
-
-    def descend(
-        self, members: Members, theta: Array, entering: Entering, is_null: Array, exact: Array
-    ) -> tuple[Array, Array]:
-        """A lower point, and whether it is a minimum in the coordinates that could move. Unless ``exact``, roughly."""
-        ...
 
 
 class PathEnd(NamedTuple):
@@ -58,9 +46,9 @@ class PathEnd(NamedTuple):
 
 
 class _PathState(NamedTuple):
-    """Each member is at the k-th strength of its path, with k its ``level``, or else at the ``last`` one.
+    """Each member is at the strength of its ``level`` or, if ``last``, at the requested one. Level 0 is the null model.
 
-    At level 0 it fits the null model. ``converged`` is as in `LocalSolver.descend`.
+    ``converged`` is from the local solver's last call, and ``record`` is the member's key in the `_PathCache`.
     """
 
     theta: Array
@@ -77,12 +65,12 @@ class _PathState(NamedTuple):
 def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> PathEnd:
     """Solve a batch of problems that differ from ``full`` in their weights, strengths and columns' scales.
 
-    ``first`` is a cold start for them all. It is 0 but for an intercept, and is moved into the offset.
+    ``first`` is their common cold start, which is 0 except for an intercept. Its predictions are added to the offset.
     """
     form, count = full.form, len(weighting.weights)
     assert isinstance(form, WeaklyConvex)
     whole = Members(**vars(full.replace(offset=full.predict(first)))).weighted(weighting)
-    solver: LocalSolver = ByProximalSteps() if form.as_sparse() is None else ByActiveSets()
+    solver = ByProximalSteps() if form.as_sparse() is None else ByActiveSets()
     memory = _MEMORY.get() if on_host() and form.start is None else None
 
     def at_own_strengths(state: _PathState, given: MemberWeighting) -> tuple[Members, Array]:
@@ -91,7 +79,7 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> Pat
         return whole.weighted(given._replace(strength=xp.where(state.last, given.strength, on_path))), is_null
 
     def moved_on(state: _PathState, given: MemberWeighting) -> _PathState:
-        """To the next strength at which the solution can change, if this one is solved."""
+        """If this strength is solved, move to the next at which the solution can change."""
         members, is_null = at_own_strengths(state, given)
         entering = solver.entering(members, state.theta, is_null)
         solved = state.converged & (state.rounds <= _ROUNDS)
@@ -129,7 +117,7 @@ def follow_paths(full: Problem, weighting: MemberWeighting, first: Array) -> Pat
     end = batched_loop(lambda state: ~state.finished & (state.rounds <= _ROUNDS), advance, state, whole.weighting)
     theta = first + end.theta / ratios
     if full.loss.shift_invariant and full.intercept:
-        # Only differences between outputs count, so the predictions are given a mean of 0.
+        # The loss is shift-invariant, so choose the intercepts that give the predictions a mean of 0.
         level = dot(weighting.weights, full.shift(theta).mean(axis=-1)) / total(weighting.weights)
         theta -= level[:, None] * (xp.arange(full.coordinates) % full.design.size == form.columns)
     return PathEnd(theta, end.finished, end.top)
@@ -142,10 +130,7 @@ def follow_path(problem: Problem, first: Array) -> PathEnd:
 
 
 def refit_by_paths(batch: Problem, first: Array) -> PathEnd:
-    """`follow_paths` for a batch of refits.
-
-    Those of a standardized model take their scales from their own rows.
-    """
+    """`follow_paths` for a batch of refits. If the model standardizes, each takes its scales from its own rows."""
     assert isinstance(batch.form, WeaklyConvex)
     ratios = None
     if batch.form.standardized:
@@ -158,7 +143,7 @@ def refit_by_paths(batch: Problem, first: Array) -> PathEnd:
 
 
 def determine_free_columns(batch: Problem) -> Array:
-    """Whether the columns that have no penalty are independent on each refit's rows. In JAX it is not known."""
+    """Whether the unpenalized columns are independent on each refit's rows. In JAX, only an intercept passes."""
     assert isinstance(batch.form, WeaklyConvex)
     if (sparse := batch.form.as_sparse()) is None:
         return xp.array(True)
@@ -182,7 +167,7 @@ class _PathSolution(NamedTuple):
 
 
 class _PathCache:
-    """The points of the paths that have been followed, by level. A path is known by a digest of its problem."""
+    """The solutions on the paths followed so far, by level. A path's key is a digest of its problem."""
 
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
@@ -191,7 +176,7 @@ class _PathCache:
         self._condensed: dict[bytes, dict[str, object]] = {}
 
     def recall(self, members: Members, state: _PathState) -> _PathState:
-        """Each member at the last known point of its path that lies above its strength."""
+        """Move each member to the last cached point of its path that lies above its strength."""
         shared = hashlib.blake2b(type(members.loss).__name__.encode() + bytes(members.ratios is None))
         of_design = members.design.transposed_times(generic_vector(np.ones(members.design.rows, bool)))
         for leaf in jax.tree.leaves((members.loss, members.form, members.y, members.offset, of_design)):
@@ -209,14 +194,14 @@ class _PathCache:
         return state
 
     def condensed(self, members: Members, state: _PathState) -> dict[str, object]:
-        """`condensed`, which is kept for the last few batches."""
+        """`condensed`, cached for the last few batches."""
         key = state.record.tobytes()
         found = self._condensed.pop(key) if key in self._condensed else condensed(members)
         self._condensed = dict(list(self._condensed.items())[-_BATCHES:]) | {key: found}
         return found
 
     def record(self, state: _PathState, solved: Array) -> None:
-        """Keep the points that are ``solved``, and the strengths at which paths have ended."""
+        """Store the points that are ``solved``, and the strengths at which paths have failed."""
         for member in np.flatnonzero(~state.converged & ~state.last & (state.level > 0)):
             self._failed_at.setdefault(int(state.record[member]), _strength_at(state.top[member], state.level[member]))
         for member in np.flatnonzero(solved):
@@ -240,13 +225,18 @@ def remembering_paths() -> Iterator[None]:
 
 
 def may_condense(problem: Problem) -> bool:
+    """Whether it is a least-squares problem with enough rows per column for `condensed` to save time."""
     design, is_least_squares = problem.design, problem.loss.quadratic and problem.outputs is None
     is_tall = design.size <= _MOST_COLUMNS and design.rows >= 4 * design.size + 400
     return on_host() and is_least_squares and is_tall and type(design) is DenseDesign
 
 
 def condensed(batch: Problem) -> dict[str, object]:
-    """The fields of the batch that change, if that at least halves its rows. Each member keeps its total weight."""
+    """The fields of an equivalent batch of least-squares problems on at most half as many rows, or else no fields.
+
+    Rows whose weights are in the same proportion in every member form a group, as a fold's rows do. A large group is
+    replaced by a square root of its Gram matrix ``[X, r]ᵀ·W·[X, r]``, with ``r = y − offset``. Total weights are kept.
+    """
     values, most = np.asarray(batch.design.written_out()), batch.weights.max(axis=0)
     shares, side = ratio(batch.weights, most), len(values) + 1
     patterns = np.sum(generic_vector(np.ones(len(shares), bool))[:, None] * shares, axis=0).astype(np.float32)
@@ -270,6 +260,6 @@ def condensed(batch: Problem) -> dict[str, object]:
 
 
 def _root(matrix: Array) -> np.ndarray:
-    """An R for which ``R·Rᵀ`` is this positive semidefinite matrix, in whatever units its columns have."""
+    """An R with ``R·Rᵀ = matrix``, for a positive semidefinite matrix with columns of any scale."""
     values, vectors = eigh(equilibrate(matrix)[0])
     return np.asarray(np.sqrt(matrix.diagonal())[:, None] * vectors * np.sqrt(np.maximum(values, 0)))

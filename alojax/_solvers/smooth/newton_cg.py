@@ -1,4 +1,7 @@
-"""Newton's method for smooth problems. A factor is kept as the preconditioner while it is effective."""
+"""Newton's method for smooth problems, and the first-order test for those whose Hessian may be singular.
+
+Steps are found by conjugate gradients, preconditioned by an earlier factor for as long as that is effective.
+"""
 
 import functools
 from typing import NamedTuple
@@ -21,11 +24,11 @@ from ..problem import Problem, Weighting
 
 _STEPS, _ALWAYS_FACTORED = 500, 32
 FORCING, _MATRIX_FREE_FORCING = 1e-2, 1e-3
-"""Conjugate gradients stop once the residual has shrunk by this."""
+"""The relative residuals at which conjugate gradients stop, with a factor and without."""
 _FLOAT32_GOAL = 2e-4
-"""The last factor need be no nearer the optimum than it is accurate."""
+"""The goal if the Hessian is in float32. A factor formed nearer the optimum would be no more accurate."""
 _SHARE = (1e-8, 1e-4)
-"""In float64 and float32: how much of the rows' slopes may be left in a gradient."""
+"""In float64 and float32: the largest gradient that counts as 0, relative to the norm of the rows' slopes."""
 
 
 class _FactorCache(NamedTuple):
@@ -60,11 +63,11 @@ def solve_smooth(
     float32 = uses_float32(problem.first_output() if problem.shares_factor else problem, options)
     rough = problem.replace(design=problem.design.in_float32()) if float32 else problem
     budget = min(20, 2 + len(theta) // 25)  # a factorization costs about as many products with the Hessian
-    # Traced, a small problem factors at every step, which spares compiling conjugate gradients.
+    # In JAX a small problem is factored at every step, to avoid compiling conjugate gradients.
     always = not on_host() and not problem.quadratic and len(theta) <= _ALWAYS_FACTORED
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: _FactorCache) -> Step:
-        # The last step is taken with a fresh factor, which both proves optimality and serves the leverages.
+        # The last step uses a fresh factor, which both proves optimality and gives the leverages.
         refresh = always or (memory.stale if problem.quadratic else memory.stale | near)
         factor = cond(refresh, lambda: factorize(problem, theta, d, options), lambda: memory.factor)
         if problem.quadratic or always:
@@ -72,11 +75,11 @@ def solve_smooth(
         else:
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
         if problem.loss.shift_invariant:
-            # A damped step moves all outputs together, which the `gauge_curvatures` would undo only very slowly.
+            # A damped step has a part along the gauge directions, which later steps would remove only slowly.
             direction = on_gauge(problem, theta + direction) - theta
         exact, trouble = xp.asarray(refresh | problem.quadratic), refresh & ~factor.definite
         if allows_flat(problem, options):
-            # A step ignores directions of no curvature, so it proves nothing unless they have no slope either.
+            # A step ignores directions of zero curvature, so it proves optimality only if the gradient is 0 there too.
             trouble &= if_needed(trouble, lambda: ~is_stationary(problem, theta), lambda: np.False_)
             exact &= ~trouble
         return Step(direction, problem.shift(direction), xp.zeros(()), exact, trouble, _FactorCache(factor, ~solved))
@@ -98,9 +101,9 @@ def newton_step(
     forcing: float | Array = FORCING,
     gauge: Array | None = None,
 ) -> tuple[Array, Array]:
-    """By conjugate gradients, with the factor as their preconditioner. Also whether it was found within the budget.
+    """The Newton step by preconditioned conjugate gradients, and whether they converged in ``budget`` iterations.
 
-    ``gauge`` is the `gauge_curvatures` that the factor has, which a batch must give.
+    ``gauge`` is the `gauge_curvatures` that are included in the factor. It must be given for a batch.
     """
     if gauge is None and whole.loss.shift_invariant:
         gauge = gauge_curvatures(whole, d)
@@ -137,7 +140,7 @@ def is_stationary(problem: Problem, theta: Array) -> Array:
 
 
 def is_l1_negligible(problem: Problem, theta: Array) -> Array:
-    """Whether an ℓ1 term is so weak that `is_stationary` cannot tell if it is balanced."""
+    """Whether the ℓ1 term is below the tolerance of `is_stationary`, which then cannot test it."""
     if not isinstance(problem.form, L1):
         return xp.array(False)
     l1, g = problem.strength * problem.form.l1, problem.slopes(z := problem.predict(theta))

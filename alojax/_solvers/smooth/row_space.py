@@ -1,4 +1,4 @@
-"""The n×n form: under a diagonal quadratic penalty, a wide problem has no more real coordinates than rows."""
+"""The n×n form of a wide problem. Under a diagonal quadratic penalty, the solution lies in a space of n dimensions."""
 
 import numpy as np
 
@@ -19,19 +19,19 @@ from .hessian_free import HessianFree
 
 
 class RowSpace(Tree):
-    """The subspace ``origin + inverse · Xᵀ(u @ mixing)``, which holds the solution's penalized part at any strength.
+    """The subspace ``origin + inverse · Xᵀ(u @ mixing)``, which contains the penalized coordinates at any strength.
 
-    The coordinates of the ``narrow`` problem are ``u`` followed by the ``free`` ones. It is the wide problem restricted
-    to the subspace, and is a differentiable function of it.
+    The ``narrow`` problem is the wide one restricted to it, and is a differentiable function of the wide one. Its
+    coordinates are ``u``, followed by the unpenalized coordinates ``free``.
 
     Attributes
     ----------
     mixing
-        (rows, rows). It makes the penalty on ``u`` a plain ridge.
+        (rows, rows). A change of basis that makes the penalty on ``u`` a plain ridge.
     inverse
         The reciprocal of the penalty's curvature, or 0 outside the penalized part.
     accurate
-        False if rounding has hidden part of the row space.
+        False if part of the row space was lost to rounding.
     """
 
     narrow: Problem
@@ -55,14 +55,14 @@ class RowSpace(Tree):
         return xp.hstack([inside, each[:, np.array(self.free, int)]]).ravel()
 
     def restrict(self, rows: Array) -> Array:
-        """Rows that the wide design could have, as those of the narrow one: the transpose of `lift`'s linear part."""
+        """Map rows of the wide design to rows of the narrow one. This is the transpose of `lift`'s linear part."""
         inside = self.design.times(self.inverse * rows) @ self.mixing.T
         return xp.hstack([inside, rows[:, np.array(self.free, int)]])
 
     def escape(self, strength: Array, g: Array) -> Array:
-        """Zero, but with the derivative in X of the part of the solution outside the subspace.
+        """Zero, but with the derivative in X of the solution's component outside the subspace.
 
-        Dependent rows give the subspace fewer dimensions than it has once X is perturbed. ``g`` is the rows' slopes.
+        If rows are dependent, perturbing X adds dimensions to the subspace. ``g`` is the rows' slopes.
         """
         outside = stop_gradient(g.T - self.narrow.design.transposed_times(g.T)[..., : len(g)] @ self.mixing)
         gradient = self.design.transposed_times(outside)
@@ -74,7 +74,7 @@ class RowSpace(Tree):
 
 
 def is_wide(problem: Problem, options: Options) -> bool:
-    """Whether the n×n form applies and is needed. At equality, leaving a row out already leaves too few."""
+    """Whether the n×n form applies and p ≥ n. At p = n it is needed already, since a refit has fewer rows."""
     form = problem.form.each if isinstance(problem.form, Repeated) else problem.form
     alike = isinstance(form, Diagonal) and (problem.outputs is None or form is not problem.form)  # in all outputs
     applies = alike and not problem.interpolates and not is_matrix_free(problem, options)
@@ -112,7 +112,7 @@ def row_space(problem: Problem, active: Array | None = None) -> RowSpace:
 
 
 def _row_gram_times(design: Design, weights: Array, vectors: Array) -> Array:
-    """By way of the design, which keeps digits that its Gram matrix has lost."""
+    """``X·diag(weights)·Xᵀ·v`` for each vector, by products with X, which are more accurate than its Gram matrix."""
     width = max(8 * CHUNK_NUMBERS // max(design.size, 1), 1)
 
     def of_chunk(index: Index) -> Array:
@@ -122,7 +122,7 @@ def _row_gram_times(design: Design, weights: Array, vectors: Array) -> Array:
 
 
 def _row_gram_in(design: Design, weights: Array, basis: Array) -> Array:
-    """``basis·X·diag(weights)·Xᵀ·basisᵀ``, as the Gram matrix of ``basis·X``, so that a null direction stays one."""
+    """``basis·X·diag(weights)·Xᵀ·basisᵀ``, as the Gram matrix of ``basis·X``, which keeps null directions null."""
     width = max(8 * CHUNK_NUMBERS // max(len(basis), 1), 1)
     if not on_host() or design.size <= width:
         return gram(design.transposed_times(basis), weights)
@@ -133,9 +133,10 @@ def _row_gram_in(design: Design, weights: Array, basis: Array) -> Array:
 
 
 def _mixing(design: Design, inverse: Array, weights: Array) -> tuple[Array, Array]:
-    """The host omits rows of weight 0: their directions have only the penalty's curvature, which may be tiny.
+    """`RowSpace.mixing` and `RowSpace.accurate`.
 
-    JAX keeps them, for the derivatives in their weights.
+    The host omits rows of weight 0, whose directions have only the penalty's curvature, which may be tiny. JAX keeps
+    them, for the derivatives in their weights.
     """
     if not on_host() or weights.all():
         return _orthonormalize(design, inverse)
@@ -150,14 +151,14 @@ def _orthonormalize(design: Design, inverse: Array) -> tuple[Array, Array]:
     def formed_in(basis: Array) -> Array:
         if design.is_dense:
             return _row_gram_in(design, inverse, basis)
-        # Products with a sparse design cost less. They are accurate if the weaker of two directions meets X first,
-        # unless both are weak.
+        # Products with a sparse design are cheaper. An entry is accurate if the direction of smaller eigenvalue is
+        # multiplied by X first, unless both eigenvalues are small.
         formed = (_row_gram_times(design, inverse, basis) @ basis.T).T
         weak = np.flatnonzero(basis**2 @ diagonal_of(row_gram) > eps() ** -0.5)
         return overwrite(formed, np.ix_(weak, weak), _row_gram_in(design, inverse, basis[weak]))
 
     found = directions(row_gram, formed_in)
-    # A column far smaller than the rest can lie partly in what rounding made look like a null direction.
+    # A column far smaller than the rest may have a component in a direction that was wrongly taken for null.
     hidden = design.transposed_times(found.probe) ** 2 > eps() * design.squares(found.scale**2)
     accurate = (found.error < LOST_DIGITS) & ~(hidden & (inverse > 0)).any()
     return xp.where(found.kept[:, None], found.basis, 0), accurate

@@ -1,4 +1,4 @@
-"""Every strength of a quadratic problem from one eigendecomposition."""
+"""The solutions of a quadratic problem at every strength, from one eigendecomposition."""
 
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ from ..problem import Problem
 class Spectrum(NamedTuple):
     """A basis in which the Hessian at strength ``s`` is ``diag(1 + (s − anchor) · shares)``.
 
-    It is taken relative to the Hessian at an anchor, and not to the data's alone, so it serves any quadratic penalty,
-    free columns and singular designs. Its accuracy falls with the distance from the anchor.
+    The penalty's Hessian is diagonalized relative to the whole Hessian at the strength ``anchor``. That allows any
+    quadratic penalty, unpenalized columns and singular designs. Accuracy falls with the distance from the anchor.
     """
 
     anchor: Array
@@ -34,7 +34,7 @@ class Spectrum(NamedTuple):
 
 
 def decompose(problem: Problem, float32: bool) -> Spectrum:
-    """The spectrum anchored at the problem's strength. If ``float32``, leverages alone are kept in that."""
+    """The spectrum anchored at the problem's strength. If ``float32``, the leverages are computed in float32."""
     return with_images(problem, float32)[0]
 
 
@@ -52,7 +52,7 @@ def with_images(problem: Problem, float32: bool) -> tuple[Spectrum, Design]:
 
 
 def for_labels(spectrum: Spectrum, problem: Problem) -> Spectrum:
-    """That of a problem which differs only in its labels and offsets."""
+    """The spectrum of a problem that differs from the original only in its labels and offsets."""
     origin = cold_start(problem)
     target = spectrum.basis @ -problem.transposed_times(problem.slopes(problem.predict(origin)))
     return spectrum._replace(origin=origin, target=target)
@@ -77,15 +77,15 @@ def gains_at(spectrum: Spectrum, strengths: Array) -> tuple[Array, Array, Array,
     error = rounding / tolerated_error()
     if not spectrum.float32:
         return gains, q, error, _reach(spectrum, strengths, gains, q, largest[:, None])
-    # A product loses the square root of the condition number that the factor's error reflects.
+    # The error of a float32 product grows with the square root of the condition number, `rounding / eps`.
     error = xp.maximum(error, np.finfo(np.float32).eps * xp.sqrt(rounding / eps()) / FLOAT32_ERROR)
     return gains, q, error, xp.ones_like(error)[:, None]
 
 
 def _reach(spectrum: Spectrum, strengths: Array, gains: Array, q: Array, largest: Array) -> Array:
-    """Rounding grows with the gains of the directions that a row lies in, and of those that the labels can lie in.
+    """`PathSolutions.reach`. A row's error depends only on the gains of the directions that it and the labels span.
 
-    The ``largest`` gain is often far above both. Under one-hot columns it is that of a direction which no row has.
+    The ``largest`` gain is often far above those. With one-hot columns it belongs to a direction in which no row lies.
     """
     fitted_share = xp.abs(1 - strengths[:, None] * spectrum.shares * gains)
     by_labels = greatest_of_each(xp.abs(gains) * fitted_share, 1)[:, None] / largest
