@@ -53,7 +53,7 @@ from .plan import Plan
 
 
 class _FullFit(NamedTuple):
-    """The fit on all rows. Its reading has the Newton step's predictions, or NaN where they would be of no use."""
+    """The fit on all rows. ``solution.reading`` holds ALO's predictions, or NaN if the refits have no use for them."""
 
     prepared: Prepared
     solution: Solution[Rows]
@@ -67,7 +67,11 @@ class _FullFit(NamedTuple):
 
 
 def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) -> Risk:
-    """Exact or, outside a transformation, within a relative ``tolerance``."""
+    """The risk by refits without each of the plan's sets.
+
+    With a ``tolerance``, it starts from ALO and refits only until it is within that relative error. That cannot be
+    traced.
+    """
     rows, columns = data.X.shape
     tall = (rows >= 8 * columns and rows * columns**2 > 1e8) or not is_worth_factoring(rows, columns, data.X.size)
     plan = plan._replace(tall=tall, vector=data.offset.ndim == 2 or loss_of(model).couples_rows)
@@ -88,14 +92,14 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     refitter, labels = Refitter(refits, found.predictions), np.asarray(plan.sets.labels)
     error = 0.0
     if base.solution.status != Status.OK:
-        pass
-    elif refits.closed_form:
+        pass  # The result is NaN, with the fit's status.
+    elif refits.closed_form:  # ALO is exact, so only the sets for which it gave NaN are refitted.
         refitter.refit(np.setdiff1d(labels[np.isnan(row_sums(found.predictions))], plan.sets.count))
     elif tolerance:
         (repair := Repair(refitter, base.scorer, found)).until(tolerance)
         error = 0.0 if repair.failed else repair.error
     else:
-        # Rows that move alike take alike many steps, and the slowest of a batch sets its pace.
+        # A batch takes as long as its slowest refit, so sets whose ALO steps are of similar length go together.
         moves = np.bincount(labels, row_sums(xp.abs(found.predictions - found.fitted)), plan.sets.count + 1)
         refitter.refit(np.argsort(moves[:-1], kind="stable"))
     done = refitter.done if tolerance else np.ones_like(refitter.done)
@@ -110,6 +114,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
 
 @compiled
 def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
+    """The fit on all rows, by the quickest solver that succeeds."""
     prepared, sets = prepare(model, data), plan.sets
     problem = prepared.problem
     scorer = Scorer(plan.metric, problem.loss, data.y, data.weights, plan.frequency, plan.groups, sets)
@@ -129,7 +134,7 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
         solution = examine(problem, found.solution, read) if rows is None else found.solution._replace(reading=rows)
         if solution.status == Status.OK:
             return _FullFit(prepared, solution, scorer)
-    # Folds need the factor only to precondition their own fits, and for the standard error.
+    # A float32 factor is enough for folds, which use it only as a preconditioner and for the standard error.
     if plan.folds and not is_exact(problem) and uses_float32(problem, FAST):
         solution = solve_from(problem, prepared.start, read, FAST)
         if solution.status == Status.OK:
@@ -139,6 +144,7 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
 
 @compiled
 def _traced(base: _FullFit, plan: Plan) -> Risk:
+    """The exact risk under a transformation."""
     refits, solution = base.refits(plan.sets), base.solution
     known = solution.reading.predictions if refits.closed_form else xp.full_like(solution.reading.fitted, np.nan)
     return _finish(base, plan, *refit_all(refits, known, solution.status), xp.ones(plan.sets.count, bool))
@@ -146,7 +152,7 @@ def _traced(base: _FullFit, plan: Plan) -> Risk:
 
 @compiled
 def _at_own_scales(model: Model, data: Data, plan: Plan) -> Risk:
-    """Each fit of a standardized model has its own design, so they share no work."""
+    """The exact risk of a standardized model. Each refit scales the columns anew, so they share no work."""
     base, sets = _fit_all(model, data, plan), plan.sets
     refits, problem = _refits_of(model, data, base, sets), base.prepared.problem
 
@@ -160,7 +166,7 @@ def _at_own_scales(model: Model, data: Data, plan: Plan) -> Risk:
 
 
 def _refits_of(model: Model, data: Data, base: _FullFit, sets: Sets) -> Refits:
-    """At their own scales, if the model is standardized."""
+    """The refits without each set. Those of a standardized model each scale the columns by their own rows."""
     refits = base.refits(sets)
     return refits.replace(unscaled=Unscaled(model, data, base.coef())) if model.standardize else refits
 
@@ -175,6 +181,11 @@ def _finish(
     error: ArrayLike = 0.0,
     scale: Array | None = None,
 ) -> Risk:
+    """The `Risk` of held-out ``predictions``.
+
+    ``statuses`` and ``done`` have an entry per set, and say how its refit ended and whether it had one. The covariance
+    ``terms`` come from the full fit's Hessian unless they are given. ``error`` and ``scale`` are as in `HeldOut`.
+    """
     (prepared, solution, scorer), sets = base, plan.sets
     predictions, problem = on_rows(sets.labels < sets.count, predictions, np.nan), prepared.problem
     fitted, _, leverage, _ = solution.reading
@@ -213,6 +224,10 @@ def _finish(
 
 @compiled
 def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
+    """The exact risk of a few folds or a test set, with the terms of its standard error from each fold's Hessian.
+
+    `covariance.py` defines those terms: the pair term's ``D``, and ``φ``, which is ``through`` here.
+    """
     base, sets = _fit_all(model, data, plan), plan.sets
     refits, scorer, fitted = _refits_of(model, data, base, sets), base.scorer, base.solution.reading.fitted
     panel = panel_of(sets) if plan.pairs_folds else None

@@ -145,7 +145,10 @@ def alo_checked(
     jumps: bool = False,
     rescales: bool = False,
 ) -> Risk:
-    """`alo` without its checks and warnings. If it ``rescales``, its error includes that of standardized columns."""
+    """`alo` for checked inputs, with no warnings.
+
+    If it ``rescales``, the estimated error includes that of keeping standardized columns at the scales of all rows.
+    """
     if is_hessian_free(model, data.X.shape, data.outputs):
         if jumps and model.penalty is not None and any(part.kink for part in model.penalty.summands):
             raise ValueError(_NO_JUMPS)

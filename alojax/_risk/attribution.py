@@ -17,7 +17,7 @@ from .._solvers.options import Options
 from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
 
 _COPIES = 4
-"""Of the result: in chunks, joined, and two that the check of its entries holds."""
+"""How many arrays of the result's size are held at once: its chunks, their join, and two for estimating its error."""
 _USUAL_TOLERANCE = 0.05
 
 

@@ -1,7 +1,11 @@
 """The ALO formula for blocks: a set of rows that leave together, or the outputs of one row.
 
-With ``W`` the block's rows where the Hessian is the identity, the step is ``Wᵀ(I − DWWᵀ)⁻¹g``, or equally
-``(I − WᵀDW)⁻¹Wᵀg``. Each block uses the smaller matrix.
+Let ``W`` be the block's rows of X, *whitened* so that the Hessian is the identity, ``D`` their curvatures and ``g``
+their slopes. The Newton step without the block is ``Wᵀ(I − DWWᵀ)⁻¹g``, or equally ``(I − WᵀDW)⁻¹Wᵀg``. Each block uses
+the smaller matrix.
+
+A loss that couples the rows, such as Cox's, is first written as a `block_model`, whose rows are independent and have
+several outputs. `as_coupled_rows` converts the results back.
 """
 
 import math
@@ -27,7 +31,7 @@ from .rows import Rows
 
 R = TypeVar("R")
 Leaving = Callable[[Array], Array]
-"""From an entry per row to each row's total over what leaves with it."""
+"""From a value per row to, for each row, the sum of the values of the rows that leave with it."""
 
 
 class _BlockRows(NamedTuple):
@@ -42,7 +46,7 @@ class _BlockRows(NamedTuple):
     shares
         (blocks, rows of each). The share of each row's weight that leaves.
     right
-        (blocks, rows of each · outputs, sides). The slopes. Targets that share a factor are so many sides.
+        (blocks, rows of each · outputs, sides). The slopes g. Each target that shares the factor is a side.
     """
 
     white: Array
@@ -88,9 +92,9 @@ def leave_rows_out(local: LocalModel, fraction: Array) -> Rows:
 
 
 def set_steps(local: LocalModel, sets: Sets, slopes: Array, of_metric: bool = False) -> tuple[Array, Array]:
-    """For each set, the step ``(I − WᵀDW)⁻¹Wᵀg`` for slopes g on its rows, and how much it amplifies errors.
+    """For each set, the whitened step ``(I − WᵀDW)⁻¹Wᵀg`` for the slopes g on its rows, and its `amplification_of`.
 
-    Those ``of_metric`` count only on the rows that the set predicts.
+    Slopes ``of_metric`` count only on the rows that a set predicts, which in a neighborhood is the first.
     """
     first_only = of_metric and bool(sets.overlap)
     found = [_of_sets(_steps, local, members, slopes, bool(sets.overlap), first_only) for members in sets.members]
@@ -120,11 +124,14 @@ def _of_sets(
     overlap: bool = False,
     first_only: bool = False,
 ) -> R:
-    """``read`` of the sets whose rows are ``members``, where X is. Slopes may count on the ``first_only``."""
+    """Apply ``read`` to the `_BlockRows` of some sets, a chunk at a time, on the device that holds X.
+
+    ``members`` is (sets, rows of each). With ``first_only``, the slopes are 0 but on each set's first row.
+    """
     whitened, leaving = local.whitener(), xp.ones(len(slopes))
 
     def each_once(rows: Array) -> Array:
-        """Neighborhoods share most of their rows."""
+        """Whiten each distinct row once, since neighborhoods share most of theirs."""
         distinct, places = np.unique(rows, return_inverse=True)
         return whitened(distinct)[places]
 
@@ -139,7 +146,7 @@ def _of_sets(
 
 
 def _shape_of_row(local: LocalModel) -> tuple[int, int]:
-    """The outputs and the coordinates of a whitened row."""
+    """The number of outputs of a whitened row, and its number of coordinates."""
     problem = local.problem
     return (local.z.shape[1], problem.coordinates) if problem.couples_outputs else (1, problem.design.size)
 
@@ -156,7 +163,7 @@ def _flat(local: LocalModel, by_side: Array) -> Array:
 def _members(
     local: LocalModel, whitened: Callable[[Array], Array], members: Array, slopes: Array, fraction: Array
 ) -> _BlockRows:
-    """``members`` is (blocks, rows of each), padded with the number of rows."""
+    """Gather the `_BlockRows` of ``members``, which is (blocks, rows of each) and padded with the number of rows."""
     flat, outputs = members.ravel(), _shape_of_row(local)[0]
     white = whitened(xp.minimum(flat, len(slopes) - 1))
     white = np.ascontiguousarray(white) if outputs > 1 and isinstance(white, np.ndarray) else white
@@ -195,12 +202,15 @@ def _gradients(own: _BlockRows) -> Array:
 
 
 def amplification_of(inverse: Array) -> Array:
-    """The largest entry of its symmetric form. That is off the diagonal if rounding has left the diagonal at 0."""
+    """How much a block's step amplifies rounding: the largest ``√|AᵢⱼAⱼᵢ|`` for ``A = (I − DWWᵀ)⁻¹``, and at least 1.
+
+    For one row that is ``1 / (1 − leverage)``. Off-diagonal entries count, since rounding can leave the diagonal at 0.
+    """
     return xp.sqrt(xp.abs(stop_gradient(inverse * inverse.mT)).max(axis=(1, 2), initial=1))
 
 
 def leaving_in(sets: Sets | None, fraction: Array) -> Leaving:
-    """For these sets or for single rows, of each of which that ``fraction`` leaves."""
+    """The `Leaving` of these sets, or of single rows if they are None. A ``fraction`` of each row's weight leaves."""
 
     def leaving(own: Array) -> Array:
         gone = by_row(fraction, own) * own
@@ -212,7 +222,10 @@ def leaving_in(sets: Sets | None, fraction: Array) -> Leaving:
 def as_coupled_rows(
     local: LocalModel, model: BlockModel, rows: Rows, leaving: Leaving, steps: Callable[[], Array] | None = None
 ) -> Rows:
-    """``steps`` gives the step of each row's held-out fit. By default that is ALO's, for sets that are disjoint."""
+    """Convert the held-out ``rows`` of a `block_model` to those of the coupled loss of ``local``.
+
+    ``steps`` gives the whitened step of each row's held-out fit. By default it is ALO's, for disjoint sets.
+    """
 
     def by_alo() -> Array:
         return leaving(model.steps_for(model.g + model.problem.curvature_times(model.d, rows.predictions - model.z)))
@@ -228,7 +241,10 @@ def as_coupled_rows(
 
 
 def _centred_df(local: LocalModel) -> Array:
-    """The share of the Hessian that is the likelihood's, of which the rows' blocks hold a little less."""
+    """The degrees of freedom of a Cox fit, ``tr(H⁻¹(H − P))`` for the penalty's Hessian P, less 1 for the centring.
+
+    The rows' leverages sum to a little less, and are scaled up to this.
+    """
     problem, root = local.problem, local.factor.basis()
     by_penalty = problem.strength * xp.vdot(problem.form.hessian_times(local.theta, root), root)
     return stop_gradient(xp.maximum(xp.sum(root.any(axis=1)) - 1 - by_penalty, 0))

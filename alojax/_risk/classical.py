@@ -114,6 +114,7 @@ def _estimate(
     uncertainty: bool | Detail,
     variance: Array | None = None,
 ) -> Risk:
+    """A classical estimate, whose ``predict(local, rows, scorer)`` gives its stand-in for the held-out predictions."""
     require_memory(inputs.model, inputs.data.X, inputs.data.outputs, exact=True)
     risk = completed(_classical(predict, inputs, bool(frequency), detail_of(uncertainty), variance), inputs.metric)
     warn_if_unreliable(risk, case=Case(inputs.model, inputs.data))
@@ -124,7 +125,10 @@ def _estimate(
 def _classical(
     predict: Callable[..., Array], inputs: Inputs, frequency: bool, detail: Detail, variance: Array | None
 ) -> Risk:
-    """With a noise ``variance`` the estimate is of another risk than ALO's, and is not compared with that."""
+    """`_estimate` without its checks.
+
+    SURE, which has a noise ``variance``, has another target and is not compared with ALO.
+    """
     problem, coordinates = pose(inputs.model, inputs.data)
     scorer = Scorer(inputs.metric, problem.loss, problem.y, problem.weights, frequency, None)
 
@@ -141,7 +145,7 @@ def _classical(
             terms = at_full_fit(local, z, scorer, scorer.sensitivity(rows.fitted, z), detail)
         gap = xp.abs(scorer.values(z).sum() / scorer.values(rows.predictions).sum() - 1)
         held = HeldOut(z, rows.fitted, rows.leverage, covariance=terms, curvature=problem.mean_curvature(local.d))
-        if problem.nonconvex:  # Like ALO, these estimates are blind to a change of local minimum.
+        if problem.nonconvex:  # Like ALO, these estimates miss a refit's move to another local minimum.
             error = error_of(problem, local, rows, scorer, scorer.sensitivity(rows.fitted, rows.predictions))
             held = held._replace(error=stop_gradient(error))
         return held, stop_gradient(gap)
@@ -154,21 +158,24 @@ def _classical(
 
 
 def _steps_behind(model: BlockModel, shift: Array) -> Array:
-    """For each row, the shortest step that gives it this shift. A function that no step can move has none."""
+    """For each row of a coupled loss, the shortest step in the coefficients that shifts its outputs by ``shift``."""
     q = model.output_variances()
     is_fixed = xp.diagonal(q, axis1=1, axis2=2) == 0
     return model.steps_for(_times(inverses(q + is_fixed[..., None] * xp.eye(q.shape[1])), shift))
 
 
 def _times(q: Array, g: Array) -> Array:
+    """Each row's ``q·g``, where q is a number or a matrix per row."""
     return xp.sum(q * g[:, None], axis=2) if q.ndim == 3 else by_row(q, g) * g
 
 
 def _by_derivative(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+    """The infinitesimal jackknife's predictions, ``z + q·g``."""
     return local.z + _times(local.output_variances(), by_row(scorer.fraction, local.g) * local.g)
 
 
 def _by_mean_leverage(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
+    """GCV's predictions, ``z + q̄·g / (1 − h̄)``, where q̄ and the leverage h̄ are means over the rows."""
     counts, q = (scorer.weights > 0) / scorer.fraction, local.output_variances()
     mean, slopes = xp.tensordot(counts, q, 1) / counts.sum(), by_row(scorer.fraction, local.g) * local.g
     if q.ndim == 1:
@@ -179,6 +186,7 @@ def _by_mean_leverage(local: LocalModel, rows: Rows, scorer: Scorer) -> Array:
 
 
 def _by_stein(local: LocalModel, rows: Rows, scorer: Scorer, variance: Array) -> Array:
+    """Predictions whose squared errors are SURE's terms, ``(y − z)² + 2·variance·leverage``."""
     residuals, q = scorer.y - local.z, local.output_variances()
     own = by_row(scorer.fraction * local.d, residuals) * (
         by_row(q, residuals) if q.ndim == 1 else xp.diagonal(q, 0, 1, 2)

@@ -1,4 +1,4 @@
-"""The quantile of held-out scores that conformal intervals and sets rest on."""
+"""The weighted quantile of held-out scores, for conformal intervals and sets."""
 
 import math
 import numbers
@@ -15,7 +15,7 @@ from .._inputs.sets import Sets, removed_fraction
 
 
 class Rank(NamedTuple):
-    """The quantile is the least value at which the rows' ``masses`` add up to what is ``needed``."""
+    """Defines a quantile: the least score at which the ``masses`` of the rows up to it sum to ``needed``."""
 
     masses: Array
     needed: Array
@@ -28,7 +28,10 @@ def as_level(level: float) -> float:
 
 
 def conformal_rank(level: Array | float, weights: Array, frequency: bool, groups: Sets | None) -> Rank:
-    """A new observation counts as lying beyond all the others. It has the mass that a row's own has on average."""
+    """The weighted form of the rank ``level·(n + 1)``.
+
+    The 1 stands for a new observation, whose score may exceed all others. Its mass is the weighted mean of theirs.
+    """
     masses = weights if frequency else weights / weights.max()  # so that counts, or equal weights, add up exactly
     own = masses * removed_fraction(weights, frequency) if groups is None else groups.to_rows(groups.sum(masses))
     # In floating point 0.9 · 100 might be just over 90, which would take one row too many.
@@ -36,10 +39,10 @@ def conformal_rank(level: Array | float, weights: Array, frequency: bool, groups
 
 
 def quantile(values: Array, rank: Rank) -> Array:
-    """Along the second axis."""
+    """Of ``values`` over the training rows, which are its second axis."""
     values, (masses, needed) = xp.moveaxis(values, 1, -1), rank
     if on_host():
-        # A row that is below the quantile for all of these new rows, or above it for all, need not be sorted.
+        # For speed, rows that are on one side of the quantile for all of these new rows are left out of the sort.
         flat = values.reshape(-1, len(masses))
         least, most = np.nan_to_num(flat.min(axis=0), nan=-np.inf), np.nan_to_num(flat.max(axis=0), nan=np.inf)
         below, above = most < _by_sorting(least, masses, needed), least > _by_sorting(most, masses, needed)

@@ -25,17 +25,17 @@ from .leave_out import leave_out
 from .scoring import Scorer, Sensitivity
 
 PANEL = 2048
-"""Where ``D`` is written out, it is for at most this many rows, and is scaled up to all."""
+"""A *panel* is a random sample of at most this many rows, among which ``D`` is formed. Its sum is scaled up to all
+rows."""
 _SAMPLE, _SAMPLE_WITHOUT_FACTOR = 512, 128
 _SEARCH_WORK, _MOST_NUMBERS = 5e8, 2**25
-"""The host sums the pair term over a sample: in a search if all rows would take more than so many operations, and
-anywhere if they would take more than so many numbers, or a solve each."""
+"""Limits in operations, within a search, and in numbers held. Beyond either, the pair term is summed over a sample."""
 _OVERLAP_WORK = 1e9
-"""In operations, to find which neighborhoods of a panel overlap."""
+"""The most operations spent on finding which neighborhoods overlap."""
 
 
 class Detail(enum.IntEnum):
-    """What the argument ``uncertainty`` asks for. A comparison asks for ``PAIRS``, since it must subtract ``D``."""
+    """How much of the standard error to compute: none, its totals, or also the matrix ``D`` for `compare`."""
 
     NONE = 0
     TOTALS = 1
@@ -79,7 +79,12 @@ def at_full_fit(
     detail: Detail,
     sampled: bool = False,
 ) -> CovarianceTerms:
-    """For leaving out one row or one group at a time. ``D`` is then minus a product of two thin matrices."""
+    """The covariance terms from the Hessian of the fit on all rows, for leaving out one row or one group at a time.
+
+    Then ``−Dᵢⱼ = (mᵢ′·H₋ᵢ⁻¹xᵢ)ᵀ(xⱼ·sⱼ)``, where ``H₋ᵢ`` is the Hessian without row i, ``mᵢ′`` the metric's slope, and
+    ``sⱼ`` the loss's slope, both at the held-out predictions. So ``D`` is a product of two `_thin_matrices`. A search
+    passes ``sampled``, which allows a sample of the rows at a lower cost.
+    """
     groups = scorer.groups
     if groups is not None and local.problem.loss.kinked:
         return _by_single_rows(local, predictions, replaced(scorer, groups=None))
@@ -91,7 +96,7 @@ def at_full_fit(
         predictions = model.z + model.problem.blocks.changes(predictions - fitted)
     problem = local.problem
     shift = on_rows(scorer.tested > 0, predictions - local.z)
-    # The slope that each row has once it is held out, and that of its metric.
+    # The slopes of the loss and of the metric, at each row's held-out prediction.
     own, metric = (
         problem.by_row(scorer.fraction) * each
         for each in (local.g + problem.curvature_times(local.d, shift), sensitivity.slopes)
@@ -107,7 +112,11 @@ def at_full_fit(
         pairs = _counted(_products(local, scorer, index, metric, own), repeats, index)
     if pairs is not None and (problem.outputs is not None or len(pairs) == len(repeats) or (groups and groups.overlap)):
         pair = pair_term(pairs)
-    elif isinstance(problem.design, DeviceDesign) and groups is None and _has_plain_headings(local, scorer.fraction):
+    elif (
+        isinstance(problem.design, DeviceDesign)
+        and groups is None
+        and _has_no_leverage_near_one(local, scorer.fraction)
+    ):
         pair = _pair_term_by_gram(local, metric, own, scorer.fraction)
     else:
         rows, inflation = _rows_for_pair_term(
@@ -123,15 +132,18 @@ def at_full_fit(
     return CovarianceTerms(through, scorer.weights, pair, kept, sensitivity.stepped)
 
 
-def _has_plain_headings(local: LocalModel, fraction: Array) -> bool:
-    """Whether each row's `_headings` is ``wᵢ / (1 − hᵢ)``, for its whitened row wᵢ and leverage hᵢ."""
+def _has_no_leverage_near_one(local: LocalModel, fraction: Array) -> bool:
+    """Whether each row's `_directions` is simply ``wᵢ / (1 − hᵢ)``, for its whitened row wᵢ and leverage hᵢ."""
     if not local.factor.is_explicit:
         return False
     return bool(np.all(1 - fraction * local.d * local.row_variances() >= eps() ** (1 / 3)))
 
 
 def _pair_term_by_gram(local: LocalModel, metric: Array, own: Array, fraction: Array) -> Array:
-    """With no array of rows on the host: ``tr (WᵀCW)² − Σ (cᵢqᵢ)²``, for the whitened design W and a diagonal C."""
+    """The pair term from one Gram matrix on the device: ``tr (WᵀCW)² − Σ (cᵢqᵢ)²``.
+
+    W is the whitened design, and C is diagonal, with ``cᵢ = mᵢ′·sᵢ / (1 − hᵢ)``.
+    """
     q = local.row_variances()
     c = metric * own / (1 - fraction * local.d * q)
     gram = local.problem.design.in_basis(local.factor.basis()).gram(c / fraction)
@@ -146,14 +158,14 @@ def _by_single_rows(local: LocalModel, predictions: Array, scorer: Scorer) -> Co
 
 
 def effect_on_risk(local: LocalModel, slopes: Array, groups: Sets | None = None) -> Array:
-    """Each row's ``φ``, given the weighted slopes of the metric."""
+    """Each row's ``φᵢ = −gᵢ·xᵢᵀH⁻¹Xᵀm′``, where ``m′`` holds the weighted ``slopes`` of the metric."""
     if local.problem.coupling is not None:
         local, slopes = block_model(local, groups).with_slopes(slopes)
     return -row_sums(local.g * local.move(local.step_for(slopes)))
 
 
 def _rows_for_pair_term(local: LocalModel, sizes: Array | None, sampled: bool) -> tuple[Index, Numeric]:
-    """All rows or groups, or a sample of the rows by their ``sizes``, and how many each stands for."""
+    """The rows or groups to sum over: all, or a sample in proportion to ``sizes``. Also how many each stands for."""
     rows, size, factored = local.problem.design.rows, local.problem.design.size, local.factor.is_explicit
     count = _SAMPLE if factored else _SAMPLE_WITHOUT_FACTOR
     costly = not factored or rows * size > _MOST_NUMBERS or (sampled and rows * size**2 > _SEARCH_WORK)
@@ -175,7 +187,7 @@ def _products(local: LocalModel, scorer: Scorer, index: np.ndarray, metric: Arra
 
 
 def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Array, own: Array) -> tuple[Array, Array]:
-    """For some rows or groups: the step that each one's metric causes once it is gone, and its whitened gradient."""
+    """The two factors of ``−D``, with a whitened row for each of ``index``: ``mᵢ′·H₋ᵢ⁻¹xᵢ``, and ``xⱼ·sⱼ``."""
     problem, groups = local.problem, scorer.groups
     if groups is not None:
         return _metric_steps(local, groups, metric)[index], set_gradients(local, groups, own)[index]
@@ -184,12 +196,12 @@ def _thin_matrices(local: LocalModel, scorer: Scorer, index: Index, metric: Arra
         return row_steps(local, xp.arange(len(own))[index], metric, scorer.fraction), xp.sum(
             white * own[index][..., None], axis=1
         )
-    headings = _headings(local, white[:, 0], local.d[index], scorer.fraction[index])
-    return headings * metric[index][:, None], white[:, 0] * own[index][:, None]
+    directions = _directions(local, white[:, 0], local.d[index], scorer.fraction[index])
+    return directions * metric[index][:, None], white[:, 0] * own[index][:, None]
 
 
 def _metric_steps(local: LocalModel, groups: Sets, metric: Array) -> Array:
-    """The steps for the metric's slopes. That of a group which alone determines a direction is undefined."""
+    """Each group's step for the metric's slopes. It is 0 for a group that alone determines a direction."""
     steps, amplification = set_steps(local, groups, metric, of_metric=True)
     return xp.where(amplification[:, None] < eps() ** (-2 / 3 if groups.count <= PANEL else -1 / 3), steps, 0)
 
@@ -206,12 +218,12 @@ def _between_neighborhoods(local: LocalModel, sets: Sets, metric: Array, own: Ar
     return xp.where(members @ members.T > 0, 0, -sets.count / len(index) * (left @ right.T))
 
 
-def _headings(local: LocalModel, white: Array, d: Array, fraction: Array) -> Array:
+def _directions(local: LocalModel, white: Array, d: Array, fraction: Array) -> Array:
     """``H₋ᵢ⁻¹xᵢ`` in whitened coordinates, where ``H₋ᵢ`` is the Hessian without row i."""
     solved = local.solve(white)
     slack = 1 - fraction * d * xp.vecdot(white, solved)
     alone = slack < eps() ** (1 / 3)
-    headings = solved * xp.where(alone, 0, 1 / xp.where(alone, 1, slack))[:, None]
+    directions = solved * xp.where(alone, 0, 1 / xp.where(alone, 1, slack))[:, None]
 
     def near_interpolation() -> Array:
         # The other rows' moves and 1 − leverage both tend to 0 here. Their ratio depends only on the penalty.
@@ -219,17 +231,18 @@ def _headings(local: LocalModel, white: Array, d: Array, fraction: Array) -> Arr
         curved = local.factor.whiten(local.problem.form.hessian_times(at, local.factor.unwhiten(solved)))
         curvature = d * xp.vecdot(curved, solved)
         usable = alone & (curvature > 0)
-        return xp.where(usable[:, None], -curved / xp.where(usable, curvature, 1)[:, None], headings)
+        return xp.where(usable[:, None], -curved / xp.where(usable, curvature, 1)[:, None], directions)
 
-    return if_needed(alone, near_interpolation, lambda: headings) if local.problem.interpolates else headings
+    return if_needed(alone, near_interpolation, lambda: directions) if local.problem.interpolates else directions
 
 
 def _panel(count: int, size: int) -> np.ndarray:
+    """A fixed random sample of ``size`` of the numbers below ``count``, in order."""
     return np.sort(np.random.default_rng(0).permutation(count)[:size])
 
 
 def _counted(products: Array, repeats: Array, index: np.ndarray) -> Array:
-    """``D`` on a panel, scaled for the pairs that each entry stands for."""
+    """``D`` from its ``products`` on a panel, each times √(the number of pairs that it stands for)."""
     inflation, repeats = len(repeats) / len(index), repeats[index]
     counts = inflation * repeats[:, None] * xp.where(xp.eye(len(index), dtype=bool), repeats - 1, inflation * repeats)
     return -xp.sqrt(counts) * products
@@ -241,7 +254,7 @@ def panel_of(sets: Sets) -> Array:
 
 
 def within_fold(local: LocalModel, panel: Array, fold: Array, fraction: Array) -> Array:
-    """From the fit without a fold: how the predictions of its panel rows move when each panel row is dropped too."""
+    """How the fit without a fold moves that fold's panel rows, if each row of the whole panel is dropped too."""
     rows = xp.minimum(panel.ravel(), len(local.z) - 1)
     white = local.whiten(rows)[:, 0]
     solved = local.solve(white)

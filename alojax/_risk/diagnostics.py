@@ -33,14 +33,18 @@ _POOLED_CONCORDANCE = (
 
 
 class Diagnostics(NamedTuple):
-    """Attributes
+    """The estimates from which `Risk.reliable` is decided.
+
+    Attributes
     ----------
     error
         ALO's estimated error, relative to the ``scale`` or, without one, to the size of the risk.
     bias
         The bias that a pooled AUC or concordance would have.
     gap
-        The distance from a classical estimate to ALO.
+        For `gcv` and `jackknife`, the relative distance from ALO.
+    scale
+        What ``error`` is relative to, if the loss holds an arbitrary constant.
     """
 
     error: Array
@@ -67,7 +71,10 @@ def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, fitted: 
 
 
 def _bias_by_level(scorer: Scorer, predictions: Array, curvature: Any) -> Array:
-    """A concordance's bias from the intercept, which a row moves by about its share of the weight / √curvature."""
+    """A concordance's bias from the intercept, which leaving out row i moves by about ``wᵢ / (Σw·√curvature)``.
+
+    That move is correlated with the row's own outcome. The bias is its size over the spread of the predictions.
+    """
     weights, share = scorer.weights, scorer.tested / total(scorer.tested)
     z = xp.where(share > 0, predictions, 0)
     spread = total(share * (z - total(share * z)) ** 2)
@@ -86,7 +93,7 @@ def _bias_by_ties(scorer: Scorer, sets: Sets | None, predictions: Array, fitted:
 
 
 def _share_of_tied_pairs(z: Array, weights: Array) -> Array:
-    """To within rounding."""
+    """The weighted share of all pairs of rows whose ``z`` agree to within rounding."""
     z = xp.where(weights > 0, z, 0)
     order = xp.argsort(z)
     z, shares = z[order], weights[order] / total(weights)
@@ -95,7 +102,11 @@ def _share_of_tied_pairs(z: Array, weights: Array) -> Array:
 
 
 def _bias_of_auc(scorer: Scorer, sets: Sets | None, predictions: Array, curvature: Any) -> Array:
-    """A pooled AUC's bias, which arises because leaving out positive rows lowers all of a fit's predictions."""
+    """A pooled AUC's bias, which arises because leaving out positive rows lowers all of a fit's predictions.
+
+    Each fit's intercept moves by about ``Δ mean(y) / curvature``. The ``offset`` is that move's mean over the negative
+    rows, less its mean over the positive rows.
+    """
     y, weights, share = scorer.y, scorer.weights, scorer.tested / total(scorer.tested)
     gone, positives = (
         scorer.fraction * array if sets is None or sets.single else sets.to_rows(sets.sum_absent(array))
@@ -117,13 +128,13 @@ def explain_pooling(censored: bool) -> str:
 
 
 def warn_if_pooling_misleads(diagnostics: Diagnostics, censored: bool) -> None:
-    """For the AUC or concordance of a risk that was estimated by any metric."""
+    """Warn if an AUC or a concordance of these held-out predictions would have a material `pooling_bias`."""
     if not is_traced(diagnostics) and np.any(np.asarray(diagnostics.bias) > _TOLERATED_BIAS):
         warn(f"The score is unreliable: {explain_pooling(censored)}", ReliabilityWarning)
 
 
 def rounding_error(y: Array, predictions: Array, weights: Array) -> Array | float:
-    """In float32, the spacing of the predictions over the size of their errors, where those are differences from y."""
+    """The relative error of the residuals y − z in float32: ``eps·Σ|z| / Σ|y − z|``. Otherwise 0."""
     if predictions.dtype != np.float32 or y.shape != predictions.shape:
         return 0.0
     counted = (weights > 0).reshape(weights.shape + (1,) * (y.ndim - weights.ndim))
@@ -137,5 +148,6 @@ def warn_if_rounded(y: Array, predictions: Array, weights: Array) -> None:
 
 
 def is_rounded(y: Array, predictions: Array, weights: Array) -> bool:
+    """Whether that rounding makes up at least half of the error that is tolerated."""
     with running_on(backend_for(needs_host=True)):
         return bool(rounding_error(*to_numpy((y, predictions, weights))) > TOLERATED_ERROR / 2)

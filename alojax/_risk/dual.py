@@ -46,7 +46,7 @@ _STEPS, _PATIENCE = 50, 3
 
 
 class _DualSolution(NamedTuple):
-    """What either route gives."""
+    """The result of the dual form, or of the general solver in its place."""
 
     fit: Fit
     predictions: Array
@@ -56,6 +56,7 @@ class _DualSolution(NamedTuple):
 
 
 def has_dual_form(prepared: Prepared) -> bool:
+    """Whether the call is traced, and its problem is smooth, with a kernel or with wide data under ridge."""
     problem = prepared.given
     if on_host() or problem.design.rows < _LEAST_ROWS or problem.nonsmooth or problem.coupling is not None:
         return False
@@ -69,9 +70,9 @@ def has_dual_form(prepared: Prepared) -> bool:
 def in_dual_form(
     model: Model, data: Data, options: Options, prepared: Prepared, fraction: Array, held: HeldOut
 ) -> tuple[Fit, HeldOut]:
-    """The fit, and ``held`` with other predictions.
+    """The fit, and ``held`` with its predictions, leverages and curvature replaced by those of the dual form.
 
-    The compiler then drops the general route that made ``held``, unless its error or covariance is used.
+    XLA then removes the general computation that made ``held`` as dead code, unless its error or covariance is used.
     """
     given, features = prepared.given, prepared.coordinates.features
     if features is None:
@@ -110,8 +111,8 @@ def in_dual_form(
         found = solve_from(own.problem, own.start, read, options)
         return _DualSolution(own.fit(found, ties=options.ties), *found.reading)
 
-    # Reverse mode fills the intermediate arrays of the branch not taken with zeros. So that branch keeps only those
-    # of its `opaque` calls, and computes the rest again.
+    # Reverse mode fills the residuals of the branch not taken with zeros. To keep those few, the general branch saves
+    # only the results of its `opaque` calls, and recomputes the rest.
     sparing = jax.checkpoint(general, policy=lambda primitive, *_, **__: primitive.name == "custom_vmap_call")
     fit, predictions, fitted, leverage, curvature = if_any(~(accurate & is_kernel), sparing, dual)
     return fit, held._replace(predictions=predictions, fitted=fitted, leverage=leverage, curvature=curvature)
@@ -157,6 +158,7 @@ def _predict(problem: Problem, theta: Array) -> Array:
 
 
 def _residual(problem: Problem, theta: Array, g: Array | None = None) -> Array:
+    """The two equations at the top of this file, ``(g + λα, Σα)``."""
     alpha, g = theta[: problem.design.rows], problem.slopes(_predict(problem, theta)) if g is None else g
     return xp.concatenate([g + problem.strength * alpha, alpha.sum(axis=0, keepdims=True)])[: len(theta)]
 
@@ -195,6 +197,8 @@ def _solve(problem: Problem, start: Array | None) -> tuple[Array, Array, Array, 
 
 
 def _by_newton(problem: Problem, start: Array | None) -> Array:
+    """The solution for a loss that is not quadratic, by Newton's method from the predictions ``start``, if any."""
+
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, memory: None) -> Step:
         direction = -solve(_jacobian(problem, d), _residual(problem, theta))
         return Step(direction, problem.shift(direction), xp.zeros(()), xp.array(True), xp.array(False), None)

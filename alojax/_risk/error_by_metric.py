@@ -8,12 +8,8 @@ from .._inputs.checks import checked_metric
 from .._model.builtin_metric import Metric
 from .._model.links import Undeclared, joined
 from .._model.metric import BoundMetric, bound, default_of, is_pooled
-from .diagnostics import (
-    TOLERATED_ERROR,
-)
-from .rescoring import (
-    exposures,
-)
+from .diagnostics import TOLERATED_ERROR
+from .rescoring import exposures
 from .risk_fields import RiskFields
 from .scoring import Scorer
 
@@ -22,12 +18,12 @@ _AFTER_LOSS, _MOST_GROWTH = 0.25, 10
 
 
 def error_by(risk: RiskFields, metric: BoundMetric) -> Array:
-    """ALO's relative error by another metric: the error that was measured, plus what that check could not see.
+    """ALO's relative error by another metric: the ``error`` that was measured, plus what that check could not see.
 
-    A check sees a row's error in proportion to the row's `exposures`. Where the new metric's exposure is greater, the
-    excess counts as an independent error of each row that was not refitted. The loss's own metric depends on every
-    row that moves the fit, so after a check by that, the excess counts for less. It is then at most a multiple of
-    the measured error, as it is for least squares, so that an exact risk stays exact.
+    A check sees a row's error in proportion to its `exposures` e. So over the rows that were not refitted, the excess
+    ``‖max(e_new − e_old, 0)‖`` is added. The loss's own metric depends on every row that moves the fit, so after a
+    check by that, the excess is multiplied by `_AFTER_LOSS`. Then, and for least squares, it is also capped at
+    `_MOST_GROWTH` times the measured error, so that an exact risk stays exact.
     """
     error, loss = risk._diagnostics.error, risk._loss
     if risk.influence is None or metric.metric is risk._metric:
@@ -57,7 +53,7 @@ def error_by(risk: RiskFields, metric: BoundMetric) -> Array:
 
 
 def warn_if_doubtful(risk: RiskFields, error: Array) -> None:
-    """If a reliable risk has this ``error`` by another metric."""
+    """Warn if a risk is reliable by its own metric, but has too large an ``error`` by another."""
     if not is_traced((risk, error)) and risk.reliable and not error < TOLERATED_ERROR:
         warn(
             "The score is unreliable: this metric depends more on ALO's error than the one that was checked, and may "

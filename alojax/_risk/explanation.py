@@ -7,11 +7,7 @@ from .._data.rows import row_sums
 from .._data.status import Status
 from .._solvers.diagnosis.case import Case, diagnose, listed
 from .._solvers.diagnosis.leverage import NO_MINIMUM, sole_determinant
-from .diagnostics import (
-    ROUNDED,
-    explain_pooling,
-    is_rounded,
-)
+from .diagnostics import ROUNDED, explain_pooling, is_rounded
 from .rescoring import by_metric
 from .risk_fields import RiskFields
 from .separation import SEPARATED, is_separated
@@ -36,7 +32,10 @@ def summary(risk: RiskFields) -> str:
 
 
 def explain(risk: RiskFields, case: Case | None = None) -> str:
-    """Why a concrete risk, whose fits succeeded, is not reliable. Only its ``case`` can show a column to blame."""
+    """Why a concrete risk, whose fits succeeded, is not reliable.
+
+    With the ``case``, which has the data, the message can name a column that a single row determines.
+    """
     risk = to_numpy(risk)
     tested = risk._tested > 0
     if risk.status == Status.SINGULAR:
@@ -72,7 +71,7 @@ def explain(risk: RiskFields, case: Case | None = None) -> str:
     if risk.monte_carlo_error is not None and 4 * risk.monte_carlo_error > error * xp.abs(risk.value):
         remedy = "Give alo more probes" if risk.predictions.ndim == 1 else "Call loo with a tol"
         return f"its Monte Carlo error is large, since a few rows carry much of it. {remedy}, or call kfold."
-    # A share of a risk whose level is arbitrary would mean nothing.
+    # A percentage means nothing if the loss holds an arbitrary constant, so the error is then absolute.
     scale = risk._diagnostics.scale
     amount = f"{error:.0%}" if scale is None else f"{error * float(scale):.2g}"
     return (

@@ -1,7 +1,8 @@
-"""What the fit without each row, or each group, predicts for new rows.
+"""What the fit without each row or group predicts for new rows, for `attribution` and `prediction_interval`.
 
-ALO's step for a set is ``G·Xᵀs``, where ``s`` holds the slopes that its rows have once they are held out. So one solve
-for a new row ``x`` gives ``xᵀG xᵢ·sᵢ`` for every row at once. Sets that were refitted use their own solutions.
+ALO's step for a set is ``G·Xᵀs``, where ``G`` is the inverse Hessian and ``s`` holds the slopes that the set's rows
+have once they are held out. So one solve for a new row ``x`` gives ``xᵀG xᵢ·sᵢ`` for every row at once. Sets that were
+refitted use their own solutions.
 """
 
 import contextlib
@@ -48,15 +49,15 @@ from .scoring import Scorer
 R = TypeVar("R")
 
 _AFFORDABLE_REFITS = 128
-"""Where there is no factor, so that each costs as much as the fit."""
+"""The most refits if the Hessian is not factored, since each then costs as much as the fit."""
 _BATCH = 32
 """The least number of sets in each half of a round of `HeldOutFits._refit_for_changes`."""
 
 
 class Request(NamedTuple):
-    """Which rows leave together, and how nearly their fits are to be exact. Without a ``tolerance`` they are ALO's.
+    """Which rows leave together, and the relative ``tolerance`` of their fits. With None, the fits are ALO's.
 
-    ALO's error is then estimated if it is to be ``reported``.
+    ALO's error is then estimated only if it is to be ``reported``.
     """
 
     frequency: bool
@@ -76,7 +77,10 @@ class Outcome(NamedTuple):
 
 
 class _AloStep(NamedTuple):
-    """ALO, with the slopes ``s``, and the ``levels`` that centre Cox's fits. Only the host can keep the local model."""
+    """ALO's results, the slopes ``s``, and for Cox each held-out fit's centring constant.
+
+    ``local`` is None if traced.
+    """
 
     rows: Rows
     slopes: Array
@@ -86,9 +90,9 @@ class _AloStep(NamedTuple):
 
 
 class _RefittedCoefs(NamedTuple):
-    """Those of some refitted sets, as (sets, outputs, columns) for the columns that any of them uses.
+    """The solutions of some refitted ``sets``, as (sets, outputs, columns), in the ``columns`` that any of them uses.
 
-    They are for the prepared design or, if ``raw``, for X itself beside a column of ones.
+    They multiply the prepared design or, if ``raw``, X itself beside a column of ones.
     """
 
     sets: np.ndarray
@@ -98,6 +102,7 @@ class _RefittedCoefs(NamedTuple):
 
 
 def as_tolerance(tol: float | None) -> float | None:
+    """Check the argument ``tol``."""
     if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < 1):
         raise ValueError(
             f"tol is {tol!r}, and must be a number from 0 to below 1, such as 0.01, or None for plain ALO."
@@ -106,14 +111,14 @@ def as_tolerance(tol: float | None) -> float | None:
 
 
 def backend_to_refit(name: str, tolerance: float | None) -> contextlib.AbstractContextManager[None]:
-    """The host, if there is a tolerance to meet."""
+    """A context for a call that refits until it meets its tolerance, which only the host can do."""
     if tolerance is not None and is_transforming():
         raise ValueError(f"{name} refits as it goes, so under jit, vmap or grad it needs tol=None, which is plain ALO.")
     return running_on(backend_for(needs_host=tolerance is not None))
 
 
 class HeldOutFits:
-    """A fit and its held-out fits. Only the host can refit.
+    """The fit on all rows, and the fit without each set. Under a transformation those are always ALO's.
 
     The request's tolerance bounds the error of the risk, and that of the changes in the predictions of any ``watched``
     rows.
@@ -154,9 +159,10 @@ class HeldOutFits:
         self.outcome = Outcome(status, xp.asarray(refits, np.int32), undetermined, xp.asarray(error))
 
     def over(self, new: NewRows, reduce: Callable[[Index, Array, Array], R]) -> R:
-        """``reduce(index, predictions, changes)`` for a few new rows at a time, joined along the first axis.
+        """Apply ``reduce(index, predictions, changes)`` to a few new rows at a time, and join the results.
 
-        ``changes`` is (new rows, rows), with a last axis for any outputs. It is NaN where a row has no held-out fit.
+        ``changes`` is (new rows, rows), with a last axis for any outputs: each new row's prediction without a training
+        row, minus that with it. It is NaN where a row has no held-out fit.
         """
         given = self._prepared.given
         width = CHUNK_NUMBERS // ((given.outputs or 1) * max(given.offset.size, given.coordinates))
@@ -188,7 +194,7 @@ class HeldOutFits:
         return read(self._local) if on_host() else revisit(self._prepared.problem, self._solution, read)
 
     def changes(self, new: NewRows) -> Array:
-        """Those of `over`, for all the new rows."""
+        """The ``changes`` of `over`, for all the new rows."""
         return self.over(new, lambda index, predictions, changes: changes)
 
     def _step(self, local: LocalModel, request: Request) -> _AloStep:
@@ -209,9 +215,9 @@ class HeldOutFits:
         return _AloStep(rows, slopes, levels, stop_gradient(error), local if on_host() else None)
 
     def _refit(self, tolerance: float, provisional: bool) -> tuple[Array, int, float]:
-        """The held-out predictions after the refits that matter, their status, and the error that they leave.
+        """Refit to within the tolerance. Returns the held-out predictions, the refits' status and the error left.
 
-        They are ``provisional`` if `_rescale` follows.
+        If they are ``provisional``, `_rescale` follows, and it does the refits for the watched rows.
         """
         problem, (rows, _, _, error, _) = self._prepared.problem, self._solution.reading
         refits = Refits(problem, self._solution.as_start(), self.sets, self.scorer.fraction, least_norm=True)
@@ -221,7 +227,9 @@ class HeldOutFits:
             return rows.predictions, Status.OK, float(error)
 
         def keep(sets: np.ndarray, theta: Array) -> None:
-            self._keep(sets, _evened(self._local, theta).reshape(len(sets), problem.outputs or 1, problem.design.size))
+            self._keep(
+                sets, _of_least_norm(self._local, theta).reshape(len(sets), problem.outputs or 1, problem.design.size)
+            )
 
         refitter, left = Refitter(refits, rows.predictions, keep=keep), 0.0
         if refits.closed_form or not tolerance:
@@ -236,7 +244,7 @@ class HeldOutFits:
         return refitter.predictions, int(refitter.statuses.max()), left
 
     def _rescale(self, rescaling: Rescaling, tolerance: float | None) -> tuple[Array, int, float]:
-        """Likewise for the scales of standardized columns, which so far are those of all rows."""
+        """Refit with the columns standardized anew without each set. It returns what `_refit` does."""
         if tolerance is None:
             return self.predictions, Status.OK, 0.0 if np.isnan(self.predictions).any() else rescaling.measure()
         refitter = rescaling.refitter
@@ -289,7 +297,7 @@ class HeldOutFits:
         self._refit_each(refitter, rest)
 
     def _refit_each(self, refitter: Refitter, sets: np.ndarray) -> None:
-        """A `Refitter` stops at a failure. For watched rows, the changes from the other sets are still wanted."""
+        """Refit these sets. With watched rows it goes on past a failure, at which a `Refitter` stops."""
         while len(sets):
             failures = np.count_nonzero(refitter.statuses)
             refitter.refit(sets)
@@ -298,7 +306,7 @@ class HeldOutFits:
             sets = sets[~self._solved(refitter)[sets]]
 
     def _solved(self, refitter: Refitter) -> np.ndarray:
-        """Which sets it has found a solution for, or failed on."""
+        """Which sets the refitter has solved or failed on."""
         solved = refitter.statuses != Status.OK
         for each in self._refitted:
             solved[each.sets] |= each.raw == (refitter.refits.unscaled is not None)
@@ -310,7 +318,7 @@ class HeldOutFits:
 
     @functools.cached_property
     def _local(self) -> LocalModel:
-        """At the solution of least norm. Copies of a column share its coefficient there, and so its change."""
+        """The local model at the least-norm solution, where copies of a column share its coefficient and its change."""
         if not np.array_equal(self._theta, self._solution.theta, equal_nan=True):
             evened = self._solution._replace(theta=self._theta)
             found = examine(self._prepared.problem, evened, lambda local: local, self._options)
@@ -320,7 +328,7 @@ class HeldOutFits:
         return self._solution.reading.local
 
     def _changes(self, local: LocalModel, rows: Array) -> Array:
-        """(new rows, sets, outputs), by ALO."""
+        """(new rows, sets, outputs): ALO's changes in the predictions of these rows of the design."""
         problem, (_, slopes, levels, _, _), rows = local.problem, self._solution.reading, local.restrict(rows)
         if levels is not None:
             apart = _with_independent_rows(local)
@@ -342,10 +350,11 @@ def _with_independent_rows(local: LocalModel, groups: Sets | None = None) -> Loc
     return local if local.problem.coupling is None else block_model(local, groups)
 
 
-def _evened(local: LocalModel, theta: Array) -> Array:
-    """Solutions of a lasso's refits, without their part in the null space of the full fit's active columns.
+def _of_least_norm(local: LocalModel, theta: Array) -> Array:
+    """Project a lasso's refits off the null space of the full fit's active columns.
 
-    A shortcut gives one copy of a column all of the coefficient, which a new row may tell from the fit of least norm.
+    A batched refit may give one copy of a column all of the coefficient. A new row in which the copies differ would
+    show that.
     """
     factor, index = local.factor, None if local.support is None else local.support.index
     if index is None or not factor.is_singular():
@@ -355,7 +364,7 @@ def _evened(local: LocalModel, theta: Array) -> Array:
 
 
 def _as_design_rows(prepared: Prepared, X: Array) -> Array:
-    """Rows of X as those of the prepared problem's design."""
+    """New rows of X in the prepared problem's coordinates: scaled, mapped to a kernel's features, and centred."""
     coordinates = prepared.coordinates
     X = X if coordinates.scale is None else X / coordinates.scale
     if (features := coordinates.features) is not None:

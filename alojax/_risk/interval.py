@@ -52,7 +52,7 @@ def difference_interval(variance: VarianceComponents, value: Array, level: float
 
 
 def material_part(bias: Array, se: Array) -> Array:
-    """What a bias exceeds the harmless one by."""
+    """The part of a bias that exceeds `_IMMATERIAL` standard errors."""
     return xp.maximum(bias - _IMMATERIAL * se, 0)
 
 
@@ -84,8 +84,8 @@ def _risk_ends(
     high = value - se * _inverse_of_hall(-quantile, skewness) + margin
 
     if variance.greatest < np.inf and not variance.least:
-        # So large a share of the population may be missing from the sample, which then shows no spread: Clopper and
-        # Pearson's bound, for an error rate of 0 or 1.
+        # If the sample's error rate is 0 or 1 it shows no spread. Clopper and Pearson's bound then applies: up to this
+        # share of the population may be unlike every row of the sample.
         unseen = 1 - tail ** (1 / count)
         low, high = xp.minimum(low, (1 - unseen) * variance.greatest), xp.maximum(high, unseen * variance.greatest)
     least, greatest = _range(variance, value, sample)
@@ -103,9 +103,10 @@ def _difference_ends(variance: VarianceComponents, value: Array, table: Array, a
 
 
 def _skewness(terms: Array, se: Array, fraction: Array | float) -> Array:
-    """That of the mean. The term of a row with r repeats is √r times that of one, so its cube is √r times too large.
+    """The skewness of the mean.
 
-    Those of overlapping sums of m rows are likewise √m times too small.
+    The term of a row with r repeats is √r times that of one, so its cube is √r times too large. The cubes of
+    overlapping sums of m rows are √m times too small. ``fraction`` is 1/r or m, and corrects both.
     """
     return xp.sum(ratio(terms, se[..., None]) ** 3 * xp.sqrt(fraction), axis=-1)
 
@@ -118,7 +119,7 @@ def _inverse_of_hall(quantile: Array, skewness: Array) -> Array:
 
 
 def _range(variance: VarianceComponents, value: Array, sample: MetricSample) -> tuple[Array, Array]:
-    """A metric is taken to keep a sign that it has on every test row, as the built-in metrics and losses all do."""
+    """The metric's least and greatest values. If it has one sign on every test row, it is assumed always to have it."""
     if sample.pointwise is None:
         return xp.asarray(variance.least), xp.asarray(variance.greatest)
     values, rounding = xp.where(sample.tested > 0, sample.pointwise, 0), _ROUNDING * xp.abs(value)
@@ -137,5 +138,5 @@ def _student_table(tail: float) -> np.ndarray:
 
 
 def _student(table: Array, freedom: Array) -> Array:
-    """Beyond the table, a quantile is all but linear in the reciprocal of the degrees of freedom."""
+    """Student's quantile, interpolated in ``1 / freedom``, in which it is nearly linear."""
     return xp.interp(1 / freedom, 1 / _FREEDOMS, table)

@@ -118,7 +118,10 @@ def prediction_interval(
 def _interval(
     inputs: Inputs, new: NewRows, shares: Array, precisions: Array | None, level: Array, request: Request
 ) -> tuple[tuple[Array, Array], Outcome]:
-    """``shares`` weigh the rows in the coverage, and ``precisions`` are those of the new rows."""
+    """The jackknife+ ends.
+
+    ``shares`` are the rows' weights in the coverage, and ``precisions`` the new rows' weights.
+    """
     fits, loss, (_, y, weights, _) = HeldOutFits(inputs, request), loss_of(inputs.model), inputs.data
     rank, counted = conformal_rank(level, shares, request.frequency, request.groups), weights > 0
     held_out = on_rows(counted, fits.predictions, fits.predictions[xp.argmax(weights)])
@@ -127,13 +130,13 @@ def _interval(
     if precisions is not None:
         residuals *= by_row(xp.sqrt(xp.where(counted, weights, 1)), residuals)
     least, greatest = _range_of(loss, y, counted)
-    # Where most y are 0, the quantile would leave out just the zeros of the greatest means. So an interval reaches 0
-    # from within one standard deviation, if a zero has been seen as far out.
+    # If most y are 0, the quantile would miss exactly the zeros whose means are greatest. So an interval is extended to
+    # 0 if its centre is within ``reach`` of it: one standard deviation, or the largest residual of a 0.
     root_dispersion = xp.sqrt(shares @ residuals**2 / total(shares))
     reach = stop_gradient(xp.minimum(root_dispersion, xp.where(y == least, residuals, 0).max(axis=0)))
 
     def moments(z: Array, rows: slice, index: Index) -> tuple[Array, Array | float]:
-        """For (new rows, ``rows``) predictions, each with the shared parameters of its row's fit."""
+        """Means and standard deviations for (new rows, ``rows``) predictions, by each row's shared parameters."""
         joined = beside(z, held_out[rows, 1:]) if loss.shared_count else z
         mean, deviation = _moments(loss, joined.reshape(-1, *held_out.shape[1:]))
         deviation = deviation.reshape(z.shape) if np.ndim(deviation) else deviation
@@ -144,7 +147,7 @@ def _interval(
     def ends(index: Index, predictions: Array, changes: Array) -> tuple[Array, Array]:
         centre, typical = moments(predictions[:, None], slice(1), index)
         means, deviations = moments(predictions[:, None] + changes, slice(None), index)
-        # Quantiles of the distances from the centre vary less among new rows, which spares most of the sorting.
+        # Scaled distances from the centre vary little between new rows, so `quantile` can skip most of its sort.
         shifts, widths = (means - centre) / typical, residuals * (deviations / typical)
         low = centre - typical * quantile(widths - shifts, rank)[:, None]
         high = centre + typical * quantile(widths + shifts, rank)[:, None]
@@ -182,7 +185,10 @@ def _deviation_of_row(loss: Loss, z: Array) -> Array:
 
 
 def _range_of(loss: Loss, y: Array, counted: Array) -> tuple[Array, Array]:
-    """That of the labels. A user's loss declares none, so that of its mean stands in, if it holds every y."""
+    """The least and the greatest possible y.
+
+    A user's loss declares no range, so that of its mean is used, if every y lies within it.
+    """
     domain, link = loss.label_domain(), loss.link
     link = link.link if isinstance(link, OwnShared) and not link.whole else link
     if not (isinstance(link, Inferred) or (isinstance(link, Supplied) and y.ndim == 1)):

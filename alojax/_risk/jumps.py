@@ -1,9 +1,13 @@
-"""What ALO's slope in the bounds of an ℓ1 penalty leaves out.
+"""The expected jumps in ALO as columns enter or leave under an ℓ1 penalty, as a term for its derivatives.
 
-ALO jumps as a column enters, and between jumps less shrinkage always looks better. So blur each column's correlation
-with the residuals by some more noise, and let it be active with the probability that this is past its bound. Its
-activity costs one jump, which grows with the variance of the noise. Its shrinkage costs half a jump per squared bound,
-in units of the correlation's own noise. The correlations move with the fit, which sets the rate at which they cross.
+ALO's derivative with the support held fixed always favours less shrinkage, since the cost of a further column comes as
+a jump. Column j is active if ``|cⱼ| > λⱼ``, where ``cⱼ`` is its correlation with the partial residuals, of standard
+deviation ``σⱼ``, and ``λⱼ`` is its threshold. Adding Gaussian noise of standard deviation ``β·σⱼ`` makes that a
+probability ``Pⱼ``, which is smooth. With ``Jⱼ`` the jump in the risk when the column enters, the added derivative is
+
+    Σⱼ Jⱼ·((1 + β²)·dPⱼ + (Pⱼ − [coefⱼ ≠ 0])·d(λⱼ²) / 2σⱼ²)
+
+The first term is the cost of being active, and the second that of shrinkage.
 """
 
 import equinox as eqx
@@ -19,11 +23,11 @@ from .rows import Rows
 from .scoring import Scorer
 
 _BLUR = 0.5
-"""The added noise, in units of a correlation's own. Less gives a rougher slope, and more a stronger penalty."""
+"""β. A smaller one gives a rougher derivative, and a larger one leads to a stronger penalty."""
 
 
 def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
-    """The same value. Under an ℓ1 penalty, its derivatives include the jumps."""
+    """The same value of the risk. Under an ℓ1 penalty, its derivatives include the expected jumps."""
     if not isinstance(problem.form, L1):
         return risk
     jumps = _expected_jumps(problem, scorer, theta, rows)
@@ -31,7 +35,7 @@ def with_expected_jumps(risk: Array, problem: Problem, scorer: Scorer, theta: Ar
 
 
 def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) -> Array:
-    """A term to add to the risk that JAX differentiates. Its value means nothing."""
+    """A term whose derivative is the sum at the top of this file. Its value means nothing."""
     assert isinstance(problem.form, L1)
     columns = problem.design.size - problem.intercept
     bounds = problem.strength * problem.form.l1[:columns]
@@ -53,10 +57,11 @@ def _expected_jumps(problem: Problem, scorer: Scorer, theta: Array, rows: Rows) 
 
 
 def _slopes(scorer: Scorer, fitted: Array, held: Array) -> Array:
-    """Of the risk times the total weight, in each held-out prediction."""
+    """The derivative of the signed risk, times the total weight, in each held-out prediction."""
     slopes, metric = orientation(scorer.metric) * scorer.sensitivity(fitted, held).slopes, scorer.metric
     if metric is None or not scorer.pooled:
         return slopes
-    # So far they are those of the loss, which has other units. They stand in only for a metric with none, as the AUC.
+    # For a pooled metric those are the loss's slopes, in other units. They are used only if the metric has no slope of
+    # its own, as the AUC has none.
     own = jax.grad(lambda z: score(metric, scorer.y, z, scorer.tested)[0])(held) * scorer.tested.sum()
     return jnp.where(own.any(), own, slopes)

@@ -1,4 +1,8 @@
-"""How much each set's held-out metric may change if the columns are scaled without it. That orders the refits."""
+"""How much ALO may err under ``standardize=True``, for each set of rows. This orders the refits that correct it.
+
+ALO keeps each column's scale from all rows, but an exact refit scales it by the remaining rows. If a set holds much of
+a column's variance, the refit's coefficient can be far larger. So the full fit's scales *leak* the held-out rows.
+"""
 
 from typing import Any
 
@@ -17,15 +21,17 @@ from .priority import error_scale
 from .scoring import Scorer
 
 _MATERIAL, _LEAST = 0.8, 1 / 50
-"""A set counts if it leaves a share v of a column's variance below the first. `_growth` floors v at the second."""
+"""Let v be the share of a column's variance that is left without a set. The set matters if v is below the first number.
+`_growth` raises v to at least the second."""
 _RESOLVED = 1e-9
-"""A smaller v may be mostly rounding, and counts as this one."""
+"""A smaller v may be mostly rounding, and is raised to this."""
 
 
 def gains_of(X: Any, weights: Array, sets: Sets, fraction: Array, scale: Numeric = 1.0) -> Any:
-    """For the columns over their ``scale``: each centred entry times the `_growth` of its set in its column.
+    """(rows, columns): each entry of ``X / scale``, centred, times the `_growth` of its column without its set.
 
-    The result is sparse unless it is traced. Of a dense X, only the columns in which a set may count are then read.
+    So ``gains @ coef`` estimates how far new scales move each held-out prediction. Outside a transformation the result
+    is a sparse matrix, and only those columns of a dense X are read in which a set may matter.
     """
     shares = weights / total(weights)
     leaving, scale = shares * (fraction if sets.single else 1), xp.broadcast_to(scale, X.shape[1:])
@@ -49,9 +55,9 @@ def _extents(X: Array, shares: Array) -> Array:
 
 
 def _may_count(squares: Any, remaining: Array) -> Any:
-    """Whether a set with these weighted squares of a scaled column could leave less than a `_MATERIAL` variance.
+    """Whether a set with these weighted ``squares`` of a scaled column could leave a variance below `_MATERIAL`.
 
-    Cauchy's inequality bounds what the move of the mean takes off the variance.
+    ``remaining`` is the share of the weight that it leaves. The move of the mean is bounded by Cauchy's inequality.
     """
     return squares * (1 / remaining / (1 - _MATERIAL * remaining)) > 1
 
@@ -59,9 +65,10 @@ def _may_count(squares: Any, remaining: Array) -> Any:
 def leaked_changes(
     problem: Problem, scorer: Scorer, gains: Any, coef: Array, predictions: Array
 ) -> tuple[Array, Array]:
-    """The change in each row's metric if its prediction moves by its `_shifts` either way, and its exposure.
+    """The larger change in each row's metric if its prediction moves up or down by its `_shifts`.
 
-    That is the change, up to the `error_scale`. ``coef`` is on the scaled columns.
+    The second result is that change capped at the `error_scale`, which is the row's exposure. ``coef`` is for the
+    scaled columns.
     """
     before, shifts = scorer.values(predictions), problem.padded(_shifts(problem, gains, coef, predictions))
     ends = scorer.terms(xp.stack([predictions + shifts, predictions - shifts]), slopes=False, stacked=True)[0]
@@ -82,9 +89,9 @@ def _growth(squares: Array, sums: Array, remaining: Array, varies: Array) -> Arr
 
 
 def _unusual(X: Array, centred: Array, shares: Array) -> Array:
-    """The entries that count and differ from their column's most central one.
+    """1 at each entry of positive weight that differs from the entry nearest its column's mean, and 0 elsewhere.
 
-    A set that holds them all leaves the column constant. The variance that it leaves cannot tell that from rounding.
+    A set that holds all of those leaves the column constant. This test is exact, where a variance would leave rounding.
     """
     counted = shares[:, None] > 0
     central = xp.argmin(xp.where(counted, xp.abs(centred), np.inf), axis=0)
@@ -92,6 +99,7 @@ def _unusual(X: Array, centred: Array, shares: Array) -> Array:
 
 
 def _dense_gains(X: Array, shares: Array, leaving: Array, sets: Sets) -> Array:
+    """`gains_of` under a transformation. ``leaving`` is the share of the weight that leaves with each row."""
     centred = X - shares @ X
     unusual = _unusual(X, centred, shares)
     squares, sums = (sets.sum_absent(leaving[:, None] * each) for each in (centred**2, centred))
@@ -100,7 +108,7 @@ def _dense_gains(X: Array, shares: Array, leaving: Array, sets: Sets) -> Array:
 
 
 def _sparse_gains(X: Any, shares: Array, leaving: Array, sets: Sets) -> Any:
-    """Of a sparse X, only the stored entries are looked at."""
+    """`gains_of` as a sparse matrix. Of a sparse X, only the stored entries count."""
     if is_sparse(X):
         X = scipy.sparse.csr_array(X)
         centred = scipy.sparse.csr_array((X.data - (shares @ X)[X.indices], X.indices, X.indptr), X.shape)
@@ -120,7 +128,7 @@ def _sparse_gains(X: Any, shares: Array, leaving: Array, sets: Sets) -> Any:
 
 
 def _membership(sets: Sets) -> Any:
-    """Sparse, (sets, rows). Which rows leave with each set."""
+    """A sparse (sets, rows) matrix, which is 1 where a row leaves with a set."""
     rows = len(sets.labels)
     buckets = [np.asarray(bucket) for bucket in sets.members] or [np.arange(rows)[:, None]]
     listed = np.concatenate([bucket.ravel() for bucket in buckets])
@@ -129,10 +137,10 @@ def _membership(sets: Sets) -> Any:
 
 
 def _shifts(problem: Problem, gains: Any, coef: Array, predictions: Array) -> Array:
-    """How far each prediction may move.
+    """How far each prediction may move if the columns are scaled anew.
 
-    Any inactive column may enter once it is scaled anew. It counts as a typical active one, or else as the noise, which
-    is about the standard error of a coefficient.
+    An inactive column may then enter. Its coefficient is taken to be the median size of the active ones or, if there
+    are none, about one standard error.
     """
     each = coef.reshape(len(coef), -1)
     if isinstance(problem.form, Nonsmooth):

@@ -20,15 +20,15 @@ from .blocks import as_coupled_rows, leave_rows_out, leaving_in
 from .rows import Replicates, Rows
 
 _NEAR_ONE = 0.9
-"""From this leverage on, subtracting it from 1 is avoided."""
+"""Above this leverage h, the step comes from `_line_minimum`, since ``1 − h`` would lose digits."""
 _NOISE_MARGIN = 1e4
 """A curvature counts as 0 unless it is this many times its estimated rounding error."""
 _CAREFUL_ROWS = 32
-"""In JAX, the most rows that get `_line_minimum` on tall data. Every row at a kink needs it."""
+"""Under a transformation on tall data, the most rows that get `_line_minimum`. With a kinked loss, all at a kink do."""
 
 
 def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric = 0) -> Array:
-    """Each row's shift, or NaN where one minus the leverage that leaves is not above ``least_slack``."""
+    """Each row's shift, ``f·q·g / (1 − f·d·q)``. It is NaN unless that denominator is above ``least_slack``."""
     slack = 1 - fraction * d * q
     known = slack > least_slack
     return xp.where(known, fraction * q * g / xp.where(known, slack, 1), np.nan)
@@ -62,14 +62,14 @@ def leave_out(local: LocalModel, fraction: Array) -> Rows:
 
 
 def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Array]:
-    """The held-out predictions of solutions that have their own leverages, and at which strengths they are accurate."""
+    """ALO for solutions at several strengths that come with their q. Also at which strengths it is accurate."""
     leverage = found.d * found.q
     rows = Rows(found.z, found.z + one_step(found.g, found.d, found.q, fraction), leverage)
     return rows, is_tolerated(found.error, 1 - fraction * leverage, found.reach)
 
 
 def from_specialized(found: SpecializedSolution, fraction: Array) -> Rows | None:
-    """The held-out predictions that a specialized solver can give, if they are accurate."""
+    """ALO from what a specialized solver has computed, or None if that is lacking or not accurate."""
     if found.margin is not None:
         return Rows(found.z, found.z + found.margin.shifts(np.asarray(fraction)), found.margin.leverage)
     if found.path is None:
@@ -79,13 +79,14 @@ def from_specialized(found: SpecializedSolution, fraction: Array) -> Rows | None
 
 
 def is_accurate(local: LocalModel, rows: Rows, fraction: Array) -> Array:
-    """Whether the held-out predictions from a fast path's factor are accurate enough."""
+    """Whether ALO from a float32 factor is accurate: the factor's error is small beside the least ``1 − leverage``."""
     if not local.problem.regular or local.problem.coupling or local.problem.loss.kinked or local.problem.form.stiff:
         return xp.isfinite(rows.predictions).all()
     return local.factor.error < allowed_error(local.factor, fast=True) * xp.min(1 - fraction * rows.leverage)
 
 
 def _randomized(local: LocalModel, probes: Probed, fraction: Array) -> Rows:
+    """ALO with each q estimated from random probes."""
     q = probes.row_variances()
     predictions = local.z + one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS)
     leverage = np.clip(without_noise(local.d * q, probes.count)[0], 0, 1)
@@ -93,10 +94,10 @@ def _randomized(local: LocalModel, probes: Probed, fraction: Array) -> Rows:
 
 
 def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Array:
-    """The same shifts for a few rows, without cancellation.
+    """ALO's shifts for the rows ``index``, without the cancellation in ``1 − leverage``. NaN where rounding dominates.
 
-    The step for row ``i`` is along ``Gxᵢ``. Its length is slope over curvature, both summed over what remains: the
-    other rows and the penalty. Row ``i`` of ``kept`` holds the shares of the weights that remain without it.
+    The step for row i is along ``v = Gxᵢ``. Its length is ``−slope / curvature`` along v, both summed over the other
+    rows and the penalty. ``kept`` is (len(index), rows), and holds the share of each weight that remains without row i.
     """
     problem, theta, g, d, error, own = local.problem, local.theta, local.g, local.d, local.factor.error, q[index]
     steps = local.factor.unwhiten(local.solve(local.whiten(index)[:, 0]))
@@ -115,7 +116,7 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
     curvature_noise = error**2 * own * (1 + kept @ (xp.abs(d) * q))
     slope_noise = error * xp.sqrt(own * (kept**2 @ (g**2 * q).T).T)
     if problem.loss.kinked:
-        # At a kink it is the leverage alone that cancels. The slope is known, and balances the row's own.
+        # At a kink only the leverage cancels. By optimality, the others' slope is minus the row's own.
         slope, slope_noise = -own * (g @ (1 - kept).T), 0 * own
     residual = (kept @ xp.abs(g).T).T / (kept @ xp.abs(d))
     known_slope = own * slope_noise <= LOST_DIGITS * (own * xp.abs(slope) + residual * curvature)
@@ -124,7 +125,7 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
         # If the step moves no other row, its length depends only on the penalty, whose strength cancels even at 0.
         alone = xp.abs(by_loss) <= _NOISE_MARGIN * curvature_noise
         slope, curvature = xp.where(alone, unit_slope, slope), xp.where(alone, unit_curvature, curvature)
-        # That fails for a row that a free column fits by itself, where the penalized part of the step is rounding.
+        # Unless an unpenalized column fits the row alone: the penalized part of its step is then only rounding.
         roots = local.factor.variances() @ problem.form.diagonal(at)
         known = xp.where(alone, unit_curvature > eps() ** 1.25 * own * roots, known)
         left = _correction(local, index, at, steps)
@@ -133,7 +134,10 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
 
 
 def _correction(local: LocalModel, index: Array, theta: Array, steps: Array) -> Array:
-    """One round of iterative refinement of ``Gxᵢ``. The residual is formed by rows, where it is small."""
+    """The error in ``steps = Gxᵢ``, by one round of iterative refinement.
+
+    Its residual is formed per row, where it is small.
+    """
     problem = local.problem
     by_rows = local.d * problem.shift(steps) - (index[:, None] == xp.arange(len(local.d)))
     residual = problem.transposed_times(by_rows) + problem.strength * problem.form.hessian_times(theta, steps)

@@ -1,4 +1,4 @@
-"""The dependence between rows, stored in a `Risk` so that `rescore` can compute a standard error."""
+"""Which rows of a `Risk` are dependent. It is stored with the risk, so that `rescore` can compute a standard error."""
 
 import numbers
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from .._inputs.splits import as_groups
 
 
 class Observations(NamedTuple):
-    """It holds no arrays, since Equinox files list a risk's in order. Indices are kept as the bytes of int32.
+    """The groups or neighbors of a risk's rows, as a static field. Indices are stored as the bytes of int32 arrays.
 
     Attributes
     ----------
     frequency, blocks
         As in `Scorer`.
     dependent
-        Whether there were groups or neighbors. One of the others then says which.
+        Whether there were groups or neighbors. One of the three fields below then describes them.
     labels
         Each row's group.
     window, neighborhoods
@@ -34,7 +34,7 @@ class Observations(NamedTuple):
     neighborhoods: tuple[bytes, bytes] | None = None
 
     def with_groups(self, groups: ArrayLike | Neighbors | None, rows: int) -> "Observations":
-        """From the call's own argument, which compiled code does not see."""
+        """Fill in the groups or neighbors from the public call's argument, which compiled code does not see."""
         if not (self.dependent and self.lacks_groups) or groups is None:
             return self
         if not isinstance(groups, Neighbors):
@@ -46,7 +46,7 @@ class Observations(NamedTuple):
         return self._replace(neighborhoods=(_as_bytes(owners), _as_bytes(members)))
 
     def groups(self, rows: int) -> Sets | None:
-        """As the estimator had them."""
+        """The sets of rows that left together, or None for single rows."""
         given: ArrayLike | Neighbors | None = None
         if self.labels is not None:
             given = np.frombuffer(self.labels, np.int32)
@@ -67,7 +67,7 @@ class Observations(NamedTuple):
 
 
 def recorded(observations: Observations | None) -> Observations:
-    """Raise unless they are known."""
+    """Return the observations, or raise if the risk did not record them."""
     if observations is None or (observations.dependent and observations.lacks_groups):
         raise ValueError(
             "This risk does not record which of its rows are dependent, as none that alojax 0.2 stored does. Estimate "

@@ -1,4 +1,7 @@
-"""Each row's *exposure*: a bound on the error of its metric under ALO. Refits go in that order."""
+"""Each row's *exposure*, a bound on the error of its metric under ALO, and the scale that such errors are relative to.
+
+Refits go in order of exposure. `remainder.py` has its formula.
+"""
 
 from typing import Any
 
@@ -27,7 +30,10 @@ def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Arra
 
 
 def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | None) -> tuple[Array, Array]:
-    """Each row's weighted metric at its held-out prediction, and the `exposure_of` that."""
+    """Each row's weighted metric at its held-out prediction, and its exposure, as in `exposure_of`.
+
+    ``entering`` holds the `entering_shifts`, if there are any.
+    """
     sensitivity, shift = scorer.sensitivity(rows.fitted, rows.predictions), rows.predictions - rows.fitted
     longest = rows.fitted + by_row(stretch(leaving_leverage(problem, rows.leverage, scorer.fraction)), shift) * shift
     ends = [longest] + ([] if entering is None else [rows.predictions + entering])
@@ -37,16 +43,20 @@ def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | Non
 
 
 def shortened(problem: Problem, rows: Rows, fraction: Array) -> Array:
-    """The predictions with each of ALO's steps multiplied by ``1 − leverage²``. An undefined step counts as 0."""
+    """The held-out predictions with each of ALO's steps multiplied by ``1 − leverage²``, and an undefined step by 0.
+
+    Their risk is a low estimate of the exact one, for fits at which ALO overshoots.
+    """
     shares = 1 - leaving_leverage(problem, rows.leverage, fraction) ** 2
     shares = shares if shares.ndim == rows.fitted.ndim else shares[..., None]
     return xp.where(xp.isnan(rows.predictions), rows.fitted, rows.fitted + shares * (rows.predictions - rows.fitted))
 
 
 def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array) -> Array | None:
-    """How far each row's prediction would move by an inactive column in which it is an outlier, if that entered.
+    """How far each row's held-out prediction would move if inactive columns in which it is an outlier entered the fit.
 
-    ALO holds the support fixed, so nothing in its step shows this.
+    Without row i, the gradient of column j may exceed its ℓ1 threshold by some ``excess``. The coefficient then becomes
+    ``−excess / Σₖ≠ᵢ dₖxₖⱼ²``. ALO holds the support fixed, and so misses this. None if no column can enter.
     """
     if not isinstance(problem.form, Nonsmooth) or problem.outputs is not None or problem.loss.kinked:
         return None
@@ -89,7 +99,10 @@ def error_scale(problem: Problem, scorer: Scorer, values: Array) -> Array:
 
 
 def null_values(problem: Problem, scorer: Scorer) -> Array | None:
-    """Each row's weighted metric under the null model, if the risk's level is arbitrary. A batch's has its axes."""
+    """Each row's weighted metric under the null model, if the loss holds an arbitrary constant. Otherwise None.
+
+    For a `Batch` it has a leading axis over the members.
+    """
     if not problem.loss.arbitrary_level or not (scorer.metric is None or scorer.pooled):
         return None
     z, shape = problem.joined(problem.predict(cold_start(problem))), problem.weights.shape
@@ -97,7 +110,7 @@ def null_values(problem: Problem, scorer: Scorer) -> Array | None:
 
 
 def relative_to(values: Array, weights: Array, null: Array | None) -> Array:
-    """The `error_scale`, over the last axis. ``null`` is as from `null_values`."""
+    """The `error_scale` from the rows' weighted metrics and their `null_values`, along the last axis."""
     size = xp.maximum(total(xp.abs(values)), np.finfo(values.dtype).tiny)
     if null is None:
         return size
@@ -107,7 +120,7 @@ def relative_to(values: Array, weights: Array, null: Array | None) -> Array:
 
 
 def likelihood_scale(problem: Problem, scorer: Scorer, predictions: Array) -> Array | None:
-    """The `error_scale` per unit of weight, if the risk's level is arbitrary and so does not tell it."""
+    """The `error_scale` per unit of weight, if the risk `records_scale`. Otherwise None."""
     if not scorer.records_scale:
         return None
     return error_scale(problem, scorer, scorer.values(predictions)) / total(scorer.tested)

@@ -25,13 +25,13 @@ from ..penalties._weakly_convex import WeaklyConvex
 from .check import is_exact
 
 _WORTH_A_FAST_PATH = 1e7
-"""Below so many operations per Hessian, the general solver of a problem that is not regular is as quick."""
+"""In operations per Hessian. Below this, a problem that is not ``regular`` gains nothing from the `FAST` options."""
 
 
 class Unscaled(NamedTuple):
     """A standardized model, its data before scaling, and the coefficients of its fit on all rows.
 
-    Refits can be batched if they have the ``coordinates`` of their problem, which must then be the model's as posed.
+    Batched refits also need the ``coordinates`` of their problem, which must then be as `pose` gives it.
     """
 
     model: Model
@@ -50,7 +50,7 @@ class Refits(Tree):
     specialized
         The problem's specialized solver, if one has been made already.
     least_norm
-        Whether new rows will be predicted, which can tell apart solutions that the given rows cannot.
+        Whether to return the least-norm solution among ties. That matters only if new rows will be predicted.
     """
 
     problem: Problem
@@ -62,13 +62,13 @@ class Refits(Tree):
     least_norm: bool = static(default=False)
 
     def without(self, index: Array) -> Problem:
-        """For one set, or a batch of them."""
+        """The problem without the set ``index``, or a batch of problems if that is an array."""
         weights = training_weights(self.sets, self.problem.weights, self.fraction, index)
         return self.problem.reweighted(weights, self.sets.rescale)
 
     @property
     def closed_form(self) -> bool:
-        """Whether the Newton step has given every prediction that a shortcut could."""
+        """Whether ALO is exact, so that only the sets for which it gives NaN need a refit."""
         return is_exact(self.problem) and self.sets.plain and not is_matrix_free(self.problem, GENERAL)
 
     @memoized
@@ -78,15 +78,15 @@ class Refits(Tree):
 
     @memoized
     def solved(self) -> SpecializedSolution | None:
-        """What the specialized solver finds on all rows."""
+        """The specialized solver's solution on all rows, if there is such a solver."""
         solver = self.solver()
         return None if solver is None else solver(self.problem, self.start)
 
 
 class Refit(NamedTuple):
-    """The fit without a set: every row's prediction, its status, what was read off, and the solution itself.
+    """The fit without a set: every row's prediction ``z``, the status, the result of ``read``, and the solution.
 
-    At a refit's own scales, ``theta`` has a row per output: its coefficients in the units of X, then its intercept.
+    If it was standardized anew, ``theta`` has a row per output: the coefficients in the units of X, then the intercept.
     """
 
     z: Array
@@ -96,7 +96,7 @@ class Refit(NamedTuple):
 
 
 def has_fast_path(problem: Problem) -> bool:
-    """Whether it pays to try the solvers without their fallbacks first."""
+    """Whether it pays to try the `FAST` options first, which allow float32 Hessians and have no fallbacks."""
     if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1 | WeaklyConvex):
         return False
     if isinstance(problem, HessianFree):
@@ -129,6 +129,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
 
 
 def _at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array, read: Read[Any]) -> Refit:
+    """`refit_one` for a standardized model: scale the columns by the remaining rows, and start from the full fit."""
     model, data, coef, _ = unscaled
     model, data, scale = standardized(model, data, training_weights(sets, data.weights, fraction, index))
     prepared = prepare(model, data)

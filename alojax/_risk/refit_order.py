@@ -1,7 +1,7 @@
-"""The order in which sets are refitted, and the bound on the error once the first few are.
+"""The order in which sets are refitted, and a bound on the error that is left once the first few are.
 
-It serves one problem, traced or not, and the members of a `Batch`. Their rows are joined end to end for the scorers,
-and the arrays here then have an axis over the members before the one over the sets.
+It serves one problem, traced or not, and the members of a `Batch`. A batch's scorer has its members' rows end to end,
+and the arrays here then have an axis over the members before the one over the sets. `remainder.py` has the formulas.
 """
 
 from typing import NamedTuple
@@ -21,9 +21,9 @@ from .scoring import Scorer
 
 
 class Assessment(NamedTuple):
-    """How far refits have moved the risk by the first metric, and a bound on what the other sets would still change.
+    """The ``change`` that refits have made in the risk by the first metric, and a bound on the ``error`` that is left.
 
-    Both are relative to the ``scale``, which is per unit of weight. ``means`` has each metric's weighted mean.
+    Both are relative to ``scale``, the `error_scale` per unit of weight. ``means`` has the risk by each metric.
     """
 
     change: Array
@@ -33,7 +33,7 @@ class Assessment(NamedTuple):
 
 
 class RefitOrder(NamedTuple):
-    """For the risk by one or more metrics, each of which has a scorer.
+    """The queue of sets, and what is needed to assess the risk by one or more metrics as they are refitted.
 
     Attributes
     ----------
@@ -72,7 +72,7 @@ class RefitOrder(NamedTuple):
         )
 
     def at_first(self, scorers: list[Scorer], predictions: Array) -> Assessment:
-        """`assess` before any refit, when the bound is the whole exposure. This is far less to compile."""
+        """`assess` before any refit, when the bound is the sum of the exposures. It is far quicker to compile."""
         order, values = self.queue.order, [scorer.values(predictions) for scorer in scorers]
         scales, weight = _scales(scorers, order, values, self.nulls), total(_by_member(order, scorers[0].tested))
         sums, exposed = totals(self.before, self.exposures)
@@ -80,7 +80,7 @@ class RefitOrder(NamedTuple):
         return Assessment(xp.zeros_like(error), error, scales[0] / weight, sums / weight)
 
     def assess(self, scorers: list[Scorer], sets: Sets, predictions: Array, done: Array | int) -> Assessment:
-        """Once the first ``done`` sets of the queue are refitted."""
+        """The assessment of the ``predictions`` once the first ``done`` sets of the queue are refitted."""
         order, values = self.queue.order, [scorer.values(predictions) for scorer in scorers]
         after, scales = _by_set(sets, order, values), _scales(scorers, order, values, self.nulls)
         changes, weight = after - self.before, total(_by_member(order, scorers[0].tested))
@@ -90,12 +90,13 @@ class RefitOrder(NamedTuple):
 
 
 def _bound(queue: Queue, done: Array | int, by_metric: Array) -> Array:
+    """The greatest of the metrics' bounds, where NaN counts as infinite. It is 0 once the queue is done."""
     worst = by_metric.max(axis=0)
     return xp.where(done >= queue.length, 0, xp.where(xp.isnan(worst), np.inf, worst))
 
 
 def _by_member(like: Array, by_row: Array) -> Array:
-    """With the leading axes of ``like``."""
+    """Split an array over all members' rows into the leading axes of ``like``, and an axis of rows."""
     return by_row.reshape(*like.shape[:-1], -1)
 
 
@@ -149,7 +150,11 @@ def order_of(
     kinked_slopes: np.ndarray | None = None,
     leaked: Array | None = None,
 ) -> RefitOrder:
-    """For one problem, with any exposure that is ``leaked`` by scales. ``kinked_slopes`` is as in `Refitter`."""
+    """The order of one problem's refits.
+
+    ``leaked`` is each set's further exposure under standardization, from `leaks.py`. ``kinked_slopes`` is as in
+    `Refitter`.
+    """
     problem, sets = refits.problem, refits.sets
     entering = entering_shifts(problem, refits.start.theta, rows, refits.fraction)
     values, exposures, forced = Exposed.of(problem, scorers, sets, rows, entering)
@@ -162,7 +167,7 @@ def order_of(
         at_kink = sets.sum_absent(1.0 * (rows.leverage > 0.5)) > 0
         squared_slopes = sets.sum_absent(kinked_slopes**2)
         forced, exposures = _for_kinks(forced | at_kink, np.where(forced, 0, exposures), squared_slopes)
-    # The closed form is right wherever it is known.
+    # Where ALO is exact, only the forced sets are refitted.
     wanted = leaked is not None or not refits.closed_form
     order = Exposed(values, exposures, forced).in_order(problem, scorers, sets, wanted)
     # With very many rows per coefficient, the whole exposure can be within a tolerance. Few sets are refitted in any
@@ -171,9 +176,10 @@ def order_of(
 
 
 def _for_kinks(forced: Array, exposures: Array, squared_slopes: Array) -> tuple[Array, Array]:
-    """Under a kinked loss, ALO can give a few rows all the exposure, and leave others unmoved that refits would move.
+    """The forced sets and the exposures under a kinked loss, where ALO's steps are a poor guide to the refits' changes.
 
-    So sets of an outlying exposure are forced too. The others are sampled nearly at random, by their squared slopes.
+    Sets with over 5 times the typical exposure are forced. The others are ordered by their squared slopes, times 10%
+    noise.
     """
     typical = exposures.sum(axis=1, keepdims=True) / max(int(np.count_nonzero(squared_slopes)), 1)
     forced = forced | (exposures > 5 * typical).any(axis=0)

@@ -1,4 +1,4 @@
-"""Refits of all sets in traceable code, and of any sets on demand outside it."""
+"""Refit many sets: all of them under a transformation, or any on demand outside one."""
 
 import functools
 from collections.abc import Callable
@@ -19,16 +19,17 @@ from .refit import Refits, refit_one
 from .refit_methods import Shortcut, shortcut_for
 from .remainder import ALL_SETS, Queue
 
-_THRIFT = 2e8
-"""A budgeted `Refitter`'s budget: the operations of one Newton step, summed over the refits solved one by one."""
+_BUDGET = 2e8
+"""The most that a budgeted `Refitter` spends on refits that it solves one by one, in operations of one Newton step."""
 _AT_ONCE = 6e5
 """Refits at their own scales make one batch if X has at most so many entries, summed over them."""
 
 
 def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array]:
-    """Under a transformation: each row's prediction and each set's status. ``known`` holds the closed form's, or NaN.
+    """Each row's exact held-out prediction and each set's status, under a transformation.
 
-    Shortcuts have no derivatives, so under differentiation the general solver takes every set.
+    ``known`` holds the predictions that need no refit, and NaN for the others. ``status`` is that of the full fit.
+    Batched methods have no derivatives, so under differentiation the general solver takes every set.
     """
     sets = refits.sets
     pending = sets.sum(1 * xp.isnan(row_sums(known))) > 0
@@ -52,7 +53,7 @@ def refit_all(refits: Refits, known: Array, status: Array) -> tuple[Array, Array
 
 
 def _all_batches(refits: Refits) -> tuple[Array, Array] | None:
-    """Each row's prediction and which sets are trusted, if there is a shortcut."""
+    """Each row's held-out prediction and which sets are trusted, by a batched method. None if none applies."""
     if (shortcut := shortcut_for(refits)) is None:
         return None
     count, (size, run) = refits.sets.count, shortcut
@@ -71,17 +72,17 @@ class TooCostly(Exception):
 
 
 class Refitter:
-    """Refits any sets on demand, outside a transformation.
+    """Refits any sets on demand, outside a transformation: in batches, and one by one where a batch is not trusted.
 
-    A ``budgeted`` one has a budget, for optional work. It raises `TooCostly` where the shortcuts keep failing.
-    Solutions are not kept, but ``keep`` is called with the numbers of some sets and theirs.
+    If ``budgeted``, it raises `TooCostly` once too many go one by one. That is for optional work. Solutions are not
+    stored, but ``keep(sets, solutions)`` is called if it is given.
 
     Attributes
     ----------
     predictions
-        Each row's prediction, to begin with as given.
+        Each row's held-out prediction: as given, until its set is refitted.
     done, statuses
-        Which sets have been refitted, and how that ended.
+        Which sets have been refitted, and the status of each refit.
     """
 
     def __init__(
@@ -96,14 +97,14 @@ class Refitter:
         self.predictions, self._allowed_alone, self.keep = np.array(predictions), np.inf, keep
         if budgeted:
             design, active = refits.problem.design, np.count_nonzero(np.asarray(refits.start.theta))
-            self._allowed_alone = max(_THRIFT // (design.rows * active**2 + 10 * design.entries), 2)
+            self._allowed_alone = max(_BUDGET // (design.rows * active**2 + 10 * design.entries), 2)
         self.done, self.statuses = np.zeros(refits.sets.count, bool), np.zeros(refits.sets.count, np.int32)
 
     @functools.cached_property
     def kinked_slopes(self) -> np.ndarray | None:
-        """Under a kinked loss, each row's slope in the fit on all rows. A row of slope 0 does not affect the fit.
+        """Under a kinked loss, each row's weighted subgradient. If that is 0, leaving the row out changes nothing.
 
-        None if that fit has other solutions, among which such a row may decide.
+        None for other losses, or if the solution may not be unique, since such a row can then decide among the ties.
         """
         problem, multipliers = self.refits.problem, self.refits.start.multipliers
         if (
@@ -122,10 +123,7 @@ class Refitter:
         return self.refits.sets.count <= ALL_SETS and (not problem.nonsmooth or self.has_shortcut)
 
     def refit(self, indices: np.ndarray, accuracy: np.ndarray | float = 0.0) -> None:
-        """Replace the predictions of these sets, stopping at the first that fails.
-
-        The ``accuracy`` is as in `batched_refits`, and may be given for each. The most accurate go first.
-        """
+        """Refit these sets, up to the first that fails. ``accuracy`` is as in `batched_refits`, and 0 is exact."""
         accuracies, failures = np.broadcast_to(accuracy, indices.shape), np.count_nonzero(self.statuses)
         for each in np.unique(accuracies).tolist():
             if np.count_nonzero(self.statuses) == failures:

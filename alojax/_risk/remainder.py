@@ -15,7 +15,7 @@ import numpy as np
 from .._backend.arrays import Array, Boolean, greatest_of_each, ratio, total, totals, xp
 
 FIRST_BATCH, FIRST_SAMPLE = 16, 48
-"""Sets in the first batch. The second is for problems with kinks, where most refits change little and a few much."""
+"""The number of sets in the first batch. It is larger with kinks, where most refits change little and a few much."""
 ALL_SETS = 100
 """Up to so many sets are all refitted, unless each takes the general solver for kinks."""
 _LONGEST = 50

@@ -38,7 +38,7 @@ from .scoring import Scorer
 from .variance import VarianceComponents, variance_components
 
 _DRAWS, _SHARE = 200, 0.1
-"""The jackknife leaves out this share so many times. Its standard error then scatters by about 5%."""
+"""The jackknife's number of draws, and the share that each leaves out. Its standard error then scatters by about 5%."""
 _DEFAULTS: dict[type, Metric] = {
     losses.Squared: metrics.squared_error,
     losses.Absolute: metrics.absolute_error,
@@ -47,11 +47,11 @@ _DEFAULTS: dict[type, Metric] = {
 }
 
 Fingerprint: TypeAlias = tuple[str, str]
-"""The software and precision that a function was read in, and a hash of what it computes, which depends on those."""
+"""The software and precision under which a user's metric was read, and a hash of its code, which depends on those."""
 
 
 def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
-    """What tells one metric from another: a built-in one itself, and otherwise a name with any parameters."""
+    """What identifies a metric, in print and for `compare`: a built-in one itself, or a name with its parameters."""
     given = unbound(as_metric(metric))
     if isinstance(given, OwnMetric):
         loss, given = given.loss, None
@@ -71,14 +71,14 @@ def by_metric(identity: Metric | str | None) -> str:
 
 
 def are_alike(a: Metric | str | None, b: Metric | str | None) -> bool:
-    """Whether two identities may be of one metric. Parameters count only if both have theirs."""
+    """Whether two identities may be of one metric. Parameters are compared only if both names have them."""
     if isinstance(a, str) and isinstance(b, str) and ("(" in a) != ("(" in b):
         return a.partition("(")[0] == b.partition("(")[0]
     return a == b
 
 
 def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z: tuple[int, ...]) -> Fingerprint | None:
-    """For a user's function, of a row's ``y`` and ``z`` of these shapes, unless it holds traced values."""
+    """The fingerprint of a user's metric or loss, for a row's ``y`` and ``z`` of these shapes. None if it is traced."""
     given = unbound(as_metric(metric)) or loss
     given = given.loss if isinstance(given, OwnMetric) else given
     if given is None or (isinstance(given, Metric | Loss) and not isinstance(given, losses.Custom)):
@@ -103,9 +103,9 @@ def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z:
 
 
 def _code_of(fn: Any, callers: tuple[Any, ...] = ()) -> object:
-    """A pooled metric may be in NumPy, and so has no trace. Its bytecode and the values that it reads stand in.
+    """What to hash of a pooled metric, which may not be traceable: its bytecode and the values that it reads.
 
-    So do those of the functions that it calls, if they are of its own module.
+    That includes the functions that it calls, if they are of its own module.
     """
     fn = inspect.unwrap(fn.fn if isinstance(fn, Function) else fn) if callable(fn) else fn
     if isinstance(fn, functools.partial):
@@ -126,7 +126,7 @@ def are_distinct(a: Fingerprint | None, b: Fingerprint | None) -> bool:
 
 
 def _with_parameters(metric: object) -> str:
-    """Such as ``Pinball(0.9)`` or ``Cox(efron)``, if they are concrete."""
+    """The name with any concrete scalar parameters, such as ``Pinball(0.9)`` or ``Cox(efron)``."""
     if isinstance(metric, Loss) and metric.tie_rule is not None:
         return f"{name_of(metric)}({metric.tie_rule})"
     values = [leaf for leaf in jax.tree.leaves(metric) if eqx.is_inexact_array(leaf)]
@@ -142,14 +142,17 @@ def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Obser
 
 @compiled
 def exposures(scorer: Scorer, z: Array, moves: Array, outputs: int) -> Array:
-    """The share of a risk that rests on each row's move of this length: ``‖∂metric/∂z‖ · move / Σ |metric|``."""
+    """Each row's relative change in the risk if its prediction moves this far: ``‖∂metric/∂z‖ · move / Σ |metric|``."""
     found = scorer.sensitivity(z, z)
     slopes = found.slopes.reshape(len(z), -1)[:, :outputs]  # without those in any shared parameters
     return ratio(xp.linalg.norm(slopes, axis=1) * moves, total(xp.abs(found.values)))
 
 
 def rescored_variance(scorer: Scorer, z: Array, known: VarianceComponents | None) -> VarianceComponents:
-    """The pair term needs X, so it keeps the share of the variance that it has under the metric that is ``known``."""
+    """The variance of the risk by the scorer's metric.
+
+    The pair term needs X. It is given the share of the variance that it has in the ``known`` one, by another metric.
+    """
     if runs_on_host(scorer.metric) and not is_transforming():
         with running_on(backend_for(needs_host=True)):
             found = _of_metric(*to_numpy((scorer, z)))
@@ -167,6 +170,7 @@ def variance_of_values(pointwise: Array, tested: Array, observations: Observatio
 
 
 def _of_metric(scorer: Scorer, z: Array) -> VarianceComponents:
+    """The variance without a pair term: from the rows' own metrics, an influence function, or a jackknife."""
     assert scorer.metric is not None
     metric, y, weights = scorer.metric.metric, scorer.y, scorer.tested
     if not scorer.pooled:
@@ -203,13 +207,18 @@ def _auc_influence(y: Array, z: Array, weights: Array) -> Array:
 
 
 def _r2_influence(y: Array, z: Array, weights: Array) -> Array:
+    """The influence function of R², ``((1 − R²)·(yᵢ − ȳ)² − (yᵢ − zᵢ)²) / var(y)``, averaged over the targets."""
     y, z, shares = y.reshape(len(y), -1), z.reshape(len(y), -1), weights / total(weights)
     errors, spreads = (y - z) ** 2, (y - shares @ y) ** 2
     return (ratio(shares @ errors, shares @ spreads) * spreads - errors) @ r2_factors(y, weights)
 
 
 def _jackknife(scorer: Scorer, risk_of: Callable[[Array], Array]) -> tuple[Array, float]:
-    """A term for each draw, and how many draws leave out a given row. They are the same for all risks of these rows."""
+    """The delete-d jackknife: a term for each draw, whose squares sum to the variance of ``risk_of(weights)``.
+
+    Also how many draws leave out a given row. The draws are the same for every risk of these rows, so terms can be
+    paired.
+    """
     weights, sets = scorer.tested, scorer.groups or single_rows(len(scorer.y))
     blocks = in_time_blocks(scorer.blocks, weights, weights, scorer.groups) if scorer.blocks else None
     count, size = (scorer.blocks, 1.0) if scorer.blocks else (sets.count, sets.overlap or 1.0)

@@ -1,4 +1,4 @@
-"""From held-out predictions to a `Risk`."""
+"""From held-out predictions to a `Risk`, and the warnings if it is not reliable."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,13 +18,7 @@ from .._inputs.sets import Sets, training_weights
 from .._inputs.splits import Split
 from .._linalg.matrix_free import without_noise
 from .._model.links import split
-from .._model.metric import (
-    HeldMetric,
-    ranks,
-    runs_on_host,
-    scale_read_by,
-    unbound,
-)
+from .._model.metric import HeldMetric, ranks, runs_on_host, scale_read_by, unbound
 from .._model.model import Model
 from .._model.pooled import pooled_value
 from .._solvers.diagnosis.case import Case
@@ -32,11 +26,7 @@ from .._solvers.diagnosis.causes import cause_of
 from .._solvers.fit import Fit, for_each_target, is_single, joined_fits, warn_if_failed
 from ..metrics import squared_error
 from .covariance import CovarianceTerms, Detail, pair_term
-from .diagnostics import (
-    Diagnostics,
-    pooling_bias,
-    rounding_error,
-)
+from .diagnostics import Diagnostics, pooling_bias, rounding_error
 from .explanation import explain, listed_rows
 from .observations import Observations
 from .risk import Risk, joined_predictions
@@ -45,28 +35,30 @@ from .scoring import Scorer
 from .variance import variance_components
 
 _FEW_GROUPS = 32
-"""With up to so many, each target's matrix of pairs is kept."""
+"""With up to so many groups, each target's matrix ``D`` is kept, which gives the exact pair term of their mean."""
 
 
 class HeldOut(NamedTuple):
-    """What an estimator found.
+    """Each row's held-out prediction, and what else an estimator has found.
 
     Attributes
     ----------
     fitted
         The predictions of the fit on all rows.
+    refitted
+        Which rows' predictions come from refits.
     status
         The first failure among the refits.
     error
-        The estimated relative distance from exact refits.
+        The risk's estimated relative distance from that of exact refits.
     sets
         The sets that were held out, if they are neither single rows nor the scorer's groups.
     curvature
-        The loss's mean second derivative.
+        The mean of the loss's second derivative, for `pooling_bias`.
     replicates
-        If leverages were randomized, what tells their noise.
+        With randomized leverages, the predictions from subsets of the probes, which show their noise.
     scale
-        What the ``error`` is relative to, if the risk's level is arbitrary.
+        What ``error`` is relative to, if the loss holds an arbitrary constant. Otherwise that is the risk itself.
     pointwise
         Each row's metric, if that is known already.
     """
@@ -86,7 +78,7 @@ class HeldOut(NamedTuple):
 
 
 def as_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
-    """Score held-out predictions."""
+    """Score held-out predictions. It can be compiled, so a user's pooled metric is left at 0 for `completed`."""
     fitting = xp.int32(Status.OK) if fit is None else fit.status
     predictions = void_unless_ok(fitting, held.predictions)
     if held.pointwise is None:
@@ -134,12 +126,12 @@ _compiled_risk = compiled(as_risk)
 
 
 def finished_risk(scorer: Scorer, fit: Fit | None, held: HeldOut, detail: Detail) -> Risk:
-    """`as_risk` outside compiled code, for any metric."""
+    """`as_risk`, and then `completed`. It is for callers outside compiled code."""
     return completed(_compiled_risk(scorer, fit, held, detail), scorer.metric, held.sets)
 
 
 def completed(risk: Risk, metric: HeldMetric, sets: Sets | None = None) -> Risk:
-    """What compiled code returned, with its value if the metric `runs_on_host`."""
+    """Fill in the value of a user's pooled metric, which may be in NumPy and so is left out of compiled code."""
     if not runs_on_host(metric):
         return risk
     # Under a transformation, only the rows of a single test set can be picked out.
@@ -157,7 +149,10 @@ def _distance(shift: Array) -> Array:
 
 
 def warn_if_unreliable(risk: Risk, split: Split | None = None, case: Case | None = None) -> None:
-    """Say why a concrete risk should be doubted. ``split`` names its refits, and ``case`` shows why a fit failed."""
+    """Warn with the cause if a risk failed or is not reliable. Traced and stacked risks never warn.
+
+    ``split`` names the refits in the message, and ``case`` has the data from which a failure is diagnosed.
+    """
     if not is_single(risk):
         return
     if risk.reliable:
@@ -180,7 +175,7 @@ def warn_if_unreliable(risk: Risk, split: Split | None = None, case: Case | None
 
 
 def _without(case: Case, sets: Sets, index: int) -> Case | None:
-    """The case of one refit, if it has any rows."""
+    """The case with one set's rows at weight 0, or None if that leaves no rows."""
     with running_on(backend_for(needs_host=True)):
         weights = training_weights(to_numpy(sets), np.asarray(whole(case.data.weights)), np.ones(()), np.array(index))
     return case._replace(data=case.data._replace(weights=weights)) if weights.any() else None
@@ -189,7 +184,11 @@ def _without(case: Case, sets: Sets, index: int) -> Case | None:
 def risk_by_target(
     estimate: Callable[..., Risk], model: Model, data: Data, scorer: Scorer, sets: Sets | None, detail: Detail
 ) -> Risk:
-    """``estimate(model, data, detail)`` gives one target's risk by the squared error. The scorer scores them all."""
+    """The risk of a model that `is_by_target`, from the risks of its targets.
+
+    ``estimate(model, data, detail)`` gives one target's risk by the squared error. The scorer scores all targets
+    together.
+    """
     is_mean = unbound(scorer.metric) in (None, squared_error)
     has_pairs = is_mean and scorer.groups is not None and scorer.groups.count <= _FEW_GROUPS
     own_detail = detail and (Detail.PAIRS if has_pairs else Detail.TOTALS)
@@ -210,7 +209,7 @@ def risk_by_target(
         return risk
     if own.pairs is not None:
         pair = pair_term(own.pairs.mean(axis=0))
-    else:  # The terms between targets would take a large matrix for each, so the share of those within them stands in.
+    else:  # Assume that the pair term has the same share of the variance as it has within the targets.
         pair = total(own.pair) * ratio(total(joint.own**2), xp.sum(own.own**2))
     through = own.through.mean(axis=0) if is_mean else None
     return replaced(risk, _variance=replaced(joint, pair=pair, through=through))

@@ -1,4 +1,4 @@
-"""`Risk`, and what can be asked of a finished one."""
+"""`Risk`: its public methods, and the functions on a finished risk that other modules use."""
 
 from typing import Any, Self
 
@@ -183,6 +183,7 @@ class Risk(RiskFields):
         return replaced(found, _fingerprint=fingerprint_of(chosen, None, *self._row_shapes()))
 
     def _checked(self, metric: MetricLike) -> BoundMetric:
+        """Bind a metric to this risk's link, check it against y, and warn if rounding or pooling would bias it."""
         given = as_metric(with_counts(metric) if self._observations and self._observations.frequency else metric)
         chosen = default_of(self._required_loss()) if given is None else bound(given, self._link or Undeclared())
         outputs = self.predictions.shape[-1] if self.predictions.ndim > self._tested.ndim else None
@@ -225,26 +226,26 @@ class Risk(RiskFields):
 
 
 def rescored(risk: Risk, metric: BoundMetric) -> Array:
-    """`Risk.score` without its checks."""
+    """The value of `Risk.score`, for a metric that is checked already. It gives no warnings."""
     if runs_on_host(metric):
         return pooled_value(metric.metric, risk._y, metric.read(joined_predictions(risk)), risk._tested)
     return _rescore(metric, risk._y, joined_predictions(risk), risk._tested)
 
 
 def joined_predictions(risk: Risk) -> Array:
-    """As a metric takes them."""
+    """The held-out predictions, with any shared parameters as further columns, as a metric takes them."""
     return joined(risk._link, risk.predictions, risk.shared)
 
 
 def with_error_bars(risk: Risk) -> Risk:
-    """One by a metric of one row, even if it was made with ``uncertainty=False``."""
+    """The risk with a variance, without the pair term, if it was made with ``uncertainty=False`` and is not pooled."""
     if risk._variance is not None or risk.pointwise is None:
         return risk
     return replaced(risk, _variance=variance_of_values(risk.pointwise, risk._tested, recorded(risk._observations)))
 
 
 def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Risk:
-    """`Risk.rescore` without its checks."""
+    """`Risk.rescore` for a metric that is checked already. It gives no warnings."""
     scorer, z = scorer_for(metric, risk._y, risk._tested, recorded(risk._observations)), joined_predictions(risk)
     value, pointwise = (rescored(risk, metric), None) if scorer.pooled else compiled(Scorer.score)(scorer, z)
     undetermined = anywhere(xp.isnan(row_sums(z)) & (risk._tested > 0))
@@ -261,7 +262,7 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
         _metric=name,
         _by_default=False,
     )
-    # These are taken to be the same share of the risk by any metric.
+    # The Monte Carlo error and the optimism are assumed to be the same share of the risk by any metric.
     scatter, optimism, growth = risk.monte_carlo_error, risk._optimism, ratio(size_of(found), size_of(risk))
     return replaced(
         found,
@@ -271,24 +272,24 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
 
 
 def after_search(risk: Risk, optimism: Array | None, unguarded: bool) -> Risk:
-    """With what a search over many hyperparameters knows of its own effect on the risk."""
+    """The risk with a search's ``optimism``. It is not reliable if that search could overfit and was ``unguarded``."""
     return replaced(risk, _optimism=optimism, _unguarded=unguarded, reliable=risk.reliable & (not unguarded))
 
 
 def absolute_error_of(risk: Risk) -> Array:
-    """How far it may be from the risk of exact refits."""
+    """A bound on the risk's distance from that of exact refits, in the metric's units."""
     return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * size_of(risk), np.inf)
 
 
 def size_of(risk: Risk) -> Array:
-    """What errors are relative to. For a score such as the AUC, that is what it lacks of 1."""
+    """What relative errors refer to: the risk's recorded scale, or ``|value|``, or ``1 − value`` for a score."""
     if risk._diagnostics.scale is not None:
         return risk._diagnostics.scale
     return xp.abs(1 - risk.value if isinstance(risk._metric, Metric) and risk._metric.greater_is_better else risk.value)
 
 
 def _as_constant(loss: Loss | None) -> Loss | None:
-    """The loss with Python numbers for its parameters, if they are concrete scalars."""
+    """The loss with Python numbers for its parameters, for a static field. None unless they are concrete scalars."""
     arrays = [leaf for leaf in jax.tree.leaves(loss) if eqx.is_array(leaf)]
     if is_traced(arrays) or any(array.ndim for array in arrays):
         return None
@@ -301,7 +302,7 @@ def _weighted_mean(values: Array, weights: Array) -> Array:
 
 
 def required(variance: VarianceComponents | None) -> VarianceComponents:
-    """Raise if there is nothing to make an interval from."""
+    """Return the variance, or raise if there is none to make an interval from."""
     if variance is None:
         raise ValueError(
             "There is no interval for a pooled metric, such as auc or r2, or with uncertainty=False. Call "

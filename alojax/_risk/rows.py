@@ -1,4 +1,4 @@
-"""What leaving out gives for each row."""
+"""The result of ALO for each row."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,10 @@ from .._backend.arrays import Array
 
 
 class Replicates(NamedTuple):
-    """Held-out predictions from randomized leverages, as `Probes.row_variances` lists them, and how many probes."""
+    """Held-out predictions from randomized leverages, stacked as `Probed.row_variances` stacks those.
+
+    Also the probes' count.
+    """
 
     predictions: Array
     probes: Array

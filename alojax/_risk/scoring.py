@@ -1,4 +1,4 @@
-"""A metric joined to the labels and weights that it scores."""
+"""`Scorer`: a metric, with the labels and weights that it scores."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Sensitivity(NamedTuple):
     slopes, fitted_slopes
         Its derivative there, and at the full fit's prediction.
     gaps
-        How much of the value rests on leaving the row out, and so how much an approximation could get wrong.
+        ``max(|m(z̃) − m(z)|, |m′(z̃)·(z̃ − z)|)`` for the metric m, the held-out z̃ and the fitted z.
     stepped
         Whether the metric has no slope anywhere, so that ``slopes`` are secants.
     """
@@ -97,9 +97,10 @@ class Scorer(PlainMethods):
 
     @property
     def records_scale(self) -> bool:
-        """Whether the risk is that of a likelihood whose level is arbitrary, and keeps what its errors are relative to.
+        """Whether the risk stores what its errors are relative to, as it must if the loss holds an arbitrary constant.
 
-        One of a plain function does not, since Equinox files fix its arrays. Its size stands in, which errs high.
+        That of a user's plain function does not, since stored Equinox files fix its arrays. Its errors are relative to
+        its own size.
         """
         if self.metric is not None or self.default is None:
             return False
@@ -107,7 +108,7 @@ class Scorer(PlainMethods):
         return loss.arbitrary_level and (loss.couples_rows or (self.y.ndim > 1 and loss.outputs is None))
 
     def score(self, z: Array) -> tuple[Array, Array | None]:
-        """The risk, and each row's metric. For one that `runs_on_host` the risk is 0, until the host supplies it."""
+        """The risk, and each row's metric. A user's pooled metric gives 0 here, and `completed` fills it in."""
         metric = self.metric or self.default
         assert metric is not None
         return (xp.zeros(()), None) if runs_on_host(metric) else score(metric, self.y, z, self.tested)
@@ -119,7 +120,7 @@ class Scorer(PlainMethods):
         return score_each(metric, self.y, predictions, self.tested)
 
     def risk(self, z: Array) -> float:
-        """Likewise of one."""
+        """The risk of one set of concrete predictions."""
         return float(np.asarray(self.risks(as_floats(z)[None]))[0])
 
     def by_default(self) -> "Scorer":
@@ -127,11 +128,11 @@ class Scorer(PlainMethods):
         return self if self.metric is None else replaced(self, metric=None)
 
     def of_rows(self, index: Index) -> "Scorer":
-        """For the `terms` of some rows, under a metric of one row."""
+        """A scorer of some rows, of which only `terms` and `values` may be used."""
         return replaced(self, y=self.y[index], tested=self.tested[index])
 
     def terms(self, z: Array, slopes: bool = True, stacked: bool = False) -> tuple[Array, Array]:
-        """Each row's weighted metric and its slope. The loss's own stands in for a pooled one.
+        """Each row's weighted metric, and its derivative in ``z``. A pooled metric is replaced by the loss's own.
 
         If ``stacked``, ``z`` has a leading axis. Without ``slopes``, the second result means nothing.
         """
@@ -162,9 +163,10 @@ class Scorer(PlainMethods):
         return Sensitivity(values, slopes, fitted_slopes, gaps, stepped)
 
     def _secants(self, z: Array) -> Array:
-        """Across a step such as the error rate's, a secant of the usual bandwidth gives the expected change.
+        """Slopes for a metric with steps, such as the error rate: ``(m(z + w) − m(z − w)) / 2w``.
 
-        Of many outputs, only each row's greatest and that of its class get one, so that the cost is linear in them.
+        The bandwidth is ``w = std(z)·n^(−1/5)``, as in kernel density estimation. Of many outputs, only each row's own
+        class and its greatest few get a secant, so that the cost is linear in the outputs.
         """
         share = self.tested / self.tested.sum()
         width = stop_gradient(xp.sqrt(share @ (z - share @ z) ** 2) * (share @ share) ** 0.2)

@@ -24,7 +24,7 @@ _LEAST_ROWS = 20
 
 
 def is_separated(risk: RiskFields) -> bool:
-    """For one concrete risk by the log loss."""
+    """Whether a concrete risk, taken to be a log loss, sums over its rows to less than `LEAST_TOTAL`."""
     if type(risk._link) is not Logit:
         return False
     y, tested, value = to_numpy((risk._y, risk._tested, risk.value))
@@ -33,6 +33,6 @@ def is_separated(risk: RiskFields) -> bool:
 
 
 def is_misled(risk: RiskFields, metric: HeldMetric) -> bool:
-    """Whether a search that chose this risk, by this metric, was misled by separated classes."""
+    """Whether a search by this metric, which chose this risk, may have been misled by separated classes."""
     unbounded = not is_pooled(metric) and greatest_value(metric, risk._y, risk.predictions) == np.inf
     return (metric is None or (type(scale_read_by(metric)) is Logit and unbounded)) and is_separated(risk)

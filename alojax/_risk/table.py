@@ -1,4 +1,4 @@
-"""Held-out predictions as a table, with a row for each row of X."""
+"""The columns of `Risk.table`, and the checks of whether predictions can be read as means of y."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from .._model.loss import Loss
 
 
 def require_means(link: Link | None) -> Link:
-    """Raise if a risk's predictions, on this scale, cannot be read as means."""
+    """Return the link, or raise if predictions on its scale cannot be converted to means."""
     if link is None:
         raise ValueError("This risk does not know its loss, as none that alojax 0.2 stored does. Estimate it again.")
     if isinstance(link, Labels):

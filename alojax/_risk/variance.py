@@ -1,4 +1,4 @@
-"""The variance of a risk, as terms that can be subtracted from another's."""
+"""The variance of a risk. It is kept as a term per row, so that two give the variance of a paired difference."""
 
 import math
 
@@ -23,9 +23,9 @@ class VarianceComponents(Stored):
     Attributes
     ----------
     own, through
-        What each row, or each group, adds as a test row and as a training row. In time order, the first entries are
-        those of the blocks, and the rest are 0. With neighbors they are sums over each neighborhood, as in the method
-        of overlapping batch means.
+        Each row's or group's centred metric, and its effect ``φ`` on the risk as a training row, both over the total
+        weight. In time order, the first entries are those of the blocks, and the rest are 0. With neighbors they are
+        sums over each neighborhood, as in the method of overlapping batch means.
     pair, pairs, stepped
         As in `CovarianceTerms`. With no Hessian there is no covariance, and ``through`` and ``pair`` are None.
     clusters
@@ -36,7 +36,7 @@ class VarianceComponents(Stored):
     frequency
         Whether a row's term stands for as many observations as its weight.
     least, greatest
-        The range that the metric is known to have. Without a ``least``, its signs on the test rows tell.
+        The range that the metric is known to have. Without a ``least``, it is inferred from the test rows' signs.
     """
 
     own: Array
@@ -52,9 +52,9 @@ class VarianceComponents(Stored):
     least: float | None = eqx.field(static=True, default=None)
 
     def minus(self, other: "VarianceComponents") -> "VarianceComponents":
-        """Those of a paired difference.
+        """The variance of this risk minus another of the same rows.
 
-        Without ``pairs`` its pair term is bounded: by the sum of the two, and by the variance of the rows' own terms.
+        Unless both have their matrices ``pairs``, the pair term is the bound ``min(pair_a + pair_b, Σ own²)``.
         """
         own, stepped, pair = self.own - other.own, self.stepped | other.stepped, None
         through = None if self.through is None or other.through is None else self.through - other.through
@@ -65,7 +65,7 @@ class VarianceComponents(Stored):
         return replaced(self, own=own, through=through, pair=pair, pairs=None, stepped=stepped, greatest=math.inf)
 
     def describe(self, value: Array) -> str:
-        """The standard error, for a summary."""
+        """The text `` ± se`` for a printed result, with any caveat."""
         if self.blocks:
             remark = f" (se from {self.blocks if self.clusters is None else int(self.clusters)} blocks in time order)"
         else:
@@ -77,7 +77,7 @@ class VarianceComponents(Stored):
 
 @compiled
 def standard_error(variance: VarianceComponents, value: Array, average: bool) -> Array:
-    """NaN where ``value`` is."""
+    """For the ``average`` target, or else the fitted one. It is NaN where ``value`` is."""
     terms = variance.own + variance.through if average and variance.through is not None else variance.own
     squares = xp.sum(terms**2, axis=-1) + (0 if variance.pair is None else xp.maximum(variance.pair, 0))
     return xp.where(xp.isnan(value), xp.nan, xp.sqrt(squares))
@@ -86,7 +86,10 @@ def standard_error(variance: VarianceComponents, value: Array, average: bool) ->
 def variance_components(
     scorer: Scorer, predictions: Array, covariance: CovarianceTerms | None, influence: Array | None = None
 ) -> VarianceComponents:
-    """Centre and scale the terms of a risk's variance. A pooled metric gives each row's weighted ``influence``."""
+    """The variance of the risk of these held-out predictions.
+
+    For a pooled metric, the caller gives each row's weighted ``influence`` function in place of its metric.
+    """
     weight, groups, blocks = total(scorer.tested), scorer.groups, scorer.blocks
     labels = in_time_blocks(blocks, scorer.weights, scorer.tested, groups) if blocks else None
 
@@ -111,7 +114,11 @@ def variance_components(
 
 
 def centred_terms(values: Array, weights: Array, fraction: Array, groups: Sets | None = None) -> tuple[Array, Array]:
-    """Terms whose squares sum to the variance of ``Σ values`` given the weights, and the number of observations."""
+    """A term per row or group, whose squares sum to the variance of ``Σ values``. Also the number n of observations.
+
+    ``values`` are weighted already. A term is ``(valueᵢ − weightᵢ·mean)·√(fractionᵢ·n/(n − 1))``, where ``1 /
+    fractionᵢ`` is the row's number of repeats.
+    """
     terms = values - weights * (total(values) / total(weights))
     if groups is not None and groups.overlap:
         shares = groups.shares()

@@ -1,4 +1,8 @@
-"""A `Model` as the base: every size from one pass where that applies and passes its check, else a fit per size."""
+"""A `Model` as the base procedure.
+
+For plain ridge or least squares, one *pass* of recursive least squares over an order gives the fit at every size. Other
+models, and sizes at which the pass is inaccurate, get a fit each. On an accelerator those are one batch.
+"""
 
 import jax
 import numpy as np
@@ -32,7 +36,7 @@ from .base import Base, Member, level_fit, prefix_weights
 
 
 class ModelBase(Base):
-    """Predictions are z, with the offset. Under a kernel, the columns are its features."""
+    """It predicts z, with the offset. Under a kernel, its ``data`` has the kernel's features as X."""
 
     def __init__(self, model: Model, data: Data, metric: BoundMetric | None) -> None:
         if data.offset.ndim == 2:
@@ -58,10 +62,10 @@ class ModelBase(Base):
 
     @property
     def has_exact_loo(self) -> bool:
-        return not self.model.standardize and _has_exact_loo(self.model, self.data)
+        return not self.model.standardize and is_exact(pose(self.model, self.data)[0])
 
     def take(self, index: Index) -> Data:
-        """Some rows, for the host's solvers. An accelerator gives up only those."""
+        """Some rows of the data, on the host. From an accelerator only those rows are copied."""
         X, *others = self.data
         if not is_on_accelerator(X):
             return self.data.take(index)
@@ -105,11 +109,16 @@ class ModelBase(Base):
             return self._passes(len(order), sizes) and bool(_pass(self.model, self.take(order), sizes)[1].all())
 
     def held_out(self, orders: Array, sizes: np.ndarray) -> Array:
-        """(members, sizes, all rows). Each row's prediction from the rest of the subset. An order has every row."""
+        """(members, sizes, all rows): each row's prediction by the fit on the subset, less that row if it is in it.
+
+        Each order must hold every row.
+        """
         shape = (len(orders), len(sizes), orders.shape[1])
         if self._passes(orders.shape[1], sizes):
             with serial_blas(min(self.data.X.shape)):
-                found, trusted = map(_writable, _passes_leaving_out(self.model, self.take(slice(None)), orders, sizes))
+                data = self.take(slice(None))
+                each = map_together(lambda order: _pass_leaving_out(self.model, data.take(order), sizes), orders)
+                found, trusted = map(_writable, each)
         else:
             found, trusted = np.zeros(shape, self.data.y.dtype), np.zeros(shape[:2], bool)
         for member, slot in np.argwhere(~trusted):
@@ -117,6 +126,7 @@ class ModelBase(Base):
         return xp.asarray(np.take_along_axis(found, np.argsort(np.asarray(orders))[:, None], axis=2))
 
     def _held_out_by_refits(self, data: Data, size: int) -> np.ndarray:
+        """`held_out` at one size by `loo`, for data that are in a member's order."""
         X, y, weights, offset = data.take(slice(size))
         with quiet(), without_accelerator():
             risk = loo(self.model, X, y, weights=weights, offset=offset, uncertainty=False)
@@ -131,6 +141,7 @@ class ModelBase(Base):
         return plain and is_worth_a_pass(rows, len(sizes))
 
     def _fits(self, order: Array, sizes: np.ndarray) -> Fit:
+        """The fits on the first rows of an order, with a leading axis over the sizes."""
         order = order[first(sizes[-1])]
         data, passes = self.take(order), self._passes(len(order), sizes)
         if not on_host():
@@ -146,16 +157,12 @@ class ModelBase(Base):
         return fits
 
 
-def _has_exact_loo(model: Model, data: Data) -> bool:
-    return is_exact(pose(model, data)[0])
-
-
 def _writable(array: Array) -> np.ndarray:
     return np.require(np.asarray(array), requirements="W")
 
 
 def is_worth_a_pass(rows: int, sizes: int) -> bool:
-    """A pass takes the rows a few at a time, which is slow if they are many and the sizes few."""
+    """Whether one pass beats a fit per size. It adds a few rows at a time, so many rows make it slow."""
     return rows <= 2048 + 64 * sizes
 
 
@@ -166,6 +173,7 @@ def fit_prefix(model: Model, data: Data, size: Array) -> Fit:
 
 
 def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> PrefixSolutions:
+    """One pass over the rows of the data in their order, with the leave-one-out residuals if ``leave_out``."""
     problem, coordinates = pose(model, data)
     targets = (data.y - data.offset)[:, None]
     found = opaque(solve_prefixes, data.X, targets, data.weights, problem.strength, model.intercept, sizes, leave_out)
@@ -173,17 +181,15 @@ def _prefixes(model: Model, data: Data, sizes: Array, leave_out: bool) -> Prefix
 
 
 def _pass(model: Model, data: Data, sizes: Array) -> tuple[Fit, Array]:
+    """The fit at each size by one pass, and which of those are accurate."""
     found = _prefixes(model, data, sizes, False)
     coefs, intercepts = found.coefficients()
     status = flag(~xp.isfinite(coefs.sum(axis=1) + intercepts), Status.NOT_FINITE)
     return Fit(coefs, intercepts, status), found.trusted & (status == Status.OK)
 
 
-def _passes_leaving_out(model: Model, data: Data, orders: Array, sizes: Array) -> tuple[Array, Array]:
-    return map_together(lambda order: _pass_leaving_out(model, data.take(order), sizes), orders)
-
-
 def _pass_leaving_out(model: Model, data: Data, sizes: Array) -> tuple[Array, Array]:
+    """(sizes, rows): the predictions of `ModelBase.held_out` by one pass. Also which sizes are accurate."""
     found = _prefixes(model, data, sizes, True)
     assert found.residuals is not None
     inside = xp.arange(len(data.y)) < sizes[:, None]
@@ -192,13 +198,14 @@ def _pass_leaving_out(model: Model, data: Data, sizes: Array) -> tuple[Array, Ar
 
 
 def _unfitted(data: Data, sizes: Array) -> tuple[Fit, Array]:
+    """Placeholders in the shape of `_pass`'s results, of which none is accurate."""
     count = len(sizes)
     return Fit(xp.zeros((count, data.X.shape[1])), xp.zeros(count), xp.zeros(count, xp.int32)), sizes < 0
 
 
 @compiled
 def _traced(model: Model, data: Data, sizes: Array, passes: bool) -> Fit:
-    """The pass has no derivatives, so under differentiation the general solver takes every size."""
+    """`ModelBase._fits` under a transformation. The pass has no derivative, so under ``grad`` each size is fitted."""
     fits, trusted = _pass(model, data, sizes) if passes else _unfitted(data, sizes)
     differentiated = sum(is_differentiated(leaf) for leaf in jax.tree.leaves((model, data))) > 0
 
@@ -218,20 +225,21 @@ def _predict(fits: Fit, data: Data) -> Array:
 
 
 def _least_at_y(model: Model, data: Data) -> Array:
+    """Whether every row's loss is no greater at z = y than a small step to either side."""
     problem, step = pose(model, data)[0], 1e-2 * (data.y.std() + xp.abs(data.y).max() * 1e-2)
     here, *around = (problem.terms(data.y + shift, curvature=False).values for shift in (0, step, -step))
     return (here <= xp.minimum(*around)).all()
 
 
 class DevicePrefixes:
-    """For a problem whose design is on the accelerator."""
+    """The fits on the first rows of many orders, as one batch on an accelerator. The other rows get weight 0."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._batch = problem, as_batch(problem)
 
     @classmethod
     def of(cls, model: Model, data: Data) -> "DevicePrefixes | None":
-        """None unless it applies. Without a penalty a small subset needs the rule of least norm, which the host has."""
+        """None if no batch applies. With no penalty, a small subset needs the host's least-norm solution."""
         if model.standardize or model.penalty is None or not model.penalty.strength > 0:
             return None
         prepared = prepare(model, data)
@@ -239,7 +247,7 @@ class DevicePrefixes:
         return cls(prepared.problem) if applies and (prepared.space is None or prepared.space.accurate) else None
 
     def predictions(self, orders: np.ndarray, sizes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """(orders, sizes, rows). NaN where a fit failed, or may not be the only one."""
+        """(orders, sizes, rows), and NaN where a fit failed or may not be unique."""
         ranks = np.full((len(orders), self._problem.design.rows), orders.shape[1], np.int32)
         np.put_along_axis(ranks, orders, np.arange(orders.shape[1]), axis=1)
         which, lengths = np.repeat(np.arange(len(orders)), len(sizes)), np.tile(sizes, len(orders))
@@ -257,7 +265,7 @@ class DevicePrefixes:
 
 @program
 def _on_prefixes(one: Batch, ranks: Array, lengths: Array) -> tuple[Batch, Array]:
-    """The members that keep the rows of lower rank than their lengths, and their cold starts."""
+    """A batch whose member k keeps the rows with ``ranks[k] < lengths[k]``, and the members' cold starts."""
     members = one.take(xp.zeros(len(lengths), int))
     weights = members.weights * (ranks < lengths[:, None])
     members = members.replace(weights=weights, ignored=weights == 0).with_room_for_inverses()

@@ -1,6 +1,6 @@
-"""Where a kinked loss holds most rows at a kink, ALO cannot rank the strengths, and a search goes by folds.
+"""A search by 10 folds, for fits at which ALO cannot rank the strengths. Its choice is still checked by leave-one-out.
 
-It still checks its choice by leave-one-out.
+That happens under a kinked loss, once the rows at a kink nearly determine the fit.
 """
 
 import math
@@ -13,17 +13,17 @@ from .._solvers.problem import Problem
 
 _FOLDS = 10
 _MOST_PATHS = 1000
-"""On up to so many rows, following each row's path costs less than the folds do."""
+"""On up to so many rows, the exact refit of each row of an SVM costs less than the folds do."""
 
 
 def folds_like(estimator: Estimator, rows: int) -> Estimator:
-    """k-fold with ALO's arguments."""
+    """`kfold` with the estimator's weights, metric and groups."""
     split = by_row_or_group(as_groups(estimator.groups, rows), rows)
     return estimator.by_folds(min(_FOLDS, split.sets.count))
 
 
 def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
-    """Those folds, if they may be needed and the choice is to be checked."""
+    """The folds that take the place of ALO where it `needs_folds`. None if they never do, or no check will follow."""
     by_paths = has_margin(problem) and estimator.groups is None and len(problem.y) <= _MOST_PATHS
     if not problem.loss.kinked or estimator.tolerance is None or by_paths:
         return None
@@ -31,6 +31,6 @@ def stand_in(estimator: Estimator, problem: Problem) -> Estimator | None:
 
 
 def needs_folds(problem: Problem, cost: float, df: float) -> bool:
-    """Whether a fit succeeded, but the rows at a kink leave it next to no freedom."""
+    """Whether a fit succeeded, but its ALO failed or it has nearly as many rows at a kink as coefficients."""
     crowded = df >= CROWDED * problem.coordinates and not problem.interpolates
     return not math.isnan(df) and (cost == math.inf or crowded)

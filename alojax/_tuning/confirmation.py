@@ -1,8 +1,9 @@
-"""Check by refits the strength that ALO chose, and every other at which ALO could be hiding a lower risk.
+"""Check by refits the strength that ALO chose, and every other at which the exact risk could be lower.
 
-Problems go in lockstep: each round checks one strength for all that have one left. Only a checked strength can win. A
-*cost* is a risk, signed so that lower is better. A trial's *floor* is a lower estimate of its exact cost: ALO with
-each step shortened. A difference of costs is *material* if it exceeds the tolerance times the winner's scale.
+Each round checks one strength for every problem that has one left, and only a checked strength can win. A *cost* is a
+risk, signed so that lower is better. A trial's *floor* is a low estimate of its exact cost: ALO with each step
+multiplied by ``1 − leverage²``. A difference of costs is *material* if it exceeds the tolerance times the best cost's
+scale.
 """
 
 from collections.abc import Callable
@@ -15,14 +16,15 @@ from .search import Search
 from .stopping import least_strength
 
 _UNDERSTATED, _STEADY_ROWS = 0.75, 400
-"""ALO's error changes steadily with the strength under a smooth loss, if the penalty is smooth too or the rows are so
-many. If the nearest checks did not lower ALO, a floor is then raised by this share of (ALO − floor)."""
+"""Under a smooth loss, ALO's error changes smoothly with the strength if the penalty is smooth too, or on over so many
+rows. If the nearest checks did not lower ALO, a floor is then raised by this share of (ALO − floor)."""
 _FAR_BEHIND, _SMALL_PATIENCE = 0.15, 4
-"""Nothing is checked beyond a check that lost by this share of the risk or, on a small problem, beyond this many."""
+"""A check is far behind if its cost exceeds the best by this share. Nothing is checked beyond one such check or, on a
+small problem, beyond the second number of them."""
 
 
 class Choice:
-    """Each problem's best checked strength, whose result its curve has kept.
+    """Each problem's best checked strength so far. Its `Curves` has kept the result of that check.
 
     Attributes
     ----------
@@ -49,7 +51,10 @@ class Choice:
 
 
 def confirm(search: Search, tolerance: float | None, index: np.ndarray | None = None) -> Choice:
-    """The choices of all the problems, or of some. With no tolerance, each is the trial of least cost."""
+    """Choose the strength of every problem, or of those in ``index``.
+
+    With no tolerance, it is the trial of least cost.
+    """
     choice, traits = Choice(search, tolerance), search.traits
     if not (index := np.arange(search.curves.count) if index is None else index).size:
         return choice
@@ -57,7 +62,7 @@ def confirm(search: Search, tolerance: float | None, index: np.ndarray | None = 
     failed = choice.check(index, best.strength, choice.cost[index]) == np.inf
     if tolerance is None:
         return choice
-    # Where refits had to stand in for ALO, every strength has had them already.
+    # If the best trial's cost came from refits, then so did those of its rivals, and they need no check.
     index = index[np.where(failed, traits.patience > 0, (best.refitted == 0) | traits.small)]
 
     while index.size:
@@ -79,10 +84,9 @@ def check_contenders(
     tolerance: float,
     check: Callable[[int, float], tuple[float, float]],
 ) -> int:
-    """The index of the least cost, among those that are within the tolerance. The first of equals wins.
+    """Check candidates until the best is known to within the tolerance, and return its index. The first of equals wins.
 
-    This is `confirm` for candidates that each have a bound on their error, so that no rule need guess it from their
-    neighbours. They need not lie on an axis of strengths.
+    This takes the place of `confirm` in `path` and `grid`, where each candidate has its own bound on its error.
 
     Parameters
     ----------
@@ -90,9 +94,10 @@ def check_contenders(
         Risks, signed so that lower is better and infinite if they failed, and bounds on their relative errors. An
         infinite error calls for a check in any case, and a failure with a finite one for none.
     sign
-        That of the metric.
+        −1 if the metric is one to maximize, and otherwise 1.
     check
-        From an index and the cost to beat, to that cost and error anew. It may stop once the cost is sure to lose.
+        Takes an index and the cost to beat, refits, and returns the new cost and error. It may stop early once the
+        cost is sure to be the higher.
     """
     floors = np.where(np.isinf(errors), -np.inf, costs - np.where(np.isinf(costs), 0, errors * size_of(costs, sign)))
     costs, settled = np.array(costs), errors <= tolerance
@@ -129,6 +134,7 @@ class _CheckRules:
 
     @np.errstate(all="ignore")
     def next(self) -> np.ndarray:
+        """For each problem, the strength that the first rule to give one gives, or NaN if it is done."""
         strengths = self._rival()
         for rule in (self._stronger_neighbour, self._weaker_neighbour, self._above_top, self._below_null):
             if (lacking := np.isnan(strengths)).any():
@@ -185,10 +191,14 @@ class _CheckRules:
         return self._neighbour(-1)
 
     def _neighbour(self, side: int) -> np.ndarray:
-        """A strength beside the best, if ALO was materially off there or the problem is small, until the risk rises.
+        """A strength beside the best where a check may find a lower cost. ``side`` is 1 for stronger, or −1.
 
-        It lies within the range of the trials, unless it follows a checked risk that is still falling materially
-        at their weak end. A rise there counts if it is over twice ALO's error at the best, and that error is moderate.
+        It is wanted if ALO was materially off at the best, or the problem is small. If the nearest check on that side
+        is over twice the spacing away, it is one spacing from the best. If that check is nearer, and its cost is
+        materially higher, it is halfway there.
+
+        It must lie within the range of the trials. The exception is below the weakest, if the checked costs are still
+        falling and ALO's rise there is within twice its error.
         """
         trials, best, material = self._trials, self._best, self._material
         misled = np.abs(_correction(best)) > (1 if self._jagged else 3) * material
@@ -227,9 +237,10 @@ class _CheckRules:
         return np.where(between.any(axis=1), self._trials.at(distances.argmin(axis=1)).strength, np.nan)
 
     def _above_top(self) -> np.ndarray:
-        """Half a decade above the strongest trial, while the null model's ALO is below the best and checks differ.
+        """Half a decade above the strongest trial, while the null model's ALO is the least and its checks differ.
 
-        At the top strength of all the rows, columns can enter the refits. Further up they cannot.
+        At the top strength of all the rows, columns can still enter the refits, which raises the exact cost. Further up
+        they cannot.
         """
         first, second = self._trials.first, self._trials.at(np.ones_like(self._place))
         if self._given or not self._traits.sparse:
@@ -240,7 +251,7 @@ class _CheckRules:
         return np.where(hopeful & within & ~(same & (first.strength > self._start)), 10**0.5 * first.strength, np.nan)
 
     def _below_null(self) -> np.ndarray:
-        """If the rows are coupled and only the null model has been checked, the next best trial that is not far behind.
+        """The best trial that has active columns, if the rows are coupled and only the null model has been checked.
 
         The null model's check says nothing of ALO's error below it, where wide survival data have their small gain.
         """

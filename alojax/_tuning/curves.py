@@ -1,8 +1,8 @@
-"""All that the search for a strength, and the check of its choice, ask of the problems.
+"""`Curves`, the interface between the search for a strength and the problems, and `Trials`, the search's record.
 
 Throughout, ``index`` lists some of the problems in ascending order. Other arguments and results are NumPy arrays whose
 first axis follows it. A *cost* is the metric's risk, signed so that lower is better. A *loss* is the risk by the
-default metric.
+default metric. A *decade* is a factor of 10 in the strength. A *walk* tries strengths at equal ratios in one direction.
 """
 
 from typing import NamedTuple, Protocol
@@ -21,12 +21,12 @@ refits, and is 0 for ALO. The first three are NaN or infinite where the risk fai
 _FEW_ROWS = 400
 """On up to so many rows, a smooth risk can have local minima that are only a decade apart."""
 _EMPTY = np.array([np.nan, np.inf, np.inf, np.inf, np.nan, np.nan, np.nan, np.nan, np.nan])
-"""The fields of a place that holds no trial."""
+"""The fields of `Trials` at a place that holds no trial."""
 _COSTS = slice(1, 4)
 
 
 class Traits(NamedTuple):
-    """What the problems have in common.
+    """The properties of the problems that the search's rules depend on. All problems of one search share them.
 
     Attributes
     ----------
@@ -40,12 +40,12 @@ class Traits(NamedTuple):
     small
         Whether refitting every row costs next to nothing.
     exact_start
-        Whether a sparse penalty's first landmark is its top strength, and not only near it.
+        Whether `Landmarks.start` is a sparse penalty's top strength, and not only near it.
     iterative
         Whether fits are by conjugate gradients, whose cost grows as the penalty weakens.
     patience
-        Over how many decades fits must fail to end a walk. With 0, a problem's search ends at its first failure, which
-        suits a solver that has a more careful one to fall back on.
+        Over how many decades fits must fail to end a walk. With 0, a problem's search ends at its first failure. That
+        is for batches, whose failed members are searched again alone.
     nonconvex
         Whether the penalty is only weakly convex.
     """
@@ -70,14 +70,14 @@ class Traits(NamedTuple):
 
 
 class Landmarks(NamedTuple):
-    """Where on the axis of strengths each problem's behaviour changes, whatever the units of X and y.
+    """Reference strengths for each problem, which scale with the units of X and y so that the search need not.
 
     Attributes
     ----------
     start
         Where to begin. For a sparse penalty, at or near its top strength.
     strong, weak
-        Beyond these, a stretch over which the fit does not change is taken to go on for ever.
+        Above the first or below the second, a fit that has stopped changing is assumed never to change again.
     full_df
         The most degrees of freedom that a fit can have.
     """
@@ -109,7 +109,7 @@ class Spacing(NamedTuple):
 
     @classmethod
     def in_lockstep(cls, traits: Traits) -> "Spacing":
-        """For many problems that are solved side by side."""
+        """The spacing for many problems that are solved as one batch."""
         if traits.sparse:
             return cls(1 / 8, 1 / 32, 2e-4)
         return cls(1 / 2 if traits.rows <= _FEW_ROWS else 1.0, 1 / 64, 2e-4)
@@ -149,18 +149,21 @@ class Curves(Protocol):
     def spacing(self) -> Spacing: ...
 
     def landmarks(self) -> np.ndarray:
-        """(count, 4), and asked for first: ``start``, ``strong``, ``weak`` and ``full_df``, as in `Landmarks`."""
+        """(count, 4): ``start``, ``strong``, ``weak`` and ``full_df``, as in `Landmarks`. It is called first."""
         ...
 
     def scores(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        """From (problems, m) strengths, where m ≤ ``spacing.batch``, to (problems, k, `SCORES`) for the first k ≥ 1."""
+        """Evaluate the first k ≥ 1 of (problems, m) strengths, where m ≤ ``spacing.batch``.
+
+        Returns (problems, k, `SCORES`).
+        """
         ...
 
     def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        """Whether the columns that are still held back explain the residuals beyond chance, by Rao's score test.
+        """Whether the columns that the penalty still excludes explain the residuals beyond chance, by Rao's score test.
 
-        It is asked only of sparse or iterative problems, at the weakest strength that each has tried, before a walk is
-        ended early. True is always safe, and makes the walk go on.
+        It is called for sparse or iterative problems, at the weakest strength tried, before a walk is ended early. True
+        is always safe, and makes the walk go on.
         """
         ...
 
@@ -177,7 +180,9 @@ class Curves(Protocol):
 
 
 class Trials:
-    """Each field is (problems, trials), strongest first and padded at the end. After `at` it is (problems,).
+    """The strengths that have been tried for each problem, and their scores.
+
+    Each field is (problems, trials), strongest first and padded at the end. After `at` it is (problems,).
 
     Attributes
     ----------
@@ -186,7 +191,7 @@ class Trials:
     cost, loss, floor, training_cost, training_loss, df, refitted
         As in `SCORES`. The first three are infinite where the risk failed, and in the padding.
     plain
-        The cost before the trial was checked, or NaN if it has not been.
+        The cost before the trial was checked by refits, or NaN if it has not been.
     """
 
     def __init__(self, table: np.ndarray) -> None:
@@ -232,7 +237,7 @@ class Trials:
         return Trials(np.where(inside, self._table[:, np.arange(len(places)), places * inside], _EMPTY[:, None]))
 
     def place_of(self, strengths: np.ndarray) -> np.ndarray:
-        """Of one strength of each problem, or of the next weaker trial if it has not been tried."""
+        """The place of one strength for each problem, or that of the next weaker trial if it has not been tried."""
         return (self.strength > strengths[:, None]).sum(axis=1)
 
     def take(self, index: np.ndarray) -> "Trials":
@@ -247,7 +252,10 @@ class Trials:
     def add(
         self, index: np.ndarray, strengths: np.ndarray, scores: np.ndarray, plain: np.ndarray | float = np.nan
     ) -> None:
-        """From (problems, k) strengths and their scores. NaN is no strength, and a single one may replace a trial."""
+        """Insert (problems, k) strengths with their scores, in order. A strength that is NaN is skipped.
+
+        With k = 1, a strength that was tried before replaces its trial.
+        """
         new = np.empty((len(_EMPTY), *strengths.shape))
         new[0], new[1 : len(SCORES) + 1], new[-1] = strengths, scores.transpose(2, 0, 1), plain
         new[_COSTS] = np.where(np.isfinite(new[_COSTS]), new[_COSTS], np.inf)

@@ -1,7 +1,7 @@
-"""The warning for a search in float32 that cannot reach the fits which use X's faintest directions.
+"""Warn if a search in float32 could not reach the strengths at which nearly collinear columns are fitted.
 
-A direction whose curvature is a share c of its columns' is fitted only at strengths below about c times theirs. In
-float32 a walk ends some decades above that if c is tiny, since the fits there fail or look alike.
+A direction whose curvature is a share c of its columns' is fitted only at strengths below about c times that curvature.
+If c is tiny, a walk in float32 ends some decades above that, since the fits there fail or look alike.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ _MOST_INFLATION = 5e4
 
 
 def warn_if_out_of_reach(problem: Problem, df: Array) -> None:
-    """After a search whose fits had these degrees of freedom. Exact dependence, as of one-hot columns, is harmless."""
+    """Warn if no fit of a search, whose ``df`` these are, reached the rank of a nearly collinear X."""
     design, weights = problem.design, problem.weights
     if working_dtype() != np.float32 or problem.interpolates or design.size >= design.rows:
         return

@@ -1,4 +1,8 @@
-"""Where on the axis of strengths a problem's behaviour changes, whatever the units of X and y."""
+"""The `Landmarks` of a problem: where its search starts, and between which strengths its fit changes.
+
+They come from each column's gradient or curvature at the null model, divided by its penalty. So they scale with the
+units of X and y. A sparse penalty's *top strength* is the least at which the fit is the null model.
+"""
 
 import numpy as np
 
@@ -29,7 +33,7 @@ def is_dominated(problem: Problem) -> bool:
 
 
 def measure(problem: Problem, sweep: Sweep) -> Array:
-    """The `Landmarks` of one problem, from each column's gradient and curvature beside its penalty."""
+    """The four `Landmarks` of one problem."""
     if problem.nonconvex:
         marks = _of_nonconvex(problem)
     elif not has_top_strength(problem):
@@ -49,7 +53,7 @@ def smooth_landmarks(problem: Problem) -> Array:
 
 
 def batch_landmarks(batch: Batch, cold_starts: Array, measured: tuple[Array, ...]) -> np.ndarray:
-    """(members, 4), from what `by_column` has ``measured``. A sparse penalty's start is only a guess."""
+    """(members, 4): the `Landmarks` of a batch, from the results of `by_column`. An ℓ1 start is only near the top."""
     form, (dominated, *columns) = fetch(batch.form), fetch(measured)
     if isinstance(form, L1):
         return _lowered(_of_sparse(batch.replace(form=form), *columns), dominated)
@@ -58,7 +62,7 @@ def batch_landmarks(batch: Batch, cold_starts: Array, measured: tuple[Array, ...
 
 
 def by_column(batch: Batch, cold_starts: Array) -> tuple[Array, ...]:
-    """The part of `batch_landmarks` that reads the rows."""
+    """The sums over the rows that `batch_landmarks` needs. This part runs on the device."""
     z = batch.predict(cold_starts)
     dominated = _has_few_rows(batch.slopes(z))
     if isinstance(batch.form, L1):
@@ -79,7 +83,10 @@ def _lowered(marks: Array, dominated: Array) -> np.ndarray:
 
 
 def _of_structured(problem: Problem) -> Array:
-    """From the strength that holds the coefficients back along the loss's gradient, or infinity under a constraint."""
+    """For a penalty R with a prox.
+
+    The start is ``1.5·‖g‖² / R(±g)`` for the gradient g, or infinity if R is a constraint.
+    """
     assert isinstance(problem.form, Structured)
     gradients = problem.transposed_times(problem.slopes(problem.predict(cold_start(problem))))
     own = coefficients_of(gradients, problem.form.columns, problem.outputs)
@@ -90,7 +97,7 @@ def _of_structured(problem: Problem) -> Array:
 
 
 def _of_nonconvex(problem: Problem) -> Array:
-    """From the top of its path. A search begins above that, where columns stay out of the refits too."""
+    """For a concave penalty. The search starts above the top strength, where no column enters a refit either."""
     top = float(follow_path(problem.replace(strength=xp.asarray(1e90)), cold_start(problem)).top)
     if not 0 < top < np.inf:  # No column can enter.
         return xp.array([1.0, 1.0, 1.0, 0.0])
@@ -103,13 +110,13 @@ def _full_df(problem: Problem) -> Array:
 
 
 def _gradients(problem: Problem, z: Array) -> tuple[Array, Array, Array]:
-    """At the null model's ``z``: the loss's gradient, its variance under no signal, and how many rows have weight."""
+    """At the null model's ``z``: each column's gradient, its variance if there is no signal, and the number of rows."""
     g = problem.slopes(z)
     return problem.transposed_times(g), problem.design.squares(g**2), total(1 * (problem.weights > 0))
 
 
 def _of_sparse(problem: Problem, gradient: Array, variance: Array, rows: Array) -> np.ndarray:
-    """From the `_gradients`, which may have a leading axis."""
+    """For an ℓ1 penalty, from the `_gradients`. The start is the top strength, ``max |gradientⱼ| / l1ⱼ``."""
     assert isinstance(problem.form, L1)
     start = np.nanmax(_ratios(np.abs(gradient), problem.form.l1), axis=-1) * (1 + by_precision(1e-9, 1e-5))
     weak = 1e-3 * np.minimum(start, np.nanmin(_ratios(np.sqrt(variance), problem.form.l1), axis=-1))
@@ -118,7 +125,7 @@ def _of_sparse(problem: Problem, gradient: Array, variance: Array, rows: Array) 
 
 
 def of_smooth(problem: Problem, curvature: Array, penalty: Array, rows: Array) -> np.ndarray:
-    """From the `_curvatures`, which may have a leading axis."""
+    """For a smooth penalty, from the `_curvatures`. The start is the geometric mean of ``curvatureⱼ / penaltyⱼ``."""
     outputs = 1 if problem.shares_factor else problem.outputs or 1
     rank = np.minimum(rows, np.count_nonzero(curvature, axis=-1) // outputs)
     ratios = _ratios(curvature, penalty)
@@ -128,12 +135,12 @@ def of_smooth(problem: Problem, curvature: Array, penalty: Array, rows: Array) -
 
 
 def _beside_columns(problem: Problem) -> int:
-    """The degrees of freedom of shared parameters, less that of an intercept which is not fitted."""
+    """The degrees of freedom of any shared parameters, less 1 if the loss has no intercept to fit."""
     return 0 if problem.coupling is None else problem.loss.shared_count - problem.coupling.centres
 
 
 def _ratios(gradients: Array, penalties: Array) -> Array:
-    """NaN for a coordinate that has none. If that is all of them, a single 1 stands in."""
+    """``gradients / penalties``, with NaN unless both are positive and finite. A last entry is 1 if all are NaN."""
     usable = (gradients > 0) & (penalties > 0) & np.isfinite(gradients) & np.isfinite(penalties)
     stand_in = np.where(usable.any(axis=-1, keepdims=True), np.nan, 1.0)
     return np.concatenate([np.where(usable, gradients / penalties, np.nan), stand_in], axis=-1)

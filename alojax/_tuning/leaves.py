@@ -13,7 +13,11 @@ R = TypeVar("R")
 
 
 class Leaf(NamedTuple):
-    """A float array of a model, at ``position`` among all its leaves. A user's own field declares nothing."""
+    """A float array of a model, at ``position`` among all its leaves.
+
+    The last three fields are what its class declares: its valid values, its possible numbers of axes, and whether it is
+    structure, such as a matrix, that is not tuned unless it is named. A user's own class declares nothing.
+    """
 
     position: int
     name: str
@@ -24,7 +28,7 @@ class Leaf(NamedTuple):
 
 
 def leaves_of(model: object) -> list[Leaf]:
-    """Each is named by its path, such as ``penalty.strength``."""
+    """A model's float arrays, each named by its path, such as ``penalty.strength``."""
     found = []
     for position, (path, value) in enumerate(jax.tree.leaves_with_path(model)):
         if eqx.is_inexact_array(value):
@@ -40,7 +44,10 @@ def name_of_path(path: tuple[Any, ...]) -> str:
 
 
 def full_name(name: str, known: Collection[str], remedy: str) -> str:
-    """The one of the ``known`` names that ends with this one."""
+    """The one of the ``known`` names that ends with ``name``.
+
+    It raises, with the ``remedy``, unless there is just one.
+    """
     matches = [each for each in known if f".{each}".endswith(f".{name}")]
     if len(matches) != 1:
         raise ValueError(
@@ -56,7 +63,7 @@ def with_leaves(model: R, values: Mapping[int, object]) -> R:
 
 
 def _declaration(node: Any, path: tuple[Any, ...]) -> Any:
-    """The library's own hyperparameters are reached through attributes, and the parts of a sum."""
+    """The metadata of the field that a path leads to, through attributes and the parts of a sum. Otherwise empty."""
     if isinstance(node, tuple) and isinstance(path[0], jax.tree_util.SequenceKey) and len(path) > 1:
         return _declaration(node[path[0].idx], path[1:])
     if not dataclasses.is_dataclass(node) or not isinstance(path[0], jax.tree_util.GetAttrKey):

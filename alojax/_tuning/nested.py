@@ -66,12 +66,12 @@ class Nested(Risk):
 
 
 class _Builder(NamedTuple):
-    """The user's function from training rows to a model. Bare, `entry_point` would take it for a black box."""
+    """Wraps the user's function from training rows to a model, which `entry_point` would take for a black box."""
 
     build: Callable[[Any, Any], Model]
 
     def on(self, X: MatrixLike, y: Any, weights: ArrayLike | None) -> Model:
-        """From the rows that have weight."""
+        """Build the model from the rows whose weight is not 0."""
         if weights is not None:
             rows = np.flatnonzero(as_rows("weights", weights, np.shape(y)[0]))
             X, y = take_rows(X, rows), take_rows(y, rows)
@@ -83,6 +83,8 @@ class _Builder(NamedTuple):
 
 
 def _taking_builders(function: F) -> F:
+    """Wrap a function that is given as the ``model`` in a `_Builder`, before `entry_point` sees it."""
+
     @functools.wraps(function)
     def call(model: Any, *args: object, **kwargs: object) -> Nested:
         return function(_Builder(model) if is_procedure(model) else model, *args, **kwargs)

@@ -1,7 +1,8 @@
 """The `RiskCurve` under a penalty that is not convex.
 
 ALO misses each row's effect on the choice of columns, and keeps falling as more of them enter. So folds rank the
-strengths, and leave-one-out checks the choice. Each of its refits follows a whole path, so a check has a budget.
+strengths, and leave-one-out checks the choice. Each refit follows a whole path from the null model, so a check has a
+budget.
 """
 
 import functools
@@ -22,17 +23,18 @@ from .review import Entry, Loses, Review, relative_error, tolerated_estimate
 from .risk_curve import Point, Posed, RiskCurve
 
 _BUDGET = 2e9
-"""In operations of one Newton step, summed over the paths of a check."""
+"""The most that one check may cost: the operations of one Newton step, summed over its refits."""
 _FEW_ROWS, _USUAL_TOLERANCE = 200, 0.01
 """There is no budget on up to so many rows, or under a lower tolerance than this."""
 _FAILED_DECADES = 0.1
-"""Once a path has run off to infinity, so it does under every weaker penalty."""
+"""A walk ends after failures over so many decades. A fit that diverges does so under every weaker penalty too."""
 
 
 class NonconvexCurve(RiskCurve):
-    """It goes by folds if the estimator is ALO with a tolerance.
+    """Ranks the strengths by folds, if the estimator is ALO with a tolerance.
 
-    A fold would take all copies of a repeated row, of which leave-one-out takes one. Then every strength is checked.
+    The exception is repeated rows, all of whose copies a fold would leave out. Every strength is then checked by
+    refits.
     """
 
     def __init__(self, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed) -> None:
@@ -52,7 +54,7 @@ class NonconvexCurve(RiskCurve):
         return True
 
     def _spacing(self, batched: bool) -> Spacing:
-        """The risk can have a narrow valley, and each path is followed only once."""
+        """Short strides, since the risk can have a narrow valley and the paths are reused between strengths."""
         return super()._spacing(batched)._replace(stride=1 / 10, resolution=1 / 20)
 
     def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
@@ -64,7 +66,7 @@ class NonconvexCurve(RiskCurve):
         return self.rescored(point, review.for_comparison()), entry
 
     def _least_gain(self, point: Point) -> float:
-        """What it has lost to the best so far. Under heavy tails, some small gain is significant at every strength."""
+        """The point's loss minus the best. Under heavy tails, some smaller gain is significant at every strength."""
         lost = point.loss - self._lowest[0][0].loss
         return lost if lost < math.inf else 0.0
 
@@ -78,7 +80,7 @@ class NonconvexCurve(RiskCurve):
         return _BUDGET / ((problem.outputs or 1) * (rows * active**2 + 10 * entries) + 10 * active**3)
 
     def _checked(self, review: Review, entry: Entry, tolerance: float, loses: Loses | None) -> Review:
-        """The folds stand if the budget allows too few refits to come near the tolerance."""
+        """Check by leave-one-out, but report the folds if the budget allows too few refits to near the tolerance."""
         if (most := self._most_refits(entry)) < FIRST_SAMPLE:
             return self.review(entry, as_visited=True)
         review.check(tolerance)

@@ -1,7 +1,8 @@
-"""The risk as a function of a position in a `Space`, and the slope that a search should follow.
+"""The risk as a function of a position in a `Space`, and its gradient, the *slope* that a search follows.
 
-For ALO and for folds, the slope is taken at solutions that were found beforehand, so no solver is differentiated: by
-the adjoint where that applies, and otherwise by JAX. Any other estimator is differentiated whole.
+For ALO and for folds, each problem is solved first and the slope is taken at the solution, so no solver is
+differentiated. That is done by `adjoint.py` where it applies, and otherwise by JAX. Any other estimator is
+differentiated whole.
 """
 
 import dataclasses
@@ -39,11 +40,11 @@ from .space import Space
 from .template import Template, as_template
 
 _EXACT = Options(exact=True)
-"""Randomized leverages have no gradient."""
+"""Exact leverages, since randomized ones have no gradient."""
 
 
 class Trial(NamedTuple):
-    """A position, and its risk signed so that lower is better, which is infinite if it failed."""
+    """A position and its cost: its risk, signed so that lower is better, and infinite if it failed."""
 
     position: np.ndarray
     cost: float
@@ -96,19 +97,20 @@ class Objective:
 
     @property
     def _has_fixed_metric(self) -> bool:
+        """Whether no leaf that varies is part of the metric."""
         estimator = self.estimator
         return all(place < len(jax.tree.leaves(estimator.model)) for each in estimator.places for place in each)
 
     def no_tilt(self) -> np.ndarray:
-        """Zeros, shaped as the predictions are."""
+        """The ``tilt`` that changes nothing: zeros in the shape of the predictions."""
         shared = self.outline.loss.shared_count
         return as_floats(np.zeros(self.data.offset.shape + (1 + shared,) * bool(shared)))
 
     def at(self, position: np.ndarray, near: Start | None = None, tilt: np.ndarray | None = None) -> TrialWithSlope:
-        """The fit may start from a solution that is ``near``.
+        """The cost and its slope at a position. The fit starts from the solution ``near``, if one is given.
 
-        With a ``tilt``, which has an entry for each held-out prediction, the slope is that of the risk plus their
-        inner product.
+        With a ``tilt``, the slope is that of ``risk + Σ tiltᵢ·z̃ᵢ`` for the held-out predictions z̃. `optimism.py` uses
+        that.
         """
         leaves, tilt = self.space.leaves(position), self.no_tilt() if tilt is None else as_floats(tilt)
         if self.space.overflows(leaves):
@@ -128,12 +130,12 @@ class Objective:
         return TrialWithSlope(trial, slope, solution, found.predictions)
 
     def predictions(self, position: np.ndarray, near: Start | None = None) -> np.ndarray:
-        """Those of the fit at a position, for all rows. They are NaN if it failed."""
+        """The predictions of all rows by the fit at a position. They are NaN if it failed."""
         estimator = self.estimator.filled(self.space.leaves(position))
         return np.asarray(_solve(prepare(estimator.model, estimator.data, _EXACT), near).fitted)
 
     def with_weights(self, weights: Array) -> "Objective":
-        """For other rows. The loss stands in for a pooled metric that takes no weights."""
+        """The objective under other row weights. A pooled metric that takes none is replaced by the loss's own."""
         estimator, metric = (
             self.estimator.replace(data=self.data._replace(weights=weights)),
             unbound(self.estimator.metric),
@@ -143,6 +145,7 @@ class Objective:
         return dataclasses.replace(self, estimator=estimator)
 
     def _of_alo(self, leaves: list[np.ndarray], near: Start | None, tilt: Array) -> tuple[Gradient | None, Start]:
+        """ALO's gradient in the leaves, or None if it failed, and the solution."""
         estimator = self.estimator.filled(leaves)
         solved = _solve(prepare(estimator.model, estimator.data, _EXACT), near)
         if int(solved.status) != Status.OK:
@@ -156,6 +159,7 @@ class Objective:
     def _of_folds(
         self, folds: Sets, leaves: list[np.ndarray], near: Start | None, tilt: Array
     ) -> tuple[Gradient | None, Start | None]:
+        """The gradient of the folds' risk in the leaves, or None if it failed, and the last fold's solution."""
         estimator = self.estimator.filled(leaves)
         scorer, fits = estimator.scorer(folds), []
         z: Array = np.full_like(tilt, np.nan)
@@ -198,7 +202,7 @@ class _SolvedModel(NamedTuple):
     Attributes
     ----------
     start
-        The solution, in terms that depend on no choice of a basis: see `_portable`.
+        The solution, in the `_portable` coordinates.
     """
 
     start: Start
@@ -229,9 +233,9 @@ def _fold_problems(estimator: Template) -> Callable[[Array], Prepared]:
 
 
 def _portable(prepared: Prepared, start: Start) -> Start:
-    """In the coordinates of the wide problem, or with a kernel's coefficient per row.
+    """A solution with a coefficient per column of X, or per row under a kernel, which any hyperparameters can use.
 
-    The bases of a row space and of a kernel's features change with the hyperparameters, and with the backend.
+    The solver's own coordinates are in a basis of the row space or of a kernel's features, which changes with them.
     """
     theta, features = start.theta, prepared.coordinates.features
     if prepared.space is not None:
@@ -253,13 +257,14 @@ def _localized(prepared: Prepared, start: Start) -> Start:
 
 
 def _with_features_mixed(problem: Problem, theta: Array, mixing: Array) -> Array:
+    """``theta`` with the coefficients of a kernel's features, but not the intercepts, multiplied by ``mixing``."""
     each, count = theta.reshape(-1, problem.design.size), len(mixing)
     return xp.hstack([each[:, :count] @ mixing, each[:, count:]]).ravel()
 
 
 @compiled
 def _gradient_at(leaves: list[np.ndarray], template: Template, solution: Start, tilt: Array) -> Gradient:
-    """ALO's, by JAX, given the solution."""
+    """ALO's gradient by JAX, given the solution."""
 
     def risk_of(leaves: list[Array]) -> tuple[tuple[Array, Array], Array]:
         estimator = template.filled(leaves)
@@ -293,13 +298,15 @@ def _fit_gradient_at(
 
 
 def _examined(prepared: Prepared, solution: Start, read: Read[Any]) -> Solution[Any]:
-    """A solution that the host found, as a differentiable function of the problem."""
+    """A solution that was found beforehand, with the implicit derivative that it has as a function of the problem."""
     theta, _, factor, multipliers = _localized(prepared, solution)
     return examine(prepared.problem, Solution(theta, xp.int32(Status.OK), None, factor, multipliers), read)
 
 
 @compiled
 def _whole_gradient(leaves: list[np.ndarray], template: Template, tilt: Array) -> Gradient:
+    """The gradient by JAX through a whole call of the estimator."""
+
     def risk_of(leaves: list[Array]) -> tuple[tuple[Array, Array], Array]:
         risk = template.filled(leaves).risk()
         return (risk.value, joined_predictions(risk)), xp.asarray(np.nan if risk.df is None else risk.df)
@@ -308,7 +315,7 @@ def _whole_gradient(leaves: list[np.ndarray], template: Template, tilt: Array) -
 
 
 def _tilted_gradient(risk_of: Callable[[Any], Any], leaves: list[np.ndarray], tilt: Array) -> Gradient:
-    """``risk_of`` gives the risk with its predictions, and the degrees of freedom."""
+    """The gradient of ``risk + Σ tilt·z``, where ``risk_of(leaves)`` is ``((risk, z), df)``."""
     (risk, predictions), pull_back, df = jax.vjp(risk_of, leaves, has_aux=True)
     (by_leaf,) = pull_back((xp.ones_like(risk), tilt.astype(predictions.dtype)))
     return Gradient(risk, df, predictions, by_leaf)

@@ -26,7 +26,7 @@ from .confirmation import Choice
 Rule: TypeAlias = Literal["min", "1se"]
 
 _RESOLUTION = 10 ** (1 / 32)
-"""The choice is within this factor of a strength that is too great."""
+"""The choice is within this factor of a strength whose risk exceeds the bound."""
 _DESCENT_STEPS = 120
 
 
@@ -39,7 +39,7 @@ def require_rule(rule: object) -> None:
 
 
 def required_error(risk: Risk, metric: Any) -> float:
-    """The standard error of the least risk, also if its metric is pooled. One that is bound keeps its link."""
+    """The standard error of a risk, by `Risk.rescore` if its ``metric`` is pooled. It raises if there is none."""
     with quiet():
         se = (risk if metric is None or risk.se is not None else risk.rescore(metric)).se
     if se is None or math.isnan(se):
@@ -54,13 +54,14 @@ def has_arbitrary_level(metric: BoundMetric | None, loss: Loss) -> bool:
 
 
 def _loss_in(metric: BoundMetric | None) -> Loss | None:
+    """The loss that a metric is, or None for any other metric."""
     own = unbound(metric)
     own = own.loss if isinstance(own, OwnMetric) else own
     return own if isinstance(own, Loss) else None
 
 
 def error_of_deviance(risk: Risk, scorer: Scorer) -> float | None:
-    """The rule's standard error, if the risk has one and its metric is a loss whose level is arbitrary."""
+    """The standard error of the rows' deviances, if the metric is a loss with an arbitrary constant. Otherwise None."""
     loss = _loss_in(scorer.metric or scorer.default)
     if loss is None or not loss.arbitrary_level or risk._variance is None or np.isnan(risk.value):
         return None
@@ -69,7 +70,7 @@ def error_of_deviance(risk: Risk, scorer: Scorer) -> float | None:
     if (excess := _excess_by_descent(scorer, z) if loss.tie_rule is None else _excess_of_cox(loss, scorer, z)) is None:
         return None
     own = variance_of_values(excess / np.where(tested > 0, tested, 1), tested, recorded(risk._observations)).own
-    # The pair term rests on slopes alone, which no constant changes.
+    # The pair term depends only on slopes, which a constant does not change.
     return float(standard_error(replaced(risk._variance, own=own), risk.value, False))
 
 
@@ -102,10 +103,10 @@ def _excess_by_descent(scorer: Scorer, z: np.ndarray) -> np.ndarray | None:
 
 
 def within_one_se(choice: Choice, index: np.ndarray, errors: Array) -> None:
-    """Move some problems' choices to the greatest strengths whose checked costs are within these errors of theirs.
+    """Move some problems' choices to the greatest strengths whose checked costs are at most ``errors`` above the least.
 
-    Each round checks the strongest trial whose cost is within the bound. Failing that, it checks the next stronger
-    trial if its floor is, or else halves the gap to that trial.
+    Each round checks the strongest trial whose cost is within that bound. If there is none, it checks the next stronger
+    trial if that one's floor is within it, or else the strength halfway to that trial.
     """
     search, bounds = choice.search, np.nextafter(choice.cost[index] + errors, np.inf)
     search.whole = True

@@ -1,9 +1,9 @@
-"""How far a search by gradient has pushed its risk below the truth, from gradients near its end.
+"""The optimism of a search by gradient: how far its least risk is below the true risk of its choice.
 
 Let ``gᵢ`` be the gradient of row i's share of the risk in the search's coordinates, and ``H`` the risk's Hessian.
-Had the row played no part in the choice, that would have moved by ``H⁻¹gᵢ``, so the optimism is ``Σ gᵢᵀH⁻¹gᵢ``. This
-is Takeuchi's correction, applied to the hyperparameters. ``H`` comes from differences of the gradient, so whatever
-gave the search its gradient serves here too, and nothing more is compiled.
+Without that row, the choice would have moved by ``H⁻¹gᵢ``, so the optimism is ``Σ gᵢᵀH⁻¹gᵢ``. This
+is Takeuchi's correction, applied to the hyperparameters. ``H`` comes from differences of the gradient, so
+nothing more is compiled.
 """
 
 import collections
@@ -26,12 +26,13 @@ from .objective import Objective, Trial, TrialWithSlope
 from .space import REACH
 
 _PROBES, _DIRECTIONS = 6, 30
-"""Each costs one gradient. With no more hyperparameters than directions, the sum is exact. With more, it is
-Hutchinson's estimate in the probes' block Krylov space, and scatters by about an eighth."""
+"""The numbers of random probes and of finite differences, each of which costs one gradient. With no more
+hyperparameters than directions the sum is exact. With more it is Hutchinson's estimate in the probes' block Krylov
+space, and scatters by about an eighth."""
 _MISMATCH = 0.25
 """The relative error in a finite difference that shows it to have crossed a jump."""
 _DEPENDENT = 1e-6
-"""A vector that keeps no more than this share of its length adds no direction."""
+"""A vector adds no direction if orthogonalization leaves no more than this share of its length."""
 
 
 def search_optimism(objective: Objective, scorer: Scorer, first: Trial, end: Trial) -> float | None:
@@ -54,7 +55,7 @@ def search_optimism(objective: Objective, scorer: Scorer, first: Trial, end: Tri
 
 @dataclasses.dataclass(frozen=True)
 class _RiskOfRows:
-    """How the risk depends on the held-out predictions, and which rows make one observation. It works in NumPy."""
+    """The risk as a function of the held-out predictions, with the groups of rows that form one observation."""
 
     scorer: Scorer
 
@@ -68,7 +69,7 @@ class _RiskOfRows:
         return np.asarray(sets.sum_absent(scales * (shares - weights * shares.sum())))
 
     def multipliers(self, rng: np.random.Generator) -> np.ndarray:
-        """Those of the rows' shares that give each of `terms` a random sign."""
+        """A multiplier for each row's share, such that the sum is ``Σ ±term`` over the `terms`, with random signs."""
         sets, scales, weights = self._layout
         signs = scales * np.asarray(sets.covering(rng.choice([-1.0, 1.0], sets.count)))
         return signs - weights @ signs
@@ -86,9 +87,10 @@ class _RiskOfRows:
 
 
 class _Derivative(NamedTuple):
-    """Along a unit ``direction``: that of the risk's slope, that of the predictions, and an adjustment for kinks.
+    """The derivatives of the risk's slope and of the held-out predictions, along a unit ``direction``.
 
-    The adjustment is to the derivative of the risk's slopes in the predictions.
+    ``adjustment`` is from `_Neighbourhood._smoothing`, and is added to the derivative of the risk's slopes in the
+    predictions.
     """
 
     direction: np.ndarray
@@ -105,7 +107,7 @@ class _Neighbourhood:
     slopes
         The risk's derivative in each held-out prediction.
     distance, steepness
-        The lengths of the way from the start, and of the gradient.
+        The distance from the start, and the norm of the gradient.
     probes
         (probes, hyperparameters). Each is ``Σ ±gᵢ``, with random signs.
     """
@@ -125,7 +127,7 @@ class _Neighbourhood:
         self.probes = np.array(tilted, np.float64) - here.slope
 
     def along(self, direction: np.ndarray) -> _Derivative | None:
-        """By a small step. None if the fit fails or ALO jumps on both sides, however small."""
+        """The derivatives by a finite difference. None if the fit fails or ALO jumps at each step that is tried."""
         here = self._here
         for step in by_precision(1e-4, 2e-2) * np.array([1, -1, 0.1, -0.1]):
             position = (here.trial.position + step * direction).astype(here.slope.dtype)
@@ -144,9 +146,9 @@ class _Neighbourhood:
         return bool(np.linalg.norm(found - expected) <= tolerance)
 
     def _smoothing(self, change: np.ndarray, step: float) -> np.ndarray:
-        """A metric such as the absolute error curves only at its kinks, which a small step misses or overrates.
+        """The correction that replaces each row's curvature of the metric by a secant, over the search's typical move.
 
-        So each row's curvature is replaced by a secant, as wide as the search has moved the predictions.
+        A metric such as the absolute error curves only at its kinks, which a small step either misses or overrates.
         """
         width, slopes = self._bandwidth, self.rows.slopes
         if self.rows.scorer.pooled or not width > 0:

@@ -29,7 +29,7 @@ class Optimizer(Protocol):
 
 
 class Lbfgs:
-    """The two-loop recursion of Nocedal (1980). With nothing to remember, its step is down the slope."""
+    """L-BFGS, by the two-loop recursion of Nocedal (1980). With no history, its step is minus the slope."""
 
     is_quasi_newton = True
 
@@ -69,14 +69,13 @@ class Lbfgs:
 
 
 class _CallsTheRisk(Exception):
-    """An optimizer has a line search."""
+    """Raised while tracing an optimizer that has a line search, which calls the objective."""
 
 
 class FromOptax:
-    """An optimizer that sees the risk in units of ``unit``.
+    """An optax optimizer, which is given the cost and its slope divided by ``unit``.
 
-    Its update is compiled once. One with a line search runs an operation at a time instead, since that calls the
-    objective, which cannot be traced.
+    Its update is compiled once. One with a line search runs eagerly instead, since the objective cannot be traced.
     """
 
     def __init__(self, optimizer: Any, objective: Objective, unit: float) -> None:

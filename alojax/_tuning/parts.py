@@ -34,7 +34,7 @@ _LISTED = 3
 
 
 def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) -> Tuned:
-    """With the table, if at least two parts have a strength."""
+    """The result with its table `Tuned.parts`, if at least two parts of the penalty have a strength."""
     penalty = tuned.model.penalty
     if penalty is None or sum(part.has_strength for part in penalty.summands) < 2 or tuned.fit.status != Status.OK:
         return tuned
@@ -54,6 +54,7 @@ def with_parts(tuned: Tuned, estimator: Estimator, X: MatrixLike, y: ArrayLike) 
 
 
 def _by_column(prepared: Prepared) -> Array:
+    """Each column's degrees of freedom, or NaN if the outputs are coupled."""
     problem, design, space = prepared.problem, prepared.given.design, prepared.space
     if problem.couples_outputs:
         return np.full(design.size, np.nan)
@@ -72,6 +73,7 @@ def _by_column(prepared: Prepared) -> Array:
 
 
 def _penalized_by(part: Penalty, columns: int) -> np.ndarray:
+    """The indices of the columns that a part of the penalty acts on."""
     if isinstance(part, Separable) and part.by_output:
         part = replaced(part, factors=np.sum(np.asarray(part.factors), axis=1))
     form, sizes = part.form(columns, intercept=False), np.ones(columns)

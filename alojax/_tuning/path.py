@@ -33,12 +33,12 @@ from .search import Search
 from .strength import curve_for
 
 _UNCHANGED = 1e-3
-"""A fit whose training loss has moved by less than this share of its range is the null model."""
+"""A fit counts as the null model if its training loss has moved by less than this share of its range."""
 _FITTED = 1e-2
-"""One that has less than this share of the null model's loss left matches the training rows."""
+"""A fit counts as interpolating if its training loss is below this share of the null model's."""
 _SAME_FIT, _BISECTIONS = 1e-9, 6
 _NEAR_NULL = 0.15
-"""The null model may win if its ALO is within this share of the least."""
+"""The null model may be the best if its ALO is within this share of the least."""
 
 
 class Path(Named):
@@ -201,13 +201,13 @@ def path_and_best_risk(
 
 
 def _requested(strengths: Any) -> int | np.ndarray:
-    """A count, or the checked values."""
+    """The argument ``strengths`` of `path`, as a count or as checked values."""
     values = np.asarray(as_array("strengths", strengths))
     return int(values) if values.ndim == 0 and values.dtype.kind in "iu" and values > 0 else as_strengths(strengths)
 
 
 def as_strengths(strengths: ArrayLike) -> np.ndarray:
-    """Checked values."""
+    """Check a sequence of strengths."""
     values = np.asarray(as_array("strengths", strengths))
     if values.ndim != 1 or not values.size:
         raise ValueError(
@@ -234,7 +234,11 @@ def _warn_of_failures(result: Path) -> None:
 
 
 def automatic_strengths(curve: RiskCurve, count: int) -> np.ndarray:
-    """Descending ones. Where ALO alone may misplace the best strength beyond either end, refits find it first."""
+    """So many strengths in a geometric series, strongest first, over the range in which the fit changes.
+
+    If a few rows dominate the loss, or the null model is nearly the best, ALO may misplace the best strength. It is
+    then found by refits, and the range is extended to include it.
+    """
     search = Search(curve, whole=True)
     search.run(refines=False)
     dominated, null, best = is_dominated(curve.problem), search.trials.first, search.trials.best
@@ -250,7 +254,7 @@ def automatic_strengths(curve: RiskCurve, count: int) -> np.ndarray:
 
 
 def _useful_range(search: Search) -> tuple[float, float]:
-    """From where one problem's fit starts to change, to where it stops or, well past the best, matches the rows."""
+    """The strength at which the fit starts to change, and that at which it stops or, past the best, interpolates."""
     trials, sparse = search.trials, search.traits.sparse
     if not (fitted := ~np.isnan(trials.df[0])).any():
         return trials.strength[0, 0], trials.strength[0, 0] / 1000
@@ -265,7 +269,7 @@ def _useful_range(search: Search) -> tuple[float, float]:
     strongest, weaker = strengths[count - 1], strengths[count]
     spent = ((losses >= 0) & (losses < _FITTED * null)) | (trials.cost[0, fitted] == np.inf)
     if search.traits.coupled and sparse:
-        # Such a likelihood never nears 0, and only rises once it is surely worse than the null model's.
+        # A likelihood of coupled rows never nears 0, so the range ends where it is surely worse than the null model's.
         spent |= trials.floor[0, fitted] > trials.cost[0, fitted][0]
     # Only the plain lasso has a formula for the strength at which the first column enters.
     for _ in range(_BISECTIONS * (sparse and not search.traits.exact_start)):

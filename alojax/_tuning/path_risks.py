@@ -1,4 +1,4 @@
-"""The risks at given strengths, checked as far as the choice among them needs."""
+"""The risk at each strength of a `path`, corrected by refits as far as the choice among them needs."""
 
 import math
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from .risk_curve import Point, RiskCurve
 _FEW_ROWS = 200
 """On up to so many rows, every strength whose refits are cheap is checked."""
 _FAR_BEHIND = 3
-"""Under a loss that couples the rows, refits slow down sharply as the fit nears interpolation. So once a strength has
-lost by so many times the best risk's scale, a weaker one whose floor is above that risk is only flagged."""
+"""Under a loss that couples the rows, refits are very slow near interpolation. So once a strength's cost exceeds the
+best by so many times its scale, a weaker one whose floor is above the best is flagged and not refitted."""
 
 
 class PathEntry(NamedTuple):
@@ -38,7 +38,7 @@ class PathEntry(NamedTuple):
 
 
 class PathRisks:
-    """Evaluates descending strengths, each in this ``detail``.
+    """Evaluates descending strengths, each with this ``detail`` of its standard error, and chooses among them.
 
     Attributes
     ----------
@@ -66,7 +66,10 @@ class PathRisks:
             self.best = check_contenders(costs, errors, curve.sign, tolerance, self._check)
 
     def best_risk(self, detail: Detail) -> Risk:
-        """The best one's full result. Only the lowest strength's review is kept, since each holds a factor."""
+        """The best strength's whole `Risk`.
+
+        It is solved again unless its review, which holds a factor, was the one kept.
+        """
         if self._lowest is not None and self._lowest[0] == self.best:
             return self._lowest[1].risk(detail)
         entry = self._curve.visit(self._strengths[self.best : self.best + 1])[0][1]
@@ -80,18 +83,22 @@ class PathRisks:
         return point.floor > least and self.found[-1].cost - least > _FAR_BEHIND * self._scale
 
     def _unchecked(self, entry: Entry) -> Review:
-        """Under an infinite tolerance, not even the estimate of ALO's error makes refits."""
+        """A review that makes no refits. Under an infinite tolerance, not even the estimate of ALO's error does."""
         (review := self._curve.review(entry, as_visited=True)).check(math.inf)
         return review
 
     def _check(self, index: int, least: float) -> tuple[float, float]:
+        """Check one strength against the ``least`` cost so far, for `check_contenders`."""
         point, entry = self._curve.visit(self._strengths[index : index + 1])[0]
         self._record(index, point, self._reviewed(entry, least))
         self._checked.add(index)
         return self.found[index].cost, self.found[index].error
 
     def _reviewed(self, entry: Entry, to_beat: float | None = None) -> Review:
-        """Checked until it is within the tolerance or has lost, if it has a cost to beat, and otherwise mended."""
+        """A strength's review, checked until it is within the tolerance or is sure to exceed the cost ``to_beat``.
+
+        With no such cost, it is repaired only if it is unreliable and refits are cheap.
+        """
         curve, to_beat = self._curve, math.inf if self._everywhere else to_beat
         review = curve.review(entry, as_visited=to_beat is None)
         if curve.tolerance is not None and to_beat is not None:

@@ -1,6 +1,7 @@
-"""Rao's score test of the columns that a penalty still holds back. A search goes on while they hide a signal.
+"""Rao's score test of the columns that a penalty still excludes. A walk down does not end early if it finds a signal.
 
-Columns of small scale, and columns that help only together, can be held back until the rest have long been overfitted.
+Columns of small scale, and columns that help only together, can be excluded until the rest have long been overfitted.
+Column j's *score* is ``xⱼᵀg``, for the rows' slopes g. Without a signal, its square over its variance is about χ²₁.
 """
 
 from typing import Any
@@ -22,15 +23,15 @@ from ..penalties._forms import L1, Diagonal
 from ..penalties._weakly_convex import WeaklyConvex
 
 _CHANCE = 4
-"""In standard deviations."""
+"""A statistic is significant if it exceeds its mean by so many standard deviations."""
 _MEDIAN_SQUARE = 0.455
-"""Of a standard normal variable."""
+"""The median of χ²₁."""
 _MOST_COLUMNS = 4000
-"""This many are tested jointly, if the rows are more."""
+"""Up to so many columns are tested jointly, if there are more rows than columns."""
 
 
 def hides_signal(problem: Problem, theta: Array, z: Array, least_gain: float = 0.0) -> bool:
-    """Whether they explain the rows' slopes beyond chance, given the active columns: one, or all of them together.
+    """Whether the excluded columns explain the rows' slopes beyond chance, singly or together, given the active ones.
 
     Where they are tested jointly, they must also be able to lower the mean loss by ``least_gain``.
     """
@@ -51,7 +52,7 @@ def hides_signal(problem: Problem, theta: Array, z: Array, least_gain: float = 0
 
 
 class BatchScoreTest:
-    """The same for the members of a batch under an ℓ1 penalty, with no factor of their own.
+    """The score test for the members of a batch under an ℓ1 penalty, with no factorization for each.
 
     Single scores are not adjusted for the active columns. The joint test takes all the columns, active ones too, and
     one Gram matrix at each member's mean curvature. Both err towards finding a signal.
@@ -86,7 +87,7 @@ def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: 
 
 
 def _jointly(design: Design, active: np.ndarray, g: Array, d: Array, least_gain: float) -> bool:
-    """By a Cholesky factor with the active columns first, which whitens the others' scores."""
+    """Test all columns. A Cholesky factor with the active ones first makes the others' scores independent."""
     order = np.argsort(~active, stable=True)
     hessian, scale = equilibrate(design.whole_gram(d)[np.ix_(order, order)])
     lower = cholesky(plus_diagonal(hessian, eps() ** 0.6))
@@ -100,7 +101,7 @@ def _jointly(design: Design, active: np.ndarray, g: Array, d: Array, least_gain:
 
 
 def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
-    """Each column alone, less what the active ones explain of it if there are few enough to factor."""
+    """Test each column alone, after projecting out the active ones if they are few enough to factor."""
     squares, count = design.squares(d), np.count_nonzero(active)
     if design.is_dense and count <= ALWAYS_FACTORED:
         columns = design.columns(np.flatnonzero(active))
@@ -117,7 +118,7 @@ def _singly(design: Design, active: np.ndarray, g: Array, d: Array) -> bool:
 
 
 def _held_back(problem: Problem, g: Array) -> bool:
-    """The test for columns whose ℓ1 bound is far above the standard deviation of their score."""
+    """Test together the columns whose ℓ1 threshold is far above the standard deviation of their score."""
     assert isinstance(problem.form, L1)
     variances = problem.design.squares(g**2)
     tested = (variances > 0) & (problem.strength * problem.form.l1 > _CHANCE * np.sqrt(variances))
@@ -125,7 +126,7 @@ def _held_back(problem: Problem, g: Array) -> bool:
 
 
 def _shrunk_away(problem: Problem, z: Array) -> bool:
-    """Under ridge: the columns whose penalty outweighs their curvature, singly and together."""
+    """Under ridge: test the columns whose penalty exceeds their curvature, singly and together."""
     assert isinstance(problem.form, Diagonal)
     terms = problem.terms(z)
     variances, curvatures = problem.design.squares(np.stack([terms.g**2, safe_curvature(problem, z, terms)]))
@@ -135,12 +136,18 @@ def _shrunk_away(problem: Problem, z: Array) -> bool:
 
 
 def has_outlier(squares: Array, count: Any = None) -> Any:
-    """Among squared scores, on the last axis. If only ``count`` of them are tested, the others are 0."""
+    """Whether the greatest of m squared scores, along the last axis, exceeds ``(√(2·log(m + 1)) + 2)²``.
+
+    If only ``count`` of them are tested, m is that, and the others must be 0.
+    """
     count = squares.shape[-1] if count is None else count
     return greatest_of_each(squares) > (xp.sqrt(2 * xp.log(count + 1)) + _CHANCE / 2) ** 2
 
 
 def _is_large(squares: Array, per_row: float, count: Any = None) -> Any:
-    """Whether the sum of the squared scores is significant, allowing for an estimated dispersion."""
+    """Whether the sum of m squared scores exceeds m by `_CHANCE` standard deviations, of ``√(2m·(1 + per_row))`` each.
+
+    ``per_row`` is m over the residual degrees of freedom, and allows for an estimated dispersion.
+    """
     count = squares.shape[-1] if count is None else count
     return total(squares) - count > _CHANCE * xp.sqrt(2 * count * (1 + per_row))

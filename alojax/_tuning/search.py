@@ -1,4 +1,4 @@
-"""The search for a strength, for any number of problems in lockstep: each round tries one for all that are not done.
+"""The search for a strength, for any number of problems at once: each round tries one for all that are not done.
 
 A problem walks down from a landmark and then up, until the rules in `stopping` end each walk. It then refines every
 local minimum that could be the lowest. Only values are used: under an ℓ1 penalty the risk jumps as columns enter, and
@@ -13,7 +13,7 @@ from .curves import Curves, Landmarks, Spacing, Traits, Trials
 from .stopping import WeakEnd, at_ends, is_level, is_strong_enough
 
 LIMITS = (None, "strongest", "weakest")
-"""`Search.limits` gives places in this."""
+"""The values of `Tuned.limit`. `Search.limits` returns indices into this."""
 _MOST_REFINEMENTS = 40
 _FEW_COLUMNS = 10
 _LATTICE = 2.0**-30
@@ -21,12 +21,12 @@ _LATTICE = 2.0**-30
 
 
 class Search:
-    """The trials of some problems. One whose start is not a positive number gets none.
+    """Chooses the strengths to try, and holds their `Trials`. A problem whose start is not positive gets none.
 
     Attributes
     ----------
     whole
-        Whether to walk up to the strongest useful penalty even where the best cannot be.
+        Whether to walk up until the fit stops changing, even where no stronger penalty can be the best.
     given
         Whether the strengths were given, so that no others may be tried.
     """
@@ -39,6 +39,7 @@ class Search:
         self._signal_df, self._cleared = np.zeros(curves.count), np.full(curves.count, np.nan)
 
     def run(self, refines: bool = True) -> None:
+        """Walk down and up from each problem's start and then, if it ``refines``, refine the local minima."""
         start = self.landmarks.start
         if (index := np.flatnonzero((start > 0) & (start < np.inf))).size:
             self._walk(index, start[index], np.full(len(index), -self.curves.spacing.stride), self._may_end_down)
@@ -61,7 +62,7 @@ class Search:
 
     @np.errstate(all="ignore")
     def explore(self, index: np.ndarray) -> np.ndarray:
-        """Walk down and then up, as far as the costs now call for. Returns the problems that had further to go."""
+        """Walk down and then up, until the stopping rules hold. Returns the problems that got new trials."""
         if self.given or not index.size:
             return index[:0]
         counts, some = self.trials.counts[index], index
@@ -77,7 +78,7 @@ class Search:
 
     @np.errstate(all="ignore")
     def unhindered(self) -> np.ndarray:
-        """Which problems no failure could have kept from their best strength. The others need a more careful solver."""
+        """Which problems' searches no failure has cut short. A batch passes the others to the general solver."""
         trials, counts = self.trials, self.trials.counts
         failures = (trials.tried & (trials.cost == np.inf)).sum(axis=1)
         sound, last = (counts > 0) & (failures == 0), trials.last
@@ -107,7 +108,10 @@ class Search:
         strides: np.ndarray,
         ends: Callable[[Trials, np.ndarray], np.ndarray],
     ) -> None:
-        """One round. Where it gives a problem several strengths, those past the first that ``ends`` it are dropped."""
+        """One round of a walk: offer each problem a batch of strengths from its start, ``strides`` decades apart.
+
+        Any that follow the first strength at which the walk ``ends`` are dropped.
+        """
         strengths = starts[:, None] * 10 ** (strides[:, None] * np.arange(self.curves.spacing.batch))
         scores = self.curves.scores(index, strengths)
         strengths = strengths[:, : (size := scores.shape[1])]
@@ -121,7 +125,11 @@ class Search:
         self.trials.add(index, strengths, scores)
 
     def _next_down(self, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
-        """The weakest strengths, and the strides from them. One should let in at most 20 columns and a sixth more."""
+        """The weakest strengths so far, and the strides from them in decades.
+
+        Under a sparse penalty a stride is shortened so that about ``20 + df/6`` columns enter, at the last stride's
+        rate.
+        """
         spacing, last = self.curves.spacing, trials.last
         if not self.traits.sparse:
             return last.strength, np.full(len(last.df), -spacing.stride)
@@ -131,7 +139,7 @@ class Search:
         return last.strength, -np.clip(strides, spacing.resolution, spacing.stride)
 
     def _verdicts(self, trials: Trials, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`WeakEnd.verdicts`. A signal that was found in a sparse fit counts until the support has grown by half."""
+        """`WeakEnd.verdicts`. After a score test finds a signal, a sparse walk goes on until the df grow by half."""
         ends, unless_signal = WeakEnd(trials, self._marks(index), self.traits).verdicts()
         # Under a penalty that is not convex, a test costs far less than a further strength.
         if self.traits.sparse and not self.traits.nonconvex and unless_signal.any():
@@ -139,9 +147,11 @@ class Search:
         return ends, unless_signal
 
     def _may_end_down(self, trials: Trials, index: np.ndarray) -> np.ndarray:
+        """Which walks down end, or would if the score test found no signal."""
         return np.logical_or(*self._verdicts(trials, index))
 
     def _ends_down(self, index: np.ndarray) -> np.ndarray:
+        """Which walks down end. It runs the score test where that decides."""
         ends, unless_signal = self._verdicts(trials := self.trials.take(index), index)
         if not unless_signal.any():
             return ends
@@ -173,12 +183,16 @@ class Search:
         return Landmarks(*(mark[index] for mark in self.landmarks))
 
     def _moved(self, index: np.ndarray, strengths: np.ndarray, decades: np.ndarray) -> np.ndarray:
+        """The strengths times ``10^decades``, rounded to the `_LATTICE`."""
         start = self.landmarks.start[index]
         return start * 10 ** (_LATTICE * np.round((np.log10(strengths / start) + decades) / _LATTICE))
 
 
 def _below_null(trials: Trials, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
-    """If the null model is best, halve the stride from it while that lets in many columns or fails."""
+    """Where the null model is best: its weakest strength, and the move in decades halfway to the next trial.
+
+    The move is NaN unless many columns entered at that trial, or it failed. A better sparse fit may then lie between.
+    """
     first = trials.first
     is_null = np.abs(trials.training_loss - first.training_loss[:, None]) <= 1e-9 * np.abs(first.training_loss[:, None])
     count = is_null.cumprod(axis=1).sum(axis=1)
@@ -189,10 +203,11 @@ def _below_null(trials: Trials, spacing: Spacing) -> tuple[np.ndarray, np.ndarra
 
 
 def _towards_minima(trials: Trials, traits: Traits, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
-    """Each problem's lowest local minimum that is worth refining, and the move from it in decades. NaN if none is.
+    """For each problem, the lowest local minimum that is worth refining, and the move from it in decades, or NaN.
 
-    A minimum is worth it if a further fall of half its depth would make it the lowest, and that depth exceeds the
-    precision. Where the risk jumps or a neighbour failed, only the lowest is refined, by halving its wider gap.
+    Its *depth* is the cost of its higher neighbour minus its own. It is worth refining if the depth exceeds the
+    precision, and a further fall of half the depth would make it the lowest. Where the risk jumps or a neighbour
+    failed, only the lowest minimum is refined, by halving its wider gap.
     """
     cost, least = trials.cost, trials.cost.min(axis=1, keepdims=True)
     problem, place = np.nonzero((cost[:, :-2] > cost[:, 1:-1]) & (cost[:, 1:-1] <= cost[:, 2:]) & trials.tried[:, 2:])

@@ -1,4 +1,8 @@
-"""The leaves that a search may change, as one vector with no constraint, which is 0 at the model as given."""
+"""The hyperparameters that a search may change, as one unconstrained vector: the *position*.
+
+It is 0 at the model as given. A positive leaf is multiplied by the exponential of its coordinates, and one in an
+interval moves by them on the logit scale.
+"""
 
 import dataclasses
 import functools
@@ -45,7 +49,7 @@ class Space:
         return np.repeat([picked == name for picked in self.names], self.sizes).astype(working_dtype())
 
     def axes(self) -> np.ndarray:
-        """The numbers of all coordinates but the strength's."""
+        """The indices of all coordinates but the strength's."""
         return np.flatnonzero(self.mask("penalty.strength") == 0)
 
     def scaling(self) -> np.ndarray:
@@ -79,7 +83,7 @@ class Space:
         return np.concatenate([leaf.ravel() for leaf in self.leaves(position)])
 
     def values_in(self, model: Model) -> np.ndarray:
-        """Likewise those of a model of this space."""
+        """The `values` of a model, which must have the structure of the origin."""
         leaves = jax.tree.leaves(model)
         return np.concatenate([np.ravel(leaves[position]) for position in self.positions])
 
@@ -107,7 +111,7 @@ class Space:
 
 
 def as_space(model: Model, over: Over, columns: int) -> Space:
-    """From what names or picks leaves, or parts that hold some. Factors, if picked but not given, are all 1."""
+    """The space of the leaves that ``over`` names or picks. If it picks ``factors`` that are None, they start at 1."""
     model = to_numpy(model)
     penalty = model.penalty
     if isinstance(penalty, Separable) and penalty.factors is None and model.kernel is None:
@@ -122,14 +126,14 @@ def as_space(model: Model, over: Over, columns: int) -> Space:
 
 
 class _Mark:
-    """Stands for a leaf, and supports no arithmetic."""
+    """A placeholder for a leaf, which shows what ``over`` picks. It supports no arithmetic."""
 
     def __init__(self, leaf: Leaf) -> None:
         self.leaf = leaf
 
 
 def as_picker(over: Over) -> Callable[[Model], object]:
-    """A function that picks from a model whose leaves are marks."""
+    """``over`` as a function, which picks from a model whose leaves are `_Mark`s."""
     if callable(over):
         return over
     names = [over] if isinstance(over, str) else over
@@ -177,7 +181,10 @@ def _marked(part: object) -> list[Leaf]:
 
 
 def _meant_by(part: object) -> list[Leaf]:
-    """All its leaves, except a penalty's structural ones. A term of a sum stands for its strength alone."""
+    """The leaves to tune in a picked part: all but a penalty's structural ones.
+
+    For a term of a sum, only its strength.
+    """
     found = []
     for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Penalty)):
         if not isinstance(node, Penalty):
@@ -191,7 +198,7 @@ def _meant_by(part: object) -> list[Leaf]:
 
 
 def _inside(leaf: Leaf, domain: Domain) -> np.ndarray:
-    """Factors of 0 and of infinity stay, since they leave a column free or out."""
+    """The leaf's value, moved inside its domain if it is one number on the edge. Factors of 0 and infinity are kept."""
     value = np.asarray(leaf.value)
     return as_floats(
         value if value.ndim else value + _INSIDE * (value == domain.low) - _INSIDE * (value == domain.high)
@@ -199,6 +206,7 @@ def _inside(leaf: Leaf, domain: Domain) -> np.ndarray:
 
 
 def _moved(start: np.ndarray, move: np.ndarray, domain: Domain) -> np.ndarray:
+    """A leaf's value after a move from its ``start``, which stays within its domain."""
     low, high = domain.low, domain.high
     if domain is SEMIDEFINITE:
         return _congruence(move) @ start @ _congruence(move).T

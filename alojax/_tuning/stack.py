@@ -41,7 +41,7 @@ def product(model: Model, **axes: ArrayLike) -> Model:
 
 
 class Flat(NamedTuple):
-    """A model as its NumPy leaves, which costs far less to make and to compare than the model does."""
+    """A model as its tree structure and NumPy leaves, which is far quicker to make and to compare than a `Model`."""
 
     structure: Any
     leaves: list[Any]
@@ -93,7 +93,7 @@ def unstack(models: Model | Iterable[Model], count: int, columns: Columns | None
 
 
 def by_all_but_strength(models: list[Flat]) -> Iterator[tuple[Model, np.ndarray, np.ndarray | None]]:
-    """Each set of models that differ in their strength alone: one of them, their places, and their strengths if any."""
+    """For each family of models that differ only in their strength: one of them, their places, and their strengths."""
     positions: dict[Any, int | None] = {}
     families = collections.defaultdict(list)
     for place, (structure, leaves) in enumerate(models):

@@ -1,4 +1,7 @@
-"""Where else to start hyperparameters that have the units of X or y. Far from those, the risk is flat in them."""
+"""Other starting points for hyperparameters that have the units of X or y, such as a kernel's length.
+
+Far from the scale of the data the risk is flat in them, so a descent from the user's value might never move.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +18,11 @@ from ..penalties._separable import Separable
 from .space import Space
 
 _LENGTHS, _SHORT = (1 / 9, 1 / 3, 1.0, 3.0), 1 / 5
-"""In units of the distance between two rows."""
+"""A kernel's lengths to try, as multiples of the root mean square distance between two rows."""
 
 
 def suggestions(space: Space, data: Data) -> Iterator[tuple[str, np.ndarray]]:
-    """The name of a picked leaf, and a position that is 0 but for that leaf, whose values suit the data."""
+    """Yield the name of a picked leaf, and a position that is 0 except for that leaf, which it scales to the data."""
     model, X = space.origin, data.X
     y, weights, offset = map(np.asarray, data[1:])
     if "kernel.length" in space.names and isinstance(model.kernel, Rbf | Matern):
@@ -52,6 +55,7 @@ def with_short_lengths(space: Space, data: Data, best: np.ndarray) -> np.ndarray
 
 
 def _with_lengths(space: Space, data: Data, share: float) -> tuple[str, np.ndarray]:
+    """A suggestion that sets the kernel's lengths to this ``share`` of the typical distance between two rows."""
     kernel = space.origin.kernel
     assert isinstance(kernel, Rbf | Matern)
     variances = _variances(data.X, np.asarray(data.weights))
@@ -68,6 +72,7 @@ def _variances(X: Any, weights: np.ndarray) -> np.ndarray:
 
 
 def _towards(space: Space, name: str, wanted: np.ndarray, given: Any) -> tuple[str, np.ndarray]:
+    """A suggestion that moves a positive leaf from its ``given`` value to the ``wanted`` one."""
     position, usable = space.zero(), (wanted > 0) & POSITIVE.contains(np.asarray(given))
     position[space.mask(name) > 0] = np.log(np.where(usable, wanted, 1) / np.where(usable, given, 1)).ravel()
     return name, position

@@ -1,4 +1,8 @@
-"""When a walk over the strengths may end, and whether a choice is at an end. Each rule gives a boolean per problem."""
+"""When a walk over the strengths may end, and whether a choice is at an end. Each rule gives a boolean per problem.
+
+`curves.py` defines the terms. A walk down ends once the risk has stopped falling and the fit has stopped changing, or
+early if the fit is well past the best. A walk up ends once no stronger penalty can be the best.
+"""
 
 import functools
 
@@ -10,13 +14,13 @@ from .curves import Landmarks, Traits, Trials
 _SAME_DF = 0.01
 """Fits whose degrees of freedom differ by less are taken to be the same fit."""
 _SAME_LOSS = 1e-3
-"""A share of a training loss that is negligible."""
+"""A change in the training loss of less than this share is negligible."""
 _MOST_DF = 0.75
 """A fit with this share of the greatest possible degrees of freedom has fitted most rows, and not only the largest."""
 _DECADES_LEFT = 50
-"""No walk goes so much further."""
+"""A fall in the risk is ignored if it would not reach the least value within so many more decades."""
 _CROWDED, _FEW_ROWS = 0.25, 200
-"""On so few rows, ALO is too erratic to end a walk early once the best fit has so many degrees of freedom per row."""
+"""On up to the second number of rows, a walk never ends early if the best fit has the first number of df per row."""
 
 
 def is_level(a: np.ndarray, b: np.ndarray, trials: Trials, traits: Traits) -> np.ndarray:
@@ -28,7 +32,7 @@ def is_level(a: np.ndarray, b: np.ndarray, trials: Trials, traits: Traits) -> np
 
 
 def least_strength(marks: Landmarks) -> np.ndarray:
-    """No search goes further down, though the risk of separable classes can fall for ever."""
+    """The weakest strength that is ever tried. Without one, the risk of separable classes could fall for ever."""
     return marks.weak * by_precision(1e-10, 1e-4)
 
 
@@ -39,47 +43,47 @@ class WeakEnd:
         self._trials, self._marks, self._traits, self._counts = trials, marks, traits, trials.counts
         self._first, self._before, self._last = trials.first, trials.at(self._counts - 2), trials.at(self._counts - 1)
         self._decade_ago = trials.at(trials.place_of(9.9 * self._last.strength) - 1)
-        self._faint = self._last.strength < marks.weak
+        self._is_below_weak = self._last.strength < marks.weak
 
     def verdicts(self) -> tuple[np.ndarray, np.ndarray]:
         """Two masks: the problems whose walk ends, and those whose walk ends unless the score test finds a signal."""
         traits, last = self._traits, self._last
         ends = (last.strength < least_strength(self._marks)) | self._has_failed()
-        rested = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
-        if not rested.any():
-            return ends, rested
-        at_limit, overfitted = rested & self._is_at_limit, rested & self._is_overfitted()
+        not_falling = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
+        if not not_falling.any():
+            return ends, not_falling
+        at_limit, overfitted = not_falling & self._is_at_limit, not_falling & self._is_overfitted()
         if traits.iterative and not traits.sparse:
             # Randomized degrees of freedom are too noisy to show that a few columns are still held back.
             return ends, ~ends & (at_limit | overfitted)
         return ends | at_limit, ~ends & ~at_limit & overfitted
 
     def is_near_enough(self) -> np.ndarray:
-        """Whether the walk could end here if the next fit fails.
+        """Whether the walk may end here, given that the next fit has failed.
 
-        That is so if the risk's decrease is geometric with little left, and the fit is at its limit or the loss has
-        doubled.
+        The risk must have stopped falling, or fall by under half as much as before and by a negligible amount. Also the
+        fit must have stopped changing, or the held-out loss must be twice its least.
         """
         earlier, before, last = self._trials.at(self._counts - 3), self._before, self._last
         fall, least = before.cost - last.cost, self._trials.loss.min(axis=1)
         fading = (2 * fall < earlier.cost - before.cost) & (fall < 2e-4 * np.abs(last.cost - last.training_cost))
-        rested = fading | ~self._is_falling() | self._is_level(before.cost, last.cost)
-        return (self._counts > 2) & rested & (self._is_at_limit | (last.loss - least > np.abs(least)))
+        not_falling = fading | ~self._is_falling() | self._is_level(before.cost, last.cost)
+        return (self._counts > 2) & not_falling & (self._is_at_limit | (last.loss - least > np.abs(least)))
 
     def _has_failed(self) -> np.ndarray:
-        """The last fits failed over the decades of `Traits.patience`, after a success or below the weak landmark."""
+        """Whether the last fits failed over `Traits.patience` decades, after a success or below the weak landmark."""
         trials, patience = self._trials, self._traits.patience
         if not (failed := np.isnan(self._last.df)).any():
             return failed
         after_success = (~np.isnan(trials.df) * np.arange(1, trials.df.shape[1] + 1)).max(axis=1)
         long_enough = trials.at(after_success).strength >= 0.99 * 10**patience * self._last.strength
-        return failed & long_enough & ((trials.best.cost < np.inf) | self._faint | (patience == 0))
+        return failed & long_enough & ((trials.best.cost < np.inf) | self._is_below_weak | (patience == 0))
 
     def _is_falling(self) -> np.ndarray:
-        """The loss or the cost fell at the last step, and is not level over the last decade.
+        """Whether the loss or the cost fell at the last step, and has changed over the last decade.
 
-        Once the training rows are matched only the loss counts, since a ranking can go on improving for ever. At the
-        fit's limit, a fall does not count if it is too slow to reach the least value so far.
+        Once the fit interpolates only the loss counts, since a ranking can go on improving for ever. Once the fit has
+        stopped changing, a fall does not count if it is too slow to reach the least value so far.
         """
 
         def falls(values: np.ndarray, before: np.ndarray, last: np.ndarray, ago: np.ndarray) -> np.ndarray:
@@ -87,40 +91,41 @@ class WeakEnd:
             return (last < before) & ~self._is_level(last, ago) & ~(hopeless & self._is_at_limit)
 
         points = (self._trials, self._before, self._last, self._decade_ago)
-        return falls(*(each.loss for each in points)) | (falls(*(each.cost for each in points)) & ~self._is_matched)
+        return falls(*(each.loss for each in points)) | (falls(*(each.cost for each in points)) & ~self._interpolates)
 
     @functools.cached_property
-    def _is_matched(self) -> np.ndarray:
-        """The training loss is negligible beside the least held-out loss, and the penalty is slight or the df are many.
+    def _interpolates(self) -> np.ndarray:
+        """Whether the training loss is negligible beside the least held-out loss, with a slight penalty or many df.
 
-        The first alone also holds where a few huge rows make up the held-out loss, long before the others are fitted.
+        The first condition alone also holds where a few huge rows make up the held-out loss, long before the others are
+        fitted.
         """
         last, reference = self._last, np.fmin(self._first.training_loss, self._trials.loss.min(axis=1))
         negligible = (last.training_loss >= 0) & (last.training_loss < _SAME_LOSS * reference)
         if self._traits.arbitrary_level:
-            return negligible & self._faint
-        slight = self._faint if self._traits.sparse else last.strength < self._marks.weak * by_precision(1e4, 1)
+            return negligible & self._is_below_weak
+        slight = self._is_below_weak if self._traits.sparse else last.strength < self._marks.weak * by_precision(1e4, 1)
         return negligible & (slight | (last.df > _MOST_DF * self._marks.full_df))
 
     @functools.cached_property
     def _is_at_limit(self) -> np.ndarray:
-        """The fit matches the training rows, has all its degrees of freedom, or has not changed for a decade."""
+        """Whether the fit interpolates, has all its degrees of freedom, or has not changed for a decade."""
         traits, last, ago, full_df = self._traits, self._last, self._decade_ago, self._marks.full_df
         df = np.minimum(self._before.df, last.df) if traits.sparse else last.df
-        # A kinked loss can hold as many rows at a kink as it has coordinates at any strength. Where a penalty is
-        # concave, a coefficient has more than one degree of freedom.
+        # The df do not show a full fit under a kinked loss, where they can be full at any strength, or under a concave
+        # penalty, where a coefficient has more than one.
         full = (df > full_df - np.clip(full_df / 100, 0.05, 0.5)) & (not traits.kinked)
         full &= (full_df == 0) | (not traits.nonconvex)
         # A sparse fit with a column per row can still exchange columns.
         exchanges = traits.sparse & (df >= traits.rows - 1) & ~_is_same_fit(last, ago, _SAME_LOSS)
         moved = np.abs(last.training_loss - self._first.training_loss)
         settled = np.abs(last.training_loss - ago.training_loss) < _SAME_LOSS * moved
-        return self._is_matched | np.where(full, ~exchanges, settled & (self._faint | (df > full_df - 0.5)))
+        return self._interpolates | np.where(full, ~exchanges, settled & (self._is_below_weak | (df > full_df - 0.5)))
 
     def _is_overfitted(self) -> np.ndarray:
-        """The fit has 50% more degrees of freedom than the best, or 15% if the loss has clearly risen, and 20 more.
+        """Whether the df exceed the best fit's by 50%, or by 15% if the loss has risen, and by some 20 more.
 
-        This early end is for sparse and iterative problems, most of whose cost lies past the best strength.
+        This early end is for sparse and iterative problems, most of whose time would go to strengths past the best.
         """
         traits, trials, last = self._traits, self._trials, self._last
         if traits.small or not (traits.sparse or traits.iterative):
@@ -144,9 +149,9 @@ class WeakEnd:
 def is_strong_enough(trials: Trials, marks: Landmarks, traits: Traits, whole: bool) -> np.ndarray:
     """Whether a walk towards stronger penalties ends.
 
-    It does where the training cost exceeds the best held-out cost, unless it is to be ``whole``: that cost bounds the
-    held-out one from below, and grows with the strength. Past the strong landmark, it also ends where the fit has
-    stopped changing or the fits fail.
+    The training cost is a lower bound on the held-out cost, and grows with the strength. So the walk ends once it
+    exceeds the best held-out cost, unless it is to be ``whole``. Past the strong landmark, it also ends where the fit
+    has stopped changing or the fits fail.
     """
     first, least = trials.first, trials.cost.min(axis=1)
     beaten = (first.training_cost > least) & (first.cost > least) & (not whole)
@@ -173,9 +178,9 @@ def lacks_comparison(strengths: np.ndarray, risks: np.ndarray, df: np.ndarray) -
 
 
 def at_ends(trials: Trials, chosen: Trials, traits: Traits) -> tuple[np.ndarray, np.ndarray]:
-    """Whether the chosen trial cannot be told from the strongest fit, and from the weakest that has a risk.
+    """Whether the chosen trial is equivalent to the strongest fit, and whether to the weakest that has a risk.
 
-    Neither holds for a problem that `lacks_comparison`.
+    Equivalent fits have the same cost and degrees of freedom. Neither holds for a problem that `lacks_comparison`.
     """
     valid, fitted = trials.cost < np.inf, ~np.isnan(trials.df)
     strongest = trials.at(valid.argmax(axis=1))

@@ -1,4 +1,4 @@
-"""Find the strength with the least risk."""
+"""`tune` for one strength: the search, the check of its choice, and the warnings."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def tune_strength(
     posed: Posed | None = None,
     strengths: np.ndarray | None = None,
 ) -> Tuned:
-    """Search the strengths, or try the given descending ones, and confirm the best. It is a batch of one problem."""
+    """Search for the strength, or try the given descending ``strengths``, and check the best by refits."""
     with progress("tune") as bar, remembering_paths():
         arguments = (model, X, y)
         curve = (
@@ -95,7 +95,7 @@ def tune_strength(
 def curve_for(
     name: str, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed | None = None
 ) -> RiskCurve:
-    """For the public call of this name. The arguments may have been checked and ``posed`` already."""
+    """The kind of `RiskCurve` that suits a model, X and y. ``name`` is that of the public call, for messages."""
     inputs = posed.inputs if posed else estimator.checked(*arguments)
     require_searchable(name, arguments[0])
     posed = posed or Posed(inputs, prepare_checked(inputs, Options(probing=estimator.probing)))

@@ -24,11 +24,11 @@ from .risk_curve import require_searchable
 from .sweeps import NewtonSweep
 
 _MEASURED = 8
-"""The landmarks are those of so many targets."""
+"""The landmarks are measured on at most so many targets."""
 
 
 class TargetsCurve:
-    """As `RiskCurve`, by a call of the estimator at each strength, which solves the targets in turn."""
+    """The `Curves` of one such model. It calls the estimator at each strength, which solves the targets in turn."""
 
     count = 1
     kept: Review
@@ -84,7 +84,7 @@ class TargetsCurve:
         return self.sign * float(risk.value), float(rescored(risk, default_of(loss_of(self._arguments[0]))))
 
     def _scores_of(self, risk: Risk, strength: float) -> np.ndarray:
-        """Folds have no degrees of freedom, so `alo` gives them."""
+        """The `SCORES` of a risk. That of folds has no degrees of freedom, so `alo` is called for them."""
         (model, X, y), offset = self._arguments, self._data.offset
         if risk.fit is None or risk.fit.status != Status.OK:
             return np.full(len(SCORES), np.nan)

@@ -1,4 +1,4 @@
-"""An estimator and its checked inputs, for models that differ only in the values of some leaves."""
+"""`Template`: an estimator with its checked inputs, for models that differ only in the values of some leaves."""
 
 import functools
 import pickle
@@ -18,19 +18,16 @@ from .._inputs.sets import Sets
 from .._inputs.splits import as_groups
 from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model, loss_of
-from .._risk.alo import alo_checked
-from .._risk.covariance import Detail
-from .._risk.result import completed
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
-from .._solvers.options import GENERAL, Options
 from .leaves import with_leaves
 
 _SHAPING = ("folds", "test", "key")
+"""The estimator's options that decide the shapes of arrays, and so must not be traced."""
 
 
 class _Concrete:
-    """Arguments that fix shapes. They are equal if their contents are, so that compiled code is reused."""
+    """Static arguments of compiled code. Two are equal if their pickles are, so that the code is reused."""
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self.keywords, self._contents = keywords, pickle.dumps(keywords)
@@ -43,12 +40,12 @@ class _Concrete:
 
 
 class Template(Tree):
-    """It is checked once, and is a pytree, so that it can be an argument of compiled code.
+    """It is checked once for a whole search. It is a pytree, so that it can be an argument of compiled code.
 
     Attributes
     ----------
     model, metric
-        As the engine takes them or, for an estimator of the user's, as they were given.
+        Checked and traced or, for an estimator of the user's, as they were given.
     groups
         The sets of rows that ALO leaves out together.
     places
@@ -82,11 +79,8 @@ class Template(Tree):
         y, weights = self.data.y, self.data.weights
         return Scorer(self.metric, loss_of(self.model), y, weights, self.frequency, self.groups, folds)
 
-    def risk(self, options: Options = GENERAL) -> Risk:
-        """The risk without its uncertainty. The ``options`` are for ALO."""
-        if self.abilities.one_step:
-            risk = alo_checked(self.model, self.data, self.metric, self.frequency, self.groups, Detail.NONE, options)
-            return completed(risk, self.metric)
+    def risk(self) -> Risk:
+        """Call the estimator, with no standard error. ALO and folds have quicker routes, in `objective.py`."""
         X, y, weights, offset = self.data
         given = {"weights": weights, "offset": offset, "metric": self.metric, "uncertainty": False}
         given |= {"frequency": True} if self.frequency else {}
@@ -94,7 +88,7 @@ class Template(Tree):
 
 
 def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X: MatrixLike, y: ArrayLike) -> Template:
-    """For a user's model whose leaves at these positions will vary."""
+    """The template of a user's model, whose leaves at these ``positions`` will vary."""
     # A snapshot keeps the very arrays that it was given, so new ones can be found in it by their identity.
     leaves = jax.tree.leaves(model)
     marked = {position: np.array(leaves[position], working_dtype()) for position in positions}
@@ -104,7 +98,8 @@ def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X:
     if estimator.abilities.traceable:
         model, metric = inputs.model, inputs.metric
     else:
-        # Nothing tells whether a user's estimator still computes the same, so no earlier call's code is reused.
+        # A user's estimator may have changed since an earlier call. A new wrapper keeps its compiled code from being
+        # reused.
         function, metric = functools.partial(function), as_metric(estimator.metric)
     leaves = jax.tree.leaves((model, metric))
     places = tuple(tuple(at for at, leaf in enumerate(leaves) if leaf is mark) for mark in marked.values())

@@ -117,6 +117,7 @@ class Tuned(Result):
         return "\n  ".join([*lines, *self._on_optimism(count)])
 
     def _on_parts(self) -> list[str]:
+        """The lines of the printed table of ``parts``."""
         if self.parts is None:
             return []
         width = max(map(len, self.parts["part"]))
@@ -125,12 +126,16 @@ class Tuned(Result):
         return [header, *(f"  {part:{width}}{strength:12.4g}{df:9.2f}" for part, strength, df in rows)]
 
     def _has_given_factors(self, count: int) -> bool:
-        """Whether factors differ, and are more than the ``count`` of values that were tuned. They may have seen y."""
+        """Whether the penalty has unequal factors that were not among the ``count`` values tuned.
+
+        They may come from y.
+        """
         parts = () if self.model.penalty is None else self.model.penalty.summands
         factors = [np.asarray(each) for part in parts if (each := getattr(part, "factors", None)) is not None]
         return any(each.size > count and (each != each.flat[0]).any() for each in factors)
 
     def _on_optimism(self, count: int) -> list[str]:
+        """The printed remark on the risk's optimism, after ``count`` values were tuned, or 0 for one strength."""
         if self._has_given_factors(count) and not self.risk.status:
             return [
                 "The risk is optimistic, and far more so if the factors were computed from y. In that case, give "
