@@ -58,6 +58,9 @@ def prediction_set(
     a range of classes. With ``tol=None`` it works under ``jit`` and ``vmap``. The arguments are those of
     `prediction_interval`.
 
+    Every class needs two rows or groups. With very many classes the held-out steps are right only on average, so the
+    rows nearest the threshold are refitted too. With ``groups`` or ``frequency`` they are not: lower ``tol`` instead.
+
     Returns
     -------
     Array

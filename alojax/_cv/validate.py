@@ -56,6 +56,8 @@ def loo(
     model
         A `Model`, or a black box, which needs a ``metric`` and takes no ``offset``: a scikit-learn estimator, or a JAX
         function ``(X, y, weights) -> predict`` that ignores the rows of weight 0. Either predicts on the scale of y.
+        A classifier gives what a built-in metric needs: probabilities, its ``decision_function``, or labels. A
+        precomputed kernel loses its columns along with its rows.
     tol
         Above 0, start from ALO and refit only the rows that matter, until the risk is estimated to be within this
         relative error; for a pooled metric, until the loss's own is. ``refitted`` marks them. A black box is always

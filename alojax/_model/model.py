@@ -23,7 +23,8 @@ class Model(eqx.Module):
     """The problem ``minimize Σ wᵢ · loss(yᵢ, zᵢ) + penalty(coef)``, with ``z = X·coef + intercept + offset``.
 
     A model holds no data. It is a pytree whose leaves are its hyperparameters, so it passes through ``jax.jit``,
-    ``jax.vmap`` and ``jax.grad``. The loss is a sum, not a mean.
+    ``jax.vmap`` and ``jax.grad``. The loss is a sum, not a mean. A result keeps the values that your functions
+    read from closures and globals as they were at the call, except within a ``jax.pure_callback``.
 
     Parameters
     ----------

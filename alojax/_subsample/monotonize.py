@@ -116,7 +116,8 @@ def monotonize(
     select
         ``"holdout"`` scores on a test set. ``"loo"`` scores the bag's exact leave-one-out predictions, and gives up no
         rows; it needs the squared loss with a quadratic penalty or none, and is then the default unless ``steps``,
-        ``blocks``, ``test`` or ``groups`` is given.
+        ``blocks``, ``test`` or ``groups`` is given, or the model standardizes. Unless a ridge removes the peak, it
+        skips subsets of p ± √p rows for p columns, whose residuals can all be small by chance.
     blocks
         Above 1, a risk is the median of the means of so many blocks of rows or groups, which resists outliers. Try 5.
     pilot

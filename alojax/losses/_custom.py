@@ -67,7 +67,8 @@ class Custom(Loss):
     mean
         A JAX function from one row's ``z`` to the mean of ``y``, such as ``jnp.exp``, for ``predict_mean`` and the
         built-in metrics. It may be ``mean(z, shared)``. Without one, the loss's slope shows whether the mean is ``z``,
-        ``exp(z)`` or, for one output, ``sigmoid(z)``.
+        ``exp(z)`` or, for one output, ``sigmoid(z)``. If labels and outputs differ in number, nothing is inferred:
+        ``predict_mean`` gives ``z``, and intervals and ``r2`` are refused.
     """
 
     fn: JaxFunction = eqx.field(converter=as_pytree)

@@ -33,7 +33,8 @@ class Cox(Loss):
     ties
         The rule for events at one time: ``"efron"`` or ``"breslow"``. Under Efron's, each takes the mean of their
         weights, as in R's ``coxph``. ``"efron_counts"`` is Efron's rule where a weight of 2 is a repeated row, and
-        replaces ``"efron"`` in a call with ``frequency=True``. Times that differ only by rounding are tied.
+        replaces ``"efron"`` in a call with ``frequency=True``. Times are tied if they differ by at most 1.5·10⁻⁸ of
+        their size or, if that is less, of their range, so that timestamps stay distinct.
     strata
         Whether ``y`` has a last column that names each row's stratum: numbers or, in a data frame, text too. Each
         stratum has its own baseline hazard, and its rows are compared only with each other.

@@ -39,6 +39,8 @@ class Mcp(FoldedConcave):
 
     Here n is the total weight of the rows, which refits hold fixed, and ``λ = strength / n``. It is not convex. The fit
     is the local minimum that the path from the null model reaches, or that which a ``start`` leads to.
+    `alo` is NaN if that minimum vanishes without some row. With ``frequency=True`` a search ranks the strengths by
+    refits, which is slower, since folds would drop all copies of a row.
 
     Parameters
     ----------
