@@ -77,10 +77,8 @@ def in_dual_form(
     given, features = prepared.given, prepared.coordinates.features
     if features is None:
         l2, columns = _penalized(given), given.design.written_out()
-        matrix, is_kernel = (
-            (columns.T * xp.pad(ratio(1, l2), (0, int(given.intercept)))) @ columns,
-            xp.asarray((l2 > 0).all()),
-        )
+        matrix = (columns.T * xp.pad(ratio(1, l2), (0, int(given.intercept)))) @ columns
+        is_kernel = xp.asarray((l2 > 0).all())
     else:
         matrix = kernel_matrix(features.kernel, features.rows, features.rows)
         is_kernel = xp.array(True) if isinstance(features.kernel, Kernel) else opaque(_is_semidefinite, matrix)

@@ -34,21 +34,12 @@ from .._model.model import loss_of
 from .._model.pooled import pooled_value
 from .._solvers.fit import is_single, mean_of
 from ..losses import Custom
-from .diagnostics import (
-    warn_if_pooling_misleads,
-    warn_if_rounded,
-)
+from .diagnostics import warn_if_pooling_misleads, warn_if_rounded
 from .error_by_metric import error_by, warn_if_doubtful
 from .explanation import summary
 from .interval import MetricSample, risk_interval
 from .observations import recorded
-from .rescoring import (
-    fingerprint_of,
-    identity_of,
-    rescored_variance,
-    scorer_for,
-    variance_of_values,
-)
+from .rescoring import fingerprint_of, identity_of, rescored_variance, scorer_for, variance_of_values
 from .risk_fields import RiskFields
 from .scoring import Scorer
 from .table import has_mean, reads_label, require_means, row_table

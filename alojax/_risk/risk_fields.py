@@ -13,9 +13,7 @@ from .._model.loss import Loss
 from .._solvers.fit import Fit
 from .diagnostics import Diagnostics
 from .observations import Observations
-from .rescoring import (
-    Fingerprint,
-)
+from .rescoring import Fingerprint
 from .variance import VarianceComponents
 
 

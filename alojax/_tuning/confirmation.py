@@ -208,10 +208,8 @@ class _CheckRules:
         found, strongest, weakest = self._nearest_check(side), trials.first.strength, trials.last.strength
         distance = np.nan_to_num(np.abs(np.log10(found.strength / best.strength)), nan=np.inf, posinf=np.inf)
         finest = np.where((weakest < best.strength) & (best.strength < strongest), self._finest, self._spacing)
-        far, steep = (
-            distance > 2.01 * self._spacing,
-            (distance > 1.99 * finest) & (found.cost - best.cost > material / 2),
-        )
+        far = distance > 2.01 * self._spacing
+        steep = (distance > 1.99 * finest) & (found.cost - best.cost > material / 2)
         strengths = best.strength * 10 ** (side * np.where(far, self._spacing, distance / 2))
         if self._given:
             return np.where(doubted & (far | steep), self._nearest_given(strengths, side, found), np.nan)

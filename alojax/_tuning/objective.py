@@ -136,10 +136,8 @@ class Objective:
 
     def with_weights(self, weights: Array) -> "Objective":
         """The objective under other row weights. A pooled metric that takes none is replaced by the loss's own."""
-        estimator, metric = (
-            self.estimator.replace(data=self.data._replace(weights=weights)),
-            unbound(self.estimator.metric),
-        )
+        estimator = self.estimator.replace(data=self.data._replace(weights=weights))
+        metric = unbound(self.estimator.metric)
         if isinstance(metric, Pooled) and not takes_weights(metric):
             estimator = estimator.replace(metric=None)
         return dataclasses.replace(self, estimator=estimator)

@@ -84,10 +84,8 @@ class FromOptax:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise ValueError(f"optimizer is {optimizer!r}, and must be one from optax, such as optax.adam(0.1).")
         self._optimizer, self._objective, self._unit = optax.with_extra_args_support(optimizer), objective, unit
-        position, self._compiled = (
-            as_jax(objective.space.zero()),
-            jax.jit(functools.partial(self._update, _untraceable)),
-        )
+        position = as_jax(objective.space.zero())
+        self._compiled = jax.jit(functools.partial(self._update, _untraceable))
         try:
             self._first = jax.jit(self._optimizer.init)(position)
             self._compiled.trace(position, as_floats(1), position, self._first)

@@ -78,10 +78,8 @@ def _of_path(path: Path) -> _PlottedRisks:
 
 
 def _of_tuned(tuned: Tuned) -> _PlottedRisks:
-    choice, tried = (
-        _MarkedStrength(_NAMES[tuned.rule], _strength_of(tuned.model), bool(tuned.risk.reliable)),
-        tuned.history,
-    )
+    choice = _MarkedStrength(_NAMES[tuned.rule], _strength_of(tuned.model), bool(tuned.risk.reliable))
+    tried = tuned.history
     se = np.nan if tuned.risk.se is None else float(tuned.risk.se)
     return _with_choice(tried["strength"], tried["risk"], choice, float(tuned.risk.value), se)._replace(df=tried["df"])
 

@@ -86,10 +86,8 @@ class LinearALO(BaseEstimator):
         labels = checked[1].toarray() if sparse.issparse(checked[1]) else checked[1]
         # A splitter sees a frame or a series as it was given, since it may read the index.
         strata = events if events is not None else y if is_series(y) or columns_of(y) is not None else labels
-        splits, columns = (
-            as_splits(self.cv, X, strata, groups, events is not None or is_classifier(self)),
-            columns_of(X),
-        )
+        splits = as_splits(self.cv, X, strata, groups, events is not None or is_classifier(self))
+        columns = columns_of(X)
         X, y = rows, labels
         weights, frequency = as_weights(sample_weight, len(y)), bool(self.frequency)
         if groups is not None and np.array_equal(groups, np.arange(len(y))):
