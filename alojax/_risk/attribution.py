@@ -14,7 +14,7 @@ from .._inputs.splits import as_groups
 from .._model.model import Model
 from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
-from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
+from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_fits_unreliable
 
 _COPIES = 4
 """How many arrays of the result's size are held at once: its chunks, their join, and two for estimating its error."""
@@ -77,7 +77,7 @@ def attribution(
         options = Options(exact=True, ties=concrete)
         request = Request(bool(frequency), split and split.sets, tolerance, concrete, options)
         found, outcome = _attribution(inputs, new, request)
-        warn_if_doubtful(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
+        warn_if_fits_unreliable(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
     return found
 
 

@@ -52,7 +52,7 @@ def error_by(risk: RiskFields, metric: BoundMetric) -> Array:
     return error + xp.where(capped, xp.minimum(excess, _MOST_GROWTH * error), excess).astype(error.dtype)
 
 
-def warn_if_doubtful(risk: RiskFields, error: Array) -> None:
+def warn_if_score_unreliable(risk: RiskFields, error: Array) -> None:
     """Warn if a risk is reliable by its own metric, but has too large an ``error`` by another."""
     if not is_traced((risk, error)) and risk.reliable and not error < TOLERATED_ERROR:
         warn(

@@ -374,7 +374,7 @@ def _as_design_rows(prepared: Prepared, X: Array) -> Array:
     return X if prepared.space is None else prepared.space.restrict(X)
 
 
-def warn_if_doubtful(outcome: Outcome, case: Case, tolerance: float | None) -> None:
+def warn_if_fits_unreliable(outcome: Outcome, case: Case, tolerance: float | None) -> None:
     """Say why concrete held-out fits failed, or may be far from exact ones."""
     if is_traced(outcome):
         return

@@ -28,7 +28,7 @@ from .._model.shared import OwnShared
 from .._solvers.diagnosis.case import Case
 from .._solvers.options import Options
 from .conformal import as_level, conformal_rank, quantile, require_enough
-from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_doubtful
+from .held_out_fits import HeldOutFits, Outcome, Request, as_tolerance, backend_to_refit, warn_if_fits_unreliable
 
 _PRECISIONS = dataclasses.replace(POSITIVE, remedy="A new row's precision is the inverse of its relative variance.")
 
@@ -110,7 +110,7 @@ def prediction_interval(
         require_enough(level, shares, bool(frequency), sets)
         request = Request(bool(frequency), sets, tolerance, concrete, Options(exact=sets is not None, ties=concrete))
         ends, outcome = _interval(inputs, new, shares, precisions, np.asarray(level, data.y.dtype), request)
-        warn_if_doubtful(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
+        warn_if_fits_unreliable(outcome, Case(inputs.model, data, columns_of(X)), tolerance)
     return ends
 
 

@@ -35,7 +35,7 @@ from .._model.pooled import pooled_value
 from .._solvers.fit import is_single, mean_of
 from ..losses import Custom
 from .diagnostics import warn_if_pooling_misleads, warn_if_rounded
-from .error_by_metric import error_by, warn_if_doubtful
+from .error_by_metric import error_by, warn_if_score_unreliable
 from .explanation import summary
 from .interval import MetricSample, risk_interval
 from .observations import recorded
@@ -150,7 +150,7 @@ class Risk(RiskFields):
             return _weighted_mean(self.pointwise, self._tested)
         chosen = self._checked(metric)
         if is_single(self):
-            warn_if_doubtful(self, error_by(self, chosen))
+            warn_if_score_unreliable(self, error_by(self, chosen))
         return rescored(self, chosen)
 
     @result_method
@@ -170,7 +170,7 @@ class Risk(RiskFields):
         if name is self._metric and self._variance is not None and isinstance(name, Metric):
             return self
         found = _by_metric(self, chosen, name)
-        warn_if_doubtful(self, found._diagnostics.error)
+        warn_if_score_unreliable(self, found._diagnostics.error)
         return replaced(found, _fingerprint=fingerprint_of(chosen, None, *self._row_shapes()))
 
     def _checked(self, metric: MetricLike) -> BoundMetric:

@@ -51,7 +51,7 @@ class Candidates(NamedTuple):
     train: Callable[[Array, int, int], Member]
 
 
-def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Candidates:
+def zero_step_candidates(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Candidates:
     """The null predictor and the base at each size, trained on rows of the ``pool`` and scored on ``tested``."""
     level = base.constant(pool)
 
@@ -67,18 +67,20 @@ def zero_step(base: Base, pool: Array, sizes: np.ndarray, tested: Array) -> Cand
     return Candidates(first, np.zeros(1, int), np.ones((len(first), 1), bool), predict, train)
 
 
-def left_out(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
+def loo_candidates(base: ModelBase, pool: Array, sizes: np.ndarray) -> Candidates:
     """The zero-step candidates, scored on all rows. A member predicts its own rows by exact leave-one-out."""
-    (_, y, weights, offset), plain = base.data, zero_step(base, pool, sizes, pool)
+    (_, y, weights, offset), plain = base.data, zero_step_candidates(base, pool, sizes, pool)
     terms = weights * (y - offset)
     null = base.model.intercept * (terms.sum() - terms) / (weights.sum() - weights) + offset
     allowed = np.append(True, ~_near_interpolation(base, sizes))[:, None]
     return plain._replace(allowed=allowed, predict=lambda orders: _with_null(null, base.held_out(orders, sizes)))
 
 
-def one_step(base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.ndarray, tested: Array) -> Candidates:
+def one_step_candidates(
+    base: Base, X: Array, pool: Array, sizes: np.ndarray, second: np.ndarray, tested: Array
+) -> Candidates:
     """Each zero-step candidate with a correction of each ``second`` size, if the two subsets can be disjoint."""
-    plain, second = zero_step(base, pool, sizes, xp.arange(len(X))), np.append(0, second)
+    plain, second = zero_step_candidates(base, pool, sizes, xp.arange(len(X))), np.append(0, second)
     correction = Correction(base.data._replace(X=X), base.model.intercept if isinstance(base, ModelBase) else True)
 
     def corrected(first: Array, order: Array) -> Array:

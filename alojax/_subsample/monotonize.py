@@ -23,7 +23,7 @@ from .._solvers.fit import Fit, in_kernel_terms, warn_if_failed
 from .bag import extrapolated, orders, score_bag
 from .base import Base, Member, Predict, ballots, elected
 from .boxes import as_base
-from .candidates import Candidates, left_out, one_step, zero_step
+from .candidates import Candidates, loo_candidates, one_step_candidates, zero_step_candidates
 from .curve import Curve, as_curve, extrapolates
 from .models import ModelBase
 from .sizes import as_sizes, default_sizes, require_room, train_and_test_rows, usual_test_size
@@ -159,12 +159,12 @@ def monotonize(
 
     if steps:
         columns = xp.asarray(*to_working_precision(X=as_matrix(X))) if is_estimator(model) else base.data.X
-        candidates = one_step(base, columns, pool, wanted, second, tested)
+        candidates = one_step_candidates(base, columns, pool, wanted, second, tested)
     elif select == "loo":
         assert isinstance(base, ModelBase)
-        candidates = left_out(base, pool, wanted)
+        candidates = loo_candidates(base, pool, wanted)
     else:
-        candidates = zero_step(base, pool, wanted, tested)
+        candidates = zero_step_candidates(base, pool, wanted, tested)
 
     # Leave-one-out risks are correlated, so the plain standard error would be too small.
     uncertainty = select != "loo" and scored == bags

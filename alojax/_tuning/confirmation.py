@@ -13,7 +13,7 @@ import numpy as np
 from .._model.metric import size_of
 from .curves import Trials
 from .search import Search
-from .stopping import least_strength
+from .stopping import weakest_strength
 
 _UNDERSTATED, _STEADY_ROWS = 0.75, 400
 """Under a smooth loss, ALO's error changes smoothly with the strength if the penalty is smooth too, or on over so many
@@ -118,7 +118,7 @@ class _CheckRules:
     def __init__(self, choice: Choice, index: np.ndarray) -> None:
         search, traits = choice.search, choice.search.traits
         self._traits, self._given, self._start = traits, search.given, search.landmarks.start[index]
-        self._least = least_strength(search.landmarks)[index]
+        self._least = weakest_strength(search.landmarks)[index]
         self._trials = trials = search.trials.take(index)
         self._place, self._scale = trials.place_of(choice.strength[index]), choice.scale[index]
         self._best, self._material = trials.at(self._place), (choice.tolerance or 0) * self._scale

@@ -31,7 +31,7 @@ def is_level(a: np.ndarray, b: np.ndarray, trials: Trials, traits: Traits) -> np
     return np.abs(a - b) <= by_precision(1e-6, 1e-4) * size
 
 
-def least_strength(marks: Landmarks) -> np.ndarray:
+def weakest_strength(marks: Landmarks) -> np.ndarray:
     """The weakest strength that is ever tried. Without one, the risk of separable classes could fall for ever."""
     return marks.weak * by_precision(1e-10, 1e-4)
 
@@ -48,7 +48,7 @@ class WeakEnd:
     def verdicts(self) -> tuple[np.ndarray, np.ndarray]:
         """Two masks: the problems whose walk ends, and those whose walk ends unless the score test finds a signal."""
         traits, last = self._traits, self._last
-        ends = (last.strength < least_strength(self._marks)) | self._has_failed()
+        ends = (last.strength < weakest_strength(self._marks)) | self._has_failed()
         not_falling = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
         if not not_falling.any():
             return ends, not_falling

@@ -29,7 +29,7 @@ from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
 from .._model.model import Over, loss_of
 from .._tuning.one_se import Rule, require_rule
-from ._choice import Selection, Strengths, choose
+from ._choice import Selection, Strengths, choose_model
 from ._sample import TrainingData, as_splits
 from ._scoring import metric_of
 
@@ -111,7 +111,7 @@ class LinearALO(BaseEstimator):
         if over is None and (models[0].penalty is None or not models[0].penalty.has_strength):
             over = False
         models = [following_columns(model, sample.columns) for model in models]
-        return self._record(choose(models, sample, self._metric(loss_of(models[0]).link), strengths, over))
+        return self._record(choose_model(models, sample, self._metric(loss_of(models[0]).link), strengths, over))
 
     def _record(self, choice: Selection) -> Selection:
         """Set the fitted attributes."""

@@ -81,7 +81,7 @@ def l1_ratio_of(model: Model) -> float:
     return float(getattr(mix, "l1_ratio", isinstance(mix, penalties.Lasso)))
 
 
-def as_strengths(name: str, values: Numbers | None, convert: Callable[[np.ndarray], np.ndarray]) -> Strengths:
+def strengths_of_grid(name: str, values: Numbers | None, convert: Callable[[np.ndarray], np.ndarray]) -> Strengths:
     """Check a grid such as ``alphas``. Listed values are converted to strengths, and sorted largest first."""
     if values is None or (isinstance(values, int | np.integer) and values > 0):
         return values
@@ -105,7 +105,7 @@ def on_grid(values: Any, grid: Numbers | None) -> Any:
     return members[np.searchsorted(midpoints, values, side="right")]
 
 
-def choose(
+def choose_model(
     models: Sequence[Model],
     sample: TrainingData,
     metric: HeldMetric,
@@ -196,7 +196,10 @@ def path(
     groups: ArrayLike | None,
     offset: Numbers | None,
 ) -> tuple[Path, Risk]:
-    """`alojax.path`, and the risk of its best strength, whose held-out predictions a `Path` does not keep."""
+    """`alojax.path`, which also returns the `Risk` of the best strength, for its held-out predictions.
+
+    It must have this name, by which `entry_point` estimates the cost of the call.
+    """
     by_row = {"weights": weights, "frequency": frequency, "groups": groups, "offset": offset}
     wanted = strengths if isinstance(strengths, np.ndarray) else int(strengths)
     return path_and_best_risk(model, X, y, wanted, as_estimator(estimator, X, y, tol, metric=metric, **by_row), True)

@@ -1,6 +1,6 @@
 """Class weights as part of the loss, so that they weigh the fit and not the risk."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
@@ -10,8 +10,12 @@ from .._backend.arrays import Array, xp
 from .._data.domain import Domain, as_leaf
 from .._data.stored import replaced
 from .._data.types import JaxFunction
-from .._model.links import Link
 from .._model.loss import Loss
+
+
+def _of_plain(name: str) -> Any:
+    """A property that reads the attribute of this name from the loss without class weights."""
+    return property(lambda self: getattr(self._loss, name))
 
 
 class ClassWeighted(Loss):
@@ -24,37 +28,14 @@ class ClassWeighted(Loss):
     def _loss(self) -> Loss:
         return self.plain if isinstance(self.plain, Loss) else losses.Custom(self.plain)
 
-    @property
-    def shift_invariant(self) -> bool:  # type: ignore[override]
-        return self._loss.shift_invariant
-
-    @property
-    def intercept(self) -> bool | None:  # type: ignore[override]
-        return self._loss.intercept
-
-    @property
-    def link(self) -> Link:
-        return self._loss.link
-
-    @property
-    def kinked(self) -> bool:
-        return self._loss.kinked
-
-    @property
-    def piecewise_linear(self) -> bool:
-        return self._loss.piecewise_linear
-
-    @property
-    def supplied_prox(self) -> bool:
-        return self._loss.supplied_prox
-
-    @property
-    def outputs(self) -> int | None:
-        return self._loss.outputs
-
-    @property
-    def categorical(self) -> bool:
-        return self._loss.categorical
+    shift_invariant = _of_plain("shift_invariant")
+    intercept = _of_plain("intercept")
+    link = _of_plain("link")
+    kinked = _of_plain("kinked")
+    piecewise_linear = _of_plain("piecewise_linear")
+    supplied_prox = _of_plain("supplied_prox")
+    outputs = _of_plain("outputs")
+    categorical = _of_plain("categorical")
 
     def __call__(self, y: Array, z: Array, *shared: Array) -> Array:
         return self._factor(y) * self._loss(y, z, *shared)

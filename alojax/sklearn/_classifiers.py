@@ -28,7 +28,7 @@ from .._model.model import Over, loss_of
 from .._model.shared import CumulativeLogit
 from ..penalties._base import Penalty
 from ._base import LinearALO
-from ._choice import Selection, as_strengths, elastic_nets, l1_ratio_of, on_grid
+from ._choice import Selection, elastic_nets, l1_ratio_of, on_grid, strengths_of_grid
 from ._sample import TrainingData
 from ._scoring import PredictedClasses
 
@@ -225,8 +225,8 @@ class LogisticRegressionALO(Classifier):
         if self.alphas is not None and self.Cs is not None:
             raise ValueError("alphas and Cs are both given, and each is the inverse of the other. Give one.")
         sample = self._coded(self._sample(X, y, sample_weight, groups), self.class_weight)
-        strengths = as_strengths("Cs", self.Cs, np.reciprocal)
-        strengths = as_strengths("alphas", self.alphas, np.positive) if strengths is None else strengths
+        strengths = strengths_of_grid("Cs", self.Cs, np.reciprocal)
+        strengths = strengths_of_grid("alphas", self.alphas, np.positive) if strengths is None else strengths
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratios", self.l1_ratios)
             models = [Model(self._logistic_loss(), mix, intercept=self.fit_intercept) for mix in mixes]

@@ -1,5 +1,6 @@
 """`alojax.monotonize` as a scikit-learn regressor."""
 
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 import jax
@@ -20,6 +21,7 @@ from ._base import frozen_link, means_of, needs_positive_labels, signed_score
 from ._scoring import PredictedValues, metric_of
 
 
+@dataclass(repr=False, eq=False)
 class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
     """A bag of a regressor's clones, each trained on a subset of the size that predicts best.
 
@@ -45,22 +47,16 @@ class MonotonizedRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator):
         The `alojax.Curve` that the choice was made on, for `alojax.plot.learning_curve`. Its best risk is optimistic.
     """
 
-    _link: Link = Identity()
-
-    def __init__(
-        self,
-        estimator: SklearnEstimator | Model | None = None,
-        *,
-        steps: int = 0,
-        bags: int = 10,
-        blocks: int = 1,
-        sizes: ArrayLike | None = None,
-        test: Numbers | None = None,
-        scoring: str | MetricLike | None = None,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.estimator, self.steps, self.bags, self.blocks = estimator, steps, bags, blocks
-        self.sizes, self.test, self.scoring, self.random_state = sizes, test, scoring, random_state
+    estimator: SklearnEstimator | Model | None = None
+    _: KW_ONLY
+    steps: int = 0
+    bags: int = 10
+    blocks: int = 1
+    sizes: ArrayLike | None = None
+    test: Numbers | None = None
+    scoring: str | MetricLike | None = None
+    random_state: int | np.random.RandomState | None = 0
+    _link: Link = field(default=Identity(), init=False)
 
     def __sklearn_tags__(self) -> Tags:
         tags, base = super().__sklearn_tags__(), self._base()

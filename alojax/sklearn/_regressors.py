@@ -25,7 +25,7 @@ from .._model.shared import OwnShared
 from .._model.survival_labels import stratum_names
 from ..penalties._base import Penalty
 from ._base import LinearALO, frozen_link, means_of, needs_positive_labels
-from ._choice import as_strengths, choose_per_target, elastic_nets, l1_ratio_of, on_grid
+from ._choice import choose_per_target, elastic_nets, l1_ratio_of, on_grid, strengths_of_grid
 from ._scoring import PredictedValues, metric_of
 
 
@@ -63,7 +63,7 @@ class _SquaredLossRegressor(_Regressor):
         sample = sample._replace(rescale=not ridge)
         scale = 1.0 if ridge else float(sample.weights.sum())
         grid = [self.alphas] if ridge and np.isscalar(self.alphas) else self.alphas
-        strengths = as_strengths("alphas", grid, lambda alphas: scale * alphas)
+        strengths = strengths_of_grid("alphas", grid, lambda alphas: scale * alphas)
         with jax.enable_x64(True):
             mixes = elastic_nets("l1_ratio", getattr(self, "l1_ratio", not ridge))
             mixes = mixes if self.bands is None else [penalties.Ridge(groups=self.bands)]

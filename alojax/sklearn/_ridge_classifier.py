@@ -21,7 +21,7 @@ from .._data.domain import NONNEGATIVE
 from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._model.links import Link
 from .._model.metric import HeldMetric
-from ._choice import as_strengths
+from ._choice import strengths_of_grid
 from ._classifiers import Classifier
 
 
@@ -96,7 +96,7 @@ class RidgeClassifierALO(Classifier):
             self.classes_ = np.arange(labels.shape[1])
         else:
             sample = self._coded(sample, None)
-        strengths = as_strengths("alphas", [self.alphas] if np.isscalar(self.alphas) else self.alphas, np.positive)
+        strengths = strengths_of_grid("alphas", [self.alphas] if np.isscalar(self.alphas) else self.alphas, np.positive)
         with jax.enable_x64(True):
             model = Model(losses.Squared(), penalties.Ridge(), intercept=self.fit_intercept)
             choice = self._choose([model], sample._replace(y=self._signs(sample.y)), strengths)
