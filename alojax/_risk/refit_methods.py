@@ -78,7 +78,7 @@ def shortcut_for(refits: Refits) -> Shortcut | None:
 
 
 def are_cheap(refits: Refits) -> bool:
-    return any(method.cheap and method.applies(refits) for method in METHODS)
+    return refits.unscaled is None and any(method.cheap and method.applies(refits) for method in METHODS)
 
 
 def _by_continuation(refits: Refits) -> Shortcut:

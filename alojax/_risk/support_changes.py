@@ -1,10 +1,14 @@
-"""What ALO misses under an ℓ1 penalty if X is sparse: leaving out a row drops some of its columns, and admits others.
+"""What ALO misses if X is sparse: leaving out a row drops some of its columns, admits others, and changes their scales.
 
-ALO holds the support fixed. With few nonzeros in a column one row may be all that keeps it in, and ALO's step then
-carries its coefficient through 0. Here each column of the row is instead soft-thresholded, as if the columns of a row
-met nowhere else. That is the cavity method, or belief propagation (Mézard and Montanari 2009), and takes a few passes
-over the nonzeros. It only says what share of ALO's step is kept, so correlated columns still count through the
-leverage. Host only.
+ALO holds the support and the scales fixed. With few nonzeros in a column one row may be all that keeps it in, or hold
+much of its variance. Here each column j of a row i is instead minimized over alone, as if the row's columns shared no
+other row. That is the cavity method, or belief propagation (Mézard and Montanari 2009). The coefficient becomes
+
+    soft(cⱼθⱼ − ∇ⱼ + xᵢⱼgᵢ, r·l1ⱼ) / (cⱼ + (r² − 1)·l2ⱼ),
+
+where ∇ is the gradient of the smooth part, cⱼ the column's curvature without the row, and r the ratio of its scale
+without the row to that with it. This takes a few passes over the nonzeros. At r = 1 it only gives the share of ALO's
+step that is kept, so correlated columns still count through the leverage. Host only.
 """
 
 from typing import NamedTuple
@@ -13,12 +17,13 @@ import numpy as np
 
 from .._backend.arrays import Array, ratio
 from .._backend.precision import eps
-from .._solvers.l1.active_set import support_of
 from .._solvers.problem import Problem
-from ..penalties._forms import L1
+from ..penalties._forms import L1, Diagonal
 from .rows import Rows
 
 _SWEEPS = 4
+_CONSTANT = 1e-9
+"""A column is constant without a row that leaves less than this share of its variance."""
 _ALONE = 9
 """A row whose leverage is over 0.9, which is these odds, holds a column nearly alone. ALO's step then says little."""
 
@@ -40,38 +45,56 @@ class SupportChanges(NamedTuple):
         return rows._replace(predictions=fitted + self.of(rows.predictions - fitted), replicates=replicates)
 
 
-def support_changes(problem: Problem, theta: Array, fraction: Array) -> SupportChanges:
-    """At a solution. They are none unless the penalty is ℓ1 and the design is sparse."""
+def support_changes(problem: Problem, theta: Array, fraction: Array, own_scales: bool = False) -> SupportChanges:
+    """At a solution. They are none unless the design is sparse, and the penalty is ℓ1 or refits have ``own_scales``."""
     design, form, count = problem.design, problem.form, problem.design.rows
-    if not isinstance(form, L1) or not design.is_sparse:
+    if not design.is_sparse or not (isinstance(form, L1) or own_scales):
         return SupportChanges(np.ones(count), np.zeros(count))
+    ridge = form.rest if isinstance(form, L1) else form
+    assert isinstance(ridge, Diagonal)
+    l2 = np.asarray(problem.strength * ridge.l2)
+    l1 = problem.strength * form.l1 if isinstance(form, L1) else np.zeros(design.size)
     _, g, d = problem.terms(problem.predict(theta))
-    l1, l2, d = problem.strength * form.l1, problem.strength * form.rest.l2, np.maximum(d, 0)
-    active, gradient = support_of(problem, theta), problem.transposed_times(g)
-    # An inactive column can enter only through an entry that closes the gap to its bound.
-    entries = design.entries_above(np.where(active, 0, (l1 - np.abs(gradient)) / np.abs(g).max()))
+    d, active, gradient = np.maximum(d, 0), (theta != 0) | (l1 == 0), problem.transposed_times(g)
+    # At fixed scales, an inactive column can enter only through an entry that closes the gap to its bound.
+    entries = design.entries_above(np.where(active | own_scales, 0, (l1 - np.abs(gradient)) / np.abs(g).max()))
+    ratios = _scale_ratios(problem, fraction, *entries) if own_scales else np.ones(len(entries[0]))
     inside = active[entries[1]]
 
+    def minimum(columns: np.ndarray, pull: Array, curvatures: Array, r: Array | float) -> Array:
+        bounds = r * l1[columns]
+        return ratio(pull - np.clip(pull, -bounds, bounds), curvatures + (r**2 - 1) * l2[columns])
+
     rows, columns, x = (each[inside] for each in entries)
-    curvatures, odds = _cavity_curvatures(rows, columns, d[rows] * x**2, np.asarray(l2), count)
+    curvatures, odds = _cavity_curvatures(rows, columns, d[rows] * x**2, l2, count)
     force = fraction * g / (1 + (1 - fraction) * odds)  # the row's remaining weight adds curvature
-    linear, signs = x * force[rows] / curvatures, np.sign(theta)[columns]
-    overshoot = -signs * (theta[columns] + linear)
-    beyond = np.maximum(overshoot - 2 * l1[columns] / curvatures, 0)  # soft thresholding at 0
-    moves = np.where(overshoot > 0, -signs * beyond - theta[columns], linear)
-    whole, stopped = np.bincount(rows, x * linear, count), np.bincount(rows, x * moves, count)
+    pull = curvatures * theta[columns] + (l1 * np.sign(theta))[columns] + x * force[rows]
+    at_fixed_scales = minimum(columns, pull, curvatures, 1.0)
+    whole = np.bincount(rows, x**2 * force[rows] / curvatures, count)
+    stopped = np.bincount(rows, x * (at_fixed_scales - theta[columns]), count)
+    extra = np.bincount(rows, x * (minimum(columns, pull, curvatures, ratios[inside]) - at_fixed_scales), count)
+    if not isinstance(form, L1):
+        return SupportChanges(np.ones(count), extra)
     # A row that alone determines a free coefficient has no held-out prediction, and ALO says so.
     undetermined = np.bincount(rows, (l1 + l2 == 0)[columns] * d[rows] * x**2 / curvatures, count) > _ALONE
     alone = (odds > _ALONE) & (fraction == 1) & ~undetermined
 
     rows, columns, x = (each[~inside] for each in entries)
-    pushed, resistance = gradient[columns] - x * force[rows], d / (1 + odds)
+    pull, resistance = x * force[rows] - gradient[columns], d / (1 + odds)
     squares = design.squares(resistance)[columns]
     curvatures = np.maximum(squares - resistance[rows] * x**2, eps() ** 0.5 * squares) + l2[columns]
-    entered = np.bincount(rows, -x * ratio(pushed - np.clip(pushed, -l1[columns], l1[columns]), curvatures), count)
+    extra = extra + np.bincount(rows, x * minimum(columns, pull, curvatures, ratios[~inside]), count)
 
     share = np.where(whole != 0, stopped / whole, 1)
-    return SupportChanges(np.where(alone, 0, share), np.where(alone, stopped, 0) + entered)
+    return SupportChanges(np.where(alone, 0, share), np.where(alone, stopped, 0) + extra)
+
+
+def _scale_ratios(problem: Problem, fraction: Array, rows: Array, columns: Array, x: Array) -> np.ndarray:
+    """For each entry of a design of unit variances, r. It is 1 if the column is constant without the row."""
+    shares = problem.weights / problem.weights.sum()
+    leaving, centred = (fraction * shares)[rows], x - problem.design.transposed_times(shares)[columns]
+    variances = (1 - leaving * centred**2 / (1 - leaving)) / (1 - leaving)
+    return np.sqrt(np.where(variances > _CONSTANT, variances, 1))
 
 
 def _cavity_curvatures(

@@ -12,6 +12,7 @@ from .._risk.calibration import Calibration
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.leave_out import leave_out
 from .._risk.priority import error_scale
+from .._risk.refit import Refits
 from .._risk.refit_methods import are_cheap
 from .._risk.refitter import TooCostly
 from .._risk.rows import Rows
@@ -34,17 +35,29 @@ class MatrixFreeReview(SweepReview):
     ----------
     corrects
         Whether to allow for `support_changes`, or to give plain ALO.
+    own_scales
+        Whether those changes and the sampled refits are at each refit's own ``scales``, so that no other loop follows.
     """
 
     def __init__(
-        self, sweep: NewtonSweep, scorer: Scorer, entry: Entry, fit: Fit, corrects: bool, scales: Scales | None = None
+        self,
+        sweep: NewtonSweep,
+        scorer: Scorer,
+        entry: Entry,
+        fit: Fit,
+        corrects: bool,
+        scales: Scales | None,
+        own_scales: bool,
     ) -> None:
-        super().__init__(sweep, scorer, entry, fit, scales)
+        super().__init__(sweep, scorer, entry, fit, None if own_scales else scales)
+        self._own_scales = scales if own_scales else None
+        if own_scales:
+            self._step_error = None  # even for least squares
         self._options = Options(probing=sweep.options.probing._replace(rough=False))
         self._plain, self._rough = self._rows, self._rows.replicates is not None
         self._changes = SupportChanges(np.ones(len(scorer.y)), np.zeros(len(scorer.y)))
         if corrects:
-            self._changes = support_changes(self._problem, self._batch.theta, scorer.fraction)
+            self._changes = support_changes(self._problem, self._batch.theta, scorer.fraction, own_scales)
         self._rows = self._changes.applied(self._plain)
 
     def repair_if_cheap(self) -> None:
@@ -54,7 +67,7 @@ class MatrixFreeReview(SweepReview):
 
     def _check_step(self, tolerance: float, loses: Loses | None) -> bool:
         trusted = tolerance if are_cheap(self._refits) else tolerated_estimate(tolerance)
-        doubted = np.isnan(self._rows.predictions).any() or self._change > trusted
+        doubted = np.isnan(self._rows.predictions).any() or self._change > trusted or self._own_scales is not None
         if doubted or (self._error > trusted and not self._loses(loses, self._rows, self._error)):
             self._calibrate(tolerance, loses, budgeted=False)
         return self._error > trusted and self._loses(loses, self._rows, self._error)
@@ -91,6 +104,11 @@ class MatrixFreeReview(SweepReview):
         if replicates is not None:
             value = float(without_noise(scorer.risks(replicates.predictions), int(replicates.probes))[0])
         return loses(value, error * float(size_of(sign * value, sign)))
+
+    def _make_refits(self) -> Refits:
+        if self._own_scales is None:
+            return super()._make_refits()
+        return self._own_scales.refits(self._entry.strength, self._fit, self._rows.predictions)
 
     def _start(self) -> Start:
         return Start(self._batch.theta, np.array(False), None if self._local.support else self._local.factor)

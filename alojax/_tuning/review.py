@@ -21,7 +21,7 @@ from .._risk.covariance import CovarianceTerms, Detail, at_full_fit
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.error import error_of
 from .._risk.priority import likelihood_scale
-from .._risk.refit import Refits
+from .._risk.refit import Refits, Unscaled
 from .._risk.refitter import Refitter, TooCostly
 from .._risk.repair import RefitLoop, Repair
 from .._risk.rescaling import Leak, Rescaling
@@ -159,6 +159,10 @@ class Scales:
     def loop(self, strength: float, fit: Fit, predictions: Array) -> Rescaling:
         model = with_strength(self._model, strength)
         return Rescaling(model, self._data, self._scorer, self._sets, fit.coef, predictions, self._leak)
+
+    def refits(self, strength: float, fit: Fit, predictions: Array) -> Refits:
+        unscaled = Unscaled(with_strength(self._model, strength), self._data, fit.coef)
+        return self._leak.refits(unscaled, self._sets, self._scorer.fraction, predictions)
 
     def error(self, strength: float, loop: Rescaling) -> float:
         """The relative error that an unused loop would correct.
@@ -306,6 +310,9 @@ class SweepReview:
 
     @functools.cached_property
     def _refits(self) -> Refits:
+        return self._make_refits()
+
+    def _make_refits(self) -> Refits:
         return Refits(self._problem, self._start(), single_rows(len(self._scorer.y)), self._scorer.fraction)
 
     def _start(self) -> Start:

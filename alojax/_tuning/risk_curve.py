@@ -125,7 +125,13 @@ class RiskCurve:
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
         self.is_matrix_free = is_matrix_free(self.problem, options)
         self._sweep = sweep_for(self._general)
-        self._sweep_scores = SweepScores(self.problem, self._scorer, self.tolerance is not None, self.is_matrix_free)
+        # In a large sparse X most rows hold much of some variance. They are too many to refit, so ALO allows for that.
+        self._own_scales = bool(
+            self._scales and self.tolerance and self.is_matrix_free and self.problem.design.is_sparse
+        )
+        self._sweep_scores = SweepScores(
+            self.problem, self._scorer, self.tolerance is not None, self.is_matrix_free, self._own_scales
+        )
         self._batch = self._sweep.batch if self._swept else 1
         self.partial: set[float] = set()
         self._singles, self._searched_df = 0, list[float]()
@@ -295,7 +301,9 @@ class RiskCurve:
             return EstimatorReview(self._estimator, self._at(entry.strength), entry.risk)
         fit = entry.fits()
         if self.is_matrix_free and fit.status == Status.OK:
-            return MatrixFreeReview(self._general, self._scorer, entry, fit, self.tolerance is not None, self._scales)
+            return MatrixFreeReview(
+                self._general, self._scorer, entry, fit, self.tolerance is not None, self._scales, self._own_scales
+            )
         return SweepReview(self._general, self._scorer, entry, fit, self._scales, self._most_refits(entry))
 
     def _most_refits(self, entry: Entry) -> float:

@@ -229,8 +229,9 @@ def _distance(a: float, b: float) -> float:
 class SweepScores:
     """For one problem, whose choice may be ``checked`` by refits afterwards."""
 
-    def __init__(self, problem: Problem, scorer: Scorer, checked: bool, is_matrix_free: bool) -> None:
+    def __init__(self, problem: Problem, scorer: Scorer, checked: bool, is_matrix_free: bool, own_scales: bool) -> None:
         self._problem, self._scorer, self._checked, self._is_matrix_free = problem, scorer, checked, is_matrix_free
+        self._own_scales = own_scales
         self._carried: tuple[float, np.ndarray] | None = None
 
     def of(self, solved: SolvedStrengths, strengths: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, list[bool]]:
@@ -256,7 +257,9 @@ class SweepScores:
             return rows, partial
         if self._is_matrix_free and solved.batch.status[0] == Status.OK:
             problem = self._problem.replace(strength=as_floats(strengths[0]))
-            rows = support_changes(problem, solved.batch.theta[0], self._scorer.fraction).applied(rows)
+            rows = support_changes(problem, solved.batch.theta[0], self._scorer.fraction, self._own_scales).applied(
+                rows
+            )
         predictions, leverage = np.array(rows.predictions), np.array(rows.leverage)
         for slot, own in enumerate(predictions[: solved.size]):
             unknown = np.isnan(row_sums(own))

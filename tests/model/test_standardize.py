@@ -84,6 +84,21 @@ def test_a_large_sparse_matrix_gives_what_its_array_does():
     assert found[0].value == approx(float(found[1].value)) and found[0].fit.coef[1] > 0
 
 
+def test_a_search_on_a_large_sparse_matrix_allows_for_the_scales_and_refits_a_sample():
+    rng, (rows, columns) = np.random.default_rng(0), (200, 5300)
+    matrix = sparse.random_array((rows, 100), density=0.06, rng=rng, data_sampler=rng.standard_normal)
+    labels = matrix @ (rng.normal(size=100) * (np.arange(100) < 30)) + rng.normal(size=rows) / 2
+    padded = sparse.hstack([matrix, sparse.csr_array((rows, columns - 100))], format="csr")  # so that it stays sparse
+    best = aj.tune(standard(penalties.Lasso()), padded, labels, estimator=partial(aj.alo, probes=500))
+    dense = matrix.toarray()
+    exact = aj.loo(best.model, dense, labels, uncertainty=False)
+    assert best.risk.reliable and float(best.risk.value) == approx(float(exact.value), rel=0.02)
+    at_shared_scales = aj.loo(aj.Model(losses.Squared(), best.model.penalty), dense / dense.std(axis=0), labels)
+    errors = [np.asarray(each.predictions - exact.predictions) for each in (best.risk, at_shared_scales)]
+    stepped = ~np.asarray(best.risk.refitted)
+    assert stepped.sum() >= 72 and np.linalg.norm(errors[0][stepped]) < 0.7 * np.linalg.norm(errors[1][stepped])
+
+
 def test_searches_do_not_depend_on_units():
     model, plain = standard(penalties.Lasso()), aj.Model(losses.Squared(), penalties.Lasso())
     ours, theirs = aj.tune(model, X, y), aj.tune(plain, X / X.std(axis=0), y)
