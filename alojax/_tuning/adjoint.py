@@ -107,7 +107,7 @@ def _by_leaf(
         gradient = replaced(gradient, loss=_by_loss(local, adjoints))
     if model.penalty is not None and varies(model.penalty):
         by_matrix = _by_penalty_matrix(prepared, local, adjoints)
-        gradient = replaced(gradient, penalty=_by_penalty(model.penalty, by_matrix, prepared.given.intercept))
+        gradient = replaced(gradient, penalty=by_penalty(model.penalty, by_matrix, prepared.given.intercept))
     if varies(model.kernel):
         features = prepared.coordinates.features
         assert features is not None
@@ -151,8 +151,8 @@ def _slack(local: LocalModel, fraction: Array) -> Array:
         directions = local.factor.unwhiten(local.whiten(index)[:, 0])
         squares = problem.shift(directions) ** 2
         squares[np.arange(len(index)), index] *= 1 - fraction[index]
-        by_penalty = np.vecdot(problem.form.hessian_times(local.theta, directions), directions)
-        slack[index] = (squares @ local.d + problem.strength * by_penalty) / q[index]
+        of_penalty = np.vecdot(problem.form.hessian_times(local.theta, directions), directions)
+        slack[index] = (squares @ local.d + problem.strength * of_penalty) / q[index]
     return slack
 
 
@@ -176,7 +176,7 @@ def _adjoints(local: LocalModel, f: Array, slack: Array, rows: Rows, s: Array, n
     if needs_b or not problem.loss.quadratic:
         b = c * shift - np.concatenate([np.vecdot(white @ M, white) for white in map(whitened, chunks)])
     if not problem.loss.quadratic:
-        third = over_rows(_third_derivative, problem.loss, problem.y, _counted(local), axes=(problem.y.ndim - 1, 0))
+        third = over_rows(third_derivative, problem.loss, problem.y, _counted(local), axes=(problem.y.ndim - 1, 0))
         u += b * problem.weights * third
     return _Adjoints(a, b, c, u, M, local.step_for(u))
 
@@ -195,7 +195,7 @@ def _derivatives(loss: Loss, y: Array, z: Array) -> tuple[Array, Array]:
     return jax.jvp(lambda z: jax.grad(loss, 1)(y, z), (z,), (jnp.ones_like(z),))
 
 
-def _third_derivative(loss: Loss, y: Array, z: Array) -> Array:
+def third_derivative(loss: Loss, y: Array, z: Array) -> Array:
     return jax.grad(lambda z: _derivatives(loss, y, z)[1])(z)
 
 
@@ -234,7 +234,7 @@ def _by_penalty_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoint
     return diagonal
 
 
-def _by_penalty(penalty: Penalty, by_matrix: Array, intercept: bool) -> Penalty:
+def by_penalty(penalty: Penalty, by_matrix: Array, intercept: bool) -> Penalty:
     """The gradient in a quadratic penalty's leaves, from that in its matrix or in the diagonal of its matrix."""
     columns = len(by_matrix) - intercept
     diagonal = by_matrix if by_matrix.ndim == 1 else np.diagonal(by_matrix)
@@ -243,7 +243,7 @@ def _by_penalty(penalty: Penalty, by_matrix: Array, intercept: bool) -> Penalty:
     gradient = replaced(penalty, strength=np.asarray(by_strength))
     if isinstance(penalty, Sum):
         scaled = penalty.strength * by_matrix
-        return replaced(gradient, parts=tuple(_by_penalty(part, scaled, intercept) for part in penalty.parts))
+        return replaced(gradient, parts=tuple(by_penalty(part, scaled, intercept) for part in penalty.parts))
     if isinstance(penalty, Quadratic):
         return replaced(gradient, matrix=penalty.strength * by_matrix[penalty.block])
     assert isinstance(penalty, Ridge)

@@ -1,14 +1,13 @@
 """Gradient descent on the risk from the host, so that each fit starts from the last and a failed step is shortened."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from .._backend.progress import progress
-from .objective import Objective, Trial, TrialWithSlope
+from .objective import Trial, TrialWithSlope
 from .optimizers import Lbfgs, Optimizer
-from .space import REACH
+from .requests import Asking, SlopeRequest
+from .space import REACH, Space
 
 _LONGEST_STEP, _SHORTEST_STEP = 1.5, 1e-3
 _GAIN = 1e-5
@@ -25,43 +24,41 @@ _SMOOTHING = 0.3
 
 
 def descend(
-    objective: Objective, start: np.ndarray, optimizer: Optimizer | None, steps: int
-) -> tuple[list[Trial], bool]:
+    space: Space, start: np.ndarray, optimizer: Optimizer | None, steps: int
+) -> Asking[tuple[list[Trial], bool]]:
     """The trials, and whether they stopped gaining. With no optimizer, L-BFGS takes only descent steps."""
     strict, window = optimizer is None, 3 if optimizer is None else 25
-    run, method = Descent(objective, start), optimizer or Lbfgs()
+    run, method = Descent(space, (yield SlopeRequest(start))), optimizer or Lbfgs()
     if not run.has_slope:
         return run.trials, True
 
     lows, gain, forgets = [run.here.trial.cost], _GAIN * len(start) ** 0.5, True
-    with progress("tune", steps, "steps") as bar:
-        for _ in range(steps):
-            if fresh := forgets:
-                method.reset()
-            slope, step = run.here.slope, method.step(run.here)
-            longest = float(abs(step).max())
-            if longest > _LONGEST_STEP or (strict and fresh and longest > 0):
-                step = step / longest * _LONGEST_STEP
-            moved = run.advance(step, strict)
-            # L-BFGS keeps only steps over which the risk curved upward. After any other, its memory is out of date.
-            stalls = (strict or longest < _SHORTEST_STEP) and (run.here.slope - slope) @ step <= 0
-            forgets = not moved or (stalls and method.is_quasi_newton)
-            lows.append(min(lows[-1], run.here.trial.cost))
-            if (fresh and not moved) or (len(lows) > window and lows[-window - 1] - lows[-1] <= gain * abs(lows[-1])):
-                if run.retreat(lows[-1] - gain * abs(lows[-1])):
-                    forgets = True
-                # An optimizer may be warming up or accumulating gradients, so short steps do not show a minimum.
-                elif strict or not moved or not run.can_descend(lows[-1] - _SURE_GAIN * abs(lows[-1])):
-                    return run.trials, True
-                lows = [run.here.trial.cost]
-            bar.update()
+    for _ in range(steps):
+        if fresh := forgets:
+            method.reset()
+        slope, step = run.here.slope, method.step(run.here)
+        longest = float(abs(step).max())
+        if longest > _LONGEST_STEP or (strict and fresh and longest > 0):
+            step = step / longest * _LONGEST_STEP
+        moved = yield from run.advance(step, strict)
+        # L-BFGS keeps only steps over which the risk curved upward. After any other, its memory is out of date.
+        stalls = (strict or longest < _SHORTEST_STEP) and (run.here.slope - slope) @ step <= 0
+        forgets = not moved or (stalls and method.is_quasi_newton)
+        lows.append(least := min(lows[-1], run.here.trial.cost))
+        if (fresh and not moved) or (len(lows) > window and lows[-window - 1] - least <= gain * abs(least)):
+            if (yield from run.retreat(least - gain * abs(least))):
+                forgets = True
+            # An optimizer may be warming up or accumulating gradients, so short steps do not show a minimum.
+            elif strict or not moved or not (yield from run.can_descend(least - _SURE_GAIN * abs(least))):
+                return run.trials, True
+            lows = [run.here.trial.cost]
     return run.trials, False
 
 
 class Descent:
     """Minimizes ``risk(t) + shrinkage · distance(t − start)`` over the position ``t``, with `_distance`.
 
-    The shrinkage is 0 except in `stages`.
+    The shrinkage is 0 except in `next_stage`. The risk is that without the ``absent`` rows.
 
     Attributes
     ----------
@@ -73,74 +70,77 @@ class Descent:
         False if a stage ran out of steps.
     """
 
-    def __init__(self, objective: Objective, start: np.ndarray) -> None:
-        self._objective, self._start, self._shrinkage = objective, start, 0.0
-        self._levels = objective.space.levels()
-        self.here = objective.at(start)
-        self.trials, self.converged = [self.here.trial], True
+    def __init__(self, space: Space, start: TrialWithSlope, absent: np.ndarray | None = None) -> None:
+        self._start, self._absent, self._levels = start.trial.position, absent, space.levels()
+        self.here, self.trials, self.converged = start, [start.trial], True
+        self._method, self._shrinkage = Lbfgs(), 0.0
+        strongest = _FIRST_SHRINKAGE * float(abs(start.slope).max())
+        self._stages = [strongest / _RELAXATION**stage for stage in range(_STAGES * self.has_slope)]
 
     @property
     def has_slope(self) -> bool:
         return bool(self.here.trial.cost < math.inf and self.here.slope.any())
 
-    def stages(self, steps: int) -> Iterator[TrialWithSlope]:
-        """The minima under ever less shrinkage, each found from the one before in at most this many steps."""
-        method, steepest = Lbfgs(), float(abs(self.here.slope).max())
-        if not self.has_slope:
-            return
-        for shrinkage in _FIRST_SHRINKAGE * steepest / _RELAXATION ** np.arange(_STAGES):
-            self.here, self._shrinkage = self._shrunk(self.here, shrinkage - self._shrinkage), shrinkage
-            first = self.here.trial.cost
-            method.restart(_SMOOTHING / shrinkage)
-            self.converged &= self._minimize(method, steps)
-            yield self.here
-            if first - self.here.trial.cost < _LAST_GAIN * (self.trials[0].cost - first):
-                return
+    def next_stage(self, steps: int) -> Asking[bool]:
+        """Go to the minimum under less shrinkage, in at most this many steps. Returns False if no stage was left."""
+        if not self._stages:
+            return False
+        shrinkage = self._stages.pop(0)
+        self.here, self._shrinkage = self._shrunk(self.here, shrinkage - self._shrinkage), shrinkage
+        first = self.here.trial.cost
+        self._method.restart(_SMOOTHING / shrinkage)
+        self.converged &= yield from self._minimize(steps)
+        if first - self.here.trial.cost < _LAST_GAIN * (self.trials[0].cost - first):
+            self._stages.clear()
+        return True
 
-    def advance(self, step: np.ndarray, downhill: bool, shortest: float = _SHORTEST_STEP) -> bool:
+    def advance(self, step: np.ndarray, downhill: bool, shortest: float = _SHORTEST_STEP) -> Asking[bool]:
         """Backtrack along a step until the fit succeeds and, if that is required, the objective falls."""
         trial, slope = self.here.trial, self.here.slope
-        while not self._move(step, trial.cost + 1e-4 * min(slope @ step, 0) if downhill else np.inf):
+        while not (yield from self._move(step, trial.cost + 1e-4 * min(slope @ step, 0) if downhill else np.inf)):
             if not abs(step).max() > shortest:
                 return False
             step = step / 3
         return True
 
-    def retreat(self, bound: float) -> bool:
+    def retreat(self, bound: float) -> Asking[bool]:
         """Move back the coordinates that overshot. On a logarithmic scale their slope is too small to do that."""
         back = self._start - self.here.trial.position
         back = back * ((back * self.here.slope < 0) & (abs(back) > _LONGEST_STEP))
-        return bool(back.any()) and any(self._move(share * back, bound) for share in (0.75, 0.5))
+        if not back.any():
+            return False
+        return (yield from self._move(0.75 * back, bound)) or (yield from self._move(0.5 * back, bound))
 
-    def can_descend(self, bound: float) -> bool:
+    def can_descend(self, bound: float) -> Asking[bool]:
         """Whether a plain step down the slope, long or short, would end below ``bound``. It is not taken."""
         trial, slope, solution, _ = self.here
         heading = -slope / (abs(slope).max() or 1)
-        return any(
-            self._objective.at(trial.position + length * heading, solution).trial.cost < bound for length in (1, 0.1)
-        )
+        for length in (1, 0.1):
+            if (yield SlopeRequest(trial.position + length * heading, solution, self._absent)).trial.cost < bound:
+                return True
+        return False
 
-    def _minimize(self, method: Lbfgs, steps: int) -> bool:
+    def _minimize(self, steps: int) -> Asking[bool]:
         """Roughly, by L-BFGS. Returns whether this many steps were enough."""
         costs, fresh = [self.here.trial.cost], False
         for _ in range(steps):
-            slope, step = self.here.slope, method.step(self.here)
+            slope, step = self.here.slope, self._method.step(self.here)
             step = step * (_LONGEST_STEP / max(float(abs(step).max()), _LONGEST_STEP))
-            moved = self.advance(step, True, _STAGE_STEP)
+            moved = yield from self.advance(step, True, _STAGE_STEP)
             if fresh and not moved:
                 return True
             if fresh := not moved or (self.here.slope - slope) @ step <= 0:
-                method.reset()
+                self._method.reset()
             costs.append(self.here.trial.cost)
             if len(costs) > 2 and costs[-3] - costs[-1] <= _STAGE_GAIN * (costs[0] - costs[-1]):
                 return True
         return False
 
-    def _move(self, step: np.ndarray, bound: float) -> bool:
+    def _move(self, step: np.ndarray, bound: float) -> Asking[bool]:
         position = np.clip(self.here.trial.position + step, self._start - REACH, self._start + REACH)
-        there = self._objective.at(position, self.here.solution)
+        there = yield SlopeRequest(position, self.here.solution, self._absent)
         self.trials.append(there.trial)
-        there = self._shrunk(there, self._shrinkage)
+        there = self._shrunk(there, self._shrinkage) if self._shrinkage else there
         self.here = there if there.trial.cost < bound else self.here
         return there is self.here
 

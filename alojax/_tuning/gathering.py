@@ -92,14 +92,10 @@ class Gathering:
         block = {name: array for name in BY_ROW if (array := getattr(stacked, name)) is not None}
         by_row = ByRow(block, {"_tested": Distinct(block.pop("_tested"), np.zeros(1, int))})
         risks, penalty = replaced(stacked, **dict.fromkeys(BY_ROW)), tuned.model.penalty
-        strength, tried, values = np.asarray(0.0 if penalty is None else penalty.strength), tuned.history, None
-        history = np.array([tried.get(name, np.ones(len(tried["risk"]))) for name in HISTORY])
-        if self._space is not None:
-            history, values = np.vstack([history, tried["values"].T]), self._space.values_in(tuned.model)
-        limit = np.array(LIMITS.index(tuned.limit))
-        self.add(
-            np.array([number]), Outcomes(strength, risks, by_row, np.zeros(1, int), history[:, None], limit, values)
-        )
+        strength, limit = np.asarray(0.0 if penalty is None else penalty.strength), np.array(LIMITS.index(tuned.limit))
+        history = history_table([tuned.history])
+        values = None if self._space is None else self._space.values_in(tuned.model)
+        self.add(np.array([number]), Outcomes(strength, risks, by_row, np.zeros(1, int), history, limit, values))
 
     def refuse(self, number: int, reason: InsufficientData) -> None:
         """The problem counts as a failure. If all are refused, the first reason is raised."""
@@ -135,6 +131,18 @@ class Gathering:
         return TunedEach(
             strengths, risks.value, se, risks.df, *fit, *outcome, model, common, stacked, names, rule, given
         )
+
+
+def history_table(histories: list[dict[str, np.ndarray]]) -> np.ndarray:
+    """The ``history`` of `Outcomes`, from those of `Tuned`. With ``over``, a strength of 1 marks each trial."""
+    count = max(len(each["risk"]) for each in histories)
+
+    def of_one(tried: dict[str, np.ndarray]) -> np.ndarray:
+        ones = np.ones(len(tried["risk"]))
+        table = np.vstack([*(tried.get(name, ones) for name in HISTORY), *np.transpose(tried.get("values", []))])
+        return np.pad(table, ((0, 0), (0, count - len(ones))), constant_values=np.nan)
+
+    return np.stack([of_one(each) for each in histories], axis=1)
 
 
 def _kept(X: Array | None) -> Array:

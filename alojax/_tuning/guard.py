@@ -7,13 +7,12 @@ leave-one-out risk, ``R₀ · F / F₀`` estimates the true risk of the stage.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend.arrays import Array, to_numpy
-from .._backend.progress import progress
 from .._cv.estimator import Estimator
 from .._data.rows import on_rows, row_sums
 from .._data.stored import replaced
@@ -23,6 +22,7 @@ from .._model.metric import orientation
 from .._risk.scoring import Scorer
 from .._risk.variance import variance_components
 from .objective import Objective
+from .requests import Asking, FitRequest
 
 ROWS_EACH = 20
 """With so many rows for each hyperparameter, a search overfits too little to need the guard."""
@@ -30,8 +30,8 @@ _FOLDS, _PATIENCE = 5, 2
 _START_MARGIN, _MARGIN = 1.0, 0.5
 """In standard errors of the difference. The start, or else the earliest stage, is chosen if it is so near the best."""
 
-Stages = Callable[[Objective], Iterator[np.ndarray]]
-"""A search: from the objective of some rows to the predictions of all rows, at each stage after the start."""
+Stages = Callable[[], Asking[np.ndarray | None]]
+"""A fold's search. Each call takes it a stage further, and returns its predictions of all rows, or None at its end."""
 
 
 class Stop(NamedTuple):
@@ -54,17 +54,22 @@ def can_overfit(hyperparameters: int, scorer: Scorer) -> bool:
     return bool(np.sum((scorer.tested > 0) / scorer.fraction) < ROWS_EACH * hyperparameters)
 
 
-def choose_stage(objective: Objective, estimator: Estimator, scorer: Scorer, start: np.ndarray, stages: Stages) -> Stop:
-    """The searches of all folds advance together, until `_PATIENCE` stages in a row have gained nothing."""
+def choose_stage(
+    objective: Objective,
+    estimator: Estimator,
+    scorer: Scorer,
+    start: np.ndarray,
+    without: Callable[[np.ndarray], Stages],
+) -> Asking[Stop]:
+    """The searches ``without`` each fold advance together, until `_PATIENCE` stages in a row have gained nothing."""
     z: Array = np.full_like(objective.no_tilt(), np.nan)
     searches = []
     for own, absent in _folds(objective, estimator, scorer):
-        fold = objective.with_weights(objective.data.weights * ~absent)
         # A fold is of no use if the other rows cannot be fitted or scored, as when it holds all of a rare class.
         if not (own.any() and np.any(scorer.tested * ~absent)):
             continue
-        if np.isfinite(first := fold.predictions(start))[own].all():
-            searches.append((own, stages(fold)))
+        if np.isfinite(first := (yield FitRequest(start, None, absent)))[own].all():
+            searches.append((own, without(absent)))
             z = on_rows(own, first, z)
     if not searches:
         return Stop(0)
@@ -73,17 +78,15 @@ def choose_stage(objective: Objective, estimator: Estimator, scorer: Scorer, sta
     sign = 1.0 if scorer.pooled else orientation(scorer.metric)  # the loss stands in for a pooled metric
     held_out, costs = [z], [sign * scorer.values(z)]
     best = 0
-    with progress("tune", unit="stages") as bar:
-        while len(costs) <= best + _PATIENCE:
-            found = [(own, fitted) for own, search in searches if (fitted := next(search, None)) is not None]
-            if not found:
-                break
-            for own, fitted in found:
+    while len(costs) <= best + _PATIENCE:
+        for own, next_stage in searches:
+            if (fitted := (yield from next_stage())) is not None:
                 z = on_rows(own, fitted, z)
-            held_out.append(z)
-            costs.append(sign * scorer.values(z))
-            best = len(costs) - 1 if costs[-1].sum() < costs[best].sum() else best
-            bar.update()
+        if z is held_out[-1]:
+            break
+        held_out.append(z)
+        costs.append(sign * scorer.values(z))
+        best = len(costs) - 1 if costs[-1].sum() < costs[best].sum() else best
 
     def is_worse(stage: int, margin: float) -> bool:
         excess = costs[stage] - costs[best]
@@ -98,7 +101,7 @@ def choose_stage(objective: Objective, estimator: Estimator, scorer: Scorer, sta
     return Stop(chosen, *(orientation(scorer.metric) * scorer.risk(held_out[stage]) for stage in (0, chosen)))
 
 
-def _folds(objective: Objective, estimator: Estimator, scorer: Scorer) -> list[tuple[Array, Array]]:
+def _folds(objective: Objective, estimator: Estimator, scorer: Scorer) -> list[tuple[Array, Any]]:
     """For each fold, the rows that it tests, and the rows that its search may not see.
 
     They keep together what the estimator does: groups, neighbors, given folds, and runs of rows in time order.
@@ -116,7 +119,7 @@ def _folds(objective: Objective, estimator: Estimator, scorer: Scorer) -> list[t
     return [(own, absent & tested) for own, absent in _merged(to_numpy(dealt.sets), tested)]
 
 
-def _merged(sets: Sets, tested: Array) -> list[tuple[Array, Array]]:
+def _merged(sets: Sets, tested: Array) -> list[tuple[Array, Any]]:
     """Likewise, from runs of consecutive sets."""
     runs = np.array_split(np.arange(sets.count), min(_FOLDS, sets.count))
     return [(tested & np.isin(sets.labels, run), np.asarray(sets.absent(run).any(axis=0))) for run in runs]

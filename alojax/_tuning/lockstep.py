@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -27,6 +27,7 @@ from .._risk.risk import Risk
 from .._solvers.batched.batch import members_at_once
 from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.prepared import Prepared, prepare
+from .._solvers.problem import Problem
 from .._solvers.smooth.spectral import Spectrum
 from ..penalties._forms import L1, Form
 from .block_residuals import SetLayout
@@ -36,7 +37,7 @@ from .gathering import Outcomes
 from .held_rows import ByRow
 from .landmarks import smooth_landmarks
 from .least_squares import LeastSquares
-from .newton_chunk import NewtonChunk
+from .newton_chunk import NewtonChunk, Variants
 from .one_se import Rule, error_of_deviance, has_arbitrary_level, required_error, within_one_se
 from .problems import CommonData, Problems, take
 from .refit_chunk import RefitChunk
@@ -67,22 +68,37 @@ class Settings(NamedTuple):
 
 
 class Lockstep:
-    """Tunes problems side by side, if this `applies`. With ``own_folds``, each may have folds of its own.
+    """Tunes problems side by side, if this `applies`.
+
+    With ``own_folds`` each may have its own folds, and with ``own_penalties`` they may be given `with_own_models`.
 
     Attributes
     ----------
     by_spectrum
         Whether the problems are of least squares, and share one spectrum.
+    tolerance
+        That to which refits check ALO, or None if they do not.
     """
 
-    def __init__(self, problems: Problems, shared: CommonData, settings: Settings, own_folds: bool = False) -> None:
+    def __init__(
+        self,
+        problems: Problems,
+        shared: CommonData,
+        settings: Settings,
+        own_folds: bool = False,
+        own_penalties: bool = False,
+    ) -> None:
         self._problems, self._shared, self._model = problems, shared, problems.model
-        self._strengths, tolerance, self._rule, self._plan = settings
+        self._strengths, self._tolerance, self._rule, self._plan = settings
         self._prepared = _pattern(problems, shared)
+        if own_penalties:  # A row space depends on the penalty.
+            self._prepared = self._prepared._replace(space=None)
+        self._own_penalties = own_penalties
+        self._models: Mapping[int, Model] = {}
+        self._absent: Mapping[int, np.ndarray] | None = None
         problem = self._prepared.problem
         self.scoring = Scoring(shared.metric, problem.loss, self._plan.frequency and self._plan.sets.single)
-        self._tolerance = tolerance
-        is_one_penalty = not (self._plan.sets.rescale or self._needs_own_scales)
+        is_one_penalty = not (self._plan.sets.rescale or self._needs_own_scales or own_penalties)
         self.by_spectrum = shared.prepared is not None and is_exact(problem) and is_one_penalty and not own_folds
         self._spectra: Spectra = functools.partial(spectrum_at, problem)
 
@@ -93,6 +109,32 @@ class Lockstep:
         other._spectra = spectra or functools.partial(spectrum_at, other._prepared.problem)
         other.common_rows, other._size = self.common_rows, self._size
         return other
+
+    def with_own_models(
+        self, models: Mapping[int, Model], absent: Mapping[int, np.ndarray] | None, settings: Settings
+    ) -> "Lockstep":
+        """Some of the problems, by their numbers, each under its own penalty and perhaps without some rows."""
+        other = copy.copy(self)
+        other._strengths, other._tolerance, other._rule, other._plan = settings
+        other._models, other._absent = models, absent
+        return other
+
+    def variants(self, numbers: np.ndarray) -> Variants:
+        """Those of `with_own_models`, as a chunk takes them."""
+        intercept, penalties = self.problem.intercept, [self._models[number].penalty for number in numbers]
+        columns = self.problem.design.size - intercept
+        forms = [penalty.with_finite_factors().form(columns, intercept) for penalty in penalties if penalty is not None]
+        absent = None if self._absent is None else np.array([self._absent[number] for number in numbers])
+        return Variants(jax.tree.map(lambda *arrays: as_floats(np.array(arrays)), *forms), absent)
+
+    @property
+    def problem(self) -> Problem:
+        """One whose kind and shapes are those of all."""
+        return self._prepared.problem
+
+    @property
+    def tolerance(self) -> float | None:
+        return self._tolerance if self._plan.sets.single and not is_exact(self.problem) else None
 
     @functools.cached_property
     def common_rows(self) -> CommonRows:
@@ -125,10 +167,12 @@ class Lockstep:
         are_few = not plan.sets.overlap and plan.sets.count <= _MOST_GROUPS and self._tolerance is not None
         if not (self.by_spectrum or plan.sets.single or plan.folds or are_few):
             return False
-        if self._problems.own.X is not None:
-            is_wide = problem.design.size > 2 * problem.design.rows
-            if shared.model.kernel is not None or isinstance(problem.form, L1) or is_wide:
-                return False
+        is_wide = problem.design.size > 2 * problem.design.rows and not isinstance(problem.form, L1)
+        has_own_X = self._problems.own.X is not None
+        if is_wide and (has_own_X or self._own_penalties):
+            return False
+        if has_own_X and (shared.model.kernel is not None or isinstance(problem.form, L1)):
+            return False
         return is_worth_a_pool(problem, None, shared.options, at_any_size=self.by_spectrum)
 
     def run(self, add: Receiver, pending: np.ndarray) -> Iterator[np.ndarray]:
@@ -152,13 +196,15 @@ class Lockstep:
             found.append(scores.reshape(*own.shape, -1))
         return np.concatenate(found)
 
-    def solve(self, add: Receiver, numbers: np.ndarray, strengths: np.ndarray, anchor: float) -> np.ndarray:
+    def solve(
+        self, add: Receiver, numbers: np.ndarray, strengths: np.ndarray, anchor: float | None = None
+    ) -> np.ndarray:
         """`run` with no search, at one strength for each problem. Returns those that are done."""
         done = []
         for some, chunk in self._in_chunks(anchor, numbers):
             index, own = np.arange(len(some)), strengths[np.searchsorted(numbers, some)]
-            sound = np.flatnonzero(np.isfinite(chunk.check(index, own, None, np.full(len(some), np.inf)).cost))
-            if sound.size:
+            costs = chunk.check(index, own, self.tolerance, np.full(len(some), np.inf)).cost
+            if (sound := np.flatnonzero(np.isfinite(costs))).size:
                 chunk.keep(index)
                 _, risks, by_row = self._results(chunk, some, own)
                 history, limits = np.zeros((4, len(sound), 0)), np.zeros(len(sound), int)
@@ -166,12 +212,24 @@ class Lockstep:
             done.append(some[sound])
         return np.concatenate(done)
 
+    def in_parts(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """The problems of each chunk."""
+        return np.split(numbers, range(self._size, len(numbers), self._size))
+
+    def newton_chunk(self, numbers: np.ndarray) -> NewtonChunk:
+        """A chunk that has no spectrum."""
+        problems, size, shared = self._problems, self._size, (self._prepared, self.scoring, self._plan)
+        variants = self.variants(numbers) if self._models else None
+        if self._plan.sets.single:
+            return NewtonChunk(*shared, problems.batch(numbers, size), len(numbers), size, variants)
+        return RefitChunk(*shared, problems, numbers, size, self._shared.data.X, variants)
+
     def _anchors(self) -> list[float | None]:
         return list(np.multiply(_ANCHORS, smooth_landmarks(self._prepared.problem)[0])) if self.by_spectrum else [None]
 
     def _in_chunks(self, anchor: float | None, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Chunk]]:
-        chunk_of, size = self._chunk_maker(anchor), self._size
-        return ((some, chunk_of(some)) for some in np.split(numbers, range(size, len(numbers), size)))
+        chunk_of = self._chunk_maker(anchor)
+        return ((some, chunk_of(some)) for some in self.in_parts(numbers))
 
     def _searched(self, chunk: Chunk) -> Search:
         search = Search(chunk)
@@ -195,13 +253,10 @@ class Lockstep:
 
     def _chunk_maker(self, anchor: float | None) -> Callable[[np.ndarray], Chunk]:
         """What makes a chunk of some problems, with a spectrum at the ``anchor`` if any."""
-        problems, size, shared = self._problems, self._size, (self._prepared, self.scoring, self._plan)
-        if anchor is None and not self._plan.sets.single:
-            return lambda some: RefitChunk(*shared, problems, some, size, self._shared.data.X)
         if anchor is None:
-            return lambda some: NewtonChunk(*shared, problems.batch(some, size), len(some), size)
-        smoother = Smoother(self.common_rows, *self._spectra(anchor))
-        return lambda some: LeastSquares(*shared, smoother, problems, some, size)
+            return self.newton_chunk
+        shared = (self._prepared, self.scoring, self._plan, Smoother(self.common_rows, *self._spectra(anchor)))
+        return lambda some: LeastSquares(*shared, self._problems, some, self._size)
 
     @functools.cached_property
     def _size(self) -> int:
@@ -219,8 +274,7 @@ class Lockstep:
         self, search: Search, chunk: Chunk, numbers: np.ndarray, index: np.ndarray, add: Receiver
     ) -> np.ndarray:
         """Check and gather the choices of the problems in ``index``. Returns which of all are done."""
-        needs_refits = self._plan.sets.single and not is_exact(self._prepared.problem)
-        choice, done = confirm(search, self._tolerance if needs_refits else None, index), np.zeros(len(numbers), bool)
+        choice, done = confirm(search, self.tolerance, index), np.zeros(len(numbers), bool)
         if not (sound := search.unhindered() & (choice.cost < np.inf)).any():
             return done
         if self._rule == "1se":
@@ -261,7 +315,7 @@ class Lockstep:
 
     def _alone(self, number: int, strength: float) -> Risk:
         X, y, estimator = self._problems.alone(number)
-        return estimator.quietly(with_strength(self._model, strength), X, y, Detail.TOTALS)
+        return estimator.quietly(with_strength(self._models.get(number, self._model), strength), X, y, Detail.TOTALS)
 
 
 def _pattern(problems: Problems, shared: CommonData) -> Prepared:

@@ -1,15 +1,16 @@
 """A chunk of problems with any smooth loss and a quadratic or ℓ1 penalty, solved as a `Batch`."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from .._backend.arrays import Array, xp
-from .._backend.compilation import fetch, program
+from .._backend.compilation import fetch, placed, program
 from .._backend.control import map_together
 from .._backend.memory import padded_batch
-from .._backend.precision import working_dtype
+from .._backend.precision import as_floats, working_dtype
 from .._cv.plan import Plan
 from .._linalg.design import centred
 from .._risk.batch_alo import ColdStarts, Pool, Scoring, SolvedMembers, cold_starts, loses_to
@@ -17,20 +18,38 @@ from .._solvers.batched.batch import Batch, StackedDesign, as_batch
 from .._solvers.options import FAST, uses_float32
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Coordinates, Problem
+from ..penalties._forms import Form
+from .batch_adjoint import alo_by_matrix, risk_slopes
 from .chunk import CheckedFits, Chunk, pointwise_of, with_none_refitted
 from .curves import Checked
 from .held_rows import ByRow, Distinct
 from .landmarks import batch_landmarks, by_column
-from .problems import Own
+from .problems import Own, take
 from .score_test import BatchScoreTest
 
-STRONGEST, WEAKEST = 0, 1
+STRONGEST, WEAKEST, BEST = range(3)
+
+
+class Variants(NamedTuple):
+    """Each of some problems' own penalty at strength 1, and any rows that it leaves out. Arrays have a leading axis."""
+
+    forms: Form
+    absent: np.ndarray | None
 
 
 class NewtonChunk(Chunk):
     """Three solutions are kept for each problem, to start from: at its strongest, its weakest and its best strength."""
 
-    def __init__(self, prepared: Prepared, scoring: Scoring, plan: Plan, own: Own, count: int, size: int) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        scoring: Scoring,
+        plan: Plan,
+        own: Own,
+        count: int,
+        size: int,
+        variants: Variants | None,
+    ) -> None:
         problem = prepared.problem
         one = as_batch(problem, own.X is None and uses_float32(problem, FAST))
         batch, centres, cold, measured = _begin(one, own)
@@ -38,9 +57,32 @@ class NewtonChunk(Chunk):
             prepared = prepared._replace(coordinates=prepared.coordinates.replace(centre=fetch(centres)[:count]))
         super().__init__(prepared, scoring, plan, count, size)
         self._pool = Pool(batch, cold, scoring, problem.design)
-        self._marks = batch_landmarks(batch, self._pool.cold_starts, measured)[:count]
+        self._weights = batch.weights
+        if variants is not None:
+            self.vary(np.arange(count), variants)
+        self._marks = batch_landmarks(self._pool.batch, self._pool.cold_starts, measured)[:count]
         self._starts = np.tile(self._pool.cold_starts[:count], (3, 1, 1))
         self._strengths, self._least = np.tile(self._marks[:, 0], (3, 1)), np.full(count, np.inf)
+
+    def vary(self, index: np.ndarray, variants: Variants) -> None:
+        """Give some of the problems these variants. The others must get theirs before they are solved again."""
+        slots = np.minimum(np.searchsorted(index, np.arange(self._pool.size)), len(index) - 1)
+        forms, absent = take(variants, slots)
+        weights = self._weights if absent is None else placed(fetch(self._weights) * ~absent, split=True)
+        self._pool.batch = self._pool.batch.replace(form=placed(forms, split=True), weights=weights)
+
+    def solve_again(self, index: np.ndarray, strengths: np.ndarray) -> SolvedMembers:
+        """From each problem's last solution, for a descent."""
+        solved = self._pool.solve(index, as_floats(strengths), self._starts[BEST, index])
+        self._starts[BEST, index[solved.usable]] = solved.theta[solved.usable]
+        return solved
+
+    def by_matrix(self, solved: SolvedMembers) -> tuple[np.ndarray, np.ndarray]:
+        """The scores of the latest solutions, and their risks' derivatives as in `batch_adjoint`."""
+        members, theta = self._pool.members(solved.places, solved.strengths), padded_batch(solved.theta, self.size)
+        slopes = risk_slopes(self.scoring, members.y, members.weights, solved.rows.predictions)
+        found = alo_by_matrix(members, self.scoring, theta, solved.rows, slopes)
+        return solved.scores, fetch(found)[: len(solved.places)]
 
     def landmarks(self) -> np.ndarray:
         return self._marks

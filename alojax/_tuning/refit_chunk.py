@@ -22,10 +22,11 @@ from .._solvers.batched.own_scales import rescaled_form, scale_ratios
 from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, tolerated_error
 from .._solvers.prepared import Prepared
+from .batch_adjoint import fit_by_matrix, risk_slopes
 from .chunk import CheckedFits, with_none_refitted
 from .curves import Checked
 from .held_rows import ByRow
-from .newton_chunk import NewtonChunk
+from .newton_chunk import NewtonChunk, Variants
 from .problems import Problems
 
 _RESOLUTION, _PRECISION = 1 / 16, 5e-4
@@ -44,8 +45,9 @@ class RefitChunk(NewtonChunk):
         numbers: np.ndarray,
         size: int,
         X: Any,
+        variants: Variants | None,
     ) -> None:
-        super().__init__(prepared, scoring, plan, problems.batch(numbers, size), len(numbers), size)
+        super().__init__(prepared, scoring, plan, problems.batch(numbers, size), len(numbers), size, variants)
         self.spacing = self.spacing._replace(resolution=_RESOLUTION, precision=_PRECISION)
         own = [problems.sets_of(number, plan) for number in numbers.tolist()]
         self._sets, self._has_sets = [each or plan.sets for each in own], np.array([each is not None for each in own])
@@ -65,14 +67,26 @@ class RefitChunk(NewtonChunk):
                 self._has_sets &= accurate
 
     def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        return self._refitted(self._solve(index, strengths), tested=False).scores
+        return self._refitted(self._solve(index, strengths), tested=False)[0].scores
 
     def checked(
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray
     ) -> tuple[CheckedFits, Checked]:
-        solved, none = self._refitted(self._solve(index, strengths), tested=True), np.zeros(len(index))
+        solved, none = self._refitted(self._solve(index, strengths), tested=True)[0], np.zeros(len(index))
         plain = with_none_refitted(solved.scores)
         return CheckedFits(solved, None, none), Checked(plain, plain[:, 0], plain[:, 1], none, none)
+
+    def by_matrix(self, solved: SolvedMembers) -> tuple[np.ndarray, np.ndarray]:
+        solved, thetas = self._refitted(solved, tested=False)
+        members = self._pool.members(solved.places, solved.strengths)
+        which = shared_out(padded_batch(solved.places, self.size))
+        tested = _tested(members, self._labels, which, len(thetas))
+        slopes, found = risk_slopes(self.scoring, members.y, tested, solved.rows.predictions), 0
+        for index, (theta, ratios) in enumerate(zip(thetas, self._ratios, strict=True)):
+            given = (self._labels, which, np.array(index))
+            fewer = _without(members, *given, self._unused(index), ratios, self.plan.sets.rescale)
+            found += fetch(_by_matrix_of_set(members, fewer, theta, slopes, *given, ratios))
+        return solved.scores, np.asarray(found)[: len(solved.places)]
 
     def labels(self) -> tuple[Array, Array]:
         y, weights = super().labels()
@@ -96,26 +110,27 @@ class RefitChunk(NewtonChunk):
         sets = self.plan.sets
         return np.zeros(len(sets.labels), bool) if sets.unused is None else np.asarray(sets.unused[index])
 
-    def _refitted(self, solved: SolvedMembers, tested: bool) -> SolvedMembers:
-        """With the refits' predictions and scores. Their solutions are ``tested`` only for a result."""
+    def _refitted(self, solved: SolvedMembers, tested: bool) -> tuple[SolvedMembers, list[Array]]:
+        """With the refits' predictions and scores, and each set's solutions. Those are ``tested`` only for a result."""
         members, count = self._pool.members(solved.places, solved.strengths), len(solved.places)
         which, theta = shared_out(padded_batch(solved.places, self.size)), padded_batch(solved.theta, self.size)
         usable, accurate = solved.usable & self._has_sets[solved.places], solved.accurate
-        predictions = solved.rows.predictions
+        predictions, thetas = solved.rows.predictions, []
         for index, ratios in enumerate(self._ratios):
             given = (self._labels, which, np.array(index))
             fewer = _without(members, *given, self._unused(index), ratios, self.plan.sets.rescale)
             if tested:
                 found = solve_batch(fewer, theta, cold=False)
-                z, converged, (error, tied) = found.z, found.optimal, fetch((found.error, found.tied))
+                own, z, converged, (error, tied) = found.theta, found.z, found.optimal, fetch((found.error, found.tied))
                 allowed = tolerated_error() if members.rough is None else FLOAT32_ERROR
                 accurate = accurate & ((error < allowed) & (True if tied is None else ~tied))[:count]
             else:
-                _, z, converged = newton(fewer, theta, as_floats(optimality_tolerance()))
+                own, z, converged = newton(fewer, theta, as_floats(optimality_tolerance()))
             usable, predictions = usable & converged[:count], _recorded(predictions, z, *given)
+            thetas.append(own)
         rows, scores = _scored(members, self.scoring, solved.rows, predictions, self._labels, which, len(self._ratios))
         scores = np.where(usable[:, None], fetch(scores)[:count], np.nan)
-        return solved._replace(rows=rows, scores=scores, usable=usable, accurate=usable & accurate)
+        return solved._replace(rows=rows, scores=scores, usable=usable, accurate=usable & accurate), thetas
 
 
 @program
@@ -127,6 +142,28 @@ def _without(
     strength = members.strength * (total(weights) / total(members.weights) if rescale else 1)
     form = members.form if ratios is None else rescaled_form(members.form, of_members(ratios, which))
     return members.replace(weights=weights, ignored=weights == 0, strength=strength, form=form)
+
+
+@program
+def _tested(members: Batch, labels: Array, which: Array, sets: int) -> Array:
+    return members.weights * (of_members(labels, which) < sets)
+
+
+@program
+def _by_matrix_of_set(
+    members: Batch,
+    fewer: Batch,
+    theta: Array,
+    slopes: Array,
+    labels: Array,
+    which: Array,
+    index: Array,
+    ratios: Array | None,
+) -> Array:
+    """One set's part of the derivative. Its refits' penalties are the members' times a share and the squared ratios."""
+    found = fit_by_matrix(fewer, theta, slopes * (of_members(labels, which) == index))
+    found = (found.T * (fewer.strength / members.strength)).T
+    return found if ratios is None else found * of_members(ratios, which) ** 2
 
 
 @program

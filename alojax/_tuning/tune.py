@@ -21,7 +21,8 @@ from .._risk.covariance import Detail, detail_of
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk
 from ..penalties._separable import Separable
-from .joint import STEPS, tune_jointly
+from .joint import tune_jointly
+from .joint_search import STEPS
 from .one_se import Rule, require_rule
 from .parts import with_parts
 from .review import EstimatorReview

@@ -26,7 +26,9 @@ from .._risk.separation import LEAST_TOTAL, is_misled
 from .bands import BandedRidge, is_banded
 from .float32_reach import warn_if_out_of_reach
 from .gathering import Gathering
-from .joint import STEPS, tune_jointly
+from .joint import require_tunable, tune_jointly
+from .joint_lockstep import JointLockstep
+from .joint_search import STEPS
 from .lockstep import Lockstep, Settings
 from .one_se import Rule, require_rule
 from .path import as_strengths
@@ -115,16 +117,28 @@ def _tune_each(
     space = None if over is None else as_space(problems.model, over, shared.data.X.shape[1])
     if space is not None and space.names == ("penalty.strength",):
         return _tune_each(problems, None, strengths, rule, detail)
-    plan = estimator.plan(shared.data, detail)
+    if space is not None:
+        require_tunable(space, estimator.metric, rule)
+    plan, guarded = estimator.plan(shared.data, detail), space is None or not is_banded(problems, space)
     gathering = Gathering(problems.count, space, problems.design(shared))
     done, prepared = np.zeros(problems.count, bool), shared.prepared
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
         if plan is not None:
             settings = Settings(strengths, estimator.tolerance, rule, plan)
-            for finished in _side_by_side(problems, shared, space, settings, gathering):
-                done[finished] = True
-                bar.update(len(finished))
+
+            def record(finished: Iterator[np.ndarray]) -> None:
+                for numbers in finished:
+                    done[numbers] = True
+                    bar.update(len(numbers))
+
+            record(_side_by_side(problems, shared, space, settings, gathering))
+            if (
+                space
+                and not done.all()
+                and (joint := JointLockstep(problems, shared, settings, space, guarded)).applies
+            ):
+                record(joint.run(gathering, np.flatnonzero(~done)))
         # One at a time, problems may be too small for the accelerator that suited them all together.
         if (
             not done.all()
@@ -133,7 +147,6 @@ def _tune_each(
         ):
             stack.enter_context(without_accelerator())
             shared = problems.shared(prepares=over is None)
-        guarded = space is None or not is_banded(problems, space)
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
             posed = shared.prepared and shared.pose(problems.one(number))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, dot, xp
-from .._backend.lapack import plus_diagonal
+from .._backend.lapack import diagonal_of, plus_diagonal
 from .._backend.rows import over_rows
 from .._backend.tree import Tree, static
 from ._terms import L1Norm, Term
@@ -102,20 +102,24 @@ class Diagonal(Form):
 
 
 class Dense(Form):
-    """``θᵀMθ/2 + slope·θ`` for a symmetric ``M``."""
+    """``θᵀMθ/2 + slope·θ`` for a symmetric ``M``. In a `Batch`, it may have a leading axis and no slope."""
 
     matrix: Array
     slope: Array | None = None
 
     def smooth(self, theta: Array) -> Array:
-        value = xp.vecdot(theta @ self.matrix, theta) / 2
+        value = xp.vecdot(self.hessian_times(theta, theta), theta) / 2
         return value if self.slope is None else value + theta @ self.slope
 
     def gradient(self, theta: Array) -> Array:
-        return theta @ self.matrix if self.slope is None else theta @ self.matrix + self.slope
+        product = self.hessian_times(theta, theta)
+        return product if self.slope is None else product + self.slope
 
     def hessian_times(self, theta: Array, directions: Array) -> Array:
-        return directions @ self.matrix
+        return directions @ self.matrix if self.matrix.ndim == 2 else (directions[:, None] @ self.matrix)[:, 0]
+
+    def diagonal(self, theta: Array) -> Array:
+        return diagonal_of(self.matrix)
 
     def hessian(self, theta: Array) -> Array:
         return self.matrix

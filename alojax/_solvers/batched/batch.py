@@ -46,7 +46,7 @@ class StackedDesign(DenseDesign):
 class Batch(Problem):
     """Problems with a smooth loss and a quadratic or ℓ1 penalty. Arrays have a leading axis over the members.
 
-    So has the form, unless it is `Dense`, and the design if it is a `StackedDesign`.
+    So has the form, unless it is one `Dense` matrix for all, and the design if it is a `StackedDesign`.
 
     Attributes
     ----------
@@ -70,7 +70,8 @@ class Batch(Problem):
     @property
     def weighting(self) -> Any:
         """By name, the fields that have a leading axis."""
-        names = ["y", "weights", "offset", "ignored", "strength"] + ["form"] * (not isinstance(self.form, Dense))
+        names = ["y", "weights", "offset", "ignored", "strength"]
+        names += ["form"] * (not isinstance(self.form, Dense) or self.form.matrix.ndim == 3)
         names += ["design", "rough"] * isinstance(self.design, StackedDesign)
         names += ["inverse"] * (self.inverse is not None and self.inverse.ndim == 3)
         return {name: getattr(self, name) for name in names}

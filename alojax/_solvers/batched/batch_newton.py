@@ -163,6 +163,12 @@ class _MemberHessians(Tree):
         return xp.where(solved[:, None], found, np.nan)
 
 
+def solve_hessians(batch: Batch, d: Array, vectors: Array) -> Array:
+    """``H⁻¹v`` for each member of a smooth batch, to four digits or NaN. ``d`` has the rows' curvatures."""
+    found, solved = _MemberHessians.of(batch, d).solve_to(1e-4, None, vectors)
+    return xp.where(solved[:, None], found, np.nan)
+
+
 def _step(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
     """Newton's step, the objective's slope along it, and whether it is exact, so that a small one proves optimality."""
     direction, solved = _MemberHessians.of(batch, d).solve_to(FORCING, None, -gradient)
