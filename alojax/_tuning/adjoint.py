@@ -22,6 +22,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import csr_array
 
 from .._backend.arrays import Array, ratio, to_numpy
 from .._backend.choice import in_jax
@@ -41,7 +42,6 @@ from .._risk.scoring import Scorer
 from .._solvers.local_model import LocalModel
 from .._solvers.prepared import Prepared
 from ..penalties._base import Penalty
-from ..penalties._forms import Diagonal
 from ..penalties._separable import Ridge
 from ..penalties._smooth import Quadratic
 from ..penalties._sum import Sum
@@ -107,7 +107,9 @@ def _by_leaf(
         gradient = replaced(gradient, loss=_by_loss(local, adjoints))
     if model.penalty is not None and varies(model.penalty):
         by_matrix = _by_penalty_matrix(prepared, local, adjoints)
-        gradient = replaced(gradient, penalty=by_penalty(model.penalty, by_matrix, prepared.given.intercept))
+        diagonal, matrix = (by_matrix, None) if by_matrix.ndim == 1 else (np.diagonal(by_matrix), by_matrix)
+        columns = len(diagonal) - prepared.given.intercept
+        gradient = replaced(gradient, penalty=by_penalty(model.penalty, diagonal, matrix, columns))
     if varies(model.kernel):
         features = prepared.coordinates.features
         assert features is not None
@@ -234,23 +236,30 @@ def _by_penalty_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoint
     return diagonal
 
 
-def by_penalty(penalty: Penalty, by_matrix: Array, intercept: bool) -> Penalty:
-    """The gradient in a quadratic penalty's leaves, from that in its matrix or in the diagonal of its matrix."""
-    columns = len(by_matrix) - intercept
-    diagonal = by_matrix if by_matrix.ndim == 1 else np.diagonal(by_matrix)
-    form = penalty.form(columns, intercept)
-    by_strength = diagonal @ form.l2 if isinstance(form, Diagonal) else np.vdot(by_matrix, form.hessian(diagonal))
-    gradient = replaced(penalty, strength=np.asarray(by_strength))
+def by_penalty(penalty: Penalty, diagonal: Array, matrix: Array | None, columns: int) -> Penalty:
+    """The gradient in a quadratic penalty's leaves, from that in ``P``: its diagonal and, for a `Quadratic`, all of it.
+
+    These and the leaves may have a leading axis.
+    """
+    strength = np.asarray(penalty.strength)[..., None]
     if isinstance(penalty, Sum):
-        scaled = penalty.strength * by_matrix
-        return replaced(gradient, parts=tuple(by_penalty(part, scaled, intercept) for part in penalty.parts))
+        scaled = strength * diagonal, None if matrix is None else strength[..., None] * matrix
+        parts = tuple(by_penalty(part, *scaled, columns) for part in penalty.parts)
+        by_logarithm = sum(part.strength * found.strength for part, found in zip(penalty.parts, parts, strict=True))
+        return replaced(penalty, strength=by_logarithm / penalty.strength, parts=parts)
     if isinstance(penalty, Quadratic):
-        return replaced(gradient, matrix=penalty.strength * by_matrix[penalty.block])
+        assert matrix is not None
+        block = matrix[..., *penalty.block]
+        by_strength = np.sum(block * penalty.matrix, axis=(-2, -1))
+        return replaced(penalty, strength=by_strength, matrix=strength[..., None] * block)
     assert isinstance(penalty, Ridge)
+    by_factor = diagonal[..., :columns]
     if penalty.factors is None:
-        return gradient
-    by_column = penalty.strength * diagonal[:columns]
-    return replaced(gradient, factors=by_column if penalty.groups is None else np.bincount(penalty.groups, by_column))
+        return replaced(penalty, strength=by_factor.sum(axis=-1))
+    if penalty.groups is not None:
+        by_factor = by_factor @ csr_array((np.ones(columns), (np.arange(columns), penalty.groups)))
+    by_strength = np.vecdot(by_factor, np.where(penalty.factors < np.inf, penalty.factors, 0))
+    return replaced(penalty, strength=by_strength, factors=strength * by_factor)
 
 
 def _by_kernel_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoints, features: KernelFeatures) -> Array:

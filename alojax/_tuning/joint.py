@@ -16,11 +16,11 @@ from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Inputs
 from .._inputs.splits import as_groups
-from .._model.metric import HeldMetric, orientation
+from .._model.metric import HeldMetric, orientation, size_of
 from .._model.model import Model, Over, loss_of
 from .._risk.covariance import Detail
 from .._risk.result import warn_if_unreliable
-from .._risk.risk import Risk, after_search, size_of
+from .._risk.risk import Risk, after_search
 from .._risk.scoring import Scorer
 from .._risk.separation import is_misled
 from .joint_search import JointSearch, require_gradient
@@ -139,10 +139,11 @@ class _Evaluator:
         return review, review.risk(Detail.NONE) is not plain
 
     def _as_trial(self, position: np.ndarray, risk: Risk) -> CheckedTrial:
-        cost = orientation(self._estimator.metric) * float(risk.value)
+        sign, scale = orientation(self._estimator.metric), risk._diagnostics.scale
+        cost = sign * float(risk.value)
         df, refitted = math.nan if risk.df is None else float(risk.df), int(np.count_nonzero(risk.refitted))
         trial = Trial(position, math.inf if math.isnan(cost) else cost, df, refitted)
-        return CheckedTrial(trial, float(size_of(risk)), position)
+        return CheckedTrial(trial, float(size_of(cost, sign) if scale is None else scale), position)
 
 
 def _risk_of(log: SearchLog, detail: Detail) -> Risk:

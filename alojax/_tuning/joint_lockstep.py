@@ -7,12 +7,14 @@ their own penalties. A problem whose request fails there is left for `tune` to t
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._backend.compilation import fetch
+from .._backend.lapack import diagonal_of
+from .._backend.precision import as_floats
 from .._data.stored import replaced
 from .._model.metric import orientation, size_of, unbound
 from .._model.model import Model
@@ -20,19 +22,32 @@ from .._model.pooled import Pooled, takes_weights
 from .._risk.covariance import Detail
 from .._risk.risk import after_search
 from .._solvers.prepared import Prepared
-from .._solvers.problem import pose
-from ..penalties._forms import L1
+from .._solvers.problem import Problem, pose
+from ..penalties._base import Penalty
+from ..penalties._forms import L1, Dense, Diagonal, Form
+from ..penalties._separable import ElasticNet, Lasso, Separable
 from .adjoint import by_penalty
 from .gathering import Gathering, Outcomes, history_table
 from .joint_search import FEW, Ending, JointSearch
 from .lockstep import Lockstep, Settings
 from .log import SearchLog, along_strength
-from .newton_chunk import NewtonChunk
+from .newton_chunk import NewtonChunk, Variants
 from .objective import Objective, Trial, TrialWithSlope, as_objective
 from .problems import CommonData, Problems
-from .requests import Asking, CheckedTrial, CheckRequest, FitRequest, SlopeRequest, StrengthRequest, run_in_lockstep
+from .requests import Asking, CheckedTrial, CheckRequest, FitRequest, StrengthRequest, run_in_lockstep
 from .space import Space
 from .starts import suggestions
+
+_WEIGHTS = (".strength", ".factors", ".l1_ratio")
+
+
+class _Round(NamedTuple):
+    """The problems that make one kind of request, in ascending order, and the penalty that each asks for."""
+
+    numbers: np.ndarray
+    positions: list[np.ndarray]
+    strengths: np.ndarray
+    variants: Variants
 
 
 class JointLockstep:
@@ -47,8 +62,9 @@ class JointLockstep:
     @property
     def applies(self) -> bool:
         """A batch shares its loss and its design, and has no slope under an ℓ1 penalty."""
-        space = self._space
-        if space.origin.kernel is not None or not all(name.startswith("penalty.") for name in space.names):
+        space, model = self._space, self._space.origin
+        picks_weights = all(name.startswith("penalty.") and name.endswith(_WEIGHTS) for name in space.names)
+        if not picks_weights or model.kernel is not None or model.penalty is None or np.any(model.penalty.left_out()):
             return False
         has_jumps = isinstance(self._lockstep.problem.form, L1)
         return self._lockstep.applies and not (has_jumps and len(space.axes()) > FEW)
@@ -61,11 +77,10 @@ class JointLockstep:
             running = {number: _from_start(search, logs[number]) for number, search in searches.items()}
             if not (endings := run_in_lockstep(running, functools.partial(self._answer, chunk, numbers))):
                 continue
-            ended = np.array(sorted(endings))
-            optimism = {k: self._optimism(k, searches[k], endings[k], logs[k].best) for k in ended}
-            models = {number: self._space.model(logs[number].best.position) for number in ended}
+            optimism = {k: self._optimism(k, searches[k], ending, logs[k].best) for k, ending in endings.items()}
+            chosen = self._round({number: CheckRequest(logs[number].best.position) for number in sorted(endings)})
             add = functools.partial(self._add, gathering, logs, optimism)
-            yield self._lockstep.with_own_models(models, None, self._settings).solve(add, ended, _strengths(models))
+            yield self._lockstep_for(chosen, self._settings).solve(add, chosen.numbers, chosen.strengths)
 
     @functools.cached_property
     def _lockstep(self) -> Lockstep:
@@ -99,79 +114,81 @@ class JointLockstep:
                 searches[number] = search
         return searches
 
+    def _round(self, requests: dict[int, Any]) -> _Round:
+        positions, absent = [each.position for each in requests.values()], [each.absent for each in requests.values()]
+        penalty = self._space.model(np.array(positions)).penalty
+        assert penalty is not None
+        forms = _stacked_form(penalty, self._lockstep.problem, len(positions))
+        variants = Variants(forms, None if absent[0] is None else np.array(absent))
+        strengths = as_floats(np.broadcast_to(penalty.strength, len(positions)))
+        return _Round(np.array(list(requests)), positions, strengths, variants)
+
+    def _lockstep_for(self, asked: _Round, settings: Settings) -> Lockstep:
+        def model_of(number: int) -> Model:
+            return self._space.model(asked.positions[np.searchsorted(asked.numbers, number)])
+
+        return self._lockstep.with_variants(asked.numbers, asked.variants, model_of, settings)
+
     def _answer(self, chunk: NewtonChunk, numbers: np.ndarray, requests: dict[int, Any]) -> dict[int, Any]:
-        """Requests of one kind, from some of the chunk's problems. Those that fail are left out."""
-        first, some = next(iter(requests.values())), np.array(list(requests))
-        models = {number: self._space.model(request.position) for number, request in requests.items()}
-        absent = None if first.absent is None else {number: request.absent for number, request in requests.items()}
-        settings = self._settings._replace(
-            tolerance=self._settings.tolerance if absent is None else None,
-            rule=first.rule if isinstance(first, StrengthRequest) else "min",
-            plan=self._settings.plan._replace(detail=Detail.NONE),
-        )
-        lockstep = self._lockstep.with_own_models(models, absent, settings)
-        if isinstance(first, StrengthRequest):
-            return self._at_best_strengths(lockstep, requests, models)
-        if isinstance(first, CheckRequest):
-            return self._checked(lockstep, requests, models)
-        chunk.vary(index := np.searchsorted(numbers, some), lockstep.variants(some))
-        solved = chunk.solve_again(index, _strengths(models))
+        """Requests of one kind, from some of the problems of a chunk. Those that fail are left out."""
+        first, asked = next(iter(requests.values())), self._round(requests)
+        if isinstance(first, StrengthRequest | CheckRequest):
+            settings = self._settings._replace(
+                tolerance=self._settings.tolerance if first.absent is None else None,
+                rule=first.rule if isinstance(first, StrengthRequest) else "min",
+                plan=self._settings.plan._replace(detail=Detail.NONE),
+            )
+            answer = self._at_best_strengths if isinstance(first, StrengthRequest) else self._checked
+            return answer(self._lockstep_for(asked, settings), asked)
+        chunk.vary(index := np.searchsorted(numbers, asked.numbers), asked.variants)
+        solved = chunk.solve_again(index, asked.strengths)
         if isinstance(first, FitRequest):
-            return {
-                k: z for k, z, usable in zip(requests, fetch(solved.rows.fitted), solved.usable, strict=False) if usable
-            }
-        scores, by_matrix = chunk.by_matrix(solved)
+            fitted = fetch(solved.rows.fitted)
+            return {asked.numbers[place]: fitted[place] for place in np.flatnonzero(solved.usable)}
+        return self._with_slopes(asked, *chunk.by_matrix(solved))
+
+    def _with_slopes(self, asked: _Round, scores: np.ndarray, by_matrix: np.ndarray) -> dict[int, TrialWithSlope]:
+        space, positions = self._space, np.array(asked.positions)
+        diagonal, matrix = (by_matrix, None) if by_matrix.ndim == 2 else (diagonal_of(by_matrix), by_matrix)
+        model = space.model(positions)
+        assert model.penalty is not None
+        gradient = by_penalty(model.penalty, diagonal, matrix, diagonal.shape[1] - model.intercept)
+        leaves = jax.tree.leaves(replaced(model, penalty=gradient))
+        slopes = self._sign * space.gradient(positions, [leaves[position] for position in space.positions])
         return {
-            number: self._with_slope(request, models[number], own, matrix)
-            for (number, request), own, matrix in zip(requests.items(), scores, by_matrix, strict=True)
-            if np.isfinite(own[0] + matrix.sum())
+            number: TrialWithSlope(self._as_trial(position, own[0], own[5], 0), slope, None)
+            for number, position, own, slope in zip(asked.numbers, asked.positions, scores, slopes, strict=True)
+            if np.isfinite(own[0] + slope.sum())
         }
 
-    def _with_slope(
-        self, request: SlopeRequest, model: Model, scores: np.ndarray, by_matrix: np.ndarray
-    ) -> TrialWithSlope:
-        assert model.penalty is not None
-        gradient = by_penalty(model.penalty.with_finite_factors(), by_matrix, model.intercept)
-        leaves = jax.tree.leaves(replaced(model, penalty=gradient))
-        slope = self._space.gradient(request.position, [leaves[position] for position in self._space.positions])
-        df = np.nan if self._settings.plan.folds else float(scores[5])
-        return TrialWithSlope(Trial(request.position, float(scores[0]), df), self._sign * slope, None)
-
-    def _at_best_strengths(
-        self, lockstep: Lockstep, requests: dict[int, StrengthRequest], models: dict[int, Model]
-    ) -> dict[int, CheckedTrial]:
-        answers, given = {}, dict(zip(models, _strengths(models), strict=True))
+    def _at_best_strengths(self, lockstep: Lockstep, asked: _Round) -> dict[int, CheckedTrial]:
+        answers = {}
 
         def add(index: np.ndarray, found: Outcomes) -> None:
-            for place, number in enumerate(index):
-                history, strength, at_limit = found.history[:, place], found.strengths[place], found.limits[place] > 0
-                best, interior = along_strength(
-                    self._space, requests[number].position, given[number], float(strength), history[:2], at_limit
-                )
-                _, risk, df, refitted = history[:, np.nanargmin(abs(history[0] - strength))]
-                answers[number] = self._as_trial(best, self._sign * risk, df, refitted)._replace(interior=interior)
+            for slot, place in enumerate(np.searchsorted(asked.numbers, index)):
+                history, strengths = found.history[:, slot], (asked.strengths[place], float(found.strengths[slot]))
+                at_limit = found.limits[slot] > 0
+                best, interior = along_strength(self._space, asked.positions[place], *strengths, history[:2], at_limit)
+                _, risk, df, refitted = history[:, np.nanargmin(abs(history[0] - strengths[1]))]
+                trial = self._as_trial(best, self._sign * risk, df, refitted)
+                answers[index[slot]] = CheckedTrial(trial, float(size_of(trial.cost, self._sign)), interior)
 
-        list(lockstep.run(add, np.array(list(requests))))
+        list(lockstep.run(add, asked.numbers))
         return answers
 
-    def _checked(
-        self, lockstep: Lockstep, requests: dict[int, CheckRequest], models: dict[int, Model]
-    ) -> dict[int, CheckedTrial]:
-        chunk, tolerance, count = lockstep.newton_chunk(np.array(list(requests))), lockstep.tolerance, len(requests)
-        found, answers = chunk.check(np.arange(count), _strengths(models), tolerance, np.full(count, np.inf)), {}
-        for (number, request), plain, cost, refitted in zip(
-            requests.items(), found.plain, found.cost, found.refitted, strict=True
-        ):
-            if np.isfinite(cost):
-                trial = self._as_trial(request.position, cost, plain[5], refitted)
-                answers[number] = trial._replace(
-                    repaired=bool(abs(cost - plain[0]) > (tolerance or np.inf) * trial.size)
-                )
+    def _checked(self, lockstep: Lockstep, asked: _Round) -> dict[int, CheckedTrial]:
+        chunk, count, answers = lockstep.newton_chunk(asked.numbers), len(asked.numbers), {}
+        found = chunk.check(np.arange(count), asked.strengths, lockstep.tolerance, np.full(count, np.inf))
+        sizes = size_of(found.cost, self._sign)
+        repaired = abs(found.cost - found.plain[:, 0]) > (lockstep.tolerance or np.inf) * sizes
+        for place in np.flatnonzero(np.isfinite(found.cost)):
+            position, df = asked.positions[place], found.plain[place, 5]
+            trial = self._as_trial(position, found.cost[place], df, found.refitted[place])
+            answers[asked.numbers[place]] = CheckedTrial(trial, sizes[place], position, bool(repaired[place]))
         return answers
 
-    def _as_trial(self, position: np.ndarray, cost: float, df: float, refitted: float) -> CheckedTrial:
-        trial = Trial(position, float(cost), np.nan if self._settings.plan.folds else float(df), int(refitted))
-        return CheckedTrial(trial, float(size_of(cost, self._sign)), position)
+    def _as_trial(self, position: np.ndarray, cost: float, df: float, refitted: float) -> Trial:
+        return Trial(position, float(cost), np.nan if self._settings.plan.folds else float(df), int(refitted))
 
     def _optimism(self, number: int, search: JointSearch, ending: Ending, end: Trial) -> Any:
         """Takeuchi's correction takes gradients of one problem at a time."""
@@ -189,7 +206,7 @@ class JointLockstep:
         index: np.ndarray,
         found: Outcomes,
     ) -> None:
-        values = np.array([self._space.values(logs[number].best.position) for number in index])
+        values = self._space.values(np.array([logs[number].best.position for number in index]))
         history = history_table([logs[number].history(self._sign) for number in index])
         if any(optimism[number] is not None for number in index):
             own = np.array([optimism[number] or 0.0 for number in index], found.risks.value.dtype)
@@ -202,5 +219,23 @@ def _from_start(search: JointSearch, log: SearchLog) -> Asking[Ending]:
     return (yield from search.run(log))
 
 
-def _strengths(models: dict[int, Any]) -> np.ndarray:
-    return np.array([model.penalty.strength for model in models.values()])
+def _stacked_form(penalty: Penalty, like: Problem, count: int) -> Form:
+    """The forms of ``count`` penalties, from one whose picked leaves have a leading axis. All arrays have that too."""
+    size = like.design.size
+    columns, l1, l2 = size - like.intercept, *as_floats(np.zeros((2, count, size)))
+    matrices: Any = 0
+    for part in penalty.summands:
+        weight = np.reshape(1 if part is penalty else part.strength, (-1, 1))
+        if not isinstance(part, Separable):
+            matrices = matrices + weight[..., None] * part.form(columns, like.intercept).hessian(l2[0])
+            continue
+        factors = np.ones(columns) if part.factors is None else part.factors
+        by_column = weight * (factors if part.groups is None else factors[..., part.groups])
+        ratio = np.reshape(part.l1_ratio if isinstance(part, ElasticNet) else isinstance(part, Lasso), (-1, 1))
+        l1[:, :columns] += ratio * by_column
+        l2[:, :columns] += (1 - ratio) * by_column
+    if isinstance(like.form, L1):
+        return like.form.replace(rest=like.form.rest.replace(l2=l2), l1=l1)
+    if isinstance(like.form, Diagonal):
+        return like.form.replace(l2=l2)
+    return Dense(as_floats(matrices + l2[:, None] * np.eye(size)))

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -70,7 +70,7 @@ class Settings(NamedTuple):
 class Lockstep:
     """Tunes problems side by side, if this `applies`.
 
-    With ``own_folds`` each may have its own folds, and with ``own_penalties`` they may be given `with_own_models`.
+    With ``own_folds`` each may have its own folds, and with ``own_penalties`` they may be given `with_variants`.
 
     Attributes
     ----------
@@ -88,14 +88,14 @@ class Lockstep:
         own_folds: bool = False,
         own_penalties: bool = False,
     ) -> None:
-        self._problems, self._shared, self._model = problems, shared, problems.model
+        self._problems, self._shared = problems, shared
         self._strengths, self._tolerance, self._rule, self._plan = settings
         self._prepared = _pattern(problems, shared)
         if own_penalties:  # A row space depends on the penalty.
             self._prepared = self._prepared._replace(space=None)
         self._own_penalties = own_penalties
-        self._models: Mapping[int, Model] = {}
-        self._absent: Mapping[int, np.ndarray] | None = None
+        self._model_of: Callable[[int], Model] = lambda _: problems.model
+        self._variants_of: Callable[[np.ndarray], Variants | None] = lambda _: None
         problem = self._prepared.problem
         self.scoring = Scoring(shared.metric, problem.loss, self._plan.frequency and self._plan.sets.single)
         is_one_penalty = not (self._plan.sets.rescale or self._needs_own_scales or own_penalties)
@@ -105,27 +105,20 @@ class Lockstep:
     def with_model(self, model: Model, form: Form, spectra: Spectra | None) -> "Lockstep":
         """The same problems under another penalty, with its form and perhaps a quicker way to its spectra."""
         other = copy.copy(self)
-        other._model, other._prepared = model, self._prepared._replace(given=self._prepared.given.replace(form=form))
+        other._model_of = lambda _: model
+        other._prepared = self._prepared._replace(given=self._prepared.given.replace(form=form))
         other._spectra = spectra or functools.partial(spectrum_at, other._prepared.problem)
         other.common_rows, other._size = self.common_rows, self._size
         return other
 
-    def with_own_models(
-        self, models: Mapping[int, Model], absent: Mapping[int, np.ndarray] | None, settings: Settings
+    def with_variants(
+        self, numbers: np.ndarray, variants: Variants, model_of: Callable[[int], Model], settings: Settings
     ) -> "Lockstep":
-        """Some of the problems, by their numbers, each under its own penalty and perhaps without some rows."""
+        """Some of the problems, each under its own penalty. ``model_of`` gives the model for a problem's number."""
         other = copy.copy(self)
         other._strengths, other._tolerance, other._rule, other._plan = settings
-        other._models, other._absent = models, absent
+        other._model_of, other._variants_of = model_of, lambda some: take(variants, np.searchsorted(numbers, some))
         return other
-
-    def variants(self, numbers: np.ndarray) -> Variants:
-        """Those of `with_own_models`, as a chunk takes them."""
-        intercept, penalties = self.problem.intercept, [self._models[number].penalty for number in numbers]
-        columns = self.problem.design.size - intercept
-        forms = [penalty.with_finite_factors().form(columns, intercept) for penalty in penalties if penalty is not None]
-        absent = None if self._absent is None else np.array([self._absent[number] for number in numbers])
-        return Variants(jax.tree.map(lambda *arrays: as_floats(np.array(arrays)), *forms), absent)
 
     @property
     def problem(self) -> Problem:
@@ -219,7 +212,7 @@ class Lockstep:
     def newton_chunk(self, numbers: np.ndarray) -> NewtonChunk:
         """A chunk that has no spectrum."""
         problems, size, shared = self._problems, self._size, (self._prepared, self.scoring, self._plan)
-        variants = self.variants(numbers) if self._models else None
+        variants = self._variants_of(numbers)
         if self._plan.sets.single:
             return NewtonChunk(*shared, problems.batch(numbers, size), len(numbers), size, variants)
         return RefitChunk(*shared, problems, numbers, size, self._shared.data.X, variants)
@@ -315,7 +308,7 @@ class Lockstep:
 
     def _alone(self, number: int, strength: float) -> Risk:
         X, y, estimator = self._problems.alone(number)
-        return estimator.quietly(with_strength(self._models.get(number, self._model), strength), X, y, Detail.TOTALS)
+        return estimator.quietly(with_strength(self._model_of(number), strength), X, y, Detail.TOTALS)
 
 
 def _pattern(problems: Problems, shared: CommonData) -> Prepared:

@@ -30,7 +30,10 @@ _INSIDE = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """The user's model, and the names, positions and domains of the leaves that were picked. It works in NumPy."""
+    """The user's model, and the names, positions and domains of the leaves that were picked. It works in NumPy.
+
+    Positions may have a leading axis in `leaves`, `model`, `values` and `gradient`, unless a matrix was picked.
+    """
 
     origin: Model
     names: tuple[str, ...]
@@ -80,7 +83,7 @@ class Space:
 
     def values(self, position: np.ndarray) -> np.ndarray:
         """The picked leaves, flattened and joined."""
-        return np.concatenate([leaf.ravel() for leaf in self.leaves(position)])
+        return _joined(self.leaves(position), position)
 
     def values_in(self, model: Model) -> np.ndarray:
         """The `values` of a model, which must have the structure of the origin."""
@@ -96,13 +99,13 @@ class Space:
         """A function's gradient in the position, from its gradients in the picked leaves."""
         with np.errstate(all="ignore"):
             parts = [_by_move(*each, outer) for each, outer in zip(self._by_leaf(position), by_leaf, strict=True)]
-        return as_floats(np.concatenate([np.ravel(part) for part in parts]))
+        return as_floats(_joined(parts, position))
 
     def _by_leaf(self, position: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Domain]]:
         """Each picked leaf's value at the origin, its part of the position, and its domain."""
-        moves = np.split(position, np.cumsum(self.sizes)[:-1])
+        moves = np.split(position, np.cumsum(self.sizes)[:-1], axis=-1)
         for start, move, domain in zip(self._starts, moves, self.domains, strict=True):
-            yield start, move.reshape(start.shape), domain
+            yield start, move.reshape(position.shape[:-1] + start.shape), domain
 
     @functools.cached_property
     def _starts(self) -> list[np.ndarray]:
@@ -195,6 +198,10 @@ def _meant_by(part: object) -> list[Leaf]:
             is_term = _marked(node.strength)[0].name != "penalty.strength"
             found += _marked(node.strength) if is_term else [leaf for leaf in _marked(node) if not leaf.structural]
     return found
+
+
+def _joined(by_leaf: list[np.ndarray], position: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.reshape(each, (*position.shape[:-1], -1)) for each in by_leaf], axis=-1)
 
 
 def _inside(leaf: Leaf, domain: Domain) -> np.ndarray:
