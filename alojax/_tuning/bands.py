@@ -82,6 +82,7 @@ class BandedRidge:
         self._problems, self._rule, self._space, self._penalty = problems, settings.rule, space, penalty
         self._prepared, self._bands = Prepared(*pose(shared.model, shared.data), None), np.array(penalty.groups)
         self._lockstep = Lockstep(problems, shared.replace(prepared=self._prepared), settings)
+        self._keeps_leverages = problems.keeps_influence(settings.plan.detail)
         self._sign, self._visits = orientation(shared.metric), Visits(problems.count, self._bands.max() + 1)
         self._spectra: dict[tuple[bytes, float], tuple[Spectrum, Array]] = {}
 
@@ -219,6 +220,8 @@ class BandedRidge:
 
     def _add(self, gathering: Gathering, mix: np.ndarray, index: np.ndarray, found: Outcomes) -> None:
         """The model keeps its strength, so the level goes into its factors. The choice ends each history."""
+        if not self._keeps_leverages:  # Few targets share theirs.
+            found.by_row.distinct.pop("leverage", None)
         limits = np.where(found.strengths >= 10**_NULL, LIMITS.index("strongest"), found.limits)
         chosen_df = np.full(len(index), np.nan) if found.risks.df is None else found.risks.df
         self._visits.add(index, np.log10(found.strengths), mix, self._sign * found.risks.value, chosen_df)

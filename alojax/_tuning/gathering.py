@@ -7,8 +7,6 @@ import jax
 import numpy as np
 
 from .._backend.arrays import Array
-from .._backend.choice import accelerator
-from .._backend.compilation import fetch
 from .._data.status import InsufficientData, Status
 from .._data.stored import replaced
 from .._model.model import Model
@@ -53,12 +51,10 @@ class Gathering:
     ----------
     space
         The leaves that ``over`` picked, if any.
-    design
-        X, if the result is to derive fitted values from it.
     """
 
-    def __init__(self, count: int, space: Space | None, design: Array | None) -> None:
-        self._count, self._space, self._design = count, space, design
+    def __init__(self, count: int, space: Space | None) -> None:
+        self._count, self._space = count, space
         self._values = np.full((count, 0 if space is None else sum(space.sizes)), np.nan)
         self._strengths, self._limits = np.full(count, np.nan), np.zeros(count, np.int8)
         self._history = np.full((len(HISTORY) + self._values.shape[1], count, 0), np.nan)
@@ -78,7 +74,7 @@ class Gathering:
         # A risk that failed lacks some of the arrays.
         arrays = jax.tree.leaves_with_path(risks)
         if self._common is None or len(arrays) > self._leaves:
-            self._common = jax.tree.map(np.array, with_rows(take(risks, 0), by_row.of(slots[0]), self._design))
+            self._common = jax.tree.map(np.array, with_rows(take(risks, 0), by_row.of(slots[0])))
             self._leaves = len(arrays)
         self._rows.add(index, by_row, slots)
         for path, leaf in arrays:
@@ -122,7 +118,6 @@ class Gathering:
         history = dict(zip(HISTORY, self._history[: len(HISTORY)], strict=True))
         stacked: dict[str, Any] = {"risk": replaced(risks, fit=replaced(risks.fit, coef=None))}
         stacked |= {"limit": self._limits, "history": history, **self._rows.arrays()}
-        stacked |= {"design": _kept(self._design)} if "offset" in stacked["distinct"] else {}
         if (space := self._space) is not None:
             model, values = space.origin, np.where((risks.status == Status.OK)[:, None], self._values, np.nan)
             stacked |= {"leaves": space.by_name(values)}
@@ -143,9 +138,3 @@ def history_table(histories: list[dict[str, np.ndarray]]) -> np.ndarray:
         return np.pad(table, ((0, 0), (0, count - len(ones))), constant_values=np.nan)
 
     return np.stack([of_one(each) for each in histories], axis=1)
-
-
-def _kept(X: Array | None) -> Array:
-    """The caller may change a NumPy array, and reading one from a mesh would take every process."""
-    held = accelerator()
-    return X if isinstance(X, jax.Array) and held is not None and held.mesh is None else np.array(fetch(X))

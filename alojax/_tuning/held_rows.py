@@ -129,14 +129,14 @@ def exact_predictions(held: dict[str, Any]) -> Iterator[tuple[np.ndarray, ...]]:
             yield some, y, y - residuals, weights[kind]
 
 
-def with_rows(risk: Risk, own: dict[str, np.ndarray], design: Array | None = None) -> Risk:
+def with_rows(risk: Risk, own: dict[str, np.ndarray]) -> Risk:
     """One problem's risk with its arrays, which are the fields `BY_ROW` unless there is a ``"curvature"``.
 
     With one, they are from a batch and leave out a mask of no refits, the bias that a pooled AUC would have, and the
     influence, which is the distance from the ``"fitted"`` values. Least squares leaves out more:
 
     - ``"residuals"`` and ``"fitted_residuals"`` stand for y less the predictions and less the fitted values.
-    - With an ``"offset"``, the fitted values follow from the ``design``. Otherwise they may from the leverages.
+    - If rows left ``"alone"``, the fitted values follow from the leverages. Without either there is no influence.
     - If it is marked ``"squared"``, each row's metric is the risk's built-in one, or else the squared residual.
     """
     own = {name: array.astype(risk.value.dtype) if array.dtype.kind == "f" else array for name, array in own.items()}
@@ -151,21 +151,20 @@ def with_rows(risk: Risk, own: dict[str, np.ndarray], design: Array | None = Non
         if isinstance(metric := risk._metric, Metric) and metric is not metrics.squared_error:
             own["pointwise"] = np.asarray(score(bound(metric, Identity()), y, predictions, tested)[1])
     rows = Scorer(None, Squared(), y, tested, risk._observations.frequency, None)
-    own["influence"] = abs(predictions - _fitted(risk, own, rows.fraction, design))
+    if (fitted := _fitted(own, rows.fraction)) is not None:
+        own["influence"] = abs(predictions - fitted)
     bias, curvature = risk._diagnostics.bias, own["curvature"]
     if not np.isnan(curvature):
         bias = pooling_bias(rows, risk._observations.groups(len(y)), predictions, None, curvature)
-    fields = {"refitted": np.zeros(len(y), bool)} | {name: own[name] for name in BY_ROW if name in own}
+    fields = {"refitted": np.zeros(len(y), bool), "influence": None, "leverage": None}
+    fields |= {name: own[name] for name in BY_ROW if name in own}
     return replaced(risk, **fields, _diagnostics=risk._diagnostics._replace(bias=bias))
 
 
-def _fitted(risk: Risk, own: dict[str, np.ndarray], fraction: Array, design: Array | None) -> Array:
+def _fitted(own: dict[str, np.ndarray], fraction: Array) -> Array | None:
     y, predictions = own["_y"], own["predictions"]
-    if "fitted" in own:
-        return own["fitted"]
     if "fitted_residuals" in own:
         return y - own["fitted_residuals"]
-    if "offset" in own:
-        assert risk.fit is not None
-        return fetch(design) @ risk.fit.coef + risk.fit.intercept + own["offset"]
-    return predictions + (y - predictions) * fraction * own["leverage"]
+    if "alone" in own and "leverage" in own:
+        return predictions + (y - predictions) * fraction * own["leverage"]
+    return own.get("fitted")

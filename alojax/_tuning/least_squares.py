@@ -95,20 +95,20 @@ class LeastSquares(Chunk):
         return problem.replace(y=fetch(self._targets.y)[number], offset=offset)
 
     def by_row(self, result: CheckedFits) -> ByRow:
-        """The block has y and the held-out residuals, and more only if `with_rows` could not derive it."""
+        """The block has y and the held-out residuals, and perhaps what `with_rows` could not derive."""
         solved, problems, count = result.solved, self._problems, len(result.solved.places)
-        held_out, tested, offset = fetch((*self._smoother.common.layout[2:], self._smoother.common.offset))
+        held_out, tested = fetch(self._smoother.common.layout[2:])
         repeated = {"_tested": tested, "curvature": np.ones(())}
+        repeated |= {"alone": np.array(True)} if self.plan.sets.single else {}
         repeated |= {"refitted": held_out} if self.plan.folds else {}
         is_built_in = isinstance(unbound(self.scoring.metric), Metric | None)
         repeated |= {"squared": np.array(True)} if is_built_in and not self.scoring.pooled else {}
-        from_design = not self.plan.sets.single and problems.holds_design
-        repeated |= {"offset": offset} if from_design else {}
         found = {name: Distinct(array[None], np.zeros(count, int)) for name, array in repeated.items()}
         if not self.plan.folds:
             _, first, which = np.unique(solved.strengths, return_index=True, return_inverse=True)
             found["leverage"] = Distinct(fetch(solved.rows.leverage)[first].astype(problems.precision), which)
-        fitted = None if self.plan.sets.single or from_design else solved.rows.fitted
+        keeps_fitted = not self.plan.sets.single and problems.keeps_influence(self.plan.detail)
+        fitted = solved.rows.fitted if keeps_fitted else None
         places, scoring = padded_batch(solved.places, self.size), None if is_built_in else self.scoring
         block = _block(self._targets.y, places, fitted, solved.rows.predictions, scoring, problems.precision.name)
         return ByRow(block, found)

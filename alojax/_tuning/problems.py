@@ -31,6 +31,7 @@ from .._inputs.sizes import UNCHECKED, is_sparse
 from .._inputs.splits import Split, require_rows
 from .._model.metric import BoundMetric
 from .._model.model import Model, loss_of
+from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared
@@ -38,6 +39,7 @@ from .risk_curve import Posed, prepare_checked
 
 R = TypeVar("R")
 
+_FEW_LABELS = 2**15
 _GLANCE = 16
 """So many labels rule out nearly every problem whose labels are not whole numbers."""
 _AT_ONCE = 512
@@ -160,19 +162,9 @@ class Problems:
     def _left_out(self) -> Any:
         return self.model.penalty is not None and self.model.penalty.left_out()
 
-    @property
-    def holds_design(self) -> bool:
-        """Whether a result may keep X in place of fitted values, which would be larger, and determine X anyway."""
-        is_plain = self.own.X is None and self.own.offset is None and self.model.kernel is None
-        return is_plain and not is_sparse(self._X) and np.shape(self._X)[1] < self.count
-
-    def design(self, shared: CommonData) -> Array | None:
-        """X, if it `holds_design`: on the accelerator if it is there, and otherwise in float32 if it was given so."""
-        if not self.holds_design:
-            return None
-        if isinstance(X := self._X, np.ndarray) and X.dtype == np.float32 and accelerator() is None:
-            return X
-        return shared.data.X
+    def keeps_influence(self, detail: Detail) -> bool:
+        """Whether a result of least squares may hold a further array like y, where ``influence`` needs one."""
+        return bool(detail) or self.own.y.size <= _FEW_LABELS
 
     def by_weights(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Some problems that have weights of their own, in groups whose weights are equal."""

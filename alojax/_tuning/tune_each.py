@@ -120,7 +120,7 @@ def _tune_each(
     if space is not None:
         require_tunable(space, estimator.metric, rule)
     plan, guarded = estimator.plan(shared.data, detail), space is None or not is_banded(problems, space)
-    gathering = Gathering(problems.count, space, problems.design(shared))
+    gathering = Gathering(problems.count, space)
     done, prepared = np.zeros(problems.count, bool), shared.prepared
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:

@@ -36,8 +36,10 @@ from .tuned import Tuned
 class TunedEach(Named):
     """The outcome of `tune_each`. ``result[k]`` is the `Tuned` of problem k, and iteration gives each in turn.
 
-    k is a position or, if it is text, the label of a column of y. The result holds y and, if rows left in groups or
-    folds and the problems outnumber the columns, it may hold a copy of X.
+    k is a position or, if it is text, the label of a column of y. The result holds y, and X only under a kernel.
+
+    For ridge with more than 32,768 entries in y, it holds only one more array of that size. So unless it was made with
+    ``uncertainty=True``, its risks have no ``influence`` if rows left in sets, and no ``leverage`` either for bands.
 
     Attributes
     ----------
@@ -65,7 +67,7 @@ class TunedEach(Named):
     _stacked: dict[str, Any]
     """With a leading axis: ``"risk"``, ``"limit"``, and ``"history"``, which is padded with NaN.
 
-    The risks lack the ``coefs``, and their arrays `BY_ROW` are as `HeldRows` gives them, perhaps with a ``"design"``.
+    The risks lack the ``coefs``, and their arrays `BY_ROW` are as `HeldRows` gives them.
     Release 0.3 stored both in ``"risk"``. With ``over``, ``"leaves"`` has each picked leaf by its name. ``"missing"``
     may mark the labels that were NaN, in packed bits.
     """
@@ -205,7 +207,7 @@ class TunedEach(Named):
         if "blocks" not in self._stacked:
             return risk
         if (own := rows_of(self._stacked, problem)) is not None:
-            risk, missing = with_rows(risk, own, self._stacked.get("design")), self._stacked.get("missing")
+            risk, missing = with_rows(risk, own), self._stacked.get("missing")
             if missing is None:
                 return risk
             own_missing = np.unpackbits(missing[problem], count=len(risk._tested)).astype(bool)

@@ -22,7 +22,10 @@ def influence(risk: Risk, *, ax: Axes | None = None, labelled: int = 5, names: I
     """
     ax = axes_for("influence", risk, {Risk: "alo or loo"}, ax)
     if risk.influence is None:
-        raise ValueError("This risk is a black box's, which has no influence. Estimate it for a Model.")
+        raise ValueError(
+            "This risk has no influence: it is a black box's, or one of many targets' from tune_each. Estimate it for "
+            "a Model, or give tune_each uncertainty=True."
+        )
     rows = np.arange(len(risk.influence))
     moves, refitted = (np.asarray(each).reshape(len(rows), -1).max(axis=1) for each in (risk.influence, risk.refitted))
     names = list(rows if names is None else names)

@@ -78,13 +78,13 @@ def as_estimator(given):
     return given.pop("estimator", aj.alo), given
 
 
-def assert_as_alone(each, X, Y, given, atol=1e-7):
+def assert_as_alone(each, X, Y, given, atol=1e-7, lacks=()):
     estimator, given = as_estimator(given)
     for tuned, y in zip(each, Y.T, strict=True):
         expected = estimator(tuned.model, X, y, **given)
         for field in ("value", "predictions", "pointwise", "influence", "leverage", "df", "refitted", "reliable"):
             found, wanted = getattr(tuned.risk, field), getattr(expected, field)
-            assert (found is None) == (wanted is None), field
+            assert (found is None) == (wanted is None or field in lacks), field
             if found is not None:
                 assert_allclose(found, wanted, rtol=1e-6, atol=atol, err_msg=field)
         assert_allclose(tuned.predict(X, 0), expected.fit.predict(X, 0), atol=atol)
@@ -288,10 +288,21 @@ def test_a_result_holds_y_and_one_array_of_its_size(given, together):
     each = aj.tune_each(banded(bands), X, Y, **given)
     arrays = jax.tree.leaves([each._stacked[name] for name in ("blocks", "distinct")])
     assert sum(array.nbytes for array in arrays) < 2.25 * Y.nbytes
-    given.pop("over", None)
-    assert_as_alone(map(pickle.loads(pickle.dumps(each)).__getitem__, [5, 2999]), X, Y[:, [5, 2999]], given, 1e-5)
+    assert not any(np.shape(array) == X.shape for array in jax.tree.leaves(each))
+    lacks = ["influence"] * bool(given) + ["leverage"] * bool(given.pop("over", None))
+    stored = map(pickle.loads(pickle.dumps(each)).__getitem__, [5, 2999])
+    assert_as_alone(stored, X, Y[:, [5, 2999]], given, 1e-5, lacks)
     for metric in (metrics.correlation, metrics.r2):
         assert_allclose(each.score(metric)[2999], each[2999].risk.score(metric), rtol=1e-9)
+
+
+def test_a_large_result_keeps_the_influence_on_request(together, monkeypatch):
+    X, Y, bands = draw(6, 2, bands=2)
+    monkeypatch.setattr("alojax._tuning.problems._FEW_LABELS", 0)
+    call = partial(aj.tune_each, banded(bands), X, Y, groups=RUNS, over="factors")
+    assert_as_alone(call(uncertainty=True), X, Y, {"groups": RUNS})
+    with pytest.raises(ValueError, match="uncertainty=True"):
+        pytest.importorskip("alojax.plot").influence(call()[0].risk)
 
 
 @pytest.mark.parametrize("strategy", ["serial", "batched"])
