@@ -105,6 +105,8 @@ class JointSearch:
             raise ValueError(f"{_NEEDS_GRADIENT} {obstacle}")
         if is_hessian_free(space.origin, data.X.shape, data.outputs) and (self.is_guarded or not obstacle):
             require_memory(space.origin, data.X, data.outputs, exact=True)
+        if log.best.cost == math.inf and _is_constant(self.scorer.y[self.scorer.tested > 0]):
+            return Ending()  # No hyperparameter can give a single class a fit.
         for name, position in self.starts:
             yield from log.profile(np.where(space.mask(name), position, log.best.position))
         if (short := with_short_lengths(space, data, log.best.position)) is not None:
@@ -230,6 +232,10 @@ def require_gradient(objective: Objective, optimizer: Any) -> str | None:
     if not _are_few(objective.space, optimizer):
         raise ValueError(f"{_NEEDS_GRADIENT} {_NO_HESSIAN}")
     return _NO_HESSIAN
+
+
+def _is_constant(y: Array) -> bool:
+    return bool(np.all(y == y[:1]))
 
 
 def _are_few(space: Space, optimizer: Any) -> bool:

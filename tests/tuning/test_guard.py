@@ -12,7 +12,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 import alojax as aj
 from alojax import kernels, losses, metrics, penalties
-from alojax._tuning import joint
+from alojax._tuning import joint_search
 
 
 def problem(rows, columns, active, seed=0):
@@ -73,7 +73,7 @@ def test_its_folds_keep_together_what_the_risk_does(options):
 
 
 def test_it_is_skipped_at_twenty_rows_each(monkeypatch):
-    monkeypatch.delattr(joint, "choose_stage")
+    monkeypatch.delattr(joint_search, "choose_stage")
     X, y, _ = problem(100, 5, 2)
     repeated = aj.tune(ridge(), X[:50].repeat(2, axis=0), y[:50].repeat(2), over="factors")
     counted = aj.tune(ridge(), X[:50], y[:50], over="factors", weights=np.full(50, 2), frequency=True)
