@@ -34,7 +34,7 @@ def batched_loop(unfinished: Callable[[S], Array], step: Callable[[S, R], S], st
 
         def masked(state: S) -> S:
             going = unfinished(state)
-            return choose(going, step(state, given), state) if going.ndim else step(state, given)
+            return choose(going, step(state, given), state) if going.size > 1 else step(state, given)
 
         return lax.while_loop(lambda state: anywhere(unfinished(state)), masked, state)
 

@@ -82,10 +82,10 @@ class BlockDiagonal(Tree):
     def of(cls, axes: Axes, d: Array, penalty: Array) -> "BlockDiagonal":
         """From the rows' curvatures, (outputs, rows), and the diagonal of the penalty's Hessian along the axes."""
         d = d.astype(np.float32)
-        squares = axes.images.squares(d)
+        squares = contiguous(axes.images.squares(d))
         means, totals = xp.zeros_like(squares), squares[:, -1:]  # which are those of the column of ones
         if axes.intercept:
-            means = ratio(axes.images.transposed_times(d), totals) * ~_is_last(squares)
+            means = ratio(contiguous(axes.images.transposed_times(d)), totals) * ~_is_last(squares)
         variances = xp.maximum(squares - totals * means**2, _CANCELLED * squares)
         return cls(axes, means.astype(np.float32), ratio(1, variances + penalty).astype(np.float32))
 
@@ -96,7 +96,7 @@ class BlockDiagonal(Tree):
     def solve(self, gradients: Array) -> Array:
         """For (..., outputs, size) along the axes. Measured from the means, the intercept is solved for alone."""
         steps = self.inverse * (gradients - self.means * gradients[..., -1:])
-        return steps - _is_last(steps) * dot(steps, self.means)[..., None]
+        return overwrite(steps, (..., -1), steps[..., -1] - dot(steps, self.means))
 
     def row_variances(self) -> Array:
         """(outputs, rows). ``qᵢₖ = 1/tₖ + Σⱼ (xᵢⱼ − μₖⱼ)² / δₖⱼ``."""
@@ -109,6 +109,11 @@ class BlockDiagonal(Tree):
         images, means, inverse = self.axes.images.some_rows(rows), self.means[output], self.inverse[output]
         cross = images.times(means * inverse) - means**2 @ inverse / 2
         return images.row_gram(inverse) - cross - cross[:, None]
+
+
+def contiguous(array: Array) -> Array:
+    """In row-major order on the host. Products with a sparse design are not, and mixed orders are slow."""
+    return array.ravel().reshape(array.shape)
 
 
 def _rows_times(vectors: Array, matrix: Array) -> Array:

@@ -18,13 +18,12 @@ from .._data.rows import on_rows
 from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.smooth.truncated_newton import ROUGH_FORCING, active_in, evaluated_alone, inverse_times
 from .covariance import CovarianceTerms
+from .priority_sample import Line
 from .rows import Rows
 from .scoring import Scorer
-from .thin_folds import metric_slopes
 
-_ROUNDS, _TRACED_ROUNDS = 2, 8
-"""Of the fixed-point iteration. More change the steps' length, but hardly their proportions. A derivative
-holds the stretch fixed, so it needs the length to be right: it takes more rounds, and no `_RIVALS`."""
+_ROUNDS = 2
+"""Of the fixed-point iteration. More change the steps' length, but hardly their proportions."""
 _RIVALS = 0.4
 """Under a softmax the wrong classes' curvatures largely cancel, which shortens their steps to about this share."""
 _MOST_OWN_ROWS = 512
@@ -56,11 +55,11 @@ class Cavity(NamedTuple):
 def cavity_of(problem: HessianFree, theta: Array, fraction: Array) -> Cavity:
     """For the solution of a `ready` problem."""
     found = evaluated_alone(problem, theta)
-    return _cavity(problem, theta, found.z, found.g, fraction, traced=not on_host())
+    return _cavity(problem, theta, found.z, found.g, fraction)
 
 
 @program
-def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Array, traced: bool) -> Cavity:
+def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Array) -> Cavity:
     z, g, rough, active = z[0], g[0].astype(np.float32), problem.along_axes(), active_in(problem, theta)
     curvatures = rough.curvature_given(z, g)
     d, fraction = rough.diagonals(curvatures).astype(np.float32), fraction.astype(np.float32)[:, None]
@@ -70,14 +69,14 @@ def _cavity(problem: HessianFree, theta: Array, z: Array, g: Array, fraction: Ar
         inverse = inverse if active is None else inverse.restricted(problem.by_output(active))
         return fraction * inverse.row_variances().T, None
 
-    q, _ = scan(improved, xp.zeros_like(d), xp.arange(_TRACED_ROUNDS if traced else _ROUNDS))
+    q, _ = scan(improved, xp.zeros_like(d), xp.arange(_ROUNDS))
     if problem.loss.softmax and on_host():
         q = _with_own_classes(problem, d, q, active, fraction[:, 0])
     leverage, curvature = (each.astype(z.dtype) for each in totals(q * d / (1 + q * d) / fraction, d / (1 + q * d)))
     mean = (problem.weights * (total(curvature) / total(problem.weights) / z.shape[1])).astype(np.float32)
     l2 = rough.strength * problem.by_output(rough.form.diagonal(theta))[0]
     unusual = mean * rough.design.row_squares(ratio(1, rough.design.squares(mean) + l2))
-    shifts = q * (xp.where(g > 0, _RIVALS * g, g) if problem.loss.softmax and not traced else g)
+    shifts = q * (xp.where(g > 0, _RIVALS * g, g) if problem.loss.softmax else g)
     return Cavity(Rows(z, z + shifts, leverage), g, curvatures, q, unusual)
 
 
@@ -114,8 +113,8 @@ def probed_covariance(
     probes = (draws if groups is None else groups.to_rows(draws)).T
     # A row's repeats count as so many observations.
     rows = cavity.rows
-    m = metric_slopes(scorer, rows.fitted, predictions)
-    at_fit = None if scorer.metric is None else metric_slopes(scorer, rows.fitted, rows.fitted)
+    m = Line(scorer, rows.fitted, predictions).slopes()
+    at_fit = None if scorer.metric is None else Line(scorer, rows.fitted, rows.fitted).slopes()
     slopes, sides = _sides(problem, cavity, predictions, m, at_fit, scorer, probes * scorer.fraction**0.5)
     sides = fetch(sides) if (active := active_in(problem, theta)) is None else fetch(sides) * active
     solved = xp.nan_to_num(inverse_times(problem, theta, sides, ROUGH_FORCING))
@@ -137,11 +136,11 @@ def _sides(
 ) -> tuple[tuple[Array, Array, Array], Array]:
     """The slopes a, b and g, and the right-hand sides. ``at_fit`` is m in the full fit, or None for the loss's."""
     (z, *_), g, d, q, _ = cavity
-    rough, tested, m = problem.along_axes(), scorer.tested > 0, m.astype(np.float32)
+    rough, tested = problem.along_axes(), scorer.tested > 0
     shift = on_rows(tested, predictions - z).astype(np.float32)
     stretch = ratio(*totals(*(tested * each for each in totals(g * shift, g * q * g)))).astype(np.float32)
     a, b = m + rough.curvature_times(d, stretch * q * m), g + rough.curvature_times(d, shift)
-    at_fit = problem.loss.metric_scale * on_rows(tested, g) if at_fit is None else at_fit.astype(np.float32)
+    at_fit = problem.loss.metric_scale * on_rows(tested, g) if at_fit is None else at_fit
     probes = probes.astype(np.float32)[..., None]
     sides = problem.transposed_times(xp.concatenate([probes * a, probes * b, at_fit[None]]))
     return (a, b, g), sides.astype(z.dtype)

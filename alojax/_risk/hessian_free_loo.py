@@ -1,14 +1,17 @@
 """Leave-one-out for a `HessianFree` problem: the steps of `cavity`, corrected by `thin_folds`."""
 
 import functools
+from collections.abc import Iterator
 from typing import Self
 
+import jax
 import numpy as np
 
-from .._backend.arrays import Array, Numeric, stop_gradient, xp
+from .._backend.arrays import Array, Numeric, put, stop_gradient, where_true, xp
 from .._backend.choice import on_host
 from .._backend.compilation import fetch, program
-from .._backend.control import opaque
+from .._backend.control import opaque, scan
+from .._backend.derivatives import implicit
 from .._backend.tree import Tree
 from .._data.rows import on_rows
 from .._data.status import Status
@@ -18,25 +21,40 @@ from .._inputs.sets import Sets, single_rows
 from .._solvers.fit import Fit
 from .._solvers.optimum import solve_from
 from .._solvers.prepared import prepare
-from .._solvers.problem import Weighting
 from .._solvers.smooth.hessian_free import HessianFree
-from .._solvers.smooth.truncated_newton import IterativeFactor, at_once, solve_each
+from .._solvers.smooth.truncated_newton import (
+    IterativeFactor,
+    active_in,
+    at_once,
+    inverse_times,
+    optimality,
+    refit_each,
+)
 from .cavity import Cavity, cavity_of, probed_covariance
 from .covariance import CovarianceTerms, Detail
+from .fold_plan import Interference, Plan, random_plan, random_rounds, rounds_by_overlap
+from .priority_sample import Line, metrics_of
 from .rescaling import Rescaling
 from .result import HeldOut, as_risk, completed
 from .risk import Risk
 from .rows import Rows
 from .scoring import Scorer
-from .thin_folds import Estimate, Steps, ThinFolds, dealt, metrics_of, sizes_of, thickness_for
+from .thin_folds import Estimate, Loses, Steps, ThinFolds
 from .variance import variance_components
 
 ALO_TOLERANCE = 0.04
 """The relative error to which `alo` refits."""
 _FOR_STEPS = 0.01
 """Folds are as thin as for this tolerance if the metric has steps, which the rows of a fold push each other across."""
-_ACCURACY = 0.06
-"""A refit stops after a step that is this share of its whole move. The remainder lowers the risk by about 0.1%."""
+_EXACT, _ROUGHEST = 0.003, 0.06
+"""For a tolerance below the first, refits are exact. Their residual always shrinks to the second."""
+_OPEN_FOLDS = 12
+"""How many folds make a round."""
+_SINGLE_ROWS, _MOST_SINGLE = (100, 300), 16
+"""A single round predicts between so many rows, the more if folds are cheap, in at most so many folds."""
+_FEWEST_TRACED, _MOST_TRACED, _TRACED_WORK = 8, 48, 40_000
+"""A traced call refits ``_TRACED_WORK / sets`` folds, within these limits. Fewer sets need thinner folds."""
+_SLOPE_FORCING = 1e-3
 
 
 class HessianFreeLoo(Tree):
@@ -63,33 +81,60 @@ class HessianFreeLoo(Tree):
         return probed_covariance(*stop_gradient((self.problem, self.theta, self.cavity, predictions, self.scorer)))
 
     def sizes(self) -> Array:
-        return sizes_of(self.steps, self.scorer, self.sets)
+        return self.steps.sizes(self.scorer, self.sets)
 
-    def folds(self, sizes: Array, thickness: Numeric, seed: tuple[int, ...], exact: bool = False) -> ThinFolds:
-        problem, scorer = self.problem, self.scorer
-        deal = dealt(sizes, thickness, scorer, self.sets, problem.outputs if problem.loss.categorical else None, seed)
-        refit = functools.partial(_refit, problem, self.theta, scorer, 0.0 if exact else _ACCURACY)
-        return ThinFolds(self.steps, scorer, self.sets, deal, refit, at_once(problem))
+    def folds(self, tolerance: float) -> ThinFolds:
+        """With refits whose inaccuracy changes the risk by at most about a fifth of the tolerance."""
+        # The closer the fit is to its rows, the more a held-out prediction depends on the end of the refit.
+        slack = xp.maximum(3.5 * xp.sqrt(1 - stop_gradient(self.steps.optimism(self.scorer))), 0.1)
+        accuracy = None if tolerance < _EXACT else xp.minimum(tolerance * slack, _ROUGHEST)
+        refit = functools.partial(_refit, self.problem, self.theta, self.scorer, accuracy)
+        return ThinFolds(self.steps, self.scorer, self.sets, refit)
 
-    def folds_for(self, tolerance: float, seed: tuple[int, ...]) -> ThinFolds:
-        thickness = thickness_for(tolerance, self.steps, self.scorer, self.sets)
-        if self.scorer.metric is not None and tolerance > _FOR_STEPS:
-            has_slope = self.scorer.terms(self.steps.rows.predictions)[1].any()
-            thickness = xp.where(has_slope, thickness, thickness_for(_FOR_STEPS, self.steps, self.scorer, self.sets))
-        return self.folds(self.sizes(), thickness, seed, exact=tolerance < _ACCURACY / 10)
+    def rounds(self, tolerance: float, seed: tuple[int, ...], single: bool = False) -> Iterator[Plan]:
+        """On the host: ever larger plans. If a ``single`` one will be used, it has the folds for `_SINGLE_ROWS`."""
+        errors, allowed = self._sharing(tolerance)
+        plan, batch = self._random_plan(errors.thickness_for(allowed), seed), at_once(self.problem)
+        width = min(batch, _OPEN_FOLDS)
+        if single:
+            least, most = (plan.folds_for(rows, self.sets) for rows in _SINGLE_ROWS)
+            width = min(max(batch // 2, least), most, _MOST_SINGLE)
+        if tolerance and self.problem.loss.softmax and self.sets.single and errors.is_noise_limited(allowed):
+            slopes = fetch(Line(self.scorer.by_default(), *self.steps.rows[:2]).slopes())
+            return rounds_by_overlap(
+                plan, slopes, self.scorer, errors, float(allowed), width if single else _OPEN_FOLDS
+            )
+        return random_rounds(plan, self.sets, width)
 
-    def within(self, tolerance: float, seed: tuple[int, ...]) -> Estimate:
-        def refitted(own: HessianFreeLoo) -> Estimate:
-            return own.folds_for(tolerance, seed).until(lambda last: ~own.converged | (last.error <= tolerance))
+    def within(self, tolerance: float, seed: tuple[int, ...], loses: Loses | None = None) -> Estimate:
+        """Under a transformation the number of folds is fixed, and the estimate's error may exceed the tolerance."""
+        if on_host():
+            return self.folds(tolerance).within(
+                self.rounds(tolerance, seed) if self.converged else (), tolerance, loses
+            )
+        count = min(int(np.clip(_TRACED_WORK // self.sets.count, _FEWEST_TRACED, _MOST_TRACED)), self.sets.count)
+        constant, folds = stop_gradient(self), self.folds(_FOR_STEPS)
+        errors, allowed = constant._sharing(tolerance)
+        plan = constant._random_plan(xp.minimum(errors.thickness_for(allowed), 1 / count), seed)
+        return folds.advance(folds.start(), plan._replace(end=count))
 
-        return opaque(refitted, self)
+    def _sharing(self, tolerance: Numeric) -> tuple[Interference, Array]:
+        """What sharing folds costs, and how much of the tolerance it may take."""
+        steps, scorer = self.steps, self.scorer
+        if scorer.metric is not None and tolerance > _FOR_STEPS:
+            tolerance = xp.where(scorer.terms(steps.rows.predictions)[1].any(), tolerance, _FOR_STEPS)
+        return steps.interference(scorer, self.sets), steps.allowed_for_sharing(tolerance, scorer, self.sets)
+
+    def _random_plan(self, thickness: Array, seed: tuple[int, ...]) -> Plan:
+        classes = self.problem.outputs if self.problem.loss.categorical else None
+        return random_plan(self.sizes(), thickness, self.scorer, self.sets, classes, seed)
 
     def risk(self, estimate: Estimate, fit: Fit, detail: Detail) -> Risk:
         scorer = self.scorer
         # A derivative needs the metric anew, and so does a row of no weight.
         is_known = on_host() and not scorer.pooled and scorer.tested.all()
         pointwise = estimate.values[-1] / scorer.tested if is_known else None
-        risk, predictions = _as_risk(scorer, fit, self.steps.rows, estimate, pointwise)
+        risk, predictions = _as_risk(scorer, fit, self.steps.rows, estimate._replace(folds=0), pointwise)
         risk = fetch(risk)
         scatter = xp.where(risk.status == Status.OK, estimate.scatter, np.nan)
         risk = replaced(risk, monte_carlo_error=None if scorer.pooled else scatter, fit=fit)
@@ -137,16 +182,47 @@ def _as_risk(scorer: Scorer, fit: Fit, rows: Rows, estimate: Estimate, pointwise
 
 
 def _refit(
-    problem: HessianFree, theta: Array, scorer: Scorer, accuracy: float, absent: Array, own: Array, known: Array
+    problem: HessianFree,
+    theta: Array,
+    scorer: Scorer,
+    accuracy: Array | None,
+    absent: Array,
+    own: Array,
+    known: Array,
 ) -> tuple[Array, Array]:
-    weights = scorer.weights * (1 - absent * scorer.fraction)
-    strengths = xp.full(len(weights), problem.strength)
-    found = solve_each(problem, Weighting(weights, weights == 0, strengths), theta, accuracy)
-    return _merged(known, found.z, own, found.converged), xp.all(found.converged)
+    """A `RefitFolds`, once the arguments up to the accuracy are bound."""
+
+    def of_batch(known: Array, masks: tuple[Array, Array]) -> tuple[Array, Array]:
+        weights = scorer.weights * (1 - masks[0] * scorer.fraction)
+        found = opaque(refit_each, problem, weights, theta, accuracy)
+        parts = (found.z,) if found.shift is None else (found.z, found.shift)
+        if not on_host():
+            fewer = problem.replace(weights=weights[0])
+            parts = (jax.checkpoint(_differentiable_predictions)(fewer, found.theta[0])[None],)
+        return _merged(known, parts, masks[1], found.converged), xp.all(found.converged)
+
+    if not on_host():
+        known, succeeded = scan(of_batch, known, (absent[:, None], own[:, None]))
+        return known, xp.all(succeeded)
+    for batch in np.array_split(np.arange(len(own)), -(-len(own) // at_once(problem))):
+        known, succeeded = of_batch(known, (absent[batch], own[batch]))
+        if not succeeded:
+            break
+    return known, succeeded
+
+
+def _differentiable_predictions(problem: HessianFree, theta: Array) -> Array:
+    """Those of a refit's solution, which follows the problem by the implicit function theorem."""
+    constant = stop_gradient(problem)
+    stationarity = functools.partial(optimality, problem, active_in(constant, theta), xp.sign(theta))
+    solve = functools.partial(inverse_times, constant, theta, forcing=_SLOPE_FORCING)
+    return problem.predict(implicit(stationarity, theta, solve))
 
 
 @program
-def _merged(known: Array, z: Array, own: Array, converged: Array) -> Array:
-    """With each fold's predictions on its ``own`` rows, or NaN if its refit failed."""
-    fold, rows = xp.argmax(own, axis=0), xp.arange(own.shape[1])
-    return on_rows(xp.any(own, axis=0), on_rows(converged[fold], z[0] if len(z) == 1 else z[fold, rows], np.nan), known)
+def _merged(known: Array, parts: tuple[Array, ...], own: Array, converged: Array) -> Array:
+    """With each fold's predictions, the sum of the ``parts``, on its ``own`` rows, or NaN if its refit failed."""
+    rows = where_true(is_own := xp.any(own, axis=0))
+    fold, index = xp.argmax(own[:, rows], axis=0), xp.arange(own.shape[1])[rows]
+    z = functools.reduce(xp.add, (part[0, rows] if len(part) == 1 else part[fold, index] for part in parts))
+    return put(known, rows, on_rows(is_own[rows], on_rows(converged[fold], z, np.nan), known[rows]))

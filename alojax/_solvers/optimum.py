@@ -173,7 +173,7 @@ def _without_hessian(problem: HessianFree, read: Read[Any], start: Start) -> Sol
         else ready(constant)
     )
     found = opaque(solve_each, held, alone(constant), start.theta)
-    theta, converged = problem.centred(found.theta[0]), found.converged[0]
+    theta, converged = problem.on_gauge(found.theta[0]), found.converged[0]
     factor = IterativeFactor(xp.zeros(()), converged, held, theta)
     if not on_host():
         problem = problem.replace(ignored=_overflowing(constant, found.z[0]))

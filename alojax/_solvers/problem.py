@@ -1,14 +1,14 @@
 """A model joined to its data, in the coordinates that solvers work in."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._backend.arrays import Array, anywhere, dot, ratio, stop_gradient, total, xp
 from .._backend.choice import on_host
 from .._backend.control import if_needed
-from .._backend.tree import Tree, memoized, static
+from .._backend.tree import Tree, static
 from .._data.domain import NONNEGATIVE, hyperparameters
 from .._inputs.checks import Data
 from .._inputs.prox import proxes_pass
@@ -121,7 +121,7 @@ class Problem(Tree):
     def weighting(self) -> Weighting:
         return Weighting(self.weights, self.ignored, self.strength)
 
-    def weighted(self, weighting: Weighting) -> "Problem":
+    def weighted(self, weighting: Weighting) -> Self:
         if weighting.weights is self.weights and weighting.strength is self.strength:
             return self
         return self.replace(**weighting._asdict())
@@ -137,6 +137,17 @@ class Problem(Tree):
         """The first output's own problem, under a `Repeated` form. Only its design and penalty count."""
         assert isinstance(self.form, Repeated)
         return self.replace(form=self.form.each, y=self.y.reshape(len(self.y), -1)[:, 0], offset=self.offset[:, 0])
+
+    def gauge_columns(self) -> Array:
+        """Under a shift-invariant loss: those whose coefficients sum to 0 over the outputs at the optimum."""
+        return isinstance(self.form, Repeated) | (np.arange(self.design.size) >= self.design.size - self.intercept)
+
+    def on_gauge(self, theta: Array) -> Array:
+        """With a mean of 0 over the outputs in those columns, where rounding would otherwise stay."""
+        if not self.loss.shift_invariant:
+            return theta
+        each = theta.reshape(*theta.shape[:-1], -1, self.design.size)
+        return (each - self.gauge_columns() * each.mean(axis=-2, keepdims=True)).reshape(theta.shape)
 
     def shift(self, direction: Array) -> Array:
         """The change in the predictions."""
@@ -250,19 +261,19 @@ class SoftmaxProblem(Problem):
 
     def terms(self, z: Array, curvature: bool = True) -> LossTerms:
         values, g, _ = super().terms(z, curvature=False)
-        return LossTerms(values, g, g + self.weights[..., None] * self._labels())
+        return LossTerms(values, g, g + self.weights[..., None] * self.labels())
 
     def curvature_times(self, d: Any, shift: Array) -> Array:
         # Measured from its own class, a row that is confidently right keeps its digits.
-        weighted = d * (shift - xp.sum(shift * self._labels(), axis=-1, keepdims=True))
+        weighted = d * (shift - shift[..., xp.arange(len(self.y)), self.y.astype(int), None])
         return weighted - d * ratio(weighted.sum(axis=-1), self.weights)[..., None]
 
     def diagonals(self, d: Any) -> Array:
         return d - d * d * ratio(1, self.weights)[..., None]
 
-    @memoized
-    def _labels(self) -> Array:
-        return 1.0 * (xp.arange(self.offset.shape[1])[:, None] == self.y).T
+    def labels(self) -> Array:
+        """(rows, classes). True at each row's own class."""
+        return (xp.arange(self.offset.shape[1], dtype=np.int32)[:, None] == self.y.astype(np.int32)).T
 
 
 class Coordinates(Tree):

@@ -11,6 +11,7 @@ from .._backend.precision import as_floats
 from .._data.status import Status, flag
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
+from .._risk.fold_plan import Plan
 from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
@@ -22,10 +23,10 @@ from .landmarks import of_smooth
 from .review import Loses
 from .score_test import has_outlier
 
-_ACCURACY, _COLD_ACCURACY = 0.1, 0.005
+_ACCURACY, _COLD_ACCURACY = 0.05, 0.005
 """A trial stops after a step of this share of its move from the start. The first move, from 0, is far the longest."""
-_SAMPLE, _MOST_FOLDS, _THICKNESS = 100, 24, 0.05
-"""Each trial refits so many rows, or so many folds of this share."""
+_TOLERANCE = 0.03
+"""Each trial refits one round of folds, which are as thin as for this tolerance."""
 _INEFFICIENT = 1.5
 """Rows are drawn anew once the old sample would have so many times the variance of a new one."""
 _ROWS_FOR_CURVATURE = 64
@@ -45,17 +46,18 @@ class ThinFoldSweep:
     def __init__(self, problem: HessianFree, scorer: Scorer, refits: bool, seed: tuple[int, ...]) -> None:
         self.problem, self.scorer, self.refits, self.seed = ready(problem), scorer, refits, seed
         self._given, self._known = problem, dict[float, Array]()
-        self._sizes: list[Array] = []
+        self._plans: list[Plan] = []
         design, is_rotated = problem.design, self.problem.axes is not None and self.problem.axes.basis is not None
         self._squares = design.whole_gram(problem.weights).diagonal() if is_rotated else design.squares(problem.weights)
 
-    def sizes_like(self, sizes: Array) -> Array:
-        """Those of earlier trials if they will do, so that strengths have the same folds and share their error."""
-        for earlier in self._sizes:
-            if np.sum(ratio(sizes**2, earlier)) < _INEFFICIENT:
+    def plan_for(self, loo: HessianFreeLoo) -> Plan:
+        """That of an earlier trial if it will do, so that strengths have the same folds and share their error."""
+        squares = loo.sizes() ** 2
+        for earlier in self._plans:
+            if np.sum(ratio(squares, earlier.sizes)) < _INEFFICIENT:
                 return earlier
-        self._sizes.append(sizes)
-        return sizes
+        self._plans.append(next(loo.rounds(_TOLERANCE, self.seed, single=True)))
+        return self._plans[-1]
 
     def solve(self, strength: float, accuracy: float) -> tuple[HessianFree, Array, Array]:
         """The problem, its solution and the status."""
@@ -107,10 +109,10 @@ class ThinFoldTrial:
         self._problem, self.theta, self.status = sweep.solve(strength, _ACCURACY)
         self._is_exact = False
         self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
-        self._folds = folds = self._loo.folds(sweep.sizes_like(self._loo.sizes()), _THICKNESS, sweep.seed)
+        folds = self._loo.folds(_TOLERANCE)
         self._estimate = folds.start()
         if sweep.refits and self.status == Status.OK:
-            self._estimate = folds.until(lambda last: last.refitted.sum() >= _SAMPLE or last.folds >= _MOST_FOLDS)
+            self._estimate = folds.advance(self._estimate, sweep.plan_for(self._loo))
 
     def scores(self) -> np.ndarray:
         """The columns of `Point`, with no sign. The floor is the cost, since strengths share most of their error."""
@@ -119,7 +121,7 @@ class ThinFoldTrial:
             return np.full(6, np.nan)
         loss, training_loss = (np.sum(each) / np.sum(scorer.tested) for each in (estimate.values[0], steps.training))
         training_cost = training_loss if scorer.metric is None else scorer.risk(fetch(steps.rows.fitted))
-        cost = self._folds.value(estimate)
+        cost = estimate.risk(steps.rows, scorer)
         return np.array([cost, loss, cost, training_cost, training_loss, np.sum(steps.rows.leverage)])
 
     def hides_signal(self) -> bool:
@@ -137,7 +139,7 @@ class ThinFoldTrial:
             # The steps from a rough fit scatter more, and would need more refits.
             self._finish_fit()
             self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
-            self._estimate = self._loo.folds_for(tolerance, self._sweep.seed).within(tolerance, loses)
+            self._estimate = self._loo.within(tolerance, self._sweep.seed, loses)
 
     def repair_if_cheap(self) -> None:
         if not self._estimate.error < TOLERATED_ERROR:

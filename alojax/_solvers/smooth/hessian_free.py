@@ -1,6 +1,6 @@
 """A problem of so many outputs that its Hessian is only multiplied by. No array is larger than (rows, outputs)."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,14 +13,14 @@ from ..._backend.rows import over_rows
 from ..._backend.tree import memoized
 from ..._inputs.checks import Data
 from ..._inputs.sizes import MOST_AXES, is_hessian_free
-from ..._linalg.block_diagonal import Axes, BlockDiagonal, principal_basis
+from ..._linalg.block_diagonal import Axes, BlockDiagonal, contiguous, principal_basis
 from ..._linalg.design import DenseDesign
 from ..._linalg.device_design import DeviceDesign
 from ..._model.loss import Loss, LossTerms
 from ..._model.model import Model
 from ...penalties._forms import L1, Diagonal, Form, Repeated, Structured
 from ...penalties._terms import L1Norm
-from ..problem import Problem, SoftmaxProblem, Weighting
+from ..problem import Problem, SoftmaxProblem
 
 _TIE, _LEAST_LOG_ODDS = 1e-5, -50
 _COLOURS = 32
@@ -40,8 +40,14 @@ class HessianFree(SoftmaxProblem):
 
     axes: Axes | None = None
 
-    def weighted(self, weighting: Weighting) -> Self:
-        return self.replace(**weighting._asdict())
+    @property
+    def is_followed(self) -> bool:
+        """Whether `nonlinear_cg` can follow the objective to its minimum."""
+        return self.loss.softmax and not isinstance(self.form, L1)
+
+    def shift(self, direction: Array) -> Array:
+        """Laid out by output in memory, as `by_output` coefficients are. Sums over a row's outputs are then quick."""
+        return contiguous(super().shift(direction).mT).mT
 
     def terms(self, z: Array, curvature: bool = True) -> LossTerms:
         values, g, _ = Problem.terms(self, z, curvature=False)
@@ -51,19 +57,24 @@ class HessianFree(SoftmaxProblem):
         """``d``, in the precision of the weights. The floor avoids subnormal numbers, on which a CPU is slow."""
         if not self.loss.softmax:
             return z
-        odds = xp.exp(xp.maximum((z - z.max(axis=-1, keepdims=True)).astype(self.weights.dtype), _LEAST_LOG_ODDS))
-        return odds * (self.weights / odds.sum(axis=-1))[..., None]
+        # With the rows on the last axis, XLA does not unroll the exponential over the outputs.
+        log_odds = (z.mT - z.mT.max(axis=-2, keepdims=True)).astype(self.weights.dtype, copy=False)
+        odds = xp.exp(xp.maximum(log_odds, _LEAST_LOG_ODDS))
+        return (odds * (self.weights / odds.sum(axis=-2))[..., None, :]).mT
 
     def curvature_given(self, z: Array, g: Array) -> Array:
         """The same where the slopes are known, which spares a softmax."""
         if not self.loss.softmax:
             return z
-        return g + xp.where(xp.arange(g.shape[1])[:, None] == self.y, self.weights, 0).T
+        return g + self.weights[:, None] * self.labels()
+
+    def balanced(self, change: Array) -> Array:
+        """A change in a softmax's slopes, with the own class's taken from the others', which keeps its digits."""
+        return change - self.labels() * change.sum(axis=-1, keepdims=True)
 
     def curvature_times(self, d: Any, shift: Array) -> Array:
         if self.loss.softmax:
-            weighted = d * shift
-            return weighted - d * ratio(weighted.sum(axis=-1), self.weights)[..., None]
+            return super().curvature_times(d, shift)
         return self._weighted(over_rows(_curvature_times, self.loss, self.y, d, shift, axes=(self.y.ndim - 1, 1, 1)))
 
     def diagonals(self, d: Any) -> Array:
@@ -95,13 +106,6 @@ class HessianFree(SoftmaxProblem):
             self.axes, d[0] if len(d) == 1 else d.mean(axis=0), xp.mean(self.strength) * self.axes.l2
         )
 
-    def centred(self, theta: Array) -> Array:
-        """Less the mean over the outputs, in the coordinates where that is 0 at the optimum by symmetry."""
-        if not self.loss.shift_invariant:
-            return theta
-        each, symmetric = self.by_output(theta), isinstance(self.form, Repeated) or ~self._is_penalized()
-        return (each - symmetric * each.mean(axis=-2, keepdims=True)).reshape(theta.shape)
-
     def sliding_columns(self) -> Array:
         """Those where adding one number to all the outputs changes the ℓ1 term, and nothing else."""
         return self.loss.shift_invariant & self._is_penalized() & ~self.ridge().any(axis=0)
@@ -124,6 +128,10 @@ class HessianFree(SoftmaxProblem):
         nearer = xp.where(xp.abs(low) <= xp.abs(high), low, high)
         median = xp.clip(each.mean(axis=-2, keepdims=True), low, high) if least_norm else nearer
         return (each - self.sliding_columns() * median).reshape(theta.shape)
+
+    def gauge_columns(self) -> Array:
+        """Any column that has no penalty is one of them, and not only the intercept's."""
+        return super().gauge_columns() if isinstance(self.form, Repeated) else ~self._is_penalized()
 
     @memoized
     def _is_penalized(self) -> Array:
@@ -159,8 +167,6 @@ def _flattened(form: Form, problem: Problem) -> Form:
 
 def ready(problem: HessianFree) -> HessianFree:
     """For the programs that solve it: with its ``axes``, and its arrays where the design is."""
-    if problem.axes is not None:
-        return problem
     design, is_constant = problem.design, isinstance(problem.offset, np.ndarray) and not problem.offset.any()
     rotates = design.size <= MOST_AXES and isinstance(problem.form, Repeated) and not design.is_sparse
     l2, gram = problem.ridge(), design.whole_gram if on_host() else design.gram

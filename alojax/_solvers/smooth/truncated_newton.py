@@ -1,6 +1,6 @@
 """Newton's method for a `HessianFree` problem or a batch of its refits, with steps by conjugate gradients.
 
-Two programs touch the rows: `evaluated` and `_inverse_times`. Products with the Hessian are in float32. Gradients, and
+Two programs touch the rows: `evaluated` and `_move`, which runs `nonlinear_cg` in float32. Gradients, and
 so solutions, are in the working precision. Under an ℓ1 penalty each step stays in one orthant, as in Keskar, Nocedal,
 Öztoprak and Wächter (2016).
 """
@@ -17,7 +17,6 @@ from ..._backend.choice import accelerator, on_host
 from ..._backend.compilation import fetch, program
 from ..._backend.control import choose, in_chunks, while_loop
 from ..._backend.precision import by_precision
-from ..._linalg.cg import conjugate_gradients
 from ..._linalg.design import Design
 from ..._linalg.factor import Factor
 from ..._model.loss import LossTerms
@@ -25,13 +24,14 @@ from ...penalties._forms import L1
 from ..newton import Position, Step, Stopping, minimize
 from ..problem import Problem, SoftmaxProblem, Weighting
 from .hessian_free import HessianFree
+from .nonlinear_cg import System, solve_move
 
-_STEPS, _PATIENCE, _PRODUCTS = 200, 10, 500
+_STEPS, _PATIENCE = 200, 10
 _FORCING, ROUGH_FORCING, _SOLVE_FORCING = 0.2, 0.05, 1e-5
 """By how much a residual must shrink: in a step, in one near the optimum, and in a `Factor`'s solve."""
 _NEAR = 1e-4
 """A Newton decrement below this share of its scale is near the optimum."""
-_CACHED_NUMBERS, _MOST_AT_ONCE = 2**16, 8
+_CACHED_NUMBERS, _MOST_AT_ONCE = 2**18, 32
 _CORRECTIONS = 4
 """How often a step is solved anew, with the coefficients that it took across 0 held there."""
 _LEAST_DESCENT = 1e-3
@@ -43,6 +43,15 @@ class Solutions(NamedTuple):
 
     theta: Array
     z: Array
+    converged: Array
+
+
+class Refitted(NamedTuple):
+    """As `Solutions`, but the predictions are ``z + shift`` if there is a shift, and all then share one ``z``."""
+
+    theta: Array
+    z: Array
+    shift: Array | None
     converged: Array
 
 
@@ -99,7 +108,7 @@ class _InCoordinates(SoftmaxProblem):
         return xp.zeros((len(d), 1))
 
 
-def solve_each(problem: HessianFree, weighting: Weighting, theta: Array, accuracy: float = 0.0) -> Solutions:
+def solve_each(problem: HessianFree, weighting: Weighting, theta: Array, accuracy: Numeric = 0.0) -> Solutions:
     """Solve a `ready` problem for each of a batch of weightings.
 
     With an ``accuracy`` above 0, it stops after a step that is so small a share of the whole move from ``theta``.
@@ -139,16 +148,36 @@ def evaluated_alone(problem: HessianFree, theta: Array) -> Evaluation:
     return evaluated(problem.weighted(alone(problem)), theta[None])
 
 
-def _propose(accuracy: float, batch: Any, theta: Array, gradient: Array, z: Array, _: Array, past: _Decrements) -> Step:
+def refit_each(problem: HessianFree, weights: Array, theta: Array, accuracy: Array | None) -> Refitted:
+    """A `ready` problem at each row of ``weights``, from its solution: exactly, or to this share of the move."""
+    weighting = Weighting(weights, weights == 0, xp.full(len(weights), problem.strength))
+    if accuracy is None or not problem.is_followed:
+        # Newton's last step is far longer than the error that it leaves.
+        end = solve_each(problem, weighting, theta, 0.0 if accuracy is None else xp.minimum(4 * accuracy, 0.06))
+        return Refitted(end.theta, end.z, None, end.converged)
+    # The start is near and the objective is convex, so one run of conjugate gradients needs no line search after it.
+    start = evaluated(problem.weighted(weighting._replace(ignored=problem.ignored[None])), theta[None])
+    gradient = fetch(start.gradient) + problem.strength * problem.form.gradient(theta)
+    move, shift = _solve(problem.weighted(weighting), start.z, -gradient, xp.full(len(weights), accuracy), follows=True)
+    return Refitted(theta + move.found, start.z, shift, move.solved)
+
+
+def _propose(
+    accuracy: Numeric, batch: Any, theta: Array, gradient: Array, z: Array, _: Array, past: _Decrements
+) -> Step:
     problem, forcing = batch.of_rows(), xp.where(past.last < _NEAR, ROUGH_FORCING, _FORCING)
+    follows, l1_slope = problem.is_followed, xp.zeros(len(theta))
     if isinstance(problem.form, L1):
         (direction, solved, scale, _), l1_slope = _within_orthant(problem, theta, gradient, z, forcing)
     else:
-        (direction, solved, scale, _), l1_slope = _solve(problem, z, -gradient, forcing), xp.zeros(len(theta))
+        forcing = xp.minimum(forcing, xp.maximum(accuracy, ROUGH_FORCING)) if follows else forcing
+        (direction, solved, scale, _), _ = _solve(problem, z, -gradient, forcing, follows=follows)
     # Where there is no minimum, as for separable classes, the scale falls as fast as the decrements do.
     decrement = -dot(gradient, direction) - l1_slope
-    is_small = decrement <= accuracy**2 * past.total + by_precision(1e-5, 1e-3) ** 2 * scale
-    past = _Decrements(past.total + decrement, ratio(decrement, scale))
+    total = past.total + decrement
+    is_rough_enough = decrement * (forcing**2 if follows else 1) <= accuracy**2 * (total if follows else past.total)
+    is_small = is_rough_enough | (decrement <= by_precision(1e-5, 1e-3) ** 2 * scale)
+    past = _Decrements(total, ratio(decrement, scale))
     return Step(direction, direction, l1_slope, solved & is_small, xp.zeros_like(solved), past)
 
 
@@ -159,38 +188,49 @@ def _solve(
     forcing: Array,
     active: Array | None = None,
     start: Array | None = None,
-) -> _Solve:
-    """``H⁻¹(right − H·start)`` for each element of a batch, at its predictions and on its ``active`` coordinates."""
+    follows: bool = False,
+) -> tuple[_Solve, Array]:
+    """``H⁻¹(right − H·start)`` for each element of a batch, at its predictions and on its ``active`` coordinates.
+
+    If it ``follows`` the loss, H changes along the way, and the second result is the change in the predictions.
+    """
     # In units of its own size, a gradient near the optimum does not underflow.
-    right = problem.centred(right)
-    size = greatest_of_each(xp.abs(right))[:, None]
+    right = problem.on_gauge(right)
+    size = greatest_of_each(xp.abs(right))
+    per_size = ratio(1, size)[:, None]
     if active is not None:
-        start = (xp.zeros_like(right) if start is None else ratio(start, size)).astype(np.float32)
-    found = fetch(_inverse_times(problem, z, ratio(right, size).astype(np.float32), forcing, active, start))
-    return found._replace(found=size * found.found, noise=found.noise.astype(size.dtype))
+        start = (xp.zeros_like(right) if start is None else per_size * start).astype(np.float32)
+    right, scale = (per_size * right).astype(np.float32), (follows * size).astype(np.float32)
+    found, shift = _move(problem, z, right, scale, forcing, active, start)
+    found = fetch(found)
+    return found._replace(found=size[:, None] * found.found, noise=found.noise.astype(size.dtype)), shift
 
 
 @program
-def _inverse_times(
-    problem: HessianFree, z: Array, right: Array, forcing: Array, active: Array | None, start: Array | None
-) -> _Solve:
+def _move(
+    problem: HessianFree,
+    z: Array,
+    right: Array,
+    scale: Array,
+    forcing: Array,
+    active: Array | None,
+    start: Array | None,
+) -> tuple[_Solve, Array]:
     rough = problem.along_axes()
+    z = (z - z.max(axis=-1, keepdims=True)).astype(np.float32) if problem.loss.softmax else z
     d = rough.curvature_at(z)
     inverse = problem.approximate_inverse(diagonals := rough.diagonals(d))
+    noise = problem.noise(z, diagonals)
 
-    def multiply(vectors: Array, given: tuple[Weighting, Array, Array | None]) -> Array:
-        weighting, d, active = given
-        product = rough.weighted(weighting).hessian_times(vectors, d, vectors)
-        return product if active is None else active * product
+    def precondition(vectors: Array, active: Array | None) -> Array:
+        own = inverse if active is None else inverse.restricted(problem.by_output(active))
+        return problem.on_gauge(own.solve(problem.by_output(vectors)).reshape(vectors.shape))
 
-    def precondition(vectors: Array, given: tuple[Weighting, Array, Array | None]) -> Array:
-        own = inverse if given[2] is None else inverse.restricted(problem.by_output(given[2]))
-        return problem.centred(own.solve(problem.by_output(vectors)).reshape(vectors.shape))
-
-    given = (rough.weighting, d, active)
-    right = inverse.axes.along(right) if active is None or start is None else active * right - multiply(start, given)
-    found, solved = conjugate_gradients(multiply, precondition, right, forcing, _PRODUCTS, given)
-    return _Solve(inverse.axes.back(found), solved, problem.noise(z, diagonals), inverse.inverse.ravel())
+    if active is not None and start is not None:
+        right = active * (right - rough.hessian_times(start, d, start))
+    right = inverse.axes.along(right)
+    move = solve_move(rough, precondition, System(rough.weighting, active, scale, noise), z, d, right, forcing)
+    return _Solve(inverse.axes.back(move.step), move.solved, noise, inverse.inverse.ravel()), move.shift
 
 
 def _within_orthant(
@@ -217,7 +257,7 @@ def _within_orthant(
     def corrected(state: tuple[_Solve, Array, Array]) -> tuple[_Solve, Array, Array]:
         (step, *_), free, count = state
         free, step = free & ~crosses(step), cut_short(step)
-        correction = _solve(problem, z, -slope, forcing, free, step)
+        correction, _ = _solve(problem, z, -slope, forcing, free, step)
         return correction._replace(found=step + correction.found), free, count + 1
 
     none = _Solve(0 * theta, xp.zeros(len(theta), bool), xp.zeros(len(theta)), xp.zeros(theta.shape[1], np.float32))
@@ -270,7 +310,7 @@ def inverse_times(problem: HessianFree, theta: Array, vectors: Array, forcing: N
 
         right, among = flat[index], None if active is None else active[None]
         weighting, at, among, forcings = jax.tree.map(repeated, (one, z, among, xp.full(1, forcing)))
-        found, solved, *_ = _solve(problem.weighted(weighting), at, right, forcings, among)
+        (found, solved, *_), _ = _solve(problem.weighted(weighting), at, right, forcings, among)
         return xp.where(solved[:, None], found if active is None else xp.where(active, found, right), np.nan)
 
     return in_chunks(of_some, len(flat), at_once(problem)).reshape(vectors.shape)
