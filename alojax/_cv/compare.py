@@ -53,7 +53,7 @@ class Difference(Stored):
 
     @result_method
     def interval(self, level: float = 0.95, target: str = "fitted") -> tuple[Array, Array]:
-        """As for `Risk`, but skewness only ever widens it."""
+        """The ends of a confidence interval, with the arguments of `Risk.interval`. Skewness only ever widens it."""
         return difference_interval(required(self._variance), self.value, level, target)
 
     def __repr__(self) -> str:

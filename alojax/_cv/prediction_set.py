@@ -98,7 +98,7 @@ def prediction_set(
         own = np.where(refitted._tested > 0, _own_scores(refitted), own)
     threshold = _threshold(own, risk._tested, xp.asarray(level, own.dtype), bool(frequency), sets)
     scores = _scores(link, joined(link, fit._predictions(new.X, new.offset), fit.shared))
-    return ~(scores > threshold)  # true at NaN
+    return ~(scores > threshold)  # so that a failed fit, whose scores are NaN, keeps every class
 
 
 def _require_classes(model: Model, y: Array) -> None:

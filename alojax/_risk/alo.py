@@ -158,7 +158,8 @@ def alo_checked(
     prepared = prepare(model, data, options)
     problem = prepared.problem
     scorer = Scorer(metric, problem.loss, problem.y, problem.weights, frequency, groups)
-    # Under a transformation one loop of refits measures both errors, since a second would double the compile time.
+    # Under a transformation, one loop of refits measures the errors of ALO's step and of the scales together. A second
+    # loop would double the compile time.
     at_once = rescales and not on_host() and can_be_rescaled(problem)
     at_once = at_once and not (isinstance(problem.form, L1) and may_need_row_space(problem, options))
 

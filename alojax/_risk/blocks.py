@@ -172,7 +172,7 @@ def _members(
 
 
 def _solved(own: _BlockRows, curved: Array) -> tuple[Array, Array]:
-    """`_steps`, given ``DW`` by block."""
+    """Each block's Newton steps, by the smaller of the two formulas, and their amplification. ``curved`` is ``DW``."""
     solved, shares = own.by_block(own.solved), xp.repeat(own.shares, own.white.shape[1], axis=1)[..., None]
     if solved.shape[1] <= solved.shape[2]:
         inverse = inverses(xp.eye(solved.shape[1]) - shares * (curved @ solved.mT))
@@ -234,7 +234,8 @@ def as_coupled_rows(
     predictions = blocks.held_out(rows.predictions, problem.design, lambda: model.factor.unwhiten((steps or by_alo)()))
     if isinstance(blocks, SharedBlocks):
         return Rows(fitted, predictions, blocks.leverage(rows.leverage, model.output_variances))
-    # A step keeps the mean over all rows at 0, but a held-out fit is centred on the rows that remain.
+    # Cox's predictions are centred. A step keeps their mean over all rows at 0, but a held-out fit does so over the
+    # rows that remain.
     weights = problem.weights
     level = leaving(weights * xp.where(weights > 0, predictions, 0)) / (total(weights) - leaving(weights))
     return Rows(fitted, predictions + level, rows.leverage * ratio(_centred_df(local), total(rows.leverage)))

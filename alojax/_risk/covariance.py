@@ -56,7 +56,7 @@ class CovarianceTerms(NamedTuple):
     pair, pairs
         The pair term and, if asked for, a matrix whose ``Σ DᵢⱼDⱼᵢ`` it is.
     stepped
-        As in `Sensitivity`.
+        Whether the metric has no slope, as the error rate has none, so that secants took its place.
     """
 
     through: Array
@@ -207,9 +207,10 @@ def _metric_steps(local: LocalModel, groups: Sets, metric: Array) -> Array:
 
 
 def _between_neighborhoods(local: LocalModel, sets: Sets, metric: Array, own: Array) -> Array:
-    """``D`` on a panel of neighborhoods, summed over each as the rows' own terms are.
+    """``D`` on a panel of neighborhoods, with the rows of each summed.
 
-    Those terms hold the covariance of neighborhoods that share a row, so such pairs are left out here.
+    The variance of the summed metrics already has the covariance of neighborhoods that share a row, so such pairs get
+    0.
     """
     index = _panel(sets.count, int(np.clip((_OVERLAP_WORK / sets.count) ** 0.5, _SAMPLE_WITHOUT_FACTOR // 2, _SAMPLE)))
     members = sets.absent(index) * sets.shares()

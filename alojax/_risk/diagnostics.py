@@ -65,7 +65,7 @@ def pooling_bias(scorer: Scorer, sets: Sets | None, predictions: Array, fitted: 
     if scorer.y.ndim == 1:
         return _bias_of_auc(scorer, sets, predictions, curvature)
     if isinstance(link := scorer.link, LogHazard) and fitted is not None:
-        return _bias_by_ties(scorer, sets, link.ranking(predictions), link.ranking(fitted))  # its fits are centred
+        return _bias_by_ties(scorer, sets, link.ranking(predictions), link.ranking(fitted))  # Cox has no intercept
     by_level = _bias_by_level(scorer, predictions, curvature)
     return by_level if fitted is None else by_level + _bias_by_ties(scorer, sets, predictions, fitted)
 

@@ -96,7 +96,7 @@ def in_dual_form(
         d = problem.terms(z).d
         own = _known_inverse(_jacobian(problem, d), inverse)[:, : design.rows]
         q, slack = xp.sum(design.values * own, axis=0), problem.strength * diagonal_of(own[: design.rows])
-        # Near an interpolation g is mostly rounding, and so is 1 − d·q. Neither −λα nor the slack is.
+        # Near an interpolation g and 1 − d·q are mostly rounding, so their equals −λα and λ·J⁻¹ᵢᵢ are used.
         shift = by_row(-fraction * q * problem.strength / (1 - fraction + fraction * slack), z) * alpha
         return _DualSolution(_as_fit(prepared, theta), z + shift, z, d * q, problem.mean_curvature(d))
 
@@ -151,7 +151,7 @@ def _as_fit(prepared: Prepared, theta: Array) -> Fit:
 
 
 def _predict(problem: Problem, theta: Array) -> Array:
-    """Here ``theta`` is ``α`` above ``b``, with a column for each target if there are several."""
+    """``z = Kα + b + offset``, where ``theta`` is α above b, with a column for each target if there are several."""
     return problem.design.times(theta.T).T + problem.offset
 
 
@@ -189,7 +189,7 @@ def _solve(problem: Problem, start: Array | None) -> tuple[Array, Array, Array, 
     norms = xp.abs(jacobian[:rows, :rows]).sum(axis=1).max() * xp.sqrt(total(block**2) * total(block.T**2))
     accurate = (eps() * norms < by_precision(1e-8, LOST_DIGITS) * diagonal_of(block)).all()
     convex = (d >= 0).all() & (problem.strength > 0)
-    # The derivative in a row's weight is wanted even at 0, so a row is ignored only if it must be.
+    # A row of weight 0 is masked only if its loss overflows, so that its weight keeps a derivative.
     ignored = problem.ignored & ~xp.isfinite(problem.loss.terms(problem.y, z, problem.outputs, False).values)
     return theta - step, inverse, ignored, converged & accurate & convex & xp.isfinite(total(values))
 

@@ -30,7 +30,7 @@ def error_by(risk: RiskFields, metric: BoundMetric) -> Array:
         return error
     outputs = risk.predictions.shape[1] if risk.predictions.ndim > 1 else None
     own = None if loss is None else checked_metric(default_of(risk._required_loss()), risk._y, outputs)
-    by_loss = risk._by_default or risk.pointwise is None  # which stands in for a pooled metric
+    by_loss = risk._by_default or risk.pointwise is None  # a pooled metric is checked by the loss
     link = (risk._link or Undeclared()).snapshot(risk._row_shapes()[1])
     built_in = bound(risk._metric, link) if isinstance(risk._metric, Metric) else None
     old, new = own if by_loss else built_in, own if is_pooled(metric) else metric
@@ -46,7 +46,7 @@ def error_by(risk: RiskFields, metric: BoundMetric) -> Array:
         return exposures(Scorer(metric, None, risk._y, risk._tested, False, None), z, moves, outputs or 1)
 
     excess = stop_gradient(xp.linalg.norm(xp.maximum(exposed(new) - (0 if old is None else exposed(old)), 0)))
-    saw_loss = by_loss | anywhere(risk.refitted)  # Refits under a tolerance follow the loss too.
+    saw_loss = by_loss | anywhere(risk.refitted)  # Refits to a tolerance check the loss too.
     excess = xp.where(saw_loss, _AFTER_LOSS * excess, excess)
     capped = saw_loss | (loss is not None and loss.quadratic)
     return error + xp.where(capped, xp.minimum(excess, _MOST_GROWTH * error), excess).astype(error.dtype)

@@ -198,6 +198,7 @@ class HeldOutFits:
         return self.over(new, lambda index, predictions, changes: changes)
 
     def _step(self, local: LocalModel, request: Request) -> _AloStep:
+        """ALO at the full fit, with its estimated error if that is reported and no refits will measure it."""
         problem, scorer, groups = self._prepared.problem, self.scorer, request.groups
         apart, counted, levels = _with_independent_rows(local, groups), problem.weights > 0, None
         rows = leave_out(apart, scorer.fraction) if groups is None else leave_sets_out(apart, groups, LOST_DIGITS)

@@ -49,9 +49,10 @@ def leave_out(local: LocalModel, fraction: Array) -> Rows:
     q = local.row_variances()
     shift, leaving = one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS), fraction * local.d * q
     if not local.factor.is_explicit:
-        return Rows(local.z, local.z + shift, local.d * q)  # a line minimum would take a solve for each row
+        return Rows(local.z, local.z + shift, local.d * q)  # `_line_minimum` would take a solve per row
 
     def careful() -> Array:
+        """The shifts, with those of the rows of highest leverage recomputed."""
         rows, size = local.problem.design.rows, local.problem.design.size
         capacity = rows if rows <= 2 * size else size if local.problem.loss.kinked else min(size, _CAREFUL_ROWS)
         index = largest(leaving, _NEAR_ONE, capacity)

@@ -38,7 +38,7 @@ def exposure(problem: Problem, scorer: Scorer, rows: Rows, entering: Array | Non
     longest = rows.fitted + by_row(stretch(leaving_leverage(problem, rows.leverage, scorer.fraction)), shift) * shift
     ends = [longest] + ([] if entering is None else [rows.predictions + entering])
     far_values = scorer.terms(xp.stack(ends), slopes=False, stacked=True)[0]
-    # The gaps already hold the change from the full fit's metric.
+    # ``gaps`` already covers the change from the metric at the full fit's prediction.
     return sensitivity.values, exposure_of(sensitivity.values, sensitivity.gaps, *far_values)
 
 
@@ -65,7 +65,7 @@ def entering_shifts(problem: Problem, theta: Array, rows: Rows, fraction: Array)
         return None
     _, g, d = problem.terms(problem.linear(rows.fitted))
     d, gradient = xp.abs(problem.diagonals(d)), problem.transposed_times(g)[columns]
-    # Under a penalty that has no bound per column, each is taken to be about to enter.
+    # A penalty other than ℓ1 has no threshold per column, so each is assumed to be at its threshold.
     bounds = problem.strength * problem.form.l1[columns] if isinstance(problem.form, L1) else xp.abs(gradient)
     gradient = gradient - (fraction * problem.slopes(problem.linear(rows.predictions)))[index] * values
     excess = gradient - xp.clip(gradient, -bounds, bounds)

@@ -111,7 +111,7 @@ def _scales(scorers: list[Scorer], like: Array, values: list[Array], nulls: list
 
 
 def scorers_for(scorer: Scorer, by_loss_too: bool) -> list[Scorer]:
-    """The scorer and, if it is wanted and differs, that of the loss's own metric."""
+    """The scorer and, if ``by_loss_too`` and it has another metric of one row, that of the loss's own metric."""
     return (
         [scorer, scorer.by_default()] if by_loss_too and scorer.metric is not None and not scorer.pooled else [scorer]
     )
@@ -137,7 +137,7 @@ class Exposed(NamedTuple):
         return cls(values, exposures, xp.any(forced, axis=0))
 
     def in_order(self, problem: Problem, scorers: list[Scorer], sets: Sets, wanted: Boolean = True) -> RefitOrder:
-        """The forced sets and then, if they are ``wanted``, the others by their shares of each metric's exposure."""
+        """The refit order: the forced sets and then, if they are ``wanted``, the others by falling exposure."""
         exposures = xp.where(self.forced, 0, self.exposures)
         urgency = exposures[0] if len(scorers) == 1 else ratio(exposures, total(exposures)[..., None]).sum(axis=0)
         return RefitOrder.of(problem, scorers, sets, queue_of(self.forced, urgency * wanted), self.values, exposures)

@@ -130,6 +130,7 @@ class Refitter:
                 self._refit(indices[accuracies == each], each)
 
     def _refit(self, indices: np.ndarray, accuracy: float) -> None:
+        """Refit at one accuracy: by the batched method, and then one by one where that is not trusted."""
         slopes = self.kinked_slopes
         if slopes is not None and self.refits.sets.single and np.isfinite(self.predictions).all():
             self.done[indices[slopes[indices] == 0]], indices = True, indices[slopes[indices] != 0]

@@ -49,17 +49,21 @@ def exposure_of(values: Array, linear_changes: Array, *other_values: Array) -> A
 
 
 def is_forced(values: Array, exposures: Array, influential: Array, exact: Boolean = False) -> Array:
-    """Which sets are refitted first, and give no rate: those with no finite ALO, and the ``influential`` if few.
+    """Which sets are refitted first, and left out of the rates: those with no finite ALO, and the ``influential`` if
+    few.
 
-    A set is influential if one of its rows has a leverage over 1/2. A few such sets are not typical of the others.
-    They need no refit where ALO is ``exact``.
+    A set is influential if one of its rows has a leverage over 1/2. A few such sets are not typical of the others. They
+    need no refit where ALO is ``exact``.
     """
     few = total(1 * influential) <= min(FIRST_SAMPLE, influential.shape[-1] // 8)
     return ~xp.isfinite(values + exposures) | (influential & (few & xp.logical_not(exact))[..., None])
 
 
 class Queue(NamedTuple):
-    """The ``order`` of the sets. The first ``forced`` give no rate, and those past ``length`` need no refit."""
+    """The ``order`` of the sets' refits.
+
+    The first ``forced`` are not used for the rates, and any past ``length`` need none.
+    """
 
     order: Array
     forced: Array
@@ -67,7 +71,10 @@ class Queue(NamedTuple):
 
 
 def queue_of(forced: Array, urgency: Array) -> Queue:
-    """The ``forced`` sets, and then those of positive urgency, from the greatest. That is usually their exposure."""
+    """The ``forced`` sets, and then those of positive ``urgency``, greatest first.
+
+    The urgency is usually the exposure.
+    """
     keys = xp.where(forced, np.inf, urgency)
     return Queue(xp.argsort(-keys, axis=-1, stable=True), *totals(1 * forced, 1 * (keys > 0)))
 
@@ -110,7 +117,8 @@ def remaining_change(
         drift, spread = xp.abs(sum_of_rates) / count * exposed, xp.sqrt(sum_of_squares / count)
         return drift, drift + spread * (exposed / xp.sqrt(count) + 2 * xp.sqrt(squares))
 
-    # All the rates give the surer mean, but the latest are more like the rest. One more set may change as they did.
+    # All the rates estimate μ better, but the latest are more like the rest, so the lower bound is taken. The largest
+    # recent change is added, in case one more set changes as much.
     _, by_all = bounds(sum_all, squares_all, sampled)
     drift, by_latest = bounds(sum_latest, squares_latest, recent)
     found = xp.maximum(by_all if rare else xp.minimum(by_all, by_latest), drift)

@@ -94,7 +94,7 @@ def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z:
     digest = hashlib.sha256()
     for part in parts:
         if eqx.is_inexact_array_like(part):
-            digest.update(np.asarray(part, np.float32).tobytes())  # to which a result's parameters may be rounded
+            digest.update(np.asarray(part, np.float32).tobytes())  # since a result may hold them rounded
         elif eqx.is_array(part):
             digest.update(digest_of(part).encode())
         else:
@@ -144,7 +144,7 @@ def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Obser
 def exposures(scorer: Scorer, z: Array, moves: Array, outputs: int) -> Array:
     """Each row's relative change in the risk if its prediction moves this far: ``‖∂metric/∂z‖ · move / Σ |metric|``."""
     found = scorer.sensitivity(z, z)
-    slopes = found.slopes.reshape(len(z), -1)[:, :outputs]  # without those in any shared parameters
+    slopes = found.slopes.reshape(len(z), -1)[:, :outputs]  # leave out the slopes in shared parameters
     return ratio(xp.linalg.norm(slopes, axis=1) * moves, total(xp.abs(found.values)))
 
 
@@ -229,7 +229,7 @@ def _jackknife(scorer: Scorer, risk_of: Callable[[Array], Array]) -> tuple[Array
     def without(drawn: Array) -> tuple[Array, Array, Array]:
         chosen = put(xp.zeros(count), drawn, 1)
         gone = (sets.covering(chosen) if blocks is None else gather(chosen, blocks)) > 0
-        # The r repeats of a row vary as √r of them would if they moved together.
+        # Leaving out a share 1/√r of a row with r repeats gives the variance of r independent rows.
         kept = weights * (1 - gone * (1 if scorer.blocks else xp.sqrt(scorer.fraction)))
         return risk_of(kept), total(kept) / total(weights), total(weights * gone) / total(weights)
 

@@ -186,6 +186,7 @@ class Risk(RiskFields):
         return chosen
 
     def _made_by(self, call: Call) -> Self:
+        """Record what compiled code did not see of the public call: its metric, loss, groups and missing labels."""
         loss, by_default = None if call.model is None else loss_of(call.model), as_metric(call.metric) is None
         observations = self._observations and self._observations.with_groups(call.groups, len(self._tested))
         name, fingerprint = identity_of(call.metric, loss), fingerprint_of(call.metric, loss, *self._row_shapes())

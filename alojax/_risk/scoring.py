@@ -124,7 +124,7 @@ class Scorer(PlainMethods):
         return float(np.asarray(self.risks(as_floats(z)[None]))[0])
 
     def by_default(self) -> "Scorer":
-        """The same with the loss's own metric."""
+        """A scorer of the same rows by the loss's own metric."""
         return self if self.metric is None else replaced(self, metric=None)
 
     def of_rows(self, index: Index) -> "Scorer":

@@ -147,6 +147,7 @@ class _EstimatorBase(Base):
         return xp.asarray(found)[None]
 
     def member(self, order: Array, size: int) -> Member:
+        """The fitted clone, with its coefficients as a ``summary`` if it predicts ``X @ coef_ + intercept_``."""
         fitted = self._fit(order, size)
         # The metric selects a classifier's method. A regressor has one, so the bag need not store the metric.
         metric = self._clones.metric if holds_classes(fitted) else None

@@ -56,7 +56,7 @@ class ModelBase(Base):
         self.model, self._loss, self._on_device = model, loss_of(model), None
         if is_on_accelerator(data.X):
             self._on_device = DevicePrefixes.of(model, data)
-            if self._on_device is None:  # The host makes every fit.
+            if self._on_device is None:  # No batch applies, so X is copied to the host.
                 data = data._replace(X=part_of(data.X, slice(None), axis=0))
         super().__init__(data, default_of(self._loss) if metric is None else metric)
 

@@ -148,7 +148,7 @@ class _CheckRules:
         if rivals.any():
             rivals &= ~self._covered() & ~self._cut_off(floors)
         costs = np.where(rivals, trials.cost, np.inf)
-        # Trials at which ALO failed go by their floors.
+        # Among trials of equal cost, as where ALO failed, the lowest floor goes first.
         floors = np.where(rivals & (costs == costs.min(axis=1, keepdims=True)), trials.floor, np.inf)
         return np.where(rivals.any(axis=1), trials.at(floors.argmin(axis=1)).strength, np.nan)
 
@@ -179,7 +179,8 @@ class _CheckRules:
             place = (ranks <= rank).sum(axis=1)
             between = (columns - place[:, None]) * (place[:, None] - best) > 0
             losers += between & (trials.at(place).plain[:, None] <= trials.cost)
-        # Where ALO failed its floor means little, so the floors on the way to it count as checks.
+        # A trial whose ALO failed has a poor floor, so each high floor between it and the best counts as a check that
+        # is far behind.
         high = (trials.cost < np.inf) & (floors > (self._best.cost + _FAR_BEHIND * self._scale)[:, None])
         passed = np.abs(high.cumsum(axis=1) - (high & (columns <= best)).sum(axis=1, keepdims=True))
         return np.maximum(losers, passed * (trials.cost == np.inf)) >= (_SMALL_PATIENCE if self._traits.small else 1)

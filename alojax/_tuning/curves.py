@@ -175,7 +175,7 @@ class Curves(Protocol):
         ...
 
     def keep(self, index: np.ndarray) -> None:
-        """Make the last `check` the result of these problems, all of which took part in it."""
+        """Store the last `check` as the result of these problems, all of which took part in it."""
         ...
 
 

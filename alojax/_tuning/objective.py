@@ -245,7 +245,7 @@ def _portable(prepared: Prepared, start: Start) -> Start:
 
 
 def _localized(prepared: Prepared, start: Start) -> Start:
-    """The inverse of `_portable`."""
+    """A `_portable` solution in the solver's coordinates of a prepared problem."""
     theta, features = start.theta, prepared.coordinates.features
     if features is not None:
         theta = _with_features_mixed(prepared.given, theta, features.mixing.T * features.values)

@@ -76,7 +76,9 @@ class _RiskOfRows:
 
     @functools.cached_property
     def _layout(self) -> tuple[Sets, np.ndarray, np.ndarray]:
-        """The observations, the scale that allows for each row's repeats or neighbors, and its share of the weight."""
+        """The sets of rows that form an observation, each row's scale for its repeats or neighbors, and its weight's
+        share.
+        """
         scorer = self.scorer
         sets = scorer.groups or single_rows(len(scorer.y))
         scales = np.sqrt(scorer.fraction) * sets.shares()

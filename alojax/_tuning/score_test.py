@@ -71,6 +71,7 @@ class BatchScoreTest:
 
 @program
 def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: int) -> Array:
+    """`BatchScoreTest.hides_signal`. ``root`` is the inverse root of the Gram matrix, or None for no joint test."""
     assert isinstance(members.form, L1)
     g, design, size = members.slopes(z), members.design, members.design.size
     scores, noise, pearson = design.transposed_times(g), design.squares(g**2), total(ratio(g**2, members.weights))

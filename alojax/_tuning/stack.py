@@ -66,7 +66,7 @@ def unstack(models: Model | Iterable[Model], count: int, columns: Columns | None
     leaves = leaves_of(models)
     known = [leaf for leaf in leaves if leaf.axes is not None and len(leaf.axes) == 1]
     stacked = [leaf for leaf in leaves if leaf.axes is not None and leaf.value.ndim > max(leaf.axes)]
-    # A leaf that may be a vector anyway is taken to be stacked only if all are.
+    # A leaf that one model may have as a vector, such as factors, counts as stacked only if all leaves do.
     if all(leaf.axes and leaf.value.ndim > leaf.axes[0] for leaf in known):
         stacked = leaves if len({leaf.value.shape[:1] for leaf in leaves}) == 1 else stacked
     counts = {leaf.value.shape[:1] for leaf in stacked}

@@ -24,7 +24,10 @@ _CROWDED, _FEW_ROWS = 0.25, 200
 
 
 def is_level(a: np.ndarray, b: np.ndarray, trials: Trials, traits: Traits) -> np.ndarray:
-    """Whether two risks agree to 6 digits of their size or, at an arbitrary level, of the training loss's range."""
+    """Whether two risks agree to 6 digits.
+
+    If the loss has an arbitrary constant, those are of the training loss's range.
+    """
     size = np.minimum(np.abs(a), np.abs(b))
     if traits.arbitrary_level:
         size = np.fmin(size, np.abs(trials.first.training_loss - trials.last.training_loss) + eps() ** 0.5 * size)

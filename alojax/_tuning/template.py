@@ -64,7 +64,7 @@ class Template(Tree):
     shaping: _Concrete = static()
 
     def filled(self, values: Sequence[Array]) -> "Template":
-        """With these values for the leaves that vary."""
+        """A copy with these values for the leaves that vary."""
         changes = {place: value for places, value in zip(self.places, values, strict=True) for place in places}
         model, metric = with_leaves((self.model, self.metric), changes)
         return self.replace(model=model, metric=metric)
@@ -89,7 +89,7 @@ class Template(Tree):
 
 def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X: MatrixLike, y: ArrayLike) -> Template:
     """The template of a user's model, whose leaves at these ``positions`` will vary."""
-    # A snapshot keeps the very arrays that it was given, so new ones can be found in it by their identity.
+    # Tracing the model keeps its array objects, so new arrays can be found in the result by their identity.
     leaves = jax.tree.leaves(model)
     marked = {position: np.array(leaves[position], working_dtype()) for position in positions}
     model = with_leaves(model, marked)

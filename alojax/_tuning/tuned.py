@@ -91,7 +91,7 @@ class Tuned(Result):
         return self.fit.predict_mean(X, offset)
 
     def survival(self, X: MatrixLike, times: Numbers, offset: Numbers | None = None, *, strata: Any = None) -> Array:
-        """(rows, times). The curves of ``fit``, under ``Cox`` or ``Weibull``."""
+        """(rows, times): the survival curves that ``fit`` predicts, under ``Cox`` or ``Weibull``."""
         return self.fit.survival(X, times, offset, strata=strata)
 
     def _made_by(self, call: Call) -> Self:
