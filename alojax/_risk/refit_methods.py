@@ -35,17 +35,18 @@ from ..penalties._weakly_convex import WeaklyConvex
 from .refit import Refits, refit_one
 
 _SMALL_SUPPORT, _SMALL_HESSIAN = 128, 2e7
-"""In columns, and in operations."""
+"""The most active columns, and the most operations per Hessian, for ℓ1 refits in a batch."""
 _SWEPT_SUPPORT = 1024
-"""The limit where the loss couples the rows, since no refit's Hessian is then formed."""
+"""The most active columns if the loss couples the rows, since no refit then forms its own Hessian."""
 _CACHED_NUMBERS = 2**20
+"""About what a CPU's cache holds."""
 _DEPARTURES, _VERTICES = 128, 64
 
 
 class RefitBatch(NamedTuple):
-    """The solutions for some sets, predictions that hold for those sets' rows, and which solutions are trusted.
+    """The solutions for some sets, a prediction for each row of those sets, and which solutions are trusted.
 
-    A trusted solution that is NaN is known not to converge.
+    A trusted solution that is NaN means that the refit is known not to converge.
     """
 
     theta: Array
@@ -72,6 +73,7 @@ class Method(NamedTuple):
 
 
 def shortcut_for(refits: Refits) -> Shortcut | None:
+    """The first batched method that applies, prepared for these refits, or None."""
     if refits.unscaled is not None:
         return _at_own_scales(refits)
     return next(filter(None, (method.prepare(refits) for method in METHODS if method.applies(refits))), None)
@@ -82,7 +84,7 @@ def are_cheap(refits: Refits) -> bool:
 
 
 def _by_continuation(refits: Refits) -> Shortcut:
-    """Each refit follows its own path from the null model. Traced, they go one at a time."""
+    """Under a concave penalty, each refit follows its own path of strengths from the null model."""
     problem, first = refits.problem, cold_start(refits.problem)
     assert isinstance(problem.form, WeaklyConvex)
     by_active_sets = problem.form.as_sparse() is not None
@@ -91,7 +93,7 @@ def _by_continuation(refits: Refits) -> Shortcut:
         theta, converged, _ = refit_by_paths(batch := refits.without(indices), first)
         theta, z = on_rows(converged, theta, np.nan), batch.joined(batch.predict(theta))
         z = xp.where(converged, z.T, np.nan).T
-        # Alone, an active-set method would only fail again in the same way.
+        # A failure of the active-set method is final, since solving the set alone would repeat it.
         trusted = (converged | (on_host() and by_active_sets)) & determine_free_columns(batch)
         return RefitBatch(theta, refits.sets.on_own_rows(indices, z), trusted)
 
@@ -104,6 +106,7 @@ def _by_continuation(refits: Refits) -> Shortcut:
 
 
 def _is_on_device(refits: Refits) -> bool:
+    """Whether X is on an accelerator, and the refits can be solved there as one `Batch`."""
     problem = refits.problem
     if not (isinstance(problem.design, DeviceDesign) and can_be_batched(problem)) or is_matrix_free(problem, GENERAL):
         return False
@@ -121,6 +124,7 @@ def _is_lasso_by_rows(refits: Refits) -> bool:
 
 
 def _by_row_paths(refits: Refits) -> Shortcut:
+    """For the lasso under the squared loss: follow each solution exactly as its row's weight falls to 0."""
     problem, theta = refits.problem, refits.start.theta
     shared = row_path.tabulate(problem, theta)
 
@@ -144,6 +148,7 @@ def _has_small_support(refits: Refits) -> bool:
 
 
 def _on_own_supports(refits: Refits) -> Shortcut:
+    """Under an ℓ1 penalty: Newton's method for a batch, each refit on its own active columns."""
     problem, theta = refits.problem, refits.start.theta
     solve = solve_on_own_supports if problem.outputs is None else solve_stacked
     side = int(np.count_nonzero(theta)) + 16
@@ -154,9 +159,10 @@ def _on_own_supports(refits: Refits) -> Shortcut:
 
 
 def _has_large_hessian(refits: Refits) -> bool:
-    """Whether solves with the full problem's matrix-free Hessian precondition those of the refits.
+    """Whether the Hessian is too large to factor, and the full problem's iterative solver can precondition the refits.
 
-    That pays for single rows, which change it little. Ridge on every column leaves none of them undetermined.
+    That pays for single rows, which change it little. Every column must have a ridge, so that none is left
+    undetermined.
     """
     factor = refits.start.factor
     return factor is not None and not factor.is_explicit and refits.sets.single and _has_full_ridge(refits.problem)
@@ -168,11 +174,13 @@ def _has_full_ridge(problem: Problem) -> bool:
 
 
 def _has_root(refits: Refits) -> bool:
+    """Whether the full fit's Hessian is factored, and so can precondition the refits."""
     factor = refits.start.factor
     return factor is not None and factor.is_explicit and not (refits.closed_form or refits.problem.shares_factor)
 
 
 def _with_shared_factor(refits: Refits) -> Shortcut:
+    """Newton's method for a batch, with conjugate gradients that the full fit's factor preconditions."""
     problem, (theta, _, factor, _), count = refits.problem, refits.start, refits.sets.count
     assert factor is not None
     rows, columns, loss = problem.design.rows, problem.design.size, problem.loss
@@ -187,6 +195,8 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
 
 
 def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tuple[Array, Array, Array]]) -> Shortcut:
+    """A method from ``solve(batch, accuracy)``, which returns the solutions, their predictions and which are trusted."""
+
     def run(indices: Array, accuracy: float) -> RefitBatch:
         batch = refits.without(indices)
         if refits.unscaled is None:
@@ -195,7 +205,7 @@ def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tupl
             _, data, _, coordinates = refits.unscaled
             assert coordinates is not None and coordinates.scale is not None
             ratios, accurate = scale_ratios(batch, data.X, coordinates.scale)
-            # Exactly, since a rough refit could stop before it sees a direction that has lost most of its curvature.
+            # Solve exactly: a rough refit could stop before it moves along a direction that has lost its curvature.
             theta, z, trusted = solve(Rescaled.of(batch, ratios), 0.0)
             theta, trusted = np.column_stack(coordinates.coefficients(theta))[:, None], trusted & accurate
         return RefitBatch(theta, refits.sets.on_own_rows(indices, z), trusted & ~touches_linear_part(batch, z))
@@ -204,7 +214,10 @@ def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tupl
 
 
 def _at_own_scales(refits: Refits) -> Shortcut | None:
-    """For a standardized model, where each refit has its own penalty factors."""
+    """For a standardized model.
+
+    Scaling a column anew is the same as changing its penalty factor, which a batch can do.
+    """
     problem, start, design = refits.problem, refits.start, refits.problem.design
     if not can_be_rescaled(problem) or is_matrix_free(problem, GENERAL):
         return None
@@ -220,6 +233,7 @@ def _at_own_scales(refits: Refits) -> Shortcut | None:
 
 
 def _by_simplex(refits: Refits) -> Shortcut | None:
+    """For a linear program: the simplex method, from the full fit's vertex."""
     if (found := refits.solved()) is None or (simplex := found.simplex) is None:
         return None
 
@@ -231,6 +245,7 @@ def _by_simplex(refits: Refits) -> Shortcut | None:
 
 
 def _by_margin_paths(refits: Refits) -> Shortcut | None:
+    """For a kinked loss under a quadratic penalty: follow each solution exactly as its row's weight falls to 0."""
     if (found := refits.solved()) is None or found.margin is None:
         return None
     margin, places, shares = found.margin

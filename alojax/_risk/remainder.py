@@ -49,8 +49,7 @@ def exposure_of(values: Array, linear_changes: Array, *other_values: Array) -> A
 
 
 def is_forced(values: Array, exposures: Array, influential: Array, exact: Boolean = False) -> Array:
-    """Which sets are refitted first, and left out of the rates: those with no finite ALO, and the ``influential`` if
-    few.
+    """Which sets are refitted first, and give no rate c/e: those with no finite ALO, and a few ``influential`` ones.
 
     A set is influential if one of its rows has a leverage over 1/2. A few such sets are not typical of the others. They
     need no refit where ALO is ``exact``.

@@ -26,7 +26,7 @@ from .sweeps import NewtonSweep
 
 
 class MatrixFreeReview(SweepReview):
-    """For a fit that has not failed. ALO's step is corrected by a `Calibration`, and not by a repair.
+    """The review of a successful iterative fit. A `Calibration` corrects ALO's steps, from a sample of refits.
 
     The sweep's few probes, the same at every strength, are enough to compare strengths. A risk that is reported gets
     as many as `alo` would use. The errors here leave out that of the probes.
@@ -90,13 +90,13 @@ class MatrixFreeReview(SweepReview):
 
     @functools.cached_property
     def _change(self) -> float:
-        """How far the changes of support move the risk, relative to it."""
+        """The relative change in the risk from the `support_changes`."""
         plain, changed = (self._scorer.values(rows.predictions) for rows in (self._plain, self._rows))
         change = abs(np.sum(changed - plain)) / error_scale(self._problem, self._scorer, changed)
         return float(np.nan_to_num(change, nan=np.inf))
 
     def _loses(self, loses: Loses | None, rows: Rows, error: float) -> bool:
-        """For the risk of these predictions, which has this relative error."""
+        """Whether the risk of these predictions, which has this relative error, is certainly worse than the best."""
         if loses is None:
             return False
         scorer, sign, replicates = self._scorer, orientation(self._scorer.metric), rows.replicates

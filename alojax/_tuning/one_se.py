@@ -75,7 +75,7 @@ def error_of_deviance(risk: Risk, scorer: Scorer) -> float | None:
 
 
 def _excess_of_cox(loss: Loss, scorer: Scorer, z: np.ndarray) -> np.ndarray:
-    """Half of each row's weighted squared deviance residual, Λ − δ − δ·log Λ, for its cumulative hazard Λ and event δ."""
+    """Half of each row's weighted squared deviance residual: Λ − δ − δ·log Λ, for the hazard Λ and event δ."""
     slopes, events = np.asarray(scorer.terms(z)[1]), np.asarray(scorer.tested * loss.spells(scorer.y).event)
     hazards = np.divide(slopes + events, events, out=np.ones(len(z)), where=events > 0)
     return slopes - events * np.log(np.maximum(hazards, np.finfo(float).eps))

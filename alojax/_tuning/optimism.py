@@ -76,9 +76,7 @@ class _RiskOfRows:
 
     @functools.cached_property
     def _layout(self) -> tuple[Sets, np.ndarray, np.ndarray]:
-        """The sets of rows that form an observation, each row's scale for its repeats or neighbors, and its weight's
-        share.
-        """
+        """The sets that form an observation, each row's scale for repeats or neighbors, and its share of weight."""
         scorer = self.scorer
         sets = scorer.groups or single_rows(len(scorer.y))
         scales = np.sqrt(scorer.fraction) * sets.shares()

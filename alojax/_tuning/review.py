@@ -1,4 +1,7 @@
-"""From one trial of a search to its `Risk`: the check of ALO, its repair and the standard error."""
+"""From one trial of a search to its `Risk`. A *review* estimates ALO's error, refits, and gives the standard error.
+
+`SweepReview` works from a sweep's solution. `EstimatorReview` calls a public estimator instead.
+"""
 
 import contextlib
 import functools
@@ -38,22 +41,30 @@ from .sweeps import NewtonSweep
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
 _ERROR_OVERESTIMATE = 3.5
-"""An error that is estimated without refits is usually this many times too large."""
+"""An estimate of ALO's error that makes no refits is usually this many times too large."""
 _AFFORDABLE_REFITS = 128
-"""For a strength that decides nothing. The bound on the other rows is reported as the error."""
+"""The most refits in `Review.repair_if_cheap`. The bound on the other rows is reported as the error."""
 _SAME_SCALES, _COSTLY_FIT = 0.5, 1e9
-"""In decades. Within this distance, strengths share a measurement of the error that the columns' scales cause.
-All strengths do, if a Hessian takes more than this many operations."""
+"""Strengths within so many decades share one measurement of the error from the columns' scales. All strengths share one
+if a Hessian takes more than the second number of operations."""
 
 Loses = Callable[[float, float], bool]
-"""From a risk and a bound on its error: whether it is certainly worse than the best."""
+"""Takes a risk and a bound on its error, and says whether it is certainly worse than the best."""
 
 
 class Entry(NamedTuple):
-    """Where a strength's results are: at ``slot`` in a sweep's batch, and in ``risk`` if an estimator was called.
+    """Where one strength's results are.
 
-    ``solved`` is a `Solved`, or the trial of a sweep that has no batches. ``fits`` gives the fit in the user's
-    terms. ``folds`` is the k-fold risk, if that stood in for ALO.
+    Attributes
+    ----------
+    solved, slot
+        The sweep's `SolvedStrengths`, or a `ThinFoldTrial`, and the strength's place in it.
+    fits
+        Returns the fit, in the units of X.
+    risk
+        The result of the estimator, if that was called.
+    folds
+        The k-fold risk, if that took the place of ALO.
     """
 
     strength: float
@@ -69,10 +80,10 @@ class Entry(NamedTuple):
 
 
 class Review(Protocol):
-    """One model's risk, which can be brought nearer to leave-one-out."""
+    """One model's risk, which refits can bring nearer to exact leave-one-out."""
 
     def check(self, tolerance: float, loses: Loses | None = None) -> None:
-        """Bring it within a relative tolerance, or until it ``loses``."""
+        """Refit until the risk is within a relative tolerance, or until it ``loses``."""
         ...
 
     def repair_if_cheap(self) -> None:
@@ -80,7 +91,7 @@ class Review(Protocol):
         ...
 
     def for_comparison(self) -> Risk:
-        """Its risk, as accurately as comparing it with those of other strengths needs."""
+        """The risk with no standard error, and only as accurate as a comparison with other strengths needs."""
         ...
 
     def risk(self, detail: Detail) -> Risk: ...
@@ -92,7 +103,7 @@ def is_small(problem: Problem) -> bool:
 
 
 class EstimatorReview:
-    """By public calls, for a model, X and y."""
+    """A review by calls of the estimator on a model, X and y. Its check replaces the estimator by `loo`."""
 
     def __init__(self, estimator: Estimator, arguments: tuple[Model, Any, Any], known: Risk | None = None) -> None:
         self._estimator, self._arguments, self._known = estimator, arguments, known
@@ -117,7 +128,7 @@ class EstimatorReview:
 
 
 class FoldsReview(EstimatorReview):
-    """Of the folds that stood in for ALO at a strength. Its risk says so, and has the leverages of the sweep's fit."""
+    """The review of folds that took the place of ALO. Its risk records their number, and the sweep's leverages."""
 
     def __init__(self, folds: Estimator, arguments: tuple[Model, Any, Any], entry: Entry) -> None:
         super().__init__(folds, arguments, entry.folds)
@@ -134,12 +145,16 @@ def relative_error(risk: Risk) -> float:
 
 
 def tolerated_estimate(tolerance: float) -> float:
-    """Where each refit costs nearly a fit, none is made if the estimated error is at most this."""
+    """The greatest estimated error at which no refit is made, where each would cost nearly as much as the fit."""
     return max(min(_ERROR_OVERESTIMATE * tolerance, TOLERATED_ERROR), tolerance)
 
 
 class Scales:
-    """For a standardized model: what the reviews of its strengths share. A sweep keeps the scales of all rows."""
+    """The error of a standardized model's ALO from its scales, shared by the reviews of all its strengths.
+
+    A sweep scales the columns by all rows, and an exact refit by the remaining ones. `leaks.py` explains the
+    difference.
+    """
 
     def __init__(self, inputs: Inputs, scorer: Scorer) -> None:
         (self._model, self._data, _), self._scorer = inputs, scorer
@@ -157,6 +172,7 @@ class Scales:
         return scales if scales._leak.is_material else None
 
     def loop(self, strength: float, fit: Fit, predictions: Array) -> Rescaling:
+        """The loop of refits that corrects these held-out predictions for the scales."""
         model = with_strength(self._model, strength)
         return Rescaling(model, self._data, self._scorer, self._sets, fit.coef, predictions, self._leak)
 
@@ -165,9 +181,10 @@ class Scales:
         return self._leak.refits(unscaled, self._sets, self._scorer.fraction, predictions)
 
     def error(self, strength: float, loop: Rescaling) -> float:
-        """The relative error that an unused loop would correct.
+        """The relative error that a new `loop` would correct.
 
-        It is measured by refits, unless it has been at a near strength. Its ratio to the exposure is then that one's.
+        It is measured by refits. If that was done at a nearby strength, the ratio of error to exposure there is used
+        instead.
         """
         exposure, reach = loop.error, _SAME_SCALES if self._operations <= _COSTLY_FIT else np.inf
         position = float(np.log10(max(strength, np.finfo(float).tiny)))
@@ -181,9 +198,10 @@ class Scales:
 
 
 class SweepReview:
-    """From a solution that a sweep has found. Its check repairs ALO's step, and then corrects for any ``scales``.
+    """The review of a solution that a sweep has found.
 
-    The repair stops short of its tolerance after the batch that reaches ``most_refits``.
+    Its check first repairs ALO's Newton step, and then corrects for any ``scales``. The repair stops short of its
+    tolerance after the batch that reaches ``most_refits``.
     """
 
     def __init__(
@@ -244,7 +262,7 @@ class SweepReview:
         return self._risk(detail)
 
     def _check_step(self, tolerance: float, loses: Loses | None) -> bool:
-        """`check` at the scales of all rows. Returns whether it stopped short of the tolerance."""
+        """Repair ALO's step, at the scales of all rows. Returns whether that stopped short of the tolerance."""
         undetermined = np.isnan(self._rows.predictions).any()
         if is_exact(self._problem) and not undetermined:
             return False
@@ -261,7 +279,7 @@ class SweepReview:
         """Recompute the held-out predictions at full accuracy, if the sweep's were rough."""
 
     def _rescaling(self) -> Rescaling | None:
-        """None if the risk has failed in any case."""
+        """The loop that corrects for the scales. None if there are none, or the risk has failed already."""
         self._refine()
         failed = self._status != Status.OK or np.isnan(self._rows.predictions[self._scorer.tested > 0]).any()
         if self._scales is None or failed:
@@ -279,7 +297,7 @@ class SweepReview:
         return error_at(self._local, self._problem, self._rows, self._scorer)
 
     def _adopt(self, loop: RefitLoop) -> float:
-        """Take a loop's refits. Returns the error that it leaves."""
+        """Take the predictions of a loop's refits. Returns the error that the loop leaves."""
         refitter, replicates = loop.refitter, self._rows.replicates
         if replicates is not None:
             replicates = replicates._replace(
@@ -334,6 +352,7 @@ def mean_curvature(problem: Problem, z: Array) -> Array:
 
 
 def error_at(local: LocalModel, problem: Problem, rows: Rows, scorer: Scorer) -> Array:
+    """ALO's estimated relative error at a sweep's solution."""
     if local.problem.loss.kinked:
         # At a kink, 1 − leverage must be that of this envelope, whichever solver gave the rows.
         rows = rows._replace(leverage=local.d * local.row_variances())

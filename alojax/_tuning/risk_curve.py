@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .._backend.arrays import Array, Numeric
+from .._backend.arrays import Array
 from .._backend.choice import is_transforming
 from .._backend.precision import as_floats, by_precision
 from .._cv.estimator import Estimator
@@ -33,7 +33,6 @@ from .._solvers.l1.stacked import can_be_stacked
 from .._solvers.optimum import Solution
 from .._solvers.options import Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
-from .._solvers.problem import Problem
 from ..penalties._forms import L1
 from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits
@@ -72,7 +71,7 @@ class Point(NamedTuple):
 
 
 class Posed(NamedTuple):
-    """Checked inputs, and their problem."""
+    """Checked inputs, and the problem that is prepared from them."""
 
     inputs: Inputs
     prepared: Prepared
@@ -88,7 +87,7 @@ def require_searchable(name: str, model: Model) -> None:
 
 
 class RiskCurve:
-    """The `Curves` of one problem. The fastest sweep gives ALO by rows, and any other estimator is called besides.
+    """The `Curves` of one problem. A `Sweep` gives its fits and their ALO, and any other estimator is called besides.
 
     Attributes
     ----------
@@ -97,7 +96,7 @@ class RiskCurve:
     by_alo, tolerance
         Whether the estimator is ALO, and the relative error that a choice may rest on, if it is to be checked.
     kept
-        What gives the full result of the strength that a search has chosen.
+        The review of the strength that a search has chosen, which gives its `Risk`.
     partial
         The strengths whose last `Point` was partial.
     """
@@ -176,7 +175,7 @@ class RiskCurve:
         return np.array([hides_signal(problem, theta, fitted, self._least_gain(point))])
 
     def _least_gain(self, point: Point) -> float:
-        """By how much hidden columns must be able to lower the mean loss at a point, for a search to go past it."""
+        """The least fall in the mean loss that the score test must promise at a point, for a walk to go past it."""
         return 0.0
 
     def check(self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray) -> Checked:
@@ -192,7 +191,7 @@ class RiskCurve:
         return Checked(plain.scores[None], *np.array([[point.cost], [point.loss], [point.refitted], [scale]]))
 
     def _checked(self, review: Review, entry: Entry, tolerance: float, loses: Loses | None) -> Review:
-        """The review that gives the strength's result."""
+        """Check a review, and return the one that gives the strength's result. A subclass may return another."""
         review.check(tolerance, loses)
         return review
 
@@ -213,7 +212,7 @@ class RiskCurve:
         return visited
 
     def _points(self, strengths: list[float], table: np.ndarray) -> list[Point]:
-        """From the columns of `Point`, with no sign."""
+        """Points from a table of unsigned scores, as `SweepScores.of` gives it."""
         table = table * (self.sign, 1, self.sign, self.sign, 1, 1)
         table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
         table[:, 2] = table[:, [0, 2]].min(axis=1)
@@ -221,12 +220,12 @@ class RiskCurve:
         return [Point(strength, *scores) for strength, scores in zip(strengths, table.tolist(), strict=True)]
 
     def _recall(self, strength: float) -> tuple[Point, Entry]:
-        """Only the latest strengths and the lowest so far are kept, since each holds a factor."""
+        """A strength's results, solved again unless it is among the latest or is the best. Each holds a factor."""
         known = (found for found in self._lowest + self._latest if found[0].strength == strength)
         return next(known, None) or self.visit(np.array([strength]))[0]
 
     def _spacing(self, batched: bool) -> Spacing:
-        """Finer where a strength costs less."""
+        """How closely to search. It is finer where a strength costs less, as it does if the sweep is ``batched``."""
         problem, sparse, small = self.problem, self.traits.sparse, self.traits.small
         closely = is_small(problem) or (is_exact(problem) and self.by_alo and batched)
         precision = by_precision(1e-7, 1e-5) if closely else (self.tolerance or 0.01) / 20
@@ -239,14 +238,14 @@ class RiskCurve:
         elif small:
             steps = (1 / 6, 1 / 32) if sparse else (1 / 2, 1e-3)
         elif sparse:
-            # Groups of noise all enter at nearly one strength, and a stride past that is the costliest of a walk.
+            # Many groups of noise enter at nearly one strength, and a long stride past that is very slow to solve.
             steps = (1 / 6 if problem.nonsmooth else 1 / 3, 1 / 16)
         else:
             steps = (1.0, 1 / 50)
         return Spacing(*steps, precision, self._batch)
 
     def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
-        """The point by the estimator, unless that is ALO by rows. Where ALO fails, by refits of rows or of folds."""
+        """Replace a point's ALO by the estimator's risk, if that is another. Where ALO fails, use refits or folds."""
         if not self._swept:
             entry = entry._replace(risk=(risk := self._estimator.quietly(*self._at(point.strength), Detail.NONE)))
             point = self.rescored(point, risk)
@@ -266,14 +265,14 @@ class RiskCurve:
         return self._fit_of(strength, solved.batch.theta[slot], solved.batch.status[slot, ...])
 
     def _fit_of(self, strength: float, theta: Array, status: Array) -> Fit:
-        fit, features = (
-            fit_at(self._prepared, (theta, status, as_floats(strength))),
-            self._prepared.coordinates.features,
-        )
+        """The fit of one solution, in the units of X."""
+        here = self._prepared._replace(given=self._prepared.given.replace(strength=as_floats(strength)))
+        fit = replaced(here.fit(Solution(theta, status, None), differentiable=False), _kernel=None, _rows=None)
+        features = here.coordinates.features
         return fit if features is None else replaced(fit, _kernel=features.kernel, _rows=np.array(features.rows))
 
     def rescored(self, point: Point, risk: Risk) -> Point:
-        """A point with another estimate of its risk."""
+        """The point with its cost, loss and floor taken from another estimate of its risk."""
         cost = self.sign * float(risk.value)
         loss = cost if self._scorer.metric is None else float(rescored(risk, default_of(self.problem.loss)))
         cost, loss = (value if np.isfinite(value + cost) else np.inf for value in (cost, loss))
@@ -294,7 +293,7 @@ class RiskCurve:
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:
-        """What checks a strength, and gives its full result. ``as_visited``, that is by folds if they stood in."""
+        """A strength's `Review`. If ``as_visited``, and folds took the place of ALO there, it is that of the folds."""
         if as_visited and self._by_folds is not None and entry.folds is not None:
             return FoldsReview(self._by_folds, self._at(entry.strength), entry)
         if not self._swept:
@@ -311,7 +310,7 @@ class RiskCurve:
         return np.inf
 
     def error_of_deviance(self, risk: Risk) -> float | None:
-        """What the one-standard-error rule takes in place of the risk's own standard error, if anything."""
+        """The standard error for ``rule="1se"``, or None if that is the risk's own."""
         return error_of_deviance(risk, self._scorer)
 
     def scale(self, risk: Risk) -> float:
@@ -320,7 +319,10 @@ class RiskCurve:
             return 0.0
         if risk.pointwise is not None and not self.problem.loss.arbitrary_level:
             return float(np.average(np.abs(np.nan_to_num(risk.pointwise)), weights=risk._tested))
-        return scale_of(self.problem, self._scorer, joined_predictions(risk), risk.value)
+        if self._scorer.pooled:
+            return float(np.nan_to_num(size_of(self.sign * risk.value, self.sign)))
+        scale = error_scale(self.problem, self._scorer, self._scorer.values(joined_predictions(risk)))
+        return float(np.nan_to_num(scale) / np.sum(np.asarray(self._scorer.tested)))
 
     def warn_if_unreliable(self, risk: Risk, strength: float) -> None:
         if self._searched_df:
@@ -342,23 +344,7 @@ class RiskCurve:
         return np.asarray(statuses != Status.OK) | (prepared.space is not None and not prepared.space.accurate)
 
 
-def scale_of(problem: Problem, scorer: Scorer, predictions: Array, value: Numeric) -> float:
-    """What errors in the risk of these held-out predictions are relative to."""
-    if scorer.pooled:
-        sign = orientation(scorer.metric)
-        return float(np.nan_to_num(size_of(sign * value, sign)))
-    scale = error_scale(problem, scorer, scorer.values(predictions))
-    return float(np.nan_to_num(scale) / np.sum(np.asarray(scorer.tested)))
-
-
 def prepare_checked(inputs: Inputs, options: Options) -> Prepared:
-    """Nothing was traced, so everything is known to be valid."""
+    """`prepare` for inputs that were checked with concrete values, and so are known to be valid."""
     prepared = prepare(inputs.model, inputs.data, options)
     return prepared._replace(coordinates=prepared.coordinates.replace(valid=np.array(True)))
-
-
-def fit_at(prepared: Prepared, solved: tuple[Array, Array, Array]) -> Fit:
-    """From a solution, its status and its strength. It lacks its kernel."""
-    theta, status, strength = solved
-    here = prepared._replace(given=prepared.given.replace(strength=strength))
-    return replaced(here.fit(Solution(theta, status, None), differentiable=False), _kernel=None, _rows=None)

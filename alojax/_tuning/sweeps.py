@@ -1,4 +1,7 @@
-"""Ways to solve one problem at many strengths, sharing work between them. `sweep_for` picks one."""
+"""Solve one problem at many strengths, sharing work between them, and score the ALO predictions for a search.
+
+Such a solver is a `Sweep`, and `sweep_for` picks one.
+"""
 
 import collections
 import math
@@ -36,15 +39,15 @@ from ..penalties._forms import L1
 
 _WARM = np.array(False)
 _PATIENCE = 2
-"""Weaker strengths are harder, so after so many failures a fast path is not tried below them."""
+"""The fast path is not tried below a strength once it has failed at so many stronger ones, which are easier."""
 _FEW_UNDETERMINED = 0.05
-"""A share of the rows."""
+"""A search goes on if at most this share of the rows have no ALO prediction."""
 _MOST_UNDETERMINED = 200
-"""A fit with a leverage of 1 at more rows than this interpolates. Its neighbours tell its risk far more cheaply."""
+"""If more rows than this have no ALO prediction, the fit interpolates, and is not worth a check by refits."""
 
 
 class SweepFits(NamedTuple):
-    """Solutions and their held-out predictions, with one leading axis."""
+    """Solutions and their ALO predictions, with a leading axis over the strengths."""
 
     theta: Array
     status: Array
@@ -53,7 +56,7 @@ class SweepFits(NamedTuple):
 
 
 class SolvedStrengths(NamedTuple):
-    """A batch, how many of its entries count, and a smooth problem's factor at one of their strengths."""
+    """A ``batch`` of which the first ``size`` entries are valid. ``factor(strength)`` gives the Hessian's, if known."""
 
     batch: SweepFits
     size: int
@@ -93,7 +96,10 @@ def has_knots(problem: Problem) -> bool:
 
 
 class NewtonSweep:
-    """One strength at a time from the nearest known solution: by a specialized solver, the fast path or neither."""
+    """The general sweep: one strength at a time, from the solution at the nearest strength so far.
+
+    It tries a specialized solver, then the `FAST` options, and then the general solver.
+    """
 
     batch = 1
 
@@ -144,11 +150,14 @@ class NewtonSweep:
 
 
 class SpectralSweep:
-    """For a quadratic loss and penalty. Where it would lose digits it anchors anew, or defers to the general sweep."""
+    """For a quadratic loss and penalty: one eigendecomposition, at an *anchor* strength, serves all strengths.
+
+    Where that would lose digits it decomposes again at a nearer anchor, or else uses the general sweep.
+    """
 
     def __init__(self, general: NewtonSweep) -> None:
         self._general, problem = general, general.problem
-        self._float32 = uses_float32(problem, FAST) and not problem.interpolates  # or 1 − leverage gets tiny
+        self._float32 = uses_float32(problem, FAST) and not problem.interpolates  # where 1 − leverage is tiny
         self._spectrum: spectral.Spectrum | None = None
         self.batch = int(np.clip(problem.design.size, 8, 24))  # so that it is no larger than a few copies of the design
 
@@ -167,7 +176,10 @@ class SpectralSweep:
 
 
 class HomotopySweep:
-    """For the lasso under a quadratic loss. Below a solution that fails its check, the general sweep is used."""
+    """For the lasso under a quadratic loss: the exact path.
+
+    Below a solution that is not accurate, the general sweep.
+    """
 
     batch = 32
 
@@ -201,7 +213,7 @@ class HomotopySweep:
 
 
 def _solve(problem: Problem, start: Start, fraction: Array, options: Options) -> tuple[Solution[Rows], Array]:
-    """Also whether it can be trusted if it took the fast path."""
+    """The solution with its ALO predictions, and whether those are accurate enough for the `FAST` options."""
 
     def read(local: LocalModel) -> tuple[Rows, Array]:
         rows = leave_out(local, fraction)
@@ -213,6 +225,7 @@ def _solve(problem: Problem, start: Start, fraction: Array, options: Options) ->
 
 
 def _as_batch(found: PathSolutions, fraction: Array) -> tuple[SweepFits, Array]:
+    """The solutions with their ALO predictions, and at which strengths those are accurate."""
     rows, trusted = from_path_solutions(found, fraction)
     return SweepFits(found.theta, np.zeros(len(trusted), np.int32), rows), trusted
 
@@ -223,11 +236,12 @@ def _leading(mask: Array) -> int:
 
 
 def _distance(a: float, b: float) -> float:
+    """Between two strengths, on a logarithmic scale."""
     return abs(math.log(a + 1e-300) - math.log(b + 1e-300))
 
 
 class SweepScores:
-    """For one problem, whose choice may be ``checked`` by refits afterwards."""
+    """Turns one problem's ALO predictions into the scores of a search, whose choice may be ``checked`` afterwards."""
 
     def __init__(self, problem: Problem, scorer: Scorer, checked: bool, is_matrix_free: bool, own_scales: bool) -> None:
         self._problem, self._scorer, self._checked, self._is_matrix_free = problem, scorer, checked, is_matrix_free
@@ -235,7 +249,10 @@ class SweepScores:
         self._carried: tuple[float, np.ndarray] | None = None
 
     def of(self, solved: SolvedStrengths, strengths: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, list[bool]]:
-        """For each strength: the scores of a `Point`, unsigned and NaN where it ``failed``, and if it is partial."""
+        """(strengths, 6): the first six `SCORES`, unsigned and NaN where the fit ``failed``.
+
+        Also whether each strength is ``partial``, as in `Point`.
+        """
         rows, partial = self._filled(solved, strengths)
         if failed.all():
             return np.full((solved.size, 6), np.nan), partial
@@ -247,10 +264,10 @@ class SweepScores:
         return np.where(failed[:, None], np.nan, table[: solved.size]), partial
 
     def _filled(self, solved: SolvedStrengths, strengths: np.ndarray) -> tuple[Rows, list[bool]]:
-        """If a check will follow, a search goes on though a few rows have no prediction, as with rare levels.
+        """The ALO predictions with a few missing ones filled in, and at which strengths any were.
 
-        Each keeps its held-out prediction from the weakest strength at which it had one. On a large sparse X,
-        the `support_changes` are allowed for first.
+        A row of leverage 1, as at a rare level, takes its prediction from the weakest strength at which it had one.
+        That is done only if refits will check the choice. On a large sparse X, the `support_changes` are applied first.
         """
         rows, partial = solved.batch.rows, [False] * solved.size
         if not self._checked or self._problem.loss.kinked:
@@ -281,6 +298,7 @@ class SweepScores:
 
 
 def _scores_by(scorer: Scorer, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """The held-out and the training risk at each strength."""
     held_out, training = (np.array(scorer.risks(z)) for z in (rows.predictions, rows.fitted))
     if rows.replicates is not None:
         held_out[0], _ = without_noise(scorer.risks(rows.replicates.predictions[0]), int(rows.replicates.probes[0]))
