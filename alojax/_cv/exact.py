@@ -75,7 +75,7 @@ def refitted_risk(model: Model, data: Data, plan: Plan, tolerance: float = 0.0) 
     rows, columns = data.X.shape
     tall = (rows >= 8 * columns and rows * columns**2 > 1e8) or not is_worth_factoring(rows, columns, data.X.size)
     plan = plan._replace(tall=tall, vector=data.offset.ndim == 2 or loss_of(model).couples_rows)
-    if plan.reads_folds:
+    if plan.needs_fold_hessians:
         return _with_fold_hessians(model, data, plan)
     if (refits_share_scales(model) if on_host() else model.standardize) and not tolerance:
         return _at_own_scales(model, data, plan)
@@ -118,7 +118,7 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
     prepared, sets = prepare(model, data), plan.sets
     problem = prepared.problem
     scorer = Scorer(plan.metric, problem.loss, data.y, data.weights, plan.frequency, plan.groups, sets)
-    closed_form = is_exact(problem) and sets.plain and not plan.reads_folds
+    closed_form = is_exact(problem) and sets.plain and not plan.needs_fold_hessians
 
     def read(local: LocalModel) -> Rows:
         if sets.single and not isinstance(problem, HessianFree):
@@ -202,7 +202,7 @@ def _finish(
             )
         else:
             terms = revisit(problem, solution, read)
-    if terms is not None and plan.few_folds and not plan.reads_folds:
+    if terms is not None and plan.few_folds and not plan.needs_fold_hessians:
         # With k folds each Dᵢⱼ grows by k/(k−1), and (k−1)/k of the pairs lie in different folds.
         gain = sets.count / (sets.count - 1)
         terms = terms._replace(pair=terms.pair * gain, pairs=None if terms.pairs is None else terms.pairs * gain**0.5)
@@ -230,7 +230,7 @@ def _with_fold_hessians(model: Model, data: Data, plan: Plan) -> Risk:
     """
     base, sets = _fit_all(model, data, plan), plan.sets
     refits, scorer, fitted = _refits_of(model, data, base, sets), base.scorer, base.solution.reading.fitted
-    panel = panel_of(sets) if plan.pairs_folds else None
+    panel = panel_of(sets) if plan.pair_term_by_folds else None
 
     def one(index: Array) -> tuple[tuple[Array, ...], tuple[Array, Array | None]]:
         own = sets.labels == index

@@ -37,16 +37,16 @@ class Plan(NamedTuple):
     vector: bool = False
 
     @property
-    def reads_folds(self) -> bool:
+    def needs_fold_hessians(self) -> bool:
         """Whether the standard error needs each fold's Hessian."""
         pooled = is_pooled(self.metric)
-        return bool(self.detail) and self.folds and not pooled and (self.pairs_folds or not self.sets.complete)
+        return bool(self.detail) and self.folds and not pooled and (self.pair_term_by_folds or not self.sets.complete)
 
     @property
     def few_folds(self) -> bool:
         return self.folds and self.groups is None and 1 < self.sets.count <= _FEW_FOLDS
 
     @property
-    def pairs_folds(self) -> bool:
+    def pair_term_by_folds(self) -> bool:
         """Whether the pair term comes from each fold's own Hessian. Otherwise it comes from the full fit's."""
         return self.few_folds and not self.vector and not (self.tall and self.sets.count >= 5)

@@ -195,7 +195,7 @@ def _with_shared_factor(refits: Refits) -> Shortcut:
 
 
 def _by_newton(refits: Refits, size: int, solve: Callable[[Problem, float], tuple[Array, Array, Array]]) -> Shortcut:
-    """A method from ``solve(batch, accuracy)``, which returns the solutions, their predictions and which are trusted."""
+    """A method from ``solve(batch, accuracy)``, which returns solutions, predictions and which are trusted."""
 
     def run(indices: Array, accuracy: float) -> RefitBatch:
         batch = refits.without(indices)

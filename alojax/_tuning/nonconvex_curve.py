@@ -17,9 +17,8 @@ from .._data.status import Status
 from .._model.model import Model
 from .._risk.remainder import FIRST_SAMPLE
 from .._solvers.nonconvex.continuation import may_condense
-from .by_folds import folds_like
 from .curves import Spacing, Traits
-from .review import Entry, Loses, Review, relative_error, tolerated_estimate
+from .review import Entry, Loses, Review, folds_like, relative_error, tolerated_estimate
 from .risk_curve import Point, Posed, RiskCurve
 
 _BUDGET = 2e9

@@ -34,14 +34,23 @@ from .._solvers.optimum import Solution
 from .._solvers.options import Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from ..penalties._forms import L1
-from .by_folds import needs_folds, stand_in
 from .curves import SCORES, Checked, Spacing, Traits
 from .float32_reach import warn_if_out_of_reach
 from .landmarks import has_top_strength, measure
-from .matrix_free_review import MatrixFreeReview
 from .one_se import error_of_deviance
-from .review import Entry, EstimatorReview, FoldsReview, Loses, Review, Scales, SweepReview, is_small, relative_error
+from .review import (
+    Entry,
+    EstimatorReview,
+    FoldsReview,
+    Loses,
+    Review,
+    folds_in_place_of_alo,
+    is_small,
+    needs_folds,
+    relative_error,
+)
 from .score_test import hides_signal
+from .sweep_review import MatrixFreeReview, Scales, SweepReview
 from .sweeps import NewtonSweep, SolvedStrengths, SweepScores, has_knots, sweep_for
 
 _FAILED_DECADES = 2.0
@@ -120,7 +129,7 @@ class RiskCurve:
         self._is_linear_program = is_linear_program(self.problem)
         self._swept = self.by_alo and estimator.groups is None
         self._scales = Scales.of(inputs, self._scorer) if self._swept else None
-        self._by_folds = stand_in(estimator, self.problem)
+        self._by_folds = folds_in_place_of_alo(estimator, self.problem)
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
         self.is_matrix_free = is_matrix_free(self.problem, options)
         self._sweep = sweep_for(self._general)

@@ -262,7 +262,7 @@ def test_jax_agrees_with_the_host_and_differentiates_the_scales(estimator):
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("batched", [True, False])
 def test_a_wide_ridge_is_checked_at_its_own_scales_whatever_that_costs(monkeypatch, batched):
-    monkeypatch.setattr("alojax._tuning.review._COSTLY_FIT", 0)
+    monkeypatch.setattr("alojax._tuning.sweep_review._COSTLY_FIT", 0)
     if not batched:
         monkeypatch.setattr("alojax._risk.refit_methods._at_own_scales", lambda refits: None)
     rng = np.random.default_rng(0)
