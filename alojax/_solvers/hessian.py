@@ -30,13 +30,13 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
     hessian = problem.form.added_to(by_loss, theta, problem.strength)
     root, error, scale = by_cholesky(hessian, float(limits.eps))
 
-    # An empty row of the Hessian is harmless if its column is empty too, but not if the loss has gone flat on it, or
-    # if its terms underflow.
-    def hides_a_column() -> Array:
-        return anywhere((_seen(problem, generic_vector(empty)) != 0) & problem.by_row(problem.weights > 0))
+    # A zero row of the Hessian is harmless if its column of X is 0 too, but not if the loss is flat there or
+    # underflows.
+    def has_flat_column() -> Array:
+        return anywhere((_effective_shift(problem, generic_vector(empty)) != 0) & problem.by_row(problem.weights > 0))
 
     empty = diagonal_of(hessian) == 0
-    sound = ~(if_needed(empty, hides_a_column, lambda: np.False_) | anywhere(scale**-2 < limits.tiny / limits.eps))
+    sound = ~(if_needed(empty, has_flat_column, lambda: np.False_) | anywhere(scale**-2 < limits.tiny / limits.eps))
     if options.fast:
         return RootFactor(xp.where(sound, error, np.inf), sound & xp.isfinite(error), root, float32)
     return cond(
@@ -47,11 +47,11 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
 
 
 def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array, ties: bool) -> RootFactor:
-    """Its solves have the least norm, unless this is the support of an ℓ1 problem whose ``ties`` stay unbroken."""
+    """The factor of an ill-conditioned Hessian. Solves have least norm, except on an ℓ1 support without ``ties``."""
     penalty = problem.strength * problem.form.hessian(theta)
     found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, _kind_of_penalty(problem))
     largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)
-    moved = _seen(problem, found.probe)
+    moved = _effective_shift(problem, found.probe)
     moved -= moved.mean(axis=1, keepdims=True) if problem.loss.shift_invariant else 0
     flat = total((problem.by_row(problem.weights) * moved**2).ravel()) > eps() * largest
     if not ties and isinstance(problem.form, Diagonal) and problem.form.slope is not None:
@@ -62,7 +62,7 @@ def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array, tie
     return RootFactor(found.error, ~flat & ~found.negative, least_norm_root(found, weights))
 
 
-def _seen(problem: Problem, direction: Array) -> Array:
+def _effective_shift(problem: Problem, direction: Array) -> Array:
     """The change in the predictions, less any constant that shared parameters absorb."""
     shift = problem.shift(direction)
     return shift if problem.coupling is None else problem.coupling.seen(shift, problem.weights)
@@ -76,7 +76,7 @@ def _kind_of_penalty(problem: Problem) -> PenaltyKind:
 
 
 def large_hessian(problem: Problem, d: Array, options: Options, known: Hessian | None = None) -> Hessian:
-    """One that is ``known`` for this problem is kept, with any factor, if the rows' curvatures have not changed."""
+    """The `Hessian` at the curvatures ``d``. A ``known`` one is reused, with any factor, if they have not changed."""
     assert isinstance(problem.form, Diagonal)
     if known is not None and np.array_equal(known.d, d):
         return known
@@ -85,7 +85,7 @@ def large_hessian(problem: Problem, d: Array, options: Options, known: Hessian |
 
 
 def matrix_free_factor(problem: Problem, d: Array, options: Options, known: Hessian | None = None) -> MatrixFreeFactor:
-    """Conjugate gradients would not notice if the rows left the coordinates that have no penalty undetermined."""
+    """The unpenalized columns are checked for dependence by Cholesky, since conjugate gradients would not detect it."""
     form, hessian = problem.form, large_hessian(problem, d, options, known)
     assert isinstance(form, Diagonal)
     penalized = hessian.l2 > 0 if form.slope is None else (hessian.l2 > 0) | (problem.strength * form.slope != 0)
@@ -113,16 +113,16 @@ def loss_hessian(problem: Problem, d: Array) -> Array:
 
 
 def gauge_curvatures(problem: Problem, d: Array) -> Array:
-    """For each column, a curvature for adding one number to all its outputs, where the gradient is always 0.
+    """For each column, an artificial curvature along its *gauge* direction, which adds one number to all its outputs.
 
-    It changes no step, but spares the factor a direction that is flat or nearly so.
+    A shift-invariant loss has a gradient of 0 there, so this changes no step, but it keeps the Hessian nonsingular.
     """
     traces = stop_gradient(problem.diagonals(d).sum(axis=-1))
     return _is_gauge(problem) * problem.design.squares(traces) / d.shape[-1] ** 2
 
 
 def on_gauge(problem: Problem, theta: Array) -> Array:
-    """With a mean of 0 over the outputs in those directions, where rounding would otherwise stay."""
+    """``theta`` with its components along the gauge directions removed, so that their outputs have a mean of 0."""
     if not problem.loss.shift_invariant:
         return theta
     each = theta.reshape(-1, problem.design.size)
@@ -135,14 +135,14 @@ def _is_gauge(problem: Problem) -> np.ndarray:
 
 
 def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
-    """`loss_hessian` in the directions that are the rows of ``basis``, formed afresh to keep the design's digits."""
+    """``B·loss_hessian·Bᵀ`` for ``B = basis``. It is formed from ``XBᵀ``, which is more accurate."""
 
     def of_rows(part: Problem, d: Array) -> Array:
         if part.outputs is None:
             return part.gram(part.design.in_basis(basis), d)
         rotated = part.shift(basis)
         if part.loss.shift_invariant:
-            rotated -= rotated.mean(axis=-1, keepdims=True)  # or rounding in d would look like curvature
+            rotated -= rotated.mean(axis=-1, keepdims=True)  # otherwise rounding in d would appear as curvature
         return xp.tensordot(part.curvature_times(d, rotated), rotated, ((1, 2), (1, 2)))
 
     def of_chunk(number: Array) -> tuple[Array, None]:
@@ -152,7 +152,7 @@ def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:
         ), None
 
     rows, width = len(problem.y), max(2 * CHUNK_NUMBERS // max(len(basis) * (problem.outputs or 1), 1), 1)
-    # A device holds another array of the design's size, and its rows may be sharded.
+    # A device has room for another array of the design's size, and chunks would gather sharded rows.
     at_once = problem.outputs is None and (not on_host() or isinstance(problem.design, DeviceDesign))
     if width >= rows or problem.coupling or at_once:
         return of_rows(problem, d)

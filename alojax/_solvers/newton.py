@@ -1,6 +1,6 @@
-"""The damped Newton iteration that the smooth and ℓ1 solvers share, for one problem or a batch.
+"""The damped Newton iteration of the smooth and ℓ1 solvers, for one problem or a batch.
 
-A solver only proposes steps.
+A solver supplies a function that proposes steps. This module has the damping, the line search and the stopping rule.
 """
 
 from collections.abc import Callable
@@ -24,25 +24,25 @@ _SHORTEST_PROFILED = 1e-6
 
 
 def tolerance() -> float:
-    """The optimality test: a Newton step changes the predictions by less than this, by `relative_size`.
+    """The largest `relative_size` of a Newton step that passes the optimality test.
 
-    Solvers go on to a far smaller goal, unless rounding stops them.
+    Solvers continue to a far smaller goal, unless rounding error stops them.
     """
     return by_precision(1e-5, 2e-3)
 
 
 class Stopping(NamedTuple):
-    """When to stop.
+    """The stopping rule of `minimize`.
 
     Attributes
     ----------
     goal
         After a step below this `relative_size`, one more is taken.
     steps, patience
-        How many steps may be taken in all, and in a row with no gain, as when the objective has no minimum.
+        The most steps in all, and the most consecutive ones without a decrease, as when there is no minimum.
     size
-        Another measure of a step, with the arguments of `relative_size`. The iteration then ends at a step that is
-        below the goal and less than half the previous one.
+        A replacement for `relative_size`. The iteration then ends at a step that is below the goal and less than half
+        the previous one.
     """
 
     goal: float
@@ -61,11 +61,11 @@ class Step(NamedTuple):
     l1_slope
         The change in the ℓ1 term, which is linear along the move.
     exact
-        Whether this is the true Newton step, so that its being small proves optimality.
+        Whether this is the exact Newton step, so that a small size proves optimality.
     trouble
         Whether the quadratic model had no minimum.
     memory
-        What the solver keeps for its next step.
+        State that the solver passes to its next step.
     """
 
     direction: Array
@@ -89,6 +89,8 @@ class Position(NamedTuple):
 
 
 class _NewtonState(NamedTuple):
+    """``size`` is the last step's, ``near`` says if it met the goal, and ``idle`` counts steps with no decrease."""
+
     point: Position
     damping: Array
     size: Array
@@ -105,7 +107,7 @@ def point_at(problem: Problem, theta: Array) -> Position:
 
 
 def cold_start(problem: Problem) -> Array:
-    """Zero coefficients, and the best of a few intercepts that suit identity and log links at any scale of y."""
+    """Zero coefficients, and the best of a few candidate intercepts that suit the identity and log links."""
     if not problem.intercept or problem.outputs is not None:
         return xp.zeros((*problem.weights.shape[:-1], problem.coordinates))
     y, weights, offset = problem.location, problem.weights, problem.offset
@@ -122,7 +124,7 @@ def cold_start(problem: Problem) -> Array:
 
 
 def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
-    """``d``, raised where the loss is flat or concave to the weights of iteratively reweighted least squares.
+    """A positive curvature: ``max(d, |g| / |residual|)``, the latter as in iteratively reweighted least squares.
 
     Any coupling between rows is left out, since it could only lower the curvature.
     """
@@ -139,7 +141,7 @@ def safe_curvature(problem: Problem, z: Array, terms: LossTerms) -> Array:
 
 
 def _safe_blocks(problem: Problem, terms: LossTerms) -> Array:
-    """With each diagonal raised until it dominates, in whatever units the outputs have."""
+    """`safe_curvature` for K×K blocks, which are made diagonally dominant."""
     (values, g, d), weights = terms, problem.weights
     values = xp.abs(values)
     spread = (values + weights * (values.sum(axis=-1) / weights.sum(axis=-1))[..., None])[..., None]
@@ -155,7 +157,10 @@ def is_flat_somewhere(problem: Problem, d: Curvature, safe: Array) -> Array:
 
 
 def relative_size(problem: Problem, z: Array, g: Array, d: Curvature, shift: Array) -> Array:
-    """The root mean square of ``shift`` over the spread of the predictions and residuals, in the worst output."""
+    """The root mean square of ``shift`` over the spread of the predictions plus a typical residual.
+
+    With several outputs it is the largest of theirs.
+    """
     y, weights, fitted = problem.y, problem.weights, z - problem.offset
     if problem.outputs is None:
         return _relative_size(problem.location, weights, fitted, z, g, problem.diagonals(d), shift)
@@ -184,7 +189,7 @@ def minimize(
         step = propose(problem, theta, problem.gradient(theta, g), curvature, state.near, state.memory)
 
         size = (stopping.size or relative_size)(problem, z, g, curvature, step.shift)
-        # Steps also stop shrinking in a loss that is nearly kinked, but only rounding stops the objective falling.
+        # Steps also stop shrinking under a nearly kinked loss, so blame rounding only if the objective has stalled too.
         stalled = (size > state.size / 2) & ((state.idle > 0) | problem.quadratic)
         near = (size < stopping.goal) | ((size < tolerance()) & stalled)
         enough = (size < tolerance()) & (near | state.near)
@@ -247,8 +252,8 @@ def _damped(problem: Problem, state: _NewtonState, first: Array) -> tuple[Array,
     return if_needed(first | (state.damping > 0), damped, lambda: (state.damping, terms.d))
 
 
-class _Height(NamedTuple):
-    """The objective, its slope along a step, and the size of its terms."""
+class _LineValue(NamedTuple):
+    """The objective, its slope along a step, and the sum of its terms' absolute values."""
 
     value: Array
     slope: Array
@@ -263,7 +268,7 @@ class _TrialStep(NamedTuple):
     shortest: Array
 
 
-def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _Height:
+def _line_value(problem: Problem, point: Position, step: Step, length: Numeric) -> _LineValue:
     values, g, _ = point.terms
     if on_host() or values.shape != g.shape:
         (loss, magnitude), slope = totals(values, xp.abs(values)), problem.inner(g, step.shift)
@@ -271,18 +276,18 @@ def _height(problem: Problem, point: Position, step: Step, length: Numeric) -> _
         loss, magnitude, slope = totals(values, xp.abs(values), g * step.shift)
     penalty = problem.strength * problem.form.smooth(point.theta)
     slope = slope + step.l1_slope + problem.strength * dot(problem.form.gradient(point.theta), step.direction)
-    return _Height(loss + penalty + length * step.l1_slope, slope, magnitude + xp.abs(penalty))
+    return _LineValue(loss + penalty + length * step.l1_slope, slope, magnitude + xp.abs(penalty))
 
 
 def line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, Array, Array]:
-    """A point that lowers the objective or else the start, its step's length, and whether the gain exceeds rounding."""
+    """Backtrack to Armijo's condition. Returns the point, the step length, and whether the gain exceeds rounding."""
 
-    def halve(trial: _TrialStep, given: tuple[Weighting, Array, Array, Step, _Height]) -> _TrialStep:
+    def halve(trial: _TrialStep, given: tuple[Weighting, Array, Array, Step, _LineValue]) -> _TrialStep:
         weighting, theta, z, step, origin = given
         problem, length = whole.weighted(weighting), trial.length / 2
         z = z + problem.by_row(length[..., None]) * step.shift
         point = Position(theta + length[..., None] * step.direction, z, problem.terms(z))
-        here = _height(problem, point, step, length)
+        here = _line_value(problem, point, step, length)
         # Near the optimum the decrease is below rounding, so a step is also accepted by its final slope.
         level = (here.value <= origin.value + eps() ** 0.5 * origin.magnitude) & (
             here.slope <= xp.abs(origin.slope) / 2
@@ -291,7 +296,7 @@ def line_search(whole: Problem, start: Position, step: Step) -> tuple[Position, 
         return _TrialStep(point, length, here.value, xp.isfinite(here.value) & lower, trial.shortest)
 
     step = step._replace(memory=None)
-    origin = _height(whole, start, step, 0)
+    origin = _line_value(whole, start, step, 0)
     # Backtracking cannot help if this is not a descent direction.
     shortest = xp.where(origin.slope < 0, _SHORTEST_PROFILED if whole.loss.shared_count else _SHORTEST, 0.1)
     first = _TrialStep(start, xp.full(shortest.shape, 2.0), origin.value, xp.zeros(shortest.shape, bool), shortest)

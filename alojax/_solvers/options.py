@@ -1,4 +1,4 @@
-"""What a caller may ask of the solvers, and how much rounding each way may keep."""
+"""Options of the solvers, and the rounding error that each method may have."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ from ..penalties._forms import L1, Diagonal
 from .problem import Problem
 
 FLOAT32_ERROR = 3e-5
-"""The rounding tolerated in leverages from a float32 Hessian. It mostly averages out of a risk."""
+"""The rounding error tolerated in leverages from a float32 Hessian. It mostly averages out of a risk."""
 WORTH_FLOAT32 = 1e8
-"""In operations per Hessian."""
+"""Float32 is used for a Hessian that takes more operations than this."""
 
 
 class Options(NamedTuple):
-    """Attributes
+    """How to solve a problem.
+
+    Attributes
     ----------
     fast
         Take the fast path: no fallback for a problem that is ill-conditioned, and on the host a large Hessian in
@@ -25,8 +27,8 @@ class Options(NamedTuple):
     exact
         Factor the Hessian whatever its size.
     ties
-        Choose among many solutions also under a smooth loss with a smooth or ℓ1 penalty. In JAX that takes half as
-        long again to compile. Without it a lasso gives any solution, and a flat objective is ``SINGULAR``.
+        Choose the solution of least norm also under a smooth loss with a smooth or ℓ1 penalty, which in JAX adds half
+        to the compile time. Without it a lasso gives any solution, and a flat objective is ``SINGULAR``.
     """
 
     fast: bool = False
@@ -44,12 +46,12 @@ def tolerated_error() -> float:
 
 
 def tie_tolerance() -> float:
-    """Slopes that agree to this share are taken to be equal."""
+    """The relative difference below which two slopes count as equal."""
     return by_precision(1e-6, 3e-4)
 
 
 def allowed_error(factor: Factor, fast: bool) -> float:
-    """The most that a factor's error may be."""
+    """The largest acceptable ``factor.error``."""
     if factor.is_rough:
         return FLOAT32_ERROR
     return tolerated_error() if fast and factor.is_explicit else LOST_DIGITS
@@ -59,7 +61,7 @@ def uses_float32(problem: Problem, options: Options) -> bool:
     """Whether the Hessian is formed in float32. Gradients, and so the solution, never are."""
     operations = problem.design.rows * problem.coordinates**2
     suits = problem.design.is_dense and not (problem.form.stiff or problem.loss.kinked)
-    suits &= problem.coupling is None or problem.coupling.convex  # or its Hessian is a difference that may cancel
+    suits &= problem.coupling is None or problem.coupling.convex  # a profile's Hessian is a difference that may cancel
     return options.fast and on_host() and suits and operations > WORTH_FLOAT32
 
 

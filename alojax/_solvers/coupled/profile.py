@@ -131,8 +131,7 @@ def _centred(values: Array, d: Coupled) -> Array:
 def has_collapsed(theta: Array, d: Coupled, before: Array) -> Array:
     """Whether a shared scale is tending to 0, judged by how the `total_curvature` has grown from ``before``.
 
-    The threshold is lower if the fit can interpolate, since it would then take many costly steps to reach rounding
-    error.
+    The threshold is lower if the fit can interpolate, since reaching the higher one would take many costly steps.
     """
     curvature = total_curvature(d)
     interpolates = xp.count_nonzero(theta, axis=-1) * xp.vecdot(d.diagonal, d.diagonal) >= curvature**2

@@ -1,4 +1,4 @@
-"""The Hessian of `group_newton`, in SciPy's BLAS at the exact size of a support."""
+"""The Hessian of `group_newton`. It calls SciPy's BLAS and LAPACK directly, in place and at the size of the support."""
 
 import copy
 
@@ -9,12 +9,13 @@ from ..._backend.precision import eps
 from ..options import FLOAT32_ERROR, WORTH_FLOAT32, tolerated_error
 
 _WEAK_PIVOT = 1e-3
-_SWAMPING = 4
-"""In float32, entries of so many times the diagonal would round away too much of what they are added to."""
+"""A Cholesky pivot below this indicates dependent columns."""
+_MOST_ADDED = 4
+"""Adding entries of more than this many times the diagonal would lose too many digits in float32."""
 
 
 class SupportHessian:
-    """The Hessian on a support, scaled to a unit diagonal; in float32 if it is large."""
+    """``XᵀDX + diag(l2)`` on some columns, stored with a unit diagonal, and in float32 if it is large."""
 
     def __init__(self, columns: np.ndarray, d: np.ndarray, l2: np.ndarray) -> None:
         self.float32 = columns.shape[1] * len(columns) ** 2 > WORTH_FLOAT32
@@ -36,14 +37,14 @@ class SupportHessian:
 
     @property
     def goal(self) -> float:
-        """For leverages it must be formed within a step of this size, which is as near as it is accurate."""
+        """The relative size of the last Newton step at which this Hessian is accurate enough for leverages."""
         return 1e-6 if self.float32 else 1e-9
 
     def plus(self, member: np.ndarray, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> "SupportHessian":
-        """On a part of the support, with some entries added."""
+        """The submatrix on the mask ``member``, with ``values`` added at ``[rows, columns]``."""
         other, scale = copy.copy(self), self._scale[member]
         matrix, values = self._part(member), values * scale[rows] * scale[columns]
-        matrix = matrix.astype(np.float64, copy=False) if values.max(initial=0) > _SWAMPING else matrix
+        matrix = matrix.astype(np.float64, copy=False) if values.max(initial=0) > _MOST_ADDED else matrix
         matrix[rows, columns] += values
         other._equilibrate(matrix, matrix.diagonal().astype(np.float64))
         other._rounding = np.maximum(self._rounding[member] / other.diagonal, np.finfo(matrix.dtype).eps)
@@ -55,12 +56,12 @@ class SupportHessian:
         return times(self._scaled, vector / self._scale) / self._scale
 
     def multiply_roughly(self, vector: np.ndarray) -> np.ndarray:
-        """In the matrix's own precision, and reading half of it."""
+        """The product in the matrix's own precision, which reads only one triangle."""
         symv = scipy.linalg.get_blas_funcs("symv", [self._scaled])
         return symv(1, self._scaled.T, vector / self._scale) / self._scale
 
     def solve(self, member: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        """Solve on a part of the support, with the shift that `active_set` explains. NaN if that fails."""
+        """Solve on the mask ``member``, with a ridge of the size of rounding error. NaN if that fails."""
         solution = np.zeros(len(member))
         if member.any():
             matrix, scale = self._part(member), self._scale[member]
@@ -72,14 +73,15 @@ class SupportHessian:
         return solution
 
     def variances(self, size: int) -> tuple[np.ndarray, float]:
-        """``xᵢᵀGxᵢ`` over the first ``size`` columns, and its rounding error over what is tolerated."""
+        """``xᵢᵀGxᵢ`` over the first ``size`` columns, and its rounding error divided by the tolerance."""
         if size == 0:
             return np.zeros(self._columns.shape[1]), 0.0
         plain, pivoted, invert = scipy.linalg.get_lapack_funcs(("potrf", "pstrf", "trtri"), [self._scaled])
         block, kept = self._scaled[:size, :size].T, np.arange(size)
         factor, failed = plain(block, lower=True)
         if failed or factor.diagonal().min() < _WEAK_PIVOT:
-            # Pivoting sets aside copies of a column, which enter together. Float32 cannot tell a copy from a near one.
+            # Pivoting drops copies of a column. In float32 a copy cannot be told from a near copy, so the error is
+            # infinite.
             factor, pivots, rank, _ = pivoted(block, lower=True, tol=4 * size * np.finfo(np.float64).eps)
             factor, kept = np.tril(factor[:rank, :rank]), pivots[:rank] - 1
         inverse, _ = invert(factor, lower=True, overwrite_c=True)

@@ -1,7 +1,7 @@
-"""The (sparse) group lasso on the host, by the proximal Newton method at the exact size of its support.
+"""The (sparse) group lasso on the host, by the proximal Newton method on a working set.
 
-Each quadratic model is minimized by proximal gradient steps, which find its groups, and then by Newton's method on
-those. It gives up on negative curvature and on ill-conditioning.
+Each quadratic model is minimized by proximal gradient steps, which find its active groups, and then by Newton's method
+on those. The solver returns None if it meets negative curvature or ill-conditioning.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from .group_hessian import SupportHessian, times
 from .group_penalty import Groups, groups_of, is_grouped
 
 _ITERATIONS, _ROUNDS, _STEPS = 40, 8, 200
-"""Quadratic models per fit, Newton steps per model, and proximal steps before each of those."""
+"""The most quadratic models per fit, Newton steps per model, and proximal steps before each of those."""
 _FIRST_BATCH, _SETTLED = 256, 1e-6
 
 
@@ -31,14 +31,17 @@ class GroupNewton:
     def __init__(self, problem: Problem) -> None:
         form = problem.form
         assert isinstance(form, Structured) and isinstance(form.rest, Diagonal)
-        self._groups, self._seen = groups_of(form, problem.intercept), problem.design.squares(problem.weights) > 0
+        self._groups, self._nonzero_columns = (
+            groups_of(form, problem.intercept),
+            problem.design.squares(problem.weights) > 0,
+        )
         self._design, self._offset, self._l2 = map(
             np.asarray, (problem.design.written_out(), problem.offset, form.rest.l2)
         )
 
     @property
     def has_lone_columns(self) -> bool:
-        """Whether some group is of one column, and so can tie with others as a lasso's columns do."""
+        """Whether some group has one column, so that the solution may not be unique, as with the lasso."""
         labels, bounds, _ = self._groups
         return bool(((np.bincount(labels, minlength=len(bounds)) == 1) & (bounds > 0)).any())
 
@@ -46,7 +49,7 @@ class GroupNewton:
         """The solution, with a leading axis of 1, or None."""
         strength = float(problem.strength)
         theta, l2, whole = (
-            np.where(self._seen, np.float64(start), 0),
+            np.where(self._nonzero_columns, np.float64(start), 0),
             strength * self._l2,
             self._groups.scaled(strength),
         )
@@ -55,7 +58,7 @@ class GroupNewton:
         inside, hessian, (_, g, d) = np.zeros(len(theta), bool), None, map(np.asarray, terms)
         for _ in range(_ITERATIONS):
             gradient = times(self._design, g) + l2 * theta
-            wanted = _worth_trying(whole, theta, gradient) & self._seen
+            wanted = _working_set(whole, theta, gradient) & self._nonzero_columns
             if not 0 < np.count_nonzero(wanted) <= WORKING_COLUMNS or not (d >= 0).all():
                 return None
             if hessian is None or not problem.loss.quadratic or (wanted & ~inside).any():
@@ -80,11 +83,11 @@ class GroupNewton:
         return None
 
 
-def _worth_trying(groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """The support, and about as many other coordinates, those nearest to entering."""
-    support, pressure = groups.support(theta), groups.pressure(theta, gradient)
-    least = np.sort(pressure)[::-1][: max(_FIRST_BATCH, np.count_nonzero(support))][-1]
-    return support | ((pressure > 1) & (pressure >= least))
+def _working_set(groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The support, and up to as many other coordinates: those that most violate optimality."""
+    support, entry_ratios = groups.support(theta), groups.entry_ratios(theta, gradient)
+    least = np.sort(entry_ratios)[::-1][: max(_FIRST_BATCH, np.count_nonzero(support))][-1]
+    return support | ((entry_ratios > 1) & (entry_ratios >= least))
 
 
 def _on_support(hessian: SupportHessian, groups: Groups, theta: np.ndarray) -> SupportHessian:
@@ -95,11 +98,11 @@ def _on_support(hessian: SupportHessian, groups: Groups, theta: np.ndarray) -> S
 def _minimize(hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray | None:
     """The step that minimizes a quadratic model plus the penalty.
 
-    Unless it changes the support, it ends with a Newton step that passes no kink, and so its size can be trusted.
+    Unless it changes the support, it ends with a Newton step that crosses no kink, so a small step proves optimality.
     """
     point, slopes = theta, gradient
     for attempt in range(_ROUNDS):
-        if attempt or (groups.pressure(theta, gradient) > 1).any():
+        if attempt or (groups.entry_ratios(theta, gradient) > 1).any():
             point, settled = _by_proximal_steps(hessian, groups, point, slopes)
             if settled and not np.array_equal(groups.support(point), groups.support(theta)):
                 return point - theta
@@ -111,8 +114,8 @@ def _minimize(hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradie
         if not np.isfinite(newton).all():
             break
         # The quadratic model of a group's norm holds only for a small relative change.
-        turned = groups.bounds * groups.lengths(newton) > groups.bounds * groups.lengths(point) / 2
-        if not turned.any() and not (groups.l1 * point * (point + newton) < 0).any():
+        too_long = groups.bounds * groups.lengths(newton) > groups.bounds * groups.lengths(point) / 2
+        if not too_long.any() and not (groups.l1 * point * (point + newton) < 0).any():
             return point - theta + newton
     return None
 
@@ -120,22 +123,27 @@ def _minimize(hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradie
 def _by_proximal_steps(
     hessian: SupportHessian, groups: Groups, theta: np.ndarray, gradient: np.ndarray
 ) -> tuple[np.ndarray, bool]:
-    """As in `proximal_gradient`, with a step length for each group. The point, and whether it has converged."""
-    curvatures, stiffness, age = np.zeros(len(groups.bounds)), 2.0, 0
+    """FISTA with restarts on the quadratic model, with a step length per group. The point, and whether it converged."""
+    curvatures, lipschitz, age = np.zeros(len(groups.bounds)), 2.0, 0
     np.maximum.at(curvatures, groups.labels, hessian.diagonal)
     point, slopes, ahead, slopes_ahead = theta, gradient, theta, gradient
     for _ in range(_STEPS):
-        metric = stiffness * curvatures[groups.labels]
-        trial = groups.prox(ahead - slopes_ahead / metric, 1 / (stiffness * curvatures))
-        bent = hessian.multiply_roughly(move := trial - ahead)
+        metric = lipschitz * curvatures[groups.labels]
+        trial = groups.prox(ahead - slopes_ahead / metric, 1 / (lipschitz * curvatures))
+        product = hessian.multiply_roughly(move := trial - ahead)
         energy = metric @ move**2
-        if move @ bent > energy:
-            stiffness *= 2
+        if move @ product > energy:
+            lipschitz *= 2
             continue
         age = 0 if (metric * move) @ (trial - point) < 0 else age + 1
-        push, bent = age / (age + 3), slopes_ahead + bent
-        point, slopes, ahead, slopes_ahead = trial, bent, trial + push * (trial - point), bent + push * (bent - slopes)
-        stiffness *= 0.95
+        momentum, product = age / (age + 3), slopes_ahead + product
+        point, slopes, ahead, slopes_ahead = (
+            trial,
+            product,
+            trial + momentum * (trial - point),
+            product + momentum * (product - slopes),
+        )
+        lipschitz *= 0.95
         if energy <= _SETTLED**2 * (metric @ (point - theta) ** 2):
             return point, True
     return point, False

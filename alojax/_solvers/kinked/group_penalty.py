@@ -1,4 +1,4 @@
-"""The sparse group lasso's penalty in NumPy, with its curvature written out."""
+"""The sparse group lasso's penalty and its derivatives, in NumPy."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ..l1.active_set import TIE_MARGIN
 
 
 class Groups(NamedTuple):
-    """``Σ l1·|θ| + Σ bounds·‖θ_g‖``, over coordinates that have these ``labels``."""
+    """``Σ l1·|θ| + Σ bounds·‖θ_g‖``, where ``labels`` gives each coordinate's group."""
 
     labels: np.ndarray
     bounds: np.ndarray
@@ -27,41 +27,41 @@ class Groups(NamedTuple):
         return np.sqrt(self._sum(theta**2))
 
     def support(self, theta: np.ndarray) -> np.ndarray:
-        """The coordinates in which the penalty is smooth here."""
-        return (theta != 0) | (self._open(theta) & (self.l1 == 0))
+        """The coordinates in which the penalty is differentiable at ``theta``."""
+        return (theta != 0) | (self._in_smooth_group(theta) & (self.l1 == 0))
 
     def rise(self, theta: np.ndarray, step: np.ndarray) -> float:
-        """The change in the value, without subtracting."""
+        """``R(theta + step) − R(theta)``, in a form that does not cancel."""
         squares = step * (2 * theta + step)
         by_group = _ratio(self._sum(squares), self.lengths(theta) + self.lengths(theta + step))
         return self.bounds @ by_group + self.l1 @ _ratio(squares, abs(theta) + abs(theta + step))
 
-    def pressure(self, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """Above 1 for the coordinates that would enter."""
+    def entry_ratios(self, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The gradient's size over its bound, by coordinate or by group. It is above 1 if a coordinate would enter."""
         l1, bounds = (x * (1 + TIE_MARGIN[0]) for x in (self.l1, self.bounds))
         excess = np.maximum(abs(gradient) - l1, 0)
-        pressure = np.where(
-            self._open(theta), _ratio(abs(gradient), l1), _ratio(self.lengths(excess), bounds)[self.labels]
+        entry_ratios = np.where(
+            self._in_smooth_group(theta), _ratio(abs(gradient), l1), _ratio(self.lengths(excess), bounds)[self.labels]
         )
-        return np.where(self.support(theta) | (excess == 0), 0, pressure)
+        return np.where(self.support(theta) | (excess == 0), 0, entry_ratios)
 
     def prox(self, v: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """With a step length for each group."""
+        """The prox at ``v``, with a step length for each group."""
         v = np.sign(v) * np.maximum(abs(v) - steps[self.labels] * self.l1, 0)
         return v * np.maximum(1 - _ratio(steps * self.bounds, self.lengths(v)), 0)[self.labels]
 
     def gradient(self, theta: np.ndarray) -> np.ndarray:
-        """On the support."""
+        """The gradient on the support."""
         return self.l1 * np.sign(theta) + theta * _ratio(self.bounds, self.lengths(theta))[self.labels]
 
     def curvature(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows, columns and values of the Hessian's entries. A length curves only across its direction."""
+        """The Hessian's rows, columns and values. A group's block is ``bound·(I − uuᵀ)/‖θ‖``, for ``u = θ/‖θ‖``."""
         lengths = self.lengths(theta)
-        unit, stiffness = _ratio(theta, lengths[self.labels]), _ratio(self.bounds, lengths)[self.labels]
+        unit, curvatures = _ratio(theta, lengths[self.labels]), _ratio(self.bounds, lengths)[self.labels]
         rows, columns = np.divmod(np.flatnonzero(self.labels == self.labels[:, None]), len(theta))
-        return rows, columns, stiffness[rows] * ((rows == columns) - unit[rows] * unit[columns])
+        return rows, columns, curvatures[rows] * ((rows == columns) - unit[rows] * unit[columns])
 
-    def _open(self, theta: np.ndarray) -> np.ndarray:
+    def _in_smooth_group(self, theta: np.ndarray) -> np.ndarray:
         return ((self.lengths(theta) > 0) | (self.bounds == 0))[self.labels]
 
     def _sum(self, values: np.ndarray) -> np.ndarray:
@@ -69,13 +69,13 @@ class Groups(NamedTuple):
 
 
 def is_grouped(form: Structured) -> bool:
-    """Whether the term is one set of groups, and any ℓ1 terms."""
+    """Whether the term is one sum of group norms, plus any ℓ1 terms."""
     terms = jax.tree.leaves(form.term, is_leaf=lambda node: isinstance(node, Term) and not isinstance(node, Chain))
     return [type(term) for term in terms if isinstance(term, Term) and not isinstance(term, L1Norm)] == [GroupNorms]
 
 
 def groups_of(form: Structured, intercept: bool) -> Groups:
-    """An intercept is a group of no weight."""
+    """The `Groups` of a form that `is_grouped`. An intercept is a group with the bound 0."""
     leaves = _leaves(form.term)
     ((weight, lengths),) = (leaf for leaf in leaves if isinstance(leaf[1], GroupNorms))
     assert isinstance(lengths, GroupNorms)

@@ -1,7 +1,7 @@
 """An active-set Newton method for ℓ1 penalties, which finds the support exactly.
 
-Each step gives a sign to the support and to the columns that most violate optimality. On that active set the penalty
-is smooth, and the step minimizes the quadratic model there, dropping the coordinates that would change sign.
+The *active set* is the support and the columns that most violate optimality, each with a fixed sign. There the penalty
+is linear. A step minimizes the quadratic model on the active set, dropping the coordinates that would change sign.
 """
 
 import functools
@@ -25,18 +25,20 @@ from ..options import Options, is_matrix_free, uses_float32
 from ..problem import Problem
 
 TIE_MARGIN = (1e-10, 1e-5)
-"""In float64 and float32: keeps out a column that only ties with an active one, such as its copy."""
+"""In float64 and float32: the relative excess that a gradient needs to enter. It keeps out copies of active columns."""
 _RESOLVED = (1e6, 30.0)
-"""In float64 and float32: by how much a strength must exceed the gradient's rounding to choose a support."""
+"""In float64 and float32: the factor by which a strength must exceed the gradient's rounding error to select columns.
+"""
 _FIRST_BATCH, _BALANCED = 16, 1e-3
 _FORCING, _FLOOR, _MATRIX_FREE_SOLVES = 1e-3, 1e-11, 16
-"""For conjugate gradients. The floor is a curvature, relative to the diagonal, that keeps dependent columns finite."""
+"""For conjugate gradients: the relative residual, a relative ridge for dependent columns, and the most solves per step.
+"""
 _FEW_FOR_SPARSE = 400
-"""Beyond so many active columns of a design that is not dense, conjugate gradients are quicker than a factor."""
+"""Beyond this many active columns of a matrix-free problem, conjugate gradients are faster than a factor."""
 
 
 def support_sizes(problem: Problem, options: Options) -> list[int]:
-    """The sizes at which active columns are gathered. The largest leaves room for columns that are about to leave."""
+    """The sizes to which the active set is padded. The largest has room for columns that are about to leave."""
     assert isinstance(problem.form, L1)
     size, rows = problem.design.size, problem.design.rows
     if problem.form.has_ridge and is_matrix_free(problem, options):
@@ -45,24 +47,24 @@ def support_sizes(problem: Problem, options: Options) -> list[int]:
 
 
 def may_need_row_space(problem: Problem, options: Options) -> bool:
-    """Whether the support may be too large to gather. A ridge term lets it, and then allows the n×n form."""
+    """Whether the support may exceed `support_sizes`. That needs a ridge term, which also allows the n×n form."""
     assert isinstance(problem.form, L1)
     return problem.form.has_ridge and support_sizes(problem, options)[-1] < problem.design.size
 
 
 def uses_all_columns(problem: Problem, count: int) -> bool:
-    """Whether so many gathered columns would be all of them, in JAX. Masks then spare the sorts and the gathers."""
+    """Whether, in JAX, ``count`` is all the columns. A mask then replaces the sort and the gather."""
     return not on_host() and count == problem.design.size
 
 
 def support_of(problem: Problem, theta: Array) -> Array:
-    """The coordinates that are free to move, for one problem or a batch."""
+    """The coordinates that are nonzero or unpenalized, for one problem or a batch."""
     assert isinstance(problem.form, L1)
     return (theta != 0) | (problem.strength[..., None] * problem.form.l1 == 0)
 
 
 class ActiveSet(NamedTuple):
-    """The active coordinates: their values, the gradient with the ℓ1 term, their signs (0 if either will do)."""
+    """The coordinates, the gradient with the ℓ1 term, their signs (0 if unpenalized), and a mask of the active ones."""
 
     theta: Array
     gradient: Array
@@ -71,7 +73,7 @@ class ActiveSet(NamedTuple):
 
 
 class System(Protocol):
-    """The Hessian on an active set: its diagonal, how many solves to spend, a solve on some members, and a product."""
+    """The Hessian on an active set: its diagonal, a limit on solves, a solve on masked coordinates, a product."""
 
     @property
     def diagonal(self) -> Array: ...
@@ -143,7 +145,7 @@ def solve_l1(problem: Problem, theta: Array, cold: Array, options: Options) -> t
 
 
 def slope_rounding(z: Array, g: Array, d: Array) -> Array:
-    """How much rounding may leave in the gradient of a column of length 1."""
+    """The rounding error of the gradient in a column of norm 1."""
     by_sum, by_predictions = totals(g.ravel() ** 2, (d * z).ravel() ** 2)
     return eps() * (4 * xp.sqrt(by_sum) + 16 * xp.sqrt(by_predictions / z.size))
 
@@ -154,8 +156,8 @@ def _solve_from(
     assert isinstance(problem.form, L1)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
     bounds, free, lengths = l1 * (1 + by_precision(*TIE_MARGIN)) + rounding, l1 == 0, problem.design.lengths()
-    sizes, outgrows = support_sizes(problem, options), may_need_row_space(problem, options)
-    capacity = xp.where(outgrows & anywhere(l2 > 0), len(l1), sizes[-1])
+    sizes, may_be_wide = support_sizes(problem, options), may_need_row_space(problem, options)
+    capacity = xp.where(may_be_wide & anywhere(l2 > 0), len(l1), sizes[-1])
 
     def propose(problem: Problem, theta: Array, gradient: Array, d: Array, near: Array, batch: Array) -> Step:
         urgency, present, candidates = urgencies((theta != 0) | free, xp.abs(gradient) - bounds, lengths)
@@ -184,16 +186,16 @@ def _solve_from(
             design = problem.design.columns(index := order[:count])
             return on(index, design, _by_row_gram(problem, design, index, d, l2[index]))
 
-        beyond = functools.partial(at_size, size, [len(theta)], by_rows) if outgrows else None
+        beyond = functools.partial(at_size, size, [len(theta)], by_rows) if may_be_wide else None
         move, shift = at_size(size, sizes, gathered, beyond)
         settled = move.exact & ((entering > 0) | (candidates == present))
-        # Under a weak penalty, a step too small to count still changes which columns would enter.
+        # Under a weak penalty even a negligible step can change which columns enter, so test the active gradients too.
         settled &= near | ~anywhere((theta != 0) & ~free & (xp.abs(gradient + l1 * xp.sign(theta)) > _BALANCED * l1))
         batch = xp.where(move.restarted, entering // 4, xp.maximum(batch, 2 * entering))
         batch = xp.maximum(batch, 1)
         return Step(move.direction, shift, move.l1_slope, settled, ~xp.isfinite(move.l1_slope), batch)
 
-    # The optimality test takes one more Newton step, which squares what is left.
+    # The optimality test takes one more Newton step, which squares the remaining error.
     stopping = Stopping(by_precision(1e-9, 1e-4), 500 + 20 * sizes[-1], 25)
     stopping = Stopping(by_precision(1e-5, 1e-4), 60, 3) if options.fast else stopping
     end, _, converged = minimize(problem, start, cold, propose, batch, stopping)
@@ -211,7 +213,7 @@ def urgencies(support: Array, excess: Array, lengths: Array) -> tuple[Array, Arr
 
 
 def _ranks(scores: Array) -> Array:
-    """Each one's place in a stable sort from the greatest."""
+    """Each entry's position in a stable descending sort."""
     earlier = xp.arange(len(scores)) < xp.arange(len(scores))[:, None]
     return total(1 * xp.where(earlier, scores >= scores[:, None], scores > scores[:, None]))
 
@@ -219,7 +221,7 @@ def _ranks(scores: Array) -> Array:
 def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) -> _ActiveSetSystem:
     hessian = plus_diagonal(problem.gram(problem.design.in_float32() if float32 else problem.design, d), l2)
     scaled, scale = equilibrate(hessian)
-    # With this shift, dependent columns give a long step along their null vector, until one leaves.
+    # With this tiny ridge, dependent columns give a long step along their null vector, which ends when one reaches 0.
     shifted = plus_diagonal(scaled, 4 * (float(np.finfo(np.float32).eps) if float32 else eps()) * size)
 
     def solve(member: Array, vector: Array) -> Array:
@@ -230,7 +232,7 @@ def _by_gram(problem: Problem, d: Array, l2: Array, size: Array, float32: bool) 
 
 
 def _by_row_gram(problem: Problem, design: Design, index: Array, d: Array, l2: Array) -> _ActiveSetSystem:
-    """For any number of columns, from an n×n system for the change in the rows' slopes."""
+    """The system for any number of columns, solved as an n×n one for the change in the rows' slopes (Woodbury)."""
     assert isinstance(problem.form, L1)
     free = np.array(problem.form.rest.free, int)
     # (free, active): the position in the active set of each coordinate that may have no ridge.
@@ -285,43 +287,44 @@ def l1_step(
 class _ActiveSetState(NamedTuple):
     step: Array
     member: Array
-    careful: Array
+    stepwise: Array
     done: Array
     solves: Array
 
 
 def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]:
-    """A step to the minimum of the quadratic model on a part of the active set where no coordinate changes sign.
+    """A step to the minimum of the quadratic model on a subset of the active set on which no sign changes.
 
-    It first drops every coordinate that would change sign, which usually takes two or three solves. If that gains less
-    than moving one coordinate would, it starts again and stops at each sign change, which always descends. Returns
-    the step, whether it restarted, and whether it reached that minimum. On the host the arguments may be a batch.
+    It first drops all coordinates that would change sign at once, which usually takes two or three solves. If that
+    gains less than moving one coordinate would, it restarts and stops at each sign change, which always descends.
+    Returns the step, whether it restarted, and whether it reached that minimum. On the host the arguments may be a
+    batch.
     """
 
     def descend(state: _ActiveSetState, given: tuple[ActiveSet, System, Array]) -> _ActiveSetState:
-        (theta, gradient, signs, members), system, assured = given
+        (theta, gradient, signs, members), system, least_gain = given
         leaving = xp.where(state.member, 0, -theta)
         target = leaving - system.solve(state.member, gradient + system.times(leaving))
         crossing = state.member & (signs * (theta + target) < 0)
         reach = xp.where(crossing, (theta + state.step) / (state.step - target), np.inf)
-        first, careful = -greatest_of_each(-reach, -np.inf), state.careful[..., None]
-        dropped = crossing & (~careful | (reach <= first[..., None]))
+        first, stepwise = -greatest_of_each(-reach, -np.inf), state.stepwise[..., None]
+        dropped = crossing & (~stepwise | (reach <= first[..., None]))
         partial = xp.where(dropped, -theta, state.step + first[..., None] * (target - state.step))
 
         change, left = totals(target * (gradient + system.times(target) / 2), xp.abs(leaving))
         feasible = first == np.inf
-        again = feasible & ~state.careful & (left > 0) & (-change < assured)
-        step = xp.where(feasible[..., None], target, xp.where(careful, partial, 0))
+        again = feasible & ~state.stepwise & (left > 0) & (-change < least_gain)
+        step = xp.where(feasible[..., None], target, xp.where(stepwise, partial, 0))
         return _ActiveSetState(
             step=xp.where(again[..., None], 0, step),
             member=xp.where(again[..., None], members, state.member & ~dropped),
-            careful=state.careful | again,
+            stepwise=state.stepwise | again,
             done=(feasible & ~again) | xp.isnan(first),
-            solves=state.solves + state.careful,
+            solves=state.solves + state.stepwise,
         )
 
     gains = xp.where(active.member & (active.theta == 0), active.gradient**2 / system.diagonal, 0)
-    assured, none = greatest_of_each(gains) / 4, xp.zeros(gains.shape[:-1], int)
+    least_gain, none = greatest_of_each(gains) / 4, xp.zeros(gains.shape[:-1], int)
     start, limit = _ActiveSetState(xp.zeros_like(active.theta), active.member, none > 0, none > 0, none), system.solves
-    end = batched_loop(lambda state: ~state.done & (state.solves < limit), descend, start, (active, system, assured))
-    return end.step, end.careful, end.done
+    end = batched_loop(lambda state: ~state.done & (state.solves < limit), descend, start, (active, system, least_gain))
+    return end.step, end.stepwise, end.done

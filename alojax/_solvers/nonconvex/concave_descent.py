@@ -1,4 +1,4 @@
-"""Descent to a nearby local minimum under a weakly convex penalty, for a batch of problems.
+"""Descent to a nearby local minimum under a weakly convex penalty, for a batch of problems, its *members*.
 
 If the convex part is ℓ1, an active-set Newton method is used, and otherwise the proximal gradient method. No member's
 steps depend on the others, so a refit reaches the same minimum in a batch as alone.
@@ -23,16 +23,16 @@ from ..newton import Step, Stopping, minimize, point_at, relative_size, safe_cur
 from ..problem import Problem
 
 _ENTERING = 8
-"""So many columns, and a quarter as many as are active, may enter in one round."""
+"""In one round, this many columns may enter, plus a quarter of the number that are active."""
 _ROUGH = 0.02
-"""On the way to the last strength, a Newton step of this `relative_size` is the last one."""
+"""At the intermediate strengths of a path, the iteration ends at a Newton step of this `relative_size`."""
 _SHARES = np.array([1, 0.95, 0.7, 0])
-"""A step takes the first of these shares of the concave part's Hessian that leaves the whole positive definite. With
-none, it is a step of the local linear approximation of Zou and Li (2008)."""
+"""A step uses the first of these shares of the concave part's Hessian that leaves the total positive definite. A share
+of 0 gives the local linear approximation of Zou and Li (2008)."""
 _FLOOR = (1e-10, 1e-5)
-"""In float64 and float32: a curvature, relative to the diagonal, that stands in for none."""
+"""In float64 and float32: a ridge, relative to the diagonal, that makes a semidefinite matrix definite."""
 _PROXIMAL_STEPS = (150, 2000)
-"""On the way, and at the last strength."""
+"""The most steps at an intermediate strength, and at the last."""
 
 
 class MemberWeighting(NamedTuple):
@@ -45,7 +45,7 @@ class MemberWeighting(NamedTuple):
 
 
 class Members(Problem):
-    """A batch. Each member's columns are divided by its ``ratios``, if there are any."""
+    """A batch of problems. Each member's columns are divided by its ``ratios``, if there are any."""
 
     form: WeaklyConvex
     ratios: Array | None = None
@@ -71,16 +71,16 @@ class Members(Problem):
 
 
 class Entering(NamedTuple):
-    """Where each member's solution would gain coordinates.
+    """For each member, the strength at which more coordinates enter.
 
     Attributes
     ----------
     strength
-        The greatest at which a coordinate that is 0 would move.
+        The greatest strength at which a coordinate that is 0 would become nonzero.
     steady
-        Whether the solution stays as it is down to that strength.
+        Whether the solution is constant down to that strength.
     by_coordinate
-        Under an ℓ1 term, the size of each coordinate's gradient over its weight.
+        Under an ℓ1 term, that strength for each coordinate: ``|gradient| / weight``.
     """
 
     strength: Array
@@ -89,7 +89,7 @@ class Entering(NamedTuple):
 
 
 class _Ridged(Concave):
-    """Plus ``Σ l2·θ²/2``."""
+    """A `Concave` form plus ``Σ l2·θ²/2``."""
 
     l2: Array
 
@@ -101,14 +101,14 @@ class _Ridged(Concave):
 
 
 class _Gathered(Problem):
-    """Each member on a few coordinates of its own, at strength 1.
+    """A batch in which each member is restricted to its own active coordinates, with the strength absorbed in the form.
 
     Attributes
     ----------
     images
-        (members, coordinates, rows · outputs). How each coordinate moves the predictions; 0 for padding.
-    l1, leniency
-        Each coordinate's ℓ1 weight, and the factor by which each member's steps count as smaller.
+        (members, coordinates, rows · outputs). Each coordinate's column of the design, or 0 for padding.
+    l1, size_factor
+        Each coordinate's ℓ1 weight, and a factor on the size of each member's steps, which loosens its goal.
     constant
         The loss's Hessian, if that is constant.
     """
@@ -116,7 +116,7 @@ class _Gathered(Problem):
     form: _Ridged
     images: Array
     l1: Array
-    leniency: Array
+    size_factor: Array
     constant: Array | None = None
 
     @property
@@ -162,12 +162,13 @@ class ByActiveSets:
     def descend(
         self, members: Members, theta: Array, entering: Entering, is_null: Array, exact: Array
     ) -> tuple[Array, Array]:
+        """A lower point, and whether it is a local minimum on the active set. Unless ``exact``, the goal is loose."""
         by_coordinate = entering.by_coordinate
         assert by_coordinate is not None
         sparse, goal = _sparse(members), by_precision(1e-7, 1e-4)
         support = (theta != 0) | (sparse.l1 == 0)
         violates = by_coordinate > members.strength[:, None] * (1 + by_precision(*TIE_MARGIN))
-        # In float32, copies of a column tie whatever their rounding, and so keep their order.
+        # Rounding to float32 makes copies of a column tie exactly, so the stable sort keeps their order.
         shares = (by_coordinate * ratio(1, entering.strength)[:, None]).astype(np.float32)
         urgency = xp.where(support, np.float32(2), violates * shares)
         present, candidates = totals(1 * support, 1 * (urgency > 0))
@@ -186,7 +187,7 @@ class ByActiveSets:
             start = point_at(part, theta[each, index])
             part = part.replace(constant=part.loss_hessians(start.terms.d)) if part.loss.quadratic else part
             end, _, converged = minimize(
-                part, start, xp.array(False), _propose, None, Stopping(goal, 200, 8, _lenient_size)
+                part, start, xp.array(False), _propose, None, Stopping(goal, 200, 8, _scaled_size)
             )
             return overwrite(xp.zeros_like(theta), (each, index), end.theta), converged & (present <= count)
 
@@ -199,7 +200,7 @@ def _sparse(members: Members) -> L1:
     return sparse
 
 
-def _gathered(members: Members, sparse: L1, index: Array, used: Array, leniency: Array) -> _Gathered:
+def _gathered(members: Members, sparse: L1, index: Array, used: Array, size_factor: Array) -> _Gathered:
     size, each = members.design.size, xp.arange(len(index))[:, None]
     if isinstance(members.design, DenseDesign):
         images = members.design.values[index % size]
@@ -209,7 +210,7 @@ def _gathered(members: Members, sparse: L1, index: Array, used: Array, leniency:
     images = images * (used if members.ratios is None else used / members.ratios[each, index])[..., None]
     if members.outputs is not None:
         in_output = index[..., None] // size == xp.arange(members.outputs)
-        # If only differences between outputs count, a step in their mean must not count as a move.
+        # Under a shift-invariant loss, project out the change of the outputs' mean, which does not affect it.
         in_output = in_output - members.loss.shift_invariant / members.outputs
         images = (images[..., None] * in_output[:, :, None]).reshape(*index.shape, -1)
     strength = members.strength[:, None]
@@ -220,11 +221,13 @@ def _gathered(members: Members, sparse: L1, index: Array, used: Array, leniency:
     form = _Ridged(concave.curvature, low, high, strength * sparse.rest.l2[index])
     fields = {name: value for name, value in vars(members).items() if name != "ratios"}
     fields |= {"form": form, "strength": xp.ones(len(index))}
-    return _Gathered(**fields, images=images, l1=xp.where(used, strength * sparse.l1[index], 1), leniency=leniency)
+    return _Gathered(
+        **fields, images=images, l1=xp.where(used, strength * sparse.l1[index], 1), size_factor=size_factor
+    )
 
 
-def _lenient_size(problem: Any, *step: Array) -> Array:
-    return problem.leniency * relative_size(problem, *step)
+def _scaled_size(problem: Any, *step: Array) -> Array:
+    return problem.size_factor * relative_size(problem, *step)
 
 
 def _propose(problem: Any, theta: Array, gradient: Array, d: Any, *unused: object) -> Step:
@@ -232,10 +235,10 @@ def _propose(problem: Any, theta: Array, gradient: Array, d: Any, *unused: objec
     member = (theta != 0) | (l1 == 0) | (xp.abs(gradient) > l1 * (1 + by_precision(*TIE_MARGIN)))
     by_loss = problem.loss_hessians(d) if problem.constant is None else xp.array(problem.constant)
     convex = Hessians.scaling(plus_diagonal(by_loss, form.l2))
-    bending = member * form.diagonal(theta) / convex.diagonal
-    share, definite = _definite_share(convex.scaled * (member[:, None] & member[..., None]), bending, member)
+    concavity = member * form.diagonal(theta) / convex.diagonal
+    share, definite = _definite_share(convex.scaled * (member[:, None] & member[..., None]), concavity, member)
     floor = by_precision(*_FLOOR) * problem.loss.shift_invariant
-    hessians = convex.replace(scaled=plus_diagonal(convex.scaled, share[:, None] * bending + floor))
+    hessians = convex.replace(scaled=plus_diagonal(convex.scaled, share[:, None] * concavity + floor))
 
     step, l1_slope, exact, _ = l1_step(theta, gradient, l1, member, hessians)
     sound = definite & xp.isfinite(l1_slope)
@@ -243,8 +246,8 @@ def _propose(problem: Any, theta: Array, gradient: Array, d: Any, *unused: objec
     return Step(step, problem.shift(step), l1_slope, sound & exact & (share == 1), ~sound, None)
 
 
-def _definite_share(convex: Array, bending: Array, member: Array) -> tuple[Array, Array]:
-    """The first of the `_SHARES` of ``diag(bending)`` that each matrix can take, and whether there is one."""
+def _definite_share(convex: Array, concavity: Array, member: Array) -> tuple[Array, Array]:
+    """The first share s in `_SHARES` for which ``convex + s·diag(concavity)`` is definite, and whether there is one."""
     shares = xp.asarray(_SHARES, convex.dtype)
 
     def attempt(state: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -254,7 +257,7 @@ def _definite_share(convex: Array, bending: Array, member: Array) -> tuple[Array
 
     shifted, none = plus_diagonal(convex, xp.where(member, by_precision(*_FLOOR), 1)), xp.zeros(len(convex), int)
     place, definite = batched_loop(
-        lambda state: ~state[1] & (state[0] < len(shares) - 1), attempt, (none - 1, none > 0), (shifted, bending)
+        lambda state: ~state[1] & (state[0] < len(shares) - 1), attempt, (none - 1, none > 0), (shifted, concavity)
     )
     return shares[place], definite
 
@@ -263,7 +266,7 @@ class ByProximalSteps:
     """The accelerated proximal gradient method, with the concave part among the smooth terms."""
 
     def entering(self, members: Members, theta: Array, is_null: Array) -> Entering:
-        """Only the top strength is found: by bisection, as the least whose proximal step from 0 is negligible."""
+        """Only the top strength is computed: by bisection, as the least at which a proximal step stays at 0."""
         convex, none = _structured(members), xp.zeros(len(theta))
 
         def top() -> Array:
@@ -311,7 +314,7 @@ class ByProximalSteps:
 
 
 class _Smooth(Form):
-    """All of a penalty but its kinks: ``strength · convex + concave``, with a strength for each member."""
+    """The smooth part of a penalty, ``strength · convex + concave``, with a strength for each member."""
 
     convex: Form
     strength: Array
@@ -339,7 +342,7 @@ def _safe_diagonals(members: Members, z: Array, terms: Any) -> Array:
 
 
 def _curvatures(members: Members, theta: Array) -> Array:
-    """The metric of a proximal step: the greatest curvature of any column for them all, and the intercept's own."""
+    """The metric of a proximal step: the largest curvature of any column for all columns, and the intercept's own."""
     d = _safe_diagonals(members, z := members.predict(theta), members.terms(z))
     squares = members.design.squares(d if members.outputs is None else d.max(axis=-1))
     each = members.per_ratio(members.per_ratio(xp.tile(squares, members.outputs or 1)))
