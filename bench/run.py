@@ -101,13 +101,14 @@ def fastest(python, name, tool, limit):
     return best
 
 
-def compare(name, seeds, limit):
-    """Print one row per tool."""
+def compare(name, seeds, limit, wanted):
+    """Print one row per tool, of the ``wanted`` ones if there are any."""
     workers = {"alojax": Worker(sys.executable, name, "alojax", 0, os.cpu_count())}
     try:
         if not workers["alojax"].ask(0):
             sys.exit("alojax failed")
-        workers |= {tool: fastest(python_for(tool), name, tool, limit) for tool in tools_for(EVERY[name])}
+        peers = [tool for tool in tools_for(EVERY[name]) if not wanted or tool in wanted]
+        workers |= {tool: fastest(python_for(tool), name, tool, limit) for tool in peers}
         running = {tool: worker for tool, worker in workers.items() if worker is not None}
         for seed in range(1, seeds + 1):
             for worker in running.values():
@@ -136,10 +137,11 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {list(EVERY)}; by default all")
     parser.add_argument("--seeds", type=int, default=5, help="data sets timed after the first")
     parser.add_argument("--limit", type=float, default=20, help="seconds after which a peer is given up")
+    parser.add_argument("--peer", action="append", choices=list(TOOLS), help="time only this peer; may be repeated")
     arguments = parser.parse_args()
     print("| case | tool | seconds | over alojax | first call, s | risk on fresh rows | peak MB |\n" + "|---" * 7 + "|")
     for name in arguments.cases or EVERY:
-        compare(name, arguments.seeds, arguments.limit)
+        compare(name, arguments.seeds, arguments.limit, arguments.peer)
 
 
 if __name__ == "__main__":
