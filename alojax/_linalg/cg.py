@@ -53,4 +53,4 @@ def conjugate_gradients(
     energy = dot(right, direction)
     start = _CgState(xp.zeros_like(right), right, direction, energy, forcing**2 * energy, xp.full(energy.shape, limit))
     end = batched_loop(unfinished, advance, start, given)
-    return end.solution, (end.left >= 0) & (end.energy <= end.goal)
+    return end.solution, (end.left >= 0) & (xp.abs(end.energy) <= end.goal)

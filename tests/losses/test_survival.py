@@ -333,3 +333,19 @@ def test_a_table_of_counts_has_the_risk_of_its_repeated_rows():
     best = aj.tune(model, X, y, **given)
     refit = aj.fit(ridge(best.model.penalty.strength, COX), X[repeated], y[repeated])
     assert np.asarray(best.fit.coef) == approx(np.asarray(refit.coef), abs=1e-6)
+
+
+@pytest.mark.parametrize("strength", [0.733])
+def test_exact_refits_of_a_lasso_on_dependent_columns_are_the_fits_without_each_row(strength):
+    """All four levels of some factors are active, so the Hessian on the support is singular."""
+    rng = np.random.default_rng(0)
+    rng.normal(size=(100, 80)), rng.exponential(size=200)  # the draw on which this was found
+    levels = np.hstack([np.eye(4)[rng.integers(4, size=100)] for _ in range(20)])
+    life = rng.exponential(np.exp(-levels[:, 1:18:4].sum(axis=1)))
+    end = rng.exponential(3 * np.median(life), 100)
+    labels, model = np.c_[np.minimum(life, end), life <= end], aj.Model(COX, penalties.Lasso(strength))
+    predictions = np.asarray(aj.loo(model, levels, labels, uncertainty=False).predictions)
+    for row in range(7, 100, 10):
+        others = np.delete(levels, row, axis=0)
+        coef = aj.fit(model, others, np.delete(labels, row, axis=0)).coef
+        assert predictions[row] == pytest.approx((levels[row] - others.mean(axis=0)) @ np.asarray(coef), abs=1e-5)

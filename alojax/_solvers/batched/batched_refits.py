@@ -20,7 +20,8 @@ from ..._linalg.factor import Factor, generic_vector
 from ..._model.loss import LossTerms
 from ...penalties._forms import L1, Diagonal
 from ..hessian import gauge_curvatures
-from ..l1.active_set import TIE_MARGIN, System, l1_step, support_of, urgencies
+from ..l1.active_set import TIE_MARGIN, System, l1_step, slope_rounding, support_of, urgencies
+from ..l1.row_path import l1_violation
 from ..l1.swept_hessian import SweptHessians, Tableau
 from ..newton import Position, Step, Stopping, minimize, point_at, tolerance
 from ..options import FAST
@@ -35,6 +36,8 @@ _ITERATIONS, _PRODUCTS = 40, 40
 _ROUGH_FORCING, _FAR_FORCING = 0.05, 1e-3
 _SPARE_COLUMNS, _ENTERING, _ROUNDS = 64, 8, 4
 """A working set has so many inactive columns at first. So many enter in one step, and it may grow so many times."""
+_LEFT, _ROUGHLY_LEFT = 1e-4, 0.2
+"""An exact refit, and a rough one, may leave this share of its first violation of the optimality conditions."""
 _WORST_CONDITION, _TIE, _DEPENDENT = 1e7, 1e-9, 1e-11
 
 
@@ -94,8 +97,10 @@ def solve_on_own_supports(
     support, spare = np.array(working), max(_SPARE_COLUMNS, working.sum() * (full.coupling is not None))
     working[np.argsort(np.where(working, np.inf, room))[:spare]] = True
 
+    _, g, d = at_full.terms
+    rounding = eps() ** 0.5 * np.linalg.norm(g) + slope_rounding(at_full.z, g, full.diagonals(d))
     thetas, z, trusted = np.array(point.theta), np.array(full.padded(point.z)), np.zeros(len(point.z), bool)
-    pending = np.arange(len(z))
+    pending, left = np.arange(len(z)), _ROUGHLY_LEFT if accuracy else _LEFT
     for _ in range(_ROUNDS):
         index, rest = np.flatnonzero(working), batch.weighted(_take(batch.weighting, pending))
         own = rest.form  # which differs between refits at their own scales
@@ -111,6 +116,8 @@ def solve_on_own_supports(
         end, _, converged = minimize(part, start, np.array(False), propose, None, stopping)
         thetas[np.ix_(pending, index)], z[pending] = end.theta, rest.joined(end.z, end.terms.d)
 
+        # A small step proves optimality only if its linear system was well solved, so test the conditions too.
+        converged &= _violation(part, end) <= left * _violation(part, start) + rounding
         shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * own.l1)
         outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
         again = outside.any(axis=1)
@@ -121,6 +128,13 @@ def solve_on_own_supports(
         working |= outside.any(axis=0)
         pending, point = pending[again], _take(end, again)
     return thetas, z, trusted
+
+
+def _violation(batch: Problem, point: Position) -> Array:
+    """Each refit's largest subgradient of least norm, per unit of its column's length."""
+    assert isinstance(batch.form, L1)
+    gradient, l1 = batch.gradient(point.theta, point.terms.g), batch.strength[:, None] * batch.form.l1
+    return ratio(l1_violation(point.theta, gradient, l1), batch.design.lengths()).max(axis=1, initial=0)
 
 
 def _take(batch: R, index: Index | np.bool_) -> R:

@@ -20,6 +20,8 @@ from ..problem import Problem
 
 _PRODUCTS, _FLOOR = 30, 1e-11
 """The most iterations, and a ridge relative to the diagonal that keeps the steps of dependent columns finite."""
+_SWEPT_FLOOR = 1e-6
+"""The ridge of the preconditioner. Removing a column from a dependent support has a relative error of eps / ridge²."""
 
 
 class Tableau:
@@ -41,7 +43,7 @@ class Tableau:
         hessian = plus_diagonal(hessian, problem.strength * self.l2)
         self.diagonal = np.where(hessian.diagonal() > 0, hessian.diagonal(), 1)
         self.scale = self.diagonal**-0.5
-        hessian = plus_diagonal(hessian * self.scale * self.scale[:, None], _FLOOR)
+        hessian = plus_diagonal(hessian * self.scale * self.scale[:, None], _SWEPT_FLOOR)
 
         root = by_cholesky(hessian[np.ix_(support, support)], eps())[0]
         white = root @ hessian[np.ix_(support, ~support)]
