@@ -121,7 +121,7 @@ class _Gathered(Problem):
 
     @property
     def weighting(self) -> Any:
-        names = ("weights", "ignored", "strength", "form", "images", "l1", "leniency", "constant")
+        names = ("weights", "ignored", "strength", "form", "images", "l1", "size_factor", "constant")
         return {name: getattr(self, name) for name in names}
 
     def weighted(self, weighting: Any) -> "_Gathered":
