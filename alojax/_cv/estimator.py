@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -25,32 +25,8 @@ from .._risk.risk import Risk
 from .plan import Plan
 from .validate import holdout, kfold, loo
 
-
-class Abilities(NamedTuple):
-    """What a search may assume of an estimator. The defaults, for a user's own function, assume nothing.
-
-    Attributes
-    ----------
-    one_step
-        Whether it is ALO, which a search can compute from its own fits.
-    traceable
-        Whether it is known to work under ``jit``, ``vmap`` and ``grad``.
-    adapts
-        Whether it is known not to work under them, since it adapts its refits to their results.
-    """
-
-    name: str = "the estimator"
-    one_step: bool = False
-    traceable: bool = False
-    adapts: bool = False
-
-
-_ABILITIES: dict[Callable[..., Risk], Abilities] = {
-    alo: Abilities("alo", one_step=True, traceable=True),
-    loo: Abilities("loo", traceable=True),
-    kfold: Abilities("kfold", traceable=True),
-    holdout: Abilities("holdout", traceable=True),
-}
+_BUILT_IN = (alo, loo, kfold, holdout)
+_COMMON = ("weights", "offset", "metric", "frequency", "groups")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +37,6 @@ class Estimator:
     """
 
     function: Callable[..., Risk]
-    abilities: Abilities
     options: dict[str, Any]
     weights: ArrayLike | None = None
     offset: Numbers | None = None
@@ -70,6 +45,25 @@ class Estimator:
     groups: ArrayLike | Neighbors | None = None
     tolerance: float | None = None
     """The relative error that a search allows in the values of ALO that decide its choice, or None for any."""
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__ if self.function in _BUILT_IN else "the estimator"
+
+    @property
+    def is_alo(self) -> bool:
+        """Whether it is ALO, which a search can compute from its own fits."""
+        return self.function is alo
+
+    @property
+    def adapts(self) -> bool:
+        """Whether it is `loo` with a tolerance, which chooses its refits as it goes and so cannot be traced."""
+        return self.function is loo and bool(self.options.get("tol"))
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether it is known to work under ``jit``, ``vmap`` and ``grad``. A user's own function may or may not."""
+        return self.function in _BUILT_IN and not self.adapts
 
     def __call__(self, model: Model | BlackBox, X: MatrixLike, y: ArrayLike, uncertainty: bool | Detail) -> Risk:
         """The risk, in the active backend's arrays."""
@@ -86,9 +80,7 @@ class Estimator:
 
     @property
     def probing(self) -> Probing:
-        return (
-            as_probing(self.options.get("probes"), self.options.get("key", 0)) if self.abilities.one_step else Probing()
-        )
+        return as_probing(self.options.get("probes"), self.options.get("key", 0)) if self.is_alo else Probing()
 
     def plan(self, data: Data, detail: Detail) -> Plan | None:
         """The `Plan` of plain `alo`, `kfold` or `holdout`, with folds that are not stratified. Otherwise None."""
@@ -98,7 +90,7 @@ class Estimator:
                 require_rows(split, data.y, data.weights, self.frequency, False)
             except InsufficientData:  # The estimator raises this again when it is called.
                 return None
-        elif self.abilities.one_step and not self.options:
+        elif self.is_alo and not self.options:
             split = by_row_or_group(groups, len(data.y))
         else:
             return None
@@ -132,19 +124,15 @@ class Estimator:
 
     def by_refits(self, tolerance: float) -> "Estimator":
         """`loo` to within a tolerance, with the same weights, metric and groups."""
-        options = {"tol": tolerance}
-        return self.replace(function=loo, abilities=_abilities_of(loo, options), options=options, tolerance=None)
+        return self.replace(function=loo, options={"tol": tolerance}, tolerance=None)
 
     def by_alo(self) -> "Estimator":
         """`alo`, with the same weights, metric and groups."""
-        return self.replace(function=alo, abilities=_ABILITIES[alo], options={}, tolerance=None)
+        return self.replace(function=alo, options={}, tolerance=None)
 
     def by_folds(self, count: int) -> "Estimator":
         """`kfold` with this many folds, and the same weights, metric and groups."""
-        return self.replace(function=kfold, abilities=_ABILITIES[kfold], options={"folds": count}, tolerance=None)
-
-
-_COMMON = ("weights", "offset", "metric", "frequency", "groups")
+        return self.replace(function=kfold, options={"folds": count}, tolerance=None)
 
 
 def as_estimator(
@@ -170,16 +158,10 @@ def as_estimator(
         # A splitter may shuffle anew at each call, and a generator can be read only once.
         options["folds"] = listed_folds(options["folds"], X, y, common["groups"])
     function = functools.partial(whole.func, *whole.args) if whole.args else whole.func
-    abilities = _abilities_of(function, options)
-    return Estimator(function, abilities, options, **common, tolerance=tolerance if abilities.one_step else None)
-
-
-def _abilities_of(function: Callable[..., Risk], options: dict[str, Any]) -> Abilities:
-    known = _ABILITIES.get(function) if isinstance(function, Hashable) else None
-    if known is None:
-        return Abilities()
-    inspect.signature(function).bind_partial(**options)  # raises on a wrong option, since a search may never call it
-    return known._replace(traceable=False, adapts=True) if options.get("tol") else known
+    if function in _BUILT_IN:
+        # This raises on a wrong option, which a search that never calls the function would not notice.
+        inspect.signature(function).bind_partial(**options)
+    return Estimator(function, options, **common, tolerance=tolerance if function is alo else None)
 
 
 def _is_set(value: object) -> bool:

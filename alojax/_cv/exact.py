@@ -40,8 +40,7 @@ from .._risk.repair import Repair
 from .._risk.rescaling import Rescaling
 from .._risk.result import HeldOut, as_risk
 from .._risk.risk import Risk
-from .._risk.rows import Rows
-from .._risk.scoring import Scorer
+from .._risk.scoring import Rows, Scorer
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve_from
 from .._solvers.options import FAST, tolerated_error, uses_float32

@@ -36,8 +36,7 @@ from .priority import likelihood_scale
 from .rescaling import with_rescaling_error
 from .result import HeldOut, as_risk, completed, risk_by_target, warn_if_unreliable
 from .risk import Risk
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 _NO_JUMPS = (
     "jumps are known only for Lasso and ElasticNet, with a smooth loss of one output. Leave them out, and "

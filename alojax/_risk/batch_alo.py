@@ -35,8 +35,7 @@ from .priority import shortened
 from .refit_order import Exposed, RefitOrder, scorers_for
 from .remainder import ALL_SETS, Queue, next_count
 from .repair import refit_until
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 ROUGH = 1e3
 """A trial may guide a search with so many times the rounding error that is tolerated in a result's coefficients.

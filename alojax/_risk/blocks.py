@@ -27,7 +27,7 @@ from .._linalg.device_design import in_held_chunks, is_indexed_on_device
 from .._solvers.coupled.block_model import BlockModel, block_model
 from .._solvers.coupled.profile import SharedBlocks
 from .._solvers.local_model import LocalModel
-from .rows import Rows
+from .scoring import Rows
 
 R = TypeVar("R")
 Leaving = Callable[[Array], Array]

@@ -15,8 +15,7 @@ from .priority import error_scale, exposure
 from .refitter import Refitter
 from .remainder import Queue
 from .repair import ROUGHEST, RefitLoop
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 from .support_changes import SupportChanges
 
 _SIZES = (16, 32, 64, 128)

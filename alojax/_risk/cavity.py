@@ -19,8 +19,7 @@ from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.smooth.truncated_newton import ROUGH_FORCING, active_in, evaluated_alone, inverse_times
 from .covariance import CovarianceTerms
 from .priority_sample import Line
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 _ROUNDS = 2
 """Of the fixed-point iteration. More change the steps' length, but hardly their proportions."""

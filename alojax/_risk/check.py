@@ -21,8 +21,7 @@ from .._solvers.local_model import LocalModel
 from .._solvers.problem import Problem
 from ..penalties._forms import L1, Form
 from .blocks import row_steps, set_steps
-from .rows import Rows
-from .scoring import Scorer, Sensitivity
+from .scoring import Rows, Scorer, Sensitivity
 
 _SAMPLE = 48
 CROWDED = 0.9

@@ -32,8 +32,7 @@ from .error import error_of
 from .leave_out import leave_out
 from .result import HeldOut, as_risk, completed, warn_if_unreliable
 from .risk import Risk
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 
 @entry_point

@@ -33,8 +33,7 @@ from .refit_order import Assessment, RefitOrder, order_of
 from .refitter import Refitter, TooCostly
 from .remainder import ALL_SETS, FIRST_BATCH, next_count
 from .repair import ROUGHEST, needs_exact_refit, refit_until
-from .rows import Rows
-from .scoring import Scorer, Sensitivity
+from .scoring import Rows, Scorer, Sensitivity
 
 FLAG_ACCURACY, MOST_SETS = 0.02, 128
 """To decide `reliable`, refits stop at this accuracy or at this many sets."""

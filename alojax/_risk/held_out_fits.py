@@ -43,8 +43,7 @@ from .refit import Refits
 from .refitter import Refitter
 from .repair import Repair
 from .rescaling import Rescaling
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 R = TypeVar("R")
 

@@ -37,8 +37,7 @@ from .priority_sample import Line, metrics_of
 from .rescaling import Rescaling
 from .result import HeldOut, as_risk, completed
 from .risk import Risk
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 from .thin_folds import Estimate, Loses, Steps, ThinFolds
 from .variance import variance_components
 

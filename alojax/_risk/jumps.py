@@ -19,8 +19,7 @@ from .._data.rows import on_rows
 from .._model.metric import orientation, score
 from .._solvers.problem import Problem
 from ..penalties._forms import L1
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 _BLUR = 0.5
 """β. A smaller one gives a rougher derivative, and a larger one leads to a stronger penalty."""

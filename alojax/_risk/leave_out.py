@@ -17,7 +17,7 @@ from .._solvers.local_model import LocalModel, PathSolutions, is_tolerated
 from .._solvers.options import allowed_error
 from .._solvers.specialized import SpecializedSolution
 from .blocks import as_coupled_rows, leave_rows_out, leaving_in
-from .rows import Replicates, Rows
+from .scoring import Replicates, Rows
 
 _NEAR_ONE = 0.9
 """Above this leverage h, the step comes from `_line_minimum`, since ``1 − h`` would lose digits."""

@@ -16,8 +16,7 @@ from .._solvers.newton import cold_start
 from .._solvers.problem import Problem
 from ..penalties._forms import L1, Nonsmooth
 from .remainder import exposure_of, stretch
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 
 def leaving_leverage(problem: Problem, leverage: Array, fraction: Array) -> Array:

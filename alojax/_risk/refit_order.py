@@ -16,8 +16,7 @@ from .check import is_exact
 from .priority import entering_shifts, exposure, leaving_leverage, null_values, relative_to
 from .refit import Refits
 from .remainder import ALL_SETS, FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, queue_of, remaining_change
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 
 class Assessment(NamedTuple):

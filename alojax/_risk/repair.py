@@ -19,8 +19,7 @@ from .refit import Refits
 from .refit_order import RefitOrder, order_of, scorers_for
 from .refitter import Refitter
 from .remainder import ALL_SETS, FIRST_BATCH, Queue, next_count
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 S = TypeVar("S")
 

@@ -1,138 +1,38 @@
-"""Another metric of held-out predictions, when X is gone: its identity, its variance, and its exposure to ALO's error.
+"""Another metric of a finished risk's held-out predictions, when X is gone: its variance, and ALO's error in it.
 
 A metric of one row has a term per row. The AUC and R² have influence functions, of which the first gives DeLong's
 variance. Any other pooled metric is jackknifed, a tenth of the observations at a time, since leaving out one at a time
 fails for a median (Shao and Wu 1989).
 """
 
-import functools
-import hashlib
-import inspect
 import math
-import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
-import equinox as eqx
-import jax
 import numpy as np
 
-from .. import losses, metrics
-from .._backend.arrays import Array, gather, put, ratio, to_numpy, total, xp
+from .. import metrics
+from .._backend.arrays import Array, anywhere, gather, put, ratio, stop_gradient, to_numpy, total, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, running_on
 from .._backend.compilation import compiled
 from .._backend.control import map_in_turn
-from .._backend.precision import working_dtype
-from .._backend.snapshot import digest_of
 from .._data.rows import on_rows
+from .._data.status import ReliabilityWarning, warn
 from .._data.stored import replaced
+from .._inputs.checks import checked_metric
 from .._inputs.sets import in_time_blocks, single_rows
 from .._model.builtin_metric import Metric, r2_factors
-from .._model.function import Function, name_of
-from .._model.links import Identity
-from .._model.loss import Loss
-from .._model.metric import BoundMetric, HeldMetric, OwnMetric, as_metric, runs_on_host, score, unbound
-from .._model.pooled import Pooled
+from .._model.links import Identity, Undeclared, joined
+from .._model.metric import BoundMetric, bound, default_of, is_pooled, runs_on_host, score
+from .diagnostics import TOLERATED_ERROR
 from .observations import Observations
+from .risk_fields import RiskFields
 from .scoring import Scorer
 from .variance import VarianceComponents, variance_components
 
 _DRAWS, _SHARE = 200, 0.1
 """The jackknife's number of draws, and the share that each leaves out. Its standard error then scatters by about 5%."""
-_DEFAULTS: dict[type, Metric] = {
-    losses.Squared: metrics.squared_error,
-    losses.Absolute: metrics.absolute_error,
-    losses.Logistic: metrics.log_loss,
-    losses.Multinomial: metrics.log_loss,
-}
-
-Fingerprint: TypeAlias = tuple[str, str]
-"""The software and precision under which a user's metric was read, and a hash of its code, which depends on those."""
-
-
-def identity_of(metric: HeldMetric, loss: Loss | None) -> Metric | str | None:
-    """What identifies a metric, in print and for `compare`: a built-in one itself, or a name with its parameters."""
-    given = unbound(as_metric(metric))
-    if isinstance(given, OwnMetric):
-        loss, given = given.loss, None
-    if given is None and loss is not None and loss.metric_scale != 1:
-        return _DEFAULTS.get(type(loss)) or f"the deviance of {_with_parameters(loss)}"
-    given = loss if given is None else given
-    if isinstance(given, Loss) and given.metric_scale == 1:
-        given = given.fn if isinstance(given, losses.Custom) else _DEFAULTS.get(type(given)) or given
-    if given is None or isinstance(given, Metric):
-        return given
-    return repr(given) if isinstance(given, Pooled) else _with_parameters(given)
-
-
-def by_metric(identity: Metric | str | None) -> str:
-    """The words that name a metric in a printed result. Empty for a stored result that did not record its metric."""
-    return "" if identity is None else f" by {identity}"
-
-
-def are_alike(a: Metric | str | None, b: Metric | str | None) -> bool:
-    """Whether two identities may be of one metric. Parameters are compared only if both names have them."""
-    if isinstance(a, str) and isinstance(b, str) and ("(" in a) != ("(" in b):
-        return a.partition("(")[0] == b.partition("(")[0]
-    return a == b
-
-
-def fingerprint_of(metric: HeldMetric, loss: Loss | None, y: tuple[int, ...], z: tuple[int, ...]) -> Fingerprint | None:
-    """The fingerprint of a user's metric or loss, for a row's ``y`` and ``z`` of these shapes. None if it is traced."""
-    given = unbound(as_metric(metric)) or loss
-    given = given.loss if isinstance(given, OwnMetric) else given
-    if given is None or (isinstance(given, Metric | Loss) and not isinstance(given, losses.Custom)):
-        return None
-    if isinstance(given, Pooled):
-        setting, parts = f"Python {sys.version_info[:2]}", jax.tree.leaves(_code_of(given.fn))
-    else:
-        taken: Any = BoundMetric(given, Identity()).snapshot(y, z).metric
-        taken = taken.fn if isinstance(taken, losses.Custom) else taken
-        setting, parts = f"JAX {jax.__version__}, {working_dtype()}", [taken.program.digest, *jax.tree.leaves(taken)]
-    if is_traced(parts):
-        return None
-    digest = hashlib.sha256()
-    for part in parts:
-        if eqx.is_inexact_array_like(part):
-            digest.update(np.asarray(part, np.float32).tobytes())  # since a result may hold them rounded
-        elif eqx.is_array(part):
-            digest.update(digest_of(part).encode())
-        else:
-            digest.update((repr(part) if isinstance(part, str | bytes | int) else name_of(part)).encode())
-    return setting, digest.hexdigest()
-
-
-def _code_of(fn: Any, callers: tuple[Any, ...] = ()) -> object:
-    """What to hash of a pooled metric, which may not be traceable: its bytecode and the values that it reads.
-
-    That includes the functions that it calls, if they are of its own module.
-    """
-    fn = inspect.unwrap(fn.fn if isinstance(fn, Function) else fn) if callable(fn) else fn
-    if isinstance(fn, functools.partial):
-        parts: object = fn.func, fn.args, fn.keywords
-    elif inspect.iscode(fn):
-        parts = fn.co_code, fn.co_consts, fn.co_names
-    elif inspect.isfunction(fn) and all(fn is not each and fn.__module__ == each.__module__ for each in callers):
-        read, callers = inspect.getclosurevars(fn), (*callers, fn)
-        parts = fn.__code__, (fn.__defaults__, fn.__kwdefaults__), (read.nonlocals, read.globals)
-    else:
-        return fn
-    return jax.tree.map(lambda part: _code_of(part, callers), parts)
-
-
-def are_distinct(a: Fingerprint | None, b: Fingerprint | None) -> bool:
-    """Whether two fingerprints show that their functions differ."""
-    return a is not None and b is not None and a[0] == b[0] and a[1] != b[1]
-
-
-def _with_parameters(metric: object) -> str:
-    """The name with any concrete scalar parameters, such as ``Pinball(0.9)`` or ``Cox(efron)``."""
-    if isinstance(metric, Loss) and metric.tie_rule is not None:
-        return f"{name_of(metric)}({metric.tie_rule})"
-    values = [leaf for leaf in jax.tree.leaves(metric) if eqx.is_inexact_array(leaf)]
-    if not values or is_traced(values) or any(value.ndim for value in values):
-        return name_of(metric)
-    return f"{name_of(metric)}({', '.join(f'{float(value):.6g}' for value in values)})"
+_AFTER_LOSS, _MOST_GROWTH = 0.25, 10
+"""See `error_by`. bench/rescoring.py measures how often the flags that follow from them are right."""
 
 
 def scorer_for(metric: BoundMetric, y: Array, tested: Array, observations: Observations) -> Scorer:
@@ -236,3 +136,48 @@ def _jackknife(scorer: Scorer, risk_of: Callable[[Array], Array]) -> tuple[Array
     risks, remaining, reached = map_in_turn(without, draws)
     terms = remaining * (risks.mean() - risks)
     return terms / xp.sqrt(total(reached * (1 - reached))), draws.size * size / count
+
+
+def error_by(risk: RiskFields, metric: BoundMetric) -> Array:
+    """ALO's relative error by another metric: the ``error`` that was measured, plus what that check could not see.
+
+    A check sees a row's error in proportion to its `exposures` e. So over the rows that were not refitted, the excess
+    ``‖max(e_new − e_old, 0)‖`` is added. The loss's own metric depends on every row that moves the fit, so after a
+    check by that, the excess is multiplied by `_AFTER_LOSS`. Then, and for least squares, it is also capped at
+    `_MOST_GROWTH` times the measured error, so that an exact risk stays exact.
+    """
+    error, loss = risk._diagnostics.error, risk._loss
+    if risk.influence is None or metric.metric is risk._metric:
+        return error
+    outputs = risk.predictions.shape[1] if risk.predictions.ndim > 1 else None
+    own = None if loss is None else checked_metric(default_of(risk._required_loss()), risk._y, outputs)
+    by_loss = risk._by_default or risk.pointwise is None  # a pooled metric is checked by the loss
+    link = (risk._link or Undeclared()).snapshot(risk._row_shapes()[1])
+    built_in = bound(risk._metric, link) if isinstance(risk._metric, Metric) else None
+    old, new = own if by_loss else built_in, own if is_pooled(metric) else metric
+    if metric.metric is metrics.r2:
+        new = bound(metrics.squared_error, metric.link)
+    if new is None or new is old:
+        return error
+
+    z = joined(risk._link, risk.predictions, risk.shared)
+    moves = xp.where(risk.refitted | (risk._tested == 0), 0, risk.influence)
+
+    def exposed(metric: BoundMetric) -> Array:
+        return exposures(Scorer(metric, None, risk._y, risk._tested, False, None), z, moves, outputs or 1)
+
+    excess = stop_gradient(xp.linalg.norm(xp.maximum(exposed(new) - (0 if old is None else exposed(old)), 0)))
+    saw_loss = by_loss | anywhere(risk.refitted)  # Refits to a tolerance check the loss too.
+    excess = xp.where(saw_loss, _AFTER_LOSS * excess, excess)
+    capped = saw_loss | (loss is not None and loss.quadratic)
+    return error + xp.where(capped, xp.minimum(excess, _MOST_GROWTH * error), excess).astype(error.dtype)
+
+
+def warn_if_score_unreliable(risk: RiskFields, error: Array) -> None:
+    """Warn if a risk is reliable by its own metric, but has too large an ``error`` by another."""
+    if not is_traced((risk, error)) and risk.reliable and not error < TOLERATED_ERROR:
+        warn(
+            "The score is unreliable: this metric depends more on ALO's error than the one that was checked, and may "
+            "be far off exact leave-one-out. Estimate the risk again with it as the metric, which checks it.",
+            ReliabilityWarning,
+        )

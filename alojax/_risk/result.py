@@ -30,8 +30,7 @@ from .diagnostics import Diagnostics, pooling_bias, rounding_error
 from .explanation import explain, listed_rows
 from .observations import Observations
 from .risk import Risk, joined_predictions
-from .rows import Replicates
-from .scoring import Scorer
+from .scoring import Replicates, Scorer
 from .variance import variance_components
 
 _FEW_GROUPS = 32

@@ -35,11 +35,11 @@ from .._model.pooled import pooled_value
 from .._solvers.fit import is_single, mean_of
 from ..losses import Custom
 from .diagnostics import warn_if_pooling_misleads, warn_if_rounded
-from .error_by_metric import error_by, warn_if_score_unreliable
 from .explanation import summary
 from .interval import MetricSample, risk_interval
+from .metric_identity import fingerprint_of, identity_of
 from .observations import recorded
-from .rescoring import fingerprint_of, identity_of, rescored_variance, scorer_for, variance_of_values
+from .rescoring import error_by, rescored_variance, scorer_for, variance_of_values, warn_if_score_unreliable
 from .risk_fields import RiskFields
 from .scoring import Scorer
 from .table import has_mean, reads_label, require_means, row_table

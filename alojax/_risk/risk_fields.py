@@ -12,8 +12,8 @@ from .._model.links import Link
 from .._model.loss import Loss
 from .._solvers.fit import Fit
 from .diagnostics import Diagnostics
+from .metric_identity import Fingerprint
 from .observations import Observations
-from .rescoring import Fingerprint
 from .variance import VarianceComponents
 
 

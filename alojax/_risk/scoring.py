@@ -1,4 +1,4 @@
-"""`Scorer`: a metric, with the labels and weights that it scores."""
+"""`Rows`, each row's held-out prediction, and `Scorer`, a metric with the labels and weights that it scores."""
 
 from typing import Any, NamedTuple
 
@@ -17,6 +17,25 @@ from .._model.loss import Loss
 from .._model.metric import BoundMetric, bound, default_of, is_pooled, runs_on_host, score, score_each
 
 _MOST_SECANTS = 16
+
+
+class Replicates(NamedTuple):
+    """Held-out predictions from randomized leverages, stacked as `Probed.row_variances` stacks those.
+
+    Also the probes' count.
+    """
+
+    predictions: Array
+    probes: Array
+
+
+class Rows(NamedTuple):
+    """Each row's prediction from the full fit, its held-out prediction (NaN if undetermined), and its leverage."""
+
+    fitted: Array
+    predictions: Array
+    leverage: Array
+    replicates: Replicates | None = None
 
 
 class Sensitivity(NamedTuple):

@@ -19,7 +19,7 @@ from .._backend.arrays import Array, ratio
 from .._backend.precision import eps
 from .._solvers.problem import Problem
 from ..penalties._forms import L1, Diagonal
-from .rows import Rows
+from .scoring import Rows
 
 _SWEEPS = 4
 _CONSTANT = 1e-9

@@ -21,8 +21,7 @@ from .._model.metric import orientation, size_of
 from .fold_plan import Interference, Plan
 from .priority import relative_to
 from .priority_sample import Line, calibrated_stretch, metrics_of, represented, sampling_error
-from .rows import Rows
-from .scoring import Scorer
+from .scoring import Rows, Scorer
 
 _FAR = 2.5
 """A step may be too short by this factor, which can take a confident row from no loss to a large one."""

@@ -37,8 +37,7 @@ from .._model.kernel import kernel_matrix
 from .._model.loss import Loss
 from .._model.metric import score
 from .._risk.leave_out import leave_out
-from .._risk.rows import Rows
-from .._risk.scoring import Scorer
+from .._risk.scoring import Rows, Scorer
 from .._solvers.local_model import LocalModel
 from .._solvers.prepared import Prepared
 from ..penalties._base import Penalty

@@ -12,7 +12,7 @@ from .._backend.memory import CHUNK_NUMBERS
 from .._backend.rows import over_rows
 from .._data.rows import on_rows
 from .._risk.batch_alo import Scoring
-from .._risk.rows import Rows
+from .._risk.scoring import Rows
 from .._solvers.batched.batch import Batch
 from .._solvers.batched.batch_newton import solve_hessians
 from ..penalties._forms import Dense

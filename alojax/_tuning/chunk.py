@@ -21,8 +21,7 @@ from .._risk.covariance import Detail, at_full_fit
 from .._risk.diagnostics import Diagnostics, pooling_bias
 from .._risk.observations import Observations
 from .._risk.risk import Risk
-from .._risk.rows import Rows
-from .._risk.scoring import Scorer
+from .._risk.scoring import Rows, Scorer
 from .._risk.variance import VarianceComponents, standard_error, variance_components
 from .._solvers.fit import Fit, in_kernel_terms
 from .._solvers.local_model import LocalModel

@@ -29,7 +29,7 @@ from .._risk.alo import alo, alo_checked
 from .._risk.batch_alo import Pool, Scoring, SolvedMembers, cold_starts, is_worth_a_pool, rounding_errors
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
-from .._risk.rescoring import by_metric, identity_of
+from .._risk.metric_identity import by_metric, identity_of
 from .._risk.result import completed
 from .._risk.risk import Risk
 from .._solvers.batched.batch import as_batch, members_at_once
@@ -160,13 +160,13 @@ def grid(
     if status.any():
         warn(
             f"{np.count_nonzero(status)} of {len(listed)} models failed and have NaN, the first being number "
-            f"{np.argmax(status != 0)}. Call {bound.abilities.name} on "
+            f"{np.argmax(status != 0)}. Call {bound.name} on "
             "one for the cause.",
             ConvergenceWarning,
         )
     if not (status[index] or reliable[index]):
         warn(
-            f"The risk of the best model, {best}, is unreliable. Call {bound.abilities.name} on it for the cause.",
+            f"The risk of the best model, {best}, is unreliable. Call {bound.name} on it for the cause.",
             ReliabilityWarning,
         )
     name = identity_of(bound.metric, loss_of(best))
@@ -180,7 +180,7 @@ class Family:
         self, arguments: tuple[Model, MatrixLike, ArrayLike], strengths: np.ndarray | None, estimator: Estimator
     ) -> None:
         self._arguments, self._strengths, self._estimator = arguments, strengths, estimator
-        self._by_rows = estimator.abilities.one_step and estimator.groups is None
+        self._by_rows = estimator.is_alo and estimator.groups is None
         self._options = Options(probing=estimator.probing)
         self._in_pool = np.zeros(1 if strengths is None else len(strengths), bool)
 

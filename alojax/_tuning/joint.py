@@ -19,10 +19,10 @@ from .._inputs.splits import as_groups
 from .._model.metric import HeldMetric, orientation, size_of
 from .._model.model import Model, Over, loss_of
 from .._risk.covariance import Detail
+from .._risk.explanation import is_misled
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, after_search
 from .._risk.scoring import Scorer
-from .._risk.separation import is_misled
 from .joint_search import JointSearch, require_gradient
 from .log import SearchLog, along_strength
 from .objective import Objective, Trial, as_objective

@@ -203,7 +203,7 @@ class JointSearch:
 
     def _without_gradient(self) -> str | None:
         """Why the risk has no gradient, if that is so."""
-        if self.estimator.abilities.adapts:
+        if self.estimator.adapts:
             return "loo with a tol has no gradient. Leave the estimator out: tune checks ALO by refits as it is."
         if self.objective.needs_dense_matrix:
             return (

@@ -8,7 +8,9 @@ import numpy as np
 
 from .._backend.arrays import Array, greatest_of_each, ratio, total, totals, xp
 from .._backend.compilation import fetch
-from .._backend.precision import by_precision
+from .._backend.precision import by_precision, working_dtype
+from .._data.status import ReliabilityWarning, warn
+from .._linalg.factor import by_cholesky, directions
 from .._solvers.batched.batch import Batch
 from .._solvers.hessian import loss_diagonal
 from .._solvers.newton import cold_start, point_at, safe_curvature
@@ -16,6 +18,9 @@ from .._solvers.nonconvex.continuation import follow_path
 from .._solvers.problem import Problem
 from ..penalties._forms import L1, Structured, coefficients_of
 from .sweeps import Sweep
+
+_MOST_INFLATION = 5e4
+"""A search in float32 reaches every direction if no column's variance inflation factor is greater."""
 
 
 def has_top_strength(problem: Problem) -> bool:
@@ -161,3 +166,28 @@ def _curvatures(problem: Problem) -> tuple[Array, Array, Array]:
         # Where the penalty is linear its curvature is 0, so use the secant |slope| / |coefficient| if larger.
         penalty = xp.fmax(penalty, xp.abs(problem.form.gradient(likely)) / likely)
     return curvature, penalty, total(1 * (problem.weights > 0))
+
+
+def warn_if_out_of_reach(problem: Problem, df: Array) -> None:
+    """Warn if a search in float32, whose fits had these ``df``, never reached the rank of a nearly collinear X.
+
+    A direction whose curvature is a share c of its columns' is fitted only at strengths below about c times that
+    curvature. If c is tiny, a walk in float32 ends some decades above that, since the fits there fail or look alike.
+    Exact dependence, as of one-hot columns, is harmless.
+    """
+    design, weights = problem.design, problem.weights
+    if working_dtype() != np.float32 or problem.interpolates or design.size >= design.rows:
+        return
+    gram = design.gram(weights)
+    if by_cholesky(gram, 1.0)[1] < _MOST_INFLATION:
+        return
+    found = directions(gram, lambda basis: design.in_basis(basis).gram(weights))
+    inflation = np.sum((found.basis[found.kept] / found.scale) ** 2, axis=0).max(initial=1)
+    reached = np.nanmax(np.asarray(df), initial=0) / ((problem.outputs or 1) - problem.loss.shift_invariant)
+    if inflation >= _MOST_INFLATION and reached < np.count_nonzero(found.kept) - 0.5:
+        warn(
+            f"The columns of X are so nearly dependent (a variance inflation of {inflation:.0e}) that this device, "
+            "which has only float32, could not try the weakest penalties. One of those may be far better. Pass X as a "
+            "NumPy array with ALOJAX_STRATEGY=serial, which searches on the CPU in float64.",
+            ReliabilityWarning,
+        )

@@ -19,7 +19,7 @@ from .._cv.plan import Plan
 from .._model.builtin_metric import Metric
 from .._model.metric import orientation, unbound
 from .._risk.batch_alo import Scoring, SolvedMembers, risks_of
-from .._risk.rows import Rows
+from .._risk.scoring import Rows
 from .._solvers.prepared import Prepared
 from .._solvers.problem import Problem
 from .chunk import CheckedFits, Chunk, pointwise_of, with_none_refitted

@@ -28,7 +28,7 @@ from .._risk.blocks import leave_sets_out
 from .._risk.jumps import with_expected_jumps
 from .._risk.leave_out import leave_out
 from .._risk.risk import joined_predictions
-from .._risk.rows import Rows
+from .._risk.scoring import Rows
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Read, Solution, Start, examine, solve
 from .._solvers.options import GENERAL, Options, is_matrix_free
@@ -85,7 +85,7 @@ class Objective:
     @property
     def has_adjoint(self) -> bool:
         """Whether `alo_gradient` or `fit_gradient` applies."""
-        by_rows = self.estimator.abilities.one_step and self.estimator.groups is None
+        by_rows = self.estimator.is_alo and self.estimator.groups is None
         quadratic_penalty = isinstance(self.outline.form, Diagonal | Dense)
         independent = self.outline.regular and self.outline.coupling is None
         return (by_rows or self.folds is not None) and independent and quadratic_penalty and self._has_fixed_metric
@@ -115,7 +115,7 @@ class Objective:
         leaves, tilt = self.space.leaves(position), self.no_tilt() if tilt is None else as_floats(tilt)
         if self.space.overflows(leaves):
             found, solution = None, near
-        elif self.estimator.abilities.one_step:
+        elif self.estimator.is_alo:
             found, solution = self._of_alo(leaves, near, tilt)
         elif self.folds is not None and self._has_fixed_metric:
             found, solution = self._of_folds(self.folds, leaves, near, tilt)
@@ -188,7 +188,7 @@ class Objective:
 
 def as_objective(space: Space, estimator: Estimator, data: Data) -> Objective:
     template = as_template(estimator, space.origin, space.positions, data.X, data.y)
-    model = template.model if estimator.abilities.traceable else estimator.checked(space.origin, data.X, data.y).model
+    model = template.model if estimator.is_traceable else estimator.checked(space.origin, data.X, data.y).model
     outline, _ = pose(model, data)
     split = estimator.folds(data.y, data.weights, outline.loss.categorical)
     return Objective(space, template, outline, split and to_numpy(split.sets))

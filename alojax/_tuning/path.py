@@ -22,7 +22,7 @@ from .._model.metric import MetricLike
 from .._model.model import Model, loss_of, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
-from .._risk.rescoring import by_metric, identity_of
+from .._risk.metric_identity import by_metric, identity_of
 from .._risk.risk import Risk
 from .._solvers.nonconvex.continuation import remembering_paths
 from .confirmation import confirm

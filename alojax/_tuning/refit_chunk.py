@@ -15,7 +15,7 @@ from .._backend.precision import as_floats
 from .._cv.plan import Plan
 from .._inputs.sets import Sets
 from .._risk.batch_alo import Scoring, SolvedMembers, scores_of
-from .._risk.rows import Rows
+from .._risk.scoring import Rows
 from .._solvers.batched.batch import Batch, of_members
 from .._solvers.batched.batch_newton import newton, solve_batch
 from .._solvers.batched.own_scales import rescaled_form, scale_ratios

@@ -35,8 +35,7 @@ from .._solvers.options import Options, is_matrix_free
 from .._solvers.prepared import Prepared, prepare
 from ..penalties._forms import L1
 from .curves import SCORES, Checked, Spacing, Traits
-from .float32_reach import warn_if_out_of_reach
-from .landmarks import has_top_strength, measure
+from .landmarks import has_top_strength, measure, warn_if_out_of_reach
 from .one_se import error_of_deviance
 from .review import (
     Entry,
@@ -125,7 +124,7 @@ class RiskCurve:
         self._scorer = Scorer(inputs.metric, loss_of(inputs.model), *labels, estimator.frequency, None)
         self._arguments, self._inputs, self._estimator, self._bar = arguments, inputs, estimator, bar
         self.problem, self.sign = self._prepared.problem, orientation(estimator.metric)
-        self.by_alo, self.tolerance = estimator.abilities.one_step, estimator.tolerance
+        self.by_alo, self.tolerance = estimator.is_alo, estimator.tolerance
         self._is_linear_program = is_linear_program(self.problem)
         self._swept = self.by_alo and estimator.groups is None
         self._scales = Scales.of(inputs, self._scorer) if self._swept else None

@@ -12,7 +12,7 @@ from .._data.stored import replaced
 from .._model.model import Model, with_strength
 from .._model.targets import is_by_target
 from .._risk.covariance import Detail
-from .._risk.separation import SEPARATED, is_misled
+from .._risk.explanation import SEPARATED, is_misled
 from .._solvers.nonconvex.continuation import remembering_paths
 from .._solvers.options import Options
 from .._solvers.smooth.hessian_free import HessianFree

@@ -27,8 +27,7 @@ from .._risk.repair import RefitLoop, Repair
 from .._risk.rescaling import Leak, Rescaling
 from .._risk.result import HeldOut, finished_risk
 from .._risk.risk import Risk
-from .._risk.rows import Rows
-from .._risk.scoring import Scorer
+from .._risk.scoring import Rows, Scorer
 from .._risk.support_changes import SupportChanges, support_changes
 from .._solvers.fit import Fit
 from .._solvers.local_model import LocalModel

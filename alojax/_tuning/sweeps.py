@@ -23,8 +23,7 @@ from .._risk.check import is_exact
 from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, leave_out
 from .._risk.priority import shortened
 from .._risk.refit import has_fast_path
-from .._risk.rows import Rows
-from .._risk.scoring import Scorer
+from .._risk.scoring import Rows, Scorer
 from .._risk.support_changes import support_changes
 from .._solvers.kinked.envelope import Multipliers
 from .._solvers.l1.homotopy import Homotopy

@@ -11,7 +11,7 @@ import numpy as np
 from .._backend.arrays import Array
 from .._backend.precision import working_dtype
 from .._backend.tree import Tree, static
-from .._cv.estimator import Abilities, Estimator
+from .._cv.estimator import Estimator
 from .._data.types import ArrayLike, MatrixLike
 from .._inputs.checks import Data
 from .._inputs.sets import Sets
@@ -59,7 +59,7 @@ class Template(Tree):
     options: dict[str, Any]
     places: tuple[tuple[int, ...], ...] = static()
     function: Callable[..., Risk] = static()
-    abilities: Abilities = static()
+    is_alo: bool = static()
     frequency: bool = static()
     shaping: _Concrete = static()
 
@@ -95,7 +95,7 @@ def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X:
     model = with_leaves(model, marked)
     inputs, function = estimator.checked(model, X, y), estimator.function
     metric: HeldMetric
-    if estimator.abilities.traceable:
+    if estimator.is_traceable:
         model, metric = inputs.model, inputs.metric
     else:
         # A user's estimator may have changed since an earlier call. A new wrapper keeps its compiled code from being
@@ -105,7 +105,7 @@ def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X:
     places = tuple(tuple(at for at, leaf in enumerate(leaves) if leaf is mark) for mark in marked.values())
 
     groups, options, shaping = None, {}, {}
-    if estimator.abilities.one_step:
+    if estimator.is_alo:
         split = as_groups(estimator.groups, len(inputs.data.y))
         groups = None if split is None else split.sets
     else:
@@ -120,7 +120,7 @@ def as_template(estimator: Estimator, model: Model, positions: Sequence[int], X:
         options,
         places,
         function,
-        estimator.abilities,
+        estimator.is_alo,
         estimator.frequency,
         _Concrete(shaping),
     )

@@ -21,14 +21,14 @@ from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
+from .._risk.explanation import LEAST_TOTAL, is_misled
 from .._risk.risk import Risk
-from .._risk.separation import LEAST_TOTAL, is_misled
 from .bands import BandedRidge, is_banded
-from .float32_reach import warn_if_out_of_reach
 from .gathering import Gathering
 from .joint import require_tunable, tune_jointly
 from .joint_lockstep import JointLockstep
 from .joint_search import STEPS
+from .landmarks import warn_if_out_of_reach
 from .lockstep import Lockstep, Settings
 from .one_se import Rule, require_rule
 from .path import as_strengths

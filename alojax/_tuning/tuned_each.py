@@ -21,7 +21,7 @@ from .._inputs.entry import Call, Named, result_method
 from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
-from .._risk.rescoring import by_metric
+from .._risk.metric_identity import by_metric
 from .._risk.risk import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
