@@ -251,7 +251,8 @@ def test_a_faulty_prox_gives_nan_under_jit():
     assert jax.jit(aj.fit)(model, *draw(SHAPE)).status == aj.Status.NOT_FINITE
 
 
-@pytest.mark.parametrize("fn", [total, pytest.param(jnp.linalg.norm, marks=thorough)])
+@thorough  # The default run has such a penalty in risk/test_failures.py.
+@pytest.mark.parametrize("fn", [total, jnp.linalg.norm])
 def test_a_kink_without_a_prox_is_not_taken_for_smooth(fn):
     for strength in (10.0, 1e3):
         with pytest.warns(aj.ConvergenceWarning, match="with a prox"):
