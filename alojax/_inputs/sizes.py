@@ -26,7 +26,7 @@ _PER_NONZERO, _PER_ENTRY, _PER_PASS = 40, 5, 5
 vector and entry of a dense X. Reading X costs as much as `_PER_PASS` more vectors."""
 _PER_PAIR, _PER_CELL = 150, 1000
 """The cost of a sparse Gram matrix, in the same units: per product of two nonzeros, and per entry of the result."""
-_PRODUCTS_PER_HESSIAN, _FEW_COORDINATES, _FEW_TRACED = 1000, 400, 4096
+_PRODUCTS_PER_HESSIAN, _FEW_COORDINATES, _FEW_TRACED = 500, 400, 4096
 """The Hessian of several outputs is formed if that costs less than this many Hessian–vector products, or if it has at
 most `_FEW_COORDINATES`. Under a transformation it is `_FEW_TRACED`, since exact derivatives of ALO need the Hessian."""
 MOST_AXES = 4096

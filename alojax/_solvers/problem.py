@@ -253,7 +253,10 @@ class Problem(Tree):
 
 
 class SoftmaxProblem(Problem):
-    """For a solver that only multiplies by the Hessian: ``d`` is the weighted probabilities, and no K×K matrices."""
+    """For a solver that only multiplies by the Hessian: ``d`` is the weighted probabilities, and no K×K matrices.
+
+    Its arithmetic has the rows on the last axis, since XLA would unroll a short last axis, and compile for longer.
+    """
 
     @property
     def has_blocks(self) -> bool:
@@ -265,11 +268,12 @@ class SoftmaxProblem(Problem):
 
     def curvature_times(self, d: Any, shift: Array) -> Array:
         # Measured from its own class, a row that is confidently right keeps its digits.
-        weighted = d * (shift - shift[..., xp.arange(len(self.y)), self.y.astype(int), None])
-        return weighted - d * ratio(weighted.sum(axis=-1), self.weights)[..., None]
+        d, shift = d.mT, shift.mT
+        weighted = d * (shift - (shift * self.labels().T).sum(axis=-2, keepdims=True))
+        return (weighted - d * ratio(weighted.sum(axis=-2), self.weights)[..., None, :]).mT
 
     def diagonals(self, d: Any) -> Array:
-        return d - d * d * ratio(1, self.weights)[..., None]
+        return (d.mT - d.mT * d.mT * ratio(1, self.weights)[..., None, :]).mT
 
     def labels(self) -> Array:
         """(rows, classes). True at each row's own class."""

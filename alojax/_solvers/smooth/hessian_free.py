@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ..._backend.arrays import Array, ratio, totals, xp
-from ..._backend.choice import on_host
+from ..._backend.choice import accelerator, on_host
 from ..._backend.compilation import placed, program
 from ..._backend.control import opaque
 from ..._backend.rows import over_rows
@@ -42,8 +42,8 @@ class HessianFree(SoftmaxProblem):
 
     @property
     def is_followed(self) -> bool:
-        """Whether `nonlinear_cg` can follow the objective to its minimum."""
-        return self.loss.softmax and not isinstance(self.form, L1)
+        """Whether `nonlinear_cg` is used. On an accelerator it would add a fifth to the time of compiling."""
+        return self.loss.softmax and not isinstance(self.form, L1) and accelerator() is None
 
     def shift(self, direction: Array) -> Array:
         """Laid out by output in memory, as `by_output` coefficients are. Sums over a row's outputs are then quick."""
@@ -57,7 +57,6 @@ class HessianFree(SoftmaxProblem):
         """``d``, in the precision of the weights. The floor avoids subnormal numbers, on which a CPU is slow."""
         if not self.loss.softmax:
             return z
-        # With the rows on the last axis, XLA does not unroll the exponential over the outputs.
         log_odds = (z.mT - z.mT.max(axis=-2, keepdims=True)).astype(self.weights.dtype, copy=False)
         odds = xp.exp(xp.maximum(log_odds, _LEAST_LOG_ODDS))
         return (odds * (self.weights / odds.sum(axis=-2))[..., None, :]).mT
@@ -66,11 +65,7 @@ class HessianFree(SoftmaxProblem):
         """The same where the slopes are known, which spares a softmax."""
         if not self.loss.softmax:
             return z
-        return g + self.weights[:, None] * self.labels()
-
-    def balanced(self, change: Array) -> Array:
-        """A change in a softmax's slopes, with the own class's taken from the others', which keeps its digits."""
-        return change - self.labels() * change.sum(axis=-1, keepdims=True)
+        return (g.T + self.weights * self.labels().T).T
 
     def curvature_times(self, d: Any, shift: Array) -> Array:
         if self.loss.softmax:
@@ -79,12 +74,12 @@ class HessianFree(SoftmaxProblem):
 
     def diagonals(self, d: Any) -> Array:
         if self.loss.softmax:
-            return xp.maximum(super().diagonals(d), 0)
+            return xp.maximum(super().diagonals(d).mT, 0).mT
         return xp.abs(self._weighted(over_rows(_diagonal, self.loss, self.y, d, axes=(self.y.ndim - 1, 1))))
 
     def noise(self, z: Array, diagonals: Array) -> Array:
         """About ``Σ g²/d``, the size of a Newton decrement for the rows' noise. For a softmax, that is ``Σ d``."""
-        (curvature,) = totals(diagonals.sum(axis=-1))
+        (curvature,) = totals(diagonals.mT.sum(axis=-2))
         return curvature if self.loss.softmax else ratio(xp.abs(self.slopes(z)).sum(axis=(-2, -1)) ** 2, curvature)
 
     def by_output(self, theta: Array) -> Array:

@@ -1,45 +1,31 @@
-"""Preconditioned conjugate gradients for the move of a `HessianFree` problem, or of each of a batch, in float32.
+"""Nonlinear conjugate gradients for a softmax under a ridge penalty, for each of a batch, in float32.
 
-With the rows' slopes g, the penalty's Hessian Λ and a scale s, the move δ solves
+With the rows' slopes g and the penalty's Hessian Λ, the move δ from the predictions z to the minimum solves
 
-    Xᵀ(g(z + sXδ) − g(z)) / s + Λδ = right.
+    Xᵀ(g(z + Xδ) − g(z)) + Λδ = −gradient.
 
-At s = 0 that is the linear system ``Hδ = right``, and this is the linear method. At s > 0, with ``right`` the negative
-gradient over s, sδ leads to the minimum itself. That takes a third of the products that Newton's method needs, which
-starts its conjugate gradients anew at each step. Headings follow Polak and Ribière, and lengths the local curvature.
-Only a softmax is followed in this way: for any other loss s must be 0.
+Headings follow Polak and Ribière, and each step's length is that of Newton's method along its heading. This takes about
+half the products of a truncated Newton method, which starts its conjugate gradients anew at each of its steps.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
-
-import numpy as np
 
 from ..._backend.arrays import Array, dot, ratio, xp
 from ..._backend.control import batched_loop, choose, if_needed
 from ..problem import Weighting
 from .hessian_free import HessianFree
 
-_PRODUCTS = 500
-_LINEAR = 1e-8
+_SHORT = 1e-8
 """A step whose gain is below this share of `HessianFree.noise` is too short for a difference of float32 slopes."""
 _OVERSHOT = 0.7
 """A step is taken back if the objective rises at its end with this share of the slope at which it fell at its start."""
 
 
-class Move(NamedTuple):
-    """For a batch: δ, the change ``sXδ`` in the predictions, and whether the residual shrank enough."""
-
-    step: Array
-    shift: Array
-    solved: Array
-
-
-class System(NamedTuple):
-    """What differs between the elements of a batch. ``active`` masks the coordinates that may move, if not all may."""
+class Member(NamedTuple):
+    """What differs between the elements of a batch. δ and the gradient are in units of ``scale``."""
 
     weighting: Weighting
-    active: Array | None
     scale: Array
     noise: Array
 
@@ -52,7 +38,7 @@ class _Point(NamedTuple):
 
 
 class _State(NamedTuple):
-    """``left`` counts the steps left, and is −1 after one that met no positive curvature. ``trust`` scales a step."""
+    """``trust`` shortens the steps that follow one that was taken back."""
 
     point: _Point
     heading: Array
@@ -62,73 +48,64 @@ class _State(NamedTuple):
     left: Array
 
 
-def solve_move(
+def descend(
     problem: HessianFree,
-    precondition: Callable[[Array, Array | None], Array],
-    system: System,
-    z: Array,
-    d: Array,
-    right: Array,
+    precondition: Callable[[Array], Array],
+    members: Member,
+    start: tuple[Array, Array],
+    downhill: Array,
     forcing: Array,
-) -> Move:
-    """From ``z``, where the curvature is ``d``, until the preconditioned residual has shrunk by ``forcing``."""
+    limit: int,
+) -> tuple[Array, Array, Array]:
+    """δ, whether the residual shrank by ``forcing`` within so many steps, and the change in the predictions.
 
-    def advance(state: _State, system: System) -> _State:
-        point, convex, taken = _along_heading(problem.weighted(system.weighting), system, state)
-        smoothed = precondition(point.residual, system.active)
+    ``start`` holds z and the curvatures there, and ``downhill`` is the negative gradient.
+    """
+
+    def advance(state: _State, members: Member) -> _State:
+        point, taken = _along_heading(problem.weighted(members.weighting), members, state)
+        smoothed = precondition(point.residual)
         energy = dot(point.residual, smoothed)
         kept = xp.maximum(ratio(energy - dot(state.point.residual, smoothed), state.energy), 0)
-        heading = smoothed + kept[:, None] * state.heading
         trust = xp.where(taken, xp.minimum(2 * state.trust, 1), state.trust / 4)
-        return _State(point, heading, energy, state.goal, trust, xp.where(convex, state.left - 1, -1))
+        return _State(point, smoothed + kept[:, None] * state.heading, energy, state.goal, trust, state.left - 1)
 
-    def unfinished(state: _State) -> Array:
-        return ~(state.energy <= state.goal) & (state.left > 0)
-
-    heading = precondition(right, system.active)
-    energy = dot(right, heading)
-    point = _Point(xp.zeros_like(right), right, xp.broadcast_to(z, d.shape), d)
-    start = _State(point, heading, energy, forcing**2 * energy, xp.ones_like(energy), xp.full(len(energy), _PRODUCTS))
-    end = batched_loop(unfinished, advance, start, system)
-    return Move(end.point.step, end.point.z - z, (end.left >= 0) & (end.energy <= end.goal))
+    (z, d), heading = start, precondition(downhill)
+    point, energy = _Point(xp.zeros_like(downhill), downhill, xp.broadcast_to(z, d.shape), d), dot(downhill, heading)
+    first = _State(point, heading, energy, forcing**2 * energy, xp.ones_like(energy), xp.full(len(energy), limit))
+    end = batched_loop(lambda state: (state.energy > state.goal) & (state.left > 0), advance, first, members)
+    return end.point.step, end.energy <= end.goal, end.point.z - z
 
 
-def _along_heading(problem: HessianFree, system: System, state: _State) -> tuple[_Point, Array, Array]:
-    """The next point, whether the curvature was positive, and whether the step was taken."""
-    (step, residual, z, d), heading = state.point, state.heading
+def _along_heading(problem: HessianFree, members: Member, state: _State) -> tuple[_Point, Array]:
+    """The next point, and whether the step was taken."""
+    (step, residual, z, d), heading, scale = state.point, state.heading, members.scale[:, None, None]
     shift, pull = problem.shift(heading), problem.strength[:, None] * problem.form.hessian_times(heading, heading)
     tangent, slope, by_penalty = problem.curvature_times(d, shift), dot(residual, heading), dot(heading, pull)
-    curvature = _inner(shift, tangent) + by_penalty
-    convex = curvature > 0
-    # Without positive curvature, keep what has been found, or at first go downhill.
-    length = xp.where(convex, state.trust * slope / curvature, state.left == _PRODUCTS)
-    scale, taken = system.scale[:, None, None], xp.ones(len(length), bool)
+    length = state.trust * ratio(slope, _inner(shift, tangent) + by_penalty)
+    moved, is_short = (
+        z + scale * length[:, None, None] * shift,
+        members.scale**2 * length * slope <= _SHORT * members.noise,
+    )
 
-    def by_tangent() -> Array:
-        return length[:, None, None] * tangent
+    def by_secant() -> tuple[Array, Array]:
+        change = ((curved := problem.curvature_at(moved)) - d) * ratio(1, scale)
+        # The changes sum to 0. Taking the own class's from the others' keeps its digits.
+        return change - problem.labels() * change.sum(axis=-1, keepdims=True), curved
 
-    def by_secant() -> tuple[Array, Array, Array, Array]:
-        moved, is_long = z + scale * length[:, None, None] * shift, gain > _LINEAR * system.noise
-        curved = problem.curvature_at(moved)
-        change = problem.balanced(curved - d) * ratio(1, scale)
+    def by_tangent() -> tuple[Array, Array]:
+        return (change := length[:, None, None] * tangent), d + scale * change
 
-        def mixed() -> tuple[Array, Array]:
-            return choose(is_long, (change, curved), (linear := by_tangent(), d + scale * linear))
+    def by_either() -> tuple[Array, Array]:
+        return if_needed(~is_short, lambda: choose(is_short, by_tangent(), by_secant()), by_tangent)
 
-        change, curved = if_needed(~is_long, mixed, lambda: (change, curved))
-        end_slope = _inner(shift, change) + length * by_penalty - slope
-        return change, moved, curved, ~is_long | (end_slope * xp.sign(slope) <= _OVERSHOT * xp.abs(slope))
-
-    if problem.loss.softmax:
-        gain = system.scale**2 * length * slope
-        change, z, d, taken = if_needed(system.scale > 0, by_secant, lambda: (by_tangent(), z, d, taken))
-    else:
-        change = by_tangent()
-    product = problem.transposed_times(change) + length[:, None] * pull
-    residual = residual - (product if system.active is None else system.active * product)
-    point = _Point(step + length[:, None] * heading, residual, z, d)
-    return if_needed(~taken, lambda: choose(taken, point, state.point), lambda: point), convex, taken
+    change, curved = if_needed(is_short, by_either, by_secant)
+    end_slope = _inner(shift, change) + length * by_penalty - slope
+    taken = is_short | (end_slope * xp.sign(slope) <= _OVERSHOT * xp.abs(slope))
+    residual = residual - problem.transposed_times(change) - length[:, None] * pull
+    point = _Point(step + length[:, None] * heading, residual, moved, curved)
+    return if_needed(~taken, lambda: choose(taken, point, state.point), lambda: point), taken
 
 
 def _inner(a: Array, b: Array) -> Array:
-    return xp.einsum("bik,bik->b", a, b).astype(np.float32)
+    return xp.einsum("bik,bik->b", a, b)

@@ -1,6 +1,6 @@
 """Newton's method for a `HessianFree` problem or a batch of its refits, with steps by conjugate gradients.
 
-Two programs touch the rows: `evaluated` and `_move`, which runs `nonlinear_cg` in float32. Gradients, and
+Two programs touch the rows: `evaluated` and `_move`, which runs conjugate gradients in float32. Gradients, and
 so solutions, are in the working precision. Under an ℓ1 penalty each step stays in one orthant, as in Keskar, Nocedal,
 Öztoprak and Wächter (2016).
 """
@@ -17,6 +17,7 @@ from ..._backend.choice import accelerator, on_host
 from ..._backend.compilation import fetch, program
 from ..._backend.control import choose, in_chunks, while_loop
 from ..._backend.precision import by_precision
+from ..._linalg.cg import conjugate_gradients
 from ..._linalg.design import Design
 from ..._linalg.factor import Factor
 from ..._model.loss import LossTerms
@@ -24,9 +25,9 @@ from ...penalties._forms import L1
 from ..newton import Position, Step, Stopping, minimize
 from ..problem import Problem, SoftmaxProblem, Weighting
 from .hessian_free import HessianFree
-from .nonlinear_cg import System, solve_move
+from .nonlinear_cg import Member, descend
 
-_STEPS, _PATIENCE = 200, 10
+_STEPS, _PATIENCE, _PRODUCTS = 200, 10, 500
 _FORCING, ROUGH_FORCING, _SOLVE_FORCING = 0.2, 0.05, 1e-5
 """By how much a residual must shrink: in a step, in one near the optimum, and in a `Factor`'s solve."""
 _NEAR = 1e-4
@@ -171,7 +172,7 @@ def _propose(
         (direction, solved, scale, _), l1_slope = _within_orthant(problem, theta, gradient, z, forcing)
     else:
         forcing = xp.minimum(forcing, xp.maximum(accuracy, ROUGH_FORCING)) if follows else forcing
-        (direction, solved, scale, _), _ = _solve(problem, z, -gradient, forcing, follows=follows)
+        direction, solved, scale, _ = _solve(problem, z, -gradient, forcing, follows=follows)[0]
     # Where there is no minimum, as for separable classes, the scale falls as fast as the decrements do.
     decrement = -dot(gradient, direction) - l1_slope
     total = past.total + decrement
@@ -189,7 +190,7 @@ def _solve(
     active: Array | None = None,
     start: Array | None = None,
     follows: bool = False,
-) -> tuple[_Solve, Array]:
+) -> tuple[_Solve, Array | None]:
     """``H⁻¹(right − H·start)`` for each element of a batch, at its predictions and on its ``active`` coordinates.
 
     If it ``follows`` the loss, H changes along the way, and the second result is the change in the predictions.
@@ -200,8 +201,8 @@ def _solve(
     per_size = ratio(1, size)[:, None]
     if active is not None:
         start = (xp.zeros_like(right) if start is None else per_size * start).astype(np.float32)
-    right, scale = (per_size * right).astype(np.float32), (follows * size).astype(np.float32)
-    found, shift = _move(problem, z, right, scale, forcing, active, start)
+    scale = size.astype(np.float32) if follows else None
+    found, shift = _move(problem, z, (per_size * right).astype(np.float32), scale, forcing, active, start)
     found = fetch(found)
     return found._replace(found=size[:, None] * found.found, noise=found.noise.astype(size.dtype)), shift
 
@@ -211,26 +212,34 @@ def _move(
     problem: HessianFree,
     z: Array,
     right: Array,
-    scale: Array,
+    scale: Array | None,
     forcing: Array,
     active: Array | None,
     start: Array | None,
-) -> tuple[_Solve, Array]:
+) -> tuple[_Solve, Array | None]:
+    """`_solve` in float32. With the ``scale`` of ``right``, it follows the loss."""
     rough = problem.along_axes()
-    z = (z - z.max(axis=-1, keepdims=True)).astype(np.float32) if problem.loss.softmax else z
+    z = z if scale is None else (z - z[..., :1]).astype(np.float32)
     d = rough.curvature_at(z)
     inverse = problem.approximate_inverse(diagonals := rough.diagonals(d))
-    noise = problem.noise(z, diagonals)
+    given, noise, shift = (rough.weighting, d, active), problem.noise(z, diagonals), None
 
-    def precondition(vectors: Array, active: Array | None) -> Array:
-        own = inverse if active is None else inverse.restricted(problem.by_output(active))
+    def multiply(vectors: Array, given: tuple[Weighting, Array, Array | None]) -> Array:
+        weighting, d, active = given
+        product = rough.weighted(weighting).hessian_times(vectors, d, vectors)
+        return product if active is None else active * product
+
+    def precondition(vectors: Array, given: tuple[Weighting, Array, Array | None] = given) -> Array:
+        own = inverse if given[2] is None else inverse.restricted(problem.by_output(given[2]))
         return problem.on_gauge(own.solve(problem.by_output(vectors)).reshape(vectors.shape))
 
-    if active is not None and start is not None:
-        right = active * (right - rough.hessian_times(start, d, start))
-    right = inverse.axes.along(right)
-    move = solve_move(rough, precondition, System(rough.weighting, active, scale, noise), z, d, right, forcing)
-    return _Solve(inverse.axes.back(move.step), move.solved, noise, inverse.inverse.ravel()), move.shift
+    right = inverse.axes.along(right) if active is None or start is None else active * right - multiply(start, given)
+    if scale is None:
+        found, solved = conjugate_gradients(multiply, precondition, right, forcing, _PRODUCTS, given)
+    else:
+        members = Member(rough.weighting, scale, noise)
+        found, solved, shift = descend(rough, precondition, members, (z, d), right, forcing, _PRODUCTS)
+    return _Solve(inverse.axes.back(found), solved, noise, inverse.inverse.ravel()), shift
 
 
 def _within_orthant(
