@@ -255,7 +255,7 @@ def _by_metric(risk: Risk, metric: BoundMetric, name: Metric | str | None) -> Ri
         _by_default=False,
     )
     # The Monte Carlo error and the optimism are assumed to be the same share of the risk by any metric.
-    scatter, optimism, growth = risk.monte_carlo_error, risk._optimism, ratio(size_of(found), size_of(risk))
+    scatter, optimism, growth = risk.monte_carlo_error, risk._optimism, ratio(_error_scale(found), _error_scale(risk))
     return replaced(
         found,
         monte_carlo_error=None if scatter is None else scatter * growth,
@@ -270,10 +270,10 @@ def after_search(risk: Risk, optimism: Array | None, unguarded: bool) -> Risk:
 
 def absolute_error_of(risk: Risk) -> Array:
     """A bound on the risk's distance from that of exact refits, in the metric's units."""
-    return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * size_of(risk), np.inf)
+    return xp.where(risk._diagnostics.error < np.inf, risk._diagnostics.error * _error_scale(risk), np.inf)
 
 
-def size_of(risk: Risk) -> Array:
+def _error_scale(risk: Risk) -> Array:
     """What relative errors refer to: the risk's recorded scale, or ``|value|``, or ``1 − value`` for a score."""
     if risk._diagnostics.scale is not None:
         return risk._diagnostics.scale

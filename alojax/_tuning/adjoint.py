@@ -73,7 +73,7 @@ class _Adjoints(NamedTuple):
 
 
 def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, tilt: Array) -> Gradient | None:
-    """None if the fit is too near an interpolation. ``tilt`` is as for `Objective.at`."""
+    """ALO's risk and gradient, or None if the fit is too near an interpolation. ``tilt`` is as for `Objective.at`."""
     scorer = estimator.scorer()
     if not local.factor.is_explicit:
         return None
@@ -89,7 +89,7 @@ def alo_gradient(estimator: Template, prepared: Prepared, local: LocalModel, til
 
 
 def fit_gradient(estimator: Template, prepared: Prepared, local: LocalModel, slopes: Array) -> list[np.ndarray] | None:
-    """The gradient of ``slopes·z`` in each leaf that varies. None as for `alo_gradient`."""
+    """The gradient of ``slopes·z`` in each leaf that varies, or None if the Hessian is not factored."""
     if not local.factor.is_explicit:
         return None
     zeros = np.zeros_like(slopes)
@@ -122,7 +122,7 @@ def _by_leaf(
 
 
 def risk_of_predictions(scorer: Scorer, z: Array) -> Array:
-    """For a metric that JAX can trace, even if it is a user's pooled one."""
+    """The risk of ``z``. Unlike `Scorer.score` it calls a user's pooled metric, which JAX must be able to trace."""
     metric = scorer.metric or scorer.default
     assert metric is not None
     return score(metric, scorer.y, z, scorer.tested)[0]
@@ -143,7 +143,10 @@ def _pooled_risk_and_slopes(scorer: Scorer, z: Array) -> tuple[Array, Array]:
 
 
 def _slack(local: LocalModel, fraction: Array) -> Array:
-    """Where it is small, from ``q·slack``: the curvature along ``Gx`` of the penalty and of the rows that remain."""
+    """Each row's slack.
+
+    A small one comes from ``q·slack``, the curvature along ``Gx`` of the penalty and the other rows.
+    """
     problem, q = local.problem, local.row_variances()
     slack = 1 - fraction * local.d * q
     small = np.flatnonzero(slack < _SMALL_SLACK)
@@ -201,6 +204,7 @@ def third_derivative(loss: Loss, y: Array, z: Array) -> Array:
 
 
 def _by_loss(local: LocalModel, adjoints: _Adjoints) -> Loss:
+    """The gradient in the loss's leaves, ``Σ (c − Xv)·∂g + b·∂d``, as a loss that holds it in their place."""
     problem = local.problem
     by_g, by_d = problem.weights * (adjoints.c - local.move(adjoints.v)), problem.weights * adjoints.b
     total: Any = None
@@ -262,7 +266,7 @@ def by_penalty(penalty: Penalty, diagonal: Array, matrix: Array | None, columns:
 
 
 def _by_kernel_matrix(prepared: Prepared, local: LocalModel, adjoints: _Adjoints, features: KernelFeatures) -> Array:
-    """A change of the kernel matrix is a change ``−λ·mixing·dK·mixingᵀ`` of the penalty on the same features."""
+    """The derivative in the kernel matrix K. A change dK acts as a change ``−λ·mixing·dK·mixingᵀ`` of ``P``."""
     mixing, strength = features.mixing, local.problem.strength
     if mixing.any(axis=1).all():
         by_matrix = _by_penalty_matrix(prepared, local, adjoints)[: len(mixing), : len(mixing)]

@@ -1,4 +1,7 @@
-"""Gradient descent on the risk from the host, so that each fit starts from the last and a failed step is shortened."""
+"""Gradient descent on the risk.
+
+Python runs the loop, so each fit starts from the last and a failed step is shortened.
+"""
 
 import math
 
@@ -11,9 +14,9 @@ from .space import REACH, Space
 
 _LONGEST_STEP, _SHORTEST_STEP = 1.5, 1e-3
 _GAIN = 1e-5
-"""Times the root of the number of hyperparameters: the relative gain over a few steps below which a search is over."""
+"""A search ends if a few steps lower the cost by less than this share, times √(number of hyperparameters)."""
 _SURE_GAIN = 1e-4
-"""A relative gain, from one step down the slope, that shows a search not to be over."""
+"""A search with the user's optimizer goes on if one plain gradient step would lower the cost by this share."""
 _STAGES, _FIRST_SHRINKAGE, _RELAXATION = 12, 0.6, 3.0
 """The shrinkage starts at this share of the steepest slope, and each stage divides it by `_RELAXATION`."""
 _STAGE_GAIN, _STAGE_STEP = 0.05, 0.03
@@ -26,7 +29,10 @@ _SMOOTHING = 0.3
 def descend(
     space: Space, start: np.ndarray, optimizer: Optimizer | None, steps: int
 ) -> Asking[tuple[list[Trial], bool]]:
-    """The trials, and whether they stopped gaining. With no optimizer, L-BFGS takes only descent steps."""
+    """Minimize the cost from a start. Returns all trials, and whether it stopped falling within the ``steps``.
+
+    With no optimizer it uses L-BFGS, and takes only steps that lower the cost.
+    """
     strict, window = optimizer is None, 3 if optimizer is None else 25
     run, method = Descent(space, (yield SlopeRequest(start))), optimizer or Lbfgs()
     if not run.has_slope:
@@ -104,7 +110,10 @@ class Descent:
         return True
 
     def retreat(self, bound: float) -> Asking[bool]:
-        """Move back the coordinates that overshot. On a logarithmic scale their slope is too small to do that."""
+        """Move back the coordinates that went far and whose slope points back. Returns whether that beat ``bound``.
+
+        On a logarithmic scale their slope is too small for a gradient step to do that.
+        """
         back = self._start - self.here.trial.position
         back = back * ((back * self.here.slope < 0) & (abs(back) > _LONGEST_STEP))
         if not back.any():
@@ -112,7 +121,7 @@ class Descent:
         return (yield from self._move(0.75 * back, bound)) or (yield from self._move(0.5 * back, bound))
 
     def can_descend(self, bound: float) -> Asking[bool]:
-        """Whether a plain step down the slope, long or short, would end below ``bound``. It is not taken."""
+        """Whether a plain gradient step, long or short, would end below ``bound``. The step is not taken."""
         trial, slope, solution, _ = self.here
         heading = -slope / (abs(slope).max() or 1)
         for length in (1, 0.1):
@@ -121,7 +130,7 @@ class Descent:
         return False
 
     def _minimize(self, steps: int) -> Asking[bool]:
-        """Roughly, by L-BFGS. Returns whether this many steps were enough."""
+        """Minimize roughly, by L-BFGS. Returns whether this many steps were enough."""
         costs, fresh = [self.here.trial.cost], False
         for _ in range(steps):
             slope, step = self.here.slope, self._method.step(self.here)
@@ -137,6 +146,7 @@ class Descent:
         return False
 
     def _move(self, step: np.ndarray, bound: float) -> Asking[bool]:
+        """Try a step, clipped to the `REACH` of the start. Take it, and return True, if its cost is below ``bound``."""
         position = np.clip(self.here.trial.position + step, self._start - REACH, self._start + REACH)
         there = yield SlopeRequest(position, self.here.solution, self._absent)
         self.trials.append(there.trial)
@@ -145,6 +155,7 @@ class Descent:
         return there is self.here
 
     def _shrunk(self, found: TrialWithSlope, shrinkage: float) -> TrialWithSlope:
+        """The trial with the term ``shrinkage · distance`` added to its cost and its slope."""
         distance, slope = _distance(found.trial.position - self._start, self._levels)
         trial = found.trial._replace(cost=found.trial.cost + shrinkage * distance)
         return found._replace(trial=trial, slope=found.slope + shrinkage * slope)

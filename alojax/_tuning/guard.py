@@ -28,7 +28,7 @@ ROWS_EACH = 20
 """With so many rows for each hyperparameter, a search overfits too little to need the guard."""
 _FOLDS, _PATIENCE = 5, 2
 _START_MARGIN, _MARGIN = 1.0, 0.5
-"""In standard errors of the difference. The start, or else the earliest stage, is chosen if it is so near the best."""
+"""The start, or else the earliest stage, is chosen if its cost is within so many standard errors of the best."""
 
 Stages = Callable[[], Asking[np.ndarray | None]]
 """A fold's search. Each call takes it a stage further, and returns its predictions of all rows, or None at its end."""
@@ -42,7 +42,10 @@ class Stop(NamedTuple):
     at_stage: float = math.nan
 
     def true_cost(self, start: float, size: float) -> float:
-        """From the start's cost, which is ``size`` above the least that the metric allows."""
+        """The estimate ``R₀·F / F₀`` of the true cost.
+
+        The start's cost is ``size`` above the least that the metric allows.
+        """
         least = start - size
         if not self.at_start > least:
             return start + self.at_stage - self.at_start
@@ -50,7 +53,7 @@ class Stop(NamedTuple):
 
 
 def can_overfit(hyperparameters: int, scorer: Scorer) -> bool:
-    """Whether the rows that a risk tests are too few for so many."""
+    """Whether a risk tests too few rows for so many hyperparameters."""
     return bool(np.sum((scorer.tested > 0) / scorer.fraction) < ROWS_EACH * hyperparameters)
 
 
@@ -61,7 +64,10 @@ def choose_stage(
     start: np.ndarray,
     without: Callable[[np.ndarray], Stages],
 ) -> Asking[Stop]:
-    """The searches ``without`` each fold advance together, until `_PATIENCE` stages in a row have gained nothing."""
+    """The stage to stop at. ``without(rows)`` gives the search that leaves those rows out.
+
+    The searches of all folds advance together, until `_PATIENCE` stages in a row have gained nothing.
+    """
     z: Array = np.full_like(objective.no_tilt(), np.nan)
     searches = []
     for own, absent in _folds(objective, estimator, scorer):
@@ -120,6 +126,6 @@ def _folds(objective: Objective, estimator: Estimator, scorer: Scorer) -> list[t
 
 
 def _merged(sets: Sets, tested: Array) -> list[tuple[Array, Any]]:
-    """Likewise, from runs of consecutive sets."""
+    """The result of `_folds` from given sets, of which consecutive ones are merged into at most five folds."""
     runs = np.array_split(np.arange(sets.count), min(_FOLDS, sets.count))
     return [(tested & np.isin(sets.labels, run), np.asarray(sets.absent(run).any(axis=0))) for run in runs]

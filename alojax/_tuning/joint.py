@@ -1,4 +1,4 @@
-"""Tune any leaves of one problem together: answer the requests of its `JointSearch`, and give the result."""
+"""`tune` with ``over``, for one problem: evaluate what its `JointSearch` requests, and build the result."""
 
 import functools
 import math
@@ -29,8 +29,7 @@ from .objective import Objective, Trial, as_objective
 from .one_se import Rule
 from .requests import CheckedTrial, CheckRequest, FitRequest, Request, SlopeRequest, StrengthRequest, run_alone
 from .review import EstimatorReview
-from .space import Space, as_space
-from .starts import suggestions
+from .space import Space, as_space, suggestions
 from .strength import tune_strength
 from .tuned import Tuned
 
@@ -47,6 +46,7 @@ def tune_jointly(
     rule: Rule,
     may_stop_early: bool = True,
 ) -> Tuned:
+    """Tune the leaves that ``over`` picks. Unless it ``may_stop_early``, it goes to the least risk on any rows."""
     if is_transforming():
         raise ValueError("tune adapts as it goes, so it cannot run under jit, vmap or grad. Use alo there.")
     data = estimator.checked(model, X, y).data
@@ -82,12 +82,8 @@ class _Evaluator:
     """Answers requests for one problem of any kind. ``arguments`` are its X and y."""
 
     def __init__(self, objective: Objective, estimator: Estimator, arguments: tuple[MatrixLike, ArrayLike]) -> None:
-        self._objective, self._space, self._estimator, self._arguments = (
-            objective,
-            objective.space,
-            estimator,
-            arguments,
-        )
+        self._objective, self._space = objective, objective.space
+        self._estimator, self._arguments = estimator, arguments
 
     def answer(self, request: Request) -> object:
         objective, estimator = self._objective, self._estimator
@@ -107,7 +103,7 @@ class _Evaluator:
 
     @functools.cached_property
     def _for_folds(self) -> Objective:
-        """What the guard's folds descend on. ALO stands in for random folds if its gradient costs only one fit."""
+        """The objective for the descents within the guard's folds. ALO replaces random folds if it has the adjoint."""
         objective = self._objective
         if objective.folds is None or not objective.folds.complete or self._estimator.has_given_folds:
             return objective
@@ -130,7 +126,7 @@ class _Evaluator:
         return self._as_trial(position, review.risk(Detail.NONE))._replace(repaired=repaired, risk=review.risk)
 
     def _review(self, estimator: Estimator, position: np.ndarray) -> tuple[EstimatorReview, bool]:
-        """Also whether ALO had to be repaired."""
+        """The checked review of a position, and whether ALO had to be repaired."""
         review = EstimatorReview(estimator, (self._space.model(position), *self._arguments))
         if estimator.tolerance is None:
             return review, False
@@ -152,7 +148,7 @@ def _risk_of(log: SearchLog, detail: Detail) -> Risk:
 
 
 def _host_scorer(estimator: Estimator, inputs: Inputs, risk: Risk) -> Scorer:
-    """One in NumPy's arrays, for the rows that a risk tested and the observations that they make."""
+    """A scorer in NumPy, of the rows that a risk tested, with its groups and time blocks."""
     y, tested = (np.asarray(whole(array), np.float64) for array in (risk._y, risk._tested))
     metric, loss = to_numpy((inputs.metric, loss_of(inputs.model)))
     groups = as_groups(estimator.groups, len(y))

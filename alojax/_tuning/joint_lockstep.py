@@ -35,8 +35,7 @@ from .newton_chunk import NewtonChunk, Variants
 from .objective import Objective, Trial, TrialWithSlope, as_objective
 from .problems import CommonData, Problems
 from .requests import Asking, CheckedTrial, CheckRequest, FitRequest, StrengthRequest, run_in_lockstep
-from .space import Space
-from .starts import suggestions
+from .space import Space, suggestions
 
 _WEIGHTS = (".strength", ".factors", ".l1_ratio")
 

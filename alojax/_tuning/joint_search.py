@@ -27,8 +27,7 @@ from .one_se import Rule
 from .optimism import search_optimism
 from .optimizers import FromOptax
 from .requests import Asking, FitRequest, SlopeRequest
-from .space import REACH, Space
-from .starts import with_short_lengths
+from .space import REACH, Space, with_short_lengths
 
 STEPS = 200
 """The default of ``tune(steps=)``."""

@@ -1,4 +1,4 @@
-"""What a `JointSearch` has tried, the best of what it has checked, and the search by values alone."""
+"""`SearchLog`: the trials of a `JointSearch`, the best of those that are checked, and the search without gradients."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ class SearchLog:
     chosen
         The best trial that has been checked.
     interior
-        Where the next descent begins. Usually it is that of the ``chosen`` trial.
+        The position at which the next descent begins. Usually it is the ``interior`` of the ``chosen`` trial.
     """
 
     chosen: CheckedTrial
@@ -34,7 +34,7 @@ class SearchLog:
         return self.chosen.trial
 
     def search_axes(self, directions: np.ndarray | None = None) -> Asking[None]:
-        """Search by values alone, for a risk that jumps or has no slope. By default, along each coordinate.
+        """A pattern search, for a risk that jumps or has no slope. The ``directions`` are by default the coordinates.
 
         It goes both ways along each direction while the risk falls, in ever shorter strides.
         """
@@ -56,7 +56,7 @@ class SearchLog:
                         break
 
     def profile(self, position: np.ndarray) -> Asking[CheckedTrial]:
-        """Check a position, at its best overall strength if that may change."""
+        """Check and record a position, with the overall strength tuned anew if the search may change that."""
         kind = StrengthRequest if self._space.scaling().any() else CheckRequest
         self._record(found := (yield kind(position, absent=self._absent)))
         return found
@@ -68,7 +68,10 @@ class SearchLog:
         self.trials.append(self.best)
 
     def confirm(self, trials: list[Trial], end: np.ndarray | None = None) -> Asking[None]:
-        """Check the best of a descent, or its ``end``. If ALO's error is large there, check earlier trials too."""
+        """Record the trials of a descent, and check its best by refits, or its ``end`` if that is given.
+
+        If ALO needed a repair there, earlier trials are checked too, halving the way back while the checked cost falls.
+        """
         self.trials += trials[np.array_equal(trials[0].position, self.best.position) :]
         trials = trials if end is None else [trial for trial in trials if trial.position is end]
         lows = np.minimum.accumulate([trial.cost for trial in trials])
@@ -81,7 +84,7 @@ class SearchLog:
             records, last = records[: len(records) // 2], found.trial.cost
 
     def history(self, sign: float) -> dict[str, np.ndarray]:
-        """As in `Tuned`, for a metric of this orientation."""
+        """The table `Tuned.history`. ``sign`` is −1 if the metric is one to maximize, and otherwise 1."""
         positions, costs, df, refitted = map(np.array, zip(*self.trials, strict=True))
         risks = np.where(costs < np.inf, sign * costs, np.nan)
         return {

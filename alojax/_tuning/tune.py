@@ -122,7 +122,7 @@ def search(
     *,
     rule: Rule = "min",
 ) -> Tuned:
-    """`tune` for a bound estimator."""
+    """`tune` for an `Estimator`: it picks the search for one strength, for each target's factors, or for any leaves."""
     require_rule(rule)
     if not isinstance(steps, numbers.Integral) or steps < 1:
         raise ValueError(f"steps is {steps!r}, and must be a whole number of at least 1.")
@@ -137,7 +137,10 @@ def search(
 def _by_target(
     model: Model, X: MatrixLike, y: ArrayLike, estimator: Estimator, over: Over, detail: Detail, rule: Rule
 ) -> Tuned:
-    """Each target's factors affect only its own risk, so `tune_each` finds them."""
+    """Tune a model with a column of factors per target.
+
+    Each column affects only its own target, so `tune_each` does it.
+    """
     first = of_target(model, 0)
     names, penalty = as_space(first, over, np.shape(X)[1]).names, model.penalty
     if names == ("penalty.strength",):
