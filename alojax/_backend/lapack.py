@@ -35,7 +35,7 @@ _TINY = 16
 
 
 def cholesky(matrix: Array) -> Array:
-    """The lower factor, from the lower triangle. The matrix may have a leading axis."""
+    """The lower Cholesky factor of a matrix or a stack of them. Only the lower triangle is read."""
     if not on_host():
         return lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False)
     if matrix.ndim == 3:
@@ -90,7 +90,7 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """The thin decomposition."""
+    """The thin singular value decomposition."""
     if not on_host():
         left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
         return left, values, right

@@ -24,7 +24,7 @@ def as_floats(value: object) -> np.ndarray:
 
 
 def by_precision(double: float, single: float) -> float:
-    """The tolerance for the working precision."""
+    """``double`` if the working precision is float64, and otherwise ``single``."""
     return double if jax.enable_x64.value else single
 
 

@@ -61,7 +61,7 @@ def names_in(**settings: object) -> tuple[Names, ...]:
 
 
 def values_in(setting: Any) -> Any:
-    """A setting without its labels, and dense."""
+    """The values of a setting, without labels and with a sparse matrix made dense."""
     if hasattr(setting, "toarray"):
         return setting.toarray()
     if isinstance(setting, Mapping):

@@ -73,7 +73,7 @@ def derivative_faults(term: Term, v: Array, t: Array, scale: Array) -> Array:
 def _supplied(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, ...]) -> dict[str, tuple[Term, Array]]:
     """By role, each function whose prox is the user's, and a point around which to test it."""
     found: dict[str, tuple[Term, Array]] = {}
-    if loss.supplied_prox:
+    if loss.kinked and not loss.piecewise_linear:
         labels = y[np.linspace(0, len(y) - 1, _LABELS).astype(int)]
         found["loss"] = _SummedLoss(loss, labels), loss.location(labels)
     for part in () if penalty is None else penalty.summands:
@@ -84,6 +84,8 @@ def _supplied(loss: Loss, penalty: Penalty | None, y: Array, shape: tuple[int, .
 
 @compiled
 def _faults(term: Term, centre: Array) -> Array:
+    """A flag for each of the `_FAULTS`: whether it occurs at any test point around ``centre``."""
+
     def at(probe: tuple[Array, Array]) -> Array:
         v, t = centre + probe[0], probe[1]
         b = term.prox(v, t)

@@ -169,6 +169,7 @@ def _precedes(train: np.ndarray, test: np.ndarray) -> bool:
 
 
 def _by_pairs(pairs: Sequence[Sequence[ArrayLike]], rows: int) -> Split:
+    """Folds from pairs (training rows, test rows), as a scikit-learn splitter gives them."""
     labels, skipped, in_time_order = np.full(rows, -1), {}, True
     for fold, pair in enumerate(pairs):
         train, test = np.zeros((2, rows), bool)
@@ -198,6 +199,7 @@ def _by_pairs(pairs: Sequence[Sequence[ArrayLike]], rows: int) -> Split:
 
 
 def _by_count(folds: object, y: Array, weights: Array, groups: Split | None, key: Key, classes: bool) -> Split:
+    """That many random folds, which keep groups whole or, without groups, are stratified."""
     most, what = (len(y), "rows") if groups is None else (groups.sets.count, "groups")
     given = concrete("folds", folds)
     if given.dtype.kind not in "iu" or not 2 <= given <= most:

@@ -139,6 +139,7 @@ class RootFactor(Factor):
 
     root: Array
     float32: bool = static(default=False)
+    is_explicit = True
 
     def whiten(self, vectors: Array) -> Array:
         if vectors.shape == self.root.shape[1:]:
@@ -166,10 +167,6 @@ class RootFactor(Factor):
 
     def row_variances(self, design: Design) -> Array:
         return self._in_precision(design).row_norms(self._rough_root()).astype(self.root.dtype)
-
-    @property
-    def is_explicit(self) -> bool:
-        return True
 
     @property
     def is_rough(self) -> bool:

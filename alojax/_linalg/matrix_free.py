@@ -160,6 +160,7 @@ class Probes:
         self._random = np.random.default_rng(factor.probing.seed)
 
     def extend(self, total: int) -> None:
+        """Draw probes until there are ``total``."""
         factor, hessian = self._factor, self._factor.hessian
         design, d, l2 = hessian.design, hessian.d, hessian.l2
         active = np.ones(design.size, bool) if factor.active is None else factor.active

@@ -274,7 +274,7 @@ def split(link: Link, predictions: Array) -> tuple[Array, Array | None]:
 
 
 def converted(z: Array, source: Link, target: Link) -> Array:
-    """Predictions on the ``source`` scale, on the ``target`` scale. Raises if nothing leads from one to the other."""
+    """Convert predictions from the ``source`` scale to the ``target`` scale. Raises if that is not possible."""
     if isinstance(source, Shared) and not (isinstance(target, Shared) and target.takes_as_is(source)):
         z, source = (source.ranking if isinstance(target, Ranking) else source.given)(*source.split(z))
     if isinstance(source, Inferred) and source.scale is not None:

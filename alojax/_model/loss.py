@@ -71,11 +71,6 @@ class Loss(PlainMethods, Stored):
         return False
 
     @property
-    def supplied_prox(self) -> bool:
-        """Whether its prox is the user's, and so has to be checked."""
-        return False
-
-    @property
     def outputs(self) -> int | None:
         """The length of ``z``, or None if it is a scalar."""
         return None

@@ -167,6 +167,8 @@ def _is_elementwise(fn: JaxFunction, y: np.ndarray, z: np.ndarray) -> bool:
 
 @compiled
 def _differs_on_vectors(fn: JaxFunction, y: Array, z: Array) -> Boolean:
+    """Whether ``fn`` of whole vectors differs from its mean over single rows, for any kind of test values."""
+
     def of_row(y: Array, z: Array) -> Array:
         return call_on_row(fn, "metric", y, z)
 

@@ -56,7 +56,7 @@ def least_norm(
 
 
 def may_have_ties(problem: Problem, theta: Array, multipliers: Multipliers | None) -> Array:
-    """False if this is the only solution, as far as the penalty declares where it is linear."""
+    """False if ``theta`` is the only solution, given where the penalty declares itself to be linear."""
     return _has_null_space(problem, theta, _movable(problem, theta, multipliers))
 
 

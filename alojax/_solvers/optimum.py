@@ -1,4 +1,4 @@
-"""From a problem to its optimum, as a differentiable function of it.
+"""From a problem to its optimum, as a differentiable function of the problem.
 
 Solvers only find a point. Around it every problem is a smooth one in few coordinates: the active columns under an ℓ1
 penalty, the row space of wide data, a tight Moreau envelope of its kinks, or the problem itself. The optimality test,
@@ -41,13 +41,13 @@ from .solution_set import touches_linear_part
 
 R = TypeVar("R")
 Read = Callable[[LocalModel], R] | None
-"""What to compute from the local model. In JAX its size is padded and varies, so the result must not depend on it."""
+"""A function to evaluate on the local model. In JAX that model is padded, so the result must not depend on its size."""
 _WORTH_TWO_SIZES = 1e9
-"""In operations per Hessian. Below this, reading at a second padded size saves far less than it takes to compile."""
+"""For a Hessian of fewer operations, a second padded size would save far less time than it takes to compile."""
 
 
 class Start(NamedTuple):
-    """Where a solver begins. Unless ``cold``, that is a nearby solution, with its factor if it is smooth."""
+    """A solver's starting point. Unless ``cold`` it is a nearby problem's solution, with its factor or multipliers."""
 
     theta: Array
     cold: Array
@@ -56,7 +56,7 @@ class Start(NamedTuple):
 
 
 class Solution(NamedTuple, Generic[R]):
-    """The optimum in the problem's own coordinates, and what was read off its local model."""
+    """The optimum in the problem's coordinates, its status, and the ``reading``, which is the result of a `Read`."""
 
     theta: Array
     status: Array
@@ -65,7 +65,7 @@ class Solution(NamedTuple, Generic[R]):
     multipliers: Multipliers | None = None
 
     def as_start(self) -> Start:
-        """For a nearby problem."""
+        """This solution as a warm start for a nearby problem."""
         return Start(self.theta, xp.array(False), self.factor, self.multipliers)
 
 
@@ -108,6 +108,7 @@ def solve_from(
 
 
 def _find_from(problem: Problem, theta: Array, options: Options) -> Solution[None]:
+    """Run the solver from ``theta``, and again from a cold start if that fails."""
     scratch, objective = from_scratch(problem), problem.objective(theta)
     usable = xp.isfinite(objective) & ~may_have_hidden_ties(problem)
     cold = objective > problem.objective(scratch.theta)
@@ -123,7 +124,7 @@ def _find_from(problem: Problem, theta: Array, options: Options) -> Solution[Non
 
 
 def _find(problem: Problem, start: Start | None, options: Options) -> Solution[None]:
-    """By the solver for the problem's form. The status says only whether it converged."""
+    """Run the solver for the problem's form. The status says only whether it converged."""
     factor = multipliers = None
     if problem.nonconvex:
         return _by_continuation(problem, options)
@@ -145,7 +146,7 @@ def _find(problem: Problem, start: Start | None, options: Options) -> Solution[N
     found = Solution(theta, flag(~converged, Status.NOT_CONVERGED), None, factor, multipliers)
     if problem.nonsmooth:
         return with_ties_broken(problem, found)
-    return _where_flat(problem, found, options) if allows_flat(problem, options) else found
+    return _least_norm_if_flat(problem, found, options) if allows_flat(problem, options) else found
 
 
 def _by_continuation(problem: Problem, options: Options) -> Solution[None]:
@@ -165,7 +166,7 @@ def _near(problem: Problem, theta: Array) -> Problem:
 
 
 def _without_hessian(problem: HessianFree, read: Read[Any], start: Start) -> Solution[Any]:
-    """The solver's last step is the test of optimality. The principal axes are taken from the start, if it has any."""
+    """Solve by Hessian–vector products. The last step is the optimality test. A start's principal axes are reused."""
     constant = stop_gradient(problem)
     held = (
         start.factor.problem.weighted(constant.weighting)
@@ -188,29 +189,29 @@ def _without_hessian(problem: HessianFree, read: Read[Any], start: Start) -> Sol
 
 
 def with_ties_broken(problem: Problem, found: Solution[None]) -> Solution[None]:
-    """From any solution of a nonsmooth problem to that of least norm. For a lasso, `break_l1_ties` does this later."""
+    """Replace a solution of a nonsmooth problem by that of least norm. For a lasso, see `break_l1_ties`."""
     theta, multipliers = least_norm(problem, found.theta, found.multipliers, found.status == Status.OK)
     return found._replace(theta=theta, multipliers=multipliers)
 
 
-def _where_flat(problem: Problem, found: Solution[None], options: Options) -> Solution[None]:
+def _least_norm_if_flat(problem: Problem, found: Solution[None], options: Options) -> Solution[None]:
     """The solution of least norm under a partly linear loss. Its Hessian may be singular, so test the gradient."""
     if on_host() and found.status == Status.OK and found.factor is not None and found.factor.is_explicit:
         regular = found.factor.definite and not found.factor.is_singular()
         if regular and not touches_linear_part(problem, problem.predict(found.theta)):
             return found
-    arrived, failed = is_stationary(problem, found.theta), found.status != Status.OK
-    arrived &= ~if_needed(failed, lambda: failed & is_l1_negligible(problem, found.theta), lambda: failed)
-    theta, factor = least_norm(problem, found.theta, None, arrived)[0], found.factor
-    if on_host() and arrived and factor is not None and not is_stationary(problem, theta):
-        # A step along a flat direction went so far that it lost digits, which a second solve from here restores.
+    stationary, failed = is_stationary(problem, found.theta), found.status != Status.OK
+    stationary &= ~if_needed(failed, lambda: failed & is_l1_negligible(problem, found.theta), lambda: failed)
+    theta, factor = least_norm(problem, found.theta, None, stationary)[0], found.factor
+    if on_host() and stationary and factor is not None and not is_stationary(problem, theta):
+        # A long step along a flat direction has lost digits. Solving again from here restores them.
         (again, _, _), _, _ = solve_smooth(problem, theta, None, np.array(False), options)
         theta = least_norm(problem, again, None, is_stationary(problem, again))[0]
     if factor is not None:
-        stale = anywhere(theta != found.theta) | (arrived & failed)
+        stale = anywhere(theta != found.theta) | (stationary & failed)
         d = problem.terms(problem.predict(theta)).d
         factor = cond(stale, lambda: factorize(problem, theta, d, options), lambda: factor)
-    return Solution(theta, flag(arrived, Status.OK, found.status), None, factor)
+    return Solution(theta, flag(stationary, Status.OK, found.status), None, factor)
 
 
 def _project_out_null_space(problem: Problem, theta: Array, d: Array, factor: Factor) -> Array:
@@ -229,13 +230,13 @@ def examine(problem: Problem, found: Solution[Any], read: Read[Any], options: Op
         return _on_structure(resolved(problem, least_strength(problem)), theta, multipliers, converged, read, options)
     if isinstance(problem.form, L1 | LeastL1):
         return _on_support(problem, theta, converged, read, options)
-    return _certified(problem, theta, converged, read, options, factor)
+    return _tested_and_read(problem, theta, converged, read, options, factor)
 
 
 def revisit(
     problem: Problem, solution: Solution[Any], read: Callable[[LocalModel], R], options: Options = GENERAL
 ) -> R:
-    """Read something more off a solution that has been tested."""
+    """Evaluate ``read`` on the local model of a solution that has already been tested."""
     if solution.factor is not None:
         return read(local_model(problem, solution.theta, solution.factor))
     return examine(problem, solution, read, options).reading
@@ -251,6 +252,7 @@ def lifted(problem: Problem, space: RowSpace, found: Solution[R], differentiable
 
 
 def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any], options: Options) -> Solution[Any]:
+    """Test an ℓ1 solution as that of a smooth problem on its support, or on that support's row space if it is wide."""
     if isinstance(problem.form, LeastL1):
         # A negligible but positive strength, so that `support_of` can tell penalized coordinates from free ones.
         problem = problem.replace(form=problem.form.rest, strength=xp.asarray(1e4 * np.finfo(theta.dtype).tiny))
@@ -268,14 +270,16 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any
             intercept=False,
         )
         behind, restrict = Support(problem, theta, xp.arange(len(theta))[index]), lambda rows: rows[:, index] * used
-        found = _certified(smooth, theta[index], converged, read, options, None, behind, restrict)
+        found = _tested_and_read(smooth, theta[index], converged, read, options, None, behind, restrict)
         whole = overwrite(xp.zeros_like(theta), index, xp.where(used, found.theta, 0))
         return Solution(whole, flag(count > size, Status.SINGULAR, found.status), found.reading)
 
     def spanned() -> Solution[Any]:
         smooth = problem.replace(form=Diagonal(form.rest.l2, slope, form.rest.free))
         space, behind = row_space(smooth, support), Support(problem, theta, None)
-        found = _certified(space.narrow, space.project(theta), converged, read, options, None, behind, space.restrict)
+        found = _tested_and_read(
+            space.narrow, space.project(theta), converged, read, options, None, behind, space.restrict
+        )
         return lifted(smooth, space, found)
 
     sizes = support_sizes(problem, options)
@@ -287,18 +291,20 @@ def _on_support(problem: Problem, theta: Array, converged: Array, read: Read[Any
 def _on_structure(
     problem: Problem, theta: Array, multipliers: Multipliers, converged: Array, read: Read[Any], options: Options
 ) -> Solution[Any]:
+    """Test a solution of a nonsmooth problem as that of its `tightened` problem, on a working set."""
+
     def within(size: int) -> Solution[Any]:
         columns = working_set(problem, theta, multipliers, size)
         near = columns.take(theta)
         smooth = tightened(columns.problem, near, multipliers)
-        found = _certified(smooth, near, converged, read, options, restrict=columns.restrict)
+        found = _tested_and_read(smooth, near, converged, read, options, restrict=columns.restrict)
         exact = opaque(with_exact_structure, smooth, found.theta) + (found.theta - stop_gradient(found.theta))
         return Solution(columns.put(exact), found.status, found.reading, None, multipliers)
 
     return at_size(columns_needed(problem, theta, room=1 / 8), working_sizes(problem), within)
 
 
-def _certified(
+def _tested_and_read(
     problem: Problem,
     theta: Array,
     converged: Array,
@@ -308,6 +314,7 @@ def _certified(
     support: Support | None = None,
     restrict: Restrict = unrestricted,
 ) -> Solution[Any]:
+    """Test a smooth problem's solution, attach its implicit derivative, and ``read`` its local model."""
     theta, factor, status, ignored = opaque(_test_optimality, problem, theta, converged, factor, options)
     problem = problem.replace(ignored=ignored)
     theta = implicit(functools.partial(_gradient, problem), theta, factor.solve)
@@ -323,7 +330,7 @@ def _gradient(problem: Problem, theta: Array) -> Array:
 def _test_optimality(
     problem: Problem, theta: Array, converged: Array, factor: Factor | None, options: Options
 ) -> tuple[Array, Factor, Array, Array]:
-    """A Newton step must be small. Returns the point after it, the factor, the status and the rows to ignore."""
+    """Take a Newton step, which must be small. Returns the new point, the factor, the status and rows to ignore."""
     z = problem.predict(theta)
     values, g, d = problem.terms(z)
     factor, converged = factorize(problem, theta, d, options) if factor is None else factor, converged & is_settled(d)
@@ -333,7 +340,8 @@ def _test_optimality(
         factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
     else:
         step = factor.solve(gradient := gradient_at(problem, theta, g))
-        step = xp.where(converged, step, 0) if problem.loss.shared_count else step  # which a diagnosis could not read
+        # Keep a failed point for the diagnosis.
+        step = xp.where(converged, step, 0) if problem.loss.shared_count else step
         theta, size = theta - step, relative_size(problem, z, g, d, problem.shift(step))
         inaccurate = factor.error > allowed_error(factor, fast=False)
         status = flag(~(converged & (size < tolerance())), Status.NOT_CONVERGED)
@@ -344,10 +352,10 @@ def _test_optimality(
             factor = factor.replace(error=xp.where(factor.definite, factor.error, np.inf))
         status = flag((converged & ~determined) | inaccurate, Status.SINGULAR, status)
         if not problem.quadratic:
-            # A fit that runs off to infinity ends up ill-conditioned too, but that is not the cause.
+            # A diverging fit is ill-conditioned too, but divergence is the cause to report.
             status = flag(~converged, Status.NOT_CONVERGED, status)
     if problem.loss.shared_count:
-        factor = factor.replace(definite=factor.definite & converged)  # spares ALO's check its refits
+        factor = factor.replace(definite=factor.definite & converged)  # so that ALO's check skips its refits
     status = flag(~xp.isfinite(size + total(values)), Status.NOT_FINITE, status)
     ignored = problem.ignored
     if not on_host() and problem.loss.tie_rule is None:
@@ -356,6 +364,6 @@ def _test_optimality(
 
 
 def _overflowing(problem: Problem, joined: Array) -> Array:
-    """The ignored rows whose loss is not finite. Only they stay masked, so other weights of 0 have derivatives."""
+    """The ignored rows whose loss is not finite. The rest are unmasked, so that their weights have derivatives."""
     outputs = joined.shape[1] if joined.ndim == 2 else None
     return problem.ignored & ~xp.isfinite(problem.loss.terms(problem.y, joined, outputs, False).values)

@@ -59,8 +59,8 @@ def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options)
     if fewer.intercept and not options.fast:
         design, centre = fewer.design.recentred(fewer.weights)
         fewer = fewer.replace(design=design)
-    level = theta[:, -1] + theta[:, :-1] @ centre
-    # If the remaining rows did not determine a free coefficient, its start would leak the held-out rows.
+    level = theta[:, -1] + theta[:, :-1] @ centre  # the intercept for the recentred design
+    # Restart unpenalized coefficients at 0: the start of one that these rows do not determine would leak held-out rows.
     if isinstance(fewer.form, WeaklyConvex):
         if fewer.form.start is not None:  # otherwise it follows its own path from the null model
             moved = put(theta, (slice(None), -1), level) if fewer.intercept else theta

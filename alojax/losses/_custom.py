@@ -113,10 +113,6 @@ class Custom(Loss):
         return self.prox is not None
 
     @property
-    def supplied_prox(self) -> bool:
-        return self.kinked
-
-    @property
     def link(self) -> Link:
         link = self._link_without_mean() if self.mean is None else Supplied(self.mean)
         return link if self.shared is None else OwnShared(self.shared_count, link, isinstance(self.mean, OfWholeRow))

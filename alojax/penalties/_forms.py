@@ -1,12 +1,12 @@
-"""The few forms that a penalty's ``R`` takes. Solvers look at the form, never at the class that the user wrote.
+"""The mathematical forms of a penalty's ``R``. Solvers dispatch on the form, never on the penalty's class.
 
-A form is a function of all the coordinates ``theta``, which are the coefficients followed by the intercept, and so on
-for each output. A smooth one also takes a batch of them.
+A form is a function of the coordinates ``theta``: the coefficients and then the intercept, for each output in turn. A
+smooth form also accepts a batch of them.
 """
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,15 +24,10 @@ WORKING_COLUMNS = 4096
 class Form(Tree, abc.ABC):
     """A penalty at strength 1. Its derivatives are those of its smooth part."""
 
-    @property
-    def quadratic(self) -> bool:
-        """Whether the smooth part has a constant Hessian."""
-        return True
-
-    @property
-    def stiff(self) -> bool:
-        """Whether its Hessian dwarfs the loss's in some directions, so that its rounding could swamp the others."""
-        return False
+    quadratic: ClassVar[bool] = True
+    """Whether the smooth part has a constant Hessian."""
+    stiff: ClassVar[bool] = False
+    """Whether its Hessian is so large in some directions that its rounding error could swamp the loss's."""
 
     @abc.abstractmethod
     def smooth(self, theta: Array) -> Array:
@@ -51,7 +46,7 @@ class Form(Tree, abc.ABC):
         return self.hessian_times(theta, xp.eye(len(theta)))
 
     def added_to(self, matrix: Array, theta: Array, strength: Array) -> Array:
-        """A matrix that is not read again, plus the Hessian at a strength."""
+        """``matrix + strength · hessian(theta)``. It may overwrite ``matrix``."""
         return matrix + (strength * self.hessian(theta)).astype(matrix.dtype)
 
     def diagonal(self, theta: Array) -> Array:
@@ -63,7 +58,7 @@ class Form(Tree, abc.ABC):
         return self.hessian_times(theta, basis) @ basis.T
 
     def remainder(self, theta: Array, step: Array) -> Array:
-        """The gradient at the end of a step, less what the Hessian at its start foresees."""
+        """The error of the linearized gradient: ``∇R(θ + step) − ∇R(θ) − ∇²R(θ)·step``."""
         return self.gradient(theta + step) - self.gradient(theta) - self.hessian_times(theta, step)
 
     def for_outputs(self, outputs: int) -> "Form":
@@ -74,7 +69,7 @@ class Form(Tree, abc.ABC):
 class Diagonal(Form):
     """``Σ l2·θ²/2 + slope·θ``. ``free`` lists the coordinates at which ``l2`` may be 0 for every strength.
 
-    Until it is `for_outputs`, ``l2`` may have a row for each output, as an `L1` form's ``l1`` may.
+    Before `for_outputs` is called, ``l2`` may have a row for each output.
     """
 
     l2: Array
@@ -131,10 +126,7 @@ class General(Form):
     fn: Callable[..., Any]
     columns: int = static()
     outputs: int | None = static(default=None)
-
-    @property
-    def quadratic(self) -> bool:
-        return False
+    quadratic = False
 
     def smooth(self, theta: Array) -> Array:
         return over_rows(_expansion, self, theta, theta, axes=(1, 1), whole=True)[0]
@@ -163,10 +155,7 @@ class Added(Form):
 
     weights: tuple[Array, ...]
     parts: tuple[Form, ...]
-
-    @property
-    def quadratic(self) -> bool:
-        return False
+    quadratic = False
 
     def smooth(self, theta: Array) -> Array:
         return self._sum([part.smooth(theta) for part in self.parts])
@@ -242,10 +231,7 @@ class LeastL1(Nonsmooth):
     """The limit of a lasso as its strength falls to 0."""
 
     rest: L1
-
-    @property
-    def quadratic(self) -> bool:
-        return False
+    quadratic = False
 
 
 class Structured(Nonsmooth):
@@ -255,20 +241,17 @@ class Structured(Nonsmooth):
     matrix: Array | None
     columns: int = static()
     outputs: int | None = static(default=None)
-
-    @property
-    def quadratic(self) -> bool:
-        return False
+    quadratic = False
 
     def arguments(self, theta: Array) -> Array:
-        """(..., terms, outputs). What the term is a function of."""
+        """(..., terms, outputs). The argument of the term: ``matrix @ coef``, or ``coef``."""
         coef = coefficients_of(theta, self.columns, self.outputs)
         if self.matrix is None:
             return coef
         return (coef.mT.reshape(-1, self.columns) @ self.matrix.T).reshape(*coef.mT.shape[:-1], -1).mT
 
     def transposed(self, values: Array, size: int) -> Array:
-        """The transpose of `arguments`, for so many coordinates."""
+        """The transpose of `arguments`, for a ``theta`` of length ``size``."""
         each = values.mT.reshape(-1, values.shape[-2])
         each = each if self.matrix is None else each @ self.matrix
         intercepts = xp.zeros((len(each), size // (self.outputs or 1) - self.columns))
@@ -287,13 +270,13 @@ def structured(term: Term, columns: int, intercept: bool, matrix: Array | None =
 
 
 def as_structured(form: Form, columns: int) -> Form:
-    """An ℓ1 penalty as any other that has a prox."""
+    """An `L1` form as a `Structured` one, for the solvers that use a prox. Other forms are unchanged."""
     if not isinstance(form, L1):
         return form
     return Structured(form.rest, L1Norm(form.l1.T[:columns]), None, columns)
 
 
 def coefficients_of(theta: Array, columns: int, outputs: int | None) -> Array:
-    """(..., columns, outputs), with a last axis of 1 for one output."""
+    """(..., columns, outputs). The coefficients in ``theta``, without the intercepts."""
     each = theta.reshape(*theta.shape[:-1], outputs or 1, theta.shape[-1] // (outputs or 1))
     return each[..., :columns].mT

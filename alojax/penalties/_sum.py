@@ -86,6 +86,7 @@ def _parts_of(penalty: Penalty) -> tuple[Penalty, ...]:
 
 
 def _convex(weights: list[Array], forms: list[Form], columns: int, intercept: bool, outputs: int | None) -> Form:
+    """The form of ``Σ weights·forms``: separable if all are, and otherwise a smooth part plus one term with a prox."""
     if all(isinstance(form, Diagonal | L1) for form in forms):
         return _separable(weights, forms)
     forms = [as_structured(form, columns) for form in forms]

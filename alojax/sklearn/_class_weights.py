@@ -33,7 +33,6 @@ class ClassWeighted(Loss):
     link = _of_plain("link")
     kinked = _of_plain("kinked")
     piecewise_linear = _of_plain("piecewise_linear")
-    supplied_prox = _of_plain("supplied_prox")
     outputs = _of_plain("outputs")
     categorical = _of_plain("categorical")
 

@@ -67,6 +67,7 @@ class PartialLikelihood(Coupling):
         others = expected - weights * own
         variance = others - (found.scores**2 * squares - weights * own**2)
 
+        # The curvature in the contrast at others' events is 1 / variance, with variance = Σₖ cₖ·pₖᵢ·(1 − pₖᵢ).
         least = by_precision(1e-10, 1e-5)
         in_others = ratio(variance > least * expected, variance)
         in_own = weights * own * ratio(1 - own > least, 1 - own)

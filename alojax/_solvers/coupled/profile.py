@@ -273,7 +273,7 @@ def _minimum(sample: CouplingData, z: Array, near: Array | None) -> tuple[Array,
 
 
 def _descend(sample: CouplingData, z: Array, start: Array, limit: int) -> tuple[Array, Array]:
-    """By Newton's method, with one evaluation per turn of the loop."""
+    """Minimize over the shared parameters by Newton's method. Each iteration evaluates one trial of the line search."""
     small = by_precision(1e-12, 1e-6)
 
     def advance(last: _LineSearchState, given: tuple[Array, Array, Array]) -> _LineSearchState:
@@ -281,25 +281,25 @@ def _descend(sample: CouplingData, z: Array, start: Array, limit: int) -> tuple[
         point = last.point + last.length[..., None] * last.direction
         terms, parameters = _row_terms(sample._replace(weights=weights, ignored=ignored), z, point)
         value, size = terms.values.sum(axis=-1), xp.abs(terms.values).sum(axis=-1)
-        reach = xp.maximum(size, weights.sum(axis=-1))  # bounds the decrement of a damped step
+        bound = xp.maximum(size, weights.sum(axis=-1))  # bounds the decrement of a damped step
         gradient = parameters.gradient(terms.g[..., 1:])
-        direction, decrement, definite = _newton_step(gradient, _hessian(terms, parameters), reach)
+        direction, decrement, definite = _newton_step(gradient, _hessian(terms, parameters), bound)
         # On the way to a minimum that is infinitely far, the decrement shrinks only by a factor of e each time.
         settled = definite & (decrement <= small * size) & (decrement <= last.decrement / 4)
         # On an exponential tail Newton steps have constant length. Double them while they gain, and otherwise stop.
-        alike = (last.steps > 0) & (xp.vecdot(direction - 0.8 * last.direction, last.direction) > 0)
-        length = xp.where(alike & (decrement > size / 100), xp.maximum(2 * last.length, 1), 1)
+        repeats = (last.steps > 0) & (xp.vecdot(direction - 0.8 * last.direction, last.direction) > 0)
+        length = xp.where(repeats & (decrement > size / 100), xp.maximum(2 * last.length, 1), 1)
         # A trust region that at most doubles, since a user's loss may be inaccurate at extreme values.
         radius = xp.maximum(2 * greatest_of_each(xp.abs(point - last.point)), 2)
         length = xp.minimum(length, radius / greatest_of_each(xp.abs(direction)))
-        length *= ~(alike & definite & (decrement < small**0.5 * size))
+        length *= ~(repeats & definite & (decrement < small**0.5 * size))
         point = xp.where(settled[..., None], point + direction, point)
         taken = _LineSearchState(point, direction, length, value, decrement, size, settled, last.steps + 1)
         # A large Armijo constant, 0.1, rejects steps that overshoot into a region where the loss is flat.
-        promised = xp.where(
+        required_gain = xp.where(
             last.steps > 0, xp.minimum(last.length, 1) * last.decrement / 10 - eps() ** 0.5 * last.size, 0
         )
-        lower = xp.isfinite(value + decrement) & (value <= last.value - promised)
+        lower = xp.isfinite(value + decrement) & (value <= last.value - required_gain)
         return choose(lower, taken, last._replace(length=last.length / 4 * (last.steps > 0), steps=last.steps + 1))
 
     def unfinished(search: _LineSearchState) -> Array:
@@ -313,15 +313,15 @@ def _descend(sample: CouplingData, z: Array, start: Array, limit: int) -> tuple[
     return end.point, end.settled
 
 
-def _newton_step(gradient: Array, hessian: Array, reach: Array) -> tuple[Array, Array, Array]:
-    """The step, its decrement, and whether the Hessian passes for positive definite. If not, its diagonal is raised."""
+def _newton_step(gradient: Array, hessian: Array, bound: Array) -> tuple[Array, Array, Array]:
+    """The step, its decrement, and whether the Hessian looks positive definite. If not, its diagonal is raised."""
     inverse = _inverses(hessian)
     direction, diagonal = -_times(inverse, gradient), xp.diagonal(hessian, axis1=-2, axis2=-1)
     definite = ((diagonal > 0) & (xp.diagonal(inverse, axis1=-2, axis2=-1) > 0)).all(axis=-1)
     definite &= xp.vecdot(gradient, direction) <= 0
 
     def raised() -> Array:
-        own = xp.maximum(xp.abs(diagonal), ratio(gradient**2, reach[..., None]))
+        own = xp.maximum(xp.abs(diagonal), ratio(gradient**2, bound[..., None]))
         downhill = -_times(_inverses(diagonally_dominant(hessian, xp.where(own > 0, own, 1))), gradient)
         return xp.where(definite[..., None], direction, downhill)
 

@@ -169,7 +169,7 @@ def _newton_step(smooth: Problem, theta: Array, damping: Array) -> tuple[Array, 
         penalty = smooth.strength * smooth.form.gradient(theta + length * direction)
         return smooth.inner(smooth.slopes(z + length * shift), shift) + penalty @ direction
 
-    length = _where_level(slope_at, gradient @ direction)
+    length = _exact_line_search(slope_at, gradient @ direction)
     theta = theta + length * direction
     gradient = smooth.gradient(theta, smooth.slopes(z + length * shift))
     return theta, gradient @ solve(gradient), factored
@@ -198,30 +198,32 @@ class _Bracket(NamedTuple):
     """Two lengths with their slopes, the best length so far, and the count of trials."""
 
     low: Array
-    falling: Array
+    slope_low: Array
     high: Array
-    rising: Array
+    slope_high: Array
     length: Array
     trials: Array
     done: Array
 
 
-def _where_level(slope_at: Callable[[Array], Array], initial: Array) -> Array:
+def _exact_line_search(slope_at: Callable[[Array], Array], initial: Array) -> Array:
     """A nearly exact line search: a length up to 1 at which the slope is within 5% of 0, relative to the ``initial``.
 
     Backtracking would repeatedly step over the narrow range in which an envelope has curvature.
     """
 
     def narrow(bracket: _Bracket) -> _Bracket:
-        low, falling, high, rising, _, trials, _ = bracket
-        secant = low + (high - low) * falling / (falling - rising)
+        low, slope_low, high, slope_high, _, trials, _ = bracket
+        secant = low + (high - low) * slope_low / (slope_low - slope_high)
         middle = choose(low > 0, (low + high) / 2, high / 4)
         length = choose(trials == 0, high, choose((trials % 2 == 1) & (secant > low) & (secant < high), secant, middle))
         slope = slope_at(length)
-        level = (xp.abs(slope) <= 0.05 * xp.abs(initial)) | ((length == 1) & (slope <= 0))
-        low, falling, high, rising = choose(slope <= 0, (length, slope, high, rising), (low, falling, length, slope))
-        done = level | (high - low <= 4 * eps() * high) | (trials > 100)
-        return _Bracket(low, falling, high, rising, choose(level, length, low), trials + 1, done)
+        is_level = (xp.abs(slope) <= 0.05 * xp.abs(initial)) | ((length == 1) & (slope <= 0))
+        low, slope_low, high, slope_high = choose(
+            slope <= 0, (length, slope, high, slope_high), (low, slope_low, length, slope)
+        )
+        done = is_level | (high - low <= 4 * eps() * high) | (trials > 100)
+        return _Bracket(low, slope_low, high, slope_high, choose(is_level, length, low), trials + 1, done)
 
     zero = xp.zeros(())
     start = _Bracket(zero, initial, zero + 1, zero + np.inf, zero, xp.zeros((), int), ~(initial < 0))

@@ -108,6 +108,7 @@ class Margins:
         return MergedMargin(margin, self._places, np.asarray(ratio(weights, merged[self._places])))
 
     def _solve_merged(self, strength: float, weights: np.ndarray) -> "MarginSolution | None":
+        """Run the interior-point method until the stages that it indicates pass the optimality test."""
         whole, rows = self._program._replace(slopes=weights * self.unit_slopes, strength=strength), weights > 0
         if not strength > 0 or whole.free == len(whole.design):
             return None

@@ -153,6 +153,7 @@ def slope_rounding(z: Array, g: Array, d: Array) -> Array:
 def _solve_from(
     problem: Problem, start: Position, cold: Array, batch: Array, rounding: Array, options: Options
 ) -> tuple[Array, Array]:
+    """Newton's method with an active set. ``batch``, the most columns that may enter in a step, adapts as it goes."""
     assert isinstance(problem.form, L1)
     l1, l2 = problem.strength * problem.form.l1, problem.strength * problem.form.rest.l2
     bounds, free, lengths = l1 * (1 + by_precision(*TIE_MARGIN)) + rounding, l1 == 0, problem.design.lengths()

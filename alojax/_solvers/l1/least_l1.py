@@ -14,7 +14,7 @@ from ..problem import Problem
 
 
 class _DualSimplexState(NamedTuple):
-    """``tableau`` is the basis's inverse times ``[A I b]``, and ``duals`` is ``u`` times the same."""
+    """``tableau`` is ``B⁻¹·[A I b]`` for the basis B, and ``duals`` is ``uᵀ·[A I b]``."""
 
     tableau: Array
     duals: Array
@@ -44,6 +44,7 @@ def solve_least_l1(problem: Problem) -> tuple[Array, Array]:
 
 
 def _basis_pursuit(A: Array, b: Array, costs: Array) -> tuple[Array, Array]:
+    """Minimize ``Σ costs·|β|`` subject to ``Aβ = b``. Returns β, and whether duality proves it optimal."""
     (rows, columns), tolerance = A.shape, by_precision(1e-11, 1e-5)
     negligible = tolerance * xp.linalg.norm(b)
 

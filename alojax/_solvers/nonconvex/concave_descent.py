@@ -231,6 +231,7 @@ def _scaled_size(problem: Any, *step: Array) -> Array:
 
 
 def _propose(problem: Any, theta: Array, gradient: Array, d: Any, *unused: object) -> Step:
+    """A Newton step with as much of the concave part's curvature as keeps the Hessian positive definite."""
     l1, form = problem.l1, problem.form
     member = (theta != 0) | (l1 == 0) | (xp.abs(gradient) > l1 * (1 + by_precision(*TIE_MARGIN)))
     by_loss = problem.loss_hessians(d) if problem.constant is None else xp.array(problem.constant)

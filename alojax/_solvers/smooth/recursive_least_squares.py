@@ -45,7 +45,7 @@ class PrefixSolutions(NamedTuple):
     residuals: Array | None
 
     def predict(self, X: Array) -> Array:
-        """(sizes, targets, rows)."""
+        """(sizes, targets, rows). The predictions for the rows of X."""
         rows = X - self.anchor
         return self.slopes @ (rows if self.basis is None else rows @ self.basis).T + self.levels[..., None]
 

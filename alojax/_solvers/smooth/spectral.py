@@ -63,7 +63,7 @@ def factor_at(spectrum: Spectrum, strength: Array) -> Factor:
 
 
 def gains_of(spectrum: Spectrum, strengths: Array) -> Array:
-    """For each strength, the inverse Hessian's diagonal in the basis."""
+    """For each strength, the *gains*: the diagonal of the inverse Hessian in the basis."""
     return 1 / (1 + (strengths - spectrum.anchor)[:, None] * spectrum.shares)
 
 
