@@ -11,7 +11,7 @@ import numpy as np
 from .._backend.arrays import Array, greatest_of_each, ratio, total, xp
 from .._backend.compilation import fetch, placed, program
 from .._backend.lapack import cholesky, plus_diagonal, triangular_inverse, triangular_solve
-from .._backend.precision import eps
+from .._backend.precision import by_precision, eps
 from .._inputs.sizes import ALWAYS_FACTORED
 from .._linalg.design import Design
 from .._linalg.factor import equilibrate
@@ -26,6 +26,8 @@ _CHANCE = 4
 """A statistic is significant if it exceeds its mean by so many standard deviations."""
 _MEDIAN_SQUARE = 0.455
 """The median of χ²₁."""
+_SLIGHT = 1e-2
+"""An ℓ1 bound of this share of a score's standard deviation holds back no single column."""
 _MOST_COLUMNS = 4000
 """Up to so many columns are tested jointly, if there are more rows than columns."""
 
@@ -44,6 +46,8 @@ def hides_signal(problem: Problem, theta: Array, z: Array, least_gain: float = 0
     design, active = problem.design, np.asarray(support_of(problem, theta))
     terms = problem.terms(z)
     g, d = terms.g, safe_curvature(problem, z, terms)
+    if problem.form.has_ridge and (problem.strength * problem.form.l1 <= _SLIGHT * np.sqrt(design.squares(g**2))).all():
+        active = np.asarray(problem.form.l1 == 0)  # the ridge term can still hold back a difference of active columns
     if active.all():
         return False
     if design.size <= min(0.9 * np.count_nonzero(d), _MOST_COLUMNS):
@@ -91,7 +95,7 @@ def _jointly(design: Design, active: np.ndarray, g: Array, d: Array, least_gain:
     """Test all columns. A Cholesky factor with the active ones first makes the others' scores independent."""
     order = np.argsort(~active, stable=True)
     hessian, scale = equilibrate(design.whole_gram(d)[np.ix_(order, order)])
-    lower = cholesky(plus_diagonal(hessian, eps() ** 0.6))
+    lower = cholesky(plus_diagonal(hessian, by_precision(1e-13, 7e-5)))
     white = triangular_solve(lower, scale * design.transposed_times(g)[order])
     # A Newton step in all the columns gains half of this. The default metric may be twice the loss.
     if white @ white < least_gain:

@@ -139,11 +139,15 @@ class Search:
         return last.strength, -np.clip(strides, spacing.resolution, spacing.stride)
 
     def _verdicts(self, trials: Trials, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`WeakEnd.verdicts`. After a score test finds a signal, a sparse walk goes on until the df grow by half."""
+        """`WeakEnd.verdicts`. After a score test finds a signal, a sparse walk goes on until the df grow by half.
+
+        Below the weak landmark they may never grow, so there it tests every time.
+        """
         ends, unless_signal = WeakEnd(trials, self._marks(index), self.traits).verdicts()
         # Under a penalty that is not convex, a test costs far less than a further strength.
         if self.traits.sparse and not self.traits.nonconvex and unless_signal.any():
-            unless_signal &= trials.last.df > 1.5 * self._signal_df[index]
+            last = trials.last
+            unless_signal &= (last.df > 1.5 * self._signal_df[index]) | (last.strength < self.landmarks.weak[index])
         return ends, unless_signal
 
     def _may_end_down(self, trials: Trials, index: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ from .curves import Landmarks, Traits, Trials
 
 _SAME_DF = 0.01
 """Fits whose degrees of freedom differ by less are taken to be the same fit."""
+_VISIBLE_DF, _CHANCE = 1e-4, 16
+"""A change in the df that is well above their rounding, and a χ² of 1 degree of freedom that is beyond chance."""
 _SAME_LOSS = 1e-3
 """A change in the training loss of less than this share is negligible."""
 _MOST_DF = 0.75
@@ -59,6 +61,12 @@ class WeakEnd:
         if traits.iterative and not traits.sparse:
             # Randomized degrees of freedom are too noisy to show that a few columns are still held back.
             return ends, ~ends & (at_limit | overfitted)
+        # Dependent columns leave the df short for good. Nearly dependent ones do so until a far weaker penalty.
+        is_short = (last.df < self._marks.full_df - 0.5) & (self._marks.full_df < traits.rows) & ~self._interpolates
+        if (doubted := at_limit & is_short).any() and not (traits.kinked or traits.nonconvex):
+            goes_on = doubted & self._finds_a_direction()
+            tested = doubted & ~goes_on & traits.exact_start
+            at_limit, overfitted = at_limit & ~goes_on & ~tested, (overfitted | tested) & ~goes_on
         return ends | at_limit, ~ends & ~at_limit & overfitted
 
     def is_near_enough(self) -> np.ndarray:
@@ -72,6 +80,23 @@ class WeakEnd:
         fading = (2 * fall < earlier.cost - before.cost) & (fall < 2e-4 * np.abs(last.cost - last.training_cost))
         not_falling = fading | ~self._is_falling() | self._is_level(before.cost, last.cost)
         return (self._counts > 2) & not_falling & (self._is_at_limit | (last.loss - least > np.abs(least)))
+
+    @np.errstate(all="ignore")
+    def _finds_a_direction(self) -> np.ndarray:
+        """Under a ridge term, whether the fit has begun to move in a direction of tiny curvature e.
+
+        At a strength s ≫ e that direction adds e/s to the df, and takes ``2·G·e/s`` off the training loss, where G is
+        its whole gain. So the fall of the training loss grows as s shrinks. Once the df show it, G must be well above
+        what noise gains, which is about ``(loss − training loss) / (2·df)``.
+        """
+        earlier, before, last = self._trials.at(self._counts - 3), self._before, self._last
+        fall, gained_df = before.training_loss - last.training_loss, last.df - before.df
+        rate = fall / np.log(before.strength / last.strength)
+        earlier_rate = (earlier.training_loss - before.training_loss) / np.log(earlier.strength / before.strength)
+        grows = (rate > earlier_rate) & (fall > by_precision(1e-11, 1e-4) * np.abs(last.training_loss))
+        beyond_chance = fall * last.df > _CHANCE * gained_df * (last.loss - last.training_loss)
+        shows_in_df = gained_df > np.maximum(_VISIBLE_DF, before.df - earlier.df)
+        return grows & (beyond_chance | ~shows_in_df)
 
     def _has_failed(self) -> np.ndarray:
         """Whether the last fits failed over `Traits.patience` decades, after a success or below the weak landmark."""

@@ -173,6 +173,20 @@ def test_tune_is_not_stopped_short_of_a_grids_best(case):
     assert aj.tune(model, X, y, metric=metric).risk.value < 1.03 * np.nanmin(grid.risks)
 
 
+@pytest.mark.filterwarnings("ignore:.*weakest")
+@pytest.mark.parametrize(
+    "penalty", [penalties.Ridge(), penalties.Lasso(), penalties.ElasticNet()], ids=lambda part: type(part).__name__
+)
+@pytest.mark.parametrize("loss", [losses.Squared(), losses.Logistic()], ids=lambda part: type(part).__name__)
+def test_tune_finds_a_signal_between_nearly_equal_columns(loss, penalty):
+    rng = np.random.default_rng(0)
+    apart = rng.normal(size=(200, 6))
+    y = 2 * apart[:, 1] + apart[:, 2] + rng.logistic(size=200)
+    y = y if loss.quadratic else y > 0
+    X = np.c_[apart[:, 0] + 3e-6 * apart[:, 1], np.delete(apart, 1, axis=1)]
+    assert aj.tune(aj.Model(loss, penalty), X, y).risk.value < 1.01 * aj.loo(aj.Model(loss), apart, y).value
+
+
 @pytest.mark.parametrize("model", [ridge(), lasso()], ids=["ridge", "lasso"])
 def test_tune_says_when_the_best_is_at_a_limit(model):
     X, y = draw()
