@@ -20,7 +20,6 @@ from .._linalg.matrix_free import Probing
 from .._model.metric import bound
 from .._model.model import Model, loss_of, refits_share_scales
 from .._risk.blocks import leave_sets_out
-from .._risk.check import is_exact
 from .._risk.covariance import (
     CovarianceTerms,
     Detail,
@@ -32,7 +31,7 @@ from .._risk.covariance import (
     within_fold,
 )
 from .._risk.hessian_free_loo import HessianFreeLoo, hessian_free_risk
-from .._risk.leave_out import from_specialized, leave_out
+from .._risk.leave_out import from_specialized, is_exact, leave_out
 from .._risk.priority import likelihood_scale
 from .._risk.refit import Refits, Unscaled, refit_one
 from .._risk.refitter import Refitter, refit_all

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend.arrays import Array, Index, overwrite, put, stop_gradient, total, where_true, xp
 from .._backend.choice import on_host
-from .._backend.control import in_chunks
+from .._backend.control import if_needed, in_chunks
 from .._backend.lapack import gram
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.sharding import row_of
@@ -169,7 +169,7 @@ class DenseDesign(Design):
 
     def columns(self, index: Array, used: Array | None = None) -> Design:
         chosen = self.values[index]
-        return DenseDesign(chosen if used is None or on_host() else chosen * used[:, None])
+        return DenseDesign(chosen if used is None else if_needed(~used, lambda: chosen * used[:, None], lambda: chosen))
 
     def some_rows(self, index: Index) -> Design:
         return self if is_all(index) else DenseDesign(self.values[:, index])
@@ -241,7 +241,7 @@ def centred_by(X: Array, shares: Array, row: Any, by_columns: bool = False) -> t
         values = xp.pad((X - anchor).T, ((0, 1), (0, 0)))
     means = values @ shares
     values -= put(means, -1, -1)[:, None]
-    if on_host() and len(values) >= len(X):
+    if len(values) >= len(X):
         # Centre wide data twice, or the means' rounding error would add a spurious direction to the row space.
         left = overwrite(values @ shares, -1, 0)
         values -= left[:, None]

@@ -12,7 +12,7 @@ import numpy as np
 from .._backend.arrays import Array, total, xp
 from .._backend.choice import in_jax, is_traced, on_host
 from .._backend.compilation import compiled
-from .._backend.control import map_together
+from .._backend.control import if_needed, map_together
 from .._backend.precision import working_dtype
 from .._backend.rows import over_rows
 from .._backend.snapshot import Snapshot
@@ -274,7 +274,11 @@ def score(metric: BoundMetric, y: Array, z: Array, weights: Array) -> tuple[Arra
     pointwise, _ = metric.terms(y, z, z.ndim == 2, False, weights)
     # The metric may overflow at a row of weight 0, which must not affect the mean or its derivative.
     ignored = (weights == 0) & ~xp.isfinite(pointwise)
-    counted = pointwise if on_host() else metric.terms(y, on_rows(~ignored, z), z.ndim == 2, False, weights)[0]
+
+    def without_overflow() -> Array:
+        return metric.terms(y, on_rows(~ignored, z), z.ndim == 2, False, weights)[0]
+
+    counted = if_needed(ignored, without_overflow, lambda: pointwise)
     risk = total(weights * xp.where(ignored, 0, counted)) / total(weights)
     if needs_pairs(metric):
         loss = metric.metric.loss if isinstance(metric.metric, OwnMetric) else metric.metric

@@ -20,9 +20,9 @@ from .._linalg.device_design import DeviceDesign
 from .._solvers.coupled.block_model import block_model
 from .._solvers.local_model import LocalModel
 from .blocks import row_steps, set_gradients, set_steps
-from .check import sample
 from .leave_out import leave_out
 from .scoring import Scorer, Sensitivity
+from .second_step import sample
 
 PANEL = 2048
 """A *panel* is a random sample of at most this many rows, among which ``D`` is formed. Its sum is scaled up to all

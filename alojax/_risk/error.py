@@ -23,9 +23,9 @@ from .._solvers.newton import cold_start
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem
 from ..penalties._forms import LeastL1
-from .check import estimated_error, is_exact
 from .diagnostics import TOLERATED_ERROR
 from .leaks import gains_of, leaked_changes
+from .leave_out import is_exact
 from .priority import entering_shifts, error_scale
 from .refit import Refits, refit_one
 from .refit_methods import are_cheap, shortcut_for
@@ -34,6 +34,7 @@ from .refitter import Refitter, TooCostly
 from .remainder import ALL_SETS, FIRST_BATCH, next_count
 from .repair import ROUGHEST, needs_exact_refit, refit_until
 from .scoring import Rows, Scorer, Sensitivity
+from .second_step import estimated_error
 
 FLAG_ACCURACY, MOST_SETS = 0.02, 128
 """To decide `reliable`, refits stop at this accuracy or at this many sets."""
@@ -103,8 +104,22 @@ class Refitting(NamedTuple):
     takes_all: bool = False
 
 
-def by_refitter(refitter: Refitter, order: RefitOrder, accuracy: np.ndarray | float = 0.0) -> Refitting:
-    """Outside a transformation. The ``accuracy`` may be given by set."""
+def refitting_for(
+    refits: Refits,
+    order: RefitOrder,
+    predictions: Array,
+    accuracy: Numeric = 0.0,
+    near: Near | None = None,
+    scale: Array | None = None,
+) -> Refitting:
+    """In an ordinary call, by a `Refitter`. Traced, by rough refits from a fit that is ``near``, or else one by one."""
+    if on_host():
+        return by_refitter(Refitter(refits, predictions, budgeted=near is not None), order, accuracy)
+    return _one_by_one(refits) if near is None else _roughly(refits, near, scale)
+
+
+def by_refitter(refitter: Refitter, order: RefitOrder, accuracy: Numeric = 0.0) -> Refitting:
+    """The ``accuracy`` is as in `batched_refits`, and may be given by set."""
     accuracies = np.broadcast_to(accuracy, refitter.done.shape)
 
     def run(indices: Array, _: Array) -> tuple[Array, Numeric]:
@@ -114,9 +129,7 @@ def by_refitter(refitter: Refitter, order: RefitOrder, accuracy: np.ndarray | fl
     return Refitting(run, takes_all=refitter.takes_all(order.queue))
 
 
-def one_by_one(refits: Refits) -> Refitting:
-    """Exact refits, under a transformation."""
-
+def _one_by_one(refits: Refits) -> Refitting:
     def run(indices: Array, predictions: Array) -> tuple[Array, Numeric]:
         if refits.unscaled is None and (shortcut := shortcut_for(refits)) is not None:
             return _merged(refits.sets, indices, shortcut.run(indices, 0.0).z, predictions), 0.0
@@ -127,8 +140,6 @@ def one_by_one(refits: Refits) -> Refitting:
 
 
 def _roughly(refits: Refits, near: Near, scale: Array | None) -> Refitting:
-    """Under a transformation, where these take far less time to compile."""
-
     def run(indices: Array, predictions: Array) -> tuple[Array, Numeric]:
         batch = refits.without(indices)
         ratios = None if scale is None else traced_scale_ratios(batch, scale)
@@ -148,11 +159,8 @@ def _by_refits(refits: Refits, near: Near, scorer: Scorer, rows: Rows, scale: Ar
         gains = gains_of(problem.design.written_out()[: len(scale)].T, problem.weights, sets, scorer.fraction)
         leaked = sets.sum(leaked_changes(problem, scorer, gains, near.theta[: len(scale)], rows.predictions)[1])
     order = order_of(refits, [scorer], rows, leaked=leaked)
-    if on_host():
-        refitter = Refitter(refits, rows.predictions, budgeted=not problem.nonconvex)
-        refitting = by_refitter(refitter, order, np.where(needs_exact_refit(refits, rows), 0, ROUGHEST))
-    else:
-        refitting = one_by_one(refits) if problem.nonconvex else _roughly(refits, near, scale)
+    accuracy = xp.where(needs_exact_refit(refits, rows), 0, ROUGHEST)
+    refitting = refitting_for(refits, order, rows.predictions, accuracy, None if problem.nonconvex else near, scale)
     return measured(order, scorer, sets, rows.predictions, refitting, MOST_SETS)
 
 

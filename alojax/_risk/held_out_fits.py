@@ -15,7 +15,7 @@ import numpy as np
 
 from .._backend.arrays import Array, Index, put, ratio, stop_gradient, xp
 from .._backend.choice import backend_for, is_traced, is_transforming, on_host, running_on
-from .._backend.control import in_chunks
+from .._backend.control import if_needed, in_chunks
 from .._backend.memory import CHUNK_NUMBERS
 from .._backend.precision import LOST_DIGITS
 from .._data.rows import on_rows, row_sums
@@ -35,15 +35,15 @@ from .._solvers.optimum import Solution, examine, revisit, solve
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared, prepare
 from .blocks import as_coupled_rows, leave_sets_out, leaving_in
-from .check import is_exact, sample
 from .diagnostics import TOLERATED_ERROR
 from .error import error_of
-from .leave_out import leave_out
+from .leave_out import is_exact, leave_out
 from .refit import Refits
 from .refitter import Refitter
 from .repair import Repair
 from .rescaling import Rescaling
 from .scoring import Rows, Scorer
+from .second_step import sample
 
 R = TypeVar("R")
 
@@ -154,7 +154,7 @@ class HeldOutFits:
                 self.predictions, refits, added = self._rescale(rescaling, request.tolerance)
                 error += added
         undetermined = xp.isnan(row_sums(self.predictions)) & (problem.weights > 0)
-        self._failed = undetermined if on_host() and refits != Status.OK else None
+        self._failed = undetermined if refits != Status.OK else None
         self.outcome = Outcome(status, xp.asarray(refits, np.int32), undetermined, xp.asarray(error))
 
     def over(self, new: NewRows, reduce: Callable[[Index, Array, Array], R]) -> R:
@@ -184,9 +184,8 @@ class HeldOutFits:
                     changes[:, self._failed] = np.nan
                 if given.outputs is None:
                     fitted, changes = fitted[..., 0], changes[..., 0]
-                if not (on_host() and self._status == Status.OK):
-                    changes = void_unless_ok(self._status, changes)
-                return reduce(chunk, fitted + offset, changes)
+                voided = functools.partial(void_unless_ok, self._status, changes)
+                return reduce(chunk, fitted + offset, if_needed(self._status != Status.OK, voided, lambda: changes))
 
             return in_chunks(of_chunk, new.X.shape[0], max(width, 1))
 

@@ -15,16 +15,25 @@ from .._linalg.matrix_free import without_noise
 from .._solvers.coupled.block_model import block_model
 from .._solvers.local_model import LocalModel, PathSolutions, is_tolerated
 from .._solvers.options import allowed_error
+from .._solvers.problem import Problem
 from .._solvers.specialized import SpecializedSolution
+from ..penalties._forms import L1
 from .blocks import as_coupled_rows, leave_rows_out, leaving_in
 from .scoring import Replicates, Rows
 
 _NEAR_ONE = 0.9
 """Above this leverage h, the step comes from `_line_minimum`, since ``1 − h`` would lose digits."""
+_INEXACT_ROUNDING = 0.03
+"""The relative rounding error allowed in a step that `_is_rough`."""
 _NOISE_MARGIN = 1e4
 """A curvature counts as 0 unless it is this many times its estimated rounding error."""
 _CAREFUL_ROWS = 32
 """Under a transformation on tall data, the most rows that get `_line_minimum`. With a kinked loss, all at a kink do."""
+
+
+def is_exact(problem: Problem) -> bool:
+    """Whether one Newton step reaches the refit."""
+    return problem.quadratic and not isinstance(problem.form, L1)
 
 
 def one_step(g: Array, d: Array, q: Array, fraction: Array, least_slack: Numeric = 0) -> Array:
@@ -47,6 +56,9 @@ def leave_out(local: LocalModel, fraction: Array) -> Rows:
     if (probes := local.factor.probes()) is not None:
         return _randomized(local, probes, fraction)
     q = local.row_variances()
+    if _is_rough(local):
+        shift = one_step(local.g, local.d, q, fraction, local.factor.error / _INEXACT_ROUNDING)
+        return Rows(local.z, local.z + shift, local.d * q)
     shift, leaving = one_step(local.g, local.d, q, fraction, local.factor.error / LOST_DIGITS), fraction * local.d * q
     if not local.factor.is_explicit:
         return Rows(local.z, local.z + shift, local.d * q)  # `_line_minimum` would take a solve per row
@@ -60,6 +72,16 @@ def leave_out(local: LocalModel, fraction: Array) -> Rows:
         return put(shift, (..., index), xp.where(leaving[index] > _NEAR_ONE, exact, shift[..., index]))
 
     return Rows(local.z, local.z + if_any(leaving > _NEAR_ONE, careful, lambda: shift), local.d * q)
+
+
+def _is_rough(local: LocalModel) -> bool:
+    """Whether ALO is far off at a leverage near 1 in any case, so that `_line_minimum` would gain nothing.
+
+    That is so for a lasso under a loss that is not quadratic, since both the curvature and the support then change.
+    """
+    form = None if local.support is None else local.support.problem.form
+    is_lasso = isinstance(form, L1) and not form.has_ridge
+    return is_lasso and local.factor.is_explicit and not local.problem.loss.quadratic
 
 
 def from_path_solutions(found: PathSolutions, fraction: Array) -> tuple[Rows, Array]:

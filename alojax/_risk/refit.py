@@ -22,7 +22,7 @@ from .._solvers.specialized import Specialized, SpecializedSolution, specialized
 from .._solvers.standardization import standardized
 from ..penalties._forms import L1, LeastL1, Structured
 from ..penalties._weakly_convex import WeaklyConvex
-from .check import is_exact
+from .leave_out import is_exact
 
 _WORTH_A_FAST_PATH = 1e7
 """In operations per Hessian. Below this, a problem that is not ``regular`` gains nothing from the `FAST` options."""
@@ -99,9 +99,9 @@ def has_fast_path(problem: Problem) -> bool:
     """Whether it pays to try the `FAST` options first, which allow float32 Hessians and have no fallbacks."""
     if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1 | WeaklyConvex):
         return False
-    if isinstance(problem, HessianFree):
+    if isinstance(problem, HessianFree) or not on_host():
         return False
-    return on_host() if problem.regular else problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
+    return problem.regular or problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
 
 
 def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
@@ -117,7 +117,7 @@ def refit_one(refits: Refits, index: Array, read: Read[Any] = None) -> Refit:
     if specialized and (fewer.loss.kinked or _all_penalized(fewer)) and (quick := specialized(fewer, refits.start)):
         found = quick.solution._replace(reading=(quick.z, None))
         found = examine(fewer, found, with_predictions) if read else found
-    if not _succeeded(found) and on_host() and has_fast_path(fewer) and _all_penalized(fewer):
+    if not _succeeded(found) and has_fast_path(fewer) and _all_penalized(fewer):
         found = solve_again(fewer, refits.start, with_predictions, FAST)
     if found is None or not _succeeded(found):
         found = solve_again(fewer, refits.start, with_predictions, GENERAL)

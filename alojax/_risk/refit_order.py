@@ -12,7 +12,7 @@ from .._backend.arrays import Array, Boolean, ratio, total, totals, xp
 from .._inputs.sets import Sets
 from .._solvers.problem import Problem
 from ..penalties._forms import Nonsmooth
-from .check import is_exact
+from .leave_out import is_exact
 from .priority import entering_shifts, exposure, leaving_leverage, null_values, relative_to
 from .refit import Refits
 from .remainder import ALL_SETS, FIRST_BATCH, FIRST_SAMPLE, Queue, is_forced, queue_of, remaining_change

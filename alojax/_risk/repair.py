@@ -135,12 +135,12 @@ class OrderedLoop(RefitLoop):
         self.change, self.error, self.scale = map(float, found[:3])
 
 
-def needs_exact_refit(refits: Refits, rows: Rows, by_leverage: bool = True) -> np.ndarray:
+def needs_exact_refit(refits: Refits, rows: Rows, by_leverage: bool = True) -> Array:
     """The sets that may leave a direction undetermined: those with no ALO, or with a leverage near 1."""
-    alone = np.isnan(row_sums(rows.predictions))
+    alone = xp.isnan(row_sums(rows.predictions))
     if by_leverage:
         alone |= leaving_leverage(refits.problem, rows.leverage, refits.fraction) > _ALONE
-    return np.asarray(refits.sets.sum(1.0 * alone) > 0)
+    return refits.sets.sum(1.0 * alone) > 0
 
 
 class Repair(OrderedLoop):

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from .._backend.arrays import Array, median_where, overwrite, xp
-from .._backend.choice import on_host
 from .._backend.control import if_needed, opaque
 from .._backend.tree import Tree, memoized
 from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.checks import Data, Inputs
 from .._inputs.sets import Sets, single_rows
+from .._inputs.sizes import is_sparse
 from .._model.model import Model, loss_of
 from .._solvers.batched.own_scales import can_be_rescaled
 from .._solvers.optimum import Start
@@ -25,7 +25,7 @@ from .._solvers.smooth.hessian_free import by_cost
 from .._solvers.standardization import scales_of
 from ..penalties._forms import Nonsmooth
 from .diagnostics import TOLERATED_ERROR
-from .error import by_refitter, measured, one_by_one
+from .error import by_refitter, measured, refitting_for
 from .leaks import gains_of, leaked_changes
 from .refit import Refits, Unscaled
 from .refit_order import RefitOrder
@@ -63,8 +63,8 @@ class Leak(Tree):
 
     @property
     def is_material(self) -> bool:
-        """Outside a transformation, whether any set counts."""
-        return bool(self.gains.count_nonzero())
+        """Whether any set may count. Under a transformation the gains are dense, and that is not known."""
+        return not is_sparse(self.gains) or bool(self.gains.count_nonzero())
 
     @memoized
     def posed(self) -> tuple[Problem, Coordinates]:
@@ -134,9 +134,9 @@ def with_rescaling_error(risk: Risk, inputs: Inputs, frequency: bool, groups: Se
 
 def _error_of_scales(unscaled: Unscaled, scorer: Scorer, sets: Sets, predictions: Array) -> Array:
     leak = Leak.of(unscaled.model, unscaled.data, sets, scorer.fraction)
-    if on_host() and not leak.is_material:
+    if not leak.is_material:
         return np.zeros(())
     refits = leak.refits(unscaled, sets, scorer.fraction, predictions)
     order = leak.order(scorer, sets, unscaled.coef, predictions)
-    refitting = by_refitter(Refitter(refits, predictions), order) if on_host() else one_by_one(refits)
+    refitting = refitting_for(refits, order, predictions)
     return measured(order, scorer, sets, predictions, refitting, _MOST_TO_MEASURE)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, Numeric, dot, overwrite, total, totals, weighted_totals, xp
-from .._backend.choice import on_host
 from .._backend.control import batched_loop, choose, if_needed
 from .._backend.lapack import diagonally_dominant
 from .._backend.precision import by_precision, eps
@@ -270,7 +269,7 @@ class _TrialStep(NamedTuple):
 
 def _line_value(problem: Problem, point: Position, step: Step, length: Numeric) -> _LineValue:
     values, g, _ = point.terms
-    if on_host() or values.shape != g.shape:
+    if values.shape != g.shape:
         (loss, magnitude), slope = totals(values, xp.abs(values)), problem.inner(g, step.shift)
     else:
         loss, magnitude, slope = totals(values, xp.abs(values), g * step.shift)

@@ -23,7 +23,7 @@ from .._linalg.device_design import part_of
 from .._linalg.kernel_features import KernelFeatures, kernel_features
 from .._model.metric import BoundMetric, default_of
 from .._model.model import Model, is_plain_ridge, loss_of
-from .._risk.check import is_exact
+from .._risk.leave_out import is_exact
 from .._solvers.batched.batch import Batch, as_batch, can_be_batched, members_at_once
 from .._solvers.batched.batch_newton import solve_batch
 from .._solvers.fit import Fit, fit_checked

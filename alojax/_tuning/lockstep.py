@@ -20,8 +20,8 @@ from .._data.stored import replaced
 from .._model.metric import orientation, runs_on_host
 from .._model.model import Model, with_strength
 from .._risk.batch_alo import Scoring, is_worth_a_pool
-from .._risk.check import is_exact
 from .._risk.covariance import Detail
+from .._risk.leave_out import is_exact
 from .._risk.rescaling import Leak
 from .._risk.risk import Risk
 from .._solvers.batched.batch import members_at_once

@@ -16,10 +16,10 @@ from .._data.status import Status
 from .._data.stored import replaced
 from .._inputs.splits import as_groups, by_row_or_group
 from .._model.model import Model
-from .._risk.check import CROWDED
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.risk import Risk
+from .._risk.second_step import CROWDED
 from .._solvers.fit import Fit
 from .._solvers.kinked.margin import has_margin
 from .._solvers.problem import Problem

@@ -18,8 +18,8 @@ from .._inputs.splits import as_groups, by_row_or_group
 from .._model.function import name_of
 from .._model.metric import default_of, orientation, size_of
 from .._model.model import Model, loss_of, with_strength
-from .._risk.check import is_exact
 from .._risk.covariance import Detail
+from .._risk.leave_out import is_exact
 from .._risk.priority import error_scale
 from .._risk.result import warn_if_unreliable
 from .._risk.risk import Risk, joined_predictions, rescored

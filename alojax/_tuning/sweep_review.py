@@ -14,11 +14,10 @@ from .._linalg.matrix_free import without_noise
 from .._model.metric import orientation, size_of
 from .._model.model import refits_share_scales, with_strength
 from .._risk.calibration import Calibration
-from .._risk.check import is_exact
 from .._risk.covariance import Detail, at_full_fit
 from .._risk.diagnostics import TOLERATED_ERROR
 from .._risk.error import error_of
-from .._risk.leave_out import leave_out
+from .._risk.leave_out import is_exact, leave_out
 from .._risk.priority import error_scale, likelihood_scale
 from .._risk.refit import Refits, Unscaled
 from .._risk.refit_methods import are_cheap

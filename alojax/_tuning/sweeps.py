@@ -19,8 +19,7 @@ from .._data.status import Status
 from .._linalg.device_design import DeviceDesign
 from .._linalg.factor import Factor
 from .._linalg.matrix_free import Probing, without_noise
-from .._risk.check import is_exact
-from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, leave_out
+from .._risk.leave_out import from_path_solutions, from_specialized, is_accurate, is_exact, leave_out
 from .._risk.priority import shortened
 from .._risk.refit import has_fast_path
 from .._risk.scoring import Rows, Scorer

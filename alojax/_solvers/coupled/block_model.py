@@ -6,8 +6,6 @@ The formulas of ALO and of the standard error for several outputs then apply unc
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..._backend.arrays import Array, Index, xp
 from ..._backend.choice import on_host
 from ..._backend.control import in_cached_chunks, in_chunks
@@ -83,7 +81,7 @@ class BlockModel(LocalModel):
         root, count = self.factor.basis(), len(self.theta)
         width = CHUNK_NUMBERS // 8 // self.z.size + 32
         white = in_cached_chunks(lambda part: self.problem.shift(root[part])[:, rows], count, width)
-        return np.ascontiguousarray(white.transpose(1, 2, 0)) if on_host() else white.transpose(1, 2, 0)
+        return white.transpose(1, 2, 0).copy()  # in row-major order
 
 
 def block_model(local: LocalModel, sets: Sets | None = None) -> BlockModel:

@@ -1,7 +1,8 @@
-"""How far ALO is from leave-one-out, estimated by a second step for a sample of the rows.
+"""ALO's error where refits cost too much: the first-order effect of a second Newton step, for a sample of the sets.
 
-The first step ignores the change in each loss's curvature, and in the support. Both leave a gradient at its end. The
-effect of that gradient on the metric follows from one more solve, the adjoint, with the metric's slope on the right.
+ALO's step δ ignores changes in the curvature and in the support, which leave a gradient r at its end. A second step
+``−H⁻¹r`` would change the set's metric by ``−aᵀr``, where the adjoint a solves ``Ha = ∇metric``. H is the Hessian
+without the set. Each cause of r is a separate term.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, Index, Numeric, ratio, total, totals, xp
-from .._backend.choice import on_host
+from .._backend.arrays import Array, Index, Numeric, ratio, totals, xp
 from .._backend.control import in_cached_chunks, map_together, opaque
 from .._backend.memory import CHUNK_NUMBERS
 from .._inputs.prox import derivative_faults
@@ -18,7 +18,6 @@ from .._linalg.design import with_weight
 from .._solvers.coupled.block_model import BlockModel, block_model
 from .._solvers.kinked.envelope import SmoothedLoss, SmoothedPenalty, with_prox_step
 from .._solvers.local_model import LocalModel
-from .._solvers.problem import Problem
 from ..penalties._forms import L1, Form
 from .blocks import row_steps, set_steps
 from .scoring import Rows, Scorer, Sensitivity
@@ -37,17 +36,12 @@ class _Response(NamedTuple):
 
 
 class _CoupledResponse(NamedTuple):
-    """Also the change in the rows' slopes and in what a metric reads, and the work of the sets' slopes on the step."""
+    """Also the change in the rows' slopes and in their joined predictions. ``work`` is ``δᵀHδ`` for the step δ."""
 
     response: _Response
     slopes: Array
     predictions: Array
     work: Array
-
-
-def is_exact(problem: Problem) -> bool:
-    """Whether one Newton step reaches the refit."""
-    return problem.quadratic and not isinstance(problem.form, L1)
 
 
 def sample(sizes: Array, count: int) -> tuple[Array, Array]:
@@ -56,12 +50,12 @@ def sample(sizes: Array, count: int) -> tuple[Array, Array]:
         return xp.arange(len(sizes)), xp.ones_like(sizes)
     running = xp.cumsum(sizes)
     marks = running[-1] * ((np.arange(count) + 0.5) / count).astype(running.dtype)
-    index = np.searchsorted(running[:-1], marks) if on_host() else total(1 * (running[:-1] < marks[:, None]))
+    index = xp.searchsorted(running[:-1], marks)
     return index, running[-1] / count / xp.where(sizes[index] > 0, sizes[index], 1)
 
 
 def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity, scale: Array) -> Array:
-    """A cautious estimate of ALO's error, relative to the `error_scale`."""
+    """ALO's error over the `error_scale`: ``|Σt| + Σ|t|/5`` for the sampled terms t, or ``Σ|t|/2`` under kinks."""
     if local.support is None and local.problem.quadratic:
         return xp.zeros(())
     groups, design = scorer.groups, (local.support or local).problem.design
@@ -101,7 +95,7 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
     errors = in_cached_chunks(of_chunk, len(index), width) * inflation[:, None]
     errors /= scale
     net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
-    # A linear effect understates more where a step passes a structured penalty's kinks.
+    # Errors of opposite sign may not cancel in the rest, least of all where steps pass a structured penalty's kinks.
     return xp.where(_is_unfit(local, rows), np.inf, xp.abs(net) + (0.5 if form.stiff else 0.2) * gross)
 
 
@@ -177,7 +171,7 @@ def _by_curvature(
     if by_loss is not None:
         errors = by_loss
     elif isinstance(problem, SmoothedLoss):
-        # A unit of slope moves a row by its q, unless it is at a kink, which it would first have to leave.
+        # A row's prediction responds to its slope by q. For a row at a kink, use the response to ALO's step instead.
         released = xp.abs((rows.predictions - rows.fitted) / local.g)
         reach = xp.where((rows.leverage > 0.5) & (local.g != 0), released, local.row_variances())
         remainders = problem.remainders(local.z, step.z, reach)
@@ -198,7 +192,7 @@ def _by_loss(local: LocalModel, moves: Array, effects: Array, kept: Array) -> Ar
     _, next_g, next_d = problem.terms(local.z + moves)
     foreseen, effects = problem.curvature_times(local.d, moves), kept * effects
     remainders = xp.where(effects == 0, 0, effects * (next_g - local.g - foreseen))
-    # If the rows' losses have flattened by the end of the first step, the second step is longer in proportion.
+    # The second step is longer by the factor by which the curvature along δ has fallen at its end.
     own = (1 - kept) * moves * local.g
     lost = xp.where(kept == 0, 0, kept * (foreseen - problem.curvature_times(next_d, moves)) * moves)
     remainders, curvature, lost = totals(*(each.reshape(len(moves), -1) for each in (remainders, own, lost)))
