@@ -12,8 +12,9 @@ from scipy.optimize import minimize
 
 import alojax as aj
 
-TARGETS = 24
-CASES = [(120, 150, 2, 6), (150, 60, 3, 6), (150, 60, 5, 150), (200, 300, 5, 5), (200, 100, 10, 5), (240, 200, 20, 6)]
+TARGETS = 60
+CASES = [(120, 150, 2, 6), (80, 100, 2, 80), (100, 40, 2, 4), (100, 200, 3, 5), (80, 120, 4, 8), (100, 40, 4, 4)]
+CASES += [(150, 60, 5, 150), (120, 200, 5, 5), (200, 100, 10, 5), (240, 200, 20, 6)]
 """Rows, columns, bands and runs."""
 
 
@@ -24,7 +25,7 @@ def features(rng, rows, columns):
 
 
 def draw(rows, columns, count):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     sizes = np.maximum(rng.dirichlet(np.full(count, 2)) * columns, 1).astype(int)
     parts = [features(rng, rows, size) for size in sizes]
     signals = np.array([part @ rng.normal(size=(part.shape[1], TARGETS)) for part in parts])

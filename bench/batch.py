@@ -6,6 +6,7 @@ Memory is how far the process's peak rises above what it held with the data load
 """
 
 import argparse
+import functools
 import json
 import re
 import resource
@@ -25,7 +26,10 @@ ALPHAS = np.logspace(0, 6, 25)
 
 
 class Case(NamedTuple):
-    """Real columns come from ``source``. Responses are always simulated, with signals from weak to strong."""
+    """Real columns come from ``source``. Responses are always simulated, with signals from weak to strong.
+
+    A ``tenfold`` case is also run with ten times the problems, and each peer's threads as they were best before.
+    """
 
     kind: str
     rows: int
@@ -33,15 +37,17 @@ class Case(NamedTuple):
     problems: int
     source: str | None = None
     bands: int = 0
+    tenfold: bool = False
 
 
 CASES = {
-    "ridge": Case("ridge", 2000, 300, 2000),
-    "ridge by runs": Case("runs", 2000, 300, 2000),
-    "two bands by runs": Case("bands", 1000, 300, 1000, bands=2),
+    "ridge": Case("ridge", 1000, 200, 2000, tenfold=True),
+    "ridge by runs": Case("runs", 1000, 200, 2000, tenfold=True),
+    "two bands by runs": Case("bands", 400, 120, 300, bands=2, tenfold=True),
     "ten bands by runs": Case("bands", 500, 100, 300, bands=10),
     "lasso": Case("lasso", 400, 200, 200),
     "ridge logistic": Case("logistic", 1000, 50, 200),
+    "five bands, logistic": Case("logistic", 400, 30, 200, bands=5),
     "ridge, houses": Case("ridge", 2000, 265, 2000, "houses"),
     "ridge logistic, caravans": Case("logistic", 1000, 85, 200, "caravans"),
 }
@@ -61,7 +67,7 @@ def draw(case, seed=0):
     coef = rng.normal(size=(X.shape[1], case.problems))
     if case.kind == "lasso":
         coef *= rng.random(coef.shape).argsort(axis=0) < len(coef) // 10
-    if case.kind == "bands":
+    if case.bands:
         coef *= rng.lognormal(size=(case.bands, case.problems))[in_parts(len(coef), case.bands)]
     coef *= np.logspace(-0.7, 0.5, case.problems) / np.linalg.norm(coef, axis=0)
 
@@ -79,15 +85,19 @@ def sampled(problems):
     return np.linspace(0, problems - 1, SAMPLED).astype(int)
 
 
-def tune_each(case, X, Y):
+def by_alojax(case, X, Y, in_a_loop):
     import alojax as aj
 
     kind = case.kind
     loss = aj.losses.Logistic() if kind == "logistic" else aj.losses.Squared()
-    bands = in_parts(X.shape[1], case.bands) if kind == "bands" else None
+    bands = in_parts(X.shape[1], case.bands) if case.bands else None
     model = aj.Model(loss, aj.penalties.Lasso() if kind == "lasso" else aj.penalties.Ridge(groups=bands))
     runs = in_parts(len(X), RUNS) if kind in ("runs", "bands") else None
-    found = aj.tune_each(model, X, Y, groups=runs, over="factors" if kind == "bands" else None)
+    given = {"groups": runs, "over": "factors" if case.bands else None, "uncertainty": False}
+    if in_a_loop:
+        fits = [aj.tune(model, X, y, **given).fit for y in Y.T]
+        return [fit.coef for fit in fits], [fit.intercept for fit in fits]
+    found = aj.tune_each(model, X, Y, **given)
     return found.coefs, found.intercepts
 
 
@@ -106,13 +116,13 @@ def banded_ridge(bands, X, Y):
 def tool_named(name, case):
     """A function from X and Y to coefficients and intercepts, and whether it is a loop."""
     kind = case.kind
-    if name == "alojax":
+    if name in ("alojax", "tune"):
         import jax
 
         import alojax  # noqa: F401
 
         jax.config.update("jax_enable_x64", True)
-        return lambda X, Y: tune_each(case, X, Y), False
+        return lambda X, Y: by_alojax(case, X, Y, name == "tune"), name == "tune"
     if name == "RidgeCV":
         peer = linear_model.RidgeCV(ALPHAS, alpha_per_target=True)
         return lambda X, Y: (peer.fit(X, Y).coef_, peer.intercept_), False
@@ -151,14 +161,24 @@ def measure(case, name, threads):
     return seconds, peak_megabytes() - held, float(risk)
 
 
+@functools.cache
 def in_a_process(*job):
     return json.loads(subprocess.check_output([sys.executable, __file__, "--job", json.dumps(job)]))
+
+
+def rows_of(case, tool):
+    """For the case and perhaps its tenfold: the number of problems, and what `measure` gives."""
+    if tool == "himalaya" and case.kind == "runs":  # It leaves runs out in either case.
+        case = case._replace(kind="ridge")
+    choices = [None] if tool in ("alojax", "tune") else [1, None]
+    threads = min(choices, key=lambda threads: in_a_process(case, tool, threads))
+    for times in (1, 10) if case.tenfold else (1,):
+        yield case.problems * times, *in_a_process(case._replace(problems=case.problems * times), tool, threads)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--times", type=int, default=1, help="multiply the number of problems")
     parser.add_argument("--tools", nargs="+", help="run only these, such as alojax")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -168,14 +188,13 @@ def main():
     for name, case in CASES.items():
         if options.words and not any(re.search(word, name) for word in options.words):
             continue
-        case = case._replace(problems=case.problems * options.times)
-        for tool in ("alojax", *PEERS[case.kind]):
+        peers = ["tune"] if case.kind == "logistic" and case.bands else PEERS[case.kind]
+        for tool in ("alojax", *peers):
             if options.tools and tool not in options.tools:
                 continue
-            runs = [in_a_process(case, tool, threads) for threads in ([None] if tool == "alojax" else [1, None])]
-            seconds, megabytes, risk = min(runs)
-            label = f"{name}, {case.rows}×{case.columns} | {case.problems}" if tool == "alojax" else " |"
-            print(f"| {label} | {tool} | {seconds:.3g} | {megabytes:.0f} | {risk:.4f} |", flush=True)
+            for problems, seconds, megabytes, risk in rows_of(case, tool):
+                label = f"{name}, {case.rows}×{case.columns} | {problems} | {tool}"
+                print(f"| {label} | {seconds:.3g} | {megabytes:.0f} | {risk:.4f} |", flush=True)
 
 
 if __name__ == "__main__":

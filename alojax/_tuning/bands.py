@@ -2,9 +2,11 @@
 
 A band's strength is its sum of squares times ``10^(level + mix)``. The *mix* has an entry for each band, the least of
 them 0, and one spectrum serves all the targets and all the *levels* at a mix. The risk may have several local
-minima, so there are two starts: the even mix, and that of the model's own factors. With two bands the mixes form a
-line, which is searched on a lattice, so that the targets share a few spectra. With more bands no few mixes suit every
-target, and each goes on by `band_descent`. So does one of two bands whose level is too weak for those spectra.
+minima, so there are several starts: the even mix, that of the model's own factors, and each band alone.
+
+With two bands the mixes form a line, which is searched on a lattice, so that the targets share a few spectra. With more
+bands no few mixes suit every target, so each goes on by `band_descent`: from the first two starts, and from the point
+that gives each band its best level alone. So does a target of two bands whose fit is near an interpolation.
 """
 
 import functools
@@ -34,8 +36,12 @@ _MOST_BANDS = 20
 _STRIDES, _REACH = {(1.0, 2.0): 0.0, (0.5,): 1e-2, (0.25,): 4e-2}, 8.0
 """In decades: the steps along the line of two bands' mixes, and its ends. A target takes the shorter steps only if its
 cost rose by the given share of it over the shortest before."""
-_SPACING, _RESOLUTION = 1 / 2, 1 / 8
-"""In decades: between the levels that are tried at a mix, and between those that may be chosen."""
+_SPACING, _PARTS = 1 / 2, 4
+"""The decades between the levels that are tried at a mix, and the parts into which interpolation divides them."""
+_LEVELS_ALONE, _APART = np.arange(1.0, -5, -1), 6.0
+"""A band is tried alone at these levels, with the others so many decades higher."""
+_CROWDED = 2 / 3
+"""With more degrees of freedom per row, a fit is near an interpolation, where the risk has narrow local minima."""
 _TOP, _NULL, _WEAK = 3.0, 2.0, -6.0
 """Levels: the first that is tried, one at which no band has 0.01 degrees of freedom, and one at which rounding starts
 to limit the spectra."""
@@ -84,6 +90,7 @@ class BandedRidge:
         self._lockstep = Lockstep(problems, shared.replace(prepared=self._prepared), settings)
         self._keeps_leverages = problems.keeps_influence(settings.plan.detail)
         self._sign, self._visits = orientation(shared.metric), Visits(problems.count, self._bands.max() + 1)
+        self._crowded = _CROWDED * np.count_nonzero(shared.data.weights)
         self._spectra: dict[tuple[bytes, float], tuple[Spectrum, Array]] = {}
 
     @property
@@ -93,9 +100,10 @@ class BandedRidge:
     def run(self, gathering: Gathering, pending: np.ndarray) -> Iterator[np.ndarray]:
         """As `Lockstep.run`."""
         self._search(pending)
-        levels, mixes, costs = self._best(pending, _TIED)
+        levels, mixes, costs, df = self._best(pending, _TIED)
         # The others get the whole search for one strength at their mix.
-        is_settled = (mixes.any(axis=1) | (levels > _WEAK)) & (costs < np.inf) & (self._rule == "min")
+        is_settled = (mixes.any(axis=1) | (levels > _WEAK)) & (df <= self._crowded) & (costs < np.inf)
+        is_settled &= self._rule == "min"
         for some in with_equal_rows(mixes):
             mix, numbers = mixes[some[0]], pending[some]
             add = functools.partial(self._add, gathering, mix)
@@ -112,13 +120,23 @@ class BandedRidge:
             if given.max() > 2:  # beyond the first strides
                 self._start(np.round(given), numbers)
             self._search_line(numbers)
-            levels, mixes, costs = self._best(numbers)
-            weak = levels <= _WEAK
+            _, _, before, df = self._best(numbers)
+            if (is_crowded := df > self._crowded).any():
+                self._each_alone(numbers[is_crowded])
+                self._search_line(numbers[self._best(numbers)[2] < before])
+            levels, mixes, costs, df = self._best(numbers)
+            weak = (levels <= _WEAK) | (df > self._crowded)
             self._descend(numbers[weak], (levels[:, None] + mixes)[weak], costs[weak])
         elif len(given) > 2:
             self._descend(numbers, *even)
             if given.max() > _SPACING / 2:
                 self._descend(numbers, *self._start(given, numbers))
+            self._descend(numbers, self._each_alone(numbers), np.full(len(numbers), np.inf))
+
+    def _each_alone(self, numbers: np.ndarray) -> np.ndarray:
+        """(problems, bands). The level that is best for each band, with the others all but left out."""
+        levels = np.tile(_LEVELS_ALONE, (len(numbers), 1))
+        return np.transpose([self._visit(_APART * (1 - own), numbers, levels)[0] for own in np.eye(len(self._traces))])
 
     def _start(self, mix: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Try the whole range of levels at a mix. Returns each problem's best point, and its cost."""
@@ -141,13 +159,13 @@ class BandedRidge:
                 return
             while self._step(numbers, np.outer(strides, [-1, 1]).ravel()):
                 pass
-            (_, mixes, least), (_, tried, costs, _) = self._best(numbers, _TIED), self._visits.of(numbers)
+            (_, mixes, least, _), (_, tried, costs, _) = self._best(numbers, _TIED), self._visits.of(numbers)
             is_next = np.abs(np.diff(tried)[..., 0] - np.diff(mixes)) == strides[0]
             rises = (costs.max(axis=1, where=is_next, initial=-np.inf) - least) / size_of(least, self._sign)
 
     def _step(self, numbers: np.ndarray, steps: np.ndarray) -> bool:
         """Visit the mixes at these steps from each problem's best. Returns whether any were new."""
-        (levels, mixes, _), tried = self._best(numbers, _TIED), self._visits.of(numbers)[1]
+        (levels, mixes, *_), tried = self._best(numbers, _TIED), self._visits.of(numbers)[1]
         proposals = np.diff(mixes) + steps
         wanted = (proposals[:, None] != np.diff(tried)).all(axis=1) & (np.abs(proposals) <= _REACH)
         # As the bands' strengths part, the best level falls by between nothing and the whole step.
@@ -159,18 +177,11 @@ class BandedRidge:
         return bool(wanted.any())
 
     def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Try a row of descending levels for each problem, and record the minimum of the parabola through the best."""
-        scores = self._at(mix).scores(numbers, 10**levels, self._anchor)
-        costs, each = np.where(np.isfinite(scores[..., 0]), scores[..., 0], np.inf), np.arange(len(numbers))
-        best = costs.argmin(axis=1)
-        above, least, below = np.pad(costs, ((0, 0), (1, 1)), constant_values=np.nan)[
-            each, best + np.arange(3)[:, None]
-        ]
-        slope, curvature = (above - below) / 2, above + below - 2 * least
-        move = np.nan_to_num(np.round(-slope / curvature * _SPACING / _RESOLUTION)) * _RESOLUTION / _SPACING
-        least = np.where(move == 0, least, least + move * (slope + move * curvature / 2))
-        found = levels[each, best] + move * _SPACING
-        self._visits.add(numbers, found, mix, least, scores[each, best, 5])
+        """Try a row of evenly descending levels for each problem. Records and returns its best level and cost."""
+        scores, spacing = self._at(mix).scores(numbers, 10**levels, self._anchor), levels[0, 0] - levels[0, 1]
+        places, least = _interpolated_minima(scores[..., 0], _PARTS if spacing <= _SPACING else 1)
+        found, df = levels[:, 0] - places * spacing, scores[np.arange(len(numbers)), np.round(places).astype(int), 5]
+        self._visits.add(numbers, found, mix, least, df)
         return found, least
 
     def _record_points(self, numbers: np.ndarray, points: np.ndarray, costs: np.ndarray, df: np.ndarray) -> None:
@@ -178,11 +189,11 @@ class BandedRidge:
         self._visits.add(numbers, levels, points - levels[:, None], costs, df)
 
     def _best(self, numbers: np.ndarray, tied: float = 0.0) -> tuple[np.ndarray, ...]:
-        """For each problem, the level, mix and cost of its first visit within that share of its least cost."""
-        levels, mixes, costs, _ = self._visits.of(numbers)
+        """For each problem, the level, mix, cost and df of its first visit within that share of its least cost."""
+        levels, mixes, costs, df = self._visits.of(numbers)
         least = np.fmin.reduce(costs, axis=1, keepdims=True)
         places = (costs <= least + tied * size_of(least, self._sign)).argmax(axis=1)
-        return tuple(each[np.arange(len(numbers)), places] for each in (levels, mixes, costs))
+        return tuple(each[np.arange(len(numbers)), places] for each in (levels, mixes, costs, df))
 
     @functools.cached_property
     def _design(self) -> BandedDesign:
@@ -238,3 +249,19 @@ class BandedRidge:
             strengths=self._penalty.strength, history=history, values=values[np.arange(len(index)), last]
         )
         gathering.add(index, found._replace(limits=limits))
+
+
+def _interpolated_minima(costs: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray]:
+    """From rows of costs at the places 0, 1, 2, …: each one's best place, to ``1 / parts``, and its cost there.
+
+    Between the neighbours of the least cost it follows the quartic through the five nearest, unless one failed.
+    """
+    costs, each = np.where(np.isfinite(costs), costs, np.inf), np.arange(len(costs))
+    best, nodes, places = costs.argmin(axis=1), np.arange(5), np.arange(4 * parts + 1) / parts
+    first, least = np.clip(best - 2, 0, costs.shape[1] - 5)[:, None], costs[each, best]
+    rises = np.take_along_axis(costs, first + nodes, axis=1) - least[:, None]
+    changes = rises @ np.linalg.solve(np.vander(nodes).T, np.vander(places, 5).T)
+    moves = first + places - best[:, None]
+    changes = np.where((abs(moves) < 1) & (moves != 0) & np.isfinite(changes), changes, 0)
+    change = changes.min(axis=1)
+    return best + np.where(change < 0, moves[each, changes.argmin(axis=1)], 0), least + change

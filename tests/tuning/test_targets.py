@@ -253,6 +253,19 @@ def test_bands_are_no_worse_than_one_strength(together):
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("count", [2, 4])
+def test_bands_are_no_worse_than_any_one_alone(count, together):
+    """Each target draws on one band: so strongly that one strength interpolates, or so weakly that it fits nothing."""
+    rng, bands = np.random.default_rng(0), np.arange(160) % count
+    X = rng.normal(size=(ROWS, 160)) * (np.arange(160) // count + 1) ** -0.7
+    Z = X @ (rng.normal(size=(160, 12)) * (bands[:, None] == np.arange(12) % count))
+    Y = Z / Z.std(axis=0) * np.repeat([6, 0.25], 6) + rng.normal(size=Z.shape)
+    each = aj.tune_each(banded(bands), X, Y, groups=RUNS, over="factors")
+    alone = [aj.tune_each(ridge(), X[:, bands == band], Y, groups=RUNS).risks for band in range(count)]
+    assert np.all(each.risks < 1.005 * np.min(alone, axis=0))
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("name", [*LEAVING, "frequency", "correlation"])
 def test_no_change_of_one_band_gains_much(name, together):
     X, Y, bands = draw(18, 2, bands=3)
