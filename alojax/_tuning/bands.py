@@ -6,7 +6,8 @@ minima, so there are several starts: the even mix, that of the model's own facto
 
 With two bands the mixes form a line, which is searched on a lattice, so that the targets share a few spectra. With more
 bands no few mixes suit every target, so each goes on by `band_descent`: from the first two starts, and from the point
-that gives each band its best level alone. So does a target of two bands whose fit is near an interpolation.
+that gives each band its best level alone. So does a target of two bands whose fit is near an interpolation, once it has
+tried all levels at several mixes.
 """
 
 import functools
@@ -122,7 +123,8 @@ class BandedRidge:
             self._search_line(numbers)
             _, _, before, df = self._best(numbers)
             if (is_crowded := df > self._crowded).any():
-                self._each_alone(numbers[is_crowded])
+                for difference in (-_APART, -2, -1, 1, 2, _APART):
+                    self._start(np.maximum([-difference, difference], 0.0), numbers[is_crowded])
                 self._search_line(numbers[self._best(numbers)[2] < before])
             levels, mixes, costs, df = self._best(numbers)
             weak = (levels <= _WEAK) | (df > self._crowded)
