@@ -23,6 +23,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _PROGRAMS, _SMALL_PROGRAMS, _TRACES = 40, 128, 8
+_PIECES = 8
 QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Autotuning is most of a GPU's compile time, and gains little on plain matrix products."""
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
@@ -103,7 +104,24 @@ def fetch(tree: object) -> Any:
     """What a `program` returned, as NumPy arrays that must not be written to. Every process gets all of it."""
     if is_transforming():
         return tree
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
+            leaf.copy_to_host_async()  # so that the transfers overlap
     return jax.tree.map(lambda leaf: np.asarray(whole(leaf)) if isinstance(leaf, jax.Array) else leaf, tree)
+
+
+def in_pieces(array: Array) -> list[Array]:
+    """For a `program` to return a padded batch, cut along its first axis. To slice it afterwards would compile."""
+    if on_host():
+        return [array]
+    length = -(-len(array) // _PIECES)
+    return [array[start : start + length] for start in range(0, len(array), length)]
+
+
+def fetch_leading(pieces: list[Array], count: int) -> np.ndarray:
+    """The first ``count`` entries of an array that is `in_pieces`. Pieces that hold only padding are not fetched."""
+    needed = fetch(pieces[: max(-(-count // len(pieces[0])), 1)])
+    return (needed[0] if len(needed) == 1 else np.concatenate(needed))[:count]
 
 
 class _Output(eqx.Module):

@@ -135,8 +135,11 @@ def map_together(fn: Callable[[Any], R], inputs: Any) -> R:
     return map_in_turn(fn, inputs) if on_host() else jax.vmap(fn)(inputs)
 
 
-def in_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
-    """Apply ``read`` to the indices below ``count``, about ``width`` at a time, and concatenate the results."""
+def in_chunks(read: Callable[[Index], R], count: int, width: int, needed: Array | None = None) -> R:
+    """Apply ``read`` to the indices below ``count``, about ``width`` at a time, and concatenate the results.
+
+    If the indices from ``needed`` on are padding, which repeats the last entry before it, JAX skips their chunks.
+    """
     if width >= count:
         return read(slice(None))
     width = -(-count // -(-count // max(width, 1)))
@@ -144,8 +147,18 @@ def in_chunks(read: Callable[[Index], R], count: int, width: int) -> R:
         parts = [read(slice(start, start + width)) for start in range(0, count, width)]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
     chunks = jnp.minimum(jnp.arange(count + -count % width), count - 1).reshape(-1, width)
-    found = lax.map(jax.checkpoint(read), chunks)
-    return jax.tree.map(lambda array: array.reshape(chunks.size, *array.shape[2:])[:count], found)
+    if needed is None:
+        found = lax.map(jax.checkpoint(read), chunks)
+        return jax.tree.map(lambda array: array.reshape(chunks.size, *array.shape[2:])[:count], found)
+    read = jax.jit(read)  # so that asking for the shapes traces nothing twice
+
+    def store(number: Array, found: R) -> R:
+        return jax.tree.map(lambda whole, part: whole.at[number].set(part), found, read(chunks[number]))
+
+    shapes, own = jax.eval_shape(read, chunks[0]), jnp.minimum(jnp.arange(count), needed - 1)
+    found = jax.tree.map(lambda part: jnp.zeros((len(chunks), *part.shape), part.dtype), shapes)
+    found = lax.fori_loop(0, -(-needed // width), store, found)
+    return jax.tree.map(lambda array: array.reshape(chunks.size, *array.shape[2:])[own], found)
 
 
 def in_cached_chunks(read: Callable[[Index], R], count: int, width: int) -> R:

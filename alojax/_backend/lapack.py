@@ -112,7 +112,8 @@ def inverses(matrices: Array) -> Array:
     if not on_host():
         if matrices.shape[1] <= _TINY:
             return jax.vmap(_by_elimination)(matrices)
-        return opaque(functools.partial(lax.map, jnp.linalg.inv), matrices)
+        in_turn = functools.partial(lax.map, jnp.linalg.inv)
+        return opaque(functools.partial(lax.platform_dependent, cpu=in_turn, default=jnp.linalg.inv), matrices)
     try:
         return np.linalg.inv(matrices)
     except np.linalg.LinAlgError:

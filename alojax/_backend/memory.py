@@ -65,6 +65,11 @@ def cgroup_limit(membership: Path, mount: Path) -> float:
     return min(limits)
 
 
+def room_to_keep() -> float:
+    """The bytes that a cache or a result may keep on the call's accelerator, or 0 if it has none."""
+    return 0 if (held := accelerator()) is None else device_memory(held.device) / 8
+
+
 def batch_size(count: int, numbers_each: int, on_cpu: int = _CPU_BATCH) -> int:
     """How many of ``count`` problems to solve at once, if each needs ``numbers_each`` array entries.
 
@@ -81,10 +86,17 @@ def device_batch_size(count: int, numbers_each: int, most: int = _DEVICE_BATCH) 
     """The batch size for programs on the call's accelerator. It takes one of three values, to limit compilation."""
     held = accelerator()
     assert held is not None
-    numbers = min(_DEVICE_SHARE * device_memory(held.device) / 8, _DEVICE_NUMBERS)
-    largest = 1 << int(math.log2(np.clip(numbers / numbers_each, 1, most)))
+    largest = min(device_chunk_size(numbers_each), most)
     sizes = [size for size in (largest // 64, largest // 8) if size * held.shares >= count and size >= _FEWEST]
     return held.shares * min(sizes, default=largest)
+
+
+def device_chunk_size(numbers_each: int) -> int:
+    """How many problems one device of the call's accelerator can work on at once: a power of 2."""
+    held = accelerator()
+    assert held is not None
+    numbers = min(_DEVICE_SHARE * device_memory(held.device) / 8, _DEVICE_NUMBERS)
+    return 1 << int(math.log2(max(numbers / numbers_each, 1)))
 
 
 def batch_size_for_fits(count: int, rows: int, size: int) -> int:

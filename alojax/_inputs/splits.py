@@ -112,16 +112,22 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
     sets, y, weights = split.sets, np.asarray(y), np.asarray(weights)
     if not weights[np.asarray(sets.labels) < sets.count].any():
         raise InsufficientData("Every test row has the weight 0. Test on rows that have weight.")
-    present = np.unique(y[weights > 0]) if classes else ()
-    needs = [("every row of positive weight", weights > 0)]
-    needs += [(f"every row of class {label:g}", (weights > 0) & (y == label)) for label in present]
-    for what, rows in needs:
+
+    def leaving(rows: np.ndarray) -> np.ndarray:
+        """How many of the marked rows each set's fit lacks entirely."""
         staying = rows & (weights > 1) if frequency and sets.single else np.zeros_like(rows)
         gone = np.bincount(np.asarray(sets.labels), rows & ~staying, sets.count + 1)[:-1]
         if sets.overlap:
             gone = np.concatenate([np.append(rows, False)[bucket].sum(axis=1) for bucket in sets.members])
-        gone += 0 if sets.unused is None else np.count_nonzero(np.asarray(sets.unused) & rows, axis=1)
-        if (gone == rows.sum()).any():
+        return gone + (0 if sets.unused is None else np.count_nonzero(np.asarray(sets.unused) & rows, axis=1))
+
+    weighted = weights > 0
+    present, sizes = np.unique(y[weighted] if classes else (), return_counts=True)
+    rare = present[sizes <= leaving(weighted).max()]  # no set could hold all of a larger class
+    needs = [("every row of positive weight", weighted)]
+    needs += [(f"every row of class {label:g}", weighted & (y == label)) for label in rare]
+    for what, rows in needs:
+        if ((gone := leaving(rows)) == rows.sum()).any():
             raise InsufficientData(
                 f"The fit without {split.describe(int(np.argmax(gone)))} would lack {what}. Spread those rows over "
                 "several folds, or collect more of them."

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._backend.arrays import Array, Index
 from .._backend.choice import accelerator
-from .._backend.compilation import fetch, placed, program
+from .._backend.compilation import fetch, fetch_leading, in_pieces, placed, program
 from .._backend.control import in_chunks
 from .._backend.precision import as_floats
 from .._backend.sharding import is_sharded
@@ -84,9 +84,8 @@ class DeviceDesign(Design):
         return self._by_vectors(_row_squares, self._scattered(weights))
 
     def gram(self, weights: Array) -> Array:
-        index = None if self.index is None else np.resize(self.index if self.size else 0, self._padded(self.size))
-        padded = fetch(_gram(self.values, index, weights, _shared_mesh()))
-        return np.array(padded[: self.size, : self.size], weights.dtype)
+        pieces = _gram(self.values, self._padded_index, weights, _shared_mesh())
+        return np.array(fetch_leading(pieces, self.size)[:, : self.size], weights.dtype)
 
     def row_gram(self, weights: Array) -> Array:
         return np.array(fetch(_row_gram(self.values, self._scattered(weights))), weights.dtype)
@@ -96,7 +95,10 @@ class DeviceDesign(Design):
         return DeviceDesign(values, None if len(values) == len(basis) else np.arange(len(basis)))
 
     def row_norms(self, basis: Array) -> Array:
-        return np.array(fetch(_row_norms(self.values, self._padded_basis(basis), _shared_mesh())), basis.dtype)
+        index = self._padded_index
+        padded = np.zeros((self._padded(len(basis)), self.size if index is None else len(index)), self.values.dtype)
+        padded[: len(basis), : self.size] = basis
+        return np.array(fetch(_row_norms(self.values, index, padded, _shared_mesh())), basis.dtype)
 
     def row_images(self, basis: Array) -> Callable[[Index], Array]:
         """From some rows to their products with a basis of shape (directions, outputs, size), left on the device.
@@ -139,6 +141,10 @@ class DeviceDesign(Design):
     @property
     def _all(self) -> np.ndarray:
         return np.arange(self.size) if self.index is None else self.index
+
+    @property
+    def _padded_index(self) -> np.ndarray | None:
+        return None if self.index is None else np.resize(self.index if self.size else 0, self._padded(self.size))
 
     def _scattered(self, vectors: Array) -> np.ndarray:
         """With zeros for the columns that are not this design's."""
@@ -253,9 +259,10 @@ def _row_squares(values: Array, weights: Array) -> Array:
 
 
 @program
-def _gram(values: Array, index: Array | None, weights: Array, mesh: Any) -> Array:
+def _gram(values: Array, index: Array | None, weights: Array, mesh: Any) -> list[Array]:
     columns = _by_rows(values if index is None else values[index], mesh)
-    return (columns * weights.astype(values.dtype)) @ columns.T
+    matrix = (columns * weights.astype(values.dtype)) @ columns.T
+    return [matrix] if index is None else in_pieces(matrix)
 
 
 @program
@@ -269,8 +276,8 @@ def _in_basis(values: Array, basis: Array) -> Array:
 
 
 @program
-def _row_norms(values: Array, basis: Array, mesh: Any) -> Array:
-    return jnp.sum((basis @ _by_rows(values, mesh)) ** 2, axis=0)
+def _row_norms(values: Array, index: Array | None, basis: Array, mesh: Any) -> Array:
+    return jnp.sum((basis @ _by_rows(values if index is None else values[index], mesh)) ** 2, axis=0)
 
 
 @program

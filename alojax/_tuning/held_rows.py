@@ -14,7 +14,7 @@ from .. import metrics
 from .._backend.arrays import Array, overwrite
 from .._backend.choice import accelerator
 from .._backend.compilation import fetch, program
-from .._backend.memory import device_memory, padded_batch
+from .._backend.memory import padded_batch, room_to_keep
 from .._backend.precision import as_floats
 from .._data.stored import replaced
 from .._model.builtin_metric import Metric
@@ -96,7 +96,7 @@ def _on_host(block: dict[str, Array], count: int) -> dict[str, Array]:
 def _room_on_accelerator() -> float:
     """The bytes of results that may stay there. On a mesh none do, since reading them would take every process."""
     held = accelerator()
-    return 0 if held is None or held.mesh is not None else device_memory(held.device) / 8
+    return 0 if held is None or held.mesh is not None else room_to_keep()
 
 
 @program

@@ -11,7 +11,7 @@ import numpy as np
 from .. import metrics
 from .._backend.arrays import Array, Index, xp
 from .._backend.choice import accelerator
-from .._backend.compilation import fetch, placed, program, shared_out
+from .._backend.compilation import fetch, fetch_leading, in_pieces, placed, program, shared_out
 from .._backend.control import in_cached_chunks
 from .._backend.memory import padded_batch
 from .._backend.precision import as_floats, eps, working_dtype
@@ -104,13 +104,13 @@ class LeastSquares(Chunk):
         is_built_in = isinstance(unbound(self.scoring.metric), Metric | None)
         repeated |= {"squared": np.array(True)} if is_built_in and not self.scoring.pooled else {}
         found = {name: Distinct(array[None], np.zeros(count, int)) for name, array in repeated.items()}
-        if not self.plan.folds:
-            _, first, which = np.unique(solved.strengths, return_index=True, return_inverse=True)
-            found["leverage"] = Distinct(fetch(solved.rows.leverage)[first].astype(problems.precision), which)
-        keeps_fitted = not self.plan.sets.single and problems.keeps_influence(self.plan.detail)
-        fitted = solved.rows.fitted if keeps_fitted else None
+        with_fitted = not self.plan.sets.single and problems.keeps_influence(self.plan.detail)
+        _, first, which = np.unique(solved.strengths, return_index=True, return_inverse=True)
         places, scoring = padded_batch(solved.places, self.size), None if is_built_in else self.scoring
-        block = _block(self._targets.y, places, fitted, solved.rows.predictions, scoring, problems.precision.name)
+        distinct, precision = padded_batch(first, self.size), problems.precision.name
+        block, leverages = _block(self._targets.y, places, solved.rows, distinct, with_fitted, scoring, precision)
+        if not self.plan.folds:
+            found["leverage"] = Distinct(fetch_leading(leverages, len(first)), which)
         return ByRow(block, found)
 
     def _arguments(self, index: np.ndarray, slots: np.ndarray) -> tuple[Any, ...]:
@@ -138,9 +138,9 @@ class LeastSquares(Chunk):
         parts, places = [], []
         for some, slots in self._smoother.batches(strengths, self.size):
             some, slots = np.sort(some), slots[np.argsort(some)]
-            rows, *numbers = _solutions(*self._arguments(index[some], slots))
-            (theta, costs), summaries = fetch(numbers), self._smoother.summaries(slots)
-            parts.append((rows, theta[: len(some)], _as_scores(costs, summaries), summaries.usable, summaries.accurate))
+            rows, pieces, costs = _solutions(*self._arguments(index[some], slots))
+            theta, summaries = fetch_leading(pieces, len(some)), self._smoother.summaries(slots)
+            parts.append((rows, theta, _as_scores(fetch(costs), summaries), summaries.usable, summaries.accurate))
             places.append(some)
         rows, theta, scores, usable, accurate = parts[0] if len(parts) == 1 else _merged(parts, places, self.size)
         curvature = np.tile([1, self.prepared.problem.weights.max(), 0], (len(index), 1))
@@ -251,21 +251,25 @@ def _solutions(
     scoring: Scoring | None,
     index: Array,
     slots: Array,
-) -> tuple[Rows, Array, Array]:
-    """The rows, the solutions and the costs."""
+) -> tuple[Rows, list[Array], Array]:
+    """The rows, the solutions `in_pieces`, and the costs."""
     steps, rows, costs = _evaluated(common, basis, table, targets, scoring, index, slots, False, True)
     assert rows is not None
     theta = steps @ basis.spectrum.basis
     theta += targets.means[index][:, None] * (xp.arange(theta.shape[1]) == theta.shape[1] - 1)
-    return rows, theta, costs
+    return rows, in_pieces(theta), costs
 
 
 @program
 def _block(
-    y: Array, places: Array, fitted: Array | None, predictions: Array, scoring: Scoring | None, precision: str
-) -> dict[str, Array]:
-    """Residuals keep their digits in the ``precision`` of y, where predictions far from 0 would not."""
-    y = y[places]
-    found = {"_y": y, "residuals": y - predictions} | ({} if fitted is None else {"fitted_residuals": y - fitted})
+    y: Array, places: Array, rows: Rows, distinct: Array, with_fitted: bool, scoring: Scoring | None, precision: str
+) -> tuple[dict[str, Array], list[Array]]:
+    """The block of a `ByRow`, and the leverages of the problems that have ``distinct`` strengths, `in_pieces`.
+
+    Residuals keep their digits in the ``precision`` of y, where predictions far from 0 would not.
+    """
+    y, predictions = y[places], rows.predictions
+    found = {"_y": y, "residuals": y - predictions} | ({"fitted_residuals": y - rows.fitted} if with_fitted else {})
     found |= {} if scoring is None else pointwise_of(scoring, y, predictions)
-    return {name: array.astype(precision, copy=False) for name, array in found.items()}
+    block = {name: array.astype(precision, copy=False) for name, array in found.items()}
+    return block, in_pieces(rows.leverage[distinct].astype(precision))

@@ -12,14 +12,13 @@ import numpy as np
 
 from .._backend.arrays import Array
 from .._backend.choice import accelerator
-from .._backend.compilation import placed
-from .._backend.memory import host_memory, padded_batch
+from .._backend.memory import host_memory
 from .._backend.precision import as_floats, working_dtype
 from .._backend.sharding import whole
 from .._backend.tree import Tree, static
 from .._cv.estimator import Estimator, as_estimator
 from .._cv.plan import Plan
-from .._data.arrays import as_array, as_rows, from_records, keeps_dtype_in_jax, require, require_finite
+from .._data.arrays import as_array, as_rows, from_records, require, require_finite
 from .._data.domain import NONNEGATIVE
 from .._data.frames import columns_of, is_list_of_frames, require_same_order
 from .._data.names import Columns, in_order_of
@@ -35,6 +34,7 @@ from .._risk.covariance import Detail
 from .._risk.risk import Risk
 from .._solvers.options import Options
 from .._solvers.prepared import Prepared
+from .device_blocks import DeviceBlocks
 from .risk_curve import Posed, prepare_checked
 
 R = TypeVar("R")
@@ -145,7 +145,7 @@ class Problems:
             by_problem(name, getattr(self.estimator, name), labels.shape[:2], self.names)
             for name in ("weights", "offset")
         )
-        self.own = Own(stack, labels.swapaxes(0, 1), weights, offset)
+        self.own, self._blocks = Own(stack, labels.swapaxes(0, 1), weights, offset), DeviceBlocks()
         self.precision = np.dtype(np.float32 if labels.dtype in (np.float16, np.float32) else working_dtype())
 
     def _bind(self, X: MatrixLike, y: Array) -> Estimator:
@@ -191,9 +191,7 @@ class Problems:
         """The part of some problems, for a chunk. On an accelerator it is padded to ``size``, in its own dtype."""
         if accelerator() is None:
             return self.one(numbers)
-        is_run = len(numbers) == size and numbers[-1] - numbers[0] == size - 1
-        own = take(self.own, slice(numbers[0], numbers[-1] + 1) if is_run else padded_batch(numbers, size))
-        return placed(jax.tree.map(lambda each: each if keeps_dtype_in_jax(each) else as_floats(each), own), split=True)
+        return self._blocks.take(self.own, numbers, size)
 
     def alone(self, index: int) -> tuple[MatrixLike, Array, Estimator]:
         """One problem as `tune` takes it: X, y, and the estimator with its weights and offset."""

@@ -18,7 +18,7 @@ from ..._model.loss import LossTerms
 from ...penalties._forms import L1, Dense, Diagonal
 from ..problem import Problem
 
-NARROWEST = 128
+NARROWEST = 256
 """Supports are padded to this times a power of 4."""
 
 
@@ -136,6 +136,7 @@ def members_at_once(count: int, problem: Problem, factored: bool, on_cpu: int = 
     rows, size = problem.design.rows, problem.design.size
     width = factored * (min(size, NARROWEST) if isinstance(problem.form, L1) else size)
     numbers = 32 * (rows + size) + 6 * width**2 + 4 * rows * size * own_designs
-    if accelerator() is None:
+    if (held := accelerator()) is None:
         return batch_size(count, numbers, on_cpu)
-    return device_batch_size(count, numbers + width * rows)
+    # On a mesh, each device factors all its members at once.
+    return device_batch_size(count, numbers + width * rows * (held.shares > 1))

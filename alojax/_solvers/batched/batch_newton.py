@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._backend.arrays import Array, dot, greatest_of_each, overwrite, ratio, total, totals, xp
-from ..._backend.choice import accelerator, on_host
+from ..._backend.choice import accelerator
 from ..._backend.compilation import fetch, program
 from ..._backend.control import batched_loop, choose, in_chunks
 from ..._backend.lapack import diagonal_of, plus_diagonal
-from ..._backend.memory import CHUNK_NUMBERS
+from ..._backend.memory import CHUNK_NUMBERS, device_chunk_size
 from ..._backend.precision import as_floats, by_precision, eps
 from ..._backend.tree import Tree, static
 from ..._linalg.cg import conjugate_gradients
@@ -40,16 +40,18 @@ _WORST_CONDITION = (1e7, 1e2)
 """In float64 and float32: a Hessian is singular if its inverse lengthens a whitened vector by more."""
 
 
-def solve_batch(batch: Batch, theta: np.ndarray, cold: bool) -> "Examined":
+def solve_batch(batch: Batch, theta: np.ndarray, cold: bool, count: int | None = None) -> "Examined":
     """Solve each member from its ``theta``, and test it. If ``cold``, the batch's ``inverse`` is of no use yet.
 
-    The result's arrays are where the batch's are, but for ``optimal``, which is on the host.
+    Any members after the first ``count`` are padding. The result's arrays are where the batch's are, but for
+    ``optimal``, which is on the host.
     """
     sparse, size = isinstance(batch.form, L1), theta.shape[1]
     for attempt in range(1 - (cold and not sparse), _ATTEMPTS + 1):
         if attempt:
             theta, converged = fetch(newton(batch, theta, as_floats(tolerance()))[::2])
-        found = examine(batch, theta, _width(batch, theta) if sparse else size)
+        width = _width(batch, theta) if sparse else size
+        found = examine(batch, theta, width, _factored_at_once(batch, len(theta), width), np.array(count or len(theta)))
         # Only the solver knows that no other column would enter.
         if (optimal := fetch(found.optimal) & (converged if sparse else True)).all():
             break
@@ -64,6 +66,15 @@ def _width(batch: Batch, theta: np.ndarray) -> int:
     if accelerator() is not None:
         needed = NARROWEST * 4 ** math.ceil(math.log(max(needed / NARROWEST, 1), 4))
     return min(needed, theta.shape[1])
+
+
+def _factored_at_once(batch: Batch, members: int, width: int) -> int:
+    """The host is quickest within its caches. A device takes a part of the batch, so that it can skip the padding."""
+    numbers = width * batch.design.rows
+    if (held := accelerator()) is None:
+        return max(CHUNK_NUMBERS // 8 // numbers, 1)
+    most = held.shares * device_chunk_size(numbers + 6 * width**2)
+    return min(most, members if held.shares > 1 else max(members // 8, 8))
 
 
 class _BatchState(NamedTuple):
@@ -238,7 +249,7 @@ class Examined(NamedTuple):
 
 
 @program
-def examine(batch: Batch, theta: Array, width: int) -> Examined:
+def examine(batch: Batch, theta: Array, width: int, at_once: int, count: Array) -> Examined:
     """Under an ℓ1 penalty, each support is gathered to ``width`` columns, and is not optimal if it has more."""
     z, form, every = batch.predict(theta), batch.form, xp.arange(len(theta))[:, None]
     _, g, d = batch.terms(z)
@@ -276,10 +287,7 @@ def examine(batch: Batch, theta: Array, width: int) -> Examined:
             diagonal_of(hessians),
         )
 
-    # The host is quickest within its caches. A device's batch is sized for the narrowest supports.
-    at_once = len(theta) if not isinstance(form, L1) else int(len(theta) * min(NARROWEST / width, 1) ** 2)
-    at_once = max(CHUNK_NUMBERS // 8 // (width * z.shape[1]) if on_host() else at_once, 1)
-    step, inverse, q, error, diagonal = in_chunks(factored, len(theta), at_once)
+    step, inverse, q, error, diagonal = in_chunks(factored, len(theta), at_once, count)
     step = step if index is None else overwrite(xp.zeros_like(theta), (every, index), step)
     shift = batch.shift(step)
     # The factor ignores a coordinate that has no curvature, which is right only if it has no slope either.
