@@ -118,7 +118,7 @@ def is_hessian_free(model: Model, shape: tuple[int, ...], outputs: int | None, d
 
 
 def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = False, exact: bool = False) -> None:
-    """Refuse work that would run out of memory: a few copies of X, and about 10 of the matrix to be factored."""
+    """Raise if the work would exceed memory. It takes a few copies of X, and about 10 of the factored matrix."""
     (rows, columns), loss = X.shape, loss_of(model)
     side = _factored_side(model, rows, columns, outputs)
     may_probe = on_host() and not exact and allows_probes(model, outputs)
@@ -154,6 +154,7 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
 
 
 def _factored_side(model: Model, rows: int, columns: int, outputs: int | None) -> int:
+    """The side of the largest matrix that fitting this model factors."""
     loss, parts = loss_of(model), () if model.penalty is None else model.penalty.summands
     separable, kinks = all(isinstance(part, Separable) for part in parts), any(part.kink for part in parts)
     if not kinks and any(isinstance(part, Separable) and part.by_output for part in parts):

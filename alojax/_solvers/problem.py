@@ -47,13 +47,13 @@ class Problem(Tree):
     Attributes
     ----------
     ignored
-        Rows of no weight whose loss is not evaluated, because it might overflow.
+        Rows of weight 0 whose loss is not evaluated, because it might overflow.
     intercept
         Whether the design's last column is of ones.
     interpolates
-        Whether rows are too few to determine the coordinates, so that a fit without a penalty has least norm.
+        Whether the rows are too few to determine the coordinates, so that an unpenalized fit is the one of least norm.
     coupling
-        If the loss is no sum of independent rows, what takes its place. ``d`` is then `Coupled`.
+        The `Coupling`, if the loss is not a sum over independent rows. ``d`` is then `Coupled`.
     """
 
     loss: Loss
@@ -101,7 +101,7 @@ class Problem(Tree):
 
     @property
     def outputs(self) -> int | None:
-        """How many predictions a row has, if they form a vector."""
+        """The number of predictions per row, or None if a row's prediction is a scalar."""
         return self.offset.shape[1] if self.offset.ndim == 2 else None
 
     @property
@@ -110,7 +110,7 @@ class Problem(Tree):
 
     @property
     def location(self) -> Array:
-        """A number for each row's label."""
+        """`Loss.location` of the labels."""
         return self.loss.location(self.y)
 
     @property
@@ -134,7 +134,7 @@ class Problem(Tree):
         return fewer.replace(form=self.form.replace(weight=None)) if rescale and self.nonconvex else fewer
 
     def first_output(self) -> "Problem":
-        """The first output's own problem, under a `Repeated` form. Only its design and penalty count."""
+        """The problem of the first output alone, under a `Repeated` form. It is used only for its Hessian."""
         assert isinstance(self.form, Repeated)
         return self.replace(form=self.form.each, y=self.y.reshape(len(self.y), -1)[:, 0], offset=self.offset[:, 0])
 
@@ -150,7 +150,7 @@ class Problem(Tree):
         return (each - self.gauge_columns() * each.mean(axis=-2, keepdims=True)).reshape(theta.shape)
 
     def shift(self, direction: Array) -> Array:
-        """The change in the predictions."""
+        """``X·direction``, the change in the predictions."""
         if self.outputs is None:
             return self.design.times(direction)
         return self.design.times(direction.reshape(*direction.shape[:-1], self.outputs, self.design.size)).mT
@@ -177,11 +177,11 @@ class Problem(Tree):
 
     @property
     def has_blocks(self) -> bool:
-        """Whether a row's curvature is a K×K matrix. A quadratic loss curves alike in all outputs."""
+        """Whether a row's curvature is a K×K matrix. A quadratic loss has one number for all outputs."""
         return self.outputs is not None and not self.loss.quadratic
 
     def diagonals(self, d: Curvature) -> Array:
-        """Those of the rows' curvatures without any coupling, shaped to broadcast against predictions."""
+        """The diagonal of the Hessian in ``z``, without any coupling, shaped to broadcast against predictions."""
         if isinstance(d, Coupled):
             return d.diagonal
         return xp.diagonal(d, axis1=-2, axis2=-1) if self.has_blocks else self.by_row(d)
@@ -198,7 +198,7 @@ class Problem(Tree):
         return self.shift(theta) + self.offset
 
     def joined(self, z: Array, d: Coupled | None = None) -> Array:
-        """Predictions as a metric takes them: with any shared parameters. ``d`` is that at ``z``, if it is known."""
+        """The predictions joined to any shared parameters, as a metric takes them. ``d`` at ``z`` saves work."""
         return z if self.coupling is None else self.coupling.predictions(self.sample, z, d)
 
     def linear(self, joined: Array) -> Array:
@@ -206,11 +206,11 @@ class Problem(Tree):
         return joined[..., 0] if self.loss.shared_count else joined
 
     def padded(self, shift: Array) -> Array:
-        """A change of ``z`` alone, as one of `joined` predictions."""
+        """A change of ``z`` as one of `joined` predictions, with 0 for the shared parameters."""
         return beside(shift, xp.zeros(count)) if (count := self.loss.shared_count) else shift
 
     def near(self, d: Curvature) -> "Problem":
-        """The same, made ready for predictions near those at which ``d`` was found."""
+        """This problem, with any shared parameters warm-started from the point at which ``d`` was computed."""
         if self.coupling is None or not isinstance(d, Coupled):
             return self
         return self.replace(coupling=self.coupling.near(d))
@@ -247,7 +247,7 @@ class Problem(Tree):
         return self.transposed_times(g) + self.strength[..., None] * self.form.gradient(theta)
 
     def hessian_times(self, theta: Array, d: Curvature, direction: Array) -> Array:
-        """Likewise its Hessian in a direction, given the rows' curvatures."""
+        """The Hessian of the objective's smooth part times ``direction``, given the rows' curvatures."""
         by_loss = self.transposed_times(self.curvature_times(d, self.shift(direction)))
         return by_loss + self.strength[..., None] * self.form.hessian_times(theta, direction)
 
@@ -267,7 +267,7 @@ class SoftmaxProblem(Problem):
         return LossTerms(values, g, g + self.weights[..., None] * self.labels())
 
     def curvature_times(self, d: Any, shift: Array) -> Array:
-        # Measured from its own class, a row that is confidently right keeps its digits.
+        # Subtracting the shift of the row's own class avoids cancellation in a confident, correct row.
         d, shift = d.mT, shift.mT
         weighted = d * (shift - (shift * self.labels().T).sum(axis=-2, keepdims=True))
         return (weighted - d * ratio(weighted.sum(axis=-2), self.weights)[..., None, :]).mT
@@ -281,16 +281,16 @@ class SoftmaxProblem(Problem):
 
 
 class Coordinates(Tree):
-    """What links a problem to the user's terms.
+    """The map between a problem's coordinates and the user's coefficients.
 
     Attributes
     ----------
     centre
-        The means taken off the columns, if there is an intercept to absorb them.
+        The means that were subtracted from the columns, if there is an intercept.
     valid
         Whether the input passes the checks that could not be made while it was traced.
     features
-        Under a kernel, what the columns stand for.
+        Under a kernel, the features that replace the columns of X.
     scale
         What the columns were divided by before they were centred, if the model standardizes them.
     start
@@ -312,7 +312,7 @@ class Coordinates(Tree):
 
 
 def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
-    """Join a checked model to its data. No penalty is ridge at strength 0, whose limit has the least norm."""
+    """Join a checked model to its data. No penalty is treated as a ridge of strength 0, whose limit has least norm."""
     model, data, scale = standardized(model, data, data.weights) if model.standardize else (model, data, None)
     (X, y, weights, offset), loss = data, loss_of(model)
     X, features = (X, None) if model.kernel is None else kernel_features(model.kernel, X)
@@ -325,7 +325,7 @@ def pose(model: Model, data: Data) -> tuple[Problem, Coordinates]:
         coordinates = coordinates.replace(start=stop_gradient(_theta_of(*model.start, coordinates, strength)))
     if isinstance(form, WeaklyConvex):
         if (start := coordinates.start) is not None:
-            # Where the penalty is flat, nothing would move the coefficient of a column of zeros, as one left out is.
+            # Start a column of zeros, such as an excluded one, at 0, since a flat penalty would not move it there.
             start = start * xp.tile(design.lengths() > 0, data.outputs or 1)
         form = form.replace(weight=total(weights), standardized=scale is not None, start=start)
         problem = problem.replace(form=form)
