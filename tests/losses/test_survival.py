@@ -335,7 +335,7 @@ def test_a_table_of_counts_has_the_risk_of_its_repeated_rows():
     assert np.asarray(best.fit.coef) == approx(np.asarray(refit.coef), abs=1e-6)
 
 
-@pytest.mark.parametrize("strength", [0.733])
+@pytest.mark.parametrize("strength", [0.733, 0.704])
 def test_exact_refits_of_a_lasso_on_dependent_columns_are_the_fits_without_each_row(strength):
     """All four levels of some factors are active, so the Hessian on the support is singular."""
     rng = np.random.default_rng(0)

@@ -169,8 +169,7 @@ def _solve_from(
         def on(index: Index, design: Design, system: _ActiveSetSystem) -> tuple[L1Step, Array]:
             """The step in all coordinates, and the change in the predictions."""
             places = _ranks(urgency) if isinstance(index, slice) else xp.arange(len(index))
-            noise = (bounds - l1)[index] if problem.loss.partly_linear else None
-            own = l1_step(theta[index], gradient[index], l1[index], places < size, system, noise)
+            own = l1_step(theta[index], gradient[index], l1[index], places < size, system, (bounds - l1)[index])
             whole = own._replace(direction=overwrite(xp.zeros_like(theta), index, own.direction))
             return whole, design.times(own.direction)
 
@@ -274,7 +273,7 @@ def l1_step(
 
     ``gradient`` is that of the smooth part, and ``l1`` holds the ℓ1 term's weights. A coordinate at 0 gets the sign in
     which it descends. The step is 0 if every subgradient is within its ``noise``, which would otherwise give long
-    steps along a flat direction.
+    steps along a flat direction, as of dependent columns.
     """
     signs = xp.sign(xp.where(theta != 0, theta, -gradient)) * (l1 > 0)
     subgradient = gradient + l1 * signs
