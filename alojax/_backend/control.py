@@ -153,7 +153,8 @@ def in_chunks(read: Callable[[Index], R], count: int, width: int, needed: Array 
     read = jax.jit(read)  # so that asking for the shapes traces nothing twice
 
     def store(number: Array, found: R) -> R:
-        return jax.tree.map(lambda whole, part: whole.at[number].set(part), found, read(chunks[number]))
+        update = functools.partial(lax.dynamic_update_index_in_dim, index=number, axis=0)
+        return jax.tree.map(update, found, read(chunks[number]))
 
     shapes, own = jax.eval_shape(read, chunks[0]), jnp.minimum(jnp.arange(count), needed - 1)
     found = jax.tree.map(lambda part: jnp.zeros((len(chunks), *part.shape), part.dtype), shapes)

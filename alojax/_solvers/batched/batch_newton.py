@@ -31,6 +31,8 @@ _ATTEMPTS = 3
 """A solve starts again from fresh factors up to so many times."""
 _STEPS, _PRODUCTS, _L1_PRODUCTS, _L1_SOLVES = 60, 40, 200, 16
 """The most passes of `newton`, and products within one. Under an ℓ1 penalty the preconditioner is only the diagonal."""
+_LEAST_CHUNK = 2**26
+"""Fewer numbers than this at a time would leave an accelerator partly idle."""
 _ROUNDINGS = 64
 """A sum over the rows is off by at most about so many units of rounding."""
 _FLOOR = (1e-9, 1e-5)
@@ -69,12 +71,13 @@ def _width(batch: Batch, theta: np.ndarray) -> int:
 
 
 def _factored_at_once(batch: Batch, members: int, width: int) -> int:
-    """The host is quickest within its caches. A device takes a part of the batch, so that it can skip the padding."""
+    """How many Hessians to form at a time. The host stays within its caches, and a device can skip chunks of padding."""
     numbers = width * batch.design.rows
     if (held := accelerator()) is None:
         return max(CHUNK_NUMBERS // 8 // numbers, 1)
-    most = held.shares * device_chunk_size(numbers + 6 * width**2)
-    return min(most, members if held.shares > 1 else max(members // 8, 8))
+    numbers += 6 * width**2
+    wanted = members if held.shares > 1 else max(members // 8, _LEAST_CHUNK // numbers, 8)
+    return min(wanted, members, held.shares * device_chunk_size(numbers))
 
 
 class _BatchState(NamedTuple):
