@@ -150,7 +150,7 @@ class Pool:
     def solve(self, index: np.ndarray, strengths: np.ndarray, theta: np.ndarray) -> SolvedMembers:
         """From nearby solutions. If float32 turns out to be too coarse for the Hessians, it is given up."""
         members, count = self.members(index, strengths), len(index)
-        found = solve_batch(members, padded_batch(theta, self.size), self._cold)
+        found = solve_batch(members, padded_batch(theta, self.size), self._cold, count)
         rows, numbers, inverse = _read(members, self.scoring, found, self.batch.inverse, padded_batch(index, self.size))
         solution, tied, error, (scores, (curved, weight), (leverage, greatest, concave)) = fetch(
             (found.theta, found.tied, found.error, numbers)

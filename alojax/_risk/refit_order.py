@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, Boolean, ratio, total, totals, xp
+from .._backend.arrays import Array, Boolean, overwrite, ratio, total, totals, xp
 from .._inputs.sets import Sets
 from .._solvers.problem import Problem
 from ..penalties._forms import Nonsmooth
@@ -66,9 +66,9 @@ class RefitOrder(NamedTuple):
         has_kinks = problem.loss.kinked or problem.loss.partly_linear or isinstance(problem.form, Nonsmooth)
         first_batch = FIRST_SAMPLE if has_kinks else FIRST_BATCH
         before = _by_set(sets, order, values)
-        return cls(
-            queue, xp.argsort(order), before, exposures, nulls, first_batch, problem.nonconvex, problem.nonconvex
-        )
+        *problems, ranks = xp.indices(order.shape, order.dtype, sparse=True)
+        places = overwrite(xp.zeros_like(order), (*problems, order), ranks)  # a sort would take long to compile
+        return cls(queue, places, before, exposures, nulls, first_batch, problem.nonconvex, problem.nonconvex)
 
     def at_first(self, scorers: list[Scorer], predictions: Array) -> Assessment:
         """`assess` before any refit, when the bound is the sum of the exposures. It is far quicker to compile."""

@@ -256,7 +256,7 @@ class DevicePrefixes:
             part = slice(start, start + size)
             given = (padded_batch(each, size) for each in (ranks[which[part]], lengths[part]))
             members, theta = _on_prefixes(self._batch, *placed(tuple(given), split=True))
-            examined = solve_batch(members, fetch(theta), cold=True)
+            examined = solve_batch(members, fetch(theta), cold=True, count=len(lengths[part]))
             z, error, tied = fetch((examined.z, examined.error, examined.tied))
             trusted = examined.optimal & (error < tolerated_error()) & (tied is None or ~tied)
             found[part] = np.where(trusted[:, None], z[:, rows], np.nan)[: len(found[part])]

@@ -71,7 +71,7 @@ def _width(batch: Batch, theta: np.ndarray) -> int:
 
 
 def _factored_at_once(batch: Batch, members: int, width: int) -> int:
-    """How many Hessians to form at a time. The host stays within its caches, and a device can skip chunks of padding."""
+    """How many Hessians to form at a time. The host stays within its caches; a device skips chunks of padding."""
     numbers = width * batch.design.rows
     if (held := accelerator()) is None:
         return max(CHUNK_NUMBERS // 8 // numbers, 1)
