@@ -111,7 +111,7 @@ class Chunk(abc.ABC):
         assert self._kept is not None
         (solved, _, error), plan, detail = self._kept, self.plan, self.plan.detail
         none: Any = None
-        error, status = error + rounding_errors(*self.labels(), solved), np.zeros(len(solved.places), np.int32)
+        error, failed = error + rounding_errors(*self.labels(), solved), np.isnan(solved.scores[:, 0])
         biases = self._biases(solved) if self.has_own_bias() else np.zeros_like(error)
         diagnostics, has_variance = Diagnostics(error, biases), detail and not (self.scoring.pooled or plan.folds)
         risks = Risk(
@@ -123,8 +123,8 @@ class Chunk(abc.ABC):
             df=None if plan.folds else solved.scores[:, 5],
             refitted=none,
             fit=self._fits(solved.places, solved.theta),
-            status=status,
-            reliable=diagnostics.is_reliable(ranks(self.scoring.metric)),
+            status=np.where(failed, Status.NOT_FINITE, Status.OK).astype(np.int32),
+            reliable=~failed & diagnostics.is_reliable(ranks(self.scoring.metric)),
             _y=none,
             _tested=none,
             _diagnostics=diagnostics,

@@ -41,6 +41,7 @@ from .newton_chunk import NewtonChunk, Variants
 from .one_se import Rule, error_of_deviance, has_arbitrary_level, required_error, within_one_se
 from .problems import CommonData, Problems, take
 from .refit_chunk import RefitChunk
+from .scaled_sets import ScaledSets, set_spectra
 from .search import Search
 from .smoother import CommonRows, Smoother, spectrum_at
 
@@ -75,7 +76,7 @@ class Lockstep:
     Attributes
     ----------
     by_spectrum
-        Whether the problems are of least squares, and share one spectrum.
+        Whether the problems are of least squares, and share one spectrum, or one for each set.
     tolerance
         That to which refits check ALO, or None if they do not.
     """
@@ -98,14 +99,16 @@ class Lockstep:
         self._variants_of: Callable[[np.ndarray], Variants | None] = lambda _: None
         problem = self._prepared.problem
         self.scoring = Scoring(shared.metric, problem.loss, self._plan.frequency and self._plan.sets.single)
-        is_one_penalty = not (self._plan.sets.rescale or self._needs_own_scales or own_penalties)
-        self.by_spectrum = shared.prepared is not None and is_exact(problem) and is_one_penalty and not own_folds
+        self.by_spectrum = shared.prepared is not None and is_exact(problem) and not (own_folds or own_penalties)
+        if self._has_own_refits:
+            self.by_spectrum &= self._are_sets_few and not is_sharded(shared.data.X)
         self._spectra: Spectra = functools.partial(spectrum_at, problem)
 
     def with_model(self, model: Model, form: Form, spectra: Spectra | None) -> "Lockstep":
         """The same problems under another penalty, with its form and perhaps a quicker way to its spectra."""
         other = copy.copy(self)
         other._model_of = lambda _: model
+        other._shared = self._shared.replace(model=replaced(self._shared.model, penalty=model.penalty))
         other._prepared = self._prepared._replace(given=self._prepared.given.replace(form=form))
         other._spectra = spectra or functools.partial(spectrum_at, other._prepared.problem)
         other.common_rows, other._size = self.common_rows, self._size
@@ -147,6 +150,18 @@ class Lockstep:
         return is_sharded(data.X) or Leak.of(model, data, sets, fraction).is_material
 
     @property
+    def _has_own_refits(self) -> bool:
+        """Whether the fit without a set has other scales or another strength than the fit on all rows."""
+        return self._plan.sets.rescale or self._needs_own_scales
+
+    @property
+    def _are_sets_few(self) -> bool:
+        """Whether each set may be refitted. Without a tolerance, `alo` is to give its own values instead."""
+        sets = self._plan.sets
+        may_refit = self._plan.folds or self._tolerance is not None
+        return not (sets.single or sets.overlap) and sets.count <= _MOST_GROUPS and may_refit
+
+    @property
     def applies(self) -> bool:
         """It takes a smooth loss of independent rows. Without a spectrum, rows leave alone or in a few sets."""
         shared, problem, space, plan = self._shared, self._prepared.problem, self._prepared.space, self._plan
@@ -154,11 +169,11 @@ class Lockstep:
             return False
         if shared.model.standardize and shared.prepared is None:
             return False
-        if self._needs_own_scales and (plan.sets.single or is_sharded(shared.data.X) or not can_be_rescaled(problem)):
-            return False
-        # Without a tolerance, `alo` is to give its own values, and not those of refits.
-        are_few = not plan.sets.overlap and plan.sets.count <= _MOST_GROUPS and self._tolerance is not None
-        if not (self.by_spectrum or plan.sets.single or plan.folds or are_few):
+        if self._needs_own_scales and not self.by_spectrum:
+            has_given_columns = space is None and not is_sharded(shared.data.X)
+            if plan.sets.single or not (has_given_columns and can_be_rescaled(problem)):
+                return False
+        if not (self.by_spectrum or plan.sets.single or plan.folds or self._are_sets_few):
             return False
         is_wide = problem.design.size > 2 * problem.design.rows and not isinstance(problem.form, L1)
         has_own_X = self._problems.own.X is not None
@@ -179,11 +194,17 @@ class Lockstep:
             for numbers, chunk in self._in_chunks(anchor, pending):
                 yield (finished := numbers[self._tune(chunk, numbers, add)])
                 pending = np.setdiff1d(pending, finished, assume_unique=True)
+            if anchor is not None and self.scoring.pooled:
+                yield (finished := self._add_constants(add, pending, anchor))
+                pending = np.setdiff1d(pending, finished, assume_unique=True)
 
     def scores(self, numbers: np.ndarray, strengths: np.ndarray, anchor: float) -> np.ndarray:
-        """For least squares: those of `Chunk.scores_at`, for a row of strengths for each problem."""
+        """For least squares: those of `Chunk.scores_at`, for a row of strengths for each problem.
+
+        They only guide a search, so all sets have the scales and the strength of the fit on all rows.
+        """
         found = []
-        for some, chunk in self._in_chunks(anchor, numbers):
+        for some, chunk in self._in_chunks(anchor, numbers, own_refits=False):
             own = strengths[np.searchsorted(numbers, some)]
             scores = chunk.scores_at(np.repeat(np.arange(len(some)), own.shape[1]), as_floats(own.ravel()))
             found.append(scores.reshape(*own.shape, -1))
@@ -195,14 +216,9 @@ class Lockstep:
         """`run` with no search, at one strength for each problem. Returns those that are done."""
         done = []
         for some, chunk in self._in_chunks(anchor, numbers):
-            index, own = np.arange(len(some)), strengths[np.searchsorted(numbers, some)]
-            costs = chunk.check(index, own, self.tolerance, np.full(len(some), np.inf)).cost
-            if (sound := np.flatnonzero(np.isfinite(costs))).size:
-                chunk.keep(index)
-                _, risks, by_row = self._results(chunk, some, own)
-                history, limits = np.zeros((4, len(sound), 0)), np.zeros(len(sound), int)
-                add(some[sound], Outcomes(own[sound], take(risks, sound), by_row, sound, history, limits))
-            done.append(some[sound])
+            own = strengths[np.searchsorted(numbers, some)]
+            costs = chunk.check(np.arange(len(some)), own, self.tolerance, np.full(len(some), np.inf)).cost
+            done.append(self._add_checked(add, chunk, some, own, np.isfinite(costs)))
         return np.concatenate(done)
 
     def in_parts(self, numbers: np.ndarray) -> list[np.ndarray]:
@@ -217,11 +233,36 @@ class Lockstep:
             return NewtonChunk(*shared, problems.batch(numbers, size), len(numbers), size, variants)
         return RefitChunk(*shared, problems, numbers, size, self._shared.data.X, variants)
 
+    def _add_checked(
+        self, add: Receiver, chunk: Chunk, numbers: np.ndarray, strengths: np.ndarray, wanted: np.ndarray
+    ) -> np.ndarray:
+        """Gather the ``wanted`` ones of a new chunk's problems, all of which it has just checked. Returns those."""
+        if (slots := np.flatnonzero(wanted)).size:
+            chunk.keep(np.arange(len(numbers)))
+            _, risks, by_row = self._results(chunk, numbers, strengths)
+            history, limits = np.zeros((4, len(slots), 0)), np.zeros(len(slots), int)
+            add(numbers[slots], Outcomes(strengths[slots], take(risks, slots), by_row, slots, history, limits))
+        return numbers[slots]
+
+    def _add_constants(self, add: Receiver, numbers: np.ndarray, anchor: float) -> np.ndarray:
+        """Gather as failures the constant targets for which a metric such as R² is undefined. Returns those."""
+        done = [numbers[:0]]
+        if (constant := numbers[np.ptp(self._problems.own.y[numbers].astype(float), axis=1) == 0]).size:
+            for some, chunk in self._in_chunks(anchor, constant):
+                strengths = np.full(len(some), anchor)
+                plain = chunk.check(np.arange(len(some)), strengths, None, np.full(len(some), np.inf)).plain
+                done.append(
+                    self._add_checked(add, chunk, some, strengths, np.isnan(plain[:, 0]) & (plain[:, 1] < np.inf))
+                )
+        return np.concatenate(done)
+
     def _anchors(self) -> list[float | None]:
         return list(np.multiply(_ANCHORS, smooth_landmarks(self._prepared.problem)[0])) if self.by_spectrum else [None]
 
-    def _in_chunks(self, anchor: float | None, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Chunk]]:
-        chunk_of = self._chunk_maker(anchor)
+    def _in_chunks(
+        self, anchor: float | None, numbers: np.ndarray, own_refits: bool = True
+    ) -> Iterator[tuple[np.ndarray, Chunk]]:
+        chunk_of = self._chunk_maker(anchor, own_refits)
         return ((some, chunk_of(some)) for some in self.in_parts(numbers))
 
     def _searched(self, chunk: Chunk) -> Search:
@@ -244,11 +285,14 @@ class Lockstep:
             done[some] = self._conclude(again, chunk, numbers[some], np.arange(len(some)), add)
         return done
 
-    def _chunk_maker(self, anchor: float | None) -> Callable[[np.ndarray], Chunk]:
+    def _chunk_maker(self, anchor: float | None, own_refits: bool = True) -> Callable[[np.ndarray], Chunk]:
         """What makes a chunk of some problems, with a spectrum at the ``anchor`` if any."""
         if anchor is None:
             return self.newton_chunk
         shared = (self._prepared, self.scoring, self._plan, Smoother(self.common_rows, *self._spectra(anchor)))
+        if own_refits and self._has_own_refits:
+            spectra = set_spectra(self._shared, self._plan.sets, anchor)
+            return lambda some: ScaledSets(spectra, *shared, self._problems, some, self._size)
         return lambda some: LeastSquares(*shared, self._problems, some, self._size)
 
     @functools.cached_property
@@ -259,6 +303,7 @@ class Lockstep:
             own_designs = problems.own.X is not None
             return members_at_once(problems.count, problem, factored=True, on_cpu=_NEWTONS, own_designs=own_designs)
         numbers = 8 * problem.design.rows + 4 * self._prepared.given.design.size
+        numbers += self._has_own_refits * self._plan.sets.count * problem.design.size
         if accelerator() is None:
             return batch_size(problems.count, numbers, _TARGETS)
         return device_batch_size(problems.count, numbers, _TARGETS_ON_DEVICE)

@@ -370,6 +370,54 @@ def test_sets_are_refitted_side_by_side(name, together):
     assert_allclose(each.risks[1], best.risk.value, rtol=0.012)
 
 
+SCALED = {
+    "wide": (150, {}, {"groups": RUNS, "weights": np.arange(ROWS) % 3, "offset": np.sin(np.arange(ROWS))}),
+    "time order": (6, {}, LEAVING["time order"]),
+    "no intercept": (20, {"intercept": False}, {"estimator": partial(aj.kfold, folds=3, rescale=True), "neighbors": 2}),
+    "bands": (20, {}, {"groups": RUNS, "metric": metrics.correlation, "over": "factors"}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("strategy", ["serial", pytest.param("batched", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", SCALED)
+def test_standardized_ridge_has_a_spectrum_for_each_set(name, strategy, together, monkeypatch):
+    columns, settings, given = SCALED[name]
+    (X, Y, bands), given = draw(columns, 2, bands=2), dict(given)
+    penalty = penalties.Ridge(groups=bands if "over" in given else None)
+    model = aj.Model(losses.Squared(), penalty, standardize=True, **settings)
+    with monkeypatch.context() as patch:
+        patch.setenv("ALOJAX_STRATEGY", strategy)
+        patch.setattr("alojax._tuning.lockstep.RefitChunk", None)
+        each = aj.tune_each(model, X, Y, **given)
+    if given.pop("over", None) is None:
+        assert each.risks[1] < 1.005 * aj.tune(model, X, Y[:, 1], uncertainty=False, **given).risk.value
+    estimator, given = as_estimator({"estimator": aj.loo} | given)
+    for tuned, y in zip(each, Y.T, strict=True):
+        exact = estimator(tuned.model, X, y, uncertainty=False, **given)
+        assert_allclose(tuned.risk.predictions, exact.predictions, atol=1e-6)
+        assert_allclose(tuned.risk.value, exact.value, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_folds_of_a_wide_standardized_classifier_have_their_own_scales():
+    (X, Y, _), given = draw(150, 1), {"estimator": partial(aj.kfold, folds=3)}
+    model = aj.Model(losses.Logistic(), penalties.Ridge(), standardize=True)
+    assert_as_alone(aj.tune_each(model, X, Y > 5, strengths=[1.0], **given), X, Y > 5, given, 1e-5)
+
+
+@pytest.mark.parametrize("over", [None, "factors"])
+@pytest.mark.parametrize("metric", [metrics.correlation, metrics.r2])
+def test_constant_targets_have_no_score_and_fail_together(metric, over, together):
+    X, Y, bands = draw(20, 1, bands=2)
+    Y = np.c_[np.full(ROWS, 0.1), Y, np.zeros(ROWS)]
+    with pytest.warns(aj.ConvergenceWarning, match="2 of 3 failed"):
+        each = aj.tune_each(banded(bands), X, Y, groups=RUNS, metric=metric, over=over)
+    assert np.array_equal(np.isnan(each.risks), [True, False, True]) and not each[0].risk.reliable
+    assert_allclose(each.predict(X)[:, ::2], Y[:, ::2])
+    assert "NOT_FINITE" in repr(each[0])
+
+
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("standardize", [False, True])
