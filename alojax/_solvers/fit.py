@@ -279,8 +279,10 @@ def _predict(fit: Fit, X: Any, offset: Array) -> Array:
     if fit.status.ndim:
         return _for_each(lambda one: _predict(one, X, offset), fit)
     z = _linear(replaced(fit, _kernel=fit._kernel and kernel_snapshot(fit._kernel, X.shape[1])), X, offset)
-    z = fetch(z) if on_host() else z
-    if on_host() and fit.coef.dtype == np.float32 and fit._rows is None and _cancels(X, fit.coef, z):
+    if not on_host():
+        return z
+    z = fetch(z)
+    if fit.coef.dtype == np.float32 and fit._rows is None and _cancels(X, fit.coef, z):
         warn(
             "The terms of these predictions cancel, and the fit holds its coefficients only in float32. Centre X, or "
             "call jax.config.update('jax_enable_x64', True) at start-up.",

@@ -21,7 +21,7 @@ from ..._backend.tree import Tree, static
 from ..._linalg.cg import conjugate_gradients
 from ..._linalg.factor import by_cholesky, generic_vector
 from ...penalties._forms import L1, Diagonal
-from ..l1.active_set import TIE_MARGIN, ActiveSet, minimize_on, support_of
+from ..l1.active_set import TIE_MARGIN, l1_step, support_of
 from ..newton import ARMIJO, relative_size, tolerance
 from ..options import tie_tolerance
 from ..smooth.newton_cg import FORCING
@@ -190,17 +190,14 @@ def _step(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array,
 
 
 def _step_on_supports(batch: Batch, theta: Array, gradient: Array, d: Array) -> tuple[Array, Array, Array]:
-    """`_step` under an ℓ1 penalty, as in `solve_l1`. A column enters if its violation is a quarter of the worst."""
+    """`_step` under an ℓ1 penalty. A column enters if its violation is a quarter of the worst."""
     assert isinstance(batch.form, L1)
     l1, hessians = batch.strength[:, None] * batch.form.l1, _MemberHessians.of(batch, d)
     support, excess = (theta != 0) | (l1 == 0), xp.abs(gradient) - l1 * (1 + by_precision(*TIE_MARGIN))
     urgency = xp.where(support, 0, ratio(excess, xp.sqrt(hessians.diagonal)))
     member = support | (urgency > greatest_of_each(urgency)[:, None] / 4)
-    signs = xp.sign(xp.where(theta != 0, theta, -gradient)) * (member & (l1 > 0))
-    gradient = member * (gradient + l1 * signs)
-    step, _, complete = minimize_on(ActiveSet(theta, gradient, signs, member), hessians)
-    changes, slope = totals(1.0 * (signs * (theta != 0) != signs * (theta + step != 0)), gradient * step)
-    return step, slope, complete & (changes == 0)
+    step = l1_step(theta, member * gradient, l1, member, hessians)
+    return step.direction, step.slope, step.exact
 
 
 @program

@@ -63,7 +63,7 @@ def support_of(problem: Problem, theta: Array) -> Array:
     return (theta != 0) | (problem.strength[..., None] * problem.form.l1 == 0)
 
 
-class ActiveSet(NamedTuple):
+class _ActiveSet(NamedTuple):
     """The coordinates, the gradient with the ℓ1 term, their signs (0 if unpenalized), and a mask of the active ones."""
 
     theta: Array
@@ -96,18 +96,19 @@ class _ActiveSetSystem(NamedTuple):
 
 
 class L1Step(NamedTuple):
-    """A step, and the change that it makes in the ℓ1 term.
+    """A step, the change that it makes in the ℓ1 term, and the slope of the whole objective along it.
 
     Attributes
     ----------
     exact
         Whether it is the minimum of the quadratic model, and no coordinate enters or leaves.
     restarted
-        Whether too many columns entered at once, so that `minimize_on` had to start again.
+        Whether too many columns entered at once, so that `_minimize_on` had to start again.
     """
 
     direction: Array
     l1_slope: Array
+    slope: Array
     exact: Array
     restarted: Array
 
@@ -279,9 +280,10 @@ def l1_step(
     subgradient = gradient + l1 * signs
     if noise is not None:
         subgradient *= anywhere(member & ~(xp.abs(subgradient) <= noise))
-    step, restarted, complete = minimize_on(ActiveSet(theta, subgradient, signs, member), system)
-    changes, l1_slope = totals(1.0 * (signs * (theta != 0) != signs * (theta + step != 0)), l1 * signs * step)
-    return L1Step(step, l1_slope, complete & (changes == 0), restarted)
+    step, restarted, complete = _minimize_on(_ActiveSet(theta, subgradient, signs, member), system)
+    changed = signs * (theta != 0) != signs * (theta + step != 0)
+    changes, l1_slope, slope = totals(1.0 * changed, l1 * signs * step, subgradient * step)
+    return L1Step(step, l1_slope, slope, complete & (changes == 0), restarted)
 
 
 class _ActiveSetState(NamedTuple):
@@ -292,7 +294,7 @@ class _ActiveSetState(NamedTuple):
     solves: Array
 
 
-def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]:
+def _minimize_on(active: _ActiveSet, system: System) -> tuple[Array, Array, Array]:
     """A step to the minimum of the quadratic model on a subset of the active set on which no sign changes.
 
     It first drops all coordinates that would change sign at once, which usually takes two or three solves. If that
@@ -301,7 +303,7 @@ def minimize_on(active: ActiveSet, system: System) -> tuple[Array, Array, Array]
     batch.
     """
 
-    def descend(state: _ActiveSetState, given: tuple[ActiveSet, System, Array]) -> _ActiveSetState:
+    def descend(state: _ActiveSetState, given: tuple[_ActiveSet, System, Array]) -> _ActiveSetState:
         (theta, gradient, signs, members), system, least_gain = given
         leaving = xp.where(state.member, 0, -theta)
         target = leaving - system.solve(state.member, gradient + system.times(leaving))

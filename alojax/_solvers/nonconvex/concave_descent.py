@@ -241,7 +241,7 @@ def _propose(problem: Any, theta: Array, gradient: Array, d: Any, *unused: objec
     floor = by_precision(*_FLOOR) * problem.loss.shift_invariant
     hessians = convex.replace(scaled=plus_diagonal(convex.scaled, share[:, None] * concavity + floor))
 
-    step, l1_slope, exact, _ = l1_step(theta, gradient, l1, member, hessians)
+    step, l1_slope, _, exact, _ = l1_step(theta, gradient, l1, member, hessians)
     sound = definite & xp.isfinite(l1_slope)
     step, l1_slope = xp.where(sound[:, None], step, 0), xp.where(sound, l1_slope, 0)
     return Step(step, problem.shift(step), l1_slope, sound & exact & (share == 1), ~sound, None)
