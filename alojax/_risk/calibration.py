@@ -1,9 +1,7 @@
 """The check of ALO where rows are many, each refit costs a fit, and leverages may be noisy.
 
-Refitting the rows that matter most, as `Repair` does, would take too long. Here a random sample is refitted, and
-compared with the steps from its exact leverages. All steps are then stretched by the one factor that leaves the
-sample's estimate of the error at 0, which is the calibration estimator of survey sampling. What is left is its
-sampling error. Rows are drawn by priority sampling (Duffield, Lund and Thorup 2007), which is sure to take the largest.
+Refitting the rows that matter most, as `Repair` does, would take too long. Here a `priority_sample` is refitted, and
+compared with the steps from its exact leverages.
 """
 
 import numpy as np
@@ -12,6 +10,7 @@ from .._backend.arrays import Array
 from .._solvers.local_model import LocalModel
 from .leave_out import one_step
 from .priority import error_scale, exposure
+from .priority_sample import Line, calibrated_stretch, sampling_error
 from .refitter import Refitter
 from .remainder import Queue
 from .repair import ROUGHEST, RefitLoop
@@ -20,9 +19,6 @@ from .support_changes import SupportChanges
 
 _SIZES = (16, 32, 64, 128)
 """The sample's successive sizes. Rows whose ALO step is undefined are refitted in addition."""
-_STRETCHES = np.geomspace(1 / 4, 4, 9)
-_ROUNDS = 4
-"""The stretch is sought among these, and then so many times more closely."""
 _LEAST_SIZE = 0.1
 """As a share of the mean exposure: a row may be wrong though its step is short."""
 
@@ -76,30 +72,16 @@ class Calibration(RefitLoop):
     def _assess(self) -> None:
         if self.failed:
             return
-        sample, scorer = np.asarray(self.queue.order[: self.count]), self._scorer
-        sample = sample[self._chances(sample) < 1]
-        new, chances = sample[~self._has_shift[sample]], self._chances(sample)
-        self._shifts[new], self._has_shift[new] = self._exact_shifts(new), True
+        sample, others = np.asarray(self.queue.order[: self.count]), np.zeros(len(self._sizes))
+        others[sample] = 1 / self._chances(sample) - 1
+        new, scorer = np.flatnonzero((others > 0) & ~self._has_shift), self._scorer
+        self._shifts[new], self._has_shift[new] = np.nan_to_num(self._exact_shifts(new)), True
         refitted = scorer.values(self.refitter.predictions)
-
-        def errors(stretch: float) -> Array:
-            """Each row's error divided by its inclusion probability. An undefined step counts as 0."""
-            stepped = scorer.values(self._local.z + stretch * np.nan_to_num(self._shifts))
-            return (refitted - stepped)[sample] / chances
-
-        def bias(stretch: float) -> float:
-            """The estimated bias of the rows outside the sample. Ties go to the smallest stretch."""
-            return float(
-                np.nan_to_num(abs(errors(stretch) @ (1 - chances)), nan=np.inf) * (1 + 1e-9 * abs(stretch - 1))
-            )
-
-        self.stretch = 1.0
-        for closer in range(_ROUNDS if len(sample) else 0):
-            self.stretch = min(self.stretch * _STRETCHES ** (4.0**-closer), key=bias)
-        # A small sample also understates its own scatter.
-        scatter = np.sqrt(errors(self.stretch) ** 2 @ (1 - chances)) * (1 + _SIZES[0] / 2 / self.count)
+        line, exact = Line(scorer, self._local.z, self._local.z + self._shifts), np.where(others > 0, refitted, 0)
+        self.stretch = float(calibrated_stretch(line, exact, others, np.ones(())))
+        missed, scatter = sampling_error(exact - line.values(self.stretch, others > 0)[0], others)
         scale = error_scale(self.refitter.refits.problem, scorer, refitted)
-        self.error = float(np.nan_to_num((bias(self.stretch) + 2 * scatter) / scale, nan=np.inf))
+        self.error = float(np.nan_to_num((abs(missed) + 2 * scatter) / scale, nan=np.inf))
 
     def _exact_shifts(self, index: np.ndarray) -> Array:
         if not len(index):

@@ -13,11 +13,11 @@ import numpy as np
 from .._backend.arrays import Array, dot, ratio, total, totals, xp
 from .._backend.choice import on_host
 from .._backend.compilation import fetch, program
-from .._backend.control import scan
+from .._backend.control import map_in_turn, scan
 from .._data.rows import on_rows
 from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.smooth.truncated_newton import ROUGH_FORCING, active_in, evaluated_alone, inverse_times
-from .covariance import CovarianceTerms
+from .covariance import CovarianceTerms, pair_term
 from .priority_sample import Line
 from .scoring import Rows, Scorer
 
@@ -105,22 +105,47 @@ def probed_covariance(
     """`at_full_fit` by a few solves. ``Dᵢⱼ = −aᵢᵀXᵢH⁻¹Xⱼᵀbⱼ``, where a row has the slopes a and b once it is held out.
 
     Those of its metric, m, give ``a = m + DQm``, and those of its loss ``b = g + DQg``. The pair term is Hutchinson's
-    estimate of ``4·tr(D_AB·D_BA)``, for random halves A and B of the rows or groups.
+    estimate of ``4·tr(D_AB·D_BA)``, for random halves A and B of the rows or groups. A few large groups have
+    no diagonal Q. Each then gets a solve with its own ``H₋ᵢ``, and ``Dᵢⱼ = −mᵢᵀXᵢH₋ᵢ⁻¹Xⱼᵀbⱼ``.
     """
-    groups, count = scorer.groups, int(np.clip(_PROBED_NUMBERS // (predictions.size + len(theta)), 1, _MOST_PROBES))
-    draws = np.random.default_rng(0).choice([-1.0, 0, 0, 1], (len(scorer.y) if groups is None else groups.count, count))
-    probes = (draws if groups is None else groups.to_rows(draws)).T
-    # A row's repeats count as so many observations.
-    rows = cavity.rows
+    groups, width = scorer.groups, int(np.clip(_PROBED_NUMBERS // (predictions.size + len(theta)), 1, _MOST_PROBES))
+    rows, active, sets = cavity.rows, active_in(problem, theta), len(scorer.y) if groups is None else groups.count
     m = Line(scorer, rows.fitted, predictions).slopes()
     at_fit = None if scorer.metric is None else Line(scorer, rows.fitted, rows.fitted).slopes()
-    slopes, sides = _sides(problem, cavity, predictions, m, at_fit, scorer, probes * scorer.fraction**0.5)
-    sides = fetch(sides) if (active := active_in(problem, theta)) is None else fetch(sides) * active
-    solved = xp.nan_to_num(inverse_times(problem, theta, sides, ROUGH_FORCING))
-    forth, back, through = fetch(_along_slopes(problem, slopes, solved))
-    forth = forth if groups is None else groups.to_rows(groups.sum(forth.T)).T
-    pair = 4 * xp.sum((probes == 0) * scorer.fraction * forth * back) / count
-    return CovarianceTerms(-through, scorer.weights, pair, None, ~xp.any(fetch(sides)[:count]))
+    are_few = groups is not None and not groups.overlap and sets <= _MOST_PROBES
+
+    def sides_of(probes: Array) -> tuple[tuple[Array, Array, Array], Array]:
+        # A row's repeats count as so many observations.
+        scaled, share = probes * scorer.fraction**0.5, np.float32(not are_few)
+        slopes, sides = _sides(problem, cavity, predictions, m, at_fit, scorer, scaled, np.array(share))
+        return slopes, fetch(sides) if active is None else fetch(sides) * active
+
+    def solved(problem: HessianFree, sides: Array) -> Array:
+        return xp.nan_to_num(inverse_times(problem, theta, sides, ROUGH_FORCING))
+
+    def along(slopes: tuple[Array, Array, Array], moves: Array) -> list[Array]:
+        return [each.astype(theta.dtype) for each in fetch(_along_slopes(problem, slopes, moves))]
+
+    def of_probes(draws: Array) -> tuple[Array, Array, Array]:
+        slopes, sides = sides_of(probes := draws if groups is None else groups.to_rows(draws.T).T)
+        forth, back, through = along(slopes, solved(problem, sides))
+        forth = forth if groups is None else groups.to_rows(groups.sum(forth.T)).T
+        return xp.sum((probes == 0) * scorer.fraction * forth * back), through, xp.any(sides[:width])
+
+    def of_group(own: Array) -> tuple[Array, Array]:
+        by_metric, by_loss, _ = sides_of(own[None])[1]
+        return solved(problem.replace(weights=problem.weights * (1 - own)), by_metric), by_loss
+
+    if are_few:
+        assert groups is not None
+        moves, forces = map_in_turn(of_group, 1.0 * (groups.labels == xp.arange(sets)[:, None]))
+        slopes, sides = sides_of(xp.zeros((1, len(scorer.y))))
+        pair, through = pair_term(moves @ forces.T * (1 - xp.eye(sets))), along(slopes, solved(problem, sides))[2]
+        return CovarianceTerms(-through, scorer.weights, pair, None, ~xp.any(moves))
+    batches = -(-(_MOST_PROBES**2) // (sets * width))
+    draws = np.random.default_rng(0).choice([-1.0, 0, 0, 1], (batches, width, sets))
+    pairs, through, has_slope = map_in_turn(of_probes, draws)
+    return CovarianceTerms(-through[0], scorer.weights, 4 * pairs.mean() / width, None, ~has_slope.any())
 
 
 @program
@@ -132,16 +157,21 @@ def _sides(
     at_fit: Array | None,
     scorer: Scorer,
     probes: Array,
+    share: Array,
 ) -> tuple[tuple[Array, Array, Array], Array]:
-    """The slopes a, b and g, and the right-hand sides. ``at_fit`` is m in the full fit, or None for the loss's."""
+    """The slopes a, b and g, and the right-hand sides. ``at_fit`` is m in the full fit, or None for the loss's.
+
+    With a ``share`` of 0 in place of 1, a is m itself.
+    """
     (z, *_), g, d, q, _ = cavity
     rough, tested = problem.along_axes(), scorer.tested > 0
     shift = on_rows(tested, predictions - z).astype(np.float32)
     stretch = ratio(*totals(*(tested * each for each in totals(g * shift, g * q * g)))).astype(np.float32)
-    a, b = m + rough.curvature_times(d, stretch * q * m), g + rough.curvature_times(d, shift)
+    a, b = m + rough.curvature_times(d, share * stretch * q * m), g + rough.curvature_times(d, shift)
     at_fit = problem.loss.metric_scale * on_rows(tested, g) if at_fit is None else at_fit
     probes = probes.astype(np.float32)[..., None]
-    sides = problem.transposed_times(xp.concatenate([probes * a, probes * b, at_fit[None]]))
+    transposed_times = problem.replace(design=problem.design.in_float32()).transposed_times
+    sides = xp.concatenate([transposed_times(probes * a), transposed_times(probes * b), transposed_times(at_fit[None])])
     return (a, b, g), sides.astype(z.dtype)
 
 
@@ -149,5 +179,6 @@ def _sides(
 def _along_slopes(
     problem: HessianFree, slopes: tuple[Array, Array, Array], solved: Array
 ) -> tuple[Array, Array, Array]:
-    (a, b, g), moves, count = slopes, problem.shift(solved), len(solved) // 2
+    (a, b, g), count = slopes, len(solved) // 2
+    moves = problem.replace(design=problem.design.in_float32()).shift(solved.astype(np.float32))
     return dot(a, moves[count:-1]), dot(b, moves[:count]), dot(g, moves[-1])

@@ -7,6 +7,7 @@ from .._data.rows import row_sums
 from .._data.status import Status
 from .._model.links import Logit
 from .._model.metric import HeldMetric, greatest_value, is_pooled, scale_read_by
+from .._model.shared import CumulativeLogit
 from .._solvers.diagnosis.case import Case, diagnose, listed
 from .._solvers.diagnosis.leverage import NO_MINIMUM, sole_determinant
 from .diagnostics import ROUNDED, explain_pooling, is_rounded
@@ -16,8 +17,10 @@ from .risk_fields import RiskFields
 SEPARATED = (
     "hardly any held-out row is misclassified, so the log loss favors ever weaker penalties and more extreme "
     "probabilities. A few errors on new rows could make it many times as great. Use more rows, or a stronger penalty: "
-    "one whose risk in history is at least 4 / rows."
+    "one whose risk is at least 4 / rows."
 )
+LOG_ODDS = (Logit, CumulativeLogit)
+"""The links of the losses whose classes can be separated."""
 LEAST_TOTAL = 2.0
 """A log loss that sums to less over the rows is that of about three rows on the boundary, at log 2 each."""
 _LEAST_ROWS = 20
@@ -104,7 +107,7 @@ def is_separated(risk: RiskFields) -> bool:
     weakens and the log-odds grow. But n rows can well lack errors whose rate is about 1/n. The loss of each such error
     grows with the log-odds, so the true risk rises while its estimate falls.
     """
-    if type(risk._link) is not Logit:
+    if type(risk._link) not in LOG_ODDS:
         return False
     y, tested, value = to_numpy((risk._y, risk._tested, risk.value))
     rows = tested.sum() if risk._observations and risk._observations.frequency else np.count_nonzero(tested)
@@ -114,4 +117,4 @@ def is_separated(risk: RiskFields) -> bool:
 def is_misled(risk: RiskFields, metric: HeldMetric) -> bool:
     """Whether a search by this metric, which chose this risk, may have been misled by separated classes."""
     unbounded = not is_pooled(metric) and greatest_value(metric, risk._y, risk.predictions) == np.inf
-    return (metric is None or (type(scale_read_by(metric)) is Logit and unbounded)) and is_separated(risk)
+    return (metric is None or (type(scale_read_by(metric)) in LOG_ODDS and unbounded)) and is_separated(risk)

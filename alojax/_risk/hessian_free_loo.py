@@ -87,7 +87,7 @@ class HessianFreeLoo(Tree):
         # The closer the fit is to its rows, the more a held-out prediction depends on the end of the refit.
         slack = xp.maximum(3.5 * xp.sqrt(1 - stop_gradient(self.steps.optimism(self.scorer))), 0.1)
         accuracy = None if tolerance < _EXACT else xp.minimum(tolerance * slack, _ROUGHEST)
-        refit = functools.partial(_refit, self.problem, self.theta, self.scorer, accuracy)
+        refit = functools.partial(_refit, self, accuracy)
         return ThinFolds(self.steps, self.scorer, self.sets, refit)
 
     def rounds(self, tolerance: float, seed: tuple[int, ...], single: bool = False) -> Iterator[Plan]:
@@ -133,8 +133,8 @@ class HessianFreeLoo(Tree):
         # A derivative needs the metric anew, and so does a row of no weight.
         is_known = on_host() and not scorer.pooled and scorer.tested.all()
         pointwise = estimate.values[-1] / scorer.tested if is_known else None
-        risk, predictions = _as_risk(scorer, fit, self.steps.rows, estimate._replace(folds=0), pointwise)
-        risk = fetch(risk)
+        risk = _as_risk(scorer, fit, self.steps.rows, estimate._replace(folds=0), pointwise)
+        risk, predictions = fetch(risk), risk.predictions
         scatter = xp.where(risk.status == Status.OK, estimate.scatter, np.nan)
         risk = replaced(risk, monte_carlo_error=None if scorer.pooled else scatter, fit=fit)
         if detail and not scorer.pooled:
@@ -172,28 +172,21 @@ def hessian_free_risk(
 
 
 @program
-def _as_risk(scorer: Scorer, fit: Fit, rows: Rows, estimate: Estimate, pointwise: Array | None) -> tuple[Risk, Array]:
+def _as_risk(scorer: Scorer, fit: Fit, rows: Rows, estimate: Estimate, pointwise: Array | None) -> Risk:
     predictions, status = estimate.predictions(rows), estimate.status
     held = HeldOut(
         predictions, rows.fitted, rows.leverage, estimate.refitted, status, estimate.error, pointwise=pointwise
     )
-    return as_risk(scorer, fit, held, Detail.NONE), predictions
+    return as_risk(scorer, fit, held, Detail.NONE)
 
 
-def _refit(
-    problem: HessianFree,
-    theta: Array,
-    scorer: Scorer,
-    accuracy: Array | None,
-    absent: Array,
-    own: Array,
-    known: Array,
-) -> tuple[Array, Array]:
-    """A `RefitFolds`, once the arguments up to the accuracy are bound."""
+def _refit(loo: HessianFreeLoo, accuracy: Array | None, absent: Array, own: Array, known: Array) -> tuple[Array, Array]:
+    """A `RefitFolds`, once the first two arguments are bound."""
+    problem, scorer = loo.problem, loo.scorer
 
     def of_batch(known: Array, masks: tuple[Array, Array]) -> tuple[Array, Array]:
         weights = scorer.weights * (1 - masks[0] * scorer.fraction)
-        found = opaque(refit_each, problem, weights, theta, accuracy)
+        found = opaque(refit_each, problem, weights, loo.theta, loo.steps.rows.fitted, accuracy)
         parts = (found.z,) if found.shift is None else (found.z, found.shift)
         if not on_host():
             fewer = problem.replace(weights=weights[0])

@@ -29,6 +29,7 @@ from .._risk.alo import alo, alo_checked
 from .._risk.batch_alo import Pool, Scoring, SolvedMembers, cold_starts, is_worth_a_pool, rounding_errors
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
+from .._risk.explanation import LEAST_TOTAL, LOG_ODDS, SEPARATED, is_misled
 from .._risk.metric_identity import by_metric, identity_of
 from .._risk.result import completed
 from .._risk.risk import Risk
@@ -164,7 +165,11 @@ def grid(
             "one for the cause.",
             ConvergenceWarning,
         )
-    if not (status[index] or reliable[index]):
+    is_low = type(loss_of(best).link) in LOG_ODDS and 0 <= costs[index] * np.shape(y)[0] < LEAST_TOTAL
+    if len(listed) > 1 and is_low and is_misled(bound.quietly(best, X, y, Detail.NONE), bound.metric):
+        reliable[index] = False
+        warn(f"The risk of the best model, {best}, is unreliable: {SEPARATED}", ReliabilityWarning)
+    elif not (status[index] or reliable[index]):
         warn(
             f"The risk of the best model, {best}, is unreliable. Call {bound.name} on it for the cause.",
             ReliabilityWarning,

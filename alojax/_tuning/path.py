@@ -15,6 +15,7 @@ from .._cv.estimator import Estimator, as_estimator
 from .._data.arrays import as_array, require
 from .._data.domain import NONNEGATIVE
 from .._data.status import ConvergenceWarning, ReliabilityWarning, Status, warn
+from .._data.stored import replaced
 from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.entry import Named, entry_point
 from .._model.builtin_metric import Metric
@@ -22,6 +23,7 @@ from .._model.metric import MetricLike
 from .._model.model import Model, loss_of, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
+from .._risk.explanation import SEPARATED, is_misled
 from .._risk.metric_identity import by_metric, identity_of
 from .._risk.risk import Risk
 from .._solvers.nonconvex.continuation import remembering_paths
@@ -176,7 +178,8 @@ def path_and_best_risk(
         risk = risks.best_risk(detail_of(uncertainty))
 
     found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
-    found[risks.best] = best._replace(se=np.nan if se is None else se)
+    misled = len(values) > 1 and is_misled(risk, estimate.metric)
+    found[risks.best] = best._replace(se=np.nan if se is None else se, reliable=best.reliable and not misled)
     bound = np.nan if se is None else best.cost + (curve.error_of_deviance(risk) or se)
     given = dict(zip(PathEntry._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
     near = next((each.strength for each in found if each.cost <= bound), np.nan)
@@ -196,8 +199,10 @@ def path_and_best_risk(
         _metric=identity_of(estimate.metric, loss_of(model)),
     )
     curve.warn_if_unreliable(risk, best.strength)
+    if misled:
+        warn(f"The best risk is unreliable: {SEPARATED}", ReliabilityWarning)
     _warn_of_failures(result)
-    return result, risk
+    return result, replaced(risk, reliable=risk.reliable & (not misled))
 
 
 def _requested(strengths: Any) -> int | np.ndarray:

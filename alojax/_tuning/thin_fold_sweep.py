@@ -15,6 +15,7 @@ from .._risk.fold_plan import Plan
 from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
+from .._risk.thin_folds import Estimate
 from .._solvers.fit import Fit
 from .._solvers.smooth.hessian_free import HessianFree, ready
 from .._solvers.smooth.truncated_newton import alone, evaluated_alone, solve_each
@@ -33,6 +34,8 @@ _ROWS_FOR_CURVATURE = 64
 _FAR_BACK = 4
 """In standard deviations of a coordinate's score."""
 
+_Measured = tuple[HessianFreeLoo, Estimate]
+
 
 class ThinFoldSweep:
     """One strength at a time, from a start that is extrapolated from the nearest solutions.
@@ -47,10 +50,20 @@ class ThinFoldSweep:
         self.problem, self.scorer, self.refits, self.seed = ready(problem), scorer, refits, seed
         self._given, self._known = problem, dict[float, Array]()
         self._plans: list[Plan] = []
+        self._latest: dict[float, _Measured] = {}
         design, is_rotated = problem.design, self.problem.axes is not None and self.problem.axes.basis is not None
         self._squares = design.whole_gram(problem.weights).diagonal() if is_rotated else design.squares(problem.weights)
 
-    def plan_for(self, loo: HessianFreeLoo) -> Plan:
+    def measure(self, problem: HessianFree, theta: Array, status: Array) -> _Measured:
+        """A solution's steps, after one round of refits. They take much memory, so only the latest are kept."""
+        if (strength := float(problem.strength)) not in self._latest:
+            self._latest.clear()
+            loo = HessianFreeLoo.of(problem, theta, status, self.scorer)
+            folds, refits = loo.folds(_TOLERANCE), self.refits and status == Status.OK
+            self._latest[strength] = loo, folds.advance(folds.start(), self._plan_for(loo)) if refits else folds.start()
+        return self._latest[strength]
+
+    def _plan_for(self, loo: HessianFreeLoo) -> Plan:
         """That of an earlier trial if it will do, so that strengths have the same folds and share their error."""
         squares = loo.sizes() ** 2
         for earlier in self._plans:
@@ -62,6 +75,7 @@ class ThinFoldSweep:
     def solve(self, strength: float, accuracy: float) -> tuple[HessianFree, Array, Array]:
         """The problem, its solution and the status."""
         problem = self.problem.replace(strength=as_floats(strength))
+        self._latest.clear()
         accuracy = accuracy if self._known else min(accuracy, _COLD_ACCURACY)
         found = solve_each(problem, alone(problem), self._start(strength), accuracy)
         if found.converged[0] and strength > 0:
@@ -107,18 +121,15 @@ class ThinFoldTrial:
     def __init__(self, sweep: ThinFoldSweep, strength: float, fit_of: Callable[[Array, Array], Fit]) -> None:
         self._sweep, self._strength, self._fit_of, self._scorer = sweep, strength, fit_of, sweep.scorer
         self._problem, self.theta, self.status = sweep.solve(strength, _ACCURACY)
-        self._is_exact = False
-        self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
-        folds = self._loo.folds(_TOLERANCE)
-        self._estimate = folds.start()
-        if sweep.refits and self.status == Status.OK:
-            self._estimate = folds.advance(self._estimate, sweep.plan_for(self._loo))
+        self._is_exact, self._error = False, np.inf
+        self._checked: _Measured | None = None
 
     def scores(self) -> np.ndarray:
         """The columns of `Point`, with no sign. The floor is the cost, since strengths share most of their error."""
-        scorer, steps, estimate = self._scorer, self._loo.steps, self._estimate
         if self.status != Status.OK:
             return np.full(6, np.nan)
+        scorer, (loo, estimate) = self._scorer, self._measured()
+        steps, self._error = loo.steps, float(estimate.error)
         loss, training_loss = (np.sum(each) / np.sum(scorer.tested) for each in (estimate.values[0], steps.training))
         training_cost = training_loss if scorer.metric is None else scorer.risk(fetch(steps.rows.fitted))
         cost = estimate.risk(steps.rows, scorer)
@@ -135,22 +146,28 @@ class ThinFoldTrial:
         return bool(has_outlier(gradient[tested] ** 2 / variances[tested]))
 
     def check(self, tolerance: float, loses: Loses | None = None) -> None:
-        if self.status == Status.OK and not self._estimate.error <= tolerance:
-            # The steps from a rough fit scatter more, and would need more refits.
-            self._finish_fit()
-            self._loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
-            self._estimate = self._loo.within(tolerance, self._sweep.seed, loses)
+        if self.status == Status.OK and not self._error <= tolerance:
+            self._checked = None
+            self._finish_fit()  # The steps from a rough fit scatter more, and would need more refits.
+            loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
+            self._checked = loo, (estimate := loo.within(tolerance, self._sweep.seed, loses))
+            self._error = float(estimate.error)
 
     def repair_if_cheap(self) -> None:
-        if not self._estimate.error < TOLERATED_ERROR:
+        if not self._error < TOLERATED_ERROR:
             self.check(ALO_TOLERANCE)
 
     def for_comparison(self) -> Risk:
-        return self._loo.risk(self._estimate, self.fit(), Detail.NONE)
+        loo, estimate = self._measured()
+        return loo.risk(estimate, self.fit(), Detail.NONE)
 
     def risk(self, detail: Detail) -> Risk:
+        loo, estimate = self._measured()
         self._finish_fit()
-        return self._loo.risk(self._estimate, self.fit(), detail)
+        return loo.risk(estimate, self.fit(), detail)
+
+    def _measured(self) -> _Measured:
+        return self._checked or self._sweep.measure(self._problem, self.theta, self.status)
 
     def _finish_fit(self) -> None:
         if not self._is_exact:

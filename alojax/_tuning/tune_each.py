@@ -16,12 +16,11 @@ from .._data.types import ArrayLike, MatrixLike, NeighborsLike, Numbers
 from .._inputs.checks import check_model
 from .._inputs.entry import entry_point
 from .._inputs.placement import is_worth_an_accelerator_alone
-from .._model.links import Logit
 from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.explanation import LEAST_TOTAL, is_misled
+from .._risk.explanation import LEAST_TOTAL, LOG_ODDS, is_misled
 from .._risk.risk import Risk
 from .bands import BandedRidge, is_banded
 from .gathering import Gathering
@@ -100,7 +99,7 @@ def tune_each(
     given = {"weights": weights, "offset": offset, "metric": metric, "frequency": frequency, "groups": groups}
     problems = Problems(model, X, y, estimator, tol, neighbors=neighbors, **given)
     result = _tune_each(problems, over, values, rule, detail_of(uncertainty))
-    if type(link := loss_of(model).link) is Logit:
+    if type(link := loss_of(model).link) in LOG_ODDS:
         for number in np.flatnonzero(result.reliable & (result.risks * len(y) < LEAST_TOTAL)).tolist():
             risk = replaced(result[number].risk, _link=link)
             result.reliable[number] = not is_misled(risk, problems.estimator.metric)

@@ -132,6 +132,23 @@ def test_exact_leave_one_out_equals_refits(standardize):
     assert found.refitted.all() and found.monte_carlo_error is None
 
 
+def test_few_groups_have_the_standard_error_of_the_hessian():
+    (X, y), model, groups = classes(columns=12), MODELS["ridge"], np.arange(240) // CLASSES % 4
+    with with_hessians():
+        exact = aj.loo(model, X, y, groups=groups)
+    assert_allclose(aj.loo(model, X, y, groups=groups).se, exact.se, rtol=0.03)
+
+
+def test_a_stretch_that_inflates_the_other_rows_does_not_end_the_refits():
+    """On separable classes a held-out loss is exponential in its step, so a few rows say little about the others."""
+    X, y = classes(60, 300, 4)
+    X[:, :40] += 3 * np.random.default_rng(0).normal(size=(4, 40))[y]
+    model = softmax(penalties.Ridge(1e-9), 4)
+    exact = aj.loo(model, X, y, uncertainty=False).value
+    for order in (np.random.default_rng(seed).permutation(60) for seed in range(4)):
+        assert_allclose(aj.loo(model, X[order], y[order], tol=0.01, uncertainty=False).value, exact, rtol=0.02)
+
+
 def test_a_standardized_model_is_checked_at_each_refits_scales():
     X, y = classes(80, 10, 4)
     X[:, 5:] *= np.random.default_rng(0).random((80, 5)) < 0.05
@@ -211,7 +228,7 @@ def test_memory_is_a_few_arrays_of_rows_by_classes():
     aj.alo(softmax(penalties.Ridge(30.0), 300), X, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 16 * 8 * 1500 * 300
+    assert peak < 13 * 8 * 1500 * 300
 
 
 def test_a_device_gives_the_hosts_result(monkeypatch):
@@ -244,16 +261,22 @@ def test_derivatives_equal_finite_differences(penalty, estimator):
 
 
 @pytest.mark.thorough
-def test_a_traced_alo_is_measured_too():
-    X, y = classes(columns=12)
+@pytest.mark.parametrize("name", ["digits", "lasso"])
+def test_a_traced_alo_has_the_slope_of_exact_refits(name):
+    """In the log of the strength, on both sides of the best one, and in the scale of half the columns."""
+    X, y = (each[:400] for each in load_digits(return_X_y=True)) if name == "digits" else classes(120, 8, 4)
+    penalty, strengths = (penalties.Ridge, (0.1, 10.0)) if name == "digits" else (penalties.Lasso, (6.0,))
 
-    def estimate(strength):
-        risk = aj.alo(softmax(penalties.Ridge(strength)), X, y)
-        return risk.value, risk
+    def estimate(logs, call=aj.alo):
+        scaled = X * jnp.exp(logs[1] * (jnp.arange(X.shape[1]) % 2))
+        risk = call(softmax(penalty(jnp.exp(logs[0])), y.max() + 1), scaled, y, uncertainty=False)
+        return jnp.log(risk.value), risk
 
-    (value, risk), slope = jax.jit(jax.value_and_grad(estimate, has_aux=True))(1.0)
-    with with_hessians():
-        below, exact, above = (aj.loo(softmax(penalties.Ridge(each)), X, y).value for each in (0.9, 1.0, 1.1))
-    assert risk.reliable and risk.refitted.any()
-    assert_allclose(value, exact, rtol=0.04)
-    assert_allclose(slope, (above - below) / 0.2, rtol=0.3)
+    traced, exact = jax.jit(jax.value_and_grad(estimate, has_aux=True)), functools.partial(aj.loo, tol=0.001)
+    for logs in (np.array([np.log(strength), 0]) for strength in strengths):
+        (value, risk), slopes = traced(logs)
+        with with_hessians():
+            around = np.array([[estimate(logs + way * axis, exact)[0] for way in (0.1, -0.1)] for axis in np.eye(2)])
+        assert risk.reliable and risk.refitted.any()
+        assert_allclose(value, around.mean(), atol=0.04)
+        assert_allclose(slopes, around @ [5, -5], atol=0.02)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._backend.arrays import Array, ratio, totals, xp
+from ..._backend.arrays import Array, Index, ratio, totals, xp
 from ..._backend.choice import accelerator, on_host
 from ..._backend.compilation import placed, program
 from ..._backend.control import opaque
@@ -23,6 +23,8 @@ from ...penalties._terms import L1Norm
 from ..problem import Problem, SoftmaxProblem
 
 _TIE, _LEAST_LOG_ODDS = 1e-5, -50
+CACHED_NUMBERS, _LEAST_ROWS = 2**18, 256
+"""The host works on arrays of so many numbers at a time, if they then have so many rows."""
 _COLOURS = 32
 """The diagonal of a row's curvature is read from at most so many products with it."""
 
@@ -50,7 +52,19 @@ class HessianFree(SoftmaxProblem):
         return contiguous(super().shift(direction).mT).mT
 
     def terms(self, z: Array, curvature: bool = True) -> LossTerms:
-        values, g, _ = Problem.terms(self, z, curvature=False)
+        def of_rows(rows: Index) -> tuple[Array, Array]:
+            some = self.replace(y=self.y[rows], weights=self.weights[..., rows], ignored=self.ignored[..., rows])
+            return Problem.terms(some, z[..., rows, :], curvature=False)[:2]
+
+        if not on_host() or z.size <= CACHED_NUMBERS:
+            values, g = of_rows(slice(None))
+        else:
+            # A loss makes several temporary arrays, which then stay small.
+            leading, (count, outputs) = np.broadcast_shapes(z.shape[:-2], self.weights.shape[:-1]), z.shape[-2:]
+            values, g = np.empty((*leading, count)), np.empty((*leading, outputs, count)).mT
+            width = max(CACHED_NUMBERS * count // g.size, _LEAST_ROWS)
+            for rows in (slice(start, start + width) for start in range(0, count, width)):
+                values[..., rows], g[..., rows, :] = of_rows(rows)
         return LossTerms(values, g, self.curvature_at(z) if curvature else g)
 
     def curvature_at(self, z: Array) -> Array:

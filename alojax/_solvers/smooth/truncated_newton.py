@@ -24,7 +24,7 @@ from ..._model.loss import LossTerms
 from ...penalties._forms import L1
 from ..newton import Position, Step, Stopping, minimize
 from ..problem import Problem, SoftmaxProblem, Weighting
-from .hessian_free import HessianFree
+from .hessian_free import CACHED_NUMBERS, HessianFree
 from .nonlinear_cg import Member, descend
 
 _STEPS, _PATIENCE, _PRODUCTS = 200, 10, 500
@@ -32,7 +32,7 @@ _FORCING, ROUGH_FORCING, _SOLVE_FORCING = 0.2, 0.05, 1e-5
 """By how much a residual must shrink: in a step, in one near the optimum, and in a `Factor`'s solve."""
 _NEAR = 1e-4
 """A Newton decrement below this share of its scale is near the optimum."""
-_CACHED_NUMBERS, _MOST_AT_ONCE = 2**18, 32
+_MOST_AT_ONCE = 32
 _CORRECTIONS = 4
 """How often a step is solved anew, with the coefficients that it took across 0 held there."""
 _LEAST_DESCENT = 1e-3
@@ -129,7 +129,7 @@ def solve_each(problem: HessianFree, weighting: Weighting, theta: Array, accurac
 def at_once(problem: HessianFree) -> int:
     """How many solves or refits make a batch: what the CPU's caches hold, or on an accelerator or in a trace, one."""
     numbers = problem.offset.shape[1] * (problem.design.rows + problem.design.size)
-    return int(np.clip(_CACHED_NUMBERS // numbers, 1, _MOST_AT_ONCE)) if on_host() and accelerator() is None else 1
+    return int(np.clip(CACHED_NUMBERS // numbers, 1, _MOST_AT_ONCE)) if on_host() and accelerator() is None else 1
 
 
 def alone(problem: Problem) -> Weighting:
@@ -149,18 +149,18 @@ def evaluated_alone(problem: HessianFree, theta: Array) -> Evaluation:
     return evaluated(problem.weighted(alone(problem)), theta[None])
 
 
-def refit_each(problem: HessianFree, weights: Array, theta: Array, accuracy: Array | None) -> Refitted:
-    """A `ready` problem at each row of ``weights``, from its solution: exactly, or to this share of the move."""
+def refit_each(problem: HessianFree, weights: Array, theta: Array, z: Array, accuracy: Array | None) -> Refitted:
+    """A `ready` problem at each row of ``weights``, from its solution and its z: exactly, or to this accuracy."""
     weighting = Weighting(weights, weights == 0, xp.full(len(weights), problem.strength))
     if accuracy is None or not problem.is_followed:
         # Newton's last step is far longer than the error that it leaves.
         end = solve_each(problem, weighting, theta, 0.0 if accuracy is None else xp.minimum(4 * accuracy, 0.06))
         return Refitted(end.theta, end.z, None, end.converged)
     # The start is near and the objective is convex, so one run of conjugate gradients needs no line search after it.
-    start = evaluated(problem.weighted(weighting._replace(ignored=problem.ignored[None])), theta[None])
-    gradient = fetch(start.gradient) + problem.strength * problem.form.gradient(theta)
-    move, shift = _solve(problem.weighted(weighting), start.z, -gradient, xp.full(len(weights), accuracy), follows=True)
-    return Refitted(theta + move.found, start.z, shift, move.solved)
+    fewer = problem.weighted(weighting)
+    gradient = fewer.gradient(theta, fewer.replace(ignored=problem.ignored).slopes(z[None]))
+    move, shift = _solve(fewer, z[None], -gradient, xp.full(len(weights), accuracy), follows=True)
+    return Refitted(theta + move.found, z[None], shift, move.solved)
 
 
 def _propose(
@@ -223,6 +223,7 @@ def _move(
     d = rough.curvature_at(z)
     inverse = problem.approximate_inverse(diagonals := rough.diagonals(d))
     given, noise, shift = (rough.weighting, d, active), problem.noise(z, diagonals), None
+    del diagonals
 
     def multiply(vectors: Array, given: tuple[Weighting, Array, Array | None]) -> Array:
         weighting, d, active = given
