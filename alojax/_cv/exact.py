@@ -44,7 +44,6 @@ from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve_from
 from .._solvers.options import FAST, tolerated_error, uses_float32
 from .._solvers.prepared import Prepared, prepare
-from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.smooth.truncated_newton import IterativeFactor
 from .._solvers.specialized import specialized_for
 from .plan import Plan
@@ -119,7 +118,7 @@ def _fit_all(model: Model, data: Data, plan: Plan) -> _FullFit:
     closed_form = is_exact(problem) and sets.plain and not plan.needs_fold_hessians
 
     def read(local: LocalModel) -> Rows:
-        if sets.single and not isinstance(problem, HessianFree):
+        if sets.single and not problem.hessian_free:
             return leave_out(local, scorer.fraction)
         if (closed_form or not plan.folds) and local.factor.is_explicit:
             return leave_sets_out(local, sets, tolerated_error())
@@ -208,7 +207,7 @@ def _finish(
     held = HeldOut(
         predictions,
         fitted,
-        None if plan.folds or isinstance(problem, HessianFree) else leverage,
+        None if plan.folds or problem.hessian_free else leverage,
         sets.to_rows(done),
         failures[xp.argmax(failures != Status.OK)],
         error,

@@ -81,7 +81,7 @@ class Calibration(RefitLoop):
         self.stretch = float(calibrated_stretch(line, exact, others, np.ones(())))
         missed, scatter = sampling_error(exact - line.values(self.stretch, others > 0)[0], others)
         scale = error_scale(self.refitter.refits.problem, scorer, refitted)
-        self.error = float(np.nan_to_num((abs(missed) + 2 * scatter) / scale, nan=np.inf))
+        self.error = float(np.nan_to_num((np.abs(missed) + 2 * scatter) / scale, nan=np.inf))
 
     def _exact_shifts(self, index: np.ndarray) -> Array:
         if not len(index):

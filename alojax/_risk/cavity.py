@@ -145,7 +145,7 @@ def probed_covariance(
     batches = -(-(_MOST_PROBES**2) // (sets * width))
     draws = np.random.default_rng(0).choice([-1.0, 0, 0, 1], (batches, width, sets))
     pairs, through, has_slope = map_in_turn(of_probes, draws)
-    return CovarianceTerms(-through[0], scorer.weights, 4 * pairs.mean() / width, None, ~has_slope.any())
+    return CovarianceTerms(-through[0], scorer.weights, 4 * pairs.mean() / width, None, ~xp.any(has_slope))
 
 
 @program

@@ -17,7 +17,6 @@ from .._solvers.optimum import Read, Solution, Start, examine, from_scratch
 from .._solvers.options import FAST, GENERAL, is_matrix_free
 from .._solvers.prepared import prepare, solve_again
 from .._solvers.problem import Coordinates, Problem
-from .._solvers.smooth.hessian_free import HessianFree
 from .._solvers.specialized import Specialized, SpecializedSolution, specialized_for
 from .._solvers.standardization import standardized
 from ..penalties._forms import L1, LeastL1, Structured
@@ -99,7 +98,7 @@ def has_fast_path(problem: Problem) -> bool:
     """Whether it pays to try the `FAST` options first, which allow float32 Hessians and have no fallbacks."""
     if is_matrix_free(problem, GENERAL) or problem.shares_factor or isinstance(problem.form, LeastL1 | WeaklyConvex):
         return False
-    if isinstance(problem, HessianFree) or not on_host():
+    if problem.hessian_free or not on_host():
         return False
     return problem.regular or problem.design.rows * problem.coordinates**2 >= _WORTH_A_FAST_PATH
 
@@ -135,7 +134,7 @@ def _at_own_scales(unscaled: Unscaled, sets: Sets, fraction: Array, index: Array
     prepared = prepare(model, data)
     problem = prepared.problem
     start = from_scratch(problem)
-    if (problem.regular or isinstance(problem, HessianFree)) and prepared.space is None:
+    if (problem.regular or problem.hessian_free) and prepared.space is None:
         each = start.theta.reshape(-1, problem.design.size)
         theta = put(each, np.s_[:, : len(coef)], stop_gradient(xp.nan_to_num(coef).T * scale)).ravel()
         start = start._replace(theta=theta, cold=xp.array(False))

@@ -118,20 +118,7 @@ def gauge_curvatures(problem: Problem, d: Array) -> Array:
     A shift-invariant loss has a gradient of 0 there, so this changes no step, but it keeps the Hessian nonsingular.
     """
     traces = stop_gradient(problem.diagonals(d).sum(axis=-1))
-    return _is_gauge(problem) * problem.design.squares(traces) / d.shape[-1] ** 2
-
-
-def on_gauge(problem: Problem, theta: Array) -> Array:
-    """``theta`` with its components along the gauge directions removed, so that their outputs have a mean of 0."""
-    if not problem.loss.shift_invariant:
-        return theta
-    each = theta.reshape(-1, problem.design.size)
-    return (each - _is_gauge(problem) * each.mean(axis=0)).ravel()
-
-
-def _is_gauge(problem: Problem) -> np.ndarray:
-    size = problem.design.size
-    return isinstance(problem.form, Repeated) | (np.arange(size) >= size - problem.intercept)
+    return problem.gauge_columns() * problem.design.squares(traces) / d.shape[-1] ** 2
 
 
 def loss_hessian_in(problem: Problem, d: Array, basis: Array) -> Array:

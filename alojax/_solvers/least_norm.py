@@ -78,7 +78,7 @@ def _is_singular(gram: Array) -> Array:
 
 def ties_only_in_coefficients(problem: Problem) -> bool:
     """Whether it is an ℓ1 problem whose solutions all have the same predictions on the training rows."""
-    return isinstance(problem.form, L1) and not isinstance(problem, HessianFree) and not problem.loss.partly_linear
+    return isinstance(problem.form, L1) and not problem.hessian_free and not problem.loss.partly_linear
 
 
 def break_l1_ties(problem: Problem, theta: Array, solved: Array) -> Array:

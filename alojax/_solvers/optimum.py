@@ -20,7 +20,7 @@ from .._linalg.factor import Factor
 from ..penalties._forms import L1, Diagonal, LeastL1, Nonsmooth
 from ..penalties._weakly_convex import WeaklyConvex
 from .coupled.coupling import is_settled
-from .hessian import factorize, on_gauge
+from .hessian import factorize
 from .kinked.envelope import Multipliers, first_multipliers, gradient_at, slopes_of, tightened, with_exact_structure
 from .kinked.resolution import least_strength, resolved
 from .kinked.simplex import solve_linear_program
@@ -74,7 +74,7 @@ def from_scratch(problem: Problem) -> Start:
     theta, cold = cold_start(problem), xp.array(True)
     if problem.nonsmooth:
         return Start(theta, cold, None, first_multipliers(problem, theta))
-    needs_none = on_host() or isinstance(problem.form, Nonsmooth) or isinstance(problem, HessianFree)
+    needs_none = on_host() or isinstance(problem.form, Nonsmooth) or problem.hessian_free
     return Start(theta, cold, None if needs_none else no_factor(problem))
 
 
@@ -101,7 +101,7 @@ def solve_from(
     if is_wide(problem, options):
         space = row_space(problem)
         return lifted(problem, space, solve_from(space.narrow, space.project(theta), read, options))
-    if isinstance(problem, HessianFree):
+    if problem.hessian_free:
         usable = xp.isfinite(theta).all() & (problem.strength > 0)
         return solve(problem, read, Start(xp.where(usable, theta, 0), xp.array(False)), options)
     return examine(problem, opaque(_find_from, problem, theta, options), read, options)
@@ -360,7 +360,7 @@ def _test_optimality(
     ignored = problem.ignored
     if not on_host() and problem.loss.tie_rule is None:
         ignored = _overflowing(problem, problem.joined(z, d))
-    return on_gauge(problem, theta), factor, status, ignored
+    return problem.on_gauge(theta), factor, status, ignored
 
 
 def _overflowing(problem: Problem, joined: Array) -> Array:

@@ -13,7 +13,7 @@ from .least_norm import may_have_hidden_ties
 from .optimum import Read, Solution, Start, from_scratch, lifted, solve
 from .options import GENERAL, Options
 from .problem import Coordinates, Problem, pose
-from .smooth.hessian_free import HessianFree, by_cost
+from .smooth.hessian_free import by_cost
 from .smooth.row_space import RowSpace, is_wide, row_space
 
 
@@ -51,7 +51,7 @@ def prepare(model: Model, data: Data, options: Options = GENERAL) -> Prepared:
 def solve_again(fewer: Problem, start: Start, read: Read[Any], options: Options) -> Solution[Any]:
     """Refit on ``fewer`` rows by the general solver, from a warm start but with the result of a cold one."""
     start = stop_gradient(start)
-    if isinstance(fewer, HessianFree):
+    if fewer.hessian_free:
         return solve(fewer, read, start, options)
     if isinstance(fewer.form, WeaklyConvex):
         start = start._replace(theta=xp.zeros(fewer.coordinates) if fewer.form.start is None else fewer.form.start)

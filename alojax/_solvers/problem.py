@@ -85,6 +85,11 @@ class Problem(Tree):
         return self.loss.kinked or isinstance(self.form, Structured | WeaklyConvex)
 
     @property
+    def hessian_free(self) -> bool:
+        """Whether it has so many outputs that its Hessian is only multiplied by."""
+        return False
+
+    @property
     def nonconvex(self) -> bool:
         """Whether the penalty is only weakly convex, so that a refit may reach another local minimum."""
         return isinstance(self.form, WeaklyConvex)

@@ -73,7 +73,7 @@ class NonconvexCurve(RiskCurve):
         problem, design = self.problem, self.problem.design
         if entry.folds is None or design.rows <= _FEW_ROWS or (self.tolerance or 0) < _USUAL_TOLERANCE:
             return math.inf
-        active = int(np.count_nonzero(entry.pick(entry.solved.batch.theta)))
+        active = int(np.count_nonzero(entry.pick(entry.swept.batch.theta)))
         rows = 4 * design.size if (is_condensed := may_condense(problem)) else design.rows
         entries = rows * design.size if is_condensed else design.entries
         return _BUDGET / ((problem.outputs or 1) * (rows * active**2 + 10 * entries) + 10 * active**3)

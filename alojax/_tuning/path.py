@@ -179,7 +179,7 @@ def path_and_best_risk(
 
     found, best, se = risks.found, risks.found[risks.best], standard_error_of(risk)
     misled = len(values) > 1 and is_misled(risk, estimate.metric)
-    found[risks.best] = best._replace(se=np.nan if se is None else se, reliable=best.reliable and not misled)
+    found[risks.best] = best._replace(se=np.nan if se is None else se, reliable=best.reliable & (not misled))
     bound = np.nan if se is None else best.cost + (curve.error_of_deviance(risk) or se)
     given = dict(zip(PathEntry._fields, zip(*(found[place] for place in np.argsort(order)), strict=True), strict=True))
     near = next((each.strength for each in found if each.cost <= bound), np.nan)

@@ -23,6 +23,7 @@ from .._risk.second_step import CROWDED
 from .._solvers.fit import Fit
 from .._solvers.kinked.margin import has_margin
 from .._solvers.problem import Problem
+from .sweeps import SolvedStrengths
 
 _SMALL_ROWS, _SMALL_ENTRIES = 150, 30_000
 _ERROR_OVERESTIMATE = 3.5
@@ -51,11 +52,16 @@ class Entry(NamedTuple):
     """
 
     strength: float
-    solved: Any
+    solved: "SolvedStrengths | Review"
     fits: Callable[[], Fit]
     slot: int
     risk: Risk | None = None
     folds: Risk | None = None
+
+    @property
+    def swept(self) -> SolvedStrengths:
+        assert isinstance(self.solved, SolvedStrengths)
+        return self.solved
 
     def pick(self, batch: Any) -> Any:
         """This strength's part of a batch, as NumPy arrays."""
@@ -115,7 +121,7 @@ class FoldsReview(EstimatorReview):
 
     def __init__(self, folds: Estimator, arguments: tuple[Model, Any, Any], entry: Entry) -> None:
         super().__init__(folds, arguments, entry.folds)
-        self._leverage = entry.pick(entry.solved.batch.rows.leverage)
+        self._leverage = entry.pick(entry.swept.batch.rows.leverage)
 
     def risk(self, detail: Detail) -> Risk:
         count = np.array(self._estimator.options["folds"], np.int32)

@@ -178,7 +178,7 @@ class RiskCurve:
 
     def hides_signal(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         point, entry = self._recall(strengths[0])
-        batch, problem = entry.solved.batch, self.problem.replace(strength=as_floats(entry.strength))
+        batch, problem = entry.swept.batch, self.problem.replace(strength=as_floats(entry.strength))
         theta, fitted = entry.pick((batch.theta, batch.rows.fitted))
         return np.array([hides_signal(problem, theta, fitted, self._least_gain(point))])
 

@@ -15,7 +15,6 @@ from .._risk.covariance import Detail
 from .._risk.explanation import SEPARATED, is_misled
 from .._solvers.nonconvex.continuation import remembering_paths
 from .._solvers.options import Options
-from .._solvers.smooth.hessian_free import HessianFree
 from .confirmation import confirm
 from .hessian_free_curve import HessianFreeCurve
 from .nonconvex_curve import NonconvexCurve
@@ -100,5 +99,5 @@ def curve_for(
     require_searchable(name, arguments[0])
     posed = posed or Posed(inputs, prepare_checked(inputs, Options(probing=estimator.probing)))
     problem = posed.prepared.problem
-    kind = HessianFreeCurve if isinstance(problem, HessianFree) else NonconvexCurve if problem.nonconvex else RiskCurve
+    kind = HessianFreeCurve if problem.hessian_free else NonconvexCurve if problem.nonconvex else RiskCurve
     return kind(arguments, estimator, bar, posed)

@@ -107,7 +107,7 @@ class SweepReview:
         scales: Scales | None = None,
         most_refits: float = np.inf,
     ) -> None:
-        self._batch, self._most_refits = entry.pick(entry.solved.batch), most_refits
+        self._batch, self._most_refits = entry.pick(entry.swept.batch), most_refits
         self._problem = sweep.problem.replace(strength=as_floats(entry.strength))
         self._sweep, self._scorer, self._entry, self._fit, self._rows = sweep, scorer, entry, fit, self._batch.rows
         self._refitted, self._status = np.zeros(len(scorer.y), bool), np.int32(Status.OK)
@@ -243,7 +243,7 @@ class SweepReview:
 
     @functools.cached_property
     def _solution(self) -> Solution[None]:
-        factor = self._entry.solved.factor(self._entry.strength)
+        factor = self._entry.swept.factor(self._entry.strength)
         factor = factor if factor is not None and factor.is_explicit else None
         return Solution(self._batch.theta, np.array(Status.OK, np.int32), None, factor, self._batch.multipliers)
 

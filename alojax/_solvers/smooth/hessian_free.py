@@ -43,6 +43,10 @@ class HessianFree(SoftmaxProblem):
     axes: Axes | None = None
 
     @property
+    def hessian_free(self) -> bool:
+        return True
+
+    @property
     def is_followed(self) -> bool:
         """Whether `nonlinear_cg` is used. On an accelerator it would add a fifth to the time of compiling."""
         return self.loss.softmax and not isinstance(self.form, L1) and accelerator() is None

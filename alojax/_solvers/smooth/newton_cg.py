@@ -16,7 +16,7 @@ from ..._linalg.cg import conjugate_gradients
 from ..._linalg.factor import Factor, RootFactor, exact_factor
 from ..._linalg.hessian_solver import Hessian
 from ...penalties._forms import L1
-from ..hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor, on_gauge
+from ..hessian import factorize, gauge_curvatures, large_hessian, matrix_free_factor
 from ..l1.row_path import l1_violation
 from ..newton import Position, Step, Stopping, minimize, point_at, tolerance
 from ..options import Options, allows_flat, is_matrix_free, uses_float32
@@ -76,7 +76,7 @@ def solve_smooth(
             direction, solved = newton_step(rough, theta, gradient, d, factor, budget)
         if problem.loss.shift_invariant:
             # A damped step has a part along the gauge directions, which later steps would remove only slowly.
-            direction = on_gauge(problem, theta + direction) - theta
+            direction = problem.on_gauge(theta + direction) - theta
         exact, trouble = xp.asarray(refresh | problem.quadratic), refresh & ~factor.definite
         if allows_flat(problem, options):
             # A step ignores directions of zero curvature, so it proves optimality only if the gradient is 0 there too.

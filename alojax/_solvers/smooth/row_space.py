@@ -15,7 +15,6 @@ from ..._linalg.factor import directions
 from ...penalties._forms import Dense, Diagonal, Repeated
 from ..options import Options, is_matrix_free
 from ..problem import Problem
-from .hessian_free import HessianFree
 
 
 class RowSpace(Tree):
@@ -78,7 +77,7 @@ def is_wide(problem: Problem, options: Options) -> bool:
     form = problem.form.each if isinstance(problem.form, Repeated) else problem.form
     alike = isinstance(form, Diagonal) and (problem.outputs is None or form is not problem.form)  # in all outputs
     applies = alike and not problem.interpolates and not is_matrix_free(problem, options)
-    applies = applies and (not isinstance(problem, HessianFree) or problem.design.rows <= ALWAYS_FACTORED)
+    applies = applies and (not problem.hessian_free or problem.design.rows <= ALWAYS_FACTORED)
     return applies and problem.design.size >= problem.design.rows
 
 
