@@ -17,6 +17,7 @@ import numpy as np
 
 from .._backend.arrays import Array
 from .._backend.compilation import fetch
+from .._backend.memory import room_to_keep
 from .._backend.precision import as_floats
 from .._data.stored import replaced
 from .._model.metric import orientation, size_of
@@ -227,7 +228,7 @@ class BandedRidge:
             return self._spectra[key]
         spectrum, images = found = self._design.spectrum(factors, anchor)
         numbers = (len(self._spectra) + 1) * (spectrum.basis.size + 2 * images.size)
-        if self._design.grams.ndim == 3 and len(factors) == 2 and numbers <= _KEPT_NUMBERS:
+        if self._design.grams.ndim == 3 and len(factors) == 2 and numbers <= max(_KEPT_NUMBERS, room_to_keep() / 8):
             self._spectra[key] = found
         return found
 

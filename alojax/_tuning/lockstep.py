@@ -328,7 +328,8 @@ class Lockstep:
         index = kept[slots := np.flatnonzero(sound[kept])]
         history = search.trials.take(index).history(orientation(self.scoring.metric))
         limits = search.limits(index, strengths := choice.strength[index])
-        add(numbers[index], Outcomes(strengths, take(risks, slots), by_row, slots, history, limits))
+        risks = risks if len(slots) == len(kept) else take(risks, slots)
+        add(numbers[index], Outcomes(strengths, risks, by_row, slots, history, limits))
         done[index] = True
         return done
 
