@@ -109,6 +109,11 @@ def first(count: Array) -> slice:
     return slice(int(count)) if on_host() else slice(None)
 
 
+def room_for(shape: tuple[int, ...]) -> Array:
+    """An array of which only the `first` entries are read, once they are written. The host does not clear it."""
+    return np.empty(shape) if on_host() else jnp.zeros(shape)
+
+
 def totals(*arrays: Array) -> tuple[Array, ...]:
     """``array.sum(axis=-1)`` of each array, in one kernel."""
     if on_host():

@@ -19,6 +19,8 @@ from .labels import LabelColumns
 from .links import Identity, Link, Log, Shared, has_strata
 from .survival_labels import Spells
 
+_IDENTITY = Identity()
+
 
 class LossTerms(NamedTuple):
     """Each row's loss, and its first and second derivatives in ``z``.
@@ -58,7 +60,7 @@ class Loss(PlainMethods, Stored):
     @property
     def link(self) -> Link:
         """The scale of ``z``."""
-        return Identity()
+        return _IDENTITY
 
     @property
     def kinked(self) -> bool:

@@ -39,6 +39,8 @@ from .pooled import Pooled, pooled_value, require_of_one_row
 from .risk_sets import has_pairs, partial_likelihood
 from .survival_labels import ANY_SURVIVAL, Spells
 
+_UNDECLARED = Undeclared()
+
 
 class OwnMetric(eqx.Module):
     """A loss's default metric: the loss times its ``metric_scale``, averaged over any targets."""
@@ -209,7 +211,7 @@ def bound(metric: HeldMetric, link: Link) -> BoundMetric:
 
 def default_of(loss: Loss) -> BoundMetric:
     """The loss's default metric."""
-    return BoundMetric(OwnMetric(loss), Undeclared())
+    return BoundMetric(OwnMetric(loss), _UNDECLARED)
 
 
 def unbound(metric: HeldMetric) -> Any:

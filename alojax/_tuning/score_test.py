@@ -94,7 +94,7 @@ def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: 
 def _jointly(design: Design, active: np.ndarray, g: Array, d: Array, least_gain: float) -> bool:
     """Test all columns. A Cholesky factor with the active ones first makes the others' scores independent."""
     order = np.argsort(~active, stable=True)
-    hessian, scale = equilibrate(design.whole_gram(d)[np.ix_(order, order)])
+    hessian, scale = equilibrate(design.whole_gram(d)[order].take(order, axis=1))
     lower = cholesky(plus_diagonal(hessian, by_precision(1e-13, 7e-5)))
     white = triangular_solve(lower, scale * design.transposed_times(g)[order])
     # A Newton step in all the columns gains half of this. The default metric may be twice the loss.

@@ -36,8 +36,9 @@ class Homotopy:
         design = np.asarray(whole.written_out())
         self._design, self._z, self._g, self._d, self._l1 = design, z, g, d, l1
         size, rows = design.shape
-        self._diagonal = np.einsum("ji,ji,i->j", design, design, d)
-        self._gram_rows = dict(enumerate(np.asarray(whole.whole_gram(d)))) if size <= _SMALL else {}
+        gram = np.asarray(whole.whole_gram(d)) if size <= _SMALL else None
+        self._diagonal = np.asarray(whole.squares(d)) if gram is None else gram.diagonal()
+        self._gram_rows = {} if gram is None else dict(enumerate(gram))
 
         rank = min(size, rows)
         capacity = min(max(2 * rank, min(8 * rank + 256, 2**18 // max(size, rows))), 4096)

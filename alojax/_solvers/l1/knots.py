@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend.arrays import Array, first, overwrite, put, xp
+from ..._backend.arrays import Array, first, overwrite, put, room_for, xp
 from ..._backend.choice import on_host
 from ..._backend.control import while_loop
 from ..._backend.precision import eps
@@ -79,7 +79,7 @@ def follow_knots(tableau: KnotTableau, rates: Array, total: Array, q: Array, los
     values, top, bottom, stages = (xp.tile(array, (count, 1)) for array in (tableau.values, *limits, tableau.stages))
     negligible = eps() ** 0.6 * xp.abs(rates).max(axis=1, keepdims=True)
     paths = _KnotPaths(values, rates, top, bottom, stages, q, lost, negligible, total, xp.ones(count))
-    end = _follow(tableau, _KnotState(paths, xp.zeros((room, count, size)), xp.zeros((room, count)), xp.zeros((), int)))
+    end = _follow(tableau, _KnotState(paths, room_for((room, count, size)), xp.zeros((room, count)), xp.zeros((), int)))
     return LastKnot(end.values, end.stages, end.condition, end.remaining == 0)
 
 

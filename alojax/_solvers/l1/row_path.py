@@ -103,7 +103,7 @@ def _tabulate(problem: Problem, theta: Array) -> WorkingColumns:
     lead = min(len(index), int(support.sum()) if on_host() else (1 + problem.form.has_ridge) * len(z) + 1)
     design, scale, active = problem.design.columns(index), scale[index], support[index] & (xp.arange(len(index)) < lead)
     uses_all = on_host() and len(index) == problem.design.size
-    gram = problem.design.whole_gram(d)[index][:, index] if uses_all else design.gram(d)
+    gram = problem.design.whole_gram(d)[index].take(index, axis=1) if uses_all else design.gram(d)
     hessian = plus_diagonal(gram, l2[index]) * scale * scale[:, None]
     block = xp.where(active[:lead] & active[:lead, None], hessian[:lead, :lead], xp.eye(lead))
     root = triangular_inverse(cholesky(block)) * active[:lead]
