@@ -125,7 +125,7 @@ class Loss(PlainMethods, Stored):
 
     @property
     def of_window(self) -> "Loss":
-        """The loss as a function of a row's window of the shared parameters."""
+        """The loss as a function of only the shared parameters that a row reads, such as its two thresholds."""
         return self
 
     def spells(self, y: Array) -> Spells:

@@ -1,7 +1,8 @@
 """The check of ALO where rows are many, each refit costs a fit, and leverages may be noisy.
 
-Refitting the rows that matter most, as `Repair` does, would take too long. Here a `priority_sample` is refitted, and
-compared with the steps from its exact leverages.
+Refitting rows in order of exposure, as `Repair` does, would take too long. Here a `priority_sample` is refitted, and
+every ALO step is multiplied by the one factor that makes ALO agree with those refits. The sampled rows' steps are
+computed from exact leverages for that comparison.
 """
 
 import numpy as np
@@ -20,11 +21,11 @@ from .support_changes import SupportChanges
 _SIZES = (16, 32, 64, 128)
 """The sample's successive sizes. Rows whose ALO step is undefined are refitted in addition."""
 _LEAST_SIZE = 0.1
-"""As a share of the mean exposure: a row may be wrong though its step is short."""
+"""This share of the mean exposure is added to each row's sampling size, since even a short step may be wrong."""
 
 
 class Calibration(RefitLoop):
-    """By the loss's own metric, which is smooth. ``rows`` have had the ``changes`` applied.
+    """The loop that refits the sample, scored by the loss's own metric. ``rows`` must include the ``changes``.
 
     Attributes
     ----------
@@ -49,7 +50,7 @@ class Calibration(RefitLoop):
         self._has_shift, self.stretch = np.zeros(len(sizes), bool), 1.0
 
     def applied(self, rows: Rows) -> Rows:
-        """With the steps stretched, and the refits in place of theirs."""
+        """The rows with each step multiplied by ``stretch``, or with the exact prediction if the row was refitted."""
 
         def calibrated(predictions: Array) -> Array:
             stretched = rows.fitted + self.stretch * (predictions - rows.fitted)

@@ -243,7 +243,7 @@ def _panel(count: int, size: int) -> np.ndarray:
 
 
 def _counted(products: Array, repeats: Array, index: np.ndarray) -> Array:
-    """``D`` from its ``products`` on a panel, each times √(the number of pairs that it stands for)."""
+    """``D`` from its ``products`` on a panel, each times √(the number of pairs of rows that it represents)."""
     inflation, repeats = len(repeats) / len(index), repeats[index]
     counts = inflation * repeats[:, None] * xp.where(xp.eye(len(index), dtype=bool), repeats - 1, inflation * repeats)
     return -xp.sqrt(counts) * products

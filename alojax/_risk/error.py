@@ -91,8 +91,8 @@ class Refitting(NamedTuple):
     Attributes
     ----------
     run
-        From the numbers of some sets and all rows' predictions, to those predictions after the refits. It also gives
-        the share of each set's exposure that its refit leaves unresolved.
+        ``(set indices, predictions) -> (predictions after those refits, unresolved)``. An approximate refit may be
+        off by ``unresolved`` times its set's exposure.
     size
         The number of sets in every batch, if that is fixed.
     takes_all
@@ -112,7 +112,7 @@ def refitting_for(
     near: Near | None = None,
     scale: Array | None = None,
 ) -> Refitting:
-    """In an ordinary call, by a `Refitter`. Traced, by rough refits from a fit that is ``near``, or else one by one."""
+    """A `Refitter` on the host. Traced: batches of approximate refits if ``near`` is given, or else exact ones."""
     if on_host():
         return by_refitter(Refitter(refits, predictions, budgeted=near is not None), order, accuracy)
     return _one_by_one(refits) if near is None else _roughly(refits, near, scale)

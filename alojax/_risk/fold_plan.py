@@ -56,7 +56,7 @@ class Interference(NamedTuple):
         return bool(self.thickness_for(allowed) * self.cautious().bias < _NOISE_LIMITED * allowed)
 
 
-class Plan(NamedTuple):
+class FoldPlan(NamedTuple):
     """The folds below ``end`` are to be refitted. The arrays have an entry for each set.
 
     Attributes
@@ -91,7 +91,7 @@ class Plan(NamedTuple):
 
 def random_plan(
     sizes: Array, thickness: Numeric, scorer: Scorer, sets: Sets, classes: int | None, seed: tuple[int, ...]
-) -> Plan:
+) -> FoldPlan:
     """Folds of this total size, filled in order of priority. A set that is thicker has one to itself.
 
     If y holds so many ``classes``, the sets of one that would leave all at once are not drawn.
@@ -107,10 +107,10 @@ def random_plan(
         drawn &= (widths == 1) | (sets.sum(1.0 * (elsewhere[labels] == 0) * (scorer.weights > 0)) == 0)
     folds = xp.where(drawn, folds, sets.count)
     mates = segment_sum(absent, folds, sets.count + 1)[folds] - absent
-    return Plan(0, drawn * sizes, drawn * priorities, folds, mates, mates)
+    return FoldPlan(0, drawn * sizes, drawn * priorities, folds, mates, mates)
 
 
-def random_rounds(plan: Plan, sets: Sets, width: int) -> Iterator[Plan]:
+def random_rounds(plan: FoldPlan, sets: Sets, width: int) -> Iterator[FoldPlan]:
     """A `random_plan` at ever greater ends, of which the first is ``width``."""
     most = plan.folds_for(np.inf, sets)
     while plan.end < most:
@@ -119,8 +119,8 @@ def random_rounds(plan: Plan, sets: Sets, width: int) -> Iterator[Plan]:
 
 
 def rounds_by_overlap(
-    plan: Plan, slopes: np.ndarray, scorer: Scorer, errors: Interference, allowed: float, width: int
-) -> Iterator[Plan]:
+    plan: FoldPlan, slopes: np.ndarray, scorer: Scorer, errors: Interference, allowed: float, width: int
+) -> Iterator[FoldPlan]:
     """For single rows of classes. In each round, ``width`` new folds take rows while their bound is ``allowed``.
 
     Only the sizes and priorities of the ``plan`` are kept. No fold gets all the rows of a class.

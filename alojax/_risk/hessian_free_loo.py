@@ -32,7 +32,7 @@ from .._solvers.smooth.truncated_newton import (
 )
 from .cavity import Cavity, cavity_of, probed_covariance
 from .covariance import CovarianceTerms, Detail
-from .fold_plan import Interference, Plan, random_plan, random_rounds, rounds_by_overlap
+from .fold_plan import FoldPlan, Interference, random_plan, random_rounds, rounds_by_overlap
 from .priority_sample import Line, metrics_of
 from .rescaling import Rescaling
 from .result import HeldOut, as_risk, completed
@@ -90,7 +90,7 @@ class HessianFreeLoo(Tree):
         refit = functools.partial(_refit, self, accuracy)
         return ThinFolds(self.steps, self.scorer, self.sets, refit)
 
-    def rounds(self, tolerance: float, seed: tuple[int, ...], single: bool = False) -> Iterator[Plan]:
+    def rounds(self, tolerance: float, seed: tuple[int, ...], single: bool = False) -> Iterator[FoldPlan]:
         """On the host: ever larger plans. If a ``single`` one will be used, it has the folds for `_SINGLE_ROWS`."""
         errors, allowed = self._sharing(tolerance)
         plan, batch = self._random_plan(errors.thickness_for(allowed), seed), at_once(self.problem)
@@ -124,7 +124,7 @@ class HessianFreeLoo(Tree):
             tolerance = xp.where(scorer.terms(steps.rows.predictions)[1].any(), tolerance, _FOR_STEPS)
         return steps.interference(scorer, self.sets), steps.allowed_for_sharing(tolerance, scorer, self.sets)
 
-    def _random_plan(self, thickness: Array, seed: tuple[int, ...]) -> Plan:
+    def _random_plan(self, thickness: Array, seed: tuple[int, ...]) -> FoldPlan:
         classes = self.problem.outputs if self.problem.loss.categorical else None
         return random_plan(self.sizes(), thickness, self.scorer, self.sets, classes, seed)
 

@@ -148,7 +148,7 @@ def _line_minimum(local: LocalModel, index: Array, kept: Array, q: Array) -> Arr
         # If the step moves no other row, its length depends only on the penalty, whose strength cancels even at 0.
         alone = xp.abs(by_loss) <= _NOISE_MARGIN * curvature_noise
         slope, curvature = xp.where(alone, unit_slope, slope), xp.where(alone, unit_curvature, curvature)
-        # Unless an unpenalized column fits the row alone: the penalized part of its step is then only rounding.
+        # It is unknown if an unpenalized column alone fits the row. The step's penalized part is then only rounding.
         roots = local.factor.variances() @ problem.form.diagonal(at)
         known = xp.where(alone, unit_curvature > eps() ** 1.25 * own * roots, known)
         left = _correction(local, index, at, steps)

@@ -1,7 +1,7 @@
 """The order in which sets are refitted, and a bound on the error that is left once the first few are.
 
-It serves one problem, traced or not, and the members of a `Batch`. A batch's scorer has its members' rows end to end,
-and the arrays here then have an axis over the members before the one over the sets. `remainder.py` has the formulas.
+It serves one problem, traced or not, and the members of a `Batch`. A batch's scorer concatenates its members' rows,
+and the arrays here are then (..., members, sets). `remainder.py` has the formulas, and defines a set's *exposure*.
 """
 
 from typing import NamedTuple
@@ -110,7 +110,7 @@ def _scales(scorers: list[Scorer], like: Array, values: list[Array], nulls: list
 
 
 def scorers_for(scorer: Scorer, by_loss_too: bool) -> list[Scorer]:
-    """The scorer and, if ``by_loss_too`` and it has another metric of one row, that of the loss's own metric."""
+    """``[scorer]``, plus one by the loss's own metric if ``by_loss_too`` and the scorer has another per-row metric."""
     return (
         [scorer, scorer.by_default()] if by_loss_too and scorer.metric is not None and not scorer.pooled else [scorer]
     )
@@ -169,8 +169,8 @@ def order_of(
     # Where ALO is exact, only the forced sets are refitted.
     wanted = leaked is not None or not refits.closed_form
     order = Exposed(values, exposures, forced).in_order(problem, scorers, sets, wanted)
-    # With very many rows per coefficient, the whole exposure can be within a tolerance. Few sets are refitted in any
-    # case, and under a kinked loss the exposures are only a sampling order.
+    # The total exposure may be within tolerance before any refit. That is not accepted if there are few sets, or under
+    # a kinked loss, whose exposures only order the sample.
     return order._replace(unbounded=order.unbounded or kinked_slopes is not None or sets.count <= ALL_SETS)
 
 

@@ -20,10 +20,7 @@ _MOST_SECANTS = 16
 
 
 class Replicates(NamedTuple):
-    """Held-out predictions from randomized leverages, stacked as `Probed.row_variances` stacks those.
-
-    Also the probes' count.
-    """
+    """Held-out predictions for each randomized estimate in `Probed.row_variances`, and the number of probes."""
 
     predictions: Array
     probes: Array
@@ -70,9 +67,9 @@ class Scorer(PlainMethods):
     link
         The scale of the predictions. Without a loss, the metric must be bound to it already.
     weights, tested
-        Each row's weight, and that again if it is ever held out, or else 0.
+        Each row's weight. ``tested`` is the same, but 0 for a row that is never held out.
     fraction
-        How much of each row's weight is one observation.
+        The share of each row's weight that is left out at a time: 1, or less if weights count repeated rows.
     groups
         The clusters of dependent rows, if any.
     frequency
@@ -116,10 +113,10 @@ class Scorer(PlainMethods):
 
     @property
     def records_scale(self) -> bool:
-        """Whether the risk stores what its errors are relative to, as it must if the loss holds an arbitrary constant.
+        """Whether the `Risk` stores its `error_scale`, which it needs if the loss includes an arbitrary constant.
 
-        That of a user's plain function does not, since stored Equinox files fix its arrays. Its errors are relative to
-        its own size.
+        A user's plain function is the exception, since a further array would break saved Equinox files. Its errors are
+        relative to the risk itself.
         """
         if self.metric is not None or self.default is None:
             return False

@@ -1,8 +1,12 @@
 """ALO's error where refits cost too much: the first-order effect of a second Newton step, for a sample of the sets.
 
-ALO's step δ ignores changes in the curvature and in the support, which leave a gradient r at its end. A second step
-``−H⁻¹r`` would change the set's metric by ``−aᵀr``, where the adjoint a solves ``Ha = ∇metric``. H is the Hessian
-without the set. Each cause of r is a separate term.
+ALO's step δ ignores changes in the curvature and in the support, so the held-out objective still has a gradient r at
+its end. A second step ``−H⁻¹r`` would change the set's metric by ``−aᵀr``, where H is the Hessian without the set and
+the *adjoint* a solves ``Ha = ∇metric``. There is a term for each cause of r: the curvature, coefficients that reach 0,
+and columns that enter.
+
+Arrays have a leading axis over the sampled sets. ``own`` marks the rows that a set predicts, ``gone`` those that it
+leaves out, and ``kept`` is the share of each row's weight that remains.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +28,7 @@ from .scoring import Rows, Scorer, Sensitivity
 
 _SAMPLE = 48
 CROWDED = 0.9
-"""ALO fails for a kinked loss once the rows at a kink are this share of the directions that the fit can move in."""
+"""ALO fails for a kinked loss once (rows at a kink) / (free coefficients) reaches this."""
 
 
 class _Response(NamedTuple):
@@ -36,7 +40,7 @@ class _Response(NamedTuple):
 
 
 class _CoupledResponse(NamedTuple):
-    """Also the change in the rows' slopes and in their joined predictions. ``work`` is ``δᵀHδ`` for the step δ."""
+    """A `_Response`, and the changes in the rows' slopes and `joined` predictions. ``work`` is ``δᵀHδ``."""
 
     response: _Response
     slopes: Array
@@ -45,7 +49,7 @@ class _CoupledResponse(NamedTuple):
 
 
 def sample(sizes: Array, count: int) -> tuple[Array, Array]:
-    """Indices spaced evenly through the running sum of ``sizes``, and the weights that make sums over them unbiased."""
+    """A systematic sample of ``count`` indices, in proportion to ``sizes``, and its inverse-probability weights."""
     if len(sizes) <= count:
         return xp.arange(len(sizes)), xp.ones_like(sizes)
     running = xp.cumsum(sizes)
@@ -55,7 +59,7 @@ def sample(sizes: Array, count: int) -> tuple[Array, Array]:
 
 
 def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: Sensitivity, scale: Array) -> Array:
-    """ALO's error over the `error_scale`: ``|Σt| + Σ|t|/5`` for the sampled terms t, or ``Σ|t|/2`` under kinks."""
+    """ALO's error divided by ``scale``: ``|Σt| + c·Σ|t|`` for the terms t. c is 1/5, or 1/2 for a ``stiff`` form."""
     if local.support is None and local.problem.quadratic:
         return xp.zeros(())
     groups, design = scorer.groups, (local.support or local).problem.design
@@ -95,18 +99,18 @@ def estimated_error(local: LocalModel, rows: Rows, scorer: Scorer, sensitivity: 
     errors = in_cached_chunks(of_chunk, len(index), width) * inflation[:, None]
     errors /= scale
     net, gross = totals(errors.ravel(), xp.abs(errors).ravel())
-    # Errors of opposite sign may not cancel in the rest, least of all where steps pass a structured penalty's kinks.
+    # Terms that cancel in the sample may not in the other sets, above all if steps cross a structured penalty's kinks.
     return xp.where(_is_unfit(local, rows), np.inf, xp.abs(net) + (0.5 if form.stiff else 0.2) * gross)
 
 
 def _row_responses(
     local: LocalModel, index: Array, kept: Array, gone: Array, fraction: Array, slopes: Array
 ) -> list[_Response]:
-    """The responses to some single rows' loss slopes, and to their metric slopes."""
+    """For the single rows ``index``: the responses to ALO's step δ, and to the adjoint a."""
     both = (local.problem.by_row(fraction) * local.g, slopes)
     if local.problem.outputs is not None:
         return [_respond(local, row_steps(local, index, each, fraction), kept, gone, each) for each in both]
-    # Both are along ``Gxᵢ``, so one product with the design serves.
+    # δ and a are both multiples of H⁻¹xᵢ, so one product with the design serves.
     white = local.whiten(index)[:, 0]
     solved = local.solve(white)
     gains = 1 / (1 - (fraction * local.d)[index] * xp.vecdot(white, solved))
@@ -166,12 +170,12 @@ def _is_unfit(local: LocalModel, rows: Rows) -> Array:
 def _by_curvature(
     local: LocalModel, rows: Rows, form: Form, step: _Response, adjoint: _Response, kept: Array, by_loss: Array | None
 ) -> Array:
-    """The change in the metric from the curvature of the penalty changing along the step, and of the loss."""
+    """The term ``−aᵀr`` for the change in the curvatures of the loss and the penalty along the step."""
     problem = local.problem
     if by_loss is not None:
         errors = by_loss
     elif isinstance(problem, SmoothedLoss):
-        # A row's prediction responds to its slope by q. For a row at a kink, use the response to ALO's step instead.
+        # Usually |∂zᵢ/∂gᵢ| is qᵢ. At a kink qᵢ is nearly 0, so use |z̃ᵢ − zᵢ| / |gᵢ|, from the held-out prediction z̃ᵢ.
         released = xp.abs((rows.predictions - rows.fitted) / local.g)
         reach = xp.where((rows.leverage > 0.5) & (local.g != 0), released, local.row_variances())
         remainders = problem.remainders(local.z, step.z, reach)
@@ -188,6 +192,7 @@ def _by_curvature(
 
 
 def _by_loss(local: LocalModel, moves: Array, effects: Array, kept: Array) -> Array:
+    """``−Σ effects·(g(z + moves) − g − d·moves)`` over the kept rows, where ``moves = Xδ`` and ``effects = Xa``."""
     problem = local.problem
     _, next_g, next_d = problem.terms(local.z + moves)
     foreseen, effects = problem.curvature_times(local.d, moves), kept * effects

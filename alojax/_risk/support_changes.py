@@ -25,17 +25,17 @@ _SWEEPS = 4
 _CONSTANT = 1e-9
 """A column is constant without a row that leaves less than this share of its variance."""
 _ALONE = 9
-"""A row whose leverage is over 0.9, which is these odds, holds a column nearly alone. ALO's step then says little."""
+"""If ``leverage / (1 − leverage)`` exceeds this, a row nearly determines a coefficient, and ALO's step is not used."""
 
 
 class SupportChanges(NamedTuple):
-    """A row's shift is ``share`` times ALO's, and ``extra``."""
+    """A row's corrected shift is ``share · (ALO's shift) + extra``."""
 
     share: np.ndarray
     extra: np.ndarray
 
     def of(self, shifts: Array, index: np.ndarray | slice = slice(None)) -> Array:
-        """From ALO's shifts for some rows, which may be NaN where they have no share."""
+        """The corrected shifts of the rows ``index``. ALO's ``shifts`` may be NaN where ``share`` is 0."""
         return np.where(self.share[index] == 0, 0, self.share[index] * shifts) + self.extra[index]
 
     def applied(self, rows: Rows) -> Rows:
@@ -46,7 +46,7 @@ class SupportChanges(NamedTuple):
 
 
 def support_changes(problem: Problem, theta: Array, fraction: Array, own_scales: bool = False) -> SupportChanges:
-    """At a solution. They are none unless the design is sparse, and the penalty is ℓ1 or refits have ``own_scales``."""
+    """The corrections at a solution. They apply only to a sparse design, under an ℓ1 penalty or with ``own_scales``."""
     design, form, count = problem.design, problem.form, problem.design.rows
     if not design.is_sparse or not (isinstance(form, L1) or own_scales):
         return SupportChanges(np.ones(count), np.zeros(count))
@@ -102,7 +102,7 @@ def _cavity_curvatures(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each entry, its column's curvature without its row. And for each row, ``leverage / (1 − leverage)``.
 
-    A row adds its weighted square to a column's curvature, less what its other columns can take up.
+    Row i adds ``dᵢxᵢⱼ² / (1 + Σₖ≠ⱼ dᵢxᵢₖ²/cₖ)`` to column j's curvature. That is iterated to a fixed point in the c.
     """
     floor = eps() ** 0.5 * np.where(squares > 0, squares, 1) + l2[columns]
     offered = squares

@@ -18,7 +18,7 @@ from .._data.rows import on_rows
 from .._data.status import Status, flag
 from .._inputs.sets import Sets
 from .._model.metric import orientation, size_of
-from .fold_plan import Interference, Plan
+from .fold_plan import FoldPlan, Interference
 from .priority import relative_to
 from .priority_sample import Line, calibrated_stretch, metrics_of, represented, sampling_error
 from .scoring import Rows, Scorer
@@ -144,7 +144,7 @@ def _deviations(sets: Sets) -> float:
 
 
 class ThinFolds:
-    """Refits the folds of a `Plan`. Only `start` and `advance` may be traced."""
+    """Refits the folds of a `FoldPlan`. Only `start` and `advance` may be traced."""
 
     def __init__(self, steps: Steps, scorer: Scorer, sets: Sets, refit: RefitFolds) -> None:
         self._steps, self._scorer, self._sets, self._refit = steps, scorer, sets, refit
@@ -156,7 +156,7 @@ class ThinFolds:
         values, nowhere = xp.stack([steps.stepped] * len(metrics_of(self._scorer))), xp.zeros(len(steps.stepped), bool)
         return Estimate(0, xp.array(True), steps.rows.predictions, nowhere, xp.ones(()), values, unknown, unknown)
 
-    def within(self, rounds: Iterable[Plan], tolerance: float, loses: Loses | None = None) -> Estimate:
+    def within(self, rounds: Iterable[FoldPlan], tolerance: float, loses: Loses | None = None) -> Estimate:
         """Refit to a tolerance, or until a risk and its error show that it ``loses``, or a refit fails."""
         last, sign = self.start(), orientation(self._scorer.metric)
         for plan in rounds:
@@ -169,7 +169,7 @@ class ThinFolds:
                     break
         return last
 
-    def advance(self, last: Estimate, plan: Plan) -> Estimate:
+    def advance(self, last: Estimate, plan: FoldPlan) -> Estimate:
         """After a plan's further folds. Derivatives pass through the refits and the stretch, but not the draw."""
         sets, (fitted, stepped, *_) = self._sets, self._steps.rows
         chosen = plan.folds == xp.arange(last.folds, plan.end)[:, None]
@@ -187,7 +187,9 @@ class ThinFolds:
         scatter, error = self._errors(*stop_gradient((values, sets.sum(residuals.T).T, rises)), others, plan)
         return Estimate(plan.end, succeeded, known, refitted, stretch, values, scatter, error)
 
-    def _errors(self, values: Array, residuals: Array, rises: Array, others: Array, plan: Plan) -> tuple[Array, Array]:
+    def _errors(
+        self, values: Array, residuals: Array, rises: Array, others: Array, plan: FoldPlan
+    ) -> tuple[Array, Array]:
         """The ``scatter`` and the ``error`` of an `Estimate`."""
         tested, null = stop_gradient((self._scorer.tested, self._steps.null))
         scales = xp.stack([relative_to(own, tested, base) for own, base in zip(values, (null, None), strict=False)])

@@ -47,7 +47,7 @@ def factorize(problem: Problem, theta: Array, d: Array, options: Options = GENER
 
 
 def _by_directions(problem: Problem, theta: Array, d: Array, hessian: Array, ties: bool) -> RootFactor:
-    """The factor of an ill-conditioned Hessian. Solves have least norm, except on an ℓ1 support without ``ties``."""
+    """The factor of an ill-conditioned Hessian. Its solves have least norm; on an ℓ1 support, only if ``ties``."""
     penalty = problem.strength * problem.form.hessian(theta)
     found = directions(hessian, lambda basis: loss_hessian_in(problem, d, basis), penalty, _kind_of_penalty(problem))
     largest = greatest(problem.design.squares(problem.weights) * found.scale.reshape(-1, problem.design.size) ** 2)

@@ -46,7 +46,7 @@ def as_base(
     metric: Any,
     groups: ArrayLike | None = None,
 ) -> Base:
-    """Check the arguments, and join the base to its data."""
+    """Check the arguments, and wrap the model or black box with its data as a `Base`."""
     base: Base
     if isinstance(model, Model):
         checked_model, data, bound = checked(model, X, y, weights, offset, metric)
@@ -77,7 +77,7 @@ def _as_arrays(data: Data) -> Data:
 
 
 class _ProcedureBase(Base):
-    """A JAX function ``(X, y, weights) -> predict``. It gets a whole order, with weight 0 beyond the size."""
+    """A JAX function ``(X, y, weights) -> predict``. It gets all rows, with weight 0 outside the subset."""
 
     def __init__(self, learn: Learner, data: Data, metric: HeldMetric) -> None:
         procedure = checked_procedure(learn, data, metric)

@@ -217,7 +217,7 @@ def _by_rows(
 def _by_sets(
     common: CommonRows, design: BandedDesign, point: _Factored, theta: Array, residuals: Array
 ) -> tuple[Array, Array]:
-    """Likewise if rows leave in sets."""
+    """As `_by_rows`, if rows are held out in sets."""
 
     def of_bucket(whole: Bucket, all_maps: Maps) -> Array:
         def of_some(some: Index) -> Array:

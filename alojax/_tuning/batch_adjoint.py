@@ -35,7 +35,7 @@ def _slopes_by_row(scoring: Scoring, y: Array, tested: Array, predictions: Array
 
 @program
 def alo_by_matrix(members: Batch, scoring: Scoring, theta: Array, rows: Rows, s: Array) -> Array:
-    """For ALO. The members' ``inverse`` must be that of the Hessian at ``theta``."""
+    """``∂(ALO)/∂P = −M − sym(v·θᵀ)``. The members' ``inverse`` must be that of the Hessian at ``theta``."""
     assert members.inverse is not None
     inverse, values, loss = members.inverse, members.roughly().design.written_out(), members.loss
     f = scoring.of(members.y, members.weights).fraction.reshape(s.shape)
@@ -59,7 +59,7 @@ def alo_by_matrix(members: Batch, scoring: Scoring, theta: Array, rows: Rows, s:
 
 
 def fit_by_matrix(members: Batch, theta: Array, s: Array) -> Array:
-    """For ``s·z``, where z are the predictions of the members' solutions ``theta``."""
+    """``∂(s·z)/∂P``, where z are the predictions of the members' solutions ``theta``."""
     d = members.terms(members.predict(theta)).d
     return _by_solution(members, theta, solve_hessians(members, d, members.transposed_times(s)))
 

@@ -1,6 +1,7 @@
-"""The search over many hyperparameters: from the best single strength, by gradients or by values, to a checked end.
+"""The search over many hyperparameters. It starts at the best single strength, and checks its result by refits.
 
-Where the rows are few for so many hyperparameters, `guard.py` stops it early. All its evaluations are `requests`.
+It follows the gradient or, *by values*, uses a pattern search. If there are few rows per hyperparameter, the *guard*
+of `guard.py` stops it early. It yields `requests` for the evaluations that it needs.
 """
 
 import dataclasses
@@ -32,7 +33,7 @@ from .space import REACH, Space, with_short_lengths
 STEPS = 200
 """The default of ``tune(steps=)``."""
 FEW = 4
-"""So many hyperparameters can be searched by values alone."""
+"""The most hyperparameters that are searched without a gradient."""
 _ROUNDS, _STILL = 3, 0.02
 _NEEDS_GRADIENT = f"An optimizer, or a search of more than {FEW} hyperparameters, needs a gradient."
 _NO_HESSIAN = (
@@ -47,7 +48,7 @@ class Ending(NamedTuple):
     Attributes
     ----------
     converged
-        Whether its steps were enough.
+        Whether it ended within its limit of steps.
     excess
         The optimism of its cost, if the guard has estimated that.
     first
@@ -61,14 +62,14 @@ class Ending(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class JointSearch:
-    """One problem's. It reads the ``objective`` only for its kind, its folds and an optimizer's line search.
+    """The search for one problem. It evaluates the ``objective`` itself only for an optax optimizer and `optimism`.
 
     Attributes
     ----------
     scorer
         In NumPy's arrays, for the rows that the estimator tests.
     starts
-        Further ones, as from `suggestions`.
+        Further starting positions to try, from `suggestions`.
     may_stop_early
         If False, the search goes on to the least risk however few the rows are.
     """
@@ -88,7 +89,7 @@ class JointSearch:
 
     @functools.cached_property
     def overfits(self) -> bool:
-        """A kernel's risk has many local minima, so each of its hyperparameters overfits as much as two others."""
+        """Whether rows are too few. Under a kernel the risk has many local minima, so a hyperparameter counts twice."""
         count = len(self.space.zero()) * (1 if self.space.origin.kernel is None else 2)
         return len(self.space.axes()) > 0 and can_overfit(count, self.scorer)
 
@@ -97,7 +98,7 @@ class JointSearch:
         return self.may_stop_early and self.overfits and self.optimizer is None
 
     def run(self, log: SearchLog) -> Asking[Ending]:
-        """From a log that has profiled the model as given."""
+        """Run the search. The ``log`` must already hold the `SearchLog.profile` of the model as given."""
         space, objective, data = self.space, self.objective, self.objective.data
         obstacle = require_gradient(objective, self.optimizer) or self._without_gradient()
         if obstacle and not _are_few(space, self.optimizer):
@@ -177,7 +178,7 @@ class JointSearch:
         return only_stage
 
     def _descend_in_rounds(self, log: SearchLog) -> Asking[Ending]:
-        """Descend, search by values along what had no slope or reached its bound, and repeat while that gains."""
+        """Alternate descents with pattern searches in the leaves that did not move, while the cost falls."""
         space, first = self.space, None
         method = None if self.optimizer is None else FromOptax(self.optimizer, self.objective, abs(log.best.cost) or 1)
         for _ in range(_ROUNDS):

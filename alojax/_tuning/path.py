@@ -131,16 +131,16 @@ def path(
     """Fit a model and estimate its risk at many strengths, sharing work between them.
 
     ALO is corrected by refits wherever it could decide the choice, and on up to 200 rows at every strength whose
-    refits are cheap. Elsewhere it is made reliable if that is cheap, and otherwise flagged. Where ALO cannot rank the
-    strengths, as under `Mcp` beyond 200 rows, 10 folds take its place: see ``by_folds``. It cannot be transformed by
-    JAX. Other arguments are those of `tune`.
+    refits are cheap. At other strengths an unreliable risk is repaired if that is cheap, or else flagged.
+    Where ALO cannot rank the strengths, as under `Mcp` beyond 200 rows, 10 folds take its place: see ``by_folds``. It
+    cannot be transformed by JAX. Other arguments are those of `tune`.
 
     Parameters
     ----------
     strengths
-        A sequence, all of which are computed and returned in the given order. Or a count, spread geometrically and
-        downward from where the fit starts to change to where it stops, or has long been overfitted. If the null model
-        is best only at a greater strength, which keeps the columns out of the refits too, the first is that one.
+        A sequence, all of which are computed and returned in the given order. Or a count of strengths in a
+        descending geometric series. It runs from where the fit leaves the null model to where the fit stops changing or
+        nearly interpolates. If the best strength is greater still, that one comes first.
     uncertainty
         True computes the standard error at the best strength only, and ``"all"`` at every one.
 
@@ -274,7 +274,7 @@ def _useful_range(search: Search) -> tuple[float, float]:
     strongest, weaker = strengths[count - 1], strengths[count]
     spent = ((losses >= 0) & (losses < _FITTED * null)) | (trials.cost[0, fitted] == np.inf)
     if search.traits.coupled and sparse:
-        # A likelihood of coupled rows never nears 0, so the range ends where it is surely worse than the null model's.
+        # A coupled loss never nears 0, so the range ends where even the floor is above the null model's cost.
         spent |= trials.floor[0, fitted] > trials.cost[0, fitted][0]
     # Only the plain lasso has a formula for the strength at which the first column enters.
     for _ in range(_BISECTIONS * (sparse and not search.traits.exact_start)):

@@ -53,14 +53,14 @@ from .sweep_review import MatrixFreeReview, Scales, SweepReview
 from .sweeps import NewtonSweep, SolvedStrengths, SweepScores, has_knots, sweep_for
 
 _FAILED_DECADES = 2.0
-"""Failures can be scattered along a path, so only an unbroken run of this length ends a walk."""
+"""Failures can be scattered along a path, so a search gives up only after so many consecutive decades of them."""
 
 
 class Point(NamedTuple):
-    """One strength and its `SCORES`, of which the first three are infinite where the risk failed.
+    """One strength and its `SCORES`. ``cost``, ``loss`` and ``floor`` are infinite where the risk failed.
 
-    It is ``partial`` if a few rows have no held-out prediction, and count with that of a stronger penalty. Such a cost
-    only guides a search.
+    It is ``partial`` if a few rows have no held-out prediction, so that their predictions under a stronger penalty were
+    scored instead. Such a cost only guides a search.
     """
 
     strength: float
@@ -95,14 +95,14 @@ def require_searchable(name: str, model: Model) -> None:
 
 
 class RiskCurve:
-    """The `Curves` of one problem. A `Sweep` gives its fits and their ALO, and any other estimator is called besides.
+    """The `Curves` of one problem. A `Sweep` gives its fits and their ALO. Any other estimator is called per strength.
 
     Attributes
     ----------
     problem
-        The problem that is solved; for wide data under a ridge penalty, the narrow one.
+        The problem that is solved; for wide data under a ridge penalty, its restriction to the row space of X.
     by_alo, tolerance
-        Whether the estimator is ALO, and the relative error that a choice may rest on, if it is to be checked.
+        Whether the estimator is ALO, and the relative error allowed in the chosen risk, or None for no check.
     kept
         The review of the strength that a search has chosen, which gives its `Risk`.
     partial
@@ -132,7 +132,7 @@ class RiskCurve:
         self._general = NewtonSweep(self.problem, self._scorer.fraction, options.probing)
         self.is_matrix_free = is_matrix_free(self.problem, options)
         self._sweep = sweep_for(self._general)
-        # In a large sparse X most rows hold much of some variance. They are too many to refit, so ALO allows for that.
+        # In a large sparse X, too many rows affect a column's scale to refit all. `support_changes` estimates that.
         self._own_scales = bool(
             self._scales and self.tolerance and self.is_matrix_free and self.problem.design.is_sparse
         )
@@ -183,7 +183,7 @@ class RiskCurve:
         return np.array([hides_signal(problem, theta, fitted, self._least_gain(point))])
 
     def _least_gain(self, point: Point) -> float:
-        """The least fall in the mean loss that the score test must promise at a point, for a walk to go past it."""
+        """The least decrease in the mean loss that the score test must predict, for a search to go past this point."""
         return 0.0
 
     def check(self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray) -> Checked:
@@ -220,7 +220,7 @@ class RiskCurve:
         return visited
 
     def _points(self, strengths: list[float], table: np.ndarray) -> list[Point]:
-        """Points from a table of unsigned scores, as `SweepScores.of` gives it."""
+        """Points from the table of `SweepScores.of`, whose risks are not yet signed so that lower is better."""
         table = table * (self.sign, 1, self.sign, self.sign, 1, 1)
         table[:, :3] = np.where(np.isfinite(table[:, :3]), table[:, :3], np.inf)
         table[:, 2] = table[:, [0, 2]].min(axis=1)
@@ -228,7 +228,7 @@ class RiskCurve:
         return [Point(strength, *scores) for strength, scores in zip(strengths, table.tolist(), strict=True)]
 
     def _recall(self, strength: float) -> tuple[Point, Entry]:
-        """A strength's results, solved again unless it is among the latest or is the best. Each holds a factor."""
+        """A strength's results. Only the latest and the best are cached, since each holds a Hessian's factor."""
         known = (found for found in self._lowest + self._latest if found[0].strength == strength)
         return next(known, None) or self.visit(np.array([strength]))[0]
 
@@ -253,7 +253,7 @@ class RiskCurve:
         return Spacing(*steps, precision, self._batch)
 
     def _estimated(self, point: Point, entry: Entry) -> tuple[Point, Entry]:
-        """Replace a point's ALO by the estimator's risk, if that is another. Where ALO fails, use refits or folds."""
+        """The point by the estimator, if the sweep did not compute that. Where ALO fails, it is by refits or folds."""
         if not self._swept:
             entry = entry._replace(risk=(risk := self._estimator.quietly(*self._at(point.strength), Detail.NONE)))
             point = self.rescored(point, risk)
@@ -301,7 +301,7 @@ class RiskCurve:
         return not problem.nonsmooth or has_margin(problem) or can_be_stacked(problem) or self._is_linear_program
 
     def review(self, entry: Entry, as_visited: bool = False) -> Review:
-        """A strength's `Review`. If ``as_visited``, and folds took the place of ALO there, it is that of the folds."""
+        """A strength's `Review`. With ``as_visited``, that of k-fold wherever `visit` used it in place of ALO."""
         if as_visited and self._by_folds is not None and entry.folds is not None:
             return FoldsReview(self._by_folds, self._at(entry.strength), entry)
         if not self._swept:
@@ -314,7 +314,7 @@ class RiskCurve:
         return SweepReview(self._general, self._scorer, entry, fit, self._scales, self._most_refits(entry))
 
     def _most_refits(self, entry: Entry) -> float:
-        """A check stops short of its tolerance after about this many."""
+        """About how many refits a check may make, even if it has not reached its tolerance."""
         return np.inf
 
     def error_of_deviance(self, risk: Risk) -> float | None:

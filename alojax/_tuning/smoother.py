@@ -1,8 +1,8 @@
-"""What all targets of least squares share at each strength, from one spectrum.
+"""The linear smoother of penalized least squares at each strength, which all targets share.
 
-At a strength with the gains γ, the fitted values are ``Uᵀ(γ ⊙ U·W·y)``, where the rows of U are the images of the
-spectrum's basis and W holds the weights. The held-out residuals are a linear map of the residuals: a row's own over
-``1 − leverage``, or for sets of rows that of `block_residuals`. The latest strengths' maps are kept in a table.
+The fitted values are ``Uᵀ·diag(γ)·U·W·y``. Here W holds the weights, ``U = B·Xᵀ`` for the basis B of a `Spectrum`, and
+the *gains* γ are the diagonal of the inverse Hessian in that basis. A row's held-out residual is its residual divided
+by ``1 − leverage``. For sets of rows it is the linear map of `block_residuals`. A table caches the latest strengths.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ _TABLE_NUMBERS, _MOST_STRENGTHS, _MOST_WITH_SETS = 2**26, 512, 64
 
 
 class CommonRows(NamedTuple):
-    """The rows as all targets have them.
+    """The weights, offsets and held-out sets, which are the same for all targets.
 
     Attributes
     ----------
@@ -64,9 +64,9 @@ class StrengthTable(NamedTuple):
     Attributes
     ----------
     slacks
-        What the leverage that leaves with each row lacks of 1. With sets, the reciprocal of the maps' amplification.
+        ``1 − fraction · leverage`` for each row. With sets, 1 / (the most by which the maps amplify rounding errors).
     maps
-        For each bucket of sets.
+        The `Maps` from residuals to held-out residuals, for each `Bucket` of sets.
     """
 
     gains: Array
@@ -83,7 +83,7 @@ class Summaries(NamedTuple):
     inflation
         The mean factor by which leaving rows out multiplies the variance of rounding errors.
     usable, accurate
-        As in `Solved`.
+        As in `SolvedMembers`.
     """
 
     df: Array
@@ -99,7 +99,7 @@ def spectrum_at(problem: Problem, anchor: float) -> tuple[spectral.Spectrum, Arr
 
 
 class Smoother:
-    """A spectrum and its `StrengthTable`. All arrays are where the design is."""
+    """A spectrum and its `StrengthTable`. All arrays are on the design's device."""
 
     def __init__(self, common: CommonRows, spectrum: spectral.Spectrum, images: Array) -> None:
         (rank, rows), buckets = images.shape, common.layout.buckets
@@ -117,7 +117,7 @@ class Smoother:
         """The places of up to ``size`` strengths at a time, in ascending order, and their slots in `table`."""
         order, every = np.argsort(strengths, kind="stable"), np.unique(strengths)
         if len(order) > size and len(every) <= self._capacity:
-            self._slots_of(every)  # by one program
+            self._slots_of(every)  # fill them all in one call
         while len(order):
             distinct, which = np.unique(strengths[order[:size]], return_inverse=True)
             which = which[which < self._capacity]
@@ -125,7 +125,7 @@ class Smoother:
             order = order[len(which) :]
 
     def _slots_of(self, distinct: np.ndarray) -> np.ndarray:
-        """New strengths go to the empty slots first, and then replace any that are not among these."""
+        """The slots of these strengths. Missing ones are computed into empty slots, or else replace other strengths."""
         found = distinct[:, None] == self._strengths
         slots, is_new = found.argmax(axis=1), ~found.any(axis=1)
         if is_new.any():
@@ -154,7 +154,7 @@ def left_out(common: CommonRows, table: StrengthTable, residuals: Array, slots: 
 
 
 def _for_each(slots: Array, step: Callable[[Array, S], S], state: S) -> S:
-    """The state after a ``step`` for each distinct one of the slots, but for −1."""
+    """Apply ``state = step(slot, state)`` once for each distinct slot other than −1."""
 
     def advance(carried: tuple[Array, S]) -> tuple[Array, S]:
         slot, state = carried
@@ -178,7 +178,10 @@ def _prepared(images: Array, layout: SetLayout, capacity: int) -> tuple[Array, A
 def _filled(
     common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array
 ) -> tuple[StrengthTable, Summaries]:
-    """With the marked slots computed, and their summaries. A program repeats all but the maps for the others too."""
+    """The table with the marked slots computed, and their summaries.
+
+    Compiled code has fixed shapes, so it recomputes everything but the maps for all slots, and summarizes them all.
+    """
     some, maps = where_true(marked), table.maps
     gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths[some])
     all_gains, leverages = overwrite(table.gains, some, gains), common.weights * q

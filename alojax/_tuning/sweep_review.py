@@ -1,4 +1,4 @@
-"""The `Review` of a solution that a sweep has found: by refits in order, or by a sample if each costs a fit."""
+"""The `Review` of a solution that a sweep has found: by refits in order of exposure, or of a random sample."""
 
 import contextlib
 import functools
@@ -38,8 +38,8 @@ from .sweeps import NewtonSweep
 _AFFORDABLE_REFITS = 128
 """The most refits in `Review.repair_if_cheap`. The bound on the other rows is reported as the error."""
 _SAME_SCALES, _COSTLY_FIT = 0.5, 1e9
-"""Strengths within so many decades share one measurement of the error from the columns' scales. All strengths share one
-if a Hessian takes more than the second number of operations."""
+"""Strengths within `_SAME_SCALES` decades share one measurement of the error from the columns' scales. All strengths
+share one if forming a Hessian takes over `_COSTLY_FIT` operations."""
 
 
 class Scales:
@@ -156,7 +156,7 @@ class SweepReview:
         return self._risk(detail)
 
     def _check_step(self, tolerance: float, loses: Loses | None) -> bool:
-        """Repair ALO's step, at the scales of all rows. Returns whether that stopped short of the tolerance."""
+        """Repair ALO's step, at the scales of all rows. Returns whether it stopped early, above the tolerance."""
         undetermined = np.isnan(self._rows.predictions).any()
         if is_exact(self._problem) and not undetermined:
             return False
@@ -263,7 +263,7 @@ class MatrixFreeReview(SweepReview):
     corrects
         Whether to allow for `support_changes`, or to give plain ALO.
     own_scales
-        Whether those changes and the sampled refits are at each refit's own ``scales``, so that no other loop follows.
+        Whether those changes and the sampled refits already rescale the columns, so that no `Rescaling` is needed.
     """
 
     def __init__(

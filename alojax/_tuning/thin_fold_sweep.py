@@ -11,7 +11,7 @@ from .._backend.precision import as_floats
 from .._data.status import Status, flag
 from .._risk.covariance import Detail
 from .._risk.diagnostics import TOLERATED_ERROR
-from .._risk.fold_plan import Plan
+from .._risk.fold_plan import FoldPlan
 from .._risk.hessian_free_loo import ALO_TOLERANCE, HessianFreeLoo
 from .._risk.risk import Risk
 from .._risk.scoring import Scorer
@@ -49,7 +49,7 @@ class ThinFoldSweep:
     def __init__(self, problem: HessianFree, scorer: Scorer, refits: bool, seed: tuple[int, ...]) -> None:
         self.problem, self.scorer, self.refits, self.seed = ready(problem), scorer, refits, seed
         self._given, self._known = problem, dict[float, Array]()
-        self._plans: list[Plan] = []
+        self._plans: list[FoldPlan] = []
         self._latest: dict[float, _Measured] = {}
         design, is_rotated = problem.design, self.problem.axes is not None and self.problem.axes.basis is not None
         self._squares = design.whole_gram(problem.weights).diagonal() if is_rotated else design.squares(problem.weights)
@@ -63,7 +63,7 @@ class ThinFoldSweep:
             self._latest[strength] = loo, folds.advance(folds.start(), self._plan_for(loo)) if refits else folds.start()
         return self._latest[strength]
 
-    def _plan_for(self, loo: HessianFreeLoo) -> Plan:
+    def _plan_for(self, loo: HessianFreeLoo) -> FoldPlan:
         """That of an earlier trial if it will do, so that strengths have the same folds and share their error."""
         squares = loo.sizes() ** 2
         for earlier in self._plans:

@@ -1,4 +1,4 @@
-"""Many problems of one output as one, on the host or on an accelerator.
+"""Many problems of one output, stacked so as to be solved together, on the host or on an accelerator.
 
 The members of a `Batch` differ in their labels, weights, offsets or penalties. `batch_newton` solves them.
 """
@@ -46,7 +46,7 @@ class StackedDesign(DenseDesign):
 class Batch(Problem):
     """Problems with a smooth loss and a quadratic or ℓ1 penalty. Arrays have a leading axis over the members.
 
-    So has the form, unless it is one `Dense` matrix for all, and the design if it is a `StackedDesign`.
+    The form has that axis too, unless all share one `Dense` matrix. The design has it only if it is a `StackedDesign`.
 
     Attributes
     ----------
@@ -86,7 +86,7 @@ class Batch(Problem):
         return LossTerms(*(each.reshape(z.shape) for each in found))
 
     def take(self, which: Array) -> "Batch":
-        """Some of the members. A program broadcasts an offset or a form that they share, and needs no copies."""
+        """Some of the members. In compiled code a shared offset or form keeps its axis of length 1, and broadcasts."""
         own = self.weighting
         for name in () if on_host() else own.keys() & {"offset", "form"}:
             if all(len(array) == 1 for array in jax.tree.leaves(own[name])):
@@ -100,12 +100,12 @@ class Batch(Problem):
         return Problem(**{field.name: own[field.name] for field in dataclasses.fields(Problem)})
 
     def with_room_for_inverses(self) -> "Batch":
-        """With one of zeros for each member, so that a cold batch and a warm one share their programs."""
+        """With a zero ``inverse`` per member, so that cold and warm starts have the same shapes and compile once."""
         size = self.design.size
         return self if isinstance(self.form, L1) else self.replace(inverse=xp.zeros((len(self.y), size, size)))
 
     def roughly(self) -> "Batch":
-        """For products with the Hessian."""
+        """The batch on its float32 design, if it has one. That is accurate enough for products with the Hessian."""
         return self if self.rough is None else self.replace(design=self.rough)
 
 
@@ -123,7 +123,7 @@ def can_be_batched(problem: Problem) -> bool:
 
 
 def as_batch(problem: Problem, float32: bool = False) -> Batch:
-    """The batch of one problem. Its arrays are where the design is, and ``float32`` asks for a ``rough`` design."""
+    """The batch of one problem. Its arrays are on the design's device, and ``float32`` asks for a ``rough`` design."""
     design = problem.design
     rough = DenseDesign(design.in_float32().held) if float32 else None
     batch = Batch(**vars(problem.replace(design=DenseDesign(design.held))), rough=rough)

@@ -1,7 +1,7 @@
 """Refits of a standardized model at their own column scales, on the design of all rows.
 
-Let ``rⱼ`` be a refit's scale of column j over that of all rows. A separable penalty on its rescaled columns is the same
-penalty on the shared ones, with the factors ``l2ⱼ·rⱼ²`` and ``l1ⱼ·rⱼ``.
+Let ``rⱼ`` be column j's scale in a refit's rows, divided by its scale in all rows. Rescaling the column is the same as
+changing its penalty factors to ``l2ⱼ·rⱼ²`` and ``l1ⱼ·rⱼ``, so all refits can share one design.
 """
 
 from typing import Any, NamedTuple
@@ -71,7 +71,7 @@ def scale_ratios(batch: Problem, X: Any, scale: Array) -> tuple[Array, Array]:
 
 
 def traced_scale_ratios(batch: Problem, scale: Array) -> Array:
-    """In one fused pass. Measured from a row that remains, no variance cancels, and a constant column's is 0."""
+    """Each refit's r, traced. Columns are centred at one of its rows, so a constant one has a variance of exactly 0."""
     shares, values = (batch.weights / total(batch.weights)[:, None])[:, None], batch.design.written_out()
     apart = values - values.T[xp.argmax(batch.weights, axis=1), :, None]
     means, squares = totals(shares * apart, shares * apart**2)
@@ -79,7 +79,7 @@ def traced_scale_ratios(batch: Problem, scale: Array) -> Array:
 
 
 def _ratios(batch: Problem, variances: Array, scale: Array) -> Array:
-    """A constant column keeps the units of X. Beside an intercept its coefficient is 0 at any scale."""
+    """``r = √variance``. A constant column gets the units of X or, if an intercept makes its coefficient 0, r = 1."""
     return xp.where(variances > 0, xp.sqrt(xp.abs(variances)), 1 if batch.intercept else 1 / scale)
 
 

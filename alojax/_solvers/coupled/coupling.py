@@ -52,8 +52,9 @@ class CouplingData(NamedTuple):
 class Blocks(Tree, abc.ABC):
     """A coupled loss near a solution, as a sum over rows that each depend on a few linear *functions* of the fit.
 
-    Those act as a row's outputs in ALO. A change of the fit is a ``shift`` of ``z`` and a change of some further
-    coordinates, ``own``, which are chosen so that the Hessian has no cross terms between the two.
+    With shared parameters, a row's functions are its z and those parameters. ALO treats them as the row's outputs. A
+    change of the fit is a ``shift`` of ``z``, and a change ``own`` of the shared parameters beyond the one that keeps
+    them optimal after that shift. In these coordinates the Hessian is block diagonal.
 
     Attributes
     ----------
@@ -105,7 +106,7 @@ class Coupling(Tree, abc.ABC):
     """Whether the intercept is not fitted, but gives ``z`` a weighted mean of 0."""
 
     def seen(self, shift: Array, weights: Array) -> Array:
-        """A change in ``z``, less any constant that the shared parameters absorb."""
+        """The part of a change in ``z`` that affects the loss. Under Cox's, for example, a constant does not."""
         return shift
 
     @abc.abstractmethod

@@ -183,7 +183,7 @@ def _by_output(rows: Array, values: Array) -> Array:
 
 
 def with_prox_step(smooth: Problem, theta: Array, d: Array, root: Array) -> SmoothedPenalty:
-    """The form with its ``reach`` from the inverse Hessian ``rootᵀ·root``, which allows for correlated columns."""
+    """The penalty with its ``reach`` from the inverse Hessian ``rootᵀ·root``, which allows for correlated columns."""
     form = smooth.form
     assert isinstance(form, SmoothedPenalty)
     shape, count = form.multipliers.shape, form.multipliers.size

@@ -71,7 +71,7 @@ def working_set(problem: Problem, theta: Array, multipliers: Multipliers, count:
     return WorkingSet(problem.replace(design=problem.design.columns(index), form=fewer), index, size)
 
 
-class _Round(NamedTuple):
+class _WorkingSetState(NamedTuple):
     theta: Array
     multipliers: Multipliers
     converged: Array
@@ -87,7 +87,7 @@ def solve_nonsmooth(
     if sizes == [columns]:
         return solve_by_multipliers(problem, theta, multipliers, cold, options)
 
-    def advance(last: _Round) -> _Round:
+    def advance(last: _WorkingSetState) -> _WorkingSetState:
         def within(count: int) -> tuple[Array, Multipliers, Array, Array]:
             part = working_set(problem, last.theta, last.multipliers, count)
             start = part.take(last.theta), last.multipliers, cold & (last.number == 0)
@@ -100,10 +100,10 @@ def solve_nonsmooth(
         kept = xp.append(nonzero, xp.ones(int(problem.intercept), bool))
         theta, more = (theta.reshape(-1, len(kept)) * kept).ravel(), xp.any(nonzero & ~inside)
         full = more & (columns_needed(problem, theta, 1 / 8) > sizes[-1])
-        return _Round(theta, multipliers, converged & ~full, more, last.number + 1)
+        return _WorkingSetState(theta, multipliers, converged & ~full, more, last.number + 1)
 
     yes = xp.array(True)
-    first = _Round(theta, multipliers or first_multipliers(problem, theta), yes, yes, xp.zeros((), int))
+    first = _WorkingSetState(theta, multipliers or first_multipliers(problem, theta), yes, yes, xp.zeros((), int))
     end = while_loop(lambda last: last.converged & last.more & (last.number < _ROUNDS), advance, first)
     return end.theta, end.multipliers, end.converged & ~end.more
 

@@ -1,5 +1,7 @@
 """The piecewise linear path of a quadratic program's solution as a linear term grows, for a batch of such terms.
 
+This gives exact refits of a lasso or an SVM, where the linear term removes one row's gradient.
+
 Each coordinate has a primal and a dual variable. At each *stage* of the coordinate one of them is fixed, and the other,
 its *value*, moves between two limits. At a *knot* a value reaches a limit and its stage changes. One symmetric matrix,
 in the form of Beaton's sweep operator, gives the values' response. The batch shares that matrix, and each path stores
@@ -72,8 +74,8 @@ class _KnotState(NamedTuple):
 def follow_knots(tableau: KnotTableau, rates: Array, total: Array, q: Array, lost: Array, room: int) -> LastKnot:
     """Grow each linear term to its ``total``, with at most ``room`` knots. It moves the values at these ``rates``.
 
-    Per unit, it moves the prediction that it acts on by ``q``. That raises the required total by ``lost · q``, where
-    ``lost`` is the curvature of the removed row.
+    One unit of the term moves the removed row's prediction by ``q``, and so its gradient by ``lost · q``, where
+    ``lost`` is the row's curvature. So each unit uses up only ``1 − lost · q`` of the ``total``.
     """
     (count, size), limits = rates.shape, tableau.limits[:, tableau.stages, xp.arange(rates.shape[1])]
     values, top, bottom, stages = (xp.tile(array, (count, 1)) for array in (tableau.values, *limits, tableau.stages))

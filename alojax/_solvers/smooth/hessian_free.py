@@ -1,4 +1,4 @@
-"""A problem of so many outputs that its Hessian is only multiplied by. No array is larger than (rows, outputs)."""
+"""A problem with too many outputs to form its Hessian, so that solvers use only Hessian–vector products."""
 
 from typing import Any
 
@@ -30,7 +30,10 @@ _COLOURS = 32
 
 
 class HessianFree(SoftmaxProblem):
-    """``d`` is shaped as the predictions are. It holds a softmax's weighted probabilities, and otherwise ``z`` itself.
+    """A `Problem` that never forms the K×K Hessian of a row's loss.
+
+    Its ``d`` is (rows, K), and holds what a product with that Hessian needs: the weighted probabilities for a softmax,
+    and otherwise ``z`` itself.
 
     An ℓ1 penalty is an `L1` form of all the coordinates.
 
@@ -47,7 +50,7 @@ class HessianFree(SoftmaxProblem):
         return True
 
     @property
-    def is_followed(self) -> bool:
+    def uses_nonlinear_cg(self) -> bool:
         """Whether `nonlinear_cg` is used. On an accelerator it would add a fifth to the time of compiling."""
         return self.loss.softmax and not isinstance(self.form, L1) and accelerator() is None
 
@@ -80,7 +83,7 @@ class HessianFree(SoftmaxProblem):
         return (odds * (self.weights / odds.sum(axis=-2))[..., None, :]).mT
 
     def curvature_given(self, z: Array, g: Array) -> Array:
-        """The same where the slopes are known, which spares a softmax."""
+        """`curvature_at` from the slopes ``g = weights · (probabilities − labels)``, which saves a softmax."""
         if not self.loss.softmax:
             return z
         return (g.T + self.weights * self.labels().T).T
@@ -96,7 +99,7 @@ class HessianFree(SoftmaxProblem):
         return xp.abs(self._weighted(over_rows(_diagonal, self.loss, self.y, d, axes=(self.y.ndim - 1, 1))))
 
     def noise(self, z: Array, diagonals: Array) -> Array:
-        """About ``Σ g²/d``, the size of a Newton decrement for the rows' noise. For a softmax, that is ``Σ d``."""
+        """About ``Σ g²/d``, the scale for tolerances on the Newton decrement. For a softmax, that is ``Σ d``."""
         (curvature,) = totals(diagonals.mT.sum(axis=-2))
         return curvature if self.loss.softmax else ratio(xp.abs(self.slopes(z)).sum(axis=(-2, -1)) ** 2, curvature)
 
@@ -112,7 +115,7 @@ class HessianFree(SoftmaxProblem):
         return self.replace(design=self.axes.images, form=form, weights=weights, strength=strength)
 
     def approximate_inverse(self, diagonals: Array) -> BlockDiagonal:
-        """Of the Hessian at which the rows' curvatures have these `diagonals`. A batch shares that of its mean."""
+        """A block-diagonal preconditioner, from the `diagonals` of the rows' Hessians, or a batch's mean of those."""
         assert self.axes is not None
         d = diagonals.mT.reshape(-1, *diagonals.mT.shape[-2:])
         return BlockDiagonal.of(
@@ -120,13 +123,14 @@ class HessianFree(SoftmaxProblem):
         )
 
     def sliding_columns(self) -> Array:
-        """Those where adding one number to all the outputs changes the ℓ1 term, and nothing else."""
+        """The columns in which adding one number to all K coefficients changes the ℓ1 term, and nothing else."""
         return self.loss.shift_invariant & self._is_penalized() & ~self.ridge().any(axis=0)
 
     def slid(self, theta: Array, least_norm: bool = False) -> Array:
-        """With the `sliding_columns` moved by their weighted median, which minimizes the ℓ1 term.
+        """``theta`` less the weighted median of each of the `sliding_columns`, which minimizes the ℓ1 term.
 
-        Where two medians tie, either leaves a coefficient at 0. The ``least_norm`` lies between the two.
+        If the medians form an interval, an end is taken, so that a coefficient is 0. With ``least_norm``, the point
+        nearest the mean is.
         """
         if not (isinstance(self.form, L1) and self.loss.shift_invariant):
             return theta
@@ -143,7 +147,7 @@ class HessianFree(SoftmaxProblem):
         return (each - self.sliding_columns() * median).reshape(theta.shape)
 
     def gauge_columns(self) -> Array:
-        """Any column that has no penalty is one of them, and not only the intercept's."""
+        """The columns in which adding one number to all K coefficients changes nothing: all unpenalized ones."""
         return super().gauge_columns() if isinstance(self.form, Repeated) else ~self._is_penalized()
 
     @memoized
@@ -179,7 +183,7 @@ def _flattened(form: Form, problem: Problem) -> Form:
 
 
 def ready(problem: HessianFree) -> HessianFree:
-    """For the programs that solve it: with its ``axes``, and its arrays where the design is."""
+    """The problem as its solvers need it: with its ``axes``, and with its arrays on the design's device."""
     design, is_constant = problem.design, isinstance(problem.offset, np.ndarray) and not problem.offset.any()
     rotates = design.size <= MOST_AXES and isinstance(problem.form, Repeated) and not design.is_sparse
     l2, gram = problem.ridge(), design.whole_gram if on_host() else design.gram
@@ -206,7 +210,7 @@ def _curvature_times(loss: Loss, y: Array, z: Array, shift: Array) -> Array:
 
 
 def _diagonal(loss: Loss, y: Array, z: Array) -> Array:
-    """By probing (Bekas et al. 2007). Beyond `_COLOURS` outputs, they share probes, with random signs."""
+    """The diagonal of a row's Hessian, by probing (Bekas et al. 2007). It is exact up to `_COLOURS` outputs."""
     colours = np.arange(len(z)) % _COLOURS == np.arange(min(len(z), _COLOURS))[:, None]
     probes = colours * np.random.default_rng(0).choice([-1.0, 1.0], len(z))
     return (probes * jax.vmap(lambda probe: _curvature_times(loss, y, z, probe))(probes)).sum(axis=0)

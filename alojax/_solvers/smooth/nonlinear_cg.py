@@ -4,8 +4,8 @@ With the rows' slopes g and the penalty's Hessian Λ, the move δ from the predi
 
     Xᵀ(g(z + Xδ) − g(z)) + Λδ = −gradient.
 
-Headings follow Polak and Ribière, and each step's length is that of Newton's method along its heading. This takes about
-half the products of a truncated Newton method, which starts its conjugate gradients anew at each of its steps.
+Directions follow Polak and Ribière, and each step's length is that of Newton's method along its direction. This takes
+about half the products of a truncated Newton method, which restarts its conjugate gradients at each step.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _OVERSHOT = 0.7
 """A step is taken back if the objective rises at its end with this share of the slope at which it fell at its start."""
 
 
-class Member(NamedTuple):
+class BatchElement(NamedTuple):
     """What differs between the elements of a batch. δ and the gradient are in units of ``scale``."""
 
     weighting: Weighting
@@ -51,7 +51,7 @@ class _State(NamedTuple):
 def descend(
     problem: HessianFree,
     precondition: Callable[[Array], Array],
-    members: Member,
+    members: BatchElement,
     start: tuple[Array, Array],
     downhill: Array,
     forcing: Array,
@@ -62,7 +62,7 @@ def descend(
     ``start`` holds z and the curvatures there, and ``downhill`` is the negative gradient.
     """
 
-    def advance(state: _State, members: Member) -> _State:
+    def advance(state: _State, members: BatchElement) -> _State:
         point, taken = _along_heading(problem.weighted(members.weighting), members, state)
         smoothed = precondition(point.residual)
         energy = dot(point.residual, smoothed)
@@ -77,7 +77,7 @@ def descend(
     return end.point.step, end.energy <= end.goal, end.point.z - z
 
 
-def _along_heading(problem: HessianFree, members: Member, state: _State) -> tuple[_Point, Array]:
+def _along_heading(problem: HessianFree, members: BatchElement, state: _State) -> tuple[_Point, Array]:
     """The next point, and whether the step was taken."""
     (step, residual, z, d), heading, scale = state.point, state.heading, members.scale[:, None, None]
     shift, pull = problem.shift(heading), problem.strength[:, None] * problem.form.hessian_times(heading, heading)

@@ -25,7 +25,7 @@ from ...penalties._forms import L1
 from ..newton import Position, Step, Stopping, minimize
 from ..problem import Problem, SoftmaxProblem, Weighting
 from .hessian_free import CACHED_NUMBERS, HessianFree
-from .nonlinear_cg import Member, descend
+from .nonlinear_cg import BatchElement, descend
 
 _STEPS, _PATIENCE, _PRODUCTS = 200, 10, 500
 _FORCING, ROUGH_FORCING, _SOLVE_FORCING = 0.2, 0.05, 1e-5
@@ -152,7 +152,7 @@ def evaluated_alone(problem: HessianFree, theta: Array) -> Evaluation:
 def refit_each(problem: HessianFree, weights: Array, theta: Array, z: Array, accuracy: Array | None) -> Refitted:
     """A `ready` problem at each row of ``weights``, from its solution and its z: exactly, or to this accuracy."""
     weighting = Weighting(weights, weights == 0, xp.full(len(weights), problem.strength))
-    if accuracy is None or not problem.is_followed:
+    if accuracy is None or not problem.uses_nonlinear_cg:
         # Newton's last step is far longer than the error that it leaves.
         end = solve_each(problem, weighting, theta, 0.0 if accuracy is None else xp.minimum(4 * accuracy, 0.06))
         return Refitted(end.theta, end.z, None, end.converged)
@@ -167,7 +167,7 @@ def _propose(
     accuracy: Numeric, batch: Any, theta: Array, gradient: Array, z: Array, _: Array, past: _Decrements
 ) -> Step:
     problem, forcing = batch.of_rows(), xp.where(past.last < _NEAR, ROUGH_FORCING, _FORCING)
-    follows, l1_slope = problem.is_followed, xp.zeros(len(theta))
+    follows, l1_slope = problem.uses_nonlinear_cg, xp.zeros(len(theta))
     if isinstance(problem.form, L1):
         (direction, solved, scale, _), l1_slope = _within_orthant(problem, theta, gradient, z, forcing)
     else:
@@ -238,7 +238,7 @@ def _move(
     if scale is None:
         found, solved = conjugate_gradients(multiply, precondition, right, forcing, _PRODUCTS, given)
     else:
-        members = Member(rough.weighting, scale, noise)
+        members = BatchElement(rough.weighting, scale, noise)
         found, solved, shift = descend(rough, precondition, members, (z, d), right, forcing, _PRODUCTS)
     return _Solve(inverse.axes.back(found), solved, noise, inverse.inverse.ravel()), shift
 
