@@ -265,6 +265,6 @@ def with_weight(design: Design, weights: Array) -> tuple[Design, Index]:
 
 def _product(vectors: Array, matrix: Array) -> Array:
     """``vectors @ matrix`` as one matrix product, computed in the matrix's precision."""
-    flat = vectors if vectors.ndim <= 2 else vectors.reshape(np.prod(vectors.shape[:-1]), len(matrix))
+    flat = vectors if vectors.ndim <= 2 else vectors.reshape(math.prod(vectors.shape[:-1]), len(matrix))
     found = flat.astype(matrix.dtype, copy=False) @ matrix
     return found.astype(vectors.dtype, copy=False).reshape(*vectors.shape[:-1], matrix.shape[1])
