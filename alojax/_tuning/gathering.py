@@ -20,6 +20,8 @@ from .tuned import Tuned
 from .tuned_each import TunedEach
 
 HISTORY = ("strength", "risk", "df", "refitted")
+_LONG_HISTORY = 2**17
+"""A history of more numbers is kept in float32, if y is."""
 
 
 class Outcomes(NamedTuple):
@@ -61,7 +63,7 @@ class Gathering:
         self._arrays: dict[tuple[Any, ...], np.ndarray] = {}
         self._rows = HeldRows(count)
         self._common: Risk | None = None
-        self._leaves = 0
+        self._leaves, self._precision = 0, self._history.dtype
         self._refused: dict[int, InsufficientData] = {}
 
     def add(self, index: np.ndarray, outcomes: Outcomes) -> None:
@@ -77,6 +79,7 @@ class Gathering:
             self._common = jax.tree.map(np.array, with_rows(take(risks, 0), by_row.of(slots[0])))
             self._leaves = len(arrays)
         self._rows.add(index, by_row, slots)
+        self._precision = min(self._precision, by_row.block["_y"].dtype)
         for path, leaf in arrays:
             if path not in self._arrays:
                 self._arrays[path] = np.zeros((self._count, *leaf.shape[1:]), leaf.dtype)
@@ -115,13 +118,14 @@ class Gathering:
             risks = replaced(risks, fit=replaced(risks.fit, _rows=rows if rows.ndim == 3 else None))
         se = None if risks._variance is None else standard_error(risks._variance, risks.value, False)
         strengths = np.where(risks.status == Status.OK, self._strengths, np.nan)
-        history = dict(zip(HISTORY, self._history[: len(HISTORY)], strict=True))
+        table = self._history.astype(self._precision) if self._history.size > _LONG_HISTORY else self._history
+        history = dict(zip(HISTORY, table[: len(HISTORY)], strict=True))
         stacked: dict[str, Any] = {"risk": replaced(risks, fit=replaced(risks.fit, coef=None))}
         stacked |= {"limit": self._limits, "history": history, **self._rows.arrays()}
         if (space := self._space) is not None:
             model, values = space.origin, np.where((risks.status == Status.OK)[:, None], self._values, np.nan)
             stacked |= {"leaves": space.by_name(values)}
-            history["values"] = self._history[len(HISTORY) :].transpose(1, 2, 0)
+            history["values"] = table[len(HISTORY) :].transpose(1, 2, 0)
         fit, outcome = (risks.fit.coef, risks.fit.intercept), (risks.status, risks.reliable)
         return TunedEach(
             strengths, risks.value, se, risks.df, *fit, *outcome, model, common, stacked, names, rule, given
