@@ -19,8 +19,8 @@ ALWAYS_FACTORED = 2000
 _PRODUCTS_PER_FACTOR = 12_000
 """A larger Hessian is factored if that costs less than this many products with a square block of X."""
 _MOST_FACTORED, _MOST_ASPECT = 10_000, 1.25
-"""An iterative solver may switch to an in-place factorization of the Gram matrix on one side of X. These are the most
-that this side may be, and its greatest ratio to the other side."""
+"""An iterative solver may switch to an in-place factorization of the Gram matrix on one side of X. That side may be
+at most `_MOST_FACTORED`, and at most `_MOST_ASPECT` times the other side."""
 _PER_NONZERO, _PER_ENTRY, _PER_PASS = 40, 5, 5
 """The cost of ``Xᵀ(Xv)`` in float32, in flops of a dense matrix product: per vector and nonzero of a sparse X, and per
 vector and entry of a dense X. Reading X costs as much as `_PER_PASS` more vectors."""
@@ -133,7 +133,7 @@ def require_memory(model: Model, X: Any, outputs: int | None, probes: bool = Fal
     elif outputs and not loss.quadratic:
         per_row += _CURVATURE_COPIES * outputs**2
     if loss.couples_rows:
-        per_row += 6 * loss.coupled_numbers  # each row's curvatures, and what ALO makes of them
+        per_row += 6 * loss.coupled_numbers  # each row's curvatures, and ALO's arrays of the same size
         per_row += _RISK_SET_NUMBERS * (loss.tie_rule is not None)
     if is_sparse(X):
         others += (8 + 4 * model.standardize) * X.size

@@ -1,4 +1,4 @@
-"""Which metric a risk is by: its name, for printing, and a hash of a user's function, for `compare`."""
+"""The identity of a risk's metric: its name, for printing, and a hash of a user's function, for `compare`."""
 
 import functools
 import hashlib

@@ -21,7 +21,7 @@ def unrestricted(rows: Array) -> Array:
 
 
 class Support(Tree):
-    """The ℓ1 problem that a smooth one restricts: to the coordinates ``index`` or, if None, to its row space."""
+    """The whole ℓ1 problem, of which a `LocalModel` keeps the coordinates ``index`` or, if None, the row space."""
 
     problem: Problem
     theta: Array
@@ -105,7 +105,7 @@ class LocalModel(Tree):
         return in_chunks(of_rows, len(self.z), numbers // (self.z.shape[1] * max(len(self.theta), 1)))
 
     def by_target(self) -> "LocalModel":
-        """For outputs that share a factor: one's model, with a leading axis of outputs on theta, z and g."""
+        """The model of a single output, with a leading axis of outputs on theta, z and g. They must share a factor."""
         thetas = self.theta.reshape(self.problem.outputs or 1, -1)
         return self.replace(problem=self.problem.first_output(), theta=thetas, z=self.z.T, g=self.g.T)
 

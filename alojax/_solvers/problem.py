@@ -86,7 +86,7 @@ class Problem(Tree):
 
     @property
     def hessian_free(self) -> bool:
-        """Whether it has so many outputs that its Hessian is only multiplied by."""
+        """Whether it has too many outputs to form its Hessian, so that only Hessian–vector products are used."""
         return False
 
     @property
@@ -144,11 +144,11 @@ class Problem(Tree):
         return self.replace(form=self.form.each, y=self.y.reshape(len(self.y), -1)[:, 0], offset=self.offset[:, 0])
 
     def gauge_columns(self) -> Array:
-        """Under a shift-invariant loss: those whose coefficients sum to 0 over the outputs at the optimum."""
+        """Under a shift-invariant loss: the columns whose coefficients sum to 0 over the outputs at the optimum."""
         return isinstance(self.form, Repeated) | (np.arange(self.design.size) >= self.design.size - self.intercept)
 
     def on_gauge(self, theta: Array) -> Array:
-        """With a mean of 0 over the outputs in those columns, where rounding would otherwise stay."""
+        """``theta`` centred over the outputs in the `gauge_columns`, where no Newton step removes rounding errors."""
         if not self.loss.shift_invariant:
             return theta
         each = theta.reshape(*theta.shape[:-1], -1, self.design.size)

@@ -132,7 +132,7 @@ def _over_blocks(risks: Array) -> Array:
 
 @compiled
 def _standard_errors(metric: BoundMetric, y: Array, predictions: Array, weights: Array, groups: Sets | None) -> Array:
-    """Of each candidate's risk, over the test rows or their groups."""
+    """The standard error of each candidate's risk, over the test rows or their groups."""
     counted, vector = weights > 0, predictions.ndim == 3
     # A row of weight 0 may overflow, which would make the sum or its derivative NaN.
     values, _ = metric.terms(y, xp.where(by_row(counted, predictions[0]), predictions, 0), vector, slopes=False)

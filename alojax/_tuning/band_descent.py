@@ -1,11 +1,11 @@
 """Each target's own strengths for three or more bands, by the Gauss–Newton method in a trust region.
 
-A *point* gives each band's strength, in decades above the band's sum of squares. One inverse Hessian G serves all the
-targets that are at a point. Steps end on the coarsest lattice that keeps most of their gain, so many targets coincide.
+A *point* holds ``log10(strength / sum of squares)`` for each band. All targets at one point share an inverse Hessian G.
+So that many do, each step is rounded to the coarsest lattice that keeps most of its predicted gain.
 
 Without the rows S, let β be the coefficients, and M the map of `block_residuals`. If band b has the strength λ and the
-columns B, the held-out predictions have the derivative ``λ·M·(X·G)[S, B]·β[B]`` in ``log(1 / λ)``. They are nearer to
-linear in the share s of the band's degrees of freedom that are fitted. So a step that multiplies ``1 / λ`` by t is
+columns B, the held-out predictions have the derivative ``λ·M·(X·G)[S, B]·β[B]`` in ``log(1 / λ)``. They are more nearly
+linear in ``s = (the band's df) / (its greatest possible df)``. So a step that multiplies ``1 / λ`` by t is
 taken to move them by ``δ = (t − 1) / (1 + s·(t − 1))`` times that derivative.
 """
 
@@ -32,7 +32,7 @@ from .smoother import CommonRows
 _FIRST_GAIN, _LEAST_GAIN = 3e-3, 5e-4
 """A target takes its first step, and any later one, only if that is expected to gain this share of its risk."""
 _LATTICES, _FORGONE = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 32), 1 / 4
-"""In decades, and the share of a step's gain that rounding to one may cost."""
+"""The lattices' spacings in decades, and the share of a step's gain that may be lost by rounding to a lattice."""
 _STRONGEST, _WIDEST = 1.0, 2.0
 """In decades: the point at which a band has at most 0.1 degrees of freedom, and the greatest trust radius."""
 _MOST_STEPS, _SWEEPS, _TARGETS = 40, 24, 128
@@ -50,12 +50,12 @@ class Expansion(NamedTuple):
     hessian: Array
 
     def change(self, decades: np.ndarray) -> np.ndarray:
-        """That of the cost, by the model, if the strengths rise by so many decades."""
+        """The predicted change in the cost, if the strengths rise by so many decades."""
         delta = _to_delta(decades, self.shares)
         return np.vecdot(delta, self.gradient + (self.hessian @ delta[..., None])[..., 0] / 2)
 
     def best_step(self, least: np.ndarray, most: np.ndarray) -> np.ndarray:
-        """In decades and within bounds, by coordinate descent on the model."""
+        """The step in decades that minimizes the quadratic model within the bounds, by coordinate descent."""
         low, high = _to_delta(most, self.shares), _to_delta(least, self.shares)
         delta, slopes = np.zeros(low.shape), np.array(self.gradient)
         reciprocals = ratio(1, np.einsum("kbb->kb", self.hessian))
@@ -74,7 +74,7 @@ def _to_delta(decades: np.ndarray, shares: Array) -> np.ndarray:
 
 
 class BandDescent:
-    """For problems whose rows are ``common``. ``traces`` has each band's sum of squares."""
+    """The descent of many targets that share their weights and held-out sets. ``traces`` has each band's sum of squares."""
 
     def __init__(
         self, problems: Problems, common: CommonRows, scoring: Scoring, design: BandedDesign, traces: np.ndarray
@@ -89,7 +89,7 @@ class BandDescent:
         self._size = sized(problems.count, numbers, _TARGETS)
 
     def run(self, numbers: np.ndarray, starts: np.ndarray, to_beat: np.ndarray, record: Callable[..., None]) -> None:
-        """From points near the ``starts``. ``record`` takes some numbers, their points, costs and df."""
+        """Descend from the ``starts`` for the targets ``numbers``, calling ``record(numbers, points, costs, df)``."""
         weakest = weakest_point(self._design, self._traces)
         points = np.clip(np.round(2 * starts) / 2, weakest, 0)
         here, radii = self._expand(numbers, points), np.full(len(numbers), _WIDEST)
@@ -129,7 +129,7 @@ class BandDescent:
 
 
 def weakest_point(design: BandedDesign, traces: np.ndarray) -> np.ndarray:
-    """It is lower in a band by as many decades, up to 6, as the least sum of squares of a column is below the mean."""
+    """The lowest point: ``−7 + log10(least / mean of a band's columns' sums of squares)`` ≥ −13, or −3 in float32."""
     squares, members = fetch((design.squares, design.members))
     least = [np.min(own, where=own > 0, initial=np.inf) * len(own) for own in (squares[each] for each in members)]
     return by_precision(-7, -3) + np.round(np.log10(np.clip(least / traces, by_precision(1e-6, 1), 1)))
@@ -182,7 +182,7 @@ def _factored(common: CommonRows, design: BandedDesign, by_row: Array, penalties
 def _expansion(
     common: CommonRows, design: BandedDesign, point: _Factored, scoring: Scoring | None, y: Array, offset: Array | None
 ) -> Expansion:
-    """No scoring means mean squares."""
+    """The `Expansion` of some targets at a point. If ``scoring`` is None, the cost is the mean squared error."""
     y, tested = y.astype(working_dtype(), copy=False), common.layout.tested
     labels = y - (common.offset if offset is None else offset)
     theta = (labels * common.weights) @ point.solved

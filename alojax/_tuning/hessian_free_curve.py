@@ -18,7 +18,7 @@ from .thin_fold_sweep import ThinFoldSweep, ThinFoldTrial
 
 
 class HessianFreeCurve(RiskCurve):
-    """Each strength is a `ThinFoldTrial`, which also serves groups."""
+    """Evaluates each strength as a `ThinFoldTrial`, whether single rows or groups are left out."""
 
     def __init__(self, arguments: tuple[Model, Any, Any], estimator: Estimator, bar: "tqdm[Any]", posed: Posed) -> None:
         super().__init__(arguments, estimator, bar, posed)
@@ -30,7 +30,7 @@ class HessianFreeCurve(RiskCurve):
             require_rows(split, data.y, data.weights, estimator.frequency, problem.loss.categorical)
         scorer = Scorer(metric, problem.loss, data.y, data.weights, estimator.frequency, groups and groups.sets)
         self._folds = ThinFoldSweep(problem, scorer, self.by_alo, estimator.probing.seed)
-        # A trial keeps the scales of all rows. Where that may leak, the public calls check it.
+        # A trial standardizes by all rows. Where that may leak the held-out rows, `EstimatorReview` checks it instead.
         self._checks = self.by_alo and not (model.standardize and (groups is not None or self._scales is not None))
         self._swept = self.by_alo
 

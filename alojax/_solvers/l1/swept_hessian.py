@@ -62,7 +62,7 @@ class Tableau:
         return index, used, inverses(np.where(used[:, :, None] & used[:, None, :], blocks, np.eye(index.shape[1])))
 
     def solve(self, vectors: Array, member: Array, changes: tuple[Array, Array, Array]) -> Array:
-        """Solve with the full fit's Hessian on each active set."""
+        """Solve with the full fit's Hessian on each active set. ``member`` is the mask of its columns."""
         (index, used, inverse), right = changes, self.scale * member * vectors
         at, known = (np.arange(len(right))[:, None], index), right * self.support
         # Solve for the gradient that holds each removed column at 0, and for the step of each added column.
