@@ -146,8 +146,11 @@ class WeakEnd:
         full &= (full_df == 0) | (not traits.nonconvex)
         # A sparse fit with a column per row can still exchange columns.
         exchanges = traits.sparse & (df >= traits.rows - 1) & ~_is_same_fit(last, ago, _SAME_LOSS)
-        moved = np.abs(last.training_loss - self._first.training_loss)
-        settled = np.abs(last.training_loss - ago.training_loss) < _SAME_LOSS * moved
+        change = np.abs(last.training_loss - ago.training_loss)
+        settled = change < _SAME_LOSS * np.abs(last.training_loss - self._first.training_loss)
+        if traits.sparse and not traits.arbitrary_level:
+            # With little noise, shrinkage still makes up most of the loss here, and a rise is only a column's entry.
+            settled &= change < np.abs(last.loss)
         return self._interpolates | np.where(full, ~exchanges, settled & (self._is_below_weak | (df > full_df - 0.5)))
 
     def _is_overfitted(self) -> np.ndarray:

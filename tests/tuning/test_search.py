@@ -187,6 +187,16 @@ def test_tune_finds_a_signal_between_nearly_equal_columns(loss, penalty):
     assert aj.tune(aj.Model(loss, penalty), X, y).risk.value < 1.01 * aj.loo(aj.Model(loss), apart, y).value
 
 
+@pytest.mark.filterwarnings("ignore:.*weakest")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lasso_on_data_with_little_noise_goes_on_past_a_rare_column_that_enters(seed):
+    """ALO jumps up as the column enters, while the other coefficients are still far too small."""
+    rng = np.random.default_rng(seed)
+    X = np.c_[rng.normal(size=(80, 5)), np.arange(80) < 3]
+    y = X @ np.r_[rng.normal(size=5), 1e-3] + 1e-5 * rng.normal(size=80)
+    assert aj.tune(lasso(), X, y).risk.value < 1.05 * aj.loo(aj.Model(losses.Squared()), X, y).value
+
+
 @pytest.mark.parametrize("model", [ridge(), lasso()], ids=["ridge", "lasso"])
 def test_tune_says_when_the_best_is_at_a_limit(model):
     X, y = draw()
