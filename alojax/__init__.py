@@ -9,10 +9,10 @@ from ._data.status import ConvergenceWarning, PrecisionWarning, ReliabilityWarni
 from ._inputs.shard_rows import shard_rows
 from ._model.model import Model
 from ._risk.alo import alo
-from ._risk.attribution import attribution
+from ._risk.answers.attribution import attribution
+from ._risk.answers.jackknife_plus import prediction_interval
 from ._risk.classical import gcv, jackknife, sure
-from ._risk.jackknife_plus import prediction_interval
-from ._risk.risk import Risk
+from ._risk.results.risk import Risk
 from ._solvers.fit import Fit, fit
 from ._subsample.curve import Curve, learning_curve
 from ._subsample.monotonize import Monotonized, monotonize

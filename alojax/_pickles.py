@@ -35,10 +35,10 @@ from ._model.links import (
 from ._model.metric import BoundMetric
 from ._model.model import Model
 from ._model.shared import CumulativeLogit, Dispersed, LogTime, OfWholeRow, OwnShared
-from ._risk.diagnostics import Diagnostics
-from ._risk.observations import Observations
-from ._risk.risk import Risk
-from ._risk.variance import VarianceComponents
+from ._risk.results.diagnostics import Diagnostics
+from ._risk.results.observations import Observations
+from ._risk.results.risk import Risk
+from ._risk.results.variance import VarianceComponents
 from ._solvers.fit import Fit
 from ._subsample.base import _constant
 from ._subsample.boxes import _call

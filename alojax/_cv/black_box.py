@@ -27,8 +27,8 @@ from .._model.function import name_of
 from .._model.links import GREATEST_LOG_ODDS, Identity, Labels, Link, Logit, Margin, Ranking, Supplied
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, as_metric, bound, reads_labels, reads_mean, scale_read_by, unbound
-from .._risk.result import HeldOut, as_risk, completed
-from .._risk.risk import Risk
+from .._risk.results.result import HeldOut, as_risk, completed
+from .._risk.results.risk import Risk
 from .._risk.scoring import Scorer
 from .plan import Plan
 

@@ -17,11 +17,11 @@ from .._model.metric import MetricLike
 from .._model.model import Model
 from .._risk.alo import alo
 from .._risk.covariance import Detail
-from .._risk.interval import difference_interval, material_part
-from .._risk.metric_identity import are_alike, are_distinct, by_metric
-from .._risk.observations import recorded
-from .._risk.risk import Risk, absolute_error_of, required, with_error_bars
-from .._risk.variance import VarianceComponents, standard_error
+from .._risk.results.interval import difference_interval, material_part
+from .._risk.results.metric_identity import are_alike, are_distinct, by_metric
+from .._risk.results.observations import recorded
+from .._risk.results.risk import Risk, absolute_error_of, required, with_error_bars
+from .._risk.results.variance import VarianceComponents, standard_error
 from .estimator import as_estimator
 
 _OPTIMISM_ERROR = 0.5

@@ -29,7 +29,7 @@ from .._model.function import as_pytree, call_for_scalar
 from .._model.metric import MetricLike
 from .._model.model import Model
 from .._risk.alo import alo
-from .._risk.variance import centred_terms
+from .._risk.results.variance import centred_terms
 
 
 class MEstimator(Stored):

@@ -19,9 +19,9 @@ from .._linalg.matrix_free import Probing, as_probing
 from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model, loss_of
 from .._risk.alo import alo
+from .._risk.answers.held_out_fits import as_tolerance
 from .._risk.covariance import Detail
-from .._risk.held_out_fits import as_tolerance
-from .._risk.risk import Risk
+from .._risk.results.risk import Risk
 from .plan import Plan
 from .validate import holdout, kfold, loo
 

@@ -30,15 +30,15 @@ from .._risk.covariance import (
     panel_of,
     within_fold,
 )
-from .._risk.hessian_free_loo import HessianFreeLoo, hessian_free_risk
 from .._risk.leave_out import from_specialized, is_exact, leave_out
-from .._risk.priority import likelihood_scale
-from .._risk.refit import Refits, Unscaled, refit_one
-from .._risk.refitter import Refitter, refit_all
-from .._risk.repair import Repair
-from .._risk.rescaling import Rescaling
-from .._risk.result import HeldOut, as_risk
-from .._risk.risk import Risk
+from .._risk.many_outputs.hessian_free_loo import HessianFreeLoo, hessian_free_risk
+from .._risk.refits.priority import likelihood_scale
+from .._risk.refits.refit import Refits, Unscaled, refit_one
+from .._risk.refits.refitter import Refitter, refit_all
+from .._risk.refits.repair import Repair
+from .._risk.refits.rescaling import Rescaling
+from .._risk.results.result import HeldOut, as_risk
+from .._risk.results.risk import Risk
 from .._risk.scoring import Rows, Scorer
 from .._solvers.local_model import LocalModel
 from .._solvers.optimum import Solution, examine, from_scratch, revisit, solve_from

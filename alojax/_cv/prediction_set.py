@@ -22,9 +22,9 @@ from .._model.links import Link, Logit, Margin, converted, joined
 from .._model.model import Model, loss_of
 from .._model.shared import CumulativeLogit
 from .._risk.alo import alo
-from .._risk.conformal import as_level, conformal_rank, quantile, require_enough
-from .._risk.held_out_fits import as_tolerance
-from .._risk.risk import Risk
+from .._risk.answers.conformal import as_level, conformal_rank, quantile, require_enough
+from .._risk.answers.held_out_fits import as_tolerance
+from .._risk.results.risk import Risk
 from ..losses import Custom
 from .validate import kfold, loo
 

@@ -22,7 +22,7 @@ from .._inputs.sets import training_weights
 from .._model.function import as_pytree, name_of, traced_call
 from .._model.links import Margin, Returned
 from .._model.metric import BoundMetric, HeldMetric, bound, scale_read_by
-from .._risk.risk import Risk
+from .._risk.results.risk import Risk
 from .black_box import box_risk, box_scorer
 from .plan import Plan
 

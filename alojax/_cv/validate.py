@@ -21,8 +21,8 @@ from .._model.risk_sets import has_pairs
 from .._model.survival_labels import Spells
 from .._model.targets import is_by_target
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import completed, risk_by_target, warn_if_unreliable
-from .._risk.risk import Risk
+from .._risk.results.result import completed, risk_by_target, warn_if_unreliable
+from .._risk.results.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit, case_of
 from .black_box import Clones, checked_for_box, estimator_risk, holds_classes, is_estimator

@@ -29,13 +29,13 @@ from .blocks import leave_sets_out
 from .covariance import Detail, at_full_fit, detail_of
 from .dual import has_dual_form, in_dual_form
 from .error import error_of
-from .hessian_free_loo import hessian_free_risk
 from .jumps import with_expected_jumps
 from .leave_out import leave_out
-from .priority import likelihood_scale
-from .rescaling import with_rescaling_error
-from .result import HeldOut, as_risk, completed, risk_by_target, warn_if_unreliable
-from .risk import Risk
+from .many_outputs.hessian_free_loo import hessian_free_risk
+from .refits.priority import likelihood_scale
+from .refits.rescaling import with_rescaling_error
+from .results.result import HeldOut, as_risk, completed, risk_by_target, warn_if_unreliable
+from .results.risk import Risk
 from .scoring import Rows, Scorer
 
 _NO_JUMPS = (

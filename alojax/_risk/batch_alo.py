@@ -27,13 +27,13 @@ from .._solvers.newton import tolerance as optimality_tolerance
 from .._solvers.options import FLOAT32_ERROR, Options, is_matrix_free, tolerated_error
 from .._solvers.problem import Problem
 from ..penalties._forms import L1
-from .diagnostics import rounding_error
 from .error import FLAG_ACCURACY, MOST_SETS, is_decided
 from .leave_out import is_exact, one_step
-from .priority import shortened
-from .refit_order import Exposed, RefitOrder, scorers_for
-from .remainder import ALL_SETS, Queue, next_count
-from .repair import refit_until
+from .refits.priority import shortened
+from .refits.refit_order import Exposed, RefitOrder, scorers_for
+from .refits.remainder import ALL_SETS, Queue, next_count
+from .refits.repair import refit_until
+from .results.diagnostics import rounding_error
 from .scoring import Rows, Scorer
 
 ROUGH = 1e3

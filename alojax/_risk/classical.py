@@ -30,8 +30,8 @@ from .blocks import as_coupled_rows, leaving_in
 from .covariance import Detail, at_full_fit, detail_of
 from .error import error_of
 from .leave_out import leave_out
-from .result import HeldOut, as_risk, completed, warn_if_unreliable
-from .risk import Risk
+from .results.result import HeldOut, as_risk, completed, warn_if_unreliable
+from .results.risk import Risk
 from .scoring import Rows, Scorer
 
 

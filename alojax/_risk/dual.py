@@ -38,7 +38,7 @@ from .._solvers.prepared import Prepared, prepare
 from .._solvers.problem import Problem
 from ..penalties._forms import Dense, Diagonal, Repeated
 from .leave_out import leave_out
-from .result import HeldOut
+from .results.result import HeldOut
 
 _LEAST_ROWS = 64
 """With fewer, the time saved is not worth compiling both routes."""

@@ -23,16 +23,16 @@ from .._solvers.newton import cold_start
 from .._solvers.optimum import Start
 from .._solvers.problem import Problem
 from ..penalties._forms import LeastL1
-from .diagnostics import TOLERATED_ERROR
-from .leaks import gains_of, leaked_changes
 from .leave_out import is_exact
-from .priority import entering_shifts, error_scale
-from .refit import Refits, refit_one
-from .refit_methods import are_cheap, shortcut_for
-from .refit_order import Assessment, RefitOrder, order_of
-from .refitter import Refitter, TooCostly
-from .remainder import ALL_SETS, FIRST_BATCH, next_count
-from .repair import ROUGHEST, needs_exact_refit, refit_until
+from .refits.leaks import gains_of, leaked_changes
+from .refits.priority import entering_shifts, error_scale
+from .refits.refit import Refits, refit_one
+from .refits.refit_methods import are_cheap, shortcut_for
+from .refits.refit_order import Assessment, RefitOrder, order_of
+from .refits.refitter import Refitter, TooCostly
+from .refits.remainder import ALL_SETS, FIRST_BATCH, next_count
+from .refits.repair import ROUGHEST, needs_exact_refit, refit_until
+from .results.diagnostics import TOLERATED_ERROR
 from .scoring import Rows, Scorer, Sensitivity
 from .second_step import estimated_error
 

@@ -18,7 +18,7 @@ from .._data.rows import by_row
 from .._inputs.sets import Sets, from_labels
 from .._inputs.splits import shuffled
 from .._model.metric import BoundMetric, is_pooled, score_each
-from .._risk.variance import centred_terms
+from .._risk.results.variance import centred_terms
 from .base import Base, ballots, elected
 from .sizes import group_orders
 

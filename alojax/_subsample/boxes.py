@@ -28,7 +28,7 @@ from .._model.function import as_pytree, name_of
 from .._model.links import Labels
 from .._model.metric import HeldMetric, as_metric
 from .._model.model import Model, loss_of
-from .._risk.metric_identity import identity_of
+from .._risk.results.metric_identity import identity_of
 from .._solvers.fit import Fit
 from .base import Base, Member, level_fit, prefix_weights
 from .models import ModelBase

@@ -20,7 +20,7 @@ from .._model.builtin_metric import Metric
 from .._model.links import Identity
 from .._model.metric import MetricLike, OwnMetric, orientation
 from .._model.model import Model
-from .._risk.metric_identity import by_metric
+from .._risk.results.metric_identity import by_metric
 from .bag import Scores, extrapolated, orders, score_bag
 from .base import Base
 from .boxes import as_base

@@ -28,19 +28,19 @@ from .._model.model import Model, loss_of, with_strength
 from .._risk.alo import alo, alo_checked
 from .._risk.batch_alo import Pool, Scoring, SolvedMembers, cold_starts, is_worth_a_pool, rounding_errors
 from .._risk.covariance import Detail
-from .._risk.diagnostics import TOLERATED_ERROR
-from .._risk.explanation import LEAST_TOTAL, LOG_ODDS, SEPARATED, is_misled
-from .._risk.metric_identity import by_metric, identity_of
-from .._risk.result import completed
-from .._risk.risk import Risk
+from .._risk.results.diagnostics import TOLERATED_ERROR
+from .._risk.results.explanation import LEAST_TOTAL, LOG_ODDS, SEPARATED, is_misled
+from .._risk.results.metric_identity import by_metric, identity_of
+from .._risk.results.result import completed
+from .._risk.results.risk import Risk
 from .._solvers.batched.batch import as_batch, members_at_once
 from .._solvers.options import FAST, Options, uses_float32
 from .._solvers.prepared import prepare
 from .._solvers.problem import Coordinates
-from .confirmation import check_contenders
 from .leaves import leaves_of
-from .review import relative_error
 from .stack import Flat, by_all_but_strength, unstack
+from .strength.confirmation import check_contenders
+from .strength.review import relative_error
 
 _SHOWN = 5
 _SUMMARY = np.dtype([("risk", float), ("df", float), ("status", np.int32), ("reliable", bool), ("error", float)])

@@ -26,11 +26,11 @@ from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import HeldOut, finished_risk, warn_if_unreliable
-from .._risk.risk import Risk
+from .._risk.results.result import HeldOut, finished_risk, warn_if_unreliable
+from .._risk.results.risk import Risk
 from .._risk.scoring import Scorer
 from .._solvers.fit import Fit
-from .one_se import Rule
+from .strength.one_se import Rule
 from .tune import search
 from .tuned import Tuned
 

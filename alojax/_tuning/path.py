@@ -23,16 +23,16 @@ from .._model.metric import MetricLike
 from .._model.model import Model, loss_of, with_strength
 from .._risk.alo import alo
 from .._risk.covariance import detail_of
-from .._risk.explanation import SEPARATED, is_misled
-from .._risk.metric_identity import by_metric, identity_of
-from .._risk.risk import Risk
+from .._risk.results.explanation import SEPARATED, is_misled
+from .._risk.results.metric_identity import by_metric, identity_of
+from .._risk.results.risk import Risk
 from .._solvers.nonconvex.continuation import remembering_paths
-from .confirmation import confirm
-from .landmarks import is_dominated
-from .path_risks import PathEntry, PathRisks, standard_error_of
-from .risk_curve import RiskCurve
-from .search import Search
-from .strength import curve_for
+from .strength.confirmation import confirm
+from .strength.landmarks import is_dominated
+from .strength.path_risks import PathEntry, PathRisks, standard_error_of
+from .strength.risk_curve import RiskCurve
+from .strength.search import Search
+from .strength.tune_strength import curve_for
 
 _UNCHANGED = 1e-3
 """A fit counts as the null model if its training loss has moved by less than this share of its range."""

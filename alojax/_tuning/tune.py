@@ -18,16 +18,16 @@ from .._model.model import Model, Over
 from .._model.targets import is_by_target, of_target
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.result import warn_if_unreliable
-from .._risk.risk import Risk
+from .._risk.results.result import warn_if_unreliable
+from .._risk.results.risk import Risk
 from ..penalties._separable import Separable
-from .joint import tune_jointly
-from .joint_search import STEPS
-from .one_se import Rule, require_rule
+from .joint.joint_search import STEPS
+from .joint.space import as_space
+from .joint.tune_jointly import tune_jointly
 from .parts import with_parts
-from .review import EstimatorReview
-from .space import as_space
-from .strength import tune_strength
+from .strength.one_se import Rule, require_rule
+from .strength.review import EstimatorReview
+from .strength.tune_strength import tune_strength
 from .tune_each import tune_each
 from .tuned import Tuned
 

@@ -20,21 +20,21 @@ from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
-from .._risk.explanation import LEAST_TOTAL, LOG_ODDS, is_misled
-from .._risk.risk import Risk
-from .bands import BandedRidge, is_banded
-from .gathering import Gathering
-from .joint import require_tunable, tune_jointly
-from .joint_lockstep import JointLockstep
-from .joint_search import STEPS
-from .landmarks import warn_if_out_of_reach
-from .lockstep import Lockstep, Settings
-from .one_se import Rule, require_rule
+from .._risk.results.explanation import LEAST_TOTAL, LOG_ODDS, is_misled
+from .._risk.results.risk import Risk
+from .batch.bands import BandedRidge, is_banded
+from .batch.gathering import Gathering
+from .batch.joint_lockstep import JointLockstep
+from .batch.lockstep import Lockstep, Settings
+from .batch.problems import CommonData, Problems
+from .joint.joint_search import STEPS
+from .joint.space import Space, as_space
+from .joint.tune_jointly import require_tunable, tune_jointly
 from .path import as_strengths
-from .problems import CommonData, Problems
-from .risk_curve import require_searchable
-from .space import Space, as_space
-from .strength import tune_strength
+from .strength.landmarks import warn_if_out_of_reach
+from .strength.one_se import Rule, require_rule
+from .strength.risk_curve import require_searchable
+from .strength.tune_strength import tune_strength
 from .tuned_each import TunedEach
 
 _WORTH_A_SPECTRUM = 16

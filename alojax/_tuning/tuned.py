@@ -12,7 +12,7 @@ from .._data.stored import replaced
 from .._data.types import MatrixLike, Numbers
 from .._inputs.entry import Call, Result
 from .._model.model import Model, loss_of
-from .._risk.risk import Risk
+from .._risk.results.risk import Risk
 from .._solvers.fit import Fit
 
 _LIMITS = {

@@ -21,15 +21,15 @@ from .._inputs.entry import Call, Named, result_method
 from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
-from .._risk.metric_identity import by_metric
-from .._risk.risk import Risk
+from .._risk.results.metric_identity import by_metric
+from .._risk.results.risk import Risk
 from .._solvers.diagnosis.case import listed
 from .._solvers.fit import Fit
-from .held_rows import BY_ROW, exact_predictions, rows_of, with_rows
+from .batch.held_rows import BY_ROW, exact_predictions, rows_of, with_rows
+from .batch.problems import as_stack, by_problem, require_one_each, take
 from .leaves import leaves_of, with_leaves
-from .problems import as_stack, by_problem, require_one_each, take
-from .search import LIMITS
-from .stopping import lacks_comparison
+from .strength.search import LIMITS
+from .strength.stopping import lacks_comparison
 from .tuned import Tuned
 
 

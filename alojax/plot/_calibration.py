@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from .. import Risk
 from .._data.domain import require_count
 from .._model.links import Logit
-from .._risk.table import are_class_probabilities
+from .._risk.results.table import are_class_probabilities
 from ._axes import BLUE, axes_for, legend
 
 

@@ -28,7 +28,7 @@ from .._model.links import Link, LogHazard, Margin, Shared, joined
 from .._model.loss import Loss
 from .._model.metric import BoundMetric, HeldMetric, MetricLike, OwnMetric, as_metric, bound, orientation, score_each
 from .._model.model import Over, loss_of
-from .._tuning.one_se import Rule, require_rule
+from .._tuning.strength.one_se import Rule, require_rule
 from ._choice import Selection, Strengths, choose_model
 from ._sample import TrainingData, as_splits
 from ._scoring import metric_of

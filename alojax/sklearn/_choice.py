@@ -30,10 +30,10 @@ from .._data.types import ArrayLike, MatrixLike, Numbers
 from .._inputs.entry import entry_point
 from .._model.metric import HeldMetric, MetricLike, as_metric, orientation
 from .._model.model import Over, loss_of, with_strength
+from .._tuning.joint.space import as_picker
 from .._tuning.leaves import leaves_of, with_leaves
-from .._tuning.one_se import required_error
 from .._tuning.path import path_and_best_risk
-from .._tuning.space import as_picker
+from .._tuning.strength.one_se import required_error
 from ..penalties._base import Penalty
 from ._class_weights import with_class_weights, without_class_weights
 from ._sample import TrainingData

@@ -16,7 +16,7 @@ from .._data.stored import replaced
 from .._data.types import ArrayLike, Folds, MatrixLike, Numbers
 from .._inputs.entry import published
 from .._inputs.splits import listed_folds
-from .._tuning.one_se import Rule
+from .._tuning.strength.one_se import Rule
 
 Splits = list[tuple[np.ndarray, np.ndarray]]
 

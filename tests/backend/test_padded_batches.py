@@ -9,7 +9,7 @@ from alojax._backend.accelerator import Accelerator
 from alojax._backend.choice import backend_for, running_on
 from alojax._backend.compilation import fetch, fetch_leading, in_pieces, placed, program
 from alojax._backend.control import in_chunks
-from alojax._tuning import device_blocks
+from alojax._tuning.batch import device_blocks
 
 Y = np.random.default_rng(0).normal(size=(5, 21)).T
 

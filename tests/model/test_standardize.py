@@ -205,7 +205,7 @@ def test_batched_refits_are_fits_on_columns_scaled_by_hand(penalty, loss, shape,
 def test_a_search_poses_no_design_for_a_refit(shape, monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.lognormal(0, 1.5, shape)
-    monkeypatch.delattr("alojax._risk.refit._at_own_scales")
+    monkeypatch.delattr("alojax._risk.refits.refit._at_own_scales")
     tuned = aj.tune(standard(penalties.Ridge()), X, np.log(X[:, :5]).sum(axis=1) + rng.normal(size=len(X)))
     assert tuned.risk.reliable and tuned.risk.refitted.any()
 
@@ -262,9 +262,9 @@ def test_jax_agrees_with_the_host_and_differentiates_the_scales(estimator):
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("batched", [True, False])
 def test_a_wide_ridge_is_checked_at_its_own_scales_whatever_that_costs(monkeypatch, batched):
-    monkeypatch.setattr("alojax._tuning.sweep_review._COSTLY_FIT", 0)
+    monkeypatch.setattr("alojax._tuning.strength.sweep_review._COSTLY_FIT", 0)
     if not batched:
-        monkeypatch.setattr("alojax._risk.refit_methods._at_own_scales", lambda refits: None)
+        monkeypatch.setattr("alojax._risk.refits.refit_methods._at_own_scales", lambda refits: None)
     rng = np.random.default_rng(0)
     X = (rng.random((60, 200)) < 0.1) * rng.lognormal(size=(60, 200))
     y = X[:, :40] @ rng.normal(size=40) + rng.normal(size=60)

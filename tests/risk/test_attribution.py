@@ -9,7 +9,7 @@ from sklearn import linear_model
 import alojax as aj
 from alojax import losses, penalties
 from alojax._data.status import quiet
-from alojax._risk import held_out_fits
+from alojax._risk.answers import held_out_fits
 
 
 @pytest.mark.parametrize("name", EXACT)

@@ -20,7 +20,7 @@ from pytest import approx
 
 import alojax as aj
 from alojax import losses, penalties
-from alojax._risk import held_out_fits
+from alojax._risk.answers import held_out_fits
 
 
 @pytest.mark.thorough

@@ -13,7 +13,7 @@ from sklearn import linear_model, model_selection
 
 import alojax as aj
 from alojax import losses, metrics
-from alojax._risk import remainder
+from alojax._risk.refits import remainder
 
 CROWDED = (60, 120)
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The risk is unreliable")
 @pytest.fixture
 def unaided(monkeypatch):
     monkeypatch.setenv("ALOJAX_STRATEGY", "serial")
-    for name in ("_tuning.sweeps._solve", "_risk.refit.solve_again"):
+    for name in ("_tuning.strength.sweeps._solve", "_risk.refits.refit.solve_again"):
         monkeypatch.setattr(f"alojax.{name}", lambda *_: pytest.fail("The general solver was called."))
 
 

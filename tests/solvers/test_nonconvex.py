@@ -11,7 +11,7 @@ from sklearn.datasets import load_breast_cancer
 
 import alojax as aj
 from alojax import losses, penalties
-from alojax._tuning import nonconvex_curve
+from alojax._tuning.strength import nonconvex_curve
 
 
 def data(rows=40, columns=20, seed=0, active=4):

@@ -12,7 +12,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 import alojax as aj
 from alojax import kernels, losses, metrics, penalties
-from alojax._tuning import joint_search
+from alojax._tuning.joint import joint_search
 
 
 def problem(rows, columns, active, seed=0):

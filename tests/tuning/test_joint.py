@@ -18,8 +18,8 @@ import alojax as aj
 from alojax import kernels, losses, metrics, penalties
 from alojax._backend.choice import backend_for, running_on
 from alojax._cv.estimator import as_estimator
-from alojax._tuning import objective
-from alojax._tuning.space import as_space
+from alojax._tuning.joint import objective
+from alojax._tuning.joint.space import as_space
 
 HALVES = np.arange(8) // 4
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import alojax as aj
 from alojax import losses, metrics, penalties
-from alojax._tuning.joint_lockstep import JointLockstep
+from alojax._tuning.batch.joint_lockstep import JointLockstep
 
 pytestmark = pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 

@@ -13,7 +13,7 @@ from reference import draw, ridge
 
 import alojax as aj
 from alojax import losses, metrics, penalties
-from alojax._tuning import optimism
+from alojax._tuning.joint import optimism
 
 
 def banded(rows, columns, bands, seed=0):

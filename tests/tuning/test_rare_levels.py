@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from reference import lasso, ridge
 
 import alojax as aj
-from alojax._risk import refitter
+from alojax._risk.refits import refitter
 
 ROWS = 70
 STRATEGIES = ["host", pytest.param("batched", marks=pytest.mark.thorough)]

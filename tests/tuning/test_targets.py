@@ -205,7 +205,7 @@ def test_targets_in_several_chunks_are_as_in_one(together, monkeypatch):
     X, Y, bands = draw(20, 7, bands=2)
     call = partial(aj.tune_each, aj.Model(losses.Squared(), penalties.Ridge(groups=bands)), X, Y, groups=RUNS)
     whole = call(over="factors")
-    monkeypatch.setattr("alojax._tuning.lockstep._TARGETS", 2)
+    monkeypatch.setattr("alojax._tuning.batch.lockstep._TARGETS", 2)
     assert_allclose(call(over="factors").coefs, whole.coefs, atol=1e-9)
 
 
@@ -311,7 +311,7 @@ def test_a_result_holds_y_and_one_array_of_its_size(given, together):
 
 def test_a_large_result_keeps_the_influence_on_request(together, monkeypatch):
     X, Y, bands = draw(6, 2, bands=2)
-    monkeypatch.setattr("alojax._tuning.problems._FEW_LABELS", 0)
+    monkeypatch.setattr("alojax._tuning.batch.problems._FEW_LABELS", 0)
     call = partial(aj.tune_each, banded(bands), X, Y, groups=RUNS, over="factors")
     assert_as_alone(call(uncertainty=True), X, Y, {"groups": RUNS})
     with pytest.raises(ValueError, match="uncertainty=True"):
@@ -323,7 +323,7 @@ def test_strengths_beyond_what_a_table_holds(strategy, together, monkeypatch):
     X, Y, _ = draw(20, 5)
     expected = aj.tune_each(ridge(), X, Y, groups=RUNS)
     with monkeypatch.context() as patch:
-        patch.setattr("alojax._tuning.smoother._MOST_WITH_SETS", 2)
+        patch.setattr("alojax._tuning.batch.smoother._MOST_WITH_SETS", 2)
         patch.setenv("ALOJAX_STRATEGY", strategy)
         each = aj.tune_each(ridge(), X, Y, groups=RUNS)
     assert_allclose(each.risks, expected.risks, rtol=1e-6)
@@ -388,7 +388,7 @@ def test_standardized_ridge_has_a_spectrum_for_each_set(name, strategy, together
     model = aj.Model(losses.Squared(), penalty, standardize=True, **settings)
     with monkeypatch.context() as patch:
         patch.setenv("ALOJAX_STRATEGY", strategy)
-        patch.setattr("alojax._tuning.lockstep.RefitChunk", None)
+        patch.setattr("alojax._tuning.batch.lockstep.RefitChunk", None)
         each = aj.tune_each(model, X, Y, **given)
     if given.pop("over", None) is None:
         assert each.risks[1] < 1.005 * aj.tune(model, X, Y[:, 1], uncertainty=False, **given).risk.value

@@ -190,7 +190,7 @@ def test_a_problem_with_one_outcome_is_given_up_at_its_first_fit(model):
 def test_chunks_change_nothing(monkeypatch):
     X, Y = draw(kind="binary", count=5)
     whole = aj.tune_each(ridge(loss=LOGISTIC), X, Y)
-    monkeypatch.setattr("alojax._tuning.lockstep._NEWTONS", 2)
+    monkeypatch.setattr("alojax._tuning.batch.lockstep._NEWTONS", 2)
     assert_allclose(aj.tune_each(ridge(loss=LOGISTIC), X, Y).coefs, whole.coefs, atol=1e-9)
 
 

@@ -1,0 +1,1 @@
+"""What the held-out fits say about new rows: attribution, prediction intervals and conformal quantiles."""

@@ -1,0 +1,1 @@
+"""Many problems that are tuned side by side, for `tune_each`."""
