@@ -18,6 +18,7 @@ from .._inputs.entry import entry_point
 from .._inputs.placement import is_worth_an_accelerator_alone
 from .._model.metric import MetricLike
 from .._model.model import Model, Over, loss_of
+from .._model.targets import of_target
 from .._risk.alo import alo
 from .._risk.covariance import Detail, detail_of
 from .._risk.results.explanation import LEAST_TOTAL, LOG_ODDS, is_misled
@@ -68,6 +69,8 @@ def tune_each(
 
     Parameters
     ----------
+    model
+        Its penalty's ``factors`` may have a column per problem. They are then tuned one at a time.
     X
         One matrix for all, or (problems, rows, columns).
     y
@@ -112,7 +115,8 @@ def tune_each(
 def _tune_each(
     problems: Problems, over: Over | None, strengths: np.ndarray | None, rule: Rule, detail: Detail
 ) -> TunedEach:
-    shared, estimator = problems.checked(prepares=over is None), problems.estimator
+    prepares = over is None and problems.by_target is None
+    shared, estimator = problems.checked(prepares), problems.estimator
     space = None if over is None else as_space(problems.model, over, shared.data.X.shape[1])
     if space is not None and space.names == ("penalty.strength",):
         return _tune_each(problems, None, strengths, rule, detail)
@@ -123,20 +127,17 @@ def _tune_each(
     done, prepared = np.zeros(problems.count, bool), shared.prepared
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
-        if plan is not None:
+
+        def record(finished: Iterator[np.ndarray]) -> None:
+            for numbers in finished:
+                done[numbers] = True
+                bar.update(len(numbers))
+
+        if plan is not None and problems.by_target is None:
             settings = Settings(strengths, estimator.tolerance, rule, plan)
-
-            def record(finished: Iterator[np.ndarray]) -> None:
-                for numbers in finished:
-                    done[numbers] = True
-                    bar.update(len(numbers))
-
             record(_side_by_side(problems, shared, space, settings, gathering))
-            if (
-                space
-                and not done.all()
-                and (joint := JointLockstep(problems, shared, settings, space, guarded)).applies
-            ):
+            joint = None if space is None or done.all() else JointLockstep(problems, shared, settings, space, guarded)
+            if joint is not None and joint.applies:
                 record(joint.run(gathering, np.flatnonzero(~done)))
         # One at a time, problems may be too small for the accelerator that suited them all together.
         if (
@@ -145,15 +146,16 @@ def _tune_each(
             and not is_worth_an_accelerator_alone(problems.model, shared.data)
         ):
             stack.enter_context(without_accelerator())
-            shared = problems.shared(prepares=over is None)
+            shared = problems.shared(prepares)
         for number in np.flatnonzero(~done).tolist():
             X, y, estimator = problems.alone(number)
+            model = problems.model if problems.by_target is None else of_target(problems.by_target, number)
             posed = shared.prepared and shared.pose(problems.one(number))
             try:
                 if over is None:
-                    tuned = tune_strength(problems.model, X, y, estimator, detail, rule, posed, strengths)
+                    tuned = tune_strength(model, X, y, estimator, detail, rule, posed, strengths)
                 else:
-                    tuned = tune_jointly(problems.model, X, y, estimator, over, None, STEPS, detail, rule, guarded)
+                    tuned = tune_jointly(model, X, y, estimator, over, None, STEPS, detail, rule, guarded)
                 gathering.add_one(number, tuned)
             except InsufficientData as error:
                 gathering.refuse(number, error)
@@ -165,7 +167,7 @@ def _tune_each(
     if prepared and strengths is None and result.df is not None:
         warn_if_out_of_reach(prepared.problem, result.df)
     missing = None if problems.missing is None else np.packbits(problems.missing, axis=1)
-    return replaced(result, _stacked=result._stacked | {"missing": missing})
+    return replaced(result, _model=problems.by_target or result._model, _stacked=result._stacked | {"missing": missing})
 
 
 def _side_by_side(

@@ -21,6 +21,7 @@ from .._inputs.entry import Call, Named, result_method
 from .._model.builtin_metric import Metric
 from .._model.metric import MetricLike
 from .._model.model import Model, with_strength
+from .._model.targets import factors_by_target, of_target
 from .._risk.results.metric_identity import by_metric
 from .._risk.results.risk import Risk
 from .._solvers.diagnosis.case import listed
@@ -92,11 +93,13 @@ class TunedEach(Named):
         history, limit = take((self._stacked["history"], self._stacked["limit"]), problem)
         history = {name: values[~np.isnan(history["strength"])] for name, values in history.items()}
         history["refitted"] = history["refitted"].astype(int)
-        model = self._model if "leaves" in self._stacked else with_strength(self._model, float(self.strengths[problem]))
+        model = of_target(self._model, problem) if factors_by_target(self._model) else self._model
         if picked := self._stacked.get("leaves"):
             del history["strength"]
             places = {leaf.position: picked[leaf.name][problem] for leaf in leaves_of(model) if leaf.name in picked}
             model = with_leaves(model, places)
+        else:
+            model = with_strength(model, float(self.strengths[problem]))
         risk = self._risk(problem)
         return Tuned(model, risk, history, LIMITS[limit], optimism=risk._optimism, rule=self._rule, _given=self._given)
 

@@ -172,6 +172,20 @@ def test_any_other_search_is_that_of_tune():
         each.predict(X, by_band=True)
 
 
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+@pytest.mark.parametrize("over", [None, "factors"])
+def test_each_target_may_have_its_own_factors(over):
+    (X, Y, bands), factors = draw(9, 3, bands=3), np.array([[np.inf, 2, 1], [1, 0, 30], [5, 1, 0.1]])
+    each = aj.tune_each(banded(bands, factors), X, Y, groups=RUNS, over=over)
+    for tuned, y, own in zip(each, Y.T, factors.T, strict=True):
+        alone = aj.tune(banded(bands, own), X, y, groups=RUNS, over=over, uncertainty=False)
+        assert_allclose(tuned.model.penalty.factors, alone.model.penalty.factors, rtol=1e-6)
+        held_out = by_runs(X, y, np.minimum(tuned.model.penalty.strength * tuned.model.penalty.factors, 1e30)[bands])
+        assert_allclose([tuned.risk.value, np.mean((y - held_out) ** 2)], alone.risk.value, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"shape \(3, 3\), but there are 2 problems"):
+        aj.tune_each(banded(bands, factors), X, Y[:, :2])
+
+
 def test_a_constant_target_spoils_no_other(together):
     X, Y, bands = draw(20, 3, bands=2)
     model = aj.Model(losses.Squared(), penalties.Ridge(groups=bands))

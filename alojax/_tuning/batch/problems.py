@@ -23,6 +23,7 @@ from ..._data.domain import NONNEGATIVE
 from ..._data.frames import columns_of, is_list_of_frames, require_same_order
 from ..._data.names import Columns, in_order_of
 from ..._data.status import InsufficientData
+from ..._data.stored import replaced
 from ..._data.types import ArrayLike, MatrixLike, Numbers
 from ..._inputs.checks import Data, Inputs
 from ..._inputs.sets import Sets
@@ -30,6 +31,7 @@ from ..._inputs.sizes import UNCHECKED, is_sparse
 from ..._inputs.splits import Split, require_rows
 from ..._model.metric import BoundMetric
 from ..._model.model import Model, loss_of
+from ..._model.targets import factors_by_target, of_target
 from ..._risk.covariance import Detail
 from ..._risk.results.risk import Risk
 from ..._solvers.options import Options
@@ -97,6 +99,8 @@ class Problems:
 
     Attributes
     ----------
+    by_target
+        The model as given, if its factors have a column per problem. ``model`` is then the first problem's.
     own
         In the user's precision.
     estimator
@@ -126,6 +130,11 @@ class Problems:
                 f"y has shape {labels.shape}, and must have shape (rows, problems). For one problem, call tune."
             )
         self.model, self._X, self.count, self.names = model, X, labels.shape[1], columns_of(y)
+        self.by_target = model if _has_own_factors(model, self.count) else None
+        if self.by_target is not None:  # Its infinite factors must not drop columns from the others' X.
+            first = of_target(model, 0)
+            assert first.penalty is not None
+            self.model = replaced(first, penalty=first.penalty.with_finite_factors())
         self._estimator, self._tol, self._given = estimator, tol, given
         self._has_splitter = hasattr(getattr(estimator, "keywords", {}).get("folds"), "split")
         stack = as_stack(X)
@@ -328,6 +337,17 @@ def by_problem(name: str, value: Numbers | None, shape: tuple[int, ...], names: 
             f"{name} has shape {array.shape}, and must have a number per row, or a column per problem: {shape}."
         )
     return array.T
+
+
+def _has_own_factors(model: Model, count: int) -> bool:
+    by_target = factors_by_target(model) if loss_of(model).outputs is None else []
+    for part, factors in by_target:
+        if factors.shape[1] != count:
+            raise ValueError(
+                f"{type(part).__name__}'s factors have shape {factors.shape}, but there are {count} problems. Give "
+                "a column of factors for each, or one vector for all."
+            )
+    return bool(by_target)
 
 
 def _missing(labels: np.ndarray, weights: Any) -> np.ndarray | None:
