@@ -41,7 +41,7 @@ def of_target(model: Model, target: Array | int) -> Model:
             return part
         free = []
         if not is_traced(part.factors):  # A traced target may be any of them.
-            possible = np.asarray(part.factors)[:, slice(None) if is_traced(target) else [target]]
+            possible = np.asarray(part.factors) if is_traced(target) else np.asarray(part.factors)[:, int(target), None]
             free = np.flatnonzero((possible == 0).any(axis=1)).tolist()
         return replaced(part, factors=xp.asarray(part.factors)[:, target], free=tuple(free))
 
