@@ -79,7 +79,7 @@ class HessianFree(SoftmaxProblem):
         if not self.loss.softmax:
             return z
         log_odds = (z.mT - z.mT.max(axis=-2, keepdims=True)).astype(self.weights.dtype, copy=False)
-        odds = xp.exp(xp.maximum(log_odds, _LEAST_LOG_ODDS))
+        odds = xp.exp(log_odds.clip(_LEAST_LOG_ODDS, 0))
         return (odds * (self.weights / odds.sum(axis=-2))[..., None, :]).mT
 
     def curvature_given(self, z: Array, g: Array) -> Array:

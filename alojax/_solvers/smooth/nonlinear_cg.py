@@ -11,7 +11,9 @@ about half the products of a truncated Newton method, which restarts its conjuga
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..._backend.arrays import Array, dot, ratio, xp
+import numpy as np
+
+from ..._backend.arrays import Array, dot, overwrite, ratio, xp
 from ..._backend.control import batched_loop, choose, if_needed
 from ..problem import Weighting
 from .hessian_free import HessianFree
@@ -79,33 +81,34 @@ def descend(
 
 def _along_heading(problem: HessianFree, members: BatchElement, state: _State) -> tuple[_Point, Array]:
     """The next point, and whether the step was taken."""
-    (step, residual, z, d), heading, scale = state.point, state.heading, members.scale[:, None, None]
+    (step, residual, z, d), heading, scale = state.point, state.heading, members.scale
+    own = (slice(None), xp.arange(len(problem.y)), problem.y.astype(np.int32))
     shift, pull = problem.shift(heading), problem.strength[:, None] * problem.form.hessian_times(heading, heading)
-    tangent, slope, by_penalty = problem.curvature_times(d, shift), dot(residual, heading), dot(heading, pull)
-    length = state.trust * ratio(slope, _inner(shift, tangent) + by_penalty)
-    moved, is_short = (
-        z + scale * length[:, None, None] * shift,
-        members.scale**2 * length * slope <= _SHORT * members.noise,
-    )
+    slope = dot(residual, heading)
+    length = state.trust * ratio(slope, _curvature_along(problem, d, shift, shift[own]) + dot(heading, pull))
+    moved, is_short = z + (scale * length)[:, None, None] * shift, scale**2 * length * slope <= _SHORT * members.noise
 
     def by_secant() -> tuple[Array, Array]:
-        change = ((curved := problem.curvature_at(moved)) - d) * ratio(1, scale)
+        change = (curved := problem.curvature_at(moved)) - d
         # The changes sum to 0. Taking the own class's from the others' keeps its digits.
-        return change - problem.labels() * change.sum(axis=-1, keepdims=True), curved
+        change = overwrite(change, own, change[own] - change.sum(axis=-1))
+        return problem.transposed_times(change) * ratio(1, scale)[:, None], curved
 
     def by_tangent() -> tuple[Array, Array]:
-        return (change := length[:, None, None] * tangent), d + scale * change
+        change = length[:, None, None] * problem.curvature_times(d, shift)
+        return problem.transposed_times(change), d + scale[:, None, None] * change
 
     def by_either() -> tuple[Array, Array]:
         return if_needed(~is_short, lambda: choose(is_short, by_tangent(), by_secant()), by_tangent)
 
     change, curved = if_needed(is_short, by_either, by_secant)
-    end_slope = _inner(shift, change) + length * by_penalty - slope
-    taken = is_short | (end_slope * xp.sign(slope) <= _OVERSHOT * xp.abs(slope))
-    residual = residual - problem.transposed_times(change) - length[:, None] * pull
-    point = _Point(step + length[:, None] * heading, residual, moved, curved)
+    point = _Point(step + length[:, None] * heading, residual - change - length[:, None] * pull, moved, curved)
+    taken = is_short | (-dot(point.residual, heading) * xp.sign(slope) <= _OVERSHOT * xp.abs(slope))
     return if_needed(~taken, lambda: choose(taken, point, state.point), lambda: point), taken
 
 
-def _inner(a: Array, b: Array) -> Array:
-    return xp.einsum("bik,bik->b", a, b)
+def _curvature_along(problem: HessianFree, d: Array, shift: Array, own: Array) -> Array:
+    """``Σᵢ shiftᵢᵀDᵢshiftᵢ``. Subtracting the shift of each row's ``own`` class avoids cancellation."""
+    weighted = d * (shift := shift - own[..., None])
+    means = weighted.sum(axis=-1)
+    return xp.einsum("bik,bik->b", weighted, shift) - dot(means, ratio(means, problem.weights))

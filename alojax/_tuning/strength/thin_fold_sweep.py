@@ -146,9 +146,10 @@ class ThinFoldTrial:
         return bool(has_outlier(gradient[tested] ** 2 / variances[tested]))
 
     def check(self, tolerance: float, loses: Loses | None = None) -> None:
-        if self.status == Status.OK and not self._error <= tolerance:
+        """A trial's own error does not count here, since it omits that of its rough fit and refits."""
+        if self.status == Status.OK and not (self._checked and self._error <= tolerance):
             self._checked = None
-            self._finish_fit()  # The steps from a rough fit scatter more, and would need more refits.
+            self._finish_fit()
             loo = HessianFreeLoo.of(self._problem, self.theta, self.status, self._scorer)
             self._checked = loo, (estimate := loo.within(tolerance, self._sweep.seed, loses))
             self._error = float(estimate.error)
