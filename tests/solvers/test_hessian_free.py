@@ -176,6 +176,15 @@ def test_easy_data_where_few_rows_carry_the_loss():
     assert_allclose(aj.loo(softmax(penalties.Ridge(10.0), 10), X, y, tol=0.01).value, exact.value, rtol=0.01)
 
 
+def test_the_error_rate_is_within_its_tolerance():
+    """The rows of a fold can push each other across the boundary between two classes."""
+    (X, y), model = classes(), softmax(penalties.Ridge(1.0))
+    given = {"metric": metrics.error_rate, "uncertainty": False}
+    exact = aj.loo(model, X, y, **given).value
+    for order in (np.random.default_rng(seed).permutation(len(y)) for seed in range(6)):
+        assert_allclose(aj.loo(model, X[order], y[order], tol=0.01, **given).value, exact, rtol=0.01)
+
+
 @pytest.mark.parametrize("name", ["ridge", "lasso", "own loss"])
 def test_the_tuned_strength_is_as_good_as_the_best(name):
     loss = losses.Custom(mixture, outputs=4) if name == "own loss" else losses.Multinomial(4)

@@ -7,6 +7,8 @@ Each set has a *size*, its share of the rise from the training risk to the held-
   The penalty's value stands in for ``γR/2`` if it is larger, since fewer rows also make the penalty stronger.
 - Noise, as the sets of a fold move each other's predictions. Its variance is f times the pair term of `covariance`,
   which is about γ times the variance of R.
+- Under a metric with jumps, more of both. Through the intercepts, sharing changes all steps alike by a share of about
+  ``f · rows / df``, which moves that share of the doubtful rows across their jumps. Others cross at random.
 
 Under a softmax, row j moves the loss of row i about in proportion to ``aᵢ·aⱼ``, where a holds the absolute held-out
 slopes, scaled to sum to 1. That is small unless the two have a class, or a likely wrong class, in common. So the noise

@@ -7,7 +7,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from ..._backend.arrays import Array, Numeric, put, stop_gradient, where_true, xp
+from ..._backend.arrays import Array, put, stop_gradient, where_true, xp
 from ..._backend.choice import on_host
 from ..._backend.compilation import fetch, program
 from ..._backend.control import opaque, scan
@@ -43,17 +43,16 @@ from .thin_folds import Estimate, Loses, Steps, ThinFolds
 
 ALO_TOLERANCE = 0.04
 """The relative error to which `alo` refits."""
-_FOR_STEPS = 0.01
-"""Folds are as thin as for this tolerance if the metric has steps, which the rows of a fold push each other across."""
-_EXACT, _ROUGHEST = 0.003, 0.06
-"""For a tolerance below the first, refits are exact. Their residual always shrinks to the second."""
+_EXACT, _ROUGHEST, _FINEST = 0.003, 0.06, 0.001
+"""For a tolerance below the first, refits are exact. Otherwise their residual shrinks to between the other two."""
 _OPEN_FOLDS = 12
 """How many folds make a round."""
 _SINGLE_ROWS, _MOST_SINGLE = (100, 300), 16
 """A single round predicts between so many rows, the more if folds are cheap, in at most so many folds."""
 _FEWEST_TRACED, _MOST_TRACED, _TRACED_WORK = 8, 48, 40_000
 """A traced call refits ``_TRACED_WORK / sets`` folds, within these limits. Fewer sets need thinner folds."""
-_SLOPE_FORCING = 1e-3
+_TRACED_TOLERANCE, _SLOPE_FORCING = 0.01, 1e-3
+"""A traced call's refits are as accurate as for this tolerance, since their derivatives assume an optimum."""
 
 
 class HessianFreeLoo(Tree):
@@ -86,9 +85,10 @@ class HessianFreeLoo(Tree):
         """With refits whose inaccuracy changes the risk by at most about a fifth of the tolerance."""
         # The closer the fit is to its rows, the more a held-out prediction depends on the end of the refit.
         slack = xp.maximum(3.5 * xp.sqrt(1 - stop_gradient(self.steps.optimism(self.scorer))), 0.1)
-        accuracy = None if tolerance < _EXACT else xp.minimum(tolerance * slack, _ROUGHEST)
-        refit = functools.partial(_refit, self, accuracy)
-        return ThinFolds(self.steps, self.scorer, self.sets, refit)
+        accuracy = slack * (tolerance if on_host() else _TRACED_TOLERANCE)
+        roughest = 1 / xp.clip(stop_gradient(self.steps.fragility(tolerance, self.sets)), 1 / _ROUGHEST, 1 / _FINEST)
+        refit = functools.partial(_refit, self, None if tolerance < _EXACT else xp.minimum(accuracy, roughest))
+        return ThinFolds(self.steps, self.scorer, self.sets, refit, tolerance)
 
     def rounds(self, tolerance: float, seed: tuple[int, ...], single: bool = False) -> Iterator[FoldPlan]:
         """On the host: ever larger plans. If a ``single`` one will be used, it has the folds for `_SINGLE_ROWS`."""
@@ -112,17 +112,15 @@ class HessianFreeLoo(Tree):
                 self.rounds(tolerance, seed) if self.converged else (), tolerance, loses
             )
         count = min(int(np.clip(_TRACED_WORK // self.sets.count, _FEWEST_TRACED, _MOST_TRACED)), self.sets.count)
-        constant, folds = stop_gradient(self), self.folds(_FOR_STEPS)
+        constant, folds = stop_gradient(self), self.folds(tolerance)
         errors, allowed = constant._sharing(tolerance)
         plan = constant._random_plan(xp.minimum(errors.thickness_for(allowed), 1 / count), seed)
         return folds.advance(folds.start(), plan._replace(end=count))
 
-    def _sharing(self, tolerance: Numeric) -> tuple[Interference, Array]:
+    def _sharing(self, tolerance: float) -> tuple[Interference, Array]:
         """What sharing folds costs, and how much of the tolerance it may take."""
         steps, scorer = self.steps, self.scorer
-        if scorer.metric is not None and tolerance > _FOR_STEPS:
-            tolerance = xp.where(scorer.terms(steps.rows.predictions)[1].any(), tolerance, _FOR_STEPS)
-        return steps.interference(scorer, self.sets), steps.allowed_for_sharing(tolerance, scorer, self.sets)
+        return steps.interference(tolerance, scorer, self.sets), steps.allowed_for_sharing(tolerance, scorer, self.sets)
 
     def _random_plan(self, thickness: Array, seed: tuple[int, ...]) -> FoldPlan:
         classes = self.problem.outputs if self.problem.loss.categorical else None

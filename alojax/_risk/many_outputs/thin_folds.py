@@ -26,8 +26,12 @@ from .fold_plan import FoldPlan, Interference
 _FAR = 2.5
 """A step may be too short by this factor, which can take a confident row from no loss to a large one."""
 _EVERY_ROW, _UNUSUAL = 0.1, 0.2
-"""A row's size is its share of the rise in the risk along such steps. These shares of the total are added: the first
-evenly, and the second by squared leverage."""
+"""A row's size is its share of the rise in the risk along such steps, plus its share of any jumps. These shares of the
+total are added: the first evenly, and the second by squared leverage."""
+_DOUBTFUL = (0.6, 1.8)
+"""Under a metric with jumps, such as the error rate, a row is *doubtful* if it jumps between these stretches."""
+_CROSS_TALK = 0.1
+"""The other rows of a fold change a step at random by a share whose square is about this times f · rows / outputs."""
 _MOST_FOR_SHARING = 0.9
 """The greatest share of a tolerance that goes to the error of sharing folds."""
 _STEP_ERROR = 0.15
@@ -50,6 +54,8 @@ class Steps(NamedTuple):
     training, stepped, far, null
         The weighted default metric: in the fit, after the step, after a far longer one and, if its level is arbitrary,
         with no coefficients.
+    jumps
+        The jump of each doubtful row as a share of the risk, and 0 for the others.
     leverage
         How unusual each row's x is.
     penalty
@@ -61,6 +67,7 @@ class Steps(NamedTuple):
     stepped: Array
     far: Array
     null: Array | None
+    jumps: Array
     leverage: Array
     penalty: Array
 
@@ -70,7 +77,12 @@ class Steps(NamedTuple):
         line = Line(scorer, rows.fitted, rows.predictions)
         training, stepped, far = (line.values(stretch)[0] for stretch in (0.0, 1.0, _FAR))
         null = None if null is None else line._replace(end=null).values()[0]
-        return cls(rows, training, stepped, far, null, leverage, penalty)
+        jumps = xp.zeros_like(stepped)
+        if len(metrics_of(scorer)) > 1:
+            short, long = (line.values(stretch)[-1] for stretch in _DOUBTFUL)
+            jumps = xp.abs(long - short) / relative_to((long + short) / 2, scorer.tested, None)
+            jumps = xp.where(fetch(line.slopes()).any(), 0, jumps)
+        return cls(rows, training, stepped, far, null, jumps, leverage, penalty)
 
     def optimism(self, scorer: Scorer) -> Array:
         """``γ = (R − training risk) / R``, where R is the risk after the steps."""
@@ -79,15 +91,27 @@ class Steps(NamedTuple):
     def sizes(self, scorer: Scorer, sets: Sets) -> Array:
         """What each set's chance of being drawn is in proportion to. They sum to 1."""
         rises, tested = xp.abs(self.far - self.training), scorer.tested
-        parts = ((1, rises), (_EVERY_ROW, tested), (_UNUSUAL, (tested > 0) * self.leverage**2))
+        parts = ((1, rises), (1, self.jumps), (_EVERY_ROW, tested), (_UNUSUAL, (tested > 0) * self.leverage**2))
         sizes = sets.sum(xp.stack([share * ratio(part, total(part)) for share, part in parts]).sum(axis=0))
         return sizes / total(sizes)
 
-    def interference(self, scorer: Scorer, sets: Sets) -> Interference:
+    def fragility(self, tolerance: float, sets: Sets) -> Array:
+        """1/ε, where random errors of a share ε of each step move just enough rows across jumps to use the tolerance.
+
+        A doubtful row then crosses with a chance of about ε/2. The result is 0 for a metric without jumps.
+        """
+        return ratio(_deviations(sets) ** 2 * total(self.jumps**2) / 2, tolerance**2)
+
+    def interference(self, tolerance: float, scorer: Scorer, sets: Sets) -> Interference:
+        """As `fold_plan` describes it. The noise from jumps is linearized in f where it uses the tolerance."""
         tested, optimism, scale = scorer.tested, self.optimism(scorer), self._scale(scorer)
         centred = sets.sum(self.stepped - tested * (total(self.stepped) / total(tested)))
         variance = total(centred**2 * (scorer.fraction if sets.single else 1)) / scale**2
-        return Interference(xp.maximum(optimism / 2, self.penalty / scale), optimism * variance, _deviations(sets))
+        bias, deviations = xp.maximum(optimism / 2, self.penalty / scale), _deviations(sets)
+        rows, outputs = self.rows.fitted.shape
+        jump_bias = ratio(total(self.jumps) * rows, total(self.rows.leverage))
+        jump_noise = _CROSS_TALK * rows / outputs * (self.fragility(tolerance, sets) * tolerance / deviations) ** 2
+        return Interference(bias + jump_bias, optimism * variance + jump_noise, deviations)
 
     def allowed_for_sharing(self, tolerance: Numeric, scorer: Scorer, sets: Sets) -> Array:
         """The part φ of a tolerance at which the fewest folds are needed.
@@ -146,9 +170,9 @@ def _deviations(sets: Sets) -> float:
 class ThinFolds:
     """Refits the folds of a `FoldPlan`. Only `start` and `advance` may be traced."""
 
-    def __init__(self, steps: Steps, scorer: Scorer, sets: Sets, refit: RefitFolds) -> None:
+    def __init__(self, steps: Steps, scorer: Scorer, sets: Sets, refit: RefitFolds, tolerance: float) -> None:
         self._steps, self._scorer, self._sets, self._refit = steps, scorer, sets, refit
-        self._interference = stop_gradient(steps).interference(stop_gradient(scorer), sets)
+        self._interference = stop_gradient(steps).interference(tolerance, stop_gradient(scorer), sets)
 
     def start(self) -> Estimate:
         """Before any refit."""
@@ -196,6 +220,10 @@ class ThinFolds:
         missed, scatter = sampling_error(residuals, others)
         # A sample that understates the other sets' rises understates their errors as much (Särndal's g-weights).
         scatter = scatter * xp.maximum(ratio(total(~plan.drawn * rises), total(others * rises)), 1)
+        # A sample may happen to hold no row whose step is on the wrong side of a jump, so one more is assumed.
+        jumps = self._sets.sum(stop_gradient(self._steps.jumps))
+        stands_for = ratio(total(~plan.drawn * jumps), xp.maximum(total(plan.drawn * jumps), jumps.max()))
+        scatter = xp.hypot(scatter, scales * jumps.max() * xp.sqrt(stands_for * (1 + stands_for)))
         is_unknown = (total(1 * (others > 0)) < 2) & xp.any(~plan.drawn & (plan.sizes > 0))
         scatter, sharing = xp.where(is_unknown, np.inf, scatter), self._interference
         sampling = (xp.hypot(missed, sharing.deviations * scatter) / scales).max()
