@@ -25,7 +25,7 @@ Numeric: TypeAlias = Array | float
 Boolean: TypeAlias = Array | np.bool_ | bool
 R = TypeVar("R")
 
-_SHORT_SUM = 2048
+_SHORT_SUM, _ALIGNMENT = 2048, 64
 
 
 class _Namespace:
@@ -215,8 +215,13 @@ def as_jax(leaf: Any) -> Any:
     """
     if not isinstance(leaf, np.ndarray | np.generic):
         return leaf
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    # JAX takes aligned memory as it is, so the cast is the only copy.
+    memory = np.empty((size := leaf.size * dtype.itemsize) + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(leaf.shape)
     with np.errstate(over="ignore"), jax.default_device(host_device()):
-        return jax.device_put(np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)))
+        aligned[...] = leaf
+        return jax.device_put(aligned)
 
 
 def expit(z: Array) -> Array:

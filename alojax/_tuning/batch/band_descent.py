@@ -174,7 +174,7 @@ def _factored(common: CommonRows, design: BandedDesign, by_row: Array, penalties
     df = common.weights @ products
     shares = xp.stack([df[columns].sum() / min(len(columns), len(by_row)) for columns in design.members])
     whole = [bucket._replace(predicted=bucket.members.shape[1]) for bucket in common.layout.buckets]
-    maps = [bucket.maps(solved, by_row)[0] for bucket in whole]
+    maps = [[each[0] for each in bucket.maps(solved, by_row, xp.ones_like(df)[None])[0]] for bucket in whole]
     return _Factored(penalties, solved, common.weights * products.sum(axis=1), xp.clip(shares, 0, 1), maps)
 
 

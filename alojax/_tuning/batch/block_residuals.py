@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..._backend.arrays import Array, Index, greatest, overwrite, xp
+from ..._backend.arrays import Array, Index, greatest_of_each, overwrite, xp
 from ..._backend.control import in_chunks
 from ..._backend.lapack import inverses
 from ..._backend.memory import CHUNK_NUMBERS
@@ -39,20 +39,25 @@ class Bucket(NamedTuple):
         sets, size = self.members.shape
         return [(sets, size, self.predicted)] if size <= rank else [(sets, size, rank), (sets, rank, self.predicted)]
 
-    def maps(self, left: Array, right: Array) -> tuple[Maps, Array]:
-        """From the rows of A and B. Also how much the maps amplify errors at most."""
+    def maps(self, left: Array, right: Array, gains: Array) -> tuple[Maps, Array]:
+        """For ``A = left·diag(γ)`` and ``B = right``. Also how much the maps amplify errors at most.
+
+        The results have a leading axis over the rows γ of ``gains``.
+        """
         rank, size = left.shape[1], self.members.shape[1]
 
         def of_some(some: Index) -> tuple[Maps, Array]:
-            weighted, own = left[self.members[some]] * self.weights[some][..., None], right[self.members[some]]
+            weighted, own = left[self.members[some]] * self.weights[some][..., None], right[self.members[some]][:, None]
+            weighted = weighted[:, None] * gains[:, None]
+            products = weighted @ own.mT if size <= rank else own.mT @ weighted
+            inverse = inverses(xp.eye(side := min(size, rank)) - products.reshape(-1, side, side))
+            inverse, amplification = inverse.reshape(products.shape), amplification_of(inverse).reshape(-1, len(gains))
             if size <= rank:
-                inverse = inverses(xp.eye(size) - weighted @ own.mT)
-                return [inverse[..., : self.predicted]], amplification_of(inverse)
-            inverse = inverses(xp.eye(rank) - own.mT @ weighted)
-            return [weighted, inverse @ own[:, : self.predicted].mT], amplification_of(inverse)
+                return [inverse[..., : self.predicted]], amplification
+            return [weighted, inverse @ own[..., : self.predicted, :].mT], amplification
 
         maps, amplification = in_chunks(of_some, len(self.members), 4 * CHUNK_NUMBERS // (size * rank))
-        return maps, greatest(amplification)
+        return [each.swapaxes(0, 1) for each in maps], greatest_of_each(amplification.T)
 
     def of_members(self, values: Array) -> Array:
         """From (targets, rows) to (sets, targets, size)."""

@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 
 class DeviceBlocks:
-    """Blocks are sent when they are first needed, and are kept while there is `room_to_keep` them."""
+    """Blocks are sent just before they are needed, and are kept while there is `room_to_keep` them."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[int, int, int], tuple[np.ndarray, Array]] = {}
@@ -30,6 +30,9 @@ class DeviceBlocks:
         blocks = (jax.tree.map(lambda array, start=start: self._block(array, start, size), arrays) for start in starts)
         found = next(blocks)
         if np.array_equal(numbers, np.arange(starts[0], min(starts[0] + size, count))):
+            if (following := starts[0] + size) < count and self._room > 2 * _bytes(found):
+                # It travels while these problems are solved.
+                jax.tree.map(lambda array: self._block(array, following, size), arrays)
             return found
         numbers = padded_batch(numbers, size)
         found = _gathered(found, found, shared_out(numbers - starts[0]))
@@ -50,6 +53,10 @@ class DeviceBlocks:
             self._room -= block.nbytes
             self._kept[key] = array, block  # with the array, so that no other can get its id
         return block
+
+
+def _bytes(arrays: object) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves(arrays))
 
 
 @program

@@ -19,7 +19,7 @@ from ..._backend.tree import Tree, static
 from ..._cv.estimator import Estimator, as_estimator
 from ..._cv.plan import Plan
 from ..._data.arrays import as_array, as_rows, from_records, require, require_finite
-from ..._data.domain import NONNEGATIVE
+from ..._data.domain import NONNEGATIVE, REAL
 from ..._data.frames import columns_of, is_list_of_frames, require_same_order
 from ..._data.names import Columns, in_order_of
 from ..._data.status import InsufficientData
@@ -261,7 +261,8 @@ class Problems:
             self.own = self.own._replace(X=X * ~self._left_out)
         loss, context = loss_of(shared.model), f" for the {type(loss_of(self.model)).__name__} loss"
         if y.ndim == 2:
-            require("y", y.T, loss.label_domain(), context)
+            if (domain := loss.label_domain()) is not REAL:
+                require("y", y.T, domain, context)
             if shared.metric is not None:
                 shared.metric.check(y.ravel("K"), None)
         for index, labels in enumerate(y) if y.ndim == 3 else ():

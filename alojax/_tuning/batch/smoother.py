@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 from ..._backend.arrays import Array, greatest, overwrite, totals, where_true, xp
-from ..._backend.choice import on_host
+from ..._backend.choice import accelerator, on_host
 from ..._backend.compilation import fetch, placed, program
 from ..._backend.control import while_loop
+from ..._backend.memory import CHUNK_NUMBERS, device_chunk_size
 from ..._backend.precision import as_floats
 from ..._linalg.design import DenseDesign
 from ..._risk.batch_alo import ROUGH
@@ -27,6 +28,8 @@ S = TypeVar("S")
 
 _TABLE_NUMBERS, _MOST_STRENGTHS, _MOST_WITH_SETS = 2**26, 512, 64
 """A table holds up to so many numbers, and so many strengths."""
+_INVERSES, _SMALL_SET = 128, 512
+"""A GPU inverts so many matrices in the time of one, if their side is at most so long."""
 
 
 class CommonRows(NamedTuple):
@@ -107,6 +110,7 @@ class Smoother:
         self._capacity = int(np.clip(_TABLE_NUMBERS // numbers, 1, _MOST_WITH_SETS if buckets else _MOST_STRENGTHS))
         rough, by_row, self.table = _prepared(images, common.layout, self._capacity)
         self.common, self.basis = common, Basis(spectrum, images, rough, by_row)
+        self._at_once = min(_strengths_at_once(common.layout), self._capacity)
         self._strengths = as_floats(np.full(self._capacity, np.nan))
         self._summaries = Summaries(*np.zeros((2, self._capacity)), *np.zeros((2, self._capacity), bool))
 
@@ -132,10 +136,20 @@ class Smoother:
             free = np.lexsort((~np.isnan(self._strengths), found.any(axis=0)))[: is_new.sum()]
             slots[is_new], self._strengths[free] = free, distinct[is_new]
             marked = overwrite(np.zeros(self._capacity, bool), free, True)
-            self.table, found = _filled(self.common, self.basis, self.table, self._strengths.copy(), marked)
+            self.table, found = _filled(
+                self.common, self.basis, self.table, self._strengths.copy(), marked, self._at_once
+            )
             for whole, new in zip(self._summaries, fetch(found), strict=True):
                 overwrite(whole, marked, new[marked] if len(new) == len(marked) else new)
         return slots
+
+
+def _strengths_at_once(layout: SetLayout) -> int:
+    """For how many the maps are formed together: enough to keep an accelerator busy."""
+    shapes = [bucket.members.shape for bucket in layout.buckets]
+    if accelerator() is None or not shapes or any(size > _SMALL_SET for _, size in shapes):
+        return 1
+    return int(np.clip(_INVERSES // max(sets for sets, _ in shapes), 1, device_chunk_size(16 * CHUNK_NUMBERS)))
 
 
 def left_out(common: CommonRows, table: StrengthTable, residuals: Array, slots: Array) -> Array:
@@ -176,7 +190,7 @@ def _prepared(images: Array, layout: SetLayout, capacity: int) -> tuple[Array, A
 
 @program
 def _filled(
-    common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array
+    common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array, at_once: int
 ) -> tuple[StrengthTable, Summaries]:
     """The table with the marked slots computed, and their summaries.
 
@@ -186,14 +200,18 @@ def _filled(
     gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths[some])
     all_gains, leverages = overwrite(table.gains, some, gains), common.weights * q
 
-    def with_maps(slot: Array, state: tuple[list[Maps], Array]) -> tuple[list[Maps], Array]:
+    def with_maps(group: Array, state: tuple[list[Maps], Array]) -> tuple[list[Maps], Array]:
         assert basis.by_row is not None
-        found = [bucket.maps(basis.by_row * all_gains[slot], basis.by_row) for bucket in common.layout.buckets]
-        own = [each for each, _ in found], 1 / greatest(xp.stack([amplification for _, amplification in found]))
-        return jax.tree.map(lambda whole, part: overwrite(whole, slot, part), state, own)
+        # The last group is padded with its last slot.
+        slots = xp.argmax(ranks == xp.minimum(group * at_once + xp.arange(at_once), ranks[-1])[:, None], axis=1)
+        found = [bucket.maps(basis.by_row, basis.by_row, all_gains[slots]) for bucket in common.layout.buckets]
+        amplification = xp.stack([amplification for _, amplification in found]).max(axis=0)
+        own = [each for each, _ in found], 1 / amplification[:, None]
+        return jax.tree.map(lambda whole, part: overwrite(whole, slots, part), state, own)
 
     if common.layout.buckets:
-        maps, all_slacks = _for_each(xp.where(marked, xp.arange(len(marked)), -1), with_maps, (maps, table.slacks))
+        ranks = xp.cumsum(marked) - 1
+        maps, all_slacks = _for_each(ranks // at_once, with_maps, (maps, table.slacks))
     else:
         all_slacks = overwrite(table.slacks, some, 1 - common.fraction * leverages)
     slacks, shares = all_slacks[some], common.shares
