@@ -119,7 +119,10 @@ def solve_on_own_supports(
         # A small step proves optimality only if its linear system was well solved, so test the conditions too.
         converged &= _violation(part, end) <= left * _violation(part, start) + rounding
         shares = np.abs(rest.transposed_times(end.terms.g)) / (rest.strength[:, None] * own.l1)
-        outside = converged[:, None] & ~working & (shares > 1 + TIE_MARGIN[0])
+        # A rough refit's last step may leave any column at 0 about to enter. Among nearly dependent columns, a slight
+        # violation then makes a long move.
+        inactive = (thetas[pending] == 0) & (own.l1 > 0) if accuracy else ~working
+        outside = converged[:, None] & inactive & (shares > 1 + TIE_MARGIN[0])
         again = outside.any(axis=1)
         solved = converged & ~again
         trusted[pending] = solved & _is_determined(part, end, shares, index, tableau, solved & (not unique))
