@@ -104,6 +104,18 @@ def largest(scores: Array, least: float, capacity: int) -> Array:
     return jnp.arange(capacity) if capacity == len(scores) else jax.lax.top_k(scores.astype(jnp.float32), capacity)[1]
 
 
+def descending_order(keys: Array) -> Array:
+    """The stable order of nonnegative keys along the last axis, greatest first.
+
+    JAX compares their leading 32 bits, which hold 6 digits. A GPU compiles a sort of integers over 10 times as fast.
+    """
+    if on_host():
+        return np.argsort(-keys, axis=-1, stable=True)
+    size = keys.dtype.itemsize
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(keys), f"i{size}") >> 8 * (size - 4)
+    return jnp.argsort(-jnp.where(keys > 0, bits, 0).astype(np.int32), axis=-1, stable=True)
+
+
 def first(count: Array) -> slice:
     """A slice of the first ``count`` entries. In JAX it takes all, so the array must be 0 beyond them."""
     return slice(int(count)) if on_host() else slice(None)

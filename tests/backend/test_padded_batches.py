@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from alojax._backend.accelerator import Accelerator
+from alojax._backend.arrays import descending_order
 from alojax._backend.choice import backend_for, running_on
 from alojax._backend.compilation import fetch, fetch_leading, in_pieces, placed, program
 from alojax._backend.control import in_chunks
@@ -45,3 +46,10 @@ def doubled(y, needed):
 @pytest.mark.parametrize("needed", [1, 4, 5, 21])
 def test_chunks_of_padding_repeat_the_last_entry(needed):
     assert_array_equal(fetch(doubled(placed(Y), np.array(needed))), 2 * Y[np.minimum(np.arange(21), needed - 1)])
+
+
+@pytest.mark.parametrize("dtype, decades", [(np.float32, 30), (np.float64, 300)])
+def test_keys_of_any_size_are_ordered(dtype, decades):
+    keys = np.r_[np.logspace(-decades, decades, 50), 1 + np.arange(9) / 1e5, np.inf, np.inf, 0, -0.0, 0].astype(dtype)
+    keys = np.random.default_rng(0).permuted(np.tile(keys, (3, 1)), axis=1)
+    assert_array_equal(fetch(program(descending_order)(placed(keys))), np.argsort(-keys, stable=True))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend.arrays import Array, Boolean, greatest_of_each, ratio, total, totals, xp
+from ..._backend.arrays import Array, Boolean, descending_order, greatest_of_each, ratio, total, totals, xp
 
 FIRST_BATCH, FIRST_SAMPLE = 16, 48
 """The number of sets in the first batch. It is larger with kinks, where most refits change little and a few much."""
@@ -75,7 +75,7 @@ def queue_of(forced: Array, urgency: Array) -> Queue:
     The urgency is usually the exposure.
     """
     keys = xp.where(forced, np.inf, urgency)
-    return Queue(xp.argsort(-keys, axis=-1, stable=True), *totals(1 * forced, 1 * (keys > 0)))
+    return Queue(descending_order(keys), *totals(1 * forced, 1 * (keys > 0)))
 
 
 def next_count(queue: Queue, done: Array | int, first_batch: int = FIRST_BATCH) -> Array:
