@@ -280,6 +280,19 @@ def test_bands_are_no_worse_than_any_one_alone(count, together):
 
 
 @pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
+def test_wide_bands_may_interpolate(together):
+    X, _, bands = draw(130, bands=2)
+    Y = X @ (np.random.default_rng(1).normal(size=(130, 4)) * 0.3 ** bands[:, None])
+    each = aj.tune_each(banded(bands), X, Y, groups=RUNS, over="factors")
+    assert each.df.max() > ROWS - 0.01
+    for tuned, y in zip(each, Y.T, strict=True):
+        held_out = by_runs(X, y, tuned.model.penalty.factors[bands])
+        assert_allclose(tuned.risk.value, np.mean((y - held_out) ** 2), rtol=1e-5)
+        weak = [by_runs(X, y, 1e-3 * ratio**bands) for ratio in np.logspace(0, 2, 9)]
+        assert tuned.risk.value < 1.015 * np.mean((y - np.array(weak)) ** 2, axis=1).min()
+
+
+@pytest.mark.filterwarnings("ignore::alojax.ReliabilityWarning")
 @pytest.mark.parametrize("name", [*LEAVING, "frequency", "correlation"])
 def test_no_change_of_one_band_gains_much(name, together):
     X, Y, bands = draw(18, 2, bands=3)

@@ -83,6 +83,9 @@ def _spectrum(design: BandedDesign, reciprocals: Array, anchor: Array) -> tuple[
         basis = vectors.T * xp.sqrt(shares[:, None] * by_column)
         images = basis @ columns
     else:
+        # Centring and each row of weight 0 leave an eigenvalue of exactly 0, whose gain would count as rounding error.
+        nulls = len(values) - len(labels) + total(1 * (weights == 0))
+        shares = xp.where(xp.arange(len(shares)) < nulls, 0, shares)
         duals = vectors.T * roots * xp.where(eigenvalues > rounding, xp.sqrt(shares / eigenvalues), 0)[:, None]
         basis, images = (duals @ columns.T) * by_column, duals @ by_rows
     if len(values) > len(labels):

@@ -11,6 +11,7 @@ tried all levels at several mixes.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -102,18 +103,38 @@ class BandedRidge:
     def run(self, gathering: Gathering, pending: np.ndarray) -> Iterator[np.ndarray]:
         """As `Lockstep.run`."""
         self._search(pending)
+        if not (pending := pending[~self._is_out_of_reach(pending)]).size:
+            return
         levels, mixes, costs, df = self._best(pending, _TIED)
-        # The others get the whole search for one strength at their mix.
-        is_settled = (mixes.any(axis=1) | (levels > _WEAK)) & (df <= self._crowded) & (costs < np.inf)
-        is_settled &= self._rule == "min"
-        for some in with_equal_rows(mixes):
+        is_found = (costs < np.inf) & (self._rule == "min")
+        is_settled, done = (levels > _WEAK) & (df <= self._crowded), np.zeros(self._problems.count, bool)
+
+        def finished(some: np.ndarray) -> Iterator[np.ndarray]:
+            """Unsettled targets get the whole search for one strength at their mix, or keep their level if it fails."""
             mix, numbers = mixes[some[0]], pending[some]
             add = functools.partial(self._add, gathering, mix)
-            if (settled := some[is_settled[some]]).size:
-                yield (done := self._at(mix).solve(add, pending[settled], 10 ** levels[settled], self._anchor))
-                numbers = np.setdiff1d(numbers, done, assume_unique=True)
-            if numbers.size:
-                yield from self._at(mix, at_any_scale=True).run(add, numbers)
+            if (own := some[(is_found & is_settled)[some]]).size:
+                yield self._at(mix).solve(add, pending[own], 10 ** levels[own], self._anchor)
+            if not done[numbers].all():
+                yield from self._at(mix, at_any_scale=True).run(add, numbers[~done[numbers]])
+            if (own := some[is_found[some] & ~done[numbers]]).size:
+                yield self._at(mix).solve(add, pending[own], 10 ** levels[own], self._anchor)
+
+        for numbers in itertools.chain.from_iterable(map(finished, with_equal_rows(mixes))):
+            done[numbers] = True
+            yield numbers
+
+    def _is_out_of_reach(self, numbers: np.ndarray) -> np.ndarray:
+        """Which targets want the weakest level that a Gram matrix allows, while the fit there is still gaining df.
+
+        Nearly collinear columns and very little noise lead to this. Such targets are left for `tune`.
+        """
+        weakest = weakest_point(self._design, self._traces).min()
+        if (is_weak := self._best(numbers, _TIED)[0] < weakest + _SPACING).any():
+            strengths, even = 10 ** (weakest + np.array([[_SPACING, 0]])), np.zeros(len(self._traces))
+            before, last = self._at(even).scores(numbers[:1], strengths, self._anchor)[0, :, 5]
+            is_weak &= last > before + 1 / 2
+        return is_weak
 
     def _search(self, numbers: np.ndarray) -> None:
         given = np.log10(self._penalty.factors / self._traces)
@@ -182,7 +203,7 @@ class BandedRidge:
     def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Try a row of evenly descending levels for each problem. Records and returns its best level and cost."""
         scores, spacing = self._at(mix).scores(numbers, 10**levels, self._anchor), levels[0, 0] - levels[0, 1]
-        places, least = _interpolated_minima(scores[..., 0], _PARTS if spacing <= _SPACING else 1)
+        places, least = _interpolated_minima(scores[..., 0], self._sign, _PARTS if spacing <= _SPACING else 1)
         found, df = levels[:, 0] - places * spacing, scores[np.arange(len(numbers)), np.round(places).astype(int), 5]
         self._visits.add(numbers, found, mix, least, df)
         return found, least
@@ -254,17 +275,19 @@ class BandedRidge:
         gathering.add(index, found._replace(limits=limits))
 
 
-def _interpolated_minima(costs: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray]:
+def _interpolated_minima(costs: np.ndarray, sign: float, parts: int) -> tuple[np.ndarray, np.ndarray]:
     """From rows of costs at the places 0, 1, 2, …: each one's best place, to ``1 / parts``, and its cost there.
 
-    Between the neighbours of the least cost it follows the quartic through the five nearest, unless one failed.
+    Between the neighbours of the least cost it follows the quartic through the five nearest, unless one failed. That is
+    fitted to ``log(1 + rise / size)``, since with little noise the costs rise by decades, and a polynomial overshoots.
     """
     costs, each = np.where(np.isfinite(costs), costs, np.inf), np.arange(len(costs))
     best, nodes, places = costs.argmin(axis=1), np.arange(5), np.arange(4 * parts + 1) / parts
     first, least = np.clip(best - 2, 0, costs.shape[1] - 5)[:, None], costs[each, best]
     rises = np.take_along_axis(costs, first + nodes, axis=1) - least[:, None]
-    changes = rises @ np.linalg.solve(np.vander(nodes).T, np.vander(places, 5).T)
+    sizes = size_of(least, sign)[:, None]
+    logs = np.log1p(rises / sizes) @ np.linalg.solve(np.vander(nodes).T, np.vander(places, 5).T)
     moves = first + places - best[:, None]
-    changes = np.where((abs(moves) < 1) & (moves != 0) & np.isfinite(changes), changes, 0)
+    changes = np.where((abs(moves) < 1) & (moves != 0) & np.isfinite(logs), sizes * np.expm1(logs), 0)
     change = changes.min(axis=1)
     return best + np.where(change < 0, moves[each, changes.argmin(axis=1)], 0), least + change
