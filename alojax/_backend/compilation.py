@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, xp
 from .choice import accelerator, batches_problems, in_jax, is_transforming, on_host
 from .sharding import whole
 from .threads import require_jax_threads
@@ -23,7 +23,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _PROGRAMS, _SMALL_PROGRAMS, _TRACES = 40, 128, 8
-_PIECES = 8
 QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Autotuning is most of a GPU's compile time, and gains little on plain matrix products."""
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
@@ -111,16 +110,13 @@ def fetch(tree: object) -> Any:
 
 
 def in_pieces(array: Array) -> list[Array]:
-    """For a `program` to return a padded batch, cut along its first axis. To slice it afterwards would compile."""
-    if on_host():
-        return [array]
-    length = -(-len(array) // _PIECES)
-    return [array[start : start + length] for start in range(0, len(array), length)]
+    """For a `program` to return a padded batch, cut at ⅛, ¼ and ½ of its length. To slice it later would compile."""
+    return [array] if on_host() else xp.split(array, [len(array) // part for part in (8, 4, 2)])
 
 
 def fetch_leading(pieces: list[Array], count: int) -> np.ndarray:
     """The first ``count`` entries of an array that is `in_pieces`. Pieces that hold only padding are not fetched."""
-    needed = fetch(pieces[: max(-(-count // len(pieces[0])), 1)])
+    needed = fetch(pieces[: 1 + sum(end < count for end in itertools.accumulate(map(len, pieces)))])
     return (needed[0] if len(needed) == 1 else np.concatenate(needed))[:count]
 
 

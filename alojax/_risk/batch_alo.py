@@ -173,6 +173,7 @@ class Pool:
     ) -> Repaired:
         """`Repair.until` for the usable members. Each stops once it is within the tolerance, or has had ``enough``."""
         members, count = self.members(solved.places, solved.strengths), len(solved.places)
+        by_loss_too &= self.scoring.metric is not None  # Otherwise it changes nothing, and one program serves.
         order, predictions = _order(members, self.scoring, solved.rows, self._outliers, by_loss_too)
         queue = Queue(*(each[:count] for each in fetch(order.queue)))
         refitted, failed = np.zeros(predictions.shape, bool), np.zeros(count, bool)
@@ -298,9 +299,10 @@ def _joined(rows: Rows) -> Rows:
 
 
 @program
-def cold_starts(pool: Batch, count: int) -> ColdStarts:
+def cold_starts(pool: Batch, count: int, common: Array | None = None) -> ColdStarts:
+    """Members that differ only in their penalties may be given a ``common`` start."""
     members = pool.take(xp.arange(count)).with_room_for_inverses()
-    return ColdStarts(cold_start(members), members.inverse)
+    return ColdStarts(cold_start(members) if common is None else xp.tile(common, (count, 1)), members.inverse)
 
 
 @program

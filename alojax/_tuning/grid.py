@@ -34,6 +34,7 @@ from .._risk.results.metric_identity import by_metric, identity_of
 from .._risk.results.result import completed
 from .._risk.results.risk import Risk
 from .._solvers.batched.batch import as_batch, members_at_once
+from .._solvers.newton import cold_start
 from .._solvers.options import FAST, Options, uses_float32
 from .._solvers.prepared import prepare
 from .._solvers.problem import Coordinates
@@ -242,7 +243,7 @@ class Family:
         size = members_at_once(len(self._in_pool), problem, factored=True)
         scoring = Scoring(inputs.metric, problem.loss, self._estimator.frequency)
         batch = as_batch(problem, uses_float32(problem, FAST))
-        return Pool(batch, cold_starts(batch, size), scoring, problem.design), coordinates
+        return Pool(batch, cold_starts(batch, size, cold_start(problem)), scoring, problem.design), coordinates
 
 
 def _summary_of(risk: Risk) -> np.ndarray:

@@ -61,7 +61,7 @@ class Bucket(NamedTuple):
 
     def of_members(self, values: Array) -> Array:
         """From (targets, rows) to (sets, targets, size)."""
-        return xp.take(values, self.members, axis=1).swapaxes(0, 1)
+        return xp.take(values, self.members, axis=1, mode="clip").swapaxes(0, 1)
 
 
 def mapped(residuals: Array, maps: Maps) -> Array:
@@ -110,7 +110,7 @@ class SetLayout(NamedTuple):
     def by_row(self, parts: list[Array]) -> Array:
         """From (sets, targets, predicted) for each bucket to (targets, rows)."""
         joined = xp.hstack([part.swapaxes(0, 1).reshape(part.shape[1], -1) for part in parts])
-        return xp.take(joined, self.places, axis=1)
+        return xp.take(joined, self.places, axis=1, mode="clip")
 
     def left_out(self, residuals: Array, maps: list[Maps]) -> Array:
         """The held-out residuals, from the fit's. Both are (targets, rows)."""

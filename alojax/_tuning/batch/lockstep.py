@@ -241,7 +241,8 @@ class Lockstep:
             chunk.keep(np.arange(len(numbers)))
             _, risks, by_row = self._results(chunk, numbers, strengths)
             history, limits = np.zeros((4, len(slots), 0)), np.zeros(len(slots), int)
-            add(numbers[slots], Outcomes(strengths[slots], take(risks, slots), by_row, slots, history, limits))
+            risks = risks if wanted.all() else take(risks, slots)
+            add(numbers[slots], Outcomes(strengths[slots], risks, by_row, slots, history, limits))
         return numbers[slots]
 
     def _add_constants(self, add: Receiver, numbers: np.ndarray, anchor: float) -> np.ndarray:
@@ -277,9 +278,11 @@ class Lockstep:
         """Search, check and gather the problems of a chunk. Returns which are done."""
         search = self._searched(chunk)
         ended, strengths = search.unhindered(), search.trials.best.strength
+        if not self.by_spectrum:
+            return self._conclude(search, chunk, numbers, np.flatnonzero(ended), add)
         trials = search.trials.take(np.arange(len(numbers)))
         done = self._conclude(search, chunk, numbers, np.flatnonzero(ended), add)
-        for nearer, some in _by_anchor(strengths, ended & ~done) if self.by_spectrum else ():
+        for nearer, some in _by_anchor(strengths, ended & ~done):
             again = Search(chunk := self._chunk_maker(nearer)(numbers[some]))
             again.trials, again.given = trials.take(some), search.given
             done[some] = self._conclude(again, chunk, numbers[some], np.arange(len(some)), add)

@@ -5,8 +5,8 @@ the *gains* γ are the diagonal of the inverse Hessian in that basis. A row's he
 by ``1 − leverage``. For sets of rows it is the linear map of `block_residuals`. A table caches the latest strengths.
 """
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,8 +23,6 @@ from ..._solvers.local_model import is_tolerated
 from ..._solvers.problem import Problem
 from ..._solvers.smooth import spectral
 from .block_residuals import Maps, SetLayout
-
-S = TypeVar("S")
 
 _TABLE_NUMBERS, _MOST_STRENGTHS, _MOST_WITH_SETS = 2**26, 512, 64
 """A table holds up to so many numbers, and so many strengths."""
@@ -136,9 +134,9 @@ class Smoother:
             free = np.lexsort((~np.isnan(self._strengths), found.any(axis=0)))[: is_new.sum()]
             slots[is_new], self._strengths[free] = free, distinct[is_new]
             marked = overwrite(np.zeros(self._capacity, bool), free, True)
-            self.table, found = _filled(
-                self.common, self.basis, self.table, self._strengths.copy(), marked, self._at_once
-            )
+            groups = np.resize(free, (-(-self._capacity // self._at_once), self._at_once))
+            given = self._strengths.copy(), marked, groups, np.array(-(-len(free) // self._at_once))
+            self.table, found = _filled(self.common, self.basis, self.table, *given)
             for whole, new in zip(self._summaries, fetch(found), strict=True):
                 overwrite(whole, marked, new[marked] if len(new) == len(marked) else new)
         return slots
@@ -159,22 +157,15 @@ def left_out(common: CommonRows, table: StrengthTable, residuals: Array, slots: 
         residuals /= table.slacks[slots[:1] if is_uniform else slots].astype(residuals.dtype, copy=False)
         return residuals
 
-    def at_slot(slot: Array, found: Array) -> Array:
+    def at_slot(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Apply one slot's maps, and find the next lower slot, or −1."""
+        slot, found = state
         some, maps = where_true(slots == slot), [[stack[slot] for stack in each] for each in table.maps]
         new = common.layout.left_out(found[some], maps)
-        return overwrite(found, some, new) if on_host() else xp.where((slots == slot)[:, None], new, found)
+        found = overwrite(found, some, new) if on_host() else xp.where((slots == slot)[:, None], new, found)
+        return greatest(xp.where(slots < slot, slots, -1), -1), found
 
-    return _for_each(slots, at_slot, residuals)
-
-
-def _for_each(slots: Array, step: Callable[[Array, S], S], state: S) -> S:
-    """Apply ``state = step(slot, state)`` once for each distinct slot other than −1."""
-
-    def advance(carried: tuple[Array, S]) -> tuple[Array, S]:
-        slot, state = carried
-        return greatest(xp.where(slots < slot, slots, -1), -1), step(slot, state)
-
-    return while_loop(lambda carried: carried[0] >= 0, advance, (greatest(slots, -1), state))[1]
+    return while_loop(lambda state: state[0] >= 0, at_slot, (greatest(slots, -1), residuals))[1]
 
 
 @program
@@ -190,28 +181,27 @@ def _prepared(images: Array, layout: SetLayout, capacity: int) -> tuple[Array, A
 
 @program
 def _filled(
-    common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array, at_once: int
+    common: CommonRows, basis: Basis, table: StrengthTable, strengths: Array, marked: Array, groups: Array, count: Array
 ) -> tuple[StrengthTable, Summaries]:
     """The table with the marked slots computed, and their summaries.
 
+    The first ``count`` rows of ``groups`` list those slots, some perhaps twice, and a row's maps are formed together.
     Compiled code has fixed shapes, so it recomputes everything but the maps for all slots, and summarizes them all.
     """
     some, maps = where_true(marked), table.maps
     gains, q, error, reach = spectral.gains_at(basis.spectrum, strengths[some])
     all_gains, leverages = overwrite(table.gains, some, gains), common.weights * q
 
-    def with_maps(group: Array, state: tuple[list[Maps], Array]) -> tuple[list[Maps], Array]:
+    def with_maps(state: tuple[Any, ...]) -> tuple[Any, ...]:
         assert basis.by_row is not None
-        # The last group is padded with its last slot.
-        slots = xp.argmax(ranks == xp.minimum(group * at_once + xp.arange(at_once), ranks[-1])[:, None], axis=1)
+        slots = groups[done := state[0]]
         found = [bucket.maps(basis.by_row, basis.by_row, all_gains[slots]) for bucket in common.layout.buckets]
         amplification = xp.stack([amplification for _, amplification in found]).max(axis=0)
         own = [each for each, _ in found], 1 / amplification[:, None]
-        return jax.tree.map(lambda whole, part: overwrite(whole, slots, part), state, own)
+        return done + 1, *jax.tree.map(lambda whole, part: overwrite(whole, slots, part), state[1:], own)
 
     if common.layout.buckets:
-        ranks = xp.cumsum(marked) - 1
-        maps, all_slacks = _for_each(ranks // at_once, with_maps, (maps, table.slacks))
+        _, maps, all_slacks = while_loop(lambda state: state[0] < count, with_maps, (0, maps, table.slacks))
     else:
         all_slacks = overwrite(table.slacks, some, 1 - common.fraction * leverages)
     slacks, shares = all_slacks[some], common.shares
