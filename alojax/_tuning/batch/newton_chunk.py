@@ -95,8 +95,11 @@ class NewtonChunk(Chunk):
         slots = np.minimum(np.searchsorted(solved.places, index), len(solved.places) - 1)
         if not (np.array_equal(solved.places[slots], index) and np.array_equal(solved.strengths[slots], strengths)):
             solved, slots = self._solve(index, strengths), np.arange(len(index))
-        members, theta = self._pool.members(solved.places, solved.strengths), padded_batch(solved.theta, self.size)
-        return self._score_test.hides_signal(members, theta, solved.rows.fitted)[slots] | ~solved.usable[slots]
+        members, is_zero = (
+            self._pool.members(solved.places, solved.strengths),
+            padded_batch(solved.theta == 0, self.size),
+        )
+        return self._score_test.hides_signal(members, is_zero, solved.rows.fitted)[slots] | ~solved.usable[slots]
 
     def checked(
         self, index: np.ndarray, strengths: np.ndarray, tolerance: float | None, to_beat: np.ndarray

@@ -69,19 +69,19 @@ class BatchScoreTest:
             self._root = triangular_inverse(cholesky(plus_diagonal(gram, eps() ** 0.6))) * scale
             self._root = placed(self._root)
 
-    def hides_signal(self, members: Batch, theta: Array, z: Array) -> np.ndarray:
-        return fetch(_in_batch(members, theta, z, self._root, self._rows))
+    def hides_signal(self, members: Batch, is_zero: Array, z: Array) -> np.ndarray:
+        return fetch(_in_batch(members, is_zero, z, self._root, self._rows))
 
 
 @program
-def _in_batch(members: Batch, theta: Array, z: Array, root: Array | None, rows: int) -> Array:
+def _in_batch(members: Batch, is_zero: Array, z: Array, root: Array | None, rows: int) -> Array:
     """`BatchScoreTest.hides_signal`. ``root`` is the inverse root of the Gram matrix, or None for no joint test."""
     assert isinstance(members.form, L1)
     g, design, size = members.slopes(z), members.design, members.design.size
     scores, noise, pearson = design.transposed_times(g), design.squares(g**2), total(ratio(g**2, members.weights))
     # A column of few nonzeros has a score far from normal, so its own variance counts if that is larger.
     variances = xp.maximum(design.squares(members.weights) * (pearson / rows)[:, None], noise)
-    inactive = (theta == 0) & (variances > 0)
+    inactive = is_zero & (variances > 0)
     hides = has_outlier(inactive * ratio(scores**2, variances), total(1 * inactive))
     if root is None:
         held_back = inactive & (members.strength[:, None] * members.form.l1 > _CHANCE * xp.sqrt(noise))
