@@ -8,7 +8,7 @@ import scipy.sparse
 from pytest import approx
 from reference import draw, lasso, ridge
 from scipy import special
-from sklearn import datasets, linear_model, model_selection
+from sklearn import datasets, linear_model, model_selection, svm
 
 import alojax as aj
 from alojax import losses, penalties
@@ -226,6 +226,18 @@ def test_a_row_that_dominates_the_risk_does_not_end_a_search(family, seed):
     least = min(exact_risk(model, strength, X, y) for strength in strengths)
     assert aj.tune_each(model, X, y[:, None]).risks[0] < 1.1 * least
     assert np.nanmin(aj.path(model, X, y, strengths=20).risks) < 1.3 * least
+
+
+@unflagged
+def test_a_search_ends_at_the_hard_margin():
+    rng = np.random.default_rng(0)
+    y = np.arange(120) % 2
+    X, model = rng.normal(size=(120, 60)) + 0.6 * y[:, None], ridge(1.0, losses.Hinge())
+    hard = svm.SVC(kernel="linear", C=1e6, tol=1e-8).fit(X, y)
+    best = aj.tune(model, X, y)
+    # The margin is hard at every strength below the reciprocal of the greatest multiplier.
+    assert best.history["strength"].min() > 0.05 / np.abs(hard.dual_coef_).max()
+    assert best.risk.value < 1.02 * min(exact_risk(model, strength, X, y) for strength in (0.01, 1, 10, 30, 100))
 
 
 @unflagged

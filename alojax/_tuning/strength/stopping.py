@@ -126,14 +126,15 @@ class WeakEnd:
         """Whether the training loss is negligible beside the least held-out loss, with a slight penalty or many df.
 
         The first condition alone also holds where a few huge rows make up the held-out loss, long before the others are
-        fitted.
+        fitted. A kinked loss reaches 0 at a positive strength, and every weaker penalty then gives the same fit.
         """
         last, reference = self._last, np.fmin(self._first.training_loss, self._trials.loss.min(axis=1))
         negligible = (last.training_loss >= 0) & (last.training_loss < _SAME_LOSS * reference)
         if self._traits.arbitrary_level:
             return negligible & self._is_below_weak
         slight = self._is_below_weak if self._traits.sparse else last.strength < self._marks.weak * by_precision(1e4, 1)
-        return negligible & (slight | (last.df > _MOST_DF * self._marks.full_df))
+        is_zero = self._traits.kinked & (last.training_loss < by_precision(1e-12, 1e-6) * reference)
+        return negligible & (slight | is_zero | (last.df > _MOST_DF * self._marks.full_df))
 
     @functools.cached_property
     def _is_at_limit(self) -> np.ndarray:
