@@ -28,7 +28,12 @@ def search(estimator, name):
 
 NEWTON = {"solver": "newton-cholesky"}
 CASES = {
-    "ridge": ("houses", losses.Squared(), penalties.Ridge(), linear_model.RidgeCV(np.logspace(-3, 5, 100))),
+    "ridge": (
+        "houses",
+        losses.Squared(),
+        penalties.Ridge(),
+        linear_model.RidgeCV(np.logspace(-3, 5, 100), gcv_mode="svd"),
+    ),
     "lasso": ("salaries", losses.Squared(), penalties.Lasso(), linear_model.LassoCV(cv=10)),
     "ridge logistic": ("caravans", losses.Logistic(), penalties.Ridge(), logistic_cv(**NEWTON)),
     "lasso logistic": (

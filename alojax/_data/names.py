@@ -83,6 +83,8 @@ def positions(names: Names, wanted: Columns | None, owner: str = "X's columns") 
     raise ValueError(
         f"{names.setting} {_difference(labels, wanted)}, but must name {owner}, which are {_listed(wanted)}. Give a "
         "value for each by name, or an array in their order."
+        + ' In a pipeline, set_output(transform="pandas") keeps the names.'
+        * _are_positions(wanted)
     )
 
 

@@ -128,9 +128,14 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
     needs += [(f"every row of class {label:g}", weighted & (y == label)) for label in rare]
     for what, rows in needs:
         if ((gone := leaving(rows)) == rows.sum()).any():
+            remedy = "Spread those rows over several folds, or collect more of them."
+            remedy = (
+                "There is only one, and two are needed. Collect more, or merge or drop it."
+                if rows.sum() == 1
+                else remedy
+            )
             raise InsufficientData(
-                f"The fit without {split.describe(int(np.argmax(gone)))} would lack {what}. Spread those rows over "
-                "several folds, or collect more of them."
+                f"The fit without {split.describe(int(np.argmax(gone)))} would lack {what}. {remedy}"
             )
 
 
@@ -267,7 +272,8 @@ def shuffled(key: Array, y: Array, weights: Array, classes: bool) -> Array:
 def _strata(y: Array, weights: Array, classes: bool) -> Array:
     """Each row's stratum for sampling: its class or event indicator, 0 if y has neither, and infinity at weight 0.
 
-    A y of only 0 and 1 counts as classes. Two columns count as (time, event) unless the first is only 0 and 1.
+    A y of only 0 and 1 counts as classes. Two columns count as (time, event) unless the first is only 0 and 1. More
+    columns are not stratified.
     """
     if y.ndim == 2:
         y = y[:, 1] * ((y[:, 0] != 0) & (y[:, 0] != 1)).any() if y.shape[1] == 2 else xp.zeros(len(y))

@@ -17,7 +17,7 @@ from .factor import generic_vector
 from .large_cholesky import ColumnCholesky, RowCholesky
 from .preconditioners import ByColumns, ByRows
 
-_PRODUCTS, _FEW_PRODUCTS = 2000, 25
+_ITERATIONS, _JACOBI_ITERATIONS = 2000, 25
 """The most iterations of a solve, and the most for which Jacobi's preconditioner beats setting up a better one."""
 _SLACK = 10
 """A solution is accepted up to this multiple of the requested residual, since solvers measure it in different norms."""
@@ -64,7 +64,7 @@ class Hessian:
         of its solutions. If both fail, plain conjugate gradients are used.
         """
         if right.ndim == 1 and self.is_easy:
-            quick = self.solve_among(True, right, forcing, _FEW_PRODUCTS)
+            quick = self.solve_among(True, right, forcing, _JACOBI_ITERATIONS)
             self.is_easy = bool(quick[1])
             if self.is_easy:
                 return quick
@@ -79,7 +79,7 @@ class Hessian:
         return self.solve_among(True, right, forcing)
 
     def solve_among(
-        self, among: Array | bool, right: Array, forcing: float, limit: int = _PRODUCTS
+        self, among: Array | bool, right: Array, forcing: float, limit: int = _ITERATIONS
     ) -> tuple[Array, Array]:
         """`solve` on the coordinates in the mask ``among``, by conjugate gradients with Jacobi's preconditioner."""
         inverse = ratio(among, self.diagonal)
@@ -92,7 +92,7 @@ class Hessian:
         design, splitting = self.design, self._splitting
         float32 = len(right) > 1 and _FLOAT32_ROUNDING * splitting.amplification < forcing
         per_step = product_cost(design.rows, design.size, design.entries, len(right), float32)
-        limit = int(min(_PRODUCTS, self._factor_cost / per_step))
+        limit = int(min(_ITERATIONS, self._factor_cost / per_step))
         found, steps = (self._in_float32 if float32 else splitting).solve(right.T, forcing**2, limit)
         self._cost_each, self._spent = steps * per_step / len(right), self._spent + steps * per_step
         return found.T.astype(right.dtype) if steps < limit else None

@@ -124,7 +124,9 @@ def _tune_each(
         require_tunable(space, estimator.metric, rule)
     plan, guarded = estimator.plan(shared.data, detail), space is None or not is_banded(problems, space)
     gathering = Gathering(problems.count, space)
-    done, prepared = np.zeros(problems.count, bool), shared.prepared
+    done, prepared = problems.is_empty.copy(), shared.prepared
+    for number in np.flatnonzero(done).tolist():
+        gathering.refuse(number, InsufficientData(f"Problem {number} has the weight 0 in every row."))
 
     with progress("tune_each", problems.count, "problems") as bar, quiet(), contextlib.ExitStack() as stack:
 
@@ -179,8 +181,8 @@ def _side_by_side(
     """
     has_own_folds = problems.own_folds if settings.plan.folds and problems.is_ridge else np.zeros(problems.count, bool)
     if has_own_folds.any() and space is None and (apart := Lockstep(problems, shared, settings, True)).applies:
-        yield from apart.run(gathering.add, np.flatnonzero(has_own_folds))
-    if not (pending := np.flatnonzero(~has_own_folds)).size:
+        yield from apart.run(gathering.add, np.flatnonzero(has_own_folds & ~problems.is_empty))
+    if not (pending := np.flatnonzero(~has_own_folds & ~problems.is_empty)).size:
         return
     together = _tuner(problems, shared, space, settings, gathering)
     if problems.own.weights is not None and problems.is_ridge and (space is None or is_banded(problems, space)):

@@ -193,7 +193,8 @@ class TunedEach(Named):
         for name, values in (
             (chosen | {f"risks{by_metric(self._common._metric)}": self.risks}).items() if tuned.any() else ()
         ):
-            low, median, high = np.quantile(np.asarray(values)[tuned], [0, 0.5, 1])
+            own = np.asarray(values)[tuned]
+            low, median, high = own.min(), np.median(own), own.max()
             lines.append(f"{name} from {low:.4g} to {high:.4g}, median {median:.4g}")
         return "\n  ".join(lines + self.remarks())
 

@@ -94,4 +94,6 @@ def as_column_groups(labels: ArrayLike) -> tuple[int, ...]:
     labels = values_in(labels)
     if np.ndim(labels) != 1 or not len(labels):
         raise ValueError(f"groups has shape {np.shape(labels)}, and must hold one label per column.")
+    if any(label is None or label != label for label in np.asarray(labels, object)):
+        raise ValueError("groups has a missing label. Give every column the label of its group.")
     return tuple(np.unique(np.asarray(labels), return_inverse=True)[1].tolist())

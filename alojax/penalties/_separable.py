@@ -222,7 +222,10 @@ def _names_of(factors: Any) -> tuple[Names, ...]:
 
 
 def _zeros_of(factors: Any) -> tuple[int, ...]:
-    """The columns or groups whose factor is 0. They determine array shapes, so traced factors are assumed nonzero."""
+    """The columns or groups whose factor is 0. They determine array shapes, so traced factors are assumed nonzero.
+
+    Factors by output do not use the result.
+    """
     if factors is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(factors)):
         return ()
     return tuple(np.flatnonzero((np.atleast_2d(factors) == 0).any(axis=0)).tolist())

@@ -82,7 +82,7 @@ class Classifier(ClassifierMixin, LinearALO):
             return super()._choose(*arguments, **options)
         except InsufficientData as error:  # Its message has a class's number, which is replaced by the label.
             labels = self.classes_[np.argsort(np.arange(len(self.classes_))[self._codes])].tolist()
-            named = re.sub(r"(?<=class )\d+", lambda number: repr(labels[int(number[0])]), str(error))
+            named = re.sub(r"(?<=row of class )\d+", lambda number: repr(labels[int(number[0])]), str(error))
             raise InsufficientData(named) from None
 
     def _record(self, choice: Selection) -> Selection:

@@ -101,6 +101,12 @@ def test_a_classifier_names_a_class_of_one_row_by_its_label():
         LogisticRegressionALO().fit(X, np.r_[["rare"], np.array(["a", "b", "z"])[y[1:]]])
 
 
+def test_a_group_that_is_named_like_a_class_keeps_its_name():
+    (X, y), groups = classes(60, 4, 3), np.repeat(["class 12", "class 13", "class 14"], 20)
+    with pytest.raises(ValueError, match=r"group 'class 12'.*class 'rare'"):
+        LogisticRegressionALO().fit(X, np.r_[["rare"] * 2, np.array(["a", "b", "z"])[y[2:]]], groups=groups)
+
+
 OWN_SOFTMAX = {
     "classes": lambda y, z: jax.nn.logsumexp(z) - z[y.astype(int)],
     "columns": lambda y, z: -y @ jax.nn.log_softmax(z),

@@ -8,7 +8,7 @@ import scipy.sparse
 from pytest import approx
 from reference import draw, lasso, ridge
 from scipy import special
-from sklearn import datasets, linear_model, model_selection, svm
+from sklearn import datasets, linear_model, model_selection, pipeline, preprocessing, svm
 
 import alojax as aj
 from alojax import losses, penalties
@@ -226,6 +226,53 @@ def test_a_row_that_dominates_the_risk_does_not_end_a_search(family, seed):
     least = min(exact_risk(model, strength, X, y) for strength in strengths)
     assert aj.tune_each(model, X, y[:, None]).risks[0] < 1.1 * least
     assert np.nanmin(aj.path(model, X, y, strengths=20).risks) < 1.3 * least
+
+
+def with_a_hidden_outlier(seed):
+    """A nearly constant column with one huge entry, which the scales of all rows hide."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(240, 8))
+    y = X[:, :4].sum(axis=1) + rng.normal(size=240)
+    X[:, 7] = 0.3 * y + rng.normal(size=240)
+    X[5, 7] = 300
+    return X, y
+
+
+def standardized_ridge_by_sklearn(strength, X, y, folds):
+    peer = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.Ridge(strength))
+    return np.mean((y - model_selection.cross_val_predict(peer, X, y, cv=folds)) ** 2)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_search_goes_on_to_stronger_penalties_where_checks_raise_the_risk(seed):
+    X, y = with_a_hidden_outlier(seed)
+    best = aj.tune(aj.Model(losses.Squared(), penalties.Ridge(), standardize=True), X, y)
+    assert best.risk.value < 1.03 * min(standardized_ridge_by_sklearn(strength, X, y, 240) for strength in (3e3, 3e4))
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+def test_standardized_bands_are_no_worse_than_one_strength(bands):
+    (X, y), runs = with_a_hidden_outlier(0), np.arange(240) // 40
+    model = aj.Model(losses.Squared(), penalties.Ridge(groups=np.arange(8) % bands), standardize=True)
+    each = aj.tune_each(model, X, y[:, None], groups=runs, over="factors")
+    least = min(standardized_ridge_by_sklearn(strength, X, y, 6) for strength in np.geomspace(1, 1e6, 13))
+    assert each.risks[0] < 1.01 * least
+
+
+@pytest.mark.thorough
+@unflagged
+def test_a_search_ends_once_the_log_loss_diverges():
+    rng = np.random.default_rng(0)
+    levels = rng.integers(0, 25, 200)
+    y = np.where(rng.random(200) < 0.15, rng.integers(0, 5, 200), levels % 5)
+    X, groups = np.c_[np.eye(25)[levels], rng.normal(size=200)], np.arange(200) % 4
+    best = aj.tune(ridge(1.0, losses.Multinomial(5)), X, y, groups=groups)
+    strengths, risks = best.history["strength"], best.history["risk"]
+    assert np.sum(risks[strengths < best.model.penalty.strength] > 3 * best.risk.value) == 1
+    folds, options = model_selection.PredefinedSplit(groups), {"method": "predict_proba"}
+    peers = (linear_model.LogisticRegression(C=C, max_iter=1000) for C in (1, 3, 10, 30, 100))
+    held_out = (model_selection.cross_val_predict(peer, X, y, cv=folds, **options) for peer in peers)
+    assert best.risk.value < 1.01 * min(-np.log(each[np.arange(200), y]).mean() for each in held_out)
 
 
 @unflagged

@@ -339,6 +339,42 @@ def test_a_problem_that_lacks_an_outcome_spoils_no_other(case, lacking):
         aj.tune_each(ridge(1.0, loss), X, Y[:, [lacking, lacking]], **options)
 
 
+@pytest.mark.parametrize("lacking", [0, 2])
+@pytest.mark.parametrize(
+    "model, options",
+    [
+        (ridge(), {}),
+        (ridge(1.0, losses.Huber()), {"estimator": partial(aj.kfold, folds=np.arange(40) % 4)}),
+        (aj.Model(losses.Squared(), penalties.Ridge(groups=[0, 0, 1])), {"over": "factors"}),
+    ],
+)
+def test_a_target_that_is_wholly_missing_spoils_no_other(model, options, lacking):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 3))
+    Y = X[:, :1] + X[:, 2:] + rng.normal(size=(40, 3))
+    others = aj.tune_each(model, X, np.delete(Y, lacking, axis=1), **options)
+    Y[:, lacking] = np.nan
+    with pytest.raises(ValueError, match="weight 0"):
+        aj.tune_each(model, X, Y, **options)
+    with pytest.warns(aj.ConvergenceWarning, match=f"1 of 3 failed.*problem {lacking}"):
+        each = aj.tune_each(model, X, Y, weights=~np.isnan(Y), **options)
+    assert np.isnan(each.risks[lacking]) and repr(each[lacking])
+    assert_allclose(np.delete(np.asarray(each.risks), lacking), others.risks, rtol=2e-3)
+
+
+def test_an_infinite_factor_is_printed():
+    model = aj.Model(losses.Squared(), penalties.Ridge(factors=[1, 1, np.inf], groups=[0, 1, 2]))
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(80, 3))
+    assert "to inf" in repr(aj.tune_each(model, X, X[:, :2] + X[:, 1::-1] + rng.normal(size=(80, 2)), over="factors"))
+
+
+@pytest.mark.parametrize("labels", [["a", None], ["a", np.nan], [0, np.nan]])
+def test_a_band_without_a_label_is_refused(labels):
+    with pytest.raises(ValueError, match="missing label"):
+        penalties.Ridge(groups=labels)
+
+
 def test_results_that_cannot_fit_in_memory_are_refused():
     with pytest.raises(ValueError, match=r"1000000000 problems need about .* GB of memory.*fewer columns of y"):
         aj.tune_each(ridge(), draw()[0], np.broadcast_to(1.0, (120, 10**9)))

@@ -18,7 +18,7 @@ from ..._data.rows import row_sums
 from ..scoring import Scorer
 
 _FEW = 8
-"""A sample of so many understates its scatter by about half."""
+"""A small sample understates its scatter, so that of n rows is multiplied by ``1 + _FEW/n``."""
 _NEWTON_STEPS, _SETTLED, _LONGEST = 6, 0.03, 64.0
 _CACHED_NUMBERS = 2**16
 
@@ -35,12 +35,12 @@ class Line(NamedTuple):
         return fetch(self._terms(stretch, rows)[0])
 
     def with_derivative(self, stretch: Numeric, rows: Array) -> tuple[Array, Array]:
-        """The first of those, and its derivative in the stretch."""
+        """Each row's default metric, and its derivative in the stretch."""
         values, derivative = fetch(self._terms(stretch, rows)[:2])
         return values[0], derivative
 
     def slopes(self) -> Array:
-        """Those of the last metric at the ``end``, in float32. They stay on any accelerator."""
+        """The last metric's slopes in z at the ``end``, in float32. They stay on any accelerator."""
         return self._terms(1.0, None, with_slopes=True)[2]
 
     def _terms(self, stretch: Numeric, rows: Array | None, with_slopes: bool = False) -> tuple[Array, ...]:
@@ -79,7 +79,7 @@ def represented(sizes: Array, priorities: Array, drawn: Array) -> Array:
 
 
 def calibrated_stretch(line: Line, exact: Array, others: Array, guess: Array) -> Array:
-    """The root of ``Σ others·(metric − exact)``, where each row stands for so many ``others``. It is differentiable."""
+    """The root of ``Σ others·(metric − exact)``, with ``others`` from `represented`. It is differentiable."""
     stretch, slope = opaque(_by_newton, line, exact, others, guess)
 
     def excess(stretch: Array) -> Array:

@@ -12,7 +12,7 @@ from ..options import tolerated_error
 from .margin import MarginSolution, pick
 
 _SPARE_ROWS, _KNOTS = 384, 256
-"""A path uses only the rows nearest to a kink, this many more than the coordinates, and at most this many knots."""
+"""A path uses the ``coordinates + _SPARE_ROWS`` rows that are nearest to a kink, and at most `_KNOTS` knots."""
 
 
 class MarginPaths:
@@ -37,7 +37,7 @@ class MarginPaths:
         self.numbers_each = _KNOTS // 4 * len(matrix) + 16 * len(margin.g)
 
     def follow(self, rows: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The fit once ``fraction`` of each row's weight is gone, its prediction there, and whether it is optimal."""
+        """For each row: the fit without ``fraction`` of its weight, its prediction, and whether that is optimal."""
         margin, program = self._margin, self._margin.program
         own, g, root = program.design[:, rows], margin.g[rows], _root(margin.reach[rows])
         linear = -fraction * pick(program.slopes[:, rows], (margin.stages[rows] + (g > 0)) // 2) * (g != 0)

@@ -117,7 +117,7 @@ class Simplex:
         return 12 * hinges + 4 * size**2
 
     def solve(self, problem: Problem, start: np.ndarray) -> OptimalVertex | None:
-        """Start at the cached vertex for ``start``, or else the latest. None if the solution is undetermined."""
+        """Start at the cached vertex for ``start``, or else the latest. None if it finds no optimal vertex."""
         found = self._solved(problem, start)
         if not found.optimal[0]:
             return None

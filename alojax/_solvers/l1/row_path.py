@@ -120,7 +120,7 @@ def _tabulate(problem: Problem, theta: Array) -> WorkingColumns:
 
 
 def follow(problem: Problem, shared: WorkingColumns, rows: Array, fraction: Array) -> tuple[Array, Array, Array]:
-    """The fit once ``fraction`` of each row's weight is gone, its prediction of that row, and whether it is optimal."""
+    """For each row: the fit without ``fraction`` of its weight, its prediction, and whether that is optimal."""
     columns, design, scale, tableau, cross, root, fitted, squares = shared
     _, g, d = problem.terms(fitted)
     own = design.some_rows(rows).written_out().T * scale

@@ -8,6 +8,9 @@ With two bands the mixes form a line, which is searched on a lattice, so that th
 bands no few mixes suit every target, so each goes on by `band_descent`: from the first two starts, and from the point
 that gives each band its best level alone. So does a target of two bands whose fit is near an interpolation, once it has
 tried all levels at several mixes.
+
+All this is at the columns' scales on all rows. Where each set of rows needs its own scales, those risks can be far too
+low, so they only suggest a mix to a second search.
 """
 
 import functools
@@ -76,6 +79,9 @@ class Visits:
         self._table[numbers, self._counts[numbers]] = np.column_stack([levels, costs, df, mixes])
         self._counts[numbers] += 1
 
+    def clear(self, numbers: np.ndarray) -> None:
+        self._table[numbers], self._counts[numbers] = np.nan, 0
+
     def of(self, numbers: np.ndarray) -> tuple[np.ndarray, ...]:
         """The levels, mixes, costs and df, padded with NaN."""
         own = self._table[numbers, : self._counts[numbers].max()]
@@ -95,6 +101,7 @@ class BandedRidge:
         self._sign, self._visits = orientation(shared.metric), Visits(problems.count, self._bands.max() + 1)
         self._crowded = _CROWDED * np.count_nonzero(shared.data.weights)
         self._spectra: dict[tuple[bytes, float], tuple[Spectrum, Array]] = {}
+        self._at_own_scales = False
 
     @property
     def applies(self) -> bool:
@@ -105,6 +112,8 @@ class BandedRidge:
         self._search(pending)
         if not (pending := pending[~self._is_out_of_reach(pending)]).size:
             return
+        if self._lockstep.needs_own_scales:
+            self._search_at_own_scales(pending)
         levels, mixes, costs, df = self._best(pending, _TIED)
         is_found = (costs < np.inf) & (self._rule == "min")
         is_settled, done = (levels > _WEAK) & (df <= self._crowded), np.zeros(self._problems.count, bool)
@@ -137,8 +146,7 @@ class BandedRidge:
         return is_weak
 
     def _search(self, numbers: np.ndarray) -> None:
-        given = np.log10(self._penalty.factors / self._traces)
-        given, even = given - given.min(), self._start(np.zeros(len(given)), numbers)
+        given, even = self._given_mix, self._start(np.zeros(len(self._traces)), numbers)
         if len(given) == 2:
             if given.max() > 2:  # beyond the first strides
                 self._start(np.round(given), numbers)
@@ -156,6 +164,17 @@ class BandedRidge:
             if given.max() > _SPACING / 2:
                 self._descend(numbers, *self._start(given, numbers))
             self._descend(numbers, self._each_alone(numbers), np.full(len(numbers), np.inf))
+
+    def _search_at_own_scales(self, numbers: np.ndarray) -> None:
+        """Start afresh, and try all levels at each target's best mix, and at the model's own."""
+        mixes, self._at_own_scales = self._best(numbers, _TIED)[1], True
+        self._visits.clear(numbers)
+        for some in with_equal_rows(mixes):
+            self._start(mixes[some[0]], numbers[some])
+        if len(self._traces) == 2:
+            self._search_line(numbers)
+        self._start(self._given_mix, numbers)
+        self._at_own_scales = False
 
     def _each_alone(self, numbers: np.ndarray) -> np.ndarray:
         """(problems, bands). The level that is best for each band, with the others all but left out."""
@@ -202,7 +221,8 @@ class BandedRidge:
 
     def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Try a row of evenly descending levels for each problem. Records and returns its best level and cost."""
-        scores, spacing = self._at(mix).scores(numbers, 10**levels, self._anchor), levels[0, 0] - levels[0, 1]
+        scores = self._at(mix).scores(numbers, 10**levels, self._anchor, self._at_own_scales)
+        spacing = levels[0, 0] - levels[0, 1]
         places, least = _interpolated_minima(scores[..., 0], self._sign, _PARTS if spacing <= _SPACING else 1)
         found, df = levels[:, 0] - places * spacing, scores[np.arange(len(numbers)), np.round(places).astype(int), 5]
         self._visits.add(numbers, found, mix, least, df)
@@ -228,6 +248,12 @@ class BandedRidge:
         """Each band's sum of squares. Any number serves for a band of constant columns."""
         traces = np.bincount(self._bands, fetch(self._design.squares))
         return np.where(traces > 0, traces, traces.max() or 1)
+
+    @property
+    def _given_mix(self) -> np.ndarray:
+        """That of the model's own factors."""
+        mix = np.log10(self._penalty.factors / self._traces)
+        return mix - mix.min()
 
     @property
     def _anchor(self) -> float:

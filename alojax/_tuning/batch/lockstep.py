@@ -141,7 +141,7 @@ class Lockstep:
         return placed(CommonRows(weights, *shares, fraction, problem.offset, problem.intercept, layout))
 
     @functools.cached_property
-    def _needs_own_scales(self) -> bool:
+    def needs_own_scales(self) -> bool:
         """Under ``standardize``, folds do. ALO does not if no set holds much of a column's variance, as in `tune`."""
         model, data, sets = self._shared.model, self._shared.data, self._plan.sets
         if not model.standardize or self._plan.folds:
@@ -152,7 +152,7 @@ class Lockstep:
     @property
     def _has_own_refits(self) -> bool:
         """Whether the fit without a set has other scales or another strength than the fit on all rows."""
-        return self._plan.sets.rescale or self._needs_own_scales
+        return self._plan.sets.rescale or self.needs_own_scales
 
     @property
     def _are_sets_few(self) -> bool:
@@ -169,7 +169,7 @@ class Lockstep:
             return False
         if shared.model.standardize and shared.prepared is None:
             return False
-        if self._needs_own_scales and not self.by_spectrum:
+        if self.needs_own_scales and not self.by_spectrum:
             has_given_columns = space is None and not is_sharded(shared.data.X)
             if plan.sets.single or not (has_given_columns and can_be_rescaled(problem)):
                 return False
@@ -198,13 +198,13 @@ class Lockstep:
                 yield (finished := self._add_constants(add, pending, anchor))
                 pending = np.setdiff1d(pending, finished, assume_unique=True)
 
-    def scores(self, numbers: np.ndarray, strengths: np.ndarray, anchor: float) -> np.ndarray:
+    def scores(self, numbers: np.ndarray, strengths: np.ndarray, anchor: float, own_refits: bool = False) -> np.ndarray:
         """For least squares: those of `Chunk.scores_at`, for a row of strengths for each problem.
 
-        They only guide a search, so all sets have the scales and the strength of the fit on all rows.
+        Without ``own_refits``, all sets have the scales and the strength of the fit on all rows, which is quicker.
         """
         found = []
-        for some, chunk in self._in_chunks(anchor, numbers, own_refits=False):
+        for some, chunk in self._in_chunks(anchor, numbers, own_refits):
             own = strengths[np.searchsorted(numbers, some)]
             scores = chunk.scores_at(np.repeat(np.arange(len(some)), own.shape[1]), as_floats(own.ravel()))
             found.append(scores.reshape(*own.shape, -1))

@@ -19,7 +19,7 @@ from ..._backend.tree import Tree, static
 from ..._cv.estimator import Estimator, as_estimator
 from ..._cv.plan import Plan
 from ..._data.arrays import as_array, as_rows, from_records, require, require_finite
-from ..._data.domain import NONNEGATIVE, REAL
+from ..._data.domain import NONNEGATIVE, REAL, Domain
 from ..._data.frames import columns_of, is_list_of_frames, require_same_order
 from ..._data.names import Columns, in_order_of
 from ..._data.status import InsufficientData
@@ -46,6 +46,7 @@ _GLANCE = 16
 """So many labels rule out nearly every problem whose labels are not whole numbers."""
 _AT_ONCE = 512
 """The weights of so many problems are compared at a time."""
+_PRESENT = Domain(REAL.description, np.isfinite, "Give each missing (NaN) response the weight 0.")
 
 
 class Own(NamedTuple):
@@ -171,6 +172,11 @@ class Problems:
     def _left_out(self) -> Any:
         return self.model.penalty is not None and self.model.penalty.left_out()
 
+    @functools.cached_property
+    def is_empty(self) -> np.ndarray:
+        """Which problems have the weight 0 in every row."""
+        return np.zeros(self.count, bool) if self.own.weights is None else ~np.asarray(self.own.weights.any(axis=1))
+
     def keeps_influence(self, detail: Detail) -> bool:
         """Whether a result of least squares may hold a further array like y, where ``influence`` needs one."""
         return bool(detail) or self.own.y.size <= _FEW_LABELS
@@ -242,19 +248,17 @@ class Problems:
     def checked(self, prepares: bool) -> CommonData:
         """Raise for an invalid value in any problem, and give what they share."""
         X, y, weights, offset = self.own
-        given = {"y": y.swapaxes(0, 1), "weights": _transposed(weights), "offset": _transposed(offset)}
         self._require_memory()
-        for name, array in given.items():
+        require("y", y.swapaxes(0, 1), _PRESENT)
+        for name, array in {"weights": weights, "offset": offset}.items():
             if array is not None:
-                require_finite(name, array)
+                require_finite(name, array.T)
         if X is not None and not (finite := np.isfinite(X).all(axis=(1, 2))).all():
             require_finite(f"X[{np.argmin(finite)}]", X[np.argmin(finite)])
         if weights is not None:
             require("weights", weights.T, NONNEGATIVE, " (never negative)")
-            if not (counted := weights.any(axis=1)).all():
-                raise ValueError(
-                    f"Column {np.argmin(counted)} of weights is all zero, which leaves that problem no rows."
-                )
+            if not weights.any():
+                raise ValueError("weights is all zero, which leaves no rows.")
 
         shared = self.shared(prepares)
         if X is not None and np.any(self._left_out):
@@ -294,7 +298,7 @@ class Problems:
 
     def _first_sufficient(self) -> Inputs:
         """The first problem that passes the checks of `tune`."""
-        for index in range(self.count):
+        for index in np.flatnonzero(~self.is_empty).tolist():
             X, y, estimator = self.alone(index)
             try:
                 return estimator.checked(self.model, X, y)
@@ -377,7 +381,3 @@ def _require_one_shape(name: str, value: Any) -> None:
 
 def _as_numpy(name: str, value: Any, classes: bool = False) -> np.ndarray:
     return np.asarray(whole(as_array(name, value, classes)))
-
-
-def _transposed(array: Array | None) -> Array | None:
-    return None if array is None else array.T

@@ -172,7 +172,10 @@ class _CheckRules:
         return (positions > from_above) | (positions < from_below)
 
     def _cut_off(self, floors: np.ndarray) -> np.ndarray:
-        """Trials to skip: beyond a check that is `_FAR_BEHIND` the best, with an ALO no lower than that check's."""
+        """Trials to skip: beyond a check that is `_FAR_BEHIND` the best, with an ALO no lower than that check's.
+
+        ALO's error fades as the penalty grows, so a stronger trial whose ALO is itself below the best is never skipped.
+        """
         trials, best, columns = self._trials, self._place[:, None], self._columns
         ranks, losers = (self._behind > _FAR_BEHIND).cumsum(axis=1), np.zeros(floors.shape, int)
         for rank in range(ranks.max()):
@@ -183,7 +186,8 @@ class _CheckRules:
         # is far behind.
         high = (trials.cost < np.inf) & (floors > (self._best.cost + _FAR_BEHIND * self._scale)[:, None])
         passed = np.abs(high.cumsum(axis=1) - (high & (columns <= best)).sum(axis=1, keepdims=True))
-        return np.maximum(losers, passed * (trials.cost == np.inf)) >= (_SMALL_PATIENCE if self._traits.small else 1)
+        beyond = np.maximum(losers, passed * (trials.cost == np.inf)) >= (_SMALL_PATIENCE if self._traits.small else 1)
+        return beyond & ~((columns < best) & (trials.cost < (self._best.cost - self._material)[:, None]))
 
     def _stronger_neighbour(self) -> np.ndarray:
         return self._neighbour(1)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..._risk.results.explanation import LOG_ODDS
 from ..._solvers.problem import Problem
 from .review import is_small
 
@@ -48,6 +49,8 @@ class Traits(NamedTuple):
         is for batches, whose failed members are searched again alone.
     nonconvex
         Whether the penalty is only weakly convex.
+    log_odds
+        Whether the predictions are log-odds, which diverge as the penalty weakens if any classes can be separated.
     """
 
     rows: int
@@ -61,12 +64,14 @@ class Traits(NamedTuple):
     iterative: bool = False
     patience: float = 0.0
     nonconvex: bool = False
+    log_odds: bool = False
 
     @classmethod
     def of(cls, problem: Problem, sparse: bool) -> "Traits":
         rows, loss = problem.design.rows, problem.loss
-        coupled = problem.coupling is not None
-        return cls(rows, problem.outputs or 1, sparse, loss.kinked, loss.arbitrary_level, coupled, is_small(problem))
+        coupled, small = problem.coupling is not None, is_small(problem)
+        traits = cls(rows, problem.outputs or 1, sparse, loss.kinked, loss.arbitrary_level, coupled, small)
+        return traits._replace(log_odds=type(loss.link) in LOG_ODDS)
 
 
 class Landmarks(NamedTuple):

@@ -21,6 +21,8 @@ _MOST_DF = 0.75
 """A fit with this share of the greatest possible degrees of freedom has fitted most rows, and not only the largest."""
 _DECADES_LEFT = 50
 """A fall in the risk is ignored if it would not reach the least value within so many more decades."""
+_DIVERGED = 3
+"""A held-out log loss of this multiple of its least is taken to be diverging, as it does on separated classes."""
 _CROWDED, _FEW_ROWS = 0.25, 200
 """On up to the second number of rows, a walk never ends early if the best fit has the first number of df per row."""
 
@@ -57,6 +59,8 @@ class WeakEnd:
         not_falling = (self._counts > 1) & ~np.isnan(last.df) & ~self._is_falling()
         if not not_falling.any():
             return ends, not_falling
+        if traits.log_odds and not (traits.sparse or traits.small):
+            ends |= not_falling & self._is_diverging()
         at_limit, overfitted = not_falling & self._is_at_limit, not_falling & self._is_overfitted()
         if traits.iterative and not traits.sparse:
             # Randomized degrees of freedom are too noisy to show that a few columns are still held back.
@@ -97,6 +101,16 @@ class WeakEnd:
         beyond_chance = fall * last.df > _CHANCE * gained_df * (last.loss - last.training_loss)
         shows_in_df = gained_df > np.maximum(_VISIBLE_DF, before.df - earlier.df)
         return grows & (beyond_chance | ~shows_in_df)
+
+    def _is_diverging(self) -> np.ndarray:
+        """Whether the held-out log loss is far above its least, after the training loss has halved.
+
+        Weaker penalties then only push separated rows further out, and those fits are the slowest of all. Before the
+        training loss has fallen, one extreme row can cause such a rise while the signal is still to come.
+        """
+        last, least = self._last, self._trials.loss.min(axis=1)
+        has_risen = (last.loss > _DIVERGED * least) & (last.loss < np.inf)
+        return has_risen & (last.training_loss < self._first.training_loss / 2)
 
     def _has_failed(self) -> np.ndarray:
         """Whether the last fits failed over `Traits.patience` decades, after a success or below the weak landmark."""
@@ -182,10 +196,11 @@ def is_strong_enough(trials: Trials, marks: Landmarks, traits: Traits, whole: bo
     """Whether a walk towards stronger penalties ends.
 
     The training cost is a lower bound on the held-out cost, and grows with the strength. So the walk ends once it
-    exceeds the best held-out cost, unless it is to be ``whole``. Past the strong landmark, it also ends where the fit
-    has stopped changing or the fits fail.
+    exceeds the best held-out cost, unless it is to be ``whole``. Once checks have begun only their costs count, since
+    ALO's may be far too low. Past the strong landmark, it also ends where the fit has stopped changing or fits fail.
     """
-    first, least = trials.first, trials.cost.min(axis=1)
+    counted = trials.checked | ~trials.checked.any(axis=1, keepdims=True)
+    first, least = trials.first, trials.cost.min(axis=1, where=counted, initial=np.inf)
     beaten = (first.training_cost > least) & (first.cost > least) & (not whole)
     reach, same_loss = (3, by_precision(1e-6, 1e-3)) if traits.sparse else (9.9, _SAME_LOSS)
     still = _is_same_fit(first, trials.at(trials.place_of(first.strength / reach)), same_loss)
