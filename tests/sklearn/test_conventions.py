@@ -40,8 +40,9 @@ thorough = pytest.mark.thorough
 
 
 def test_a_choice_is_a_member_of_the_given_grid():
-    grid = np.geomspace(1e-3, 3, 40)
-    alphas, Cs = grid[grid * 60 / 60 != grid], grid[1 / (1 / grid) != grid]  # those that a change of scale rounds
+    grid = np.arange(1, 3001) / 1000
+    # Some of those that a change of scale rounds.
+    alphas, Cs = grid[grid * 60 / 60 != grid][:60:10], grid[1 / (1 / grid) != grid][::50]
     for rule in ("min", "1se"):
         lasso = LassoALO(alphas=alphas, rule=rule).fit(X, y)
         classifier = LogisticRegressionALO(Cs=Cs, rule=rule).fit(X, YES_NO)

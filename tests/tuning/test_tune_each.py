@@ -272,7 +272,7 @@ def with_entry(array, index, value):
         (lambda X, Y: aj.tune_each(ridge(), X, with_entry(Y, (5, 3), np.nan)), "row 5, column 3"),
         (lambda X, Y: aj.tune_each(ridge(loss=LOGISTIC), X, with_entry(Y, (5, 3), 2)), "Logistic.*row 5, column 3"),
         (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=WEIGHTS.T), "a column per problem"),
-        (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=WEIGHTS * [1, 1, 0, 1]), "Column 2 of weights"),
+        (lambda X, Y: aj.tune_each(ridge(), X, Y, weights=0 * WEIGHTS), "weights is all zero"),
         (lambda X, Y: aj.tune_each(ridge(loss=losses.Multinomial(2)), X, Y), "a loss of one output"),
         (lambda X, Y: aj.tune_each(aj.Model(LOGISTIC), X, Y), "no penalty"),
         (lambda X, Y: jax.jit(lambda Y: aj.tune_each(ridge(), X, Y))(Y), "cannot run under jit"),

@@ -243,7 +243,8 @@ def _by_cubics(
     offsets, costs = (np.pad(each, ((0, 0), (0, 3)), constant_values=np.nan) for each in (offsets, trials.cost))
     # Without both neighbours the cubic would be extrapolated, and the search would creep across the wider gap.
     between = (offsets <= gaps[0][:, None] * (1 + 1e-9)) & (offsets >= -gaps[1][:, None] * (1 + 1e-9))
-    rows, nearest = np.arange(len(offsets)), np.lexsort((np.abs(offsets), ~between))[:, 1:4].T
+    # Of two trials that are equally far, rounding must not decide which is used. The lower is.
+    rows, nearest = np.arange(len(offsets)), np.lexsort((costs, np.abs(offsets).round(6), ~between))[:, 1:4].T
     x, slopes = offsets[rows, nearest], (costs[rows, nearest] - here.cost) / offsets[rows, nearest]
     # By divided differences, the change over a move t is a·t + b·t² + c·t³. Three trials give a parabola.
     second = (slopes[1:] - slopes[0]) / (x[1:] - x[0])
