@@ -240,7 +240,12 @@ def bag_of(base, X, y, metric=metrics.squared_error):
     return aj.monotonize(base, X, y, metric=metric, sizes=[40], bags=2)
 
 
+def stratified_fit(X, y):
+    return aj.fit(ridge(3.0, losses.Cox(strata=True)), X, np.c_[np.exp(-y / 2), np.arange(60) % 4 > 0, X[:, 7] > 1])
+
+
 NEW = {
+    "strata": stratified_fit,
     "parts": lambda X, y: [*parts(), metrics.deviance, metrics.Pooled(squared), aj.Status.OK],
     "named": lambda X, y: aj.fit(aj.Model(squared, penalties.Ridge(1.0, dict.fromkeys(range(8), 1.0))), X, y),
     "kernel": lambda X, y: aj.alo(aj.Model(losses.Huber(), penalties.Ridge(), kernel=kernels.Polynomial()), X, y),
@@ -294,6 +299,40 @@ def results_of_release_3():
     ]
 
 
+def results_of_release_4():
+    """What 0.4.pickle holds, beside the `answers_of` each. They are of the kinds that 0.3.pickle lacks."""
+    (X, y), runs, bands = draw(), np.arange(60) // 10, np.arange(8) // 4
+    banded = aj.Model(losses.Squared(), penalties.Ridge(groups=bands))
+    targets = y[:, None] + np.random.default_rng(0).normal(size=(60, 12))
+    present = np.random.default_rng(1).random(targets.shape) > 0.1
+    classes = np.arange(120) % 40
+    return [
+        *arrays_of_release_4(),
+        aj.tune(aj.Model(losses.Squared(), penalties.Mcp(), standardize=True), X, y),
+        aj.tune(ridge(1.0, losses.Multinomial(40)), draw((120, 8))[0] + draw((40, 8), seed=2)[0][classes], classes),
+        aj.tune_each(ridge(), X, targets.astype(np.float32), groups=runs),
+        aj.tune_each(ridge(), X, targets[:, :3], groups=runs, uncertainty=True),
+        aj.tune_each(ridge(), X, np.where(present, targets, np.nan)[:, :3], weights=1.0 * present[:, :3]),
+        aj.tune_each(banded, X, targets[:, :3], groups=runs, over="factors"),
+        aj.tune_each(lasso(), X, targets[:, :3]),
+        alojax.sklearn.RidgeALO(bands=bands, alpha_per_target=True).fit(X, targets[:, :3]),
+        alojax.sklearn.ALOClassifier(losses.Ordinal(3)).fit(X, np.digitize(y, [-1, 1])),
+        alojax.sklearn.RidgeClassifierALO().fit(X, 1 * (targets[:, :3] > 0)),
+    ]
+
+
+def arrays_of_release_4():
+    """What 0.4.eqx holds."""
+    X, y = draw()
+    spells = np.c_[np.exp(-y / 2) * (np.arange(60) % 3) / 4, np.exp(-y / 2), np.arange(60) % 4 > 0]
+    return [
+        aj.alo(ridge(3.0, losses.Cox()), X, spells),
+        aj.fit(aj.Model(losses.Squared(), penalties.Scad(10.0)), X, y),
+        aj.loo(ridge(3.0, losses.Multinomial(3)), X, np.digitize(y, [-1, 1])),
+        aj.alo(ridge(), X, y, metric=metrics.correlation),
+    ]
+
+
 def answers_of(result):
     """Numbers that a user can get from it, in one vector."""
     X, found = draw(seed=1)[0][:5], []
@@ -302,7 +341,8 @@ def answers_of(result):
     if isinstance(result, aj.Tuned):
         found.append(answers_of(result.risk))
     if isinstance(result, aj.Risk):
-        found += [result.value, *result.interval(), *([] if result.fit is None else [answers_of(result.fit)])]
+        found += [result.value, *([] if result._variance is None else result.interval())]
+        found += [] if result.fit is None else [answers_of(result.fit)]
     if isinstance(result, aj.Fit):
         found += [] if result.shared is None else [result.shared]
         found += [result.survival(X, [0.5, 2])] if isinstance(result._link, LogHazard | LogTime) else []
@@ -310,8 +350,9 @@ def answers_of(result):
     return np.concatenate([np.ravel(each) for each in found])
 
 
-def test_the_results_of_release_3_give_the_same_answers():
-    results, answers, others = pickle.loads((STORED / "0.3.pickle").read_bytes())
+@pytest.mark.parametrize("release", ["0.3", "0.4"])
+def test_the_results_of_a_release_give_the_same_answers(release):
+    results, answers, others = pickle.loads((STORED / f"{release}.pickle").read_bytes())
     for result, expected in zip(results, answers, strict=True):
         assert_allclose(answers_of(result), expected)
     assert all(map(repr, others.values()))
@@ -370,6 +411,21 @@ def test_what_release_3_saved_as_arrays_loads_whole(kind):
         assert_allclose(answers_of(old), answers_of(new), rtol=1e-6)
         if kind == "custom" and isinstance(old, aj.Fit):
             assert_allclose(old.predict_mean(X), new.predict_mean(X), rtol=1e-6)
+
+
+def test_what_release_4_saved_as_arrays_loads_whole():
+    fresh = arrays_of_release_4()
+    with open(STORED / "0.4.eqx", "rb") as file:
+        loaded = eqx.tree_deserialise_leaves(file, jax.tree.map(jnp.zeros_like, fresh))
+        assert not file.read()
+    for old, new in zip(loaded, fresh, strict=True):
+        assert_allclose(answers_of(old), answers_of(new), rtol=1e-6)
+
+
+def test_the_stratified_cox_fit_of_release_4_gives_the_same_curves():
+    old, X = pickle.loads((STORED / "0.4.pickle").read_bytes())[2]["strata"], draw(seed=1)[0][:4]
+    curves = [fit.survival(X, [0.5, 2], strata=[0, 1, 1, 0]) for fit in (old, stratified_fit(*draw()))]
+    assert_allclose(*curves, rtol=1e-6)
 
 
 @pytest.mark.parametrize("kind", NEW)
