@@ -10,7 +10,7 @@ that gives each band its best level alone. So does a target of two bands whose f
 tried all levels at several mixes.
 
 All this is at the columns' scales on all rows. Where each set of rows needs its own scales, those risks can be far too
-low, so they only suggest a mix to a second search.
+low. A target whose best risk proves so is searched again, at those scales.
 """
 
 import functools
@@ -52,6 +52,7 @@ _TOP, _NULL, _WEAK = 3.0, 2.0, -6.0
 """Levels: the first that is tried, one at which no band has 0.01 degrees of freedom, and one at which rounding starts
 to limit the spectra."""
 _KEPT_NUMBERS = 2**25
+_MISLED = 0.01
 _TIED = 5e-4
 """Of costs that differ by less than this share, the one found first is chosen, whose mix more targets have."""
 
@@ -112,8 +113,8 @@ class BandedRidge:
         self._search(pending)
         if not (pending := pending[~self._is_out_of_reach(pending)]).size:
             return
-        if self._lockstep.needs_own_scales:
-            self._search_at_own_scales(pending)
+        if self._lockstep.needs_own_scales and (misled := pending[self._is_misled(pending)]).size:
+            self._search_at_own_scales(misled)
         levels, mixes, costs, df = self._best(pending, _TIED)
         is_found = (costs < np.inf) & (self._rule == "min")
         is_settled, done = (levels > _WEAK) & (df <= self._crowded), np.zeros(self._problems.count, bool)
@@ -164,6 +165,14 @@ class BandedRidge:
             if given.max() > _SPACING / 2:
                 self._descend(numbers, *self._start(given, numbers))
             self._descend(numbers, self._each_alone(numbers), np.full(len(numbers), np.inf))
+
+    def _is_misled(self, numbers: np.ndarray) -> np.ndarray:
+        """Which targets' best cost rises by more than `_MISLED` when each set has its own scales."""
+        (levels, mixes, costs, _), exact = self._best(numbers, _TIED), np.empty(len(numbers))
+        for some in with_equal_rows(mixes):
+            strengths = 10 ** levels[some, None]
+            exact[some] = self._at(mixes[some[0]]).scores(numbers[some], strengths, self._anchor, True)[:, 0, 0]
+        return ~(exact <= costs + _MISLED * size_of(costs, self._sign))
 
     def _search_at_own_scales(self, numbers: np.ndarray) -> None:
         """Start afresh, and try all levels at each target's best mix, and at the model's own."""

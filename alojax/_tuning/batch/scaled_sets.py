@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._backend.arrays import Array, overwrite
 from ..._backend.compilation import fetch, placed, program, shared_out
+from ..._backend.control import in_chunks
 from ..._backend.memory import padded_batch
 from ..._backend.precision import as_floats
 from ..._inputs.sets import Sets
@@ -57,7 +58,7 @@ class ScaledSets(LeastSquares):
         self._spectra, self._products = spectra, [_products(self._targets, each) for each in spectra]
 
     def scores_at(self, index: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        return self._solve(index, strengths).scores
+        return in_chunks(lambda part: self._solve(index[part], strengths[part]).scores, len(index), self.size)
 
     def by_row(self, result: CheckedFits) -> ByRow:
         block, distinct = super().by_row(result)
