@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backend.arrays import Array, Boolean
 from .._data.domain import NONNEGATIVE, hyperparameter
+from .._data.frames import is_missing
 from .._data.names import values_in
 from .._data.stored import Stored
 from .._data.types import ArrayLike, JaxFunction
@@ -94,6 +95,6 @@ def as_column_groups(labels: ArrayLike) -> tuple[int, ...]:
     labels = values_in(labels)
     if np.ndim(labels) != 1 or not len(labels):
         raise ValueError(f"groups has shape {np.shape(labels)}, and must hold one label per column.")
-    if any(label is None or label != label for label in np.asarray(labels, object)):
+    if any(map(is_missing, set(np.asarray(labels, object).tolist()))):
         raise ValueError("groups has a missing label. Give every column the label of its group.")
     return tuple(np.unique(np.asarray(labels), return_inverse=True)[1].tolist())
