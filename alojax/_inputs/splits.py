@@ -128,12 +128,10 @@ def require_rows(split: Split, y: Array, weights: Array, frequency: bool, classe
     needs += [(f"every row of class {label:g}", weighted & (y == label)) for label in rare]
     for what, rows in needs:
         if ((gone := leaving(rows)) == rows.sum()).any():
-            remedy = "Spread those rows over several folds, or collect more of them."
-            remedy = (
-                "There is only one, and two are needed. Collect more, or merge or drop it."
-                if rows.sum() == 1
-                else remedy
-            )
+            if rows.sum() == 1:
+                remedy = "There is only one, and two are needed. Collect more, or merge or drop it."
+            else:
+                remedy = "Spread those rows over several folds, or collect more of them."
             raise InsufficientData(
                 f"The fit without {split.describe(int(np.argmax(gone)))} would lack {what}. {remedy}"
             )

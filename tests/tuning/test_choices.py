@@ -229,7 +229,7 @@ def test_a_row_that_dominates_the_risk_does_not_end_a_search(family, seed):
 
 
 def with_a_hidden_outlier(seed):
-    """A nearly constant column with one huge entry, which the scales of all rows hide."""
+    """A useful column with one huge entry, which the scales of all rows hide."""
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(240, 8))
     y = X[:, :4].sum(axis=1) + rng.normal(size=240)

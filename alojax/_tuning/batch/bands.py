@@ -52,7 +52,8 @@ _TOP, _NULL, _WEAK = 3.0, 2.0, -6.0
 """Levels: the first that is tried, one at which no band has 0.01 degrees of freedom, and one at which rounding starts
 to limit the spectra."""
 _KEPT_NUMBERS = 2**25
-_MISLED = 0.01
+_MOST_RISE = 0.01
+"""The share by which a best cost may rise at each set's own scales, before its target is searched again."""
 _TIED = 5e-4
 """Of costs that differ by less than this share, the one found first is chosen, whose mix more targets have."""
 
@@ -102,7 +103,6 @@ class BandedRidge:
         self._sign, self._visits = orientation(shared.metric), Visits(problems.count, self._bands.max() + 1)
         self._crowded = _CROWDED * np.count_nonzero(shared.data.weights)
         self._spectra: dict[tuple[bytes, float], tuple[Spectrum, Array]] = {}
-        self._at_own_scales = False
 
     @property
     def applies(self) -> bool:
@@ -113,8 +113,8 @@ class BandedRidge:
         self._search(pending)
         if not (pending := pending[~self._is_out_of_reach(pending)]).size:
             return
-        if self._lockstep.needs_own_scales and (misled := pending[self._is_misled(pending)]).size:
-            self._search_at_own_scales(misled)
+        if self._lockstep.needs_own_scales and (again := pending[self._rises_at_own_scales(pending)]).size:
+            self._search_at_own_scales(again)
         levels, mixes, costs, df = self._best(pending, _TIED)
         is_found = (costs < np.inf) & (self._rule == "min")
         is_settled, done = (levels > _WEAK) & (df <= self._crowded), np.zeros(self._problems.count, bool)
@@ -166,35 +166,34 @@ class BandedRidge:
                 self._descend(numbers, *self._start(given, numbers))
             self._descend(numbers, self._each_alone(numbers), np.full(len(numbers), np.inf))
 
-    def _is_misled(self, numbers: np.ndarray) -> np.ndarray:
-        """Which targets' best cost rises by more than `_MISLED` when each set has its own scales."""
+    def _rises_at_own_scales(self, numbers: np.ndarray) -> np.ndarray:
+        """Which targets' best cost rises by more than `_MOST_RISE` when each set has its own scales."""
         (levels, mixes, costs, _), exact = self._best(numbers, _TIED), np.empty(len(numbers))
         for some in with_equal_rows(mixes):
             strengths = 10 ** levels[some, None]
             exact[some] = self._at(mixes[some[0]]).scores(numbers[some], strengths, self._anchor, True)[:, 0, 0]
-        return ~(exact <= costs + _MISLED * size_of(costs, self._sign))
+        return ~(exact <= costs + _MOST_RISE * size_of(costs, self._sign))
 
     def _search_at_own_scales(self, numbers: np.ndarray) -> None:
         """Start afresh, and try all levels at each target's best mix, and at the model's own."""
-        mixes, self._at_own_scales = self._best(numbers, _TIED)[1], True
+        mixes = self._best(numbers, _TIED)[1]
         self._visits.clear(numbers)
         for some in with_equal_rows(mixes):
-            self._start(mixes[some[0]], numbers[some])
+            self._start(mixes[some[0]], numbers[some], own_refits=True)
         if len(self._traces) == 2:
-            self._search_line(numbers)
-        self._start(self._given_mix, numbers)
-        self._at_own_scales = False
+            self._search_line(numbers, own_refits=True)
+        self._start(self._given_mix, numbers, own_refits=True)
 
     def _each_alone(self, numbers: np.ndarray) -> np.ndarray:
         """(problems, bands). The level that is best for each band, with the others all but left out."""
         levels = np.tile(_LEVELS_ALONE, (len(numbers), 1))
         return np.transpose([self._visit(_APART * (1 - own), numbers, levels)[0] for own in np.eye(len(self._traces))])
 
-    def _start(self, mix: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _start(self, mix: np.ndarray, numbers: np.ndarray, own_refits: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Try the whole range of levels at a mix. Returns each problem's best point, and its cost."""
         lowest = min((weakest_point(self._design, self._traces) + 1 - mix).min(), _WEAK)
         tried = np.arange(_TOP, lowest - _SPACING / 2, -_SPACING)
-        levels, costs = self._visit(mix, numbers, np.tile(tried, (len(numbers), 1)))
+        levels, costs = self._visit(mix, numbers, np.tile(tried, (len(numbers), 1)), own_refits)
         return levels[:, None] + mix, costs
 
     def _descend(self, numbers: np.ndarray, starts: np.ndarray, costs: np.ndarray) -> None:
@@ -203,19 +202,19 @@ class BandedRidge:
             descent = BandDescent(self._problems, common, scoring, self._design, self._traces)
             descent.run(numbers, starts, costs, self._record_points)
 
-    def _search_line(self, numbers: np.ndarray) -> None:
+    def _search_line(self, numbers: np.ndarray, own_refits: bool = False) -> None:
         """A compass search over the difference between two bands' entries in the mix."""
         rises = np.ones(len(numbers))
         for strides, least_rise in _STRIDES.items():
             if not (numbers := numbers[rises > least_rise]).size:
                 return
-            while self._step(numbers, np.outer(strides, [-1, 1]).ravel()):
+            while self._step(numbers, np.outer(strides, [-1, 1]).ravel(), own_refits):
                 pass
             (_, mixes, least, _), (_, tried, costs, _) = self._best(numbers, _TIED), self._visits.of(numbers)
             is_next = np.abs(np.diff(tried)[..., 0] - np.diff(mixes)) == strides[0]
             rises = (costs.max(axis=1, where=is_next, initial=-np.inf) - least) / size_of(least, self._sign)
 
-    def _step(self, numbers: np.ndarray, steps: np.ndarray) -> bool:
+    def _step(self, numbers: np.ndarray, steps: np.ndarray, own_refits: bool) -> bool:
         """Visit the mixes at these steps from each problem's best. Returns whether any were new."""
         (levels, mixes, *_), tried = self._best(numbers, _TIED), self._visits.of(numbers)[1]
         proposals = np.diff(mixes) + steps
@@ -225,12 +224,14 @@ class BandedRidge:
         windows = _SPACING * (np.round(centres / _SPACING)[..., None] - np.arange(-2, 3))
         for difference in np.unique(proposals[wanted]):
             some, side = np.nonzero(wanted & (proposals == difference))
-            self._visit(np.maximum([-difference, difference], 0), numbers[some], windows[some, side])
+            self._visit(np.maximum([-difference, difference], 0), numbers[some], windows[some, side], own_refits)
         return bool(wanted.any())
 
-    def _visit(self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _visit(
+        self, mix: np.ndarray, numbers: np.ndarray, levels: np.ndarray, own_refits: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Try a row of evenly descending levels for each problem. Records and returns its best level and cost."""
-        scores = self._at(mix).scores(numbers, 10**levels, self._anchor, self._at_own_scales)
+        scores = self._at(mix).scores(numbers, 10**levels, self._anchor, own_refits)
         spacing = levels[0, 0] - levels[0, 1]
         places, least = _interpolated_minima(scores[..., 0], self._sign, _PARTS if spacing <= _SPACING else 1)
         found, df = levels[:, 0] - places * spacing, scores[np.arange(len(numbers)), np.round(places).astype(int), 5]
